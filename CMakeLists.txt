@@ -1,0 +1,91 @@
+cmake_minimum_required(VERSION 3.18)
+project(pliant VERSION 0.1.0 LANGUAGES C)
+
+option(PLIANT_TESTS "Build the tests, which need cmocka" OFF)
+option(PLIANT_WERROR "Treat warnings as errors" OFF)
+set(PLIANT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+# Contraction is off so that the source alone fixes every rounding. The two -fno flags change no
+# value, and let loops with selects and square roots vectorise.
+add_compile_options(-ffp-contract=off -fno-math-errno -fno-trapping-math -fopenmp-simd
+                    -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla)
+add_compile_definitions(_GNU_SOURCE)
+if(PLIANT_WERROR)
+  add_compile_options(-Werror)
+endif()
+if(PLIANT_SANITIZE)
+  add_compile_options(-fsanitize=${PLIANT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${PLIANT_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(CORE_DEPS REQUIRED IMPORTED_TARGET libxxhash jansson)
+pkg_check_modules(LM_DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl)
+
+# ---- Libraries ----
+
+file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c)
+file(GLOB_RECURSE lm_sources CONFIGURE_DEPENDS src/lm/*.c)
+list(REMOVE_ITEM core_sources ${lm_sources} "")
+
+# Generated code starts with the text of these headers.
+set(prelude_bytes "")
+foreach(header src/base/scalar.h src/runtime/kernel_call.h src/emit/prelude.h)
+  if(EXISTS ${CMAKE_SOURCE_DIR}/${header})
+  file(READ ${header} bytes HEX)
+  string(REGEX REPLACE "(..)" "0x\\1," bytes "${bytes}")
+  string(APPEND prelude_bytes "${bytes}\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
+  endif()
+endforeach()
+file(CONFIGURE OUTPUT generated/prelude_bytes.inc CONTENT "${prelude_bytes}")
+
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2_flags -mavx2 -mfma -mf16c)
+  set(avx512_flags ${avx2_flags} -mavx512f -mavx512vl -mavx512dq -mavx512bw -mprefer-vector-width=512)
+  set_source_files_properties(src/kernels/isa_avx2.c PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
+  set_source_files_properties(src/kernels/isa_avx512.c PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
+else()
+  list(FILTER core_sources EXCLUDE REGEX "/isa_avx[0-9]+\\.c$")
+endif()
+
+add_library(pliant STATIC ${core_sources})
+target_include_directories(pliant PUBLIC include PRIVATE src ${CMAKE_BINARY_DIR}/generated)
+target_link_libraries(pliant PRIVATE PkgConfig::CORE_DEPS Threads::Threads ${CMAKE_DL_LIBS} PUBLIC m)
+
+add_library(pliant_lm STATIC ${lm_sources} src/base/clock.h)
+set_target_properties(pliant_lm PROPERTIES LINKER_LANGUAGE C)
+target_include_directories(pliant_lm PRIVATE src)
+target_link_libraries(pliant_lm PUBLIC pliant PRIVATE PkgConfig::LM_DEPS)
+
+# ---- Programs ----
+
+file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
+if(cli_sources)
+add_executable(pliant_cli ${cli_sources})
+set_target_properties(pliant_cli PROPERTIES OUTPUT_NAME pliant)
+target_link_libraries(pliant_cli PRIVATE pliant_lm PkgConfig::LM_DEPS)
+endif()
+
+file(GLOB example_sources CONFIGURE_DEPENDS examples/*.c)
+foreach(source ${example_sources})
+  get_filename_component(name ${source} NAME_WE)
+  add_executable(${name} ${source})
+  target_link_libraries(${name} PRIVATE pliant_lm)
+  set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY examples)
+endforeach()
+
+if(PLIANT_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,456 @@
+/* Pliant: compile a tensor program once, and run it at every size.
+ *
+ *   1. Build a graph.      pli_graph_new, pli_input, pli_state, operations, pli_output
+ *   2. Compile it.         pli_compile
+ *   3. Keep state.         pli_store_new, pli_store_set
+ *   4. Run it.             pli_runner_new, pli_runner_attach, pli_run
+ *
+ * A call that fails returns NULL or a status other than PLI_OK, leaves a message in
+ * pli_last_error(), and changes nothing. The library never aborts, exits or prints.
+ *
+ * Option structs start with their own size: write `{.size = sizeof options, ...}`. A zero field,
+ * or NULL for the whole struct, asks for the default. Every *_free accepts NULL. */
+#ifndef PLIANT_H
+#define PLIANT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define PLI_VERSION "0.1.0"
+#define PLI_API __attribute__((visibility("default")))
+#define PLI_PRINTF(string, first) __attribute__((format(printf, string, first)))
+
+/* ---- Errors and logging ---------------------------------------------------------------------- */
+
+typedef enum {
+    PLI_OK = 0,
+    PLI_ERROR_ARGUMENT,    /* a wrong shape, type, name, index or option */
+    PLI_ERROR_MEMORY,      /* not enough memory */
+    PLI_ERROR_IO,          /* a file or a download is missing or unreadable */
+    PLI_ERROR_FORMAT,      /* a file or text is damaged */
+    PLI_ERROR_UNSUPPORTED, /* valid, but beyond what Pliant implements */
+    PLI_ERROR_COMPILER,    /* the system's C compiler failed */
+} pli_status;
+
+/* The message and status of this thread's latest failure. */
+PLI_API const char *pli_last_error(void);
+PLI_API pli_status pli_last_status(void);
+
+typedef enum { PLI_LOG_WARNING, PLI_LOG_INFO } pli_log_level;
+typedef void pli_log_callback(void *context, pli_log_level level, const char *message);
+
+/* Messages are dropped until a callback is set. Set it before other threads use Pliant. */
+PLI_API void pli_set_log_callback(pli_log_callback *callback, void *context);
+
+/* For layers and libraries built on this header: fail and log the way the core does. pli_fail
+ * returns `status`, and its arguments may include pli_last_error(). */
+PLI_API pli_status pli_fail(pli_status status, const char *format, ...) PLI_PRINTF(2, 3);
+PLI_API void pli_report(pli_log_level level, const char *format, ...) PLI_PRINTF(2, 3);
+
+/* ---- Tensors --------------------------------------------------------------------------------- */
+
+typedef enum {
+    PLI_NO_DTYPE = 0, /* in options: the default */
+    PLI_BOOL,         /* one byte */
+    PLI_I32,
+    PLI_I64,
+    PLI_F16,
+    PLI_BF16,
+    PLI_F32,
+    PLI_F64,
+} pli_dtype;
+
+#define PLI_MAX_RANK 8
+
+PLI_API const char *pli_dtype_name(pli_dtype dtype);
+PLI_API pli_dtype pli_dtype_from_name(const char *name); /* PLI_NO_DTYPE if unknown */
+PLI_API size_t pli_dtype_size(pli_dtype dtype);
+
+/* A view of memory, at any alignment. A scalar has rank 0: `{.data = &x, .dtype = PLI_I64}`. */
+typedef struct {
+    void *data;
+    pli_dtype dtype;
+    int rank;
+    const int64_t *shape;
+    const int64_t *strides; /* in elements, of any sign; NULL means row-major */
+} pli_tensor;
+
+PLI_API int64_t pli_tensor_count(const pli_tensor *tensor);
+
+/* Frees a tensor that Pliant returned (from pli_run or pli_store_get), and clears the struct. */
+PLI_API void pli_tensor_free(pli_tensor *tensor);
+
+/* ---- Graphs ----------------------------------------------------------------------------------
+ *
+ * Values belong to their graph. A constructor that fails records the graph's first error and
+ * returns NULL, which every constructor passes on: write the maths, and check once, at
+ * pli_compile. One thread at a time may build a graph. */
+
+typedef struct pli_graph pli_graph;
+typedef struct pli_value pli_value;
+
+PLI_API pli_graph *pli_graph_new(void);
+PLI_API void pli_graph_free(pli_graph *graph);
+
+/* PLI_OK, or the first error, with its message put back in pli_last_error(). */
+PLI_API pli_status pli_graph_status(const pli_graph *graph);
+
+/* Records an error from a layer of your own. Returns NULL. */
+PLI_API pli_value *pli_graph_fail(pli_graph *graph, const char *format, ...) PLI_PRINTF(2, 3);
+
+/* Scopes and names appear in error messages: "block3/mlp: matmul: ...". */
+PLI_API void pli_scope_push(pli_graph *graph, const char *format, ...) PLI_PRINTF(2, 3);
+PLI_API void pli_scope_pop(pli_graph *graph);
+PLI_API pli_value *pli_name(pli_value *x, const char *name);
+
+/* The text form, described in docs/formats.md. Free the text with pli_text_free. */
+PLI_API char *pli_graph_print(const pli_graph *graph);
+PLI_API pli_graph *pli_graph_parse(const char *text, size_t length);
+PLI_API void pli_text_free(char *text);
+
+/* The two arguments `count, items` of the functions that take a list. */
+#define PLI_LIST_OF(type, ...) \
+    (int)(sizeof((type[]){__VA_ARGS__}) / sizeof(type)), ((type[]){__VA_ARGS__})
+#define PLI_VALUES(...) PLI_LIST_OF(pli_value *, __VA_ARGS__)
+#define PLI_AXES(...) PLI_LIST_OF(int, __VA_ARGS__)
+
+/* -- Arguments, state and results --
+ *
+ * A type is written "f32[n, 2*n + 1, 64]", or "f32" for a scalar. A new name in it declares a
+ * symbol of 0 or more, which each call binds from the axis where it stands alone. */
+
+/* The next argument of the program. */
+PLI_API pli_value *pli_input(pli_graph *graph, const char *name, const char *type);
+
+/* The next argument: an i64 scalar that is also a symbol, so it can serve as a size. */
+PLI_API pli_value *pli_size(pli_graph *graph, const char *name, int64_t min, int64_t max);
+
+/* Declares a symbol for later types to use, with a range and a divisor (1 for none). */
+PLI_API pli_value *pli_symbol(pli_graph *graph, const char *name, int64_t min, int64_t max,
+                              int64_t divisor);
+
+/* The tensor of this name in the runner's stores, as it is when the call begins. Declaring it
+ * again with the same type gives the same value. */
+PLI_API pli_value *pli_state(pli_graph *graph, const char *name, const char *type);
+
+/* Makes `next` the value of `state` after the call. Returns `next`. */
+PLI_API pli_value *pli_assign(pli_value *state, pli_value *next);
+
+/* The next result of the program. */
+PLI_API void pli_output(pli_graph *graph, const char *name, pli_value *x);
+
+/* -- Scalars and sizes --
+ *
+ * A size is an i64 scalar made from literals, symbols and pli_dim with add, sub, mul, neg,
+ * floor_div, mod, min, max, comparisons and where. Sizes and literals take the dtype of the tensor
+ * that they meet. */
+
+PLI_API pli_value *pli_int(pli_graph *graph, int64_t value);
+PLI_API pli_value *pli_float(pli_graph *graph, double value);
+
+PLI_API pli_graph *pli_graph_of(const pli_value *x);
+PLI_API pli_dtype pli_dtype_of(const pli_value *x);
+PLI_API int pli_rank(const pli_value *x);
+PLI_API pli_value *pli_dim(pli_value *x, int axis); /* here and below, axis -1 is the last */
+
+/* Whether `size` is the same at every call, and if so its value. */
+PLI_API bool pli_constant_size(const pli_value *size, int64_t *value);
+
+typedef enum { PLI_NO, PLI_YES, PLI_UNKNOWN } pli_proof;
+
+/* Whether a comparison of sizes holds at every call, at none, or neither is known. */
+PLI_API pli_proof pli_prove(const pli_value *condition);
+
+/* Refuses each call in which a comparison of sizes is false. `what` begins the message. */
+PLI_API void pli_require(pli_value *condition, const char *what);
+
+/* -- Elementwise --
+ *
+ * Shapes broadcast from the right, and only a literal 1 stretches. Mixed dtypes promote as in
+ * PyTorch. f16 and bf16 results are computed in f32 and rounded after each operation. */
+
+PLI_API pli_value *pli_neg(pli_value *a);
+PLI_API pli_value *pli_abs(pli_value *a);
+PLI_API pli_value *pli_sign(pli_value *a);
+PLI_API pli_value *pli_floor(pli_value *a);
+PLI_API pli_value *pli_ceil(pli_value *a);
+PLI_API pli_value *pli_round(pli_value *a); /* halves go to the even neighbour */
+PLI_API pli_value *pli_sqrt(pli_value *a);
+PLI_API pli_value *pli_rsqrt(pli_value *a);
+PLI_API pli_value *pli_exp(pli_value *a);
+PLI_API pli_value *pli_log(pli_value *a);
+PLI_API pli_value *pli_sin(pli_value *a);
+PLI_API pli_value *pli_cos(pli_value *a);
+PLI_API pli_value *pli_tanh(pli_value *a);
+PLI_API pli_value *pli_erf(pli_value *a);
+PLI_API pli_value *pli_sigmoid(pli_value *a);
+
+PLI_API pli_value *pli_add(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_sub(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_mul(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_div(pli_value *a, pli_value *b);       /* integers give f32 */
+PLI_API pli_value *pli_floor_div(pli_value *a, pli_value *b); /* rounds down, as in Python */
+PLI_API pli_value *pli_mod(pli_value *a, pli_value *b);       /* has the sign of b */
+PLI_API pli_value *pli_pow(pli_value *a, pli_value *b);       /* integers give f32 */
+PLI_API pli_value *pli_min(pli_value *a, pli_value *b);       /* NaN wins */
+PLI_API pli_value *pli_max(pli_value *a, pli_value *b);
+
+PLI_API pli_value *pli_eq(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_ne(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_lt(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_le(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_gt(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_ge(pli_value *a, pli_value *b);
+
+/* Logical on bool, bitwise on integers. */
+PLI_API pli_value *pli_not(pli_value *a);
+PLI_API pli_value *pli_and(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_or(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_xor(pli_value *a, pli_value *b);
+
+PLI_API pli_value *pli_where(pli_value *condition, pli_value *a, pli_value *b);
+
+/* A float becomes an integer by truncation, saturating; NaN becomes 0. */
+PLI_API pli_value *pli_cast(pli_value *x, pli_dtype dtype);
+
+/* -- Reductions: each drops `axis`, or with PLI_ALL_AXES gives a scalar -- */
+
+#define PLI_ALL_AXES INT32_MAX
+
+PLI_API pli_value *pli_sum(pli_value *x, int axis); /* bool and integers give i64 */
+PLI_API pli_value *pli_prod(pli_value *x, int axis);
+PLI_API pli_value *pli_mean(pli_value *x, int axis);
+PLI_API pli_value *pli_amax(pli_value *x, int axis); /* of nothing: the dtype's lowest value */
+PLI_API pli_value *pli_amin(pli_value *x, int axis);
+PLI_API pli_value *pli_argmax(pli_value *x, int axis); /* the first on a tie; NaN wins */
+PLI_API pli_value *pli_argmin(pli_value *x, int axis);
+
+PLI_API pli_value *pli_cumsum(pli_value *x, int axis); /* keeps the axis */
+
+/* -- Shapes -- */
+
+/* One size may be the literal -1, for "what is left". */
+PLI_API pli_value *pli_reshape(pli_value *x, int rank, pli_value *const *sizes);
+PLI_API pli_value *pli_expand(pli_value *x, int rank, pli_value *const *sizes);
+PLI_API pli_value *pli_permute(pli_value *x, int rank, const int *axes);
+PLI_API pli_value *pli_transpose(pli_value *x, int axis, int other_axis);
+PLI_API pli_value *pli_unsqueeze(pli_value *x, int axis);
+PLI_API pli_value *pli_squeeze(pli_value *x, int axis);
+
+/* Merges the axes from `first` to `last`; splits one axis into several (one may be -1). */
+PLI_API pli_value *pli_flatten(pli_value *x, int first, int last);
+PLI_API pli_value *pli_unflatten(pli_value *x, int axis, int count, pli_value *const *sizes);
+
+/* Python's x[start:stop:step] along an axis. NULL is an omitted bound. */
+PLI_API pli_value *pli_slice(pli_value *x, int axis, pli_value *start, pli_value *stop,
+                             int64_t step);
+
+/* Exactly `length` entries from `start`. A range outside the axis is refused. */
+PLI_API pli_value *pli_narrow(pli_value *x, int axis, pli_value *start, pli_value *length);
+
+PLI_API pli_value *pli_concat(int axis, int count, pli_value *const *parts);
+PLI_API pli_value *pli_pad(pli_value *x, int axis, pli_value *before, pli_value *after,
+                           pli_value *fill);
+
+/* -- Making tensors -- */
+
+PLI_API pli_value *pli_arange(pli_value *start, pli_value *stop); /* i64 */
+PLI_API pli_value *pli_full(pli_value *fill, pli_dtype dtype, int rank, pli_value *const *sizes);
+
+/* f32 numbers in [0, 1), or standard normal. Element i depends on `key` and `counter + i` alone.
+ * Both are integers, scalars or tensors that broadcast to the shape. */
+PLI_API pli_value *pli_random_uniform(pli_value *key, pli_value *counter, int rank,
+                                      pli_value *const *sizes);
+PLI_API pli_value *pli_random_normal(pli_value *key, pli_value *counter, int rank,
+                                     pli_value *const *sizes);
+
+/* -- Indexing --
+ *
+ * An index outside [0, size) refuses the call. Where indices repeat, the last update wins, or
+ * additions happen in order. */
+
+/* Whole slices: the axes of `indices` replace `axis`, as in numpy.take. */
+PLI_API pli_value *pli_gather(pli_value *x, int axis, pli_value *indices);
+PLI_API pli_value *pli_index_copy(pli_value *x, int axis, pli_value *indices, pli_value *updates);
+PLI_API pli_value *pli_index_add(pli_value *x, int axis, pli_value *indices, pli_value *updates);
+
+/* Single elements: `indices` has the rank of x, as in torch.gather and torch.scatter. */
+PLI_API pli_value *pli_gather_along(pli_value *x, int axis, pli_value *indices);
+PLI_API pli_value *pli_scatter(pli_value *x, int axis, pli_value *indices, pli_value *updates);
+PLI_API pli_value *pli_scatter_add(pli_value *x, int axis, pli_value *indices, pli_value *updates);
+
+/* NumPy's x[i, j, ...], with one index tensor for each axis of x. They broadcast together. */
+PLI_API pli_value *pli_gather_nd(pli_value *x, int count, pli_value *const *indices);
+PLI_API pli_value *pli_scatter_nd(pli_value *x, int count, pli_value *const *indices,
+                                  pli_value *updates);
+PLI_API pli_value *pli_scatter_add_nd(pli_value *x, int count, pli_value *const *indices,
+                                      pli_value *updates);
+
+/* -- Matrices, norms and attention -- */
+
+/* As numpy.matmul. f16 and bf16 operands are read as they are stored, and summed in f32. */
+PLI_API pli_value *pli_matmul(pli_value *a, pli_value *b);
+
+PLI_API pli_value *pli_softmax(pli_value *x, int axis);
+PLI_API pli_value *pli_log_softmax(pli_value *x, int axis);
+
+/* Over the last axis. `weight` and `bias` may be NULL. */
+PLI_API pli_value *pli_layer_norm(pli_value *x, pli_value *weight, pli_value *bias, double epsilon);
+PLI_API pli_value *pli_rms_norm(pli_value *x, pli_value *weight, double epsilon);
+
+/* Rotates elements i and i + d/2 of each head by positions * frequencies[i].
+ * x is [..., heads, d], positions [...], frequencies [d/2]. */
+PLI_API pli_value *pli_rope(pli_value *x, pli_value *positions, pli_value *frequencies);
+
+typedef struct {
+    size_t size;
+    bool causal;       /* a row's last query lines up with its last key */
+    pli_value *window; /* a size; with causal: how many keys a query sees, its own included */
+    pli_value *scale;  /* a scalar; default 1/sqrt(d) */
+    pli_value *mask;   /* bool, true to attend; broadcasts to [..., heads, queries, keys] */
+    pli_value *bias;   /* added to the scaled scores; broadcasts likewise */
+
+    /* Ragged rows: q is [tokens, heads, d], and row r has tokens offsets[r] to offsets[r + 1]. */
+    pli_value *query_offsets; /* [rows + 1] */
+    pli_value *key_offsets;   /* [rows + 1]; default: query_offsets, unless paged */
+
+    /* Caches: row r has key_lengths[r] live keys, and no others are read. With a page table, k and
+     * v are [pages, page size, kv heads, d], and key j of row r is in page
+     * page_table[r, j / page size]. Unused entries of the table must name some page too. */
+    pli_value *key_lengths; /* [rows] */
+    pli_value *page_table;  /* [rows, most pages of a row] */
+} pli_attention_options;
+
+/* q is [..., queries, heads, d], k [..., keys, kv heads, d] and v [..., keys, kv heads, dv]. The
+ * result is [..., queries, heads, dv], in q's dtype. Head h reads kv head h / (heads / kv heads).
+ * Masked keys have no effect, even if they hold NaN, and a query that sees no key gives zeros.
+ * Caches are read fastest when stored as [pages, kv heads, d, 32] (k) and [pages, kv heads, 32, d]
+ * (v), and passed through pli_permute. */
+PLI_API pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
+                                 const pli_attention_options *options);
+
+/* ---- Programs -------------------------------------------------------------------------------- */
+
+/* Code, and no tensors. It outlives its graph, and any number of threads may run it at once. */
+typedef struct pli_program pli_program;
+
+typedef enum {
+    PLI_BACKEND_NATIVE,      /* fused loops, built by the system's C compiler */
+    PLI_BACKEND_INTERPRETER, /* the same loops, interpreted: the fallback with no compiler */
+    PLI_BACKEND_REFERENCE,   /* the graph as written, one operation at a time: for checking */
+} pli_backend;
+
+typedef struct {
+    size_t size;
+    pli_backend backend;
+    /* Called after each pass with its name, its time and what it produced. */
+    void (*dump)(void *context, const char *pass, double seconds, const char *text);
+    void *dump_context;
+} pli_compile_options;
+
+PLI_API pli_program *pli_compile(const pli_graph *graph, const pli_compile_options *options);
+PLI_API void pli_program_free(pli_program *program);
+
+typedef struct {
+    size_t size;
+    int inputs, outputs;
+    int steps;        /* kernel launches in one call */
+    int kernels;      /* distinct generated functions */
+    int state_copies; /* states whose update could not be done in place */
+} pli_program_info;
+
+PLI_API pli_status pli_program_get_info(const pli_program *program, pli_program_info *info);
+
+/* Counted since the process began. */
+PLI_API int64_t pli_compile_count(void);
+PLI_API double pli_compile_seconds(void);
+
+/* The instruction set in use: the CPU's best, or PLIANT_ISA. NULL if that cannot be used. */
+PLI_API const char *pli_isa(void);
+
+/* ---- Stores ----------------------------------------------------------------------------------
+ *
+ * Named tensors: weights, caches, counters. Programs in several threads may read one store at
+ * once. Setting a name again replaces its tensor. */
+
+typedef struct pli_store pli_store;
+
+PLI_API pli_store *pli_store_new(void);
+PLI_API void pli_store_free(pli_store *store);
+
+/* Copies a tensor in, converted to `dtype` (PLI_NO_DTYPE: as it is). */
+PLI_API pli_status pli_store_set(pli_store *store, const char *name, const pli_tensor *tensor,
+                                 pli_dtype dtype);
+PLI_API pli_status pli_store_zeros(pli_store *store, const char *name, pli_dtype dtype, int rank,
+                                   const int64_t *shape);
+
+/* Uses the caller's memory, which must be row-major, aligned, and outlive its use. */
+PLI_API pli_status pli_store_borrow(pli_store *store, const char *name, const pli_tensor *tensor);
+
+/* Changes the size of the first axis. Old entries stay, and new ones are zero. */
+PLI_API pli_status pli_store_resize(pli_store *store, const char *name, int64_t size);
+
+/* A row-major copy. Free it with pli_tensor_free. */
+PLI_API pli_status pli_store_get(pli_store *store, const char *name, pli_tensor *copy);
+
+PLI_API int64_t pli_store_bytes(pli_store *store);
+
+/* ---- Running --------------------------------------------------------------------------------- */
+
+/* Threads and scratch memory, shared by all the programs it runs. One call at a time. */
+typedef struct pli_runner pli_runner;
+
+typedef struct {
+    size_t size;
+    int threads; /* default: PLIANT_THREADS, else the CPUs that the process may use */
+} pli_runner_options;
+
+PLI_API pli_runner *pli_runner_new(const pli_runner_options *options);
+PLI_API void pli_runner_free(pli_runner *runner);
+PLI_API int pli_runner_threads(const pli_runner *runner);
+PLI_API int64_t pli_runner_scratch_bytes(const pli_runner *runner);
+
+/* State is looked up in attached stores, in the order of attachment. A store must stay alive while
+ * a runner that has it attached runs programs. */
+PLI_API pli_status pli_runner_attach(pli_runner *runner, pli_store *store);
+PLI_API void pli_runner_detach(pli_runner *runner, pli_store *store);
+
+/* Finds the program's state and lays out its weights, which the first pli_run does otherwise. */
+PLI_API pli_status pli_prepare(pli_runner *runner, const pli_program *program);
+
+/* Inputs and outputs are in the order of their declaration. Outputs are row-major and the
+ * caller's: free each with pli_tensor_free. A refused call returns none and changes no state. */
+PLI_API pli_status pli_run(pli_runner *runner, const pli_program *program, int input_count,
+                           const pli_tensor *inputs, int output_count, pli_tensor *outputs);
+
+/* ---- safetensors files ----------------------------------------------------------------------- */
+
+typedef struct pli_tensor_file pli_tensor_file;
+
+/* Maps a file, and checks its whole header. */
+PLI_API pli_tensor_file *pli_tensor_file_open(const char *path);
+PLI_API void pli_tensor_file_free(pli_tensor_file *file);
+PLI_API int pli_tensor_file_count(const pli_tensor_file *file);
+PLI_API const char *pli_tensor_file_name(const pli_tensor_file *file, int index);
+PLI_API bool pli_tensor_file_has(const pli_tensor_file *file, const char *name);
+
+/* A read-only view, valid until the file is freed. It may be misaligned. */
+PLI_API pli_status pli_tensor_file_get(const pli_tensor_file *file, const char *name,
+                                       pli_tensor *view);
+
+/* Gives a tensor's pages back to the system, say once it is copied. Its view stays valid. */
+PLI_API void pli_tensor_file_evict(const pli_tensor_file *file, const char *name);
+
+/* Writes a file whole or not at all. */
+PLI_API pli_status pli_tensor_file_write(const char *path, int count, const char *const *names,
+                                         const pli_tensor *tensors);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,72 @@
+/* Whole-file reads, and atomic writes. */
+#include "base/file.h"
+
+#include "base/error.h"
+#include "base/memory.h"
+
+#include <errno.h>
+#include <stdatomic.h>
+#include <string.h>
+#include <unistd.h>
+
+pli_status file_fail(const char *verb, const char *path) {
+    return FAIL(PLI_ERROR_IO, "cannot %s %s: %s", verb, path, strerror(errno));
+}
+
+pli_status file_read(const char *path, text_buffer *contents) {
+    FILE *stream = fopen(path, "rbe");
+    if (!stream) return file_fail("read", path);
+    char block[16 << 10];
+    for (size_t got; !contents->failed && (got = fread(block, 1, sizeof block, stream)) > 0;)
+        text_append(contents, block, got);
+    pli_status status = ferror(stream) ? file_fail("read", path) : PLI_OK;
+    fclose(stream);
+    return contents->failed ? mem_fail(contents->length) : status;
+}
+
+static void forget(file_draft *draft) {
+    mem_free(draft->path);
+    mem_free(draft->temporary_path);
+    *draft = (file_draft){0};
+}
+
+pli_status file_draft_open(file_draft *draft, const char *path) {
+    static atomic_uint drafts;
+    *draft = (file_draft){.path = mem_copy_string(path)};
+    if (!draft->path) return PLI_ERROR_MEMORY;
+    do { /* a killed process with this pid may have left the name behind */
+        text_buffer name = {0};
+        text_printf(&name, "%s.%d-%u.partial", path, (int)getpid(), drafts++);
+        mem_free(draft->temporary_path);
+        draft->temporary_path = text_take(&name);
+        if (!draft->temporary_path) {
+            forget(draft);
+            return PLI_ERROR_MEMORY;
+        }
+        draft->stream = fopen(draft->temporary_path, "wbxe");
+    } while (!draft->stream && errno == EEXIST);
+    if (draft->stream) return PLI_OK;
+    file_fail("write", path);
+    forget(draft);
+    return PLI_ERROR_IO;
+}
+
+pli_status file_draft_commit(file_draft *draft) {
+    if (fflush(draft->stream) != 0 || ferror(draft->stream) || fsync(fileno(draft->stream)) != 0 ||
+        rename(draft->temporary_path, draft->path) != 0) {
+        file_fail("write", draft->path);
+        file_draft_abandon(draft);
+        return PLI_ERROR_IO;
+    }
+    fclose(draft->stream);
+    forget(draft);
+    return PLI_OK;
+}
+
+void file_draft_abandon(file_draft *draft) {
+    if (draft->stream) {
+        fclose(draft->stream);
+        unlink(draft->temporary_path);
+    }
+    forget(draft);
+}

@@ -1,0 +1,26 @@
+/* Reading and writing whole files. Errors name the path and the cause. */
+#ifndef PLIANT_BASE_FILE_H
+#define PLIANT_BASE_FILE_H
+
+#include "base/text.h"
+
+#include <stdio.h>
+
+/* Appends the file's bytes to `contents`. */
+pli_status file_read(const char *path, text_buffer *contents);
+
+/* A file that appears under its name whole, or not at all. Write to `stream`, then commit or
+ * abandon; commit reports any earlier write error. */
+typedef struct {
+    FILE *stream;
+    char *path, *temporary_path;
+} file_draft;
+
+pli_status file_draft_open(file_draft *draft, const char *path);
+pli_status file_draft_commit(file_draft *draft);
+void file_draft_abandon(file_draft *draft);
+
+/* Sets the thread's error from errno: "cannot read PATH: No such file or directory". */
+pli_status file_fail(const char *verb, const char *path);
+
+#endif

@@ -1,0 +1,30 @@
+/* All heap memory goes through here. A failure returns NULL and sets the thread's error. */
+#ifndef PLIANT_BASE_MEMORY_H
+#define PLIANT_BASE_MEMORY_H
+
+#include "pliant.h"
+
+enum { CACHE_LINE = 64 };
+
+#define COUNT_OF(array) ((int)(sizeof(array) / sizeof((array)[0])))
+
+void *mem_alloc(size_t bytes);
+void *mem_zeroed(size_t count, size_t item_bytes);
+void *mem_resize(void *block, size_t count, size_t item_bytes); /* on failure, block stays */
+char *mem_copy_string(const char *string);
+void mem_free(void *block);
+
+/* Makes room for `needed` items in the array at *items_pointer, growing it geometrically. */
+bool mem_reserve(void *items_pointer, size_t *capacity, size_t needed, size_t item_bytes);
+
+/* Sets the thread's error for a failed request, and returns PLI_ERROR_MEMORY. */
+pli_status mem_fail(size_t bytes);
+
+/* Whether a request may go ahead: it is no larger than the machine's memory. */
+bool mem_admit(size_t bytes);
+
+/* For tests: the allocation after `count` more fails, once. A negative count turns that off.
+ * Returns what was left of the previous count. */
+int64_t mem_fail_after(int64_t count);
+
+#endif

@@ -1,0 +1,190 @@
+/* Scalar arithmetic shared by the library and by generated code, which embeds this file's text.
+ * The f32 functions have no branches or calls, so a loop over them vectorises, and its tail gives
+ * the same bits as its body. */
+#ifndef PLIANT_BASE_SCALAR_H
+#define PLIANT_BASE_SCALAR_H
+
+#include <stdint.h>
+
+#define SCALAR static inline __attribute__((always_inline, unused))
+
+/* ---- Integers: they wrap, division rounds down, and a zero divisor gives 0 ---- */
+
+SCALAR int64_t wrap_add(int64_t a, int64_t b) { return (int64_t)((uint64_t)a + (uint64_t)b); }
+SCALAR int64_t wrap_sub(int64_t a, int64_t b) { return (int64_t)((uint64_t)a - (uint64_t)b); }
+SCALAR int64_t wrap_mul(int64_t a, int64_t b) { return (int64_t)((uint64_t)a * (uint64_t)b); }
+SCALAR int64_t int_min(int64_t a, int64_t b) { return a < b ? a : b; }
+SCALAR int64_t int_max(int64_t a, int64_t b) { return a > b ? a : b; }
+
+SCALAR int64_t int_floor_div(int64_t a, int64_t b) {
+    if (b == 0 || b == -1) return wrap_mul(a, b);
+    return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+SCALAR int64_t int_mod(int64_t a, int64_t b) {
+    return b == 0 ? 0 : wrap_sub(a, wrap_mul(int_floor_div(a, b), b));
+}
+
+/* For a >= 0 and b > 0. */
+SCALAR int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
+SCALAR int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
+
+SCALAR int64_t real_to_i64(double x) {
+    return x != x ? 0 : x >= 0x1p63 ? INT64_MAX : x <= -0x1p63 ? INT64_MIN : (int64_t)x;
+}
+
+SCALAR int32_t real_to_i32(double x) {
+    return x != x ? 0 : x >= INT32_MAX ? INT32_MAX : x <= INT32_MIN ? INT32_MIN : (int32_t)x;
+}
+
+/* SplitMix64's finaliser (Steele, Lea and Flood, 2014). */
+SCALAR uint64_t scramble(uint64_t x) {
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9U;
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebU;
+    return x ^ (x >> 31);
+}
+
+/* The key enters twice, so that no key's stream is a shift of another's. */
+SCALAR int64_t random_bits(int64_t key, int64_t counter) {
+    const uint64_t golden = 0x9e3779b97f4a7c15U;
+    uint64_t seed = scramble((uint64_t)key + golden);
+    return (int64_t)scramble(scramble(seed + golden * (uint64_t)counter) ^ seed);
+}
+
+/* ---- 16-bit floats: narrowing rounds to nearest, ties to even ---- */
+
+typedef union {
+    float value;
+    uint32_t bits;
+} f32_parts;
+typedef union {
+    double value;
+    uint64_t bits;
+} f64_parts;
+
+SCALAR uint32_t f32_bits(float x) { return (f32_parts){.value = x}.bits; }
+SCALAR float f32_from_bits(uint32_t bits) { return (f32_parts){.bits = bits}.value; }
+SCALAR uint64_t f64_bits(double x) { return (f64_parts){.value = x}.bits; }
+SCALAR double f64_from_bits(uint64_t bits) { return (f64_parts){.bits = bits}.value; }
+
+SCALAR float bf16_to_f32(uint16_t x) { return f32_from_bits((uint32_t)x << 16); }
+
+SCALAR uint16_t f32_to_bf16(float x) {
+    uint32_t bits = f32_bits(x);
+    uint32_t rounded = bits + 0x7fffU + ((bits >> 16) & 1U);
+    return (uint16_t)((x != x ? bits | 0x400000U : rounded) >> 16);
+}
+
+SCALAR float f16_to_f32(uint16_t x) {
+    uint32_t magnitude = x & 0x7fffU;
+    uint32_t normal = (magnitude << 13) + (magnitude >= 0x7c00U ? 224U << 23 : 112U << 23);
+    uint32_t subnormal = f32_bits((float)(int32_t)magnitude * 0x1p-24F);
+    return f32_from_bits((magnitude < 0x400U ? subnormal : normal) | (uint32_t)(x & 0x8000U) << 16);
+}
+
+SCALAR uint16_t f32_to_f16(float x) {
+    uint32_t magnitude = f32_bits(x) & 0x7fffffffU;
+    uint32_t normal = (magnitude - (112U << 23) + 0xfffU + ((magnitude >> 13) & 1U)) >> 13;
+    /* One ulp of 0.5 is the smallest f16, so this addition does the rounding. */
+    uint32_t subnormal = f32_bits(f32_from_bits(magnitude) + 0.5F) - f32_bits(0.5F);
+    uint32_t finite = magnitude < 113U << 23 ? subnormal : normal;
+    uint32_t special = magnitude > 0x7f800000U ? 0x7e00U : 0x7c00U;
+    return (uint16_t)((magnitude >= 143U << 23 ? special : finite) |
+                      ((f32_bits(x) >> 16) & 0x8000U));
+}
+
+/* ---- Reals ---- */
+
+/* Python's % and //. */
+SCALAR double real_mod(double a, double b) {
+    double rest = __builtin_fmod(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+}
+
+SCALAR double real_floor_div(double a, double b) {
+    if (b == 0) return a / b;
+    double rest = __builtin_fmod(a, b);
+    return __builtin_rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+}
+
+SCALAR float mul_add(float a, float b, float c) {
+#if defined(__FMA__) || defined(__aarch64__)
+    return __builtin_fmaf(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+/* (e^r - 1 - r) / r^2 by Taylor's series, for |r| <= ln(2)/2. */
+SCALAR float exp_tail(float r) {
+    float sum = mul_add(r, 1.0F / 5040, 1.0F / 720);
+    sum = mul_add(r, sum, 1.0F / 120);
+    sum = mul_add(r, sum, 1.0F / 24);
+    sum = mul_add(r, sum, 1.0F / 6);
+    return mul_add(r, sum, 0.5F);
+}
+
+/* Splits x into n ln 2 + r, and returns e^r - 1. */
+SCALAR float exp_reduce(float x, int32_t *n) {
+    const float rounder = 0x1.8p23F;
+    float shifted = mul_add(x, 1.44269504F, rounder);
+    float whole = shifted - rounder;
+    float r = mul_add(whole, 2.12194440e-4F, mul_add(whole, -0.693359375F, x));
+    *n = (int32_t)(f32_bits(shifted) - f32_bits(rounder));
+    return mul_add(r * r, exp_tail(r), r);
+}
+
+SCALAR float power_of_two(int32_t n) { return f32_from_bits(((uint32_t)n + 127U) << 23); }
+
+SCALAR float exp_f32(float x) {
+    /* Vanishing results take a harmless argument: computing an underflow is slow on some CPUs. */
+    float bounded = x < -104.0F ? 0.0F : x;
+    int32_t n;
+    float fraction = exp_reduce(bounded > 89.0F ? 89.0F : bounded, &n) + 1.0F;
+    float result = fraction * power_of_two(n >> 1) * power_of_two(n - (n >> 1));
+    return x < -104.0F ? 0.0F : result;
+}
+
+SCALAR float tanh_f32(float x) {
+    float magnitude = __builtin_fabsf(x);
+    int32_t n;
+    float fraction = exp_reduce(2.0F * (magnitude > 10.0F ? 10.0F : magnitude), &n);
+    float grown = mul_add(fraction, power_of_two(n), power_of_two(n) - 1.0F); /* e^2x - 1 */
+    return __builtin_copysignf(grown / (grown + 2.0F), x);
+}
+
+SCALAR float log_f32(float x) {
+    const uint32_t root_half = 0x3f3504f3U;
+    uint32_t bits = f32_bits(x * (x < 0x1p-126F ? 0x1p23F : 1.0F)) - root_half;
+    float exponent = (float)((int32_t)bits >> 23) - (x < 0x1p-126F ? 23.0F : 0.0F);
+    float f = f32_from_bits((bits & 0x7fffffU) + root_half) - 1.0F;
+    /* log(1 + f) = 2 atanh(s), and 2s = f - sf. */
+    float s = f / (2.0F + f), square = s * s;
+    float series =
+        mul_add(square, mul_add(square, mul_add(square, 2.0F / 9, 2.0F / 7), 2.0F / 5), 2.0F / 3);
+    float result = mul_add(s, mul_add(square, series, -f), f);
+    result = mul_add(exponent, 0.693359375F, mul_add(exponent, -2.12194440e-4F, result));
+    float special = x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : x;
+    return (x > 0) & (x < __builtin_inff()) ? result : special;
+}
+
+/* Taylor's series near zero; beyond, Abramowitz and Stegun's formula 7.1.26. */
+SCALAR float erf_f32(float x) {
+    float square = x * x;
+    float near = mul_add(square, -1.0F / 75600, 1.0F / 9360);
+    near = mul_add(square, near, -1.0F / 1320);
+    near = mul_add(square, near, 1.0F / 216);
+    near = mul_add(square, near, -1.0F / 42);
+    near = mul_add(square, near, 1.0F / 10);
+    near = mul_add(square, near, -1.0F / 3);
+    near = mul_add(square, near, 1.0F) * 1.12837917F * x;
+    float t = 1.0F / mul_add(__builtin_fabsf(x), 0.3275911F, 1.0F);
+    float far = mul_add(t, 1.061405429F, -1.453152027F);
+    far = mul_add(t, far, 1.421413741F);
+    far = mul_add(t, far, -0.284496736F);
+    far = mul_add(t, far, 0.254829592F);
+    far = __builtin_copysignf(mul_add(-t * far, exp_f32(-square), 1.0F), x);
+    return square < 0.64F ? near : far;
+}
+
+#endif

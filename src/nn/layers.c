@@ -1,0 +1,47 @@
+/* Linear layers and activations. */
+#include "pliant_nn.h"
+
+#include <math.h>
+
+static pli_value *times(pli_value *x, double factor) {
+    return pli_mul(x, pli_float(pli_graph_of(x), factor));
+}
+
+static pli_value *plus(pli_value *x, double term) {
+    return pli_add(x, pli_float(pli_graph_of(x), term));
+}
+
+/* Applies an activation in f32 at least, so that a 16-bit result is rounded once. */
+static pli_value *activate(pli_value *x, pli_value *(*activation)(pli_value *)) {
+    pli_dtype dtype = pli_dtype_of(x);
+    if (dtype != PLI_F16 && dtype != PLI_BF16) return activation(x);
+    return pli_cast(activation(pli_cast(x, PLI_F32)), dtype);
+}
+
+static pli_value *silu(pli_value *x) { return pli_mul(x, pli_sigmoid(x)); }
+
+static pli_value *gelu(pli_value *x) {
+    return pli_mul(times(x, 0.5), plus(pli_erf(times(x, M_SQRT1_2)), 1));
+}
+
+/* (1 + tanh(u)) / 2 is sigmoid(2u), which is cheaper and keeps the negative tail's digits. */
+static pli_value *gelu_tanh(pli_value *x) {
+    pli_value *cubic = pli_mul(x, plus(times(pli_mul(x, x), 0.044715), 1));
+    return pli_mul(x, pli_sigmoid(times(cubic, 2 * sqrt(2 / M_PI))));
+}
+
+pli_value *pli_relu(pli_value *x) { return pli_max(x, pli_int(pli_graph_of(x), 0)); }
+
+pli_value *pli_silu(pli_value *x) { return activate(x, silu); }
+
+pli_value *pli_gelu(pli_value *x) { return activate(x, gelu); }
+
+pli_value *pli_gelu_tanh(pli_value *x) { return activate(x, gelu_tanh); }
+
+pli_value *pli_linear(pli_value *x, pli_value *weight, pli_value *bias) {
+    if (weight && pli_rank(weight) != 2)
+        return pli_graph_fail(pli_graph_of(weight), "linear: the weight has rank %d, not 2",
+                              pli_rank(weight));
+    pli_value *product = pli_matmul(x, pli_transpose(weight, 0, 1));
+    return bias ? pli_add(product, bias) : product;
+}
