@@ -1,0 +1,28 @@
+/* The format's dtypes. Those that Pliant lacks are listed so that their sizes can be checked. */
+#include "formats/safetensors.h"
+
+#include "base/memory.h"
+
+#include <string.h>
+
+static const safetensors_dtype dtypes[] = {
+    {"BOOL", 8, PLI_BOOL},        {"I32", 32, PLI_I32},         {"I64", 64, PLI_I64},
+    {"F16", 16, PLI_F16},         {"BF16", 16, PLI_BF16},       {"F32", 32, PLI_F32},
+    {"F64", 64, PLI_F64},         {"U8", 8, PLI_NO_DTYPE},      {"I8", 8, PLI_NO_DTYPE},
+    {"U16", 16, PLI_NO_DTYPE},    {"I16", 16, PLI_NO_DTYPE},    {"U32", 32, PLI_NO_DTYPE},
+    {"U64", 64, PLI_NO_DTYPE},    {"C64", 64, PLI_NO_DTYPE},    {"F4", 4, PLI_NO_DTYPE},
+    {"F6_E2M3", 6, PLI_NO_DTYPE}, {"F6_E3M2", 6, PLI_NO_DTYPE}, {"F8_E4M3", 8, PLI_NO_DTYPE},
+    {"F8_E5M2", 8, PLI_NO_DTYPE}, {"F8_E8M0", 8, PLI_NO_DTYPE},
+};
+
+const safetensors_dtype *safetensors_dtype_named(const char *name) {
+    for (int i = 0; i < COUNT_OF(dtypes); i++)
+        if (strcmp(name, dtypes[i].name) == 0) return &dtypes[i];
+    return NULL;
+}
+
+const char *safetensors_dtype_name(pli_dtype dtype) {
+    for (int i = 0; i < COUNT_OF(dtypes); i++)
+        if (dtypes[i].dtype == dtype) return dtypes[i].name;
+    return NULL;
+}
