@@ -1,0 +1,216 @@
+/* The public tokenizer: loads the stages of a tokenizer.json, and runs them in order. */
+#include "base/file.h"
+#include "lm/tokenizer/added.h"
+#include "lm/tokenizer/decoder.h"
+#include "lm/tokenizer/postprocessor.h"
+
+#include <sys/stat.h>
+
+enum { MAX_FILE_MIB = 512 };
+
+struct pli_tokenizer {
+    arena memory;
+    added_tokens added;
+    normalizer normalizer;
+    pretokenizer pretokenizer;
+    bpe_model model;
+    postprocessor postprocessor;
+    decoder decoder;
+};
+
+/* ---- Loading ---- */
+
+static pli_status refuse_fixed_lengths(const json_t *root) {
+    const json_t *padding = spec_get(root, "padding");
+    /* Padding to the longest text of a batch leaves a single text as it is. */
+    bool pads = json_is_object(spec_get(padding, "strategy")) ||
+                spec_get(padding, "pad_to_multiple_of") != NULL;
+    if (!pads && !spec_get(root, "truncation")) return PLI_OK;
+    return FAIL(PLI_ERROR_UNSUPPORTED, "\"%s\" is not supported: set it to null",
+                pads ? "padding" : "truncation");
+}
+
+static pli_status load_stages(pli_tokenizer *tokenizer, const tokenizer_document *document) {
+    const json_t *root = document->root;
+    arena *memory = &tokenizer->memory;
+    TRY(spec_within("model", bpe_load(&tokenizer->model, document, memory)));
+    TRY(refuse_fixed_lengths(root));
+    TRY(normalizer_load(&tokenizer->normalizer, root, memory));
+    TRY(added_load(&tokenizer->added, root, &tokenizer->model, &tokenizer->normalizer, memory));
+    TRY(pretokenizer_load(&tokenizer->pretokenizer, root, memory));
+    TRY(postprocessor_load(&tokenizer->postprocessor, root, memory));
+    return decoder_load(&tokenizer->decoder, root, memory);
+}
+
+static pli_status load_file(pli_tokenizer *tokenizer, const char *path) {
+    struct stat about;
+    if (stat(path, &about) == 0 && about.st_size > (off_t)MAX_FILE_MIB << 20)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "%s: the file is larger than %d MiB", path,
+                    MAX_FILE_MIB);
+    text_buffer file = {0};
+    tokenizer_document document = {0};
+    pli_status status = file_read(path, &file);
+    if (status == PLI_OK) status = spec_within(path, tokenizer_document_parse(&document, &file));
+    if (status == PLI_OK) status = spec_within(path, load_stages(tokenizer, &document));
+    tokenizer_document_free(&document);
+    text_free(&file);
+    return status;
+}
+
+pli_tokenizer *pli_tokenizer_load(const char *path) {
+    if (!path) {
+        pli_fail(PLI_ERROR_ARGUMENT, "pli_tokenizer_load: the path is NULL");
+        return NULL;
+    }
+    struct stat about;
+    bool is_folder = stat(path, &about) == 0 && S_ISDIR(about.st_mode);
+    text_buffer name = {0};
+    text_printf(&name, "%s%s", path, is_folder ? "/tokenizer.json" : "");
+    pli_tokenizer *tokenizer = mem_zeroed(1, sizeof *tokenizer);
+    if (!tokenizer || buffer_status(&name) != PLI_OK ||
+        load_file(tokenizer, text_string(&name)) != PLI_OK) {
+        pli_tokenizer_free(tokenizer);
+        tokenizer = NULL;
+    }
+    text_free(&name);
+    return tokenizer;
+}
+
+void pli_tokenizer_free(pli_tokenizer *tokenizer) {
+    if (!tokenizer) return;
+    normalizer_free(&tokenizer->normalizer);
+    pretokenizer_free(&tokenizer->pretokenizer);
+    postprocessor_free(&tokenizer->postprocessor);
+    decoder_free(&tokenizer->decoder);
+    arena_free(&tokenizer->memory);
+    mem_free(tokenizer);
+}
+
+/* ---- Encoding ---- */
+
+/* All that one call writes to, which leaves the tokenizer free to be shared. */
+typedef struct {
+    const pli_tokenizer *tokenizer;
+    pli_tokens *tokens;
+    text_buffer normalized[2];
+    pattern_scratch patterns;
+    word_splitter splitter;
+    bpe_scratch merging;
+} encoding;
+
+static pli_status encode_word(void *context, span word) {
+    encoding *call = context;
+    return bpe_encode(&call->tokenizer->model, word, &call->merging, call->tokens);
+}
+
+static pli_status encode_around(encoding *call, const added_set *set, piece text,
+                                pli_status (*encode_gap)(encoding *, piece)) {
+    for (added_match match = {0};;) {
+        added_next(set, text.text, &match);
+        TRY(encode_gap(call, piece_slice(text, match.gap_start, match.gap_end)));
+        if (!match.token) return PLI_OK;
+        TRY(pli_tokens_append(call->tokens, &match.token->id, 1));
+    }
+}
+
+static pli_status encode_normalized(encoding *call, piece text) {
+    return word_splitter_run(&call->splitter, text);
+}
+
+static pli_status encode_raw(encoding *call, piece text) {
+    TRY(normalizer_run(&call->tokenizer->normalizer, &text, call->normalized, &call->patterns));
+    return encode_around(call, &call->tokenizer->added.normalized, text, encode_normalized);
+}
+
+static pli_status encode_text(encoding *call, span text, bool post_process) {
+    const postprocessor *frame = &call->tokenizer->postprocessor;
+    piece whole = {text, text.length ? utf8_width(text.bytes[0]) : 0};
+    if (post_process) TRY(pli_tokens_append(call->tokens, frame->before.ids, frame->before.count));
+    TRY(encode_around(call, &call->tokenizer->added.raw, whole, encode_raw));
+    if (post_process) TRY(pli_tokens_append(call->tokens, frame->after.ids, frame->after.count));
+    return PLI_OK;
+}
+
+pli_status pli_tokenizer_encode(const pli_tokenizer *tokenizer, const char *text, size_t length,
+                                bool post_process, pli_tokens *tokens) {
+    if (!tokenizer || !tokens || (length && !text))
+        return FAIL(PLI_ERROR_ARGUMENT, "pli_tokenizer_encode: an argument is NULL");
+    span input = {length ? text : "", length};
+    size_t valid = utf8_valid_length(input), count_before = tokens->count;
+    if (valid < length)
+        return FAIL(PLI_ERROR_FORMAT, "the text has invalid UTF-8 at byte %zu (0x%02X)", valid,
+                    (uint8_t)input.bytes[valid]);
+    encoding call = {.tokenizer = tokenizer,
+                     .tokens = tokens,
+                     .splitter = {.steps = &tokenizer->pretokenizer,
+                                  .patterns = &call.patterns,
+                                  .take_word = encode_word,
+                                  .context = &call}};
+    pli_status status = encode_text(&call, input, post_process);
+    if (status != PLI_OK) tokens->count = count_before;
+    text_free(&call.normalized[0]);
+    text_free(&call.normalized[1]);
+    pattern_scratch_free(&call.patterns);
+    word_splitter_free(&call.splitter);
+    bpe_scratch_free(&call.merging);
+    return status;
+}
+
+/* ---- Decoding ---- */
+
+struct pli_detokenizer {
+    const pli_tokenizer *tokenizer;
+    decoder_stream stream;
+};
+
+pli_detokenizer *pli_detokenizer_new(const pli_tokenizer *tokenizer) {
+    if (!tokenizer) {
+        pli_fail(PLI_ERROR_ARGUMENT, "pli_detokenizer_new: the tokenizer is NULL");
+        return NULL;
+    }
+    pli_detokenizer *detokenizer = mem_zeroed(1, sizeof *detokenizer);
+    if (!detokenizer) return NULL;
+    detokenizer->tokenizer = tokenizer;
+    detokenizer->stream.steps = &tokenizer->decoder;
+    return detokenizer;
+}
+
+void pli_detokenizer_free(pli_detokenizer *detokenizer) {
+    if (!detokenizer) return;
+    decoder_stream_free(&detokenizer->stream);
+    mem_free(detokenizer);
+}
+
+/* NULL for a token that gives no text. */
+static const span *text_of_id(const pli_tokenizer *tokenizer, int32_t id) {
+    const added_token *added = added_with_id(&tokenizer->added, id);
+    if (added) return added->special ? NULL : &added->text;
+    const bpe_model *model = &tokenizer->model;
+    return id < model->id_count && model->texts[id].bytes ? &model->texts[id] : NULL;
+}
+
+static pli_status decode(decoder_stream *stream, const span *token, const char **text,
+                         size_t *length) {
+    TRY(decoder_stream_push(stream, token));
+    *text = text_string(&stream->output);
+    *length = stream->output.length;
+    return PLI_OK;
+}
+
+pli_status pli_detokenizer_push(pli_detokenizer *detokenizer, int32_t id, const char **text,
+                                size_t *length) {
+    if (!detokenizer || !text || !length)
+        return FAIL(PLI_ERROR_ARGUMENT, "pli_detokenizer_push: an argument is NULL");
+    if (id < 0) return FAIL(PLI_ERROR_ARGUMENT, "token id %d is negative", id);
+    const span *token = text_of_id(detokenizer->tokenizer, id);
+    if (token) return decode(&detokenizer->stream, token, text, length);
+    *text = "";
+    *length = 0;
+    return PLI_OK;
+}
+
+pli_status pli_detokenizer_finish(pli_detokenizer *detokenizer, const char **text, size_t *length) {
+    if (!detokenizer || !text || !length)
+        return FAIL(PLI_ERROR_ARGUMENT, "pli_detokenizer_finish: an argument is NULL");
+    return decode(&detokenizer->stream, NULL, text, length);
+}
