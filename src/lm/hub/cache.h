@@ -1,0 +1,52 @@
+/* One model's part of the cache that the Python client also uses:
+ *
+ *   models--OWNER--NAME/blobs/ETAG               the bytes of a file
+ *                       snapshots/COMMIT/FILE    a relative link to them
+ *                       refs/REVISION            the commit of a branch or tag
+ *                       .no_exist/COMMIT/FILE    an empty file: the commit has no FILE
+ *   .locks/models--OWNER--NAME/ETAG.lock         held while a blob is written */
+#ifndef PLIANT_LM_HUB_CACHE_H
+#define PLIANT_LM_HUB_CACHE_H
+
+#include "lm/hub/digest.h"
+#include "lm/hub/settings.h"
+
+typedef struct {
+    char digits[SHA1_DIGITS + 1];
+} commit_id;
+
+typedef struct {
+    char folder[PATH_MAX], locks[PATH_MAX];
+    char endpoint_hash[SHA256_DIGITS + 1];
+} repo_cache;
+
+/* False unless `text` is a whole commit hash. */
+bool commit_parse(const char *text, commit_id *commit);
+
+/* Creates nothing. */
+pli_status cache_locate(repo_cache *cache, const hub_settings *settings, const char *repo);
+
+bool cache_read_ref(const repo_cache *cache, const char *revision, commit_id *commit);
+pli_status cache_write_ref(const repo_cache *cache, const char *revision, const commit_id *commit);
+
+pli_status cache_snapshot_path(const repo_cache *cache, const commit_id *commit,
+                               char path[static PATH_MAX]);
+pli_status cache_file_path(const repo_cache *cache, const commit_id *commit, const char *file,
+                           char path[static PATH_MAX]);
+pli_status cache_blob_path(const repo_cache *cache, const char *etag, char path[static PATH_MAX]);
+bool cache_has_file(const repo_cache *cache, const commit_id *commit, const char *file);
+
+/* Remembers that a commit lacks a file. A mirror's bare 404 may only mean that the mirror lacks
+ * it, so unless `certain`, the note holds for this endpoint alone and Python does not see it. */
+void cache_note_absence(const repo_cache *cache, const commit_id *commit, const char *file,
+                        bool certain);
+bool cache_knows_absence(const repo_cache *cache, const commit_id *commit, const char *file);
+
+/* Waits for the blob's lock. Closing the descriptor releases it, and so does dying. */
+pli_status cache_lock_blob(const repo_cache *cache, const char *etag, int *descriptor);
+
+/* Puts a blob in a snapshot. The caller holds its lock. */
+pli_status cache_link_blob(const repo_cache *cache, const char *etag, const commit_id *commit,
+                           const char *file);
+
+#endif

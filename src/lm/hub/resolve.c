@@ -1,0 +1,178 @@
+/* From a model's name to a folder: which files make a model, and when the cache will do. */
+#include "pliant_lm.h"
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "lm/hub/repo.h"
+
+#include <errno.h>
+#include <jansson.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#define CONFIG "config.json"
+#define TOKENIZER "tokenizer.json"
+#define WEIGHTS "model.safetensors"
+#define WEIGHTS_INDEX WEIGHTS ".index.json"
+
+typedef struct {
+    hub_repo *repo;
+    commit_id commit;
+    bool may_download;
+} snapshot;
+
+static bool holds(const snapshot *model, const char *file) {
+    return cache_has_file(&model->repo->cache, &model->commit, file);
+}
+
+static pli_status obtain(const snapshot *model, const char *file, bool *found) {
+    *found = holds(model, file);
+    return *found || !model->may_download ? PLI_OK
+                                          : repo_fetch(model->repo, &model->commit, file, found);
+}
+
+static pli_status obtain_optional(const snapshot *model, const char *file) {
+    bool found;
+    return cache_knows_absence(&model->repo->cache, &model->commit, file)
+               ? PLI_OK
+               : obtain(model, file, &found);
+}
+
+static pli_status lacks(const snapshot *model, const char *what) {
+    return FAIL(PLI_ERROR_IO, "the %s has no %s", model->may_download ? "model" : "cached copy",
+                what);
+}
+
+static pli_status obtain_required(const snapshot *model, const char *file) {
+    bool found;
+    TRY(obtain(model, file, &found));
+    return found ? PLI_OK : lacks(model, file);
+}
+
+static pli_status obtain_listed_shards(const snapshot *model, json_t *weight_map) {
+    if (json_object_size(weight_map) == 0)
+        return FAIL(PLI_ERROR_FORMAT, WEIGHTS_INDEX " has no weight_map");
+    const char *tensor;
+    json_t *value;
+    json_object_foreach(weight_map, tensor, value) {
+        const char *shard = json_string_value(value);
+        if (!shard || !path_stays_inside(shard))
+            return FAIL(PLI_ERROR_FORMAT,
+                        WEIGHTS_INDEX " puts %s in %s, which is not a file of the model", tensor,
+                        shard ? shard : "something");
+    }
+    json_object_foreach(weight_map, tensor, value) {
+        TRY(obtain_required(model, json_string_value(value)));
+    }
+    return PLI_OK;
+}
+
+static pli_status obtain_shards(const snapshot *model) {
+    char path[PATH_MAX];
+    TRY(cache_file_path(&model->repo->cache, &model->commit, WEIGHTS_INDEX, path));
+    json_error_t error;
+    json_t *index = json_load_file(path, JSON_DECODE_INT_AS_REAL, &error);
+    if (!index) return FAIL(PLI_ERROR_FORMAT, "%s, line %d: %s", path, error.line, error.text);
+    pli_status status = obtain_listed_shards(model, json_object_get(index, "weight_map"));
+    json_decref(index);
+    return status;
+}
+
+static pli_status obtain_weights(const snapshot *model) {
+    bool found = holds(model, WEIGHTS);
+    if (!found && !holds(model, WEIGHTS_INDEX)) TRY(obtain(model, WEIGHTS, &found));
+    if (found) return PLI_OK;
+    TRY(obtain(model, WEIGHTS_INDEX, &found));
+    if (found) return obtain_shards(model);
+    if (!model->may_download) return lacks(model, WEIGHTS);
+    return FAIL(PLI_ERROR_UNSUPPORTED, "the model has no safetensors weights (" WEIGHTS
+                                       " or " WEIGHTS_INDEX "). To convert .bin weights, "
+                                       "load the model in transformers and call save_pretrained");
+}
+
+/* Weights come last, so that a snapshot that has them is not missing a small file. */
+static pli_status obtain_model(const snapshot *model) {
+    static const char *const optional[] = {"generation_config.json", "tokenizer_config.json",
+                                           "chat_template.jinja", TOKENIZER};
+    bool skip_weights = model->repo->options.skip_weights;
+    TRY(skip_weights ? obtain_optional(model, CONFIG) : obtain_required(model, CONFIG));
+    for (int i = 0; i < COUNT_OF(optional); i++) TRY(obtain_optional(model, optional[i]));
+    if (!skip_weights) return obtain_weights(model);
+    bool has_no_tokenizer = cache_knows_absence(&model->repo->cache, &model->commit, TOKENIZER);
+    return holds(model, TOKENIZER) || (has_no_tokenizer && holds(model, CONFIG))
+               ? PLI_OK
+               : lacks(model, TOKENIZER);
+}
+
+static pli_status find_in_cache(snapshot *model) {
+    const hub_repo *repo = model->repo;
+    if (commit_parse(repo->options.revision, &model->commit) ||
+        cache_read_ref(&repo->cache, repo->options.revision, &model->commit))
+        return obtain_model(model);
+    return FAIL(PLI_ERROR_IO, "there is no such folder, and %s has no copy of revision %s",
+                repo->settings.cache, repo->options.revision);
+}
+
+static pli_status find_commit(snapshot *model, bool in_haste) {
+    hub_repo *repo = model->repo;
+    bool found = false;
+    if (repo->options.skip_weights)
+        TRY(repo_find_commit(repo, TOKENIZER, in_haste, &model->commit, &found));
+    if (!found) TRY(repo_find_commit(repo, CONFIG, in_haste, &model->commit, &found));
+    if (found) return PLI_OK;
+    return FAIL(PLI_ERROR_IO,
+                "there is no such folder, and the hub has no such model with a " CONFIG
+                " at revision %s",
+                repo->options.revision);
+}
+
+static pli_status find_on_hub(snapshot *model, bool in_haste) {
+    const hub_repo *repo = model->repo;
+    if (commit_parse(repo->options.revision, &model->commit)) return obtain_model(model);
+    TRY(find_commit(model, in_haste));
+    TRY(obtain_model(model));
+    /* The ref moves last, so that an interrupted update leaves the old snapshot in use. */
+    return cache_write_ref(&repo->cache, repo->options.revision, &model->commit);
+}
+
+static pli_status find_snapshot(hub_repo *repo, char folder[static PATH_MAX]) {
+    snapshot cached = {.repo = repo}, latest = {.repo = repo, .may_download = true};
+    bool is_cached = find_in_cache(&cached) == PLI_OK;
+    if (repo->settings.offline) {
+        if (!is_cached)
+            return FAIL(pli_last_status(), "%s; HF_HUB_OFFLINE forbids downloads",
+                        pli_last_error());
+    } else {
+        pli_status status = find_on_hub(&latest, is_cached);
+        if (status == PLI_OK) return cache_snapshot_path(&repo->cache, &latest.commit, folder);
+        if (!is_cached || status == PLI_ERROR_MEMORY) return status;
+        pli_report(PLI_LOG_WARNING, "%s: %s; using the cached copy", repo->name, pli_last_error());
+    }
+    return cache_snapshot_path(&repo->cache, &cached.commit, folder);
+}
+
+static pli_status find_folder(const char *name, const pli_hub_options *options,
+                              char folder[static PATH_MAX]) {
+    if (!name || !name[0]) return FAIL(PLI_ERROR_ARGUMENT, "the model's name is empty");
+    struct stat found;
+    if (stat(name, &found) == 0)
+        return S_ISDIR(found.st_mode)
+                   ? path_print(folder, "%s", name)
+                   : FAIL(PLI_ERROR_ARGUMENT,
+                          "%s is a file; give the model's folder, which holds " CONFIG, name);
+    if (strstr(name, "://"))
+        return FAIL(PLI_ERROR_ARGUMENT,
+                    "%s is an address; give a folder, or a hub name such as OWNER/MODEL", name);
+    int cause = errno;
+    if (!is_repo_name(name))
+        return FAIL(PLI_ERROR_IO, "cannot open the model folder %s: %s", name, strerror(cause));
+    hub_repo *repo = repo_open(name, options);
+    pli_status status = repo ? find_snapshot(repo, folder) : pli_last_status();
+    repo_close(repo);
+    return status == PLI_OK ? PLI_OK : FAIL(status, "%s: %s", name, pli_last_error());
+}
+
+char *pli_hub_resolve(const char *name, const pli_hub_options *options) {
+    char folder[PATH_MAX];
+    return find_folder(name, options, folder) == PLI_OK ? mem_copy_string(folder) : NULL;
+}
