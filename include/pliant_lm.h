@@ -60,6 +60,167 @@ PLI_API pli_status pli_detokenizer_push(pli_detokenizer *detokenizer, int32_t id
 PLI_API pli_status pli_detokenizer_finish(pli_detokenizer *detokenizer, const char **text,
                                           size_t *length);
 
+/* ---- Data: the records to generate from, score or tokenize ----------------------------------- */
+
+/* A sequence of records, read once, in order. */
+typedef struct pli_data pli_data;
+
+typedef enum { PLI_DATA_DEFAULT, PLI_DATA_JSON_LINES } pli_data_format;
+
+typedef struct {
+    size_t size;
+    pli_data_format format; /* default: JSON Lines */
+} pli_data_options;
+
+/* Reads a file as its records are needed; "-" is standard input. A line is {"text": ...},
+ * {"ids": [...]} or {"prompt": ..., "completion": ...}. */
+PLI_API pli_data *pli_data_open(const char *path, const pli_data_options *options);
+
+/* Records in memory: none at first, then a copy of each one added. */
+PLI_API pli_data *pli_data_new(void);
+PLI_API pli_status pli_data_add_text(pli_data *data, const char *text, size_t length);
+PLI_API pli_status pli_data_add_ids(pli_data *data, const int32_t *ids, size_t count);
+
+PLI_API void pli_data_free(pli_data *data);
+
+/* Pliant owns records and results, and later releases may add fields at their end. */
+typedef struct {
+    int64_t index; /* from 0 */
+    const int32_t *ids;
+    size_t count;
+    size_t prompt_count; /* the ids before the completion, or all of them */
+} pli_record;
+
+/* Sets *record to the next one, valid until the next call, or to NULL at the end. `tokenizer` may
+ * be NULL if no record is text. */
+PLI_API pli_status pli_data_next(pli_data *data, const pli_tokenizer *tokenizer,
+                                 const pli_record **record);
+
+/* ---- Models ---------------------------------------------------------------------------------- */
+
+/* Weights, one compiled program, threads and a KV cache. One call at a time. */
+typedef struct pli_model pli_model;
+
+typedef struct {
+    size_t size;
+    pli_dtype weights; /* f32, bf16 or f16; default: as stored */
+    pli_dtype kv;      /* the same for cached keys and values; default: the weights' dtype */
+    int threads;       /* default: as for a runner */
+    const pli_compile_options *compile;
+} pli_model_options;
+
+/* Loads a Hugging Face folder, such as pli_hub_resolve gives, and compiles its program. */
+PLI_API pli_model *pli_model_load(const char *folder, const pli_model_options *options);
+PLI_API void pli_model_free(pli_model *model);
+
+/* The folder's tokenizer, which the model owns. NULL if it has none that Pliant can use. */
+PLI_API const pli_tokenizer *pli_model_tokenizer(const pli_model *model);
+
+typedef struct {
+    size_t size;
+    const char *family; /* the configuration's model_type */
+    int64_t vocabulary, context, parameters;
+    pli_dtype weights, kv;
+    int threads;
+    int64_t weight_bytes, cache_bytes, scratch_bytes; /* as they are now */
+} pli_model_info;
+
+PLI_API pli_status pli_model_get_info(const pli_model *model, pli_model_info *info);
+
+/* ---- Generating and scoring ------------------------------------------------------------------
+ *
+ * Both run many records at once, and give results in the order of the records. No result depends
+ * on batch_size, chunk or threads. A record that is refused ends the call, after the results of
+ * those before it. A callback ends the call by returning another status than PLI_OK. */
+
+/* What one call did. The time of a step that did both kinds of work is shared out by tokens. */
+typedef struct {
+    size_t size;
+    int64_t records;
+    int64_t prefill_tokens; /* given tokens that were run; scoring has no others */
+    int64_t decode_tokens;  /* generated tokens that were run: all but the last of each record */
+    double prefill_seconds, decode_seconds;
+} pli_throughput;
+
+/* An option for which zero is a value, not the default: `.temperature = PLI_SET(0)`. */
+typedef struct {
+    bool set;
+    int64_t value;
+} pli_optional_int;
+
+typedef struct {
+    bool set;
+    double value;
+} pli_optional_real;
+
+#define PLI_SET(value) \
+    { true, (value) }
+
+typedef enum {
+    PLI_STOP_EOS,     /* an end-of-sequence token */
+    PLI_STOP_TEXT,    /* a stop string */
+    PLI_STOP_LENGTH,  /* max_tokens */
+    PLI_STOP_CONTEXT, /* the prompt and the new tokens fill the context */
+} pli_stop_reason;
+
+/* "eos", "text", "length" or "context". */
+PLI_API const char *pli_stop_reason_name(pli_stop_reason reason);
+
+typedef struct {
+    int64_t index;      /* of the record */
+    const int32_t *ids; /* the new tokens, with the one that stopped them */
+    size_t count;
+    const char *text; /* without special tokens or the stop string; NULL with no tokenizer */
+    size_t text_length;
+    pli_stop_reason stop;
+} pli_generation;
+
+typedef struct {
+    size_t size;
+    int batch_size;  /* the most records run at once; default 16 */
+    int chunk;       /* the most tokens of one record in a step; default 512 */
+    int64_t context; /* the most tokens of a record, new ones included; default: the model's */
+
+    /* Unset, these follow generation_config.json, else the default given here. */
+    pli_optional_int max_tokens;          /* 128 */
+    pli_optional_real repetition_penalty; /* 1, which is none */
+    pli_optional_real temperature;        /* 0, which is greedy */
+    pli_optional_int top_k;               /* 50; 0 keeps every token */
+    pli_optional_real top_p;              /* 1 */
+    const char *const *stops;             /* stop strings; none */
+    int stop_count;
+
+    bool ignore_eos;
+    uint64_t seed; /* record i uses seed + i */
+
+    /* A record's text piece by piece, in whole characters, and then its result. Either callback may
+     * be NULL. What they receive is valid until they return. */
+    pli_status (*on_text)(void *context, int64_t index, const char *text, size_t length);
+    pli_status (*on_result)(void *context, const pli_generation *result);
+    void *callback_context;
+} pli_generate_options;
+
+/* Continues each record's prompt. `throughput` may be NULL. */
+PLI_API pli_status pli_generate(pli_model *model, pli_data *data,
+                                const pli_generate_options *options, pli_throughput *throughput);
+
+typedef struct {
+    int64_t index;
+    const float *logprobs; /* the natural log of the probability of each token but the first */
+    size_t count;
+} pli_scores;
+
+typedef struct {
+    size_t size;
+    int batch_size, chunk; /* these three as for pli_generate */
+    int64_t context;
+    pli_status (*on_result)(void *context, const pli_scores *result);
+    void *callback_context;
+} pli_score_options;
+
+PLI_API pli_status pli_score(pli_model *model, pli_data *data, const pli_score_options *options,
+                             pli_throughput *throughput);
+
 #ifdef __cplusplus
 }
 #endif

@@ -1,0 +1,193 @@
+/* The table of options, which drives both parsing and --help. */
+#include "arguments.h"
+
+#include <errno.h>
+#include <float.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { RUNNING = GENERATE | SCORE, ALL = RUNNING | TOKENIZE };
+
+typedef enum { FLAG, STRING, STRINGS, CHOICE, ID_LIST, INTEGER, REAL } option_kind;
+
+typedef struct {
+    const char *name, *value; /* a CHOICE's value lists its words */
+    unsigned commands;
+    option_kind kind;
+    size_t offset;
+    double min, max;
+    const char *help; /* NULL for an option that is known only so as to be refused */
+} option;
+
+#define AT(field) offsetof(arguments, field)
+
+static const option options[] = {
+    {"prompt", "TEXT", GENERATE, STRING, AT(text), 0, 0, "the text to continue"},
+    {"text", "TEXT", SCORE | TOKENIZE, STRING, AT(text), 0, 0, "one text"},
+    {"ids", "1,2,3", RUNNING, ID_LIST, AT(ids), 0, 0, "token ids, used exactly as given"},
+    {"data", "FILE", ALL, STRING, AT(data), 0, 0, "records in JSON Lines; - is standard input"},
+    {"max-tokens", "N", GENERATE, INTEGER, AT(max_tokens), 0, INT_MAX, "most new tokens (128)"},
+    {"temperature", "T", GENERATE, REAL, AT(temperature), 0, FLT_MAX, "0 is greedy (0)"},
+    {"top-k", "K", GENERATE, INTEGER, AT(top_k), 0, INT_MAX,
+     "sample from the K likeliest tokens; 0 is all (50)"},
+    {"top-p", "P", GENERATE, REAL, AT(top_p), 0, 1,
+     "sample from the likeliest tokens that add up to P (1)"},
+    {"repetition-penalty", "R", GENERATE, REAL, AT(repetition_penalty), FLT_MIN, FLT_MAX,
+     "above 1, discourage tokens already seen (1)"},
+    {"stop", "TEXT", GENERATE, STRINGS, AT(stops), 0, 0, "stop before this text; may be repeated"},
+    {"ignore-eos", "", GENERATE, FLAG, AT(ignore_eos), 0, 0, "go on past end-of-sequence tokens"},
+    {"seed", "N", GENERATE, INTEGER, AT(seed), 0, 0x1p63, "record i samples with seed N + i (0)"},
+    {"context", "N", RUNNING, INTEGER, AT(context), 1, INT_MAX,
+     "most tokens of a record in all (the model's)"},
+    {"weights", "f32|bf16|f16|int8", RUNNING, CHOICE, AT(weights), 0, 0,
+     "convert the weights; int8 is not implemented (as stored)"},
+    {"kv", "f32|bf16|f16", RUNNING, CHOICE, AT(kv), 0, 0, "dtype of the KV cache (the weights')"},
+    {"device", "cpu|cuda", RUNNING, CHOICE, AT(device), 0, 0, "cuda is not implemented (cpu)"},
+    {"batch-size", "ROWS", RUNNING, INTEGER, AT(batch_size), 1, INT_MAX,
+     "most records at once (16)"},
+    {"chunk", "N", RUNNING, INTEGER, AT(chunk), 1, INT_MAX,
+     "most tokens of a record per step (512)"},
+    {"threads", "N", ALL, INTEGER, AT(threads), 1, INT_MAX,
+     "most threads (PLIANT_THREADS, else every CPU)"},
+    {"revision", "NAME", ALL, STRING, AT(revision), 0, 0,
+     "branch, tag or commit of a hub model (main)"},
+    {"json", "", ALL, FLAG, AT(json), 0, 0, "write JSON Lines, ending with a summary"},
+    {"help", "", ALL, FLAG, AT(help), 0, 0, "show this help"},
+    {"chat", "", GENERATE, FLAG, AT(chat), 0, 0, NULL},
+    {"beams", "N", GENERATE, INTEGER, AT(beams), 1, INT_MAX, NULL},
+    {"adapter", "DIR", RUNNING, STRING, AT(adapter), 0, 0, NULL},
+};
+
+static const option *const options_end = options + sizeof options / sizeof *options;
+
+#define WRONG(...) (pli_fail(PLI_ERROR_ARGUMENT, __VA_ARGS__), false)
+
+bool arguments_next_id(const char **list, long long *id) {
+    char *end;
+    *id = strtoll(*list, &end, 10);
+    if (end == *list || (*end && *end != ',' && *end != ' ')) return false;
+    end += strspn(end, " ");
+    *list = end + (*end == ',');
+    return true;
+}
+
+static bool is_id_list(const char *list) {
+    long long id;
+    while (arguments_next_id(&list, &id)) continue;
+    return *list == '\0';
+}
+
+static bool is_choice(const char *choices, const char *word) {
+    while (*choices) {
+        size_t length = strcspn(choices, "|");
+        if (length == strlen(word) && strncmp(choices, word, length) == 0) return true;
+        choices += length + (choices[length] == '|');
+    }
+    return false;
+}
+
+static bool set_integer(pli_optional_int *field, const option *spec, const char *value) {
+    char *end;
+    errno = 0;
+    long long number = strtoll(value, &end, 10);
+    if (end == value || *end || errno || (double)number < spec->min || (double)number > spec->max)
+        return WRONG("--%s needs a whole number from %.0f to %lld, not \"%s\"", spec->name,
+                     spec->min, spec->max > INT_MAX ? LLONG_MAX : INT_MAX, value);
+    *field = (pli_optional_int)PLI_SET(number);
+    return true;
+}
+
+static bool set_real(pli_optional_real *field, const option *spec, const char *value) {
+    char *end;
+    double number = strtod(value, &end);
+    if (end == value || *end || !(number >= spec->min && number <= spec->max)) {
+        const char *range = spec->max == 1  ? "from 0 to 1"
+                            : spec->min > 0 ? "above 0"
+                                            : "of 0 or more";
+        return WRONG("--%s needs a number %s, not \"%s\"", spec->name, range, value);
+    }
+    *field = (pli_optional_real)PLI_SET(number);
+    return true;
+}
+
+static bool set(arguments *given, const option *spec, const char *value) {
+    void *field = (char *)given + spec->offset;
+    if (spec->kind == CHOICE && !is_choice(spec->value, value))
+        return WRONG("--%s needs one of %s, not \"%s\"", spec->name, spec->value, value);
+    if (spec->kind == ID_LIST && !is_id_list(value))
+        return WRONG("--%s needs whole numbers such as 1,2,3, not \"%s\"", spec->name, value);
+    switch (spec->kind) {
+    case FLAG: *(bool *)field = true; return true;
+    case INTEGER: return set_integer(field, spec, value);
+    case REAL: return set_real(field, spec, value);
+    case STRINGS: {
+        string_list *list = field;
+        list->items[list->count++] = value;
+        return true;
+    }
+    default:
+        /* A second input must not silently replace the first; a later setting may. */
+        if (spec->kind != CHOICE && *(const char **)field)
+            return WRONG("--%s is given twice", spec->name);
+        *(const char **)field = value;
+        return true;
+    }
+}
+
+static const option *find(unsigned command, const char *name, size_t length) {
+    for (const option *spec = options; spec < options_end; spec++)
+        if ((spec->commands & command) && strlen(spec->name) == length &&
+            strncmp(spec->name, name, length) == 0)
+            return spec;
+    return NULL;
+}
+
+/* Reads "--name", "--name=value" or "--name value", and moves *words past it. */
+static bool parse_option(arguments *given, unsigned command, char ***words, char **end) {
+    const char *word = *(*words)++;
+    if (strcmp(word, "-h") == 0) word = "--help";
+    size_t length = strcspn(word, "=");
+    const option *spec = word[1] == '-' ? find(command, word + 2, length - 2) : NULL;
+    if (!spec) return WRONG("unknown option %.*s", (int)length, word);
+    const char *attached = word[length] ? word + length + 1 : NULL;
+    if (spec->kind == FLAG)
+        return attached ? WRONG("--%s takes no value", spec->name) : set(given, spec, "");
+    if (!attached && *words == end) return WRONG("--%s needs a value: %s", spec->name, spec->value);
+    return set(given, spec, attached ? attached : *(*words)++);
+}
+
+static bool check_complete(const arguments *given, unsigned command) {
+    if (!given->model) return WRONG("MODEL is missing: give a folder or a hub name");
+    int inputs = (given->text != NULL) + (given->ids != NULL) + (given->data != NULL);
+    if (inputs == 1 || (inputs == 0 && given->chat)) return true;
+    return WRONG("give exactly one of %s%s and --data", command == GENERATE ? "--prompt" : "--text",
+                 command == TOKENIZE ? "" : ", --ids");
+}
+
+bool arguments_parse(arguments *given, unsigned command, int count, char **words) {
+    *given = (arguments){.stops.items = calloc((size_t)count + 1, sizeof(char *))};
+    if (!given->stops.items) return WRONG("out of memory");
+    bool options_ended = false;
+    for (char **end = words + count; words < end && !given->help;) {
+        if (!options_ended && strcmp(*words, "--") == 0) {
+            options_ended = true;
+            words++;
+        } else if (!options_ended && **words == '-') {
+            if (!parse_option(given, command, &words, end)) return false;
+        } else if (given->model) {
+            return WRONG("unexpected argument \"%s\" after the model \"%s\"", *words, given->model);
+        } else {
+            given->model = *words++;
+        }
+    }
+    return given->help || check_complete(given, command);
+}
+
+void arguments_print_help(unsigned command, FILE *out) {
+    enum { COLUMN = 26 };
+    for (const option *spec = options; spec < options_end; spec++)
+        if ((spec->commands & command) && spec->help)
+            fprintf(out, "  --%s %-*s %s\n", spec->name, COLUMN - (int)strlen(spec->name),
+                    spec->value, spec->help);
+}

@@ -1,0 +1,35 @@
+/* The command line: which options there are, and what was given. */
+#ifndef PLIANT_CLI_ARGUMENTS_H
+#define PLIANT_CLI_ARGUMENTS_H
+
+#include "pliant_lm.h"
+
+#include <stdio.h>
+
+/* Each option says which commands take it, as a set of these. */
+enum { GENERATE = 1, SCORE = 2, TOKENIZE = 4 };
+
+typedef struct {
+    const char **items;
+    int count;
+} string_list;
+
+typedef struct {
+    const char *model, *revision;
+    const char *text, *ids, *data; /* exactly one is given */
+    const char *weights, *kv, *device, *adapter;
+    pli_optional_int threads, chunk, batch_size, context, max_tokens, top_k, seed, beams;
+    pli_optional_real temperature, top_p, repetition_penalty;
+    string_list stops; /* free its items */
+    bool json, help, ignore_eos, chat;
+} arguments;
+
+/* Reads the words after the command's name. False means wrong usage: see pli_last_error(). */
+bool arguments_parse(arguments *given, unsigned command, int count, char **words);
+
+void arguments_print_help(unsigned command, FILE *out);
+
+/* Reads the next number of a list such as "1,2,3", and moves past it. False if there is none. */
+bool arguments_next_id(const char **list, long long *id);
+
+#endif

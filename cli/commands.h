@@ -1,0 +1,9 @@
+/* The commands. Each prints its results, and leaves any failure's message in pli_last_error(). */
+#ifndef PLIANT_CLI_COMMANDS_H
+#define PLIANT_CLI_COMMANDS_H
+
+#include "arguments.h"
+
+pli_status command_tokenize(const arguments *given);
+
+#endif

@@ -1,0 +1,26 @@
+/* What the program writes: results to standard output, and all else to standard error. */
+#ifndef PLIANT_CLI_CONSOLE_H
+#define PLIANT_CLI_CONSOLE_H
+
+#include "pliant.h"
+
+/* Sends standard output on its way, and fails if any write to it has. */
+pli_status console_flush(void);
+
+/* As "1,2,3". */
+void console_print_ids(const int32_t *ids, size_t count);
+
+/* A JSON string, or null for NULL. */
+pli_status console_print_json_string(const char *text, size_t length);
+
+/* A JSON number that reads back as the same f32, or null if it is not finite. */
+void console_print_json_float(float value);
+
+/* One line on standard error, after the program's name. */
+void console_say(const char *format, ...) PLI_PRINTF(1, 2);
+
+/* For pli_set_log_callback and pli_hub_options. */
+void console_log(void *context, pli_log_level level, const char *message);
+void console_progress(void *context, const char *file, int64_t done, int64_t total);
+
+#endif

@@ -1,0 +1,46 @@
+/* Opening the records and the model of a command line. */
+#include "inputs.h"
+
+#include "console.h"
+
+#include <string.h>
+
+static pli_status add_ids(pli_data *data, const char *list) {
+    pli_tokens tokens = {0};
+    pli_status status = PLI_OK;
+    for (long long id; status == PLI_OK && arguments_next_id(&list, &id);) {
+        int32_t narrow = (int32_t)id;
+        status = narrow == id
+                     ? pli_tokens_append(&tokens, &narrow, 1)
+                     : pli_fail(PLI_ERROR_ARGUMENT, "the token id %lld is out of range", id);
+    }
+    if (status == PLI_OK) status = pli_data_add_ids(data, tokens.ids, tokens.count);
+    pli_tokens_free(&tokens);
+    return status;
+}
+
+pli_data *inputs_open_data(const arguments *given) {
+    if (given->data) return pli_data_open(given->data, NULL);
+    pli_data *data = pli_data_new();
+    if (!data) return NULL;
+    pli_status status = given->ids ? add_ids(data, given->ids)
+                                   : pli_data_add_text(data, given->text, strlen(given->text));
+    if (status == PLI_OK) return data;
+    pli_data_free(data);
+    return NULL;
+}
+
+static char *find_folder(const arguments *given, bool skip_weights) {
+    pli_hub_options options = {.size = sizeof options,
+                               .revision = given->revision,
+                               .skip_weights = skip_weights,
+                               .progress = console_progress};
+    return pli_hub_resolve(given->model, &options);
+}
+
+pli_tokenizer *inputs_load_tokenizer(const arguments *given) {
+    char *folder = find_folder(given, true);
+    pli_tokenizer *tokenizer = folder ? pli_tokenizer_load(folder) : NULL;
+    pli_text_free(folder);
+    return tokenizer;
+}

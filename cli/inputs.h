@@ -1,0 +1,11 @@
+/* What the arguments name: the records, and the model or its tokenizer. Each function gives NULL on
+ * failure. */
+#ifndef PLIANT_CLI_INPUTS_H
+#define PLIANT_CLI_INPUTS_H
+
+#include "arguments.h"
+
+pli_data *inputs_open_data(const arguments *given);
+pli_tokenizer *inputs_load_tokenizer(const arguments *given);
+
+#endif

@@ -1,0 +1,96 @@
+/* The pliant program: picks the command, and turns its outcome into a message and an exit status.
+ */
+#include "commands.h"
+#include "console.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { DONE = 0, FAILED = 1, WRONG_USAGE = 2 };
+
+typedef struct {
+    const char *name;
+    unsigned id;
+    pli_status (*run)(const arguments *given);
+    const char *inputs, *purpose, *note;
+} command;
+
+static const command commands[] = {
+    {"tokenize", TOKENIZE, command_tokenize, "--text TEXT | --data FILE",
+     "Turn text into token ids", ""},
+};
+
+static const command *const commands_end = commands + sizeof commands / sizeof *commands;
+
+static const char about_models[] =
+    "MODEL is a Hugging Face model folder, or a hub name such as openai-community/gpt2.\n";
+
+static void print_overview(FILE *out) {
+    fputs("Usage: pliant COMMAND MODEL [OPTIONS]\n\n", out);
+    for (const command *each = commands; each < commands_end; each++)
+        fprintf(out, "  %-10s %s\n", each->name, each->purpose);
+    fprintf(out, "\n%sSee `pliant COMMAND --help` for options, and `pliant --version`.\n",
+            about_models);
+}
+
+static void print_help(const command *chosen) {
+    printf("Usage: pliant %s MODEL (%s) [OPTIONS]\n\n%s.\n%s\nOptions, with their defaults:\n",
+           chosen->name, chosen->inputs, chosen->purpose, about_models);
+    arguments_print_help(chosen->id, stdout);
+    if (*chosen->note) printf("\n%s", chosen->note);
+}
+
+static bool is(const char *word, const char *wanted) { return word && strcmp(word, wanted) == 0; }
+
+static pli_status refuse_unimplemented(const arguments *given) {
+    const char *what = NULL;
+    if (is(given->device, "cuda")) what = "--device cuda";
+    if (is(given->weights, "int8")) what = "--weights int8";
+    if (given->chat) what = "--chat";
+    if (given->beams.value > 1) what = "--beams";
+    if (given->adapter) what = "--adapter";
+    return what ? pli_fail(PLI_ERROR_UNSUPPORTED, "%s is not implemented", what) : PLI_OK;
+}
+
+static int finish(pli_status status) {
+    if (status == PLI_OK && console_flush() == PLI_OK) return DONE;
+    console_say("%s", pli_last_error());
+    return FAILED;
+}
+
+static int run(const command *chosen, int count, char **words) {
+    arguments given;
+    int outcome = WRONG_USAGE;
+    if (!arguments_parse(&given, chosen->id, count, words)) {
+        console_say("%s (see `pliant %s --help`)", pli_last_error(), chosen->name);
+    } else if (given.help) {
+        print_help(chosen);
+        outcome = finish(PLI_OK);
+    } else {
+        pli_status status = refuse_unimplemented(&given);
+        outcome = finish(status == PLI_OK ? chosen->run(&given) : status);
+    }
+    free(given.stops.items);
+    return outcome;
+}
+
+int main(int argc, char **argv) {
+    signal(SIGPIPE, SIG_IGN); /* a closed pipe is a failed write like any other */
+    pli_set_log_callback(console_log, NULL);
+    if (argc < 2) {
+        print_overview(stderr);
+        return WRONG_USAGE;
+    }
+    for (const command *each = commands; each < commands_end; each++)
+        if (is(argv[1], each->name)) return run(each, argc - 2, argv + 2);
+    if (is(argv[1], "--version")) {
+        puts("pliant " PLI_VERSION);
+    } else if (is(argv[1], "--help") || is(argv[1], "-h") || is(argv[1], "help")) {
+        print_overview(stdout);
+    } else {
+        console_say("unknown command \"%s\" (see `pliant --help`)", argv[1]);
+        return WRONG_USAGE;
+    }
+    return finish(PLI_OK);
+}

@@ -1,0 +1,204 @@
+/* Records from a file or from memory, turned into token ids. */
+#include "lm/data.h"
+
+#include "base/arena.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/options.h"
+#include "lm/json_lines.h"
+#include "lm/json_text.h"
+#include "lm/settings.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+typedef struct {
+    bool is_text;
+    const void *items; /* bytes or ids */
+    size_t count;
+} added_record;
+
+struct pli_data {
+    arena memory;
+    const char *file_name; /* NULL for records in memory */
+    json_lines file;
+    VEC(added_record) added;
+
+    int64_t records_read;
+    pli_tokens tokens;
+    pli_record record;
+};
+
+typedef struct {
+    const pli_tokenizer *tokenizer;
+    const char *why_no_tokenizer;
+    pli_tokens *tokens;
+} record_encoder;
+
+pli_data *pli_data_new(void) { return mem_zeroed(1, sizeof(pli_data)); }
+
+static pli_status open_file(pli_data *data, const char *path, const pli_data_options *given) {
+    pli_data_options options;
+    TRY(options_read(&options, sizeof options, given, "pli_data_options"));
+    if (options.format != PLI_DATA_DEFAULT && options.format != PLI_DATA_JSON_LINES)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "pli_data_options: unknown format %d", options.format);
+    if (!path) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_open: the path is NULL");
+    bool standard = strcmp(path, "-") == 0;
+    data->file_name = arena_string(&data->memory, standard ? "standard input" : path);
+    if (!data->file_name) return PLI_ERROR_MEMORY;
+    data->file.stream = standard ? stdin : fopen(path, "rbe");
+    return data->file.stream ? PLI_OK : file_fail("read", path);
+}
+
+pli_data *pli_data_open(const char *path, const pli_data_options *options) {
+    pli_data *data = pli_data_new();
+    if (!data || open_file(data, path, options) == PLI_OK) return data;
+    pli_data_free(data);
+    return NULL;
+}
+
+void pli_data_free(pli_data *data) {
+    if (!data) return;
+    if (data->file.stream && data->file.stream != stdin) fclose(data->file.stream);
+    text_free(&data->file.text);
+    pli_tokens_free(&data->tokens);
+    arena_free(&data->memory);
+    mem_free(data);
+}
+
+static pli_status add(pli_data *data, added_record record, size_t item_bytes) {
+    if (!data || data->file_name)
+        return FAIL(PLI_ERROR_ARGUMENT, "records can be added only to data from pli_data_new");
+    if (!record.items && record.count > 0)
+        return FAIL(PLI_ERROR_ARGUMENT, "a record of length %zu is NULL", record.count);
+    void *copy = arena_alloc(&data->memory, record.count ? record.count : 1, item_bytes);
+    if (!copy) return PLI_ERROR_MEMORY;
+    if (record.count) memcpy(copy, record.items, record.count * item_bytes);
+    record.items = copy;
+    return VEC_PUSH(&data->memory, &data->added, record) ? PLI_OK : PLI_ERROR_MEMORY;
+}
+
+pli_status pli_data_add_text(pli_data *data, const char *text, size_t length) {
+    return add(data, (added_record){.is_text = true, .items = text, .count = length}, 1);
+}
+
+pli_status pli_data_add_ids(pli_data *data, const int32_t *ids, size_t count) {
+    return add(data, (added_record){.items = ids, .count = count}, sizeof *ids);
+}
+
+static pli_status encode(const record_encoder *encoder, const char *text, size_t length,
+                         bool post_process) {
+    if (!encoder->tokenizer)
+        return FAIL(PLI_ERROR_ARGUMENT, "text needs a tokenizer, but %s",
+                    encoder->why_no_tokenizer);
+    return pli_tokenizer_encode(encoder->tokenizer, text, length, post_process, encoder->tokens);
+}
+
+static pli_status encode_field(const record_encoder *encoder, const json_t *object, const char *key,
+                               bool post_process) {
+    const json_t *value = json_object_get(object, key);
+    if (!json_is_string(value))
+        return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a string, not %s", key,
+                    json_text_describe(value).text);
+    return encode(encoder, json_string_value(value), json_string_length(value), post_process);
+}
+
+static pli_status read_ids(const json_t *list, pli_tokens *tokens) {
+    if (!json_is_array(list))
+        return FAIL(PLI_ERROR_FORMAT, "\"ids\" must be a list, not %s",
+                    json_text_describe(list).text);
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        int32_t id;
+        if (!json_text_int32(json_array_get(list, i), &id) || id < 0)
+            return FAIL(PLI_ERROR_FORMAT, "\"ids\" has %s, which is not a token id",
+                        json_text_describe(json_array_get(list, i)).text);
+        TRY(pli_tokens_append(tokens, &id, 1));
+    }
+    return PLI_OK;
+}
+
+/* The key that says which kind of record this is. Null fields count as absent, as tables of mixed
+ * records write them. */
+static pli_status find_kind(const json_t *object, const char **kind) {
+    static const char *const kinds[] = {"text", "ids", "prompt", "messages"};
+    if (!json_is_object(object))
+        return FAIL(PLI_ERROR_FORMAT, "a record must be an object such as {\"text\": ...}, not %s",
+                    json_text_describe(object).text);
+    *kind = NULL;
+    for (int i = 0; i < COUNT_OF(kinds); i++) {
+        if (!settings_value(object, kinds[i])) continue;
+        if (*kind)
+            return FAIL(PLI_ERROR_FORMAT, "the record has both \"%s\" and \"%s\"; keep one", *kind,
+                        kinds[i]);
+        *kind = kinds[i];
+    }
+    if (*kind) return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT, "the record has no \"text\", \"ids\" or \"prompt\"");
+}
+
+static pli_status read_object(const record_encoder *encoder, const json_t *object,
+                              size_t *prompt_count) {
+    const char *kind;
+    TRY(find_kind(object, &kind));
+    if (strcmp(kind, "messages") == 0)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "\"messages\" records are not implemented");
+    bool completed = settings_value(object, "completion") != NULL;
+    if (completed && strcmp(kind, "prompt") != 0)
+        return FAIL(PLI_ERROR_FORMAT, "\"completion\" goes with \"prompt\", not \"%s\"", kind);
+    TRY(strcmp(kind, "ids") == 0 ? read_ids(json_object_get(object, kind), encoder->tokens)
+                                 : encode_field(encoder, object, kind, true));
+    *prompt_count = encoder->tokens->count;
+    return completed ? encode_field(encoder, object, "completion", false) : PLI_OK;
+}
+
+static pli_status next_from_file(pli_data *data, const record_encoder *encoder, bool *found) {
+    json_t *object;
+    TRY(json_lines_next(&data->file, &object));
+    *found = object != NULL;
+    if (!object && data->records_read == 0)
+        pli_report(PLI_LOG_WARNING, "%s has no records", data->file_name);
+    pli_status status = object ? read_object(encoder, object, &data->record.prompt_count) : PLI_OK;
+    json_decref(object);
+    return status;
+}
+
+static pli_status next_from_memory(pli_data *data, const record_encoder *encoder, bool *found) {
+    *found = data->records_read < data->added.count;
+    if (!*found) return PLI_OK;
+    const added_record *next = &data->added.items[data->records_read];
+    TRY(next->is_text ? encode(encoder, next->items, next->count, true)
+                      : pli_tokens_append(encoder->tokens, next->items, next->count));
+    data->record.prompt_count = encoder->tokens->count;
+    return PLI_OK;
+}
+
+pli_status data_next(pli_data *data, const pli_tokenizer *tokenizer, const char *why_no_tokenizer,
+                     const pli_record **record) {
+    record_encoder encoder = {tokenizer, why_no_tokenizer, &data->tokens};
+    bool found = false;
+    *record = NULL;
+    data->tokens.count = 0;
+    pli_status status = data->file_name ? next_from_file(data, &encoder, &found)
+                                        : next_from_memory(data, &encoder, &found);
+    if (found) data->record.index = data->records_read++;
+    if (status != PLI_OK) return data_blame(data, status);
+    data->record.ids = data->tokens.ids;
+    data->record.count = data->tokens.count;
+    if (found) *record = &data->record;
+    return PLI_OK;
+}
+
+pli_status pli_data_next(pli_data *data, const pli_tokenizer *tokenizer,
+                         const pli_record **record) {
+    if (!data || !record) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_next: an argument is NULL");
+    return data_next(data, tokenizer, "none was given", record);
+}
+
+pli_status data_blame(const pli_data *data, pli_status status) {
+    if (data->file_name)
+        return FAIL(status, "%s:%" PRId64 ": %s", data->file_name, data->file.line,
+                    pli_last_error());
+    if (data->added.count == 1) return status;
+    return FAIL(status, "record %" PRId64 ": %s", data->record.index, pli_last_error());
+}

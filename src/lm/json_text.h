@@ -1,0 +1,26 @@
+/* JSON as people and Python write it, for settings and for records. */
+#ifndef PLIANT_LM_JSON_TEXT_H
+#define PLIANT_LM_JSON_TEXT_H
+
+#include "pliant.h"
+
+#include <jansson.h>
+
+/* How many bytes at the start are a UTF-8 byte-order mark: 3 or 0. */
+size_t json_text_mark_bytes(const char *text, size_t length);
+
+/* json_loadb, after any byte-order mark. Every number is read as a real, since Python's integers
+ * have no bound. */
+json_t *json_text_parse(const char *text, size_t length, size_t flags, json_error_t *error);
+
+/* False unless the value is a whole number that fits. */
+bool json_text_int32(const json_t *value, int32_t *number);
+
+typedef struct {
+    char text[64];
+} json_description;
+
+/* A value in a few words, for a message. */
+json_description json_text_describe(const json_t *value);
+
+#endif
