@@ -1,0 +1,70 @@
+# A thin front to CMake. Each target first installs whatever it lacks.
+#
+#   make              builds build/pliant
+#   make demo         runs an example, then a small language model (downloads 270 MB once)
+#   make test         runs the C tests: no Python and no network
+#   make test-peers   compares with PyTorch and transformers, in a Python environment of its own
+#   make bench        runs the benchmarks
+#   make lint         checks format, static analysis and layering; `make format` fixes the format
+#   make clean        removes what was built
+
+BUILD ?= build
+CMAKE_FLAGS ?=
+JOBS ?= $(shell nproc)
+CACHE_HOME := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
+PEERS_ENV ?= $(CACHE_HOME)/pliant-peers
+LINT_ENV ?= $(CACHE_HOME)/pliant-lint
+
+# CMake reads this only for a new build folder.
+export CMAKE_GENERATOR ?= $(if $(shell command -v ninja),Ninja,Unix Makefiles)
+MAKEFLAGS += --no-print-directory
+
+CONFIGURE = cmake -S . -B "$(BUILD)" $(CMAKE_FLAGS) >/dev/null
+COMPILE = MAKEFLAGS=-s cmake --build "$(BUILD)" --parallel $(JOBS)
+
+.PHONY: all demo test test-peers bench lint format clean configure configure-tests tests linters
+.NOTPARALLEL:
+
+all: configure
+	@$(COMPILE) --target pliant_cli
+
+demo: all
+	@$(COMPILE) --target kv_update
+	"$(BUILD)/examples/kv_update"
+	"$(BUILD)/pliant" generate HuggingFaceTB/SmolLM2-135M-Instruct \
+	    --prompt "The capital of France is" --temperature 0 --max-tokens 40
+
+test: tests
+	cd "$(BUILD)" && ctest --output-on-failure --no-tests=error
+
+test-peers: tests
+	@scripts/python-env.sh "$(PEERS_ENV)" tests/peers/requirements.txt pytorch-cpu
+	"$(PEERS_ENV)/bin/python" -m pytest tests/peers
+
+bench: configure
+	@$(COMPILE) --target bench
+	"$(BUILD)/bench/bench"
+
+lint: configure-tests linters
+	@scripts/lint.sh check "$(LINT_ENV)" "$(BUILD)" $(JOBS)
+
+format: linters
+	@scripts/lint.sh format "$(LINT_ENV)"
+
+clean:
+	rm -rf "$(BUILD)" build-sanitize
+
+configure:
+	@scripts/install-packages.sh build
+	@$(CONFIGURE)
+
+configure-tests:
+	@scripts/install-packages.sh build test
+	@$(CONFIGURE) -DPLIANT_TESTS=ON
+
+tests: configure-tests
+	@$(COMPILE)
+
+linters:
+	@scripts/install-packages.sh lint
+	@scripts/python-env.sh "$(LINT_ENV)" scripts/lint-requirements.txt
