@@ -4,6 +4,7 @@
 
 #include "base/map.h"
 #include "lm/tokenizer/document.h"
+#include "lm/tokenizer/merge_queue.h"
 #include "lm/tokenizer/unicode.h"
 #include "pliant_lm.h"
 
@@ -21,6 +22,7 @@ typedef struct {
     map by_text; /* to elements of `texts` */
     bpe_merge *merges;
     int merge_bits;
+    uint32_t rank_count;
     /* Bit b of row a: some merge joins a token that ends in byte a to one that starts with b. */
     uint8_t joinable[256][256 / 8];
     int32_t letter_ids[BYTE_ALPHABET_END]; /* spares the commonest characters a hash */
@@ -50,8 +52,8 @@ static inline bpe_merge *bpe_merge_slot(const bpe_model *model, int32_t left, in
 /* Working memory that one thread reuses from word to word. Starts as {0}. */
 typedef struct {
     struct bpe_symbol *symbols;
-    uint64_t *queue;
-    size_t symbol_capacity, queue_capacity, queue_count;
+    size_t symbol_capacity;
+    merge_queue queue;
 } bpe_scratch;
 
 void bpe_scratch_free(bpe_scratch *scratch);

@@ -10,7 +10,7 @@ typedef struct bpe_symbol {
 
 void bpe_scratch_free(bpe_scratch *scratch) {
     mem_free(scratch->symbols);
-    mem_free(scratch->queue);
+    merge_queue_free(&scratch->queue);
 }
 
 /* ---- Spelling ---- */
@@ -51,56 +51,36 @@ static pli_status spell(const bpe_model *model, span word, int32_t *ids, size_t 
     return PLI_OK;
 }
 
-/* ---- A binary heap of (rank, position) ---- */
-
-static void sift_up(uint64_t *queue, size_t hole, uint64_t key) {
-    for (; hole > 0 && queue[(hole - 1) / 2] > key; hole = (hole - 1) / 2)
-        queue[hole] = queue[(hole - 1) / 2];
-    queue[hole] = key;
-}
-
-/* Sinks the hole all the way first, which needs no branch on the keys. */
-static uint64_t pop(bpe_scratch *scratch) {
-    uint64_t *queue = scratch->queue, least = queue[0];
-    size_t count = --scratch->queue_count, hole = 0;
-    for (size_t child = 1; child < count; hole = child, child = 2 * hole + 1) {
-        child += queue[child + 1] < queue[child];
-        queue[hole] = queue[child];
-    }
-    sift_up(queue, hole, queue[count]);
-    return least;
-}
-
 /* ---- Merging ---- */
 
-static void offer_pair(const bpe_model *model, bpe_scratch *scratch, int32_t position) {
+static pli_status offer_pair(const bpe_model *model, bpe_scratch *scratch, int32_t position) {
     symbol *left = &scratch->symbols[position];
     left->rank = 0;
-    if (left->next < 0) return;
+    if (left->next < 0) return PLI_OK;
     const bpe_merge *merge = bpe_merge_slot(model, left->id, scratch->symbols[left->next].id);
-    if (!merge->rank) return;
+    if (!merge->rank) return PLI_OK;
     left->rank = merge->rank;
     left->merged = merge->merged;
-    sift_up(scratch->queue, scratch->queue_count++,
-            (uint64_t)left->rank << 32 | (uint32_t)position);
+    return merge_queue_push(&scratch->queue, merge->rank, position);
 }
 
-static void merge_symbols(const bpe_model *model, bpe_scratch *scratch, int32_t count) {
+static pli_status merge_symbols(const bpe_model *model, bpe_scratch *scratch, int32_t count) {
     symbol *symbols = scratch->symbols;
-    for (int32_t i = 0; i < count; i++) offer_pair(model, scratch, i);
-    while (scratch->queue_count) {
-        uint64_t key = pop(scratch);
-        int32_t position = (int32_t)(key & INT32_MAX);
+    TRY(merge_queue_start(&scratch->queue, (size_t)count, model->rank_count));
+    for (int32_t i = 0; i < count; i++) TRY(offer_pair(model, scratch, i));
+    uint32_t rank;
+    for (int32_t position; merge_queue_pop(&scratch->queue, &rank, &position);) {
         symbol *left = &symbols[position];
-        if (left->rank != key >> 32) continue; /* the pair changed after it was offered */
+        if (left->rank != rank) continue; /* the pair changed after it was offered */
         symbol *right = &symbols[left->next];
         right->rank = 0;
         left->id = left->merged;
         left->next = right->next;
         if (left->next >= 0) symbols[left->next].previous = position;
-        if (left->previous >= 0) offer_pair(model, scratch, left->previous);
-        offer_pair(model, scratch, position);
+        if (left->previous >= 0) TRY(offer_pair(model, scratch, left->previous));
+        TRY(offer_pair(model, scratch, position));
     }
+    return PLI_OK;
 }
 
 /* Appends the merged form of `ids`, which lie in the list's spare room at or after its end. */
@@ -108,14 +88,12 @@ static pli_status merge_run(const bpe_model *model, const int32_t *ids, size_t c
                             bpe_scratch *scratch, pli_tokens *tokens) {
     if (count > INT32_MAX)
         return FAIL(PLI_ERROR_UNSUPPORTED, "a word has more than %d characters", INT32_MAX);
-    /* A merge takes one pair from the queue and adds at most two. */
-    if (!mem_reserve(&scratch->symbols, &scratch->symbol_capacity, count, sizeof(symbol)) ||
-        !mem_reserve(&scratch->queue, &scratch->queue_capacity, 2 * count, sizeof(uint64_t)))
+    if (!mem_reserve(&scratch->symbols, &scratch->symbol_capacity, count, sizeof(symbol)))
         return PLI_ERROR_MEMORY;
     for (int32_t i = 0; i < (int32_t)count; i++)
         scratch->symbols[i] = (symbol){.id = ids[i], .previous = i - 1, .next = i + 1};
     scratch->symbols[count - 1].next = -1;
-    merge_symbols(model, scratch, (int32_t)count);
+    TRY(merge_symbols(model, scratch, (int32_t)count));
     for (int32_t i = 0; i >= 0; i = scratch->symbols[i].next)
         tokens->ids[tokens->count++] = scratch->symbols[i].id;
     return PLI_OK;
@@ -136,7 +114,7 @@ pli_status bpe_encode(const bpe_model *model, span word, bpe_scratch *scratch, p
     int32_t *ids = tokens->ids + tokens->count;
     size_t count;
     TRY(spell(model, word, ids, &count));
-    /* Cutting where no merge can cross keeps the heap small, even if a document is one word. */
+    /* Cutting where no merge can cross keeps runs short, even if a document is one word. */
     for (size_t start = 0, end; start < count; start = end) {
         for (end = start + 1; end < count && may_join(model, ids[end - 1], ids[end]);) end++;
         TRY(merge_run(model, ids + start, end - start, scratch, tokens));

@@ -70,6 +70,7 @@ static pli_status add_merge(bpe_model *model, merge_entry entry, uint32_t rank,
 }
 
 static pli_status load_merges(bpe_model *model, const tokenizer_document *document, arena *memory) {
+    model->rank_count = (uint32_t)document->merge_count;
     model->merge_bits = 1;
     while ((size_t)1 << model->merge_bits < 2 * document->merge_count) model->merge_bits++;
     model->merges = ARENA_NEW(memory, bpe_merge, (size_t)1 << model->merge_bits);
