@@ -165,7 +165,7 @@ SCALAR float log_f32(float x) {
     float result = mul_add(s, mul_add(square, series, -f), f);
     result = mul_add(exponent, 0.693359375F, mul_add(exponent, -2.12194440e-4F, result));
     float special = x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : x;
-    return (x > 0) & (x < __builtin_inff()) ? result : special;
+    return ((x > 0) & (x < __builtin_inff())) ? result : special;
 }
 
 /* Taylor's series near zero; beyond, Abramowitz and Stegun's formula 7.1.26. */

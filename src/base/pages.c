@@ -1,0 +1,64 @@
+/* Anonymous mappings, with huge pages where the system allows. */
+#include "base/pages.h"
+
+#include "base/memory.h"
+
+#include <sys/mman.h>
+#include <unistd.h>
+
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+enum { GUARD_BYTES = 256 };
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes) ((void)0)
+#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) ((void)0)
+enum { GUARD_BYTES = 1 }; /* so that an empty block is a block too */
+#endif
+
+enum { RESERVATION_BYTES = 64 << 20, SMALL_PAGES_BYTES = 2 << 20 };
+
+static size_t page_bytes(void) { return (size_t)sysconf(_SC_PAGESIZE); }
+
+static size_t footprint(size_t bytes) {
+    return (bytes + GUARD_BYTES + page_bytes() - 1) / page_bytes() * page_bytes();
+}
+
+static bool reserve(page_source *source, size_t needed) {
+    /* A source's first blocks keep to small pages, so that a small program stays small. */
+    bool small = !source->next && needed <= SMALL_PAGES_BYTES;
+    size_t bytes = small ? SMALL_PAGES_BYTES : needed + RESERVATION_BYTES;
+    void *start = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (start == MAP_FAILED) return false;
+    if (!small) madvise(start, bytes, MADV_HUGEPAGE);
+    page_source_close(source);
+    *source = (page_source){start, bytes};
+    return true;
+}
+
+void *pages_alloc(page_source *source, size_t bytes) {
+    size_t needed = footprint(bytes);
+    if (!mem_admit(bytes) || (needed > source->left && !reserve(source, needed))) {
+        mem_fail(bytes);
+        return NULL;
+    }
+    char *block = source->next;
+    source->next += needed;
+    source->left -= needed;
+    ASAN_POISON_MEMORY_REGION(block + bytes, needed - bytes);
+    return block;
+}
+
+void pages_free(void *block, size_t bytes) {
+    if (!block) return;
+    ASAN_UNPOISON_MEMORY_REGION((char *)block + bytes, footprint(bytes) - bytes);
+    munmap(block, footprint(bytes));
+}
+
+void page_source_close(page_source *source) {
+    if (source->left) munmap(source->next, source->left);
+    *source = (page_source){0};
+}
+
+void pages_discard(void *block, size_t bytes) {
+    madvise(block, bytes / page_bytes() * page_bytes(), MADV_DONTNEED);
+}
