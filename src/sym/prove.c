@@ -1,0 +1,158 @@
+/* Proofs, and the atoms that they decide: comparisons, min and max.
+ *
+ * To show x >= 0, replace one atom at a time by its worst case until ranges settle the matter. */
+#include "sym/intern.h"
+
+enum { PROOF_STEPS = 64 };
+
+typedef struct {
+    sym_pool *pool;
+    int steps_left;
+} prover;
+
+static bool is_nonnegative(prover *p, const sym *x);
+
+/* Compound atoms go before the symbols inside them, and loops before their extents. */
+static const sym *atom_to_eliminate(const sym *x) {
+    const sym *best = NULL;
+    for (int i = 0; i < x->term_count; i++)
+        for (const sym *m = x->terms[i].monomial; m; m = sym_other_factors(m)) {
+            const sym *atom = sym_first_factor(m);
+            if (!best || atom->weight > best->weight ||
+                (atom->weight == best->weight && atom->kind > best->kind))
+                best = atom;
+        }
+    return best;
+}
+
+static bool holds_at(prover *p, const sym *rest, const sym *factor, const sym *value) {
+    return is_nonnegative(p, sym_add(p->pool, rest, sym_mul(p->pool, factor, value)));
+}
+
+/* rest + factor * (a // d), scaled by d, with d * (a // d) between a - d + 1 and a. */
+static bool holds_for_quotient(prover *p, const sym *rest, const sym *factor, const sym *atom,
+                               bool lowest) {
+    int64_t d = atom->b->constant, slack = d - sym_gcd(atom->a->divisor, d);
+    const sym *scaled_rest = sym_plus(p->pool, sym_times(p->pool, rest, d), d - 1);
+    return holds_at(p, scaled_rest, factor, lowest ? sym_plus(p->pool, atom->a, -slack) : atom->a);
+}
+
+static bool holds_by_structure(prover *p, const sym *rest, const sym *factor, const sym *atom,
+                               bool lowest) {
+    switch (atom->kind) {
+    case SYM_MIN:
+    case SYM_MAX:
+        if (lowest == (atom->kind == SYM_MAX))
+            return holds_at(p, rest, factor, atom->a) || holds_at(p, rest, factor, atom->b);
+        return holds_at(p, rest, factor, atom->a) && holds_at(p, rest, factor, atom->b);
+    case SYM_FLOOR_DIV:
+        if (sym_is_constant(atom->b) && atom->b->constant > 0)
+            return holds_for_quotient(p, rest, factor, atom, lowest);
+        return !lowest && atom->a->min >= 0 && holds_at(p, rest, factor, atom->a);
+    case SYM_MOD:
+        return !lowest &&
+               ((atom->b->min > 0 && holds_at(p, rest, factor, sym_plus(p->pool, atom->b, -1))) ||
+                (atom->a->min >= 0 && holds_at(p, rest, factor, atom->a)));
+    case SYM_LOOP:
+        return !lowest && atom->a && holds_at(p, rest, factor, sym_plus(p->pool, atom->a, -1));
+    default: return false;
+    }
+}
+
+static bool is_nonnegative(prover *p, const sym *x) {
+    if (x->min >= 0) return true;
+    if (x->max < 0 || p->steps_left-- <= 0) return false;
+    const sym *atom = atom_to_eliminate(x), *factor, *rest;
+    if (!atom || !sym_isolate(p->pool, x, atom, &factor, &rest)) return false;
+    bool lowest = factor->min >= 0; /* which end of the atom's range is the worst case */
+    if (!lowest && factor->max > 0) return false;
+    if (holds_by_structure(p, rest, factor, atom, lowest)) return true;
+    int64_t end = lowest ? atom->min : atom->max;
+    return end != INT64_MIN && end != INT64_MAX &&
+           holds_at(p, rest, factor, sym_constant(p->pool, end));
+}
+
+/* Whether a + gap <= b is certain. An attempt that grows too large is no proof, and no error. */
+static bool proves(sym_pool *pool, const sym *a, int64_t gap, const sym *b) {
+    if (pool->status != PLI_OK) return false;
+    if (sym_is_constant(a) && sym_is_constant(b)) return (__int128)a->constant + gap <= b->constant;
+    prover p = {pool, PROOF_STEPS};
+    bool proved =
+        is_nonnegative(&p, sym_plus(pool, sym_sub(pool, b, a), -gap)) && pool->status == PLI_OK;
+    if (pool->status != PLI_ERROR_MEMORY) pool->status = PLI_OK;
+    return proved;
+}
+
+pli_proof sym_prove_le(sym_pool *pool, const sym *a, const sym *b) {
+    if (a == b || proves(pool, a, 0, b)) return PLI_YES;
+    return proves(pool, b, 1, a) ? PLI_NO : PLI_UNKNOWN;
+}
+
+pli_proof sym_prove_eq(sym_pool *pool, const sym *a, const sym *b) {
+    pli_proof below = sym_prove_le(pool, a, b), above = sym_prove_le(pool, b, a);
+    if (below == PLI_YES && above == PLI_YES) return PLI_YES;
+    if (below == PLI_NO || above == PLI_NO) return PLI_NO;
+    const sym *difference = sym_sub(pool, a, b);
+    int64_t step = sym_sub(pool, difference, sym_constant(pool, difference->constant))->divisor;
+    return step > 1 && difference->constant % step != 0 ? PLI_NO : PLI_UNKNOWN;
+}
+
+const sym *sym_le(sym_pool *pool, const sym *a, const sym *b) {
+    pli_proof proof = sym_prove_le(pool, a, b);
+    if (proof != PLI_UNKNOWN) return sym_constant(pool, proof == PLI_YES);
+    return sym_intern(pool, SYM_NONNEGATIVE, sym_sub(pool, b, a), NULL);
+}
+
+const sym *sym_lt(sym_pool *pool, const sym *a, const sym *b) {
+    if (sym_is_constant(a) && sym_is_constant(b))
+        return sym_constant(pool, a->constant < b->constant);
+    return sym_le(pool, sym_plus(pool, a, 1), b);
+}
+
+const sym *sym_eq(sym_pool *pool, const sym *a, const sym *b) {
+    pli_proof proof = sym_prove_eq(pool, a, b);
+    if (proof != PLI_UNKNOWN) return sym_constant(pool, proof == PLI_YES);
+    const sym *difference = sym_sub(pool, a, b);
+    if (difference->term_count && difference->terms[0].coefficient < 0)
+        difference = sym_sub(pool, b, a);
+    return sym_intern(pool, SYM_IS_ZERO, difference, NULL);
+}
+
+const sym *sym_ne(sym_pool *pool, const sym *a, const sym *b) {
+    return sym_sub(pool, sym_constant(pool, 1), sym_eq(pool, a, b));
+}
+
+/* Whether `kind` (min or max) of a and b is always a. */
+static bool prevails(sym_pool *pool, sym_kind kind, const sym *a, const sym *b) {
+    return kind == SYM_MIN ? proves(pool, a, 0, b) : proves(pool, b, 0, a);
+}
+
+/* In max(max(p, q) + k, other), q is idle if other >= q + k. Dropping it keeps repeated slicing
+ * from nesting ever deeper. */
+static const sym *drop_idle_operand(sym_pool *pool, sym_kind kind, const sym *x, const sym *other) {
+    for (int i = 0; i < x->term_count; i++) {
+        const sym *inner = x->terms[i].monomial;
+        if (inner->kind != kind || x->terms[i].coefficient != 1) continue;
+        const sym *rest = sym_sub(pool, x, inner);
+        const sym *first = sym_add(pool, rest, inner->a), *second = sym_add(pool, rest, inner->b);
+        if (prevails(pool, kind, other, first)) return second;
+        if (prevails(pool, kind, other, second)) return first;
+    }
+    return x;
+}
+
+static const sym *extremum(sym_pool *pool, sym_kind kind, const sym *a, const sym *b) {
+    if (a == b || prevails(pool, kind, a, b)) return a;
+    if (prevails(pool, kind, b, a)) return b;
+    a = drop_idle_operand(pool, kind, a, b);
+    b = drop_idle_operand(pool, kind, b, a);
+    return sym_order(a, b) > 0 ? sym_intern(pool, kind, a, b) : sym_intern(pool, kind, b, a);
+}
+
+const sym *sym_min(sym_pool *pool, const sym *a, const sym *b) {
+    return extremum(pool, SYM_MIN, a, b);
+}
+
+const sym *sym_max(sym_pool *pool, const sym *a, const sym *b) {
+    return extremum(pool, SYM_MAX, a, b);
+}

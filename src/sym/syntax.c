@@ -1,0 +1,204 @@
+/* Syms as text, in Python's syntax. */
+#include "sym/sym.h"
+
+#include "base/error.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MAX_NESTING = 200, MAX_NAME = 255 };
+
+/* ---- Printing ---- */
+
+static void print_grouped(text_buffer *out, const sym *x, bool grouped) {
+    text_add(out, grouped ? "(" : "");
+    sym_print(out, x);
+    text_add(out, grouped ? ")" : "");
+}
+
+static bool is_division(const sym *x) { return x->kind == SYM_FLOOR_DIV || x->kind == SYM_MOD; }
+
+static void print_term(text_buffer *out, int64_t coefficient, const sym *monomial, bool first) {
+    uint64_t magnitude = coefficient < 0 ? -(uint64_t)coefficient : (uint64_t)coefficient;
+    text_add(out, coefficient < 0 ? (first ? "-" : " - ") : (first ? "" : " + "));
+    if (magnitude != 1 || !monomial)
+        text_printf(out, "%" PRIu64 "%s", magnitude, monomial ? "*" : "");
+    if (monomial) print_grouped(out, monomial, is_division(monomial) && coefficient != 1);
+}
+
+/* What is added comes before what is subtracted. */
+static void print_sum(text_buffer *out, const sym *x) {
+    bool first = true;
+    for (int negative = 0; negative < 2; negative++)
+        for (int i = 0; i <= x->term_count; i++) {
+            sym_term term = i < x->term_count ? x->terms[i] : (sym_term){x->constant, NULL};
+            if (term.coefficient == 0 || (term.coefficient < 0) != negative) continue;
+            print_term(out, term.coefficient, term.monomial, first);
+            first = false;
+        }
+}
+
+void sym_print(text_buffer *out, const sym *x) {
+    switch (x->kind) {
+    case SYM_CONSTANT: text_printf(out, "%" PRId64, x->constant); break;
+    case SYM_SUM: print_sum(out, x); break;
+    case SYM_SYMBOL: text_add(out, x->name); break;
+    case SYM_LOOP: text_printf(out, "i%d", x->index); break;
+    case SYM_PRODUCT:
+    case SYM_FLOOR_DIV:
+    case SYM_MOD:
+        print_grouped(out, x->a, x->a->kind == SYM_SUM || is_division(x->a));
+        text_add(out, x->kind == SYM_PRODUCT ? "*" : x->kind == SYM_MOD ? " % " : " // ");
+        print_grouped(out, x->b,
+                      x->b->kind == SYM_SUM || is_division(x->b) ||
+                          (is_division(x) && x->b->kind == SYM_PRODUCT));
+        break;
+    case SYM_MIN:
+    case SYM_MAX:
+        text_add(out, x->kind == SYM_MIN ? "min(" : "max(");
+        sym_print(out, x->a);
+        text_add(out, ", ");
+        sym_print(out, x->b);
+        text_add(out, ")");
+        break;
+    default:
+        text_add(out, "(");
+        sym_print(out, x->a);
+        text_add(out, x->kind == SYM_IS_ZERO ? " == 0)" : " >= 0)");
+    }
+}
+
+/* ---- Parsing ---- */
+
+typedef struct {
+    sym_pool *pool;
+    const char *at;
+    bool declare, failed;
+    int nesting;
+} parser;
+
+static bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
+size_t sym_name_length(const char *string) {
+    return is_digit(*string)
+               ? 0
+               : strspn(string, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
+}
+
+static const sym *complain(parser *p, const char *problem) {
+    if (!p->failed)
+        pli_fail(PLI_ERROR_FORMAT, *p->at ? "%s at \"%.20s\"" : "%s at the end%s", problem, p->at);
+    p->failed = true;
+    return sym_constant(p->pool, 0);
+}
+
+static bool take(parser *p, const char *token) {
+    p->at += strspn(p->at, " \t");
+    if (p->failed || strncmp(p->at, token, strlen(token)) != 0) return false;
+    p->at += strlen(token);
+    return true;
+}
+
+static const sym *parse_sum(parser *p);
+
+static const sym *parse_comparison(parser *p) {
+    const sym *a = parse_sum(p);
+    if (take(p, "==")) return sym_eq(p->pool, a, parse_sum(p));
+    if (take(p, "!=")) return sym_ne(p->pool, a, parse_sum(p));
+    if (take(p, "<=")) return sym_le(p->pool, a, parse_sum(p));
+    if (take(p, ">=")) return sym_le(p->pool, parse_sum(p), a);
+    if (take(p, "<")) return sym_lt(p->pool, a, parse_sum(p));
+    if (take(p, ">")) return sym_lt(p->pool, parse_sum(p), a);
+    return a;
+}
+
+static const sym *closed(parser *p, const sym *x) {
+    return take(p, ")") ? x : complain(p, "expected )");
+}
+
+static const sym *parse_extremum(parser *p,
+                                 const sym *(*make)(sym_pool *, const sym *, const sym *)) {
+    const sym *a = parse_sum(p);
+    return take(p, ",") ? closed(p, make(p->pool, a, parse_sum(p)))
+                        : complain(p, "expected a comma");
+}
+
+static const sym *parse_number(parser *p) {
+    char *end;
+    errno = 0;
+    int64_t value = strtoll(p->at, &end, 10);
+    if (errno) return complain(p, "the number is too large");
+    p->at = end;
+    return sym_constant(p->pool, value);
+}
+
+static const sym *parse_name(parser *p) {
+    size_t length = sym_name_length(p->at);
+    if (length == 0 || length > MAX_NAME) return complain(p, "expected a size");
+    const sym *symbol = sym_find(p->pool, p->at, length);
+    if (!symbol && !p->declare) return complain(p, "unknown symbol");
+    if (!symbol) {
+        char name[MAX_NAME + 1] = {0};
+        symbol = sym_symbol(p->pool, memcpy(name, p->at, length), 0, INT64_MAX, 1);
+    }
+    p->at += length;
+    return symbol;
+}
+
+static const sym *parse_factor(parser *p) {
+    if (++p->nesting > MAX_NESTING) return complain(p, "too deeply nested");
+    const sym *x;
+    if (take(p, "("))
+        x = closed(p, parse_comparison(p));
+    else if (is_digit(p->at[*p->at == '-']))
+        x = parse_number(p);
+    else if (take(p, "-"))
+        x = sym_times(p->pool, parse_factor(p), -1);
+    else if (take(p, "min("))
+        x = parse_extremum(p, sym_min);
+    else if (take(p, "max("))
+        x = parse_extremum(p, sym_max);
+    else
+        x = parse_name(p);
+    p->nesting--;
+    return x;
+}
+
+static const sym *parse_divisor(parser *p) {
+    const sym *divisor = parse_factor(p);
+    return sym_is(divisor, 0) ? complain(p, "division by zero") : divisor;
+}
+
+static const sym *parse_product(parser *p) {
+    for (const sym *x = parse_factor(p);;) {
+        if (take(p, "*"))
+            x = sym_mul(p->pool, x, parse_factor(p));
+        else if (take(p, "//"))
+            x = sym_floor_div(p->pool, x, parse_divisor(p));
+        else if (take(p, "%"))
+            x = sym_mod(p->pool, x, parse_divisor(p));
+        else
+            return x;
+    }
+}
+
+static const sym *parse_sum(parser *p) {
+    for (const sym *x = parse_product(p);;) {
+        if (take(p, "+"))
+            x = sym_add(p->pool, x, parse_product(p));
+        else if (take(p, "-"))
+            x = sym_sub(p->pool, x, parse_product(p));
+        else
+            return x;
+    }
+}
+
+const sym *sym_parse(sym_pool *pool, const char **cursor, bool declare) {
+    parser p = {.pool = pool, .at = *cursor, .declare = declare};
+    const sym *x = parse_sum(&p);
+    *cursor = p.at;
+    if (pool->status == PLI_ERROR_MEMORY) pli_fail(PLI_ERROR_MEMORY, "out of memory");
+    return p.failed || pool->status != PLI_OK ? NULL : x;
+}
