@@ -1,0 +1,77 @@
+/* What each instruction set provides. matmul.c and attention.c are written once over this.
+ *
+ * Every product is one chain of multiply-adds over the depth, in order, starting from zero.
+ * Blocking, the number of rows, layout and threads never change that chain, so they never change a
+ * bit. */
+#ifndef PLIANT_KERNELS_ISA_H
+#define PLIANT_KERNELS_ISA_H
+
+#include "pliant.h"
+
+enum {
+    PANEL = 32,        /* columns that are computed, and packed, together */
+    DEPTH_BLOCK = 256, /* most depth in one pass over a panel */
+    LEFT_STRIDE =
+        DEPTH_BLOCK + PANEL, /* floats between rows of a left operand, as kernels take it */
+    MAX_TILE_ROWS = 12,
+    OPERAND_DTYPES = 3,
+};
+
+static inline int operand_dtype_index(pli_dtype dtype) { return (int)dtype - PLI_F16; }
+
+/* result[rows, PANEL] = (accumulate ? result : 0) + left[rows, depth] * right[depth, PANEL] */
+typedef struct {
+    int64_t depth;
+    const float *left;
+    const void *right;
+    int64_t right_stride;
+    const char *upcoming; /* memory to prefetch meanwhile: one row of a panel for each step */
+    float *result;
+    int64_t result_stride;
+    bool accumulate;
+} tile_product;
+
+/* A matrix to be copied into f32 rows. */
+typedef struct {
+    const void *data;
+    pli_dtype dtype;
+    int64_t rows, columns, row_stride, column_stride;
+} matrix;
+
+typedef struct {
+    float max, sum; /* of some scores, and of exp(score - max) */
+} softmax_part;
+
+typedef struct {
+    const char *name;
+    bool (*supported)(void);           /* NULL: on every CPU */
+    const char *const *compiler_flags; /* for generated code; ends with NULL */
+    int tile_rows;
+    void (*multiply[OPERAND_DTYPES][MAX_TILE_ROWS + 1])(const tile_product *product);
+    void (*copy)(float *destination, int64_t destination_stride, const matrix *source);
+
+    /* Turns scores[first, last) into exp(scale * score - max), and the rest of [from, to), widened
+     * to multiples of 16, into -0. Scores of -inf become -0 too, which marks a key as masked. */
+    softmax_part (*exponentiate)(float *scores, float scale, int first, int last, int from, int to);
+
+    /* Folds one row's part, with its weighted values, into the running total. */
+    void (*merge)(softmax_part *total, float *total_values, softmax_part part, const float *values,
+                  int64_t count);
+    bool (*has_nan)(const float *values, int64_t count);
+
+    /* Returns the floating-point operations done by `steps` rounds of independent multiply-adds:
+     * the ceiling that benchmarks compare with. */
+    double (*saturate)(int64_t steps);
+} isa;
+
+extern const isa isa_portable, isa_avx2, isa_avx512;
+bool cpu_has_avx2(void);
+bool cpu_has_avx512(void);
+
+/* All that this build holds, best first; ends with NULL. */
+extern const isa *const all_isas[];
+
+/* The one that PLIANT_ISA names, else the CPU's best. NULL, with the thread's error set. */
+const isa *isa_select(void);
+
+#endif

@@ -1,0 +1,46 @@
+/* Kernels for x86-64 with AVX2, FMA and F16C: 16 registers of 8 floats. */
+#include <immintrin.h>
+#include <stdint.h>
+
+#define TILE_ROWS 6
+enum { LANES = 8, ACCUMULATORS = 16 };
+typedef __m256 vec;
+
+static inline vec vec_splat(float x) { return _mm256_set1_ps(x); }
+
+static inline vec vec_mul_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+
+static inline vec vec_load_bf16(const uint16_t *x) {
+    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)x)), 16);
+}
+
+static inline vec vec_load_f16(const uint16_t *x) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)x));
+}
+
+static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES]) {
+    vec quads[LANES]; /* quads[i + j] has columns j and j + 4 of rows i to i + 3 */
+#pragma GCC unroll 2
+    for (int i = 0; i < LANES; i += 4) {
+        vec a = _mm256_unpacklo_ps(square[i], square[i + 1]),
+            b = _mm256_unpacklo_ps(square[i + 2], square[i + 3]);
+        vec c = _mm256_unpackhi_ps(square[i], square[i + 1]),
+            d = _mm256_unpackhi_ps(square[i + 2], square[i + 3]);
+        quads[i] = _mm256_shuffle_ps(a, b, 0x44);
+        quads[i + 1] = _mm256_shuffle_ps(a, b, 0xee);
+        quads[i + 2] = _mm256_shuffle_ps(c, d, 0x44);
+        quads[i + 3] = _mm256_shuffle_ps(c, d, 0xee);
+    }
+#pragma GCC unroll 4
+    for (int j = 0; j < 4; j++) {
+        square[j] = _mm256_permute2f128_ps(quads[j], quads[j + 4], 0x20);
+        square[j + 4] = _mm256_permute2f128_ps(quads[j], quads[j + 4], 0x31);
+    }
+}
+
+#include "kernels/microkernels.h"
+
+const isa isa_avx2 = {.name = "avx2",
+                      .supported = cpu_has_avx2,
+                      .compiler_flags = (const char *const[]){"-mavx2", "-mfma", "-mf16c", NULL},
+                      MICROKERNELS};

@@ -1,0 +1,188 @@
+/* The functions of an `isa`, written once and built for each instruction set.
+ *
+ * The including file first defines `vec`, a vector of LANES floats; TILE_ROWS and ACCUMULATORS,
+ * which its registers allow; and vec_splat, vec_mul_add, vec_load_bf16, vec_load_f16 and
+ * vec_transpose. It then puts MICROKERNELS in its `isa`. */
+#include "base/scalar.h"
+#include "kernels/isa.h"
+
+#include <math.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+enum { PANEL_VECTORS = PANEL / LANES, SUM_LANES = 16 };
+
+INLINE int64_t element_bytes(pli_dtype dtype) { return dtype == PLI_F32 ? 4 : 2; }
+
+INLINE vec vec_load(const void *data, pli_dtype dtype, int64_t index) {
+    if (dtype == PLI_BF16) return vec_load_bf16((const uint16_t *)data + index);
+    if (dtype == PLI_F16) return vec_load_f16((const uint16_t *)data + index);
+    vec loaded;
+    memcpy(&loaded, (const float *)data + index, sizeof loaded);
+    return loaded;
+}
+
+INLINE void vec_store(float *data, vec value) { memcpy(data, &value, sizeof value); }
+
+INLINE float load_one(const void *data, pli_dtype dtype, int64_t index) {
+    if (dtype == PLI_F32) return ((const float *)data)[index];
+    uint16_t half = ((const uint16_t *)data)[index];
+    return dtype == PLI_BF16 ? bf16_to_f32(half) : f16_to_f32(half);
+}
+
+/* ---- Tiles: dtype, rows and vectors are constants, so `sums` lives in registers ---- */
+
+INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int vectors,
+                           int column) {
+    vec sums[TILE_ROWS][PANEL_VECTORS];
+    float *result = p->result + column;
+    const int64_t result_stride = p->result_stride, bytes = element_bytes(dtype);
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sums[r][v] =
+        p->accumulate ? vec_load(result, PLI_F32, r * result_stride + v * LANES) : vec_splat(0);
+
+    const char *right = (const char *)p->right + column * bytes,
+               *upcoming = p->upcoming + column * bytes;
+    const int64_t right_step = p->right_stride * bytes;
+    for (const float *left = p->left, *end = left + p->depth; left < end; left++) {
+        vec weights[PANEL_VECTORS];
+        UNROLL for (int v = 0; v < vectors; v++) weights[v] = vec_load(right, dtype, v * LANES);
+        UNROLL for (int64_t line = 0; line < vectors * LANES * bytes; line += 64)
+            __builtin_prefetch(upcoming + line);
+        UNROLL for (int r = 0; r < rows; r++) {
+            vec factor = vec_splat(left[r * LEFT_STRIDE]);
+            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] =
+                vec_mul_add(factor, weights[v], sums[r][v]);
+        }
+        right += right_step;
+        upcoming += PANEL * bytes;
+    }
+
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
+        vec_store(result + r * result_stride + v * LANES, sums[r][v]);
+}
+
+INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows) {
+    const int vectors = (rows + 1) * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : 2;
+    for (int column = 0; column < PANEL; column += vectors * LANES)
+        multiply_strip(p, dtype, rows, vectors, column);
+}
+
+#define DEFINE_TILES(rows)                                                                   \
+    static void multiply_f16_##rows(const tile_product *p) { multiply(p, PLI_F16, rows); }   \
+    static void multiply_bf16_##rows(const tile_product *p) { multiply(p, PLI_BF16, rows); } \
+    static void multiply_f32_##rows(const tile_product *p) { multiply(p, PLI_F32, rows); }
+#define LIST_TILES(rows)                                                                 \
+    .multiply[0][rows] = multiply_f16_##rows, .multiply[1][rows] = multiply_bf16_##rows, \
+    .multiply[2][rows] = multiply_f32_##rows,
+
+// clang-format off
+#if TILE_ROWS == 6
+#define FOR_EACH_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6)
+#else
+#define FOR_EACH_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8) X(9) X(10) X(11) X(12)
+#endif
+// clang-format on
+
+FOR_EACH_HEIGHT(DEFINE_TILES)
+
+/* ---- Copying to f32 ---- */
+
+INLINE void copy_as(float *to, int64_t stride, matrix m, pli_dtype dtype) {
+    int64_t rows_done = 0, columns_done = m.columns / LANES * LANES;
+    if (m.column_stride == 1) {
+        for (; rows_done < m.rows; rows_done++)
+            for (int64_t c = 0; c < columns_done; c += LANES)
+                vec_store(to + rows_done * stride + c,
+                          vec_load(m.data, dtype, rows_done * m.row_stride + c));
+    } else if (m.row_stride == 1) {
+        rows_done = m.rows / LANES * LANES;
+        for (int64_t c = 0; c < columns_done; c += LANES)
+            for (int64_t r = 0; r < rows_done; r += LANES) {
+                vec square[LANES];
+                UNROLL for (int i = 0; i < LANES; i++) square[i] =
+                    vec_load(m.data, dtype, (c + i) * m.column_stride + r);
+                vec_transpose(square);
+                UNROLL for (int i = 0; i < LANES; i++)
+                    vec_store(to + (r + i) * stride + c, square[i]);
+            }
+    }
+    for (int64_t r = columns_done == m.columns ? rows_done : 0; r < m.rows; r++)
+        for (int64_t c = r < rows_done ? columns_done : 0; c < m.columns; c++)
+            to[r * stride + c] = load_one(m.data, dtype, r * m.row_stride + c * m.column_stride);
+}
+
+static void copy(float *destination, int64_t destination_stride, const matrix *source) {
+    if (source->dtype == PLI_F32)
+        copy_as(destination, destination_stride, *source, PLI_F32);
+    else if (source->dtype == PLI_BF16)
+        copy_as(destination, destination_stride, *source, PLI_BF16);
+    else
+        copy_as(destination, destination_stride, *source, PLI_F16);
+}
+
+/* ---- Softmax. A score's lane comes from its position, so the sum's order is fixed. ---- */
+
+static softmax_part exponentiate(float *scores, float scale, int first, int last, int from,
+                                 int to) {
+    from = from / SUM_LANES * SUM_LANES;
+    to = (int)round_up(to, SUM_LANES);
+    float max = -INFINITY;
+#pragma omp simd reduction(max : max)
+    for (int i = from; i < to; i++) {
+        float scaled = scores[i] * scale;
+        scores[i] = ((i >= first) & (i < last)) ? scaled : -INFINITY;
+        max = scores[i] > max ? scores[i] : max;
+    }
+#pragma omp simd
+    for (int i = from; i < to; i++) {
+        float weight = exp_f32(scores[i] - max);
+        scores[i] = scores[i] == -INFINITY ? -0.0F : weight;
+    }
+    vec sums[SUM_LANES / LANES] = {0};
+    for (int i = from; i < to; i += SUM_LANES)
+        UNROLL for (int v = 0; v < SUM_LANES / LANES; v++) sums[v] +=
+            vec_load(scores, PLI_F32, i + v * LANES);
+    float lanes[SUM_LANES];
+    memcpy(lanes, sums, sizeof lanes);
+    UNROLL for (int half = SUM_LANES / 2; half > 0; half /= 2) UNROLL for (int i = 0; i < half; i++)
+        lanes[i] += lanes[i + half];
+    return (softmax_part){max, lanes[0]};
+}
+
+static void merge(softmax_part *total, float *total_values, softmax_part part, const float *values,
+                  int64_t count) {
+    bool larger = part.max > total->max;
+    float smaller = exp_f32(larger ? total->max - part.max : part.max - total->max);
+    float old_weight = larger ? smaller : 1, new_weight = larger ? 1 : smaller;
+    total->max = larger ? part.max : total->max;
+    total->sum = mul_add(part.sum, new_weight, total->sum * old_weight);
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++)
+        total_values[i] = mul_add(values[i], new_weight, total_values[i] * old_weight);
+}
+
+static bool has_nan(const float *values, int64_t count) {
+    int found = 0;
+#pragma omp simd reduction(| : found)
+    for (int64_t i = 0; i < count; i++) found |= isnan(values[i]);
+    return found;
+}
+
+static double saturate(int64_t steps) {
+    static volatile float seed = 0.5F; /* opaque, so that the loop cannot be folded away */
+    vec sums[2 * TILE_ROWS], factor = vec_splat(seed), term = vec_splat(seed);
+    UNROLL for (int i = 0; i < 2 * TILE_ROWS; i += 2) sums[i] = vec_splat(seed),
+                                                      sums[i + 1] = vec_splat(seed);
+    for (int64_t step = 0; step < steps; step++) UNROLL for (int i = 0; i < 2 * TILE_ROWS; i += 2) {
+            sums[i] = vec_mul_add(sums[i], factor, term);
+            sums[i + 1] = vec_mul_add(sums[i + 1], factor, term);
+        }
+    UNROLL for (int i = 0; i < 2 * TILE_ROWS; i += 2) term += sums[i] + sums[i + 1];
+    return term[0] > 0 ? 2.0 * LANES * 2 * TILE_ROWS * (double)steps : 0;
+}
+
+#define MICROKERNELS                                                                               \
+    FOR_EACH_HEIGHT(LIST_TILES).tile_rows = TILE_ROWS, .copy = copy, .exponentiate = exponentiate, \
+    .merge = merge, .has_nan = has_nan, .saturate = saturate

@@ -1,0 +1,22 @@
+/* Many rows times one panel: the step that matmul and attention share. */
+#ifndef PLIANT_KERNELS_PANEL_H
+#define PLIANT_KERNELS_PANEL_H
+
+#include "kernels/isa.h"
+
+enum { PANEL_BUFFER_FLOATS = DEPTH_BLOCK * PANEL };
+
+typedef struct {
+    int64_t rows;
+    const float *left; /* [rows, depth], LEFT_STRIDE apart */
+    matrix right;      /* [depth <= DEPTH_BLOCK, columns <= PANEL] */
+    const void *next;  /* where the panel after this one starts, or NULL */
+    float *result;     /* [rows, PANEL]: all of it is written, however narrow the panel */
+    int64_t result_stride;
+    bool accumulate;
+} panel_product;
+
+/* `buffer` has PANEL_BUFFER_FLOATS. */
+void panel_multiply(const isa *set, const panel_product *product, float *buffer);
+
+#endif
