@@ -1,0 +1,138 @@
+/* Running steps on the CPU, and sharing loops among threads. */
+#include "runtime/cpu.h"
+
+#include "base/error.h"
+#include "base/tensor.h"
+
+#include <string.h>
+
+enum { TASK_WORK = 64 << 10, TASKS_PER_THREAD = 4, COLUMN_UNIT = 64, COPY_TASK_BYTES = 256 << 10 };
+
+typedef struct {
+    const cpu_context *cpu;
+    const plan_step *step;
+    void *const *addresses;
+    const int64_t *slots;
+    int64_t row_parts, column_parts;
+} step_run;
+
+int64_t cpu_workspace_floats(const pli_program *plan, const int64_t *slots) {
+    return round_up(
+        int_max(matmul_workspace_floats(), attention_workspace_floats(slots[plan->widest_head])),
+        PANEL);
+}
+
+static void resolve(const step_run *run, int index, strided *operand) {
+    const plan_view *view = &run->step->views[index];
+    operand->data = NULL;
+    if (view->buffer == NO_BUFFER) return;
+    operand->dtype = view->dtype;
+    operand->rank = view->rank;
+    bool empty = false;
+    for (int axis = 0; axis < view->rank; axis++) {
+        operand->shape[axis] = run->slots[view->shape[axis]];
+        operand->strides[axis] = run->slots[view->strides[axis]];
+        empty |= operand->shape[axis] == 0;
+    }
+    operand->data =
+        element_at(run->addresses[view->buffer], view->dtype, empty ? 0 : run->slots[view->offset]);
+}
+
+static void call_nest(void *context, int64_t row_begin, int64_t row_end, int64_t column_begin,
+                      int64_t column_end, const float *block, int64_t block_stride) {
+    const step_run *run = context;
+    const plan_nest *nest = &run->step->nest;
+    nest->function(&(kernel_call){run->addresses, run->slots, nest->buffers, nest->sizes, row_begin,
+                                  row_end, column_begin, column_end, block, block_stride,
+                                  nest->context});
+}
+
+static void loops_task(void *context, int64_t task, int thread) {
+    (void)thread;
+    const step_run *run = context;
+    const plan_nest *nest = &run->step->nest;
+    int64_t rows = run->slots[nest->rows], group = run->slots[nest->row_group],
+            columns = run->slots[nest->columns];
+    int64_t row = task / run->column_parts, column = task % run->column_parts;
+    call_nest(context, part_begin(rows, group, run->row_parts, row),
+              part_begin(rows, group, run->row_parts, row + 1),
+              part_begin(columns, COLUMN_UNIT, run->column_parts, column),
+              part_begin(columns, COLUMN_UNIT, run->column_parts, column + 1), NULL, 0);
+}
+
+static void run_loops(step_run *run) {
+    const plan_nest *nest = &run->step->nest;
+    int64_t rows = run->slots[nest->rows], columns = run->slots[nest->columns],
+            threads = pool_threads(run->cpu->pool);
+    if (rows == 0 || columns == 0) return;
+    int64_t tasks = int_min(run->slots[nest->work] / TASK_WORK, TASKS_PER_THREAD * threads);
+    if (tasks <= 1 || threads == 1) {
+        call_nest(run, 0, rows, 0, columns, NULL, 0);
+        return;
+    }
+    run->row_parts = int_min(tasks, rows / run->slots[nest->row_group]);
+    run->column_parts =
+        nest->splits_columns ? int_min(tasks / run->row_parts, ceil_div(columns, COLUMN_UNIT)) : 1;
+    pool_run(run->cpu->pool, run->row_parts * run->column_parts, loops_task, run);
+}
+
+static void run_matmul(step_run *run) {
+    matmul_problem problem;
+    resolve(run, 0, &problem.left);
+    resolve(run, 1, &problem.right);
+    problem.panel_stride = run->slots[run->step->matmul.panel_stride];
+    problem.epilogue = call_nest;
+    problem.context = run;
+    matmul_run(run->cpu, &problem);
+}
+
+static void run_attention(const step_run *run) {
+    attention_problem problem;
+    for (int i = 0; i < ATTENTION_OPERANDS; i++) resolve(run, i, &problem.operands[i]);
+    problem.causal = run->step->attention.causal;
+    problem.window = run->slots[run->step->attention.window];
+    problem.result = run->addresses[run->step->attention.result];
+    attention_run(run->cpu, &problem);
+}
+
+static void copy_task(void *context, int64_t task, int thread) {
+    (void)thread;
+    const step_run *run = context;
+    int64_t begin = task * COPY_TASK_BYTES,
+            bytes = int_min(COPY_TASK_BYTES, run->slots[run->step->copy.bytes] - begin);
+    memcpy((char *)run->addresses[run->step->copy.to] + begin,
+           (const char *)run->addresses[run->step->copy.from] + begin, (size_t)bytes);
+}
+
+static pli_status run_check(const step_run *run, bool writes_state) {
+    strided values;
+    resolve(run, 0, &values);
+    int64_t min = run->slots[run->step->check.min], limit = run->slots[run->step->check.limit];
+    for (int64_t i = 0; values.data && i < values.shape[0]; i++) {
+        int64_t value = values.dtype == PLI_I32 ? ((const int32_t *)values.data)[i]
+                                                : ((const int64_t *)values.data)[i];
+        if (value < min || value >= limit)
+            return plan_refuse_value(run->step->check.what, value, i, min, limit, writes_state);
+    }
+    return PLI_OK;
+}
+
+pli_status cpu_run(const cpu_context *cpu, const pli_program *plan, void *const *addresses,
+                   const int64_t *slots) {
+    for (int i = 0; i < plan->steps.count; i++) {
+        const plan_step *step = &plan->steps.items[i];
+        step_run run = {.cpu = cpu, .step = step, .addresses = addresses, .slots = slots};
+        switch (step->kind) {
+        case STEP_LOOPS: run_loops(&run); break;
+        case STEP_MATMUL: run_matmul(&run); break;
+        case STEP_ATTENTION: run_attention(&run); break;
+        case STEP_COPY:
+            pool_run(cpu->pool, ceil_div(slots[step->copy.bytes], COPY_TASK_BYTES), copy_task,
+                     &run);
+            break;
+        case STEP_CHECK: TRY(run_check(&run, plan->writes_state)); break;
+        case STEP_CALL: TRY(step->call.function(step->call.context, addresses, slots)); break;
+        }
+    }
+    return PLI_OK;
+}

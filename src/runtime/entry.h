@@ -1,0 +1,14 @@
+/* The start of a call: bind the symbols, fill the table of sizes, and check what the compiler could
+ * not prove. */
+#ifndef PLIANT_RUNTIME_ENTRY_H
+#define PLIANT_RUNTIME_ENTRY_H
+
+#include "runtime/store.h"
+
+/* Checks a tensor against what a port fixes without symbols: its dtype and rank. */
+pli_status entry_check_kind(const plan_port *port, pli_dtype dtype, int rank, const int64_t *shape);
+
+pli_status entry_bind(const pli_program *plan, const pli_tensor *inputs,
+                      stored_tensor *const *states, int64_t *slots);
+
+#endif

@@ -1,0 +1,96 @@
+/* Packing a stored matrix into panels for matmul, in place of its plain copy. */
+#include "runtime/store.h"
+
+#include "base/scalar.h"
+
+#include <string.h>
+
+enum { DISCARD_BYTES = 4 << 20, SQUARE = 32 };
+
+static void strides_for(const int64_t shape[2], int stored_axis, int axis, int64_t strides[3]) {
+    int64_t along[2] = {shape[1], 1};
+    strides[0] = PANEL * (stored_axis == NO_AXIS ? along[axis] : shape[1 - axis]);
+    strides[1] = stored_axis == NO_AXIS ? along[axis] : 1;
+    strides[2] = stored_axis == NO_AXIS ? along[1 - axis] : PANEL;
+}
+
+void layout_strides(const stored_tensor *tensor, int panel_axis, int64_t strides[3]) {
+    strides_for(tensor->shape, tensor->panel_axis, panel_axis, strides);
+}
+
+static inline void copy_square(char *to, const int64_t to_strides[3], const char *from,
+                               const int64_t from_strides[3], int64_t width, int64_t depth,
+                               int64_t item) {
+    for (int64_t k = 0; k < depth; k++)
+        for (int64_t j = 0; j < width; j++)
+            memcpy(to + (j * to_strides[1] + k * to_strides[2]) * item,
+                   from + (j * from_strides[1] + k * from_strides[2]) * item, (size_t)item);
+}
+
+/* Copies rows [row, row + SQUARE) of a matrix between the plain layout and panels across `axis`. */
+static void copy_band(const stored_tensor *source, void *destination, int destination_axis,
+                      int axis, int64_t row) {
+    int64_t from[3], to[3], item = (int64_t)pli_dtype_size(source->dtype);
+    strides_for(source->shape, source->panel_axis, axis, from);
+    strides_for(source->shape, destination_axis, axis, to);
+    for (int64_t column = 0; column < source->shape[1]; column += SQUARE) {
+        int64_t panel = (axis ? column : row) / PANEL, k = axis ? row : column;
+        int64_t width = int_min(PANEL, source->shape[axis] - panel * PANEL),
+                depth = int_min(SQUARE, source->shape[1 - axis] - k);
+        char *target = (char *)destination + (panel * to[0] + k * to[2]) * item;
+        const char *origin = (const char *)source->data + (panel * from[0] + k * from[2]) * item;
+        if (item == 2)
+            copy_square(target, to, origin, from, width, depth, 2);
+        else
+            copy_square(target, to, origin, from, width, depth, 4);
+    }
+}
+
+void layout_read(const stored_tensor *tensor, void *destination) {
+    if (tensor->panel_axis == NO_AXIS) {
+        if (tensor->bytes) memcpy(destination, tensor->data, tensor->bytes);
+        return;
+    }
+    for (int64_t row = 0; row < tensor->shape[0]; row += SQUARE)
+        copy_band(tensor, destination, NO_AXIS, tensor->panel_axis, row);
+}
+
+/* Gives the plain copy back as it goes, so that the matrix never exists twice. */
+static void pack(const stored_tensor *tensor, void *destination, int axis) {
+    size_t row_bytes = (size_t)tensor->shape[1] * pli_dtype_size(tensor->dtype), discarded = 0;
+    for (int64_t row = 0; row < tensor->shape[0]; row += SQUARE) {
+        if ((size_t)row * row_bytes >= discarded + DISCARD_BYTES) {
+            discarded = (size_t)row * row_bytes;
+            pages_discard(tensor->data, discarded);
+        }
+        copy_band(tensor, destination, axis, axis, row);
+    }
+}
+
+bool layout_suits(const stored_tensor *tensor, int panel_axis) {
+    if (tensor->panel_axis != NO_AXIS) return tensor->panel_axis == panel_axis;
+    return panel_axis == NO_AXIS || tensor->borrowed || tensor->settled ||
+           tensor->shape[panel_axis] < PANEL;
+}
+
+pli_status layout_adapt(pli_store *store, stored_tensor *tensor, int panel_axis) {
+    if (layout_suits(tensor, panel_axis)) return PLI_OK;
+    bool unpacking = tensor->panel_axis != NO_AXIS;
+    int64_t count =
+        unpacking ? tensor->shape[0] * tensor->shape[1]
+                  : round_up(tensor->shape[panel_axis], PANEL) * tensor->shape[1 - panel_axis];
+    size_t bytes = (size_t)count * pli_dtype_size(tensor->dtype);
+    void *data = pages_alloc(&store->pages, bytes);
+    if (!data) return PLI_ERROR_MEMORY;
+    if (unpacking)
+        layout_read(tensor, data);
+    else
+        pack(tensor, data, panel_axis);
+    pages_free(tensor->data, tensor->bytes);
+    tensor->data = data;
+    tensor->bytes = bytes;
+    tensor->panel_axis = unpacking ? NO_AXIS : panel_axis;
+    tensor->settled = unpacking;
+    store->version++;
+    return PLI_OK;
+}

@@ -1,0 +1,40 @@
+/* The life of a program, apart from compiling it. */
+#include "runtime/plan.h"
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/options.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+
+pli_program *plan_new(void) {
+    static _Atomic uint64_t programs;
+    pli_program *plan = mem_zeroed(1, sizeof *plan);
+    if (plan) plan->identity = ++programs;
+    return plan;
+}
+
+void pli_program_free(pli_program *program) {
+    if (!program) return;
+    if (program->release_code) program->release_code(program->code);
+    arena_free(&program->memory);
+    mem_free(program);
+}
+
+pli_status pli_program_get_info(const pli_program *program, pli_program_info *info) {
+    if (!program) return FAIL(PLI_ERROR_ARGUMENT, "the program is NULL");
+    pli_program_info known = {.inputs = program->inputs.count,
+                              .outputs = program->outputs.count,
+                              .steps = program->steps.count,
+                              .kernels = program->kernel_count,
+                              .state_copies = program->state_copies};
+    return options_write(info, &known, sizeof known, "pli_program_info");
+}
+
+pli_status plan_refuse_value(const char *what, int64_t value, int64_t position, int64_t min,
+                             int64_t limit, bool writes_state) {
+    return FAIL(PLI_ERROR_ARGUMENT,
+                "%s %" PRId64 " (entry %" PRId64 ") is outside [%" PRId64 ", %" PRId64 ")%s", what,
+                value, position, min, limit, writes_state ? "; nothing was written" : "");
+}

@@ -1,0 +1,130 @@
+/* A compiled program: all that the runtime knows of it. Sizes are slots in a table that each call
+ * fills from its arguments; buffers are entries in a table of addresses. */
+#ifndef PLIANT_RUNTIME_PLAN_H
+#define PLIANT_RUNTIME_PLAN_H
+
+#include "kernels/isa.h"
+#include "runtime/kernel_call.h"
+#include "sym/formula.h"
+#include "sym/relation.h"
+
+enum { NO_SLOT = -1, NO_BUFFER = -1, NO_AXIS = -1 };
+
+typedef struct {
+    const char *name;
+    int64_t min, max, divisor;
+} plan_symbol;
+
+/* An input, a state or an output. */
+typedef struct {
+    const char *name, *type;
+    pli_dtype dtype;
+    int rank;
+    slot shape[PLI_MAX_RANK];
+    uint32_t binding_axes; /* bit i: axis i gives the symbol in shape[i] its value */
+    slot symbol;           /* the one that this scalar gives its value, or NO_SLOT */
+
+    /* A matrix that the program reads in any layout, and fastest with panels across this axis. Its
+     * strides (between panels, within a panel, along the other axis) go in three slots. */
+    int panel_axis;
+    slot layout;
+} plan_port;
+
+typedef struct {
+    relation kind;
+    slot left, right;
+    slot count; /* the requirement is void when this is 0 */
+    const char *what, *left_text, *right_text;
+    VEC(slot) symbols;
+} plan_requirement;
+
+typedef struct {
+    int buffer;
+    pli_dtype dtype;
+    int rank;
+    slot offset, shape[PLI_MAX_RANK], strides[PLI_MAX_RANK];
+} plan_view;
+
+typedef struct {
+    kernel_function *function;
+    const void *context;
+    const int32_t *buffers, *sizes;
+    slot rows, columns;
+    slot work;      /* roughly, in scalar operations */
+    slot row_group; /* this many consecutive rows must run in order on one thread */
+    bool splits_columns;
+} plan_nest;
+
+typedef enum {
+    STEP_LOOPS,
+    STEP_MATMUL,
+    STEP_ATTENTION,
+    STEP_COPY,
+    STEP_CHECK,
+    STEP_CALL
+} step_kind;
+
+typedef struct {
+    step_kind kind;
+    int view_count;
+    const plan_view *views;
+    plan_nest nest; /* the loops, or a matmul's epilogue */
+    union {
+        struct {
+            slot panel_stride;
+        } matmul;
+        struct {
+            bool causal;
+            slot window;
+            int result;
+        } attention;
+        struct {
+            int from, to;
+            slot bytes;
+        } copy;
+        struct { /* each element of the view is in [min, limit) */
+            slot min, limit;
+            const char *what;
+        } check;
+        struct {
+            pli_status (*function)(const void *context, void *const *addresses,
+                                   const int64_t *slots);
+            const void *context;
+        } call;
+    };
+} plan_step;
+
+/* Buffers are numbered: inputs, states, outputs, then temporaries. No step overwrites a state
+ * before the last step that can fail, so a refused call has changed nothing. */
+struct pli_program {
+    arena memory;
+    uint64_t identity; /* never reused */
+    const isa *isa;
+
+    VEC(plan_symbol) symbols;
+    formula_code formulas;
+    VEC(plan_requirement) requirements;
+    VEC(plan_port) inputs, states, outputs;
+    VEC(slot) temporary_offsets;
+    slot scratch_bytes, widest_head;
+    VEC(plan_step) steps;
+
+    int kernel_count, state_copies;
+    bool writes_state;
+
+    /* What the steps' functions need kept alive: a loaded library, or the compiler's memory. */
+    void *code;
+    void (*release_code)(void *code);
+};
+
+static inline int plan_first_temporary(const pli_program *plan) {
+    return plan->inputs.count + plan->states.count + plan->outputs.count;
+}
+
+pli_program *plan_new(void);
+
+/* The error for a value that fails a check. */
+pli_status plan_refuse_value(const char *what, int64_t value, int64_t position, int64_t min,
+                             int64_t limit, bool writes_state);
+
+#endif

@@ -1,0 +1,284 @@
+/* A call, from arguments to results. Everything that can fail for lack of memory happens before the
+ * first step. */
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/options.h"
+#include "base/tensor.h"
+#include "runtime/cpu.h"
+#include "runtime/entry.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+typedef struct {
+    pli_store *store;
+    uint64_t version; /* when the states were looked up */
+} attachment;
+
+/* Memory that grows geometrically, and keeps nothing between calls. */
+typedef struct {
+    char *start;
+    size_t bytes;
+} region;
+
+struct pli_runner {
+    thread_pool *pool;
+    page_source pages;
+    region scratch, workspace;
+
+    attachment *attached;
+    size_t attached_count, attached_capacity;
+
+    /* The tables of a call, and the program that `states` was filled for. */
+    uint64_t bound_program;
+    stored_tensor **states;
+    int64_t *slots;
+    void **addresses;
+    size_t state_capacity, slot_capacity, address_capacity;
+};
+
+static pli_status choose_threads(int *threads) {
+    const char *setting = getenv("PLIANT_THREADS");
+    if (*threads == 0 && setting && *setting) {
+        char *end;
+        long value = strtol(setting, &end, 10);
+        if (*end || value < 1 || value > POOL_MAX_THREADS)
+            return FAIL(PLI_ERROR_ARGUMENT, "PLIANT_THREADS is \"%s\", not a number from 1 to %d",
+                        setting, POOL_MAX_THREADS);
+        *threads = (int)value;
+    }
+    if (*threads == 0) *threads = available_cpus();
+    if (*threads < 1 || *threads > POOL_MAX_THREADS)
+        return FAIL(PLI_ERROR_ARGUMENT, "%d threads were asked for, not 1 to %d", *threads,
+                    POOL_MAX_THREADS);
+    return PLI_OK;
+}
+
+pli_runner *pli_runner_new(const pli_runner_options *options) {
+    pli_runner_options chosen;
+    if (options_read(&chosen, sizeof chosen, options, "pli_runner_options") ||
+        choose_threads(&chosen.threads))
+        return NULL;
+    pli_runner *runner = mem_zeroed(1, sizeof *runner);
+    if (runner) runner->pool = pool_new(chosen.threads);
+    if (runner && runner->pool) return runner;
+    mem_free(runner);
+    return NULL;
+}
+
+void pli_runner_free(pli_runner *runner) {
+    if (!runner) return;
+    pool_free(runner->pool);
+    pages_free(runner->scratch.start, runner->scratch.bytes);
+    pages_free(runner->workspace.start, runner->workspace.bytes);
+    page_source_close(&runner->pages);
+    mem_free(runner->attached);
+    mem_free(runner->states);
+    mem_free(runner->slots);
+    mem_free(runner->addresses);
+    mem_free(runner);
+}
+
+int pli_runner_threads(const pli_runner *runner) { return runner ? pool_threads(runner->pool) : 0; }
+
+int64_t pli_runner_scratch_bytes(const pli_runner *runner) {
+    return runner ? (int64_t)runner->scratch.bytes : 0;
+}
+
+/* ---- Finding state ---- */
+
+pli_status pli_runner_attach(pli_runner *runner, pli_store *store) {
+    if (!runner || !store)
+        return FAIL(PLI_ERROR_ARGUMENT, "the %s is NULL", runner ? "store" : "runner");
+    for (size_t i = 0; i < runner->attached_count; i++)
+        if (runner->attached[i].store == store) return PLI_OK;
+    if (!mem_reserve(&runner->attached, &runner->attached_capacity, runner->attached_count + 1,
+                     sizeof(attachment)))
+        return PLI_ERROR_MEMORY;
+    runner->attached[runner->attached_count++] = (attachment){.store = store};
+    runner->bound_program = 0;
+    return PLI_OK;
+}
+
+void pli_runner_detach(pli_runner *runner, pli_store *store) {
+    if (!runner) return;
+    size_t kept = 0;
+    for (size_t i = 0; i < runner->attached_count; i++)
+        if (runner->attached[i].store != store) runner->attached[kept++] = runner->attached[i];
+    runner->attached_count = kept;
+    runner->bound_program = 0;
+}
+
+static void lock_stores(const pli_runner *runner) {
+    for (size_t i = 0; i < runner->attached_count; i++)
+        pthread_rwlock_rdlock(&runner->attached[i].store->lock);
+}
+
+static void unlock_stores(const pli_runner *runner) {
+    for (size_t i = 0; i < runner->attached_count; i++)
+        pthread_rwlock_unlock(&runner->attached[i].store->lock);
+}
+
+static bool is_bound(const pli_runner *runner, const pli_program *plan) {
+    for (size_t i = 0; i < runner->attached_count; i++)
+        if (runner->attached[i].version != runner->attached[i].store->version) return false;
+    return runner->bound_program == plan->identity;
+}
+
+/* The caller holds the read locks. This lets go of them while it writes, so that no thread waits
+ * for one store while it holds another. */
+static pli_status adapt_layout(const pli_runner *runner, pli_store *store, const plan_port *port) {
+    unlock_stores(runner);
+    pthread_rwlock_wrlock(&store->lock);
+    stored_tensor *tensor = store_find(store, port->name);
+    pli_status status = entry_check_kind(port, tensor->dtype, tensor->rank, tensor->shape);
+    if (status == PLI_OK) status = layout_adapt(store, tensor, port->panel_axis);
+    pthread_rwlock_unlock(&store->lock);
+    lock_stores(runner);
+    return status;
+}
+
+static pli_status find_state(const pli_runner *runner, const plan_port *port,
+                             stored_tensor **found) {
+    for (size_t i = 0; i < runner->attached_count; i++) {
+        stored_tensor *tensor = *found = store_find(runner->attached[i].store, port->name);
+        if (!tensor) continue;
+        TRY(entry_check_kind(port, tensor->dtype, tensor->rank, tensor->shape));
+        return layout_suits(tensor, port->panel_axis)
+                   ? PLI_OK
+                   : adapt_layout(runner, runner->attached[i].store, port);
+    }
+    return FAIL(PLI_ERROR_ARGUMENT, "%s: no attached store has this state (%s)", port->name,
+                port->type);
+}
+
+/* Repeats until one look at the stores finds nothing to change. */
+static pli_status bind_states(pli_runner *runner, const pli_program *plan) {
+    while (!is_bound(runner, plan)) {
+        runner->bound_program = 0;
+        size_t buffers = (size_t)plan_first_temporary(plan) + (size_t)plan->temporary_offsets.count;
+        if (!mem_reserve(&runner->states, &runner->state_capacity, (size_t)plan->states.count,
+                         sizeof(stored_tensor *)) ||
+            !mem_reserve(&runner->slots, &runner->slot_capacity,
+                         (size_t)formulas_slot_count(&plan->formulas), sizeof(int64_t)) ||
+            !mem_reserve(&runner->addresses, &runner->address_capacity, buffers, sizeof(void *)))
+            return PLI_ERROR_MEMORY;
+        memset(runner->slots, 0, (size_t)formulas_slot_count(&plan->formulas) * sizeof(int64_t));
+        for (size_t i = 0; i < runner->attached_count; i++)
+            runner->attached[i].version = runner->attached[i].store->version;
+        for (int i = 0; i < plan->states.count; i++)
+            TRY(find_state(runner, &plan->states.items[i], &runner->states[i]));
+        runner->bound_program = plan->identity;
+    }
+    return PLI_OK;
+}
+
+static pli_status check_handles(const pli_runner *runner, const pli_program *program) {
+    return runner && program
+               ? PLI_OK
+               : FAIL(PLI_ERROR_ARGUMENT, "the %s is NULL", runner ? "program" : "runner");
+}
+
+pli_status pli_prepare(pli_runner *runner, const pli_program *program) {
+    TRY(check_handles(runner, program));
+    lock_stores(runner);
+    pli_status status = bind_states(runner, program);
+    unlock_stores(runner);
+    return status;
+}
+
+/* ---- Memory for one call ---- */
+
+static pli_status ensure(pli_runner *runner, region *memory, int64_t needed) {
+    if (memory->start && (size_t)needed <= memory->bytes) return PLI_OK;
+    size_t bytes = (size_t)int_max(needed, (int64_t)(memory->bytes + memory->bytes / 2));
+    pages_free(memory->start, memory->bytes);
+    memory->start = pages_alloc(&runner->pages, bytes);
+    memory->bytes = memory->start ? bytes : 0;
+    return memory->start ? PLI_OK : PLI_ERROR_MEMORY;
+}
+
+static int64_t bytes_of(const pli_tensor *tensor) {
+    return pli_tensor_count(tensor) * (int64_t)pli_dtype_size(tensor->dtype);
+}
+
+/* Kernels read row-major memory that no step writes, so any other input is first copied. */
+static bool needs_copy(const pli_runner *runner, const pli_program *plan, const pli_tensor *input) {
+    if (!input->data || !tensor_is_plain(input)) return true;
+    uintptr_t start = (uintptr_t)input->data, end = start + (uintptr_t)bytes_of(input);
+    for (int i = 0; plan->writes_state && i < plan->states.count; i++) {
+        const stored_tensor *state = runner->states[i];
+        if (state->borrowed && start < (uintptr_t)state->data + state->bytes &&
+            (uintptr_t)state->data < end)
+            return true;
+    }
+    return false;
+}
+
+static pli_status place_buffers(pli_runner *runner, const pli_program *plan,
+                                const pli_tensor *inputs) {
+    int64_t used = runner->slots[plan->scratch_bytes], needed = used;
+    for (int i = 0; i < plan->inputs.count; i++) {
+        runner->addresses[i] = needs_copy(runner, plan, &inputs[i]) ? NULL : inputs[i].data;
+        if (!runner->addresses[i] &&
+            __builtin_add_overflow(needed, round_up(bytes_of(&inputs[i]), CACHE_LINE), &needed))
+            return mem_fail(SIZE_MAX);
+    }
+    TRY(ensure(runner, &runner->scratch, needed));
+    for (int i = 0; i < plan->inputs.count; i++) {
+        if (runner->addresses[i]) continue;
+        runner->addresses[i] = runner->scratch.start + used;
+        tensor_copy(runner->addresses[i], inputs[i].dtype, &inputs[i]);
+        used += round_up(bytes_of(&inputs[i]), CACHE_LINE);
+    }
+    for (int i = 0; i < plan->states.count; i++) /* an empty tensor needs an address too */
+        runner->addresses[plan->inputs.count + i] =
+            runner->states[i]->data ? runner->states[i]->data : runner->scratch.start;
+    for (int i = 0; i < plan->temporary_offsets.count; i++)
+        runner->addresses[plan_first_temporary(plan) + i] =
+            runner->scratch.start + runner->slots[plan->temporary_offsets.items[i]];
+    return PLI_OK;
+}
+
+static pli_status allocate_outputs(pli_runner *runner, const pli_program *plan,
+                                   pli_tensor *outputs) {
+    for (int i = 0; i < plan->outputs.count; i++) {
+        const plan_port *port = &plan->outputs.items[i];
+        int64_t shape[PLI_MAX_RANK];
+        for (int axis = 0; axis < port->rank; axis++)
+            shape[axis] = runner->slots[port->shape[axis]];
+        TRY(tensor_allocate(&outputs[i], port->dtype, port->rank, shape));
+        runner->addresses[plan->inputs.count + plan->states.count + i] = outputs[i].data;
+    }
+    return PLI_OK;
+}
+
+static pli_status run(pli_runner *runner, const pli_program *plan, const pli_tensor *inputs,
+                      pli_tensor *outputs) {
+    TRY(bind_states(runner, plan));
+    TRY(entry_bind(plan, inputs, runner->states, runner->slots));
+    TRY(place_buffers(runner, plan, inputs));
+    cpu_context cpu = {plan->isa, runner->pool, NULL, cpu_workspace_floats(plan, runner->slots)};
+    TRY(ensure(runner, &runner->workspace,
+               cpu.workspace_floats * (int64_t)sizeof(float) * (pool_threads(runner->pool) + 1)));
+    cpu.workspace = (float *)(void *)runner->workspace.start;
+    TRY(allocate_outputs(runner, plan, outputs));
+    return cpu_run(&cpu, plan, runner->addresses, runner->slots);
+}
+
+pli_status pli_run(pli_runner *runner, const pli_program *program, int input_count,
+                   const pli_tensor *inputs, int output_count, pli_tensor *outputs) {
+    for (int i = 0; outputs && i < output_count; i++) outputs[i] = (pli_tensor){0};
+    TRY(check_handles(runner, program));
+    if (input_count != program->inputs.count || output_count != program->outputs.count)
+        return FAIL(PLI_ERROR_ARGUMENT,
+                    "the program has %d inputs and %d outputs, but the call has %d and %d",
+                    program->inputs.count, program->outputs.count, input_count, output_count);
+    if ((input_count && !inputs) || (output_count && !outputs))
+        return FAIL(PLI_ERROR_ARGUMENT, "the list of inputs or of outputs is NULL");
+    lock_stores(runner);
+    pli_status status = run(runner, program, inputs, outputs);
+    unlock_stores(runner);
+    for (int i = 0; status != PLI_OK && i < output_count; i++) pli_tensor_free(&outputs[i]);
+    return status;
+}

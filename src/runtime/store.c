@@ -1,0 +1,160 @@
+/* The store's public functions. */
+#include "runtime/store.h"
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/tensor.h"
+
+#include <string.h>
+
+pli_store *pli_store_new(void) {
+    pli_store *store = mem_zeroed(1, sizeof *store);
+    if (store) pthread_rwlock_init(&store->lock, NULL);
+    return store;
+}
+
+static void release(const stored_tensor *tensor) {
+    if (!tensor->borrowed) pages_free(tensor->data, tensor->bytes);
+}
+
+void pli_store_free(pli_store *store) {
+    if (!store) return;
+    for (int i = 0; i < store->tensors.count; i++) release(store->tensors.items[i]);
+    page_source_close(&store->pages);
+    arena_free(&store->memory);
+    pthread_rwlock_destroy(&store->lock);
+    mem_free(store);
+}
+
+stored_tensor *store_find(const pli_store *store, const char *name) {
+    return map_get(&store->by_name, name, strlen(name));
+}
+
+static pli_status check_arguments(const pli_store *store, const char *name) {
+    return store && name ? PLI_OK
+                         : FAIL(PLI_ERROR_ARGUMENT, "the %s is NULL", store ? "name" : "store");
+}
+
+static pli_status missing(const char *name) {
+    return FAIL(PLI_ERROR_ARGUMENT, "the store has no tensor named %s", name);
+}
+
+static pli_status describe(stored_tensor *tensor, const char *name, pli_dtype dtype, int rank,
+                           const int64_t *shape) {
+    int64_t bytes;
+    TRY(shape_bytes(name, dtype, rank, shape, &bytes));
+    *tensor = (stored_tensor){
+        .dtype = dtype, .rank = rank, .bytes = (size_t)bytes, .panel_axis = NO_AXIS};
+    if (rank) memcpy(tensor->shape, shape, (size_t)rank * sizeof *shape);
+    return PLI_OK;
+}
+
+/* Takes the tensor over, or releases it on failure. The caller holds the write lock. */
+static pli_status install(pli_store *store, const char *name, const stored_tensor *tensor) {
+    stored_tensor *entry = store_find(store, name);
+    if (!entry) {
+        entry = ARENA_NEW(&store->memory, stored_tensor, 1);
+        if (!entry || !VEC_PUSH(&store->memory, &store->tensors, entry) ||
+            !map_put(&store->by_name, &store->memory, name, strlen(name), entry)) {
+            release(tensor);
+            return PLI_ERROR_MEMORY;
+        }
+    }
+    release(entry);
+    *entry = *tensor;
+    store->version++;
+    return PLI_OK;
+}
+
+/* Adds a tensor: borrowed, a copy of `contents`, or zeros. */
+static pli_status add(pli_store *store, const char *name, stored_tensor *tensor,
+                      const pli_tensor *contents) {
+    pthread_rwlock_wrlock(&store->lock);
+    if (!tensor->borrowed) tensor->data = pages_alloc(&store->pages, tensor->bytes);
+    if (tensor->data && contents) tensor_copy(tensor->data, tensor->dtype, contents);
+    pli_status status =
+        tensor->data || tensor->borrowed ? install(store, name, tensor) : PLI_ERROR_MEMORY;
+    pthread_rwlock_unlock(&store->lock);
+    return status;
+}
+
+pli_status pli_store_set(pli_store *store, const char *name, const pli_tensor *tensor,
+                         pli_dtype dtype) {
+    int64_t bytes;
+    stored_tensor copy;
+    TRY(check_arguments(store, name));
+    TRY(tensor_bytes(name, tensor, &bytes));
+    TRY(describe(&copy, name, dtype ? dtype : tensor->dtype, tensor->rank, tensor->shape));
+    return add(store, name, &copy, tensor);
+}
+
+pli_status pli_store_zeros(pli_store *store, const char *name, pli_dtype dtype, int rank,
+                           const int64_t *shape) {
+    stored_tensor zeros;
+    TRY(check_arguments(store, name));
+    TRY(describe(&zeros, name, dtype, rank, shape));
+    return add(store, name, &zeros, NULL);
+}
+
+pli_status pli_store_borrow(pli_store *store, const char *name, const pli_tensor *tensor) {
+    int64_t bytes;
+    stored_tensor loan;
+    TRY(check_arguments(store, name));
+    TRY(tensor_bytes(name, tensor, &bytes));
+    if (bytes && !tensor_is_plain(tensor))
+        return FAIL(
+            PLI_ERROR_ARGUMENT,
+            "%s: only a row-major, aligned tensor can be borrowed; copy it with pli_store_set",
+            name);
+    TRY(describe(&loan, name, tensor->dtype, tensor->rank, tensor->shape));
+    loan.data = tensor->data;
+    loan.borrowed = true;
+    return add(store, name, &loan, NULL);
+}
+
+static pli_status resize(pli_store *store, const char *name, int64_t size) {
+    stored_tensor *old = store_find(store, name), resized;
+    if (!old) return missing(name);
+    if (old->borrowed || old->rank == 0)
+        return FAIL(PLI_ERROR_ARGUMENT, "%s: a %s cannot be resized", name,
+                    old->borrowed ? "borrowed tensor" : "scalar");
+    int64_t shape[PLI_MAX_RANK];
+    memcpy(shape, old->shape, sizeof shape);
+    shape[0] = size;
+    TRY(describe(&resized, name, old->dtype, old->rank, shape));
+    TRY(layout_adapt(store, old, NO_AXIS));
+    resized.data = pages_alloc(&store->pages, resized.bytes);
+    if (!resized.data) return PLI_ERROR_MEMORY;
+    memcpy(resized.data, old->data, old->bytes < resized.bytes ? old->bytes : resized.bytes);
+    return install(store, name, &resized);
+}
+
+pli_status pli_store_resize(pli_store *store, const char *name, int64_t size) {
+    TRY(check_arguments(store, name));
+    pthread_rwlock_wrlock(&store->lock);
+    pli_status status = resize(store, name, size);
+    pthread_rwlock_unlock(&store->lock);
+    return status;
+}
+
+pli_status pli_store_get(pli_store *store, const char *name, pli_tensor *copy) {
+    TRY(check_arguments(store, name));
+    if (!copy) return FAIL(PLI_ERROR_ARGUMENT, "%s: the place for the copy is NULL", name);
+    *copy = (pli_tensor){0};
+    pthread_rwlock_rdlock(&store->lock);
+    const stored_tensor *tensor = store_find(store, name);
+    pli_status status =
+        tensor ? tensor_allocate(copy, tensor->dtype, tensor->rank, tensor->shape) : missing(name);
+    if (status == PLI_OK) layout_read(tensor, copy->data);
+    pthread_rwlock_unlock(&store->lock);
+    return status;
+}
+
+int64_t pli_store_bytes(pli_store *store) {
+    if (!store) return 0;
+    size_t bytes = 0;
+    pthread_rwlock_rdlock(&store->lock);
+    for (int i = 0; i < store->tensors.count; i++) bytes += store->tensors.items[i]->bytes;
+    pthread_rwlock_unlock(&store->lock);
+    return (int64_t)bytes;
+}

@@ -1,0 +1,49 @@
+/* Named tensors, and how they lie in memory. */
+#ifndef PLIANT_RUNTIME_STORE_H
+#define PLIANT_RUNTIME_STORE_H
+
+#include "base/map.h"
+#include "base/pages.h"
+#include "runtime/plan.h"
+
+#include <pthread.h>
+
+typedef struct {
+    pli_dtype dtype;
+    int rank;
+    int64_t shape[PLI_MAX_RANK];
+    void *data;
+    size_t bytes;
+    int panel_axis; /* NO_AXIS: row-major. Else [size of that axis / PANEL, the other axis, PANEL].
+                     */
+    bool borrowed;
+    bool settled; /* programs disagree about its layout, so it stays row-major */
+} stored_tensor;
+
+struct pli_store {
+    /* A running program reads under this lock; whatever moves or replaces a tensor writes. */
+    pthread_rwlock_t lock;
+    uint64_t version; /* changes with any tensor's address, type or layout */
+    arena memory;
+    map by_name;
+    VEC(stored_tensor *) tensors;
+    page_source pages;
+};
+
+stored_tensor *store_find(const pli_store *store, const char *name);
+
+/* ---- Layouts ---- */
+
+/* Whether the tensor is laid out as well as it can be for a reader that wants these panels. */
+bool layout_suits(const stored_tensor *tensor, int panel_axis);
+
+/* Makes it so. The caller holds the write lock. */
+pli_status layout_adapt(pli_store *store, stored_tensor *tensor, int panel_axis);
+
+/* The strides that plan_port.layout describes. */
+void layout_strides(const stored_tensor *tensor, int panel_axis, int64_t strides[3]);
+
+/* Writes the elements in row-major order. */
+void layout_read(const stored_tensor *tensor, void *destination);
+
+#endif
