@@ -262,6 +262,9 @@ PLI_API pli_value *pli_pad(pli_value *x, int axis, pli_value *before, pli_value 
 PLI_API pli_value *pli_arange(pli_value *start, pli_value *stop); /* i64 */
 PLI_API pli_value *pli_full(pli_value *fill, pli_dtype dtype, int rank, pli_value *const *sizes);
 
+/* 64 random bits for each pair of i64 key and counter: the way to derive one key from another. */
+PLI_API pli_value *pli_random_bits(pli_value *a, pli_value *b);
+
 /* f32 numbers in [0, 1), or standard normal. Element i depends on `key` and `counter + i` alone.
  * Both are integers, scalars or tensors that broadcast to the shape. */
 PLI_API pli_value *pli_random_uniform(pli_value *key, pli_value *counter, int rank,

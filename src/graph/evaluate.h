@@ -1,0 +1,15 @@
+/* The reference evaluator: one op at a time, each into memory of its own, in f64 or i64 and then
+ * rounded. It shares no code with fusion, generated loops or the tuned kernels. */
+#ifndef PLIANT_GRAPH_EVALUATE_H
+#define PLIANT_GRAPH_EVALUATE_H
+
+#include "graph/graph.h"
+
+/* A rewrite for graph_rebuild that replaces each op with a definition by that definition. */
+pli_value *expand_definition(pli_value *node);
+
+/* Runs a graph with no such op left, as a plan's STEP_CALL: `addresses` has its inputs, states and
+ * outputs, all row-major, and `slots` starts with its symbols. */
+pli_status graph_evaluate(const void *graph, void *const *addresses, const int64_t *slots);
+
+#endif

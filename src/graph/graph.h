@@ -1,0 +1,180 @@
+/* Graphs and their nodes. A node is made once: asking again gives the same pointer. */
+#ifndef PLIANT_GRAPH_GRAPH_H
+#define PLIANT_GRAPH_GRAPH_H
+
+#include "base/error.h"
+#include "graph/op.h"
+#include "sym/relation.h"
+
+enum { MAX_NAMED_OPERANDS = 4, MAX_SCOPES = 64, GRAPH_TEXT_VERSION = 1 };
+
+struct pli_value {
+    pli_graph *graph;
+    int id; /* dense, in order of creation */
+    op_id op;
+    pli_dtype dtype;
+    int rank;
+    const sym *shape[PLI_MAX_RANK];
+
+    int arg_count, attr_count;
+    pli_value *const *args;
+    const sym *const *attrs; /* axes, sizes and flags alike */
+    double literal;
+
+    bool weak; /* made of sizes and literals alone, so it yields to any tensor's dtype */
+    const char *name;
+};
+
+typedef struct {
+    const char *name;
+    pli_value *value;
+    const sym *symbol; /* of an input that is a size */
+    pli_value *next;   /* of a state that is assigned */
+} graph_port;
+
+/* Checked when a call begins. */
+typedef struct {
+    relation kind;
+    const sym *left, *right;
+    const sym *count; /* void when this is 0 */
+    const char *what;
+} graph_requirement;
+
+/* Each element of `value` is in [min, limit). Checks run in order, each before any node that was
+ * made after it, so an indexing op needs no edge to its check. */
+typedef struct {
+    pli_value *value;
+    const sym *min, *limit;
+    const char *what;
+} graph_check;
+
+struct pli_graph {
+    arena memory;
+    sym_pool syms;
+    map interned, ports_by_name, known_rules;
+    int node_count;
+    VEC(graph_port *) inputs, states, outputs;
+    VEC(graph_requirement) requirements;
+    VEC(graph_check) checks;
+
+    /* For messages: the scopes, and the public constructor that is running. */
+    const char *scopes[MAX_SCOPES];
+    int scope_count, operation_depth;
+    const char *operation;
+    const pli_value *operands[MAX_NAMED_OPERANDS];
+
+    pli_status status;
+    char error[ERROR_MESSAGE_BYTES];
+};
+
+static inline const op_def *def_of(const pli_value *node) { return op_table[node->op]; }
+static inline sym_pool *syms_of(const pli_value *node) { return &node->graph->syms; }
+static inline const sym *count_of(const pli_value *node) {
+    return sym_product(syms_of(node), node->rank, node->shape);
+}
+
+/* ---- Constructors and their errors (graph.c) ---- */
+
+/* Opens a public constructor: declares `g`, or returns NULL if an operand is NULL or the graph has
+ * failed. Until the function returns, errors carry this name and show these operands. */
+#define OPERATION(g, name, ...)                            \
+    pli_graph *g __attribute__((cleanup(operation_end))) = \
+        operation_begin(name, PLI_VALUES(__VA_ARGS__));    \
+    if (!(g)) return NULL
+
+pli_graph *operation_begin(const char *name, int count, pli_value *const *operands);
+void operation_end(pli_graph *const *graph);
+
+/* Notices a failure of the graph's syms too. */
+bool graph_failed(pli_graph *graph);
+
+/* These record the graph's first error. They return false. */
+bool graph_reject(pli_graph *graph, const char *format, ...) PLI_PRINTF(2, 3);
+bool graph_out_of_memory(pli_graph *graph);
+
+/* Text that lives as long as the graph; never NULL. */
+const char *graph_show(pli_graph *graph, const sym *x);
+const char *graph_context(pli_graph *graph); /* "block3/mlp: matmul(h)" */
+void print_type(text_buffer *out, const pli_value *x);
+void print_real(text_buffer *out, double value);
+
+/* ---- Nodes (node.c) ---- */
+
+/* Checks a draft with its op's rule, and interns it. NULL on failure. */
+pli_value *node_make(pli_value draft);
+
+#define ATTRS(...) PLI_LIST_OF(const sym *, __VA_ARGS__)
+pli_value *node_of(op_id op, int arg_count, pli_value *const *args, int attr_count,
+                   const sym *const *attrs);
+
+void node_copy_type(pli_value *node, const pli_value *source);
+
+/* Resolves a negative axis. False, after rejecting, if it is not one of `rank`. */
+bool resolve_axis(pli_graph *graph, int rank, int *axis);
+
+/* The axis that attribute `index` holds, or -1 after rejecting. */
+int axis_attr(pli_value *node, int index, int rank);
+
+/* The nodes that the checks, outputs and assignments need, operands first, in an order that depends
+ * only on the graph's structure. The check i can run once check_ends[i] of them are done. */
+typedef struct {
+    VEC(pli_value *) nodes;
+    int *check_ends;
+} graph_order;
+
+bool graph_walk(const pli_graph *graph, arena *memory, graph_order *order);
+
+/* ---- Sizes (leaves.c) and requirements (require.c) ---- */
+
+pli_value *size_value(pli_graph *graph, const sym *size);
+
+/* The sym behind a size. NULL, after rejecting, if `value` is anything else. */
+const sym *size_of(pli_graph *graph, const pli_value *value, const char *role);
+bool sizes_of(pli_graph *graph, int count, pli_value *const *values, const sym **sizes);
+bool require_sizes(pli_graph *graph, int count, const sym *const *sizes); /* none is negative */
+
+/* Does nothing if proved, returns false if disproved, and otherwise adds an entry check. A NULL
+ * count means always. The caller words the rejection. */
+bool graph_require(pli_graph *graph, const sym *left, relation kind, const sym *right,
+                   const sym *count);
+bool graph_add_requirement(pli_graph *graph, graph_requirement rule);
+
+/* Requires two sizes to be equal, rejecting with "`what` differ". Returns the simpler, or NULL. */
+const sym *graph_unify(pli_graph *graph, const sym *a, const sym *b, const char *what);
+
+/* Makes sure that each element of x is in [min, limit): by proof, at entry, or from the data. */
+bool graph_bound(pli_value *x, const sym *min, const sym *limit, const char *noun);
+bool graph_add_check(pli_graph *graph, graph_check check);
+
+/* ---- Shared by constructors ---- */
+
+pli_value *port_make(pli_graph *graph, op_id op, const char *name, pli_dtype dtype, int rank,
+                     const sym *const *shape);
+pli_value *size_input_make(pli_graph *graph, const sym *symbol);
+pli_value *iota_of(pli_graph *graph, const sym *length);
+pli_value *iota_along(pli_graph *graph, int rank, int axis, const sym *length); /* [1, length, 1] */
+pli_value *reshape_to(pli_value *x, int rank, const sym *const *shape);
+pli_value *broadcast_to(pli_value *x, int rank, const sym *const *shape);
+
+/* The shape that all the values broadcast to. False after rejecting. */
+bool broadcast_shape(int count, pli_value *const *values, int *rank, const sym **shape);
+bool broadcast_shapes(pli_graph *graph, int *rank, const sym **shape, int other_rank,
+                      const sym *const *other);
+
+/* For rules: each operand from `first` on is a scalar or has `shape`, which may become simpler. */
+bool unify_operands(pli_value *node, int first, int *rank, const sym **shape);
+
+pli_dtype promote_values(int count, pli_value *const *values);
+pli_value *widened(pli_value *x);   /* 16-bit floats as f32 */
+bool kernels_read(pli_dtype dtype); /* matmul and attention take it as it is */
+
+/* Reads "f32[n,4]" into the dtype, rank and shape of `type`. */
+pli_status parse_type(sym_pool *syms, const char **cursor, bool declare, pli_value *type);
+
+/* ---- Copying (rebuild.c) ---- */
+
+/* A copy of what the graph needs. `rewrite`, if given, sees each copied node and returns what
+ * should stand for it. NULL, with the thread's error set, on failure. */
+pli_graph *graph_rebuild(const pli_graph *graph, pli_value *(*rewrite)(pli_value *node));
+
+#endif

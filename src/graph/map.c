@@ -1,0 +1,275 @@
+/* Elementwise ops and casts: promotion, broadcasting, and arithmetic on sizes. */
+#include "graph/graph.h"
+
+#include "base/scalar.h"
+
+#include <math.h>
+
+/* ---- The ops ---- */
+
+scalar map_apply(op_id op, pli_dtype dtype, const scalar *operands) {
+    int last = op_table[op]->arity - 1;
+    if (dtype_is_real(dtype)) {
+        double a = op == OP_where ? (double)operands[0].integer : operands[0].real;
+        double b = operands[last > 0].real, c = operands[last].real, result = 0;
+        switch (op) {
+#define MAP(name, arity, types, cost, on_reals, on_integers) \
+    case OP_##name:                                          \
+        result = (on_reals);                                 \
+        break;
+#include "graph/ops.def"
+        default: break;
+        }
+        return op_table[op]->types == TYPES_COMPARE ? (scalar){.integer = result != 0}
+                                                    : (scalar){.real = result};
+    }
+    int64_t a = operands[0].integer, b = operands[last > 0].integer, c = operands[last].integer;
+    switch (op) {
+#define MAP(name, arity, types, cost, on_reals, on_integers)   \
+    case OP_##name: return (scalar){.integer = (on_integers)}; \
+        #include "graph/ops.def"
+    default: return operands[0];
+    }
+}
+
+static scalar map_element(const op_call *call, const int64_t *index) {
+    const pli_value *node = call->node;
+    scalar operands[3] = {{0}};
+    for (int i = 0; i < node->arg_count; i++) operands[i] = element_of(&call->args[i], index);
+    return map_apply(node->op, node->args[node->arg_count - 1]->dtype, operands);
+}
+
+static bool computes_in(map_types types, pli_dtype dtype) {
+    if (dtype_is_half(dtype)) return false;
+    switch (types) {
+    case TYPES_NUMBER: return dtype != PLI_BOOL;
+    case TYPES_REAL: return dtype_is_real(dtype);
+    case TYPES_BITS: return !dtype_is_real(dtype);
+    default: return true;
+    }
+}
+
+bool unify_operands(pli_value *node, int first, int *rank, const sym **shape) {
+    for (int i = first; i < node->arg_count; i++) {
+        const pli_value *arg = node->args[i];
+        if (arg->rank == 0) continue;
+        if (*rank != 0 && *rank != arg->rank)
+            return graph_reject(node->graph, "ranks differ (%d and %d)", *rank, arg->rank);
+        for (int axis = 0; axis < arg->rank; axis++) {
+            shape[axis] = *rank ? graph_unify(node->graph, shape[axis], arg->shape[axis], "sizes")
+                                : arg->shape[axis];
+            if (!shape[axis]) return false;
+        }
+        *rank = arg->rank;
+    }
+    return true;
+}
+
+static bool stays_weak(const pli_value *node) {
+    for (int i = 0; i < node->arg_count; i++)
+        if (!node->args[i]->weak) return false;
+    return node->dtype == PLI_F64 || node->dtype == PLI_I64 || node->dtype == PLI_BOOL;
+}
+
+static bool infer_map(pli_value *node) {
+    const op_def *def = def_of(node);
+    pli_dtype dtype = node->args[node->arg_count - 1]->dtype;
+    if (!computes_in(def->types, dtype))
+        return graph_reject(node->graph, "%s does not take %s", def->name, pli_dtype_name(dtype));
+    for (int i = 0; i < node->arg_count; i++) {
+        pli_dtype wanted = def->types == TYPES_SELECT && i == 0 ? PLI_BOOL : dtype;
+        if (node->args[i]->dtype != wanted)
+            return graph_reject(node->graph, "operand %d must be %s, not %s", i + 1,
+                                pli_dtype_name(wanted), pli_dtype_name(node->args[i]->dtype));
+    }
+    node->dtype = def->types == TYPES_COMPARE ? PLI_BOOL : dtype;
+    node->weak = stays_weak(node);
+    return unify_operands(node, 0, &node->rank, node->shape);
+}
+
+#define MAP(op, operands, kinds, effort, reals, integers) \
+    const op_def op_##op = {#op,                          \
+                            CLASS_MAP,                    \
+                            .arity = (operands),          \
+                            .infer = infer_map,           \
+                            .element = map_element,       \
+                            .types = TYPES_##kinds,       \
+                            .cost = (effort),             \
+                            .on_reals = #reals,           \
+                            .on_integers = #integers};
+#include "graph/ops.def"
+
+static bool infer_cast(pli_value *node) {
+    pli_dtype dtype = node->dtype;
+    node_copy_type(node, node->args[0]);
+    node->dtype = dtype;
+    node->weak = stays_weak(node);
+    return dtype_is_valid(dtype) || graph_reject(node->graph, "%d is not a dtype", (int)dtype);
+}
+
+static scalar cast_element(const op_call *call, const int64_t *index) {
+    return scalar_cast(element_of(&call->args[0], index), call->args[0].dtype, call->node->dtype);
+}
+
+const op_def op_cast = {
+    "cast", CLASS_MAP, .arity = 1, .infer = infer_cast, .element = cast_element, .cost = 1};
+
+pli_value *pli_cast(pli_value *x, pli_dtype dtype) {
+    OPERATION(g, "cast", x);
+    if (x->dtype == dtype) return x;
+    if (x->op == OP_size && dtype == PLI_I64) return size_value(g, x->attrs[0]);
+    return node_make(
+        (pli_value){.graph = g, .op = OP_cast, .dtype = dtype, .arg_count = 1, .args = &x});
+}
+
+pli_value *widened(pli_value *x) {
+    return dtype_is_half(pli_dtype_of(x)) ? pli_cast(x, PLI_F32) : x;
+}
+
+/* ---- Promotion ---- */
+
+static int category(pli_dtype dtype) {
+    return dtype_is_real(dtype) + dtype_is_real(dtype) + dtype_is_integer(dtype);
+}
+
+static pli_dtype promote(pli_dtype a, pli_dtype b) {
+    if (a != b && dtype_is_half(a) && dtype_is_half(b)) return PLI_F32;
+    return a > b ? a : b;
+}
+
+/* Tensors decide. Scalars count only if they are of a higher category (bool, integer, real), and
+ * sizes and literals count less still. */
+pli_dtype promote_values(int count, pli_value *const *values) {
+    enum { TENSORS, SCALARS, WEAK, TIERS };
+    pli_dtype tiers[TIERS] = {PLI_NO_DTYPE}, result = PLI_NO_DTYPE;
+    for (int i = 0; i < count; i++) {
+        int tier = values[i]->weak ? WEAK : values[i]->rank == 0 ? SCALARS : TENSORS;
+        tiers[tier] = promote(tiers[tier], values[i]->dtype);
+    }
+    for (int tier = 0; tier < TIERS; tier++) {
+        if (result && category(tiers[tier]) <= category(result)) continue;
+        result = result && tier == WEAK && dtype_is_real(tiers[tier]) ? PLI_F32 : tiers[tier];
+    }
+    return result;
+}
+
+/* ---- Arithmetic on sizes ---- */
+
+static const sym *divide_sizes(pli_graph *g, op_id op, const sym *a, const sym *b) {
+    if (graph_require(g, b, RELATION_NE, sym_constant(&g->syms, 0), NULL))
+        return op == OP_mod ? sym_mod(&g->syms, a, b) : sym_floor_div(&g->syms, a, b);
+    graph_reject(g, "division by zero");
+    return NULL;
+}
+
+/* NULL if the result is not a size. */
+static const sym *apply_to_sizes(pli_graph *g, op_id op, pli_dtype dtype, const sym *a,
+                                 const sym *b, const sym *c) {
+    sym_pool *syms = &g->syms;
+    if (dtype_is_real(dtype)) return NULL;
+    switch (op) {
+    case OP_neg: return sym_times(syms, a, -1);
+    case OP_abs: return sym_max(syms, a, sym_times(syms, a, -1));
+    case OP_add: return sym_add(syms, a, b);
+    case OP_sub: return sym_sub(syms, a, b);
+    case OP_mul: return sym_mul(syms, a, b);
+    case OP_floor_div:
+    case OP_mod: return divide_sizes(g, op, a, b);
+    case OP_min: return sym_min(syms, a, b);
+    case OP_max: return sym_max(syms, a, b);
+    case OP_eq: return sym_eq(syms, a, b);
+    case OP_ne: return sym_ne(syms, a, b);
+    case OP_lt: return sym_lt(syms, a, b);
+    case OP_le: return sym_le(syms, a, b);
+    case OP_and: return dtype == PLI_BOOL ? sym_min(syms, a, b) : NULL;
+    case OP_or: return dtype == PLI_BOOL ? sym_max(syms, a, b) : NULL;
+    case OP_xor: return dtype == PLI_BOOL ? sym_ne(syms, a, b) : NULL;
+    case OP_where:
+        if (dtype == PLI_BOOL)
+            return sym_max(syms, sym_min(syms, a, b),
+                           sym_min(syms, sym_sub(syms, sym_constant(syms, 1), a), c));
+        return sym_add(syms, sym_mul(syms, a, b),
+                       sym_mul(syms, sym_sub(syms, sym_constant(syms, 1), a), c));
+    default: return NULL;
+    }
+}
+
+static pli_value *fold_sizes(pli_graph *g, op_id op, pli_dtype dtype, int count,
+                             pli_value *const *args) {
+    for (int i = 0; i < count; i++)
+        if (args[i]->op != OP_size) return NULL;
+    if (op == OP_where && args[0]->dtype != PLI_BOOL) return NULL;
+    const sym *size = apply_to_sizes(g, op, dtype, args[0]->attrs[0], args[count > 1]->attrs[0],
+                                     args[count - 1]->attrs[0]);
+    if (op_table[op]->types == TYPES_COMPARE) dtype = PLI_BOOL;
+    return size ? node_make((pli_value){
+                      .graph = g, .op = OP_size, .dtype = dtype, .attr_count = 1, .attrs = &size})
+                : NULL;
+}
+
+/* ---- Constructors ---- */
+
+static pli_dtype result_dtype(map_types types, int count, pli_value *const *values) {
+    pli_dtype dtype = promote_values(count, values);
+    if (types == TYPES_NUMBER && dtype == PLI_BOOL) return PLI_I64;
+    if (types != TYPES_REAL || dtype_is_real(dtype)) return dtype;
+    return values[0]->weak && values[count - 1]->weak ? PLI_F64 : PLI_F32;
+}
+
+static pli_value *build(pli_graph *g, op_id op, int count, pli_value *const *values) {
+    map_types types = op_table[op]->types;
+    int first = types == TYPES_SELECT, rank; /* a condition is not promoted */
+    pli_dtype dtype = result_dtype(types, count - first, values + first);
+    pli_value *size = fold_sizes(g, op, dtype, count, values);
+    if (size) return size;
+    if (types == TYPES_SELECT && dtype == PLI_F64 && values[1]->weak && values[2]->weak &&
+        !values[0]->weak)
+        dtype = PLI_F32;
+
+    const sym *shape[PLI_MAX_RANK];
+    if (!broadcast_shape(count, values, &rank, shape)) return NULL;
+    pli_value *args[3] = {NULL};
+    for (int i = 0; i < count; i++) {
+        args[i] =
+            i < first ? values[i] : pli_cast(values[i], dtype_is_half(dtype) ? PLI_F32 : dtype);
+        if (values[i]->rank) args[i] = broadcast_to(args[i], rank, shape);
+    }
+    pli_value *result = node_of(op, count, args, 0, NULL);
+    return types == TYPES_COMPARE ? result : pli_cast(result, dtype);
+}
+
+static pli_value *map_of(op_id op, int count, pli_value *const *values) {
+    pli_graph *g = operation_begin(op_table[op]->name, count, values);
+    pli_value *result = g ? build(g, op, count, values) : NULL;
+    operation_end(&g);
+    return result;
+}
+
+#define CONSTRUCTOR_1(name) \
+    pli_value *pli_##name(pli_value *a) { return map_of(OP_##name, PLI_VALUES(a)); }
+#define CONSTRUCTOR_2(name)                             \
+    pli_value *pli_##name(pli_value *a, pli_value *b) { \
+        return map_of(OP_##name, PLI_VALUES(a, b));     \
+    }
+#define CONSTRUCTOR_3(name)                                                   \
+    pli_value *pli_##name(pli_value *condition, pli_value *a, pli_value *b) { \
+        return map_of(OP_##name, PLI_VALUES(condition, a, b));                \
+    }
+#define MAP(name, arity, ...) CONSTRUCTOR_##arity(name)
+#include "graph/ops.def"
+
+pli_value *pli_gt(pli_value *a, pli_value *b) {
+    OPERATION(g, "gt", a, b);
+    return pli_lt(b, a);
+}
+
+pli_value *pli_ge(pli_value *a, pli_value *b) {
+    OPERATION(g, "ge", a, b);
+    return pli_le(b, a);
+}
+
+pli_value *pli_not(pli_value *a) {
+    OPERATION(g, "not", a);
+    pli_value *zero = pli_int(g, 0);
+    return pli_xor(a, a->dtype == PLI_BOOL ? pli_eq(zero, zero) : pli_int(g, -1));
+}

@@ -1,0 +1,79 @@
+/* Matrix products. The op takes [batch..., m, k] and [batch..., k, n] in f32, bf16 or f16, and
+ * gives f32. Other dtypes are multiplied and summed with plain ops. */
+#include "graph/graph.h"
+
+#include <string.h>
+
+bool kernels_read(pli_dtype dtype) { return dtype == PLI_F32 || dtype_is_half(dtype); }
+
+static bool infer_matmul(pli_value *node) {
+    pli_graph *g = node->graph;
+    const pli_value *a = node->args[0], *b = node->args[1];
+    if (a->rank < 2 || a->rank != b->rank || !kernels_read(a->dtype) || !kernels_read(b->dtype))
+        return graph_reject(g,
+                            "the matmul op takes f32, bf16 or f16 operands of one rank, 2 or more");
+    node_copy_type(node, a);
+    node->dtype = PLI_F32;
+    node->shape[a->rank - 1] = b->shape[a->rank - 1];
+    for (int axis = 0; axis < a->rank - 2; axis++)
+        if (!graph_unify(g, a->shape[axis], b->shape[axis], "batch sizes")) return false;
+    return graph_unify(g, a->shape[a->rank - 1], b->shape[a->rank - 2], "inner sizes");
+}
+
+static scalar matmul_element(const op_call *call, const int64_t *index) {
+    int last = call->node->rank - 1;
+    int64_t in_a[PLI_MAX_RANK], in_b[PLI_MAX_RANK];
+    memcpy(in_a, index, sizeof in_a);
+    memcpy(in_b, index, sizeof in_b);
+    double sum = 0;
+    for (int64_t k = 0; k < call->args[0].shape[last]; k++) {
+        in_a[last] = in_b[last - 1] = k;
+        sum += element_of(&call->args[0], in_a).real * element_of(&call->args[1], in_b).real;
+    }
+    return (scalar){.real = sum};
+}
+
+const op_def op_matmul = {"matmul", CLASS_KERNEL, .arity = 2, .infer = infer_matmul,
+                          .element = matmul_element};
+
+static pli_value *with_batch(pli_value *x, int batch_rank, const sym **shape) {
+    shape[batch_rank] = x->shape[x->rank - 2];
+    shape[batch_rank + 1] = x->shape[x->rank - 1];
+    return broadcast_to(x, batch_rank + 2, shape);
+}
+
+/* Both have rank 2 or more. */
+static pli_value *multiply(pli_value *a, pli_value *b, pli_dtype dtype) {
+    if (!a || !b) return NULL;
+    pli_graph *g = a->graph;
+    if (!graph_unify(g, a->shape[a->rank - 1], b->shape[b->rank - 2], "inner sizes")) return NULL;
+    const sym *shape[PLI_MAX_RANK];
+    if (a->rank > 2 && b->rank == 2) { /* one tall product reads b once */
+        memcpy(shape, a->shape, sizeof shape);
+        shape[a->rank - 1] = b->shape[1];
+        return reshape_to(multiply(pli_flatten(a, 0, -2), b, dtype), a->rank, shape);
+    }
+    if (!kernels_read(dtype))
+        return pli_sum(
+            pli_mul(pli_unsqueeze(pli_cast(a, dtype), -1), pli_unsqueeze(pli_cast(b, dtype), -3)),
+            -2);
+    int rank = 0;
+    if (!broadcast_shapes(g, &rank, shape, a->rank - 2, a->shape) ||
+        !broadcast_shapes(g, &rank, shape, b->rank - 2, b->shape))
+        return NULL;
+    pli_value *left = with_batch(a, rank, shape), *right = with_batch(b, rank, shape);
+    return node_of(OP_matmul, PLI_VALUES(left, right), 0, NULL);
+}
+
+pli_value *pli_matmul(pli_value *a, pli_value *b) {
+    OPERATION(g, "matmul", a, b);
+    if (a->rank == 0 || b->rank == 0) return pli_graph_fail(g, "an operand is a scalar");
+    pli_dtype dtype = promote_values(PLI_VALUES(a, b));
+    pli_value *left = dtype_is_real(a->dtype) ? a : pli_cast(a, dtype),
+              *right = dtype_is_real(b->dtype) ? b : pli_cast(b, dtype);
+    pli_value *product = multiply(a->rank == 1 ? pli_unsqueeze(left, 0) : left,
+                                  b->rank == 1 ? pli_unsqueeze(right, 1) : right, dtype);
+    if (a->rank == 1) product = pli_squeeze(product, -2);
+    if (b->rank == 1) product = pli_squeeze(product, -1);
+    return pli_cast(product, dtype);
+}

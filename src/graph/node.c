@@ -1,0 +1,151 @@
+/* Making nodes, and walking them. */
+#include "graph/graph.h"
+
+#include "base/scalar.h"
+
+#include <string.h>
+
+const op_def *const op_table[OP_COUNT] = {
+#define MAP(name, ...) &op_##name,
+#define REDUCTION(name, ...) &op_##name,
+#define OP(name) &op_##name,
+#include "graph/ops.def"
+};
+
+static bool check_counts(const pli_value *draft) {
+    const op_def *def = def_of(draft);
+    pli_graph *graph = draft->graph;
+    if (def->arity == ANY_COUNT ? draft->arg_count < 1 : draft->arg_count != def->arity)
+        return graph_reject(graph, "%s cannot take %d operands", def->name, draft->arg_count);
+    if (def->attr_count == ANY_COUNT ? draft->attr_count > PLI_MAX_RANK
+                                     : draft->attr_count != def->attr_count)
+        return graph_reject(graph, "%s cannot take %d attributes", def->name, draft->attr_count);
+    for (int i = 0; i < draft->arg_count; i++) {
+        bool optional = i < 32 && (def->optional_args >> i & 1);
+        if (draft->args[i] ? draft->args[i]->graph != graph : !optional)
+            return graph_reject(graph, "operand %d of %s is missing or belongs to another graph",
+                                i + 1, def->name);
+    }
+    return true;
+}
+
+/* The dtype is in the key because a cast or a size chooses its own. */
+static void write_key(text_buffer *key, const pli_value *draft) {
+    bool chooses_dtype = draft->op == OP_cast || draft->op == OP_size;
+    int64_t head[] = {draft->op, chooses_dtype ? draft->dtype : 0, draft->arg_count,
+                      (int64_t)f64_bits(draft->literal)};
+    text_append(key, head, sizeof head);
+    text_append(key, draft->args, (size_t)draft->arg_count * sizeof(pli_value *));
+    text_append(key, draft->attrs, (size_t)draft->attr_count * sizeof(sym *));
+}
+
+static pli_value *create(pli_value draft, const text_buffer *key) {
+    pli_graph *graph = draft.graph;
+    if (!def_of(&draft)->infer(&draft) || graph_failed(graph)) return NULL;
+    draft.id = graph->node_count++;
+    draft.args =
+        arena_copy(&graph->memory, draft.args, (size_t)draft.arg_count * sizeof(pli_value *));
+    draft.attrs = arena_copy(&graph->memory, draft.attrs, (size_t)draft.attr_count * sizeof(sym *));
+    pli_value *node = arena_copy(&graph->memory, &draft, sizeof draft);
+    if (node && draft.args && draft.attrs &&
+        map_put(&graph->interned, &graph->memory, key->bytes, key->length, node))
+        return node;
+    graph_out_of_memory(graph);
+    return NULL;
+}
+
+pli_value *node_make(pli_value draft) {
+    pli_graph *graph = draft.graph;
+    if (!graph || graph_failed(graph) || !check_counts(&draft)) return NULL;
+    text_buffer key = {0};
+    write_key(&key, &draft);
+    pli_value *node = key.failed ? NULL : map_get(&graph->interned, key.bytes, key.length);
+    if (key.failed)
+        graph_out_of_memory(graph);
+    else if (!node)
+        node = create(draft, &key);
+    text_free(&key);
+    return node;
+}
+
+pli_value *node_of(op_id op, int arg_count, pli_value *const *args, int attr_count,
+                   const sym *const *attrs) {
+    return node_make((pli_value){.graph = pli_graph_of(args[0]),
+                                 .op = op,
+                                 .arg_count = arg_count,
+                                 .args = args,
+                                 .attr_count = attr_count,
+                                 .attrs = attrs});
+}
+
+void node_copy_type(pli_value *node, const pli_value *source) {
+    node->dtype = source->dtype;
+    node->rank = source->rank;
+    memcpy(node->shape, source->shape, sizeof node->shape);
+}
+
+bool resolve_axis(pli_graph *graph, int rank, int *axis) {
+    if (*axis < -rank || *axis >= rank) {
+        graph_reject(graph, "axis %d is out of range for rank %d", *axis, rank);
+        return false;
+    }
+    if (*axis < 0) *axis += rank;
+    return true;
+}
+
+int axis_attr(pli_value *node, int index, int rank) {
+    const sym *axis = node->attrs[index];
+    if (sym_is_constant(axis) && axis->constant >= 0 && axis->constant < rank)
+        return (int)axis->constant;
+    graph_reject(node->graph, "axis %s is out of range for rank %d", graph_show(node->graph, axis),
+                 rank);
+    return -1;
+}
+
+/* ---- Walking, without recursion: a graph may be very deep ---- */
+
+typedef struct {
+    pli_value *node;
+    int next_arg;
+} visit;
+
+typedef struct {
+    graph_order *order;
+    visit *stack;
+    bool *seen;
+} walker;
+
+static void walk_from(walker *w, pli_value *root) {
+    if (!root || w->seen[root->id]) return;
+    w->seen[root->id] = true;
+    w->stack[0] = (visit){root, 0};
+    for (int top = 0; top >= 0;) {
+        visit *current = &w->stack[top];
+        if (current->next_arg == current->node->arg_count) {
+            w->order->nodes.items[w->order->nodes.count++] = current->node;
+            top--;
+            continue;
+        }
+        pli_value *arg = current->node->args[current->next_arg++];
+        if (!arg || w->seen[arg->id]) continue;
+        w->seen[arg->id] = true;
+        w->stack[++top] = (visit){arg, 0};
+    }
+}
+
+bool graph_walk(const pli_graph *graph, arena *memory, graph_order *order) {
+    *order = (graph_order){.nodes.items = ARENA_NEW(memory, pli_value *, graph->node_count),
+                           .check_ends = ARENA_NEW(memory, int, graph->checks.count)};
+    walker w = {order, ARENA_NEW(memory, visit, graph->node_count),
+                ARENA_NEW(memory, bool, graph->node_count)};
+    if (!order->nodes.items || !order->check_ends || !w.stack || !w.seen) return false;
+    for (int i = 0; i < graph->inputs.count; i++) walk_from(&w, graph->inputs.items[i]->value);
+    for (int i = 0; i < graph->states.count; i++) walk_from(&w, graph->states.items[i]->value);
+    for (int i = 0; i < graph->checks.count; i++) {
+        walk_from(&w, graph->checks.items[i].value);
+        order->check_ends[i] = order->nodes.count;
+    }
+    for (int i = 0; i < graph->outputs.count; i++) walk_from(&w, graph->outputs.items[i]->value);
+    for (int i = 0; i < graph->states.count; i++) walk_from(&w, graph->states.items[i]->next);
+    return true;
+}

@@ -1,0 +1,99 @@
+/* What is known about each op. */
+#ifndef PLIANT_GRAPH_OP_H
+#define PLIANT_GRAPH_OP_H
+
+#include "base/tensor.h"
+#include "sym/sym.h"
+
+typedef enum {
+#define MAP(name, ...) OP_##name,
+#define REDUCTION(name, ...) OP_##name,
+#define OP(name) OP_##name,
+#include "graph/ops.def"
+    OP_COUNT
+} op_id;
+
+/* How an op is lowered. */
+typedef enum {
+    CLASS_STORED, /* inputs and states */
+    CLASS_SCALAR, /* sizes, literals and iota: no operands and no memory */
+    CLASS_MAP,
+    CLASS_VIEW,
+    CLASS_REDUCTION,
+    CLASS_GATHER,
+    CLASS_KERNEL, /* has steps of its own */
+} op_class;
+
+/* The dtypes that an elementwise op computes in. Other operands are promoted first. */
+typedef enum {
+    TYPES_ANY,
+    TYPES_NUMBER,
+    TYPES_REAL,
+    TYPES_BITS,
+    TYPES_COMPARE,
+    TYPES_SELECT
+} map_types;
+
+enum { ANY_COUNT = -1 };
+
+/* One op on concrete row-major tensors, for the reference evaluator. */
+typedef struct {
+    const pli_value *node;
+    const pli_tensor *args;
+    const int64_t *attrs;
+    const pli_tensor *result;
+} op_call;
+
+typedef struct {
+    const char *name;
+    op_class kind;
+    int arity, attr_count;
+    uint32_t optional_args; /* bit i: operand i may be NULL */
+
+    /* Checks the operands and attributes, adds the requirements that they bring, and fills in the
+     * type. False after graph_reject. Untrusted text reaches this, so it assumes nothing. */
+    bool (*infer)(pli_value *node);
+
+    /* The reference is one of these: an element, the whole result, or a graph of other ops. */
+    scalar (*element)(const op_call *call, const int64_t *index);
+    void (*evaluate)(const op_call *call);
+    pli_value *(*define)(pli_value *node);
+
+    /* For views: which element of the operand stands at `index`. */
+    void (*source_index)(const pli_value *node, const sym *const *index, const sym **source);
+
+    /* For MAP rows. */
+    map_types types;
+    int cost;
+    const char *on_reals, *on_integers;
+
+    /* For REDUCTION rows. */
+    op_id combine;
+    double real_identity;
+    int64_t integer_identity;
+} op_def;
+
+#define MAP(name, ...) extern const op_def op_##name;
+#define REDUCTION(name, ...) extern const op_def op_##name;
+#define OP(name) extern const op_def op_##name;
+#include "graph/ops.def"
+
+extern const op_def *const op_table[OP_COUNT];
+
+/* An elementwise op on operands of `dtype`, in f64 or i64, before rounding to the result's dtype.
+ * The condition of `where` is an integer. */
+scalar map_apply(op_id op, pli_dtype dtype, const scalar *operands);
+
+/* The value that a reduction of `dtype` starts from. */
+scalar reduction_identity(op_id op, pli_dtype dtype);
+
+/* ---- Helpers for references ---- */
+
+/* A tensor of rank 0 stands for its value at every index. */
+int64_t flat_index(const pli_tensor *tensor, const int64_t *index);
+scalar element_of(const pli_tensor *tensor, const int64_t *index);
+
+/* Steps to the next index in row-major order. */
+void next_index(const pli_tensor *tensor, int64_t *index);
+
+#endif

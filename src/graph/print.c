@@ -1,0 +1,132 @@
+/* Graphs as text. docs/formats.md describes the form, and parse.c reads it. */
+#include "graph/graph.h"
+
+#include "base/scalar.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+typedef struct {
+    text_buffer out;
+    int *numbers; /* by id: the place in the walk, which is the same for equal graphs */
+} printer;
+
+static void print_string(text_buffer *out, const char *string) {
+    text_add(out, "\"");
+    for (const unsigned char *c = (const unsigned char *)string; *c; c++)
+        text_printf(out, *c < ' ' || *c == '"' || *c == '\\' || *c == 0x7f ? "\\%02x" : "%c", *c);
+    text_add(out, "\"");
+}
+
+/* Hexadecimal is exact, and writing it by hand keeps the locale out. */
+void print_real(text_buffer *out, double value) {
+    text_add(out, signbit(value) && !isnan(value) ? "-" : "");
+    if (!isfinite(value) || value == 0) {
+        text_add(out, isnan(value) ? "nan" : value == 0 ? "0x0p0" : "inf");
+        return;
+    }
+    int exponent;
+    uint64_t digits = (uint64_t)ldexp(frexp(fabs(value), &exponent), 53);
+    int zeros = __builtin_ctzll(digits);
+    text_printf(out, "0x%" PRIx64 "p%d", digits >> zeros, exponent - 53 + zeros);
+}
+
+static void print_value(printer *p, const char *before, const pli_value *node) {
+    if (node)
+        text_printf(&p->out, "%s%%%d", before, p->numbers[node->id]);
+    else
+        text_printf(&p->out, "%s_", before);
+}
+
+static void print_sym(printer *p, const char *before, const sym *x) {
+    text_add(&p->out, before);
+    sym_print(&p->out, x);
+}
+
+static void print_node(printer *p, const pli_value *node) {
+    print_value(p, "", node);
+    text_printf(&p->out, " = %s(", def_of(node)->name);
+    for (int i = 0; i < node->arg_count; i++) print_value(p, i ? ", " : "", node->args[i]);
+    for (int i = 0; i < node->attr_count; i++)
+        print_sym(p, i ? ", " : node->arg_count ? "; " : "", node->attrs[i]);
+    if (node->op == OP_literal) print_real(&p->out, node->literal);
+    text_add(&p->out, ") : ");
+    print_type(&p->out, node);
+    if (node->name) text_add(&p->out, " ");
+    if (node->name) print_string(&p->out, node->name);
+    text_add(&p->out, "\n");
+}
+
+static void print_header(printer *p, const pli_graph *graph) {
+    text_printf(&p->out, "pliant graph %d\n", GRAPH_TEXT_VERSION);
+    for (int i = 0; i < graph->syms.symbols.count; i++) {
+        const sym *symbol = graph->syms.symbols.items[i];
+        text_printf(&p->out, "symbol %s", symbol->name);
+        if (symbol->min != INT64_MIN) text_printf(&p->out, " min %" PRId64, symbol->min);
+        if (symbol->max != INT64_MAX) text_printf(&p->out, " max %" PRId64, symbol->max);
+        if (symbol->divisor != 1) text_printf(&p->out, " divisor %" PRId64, symbol->divisor);
+        text_add(&p->out, "\n");
+    }
+    for (int i = 0; i < graph->requirements.count; i++) {
+        const graph_requirement *rule = &graph->requirements.items[i];
+        print_sym(p, "require ", rule->left);
+        text_printf(&p->out, " %s", relation_name(rule->kind));
+        print_sym(p, " ", rule->right);
+        if (!sym_is(rule->count, 1)) print_sym(p, " if ", rule->count);
+        text_add(&p->out, " ");
+        print_string(&p->out, rule->what);
+        text_add(&p->out, "\n");
+    }
+    for (int i = 0; i < graph->inputs.count; i++) {
+        const graph_port *input = graph->inputs.items[i];
+        if (input->symbol)
+            text_printf(&p->out, "argument %s\n", input->name);
+        else
+            print_node(p, input->value);
+    }
+}
+
+static void print_check(printer *p, const graph_check *check) {
+    print_value(p, "check ", check->value);
+    print_sym(p, " in [", check->min);
+    print_sym(p, ", ", check->limit);
+    text_add(&p->out, ") ");
+    print_string(&p->out, check->what);
+    text_add(&p->out, "\n");
+}
+
+static void print_body(printer *p, const pli_graph *graph, const graph_order *order) {
+    for (int i = 0, checked = 0; i < order->nodes.count; i++) {
+        if (order->nodes.items[i]->op != OP_input) print_node(p, order->nodes.items[i]);
+        for (; checked < graph->checks.count && order->check_ends[checked] == i + 1; checked++)
+            print_check(p, &graph->checks.items[checked]);
+    }
+    for (int i = 0; i < graph->states.count; i++) {
+        if (!graph->states.items[i]->next) continue;
+        print_value(p, "assign ", graph->states.items[i]->value);
+        print_value(p, " = ", graph->states.items[i]->next);
+        text_add(&p->out, "\n");
+    }
+    for (int i = 0; i < graph->outputs.count; i++) {
+        print_value(p, "output ", graph->outputs.items[i]->value);
+        text_add(&p->out, " ");
+        print_string(&p->out, graph->outputs.items[i]->name);
+        text_add(&p->out, "\n");
+    }
+    text_add(&p->out, "end\n");
+}
+
+char *pli_graph_print(const pli_graph *graph) {
+    if (pli_graph_status(graph) != PLI_OK) return NULL;
+    arena memory = {0};
+    graph_order order;
+    printer p = {.numbers = ARENA_NEW(&memory, int, graph->node_count)};
+    p.out.failed = !p.numbers || !graph_walk(graph, &memory, &order);
+    if (!p.out.failed) {
+        for (int i = 0; i < order.nodes.count; i++) p.numbers[order.nodes.items[i]->id] = i;
+        print_header(&p, graph);
+        print_body(&p, graph, &order);
+    }
+    arena_free(&memory);
+    return text_take(&p.out);
+}

@@ -1,0 +1,125 @@
+/* Reductions and running sums. Real sums are kept in f64 and rounded once. */
+#include "graph/graph.h"
+
+#include "base/scalar.h"
+
+#include <math.h>
+#include <string.h>
+
+/* ---- The ops ---- */
+
+scalar reduction_identity(op_id op, pli_dtype dtype) {
+    const op_def *def = op_table[op];
+    if (dtype_is_real(dtype)) return (scalar){.real = def->real_identity};
+    int64_t min = dtype == PLI_BOOL ? 0 : dtype == PLI_I32 ? INT32_MIN : INT64_MIN;
+    return (scalar){.integer =
+                        int_max(min, int_min(def->integer_identity, dtype == PLI_BOOL ? 1 : ~min))};
+}
+
+static int checked_axis(pli_value *node, bool adds) {
+    const pli_value *x = node->args[0];
+    node_copy_type(node, x);
+    if (!dtype_is_half(x->dtype) && (!adds || dtype_is_real(x->dtype) || x->dtype == PLI_I64))
+        return axis_attr(node, 0, x->rank);
+    graph_reject(node->graph, "%s does not take %s", def_of(node)->name, pli_dtype_name(x->dtype));
+    return -1;
+}
+
+static bool infer_reduction(pli_value *node) {
+    int axis = checked_axis(node, op_table[def_of(node)->combine]->types == TYPES_NUMBER);
+    if (axis < 0) return false;
+    node->rank--;
+    for (int i = axis; i < node->rank; i++) node->shape[i] = node->shape[i + 1];
+    return true;
+}
+
+static scalar reduction_element(const op_call *call, const int64_t *index) {
+    const pli_tensor *x = &call->args[0];
+    int64_t axis = call->attrs[0], source[PLI_MAX_RANK];
+    for (int i = 0; i < x->rank; i++) source[i] = i == axis ? 0 : index[i - (i > axis)];
+    scalar total = reduction_identity(call->node->op, x->dtype);
+    for (; source[axis] < x->shape[axis]; source[axis]++)
+        total = map_apply(def_of(call->node)->combine, x->dtype,
+                          (scalar[]){total, element_of(x, source)});
+    return total;
+}
+
+#define REDUCTION(op, with, real, integer)                \
+    const op_def op_##op = {#op,                          \
+                            CLASS_REDUCTION,              \
+                            .arity = 1,                   \
+                            .attr_count = 1,              \
+                            .infer = infer_reduction,     \
+                            .element = reduction_element, \
+                            .combine = OP_##with,         \
+                            .real_identity = (real),      \
+                            .integer_identity = (integer)};
+#include "graph/ops.def"
+
+static bool infer_cumsum(pli_value *node) { return checked_axis(node, true) >= 0; }
+
+static void evaluate_cumsum(const op_call *call) {
+    const pli_tensor *x = &call->args[0];
+    int64_t axis = call->attrs[0], index[PLI_MAX_RANK] = {0}, count = pli_tensor_count(x);
+    for (int64_t i = 0; i < count; i++, next_index(x, index)) {
+        if (index[axis] != 0) continue;
+        scalar total = reduction_identity(OP_sum, x->dtype);
+        for (; index[axis] < x->shape[axis]; index[axis]++) {
+            total = map_apply(OP_add, x->dtype, (scalar[]){total, element_of(x, index)});
+            scalar_store(call->result->data, x->dtype, flat_index(x, index), total);
+        }
+        index[axis] = 0;
+    }
+}
+
+const op_def op_cumsum = {"cumsum",        CLASS_KERNEL,          .arity = 1,
+                          .attr_count = 1, .infer = infer_cumsum, .evaluate = evaluate_cumsum};
+
+/* ---- Constructors ---- */
+
+/* With PLI_ALL_AXES, flattens x and names its one axis. */
+static pli_value *select_axis(pli_value *x, int *axis) {
+    if (*axis != PLI_ALL_AXES) return resolve_axis(x->graph, x->rank, axis) ? x : NULL;
+    *axis = 0;
+    return reshape_to(x, ATTRS(count_of(x)));
+}
+
+static pli_value *along(op_id op, pli_value *x, int axis) {
+    OPERATION(g, op_table[op]->name, x);
+    pli_dtype dtype =
+        op == OP_amax || op == OP_amin || dtype_is_real(x->dtype) ? x->dtype : PLI_I64;
+    pli_value *operand = widened(pli_cast(select_axis(x, &axis), dtype));
+    return pli_cast(node_of(op, PLI_VALUES(operand), ATTRS(sym_constant(&g->syms, axis))), dtype);
+}
+
+#define REDUCTION(name, ...) \
+    pli_value *pli_##name(pli_value *x, int axis) { return along(OP_##name, x, axis); }
+#include "graph/ops.def"
+
+pli_value *pli_cumsum(pli_value *x, int axis) { return along(OP_cumsum, x, axis); }
+
+pli_value *pli_mean(pli_value *x, int axis) {
+    OPERATION(g, "mean", x);
+    pli_dtype dtype = dtype_is_real(x->dtype) ? x->dtype : PLI_F32;
+    pli_value *values = widened(pli_cast(select_axis(x, &axis), dtype));
+    return pli_cast(pli_div(pli_sum(values, axis), pli_dim(values, axis)), dtype);
+}
+
+/* The first position that holds the extreme, or a NaN. Two plain reductions vectorise better than
+ * one that carries an index. */
+static pli_value *position_of(const char *name, op_id extreme, pli_value *x, int axis) {
+    OPERATION(g, name, x);
+    pli_value *values = widened(select_axis(x, &axis));
+    pli_value *best = along(extreme, values, axis);
+    if (!best) return NULL;
+    const sym *length = values->shape[axis];
+    if (!graph_require(g, sym_constant(&g->syms, 1), RELATION_LE, length, count_of(best)))
+        return pli_graph_fail(g, "the axis is empty");
+    pli_value *found = pli_or(pli_eq(values, pli_unsqueeze(best, axis)), pli_ne(values, values));
+    pli_value *last = size_value(g, sym_plus(&g->syms, length, -1));
+    return pli_amin(pli_where(found, iota_along(g, values->rank, axis, length), last), axis);
+}
+
+pli_value *pli_argmax(pli_value *x, int axis) { return position_of("argmax", OP_amax, x, axis); }
+
+pli_value *pli_argmin(pli_value *x, int axis) { return position_of("argmin", OP_amin, x, axis); }

@@ -1,0 +1,227 @@
+/* What a graph needs to be true of its sizes and indices: proved now, or checked at each call. */
+#include "graph/graph.h"
+
+#include <string.h>
+
+enum { RANGE_DEPTH = 12 };
+
+static pli_proof prove(sym_pool *syms, const sym *left, relation kind, const sym *right) {
+    if (kind == RELATION_LE) return sym_prove_le(syms, left, right);
+    if (kind == RELATION_EQ) return sym_prove_eq(syms, left, right);
+    const sym *zero = sym_constant(syms, 0);
+    if (kind == RELATION_NE) return sym_prove_eq(syms, sym_eq(syms, left, right), zero);
+    pli_proof nonzero = prove(syms, right, RELATION_NE, zero);
+    return nonzero == PLI_YES ? sym_prove_eq(syms, sym_mod(syms, left, right), zero) : nonzero;
+}
+
+/* Whether the graph has seen this key before; it has from now on. */
+static bool is_repeat(pli_graph *graph, const void *key, size_t bytes) {
+    if (map_get(&graph->known_rules, key, bytes)) return true;
+    return !map_put(&graph->known_rules, &graph->memory, key, bytes, graph) &&
+           !graph_out_of_memory(graph);
+}
+
+bool graph_add_requirement(pli_graph *graph, graph_requirement rule) {
+    pli_proof proof = prove(&graph->syms, rule.left, rule.kind, rule.right);
+    if (proof == PLI_YES || sym_is(rule.count, 0)) return true;
+    if (rule.count->min > 0) rule.count = sym_constant(&graph->syms, 1);
+    if (proof == PLI_NO && rule.count->min > 0) return false;
+    intptr_t key[] = {rule.kind, (intptr_t)rule.left, (intptr_t)rule.right, (intptr_t)rule.count};
+    if (is_repeat(graph, key, sizeof key)) return true;
+    rule.what = rule.what ? arena_string(&graph->memory, rule.what) : graph_context(graph);
+    return (rule.what && VEC_PUSH(&graph->memory, &graph->requirements, rule)) ||
+           graph_out_of_memory(graph);
+}
+
+bool graph_require(pli_graph *graph, const sym *left, relation kind, const sym *right,
+                   const sym *count) {
+    return graph_add_requirement(
+        graph, (graph_requirement){kind, left, right, count ? count : sym_constant(&graph->syms, 1),
+                                   NULL});
+}
+
+const sym *graph_unify(pli_graph *graph, const sym *a, const sym *b, const char *what) {
+    if (a == b) return a;
+    if (graph_require(graph, a, RELATION_EQ, b, NULL))
+        return sym_is_constant(b) || (!sym_is_constant(a) && b->weight < a->weight) ? b : a;
+    graph_reject(graph, "%s differ (%s and %s)", what, graph_show(graph, a), graph_show(graph, b));
+    return NULL;
+}
+
+/* ---- The values that an integer tensor can hold ---- */
+
+typedef struct {
+    const sym *min, *max; /* either may be NULL, for unknown */
+    bool exact;           /* both ends occur, unless the tensor is empty */
+} value_range;
+
+static const sym *both(sym_pool *syms, const sym *(*combine)(sym_pool *, const sym *, const sym *),
+                       const sym *a, const sym *b) {
+    return a && b ? combine(syms, a, b) : NULL;
+}
+
+static const sym *either(sym_pool *syms,
+                         const sym *(*combine)(sym_pool *, const sym *, const sym *), const sym *a,
+                         const sym *b) {
+    return a && b ? combine(syms, a, b) : a ? a : b;
+}
+
+static value_range range_of(const pli_value *x, int depth);
+
+/* Tensor arithmetic wraps. A sum that ends in range is right all the same, but min, max and where
+ * would see the wrapped value, so they trust only sums that cannot overflow. */
+static value_range unwrapped_range_of(const pli_value *x, int depth) {
+    value_range range = range_of(x, depth);
+    while (def_of(x)->kind == CLASS_VIEW) x = x->args[0];
+    bool may_wrap = x->op == OP_add || x->op == OP_sub || x->op == OP_mul;
+    return may_wrap && range.min && (range.min->min == INT64_MIN || range.max->max == INT64_MAX)
+               ? (value_range){0}
+               : range;
+}
+
+static value_range range_of_arithmetic(const pli_value *x, value_range a, value_range b) {
+    sym_pool *syms = syms_of(x);
+    if (!a.min || !a.max || !b.min || !b.max) return (value_range){0};
+    bool exact = a.exact && b.exact && (a.min == a.max || b.min == b.max);
+    if (x->op == OP_add)
+        return (value_range){sym_add(syms, a.min, b.min), sym_add(syms, a.max, b.max), exact};
+    if (x->op == OP_sub)
+        return (value_range){sym_sub(syms, a.min, b.max), sym_sub(syms, a.max, b.min), exact};
+    if (a.min->min < 0 || b.min->min < 0) return (value_range){0};
+    return (value_range){sym_mul(syms, a.min, b.min), sym_mul(syms, a.max, b.max), exact};
+}
+
+static value_range range_of_choice(const pli_value *x, int depth) {
+    sym_pool *syms = syms_of(x);
+    value_range a = unwrapped_range_of(x->args[x->arg_count - 2], depth),
+                b = unwrapped_range_of(x->args[x->arg_count - 1], depth);
+    if (x->op == OP_min)
+        return (value_range){both(syms, sym_min, a.min, b.min), either(syms, sym_min, a.max, b.max),
+                             false};
+    if (x->op == OP_max)
+        return (value_range){either(syms, sym_max, a.min, b.min), both(syms, sym_max, a.max, b.max),
+                             false};
+    return (value_range){both(syms, sym_min, a.min, b.min), both(syms, sym_max, a.max, b.max),
+                         false};
+}
+
+static value_range range_of(const pli_value *x, int depth) {
+    sym_pool *syms = syms_of(x);
+    value_range range = {0};
+    if (x->dtype != PLI_I64 || depth-- == 0) return range;
+    switch (x->op) {
+    case OP_size: return (value_range){x->attrs[0], x->attrs[0], true};
+    case OP_iota:
+        return (value_range){sym_constant(syms, 0), sym_plus(syms, x->shape[0], -1), true};
+    case OP_reshape:
+    case OP_permute:
+    case OP_expand: return range_of(x->args[0], depth);
+    case OP_slice:
+        range = range_of(x->args[0], depth);
+        return (value_range){range.min, range.max, false};
+    case OP_add:
+    case OP_sub:
+    case OP_mul:
+        return range_of_arithmetic(x, range_of(x->args[0], depth), range_of(x->args[1], depth));
+    case OP_min:
+    case OP_max:
+    case OP_where: return range_of_choice(x, depth);
+    case OP_mod:
+        range = unwrapped_range_of(x->args[1], depth);
+        if (!range.min || !range.max || range.min->min <= 0) return (value_range){0};
+        return (value_range){sym_constant(syms, 0), sym_plus(syms, range.max, -1), false};
+    case OP_amin:
+    case OP_amax:
+        if (x->args[0]->shape[x->attrs[0]->constant]->min > 0)
+            range = unwrapped_range_of(x->args[0], depth);
+        return (value_range){range.min, range.max, false};
+    default: return range;
+    }
+}
+
+bool graph_add_check(pli_graph *graph, graph_check check) {
+    const void *key[] = {check.value, check.min, check.limit};
+    if (is_repeat(graph, key, sizeof key)) return true;
+    check.what = arena_string(&graph->memory, check.what);
+    return (check.what && VEC_PUSH(&graph->memory, &graph->checks, check)) ||
+           graph_out_of_memory(graph);
+}
+
+static bool only_rearranges(const pli_value *x) {
+    return x->op == OP_reshape || x->op == OP_expand || x->op == OP_permute ||
+           (x->op == OP_cast && x->args[0]->dtype == PLI_I32 && x->dtype == PLI_I64);
+}
+
+bool graph_bound(pli_value *x, const sym *min, const sym *limit, const char *noun) {
+    if (!x) return false;
+    pli_graph *graph = x->graph;
+    sym_pool *syms = &graph->syms;
+    while (only_rearranges(x)) x = x->args[0];
+    if (graph_failed(graph)) return false;
+    value_range range = range_of(x, RANGE_DEPTH);
+    const sym *end = range.min && range.max ? sym_plus(syms, range.max, 1) : NULL;
+    if (syms->status == PLI_ERROR_ARGUMENT) { /* the ends overflow, so they say nothing */
+        syms->status = PLI_OK;
+        end = NULL;
+    }
+    if (end && range.exact) {
+        const sym *count = count_of(x);
+        return (graph_require(graph, min, RELATION_LE, range.min, count) &&
+                graph_require(graph, end, RELATION_LE, limit, count)) ||
+               graph_reject(graph, "%s values from %s to %s are outside [%s, %s)", noun,
+                            graph_show(graph, range.min), graph_show(graph, range.max),
+                            graph_show(graph, min), graph_show(graph, limit));
+    }
+    if (end && sym_prove_le(syms, min, range.min) == PLI_YES &&
+        sym_prove_le(syms, end, limit) == PLI_YES)
+        return true;
+    text_buffer what = {0};
+    text_printf(&what, "%s: %s", graph_context(graph), noun);
+    bool added = what.failed ? graph_out_of_memory(graph)
+                             : graph_add_check(graph, (graph_check){x, min, limit, what.bytes});
+    text_free(&what);
+    return added;
+}
+
+/* ---- The public face ---- */
+
+pli_proof pli_prove(const pli_value *condition) {
+    if (!condition || condition->op != OP_size) return PLI_UNKNOWN;
+    return prove(syms_of(condition), condition->attrs[0], RELATION_NE,
+                 sym_constant(syms_of(condition), 0));
+}
+
+/* The terms of x with this sign, made positive. */
+static const sym *side_of(sym_pool *syms, const sym *x, int sign) {
+    const sym *side = sym_times(
+        syms, sym_constant(syms, (x->constant < 0) == (sign < 0) ? x->constant : 0), sign);
+    for (int i = 0; i < x->term_count; i++)
+        if ((x->terms[i].coefficient < 0) == (sign < 0))
+            side = sym_add(syms, side,
+                           sym_times(syms,
+                                     sym_times(syms, x->terms[i].monomial, x->terms[i].coefficient),
+                                     sign));
+    return side;
+}
+
+void pli_require(pli_value *condition, const char *what) {
+    if (!condition) return;
+    pli_graph *graph = condition->graph;
+    sym_pool *syms = &graph->syms;
+    if (condition->op != OP_size) {
+        graph_reject(graph, "require: the condition must compare sizes, not tensors");
+        return;
+    }
+    const sym *holds = condition->attrs[0];
+    graph_requirement rule = {RELATION_NE, holds, sym_constant(syms, 0), sym_constant(syms, 1),
+                              what};
+    if (holds->kind == SYM_NONNEGATIVE || holds->kind == SYM_IS_ZERO) {
+        bool ordered = holds->kind == SYM_NONNEGATIVE;
+        rule.kind = ordered ? RELATION_LE : RELATION_EQ;
+        rule.left = side_of(syms, holds->a, ordered ? -1 : 1);
+        rule.right = side_of(syms, holds->a, ordered ? 1 : -1);
+    }
+    if (!graph_add_requirement(graph, rule))
+        graph_reject(graph, "%s: this can never hold", what ? what : "require");
+    graph_failed(graph);
+}
