@@ -36,17 +36,15 @@ pkg_check_modules(LM_DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8pro
 
 file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c)
 file(GLOB_RECURSE lm_sources CONFIGURE_DEPENDS src/lm/*.c)
-list(REMOVE_ITEM core_sources ${lm_sources} "")
+list(REMOVE_ITEM core_sources ${lm_sources})
 
 # Generated code starts with the text of these headers.
 set(prelude_bytes "")
 foreach(header src/base/scalar.h src/runtime/kernel_call.h src/emit/prelude.h)
-  if(EXISTS ${CMAKE_SOURCE_DIR}/${header})
   file(READ ${header} bytes HEX)
   string(REGEX REPLACE "(..)" "0x\\1," bytes "${bytes}")
   string(APPEND prelude_bytes "${bytes}\n")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
-  endif()
 endforeach()
 file(CONFIGURE OUTPUT generated/prelude_bytes.inc CONTENT "${prelude_bytes}")
 
@@ -63,19 +61,16 @@ add_library(pliant STATIC ${core_sources})
 target_include_directories(pliant PUBLIC include PRIVATE src ${CMAKE_BINARY_DIR}/generated)
 target_link_libraries(pliant PRIVATE PkgConfig::CORE_DEPS Threads::Threads ${CMAKE_DL_LIBS} PUBLIC m)
 
-add_library(pliant_lm STATIC ${lm_sources} src/base/clock.h)
-set_target_properties(pliant_lm PROPERTIES LINKER_LANGUAGE C)
+add_library(pliant_lm STATIC ${lm_sources})
 target_include_directories(pliant_lm PRIVATE src)
 target_link_libraries(pliant_lm PUBLIC pliant PRIVATE PkgConfig::LM_DEPS)
 
 # ---- Programs ----
 
 file(GLOB cli_sources CONFIGURE_DEPENDS cli/*.c)
-if(cli_sources)
 add_executable(pliant_cli ${cli_sources})
 set_target_properties(pliant_cli PROPERTIES OUTPUT_NAME pliant)
 target_link_libraries(pliant_cli PRIVATE pliant_lm PkgConfig::LM_DEPS)
-endif()
 
 file(GLOB example_sources CONFIGURE_DEPENDS examples/*.c)
 foreach(source ${example_sources})

@@ -7,29 +7,32 @@
 
 /* ---- The ops ---- */
 
+// clang-format off
+static double apply_to_reals(op_id op, double a, double b, double c) {
+    switch (op) {
+#define MAP(name, arity, types, cost, on_reals, on_integers) case OP_##name: return (on_reals);
+#include "graph/ops.def"
+    default: return a;
+    }
+}
+
+static int64_t apply_to_integers(op_id op, int64_t a, int64_t b, int64_t c) {
+    switch (op) {
+#define MAP(name, arity, types, cost, on_reals, on_integers) case OP_##name: return (on_integers);
+#include "graph/ops.def"
+    default: return a;
+    }
+}
+// clang-format on
+
 scalar map_apply(op_id op, pli_dtype dtype, const scalar *operands) {
     int last = op_table[op]->arity - 1;
-    if (dtype_is_real(dtype)) {
-        double a = op == OP_where ? (double)operands[0].integer : operands[0].real;
-        double b = operands[last > 0].real, c = operands[last].real, result = 0;
-        switch (op) {
-#define MAP(name, arity, types, cost, on_reals, on_integers) \
-    case OP_##name:                                          \
-        result = (on_reals);                                 \
-        break;
-#include "graph/ops.def"
-        default: break;
-        }
-        return op_table[op]->types == TYPES_COMPARE ? (scalar){.integer = result != 0}
-                                                    : (scalar){.real = result};
-    }
-    int64_t a = operands[0].integer, b = operands[last > 0].integer, c = operands[last].integer;
-    switch (op) {
-#define MAP(name, arity, types, cost, on_reals, on_integers)   \
-    case OP_##name: return (scalar){.integer = (on_integers)}; \
-        #include "graph/ops.def"
-    default: return operands[0];
-    }
+    scalar a = operands[0], b = operands[last > 0], c = operands[last];
+    if (!dtype_is_real(dtype))
+        return (scalar){.integer = apply_to_integers(op, a.integer, b.integer, c.integer)};
+    double result = apply_to_reals(op, op == OP_where ? (double)a.integer : a.real, b.real, c.real);
+    return op_table[op]->types == TYPES_COMPARE ? (scalar){.integer = result != 0}
+                                                : (scalar){.real = result};
 }
 
 static scalar map_element(const op_call *call, const int64_t *index) {

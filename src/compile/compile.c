@@ -1,0 +1,152 @@
+/* The list of passes, and the driver that runs, times, checks and dumps them. */
+#include "compile/compilation.h"
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/options.h"
+#include "graph/evaluate.h"
+
+#include <stdatomic.h>
+
+static _Atomic int64_t compile_count, compile_nanoseconds;
+
+static pli_status rebuild(compilation *c, pli_value *(*rewrite)(pli_value *)) {
+    c->graph = graph_rebuild(c->source, rewrite);
+    c->schedule = (schedule){.graph = c->graph, .memory = &c->memory};
+    return c->graph ? PLI_OK : pli_last_status();
+}
+
+static pli_status expand(compilation *c) { return rebuild(c, expand_definition); }
+
+static pli_status simplify(compilation *c) { return rebuild(c, simplify_node); }
+
+static pli_status lay_out(compilation *c) {
+    plan_memory(&c->schedule, &c->formulas, c->plan);
+    write_steps(c);
+    return PLI_OK;
+}
+
+static pli_status call_evaluator(compilation *c) {
+    VEC_PUSH(&c->plan->memory, &c->plan->steps,
+             (plan_step){.kind = STEP_CALL, .call = {graph_evaluate, c->graph}});
+    return PLI_OK;
+}
+
+enum {
+    NATIVE = 1 << PLI_BACKEND_NATIVE,
+    FUSED = NATIVE | 1 << PLI_BACKEND_INTERPRETER,
+    REFERENCE = 1 << PLI_BACKEND_REFERENCE
+};
+
+typedef enum { SHOWS_NOTHING, SHOWS_GRAPH, SHOWS_SCHEDULE, SHOWS_CODE } pass_product;
+
+typedef struct {
+    const char *name;
+    int backends;
+    pass_product product;
+    pli_status (*run)(compilation *c);
+    void (*transform)(schedule *s); /* instead of `run` */
+} pass;
+
+// clang-format off
+static const pass passes[] = {
+    {"expand",    REFERENCE,         SHOWS_GRAPH,    .run = expand},
+    {"simplify",  FUSED,             SHOWS_GRAPH,    .run = simplify},
+    {"fuse",      FUSED,             SHOWS_SCHEDULE, .transform = fuse},
+    {"loops",     FUSED,             SHOWS_SCHEDULE, .transform = reshape_loops},
+    {"in-place",  FUSED,             SHOWS_SCHEDULE, .transform = place_in_place},
+    {"signature", FUSED | REFERENCE, SHOWS_NOTHING,  .run = write_signature},
+    {"evaluator", REFERENCE,         SHOWS_NOTHING,  .run = call_evaluator},
+    {"plan",      FUSED,             SHOWS_SCHEDULE, .run = lay_out},
+    {"emit",      NATIVE,            SHOWS_CODE,     .run = write_code},
+    {"build",     NATIVE,            SHOWS_NOTHING,  .run = build_code},
+};
+// clang-format on
+
+static pli_status dump(compilation *c, const pass *done, double seconds) {
+    text_buffer shown = {0};
+    if (done->product == SHOWS_SCHEDULE) schedule_print(&shown, &c->schedule);
+    if (done->product == SHOWS_CODE) text_add(&shown, text_string(&c->code));
+    char *text = done->product == SHOWS_GRAPH ? pli_graph_print(c->graph) : text_take(&shown);
+    if (!text) return PLI_ERROR_MEMORY;
+    c->options.dump(c->options.dump_context, done->name, seconds, text);
+    pli_text_free(text);
+    return PLI_OK;
+}
+
+static pli_status run_passes(compilation *c) {
+    for (const pass *next = passes; next < passes + COUNT_OF(passes); next++) {
+        if (!(next->backends >> c->options.backend & 1)) continue;
+        double start = clock_seconds();
+        if (next->transform)
+            next->transform(&c->schedule);
+        else
+            TRY(next->run(c));
+        if (graph_failed(c->graph)) return pli_graph_status(c->graph);
+        if (c->scratch.failed) return mem_fail(c->scratch.length);
+        if (c->options.dump) TRY(dump(c, next, clock_seconds() - start));
+    }
+    return PLI_OK;
+}
+
+static pli_status run_with_escape(compilation *c) {
+    jmp_buf escape;
+    pli_status status = PLI_ERROR_MEMORY;
+    c->memory.escape = c->plan->memory.escape = &escape;
+    if (setjmp(escape) == 0)
+        status = run_passes(c);
+    else
+        status = PLI_ERROR_MEMORY;
+    c->memory.escape = c->plan->memory.escape = NULL;
+    return status;
+}
+
+static void release(void *finished) {
+    compilation *c = finished;
+    pli_graph_free(c->graph);
+    arena_free(&c->memory);
+    mem_free(c);
+}
+
+static pli_status begin(compilation *c, const pli_graph *graph,
+                        const pli_compile_options *options) {
+    c->source = graph;
+    TRY(pli_graph_status(graph));
+    TRY(options_read(&c->options, sizeof c->options, options, "pli_compile_options"));
+    if ((unsigned)c->options.backend > PLI_BACKEND_REFERENCE)
+        return FAIL(PLI_ERROR_ARGUMENT, "%d is not a backend", (int)c->options.backend);
+    c->plan = plan_new();
+    if (!c->plan) return PLI_ERROR_MEMORY;
+    c->plan->isa = isa_select();
+    return c->plan->isa ? PLI_OK : PLI_ERROR_UNSUPPORTED;
+}
+
+pli_program *pli_compile(const pli_graph *graph, const pli_compile_options *options) {
+    double start = clock_seconds();
+    compilation *c = mem_zeroed(1, sizeof *c);
+    if (!c) return NULL;
+    pli_status status = begin(c, graph, options);
+    if (status == PLI_OK) status = run_with_escape(c);
+    text_free(&c->code);
+    text_free(&c->kernel);
+    text_free(&c->scratch);
+    pli_program *plan = c->plan;
+    if (status != PLI_OK) {
+        pli_program_free(plan);
+        release(c);
+        return NULL;
+    }
+    if (plan->code) {
+        release(c);
+    } else { /* the interpreter and the evaluator read the compiler's own structures */
+        plan->code = c;
+        plan->release_code = release;
+    }
+    compile_count++;
+    compile_nanoseconds += (int64_t)((clock_seconds() - start) * 1e9);
+    return plan;
+}
+
+int64_t pli_compile_count(void) { return compile_count; }
+
+double pli_compile_seconds(void) { return (double)compile_nanoseconds * 1e-9; }

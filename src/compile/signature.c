@@ -1,0 +1,123 @@
+/* What a program takes, keeps and returns, and what it checks on entry. */
+#include "compile/compilation.h"
+
+static const char *keep(compilation *c, const char *string) {
+    return arena_string(&c->plan->memory, string);
+}
+
+static const char *keep_scratch(compilation *c) {
+    const char *kept = keep(c, text_string(&c->scratch));
+    text_truncate(&c->scratch, 0);
+    return kept;
+}
+
+static const char *keep_sym(compilation *c, const sym *x) {
+    sym_print(&c->scratch, x);
+    return keep_scratch(c);
+}
+
+/* With `bound`, the port binds each symbol that stands alone on an axis and is still unbound. */
+static plan_port describe_port(compilation *c, const graph_port *declared, bool *bound) {
+    const pli_value *value = declared->value;
+    print_type(&c->scratch, value);
+    plan_port port = {keep(c, declared->name),
+                      keep_scratch(c),
+                      value->dtype,
+                      value->rank,
+                      .symbol = declared->symbol ? declared->symbol->index : NO_SLOT,
+                      .panel_axis = NO_AXIS};
+    for (int axis = 0; axis < value->rank; axis++) {
+        const sym *size = value->shape[axis];
+        port.shape[axis] = formula_of(&c->formulas, size);
+        if (!bound || size->kind != SYM_SYMBOL || bound[size->index]) continue;
+        bound[size->index] = true;
+        port.binding_axes |= 1U << axis;
+    }
+    return port;
+}
+
+static pli_status write_ports(compilation *c) {
+    const pli_graph *graph = c->graph;
+    pli_program *plan = c->plan;
+    bool *bound = ARENA_NEW(&c->memory, bool, graph->syms.symbols.count);
+    for (int i = 0; i < graph->inputs.count; i++)
+        if (graph->inputs.items[i]->symbol) bound[graph->inputs.items[i]->symbol->index] = true;
+    for (int i = 0; i < graph->inputs.count; i++)
+        VEC_PUSH(&plan->memory, &plan->inputs, describe_port(c, graph->inputs.items[i], bound));
+    for (int i = 0; i < graph->states.count; i++) {
+        plan_port port = describe_port(c, graph->states.items[i], bound);
+        const buffer *stored =
+            c->schedule.buffers.count ? c->schedule.buffers.items[graph->inputs.count + i] : NULL;
+        if (stored && stored->panel_axis != NO_AXIS) {
+            port.panel_axis = stored->panel_axis;
+            port.layout = stored->layout[0]->index;
+        }
+        VEC_PUSH(&plan->memory, &plan->states, port);
+        plan->writes_state |= graph->states.items[i]->next != NULL;
+    }
+    for (int i = 0; i < graph->outputs.count; i++)
+        VEC_PUSH(&plan->memory, &plan->outputs, describe_port(c, graph->outputs.items[i], NULL));
+
+    for (int i = 0; i < c->source->syms.symbols.count; i++) { /* the rest are layout strides */
+        const sym *symbol = graph->syms.symbols.items[i];
+        if (!bound[i])
+            return FAIL(PLI_ERROR_ARGUMENT,
+                        "nothing gives the symbol %s its value: let it stand alone on an axis of "
+                        "an input or a state, or declare it with pli_size",
+                        symbol->name);
+        VEC_PUSH(&plan->memory, &plan->symbols,
+                 (plan_symbol){keep(c, symbol->name), symbol->min, symbol->max, symbol->divisor});
+    }
+    return PLI_OK;
+}
+
+typedef struct {
+    arena *memory;
+    plan_requirement *rule;
+} symbol_collector;
+
+static bool collect_symbol(void *context, const sym *atom) {
+    symbol_collector *collector = context;
+    bool wanted = atom->kind == SYM_SYMBOL;
+    for (int i = 0; i < collector->rule->symbols.count; i++)
+        wanted &= collector->rule->symbols.items[i] != atom->index;
+    if (wanted) VEC_PUSH(collector->memory, &collector->rule->symbols, atom->index);
+    return false;
+}
+
+static void write_requirement(compilation *c, const graph_requirement *needed) {
+    plan_requirement rule = {.kind = needed->kind, .what = keep(c, needed->what)};
+    rule.left = formula_of(&c->formulas, needed->left);
+    rule.right = formula_of(&c->formulas, needed->right);
+    rule.count = formula_of(&c->formulas, needed->count);
+    rule.left_text = keep_sym(c, needed->left);
+    rule.right_text = keep_sym(c, needed->right);
+    symbol_collector collector = {&c->plan->memory, &rule};
+    sym_any_atom(needed->left, collect_symbol, &collector);
+    sym_any_atom(needed->right, collect_symbol, &collector);
+    VEC_PUSH(&c->plan->memory, &c->plan->requirements, rule);
+}
+
+/* Computing each size on entry is what catches its overflow before any step runs. */
+static void guard_sizes(compilation *c) {
+    graph_order order;
+    graph_walk(c->graph, &c->memory, &order);
+    for (int i = 0; i < order.nodes.count; i++) {
+        const pli_value *node = order.nodes.items[i];
+        for (int j = 0; j < node->attr_count; j++)
+            if (!sym_is_constant(node->attrs[j])) formula_of(&c->formulas, node->attrs[j]);
+    }
+}
+
+pli_status write_signature(compilation *c) {
+    pli_program *plan = c->plan;
+    plan->formulas.symbol_count = c->graph->syms.symbols.count;
+    c->formulas = (formula_builder){&plan->formulas, &plan->memory, &c->memory, {0}};
+    plan->scratch_bytes = plan->widest_head = formula_constant(&c->formulas, 0);
+    text_truncate(&c->scratch, 0);
+    TRY(write_ports(c));
+    for (int i = 0; i < c->graph->requirements.count; i++)
+        write_requirement(c, &c->graph->requirements.items[i]);
+    guard_sizes(c);
+    return PLI_OK;
+}

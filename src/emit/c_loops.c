@@ -1,0 +1,317 @@
+/* A nest's loops in C. Bodies are scalar code under `omp simd`, so one definition of each op serves
+ * every vector width, and a loop's tail computes just what its body does. Each expression is
+ * declared in the outermost block that has its loops. */
+#include "emit/emitter.h"
+
+#include <stdio.h>
+
+enum { SUM_LANES = 16, COLUMN_BLOCK = 256, NAME_BYTES = 48 };
+
+static void emit_value(emitter *e, const expr *x, uint64_t open);
+
+static void open_block(emitter *e) { e->indent++; }
+
+static void close_block(emitter *e) {
+    for (int i = 0; i < e->nest->exprs.count; i++)
+        if (e->declared_at[i] == e->indent) e->declared_at[i] = 0;
+    e->indent--;
+    emit_line(e, "}");
+}
+
+/* Calls `visit` on each expression that `root` needs and that is not declared yet, inputs first. */
+static void walk(emitter *e, const expr *root, bool *seen,
+                 void (*visit)(emitter *, const expr *, void *), void *context) {
+    if (seen[root->id] || e->declared_at[root->id]) return;
+    seen[root->id] = true;
+    expr *inputs[SYM_MAX_LOOPS];
+    int count = e->across[root->id] ? 0 : expr_inputs(e->nest, root, inputs);
+    for (int i = 0; i < count; i++) walk(e, inputs[i], seen, visit, context);
+    visit(e, root, context);
+}
+
+/* With a NULL root: all that the store needs. */
+static void for_each_needed(emitter *e, const expr *root,
+                            void (*visit)(emitter *, const expr *, void *), void *context) {
+    bool seen[NEST_MAX_EXPRS] = {false};
+    expr *inputs[SYM_MAX_LOOPS];
+    int count = root ? 0 : index_inputs(e->nest, e->nest->address, inputs);
+    for (int i = 0; i < count; i++) walk(e, inputs[i], seen, visit, context);
+    walk(e, root ? root : e->nest->value, seen, visit, context);
+}
+
+static void declare_if_ready(emitter *e, const expr *x, void *open) {
+    if (!(x->loops & ~*(uint64_t *)open) && !e->declared_at[x->id])
+        emit_value(e, x, *(uint64_t *)open);
+}
+
+/* Declares as much of `root` as the open loops allow. */
+static void declare(emitter *e, const expr *root, uint64_t open) {
+    for_each_needed(e, root, declare_if_ready, &open);
+}
+
+static void note_reduction(emitter *e, const expr *x, void *found) {
+    *(bool *)found |= x->kind == EXPR_REDUCE && !e->across[x->id];
+}
+
+/* Whether what is left of `root` is straight-line code, fit for a vector loop. */
+static bool is_flat(emitter *e, const expr *root) {
+    bool found = false;
+    for_each_needed(e, root, note_reduction, &found);
+    return !found;
+}
+
+static void open_loop(emitter *e, int loop, const char *start) {
+    begin_line(e);
+    text_printf(e->out, "for (int64_t i%d = %s; i%d < ", loop, start, loop);
+    emit_sym(e, e->nest->loops[loop].extent);
+    text_printf(e->out, "; i%d++) {\n", loop);
+    open_block(e);
+}
+
+/* ---- Reductions ---- */
+
+static pli_dtype accumulator_dtype(const expr *x) {
+    return dtype_is_real(x->dtype) && (x->op == OP_sum || x->op == OP_prod) ? PLI_F64 : x->dtype;
+}
+
+static void declare_sums(emitter *e, const expr *x, int count) {
+    emit_line(e, "%s sums%d[%d];", value_type(accumulator_dtype(x)), x->id, count);
+    begin_line(e);
+    text_printf(e->out, "for (int at = 0; at < %d; at++) sums%d[at] = ", count, x->id);
+    emit_scalar(e, x->dtype, reduction_identity(x->op, x->dtype));
+    text_add(e->out, ";\n");
+}
+
+/* sums[at] takes in the body's value, or with `other` another of the sums. */
+static void accumulate(emitter *e, const expr *x, const char *at, const char *other) {
+    char sum[NAME_BYTES], term[NAME_BYTES];
+    snprintf(sum, sizeof sum, "sums%d[%s]", x->id, at);
+    if (other)
+        snprintf(term, sizeof term, "sums%d[%s]", x->id, other);
+    else
+        snprintf(term, sizeof term, "v%d", x->args[0]->id);
+    emit_map(e, op_table[x->op]->combine, accumulator_dtype(x), sum, (const char *[]){sum, term});
+}
+
+static void emit_reduction_body(emitter *e, const expr *x, uint64_t open, const char *at) {
+    declare(e, x->args[0], open | loop_bit(x->loop));
+    accumulate(e, x, at, NULL);
+    close_block(e);
+}
+
+/* Term i goes to lane i % SUM_LANES whatever the vector width, and the lanes are added as a tree.
+ */
+static void emit_in_lanes(emitter *e, const expr *x, uint64_t open) {
+    const sym *extent = e->nest->loops[x->loop].extent;
+    emit_line(e, "{");
+    open_block(e);
+    emit_line(e, "int64_t start = 0;");
+    begin_line(e);
+    text_printf(e->out, "for (; start + %d <= ", SUM_LANES);
+    emit_sym(e, extent);
+    text_printf(e->out, "; start += %d)\n", SUM_LANES);
+    emit_line(e, "#pragma omp simd");
+    emit_line(e, "for (int64_t lane = 0; lane < %d; lane++) {", SUM_LANES);
+    open_block(e);
+    emit_line(e, "const int64_t i%d = start + lane;", x->loop);
+    emit_reduction_body(e, x, open, "lane");
+    if (extent->divisor % SUM_LANES != 0) {
+        open_loop(e, x->loop, "start");
+        emit_line(e, "const int64_t lane = i%d - start;", x->loop);
+        emit_reduction_body(e, x, open, "lane");
+    }
+    emit_line(e, "#pragma GCC unroll 4");
+    emit_line(e, "for (int half = %d; half > 0; half /= 2) for (int lane = 0; lane < half; lane++)",
+              SUM_LANES / 2);
+    accumulate(e, x, "lane", "lane + half");
+    close_block(e);
+}
+
+static void emit_reduction(emitter *e, const expr *x, uint64_t open) {
+    if (e->across[x->id]) {
+        emit_line(e, "const %s v%d = sums%d[i%d - block];", value_type(x->dtype), x->id, x->id,
+                  e->nest->column);
+        return;
+    }
+    bool in_lanes = e->nest->loops[x->loop].extent->max >= SUM_LANES && is_flat(e, x->args[0]);
+    declare_sums(e, x, in_lanes ? SUM_LANES : 1);
+    if (in_lanes) {
+        emit_in_lanes(e, x, open);
+    } else {
+        open_loop(e, x->loop, "0");
+        emit_reduction_body(e, x, open, "0");
+    }
+    emit_line(e, "const %s v%d = sums%d[0];", value_type(x->dtype), x->id, x->id);
+}
+
+static void emit_value(emitter *e, const expr *x, uint64_t open) {
+    if (x->kind == EXPR_REDUCE)
+        emit_reduction(e, x, open);
+    else
+        emit_declaration(e, x);
+    e->declared_at[x->id] = e->indent;
+}
+
+/* ---- Reductions down columns: memory runs along the column loop, so that loop goes inside ---- */
+
+typedef struct {
+    int loop, preference;
+} stride_vote;
+
+static bool is_contiguous(const emitter *e, const sym *index, int loop) {
+    for (int i = 0; i < index->term_count; i++) {
+        sym_term term = index->terms[i];
+        if (term.monomial->kind == SYM_LOOP && term.monomial->index == loop)
+            return term.coefficient == 1 && !e->nest->loops[loop].value;
+    }
+    return false;
+}
+
+static void vote(emitter *e, const expr *x, void *context) {
+    stride_vote *votes = context;
+    if (x->kind == EXPR_LOAD && (x->loops & loop_bit(votes->loop)) &&
+        (x->loops & loop_bit(e->nest->column)))
+        votes->preference +=
+            is_contiguous(e, x->index, e->nest->column) - is_contiguous(e, x->index, votes->loop);
+}
+
+static bool suits_across(emitter *e, const expr *x) {
+    if (x->kind != EXPR_REDUCE ||
+        (x->loops & ~nest_outer_loops(e->nest)) != loop_bit(e->nest->column))
+        return false;
+    stride_vote votes = {x->loop, 0};
+    for_each_needed(e, x->args[0], vote, &votes);
+    return votes.preference > 0 && is_flat(e, x->args[0]);
+}
+
+static void note_across(emitter *e, const expr *x, void *found) {
+    *(bool *)found |= suits_across(e, x);
+}
+
+static void open_columns(emitter *e, const char *begin, const char *end, bool vector) {
+    if (vector) emit_line(e, "#pragma omp simd");
+    emit_line(e, "for (int64_t i%d = %s; i%d < %s; i%d++) {", e->nest->column, begin,
+              e->nest->column, end, e->nest->column);
+    open_block(e);
+}
+
+static void emit_across(emitter *e, const expr *x, void *context) {
+    (void)context;
+    if (!suits_across(e, x)) return;
+    char at[NAME_BYTES];
+    snprintf(at, sizeof at, "i%d - block", e->nest->column);
+    uint64_t open = nest_outer_loops(e->nest);
+    declare_sums(e, x, COLUMN_BLOCK);
+    open_loop(e, x->loop, "0");
+    declare(e, x->args[0], open | loop_bit(x->loop));
+    open_columns(e, "block", "block_end", true);
+    emit_reduction_body(e, x, open | loop_bit(e->nest->column), at);
+    close_block(e);
+    e->across[x->id] = true;
+}
+
+/* ---- The nest ---- */
+
+static void emit_store(emitter *e) {
+    const loop_nest *nest = e->nest;
+    pli_dtype dtype = nest->target->dtype, wide = dtype_is_half(dtype) ? PLI_F32 : dtype;
+    char value[NAME_BYTES];
+    snprintf(value, sizeof value, "v%d", nest->value->id);
+    begin_line(e);
+    text_printf(e->out, "%s *const place = &", memory_type(dtype));
+    emit_element(e, nest->target, nest->address);
+    text_add(e->out, ";\n");
+    if (nest->mode == STORE_RUNNING_SUM)
+        emit_map(e, OP_add, dtype_is_real(dtype) ? PLI_F64 : dtype, "total",
+                 (const char *[]){"total", value});
+    if (nest->mode != STORE_ADD) {
+        emit_line(e, "*place = %s;", nest->mode == STORE_SET ? value : "total");
+        return;
+    }
+    begin_line(e);
+    text_printf(e->out, "%s total = ", value_type(wide));
+    emit_cast(e, dtype, wide, "*place");
+    text_add(e->out, ", term = ");
+    emit_cast(e, dtype, wide, value);
+    text_add(e->out, ";\n");
+    emit_map(e, OP_add, wide, "total", (const char *[]){"total", "term"});
+    begin_line(e);
+    text_add(e->out, "*place = ");
+    emit_cast(e, wide, dtype, "total");
+    text_add(e->out, ";\n");
+}
+
+static void emit_row(emitter *e) {
+    const loop_nest *nest = e->nest;
+    declare(e, NULL, nest_outer_loops(nest));
+    if (nest->is_epilogue)
+        emit_line(e, "const float *const product = call->block + (row - call->row_begin) * "
+                     "call->block_stride;");
+    if (nest->mode == STORE_RUNNING_SUM)
+        emit_line(e, "%s total = 0;", dtype_is_real(nest->target->dtype) ? "double" : "int64_t");
+    bool blocked = false;
+    for_each_needed(e, NULL, note_across, &blocked);
+    if (blocked) {
+        emit_line(e, "for (int64_t block = first_column; block < last_column; block += %d) {",
+                  COLUMN_BLOCK);
+        open_block(e);
+        emit_line(e, "const int64_t block_end = int_min(block + %d, last_column);", COLUMN_BLOCK);
+        for_each_needed(e, NULL, emit_across, NULL);
+    }
+    open_columns(e, blocked ? "block" : "first_column", blocked ? "block_end" : "last_column",
+                 !(nest->ordered & loop_bit(nest->column)) && is_flat(e, NULL));
+    declare(e, NULL, nest_outer_loops(nest) | loop_bit(nest->column));
+    emit_store(e);
+    close_block(e);
+    if (blocked) close_block(e);
+}
+
+/* The outer counters are found from the first row by division, and after that by carrying. */
+static void emit_rows(emitter *e) {
+    const loop_nest *nest = e->nest;
+    declare(e, NULL, 0);
+    emit_line(e, "int64_t rest = call->row_begin;");
+    for (int i = nest->outer.count - 1; i >= 0; i--) {
+        int loop = nest->outer.items[i];
+        begin_line(e);
+        text_printf(e->out, "int64_t i%d = rest;", loop);
+        if (i > 0) text_printf(e->out, " const int64_t n%d = ", loop);
+        if (i > 0) emit_sym(e, nest->loops[loop].extent);
+        text_printf(e->out, i > 0 ? "; i%d %%= n%d; rest /= n%d;\n" : "\n", loop, loop, loop);
+    }
+    emit_line(
+        e,
+        "for (int64_t row = call->row_begin, last_row = call->row_end; row < last_row; row++) {");
+    open_block(e);
+    emit_row(e);
+    for (int i = nest->outer.count - 1; i >= 0; i--) {
+        int loop = nest->outer.items[i];
+        emit_line(e, i > 0 ? "if (++i%d < n%d) continue; else i%d = 0;" : "i%d++;", loop, loop,
+                  loop);
+    }
+    close_block(e);
+}
+
+void emit_nest(text_buffer *out, text_buffer *scratch, schedule *s, const loop_nest *nest,
+               kernel_parameters *parameters) {
+    emitter e = {scratch,
+                 s,
+                 nest,
+                 parameters,
+                 .indent = 1,
+                 .declared_at = ARENA_NEW(s->memory, int, nest->exprs.count),
+                 .across = ARENA_NEW(s->memory, bool, nest->exprs.count)};
+    text_truncate(scratch, 0);
+    emit_rows(&e);
+
+    e.out = out; /* the parameters are known only now, and go first */
+    for (int i = 0; i < e.buffers.count; i++)
+        emit_line(&e, "%s *const b%d = call->addresses[call->buffers[%d]];",
+                  memory_type(e.buffers.items[i]->dtype), i, i);
+    for (int i = 0; i < parameters->sizes.count; i++)
+        emit_line(&e, "const int64_t s%d = call->slots[call->sizes[%d]];", i, i);
+    emit_line(&e,
+              "const int64_t first_column = call->column_begin, last_column = call->column_end;");
+    text_append(out, scratch->bytes, scratch->length);
+    out->failed |= scratch->failed;
+}

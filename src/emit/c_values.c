@@ -1,0 +1,185 @@
+/* Types, indices and scalar expressions in C. */
+#include "emit/emitter.h"
+
+#include "base/scalar.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+
+enum { NAME_BYTES = 16 };
+
+void emit_prelude(text_buffer *out) {
+    static const unsigned char prelude[] = {
+#include "prelude_bytes.inc"
+    };
+    text_append(out, prelude, sizeof prelude);
+}
+
+void begin_line(emitter *e) { text_printf(e->out, "%*s", 2 * e->indent, ""); }
+
+void emit_line(emitter *e, const char *format, ...) {
+    begin_line(e);
+    va_list arguments;
+    va_start(arguments, format);
+    text_vprintf(e->out, format, arguments);
+    va_end(arguments);
+    text_add(e->out, "\n");
+}
+
+/* A 16-bit float is carried as its bits, since only casts look inside one. */
+const char *value_type(pli_dtype dtype) {
+    static const char *const names[] = {
+        [PLI_BOOL] = "int32_t", [PLI_I32] = "int32_t",   [PLI_I64] = "int64_t",
+        [PLI_F16] = "uint16_t", [PLI_BF16] = "uint16_t", [PLI_F32] = "float",
+        [PLI_F64] = "double"};
+    return names[dtype];
+}
+
+const char *memory_type(pli_dtype dtype) {
+    return dtype == PLI_BOOL ? "uint8_t" : value_type(dtype);
+}
+
+static void emit_integer(emitter *e, int64_t value) {
+    if (value == INT64_MIN)
+        text_add(e->out, "INT64_MIN");
+    else
+        text_printf(e->out, value < 0 ? "(%" PRId64 "L)" : "%" PRId64 "L", value);
+}
+
+void emit_scalar(emitter *e, pli_dtype dtype, scalar value) {
+    if (!dtype_is_real(dtype))
+        emit_integer(e, value.integer);
+    else if (isfinite(value.real))
+        print_real(e->out, value.real);
+    else
+        text_printf(e->out, "f64_from_bits(0x%" PRIx64 "UL)", f64_bits(value.real));
+}
+
+/* ---- Indices. Whatever no loop changes is computed once a call, and passed in. ---- */
+
+static void emit_parameter(emitter *e, const sym *x) {
+    int index = 0;
+    while (index < e->parameters->sizes.count && e->parameters->sizes.items[index] != x) index++;
+    if (index == e->parameters->sizes.count)
+        VEC_PUSH(e->schedule->memory, &e->parameters->sizes, x);
+    text_printf(e->out, "s%d", index);
+}
+
+static void emit_binary(emitter *e, const char *opening, const sym *x, const char *between) {
+    text_add(e->out, opening);
+    emit_sym(e, x->a);
+    text_add(e->out, between);
+    if (x->b) emit_sym(e, x->b);
+    text_add(e->out, ")");
+}
+
+static void emit_sum(emitter *e, const sym *x) {
+    text_add(e->out, "(");
+    for (int i = 0; i < x->term_count; i++) {
+        text_add(e->out, i ? " + " : "");
+        if (x->terms[i].coefficient != 1) emit_integer(e, x->terms[i].coefficient);
+        text_add(e->out, x->terms[i].coefficient != 1 ? " * " : "");
+        emit_sym(e, x->terms[i].monomial);
+    }
+    text_add(e->out, x->constant ? " + " : "");
+    if (x->constant) emit_integer(e, x->constant);
+    text_add(e->out, ")");
+}
+
+static void emit_with_loops(emitter *e, const sym *x) {
+    const expr *from_data = x->kind == SYM_LOOP ? e->nest->loops[x->index].value : NULL;
+    bool plain = x->b && x->a->min >= 0 && x->b->min > 0; /* C's division agrees with ours */
+    switch (x->kind) {
+    case SYM_LOOP:
+        text_printf(e->out, from_data ? "v%d" : "i%d", from_data ? from_data->id : x->index);
+        break;
+    case SYM_PRODUCT: emit_binary(e, "(", x, " * "); break;
+    case SYM_FLOOR_DIV:
+        emit_binary(e, plain ? "(int64_t)((uint64_t)" : "int_floor_div(", x, plain ? " / " : ", ");
+        break;
+    case SYM_MOD:
+        emit_binary(e, plain ? "(int64_t)((uint64_t)" : "int_mod(", x, plain ? " % " : ", ");
+        break;
+    case SYM_MIN: emit_binary(e, "int_min(", x, ", "); break;
+    case SYM_MAX: emit_binary(e, "int_max(", x, ", "); break;
+    case SYM_NONNEGATIVE: emit_binary(e, "(", x, " >= 0"); break;
+    case SYM_IS_ZERO: emit_binary(e, "(", x, " == 0"); break;
+    default: emit_sum(e, x);
+    }
+}
+
+void emit_sym(emitter *e, const sym *x) {
+    if (sym_is_constant(x))
+        emit_integer(e, x->constant);
+    else if (!x->loops)
+        emit_parameter(e, x);
+    else
+        emit_with_loops(e, x);
+}
+
+/* Buffers that share memory keep their own names, so that sharing does not change the text. */
+void emit_element(emitter *e, buffer *b, const sym *index) {
+    int number = 0;
+    while (number < e->buffers.count && e->buffers.items[number] != b) number++;
+    if (number == e->buffers.count) {
+        VEC_PUSH(e->schedule->memory, &e->buffers, b);
+        VEC_PUSH(e->schedule->memory, &e->parameters->buffers, home_of(b)->number);
+    }
+    text_printf(e->out, "b%d[", number);
+    emit_sym(e, index);
+    text_add(e->out, "]");
+}
+
+/* ---- Values ---- */
+
+void emit_cast(emitter *e, pli_dtype from, pli_dtype to, const char *value) {
+    bool widen = dtype_is_half(from) && from != to;
+    if (from == to)
+        text_add(e->out, "(");
+    else if (to == PLI_BOOL)
+        text_add(e->out, "0 != (");
+    else if (dtype_is_half(to))
+        text_printf(e->out, "f32_to_%s((float)", pli_dtype_name(to));
+    else if (dtype_is_real(from) && !dtype_is_real(to))
+        text_printf(e->out, "real_to_%s(", pli_dtype_name(to));
+    else
+        text_printf(e->out, "(%s)(", value_type(to));
+    text_printf(e->out, "%s%s(%s))", widen ? pli_dtype_name(from) : "", widen ? "_to_f32" : "",
+                value);
+}
+
+void emit_map(emitter *e, op_id op, pli_dtype dtype, const char *result,
+              const char *const *operands) {
+    const op_def *def = op_table[op];
+    begin_line(e);
+    text_add(e->out, "{ ");
+    for (int i = 0; i < def->arity; i++)
+        text_printf(e->out, "const %s %c = %s; ",
+                    value_type(op == OP_where && i == 0 ? PLI_BOOL : dtype), 'a' + i, operands[i]);
+    text_printf(e->out, "%s = %s; }\n", result,
+                dtype_is_real(dtype) ? def->on_reals : def->on_integers);
+}
+
+void emit_declaration(emitter *e, const expr *x) {
+    char own[NAME_BYTES], names[3][NAME_BYTES] = {""};
+    snprintf(own, sizeof own, "v%d", x->id);
+    for (int i = 0; i < 3 && x->args[i]; i++)
+        snprintf(names[i], sizeof names[i], "v%d", x->args[i]->id);
+    if (x->kind == EXPR_MAP && x->op != OP_cast) {
+        emit_line(e, "%s %s;", value_type(x->dtype), own);
+        emit_map(e, x->op, x->args[op_table[x->op]->arity - 1]->dtype, own,
+                 (const char *[]){names[0], names[1], names[2]});
+        return;
+    }
+    begin_line(e);
+    text_printf(e->out, "const %s %s = ", value_type(x->dtype), own);
+    switch (x->kind) {
+    case EXPR_INDEX: emit_sym(e, x->index); break;
+    case EXPR_LITERAL: emit_scalar(e, x->dtype, (scalar){.real = x->literal}); break;
+    case EXPR_LOAD: emit_element(e, x->source, x->index); break;
+    case EXPR_PRODUCT: text_printf(e->out, "product[i%d - first_column]", e->nest->column); break;
+    default: emit_cast(e, x->args[0]->dtype, x->dtype, names[0]);
+    }
+    text_add(e->out, x->kind == EXPR_LOAD && x->dtype == PLI_BOOL ? " != 0;\n" : ";\n");
+}

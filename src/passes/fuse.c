@@ -1,0 +1,210 @@
+/* The sweep, and its one decision: a node is computed where it is used, unless that would repeat
+ * real work. See fuser.h. */
+#include "passes/fuser.h"
+
+#include "base/scalar.h"
+
+enum {
+    CHEAP = 6, /* a cost that is less than storing the value and loading it back */
+    COSTLY = 1000,
+    MOST_REPEATS = 4, /* of one elementwise op in one nest, as in the three passes of a softmax */
+    FULL_NEST = 256,  /* expressions; keeps the C compiler's time linear in the graph */
+    FULL_LOOPS = SYM_MAX_LOOPS - MOST_REPEATS * PLI_MAX_RANK,
+};
+
+/* Each expression of a full nest may still be filled in, adding up to three more. */
+_Static_assert(4 * FULL_NEST + MOST_REPEATS * (PLI_MAX_RANK + 1) <= NEST_MAX_EXPRS,
+               "a nest could overflow");
+
+static int cost_from_leaves(const fuser *f, const pli_value *node) {
+    op_class kind = def_of(node)->kind;
+    if (kind == CLASS_REDUCTION || kind == CLASS_GATHER || kind == CLASS_KERNEL) return COSTLY;
+    int64_t cost = def_of(node)->cost;
+    for (int i = 0; i < node->arg_count; i++) cost += f->nodes[node->args[i]->id].cost;
+    return (int)int_min(cost, COSTLY);
+}
+
+static bool reads_data_index(const pli_value *node, const demand *wanted) {
+    for (int axis = 0; axis < node->rank; axis++)
+        if (wanted->index[axis]->loops & wanted->draft->from_data) return true;
+    return false;
+}
+
+/* An expression is hoisted to the innermost loop that it uses. It is repeated if some loop around
+ * that place does not change it. */
+static bool is_repeated(const demand *wanted) {
+    uint64_t around = 0;
+    for (uint64_t rest = wanted->place->loops; rest; rest &= rest - 1)
+        around |= wanted->draft->open_loops[__builtin_ctzll(rest)];
+    return around & ~wanted->place->loops;
+}
+
+/* What uses no loop at all is still repeated by each thread, which matters only for a reduction. */
+static bool is_repeated_by_threads(const demand *wanted) {
+    const loop_nest *nest = wanted->draft->nest;
+    return !wanted->place->loops &&
+           (nest->outer.count || !sym_is(nest->loops[nest->column].extent, 1));
+}
+
+static bool can_inline(const node_state *state, const pli_value *node) {
+    op_class kind = def_of(node)->kind;
+    if (kind == CLASS_SCALAR) return true;
+    if (kind == CLASS_KERNEL) return false;
+    for (int i = 0; i < state->demands.count; i++) {
+        const demand *wanted = state->demands.items[i];
+        if (wanted->draft->nest->exprs.count > FULL_NEST) return false;
+        if (state->cost <= CHEAP) continue;
+        if (i >= (kind == CLASS_REDUCTION ? 1 : MOST_REPEATS) ||
+            wanted->draft != state->demands.items[0]->draft)
+            return false;
+        if (is_repeated(wanted) || wanted->draft->nest->loop_count > FULL_LOOPS) return false;
+        if (kind == CLASS_REDUCTION &&
+            (reads_data_index(node, wanted) || is_repeated_by_threads(wanted)))
+            return false;
+    }
+    return true;
+}
+
+/* The nest must visit the product's rows and columns exactly as the matmul numbers them. */
+static bool can_be_epilogue(fuser *f, const node_state *state, const pli_value *matmul) {
+    if (state->demands.count != 1) return false;
+    const demand *wanted = state->demands.items[0];
+    const loop_nest *nest = wanted->draft->nest;
+    int last = matmul->rank - 1;
+    const sym *columns = nest->loops[nest->column].extent, *rows = sym_constant(f->syms, 1),
+              *row = sym_constant(f->syms, 0);
+    for (int i = 0; i < nest->outer.count; i++) {
+        const sym *extent = nest->loops[nest->outer.items[i]].extent;
+        rows = sym_mul(f->syms, rows, extent);
+        row = sym_add(f->syms, sym_mul(f->syms, row, extent),
+                      sym_loop(f->syms, nest->outer.items[i], extent));
+    }
+    return !nest->is_epilogue && !nest->ordered && columns == matmul->shape[last] &&
+           rows == sym_product(f->syms, last, matmul->shape) &&
+           wanted->index[last] == sym_loop(f->syms, nest->column, columns) &&
+           row == row_major_address(f->syms, last, matmul->shape, wanted->index);
+}
+
+/* ---- Weights: a matrix that only matmuls and gathers read may be stored in panels ---- */
+
+static int panel_axis_of(const node_state *state, const pli_value *node) {
+    if (node->op != OP_state || state->assigned || state->requests.count == 0) return NO_AXIS;
+    for (int i = 0; i < state->demands.count; i++)
+        if (!reads_data_index(node, state->demands.items[i])) return NO_AXIS;
+    for (int i = 1; i < state->requests.count; i++)
+        if (state->requests.items[i].panel_axis != state->requests.items[0].panel_axis)
+            return NO_AXIS;
+    return state->requests.items[0].panel_axis;
+}
+
+static void allow_panels(fuser *f, node_state *state, int axis) {
+    buffer *weight = state->memory;
+    weight->panel_axis = axis;
+    for (int i = 0; i < 3; i++) weight->layout[i] = sym_symbol(f->syms, NULL, 0, INT64_MAX, 1);
+    for (int i = 0; i < state->requests.count; i++) {
+        buffer_view *view = state->requests.items[i].view;
+        view->panel_stride = weight->layout[0];
+        view->strides[1] = weight->layout[1];
+        view->strides[0] = weight->layout[2];
+    }
+}
+
+static const sym *address_in(sym_pool *syms, const buffer *b, const pli_value *node,
+                             const sym *const *index) {
+    if (b->panel_axis == NO_AXIS) return row_major_address(syms, node->rank, node->shape, index);
+    const sym *column = index[b->panel_axis], *width = sym_constant(syms, PANEL);
+    const sym *parts[] = {sym_floor_div(syms, column, width), sym_mod(syms, column, width),
+                          index[1 - b->panel_axis]};
+    const sym *address = sym_constant(syms, 0);
+    for (int i = 0; i < 3; i++)
+        address = sym_add(syms, address, sym_mul(syms, parts[i], b->layout[i]));
+    return address;
+}
+
+/* ---- The sweep ---- */
+
+static void visit(fuser *f, const pli_value *node) {
+    node_state *state = &f->nodes[node->id];
+    for (int i = 0; i < state->output_copies.count; i++)
+        VEC_PUSH(f->memory, &f->schedule->tasks, state->output_copies.items[i]);
+    if (!state->memory && state->demands.count == 0) return;
+    if (!state->memory && node->op == OP_matmul && can_be_epilogue(f, state, node)) {
+        lower_epilogue(f, node, state->demands.items[0]->draft, state->demands.items[0]->place);
+        return;
+    }
+    if (def_of(node)->kind == CLASS_SCALAR || (!state->memory && can_inline(state, node))) {
+        for (int i = 0; i < state->demands.count; i++)
+            lower_inline(f, node, state->demands.items[i]);
+        if (state->memory) lower_to_buffer(f, node);
+        return;
+    }
+    if (panel_axis_of(state, node) != NO_AXIS) allow_panels(f, state, panel_axis_of(state, node));
+    for (int i = 0; i < state->demands.count; i++) {
+        expr *load = state->demands.items[i]->place;
+        load->kind = EXPR_LOAD;
+        load->source = buffer_of(f, node);
+        load->index = address_in(f->syms, load->source, node, state->demands.items[i]->index);
+    }
+    if (def_of(node)->kind != CLASS_STORED) lower_to_buffer(f, node);
+}
+
+/* A copy that runs as soon as `value` exists. */
+static void copy_early(fuser *f, const pli_value *value, buffer *target) {
+    task *copy = task_new(f, STEP_COPY, 1, target);
+    f->schedule->tasks.count--;
+    node_state *source = &f->nodes[request_row_major(f, copy->views, value)->id];
+    VEC_PUSH(f->memory, &source->output_copies, copy);
+}
+
+/* States are overwritten last of all, and from a stand-in if the source is overwritten too. */
+static void add_assignment(fuser *f, const graph_port *state) {
+    task *copy = task_new(f, STEP_COPY, 1, buffer_of(f, state->value));
+    const pli_value *source = request_row_major(f, copy->views, state->next);
+    if (source == state->value || !f->nodes[source->id].assigned) return;
+    copy->views->source = buffer_new(f, BUFFER_TEMPORARY, source);
+    copy_early(f, source, copy->views->source);
+}
+
+static void add_ports(fuser *f, const pli_graph *graph) {
+    for (int i = 0; i < graph->inputs.count; i++)
+        f->nodes[graph->inputs.items[i]->value->id].memory =
+            buffer_new(f, BUFFER_INPUT, graph->inputs.items[i]->value);
+    for (int i = 0; i < graph->states.count; i++) {
+        const graph_port *state = graph->states.items[i];
+        f->nodes[state->value->id].memory = buffer_new(f, BUFFER_STATE, state->value);
+        f->nodes[state->value->id].assigned = state->next != NULL;
+    }
+    int first_output = f->schedule->buffers.count;
+    for (int i = 0; i < graph->outputs.count; i++)
+        buffer_new(f, BUFFER_OUTPUT, graph->outputs.items[i]->value);
+    for (int i = 0; i < graph->outputs.count; i++)
+        copy_early(f, graph->outputs.items[i]->value, f->schedule->buffers.items[first_output + i]);
+    for (int i = 0; i < graph->states.count; i++)
+        if (graph->states.items[i]->next) add_assignment(f, graph->states.items[i]);
+}
+
+void fuse(schedule *s) {
+    const pli_graph *graph = s->graph;
+    fuser f = {
+        s, s->memory, &s->graph->syms, ARENA_NEW(s->memory, node_state, graph->node_count), {0}};
+    graph_order order;
+    graph_walk(graph, s->memory, &order);
+    for (int i = 0; i < order.nodes.count; i++)
+        f.nodes[order.nodes.items[i]->id].cost = cost_from_leaves(&f, order.nodes.items[i]);
+    add_ports(&f, graph);
+    for (int i = order.nodes.count - 1, check = graph->checks.count - 1; i >= 0; i--) {
+        for (; check >= 0 && order.check_ends[check] == i + 1; check--) {
+            task *t = task_new(&f, STEP_CHECK, 1, NULL);
+            t->check = &graph->checks.items[check];
+            request_row_major(&f, t->views, t->check->value);
+        }
+        visit(&f, order.nodes.items[i]);
+    }
+    for (int i = 0, j = s->tasks.count - 1; i < j; i++, j--) {
+        task *early = s->tasks.items[j];
+        s->tasks.items[j] = s->tasks.items[i];
+        s->tasks.items[i] = early;
+    }
+    for (int i = 0; i < s->tasks.count; i++)
+        if (s->tasks.items[i]->nest) nest_find_dependencies(s->tasks.items[i]->nest);
+}

@@ -1,0 +1,87 @@
+/* Fusion and lowering, which are one sweep from the results back to the inputs.
+ *
+ * A nest that needs an element of a node makes a demand: an empty expression with a symbolic index.
+ * When the sweep reaches the node, all its demands are known. fuse.c then decides: compute it
+ * inside each demanding nest, or give it a buffer and turn the demands into loads. lower.c writes
+ * the expressions and tasks for each op, which makes demands on its operands. Views never get that
+ * far: they only change a demand's index. */
+#ifndef PLIANT_PASSES_FUSER_H
+#define PLIANT_PASSES_FUSER_H
+
+#include "passes/passes.h"
+
+/* A nest while it is being built. */
+typedef struct {
+    loop_nest *nest;
+    task *owner;
+    uint64_t open_loops[SYM_MAX_LOOPS]; /* those running where each loop's body runs */
+    uint64_t from_data;                 /* the variables that are indices read from data */
+} nest_draft;
+
+typedef struct {
+    nest_draft *draft;
+    expr *place;
+    const sym *index[PLI_MAX_RANK];
+} demand;
+
+typedef struct {
+    buffer_view *view;
+    int panel_axis; /* if it is this whole matrix, as a matmul's right operand; else NO_AXIS */
+} view_request;
+
+typedef struct {
+    VEC(demand *) demands;
+    VEC(view_request) requests;
+    VEC(task *) output_copies;
+    buffer *memory; /* once it is known to need some */
+    int cost;       /* of computing it from inputs and states alone, saturating */
+    bool assigned;
+} node_state;
+
+typedef struct {
+    schedule *schedule;
+    arena *memory;
+    sym_pool *syms;
+    node_state *nodes; /* by id */
+    map demands;
+} fuser;
+
+/* ---- demand.c ---- */
+
+buffer *buffer_new(fuser *f, buffer_kind kind, const pli_value *like);
+buffer *buffer_of(fuser *f, const pli_value *node);
+
+/* The node under any views, and the index into it. */
+const pli_value *through_views(const pli_value *node, const sym **index);
+const sym *row_major_address(sym_pool *syms, int rank, const sym *const *shape,
+                             const sym *const *index);
+
+/* Tasks are added last first. */
+task *task_new(fuser *f, step_kind kind, int view_count, buffer *target);
+
+/* A task with a loop for each axis of `shape`, `column_axis` innermost. Fills `index`. */
+nest_draft *nest_new(fuser *f, buffer *target, int rank, const sym *const *shape, int column_axis,
+                     const sym **index);
+
+/* A new variable: a reduction's counter, or with `value` an index read from data. */
+const sym *nest_add_variable(fuser *f, nest_draft *draft, const sym *extent, expr *value,
+                             uint64_t around);
+
+expr *demand_element(fuser *f, nest_draft *draft, const pli_value *node, const sym *const *index);
+
+/* Asks for a node as strided memory, or as row-major memory. Either may cause a copy. */
+void request_view(fuser *f, buffer_view *view, const pli_value *node, bool right_of_matmul);
+const pli_value *request_row_major(fuser *f, buffer_view *view, const pli_value *node);
+
+/* ---- lower.c ---- */
+
+/* Fills a demand with the node's own computation. */
+void lower_inline(fuser *f, const pli_value *node, const demand *wanted);
+
+/* Makes the demanding nest the matmul's epilogue. */
+void lower_epilogue(fuser *f, const pli_value *matmul, nest_draft *draft, expr *place);
+
+/* Adds the tasks that fill the node's buffer. */
+void lower_to_buffer(fuser *f, const pli_value *node);
+
+#endif

@@ -1,0 +1,198 @@
+/* Each op as expressions and tasks. */
+#include "passes/fuser.h"
+
+#include "kernels/kernels.h"
+
+enum { AFFINE_DEPTH = 4 };
+
+/* ---- Indices ---- */
+
+/* The element as a sym, if it is made of iota and sizes alone; it then needs no load. */
+static const sym *affine_value(fuser *f, const pli_value *node, const sym *const *index,
+                               int depth) {
+    const sym *own[PLI_MAX_RANK] = {NULL};
+    for (int axis = 0; axis < node->rank; axis++) own[axis] = index[axis];
+    node = through_views(node, own);
+    if (node->op == OP_iota || node->op == OP_size)
+        return node->op == OP_iota ? own[0] : node->attrs[0];
+    if ((node->op != OP_add && node->op != OP_sub) || depth == 0) return NULL;
+    const sym *a = affine_value(f, node->args[0], own, depth - 1),
+              *b = a ? affine_value(f, node->args[1], own, depth - 1) : NULL;
+    return !b ? NULL : node->op == OP_add ? sym_add(f->syms, a, b) : sym_sub(f->syms, a, b);
+}
+
+/* Where a gather or a scatter points, in its first operand. */
+static void indexed_place(fuser *f, nest_draft *draft, const pli_value *node, int first,
+                          const sym *const *index, const sym **place) {
+    const pli_value *x = node->args[0];
+    for (int axis = 0; axis < x->rank; axis++) {
+        const pli_value *indices = node->args[first + axis];
+        place[axis] = affine_value(f, indices, index, AFFINE_DEPTH);
+        if (!place[axis])
+            place[axis] = nest_add_variable(f, draft, x->shape[axis],
+                                            demand_element(f, draft, indices, index), 0);
+    }
+}
+
+/* ---- Expressions ---- */
+
+static void lower_scalar(const pli_value *node, const demand *wanted) {
+    wanted->place->kind = node->op == OP_literal ? EXPR_LITERAL : EXPR_INDEX;
+    wanted->place->literal = node->literal;
+    if (node->op != OP_literal)
+        wanted->place->index = node->op == OP_iota ? wanted->index[0] : node->attrs[0];
+}
+
+static void lower_reduction(fuser *f, const pli_value *node, const demand *wanted) {
+    const pli_value *x = node->args[0];
+    int64_t axis = node->attrs[0]->constant;
+    const sym *index[PLI_MAX_RANK];
+    wanted->place->kind = EXPR_REDUCE;
+    wanted->place->loop = wanted->draft->nest->loop_count;
+    const sym *counter =
+        nest_add_variable(f, wanted->draft, x->shape[axis], NULL, wanted->place->loops);
+    for (int i = 0; i < x->rank; i++)
+        index[i] = i == axis ? counter : wanted->index[i - (i > axis)];
+    wanted->place->args[0] = demand_element(f, wanted->draft, x, index);
+}
+
+/* Makes `place` stand for another element: a cast to its own dtype. */
+static void forward(fuser *f, const demand *wanted, const pli_value *node,
+                    const sym *const *index) {
+    wanted->place->kind = EXPR_MAP;
+    wanted->place->op = OP_cast;
+    wanted->place->args[0] = demand_element(f, wanted->draft, node, index);
+}
+
+void lower_inline(fuser *f, const pli_value *node, const demand *wanted) {
+    const sym *source[PLI_MAX_RANK];
+    wanted->place->op = node->op;
+    switch (def_of(node)->kind) {
+    case CLASS_SCALAR: lower_scalar(node, wanted); break;
+    case CLASS_REDUCTION: lower_reduction(f, node, wanted); break;
+    case CLASS_VIEW: forward(f, wanted, node, wanted->index); break;
+    case CLASS_GATHER:
+        indexed_place(f, wanted->draft, node, 1, wanted->index, source);
+        forward(f, wanted, node->args[0], source);
+        break;
+    default:
+        wanted->place->kind = EXPR_MAP;
+        for (int i = 0; i < node->arg_count; i++)
+            wanted->place->args[i] = demand_element(f, wanted->draft, node->args[i], wanted->index);
+    }
+}
+
+void lower_epilogue(fuser *f, const pli_value *matmul, nest_draft *draft, expr *place) {
+    task *t = draft->owner;
+    place->kind = EXPR_PRODUCT;
+    draft->nest->is_epilogue = true;
+    t->kind = STEP_MATMUL;
+    t->view_count = 2;
+    t->views = ARENA_NEW(f->memory, buffer_view, 2);
+    request_view(f, &t->views[0], matmul->args[0], false);
+    request_view(f, &t->views[1], matmul->args[1], true);
+}
+
+/* ---- Tasks ---- */
+
+static int last_varying_axis(const pli_value *node) {
+    int axis = node->rank - 1;
+    while (axis > 0 && sym_is(node->shape[axis], 1)) axis--;
+    return axis;
+}
+
+/* A nest over the node's elements, storing each in its place. */
+static nest_draft *nest_over(fuser *f, const pli_value *node, int column_axis, const sym **index) {
+    nest_draft *draft =
+        nest_new(f, buffer_of(f, node), node->rank, node->shape, column_axis, index);
+    draft->nest->address = row_major_address(f->syms, node->rank, node->shape, index);
+    return draft;
+}
+
+static void lower_elements(fuser *f, const pli_value *node) {
+    demand root = {.place = ARENA_NEW(f->memory, expr, 1)};
+    root.draft = nest_over(
+        f, node, node->op == OP_matmul ? node->rank - 1 : last_varying_axis(node), root.index);
+    loop_nest *nest = root.draft->nest;
+    *root.place = (expr){.dtype = node->dtype, .loops = root.draft->open_loops[nest->column]};
+    nest->value = root.place;
+    VEC_PUSH(f->memory, &nest->exprs, root.place);
+    if (node->op == OP_matmul)
+        lower_epilogue(f, node, root.draft, root.place);
+    else
+        lower_inline(f, node, &root);
+}
+
+static void lower_cumsum(fuser *f, const pli_value *node) {
+    const sym *index[PLI_MAX_RANK];
+    nest_draft *draft = nest_over(f, node, (int)node->attrs[0]->constant, index);
+    draft->nest->mode = STORE_RUNNING_SUM;
+    draft->nest->ordered = loop_bit(draft->nest->column);
+    draft->nest->value = demand_element(f, draft, node->args[0], index);
+}
+
+/* Each part is computed straight into its region. */
+static void lower_concat(fuser *f, const pli_value *node) {
+    int64_t axis = node->attrs[0]->constant;
+    const sym *start = node->shape[axis], *index[PLI_MAX_RANK];
+    for (int i = node->arg_count - 1; i >= 0; i--) {
+        const pli_value *part = node->args[i];
+        start = sym_sub(f->syms, start, part->shape[axis]);
+        nest_draft *draft = nest_new(f, buffer_of(f, node), part->rank, part->shape,
+                                     last_varying_axis(part), index);
+        draft->nest->value = demand_element(f, draft, part, index);
+        index[axis] = sym_add(f->syms, index[axis], start);
+        draft->nest->address = row_major_address(f->syms, node->rank, node->shape, index);
+    }
+}
+
+/* The loops along which two updates may meet: all but those that an axis follows one to one. */
+static uint64_t colliding_loops(fuser *f, const nest_draft *draft, int rank,
+                                const sym *const *place) {
+    uint64_t loops = draft->open_loops[draft->nest->column];
+    for (int axis = 0; axis < rank; axis++) {
+        if (__builtin_popcountll(place[axis]->loops) != 1) continue;
+        int loop = __builtin_ctzll(place[axis]->loops);
+        if (sym_sub(f->syms, place[axis], sym_loop(f->syms, loop, draft->nest->loops[loop].extent))
+                ->loops == 0)
+            loops &= ~loop_bit(loop);
+    }
+    return loops;
+}
+
+/* A copy, which the in-place pass removes where it can, and then the updates. */
+static void lower_scatter(fuser *f, const pli_value *node) {
+    const pli_value *updates = node->args[1];
+    const sym *index[PLI_MAX_RANK], *place[PLI_MAX_RANK];
+    nest_draft *draft = nest_new(f, buffer_of(f, node), updates->rank, updates->shape,
+                                 last_varying_axis(updates), index);
+    loop_nest *nest = draft->nest;
+    nest->mode = node->op == OP_scatter_add ? STORE_ADD : STORE_SET;
+    nest->value = demand_element(f, draft, updates, index);
+    indexed_place(f, draft, node, 2, index, place);
+    nest->address = row_major_address(f->syms, node->rank, node->shape, place);
+    nest->ordered = colliding_loops(f, draft, node->rank, place);
+
+    /* Updates are finished first: computed here, they might read what is being overwritten. */
+    while (def_of(updates)->kind == CLASS_VIEW) updates = updates->args[0];
+    if (def_of(updates)->kind != CLASS_SCALAR) buffer_of(f, updates);
+    request_row_major(f, task_new(f, STEP_COPY, 1, buffer_of(f, node))->views, node->args[0]);
+}
+
+static void lower_attention(fuser *f, const pli_value *node) {
+    task *t = task_new(f, STEP_ATTENTION, ATTENTION_OPERANDS, buffer_of(f, node));
+    t->node = node;
+    for (int i = 0; i < ATTENTION_OPERANDS; i++)
+        if (node->args[i]) request_view(f, &t->views[i], node->args[i], false);
+}
+
+void lower_to_buffer(fuser *f, const pli_value *node) {
+    switch (node->op) {
+    case OP_cumsum: lower_cumsum(f, node); break;
+    case OP_concat: lower_concat(f, node); break;
+    case OP_scatter:
+    case OP_scatter_add: lower_scatter(f, node); break;
+    case OP_attention: lower_attention(f, node); break;
+    default: lower_elements(f, node);
+    }
+}

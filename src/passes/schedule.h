@@ -1,0 +1,122 @@
+/* A program between the graph and the plan: tasks in order, over buffers. Most tasks are loop
+ * nests, which say what each element is and leave vectors and threads to the device. */
+#ifndef PLIANT_PASSES_SCHEDULE_H
+#define PLIANT_PASSES_SCHEDULE_H
+
+#include "graph/graph.h"
+#include "runtime/plan.h"
+
+enum { NEST_MAX_EXPRS = 2048 };
+
+typedef enum { BUFFER_TEMPORARY, BUFFER_INPUT, BUFFER_STATE, BUFFER_OUTPUT } buffer_kind;
+
+/* Row-major elements, unless it is a state with a panel axis. */
+typedef struct buffer {
+    buffer_kind kind;
+    pli_dtype dtype;
+    const sym *count;
+    int number; /* in the plan's table of addresses */
+
+    int panel_axis; /* as in plan_port */
+    const sym *layout[3];
+
+    struct buffer *home;                   /* whose memory it uses, if not its own */
+    int first_write, last_write, last_use; /* task positions; a home's cover its guests' too */
+} buffer;
+
+static inline buffer *home_of(buffer *b) {
+    while (b->home) b = b->home;
+    return b;
+}
+
+typedef enum {
+    EXPR_INDEX, /* `index` as a value */
+    EXPR_LITERAL,
+    EXPR_LOAD,    /* source[index] */
+    EXPR_MAP,     /* `op` of args; a cast too */
+    EXPR_REDUCE,  /* `op` of args[0] over `loop` */
+    EXPR_PRODUCT, /* in an epilogue, the matmul's result at this row and column */
+} expr_kind;
+
+typedef struct expr {
+    expr_kind kind;
+    int id; /* within its nest */
+    pli_dtype dtype;
+    op_id op;
+    struct expr *args[3];
+    const sym *index;
+    double literal;
+    buffer *source;
+    int loop;
+    uint64_t loops; /* that its value depends on, looking through indices read from data */
+} expr;
+
+/* A variable that syms can mention: a loop's counter or, with a `value`, an index read from data.
+ */
+typedef struct {
+    const sym *extent;
+    expr *value;
+} nest_loop;
+
+typedef enum { STORE_SET, STORE_ADD, STORE_RUNNING_SUM /* along the column loop */ } store_mode;
+
+/* for (outer loops) for (column) target[address] = value */
+typedef struct {
+    nest_loop loops[SYM_MAX_LOOPS];
+    int loop_count;
+    VEC(int) outer;
+    int column;
+    uint64_t ordered; /* loops whose iterations must not run at once */
+    bool is_epilogue; /* a matmul chooses its rows and columns */
+
+    VEC(expr *) exprs;
+    store_mode mode;
+    buffer *target;
+    const sym *address;
+    expr *value;
+} loop_nest;
+
+/* An operand of a tuned kernel. */
+typedef struct {
+    buffer *source; /* NULL if absent */
+    pli_dtype dtype;
+    int rank;
+    const sym *offset, *shape[PLI_MAX_RANK], *strides[PLI_MAX_RANK];
+    const sym *panel_stride; /* for a matmul's right operand */
+} buffer_view;
+
+typedef struct {
+    step_kind kind;
+    loop_nest *nest;
+    int view_count;
+    buffer_view *views; /* a copy's source is the first */
+    buffer *target;     /* NULL for a check */
+    const pli_value *node;
+    const graph_check *check;
+} task;
+
+typedef struct {
+    pli_graph *graph;
+    arena *memory;         /* has an escape */
+    VEC(buffer *) buffers; /* starts with the inputs, states and outputs */
+    VEC(task *) tasks;
+    int state_copies;
+} schedule;
+
+static inline uint64_t loop_bit(int loop) { return (uint64_t)1 << loop; }
+
+uint64_t nest_outer_loops(const loop_nest *nest);
+
+/* What an expression needs first: its operands, and the indices that it reads from data. */
+int expr_inputs(const loop_nest *nest, const expr *e, expr *inputs[SYM_MAX_LOOPS]);
+int index_inputs(const loop_nest *nest, const sym *index, expr *inputs[SYM_MAX_LOOPS]);
+
+/* Sets `loops` in each expression. */
+void nest_find_dependencies(loop_nest *nest);
+
+/* Whether a reduction is done once a row, and so again for each block of columns. */
+bool nest_reduces_rows(const loop_nest *nest);
+
+void schedule_print(text_buffer *out, const schedule *s);
+
+#endif

@@ -1,0 +1,100 @@
+/* Local rewrites that keep every bit of a result. Rebuilding the graph also drops dead nodes and
+ * merges equal ones. */
+#include "passes/passes.h"
+
+#include "kernels/kernels.h"
+
+#include <string.h>
+
+static bool constant_of(const pli_value *x, scalar *value) {
+    while (def_of(x)->kind == CLASS_VIEW) x = x->args[0];
+    if (x->op == OP_literal)
+        value->real = x->literal;
+    else if (x->op == OP_size && sym_is_constant(x->attrs[0]))
+        value->integer = x->attrs[0]->constant;
+    else if (x->op == OP_cast && constant_of(x->args[0], value))
+        *value = scalar_cast(*value, x->args[0]->dtype, x->dtype);
+    else
+        return false;
+    return true;
+}
+
+/* For reals, 0 and -0 differ. */
+static bool is_constant(const pli_value *x, double wanted) {
+    scalar value;
+    if (!constant_of(x, &value)) return false;
+    return dtype_is_real(x->dtype) ? f64_bits(value.real) == f64_bits(wanted)
+                                   : value.integer == (int64_t)wanted;
+}
+
+static pli_value *without_identity(pli_value *node, double identity, bool commutes) {
+    if (is_constant(node->args[1], identity)) return node->args[0];
+    return commutes && is_constant(node->args[0], identity) ? node->args[1] : node;
+}
+
+static bool widens(const pli_value *x) {
+    if (x->op != OP_cast) return false;
+    pli_dtype from = x->args[0]->dtype;
+    return from == PLI_BOOL || (dtype_is_half(from) && x->dtype >= PLI_F32) ||
+           (from == PLI_F32 && x->dtype == PLI_F64) || (from == PLI_I32 && x->dtype == PLI_I64);
+}
+
+static pli_value *with_operand(const pli_value *node, pli_value *operand) {
+    return node_of(node->op, PLI_VALUES(operand), node->attr_count, node->attrs);
+}
+
+static pli_value *simplify_view(pli_value *node) {
+    pli_value *x = node->args[0];
+    if (widens(x)) { /* out past views, where a kernel may absorb it */
+        pli_value *narrow = with_operand(node, x->args[0]);
+        return narrow ? pli_cast(simplify_view(narrow), node->dtype) : NULL;
+    }
+    if (x->op != node->op) return node;
+    if (node->op == OP_reshape) return reshape_to(x->args[0], node->rank, node->shape);
+    if (node->op != OP_permute) return node;
+    int axes[PLI_MAX_RANK];
+    for (int i = 0; i < node->rank; i++)
+        axes[i] = (int)x->attrs[node->attrs[i]->constant]->constant;
+    return pli_permute(x->args[0], node->rank, axes);
+}
+
+/* The kernels widen 16-bit operands themselves, reading half the bytes. */
+static pli_value *absorb_widening(pli_value *node, int count) {
+    pli_value *args[ATTENTION_OPERANDS];
+    for (int i = 0; i < node->arg_count; i++) {
+        pli_value *x = node->args[i];
+        args[i] = i < count && widens(x) && kernels_read(x->args[0]->dtype) ? x->args[0] : x;
+    }
+    return node_of(node->op, node->arg_count, args, node->attr_count, node->attrs);
+}
+
+static pli_value *rewrite(pli_value *node) {
+    pli_value *const *args = node->args;
+    if (def_of(node)->kind == CLASS_VIEW) return simplify_view(node);
+    switch (node->op) {
+    case OP_add: return without_identity(node, -0.0, true);
+    case OP_sub: return without_identity(node, 0, false);
+    case OP_mul: return without_identity(node, 1, true);
+    case OP_div: return without_identity(node, 1, false);
+    case OP_pow:
+        return is_constant(args[1], 2) ? pli_mul(args[0], args[0])
+                                       : without_identity(node, 1, false);
+    case OP_neg: return args[0]->op == OP_neg ? args[0]->args[0] : node;
+    case OP_where:
+        return is_constant(args[0], 1) ? args[1] : is_constant(args[0], 0) ? args[2] : node;
+    case OP_cast: return widens(args[0]) ? pli_cast(args[0]->args[0], node->dtype) : node;
+    case OP_matmul: return absorb_widening(node, 2);
+    case OP_attention:
+        return node->dtype == PLI_F64 ? def_of(node)->define(node)
+                                      : absorb_widening(node, ATTENTION_SCALE);
+    default: return node;
+    }
+}
+
+pli_value *simplify_node(pli_value *node) {
+    pli_value *simpler = rewrite(node);
+    if (!simpler) return NULL;
+    bool same_type = simpler->dtype == node->dtype && simpler->rank == node->rank &&
+                     memcmp(simpler->shape, node->shape, (size_t)node->rank * sizeof(sym *)) == 0;
+    return same_type ? simpler : node;
+}
