@@ -4,6 +4,8 @@
 
 #include "arguments.h"
 
+pli_status command_generate(const arguments *given);
+pli_status command_score(const arguments *given);
 pli_status command_tokenize(const arguments *given);
 
 #endif

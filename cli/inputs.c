@@ -44,3 +44,18 @@ pli_tokenizer *inputs_load_tokenizer(const arguments *given) {
     pli_text_free(folder);
     return tokenizer;
 }
+
+static pli_dtype dtype_named(const char *name) {
+    return name ? pli_dtype_from_name(name) : PLI_NO_DTYPE;
+}
+
+pli_model *inputs_load_model(const arguments *given) {
+    pli_model_options options = {.size = sizeof options,
+                                 .weights = dtype_named(given->weights),
+                                 .kv = dtype_named(given->kv),
+                                 .threads = (int)given->threads.value};
+    char *folder = find_folder(given, false);
+    pli_model *model = folder ? pli_model_load(folder, &options) : NULL;
+    pli_text_free(folder);
+    return model;
+}

@@ -7,5 +7,6 @@
 
 pli_data *inputs_open_data(const arguments *given);
 pli_tokenizer *inputs_load_tokenizer(const arguments *given);
+pli_model *inputs_load_model(const arguments *given);
 
 #endif

@@ -17,6 +17,11 @@ typedef struct {
 } command;
 
 static const command commands[] = {
+    {"generate", GENERATE, command_generate, "--prompt TEXT | --ids 1,2,3 | --data FILE",
+     "Continue a prompt",
+     "The model's generation_config.json overrides the defaults of length and sampling.\n"},
+    {"score", SCORE, command_score, "--text TEXT | --ids 1,2,3 | --data FILE",
+     "Give the log-probability of each token of a text but the first", ""},
     {"tokenize", TOKENIZE, command_tokenize, "--text TEXT | --data FILE",
      "Turn text into token ids", ""},
 };

@@ -13,10 +13,44 @@ static double rate(int64_t tokens, double seconds) {
 static void begin_json(int64_t records, int64_t tokens, double seconds) {
     printf("{\"summary\":{\"records\":%" PRId64 ",\"compiles\":%" PRId64
            ",\"compile_seconds\":%.9g,\"tokens\":%" PRId64 ",\"tokens_per_second\":%.9g",
-           records, (int64_t)0, 0.0, tokens, rate(tokens, seconds));
+           records, pli_compile_count(), pli_compile_seconds(), tokens, rate(tokens, seconds));
+}
+
+static void print_phase(const char *name, int64_t tokens, double seconds) {
+    printf(",\"%s_tokens\":%" PRId64 ",\"%s_tokens_per_second\":%.9g", name, tokens, name,
+           rate(tokens, seconds));
 }
 
 void summary_print_json(int64_t records, int64_t tokens, double seconds) {
     begin_json(records, tokens, seconds);
     puts("}}");
+}
+
+static void say_summary(const pli_throughput *work, bool decoding) {
+    char decode[96] = "";
+    if (decoding)
+        snprintf(decode, sizeof decode, "; decode %" PRId64 " tokens at %.1f/s",
+                 work->decode_tokens, rate(work->decode_tokens, work->decode_seconds));
+    int64_t compiles = pli_compile_count();
+    console_say("%" PRId64 " compile%s in %.1f s; %s %" PRId64 " tokens at %.1f/s%s", compiles,
+                compiles == 1 ? "" : "s", pli_compile_seconds(), decoding ? "prefill" : "scored",
+                work->prefill_tokens, rate(work->prefill_tokens, work->prefill_seconds), decode);
+}
+
+pli_status summary_print(const pli_model *model, const pli_throughput *work, bool decoding,
+                         bool json) {
+    if (!json) {
+        say_summary(work, decoding);
+        return PLI_OK;
+    }
+    pli_model_info info = {.size = sizeof info};
+    pli_status status = pli_model_get_info(model, &info);
+    if (status != PLI_OK) return status;
+    begin_json(work->records, work->prefill_tokens + work->decode_tokens,
+               work->prefill_seconds + work->decode_seconds);
+    print_phase("prefill", work->prefill_tokens, work->prefill_seconds);
+    if (decoding) print_phase("decode", work->decode_tokens, work->decode_seconds);
+    printf(",\"state_bytes\":%" PRId64 ",\"scratch_bytes\":%" PRId64 "}}\n",
+           info.weight_bytes + info.cache_bytes, info.scratch_bytes);
+    return PLI_OK;
 }

@@ -1,0 +1,29 @@
+/* A model's architecture, from config.json, with every default filled in. */
+#ifndef PLIANT_LM_CONFIG_H
+#define PLIANT_LM_CONFIG_H
+
+#include "lm/family.h"
+#include "lm/settings.h"
+
+typedef pli_value *activation_function(pli_value *x);
+
+typedef struct {
+    int window;   /* the keys that a query sees, its own included; 0 for all */
+    double scale; /* of the attention scores */
+} layer_config;
+
+typedef struct {
+    const model_family *family;
+    int vocabulary, positions;
+    int width, mlp_width, layer_count, heads, kv_heads, head_size;
+    double epsilon;
+    activation_function *activation;
+    bool tied, qkv_bias, out_bias, mlp_bias;
+    layer_config *layers;
+    float *frequencies; /* RoPE's, [head_size / 2]; NULL where positions are learned */
+} model_config;
+
+/* The arrays are put in `memory`. */
+pli_status model_config_read(model_config *config, settings_file *file, arena *memory);
+
+#endif

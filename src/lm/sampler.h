@@ -1,0 +1,36 @@
+/* Choosing the next token from logits: penalty, temperature, top-k and top-p, in that order. */
+#ifndef PLIANT_LM_SAMPLER_H
+#define PLIANT_LM_SAMPLER_H
+
+#include "base/arena.h"
+
+typedef struct {
+    float penalty;     /* 1 for none */
+    float temperature; /* 0 for greedy */
+    int64_t top_k;     /* 0 for all */
+    double top_p;
+} sampling_rules;
+
+/* Working memory for one vocabulary, which any number of rows may use in turn. */
+typedef struct {
+    int vocabulary;
+    bool *penalized; /* all false between calls */
+    int32_t *ids;
+    float *weights;
+} token_sampler;
+
+pli_status token_sampler_init(token_sampler *sampler, int vocabulary, arena *memory);
+
+/* Applies the penalty, once, to each token of `history`. */
+void token_sampler_penalize(token_sampler *sampler, float *logits, float penalty,
+                            const int32_t *history, size_t count);
+
+/* The token at `draw`, from [0, 1), of the distribution that the other rules leave. It overwrites
+ * the logits. -1 if they hold NaN, or their greatest is not finite. */
+int32_t token_sampler_choose(token_sampler *sampler, float *logits, const sampling_rules *rules,
+                             double draw);
+
+/* A number in [0, 1) that depends on its arguments alone. */
+double token_sampler_draw(uint64_t seed, size_t step);
+
+#endif

@@ -1,0 +1,214 @@
+/* The pliant program from outside: its output, messages and exit statuses. */
+#include "base/file.h"
+#include "support/testing.h"
+#include "support/tiny_model.h"
+
+#include <fcntl.h>
+#include <jansson.h>
+#include <limits.h>
+#include <spawn.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+static const char *counter; /* the folder of a model that counts through the alphabet */
+
+/* For the next run only. */
+static const char *next_input, *next_output_path;
+
+static text_buffer out, err;
+
+static int run(const char *const *words) {
+    const char *folder = testing_folder(), *input = next_input ? next_input : "";
+    const char *paths[] = {testing_write(folder, "in", input, strlen(input)),
+                           testing_write(folder, "out", "", 0),
+                           testing_write(folder, "err", "", 0)};
+    posix_spawn_file_actions_t actions;
+    posix_spawn_file_actions_init(&actions);
+    for (int fd = 0; fd < 3; fd++)
+        posix_spawn_file_actions_addopen(
+            &actions, fd, fd == 1 && next_output_path ? next_output_path : paths[fd], O_RDWR, 0);
+    next_input = next_output_path = NULL;
+    pid_t child;
+    int status;
+    assert_int_equal(posix_spawn(&child, words[0], &actions, NULL, (char **)words, environ), 0);
+    assert_int_equal(waitpid(child, &status, 0), child);
+    posix_spawn_file_actions_destroy(&actions);
+    text_truncate(&out, 0);
+    text_truncate(&err, 0);
+    assert_ok(file_read(paths[1], &out));
+    assert_ok(file_read(paths[2], &err));
+    assert_true(WIFEXITED(status));
+    return WEXITSTATUS(status);
+}
+
+#define PLIANT(...) run((const char *[]){(BUILD_DIR "/pliant"), __VA_ARGS__, NULL})
+
+static void assert_prints(int status, const char *wanted) {
+    if (status != 0) fail_msg("exit status %d: %s", status, text_string(&err));
+    assert_string_equal(text_string(&out), wanted);
+}
+
+/* No results, and one line that has the message. */
+static void assert_fails(int status, int wanted_status, const char *message) {
+    assert_text_has(text_string(&err), "pliant: ", message);
+    assert_ptr_equal(strchr(err.bytes, '\n'), err.bytes + err.length - 1);
+    assert_string_equal(text_string(&out), "");
+    assert_int_equal(status, wanted_status);
+}
+
+/* Cuts the last line off the output, and returns one of its numbers. */
+static double take_summary(const char *key) {
+    const char *line = strstr(text_string(&out), "{\"summary\"");
+    assert_non_null(line);
+    json_t *last = json_loads(line, 0, NULL);
+    const json_t *value = json_object_get(json_object_get(last, "summary"), key);
+    assert_true(json_is_number(value));
+    double number = json_number_value(value);
+    json_decref(last);
+    text_truncate(&out, (size_t)(line - out.bytes));
+    return number;
+}
+
+TEST(help_and_version) {
+    assert_prints(PLIANT("--version"), "pliant " PLI_VERSION "\n");
+    assert_int_equal(PLIANT("--help"), 0);
+    assert_text_has(out.bytes, "generate", "score", "tokenize");
+    assert_int_equal(PLIANT("score", "--help"), 0);
+    assert_text_has(out.bytes, "--text TEXT", "--chunk N");
+    assert_null(strstr(out.bytes, "--temperature"));
+}
+
+TEST(wrong_usage_is_status_2) {
+    assert_int_equal(run((const char *[]){BUILD_DIR "/pliant", NULL}), 2);
+    assert_fails(PLIANT("translate"), 2, "unknown command \"translate\"");
+    assert_fails(PLIANT("generate", "--prompt", "a"), 2, "MODEL is missing");
+    assert_fails(PLIANT("generate", counter), 2, "exactly one of --prompt, --ids and --data");
+    assert_fails(PLIANT("score", counter, "--text=a", "--ids=1"), 2, "exactly one of");
+    assert_fails(PLIANT("score", counter, "--text=a", "--text=b"), 2, "--text is given twice");
+    assert_fails(PLIANT("score", counter, "--text", "a", "b"), 2, "unexpected argument \"b\"");
+    assert_fails(PLIANT("score", counter, "--top-k=3"), 2, "unknown option --top-k");
+    assert_fails(PLIANT("score", counter, "--text"), 2, "--text needs a value");
+    assert_fails(PLIANT("score", counter, "--ids", "1,x"), 2, "not \"1,x\"");
+    assert_fails(PLIANT("score", counter, "--ids=1", "--chunk=0"), 2, "--chunk needs");
+    assert_fails(PLIANT("score", counter, "--ids=1", "--kv=f"), 2, "one of f32|bf16|f16");
+    assert_fails(PLIANT("generate", counter, "--ids=1", "--top-p=nan"), 2, "from 0 to 1");
+}
+
+TEST(tokenize_needs_only_a_tokenizer) {
+    char path[PATH_MAX];
+    text_buffer tokenizer = {0};
+    snprintf(path, sizeof path, "%s/tokenizer.json", counter);
+    assert_ok(file_read(path, &tokenizer));
+    const char *folder = testing_folder();
+    testing_write(folder, "tokenizer.json", tokenizer.bytes, tokenizer.length);
+    text_free(&tokenizer);
+
+    assert_prints(PLIANT("tokenize", folder, "--text", "ab €"), "0,1,29,26,27,28\n");
+    next_input = "{\"text\": \"c\"}\n{\"text\": \"\"}\n";
+    int status = PLIANT("tokenize", folder, "--data", "-", "--json");
+    assert_true(take_summary("compiles") == 0);
+    assert_prints(status, "{\"ids\":[2]}\n{\"ids\":[]}\n");
+}
+
+TEST(generate_prints_text_or_json) {
+    assert_prints(PLIANT("generate", counter, "--prompt", "w", "--stop", "EN", "--stop", "q"),
+                  "xyz€ \n");
+    next_input = "{\"text\": \"a\"}\n{\"ids\": [29]}\n{\"prompt\": \"k\", \"completion\": \"z\"}\n";
+    int status = PLIANT("generate", counter, "--data=-", "--json", "--max-tokens=2", "--kv=f16",
+                        "--weights=bf16", "--device=cpu");
+    assert_true(take_summary("compiles") == 1);
+    assert_prints(status, "{\"ids\":[1,2],\"text\":\"bc\",\"stop\":\"length\"}\n"
+                          "{\"ids\":[30,31],\"text\":\"END\",\"stop\":\"eos\"}\n"
+                          "{\"ids\":[11,12],\"text\":\"lm\",\"stop\":\"length\"}\n");
+}
+
+TEST(ids_need_no_tokenizer) {
+    const char *folder = tiny_model_write((tiny_model){.counting = true, .no_tokenizer = true});
+    assert_prints(PLIANT("generate", folder, "--ids", "3, 28"), "29,30,31\n");
+    assert_fails(PLIANT("generate", folder, "--prompt", "a"), 1, "has no tokenizer.json");
+}
+
+TEST(scores_round_trip) {
+    const char *folder = tiny_model_write((tiny_model){0});
+    pli_model *model = pli_model_load(folder, NULL);
+    pli_data *data = pli_data_new();
+    assert_made(model);
+    assert_ok(pli_data_add_text(data, "pliant", 6));
+    tiny_scores wanted = tiny_score(model, data, 0, 0);
+    pli_model_free(model);
+
+    assert_int_equal(PLIANT("score", folder, "--text", "pliant", "--json"), 0);
+    assert_true(take_summary("state_bytes") > 0);
+    json_t *result = json_loads(out.bytes, 0, NULL), *list = json_object_get(result, "logprobs");
+    assert_int_equal(json_array_size(list), 5);
+    for (size_t i = 0; i < 5; i++)
+        assert_true((float)json_number_value(json_array_get(list, i)) == wanted.logprobs[i]);
+    json_decref(result);
+}
+
+static void assert_model_refused(const char *folder, const char *message) {
+    assert_fails(PLIANT("score", folder, "--ids", "1,2"), 1, message);
+}
+
+TEST(a_bad_model_is_status_1) {
+    assert_model_refused(tiny_model_write((tiny_model){.config = "{\"vocab_size\": 40}"}),
+                         "embed_tokens.weight is f32[32,12]");
+    assert_model_refused(tiny_model_write((tiny_model){.family = "mamba"}), "\"mamba\"");
+    static const char *const files[] = {"config.json", "tokenizer.json", "model.safetensors"};
+    for (int i = 0; i < 3; i++) {
+        const char *folder = tiny_model_write((tiny_model){0});
+        char path[PATH_MAX];
+        snprintf(path, sizeof path, "%s/%s", folder, files[i]);
+        assert_int_equal(truncate(path, i == 2 ? 5000 : 100), 0);
+        assert_model_refused(folder, files[i]);
+        assert_int_equal(unlink(path), 0);
+        if (i != 1) assert_model_refused(folder, files[i]);
+    }
+}
+
+TEST(bad_input_is_status_1) {
+    assert_fails(PLIANT("generate", counter, "--ids", "1,32"), 1,
+                 "id 32 (at position 1) is out of");
+    assert_fails(PLIANT("score", counter, "--ids", "4294967297"), 1, "4294967297 is out of range");
+    assert_fails(PLIANT("score", counter, "--data", "absent.jsonl"), 1, "absent.jsonl");
+    char record[256];
+    snprintf(record, sizeof record, "\n{\"text\": \"%129s\"}", "");
+    next_input = record;
+    assert_fails(PLIANT("generate", counter, "--data", "-"), 1,
+                 "standard input:2: the prompt has 129 tokens, more than the context of 128");
+    assert_fails(PLIANT("score", counter, "--ids=1", "--device=cuda"), 1, "not implemented");
+    assert_fails(PLIANT("score", counter, "--ids=1", "--weights=int8"), 1, "not implemented");
+}
+
+TEST(a_failed_write_is_status_1) {
+    next_output_path = "/dev/full";
+    assert_fails(PLIANT("generate", counter, "--prompt=a"), 1, "standard output: No space left");
+    next_output_path = "/dev/full";
+    assert_fails(PLIANT("--version"), 1, "cannot write to standard output");
+}
+
+static int write_model(void **state) {
+    (void)state;
+    counter = tiny_model_write((tiny_model){.counting = true});
+    return setenv("HF_HUB_OFFLINE", "1", true);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(help_and_version),
+        cmocka_unit_test(wrong_usage_is_status_2),
+        cmocka_unit_test(tokenize_needs_only_a_tokenizer),
+        cmocka_unit_test(generate_prints_text_or_json),
+        cmocka_unit_test(ids_need_no_tokenizer),
+        cmocka_unit_test(scores_round_trip),
+        cmocka_unit_test(a_bad_model_is_status_1),
+        cmocka_unit_test(bad_input_is_status_1),
+        cmocka_unit_test(a_failed_write_is_status_1),
+    };
+    int failed = cmocka_run_group_tests(tests, write_model, NULL);
+    text_free(&out);
+    text_free(&err);
+    return failed;
+}
