@@ -9,6 +9,8 @@
 #include <string.h>
 #include <unistd.h>
 
+enum { SMALLEST_SHOWN_BYTES = 100000 }; /* smaller files arrive at once */
+
 /* The download on show. */
 static struct {
     char file[256];
@@ -59,6 +61,7 @@ void console_log(void *context, pli_log_level level, const char *message) {
 
 void console_progress(void *context, const char *file, int64_t done, int64_t total) {
     (void)context;
+    if (total > 0 && total < SMALLEST_SHOWN_BYTES) return;
     static const char bar[] = "========================";
     const int width = (int)sizeof bar - 1;
     bool terminal = isatty(STDERR_FILENO);
