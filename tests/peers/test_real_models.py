@@ -1,0 +1,25 @@
+"""Published models, fetched by name, against transformers in f32."""
+
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from tokenizers import Tokenizer
+from transformers import AutoModelForCausalLM
+
+PROMPT = "The capital of France is"
+NEW_TOKENS = 32
+
+
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_greedy_continuation(name, pliant, continuation, score_error):
+    options = ["--weights", "f32", "--temperature", 0, "--max-tokens", NEW_TOKENS]
+    (result,) = pliant("generate", name, [{"text": PROMPT}], *options)
+
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    prompt = tokenizer.encode(PROMPT).ids
+    wanted = continuation(model, prompt, max_new_tokens=NEW_TOKENS)
+    assert result["ids"] == wanted
+    assert result["text"] == tokenizer.decode(wanted, skip_special_tokens=True)
+    # GPT-2's logits are near -100, where one f32 rounding is already 8e-6.
+    assert score_error(name, model, [prompt + wanted], "--weights", "f32") < 1e-3
