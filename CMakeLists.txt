@@ -80,6 +80,12 @@ foreach(source ${example_sources})
   set_target_properties(${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY examples)
 endforeach()
 
+file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.c)
+add_executable(bench ${bench_sources})
+target_include_directories(bench PRIVATE src)
+target_link_libraries(bench PRIVATE pliant_lm)
+set_target_properties(bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY bench)
+
 if(PLIANT_TESTS)
   enable_testing()
   add_subdirectory(tests)

@@ -160,9 +160,9 @@ SCALAR float log_f32(float x) {
     float f = f32_from_bits((bits & 0x7fffffU) + root_half) - 1.0F;
     /* log(1 + f) = 2 atanh(s), and 2s = f - sf. */
     float s = f / (2.0F + f), square = s * s;
-    float series =
+    float odd_terms =
         mul_add(square, mul_add(square, mul_add(square, 2.0F / 9, 2.0F / 7), 2.0F / 5), 2.0F / 3);
-    float result = mul_add(s, mul_add(square, series, -f), f);
+    float result = mul_add(s, mul_add(square, odd_terms, -f), f);
     result = mul_add(exponent, 0.693359375F, mul_add(exponent, -2.12194440e-4F, result));
     float special = x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : x;
     return ((x > 0) & (x < __builtin_inff())) ? result : special;

@@ -1,0 +1,93 @@
+/* The most that this machine can do: multiply-adds that touch no memory, and reads that do no work.
+ */
+#include "bench.h"
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/pages.h"
+#include "base/pool.h"
+#include "kernels/isa.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { FMA_STEPS = 10 << 20, MOST_STREAMS = 8, PREFETCH_BYTES = 2048, PASSES = 2 };
+
+/* Far beyond the last-level cache, and about the size of the generate workload's weights. */
+static const size_t READ_BYTES = (size_t)256 << 20;
+
+struct ceilings {
+    thread_pool *pool;
+    const isa *isa;
+    page_source pages;
+    char *memory;
+    int streams;
+    double results[POOL_MAX_THREADS];
+};
+
+ceilings *ceilings_new(int threads) {
+    ceilings *c = mem_zeroed(1, sizeof *c);
+    must(c);
+    c->pool = pool_new(threads);
+    c->isa = isa_select();
+    c->memory = pages_alloc(&c->pages, READ_BYTES);
+    must(c->pool && c->isa && c->memory);
+    memset(c->memory, 1, READ_BYTES);
+    return c;
+}
+
+void ceilings_free(ceilings *c) {
+    pages_free(c->memory, READ_BYTES);
+    page_source_close(&c->pages);
+    pool_free(c->pool);
+    mem_free(c);
+}
+
+static double seconds_for(ceilings *c, pool_task *task) {
+    double start = clock_seconds();
+    pool_run(c->pool, pool_threads(c->pool), task, c);
+    return clock_seconds() - start;
+}
+
+static void multiply_add(void *context, int64_t task, int thread) {
+    (void)thread;
+    ceilings *c = context;
+    c->results[task] = c->isa->saturate(FMA_STEPS);
+}
+
+double measure_flops(ceilings *c) {
+    double best = 0;
+    for (int pass = 0; pass < PASSES; pass++) {
+        double seconds = seconds_for(c, multiply_add);
+        best = fmax(best, c->results[0] * pool_threads(c->pool) / seconds);
+    }
+    return best;
+}
+
+/* One word of each cache line brings in all of it. */
+static void read_share(void *context, int64_t task, int thread) {
+    (void)thread;
+    ceilings *c = context;
+    size_t share = READ_BYTES / (size_t)pool_threads(c->pool),
+           length = share / (size_t)c->streams / CACHE_LINE * CACHE_LINE;
+    const char *start = c->memory + (size_t)task * share;
+    uint64_t sum = 0, word;
+    for (size_t at = 0; at < length; at += CACHE_LINE)
+        for (const char *line = start + at, *end = line + length * (size_t)c->streams; line < end;
+             line += length) {
+            __builtin_prefetch(line + PREFETCH_BYTES);
+            sum += *(uint64_t *)memcpy(&word, line, sizeof word);
+        }
+    c->results[task] = (double)sum;
+}
+
+/* The best number of streams for a thread differs between CPUs, so each is tried. */
+double measure_bandwidth(ceilings *c) {
+    double best = 0;
+    for (c->streams = 1; c->streams <= MOST_STREAMS; c->streams *= 2) {
+        double seconds = 0;
+        for (int pass = 0; pass < PASSES; pass++) seconds += seconds_for(c, read_share);
+        best = fmax(best, (double)READ_BYTES * PASSES / seconds);
+    }
+    return best;
+}

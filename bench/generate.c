@@ -1,0 +1,182 @@
+/* The generate workload: a model of SmolLM2-135M's shape, with random weights, loaded from a folder
+ * and run through the same functions as `pliant generate`. */
+#include "bench.h"
+
+#include "base/arena.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/scalar.h"
+#include "pliant_lm.h"
+
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum {
+    WIDTH = 576,
+    LAYERS = 30,
+    HEADS = 9,
+    KV_HEADS = 3,
+    KV_WIDTH = WIDTH / HEADS * KV_HEADS,
+    MLP = 1536,
+    VOCABULARY = 49152
+};
+enum { PREFILL = 512, DECODE = 64, DEEP = 4096, ROWS = 16, MEAN_DEPTH = 256 };
+
+static const struct {
+    const char *name;
+    int64_t shape[2];
+} layer_tensors[] = {
+    {"self_attn.q_proj", {WIDTH, WIDTH}},    {"self_attn.k_proj", {KV_WIDTH, WIDTH}},
+    {"self_attn.v_proj", {KV_WIDTH, WIDTH}}, {"self_attn.o_proj", {WIDTH, WIDTH}},
+    {"mlp.gate_proj", {MLP, WIDTH}},         {"mlp.up_proj", {MLP, WIDTH}},
+    {"mlp.down_proj", {WIDTH, MLP}},         {"input_layernorm", {WIDTH}},
+    {"post_attention_layernorm", {WIDTH}},
+};
+
+/* ---- The model's folder ---- */
+
+static const char *path_in(char path[PATH_MAX], const char *folder, const char *name) {
+    snprintf(path, PATH_MAX, "%s/%s", folder, name);
+    return path;
+}
+
+static void write_config(const char *path) {
+    file_draft draft;
+    must(!file_draft_open(&draft, path));
+    fprintf(draft.stream,
+            "{\"model_type\": \"llama\", \"hidden_size\": %d, \"num_hidden_layers\": %d, "
+            "\"num_attention_heads\": %d,\n"
+            " \"num_key_value_heads\": %d, \"intermediate_size\": %d, \"vocab_size\": %d, "
+            "\"tie_word_embeddings\": true,\n"
+            " \"max_position_embeddings\": 8192, \"rope_theta\": 100000}\n",
+            WIDTH, LAYERS, HEADS, KV_HEADS, MLP, VOCABULARY);
+    must(!file_draft_commit(&draft));
+}
+
+/* Each matrix is a different stretch of one pool of random numbers. */
+static void write_weights(const char *path) {
+    enum { COUNT = 2 + LAYERS * COUNT_OF(layer_tensors), POOL = VOCABULARY * WIDTH };
+    static const int64_t table_shape[] = {VOCABULARY, WIDTH};
+    arena memory = {0};
+    uint16_t *noise = ARENA_NEW(&memory, uint16_t, POOL), ones[WIDTH];
+    must(noise);
+    for (int i = 0; i < POOL; i++)
+        noise[i] = f32_to_bf16((float)(random_bits(0, i) % 1000) * 7e-5F);
+    for (int i = 0; i < WIDTH; i++) ones[i] = f32_to_bf16(1);
+    const char *names[COUNT] = {"model.embed_tokens.weight", "model.norm.weight"};
+    pli_tensor tensors[COUNT] = {{noise, PLI_BF16, 2, table_shape, NULL},
+                                 {ones, PLI_BF16, 1, table_shape + 1, NULL}};
+    for (int i = 2; i < COUNT; i++) {
+        char name[NAME_MAX];
+        int layer = (i - 2) / COUNT_OF(layer_tensors), kind = (i - 2) % COUNT_OF(layer_tensors);
+        const int64_t *shape = layer_tensors[kind].shape;
+        snprintf(name, sizeof name, "model.layers.%d.%s.weight", layer, layer_tensors[kind].name);
+        names[i] = arena_string(&memory, name);
+        tensors[i] = (pli_tensor){shape[1] ? noise + i * 77777 : ones, PLI_BF16, shape[1] ? 2 : 1,
+                                  shape, NULL};
+    }
+    must(!pli_tensor_file_write(path, COUNT, names, tensors));
+    arena_free(&memory);
+}
+
+/* ---- What the arithmetic and the reading come to ---- */
+
+static double layer_weights(void) {
+    double count = 0;
+    for (int i = 0; i < COUNT_OF(layer_tensors); i++)
+        count += (double)(layer_tensors[i].shape[0] * layer_tensors[i].shape[1]);
+    return LAYERS * count;
+}
+
+/* For a token that sees `depth` keys, and of whose kind a share needs logits. */
+static double flops_per_token(double depth, double logits_share) {
+    return 2 * layer_weights() + 4.0 * LAYERS * WIDTH * depth +
+           2.0 * VOCABULARY * WIDTH * logits_share;
+}
+
+static double bytes_per_token(double depth, pli_dtype dtype) {
+    return (layer_weights() + (double)VOCABULARY * WIDTH + 2.0 * LAYERS * KV_WIDTH * depth) *
+           (double)pli_dtype_size(dtype);
+}
+
+/* ---- Runs ---- */
+
+/* Prompts of `shortest`, `shortest + step` and so on tokens, each followed by `steps` decode steps.
+ */
+static pli_throughput run(pli_model *model, int rows, int shortest, int step, int steps) {
+    static int32_t ids[DEEP];
+    pli_data *data = pli_data_new();
+    for (int row = 0; row < rows; row++) {
+        for (int i = 0; i < DEEP; i++)
+            ids[i] = (int32_t)((uint64_t)random_bits(row, i) % VOCABULARY);
+        must(!pli_data_add_ids(data, ids, (size_t)shortest + (size_t)(row * step)));
+    }
+    pli_generate_options options = {.size = sizeof options,
+                                    .batch_size = rows,
+                                    .max_tokens = PLI_SET(steps + 1),
+                                    .temperature = PLI_SET(0),
+                                    .ignore_eos = true};
+    pli_throughput done = {.size = sizeof done};
+    must(!pli_generate(model, data, &options, &done));
+    pli_data_free(data);
+    return done;
+}
+
+static double decode_rate(pli_throughput done) {
+    return (double)done.decode_tokens / done.decode_seconds;
+}
+
+static void measure(const bench_options *options, ceilings *machine, const char *folder,
+                    pli_dtype dtype) {
+    int64_t compiles = pli_compile_count();
+    double compile_seconds = pli_compile_seconds();
+    pli_model *model =
+        pli_model_load(folder, &(pli_model_options){.size = sizeof(pli_model_options),
+                                                    .weights = dtype,
+                                                    .threads = options->threads});
+    must(model);
+    run(model, 1, PREFILL, 0, 1);
+    series prefill = {0}, empty = {0}, middle = {0}, deep = {0}, batch = {0};
+    for (int round = 0; round < options->rounds; round++) {
+        double flops = measure_flops(machine), bandwidth = measure_bandwidth(machine);
+        series_add(&empty, decode_rate(run(model, 1, 1, 0, DECODE)),
+                   bandwidth / bytes_per_token(DECODE / 2.0, dtype));
+        pli_throughput done = run(model, 1, PREFILL, 0, DECODE);
+        series_add(&prefill, (double)done.prefill_tokens / done.prefill_seconds,
+                   flops / flops_per_token((PREFILL + 1) / 2.0, 1.0 / PREFILL));
+        series_add(&middle, decode_rate(done),
+                   bandwidth / bytes_per_token(PREFILL + DECODE / 2.0, dtype));
+        if (round > 0 || dtype != PLI_BF16) continue; /* these two are mostly their long prompts */
+        double rate = decode_rate(run(model, 1, DEEP, 0, DECODE));
+        series_add(&deep, rate,
+                   measure_bandwidth(machine) / bytes_per_token(DEEP + DECODE / 2.0, dtype));
+        rate = decode_rate(run(model, ROWS, MEAN_DEPTH / ROWS, 2 * MEAN_DEPTH / ROWS, DECODE));
+        series_add(&batch, rate,
+                   measure_flops(machine) / flops_per_token(MEAN_DEPTH + DECODE / 2.0, 1));
+    }
+    printf("generate, %s: %d compile in %.2f s\n", pli_dtype_name(dtype),
+           (int)(pli_compile_count() - compiles), pli_compile_seconds() - compile_seconds);
+    series_print(&prefill, "prefill 512", "FMA rate");
+    series_print(&empty, "decode", "bandwidth");
+    series_print(&middle, "decode at 512", "bandwidth");
+    if (deep.count) series_print(&deep, "decode at 4096 (once)", "bandwidth");
+    if (batch.count) series_print(&batch, "decode, 16 rows (once)", "FMA rate");
+    pli_model_free(model);
+}
+
+void bench_generate(const bench_options *options, ceilings *machine) {
+    char folder[PATH_MAX / 2], config[PATH_MAX], weights[PATH_MAX];
+    const char *parent = getenv("TMPDIR");
+    snprintf(folder, sizeof folder, "%s/pliant-bench-XXXXXX", parent ? parent : "/tmp");
+    must(mkdtemp(folder) || !file_fail("make", folder));
+    write_config(path_in(config, folder, "config.json"));
+    write_weights(path_in(weights, folder, "model.safetensors"));
+    measure(options, machine, folder, PLI_BF16);
+    measure(options, machine, folder, PLI_F32);
+    unlink(config);
+    unlink(weights);
+    rmdir(folder);
+}
