@@ -113,6 +113,11 @@ PLI_API char *pli_graph_print(const pli_graph *graph);
 PLI_API pli_graph *pli_graph_parse(const char *text, size_t length);
 PLI_API void pli_text_free(char *text);
 
+/* A copy in which each of these sizes is a constant, so that its program takes no other value.
+ * A size that is more than a symbol is passed over. */
+PLI_API pli_graph *pli_graph_specialize(const pli_graph *graph, int count, pli_value *const *sizes,
+                                        const int64_t *values);
+
 /* The two arguments `count, items` of the functions that take a list. */
 #define PLI_LIST_OF(type, ...) \
     (int)(sizeof((type[]){__VA_ARGS__}) / sizeof(type)), ((type[]){__VA_ARGS__})
@@ -272,6 +277,11 @@ PLI_API pli_value *pli_random_uniform(pli_value *key, pli_value *counter, int ra
 PLI_API pli_value *pli_random_normal(pli_value *key, pli_value *counter, int rank,
                                      pli_value *const *sizes);
 
+/* Zeroes each element with probability `rate` (a scalar), and scales the others by 1 / (1 - rate).
+ * `key` is a scalar, or has the leading axes of x: each key then covers its own slice, whose
+ * result does not depend on where in a batch it stands. */
+PLI_API pli_value *pli_dropout(pli_value *x, pli_value *rate, pli_value *key);
+
 /* -- Indexing --
  *
  * An index outside [0, size) refuses the call. Where indices repeat, the last update wins, or
@@ -327,6 +337,11 @@ typedef struct {
      * page_table[r, j / page size]. Unused entries of the table must name some page too. */
     pli_value *key_lengths; /* [rows] */
     pli_value *page_table;  /* [rows, most pages of a row] */
+
+    /* Dropout on the probabilities. With a key for each row, a row's result depends on its key and
+     * on positions within it, and not on its place in the batch. */
+    pli_value *dropout;     /* a scalar rate */
+    pli_value *dropout_key; /* an integer scalar, or [rows] */
 } pli_attention_options;
 
 /* q is [..., queries, heads, d], k [..., keys, kv heads, d] and v [..., keys, kv heads, dv]. The
@@ -336,6 +351,32 @@ typedef struct {
  * (v), and passed through pli_permute. */
 PLI_API pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
                                  const pli_attention_options *options);
+
+/* The sum over tokens of -log softmax(x * transpose(weight) + bias)[target], each times its token
+ * weight. Logits exist for a few hundred tokens at a time, in the gradient too.
+ * x is [..., d], weight [classes, d], and targets and token_weights [...]. A token whose target is
+ * negative is left out, whatever it holds. `bias` and `token_weights` may be NULL. */
+PLI_API pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *bias,
+                                            pli_value *targets, pli_value *token_weights);
+
+/* -- Gradients: more values of the same graph -- */
+
+/* Sets gradients[i] to the gradient of the real scalar `loss` with respect to values[i]: any real
+ * values, inputs and states among them. One that the loss does not depend on gets zeros. */
+PLI_API pli_status pli_gradients(pli_value *loss, int count, pli_value *const *values,
+                                 pli_value **gradients);
+
+/* The same for the sum of outputs[i] * cotangents[i]: a vector-Jacobian product. */
+PLI_API pli_status pli_vjp(int output_count, pli_value *const *outputs,
+                           pli_value *const *cotangents, int count, pli_value *const *values,
+                           pli_value **gradients);
+
+/* x, with no gradient passing through. */
+PLI_API pli_value *pli_stop_gradient(pli_value *x);
+
+/* y, marked so that gradients compute again what lies between `inputs` and y, and do not keep it:
+ * less memory, for the time of a second forward pass over that block. */
+PLI_API pli_value *pli_recompute(pli_value *y, int count, pli_value *const *inputs);
 
 /* ---- Programs -------------------------------------------------------------------------------- */
 
@@ -401,6 +442,17 @@ PLI_API pli_status pli_store_resize(pli_store *store, const char *name, int64_t 
 /* A row-major copy. Free it with pli_tensor_free. */
 PLI_API pli_status pli_store_get(pli_store *store, const char *name, pli_tensor *copy);
 
+/* A tensor's dtype and shape, with NULL for its data. The shape is valid until it is replaced. */
+PLI_API pli_status pli_store_describe(pli_store *store, const char *name, pli_tensor *type);
+
+/* The stored tensor itself, to read or write between calls, valid until it is replaced or resized.
+ * From then on it stays row-major, which is slower than panels for a matmul of few rows. */
+PLI_API pli_status pli_store_view(pli_store *store, const char *name, pli_tensor *view);
+
+/* Names are in the order in which they were first set. */
+PLI_API int pli_store_count(pli_store *store);
+PLI_API const char *pli_store_name(pli_store *store, int index);
+PLI_API bool pli_store_has(pli_store *store, const char *name);
 PLI_API int64_t pli_store_bytes(pli_store *store);
 
 /* ---- Running --------------------------------------------------------------------------------- */

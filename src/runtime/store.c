@@ -49,18 +49,22 @@ static pli_status describe(stored_tensor *tensor, const char *name, pli_dtype dt
     return PLI_OK;
 }
 
+static stored_tensor *new_entry(pli_store *store, const char *name) {
+    stored_tensor *entry = ARENA_NEW(&store->memory, stored_tensor, 1);
+    if (entry) entry->name = arena_string(&store->memory, name);
+    if (!entry || !entry->name || !VEC_PUSH(&store->memory, &store->tensors, entry)) return NULL;
+    if (map_put(&store->by_name, &store->memory, name, strlen(name), entry)) return entry;
+    store->tensors.count--;
+    return NULL;
+}
+
 /* Takes the tensor over, or releases it on failure. The caller holds the write lock. */
-static pli_status install(pli_store *store, const char *name, const stored_tensor *tensor) {
+static pli_status install(pli_store *store, const char *name, stored_tensor *tensor) {
     stored_tensor *entry = store_find(store, name);
-    if (!entry) {
-        entry = ARENA_NEW(&store->memory, stored_tensor, 1);
-        if (!entry || !VEC_PUSH(&store->memory, &store->tensors, entry) ||
-            !map_put(&store->by_name, &store->memory, name, strlen(name), entry)) {
-            release(tensor);
-            return PLI_ERROR_MEMORY;
-        }
-    }
-    release(entry);
+    if (!entry) entry = new_entry(store, name);
+    release(entry ? entry : tensor);
+    if (!entry) return PLI_ERROR_MEMORY;
+    tensor->name = entry->name;
     *entry = *tensor;
     store->version++;
     return PLI_OK;
@@ -148,6 +152,55 @@ pli_status pli_store_get(pli_store *store, const char *name, pli_tensor *copy) {
     if (status == PLI_OK) layout_read(tensor, copy->data);
     pthread_rwlock_unlock(&store->lock);
     return status;
+}
+
+static pli_status expose(pli_store *store, const char *name, bool with_data, pli_tensor *view) {
+    TRY(check_arguments(store, name));
+    if (!view) return FAIL(PLI_ERROR_ARGUMENT, "%s: the place for the result is NULL", name);
+    (with_data ? pthread_rwlock_wrlock : pthread_rwlock_rdlock)(&store->lock);
+    stored_tensor *tensor = store_find(store, name);
+    pli_status status = !tensor     ? missing(name)
+                        : with_data ? layout_adapt(store, tensor, NO_AXIS)
+                                    : PLI_OK;
+    if (status == PLI_OK)
+        *view = (pli_tensor){with_data ? tensor->data : NULL, tensor->dtype, tensor->rank,
+                             tensor->shape, NULL};
+    if (status == PLI_OK && with_data) tensor->settled = true;
+    pthread_rwlock_unlock(&store->lock);
+    return status;
+}
+
+pli_status pli_store_describe(pli_store *store, const char *name, pli_tensor *type) {
+    return expose(store, name, false, type);
+}
+
+pli_status pli_store_view(pli_store *store, const char *name, pli_tensor *view) {
+    return expose(store, name, true, view);
+}
+
+int pli_store_count(pli_store *store) {
+    if (!store) return 0;
+    pthread_rwlock_rdlock(&store->lock);
+    int count = store->tensors.count;
+    pthread_rwlock_unlock(&store->lock);
+    return count;
+}
+
+const char *pli_store_name(pli_store *store, int index) {
+    if (!store) return NULL;
+    pthread_rwlock_rdlock(&store->lock);
+    const char *name =
+        index >= 0 && index < store->tensors.count ? store->tensors.items[index]->name : NULL;
+    pthread_rwlock_unlock(&store->lock);
+    return name;
+}
+
+bool pli_store_has(pli_store *store, const char *name) {
+    if (!store || !name) return false;
+    pthread_rwlock_rdlock(&store->lock);
+    bool found = store_find(store, name);
+    pthread_rwlock_unlock(&store->lock);
+    return found;
 }
 
 int64_t pli_store_bytes(pli_store *store) {

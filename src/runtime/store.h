@@ -9,6 +9,7 @@
 #include <pthread.h>
 
 typedef struct {
+    const char *name;
     pli_dtype dtype;
     int rank;
     int64_t shape[PLI_MAX_RANK];
@@ -17,7 +18,7 @@ typedef struct {
     int panel_axis; /* NO_AXIS: row-major. Else [size of that axis / PANEL, the other axis, PANEL].
                      */
     bool borrowed;
-    bool settled; /* programs disagree about its layout, so it stays row-major */
+    bool settled; /* viewed, or programs disagree about its layout: it stays row-major */
 } stored_tensor;
 
 struct pli_store {
