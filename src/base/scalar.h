@@ -98,13 +98,14 @@ SCALAR uint16_t f32_to_f16(float x) {
 /* Python's % and //. */
 SCALAR double real_mod(double a, double b) {
     double rest = __builtin_fmod(a, b);
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+    return rest == 0 ? __builtin_copysign(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 SCALAR double real_floor_div(double a, double b) {
     if (b == 0) return a / b;
     double rest = __builtin_fmod(a, b);
-    return __builtin_rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+    double quotient = __builtin_rint((a - rest) / b) - (rest != 0 && (rest < 0) != (b < 0));
+    return __builtin_copysign(quotient, a / b);
 }
 
 SCALAR float mul_add(float a, float b, float c) {

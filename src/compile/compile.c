@@ -54,6 +54,7 @@ static const pass passes[] = {
     {"simplify",  FUSED,             SHOWS_GRAPH,    .run = simplify},
     {"fuse",      FUSED,             SHOWS_SCHEDULE, .transform = fuse},
     {"loops",     FUSED,             SHOWS_SCHEDULE, .transform = reshape_loops},
+    {"order",     FUSED,             SHOWS_SCHEDULE, .transform = order_tasks},
     {"in-place",  FUSED,             SHOWS_SCHEDULE, .transform = place_in_place},
     {"signature", FUSED | REFERENCE, SHOWS_NOTHING,  .run = write_signature},
     {"evaluator", REFERENCE,         SHOWS_NOTHING,  .run = call_evaluator},

@@ -60,7 +60,7 @@ static pli_status write_ports(compilation *c) {
 
     for (int i = 0; i < c->source->syms.symbols.count; i++) { /* the rest are layout strides */
         const sym *symbol = graph->syms.symbols.items[i];
-        if (!bound[i])
+        if (!bound[i] && symbol->min != symbol->max)
             return FAIL(PLI_ERROR_ARGUMENT,
                         "nothing gives the symbol %s its value: let it stand alone on an axis of "
                         "an input or a state, or declare it with pli_size",

@@ -1,8 +1,6 @@
 /* Tasks as a plan's steps: syms become slots, and buffers numbers. */
 #include "compile/compilation.h"
 
-#include "kernels/kernels.h"
-
 static slot slot_of(compilation *c, const sym *x) { return formula_of(&c->formulas, x); }
 
 static const plan_view *write_views(compilation *c, const task *t) {
@@ -57,10 +55,16 @@ static plan_nest describe_nest(compilation *c, const loop_nest *nest) {
     return described;
 }
 
-static void describe_attention(compilation *c, const task *t, plan_step *step) {
-    step->attention.causal = sym_is(t->node->attrs[0], 1);
-    step->attention.window = slot_of(c, t->node->attrs[1]);
-    step->attention.result = home_of(t->target)->number;
+static int number_of(buffer *b) { return b ? home_of(b)->number : NO_BUFFER; }
+
+static void describe_kernel(compilation *c, const task *t, plan_step *step) {
+    step->kernel.id = def_of(t->node)->kernel;
+    for (int i = 0; i < KERNEL_MAX_ATTRS; i++)
+        step->kernel.attrs[i] = i < t->node->attr_count ? slot_of(c, t->node->attrs[i])
+                                                        : formula_constant(&c->formulas, 0);
+    for (int i = 0; i < KERNEL_MAX_RESULTS; i++) step->kernel.results[i] = number_of(t->targets[i]);
+    step->kernel.scratch = number_of(t->targets[KERNEL_MAX_RESULTS]);
+    if (step->kernel.id != KERNEL_ATTENTION) return;
     slot widest = formula_apply(&c->formulas, SYM_MAX, step->views[ATTENTION_KEYS].shape[3],
                                 step->views[ATTENTION_VALUES].shape[3]);
     c->plan->widest_head = formula_apply(&c->formulas, SYM_MAX, c->plan->widest_head, widest);
@@ -71,12 +75,12 @@ static plan_step describe_task(compilation *c, const task *t) {
     if (t->nest) step.nest = describe_nest(c, t->nest);
     switch (t->kind) {
     case STEP_MATMUL: step.matmul.panel_stride = slot_of(c, t->views[1].panel_stride); break;
-    case STEP_ATTENTION: describe_attention(c, t, &step); break;
+    case STEP_KERNEL: describe_kernel(c, t, &step); break;
     case STEP_COPY:
         step.copy.from = step.views[0].buffer;
-        step.copy.to = home_of(t->target)->number;
-        step.copy.bytes = slot_of(c, sym_times(&c->graph->syms, t->target->count,
-                                               (int64_t)pli_dtype_size(t->target->dtype)));
+        step.copy.to = number_of(t->targets[0]);
+        step.copy.bytes = slot_of(c, sym_times(&c->graph->syms, t->targets[0]->count,
+                                               (int64_t)pli_dtype_size(t->targets[0]->dtype)));
         break;
     case STEP_CHECK:
         step.check.min = slot_of(c, t->check->min);

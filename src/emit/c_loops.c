@@ -266,10 +266,23 @@ static void emit_row(emitter *e) {
     if (blocked) close_block(e);
 }
 
+/* For x = where(condition, new, x) in place, with one condition for all: that condition. */
+static const expr *update_condition(const loop_nest *nest) {
+    const expr *x = nest->value;
+    if (nest->mode != STORE_SET || x->kind != EXPR_MAP || x->op != OP_where || x->args[0]->loops)
+        return NULL;
+    const expr *old = x->args[2];
+    return old->kind == EXPR_LOAD && home_of(old->source) == home_of(nest->target) &&
+                   old->index == nest->address
+               ? x->args[0]
+               : NULL;
+}
+
 /* The outer counters are found from the first row by division, and after that by carrying. */
 static void emit_rows(emitter *e) {
     const loop_nest *nest = e->nest;
     declare(e, NULL, 0);
+    if (update_condition(nest)) emit_line(e, "if (!v%d) return;", update_condition(nest)->id);
     emit_line(e, "int64_t rest = call->row_begin;");
     for (int i = nest->outer.count - 1; i >= 0; i--) {
         int loop = nest->outer.items[i];

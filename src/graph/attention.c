@@ -1,40 +1,12 @@
-/* Attention: the op, its definition in plain ops, and its constructor.
- * The operands are listed in kernels/kernels.h; the attributes are `causal` and the window. */
-#include "graph/graph.h"
+/* Attention and its backward op: their rules, gradients and constructor. The operands are listed in
+ * kernels/operands.h. */
+#include "graph/attention.h"
 
 #include "base/options.h"
-#include "kernels/kernels.h"
 
-#include <math.h>
 #include <string.h>
 
-enum { CAUSAL, WINDOW, ATTRIBUTES };
-
-static pli_value *all_but_last(pli_value *list) {
-    return pli_slice(list, 0, NULL, pli_int(pli_graph_of(list), -1), 1);
-}
-
-static pli_value *all_but_first(pli_value *list) {
-    return pli_slice(list, 0, pli_int(pli_graph_of(list), 1), NULL, 1);
-}
-
-static pli_value *row_lengths(pli_value *offsets) {
-    return pli_sub(all_but_first(offsets), all_but_last(offsets));
-}
-
-/* The size of the last axis of a mask or a bias. */
-static const sym *key_places(pli_value *const *args) {
-    const pli_value *k = args[ATTENTION_KEYS], *table = args[ATTENTION_PAGE_TABLE];
-    return table ? sym_mul(syms_of(k), table->shape[1], k->shape[1]) : k->shape[1];
-}
-
 /* ---- The rule ---- */
-
-static bool expect(pli_graph *g, const pli_value *x, const char *name, pli_dtype dtype, int rank) {
-    if (!x || (x->rank == rank && x->dtype == dtype)) return true;
-    return graph_reject(g, "%s must be %s of rank %d, not %s of rank %d", name,
-                        pli_dtype_name(dtype), rank, pli_dtype_name(x->dtype), x->rank);
-}
 
 static bool check_kinds(pli_graph *g, pli_value *const *args, pli_dtype dtype) {
     for (int i = ATTENTION_QUERIES; i <= ATTENTION_VALUES; i++)
@@ -48,13 +20,17 @@ static bool check_kinds(pli_graph *g, pli_value *const *args, pli_dtype dtype) {
             g, "key_offsets needs query_offsets, and goes with neither key_lengths nor page_table");
     if (args[ATTENTION_PAGE_TABLE] && !args[ATTENTION_KEY_LENGTHS])
         return graph_reject(g, "page_table needs key_lengths");
-    return expect(g, args[ATTENTION_SCALE], "scale", dtype, 0) &&
-           expect(g, args[ATTENTION_MASK], "mask", PLI_BOOL, 4) &&
-           expect(g, args[ATTENTION_BIAS], "bias", dtype, 4) &&
-           expect(g, args[ATTENTION_QUERY_OFFSETS], "query_offsets", PLI_I64, 1) &&
-           expect(g, args[ATTENTION_KEY_OFFSETS], "key_offsets", PLI_I64, 1) &&
-           expect(g, args[ATTENTION_KEY_LENGTHS], "key_lengths", PLI_I64, 1) &&
-           expect(g, args[ATTENTION_PAGE_TABLE], "page_table", PLI_I64, 2);
+    if (!args[ATTENTION_DROPOUT] != !args[ATTENTION_DROPOUT_KEYS])
+        return graph_reject(g, "dropout and dropout_key go together");
+    return expect_operand(g, args[ATTENTION_DROPOUT], "dropout", dtype, 0) &&
+           expect_operand(g, args[ATTENTION_DROPOUT_KEYS], "dropout_key", PLI_I64, 1) &&
+           expect_operand(g, args[ATTENTION_SCALE], "scale", dtype, 0) &&
+           expect_operand(g, args[ATTENTION_MASK], "mask", PLI_BOOL, 4) &&
+           expect_operand(g, args[ATTENTION_BIAS], "bias", dtype, 4) &&
+           expect_operand(g, args[ATTENTION_QUERY_OFFSETS], "query_offsets", PLI_I64, 1) &&
+           expect_operand(g, args[ATTENTION_KEY_OFFSETS], "key_offsets", PLI_I64, 1) &&
+           expect_operand(g, args[ATTENTION_KEY_LENGTHS], "key_lengths", PLI_I64, 1) &&
+           expect_operand(g, args[ATTENTION_PAGE_TABLE], "page_table", PLI_I64, 2);
 }
 
 static bool check_heads(pli_graph *g, pli_value *const *args) {
@@ -91,13 +67,22 @@ static bool check_offsets(pli_graph *g, pli_value *offsets, const pli_value *tok
            graph_bound(row_lengths(offsets), zero, limit, "row length");
 }
 
+static const sym *row_count(pli_value *const *args) {
+    const pli_value *offsets = args[ATTENTION_QUERY_OFFSETS];
+    return pli_rank(offsets) == 1 ? sym_plus(syms_of(offsets), offsets->shape[0], -1)
+                                  : args[ATTENTION_QUERIES]->shape[0];
+}
+
 static bool check_rows(pli_graph *g, pli_value *const *args) {
     sym_pool *syms = &g->syms;
     pli_value *k = args[ATTENTION_KEYS], *offsets = args[ATTENTION_QUERY_OFFSETS],
               *key_offsets = args[ATTENTION_KEY_OFFSETS];
     pli_value *lengths = args[ATTENTION_KEY_LENGTHS], *table = args[ATTENTION_PAGE_TABLE];
-    const sym *zero = sym_constant(syms, 0), *rows = offsets ? sym_plus(syms, offsets->shape[0], -1)
-                                                             : args[ATTENTION_QUERIES]->shape[0];
+    const pli_value *dropout_keys = args[ATTENTION_DROPOUT_KEYS];
+    const sym *zero = sym_constant(syms, 0), *rows = row_count(args);
+    if (dropout_keys &&
+        !graph_unify(g, rows, dropout_keys->shape[0], "the numbers of rows and dropout keys"))
+        return false;
     if (offsets && !check_offsets(g, offsets, args[ATTENTION_QUERIES])) return false;
     if (key_offsets)
         return graph_unify(g, offsets->shape[0], key_offsets->shape[0], "the numbers of offsets") &&
@@ -112,113 +97,116 @@ static bool check_rows(pli_graph *g, pli_value *const *args) {
 static bool infer_attention(pli_value *node) {
     pli_graph *g = node->graph;
     pli_value *const *args = node->args;
-    const sym *causal = node->attrs[CAUSAL], *window = node->attrs[WINDOW];
-    node_copy_type(node, args[ATTENTION_QUERIES]);
-    if (node->dtype != PLI_F64) node->dtype = PLI_F32;
+    const sym *causal = node->attrs[ATTENTION_CAUSAL], *window = node->attrs[ATTENTION_WINDOW];
+    node->dtype = args[ATTENTION_QUERIES]->dtype == PLI_F64 ? PLI_F64 : PLI_F32;
     if (!sym_is(causal, 1) && !(sym_is(causal, 0) && sym_is(window, 0)))
         return graph_reject(g, "a window needs causal attention");
     if (!check_kinds(g, args, node->dtype) || !check_heads(g, args) || !check_rows(g, args))
         return false;
-    node->shape[3] = args[ATTENTION_VALUES]->shape[3];
+
     return require_sizes(g, 1, &window);
 }
 
-/* ---- The definition. Each token gets its own copy of its row's keys: slow, and plain. ---- */
+static bool attention_result_type(const pli_value *tuple, int which, pli_value *result) {
+    node_copy_type(result, tuple->args[ATTENTION_QUERIES]);
+    result->dtype = tuple->dtype;
+    result->rank = which == ATTENTION_RESULT ? 4 : 3;
+    result->shape[3] = tuple->args[ATTENTION_VALUES]->shape[3];
+    return true;
+}
 
-typedef struct {
-    pli_value *row, *position, *length; /* [tokens, 1]: its row, its own position, its row's keys */
-    pli_value *first_key;               /* [tokens, 1], with key offsets */
-    pli_value *key;                     /* [1, places]: a key's position */
-} token_layout;
+static int operand_of_gradient(int which) {
+    return which == ATTENTION_BIAS_GRADIENT ? ATTENTION_BIAS : which;
+}
 
-static token_layout lay_out_tokens(pli_graph *g, pli_value *const *args) {
-    pli_value *q = args[ATTENTION_QUERIES], *offsets = args[ATTENTION_QUERY_OFFSETS],
-              *key_offsets = args[ATTENTION_KEY_OFFSETS];
-    pli_value *token = iota_along(g, 2, 0, sym_mul(&g->syms, q->shape[0], q->shape[1])), *row_end;
-    token_layout layout = {.key = iota_along(g, 2, 1, key_places(args)),
-                           .length = pli_dim(args[ATTENTION_KEYS], 1)};
-    if (offsets) {
-        layout.row = pli_unsqueeze(pli_sum(pli_le(all_but_first(offsets), token), 1), 1);
-        row_end = pli_gather(all_but_first(offsets), 0, layout.row);
-    } else {
-        layout.row = pli_floor_div(token, pli_dim(q, 1));
-        row_end = pli_mul(pli_add(layout.row, pli_int(g, 1)), pli_dim(q, 1));
+/* Rows may share pages, which the backward kernel's tasks may not. */
+static pli_value *attention_gradient(gradient_request *request) {
+    pli_value *tuple = request->node, *args[ATTENTION_BACKWARD_OPERANDS];
+    memcpy(args, tuple->args, ATTENTION_OPERANDS * sizeof(pli_value *));
+    for (int which = 0; which < ATTENTION_GRADIENTS; which++) {
+        if (request->result != ATTENTION_RESULT || args[ATTENTION_PAGE_TABLE] ||
+            request->operand != operand_of_gradient(which))
+            continue;
+        args[ATTENTION_GIVEN_RESULT] = result_of(tuple, ATTENTION_RESULT);
+        args[ATTENTION_GIVEN_LOG_SUMS] = result_of(tuple, ATTENTION_LOG_SUMS);
+        args[ATTENTION_GIVEN_COTANGENT] = request->cotangent;
+        return result_of(node_of(OP_attention_backward, ATTENTION_BACKWARD_OPERANDS, args,
+                                 ATTENTION_ATTRS, tuple->attrs),
+                         which);
     }
-    if (key_offsets) layout.first_key = pli_gather(key_offsets, 0, layout.row);
-    if (key_offsets || args[ATTENTION_KEY_LENGTHS])
-        layout.length = pli_gather(
-            key_offsets ? row_lengths(key_offsets) : args[ATTENTION_KEY_LENGTHS], 0, layout.row);
-    if (key_offsets) layout.key = pli_sub(layout.key, layout.first_key);
-    layout.position = pli_add(pli_sub(token, row_end), layout.length);
-    return layout;
+    return gradient_of_definition(request);
 }
 
-/* [tokens, places, heads, d] */
-static pli_value *keys_by_token(pli_value *const *args, const token_layout *layout,
-                                pli_value *cache) {
-    pli_graph *g = cache->graph;
-    pli_value *heads = pli_dim(args[ATTENTION_QUERIES], 2), *row = pli_squeeze(layout->row, 1),
-              *table = args[ATTENTION_PAGE_TABLE];
-    if (table)
-        cache = pli_flatten(pli_gather(cache, 0, pli_gather(table, 0, row)), 1, 2);
-    else if (!args[ATTENTION_KEY_OFFSETS])
-        cache = pli_gather(cache, 0, row);
-    pli_value *kv_head =
-        pli_floor_div(pli_mul(pli_arange(pli_int(g, 0), heads), pli_dim(cache, 2)), heads);
-    return widened(pli_gather(cache, 2, kv_head));
-}
-
-/* [batch, heads, tokens, places] as [batch * tokens, places, heads] */
-static pli_value *by_token(pli_value *scores) {
-    return pli_flatten(pli_permute(scores, PLI_AXES(0, 2, 3, 1)), 0, 1);
-}
-
-static pli_value *visible_keys(pli_value *node, const token_layout *layout) {
-    pli_graph *g = node->graph;
-    pli_value *window = size_value(g, node->attrs[WINDOW]), *zero = pli_int(g, 0),
-              *distance = pli_sub(layout->position, layout->key);
-    pli_value *visible = pli_and(pli_ge(layout->key, zero), pli_lt(layout->key, layout->length));
-    if (sym_is(node->attrs[CAUSAL], 1))
-        visible = pli_and(visible, pli_and(pli_ge(distance, zero),
-                                           pli_or(pli_lt(distance, window), pli_eq(window, zero))));
-    visible = pli_unsqueeze(visible, 2);
-    if (node->args[ATTENTION_MASK])
-        visible = pli_and(visible, by_token(node->args[ATTENTION_MASK]));
-    if (node->args[ATTENTION_BIAS])
-        visible =
-            pli_and(visible, pli_ne(by_token(node->args[ATTENTION_BIAS]), pli_float(g, -INFINITY)));
-    return visible;
-}
-
-static pli_value *define_attention(pli_value *node) {
-    pli_graph *g = node->graph;
-    pli_value *const *args = node->args;
-    token_layout layout = lay_out_tokens(g, args);
-    pli_value *zero = pli_int(g, 0), *lowest = pli_float(g, -INFINITY);
-    pli_value *queries = pli_unsqueeze(pli_flatten(widened(args[ATTENTION_QUERIES]), 0, 1), 1);
-    pli_value *scores =
-        pli_mul(pli_sum(pli_mul(queries, keys_by_token(args, &layout, args[ATTENTION_KEYS])), 3),
-                args[ATTENTION_SCALE]);
-    if (args[ATTENTION_BIAS]) scores = pli_add(scores, by_token(args[ATTENTION_BIAS]));
-    scores = pli_where(visible_keys(node, &layout), scores, lowest); /* [tokens, places, heads] */
-
-    pli_value *masked = pli_eq(scores, lowest);
-    pli_value *weights =
-        pli_where(masked, zero, pli_exp(pli_sub(scores, pli_unsqueeze(pli_amax(scores, 1), 1))));
-    pli_value *terms =
-        pli_mul(pli_unsqueeze(weights, 3), keys_by_token(args, &layout, args[ATTENTION_VALUES]));
-    pli_value *total = pli_unsqueeze(pli_sum(weights, 1), 2);
-    pli_value *mixed = pli_div(pli_sum(pli_where(pli_unsqueeze(masked, 3), zero, terms), 1), total);
-    return reshape_to(pli_where(pli_eq(total, zero), zero, mixed), node->rank, node->shape);
-}
+enum { OPTIONAL_OPERANDS = (1U << ATTENTION_OPERANDS) - (1U << ATTENTION_MASK) };
 
 const op_def op_attention = {"attention",
                              CLASS_KERNEL,
                              ATTENTION_OPERANDS,
-                             ATTRIBUTES,
-                             .optional_args = ~0U << ATTENTION_MASK,
+                             ATTENTION_ATTRS,
+                             OPTIONAL_OPERANDS,
                              .infer = infer_attention,
-                             .define = define_attention};
+                             .gradient = attention_gradient,
+                             .result_count = ATTENTION_RESULTS,
+                             .result_type = attention_result_type,
+                             .define = define_attention,
+                             .kernel = KERNEL_ATTENTION};
+
+/* ---- The backward op ---- */
+
+static bool infer_attention_backward(pli_value *node) {
+    pli_graph *g = node->graph;
+    if (!infer_attention(node)) return false;
+    if (node->args[ATTENTION_PAGE_TABLE])
+        return graph_reject(g, "the backward op takes no page table");
+    for (int i = ATTENTION_GIVEN_RESULT; i < ATTENTION_BACKWARD_OPERANDS; i++) {
+        pli_value type;
+        attention_result_type(
+            node, i == ATTENTION_GIVEN_LOG_SUMS ? ATTENTION_LOG_SUMS : ATTENTION_RESULT, &type);
+        if (!expect_operand(g, node->args[i], "each of the last three operands", type.dtype,
+                            type.rank))
+            return false;
+        for (int axis = 0; axis < type.rank; axis++)
+            if (!graph_unify(g, type.shape[axis], node->args[i]->shape[axis], "sizes"))
+                return false;
+    }
+    return true;
+}
+
+static bool attention_backward_result_type(const pli_value *tuple, int which, pli_value *result) {
+    const pli_value *like = tuple->args[operand_of_gradient(which)];
+    if (!like) return graph_reject(tuple->graph, "there is no bias to have a gradient");
+    node_copy_type(result, like);
+    result->dtype = tuple->dtype;
+    return true;
+}
+
+static pli_value *define_attention_backward(pli_value *tuple, int which) {
+    pli_value *args[ATTENTION_OPERANDS];
+    for (int i = 0; i < ATTENTION_OPERANDS; i++) args[i] = widened(tuple->args[i]);
+    gradient_request request = {
+        node_of(OP_attention, ATTENTION_OPERANDS, args, ATTENTION_ATTRS, tuple->attrs),
+        tuple->args[ATTENTION_GIVEN_COTANGENT], operand_of_gradient(which), ATTENTION_RESULT, NULL};
+    return request.node ? gradient_of_definition(&request) : NULL;
+}
+
+static pli_value *attention_backward_gradient(gradient_request *request) {
+    bool unread =
+        request->operand == ATTENTION_GIVEN_RESULT || request->operand == ATTENTION_GIVEN_LOG_SUMS;
+    return unread ? NULL
+                  : gradient_of_definition(request); /* the definition computes those again */
+}
+
+const op_def op_attention_backward = {"attention_backward",
+                                      CLASS_KERNEL,
+                                      ATTENTION_BACKWARD_OPERANDS,
+                                      ATTENTION_ATTRS,
+                                      OPTIONAL_OPERANDS,
+                                      .infer = infer_attention_backward,
+                                      .gradient = attention_backward_gradient,
+                                      .result_count = ATTENTION_GRADIENTS,
+                                      .result_type = attention_backward_result_type,
+                                      .define = define_attention_backward,
+                                      .kernel = KERNEL_ATTENTION_BACKWARD};
 
 /* ---- The constructor ---- */
 
@@ -238,6 +226,11 @@ static pli_value *as_scores(pli_value *x, const pli_value *q, pli_value *const *
 
 static pli_value *as_i64(pli_value *x) {
     return dtype_is_integer(pli_dtype_of(x)) ? pli_cast(x, PLI_I64) : x;
+}
+
+static pli_value *key_for_each_row(pli_value *key, pli_value *const *args) {
+    if (!key || key->rank > 0) return key && key->rank > 1 ? pli_flatten(key, 0, -1) : key;
+    return pli_random_bits(key, iota_of(key->graph, row_count(args)));
 }
 
 static bool check_batch_axes(pli_graph *g, const pli_value *q, const pli_value *k,
@@ -269,6 +262,11 @@ pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
     if (o.window && !graph_require(g, sym_constant(&g->syms, 1), RELATION_LE, window, NULL))
         return pli_graph_fail(g, "the window must be 1 or more");
 
+    if (!dtype_is_real(q->dtype) || !dtype_is_real(k->dtype) || !dtype_is_real(v->dtype))
+        return pli_graph_fail(g, "q, k and v must be floats");
+    if (o.bias && o.bias->dtype == PLI_BOOL)
+        return pli_graph_fail(g, "the bias is bool: pass it as the mask");
+
     pli_dtype dtype = promote_values(PLI_VALUES(q, k, v)) == PLI_F64 ? PLI_F64 : PLI_F32;
     pli_value *args[ATTENTION_OPERANDS] = {q, k, v};
     for (int i = ATTENTION_QUERIES; i <= ATTENTION_VALUES; i++) {
@@ -284,8 +282,11 @@ pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
     args[ATTENTION_PAGE_TABLE] = as_i64(o.page_table);
     args[ATTENTION_MASK] = as_scores(o.mask, q, args);
     args[ATTENTION_BIAS] = as_scores(pli_cast(o.bias, dtype), q, args);
-    pli_value *result = node_of(OP_attention, ATTENTION_OPERANDS, args,
-                                ATTRS(sym_constant(&g->syms, o.causal), window));
+    args[ATTENTION_DROPOUT] = pli_cast(o.dropout, dtype);
+    args[ATTENTION_DROPOUT_KEYS] = key_for_each_row(as_i64(o.dropout_key), args);
+    pli_value *result = result_of(node_of(OP_attention, ATTENTION_OPERANDS, args,
+                                          ATTRS(sym_constant(&g->syms, o.causal), window)),
+                                  ATTENTION_RESULT);
 
     const sym *shape[PLI_MAX_RANK];
     memcpy(shape, q->shape, sizeof shape);

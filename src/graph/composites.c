@@ -1,5 +1,5 @@
-/* Norms, softmax, RoPE and random numbers, in plain ops. Fusion makes one loop nest of each. They
- * work in f32 at least, and round once. */
+/* Norms, softmax, RoPE, random numbers and dropout, in plain ops. Fusion makes one loop nest of
+ * each. They work in f32 at least, and round once. */
 #include "graph/graph.h"
 
 #include <math.h>
@@ -17,7 +17,7 @@ static pli_value *keeping_axis(pli_value *(*reduce)(pli_value *, int), pli_value
 }
 
 static pli_value *below_max(pli_value *x, int axis) {
-    return pli_sub(x, keeping_axis(pli_amax, x, axis));
+    return pli_sub(x, pli_stop_gradient(keeping_axis(pli_amax, x, axis)));
 }
 
 pli_value *pli_softmax(pli_value *x, int axis) {
@@ -92,7 +92,7 @@ static pli_value *bits_for(pli_graph *g, pli_value *key, pli_value *counter, int
 }
 
 /* 24 of the bits, from bit `lowest` up, as a number in [0, 1). */
-static pli_value *fraction(pli_graph *g, pli_value *bits, int lowest) {
+static pli_value *random_fraction(pli_graph *g, pli_value *bits, int lowest) {
     pli_value *field = pli_and(bits, pli_int(g, (int64_t)0xffffff << lowest));
     return pli_mul(pli_cast(field, PLI_F32), pli_float(g, ldexp(1, -24 - lowest)));
 }
@@ -100,7 +100,7 @@ static pli_value *fraction(pli_graph *g, pli_value *bits, int lowest) {
 pli_value *pli_random_uniform(pli_value *key, pli_value *counter, int rank,
                               pli_value *const *sizes) {
     OPERATION(g, "random_uniform", key, counter);
-    return fraction(g, bits_for(g, key, counter, rank, sizes), 0);
+    return random_fraction(g, bits_for(g, key, counter, rank, sizes), 0);
 }
 
 /* The Box-Muller transform. */
@@ -108,7 +108,29 @@ pli_value *pli_random_normal(pli_value *key, pli_value *counter, int rank,
                              pli_value *const *sizes) {
     OPERATION(g, "random_normal", key, counter);
     pli_value *bits = bits_for(g, key, counter, rank, sizes);
-    pli_value *radius =
-        pli_sqrt(pli_mul(pli_log(pli_sub(pli_int(g, 1), fraction(g, bits, 0))), pli_int(g, -2)));
-    return pli_mul(radius, pli_cos(pli_mul(fraction(g, bits, 24), pli_float(g, 2 * M_PI))));
+    pli_value *radius = pli_sqrt(
+        pli_mul(pli_log(pli_sub(pli_int(g, 1), random_fraction(g, bits, 0))), pli_int(g, -2)));
+    return pli_mul(radius, pli_cos(pli_mul(random_fraction(g, bits, 24), pli_float(g, 2 * M_PI))));
+}
+
+pli_value *dropout_by(pli_value *x, pli_value *rate, pli_value *bits) {
+    OPERATION(g, "dropout", x, rate, bits);
+    pli_value *one = pli_int(g, 1), *zero = pli_int(g, 0);
+    pli_value *boost = pli_where(pli_lt(rate, one), pli_div(one, pli_sub(one, rate)), zero);
+    return pli_where(pli_ge(random_fraction(g, bits, 0), pli_cast(rate, PLI_F32)),
+                     pli_mul(x, boost), zero);
+}
+
+pli_value *pli_dropout(pli_value *x, pli_value *rate, pli_value *key) {
+    OPERATION(g, "dropout", x, rate, key);
+    if (rate->rank != 0 || key->rank > x->rank || !dtype_is_integer(key->dtype) ||
+        !dtype_is_real(x->dtype))
+        return pli_graph_fail(g, "expected floats, a scalar rate, and an integer key that is a "
+                                 "scalar or has the leading axes of x");
+    int rest = x->rank - key->rank;
+    pli_value *places = reshape_to(iota_of(g, sym_product(&g->syms, rest, x->shape + key->rank)),
+                                   rest, x->shape + key->rank);
+    for (int axis = 0; axis < rest; axis++) key = pli_unsqueeze(key, -1);
+    return dropout_by(
+        x, rate, broadcast_to(pli_random_bits(pli_cast(key, PLI_I64), places), x->rank, x->shape));
 }

@@ -28,8 +28,24 @@ static scalar concat_element(const op_call *call, const int64_t *index) {
     return element_of(part, source);
 }
 
-const op_def op_concat = {"concat", CLASS_KERNEL,          ANY_COUNT,
-                          1,        .infer = infer_concat, .element = concat_element};
+static pli_value *concat_gradient(gradient_request *request) {
+    const pli_value *node = request->node;
+    pli_graph *g = node->graph;
+    int axis = (int)node->attrs[0]->constant;
+    const sym *start = sym_constant(&g->syms, 0);
+    for (int i = 0; i < request->operand; i++)
+        start = sym_add(&g->syms, start, node->args[i]->shape[axis]);
+    return pli_narrow(request->cotangent, axis, size_value(g, start),
+                      size_value(g, node->args[request->operand]->shape[axis]));
+}
+
+const op_def op_concat = {"concat",
+                          CLASS_KERNEL,
+                          ANY_COUNT,
+                          1,
+                          .infer = infer_concat,
+                          .element = concat_element,
+                          .gradient = concat_gradient};
 
 static pli_value *join(pli_graph *g, int axis, int count, pli_value *const *parts) {
     if (!resolve_axis(g, parts[0]->rank, &axis)) return NULL;

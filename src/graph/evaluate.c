@@ -18,10 +18,6 @@ void next_index(const pli_tensor *tensor, int64_t *index) {
         index[axis] = 0;
 }
 
-pli_value *expand_definition(pli_value *node) {
-    return def_of(node)->define ? def_of(node)->define(node) : node;
-}
-
 typedef struct {
     const pli_graph *graph;
     const int64_t *symbols;

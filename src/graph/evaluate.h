@@ -5,11 +5,8 @@
 
 #include "graph/graph.h"
 
-/* A rewrite for graph_rebuild that replaces each op with a definition by that definition. */
-pli_value *expand_definition(pli_value *node);
-
-/* Runs a graph with no such op left, as a plan's STEP_CALL: `addresses` has its inputs, states and
- * outputs, all row-major, and `slots` starts with its symbols. */
+/* Runs a graph with its tuples expanded, as a plan's STEP_CALL: `addresses` has its inputs, states
+ * and outputs, all row-major, and `slots` starts with its symbols. */
 pli_status graph_evaluate(const void *graph, void *const *addresses, const int64_t *slots);
 
 #endif

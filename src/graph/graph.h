@@ -107,7 +107,14 @@ pli_value *node_make(pli_value draft);
 pli_value *node_of(op_id op, int arg_count, pli_value *const *args, int attr_count,
                    const sym *const *attrs);
 
+pli_value *node_with_args(const pli_value *node, pli_value *const *args);
 void node_copy_type(pli_value *node, const pli_value *source);
+
+/* For rules: x is absent, or has this dtype and rank. */
+bool expect_operand(pli_graph *graph, const pli_value *x, const char *name, pli_dtype dtype,
+                    int rank);
+
+typedef VEC(pli_value *) node_list;
 
 /* Resolves a negative axis. False, after rejecting, if it is not one of `rank`. */
 bool resolve_axis(pli_graph *graph, int rank, int *axis);
@@ -118,11 +125,15 @@ int axis_attr(pli_value *node, int index, int rank);
 /* The nodes that the checks, outputs and assignments need, operands first, in an order that depends
  * only on the graph's structure. The check i can run once check_ends[i] of them are done. */
 typedef struct {
-    VEC(pli_value *) nodes;
+    node_list nodes;
     int *check_ends;
 } graph_order;
 
 bool graph_walk(const pli_graph *graph, arena *memory, graph_order *order);
+
+/* The same for what `roots` need, leaving out nodes made before `first_id`. */
+bool graph_walk_from(arena *memory, int count, pli_value *const *roots, int first_id,
+                     node_list *nodes);
 
 /* ---- Sizes (leaves.c) and requirements (require.c) ---- */
 
@@ -167,6 +178,17 @@ bool unify_operands(pli_value *node, int first, int *rank, const sym **shape);
 pli_dtype promote_values(int count, pli_value *const *values);
 pli_value *widened(pli_value *x);   /* 16-bit floats as f32 */
 bool kernels_read(pli_dtype dtype); /* matmul and attention take it as it is */
+
+pli_value *dropout_by(pli_value *x, pli_value *rate, pli_value *bits);
+pli_value *zeros_like(pli_value *x);
+pli_value *barrier_of(pli_value *x, pli_value *after); /* always a new node */
+pli_value *result_of(pli_value *tuple, int which);
+
+/* A rewrite for graph_rebuild: a tuple's result becomes its definition. */
+pli_value *expand_definition(pli_value *node);
+
+/* The default gradient of a tuple's result. */
+pli_value *gradient_of_definition(const gradient_request *request);
 
 /* Reads "f32[n,4]" into the dtype, rank and shape of `type`. */
 pli_status parse_type(sym_pool *syms, const char **cursor, bool declare, pli_value *type);

@@ -36,8 +36,20 @@ static scalar gather_element(const op_call *call, const int64_t *index) {
     return scalar_load(call->args[0].data, call->node->dtype, indexed_position(call, 1, index));
 }
 
-const op_def op_gather = {
-    "gather", CLASS_GATHER, ANY_COUNT, .infer = infer_gather, .element = gather_element, .cost = 1};
+static pli_value *gather_gradient(gradient_request *request) {
+    pli_value *x = request->node->args[0], *sum = request->sum;
+    request->sum = NULL;
+    return pli_scatter_add_nd(sum ? sum : zeros_like(x), x->rank, request->node->args + 1,
+                              request->cotangent);
+}
+
+const op_def op_gather = {"gather",
+                          CLASS_GATHER,
+                          ANY_COUNT,
+                          .infer = infer_gather,
+                          .element = gather_element,
+                          .gradient = gather_gradient,
+                          .cost = 1};
 
 static bool infer_scatter(pli_value *node) {
     if (!check_indices(node, 2)) return false;
@@ -68,10 +80,36 @@ static void evaluate_scatter(const op_call *call) {
     }
 }
 
-const op_def op_scatter = {"scatter", CLASS_KERNEL, ANY_COUNT, .infer = infer_scatter,
-                           .evaluate = evaluate_scatter};
-const op_def op_scatter_add = {"scatter_add", CLASS_KERNEL, ANY_COUNT, .infer = infer_scatter,
-                               .evaluate = evaluate_scatter};
+static pli_value *scatter_gradient(gradient_request *request) {
+    pli_value *const *indices = request->node->args + 2;
+    pli_value *x = request->node->args[0], *updates = request->node->args[1],
+              *zero = pli_int(x->graph, 0);
+    bool adds = request->node->op == OP_scatter_add;
+    if (request->operand == 0)
+        return adds ? request->cotangent
+                    : pli_scatter_nd(request->cotangent, x->rank, indices, zero);
+    pli_value *reached = pli_gather_nd(request->cotangent, x->rank, indices);
+    if (adds) return reached;
+    /* Scattering the updates' own numbers shows which were overwritten by later ones. */
+    pli_value *numbers =
+        reshape_to(iota_of(x->graph, count_of(updates)), updates->rank, updates->shape);
+    pli_value *winners =
+        pli_scatter_nd(broadcast_to(zero, x->rank, x->shape), x->rank, indices, numbers);
+    return pli_where(pli_eq(pli_gather_nd(winners, x->rank, indices), numbers), reached, zero);
+}
+
+const op_def op_scatter = {"scatter",
+                           CLASS_KERNEL,
+                           ANY_COUNT,
+                           .infer = infer_scatter,
+                           .evaluate = evaluate_scatter,
+                           .gradient = scatter_gradient};
+const op_def op_scatter_add = {"scatter_add",
+                               CLASS_KERNEL,
+                               ANY_COUNT,
+                               .infer = infer_scatter,
+                               .evaluate = evaluate_scatter,
+                               .gradient = scatter_gradient};
 
 /* ---- Constructors. `updates` is NULL for a gather. ---- */
 

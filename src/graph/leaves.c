@@ -241,7 +241,7 @@ pli_value *pli_size(pli_graph *graph, const char *name, int64_t min, int64_t max
 
 pli_value *pli_assign(pli_value *state, pli_value *next) {
     OPERATION(g, "assign", state, next);
-    if (state->op != OP_state)
+    if (state->op != OP_state || def_of(next)->result_count)
         return pli_graph_fail(g, "only a value from pli_state can be assigned");
     if (next->weak) next = pli_cast(next, state->dtype);
     if (!next) return NULL;
@@ -269,6 +269,8 @@ void pli_output(pli_graph *graph, const char *name, pli_value *x) {
         graph_reject(graph, "the output %s already exists", name);
     else if (pli_graph_of(x) != graph)
         graph_reject(graph, "the output %s %s", name, x ? "belongs to another graph" : "is NULL");
+    else if (def_of(x)->result_count)
+        graph_reject(graph, "the output %s is a tuple", name);
     else if (!VEC_PUSH(&graph->memory, &graph->outputs, port))
         graph_out_of_memory(graph);
 }

@@ -10,7 +10,7 @@
 // clang-format off
 static double apply_to_reals(op_id op, double a, double b, double c) {
     switch (op) {
-#define MAP(name, arity, types, cost, on_reals, on_integers) case OP_##name: return (on_reals);
+#define MAP(name, arity, types, cost, on_reals, on_integers, ...) case OP_##name: return (on_reals);
 #include "graph/ops.def"
     default: return a;
     }
@@ -18,7 +18,7 @@ static double apply_to_reals(op_id op, double a, double b, double c) {
 
 static int64_t apply_to_integers(op_id op, int64_t a, int64_t b, int64_t c) {
     switch (op) {
-#define MAP(name, arity, types, cost, on_reals, on_integers) case OP_##name: return (on_integers);
+#define MAP(name, arity, types, cost, on_reals, on_integers, ...) case OP_##name: return (on_integers);
 #include "graph/ops.def"
     default: return a;
     }
@@ -41,6 +41,32 @@ static scalar map_element(const op_call *call, const int64_t *index) {
     for (int i = 0; i < node->arg_count; i++) operands[i] = element_of(&call->args[i], index);
     return map_apply(node->op, node->args[node->arg_count - 1]->dtype, operands);
 }
+
+static pli_value *unless_zero(pli_value *x, pli_value *value) {
+    pli_value *zero = pli_int(pli_graph_of(x), 0);
+    return pli_where(pli_eq(x, zero), zero, value);
+}
+
+/* For min and max: nothing for the operand that lost, and half for each on a tie. */
+static pli_value *share_unless(pli_value *lost, pli_value *a, pli_value *b, pli_value *dy) {
+    pli_graph *g = dy->graph;
+    return pli_where(lost, pli_int(g, 0),
+                     pli_where(pli_eq(a, b), pli_mul(dy, pli_float(g, 0.5)), dy));
+}
+
+// clang-format off
+static pli_value *map_gradient(gradient_request *request) {
+    pli_value *y = request->node, *dy = request->cotangent, *a = y->args[0], *b = y->args[y->arg_count > 1];
+    bool first = request->operand == (y->op == OP_where);
+    switch (y->op) {
+#define N(value) pli_float(y->graph, value)
+#define MAP(name, arity, types, cost, on_reals, on_integers, d_first, d_last) case OP_##name: return first ? (d_first) : (d_last);
+#include "graph/ops.def"
+#undef N
+    default: return dy; /* a cast */
+    }
+}
+// clang-format on
 
 static bool computes_in(map_types types, pli_dtype dtype) {
     if (dtype_is_half(dtype)) return false;
@@ -90,15 +116,16 @@ static bool infer_map(pli_value *node) {
     return unify_operands(node, 0, &node->rank, node->shape);
 }
 
-#define MAP(op, operands, kinds, effort, reals, integers) \
-    const op_def op_##op = {#op,                          \
-                            CLASS_MAP,                    \
-                            .arity = (operands),          \
-                            .infer = infer_map,           \
-                            .element = map_element,       \
-                            .types = TYPES_##kinds,       \
-                            .cost = (effort),             \
-                            .on_reals = #reals,           \
+#define MAP(op, operands, kinds, effort, reals, integers, ...) \
+    const op_def op_##op = {#op,                               \
+                            CLASS_MAP,                         \
+                            .arity = (operands),               \
+                            .infer = infer_map,                \
+                            .element = map_element,            \
+                            .gradient = map_gradient,          \
+                            .types = TYPES_##kinds,            \
+                            .cost = (effort),                  \
+                            .on_reals = #reals,                \
                             .on_integers = #integers};
 #include "graph/ops.def"
 
@@ -114,8 +141,13 @@ static scalar cast_element(const op_call *call, const int64_t *index) {
     return scalar_cast(element_of(&call->args[0], index), call->args[0].dtype, call->node->dtype);
 }
 
-const op_def op_cast = {
-    "cast", CLASS_MAP, .arity = 1, .infer = infer_cast, .element = cast_element, .cost = 1};
+const op_def op_cast = {"cast",
+                        CLASS_MAP,
+                        .arity = 1,
+                        .infer = infer_cast,
+                        .element = cast_element,
+                        .gradient = map_gradient,
+                        .cost = 1};
 
 pli_value *pli_cast(pli_value *x, pli_dtype dtype) {
     OPERATION(g, "cast", x);
@@ -233,8 +265,10 @@ static pli_value *build(pli_graph *g, op_id op, int count, pli_value *const *val
     if (!broadcast_shape(count, values, &rank, shape)) return NULL;
     pli_value *args[3] = {NULL};
     for (int i = 0; i < count; i++) {
-        args[i] =
-            i < first ? values[i] : pli_cast(values[i], dtype_is_half(dtype) ? PLI_F32 : dtype);
+        /* As in PyTorch, only arithmetic takes a scalar at more than the result's precision. */
+        bool rounds = types == TYPES_COMPARE || values[i]->rank > 0;
+        pli_value *operand = rounds && i >= first ? pli_cast(values[i], dtype) : values[i];
+        args[i] = i < first ? operand : pli_cast(operand, dtype_is_half(dtype) ? PLI_F32 : dtype);
         if (values[i]->rank) args[i] = broadcast_to(args[i], rank, shape);
     }
     pli_value *result = node_of(op, count, args, 0, NULL);

@@ -33,8 +33,28 @@ static scalar matmul_element(const op_call *call, const int64_t *index) {
     return (scalar){.real = sum};
 }
 
-const op_def op_matmul = {"matmul", CLASS_KERNEL, .arity = 2, .infer = infer_matmul,
-                          .element = matmul_element};
+static pli_value *flipped(pli_value *x) { return pli_transpose(x, -1, -2); }
+
+static bool is_flipped(const pli_value *x) {
+    return x->op == OP_permute && sym_is(x->attrs[x->rank - 1], x->rank - 2);
+}
+
+/* A transposed operand, such as a linear layer's weight, gets its gradient in the layout of what it
+ * transposes, so that the two transposes cancel. */
+static pli_value *matmul_gradient(gradient_request *request) {
+    pli_value *const *args = request->node->args;
+    pli_value *left = request->operand ? flipped(args[0]) : request->cotangent,
+              *right = request->operand ? request->cotangent : flipped(args[1]);
+    return is_flipped(args[request->operand]) ? flipped(pli_matmul(flipped(right), flipped(left)))
+                                              : pli_matmul(left, right);
+}
+
+const op_def op_matmul = {"matmul",
+                          CLASS_KERNEL,
+                          .arity = 2,
+                          .infer = infer_matmul,
+                          .element = matmul_element,
+                          .gradient = matmul_gradient};
 
 static pli_value *with_batch(pli_value *x, int batch_rank, const sym **shape) {
     shape[batch_rank] = x->shape[x->rank - 2];

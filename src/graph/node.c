@@ -25,6 +25,9 @@ static bool check_counts(const pli_value *draft) {
         if (draft->args[i] ? draft->args[i]->graph != graph : !optional)
             return graph_reject(graph, "operand %d of %s is missing or belongs to another graph",
                                 i + 1, def->name);
+        if (draft->args[i] && def_of(draft->args[i])->result_count && draft->op != OP_result)
+            return graph_reject(graph, "operand %d of %s is a tuple; take a result of it", i + 1,
+                                def->name);
     }
     return true;
 }
@@ -78,6 +81,23 @@ pli_value *node_of(op_id op, int arg_count, pli_value *const *args, int attr_cou
                                  .attrs = attrs});
 }
 
+pli_value *node_with_args(const pli_value *node, pli_value *const *args) {
+    return node_make((pli_value){.graph = node->graph,
+                                 .op = node->op,
+                                 .dtype = node->dtype,
+                                 .arg_count = node->arg_count,
+                                 .args = args,
+                                 .attr_count = node->attr_count,
+                                 .attrs = node->attrs});
+}
+
+bool expect_operand(pli_graph *graph, const pli_value *x, const char *name, pli_dtype dtype,
+                    int rank) {
+    if (!x || (x->rank == rank && x->dtype == dtype)) return true;
+    return graph_reject(graph, "%s must be %s of rank %d, not %s of rank %d", name,
+                        pli_dtype_name(dtype), rank, pli_dtype_name(x->dtype), x->rank);
+}
+
 void node_copy_type(pli_value *node, const pli_value *source) {
     node->dtype = source->dtype;
     node->rank = source->rank;
@@ -110,35 +130,53 @@ typedef struct {
 } visit;
 
 typedef struct {
-    graph_order *order;
+    node_list *nodes;
     visit *stack;
     bool *seen;
+    int first_id;
 } walker;
 
+static bool walker_init(walker *w, arena *memory, const pli_graph *graph, int first_id,
+                        node_list *nodes) {
+    int most = graph->node_count - first_id;
+    *nodes = (node_list){.items = ARENA_NEW(memory, pli_value *, most)};
+    *w = (walker){nodes, ARENA_NEW(memory, visit, most), ARENA_NEW(memory, bool, most), first_id};
+    return nodes->items && w->stack && w->seen;
+}
+
+static bool is_new(walker *w, const pli_value *node) {
+    if (!node || node->id < w->first_id || w->seen[node->id - w->first_id]) return false;
+    w->seen[node->id - w->first_id] = true;
+    return true;
+}
+
 static void walk_from(walker *w, pli_value *root) {
-    if (!root || w->seen[root->id]) return;
-    w->seen[root->id] = true;
+    if (!is_new(w, root)) return;
     w->stack[0] = (visit){root, 0};
     for (int top = 0; top >= 0;) {
         visit *current = &w->stack[top];
         if (current->next_arg == current->node->arg_count) {
-            w->order->nodes.items[w->order->nodes.count++] = current->node;
+            w->nodes->items[w->nodes->count++] = current->node;
             top--;
             continue;
         }
         pli_value *arg = current->node->args[current->next_arg++];
-        if (!arg || w->seen[arg->id]) continue;
-        w->seen[arg->id] = true;
-        w->stack[++top] = (visit){arg, 0};
+        if (is_new(w, arg)) w->stack[++top] = (visit){arg, 0};
     }
 }
 
+bool graph_walk_from(arena *memory, int count, pli_value *const *roots, int first_id,
+                     node_list *nodes) {
+    walker w;
+    if (!walker_init(&w, memory, roots[0]->graph, first_id, nodes)) return false;
+    for (int i = 0; i < count; i++) walk_from(&w, roots[i]);
+    return true;
+}
+
 bool graph_walk(const pli_graph *graph, arena *memory, graph_order *order) {
-    *order = (graph_order){.nodes.items = ARENA_NEW(memory, pli_value *, graph->node_count),
-                           .check_ends = ARENA_NEW(memory, int, graph->checks.count)};
-    walker w = {order, ARENA_NEW(memory, visit, graph->node_count),
-                ARENA_NEW(memory, bool, graph->node_count)};
-    if (!order->nodes.items || !order->check_ends || !w.stack || !w.seen) return false;
+    walker w;
+    order->check_ends = ARENA_NEW(memory, int, graph->checks.count);
+    if (!order->check_ends || !walker_init(&w, memory, graph, 0, &order->nodes)) return false;
     for (int i = 0; i < graph->inputs.count; i++) walk_from(&w, graph->inputs.items[i]->value);
     for (int i = 0; i < graph->states.count; i++) walk_from(&w, graph->states.items[i]->value);
     for (int i = 0; i < graph->checks.count; i++) {

@@ -3,6 +3,7 @@
 #define PLIANT_GRAPH_OP_H
 
 #include "base/tensor.h"
+#include "kernels/operands.h"
 #include "sym/sym.h"
 
 typedef enum {
@@ -44,6 +45,14 @@ typedef struct {
     const pli_tensor *result;
 } op_call;
 
+/* What one operand gets of a result's cotangent. */
+typedef struct {
+    pli_value *node, *cotangent;
+    int operand;
+    int result;     /* which, if the node is a tuple */
+    pli_value *sum; /* of the operand's other terms, or NULL; a rule that includes it clears this */
+} gradient_request;
+
 typedef struct {
     const char *name;
     op_class kind;
@@ -54,10 +63,20 @@ typedef struct {
      * type. False after graph_reject. Untrusted text reaches this, so it assumes nothing. */
     bool (*infer)(pli_value *node);
 
-    /* The reference is one of these: an element, the whole result, or a graph of other ops. */
+    /* The reference, unless the op is a tuple: an element, or the whole result. */
     scalar (*element)(const op_call *call, const int64_t *index);
     void (*evaluate)(const op_call *call);
-    pli_value *(*define)(pli_value *node);
+
+    /* NULL, here or as the answer, means zero. */
+    pli_value *(*gradient)(gradient_request *request);
+
+    /* For tuples. Each result has a definition in other ops, which is its reference, and its
+     * implementation in f64; in f32 a kernel computes them. */
+    int result_count;
+    bool (*result_type)(const pli_value *tuple, int which, pli_value *result);
+    pli_value *(*define)(pli_value *tuple, int which);
+    kernel_id kernel;
+    const sym *(*scratch)(const pli_value *tuple); /* floats; NULL for none */
 
     /* For views: which element of the operand stands at `index`. */
     void (*source_index)(const pli_value *node, const sym *const *index, const sym **source);

@@ -44,15 +44,36 @@ static scalar reduction_element(const op_call *call, const int64_t *index) {
     return total;
 }
 
-#define REDUCTION(op, with, real, integer)                \
-    const op_def op_##op = {#op,                          \
-                            CLASS_REDUCTION,              \
-                            .arity = 1,                   \
-                            .attr_count = 1,              \
-                            .infer = infer_reduction,     \
-                            .element = reduction_element, \
-                            .combine = OP_##with,         \
-                            .real_identity = (real),      \
+/* The product of the others, with no division by zero. */
+static pli_value *product_of_others(pli_value *x, int axis) {
+    pli_value *zero = pli_int(x->graph, 0), *is_zero = pli_eq(x, zero),
+              *nonzero = pli_where(is_zero, pli_int(x->graph, 1), x);
+    pli_value *other_zeros = pli_sub(pli_unsqueeze(pli_sum(is_zero, axis), axis), is_zero);
+    return pli_where(pli_eq(other_zeros, zero),
+                     pli_div(pli_unsqueeze(pli_prod(nonzero, axis), axis), nonzero), zero);
+}
+
+static pli_value *reduction_gradient(gradient_request *request) {
+    pli_value *node = request->node, *x = node->args[0];
+    int axis = (int)node->attrs[0]->constant;
+    pli_value *spread = pli_unsqueeze(request->cotangent, axis);
+    if (node->op == OP_sum) return broadcast_to(spread, x->rank, x->shape);
+    if (node->op == OP_prod) return pli_mul(spread, product_of_others(x, axis));
+    pli_value *won = pli_eq(x, pli_unsqueeze(node, axis)); /* ties share */
+    return pli_where(won, pli_div(spread, pli_unsqueeze(pli_sum(won, axis), axis)),
+                     pli_int(x->graph, 0));
+}
+
+#define REDUCTION(op, with, real, integer)                  \
+    const op_def op_##op = {#op,                            \
+                            CLASS_REDUCTION,                \
+                            .arity = 1,                     \
+                            .attr_count = 1,                \
+                            .infer = infer_reduction,       \
+                            .element = reduction_element,   \
+                            .gradient = reduction_gradient, \
+                            .combine = OP_##with,           \
+                            .real_identity = (real),        \
                             .integer_identity = (integer)};
 #include "graph/ops.def"
 
@@ -72,8 +93,19 @@ static void evaluate_cumsum(const op_call *call) {
     }
 }
 
-const op_def op_cumsum = {"cumsum",        CLASS_KERNEL,          .arity = 1,
-                          .attr_count = 1, .infer = infer_cumsum, .evaluate = evaluate_cumsum};
+static pli_value *cumsum_gradient(gradient_request *request) {
+    int axis = (int)request->node->attrs[0]->constant;
+    return pli_slice(pli_cumsum(pli_slice(request->cotangent, axis, NULL, NULL, -1), axis), axis,
+                     NULL, NULL, -1);
+}
+
+const op_def op_cumsum = {"cumsum",
+                          CLASS_KERNEL,
+                          .arity = 1,
+                          .attr_count = 1,
+                          .infer = infer_cumsum,
+                          .evaluate = evaluate_cumsum,
+                          .gradient = cumsum_gradient};
 
 /* ---- Constructors ---- */
 

@@ -59,13 +59,19 @@ static void reshape_source(const pli_value *node, const sym *const *index, const
     }
 }
 
+static pli_value *reshape_gradient(gradient_request *request) {
+    const pli_value *x = request->node->args[0];
+    return reshape_to(request->cotangent, x->rank, x->shape);
+}
+
 const op_def op_reshape = {"reshape",
                            CLASS_VIEW,
                            1,
                            ANY_COUNT,
                            .infer = infer_reshape,
                            .element = reshape_element,
-                           .source_index = reshape_source};
+                           .source_index = reshape_source,
+                           .gradient = reshape_gradient};
 
 pli_value *reshape_to(pli_value *x, int rank, const sym *const *shape) {
     return x && has_shape(x, rank, shape) ? x : node_of(OP_reshape, PLI_VALUES(x), rank, shape);
@@ -173,13 +179,20 @@ static void permute_source(const pli_value *node, const sym *const *index, const
     for (int i = 0; i < node->rank; i++) source[node->attrs[i]->constant] = index[i];
 }
 
+static pli_value *permute_gradient(gradient_request *request) {
+    int axes[PLI_MAX_RANK];
+    for (int i = 0; i < request->node->rank; i++) axes[request->node->attrs[i]->constant] = i;
+    return pli_permute(request->cotangent, request->node->rank, axes);
+}
+
 const op_def op_permute = {"permute",
                            CLASS_VIEW,
                            1,
                            ANY_COUNT,
                            .infer = infer_permute,
                            .element = permute_element,
-                           .source_index = permute_source};
+                           .source_index = permute_source,
+                           .gradient = permute_gradient};
 
 pli_value *pli_permute(pli_value *x, int rank, const int *axes) {
     OPERATION(g, "permute", x);
@@ -230,13 +243,28 @@ static void expand_source(const pli_value *node, const sym *const *index, const 
         source[i] = sym_is(node->args[0]->shape[i], 1) ? sym_constant(syms_of(node), 0) : index[i];
 }
 
+/* Neighbouring stretched axes are summed as one, which leaves one reduction to fuse. */
+static pli_value *expand_gradient(gradient_request *request) {
+    const pli_value *x = request->node->args[0];
+    pli_value *sum = request->cotangent;
+    for (int last = x->rank - 1; last >= 0; last--) {
+        if (!sym_is(x->shape[last], 1) || sym_is(request->node->shape[last], 1)) continue;
+        int first = last;
+        while (first > 0 && sym_is(x->shape[first - 1], 1)) first--;
+        sum = pli_sum(pli_flatten(sum, first, last), first);
+        last = first;
+    }
+    return reshape_to(sum, x->rank, x->shape);
+}
+
 const op_def op_expand = {"expand",
                           CLASS_VIEW,
                           1,
                           ANY_COUNT,
                           .infer = infer_expand,
                           .element = expand_element,
-                          .source_index = expand_source};
+                          .source_index = expand_source,
+                          .gradient = expand_gradient};
 
 pli_value *broadcast_to(pli_value *x, int rank, const sym *const *shape) {
     if (x && x->rank > rank)
@@ -318,13 +346,30 @@ static void slice_source(const pli_value *node, const sym *const *index, const s
                            sym_mul(syms_of(node), node->attrs[SLICE_STEP], index[axis]));
 }
 
+static pli_value *slice_gradient(gradient_request *request) {
+    const pli_value *node = request->node;
+    pli_value *x = node->args[0], *sum = request->sum;
+    pli_graph *g = x->graph;
+    int axis = (int)node->attrs[SLICE_AXIS]->constant;
+    if (sym_is(node->attrs[SLICE_STEP], -1) && node->shape[axis] == x->shape[axis])
+        return pli_slice(request->cotangent, axis, NULL, NULL, -1);
+    pli_value *places = iota_of(g, node->shape[axis]);
+    if (!sym_is(node->attrs[SLICE_STEP], 1))
+        places = pli_mul(places, size_value(g, node->attrs[SLICE_STEP]));
+    request->sum = NULL;
+    return pli_index_add(sum ? sum : zeros_like(x), axis,
+                         pli_add(places, size_value(g, node->attrs[SLICE_START])),
+                         request->cotangent);
+}
+
 const op_def op_slice = {"slice",
                          CLASS_VIEW,
                          1,
                          SLICE_ATTRS,
                          .infer = infer_slice,
                          .element = slice_element,
-                         .source_index = slice_source};
+                         .source_index = slice_source,
+                         .gradient = slice_gradient};
 
 static pli_value *slice_of(pli_value *x, int axis, const sym *start, int64_t step,
                            const sym *length) {

@@ -3,15 +3,14 @@
  *
  * Keys are cut into tiles at fixed positions. Each tile has its own softmax, and tiles are merged
  * in order, so a query's bits depend neither on its block nor on which thread took which tile. */
-#include "base/scalar.h"
-#include "kernels/kernels.h"
+#include "kernels/attention_rows.h"
 #include "kernels/panel.h"
 
 #include <math.h>
 #include <string.h>
 
 enum {
-    KEY_TILE = DEPTH_BLOCK,
+
     BLOCK_QUERIES = 48,
     BLOCK_FLOATS = BLOCK_QUERIES * LEFT_STRIDE,
     PART_FLOATS = 16, /* room before a query's weighted values, for its softmax_part */
@@ -20,7 +19,7 @@ enum {
 
 typedef struct {
     const cpu_context *cpu;
-    const attention_problem *problem;
+    const kernel_problem *problem;
     const strided *queries, *keys, *values;
     int64_t rows, group, head_size, value_size;
     int64_t blocks;       /* an upper bound, over all rows */
@@ -31,15 +30,9 @@ typedef struct {
 
 /* Query i of a row is head i % group of token i / group. */
 typedef struct {
-    int64_t row, kv_head, batch;
-    int64_t first_token, tokens; /* the row's */
-    int64_t first_key, keys;     /* the row's */
-    int64_t first, count;        /* the block's queries */
+    attention_row row;
+    int64_t kv_head, first, count;
 } query_block;
-
-typedef struct {
-    int64_t begin, end;
-} key_range;
 
 typedef struct {
     float *buffer, *scores, *tile_state, *total_state, *queries;
@@ -67,38 +60,11 @@ static softmax_part *part_of(float *state) { return (softmax_part *)(void *)stat
 
 /* ---- Rows, blocks and pages ---- */
 
-static const strided *operand(const attention_job *job, int which) {
-    return job->problem->operands[which].data ? &job->problem->operands[which] : NULL;
-}
-
-static int64_t entry(const strided *list, int64_t index) {
-    return ((const int64_t *)list->data)[index * list->strides[0]];
-}
-
-static query_block describe_row(const attention_job *job, int64_t row) {
-    const strided *query_offsets = operand(job, ATTENTION_QUERY_OFFSETS),
-                  *key_offsets = operand(job, ATTENTION_KEY_OFFSETS);
-    query_block block = {
-        .row = row, .batch = row, .tokens = job->queries->shape[1], .keys = job->keys->shape[1]};
-    if (query_offsets) {
-        block.batch = 0;
-        block.first_token = entry(query_offsets, row);
-        block.tokens = entry(query_offsets, row + 1) - block.first_token;
-    }
-    if (key_offsets) {
-        block.first_key = entry(key_offsets, row);
-        block.keys = entry(key_offsets, row + 1) - block.first_key;
-    }
-    if (operand(job, ATTENTION_KEY_LENGTHS))
-        block.keys = entry(operand(job, ATTENTION_KEY_LENGTHS), row);
-    return block;
-}
-
 /* Numbering blocks this way needs no table, at the cost of at most one empty block a row. */
 static int64_t first_block(const attention_job *job, int64_t row) {
-    const strided *offsets = operand(job, ATTENTION_QUERY_OFFSETS);
+    const strided *offsets = optional_operand(job->problem, ATTENTION_QUERY_OFFSETS);
     if (!offsets) return row * ceil_div(job->queries->shape[1] * job->group, BLOCK_QUERIES);
-    return entry(offsets, row) * job->group / BLOCK_QUERIES + row;
+    return list_entry(offsets, row) * job->group / BLOCK_QUERIES + row;
 }
 
 static query_block find_block(const attention_job *job, int64_t unit) {
@@ -110,45 +76,37 @@ static query_block find_block(const attention_job *job, int64_t unit) {
         else
             high = middle - 1;
     }
-    query_block block = describe_row(job, low);
+    query_block block = {.row = describe_row(job->problem, low)};
     block.kv_head = unit / job->blocks;
     block.first = (index - first_block(job, low)) * BLOCK_QUERIES;
-    block.count = int_min(BLOCK_QUERIES, block.tokens * job->group - block.first);
+    block.count = int_min(BLOCK_QUERIES, block.row.tokens * job->group - block.first);
     return block;
 }
 
-static int64_t token_of(const attention_job *job, const query_block *block, int64_t query) {
-    return block->first_token + (block->first + query) / job->group;
+static attention_query first_query(const attention_job *job, const query_block *block) {
+    return (attention_query){&block->row, block->row.first_token + block->first / job->group,
+                             block->kv_head * job->group + block->first % job->group};
 }
 
-static int64_t head_of(const attention_job *job, const query_block *block, int64_t query) {
-    return block->kv_head * job->group + (block->first + query) % job->group;
+static void next_query(const attention_job *job, const query_block *block, attention_query *query) {
+    if (++query->head < (block->kv_head + 1) * job->group) return;
+    query->head -= job->group;
+    query->token++;
 }
 
-/* The keys that queries `first` to `last` of a block can see, between them. */
-static key_range visible_keys(const attention_job *job, const query_block *block, int64_t first,
-                              int64_t last) {
-    if (!job->problem->causal) return (key_range){0, block->keys};
-    int64_t shift = block->keys - block->tokens - block->first_token + 1,
-            window = job->problem->window;
-    int64_t earliest_end = int_max(token_of(job, block, first) + shift, 0);
-    return (key_range){window ? int_max(earliest_end - window, 0) : 0,
-                       int_max(token_of(job, block, last) + shift, 0)};
-}
-
-static key_range within_tile(key_range range, int64_t tile) {
-    return (key_range){int_max(range.begin, tile * KEY_TILE),
-                       int_min(range.end, (tile + 1) * KEY_TILE)};
+static key_range keys_of_block(const attention_job *job, const query_block *block) {
+    int64_t last = block->row.first_token + (block->first + block->count - 1) / job->group;
+    return visible_keys(job->problem, &block->row, first_query(job, block).token, last);
 }
 
 /* Where a key lies in the keys or the values, and how many follow it in memory, itself included. */
 static const void *locate(const attention_job *job, const query_block *block, const strided *cache,
                           int64_t key, int64_t *run) {
-    const strided *table = operand(job, ATTENTION_PAGE_TABLE);
-    int64_t page = operand(job, ATTENTION_KEY_OFFSETS) ? 0 : block->row,
-            place = block->first_key + key;
+    const strided *table = optional_operand(job->problem, ATTENTION_PAGE_TABLE);
+    int64_t page = optional_operand(job->problem, ATTENTION_KEY_OFFSETS) ? 0 : block->row.index,
+            place = block->row.first_key + key;
     if (table) {
-        page = ((const int64_t *)table->data)[block->row * table->strides[0] +
+        page = ((const int64_t *)table->data)[block->row.index * table->strides[0] +
                                               key / cache->shape[1] * table->strides[1]];
         place = key % cache->shape[1];
     }
@@ -162,9 +120,10 @@ static const void *locate(const attention_job *job, const query_block *block, co
 
 static void copy_queries(const attention_job *job, const query_block *block, float *copied) {
     const strided *q = job->queries;
-    for (int64_t i = 0; i < block->count; i++) {
-        int64_t offset = block->batch * q->strides[0] + token_of(job, block, i) * q->strides[1] +
-                         head_of(job, block, i) * q->strides[2];
+    attention_query at = first_query(job, block);
+    for (int64_t i = 0; i < block->count; i++, next_query(job, block, &at)) {
+        int64_t offset =
+            block->row.batch * q->strides[0] + at.token * q->strides[1] + at.head * q->strides[2];
         for (int64_t d = 0; d < job->head_size; d += DEPTH_BLOCK) {
             matrix query = {element_at(q->data, q->dtype, offset + d * q->strides[3]),
                             q->dtype,
@@ -204,36 +163,6 @@ static void score_keys(const attention_job *job, const query_block *block, key_r
             d += DEPTH_BLOCK;
         } while (d < job->head_size);
     }
-}
-
-static const void *score_entries(const attention_job *job, const query_block *block,
-                                 const strided *x, int64_t query) {
-    return element_at(x->data, x->dtype,
-                      block->batch * x->strides[0] + head_of(job, block, query) * x->strides[1] +
-                          token_of(job, block, query) * x->strides[2] +
-                          block->first_key * x->strides[3]);
-}
-
-static softmax_part weigh_keys(const attention_job *job, const query_block *block, int64_t query,
-                               key_range range, float *scores) {
-    const strided *mask = operand(job, ATTENTION_MASK), *bias = operand(job, ATTENTION_BIAS);
-    int64_t tile = range.begin / KEY_TILE, base = tile * KEY_TILE;
-    key_range own = within_tile(visible_keys(job, block, query, query), tile);
-    if (own.begin >= own.end) own = (key_range){base, base};
-    float scale = *(const float *)operand(job, ATTENTION_SCALE)->data;
-    if (mask || bias) {
-        const uint8_t *allowed = mask ? score_entries(job, block, mask, query) : NULL;
-        const float *terms = bias ? score_entries(job, block, bias, query) : NULL;
-        for (int64_t key = own.begin; key < own.end; key++) {
-            float term = bias ? terms[key * bias->strides[3]] : 0;
-            bool masked = term == -INFINITY || (mask && !allowed[key * mask->strides[3]]);
-            scores[key - base] = masked ? -INFINITY : scores[key - base] * scale + term;
-        }
-        scale = 1;
-    }
-    return job->cpu->isa->exponentiate(scores, scale, (int)(own.begin - base),
-                                       (int)(own.end - base), (int)(range.begin - base),
-                                       (int)(range.end - base));
 }
 
 /* Adds weights times values over a range of keys, for `count` queries. */
@@ -278,9 +207,13 @@ static void attend_tile(const attention_job *job, const query_block *block, key_
                         const workspace *w, float *states) {
     memset(states, 0, (size_t)(block->count * job->state_stride) * sizeof *states);
     score_keys(job, block, range, w);
-    for (int64_t i = 0; i < block->count; i++)
+    attention_query query = first_query(job, block);
+    for (int64_t i = 0; i < block->count; i++, next_query(job, block, &query)) {
+        float *scores = w->scores + i * LEFT_STRIDE;
         *part_of(states + i * job->state_stride) =
-            weigh_keys(job, block, i, range, w->scores + i * LEFT_STRIDE);
+            weigh_scores(job->cpu->isa, job->problem, query, range, scores, NULL);
+        drop_weights(job->cpu->isa, job->problem, query, range, scores);
+    }
     add_values(job, block, range, w->scores, states, block->count, w->buffer);
     for (int64_t i = 0; i < block->count; i++) {
         float *state = states + i * job->state_stride;
@@ -301,19 +234,23 @@ static void tile_task(void *context, int64_t task, int thread) {
     int64_t unit = task / job->tiles, tile = task % job->tiles;
     query_block block = find_block(job, unit);
     if (block.count <= 0) return;
-    key_range range = within_tile(visible_keys(job, &block, 0, block.count - 1), tile);
+    key_range range = within_tile(keys_of_block(job, &block), tile);
     if (range.begin >= range.end) return;
     workspace w = thread_workspace(job, thread);
     copy_queries(job, &block, w.queries);
     attend_tile(job, &block, range, &w, shared_states(job, unit, tile));
 }
 
-static void write_result(const attention_job *job, const query_block *block, int64_t query,
-                         float *state) {
-    int64_t token = block->batch * job->queries->shape[1] + token_of(job, block, query);
-    float *result = job->problem->result +
-                    (token * job->queries->shape[2] + head_of(job, block, query)) * job->value_size;
+static void write_results(const attention_job *job, attention_query query, float *state) {
+    float *result = job->problem->results[ATTENTION_RESULT],
+          *log_sums = job->problem->results[ATTENTION_LOG_SUMS];
+    int64_t place =
+        (query.row->batch * job->queries->shape[1] + query.token) * job->queries->shape[2] +
+        query.head;
     float sum = part_of(state)->sum, factor = sum == 0 ? 0 : 1 / sum;
+    if (log_sums) log_sums[place] = part_of(state)->max + logf(sum);
+    if (!result) return;
+    result += place * job->value_size;
 #pragma omp simd
     for (int64_t d = 0; d < job->value_size; d++) result[d] = state[PART_FLOATS + d] * factor;
 }
@@ -328,7 +265,7 @@ static void block_task(void *context, int64_t unit, int thread) {
     for (int64_t i = 0; i < block.count; i++)
         part_of(w.total_state + i * job->state_stride)->max = -INFINITY;
 
-    key_range all = visible_keys(job, &block, 0, block.count - 1);
+    key_range all = keys_of_block(job, &block);
     for (int64_t tile = all.begin / KEY_TILE; all.begin < all.end && tile * KEY_TILE < all.end;
          tile++) {
         float *states = job->tiles ? shared_states(job, unit, tile) : w.tile_state;
@@ -341,29 +278,30 @@ static void block_task(void *context, int64_t unit, int thread) {
                                      state + PART_FLOATS, job->value_size);
         }
     }
-    for (int64_t i = 0; i < block.count; i++)
-        write_result(job, &block, i, w.total_state + i * job->state_stride);
+    attention_query query = first_query(job, &block);
+    for (int64_t i = 0; i < block.count; i++, next_query(job, &block, &query))
+        write_results(job, query, w.total_state + i * job->state_stride);
 }
 
 /* With too few blocks for the threads, as when decoding one row, tiles become tasks. */
 static void consider_splitting(attention_job *job, int64_t units) {
     int64_t threads = pool_threads(job->cpu->pool), tiles = 0;
     if (threads == 1 || units >= TASKS_PER_THREAD * threads) return;
-    for (int64_t row = 0; row < job->rows; row++) {
-        query_block block = describe_row(job, row);
-        tiles = int_max(tiles, ceil_div(block.keys, KEY_TILE));
+    for (int64_t index = 0; index < job->rows; index++) {
+        attention_row row = describe_row(job->problem, index);
+        tiles = int_max(tiles, ceil_div(row.keys, KEY_TILE));
         job->most_queries =
-            int_max(job->most_queries, int_min(block.tokens * job->group, BLOCK_QUERIES));
+            int_max(job->most_queries, int_min(row.tokens * job->group, BLOCK_QUERIES));
     }
     if (tiles > 1 &&
         units * tiles * job->most_queries * job->state_stride <= job->cpu->workspace_floats)
         job->tiles = tiles;
 }
 
-void attention_run(const cpu_context *cpu, const attention_problem *problem) {
+void attention_run(const cpu_context *cpu, const kernel_problem *problem) {
     const strided *q = &problem->operands[ATTENTION_QUERIES],
                   *v = &problem->operands[ATTENTION_VALUES];
-    if (q->shape[0] == 0 || q->shape[1] == 0 || q->shape[2] == 0 || v->shape[3] == 0) return;
+    if (q->shape[0] == 0 || q->shape[1] == 0 || q->shape[2] == 0) return;
     attention_job job = {cpu,
                          problem,
                          q,
@@ -373,8 +311,7 @@ void attention_run(const cpu_context *cpu, const attention_problem *problem) {
                          .head_size = q->shape[3],
                          .value_size = v->shape[3],
                          .state_stride = state_floats(v->shape[3])};
-    const strided *offsets = operand(&job, ATTENTION_QUERY_OFFSETS);
-    job.rows = offsets ? offsets->shape[0] - 1 : q->shape[0];
+    job.rows = attention_row_count(problem);
     job.blocks = first_block(&job, job.rows);
     int64_t units = job.blocks * v->shape[2];
     consider_splitting(&job, units);

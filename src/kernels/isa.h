@@ -38,6 +38,19 @@ typedef struct {
     int64_t rows, columns, row_stride, column_stride;
 } matrix;
 
+static inline matrix transposed(matrix m) {
+    return (matrix){m.data, m.dtype, m.columns, m.rows, m.column_stride, m.row_stride};
+}
+
+/* scores[first, last) become exp(scale * score - max), and the rest of [from, to), widened to
+ * multiples of 16, -0. Scores of -inf become -0 too, which marks a key as masked. */
+typedef struct {
+    float *scores;
+    float scale;
+    const float *given_max; /* NULL: their own */
+    int first, last, from, to;
+} score_row;
+
 typedef struct {
     float max, sum; /* of some scores, and of exp(score - max) */
 } softmax_part;
@@ -50,14 +63,21 @@ typedef struct {
     void (*multiply[OPERAND_DTYPES][MAX_TILE_ROWS + 1])(const tile_product *product);
     void (*copy)(float *destination, int64_t destination_stride, const matrix *source);
 
-    /* Turns scores[first, last) into exp(scale * score - max), and the rest of [from, to), widened
-     * to multiples of 16, into -0. Scores of -inf become -0 too, which marks a key as masked. */
-    softmax_part (*exponentiate)(float *scores, float scale, int first, int last, int from, int to);
+    softmax_part (*exponentiate)(const score_row *row);
+
+    /* Dropout: weight i is kept if the random number for counter + i is at least `rate`. */
+    void (*drop)(float *weights, int64_t count, float rate, int64_t key, int64_t counter);
+
+    /* slopes = scale * (dropped * slopes - probabilities * share), and 0 where a key is masked. */
+    void (*softmax_slopes)(float *slopes, const float *dropped, const float *probabilities,
+                           float share, float scale, int64_t count);
 
     /* Folds one row's part, with its weighted values, into the running total. */
     void (*merge)(softmax_part *total, float *total_values, softmax_part part, const float *values,
                   int64_t count);
     bool (*has_nan)(const float *values, int64_t count);
+    void (*add)(float *totals, const float *values, int64_t count);
+    float (*dot)(const float *a, const float *b, int64_t count);
 
     /* Returns the floating-point operations done by `steps` rounds of independent multiply-adds:
      * the ceiling that benchmarks compare with. */

@@ -1,10 +1,11 @@
-/* Matmul and attention on the CPU. They allocate nothing and cannot fail. */
+/* The tuned CPU kernels. They allocate nothing and cannot fail. */
 #ifndef PLIANT_KERNELS_KERNELS_H
 #define PLIANT_KERNELS_KERNELS_H
 
 #include "base/pool.h"
 #include "base/scalar.h"
 #include "kernels/isa.h"
+#include "kernels/operands.h"
 
 /* An operand. Absent if `data` is NULL. */
 typedef struct {
@@ -20,7 +21,7 @@ static inline void *element_at(const void *data, pli_dtype dtype, int64_t index)
 
 typedef struct {
     const isa *isa;
-    thread_pool *pool;
+    thread_pool *pool;        /* for a matmul, NULL means the calling thread alone */
     float *workspace;         /* one area for each thread, then a shared one */
     int64_t workspace_floats; /* in each area */
 } cpu_context;
@@ -52,31 +53,30 @@ typedef struct {
 int64_t matmul_workspace_floats(void);
 void matmul_run(const cpu_context *cpu, const matmul_problem *problem);
 
-/* ---- Attention ---- */
+/* The same for two plain matrices: with an epilogue, or stored or added to row-major memory. */
+void matmul_matrices(const cpu_context *cpu, matrix left, matrix right, matmul_epilogue *epilogue,
+                     void *context);
+void matmul_into(const cpu_context *cpu, matrix left, matrix right, float *result, int64_t stride,
+                 bool add);
 
-/* The operands of the attention op, in order. */
-enum {
-    ATTENTION_QUERIES,       /* [batch, tokens, heads, d] */
-    ATTENTION_KEYS,          /* [batch or pages, keys, kv heads, d] */
-    ATTENTION_VALUES,        /* [batch or pages, keys, kv heads, dv] */
-    ATTENTION_SCALE,         /* f32 scalar */
-    ATTENTION_MASK,          /* bool [batch, heads, tokens, keys]; this and the rest are optional */
-    ATTENTION_BIAS,          /* f32, the same shape */
-    ATTENTION_QUERY_OFFSETS, /* i64 [rows + 1], with a batch of 1 */
-    ATTENTION_KEY_OFFSETS,   /* i64 [rows + 1], likewise */
-    ATTENTION_KEY_LENGTHS,   /* i64 [rows] */
-    ATTENTION_PAGE_TABLE,    /* i64 [rows, pages of a row] */
-    ATTENTION_OPERANDS,
-};
+/* ---- Kernels that are whole ops. Their operands are described in kernels/operands.h. ---- */
 
 typedef struct {
-    strided operands[ATTENTION_OPERANDS];
-    bool causal;
-    int64_t window; /* 0 for none */
-    float *result;  /* [batch, tokens, heads, dv] */
-} attention_problem;
+    strided operands[KERNEL_MAX_OPERANDS];
+    int64_t attrs[KERNEL_MAX_ATTRS];
+    float *results[KERNEL_MAX_RESULTS]; /* row-major; NULL if not wanted */
+    float *scratch;
+} kernel_problem;
+
+static inline const strided *optional_operand(const kernel_problem *problem, int which) {
+    return problem->operands[which].data ? &problem->operands[which] : NULL;
+}
+
+void attention_run(const cpu_context *cpu, const kernel_problem *problem);
+void attention_backward_run(const cpu_context *cpu, const kernel_problem *problem);
+void cross_entropy_run(const cpu_context *cpu, const kernel_problem *problem);
 
 int64_t attention_workspace_floats(int64_t head_size);
-void attention_run(const cpu_context *cpu, const attention_problem *problem);
+int64_t attention_backward_workspace_floats(void);
 
 #endif

@@ -62,7 +62,7 @@ static void multiply_block(void *context, int64_t task, int thread) {
     float *buffer = workspace_of(job->cpu, thread), *copied = buffer + PANEL_BUFFER_FLOATS,
           *block = copied + LEFT_FLOATS;
     if (job->depth == 0) memset(block, 0, (size_t)rows * BLOCK_STRIDE * sizeof *block);
-    int64_t reach = LEFT_ROWS / rows * DEPTH_BLOCK;
+    int64_t reach = LEFT_ROWS / int_max(rows, 1) * DEPTH_BLOCK;
     for (int64_t from = 0; from < job->depth; from += reach) {
         int64_t to = int_min(from + reach, job->depth);
         for (int64_t k = from; k < to; k += DEPTH_BLOCK) {
@@ -93,7 +93,8 @@ static void multiply_block(void *context, int64_t task, int thread) {
 /* Cuts the result into blocks that fit the cache, then finer, until the threads get equal shares.
  */
 static void choose_blocks(matmul_job *job, int64_t batches) {
-    int64_t threads = pool_threads(job->cpu->pool), panels = ceil_div(job->columns, PANEL);
+    int64_t threads = job->cpu->pool ? pool_threads(job->cpu->pool) : 1,
+            panels = ceil_div(job->columns, PANEL);
     int64_t tiles = ceil_div(job->rows, job->cpu->isa->tile_rows);
     double work = (double)batches * (double)job->rows * (double)job->depth * (double)job->columns;
     job->row_blocks = ceil_div(job->rows, BLOCK_ROWS);
@@ -122,5 +123,42 @@ void matmul_run(const cpu_context *cpu, const matmul_problem *problem) {
     for (int axis = 0; axis < rank - 2; axis++) batches *= problem->left.shape[axis];
     if (batches == 0 || job.rows == 0 || job.columns == 0) return;
     choose_blocks(&job, batches);
-    pool_run(cpu->pool, batches * job.row_blocks * job.column_blocks, multiply_block, &job);
+    int64_t tasks = batches * job.row_blocks * job.column_blocks;
+    if (cpu->pool)
+        pool_run(cpu->pool, tasks, multiply_block, &job);
+    else
+        for (int64_t task = 0; task < tasks; task++) multiply_block(&job, task, 0);
+}
+
+static strided operand_of(matrix m) {
+    return (strided){
+        (void *)m.data, m.dtype, 2, {m.rows, m.columns}, {m.row_stride, m.column_stride}};
+}
+
+void matmul_matrices(const cpu_context *cpu, matrix left, matrix right, matmul_epilogue *epilogue,
+                     void *context) {
+    matmul_run(cpu, &(matmul_problem){operand_of(left), operand_of(right),
+                                      PANEL * right.column_stride, epilogue, context});
+}
+
+typedef struct {
+    const isa *set;
+    float *result;
+    int64_t stride;
+    bool add;
+} destination;
+
+static void store_block(void *context, int64_t row_begin, int64_t row_end, int64_t column_begin,
+                        int64_t column_end, const float *block, int64_t block_stride) {
+    const destination *to = context;
+    matrix part = {block, PLI_F32, row_end - row_begin, column_end - column_begin, block_stride, 1};
+    float *result = to->result + row_begin * to->stride + column_begin;
+    if (!to->add) to->set->copy(result, to->stride, &part);
+    for (int64_t row = 0; to->add && row < part.rows; row++)
+        to->set->add(result + row * to->stride, block + row * block_stride, part.columns);
+}
+
+void matmul_into(const cpu_context *cpu, matrix left, matrix right, float *result, int64_t stride,
+                 bool add) {
+    matmul_matrices(cpu, left, right, store_block, &(destination){cpu->isa, result, stride, add});
 }

@@ -10,7 +10,7 @@
 #include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("GCC unroll 16")
+#define FOR_UNROLLED(i, count) _Pragma("GCC unroll 24") for (int i = 0; i < (count); i++)
 
 enum { PANEL_VECTORS = PANEL / LANES, SUM_LANES = 16 };
 
@@ -39,28 +39,29 @@ INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int
     vec sums[TILE_ROWS][PANEL_VECTORS];
     float *result = p->result + column;
     const int64_t result_stride = p->result_stride, bytes = element_bytes(dtype);
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++) sums[r][v] =
-        p->accumulate ? vec_load(result, PLI_F32, r * result_stride + v * LANES) : vec_splat(0);
+    FOR_UNROLLED (r, rows)
+        FOR_UNROLLED (v, vectors)
+            sums[r][v] = p->accumulate ? vec_load(result, PLI_F32, r * result_stride + v * LANES)
+                                       : vec_splat(0);
 
     const char *right = (const char *)p->right + column * bytes,
                *upcoming = p->upcoming + column * bytes;
     const int64_t right_step = p->right_stride * bytes;
     for (const float *left = p->left, *end = left + p->depth; left < end; left++) {
         vec weights[PANEL_VECTORS];
-        UNROLL for (int v = 0; v < vectors; v++) weights[v] = vec_load(right, dtype, v * LANES);
-        UNROLL for (int64_t line = 0; line < vectors * LANES * bytes; line += 64)
-            __builtin_prefetch(upcoming + line);
-        UNROLL for (int r = 0; r < rows; r++) {
+        FOR_UNROLLED (v, vectors) weights[v] = vec_load(right, dtype, v * LANES);
+        FOR_UNROLLED (line, (vectors * LANES * bytes + 63) / 64)
+            __builtin_prefetch(upcoming + 64 * line);
+        FOR_UNROLLED (r, rows) {
             vec factor = vec_splat(left[r * LEFT_STRIDE]);
-            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] =
-                vec_mul_add(factor, weights[v], sums[r][v]);
+            FOR_UNROLLED (v, vectors) sums[r][v] = vec_mul_add(factor, weights[v], sums[r][v]);
         }
         right += right_step;
         upcoming += PANEL * bytes;
     }
 
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int v = 0; v < vectors; v++)
-        vec_store(result + r * result_stride + v * LANES, sums[r][v]);
+    FOR_UNROLLED (r, rows)
+        FOR_UNROLLED (v, vectors) vec_store(result + r * result_stride + v * LANES, sums[r][v]);
 }
 
 INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows) {
@@ -101,11 +102,10 @@ INLINE void copy_as(float *to, int64_t stride, matrix m, pli_dtype dtype) {
         for (int64_t c = 0; c < columns_done; c += LANES)
             for (int64_t r = 0; r < rows_done; r += LANES) {
                 vec square[LANES];
-                UNROLL for (int i = 0; i < LANES; i++) square[i] =
-                    vec_load(m.data, dtype, (c + i) * m.column_stride + r);
+                FOR_UNROLLED (i, LANES)
+                    square[i] = vec_load(m.data, dtype, (c + i) * m.column_stride + r);
                 vec_transpose(square);
-                UNROLL for (int i = 0; i < LANES; i++)
-                    vec_store(to + (r + i) * stride + c, square[i]);
+                FOR_UNROLLED (i, LANES) vec_store(to + (r + i) * stride + c, square[i]);
             }
     }
     for (int64_t r = columns_done == m.columns ? rows_done : 0; r < m.rows; r++)
@@ -124,17 +124,25 @@ static void copy(float *destination, int64_t destination_stride, const matrix *s
 
 /* ---- Softmax. A score's lane comes from its position, so the sum's order is fixed. ---- */
 
-static softmax_part exponentiate(float *scores, float scale, int first, int last, int from,
-                                 int to) {
-    from = from / SUM_LANES * SUM_LANES;
-    to = (int)round_up(to, SUM_LANES);
-    float max = -INFINITY;
+INLINE float sum_of_lanes(const vec sums[SUM_LANES / LANES]) {
+    float lanes[SUM_LANES];
+    memcpy(lanes, sums, sizeof lanes);
+    FOR_UNROLLED (level, 4)
+        FOR_UNROLLED (i, SUM_LANES / 2 >> level) lanes[i] += lanes[i + (SUM_LANES / 2 >> level)];
+    return lanes[0];
+}
+
+static softmax_part exponentiate(const score_row *row) {
+    float *scores = row->scores, scale = row->scale, max = -INFINITY;
+    int first = row->first, last = row->last, from = row->from / SUM_LANES * SUM_LANES,
+        to = (int)round_up(row->to, SUM_LANES);
 #pragma omp simd reduction(max : max)
     for (int i = from; i < to; i++) {
         float scaled = scores[i] * scale;
         scores[i] = ((i >= first) & (i < last)) ? scaled : -INFINITY;
         max = scores[i] > max ? scores[i] : max;
     }
+    if (row->given_max) max = *row->given_max;
 #pragma omp simd
     for (int i = from; i < to; i++) {
         float weight = exp_f32(scores[i] - max);
@@ -142,13 +150,26 @@ static softmax_part exponentiate(float *scores, float scale, int first, int last
     }
     vec sums[SUM_LANES / LANES] = {0};
     for (int i = from; i < to; i += SUM_LANES)
-        UNROLL for (int v = 0; v < SUM_LANES / LANES; v++) sums[v] +=
-            vec_load(scores, PLI_F32, i + v * LANES);
-    float lanes[SUM_LANES];
-    memcpy(lanes, sums, sizeof lanes);
-    UNROLL for (int half = SUM_LANES / 2; half > 0; half /= 2) UNROLL for (int i = 0; i < half; i++)
-        lanes[i] += lanes[i + half];
-    return (softmax_part){max, lanes[0]};
+        FOR_UNROLLED (v, SUM_LANES / LANES) sums[v] += vec_load(scores, PLI_F32, i + v * LANES);
+    return (softmax_part){max, sum_of_lanes(sums)};
+}
+
+static void drop(float *weights, int64_t count, float rate, int64_t key, int64_t counter) {
+    float boost = rate < 1 ? 1 / (1 - rate) : 0;
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) {
+        float draw = (float)(int32_t)(random_bits(key, wrap_add(counter, i)) & 0xffffff) * 0x1p-24F;
+        weights[i] *= draw >= rate ? boost : 0;
+    }
+}
+
+static void softmax_slopes(float *slopes, const float *dropped, const float *probabilities,
+                           float share, float scale, int64_t count) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) {
+        float slope = scale * (dropped[i] * slopes[i] - probabilities[i] * share);
+        slopes[i] = probabilities[i] == 0 ? 0 : slope;
+    }
 }
 
 static void merge(softmax_part *total, float *total_values, softmax_part part, const float *values,
@@ -170,19 +191,34 @@ static bool has_nan(const float *values, int64_t count) {
     return found;
 }
 
+static void add(float *totals, const float *values, int64_t count) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) totals[i] += values[i];
+}
+
+static float dot(const float *a, const float *b, int64_t count) {
+    vec sums[SUM_LANES / LANES] = {0};
+    int64_t i = 0;
+    for (; i + SUM_LANES <= count; i += SUM_LANES)
+        FOR_UNROLLED (v, SUM_LANES / LANES)
+            sums[v] = vec_mul_add(vec_load(a, PLI_F32, i + v * LANES),
+                                  vec_load(b, PLI_F32, i + v * LANES), sums[v]);
+    float total = sum_of_lanes(sums);
+    for (; i < count; i++) total = mul_add(a[i], b[i], total);
+    return total;
+}
+
 static double saturate(int64_t steps) {
     static volatile float seed = 0.5F; /* opaque, so that the loop cannot be folded away */
     vec sums[2 * TILE_ROWS], factor = vec_splat(seed), term = vec_splat(seed);
-    UNROLL for (int i = 0; i < 2 * TILE_ROWS; i += 2) sums[i] = vec_splat(seed),
-                                                      sums[i + 1] = vec_splat(seed);
-    for (int64_t step = 0; step < steps; step++) UNROLL for (int i = 0; i < 2 * TILE_ROWS; i += 2) {
-            sums[i] = vec_mul_add(sums[i], factor, term);
-            sums[i + 1] = vec_mul_add(sums[i + 1], factor, term);
-        }
-    UNROLL for (int i = 0; i < 2 * TILE_ROWS; i += 2) term += sums[i] + sums[i + 1];
+    FOR_UNROLLED (i, 2 * TILE_ROWS) sums[i] = vec_splat(seed);
+    for (int64_t step = 0; step < steps; step++)
+        FOR_UNROLLED (i, 2 * TILE_ROWS) sums[i] = vec_mul_add(sums[i], factor, term);
+    FOR_UNROLLED (i, 2 * TILE_ROWS) term += sums[i];
     return term[0] > 0 ? 2.0 * LANES * 2 * TILE_ROWS * (double)steps : 0;
 }
 
 #define MICROKERNELS                                                                               \
     FOR_EACH_HEIGHT(LIST_TILES).tile_rows = TILE_ROWS, .copy = copy, .exponentiate = exponentiate, \
-    .merge = merge, .has_nan = has_nan, .saturate = saturate
+    .merge = merge, .has_nan = has_nan, .drop = drop, .softmax_slopes = softmax_slopes,            \
+    .add = add, .dot = dot, .saturate = saturate

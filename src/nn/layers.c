@@ -30,7 +30,11 @@ static pli_value *gelu_tanh(pli_value *x) {
     return pli_mul(x, pli_sigmoid(times(cubic, 2 * sqrt(2 / M_PI))));
 }
 
-pli_value *pli_relu(pli_value *x) { return pli_max(x, pli_int(pli_graph_of(x), 0)); }
+/* Unlike max, this has a gradient of 0 at 0. */
+pli_value *pli_relu(pli_value *x) {
+    pli_value *zero = pli_int(pli_graph_of(x), 0);
+    return pli_where(pli_le(x, zero), zero, x);
+}
 
 pli_value *pli_silu(pli_value *x) { return activate(x, silu); }
 
@@ -42,6 +46,10 @@ pli_value *pli_linear(pli_value *x, pli_value *weight, pli_value *bias) {
     if (weight && pli_rank(weight) != 2)
         return pli_graph_fail(pli_graph_of(weight), "linear: the weight has rank %d, not 2",
                               pli_rank(weight));
+    pli_dtype dtype = pli_dtype_of(x);
+    if (bias && (dtype == PLI_F16 || dtype == PLI_BF16) && pli_dtype_of(weight) == dtype &&
+        pli_dtype_of(bias) == dtype) /* round once, after the bias */
+        return pli_cast(pli_linear(pli_cast(x, PLI_F32), weight, bias), dtype);
     pli_value *product = pli_matmul(x, pli_transpose(weight, 0, 1));
     return bias ? pli_add(product, bias) : product;
 }

@@ -39,7 +39,7 @@ task *task_new(fuser *f, step_kind kind, int view_count, buffer *target) {
     *t = (task){.kind = kind,
                 .view_count = view_count,
                 .views = ARENA_NEW(f->memory, buffer_view, view_count),
-                .target = target};
+                .targets = {target}};
     VEC_PUSH(f->memory, &f->schedule->tasks, t);
     return t;
 }
@@ -156,7 +156,7 @@ void request_view(fuser *f, buffer_view *view, const pli_value *node, bool right
 }
 
 const pli_value *request_row_major(fuser *f, buffer_view *view, const pli_value *node) {
-    while (node->op == OP_reshape) node = node->args[0];
+    while (node->op == OP_reshape || node->op == OP_barrier) node = node->args[0];
     *view = (buffer_view){
         buffer_of(f, node),         node->dtype, 1, sym_constant(f->syms, 0), {count_of(node)},
         {sym_constant(f->syms, 1)}, NULL};

@@ -19,6 +19,7 @@ _Static_assert(4 * FULL_NEST + MOST_REPEATS * (PLI_MAX_RANK + 1) <= NEST_MAX_EXP
 static int cost_from_leaves(const fuser *f, const pli_value *node) {
     op_class kind = def_of(node)->kind;
     if (kind == CLASS_REDUCTION || kind == CLASS_GATHER || kind == CLASS_KERNEL) return COSTLY;
+    if (kind == CLASS_VIEW) return f->nodes[node->args[0]->id].cost;
     int64_t cost = def_of(node)->cost;
     for (int i = 0; i < node->arg_count; i++) cost += f->nodes[node->args[i]->id].cost;
     return (int)int_min(cost, COSTLY);
@@ -127,6 +128,11 @@ static void visit(fuser *f, const pli_value *node) {
     node_state *state = &f->nodes[node->id];
     for (int i = 0; i < state->output_copies.count; i++)
         VEC_PUSH(f->memory, &f->schedule->tasks, state->output_copies.items[i]);
+    for (int i = 0; i < def_of(node)->result_count; i++) {
+        if (!state->results[i]) continue;
+        lower_tuple(f, node);
+        break;
+    }
     if (!state->memory && state->demands.count == 0) return;
     if (!state->memory && node->op == OP_matmul && can_be_epilogue(f, state, node)) {
         lower_epilogue(f, node, state->demands.items[0]->draft, state->demands.items[0]->place);

@@ -36,6 +36,7 @@ typedef struct {
     buffer *memory; /* once it is known to need some */
     int cost;       /* of computing it from inputs and states alone, saturating */
     bool assigned;
+    buffer *results[KERNEL_MAX_RESULTS]; /* of a tuple: those that are read */
 } node_state;
 
 typedef struct {
@@ -83,5 +84,8 @@ void lower_epilogue(fuser *f, const pli_value *matmul, nest_draft *draft, expr *
 
 /* Adds the tasks that fill the node's buffer. */
 void lower_to_buffer(fuser *f, const pli_value *node);
+
+/* Adds the task that fills the buffers of those results that are read. */
+void lower_tuple(fuser *f, const pli_value *tuple);
 
 #endif

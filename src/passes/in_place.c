@@ -4,8 +4,10 @@
 
 #include <limits.h>
 
-static void note_use(buffer *b, int position) {
-    if (b) home_of(b)->last_use = position;
+static void note_write(buffer *b, int position) {
+    if (b->first_write > position) b->first_write = position;
+    b->last_write = position;
+    if (b->kind == BUFFER_TEMPORARY) b->last_use = position; /* a state's uses read its old value */
 }
 
 void find_lifetimes(schedule *s) {
@@ -16,15 +18,10 @@ void find_lifetimes(schedule *s) {
     }
     for (int position = 0; position < s->tasks.count; position++) {
         const task *t = s->tasks.items[position];
-        for (int i = 0; i < t->view_count; i++) note_use(t->views[i].source, position);
-        for (int i = 0; t->nest && i < t->nest->exprs.count; i++)
-            note_use(t->nest->exprs.items[i]->source, position);
-        if (!t->target) continue;
-        buffer *target = home_of(t->target);
-        if (target->first_write > position) target->first_write = position;
-        target->last_write = position;
-        if (target->kind == BUFFER_TEMPORARY)
-            target->last_use = position; /* a state's uses are reads of its old value */
+        for (int i = 0; i < task_read_count(t); i++)
+            if (task_read(t, i)) home_of(task_read(t, i))->last_use = position;
+        for (int i = 0; i < TASK_MAX_TARGETS; i++)
+            if (t->targets[i]) note_write(home_of(t->targets[i]), position);
     }
 }
 
@@ -52,8 +49,8 @@ static bool can_live_in_state(const schedule *s, const buffer *value, const buff
 static void coalesce(schedule *s, buffer_kind kind, int commit) {
     for (int position = 0; position < s->tasks.count; position++) {
         const task *t = s->tasks.items[position];
-        if (t->kind != STEP_COPY || t->target->kind != kind) continue;
-        buffer *from = home_of(t->views->source), *to = t->target;
+        if (t->kind != STEP_COPY || t->targets[0]->kind != kind) continue;
+        buffer *from = home_of(t->views->source), *to = t->targets[0];
         if (from->kind != BUFFER_TEMPORARY) continue;
         if (kind == BUFFER_TEMPORARY && from->last_use == position) {
             to->home = from;
@@ -69,9 +66,7 @@ static void coalesce(schedule *s, buffer_kind kind, int commit) {
 }
 
 void place_in_place(schedule *s) {
-    int commit = -1; /* the last task that can refuse the call */
-    for (int position = 0; position < s->tasks.count; position++)
-        if (s->tasks.items[position]->kind == STEP_CHECK) commit = position;
+    int commit = schedule_commit_point(s);
     find_lifetimes(s);
     coalesce(s, BUFFER_TEMPORARY, commit);
     coalesce(s, BUFFER_STATE, commit);
@@ -80,7 +75,7 @@ void place_in_place(schedule *s) {
     int kept = 0;
     for (int position = 0; position < s->tasks.count; position++) {
         task *t = s->tasks.items[position];
-        if (t->kind != STEP_COPY || home_of(t->views->source) != home_of(t->target))
+        if (t->kind != STEP_COPY || home_of(t->views->source) != home_of(t->targets[0]))
             s->tasks.items[kept++] = t;
     }
     s->tasks.count = kept;

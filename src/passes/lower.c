@@ -1,8 +1,6 @@
 /* Each op as expressions and tasks. */
 #include "passes/fuser.h"
 
-#include "kernels/kernels.h"
-
 enum { AFFINE_DEPTH = 4 };
 
 /* ---- Indices ---- */
@@ -15,9 +13,13 @@ static const sym *affine_value(fuser *f, const pli_value *node, const sym *const
     node = through_views(node, own);
     if (node->op == OP_iota || node->op == OP_size)
         return node->op == OP_iota ? own[0] : node->attrs[0];
-    if ((node->op != OP_add && node->op != OP_sub) || depth == 0) return NULL;
+    if ((node->op != OP_add && node->op != OP_sub && node->op != OP_mul) || depth == 0) return NULL;
     const sym *a = affine_value(f, node->args[0], own, depth - 1),
               *b = a ? affine_value(f, node->args[1], own, depth - 1) : NULL;
+    if (b && node->op == OP_mul)
+        return sym_is_constant(b) && int_max(b->constant, -(b->constant + 1)) < INT32_MAX
+                   ? sym_mul(f->syms, a, b)
+                   : NULL;
     return !b ? NULL : node->op == OP_add ? sym_add(f->syms, a, b) : sym_sub(f->syms, a, b);
 }
 
@@ -153,8 +155,10 @@ static uint64_t colliding_loops(fuser *f, const nest_draft *draft, int rank,
     for (int axis = 0; axis < rank; axis++) {
         if (__builtin_popcountll(place[axis]->loops) != 1) continue;
         int loop = __builtin_ctzll(place[axis]->loops);
-        if (sym_sub(f->syms, place[axis], sym_loop(f->syms, loop, draft->nest->loops[loop].extent))
-                ->loops == 0)
+        const sym *counter = sym_loop(f->syms, loop, draft->nest->loops[loop].extent), *step,
+                  *start;
+        if (sym_isolate(f->syms, place[axis], counter, &step, &start) && !start->loops &&
+            sym_is_constant(step))
             loops &= ~loop_bit(loop);
     }
     return loops;
@@ -179,11 +183,20 @@ static void lower_scatter(fuser *f, const pli_value *node) {
     request_row_major(f, task_new(f, STEP_COPY, 1, buffer_of(f, node))->views, node->args[0]);
 }
 
-static void lower_attention(fuser *f, const pli_value *node) {
-    task *t = task_new(f, STEP_ATTENTION, ATTENTION_OPERANDS, buffer_of(f, node));
-    t->node = node;
-    for (int i = 0; i < ATTENTION_OPERANDS; i++)
-        if (node->args[i]) request_view(f, &t->views[i], node->args[i], false);
+static void lower_result(fuser *f, const pli_value *node) {
+    f->nodes[node->args[0]->id].results[node->attrs[0]->constant] = buffer_of(f, node);
+}
+
+void lower_tuple(fuser *f, const pli_value *tuple) {
+    task *t = task_new(f, STEP_KERNEL, tuple->arg_count, NULL);
+    t->node = tuple;
+    for (int i = 0; i < KERNEL_MAX_RESULTS; i++) t->targets[i] = f->nodes[tuple->id].results[i];
+    if (def_of(tuple)->scratch) {
+        t->targets[KERNEL_MAX_RESULTS] = buffer_new(f, BUFFER_TEMPORARY, tuple);
+        t->targets[KERNEL_MAX_RESULTS]->count = def_of(tuple)->scratch(tuple);
+    }
+    for (int i = 0; i < tuple->arg_count; i++)
+        if (tuple->args[i]) request_view(f, &t->views[i], tuple->args[i], false);
 }
 
 void lower_to_buffer(fuser *f, const pli_value *node) {
@@ -192,7 +205,7 @@ void lower_to_buffer(fuser *f, const pli_value *node) {
     case OP_concat: lower_concat(f, node); break;
     case OP_scatter:
     case OP_scatter_add: lower_scatter(f, node); break;
-    case OP_attention: lower_attention(f, node); break;
+    case OP_result: lower_result(f, node); break;
     default: lower_elements(f, node);
     }
 }

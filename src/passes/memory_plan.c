@@ -50,16 +50,17 @@ void plan_memory(schedule *s, formula_builder *formulas, pli_program *plan) {
     bin_list bins = {0};
     int first = s->graph->inputs.count + s->graph->states.count + s->graph->outputs.count;
     find_lifetimes(s);
-    for (int position = 0; position < s->tasks.count; position++) {
-        buffer *b =
-            s->tasks.items[position]->target ? home_of(s->tasks.items[position]->target) : NULL;
-        if (!b || b->kind != BUFFER_TEMPORARY || b->first_write != position) continue;
-        int chosen = choose_bin(
-            s->memory, &bins,
-            sym_times(&s->graph->syms, b->count, (int64_t)pli_dtype_size(b->dtype)), position);
-        bins.items[chosen].busy_until = b->last_use;
-        b->number = first + chosen;
-    }
+    for (int position = 0; position < s->tasks.count; position++)
+        for (int i = 0; i < TASK_MAX_TARGETS; i++) {
+            buffer *b = s->tasks.items[position]->targets[i];
+            if (!b || b->home || b->kind != BUFFER_TEMPORARY || b->first_write != position)
+                continue;
+            int chosen = choose_bin(
+                s->memory, &bins,
+                sym_times(&s->graph->syms, b->count, (int64_t)pli_dtype_size(b->dtype)), position);
+            bins.items[chosen].busy_until = b->last_use;
+            b->number = first + chosen;
+        }
     plan->scratch_bytes = formula_constant(formulas, 0);
     for (int i = 0; i < bins.count; i++) {
         VEC_PUSH(&plan->memory, &plan->temporary_offsets, plan->scratch_bytes);

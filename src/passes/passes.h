@@ -14,6 +14,9 @@ void fuse(schedule *s);
 /* Splits and merges loops, so that addresses need no division and inner loops are long. */
 void reshape_loops(schedule *s);
 
+/* Moves tasks so that temporaries die early, and states are read before they are replaced. */
+void order_tasks(schedule *s);
+
 /* Lets values be computed where they are wanted, in a state or an output, and drops their copies.
  */
 void place_in_place(schedule *s);

@@ -49,6 +49,12 @@ bool nest_reduces_rows(const loop_nest *nest) {
     return false;
 }
 
+int schedule_commit_point(const schedule *s) {
+    int position = s->tasks.count - 1;
+    while (position >= 0 && s->tasks.items[position]->kind != STEP_CHECK) position--;
+    return position;
+}
+
 /* ---- Text ---- */
 
 static void print_buffer(text_buffer *out, buffer *b) {
@@ -100,17 +106,20 @@ static void print_nest(text_buffer *out, const loop_nest *nest) {
 }
 
 void schedule_print(text_buffer *out, const schedule *s) {
-    static const char *const kinds[] = {"loops", "matmul", "attention", "copy", "check"};
+    static const char *const kinds[] = {"loops", "matmul", "kernel", "copy", "check"};
     for (int i = 0; i < s->tasks.count; i++) {
         const task *t = s->tasks.items[i];
-        text_add(out, kinds[t->kind]);
+        text_add(out, t->node ? def_of(t->node)->name : kinds[t->kind]);
         for (int v = 0; v < t->view_count; v++) {
             if (!t->views[v].source) continue;
             text_add(out, " ");
             print_buffer(out, t->views[v].source);
         }
-        if (t->target) text_add(out, " -> ");
-        if (t->target) print_buffer(out, t->target);
+        for (int j = 0; j < TASK_MAX_TARGETS; j++) {
+            if (!t->targets[j]) continue;
+            text_add(out, " -> ");
+            print_buffer(out, t->targets[j]);
+        }
         text_add(out, "\n");
         if (t->nest) print_nest(out, t->nest);
     }

@@ -6,7 +6,7 @@
 #include "graph/graph.h"
 #include "runtime/plan.h"
 
-enum { NEST_MAX_EXPRS = 2048 };
+enum { NEST_MAX_EXPRS = 2048, TASK_MAX_TARGETS = KERNEL_MAX_RESULTS + 1 };
 
 typedef enum { BUFFER_TEMPORARY, BUFFER_INPUT, BUFFER_STATE, BUFFER_OUTPUT } buffer_kind;
 
@@ -90,7 +90,9 @@ typedef struct {
     loop_nest *nest;
     int view_count;
     buffer_view *views; /* a copy's source is the first */
-    buffer *target;     /* NULL for a check */
+    /* What it writes, with gaps: a kernel's results and then its scratch, else one buffer or none.
+     */
+    buffer *targets[TASK_MAX_TARGETS];
     const pli_value *node;
     const graph_check *check;
 } task;
@@ -116,6 +118,18 @@ void nest_find_dependencies(loop_nest *nest);
 
 /* Whether a reduction is done once a row, and so again for each block of columns. */
 bool nest_reduces_rows(const loop_nest *nest);
+
+/* The buffers that a task reads, some perhaps twice or NULL: for (i = 0; i < task_read_count(t);
+ * i++). */
+static inline int task_read_count(const task *t) {
+    return t->view_count + (t->nest ? t->nest->exprs.count : 0);
+}
+static inline buffer *task_read(const task *t, int i) {
+    return i < t->view_count ? t->views[i].source : t->nest->exprs.items[i - t->view_count]->source;
+}
+
+/* The position of the last task that can refuse the call, or -1. */
+int schedule_commit_point(const schedule *s);
 
 void schedule_print(text_buffer *out, const schedule *s);
 

@@ -2,7 +2,7 @@
  * merges equal ones. */
 #include "passes/passes.h"
 
-#include "kernels/kernels.h"
+#include "base/scalar.h"
 
 #include <string.h>
 
@@ -39,14 +39,10 @@ static bool widens(const pli_value *x) {
            (from == PLI_F32 && x->dtype == PLI_F64) || (from == PLI_I32 && x->dtype == PLI_I64);
 }
 
-static pli_value *with_operand(const pli_value *node, pli_value *operand) {
-    return node_of(node->op, PLI_VALUES(operand), node->attr_count, node->attrs);
-}
-
 static pli_value *simplify_view(pli_value *node) {
     pli_value *x = node->args[0];
     if (widens(x)) { /* out past views, where a kernel may absorb it */
-        pli_value *narrow = with_operand(node, x->args[0]);
+        pli_value *narrow = node_with_args(node, x->args);
         return narrow ? pli_cast(simplify_view(narrow), node->dtype) : NULL;
     }
     if (x->op != node->op) return node;
@@ -60,18 +56,23 @@ static pli_value *simplify_view(pli_value *node) {
 
 /* The kernels widen 16-bit operands themselves, reading half the bytes. */
 static pli_value *absorb_widening(pli_value *node, int count) {
-    pli_value *args[ATTENTION_OPERANDS];
+    pli_value *args[KERNEL_MAX_OPERANDS];
     for (int i = 0; i < node->arg_count; i++) {
         pli_value *x = node->args[i];
         args[i] = i < count && widens(x) && kernels_read(x->args[0]->dtype) ? x->args[0] : x;
     }
-    return node_of(node->op, node->arg_count, args, node->attr_count, node->attrs);
+    return node_with_args(node, args);
 }
 
 static pli_value *rewrite(pli_value *node) {
     pli_value *const *args = node->args;
-    if (def_of(node)->kind == CLASS_VIEW) return simplify_view(node);
     switch (node->op) {
+    case OP_reshape:
+    case OP_permute:
+    case OP_expand:
+    case OP_slice: return simplify_view(node);
+    case OP_stop_gradient:
+    case OP_recompute: return args[0];
     case OP_add: return without_identity(node, -0.0, true);
     case OP_sub: return without_identity(node, 0, false);
     case OP_mul: return without_identity(node, 1, true);
@@ -83,10 +84,11 @@ static pli_value *rewrite(pli_value *node) {
     case OP_where:
         return is_constant(args[0], 1) ? args[1] : is_constant(args[0], 0) ? args[2] : node;
     case OP_cast: return widens(args[0]) ? pli_cast(args[0]->args[0], node->dtype) : node;
-    case OP_matmul: return absorb_widening(node, 2);
+    case OP_matmul:
+    case OP_cross_entropy: return absorb_widening(node, 2);
     case OP_attention:
-        return node->dtype == PLI_F64 ? def_of(node)->define(node)
-                                      : absorb_widening(node, ATTENTION_SCALE);
+    case OP_attention_backward: return absorb_widening(node, ATTENTION_SCALE);
+    case OP_result: return node->dtype == PLI_F64 ? expand_definition(node) : node;
     default: return node;
     }
 }

@@ -17,9 +17,8 @@ typedef struct {
 } step_run;
 
 int64_t cpu_workspace_floats(const pli_program *plan, const int64_t *slots) {
-    return round_up(
-        int_max(matmul_workspace_floats(), attention_workspace_floats(slots[plan->widest_head])),
-        PANEL);
+    int64_t most = int_max(matmul_workspace_floats(), attention_backward_workspace_floats());
+    return round_up(int_max(most, attention_workspace_floats(slots[plan->widest_head])), PANEL);
 }
 
 static void resolve(const step_run *run, int index, strided *operand) {
@@ -86,13 +85,23 @@ static void run_matmul(step_run *run) {
     matmul_run(run->cpu, &problem);
 }
 
-static void run_attention(const step_run *run) {
-    attention_problem problem;
-    for (int i = 0; i < ATTENTION_OPERANDS; i++) resolve(run, i, &problem.operands[i]);
-    problem.causal = run->step->attention.causal;
-    problem.window = run->slots[run->step->attention.window];
-    problem.result = run->addresses[run->step->attention.result];
-    attention_run(run->cpu, &problem);
+static float *floats_in(const step_run *run, int buffer) {
+    return buffer == NO_BUFFER ? NULL : run->addresses[buffer];
+}
+
+static void run_kernel(const step_run *run) {
+    static void (*const kernels[KERNEL_COUNT])(const cpu_context *, const kernel_problem *) = {
+        [KERNEL_ATTENTION] = attention_run,
+        [KERNEL_ATTENTION_BACKWARD] = attention_backward_run,
+        [KERNEL_CROSS_ENTROPY] = cross_entropy_run};
+    const plan_step *step = run->step;
+    kernel_problem problem;
+    for (int i = 0; i < step->view_count; i++) resolve(run, i, &problem.operands[i]);
+    for (int i = 0; i < KERNEL_MAX_ATTRS; i++) problem.attrs[i] = run->slots[step->kernel.attrs[i]];
+    for (int i = 0; i < KERNEL_MAX_RESULTS; i++)
+        problem.results[i] = floats_in(run, step->kernel.results[i]);
+    problem.scratch = floats_in(run, step->kernel.scratch);
+    kernels[step->kernel.id](run->cpu, &problem);
 }
 
 static void copy_task(void *context, int64_t task, int thread) {
@@ -125,7 +134,7 @@ pli_status cpu_run(const cpu_context *cpu, const pli_program *plan, void *const 
         switch (step->kind) {
         case STEP_LOOPS: run_loops(&run); break;
         case STEP_MATMUL: run_matmul(&run); break;
-        case STEP_ATTENTION: run_attention(&run); break;
+        case STEP_KERNEL: run_kernel(&run); break;
         case STEP_COPY:
             pool_run(cpu->pool, ceil_div(slots[step->copy.bytes], COPY_TASK_BYTES), copy_task,
                      &run);

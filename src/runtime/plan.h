@@ -4,6 +4,7 @@
 #define PLIANT_RUNTIME_PLAN_H
 
 #include "kernels/isa.h"
+#include "kernels/operands.h"
 #include "runtime/kernel_call.h"
 #include "sym/formula.h"
 #include "sym/relation.h"
@@ -55,14 +56,7 @@ typedef struct {
     bool splits_columns;
 } plan_nest;
 
-typedef enum {
-    STEP_LOOPS,
-    STEP_MATMUL,
-    STEP_ATTENTION,
-    STEP_COPY,
-    STEP_CHECK,
-    STEP_CALL
-} step_kind;
+typedef enum { STEP_LOOPS, STEP_MATMUL, STEP_KERNEL, STEP_COPY, STEP_CHECK, STEP_CALL } step_kind;
 
 typedef struct {
     step_kind kind;
@@ -74,10 +68,10 @@ typedef struct {
             slot panel_stride;
         } matmul;
         struct {
-            bool causal;
-            slot window;
-            int result;
-        } attention;
+            kernel_id id;
+            slot attrs[KERNEL_MAX_ATTRS];
+            int results[KERNEL_MAX_RESULTS], scratch; /* buffers, or NO_BUFFER */
+        } kernel;
         struct {
             int from, to;
             slot bytes;

@@ -1,0 +1,134 @@
+/* An output projection fused with its cross-entropy. The operands and results are listed in
+ * kernels/operands.h; the gradients are results of the op itself. */
+#include "graph/graph.h"
+
+static bool infer_cross_entropy(pli_value *node) {
+    pli_graph *g = node->graph;
+    pli_value *const *args = node->args;
+    const pli_value *x = args[CROSS_ENTROPY_INPUT], *weight = args[CROSS_ENTROPY_WEIGHT],
+                    *bias = args[CROSS_ENTROPY_BIAS];
+    node->dtype = x->dtype == PLI_F64 ? PLI_F64 : PLI_F32;
+    for (int i = CROSS_ENTROPY_INPUT; i <= CROSS_ENTROPY_WEIGHT; i++)
+        if (args[i]->rank != 2 ||
+            !(node->dtype == PLI_F64 ? args[i]->dtype == PLI_F64 : kernels_read(args[i]->dtype)))
+            return graph_reject(g,
+                                "x must be floats of shape [..., d], and the weight [classes, d]");
+    if (!expect_operand(g, args[CROSS_ENTROPY_TARGETS], "targets", PLI_I64, 1) ||
+        !expect_operand(g, bias, "bias", node->dtype, 1) ||
+        !expect_operand(g, args[CROSS_ENTROPY_TOKEN_WEIGHTS], "token_weights", node->dtype, 1))
+        return false;
+    if (!graph_require(g, sym_constant(&g->syms, 1), RELATION_LE, weight->shape[0], NULL) ||
+        !graph_require(g, weight->shape[0], RELATION_LE, sym_constant(&g->syms, INT32_MAX / 2),
+                       NULL))
+        return graph_reject(g, "there must be from 1 to %d classes", INT32_MAX / 2);
+    return graph_unify(g, x->shape[1], weight->shape[1], "the widths of x and the weight") &&
+           graph_unify(g, x->shape[0], args[CROSS_ENTROPY_TARGETS]->shape[0],
+                       "the numbers of tokens and targets") &&
+           graph_unify(g, x->shape[0], args[CROSS_ENTROPY_TOKEN_WEIGHTS]->shape[0],
+                       "the numbers of tokens and token weights") &&
+           (!bias || graph_unify(g, weight->shape[0], bias->shape[0], "the numbers of classes")) &&
+           graph_bound(args[CROSS_ENTROPY_TARGETS], sym_constant(&g->syms, -1), weight->shape[0],
+                       "target");
+}
+
+/* Each result but the total has the shape of an operand. */
+static const int operand_like[CROSS_ENTROPY_RESULTS] = {
+    [CROSS_ENTROPY_TOTAL] = -1,
+    [CROSS_ENTROPY_LOSSES] = CROSS_ENTROPY_TOKEN_WEIGHTS,
+    [CROSS_ENTROPY_INPUT_GRADIENT] = CROSS_ENTROPY_INPUT,
+    [CROSS_ENTROPY_WEIGHT_GRADIENT] = CROSS_ENTROPY_WEIGHT,
+    [CROSS_ENTROPY_BIAS_GRADIENT] = CROSS_ENTROPY_BIAS};
+
+static bool cross_entropy_result_type(const pli_value *tuple, int which, pli_value *result) {
+    const pli_value *like = which == CROSS_ENTROPY_TOTAL ? tuple : tuple->args[operand_like[which]];
+    if (!like) return graph_reject(tuple->graph, "there is no bias to have a gradient");
+    node_copy_type(result, like);
+    result->dtype = tuple->dtype;
+    return true;
+}
+
+static const sym *cross_entropy_scratch(const pli_value *tuple) {
+    sym_pool *syms = syms_of(tuple);
+    const sym *stride =
+        sym_plus(syms, tuple->args[CROSS_ENTROPY_WEIGHT]->shape[0], CROSS_ENTROPY_PADDING);
+    const sym *tokens = sym_min(syms, tuple->args[CROSS_ENTROPY_INPUT]->shape[0],
+                                sym_constant(syms, CROSS_ENTROPY_MOST_TOKENS));
+    return sym_min(syms, sym_mul(syms, tokens, stride),
+                   sym_max(syms, sym_constant(syms, CROSS_ENTROPY_LOGITS),
+                           sym_times(syms, stride, CROSS_ENTROPY_FEWEST_TOKENS)));
+}
+
+static pli_value *define_cross_entropy(pli_value *tuple, int which) {
+    pli_graph *g = tuple->graph;
+    pli_value *const *args = tuple->args;
+    pli_value *x = widened(args[CROSS_ENTROPY_INPUT]),
+              *weight = widened(args[CROSS_ENTROPY_WEIGHT]), *zero = pli_int(g, 0);
+    pli_value *logits = pli_matmul(x, pli_transpose(weight, 0, 1)),
+              *targets = pli_unsqueeze(args[CROSS_ENTROPY_TARGETS], 1);
+    if (args[CROSS_ENTROPY_BIAS]) logits = pli_add(logits, args[CROSS_ENTROPY_BIAS]);
+    pli_value *logs = pli_log_softmax(logits, 1),
+              *chosen = pli_eq(targets, pli_arange(zero, pli_dim(weight, 0)));
+    pli_value *losses = pli_neg(pli_sum(pli_where(chosen, logs, zero), 1));
+    pli_value *slopes = pli_mul(pli_sub(pli_exp(logs), chosen),
+                                pli_unsqueeze(args[CROSS_ENTROPY_TOKEN_WEIGHTS], 1));
+    slopes = pli_where(pli_lt(targets, zero), zero, slopes);
+    switch (which) {
+    case CROSS_ENTROPY_TOTAL: return pli_sum(pli_mul(losses, args[CROSS_ENTROPY_TOKEN_WEIGHTS]), 0);
+    case CROSS_ENTROPY_LOSSES: return losses;
+    case CROSS_ENTROPY_INPUT_GRADIENT: return pli_matmul(slopes, weight);
+    case CROSS_ENTROPY_WEIGHT_GRADIENT: return pli_matmul(pli_transpose(slopes, 0, 1), x);
+    default: return pli_sum(slopes, 0);
+    }
+}
+
+static pli_value *cross_entropy_gradient(gradient_request *request) {
+    for (int which = 0; request->result == CROSS_ENTROPY_TOTAL && which < CROSS_ENTROPY_RESULTS;
+         which++)
+        if (operand_like[which] == request->operand)
+            return pli_mul(result_of(request->node, which), request->cotangent);
+    return gradient_of_definition(request);
+}
+
+const op_def op_cross_entropy = {"cross_entropy",
+                                 CLASS_KERNEL,
+                                 CROSS_ENTROPY_OPERANDS,
+                                 .optional_args = 1U << CROSS_ENTROPY_BIAS,
+                                 .infer = infer_cross_entropy,
+                                 .gradient = cross_entropy_gradient,
+                                 .result_count = CROSS_ENTROPY_RESULTS,
+                                 .result_type = cross_entropy_result_type,
+                                 .define = define_cross_entropy,
+                                 .kernel = KERNEL_CROSS_ENTROPY,
+                                 .scratch = cross_entropy_scratch};
+
+pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *bias,
+                                    pli_value *targets, pli_value *token_weights) {
+    OPERATION(g, "linear_cross_entropy", x, weight, targets);
+    if (x->rank == 0 || targets->rank != x->rank - 1 || !dtype_is_integer(targets->dtype))
+        return pli_graph_fail(
+            g, "the targets must be integers, with the shape of x but for its last axis");
+    for (int axis = 0; axis < targets->rank; axis++)
+        if (!graph_unify(g, x->shape[axis], targets->shape[axis], "sizes")) return NULL;
+    pli_dtype dtype = promote_values(PLI_VALUES(x, weight)) == PLI_F64 ? PLI_F64 : PLI_F32;
+    pli_value *zero = pli_int(g, 0), *left_out = pli_lt(targets, zero);
+    const sym *tokens = count_of(targets);
+    x = pli_where(pli_unsqueeze(left_out, -1), zero,
+                  x); /* selected out: a product would keep a NaN */
+    token_weights = pli_where(
+        left_out, zero,
+        pli_cast(token_weights ? broadcast_to(token_weights, targets->rank, targets->shape)
+                               : pli_int(g, 1),
+                 dtype));
+    if (!x) return NULL;
+
+    pli_value *args[CROSS_ENTROPY_OPERANDS];
+    args[CROSS_ENTROPY_INPUT] =
+        reshape_to(dtype == PLI_F64 ? pli_cast(x, dtype) : x, ATTRS(tokens, x->shape[x->rank - 1]));
+    args[CROSS_ENTROPY_WEIGHT] = dtype == PLI_F64 ? pli_cast(weight, dtype) : weight;
+    args[CROSS_ENTROPY_TARGETS] =
+        reshape_to(pli_max(pli_cast(targets, PLI_I64), pli_int(g, -1)), ATTRS(tokens));
+    args[CROSS_ENTROPY_TOKEN_WEIGHTS] = reshape_to(pli_cast(token_weights, dtype), ATTRS(tokens));
+    args[CROSS_ENTROPY_BIAS] = pli_cast(bias, dtype);
+    return result_of(node_of(OP_cross_entropy, CROSS_ENTROPY_OPERANDS, args, 0, NULL),
+                     CROSS_ENTROPY_TOTAL);
+}

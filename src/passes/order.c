@@ -1,0 +1,140 @@
+/* The order of tasks. The graph's own order stands, with two exceptions: a task that frees at least
+ * what it takes runs as soon as it can, so that a weight's gradient is not put off while everything
+ * it reads stays alive; and a task that will write over a state waits for the state's other
+ * readers, so that no copy is needed. Tasks up to the commit point stay where they are. */
+#include "passes/passes.h"
+
+#include "base/memory.h"
+#include "base/scalar.h"
+
+enum { TYPICAL_SIZE = 512 };
+
+typedef struct {
+    double bytes;    /* of scratch, at typical sizes */
+    buffer *becomes; /* the state or output that it is copied to */
+    int readers;     /* tasks that have yet to read it */
+    int last_writer, last_reader;
+} buffer_note;
+
+typedef struct {
+    VEC(buffer *) reads; /* each once */
+    VEC(int) followers;
+    int waits_for;
+} task_note;
+
+typedef struct {
+    schedule *s;
+    buffer_note *buffers; /* by number */
+    task_note *tasks;     /* by the old position */
+    VEC(int) ready;
+} orderer;
+
+static bool overwrites_state(const task *t) {
+    return t->kind == STEP_COPY && t->targets[0]->kind == BUFFER_STATE;
+}
+
+static void note_buffers(orderer *o) {
+    const sym_pool *syms = &o->s->graph->syms;
+    int64_t *typical = ARENA_NEW(o->s->memory, int64_t, syms->symbols.count);
+    for (int i = 0; i < syms->symbols.count; i++)
+        typical[i] = int_max(syms->symbols.items[i]->min,
+                             int_min(TYPICAL_SIZE, syms->symbols.items[i]->max));
+    for (int i = 0; i < o->s->buffers.count; i++) {
+        buffer *b = o->s->buffers.items[i];
+        bool overflow = false, temporary = b->kind == BUFFER_TEMPORARY;
+        double bytes = (double)sym_evaluate(b->count, typical, NULL, &overflow) *
+                       (double)pli_dtype_size(b->dtype);
+        o->buffers[i] = (buffer_note){temporary ? bytes : 0, temporary ? NULL : b, 0, -1, -1};
+    }
+    for (int position = o->s->tasks.count - 1; position >= 0; position--) {
+        const task *t = o->s->tasks.items[position];
+        if (t->kind != STEP_COPY || !o->buffers[t->targets[0]->number].becomes) continue;
+        buffer_note *source = &o->buffers[t->views->source->number];
+        if (!source->becomes)
+            *source = (buffer_note){0, o->buffers[t->targets[0]->number].becomes, 0, -1, -1};
+    }
+}
+
+static void follow_writer(orderer *o, const buffer *b, int position) {
+    int writer = o->buffers[b->number].last_writer;
+    if (writer < 0) return;
+    VEC_PUSH(o->s->memory, &o->tasks[writer].followers, position);
+    o->tasks[position].waits_for++;
+}
+
+static void note_task(orderer *o, int position) {
+    const task *t = o->s->tasks.items[position];
+    for (int i = 0; i < task_read_count(t); i++) {
+        buffer *b = task_read(t, i);
+        if (!b || o->buffers[b->number].last_reader == position) continue;
+        o->buffers[b->number].last_reader = position;
+        o->buffers[b->number].readers++;
+        VEC_PUSH(o->s->memory, &o->tasks[position].reads, b);
+        follow_writer(o, b, position);
+    }
+    for (int i = 0; i < TASK_MAX_TARGETS; i++) {
+        if (!t->targets[i]) continue;
+        follow_writer(o, t->targets[i], position);
+        o->buffers[t->targets[i]->number].last_writer = position;
+    }
+    if (o->tasks[position].waits_for == 0) VEC_PUSH(o->s->memory, &o->ready, position);
+}
+
+typedef enum { MUST_WAIT, CAN_RUN, SHOULD_RUN } urgency;
+
+static urgency urgency_of(const orderer *o, int position) {
+    const task *t = o->s->tasks.items[position];
+    const task_note *note = &o->tasks[position];
+    double gain = CACHE_LINE;
+    for (int i = 0; i < TASK_MAX_TARGETS; i++) {
+        if (!t->targets[i]) continue;
+        const buffer_note *target = &o->buffers[t->targets[i]->number];
+        gain -= target->bytes;
+        int others = target->becomes && target->becomes->kind == BUFFER_STATE
+                         ? o->buffers[target->becomes->number].readers
+                         : 0;
+        for (int j = 0; others && j < note->reads.count; j++)
+            others -= note->reads.items[j] == target->becomes;
+        if (others) return MUST_WAIT;
+    }
+    for (int i = 0; i < note->reads.count; i++) {
+        const buffer_note *source = &o->buffers[note->reads.items[i]->number];
+        if (source->readers == 1) gain += source->bytes;
+    }
+    return gain >= 0 ? SHOULD_RUN : CAN_RUN;
+}
+
+static int take_next(orderer *o) {
+    int *ready = o->ready.items, best = 0;
+    urgency most = urgency_of(o, ready[0]);
+    for (int i = 1; i < o->ready.count; i++) {
+        urgency own = urgency_of(o, ready[i]);
+        if (own < most || (own == most && ready[i] > ready[best])) continue;
+        best = i;
+        most = own;
+    }
+    int position = ready[best];
+    ready[best] = ready[--o->ready.count];
+    const task_note *note = &o->tasks[position];
+    for (int i = 0; i < note->reads.count; i++) o->buffers[note->reads.items[i]->number].readers--;
+    for (int i = 0; i < note->followers.count; i++)
+        if (--o->tasks[note->followers.items[i]].waits_for == 0)
+            VEC_PUSH(o->s->memory, &o->ready, note->followers.items[i]);
+    return position;
+}
+
+void order_tasks(schedule *s) {
+    orderer o = {s,
+                 ARENA_NEW(s->memory, buffer_note, s->buffers.count),
+                 ARENA_NEW(s->memory, task_note, s->tasks.count),
+                 {0}};
+    int first = schedule_commit_point(s) + 1, end = s->tasks.count;
+    while (end > first && overwrites_state(s->tasks.items[end - 1])) end--;
+    note_buffers(&o);
+    for (int position = first; position < end; position++) note_task(&o, position);
+    task **ordered = arena_copy(s->memory, s->tasks.items, (size_t)s->tasks.count * sizeof(task *));
+    for (int position = first; position < end; position++)
+        ordered[position] = s->tasks.items[take_next(&o)];
+    s->tasks.items = ordered;
+    s->tasks.capacity = s->tasks.count;
+}
