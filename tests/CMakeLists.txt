@@ -15,3 +15,8 @@ foreach(source ${test_sources})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+
+# The core as a shared library, which the tests in peers/ load with ctypes.
+add_library(pliant_for_peers MODULE $<TARGET_OBJECTS:pliant>)
+set_target_properties(pliant_for_peers PROPERTIES LINKER_LANGUAGE C)
+target_link_libraries(pliant_for_peers PRIVATE pliant)
