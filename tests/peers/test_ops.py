@@ -189,6 +189,15 @@ def test_integer_division_rounds_down(g):
     g.verify()
 
 
+def test_real_division_rounds_down(g):
+    for dtype in REALS:
+        a, b = pairs(dtype)
+        quotient = with_numpy(np.floor_divide, a.double(), b.double()).to(dtype)
+        g.expect(f"floor_div {dtype}", g.floor_div(a, b), quotient)
+        g.expect(f"mod {dtype}", g.mod(a, b), with_numpy(np.mod, a, b))
+    g.verify()
+
+
 def test_comparisons_and_logic(g):
     for dtype in DTYPES:
         a, b = pairs(dtype)
@@ -257,6 +266,22 @@ def test_scalars_and_literals_count_for_less(g):
         g.expect(f"scalars {a.dtype} {b.dtype}", g.add(a, b), a + b)
     for a, b in [(1, 2), (1, 0.1)]:
         g.expect(f"where {a} {b}", g.where(condition, a, b), torch.where(condition, a, b))
+    g.verify()
+
+
+def test_a_literal_is_compared_in_the_tensors_dtype(g):
+    for dtype in REALS:
+        x = torch.tensor([0.05, 0.1, 0.2], dtype=dtype)
+        for name in ("eq", "lt", "gt"):
+            g.expect(f"{name} {dtype}", g.apply(name, x, 0.1), getattr(torch, name)(x, 0.1))
+    g.verify()
+
+
+def test_integers_are_rounded_to_the_16_bit_dtype_that_they_meet(g):
+    for dtype in HALVES:
+        a, b = torch.arange(2040, 2100), random(dtype, 60)
+        g.expect(f"mul {dtype}", g.mul(a, b), a * b)
+        g.expect(f"eq {dtype}", g.eq(a, a.to(dtype)), a == a.to(dtype))
     g.verify()
 
 
@@ -445,6 +470,14 @@ def test_matmul_and_linear(g):
     g.verify()
 
 
+def test_linear_adds_its_bias_before_rounding(g):
+    for dtype in REALS:
+        x, weight, bias = random(dtype, 2, 4, 9), random(dtype, 35, 9), random(dtype, 35)
+        exact = functional.linear(x.double(), weight.double(), bias.double())
+        g.expect_rounded(f"{dtype}", g.linear(x, weight, bias), exact, dtype, absolute=9)
+    g.verify()
+
+
 def test_softmax(g):
     for dtype in [int64, *REALS]:
         x = random(dtype, 7, 37)
@@ -525,6 +558,14 @@ def test_attention(g, dtype):
     paged = g.attention(q, k.flip(0), v.flip(0), key_lengths=lengths, page_table=table)
     expect("pages", paged, live)
     g.verify()
+
+
+def test_attention_refuses_operands_of_the_wrong_kind():
+    x = random(float32, 2, 1, 4)
+    with Graph() as g, pytest.raises(PliantError, match="bias"):
+        g.attention(x, x, x, bias=torch.tensor([True, False]))
+    with Graph() as g, pytest.raises(PliantError, match="floats"):
+        g.attention(x.long(), x.double(), x)
 
 
 # ---- Random numbers ----
