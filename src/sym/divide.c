@@ -86,10 +86,13 @@ static division divide(sym_pool *pool, const sym *a, const sym *b) {
         if (is_remainder(pool, a, b)) return (division){sym_constant(pool, 0), a};
         if (whole.remainder->weight > a->weight) whole = (division){sym_constant(pool, 0), a};
     }
-    division rest = sym_is_constant(b)
-                        ? divide_by_constant(pool, whole.remainder, b)
-                        : (division){sym_intern(pool, SYM_FLOOR_DIV, whole.remainder, b),
-                                     sym_intern(pool, SYM_MOD, whole.remainder, b)};
+    division rest;
+    if (sym_is_constant(b))
+        rest = divide_by_constant(pool, whole.remainder, b);
+    else if (!sym_is(whole.quotient, 0)) /* b's other terms may have left more to take out */
+        rest = divide(pool, whole.remainder, b);
+    else
+        rest = (division){sym_intern(pool, SYM_FLOOR_DIV, a, b), sym_intern(pool, SYM_MOD, a, b)};
     if (sym_is_constant(rest.quotient)) /* its range pinned it */
         rest.remainder = sym_sub(pool, whole.remainder, sym_mul(pool, rest.quotient, b));
     return (division){sym_add(pool, whole.quotient, rest.quotient), rest.remainder};

@@ -90,6 +90,10 @@ const sym *sym_symbol(sym_pool *pool, const char *name, int64_t min, int64_t max
     if (!x || !x->name || !VEC_PUSH(pool->memory, &pool->symbols, x) ||
         (name && !map_put(&pool->by_name, pool->memory, name, strlen(name), x)))
         return give_up(pool, NULL);
+    if (min == max) { /* a call still binds it, but arithmetic sees the number */
+        x->constant = min;
+        x->term_count = 0;
+    }
     return x;
 }
 
@@ -119,12 +123,7 @@ static void accumulate(sym_pool *pool, int64_t *total, int64_t a, int64_t b) {
 }
 
 void sym_builder_add(sym_builder *sum, int64_t coefficient, int64_t factor, const sym *monomial) {
-    if (monomial && sym_is_constant(monomial)) { /* a product that its range pins, or a failure */
-        int64_t pinned = 0;
-        accumulate(sum->pool, &pinned, factor, monomial->constant);
-        factor = pinned;
-        monomial = NULL;
-    }
+    if (sum->pool->status != PLI_OK) return;
     if (!monomial) {
         accumulate(sum->pool, &sum->constant, coefficient, factor);
         return;

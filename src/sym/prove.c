@@ -72,15 +72,27 @@ static bool is_nonnegative(prover *p, const sym *x) {
            holds_at(p, rest, factor, sym_constant(p->pool, end));
 }
 
-/* Whether a + gap <= b is certain. An attempt that grows too large is no proof, and no error. */
+/* An attempt that grew too large is no proof, and no error. */
+static bool conclude(sym_pool *pool, bool proved) {
+    proved &= pool->status == PLI_OK;
+    if (pool->status != PLI_ERROR_MEMORY) pool->status = PLI_OK;
+    return proved;
+}
+
+/* Whether a + gap <= b is certain. */
 static bool proves(sym_pool *pool, const sym *a, int64_t gap, const sym *b) {
     if (pool->status != PLI_OK) return false;
     if (sym_is_constant(a) && sym_is_constant(b)) return (__int128)a->constant + gap <= b->constant;
     prover p = {pool, PROOF_STEPS};
-    bool proved =
-        is_nonnegative(&p, sym_plus(pool, sym_sub(pool, b, a), -gap)) && pool->status == PLI_OK;
-    if (pool->status != PLI_ERROR_MEMORY) pool->status = PLI_OK;
-    return proved;
+    return conclude(pool, is_nonnegative(&p, sym_plus(pool, sym_sub(pool, b, a), -gap)));
+}
+
+/* As with 2*n and 2*m + 1. */
+static bool remainders_differ(sym_pool *pool, const sym *a, const sym *b) {
+    if (pool->status != PLI_OK) return false;
+    const sym *difference = sym_sub(pool, a, b);
+    int64_t step = sym_sub(pool, difference, sym_constant(pool, difference->constant))->divisor;
+    return conclude(pool, step > 1 && difference->constant % step != 0);
 }
 
 pli_proof sym_prove_le(sym_pool *pool, const sym *a, const sym *b) {
@@ -91,10 +103,8 @@ pli_proof sym_prove_le(sym_pool *pool, const sym *a, const sym *b) {
 pli_proof sym_prove_eq(sym_pool *pool, const sym *a, const sym *b) {
     pli_proof below = sym_prove_le(pool, a, b), above = sym_prove_le(pool, b, a);
     if (below == PLI_YES && above == PLI_YES) return PLI_YES;
-    if (below == PLI_NO || above == PLI_NO) return PLI_NO;
-    const sym *difference = sym_sub(pool, a, b);
-    int64_t step = sym_sub(pool, difference, sym_constant(pool, difference->constant))->divisor;
-    return step > 1 && difference->constant % step != 0 ? PLI_NO : PLI_UNKNOWN;
+    return below == PLI_NO || above == PLI_NO || remainders_differ(pool, a, b) ? PLI_NO
+                                                                               : PLI_UNKNOWN;
 }
 
 const sym *sym_le(sym_pool *pool, const sym *a, const sym *b) {
@@ -109,12 +119,22 @@ const sym *sym_lt(sym_pool *pool, const sym *a, const sym *b) {
     return sym_le(pool, sym_plus(pool, a, 1), b);
 }
 
+static bool is_shifted_comparison(const sym *x) {
+    if (x->term_count != 1 || x->terms[0].coefficient != 1) return false;
+    sym_kind kind = x->terms[0].monomial->kind;
+    return (kind == SYM_NONNEGATIVE || kind == SYM_IS_ZERO) &&
+           (x->constant == 0 || x->constant == -1);
+}
+
 const sym *sym_eq(sym_pool *pool, const sym *a, const sym *b) {
     pli_proof proof = sym_prove_eq(pool, a, b);
     if (proof != PLI_UNKNOWN) return sym_constant(pool, proof == PLI_YES);
     const sym *difference = sym_sub(pool, a, b);
     if (difference->term_count && difference->terms[0].coefficient < 0)
         difference = sym_sub(pool, b, a);
+    if (is_shifted_comparison(difference)) /* c == 1 is c, and c == 0 is 1 - c */
+        return difference->constant ? difference->terms[0].monomial
+                                    : sym_sub(pool, sym_constant(pool, 1), difference);
     return sym_intern(pool, SYM_IS_ZERO, difference, NULL);
 }
 
@@ -144,8 +164,9 @@ static const sym *drop_idle_operand(sym_pool *pool, sym_kind kind, const sym *x,
 static const sym *extremum(sym_pool *pool, sym_kind kind, const sym *a, const sym *b) {
     if (a == b || prevails(pool, kind, a, b)) return a;
     if (prevails(pool, kind, b, a)) return b;
-    a = drop_idle_operand(pool, kind, a, b);
-    b = drop_idle_operand(pool, kind, b, a);
+    const sym *lean_a = drop_idle_operand(pool, kind, a, b);
+    const sym *lean_b = drop_idle_operand(pool, kind, b, lean_a);
+    if (lean_a != a || lean_b != b) return extremum(pool, kind, lean_a, lean_b);
     return sym_order(a, b) > 0 ? sym_intern(pool, kind, a, b) : sym_intern(pool, kind, b, a);
 }
 

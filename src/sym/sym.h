@@ -143,4 +143,7 @@ const sym *sym_parse(sym_pool *pool, const char **cursor, bool declare);
 /* The length of the identifier at `string`; 0 if there is none. */
 size_t sym_name_length(const char *string);
 
+/* Sets the thread's error to the two phrases and a quotation from the unread `rest`. */
+void sym_syntax_error(const char *problem, const char *detail, const char *rest);
+
 #endif

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_NESTING = 200, MAX_NAME = 255 };
+enum { MAX_NESTING = 200, QUOTED_BYTES = 20 };
 
 /* ---- Printing ---- */
 
@@ -21,10 +21,10 @@ static void print_grouped(text_buffer *out, const sym *x, bool grouped) {
 static bool is_division(const sym *x) { return x->kind == SYM_FLOOR_DIV || x->kind == SYM_MOD; }
 
 static void print_term(text_buffer *out, int64_t coefficient, const sym *monomial, bool first) {
-    uint64_t magnitude = coefficient < 0 ? -(uint64_t)coefficient : (uint64_t)coefficient;
-    text_add(out, coefficient < 0 ? (first ? "-" : " - ") : (first ? "" : " + "));
-    if (magnitude != 1 || !monomial)
-        text_printf(out, "%" PRIu64 "%s", magnitude, monomial ? "*" : "");
+    bool subtracted = coefficient < 0 && coefficient != INT64_MIN; /* which has no negation */
+    int64_t shown = subtracted ? -coefficient : coefficient;
+    text_add(out, subtracted ? (first ? "-" : " - ") : (first ? "" : " + "));
+    if (shown != 1 || !monomial) text_printf(out, "%" PRId64 "%s", shown, monomial ? "*" : "");
     if (monomial) print_grouped(out, monomial, is_division(monomial) && coefficient != 1);
 }
 
@@ -87,9 +87,17 @@ size_t sym_name_length(const char *string) {
                : strspn(string, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_");
 }
 
+void sym_syntax_error(const char *problem, const char *detail, const char *rest) {
+    int length = (int)strnlen(rest, QUOTED_BYTES);
+    while (length > 1 && (rest[length] & 0xc0) == 0x80) length--; /* whole UTF-8 characters */
+    if (length)
+        pli_fail(PLI_ERROR_FORMAT, "%s%s at \"%.*s\"", problem, detail, length, rest);
+    else
+        pli_fail(PLI_ERROR_FORMAT, "%s%s at the end", problem, detail);
+}
+
 static const sym *complain(parser *p, const char *problem) {
-    if (!p->failed)
-        pli_fail(PLI_ERROR_FORMAT, *p->at ? "%s at \"%.20s\"" : "%s at the end%s", problem, p->at);
+    if (!p->failed && p->pool->status == PLI_OK) sym_syntax_error(problem, "", p->at);
     p->failed = true;
     return sym_constant(p->pool, 0);
 }
@@ -134,15 +142,19 @@ static const sym *parse_number(parser *p) {
     return sym_constant(p->pool, value);
 }
 
+static const sym *declare_size(sym_pool *pool, const char *name, size_t length) {
+    char *copy = ARENA_NEW(pool->memory, char, length + 1);
+    if (copy) return sym_symbol(pool, memcpy(copy, name, length), 0, INT64_MAX, 1);
+    pool->status = PLI_ERROR_MEMORY;
+    return sym_constant(pool, 0);
+}
+
 static const sym *parse_name(parser *p) {
     size_t length = sym_name_length(p->at);
-    if (length == 0 || length > MAX_NAME) return complain(p, "expected a size");
+    if (length == 0) return complain(p, "expected a size");
     const sym *symbol = sym_find(p->pool, p->at, length);
     if (!symbol && !p->declare) return complain(p, "unknown symbol");
-    if (!symbol) {
-        char name[MAX_NAME + 1] = {0};
-        symbol = sym_symbol(p->pool, memcpy(name, p->at, length), 0, INT64_MAX, 1);
-    }
+    if (!symbol) symbol = declare_size(p->pool, p->at, length);
     p->at += length;
     return symbol;
 }
