@@ -18,7 +18,7 @@ typedef struct {
 } parser;
 
 static bool take_from(const char **cursor, const char *token) {
-    *cursor += strspn(*cursor, " \t\r");
+    *cursor += strspn(*cursor, " \t");
     size_t length = strlen(token);
     if (strncmp(*cursor, token, length) != 0 ||
         (sym_name_length(token) && sym_name_length(*cursor) != length))
@@ -54,8 +54,8 @@ static bool sees(parser *p, const char *token) {
 }
 
 static pli_status expected(const parser *p, const char *what) {
-    return FAIL(PLI_ERROR_FORMAT, *p->at ? "expected %s at \"%.20s\"" : "expected %s at the end%s",
-                what, p->at);
+    sym_syntax_error("expected ", what, p->at);
+    return PLI_ERROR_FORMAT;
 }
 
 static pli_status need(parser *p, const char *token) {
@@ -181,6 +181,7 @@ static pli_status read_operands(parser *p, pli_value *draft, const sym **attrs) 
     draft->args = args.items;
     draft->arg_count = args.count;
     if (draft->op == OP_literal) return read_real(p, &draft->literal);
+    if (def_of(draft)->kind == CLASS_STORED) return PLI_OK;
     for (bool more = args.count ? take(p, ";") : !sees(p, ")"); more; more = take(p, ",")) {
         if (draft->attr_count == PLI_MAX_RANK) return FAIL(PLI_ERROR_FORMAT, "too many attributes");
         TRY(read_sym(p, &attrs[draft->attr_count++]));
@@ -275,11 +276,21 @@ static pli_status read_version(parser *p) {
 
 static bool at_line_end(parser *p) { return sees(p, "#") || !*p->at; }
 
+/* Cuts a line off, with its LF, CRLF or CR. */
+static const char *next_line(char **rest) {
+    char *line = *rest, *end = line + strcspn(line, "\r\n");
+    *rest = end + (*end != '\0') + (strncmp(end, "\r\n", 2) == 0);
+    *end = '\0';
+    return line;
+}
+
 static pli_status read_lines(parser *p, char *rest) {
     bool begun = false;
     if (strncmp(rest, "\xef\xbb\xbf", 3) == 0) rest += 3;
-    for (int line = 1; rest; line++) {
-        p->at = strsep(&rest, "\n");
+    int line = 0;
+    do {
+        line++;
+        p->at = next_line(&rest);
         if (at_line_end(p)) continue;
         pli_status status = begun ? read_statement(p) : read_version(p);
         begun = true;
@@ -288,18 +299,24 @@ static pli_status read_lines(parser *p, char *rest) {
         if (status != PLI_OK)
             return FAIL(status == PLI_ERROR_ARGUMENT ? PLI_ERROR_FORMAT : status,
                         "graph text, line %d: %s", line, pli_last_error());
-    }
-    return p->ended ? PLI_OK
-                    : FAIL(PLI_ERROR_FORMAT,
-                           "graph text: there is no \"end\" line; the text may be cut short");
+    } while (*rest);
+    if (p->ended) return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT,
+                "graph text, line %d: there is no \"end\" line; the text may be cut short", line);
+}
+
+static pli_status check_is_text(const char *text, size_t length) {
+    if (!text) return FAIL(PLI_ERROR_ARGUMENT, "the graph text is NULL");
+    const char *nul = memchr(text, '\0', length);
+    if (!nul) return PLI_OK;
+    int line = 1;
+    for (; text < nul; text++) line += *text == '\n' || (*text == '\r' && text[1] != '\n');
+    return FAIL(PLI_ERROR_FORMAT, "graph text, line %d: a NUL byte, so this is not UTF-8 text",
+                line);
 }
 
 pli_graph *pli_graph_parse(const char *text, size_t length) {
-    if (!text || memchr(text, '\0', length)) {
-        pli_fail(PLI_ERROR_FORMAT, "graph text: %s",
-                 text ? "it holds a NUL byte, so it is not UTF-8 text" : "it is NULL");
-        return NULL;
-    }
+    if (check_is_text(text, length) != PLI_OK) return NULL;
     parser p = {.graph = pli_graph_new()};
     char *lines = p.graph ? ARENA_NEW(&p.memory, char, length + 1) : NULL;
     if (!lines || read_lines(&p, memcpy(lines, text, length)) != PLI_OK) {

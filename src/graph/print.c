@@ -20,7 +20,7 @@ static void print_string(text_buffer *out, const char *string) {
 
 /* Hexadecimal is exact, and writing it by hand keeps the locale out. */
 void print_real(text_buffer *out, double value) {
-    text_add(out, signbit(value) && !isnan(value) ? "-" : "");
+    text_add(out, signbit(value) ? "-" : "");
     if (!isfinite(value) || value == 0) {
         text_add(out, isnan(value) ? "nan" : value == 0 ? "0x0p0" : "inf");
         return;

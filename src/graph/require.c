@@ -5,11 +5,15 @@
 
 enum { RANGE_DEPTH = 12 };
 
+static pli_proof opposite(pli_proof proof) {
+    return proof == PLI_UNKNOWN ? proof : proof == PLI_YES ? PLI_NO : PLI_YES;
+}
+
 static pli_proof prove(sym_pool *syms, const sym *left, relation kind, const sym *right) {
     if (kind == RELATION_LE) return sym_prove_le(syms, left, right);
     if (kind == RELATION_EQ) return sym_prove_eq(syms, left, right);
+    if (kind == RELATION_NE) return opposite(sym_prove_eq(syms, left, right));
     const sym *zero = sym_constant(syms, 0);
-    if (kind == RELATION_NE) return sym_prove_eq(syms, sym_eq(syms, left, right), zero);
     pli_proof nonzero = prove(syms, right, RELATION_NE, zero);
     return nonzero == PLI_YES ? sym_prove_eq(syms, sym_mod(syms, left, right), zero) : nonzero;
 }
@@ -187,8 +191,10 @@ bool graph_bound(pli_value *x, const sym *min, const sym *limit, const char *nou
 
 pli_proof pli_prove(const pli_value *condition) {
     if (!condition || condition->op != OP_size) return PLI_UNKNOWN;
-    return prove(syms_of(condition), condition->attrs[0], RELATION_NE,
-                 sym_constant(syms_of(condition), 0));
+    sym_pool *syms = syms_of(condition);
+    pli_proof is_zero = sym_prove_eq(syms, condition->attrs[0], sym_constant(syms, 0));
+    graph_failed(condition->graph);
+    return opposite(is_zero);
 }
 
 /* The terms of x with this sign, made positive. */
@@ -215,11 +221,16 @@ void pli_require(pli_value *condition, const char *what) {
     const sym *holds = condition->attrs[0];
     graph_requirement rule = {RELATION_NE, holds, sym_constant(syms, 0), sym_constant(syms, 1),
                               what};
-    if (holds->kind == SYM_NONNEGATIVE || holds->kind == SYM_IS_ZERO) {
-        bool ordered = holds->kind == SYM_NONNEGATIVE;
-        rule.kind = ordered ? RELATION_LE : RELATION_EQ;
-        rule.left = side_of(syms, holds->a, ordered ? -1 : 1);
-        rule.right = side_of(syms, holds->a, ordered ? 1 : -1);
+    /* A plain comparison is kept as its two sides, which the message then shows. */
+    bool negated =
+        holds->constant == 1 && holds->term_count == 1 && holds->terms[0].coefficient == -1;
+    const sym *test = negated ? holds->terms[0].monomial : holds;
+    if (test->kind == SYM_IS_ZERO || test->kind == SYM_NONNEGATIVE) {
+        bool ordered = test->kind == SYM_NONNEGATIVE;
+        int sign = ordered && !negated ? -1 : 1;
+        rule.kind = ordered ? RELATION_LE : negated ? RELATION_NE : RELATION_EQ;
+        rule.left = sym_plus(syms, side_of(syms, test->a, sign), ordered && negated);
+        rule.right = side_of(syms, test->a, -sign);
     }
     if (!graph_add_requirement(graph, rule))
         graph_reject(graph, "%s: this can never hold", what ? what : "require");
