@@ -68,6 +68,15 @@ static void emit_attention(pli_graph *g, pli_value *x) {
     emit(pli_attention(q, pages, pages, &o));
 }
 
+static void emit_gradient(pli_value *x, pli_value *weight, pli_value *ids) {
+    pli_value *heads = pli_unsqueeze(x, 1), *gradient;
+    pli_value *block = pli_recompute(pli_attention(heads, heads, heads, NULL), PLI_VALUES(x));
+    pli_value *hidden = pli_mul(pli_squeeze(block, 1), pli_stop_gradient(x));
+    pli_value *loss = pli_linear_cross_entropy(hidden, weight, NULL, ids, NULL);
+    assert_ok(pli_gradients(loss, PLI_VALUES(x), &gradient));
+    emit(gradient);
+}
+
 static void build_every_op(pli_graph *g) {
     pli_value *x = pli_input(g, "x", "f32[n,4]"), *shift = pli_size(g, "shift", -9, 9);
     pli_value *ids = pli_input(g, "ids", "i64[n]"), *s = pli_state(g, "s", "bf16[3,4]");
@@ -75,6 +84,7 @@ static void build_every_op(pli_graph *g) {
     pli_require(pli_ne(shift, three), "not three");
     emit_table_ops(x, ids);
     emit_attention(g, x);
+    emit_gradient(x, s, ids);
     emit(pli_lt(pli_mod(shift, three), pli_floor_div(n, three)));
     emit(pli_cumsum(pli_slice(x, 0, shift, NULL, -2), 0));
     emit(pli_pad(pli_matmul(x, pli_transpose(s, 0, 1)), 1, n, three, pli_float(g, -INFINITY)));
@@ -105,7 +115,8 @@ RIG_TEST(every_op_survives_printing_and_parsing) {
         r->program = programs[i];
         rig_set(r, "s", rig_noise(r, 2, PLI_BF16, SHAPE(3, 4)));
         assert_refused(RUN(r, x, I64(3), I64S(2, 0, 2, 1)), "not three");
-        assert_refused(RUN(r, x, I64(-2), I64S(2, 0, 3, 1)), "index_add(s): index 3");
+        assert_refused(RUN(r, x, I64(-2), I64S(2, 0, 3, 1)), "target 3 (entry 2)");
+        assert_refused(RUN(r, x, I64(-2), I64S(2, 0, -1, 1)), "index_add(s): index -1");
         assert_ok(RUN(r, x, I64(-2), I64S(2, 0, 2, 1)));
         for (int j = 0; j < g->outputs.count; j++) {
             if (i == 0) first[j] = rig_copy(r, r->outputs[j]);
@@ -240,6 +251,19 @@ TEST(a_damaged_line_is_refused_by_number) {
     }
 }
 
+TEST(a_tuple_is_read_only_through_its_results) {
+    static const char *const uses[] = {"output %t \"y\"", "assign %s = %t", "%y = neg(%t) : f32"};
+    for (int i = 0; i < COUNT_OF(uses); i++) {
+        char text[512];
+        snprintf(
+            text, sizeof text,
+            "pliant graph 1\n%%q = input() : f32[1,1,1,1] \"q\"\n%%s = state() : f32 \"s\"\n"
+            "%%t = attention(%%q, %%q, %%q, %%s, _, _, _, _, _, _, _, _; 0, 0) : f32\n%s\nend\n",
+            uses[i]);
+        assert_unread(text, strlen(text), PLI_ERROR_FORMAT, "line 5: ");
+    }
+}
+
 #define LITERAL(text) text, sizeof(text) - 1
 
 TEST(other_versions_and_other_files_are_refused) {
@@ -336,6 +360,7 @@ int main(void) {
         ON(REFERENCE, editors_and_people_may_lay_text_out_their_own_way),
         ON(INTERPRETER, text_cannot_leave_out_a_check),
         cmocka_unit_test(a_damaged_line_is_refused_by_number),
+        cmocka_unit_test(a_tuple_is_read_only_through_its_results),
         cmocka_unit_test(other_versions_and_other_files_are_refused),
         ON(REFERENCE, every_truncation_is_refused_at_its_last_line),
         ON(INTERPRETER, mutated_text_is_refused_or_sound),

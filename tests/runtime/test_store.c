@@ -167,6 +167,18 @@ RIG_TEST(a_packed_weight_can_be_updated_and_resized) {
                   viewed(first, SHAPE(33, COLUMNS), NULL), true);
 }
 
+RIG_TEST(a_viewed_weight_is_unpacked_and_stays_where_it_is) {
+    pli_tensor w = rig_noise(r, 1, PLI_F32, SHAPE(ROWS, COLUMNS)), view;
+    rig_set(r, "w", w);
+    check_product(r, compile_product(r, "f32[70,45]", true), w, true);
+    assert_ok(pli_store_view(r->store, "w", &view));
+    for (int i = 0; i < 2; i++) {
+        assert_true(same_tensors(view, w));
+        ((float *)w.data)[i] = ((float *)view.data)[i] = 99;
+        check_product(r, r->program, w, true);
+    }
+}
+
 RIG_TEST(a_borrowed_weight_stays_the_callers) {
     pli_tensor w = rig_noise(r, 1, PLI_F32, SHAPE(ROWS, COLUMNS));
     assert_ok(pli_store_borrow(r->store, "w", &w));
@@ -187,6 +199,7 @@ int main(void) {
         ON(INTERPRETER, a_tied_weight_is_stored_once),
         ON_EACH_BACKEND(programs_that_want_different_layouts_settle_on_one),
         ON_EACH_BACKEND(a_packed_weight_can_be_updated_and_resized),
+        ON(INTERPRETER, a_viewed_weight_is_unpacked_and_stays_where_it_is),
         ON_EACH_BACKEND(a_borrowed_weight_stays_the_callers),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
