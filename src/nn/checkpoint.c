@@ -1,0 +1,326 @@
+/* Saving and loading a train state. docs/training.md describes the file.
+ *
+ * Both start from one list of the state's tensors: saving writes it, and loading holds the file
+ * against it before it copies anything. */
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/scalar.h"
+#include "base/tensor.h"
+#include "nn/optimizer.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define VERSION RESERVED "version"
+#define OPTIMIZER RESERVED "optimizer"
+#define CHECKSUM RESERVED "checksum"
+#define NOTE RESERVED "note"
+#define NOTE_LENGTH RESERVED "note_length"
+#define ROLE_OF RESERVED "role/"
+#define FROZEN RESERVED "frozen/"
+
+enum { CURRENT_VERSION = 1 };
+enum {
+    HASH_LOW,
+    HASH_HIGH,
+    FROZEN_DTYPE,
+    FROZEN_SHAPE
+}; /* the words that record a frozen tensor */
+
+typedef struct {
+    arena memory;
+    VEC(const char *) names;
+    VEC(pli_tensor) tensors;
+} contents;
+
+static bool has_prefix(const char *name, const char *prefix) {
+    return strncmp(name, prefix, strlen(prefix)) == 0;
+}
+
+static size_t bytes_of(const pli_tensor *tensor) {
+    return (size_t)pli_tensor_count(tensor) * pli_dtype_size(tensor->dtype);
+}
+
+/* The checksum adds these up, so the order of the tensors does not matter. */
+static uint64_t checksum_term(const char *name, const pli_tensor *tensor) {
+    return XXH3_64bits_withSeed(tensor->data, bytes_of(tensor), XXH3_64bits(name, strlen(name)));
+}
+
+/* ---- The list ---- */
+
+static pli_status list(contents *all, const char *name, pli_tensor tensor) {
+    return name && VEC_PUSH(&all->memory, &all->names, name) &&
+                   VEC_PUSH(&all->memory, &all->tensors, tensor)
+               ? PLI_OK
+               : PLI_ERROR_MEMORY;
+}
+
+/* A copy of some bytes as an i64 vector, padded with zeros. */
+static pli_status list_words(contents *all, const char *name, const void *bytes, size_t length) {
+    size_t count = length / sizeof(int64_t) + (length % sizeof(int64_t) != 0);
+    int64_t *words = ARENA_NEW(&all->memory, int64_t, count + 1); /* the shape follows the data */
+    if (!words) return PLI_ERROR_MEMORY;
+    if (length) memcpy(words, bytes, length);
+    words[count] = (int64_t)count;
+    return list(all, name, (pli_tensor){words, PLI_I64, 1, words + count, NULL});
+}
+
+static pli_status list_integer(contents *all, const char *name, int64_t value) {
+    void *copy = arena_copy(&all->memory, &value, sizeof value);
+    return copy ? list(all, name, (pli_tensor){.data = copy, .dtype = PLI_I64}) : PLI_ERROR_MEMORY;
+}
+
+static pli_status list_stored(contents *all, pli_store *store, const char *name) {
+    pli_tensor view;
+    TRY(pli_store_view(store, name, &view));
+    return list(all, name, view);
+}
+
+/* It hashes a copy, because a view would take the tensor out of its fast layout for good. */
+static pli_status list_frozen(contents *all, pli_store *store, const char *name) {
+    pli_tensor copy;
+    TRY(pli_store_get(store, name, &copy));
+    XXH128_hash_t hash = XXH3_128bits(copy.data, bytes_of(&copy));
+    int64_t words[FROZEN_SHAPE + PLI_MAX_RANK] = {(int64_t)hash.low64, (int64_t)hash.high64,
+                                                  copy.dtype};
+    size_t count = FROZEN_SHAPE;
+    for (int axis = 0; axis < copy.rank; axis++) words[count++] = copy.shape[axis];
+    pli_tensor_free(&copy);
+    return list_words(all, joined_name(&all->memory, FROZEN, name), words, count * sizeof *words);
+}
+
+static pli_status list_parameter(contents *all, const pli_train_state *state, const parameter *item,
+                                 bool with_gradient) {
+    pli_tensor stored;
+    TRY(pli_store_describe(state->store, item->name, &stored));
+    const char *type = type_name(&all->memory, &stored);
+    if (!type) return PLI_ERROR_MEMORY;
+    if (strcmp(type, item->type) != 0)
+        return FAIL(PLI_ERROR_ARGUMENT, "%s was added as %s, but the store now holds %s",
+                    item->name, item->type, type);
+    const int64_t role[] = {item->role, item->group};
+    TRY(list_words(all, joined_name(&all->memory, ROLE_OF, item->name), role, sizeof role));
+    if (item->role == PLI_FROZEN) return list_frozen(all, state->store, item->name);
+    TRY(list_stored(all, state->store, item->name));
+    for (int i = 0; i < MOST_MOMENTS && item->moments[i]; i++)
+        TRY(list_stored(all, state->private_store, item->moments[i]));
+    return with_gradient && item->gradient ? list_stored(all, state->private_store, item->gradient)
+                                           : PLI_OK;
+}
+
+static pli_status list_state(contents *all, const pli_train_state *state, bool mid_step) {
+    TRY(list_integer(all, OPTIMIZER, state->optimizer));
+    for (int i = 0; i < state->parameters.count; i++)
+        TRY(list_parameter(all, state, &state->parameters.items[i], mid_step));
+    for (int i = 0; i < (mid_step ? COUNTER_COUNT : COUNTER_LOSS_SUM); i++)
+        TRY(list_stored(all, state->private_store, counter_defs[i].name));
+    const int64_t table[] = {int_max(state->group_count, 1), HYPERPARAMETER_COUNT};
+    const int64_t *shape = arena_copy(&all->memory, table, sizeof table);
+    if (!shape) return PLI_ERROR_MEMORY;
+    return list(all, RESERVED "hyperparameters",
+                (pli_tensor){(void *)state->hyperparameters, PLI_F64, 2, shape, NULL});
+}
+
+/* ---- Saving ---- */
+
+static pli_status save(contents *all, const pli_train_state *state, const char *path,
+                       const void *note, size_t note_length) {
+    TRY(list_state(all, state, state->counters[COUNTER_MICRO_BATCHES]->integer > 0));
+    TRY(list_integer(all, VERSION, CURRENT_VERSION));
+    TRY(list_words(all, NOTE, note, note_length));
+    TRY(list_integer(all, NOTE_LENGTH, (int64_t)note_length));
+    uint64_t checksum = 0;
+    for (int i = 0; i < all->names.count; i++)
+        checksum += checksum_term(all->names.items[i], &all->tensors.items[i]);
+    TRY(list_integer(all, CHECKSUM, (int64_t)checksum));
+    return pli_tensor_file_write(path, all->names.count, all->names.items, all->tensors.items);
+}
+
+pli_status pli_train_state_save(const pli_train_state *state, const char *path, const void *note,
+                                size_t note_length) {
+    TRY(state_check(state));
+    if (!path || (note_length && !note))
+        return FAIL(PLI_ERROR_ARGUMENT, "the checkpoint's %s is NULL", path ? "note" : "path");
+    contents all = {0};
+    pli_status status = save(&all, state, path, note, note_length);
+    arena_free(&all.memory);
+    return status;
+}
+
+/* ---- Checking a file ---- */
+
+static int64_t word(const pli_tensor *tensor, int64_t index) {
+    return scalar_load(tensor->data, PLI_I64, index).integer;
+}
+
+static pli_status read_words(const pli_tensor_file *file, const char *name, int64_t least,
+                             pli_tensor *words) {
+    if (pli_tensor_file_get(file, name, words) == PLI_OK && words->dtype == PLI_I64 &&
+        pli_tensor_count(words) >= least)
+        return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT, "not a whole checkpoint: %s is missing or damaged", name);
+}
+
+static pli_status read_integer(const pli_tensor_file *file, const char *name, int64_t *value) {
+    pli_tensor words;
+    TRY(read_words(file, name, 1, &words));
+    *value = word(&words, 0);
+    return PLI_OK;
+}
+
+static pli_status check_version(const pli_tensor_file *file) {
+    int64_t version;
+    TRY(read_integer(file, VERSION, &version));
+    if (version == CURRENT_VERSION) return PLI_OK;
+    return FAIL(PLI_ERROR_UNSUPPORTED,
+                "the checkpoint has version %" PRId64 ", and Pliant %s reads version %d", version,
+                PLI_VERSION, CURRENT_VERSION);
+}
+
+static pli_status check_sum(const pli_tensor_file *file) {
+    int64_t expected;
+    TRY(read_integer(file, CHECKSUM, &expected));
+    uint64_t checksum = 0;
+    for (int i = 0; i < pli_tensor_file_count(file); i++) {
+        const char *name = pli_tensor_file_name(file, i);
+        pli_tensor tensor;
+        TRY(pli_tensor_file_get(file, name, &tensor));
+        if (strcmp(name, CHECKSUM) != 0) checksum += checksum_term(name, &tensor);
+        pli_tensor_file_evict(file, name);
+    }
+    return checksum == (uint64_t)expected
+               ? PLI_OK
+               : FAIL(PLI_ERROR_FORMAT, "the checkpoint is damaged: its checksum is wrong");
+}
+
+static pli_status check_optimizer(const pli_tensor_file *file, const pli_train_state *state) {
+    int64_t saved;
+    TRY(read_integer(file, OPTIMIZER, &saved));
+    if (saved == state->optimizer) return PLI_OK;
+    const optimizer_def *theirs = optimizer_of((pli_optimizer)saved);
+    return FAIL(PLI_ERROR_ARGUMENT, "the checkpoint is for %s, and the train state for %s",
+                theirs ? theirs->name : "an unknown optimizer",
+                optimizer_of(state->optimizer)->name);
+}
+
+static pli_status check_no_extra_parameters(const pli_tensor_file *file,
+                                            const pli_train_state *state) {
+    for (int i = 0; i < pli_tensor_file_count(file); i++) {
+        const char *name = pli_tensor_file_name(file, i);
+        if (has_prefix(name, ROLE_OF) && !state_parameter(state, name + strlen(ROLE_OF)))
+            return FAIL(PLI_ERROR_ARGUMENT, "%s is in the checkpoint, but not in the train state",
+                        name + strlen(ROLE_OF));
+    }
+    return PLI_OK;
+}
+
+static void print_role(text_buffer *out, const pli_tensor *words) {
+    if (word(words, 0) == PLI_TRAINED)
+        text_printf(out, "trained in group %" PRId64, word(words, 1));
+    else
+        text_add(out, word(words, 0) == PLI_FROZEN ? "frozen" : "model state");
+}
+
+static void print_frozen(text_buffer *out, const pli_tensor *words) {
+    int64_t shape[PLI_MAX_RANK];
+    int rank = (int)int_min(pli_tensor_count(words) - FROZEN_SHAPE, PLI_MAX_RANK);
+    for (int axis = 0; axis < rank; axis++) shape[axis] = word(words, FROZEN_SHAPE + axis);
+    text_add(out, "a frozen ");
+    tensor_print_type(out, (pli_dtype)word(words, FROZEN_DTYPE), rank, shape);
+    text_printf(out, " with hash %016" PRIx64 "%016" PRIx64, (uint64_t)word(words, HASH_HIGH),
+                (uint64_t)word(words, HASH_LOW));
+}
+
+static void print_type(text_buffer *out, const pli_tensor *tensor) {
+    tensor_print_type(out, tensor->dtype, tensor->rank, tensor->shape);
+}
+
+/* The file's tensor and the state's must read the same when they are put in words. */
+static pli_status check_alike(const char *name, const pli_tensor *saved, const pli_tensor *ours,
+                              void (*print)(text_buffer *, const pli_tensor *)) {
+    text_buffer theirs = {0}, mine = {0};
+    print(&theirs, saved);
+    print(&mine, ours);
+    pli_status status = theirs.failed || mine.failed ? PLI_ERROR_MEMORY : PLI_OK;
+    if (status == PLI_OK && strcmp(text_string(&theirs), text_string(&mine)) != 0)
+        status = FAIL(PLI_ERROR_ARGUMENT, "%s is %s in the checkpoint, but %s in the train state",
+                      name, text_string(&theirs), text_string(&mine));
+    text_free(&theirs);
+    text_free(&mine);
+    return status;
+}
+
+static pli_status check_tensor(const pli_tensor_file *file, const char *name,
+                               const pli_tensor *ours) {
+    pli_tensor saved;
+    if (has_prefix(name, FROZEN)) {
+        TRY(read_words(file, name, FROZEN_SHAPE, &saved));
+        return check_alike(name + strlen(FROZEN), &saved, ours, print_frozen);
+    }
+    const char *shown = has_prefix(name, ROLE_OF) ? name + strlen(ROLE_OF) : name;
+    if (pli_tensor_file_get(file, name, &saved) != PLI_OK)
+        return FAIL(PLI_ERROR_ARGUMENT, "%s is in the train state, but not in the checkpoint",
+                    shown);
+    TRY(check_alike(name, &saved, ours, print_type));
+    return shown == name ? PLI_OK : check_alike(shown, &saved, ours, print_role);
+}
+
+/* ---- Loading ---- */
+
+static pli_status load(contents *all, pli_train_state *state, const pli_tensor_file *file) {
+    int64_t micro_batches;
+    TRY(check_version(file));
+    TRY(check_sum(file));
+    TRY(check_optimizer(file, state));
+    TRY(check_no_extra_parameters(file, state));
+    TRY(read_integer(file, counter_defs[COUNTER_MICRO_BATCHES].name, &micro_batches));
+    TRY(list_state(all, state, micro_batches != 0));
+    for (int i = 0; i < all->names.count; i++)
+        TRY(check_tensor(file, all->names.items[i], &all->tensors.items[i]));
+
+    /* Nothing fails from here on. */
+    pli_train_state_discard_gradients(state);
+    for (int i = 0; i < all->names.count; i++) {
+        pli_tensor saved;
+        pli_tensor_file_get(file, all->names.items[i], &saved);
+        if (!has_prefix(all->names.items[i], FROZEN))
+            tensor_copy(all->tensors.items[i].data, saved.dtype, &saved);
+        pli_tensor_file_evict(file, all->names.items[i]);
+    }
+    return PLI_OK;
+}
+
+static pli_status close_file(pli_tensor_file *file, const char *path, pli_status status) {
+    pli_tensor_file_free(file);
+    return status == PLI_OK ? PLI_OK : FAIL(status, "%s: %s", path, pli_last_error());
+}
+
+pli_status pli_train_state_load(pli_train_state *state, const char *path) {
+    TRY(state_check(state));
+    pli_tensor_file *file = pli_tensor_file_open(path);
+    if (!file) return pli_last_status();
+    contents all = {0};
+    pli_status status = load(&all, state, file);
+    arena_free(&all.memory);
+    return close_file(file, path, status);
+}
+
+static pli_status read_note(const pli_tensor_file *file, char **note, int64_t *length) {
+    pli_tensor words;
+    TRY(check_version(file));
+    TRY(read_integer(file, NOTE_LENGTH, length));
+    TRY(read_words(file, NOTE, *length < 0 ? INT64_MAX : ceil_div(*length, sizeof(int64_t)),
+                   &words));
+    *note = mem_zeroed((size_t)*length + 1, 1);
+    if (*note && *length) memcpy(*note, words.data, (size_t)*length);
+    return *note ? PLI_OK : PLI_ERROR_MEMORY;
+}
+
+char *pli_checkpoint_note(const char *path, size_t *length) {
+    char *note = NULL;
+    int64_t bytes = 0;
+    pli_tensor_file *file = pli_tensor_file_open(path);
+    if (file) close_file(file, path, read_note(file, &note, &bytes));
+    if (length) *length = note ? (size_t)bytes : 0;
+    return note;
+}

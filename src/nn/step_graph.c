@@ -1,0 +1,209 @@
+/* The graph around a loss: accumulate gradients, judge them, and update.
+ *
+ * Whether a call begins a step and whether it ends one are inputs, so that one program serves every
+ * micro-batch. */
+#include "nn/optimizer.h"
+#include "nn/step.h"
+
+#include <math.h>
+#include <stdio.h>
+
+/* A loss sum and its count of targets, as f64 scalars. */
+typedef struct {
+    pli_value *loss, *targets;
+} tally;
+
+typedef struct {
+    int count;
+    const parameter **parameters;
+    pli_value **weights, **gradients; /* the gradients of the step's loss sum */
+} trained_tensors;
+
+static pli_value *real(pli_step *step, double value) {
+    return pli_cast(pli_float(step->graph, value), PLI_F64);
+}
+
+static pli_value *is_finite(pli_step *step, pli_value *x) {
+    return pli_lt(pli_abs(x), real(step, INFINITY));
+}
+
+static pli_value *has_targets(pli_step *step, tally sums) {
+    return pli_gt(sums.targets, real(step, 0));
+}
+
+static pli_value *per_target(pli_step *step, pli_value *sum, tally sums) {
+    return pli_where(has_targets(step, sums), pli_div(sum, sums.targets), real(step, 0));
+}
+
+static pli_value *zero_if(pli_value *condition, pli_value *x) {
+    return pli_where(condition, pli_int(pli_graph_of(x), 0), x);
+}
+
+static pli_value *flag(pli_step *step, const char *name, step_input source) {
+    return step_feed(step, pli_input(step->graph, name, "bool"), source);
+}
+
+static pli_value *hyperparameter(pli_step *step, int group, pli_hyperparameter which) {
+    char name[64];
+    snprintf(name, sizeof name, RESERVED "%s/%d", hyperparameter_name(which), group);
+    return step_feed(step, pli_input(step->graph, name, "f64"),
+                     (step_input){FROM_HYPERPARAMETER, .group = group, .which = which});
+}
+
+static void output_results(pli_step *step, pli_value *outcome, tally sums, tally batch,
+                           pli_value *gradient_norm) {
+    pli_output(step->graph, RESERVED "outcome", outcome);
+    pli_output(step->graph, RESERVED "loss", per_target(step, sums.loss, sums));
+    pli_output(step->graph, RESERVED "targets", sums.targets);
+    pli_output(step->graph, RESERVED "batch_loss", per_target(step, batch.loss, batch));
+    pli_output(step->graph, RESERVED "batch_targets", batch.targets);
+    pli_output(step->graph, RESERVED "gradient_norm", gradient_norm);
+}
+
+static tally tally_of(pli_step *step, pli_value *loss) {
+    pli_value *sum = pli_cast(loss, PLI_F64);
+    return (tally){sum, pli_cast(step->targets, PLI_F64)};
+}
+
+static void build_evaluation(pli_step *step) {
+    tally batch = tally_of(step, step_build_loss(step));
+    pli_value *outcome = pli_where(is_finite(step, batch.loss), real(step, PLI_STEP_COMPUTED),
+                                   real(step, PLI_STEP_NOT_FINITE));
+    output_results(step, outcome, batch, batch, real(step, 0));
+}
+
+/* ---- Gradients ---- */
+
+static trained_tensors declare_trained(pli_step *step) {
+    const pli_train_state *state = step->request->state;
+    int most = state->parameters.count + 1;
+    trained_tensors trained = {0, ARENA_NEW(&step->memory, const parameter *, most),
+                               ARENA_NEW(&step->memory, pli_value *, most),
+                               ARENA_NEW(&step->memory, pli_value *, most)};
+    if (!step_allocated(step, trained.parameters && trained.weights && trained.gradients))
+        return trained;
+    for (int i = 0; i < state->parameters.count; i++) {
+        const parameter *item = &state->parameters.items[i];
+        if (item->role != PLI_TRAINED) continue;
+        trained.parameters[trained.count] = item;
+        trained.weights[trained.count] = pli_state(step->graph, item->name, item->type);
+        trained.gradients[trained.count++] = pli_state(step->graph, item->gradient, item->type);
+    }
+    if (!trained.count) pli_graph_fail(step->graph, "the train state has no trained parameters");
+    return trained;
+}
+
+/* Selecting the old sum out, where multiplying by 0 would not, also clears a NaN. */
+static pli_value *accumulate(pli_value *begins, pli_value *sum, pli_value *term) {
+    return pli_assign(sum, pli_add(zero_if(begins, sum), term));
+}
+
+static tally accumulate_batch(pli_step *step, trained_tensors *trained, pli_value *begins) {
+    pli_value *loss = step_build_loss(step);
+    pli_value **terms = ARENA_NEW(&step->memory, pli_value *, trained->count + 1);
+    if (!loss || !step_allocated(step, terms)) return (tally){0};
+    pli_status status = pli_gradients(loss, trained->count, trained->weights, terms);
+    step_allocated(step, status != PLI_ERROR_MEMORY);
+    if (status != PLI_OK) return (tally){pli_graph_fail(step->graph, "%s", pli_last_error()), NULL};
+    for (int i = 0; i < trained->count; i++)
+        trained->gradients[i] = accumulate(begins, trained->gradients[i], terms[i]);
+    return tally_of(step, loss);
+}
+
+/* In f64, where no finite f32 gradient overflows. */
+static pli_value *norm_of_gradients(pli_step *step, const trained_tensors *trained) {
+    pli_value *squares = real(step, 0);
+    for (int i = 0; i < trained->count; i++) {
+        pli_value *gradient = pli_cast(trained->gradients[i], PLI_F64);
+        squares = pli_add(squares, pli_sum(pli_mul(gradient, gradient), PLI_ALL_AXES));
+    }
+    return pli_sqrt(squares);
+}
+
+/* ---- Updates ---- */
+
+/* As torch.nn.utils.clip_grad_norm_. */
+static pli_value *clipping_factor(pli_step *step, pli_value *norm) {
+    pli_value *limit = hyperparameter(step, 0, PLI_CLIP_NORM), *one = real(step, 1);
+    pli_value *factor = pli_min(pli_div(limit, pli_add(norm, real(step, 1e-6))), one);
+    return pli_where(pli_gt(limit, real(step, 0)), factor, one);
+}
+
+/* `scale` turns the gradient sums into the clipped gradients of the mean. */
+static void update_group(pli_step *step, const trained_tensors *trained, int group,
+                         tensor_update update, pli_value *scale) {
+    const optimizer_def *optimizer = optimizer_of(step->request->state->optimizer);
+    pli_value *hyperparameters[HYPERPARAMETER_COUNT] = {0};
+    for (int which = 0; which < HYPERPARAMETER_COUNT; which++)
+        if (optimizer->reads[which])
+            hyperparameters[which] = hyperparameter(step, group, (pli_hyperparameter)which);
+    update.hyperparameters = hyperparameters;
+    for (int i = 0; i < trained->count; i++) {
+        const parameter *item = trained->parameters[i];
+        if (item->group != group) continue;
+        update.weight = trained->weights[i];
+        update.gradient = pli_mul(trained->gradients[i], pli_cast(scale, item->dtype));
+        for (int m = 0; m < optimizer->moments; m++)
+            update.moments[m] = pli_state(step->graph, item->moments[m], item->type);
+        optimizer->assign(&update);
+    }
+}
+
+static pli_value *count_if(pli_step *step, counter_id which, pli_value *condition) {
+    pli_value *count = step_counter(step, which);
+    return pli_assign(count, pli_add(count, pli_cast(condition, PLI_I64)));
+}
+
+static void update_weights(pli_step *step, const trained_tensors *trained, pli_value *applies,
+                           pli_value *scale) {
+    tensor_update update = {.applies = applies,
+                            .number = pli_cast(count_if(step, COUNTER_UPDATES, applies), PLI_F64)};
+    for (int group = 0; group < step->request->state->group_count; group++)
+        update_group(step, trained, group, update, scale);
+}
+
+static void count_micro_batch(pli_step *step, pli_value *ends) {
+    pli_value *count = step_counter(step, COUNTER_MICRO_BATCHES);
+    pli_assign(count, zero_if(ends, pli_add(count, pli_int(step->graph, 1))));
+    count_if(step, COUNTER_STEPS, ends);
+}
+
+static pli_value *outcome_of(pli_step *step, pli_value *finite, pli_value *ends,
+                             pli_value *applies) {
+    pli_value *ended =
+        pli_where(applies, real(step, PLI_STEP_APPLIED), real(step, PLI_STEP_NO_TARGETS));
+    return pli_where(finite, pli_where(ends, ended, real(step, PLI_STEP_COMPUTED)),
+                     real(step, PLI_STEP_NOT_FINITE));
+}
+
+static void build_training(pli_step *step) {
+    bool has_batch = step->request->kind == PLI_PROGRAM_TRAIN;
+    pli_value *begins =
+        flag(step, RESERVED "begins_step", (step_input){.source = FROM_BEGINS_STEP});
+    pli_value *ends = flag(step, RESERVED "ends_step", (step_input){.source = FROM_ENDS_STEP});
+    trained_tensors trained = declare_trained(step);
+    tally batch = {real(step, 0), real(step, 0)}, sums;
+    if (has_batch) batch = accumulate_batch(step, &trained, begins);
+    sums.loss = accumulate(begins, step_counter(step, COUNTER_LOSS_SUM), batch.loss);
+    sums.targets = accumulate(begins, step_counter(step, COUNTER_TARGETS), batch.targets);
+
+    pli_value *norm_of_sum = norm_of_gradients(step, &trained);
+    if (!has_batch) norm_of_sum = zero_if(begins, norm_of_sum); /* they are an earlier step's */
+    pli_value *finite = is_finite(step, pli_add(pli_add(norm_of_sum, sums.loss), sums.targets));
+    pli_value *applies = pli_and(pli_and(ends, finite), has_targets(step, sums));
+    pli_value *norm = per_target(step, norm_of_sum, sums);
+    update_weights(step, &trained, applies, per_target(step, clipping_factor(step, norm), sums));
+
+    pli_value *keeps_updates = pli_and(finite, has_targets(step, batch));
+    for (int i = 0; i < step->updates.count; i++)
+        assign_if(keeps_updates, step->updates.items[i].state, step->updates.items[i].next);
+    count_micro_batch(step, ends);
+    output_results(step, outcome_of(step, finite, ends, applies), sums, batch, norm);
+}
+
+void step_build(pli_step *step) {
+    if (step->request->kind == PLI_PROGRAM_EVALUATE)
+        build_evaluation(step);
+    else
+        build_training(step);
+}
