@@ -19,9 +19,7 @@ typedef struct {
     pli_value **weights, **gradients; /* the gradients of the step's loss sum */
 } trained_tensors;
 
-static pli_value *real(pli_step *step, double value) {
-    return pli_cast(pli_float(step->graph, value), PLI_F64);
-}
+static pli_value *real(pli_step *step, double value) { return pli_float(step->graph, value); }
 
 static pli_value *is_finite(pli_step *step, pli_value *x) {
     return pli_lt(pli_abs(x), real(step, INFINITY));
@@ -52,7 +50,7 @@ static pli_value *hyperparameter(pli_step *step, int group, pli_hyperparameter w
 
 static void output_results(pli_step *step, pli_value *outcome, tally sums, tally batch,
                            pli_value *gradient_norm) {
-    pli_output(step->graph, RESERVED "outcome", outcome);
+    pli_output(step->graph, RESERVED "outcome", pli_cast(outcome, PLI_F64));
     pli_output(step->graph, RESERVED "loss", per_target(step, sums.loss, sums));
     pli_output(step->graph, RESERVED "targets", sums.targets);
     pli_output(step->graph, RESERVED "batch_loss", per_target(step, batch.loss, batch));
