@@ -84,7 +84,7 @@ static bool check_rows(pli_graph *g, pli_value *const *args) {
         !graph_unify(g, rows, dropout_keys->shape[0], "the numbers of rows and dropout keys"))
         return false;
     if (offsets && !check_offsets(g, offsets, args[ATTENTION_QUERIES])) return false;
-    if (key_offsets)
+    if (offsets && key_offsets)
         return graph_unify(g, offsets->shape[0], key_offsets->shape[0], "the numbers of offsets") &&
                check_offsets(g, key_offsets, k);
     if (!graph_unify(g, rows, (table ? table : k)->shape[0], "the numbers of rows")) return false;
@@ -266,6 +266,7 @@ pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
         return pli_graph_fail(g, "q, k and v must be floats");
     if (o.bias && o.bias->dtype == PLI_BOOL)
         return pli_graph_fail(g, "the bias is bool: pass it as the mask");
+    if (!check_dropout_rate(o.dropout)) return NULL;
 
     pli_dtype dtype = promote_values(PLI_VALUES(q, k, v)) == PLI_F64 ? PLI_F64 : PLI_F32;
     pli_value *args[ATTENTION_OPERANDS] = {q, k, v};

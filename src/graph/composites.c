@@ -113,6 +113,12 @@ pli_value *pli_random_normal(pli_value *key, pli_value *counter, int rank,
     return pli_mul(radius, pli_cos(pli_mul(random_fraction(g, bits, 24), pli_float(g, 2 * M_PI))));
 }
 
+bool check_dropout_rate(const pli_value *rate) {
+    double value;
+    if (!rate || !literal_of(rate, &value) || (value >= 0 && value <= 1)) return true;
+    return graph_reject(rate->graph, "the dropout rate must be from 0 to 1, not %g", value);
+}
+
 pli_value *dropout_by(pli_value *x, pli_value *rate, pli_value *bits) {
     OPERATION(g, "dropout", x, rate, bits);
     pli_value *one = pli_int(g, 1), *zero = pli_int(g, 0);
@@ -127,6 +133,7 @@ pli_value *pli_dropout(pli_value *x, pli_value *rate, pli_value *key) {
         !dtype_is_real(x->dtype))
         return pli_graph_fail(g, "expected floats, a scalar rate, and an integer key that is a "
                                  "scalar or has the leading axes of x");
+    if (!check_dropout_rate(rate)) return NULL;
     int rest = x->rank - key->rank;
     pli_value *places = reshape_to(iota_of(g, sym_product(&g->syms, rest, x->shape + key->rank)),
                                    rest, x->shape + key->rank);

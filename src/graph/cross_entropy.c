@@ -41,7 +41,7 @@ static const int operand_like[CROSS_ENTROPY_RESULTS] = {
 
 static bool cross_entropy_result_type(const pli_value *tuple, int which, pli_value *result) {
     const pli_value *like = which == CROSS_ENTROPY_TOTAL ? tuple : tuple->args[operand_like[which]];
-    if (!like) return graph_reject(tuple->graph, "there is no bias to have a gradient");
+    if (!like) return graph_reject(result->graph, "there is no bias to have a gradient");
     node_copy_type(result, like);
     result->dtype = tuple->dtype;
     return true;
@@ -112,13 +112,12 @@ pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *
     pli_dtype dtype = promote_values(PLI_VALUES(x, weight)) == PLI_F64 ? PLI_F64 : PLI_F32;
     pli_value *zero = pli_int(g, 0), *left_out = pli_lt(targets, zero);
     const sym *tokens = count_of(targets);
-    x = pli_where(pli_unsqueeze(left_out, -1), zero,
-                  x); /* selected out: a product would keep a NaN */
-    token_weights = pli_where(
-        left_out, zero,
-        pli_cast(token_weights ? broadcast_to(token_weights, targets->rank, targets->shape)
-                               : pli_int(g, 1),
-                 dtype));
+    /* Selected out: a product would keep a NaN. */
+    x = pli_where(pli_unsqueeze(left_out, -1), zero, x);
+    token_weights =
+        broadcast_to(token_weights ? token_weights : pli_int(g, 1), targets->rank, targets->shape);
+    token_weights = pli_where(reshape_to(left_out, ATTRS(tokens)), zero,
+                              pli_cast(reshape_to(token_weights, ATTRS(tokens)), dtype));
     if (!x) return NULL;
 
     pli_value *args[CROSS_ENTROPY_OPERANDS];
@@ -127,7 +126,7 @@ pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *
     args[CROSS_ENTROPY_WEIGHT] = dtype == PLI_F64 ? pli_cast(weight, dtype) : weight;
     args[CROSS_ENTROPY_TARGETS] =
         reshape_to(pli_max(pli_cast(targets, PLI_I64), pli_int(g, -1)), ATTRS(tokens));
-    args[CROSS_ENTROPY_TOKEN_WEIGHTS] = reshape_to(pli_cast(token_weights, dtype), ATTRS(tokens));
+    args[CROSS_ENTROPY_TOKEN_WEIGHTS] = token_weights;
     args[CROSS_ENTROPY_BIAS] = pli_cast(bias, dtype);
     return result_of(node_of(OP_cross_entropy, CROSS_ENTROPY_OPERANDS, args, 0, NULL),
                      CROSS_ENTROPY_TOTAL);

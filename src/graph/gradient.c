@@ -6,15 +6,14 @@
 
 typedef struct {
     pli_value *cotangent;
-    bool is_target;  /* its gradient was asked for */
-    bool is_active;  /* it depends on a target */
-    pli_value *twin; /* while a block is being cloned */
+    bool is_target; /* its gradient was asked for */
+    bool is_active; /* it depends on a target */
 } node_note;
 
 typedef struct {
     pli_graph *graph;
-    arena memory; /* has an escape */
-    int first_id; /* no earlier node depends on a target */
+    arena memory, block_memory; /* with an escape; the second lasts for one recomputed block */
+    int first_id;               /* no earlier node depends on a target */
     VEC(node_note) notes;
 } differentiator;
 
@@ -51,40 +50,86 @@ static void propagate_all(differentiator *d, const node_list *nodes) {
 
 /* ---- Recomputation: the gradient goes through a clone of the block ---- */
 
-static pli_value *clone_of(differentiator *d, const pli_value *node) {
-    pli_value **args = ARENA_NEW(&d->memory, pli_value *, node->arg_count);
-    bool changed = false;
-    for (int i = 0; i < node->arg_count; i++) {
-        pli_value *twin = note_of(d, node->args[i])->twin;
-        args[i] = twin ? twin : node->args[i];
-        changed |= twin != NULL;
-    }
-    return changed ? node_with_args(node, args) : NULL;
+typedef struct {
+    bool is_input;
+    bool is_inside; /* the result needs it, other than through an input */
+    bool is_cloned; /* it is inside, and a real input or made from one */
+    pli_value *twin;
+} block_note;
+
+typedef struct {
+    int first_id;
+    node_list nodes;
+    block_note *notes;
+} block;
+
+/* All older nodes, and absent operands, share the first note. */
+static block_note *block_note_of(const block *b, const pli_value *node) {
+    return &b->notes[node && node->id >= b->first_id ? node->id - b->first_id + 1 : 0];
 }
 
-/* False if the block cannot be cloned: a gradient inside it was asked for. */
+static block find_block(arena *memory, const pli_value *marker) {
+    block b = {.first_id = marker->id};
+    for (int i = 0; i < marker->arg_count; i++)
+        b.first_id = marker->args[i]->id < b.first_id ? marker->args[i]->id : b.first_id;
+    graph_walk_from(memory, 1, marker->args, b.first_id, &b.nodes);
+    b.notes = ARENA_NEW(memory, block_note, marker->id - b.first_id + 1);
+    for (int i = 1; i < marker->arg_count; i++) block_note_of(&b, marker->args[i])->is_input = true;
+    block_note_of(&b, marker->args[0])->is_inside = true;
+    for (int i = b.nodes.count - 1; i >= 0; i--) {
+        const pli_value *node = b.nodes.items[i];
+        const block_note *note = block_note_of(&b, node);
+        for (int j = 0; note->is_inside && !note->is_input && j < node->arg_count; j++)
+            block_note_of(&b, node->args[j])->is_inside = true;
+    }
+    for (int i = 0; i < b.nodes.count; i++) {
+        const pli_value *node = b.nodes.items[i];
+        block_note *note = block_note_of(&b, node);
+        note->is_cloned = note->is_inside && note->is_input && dtype_is_real(node->dtype);
+        for (int j = 0; note->is_inside && !note->is_input && j < node->arg_count; j++)
+            note->is_cloned |= block_note_of(&b, node->args[j])->is_cloned;
+    }
+    return b;
+}
+
+/* A clone would take the gradient that was asked for. */
+static bool hides_target(differentiator *d, const block *b) {
+    for (int i = 0; i < b->nodes.count; i++) {
+        const block_note *note = block_note_of(b, b->nodes.items[i]);
+        if (note->is_cloned && !note->is_input && note_of(d, b->nodes.items[i])->is_target)
+            return true;
+    }
+    return false;
+}
+
+static pli_value *clone_of(arena *memory, const block *b, const pli_value *node) {
+    pli_value **args = ARENA_NEW(memory, pli_value *, node->arg_count);
+    for (int i = 0; i < node->arg_count; i++) {
+        pli_value *twin = block_note_of(b, node->args[i])->twin;
+        args[i] = twin ? twin : node->args[i];
+    }
+    return node_with_args(node, args);
+}
+
+/* False if there is nothing to clone, or the block must stay as it is. */
 static bool propagate_through_clone(differentiator *d, const pli_value *marker,
                                     pli_value *cotangent) {
-    int first_id = marker->id;
-    for (int i = 1; i < marker->arg_count; i++)
-        first_id = marker->args[i]->id < first_id ? marker->args[i]->id : first_id;
-    node_list block, clones = {0};
-    graph_walk_from(&d->memory, 1, marker->args, first_id, &block);
-    bool hides_target = false;
-    for (int i = 0; i < block.count; i++) {
-        pli_value *node = block.items[i];
-        bool is_input = false;
-        for (int j = 1; j < marker->arg_count; j++)
-            is_input |= node == marker->args[j] && dtype_is_real(node->dtype);
-        pli_value *twin = is_input ? barrier_of(node, cotangent) : clone_of(d, node);
-        if (!twin) continue;
-        hides_target |= !is_input && note_of(d, node)->is_target;
-        note_of(d, node)->twin = twin;
-        note_activity(d, twin);
-        VEC_PUSH(&d->memory, &clones, twin);
+    arena_free(&d->block_memory);
+    d->block_memory.escape = d->memory.escape;
+    block b = find_block(&d->block_memory, marker);
+    if (hides_target(d, &b)) return false;
+    node_list clones = {0};
+    for (int i = 0; i < b.nodes.count; i++) {
+        pli_value *node = b.nodes.items[i];
+        block_note *note = block_note_of(&b, node);
+        if (!note->is_cloned) continue;
+        note->twin =
+            note->is_input ? barrier_of(node, cotangent) : clone_of(&d->block_memory, &b, node);
+        if (!note->twin) return false;
+        note_activity(d, note->twin);
+        VEC_PUSH(&d->memory, &clones, note->twin);
     }
-    pli_value *result = hides_target ? NULL : note_of(d, marker->args[0])->twin;
-    for (int i = 0; i < block.count; i++) note_of(d, block.items[i])->twin = NULL;
+    pli_value *result = block_note_of(&b, marker->args[0])->twin;
     if (!result) return false;
     note_of(d, result)->cotangent = cotangent;
     propagate_all(d, &clones);
@@ -129,8 +174,7 @@ static void differentiate(differentiator *d, const product_request *r) {
     for (int i = 0; i < r->output_count; i++) {
         pli_value *output = r->outputs[i],
                   *seed = broadcast_to(r->cotangents[i], output->rank, output->shape);
-        /* A literal would yield to the dtype of whatever it met; behind a marker it keeps its own.
-         */
+        /* Behind a marker, a literal no longer yields to the dtype of whatever it meets. */
         if (seed && seed->weak) seed = node_of(OP_stop_gradient, PLI_VALUES(seed), 0, NULL);
         if (note_of(d, output)->is_active)
             add_cotangent(d, output, seed, note_of(d, output)->cotangent);
@@ -150,14 +194,21 @@ static void differentiate_with_escape(differentiator *d, const product_request *
     else
         graph_out_of_memory(d->graph);
     arena_free(&d->memory);
+    arena_free(&d->block_memory);
 }
 
-static bool all_real(pli_graph *g, int count, pli_value *const *values, const char *role) {
+static bool all_real(pli_graph *g, int count, pli_value *const *values, const char *role,
+                     bool takes_sizes) {
     if (count < 0 || (count && !values)) return graph_reject(g, "the list of %ss is missing", role);
-    for (int i = 0; i < count; i++)
-        if (pli_graph_of(values[i]) != g || !dtype_is_real(values[i]->dtype))
-            return graph_reject(g, "%s %d must be a float of this graph, not %s", role, i + 1,
-                                pli_dtype_name(pli_dtype_of(values[i])));
+    for (int i = 0; i < count; i++) {
+        const pli_value *x = values[i];
+        if (!x || x->graph != g)
+            return graph_reject(g, "%s %d %s", role, i + 1,
+                                x ? "belongs to another graph" : "is NULL");
+        if (!dtype_is_real(x->dtype) && !(takes_sizes && x->weak))
+            return graph_reject(g, "%s %d must be a float, not %s", role, i + 1,
+                                pli_dtype_name(x->dtype));
+    }
     return true;
 }
 
@@ -167,9 +218,11 @@ pli_status pli_vjp(int output_count, pli_value *const *outputs, pli_value *const
     if (!known && count > 0 && values) known = pli_graph_of(values[0]);
     pli_graph *g = operation_begin("gradients", output_count, outputs);
     if (known && (!g || (count > 0 && !gradients)))
-        graph_reject(known, "the outputs or the place for the gradients are missing");
-    if (g && !graph_failed(g) && all_real(g, output_count, outputs, "output") &&
-        all_real(g, output_count, cotangents, "cotangent") && all_real(g, count, values, "value"))
+        graph_reject(known, "%sthe outputs or the place for the gradients are missing",
+                     g ? "" : "gradients: ");
+    if (g && !graph_failed(g) && all_real(g, output_count, outputs, "output", false) &&
+        all_real(g, output_count, cotangents, "cotangent", true) &&
+        all_real(g, count, values, "value", false))
         differentiate_with_escape(
             &(differentiator){.graph = g, .first_id = g->node_count},
             &(product_request){output_count, count, outputs, cotangents, values, gradients});
@@ -192,7 +245,7 @@ pli_status pli_gradients(pli_value *loss, int count, pli_value *const *values,
 
 pli_value *gradient_of_definition(const gradient_request *request) {
     const pli_value *tuple = request->node;
-    pli_value *args[KERNEL_MAX_OPERANDS], *gradient;
+    pli_value *args[KERNEL_MAX_OPERANDS], *gradient = NULL;
     for (int i = 0; i < tuple->arg_count; i++) args[i] = tuple->args[i];
     /* Another operand may be, or be made from, this one: the barrier tells them apart. */
     pli_value *operand = args[request->operand] =

@@ -139,6 +139,9 @@ bool graph_walk_from(arena *memory, int count, pli_value *const *roots, int firs
 
 pli_value *size_value(pli_graph *graph, const sym *size);
 
+/* Whether x is a literal or a constant size, and if so its value. */
+bool literal_of(const pli_value *x, double *value);
+
 /* The sym behind a size. NULL, after rejecting, if `value` is anything else. */
 const sym *size_of(pli_graph *graph, const pli_value *value, const char *role);
 bool sizes_of(pli_graph *graph, int count, pli_value *const *values, const sym **sizes);
@@ -179,6 +182,7 @@ pli_dtype promote_values(int count, pli_value *const *values);
 pli_value *widened(pli_value *x);   /* 16-bit floats as f32 */
 bool kernels_read(pli_dtype dtype); /* matmul and attention take it as it is */
 
+bool check_dropout_rate(const pli_value *rate); /* where it is a literal */
 pli_value *dropout_by(pli_value *x, pli_value *rate, pli_value *bits);
 pli_value *zeros_like(pli_value *x);
 pli_value *barrier_of(pli_value *x, pli_value *after); /* always a new node */

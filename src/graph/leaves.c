@@ -112,6 +112,13 @@ bool pli_constant_size(const pli_value *size, int64_t *value) {
     return true;
 }
 
+bool literal_of(const pli_value *x, double *value) {
+    int64_t size;
+    bool is_size = pli_constant_size(x, &size);
+    *value = is_size ? (double)size : x->literal;
+    return is_size || x->op == OP_literal;
+}
+
 pli_value *pli_symbol(pli_graph *graph, const char *name, int64_t min, int64_t max,
                       int64_t divisor) {
     if (!graph || graph_failed(graph)) return NULL;

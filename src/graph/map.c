@@ -3,6 +3,7 @@
 
 #include "base/scalar.h"
 
+#include <float.h>
 #include <math.h>
 
 /* ---- The ops ---- */
@@ -10,6 +11,7 @@
 // clang-format off
 static double apply_to_reals(op_id op, double a, double b, double c) {
     switch (op) {
+// NOLINTNEXTLINE(bugprone-branch-clone): rows of the table may agree
 #define MAP(name, arity, types, cost, on_reals, on_integers, ...) case OP_##name: return (on_reals);
 #include "graph/ops.def"
     default: return a;
@@ -18,6 +20,7 @@ static double apply_to_reals(op_id op, double a, double b, double c) {
 
 static int64_t apply_to_integers(op_id op, int64_t a, int64_t b, int64_t c) {
     switch (op) {
+// NOLINTNEXTLINE(bugprone-branch-clone): rows of the table may agree
 #define MAP(name, arity, types, cost, on_reals, on_integers, ...) case OP_##name: return (on_integers);
 #include "graph/ops.def"
     default: return a;
@@ -42,9 +45,21 @@ static scalar map_element(const op_call *call, const int64_t *index) {
     return map_apply(node->op, node->args[node->arg_count - 1]->dtype, operands);
 }
 
-static pli_value *unless_zero(pli_value *x, pli_value *value) {
-    pli_value *zero = pli_int(pli_graph_of(x), 0);
-    return pli_where(pli_eq(x, zero), zero, value);
+/* Steps around a pole by the operand: selecting the result would leave NaN in second derivatives.
+ */
+static pli_value *one_if(pli_value *at_pole, pli_value *x) {
+    return pli_where(at_pole, pli_int(pli_graph_of(x), 1), x);
+}
+
+static pli_value *slope_of_power(pli_value *base, pli_value *exponent) {
+    pli_graph *g = base->graph;
+    double power; /* folded here, so that the slope of a square or a cube needs no call to pow */
+    if (literal_of(exponent->op == OP_cast ? exponent->args[0] : exponent, &power))
+        return pli_mul(exponent, pli_pow(base, pli_float(g, power == 0 ? 0 : power - 1)));
+    pli_value *flat = pli_eq(exponent, pli_int(g, 0)),
+              *tiny = pli_lt(pli_abs(base), pli_float(g, FLT_MIN));
+    return pli_mul(exponent,
+                   pli_pow(one_if(pli_and(flat, tiny), base), pli_sub(exponent, pli_int(g, 1))));
 }
 
 /* For min and max: nothing for the operand that lost, and half for each on a tie. */
@@ -60,6 +75,7 @@ static pli_value *map_gradient(gradient_request *request) {
     bool first = request->operand == (y->op == OP_where);
     switch (y->op) {
 #define N(value) pli_float(y->graph, value)
+// NOLINTNEXTLINE(bugprone-branch-clone): rows of the table may agree
 #define MAP(name, arity, types, cost, on_reals, on_integers, d_first, d_last) case OP_##name: return first ? (d_first) : (d_last);
 #include "graph/ops.def"
 #undef N

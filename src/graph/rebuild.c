@@ -45,8 +45,8 @@ static void copy_declarations(rebuilder *r) {
         sym_symbol(&r->copy->syms, symbol->name, fixed ? *fixed : symbol->min,
                    fixed ? *fixed : symbol->max, symbol->divisor);
     }
-    for (int i = 0; i < source->requirements.count;
-         i++) { /* first, so that they keep their wording */
+    /* Requirements come first, so that they keep their wording. */
+    for (int i = 0; i < source->requirements.count; i++) {
         graph_requirement rule = source->requirements.items[i];
         rule = (graph_requirement){rule.kind, import(r, rule.left), import(r, rule.right),
                                    import(r, rule.count), rule.what};

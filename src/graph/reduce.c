@@ -44,13 +44,19 @@ static scalar reduction_element(const op_call *call, const int64_t *index) {
     return total;
 }
 
-/* The product of the others, with no division by zero. */
+static pli_value *sum_of_others(pli_value *x, int axis) {
+    return pli_sub(pli_unsqueeze(pli_sum(x, axis), axis), x);
+}
+
+/* The product of the others, with no division by zero. A lone zero among them stays a factor,
+ * since the second derivative goes through it. */
 static pli_value *product_of_others(pli_value *x, int axis) {
-    pli_value *zero = pli_int(x->graph, 0), *is_zero = pli_eq(x, zero),
-              *nonzero = pli_where(is_zero, pli_int(x->graph, 1), x);
-    pli_value *other_zeros = pli_sub(pli_unsqueeze(pli_sum(is_zero, axis), axis), is_zero);
-    return pli_where(pli_eq(other_zeros, zero),
-                     pli_div(pli_unsqueeze(pli_prod(nonzero, axis), axis), nonzero), zero);
+    pli_value *zero = pli_int(x->graph, 0), *one = pli_int(x->graph, 1), *is_zero = pli_eq(x, zero);
+    pli_value *nonzero = pli_where(is_zero, one, x), *other_zeros = sum_of_others(is_zero, axis);
+    pli_value *rest = pli_div(pli_unsqueeze(pli_prod(nonzero, axis), axis), nonzero);
+    pli_value *lone_zero = sum_of_others(pli_where(is_zero, x, zero), axis);
+    return pli_where(pli_eq(other_zeros, zero), rest,
+                     pli_where(pli_eq(other_zeros, one), pli_mul(rest, lone_zero), zero));
 }
 
 static pli_value *reduction_gradient(gradient_request *request) {
