@@ -1,0 +1,159 @@
+/* What backward passes keep in scratch, and that updates need no copy of the state. */
+#include "gradients/harness.h"
+
+#include "pliant_nn.h"
+
+enum { LAYERS = 12, WIDTH = 8, HIDDEN = 64, TOKENS = 512 };
+
+/* `results` may be NULL. */
+static int64_t scratch_of(const pli_graph *g, const int64_t *sizes, tensors *results) {
+    pli_program *program = compile_for(g, PLI_BACKEND_INTERPRETER);
+    pli_runner *runner = runner_with(1);
+    int64_t at_rest = pli_runner_scratch_bytes(runner);
+    tensors arguments = arguments_for(g, sizes), found = run(runner, program, arguments);
+    int64_t bytes = pli_runner_scratch_bytes(runner) - at_rest;
+    if (results)
+        *results = found;
+    else
+        tensors_free(found);
+    tensors_free(arguments);
+    pli_runner_free(runner);
+    pli_program_free(program);
+    return bytes;
+}
+
+TEST(attention_keeps_no_scores) {
+    pli_graph *g = pli_graph_new();
+    pli_value *x[3];
+    for (int i = 0; i < COUNT(x); i++) x[i] = typed_input(g, PLI_F32, "[n,2,4]");
+    pli_attention_options options = {.size = sizeof options,
+                                     .causal = true,
+                                     .dropout = pli_float(g, 0.1),
+                                     .dropout_key = pli_int(g, 1)};
+    output_gradients(total(pli_sin(pli_attention(x[0], x[1], x[2], &options))), COUNT(x), x);
+    const int64_t length = 2048;
+    assert_true(scratch_of(g, SIZES(length), NULL) - scratch_of(g, SIZES(1), NULL) <
+                length * length / 4);
+    pli_graph_free(g);
+}
+
+TEST(cross_entropy_keeps_the_logits_of_one_chunk) {
+    pli_graph *g = pli_graph_new();
+    pli_value *x = typed_input(g, PLI_F32, "[n,2]");
+    pli_value *weight = typed_input(g, PLI_F32, "[classes,2]");
+    pli_value *loss =
+        pli_linear_cross_entropy(x, weight, NULL, typed_input(g, PLI_I64, "[n]"), NULL);
+    output_gradients(pli_div(loss, pli_dim(x, 0)), PLI_VALUES(x, weight));
+    const int64_t few = 1000, many = 8000, classes = 1000;
+    assert_true(scratch_of(g, SIZES(many, classes), NULL) -
+                    scratch_of(g, SIZES(few, classes), NULL) <
+                (many - few) * classes / 10);
+    pli_graph_free(g);
+}
+
+static pli_value *block(pli_value *h, pli_value *const *weights) {
+    pli_value *hidden = pli_gelu_tanh(pli_linear(pli_rms_norm(h, NULL, 1e-5), weights[0], NULL));
+    return pli_add(h, pli_mul(pli_linear(hidden, weights[1], NULL), pli_float(h->graph, 0.02)));
+}
+
+typedef enum { KEEP, RECOMPUTE, RECOMPUTE_NAMING_WEIGHTS } policy;
+
+static pli_graph *stack_graph(int layers, policy chosen) {
+    pli_graph *g = pli_graph_new();
+    pli_value *h = typed_input(g, PLI_F32, "[n,d]"), *weights[2 * LAYERS];
+    for (int i = 0; i < 2 * layers; i++)
+        weights[i] = typed_input(g, PLI_F32, i % 2 ? "[d,hidden]" : "[hidden,d]");
+    for (int i = 0; i < layers; i++) {
+        pli_value **own = weights + 2 * i, *y = block(h, own);
+        h = chosen == KEEP        ? y
+            : chosen == RECOMPUTE ? pli_recompute(y, PLI_VALUES(h))
+                                  : pli_recompute(y, PLI_VALUES(h, own[0], own[1]));
+    }
+    output_gradients(total(pli_sin(h)), 2 * layers, weights);
+    return g;
+}
+
+TEST(recomputation_gives_the_same_in_less_scratch) {
+    const int64_t *sizes = SIZES(TOKENS, WIDTH, HIDDEN);
+    pli_graph *plain = stack_graph(LAYERS, KEEP);
+    tensors expected, results;
+    int64_t fixed = scratch_of(plain, SIZES(1, WIDTH, HIDDEN), NULL),
+            kept = scratch_of(plain, sizes, &expected) - fixed;
+    for (policy chosen = RECOMPUTE; chosen <= RECOMPUTE_NAMING_WEIGHTS; chosen++) {
+        pli_graph *g = stack_graph(LAYERS, chosen);
+        assert_in_range(scratch_of(g, sizes, &results) - fixed, 1, kept / 2);
+        assert_all_close(results, expected, 1e-6);
+        tensors_free(results);
+        pli_graph_free(g);
+    }
+    tensors_free(expected);
+    pli_graph_free(plain);
+}
+
+static int count_of_op(const pli_graph *g, const char *call) {
+    char *text = pli_graph_print(g);
+    int count = 0;
+    for (const char *at = strstr(text, call); at; at = strstr(at + 1, call)) count++;
+    pli_text_free(text);
+    return count;
+}
+
+TEST(a_block_is_recomputed_when_its_input_is_older_than_the_weights) {
+    pli_graph *plain = stack_graph(1, KEEP), *marked = stack_graph(1, RECOMPUTE);
+    assert_int_equal(count_of_op(plain, "sigmoid"), 1);
+    assert_int_equal(count_of_op(marked, "sigmoid"), 2);
+    pli_graph_free(plain);
+    pli_graph_free(marked);
+}
+
+static int nodes_with_a_shared_input(int layers) {
+    pli_graph *g = pli_graph_new();
+    pli_value *shared = typed_input(g, PLI_F32, "[n]"), *h = typed_input(g, PLI_F32, "[n]");
+    for (int i = 0; i < layers; i++)
+        h = pli_recompute(pli_sin(pli_mul(h, shared)), PLI_VALUES(h, shared));
+    output_gradients(total(h), 1, &shared);
+    int count = g->node_count;
+    pli_graph_free(g);
+    return count;
+}
+
+TEST(a_block_ends_at_its_inputs) {
+    assert_true(nodes_with_a_shared_input(80) <= 2 * nodes_with_a_shared_input(40));
+}
+
+TEST(an_sgd_step_updates_in_place) {
+    for (policy chosen = KEEP; chosen <= RECOMPUTE; chosen++) {
+        pli_graph *g = pli_graph_new();
+        pli_value *h = pli_input(g, "x", "f32[n,16]"), *rate = pli_input(g, "rate", "f32"),
+                  *weights[2 * LAYERS], *gradients[2 * LAYERS];
+        for (int i = 0; i < COUNT(weights); i++) {
+            char name[16];
+            snprintf(name, sizeof name, "w%d", i);
+            weights[i] = pli_state(g, name, i % 2 ? "f32[16]" : "f32[16,16]");
+            if (i % 2 == 0) continue;
+            pli_value *y = pli_relu(pli_linear(h, weights[i - 1], weights[i]));
+            h = chosen == KEEP ? y : pli_recompute(y, PLI_VALUES(h));
+        }
+        pli_value *loss = total(pli_mul(h, h));
+        assert_ok(pli_gradients(loss, COUNT(weights), weights, gradients));
+        for (int i = 0; i < COUNT(weights); i++)
+            pli_assign(weights[i], pli_sub(weights[i], pli_mul(rate, gradients[i])));
+        output_all(1, &loss);
+        pli_program *program = compile_for(g, PLI_BACKEND_INTERPRETER);
+        assert_int_equal(info_of(program).state_copies, 0);
+        pli_program_free(program);
+        pli_graph_free(g);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(attention_keeps_no_scores),
+        cmocka_unit_test(cross_entropy_keeps_the_logits_of_one_chunk),
+        cmocka_unit_test(recomputation_gives_the_same_in_less_scratch),
+        cmocka_unit_test(a_block_is_recomputed_when_its_input_is_older_than_the_weights),
+        cmocka_unit_test(a_block_ends_at_its_inputs),
+        cmocka_unit_test(an_sgd_step_updates_in_place),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
