@@ -8,10 +8,9 @@
 #include "base/pool.h"
 #include "kernels/isa.h"
 
-#include <math.h>
 #include <string.h>
 
-enum { FMA_STEPS = 10 << 20, MOST_STREAMS = 8, PREFETCH_BYTES = 2048, PASSES = 2 };
+enum { FMA_STEPS = 16 << 20, WAYS = 8, PREFETCH_BYTES = 2048, PASSES = 8, TRIALS = 5 };
 
 /* Far beyond the last-level cache, and about the size of the generate workload's weights. */
 static const size_t READ_BYTES = (size_t)256 << 20;
@@ -21,27 +20,9 @@ struct ceilings {
     const isa *isa;
     page_source pages;
     char *memory;
-    int streams;
+    int way; /* of reading: log2 of the streams of a thread, times two, plus one if it prefetches */
     double results[POOL_MAX_THREADS];
 };
-
-ceilings *ceilings_new(int threads) {
-    ceilings *c = mem_zeroed(1, sizeof *c);
-    must(c);
-    c->pool = pool_new(threads);
-    c->isa = isa_select();
-    c->memory = pages_alloc(&c->pages, READ_BYTES);
-    must(c->pool && c->isa && c->memory);
-    memset(c->memory, 1, READ_BYTES);
-    return c;
-}
-
-void ceilings_free(ceilings *c) {
-    pages_free(c->memory, READ_BYTES);
-    page_source_close(&c->pages);
-    pool_free(c->pool);
-    mem_free(c);
-}
 
 static double seconds_for(ceilings *c, pool_task *task) {
     double start = clock_seconds();
@@ -56,38 +37,60 @@ static void multiply_add(void *context, int64_t task, int thread) {
 }
 
 double measure_flops(ceilings *c) {
-    double best = 0;
-    for (int pass = 0; pass < PASSES; pass++) {
-        double seconds = seconds_for(c, multiply_add);
-        best = fmax(best, c->results[0] * pool_threads(c->pool) / seconds);
-    }
-    return best;
+    double seconds = seconds_for(c, multiply_add);
+    return c->results[0] * pool_threads(c->pool) / seconds;
 }
 
 /* One word of each cache line brings in all of it. */
 static void read_share(void *context, int64_t task, int thread) {
     (void)thread;
     ceilings *c = context;
-    size_t share = READ_BYTES / (size_t)pool_threads(c->pool),
-           length = share / (size_t)c->streams / CACHE_LINE * CACHE_LINE;
+    size_t streams = (size_t)1 << c->way / 2, share = READ_BYTES / (size_t)pool_threads(c->pool),
+           length = share / streams / CACHE_LINE * CACHE_LINE;
     const char *start = c->memory + (size_t)task * share;
     uint64_t sum = 0, word;
     for (size_t at = 0; at < length; at += CACHE_LINE)
-        for (const char *line = start + at, *end = line + length * (size_t)c->streams; line < end;
+        for (const char *line = start + at, *end = line + length * streams; line < end;
              line += length) {
-            __builtin_prefetch(line + PREFETCH_BYTES);
+            if (c->way % 2) __builtin_prefetch(line + PREFETCH_BYTES);
             sum += *(uint64_t *)memcpy(&word, line, sizeof word);
         }
     c->results[task] = (double)sum;
 }
 
-/* The best number of streams for a thread differs between CPUs, so each is tried. */
 double measure_bandwidth(ceilings *c) {
-    double best = 0;
-    for (c->streams = 1; c->streams <= MOST_STREAMS; c->streams *= 2) {
-        double seconds = 0;
-        for (int pass = 0; pass < PASSES; pass++) seconds += seconds_for(c, read_share);
-        best = fmax(best, (double)READ_BYTES * PASSES / seconds);
-    }
-    return best;
+    double seconds = 0;
+    for (int pass = 0; pass < PASSES; pass++) seconds += seconds_for(c, read_share);
+    return (double)READ_BYTES * PASSES / seconds;
+}
+
+/* The best way to read differs between CPUs. It is chosen once: the best of several noisy trials in
+ * each round would overstate what the machine could do in that round. */
+static void choose_way(ceilings *c) {
+    double seconds[WAYS][TRIALS];
+    for (int trial = 0; trial < TRIALS; trial++)
+        for (c->way = 0; c->way < WAYS; c->way++)
+            seconds[c->way][trial] = seconds_for(c, read_share);
+    c->way = 0;
+    for (int way = 1; way < WAYS; way++)
+        if (median(seconds[way], TRIALS) < median(seconds[c->way], TRIALS)) c->way = way;
+}
+
+ceilings *ceilings_new(int threads) {
+    ceilings *c = mem_zeroed(1, sizeof *c);
+    must(c);
+    c->pool = pool_new(threads);
+    c->isa = isa_select();
+    c->memory = pages_alloc(&c->pages, READ_BYTES);
+    must(c->pool && c->isa && c->memory);
+    memset(c->memory, 1, READ_BYTES);
+    choose_way(c);
+    return c;
+}
+
+void ceilings_free(ceilings *c) {
+    pages_free(c->memory, READ_BYTES);
+    page_source_close(&c->pages);
+    pool_free(c->pool);
+    mem_free(c);
 }

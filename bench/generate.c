@@ -141,16 +141,20 @@ static void measure(const bench_options *options, ceilings *machine, const char 
     run(model, 1, PREFILL, 0, 1);
     series prefill = {0}, empty = {0}, middle = {0}, deep = {0}, batch = {0};
     for (int round = 0; round < options->rounds; round++) {
-        double flops = measure_flops(machine), bandwidth = measure_bandwidth(machine);
-        series_add(&empty, decode_rate(run(model, 1, 1, 0, DECODE)),
-                   bandwidth / bytes_per_token(DECODE / 2.0, dtype));
+        double bandwidth = measure_bandwidth(machine),
+               rate = decode_rate(run(model, 1, 1, 0, DECODE));
+        series_add(&empty, rate,
+                   (bandwidth + measure_bandwidth(machine)) / 2 /
+                       bytes_per_token(DECODE / 2.0, dtype));
+        double flops = measure_flops(machine);
         pli_throughput done = run(model, 1, PREFILL, 0, DECODE);
-        series_add(&prefill, (double)done.prefill_tokens / done.prefill_seconds,
-                   flops / flops_per_token((PREFILL + 1) / 2.0, 1.0 / PREFILL));
         series_add(&middle, decode_rate(done),
-                   bandwidth / bytes_per_token(PREFILL + DECODE / 2.0, dtype));
+                   measure_bandwidth(machine) / bytes_per_token(PREFILL + DECODE / 2.0, dtype));
+        series_add(&prefill, (double)done.prefill_tokens / done.prefill_seconds,
+                   (flops + measure_flops(machine)) / 2 /
+                       flops_per_token((PREFILL + 1) / 2.0, 1.0 / PREFILL));
         if (round > 0 || dtype != PLI_BF16) continue; /* these two are mostly their long prompts */
-        double rate = decode_rate(run(model, 1, DEEP, 0, DECODE));
+        rate = decode_rate(run(model, 1, DEEP, 0, DECODE));
         series_add(&deep, rate,
                    measure_bandwidth(machine) / bytes_per_token(DEEP + DECODE / 2.0, dtype));
         rate = decode_rate(run(model, ROWS, MEAN_DEPTH / ROWS, 2 * MEAN_DEPTH / ROWS, DECODE));

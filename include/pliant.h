@@ -177,7 +177,8 @@ PLI_API void pli_require(pli_value *condition, const char *what);
 /* -- Elementwise --
  *
  * Shapes broadcast from the right, and only a literal 1 stretches. Mixed dtypes promote as in
- * PyTorch. f16 and bf16 results are computed in f32 and rounded after each operation. */
+ * PyTorch, but arithmetic on bool gives i64. f16 and bf16 results are computed in f32 and rounded
+ * after each operation. */
 
 PLI_API pli_value *pli_neg(pli_value *a);
 PLI_API pli_value *pli_abs(pli_value *a);
@@ -332,9 +333,9 @@ typedef struct {
     pli_value *query_offsets; /* [rows + 1] */
     pli_value *key_offsets;   /* [rows + 1]; default: query_offsets, unless paged */
 
-    /* Caches: row r has key_lengths[r] live keys, and no others are read. With a page table, k and
-     * v are [pages, page size, kv heads, d], and key j of row r is in page
-     * page_table[r, j / page size]. Unused entries of the table must name some page too. */
+    /* Caches: row r has key_lengths[r] live keys, and the others have no effect. With a page table,
+     * k and v are [pages, page size, kv heads, d], and key j of row r is in page page_table[r, j /
+     * page size]. Unused entries of the table must name some page too. */
     pli_value *key_lengths; /* [rows] */
     pli_value *page_table;  /* [rows, most pages of a row] */
 

@@ -52,8 +52,9 @@ static pli_status write_ports(compilation *c) {
             port.panel_axis = stored->panel_axis;
             port.layout = stored->layout[0]->index;
         }
+        port.assigned = graph->states.items[i]->next != NULL;
+        plan->writes_state |= port.assigned;
         VEC_PUSH(&plan->memory, &plan->states, port);
-        plan->writes_state |= graph->states.items[i]->next != NULL;
     }
     for (int i = 0; i < graph->outputs.count; i++)
         VEC_PUSH(&plan->memory, &plan->outputs, describe_port(c, graph->outputs.items[i], NULL));

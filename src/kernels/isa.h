@@ -25,7 +25,7 @@ typedef struct {
     const float *left;
     const void *right;
     int64_t right_stride;
-    const char *upcoming; /* memory to prefetch meanwhile: one row of a panel for each step */
+    const char *upcoming; /* NULL, or memory to prefetch: one row of a panel for each step */
     float *result;
     int64_t result_stride;
     bool accumulate;

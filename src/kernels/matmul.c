@@ -1,5 +1,6 @@
-/* One loop nest for one, few and many rows. A task is a block of the result: it copies as much of
- * its rows as fits, streams panels past them, and hands the block to the epilogue. */
+/* One loop nest for one, few and many rows. A task takes some rows and a range of columns: it
+ * copies as much of the rows as fits, streams panels past them, and hands each block to the
+ * epilogue. */
 #include "base/scalar.h"
 #include "kernels/kernels.h"
 #include "kernels/panel.h"
@@ -8,10 +9,13 @@
 
 enum {
     BLOCK_ROWS = 192,
-    LEFT_ROWS = 2 * BLOCK_ROWS, /* rows of DEPTH_BLOCK that the copy of the left operand holds */
+    LEFT_ROWS = 3 * BLOCK_ROWS, /* rows of DEPTH_BLOCK that the copy of the left operand holds */
     LEFT_FLOATS = LEFT_ROWS * LEFT_STRIDE,
-    BLOCK_PANELS = 12,
+    BLOCK_PANELS = 18, /* most columns of a block, when the rows are copied in several stretches */
+    NARROW_PANELS = 4, /* and when they are copied once: the block then stays in a nearer cache */
     BLOCK_STRIDE = BLOCK_PANELS * PANEL + 16, /* not a power of two, to spread over cache sets */
+    STREAMING_ROWS = 4, /* so few read without a pause, which the hardware prefetches best alone */
+    TASK_PANELS = 32,   /* so that a thread that falls behind leaves work for the others to take */
     TASKS_PER_THREAD = 4,
     TASK_MULTIPLY_ADDS = 16 << 10, /* less is not worth a thread's attention */
 };
@@ -21,6 +25,7 @@ typedef struct {
     const matmul_problem *problem;
     int64_t rows, depth, columns;
     int64_t row_blocks, column_blocks;
+    int64_t step, reach; /* depth in one pass over a panel, and in one copy of the rows */
 } matmul_job;
 
 int64_t matmul_workspace_floats(void) {
@@ -45,60 +50,88 @@ static matrix submatrix(const strided *operand, int64_t offset, int64_t rows, in
                     operand->strides[operand->rank - 1]};
 }
 
-static void multiply_block(void *context, int64_t task, int thread) {
-    const matmul_job *job = context;
-    const isa *set = job->cpu->isa;
-    const strided *left = &job->problem->left, *right = &job->problem->right;
-    int64_t column_block = task % job->column_blocks,
-            row_block = task / job->column_blocks % job->row_blocks;
-    int64_t batch = task / job->column_blocks / job->row_blocks;
-    int64_t row = part_begin(job->rows, set->tile_rows, job->row_blocks, row_block);
-    int64_t rows = part_begin(job->rows, set->tile_rows, job->row_blocks, row_block + 1) - row;
-    int64_t first_column = part_begin(job->columns, PANEL, job->column_blocks, column_block);
-    int64_t last_column = part_begin(job->columns, PANEL, job->column_blocks, column_block + 1);
-    int64_t left_offset = batch_offset(left, batch) + row * left->strides[left->rank - 2];
-    int64_t right_offset = batch_offset(right, batch);
+typedef struct {
+    int64_t rows, left_offset, right_offset;
+    float *buffer, *copied, *block;
+} matmul_task;
 
-    float *buffer = workspace_of(job->cpu, thread), *copied = buffer + PANEL_BUFFER_FLOATS,
-          *block = copied + LEFT_FLOATS;
-    if (job->depth == 0) memset(block, 0, (size_t)rows * BLOCK_STRIDE * sizeof *block);
-    int64_t reach = LEFT_ROWS / int_max(rows, 1) * DEPTH_BLOCK;
-    for (int64_t from = 0; from < job->depth; from += reach) {
-        int64_t to = int_min(from + reach, job->depth);
-        for (int64_t k = from; k < to; k += DEPTH_BLOCK) {
-            matrix part = submatrix(left, left_offset + k * left->strides[left->rank - 1], rows,
-                                    int_min(DEPTH_BLOCK, to - k));
-            set->copy(copied + (k - from) / DEPTH_BLOCK * rows * LEFT_STRIDE, LEFT_STRIDE, &part);
-        }
-        for (int64_t column = first_column; column < last_column; column += PANEL)
-            for (int64_t k = from; k < to; k += DEPTH_BLOCK) {
-                int64_t offset = right_offset + column / PANEL * job->problem->panel_stride +
-                                 k * right->strides[right->rank - 2];
-                panel_product product = {
-                    .rows = rows,
-                    .left = copied + (k - from) / DEPTH_BLOCK * rows * LEFT_STRIDE,
-                    .right = submatrix(right, offset, int_min(DEPTH_BLOCK, to - k),
-                                       int_min(PANEL, last_column - column)),
-                    .result = block + (column - first_column),
-                    .result_stride = BLOCK_STRIDE,
-                    .accumulate = k > 0};
-                panel_multiply(set, &product, buffer);
-            }
+static void copy_rows(const matmul_job *job, const matmul_task *t, int64_t from, int64_t to) {
+    const strided *left = &job->problem->left;
+    float *copied = t->copied;
+    for (int64_t k = from; k < to; k += job->step, copied += t->rows * LEFT_STRIDE) {
+        matrix part = submatrix(left, t->left_offset + k * left->strides[left->rank - 1], t->rows,
+                                int_min(job->step, to - k));
+        job->cpu->isa->copy(copied, LEFT_STRIDE, &part);
     }
-    row += batch * job->rows;
-    job->problem->epilogue(job->problem->context, row, row + rows, first_column, last_column, block,
-                           BLOCK_STRIDE);
 }
 
-/* Cuts the result into blocks that fit the cache, then finer, until the threads get equal shares.
- */
+static void multiply_panel(const matmul_job *job, const matmul_task *t, int64_t from, int64_t to,
+                           int64_t column, float *result) {
+    const strided *right = &job->problem->right;
+    int64_t start = t->right_offset + column / PANEL * job->problem->panel_stride,
+            depth_stride = right->strides[right->rank - 2];
+    panel_product product = {
+        .rows = t->rows, .left = t->copied, .result = result, .result_stride = BLOCK_STRIDE};
+    for (int64_t k = from; k < to; k += job->step, product.left += t->rows * LEFT_STRIDE) {
+        int64_t next = k + job->step < to ? (k + job->step) * depth_stride
+                                          : from * depth_stride + job->problem->panel_stride;
+        product.right = submatrix(right, start + k * depth_stride, int_min(job->step, to - k),
+                                  int_min(PANEL, job->columns - column));
+        product.next =
+            t->rows > STREAMING_ROWS ? element_at(right->data, right->dtype, start + next) : NULL;
+        product.accumulate = k > 0;
+        panel_multiply(job->cpu->isa, &product, t->buffer);
+    }
+}
+
+static void multiply_block(void *context, int64_t task, int thread) {
+    const matmul_job *job = context;
+    const strided *left = &job->problem->left;
+    int64_t column_block = task % job->column_blocks,
+            row_block = task / job->column_blocks % job->row_blocks;
+    int64_t batch = task / job->column_blocks / job->row_blocks,
+            tile_rows = job->cpu->isa->tile_rows;
+    int64_t row = part_begin(job->rows, tile_rows, job->row_blocks, row_block);
+    matmul_task t = {.rows = part_begin(job->rows, tile_rows, job->row_blocks, row_block + 1) - row,
+                     .left_offset = batch_offset(left, batch) + row * left->strides[left->rank - 2],
+                     .right_offset = batch_offset(&job->problem->right, batch),
+                     .buffer = workspace_of(job->cpu, thread)};
+    t.copied = t.buffer + PANEL_BUFFER_FLOATS;
+    t.block = t.copied + LEFT_FLOATS;
+    row += batch * job->rows;
+
+    bool copies_once = job->depth <= job->reach;
+    if (copies_once) copy_rows(job, &t, 0, job->depth);
+    if (job->depth == 0) memset(t.block, 0, (size_t)t.rows * BLOCK_STRIDE * sizeof(float));
+    int64_t width = (copies_once && t.rows > tile_rows ? NARROW_PANELS : BLOCK_PANELS) * PANEL;
+    int64_t end = part_begin(job->columns, PANEL, job->column_blocks, column_block + 1);
+    for (int64_t first = part_begin(job->columns, PANEL, job->column_blocks, column_block);
+         first < end; first += width) {
+        int64_t last = int_min(first + width, end);
+        for (int64_t from = 0; from < job->depth; from += job->reach) {
+            int64_t to = int_min(from + job->reach, job->depth);
+            if (!copies_once) copy_rows(job, &t, from, to);
+            for (int64_t column = first; column < last; column += PANEL)
+                multiply_panel(job, &t, from, to, column, t.block + (column - first));
+        }
+        job->problem->epilogue(job->problem->context, row, row + t.rows, first, last, t.block,
+                               BLOCK_STRIDE);
+    }
+}
+
+/* Cuts the result into blocks that fit the cache, then finer, until threads get equal shares. */
 static void choose_blocks(matmul_job *job, int64_t batches) {
     int64_t threads = job->cpu->pool ? pool_threads(job->cpu->pool) : 1,
             panels = ceil_div(job->columns, PANEL);
     int64_t tiles = ceil_div(job->rows, job->cpu->isa->tile_rows);
     double work = (double)batches * (double)job->rows * (double)job->depth * (double)job->columns;
     job->row_blocks = ceil_div(job->rows, BLOCK_ROWS);
-    job->column_blocks = ceil_div(panels, BLOCK_PANELS);
+    int64_t steps_held = LEFT_ROWS / (ceil_div(tiles, job->row_blocks) * job->cpu->isa->tile_rows);
+    job->step =
+        job->depth ? round_up(ceil_div(job->depth, ceil_div(job->depth, DEPTH_BLOCK)), 16) : 1;
+    job->reach = job->step *
+                 (job->depth <= steps_held * job->step ? steps_held : int_max(steps_held / 2, 1));
+    job->column_blocks = ceil_div(panels, job->depth <= job->reach ? TASK_PANELS : BLOCK_PANELS);
     for (;;) {
         int64_t tasks = batches * job->row_blocks * job->column_blocks;
         if (tasks % threads == 0 || tasks >= TASKS_PER_THREAD * threads ||

@@ -45,19 +45,20 @@ INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int
                                        : vec_splat(0);
 
     const char *right = (const char *)p->right + column * bytes,
-               *upcoming = p->upcoming + column * bytes;
+               *upcoming = column + vectors * LANES == PANEL ? p->upcoming : NULL;
     const int64_t right_step = p->right_stride * bytes;
     for (const float *left = p->left, *end = left + p->depth; left < end; left++) {
         vec weights[PANEL_VECTORS];
         FOR_UNROLLED (v, vectors) weights[v] = vec_load(right, dtype, v * LANES);
-        FOR_UNROLLED (line, (vectors * LANES * bytes + 63) / 64)
-            __builtin_prefetch(upcoming + 64 * line);
+        if (upcoming) {
+            FOR_UNROLLED (line, PANEL * bytes / 64) __builtin_prefetch(upcoming + 64 * line, 0, 2);
+            upcoming += PANEL * bytes;
+        }
         FOR_UNROLLED (r, rows) {
             vec factor = vec_splat(left[r * LEFT_STRIDE]);
             FOR_UNROLLED (v, vectors) sums[r][v] = vec_mul_add(factor, weights[v], sums[r][v]);
         }
         right += right_step;
-        upcoming += PANEL * bytes;
     }
 
     FOR_UNROLLED (r, rows)

@@ -5,37 +5,46 @@
 
 #include <string.h>
 
-enum { MOST_DIRECT_TILES = 4, PREFETCH_BYTES = 2048 };
+enum { MOST_DIRECT_TILES = 4, LINE_BYTES = 64 };
 
 static bool reads_directly(const matrix *right, int64_t tiles) {
     if (right->column_stride != 1 || right->columns != PANEL) return false;
     return tiles <= MOST_DIRECT_TILES || (right->dtype == PLI_F32 && right->row_stride == PANEL);
 }
 
+/* Prefetches one of `parts` shares of a matrix, which has a stride of 1 along rows or columns. */
+static void prefetch_share(matrix m, int64_t part, int64_t parts) {
+    if (m.column_stride != 1) m = transposed(m);
+    int64_t item = m.dtype == PLI_F32 ? 4 : 2;
+    for (int64_t row = m.rows * part / parts;
+         m.column_stride == 1 && row < m.rows * (part + 1) / parts; row++)
+        for (int64_t at = 0; at < m.columns * item; at += LINE_BYTES)
+            __builtin_prefetch((const char *)m.data + row * m.row_stride * item + at, 0, 2);
+}
+
 void panel_multiply(const isa *set, const panel_product *product, float *buffer) {
     const matrix *right = &product->right;
     int64_t tiles = product->rows <= set->tile_rows ? 1 : ceil_div(product->rows, set->tile_rows);
-    pli_dtype dtype = right->dtype;
+    bool direct = reads_directly(right, tiles);
     tile_product tile = {.depth = right->rows,
                          .left = product->left,
-                         .right = right->data,
-                         .right_stride = right->row_stride,
+                         .right = direct ? right->data : buffer,
+                         .right_stride = direct ? right->row_stride : PANEL,
                          .result = product->result,
                          .result_stride = product->result_stride,
                          .accumulate = product->accumulate};
-    if (!reads_directly(right, tiles)) {
-        if (right->columns < PANEL) memset(buffer, 0, (size_t)right->rows * PANEL * sizeof *buffer);
-        set->copy(buffer, PANEL, right);
-        tile.right = buffer;
-        tile.right_stride = PANEL;
-        dtype = PLI_F32;
-    }
-    for (int64_t left = product->rows; tiles > 0; tiles--) {
-        int64_t rows =
-            tiles == 1 ? left : ceil_div(left, tiles); /* even heights keep every tile efficient */
-        tile.upcoming =
-            tiles == 1 && product->next ? product->next : (const char *)tile.right + PREFETCH_BYTES;
-        set->multiply[operand_dtype_index(dtype)][rows](&tile);
+    if (!direct && right->columns < PANEL)
+        memset(buffer, 0, (size_t)right->rows * PANEL * sizeof *buffer);
+    if (!direct) set->copy(buffer, PANEL, right);
+
+    matrix next = *right;
+    next.data = product->next;
+    for (int64_t left = product->rows, done = 0; done < tiles; done++) {
+        /* Even heights keep every tile efficient. */
+        int64_t rows = done == tiles - 1 ? left : ceil_div(left, tiles - done);
+        if (direct && done == tiles - 1) tile.upcoming = product->next;
+        if (!direct && next.data) prefetch_share(next, done, tiles);
+        set->multiply[operand_dtype_index(direct ? right->dtype : PLI_F32)][rows](&tile);
         tile.left += rows * LEFT_STRIDE;
         tile.result += rows * tile.result_stride;
         left -= rows;

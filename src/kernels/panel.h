@@ -10,7 +10,7 @@ typedef struct {
     int64_t rows;
     const float *left; /* [rows, depth], LEFT_STRIDE apart */
     matrix right;      /* [depth <= DEPTH_BLOCK, columns <= PANEL] */
-    const void *next;  /* where the panel after this one starts, or NULL */
+    const void *next;  /* where a panel like this one starts, to prefetch; or NULL */
     float *result;     /* [rows, PANEL]: all of it is written, however narrow the panel */
     int64_t result_stride;
     bool accumulate;

@@ -29,6 +29,8 @@ typedef struct {
      * strides (between panels, within a panel, along the other axis) go in three slots. */
     int panel_axis;
     slot layout;
+
+    bool assigned;
 } plan_port;
 
 typedef struct {

@@ -152,6 +152,27 @@ static pli_status find_state(const pli_runner *runner, const plan_port *port,
                 port->type);
 }
 
+static bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes) {
+    return a_bytes && b_bytes && (uintptr_t)a < (uintptr_t)b + b_bytes &&
+           (uintptr_t)b < (uintptr_t)a + a_bytes;
+}
+
+/* Only borrowing can put two states in one place. */
+static pli_status check_sharing(const pli_runner *runner, const pli_program *plan) {
+    const plan_port *ports = plan->states.items;
+    for (int i = 0; plan->writes_state && i < plan->states.count; i++)
+        for (int j = 0; runner->states[i]->borrowed && j < plan->states.count; j++) {
+            const stored_tensor *a = runner->states[i], *b = runner->states[j];
+            if (i != j && (ports[i].assigned || ports[j].assigned) &&
+                overlap(a->data, a->bytes, b->data, b->bytes))
+                return FAIL(PLI_ERROR_ARGUMENT,
+                            "the states %s and %s share memory, and the program assigns one of "
+                            "them; use one name for both",
+                            ports[i].name, ports[j].name);
+        }
+    return PLI_OK;
+}
+
 /* Repeats until one look at the stores finds nothing to change. */
 static pli_status bind_states(pli_runner *runner, const pli_program *plan) {
     while (!is_bound(runner, plan)) {
@@ -168,6 +189,7 @@ static pli_status bind_states(pli_runner *runner, const pli_program *plan) {
             runner->attached[i].version = runner->attached[i].store->version;
         for (int i = 0; i < plan->states.count; i++)
             TRY(find_state(runner, &plan->states.items[i], &runner->states[i]));
+        TRY(check_sharing(runner, plan));
         runner->bound_program = plan->identity;
     }
     return PLI_OK;
@@ -205,13 +227,11 @@ static int64_t bytes_of(const pli_tensor *tensor) {
 /* Kernels read row-major memory that no step writes, so any other input is first copied. */
 static bool needs_copy(const pli_runner *runner, const pli_program *plan, const pli_tensor *input) {
     if (!input->data || !tensor_is_plain(input)) return true;
-    uintptr_t start = (uintptr_t)input->data, end = start + (uintptr_t)bytes_of(input);
-    for (int i = 0; plan->writes_state && i < plan->states.count; i++) {
-        const stored_tensor *state = runner->states[i];
-        if (state->borrowed && start < (uintptr_t)state->data + state->bytes &&
-            (uintptr_t)state->data < end)
+    size_t bytes = (size_t)bytes_of(input);
+    for (int i = 0; plan->writes_state && i < plan->states.count; i++)
+        if (plan->states.items[i].assigned &&
+            overlap(input->data, bytes, runner->states[i]->data, runner->states[i]->bytes))
             return true;
-    }
     return false;
 }
 
@@ -268,6 +288,10 @@ static pli_status run(pli_runner *runner, const pli_program *plan, const pli_ten
 
 pli_status pli_run(pli_runner *runner, const pli_program *program, int input_count,
                    const pli_tensor *inputs, int output_count, pli_tensor *outputs) {
+    if (input_count > 0 && output_count > 0 && inputs && outputs &&
+        overlap(inputs, (size_t)input_count * sizeof *inputs, outputs,
+                (size_t)output_count * sizeof *outputs))
+        return FAIL(PLI_ERROR_ARGUMENT, "the lists of inputs and of outputs overlap");
     for (int i = 0; outputs && i < output_count; i++) outputs[i] = (pli_tensor){0};
     TRY(check_handles(runner, program));
     if (input_count != program->inputs.count || output_count != program->outputs.count)
