@@ -248,7 +248,9 @@ pli_value *pli_size(pli_graph *graph, const char *name, int64_t min, int64_t max
 
 pli_value *pli_assign(pli_value *state, pli_value *next) {
     OPERATION(g, "assign", state, next);
-    if (state->op != OP_state || def_of(next)->result_count)
+    if (def_of(next)->result_count)
+        return pli_graph_fail(g, "the new value is a tuple; take a result of it");
+    if (state->op != OP_state)
         return pli_graph_fail(g, "only a value from pli_state can be assigned");
     if (next->weak) next = pli_cast(next, state->dtype);
     if (!next) return NULL;

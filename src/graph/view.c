@@ -1,7 +1,6 @@
 /* Views: ops that only choose which element of their operand stands where. */
 #include "graph/graph.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 static bool take_shape_from_attrs(pli_value *node) {
@@ -398,11 +397,13 @@ static const sym *slice_bound(pli_graph *g, const pli_value *bound, const sym *s
     return sym_add(syms, value, sym_mul(syms, size, sym_lt(syms, value, sym_constant(syms, 0))));
 }
 
+/* A longer step takes one element, and would overflow in an address. */
+static const int64_t LONGEST_STEP = (int64_t)1 << 44;
+
 pli_value *pli_slice(pli_value *x, int axis, pli_value *start, pli_value *stop, int64_t step) {
     OPERATION(g, "slice", x);
     if (!resolve_axis(g, x->rank, &axis)) return NULL;
-    if (step == 0 || step == INT64_MIN)
-        return pli_graph_fail(g, "the step cannot be %" PRId64, step);
+    if (step == 0) return pli_graph_fail(g, "the step cannot be 0");
     sym_pool *syms = &g->syms;
     const sym *size = x->shape[axis], *zero = sym_constant(syms, 0),
               *before = sym_constant(syms, -1), *last = sym_plus(syms, size, -1);
@@ -413,6 +414,9 @@ pli_value *pli_slice(pli_value *x, int axis, pli_value *start, pli_value *stop, 
     first = step > 0 ? sym_max(syms, first, zero) : sym_min(syms, first, last);
     const sym *span = step > 0 ? sym_sub(syms, sym_min(syms, end, size), first)
                                : sym_sub(syms, first, sym_max(syms, end, before));
+    if (step >= LONGEST_STEP || step <= -LONGEST_STEP)
+        return slice_of(x, axis, first, 1,
+                        sym_max(syms, sym_min(syms, span, sym_constant(syms, 1)), zero));
     const sym *steps =
         sym_floor_div(syms, sym_plus(syms, span, -1), sym_constant(syms, step > 0 ? step : -step));
     return slice_of(x, axis, first, step, sym_max(syms, sym_plus(syms, steps, 1), zero));

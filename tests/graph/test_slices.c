@@ -6,7 +6,8 @@
 
 enum { LONGEST = 6, OMITTED = 1000 };
 
-static const int64_t steps[] = {1, 2, 3, 7, 1 << 30, -1, -2, -3, -7, -(1 << 30)};
+static const int64_t steps[] = {1,  2,  3,  7,  1 << 30,    INT64_MAX,
+                                -1, -2, -3, -7, -(1 << 30), -INT64_MAX};
 
 /* As the language reference words slice.indices. */
 static int64_t clamped(int64_t bound, int64_t length, int64_t step, bool is_start) {

@@ -130,6 +130,30 @@ RIG_TEST(an_input_may_alias_borrowed_state) {
     assert_memory_equal(memory, ((float[]){1, 3, 6, 12, 24}), sizeof memory);
 }
 
+RIG_TEST(an_input_may_be_a_view_of_assigned_state) {
+    pli_value *x = pli_input(g, "x", "f32[2]"), *s = pli_state(g, "s", "f32[2]");
+    pli_output(g, "y", pli_add(pli_cumsum(pli_assign(s, pli_neg(s)), 0), x));
+    rig_compile(r, g);
+    rig_set(r, "s", F32S(1, 2));
+    pli_tensor view;
+    assert_ok(pli_store_view(r->store, "s", &view));
+    assert_ok(RUN(r, view));
+    assert_output(r, 0, "f32[2] 0 -1");
+    assert_refused(pli_run(r->runner, r->program, 1, &view, 1, &view), "overlap");
+    assert_int_equal(view.rank, 1);
+}
+
+RIG_TEST(an_assigned_state_may_not_share_memory_with_another) {
+    pli_value *a = pli_state(g, "a", "f32[2]");
+    pli_output(g, "y", pli_add(pli_assign(a, pli_neg(a)), pli_state(g, "b", "f32[2]")));
+    rig_compile(r, g);
+    float memory[] = {1, 2, 3};
+    assert_ok(pli_store_borrow(r->store, "a", &(pli_tensor){memory, PLI_F32, SHAPE(2), NULL}));
+    assert_ok(pli_store_borrow(r->store, "b", &(pli_tensor){memory + 1, PLI_F32, SHAPE(2), NULL}));
+    assert_refused(rig_run(r, 0, NULL), "a and b share memory");
+    assert_memory_equal(memory, ((float[]){1, 2, 3}), sizeof memory);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_EACH_BACKEND(an_optimizer_step_is_in_place),
@@ -140,6 +164,8 @@ int main(void) {
         ON_EACH_BACKEND(two_states_may_get_one_value),
         ON_EACH_BACKEND(a_check_on_the_new_value_still_changes_nothing),
         ON_EACH_BACKEND(an_input_may_alias_borrowed_state),
+        ON_EACH_BACKEND(an_input_may_be_a_view_of_assigned_state),
+        ON_EACH_BACKEND(an_assigned_state_may_not_share_memory_with_another),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
