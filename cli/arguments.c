@@ -40,6 +40,7 @@ static const option options[] = {
     {"seed", "N", GENERATE, INTEGER, AT(seed), 0, 0x1p63, "record i samples with seed N + i (0)"},
     {"context", "N", RUNNING, INTEGER, AT(context), 1, INT_MAX,
      "most tokens of a record in all (the model's)"},
+    {"adapter", "DIR", RUNNING, STRING, AT(adapter), 0, 0, "a LoRA adapter, as peft saves it"},
     {"weights", "f32|bf16|f16|int8", RUNNING, CHOICE, AT(weights), 0, 0,
      "convert the weights; int8 is not implemented (as stored)"},
     {"kv", "f32|bf16|f16", RUNNING, CHOICE, AT(kv), 0, 0, "dtype of the KV cache (the weights')"},
@@ -56,7 +57,6 @@ static const option options[] = {
     {"help", "", ALL, FLAG, AT(help), 0, 0, "show this help"},
     {"chat", "", GENERATE, FLAG, AT(chat), 0, 0, NULL},
     {"beams", "N", GENERATE, INTEGER, AT(beams), 1, INT_MAX, NULL},
-    {"adapter", "DIR", RUNNING, STRING, AT(adapter), 0, 0, NULL},
 };
 
 static const option *const options_end = options + sizeof options / sizeof *options;

@@ -57,5 +57,8 @@ pli_model *inputs_load_model(const arguments *given) {
     char *folder = find_folder(given, false);
     pli_model *model = folder ? pli_model_load(folder, &options) : NULL;
     pli_text_free(folder);
-    return model;
+    if (!model || !given->adapter || pli_model_load_adapter(model, given->adapter) == PLI_OK)
+        return model;
+    pli_model_free(model);
+    return NULL;
 }

@@ -1,9 +1,9 @@
-/* Language models: Hugging Face folders, tokenizers, generation and scoring. Link pliant_lm.
- * Errors and option structs work as in pliant.h. */
+/* Language models: Hugging Face folders, tokenizers, generation, scoring and training. Link
+ * pliant_lm. Errors and option structs work as in pliant.h. */
 #ifndef PLIANT_LM_H
 #define PLIANT_LM_H
 
-#include "pliant.h"
+#include "pliant_nn.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -60,7 +60,7 @@ PLI_API pli_status pli_detokenizer_push(pli_detokenizer *detokenizer, int32_t id
 PLI_API pli_status pli_detokenizer_finish(pli_detokenizer *detokenizer, const char **text,
                                           size_t *length);
 
-/* ---- Data: the records to generate from, score or tokenize ----------------------------------- */
+/* ---- Data: the records to generate from, score, tokenize or train on ------------------------- */
 
 /* A sequence of records, read once, in order. */
 typedef struct pli_data pli_data;
@@ -80,8 +80,17 @@ PLI_API pli_data *pli_data_open(const char *path, const pli_data_options *option
 PLI_API pli_data *pli_data_new(void);
 PLI_API pli_status pli_data_add_text(pli_data *data, const char *text, size_t length);
 PLI_API pli_status pli_data_add_ids(pli_data *data, const int32_t *ids, size_t count);
+PLI_API pli_status pli_data_add_completion(pli_data *data, const char *prompt, size_t prompt_length,
+                                           const char *completion, size_t completion_length);
 
 PLI_API void pli_data_free(pli_data *data);
+
+typedef enum {
+    PLI_RECORD_TEXT,
+    PLI_RECORD_IDS,
+    PLI_RECORD_PROMPT,     /* with no completion */
+    PLI_RECORD_COMPLETION, /* after its prompt */
+} pli_record_kind;
 
 /* Pliant owns records and results, and later releases may add fields at their end. */
 typedef struct {
@@ -89,6 +98,7 @@ typedef struct {
     const int32_t *ids;
     size_t count;
     size_t prompt_count; /* the ids before the completion, or all of them */
+    pli_record_kind kind;
 } pli_record;
 
 /* Sets *record to the next one, valid until the next call, or to NULL at the end. `tokenizer` may
@@ -107,11 +117,22 @@ typedef struct {
     pli_dtype kv;      /* the same for cached keys and values; default: the weights' dtype */
     int threads;       /* default: as for a runner */
     const pli_compile_options *compile;
+    bool from_scratch; /* read no weights: start them at random, as transformers does */
+    uint64_t seed;     /* of those */
 } pli_model_options;
 
-/* Loads a Hugging Face folder, such as pli_hub_resolve gives, and compiles its program. */
+/* Loads a Hugging Face folder, such as pli_hub_resolve gives. A folder that holds only an adapter
+ * gives the model that it names, with the adapter. */
 PLI_API pli_model *pli_model_load(const char *folder, const pli_model_options *options);
 PLI_API void pli_model_free(pli_model *model);
+
+/* Compiles the program that generates and scores, which the first such call does otherwise. */
+PLI_API pli_status pli_model_prepare(pli_model *model);
+
+/* Writes the weights as they are now, the configuration and the tokenizer's files to a folder, made
+ * if need be, that transformers loads. Of a model with an adapter it writes the adapter, for peft.
+ * Each file is replaced whole or not at all. The folder that the model came from is refused. */
+PLI_API pli_status pli_model_save(pli_model *model, const char *folder);
 
 /* The folder's tokenizer, which the model owns. NULL if it has none that Pliant can use. */
 PLI_API const pli_tokenizer *pli_model_tokenizer(const pli_model *model);
@@ -123,9 +144,32 @@ typedef struct {
     pli_dtype weights, kv;
     int threads;
     int64_t weight_bytes, cache_bytes, scratch_bytes; /* as they are now */
+    int64_t adapter_parameters;
 } pli_model_info;
 
 PLI_API pli_status pli_model_get_info(const pli_model *model, pli_model_info *info);
+
+/* ---- LoRA adapters ---------------------------------------------------------------------------
+ *
+ * A model has at most one. Adding, loading or merging it makes the next generation compile. */
+
+typedef struct {
+    size_t size;
+    int rank;     /* default 8 */
+    double alpha; /* default: the rank */
+    /* Ends of module names, as in "q_proj,mlp.up_proj". Default: all linear layers but the head. */
+    const char *targets;
+    uint64_t seed;
+} pli_adapter_options;
+
+/* A new adapter, which changes no result until it is trained. */
+PLI_API pli_status pli_model_add_adapter(pli_model *model, const pli_adapter_options *options);
+
+/* One that peft or pli_model_save wrote. */
+PLI_API pli_status pli_model_load_adapter(pli_model *model, const char *folder);
+
+/* Makes the weights f32, adds the adapter to them, and removes it. */
+PLI_API pli_status pli_model_merge_adapter(pli_model *model);
 
 /* ---- Generating and scoring ------------------------------------------------------------------
  *

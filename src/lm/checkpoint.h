@@ -7,8 +7,7 @@
 typedef struct {
     const char *name, *path;
     pli_tensor_file *file;
-    pli_dtype load_as; /* PLI_NO_DTYPE until the model asks for it */
-    int64_t count;     /* of elements, from then on */
+    struct model_weight *weight; /* the one that it holds, once that is known */
 } checkpoint_tensor;
 
 typedef struct {

@@ -146,6 +146,16 @@ static void read_scales(model_config *config, settings_file *file, double rope_g
         config->layers[i].scale = by_layer ? scale / (i + 1) : scale;
 }
 
+/* As an index in Python, a negative id counts from the end. */
+static int read_padding_id(const model_config *config, const settings_file *file) {
+    int32_t id;
+    if (!config->family->padding_row ||
+        !json_text_int32(json_object_get(file->root, "pad_token_id"), &id))
+        return -1;
+    if (id < 0) id += config->vocabulary;
+    return id >= 0 && id < config->vocabulary ? id : -1;
+}
+
 pli_status model_config_read(model_config *config, settings_file *file, arena *memory) {
     const model_family *family = read_family(file);
     *config = (model_config){.family = family};
@@ -157,6 +167,7 @@ pli_status model_config_read(model_config *config, settings_file *file, arena *m
 
     config->epsilon =
         settings_real(file, file->root, family->keys->epsilon, family->absent.epsilon, 0);
+    config->padding_id = read_padding_id(config, file);
     config->activation = read_activation(family, file);
     config->tied = settings_flag(file, file->root, "tie_word_embeddings", family->absent.tied);
     config->qkv_bias = read_bias(file, family->qkv_bias, "attention_bias");

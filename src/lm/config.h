@@ -16,6 +16,7 @@ typedef struct {
     const model_family *family;
     int vocabulary, positions;
     int width, mlp_width, layer_count, heads, kv_heads, head_size;
+    int padding_id; /* the embedding's row that lookups do not train, or -1 */
     double epsilon;
     activation_function *activation;
     bool tied, qkv_bias, out_bias, mlp_bias;

@@ -14,9 +14,9 @@
 #include <string.h>
 
 typedef struct {
-    bool is_text;
-    const void *items; /* bytes or ids */
-    size_t count;
+    pli_record_kind kind;
+    const char *items; /* the bytes of the text and of any completion, or of the ids */
+    size_t count, completion_count;
 } added_record;
 
 struct pli_data {
@@ -67,24 +67,33 @@ void pli_data_free(pli_data *data) {
     mem_free(data);
 }
 
-static pli_status add(pli_data *data, added_record record, size_t item_bytes) {
+static pli_status add(pli_data *data, added_record record, const char *completion) {
     if (!data || data->file_name)
         return FAIL(PLI_ERROR_ARGUMENT, "records can be added only to data from pli_data_new");
-    if (!record.items && record.count > 0)
-        return FAIL(PLI_ERROR_ARGUMENT, "a record of length %zu is NULL", record.count);
-    void *copy = arena_alloc(&data->memory, record.count ? record.count : 1, item_bytes);
+    size_t count = record.count + record.completion_count;
+    if ((!record.items && record.count) || (!completion && record.completion_count))
+        return FAIL(PLI_ERROR_ARGUMENT, "a record of length %zu is NULL", count);
+    size_t item_bytes = record.kind == PLI_RECORD_IDS ? sizeof(int32_t) : 1;
+    char *copy = arena_alloc(&data->memory, count ? count : 1, item_bytes);
     if (!copy) return PLI_ERROR_MEMORY;
     if (record.count) memcpy(copy, record.items, record.count * item_bytes);
+    if (record.completion_count) memcpy(copy + record.count, completion, record.completion_count);
     record.items = copy;
     return VEC_PUSH(&data->memory, &data->added, record) ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
 pli_status pli_data_add_text(pli_data *data, const char *text, size_t length) {
-    return add(data, (added_record){.is_text = true, .items = text, .count = length}, 1);
+    return add(data, (added_record){PLI_RECORD_TEXT, text, length, 0}, NULL);
 }
 
 pli_status pli_data_add_ids(pli_data *data, const int32_t *ids, size_t count) {
-    return add(data, (added_record){.items = ids, .count = count}, sizeof *ids);
+    return add(data, (added_record){PLI_RECORD_IDS, (const char *)ids, count, 0}, NULL);
+}
+
+pli_status pli_data_add_completion(pli_data *data, const char *prompt, size_t prompt_length,
+                                   const char *completion, size_t completion_length) {
+    added_record record = {PLI_RECORD_COMPLETION, prompt, prompt_length, completion_length};
+    return add(data, record, completion);
 }
 
 static pli_status encode(const record_encoder *encoder, const char *text, size_t length,
@@ -138,7 +147,7 @@ static pli_status find_kind(const json_t *object, const char **kind) {
 }
 
 static pli_status read_object(const record_encoder *encoder, const json_t *object,
-                              size_t *prompt_count) {
+                              pli_record *record) {
     const char *kind;
     TRY(find_kind(object, &kind));
     if (strcmp(kind, "messages") == 0)
@@ -146,9 +155,13 @@ static pli_status read_object(const record_encoder *encoder, const json_t *objec
     bool completed = settings_value(object, "completion") != NULL;
     if (completed && strcmp(kind, "prompt") != 0)
         return FAIL(PLI_ERROR_FORMAT, "\"completion\" goes with \"prompt\", not \"%s\"", kind);
-    TRY(strcmp(kind, "ids") == 0 ? read_ids(json_object_get(object, kind), encoder->tokens)
-                                 : encode_field(encoder, object, kind, true));
-    *prompt_count = encoder->tokens->count;
+    record->kind = completed                     ? PLI_RECORD_COMPLETION
+                   : strcmp(kind, "prompt") == 0 ? PLI_RECORD_PROMPT
+                   : strcmp(kind, "ids") == 0    ? PLI_RECORD_IDS
+                                                 : PLI_RECORD_TEXT;
+    TRY(record->kind == PLI_RECORD_IDS ? read_ids(json_object_get(object, kind), encoder->tokens)
+                                       : encode_field(encoder, object, kind, true));
+    record->prompt_count = encoder->tokens->count;
     return completed ? encode_field(encoder, object, "completion", false) : PLI_OK;
 }
 
@@ -156,9 +169,7 @@ static pli_status next_from_file(pli_data *data, const record_encoder *encoder, 
     json_t *object;
     TRY(json_lines_next(&data->file, &object));
     *found = object != NULL;
-    if (!object && data->records_read == 0)
-        pli_report(PLI_LOG_WARNING, "%s has no records", data->file_name);
-    pli_status status = object ? read_object(encoder, object, &data->record.prompt_count) : PLI_OK;
+    pli_status status = object ? read_object(encoder, object, &data->record) : PLI_OK;
     json_decref(object);
     return status;
 }
@@ -167,10 +178,13 @@ static pli_status next_from_memory(pli_data *data, const record_encoder *encoder
     *found = data->records_read < data->added.count;
     if (!*found) return PLI_OK;
     const added_record *next = &data->added.items[data->records_read];
-    TRY(next->is_text ? encode(encoder, next->items, next->count, true)
-                      : pli_tokens_append(encoder->tokens, next->items, next->count));
+    TRY(next->kind == PLI_RECORD_IDS
+            ? pli_tokens_append(encoder->tokens, (const int32_t *)next->items, next->count)
+            : encode(encoder, next->items, next->count, true));
+    data->record.kind = next->kind;
     data->record.prompt_count = encoder->tokens->count;
-    return PLI_OK;
+    if (next->kind != PLI_RECORD_COMPLETION) return PLI_OK;
+    return encode(encoder, next->items + next->count, next->completion_count, false);
 }
 
 pli_status data_next(pli_data *data, const pli_tokenizer *tokenizer, const char *why_no_tokenizer,
@@ -192,7 +206,18 @@ pli_status data_next(pli_data *data, const pli_tokenizer *tokenizer, const char 
 pli_status pli_data_next(pli_data *data, const pli_tokenizer *tokenizer,
                          const pli_record **record) {
     if (!data || !record) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_next: an argument is NULL");
-    return data_next(data, tokenizer, "none was given", record);
+    TRY(data_next(data, tokenizer, "none was given", record));
+    data_warn_if_empty(data);
+    return PLI_OK;
+}
+
+const char *data_name(const pli_data *data) {
+    return data->file_name ? data->file_name : "the data";
+}
+
+void data_warn_if_empty(const pli_data *data) {
+    if (data->file_name && data->records_read == 0)
+        pli_report(PLI_LOG_WARNING, "%s has no records", data->file_name);
 }
 
 pli_status data_blame(const pli_data *data, pli_status status) {

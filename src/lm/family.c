@@ -63,8 +63,8 @@ static const family_keys llama_keys = {
     .activation = "hidden_act",
 };
 
-#define LIKE_LLAMA                                                          \
-    .modules = &llama_modules, .keys = &llama_keys, .absent.epsilon = 1e-6, \
+#define LIKE_LLAMA                                                                               \
+    .modules = &llama_modules, .keys = &llama_keys, .padding_row = true, .absent.epsilon = 1e-6, \
     .absent.activation = "silu"
 
 #define LIKE_QWEN                                                                          \
@@ -78,6 +78,8 @@ static const model_family families[] = {
         .keys = &gpt2_keys,
         .layer_norm = true,
         .transposed_linear = true,
+        .residual_dropout = true,
+        .residual_init = true,
         .qkv_bias = BIAS_ALWAYS,
         .out_bias = BIAS_ALWAYS,
         .mlp_bias = BIAS_ALWAYS,

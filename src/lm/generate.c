@@ -48,6 +48,17 @@ static void stop_if_full(const generator *self, generated_row *row) {
         stop(row, PLI_STOP_CONTEXT);
 }
 
+/* Some decoders drop the space that starts a text, which a continuation must keep. */
+static pli_status start_text(const pli_tokenizer *tokenizer, generated_row *row) {
+    row->detokenizer = pli_detokenizer_new(tokenizer);
+    if (!row->detokenizer) return pli_last_status();
+    const char *discarded;
+    size_t length;
+    for (size_t i = 0; i < row->base.given; i++)
+        TRY(pli_detokenizer_push(row->detokenizer, row->base.tokens.ids[i], &discarded, &length));
+    return PLI_OK;
+}
+
 static pli_status begin(void *context, batch_row *base) {
     generator *self = context;
     generated_row *row = (generated_row *)base;
@@ -58,10 +69,7 @@ static pli_status begin(void *context, batch_row *base) {
                     "; set the most tokens to generate",
                     base->given, self->rules.max_tokens);
     stop_if_full(self, row);
-    if (self->model->tokenizer) {
-        row->detokenizer = pli_detokenizer_new(self->model->tokenizer);
-        return row->detokenizer ? PLI_OK : pli_last_status();
-    }
+    if (self->model->tokenizer) return start_text(self->model->tokenizer, row);
     const held_error *why = &self->model->no_tokenizer;
     if (why->status == PLI_ERROR_UNSUPPORTED && !self->warned_of_no_text)
         pli_report(PLI_LOG_WARNING, "results have ids but no text: %s", why->message);

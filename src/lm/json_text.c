@@ -2,6 +2,7 @@
 #include "lm/json_text.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 size_t json_text_mark_bytes(const char *text, size_t length) {
@@ -22,6 +23,15 @@ json_t *json_text_parse(const char *text, size_t length, size_t flags, json_erro
     size_t mark = json_text_mark_bytes(text, length);
     return json_loadb(text + mark, length - mark, flags | JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL,
                       error);
+}
+
+void json_text_print(text_buffer *out, const json_t *value, size_t flags) {
+    char *text = value ? json_dumps(value, flags) : NULL;
+    if (text)
+        text_add(out, text);
+    else
+        out->failed = true;
+    free(text);
 }
 
 bool json_text_int32(const json_t *value, int32_t *number) {

@@ -2,7 +2,7 @@
 #ifndef PLIANT_LM_JSON_TEXT_H
 #define PLIANT_LM_JSON_TEXT_H
 
-#include "pliant.h"
+#include "base/text.h"
 
 #include <jansson.h>
 
@@ -12,6 +12,9 @@ size_t json_text_mark_bytes(const char *text, size_t length);
 /* json_loadb, after any byte-order mark. Every number is read as a real, since Python's integers
  * have no bound. */
 json_t *json_text_parse(const char *text, size_t length, size_t flags, json_error_t *error);
+
+/* Appends a value. NULL stands for one that memory ran out for. */
+void json_text_print(text_buffer *out, const json_t *value, size_t flags);
 
 /* False unless the value is a whole number that fits. */
 bool json_text_int32(const json_t *value, int32_t *number);

@@ -1,11 +1,17 @@
-/* Loading a model folder: everything is checked before anything is compiled or copied. */
+/* Loading a model folder, and compiling its program when that is first needed. */
 #include "lm/model.h"
 
+#include "base/file.h"
 #include "base/memory.h"
 #include "base/options.h"
 #include "base/tensor.h"
+#include "lm/adapter/files.h"
+#include "lm/initial_weights.h"
 #include "lm/step.h"
 #include "lm/weights.h"
+
+#include <limits.h>
+#include <stdlib.h>
 
 static pli_status check_dtype(const char *what, pli_dtype dtype) {
     if (dtype == PLI_NO_DTYPE || dtype == PLI_F32 || dtype_is_half(dtype)) return PLI_OK;
@@ -37,62 +43,77 @@ static pli_status load_tokenizer(pli_model *model, const char *folder) {
     return PLI_OK;
 }
 
-static pli_status compile(pli_model *model, weight_loader *loader,
-                          const pli_compile_options *options) {
-    pli_graph *graph = pli_graph_new();
-    if (!graph) return pli_last_status();
-    step_build_graph(graph, weights_source(loader), &model->cache);
-    pli_status status = held_error_raise(&loader->error);
-    if (status == PLI_OK) {
-        model->program = pli_compile(graph, options);
-        if (!model->program) status = pli_last_status();
-    }
-    pli_graph_free(graph);
-    return status;
+static pli_status read_folder(pli_model *model, const char *folder) {
+    TRY(read_settings(model, folder));
+    char absolute[PATH_MAX];
+    if (!realpath(folder, absolute)) return file_fail("open", folder);
+    model->folder = arena_string(&model->memory, absolute);
+    return model->folder ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
-static pli_status build(pli_model *model, checkpoint *source, const pli_model_options *options) {
-    weight_loader loader = {
-        .source = source, .modules = model->config.family->modules, .wanted = options->weights};
+static pli_status start_from_scratch(pli_model *model, const char *folder,
+                                     const pli_model_options *options) {
+    TRY(read_folder(model, folder));
+    TRY(load_tokenizer(model, folder));
+    TRY(weight_table_init(&model->weights, &model->config));
+    return initial_weights_fill(&model->weights, &model->config_file, options->seed,
+                                options->weights ? options->weights : PLI_F32);
+}
+
+static pli_status copy_weights(pli_model *model, checkpoint *source, pli_dtype dtype) {
+    weight_loader loader = {source, model->config.family->modules, dtype};
     TRY(weights_check_tying(&loader, &model->config));
-    model->weight_dtype = weights_main_dtype(&loader);
-    TRY(kv_pages_init(&model->cache, &model->config,
-                      options->kv ? options->kv : model->weight_dtype));
-    TRY(compile(model, &loader, options->compile));
-    model->parameters = loader.parameters;
-    model->weights = pli_store_new();
-    if (!model->weights) return pli_last_status();
-    TRY(weights_load(&loader, model->weights));
-    return transformer_store_constants(&model->config, model->weights);
+    TRY(weight_table_init(&model->weights, &model->config));
+    return weights_load(&loader, &model->weights);
 }
 
-static pli_status start_runner(pli_model *model, int threads) {
-    pli_runner_options options = {.size = sizeof options, .threads = threads};
-    model->runner = pli_runner_new(&options);
-    if (!model->runner) return pli_last_status();
-    TRY(pli_runner_attach(model->runner, model->weights));
-    TRY(pli_runner_attach(model->runner, model->cache.store));
-    return pli_prepare(model->runner, model->program);
-}
-
-static pli_status load(pli_model *model, const char *folder, const pli_model_options *given) {
-    pli_model_options options;
-    TRY(options_read(&options, sizeof options, given, "pli_model_options"));
-    TRY(check_dtype("weights", options.weights));
-    TRY(check_dtype("kv", options.kv));
-    if (!folder) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_load: the folder is NULL");
-
+static pli_status start_from_files(pli_model *model, const char *folder, pli_dtype dtype) {
     /* A folder of GGUF files has no config.json, and its advice matters more than that. */
     checkpoint source;
     held_error unopened;
     held_error_keep(&unopened, checkpoint_open(&source, folder));
     pli_status status = PLI_OK;
-    if (unopened.status != PLI_ERROR_UNSUPPORTED) status = read_settings(model, folder);
+    if (unopened.status != PLI_ERROR_UNSUPPORTED) status = read_folder(model, folder);
     if (status == PLI_OK) status = held_error_raise(&unopened);
     if (status == PLI_OK) status = load_tokenizer(model, folder);
-    if (status == PLI_OK) status = build(model, &source, &options);
+    if (status == PLI_OK) status = copy_weights(model, &source, dtype);
     checkpoint_close(&source);
-    return status == PLI_OK ? start_runner(model, options.threads) : status;
+    return status;
+}
+
+static pli_status start_from_adapter(pli_model *model, const char *folder, pli_dtype dtype) {
+    char *base = adapter_find_base(folder);
+    pli_status status = base ? start_from_files(model, base, dtype) : pli_last_status();
+    pli_text_free(base);
+    return status == PLI_OK ? pli_model_load_adapter(model, folder) : status;
+}
+
+static pli_status start_runner(pli_model *model, const pli_model_options *options) {
+    pli_dtype kv = options->kv ? options->kv : weight_table_dtype(&model->weights);
+    TRY(kv_pages_init(&model->cache, &model->config, kv));
+    model->runner = pli_runner_new(
+        &(pli_runner_options){.size = sizeof(pli_runner_options), .threads = options->threads});
+    if (!model->runner) return pli_last_status();
+    TRY(pli_runner_attach(model->runner, model->weights.store));
+    return pli_runner_attach(model->runner, model->cache.store);
+}
+
+static pli_status load(pli_model *model, const char *folder, const pli_model_options *given) {
+    pli_model_options options;
+    TRY(options_read(&options, sizeof options, given, "pli_model_options"));
+    TRY(options_read(&model->compile, sizeof model->compile, options.compile,
+                     "pli_compile_options"));
+    model->compile.size = sizeof model->compile;
+    TRY(check_dtype("weights", options.weights));
+    TRY(check_dtype("kv", options.kv));
+    if (!folder) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_load: the folder is NULL");
+    if (options.from_scratch)
+        TRY(start_from_scratch(model, folder, &options));
+    else if (adapter_stands_alone(folder))
+        TRY(start_from_adapter(model, folder, options.weights));
+    else
+        TRY(start_from_files(model, folder, options.weights));
+    return start_runner(model, &options);
 }
 
 pli_model *pli_model_load(const char *folder, const pli_model_options *options) {
@@ -102,12 +123,62 @@ pli_model *pli_model_load(const char *folder, const pli_model_options *options) 
     return NULL;
 }
 
+pli_status pli_model_prepare(pli_model *model) {
+    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_prepare: the model is NULL");
+    if (!model->program) {
+        pli_graph *graph = pli_graph_new();
+        if (!graph) return pli_last_status();
+        step_build_graph(graph, weight_table_source(&model->weights), &model->cache);
+        model->program = pli_compile(graph, &model->compile);
+        pli_graph_free(graph);
+    }
+    return model->program ? pli_prepare(model->runner, model->program) : pli_last_status();
+}
+
+pli_status model_check_idle(const pli_model *model, const char *function) {
+    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "%s: the model is NULL", function);
+    if (!model->busy && !model->training) return PLI_OK;
+    return FAIL(PLI_ERROR_ARGUMENT, "%s: the model is %s", function,
+                model->busy ? "generating or scoring" : "being trained");
+}
+
+void model_forget_program(pli_model *model) {
+    pli_program_free(model->program);
+    model->program = NULL;
+}
+
+pli_status model_widen(pli_model *model) {
+    weight_table *table = &model->weights;
+    for (int i = 0; i < table->weights.count; i++) {
+        const char *name = table->weights.items[i]->spec.name;
+        pli_tensor tensor;
+        TRY(pli_store_describe(table->store, name, &tensor));
+        if (tensor.dtype == PLI_F32) continue;
+        model_forget_program(model);
+        TRY(pli_store_get(table->store, name, &tensor));
+        pli_status status = pli_store_set(table->store, name, &tensor, PLI_F32);
+        pli_tensor_free(&tensor);
+        TRY(status);
+    }
+    return PLI_OK;
+}
+
+pli_status model_check_ids(const pli_model *model, const int32_t *ids, size_t count) {
+    int vocabulary = model->config.vocabulary;
+    for (size_t i = 0; i < count; i++)
+        if (ids[i] < 0 || ids[i] >= vocabulary)
+            return FAIL(PLI_ERROR_ARGUMENT,
+                        "the token id %d (at position %zu) is out of range for a vocabulary of %d",
+                        ids[i], i, vocabulary);
+    return PLI_OK;
+}
+
 void pli_model_free(pli_model *model) {
     if (!model) return;
     pli_runner_free(model->runner);
     pli_program_free(model->program);
     kv_pages_free(&model->cache);
-    pli_store_free(model->weights);
+    weight_table_free(&model->weights);
     pli_tokenizer_free(model->tokenizer);
     settings_close(&model->generation_file);
     settings_close(&model->config_file);
@@ -129,13 +200,14 @@ pli_status pli_model_get_info(const pli_model *model, pli_model_info *info) {
         .family = model->config.family->model_type,
         .vocabulary = model->config.vocabulary,
         .context = model->config.positions,
-        .parameters = model->parameters,
-        .weights = model->weight_dtype,
+        .parameters = weight_table_parameters(&model->weights),
+        .weights = weight_table_dtype(&model->weights),
         .kv = model->cache.dtype,
         .threads = pli_runner_threads(model->runner),
-        .weight_bytes = pli_store_bytes(model->weights),
+        .weight_bytes = pli_store_bytes(model->weights.store),
         .cache_bytes = pli_store_bytes(model->cache.store),
         .scratch_bytes = pli_runner_scratch_bytes(model->runner),
+        .adapter_parameters = weight_table_adapter_parameters(&model->weights),
     };
     return options_write(info, &ours, sizeof ours, "pli_model_info");
 }

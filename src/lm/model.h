@@ -4,23 +4,36 @@
 
 #include "lm/held_error.h"
 #include "lm/kv_pages.h"
+#include "lm/weight_table.h"
 #include "pliant_lm.h"
 
 struct pli_model {
     arena memory;
+    const char *folder; /* that it came from, as an absolute path */
     model_config config;
     settings_file config_file;
     settings_file generation_file; /* has no root if the folder has no generation_config.json */
     pli_tokenizer *tokenizer;
     held_error no_tokenizer; /* why, if there is none */
 
-    pli_store *weights;
-    pli_dtype weight_dtype;
-    int64_t parameters;
+    weight_table weights;
     kv_pages cache;
-    pli_program *program;
+    pli_compile_options compile;
+    pli_program *program; /* NULL until it is needed */
     pli_runner *runner;
-    bool busy; /* generating or scoring, so a callback must not begin either */
+    bool busy;     /* generating or scoring, so a callback must not begin either */
+    bool training; /* so a callback must not change which weights there are */
 };
+
+/* Refuses a model that is NULL, or in a call that has called back. */
+pli_status model_check_idle(const pli_model *model, const char *function);
+
+/* After a change to which weights there are, or to their dtypes. */
+void model_forget_program(pli_model *model);
+
+/* Makes every weight f32. */
+pli_status model_widen(pli_model *model);
+
+pli_status model_check_ids(const pli_model *model, const int32_t *ids, size_t count);
 
 #endif

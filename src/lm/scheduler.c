@@ -73,13 +73,7 @@ static pli_status check_tokens(const scheduler *batch, const int32_t *ids, size_
     if ((int64_t)count > batch->limits.context)
         return FAIL(PLI_ERROR_ARGUMENT, "the %s has %zu tokens, more than the context of %" PRId64,
                     batch->job->scoring ? "text" : "prompt", count, batch->limits.context);
-    int vocabulary = batch->model->config.vocabulary;
-    for (size_t i = 0; i < count; i++)
-        if (ids[i] < 0 || ids[i] >= vocabulary)
-            return FAIL(PLI_ERROR_ARGUMENT,
-                        "the token id %d (at position %zu) is out of range for a vocabulary of %d",
-                        ids[i], i, vocabulary);
-    return PLI_OK;
+    return model_check_ids(batch->model, ids, count);
 }
 
 static pli_status add_row(scheduler *batch, const pli_record *record) {
@@ -108,6 +102,7 @@ static void admit_next(scheduler *batch) {
     const pli_record *record;
     pli_status status =
         data_next(batch->data, model->tokenizer, model->no_tokenizer.message, &record);
+    if (status == PLI_OK) data_warn_if_empty(batch->data);
     if (record) {
         status = add_row(batch, record);
         if (status != PLI_OK) data_blame(batch->data, status);
@@ -243,6 +238,7 @@ static pli_status run_all(scheduler *batch) {
 pli_status batch_run(pli_model *model, pli_data *data, batch_limits limits, const batch_job *job,
                      pli_throughput *throughput) {
     if (model->busy) return FAIL(PLI_ERROR_ARGUMENT, "the model is already generating or scoring");
+    TRY(pli_model_prepare(model));
     scheduler batch = {.model = model, .data = data, .job = job, .limits = limits};
     batch.end = &batch.oldest;
     size_t bytes = sizeof batch.throughput;

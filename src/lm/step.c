@@ -31,7 +31,10 @@ void step_build_graph(pli_graph *graph, weight_source weights, const kv_pages *c
                               .offsets = in[OFFSETS],
                               .lengths = in[LENGTHS],
                               .page_table = in[TABLE]};
-    transformer net = {graph, cache->config, weights, kv_pages_attention(&placement)};
+    transformer net = {.graph = graph,
+                       .config = cache->config,
+                       .weights = weights,
+                       .attention = kv_pages_attention(&placement)};
     pli_value *hidden = transformer_trunk(&net, in[IDS], in[POSITIONS]);
     pli_output(graph, "logits", transformer_logits(&net, pli_gather(hidden, 0, in[WANTED])));
 

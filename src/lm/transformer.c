@@ -5,23 +5,35 @@
 
 #include <stdio.h>
 
-enum { NO_LAYER = -1 };
-
-static const char frequencies_name[] = "rope.frequencies";
-
-static pli_value *parameter(const transformer *net, int layer, const char *module, const char *kind,
-                            int rank, const int64_t *shape) {
-    char name[WEIGHT_NAME_BYTES];
-    const char *blocks = net->config->family->modules->blocks;
+/* A matrix, or with no columns a vector. */
+static weight_spec describe(const transformer *net, int layer, const char *module, weight_role role,
+                            int64_t rows, int64_t columns) {
+    const family_modules *modules = net->config->family->modules;
+    weight_spec weight = {
+        .role = role, .layer = layer, .rank = columns ? 2 : 1, .shape = {rows, columns}};
+    const char *base = role == WEIGHT_HEAD ? "" : modules->base;
     if (layer == NO_LAYER)
-        snprintf(name, sizeof name, "%s.%s", module, kind);
+        snprintf(weight.module, sizeof weight.module, "%s%s", base, module);
     else
-        snprintf(name, sizeof name, "%s.%d.%s.%s", blocks, layer, module, kind);
-    return net->weights.declare(net->weights.context, net->graph, name, rank, shape);
+        snprintf(weight.module, sizeof weight.module, "%s%s.%d.%s", base, modules->blocks, layer,
+                 module);
+    snprintf(weight.name, sizeof weight.name, "%s.%s", weight.module,
+             role == WEIGHT_BIAS ? "bias" : "weight");
+    return weight;
 }
 
-static pli_value *table(const transformer *net, const char *module, int64_t rows) {
-    return parameter(net, NO_LAYER, module, "weight", 2, (int64_t[]){rows, net->config->width});
+static pli_value *declare(const transformer *net, weight_spec weight) {
+    return net->weights.declare(net->weights.context, net->graph, &weight);
+}
+
+static pli_value *vector(const transformer *net, int layer, const char *module, weight_role role,
+                         int64_t size) {
+    return declare(net, describe(net, layer, module, role, size, 0));
+}
+
+static pli_value *table(const transformer *net, const char *module, weight_role role,
+                        int64_t rows) {
+    return declare(net, describe(net, NO_LAYER, module, role, rows, net->config->width));
 }
 
 static int64_t last_size(pli_value *x) {
@@ -33,19 +45,24 @@ static int64_t last_size(pli_value *x) {
 static pli_value *linear(const transformer *net, int layer, const char *module, pli_value *x,
                          int64_t out, bool biased) {
     if (!x) return NULL;
-    bool transposed = net->config->family->transposed_linear;
-    int64_t in = last_size(x), shape[] = {transposed ? in : out, transposed ? out : in};
-    pli_value *weight = parameter(net, layer, module, "weight", 2, shape);
+    const model_family *family = net->config->family;
+    bool transposed = family->transposed_linear;
+    bool residual = module == family->modules->attention_out || module == family->modules->down;
+    int64_t in = last_size(x);
+    weight_spec spec = describe(net, layer, module, residual ? WEIGHT_RESIDUAL : WEIGHT_LINEAR,
+                                transposed ? in : out, transposed ? out : in);
+    pli_value *weight = declare(net, spec);
     pli_value *y = transposed ? pli_matmul(x, weight) : pli_linear(x, weight, NULL);
-    return biased ? pli_add(y, parameter(net, layer, module, "bias", 1, &out)) : y;
+    if (biased) y = pli_add(y, vector(net, layer, module, WEIGHT_BIAS, out));
+    return net->weights.adapt(net->weights.context, &spec, x, y);
 }
 
 static pli_value *norm(const transformer *net, int layer, const char *module, pli_value *x) {
     if (!x) return NULL;
     int64_t size = last_size(x);
-    pli_value *weight = parameter(net, layer, module, "weight", 1, &size);
+    pli_value *weight = vector(net, layer, module, WEIGHT_GAIN, size);
     if (!net->config->family->layer_norm) return pli_rms_norm(x, weight, net->config->epsilon);
-    pli_value *bias = parameter(net, layer, module, "bias", 1, &size);
+    pli_value *bias = vector(net, layer, module, WEIGHT_BIAS, size);
     return pli_layer_norm(x, weight, bias, net->config->epsilon);
 }
 
@@ -76,7 +93,7 @@ static pli_value *rotate(const transformer *net, pli_value *x, pli_value *positi
     if (!net->config->frequencies) return x;
     char type[32];
     snprintf(type, sizeof type, "f32[%d]", net->config->head_size / 2);
-    return pli_rope(x, positions, pli_state(net->graph, frequencies_name, type));
+    return pli_rope(x, positions, pli_state(net->graph, TRANSFORMER_CONSTANTS, type));
 }
 
 static pli_value *attention(const transformer *net, int layer, pli_value *x, pli_value *positions) {
@@ -114,37 +131,66 @@ static pli_value *mlp(const transformer *net, int layer, pli_value *x) {
     return linear(net, layer, modules->down, inner, config->width, config->mlp_bias);
 }
 
-static pli_value *embed(const transformer *net, const char *module, int rows, pli_value *indices) {
-    return pli_cast(pli_gather(table(net, module, rows), 0, indices), PLI_F32);
+static pli_value *look_up(pli_value *rows, pli_value *indices) {
+    return pli_cast(pli_gather(rows, 0, indices), PLI_F32);
+}
+
+static pli_value *token_table(const transformer *net) {
+    const model_config *config = net->config;
+    return table(net, config->family->modules->token_embedding, WEIGHT_TOKENS, config->vocabulary);
+}
+
+static pli_value *embed(const transformer *net, pli_value *ids, pli_value *positions) {
+    const model_config *config = net->config;
+    pli_value *x = look_up(token_table(net), ids);
+    if (config->padding_id >= 0) {
+        pli_value *is_padding = pli_eq(ids, pli_int(net->graph, config->padding_id));
+        x = pli_where(pli_unsqueeze(is_padding, 1), pli_stop_gradient(x), x);
+    }
+    const char *learned = config->family->modules->position_embedding;
+    if (!learned) return x;
+    return pli_add(x, look_up(table(net, learned, WEIGHT_POSITIONS, config->positions), positions));
+}
+
+/* `place` tells one use from the others, so that each has its own random numbers. */
+static pli_value *drop(const transformer *net, int place, pli_value *x) {
+    if (!net->dropout || !net->config->family->residual_dropout) return x;
+    return pli_dropout(x, net->dropout,
+                       pli_random_bits(net->token_keys, pli_int(net->graph, place)));
 }
 
 pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *positions) {
-    const model_config *config = net->config;
-    const family_modules *modules = config->family->modules;
-    pli_value *x = embed(net, modules->token_embedding, config->vocabulary, ids);
-    if (modules->position_embedding)
-        x = pli_add(x, embed(net, modules->position_embedding, config->positions, positions));
-    for (int layer = 0; x && layer < config->layer_count; layer++) {
+    const family_modules *modules = net->config->family->modules;
+    pli_value *x = drop(net, 0, embed(net, ids, positions));
+    for (int layer = 0; x && layer < net->config->layer_count; layer++) {
         pli_scope_push(net->graph, "%s.%d", modules->blocks, layer);
-        x = pli_add(x,
-                    attention(net, layer, norm(net, layer, modules->attention_norm, x), positions));
-        x = pli_add(x, mlp(net, layer, norm(net, layer, modules->mlp_norm, x)));
+        pli_value *normed = norm(net, layer, modules->attention_norm, x);
+        x = pli_add(x, drop(net, 2 * layer + 1, attention(net, layer, normed, positions)));
+        normed = norm(net, layer, modules->mlp_norm, x);
+        x = pli_add(x, drop(net, 2 * layer + 2, mlp(net, layer, normed)));
         pli_scope_pop(net->graph);
     }
     return x;
 }
 
-pli_value *transformer_logits(const transformer *net, pli_value *hidden) {
+pli_value *transformer_final_norm(const transformer *net, pli_value *hidden) {
+    return norm(net, NO_LAYER, net->config->family->modules->final_norm, hidden);
+}
+
+pli_value *transformer_head(const transformer *net) {
     const model_config *config = net->config;
-    const family_modules *modules = config->family->modules;
-    pli_value *x = norm(net, NO_LAYER, modules->final_norm, hidden);
-    const char *head = config->tied ? modules->token_embedding : modules->head;
-    return pli_linear(x, table(net, head, config->vocabulary), NULL);
+    if (config->tied) return token_table(net);
+    return table(net, config->family->modules->head, WEIGHT_HEAD, config->vocabulary);
+}
+
+pli_value *transformer_logits(const transformer *net, pli_value *hidden) {
+    pli_value *x = transformer_final_norm(net, hidden);
+    return pli_linear(x, transformer_head(net), NULL);
 }
 
 pli_status transformer_store_constants(const model_config *config, pli_store *store) {
     if (!config->frequencies) return PLI_OK;
     int64_t count = config->head_size / 2;
     pli_tensor tensor = {.data = config->frequencies, .dtype = PLI_F32, .rank = 1, .shape = &count};
-    return pli_store_set(store, frequencies_name, &tensor, PLI_NO_DTYPE);
+    return pli_store_set(store, TRANSFORMER_CONSTANTS, &tensor, PLI_NO_DTYPE);
 }

@@ -1,4 +1,4 @@
-/* Matching the weights of a graph with the tensors of a checkpoint, and loading them. */
+/* Matching a model's weights with the tensors of a checkpoint, and loading them. */
 #include "lm/weights.h"
 
 #include "base/error.h"
@@ -20,7 +20,10 @@ static weight_name weight_of(const char *module) {
     return name;
 }
 
+/* Files may have the family's prefix or lack it, and so may `name`. */
 static checkpoint_tensor *find(const weight_loader *loader, const char *name) {
+    size_t prefix = strlen(loader->modules->base);
+    if (strncmp(name, loader->modules->base, prefix) == 0) name += prefix;
     char full[2 * WEIGHT_NAME_BYTES];
     snprintf(full, sizeof full, "%s%s", loader->modules->base, name);
     checkpoint_tensor *tensor = checkpoint_find(loader->source, full);
@@ -43,7 +46,7 @@ static pli_status compare(const checkpoint_tensor *a, const checkpoint_tensor *b
     return PLI_OK;
 }
 
-pli_status weights_check_tying(weight_loader *loader, model_config *config) {
+pli_status weights_check_tying(const weight_loader *loader, model_config *config) {
     weight_name name = weight_of(loader->modules->token_embedding);
     checkpoint_tensor *embedding = find(loader, name.text);
     checkpoint_tensor *head = find(loader, weight_of(loader->modules->head).text);
@@ -60,73 +63,34 @@ pli_status weights_check_tying(weight_loader *loader, model_config *config) {
     return PLI_OK;
 }
 
-static pli_dtype dtype_to_load(const weight_loader *loader, pli_dtype stored) {
-    if (loader->wanted) return loader->wanted;
-    return dtype_is_half(stored) ? stored : PLI_F32;
-}
-
-pli_dtype weights_main_dtype(const weight_loader *loader) {
-    const checkpoint_tensor *embedding =
-        find(loader, weight_of(loader->modules->token_embedding).text);
-    pli_tensor view;
-    bool found = embedding && checkpoint_view(embedding, &view) == PLI_OK;
-    return dtype_to_load(loader, found ? view.dtype : PLI_F32);
-}
-
-static pli_status refuse_shape(const checkpoint_tensor *tensor, const pli_tensor *view, int rank,
-                               const int64_t *shape) {
+pli_status weights_check_tensor(const char *path, const char *name, const pli_tensor *tensor,
+                                const char *settings, int rank, const int64_t *shape) {
+    if (!dtype_is_real(tensor->dtype))
+        return FAIL(PLI_ERROR_UNSUPPORTED, "%s: %s is %s, and weights must be floating-point", path,
+                    name, pli_dtype_name(tensor->dtype));
+    if (has_shape(tensor, rank, shape)) return PLI_OK;
     text_buffer message = {0};
-    tensor_print_type(&message, view->dtype, view->rank, view->shape);
-    text_add(&message, ", but config.json implies the shape ");
-    tensor_print_type(&message, view->dtype, rank, shape);
-    pli_fail(PLI_ERROR_FORMAT, "%s: %s is %s", tensor->path, tensor->name, text_string(&message));
+    tensor_print_type(&message, tensor->dtype, tensor->rank, tensor->shape);
+    text_printf(&message, ", but %s the shape ", settings);
+    tensor_print_type(&message, tensor->dtype, rank, shape);
+    pli_fail(PLI_ERROR_FORMAT, "%s: %s is %s", path, name, text_string(&message));
     text_free(&message);
     return PLI_ERROR_FORMAT;
 }
 
-static pli_status claim(weight_loader *loader, checkpoint_tensor *tensor, int rank,
-                        const int64_t *shape) {
+static pli_status claim(const weight_loader *loader, model_weight *weight) {
+    const weight_spec *spec = &weight->spec;
+    checkpoint_tensor *tensor = find(loader, spec->name);
+    if (!tensor)
+        return FAIL(PLI_ERROR_FORMAT, "%s: the weights lack the tensor %s%s",
+                    loader->source->folder, spec->name,
+                    spec->role == WEIGHT_HEAD ? ", and config.json does not set tie_word_embeddings"
+                                              : "");
     pli_tensor view;
     TRY(checkpoint_view(tensor, &view));
-    if (!has_shape(&view, rank, shape)) return refuse_shape(tensor, &view, rank, shape);
-    if (!dtype_is_real(view.dtype))
-        return FAIL(PLI_ERROR_UNSUPPORTED, "%s: %s is %s, and weights must be floating-point",
-                    tensor->path, tensor->name, pli_dtype_name(view.dtype));
-    if (tensor->load_as) return PLI_OK;
-    tensor->load_as = dtype_to_load(loader, view.dtype);
-    tensor->count = pli_tensor_count(&view);
-    loader->parameters += tensor->count;
-    return PLI_OK;
-}
-
-static pli_status refuse_missing(const weight_loader *loader, const char *name) {
-    const family_modules *modules = loader->modules;
-    bool is_head = strncmp(name, modules->head, strlen(modules->head)) == 0;
-    return FAIL(PLI_ERROR_FORMAT, "%s: the weights lack the tensor %s%s%s", loader->source->folder,
-                is_head ? "" : modules->base, name,
-                is_head ? ", and config.json does not set tie_word_embeddings" : "");
-}
-
-static pli_value *declare(void *context, pli_graph *graph, const char *name, int rank,
-                          const int64_t *shape) {
-    weight_loader *loader = context;
-    if (loader->error.status != PLI_OK) return NULL;
-    checkpoint_tensor *tensor = find(loader, name);
-    pli_status status = tensor ? claim(loader, tensor, rank, shape) : refuse_missing(loader, name);
-    if (status != PLI_OK) {
-        held_error_keep(&loader->error, status);
-        return pli_graph_fail(graph, "%s", loader->error.message);
-    }
-    text_buffer type = {0};
-    tensor_print_type(&type, tensor->load_as, rank, shape);
-    pli_value *state = type.failed ? pli_graph_fail(graph, "%s", pli_last_error())
-                                   : pli_state(graph, tensor->name, text_string(&type));
-    text_free(&type);
-    return state;
-}
-
-weight_source weights_source(weight_loader *loader) {
-    return (weight_source){.declare = declare, .context = loader};
+    tensor->weight = weight;
+    return weights_check_tensor(tensor->path, tensor->name, &view, "config.json implies",
+                                spec->rank, spec->shape);
 }
 
 /* What transformers used to save beside the weights, and the copy of a tied head. */
@@ -143,31 +107,38 @@ static void warn_of_leftovers(const checkpoint *source) {
     int count = 0;
     for (int i = 0; i < source->tensors.count; i++) {
         const checkpoint_tensor *tensor = source->tensors.items[i];
-        if (!tensor->load_as && !is_redundant(tensor->name) && count++ == 0) first = tensor->name;
+        if (!tensor->weight && !is_redundant(tensor->name) && count++ == 0) first = tensor->name;
     }
     if (first)
         pli_report(PLI_LOG_WARNING, "%s: config.json has no use for %d of the tensors, such as %s",
                    source->folder, count, first);
 }
 
+static int64_t elements_to_load(const void *item) {
+    const checkpoint_tensor *tensor = *(checkpoint_tensor *const *)item;
+    return tensor->weight ? weight_elements(tensor->weight) : 0;
+}
+
 static int largest_first(const void *a, const void *b) {
-    int64_t x = (*(checkpoint_tensor *const *)a)->count,
-            y = (*(checkpoint_tensor *const *)b)->count;
+    int64_t x = elements_to_load(a), y = elements_to_load(b);
     return (x < y) - (x > y);
 }
 
-pli_status weights_load(const weight_loader *loader, pli_store *store) {
+pli_status weights_load(const weight_loader *loader, weight_table *table) {
     checkpoint *source = loader->source;
+    for (int i = 0; i < table->weights.count; i++) TRY(claim(loader, table->weights.items[i]));
     warn_of_leftovers(source);
     /* A tensor is in memory twice while it is copied, which matters least at the start. */
     qsort(source->tensors.items, (size_t)source->tensors.count, sizeof(checkpoint_tensor *),
           largest_first);
     for (int i = 0; i < source->tensors.count; i++) {
         const checkpoint_tensor *tensor = source->tensors.items[i];
-        if (!tensor->load_as) continue;
+        if (!tensor->weight) continue;
         pli_tensor view;
         TRY(checkpoint_view(tensor, &view));
-        TRY(pli_store_set(store, tensor->name, &view, tensor->load_as));
+        pli_dtype usual = dtype_is_half(view.dtype) ? view.dtype : PLI_F32;
+        TRY(weight_table_fill(table, tensor->weight, &view,
+                              loader->wanted ? loader->wanted : usual));
         pli_tensor_file_evict(tensor->file, tensor->name);
     }
     return PLI_OK;

@@ -1,29 +1,25 @@
-/* A checkpoint's tensors as a model's state. The graph asks for each weight that it needs, which
- * checks it against the file; copying waits until all of them are known to be right. */
+/* A checkpoint's tensors as a model's weights. */
 #ifndef PLIANT_LM_WEIGHTS_H
 #define PLIANT_LM_WEIGHTS_H
 
 #include "lm/checkpoint.h"
-#include "lm/held_error.h"
-#include "lm/transformer.h"
+#include "lm/weight_table.h"
 
 typedef struct {
     checkpoint *source;
     const family_modules *modules;
     pli_dtype wanted; /* PLI_NO_DTYPE for each as it is stored */
-    int64_t parameters;
-    held_error error; /* of the first weight that was missing or wrong */
 } weight_loader;
 
 /* Corrects config->tied for files that hold a head of their own, or nothing but the head. */
-pli_status weights_check_tying(weight_loader *loader, model_config *config);
+pli_status weights_check_tying(const weight_loader *loader, model_config *config);
 
-/* The dtype that the token embedding will have, which stands for that of the model. */
-pli_dtype weights_main_dtype(const weight_loader *loader);
+/* Refuses a file's tensor unless it is real and has this shape. `settings` says what asks for the
+ * shape, as in "config.json implies". */
+pli_status weights_check_tensor(const char *path, const char *name, const pli_tensor *tensor,
+                                const char *settings, int rank, const int64_t *shape);
 
-weight_source weights_source(weight_loader *loader);
-
-/* Copies every weight that was asked for into the store, and warns of tensors left over. */
-pli_status weights_load(const weight_loader *loader, pli_store *store);
+/* Checks every weight of the table, then copies them, and warns of tensors left over. */
+pli_status weights_load(const weight_loader *loader, weight_table *table);
 
 #endif

@@ -370,8 +370,6 @@ TEST(unimplemented_settings_are_refused_by_name) {
     assert_unsupported("{'model':{'vocab':{'a':99999999999},'merges':[]}}", "above 4194303");
     assert_unsupported("{" MODEL("'merges':[],'dropout':0.1") "}", "dropout");
     assert_unsupported("{" MODEL("'merges':[],'end_of_word_suffix':'</w>'") "}", "end_of_word");
-    assert_unsupported(WITH("'truncation':{'max_length':8}"), "truncation");
-    assert_unsupported(WITH("'padding':{'strategy':{'Fixed':8}}"), "padding");
     assert_unsupported(NORMALIZER("'Precompiled'"), "normalizer: type \"Precompiled\"");
     assert_unsupported(MARKED("{'type':'UnicodeScripts'}"), "UnicodeScripts");
     assert_unsupported(AT_DASH("'Sideways'"), "behavior \"Sideways\"");

@@ -20,21 +20,11 @@ struct pli_tokenizer {
 
 /* ---- Loading ---- */
 
-static pli_status refuse_fixed_lengths(const json_t *root) {
-    const json_t *padding = spec_get(root, "padding");
-    /* Padding to the longest text of a batch leaves a single text as it is. */
-    bool pads = json_is_object(spec_get(padding, "strategy")) ||
-                spec_get(padding, "pad_to_multiple_of") != NULL;
-    if (!pads && !spec_get(root, "truncation")) return PLI_OK;
-    return FAIL(PLI_ERROR_UNSUPPORTED, "\"%s\" is not supported: set it to null",
-                pads ? "padding" : "truncation");
-}
-
+/* "truncation" and "padding" are left unread, as transformers turns both off unless asked. */
 static pli_status load_stages(pli_tokenizer *tokenizer, const tokenizer_document *document) {
     const json_t *root = document->root;
     arena *memory = &tokenizer->memory;
     TRY(spec_within("model", bpe_load(&tokenizer->model, document, memory)));
-    TRY(refuse_fixed_lengths(root));
     TRY(normalizer_load(&tokenizer->normalizer, root, memory));
     TRY(added_load(&tokenizer->added, root, &tokenizer->model, &tokenizer->normalizer, memory));
     TRY(pretokenizer_load(&tokenizer->pretokenizer, root, memory));

@@ -1,0 +1,10 @@
+/* peft's adapter_config.json. */
+#ifndef PLIANT_LM_ADAPTER_PEFT_CONFIG_H
+#define PLIANT_LM_ADAPTER_PEFT_CONFIG_H
+
+#include "lm/weight_table.h"
+
+/* Sets the rank and scale of each weight that the file targets, or refuses a setting by name. */
+pli_status peft_config_read(weight_table *table, settings_file *file);
+
+#endif

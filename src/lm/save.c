@@ -1,0 +1,172 @@
+/* Saving a model for transformers, or its adapter for peft, straight from the store. */
+#include "lm/save.h"
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "lm/adapter/adapter.h"
+#include "lm/adapter/files.h"
+#include "lm/hub/paths.h"
+#include "lm/json_text.h"
+
+#include <string.h>
+#include <sys/stat.h>
+
+#define CONFIG "config.json"
+#define WEIGHTS "model.safetensors"
+#define WEIGHTS_INDEX WEIGHTS ".index.json"
+
+/* Copied as they are, where the source has them. */
+static const char *const kept_files[] = {"generation_config.json",
+                                         "tokenizer.json",
+                                         "tokenizer_config.json",
+                                         "special_tokens_map.json",
+                                         "added_tokens.json",
+                                         "vocab.json",
+                                         "merges.txt",
+                                         "tokenizer.model",
+                                         "chat_template.jinja",
+                                         "chat_template.json"};
+
+bool save_uses_name(const char *name) {
+    static const char *const own[] = {CONFIG, WEIGHTS, WEIGHTS_INDEX, ADAPTER_CONFIG,
+                                      ADAPTER_WEIGHTS};
+    for (int i = 0; i < COUNT_OF(own) + COUNT_OF(kept_files); i++)
+        if (strcmp(name, i < COUNT_OF(own) ? own[i] : kept_files[i - COUNT_OF(own)]) == 0)
+            return true;
+    return false;
+}
+
+pli_status save_make_folder(const pli_model *model, const char *folder) {
+    if (!folder || !*folder) return FAIL(PLI_ERROR_ARGUMENT, "the folder to save in has no name");
+    char inside[PATH_MAX];
+    TRY(path_print(inside, "%s/", folder));
+    TRY(path_make_parents(inside));
+    struct stat source, target;
+    if (stat(inside, &target) != 0) return file_fail("save in", folder);
+    if (stat(model->folder, &source) == 0 && source.st_dev == target.st_dev &&
+        source.st_ino == target.st_ino)
+        return FAIL(PLI_ERROR_ARGUMENT, "%s is the model's own folder; save to another", folder);
+    return PLI_OK;
+}
+
+static pli_status write_text(const char *folder, const char *name, const text_buffer *text) {
+    if (text->failed) return mem_fail(text->length);
+    char path[PATH_MAX];
+    file_draft draft;
+    TRY(path_print(path, "%s/%s", folder, name));
+    TRY(file_draft_open(&draft, path));
+    fwrite(text_string(text), 1, text->length, draft.stream);
+    return file_draft_commit(&draft);
+}
+
+/* Takes the value, which is NULL if memory ran out. */
+static pli_status write_json(const char *folder, const char *name, json_t *value) {
+    text_buffer text = {0};
+    json_text_print(&text, value, JSON_INDENT(2));
+    text_add(&text, "\n");
+    pli_status status = write_text(folder, name, &text);
+    text_free(&text);
+    json_decref(value);
+    return status;
+}
+
+static pli_status keep_file(const pli_model *model, const char *folder, const char *name) {
+    char source[PATH_MAX];
+    TRY(path_print(source, "%s/%s", model->folder, name));
+    if (!path_exists(source)) return PLI_OK;
+    text_buffer text = {0};
+    pli_status status = file_read(source, &text);
+    if (status == PLI_OK) status = write_text(folder, name, &text);
+    text_free(&text);
+    return status;
+}
+
+/* Parsed anew, since the model's own copy has every integer as a real. */
+static pli_status read_config(const pli_model *model, json_t **config) {
+    char path[PATH_MAX];
+    TRY(path_print(path, "%s/" CONFIG, model->folder));
+    text_buffer text = {0};
+    pli_status status = file_read(path, &text);
+    if (status == PLI_OK) {
+        json_error_t error;
+        size_t mark = json_text_mark_bytes(text_string(&text), text.length);
+        *config = json_loadb(text_string(&text) + mark, text.length - mark, 0, &error);
+        if (!*config)
+            status = FAIL(PLI_ERROR_FORMAT, "%s: line %d: %s", path, error.line, error.text);
+    }
+    text_free(&text);
+    return status;
+}
+
+static pli_status write_config(const pli_model *model, const char *folder) {
+    json_t *config;
+    TRY(read_config(model, &config));
+    pli_dtype dtype = weight_table_dtype(&model->weights);
+    const char *name = dtype == PLI_F32 ? "float32" : dtype == PLI_BF16 ? "bfloat16" : "float16";
+    /* Version 4 of transformers reads the second key. */
+    json_t *changes = json_pack("{ss ss sb}", "dtype", name, "torch_dtype", name,
+                                "tie_word_embeddings", model->config.tied);
+    if (json_object_update_new(config, changes) == 0) return write_json(folder, CONFIG, config);
+    json_decref(config);
+    return mem_fail(sizeof(json_t));
+}
+
+typedef struct {
+    arena memory;
+    VEC(const char *) names;
+    VEC(pli_tensor) views;
+} tensor_list;
+
+static pli_status list_tensor(tensor_list *list, pli_store *store, const char *name) {
+    pli_tensor view;
+    TRY(pli_store_view(store, name, &view));
+    const char *copy = arena_string(&list->memory, name);
+    bool added = copy && VEC_PUSH(&list->memory, &list->names, copy) &&
+                 VEC_PUSH(&list->memory, &list->views, view);
+    return added ? PLI_OK : PLI_ERROR_MEMORY;
+}
+
+static pli_status list_tensors(tensor_list *list, const weight_table *table, bool adapter) {
+    for (int i = 0; i < table->weights.count; i++) {
+        const model_weight *weight = table->weights.items[i];
+        if (!adapter) TRY(list_tensor(list, table->store, weight->spec.name));
+        for (int which = 0; which < LORA_FACTORS && weight->lora.rank; which++)
+            TRY(list_tensor(list, table->store, weight_lora_factor(table, weight, which).name));
+    }
+    return PLI_OK;
+}
+
+static pli_status write_tensors(const weight_table *table, const char *folder, bool adapter) {
+    char path[PATH_MAX];
+    TRY(path_print(path, "%s/%s", folder, adapter ? ADAPTER_WEIGHTS : WEIGHTS));
+    tensor_list list = {0};
+    pli_status status = list_tensors(&list, table, adapter);
+    if (status == PLI_OK)
+        status = pli_tensor_file_write(path, list.names.count, list.names.items, list.views.items);
+    arena_free(&list.memory);
+    return status;
+}
+
+/* Readers prefer shards, and apply an adapter that they find beside a model. */
+static pli_status refuse_rival(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    TRY(path_print(path, "%s/%s", folder, name));
+    if (!path_exists(path)) return PLI_OK;
+    return FAIL(PLI_ERROR_ARGUMENT, "%s would be read with the saved model; save to another folder",
+                path);
+}
+
+pli_status pli_model_save(pli_model *model, const char *folder) {
+    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_save: the model is NULL");
+    TRY(save_make_folder(model, folder));
+    bool adapter = adapter_is_present(model);
+    if (!adapter) {
+        TRY(refuse_rival(folder, WEIGHTS_INDEX));
+        TRY(refuse_rival(folder, ADAPTER_CONFIG));
+    }
+    TRY(write_tensors(&model->weights, folder, adapter));
+    for (int i = 0; i < COUNT_OF(kept_files); i++) TRY(keep_file(model, folder, kept_files[i]));
+    /* Last, so that a new folder is not taken for a model until it is whole. */
+    return adapter ? write_json(folder, ADAPTER_CONFIG, adapter_describe(model))
+                   : write_config(model, folder);
+}

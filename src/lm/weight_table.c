@@ -1,0 +1,146 @@
+/* Listing a model's weights, and declaring them in graphs. */
+#include "lm/weight_table.h"
+
+#include "base/error.h"
+#include "base/scalar.h"
+#include "base/tensor.h"
+#include "pliant_nn.h"
+
+#include <stdio.h>
+#include <string.h>
+
+enum { FINGERPRINT_SAMPLES = 1024 };
+
+static pli_value *state(pli_graph *graph, const char *name, pli_dtype dtype, int rank,
+                        const int64_t *shape) {
+    text_buffer type = {0};
+    tensor_print_type(&type, dtype, rank, shape);
+    pli_value *value = type.failed ? pli_graph_fail(graph, "%s", pli_last_error())
+                                   : pli_state(graph, name, text_string(&type));
+    text_free(&type);
+    return value;
+}
+
+static model_weight *find(const weight_table *table, const weight_spec *spec) {
+    return map_get(&table->by_name, spec->name, strlen(spec->name));
+}
+
+/* ---- The list comes from a graph that is thrown away, so that the model is defined once ---- */
+
+static pli_value *list_weight(void *context, pli_graph *graph, const weight_spec *spec) {
+    weight_table *table = context;
+    if (!find(table, spec)) {
+        model_weight *weight = ARENA_NEW(&table->memory, model_weight, 1);
+        if (!weight || !VEC_PUSH(&table->memory, &table->weights, weight) ||
+            !map_put(&table->by_name, &table->memory, spec->name, strlen(spec->name), weight))
+            return pli_graph_fail(graph, "%s", pli_last_error());
+        weight->spec = *spec;
+    }
+    return state(graph, spec->name, PLI_F32, spec->rank, spec->shape);
+}
+
+static pli_value *attend_plainly(void *context, int layer, pli_value *q, pli_value *k, pli_value *v,
+                                 pli_attention_options options) {
+    (void)context, (void)layer;
+    return pli_attention(q, k, v, &options);
+}
+
+pli_status weight_table_init(weight_table *table, const model_config *config) {
+    *table = (weight_table){.config = config, .store = pli_store_new()};
+    pli_graph *graph = table->store ? pli_graph_new() : NULL;
+    if (!graph) return pli_last_status();
+    transformer net = {.graph = graph,
+                       .config = config,
+                       .weights = weight_table_source(table),
+                       .attention = {.attend = attend_plainly}};
+    net.weights.declare = list_weight;
+    pli_value *ids = pli_input(graph, "ids", "i32[tokens]");
+    transformer_logits(&net, transformer_trunk(&net, ids, ids));
+    pli_status status = pli_graph_status(graph);
+    pli_graph_free(graph);
+    return status == PLI_OK ? transformer_store_constants(config, table->store) : status;
+}
+
+void weight_table_free(weight_table *table) {
+    pli_store_free(table->store);
+    arena_free(&table->memory);
+    *table = (weight_table){0};
+}
+
+pli_status weight_table_fill(weight_table *table, model_weight *weight, const pli_tensor *values,
+                             pli_dtype dtype) {
+    TRY(pli_store_set(table->store, weight->spec.name, values, dtype));
+    int64_t count = pli_tensor_count(values);
+    for (int64_t i = 0; i < count; i += count / FINGERPRINT_SAMPLES + 1)
+        weight->fingerprint =
+            random_bits(weight->fingerprint, scalar_load(values->data, values->dtype, i).integer);
+    return PLI_OK;
+}
+
+/* ---- Sizes ---- */
+
+pli_dtype weight_table_dtype(const weight_table *table) {
+    pli_tensor type = {0};
+    pli_store_describe(table->store, table->weights.items[0]->spec.name, &type);
+    return type.dtype;
+}
+
+int64_t weight_elements(const model_weight *weight) {
+    return weight->spec.shape[0] * (weight->spec.rank == 2 ? weight->spec.shape[1] : 1);
+}
+
+int64_t weight_table_parameters(const weight_table *table) {
+    int64_t count = 0;
+    for (int i = 0; i < table->weights.count; i++)
+        count += weight_elements(table->weights.items[i]);
+    return count;
+}
+
+int64_t weight_table_adapter_parameters(const weight_table *table) {
+    int64_t count = 0;
+    for (int i = 0; i < table->weights.count; i++) {
+        const model_weight *weight = table->weights.items[i];
+        count += weight->lora.rank * (weight->spec.shape[0] + weight->spec.shape[1]);
+    }
+    return count;
+}
+
+lora_factor weight_lora_factor(const weight_table *table, const model_weight *weight, int which) {
+    bool transposed = table->config->family->transposed_linear;
+    int64_t out = weight->spec.shape[transposed], in = weight->spec.shape[!transposed];
+    int64_t rank = weight->lora.rank;
+    lora_factor factor = {.shape = {which == LORA_A ? rank : out, which == LORA_A ? in : rank}};
+    snprintf(factor.name, sizeof factor.name, "base_model.model.%s.lora_%s.weight",
+             weight->spec.module, which == LORA_A ? "A" : "B");
+    return factor;
+}
+
+/* ---- In a graph ---- */
+
+static pli_value *declare_stored(void *context, pli_graph *graph, const weight_spec *spec) {
+    const weight_table *table = context;
+    pli_tensor type;
+    if (pli_store_describe(table->store, spec->name, &type) != PLI_OK)
+        return pli_graph_fail(graph, "%s", pli_last_error());
+    return state(graph, spec->name, type.dtype, spec->rank, spec->shape);
+}
+
+static pli_value *through_factor(const weight_table *table, const model_weight *weight, int which,
+                                 pli_value *x) {
+    if (!x) return NULL;
+    lora_factor factor = weight_lora_factor(table, weight, which);
+    return pli_linear(x, state(pli_graph_of(x), factor.name, PLI_F32, 2, factor.shape), NULL);
+}
+
+static pli_value *adapt(void *context, const weight_spec *spec, pli_value *x, pli_value *y) {
+    const weight_table *table = context;
+    const model_weight *weight = find(table, spec);
+    if (!y || !weight->lora.rank) return y;
+    pli_value *narrow = through_factor(table, weight, LORA_A, x);
+    narrow = pli_mul(narrow, pli_float(pli_graph_of(y), weight->lora.scale));
+    return pli_add(y, through_factor(table, weight, LORA_B, narrow));
+}
+
+weight_source weight_table_source(weight_table *table) {
+    return (weight_source){.declare = declare_stored, .adapt = adapt, .context = table};
+}
