@@ -1,7 +1,7 @@
 # A thin front to CMake. Each target first installs whatever it lacks.
 #
 #   make              builds build/pliant
-#   make demo         runs an example, then a small language model (downloads 270 MB once)
+#   make demo         trains a small language model on the docs, and lets it write
 #   make test         runs the C tests: no Python and no network
 #   make test-peers   compares with PyTorch and transformers, in a Python environment of its own
 #   make bench        runs the benchmarks
@@ -29,10 +29,7 @@ all: configure
 	@$(COMPILE) --target pliant_cli
 
 demo: all
-	@$(COMPILE) --target kv_update
-	"$(BUILD)/examples/kv_update"
-	"$(BUILD)/pliant" generate HuggingFaceTB/SmolLM2-135M-Instruct \
-	    --prompt "The capital of France is" --temperature 0 --max-tokens 40
+	"$(BUILD)/pliant" demo $(wildcard README.md docs/*.md)
 
 test: tests
 	cd "$(BUILD)" && ctest --output-on-failure --no-tests=error

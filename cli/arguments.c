@@ -7,9 +7,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { RUNNING = GENERATE | SCORE, ALL = RUNNING | TOKENIZE };
+enum { RUNNING = GENERATE | SCORE, LOADING = RUNNING | TRAIN, NAMING = LOADING | TOKENIZE };
+enum { ALL = NAMING | DEMO };
 
-typedef enum { FLAG, STRING, STRINGS, CHOICE, ID_LIST, INTEGER, REAL } option_kind;
+typedef enum { FLAG, STRING, STRINGS, CHOICE, ID_LIST, BUCKET_LIST, INTEGER, REAL } option_kind;
 
 typedef struct {
     const char *name, *value; /* a CHOICE's value lists its words */
@@ -26,7 +27,7 @@ static const option options[] = {
     {"prompt", "TEXT", GENERATE, STRING, AT(text), 0, 0, "the text to continue"},
     {"text", "TEXT", SCORE | TOKENIZE, STRING, AT(text), 0, 0, "one text"},
     {"ids", "1,2,3", RUNNING, ID_LIST, AT(ids), 0, 0, "token ids, used exactly as given"},
-    {"data", "FILE", ALL, STRING, AT(data), 0, 0, "records in JSON Lines; - is standard input"},
+    {"data", "FILE", NAMING, STRING, AT(data), 0, 0, "records in JSON Lines; - is standard input"},
     {"max-tokens", "N", GENERATE, INTEGER, AT(max_tokens), 0, INT_MAX, "most new tokens (128)"},
     {"temperature", "T", GENERATE, REAL, AT(temperature), 0, FLT_MAX, "0 is greedy (0)"},
     {"top-k", "K", GENERATE, INTEGER, AT(top_k), 0, INT_MAX,
@@ -38,24 +39,56 @@ static const option options[] = {
     {"stop", "TEXT", GENERATE, STRINGS, AT(stops), 0, 0, "stop before this text; may be repeated"},
     {"ignore-eos", "", GENERATE, FLAG, AT(ignore_eos), 0, 0, "go on past end-of-sequence tokens"},
     {"seed", "N", GENERATE, INTEGER, AT(seed), 0, 0x1p63, "record i samples with seed N + i (0)"},
+    {"out", "DIR", TRAIN, STRING, AT(out), 0, 0, "where to save the result and the checkpoint"},
+    {"steps", "N", TRAIN | DEMO, INTEGER, AT(steps), 0, INT_MAX, "updates in all"},
+    {"epochs", "N", TRAIN, INTEGER, AT(epochs), 1, INT_MAX, "or passes over the data (1)"},
+    {"batch-size", "ROWS", TRAIN, INTEGER, AT(batch_size), 1, INT_MAX, "records at once (8)"},
+    {"accumulate", "N", TRAIN, INTEGER, AT(accumulate), 1, INT_MAX, "batches in a step (1)"},
+    {"optimizer", "adamw|sgd", TRAIN, CHOICE, AT(optimizer), 0, 0, "(adamw)"},
+    {"lr", "RATE", TRAIN, REAL, AT(learning_rate), 0, FLT_MAX, "the learning rate (5e-5)"},
+    {"momentum", "M", TRAIN, REAL, AT(momentum), 0, 1, "of sgd (0)"},
+    {"weight-decay", "D", TRAIN, REAL, AT(weight_decay), 0, FLT_MAX, "of matrices only (0)"},
+    {"clip", "NORM", TRAIN, REAL, AT(clip), 0, FLT_MAX,
+     "the gradient's largest norm; 0 is off (1)"},
+    {"schedule", "constant|linear|cosine", TRAIN, CHOICE, AT(schedule), 0, 0,
+     "of the rate (constant)"},
+    {"warmup", "N", TRAIN, INTEGER, AT(warmup), 0, INT_MAX, "steps in which the rate rises (0)"},
+    {"dropout", "P", TRAIN, REAL, AT(dropout), 0, 1, "(0)"},
+    {"no-shuffle", "", TRAIN, FLAG, AT(no_shuffle), 0, 0, "keep the order of the records"},
+    {"seed", "N", TRAIN | DEMO, INTEGER, AT(seed), 0, 0x1p63, "of all that is random (0)"},
+    {"batching", "ragged|buckets", TRAIN, CHOICE, AT(batching), 0, 0, "buckets pads rows (ragged)"},
+    {"buckets", "64,128|auto", TRAIN, BUCKET_LIST, AT(buckets), 0, 0, "lengths to pad to (auto)"},
+    {"max-length", "N", TRAIN, INTEGER, AT(max_length), 1, INT_MAX,
+     "most tokens of a record (the model's)"},
+    {"truncate", "", TRAIN, FLAG, AT(truncate), 0, 0, "cut longer records, and do not refuse them"},
+    {"recompute", "", TRAIN, FLAG, AT(recompute), 0, 0, "save memory by running each block twice"},
+    {"from-scratch", "", TRAIN, FLAG, AT(from_scratch), 0, 0, "start from random weights"},
+    {"lora", "RANK", TRAIN, INTEGER, AT(lora), 1, INT_MAX, "train a new adapter, not the weights"},
+    {"lora-alpha", "A", TRAIN, REAL, AT(lora_alpha), FLT_MIN, FLT_MAX, "(the rank)"},
+    {"lora-targets", "q_proj,v_proj", TRAIN, STRING, AT(lora_targets), 0, 0,
+     "(all linear layers but the head)"},
+    {"merge", "", TRAIN, FLAG, AT(merge), 0, 0, "save a whole model, with the adapter added in"},
+    {"eval", "FILE", TRAIN, STRING, AT(eval), 0, 0, "held-out records to measure the loss on"},
+    {"save-every", "N", TRAIN, INTEGER, AT(save_every), 1, INT_MAX, "steps (only at the end)"},
+    {"resume", "", TRAIN, FLAG, AT(resume), 0, 0, "go on from the checkpoint in DIR"},
     {"context", "N", RUNNING, INTEGER, AT(context), 1, INT_MAX,
      "most tokens of a record in all (the model's)"},
-    {"adapter", "DIR", RUNNING, STRING, AT(adapter), 0, 0, "a LoRA adapter, as peft saves it"},
-    {"weights", "f32|bf16|f16|int8", RUNNING, CHOICE, AT(weights), 0, 0,
+    {"adapter", "DIR", LOADING, STRING, AT(adapter), 0, 0, "a LoRA adapter, as peft saves it"},
+    {"weights", "f32|bf16|f16|int8", LOADING, CHOICE, AT(weights), 0, 0,
      "convert the weights; int8 is not implemented (as stored)"},
     {"kv", "f32|bf16|f16", RUNNING, CHOICE, AT(kv), 0, 0, "dtype of the KV cache (the weights')"},
-    {"device", "cpu|cuda", RUNNING, CHOICE, AT(device), 0, 0, "cuda is not implemented (cpu)"},
+    {"device", "cpu|cuda", LOADING, CHOICE, AT(device), 0, 0, "cuda is not implemented (cpu)"},
     {"batch-size", "ROWS", RUNNING, INTEGER, AT(batch_size), 1, INT_MAX,
      "most records at once (16)"},
     {"chunk", "N", RUNNING, INTEGER, AT(chunk), 1, INT_MAX,
      "most tokens of a record per step (512)"},
     {"threads", "N", ALL, INTEGER, AT(threads), 1, INT_MAX,
      "most threads (PLIANT_THREADS, else every CPU)"},
-    {"revision", "NAME", ALL, STRING, AT(revision), 0, 0,
+    {"revision", "NAME", NAMING, STRING, AT(revision), 0, 0,
      "branch, tag or commit of a hub model (main)"},
-    {"json", "", ALL, FLAG, AT(json), 0, 0, "write JSON Lines, ending with a summary"},
+    {"json", "", NAMING, FLAG, AT(json), 0, 0, "write JSON Lines, ending with a summary"},
     {"help", "", ALL, FLAG, AT(help), 0, 0, "show this help"},
-    {"chat", "", GENERATE, FLAG, AT(chat), 0, 0, NULL},
+    {"chat", "", GENERATE | TRAIN, FLAG, AT(chat), 0, 0, NULL},
     {"beams", "N", GENERATE, INTEGER, AT(beams), 1, INT_MAX, NULL},
 };
 
@@ -72,9 +105,9 @@ bool arguments_next_id(const char **list, long long *id) {
     return true;
 }
 
-static bool is_id_list(const char *list) {
-    long long id;
-    while (arguments_next_id(&list, &id)) continue;
+static bool is_number_list(const char *list, long long min) {
+    for (long long number; arguments_next_id(&list, &number);)
+        if (number < min) return false;
     return *list == '\0';
 }
 
@@ -115,8 +148,10 @@ static bool set(arguments *given, const option *spec, const char *value) {
     void *field = (char *)given + spec->offset;
     if (spec->kind == CHOICE && !is_choice(spec->value, value))
         return WRONG("--%s needs one of %s, not \"%s\"", spec->name, spec->value, value);
-    if (spec->kind == ID_LIST && !is_id_list(value))
+    if (spec->kind == ID_LIST && !is_number_list(value, LLONG_MIN))
         return WRONG("--%s needs whole numbers such as 1,2,3, not \"%s\"", spec->name, value);
+    if (spec->kind == BUCKET_LIST && !is(value, "auto") && !(*value && is_number_list(value, 1)))
+        return WRONG("--%s needs auto, or lengths such as 64,128, not \"%s\"", spec->name, value);
     switch (spec->kind) {
     case FLAG: *(bool *)field = true; return true;
     case INTEGER: return set_integer(field, spec, value);
@@ -157,8 +192,27 @@ static bool parse_option(arguments *given, unsigned command, char ***words, char
     return set(given, spec, attached ? attached : *(*words)++);
 }
 
+static bool check_training(const arguments *given) {
+    bool adapted = given->lora.set || given->adapter;
+    if (!given->data) return WRONG("--data FILE is missing");
+    if (!given->out) return WRONG("--out DIR is missing");
+    if (given->steps.set && given->epochs.set) return WRONG("give --steps or --epochs, not both");
+    if (given->lora.set && given->adapter) return WRONG("give --lora or --adapter, not both");
+    if (adapted && given->from_scratch) return WRONG("--from-scratch trains no adapter");
+    if (!given->lora.set && (given->lora_alpha.set || given->lora_targets))
+        return WRONG("--lora-alpha and --lora-targets need --lora");
+    if (given->merge && !adapted) return WRONG("--merge needs --lora or --adapter");
+    if (given->momentum.set && !is(given->optimizer, "sgd"))
+        return WRONG("--momentum needs --optimizer sgd");
+    if (given->buckets && is(given->batching, "ragged"))
+        return WRONG("--buckets does not go with --batching ragged");
+    return true;
+}
+
 static bool check_complete(const arguments *given, unsigned command) {
+    if (command == DEMO) return given->files.count > 0 || WRONG("give text files to learn from");
     if (!given->model) return WRONG("MODEL is missing: give a folder or a hub name");
+    if (command == TRAIN) return check_training(given);
     int inputs = (given->text != NULL) + (given->ids != NULL) + (given->data != NULL);
     if (inputs == 1 || (inputs == 0 && given->chat)) return true;
     return WRONG("give exactly one of %s%s and --data", command == GENERATE ? "--prompt" : "--text",
@@ -166,8 +220,9 @@ static bool check_complete(const arguments *given, unsigned command) {
 }
 
 bool arguments_parse(arguments *given, unsigned command, int count, char **words) {
-    *given = (arguments){.stops.items = calloc((size_t)count + 1, sizeof(char *))};
-    if (!given->stops.items) return WRONG("out of memory");
+    *given = (arguments){.stops.items = calloc((size_t)count + 1, sizeof(char *)),
+                         .files.items = calloc((size_t)count + 1, sizeof(char *))};
+    if (!given->stops.items || !given->files.items) return WRONG("out of memory");
     bool options_ended = false;
     for (char **end = words + count; words < end && !given->help;) {
         if (!options_ended && strcmp(*words, "--") == 0) {
@@ -175,6 +230,8 @@ bool arguments_parse(arguments *given, unsigned command, int count, char **words
             words++;
         } else if (!options_ended && **words == '-') {
             if (!parse_option(given, command, &words, end)) return false;
+        } else if (command == DEMO) {
+            given->files.items[given->files.count++] = *words++;
         } else if (given->model) {
             return WRONG("unexpected argument \"%s\" after the model \"%s\"", *words, given->model);
         } else {
@@ -184,8 +241,13 @@ bool arguments_parse(arguments *given, unsigned command, int count, char **words
     return given->help || check_complete(given, command);
 }
 
+void arguments_free(arguments *given) {
+    free(given->stops.items);
+    free(given->files.items);
+}
+
 void arguments_print_help(unsigned command, FILE *out) {
-    enum { COLUMN = 26 };
+    enum { COLUMN = 30 };
     for (const option *spec = options; spec < options_end; spec++)
         if ((spec->commands & command) && spec->help)
             fprintf(out, "  --%s %-*s %s\n", spec->name, COLUMN - (int)strlen(spec->name),

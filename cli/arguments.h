@@ -5,9 +5,10 @@
 #include "pliant_lm.h"
 
 #include <stdio.h>
+#include <string.h>
 
 /* Each option says which commands take it, as a set of these. */
-enum { GENERATE = 1, SCORE = 2, TOKENIZE = 4 };
+enum { GENERATE = 1, SCORE = 2, TOKENIZE = 4, TRAIN = 8, DEMO = 16 };
 
 typedef struct {
     const char **items;
@@ -20,12 +21,24 @@ typedef struct {
     const char *weights, *kv, *device, *adapter;
     pli_optional_int threads, chunk, batch_size, context, max_tokens, top_k, seed, beams;
     pli_optional_real temperature, top_p, repetition_penalty;
-    string_list stops; /* free its items */
+    string_list stops, files;
     bool json, help, ignore_eos, chat;
+
+    /* Training. */
+    const char *out, *eval, *optimizer, *schedule, *batching, *buckets, *lora_targets;
+    pli_optional_int steps, epochs, accumulate, warmup, max_length, lora, save_every;
+    pli_optional_real learning_rate, momentum, weight_decay, clip, dropout, lora_alpha;
+    bool no_shuffle, truncate, recompute, from_scratch, merge, resume;
 } arguments;
+
+/* Whether a word was given, and is this one. */
+static inline bool is(const char *word, const char *wanted) {
+    return word && strcmp(word, wanted) == 0;
+}
 
 /* Reads the words after the command's name. False means wrong usage: see pli_last_error(). */
 bool arguments_parse(arguments *given, unsigned command, int count, char **words);
+void arguments_free(arguments *given);
 
 void arguments_print_help(unsigned command, FILE *out);
 

@@ -7,5 +7,7 @@
 pli_status command_generate(const arguments *given);
 pli_status command_score(const arguments *given);
 pli_status command_tokenize(const arguments *given);
+pli_status command_train(const arguments *given);
+pli_status command_demo(const arguments *given);
 
 #endif

@@ -1,4 +1,4 @@
-/* Writing results, messages and the progress of downloads. */
+/* Writing results, messages and progress. */
 #include "console.h"
 
 #include <errno.h>
@@ -17,6 +17,8 @@ static struct {
     int mark;      /* how far it was when last shown */
     bool mid_line; /* its bar is the unfinished last line of the terminal */
 } download;
+
+static bool status_shown; /* as the unfinished last line of the terminal */
 
 pli_status console_flush(void) {
     if (fflush(stdout) == 0 && !ferror(stdout)) return PLI_OK;
@@ -44,14 +46,32 @@ void console_print_json_float(float value) {
         printf("%s%s", digits, strpbrk(digits, ".e") ? "" : ".0");
 }
 
-void console_say(const char *format, ...) {
+void console_clear_status(void) {
+    if (status_shown) fputs("\r\033[K", stderr);
+    status_shown = false;
+}
+
+static void say(bool transient, const char *format, va_list values) {
+    console_clear_status();
     fputs(download.mid_line ? "\npliant: " : "pliant: ", stderr);
     download.mid_line = false;
+    vfprintf(stderr, format, values);
+    status_shown = transient;
+    if (!transient) fputc('\n', stderr);
+}
+
+void console_say(const char *format, ...) {
     va_list values;
     va_start(values, format);
-    vfprintf(stderr, format, values);
+    say(false, format, values);
     va_end(values);
-    fputc('\n', stderr);
+}
+
+void console_status(const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    say(isatty(STDERR_FILENO), format, values);
+    va_end(values);
 }
 
 void console_log(void *context, pli_log_level level, const char *message) {

@@ -19,6 +19,12 @@ void console_print_json_float(float value);
 /* One line on standard error, after the program's name. */
 void console_say(const char *format, ...) PLI_PRINTF(1, 2);
 
+/* The same, but on a terminal the next line of any kind replaces it. */
+void console_status(const char *format, ...) PLI_PRINTF(1, 2);
+
+/* Removes that line, before standard output writes to what may be the same terminal. */
+void console_clear_status(void);
+
 /* For pli_set_log_callback and pli_hub_options. */
 void console_log(void *context, pli_log_level level, const char *message);
 void console_progress(void *context, const char *file, int64_t done, int64_t total);

@@ -53,8 +53,10 @@ pli_model *inputs_load_model(const arguments *given) {
     pli_model_options options = {.size = sizeof options,
                                  .weights = dtype_named(given->weights),
                                  .kv = dtype_named(given->kv),
-                                 .threads = (int)given->threads.value};
-    char *folder = find_folder(given, false);
+                                 .threads = (int)given->threads.value,
+                                 .from_scratch = given->from_scratch,
+                                 .seed = (uint64_t)given->seed.value};
+    char *folder = find_folder(given, given->from_scratch);
     pli_model *model = folder ? pli_model_load(folder, &options) : NULL;
     pli_text_free(folder);
     if (!model || !given->adapter || pli_model_load_adapter(model, given->adapter) == PLI_OK)

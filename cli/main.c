@@ -4,8 +4,6 @@
 #include "console.h"
 
 #include <signal.h>
-#include <stdlib.h>
-#include <string.h>
 
 enum { DONE = 0, FAILED = 1, WRONG_USAGE = 2 };
 
@@ -17,13 +15,18 @@ typedef struct {
 } command;
 
 static const command commands[] = {
-    {"generate", GENERATE, command_generate, "--prompt TEXT | --ids 1,2,3 | --data FILE",
+    {"generate", GENERATE, command_generate, "MODEL (--prompt TEXT | --ids 1,2,3 | --data FILE)",
      "Continue a prompt",
      "The model's generation_config.json overrides the defaults of length and sampling.\n"},
-    {"score", SCORE, command_score, "--text TEXT | --ids 1,2,3 | --data FILE",
+    {"score", SCORE, command_score, "MODEL (--text TEXT | --ids 1,2,3 | --data FILE)",
      "Give the log-probability of each token of a text but the first", ""},
-    {"tokenize", TOKENIZE, command_tokenize, "--text TEXT | --data FILE",
+    {"tokenize", TOKENIZE, command_tokenize, "MODEL (--text TEXT | --data FILE)",
      "Turn text into token ids", ""},
+    {"train", TRAIN, command_train, "MODEL --data FILE --out DIR",
+     "Fine-tune a model, or train one from scratch",
+     "Ctrl-C ends the step and saves. The same command with --resume then goes on.\n"},
+    {"demo", DEMO, command_demo, "FILE...",
+     "Train a small model on the lines of some text files, and let it write", ""},
 };
 
 static const command *const commands_end = commands + sizeof commands / sizeof *commands;
@@ -40,13 +43,11 @@ static void print_overview(FILE *out) {
 }
 
 static void print_help(const command *chosen) {
-    printf("Usage: pliant %s MODEL (%s) [OPTIONS]\n\n%s.\n%s\nOptions, with their defaults:\n",
-           chosen->name, chosen->inputs, chosen->purpose, about_models);
+    printf("Usage: pliant %s %s [OPTIONS]\n\n%s.\n%s\nOptions, with their defaults:\n",
+           chosen->name, chosen->inputs, chosen->purpose, chosen->id == DEMO ? "" : about_models);
     arguments_print_help(chosen->id, stdout);
     if (*chosen->note) printf("\n%s", chosen->note);
 }
-
-static bool is(const char *word, const char *wanted) { return word && strcmp(word, wanted) == 0; }
 
 static pli_status refuse_unimplemented(const arguments *given) {
     const char *what = NULL;
@@ -75,7 +76,7 @@ static int run(const command *chosen, int count, char **words) {
         pli_status status = refuse_unimplemented(&given);
         outcome = finish(status == PLI_OK ? chosen->run(&given) : status);
     }
-    free(given.stops.items);
+    arguments_free(&given);
     return outcome;
 }
 

@@ -4,6 +4,7 @@
 #include "console.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 
 static double rate(int64_t tokens, double seconds) {
@@ -26,21 +27,31 @@ void summary_print_json(int64_t records, int64_t tokens, double seconds) {
     puts("}}");
 }
 
-static void say_summary(const pli_throughput *work, bool decoding) {
+static void end_json(int64_t state_bytes, int64_t scratch_bytes) {
+    printf(",\"state_bytes\":%" PRId64 ",\"scratch_bytes\":%" PRId64 "}}\n", state_bytes,
+           scratch_bytes);
+}
+
+static void say_summary(const char *verb, int64_t tokens, double seconds, const char *more) {
+    int64_t compiles = pli_compile_count();
+    console_say("%" PRId64 " compile%s in %.1f s; %s %" PRId64 " tokens at %.1f/s%s", compiles,
+                compiles == 1 ? "" : "s", pli_compile_seconds(), verb, tokens,
+                rate(tokens, seconds), more);
+}
+
+static void say_throughput(const pli_throughput *work, bool decoding) {
     char decode[96] = "";
     if (decoding)
         snprintf(decode, sizeof decode, "; decode %" PRId64 " tokens at %.1f/s",
                  work->decode_tokens, rate(work->decode_tokens, work->decode_seconds));
-    int64_t compiles = pli_compile_count();
-    console_say("%" PRId64 " compile%s in %.1f s; %s %" PRId64 " tokens at %.1f/s%s", compiles,
-                compiles == 1 ? "" : "s", pli_compile_seconds(), decoding ? "prefill" : "scored",
-                work->prefill_tokens, rate(work->prefill_tokens, work->prefill_seconds), decode);
+    say_summary(decoding ? "prefill" : "scored", work->prefill_tokens, work->prefill_seconds,
+                decode);
 }
 
 pli_status summary_print(const pli_model *model, const pli_throughput *work, bool decoding,
                          bool json) {
     if (!json) {
-        say_summary(work, decoding);
+        say_throughput(work, decoding);
         return PLI_OK;
     }
     pli_model_info info = {.size = sizeof info};
@@ -50,7 +61,27 @@ pli_status summary_print(const pli_model *model, const pli_throughput *work, boo
                work->prefill_seconds + work->decode_seconds);
     print_phase("prefill", work->prefill_tokens, work->prefill_seconds);
     if (decoding) print_phase("decode", work->decode_tokens, work->decode_seconds);
-    printf(",\"state_bytes\":%" PRId64 ",\"scratch_bytes\":%" PRId64 "}}\n",
-           info.weight_bytes + info.cache_bytes, info.scratch_bytes);
+    end_json(info.weight_bytes + info.cache_bytes, info.scratch_bytes);
     return PLI_OK;
+}
+
+static void print_loss(const char *name, double loss) {
+    if (isnan(loss)) return;
+    printf(",\"%s\":", name);
+    console_print_json_float((float)loss);
+}
+
+void summary_print_training(const pli_train_summary *run, bool json) {
+    if (!json) {
+        say_summary("trained on", run->tokens, run->seconds, "");
+        return;
+    }
+    begin_json(run->records, run->tokens, run->seconds);
+    printf(",\"steps\":%" PRId64 ",\"skipped_steps\":%" PRId64 ",\"distinct_lengths\":%" PRId64
+           ",\"padding_share\":%.9g,\"trained_parameters\":%" PRId64,
+           run->steps, run->skipped_steps, run->distinct_lengths, run->padding_share,
+           run->trained_parameters);
+    print_loss("initial_eval_loss", run->initial_eval_loss);
+    print_loss("eval_loss", run->eval_loss);
+    end_json(run->state_bytes, run->scratch_bytes);
 }

@@ -12,4 +12,7 @@ void summary_print_json(int64_t records, int64_t tokens, double seconds);
 pli_status summary_print(const pli_model *model, const pli_throughput *work, bool decoding,
                          bool json);
 
+/* The same for training. */
+void summary_print_training(const pli_train_summary *run, bool json);
+
 #endif

@@ -265,6 +265,90 @@ typedef struct {
 PLI_API pli_status pli_score(pli_model *model, pli_data *data, const pli_score_options *options,
                              pli_throughput *throughput);
 
+/* ---- Training --------------------------------------------------------------------------------
+ *
+ * Trains the model's adapter if it has one, and else all its weights, which become f32. They change
+ * where they are, so a callback may generate, score or save. Every token of a record but the first
+ * is a target, except in a prompt; a text or a completion gets an EOS as its last target. */
+
+/* After the warm-up, the last two fall to zero at the last step's end. */
+typedef enum { PLI_SCHEDULE_CONSTANT, PLI_SCHEDULE_LINEAR, PLI_SCHEDULE_COSINE } pli_schedule;
+
+typedef enum {
+    PLI_BATCHING_RAGGED,  /* no padding, and one program */
+    PLI_BATCHING_BUCKETS, /* rows padded to a bucket, with a program for each; the same losses */
+} pli_batching;
+
+typedef struct {
+    int64_t step, steps; /* this one, from 1, and the last */
+    pli_step_outcome outcome;
+    double loss; /* the mean over the step's targets, before the update; NaN with none */
+    double learning_rate, gradient_norm;
+    int64_t tokens;        /* targets */
+    int64_t record_tokens; /* all tokens of the step's records */
+    double seconds;        /* compiling aside */
+} pli_train_progress;
+
+typedef struct {
+    size_t size;
+    pli_optional_int steps; /* in all, resumed ones included; or else: */
+    int epochs;             /* default 1 */
+    int batch_size;         /* records run at once; default 8 */
+    int accumulate;         /* batches in a step; default 1 */
+    bool keep_order;        /* do not shuffle the records for each epoch */
+    uint64_t seed;          /* of shuffling and dropout */
+
+    pli_optimizer optimizer;
+    pli_optional_real learning_rate; /* 5e-5 */
+    pli_optional_real clip_norm;     /* 1; 0 is off */
+    pli_optional_real momentum;      /* 0.9, for PLI_SGD_MOMENTUM */
+    double weight_decay;             /* of matrices only */
+    pli_schedule schedule;
+    int64_t warmup; /* steps over which the rate rises from zero */
+    double dropout;
+    bool recompute; /* keep one tensor for each block, and run blocks again for their gradients */
+
+    pli_batching batching;
+    int bucket_count;
+    const int64_t *buckets; /* default: the four that pad least */
+    int64_t max_length;     /* of a record; default: the model's context, or the largest bucket */
+    bool truncate;          /* cut a longer record's end off, and do not refuse it */
+
+    pli_data *held_out; /* evaluated before the first step, at each save and at the end */
+
+    /* Receives what pli_model_save writes, and a checkpoint. NULL saves nothing. */
+    const char *folder;
+    int64_t save_every; /* steps; default: only at the end */
+    bool resume;        /* from the folder's checkpoint; else a folder in use is refused */
+    bool merge;         /* end with pli_model_merge_adapter, and save the model, not the adapter */
+
+    /* Each may be NULL. A status other than PLI_OK ends the call at once. */
+    pli_status (*on_step)(void *context, const pli_train_progress *progress);
+    pli_status (*on_evaluation)(void *context, int64_t step, double loss);
+    bool (*should_stop)(void *context); /* asked between steps; true saves, and returns PLI_OK */
+    void *callback_context;
+} pli_train_options;
+
+typedef struct {
+    size_t size;
+    int64_t records, distinct_lengths;
+    int64_t steps; /* taken so far, resumed ones included */
+    bool stopped;  /* before the last one, by should_stop */
+    /* Sums over this call's steps: see pli_train_progress. */
+    int64_t tokens, record_tokens;
+    double seconds;
+    int64_t skipped_steps;               /* that made no update */
+    double initial_eval_loss, eval_loss; /* NaN if not measured */
+    double padding_share;
+    int64_t trained_parameters;
+    int64_t state_bytes; /* weights, gradients and the optimizer's moments */
+    int64_t scratch_bytes;
+} pli_train_summary;
+
+/* Reads and checks every record before it changes the model or any file. `summary` may be NULL. */
+PLI_API pli_status pli_train(pli_model *model, pli_data *data, const pli_train_options *options,
+                             pli_train_summary *summary);
+
 #ifdef __cplusplus
 }
 #endif

@@ -164,10 +164,11 @@ pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *
     pli_value *x = drop(net, 0, embed(net, ids, positions));
     for (int layer = 0; x && layer < net->config->layer_count; layer++) {
         pli_scope_push(net->graph, "%s.%d", modules->blocks, layer);
-        pli_value *normed = norm(net, layer, modules->attention_norm, x);
+        pli_value *input = x, *normed = norm(net, layer, modules->attention_norm, x);
         x = pli_add(x, drop(net, 2 * layer + 1, attention(net, layer, normed, positions)));
         normed = norm(net, layer, modules->mlp_norm, x);
         x = pli_add(x, drop(net, 2 * layer + 2, mlp(net, layer, normed)));
+        if (net->recompute) x = pli_recompute(x, 1, &input);
         pli_scope_pop(net->graph);
     }
     return x;

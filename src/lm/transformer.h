@@ -48,6 +48,7 @@ typedef struct {
     attention_source attention;
     /* Dropout outside attention, where the family has it: a rate or NULL, and i64[tokens]. */
     pli_value *dropout, *token_keys;
+    bool recompute; /* each block, for its gradients */
 } transformer;
 
 /* ids and positions [tokens] -> f32[tokens, width], before the final norm. */

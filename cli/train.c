@@ -1,0 +1,147 @@
+/* pliant train: fine-tunes a model or an adapter, and saves it. */
+#include "commands.h"
+#include "console.h"
+#include "inputs.h"
+#include "progress.h"
+#include "summary.h"
+
+#include <inttypes.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+typedef struct {
+    bool json;
+    progress_meter meter;
+} train_display;
+
+static volatile sig_atomic_t interrupted;
+
+static void note_interrupt(int number) { interrupted = number; }
+
+static bool was_interrupted(void *context) {
+    (void)context;
+    return interrupted != 0;
+}
+
+/* Once only: a second Ctrl-C ends the program at once. */
+static void catch_interrupts(void) {
+    struct sigaction action = {.sa_handler = note_interrupt, .sa_flags = SA_RESETHAND | SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+}
+
+static pli_status print_step(const pli_train_progress *step) {
+    if (isatty(STDOUT_FILENO)) console_clear_status();
+    printf("{\"step\":%" PRId64 ",\"loss\":", step->step);
+    console_print_json_float((float)step->loss);
+    printf(",\"tokens\":%" PRId64 ",\"lr\":%.15g,\"gradient_norm\":", step->tokens,
+           step->learning_rate);
+    console_print_json_float((float)step->gradient_norm);
+    printf(",\"applied\":%s}\n", step->outcome == PLI_STEP_APPLIED ? "true" : "false");
+    return console_flush();
+}
+
+static pli_status show_step(void *context, const pli_train_progress *step) {
+    train_display *display = context;
+    if (display->meter.steps == 0) catch_interrupts(); /* until now there was nothing to lose */
+    pli_status status = display->json ? print_step(step) : PLI_OK;
+    progress_meter_add(&display->meter, step);
+    return status;
+}
+
+static pli_status show_evaluation(void *context, int64_t step, double loss) {
+    (void)context;
+    console_say("held-out loss at step %" PRId64 ": %.4f", step, loss);
+    return PLI_OK;
+}
+
+static pli_train_options options_of(const arguments *given) {
+    pli_optimizer sgd = given->momentum.value > 0 ? PLI_SGD_MOMENTUM : PLI_SGD;
+    bool bucketed = given->buckets || is(given->batching, "buckets");
+    return (pli_train_options){
+        .size = sizeof(pli_train_options),
+        .steps = given->steps,
+        .epochs = (int)given->epochs.value,
+        .batch_size = (int)given->batch_size.value,
+        .accumulate = (int)given->accumulate.value,
+        .keep_order = given->no_shuffle,
+        .seed = (uint64_t)given->seed.value,
+        .optimizer = is(given->optimizer, "sgd") ? sgd : PLI_ADAMW,
+        .learning_rate = given->learning_rate,
+        .clip_norm = given->clip,
+        .momentum = given->momentum,
+        .weight_decay = given->weight_decay.value,
+        .schedule = is(given->schedule, "linear")   ? PLI_SCHEDULE_LINEAR
+                    : is(given->schedule, "cosine") ? PLI_SCHEDULE_COSINE
+                                                    : PLI_SCHEDULE_CONSTANT,
+        .warmup = given->warmup.value,
+        .dropout = given->dropout.value,
+        .recompute = given->recompute,
+        .batching = bucketed ? PLI_BATCHING_BUCKETS : PLI_BATCHING_RAGGED,
+        .max_length = given->max_length.value,
+        .truncate = given->truncate,
+        .folder = given->out,
+        .save_every = given->save_every.value,
+        .resume = given->resume,
+        .merge = given->merge,
+        .on_step = show_step,
+        .on_evaluation = show_evaluation,
+        .should_stop = was_interrupted,
+    };
+}
+
+static pli_status train(pli_model *model, pli_data *data, pli_data *held_out,
+                        const arguments *given) {
+    const char *list = given->buckets ? given->buckets : "";
+    int64_t *buckets = calloc(strlen(list) + 1, sizeof *buckets);
+    if (!buckets) return pli_fail(PLI_ERROR_MEMORY, "out of memory");
+    train_display display = {.json = given->json,
+                             .meter.interval = isatty(STDERR_FILENO) ? 0.5 : 5};
+    pli_train_options options = options_of(given);
+    for (long long length; arguments_next_id(&list, &length);)
+        buckets[options.bucket_count++] = length;
+    options.buckets = buckets;
+    options.held_out = held_out;
+    options.callback_context = &display;
+
+    pli_train_summary summary = {.size = sizeof summary};
+    pli_status status = pli_train(model, data, &options, &summary);
+    free(buckets);
+    if (status != PLI_OK) return status;
+    summary_print_training(&summary, given->json);
+    if (!summary.stopped) return PLI_OK;
+    return pli_fail(PLI_ERROR_IO,
+                    "interrupted after step %" PRId64 ", and saved in %s; add --resume to go on",
+                    summary.steps, given->out);
+}
+
+static pli_model *load_model(const arguments *given) {
+    arguments loading = *given;
+    if (!given->lora.set && !given->adapter) {
+        if (given->weights && !is(given->weights, "f32"))
+            pli_report(PLI_LOG_WARNING, "--weights is for frozen weights; trained ones are f32");
+        loading.weights = "f32";
+    }
+    pli_model *model = inputs_load_model(&loading);
+    pli_adapter_options adapter = {.size = sizeof adapter,
+                                   .rank = (int)given->lora.value,
+                                   .alpha = given->lora_alpha.value,
+                                   .targets = given->lora_targets,
+                                   .seed = (uint64_t)given->seed.value};
+    if (!model || !given->lora.set || pli_model_add_adapter(model, &adapter) == PLI_OK)
+        return model;
+    pli_model_free(model);
+    return NULL;
+}
+
+pli_status command_train(const arguments *given) {
+    pli_data *data = inputs_open_data(given);
+    pli_data *held_out = data && given->eval ? pli_data_open(given->eval, NULL) : NULL;
+    pli_model *model = data && (held_out || !given->eval) ? load_model(given) : NULL;
+    pli_status status = model ? train(model, data, held_out, given) : pli_last_status();
+    pli_model_free(model);
+    pli_data_free(held_out);
+    pli_data_free(data);
+    return status;
+}

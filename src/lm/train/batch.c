@@ -1,0 +1,111 @@
+/* Filling ragged and padded batches. */
+#include "lm/train/batch.h"
+
+#include "base/memory.h"
+
+#include <inttypes.h>
+
+static const struct {
+    const char *name, *type;
+} fields[FIELD_COUNT] = {
+    [FIELD_IDS] = {"ids", "i32[tokens]"},
+    [FIELD_POSITIONS] = {"positions", "i32[tokens]"},
+    [FIELD_OFFSETS] = {"offsets", "i32[rows + 1]"},
+    [FIELD_TARGETS] = {"targets", "i32[targets]"},
+    [FIELD_ROW_RECORDS] = {"row_records", "i32[rows]"},
+    [FIELD_TOKEN_RECORDS] = {"token_records", "i32[tokens]"},
+    [FIELD_PREDICTORS] = {"predictors", "i32[targets]"},
+};
+
+pli_value *token_batch_field(pli_step *step, batch_field field) {
+    const char *name = fields[field].name;
+    return pli_step_has_field(step, name) ? pli_step_field(step, name, fields[field].type) : NULL;
+}
+
+static void push(token_batch *out, batch_field field, int64_t value) {
+    ((int32_t *)out->fields[field].tensor.data)[out->sizes[field]++] = (int32_t)value;
+}
+
+static pli_status begin(token_batch *out, int64_t rows, int64_t tokens, int field_count) {
+    if (tokens > INT32_MAX)
+        return FAIL(PLI_ERROR_ARGUMENT, "a batch of %" PRId64 " tokens is over the limit of %d",
+                    tokens, INT32_MAX);
+    size_t room = (size_t)(tokens + rows + 1); /* enough for any field */
+    if (!mem_reserve(&out->block, &out->capacity, FIELD_COUNT * room, sizeof *out->block))
+        return PLI_ERROR_MEMORY;
+    for (size_t i = 0; i < FIELD_COUNT; i++) {
+        out->sizes[i] = 0;
+        out->fields[i] =
+            (pli_field){fields[i].name, {out->block + i * room, PLI_I32, 1, &out->sizes[i], NULL}};
+    }
+    out->batch = (pli_batch){.size = sizeof out->batch,
+                             .field_count = field_count,
+                             .fields = out->fields,
+                             .positions = tokens};
+    push(out, FIELD_OFFSETS, 0);
+    return PLI_OK;
+}
+
+static void push_token(token_batch *out, int64_t record, int32_t id, int32_t position) {
+    push(out, FIELD_IDS, id);
+    push(out, FIELD_POSITIONS, position);
+    push(out, FIELD_TOKEN_RECORDS, record);
+}
+
+static void end_row(token_batch *out, int64_t record) {
+    push(out, FIELD_ROW_RECORDS, record);
+    push(out, FIELD_OFFSETS, out->sizes[FIELD_IDS]);
+}
+
+/* Nothing follows a record's last token, so that one is never run. */
+static int32_t tokens_to_run(const dataset_record *record) {
+    return dataset_record_targets(record) ? record->length - 1 : 0;
+}
+
+pli_status token_batch_pack(token_batch *out, const dataset *set, record_list records) {
+    int64_t tokens = 0;
+    for (int64_t row = 0; row < records.count; row++)
+        tokens += tokens_to_run(&set->records[records.indices[row]]);
+    TRY(begin(out, records.count, tokens, FIELD_COUNT));
+    for (int64_t row = 0; row < records.count; row++) {
+        const dataset_record *record = &set->records[records.indices[row]];
+        const int32_t *ids = set->tokens.ids + record->start;
+        for (int32_t position = 0; position < tokens_to_run(record); position++) {
+            if (position + 1 >= record->first_target) {
+                push(out, FIELD_PREDICTORS, out->sizes[FIELD_IDS]);
+                push(out, FIELD_TARGETS, ids[position + 1]);
+            }
+            push_token(out, records.indices[row], ids[position], position);
+        }
+        end_row(out, records.indices[row]);
+    }
+    return PLI_OK;
+}
+
+/* Padding comes last in its row, where causal attention keeps it from every real token. */
+pli_status token_batch_pad(token_batch *out, const dataset *set, record_list records, int64_t rows,
+                           int64_t bucket) {
+    static const dataset_record empty = {0};
+    TRY(begin(out, rows, rows * bucket, FIELD_PREDICTORS));
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t index = row < records.count ? records.indices[row] : 0;
+        const dataset_record *record = row < records.count ? &set->records[index] : &empty;
+        const int32_t *ids = set->tokens.ids + record->start;
+        for (int32_t position = 0; position < bucket; position++) {
+            bool real = position < record->length;
+            bool predicts = position + 1 >= record->first_target && position + 1 < record->length;
+            push_token(out, index, real ? ids[position] : 0, real ? position : 0);
+            push(out, FIELD_TARGETS, predicts ? ids[position + 1] : -1);
+        }
+        end_row(out, index);
+        out->batch.padding += bucket - record->length;
+    }
+    snprintf(out->key, sizeof out->key, "bucket %" PRId64, bucket);
+    out->batch.key = out->key;
+    return PLI_OK;
+}
+
+void token_batch_free(token_batch *out) {
+    mem_free(out->block);
+    *out = (token_batch){0};
+}

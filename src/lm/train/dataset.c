@@ -1,0 +1,94 @@
+/* Reading records for training: where their targets begin, their EOS, and their limits. */
+#include "lm/train/dataset.h"
+
+#include "base/memory.h"
+#include "base/scalar.h"
+#include "lm/data.h"
+#include "lm/train/end_token.h"
+
+#include <inttypes.h>
+
+typedef struct {
+    dataset *set;
+    const pli_model *model;
+    length_limit limit;
+    int32_t end_token; /* -1 until a record needs it */
+    int64_t truncated, targets;
+} dataset_reader;
+
+static pli_status append_tokens(dataset_reader *reader, const pli_record *record) {
+    if (record->kind == PLI_RECORD_PROMPT)
+        return FAIL(PLI_ERROR_FORMAT, "the record has a \"prompt\" but no \"completion\" to learn");
+    TRY(model_check_ids(reader->model, record->ids, record->count));
+    TRY(pli_tokens_append(&reader->set->tokens, record->ids, record->count));
+    if (record->kind == PLI_RECORD_IDS) return PLI_OK;
+    if (reader->end_token < 0) TRY(end_token_find(reader->model, &reader->end_token));
+    return pli_tokens_append(&reader->set->tokens, &reader->end_token, 1);
+}
+
+static pli_status add_record(dataset_reader *reader, const pli_record *record) {
+    dataset *set = reader->set;
+    size_t start = set->tokens.count;
+    TRY(append_tokens(reader, record));
+    int64_t length = (int64_t)(set->tokens.count - start), most = reader->limit.max_length;
+    if (length > most && !reader->limit.truncate)
+        return FAIL(PLI_ERROR_ARGUMENT,
+                    "the record has %" PRId64 " tokens%s, more than %s of %" PRId64
+                    "; shorten it, or ask to truncate",
+                    length, record->kind == PLI_RECORD_IDS ? "" : " with its EOS",
+                    reader->limit.limit_name, most);
+    reader->truncated += length > most;
+    length = int_min(length, most);
+    set->tokens.count = start + (size_t)length;
+
+    if (!mem_reserve(&set->records, &set->capacity, set->count + 1, sizeof *set->records))
+        return PLI_ERROR_MEMORY;
+    int64_t prompt = record->kind == PLI_RECORD_COMPLETION ? (int64_t)record->prompt_count : 0;
+    dataset_record *added = &set->records[set->count++];
+    *added = (dataset_record){start, (int32_t)length, (int32_t)int_max(1, int_min(prompt, length))};
+    reader->targets += dataset_record_targets(added);
+    set->fingerprint = random_bits(random_bits(set->fingerprint, length), added->first_target);
+    for (size_t i = start; i < set->tokens.count; i++)
+        set->fingerprint = random_bits(set->fingerprint, set->tokens.ids[i]);
+    return PLI_OK;
+}
+
+pli_status dataset_read(dataset *set, const pli_model *model, pli_data *data, length_limit limit) {
+    dataset_reader reader = {.set = set, .model = model, .limit = limit, .end_token = -1};
+    for (;;) {
+        const pli_record *record;
+        TRY(data_next(data, model->tokenizer, model->no_tokenizer.message, &record));
+        if (!record) break;
+        pli_status status = add_record(&reader, record);
+        if (status != PLI_OK) return data_blame(data, status);
+    }
+    if (set->count == 0) return FAIL(PLI_ERROR_ARGUMENT, "%s has no records", data_name(data));
+    if (reader.targets == 0)
+        return FAIL(PLI_ERROR_ARGUMENT, "%s has no targets: no record has a token %s",
+                    data_name(data),
+                    reader.truncated ? "left after its prompt or first token" : "after its first");
+    if (reader.truncated)
+        pli_report(PLI_LOG_WARNING, "%s: cut %" PRId64 " of %zu records to %" PRId64 " tokens",
+                   data_name(data), reader.truncated, set->count, limit.max_length);
+    return PLI_OK;
+}
+
+void dataset_free(dataset *set) {
+    pli_tokens_free(&set->tokens);
+    mem_free(set->records);
+    *set = (dataset){0};
+}
+
+pli_status dataset_count_lengths(const dataset *set, int64_t *distinct) {
+    int64_t longest = 0;
+    for (size_t i = 0; i < set->count; i++) longest = int_max(longest, set->records[i].length);
+    bool *seen = mem_zeroed((size_t)longest + 1, sizeof *seen);
+    if (!seen) return PLI_ERROR_MEMORY;
+    *distinct = 0;
+    for (size_t i = 0; i < set->count; i++) {
+        *distinct += !seen[set->records[i].length];
+        seen[set->records[i].length] = true;
+    }
+    mem_free(seen);
+    return PLI_OK;
+}

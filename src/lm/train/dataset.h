@@ -1,0 +1,37 @@
+/* All the records of a data set, tokenized and checked. */
+#ifndef PLIANT_LM_TRAIN_DATASET_H
+#define PLIANT_LM_TRAIN_DATASET_H
+
+#include "lm/model.h"
+
+typedef struct {
+    size_t start; /* among the set's tokens */
+    int32_t length;
+    int32_t first_target; /* its position, from 1; `length` or more if there is none */
+} dataset_record;
+
+/* Starts as {0}. */
+typedef struct {
+    pli_tokens tokens;
+    dataset_record *records;
+    size_t count, capacity;
+    int64_t fingerprint; /* of every token and boundary */
+} dataset;
+
+typedef struct {
+    int64_t max_length;
+    const char *limit_name; /* what sets max_length, for a message */
+    bool truncate;
+} length_limit;
+
+/* Refuses a set with no targets. Free it even after a failure. */
+pli_status dataset_read(dataset *set, const pli_model *model, pli_data *data, length_limit limit);
+void dataset_free(dataset *set);
+
+static inline int32_t dataset_record_targets(const dataset_record *record) {
+    return record->length > record->first_target ? record->length - record->first_target : 0;
+}
+
+pli_status dataset_count_lengths(const dataset *set, int64_t *distinct);
+
+#endif

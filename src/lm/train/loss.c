@@ -1,0 +1,51 @@
+/* The transformer over whole rows with no cache, ending in the cross-entropy. */
+#include "lm/train/loss.h"
+
+#include "lm/train/batch.h"
+
+typedef struct {
+    pli_value *offsets;
+    pli_value *dropout, *row_keys; /* NULL without dropout */
+} batch_rows;
+
+static pli_value *attend(void *context, int layer, pli_value *q, pli_value *k, pli_value *v,
+                         pli_attention_options options) {
+    const batch_rows *rows = context;
+    options.query_offsets = rows->offsets;
+    options.dropout = rows->dropout;
+    /* Negative, since a row's key and a position make a token's key. */
+    if (rows->dropout)
+        options.dropout_key = pli_random_bits(rows->row_keys, pli_int(pli_graph_of(q), -1 - layer));
+    return pli_attention(q, k, v, &options);
+}
+
+static pli_value *keys_of(pli_step *step, batch_field records) {
+    return pli_random_bits(pli_step_key(step), pli_cast(token_batch_field(step, records), PLI_I64));
+}
+
+pli_value *next_token_loss(pli_step *step, void *context) {
+    const next_token_model *model = context;
+    pli_graph *graph = pli_step_graph(step);
+    pli_value *ids = token_batch_field(step, FIELD_IDS);
+    pli_value *positions = token_batch_field(step, FIELD_POSITIONS);
+    batch_rows rows = {.offsets = token_batch_field(step, FIELD_OFFSETS)};
+    transformer net = {.graph = graph,
+                       .config = model->weights->config,
+                       .weights = weight_table_source(model->weights),
+                       .attention = {attend, &rows},
+                       .recompute = model->recompute};
+    if (model->dropout > 0 && pli_step_is_training(step)) {
+        net.dropout = rows.dropout = pli_float(graph, model->dropout);
+        rows.row_keys = keys_of(step, FIELD_ROW_RECORDS);
+        pli_value *record_keys = keys_of(step, FIELD_TOKEN_RECORDS);
+        net.token_keys = pli_random_bits(record_keys, pli_cast(positions, PLI_I64));
+    }
+    pli_value *hidden = transformer_trunk(&net, ids, positions);
+    pli_value *predictors = token_batch_field(step, FIELD_PREDICTORS);
+    if (predictors) hidden = pli_gather(hidden, 0, predictors);
+    hidden = transformer_final_norm(&net, hidden);
+
+    pli_value *targets = token_batch_field(step, FIELD_TARGETS);
+    pli_step_set_targets(step, pli_sum(pli_ge(targets, pli_int(graph, 0)), 0));
+    return pli_linear_cross_entropy(hidden, transformer_head(&net), NULL, targets, NULL);
+}

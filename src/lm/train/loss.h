@@ -1,0 +1,17 @@
+/* The loss of predicting each next token. */
+#ifndef PLIANT_LM_TRAIN_LOSS_H
+#define PLIANT_LM_TRAIN_LOSS_H
+
+#include "lm/weight_table.h"
+#include "pliant_nn.h"
+
+typedef struct {
+    weight_table *weights;
+    double dropout;
+    bool recompute;
+} next_token_model;
+
+/* A pli_loss_function over a token_batch, whose context is a next_token_model. */
+pli_value *next_token_loss(pli_step *step, void *context);
+
+#endif

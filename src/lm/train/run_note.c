@@ -1,0 +1,119 @@
+/* A note has sections of named strings. They are only compared, and shown in messages. */
+#include "lm/train/run_note.h"
+
+#include "base/memory.h"
+#include "base/scalar.h"
+#include "lm/json_text.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum { WEIGHTS, FIXED, FREE, SECTIONS };
+static const char *const section_names[SECTIONS] = {"weights", "fixed", "free"};
+
+typedef struct {
+    json_t *sections[SECTIONS];
+    bool failed;
+} note_writer;
+
+PLI_PRINTF(4, 5)
+static void record(note_writer *out, int section, const char *name, const char *format, ...) {
+    va_list values;
+    va_start(values, format);
+    out->failed |=
+        json_object_set_new(out->sections[section], name, json_vsprintf(format, values)) != 0;
+    va_end(values);
+}
+
+static void record_config(note_writer *out, const pli_model *model) {
+    text_buffer text = {0};
+    json_text_print(&text, model->config_file.root, JSON_SORT_KEYS);
+    int64_t fingerprint = 0;
+    for (size_t i = 0; i < text.length; i++)
+        fingerprint = random_bits(fingerprint, (uint8_t)text.bytes[i]);
+    record(out, FIXED, "config.json", "fingerprint %016" PRIx64, (uint64_t)fingerprint);
+    out->failed |= text.failed;
+    text_free(&text);
+}
+
+static void record_weights(note_writer *out, const weight_table *table) {
+    lora_settings lora = {0};
+    for (int i = 0; i < table->weights.count; i++) {
+        const model_weight *weight = table->weights.items[i];
+        record(out, WEIGHTS, weight->spec.name, "%" PRId64 " values with fingerprint %016" PRIx64,
+               weight_elements(weight), (uint64_t)weight->fingerprint);
+        if (!lora.rank) lora = weight->lora;
+    }
+    record(out, FIXED, "the adapter", lora.rank ? "of rank %d and alpha %g" : "none", lora.rank,
+           lora.alpha);
+}
+
+static void record_options(note_writer *out, const pli_train_options *options) {
+    static const char *const schedules[] = {"constant", "linear", "cosine"};
+    static const char *const optimizers[] = {"AdamW", "SGD", "SGD with momentum"};
+    record(out, FIXED, "the batch size", "%d", options->batch_size);
+    record(out, FIXED, "accumulation", "%d", options->accumulate);
+    record(out, FIXED, "shuffling", "%s", options->keep_order ? "off" : "on");
+    record(out, FIXED, "the seed", "%" PRIu64, options->seed);
+    record(out, FIXED, "the optimizer", "%s", optimizers[options->optimizer]);
+    record(out, FIXED, "merging", "%s", options->merge ? "on" : "off");
+    record(out, FREE, "the learning rate", "%.9g", options->learning_rate.value);
+    record(out, FREE, "the schedule", "%s", schedules[options->schedule]);
+    record(out, FREE, "the warm-up", "%" PRId64, options->warmup);
+    record(out, FREE, "weight decay", "%.9g", options->weight_decay);
+    record(out, FREE, "clipping", "%.9g", options->clip_norm.value);
+    record(out, FREE, "momentum", "%.9g", options->momentum.value);
+    record(out, FREE, "dropout", "%.9g", options->dropout);
+}
+
+pli_status run_note_write(text_buffer *note, const pli_model *model, const dataset *set,
+                          const pli_train_options *options) {
+    json_t *root = json_pack("{s{} s{} s{}}", section_names[WEIGHTS], section_names[FIXED],
+                             section_names[FREE]);
+    note_writer out = {0};
+    for (int i = 0; i < SECTIONS; i++) out.sections[i] = json_object_get(root, section_names[i]);
+    record_weights(&out, &model->weights);
+    record_config(&out, model);
+    record(&out, FIXED, "the data", "%zu records of %zu tokens with fingerprint %016" PRIx64,
+           set->count, set->tokens.count, (uint64_t)set->fingerprint);
+    record_options(&out, options);
+    json_text_print(note, out.failed ? NULL : root, JSON_COMPACT);
+    json_decref(root);
+    return note->failed ? mem_fail(note->length) : PLI_OK;
+}
+
+static pli_status compare_section(int section, const json_t *ours, const json_t *theirs,
+                                  const char *path) {
+    json_t *entries = json_object_get(ours, section_names[section]), *value;
+    const json_t *saved = json_object_get(theirs, section_names[section]);
+    if (!json_is_object(saved))
+        return FAIL(PLI_ERROR_FORMAT, "%s is not the checkpoint of a language model's training",
+                    path);
+    const char *name;
+    json_object_foreach(entries, name, value) {
+        const char *now = json_string_value(value),
+                   *then = json_string_value(json_object_get(saved, name));
+        if (!then) then = "absent";
+        if (strcmp(now, then) == 0) continue;
+        if (section != FREE)
+            return FAIL(PLI_ERROR_ARGUMENT, "%s is of another %s: %s was %s, and is now %s", path,
+                        section == WEIGHTS ? "model" : "run", name, then, now);
+        pli_report(PLI_LOG_WARNING, "%s: %s was %s, and is now %s", path, name, then, now);
+    }
+    return PLI_OK;
+}
+
+pli_status run_note_compare(const text_buffer *note, const char *checkpoint_path) {
+    size_t length;
+    char *saved = pli_checkpoint_note(checkpoint_path, &length);
+    if (!saved) return pli_last_status();
+    json_t *theirs = json_loadb(saved, length, 0, NULL);
+    json_t *ours = json_loadb(note->bytes, note->length, 0, NULL);
+    pli_status status = ours ? PLI_OK : mem_fail(note->length);
+    for (int section = 0; section < SECTIONS && status == PLI_OK; section++)
+        status = compare_section(section, ours, theirs, checkpoint_path);
+    json_decref(ours);
+    json_decref(theirs);
+    pli_text_free(saved);
+    return status;
+}

@@ -1,0 +1,15 @@
+/* What a checkpoint records of its run, so that resuming can tell whether it is the same one. */
+#ifndef PLIANT_LM_TRAIN_RUN_NOTE_H
+#define PLIANT_LM_TRAIN_RUN_NOTE_H
+
+#include "lm/train/dataset.h"
+
+/* Appends the note, which is JSON. */
+pli_status run_note_write(text_buffer *note, const pli_model *model, const dataset *set,
+                          const pli_train_options *options);
+
+/* Refuses a checkpoint of another model, of other data, or of another order of the data. Warns of
+ * other hyperparameters. */
+pli_status run_note_compare(const text_buffer *note, const char *checkpoint_path);
+
+#endif

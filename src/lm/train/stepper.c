@@ -1,0 +1,170 @@
+/* A train state and a step cache over a model's store, fed with batches of tokens. */
+#include "lm/train/stepper.h"
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/scalar.h"
+#include "lm/adapter/adapter.h"
+
+#include <math.h>
+
+enum { MATRICES, VECTORS }; /* the groups of parameters: only the first decays */
+
+static pli_status add(pli_train_state *state, const char *name, pli_parameter_role role,
+                      int group) {
+    pli_parameter_options options = {.size = sizeof options, .role = role, .group = group};
+    return pli_train_state_add(state, name, NULL, &options);
+}
+
+static pli_status add_parameters(pli_train_state *state, pli_model *model) {
+    const weight_table *table = &model->weights;
+    pli_parameter_role role = adapter_is_present(model) ? PLI_FROZEN : PLI_TRAINED;
+    if (role == PLI_TRAINED) TRY(model_widen(model));
+    for (int i = 0; i < table->weights.count; i++) {
+        const model_weight *weight = table->weights.items[i];
+        TRY(add(state, weight->spec.name, role, weight->spec.rank == 2 ? MATRICES : VECTORS));
+        for (int which = 0; which < LORA_FACTORS && weight->lora.rank; which++)
+            TRY(add(state, weight_lora_factor(table, weight, which).name, PLI_TRAINED, MATRICES));
+    }
+    return PLI_OK;
+}
+
+static pli_status set_hyperparameters(pli_train_state *state, const pli_train_options *options) {
+    TRY(pli_train_state_set(state, MATRICES, PLI_WEIGHT_DECAY, options->weight_decay));
+    if (options->optimizer == PLI_SGD_MOMENTUM)
+        TRY(pli_train_state_set(state, PLI_ALL_GROUPS, PLI_MOMENTUM, options->momentum.value));
+    return pli_train_state_set(state, PLI_ALL_GROUPS, PLI_CLIP_NORM, options->clip_norm.value);
+}
+
+pli_status train_stepper_init(train_stepper *stepper, pli_model *model,
+                              const pli_train_options *options, const char *checkpoint_path) {
+    pli_train_state_options state = {.size = sizeof state,
+                                     .optimizer = options->optimizer,
+                                     .seed = (int64_t)options->seed,
+                                     .store = model->weights.store};
+    /* Symbolic, so that evaluation has one program even where each bucket's key has its own. */
+    pli_step_cache_options cache = {.size = sizeof cache,
+                                    .mode = PLI_CACHE_SYMBOLIC,
+                                    .threads = pli_runner_threads(model->runner),
+                                    .compile = &model->compile};
+    stepper->options = options;
+    stepper->definition = (next_token_model){&model->weights, options->dropout, options->recompute};
+    stepper->objective = pli_objective_new(next_token_loss, &stepper->definition);
+    stepper->cache = stepper->objective ? pli_step_cache_new(&cache) : NULL;
+    stepper->state = stepper->cache ? pli_train_state_new(&state) : NULL;
+    if (!stepper->state) return pli_last_status();
+    TRY(add_parameters(stepper->state, model));
+    if (checkpoint_path) TRY(pli_train_state_load(stepper->state, checkpoint_path));
+    return set_hyperparameters(stepper->state, options);
+}
+
+void train_stepper_free(train_stepper *stepper) {
+    token_batch_free(&stepper->batch);
+    pli_step_cache_free(stepper->cache);
+    pli_train_state_free(stepper->state);
+    pli_objective_free(stepper->objective);
+    *stepper = (train_stepper){0};
+}
+
+/* ---- Batches ---- */
+
+static int64_t longest_of(const dataset *set, record_list records) {
+    int64_t longest = 1;
+    for (int64_t i = 0; i < records.count; i++)
+        longest = int_max(longest, set->records[records.indices[i]].length);
+    return longest;
+}
+
+pli_status train_stepper_use_buckets(train_stepper *stepper, const dataset *set,
+                                     record_list epoch) {
+    const pli_train_options *options = stepper->options;
+    stepper->bucket_count = options->bucket_count;
+    stepper->buckets = options->bucket_count ? options->buckets : stepper->chosen_buckets;
+    if (options->bucket_count) return PLI_OK;
+    size_t batches = (size_t)ceil_div(epoch.count, options->batch_size);
+    int64_t *lengths = mem_resize(NULL, batches, sizeof *lengths);
+    if (!lengths) return PLI_ERROR_MEMORY;
+    for (size_t i = 0; i < batches; i++)
+        lengths[i] = longest_of(set, record_list_take(&epoch, options->batch_size));
+    pli_status status = pli_choose_buckets(batches, lengths, AUTOMATIC_BUCKETS,
+                                           stepper->chosen_buckets, &stepper->bucket_count);
+    mem_free(lengths);
+    return status;
+}
+
+static pli_status lay_out(train_stepper *stepper, const dataset *set, record_list records) {
+    if (!stepper->bucket_count) return token_batch_pack(&stepper->batch, set, records);
+    int64_t bucket =
+        pli_bucket_for(stepper->bucket_count, stepper->buckets, longest_of(set, records));
+    if (bucket < 0) return pli_last_status();
+    int64_t rows = int_min(stepper->options->batch_size, (int64_t)set->count);
+    return token_batch_pad(&stepper->batch, set, records, rows, bucket);
+}
+
+/* ---- Steps ---- */
+
+static pli_status run_batches(train_stepper *stepper, const dataset *set, record_list records,
+                              pli_step_result *result) {
+    while (records.count > 0) {
+        TRY(lay_out(stepper, set, record_list_take(&records, stepper->options->batch_size)));
+        TRY((records.count ? pli_compute_gradients : pli_train_step)(
+            stepper->cache, stepper->state, stepper->objective, &stepper->batch.batch, result));
+    }
+    return PLI_OK;
+}
+
+/* A clock that stands still while the cache compiles. */
+static double working_seconds(const train_stepper *stepper) {
+    pli_step_cache_info info = {.size = sizeof info};
+    pli_step_cache_get_info(stepper->cache, &info);
+    return clock_seconds() - info.compile_seconds;
+}
+
+pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record_list records,
+                              pli_train_progress *progress) {
+    double start = working_seconds(stepper);
+    TRY(pli_train_state_set(stepper->state, PLI_ALL_GROUPS, PLI_LEARNING_RATE,
+                            progress->learning_rate));
+    pli_step_result result = {.size = sizeof result};
+    pli_status status = run_batches(stepper, set, records, &result);
+    if (status != PLI_OK) {
+        pli_train_state_discard_gradients(stepper->state);
+        return status;
+    }
+    progress->outcome = result.outcome;
+    progress->loss = result.outcome == PLI_STEP_NO_TARGETS ? NAN : result.loss;
+    progress->gradient_norm = result.gradient_norm;
+    for (int64_t i = 0; i < records.count; i++) {
+        progress->tokens += dataset_record_targets(&set->records[records.indices[i]]);
+        progress->record_tokens += set->records[records.indices[i]].length;
+    }
+    progress->seconds = working_seconds(stepper) - start;
+    return PLI_OK;
+}
+
+static pli_status evaluate_records(train_stepper *stepper, const dataset *set, record_list records,
+                                   double *loss) {
+    double sum = 0, targets = 0;
+    while (records.count > 0 && !train_should_stop(stepper->options)) {
+        pli_step_result result = {.size = sizeof result};
+        TRY(token_batch_pack(&stepper->batch, set,
+                             record_list_take(&records, stepper->options->batch_size)));
+        stepper->batch.batch.positions = 0; /* the share of padding is that of training alone */
+        TRY(pli_evaluate_loss(stepper->cache, stepper->state, stepper->objective,
+                              &stepper->batch.batch, &result));
+        sum += result.batch_loss * result.batch_targets;
+        targets += result.batch_targets;
+    }
+    *loss = records.count ? NAN : sum / targets;
+    return PLI_OK;
+}
+
+pli_status train_stepper_evaluate(train_stepper *stepper, const dataset *set, double *loss) {
+    int64_t *indices = mem_resize(NULL, set->count, sizeof *indices);
+    if (!indices) return PLI_ERROR_MEMORY;
+    for (size_t i = 0; i < set->count; i++) indices[i] = (int64_t)i;
+    pli_status status =
+        evaluate_records(stepper, set, (record_list){indices, (int64_t)set->count}, loss);
+    mem_free(indices);
+    return status;
+}

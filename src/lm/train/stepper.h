@@ -1,0 +1,44 @@
+/* Training steps and evaluations of a model's own weights, on lists of records. */
+#ifndef PLIANT_LM_TRAIN_STEPPER_H
+#define PLIANT_LM_TRAIN_STEPPER_H
+
+#include "lm/train/batch.h"
+#include "lm/train/loss.h"
+
+enum { AUTOMATIC_BUCKETS = 4 };
+
+/* Starts as {0}, and must not move. */
+typedef struct {
+    const pli_train_options *options;
+    next_token_model definition;
+    pli_objective *objective;
+    pli_train_state *state;
+    pli_step_cache *cache;
+    token_batch batch;
+    int bucket_count; /* 0 for ragged batches */
+    const int64_t *buckets;
+    int64_t chosen_buckets[AUTOMATIC_BUCKETS];
+} train_stepper;
+
+/* Free it even after a failure. `checkpoint_path` may be NULL. */
+pli_status train_stepper_init(train_stepper *stepper, pli_model *model,
+                              const pli_train_options *options, const char *checkpoint_path);
+void train_stepper_free(train_stepper *stepper);
+
+/* Takes the options' buckets, or else those that best fit the batches of an epoch. */
+pli_status train_stepper_use_buckets(train_stepper *stepper, const dataset *set, record_list epoch);
+
+/* One update at progress->learning_rate, which fills in what it measures. A failure changes
+ * nothing.
+ */
+pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record_list records,
+                              pli_train_progress *progress);
+
+/* The mean loss over all targets, with no dropout; NaN if should_stop cut it short. */
+pli_status train_stepper_evaluate(train_stepper *stepper, const dataset *set, double *loss);
+
+static inline bool train_should_stop(const pli_train_options *options) {
+    return options->should_stop && options->should_stop(options->callback_context);
+}
+
+#endif

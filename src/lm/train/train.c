@@ -1,0 +1,153 @@
+/* A training run from start to end: check, resume, take steps, evaluate and save. */
+#include "base/options.h"
+#include "lm/train/run_folder.h"
+#include "lm/train/run_note.h"
+#include "lm/train/stepper.h"
+#include "lm/train/train_options.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+typedef struct {
+    pli_model *model;
+    pli_train_options options;
+    dataset data, held_out;
+    train_schedule schedule;
+    run_folder folder;
+    text_buffer note;
+    train_stepper stepper;
+    pli_train_summary summary;
+} train_run;
+
+/* Everything that can be refused, before the model or any file is changed. */
+static pli_status check(train_run *run, pli_data *data, const pli_train_options *given) {
+    const pli_train_options *options = &run->options;
+    length_limit limit;
+    TRY(train_options_read(&run->options, &limit, given, run->model));
+    TRY(dataset_read(&run->data, run->model, data, limit));
+    if (options->held_out) TRY(dataset_read(&run->held_out, run->model, options->held_out, limit));
+    run->summary.records = (int64_t)run->data.count;
+    TRY(dataset_count_lengths(&run->data, &run->summary.distinct_lengths));
+    TRY(train_schedule_init(&run->schedule, options, run->summary.records));
+    if (!options->folder) return PLI_OK;
+    TRY(run_note_write(&run->note, run->model, &run->data, options));
+    TRY(run_folder_open(&run->folder, run->model, options->folder, options->resume));
+    return options->resume ? run_note_compare(&run->note, run->folder.checkpoint_path) : PLI_OK;
+}
+
+static pli_status start(train_run *run) {
+    const pli_train_options *options = &run->options;
+    TRY(train_stepper_init(&run->stepper, run->model, options,
+                           options->resume ? run->folder.checkpoint_path : NULL));
+    pli_train_state_info state = {.size = sizeof state};
+    TRY(pli_train_state_get_info(run->stepper.state, &state));
+    run->summary.steps = state.steps;
+    if (options->resume && state.steps >= run->schedule.steps)
+        pli_report(PLI_LOG_WARNING, "%s is at step %" PRId64 " of %" PRId64 ", so none is left",
+                   run->folder.checkpoint_path, state.steps, run->schedule.steps);
+    if (options->batching == PLI_BATCHING_RAGGED) return PLI_OK;
+    return train_stepper_use_buckets(&run->stepper, &run->data,
+                                     train_schedule_epoch(&run->schedule, 0));
+}
+
+static pli_status evaluate(train_run *run) {
+    const pli_train_options *options = &run->options;
+    if (!options->held_out) return PLI_OK;
+    TRY(train_stepper_evaluate(&run->stepper, &run->held_out, &run->summary.eval_loss));
+    if (!options->on_evaluation || train_should_stop(options)) return PLI_OK;
+    return options->on_evaluation(options->callback_context, run->summary.steps,
+                                  run->summary.eval_loss);
+}
+
+/* The checkpoint goes first and needs no other file, so a kill between the files loses nothing. */
+static pli_status save(train_run *run) {
+    if (!run->options.folder) return PLI_OK;
+    TRY(pli_train_state_save(run->stepper.state, run->folder.checkpoint_path, run->note.bytes,
+                             run->note.length));
+    return run->options.merge ? PLI_OK : pli_model_save(run->model, run->options.folder);
+}
+
+static pli_status report_step(train_run *run, const pli_train_progress *progress) {
+    pli_train_summary *summary = &run->summary;
+    summary->steps = progress->step;
+    summary->tokens += progress->tokens;
+    summary->record_tokens += progress->record_tokens;
+    summary->seconds += progress->seconds;
+    summary->skipped_steps += progress->outcome != PLI_STEP_APPLIED;
+    summary->eval_loss = NAN;
+    if (progress->outcome == PLI_STEP_NOT_FINITE)
+        pli_report(PLI_LOG_WARNING,
+                   "step %" PRId64 " made no update: its loss or gradient is not finite",
+                   progress->step);
+    const pli_train_options *options = &run->options;
+    return options->on_step ? options->on_step(options->callback_context, progress) : PLI_OK;
+}
+
+static pli_status take_steps(train_run *run) {
+    int64_t every = run->options.save_every, last = run->schedule.steps;
+    for (int64_t done = run->summary.steps; done < last && !train_should_stop(&run->options);
+         done++) {
+        pli_train_progress progress = {.step = done + 1,
+                                       .steps = last,
+                                       .learning_rate = train_schedule_rate(&run->schedule, done)};
+        pli_status status = train_stepper_step(
+            &run->stepper, &run->data, train_schedule_step(&run->schedule, done), &progress);
+        /* The Ctrl-C that asks to stop also ends a C compiler that is at work on a new bucket. */
+        if (status != PLI_OK) return train_should_stop(&run->options) ? PLI_OK : status;
+        TRY(report_step(run, &progress));
+        if (!every || progress.step % every != 0 || progress.step == last) continue;
+        TRY(save(run));
+        TRY(evaluate(run));
+    }
+    return PLI_OK;
+}
+
+static pli_status measure(train_run *run) {
+    pli_train_state_info state = {.size = sizeof state};
+    pli_step_cache_info cache = {.size = sizeof cache};
+    TRY(pli_train_state_get_info(run->stepper.state, &state));
+    TRY(pli_step_cache_get_info(run->stepper.cache, &cache));
+    run->summary.stopped = run->summary.steps < run->schedule.steps;
+    run->summary.padding_share = cache.padding_share;
+    run->summary.trained_parameters = state.trained_elements;
+    run->summary.state_bytes = state.bytes;
+    run->summary.scratch_bytes = cache.scratch_bytes;
+    return PLI_OK;
+}
+
+static pli_status train(train_run *run, pli_data *data, const pli_train_options *given) {
+    TRY(check(run, data, given));
+    TRY(start(run));
+    TRY(evaluate(run));
+    run->summary.initial_eval_loss = run->summary.eval_loss;
+    TRY(take_steps(run));
+    TRY(save(run));
+    if (isnan(run->summary.eval_loss)) TRY(evaluate(run));
+    return measure(run);
+}
+
+pli_status pli_train(pli_model *model, pli_data *data, const pli_train_options *options,
+                     pli_train_summary *summary) {
+    TRY(model_check_idle(model, "pli_train"));
+    if (!data) return FAIL(PLI_ERROR_ARGUMENT, "pli_train: the data is NULL");
+    train_run run = {.model = model, .summary = {.initial_eval_loss = NAN, .eval_loss = NAN}};
+    if (summary) TRY(options_write(summary, &run.summary, sizeof run.summary, "pli_train_summary"));
+
+    model->training = true;
+    pli_status status = train(&run, data, options);
+    model->training = false;
+    train_stepper_free(&run.stepper);
+    if (status == PLI_OK && run.options.merge) {
+        status = pli_model_merge_adapter(model);
+        if (status == PLI_OK && run.options.folder)
+            status = pli_model_save(model, run.options.folder);
+    }
+    run_folder_close(&run.folder);
+    text_free(&run.note);
+    train_schedule_free(&run.schedule);
+    dataset_free(&run.held_out);
+    dataset_free(&run.data);
+
+    if (summary) TRY(options_write(summary, &run.summary, sizeof run.summary, "pli_train_summary"));
+    return status;
+}

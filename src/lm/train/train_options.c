@@ -1,0 +1,92 @@
+/* Ranges and defaults of the training options. */
+#include "lm/train/train_options.h"
+
+#include "base/options.h"
+#include "base/scalar.h"
+#include "lm/adapter/adapter.h"
+
+#include <float.h>
+#include <inttypes.h>
+
+enum { DEFAULT_BATCH_SIZE = 8 };
+
+static void fill_defaults(pli_train_options *options) {
+    if (!options->steps.set && !options->epochs) options->epochs = 1;
+    if (!options->batch_size) options->batch_size = DEFAULT_BATCH_SIZE;
+    if (!options->accumulate) options->accumulate = 1;
+    if (!options->learning_rate.set) options->learning_rate.value = 5e-5;
+    if (!options->clip_norm.set) options->clip_norm.value = 1;
+    if (!options->momentum.set) options->momentum.value = 0.9;
+}
+
+static pli_status check_ranges(const pli_train_options *options) {
+    const struct {
+        const char *name;
+        double value, max;
+    } numbers[] = {
+        {"steps", options->steps.set ? (double)options->steps.value : 0, INT32_MAX},
+        {"epochs", options->epochs, INT32_MAX},
+        {"batch_size", options->batch_size, INT32_MAX},
+        {"accumulate", options->accumulate, INT32_MAX},
+        {"optimizer", options->optimizer, PLI_SGD_MOMENTUM},
+        {"learning_rate", options->learning_rate.value, FLT_MAX},
+        {"clip_norm", options->clip_norm.value, FLT_MAX},
+        {"momentum", options->momentum.value, 1},
+        {"weight_decay", options->weight_decay, FLT_MAX},
+        {"schedule", options->schedule, PLI_SCHEDULE_COSINE},
+        {"warmup", (double)options->warmup, INT32_MAX},
+        {"dropout", options->dropout, 1},
+        {"batching", options->batching, PLI_BATCHING_BUCKETS},
+        {"bucket_count", options->bucket_count, INT32_MAX},
+        {"max_length", (double)options->max_length, INT32_MAX},
+        {"save_every", (double)options->save_every, INT32_MAX},
+    };
+    for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)
+        if (!(numbers[i].value >= 0 && numbers[i].value <= numbers[i].max))
+            return FAIL(PLI_ERROR_ARGUMENT, "%s must be from 0 to %.10g, not %.10g",
+                        numbers[i].name, numbers[i].max, numbers[i].value);
+    return PLI_OK;
+}
+
+static pli_status check_combination(const pli_train_options *options, const pli_model *model) {
+    const char *fault = NULL;
+    if (options->steps.set && options->epochs) fault = "set steps or epochs, not both";
+    if (options->dropout == 1) fault = "dropout must be below 1";
+    if (options->bucket_count && !options->buckets) fault = "the buckets are NULL";
+    if (options->bucket_count && options->batching != PLI_BATCHING_BUCKETS)
+        fault = "buckets need PLI_BATCHING_BUCKETS";
+    if ((options->resume || options->save_every) && !options->folder)
+        fault = "resume and save_every need a folder";
+    if (options->merge && !adapter_is_present(model)) fault = "the model has no adapter to merge";
+    return fault ? FAIL(PLI_ERROR_ARGUMENT, "%s", fault) : PLI_OK;
+}
+
+static pli_status find_limit(length_limit *limit, const pli_train_options *options,
+                             const model_config *config) {
+    *limit = (length_limit){config->positions, "the model's context", options->truncate};
+    if (options->max_length > config->positions && !config->frequencies)
+        return FAIL(PLI_ERROR_ARGUMENT,
+                    "a maximum length of %" PRId64 " is more than the model's %d positions (%s)",
+                    options->max_length, config->positions, config->family->keys->positions);
+    if (options->max_length)
+        *limit = (length_limit){options->max_length, "the maximum length", options->truncate};
+    int64_t largest = 0;
+    for (int i = 0; i < options->bucket_count; i++) {
+        if (options->buckets[i] < 1 || options->buckets[i] > INT32_MAX)
+            return FAIL(PLI_ERROR_ARGUMENT, "a bucket must be from 1 to %d, not %" PRId64,
+                        INT32_MAX, options->buckets[i]);
+        largest = int_max(largest, options->buckets[i]);
+    }
+    if (largest && largest < limit->max_length)
+        *limit = (length_limit){largest, "the largest bucket", options->truncate};
+    return PLI_OK;
+}
+
+pli_status train_options_read(pli_train_options *options, length_limit *limit,
+                              const pli_train_options *given, const pli_model *model) {
+    TRY(options_read(options, sizeof *options, given, "pli_train_options"));
+    fill_defaults(options);
+    TRY(check_ranges(options));
+    TRY(check_combination(options, model));
+    return find_limit(limit, options, &model->config);
+}
