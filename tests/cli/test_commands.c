@@ -1,75 +1,11 @@
 /* The pliant program from outside: its output, messages and exit statuses. */
-#include "base/file.h"
-#include "support/testing.h"
+#include "cli/command_runner.h"
 #include "support/tiny_model.h"
 
-#include <fcntl.h>
-#include <jansson.h>
 #include <limits.h>
-#include <spawn.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 static const char *counter; /* the folder of a model that counts through the alphabet */
-
-/* For the next run only. */
-static const char *next_input, *next_output_path;
-
-static text_buffer out, err;
-
-static int run(const char *const *words) {
-    const char *folder = testing_folder(), *input = next_input ? next_input : "";
-    const char *paths[] = {testing_write(folder, "in", input, strlen(input)),
-                           testing_write(folder, "out", "", 0),
-                           testing_write(folder, "err", "", 0)};
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    for (int fd = 0; fd < 3; fd++)
-        posix_spawn_file_actions_addopen(
-            &actions, fd, fd == 1 && next_output_path ? next_output_path : paths[fd], O_RDWR, 0);
-    next_input = next_output_path = NULL;
-    pid_t child;
-    int status;
-    assert_int_equal(posix_spawn(&child, words[0], &actions, NULL, (char **)words, environ), 0);
-    assert_int_equal(waitpid(child, &status, 0), child);
-    posix_spawn_file_actions_destroy(&actions);
-    text_truncate(&out, 0);
-    text_truncate(&err, 0);
-    assert_ok(file_read(paths[1], &out));
-    assert_ok(file_read(paths[2], &err));
-    assert_true(WIFEXITED(status));
-    return WEXITSTATUS(status);
-}
-
-#define PLIANT(...) run((const char *[]){(BUILD_DIR "/pliant"), __VA_ARGS__, NULL})
-
-static void assert_prints(int status, const char *wanted) {
-    if (status != 0) fail_msg("exit status %d: %s", status, text_string(&err));
-    assert_string_equal(text_string(&out), wanted);
-}
-
-/* No results, and one line that has the message. */
-static void assert_fails(int status, int wanted_status, const char *message) {
-    assert_text_has(text_string(&err), "pliant: ", message);
-    assert_ptr_equal(strchr(err.bytes, '\n'), err.bytes + err.length - 1);
-    assert_string_equal(text_string(&out), "");
-    assert_int_equal(status, wanted_status);
-}
-
-/* Cuts the last line off the output, and returns one of its numbers. */
-static double take_summary(const char *key) {
-    const char *line = strstr(text_string(&out), "{\"summary\"");
-    assert_non_null(line);
-    json_t *last = json_loads(line, 0, NULL);
-    const json_t *value = json_object_get(json_object_get(last, "summary"), key);
-    assert_true(json_is_number(value));
-    double number = json_number_value(value);
-    json_decref(last);
-    text_truncate(&out, (size_t)(line - out.bytes));
-    return number;
-}
 
 TEST(help_and_version) {
     assert_prints(PLIANT("--version"), "pliant " PLI_VERSION "\n");
@@ -81,7 +17,7 @@ TEST(help_and_version) {
 }
 
 TEST(wrong_usage_is_status_2) {
-    assert_int_equal(run((const char *[]){BUILD_DIR "/pliant", NULL}), 2);
+    assert_int_equal(PLIANT(NULL), 2);
     assert_fails(PLIANT("translate"), 2, "unknown command \"translate\"");
     assert_fails(PLIANT("generate", "--prompt", "a"), 2, "MODEL is missing");
     assert_fails(PLIANT("generate", counter), 2, "exactly one of --prompt, --ids and --data");

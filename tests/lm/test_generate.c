@@ -1,4 +1,5 @@
 /* When generation stops and what it streams, on a model that counts through the alphabet. */
+#include "base/file.h"
 #include "base/memory.h"
 #include "base/text.h"
 #include "support/testing.h"
@@ -63,6 +64,17 @@ TEST(each_reason_to_stop) {
     assert_gives(model, "y", OPTIONS(.max_tokens = PLI_SET(3)), "[z\uFFFD/3/length]");
     assert_gives(model, "a", OPTIONS(.max_tokens = PLI_SET(0)), "[/0/length]");
     assert_gives(model, "ab,abcde", OPTIONS(.context = 5), "[cde/3/context][/0/context]");
+    pli_model_free(model);
+}
+
+TEST(a_continuation_keeps_its_leading_space) {
+    text_buffer file = {0};
+    const char *folder = tiny_model_write((tiny_model){.counting = true});
+    assert_ok(file_read(TEST_DATA "/tokenizers/byte_fallback.json", &file));
+    testing_write(folder, "tokenizer.json", file.bytes, file.length);
+    text_free(&file);
+    pli_model *model = tiny_model_open(folder);
+    assert_gives(model, "aab", OPTIONS(.max_tokens = PLI_SET(1)), "[ ab/1/length]");
     pli_model_free(model);
 }
 
@@ -165,6 +177,7 @@ TEST(a_refusal_leaves_the_model_as_it_was) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_reason_to_stop),
+        cmocka_unit_test(a_continuation_keeps_its_leading_space),
         cmocka_unit_test(stop_strings_are_never_streamed),
         cmocka_unit_test(text_and_results_come_in_the_order_of_the_records),
         cmocka_unit_test(generation_config_overrides_config),

@@ -13,12 +13,6 @@ static void keep_warning(void *context, pli_log_level level, const char *message
     if (level == PLI_LOG_WARNING) text_add(context, message);
 }
 
-static const char *in_folder(const char *folder, const char *name) {
-    static char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", folder, name);
-    return path;
-}
-
 static tiny_scores scores_of(const char *folder) {
     text_truncate(&warnings, 0);
     pli_model *model = tiny_model_interpret(folder);
@@ -54,7 +48,7 @@ TEST(the_index_decides_which_files_count) {
     testing_write(folder, "part-2.safetensors", "stray", 5);
     testing_write(folder, "model.safetensors", "stray", 5);
     assert_same_model(folder, (tiny_model){0});
-    assert_int_equal(unlink(in_folder(folder, "part-1.safetensors")), 0);
+    assert_int_equal(unlink(tiny_path(folder, "part-1.safetensors")), 0);
     assert_refused(folder, "part-1.safetensors");
 
     static const char *const indexes[][2] = {
@@ -72,7 +66,7 @@ TEST(the_index_decides_which_files_count) {
 TEST(misaligned_weights_are_read_exactly) {
     const char *folder = tiny_model_write((tiny_model){0});
     text_buffer aligned = {0}, shifted = {0};
-    assert_ok(file_read(in_folder(folder, "model.safetensors"), &aligned));
+    assert_ok(file_read(tiny_path(folder, "model.safetensors"), &aligned));
     uint64_t header;
     memcpy(&header, aligned.bytes, sizeof header);
     text_append(&shifted, &(uint64_t){header + 1}, sizeof header);
@@ -128,7 +122,7 @@ TEST(weights_are_checked_against_the_configuration) {
 
 TEST(other_kinds_of_weights_get_advice) {
     const char *folder = tiny_model_write((tiny_model){0});
-    assert_int_equal(unlink(in_folder(folder, "model.safetensors")), 0);
+    assert_int_equal(unlink(tiny_path(folder, "model.safetensors")), 0);
     assert_refused(folder, "neither model.safetensors nor");
     testing_write(folder, "pytorch_model.bin", "", 0);
     assert_refused(folder, "save_pretrained");

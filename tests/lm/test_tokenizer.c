@@ -75,6 +75,11 @@ TEST(byte_fallback_text) {
     assert_ids(BYTE_FALLBACK, "\0😀", "6 11 12");
 }
 
+TEST(truncation_and_padding_are_ignored) {
+    assert_ids(WITH("'truncation':{'max_length':2}"), "abc", "0 1 2");
+    assert_ids(WITH("'padding':{'strategy':{'Fixed':8}}"), "abc", "0 1 2");
+}
+
 TEST(merges_go_by_rank_in_either_spelling) {
     assert_ids("{" MODEL("'merges':['b c','a b','a a']") "}", "abcabaaa", "0 4 3 5 0");
     assert_ids("{" MODEL("'merges':[['b','c'],['a','b'],['a','a']]") "}", "abcabaaa", "0 4 3 5 0");
@@ -488,6 +493,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(byte_level_text),
         cmocka_unit_test(byte_fallback_text),
+        cmocka_unit_test(truncation_and_padding_are_ignored),
         cmocka_unit_test(merges_go_by_rank_in_either_spelling),
         cmocka_unit_test(unknown_characters),
         cmocka_unit_test(added_tokens),

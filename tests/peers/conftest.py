@@ -10,21 +10,37 @@ import torch
 PROGRAM = Path(__file__).resolve().parents[2] / "build" / "pliant"
 
 
+def run_program(command, model, records, *options):
+    """Runs a command on records, and gives its results and its summary."""
+    words = [PROGRAM, command, model, "--data", "-", "--json", *options]
+    lines = "".join(json.dumps(record) + "\n" for record in records)
+    done = subprocess.run(
+        list(map(str, words)), input=lines.encode(), capture_output=True, check=False
+    )
+    assert done.returncode == 0, done.stderr.decode()
+    *results, last = map(json.loads, done.stdout.splitlines())
+    return results, last["summary"]
+
+
 @pytest.fixture
 def pliant():
-    """Runs a command on records, checks that it compiled once, and gives its results."""
+    """Runs a command on records, checks that it compiled once, and gives a result for each."""
 
     def run(command, model, records, *options):
-        words = [PROGRAM, command, model, "--data", "-", "--json", *options]
-        lines = "".join(json.dumps(record) + "\n" for record in records)
-        done = subprocess.run(
-            list(map(str, words)), input=lines.encode(), capture_output=True, check=False
-        )
-        assert done.returncode == 0, done.stderr.decode()
-        *results, last = map(json.loads, done.stdout.splitlines())
-        assert last["summary"]["compiles"] == 1
+        results, summary = run_program(command, model, records, *options)
+        assert summary["compiles"] == 1
         assert len(results) == len(records)
         return results
+
+    return run
+
+
+@pytest.fixture
+def train():
+    """Runs `pliant train`, and gives its steps and its summary."""
+
+    def run(model, records, out, *options):
+        return run_program("train", model, records, "--out", out, *options)
 
     return run
 

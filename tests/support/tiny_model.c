@@ -210,6 +210,12 @@ pli_model *tiny_model_interpret(const char *folder) {
     return pli_model_load(folder, &options);
 }
 
+pli_model *tiny_model_open(const char *folder) {
+    pli_model *model = tiny_model_interpret(folder);
+    assert_made(model);
+    return model;
+}
+
 pli_data *tiny_records(int count, const int *lengths) {
     pli_data *data = pli_data_new();
     assert_made(data);
@@ -244,4 +250,48 @@ tiny_scores tiny_score(pli_model *model, pli_data *data, int batch_size, int chu
     assert_ok(pli_score(model, data, &options, NULL));
     pli_data_free(data);
     return all;
+}
+
+tiny_scores tiny_probe(pli_model *model) {
+    return tiny_score(model, tiny_records(TINY_LENGTHS(12, 7)), 0, 0);
+}
+
+double tiny_difference(const tiny_scores *a, const tiny_scores *b) {
+    assert_true(a->count == b->count && a->count > 0);
+    double largest = 0;
+    for (size_t i = 0; i < a->count; i++)
+        largest = fmax(largest, fabsf(a->logprobs[i] - b->logprobs[i]));
+    return largest;
+}
+
+static pli_status keep_step(void *context, const pli_train_progress *progress) {
+    tiny_run *run = context;
+    assert_true(run->count < TINY_MOST_STEPS);
+    run->steps[run->count++] = *progress;
+    return PLI_OK;
+}
+
+static bool has_enough(void *context) {
+    const tiny_run *run = context;
+    return run->stop_after && run->count == run->stop_after;
+}
+
+tiny_run tiny_train(pli_model *model, pli_data *data, pli_train_options options, int stop_after) {
+    tiny_run run = {.summary.size = sizeof run.summary, .stop_after = stop_after};
+    options.size = sizeof options;
+    options.on_step = keep_step;
+    options.should_stop = has_enough;
+    options.callback_context = &run;
+    int64_t compiles = pli_compile_count();
+    run.status = pli_train(model, data, &options, &run.summary);
+    run.compiles = pli_compile_count() - compiles;
+    pli_data_free(data);
+    pli_data_free(options.held_out);
+    return run;
+}
+
+const char *tiny_path(const char *folder, const char *name) {
+    static char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    return path;
 }

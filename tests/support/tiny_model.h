@@ -31,6 +31,9 @@ const char *tiny_model_write(tiny_model spec);
 /* Loads a model for the interpreter, which needs no time to compile. NULL if it is refused. */
 pli_model *tiny_model_interpret(const char *folder);
 
+/* The same for a folder that must load. */
+pli_model *tiny_model_open(const char *folder);
+
 /* One record of each length, with arbitrary ids that depend on its index alone. */
 pli_data *tiny_records(int count, const int *lengths);
 #define TINY_LENGTHS(...) PLI_LIST_OF(int, __VA_ARGS__)
@@ -45,5 +48,27 @@ typedef struct {
 
 /* Scores and frees the data. */
 tiny_scores tiny_score(pli_model *model, pli_data *data, int batch_size, int chunk);
+
+/* Scores that tell one model's weights from another's. */
+tiny_scores tiny_probe(pli_model *model);
+double tiny_difference(const tiny_scores *a, const tiny_scores *b); /* the largest */
+
+enum { TINY_MOST_STEPS = 32 };
+
+typedef struct {
+    pli_status status;
+    pli_train_summary summary;
+    int64_t compiles;
+    int count;
+    pli_train_progress steps[TINY_MOST_STEPS];
+    int stop_after;
+} tiny_run;
+
+/* Trains, and frees the data and the held-out data. Stops after that many steps, unless it is 0. */
+tiny_run tiny_train(pli_model *model, pli_data *data, pli_train_options options, int stop_after);
+#define TINY_OPTIONS(...) ((pli_train_options){__VA_ARGS__})
+
+/* FOLDER/NAME, valid until the next call. */
+const char *tiny_path(const char *folder, const char *name);
 
 #endif
