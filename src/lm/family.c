@@ -88,6 +88,7 @@ static const model_family families[] = {
         .absent.eos = 50256,
         .absent.epsilon = 1e-5,
         .absent.activation = "gelu_new",
+        .absent.tokenizer_class = "GPT2Tokenizer",
         .absent.tied = true,
     },
     {

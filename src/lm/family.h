@@ -44,7 +44,7 @@ typedef struct {
     struct {
         int kv_heads, head_size, mlp_ratio, positions, window, eos;
         double epsilon;
-        const char *activation;
+        const char *activation, *tokenizer_class;
         bool tied;
     } absent;
 } model_family;

@@ -12,20 +12,15 @@
 #include <sys/stat.h>
 
 #define CONFIG "config.json"
+#define TOKENIZER_CONFIG "tokenizer_config.json"
 #define WEIGHTS "model.safetensors"
 #define WEIGHTS_INDEX WEIGHTS ".index.json"
 
 /* Copied as they are, where the source has them. */
-static const char *const kept_files[] = {"generation_config.json",
-                                         "tokenizer.json",
-                                         "tokenizer_config.json",
-                                         "special_tokens_map.json",
-                                         "added_tokens.json",
-                                         "vocab.json",
-                                         "merges.txt",
-                                         "tokenizer.model",
-                                         "chat_template.jinja",
-                                         "chat_template.json"};
+static const char *const kept_files[] = {
+    "generation_config.json", "tokenizer.json",    TOKENIZER_CONFIG, "special_tokens_map.json",
+    "added_tokens.json",      "vocab.json",        "merges.txt",     "tokenizer.model",
+    "chat_template.jinja",    "chat_template.json"};
 
 bool save_uses_name(const char *name) {
     static const char *const own[] = {CONFIG, WEIGHTS, WEIGHTS_INDEX, ADAPTER_CONFIG,
@@ -70,12 +65,27 @@ static pli_status write_json(const char *folder, const char *name, json_t *value
     return status;
 }
 
+/* transformers infers an unnamed class from config.json, which an adapter's folder lacks. The text
+ * is edited, since it may hold integers too large to parse and print again. */
+static void name_tokenizer_class(const pli_model *model, text_buffer *settings) {
+    const char *usual = model->config.family->absent.tokenizer_class, *text = text_string(settings);
+    const char *first_key = strchr(text, '"');
+    if (!usual || !first_key || strstr(text, "\"tokenizer_class\"")) return;
+    text_buffer edited = {0};
+    text_append(&edited, text, (size_t)(first_key - text));
+    text_printf(&edited, "\"tokenizer_class\": \"%s\", %s", usual, first_key);
+    text_free(settings);
+    *settings = edited;
+}
+
 static pli_status keep_file(const pli_model *model, const char *folder, const char *name) {
     char source[PATH_MAX];
     TRY(path_print(source, "%s/%s", model->folder, name));
     if (!path_exists(source)) return PLI_OK;
     text_buffer text = {0};
     pli_status status = file_read(source, &text);
+    if (adapter_is_present(model) && strcmp(name, TOKENIZER_CONFIG) == 0)
+        name_tokenizer_class(model, &text);
     if (status == PLI_OK) status = write_text(folder, name, &text);
     text_free(&text);
     return status;

@@ -6,19 +6,18 @@
 #include "base/tensor.h"
 #include "pliant_nn.h"
 
+#include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
 enum { FINGERPRINT_SAMPLES = 1024 };
 
 static pli_value *state(pli_graph *graph, const char *name, pli_dtype dtype, int rank,
-                        const int64_t *shape) {
-    text_buffer type = {0};
-    tensor_print_type(&type, dtype, rank, shape);
-    pli_value *value = type.failed ? pli_graph_fail(graph, "%s", pli_last_error())
-                                   : pli_state(graph, name, text_string(&type));
-    text_free(&type);
-    return value;
+                        const int64_t shape[2]) {
+    char type[64];
+    snprintf(type, sizeof type, rank == 2 ? "%s[%" PRId64 ",%" PRId64 "]" : "%s[%" PRId64 "]",
+             pli_dtype_name(dtype), shape[0], shape[1]);
+    return pli_state(graph, name, type);
 }
 
 static model_weight *find(const weight_table *table, const weight_spec *spec) {

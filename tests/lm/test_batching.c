@@ -140,6 +140,7 @@ TEST(a_failed_allocation_harms_no_later_call) {
         /* A new model, so that its cache has yet to grow. */
         pli_model_free(model);
         model = small_model();
+        assert_ok(pli_model_prepare(model));
         status = generate_briefly(model, allocations, &found);
         assert_true(status == PLI_OK || status == PLI_ERROR_MEMORY);
         assert_ok(generate_briefly(model, -1, &found));

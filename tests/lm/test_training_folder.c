@@ -79,8 +79,8 @@ TEST(only_the_same_run_resumes) {
     const char *folder = testing_folder(), *twin = testing_folder();
     pli_train_options resume = busy_options(folder, true), other = resume;
     assert_refused(gpt2, five_records(), resume, "has no checkpoint.safetensors to resume from");
-    assert_ok(train(gpt2, five_records(), busy_options(folder, false), 1).status);
-    assert_ok(train(gpt2, five_records(), busy_options(twin, false), 1).status);
+    assert_ok(train(gpt2, five_records(), busy_options(folder, false), 2).status);
+    assert_ok(train(gpt2, five_records(), busy_options(twin, false), 2).status);
 
     assert_refused(gpt2, five_records(), busy_options(folder, false), "exists: resume that run");
     assert_refused(gpt2, tiny_records(TINY_LENGTHS(9, 4, 2, 7, 5)), resume,

@@ -221,7 +221,9 @@ def test_adapters_from_peft(name, tmp_path, score_error, train):
 
     train(source, [{"ids": [1, 2]}], copy, "--adapter", adapter, "--steps", 0)
     ids = torch.tensor(random_rows(50))
-    assert torch.equal(AutoPeftModelForCausalLM.from_pretrained(copy)(ids).logits, model(ids).logits)
+    assert torch.equal(
+        AutoPeftModelForCausalLM.from_pretrained(copy)(ids).logits, model(ids).logits
+    )
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2"])

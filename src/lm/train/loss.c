@@ -19,8 +19,8 @@ static pli_value *attend(void *context, int layer, pli_value *q, pli_value *k, p
     return pli_attention(q, k, v, &options);
 }
 
-static pli_value *keys_of(pli_step *step, batch_field records) {
-    return pli_random_bits(pli_step_key(step), pli_cast(token_batch_field(step, records), PLI_I64));
+static pli_value *keys_of(pli_step *step, pli_value *records) {
+    return pli_random_bits(pli_step_key(step), pli_cast(records, PLI_I64));
 }
 
 pli_value *next_token_loss(pli_step *step, void *context) {
@@ -28,6 +28,7 @@ pli_value *next_token_loss(pli_step *step, void *context) {
     pli_graph *graph = pli_step_graph(step);
     pli_value *ids = token_batch_field(step, FIELD_IDS);
     pli_value *positions = token_batch_field(step, FIELD_POSITIONS);
+    pli_value *records = token_batch_field(step, FIELD_ROW_RECORDS); /* also counts the rows */
     batch_rows rows = {.offsets = token_batch_field(step, FIELD_OFFSETS)};
     transformer net = {.graph = graph,
                        .config = model->weights->config,
@@ -36,8 +37,8 @@ pli_value *next_token_loss(pli_step *step, void *context) {
                        .recompute = model->recompute};
     if (model->dropout > 0 && pli_step_is_training(step)) {
         net.dropout = rows.dropout = pli_float(graph, model->dropout);
-        rows.row_keys = keys_of(step, FIELD_ROW_RECORDS);
-        pli_value *record_keys = keys_of(step, FIELD_TOKEN_RECORDS);
+        rows.row_keys = keys_of(step, records);
+        pli_value *record_keys = keys_of(step, token_batch_field(step, FIELD_TOKEN_RECORDS));
         net.token_keys = pli_random_bits(record_keys, pli_cast(positions, PLI_I64));
     }
     pli_value *hidden = transformer_trunk(&net, ids, positions);
