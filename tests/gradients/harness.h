@@ -2,6 +2,7 @@
 #ifndef PLIANT_TESTS_GRADIENTS_HARNESS_H
 #define PLIANT_TESTS_GRADIENTS_HARNESS_H
 
+#include "base/memory.h"
 #include "base/scalar.h"
 #include "graph/graph.h"
 #include "support/testing.h"
@@ -11,7 +12,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 #define SIZES(...) ((const int64_t[]){__VA_ARGS__})
 
 typedef struct {
@@ -163,19 +163,19 @@ static inline void assert_same_bits(tensors actual, tensors expected) {
 static inline void assert_kernels_give(const pli_graph *g, tensors arguments, tensors expected,
                                        double tolerance) {
     static const char *const names[] = {"portable", "avx2", "avx512"};
-    for (int i = 0; i < COUNT(names); i++) {
+    for (int i = 0; i < COUNT_OF(names); i++) {
         setenv("PLIANT_ISA", names[i], 1);
         if (i > 0 && !pli_isa()) continue;
         pli_program *program = compile_for(g, PLI_BACKEND_INTERPRETER);
         tensors results[3];
-        for (int t = 0; t < COUNT(results); t++) {
+        for (int t = 0; t < COUNT_OF(results); t++) {
             pli_runner *runner = runner_with(t + 1);
             results[t] = run(runner, program, arguments);
             pli_runner_free(runner);
         }
         assert_all_close(results[0], expected, tolerance);
-        for (int t = 1; t < COUNT(results); t++) assert_same_bits(results[t], results[0]);
-        for (int t = 0; t < COUNT(results); t++) tensors_free(results[t]);
+        for (int t = 1; t < COUNT_OF(results); t++) assert_same_bits(results[t], results[0]);
+        for (int t = 0; t < COUNT_OF(results); t++) tensors_free(results[t]);
         pli_program_free(program);
     }
     unsetenv("PLIANT_ISA");

@@ -57,8 +57,8 @@ static pli_graph *graph_for(const problem *p) {
                                      .dropout_key = p->dropout ? dropout_keys : NULL};
     pli_value *y = pli_attention(own[Q], own[K], own[V], &options), *results[RESULT + 1];
     results[RESULT] = p->ragged ? pli_unsqueeze(y, 0) : y;
-    assert_ok(pli_vjp(1, &results[RESULT], &cotangent, COUNT(x), x, results));
-    output_all(COUNT(results), results);
+    assert_ok(pli_vjp(1, &results[RESULT], &cotangent, COUNT_OF(x), x, results));
+    output_all(COUNT_OF(results), results);
     return g;
 }
 
@@ -265,7 +265,7 @@ TEST(what_is_masked_has_no_effect) {
     hide(&p, arguments.items, 1);
     tensors expected = by_plain_loops(&p, arguments);
     const double fillers[] = {NAN, INFINITY, -3e38};
-    for (int i = 0; i < COUNT(fillers); i++) {
+    for (int i = 0; i < COUNT_OF(fillers); i++) {
         hide(&p, arguments.items, fillers[i]);
         assert_kernels_give(g, arguments, expected, 1e-5);
         tensors defined = run_once(g, PLI_BACKEND_REFERENCE, arguments);
@@ -286,7 +286,7 @@ TEST(a_row_does_not_depend_on_its_place_in_the_batch) {
     tensors one = problem_arguments(&alone, g), two = problem_arguments(&second, g);
     set(&two.items[DROPOUT_KEYS], 1, get(&one.items[DROPOUT_KEYS], 0));
     const int moved[] = {Q, K, V, COTANGENT};
-    for (int i = 0; i < COUNT(moved); i++) {
+    for (int i = 0; i < COUNT_OF(moved); i++) {
         const pli_tensor *from = &one.items[moved[i]], *to = &two.items[moved[i]];
         int64_t count = pli_tensor_count(from);
         memcpy((float *)to->data + pli_tensor_count(to) - count, from->data,
@@ -294,7 +294,7 @@ TEST(a_row_does_not_depend_on_its_place_in_the_batch) {
     }
     tensors expected = run_once(g, PLI_BACKEND_INTERPRETER, one),
             results = run_once(g, PLI_BACKEND_INTERPRETER, two);
-    for (int i = 0; i < COUNT(moved); i++) {
+    for (int i = 0; i < COUNT_OF(moved); i++) {
         const pli_tensor *part = &expected.items[moved[i]], *whole = &results.items[moved[i]];
         int64_t count = pli_tensor_count(part);
         assert_memory_equal((float *)whole->data + pli_tensor_count(whole) - count, part->data,

@@ -14,8 +14,8 @@ static pli_graph *graph_for(pli_dtype dtype) {
     x[TOKEN_WEIGHTS] = typed_input(g, PLI_F32, "[tokens]");
     results[LOSS] = pli_linear_cross_entropy(x[X], x[WEIGHT], x[BIAS],
                                              typed_input(g, PLI_I32, "[tokens]"), x[TOKEN_WEIGHTS]);
-    assert_ok(pli_gradients(results[LOSS], COUNT(x), x, results));
-    output_all(COUNT(results), results);
+    assert_ok(pli_gradients(results[LOSS], COUNT_OF(x), x, results));
+    output_all(COUNT_OF(results), results);
     return g;
 }
 
@@ -78,7 +78,7 @@ static void check(pli_dtype dtype, int tokens, int d, int classes) {
 
 TEST(tokens_at_the_edges_of_chunks) {
     const int counts[] = {0, 1, 767, 768, 769, 1537};
-    for (int i = 0; i < COUNT(counts); i++) check(PLI_F32, counts[i], 5, 37);
+    for (int i = 0; i < COUNT_OF(counts); i++) check(PLI_F32, counts[i], 5, 37);
 }
 
 TEST(odd_widths_and_numbers_of_classes) {
@@ -111,7 +111,7 @@ TEST(a_target_beyond_the_classes_is_refused) {
     set(&arguments.items[TARGETS], 2, 40);
     pli_tensor results[LOSS + 1];
     assert_int_equal(
-        pli_run(runner, program, arguments.count, arguments.items, COUNT(results), results),
+        pli_run(runner, program, arguments.count, arguments.items, COUNT_OF(results), results),
         PLI_ERROR_ARGUMENT);
     assert_error_has("target", "40");
     tensors_free(arguments);

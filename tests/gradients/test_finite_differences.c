@@ -211,7 +211,7 @@ static void check_order(const gradient_case *row, int order, int size_count) {
 
 static void matches_differences(void **state) {
     const gradient_case *row = *state;
-    check_order(row, 1, COUNT(size_pairs));
+    check_order(row, 1, COUNT_OF(size_pairs));
     if (row->is_smooth) check_order(row, 2, 2);
 }
 
@@ -219,15 +219,16 @@ static void matches_differences(void **state) {
 
 TEST(native_code_agrees_with_the_reference) {
     case_graph built = case_graph_new();
-    for (int i = 0; i < COUNT(cases); i++) {
+    for (int i = 0; i < COUNT_OF(cases); i++) {
         add_case(&built, &cases[i], PLI_F32, 1);
         output_gradients(built.loss, operand_count(&cases[i]), built.operands);
     }
     pli_program *program = compile_for(built.graph, PLI_BACKEND_NATIVE);
     pli_runner *runner = runner_with(2);
-    for (int pair = 0; pair < COUNT(size_pairs); pair++) {
+    for (int pair = 0; pair < COUNT_OF(size_pairs); pair++) {
         tensors arguments = arguments_for(built.graph, size_pairs[pair]);
-        for (int i = 0, first = SIZE_INPUTS; i < COUNT(cases); first += operand_count(&cases[i++]))
+        for (int i = 0, first = SIZE_INPUTS; i < COUNT_OF(cases);
+             first += operand_count(&cases[i++]))
             fill_operands(&cases[i], arguments.items + first);
         tensors expected = run_once(built.graph, PLI_BACKEND_REFERENCE, arguments),
                 results = run(runner, program, arguments);
@@ -269,7 +270,7 @@ static void mark_differentiated(pli_value *loss, bool *reached) {
 
 TEST(the_cases_reach_every_op_with_a_gradient) {
     bool reached[OP_COUNT] = {false};
-    for (int i = 0; i < COUNT(cases); i++) {
+    for (int i = 0; i < COUNT_OF(cases); i++) {
         case_graph built = case_graph_new();
         for (int order = 1; order <= 1 + cases[i].is_smooth; order++) {
             add_case(&built, &cases[i], PLI_F32, order);
@@ -285,10 +286,10 @@ TEST(the_cases_reach_every_op_with_a_gradient) {
 }
 
 int main(void) {
-    struct CMUnitTest tests[2 + COUNT(cases)] = {
+    struct CMUnitTest tests[2 + COUNT_OF(cases)] = {
         cmocka_unit_test(the_cases_reach_every_op_with_a_gradient),
         cmocka_unit_test(native_code_agrees_with_the_reference)};
-    for (int i = 0; i < COUNT(cases); i++)
+    for (int i = 0; i < COUNT_OF(cases); i++)
         tests[2 + i] = (struct CMUnitTest){cases[i].name, matches_differences,
                                            .initial_state = (void *)&cases[i]};
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -82,9 +82,9 @@ TEST(a_gradient_has_the_dtype_of_its_value) {
     x[1] = pli_input(g, "b", "f16[2]");
     x[2] = pli_input(g, "c", "f64");
     pli_value *loss = pli_add(pli_matmul(x[0], x[1]), total(pli_mul(x[0], x[2])));
-    assert_ok(pli_gradients(loss, COUNT(x), x, gradients));
-    for (int i = 0; i < COUNT(x); i++) assert_int_equal(gradients[i]->dtype, x[i]->dtype);
-    output_all(COUNT(x), gradients);
+    assert_ok(pli_gradients(loss, COUNT_OF(x), x, gradients));
+    for (int i = 0; i < COUNT_OF(x); i++) assert_int_equal(gradients[i]->dtype, x[i]->dtype);
+    output_all(COUNT_OF(x), gradients);
     assert_maps(g, NUMBERS(1, 2, 3, 4, 0.5, /* gives */ 3.5, 4.5, 1, 2, 3));
 }
 
@@ -174,6 +174,31 @@ TEST(an_earlier_error_is_passed_on) {
     pli_graph_free(g);
 }
 
+/* A loss through most of the rules that build more than a node or two. */
+static pli_value *varied_loss(pli_value *x, pli_value *ids) {
+    pli_value *h = pli_index_copy(pli_pow(pli_gather(x, 0, ids), x), 0, ids, pli_cumsum(x, 0));
+    pli_value *heads = pli_unsqueeze(pli_slice(h, 0, NULL, NULL, -1), 1);
+    pli_attention_options options = {.size = sizeof options, .scale = pli_prod(x, PLI_ALL_AXES)};
+    h = pli_squeeze(pli_attention(heads, heads, heads, &options), 1);
+    h = pli_recompute(pli_max(pli_matmul(h, x), x), PLI_VALUES(x));
+    return pli_add(pli_linear_cross_entropy(h, x, NULL, ids, NULL), pli_amax(h, PLI_ALL_AXES));
+}
+
+TEST(any_allocation_may_fail) {
+    for (int64_t allowed = 0, left = -1; left < 0; allowed++) {
+        pli_graph *g = pli_graph_new();
+        pli_value *x = pli_input(g, "x", "f32[2,2]"), *found;
+        pli_value *loss = varied_loss(x, pli_input(g, "ids", "i64[2]"));
+        assert_made(loss);
+        mem_fail_after(allowed);
+        pli_status status = pli_gradients(loss, 1, &x, &found);
+        left = mem_fail_after(-1);
+        assert_int_equal(status, left < 0 ? PLI_ERROR_MEMORY : PLI_OK);
+        assert_int_equal(found == NULL, left < 0);
+        pli_graph_free(g);
+    }
+}
+
 /* ---- Dropout ---- */
 
 TEST(dropout_keeps_its_share_by_each_rows_key) {
@@ -185,7 +210,7 @@ TEST(dropout_keeps_its_share_by_each_rows_key) {
     for (int i = 0; i < 3 * LENGTH; i++) set(&arguments.items[X], i, 1);
     set(&arguments.items[KEYS], 1, 1);
     const double rates[] = {0, 0.125, 0.75, 1};
-    for (int r = 0; r < COUNT(rates); r++) {
+    for (int r = 0; r < COUNT_OF(rates); r++) {
         set(&arguments.items[RATE], 0, rates[r]);
         tensors results = run_once(g, PLI_BACKEND_INTERPRETER, arguments);
         const float *y = results.items[0].data;
@@ -207,7 +232,7 @@ TEST(dropout_keeps_its_share_by_each_rows_key) {
 
 TEST(a_literal_rate_is_from_0_to_1) {
     const double rates[] = {-0.1, 10, NAN};
-    for (int i = 0; i < 2 * COUNT(rates); i++) {
+    for (int i = 0; i < 2 * COUNT_OF(rates); i++) {
         pli_graph *g = pli_graph_new();
         pli_value *x = pli_input(g, "x", "f32[n,1,2]"), *rate = pli_float(g, rates[i / 2]);
         pli_attention_options options = {
@@ -228,7 +253,7 @@ TEST(a_specialised_graph_takes_its_own_sizes_only) {
     pli_program *program = compile_for(fixed, PLI_BACKEND_INTERPRETER);
     pli_runner *runner = runner_with(1);
     const int64_t own[][3] = {{2, 5, 3}, {2, 5, 0}}, others[][3] = {{2, 4, 3}, {3, 5, 3}};
-    for (int i = 0; i < COUNT(own); i++) {
+    for (int i = 0; i < COUNT_OF(own); i++) {
         tensors good = arguments_for(g, own[i]), bad = arguments_for(g, others[i]);
         tensors expected = run_once(g, PLI_BACKEND_INTERPRETER, good),
                 results = run(runner, program, good);
@@ -280,6 +305,7 @@ int main(void) {
         cmocka_unit_test(a_masked_nan_reaches_no_result_or_gradient),
         cmocka_unit_test(mistakes_are_named),
         cmocka_unit_test(an_earlier_error_is_passed_on),
+        cmocka_unit_test(any_allocation_may_fail),
         cmocka_unit_test(dropout_keeps_its_share_by_each_rows_key),
         cmocka_unit_test(a_literal_rate_is_from_0_to_1),
         cmocka_unit_test(a_specialised_graph_takes_its_own_sizes_only),

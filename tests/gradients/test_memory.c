@@ -25,12 +25,12 @@ static int64_t scratch_of(const pli_graph *g, const int64_t *sizes, tensors *res
 TEST(attention_keeps_no_scores) {
     pli_graph *g = pli_graph_new();
     pli_value *x[3];
-    for (int i = 0; i < COUNT(x); i++) x[i] = typed_input(g, PLI_F32, "[n,2,4]");
+    for (int i = 0; i < COUNT_OF(x); i++) x[i] = typed_input(g, PLI_F32, "[n,2,4]");
     pli_attention_options options = {.size = sizeof options,
                                      .causal = true,
                                      .dropout = pli_float(g, 0.1),
                                      .dropout_key = pli_int(g, 1)};
-    output_gradients(total(pli_sin(pli_attention(x[0], x[1], x[2], &options))), COUNT(x), x);
+    output_gradients(total(pli_sin(pli_attention(x[0], x[1], x[2], &options))), COUNT_OF(x), x);
     const int64_t length = 2048;
     assert_true(scratch_of(g, SIZES(length), NULL) - scratch_of(g, SIZES(1), NULL) <
                 length * length / 4);
@@ -121,28 +121,60 @@ TEST(a_block_ends_at_its_inputs) {
     assert_true(nodes_with_a_shared_input(80) <= 2 * nodes_with_a_shared_input(40));
 }
 
+/* A graph that takes one step on a stack whose weights it adds to `store`. */
+static pli_graph *sgd_graph(pli_store *store, policy chosen) {
+    pli_graph *g = pli_graph_new();
+    pli_value *h = pli_input(g, "x", "f32[n,8]"), *weights[2 * LAYERS], *gradients[2 * LAYERS];
+    for (int i = 0; i < COUNT_OF(weights); i++) {
+        char name[16];
+        snprintf(name, sizeof name, "w%d", i);
+        float initial[WIDTH * WIDTH];
+        for (int j = 0; j < COUNT_OF(initial); j++) initial[j] = (float)arbitrary(i, j) / 2;
+        pli_tensor tensor = {initial, PLI_F32, i % 2 ? 1 : 2, SIZES(WIDTH, WIDTH), NULL};
+        assert_ok(pli_store_set(store, name, &tensor, PLI_F32));
+        weights[i] = pli_state(g, name, i % 2 ? "f32[8]" : "f32[8,8]");
+        if (i % 2 == 0) continue;
+        pli_value *y = pli_tanh(pli_linear(h, weights[i - 1], weights[i]));
+        h = chosen == KEEP ? y : pli_recompute(y, PLI_VALUES(h));
+    }
+    pli_value *loss = pli_mean(pli_mul(h, h), PLI_ALL_AXES);
+    assert_ok(pli_gradients(loss, COUNT_OF(weights), weights, gradients));
+    for (int i = 0; i < COUNT_OF(weights); i++)
+        pli_assign(weights[i], pli_sub(weights[i], pli_mul(gradients[i], pli_float(g, 0.1))));
+    output_all(1, &loss);
+    return g;
+}
+
+enum { STEPS = 4 };
+
+static void train(policy chosen, pli_backend backend, double losses[STEPS]) {
+    pli_store *store = pli_store_new();
+    pli_graph *g = sgd_graph(store, chosen);
+    pli_program *program = compile_for(g, backend);
+    if (backend != PLI_BACKEND_REFERENCE) assert_int_equal(info_of(program).state_copies, 0);
+    pli_runner *runner = runner_with(2);
+    assert_ok(pli_runner_attach(runner, store));
+    tensors arguments = arguments_for(g, SIZES(19));
+    for (int step = 0; step < STEPS; step++) {
+        tensors results = run(runner, program, arguments);
+        losses[step] = get(results.items, 0);
+        tensors_free(results);
+    }
+    tensors_free(arguments);
+    pli_runner_free(runner);
+    pli_program_free(program);
+    pli_graph_free(g);
+    pli_store_free(store);
+}
+
 TEST(an_sgd_step_updates_in_place) {
+    double expected[STEPS], losses[STEPS];
+    train(KEEP, PLI_BACKEND_REFERENCE, expected);
+    assert_true(expected[STEPS - 1] < 0.9 * expected[0]);
     for (policy chosen = KEEP; chosen <= RECOMPUTE; chosen++) {
-        pli_graph *g = pli_graph_new();
-        pli_value *h = pli_input(g, "x", "f32[n,16]"), *rate = pli_input(g, "rate", "f32"),
-                  *weights[2 * LAYERS], *gradients[2 * LAYERS];
-        for (int i = 0; i < COUNT(weights); i++) {
-            char name[16];
-            snprintf(name, sizeof name, "w%d", i);
-            weights[i] = pli_state(g, name, i % 2 ? "f32[16]" : "f32[16,16]");
-            if (i % 2 == 0) continue;
-            pli_value *y = pli_relu(pli_linear(h, weights[i - 1], weights[i]));
-            h = chosen == KEEP ? y : pli_recompute(y, PLI_VALUES(h));
-        }
-        pli_value *loss = total(pli_mul(h, h));
-        assert_ok(pli_gradients(loss, COUNT(weights), weights, gradients));
-        for (int i = 0; i < COUNT(weights); i++)
-            pli_assign(weights[i], pli_sub(weights[i], pli_mul(rate, gradients[i])));
-        output_all(1, &loss);
-        pli_program *program = compile_for(g, PLI_BACKEND_INTERPRETER);
-        assert_int_equal(info_of(program).state_copies, 0);
-        pli_program_free(program);
-        pli_graph_free(g);
+        train(chosen, PLI_BACKEND_NATIVE, losses);
+        assert_close(&(pli_tensor){losses, PLI_F64, 1, SIZES(STEPS), NULL}, expected, 1e-5,
+                     "losses");
     }
 }
 
