@@ -190,7 +190,8 @@ typedef struct {
 PLI_API pli_status pli_pad_tensor(const pli_tensor *x, const int64_t *sizes, double fill,
                                   pli_tensor *padded, pli_tensor *mask);
 
-/* The same for records of different shapes, stacked along a new first axis of size sizes[0]. */
+/* The same for records of different shapes, stacked along a new first axis of size sizes[0].
+ * The mask always has that axis. */
 PLI_API pli_status pli_pad_records(int count, const pli_tensor *records, const int64_t *sizes,
                                    double fill, pli_tensor *padded, pli_tensor *mask);
 
@@ -240,7 +241,7 @@ typedef struct {
     int64_t programs; /* held now */
     int64_t hits, misses, evictions;
     /* Misses by cause: the first of these that sets a program apart from all those held. */
-    int64_t misses_evicted;   /* it was held once */
+    int64_t misses_evicted;   /* it is among the latest 1024 evicted */
     int64_t misses_state;     /* other parameters, groups or optimizer; or the cache was empty */
     int64_t misses_objective; /* another objective, or another pli_step_program */
     int64_t misses_fields;    /* other field names, dtypes or ranks */

@@ -19,18 +19,20 @@ static void assign_adamw(const tensor_update *u) {
     pli_value *step_size = pli_div(rate, one_minus(pli_pow(beta1, u->number)));
     pli_value *correction = pli_rsqrt(one_minus(pli_pow(beta2, u->number)));
 
-    pli_value *g = u->gradient, *m = u->moments[0], *v = u->moments[1];
-    m = assign_if(u->applies, m, pli_add(m, scaled(pli_sub(g, m), one_minus(beta1))));
-    v = assign_if(u->applies, v,
-                  pli_add(scaled(v, beta2), pli_mul(scaled(g, one_minus(beta2)), g)));
+    /* Each moment scales the sum for itself, so that the gradient is never a tensor of its own. */
+    pli_value *term = scaled(u->gradient_sum, pli_mul(u->scale, one_minus(beta1)));
+    pli_value *root = scaled(u->gradient_sum, pli_mul(u->scale, pli_sqrt(one_minus(beta2))));
+    pli_value *m = u->moments[0], *v = u->moments[1];
+    m = assign_if(u->applies, m, pli_add(scaled(m, beta1), term));
+    v = assign_if(u->applies, v, pli_add(scaled(v, beta2), pli_mul(root, root)));
     pli_value *direction = pli_div(m, pli_add(scaled(pli_sqrt(v), correction), epsilon));
     assign_if(u->applies, u->weight,
               pli_sub(scaled(u->weight, kept), scaled(direction, step_size)));
 }
 
 static void assign_sgd(const tensor_update *u) {
-    pli_value *direction =
-        pli_add(u->gradient, scaled(u->weight, u->hyperparameters[PLI_WEIGHT_DECAY]));
+    pli_value *direction = pli_add(scaled(u->gradient_sum, u->scale),
+                                   scaled(u->weight, u->hyperparameters[PLI_WEIGHT_DECAY]));
     pli_value *velocity = u->moments[0];
     if (velocity)
         direction =

@@ -10,7 +10,8 @@ typedef struct {
     pli_value *number;                 /* an f64 scalar: 1 for the first update */
     pli_value *const *hyperparameters; /* the group's, as f64 scalars */
     pli_value *weight, *moments[MOST_MOMENTS];
-    pli_value *gradient; /* of the mean loss, clipped */
+    pli_value *gradient_sum;
+    pli_value *scale; /* an f64 scalar that turns the sum into the clipped gradient of the mean */
 } tensor_update;
 
 typedef struct {

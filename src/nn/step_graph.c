@@ -78,8 +78,10 @@ static trained_tensors declare_trained(pli_step *step) {
     trained_tensors trained = {0, ARENA_NEW(&step->memory, const parameter *, most),
                                ARENA_NEW(&step->memory, pli_value *, most),
                                ARENA_NEW(&step->memory, pli_value *, most)};
-    if (!step_allocated(step, trained.parameters && trained.weights && trained.gradients))
+    if (!trained.parameters || !trained.weights || !trained.gradients) {
+        step_allocated(step, false);
         return trained;
+    }
     for (int i = 0; i < state->parameters.count; i++) {
         const parameter *item = &state->parameters.items[i];
         if (item->role != PLI_TRAINED) continue;
@@ -127,9 +129,8 @@ static pli_value *clipping_factor(pli_step *step, pli_value *norm) {
     return pli_where(pli_gt(limit, real(step, 0)), factor, one);
 }
 
-/* `scale` turns the gradient sums into the clipped gradients of the mean. */
 static void update_group(pli_step *step, const trained_tensors *trained, int group,
-                         tensor_update update, pli_value *scale) {
+                         tensor_update update) {
     const optimizer_def *optimizer = optimizer_of(step->request->state->optimizer);
     pli_value *hyperparameters[HYPERPARAMETER_COUNT] = {0};
     for (int which = 0; which < HYPERPARAMETER_COUNT; which++)
@@ -140,7 +141,7 @@ static void update_group(pli_step *step, const trained_tensors *trained, int gro
         const parameter *item = trained->parameters[i];
         if (item->group != group) continue;
         update.weight = trained->weights[i];
-        update.gradient = pli_mul(trained->gradients[i], pli_cast(scale, item->dtype));
+        update.gradient_sum = trained->gradients[i];
         for (int m = 0; m < optimizer->moments; m++)
             update.moments[m] = pli_state(step->graph, item->moments[m], item->type);
         optimizer->assign(&update);
@@ -155,9 +156,10 @@ static pli_value *count_if(pli_step *step, counter_id which, pli_value *conditio
 static void update_weights(pli_step *step, const trained_tensors *trained, pli_value *applies,
                            pli_value *scale) {
     tensor_update update = {.applies = applies,
+                            .scale = scale,
                             .number = pli_cast(count_if(step, COUNTER_UPDATES, applies), PLI_F64)};
     for (int group = 0; group < step->request->state->group_count; group++)
-        update_group(step, trained, group, update, scale);
+        update_group(step, trained, group, update);
 }
 
 static void count_micro_batch(pli_step *step, pli_value *ends) {

@@ -45,7 +45,7 @@ extern const counter_def counter_defs[COUNTER_COUNT];
 typedef union {
     int64_t integer;
     double real;
-} counter;
+} counter_value;
 
 struct pli_train_state {
     pli_store *store, *private_store;
@@ -53,9 +53,9 @@ struct pli_train_state {
     pli_optimizer optimizer;
     arena memory;
     VEC(parameter) parameters;
-    int group_count;                  /* one more than the highest group in use */
-    XXH128_hash_t structure;          /* of all that a program depends on */
-    counter *counters[COUNTER_COUNT]; /* views of the private store */
+    int group_count;                        /* one more than the highest group in use */
+    XXH128_hash_t structure;                /* of all that a program depends on */
+    counter_value *counters[COUNTER_COUNT]; /* views of the private store */
     double hyperparameters[PLI_MAX_GROUPS][HYPERPARAMETER_COUNT]; /* the clip norm is group 0's */
 };
 
