@@ -14,7 +14,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { CHANNELS = 16, WIDTH = 1024, ROWS = 8, LONGEST = 400, STEPS = 24, BUCKETS = 8 };
+enum { CHANNELS = 16, WIDTH = 512, ROWS = 8, LONGEST = 800, STEPS = 16, BUCKETS = 8 };
 
 typedef struct {
     double losses[STEPS], padding_share;

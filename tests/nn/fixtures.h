@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "base/tensor.h"
+#include "nn/train_state.h"
 #include "support/testing.h"
 
 #include <math.h>
@@ -152,17 +153,30 @@ static inline pli_step_result apply(trainer *t) {
     return result;
 }
 
-/* A hash of everything in a state: the checksum of its checkpoint. */
-static inline int64_t fingerprint(const pli_train_state *state) {
-    static const char *path;
-    if (!path) path = testing_write(testing_folder(), "fingerprint", "", 0);
-    assert_ok(pli_train_state_save(state, path, NULL, 0));
-    pli_tensor_file *file = pli_tensor_file_open(path);
-    pli_tensor checksum;
-    assert_ok(pli_tensor_file_get(file, "pliant/checksum", &checksum));
-    int64_t value = scalar_load(checksum.data, PLI_I64, 0).integer;
-    pli_tensor_file_free(file);
-    return value;
+static inline uint64_t hash_stored(uint64_t hash, pli_store *store, const char *name) {
+    if (!name) return hash;
+    pli_tensor copy;
+    assert_ok(pli_store_get(store, name, &copy));
+    hash = XXH3_64bits_withSeed(copy.data,
+                                (size_t)pli_tensor_count(&copy) * pli_dtype_size(copy.dtype), hash);
+    pli_tensor_free(&copy);
+    return hash;
+}
+
+/* A hash of everything in a state. */
+static inline uint64_t fingerprint(const pli_train_state *state) {
+    size_t used = (size_t)state->group_count * sizeof state->hyperparameters[0];
+    uint64_t hash = XXH3_64bits_withSeed(state->hyperparameters, used, state->structure.low64);
+    for (int i = 0; i < COUNTER_COUNT; i++)
+        hash = hash_stored(hash, state->private_store, counter_defs[i].name);
+    for (int i = 0; i < state->parameters.count; i++) {
+        const parameter *item = &state->parameters.items[i];
+        hash = hash_stored(hash, state->store, item->name);
+        hash = hash_stored(hash, state->private_store, item->gradient);
+        for (int m = 0; m < MOST_MOMENTS; m++)
+            hash = hash_stored(hash, state->private_store, item->moments[m]);
+    }
+    return hash;
 }
 
 #endif

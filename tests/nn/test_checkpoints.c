@@ -154,7 +154,7 @@ TEST(tied_weights_stay_tied) {
 
 static void assert_load_fails(pli_train_state *state, const char *path, pli_status status,
                               const char *message) {
-    int64_t before = fingerprint(state);
+    uint64_t before = fingerprint(state);
     assert_int_equal(pli_train_state_load(state, path), status);
     assert_error_has(path, message);
     assert_int_equal(fingerprint(state), before);

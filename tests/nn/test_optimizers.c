@@ -185,7 +185,8 @@ TEST(weights_train_where_they_lie_and_serve_between_steps) {
 
 TEST(bad_parameters_and_hyperparameters_are_refused) {
     trainer t = new_trainer(PLI_SGD, 0.1, product_loss);
-    int64_t before = fingerprint(t.state), id = 7;
+    uint64_t before = fingerprint(t.state);
+    int64_t id = 7;
     pli_tensor copy;
     assert_refused(add_as(t.state, "w", FLOATS(2), PLI_TRAINED, 0),
                    "w is in the train state already");

@@ -10,8 +10,8 @@ typedef pli_status action(scene *s);
 
 /* Ends with the run in which nothing fails. */
 static void fail_each_allocation(scene *s, action *act) {
-    int64_t before = fingerprint(s->t.state),
-            tensors = pli_store_count(pli_train_state_store(s->t.state));
+    uint64_t before = fingerprint(s->t.state);
+    int tensors = pli_store_count(pli_train_state_store(s->t.state));
     for (int64_t allowed = 0;; allowed++) {
         mem_fail_after(allowed);
         pli_status status = act(s);

@@ -102,7 +102,7 @@ TEST(a_batch_that_does_not_fit_its_key_is_refused) {
     assert_ok(train_on_length(&t, 4, "short"));
     assert_ok(train_on_length(&t, 8, "long"));
     assert_ok(train_on_length(&t, 4, "short"));
-    int64_t before = fingerprint(t.state);
+    uint64_t before = fingerprint(t.state);
     assert_refused(train_on_length(&t, 8, "short"), "the key \"short\"",
                    "expected f32[4], got f32[8]");
     pli_batch *wider = BATCH({"x", FLOATS(1, 2, 3, 4)}, {"y", FLOATS(1)});
@@ -121,7 +121,7 @@ TEST(a_batch_that_does_not_fit_its_key_is_refused) {
 TEST(warming_up_compiles_and_runs_nothing) {
     trainer t = new_trainer(PLI_SGD, 0.1, product_loss);
     use_cache(&t, PLI_BACKEND_INTERPRETER, PLI_CACHE_PER_SHAPE, 0);
-    int64_t before = fingerprint(t.state);
+    uint64_t before = fingerprint(t.state);
     for (pli_step_program kind = PLI_PROGRAM_TRAIN; kind <= PLI_PROGRAM_EVALUATE; kind++)
         assert_ok(pli_step_cache_warm_up(t.cache, t.state, t.objective,
                                          BATCH({"x", VECTOR(PLI_F32, NULL, 2)}), kind));

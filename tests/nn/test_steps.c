@@ -104,7 +104,7 @@ TEST(statistics_come_back_and_evaluation_changes_nothing) {
     assert_memory_equal(result.statistics[1].tensor.data, ((float[]){8, 18}), 2 * sizeof(float));
     assert_near(*(float *)result.statistics[0].tensor.data, 1, 0);
 
-    int64_t before = fingerprint(t.state);
+    uint64_t before = fingerprint(t.state);
     result = evaluate(&t, BATCH({"x", FLOATS(4, 16)}));
     assert_true(result.outcome == PLI_STEP_COMPUTED && result.loss == 3 && result.targets == 2);
     assert_near(*(float *)result.statistics[0].tensor.data, 2, 0);
@@ -211,7 +211,7 @@ TEST(a_refused_batch_leaves_the_step_in_progress_as_it_was) {
     pli_field mask = {"mask", VECTOR(PLI_BOOL, ((bool[]){true, true, true}), 3)};
     pli_field ids = {"ids", VECTOR(PLI_I64, ((int64_t[]){1, 2, 3}), 3)};
     compute(&t, BATCH(ids, mask));
-    int64_t before = fingerprint(t.state);
+    uint64_t before = fingerprint(t.state);
     const struct {
         const pli_batch *batch;
         const char *message;
@@ -239,6 +239,35 @@ TEST(a_refused_batch_leaves_the_step_in_progress_as_it_was) {
                    "objective is NULL");
     assert_refused(pli_apply_gradients(NULL, t.state, NULL), "cache is NULL");
     assert_int_equal(fingerprint(t.state), before);
+    trainer_free(&t);
+}
+
+/* With equal scores, each token's result is the mean of its row's values so far. */
+static pli_value *probe_loss(pli_step *step, void *context) {
+    (void)context;
+    pli_graph *g = pli_step_graph(step);
+    pli_value *offsets = pli_step_field(step, "offsets", "i64[bounds]");
+    pli_value *one = pli_int(g, 1), *values = pli_step_parameter(step, "values");
+    pli_value *v = pli_reshape(values, PLI_VALUES(pli_dim(values, 0), one, one));
+    pli_value *zeros = pli_full(pli_int(g, 0), PLI_F32, PLI_VALUES(pli_dim(v, 0), one, one));
+    pli_attention_options options = {
+        .size = sizeof options, .causal = true, .query_offsets = offsets};
+    pli_value *means = pli_attention(zeros, zeros, v, &options);
+    pli_step_statistic(step, "means", means);
+    return pli_sum(means, PLI_ALL_AXES);
+}
+
+TEST(packed_rows_do_not_see_each_other_forward_or_backward) {
+    trainer t = new_trainer(PLI_SGD, 0, probe_loss);
+    assert_ok(add_as(t.state, "values", FLOATS(0, 1, 2, 3, 4), PLI_TRAINED, 0));
+    pli_step_result result =
+        train(&t, BATCH({"offsets", VECTOR(PLI_I64, ((int64_t[]){0, 3, 5}), 3)}));
+    const double means[] = {0, 0.5, 1, 3, 3.5},
+                 gradients[] = {11 / 6.0, 5 / 6.0, 1 / 3.0, 1.5, 0.5};
+    for (int i = 0; i < COUNT_OF(means); i++) {
+        assert_near(((float *)result.statistics[0].tensor.data)[i], means[i], 1e-6);
+        assert_near(gradient(t.state, "values", i), gradients[i], 1e-6);
+    }
     trainer_free(&t);
 }
 
@@ -294,6 +323,7 @@ int main(void) {
         cmocka_unit_test(keys_follow_the_seed_the_step_and_the_micro_batch),
         cmocka_unit_test(neither_the_bucket_nor_the_pad_id_matters),
         cmocka_unit_test(a_refused_batch_leaves_the_step_in_progress_as_it_was),
+        cmocka_unit_test(packed_rows_do_not_see_each_other_forward_or_backward),
         cmocka_unit_test(mistakes_in_a_loss_function_are_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
