@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-enum { CONTEXT = 256, DEFAULT_STEPS = 1000, SAMPLES = 6, SAMPLE_BYTES = 96 };
+enum { CONTEXT = 256, DEFAULT_STEPS = 800, SAMPLES = 6, SAMPLE_BYTES = 96 };
 
 static const char config[] =
     "{\"model_type\": \"llama\", \"vocab_size\": 256, \"eos_token_id\": 10,"

@@ -4,7 +4,6 @@
 #include "console.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
 
 static double rate(int64_t tokens, double seconds) {
@@ -66,12 +65,11 @@ pli_status summary_print(const pli_model *model, const pli_throughput *work, boo
 }
 
 static void print_loss(const char *name, double loss) {
-    if (isnan(loss)) return;
     printf(",\"%s\":", name);
     console_print_json_float((float)loss);
 }
 
-void summary_print_training(const pli_train_summary *run, bool json) {
+void summary_print_training(const pli_train_summary *run, bool evaluated, bool json) {
     if (!json) {
         say_summary("trained on", run->tokens, run->seconds, "");
         return;
@@ -81,7 +79,7 @@ void summary_print_training(const pli_train_summary *run, bool json) {
            ",\"padding_share\":%.9g,\"trained_parameters\":%" PRId64,
            run->steps, run->skipped_steps, run->distinct_lengths, run->padding_share,
            run->trained_parameters);
-    print_loss("initial_eval_loss", run->initial_eval_loss);
-    print_loss("eval_loss", run->eval_loss);
+    if (evaluated) print_loss("initial_eval_loss", run->initial_eval_loss);
+    if (evaluated) print_loss("eval_loss", run->eval_loss);
     end_json(run->state_bytes, run->scratch_bytes);
 }

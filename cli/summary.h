@@ -13,6 +13,6 @@ pli_status summary_print(const pli_model *model, const pli_throughput *work, boo
                          bool json);
 
 /* The same for training. */
-void summary_print_training(const pli_train_summary *run, bool json);
+void summary_print_training(const pli_train_summary *run, bool evaluated, bool json);
 
 #endif

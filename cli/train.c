@@ -109,7 +109,7 @@ static pli_status train(pli_model *model, pli_data *data, pli_data *held_out,
     pli_status status = pli_train(model, data, &options, &summary);
     free(buckets);
     if (status != PLI_OK) return status;
-    summary_print_training(&summary, given->json);
+    summary_print_training(&summary, held_out != NULL, given->json);
     if (!summary.stopped) return PLI_OK;
     return pli_fail(PLI_ERROR_IO,
                     "interrupted after step %" PRId64 ", and saved in %s; add --resume to go on",

@@ -14,7 +14,7 @@
 #define CONFIG "config.json"
 #define TOKENIZER_CONFIG "tokenizer_config.json"
 #define WEIGHTS "model.safetensors"
-#define WEIGHTS_INDEX WEIGHTS ".index.json"
+#define WEIGHTS_INDEX "model.safetensors.index.json"
 
 /* Copied as they are, where the source has them. */
 static const char *const kept_files[] = {

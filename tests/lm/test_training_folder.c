@@ -174,7 +174,7 @@ TEST(the_saved_model_is_f32_still_tied_and_keeps_its_files) {
     text_free(&config);
     static const char *const kept[] = {"tokenizer.json", "generation_config.json",
                                        "chat_template.jinja"};
-    for (int i = 0; i < COUNT_OF(kept); i++) assert_true(same_file(source, folder, kept[i]));
+    for (int i = 0; i < COUNT_OF(kept); i++) assert_true(same_file(folder, source, kept[i]));
 }
 
 static const char *start_from_scratch(const char *source, uint64_t seed) {

@@ -7,7 +7,7 @@
 #define ADAPTER_CONFIG "adapter_config.json"
 #define ADAPTER_WEIGHTS "adapter_model.safetensors"
 
-/* Whether a folder holds an adapter and no model. */
+/* Whether a folder holds an adapter and no model. Warns if it holds both. */
 bool adapter_stands_alone(const char *folder);
 
 /* The folder of the model that an adapter names, for pli_text_free. NULL on failure. */

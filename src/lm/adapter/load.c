@@ -13,7 +13,13 @@ static bool holds(const char *folder, const char *name) {
 }
 
 bool adapter_stands_alone(const char *folder) {
-    return holds(folder, ADAPTER_CONFIG) && !holds(folder, "config.json");
+    if (!holds(folder, ADAPTER_CONFIG)) return false;
+    if (!holds(folder, "config.json")) return true;
+    pli_report(
+        PLI_LOG_WARNING,
+        "%s holds an adapter beside its model, which applies only if it is given as the adapter",
+        folder);
+    return false;
 }
 
 static char *resolve_base(settings_file *file) {
