@@ -54,6 +54,6 @@ json_description json_text_describe(const json_t *value) {
     else if (string && strlen(string) <= LONGEST_QUOTE && !strchr(string, '\n'))
         snprintf(out.text, sizeof out.text, "\"%s\"", string);
     else
-        snprintf(out.text, sizeof out.text, "%s", kinds[json_typeof(value)]);
+        snprintf(out.text, sizeof out.text, "%s", value ? kinds[json_typeof(value)] : "absent");
     return out;
 }

@@ -133,7 +133,12 @@ TEST(settings_are_implemented_or_refused_by_name) {
         assert_error_has(folder, cases[i][1]);
         assert_true(info_of(model).adapter_parameters == 0 && info_of(model).weight_bytes == bytes);
     }
-    const char *harmless = "{\"use_dora\": false, \"loftq_config\": {}, \"lora_dropout\": 0.1}";
+    const char *empty = testing_folder();
+    testing_write(empty, "adapter_config.json", "{}", 2);
+    assert_int_equal(pli_model_load_adapter(model, empty), PLI_ERROR_FORMAT);
+    assert_error_has("peft_type is missing");
+    const char *harmless =
+        "{\"use_dora\": false, \"loftq_config\": {}, \"lora_dropout\": 0.1, \"remark\": 1}";
     assert_ok(pli_model_load_adapter(model, write_adapter(source, harmless)));
     pli_model_free(model);
 }

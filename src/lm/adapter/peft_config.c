@@ -7,11 +7,11 @@
 #include "lm/tokenizer/pattern.h"
 
 #include <float.h>
+#include <fnmatch.h>
 
 enum { PEFT_RANK = 8, PEFT_ALPHA = 8 };
 
-/* Those that are read below, and those that change no result of a trained adapter. Any other
- * setting must be off, so that a variant newer than this list is refused too. */
+/* Those that are read below, and those that change no result of a trained adapter. */
 static const char *const accepted_keys[] = {"peft_type",
                                             "r",
                                             "lora_alpha",
@@ -39,12 +39,24 @@ static const char *const accepted_keys[] = {"peft_type",
                                             "ensure_weight_tying",
                                             NULL};
 
+/* These must be off. The wildcards follow peft's habits, so as to catch newer variants too. Other
+ * keys only get a warning, as in peft, since other programs add their own. */
+static const char *const variant_keys[] = {"use_*",
+                                           "*_config",
+                                           "lora_bias",
+                                           "modules_to_save",
+                                           "layer_replication",
+                                           "target_parameters",
+                                           "trainable_token_indices",
+                                           "alora_*",
+                                           NULL};
+
 /* The others, such as PiSSA, OLoRA and LoftQ, also change the model's own weights. */
 static const char *const accepted_starts[] = {"gaussian", "eva",  "orthogonal",
                                               "nora",     "mica", NULL};
 
 static bool is_among(const char *word, const char *const *words) {
-    while (*words && strcmp(*words, word) != 0) words++;
+    while (*words && fnmatch(*words, word, 0) != 0) words++;
     return *words != NULL;
 }
 
@@ -68,7 +80,11 @@ static void refuse_unimplemented(settings_file *file) {
     if (start && !is_among(start, accepted_starts)) refuse(file, "init_lora_weights");
     const char *key;
     json_object_foreach(root, key, value) {
-        if (!is_off(value) && !is_among(key, accepted_keys)) refuse(file, key);
+        if (is_off(value) || is_among(key, accepted_keys)) continue;
+        if (is_among(key, variant_keys))
+            refuse(file, key);
+        else if (file->status == PLI_OK)
+            pli_report(PLI_LOG_WARNING, "%s: the unknown setting %s is ignored", file->path, key);
     }
 }
 
