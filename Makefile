@@ -5,6 +5,7 @@
 #   make test         runs the C tests: no Python and no network
 #   make test-peers   compares with PyTorch and transformers, in a Python environment of its own
 #   make bench        runs the benchmarks
+#   make bench-peers  runs them in turn with PyTorch
 #   make lint         checks format, static analysis and layering; `make format` fixes the format
 #   make clean        removes what was built
 
@@ -22,7 +23,8 @@ MAKEFLAGS += --no-print-directory
 CONFIGURE = cmake -S . -B "$(BUILD)" $(CMAKE_FLAGS) >/dev/null
 COMPILE = MAKEFLAGS=-s cmake --build "$(BUILD)" --parallel $(JOBS)
 
-.PHONY: all demo test test-peers bench lint format clean configure configure-tests tests linters
+.PHONY: all demo test test-peers bench bench-peers lint format clean
+.PHONY: configure configure-tests tests peers linters
 .NOTPARALLEL:
 
 all: configure
@@ -34,13 +36,15 @@ demo: all
 test: tests
 	cd "$(BUILD)" && ctest --output-on-failure --no-tests=error
 
-test-peers: tests
-	@scripts/python-env.sh "$(PEERS_ENV)" tests/peers/requirements.txt pytorch-cpu
+test-peers: tests peers
 	"$(PEERS_ENV)/bin/python" -m pytest tests/peers
 
 bench: configure
 	@$(COMPILE) --target bench
 	"$(BUILD)/bench/bench"
+
+bench-peers: all peers
+	"$(PEERS_ENV)/bin/python" bench/train_peers.py
 
 lint: configure-tests linters
 	@scripts/lint.sh check "$(LINT_ENV)" "$(BUILD)" $(JOBS)
@@ -61,6 +65,9 @@ configure-tests:
 
 tests: configure-tests
 	@$(COMPILE)
+
+peers:
+	@scripts/python-env.sh "$(PEERS_ENV)" tests/peers/requirements.txt pytorch-cpu
 
 linters:
 	@scripts/install-packages.sh lint

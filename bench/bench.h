@@ -3,7 +3,9 @@
 #ifndef PLIANT_BENCH_BENCH_H
 #define PLIANT_BENCH_BENCH_H
 
-#include "pliant.h"
+#include "pliant_lm.h"
+
+#include <limits.h>
 
 enum { MAX_ROUNDS = 99 };
 
@@ -35,8 +37,30 @@ void series_add(series *s, double rate, double limit);
 void series_print(const series *s, const char *name, const char *ceiling);
 double median(const double *values, int count);
 
+/* ---- llama.c ---- */
+
+typedef struct {
+    int width, layers, heads, kv_heads, mlp, vocabulary;
+} llama_shape;
+
+typedef struct {
+    char path[PATH_MAX / 2], config[PATH_MAX], weights[PATH_MAX];
+} model_folder;
+
+/* A temporary folder with the configuration, and no weights yet. */
+void model_folder_new(model_folder *folder, const llama_shape *shape);
+void model_folder_remove(const model_folder *folder);
+
+double layer_weights(const llama_shape *shape);
+
+/* For a token that sees `depth` keys, and of whose kind a share needs logits. */
+double forward_flops(const llama_shape *shape, double depth, double logits_share);
+
+void add_random_record(pli_data *data, const llama_shape *shape, int seed, int length);
+
 /* ---- Workloads ---- */
 
 void bench_generate(const bench_options *options, ceilings *machine);
+void bench_train(const bench_options *options, ceilings *machine);
 
 #endif

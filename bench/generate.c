@@ -3,16 +3,10 @@
 #include "bench.h"
 
 #include "base/arena.h"
-#include "base/file.h"
 #include "base/memory.h"
 #include "base/scalar.h"
-#include "pliant_lm.h"
 
-#include <limits.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 enum {
     WIDTH = 576,
@@ -36,25 +30,7 @@ static const struct {
     {"post_attention_layernorm", {WIDTH}},
 };
 
-/* ---- The model's folder ---- */
-
-static const char *path_in(char path[PATH_MAX], const char *folder, const char *name) {
-    snprintf(path, PATH_MAX, "%s/%s", folder, name);
-    return path;
-}
-
-static void write_config(const char *path) {
-    file_draft draft;
-    must(!file_draft_open(&draft, path));
-    fprintf(draft.stream,
-            "{\"model_type\": \"llama\", \"hidden_size\": %d, \"num_hidden_layers\": %d, "
-            "\"num_attention_heads\": %d,\n"
-            " \"num_key_value_heads\": %d, \"intermediate_size\": %d, \"vocab_size\": %d, "
-            "\"tie_word_embeddings\": true,\n"
-            " \"max_position_embeddings\": 8192, \"rope_theta\": 100000}\n",
-            WIDTH, LAYERS, HEADS, KV_HEADS, MLP, VOCABULARY);
-    must(!file_draft_commit(&draft));
-}
+static const llama_shape model_shape = {WIDTH, LAYERS, HEADS, KV_HEADS, MLP, VOCABULARY};
 
 /* Each matrix is a different stretch of one pool of random numbers. */
 static void write_weights(const char *path) {
@@ -82,38 +58,18 @@ static void write_weights(const char *path) {
     arena_free(&memory);
 }
 
-/* ---- What the arithmetic and the reading come to ---- */
-
-static double layer_weights(void) {
-    double count = 0;
-    for (int i = 0; i < COUNT_OF(layer_tensors); i++)
-        count += (double)(layer_tensors[i].shape[0] * layer_tensors[i].shape[1]);
-    return LAYERS * count;
-}
-
-/* For a token that sees `depth` keys, and of whose kind a share needs logits. */
-static double flops_per_token(double depth, double logits_share) {
-    return 2 * layer_weights() + 4.0 * LAYERS * WIDTH * depth +
-           2.0 * VOCABULARY * WIDTH * logits_share;
-}
-
 static double bytes_per_token(double depth, pli_dtype dtype) {
-    return (layer_weights() + (double)VOCABULARY * WIDTH + 2.0 * LAYERS * KV_WIDTH * depth) *
+    return (layer_weights(&model_shape) + (double)VOCABULARY * WIDTH +
+            2.0 * LAYERS * KV_WIDTH * depth) *
            (double)pli_dtype_size(dtype);
 }
-
-/* ---- Runs ---- */
 
 /* Prompts of `shortest`, `shortest + step` and so on tokens, each followed by `steps` decode steps.
  */
 static pli_throughput run(pli_model *model, int rows, int shortest, int step, int steps) {
-    static int32_t ids[DEEP];
     pli_data *data = pli_data_new();
-    for (int row = 0; row < rows; row++) {
-        for (int i = 0; i < DEEP; i++)
-            ids[i] = (int32_t)((uint64_t)random_bits(row, i) % VOCABULARY);
-        must(!pli_data_add_ids(data, ids, (size_t)shortest + (size_t)(row * step)));
-    }
+    for (int row = 0; row < rows; row++)
+        add_random_record(data, &model_shape, row, shortest + row * step);
     pli_generate_options options = {.size = sizeof options,
                                     .batch_size = rows,
                                     .max_tokens = PLI_SET(steps + 1),
@@ -137,7 +93,7 @@ static void measure(const bench_options *options, ceilings *machine, const char 
         pli_model_load(folder, &(pli_model_options){.size = sizeof(pli_model_options),
                                                     .weights = dtype,
                                                     .threads = options->threads});
-    must(model);
+    must(model && !pli_model_prepare(model));
     run(model, 1, PREFILL, 0, 1);
     series prefill = {0}, empty = {0}, middle = {0}, deep = {0}, batch = {0};
     for (int round = 0; round < options->rounds; round++) {
@@ -152,14 +108,15 @@ static void measure(const bench_options *options, ceilings *machine, const char 
                    measure_bandwidth(machine) / bytes_per_token(PREFILL + DECODE / 2.0, dtype));
         series_add(&prefill, (double)done.prefill_tokens / done.prefill_seconds,
                    (flops + measure_flops(machine)) / 2 /
-                       flops_per_token((PREFILL + 1) / 2.0, 1.0 / PREFILL));
+                       forward_flops(&model_shape, (PREFILL + 1) / 2.0, 1.0 / PREFILL));
         if (round > 0 || dtype != PLI_BF16) continue; /* these two are mostly their long prompts */
         rate = decode_rate(run(model, 1, DEEP, 0, DECODE));
         series_add(&deep, rate,
                    measure_bandwidth(machine) / bytes_per_token(DEEP + DECODE / 2.0, dtype));
         rate = decode_rate(run(model, ROWS, MEAN_DEPTH / ROWS, 2 * MEAN_DEPTH / ROWS, DECODE));
         series_add(&batch, rate,
-                   measure_flops(machine) / flops_per_token(MEAN_DEPTH + DECODE / 2.0, 1));
+                   measure_flops(machine) /
+                       forward_flops(&model_shape, MEAN_DEPTH + DECODE / 2.0, 1));
     }
     printf("generate, %s: %d compile in %.2f s\n", pli_dtype_name(dtype),
            (int)(pli_compile_count() - compiles), pli_compile_seconds() - compile_seconds);
@@ -172,15 +129,10 @@ static void measure(const bench_options *options, ceilings *machine, const char 
 }
 
 void bench_generate(const bench_options *options, ceilings *machine) {
-    char folder[PATH_MAX / 2], config[PATH_MAX], weights[PATH_MAX];
-    const char *parent = getenv("TMPDIR");
-    snprintf(folder, sizeof folder, "%s/pliant-bench-XXXXXX", parent ? parent : "/tmp");
-    must(mkdtemp(folder) || !file_fail("make", folder));
-    write_config(path_in(config, folder, "config.json"));
-    write_weights(path_in(weights, folder, "model.safetensors"));
-    measure(options, machine, folder, PLI_BF16);
-    measure(options, machine, folder, PLI_F32);
-    unlink(config);
-    unlink(weights);
-    rmdir(folder);
+    model_folder folder;
+    model_folder_new(&folder, &model_shape);
+    write_weights(folder.weights);
+    measure(options, machine, folder.path, PLI_BF16);
+    measure(options, machine, folder.path, PLI_F32);
+    model_folder_remove(&folder);
 }

@@ -11,7 +11,7 @@
 static const struct {
     const char *name;
     void (*run)(const bench_options *, ceilings *);
-} workloads[] = {{"generate", bench_generate}};
+} workloads[] = {{"generate", bench_generate}, {"train", bench_train}};
 
 void must(bool ok) {
     if (ok) return;
