@@ -20,3 +20,6 @@ endforeach()
 add_library(pliant_for_peers MODULE $<TARGET_OBJECTS:pliant>)
 set_target_properties(pliant_for_peers PROPERTIES LINKER_LANGUAGE C)
 target_link_libraries(pliant_for_peers PRIVATE pliant)
+
+# The example checks its own results.
+add_test(NAME example_kv_update COMMAND kv_update)

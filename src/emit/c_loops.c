@@ -90,7 +90,8 @@ static void accumulate(emitter *e, const expr *x, const char *at, const char *ot
         snprintf(term, sizeof term, "sums%d[%s]", x->id, other);
     else
         snprintf(term, sizeof term, "v%d", x->args[0]->id);
-    emit_map(e, op_table[x->op]->combine, accumulator_dtype(x), sum, (const char *[]){sum, term});
+    emit_map(e, op_table[x->op]->combine, accumulator_dtype(x), sum,
+             (const char *[]){sum, term, NULL});
 }
 
 static void emit_reduction_body(emitter *e, const expr *x, uint64_t open, const char *at) {
@@ -223,7 +224,7 @@ static void emit_store(emitter *e) {
     text_add(e->out, ";\n");
     if (nest->mode == STORE_RUNNING_SUM)
         emit_map(e, OP_add, dtype_is_real(dtype) ? PLI_F64 : dtype, "total",
-                 (const char *[]){"total", value});
+                 (const char *[]){"total", value, NULL});
     if (nest->mode != STORE_ADD) {
         emit_line(e, "*place = %s;", nest->mode == STORE_SET ? value : "total");
         return;
@@ -234,7 +235,7 @@ static void emit_store(emitter *e) {
     text_add(e->out, ", term = ");
     emit_cast(e, dtype, wide, value);
     text_add(e->out, ";\n");
-    emit_map(e, OP_add, wide, "total", (const char *[]){"total", "term"});
+    emit_map(e, OP_add, wide, "total", (const char *[]){"total", "term", NULL});
     begin_line(e);
     text_add(e->out, "*place = ");
     emit_cast(e, wide, dtype, "total");

@@ -154,7 +154,7 @@ void emit_map(emitter *e, op_id op, pli_dtype dtype, const char *result,
     const op_def *def = op_table[op];
     begin_line(e);
     text_add(e->out, "{ ");
-    for (int i = 0; i < def->arity; i++)
+    for (int i = 0; operands[i]; i++)
         text_printf(e->out, "const %s %c = %s; ",
                     value_type(op == OP_where && i == 0 ? PLI_BOOL : dtype), 'a' + i, operands[i]);
     text_printf(e->out, "%s = %s; }\n", result,
@@ -164,12 +164,16 @@ void emit_map(emitter *e, op_id op, pli_dtype dtype, const char *result,
 void emit_declaration(emitter *e, const expr *x) {
     char own[NAME_BYTES], names[3][NAME_BYTES] = {""};
     snprintf(own, sizeof own, "v%d", x->id);
-    for (int i = 0; i < 3 && x->args[i]; i++)
+    pli_dtype operand_dtype = x->dtype; /* of the last one, which is never a condition */
+    for (int i = 0; i < 3 && x->args[i]; i++) {
         snprintf(names[i], sizeof names[i], "v%d", x->args[i]->id);
+        operand_dtype = x->args[i]->dtype;
+    }
     if (x->kind == EXPR_MAP && x->op != OP_cast) {
         emit_line(e, "%s %s;", value_type(x->dtype), own);
-        emit_map(e, x->op, x->args[op_table[x->op]->arity - 1]->dtype, own,
-                 (const char *[]){names[0], names[1], names[2]});
+        emit_map(e, x->op, operand_dtype, own,
+                 (const char *[]){names[0], x->args[1] ? names[1] : NULL,
+                                  x->args[2] ? names[2] : NULL, NULL});
         return;
     }
     begin_line(e);
@@ -179,7 +183,7 @@ void emit_declaration(emitter *e, const expr *x) {
     case EXPR_LITERAL: emit_scalar(e, x->dtype, (scalar){.real = x->literal}); break;
     case EXPR_LOAD: emit_element(e, x->source, x->index); break;
     case EXPR_PRODUCT: text_printf(e->out, "product[i%d - first_column]", e->nest->column); break;
-    default: emit_cast(e, x->args[0]->dtype, x->dtype, names[0]);
+    default: emit_cast(e, operand_dtype, x->dtype, names[0]);
     }
     text_add(e->out, x->kind == EXPR_LOAD && x->dtype == PLI_BOOL ? " != 0;\n" : ";\n");
 }

@@ -27,7 +27,7 @@ void emit_scalar(emitter *e, pli_dtype dtype, scalar value);
 void emit_element(emitter *e, buffer *b, const sym *index);
 void emit_cast(emitter *e, pli_dtype from, pli_dtype to, const char *value);
 
-/* The statement `result = op(operands)`, with the operands converted to `dtype`. */
+/* The statement `result = op(operands)`, with the NULL-terminated operands converted to `dtype`. */
 void emit_map(emitter *e, op_id op, pli_dtype dtype, const char *result,
               const char *const *operands);
 

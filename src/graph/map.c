@@ -165,12 +165,19 @@ const op_def op_cast = {"cast",
                         .gradient = map_gradient,
                         .cost = 1};
 
-pli_value *pli_cast(pli_value *x, pli_dtype dtype) {
+/* A cast that leaves a weak value weak. */
+static pli_value *convert(pli_value *x, pli_dtype dtype) {
     OPERATION(g, "cast", x);
     if (x->dtype == dtype) return x;
     if (x->op == OP_size && dtype == PLI_I64) return size_value(g, x->attrs[0]);
     return node_make(
         (pli_value){.graph = g, .op = OP_cast, .dtype = dtype, .arg_count = 1, .args = &x});
+}
+
+/* Behind a marker, a literal that was asked to be f64 no longer yields to other dtypes. */
+pli_value *pli_cast(pli_value *x, pli_dtype dtype) {
+    x = convert(x, dtype);
+    return x && x->weak && dtype == PLI_F64 ? node_of(OP_stop_gradient, PLI_VALUES(x), 0, NULL) : x;
 }
 
 pli_value *widened(pli_value *x) {
@@ -283,12 +290,12 @@ static pli_value *build(pli_graph *g, op_id op, int count, pli_value *const *val
     for (int i = 0; i < count; i++) {
         /* As in PyTorch, only arithmetic takes a scalar at more than the result's precision. */
         bool rounds = types == TYPES_COMPARE || values[i]->rank > 0;
-        pli_value *operand = rounds && i >= first ? pli_cast(values[i], dtype) : values[i];
-        args[i] = i < first ? operand : pli_cast(operand, dtype_is_half(dtype) ? PLI_F32 : dtype);
+        pli_value *operand = rounds && i >= first ? convert(values[i], dtype) : values[i];
+        args[i] = i < first ? operand : convert(operand, dtype_is_half(dtype) ? PLI_F32 : dtype);
         if (values[i]->rank) args[i] = broadcast_to(args[i], rank, shape);
     }
     pli_value *result = node_of(op, count, args, 0, NULL);
-    return types == TYPES_COMPARE ? result : pli_cast(result, dtype);
+    return types == TYPES_COMPARE ? result : convert(result, dtype);
 }
 
 static pli_value *map_of(op_id op, int count, pli_value *const *values) {

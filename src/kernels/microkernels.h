@@ -128,9 +128,9 @@ static void copy(float *destination, int64_t destination_stride, const matrix *s
 INLINE float sum_of_lanes(const vec sums[SUM_LANES / LANES]) {
     float lanes[SUM_LANES];
     memcpy(lanes, sums, sizeof lanes);
-    FOR_UNROLLED (level, 4)
-        FOR_UNROLLED (i, SUM_LANES / 2 >> level) lanes[i] += lanes[i + (SUM_LANES / 2 >> level)];
-    return lanes[0];
+    FOR_UNROLLED (i, 8) lanes[i] += lanes[i + 8];
+    FOR_UNROLLED (i, 4) lanes[i] += lanes[i + 4];
+    return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
 }
 
 static softmax_part exponentiate(const score_row *row) {

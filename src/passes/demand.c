@@ -96,7 +96,7 @@ expr *demand_element(fuser *f, nest_draft *draft, const pli_value *node, const s
     wanted = ARENA_NEW(f->memory, demand, 1);
     *wanted = (demand){.draft = draft, .place = ARENA_NEW(f->memory, expr, 1)};
     *wanted->place = (expr){.id = draft->nest->exprs.count, .dtype = node->dtype};
-    for (int axis = 0; axis < node->rank;
+    for (int axis = 0; axis < node->rank && key.index[axis];
          axis++) { /* until it is filled in, assume it uses all its index */
         wanted->index[axis] = key.index[axis];
         wanted->place->loops |= key.index[axis]->loops & ~draft->from_data;
@@ -136,10 +136,10 @@ static int whole_matrix_axis(const buffer_view *view, const pli_value *base) {
 
 void request_view(fuser *f, buffer_view *view, const pli_value *node, bool right_of_matmul) {
     *view = (buffer_view){.dtype = node->dtype, .rank = node->rank};
-    const sym *loops[PLI_MAX_RANK], *index[PLI_MAX_RANK] = {NULL};
-    for (int axis = 0; axis < node->rank; axis++) {
-        view->shape[axis] = node->shape[axis];
-        index[axis] = loops[axis] = sym_loop(f->syms, axis, node->shape[axis]);
+    const sym *loops[PLI_MAX_RANK], *index[PLI_MAX_RANK];
+    for (int axis = 0; axis < PLI_MAX_RANK; axis++) {
+        view->shape[axis] = axis < node->rank ? node->shape[axis] : sym_constant(f->syms, 1);
+        index[axis] = loops[axis] = sym_loop(f->syms, axis, view->shape[axis]);
     }
     const pli_value *base = through_views(node, index);
     if (!find_strides(f->syms, view, row_major_address(f->syms, base->rank, base->shape, index),

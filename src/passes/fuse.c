@@ -8,7 +8,8 @@ enum {
     CHEAP = 6, /* a cost that is less than storing the value and loading it back */
     COSTLY = 1000,
     MOST_REPEATS = 4, /* of one elementwise op in one nest, as in the three passes of a softmax */
-    FULL_NEST = 256,  /* expressions; keeps the C compiler's time linear in the graph */
+    MOST_REDUCTIONS = 4,
+    FULL_NEST = 256, /* expressions; keeps the C compiler's time linear in the graph */
     FULL_LOOPS = SYM_MAX_LOOPS - MOST_REPEATS * PLI_MAX_RANK,
 };
 
@@ -40,11 +41,14 @@ static bool is_repeated(const demand *wanted) {
     return around & ~wanted->place->loops;
 }
 
-/* What uses no loop at all is still repeated by each thread, which matters only for a reduction. */
-static bool is_repeated_by_threads(const demand *wanted) {
-    const loop_nest *nest = wanted->draft->nest;
-    return !wanted->place->loops &&
-           (nest->outer.count || !sym_is(nest->loops[nest->column].extent, 1));
+/* One that uses no loop would be repeated by each thread, and one that feeds a single number would
+ * get one thread only. */
+static bool suits_reduction(const pli_value *node, const demand *wanted) {
+    bool feeds_one_number =
+        !wanted->draft->nest->outer.count &&
+        sym_is(wanted->draft->nest->loops[wanted->draft->nest->column].extent, 1);
+    return wanted->place->loops && !feeds_one_number && !reads_data_index(node, wanted) &&
+           wanted->draft->reductions < MOST_REDUCTIONS;
 }
 
 static bool can_inline(const node_state *state, const pli_value *node) {
@@ -59,9 +63,7 @@ static bool can_inline(const node_state *state, const pli_value *node) {
             wanted->draft != state->demands.items[0]->draft)
             return false;
         if (is_repeated(wanted) || wanted->draft->nest->loop_count > FULL_LOOPS) return false;
-        if (kind == CLASS_REDUCTION &&
-            (reads_data_index(node, wanted) || is_repeated_by_threads(wanted)))
-            return false;
+        if (kind == CLASS_REDUCTION && !suits_reduction(node, wanted)) return false;
     }
     return true;
 }
@@ -98,8 +100,7 @@ static int panel_axis_of(const node_state *state, const pli_value *node) {
     return state->requests.items[0].panel_axis;
 }
 
-static void allow_panels(fuser *f, node_state *state, int axis) {
-    buffer *weight = state->memory;
+static void allow_panels(fuser *f, const node_state *state, buffer *weight, int axis) {
     weight->panel_axis = axis;
     for (int i = 0; i < 3; i++) weight->layout[i] = sym_symbol(f->syms, NULL, 0, INT64_MAX, 1);
     for (int i = 0; i < state->requests.count; i++) {
@@ -144,7 +145,8 @@ static void visit(fuser *f, const pli_value *node) {
         if (state->memory) lower_to_buffer(f, node);
         return;
     }
-    if (panel_axis_of(state, node) != NO_AXIS) allow_panels(f, state, panel_axis_of(state, node));
+    if (panel_axis_of(state, node) != NO_AXIS)
+        allow_panels(f, state, buffer_of(f, node), panel_axis_of(state, node));
     for (int i = 0; i < state->demands.count; i++) {
         expr *load = state->demands.items[i]->place;
         load->kind = EXPR_LOAD;

@@ -15,7 +15,8 @@ typedef struct {
     loop_nest *nest;
     task *owner;
     uint64_t open_loops[SYM_MAX_LOOPS]; /* those running where each loop's body runs */
-    uint64_t from_data;                 /* the variables that are indices read from data */
+    int reductions;
+    uint64_t from_data; /* the variables that are indices read from data */
 } nest_draft;
 
 typedef struct {

@@ -49,6 +49,7 @@ static void lower_reduction(fuser *f, const pli_value *node, const demand *wante
     const pli_value *x = node->args[0];
     int64_t axis = node->attrs[0]->constant;
     const sym *index[PLI_MAX_RANK];
+    wanted->draft->reductions++;
     wanted->place->kind = EXPR_REDUCE;
     wanted->place->loop = wanted->draft->nest->loop_count;
     const sym *counter =
@@ -116,7 +117,8 @@ static void lower_elements(fuser *f, const pli_value *node) {
     root.draft = nest_over(
         f, node, node->op == OP_matmul ? node->rank - 1 : last_varying_axis(node), root.index);
     loop_nest *nest = root.draft->nest;
-    *root.place = (expr){.dtype = node->dtype, .loops = root.draft->open_loops[nest->column]};
+    *root.place = (expr){.dtype = node->dtype};
+    for (int axis = 0; axis < node->rank; axis++) root.place->loops |= root.index[axis]->loops;
     nest->value = root.place;
     VEC_PUSH(f->memory, &nest->exprs, root.place);
     if (node->op == OP_matmul)
@@ -164,7 +166,19 @@ static uint64_t colliding_loops(fuser *f, const nest_draft *draft, int rank,
     return loops;
 }
 
-/* A copy, which the in-place pass removes where it can, and then the updates. */
+/* A fill, or a copy, which the in-place pass removes where it can. */
+static void lower_scatter_base(fuser *f, const pli_value *node) {
+    const pli_value *base = node->args[0], *source = base;
+    while (def_of(source)->kind == CLASS_VIEW) source = source->args[0];
+    if (source->rank > 0 || source == base) {
+        request_row_major(f, task_new(f, STEP_COPY, 1, buffer_of(f, node))->views, base);
+        return;
+    }
+    const sym *index[PLI_MAX_RANK];
+    nest_draft *draft = nest_over(f, node, last_varying_axis(node), index);
+    draft->nest->value = demand_element(f, draft, base, index);
+}
+
 static void lower_scatter(fuser *f, const pli_value *node) {
     const pli_value *updates = node->args[1];
     const sym *index[PLI_MAX_RANK], *place[PLI_MAX_RANK];
@@ -180,7 +194,7 @@ static void lower_scatter(fuser *f, const pli_value *node) {
     /* Updates are finished first: computed here, they might read what is being overwritten. */
     while (def_of(updates)->kind == CLASS_VIEW) updates = updates->args[0];
     if (def_of(updates)->kind != CLASS_SCALAR) buffer_of(f, updates);
-    request_row_major(f, task_new(f, STEP_COPY, 1, buffer_of(f, node))->views, node->args[0]);
+    lower_scatter_base(f, node);
 }
 
 static void lower_result(fuser *f, const pli_value *node) {

@@ -4,9 +4,12 @@
 
 #include "base/memory.h"
 
+#include <stdlib.h>
+#include <string.h>
+
 typedef struct {
-    VEC(const sym *) sizes; /* of its tenants, in bytes, each once */
-    int busy_until;
+    VEC(const sym *) sizes;      /* of its tenants, in bytes, each once */
+    VEC(const buffer *) tenants; /* in order of time */
 } bin;
 
 typedef VEC(bin) bin_list;
@@ -21,18 +24,52 @@ static int affinity(const sym *a, const sym *b) {
     return a->terms[0].monomial == b->terms[0].monomial ? SAME_GROWTH : BOTH_VARY;
 }
 
-static int choose_bin(arena *memory, bin_list *bins, const sym *bytes, int position) {
+/* Where `wanted` would stand among the bin's tenants, or -1 if its life overlaps one of theirs. */
+static int vacancy(const bin *b, const buffer *wanted) {
+    int low = 0, high = b->tenants.count;
+    while (low < high) {
+        int middle = (low + high) / 2;
+        if (b->tenants.items[middle]->last_use < wanted->first_write)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return low < b->tenants.count && b->tenants.items[low]->first_write <= wanted->last_use ? -1
+                                                                                            : low;
+}
+
+static int choose_bin(arena *memory, bin_list *bins, const sym *bytes, const buffer *wanted) {
     int best = bins->count, best_affinity = UNRELATED;
-    for (int i = 0; i < bins->count; i++)
-        for (int j = 0; bins->items[i].busy_until < position && j < bins->items[i].sizes.count;
-             j++) {
+    for (int i = 0; i < bins->count && best_affinity != SAME_SIZE; i++) {
+        if (vacancy(&bins->items[i], wanted) < 0) continue;
+        for (int j = 0; j < bins->items[i].sizes.count; j++) {
             if (affinity(bytes, bins->items[i].sizes.items[j]) <= best_affinity) continue;
             best = i;
             best_affinity = affinity(bytes, bins->items[i].sizes.items[j]);
         }
-    if (best == bins->count) VEC_PUSH(memory, bins, (bin){.busy_until = 0});
-    if (best_affinity != SAME_SIZE) VEC_PUSH(memory, &bins->items[best].sizes, bytes);
+    }
+    if (best == bins->count) VEC_PUSH(memory, bins, (bin){0});
+    bin *chosen = &bins->items[best];
+    if (best_affinity != SAME_SIZE) VEC_PUSH(memory, &chosen->sizes, bytes);
+    int at = vacancy(chosen, wanted);
+    VEC_PUSH(memory, &chosen->tenants, wanted);
+    memmove(chosen->tenants.items + at + 1, chosen->tenants.items + at,
+            (size_t)(chosen->tenants.count - 1 - at) * sizeof(buffer *));
+    chosen->tenants.items[at] = wanted;
     return best;
+}
+
+typedef struct {
+    buffer *temporary;
+    double bytes;
+} applicant;
+
+/* The large choose first, so that a small temporary with a long life does not hold a large bin. */
+static int larger_first(const void *left, const void *right) {
+    const applicant *a = left, *b = right;
+    if (a->bytes != b->bytes) return a->bytes < b->bytes ? 1 : -1;
+    int earlier = a->temporary->first_write - b->temporary->first_write;
+    return earlier ? earlier : a->temporary->number - b->temporary->number;
 }
 
 static slot size_of_bin(formula_builder *formulas, const bin *b) {
@@ -50,17 +87,21 @@ void plan_memory(schedule *s, formula_builder *formulas, pli_program *plan) {
     bin_list bins = {0};
     int first = s->graph->inputs.count + s->graph->states.count + s->graph->outputs.count;
     find_lifetimes(s);
-    for (int position = 0; position < s->tasks.count; position++)
-        for (int i = 0; i < TASK_MAX_TARGETS; i++) {
-            buffer *b = s->tasks.items[position]->targets[i];
-            if (!b || b->home || b->kind != BUFFER_TEMPORARY || b->first_write != position)
-                continue;
-            int chosen = choose_bin(
-                s->memory, &bins,
-                sym_times(&s->graph->syms, b->count, (int64_t)pli_dtype_size(b->dtype)), position);
-            bins.items[chosen].busy_until = b->last_use;
-            b->number = first + chosen;
-        }
+    applicant *applicants = ARENA_NEW(s->memory, applicant, s->buffers.count);
+    size_t count = 0;
+    for (int i = first; i < s->buffers.count; i++) {
+        buffer *b = s->buffers.items[i];
+        if (!b->home && b->last_write >= 0)
+            applicants[count++] = (applicant){b, typical_bytes(s, b)};
+    }
+    qsort(applicants, count, sizeof *applicants, larger_first);
+    for (size_t i = 0; i < count; i++) {
+        buffer *b = applicants[i].temporary;
+        b->number =
+            first +
+            choose_bin(s->memory, &bins,
+                       sym_times(&s->graph->syms, b->count, (int64_t)pli_dtype_size(b->dtype)), b);
+    }
     plan->scratch_bytes = formula_constant(formulas, 0);
     for (int i = 0; i < bins.count; i++) {
         VEC_PUSH(&plan->memory, &plan->temporary_offsets, plan->scratch_bytes);

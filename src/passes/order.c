@@ -5,9 +5,6 @@
 #include "passes/passes.h"
 
 #include "base/memory.h"
-#include "base/scalar.h"
-
-enum { TYPICAL_SIZE = 512 };
 
 typedef struct {
     double bytes;    /* of scratch, at typical sizes */
@@ -34,17 +31,11 @@ static bool overwrites_state(const task *t) {
 }
 
 static void note_buffers(orderer *o) {
-    const sym_pool *syms = &o->s->graph->syms;
-    int64_t *typical = ARENA_NEW(o->s->memory, int64_t, syms->symbols.count);
-    for (int i = 0; i < syms->symbols.count; i++)
-        typical[i] = int_max(syms->symbols.items[i]->min,
-                             int_min(TYPICAL_SIZE, syms->symbols.items[i]->max));
     for (int i = 0; i < o->s->buffers.count; i++) {
         buffer *b = o->s->buffers.items[i];
-        bool overflow = false, temporary = b->kind == BUFFER_TEMPORARY;
-        double bytes = (double)sym_evaluate(b->count, typical, NULL, &overflow) *
-                       (double)pli_dtype_size(b->dtype);
-        o->buffers[i] = (buffer_note){temporary ? bytes : 0, temporary ? NULL : b, 0, -1, -1};
+        bool temporary = b->kind == BUFFER_TEMPORARY;
+        o->buffers[i] =
+            (buffer_note){temporary ? typical_bytes(o->s, b) : 0, temporary ? NULL : b, 0, -1, -1};
     }
     for (int position = o->s->tasks.count - 1; position >= 0; position--) {
         const task *t = o->s->tasks.items[position];

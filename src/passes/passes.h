@@ -5,7 +5,7 @@
 
 #include "passes/schedule.h"
 
-/* A rewrite for graph_rebuild. It changes no result. */
+/* A rewrite for graph_rebuild.  */
 pli_value *simplify_node(pli_value *node);
 
 /* Fills an empty schedule from its graph. */

@@ -1,6 +1,8 @@
 /* Questions about loop nests, and a schedule as text. */
 #include "passes/schedule.h"
 
+enum { TYPICAL_SIZE = 512 };
+
 uint64_t nest_outer_loops(const loop_nest *nest) {
     uint64_t loops = 0;
     for (int i = 0; i < nest->outer.count; i++) loops |= loop_bit(nest->outer.items[i]);
@@ -47,6 +49,18 @@ bool nest_reduces_rows(const loop_nest *nest) {
             !(nest->exprs.items[i]->loops & ~nest_outer_loops(nest)))
             return true;
     return false;
+}
+
+double typical_bytes(schedule *s, const buffer *b) {
+    const sym_pool *syms = &s->graph->syms;
+    int64_t *values = s->typical ? NULL : ARENA_NEW(s->memory, int64_t, syms->symbols.count);
+    for (int i = 0; values && i < syms->symbols.count; i++)
+        values[i] = int_max(syms->symbols.items[i]->min,
+                            int_min(TYPICAL_SIZE, syms->symbols.items[i]->max));
+    if (values) s->typical = values;
+    bool overflow = false;
+    return (double)sym_evaluate(b->count, s->typical, NULL, &overflow) *
+           (double)pli_dtype_size(b->dtype);
 }
 
 int schedule_commit_point(const schedule *s) {

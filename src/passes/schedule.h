@@ -103,6 +103,7 @@ typedef struct {
     VEC(buffer *) buffers; /* starts with the inputs, states and outputs */
     VEC(task *) tasks;
     int state_copies;
+    const int64_t *typical; /* a value for each symbol, to compare sizes by */
 } schedule;
 
 static inline uint64_t loop_bit(int loop) { return (uint64_t)1 << loop; }
@@ -127,6 +128,9 @@ static inline int task_read_count(const task *t) {
 static inline buffer *task_read(const task *t, int i) {
     return i < t->view_count ? t->views[i].source : t->nest->exprs.items[i - t->view_count]->source;
 }
+
+/* For choices that affect only speed and memory. */
+double typical_bytes(schedule *s, const buffer *b);
 
 /* The position of the last task that can refuse the call, or -1. */
 int schedule_commit_point(const schedule *s);

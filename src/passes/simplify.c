@@ -1,4 +1,4 @@
-/* Local rewrites that keep every bit of a result. Rebuilding the graph also drops dead nodes and
+/* Local rewrites, none of which loses precision. Rebuilding the graph also drops dead nodes and
  * merges equal ones. */
 #include "passes/passes.h"
 
@@ -64,6 +64,20 @@ static pli_value *absorb_widening(pli_value *node, int count) {
     return node_with_args(node, args);
 }
 
+/* Threads split a reduction's outputs, and a sum of everything has one. Summing blocks first, in
+ * f64, splits it at places that do not depend on the threads. */
+static pli_value *in_blocks(pli_value *node) {
+    enum { LARGEST_BLOCK = 8192, SMALLEST_BLOCK = 256, WORTH_THREADS = 64 << 10 };
+    pli_value *x = node->args[0];
+    int64_t block = int_min(x->shape[0]->divisor & -x->shape[0]->divisor, LARGEST_BLOCK);
+    if (x->rank != 1 || x->shape[0]->max < WORTH_THREADS || block < SMALLEST_BLOCK) return node;
+    pli_value *wide = node->op == OP_sum && x->dtype == PLI_F32 ? pli_cast(x, PLI_F64) : x;
+    pli_value *blocks =
+        pli_unflatten(wide, 0, PLI_VALUES(pli_int(x->graph, -1), pli_int(x->graph, block)));
+    pli_value *parts = node_of(node->op, PLI_VALUES(blocks), ATTRS(sym_constant(syms_of(x), 1)));
+    return parts ? pli_cast(node_with_args(node, &parts), node->dtype) : NULL;
+}
+
 static pli_value *rewrite(pli_value *node) {
     pli_value *const *args = node->args;
     switch (node->op) {
@@ -80,6 +94,9 @@ static pli_value *rewrite(pli_value *node) {
     case OP_pow:
         return is_constant(args[1], 2) ? pli_mul(args[0], args[0])
                                        : without_identity(node, 1, false);
+    case OP_sum:
+    case OP_amax:
+    case OP_amin: return in_blocks(node);
     case OP_neg: return args[0]->op == OP_neg ? args[0]->args[0] : node;
     case OP_where:
         return is_constant(args[0], 1) ? args[1] : is_constant(args[0], 0) ? args[2] : node;

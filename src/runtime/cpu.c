@@ -114,7 +114,7 @@ static void copy_task(void *context, int64_t task, int thread) {
 }
 
 static pli_status run_check(const step_run *run, bool writes_state) {
-    strided values;
+    strided values = {0};
     resolve(run, 0, &values);
     int64_t min = run->slots[run->step->check.min], limit = run->slots[run->step->check.limit];
     for (int64_t i = 0; values.data && i < values.shape[0]; i++) {

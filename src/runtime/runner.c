@@ -262,7 +262,7 @@ static pli_status place_buffers(pli_runner *runner, const pli_program *plan,
 
 static pli_status allocate_outputs(pli_runner *runner, const pli_program *plan,
                                    pli_tensor *outputs) {
-    for (int i = 0; i < plan->outputs.count; i++) {
+    for (int i = 0; outputs && i < plan->outputs.count; i++) {
         const plan_port *port = &plan->outputs.items[i];
         int64_t shape[PLI_MAX_RANK];
         for (int axis = 0; axis < port->rank; axis++)

@@ -1,0 +1,138 @@
+/* What the passes make of common graphs: how many steps, kernels and bytes of scratch. */
+#include "pliant_nn.h"
+#include "support/running.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static int steps_for(rig *r, pli_value *result) {
+    pli_output(pli_graph_of(result), "result", result);
+    rig_compile(r, pli_graph_of(result));
+    return rig_info(r).steps;
+}
+
+static pli_value *rows(rig *r) { return pli_input(rig_graph(r), "x", "f32[n,64]"); }
+
+static pli_value *weight(pli_value *x, const char *name, const char *type) {
+    return pli_state(pli_graph_of(x), name, type);
+}
+
+RIG_TEST(row_reductions_are_one_step) {
+    assert_int_equal(steps_for(r, pli_softmax(rows(r), -1)), 1);
+    assert_int_equal(steps_for(r, pli_argmax(pli_tanh(rows(r)), -1)), 1);
+    pli_value *x = rows(r);
+    assert_int_equal(steps_for(r, pli_layer_norm(pli_add(x, x), weight(x, "gain", "bf16[64]"),
+                                                 weight(x, "shift", "bf16[64]"), 1e-5)),
+                     1);
+}
+
+RIG_TEST(views_and_gathers_cost_no_step) {
+    pli_value *x = pli_slice(pli_transpose(pli_exp(rows(r)), 0, 1), 1, NULL, NULL, -2);
+    assert_int_equal(steps_for(r, pli_sum(pli_flatten(x, 0, 1), 0)), 1);
+    pli_value *places = pli_mod(pli_input(g, "places", "i64[n]"), pli_int(g, 9));
+    assert_int_equal(steps_for(r, pli_sigmoid(pli_gather(
+                                      pli_exp(pli_state(g, "table", "f32[9,64]")), 0, places))),
+                     1);
+}
+
+RIG_TEST(a_matmul_takes_its_readers_as_an_epilogue) {
+    pli_value *x = pli_input(g, "x", "f32[b,n,64]");
+    pli_value *hidden =
+        pli_gelu(pli_linear(x, weight(x, "w", "bf16[64,64]"), weight(x, "bias", "bf16[64]")));
+    assert_int_equal(steps_for(r, pli_cast(pli_add(hidden, x), PLI_BF16)), 1);
+}
+
+RIG_TEST(costly_work_is_not_repeated_by_a_broadcast) {
+    pli_value *x = rows(r);
+    assert_int_equal(steps_for(r, pli_mul(x, pli_cos(weight(x, "angles", "f32[64]")))), 2);
+    x = rows(r);
+    assert_int_equal(steps_for(r, pli_sub(x, pli_mean(x, 0))), 2);
+}
+
+RIG_TEST(sums_of_whole_tensors_share_kernels) {
+    enum { TENSORS = 12 };
+    pli_value *total = pli_float(g, 0);
+    double expected = 0;
+    for (int i = 0; i < TENSORS; i++) {
+        char name[16];
+        snprintf(name, sizeof name, "w%d", i);
+        pli_tensor values = rig_noise(r, i, PLI_F32, SHAPE(512, 256));
+        for (int64_t j = 0; j < pli_tensor_count(&values); j++) expected += number_at(values, j);
+        rig_set(r, name, values);
+        total = pli_add(total, pli_sum(pli_state(g, name, "f32[512,256]"), PLI_ALL_AXES));
+    }
+    assert_int_equal(steps_for(r, total), 2 * TENSORS + 1);
+    assert_int_equal(rig_info(r).kernels, 3);
+    assert_ok(rig_run(r, 0, NULL));
+    assert_true(number_at(r->outputs[0], 0) == expected);
+}
+
+static pli_value *layers(pli_value *x, int count) {
+    for (int i = 0; i < count; i++) {
+        char name[16];
+        snprintf(name, sizeof name, "w%d", i);
+        x = pli_add(x, pli_relu(pli_linear(pli_rms_norm(x, NULL, 1e-5),
+                                           weight(x, name, "f32[64,64]"), NULL)));
+    }
+    return x;
+}
+
+RIG_TEST(depth_adds_no_kernels_and_no_scratch) {
+    enum { SHALLOW = 3, DEEP = 30 };
+    for (int i = 0; i < DEEP; i++) {
+        char name[16];
+        snprintf(name, sizeof name, "w%d", i);
+        rig_set(r, name, rig_noise(r, i, PLI_F32, SHAPE(64, 64)));
+    }
+    pli_tensor x = rig_noise(r, 0, PLI_F32, SHAPE(100, 64));
+    assert_int_equal(steps_for(r, layers(rows(r), SHALLOW)), 2 * SHALLOW);
+    assert_ok(RUN(r, x));
+    int kernels = rig_info(r).kernels;
+    int64_t scratch = pli_runner_scratch_bytes(r->runner);
+    assert_int_equal(steps_for(r, layers(rows(r), DEEP)), 2 * DEEP);
+    assert_ok(RUN(r, x));
+    assert_int_equal(rig_info(r).kernels, kernels);
+    assert_int_equal(pli_runner_scratch_bytes(r->runner), scratch);
+}
+
+RIG_TEST(a_very_long_chain_is_cut_into_kernels) {
+    enum { LENGTH = 20000 };
+    pli_value *x = pli_input(g, "x", "i64[n]");
+    for (int i = 0; i < LENGTH; i++) x = pli_add(x, pli_int(g, 1));
+    assert_in_range(steps_for(r, x), 2, LENGTH / 100);
+    assert_in_range(rig_info(r).kernels, 1, 3);
+    assert_ok(RUN(r, I64S(0, 5)));
+    assert_output(r, 0, "i64[2] 20000 20005");
+}
+
+static void note_pass(void *names, const char *pass, double seconds, const char *text) {
+    assert_true(seconds >= 0);
+    if (strcmp(pass, "fuse") == 0) assert_text_has(text, "exp v");
+    if (strcmp(pass, "emit") == 0) assert_null(strstr(text, "*/ secret"));
+    snprintf((char *)names + strlen(names), 16, "%s ", pass);
+}
+
+RIG_TEST(each_pass_can_be_dumped_and_names_stay_out_of_code) {
+    char names[256] = "";
+    pli_output(g, "*/ secret", pli_exp(pli_input(g, "*/ secret", "f32[n]")));
+    pli_program *program = pli_compile(
+        g, &(pli_compile_options){
+               .size = sizeof(pli_compile_options), .dump = note_pass, .dump_context = names});
+    assert_made(program);
+    assert_string_equal(names, "simplify fuse loops order in-place signature plan emit build ");
+    pli_program_free(program);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        ON(INTERPRETER, row_reductions_are_one_step),
+        ON(INTERPRETER, views_and_gathers_cost_no_step),
+        ON(INTERPRETER, a_matmul_takes_its_readers_as_an_epilogue),
+        ON(INTERPRETER, costly_work_is_not_repeated_by_a_broadcast),
+        ON(NATIVE, sums_of_whole_tensors_share_kernels),
+        ON(NATIVE, depth_adds_no_kernels_and_no_scratch),
+        ON(NATIVE, a_very_long_chain_is_cut_into_kernels),
+        ON(NATIVE, each_pass_can_be_dumped_and_names_stay_out_of_code),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
