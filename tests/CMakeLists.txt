@@ -21,5 +21,8 @@ add_library(pliant_for_peers MODULE $<TARGET_OBJECTS:pliant>)
 set_target_properties(pliant_for_peers PROPERTIES LINKER_LANGUAGE C)
 target_link_libraries(pliant_for_peers PRIVATE pliant)
 
-# The example checks its own results.
+# The examples check their own results.
 add_test(NAME example_kv_update COMMAND kv_update)
+if(NOT PLIANT_SANITIZE) # this one compares peak memory, which a sanitizer's quarantine distorts
+  add_test(NAME example_bucketed_training COMMAND bucketed_training)
+endif()

@@ -8,14 +8,14 @@
 #include <string.h>
 
 enum {
-    BLOCK_ROWS = 192,
+    BLOCK_ROWS = 264,
     LEFT_ROWS = 3 * BLOCK_ROWS, /* rows of DEPTH_BLOCK that the copy of the left operand holds */
     LEFT_FLOATS = LEFT_ROWS * LEFT_STRIDE,
     BLOCK_PANELS = 18, /* most columns of a block, when the rows are copied in several stretches */
     NARROW_PANELS = 4, /* and when they are copied once: the block then stays in a nearer cache */
     BLOCK_STRIDE = BLOCK_PANELS * PANEL + 16, /* not a power of two, to spread over cache sets */
     STREAMING_ROWS = 4, /* so few read without a pause, which the hardware prefetches best alone */
-    TASK_PANELS = 32,   /* so that a thread that falls behind leaves work for the others to take */
+    TASK_PANELS = 48,   /* so that a thread that falls behind leaves work for the others to take */
     TASKS_PER_THREAD = 4,
     TASK_MULTIPLY_ADDS = 16 << 10, /* less is not worth a thread's attention */
 };

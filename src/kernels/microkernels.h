@@ -34,33 +34,39 @@ INLINE float load_one(const void *data, pli_dtype dtype, int64_t index) {
 
 /* ---- Tiles: dtype, rows and vectors are constants, so `sums` lives in registers ---- */
 
+typedef vec tile_sums[TILE_ROWS][PANEL_VECTORS];
+
+INLINE void add_products(tile_sums sums, const tile_product *p, pli_dtype dtype, int rows,
+                         int vectors, int column, bool prefetches) {
+    const int64_t bytes = element_bytes(dtype), right_step = p->right_stride * bytes;
+    const char *right = (const char *)p->right + column * bytes, *upcoming = p->upcoming;
+#pragma GCC unroll 4
+    for (int64_t k = 0, depth = p->depth; k < depth; k++, right += right_step) {
+        vec weights[PANEL_VECTORS];
+        FOR_UNROLLED (v, vectors) weights[v] = vec_load(right, dtype, v * LANES);
+        if (prefetches)
+            FOR_UNROLLED (line, PANEL * bytes / 64)
+                __builtin_prefetch(upcoming + k * PANEL * bytes + 64 * line, 0, 2);
+        FOR_UNROLLED (r, rows) {
+            vec factor = vec_splat(p->left[r * LEFT_STRIDE + k]);
+            FOR_UNROLLED (v, vectors) sums[r][v] = vec_mul_add(factor, weights[v], sums[r][v]);
+        }
+    }
+}
+
 INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int vectors,
                            int column) {
-    vec sums[TILE_ROWS][PANEL_VECTORS];
+    tile_sums sums;
     float *result = p->result + column;
-    const int64_t result_stride = p->result_stride, bytes = element_bytes(dtype);
+    const int64_t result_stride = p->result_stride;
     FOR_UNROLLED (r, rows)
         FOR_UNROLLED (v, vectors)
             sums[r][v] = p->accumulate ? vec_load(result, PLI_F32, r * result_stride + v * LANES)
                                        : vec_splat(0);
-
-    const char *right = (const char *)p->right + column * bytes,
-               *upcoming = column + vectors * LANES == PANEL ? p->upcoming : NULL;
-    const int64_t right_step = p->right_stride * bytes;
-    for (const float *left = p->left, *end = left + p->depth; left < end; left++) {
-        vec weights[PANEL_VECTORS];
-        FOR_UNROLLED (v, vectors) weights[v] = vec_load(right, dtype, v * LANES);
-        if (upcoming) {
-            FOR_UNROLLED (line, PANEL * bytes / 64) __builtin_prefetch(upcoming + 64 * line, 0, 2);
-            upcoming += PANEL * bytes;
-        }
-        FOR_UNROLLED (r, rows) {
-            vec factor = vec_splat(left[r * LEFT_STRIDE]);
-            FOR_UNROLLED (v, vectors) sums[r][v] = vec_mul_add(factor, weights[v], sums[r][v]);
-        }
-        right += right_step;
-    }
-
+    if (p->upcoming && column + vectors * LANES == PANEL)
+        add_products(sums, p, dtype, rows, vectors, column, true);
+    else
+        add_products(sums, p, dtype, rows, vectors, column, false);
     FOR_UNROLLED (r, rows)
         FOR_UNROLLED (v, vectors) vec_store(result + r * result_stride + v * LANES, sums[r][v]);
 }
@@ -94,10 +100,18 @@ FOR_EACH_HEIGHT(DEFINE_TILES)
 INLINE void copy_as(float *to, int64_t stride, matrix m, pli_dtype dtype) {
     int64_t rows_done = 0, columns_done = m.columns / LANES * LANES;
     if (m.column_stride == 1) {
-        for (; rows_done < m.rows; rows_done++)
-            for (int64_t c = 0; c < columns_done; c += LANES)
-                vec_store(to + rows_done * stride + c,
-                          vec_load(m.data, dtype, rows_done * m.row_stride + c));
+        for (; rows_done < m.rows; rows_done++) {
+            float *row = to + rows_done * stride;
+            int64_t start = rows_done * m.row_stride, c = 0;
+            for (; c + PANEL <= columns_done; c += PANEL) {
+                vec part[PANEL_VECTORS];
+                FOR_UNROLLED (v, PANEL_VECTORS)
+                    part[v] = vec_load(m.data, dtype, start + c + v * LANES);
+                FOR_UNROLLED (v, PANEL_VECTORS) vec_store(row + c + v * LANES, part[v]);
+            }
+            for (; c < columns_done; c += LANES)
+                vec_store(row + c, vec_load(m.data, dtype, start + c));
+        }
     } else if (m.row_stride == 1) {
         rows_done = m.rows / LANES * LANES;
         for (int64_t c = 0; c < columns_done; c += LANES)
