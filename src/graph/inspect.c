@@ -1,0 +1,49 @@
+/* What a tracer needs, which follows one example call while it builds a graph for all of them. */
+#include "graph/graph.h"
+
+#include <string.h>
+
+const char *pli_size_text(const pli_value *x) {
+    return x && x->op == OP_size ? graph_show(x->graph, x->attrs[0]) : NULL;
+}
+
+static bool is_unbound(void *count, const sym *atom) {
+    return atom->kind == SYM_LOOP || (atom->kind == SYM_SYMBOL && atom->index >= *(int *)count);
+}
+
+bool pli_evaluate_size(const pli_value *size, int count, const int64_t *symbols, int64_t *value) {
+    if (!size || size->op != OP_size || !value) return false;
+    if (!symbols) count = 0;
+    if (sym_any_atom(size->attrs[0], is_unbound, &count)) return false;
+    bool overflow = false;
+    *value = sym_evaluate(size->attrs[0], symbols, NULL, &overflow);
+    return !overflow;
+}
+
+int pli_requirement_count(const pli_graph *graph) { return graph ? graph->requirements.count : 0; }
+
+pli_status pli_requirement_get(pli_graph *graph, int index, pli_requirement *requirement) {
+    if (index < 0 || index >= pli_requirement_count(graph) || !requirement)
+        return FAIL(PLI_ERROR_ARGUMENT, "the graph has no requirement %d", index);
+    graph_requirement rule = graph->requirements.items[index];
+    *requirement =
+        (pli_requirement){rule.what, size_value(graph, rule.left), relation_name(rule.kind),
+                          size_value(graph, rule.right), size_value(graph, rule.count)};
+    return pli_graph_status(graph);
+}
+
+pli_value *pli_input_to_state(pli_value *input) {
+    OPERATION(g, "input_to_state", input);
+    int index = 0;
+    while (index < g->inputs.count && g->inputs.items[index]->value != input) index++;
+    if (index == g->inputs.count) return pli_graph_fail(g, "expected a value from pli_input");
+    int states = g->states.count;
+    port_make(g, OP_state, input->name, input->dtype, input->rank, input->shape);
+    if (g->states.count == states)
+        return pli_graph_fail(g, "a state named %s already exists", input->name);
+    g->states.items[states]->value = input;
+    input->op = OP_state;
+    memmove(&g->inputs.items[index], &g->inputs.items[index + 1],
+            (size_t)(--g->inputs.count - index) * sizeof(graph_port *));
+    return input;
+}
