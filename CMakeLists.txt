@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.18)
 project(pliant VERSION 0.1.0 LANGUAGES C)
 
 option(PLIANT_TESTS "Build the tests, which need cmocka" OFF)
+option(PLIANT_PYTHON "Build the Python package's extension, which needs cffi" OFF)
 option(PLIANT_WERROR "Treat warnings as errors" OFF)
 set(PLIANT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
@@ -85,6 +86,10 @@ add_executable(bench ${bench_sources})
 target_include_directories(bench PRIVATE src)
 target_link_libraries(bench PRIVATE pliant_lm)
 set_target_properties(bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY bench)
+
+if(PLIANT_PYTHON)
+  add_subdirectory(python)
+endif()
 
 if(PLIANT_TESTS)
   enable_testing()

@@ -3,7 +3,9 @@
 #   make              builds build/pliant
 #   make demo         trains a small language model on the docs, and lets it write
 #   make test         runs the C tests: no Python and no network
-#   make test-peers   compares with PyTorch and transformers, in a Python environment of its own
+#   make wheel        builds the Python package's wheel, in build/dist
+#   make test-python  tests that wheel in a Python environment of its own, with no PyTorch
+#   make test-peers   compares with PyTorch, transformers and JAX, in another
 #   make bench        runs the benchmarks
 #   make bench-peers  runs them in turn with PyTorch
 #   make lint         checks format, static analysis and layering; `make format` fixes the format
@@ -14,6 +16,7 @@ CMAKE_FLAGS ?=
 JOBS ?= $(shell nproc)
 CACHE_HOME := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
 PEERS_ENV ?= $(CACHE_HOME)/pliant-peers
+PYTHON_ENV ?= $(CACHE_HOME)/pliant-python
 LINT_ENV ?= $(CACHE_HOME)/pliant-lint
 
 # CMake reads this only for a new build folder.
@@ -22,8 +25,9 @@ MAKEFLAGS += --no-print-directory
 
 CONFIGURE = cmake -S . -B "$(BUILD)" $(CMAKE_FLAGS) >/dev/null
 COMPILE = MAKEFLAGS=-s cmake --build "$(BUILD)" --parallel $(JOBS)
+PEER_TESTS := $(wildcard tests/peers tests/python/frameworks tests/python/torch)
 
-.PHONY: all demo test test-peers bench bench-peers lint format clean
+.PHONY: all demo test wheel test-python test-peers bench bench-peers lint format clean
 .PHONY: configure configure-tests tests peers linters
 .NOTPARALLEL:
 
@@ -36,8 +40,21 @@ demo: all
 test: tests
 	cd "$(BUILD)" && ctest --output-on-failure --no-tests=error
 
-test-peers: tests peers
-	"$(PEERS_ENV)/bin/python" -m pytest tests/peers
+wheel:
+	@scripts/install-packages.sh build python wheel
+	@scripts/python-env.sh "$(PYTHON_ENV)" tests/python/requirements.txt
+	rm -rf "$(BUILD)/dist"
+	"$(PYTHON_ENV)/bin/python" -m pip wheel --quiet --no-deps --wheel-dir "$(BUILD)/dist" \
+	    --config-settings build-dir="$(BUILD)/wheel" .
+
+test-python: wheel
+	"$(PYTHON_ENV)/bin/python" -m pip uninstall --quiet --yes pliant
+	"$(PYTHON_ENV)/bin/python" -m pip install --quiet "$(BUILD)"/dist/*.whl
+	"$(PYTHON_ENV)/bin/python" -m pytest tests/python $(PEER_TESTS:%=--ignore=%)
+
+test-peers: tests wheel peers
+	"$(PEERS_ENV)/bin/python" -m pip install --quiet --force-reinstall --no-deps "$(BUILD)"/dist/*.whl
+	"$(PEERS_ENV)/bin/python" -m pytest $(PEER_TESTS)
 
 bench: configure
 	@$(COMPILE) --target bench
@@ -46,8 +63,12 @@ bench: configure
 bench-peers: all peers
 	"$(PEERS_ENV)/bin/python" bench/train_peers.py
 
-lint: configure-tests linters
-	@scripts/lint.sh check "$(LINT_ENV)" "$(BUILD)" $(JOBS)
+# Configured apart, with every option on, so that clang-tidy sees every file.
+lint: linters
+	@scripts/install-packages.sh build test wheel
+	@cmake -S . -B "$(BUILD)/lint" -DPLIANT_TESTS=ON -DPLIANT_PYTHON=ON \
+	    -DPython_EXECUTABLE="$(LINT_ENV)/bin/python" >/dev/null
+	@scripts/lint.sh check "$(LINT_ENV)" "$(BUILD)/lint" $(JOBS)
 
 format: linters
 	@scripts/lint.sh format "$(LINT_ENV)"

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the system packages that are missing for some jobs, and is silent when none is.
-# Usage: install-packages.sh [build] [test] [sanitize] [lint] [python]
+# Usage: install-packages.sh [build] [test] [sanitize] [lint] [python] [wheel]
 set -eu
 
 # job | name | check | apt-get | dnf | pacman | apk
@@ -21,11 +21,15 @@ lint     | clang-format     | command -v clang-format | clang-format | clang-too
 lint     | clang-tidy       | command -v clang-tidy   | clang-tidy | clang-tools-extra | clang | clang-extra-tools
 lint     | ShellCheck       | command -v shellcheck   | shellcheck | ShellCheck | shellcheck | shellcheck
 python   | Python with venv | has_python              | python3 python3-venv | python3 | python | python3
+wheel    | Python's headers | has_python_headers      | python3-dev | python3-devel | python | python3-dev
 TABLE
 }
 
 has_library() { pkg-config --exists "$1"; }
 has_python() { python3 -c 'import ensurepip, venv'; }
+has_python_headers() {
+    test -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h"
+}
 has_compiler() { echo '#include <stdio.h>' | ${CC:-cc} -E -; }
 has_sanitizers() {
     echo 'int main(void) { return 0; }' | ${CC:-cc} -fsanitize=address,undefined -x c - -o /dev/null

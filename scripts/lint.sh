@@ -12,7 +12,7 @@ files_named() {
         sort
 }
 mapfile -t c_files < <(files_named '*.[ch]')
-mapfile -t python_outside_tests < <(files_named '*.py' | grep -v '^\./tests/')
+mapfile -t python_outside_tests < <(files_named '*.py' | grep -v -e '^\./tests/' -e '/_ffi\.py$')
 
 if [[ $mode == format ]]; then
     clang-format -i "${c_files[@]}"

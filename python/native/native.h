@@ -1,0 +1,75 @@
+/* The extension module: all that a warm call touches. A function that fails sets an exception. */
+#ifndef PLIANT_PYTHON_NATIVE_H
+#define PLIANT_PYTHON_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include "dlpack.h"
+#include "pliant.h"
+
+/* ---- module.c ---- */
+
+extern PyTypeObject *buffer_type, *program_type, *dispatcher_type;
+
+/* Raises the thread's latest Pliant error. Returns NULL. */
+PyObject *raise_last_error(void);
+
+/* Frees an instance of one of the types above. */
+void free_instance(PyObject *self);
+
+/* ---- view.c: other libraries' arrays ---- */
+
+typedef struct {
+    pli_tensor tensor; /* points into this struct, which must not move */
+    int64_t shape[PLI_MAX_RANK], strides[PLI_MAX_RANK];
+    bool read_only;
+    /* What keeps the memory alive. */
+    Py_buffer exported;
+    dl_managed *managed;
+    PyObject *capsule;
+} array_view;
+
+extern PyObject *adapt_hook; /* see pliant._interop.adapt */
+
+/* Errors begin with `name`. A view that failed to open needs no closing. */
+bool view_open(array_view *view, PyObject *object, PyObject *name);
+void view_close(array_view *view);
+
+bool view_is_plain(const array_view *view); /* row-major and aligned */
+bool views_overlap(const array_view *a, const array_view *b);
+void view_transfer(const array_view *view, char *plain, bool into_view);
+
+/* NULL, and no exception, if the type has none. */
+const dl_exchange *exchange_of(PyObject *type);
+
+typedef struct {
+    uint8_t code;       /* DLPack's */
+    const char *format; /* the buffer protocol's, or NULL */
+} dtype_spelling;
+
+extern const dtype_spelling spellings[PLI_F64 + 1];
+
+/* ---- buffer.c ---- */
+
+extern PyType_Spec buffer_spec;
+
+/* Takes over a tensor that Pliant returned, even on failure. It becomes an object of the library
+ * that has `exchange`, or else a Buffer. */
+PyObject *adopt_tensor(pli_tensor *tensor, const dl_exchange *exchange);
+
+/* ---- program.c ---- */
+
+extern PyType_Spec program_spec;
+
+Py_ssize_t program_arity(PyObject *object);
+
+/* A tuple of results. With `refused`, a refusal sets that flag and not an exception. */
+PyObject *program_run(PyObject *object, PyObject *const *arguments, bool *refused);
+
+/* ---- dispatcher.c ---- */
+
+extern PyType_Spec dispatcher_spec;
+extern _Thread_local bool is_tracing;
+
+#endif

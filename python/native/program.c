@@ -1,0 +1,298 @@
+/* Program: a call from Python objects to results, with the GIL released while it runs. */
+#include "native.h"
+
+#include <stdlib.h>
+
+/* pliant._graph.Role has the same numbers. */
+typedef enum { ROLE_ARRAY, ROLE_INT, ROLE_FLOAT, ROLE_UPDATED } role;
+
+typedef struct {
+    role role;
+    PyObject *name; /* both are kept alive by the program's `parts` */
+    const char *text;
+} parameter;
+
+typedef struct {
+    PyObject ob_base;
+    PyObject *parts; /* the constructor's arguments */
+    pli_program *code;
+    Py_ssize_t arity, input_count, output_count, store_count;
+    parameter *parameters;
+    const char *is_number; /* for each output */
+    pli_store **stores;
+    pli_store *loans; /* for updated arguments; a call takes it, so others meanwhile make theirs */
+    int exclusive;    /* refuses an updated argument that overlaps another argument */
+    PyObject *wrap;
+    const dl_exchange *exchange;
+} program;
+
+typedef struct {
+    array_view view;
+    union {
+        int64_t integer;
+        double real;
+    } number;
+    char *plain; /* stands in for an updated argument that is strided */
+} operand;
+
+/* ---- Runners: one for each call in progress. The GIL guards the list. ---- */
+
+enum { MAX_IDLE_RUNNERS = 8, FEW = 8 };
+
+static pli_runner *idle_runners[MAX_IDLE_RUNNERS];
+static int idle_count;
+
+static pli_runner *take_runner(void) {
+    return idle_count ? idle_runners[--idle_count] : pli_runner_new(NULL);
+}
+
+static void return_runner(pli_runner *runner) {
+    if (runner && idle_count < MAX_IDLE_RUNNERS)
+        idle_runners[idle_count++] = runner;
+    else
+        pli_runner_free(runner);
+}
+
+/* ---- Arguments ---- */
+
+static bool read_number(operand *to, const parameter *wanted, PyObject *object) {
+    bool is_int = wanted->role == ROLE_INT;
+    if (is_int)
+        to->number.integer = PyLong_AsLongLong(object);
+    else
+        to->number.real = PyFloat_AsDouble(object);
+    to->view.tensor = (pli_tensor){.data = &to->number, .dtype = is_int ? PLI_I64 : PLI_F64};
+    if (!PyErr_Occurred()) return true;
+    bool too_large = PyErr_ExceptionMatches(PyExc_OverflowError);
+    if (!too_large && !PyErr_ExceptionMatches(PyExc_TypeError)) return false;
+    PyErr_Clear();
+    PyErr_Format(too_large ? PyExc_OverflowError : PyExc_TypeError,
+                 "%U: expected %s of 64 bits, got %R", wanted->name, is_int ? "an int" : "a float",
+                 too_large ? object : (PyObject *)Py_TYPE(object));
+    return false;
+}
+
+static bool is_array(role kind) { return kind == ROLE_ARRAY || kind == ROLE_UPDATED; }
+
+static pli_status check_updatable(const program *self, const operand *operands, Py_ssize_t index) {
+    const array_view *view = &operands[index].view;
+    const char *name = self->parameters[index].text;
+    if (view->read_only)
+        return pli_fail(PLI_ERROR_ARGUMENT, "%s: is updated in place, but is read-only", name);
+    for (int axis = 0; axis < view->tensor.rank && pli_tensor_count(&view->tensor); axis++)
+        if (view->shape[axis] > 1 && view->strides[axis] == 0)
+            return pli_fail(PLI_ERROR_ARGUMENT,
+                            "%s: is updated in place, but its elements share memory", name);
+    for (Py_ssize_t i = 0; self->exclusive && i < self->arity; i++)
+        if (i != index && is_array(self->parameters[i].role) &&
+            views_overlap(view, &operands[i].view))
+            return pli_fail(PLI_ERROR_ARGUMENT,
+                            "%s: is updated in place, but overlaps %s; pass a copy of that", name,
+                            self->parameters[i].text);
+    return PLI_OK;
+}
+
+static pli_status lend(pli_store *loans, const char *name, operand *from) {
+    pli_tensor tensor = from->view.tensor;
+    if (!view_is_plain(&from->view)) {
+        from->plain = malloc((size_t)pli_tensor_count(&tensor) * pli_dtype_size(tensor.dtype) + 1);
+        if (!from->plain) return pli_fail(PLI_ERROR_MEMORY, "%s: no memory for a copy", name);
+        view_transfer(&from->view, from->plain, false);
+        tensor.data = from->plain;
+        tensor.strides = NULL;
+    }
+    return pli_store_borrow(loans, name, &tensor);
+}
+
+/* ---- The run itself, which touches no Python object ---- */
+
+static pli_status run(const program *self, pli_runner *runner, pli_store *loans, operand *operands,
+                      pli_tensor *inputs, pli_tensor *outputs) {
+    pli_status status = loans ? pli_runner_attach(runner, loans) : PLI_OK;
+    for (Py_ssize_t i = 0; status == PLI_OK && i < self->store_count; i++)
+        status = pli_runner_attach(runner, self->stores[i]);
+    for (Py_ssize_t i = 0, count = 0; status == PLI_OK && i < self->arity; i++) {
+        if (self->parameters[i].role != ROLE_UPDATED)
+            inputs[count++] = operands[i].view.tensor;
+        else if ((status = check_updatable(self, operands, i)) == PLI_OK)
+            status = lend(loans, self->parameters[i].text, &operands[i]);
+    }
+    if (status == PLI_OK)
+        status = pli_run(runner, self->code, (int)self->input_count, inputs,
+                         (int)self->output_count, outputs);
+    for (Py_ssize_t i = 0; loans && i < self->arity; i++) {
+        if (status == PLI_OK && operands[i].plain)
+            view_transfer(&operands[i].view, operands[i].plain, true);
+        free(operands[i].plain);
+    }
+    if (loans) pli_runner_detach(runner, loans);
+    for (Py_ssize_t i = 0; i < self->store_count; i++) pli_runner_detach(runner, self->stores[i]);
+    return status;
+}
+
+static pli_status run_released(program *self, operand *operands, pli_tensor *inputs,
+                               pli_tensor *outputs) {
+    bool lends = self->input_count < self->arity;
+    pli_store *loans = lends && !self->loans ? pli_store_new() : self->loans;
+    self->loans = NULL;
+    pli_runner *runner = take_runner();
+    pli_status status = !runner || (lends && !loans) ? pli_last_status() : PLI_OK;
+    if (status == PLI_OK) {
+        PyThreadState *thread = PyEval_SaveThread();
+        status = run(self, runner, loans, operands, inputs, outputs);
+        PyEval_RestoreThread(thread);
+    }
+    return_runner(runner);
+    pli_store_free(self->loans);
+    self->loans = loans;
+    return status;
+}
+
+/* ---- Results ---- */
+
+static PyObject *number_of(const pli_tensor *tensor) {
+    switch (tensor->rank ? PLI_NO_DTYPE : tensor->dtype) {
+    case PLI_BOOL: return PyBool_FromLong(*(const char *)tensor->data);
+    case PLI_I32: return PyLong_FromLong(*(const int32_t *)tensor->data);
+    case PLI_I64: return PyLong_FromLongLong(*(const int64_t *)tensor->data);
+    case PLI_F32: return PyFloat_FromDouble(*(const float *)tensor->data);
+    case PLI_F64: return PyFloat_FromDouble(*(const double *)tensor->data);
+    default: return PyErr_Format(PyExc_TypeError, "this result is not a number");
+    }
+}
+
+static PyObject *array_of(const program *self, pli_tensor *tensor) {
+    PyObject *array = adopt_tensor(tensor, self->exchange);
+    if (!array || self->exchange || self->wrap == Py_None) return array;
+    PyObject *wrapped = PyObject_CallFunctionObjArgs(self->wrap, array, NULL);
+    Py_DECREF(array);
+    return wrapped;
+}
+
+static PyObject *results_of(const program *self, pli_tensor *outputs) {
+    PyObject *results = PyTuple_New(self->output_count);
+    for (Py_ssize_t i = 0; i < self->output_count; i++) {
+        PyObject *result = !results             ? NULL
+                           : self->is_number[i] ? number_of(&outputs[i])
+                                                : array_of(self, &outputs[i]);
+        pli_tensor_free(&outputs[i]);
+        if (!result || PyTuple_SetItem(results, i, result) < 0) Py_CLEAR(results);
+    }
+    return results;
+}
+
+static PyObject *call_with(program *self, PyObject *const *arguments, operand *operands,
+                           pli_tensor *tensors, bool *refused) {
+    Py_ssize_t opened = 0;
+    for (; opened < self->arity; opened++) {
+        const parameter *wanted = &self->parameters[opened];
+        if (is_array(wanted->role)
+                ? !view_open(&operands[opened].view, arguments[opened], wanted->name)
+                : !read_number(&operands[opened], wanted, arguments[opened]))
+            break;
+    }
+    PyObject *results = NULL;
+    if (opened == self->arity) {
+        pli_status status = run_released(self, operands, tensors, tensors + self->arity);
+        if (status == PLI_OK)
+            results = results_of(self, tensors + self->arity);
+        else if (refused && status == PLI_ERROR_ARGUMENT)
+            *refused = true;
+        else
+            raise_last_error();
+    }
+    while (opened--)
+        if (is_array(self->parameters[opened].role)) view_close(&operands[opened].view);
+    return results;
+}
+
+PyObject *program_run(PyObject *object, PyObject *const *arguments, bool *refused) {
+    program *self = (program *)object;
+    if (self->arity <= FEW && self->output_count <= FEW) {
+        operand operands[FEW] = {0};
+        pli_tensor tensors[2 * FEW];
+        return call_with(self, arguments, operands, tensors, refused);
+    }
+    operand *operands = PyMem_Calloc((size_t)self->arity, sizeof *operands);
+    pli_tensor *tensors = PyMem_New(pli_tensor, (size_t)(self->arity + self->output_count));
+    PyObject *results = operands && tensors ? call_with(self, arguments, operands, tensors, refused)
+                                            : PyErr_NoMemory();
+    PyMem_Free(operands);
+    PyMem_Free(tensors);
+    return results;
+}
+
+/* ---- The type ---- */
+
+Py_ssize_t program_arity(PyObject *object) { return ((program *)object)->arity; }
+
+static PyObject *program_call(PyObject *self, PyObject *args, PyObject *keywords) {
+    Py_ssize_t arity = program_arity(self);
+    if (PyTuple_Size(args) != arity || (keywords && PyDict_Size(keywords)))
+        return PyErr_Format(PyExc_TypeError, "the program takes %zd arguments, by position", arity);
+    PyObject **arguments = PyMem_New(PyObject *, (size_t)arity);
+    if (!arguments) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < arity; i++) arguments[i] = PyTuple_GetItem(args, i);
+    PyObject *results = program_run(self, arguments, NULL);
+    PyMem_Free(arguments);
+    return results;
+}
+
+static bool read_parts(program *self) {
+    PyObject *code, *parameters, *stores, *owners;
+    if (!PyArg_ParseTuple(self->parts, "OO!y#O!OpO", &code, &PyTuple_Type, &parameters,
+                          &self->is_number, &self->output_count, &PyTuple_Type, &stores,
+                          &self->wrap, &self->exclusive, &owners))
+        return false;
+    self->code = PyLong_AsVoidPtr(code);
+    self->arity = PyTuple_Size(parameters);
+    self->store_count = PyTuple_Size(stores);
+    self->parameters = PyMem_New(parameter, (size_t)self->arity);
+    self->stores = PyMem_New(pli_store *, (size_t)self->store_count);
+    if (!self->parameters || !self->stores) return PyErr_NoMemory();
+    for (Py_ssize_t i = 0; i < self->store_count; i++)
+        self->stores[i] = PyLong_AsVoidPtr(PyTuple_GetItem(stores, i));
+    for (Py_ssize_t i = 0; i < self->arity && !PyErr_Occurred(); i++) {
+        parameter *next = &self->parameters[i];
+        if (!PyArg_ParseTuple(PyTuple_GetItem(parameters, i), "Ui", &next->name, &next->role))
+            return false;
+        next->text = PyUnicode_AsUTF8AndSize(next->name, NULL);
+        self->input_count += next->role != ROLE_UPDATED;
+    }
+    if (PyErr_Occurred()) return false;
+    self->exchange = PyType_Check(self->wrap) ? exchange_of(self->wrap) : NULL;
+    return true;
+}
+
+static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+    (void)keywords;
+    program *self = (program *)PyType_GenericAlloc(type, 0);
+    if (!self) return NULL;
+    self->parts = Py_NewRef(args);
+    if (!read_parts(self)) Py_CLEAR(self);
+    return (PyObject *)self;
+}
+
+static int program_traverse(PyObject *self, visitproc visit, void *arg) {
+    Py_VISIT(Py_TYPE(self));
+    Py_VISIT(((program *)self)->parts);
+    return 0;
+}
+
+static void program_free(PyObject *object) {
+    program *self = (program *)object;
+    PyObject_GC_UnTrack(object);
+    pli_store_free(self->loans);
+    PyMem_Free(self->parameters);
+    PyMem_Free(self->stores);
+    Py_XDECREF(self->parts);
+    free_instance(object);
+}
+
+PyType_Spec program_spec = {"pliant._native.Program", sizeof(program), 0,
+                            Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
+                            (PyType_Slot[]){{Py_tp_new, program_new},
+                                            {Py_tp_call, program_call},
+                                            {Py_tp_traverse, program_traverse},
+                                            {Py_tp_dealloc, program_free},
+                                            {0}}};

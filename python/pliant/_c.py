@@ -1,0 +1,97 @@
+"""The C API as cffi presents it, and the conversions that every binding needs."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from . import _errors, _interop, _native
+from ._ffi import ffi as ffi
+
+lib: Any = ffi.dlopen(_native.__file__)
+
+_EXCEPTIONS: dict[int, type[_errors.Error]] = {
+    lib.PLI_ERROR_ARGUMENT: _errors.ArgumentError,
+    lib.PLI_ERROR_MEMORY: _errors.OutOfMemoryError,
+    lib.PLI_ERROR_IO: _errors.FileError,
+    lib.PLI_ERROR_FORMAT: _errors.FormatError,
+    lib.PLI_ERROR_UNSUPPORTED: _errors.UnsupportedError,
+    lib.PLI_ERROR_COMPILER: _errors.CompilerError,
+}
+
+
+def decode(string: Any) -> str:
+    text: str = ffi.string(string).decode(errors="replace")
+    return text
+
+
+def encode(text: str) -> bytes:
+    if "\0" in text:
+        raise _errors.ArgumentError(f"{text!r} has a NUL character")
+    return text.encode(errors="surrogateescape")
+
+
+def last_error() -> _errors.Error:
+    return _EXCEPTIONS.get(lib.pli_last_status(), _errors.Error)(decode(lib.pli_last_error()))
+
+
+def check(status: int) -> None:
+    if status != lib.PLI_OK:
+        raise last_error()
+
+
+def own(pointer: Any, free: Callable[[Any], None]) -> Any:
+    """What a constructor returned, freed with its last reference. Raises if that was NULL."""
+    if not pointer:
+        raise last_error()
+    return ffi.gc(pointer, free)
+
+
+def address(pointer: Any) -> int:
+    return int(ffi.cast("uintptr_t", pointer))
+
+
+def sized(ctype: str, **fields: Any) -> Any:
+    """A struct that starts with its size. The caller keeps alive what its fields point to."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    return ffi.new(f"{ctype} *", {"size": ffi.sizeof(ctype), **given})
+
+
+def fields_of(struct: Any) -> dict[str, Any]:
+    """The numbers and texts of a struct that the library has filled."""
+    found = {}
+    for name, field in ffi.typeof(struct).item.fields:
+        value = getattr(struct, name)
+        if field.type.cname == "char *":
+            found[name] = decode(value) if value else None
+        elif name != "size" and field.type.kind in ("primitive", "enum"):
+            found[name] = value
+    return found
+
+
+def read_info(ctype: str, get: Callable[[Any, Any], int], handle: Any) -> dict[str, Any]:
+    info = sized(ctype)
+    check(get(handle, info))
+    return fields_of(info)
+
+
+def choice(what: str, name: str, options: dict[str, int]) -> int:
+    if name not in options:
+        raise _errors.ArgumentError(f"{what}: expected one of {', '.join(options)}, got {name!r}")
+    return options[name]
+
+
+def dtype_code(dtype: str) -> int:
+    code: int = lib.pli_dtype_from_name(encode(dtype))
+    if not code:
+        raise _errors.ArgumentError(f"{dtype!r} is not a dtype")
+    return code
+
+
+def _log(_: Any, level: int, message: Any) -> None:
+    severity = logging.WARNING if level == lib.PLI_LOG_WARNING else logging.INFO
+    logging.getLogger("pliant").log(severity, "%s", decode(message))
+
+
+_log_callback = ffi.callback("pli_log_callback", _log)
+lib.pli_set_log_callback(_log_callback, ffi.NULL)
+_native.set_hooks(last_error, _interop.adapt)

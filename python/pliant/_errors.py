@@ -1,0 +1,41 @@
+"""Pliant's exceptions. Each is also the built-in exception that its cause suggests."""
+
+
+class Error(Exception):
+    """The base of Pliant's own exceptions."""
+
+
+class ArgumentError(Error, ValueError):
+    """A wrong shape, dtype, name, index or option. A refused call has changed nothing."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """There is not enough memory."""
+
+
+class FileError(Error, OSError):
+    """A file or a download is missing or unreadable."""
+
+
+class FormatError(Error, ValueError):
+    """A file or a text is damaged."""
+
+
+class UnsupportedError(Error, NotImplementedError):
+    """Valid, but beyond what Pliant implements."""
+
+
+class CompilerError(Error, RuntimeError):
+    """The system's C compiler failed."""
+
+
+class TracingError(Error, TypeError):
+    """Python asked for something that only exists once the program runs."""
+
+
+class GuardError(Error, ValueError):
+    """A strict function would have had to compile again."""
+
+
+class RecompileWarning(UserWarning):
+    """A jitted function compiles another variant."""

@@ -1,0 +1,96 @@
+"""Other libraries' arrays and dtypes, where the extension cannot read or make them by itself."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, cast
+
+import ml_dtypes
+import numpy as np
+
+from ._native import Buffer
+
+NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
+    "bool": np.dtype(np.bool_),
+    "i32": np.dtype(np.int32),
+    "i64": np.dtype(np.int64),
+    "f16": np.dtype(np.float16),
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+    "f32": np.dtype(np.float32),
+    "f64": np.dtype(np.float64),
+}
+_NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
+_BF16 = NUMPY_DTYPES["bf16"]
+
+
+def dtype_name(dtype: Any) -> str:
+    """Pliant's name for a dtype, given that name or a dtype of NumPy, JAX or PyTorch."""
+    if isinstance(dtype, str) and dtype in NUMPY_DTYPES:
+        return dtype
+    spelled = str(dtype).removeprefix("torch.") if type(dtype).__module__ == "torch" else dtype
+    name = _NAMES.get(np.dtype(spelled))
+    if name is None:
+        raise TypeError(f"Pliant has no dtype {dtype}; it has {', '.join(NUMPY_DTYPES)}")
+    return name
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, getattr(torch, "Tensor", ()))
+
+
+def is_jax(value: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, getattr(jax, "Array", ()))
+
+
+def is_array(value: object) -> bool:
+    if hasattr(type(value), "__dlpack__") or is_jax(value):
+        return True
+    if isinstance(value, str | bytes | np.str_ | np.bytes_):
+        return False
+    try:
+        return isinstance(value, np.generic) or memoryview(value) is not None  # type: ignore[arg-type]
+    except TypeError:
+        return False
+
+
+def adapt(value: Any, name: str) -> tuple[Any, bool]:
+    """A capsule or a buffer for an array, and whether its f16 stands for bf16."""
+    if isinstance(value, np.ndarray | np.generic):
+        array = np.asarray(value)
+        if array.dtype == _BF16:
+            return array.view(np.float16), True
+        if array.dtype.newbyteorder("=") not in _NAMES:
+            raise TypeError(f"{name}: Pliant has no dtype {array.dtype}")
+        readable = array.astype(array.dtype.newbyteorder("="))  # swapped, or in a packed record
+        readable.flags.writeable = False
+        return readable, False
+    if not hasattr(value, "__dlpack__"):
+        raise TypeError(f"{name}: expected an array of a supported dtype, got {type(value)}")
+    source = value.detach() if is_torch(value) else value
+    try:
+        try:
+            return source.__dlpack__(max_version=(1, 0)), False
+        except TypeError:
+            return source.__dlpack__(), False
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise TypeError(f"{name}: its memory cannot be read: {error}") from error
+
+
+def to_numpy(buffer: Buffer) -> np.ndarray[Any, Any]:
+    if buffer.dtype == "bf16":
+        return np.ndarray(buffer.shape, _BF16, cast(Any, buffer))
+    return np.asarray(buffer)
+
+
+def wrapper_for(library: str) -> Callable[[Buffer], Any]:
+    """What turns a result into an array of "numpy", "torch" or "jax", without a copy."""
+    wrap: Callable[[Buffer], Any] = to_numpy
+    if library == "torch":
+        torch = sys.modules["torch"]
+        exchanges = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
+        wrap = torch.Tensor if exchanges else torch.from_dlpack
+    elif library == "jax":
+        device_put = sys.modules["jax"].device_put
+        return lambda buffer: device_put(to_numpy(buffer))
+    return wrap
