@@ -103,6 +103,9 @@ PLI_API pli_status pli_graph_status(const pli_graph *graph);
 /* Records an error from a layer of your own. Returns NULL. */
 PLI_API pli_value *pli_graph_fail(pli_graph *graph, const char *format, ...) PLI_PRINTF(2, 3);
 
+/* Zeroed memory that lives as long as the graph, for layers built on this header. */
+PLI_API void *pli_graph_allocate(pli_graph *graph, size_t bytes);
+
 /* Scopes and names appear in error messages: "block3/mlp: matmul: ...". */
 PLI_API void pli_scope_push(pli_graph *graph, const char *format, ...) PLI_PRINTF(2, 3);
 PLI_API void pli_scope_pop(pli_graph *graph);
@@ -173,6 +176,10 @@ PLI_API pli_proof pli_prove(const pli_value *condition);
 
 /* Refuses each call in which a comparison of sizes is false. `what` begins the message. */
 PLI_API void pli_require(pli_value *condition, const char *what);
+
+/* Refuses each call in which an entry of the integer tensor x is outside [min, limit), two sizes.
+ * The message is `what`, then the entry. */
+PLI_API void pli_check(pli_value *x, pli_value *min, pli_value *limit, const char *what);
 
 /* -- For tracers, which follow one example call while they build a graph for all of them -- */
 
@@ -432,9 +439,14 @@ typedef struct {
     int steps;        /* kernel launches in one call */
     int kernels;      /* distinct generated functions */
     int state_copies; /* states whose update could not be done in place */
+    int states;
 } pli_program_info;
 
 PLI_API pli_status pli_program_get_info(const pli_program *program, pli_program_info *info);
+
+/* The name and type of a state that the program declares, valid as long as the program. */
+PLI_API pli_status pli_program_state(const pli_program *program, int index, const char **name,
+                                     const char **type);
 
 /* Counted since the process began. */
 PLI_API int64_t pli_compile_count(void);

@@ -29,6 +29,12 @@ bool graph_out_of_memory(pli_graph *graph) {
     return false;
 }
 
+void *pli_graph_allocate(pli_graph *graph, size_t bytes) {
+    void *block = graph ? arena_alloc(&graph->memory, 1, bytes ? bytes : 1) : NULL;
+    if (graph && !block) graph_out_of_memory(graph);
+    return block;
+}
+
 bool graph_failed(pli_graph *graph) {
     if (graph->syms.status != PLI_OK)
         graph_reject(graph, "an expression of sizes overflows 64 bits or is too long");

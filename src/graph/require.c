@@ -236,3 +236,15 @@ void pli_require(pli_value *condition, const char *what) {
         graph_reject(graph, "%s: this can never hold", what ? what : "require");
     graph_failed(graph);
 }
+
+void pli_check(pli_value *x, pli_value *min, pli_value *limit, const char *what) {
+    pli_graph *graph = pli_graph_of(x);
+    if (!graph || graph_failed(graph)) return;
+    if (x->dtype != PLI_I32 && x->dtype != PLI_I64) {
+        graph_reject(graph, "check: the tensor must hold integers");
+        return;
+    }
+    graph_check check = {x, size_of(graph, min, "min"), size_of(graph, limit, "limit"),
+                         what ? what : "check: the value"};
+    if (check.min && check.limit) graph_add_check(graph, check);
+}

@@ -28,8 +28,18 @@ pli_status pli_program_get_info(const pli_program *program, pli_program_info *in
                               .outputs = program->outputs.count,
                               .steps = program->steps.count,
                               .kernels = program->kernel_count,
-                              .state_copies = program->state_copies};
+                              .state_copies = program->state_copies,
+                              .states = program->states.count};
     return options_write(info, &known, sizeof known, "pli_program_info");
+}
+
+pli_status pli_program_state(const pli_program *program, int index, const char **name,
+                             const char **type) {
+    if (!program || index < 0 || index >= program->states.count)
+        return FAIL(PLI_ERROR_ARGUMENT, "the program has no state number %d", index);
+    if (name) *name = program->states.items[index].name;
+    if (type) *type = program->states.items[index].type;
+    return PLI_OK;
 }
 
 pli_status plan_refuse_value(const char *what, int64_t value, int64_t position, int64_t min,
