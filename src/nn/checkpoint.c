@@ -7,31 +7,25 @@
 #include "base/scalar.h"
 #include "base/tensor.h"
 #include "nn/optimizer.h"
+#include "nn/sealed_file.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-#define VERSION RESERVED "version"
 #define OPTIMIZER RESERVED "optimizer"
-#define CHECKSUM RESERVED "checksum"
 #define NOTE RESERVED "note"
 #define NOTE_LENGTH RESERVED "note_length"
 #define ROLE_OF RESERVED "role/"
 #define FROZEN RESERVED "frozen/"
 
-enum { CURRENT_VERSION = 1 };
+static const sealed_format format = {"checkpoint", RESERVED "version", 1};
+
 enum {
     HASH_LOW,
     HASH_HIGH,
     FROZEN_DTYPE,
     FROZEN_SHAPE
 }; /* the words that record a frozen tensor */
-
-typedef struct {
-    arena memory;
-    VEC(const char *) names;
-    VEC(pli_tensor) tensors;
-} contents;
 
 static bool has_prefix(const char *name, const char *prefix) {
     return strncmp(name, prefix, strlen(prefix)) == 0;
@@ -41,39 +35,12 @@ static size_t bytes_of(const pli_tensor *tensor) {
     return (size_t)pli_tensor_count(tensor) * pli_dtype_size(tensor->dtype);
 }
 
-/* The checksum adds these up, so the order of the tensors does not matter. */
-static uint64_t checksum_term(const char *name, const pli_tensor *tensor) {
-    return XXH3_64bits_withSeed(tensor->data, bytes_of(tensor), XXH3_64bits(name, strlen(name)));
-}
-
 /* ---- The list ---- */
-
-static pli_status list(contents *all, const char *name, pli_tensor tensor) {
-    return name && VEC_PUSH(&all->memory, &all->names, name) &&
-                   VEC_PUSH(&all->memory, &all->tensors, tensor)
-               ? PLI_OK
-               : PLI_ERROR_MEMORY;
-}
-
-/* A copy of some bytes as an i64 vector, padded with zeros. */
-static pli_status list_words(contents *all, const char *name, const void *bytes, size_t length) {
-    size_t count = length / sizeof(int64_t) + (length % sizeof(int64_t) != 0);
-    int64_t *words = ARENA_NEW(&all->memory, int64_t, count + 1); /* the shape follows the data */
-    if (!words) return PLI_ERROR_MEMORY;
-    if (length) memcpy(words, bytes, length);
-    words[count] = (int64_t)count;
-    return list(all, name, (pli_tensor){words, PLI_I64, 1, words + count, NULL});
-}
-
-static pli_status list_integer(contents *all, const char *name, int64_t value) {
-    void *copy = arena_copy(&all->memory, &value, sizeof value);
-    return copy ? list(all, name, (pli_tensor){.data = copy, .dtype = PLI_I64}) : PLI_ERROR_MEMORY;
-}
 
 static pli_status list_stored(contents *all, pli_store *store, const char *name) {
     pli_tensor view;
     TRY(pli_store_view(store, name, &view));
-    return list(all, name, view);
+    return contents_add(all, name, view);
 }
 
 /* It hashes a copy, because a view would take the tensor out of its fast layout for good. */
@@ -86,7 +53,8 @@ static pli_status list_frozen(contents *all, pli_store *store, const char *name)
     size_t count = FROZEN_SHAPE;
     for (int axis = 0; axis < copy.rank; axis++) words[count++] = copy.shape[axis];
     pli_tensor_free(&copy);
-    return list_words(all, joined_name(&all->memory, FROZEN, name), words, count * sizeof *words);
+    return contents_add_words(all, joined_name(&all->memory, FROZEN, name), words,
+                              count * sizeof *words);
 }
 
 static pli_status list_parameter(contents *all, const pli_train_state *state, const parameter *item,
@@ -99,7 +67,7 @@ static pli_status list_parameter(contents *all, const pli_train_state *state, co
         return FAIL(PLI_ERROR_ARGUMENT, "%s was added as %s, but the store now holds %s",
                     item->name, item->type, type);
     const int64_t role[] = {item->role, item->group};
-    TRY(list_words(all, joined_name(&all->memory, ROLE_OF, item->name), role, sizeof role));
+    TRY(contents_add_words(all, joined_name(&all->memory, ROLE_OF, item->name), role, sizeof role));
     if (item->role == PLI_FROZEN) return list_frozen(all, state->store, item->name);
     TRY(list_stored(all, state->store, item->name));
     for (int i = 0; i < MOST_MOMENTS && item->moments[i]; i++)
@@ -109,7 +77,7 @@ static pli_status list_parameter(contents *all, const pli_train_state *state, co
 }
 
 static pli_status list_state(contents *all, const pli_train_state *state, bool mid_step) {
-    TRY(list_integer(all, OPTIMIZER, state->optimizer));
+    TRY(contents_add_integer(all, OPTIMIZER, state->optimizer));
     for (int i = 0; i < state->parameters.count; i++)
         TRY(list_parameter(all, state, &state->parameters.items[i], mid_step));
     for (int i = 0; i < (mid_step ? COUNTER_COUNT : COUNTER_LOSS_SUM); i++)
@@ -117,8 +85,8 @@ static pli_status list_state(contents *all, const pli_train_state *state, bool m
     const int64_t table[] = {int_max(state->group_count, 1), HYPERPARAMETER_COUNT};
     const int64_t *shape = arena_copy(&all->memory, table, sizeof table);
     if (!shape) return PLI_ERROR_MEMORY;
-    return list(all, RESERVED "hyperparameters",
-                (pli_tensor){(void *)state->hyperparameters, PLI_F64, 2, shape, NULL});
+    return contents_add(all, RESERVED "hyperparameters",
+                        (pli_tensor){(void *)state->hyperparameters, PLI_F64, 2, shape, NULL});
 }
 
 /* ---- Saving ---- */
@@ -126,14 +94,9 @@ static pli_status list_state(contents *all, const pli_train_state *state, bool m
 static pli_status save(contents *all, const pli_train_state *state, const char *path,
                        const void *note, size_t note_length) {
     TRY(list_state(all, state, state->counters[COUNTER_MICRO_BATCHES]->integer > 0));
-    TRY(list_integer(all, VERSION, CURRENT_VERSION));
-    TRY(list_words(all, NOTE, note, note_length));
-    TRY(list_integer(all, NOTE_LENGTH, (int64_t)note_length));
-    uint64_t checksum = 0;
-    for (int i = 0; i < all->names.count; i++)
-        checksum += checksum_term(all->names.items[i], &all->tensors.items[i]);
-    TRY(list_integer(all, CHECKSUM, (int64_t)checksum));
-    return pli_tensor_file_write(path, all->names.count, all->names.items, all->tensors.items);
+    TRY(contents_add_words(all, NOTE, note, note_length));
+    TRY(contents_add_integer(all, NOTE_LENGTH, (int64_t)note_length));
+    return sealed_write(&format, all, path);
 }
 
 pli_status pli_train_state_save(const pli_train_state *state, const char *path, const void *note,
@@ -149,53 +112,9 @@ pli_status pli_train_state_save(const pli_train_state *state, const char *path, 
 
 /* ---- Checking a file ---- */
 
-static int64_t word(const pli_tensor *tensor, int64_t index) {
-    return scalar_load(tensor->data, PLI_I64, index).integer;
-}
-
-static pli_status read_words(const pli_tensor_file *file, const char *name, int64_t least,
-                             pli_tensor *words) {
-    if (pli_tensor_file_get(file, name, words) == PLI_OK && words->dtype == PLI_I64 &&
-        pli_tensor_count(words) >= least)
-        return PLI_OK;
-    return FAIL(PLI_ERROR_FORMAT, "not a whole checkpoint: %s is missing or damaged", name);
-}
-
-static pli_status read_integer(const pli_tensor_file *file, const char *name, int64_t *value) {
-    pli_tensor words;
-    TRY(read_words(file, name, 1, &words));
-    *value = word(&words, 0);
-    return PLI_OK;
-}
-
-static pli_status check_version(const pli_tensor_file *file) {
-    int64_t version;
-    TRY(read_integer(file, VERSION, &version));
-    if (version == CURRENT_VERSION) return PLI_OK;
-    return FAIL(PLI_ERROR_UNSUPPORTED,
-                "the checkpoint has version %" PRId64 ", and Pliant %s reads version %d", version,
-                PLI_VERSION, CURRENT_VERSION);
-}
-
-static pli_status check_sum(const pli_tensor_file *file) {
-    int64_t expected;
-    TRY(read_integer(file, CHECKSUM, &expected));
-    uint64_t checksum = 0;
-    for (int i = 0; i < pli_tensor_file_count(file); i++) {
-        const char *name = pli_tensor_file_name(file, i);
-        pli_tensor tensor;
-        TRY(pli_tensor_file_get(file, name, &tensor));
-        if (strcmp(name, CHECKSUM) != 0) checksum += checksum_term(name, &tensor);
-        pli_tensor_file_evict(file, name);
-    }
-    return checksum == (uint64_t)expected
-               ? PLI_OK
-               : FAIL(PLI_ERROR_FORMAT, "the checkpoint is damaged: its checksum is wrong");
-}
-
 static pli_status check_optimizer(const pli_tensor_file *file, const pli_train_state *state) {
     int64_t saved;
-    TRY(read_integer(file, OPTIMIZER, &saved));
+    TRY(sealed_read_integer(&format, file, OPTIMIZER, &saved));
     if (saved == state->optimizer) return PLI_OK;
     const optimizer_def *theirs = optimizer_of((pli_optimizer)saved);
     return FAIL(PLI_ERROR_ARGUMENT, "the checkpoint is for %s, and the train state for %s",
@@ -215,20 +134,20 @@ static pli_status check_no_extra_parameters(const pli_tensor_file *file,
 }
 
 static void print_role(text_buffer *out, const pli_tensor *words) {
-    if (word(words, 0) == PLI_TRAINED)
-        text_printf(out, "trained in group %" PRId64, word(words, 1));
+    if (sealed_word(words, 0) == PLI_TRAINED)
+        text_printf(out, "trained in group %" PRId64, sealed_word(words, 1));
     else
-        text_add(out, word(words, 0) == PLI_FROZEN ? "frozen" : "model state");
+        text_add(out, sealed_word(words, 0) == PLI_FROZEN ? "frozen" : "model state");
 }
 
 static void print_frozen(text_buffer *out, const pli_tensor *words) {
     int64_t shape[PLI_MAX_RANK];
     int rank = (int)int_min(pli_tensor_count(words) - FROZEN_SHAPE, PLI_MAX_RANK);
-    for (int axis = 0; axis < rank; axis++) shape[axis] = word(words, FROZEN_SHAPE + axis);
+    for (int axis = 0; axis < rank; axis++) shape[axis] = sealed_word(words, FROZEN_SHAPE + axis);
     text_add(out, "a frozen ");
-    tensor_print_type(out, (pli_dtype)word(words, FROZEN_DTYPE), rank, shape);
-    text_printf(out, " with hash %016" PRIx64 "%016" PRIx64, (uint64_t)word(words, HASH_HIGH),
-                (uint64_t)word(words, HASH_LOW));
+    tensor_print_type(out, (pli_dtype)sealed_word(words, FROZEN_DTYPE), rank, shape);
+    text_printf(out, " with hash %016" PRIx64 "%016" PRIx64,
+                (uint64_t)sealed_word(words, HASH_HIGH), (uint64_t)sealed_word(words, HASH_LOW));
 }
 
 static void print_type(text_buffer *out, const pli_tensor *tensor) {
@@ -254,7 +173,7 @@ static pli_status check_tensor(const pli_tensor_file *file, const char *name,
                                const pli_tensor *ours) {
     pli_tensor saved;
     if (has_prefix(name, FROZEN)) {
-        TRY(read_words(file, name, FROZEN_SHAPE, &saved));
+        TRY(sealed_read_words(&format, file, name, FROZEN_SHAPE, &saved));
         return check_alike(name + strlen(FROZEN), &saved, ours, print_frozen);
     }
     const char *shown = has_prefix(name, ROLE_OF) ? name + strlen(ROLE_OF) : name;
@@ -269,11 +188,12 @@ static pli_status check_tensor(const pli_tensor_file *file, const char *name,
 
 static pli_status load(contents *all, pli_train_state *state, const pli_tensor_file *file) {
     int64_t micro_batches;
-    TRY(check_version(file));
-    TRY(check_sum(file));
+    TRY(sealed_check_version(&format, file));
+    TRY(sealed_check_sum(&format, file));
     TRY(check_optimizer(file, state));
     TRY(check_no_extra_parameters(file, state));
-    TRY(read_integer(file, counter_defs[COUNTER_MICRO_BATCHES].name, &micro_batches));
+    TRY(sealed_read_integer(&format, file, counter_defs[COUNTER_MICRO_BATCHES].name,
+                            &micro_batches));
     TRY(list_state(all, state, micro_batches != 0));
     for (int i = 0; i < all->names.count; i++)
         TRY(check_tensor(file, all->names.items[i], &all->tensors.items[i]));
@@ -290,11 +210,6 @@ static pli_status load(contents *all, pli_train_state *state, const pli_tensor_f
     return PLI_OK;
 }
 
-static pli_status close_file(pli_tensor_file *file, const char *path, pli_status status) {
-    pli_tensor_file_free(file);
-    return status == PLI_OK ? PLI_OK : FAIL(status, "%s: %s", path, pli_last_error());
-}
-
 pli_status pli_train_state_load(pli_train_state *state, const char *path) {
     TRY(state_check(state));
     pli_tensor_file *file = pli_tensor_file_open(path);
@@ -302,15 +217,15 @@ pli_status pli_train_state_load(pli_train_state *state, const char *path) {
     contents all = {0};
     pli_status status = load(&all, state, file);
     arena_free(&all.memory);
-    return close_file(file, path, status);
+    return sealed_close(file, path, status);
 }
 
 static pli_status read_note(const pli_tensor_file *file, char **note, int64_t *length) {
     pli_tensor words;
-    TRY(check_version(file));
-    TRY(read_integer(file, NOTE_LENGTH, length));
-    TRY(read_words(file, NOTE, *length < 0 ? INT64_MAX : ceil_div(*length, sizeof(int64_t)),
-                   &words));
+    TRY(sealed_check_version(&format, file));
+    TRY(sealed_read_integer(&format, file, NOTE_LENGTH, length));
+    TRY(sealed_read_words(&format, file, NOTE,
+                          *length < 0 ? INT64_MAX : ceil_div(*length, sizeof(int64_t)), &words));
     *note = mem_zeroed((size_t)*length + 1, 1);
     if (*note && *length) memcpy(*note, words.data, (size_t)*length);
     return *note ? PLI_OK : PLI_ERROR_MEMORY;
@@ -320,7 +235,7 @@ char *pli_checkpoint_note(const char *path, size_t *length) {
     char *note = NULL;
     int64_t bytes = 0;
     pli_tensor_file *file = pli_tensor_file_open(path);
-    if (file) close_file(file, path, read_note(file, &note, &bytes));
+    if (file) sealed_close(file, path, read_note(file, &note, &bytes));
     if (length) *length = note ? (size_t)bytes : 0;
     return note;
 }
