@@ -8,6 +8,7 @@
 #define PLIANT_NN_H
 
 #include "pliant.h"
+#include "pliant_kv.h"
 
 #ifdef __cplusplus
 extern "C" {

@@ -10,10 +10,8 @@ from pathlib import Path
 CORE_LAYERS = ["base", "sym", "formats", "kernels", "runtime", "graph", "passes", "emit", "compile"]
 
 # These see the core as a user does, apart from the containers and helpers in src/base.
-LIBRARIES = {
-    "nn": ["include/pliant.h", "include/pliant_nn.h"],
-    "lm": ["include/pliant.h", "include/pliant_nn.h", "include/pliant_lm.h"],
-}
+NN_HEADERS = ["include/pliant.h", "include/pliant_kv.h", "include/pliant_nn.h"]
+LIBRARIES = {"nn": NN_HEADERS, "lm": [*NN_HEADERS, "include/pliant_lm.h"]}
 
 PUBLIC_API_ONLY = ["include", "cli", "examples"]
 

@@ -1,0 +1,168 @@
+/* KV caches for any attention, built on pliant.h. Errors and option structs work as they do there.
+ *
+ * In a graph:
+ *   1. Choose a lifetime.         pli_kv_new
+ *   2. Announce the new tokens.   pli_kv_advance, which gives their positions
+ *   3. Attend, in each layer.     pli_kv_attention
+ *
+ * Between calls, if the caller owns the cache:
+ *   pli_kv_cache_new, pli_kv_cache_run, pli_kv_cache_reset, _rewind, _fork, _reorder, _save */
+#ifndef PLIANT_KV_H
+#define PLIANT_KV_H
+
+#include "pliant.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- In a graph ------------------------------------------------------------------------------
+ *
+ * Model code is the same for every lifetime. Shapes and dtype come from the layers. */
+
+/* It belongs to its graph. Like a value, it is NULL after an error, and NULL is passed on. */
+typedef struct pli_kv pli_kv;
+
+typedef enum {
+    /* Empty whenever the program reaches pli_kv_new, and gone after the call. Make it before a
+     * loop to use it in all the steps. Gradients pass through it. */
+    PLI_KV_CALL_SCOPED,
+    /* The pli_kv_cache that is given to pli_kv_cache_run. A graph has at most one. */
+    PLI_KV_CALLER_OWNED,
+    /* Nothing is kept: one pli_kv_advance over whole rows, to score or train in one pass. */
+    PLI_KV_UNCACHED,
+} pli_kv_lifetime;
+
+typedef struct {
+    size_t size;
+    pli_value *capacity; /* a size: the most tokens of a row, padding included; call-scoped only */
+    pli_dtype dtype;     /* that keys and values are rounded to; default: their own */
+} pli_kv_options;
+
+PLI_API pli_kv *pli_kv_new(pli_graph *graph, pli_kv_lifetime lifetime,
+                           const pli_kv_options *options);
+
+typedef struct {
+    size_t size;
+    pli_value *offsets; /* [rows + 1], for ragged [tokens, ...]: see pli_attention_options */
+    pli_value *counts;  /* [batch...]: how many of a row's tokens are real; the rest are padding */
+} pli_kv_advance_options;
+
+/* Appends tokens to every row, and gives their positions: i64[batch..., tokens]. Only the shape of
+ * x is used, [batch..., tokens, ...], where `token_axis` is the axis of the tokens. Each layer must
+ * then attend once before the next advance.
+ *
+ * Padding is not kept, has position 0, and attends to give zeros. In a loop, so are the tokens of
+ * rows that have finished. */
+PLI_API pli_value *pli_kv_advance(pli_kv *kv, pli_value *x, int token_axis,
+                                  const pli_kv_advance_options *options);
+
+/* Keeps k and v under the layer's name, and gives causal pli_attention of q over the layer's keys
+ * so far. All three are [batch..., tokens, heads, size]. Set no offsets, lengths or page table. A
+ * caller-owned cache frees what falls out of a window whose size is constant. */
+PLI_API pli_value *pli_kv_attention(pli_kv *kv, const char *layer, pli_value *q, pli_value *k,
+                                    pli_value *v, const pli_attention_options *options);
+
+/* For a mask or a bias: the position of each key that a layer with this window (or NULL) holds,
+ * for each new token: i64[batch..., tokens, keys]. A key that the token cannot see has -1. */
+PLI_API pli_value *pli_kv_key_positions(pli_kv *kv, pli_value *window);
+
+/* In place of pli_kv_attention, for attention written in other ops: keeps k and v, and gives a copy
+ * of the layer's keys and values, [batch..., keys, heads, size], in the order of
+ * pli_kv_key_positions. Unused places are zero. Not for ragged rows. */
+PLI_API pli_status pli_kv_history(pli_kv *kv, const char *layer, pli_value *k, pli_value *v,
+                                  pli_value *window, pli_value **keys, pli_value **values);
+
+/* ---- Caller-owned caches ---------------------------------------------------------------------
+ *
+ * A list of rows, each with its own length, in pages that rows may share. It takes its layers from
+ * the first program or file that it meets, and refuses any with other layers. Nothing here
+ * compiles. One call at a time. */
+
+typedef struct pli_kv_cache pli_kv_cache;
+
+typedef struct {
+    size_t size;
+    int rows;         /* at first, all empty; default 0 */
+    int64_t capacity; /* the most tokens of a row; default: no limit. It takes no memory */
+    /* A layer with a window keeps enough to rewind a row's latest call, and this many tokens. */
+    int64_t rewind_margin;
+} pli_kv_cache_options;
+
+PLI_API pli_kv_cache *pli_kv_cache_new(const pli_kv_cache_options *options);
+PLI_API void pli_kv_cache_free(pli_kv_cache *cache);
+
+/* The rows of one call, in the row-major order of the program's batch axes. */
+typedef struct {
+    size_t size;
+    int count;       /* of rows; default: all of the cache's, if `rows` is NULL */
+    const int *rows; /* each at most once; default: 0, 1, 2 and so on */
+    /* The most tokens that the call appends to a row: a number for each, or else one for all. A row
+     * grows by what the program does append, which a loop that ends early makes fewer. */
+    const int64_t *row_tokens;
+    int64_t tokens;
+} pli_kv_call;
+
+/* pli_run, for a program with a PLI_KV_CALLER_OWNED cache. */
+PLI_API pli_status pli_kv_cache_run(pli_kv_cache *cache, const pli_kv_call *call,
+                                    pli_runner *runner, const pli_program *program, int input_count,
+                                    const pli_tensor *inputs, int output_count,
+                                    pli_tensor *outputs);
+
+/* pli_prepare, likewise. */
+PLI_API pli_status pli_kv_cache_prepare(pli_kv_cache *cache, pli_runner *runner,
+                                        const pli_program *program);
+
+PLI_API int pli_kv_cache_rows(const pli_kv_cache *cache);
+
+/* A row's count of tokens, which is its next position. -1, with an error, for no such row. */
+PLI_API int64_t pli_kv_cache_length(const pli_kv_cache *cache, int row);
+
+/* -- None of these reads or writes a key or a value -- */
+
+#define PLI_ALL_ROWS (-1)
+
+/* Empties one row, or PLI_ALL_ROWS. */
+PLI_API pli_status pli_kv_cache_reset(pli_kv_cache *cache, int row);
+
+/* Keeps a row's first `length` tokens: 0, or from its rewind limit to its length. The limit is 0
+ * until a window has moved on; -1, with an error, for no such row. */
+PLI_API pli_status pli_kv_cache_rewind(pli_kv_cache *cache, int row, int64_t length);
+PLI_API int64_t pli_kv_cache_rewind_limit(const pli_kv_cache *cache, int row);
+
+/* Adds empty rows at the end; removes a row, so that later ones move down by one. */
+PLI_API pli_status pli_kv_cache_add_rows(pli_kv_cache *cache, int count);
+PLI_API pli_status pli_kv_cache_drop_row(pli_kv_cache *cache, int row);
+
+/* Makes row `into` a copy of `row`. With `into` equal to the number of rows, it is a new one. */
+PLI_API pli_status pli_kv_cache_fork(pli_kv_cache *cache, int row, int into);
+
+/* The cache then has `count` rows, and row i is what row sources[i] was. */
+PLI_API pli_status pli_kv_cache_reorder(pli_kv_cache *cache, int count, const int *sources);
+
+/* -- Memory and files -- */
+
+/* Gives unused pages back to the system now. Calls do that when most have long been unused. */
+PLI_API pli_status pli_kv_cache_trim(pli_kv_cache *cache);
+
+typedef struct {
+    size_t size;
+    int layers;
+    int64_t tokens;     /* the sum of the rows' lengths */
+    int64_t live_bytes; /* of the pages that rows hold; a shared one counts once */
+    int64_t bytes;      /* of all pages */
+} pli_kv_cache_info;
+
+PLI_API pli_status pli_kv_cache_get_info(const pli_kv_cache *cache, pli_kv_cache_info *info);
+
+/* All rows, as one file that is written whole or not at all: see docs/caches.md. A hash of
+ * `weights` names the model, and loading refuses another. With NULL for both, only the layers'
+ * names, types and windows tell models apart. Loading replaces all rows. */
+PLI_API pli_status pli_kv_cache_save(const pli_kv_cache *cache, const char *path,
+                                     pli_store *weights);
+PLI_API pli_status pli_kv_cache_load(pli_kv_cache *cache, const char *path, pli_store *weights);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
