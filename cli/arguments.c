@@ -39,6 +39,8 @@ static const option options[] = {
     {"stop", "TEXT", GENERATE, STRINGS, AT(stops), 0, 0, "stop before this text; may be repeated"},
     {"ignore-eos", "", GENERATE, FLAG, AT(ignore_eos), 0, 0, "go on past end-of-sequence tokens"},
     {"seed", "N", GENERATE, INTEGER, AT(seed), 0, 0x1p63, "record i samples with seed N + i (0)"},
+    {"beams", "N", GENERATE, INTEGER, AT(beams), 1, PLI_MAX_BEAMS,
+     "search N continuations at once, and give the likeliest (1)"},
     {"out", "DIR", TRAIN, STRING, AT(out), 0, 0, "where to save the result and the checkpoint"},
     {"steps", "N", TRAIN | DEMO, INTEGER, AT(steps), 0, INT_MAX, "updates in all"},
     {"epochs", "N", TRAIN, INTEGER, AT(epochs), 1, INT_MAX, "or passes over the data (1)"},
@@ -89,7 +91,6 @@ static const option options[] = {
     {"json", "", NAMING, FLAG, AT(json), 0, 0, "write JSON Lines, ending with a summary"},
     {"help", "", ALL, FLAG, AT(help), 0, 0, "show this help"},
     {"chat", "", GENERATE | TRAIN, FLAG, AT(chat), 0, 0, NULL},
-    {"beams", "N", GENERATE, INTEGER, AT(beams), 1, INT_MAX, NULL},
 };
 
 static const option *const options_end = options + sizeof options / sizeof *options;
@@ -126,7 +127,7 @@ static bool set_integer(pli_optional_int *field, const option *spec, const char 
     long long number = strtoll(value, &end, 10);
     if (end == value || *end || errno || (double)number < spec->min || (double)number > spec->max)
         return WRONG("--%s needs a whole number from %.0f to %lld, not \"%s\"", spec->name,
-                     spec->min, spec->max > INT_MAX ? LLONG_MAX : INT_MAX, value);
+                     spec->min, spec->max > INT_MAX ? LLONG_MAX : (long long)spec->max, value);
     *field = (pli_optional_int)PLI_SET(number);
     return true;
 }

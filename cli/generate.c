@@ -43,6 +43,7 @@ pli_status command_generate(const arguments *given) {
         .stop_count = given->stops.count,
         .ignore_eos = given->ignore_eos,
         .seed = (uint64_t)given->seed.value,
+        .beams = (int)given->beams.value,
         .on_text = given->json ? NULL : stream_text,
         .on_result = given->json ? print_json : end_line,
     };

@@ -54,7 +54,6 @@ static pli_status refuse_unimplemented(const arguments *given) {
     if (is(given->device, "cuda")) what = "--device cuda";
     if (is(given->weights, "int8")) what = "--weights int8";
     if (given->chat) what = "--chat";
-    if (given->beams.value > 1) what = "--beams";
     return what ? pli_fail(PLI_ERROR_UNSUPPORTED, "%s is not implemented", what) : PLI_OK;
 }
 

@@ -181,7 +181,7 @@ PLI_API pli_status pli_model_merge_adapter(pli_model *model);
 typedef struct {
     size_t size;
     int64_t records;
-    int64_t prefill_tokens; /* given tokens that were run; scoring has no others */
+    int64_t prefill_tokens; /* given tokens that were run: a shared prefix counts once */
     int64_t decode_tokens;  /* generated tokens that were run: all but the last of each record */
     double prefill_seconds, decode_seconds;
 } pli_throughput;
@@ -242,9 +242,11 @@ typedef struct {
     pli_status (*on_text)(void *context, int64_t index, const char *text, size_t length);
     pli_status (*on_result)(void *context, const pli_generation *result);
     void *callback_context;
+
+    int beams; /* see pli_request_options */
 } pli_generate_options;
 
-/* Continues each record's prompt. `throughput` may be NULL. */
+/* Continues each record's prompt, on a pli_generator. `throughput` may be NULL. */
 PLI_API pli_status pli_generate(pli_model *model, pli_data *data,
                                 const pli_generate_options *options, pli_throughput *throughput);
 
@@ -264,6 +266,83 @@ typedef struct {
 
 PLI_API pli_status pli_score(pli_model *model, pli_data *data, const pli_score_options *options,
                              pli_throughput *throughput);
+
+/* ---- A continuous batch, for servers ---------------------------------------------------------
+ *
+ * Requests join and leave between steps, and a prefix that they have in common is computed once.
+ * A request's tokens do not depend on the others. One call at a time.
+ *
+ *     pli_generator_submit(generator, ids, count, &options, &request);    at any time
+ *     pli_generator_step(generator);
+ *     while ((update = pli_generator_next_update(generator))) ... */
+
+typedef struct pli_generator pli_generator;
+
+typedef struct {
+    size_t size;
+    int batch_size, chunk; /* these three as for pli_generate; further requests wait in order */
+    int64_t context;
+} pli_generator_options;
+
+/* Until the generator is freed, which must be before the model is, the model does nothing else. */
+PLI_API pli_generator *pli_generator_new(pli_model *model, const pli_generator_options *options);
+PLI_API void pli_generator_free(pli_generator *generator);
+
+#define PLI_MAX_BEAMS 1024
+
+typedef struct {
+    size_t size;
+    /* As in pli_generate_options. The stop strings are copied. */
+    pli_optional_int max_tokens;
+    pli_optional_real repetition_penalty, temperature;
+    pli_optional_int top_k;
+    pli_optional_real top_p;
+    const char *const *stops;
+    int stop_count;
+    bool ignore_eos;
+    uint64_t seed;
+
+    /* Above 1, a beam search with a length penalty of 1, which does not sample, and gives its best
+     * result all at once. Default: generation_config.json's num_beams, else 1. */
+    int beams;
+} pli_request_options;
+
+/* Copies a prompt, and runs nothing. Requests are numbered from 0; `request` may be NULL. */
+PLI_API pli_status pli_generator_submit(pli_generator *generator, const int32_t *ids, size_t count,
+                                        const pli_request_options *options, int64_t *request);
+
+/* One call of the model, if any request is unfinished: a token for each that is decoding, and a
+ * chunk of the prompts. A step that fails may be taken again. */
+PLI_API pli_status pli_generator_step(pli_generator *generator);
+
+/* Forgets a request, which gives no more updates. It is refused once it has given its last. */
+PLI_API pli_status pli_generator_cancel(pli_generator *generator, int64_t request);
+
+typedef struct {
+    int64_t request;
+    const int32_t *ids; /* the tokens that are new since its previous update */
+    size_t count;
+    const char *text; /* likewise, in whole characters, with no NUL at the end */
+    size_t text_length;
+
+    /* Its last update has one of these. A failure ends no other request. */
+    const pli_generation *result;
+    const char *error;
+    pli_status status;
+} pli_request_update;
+
+/* News of the oldest request that has any, or NULL. It is valid until the generator's next call. */
+PLI_API const pli_request_update *pli_generator_next_update(pli_generator *generator);
+
+typedef struct {
+    size_t size;
+    int running, waiting;  /* requests; with neither, a step does nothing */
+    int64_t shared_tokens; /* of prompts, taken from another request and not computed */
+    int64_t prefill_tokens, decode_tokens; /* these four as in pli_throughput */
+    double prefill_seconds, decode_seconds;
+} pli_generator_info;
+
+PLI_API pli_status pli_generator_get_info(const pli_generator *generator, pli_generator_info *info);
 
 /* ---- Training --------------------------------------------------------------------------------
  *

@@ -10,38 +10,47 @@
 
 enum { DEFAULT_MAX_TOKENS = 128, DEFAULT_TOP_K = 50 };
 
+typedef enum { ALWAYS, IF_SAMPLING, IF_SEARCHING } relevance;
+
 /* Settings of transformers that change the tokens, and the number that turns each off. */
 static const struct {
     const char *key;
     double off;
-    bool only_sampling;
+    relevance when;
 } unimplemented[] = {
-    {"num_beams", 1, false},
-    {"min_length", 0, false},
-    {"min_new_tokens", 0, false},
-    {"no_repeat_ngram_size", 0, false},
-    {"penalty_alpha", 0, false},
-    {"guidance_scale", 1, false},
-    {"bad_words_ids", NAN, false},
-    {"suppress_tokens", NAN, false},
-    {"begin_suppress_tokens", NAN, false},
-    {"sequence_bias", NAN, false},
-    {"forced_bos_token_id", NAN, false},
-    {"forced_eos_token_id", NAN, false},
-    {"exponential_decay_length_penalty", NAN, false},
-    {"min_p", 0, true},
-    {"top_h", NAN, true},
-    {"typical_p", 1, true},
-    {"epsilon_cutoff", 0, true},
-    {"eta_cutoff", 0, true},
+    {"min_length", 0, ALWAYS},
+    {"min_new_tokens", 0, ALWAYS},
+    {"no_repeat_ngram_size", 0, ALWAYS},
+    {"penalty_alpha", 0, ALWAYS},
+    {"guidance_scale", 1, ALWAYS},
+    {"bad_words_ids", NAN, ALWAYS},
+    {"suppress_tokens", NAN, ALWAYS},
+    {"begin_suppress_tokens", NAN, ALWAYS},
+    {"sequence_bias", NAN, ALWAYS},
+    {"forced_bos_token_id", NAN, ALWAYS},
+    {"forced_eos_token_id", NAN, ALWAYS},
+    {"exponential_decay_length_penalty", NAN, ALWAYS},
+    {"min_p", 0, IF_SAMPLING},
+    {"top_h", NAN, IF_SAMPLING},
+    {"typical_p", 1, IF_SAMPLING},
+    {"epsilon_cutoff", 0, IF_SAMPLING},
+    {"eta_cutoff", 0, IF_SAMPLING},
+    {"length_penalty", 1, IF_SEARCHING},
+    {"early_stopping", 0, IF_SEARCHING},
+    {"num_beam_groups", 1, IF_SEARCHING},
+    {"renormalize_logits", 0, IF_SEARCHING},
 };
 
-static void refuse_unimplemented(settings_file *file, bool sampling) {
+static void refuse_unimplemented(settings_file *file, const generation_rules *rules) {
+    relevance mode = rules->beams > 1                  ? IF_SEARCHING
+                     : rules->sampling.temperature > 0 ? IF_SAMPLING
+                                                       : ALWAYS;
     for (int i = 0; i < COUNT_OF(unimplemented); i++) {
         const json_t *value = settings_value(file->root, unimplemented[i].key);
-        bool off = !value || (json_is_array(value) && json_array_size(value) == 0) ||
+        bool off = !value || json_is_false(value) ||
+                   (json_is_array(value) && json_array_size(value) == 0) ||
                    (json_is_number(value) && json_number_value(value) == unimplemented[i].off);
-        if (!off && (sampling || !unimplemented[i].only_sampling))
+        if (!off && (unimplemented[i].when == ALWAYS || unimplemented[i].when == mode))
             settings_fail(file, PLI_ERROR_UNSUPPORTED,
                           "%s is not implemented; remove it to generate without it",
                           unimplemented[i].key);
@@ -59,7 +68,7 @@ static pli_status check_count(const char *name, pli_optional_int option) {
     return FAIL(PLI_ERROR_ARGUMENT, "%s must be 0 or more, not %" PRId64, name, option.value);
 }
 
-static pli_status check_options(const pli_generate_options *options) {
+static pli_status check_options(const pli_request_options *options) {
     TRY(check_count("max_tokens", options->max_tokens));
     TRY(check_count("top_k", options->top_k));
     TRY(check_real("temperature", options->temperature, 0, FLT_MAX));
@@ -72,11 +81,12 @@ static double real_setting(settings_file *file, const char *key, pli_optional_re
     return option.set ? option.value : fmin(settings_real(file, file->root, key, 1, min), FLT_MAX);
 }
 
-static sampling_rules read_sampling(settings_file *file, const pli_generate_options *options) {
+static sampling_rules read_sampling(settings_file *file, const pli_request_options *options) {
     sampling_rules rules = {.top_p = 1};
     rules.penalty =
         (float)real_setting(file, "repetition_penalty", options->repetition_penalty, FLT_MIN);
-    if (options->temperature.set || settings_flag(file, file->root, "do_sample", false))
+    if (options->temperature.set ||
+        (options->beams <= 1 && settings_flag(file, file->root, "do_sample", false)))
         rules.temperature = (float)real_setting(file, "temperature", options->temperature, 0);
     if (rules.temperature == 0) {
         if (!options->temperature.set && (options->top_k.set || options->top_p.set))
@@ -88,6 +98,17 @@ static sampling_rules read_sampling(settings_file *file, const pli_generate_opti
                                      : settings_int(file, file->root, "top_k", DEFAULT_TOP_K, 0);
     rules.top_p = real_setting(file, "top_p", options->top_p, 0);
     return rules;
+}
+
+static pli_status check_beams(const generation_rules *rules) {
+    if (rules->beams < 1 || rules->beams > PLI_MAX_BEAMS)
+        return FAIL(PLI_ERROR_ARGUMENT, "beams must be from 1 to %d, not %d", PLI_MAX_BEAMS,
+                    rules->beams);
+    if (rules->beams == 1 || rules->sampling.temperature == 0) return PLI_OK;
+    return FAIL(PLI_ERROR_UNSUPPORTED,
+                "sampling (at temperature %g) in a search of %d beams is not implemented; set the "
+                "temperature to 0, or beams to 1",
+                rules->sampling.temperature, rules->beams);
 }
 
 static void read_length(generation_rules *rules, settings_file *file, pli_optional_int option) {
@@ -140,19 +161,34 @@ static pli_status read_stops(stop_strings *stops, settings_file *file, arena *me
     return file->status;
 }
 
+static pli_status copy_stops(stop_strings *stops, arena *memory) {
+    const char **strings = ARENA_NEW(memory, const char *, (size_t)stops->count + 1);
+    for (int i = 0; strings && i < stops->count; i++) {
+        strings[i] = arena_string(memory, stops->strings[i]);
+        if (!strings[i]) return PLI_ERROR_MEMORY;
+    }
+    stops->strings = strings;
+    return strings ? PLI_OK : PLI_ERROR_MEMORY;
+}
+
 pli_status generation_rules_read(generation_rules *rules, const pli_model *model,
-                                 const pli_generate_options *options, arena *memory) {
+                                 const pli_request_options *options, int64_t context,
+                                 arena *memory) {
     TRY(check_options(options));
-    *rules = (generation_rules){.stops = {options->stops, options->stop_count}};
+    *rules = (generation_rules){.context = context, .stops = {options->stops, options->stop_count}};
     TRY(stop_strings_check(&rules->stops));
 
     /* Before there was a generation_config.json, its settings were in config.json. */
     settings_file file = model->generation_file.root ? model->generation_file : model->config_file;
     rules->sampling = read_sampling(&file, options);
     read_length(rules, &file, options->max_tokens);
-    refuse_unimplemented(&file, rules->sampling.temperature > 0);
+    rules->beams =
+        options->beams ? options->beams : settings_int(&file, file.root, "num_beams", 1, 1);
+    refuse_unimplemented(&file, rules);
     TRY(file.status);
-    if (!options->stops) TRY(read_stops(&rules->stops, &file, memory));
+    TRY(check_beams(rules));
+    TRY(options->stops ? copy_stops(&rules->stops, memory)
+                       : read_stops(&rules->stops, &file, memory));
     if (rules->stops.count > 0 && !model->tokenizer)
         return FAIL(PLI_ERROR_ARGUMENT, "stop strings need a tokenizer, but %s",
                     model->no_tokenizer.message);

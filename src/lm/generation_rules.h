@@ -8,15 +8,17 @@
 
 typedef struct {
     sampling_rules sampling;
-    int64_t max_tokens;
+    int beams;
+    int64_t context, max_tokens;
     bool max_includes_prompt; /* the file's max_length, in place of a count of new tokens */
     int32_t *eos;
     size_t eos_count;
     stop_strings stops;
 } generation_rules;
 
-/* The rules point into `memory`, the options and the model. */
+/* The rules point into `memory` and the model. */
 pli_status generation_rules_read(generation_rules *rules, const pli_model *model,
-                                 const pli_generate_options *options, arena *memory);
+                                 const pli_request_options *options, int64_t context,
+                                 arena *memory);
 
 #endif

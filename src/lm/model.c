@@ -89,13 +89,13 @@ static pli_status start_from_adapter(pli_model *model, const char *folder, pli_d
 }
 
 static pli_status start_runner(pli_model *model, const pli_model_options *options) {
-    pli_dtype kv = options->kv ? options->kv : weight_table_dtype(&model->weights);
-    TRY(kv_pages_init(&model->cache, &model->config, kv));
+    model->cache_dtype = options->kv ? options->kv : weight_table_dtype(&model->weights);
+    model->cache = pli_kv_cache_new(NULL);
+    if (!model->cache) return pli_last_status();
     model->runner = pli_runner_new(
         &(pli_runner_options){.size = sizeof(pli_runner_options), .threads = options->threads});
     if (!model->runner) return pli_last_status();
-    TRY(pli_runner_attach(model->runner, model->weights.store));
-    return pli_runner_attach(model->runner, model->cache.store);
+    return pli_runner_attach(model->runner, model->weights.store);
 }
 
 static pli_status load(pli_model *model, const char *folder, const pli_model_options *given) {
@@ -128,11 +128,12 @@ pli_status pli_model_prepare(pli_model *model) {
     if (!model->program) {
         pli_graph *graph = pli_graph_new();
         if (!graph) return pli_last_status();
-        step_build_graph(graph, weight_table_source(&model->weights), &model->cache);
+        step_build_graph(graph, model);
         model->program = pli_compile(graph, &model->compile);
         pli_graph_free(graph);
     }
-    return model->program ? pli_prepare(model->runner, model->program) : pli_last_status();
+    return model->program ? pli_kv_cache_prepare(model->cache, model->runner, model->program)
+                          : pli_last_status();
 }
 
 pli_status model_check_idle(const pli_model *model, const char *function) {
@@ -177,7 +178,7 @@ void pli_model_free(pli_model *model) {
     if (!model) return;
     pli_runner_free(model->runner);
     pli_program_free(model->program);
-    kv_pages_free(&model->cache);
+    pli_kv_cache_free(model->cache);
     weight_table_free(&model->weights);
     pli_tokenizer_free(model->tokenizer);
     settings_close(&model->generation_file);
@@ -196,16 +197,18 @@ const pli_tokenizer *pli_model_tokenizer(const pli_model *model) {
 
 pli_status pli_model_get_info(const pli_model *model, pli_model_info *info) {
     if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_get_info: the model is NULL");
+    pli_kv_cache_info cache = {.size = sizeof cache};
+    TRY(pli_kv_cache_get_info(model->cache, &cache));
     pli_model_info ours = {
         .family = model->config.family->model_type,
         .vocabulary = model->config.vocabulary,
         .context = model->config.positions,
         .parameters = weight_table_parameters(&model->weights),
         .weights = weight_table_dtype(&model->weights),
-        .kv = model->cache.dtype,
+        .kv = model->cache_dtype,
         .threads = pli_runner_threads(model->runner),
         .weight_bytes = pli_store_bytes(model->weights.store),
-        .cache_bytes = pli_store_bytes(model->cache.store),
+        .cache_bytes = cache.bytes,
         .scratch_bytes = pli_runner_scratch_bytes(model->runner),
         .adapter_parameters = weight_table_adapter_parameters(&model->weights),
     };

@@ -3,7 +3,6 @@
 #define PLIANT_LM_MODEL_H
 
 #include "lm/held_error.h"
-#include "lm/kv_pages.h"
 #include "lm/weight_table.h"
 #include "pliant_lm.h"
 
@@ -17,7 +16,8 @@ struct pli_model {
     held_error no_tokenizer; /* why, if there is none */
 
     weight_table weights;
-    kv_pages cache;
+    pli_kv_cache *cache; /* has no rows unless the model is busy */
+    pli_dtype cache_dtype;
     pli_compile_options compile;
     pli_program *program; /* NULL until it is needed */
     pli_runner *runner;

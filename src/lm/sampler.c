@@ -129,6 +129,25 @@ int32_t token_sampler_choose(token_sampler *sampler, float *logits, const sampli
     return best;
 }
 
+bool token_sampler_normalize(token_sampler *sampler, float *logits) {
+    int count = sampler->vocabulary, best = find_best(logits, count);
+    if (best < 0) return false;
+    float greatest = logits[best], *weights = sampler->weights;
+#pragma omp simd
+    for (int i = 0; i < count; i++) weights[i] = exp_f32(logits[i] - greatest);
+    float log_total = (float)log(total_of(weights, count));
+#pragma omp simd
+    for (int i = 0; i < count; i++) logits[i] = logits[i] - greatest - log_total;
+    return true;
+}
+
+pli_status token_sampler_fail(size_t tokens) {
+    return pli_fail(PLI_ERROR_FORMAT,
+                    "the logits after %zu tokens are not finite: the weights are damaged, or "
+                    "overflow in f16",
+                    tokens);
+}
+
 double token_sampler_draw(uint64_t seed, size_t step) {
     return (double)((uint64_t)random_bits((int64_t)seed, (int64_t)step) >> 11) * 0x1p-53;
 }

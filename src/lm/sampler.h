@@ -30,6 +30,12 @@ void token_sampler_penalize(token_sampler *sampler, float *logits, float penalty
 int32_t token_sampler_choose(token_sampler *sampler, float *logits, const sampling_rules *rules,
                              double draw);
 
+/* Turns logits into log-probabilities. False for those that token_sampler_choose refuses. */
+bool token_sampler_normalize(token_sampler *sampler, float *logits);
+
+/* The error for such logits, after this many tokens. */
+pli_status token_sampler_fail(size_t tokens);
+
 /* A number in [0, 1) that depends on its arguments alone. */
 double token_sampler_draw(uint64_t seed, size_t step);
 

@@ -1,11 +1,9 @@
-/* The loop of admitting records, running a step and delivering results. */
+/* Admitting jobs, planning a step, and handing out its results. */
 #include "lm/scheduler.h"
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "base/options.h"
-#include "lm/data.h"
-#include "lm/step.h"
+#include "lm/prefixes.h"
 
 #include <inttypes.h>
 
@@ -15,25 +13,6 @@ enum {
     STEP_TOKENS = 512,      /* given tokens in one step, unless the chunk is larger */
     STEP_LOGITS = 16 << 20, /* in one step of scoring, which has a vocabulary of them per token */
 };
-
-typedef struct {
-    pli_model *model;
-    pli_data *data;
-    const batch_job *job;
-    batch_limits limits;
-
-    batch_row *oldest, **end; /* every row not yet delivered */
-    int running;              /* those of them that are not finished */
-    bool exhausted;
-    held_error refusal; /* of the record that ended the input */
-
-    /* The next step. */
-    step_row *parts;
-    batch_row **owners;
-    size_t part_count, part_capacity, owner_capacity;
-
-    pli_throughput throughput;
-} scheduler;
 
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
 
@@ -60,197 +39,211 @@ pli_status batch_limits_resolve(batch_limits *limits, const pli_model *model) {
     return PLI_OK;
 }
 
-/* ---- Joining and leaving ---- */
-
-static void free_row(scheduler *batch, batch_row *row) {
-    batch->job->release(row);
-    kv_pages_release(&batch->model->cache, &row->pages);
-    pli_tokens_free(&row->tokens);
-    mem_free(row);
+pli_status scheduler_start(scheduler *batch, pli_model *model, batch_limits limits,
+                           const job_kind *kind) {
+    *batch = (scheduler){.kind = kind,
+                         .limits = limits,
+                         .end = &batch->oldest,
+                         .departed = {.rows = &batch->departed_tokens, .width = 1}};
+    if (model->busy) return FAIL(PLI_ERROR_ARGUMENT, "the model is already generating or scoring");
+    TRY(pli_model_prepare(model));
+    TRY(pli_kv_cache_add_rows(model->cache, 1));
+    batch->model = model;
+    model->busy = true;
+    return PLI_OK;
 }
 
+void scheduler_end(scheduler *batch) {
+    if (!batch->model) return;
+    for (batch_job *job = batch->oldest, *next; job; job = next) {
+        next = job->next;
+        scheduler_free_job(batch, job);
+    }
+    for (int row = pli_kv_cache_rows(batch->model->cache); row > 0; row--)
+        pli_kv_cache_drop_row(batch->model->cache, row - 1);
+    pli_tokens_free(&batch->departed_tokens);
+    mem_free(batch->parts);
+    mem_free(batch->owners);
+    batch->model->busy = false;
+    batch->model = NULL;
+}
+
+/* ---- Joining and leaving ---- */
+
 static pli_status check_tokens(const scheduler *batch, const int32_t *ids, size_t count) {
-    if ((int64_t)count > batch->limits.context)
+    if (count > (size_t)batch->limits.context)
         return FAIL(PLI_ERROR_ARGUMENT, "the %s has %zu tokens, more than the context of %" PRId64,
-                    batch->job->scoring ? "text" : "prompt", count, batch->limits.context);
+                    batch->kind->scoring ? "text" : "prompt", count, batch->limits.context);
     return model_check_ids(batch->model, ids, count);
 }
 
-static pli_status add_row(scheduler *batch, const pli_record *record) {
-    const batch_job *job = batch->job;
-    size_t count = job->scoring ? record->count : record->prompt_count;
-    TRY(check_tokens(batch, record->ids, count));
-    batch_row *row = mem_zeroed(1, job->row_bytes);
-    if (!row) return PLI_ERROR_MEMORY;
-    row->index = record->index;
-    row->given = count;
-    pli_status status = pli_tokens_append(&row->tokens, record->ids, count);
-    if (status == PLI_OK) status = job->begin(job->context, row);
-    if (status != PLI_OK) {
-        free_row(batch, row);
-        return status;
-    }
-    *batch->end = row;
-    batch->end = &row->next;
-    batch->running += !row->finished;
-    return PLI_OK;
+batch_job *scheduler_new_job(const scheduler *batch, size_t bytes, int width, const int32_t *ids,
+                             size_t count) {
+    batch_job *job = check_tokens(batch, ids, count) == PLI_OK ? mem_zeroed(1, bytes) : NULL;
+    if (!job) return NULL;
+    job->rows = mem_zeroed((size_t)width, sizeof *job->rows);
+    job->width = job->rows ? width : 0;
+    job->active = 1;
+    job->given = count;
+    job->first_row = NO_ROW;
+    if (job->rows && pli_tokens_append(job->rows, ids, count) == PLI_OK) return job;
+    scheduler_free_job(batch, job);
+    return NULL;
 }
 
-/* A refusal waits for the rows before it, so that the output does not depend on the batch size. */
-static void admit_next(scheduler *batch) {
-    const pli_model *model = batch->model;
-    const pli_record *record;
-    pli_status status =
-        data_next(batch->data, model->tokenizer, model->no_tokenizer.message, &record);
-    if (status == PLI_OK) data_warn_if_empty(batch->data);
-    if (record) {
-        status = add_row(batch, record);
-        if (status != PLI_OK) data_blame(batch->data, status);
-    }
-    held_error_keep(&batch->refusal, status);
-    batch->exhausted = !record || status != PLI_OK;
+void scheduler_free_job(const scheduler *batch, batch_job *job) {
+    batch->kind->release(job);
+    for (int i = 0; i < job->width; i++) pli_tokens_free(&job->rows[i]);
+    mem_free(job->rows);
+    mem_free(job);
 }
 
-static void drop_oldest(scheduler *batch) {
-    batch_row *row = batch->oldest;
-    batch->oldest = row->next;
-    if (!batch->oldest) batch->end = &batch->oldest;
-    free_row(batch, row);
+void scheduler_add(scheduler *batch, batch_job *job) {
+    *batch->end = job;
+    batch->end = &job->next;
+    batch->waiting += !job->finished;
 }
 
-static pli_status deliver(scheduler *batch) {
-    while (batch->oldest) {
-        TRY(batch->job->deliver(batch->job->context, batch->oldest));
-        if (!batch->oldest->finished) break;
-        batch->throughput.records++;
-        drop_oldest(batch);
+/* Jobs join in order, so their rows are in the cache in that order too. */
+static pli_status admit(scheduler *batch) {
+    pli_kv_cache *cache = batch->model->cache;
+    for (batch_job *job = batch->oldest; job; job = job->next) {
+        if (job->donor) prefix_collect(batch, job);
+        if (job->finished || job->first_row != NO_ROW) continue;
+        if (batch->running == batch->limits.batch_size) break;
+        TRY(pli_kv_cache_add_rows(cache, job->width));
+        job->first_row = pli_kv_cache_rows(cache) - job->width;
+        batch->waiting--;
+        batch->running++;
+        prefix_find(batch, job);
     }
     return PLI_OK;
+}
+
+static void leave(scheduler *batch, batch_job *job) {
+    prefix_keep(batch, job);
+    for (int i = 0; i < job->width; i++) pli_kv_cache_drop_row(batch->model->cache, job->first_row);
+    job->first_row = NO_ROW;
+    job->donor = NULL;
+    batch->running--;
+    for (batch_job *later = job->next; later; later = later->next) {
+        if (later->first_row != NO_ROW) later->first_row -= job->width;
+        if (later->donor == job) prefix_find(batch, later);
+    }
+}
+
+void scheduler_remove(scheduler *batch, batch_job *job) {
+    if (job->first_row != NO_ROW)
+        leave(batch, job);
+    else
+        batch->waiting -= !job->finished;
+    batch_job **link = &batch->oldest;
+    while (*link != job) link = &(*link)->next;
+    *link = job->next;
+    if (!job->next) batch->end = link;
+    scheduler_free_job(batch, job);
+}
+
+pli_status scheduler_branch(scheduler *batch, batch_job *job, int count, const int *parents) {
+    int rows = pli_kv_cache_rows(batch->model->cache);
+    int *sources = mem_resize(NULL, (size_t)rows, sizeof *sources);
+    if (!sources) return PLI_ERROR_MEMORY;
+    for (int i = 0; i < rows; i++) sources[i] = i;
+    for (int i = 0; i < count; i++) sources[job->first_row + i] = job->first_row + parents[i];
+    pli_status status = pli_kv_cache_reorder(batch->model->cache, rows, sources);
+    if (status == PLI_OK) job->active = count;
+    mem_free(sources);
+    return status;
 }
 
 /* ---- One step ---- */
 
-static bool is_decoding(const batch_row *row) { return row->cached >= row->given; }
+static bool is_decoding(const batch_job *job) { return job->cached >= job->given; }
 
-/* Nothing follows a scored record's last token, so that one is never run. */
-static size_t tokens_waiting(const scheduler *batch, const batch_row *row) {
-    return row->tokens.count - row->cached - batch->job->scoring;
-}
-
-static pli_status add_part(scheduler *batch, batch_row *row, size_t count) {
-    size_t needed = batch->part_count + 1;
+static pli_status add_parts(scheduler *batch, batch_job *job, size_t count) {
+    size_t needed = batch->part_count + (size_t)job->active;
     if (!mem_reserve(&batch->parts, &batch->part_capacity, needed, sizeof *batch->parts) ||
-        !mem_reserve(&batch->owners, &batch->owner_capacity, needed, sizeof(batch_row *)))
+        !mem_reserve(&batch->owners, &batch->owner_capacity, needed, sizeof(batch_job *)))
         return PLI_ERROR_MEMORY;
-    TRY(kv_pages_reserve(&batch->model->cache, &row->pages, row->cached + count));
-    batch->owners[batch->part_count] = row;
-    batch->parts[batch->part_count++] = (step_row){
-        .ids = row->tokens.ids,
-        .start = row->cached,
-        .count = count,
-        .pages = &row->pages,
-        .wants_logits = row->cached + count == row->tokens.count,
-        .wants_logprobs = batch->job->scoring,
-    };
+    for (int i = 0; i < job->active; i++) {
+        batch->owners[batch->part_count] = job;
+        batch->parts[batch->part_count++] = (step_row){
+            .cache_row = job->first_row + i,
+            .ids = job->rows[i].ids + job->cached,
+            .count = count,
+            .wants_logits = job->cached + count == job->rows[i].count,
+            .wants_logprobs = batch->kind->scoring,
+        };
+    }
     return PLI_OK;
 }
 
 static size_t step_budget(const scheduler *batch) {
     size_t budget = batch->limits.chunk > STEP_TOKENS ? (size_t)batch->limits.chunk : STEP_TOKENS;
     size_t scored = (size_t)(STEP_LOGITS / batch->model->config.vocabulary) + 1;
-    return batch->job->scoring ? smaller(budget, scored) : budget;
+    return batch->kind->scoring ? smaller(budget, scored) : budget;
 }
 
-/* Given tokens go first, and decoding rows join the step that takes the last of them. The batch
- * thus fills up before it decodes, and its rows share each reading of the weights. */
 static pli_status plan(scheduler *batch) {
     size_t budget = step_budget(batch);
-    bool caught_up = true;
+    bool decoding = true;
     batch->part_count = 0;
-    for (batch_row *row = batch->oldest; row; row = row->next) {
-        if (row->finished || is_decoding(row)) continue;
-        size_t waiting = tokens_waiting(batch, row);
-        size_t count = smaller(waiting, smaller(budget, (size_t)batch->limits.chunk));
-        if (count > 0) TRY(add_part(batch, row, count));
+    for (batch_job *job = batch->oldest; job; job = job->next) {
+        if (job->first_row == NO_ROW || is_decoding(job)) continue;
+        /* Nothing follows a scored record's last token, so that one is never run. */
+        size_t left = job->given - job->cached - batch->kind->scoring;
+        size_t count = job->donor ? 0 : smaller(left, smaller(budget, (size_t)batch->limits.chunk));
+        if (count > 0) TRY(add_parts(batch, job, count));
         budget -= count;
-        caught_up &= count == waiting;
+        decoding &= count == left || !batch->limits.prompts_first;
     }
-    for (batch_row *row = batch->oldest; row && caught_up; row = row->next)
-        if (!row->finished && is_decoding(row)) TRY(add_part(batch, row, 1));
+    for (batch_job *job = batch->oldest; job && decoding; job = job->next)
+        if (job->first_row != NO_ROW && is_decoding(job)) TRY(add_parts(batch, job, 1));
     return PLI_OK;
 }
 
-static pli_status hand_out(scheduler *batch, const step_results *results) {
-    const batch_job *job = batch->job;
-    float *values = job->scoring ? results->logprobs.data : results->logits.data;
-    for (size_t i = 0; i < batch->part_count; i++) {
+/* Returns how many of the step's tokens were given ones. */
+static int64_t hand_out(scheduler *batch, const step_results *results) {
+    bool scoring = batch->kind->scoring;
+    float *values = scoring ? results->logprobs.data : results->logits.data;
+    int64_t given = 0;
+    for (size_t i = 0; i < batch->part_count;) {
         const step_row *part = &batch->parts[i];
-        batch_row *row = batch->owners[i];
-        row->cached += part->count;
+        batch_job *job = batch->owners[i];
+        size_t count = scoring ? part->count : (size_t)job->active;
+        i += (size_t)job->active;
+        if (!is_decoding(job)) given += (int64_t)part->count;
+        job->cached += part->count;
         if (!part->wants_logits && !part->wants_logprobs) continue;
-        size_t count = job->scoring ? part->count : (size_t)batch->model->config.vocabulary;
-        TRY(job->advance(job->context, row, values, count));
-        values += count;
-        if (!row->finished) continue;
-        kv_pages_release(&batch->model->cache, &row->pages);
-        batch->running--;
+        held_error_keep(&job->failure, batch->kind->advance(batch, job, values, count));
+        job->finished |= job->failure.status != PLI_OK;
+        values += scoring ? count : count * (size_t)batch->model->config.vocabulary;
     }
-    return PLI_OK;
+    return given;
 }
 
-static void account(scheduler *batch, double seconds) {
-    int64_t prefilled = 0, decoded = 0;
-    for (size_t i = 0; i < batch->part_count; i++) {
-        const step_row *part = &batch->parts[i];
-        *(part->start < batch->owners[i]->given ? &prefilled : &decoded) += (int64_t)part->count;
-    }
-    double each = seconds / (double)(prefilled + decoded);
+static void account(scheduler *batch, int64_t prefilled, double seconds) {
+    int64_t tokens = 0;
+    for (size_t i = 0; i < batch->part_count; i++) tokens += (int64_t)batch->parts[i].count;
+    double each = seconds / (double)tokens;
     batch->throughput.prefill_tokens += prefilled;
-    batch->throughput.decode_tokens += decoded;
+    batch->throughput.decode_tokens += tokens - prefilled;
     batch->throughput.prefill_seconds += each * (double)prefilled;
-    batch->throughput.decode_seconds += each * (double)decoded;
+    batch->throughput.decode_seconds += each * (double)(tokens - prefilled);
 }
 
-static pli_status run_step(scheduler *batch) {
-    const pli_model *model = batch->model;
+pli_status scheduler_step(scheduler *batch) {
     double start = clock_seconds();
-    step_results results;
+    TRY(admit(batch));
     TRY(plan(batch));
-    TRY(step_run(model->runner, model->program, batch->parts, batch->part_count, &results));
-    pli_status status = hand_out(batch, &results);
+    if (batch->part_count == 0) return PLI_OK;
+    step_results results;
+    TRY(step_run(batch->model, batch->parts, batch->part_count, &results));
+    int64_t prefilled = hand_out(batch, &results);
     pli_tensor_free(&results.logits);
     pli_tensor_free(&results.logprobs);
-    account(batch, clock_seconds() - start);
-    return status;
-}
-
-static pli_status run_all(scheduler *batch) {
-    while (!batch->exhausted || batch->oldest) {
-        if (!batch->exhausted && batch->running < batch->limits.batch_size)
-            admit_next(batch);
-        else
-            TRY(run_step(batch));
-        TRY(deliver(batch));
-    }
-    return held_error_raise(&batch->refusal);
-}
-
-pli_status batch_run(pli_model *model, pli_data *data, batch_limits limits, const batch_job *job,
-                     pli_throughput *throughput) {
-    if (model->busy) return FAIL(PLI_ERROR_ARGUMENT, "the model is already generating or scoring");
-    TRY(pli_model_prepare(model));
-    scheduler batch = {.model = model, .data = data, .job = job, .limits = limits};
-    batch.end = &batch.oldest;
-    size_t bytes = sizeof batch.throughput;
-    if (throughput) TRY(options_write(throughput, &batch.throughput, bytes, "pli_throughput"));
-
-    model->busy = true;
-    pli_status status = run_all(&batch);
-    while (batch.oldest) drop_oldest(&batch);
-    mem_free(batch.parts);
-    mem_free(batch.owners);
-    model->busy = false;
-
-    if (throughput) TRY(options_write(throughput, &batch.throughput, bytes, "pli_throughput"));
-    return status;
+    for (batch_job *job = batch->oldest; job; job = job->next)
+        if (job->finished && job->first_row != NO_ROW) leave(batch, job);
+    account(batch, prefilled, clock_seconds() - start);
+    return PLI_OK;
 }

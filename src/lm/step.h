@@ -3,18 +3,18 @@
 #ifndef PLIANT_LM_STEP_H
 #define PLIANT_LM_STEP_H
 
-#include "lm/kv_pages.h"
+#include "lm/model.h"
 
 /* Adds the program to an empty graph. */
-void step_build_graph(pli_graph *graph, weight_source weights, const kv_pages *cache);
+void step_build_graph(pli_graph *graph, pli_model *model);
 
 /* One row's part in a call. */
 typedef struct {
-    const int32_t *ids;     /* the whole row */
-    size_t start, count;    /* which of them to run; those before are in the cache */
-    const page_list *pages; /* with room for them */
-    bool wants_logits;      /* of the last token run */
-    bool wants_logprobs;    /* of the token that follows each one run */
+    int cache_row;
+    const int32_t *ids; /* those that follow the cached ones */
+    size_t count;
+    bool wants_logits;   /* of the last token run */
+    bool wants_logprobs; /* of the token that follows each one run */
 } step_row;
 
 typedef struct {
@@ -23,7 +23,7 @@ typedef struct {
 } step_results;
 
 /* Free both results with pli_tensor_free. */
-pli_status step_run(pli_runner *runner, const pli_program *program, const step_row *rows,
-                    size_t row_count, step_results *results);
+pli_status step_run(const pli_model *model, const step_row *rows, size_t row_count,
+                    step_results *results);
 
 #endif

@@ -112,9 +112,13 @@ static pli_value *attention(const transformer *net, int layer, pli_value *x, pli
         .causal = true,
         .window = window ? pli_int(net->graph, window) : NULL,
         .scale = pli_float(net->graph, config->layers[layer].scale),
+        .dropout = net->dropout,
     };
-    pli_value *mixed =
-        net->attention.attend(net->attention.context, layer, q, k, heads[V], options);
+    if (net->dropout) /* negative, since a row's key and a position make a token's key */
+        options.dropout_key = pli_random_bits(net->row_keys, pli_int(net->graph, -1 - layer));
+    char name[WEIGHT_NAME_BYTES];
+    snprintf(name, sizeof name, "%s.%d", modules->blocks, layer);
+    pli_value *mixed = pli_kv_attention(net->kv, name, q, k, heads[V], &options);
     return linear(net, layer, modules->attention_out, pli_flatten(mixed, 1, 2), config->width,
                   config->out_bias);
 }

@@ -4,6 +4,7 @@
 #define PLIANT_LM_TRANSFORMER_H
 
 #include "lm/config.h"
+#include "pliant_kv.h"
 
 enum { WEIGHT_NAME_BYTES = 96, NO_LAYER = -1 };
 
@@ -34,24 +35,16 @@ typedef struct {
 } weight_source;
 
 typedef struct {
-    /* q is [tokens, heads, d], and k and v [tokens, kv heads, d]. `options` has the layer's
-     * causality, window and scale, and lacks the rows. */
-    pli_value *(*attend)(void *context, int layer, pli_value *q, pli_value *k, pli_value *v,
-                         pli_attention_options options);
-    void *context;
-} attention_source;
-
-typedef struct {
     pli_graph *graph;
     const model_config *config;
     weight_source weights;
-    attention_source attention;
-    /* Dropout outside attention, where the family has it: a rate or NULL, and i64[tokens]. */
-    pli_value *dropout, *token_keys;
+    pli_kv *kv;
+    /* A rate or NULL. Keys for attention, i64[rows], and for any other dropout, i64[tokens]. */
+    pli_value *dropout, *row_keys, *token_keys;
     bool recompute; /* each block, for its gradients */
 } transformer;
 
-/* ids and positions [tokens] -> f32[tokens, width], before the final norm. */
+/* After pli_kv_advance: ids and positions [tokens] -> f32[tokens, width], before the final norm. */
 pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *positions);
 
 /* The two factors of the logits: any rows of the trunk's result, normed, and [vocabulary, width].

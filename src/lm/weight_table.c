@@ -38,12 +38,6 @@ static pli_value *list_weight(void *context, pli_graph *graph, const weight_spec
     return state(graph, spec->name, PLI_F32, spec->rank, spec->shape);
 }
 
-static pli_value *attend_plainly(void *context, int layer, pli_value *q, pli_value *k, pli_value *v,
-                                 pli_attention_options options) {
-    (void)context, (void)layer;
-    return pli_attention(q, k, v, &options);
-}
-
 pli_status weight_table_init(weight_table *table, const model_config *config) {
     *table = (weight_table){.config = config, .store = pli_store_new()};
     pli_graph *graph = table->store ? pli_graph_new() : NULL;
@@ -51,10 +45,10 @@ pli_status weight_table_init(weight_table *table, const model_config *config) {
     transformer net = {.graph = graph,
                        .config = config,
                        .weights = weight_table_source(table),
-                       .attention = {.attend = attend_plainly}};
+                       .kv = pli_kv_new(graph, PLI_KV_UNCACHED, NULL)};
     net.weights.declare = list_weight;
     pli_value *ids = pli_input(graph, "ids", "i32[tokens]");
-    transformer_logits(&net, transformer_trunk(&net, ids, ids));
+    transformer_logits(&net, transformer_trunk(&net, ids, pli_kv_advance(net.kv, ids, 0, NULL)));
     pli_status status = pli_graph_status(graph);
     pli_graph_free(graph);
     return status == PLI_OK ? transformer_store_constants(config, table->store) : status;

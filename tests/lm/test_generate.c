@@ -140,6 +140,24 @@ TEST(settings_that_would_change_the_tokens_are_refused) {
     pli_model_free(model);
 }
 
+TEST(beams_follow_the_model_unless_they_are_set) {
+    pli_model *model = counter(NULL, "{\"num_beams\": 3, \"max_new_tokens\": 3}");
+    assert_gives(model, "a", OPTIONS(.on_text = note_text), "bcd|[bcd/3/length]");
+    assert_gives(model, "a", OPTIONS(.on_text = note_text, .beams = 1), "b|c|d|[bcd/3/length]");
+    assert_gives(model, "a", OPTIONS(.beams = 100, .context = 3), "[bc/2/context]");
+    pli_model_free(model);
+
+    model = counter(NULL, "{\"do_sample\": true, \"temperature\": 9, \"early_stopping\": false}");
+    assert_gives(model, "z", OPTIONS(.beams = 2, .max_tokens = PLI_SET(6)), "[€ END/6/eos]");
+    pli_model_free(model);
+
+    model = counter(NULL, "{\"length_penalty\": 2}");
+    assert_ok(generate(model, "z", OPTIONS(0)));
+    assert_int_equal(generate(model, "z", OPTIONS(.beams = 2)), PLI_ERROR_UNSUPPORTED);
+    assert_error_has("length_penalty");
+    pli_model_free(model);
+}
+
 static pli_status refuse_text(void *context, int64_t index, const char *text, size_t length) {
     (void)context, (void)index, (void)text, (void)length;
     return pli_fail(PLI_ERROR_IO, "no more");
@@ -183,6 +201,7 @@ int main(void) {
         cmocka_unit_test(generation_config_overrides_config),
         cmocka_unit_test(a_model_may_ask_for_sampling),
         cmocka_unit_test(settings_that_would_change_the_tokens_are_refused),
+        cmocka_unit_test(beams_follow_the_model_unless_they_are_set),
         cmocka_unit_test(a_refusal_leaves_the_model_as_it_was),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);

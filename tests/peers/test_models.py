@@ -141,6 +141,37 @@ def test_greedy_generation(name, penalty, tmp_path, pliant, continuation):
         assert result["stop"] == ("eos" if wanted[-1] in (2, 9) else "length")
 
 
+@pytest.mark.parametrize(
+    ("name", "beams", "penalty", "eos"),
+    [
+        ("gpt2", 2, 1.0, [2]),
+        ("llama", 4, 1.0, list(range(2, 14))),
+        ("llama", 3, 1.4, [2, 9]),
+        ("mistral", 5, 1.0, list(range(2, 6))),
+    ],
+)
+def test_beam_search(name, beams, penalty, eos, tmp_path, pliant, continuation):
+    model = make_model(name)
+    model.generation_config.eos_token_id = eos
+    model.save_pretrained(tmp_path)
+    prompts = random_rows(1, 30, 5, 64, 31, 2, 12, 7)
+    options = ["--max-tokens", 40, "--repetition-penalty", penalty, "--batch-size", 3]
+    records = [{"ids": prompt} for prompt in prompts]
+    results = [
+        row["ids"] for row in pliant("generate", tmp_path, records, "--beams", beams, *options)
+    ]
+    settings = {"max_new_tokens": 40, "repetition_penalty": penalty, "num_beams": beams}
+    assert results == [continuation(model, prompt, **settings) for prompt in prompts]
+    assert results != [row["ids"] for row in pliant("generate", tmp_path, records, *options)]
+
+
+def test_scores_far_beyond_a_window(tmp_path, score_error):
+    model = make_model("qwen3-options")
+    model.config.max_position_embeddings = 1024
+    model.save_pretrained(tmp_path)
+    assert score_error(tmp_path, model, random_rows(700, 300), "--chunk", 37) < 1e-4
+
+
 def test_sampled_distribution(tmp_path, pliant):
     model = make_model("llama")
     model.generation_config.update(

@@ -3,22 +3,6 @@
 
 #include "lm/train/batch.h"
 
-typedef struct {
-    pli_value *offsets;
-    pli_value *dropout, *row_keys; /* NULL without dropout */
-} batch_rows;
-
-static pli_value *attend(void *context, int layer, pli_value *q, pli_value *k, pli_value *v,
-                         pli_attention_options options) {
-    const batch_rows *rows = context;
-    options.query_offsets = rows->offsets;
-    options.dropout = rows->dropout;
-    /* Negative, since a row's key and a position make a token's key. */
-    if (rows->dropout)
-        options.dropout_key = pli_random_bits(rows->row_keys, pli_int(pli_graph_of(q), -1 - layer));
-    return pli_attention(q, k, v, &options);
-}
-
 static pli_value *keys_of(pli_step *step, pli_value *records) {
     return pli_random_bits(pli_step_key(step), pli_cast(records, PLI_I64));
 }
@@ -29,15 +13,17 @@ pli_value *next_token_loss(pli_step *step, void *context) {
     pli_value *ids = token_batch_field(step, FIELD_IDS);
     pli_value *positions = token_batch_field(step, FIELD_POSITIONS);
     pli_value *records = token_batch_field(step, FIELD_ROW_RECORDS); /* also counts the rows */
-    batch_rows rows = {.offsets = token_batch_field(step, FIELD_OFFSETS)};
+    pli_kv_advance_options rows = {.size = sizeof rows,
+                                   .offsets = token_batch_field(step, FIELD_OFFSETS)};
     transformer net = {.graph = graph,
                        .config = model->weights->config,
                        .weights = weight_table_source(model->weights),
-                       .attention = {attend, &rows},
+                       .kv = pli_kv_new(graph, PLI_KV_UNCACHED, NULL),
                        .recompute = model->recompute};
+    pli_kv_advance(net.kv, ids, 0, &rows);
     if (model->dropout > 0 && pli_step_is_training(step)) {
-        net.dropout = rows.dropout = pli_float(graph, model->dropout);
-        rows.row_keys = keys_of(step, records);
+        net.dropout = pli_float(graph, model->dropout);
+        net.row_keys = keys_of(step, records);
         pli_value *record_keys = keys_of(step, token_batch_field(step, FIELD_TOKEN_RECORDS));
         net.token_keys = pli_random_bits(record_keys, pli_cast(positions, PLI_I64));
     }

@@ -1,0 +1,150 @@
+/* Each step ranks every one-token extension of the live beams by its sum of log-probabilities.
+ * Those among the first `width` that end become results, ranked by their mean; the first `width`
+ * that do not end live on. */
+#include "lm/beams.h"
+
+#include "base/memory.h"
+#include "lm/continuation.h"
+
+#include <math.h>
+
+typedef struct {
+    float score;
+    int beam;
+    int32_t id;
+} extension;
+
+/* The best so far, in falling order; of equals, the earlier is first. */
+typedef struct {
+    extension *items;
+    int count, capacity;
+} ranking;
+
+struct beam_search {
+    arena memory;
+    const generation_rules *rules;
+    float *scores; /* of the live beams */
+    int *parents;
+    pli_tokens *next_rows;
+    ranking extensions, results;
+    pli_tokens best; /* the first result, with its prompt */
+};
+
+beam_search *beam_search_new(const generation_rules *rules) {
+    beam_search *search = mem_zeroed(1, sizeof *search);
+    if (!search) return NULL;
+    /* Enough that `width` live on, even if every beam has each end token among its likeliest. */
+    size_t width = (size_t)rules->beams, each = rules->eos_count > 1 ? rules->eos_count + 1 : 2;
+    size_t ranked = each < INT32_MAX / width ? each * width : INT32_MAX;
+    arena *memory = &search->memory;
+    search->rules = rules;
+    search->scores = ARENA_NEW(memory, float, width);
+    search->parents = ARENA_NEW(memory, int, width);
+    search->next_rows = ARENA_NEW(memory, pli_tokens, width);
+    search->extensions = (ranking){ARENA_NEW(memory, extension, ranked), 0, (int)ranked};
+    search->results = (ranking){ARENA_NEW(memory, extension, width), 0, (int)width};
+    if (search->scores && search->parents && search->next_rows && search->extensions.items &&
+        search->results.items)
+        return search;
+    beam_search_free(search);
+    return NULL;
+}
+
+void beam_search_free(beam_search *search) {
+    if (!search) return;
+    for (int i = 0; search->next_rows && i < search->rules->beams; i++)
+        pli_tokens_free(&search->next_rows[i]);
+    pli_tokens_free(&search->best);
+    arena_free(&search->memory);
+    mem_free(search);
+}
+
+/* What a score must exceed to be ranked. */
+static float threshold(const ranking *list) {
+    return list->count < list->capacity ? -INFINITY : list->items[list->count - 1].score;
+}
+
+/* Returns its place. */
+static int rank(ranking *list, extension item) {
+    if (list->count < list->capacity) list->count++;
+    int place = list->count - 1;
+    for (; place > 0 && list->items[place - 1].score < item.score; place--)
+        list->items[place] = list->items[place - 1];
+    list->items[place] = item;
+    return place;
+}
+
+static pli_status rank_extensions(beam_search *search, const batch_job *job, token_sampler *sampler,
+                                  float *logits) {
+    search->extensions.count = 0;
+    for (int beam = 0; beam < job->active; beam++, logits += sampler->vocabulary) {
+        const pli_tokens *row = &job->rows[beam];
+        if (!token_sampler_normalize(sampler, logits)) return token_sampler_fail(row->count);
+        token_sampler_penalize(sampler, logits, search->rules->sampling.penalty, row->ids,
+                               row->count);
+        float least = threshold(&search->extensions);
+        for (int32_t id = 0; id < sampler->vocabulary; id++) {
+            float score = search->scores[beam] + logits[id];
+            if (score <= least) continue;
+            rank(&search->extensions, (extension){score, beam, id});
+            least = threshold(&search->extensions);
+        }
+    }
+    return PLI_OK;
+}
+
+static pli_status spell_out(const batch_job *job, extension item, pli_tokens *row) {
+    row->count = 0;
+    TRY(pli_tokens_append(row, job->rows[item.beam].ids, job->rows[item.beam].count));
+    return pli_tokens_append(row, &item.id, 1);
+}
+
+static pli_status has_ended(const beam_search *search, const pli_model *model, size_t given,
+                            const pli_tokens *row, bool *ended) {
+    const pli_tokenizer *tokenizer = search->rules->stops.count ? model->tokenizer : NULL;
+    continuation trial;
+    pli_status status = continuation_start(&trial, search->rules, tokenizer, row->ids, given);
+    if (status == PLI_OK)
+        status = continuation_extend(&trial, row->ids + given, row->count - given);
+    *ended = trial.ended;
+    continuation_free(&trial);
+    return status;
+}
+
+static void exchange(pli_tokens *a, pli_tokens *b) {
+    pli_tokens held = *a;
+    *a = *b;
+    *b = held;
+}
+
+pli_status beam_search_step(beam_search *search, scheduler *batch, batch_job *job,
+                            token_sampler *sampler, float *logits) {
+    TRY(rank_extensions(search, job, sampler, logits));
+    float length = (float)(job->rows->count + 1 - job->given);
+    int live = 0;
+    for (int i = 0; i < search->extensions.count && live < job->width; i++) {
+        extension item = search->extensions.items[i];
+        pli_tokens *row = &search->next_rows[live];
+        bool ended;
+        TRY(spell_out(job, item, row));
+        TRY(has_ended(search, batch->model, job->given, row, &ended));
+        if (!ended) {
+            search->scores[live] = item.score;
+            search->parents[live++] = item.beam;
+            continue;
+        }
+        item.score /= length;
+        if (i < job->width && item.score > threshold(&search->results) &&
+            rank(&search->results, item) == 0)
+            exchange(&search->best, row);
+    }
+    if (live == 0 || search->scores[0] / length <= threshold(&search->results)) {
+        if (search->results.count == 0) return token_sampler_fail(job->rows->count);
+        exchange(job->rows, &search->best);
+        job->finished = true;
+        return PLI_OK;
+    }
+    TRY(scheduler_branch(batch, job, live, search->parents));
+    for (int i = 0; i < live; i++) exchange(&job->rows[i], &search->next_rows[i]);
+    return PLI_OK;
+}

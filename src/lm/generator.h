@@ -1,0 +1,32 @@
+/* Requests to generate, as jobs of a scheduler. */
+#ifndef PLIANT_LM_GENERATOR_H
+#define PLIANT_LM_GENERATOR_H
+
+#include "lm/generation_rules.h"
+#include "lm/scheduler.h"
+
+struct pli_generator {
+    scheduler batch; /* first, so that a job finds the rest from it */
+    arena memory;
+    token_sampler sampler;
+    int64_t submitted;
+    bool warned_of_no_text;
+
+    /* What the caller was last given, and the request that this ended, if any. */
+    pli_request_update update;
+    pli_generation result;
+    batch_job *delivered;
+};
+
+/* The limits have been resolved. */
+pli_generator *generator_new(pli_model *model, batch_limits limits);
+
+/* Adds a request. Its rules point into `memory`, which it takes over if it succeeds, or with NULL
+ * into what outlives it. */
+pli_status generator_add(pli_generator *generator, int64_t index, const int32_t *ids, size_t count,
+                         const generation_rules *rules, arena *memory, uint64_t seed);
+
+/* What is new of a request, which may be nothing. It is valid until the generator's next call. */
+const pli_request_update *generator_update(pli_generator *generator, batch_job *job);
+
+#endif

@@ -1,0 +1,57 @@
+/* The loop of reading records, taking steps and delivering results. */
+#include "lm/records.h"
+
+#include "base/options.h"
+#include "lm/data.h"
+
+/* False at the end of the data, or at a record that is refused. */
+static bool add_next(const pli_model *model, pli_data *data, const record_handler *handler,
+                     held_error *refusal) {
+    const pli_record *record;
+    pli_status status = data_next(data, model->tokenizer, model->no_tokenizer.message, &record);
+    if (status == PLI_OK) data_warn_if_empty(data);
+    if (record) {
+        status = handler->add(handler->context, record);
+        if (status != PLI_OK) data_blame(data, status);
+    }
+    held_error_keep(refusal, status);
+    return record && status == PLI_OK;
+}
+
+static pli_status deliver(scheduler *batch, const record_handler *handler) {
+    while (batch->oldest) {
+        TRY(held_error_raise(&batch->oldest->failure));
+        TRY(handler->deliver(handler->context, batch->oldest));
+        if (!batch->oldest->finished) break;
+        batch->throughput.records++;
+        scheduler_remove(batch, batch->oldest);
+    }
+    return PLI_OK;
+}
+
+/* A refusal waits for the records before it, so that the output does not depend on the batch size.
+ */
+static pli_status run_all(scheduler *batch, pli_data *data, const record_handler *handler) {
+    held_error refusal = {0};
+    for (bool more = true; more || batch->oldest;) {
+        if (more && batch->running + batch->waiting < batch->limits.batch_size)
+            more = add_next(batch->model, data, handler, &refusal);
+        else
+            TRY(scheduler_step(batch));
+        TRY(deliver(batch, handler));
+    }
+    return held_error_raise(&refusal);
+}
+
+static pli_status report(const scheduler *batch, pli_throughput *throughput) {
+    if (!throughput) return PLI_OK;
+    return options_write(throughput, &batch->throughput, sizeof *throughput, "pli_throughput");
+}
+
+pli_status records_run(scheduler *batch, pli_data *data, const record_handler *handler,
+                       pli_throughput *throughput) {
+    TRY(report(batch, throughput));
+    pli_status status = run_all(batch, data, handler);
+    TRY(report(batch, throughput));
+    return status;
+}
