@@ -149,6 +149,11 @@ PLI_API pli_value *pli_state(pli_graph *graph, const char *name, const char *typ
 /* Makes `next` the value of `state` after the call. Returns `next`. */
 PLI_API pli_value *pli_assign(pli_value *state, pli_value *next);
 
+/* Lets a call write `state` before all its checks have passed, which saves a copy where a check or
+ * a loop needs the update. For writes that do no harm if the call is then refused, like those
+ * beyond a cache's length. */
+PLI_API void pli_allow_early_writes(pli_value *state);
+
 /* The next result of the program. */
 PLI_API void pli_output(pli_graph *graph, const char *name, pli_value *x);
 
@@ -269,6 +274,9 @@ PLI_API pli_value *pli_argmax(pli_value *x, int axis); /* the first on a tie; Na
 PLI_API pli_value *pli_argmin(pli_value *x, int axis);
 
 PLI_API pli_value *pli_cumsum(pli_value *x, int axis); /* keeps the axis */
+
+/* The i64 indices that sort x along an axis. Ties keep their order, and NaN is the greatest. */
+PLI_API pli_value *pli_argsort(pli_value *x, int axis, bool descending);
 
 /* -- Shapes -- */
 
@@ -391,6 +399,52 @@ PLI_API pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
  * negative is left out, whatever it holds. `bias` and `token_weights` may be NULL. */
 PLI_API pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *bias,
                                             pli_value *targets, pli_value *token_weights);
+
+/* -- Variables, loops and conditions --
+ *
+ * A block is built once, between its beginning and its end, and may use any value made before it.
+ * Its own values end with it: what must outlive it goes through a variable, or pli_collect. Its
+ * requirements and index checks apply to the steps that run. Gradients pass through those steps. */
+
+#define PLI_MAX_NESTING 16
+
+/* It belongs to its graph, and keeps its dtype and shape. A float literal starts an f32. */
+typedef struct pli_variable pli_variable;
+
+PLI_API pli_variable *pli_variable_new(pli_value *initial);
+
+/* As if it had been made together with `other`, outside the blocks begun since: for a layer that
+ * first learns its shapes in a loop. Of those blocks, `initial` may use no index or variable. */
+PLI_API pli_variable *pli_variable_beside(pli_variable *other, pli_value *initial);
+
+/* The state's one variable, whose last value is assigned to it. */
+PLI_API pli_variable *pli_state_variable(pli_value *state);
+
+PLI_API pli_value *pli_read(pli_variable *variable);
+PLI_API void pli_write(pli_variable *variable, pli_value *x);
+
+/* Begins a loop of at most `bound` steps, and gives the step's index. Both are sizes.
+ * `finished` is NULL, or a bool variable of any shape, with a flag for each row. A flag that a step
+ * leaves set stays set, and once all are set no more steps run. */
+PLI_API pli_value *pli_loop_begin(pli_value *bound, pli_variable *finished);
+
+/* Gives the number of steps taken, an i64 scalar. */
+PLI_API pli_value *pli_loop_end(pli_graph *graph);
+
+/* The innermost loop's flags as this step began. NULL, with no error, if it has none. */
+PLI_API pli_value *pli_loop_finished(pli_graph *graph);
+
+/* pli_write for the rows that had not finished. x is a scalar, or begins with the flags' axes. */
+PLI_API void pli_write_rows(pli_variable *variable, pli_value *x);
+
+/* After the loop, it holds the x of every step: [bound, ...], with zeros for steps not taken and
+ * for rows that had finished. x is a scalar, or begins with the flags' axes. */
+PLI_API pli_variable *pli_collect(pli_value *x);
+
+/* Only the branch that a bool scalar chooses runs. pli_else is optional. */
+PLI_API void pli_if(pli_value *condition);
+PLI_API void pli_else(pli_graph *graph);
+PLI_API void pli_if_end(pli_graph *graph);
 
 /* -- Gradients: more values of the same graph -- */
 

@@ -5,24 +5,31 @@
 
 #include "passes/passes.h"
 
+/* The program itself, or the body of one of its loops. */
+typedef struct {
+    schedule *schedule; /* with the reference backend, it has a graph and nothing else */
+    routine *code;
+    formula_builder formulas;
+    int *kernel_of_step;
+} unit;
+
 typedef struct {
     const pli_graph *source;
     pli_compile_options options;
     arena memory;
     pli_graph *graph; /* our own copy */
     schedule schedule;
+    VEC(unit) units; /* each body before the unit that has its loop */
     pli_program *plan;
-    formula_builder formulas;
 
     text_buffer code, kernel, scratch;
-    int *kernel_of_step;
 } compilation;
 
-/* signature.c: the plan's symbols, ports and entry checks. */
-pli_status write_signature(compilation *c);
+/* signature.c: the symbols, ports and entry checks. */
+pli_status write_signature(compilation *c, unit *u);
 
-/* steps.c: the plan's steps, with their nests on the interpreter. */
-void write_steps(compilation *c);
+/* steps.c: the steps, with their nests on the interpreter. */
+void write_steps(compilation *c, unit *u);
 
 /* native.c: C for each distinct nest, and then the functions built from it. With no
  * compiler on the machine, the steps keep the interpreter. */

@@ -16,19 +16,46 @@ static pli_status rebuild(compilation *c, pli_value *(*rewrite)(pli_value *)) {
     return c->graph ? PLI_OK : pli_last_status();
 }
 
-static pli_status expand(compilation *c) { return rebuild(c, expand_definition); }
+static void add_unit(compilation *c, schedule *s, routine *code) {
+    for (int i = 0; i < s->tasks.count; i++)
+        if (s->tasks.items[i]->body)
+            add_unit(c, s->tasks.items[i]->body, ARENA_NEW(&c->plan->memory, routine, 1));
+    VEC_PUSH(&c->memory, &c->units,
+             (unit){s, code, .formulas = {&code->formulas, &c->plan->memory, &c->memory, {0}}});
+}
+
+static pli_status expand(compilation *c) {
+    TRY(rebuild(c, expand_definition));
+    add_unit(c, &c->schedule, &c->plan->main);
+    return PLI_OK;
+}
 
 static pli_status simplify(compilation *c) { return rebuild(c, simplify_node); }
 
+static pli_status fuse_all(compilation *c) {
+    fuse(&c->schedule);
+    add_unit(c, &c->schedule, &c->plan->main);
+    return PLI_OK;
+}
+
+static pli_status sign(compilation *c) {
+    for (int i = 0; i < c->units.count; i++) TRY(write_signature(c, &c->units.items[i]));
+    return PLI_OK;
+}
+
 static pli_status lay_out(compilation *c) {
-    plan_memory(&c->schedule, &c->formulas, c->plan);
-    write_steps(c);
+    for (unit *u = c->units.items; u < c->units.items + c->units.count; u++) {
+        plan_memory(u->schedule, &u->formulas, u->code);
+        write_steps(c, u);
+    }
+    c->plan->state_copies = c->schedule.state_copies;
     return PLI_OK;
 }
 
 static pli_status call_evaluator(compilation *c) {
-    VEC_PUSH(&c->plan->memory, &c->plan->steps,
+    VEC_PUSH(&c->plan->memory, &c->plan->main.steps,
              (plan_step){.kind = STEP_CALL, .call = {graph_evaluate, c->graph}});
+    c->plan->step_count = 1;
     return PLI_OK;
 }
 
@@ -45,18 +72,18 @@ typedef struct {
     int backends;
     pass_product product;
     pli_status (*run)(compilation *c);
-    void (*transform)(schedule *s); /* instead of `run` */
+    void (*transform)(schedule *s); /* instead of `run`: for each unit */
 } pass;
 
 // clang-format off
 static const pass passes[] = {
     {"expand",    REFERENCE,         SHOWS_GRAPH,    .run = expand},
     {"simplify",  FUSED,             SHOWS_GRAPH,    .run = simplify},
-    {"fuse",      FUSED,             SHOWS_SCHEDULE, .transform = fuse},
+    {"fuse",      FUSED,             SHOWS_SCHEDULE, .run = fuse_all},
     {"loops",     FUSED,             SHOWS_SCHEDULE, .transform = reshape_loops},
     {"order",     FUSED,             SHOWS_SCHEDULE, .transform = order_tasks},
     {"in-place",  FUSED,             SHOWS_SCHEDULE, .transform = place_in_place},
-    {"signature", FUSED | REFERENCE, SHOWS_NOTHING,  .run = write_signature},
+    {"signature", FUSED | REFERENCE, SHOWS_NOTHING,  .run = sign},
     {"evaluator", REFERENCE,         SHOWS_NOTHING,  .run = call_evaluator},
     {"plan",      FUSED,             SHOWS_SCHEDULE, .run = lay_out},
     {"emit",      NATIVE,            SHOWS_CODE,     .run = write_code},
@@ -79,11 +106,13 @@ static pli_status run_passes(compilation *c) {
     for (const pass *next = passes; next < passes + COUNT_OF(passes); next++) {
         if (!(next->backends >> c->options.backend & 1)) continue;
         double start = clock_seconds();
-        if (next->transform)
-            next->transform(&c->schedule);
-        else
-            TRY(next->run(c));
-        if (graph_failed(c->graph)) return pli_graph_status(c->graph);
+        if (next->run) TRY(next->run(c));
+        for (int i = 0; next->transform && i < c->units.count; i++)
+            next->transform(c->units.items[i].schedule);
+        for (int i = 0; i < c->units.count; i++) {
+            pli_graph *graph = c->units.items[i].schedule->graph;
+            if (graph_failed(graph)) return pli_graph_status(graph);
+        }
         if (c->scratch.failed) return mem_fail(c->scratch.length);
         if (c->options.dump) TRY(dump(c, next, clock_seconds() - start));
     }

@@ -19,29 +19,35 @@ static int kernel_number(compilation *c, map *known) {
     return c->plan->kernel_count++;
 }
 
-static void pass_parameters(compilation *c, plan_nest *nest, const kernel_parameters *parameters) {
+static void pass_parameters(compilation *c, unit *u, plan_nest *nest,
+                            const kernel_parameters *parameters) {
     slot *sizes = ARENA_NEW(&c->plan->memory, slot, parameters->sizes.count);
     for (int i = 0; i < parameters->sizes.count; i++)
-        sizes[i] = formula_of(&c->formulas, parameters->sizes.items[i]);
+        sizes[i] = formula_of(&u->formulas, parameters->sizes.items[i]);
     nest->sizes = sizes;
     nest->buffers = arena_copy(&c->plan->memory, parameters->buffers.items,
                                (size_t)parameters->buffers.count * sizeof(int32_t));
 }
 
-pli_status write_code(compilation *c) {
-    map known = {0};
-    c->kernel_of_step = ARENA_NEW(&c->memory, int, c->plan->steps.count);
-    emit_prelude(&c->code);
-    for (int i = 0; i < c->plan->steps.count; i++) {
-        plan_nest *nest = &c->plan->steps.items[i].nest;
+static pli_status write_kernels(compilation *c, unit *u, map *known) {
+    u->kernel_of_step = ARENA_NEW(&c->memory, int, u->code->steps.count);
+    for (int i = 0; i < u->code->steps.count; i++) {
+        plan_nest *nest = &u->code->steps.items[i].nest;
         if (!nest->context) continue;
         kernel_parameters parameters = {0};
         text_truncate(&c->kernel, 0);
-        emit_nest(&c->kernel, &c->scratch, &c->schedule, nest->context, &parameters);
+        emit_nest(&c->kernel, &c->scratch, u->schedule, nest->context, &parameters);
         if (c->kernel.failed) return mem_fail(c->kernel.length);
-        c->kernel_of_step[i] = kernel_number(c, &known);
-        pass_parameters(c, nest, &parameters);
+        u->kernel_of_step[i] = kernel_number(c, known);
+        pass_parameters(c, u, nest, &parameters);
     }
+    return PLI_OK;
+}
+
+pli_status write_code(compilation *c) {
+    map known = {0};
+    emit_prelude(&c->code);
+    for (int i = 0; i < c->units.count; i++) TRY(write_kernels(c, &c->units.items[i], &known));
     text_add(&c->code, "\nkernel_function *const pliant_kernels[] = {");
     for (int i = 0; i < c->plan->kernel_count; i++) text_printf(&c->code, "kernel%d, ", i);
     text_add(&c->code, "0};\n");
@@ -49,6 +55,15 @@ pli_status write_code(compilation *c) {
 }
 
 static void unload(void *library) { dlclose(library); }
+
+static void link_kernels(const unit *u, kernel_function *const *functions) {
+    for (int i = 0; i < u->code->steps.count; i++) {
+        plan_nest *nest = &u->code->steps.items[i].nest;
+        if (!nest->context) continue;
+        nest->function = functions[u->kernel_of_step[i]];
+        nest->context = NULL;
+    }
+}
 
 pli_status build_code(compilation *c) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
@@ -68,11 +83,6 @@ pli_status build_code(compilation *c) {
     if (!functions)
         return FAIL(PLI_ERROR_COMPILER, "the C compiler (%s) built a library with no kernels",
                     toolchain_compiler());
-    for (int i = 0; i < plan->steps.count; i++) {
-        plan_nest *nest = &plan->steps.items[i].nest;
-        if (!nest->context) continue;
-        nest->function = functions[c->kernel_of_step[i]];
-        nest->context = NULL;
-    }
+    for (int i = 0; i < c->units.count; i++) link_kernels(&c->units.items[i], functions);
     return PLI_OK;
 }

@@ -17,7 +17,7 @@ static const char *keep_sym(compilation *c, const sym *x) {
 }
 
 /* With `bound`, the port binds each symbol that stands alone on an axis and is still unbound. */
-static plan_port describe_port(compilation *c, const graph_port *declared, bool *bound) {
+static plan_port describe_port(compilation *c, unit *u, const graph_port *declared, bool *bound) {
     const pli_value *value = declared->value;
     print_type(&c->scratch, value);
     plan_port port = {keep(c, declared->name),
@@ -28,7 +28,7 @@ static plan_port describe_port(compilation *c, const graph_port *declared, bool 
                       .panel_axis = NO_AXIS};
     for (int axis = 0; axis < value->rank; axis++) {
         const sym *size = value->shape[axis];
-        port.shape[axis] = formula_of(&c->formulas, size);
+        port.shape[axis] = formula_of(&u->formulas, size);
         if (!bound || size->kind != SYM_SYMBOL || bound[size->index]) continue;
         bound[size->index] = true;
         port.binding_axes |= 1U << axis;
@@ -36,38 +36,41 @@ static plan_port describe_port(compilation *c, const graph_port *declared, bool 
     return port;
 }
 
-static pli_status write_ports(compilation *c) {
-    const pli_graph *graph = c->graph;
+static pli_status write_ports(compilation *c, unit *u) {
+    const pli_graph *graph = u->schedule->graph;
     pli_program *plan = c->plan;
     bool *bound = ARENA_NEW(&c->memory, bool, graph->syms.symbols.count);
     for (int i = 0; i < graph->inputs.count; i++)
         if (graph->inputs.items[i]->symbol) bound[graph->inputs.items[i]->symbol->index] = true;
     for (int i = 0; i < graph->inputs.count; i++)
-        VEC_PUSH(&plan->memory, &plan->inputs, describe_port(c, graph->inputs.items[i], bound));
+        VEC_PUSH(&plan->memory, &u->code->inputs,
+                 describe_port(c, u, graph->inputs.items[i], bound));
     for (int i = 0; i < graph->states.count; i++) {
-        plan_port port = describe_port(c, graph->states.items[i], bound);
+        plan_port port = describe_port(c, u, graph->states.items[i], bound);
         const buffer *stored =
-            c->schedule.buffers.count ? c->schedule.buffers.items[graph->inputs.count + i] : NULL;
+            u->schedule->buffers.count ? u->schedule->buffers.items[graph->inputs.count + i] : NULL;
         if (stored && stored->panel_axis != NO_AXIS) {
             port.panel_axis = stored->panel_axis;
             port.layout = stored->layout[0]->index;
         }
         port.assigned = graph->states.items[i]->next != NULL;
-        plan->writes_state |= port.assigned;
-        VEC_PUSH(&plan->memory, &plan->states, port);
+        plan->writes_state |= port.assigned && !u->schedule->is_body;
+        VEC_PUSH(&plan->memory, &u->code->states, port);
     }
     for (int i = 0; i < graph->outputs.count; i++)
-        VEC_PUSH(&plan->memory, &plan->outputs, describe_port(c, graph->outputs.items[i], NULL));
+        VEC_PUSH(&plan->memory, &u->code->outputs,
+                 describe_port(c, u, graph->outputs.items[i], NULL));
 
-    for (int i = 0; i < c->source->syms.symbols.count; i++) { /* the rest are layout strides */
+    for (int i = 0; i < graph->syms.symbols.count; i++) {
         const sym *symbol = graph->syms.symbols.items[i];
-        if (!bound[i] && symbol->min != symbol->max)
+        if (symbol->declared && !bound[i] && symbol->min != symbol->max)
             return FAIL(PLI_ERROR_ARGUMENT,
                         "nothing gives the symbol %s its value: let it stand alone on an axis of "
                         "an input or a state, or declare it with pli_size",
                         symbol->name);
-        VEC_PUSH(&plan->memory, &plan->symbols,
-                 (plan_symbol){keep(c, symbol->name), symbol->min, symbol->max, symbol->divisor});
+        VEC_PUSH(&plan->memory, &u->code->symbols,
+                 (plan_symbol){symbol->declared ? keep(c, symbol->name) : NULL, symbol->min,
+                               symbol->max, symbol->divisor});
     }
     return PLI_OK;
 }
@@ -86,39 +89,38 @@ static bool collect_symbol(void *context, const sym *atom) {
     return false;
 }
 
-static void write_requirement(compilation *c, const graph_requirement *needed) {
+static void write_requirement(compilation *c, unit *u, const graph_requirement *needed) {
     plan_requirement rule = {.kind = needed->kind, .what = keep(c, needed->what)};
-    rule.left = formula_of(&c->formulas, needed->left);
-    rule.right = formula_of(&c->formulas, needed->right);
-    rule.count = formula_of(&c->formulas, needed->count);
+    rule.left = formula_of(&u->formulas, needed->left);
+    rule.right = formula_of(&u->formulas, needed->right);
+    rule.count = formula_of(&u->formulas, needed->count);
     rule.left_text = keep_sym(c, needed->left);
     rule.right_text = keep_sym(c, needed->right);
     symbol_collector collector = {&c->plan->memory, &rule};
     sym_any_atom(needed->left, collect_symbol, &collector);
     sym_any_atom(needed->right, collect_symbol, &collector);
-    VEC_PUSH(&c->plan->memory, &c->plan->requirements, rule);
+    VEC_PUSH(&c->plan->memory, &u->code->requirements, rule);
 }
 
 /* Computing each size on entry is what catches its overflow before any step runs. */
-static void guard_sizes(compilation *c) {
+static void guard_sizes(compilation *c, unit *u) {
     graph_order order;
-    graph_walk(c->graph, &c->memory, &order);
+    graph_walk(u->schedule->graph, &c->memory, &order);
     for (int i = 0; i < order.nodes.count; i++) {
         const pli_value *node = order.nodes.items[i];
         for (int j = 0; j < node->attr_count; j++)
-            if (!sym_is_constant(node->attrs[j])) formula_of(&c->formulas, node->attrs[j]);
+            if (!sym_is_constant(node->attrs[j])) formula_of(&u->formulas, node->attrs[j]);
     }
 }
 
-pli_status write_signature(compilation *c) {
-    pli_program *plan = c->plan;
-    plan->formulas.symbol_count = c->graph->syms.symbols.count;
-    c->formulas = (formula_builder){&plan->formulas, &plan->memory, &c->memory, {0}};
-    plan->scratch_bytes = plan->widest_head = formula_constant(&c->formulas, 0);
+pli_status write_signature(compilation *c, unit *u) {
+    const pli_graph *graph = u->schedule->graph;
+    u->code->formulas.symbol_count = graph->syms.symbols.count;
+    u->code->scratch_bytes = u->code->widest_head = formula_constant(&u->formulas, 0);
     text_truncate(&c->scratch, 0);
-    TRY(write_ports(c));
-    for (int i = 0; i < c->graph->requirements.count; i++)
-        write_requirement(c, &c->graph->requirements.items[i]);
-    guard_sizes(c);
+    TRY(write_ports(c, u));
+    for (int i = 0; i < graph->rules.requirements.count; i++)
+        write_requirement(c, u, &graph->rules.requirements.items[i]);
+    guard_sizes(c, u);
     return PLI_OK;
 }

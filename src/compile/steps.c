@@ -1,55 +1,56 @@
 /* Tasks as a plan's steps: syms become slots, and buffers numbers. */
 #include "compile/compilation.h"
+#include "graph/loop.h"
 
-static slot slot_of(compilation *c, const sym *x) { return formula_of(&c->formulas, x); }
+static slot slot_of(unit *u, const sym *x) { return formula_of(&u->formulas, x); }
 
-static const plan_view *write_views(compilation *c, const task *t) {
+static const plan_view *write_views(compilation *c, unit *u, const task *t) {
     plan_view *views = ARENA_NEW(&c->plan->memory, plan_view, t->view_count);
     for (int i = 0; i < t->view_count; i++) {
         const buffer_view *view = &t->views[i];
         views[i] = (plan_view){.buffer = NO_BUFFER};
         if (!view->source) continue;
         views[i] = (plan_view){home_of(view->source)->number, view->dtype, view->rank,
-                               .offset = slot_of(c, view->offset)};
+                               .offset = slot_of(u, view->offset)};
         for (int axis = 0; axis < view->rank; axis++) {
-            views[i].shape[axis] = slot_of(c, view->shape[axis]);
-            views[i].strides[axis] = slot_of(c, view->strides[axis]);
+            views[i].shape[axis] = slot_of(u, view->shape[axis]);
+            views[i].strides[axis] = slot_of(u, view->strides[axis]);
         }
     }
     return views;
 }
 
-static slot iterations(compilation *c, const loop_nest *nest, uint64_t loops) {
-    slot count = formula_constant(&c->formulas, 1);
+static slot iterations(unit *u, const loop_nest *nest, uint64_t loops) {
+    slot count = formula_constant(&u->formulas, 1);
     for (bool first = true; loops; loops &= loops - 1, first = false) {
-        slot extent = slot_of(c, nest->loops[__builtin_ctzll(loops)].extent);
-        count = first ? extent : formula_apply(&c->formulas, SYM_PRODUCT, count, extent);
+        slot extent = slot_of(u, nest->loops[__builtin_ctzll(loops)].extent);
+        count = first ? extent : formula_apply(&u->formulas, SYM_PRODUCT, count, extent);
     }
     return count;
 }
 
 /* An estimate: the cost of the whole body, times the iterations of its busiest place. */
-static slot work_of(compilation *c, const loop_nest *nest) {
+static slot work_of(unit *u, const loop_nest *nest) {
     uint64_t outer = nest_outer_loops(nest);
-    slot most = iterations(c, nest, outer | loop_bit(nest->column));
+    slot most = iterations(u, nest, outer | loop_bit(nest->column));
     int64_t cost = 1;
     for (int i = 0; i < nest->exprs.count; i++) {
         const expr *x = nest->exprs.items[i];
         if (x->loops & ~outer) cost += x->kind == EXPR_MAP ? op_table[x->op]->cost : 1;
         if (x->kind == EXPR_REDUCE)
-            most = formula_apply(&c->formulas, SYM_MAX, most,
-                                 iterations(c, nest, outer | x->loops | loop_bit(x->loop)));
+            most = formula_apply(&u->formulas, SYM_MAX, most,
+                                 iterations(u, nest, outer | x->loops | loop_bit(x->loop)));
     }
-    return formula_apply(&c->formulas, SYM_PRODUCT, most, formula_constant(&c->formulas, cost));
+    return formula_apply(&u->formulas, SYM_PRODUCT, most, formula_constant(&u->formulas, cost));
 }
 
-static plan_nest describe_nest(compilation *c, const loop_nest *nest) {
+static plan_nest describe_nest(unit *u, const loop_nest *nest) {
     plan_nest described = {.context = nest, .function = interpret_nest};
     if (nest->is_epilogue) return described;
-    described.rows = iterations(c, nest, nest_outer_loops(nest));
-    described.columns = iterations(c, nest, loop_bit(nest->column));
-    described.row_group = iterations(c, nest, nest_outer_loops(nest) & nest->ordered);
-    described.work = work_of(c, nest);
+    described.rows = iterations(u, nest, nest_outer_loops(nest));
+    described.columns = iterations(u, nest, loop_bit(nest->column));
+    described.row_group = iterations(u, nest, nest_outer_loops(nest) & nest->ordered);
+    described.work = work_of(u, nest);
     described.splits_columns =
         !(nest->ordered & loop_bit(nest->column)) && !nest_reduces_rows(nest);
     return described;
@@ -57,43 +58,100 @@ static plan_nest describe_nest(compilation *c, const loop_nest *nest) {
 
 static int number_of(buffer *b) { return b ? home_of(b)->number : NO_BUFFER; }
 
-static void describe_kernel(compilation *c, const task *t, plan_step *step) {
+static void describe_kernel(unit *u, const task *t, plan_step *step) {
     step->kernel.id = def_of(t->node)->kernel;
     for (int i = 0; i < KERNEL_MAX_ATTRS; i++)
-        step->kernel.attrs[i] = i < t->node->attr_count ? slot_of(c, t->node->attrs[i])
-                                                        : formula_constant(&c->formulas, 0);
+        step->kernel.attrs[i] = i < t->node->attr_count ? slot_of(u, t->node->attrs[i])
+                                                        : formula_constant(&u->formulas, 0);
     for (int i = 0; i < KERNEL_MAX_RESULTS; i++) step->kernel.results[i] = number_of(t->targets[i]);
     step->kernel.scratch = number_of(t->targets[KERNEL_MAX_RESULTS]);
     if (step->kernel.id != KERNEL_ATTENTION) return;
-    slot widest = formula_apply(&c->formulas, SYM_MAX, step->views[ATTENTION_KEYS].shape[3],
+    slot widest = formula_apply(&u->formulas, SYM_MAX, step->views[ATTENTION_KEYS].shape[3],
                                 step->views[ATTENTION_VALUES].shape[3]);
-    c->plan->widest_head = formula_apply(&c->formulas, SYM_MAX, c->plan->widest_head, widest);
+    u->code->widest_head = formula_apply(&u->formulas, SYM_MAX, u->code->widest_head, widest);
 }
 
-static plan_step describe_task(compilation *c, const task *t) {
-    plan_step step = {.kind = t->kind, .view_count = t->view_count, .views = write_views(c, t)};
-    if (t->nest) step.nest = describe_nest(c, t->nest);
+static slot bytes_of(unit *u, const sym *count, pli_dtype dtype) {
+    return slot_of(u, sym_times(&u->schedule->graph->syms, count, (int64_t)pli_dtype_size(dtype)));
+}
+
+static void link_sizes(compilation *c, unit *u, const task *t, plan_loop *loop) {
+    for (int i = 1; i < t->node->arg_count; i++) {
+        const sym *symbol = body_port(t->node->body, i)->symbol;
+        if (symbol)
+            VEC_PUSH(&c->plan->memory, &loop->sizes,
+                     (size_link){symbol->index, slot_of(u, t->node->args[i]->attrs[0])});
+        const buffer *port = t->body->buffers.items[i];
+        const sym *strides[] = {t->views[i].panel_stride, t->views[i].strides[1],
+                                t->views[i].strides[0]};
+        for (int j = 0; port->panel_axis != NO_AXIS && j < 3; j++)
+            VEC_PUSH(&c->plan->memory, &loop->sizes,
+                     (size_link){port->layout[j]->index, slot_of(u, strides[j])});
+    }
+}
+
+static const port_link *link_ports(compilation *c, unit *u, const task *t) {
+    const pli_graph *body = t->node->body;
+    int first_output = body_port_count(body);
+    port_link *ports = ARENA_NEW(&c->plan->memory, port_link, first_output + body->outputs.count);
+    for (int i = 0; i < first_output; i++) {
+        buffer *b =
+            body_port(body, i)->next ? t->targets[final_result(body, i)] : t->views[i].source;
+        ports[i] = (port_link){number_of(b), formula_constant(&u->formulas, 0)};
+    }
+    for (int i = 0; i < body->outputs.count; i++) {
+        pli_value stack = {0};
+        def_of(t->node)->result_type(t->node, stack_result(body, i), &stack);
+        const sym *count = sym_product(syms_of(t->node), stack.rank - 1, stack.shape + 1);
+        ports[first_output + i] = (port_link){number_of(t->targets[stack_result(body, i)]),
+                                              bytes_of(u, count, stack.dtype)};
+    }
+    return ports;
+}
+
+static const plan_loop *describe_loop(compilation *c, unit *u, const task *t) {
+    const unit *body = c->units.items;
+    while (body->schedule != t->body) body++;
+    int port = flags_port(t->node);
+    buffer *flags = port == NO_FLAGS ? NULL : t->targets[final_result(t->node->body, port)];
+    plan_loop *loop = ARENA_NEW(&c->plan->memory, plan_loop, 1);
+    *loop = (plan_loop){.body = body->code,
+                        .count = number_of(t->views[LOOP_COUNT].source),
+                        .flags = number_of(flags),
+                        .steps = number_of(t->targets[LOOP_STEPS]),
+                        .reversed = sym_is(t->node->attrs[LOOP_REVERSED], 1)};
+    loop->bound = slot_of(u, t->node->attrs[LOOP_BOUND]);
+    loop->flag_count = flags ? slot_of(u, flags->count) : NO_SLOT;
+    loop->ports = link_ports(c, u, t);
+    link_sizes(c, u, t, loop);
+    return loop;
+}
+
+static plan_step describe_task(compilation *c, unit *u, const task *t) {
+    plan_step step = {.kind = t->kind, .view_count = t->view_count, .views = write_views(c, u, t)};
+    if (t->nest) step.nest = describe_nest(u, t->nest);
     switch (t->kind) {
-    case STEP_MATMUL: step.matmul.panel_stride = slot_of(c, t->views[1].panel_stride); break;
-    case STEP_KERNEL: describe_kernel(c, t, &step); break;
+    case STEP_MATMUL: step.matmul.panel_stride = slot_of(u, t->views[1].panel_stride); break;
+    case STEP_KERNEL: describe_kernel(u, t, &step); break;
     case STEP_COPY:
         step.copy.from = step.views[0].buffer;
         step.copy.to = number_of(t->targets[0]);
-        step.copy.bytes = slot_of(c, sym_times(&c->graph->syms, t->targets[0]->count,
-                                               (int64_t)pli_dtype_size(t->targets[0]->dtype)));
+        step.copy.bytes = bytes_of(u, t->targets[0]->count, t->targets[0]->dtype);
         break;
     case STEP_CHECK:
-        step.check.min = slot_of(c, t->check->min);
-        step.check.limit = slot_of(c, t->check->limit);
+        step.check.min = slot_of(u, t->check->min);
+        step.check.limit = slot_of(u, t->check->limit);
         step.check.what = arena_string(&c->plan->memory, t->check->what);
         break;
+    case STEP_REPEAT: step.repeat = describe_loop(c, u, t); break;
     default: break;
     }
     return step;
 }
 
-void write_steps(compilation *c) {
-    for (int i = 0; i < c->schedule.tasks.count; i++)
-        VEC_PUSH(&c->plan->memory, &c->plan->steps, describe_task(c, c->schedule.tasks.items[i]));
-    c->plan->state_copies = c->schedule.state_copies;
+void write_steps(compilation *c, unit *u) {
+    for (int i = 0; i < u->schedule->tasks.count; i++)
+        VEC_PUSH(&c->plan->memory, &u->code->steps,
+                 describe_task(c, u, u->schedule->tasks.items[i]));
+    c->plan->step_count += u->code->steps.count;
 }

@@ -1,13 +1,14 @@
 /* Reverse-mode differentiation. It adds nodes to the graph, by each op's rule, so gradients have
  * symbolic sizes, fuse like anything else, and can be differentiated again. */
-#include "graph/graph.h"
+#include "graph/loop.h"
 
 #include "base/memory.h"
 
 typedef struct {
     pli_value *cotangent;
-    bool is_target; /* its gradient was asked for */
-    bool is_active; /* it depends on a target */
+    pli_value **of_results; /* the cotangents of a loop, which takes them all at once */
+    bool is_target;         /* its gradient was asked for */
+    bool is_active;         /* it depends on a target */
 } node_note;
 
 typedef struct {
@@ -26,8 +27,7 @@ static node_note *note_of(differentiator *d, const pli_value *node) {
 }
 
 static void note_activity(differentiator *d, const pli_value *node) {
-    for (int i = 0;
-         i < node->arg_count && dtype_is_real(node->dtype) && node->op != OP_stop_gradient; i++)
+    for (int i = 0; i < node->arg_count && passes_gradients(node); i++)
         if (note_of(d, node->args[i])->is_active) note_of(d, node)->is_active = true;
 }
 
@@ -138,7 +138,27 @@ static bool propagate_through_clone(differentiator *d, const pli_value *marker,
 
 /* ---- The sweep ---- */
 
+static void hold_for_loop(differentiator *d, const pli_value *result, pli_value *cotangent) {
+    const pli_value *loop = result->args[0];
+    if (!note_of(d, loop)->is_active) return;
+    if (!note_of(d, loop)->of_results)
+        note_of(d, loop)->of_results = ARENA_NEW(&d->memory, pli_value *, result_count_of(loop));
+
+    note_of(d, loop)->of_results[result->attrs[0]->constant] = cotangent;
+}
+
+static void propagate_through_loop(differentiator *d, pli_value *loop) {
+    bool *wanted = ARENA_NEW(&d->memory, bool, loop->arg_count);
+    pli_value **terms = ARENA_NEW(&d->memory, pli_value *, loop->arg_count);
+    for (int i = 0; i < loop->arg_count; i++) wanted[i] = note_of(d, loop->args[i])->is_active;
+    loop_gradient(loop, note_of(d, loop)->of_results, wanted, terms);
+    for (int i = 0; i < loop->arg_count; i++)
+        if (terms[i])
+            add_cotangent(d, loop->args[i], terms[i], note_of(d, loop->args[i])->cotangent);
+}
+
 static void propagate(differentiator *d, pli_value *node) {
+    if (note_of(d, node)->of_results) propagate_through_loop(d, node);
     gradient_request request = {.node = node, .cotangent = note_of(d, node)->cotangent};
     if (!request.cotangent ||
         (node->op == OP_recompute && propagate_through_clone(d, node, request.cotangent)))
@@ -146,6 +166,7 @@ static void propagate(differentiator *d, pli_value *node) {
     if (node->op == OP_result) {
         request.node = node->args[0];
         request.result = (int)node->attrs[0]->constant;
+        if (request.node->body) hold_for_loop(d, node, request.cotangent);
     }
     for (; def_of(request.node)->gradient && request.operand < request.node->arg_count;
          request.operand++) {
@@ -202,9 +223,7 @@ static bool all_real(pli_graph *g, int count, pli_value *const *values, const ch
     if (count < 0 || (count && !values)) return graph_reject(g, "the list of %ss is missing", role);
     for (int i = 0; i < count; i++) {
         const pli_value *x = values[i];
-        if (!x || x->graph != g)
-            return graph_reject(g, "%s %d %s", role, i + 1,
-                                x ? "belongs to another graph" : "is NULL");
+        if (why_unusable(g, x)) return graph_reject(g, "%s %d %s", role, i + 1, why_unusable(g, x));
         if (!dtype_is_real(x->dtype) && !(takes_sizes && x->weak))
             return graph_reject(g, "%s %d must be a float, not %s", role, i + 1,
                                 pli_dtype_name(x->dtype));

@@ -13,13 +13,29 @@ pli_graph *pli_graph_new(void) {
 }
 
 void pli_graph_free(pli_graph *graph) {
-    if (graph) arena_free(&graph->memory);
+    if (!graph) return;
+    for (int i = 0; i < graph->bodies.count; i++) pli_graph_free(graph->bodies.items[i]);
+    arena_free(&graph->memory);
     mem_free(graph);
 }
 
 pli_status pli_graph_status(const pli_graph *graph) {
     if (!graph) return FAIL(PLI_ERROR_ARGUMENT, "the graph is NULL");
     return graph->status == PLI_OK ? PLI_OK : FAIL(graph->status, "%s", graph->error);
+}
+
+pli_status graph_check_whole(const pli_graph *graph) {
+    TRY(pli_graph_status(graph));
+    return graph->block ? FAIL(PLI_ERROR_ARGUMENT, "the graph has a loop or an if with no end")
+                        : PLI_OK;
+}
+
+const char *why_unusable(const pli_graph *graph, const pli_value *x) {
+    if (!x) return "is NULL";
+    if (x->graph != graph) return "belongs to another graph";
+    return block_is_open(graph, x->block)
+               ? NULL
+               : "was made in a block that has ended; pass it out in a variable, or collect it";
 }
 
 bool graph_out_of_memory(pli_graph *graph) {
@@ -152,9 +168,8 @@ pli_graph *operation_begin(const char *name, int count, pli_value *const *operan
     for (int i = 0; operands && i < count && !graph; i++) graph = pli_graph_of(operands[i]);
     if (!graph || graph_failed(graph)) return NULL;
     for (int i = 0; i < count; i++)
-        if (pli_graph_of(operands[i]) != graph) {
-            graph_reject(graph, "%s: operand %d %s", name, i + 1,
-                         operands[i] ? "belongs to another graph" : "is NULL");
+        if (why_unusable(graph, operands[i])) {
+            graph_reject(graph, "%s: operand %d %s", name, i + 1, why_unusable(graph, operands[i]));
             return NULL;
         }
     if (graph->operation_depth++ == 0) {

@@ -8,6 +8,8 @@
 
 enum { MAX_NAMED_OPERANDS = 4, MAX_SCOPES = 64, GRAPH_TEXT_VERSION = 1 };
 
+typedef struct graph_block graph_block; /* see loop.h */
+
 struct pli_value {
     pli_graph *graph;
     int id; /* dense, in order of creation */
@@ -20,16 +22,25 @@ struct pli_value {
     pli_value *const *args;
     const sym *const *attrs; /* axes, sizes and flags alike */
     double literal;
+    pli_graph *body; /* of a loop */
+
+    graph_block *block;     /* whose end it does not outlive; NULL for none */
+    pli_value *replacement; /* what stands for it in that block's body, or NULL */
 
     bool weak; /* made of sizes and literals alone, so it yields to any tensor's dtype */
     const char *name;
 };
 
+/* Each group has its own names. */
+typedef enum { PORT_INPUT, PORT_STATE, PORT_OUTPUT, PORT_GROUPS } port_group;
+
 typedef struct {
     const char *name;
     pli_value *value;
-    const sym *symbol; /* of an input that is a size */
-    pli_value *next;   /* of a state that is assigned */
+    const sym *symbol;      /* of an input that is a size */
+    pli_value *next;        /* of a state that is assigned */
+    pli_variable *variable; /* that assigns it, or NULL */
+    bool early_writes;
 } graph_port;
 
 /* Checked when a call begins. */
@@ -48,14 +59,21 @@ typedef struct {
     const char *what;
 } graph_check;
 
+typedef struct {
+    VEC(graph_requirement) requirements;
+    VEC(graph_check) checks;
+    map known;
+} graph_rules;
+
 struct pli_graph {
     arena memory;
     sym_pool syms;
-    map interned, ports_by_name, known_rules;
+    map interned, ports[PORT_GROUPS];
     int node_count;
     VEC(graph_port *) inputs, states, outputs;
-    VEC(graph_requirement) requirements;
-    VEC(graph_check) checks;
+    graph_rules rules;
+    graph_block *block; /* the innermost that is open */
+    VEC(pli_graph *) bodies;
 
     /* For messages: the scopes, and the public constructor that is running. */
     const char *scopes[MAX_SCOPES];
@@ -73,6 +91,14 @@ static inline const sym *count_of(const pli_value *node) {
     return sym_product(syms_of(node), node->rank, node->shape);
 }
 
+static inline pli_value *resolved(const pli_value *node) {
+    while (node && node->replacement) node = node->replacement;
+    return (pli_value *)node;
+}
+static inline bool passes_gradients(const pli_value *node) {
+    return dtype_is_real(node->dtype) && node->op != OP_stop_gradient;
+}
+
 /* ---- Constructors and their errors (graph.c) ---- */
 
 /* Opens a public constructor: declares `g`, or returns NULL if an operand is NULL or the graph has
@@ -87,6 +113,12 @@ void operation_end(pli_graph *const *graph);
 
 /* Notices a failure of the graph's syms too. */
 bool graph_failed(pli_graph *graph);
+
+/* pli_graph_status, and no block is open. */
+pli_status graph_check_whole(const pli_graph *graph);
+
+/* NULL if the graph can use x here; else why not, to follow x's name in a message. */
+const char *why_unusable(const pli_graph *graph, const pli_value *x);
 
 /* These record the graph's first error. They return false. */
 bool graph_reject(pli_graph *graph, const char *format, ...) PLI_PRINTF(2, 3);
@@ -122,6 +154,8 @@ bool resolve_axis(pli_graph *graph, int rank, int *axis);
 /* The axis that attribute `index` holds, or -1 after rejecting. */
 int axis_attr(pli_value *node, int index, int rank);
 
+/* ---- Walks (walk.c) ---- */
+
 /* The nodes that the checks, outputs and assignments need, operands first, in an order that depends
  * only on the graph's structure. The check i can run once check_ends[i] of them are done. */
 typedef struct {
@@ -130,6 +164,17 @@ typedef struct {
 } graph_order;
 
 bool graph_walk(const pli_graph *graph, arena *memory, graph_order *order);
+
+/* The same for a part of a graph. The walk does not look behind a node that fails `enters`. */
+typedef struct {
+    node_list ports, results;
+    const graph_rules *rules;
+    bool (*enters)(const void *context, const pli_value *node); /* NULL: every node */
+    const void *context;
+} graph_part;
+
+bool graph_walk_part(const pli_graph *graph, arena *memory, const graph_part *part,
+                     graph_order *order);
 
 /* The same for what `roots` need, leaving out nodes made before `first_id`. */
 bool graph_walk_from(arena *memory, int count, pli_value *const *roots, int first_id,
@@ -160,7 +205,26 @@ const sym *graph_unify(pli_graph *graph, const sym *a, const sym *b, const char 
 bool graph_bound(pli_value *x, const sym *min, const sym *limit, const char *noun);
 bool graph_add_check(pli_graph *graph, graph_check check);
 
+/* ---- Indices (affine.c) ---- */
+
+/* The node under any views, and the index into it. */
+const pli_value *through_views(const pli_value *node, const sym **index);
+
+/* An element as a sym, if it is made of iota and sizes alone; else NULL. */
+const sym *affine_value(const pli_value *node, const sym *const *index);
+
+/* Whether `place` differs for each value of a loop's counter, whatever other loops do. */
+bool follows_one_to_one(sym_pool *syms, const sym *place, const sym *counter);
+
+/* ---- Blocks (block.c) ---- */
+
+bool block_is_open(const pli_graph *graph, const graph_block *block); /* NULL always is */
+graph_rules *open_rules(pli_graph *graph); /* the innermost block's, or else the graph's */
+void keep_open_blocks(pli_graph *graph);   /* makes them run even if nothing uses their results */
+
 /* ---- Shared by constructors ---- */
+
+graph_port *find_port(pli_graph *graph, port_group group, const char *name); /* or NULL */
 
 pli_value *port_make(pli_graph *graph, op_id op, const char *name, pli_dtype dtype, int rank,
                      const sym *const *shape);
@@ -187,6 +251,7 @@ pli_value *dropout_by(pli_value *x, pli_value *rate, pli_value *bits);
 pli_value *zeros_like(pli_value *x);
 pli_value *barrier_of(pli_value *x, pli_value *after); /* always a new node */
 pli_value *result_of(pli_value *tuple, int which);
+int result_count_of(const pli_value *node);
 
 /* A rewrite for graph_rebuild: a tuple's result becomes its definition. */
 pli_value *expand_definition(pli_value *node);
@@ -197,7 +262,7 @@ pli_value *gradient_of_definition(const gradient_request *request);
 /* Reads "f32[n,4]" into the dtype, rank and shape of `type`. */
 pli_status parse_type(sym_pool *syms, const char **cursor, bool declare, pli_value *type);
 
-/* ---- Copying (rebuild.c) ---- */
+/* ---- Rebuilding (rebuild.c) ---- */
 
 /* A copy of what the graph needs. `rewrite`, if given, sees each copied node and returns what
  * should stand for it. NULL, with the thread's error set, on failure. */

@@ -80,6 +80,24 @@ static void evaluate_scatter(const op_call *call) {
     }
 }
 
+/* Whether each axis of the updates is followed one to one by some index. */
+static bool never_collides(const pli_value *scatter) {
+    const pli_value *updates = scatter->args[1];
+    const sym *index[PLI_MAX_RANK];
+    uint64_t colliding = 0;
+    for (int axis = 0; axis < updates->rank; axis++) {
+        index[axis] = sym_loop(syms_of(scatter), axis, updates->shape[axis]);
+        colliding |= index[axis]->loops;
+    }
+    for (int i = 2; i < scatter->arg_count; i++) {
+        const sym *place = affine_value(scatter->args[i], index);
+        for (int axis = 0; place && axis < updates->rank; axis++)
+            if (follows_one_to_one(syms_of(scatter), place, index[axis]))
+                colliding &= ~place->loops;
+    }
+    return !colliding;
+}
+
 static pli_value *scatter_gradient(gradient_request *request) {
     pli_value *const *indices = request->node->args + 2;
     pli_value *x = request->node->args[0], *updates = request->node->args[1],
@@ -89,7 +107,7 @@ static pli_value *scatter_gradient(gradient_request *request) {
         return adds ? request->cotangent
                     : pli_scatter_nd(request->cotangent, x->rank, indices, zero);
     pli_value *reached = pli_gather_nd(request->cotangent, x->rank, indices);
-    if (adds) return reached;
+    if (adds || never_collides(request->node)) return reached;
     /* Scattering the updates' own numbers shows which were overwritten by later ones. */
     pli_value *numbers =
         reshape_to(iota_of(x->graph, count_of(updates)), updates->rank, updates->shape);

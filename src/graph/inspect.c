@@ -1,31 +1,42 @@
 /* What a tracer needs, which follows one example call while it builds a graph for all of them. */
 #include "graph/graph.h"
 
+#include "base/memory.h"
+
 #include <string.h>
 
 const char *pli_size_text(const pli_value *x) {
     return x && x->op == OP_size ? graph_show(x->graph, x->attrs[0]) : NULL;
 }
 
-static bool is_unbound(void *count, const sym *atom) {
-    return atom->kind == SYM_LOOP || (atom->kind == SYM_SYMBOL && atom->index >= *(int *)count);
+static bool is_unbound(void *bound, const sym *atom) {
+    return atom->kind == SYM_SYMBOL && !((const bool *)bound)[atom->index];
 }
 
 bool pli_evaluate_size(const pli_value *size, int count, const int64_t *symbols, int64_t *value) {
     if (!size || size->op != OP_size || !value) return false;
-    if (!symbols) count = 0;
-    if (sym_any_atom(size->attrs[0], is_unbound, &count)) return false;
-    bool overflow = false;
-    *value = sym_evaluate(size->attrs[0], symbols, NULL, &overflow);
-    return !overflow;
+    const sym_pool *syms = syms_of(size);
+    int64_t *values = mem_zeroed((size_t)syms->symbols.count + 1, sizeof(int64_t) + sizeof(bool));
+    if (!values) return false;
+    bool *bound = (bool *)(values + syms->symbols.count);
+    for (int i = 0, used = 0; symbols && i < syms->symbols.count && used < count; i++) {
+        bound[i] = syms->symbols.items[i]->declared; /* unlike a loop's index */
+        if (bound[i]) values[i] = symbols[used++];
+    }
+    bool failed = sym_any_atom(size->attrs[0], is_unbound, bound);
+    if (!failed) *value = sym_evaluate(size->attrs[0], values, NULL, &failed);
+    mem_free(values);
+    return !failed;
 }
 
-int pli_requirement_count(const pli_graph *graph) { return graph ? graph->requirements.count : 0; }
+int pli_requirement_count(const pli_graph *graph) {
+    return graph ? graph->rules.requirements.count : 0;
+}
 
 pli_status pli_requirement_get(pli_graph *graph, int index, pli_requirement *requirement) {
     if (index < 0 || index >= pli_requirement_count(graph) || !requirement)
         return FAIL(PLI_ERROR_ARGUMENT, "the graph has no requirement %d", index);
-    graph_requirement rule = graph->requirements.items[index];
+    graph_requirement rule = graph->rules.requirements.items[index];
     *requirement =
         (pli_requirement){rule.what, size_value(graph, rule.left), relation_name(rule.kind),
                           size_value(graph, rule.right), size_value(graph, rule.count)};

@@ -66,7 +66,9 @@ pli_value *size_value(pli_graph *graph, const sym *size) {
 }
 
 const sym *size_of(pli_graph *graph, const pli_value *value, const char *role) {
-    if (value && value->graph == graph && value->op == OP_size) return value->attrs[0];
+    if (!why_unusable(graph, value) && value->op == OP_size) return value->attrs[0];
+    if (pli_graph_of(value) == graph && value->op == OP_size)
+        graph_reject(graph, "%s %s", role, why_unusable(graph, value));
     graph_reject(
         graph, "%s must be a size of this graph: pli_int, pli_dim, pli_size, or arithmetic on them",
         role);
@@ -160,24 +162,24 @@ pli_value *pli_full(pli_value *fill, pli_dtype dtype, int rank, pli_value *const
 
 /* ---- Ports ---- */
 
-/* Inputs, states and outputs each have their own names. */
-static graph_port *find_port(pli_graph *graph, char group, const char *name, bool *is_new) {
+graph_port *find_port(pli_graph *graph, port_group group, const char *name) {
+    return map_get(&graph->ports[group], name, strlen(name));
+}
+
+static graph_port *find_or_add_port(pli_graph *graph, port_group group, const char *name,
+                                    bool *is_new) {
     if (!name || !*name) {
         graph_reject(graph, "an input, state or output needs a name");
         return NULL;
     }
-    text_buffer key = {0};
-    text_printf(&key, "%c%s", group, name);
-    graph_port *port = key.failed ? NULL : map_get(&graph->ports_by_name, key.bytes, key.length);
+    graph_port *port = find_port(graph, group, name);
     *is_new = !port;
-    if (!port && !key.failed) {
-        port = ARENA_NEW(&graph->memory, graph_port, 1);
-        if (port) port->name = arena_string(&graph->memory, name);
-        if (port && !(port->name &&
-                      map_put(&graph->ports_by_name, &graph->memory, key.bytes, key.length, port)))
-            port = NULL;
-    }
-    text_free(&key);
+    if (port) return port;
+    port = ARENA_NEW(&graph->memory, graph_port, 1);
+    if (port) port->name = arena_string(&graph->memory, name);
+    if (port &&
+        !(port->name && map_put(&graph->ports[group], &graph->memory, name, strlen(name), port)))
+        port = NULL;
     if (!port) graph_out_of_memory(graph);
     return port;
 }
@@ -186,7 +188,9 @@ pli_value *port_make(pli_graph *graph, op_id op, const char *name, pli_dtype dty
                      const sym *const *shape) {
     bool is_new;
     graph_port *port =
-        graph_failed(graph) ? NULL : find_port(graph, op == OP_input ? 'i' : 's', name, &is_new);
+        graph_failed(graph)
+            ? NULL
+            : find_or_add_port(graph, op == OP_input ? PORT_INPUT : PORT_STATE, name, &is_new);
     if (!port) return NULL;
     pli_value draft = {.graph = graph,
                        .id = graph->node_count,
@@ -205,7 +209,11 @@ pli_value *port_make(pli_graph *graph, op_id op, const char *name, pli_dtype dty
                                              : "the input %s already exists",
                               name);
     }
-    if (!require_sizes(graph, rank, shape)) return NULL;
+    graph_block *current = graph->block; /* a port belongs to no block, wherever it is declared */
+    graph->block = NULL;
+    bool sound = require_sizes(graph, rank, shape);
+    graph->block = current;
+    if (!sound) return NULL;
     port->value = arena_copy(&graph->memory, &draft, sizeof draft);
     graph->node_count++;
     if (port->value &&
@@ -252,15 +260,16 @@ pli_value *pli_assign(pli_value *state, pli_value *next) {
         return pli_graph_fail(g, "the new value is a tuple; take a result of it");
     if (state->op != OP_state)
         return pli_graph_fail(g, "only a value from pli_state can be assigned");
+    if (g->block)
+        return pli_graph_fail(g, "in a loop or an if, write to the state's pli_state_variable");
     if (next->weak) next = pli_cast(next, state->dtype);
     if (!next) return NULL;
     if (next->dtype != state->dtype || next->rank != state->rank)
         return pli_graph_fail(g, "the new value must have the state's dtype and shape");
     for (int axis = 0; axis < state->rank; axis++)
         if (!graph_unify(g, state->shape[axis], next->shape[axis], "sizes")) return NULL;
-    bool is_new;
-    graph_port *port = find_port(g, 's', state->name, &is_new);
-    if (!port) return NULL;
+    graph_port *port = find_port(g, PORT_STATE, state->name);
+    if (port->variable) return pli_graph_fail(g, "%s has a variable; write to that", state->name);
     if (port->next)
         return pli_graph_fail(
             g, "%s is assigned twice; build the second update on the first, and assign the last",
@@ -269,15 +278,28 @@ pli_value *pli_assign(pli_value *state, pli_value *next) {
     return next;
 }
 
+void pli_allow_early_writes(pli_value *state) {
+    if (state && state->op == OP_state)
+        find_port(state->graph, PORT_STATE, state->name)->early_writes = true;
+    else if (state)
+        graph_reject(state->graph, "allow_early_writes: expected a value from pli_state");
+}
+
 void pli_output(pli_graph *graph, const char *name, pli_value *x) {
     bool is_new;
-    graph_port *port = graph && !graph_failed(graph) ? find_port(graph, 'o', name, &is_new) : NULL;
+    graph_port *port =
+        graph && !graph_failed(graph) ? find_or_add_port(graph, PORT_OUTPUT, name, &is_new) : NULL;
     if (!port) return;
     port->value = x;
     if (!is_new)
         graph_reject(graph, "the output %s already exists", name);
-    else if (pli_graph_of(x) != graph)
-        graph_reject(graph, "the output %s %s", name, x ? "belongs to another graph" : "is NULL");
+    else if (why_unusable(graph, x))
+        graph_reject(graph, "the output %s %s", name, why_unusable(graph, x));
+    else if (x->block)
+        graph_reject(
+            graph,
+            "the output %s is made in a loop or an if; pass it out in a variable, or collect it",
+            name);
     else if (def_of(x)->result_count)
         graph_reject(graph, "the output %s is a tuple", name);
     else if (!VEC_PUSH(&graph->memory, &graph->outputs, port))

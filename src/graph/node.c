@@ -1,4 +1,4 @@
-/* Making nodes, and walking them. */
+/* Making nodes. */
 #include "graph/graph.h"
 
 #include "base/scalar.h"
@@ -22,9 +22,10 @@ static bool check_counts(const pli_value *draft) {
         return graph_reject(graph, "%s cannot take %d attributes", def->name, draft->attr_count);
     for (int i = 0; i < draft->arg_count; i++) {
         bool optional = i < 32 && (def->optional_args >> i & 1);
-        if (draft->args[i] ? draft->args[i]->graph != graph : !optional)
-            return graph_reject(graph, "operand %d of %s is missing or belongs to another graph",
-                                i + 1, def->name);
+        if ((draft->args[i] || !optional) && why_unusable(graph, draft->args[i]))
+            return graph_reject(graph, "operand %d of %s %s", i + 1, def->name,
+                                draft->args[i] ? why_unusable(graph, draft->args[i])
+                                               : "is missing");
         if (draft->args[i] && def_of(draft->args[i])->result_count && draft->op != OP_result)
             return graph_reject(graph, "operand %d of %s is a tuple; take a result of it", i + 1,
                                 def->name);
@@ -36,16 +37,31 @@ static bool check_counts(const pli_value *draft) {
 static void write_key(text_buffer *key, const pli_value *draft) {
     bool chooses_dtype = draft->op == OP_cast || draft->op == OP_size;
     int64_t head[] = {draft->op, chooses_dtype ? draft->dtype : 0, draft->arg_count,
-                      (int64_t)f64_bits(draft->literal)};
+                      (int64_t)f64_bits(draft->literal), (intptr_t)draft->body};
     text_append(key, head, sizeof head);
     text_append(key, draft->args, (size_t)draft->arg_count * sizeof(pli_value *));
     text_append(key, draft->attrs, (size_t)draft->attr_count * sizeof(sym *));
+}
+
+static bool needs_block(void *context, const sym *atom) {
+    (void)context;
+    if (atom->kind == SYM_SYMBOL) return !atom->declared;
+    return (atom->kind == SYM_FLOOR_DIV || atom->kind == SYM_MOD) && !sym_is_constant(atom->b);
+}
+
+/* Literals outlive the block that made them, and so do sizes that neither use its index nor rely on
+ * its check of a divisor. */
+static graph_block *block_for(const pli_value *node) {
+    graph_block *block = node->graph->block;
+    if (!block || node->op == OP_literal) return NULL;
+    return node->op != OP_size || sym_any_atom(node->attrs[0], needs_block, NULL) ? block : NULL;
 }
 
 static pli_value *create(pli_value draft, const text_buffer *key) {
     pli_graph *graph = draft.graph;
     if (!def_of(&draft)->infer(&draft) || graph_failed(graph)) return NULL;
     draft.id = graph->node_count++;
+    draft.block = block_for(&draft);
     draft.args =
         arena_copy(&graph->memory, draft.args, (size_t)draft.arg_count * sizeof(pli_value *));
     draft.attrs = arena_copy(&graph->memory, draft.attrs, (size_t)draft.attr_count * sizeof(sym *));
@@ -65,7 +81,7 @@ pli_value *node_make(pli_value draft) {
     pli_value *node = key.failed ? NULL : map_get(&graph->interned, key.bytes, key.length);
     if (key.failed)
         graph_out_of_memory(graph);
-    else if (!node)
+    else if (!node || !block_is_open(graph, node->block))
         node = create(draft, &key);
     text_free(&key);
     return node;
@@ -85,6 +101,8 @@ pli_value *node_with_args(const pli_value *node, pli_value *const *args) {
     return node_make((pli_value){.graph = node->graph,
                                  .op = node->op,
                                  .dtype = node->dtype,
+                                 .literal = node->literal,
+                                 .body = node->body,
                                  .arg_count = node->arg_count,
                                  .args = args,
                                  .attr_count = node->attr_count,
@@ -120,70 +138,4 @@ int axis_attr(pli_value *node, int index, int rank) {
     graph_reject(node->graph, "axis %s is out of range for rank %d", graph_show(node->graph, axis),
                  rank);
     return -1;
-}
-
-/* ---- Walking, without recursion: a graph may be very deep ---- */
-
-typedef struct {
-    pli_value *node;
-    int next_arg;
-} visit;
-
-typedef struct {
-    node_list *nodes;
-    visit *stack;
-    bool *seen;
-    int first_id;
-} walker;
-
-static bool walker_init(walker *w, arena *memory, const pli_graph *graph, int first_id,
-                        node_list *nodes) {
-    int most = graph->node_count - first_id;
-    *nodes = (node_list){.items = ARENA_NEW(memory, pli_value *, most)};
-    *w = (walker){nodes, ARENA_NEW(memory, visit, most), ARENA_NEW(memory, bool, most), first_id};
-    return nodes->items && w->stack && w->seen;
-}
-
-static bool is_new(walker *w, const pli_value *node) {
-    if (!node || node->id < w->first_id || w->seen[node->id - w->first_id]) return false;
-    w->seen[node->id - w->first_id] = true;
-    return true;
-}
-
-static void walk_from(walker *w, pli_value *root) {
-    if (!is_new(w, root)) return;
-    w->stack[0] = (visit){root, 0};
-    for (int top = 0; top >= 0;) {
-        visit *current = &w->stack[top];
-        if (current->next_arg == current->node->arg_count) {
-            w->nodes->items[w->nodes->count++] = current->node;
-            top--;
-            continue;
-        }
-        pli_value *arg = current->node->args[current->next_arg++];
-        if (is_new(w, arg)) w->stack[++top] = (visit){arg, 0};
-    }
-}
-
-bool graph_walk_from(arena *memory, int count, pli_value *const *roots, int first_id,
-                     node_list *nodes) {
-    walker w;
-    if (!walker_init(&w, memory, roots[0]->graph, first_id, nodes)) return false;
-    for (int i = 0; i < count; i++) walk_from(&w, roots[i]);
-    return true;
-}
-
-bool graph_walk(const pli_graph *graph, arena *memory, graph_order *order) {
-    walker w;
-    order->check_ends = ARENA_NEW(memory, int, graph->checks.count);
-    if (!order->check_ends || !walker_init(&w, memory, graph, 0, &order->nodes)) return false;
-    for (int i = 0; i < graph->inputs.count; i++) walk_from(&w, graph->inputs.items[i]->value);
-    for (int i = 0; i < graph->states.count; i++) walk_from(&w, graph->states.items[i]->value);
-    for (int i = 0; i < graph->checks.count; i++) {
-        walk_from(&w, graph->checks.items[i].value);
-        order->check_ends[i] = order->nodes.count;
-    }
-    for (int i = 0; i < graph->outputs.count; i++) walk_from(&w, graph->outputs.items[i]->value);
-    for (int i = 0; i < graph->states.count; i++) walk_from(&w, graph->states.items[i]->next);
-    return true;
 }

@@ -71,12 +71,12 @@ typedef struct {
     pli_value *(*gradient)(gradient_request *request);
 
     /* For tuples. Each result has a definition in other ops, which is its reference, and its
-     * implementation in f64; in f32 a kernel computes them. */
-    int result_count;
+     * implementation in f64; in f32 a kernel computes them. A loop has its body instead. */
+    int result_count; /* see result_count_of */
     bool (*result_type)(const pli_value *tuple, int which, pli_value *result);
     pli_value *(*define)(pli_value *tuple, int which);
     kernel_id kernel;
-    const sym *(*scratch)(const pli_value *tuple); /* floats; NULL for none */
+    const sym *(*scratch)(const pli_value *tuple); /* elements of its dtype; NULL for none */
 
     /* For views: which element of the operand stands at `index`. */
     void (*source_index)(const pli_value *node, const sym *const *index, const sym **source);

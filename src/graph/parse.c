@@ -1,6 +1,6 @@
 /* Reading a graph's text form. Every node goes through its op's rule again, so text can describe no
  * graph that the constructors would refuse. */
-#include "graph/graph.h"
+#include "graph/loop.h"
 
 #include "base/memory.h"
 
@@ -10,9 +10,15 @@
 #include <string.h>
 
 typedef struct {
-    pli_graph *graph;
+    pli_graph *graph; /* the innermost that has not ended */
+    map values;       /* by label */
+    pli_graph *body;  /* that has just ended, for the next statement to take */
+    struct {
+        pli_graph *graph;
+        map values;
+    } outer[PLI_MAX_NESTING];
+    int depth;
     arena memory;
-    map values; /* by label */
     const char *at;
     bool ended;
 } parser;
@@ -213,6 +219,10 @@ static pli_status read_node(parser *p) {
     if (sees(p, "\"")) TRY(read_string(p, &name));
 
     draft.dtype = type.dtype;
+    draft.body = p->body;
+    p->body = NULL;
+    if (draft.body && draft.op != OP_loop)
+        return FAIL(PLI_ERROR_FORMAT, "a loop must follow a body");
     pli_value *node = def_of(&draft)->kind == CLASS_STORED
                           ? port_make(p->graph, draft.op, name, type.dtype, type.rank, type.shape)
                           : pli_name(node_make(draft), name);
@@ -230,6 +240,7 @@ static pli_status read_assignment(parser *p) {
     TRY(need(p, "="));
     TRY(read_value(p, &next));
     pli_assign(state, next);
+    if (take(p, "early")) pli_allow_early_writes(state);
     return PLI_OK;
 }
 
@@ -242,8 +253,25 @@ static pli_status read_output(parser *p) {
     return PLI_OK;
 }
 
+static pli_status read_body(parser *p) {
+    if (p->depth == PLI_MAX_NESTING)
+        return FAIL(PLI_ERROR_FORMAT, "bodies are nested deeper than the limit of %d",
+                    PLI_MAX_NESTING);
+    pli_graph *body = body_new(p->graph);
+    if (!body) return PLI_ERROR_MEMORY;
+    p->outer[p->depth].graph = p->graph;
+    p->outer[p->depth++].values = p->values;
+    p->graph = body;
+    p->values = (map){0};
+    return PLI_OK;
+}
+
 static pli_status read_end(parser *p) {
-    p->ended = true;
+    p->ended = p->depth == 0;
+    if (p->ended) return PLI_OK;
+    p->body = p->graph;
+    p->graph = p->outer[--p->depth].graph;
+    p->values = p->outer[p->depth].values;
     return PLI_OK;
 }
 
@@ -258,7 +286,9 @@ static pli_status read_statement(parser *p) {
                       {"check", read_check},
                       {"assign", read_assignment},
                       {"output", read_output},
+                      {"body", read_body},
                       {"end", read_end}};
+    if (p->body && !sees(p, "%")) return expected(p, "the loop of the body above");
     for (int i = 0; i < COUNT_OF(statements) && !p->ended; i++)
         if (take(p, statements[i].opening)) return statements[i].read(p);
     return expected(p, p->ended ? "nothing after the end" : "a statement");
@@ -317,12 +347,13 @@ static pli_status check_is_text(const char *text, size_t length) {
 
 pli_graph *pli_graph_parse(const char *text, size_t length) {
     if (check_is_text(text, length) != PLI_OK) return NULL;
-    parser p = {.graph = pli_graph_new()};
-    char *lines = p.graph ? ARENA_NEW(&p.memory, char, length + 1) : NULL;
+    pli_graph *graph = pli_graph_new();
+    parser p = {.graph = graph};
+    char *lines = graph ? ARENA_NEW(&p.memory, char, length + 1) : NULL;
     if (!lines || read_lines(&p, memcpy(lines, text, length)) != PLI_OK) {
-        pli_graph_free(p.graph);
-        p.graph = NULL;
+        pli_graph_free(graph);
+        graph = NULL;
     }
     arena_free(&p.memory);
-    return p.graph;
+    return graph;
 }

@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
 
 typedef struct {
     text_buffer out;
@@ -43,7 +44,10 @@ static void print_sym(printer *p, const char *before, const sym *x) {
     sym_print(&p->out, x);
 }
 
+static void print_loop_body(printer *p, const pli_graph *body);
+
 static void print_node(printer *p, const pli_value *node) {
+    if (node->body) print_loop_body(p, node->body);
     print_value(p, "", node);
     text_printf(&p->out, " = %s(", def_of(node)->name);
     for (int i = 0; i < node->arg_count; i++) print_value(p, i ? ", " : "", node->args[i]);
@@ -58,17 +62,18 @@ static void print_node(printer *p, const pli_value *node) {
 }
 
 static void print_header(printer *p, const pli_graph *graph) {
-    text_printf(&p->out, "pliant graph %d\n", GRAPH_TEXT_VERSION);
+
     for (int i = 0; i < graph->syms.symbols.count; i++) {
         const sym *symbol = graph->syms.symbols.items[i];
+        if (!symbol->declared) continue;
         text_printf(&p->out, "symbol %s", symbol->name);
         if (symbol->min != INT64_MIN) text_printf(&p->out, " min %" PRId64, symbol->min);
         if (symbol->max != INT64_MAX) text_printf(&p->out, " max %" PRId64, symbol->max);
         if (symbol->divisor != 1) text_printf(&p->out, " divisor %" PRId64, symbol->divisor);
         text_add(&p->out, "\n");
     }
-    for (int i = 0; i < graph->requirements.count; i++) {
-        const graph_requirement *rule = &graph->requirements.items[i];
+    for (int i = 0; i < graph->rules.requirements.count; i++) {
+        const graph_requirement *rule = &graph->rules.requirements.items[i];
         print_sym(p, "require ", rule->left);
         text_printf(&p->out, " %s", relation_name(rule->kind));
         print_sym(p, " ", rule->right);
@@ -95,17 +100,18 @@ static void print_check(printer *p, const graph_check *check) {
     text_add(&p->out, "\n");
 }
 
-static void print_body(printer *p, const pli_graph *graph, const graph_order *order) {
+static void print_statements(printer *p, const pli_graph *graph, const graph_order *order) {
     for (int i = 0, checked = 0; i < order->nodes.count; i++) {
         if (order->nodes.items[i]->op != OP_input) print_node(p, order->nodes.items[i]);
-        for (; checked < graph->checks.count && order->check_ends[checked] == i + 1; checked++)
-            print_check(p, &graph->checks.items[checked]);
+        for (; checked < graph->rules.checks.count && order->check_ends[checked] == i + 1;
+             checked++)
+            print_check(p, &graph->rules.checks.items[checked]);
     }
     for (int i = 0; i < graph->states.count; i++) {
         if (!graph->states.items[i]->next) continue;
         print_value(p, "assign ", graph->states.items[i]->value);
         print_value(p, " = ", graph->states.items[i]->next);
-        text_add(&p->out, "\n");
+        text_add(&p->out, graph->states.items[i]->early_writes ? " early\n" : "\n");
     }
     for (int i = 0; i < graph->outputs.count; i++) {
         print_value(p, "output ", graph->outputs.items[i]->value);
@@ -116,17 +122,37 @@ static void print_body(printer *p, const pli_graph *graph, const graph_order *or
     text_add(&p->out, "end\n");
 }
 
-char *pli_graph_print(const pli_graph *graph) {
-    if (pli_graph_status(graph) != PLI_OK) return NULL;
+static void print_graph(printer *p, const pli_graph *graph) {
     arena memory = {0};
     graph_order order;
-    printer p = {.numbers = ARENA_NEW(&memory, int, graph->node_count)};
-    p.out.failed = !p.numbers || !graph_walk(graph, &memory, &order);
-    if (!p.out.failed) {
-        for (int i = 0; i < order.nodes.count; i++) p.numbers[order.nodes.items[i]->id] = i;
-        print_header(&p, graph);
-        print_body(&p, graph, &order);
+    p->numbers = ARENA_NEW(&memory, int, graph->node_count);
+    p->out.failed |= !p->numbers || !graph_walk(graph, &memory, &order);
+    if (!p->out.failed) {
+        for (int i = 0; i < order.nodes.count; i++) p->numbers[order.nodes.items[i]->id] = i;
+        print_header(p, graph);
+        print_statements(p, graph, &order);
     }
     arena_free(&memory);
+}
+
+static void print_loop_body(printer *p, const pli_graph *body) {
+    printer inner = {0};
+    print_graph(&inner, body);
+    text_add(&p->out, "body\n");
+    p->out.failed |= inner.out.failed;
+    for (const char *line = text_string(&inner.out); *line && !p->out.failed;) {
+        size_t length = strcspn(line, "\n") + 1;
+        text_add(&p->out, line[length] ? "  " : "");
+        text_append(&p->out, line, length);
+        line += length;
+    }
+    text_free(&inner.out);
+}
+
+char *pli_graph_print(const pli_graph *graph) {
+    if (graph_check_whole(graph) != PLI_OK) return NULL;
+    printer p = {0};
+    text_printf(&p.out, "pliant graph %d\n", GRAPH_TEXT_VERSION);
+    print_graph(&p, graph);
     return text_take(&p.out);
 }

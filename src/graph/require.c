@@ -20,9 +20,9 @@ static pli_proof prove(sym_pool *syms, const sym *left, relation kind, const sym
 
 /* Whether the graph has seen this key before; it has from now on. */
 static bool is_repeat(pli_graph *graph, const void *key, size_t bytes) {
-    if (map_get(&graph->known_rules, key, bytes)) return true;
-    return !map_put(&graph->known_rules, &graph->memory, key, bytes, graph) &&
-           !graph_out_of_memory(graph);
+    map *known = &open_rules(graph)->known;
+    if (map_get(known, key, bytes)) return true;
+    return !map_put(known, &graph->memory, key, bytes, graph) && !graph_out_of_memory(graph);
 }
 
 bool graph_add_requirement(pli_graph *graph, graph_requirement rule) {
@@ -33,7 +33,7 @@ bool graph_add_requirement(pli_graph *graph, graph_requirement rule) {
     intptr_t key[] = {rule.kind, (intptr_t)rule.left, (intptr_t)rule.right, (intptr_t)rule.count};
     if (is_repeat(graph, key, sizeof key)) return true;
     rule.what = rule.what ? arena_string(&graph->memory, rule.what) : graph_context(graph);
-    return (rule.what && VEC_PUSH(&graph->memory, &graph->requirements, rule)) ||
+    return (rule.what && VEC_PUSH(&graph->memory, &open_rules(graph)->requirements, rule)) ||
            graph_out_of_memory(graph);
 }
 
@@ -134,6 +134,9 @@ static value_range range_of(const pli_value *x, int depth) {
         range = unwrapped_range_of(x->args[1], depth);
         if (!range.min || !range.max || range.min->min <= 0) return (value_range){0};
         return (value_range){sym_constant(syms, 0), sym_plus(syms, range.max, -1), false};
+    case OP_result:
+        if (x->args[0]->op != OP_argsort) return range;
+        return (value_range){sym_constant(syms, 0), sym_plus(syms, x->shape[1], -1), true};
     case OP_amin:
     case OP_amax:
         if (x->args[0]->shape[x->attrs[0]->constant]->min > 0)
@@ -147,7 +150,7 @@ bool graph_add_check(pli_graph *graph, graph_check check) {
     const void *key[] = {check.value, check.min, check.limit};
     if (is_repeat(graph, key, sizeof key)) return true;
     check.what = arena_string(&graph->memory, check.what);
-    return (check.what && VEC_PUSH(&graph->memory, &graph->checks, check)) ||
+    return (check.what && VEC_PUSH(&graph->memory, &open_rules(graph)->checks, check)) ||
            graph_out_of_memory(graph);
 }
 
@@ -214,8 +217,10 @@ void pli_require(pli_value *condition, const char *what) {
     if (!condition) return;
     pli_graph *graph = condition->graph;
     sym_pool *syms = &graph->syms;
-    if (condition->op != OP_size) {
-        graph_reject(graph, "require: the condition must compare sizes, not tensors");
+    if (condition->op != OP_size || why_unusable(graph, condition)) {
+        graph_reject(graph, "require: the condition %s",
+                     condition->op != OP_size ? "must compare sizes, not tensors"
+                                              : why_unusable(graph, condition));
         return;
     }
     const sym *holds = condition->attrs[0];
@@ -232,6 +237,7 @@ void pli_require(pli_value *condition, const char *what) {
         rule.left = sym_plus(syms, side_of(syms, test->a, sign), ordered && negated);
         rule.right = side_of(syms, test->a, -sign);
     }
+    keep_open_blocks(graph);
     if (!graph_add_requirement(graph, rule))
         graph_reject(graph, "%s: this can never hold", what ? what : "require");
     graph_failed(graph);
@@ -240,11 +246,13 @@ void pli_require(pli_value *condition, const char *what) {
 void pli_check(pli_value *x, pli_value *min, pli_value *limit, const char *what) {
     pli_graph *graph = pli_graph_of(x);
     if (!graph || graph_failed(graph)) return;
-    if (x->dtype != PLI_I32 && x->dtype != PLI_I64) {
-        graph_reject(graph, "check: the tensor must hold integers");
+    if (!dtype_is_integer(x->dtype) || why_unusable(graph, x)) {
+        graph_reject(graph, "check: the tensor %s",
+                     dtype_is_integer(x->dtype) ? why_unusable(graph, x) : "must hold integers");
         return;
     }
     graph_check check = {x, size_of(graph, min, "min"), size_of(graph, limit, "limit"),
                          what ? what : "check: the value"};
+    keep_open_blocks(graph);
     if (check.min && check.limit) graph_add_check(graph, check);
 }

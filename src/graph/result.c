@@ -6,7 +6,7 @@ static bool infer_result(pli_value *node) {
     const pli_value *tuple = node->args[0];
     const sym *which = node->attrs[0];
     if (!sym_is_constant(which) || which->constant < 0 ||
-        which->constant >= def_of(tuple)->result_count)
+        which->constant >= result_count_of(tuple))
         return graph_reject(node->graph, "%s has no result %s", def_of(tuple)->name,
                             graph_show(node->graph, which));
     return def_of(tuple)->result_type(tuple, (int)which->constant, node);
@@ -21,7 +21,7 @@ pli_value *result_of(pli_value *tuple, int which) {
 }
 
 pli_value *expand_definition(pli_value *node) {
-    if (node->op != OP_result) return node;
+    if (node->op != OP_result || node->args[0]->body) return node;
     pli_value *tuple = node->args[0];
     return pli_cast(reshape_to(def_of(tuple)->define(tuple, (int)node->attrs[0]->constant),
                                node->rank, node->shape),

@@ -75,6 +75,7 @@ static inline const strided *optional_operand(const kernel_problem *problem, int
 void attention_run(const cpu_context *cpu, const kernel_problem *problem);
 void attention_backward_run(const cpu_context *cpu, const kernel_problem *problem);
 void cross_entropy_run(const cpu_context *cpu, const kernel_problem *problem);
+void sort_run(const cpu_context *cpu, const kernel_problem *problem);
 
 int64_t attention_workspace_floats(int64_t head_size);
 int64_t attention_backward_workspace_floats(void);

@@ -1,5 +1,5 @@
 /* The operands, attributes and results of the ops that have a kernel: the contract between the
- * graph and any device. Results are f32. */
+ * graph and any device. Results are f32, except a sort's. */
 #ifndef PLIANT_KERNELS_OPERANDS_H
 #define PLIANT_KERNELS_OPERANDS_H
 
@@ -9,6 +9,7 @@ typedef enum {
     KERNEL_ATTENTION,
     KERNEL_ATTENTION_BACKWARD,
     KERNEL_CROSS_ENTROPY,
+    KERNEL_SORT,
     KERNEL_COUNT
 } kernel_id;
 
@@ -81,5 +82,10 @@ enum {
     CROSS_ENTROPY_MOST_TOKENS = 768,
     CROSS_ENTROPY_PADDING = 16
 };
+
+/* ---- Sorting: the operand is [rows, length] of any dtype, and the result its order in i64 ---- */
+
+enum { SORT_DESCENDING, SORT_ATTRS };
+enum { SORT_SCRATCH_WORDS = 3 }; /* of 64 bits, for each entry */
 
 #endif

@@ -1,8 +1,6 @@
 /* Asking for a node's values: an element at a time, or as memory. */
 #include "passes/fuser.h"
 
-#include <string.h>
-
 buffer *buffer_new(fuser *f, buffer_kind kind, const pli_value *like) {
     buffer *b = ARENA_NEW(f->memory, buffer, 1);
     *b = (buffer){kind, like->dtype, count_of(like), .number = f->schedule->buffers.count,
@@ -15,15 +13,6 @@ buffer *buffer_of(fuser *f, const pli_value *node) {
     node_state *state = &f->nodes[node->id];
     if (!state->memory) state->memory = buffer_new(f, BUFFER_TEMPORARY, node);
     return state->memory;
-}
-
-const pli_value *through_views(const pli_value *node, const sym **index) {
-    for (; def_of(node)->kind == CLASS_VIEW; node = node->args[0]) {
-        const sym *source[PLI_MAX_RANK] = {NULL};
-        def_of(node)->source_index(node, index, source);
-        memcpy(index, source, sizeof source);
-    }
-    return node;
 }
 
 const sym *row_major_address(sym_pool *syms, int rank, const sym *const *shape,
@@ -39,7 +28,8 @@ task *task_new(fuser *f, step_kind kind, int view_count, buffer *target) {
     *t = (task){.kind = kind,
                 .view_count = view_count,
                 .views = ARENA_NEW(f->memory, buffer_view, view_count),
-                .targets = {target}};
+                .target_count = 1,
+                .targets = arena_copy(f->memory, &target, sizeof(buffer *))};
     VEC_PUSH(f->memory, &f->schedule->tasks, t);
     return t;
 }

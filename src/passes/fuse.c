@@ -129,11 +129,7 @@ static void visit(fuser *f, const pli_value *node) {
     node_state *state = &f->nodes[node->id];
     for (int i = 0; i < state->output_copies.count; i++)
         VEC_PUSH(f->memory, &f->schedule->tasks, state->output_copies.items[i]);
-    for (int i = 0; i < def_of(node)->result_count; i++) {
-        if (!state->results[i]) continue;
-        lower_tuple(f, node);
-        break;
-    }
+    if (state->results) (node->body ? lower_loop : lower_tuple)(f, node);
     if (!state->memory && state->demands.count == 0) return;
     if (!state->memory && node->op == OP_matmul && can_be_epilogue(f, state, node)) {
         lower_epilogue(f, node, state->demands.items[0]->draft, state->demands.items[0]->place);
@@ -181,6 +177,7 @@ static void add_ports(fuser *f, const pli_graph *graph) {
         const graph_port *state = graph->states.items[i];
         f->nodes[state->value->id].memory = buffer_new(f, BUFFER_STATE, state->value);
         f->nodes[state->value->id].assigned = state->next != NULL;
+        f->nodes[state->value->id].memory->early_writes = state->early_writes;
     }
     int first_output = f->schedule->buffers.count;
     for (int i = 0; i < graph->outputs.count; i++)
@@ -200,10 +197,10 @@ void fuse(schedule *s) {
     for (int i = 0; i < order.nodes.count; i++)
         f.nodes[order.nodes.items[i]->id].cost = cost_from_leaves(&f, order.nodes.items[i]);
     add_ports(&f, graph);
-    for (int i = order.nodes.count - 1, check = graph->checks.count - 1; i >= 0; i--) {
+    for (int i = order.nodes.count - 1, check = graph->rules.checks.count - 1; i >= 0; i--) {
         for (; check >= 0 && order.check_ends[check] == i + 1; check--) {
             task *t = task_new(&f, STEP_CHECK, 1, NULL);
-            t->check = &graph->checks.items[check];
+            t->check = &graph->rules.checks.items[check];
             request_row_major(&f, t->views, t->check->value);
         }
         visit(&f, order.nodes.items[i]);

@@ -37,7 +37,7 @@ typedef struct {
     buffer *memory; /* once it is known to need some */
     int cost;       /* of computing it from inputs and states alone, saturating */
     bool assigned;
-    buffer *results[KERNEL_MAX_RESULTS]; /* of a tuple: those that are read */
+    buffer **results; /* of a tuple: those that are read; NULL if none is */
 } node_state;
 
 typedef struct {
@@ -53,8 +53,6 @@ typedef struct {
 buffer *buffer_new(fuser *f, buffer_kind kind, const pli_value *like);
 buffer *buffer_of(fuser *f, const pli_value *node);
 
-/* The node under any views, and the index into it. */
-const pli_value *through_views(const pli_value *node, const sym **index);
 const sym *row_major_address(sym_pool *syms, int rank, const sym *const *shape,
                              const sym *const *index);
 
@@ -88,5 +86,12 @@ void lower_to_buffer(fuser *f, const pli_value *node);
 
 /* Adds the task that fills the buffers of those results that are read. */
 void lower_tuple(fuser *f, const pli_value *tuple);
+
+/* Adds the tasks that fill `target` with x, for later ones to update. */
+void lower_initial_value(fuser *f, const pli_value *x, buffer *target);
+
+/* ---- lower_loop.c ---- */
+
+void lower_loop(fuser *f, const pli_value *loop);
 
 #endif

@@ -20,7 +20,7 @@ void find_lifetimes(schedule *s) {
         const task *t = s->tasks.items[position];
         for (int i = 0; i < task_read_count(t); i++)
             if (task_read(t, i)) home_of(task_read(t, i))->last_use = position;
-        for (int i = 0; i < TASK_MAX_TARGETS; i++)
+        for (int i = 0; i < t->target_count; i++)
             if (t->targets[i]) note_write(home_of(t->targets[i]), position);
     }
 }
@@ -39,7 +39,7 @@ static bool can_overwrite(const task *t, const buffer *old) {
 
 static bool can_live_in_state(const schedule *s, const buffer *value, const buffer *state,
                               int commit) {
-    return value->first_write > commit &&
+    return (value->first_write > commit || state->early_writes) &&
            (state->last_use < value->first_write ||
             (state->last_use == value->first_write &&
              can_overwrite(s->tasks.items[value->first_write], state)));
@@ -66,7 +66,7 @@ static void coalesce(schedule *s, buffer_kind kind, int commit) {
 }
 
 void place_in_place(schedule *s) {
-    int commit = schedule_commit_point(s);
+    int commit = s->is_body ? -1 : schedule_commit_point(s);
     find_lifetimes(s);
     coalesce(s, BUFFER_TEMPORARY, commit);
     coalesce(s, BUFFER_STATE, commit);

@@ -1,27 +1,7 @@
 /* Each op as expressions and tasks. */
 #include "passes/fuser.h"
 
-enum { AFFINE_DEPTH = 4 };
-
 /* ---- Indices ---- */
-
-/* The element as a sym, if it is made of iota and sizes alone; it then needs no load. */
-static const sym *affine_value(fuser *f, const pli_value *node, const sym *const *index,
-                               int depth) {
-    const sym *own[PLI_MAX_RANK] = {NULL};
-    for (int axis = 0; axis < node->rank; axis++) own[axis] = index[axis];
-    node = through_views(node, own);
-    if (node->op == OP_iota || node->op == OP_size)
-        return node->op == OP_iota ? own[0] : node->attrs[0];
-    if ((node->op != OP_add && node->op != OP_sub && node->op != OP_mul) || depth == 0) return NULL;
-    const sym *a = affine_value(f, node->args[0], own, depth - 1),
-              *b = a ? affine_value(f, node->args[1], own, depth - 1) : NULL;
-    if (b && node->op == OP_mul)
-        return sym_is_constant(b) && int_max(b->constant, -(b->constant + 1)) < INT32_MAX
-                   ? sym_mul(f->syms, a, b)
-                   : NULL;
-    return !b ? NULL : node->op == OP_add ? sym_add(f->syms, a, b) : sym_sub(f->syms, a, b);
-}
 
 /* Where a gather or a scatter points, in its first operand. */
 static void indexed_place(fuser *f, nest_draft *draft, const pli_value *node, int first,
@@ -29,7 +9,7 @@ static void indexed_place(fuser *f, nest_draft *draft, const pli_value *node, in
     const pli_value *x = node->args[0];
     for (int axis = 0; axis < x->rank; axis++) {
         const pli_value *indices = node->args[first + axis];
-        place[axis] = affine_value(f, indices, index, AFFINE_DEPTH);
+        place[axis] = affine_value(indices, index);
         if (!place[axis])
             place[axis] = nest_add_variable(f, draft, x->shape[axis],
                                             demand_element(f, draft, indices, index), 0);
@@ -157,26 +137,25 @@ static uint64_t colliding_loops(fuser *f, const nest_draft *draft, int rank,
     for (int axis = 0; axis < rank; axis++) {
         if (__builtin_popcountll(place[axis]->loops) != 1) continue;
         int loop = __builtin_ctzll(place[axis]->loops);
-        const sym *counter = sym_loop(f->syms, loop, draft->nest->loops[loop].extent), *step,
-                  *start;
-        if (sym_isolate(f->syms, place[axis], counter, &step, &start) && !start->loops &&
-            sym_is_constant(step))
+        if (follows_one_to_one(f->syms, place[axis],
+                               sym_loop(f->syms, loop, draft->nest->loops[loop].extent)))
             loops &= ~loop_bit(loop);
     }
     return loops;
 }
 
 /* A fill, or a copy, which the in-place pass removes where it can. */
-static void lower_scatter_base(fuser *f, const pli_value *node) {
-    const pli_value *base = node->args[0], *source = base;
+void lower_initial_value(fuser *f, const pli_value *x, buffer *target) {
+    const pli_value *source = x;
     while (def_of(source)->kind == CLASS_VIEW) source = source->args[0];
-    if (source->rank > 0 || source == base) {
-        request_row_major(f, task_new(f, STEP_COPY, 1, buffer_of(f, node))->views, base);
+    if (source->rank > 0 || source == x) {
+        request_row_major(f, task_new(f, STEP_COPY, 1, target)->views, x);
         return;
     }
     const sym *index[PLI_MAX_RANK];
-    nest_draft *draft = nest_over(f, node, last_varying_axis(node), index);
-    draft->nest->value = demand_element(f, draft, base, index);
+    nest_draft *draft = nest_new(f, target, x->rank, x->shape, last_varying_axis(x), index);
+    draft->nest->address = row_major_address(f->syms, x->rank, x->shape, index);
+    draft->nest->value = demand_element(f, draft, x, index);
 }
 
 static void lower_scatter(fuser *f, const pli_value *node) {
@@ -194,17 +173,22 @@ static void lower_scatter(fuser *f, const pli_value *node) {
     /* Updates are finished first: computed here, they might read what is being overwritten. */
     while (def_of(updates)->kind == CLASS_VIEW) updates = updates->args[0];
     if (def_of(updates)->kind != CLASS_SCALAR) buffer_of(f, updates);
-    lower_scatter_base(f, node);
+    lower_initial_value(f, node->args[0], buffer_of(f, node));
 }
 
 static void lower_result(fuser *f, const pli_value *node) {
-    f->nodes[node->args[0]->id].results[node->attrs[0]->constant] = buffer_of(f, node);
+    node_state *tuple = &f->nodes[node->args[0]->id];
+    if (!tuple->results)
+        tuple->results = ARENA_NEW(f->memory, buffer *, result_count_of(node->args[0]));
+    tuple->results[node->attrs[0]->constant] = buffer_of(f, node);
 }
 
 void lower_tuple(fuser *f, const pli_value *tuple) {
     task *t = task_new(f, STEP_KERNEL, tuple->arg_count, NULL);
     t->node = tuple;
-    for (int i = 0; i < KERNEL_MAX_RESULTS; i++) t->targets[i] = f->nodes[tuple->id].results[i];
+    t->target_count = KERNEL_MAX_RESULTS + 1;
+    t->targets = ARENA_NEW(f->memory, buffer *, t->target_count);
+    for (int i = 0; i < result_count_of(tuple); i++) t->targets[i] = f->nodes[tuple->id].results[i];
     if (def_of(tuple)->scratch) {
         t->targets[KERNEL_MAX_RESULTS] = buffer_new(f, BUFFER_TEMPORARY, tuple);
         t->targets[KERNEL_MAX_RESULTS]->count = def_of(tuple)->scratch(tuple);

@@ -83,7 +83,7 @@ static slot size_of_bin(formula_builder *formulas, const bin *b) {
                          formula_apply(formulas, SYM_FLOOR_DIV, padded, line), line);
 }
 
-void plan_memory(schedule *s, formula_builder *formulas, pli_program *plan) {
+void plan_memory(schedule *s, formula_builder *formulas, routine *code) {
     bin_list bins = {0};
     int first = s->graph->inputs.count + s->graph->states.count + s->graph->outputs.count;
     find_lifetimes(s);
@@ -102,10 +102,10 @@ void plan_memory(schedule *s, formula_builder *formulas, pli_program *plan) {
             choose_bin(s->memory, &bins,
                        sym_times(&s->graph->syms, b->count, (int64_t)pli_dtype_size(b->dtype)), b);
     }
-    plan->scratch_bytes = formula_constant(formulas, 0);
+    code->scratch_bytes = formula_constant(formulas, 0);
     for (int i = 0; i < bins.count; i++) {
-        VEC_PUSH(&plan->memory, &plan->temporary_offsets, plan->scratch_bytes);
-        plan->scratch_bytes = formula_apply(formulas, SYM_SUM, plan->scratch_bytes,
+        VEC_PUSH(formulas->result_memory, &code->temporary_offsets, code->scratch_bytes);
+        code->scratch_bytes = formula_apply(formulas, SYM_SUM, code->scratch_bytes,
                                             size_of_bin(formulas, &bins.items[i]));
     }
 }

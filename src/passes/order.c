@@ -63,7 +63,7 @@ static void note_task(orderer *o, int position) {
         VEC_PUSH(o->s->memory, &o->tasks[position].reads, b);
         follow_writer(o, b, position);
     }
-    for (int i = 0; i < TASK_MAX_TARGETS; i++) {
+    for (int i = 0; i < t->target_count; i++) {
         if (!t->targets[i]) continue;
         follow_writer(o, t->targets[i], position);
         o->buffers[t->targets[i]->number].last_writer = position;
@@ -77,7 +77,7 @@ static urgency urgency_of(const orderer *o, int position) {
     const task *t = o->s->tasks.items[position];
     const task_note *note = &o->tasks[position];
     double gain = CACHE_LINE;
-    for (int i = 0; i < TASK_MAX_TARGETS; i++) {
+    for (int i = 0; i < t->target_count; i++) {
         if (!t->targets[i]) continue;
         const buffer_note *target = &o->buffers[t->targets[i]->number];
         gain -= target->bytes;

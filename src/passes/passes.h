@@ -22,7 +22,7 @@ void order_tasks(schedule *s);
 void place_in_place(schedule *s);
 
 /* Numbers the temporaries, and gives each an offset in the scratch arena. */
-void plan_memory(schedule *s, formula_builder *formulas, pli_program *plan);
+void plan_memory(schedule *s, formula_builder *formulas, routine *code);
 
 /* Sets first_write, last_write and last_use in each buffer's home. */
 void find_lifetimes(schedule *s);

@@ -65,7 +65,9 @@ double typical_bytes(schedule *s, const buffer *b) {
 
 int schedule_commit_point(const schedule *s) {
     int position = s->tasks.count - 1;
-    while (position >= 0 && s->tasks.items[position]->kind != STEP_CHECK) position--;
+    while (position >= 0 && s->tasks.items[position]->kind != STEP_CHECK &&
+           s->tasks.items[position]->kind != STEP_REPEAT)
+        position--;
     return position;
 }
 
@@ -129,12 +131,15 @@ void schedule_print(text_buffer *out, const schedule *s) {
             text_add(out, " ");
             print_buffer(out, t->views[v].source);
         }
-        for (int j = 0; j < TASK_MAX_TARGETS; j++) {
+        for (int j = 0; j < t->target_count; j++) {
             if (!t->targets[j]) continue;
             text_add(out, " -> ");
             print_buffer(out, t->targets[j]);
         }
         text_add(out, "\n");
         if (t->nest) print_nest(out, t->nest);
+        if (!t->body) continue;
+        schedule_print(out, t->body);
+        text_add(out, "end of loop\n");
     }
 }

@@ -6,7 +6,7 @@
 #include "graph/graph.h"
 #include "runtime/plan.h"
 
-enum { NEST_MAX_EXPRS = 2048, TASK_MAX_TARGETS = KERNEL_MAX_RESULTS + 1 };
+enum { NEST_MAX_EXPRS = 2048 };
 
 typedef enum { BUFFER_TEMPORARY, BUFFER_INPUT, BUFFER_STATE, BUFFER_OUTPUT } buffer_kind;
 
@@ -15,7 +15,8 @@ typedef struct buffer {
     buffer_kind kind;
     pli_dtype dtype;
     const sym *count;
-    int number; /* in the plan's table of addresses */
+    int number;        /* in the plan's table of addresses */
+    bool early_writes; /* a state that may be written before the commit point */
 
     int panel_axis; /* as in plan_port */
     const sym *layout[3];
@@ -90,18 +91,21 @@ typedef struct {
     loop_nest *nest;
     int view_count;
     buffer_view *views; /* a copy's source is the first */
-    /* What it writes, with gaps: a kernel's results and then its scratch, else one buffer or none.
+    /* What it writes, with gaps: a loop's results, a kernel's and then its scratch, or one buffer.
      */
-    buffer *targets[TASK_MAX_TARGETS];
+    int target_count;
+    buffer **targets;
     const pli_value *node;
     const graph_check *check;
+    struct schedule *body; /* of a loop */
 } task;
 
-typedef struct {
+typedef struct schedule {
     pli_graph *graph;
     arena *memory;         /* has an escape */
     VEC(buffer *) buffers; /* starts with the inputs, states and outputs */
     VEC(task *) tasks;
+    bool is_body; /* its states are a loop's own copies, so a refusal need not keep them */
     int state_copies;
     const int64_t *typical; /* a value for each symbol, to compare sizes by */
 } schedule;

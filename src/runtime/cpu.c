@@ -16,11 +16,6 @@ typedef struct {
     int64_t row_parts, column_parts;
 } step_run;
 
-int64_t cpu_workspace_floats(const pli_program *plan, const int64_t *slots) {
-    int64_t most = int_max(matmul_workspace_floats(), attention_backward_workspace_floats());
-    return round_up(int_max(most, attention_workspace_floats(slots[plan->widest_head])), PANEL);
-}
-
 static void resolve(const step_run *run, int index, strided *operand) {
     const plan_view *view = &run->step->views[index];
     operand->data = NULL;
@@ -93,7 +88,8 @@ static void run_kernel(const step_run *run) {
     static void (*const kernels[KERNEL_COUNT])(const cpu_context *, const kernel_problem *) = {
         [KERNEL_ATTENTION] = attention_run,
         [KERNEL_ATTENTION_BACKWARD] = attention_backward_run,
-        [KERNEL_CROSS_ENTROPY] = cross_entropy_run};
+        [KERNEL_CROSS_ENTROPY] = cross_entropy_run,
+        [KERNEL_SORT] = sort_run};
     const plan_step *step = run->step;
     kernel_problem problem;
     for (int i = 0; i < step->view_count; i++) resolve(run, i, &problem.operands[i]);
@@ -126,10 +122,12 @@ static pli_status run_check(const step_run *run, bool writes_state) {
     return PLI_OK;
 }
 
-pli_status cpu_run(const cpu_context *cpu, const pli_program *plan, void *const *addresses,
-                   const int64_t *slots) {
-    for (int i = 0; i < plan->steps.count; i++) {
-        const plan_step *step = &plan->steps.items[i];
+pli_status cpu_run(call_stack *stack, frame *own, const routine *code) {
+    const cpu_context *cpu = &stack->cpu;
+    void *const *addresses = own->addresses;
+    const int64_t *slots = own->slots;
+    for (int i = 0; i < code->steps.count; i++) {
+        const plan_step *step = &code->steps.items[i];
         step_run run = {.cpu = cpu, .step = step, .addresses = addresses, .slots = slots};
         switch (step->kind) {
         case STEP_LOOPS: run_loops(&run); break;
@@ -139,7 +137,8 @@ pli_status cpu_run(const cpu_context *cpu, const pli_program *plan, void *const 
             pool_run(cpu->pool, ceil_div(slots[step->copy.bytes], COPY_TASK_BYTES), copy_task,
                      &run);
             break;
-        case STEP_CHECK: TRY(run_check(&run, plan->writes_state)); break;
+        case STEP_CHECK: TRY(run_check(&run, stack->writes_state)); break;
+        case STEP_REPEAT: TRY(cpu_repeat(stack, own, step->repeat)); break;
         case STEP_CALL: TRY(step->call.function(step->call.context, addresses, slots)); break;
         }
     }

@@ -1,14 +1,12 @@
-/* The CPU device: it runs a plan's steps, once the runner has filled the call's two tables. */
+/* The CPU device: it runs a routine's steps, once its frame is filled. */
 #ifndef PLIANT_RUNTIME_CPU_H
 #define PLIANT_RUNTIME_CPU_H
 
-#include "kernels/kernels.h"
-#include "runtime/plan.h"
+#include "runtime/frame.h"
 
-/* What cpu_context.workspace_floats must be for this call. */
-int64_t cpu_workspace_floats(const pli_program *plan, const int64_t *slots);
+pli_status cpu_run(call_stack *stack, frame *own, const routine *code);
 
-pli_status cpu_run(const cpu_context *cpu, const pli_program *plan, void *const *addresses,
-                   const int64_t *slots);
+/* repeat.c: runs a loop's body in the frame after `outer`. */
+pli_status cpu_repeat(call_stack *stack, frame *outer, const plan_loop *loop);
 
 #endif

@@ -27,9 +27,9 @@ pli_status entry_check_kind(const plan_port *port, pli_dtype dtype, int rank,
     return refuse(&message);
 }
 
-static pli_status bind_symbol(const pli_program *plan, const plan_port *port, slot index,
-                              int64_t value, int64_t *slots) {
-    const plan_symbol *symbol = &plan->symbols.items[index];
+static pli_status bind_symbol(const routine *code, const plan_port *port, slot index, int64_t value,
+                              int64_t *slots) {
+    const plan_symbol *symbol = &code->symbols.items[index];
     slots[index] = value;
     if (value < symbol->min || value > symbol->max)
         return FAIL(PLI_ERROR_ARGUMENT, "%s: %s = %" PRId64 " is %s %" PRId64, port->name,
@@ -42,11 +42,11 @@ static pli_status bind_symbol(const pli_program *plan, const plan_port *port, sl
     return PLI_OK;
 }
 
-static pli_status bind_axes(const pli_program *plan, const plan_port *port, const int64_t *shape,
+static pli_status bind_axes(const routine *code, const plan_port *port, const int64_t *shape,
                             int64_t *slots) {
     for (int axis = 0; port->binding_axes >> axis; axis++)
         if (port->binding_axes >> axis & 1)
-            TRY(bind_symbol(plan, port, port->shape[axis], shape[axis], slots));
+            TRY(bind_symbol(code, port, port->shape[axis], shape[axis], slots));
     return PLI_OK;
 }
 
@@ -60,14 +60,14 @@ static pli_status check_axes(const plan_port *port, const int64_t *shape, const 
     return PLI_OK;
 }
 
-static void print_symbol(text_buffer *out, const pli_program *plan, slot index,
-                         const int64_t *slots, bool first) {
-    text_printf(out, "%s%s = %" PRId64, first ? " (" : ", ", plan->symbols.items[index].name,
+static void print_symbol(text_buffer *out, const routine *code, slot index, const int64_t *slots,
+                         bool first) {
+    text_printf(out, "%s%s = %" PRId64, first ? " (" : ", ", code->symbols.items[index].name,
                 slots[index]);
 }
 
-static pli_status check_requirement(const pli_program *plan, const plan_requirement *rule,
-                                    const int64_t *slots) {
+static pli_status check_requirement(const routine *code, const plan_requirement *rule,
+                                    const int64_t *slots, bool writes_state) {
     if (slots[rule->count] == 0 ||
         relation_holds(rule->kind, slots[rule->left], slots[rule->right]))
         return PLI_OK;
@@ -79,44 +79,52 @@ static pli_status check_requirement(const pli_program *plan, const plan_requirem
     else
         text_printf(&message, " %s %s does not hold", relation_name(rule->kind), rule->right_text);
     for (int i = 0; i < rule->symbols.count; i++)
-        print_symbol(&message, plan, rule->symbols.items[i], slots, i == 0);
+        print_symbol(&message, code, rule->symbols.items[i], slots, i == 0);
     text_printf(&message, "%s%s", rule->symbols.count ? ")" : "",
-                plan->writes_state ? "; nothing was written" : "");
+                writes_state ? "; nothing was written" : "");
     return refuse(&message);
 }
 
-static pli_status refuse_overflow(const pli_program *plan, const int64_t *slots) {
+pli_status entry_check_requirements(const routine *code, const int64_t *slots, bool writes_state) {
+    for (int i = 0; i < code->requirements.count; i++)
+        TRY(check_requirement(code, &code->requirements.items[i], slots, writes_state));
+    return PLI_OK;
+}
+
+pli_status entry_fill_slots(const routine *code, int64_t *slots) {
+    if (formulas_run(&code->formulas, slots)) return PLI_OK;
     text_buffer message = {0};
     text_add(&message, "a size overflows 64 bits");
-    for (int i = 0; i < plan->symbols.count; i++) print_symbol(&message, plan, i, slots, i == 0);
-    text_add(&message, plan->symbols.count ? ")" : "");
+    int shown = 0;
+    for (int i = 0; i < code->symbols.count; i++)
+        if (code->symbols.items[i].name) print_symbol(&message, code, i, slots, shown++ == 0);
+    text_add(&message, shown ? ")" : "");
     return refuse(&message);
 }
 
 pli_status entry_bind(const pli_program *plan, const pli_tensor *inputs,
                       stored_tensor *const *states, int64_t *slots) {
-    for (int i = 0; i < plan->inputs.count; i++) {
-        const plan_port *port = &plan->inputs.items[i];
+    const routine *code = &plan->main;
+    for (int i = 0; i < code->inputs.count; i++) {
+        const plan_port *port = &code->inputs.items[i];
         int64_t bytes;
         TRY(tensor_bytes(port->name, &inputs[i], &bytes));
         TRY(entry_check_kind(port, inputs[i].dtype, inputs[i].rank, inputs[i].shape));
-        TRY(bind_axes(plan, port, inputs[i].shape, slots));
+        TRY(bind_axes(code, port, inputs[i].shape, slots));
         if (port->symbol != NO_SLOT)
-            TRY(bind_symbol(plan, port, port->symbol,
+            TRY(bind_symbol(code, port, port->symbol,
                             scalar_load(inputs[i].data, PLI_I64, 0).integer, slots));
     }
-    for (int i = 0; i < plan->states.count; i++) {
-        const plan_port *port = &plan->states.items[i];
-        TRY(bind_axes(plan, port, states[i]->shape, slots));
+    for (int i = 0; i < code->states.count; i++) {
+        const plan_port *port = &code->states.items[i];
+        TRY(bind_axes(code, port, states[i]->shape, slots));
         if (port->panel_axis != NO_AXIS)
             layout_strides(states[i], port->panel_axis, slots + port->layout);
     }
-    if (!formulas_run(&plan->formulas, slots)) return refuse_overflow(plan, slots);
-    for (int i = 0; i < plan->inputs.count; i++)
-        TRY(check_axes(&plan->inputs.items[i], inputs[i].shape, slots));
-    for (int i = 0; i < plan->states.count; i++)
-        TRY(check_axes(&plan->states.items[i], states[i]->shape, slots));
-    for (int i = 0; i < plan->requirements.count; i++)
-        TRY(check_requirement(plan, &plan->requirements.items[i], slots));
-    return PLI_OK;
+    TRY(entry_fill_slots(code, slots));
+    for (int i = 0; i < code->inputs.count; i++)
+        TRY(check_axes(&code->inputs.items[i], inputs[i].shape, slots));
+    for (int i = 0; i < code->states.count; i++)
+        TRY(check_axes(&code->states.items[i], states[i]->shape, slots));
+    return entry_check_requirements(code, slots, plan->writes_state);
 }

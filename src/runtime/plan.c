@@ -24,21 +24,21 @@ void pli_program_free(pli_program *program) {
 
 pli_status pli_program_get_info(const pli_program *program, pli_program_info *info) {
     if (!program) return FAIL(PLI_ERROR_ARGUMENT, "the program is NULL");
-    pli_program_info known = {.inputs = program->inputs.count,
-                              .outputs = program->outputs.count,
-                              .steps = program->steps.count,
+    pli_program_info known = {.inputs = program->main.inputs.count,
+                              .outputs = program->main.outputs.count,
+                              .steps = program->step_count,
                               .kernels = program->kernel_count,
                               .state_copies = program->state_copies,
-                              .states = program->states.count};
+                              .states = program->main.states.count};
     return options_write(info, &known, sizeof known, "pli_program_info");
 }
 
 pli_status pli_program_state(const pli_program *program, int index, const char **name,
                              const char **type) {
-    if (!program || index < 0 || index >= program->states.count)
+    if (!program || index < 0 || index >= program->main.states.count)
         return FAIL(PLI_ERROR_ARGUMENT, "the program has no state number %d", index);
-    if (name) *name = program->states.items[index].name;
-    if (type) *type = program->states.items[index].type;
+    if (name) *name = program->main.states.items[index].name;
+    if (type) *type = program->main.states.items[index].type;
     return PLI_OK;
 }
 

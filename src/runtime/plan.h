@@ -58,7 +58,38 @@ typedef struct {
     bool splits_columns;
 } plan_nest;
 
-typedef enum { STEP_LOOPS, STEP_MATMUL, STEP_KERNEL, STEP_COPY, STEP_CHECK, STEP_CALL } step_kind;
+typedef struct routine routine;
+
+/* Where a port of a loop's body lies in the routine around it. */
+typedef struct {
+    int buffer;      /* NO_BUFFER for a size */
+    slot step_bytes; /* how far it moves with the index: 0, except for an output */
+} port_link;
+
+typedef struct {
+    slot inner, outer;
+} size_link;
+
+/* Slots and buffers are those of the routine around the loop. The body's slot 0 is the index. */
+typedef struct {
+    const routine *body;
+    const port_link *ports;
+    VEC(size_link) sizes;
+    slot bound, flag_count;
+    int count, flags; /* either may be NO_BUFFER */
+    int steps;
+    bool reversed;
+} plan_loop;
+
+typedef enum {
+    STEP_LOOPS,
+    STEP_MATMUL,
+    STEP_KERNEL,
+    STEP_COPY,
+    STEP_CHECK,
+    STEP_REPEAT,
+    STEP_CALL
+} step_kind;
 
 typedef struct {
     step_kind kind;
@@ -87,25 +118,31 @@ typedef struct {
                                    const int64_t *slots);
             const void *context;
         } call;
+        const plan_loop *repeat;
     };
 } plan_step;
 
-/* Buffers are numbered: inputs, states, outputs, then temporaries. No step overwrites a state
- * before the last step that can fail, so a refused call has changed nothing. */
-struct pli_program {
-    arena memory;
-    uint64_t identity; /* never reused */
-    const isa *isa;
-
-    VEC(plan_symbol) symbols;
+/* A program's own steps, or a loop's. Buffers are numbered: inputs, states, outputs, then
+ * temporaries. */
+struct routine {
+    VEC(plan_symbol) symbols; /* the compiler's own have no name */
     formula_code formulas;
     VEC(plan_requirement) requirements;
     VEC(plan_port) inputs, states, outputs;
     VEC(slot) temporary_offsets;
     slot scratch_bytes, widest_head;
     VEC(plan_step) steps;
+};
 
-    int kernel_count, state_copies;
+/* No step overwrites a state before the last step that can fail, unless the state allows early
+ * writes, so a refused call has changed nothing. */
+struct pli_program {
+    arena memory;
+    uint64_t identity; /* never reused */
+    const isa *isa;
+    routine main;
+
+    int step_count, kernel_count, state_copies;
     bool writes_state;
 
     /* What the steps' functions need kept alive: a loaded library, or the compiler's memory. */
@@ -113,8 +150,8 @@ struct pli_program {
     void (*release_code)(void *code);
 };
 
-static inline int plan_first_temporary(const pli_program *plan) {
-    return plan->inputs.count + plan->states.count + plan->outputs.count;
+static inline int first_temporary(const routine *code) {
+    return code->inputs.count + code->states.count + code->outputs.count;
 }
 
 pli_program *plan_new(void);

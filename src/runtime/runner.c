@@ -1,5 +1,5 @@
-/* A call, from arguments to results. Everything that can fail for lack of memory happens before the
- * first step. */
+/* A call, from arguments to results. Outside loops, everything that can fail for lack of memory
+ * happens before the first step. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/options.h"
@@ -15,26 +15,16 @@ typedef struct {
     uint64_t version; /* when the states were looked up */
 } attachment;
 
-/* Memory that grows geometrically, and keeps nothing between calls. */
-typedef struct {
-    char *start;
-    size_t bytes;
-} region;
-
 struct pli_runner {
-    thread_pool *pool;
-    page_source pages;
-    region scratch, workspace;
+    call_stack stack;
 
     attachment *attached;
     size_t attached_count, attached_capacity;
 
-    /* The tables of a call, and the program that `states` was filled for. */
+    /* The states of the program that ran last. */
     uint64_t bound_program;
     stored_tensor **states;
-    int64_t *slots;
-    void **addresses;
-    size_t state_capacity, slot_capacity, address_capacity;
+    size_t state_capacity;
 };
 
 static pli_status choose_threads(int *threads) {
@@ -60,29 +50,28 @@ pli_runner *pli_runner_new(const pli_runner_options *options) {
         choose_threads(&chosen.threads))
         return NULL;
     pli_runner *runner = mem_zeroed(1, sizeof *runner);
-    if (runner) runner->pool = pool_new(chosen.threads);
-    if (runner && runner->pool) return runner;
+    if (runner) runner->stack.cpu.pool = pool_new(chosen.threads);
+    if (runner && runner->stack.cpu.pool) return runner;
     mem_free(runner);
     return NULL;
 }
 
 void pli_runner_free(pli_runner *runner) {
     if (!runner) return;
-    pool_free(runner->pool);
-    pages_free(runner->scratch.start, runner->scratch.bytes);
-    pages_free(runner->workspace.start, runner->workspace.bytes);
-    page_source_close(&runner->pages);
+    pool_free(runner->stack.cpu.pool);
+    call_stack_close(&runner->stack);
     mem_free(runner->attached);
     mem_free(runner->states);
-    mem_free(runner->slots);
-    mem_free(runner->addresses);
+
     mem_free(runner);
 }
 
-int pli_runner_threads(const pli_runner *runner) { return runner ? pool_threads(runner->pool) : 0; }
+int pli_runner_threads(const pli_runner *runner) {
+    return runner ? pool_threads(runner->stack.cpu.pool) : 0;
+}
 
 int64_t pli_runner_scratch_bytes(const pli_runner *runner) {
-    return runner ? (int64_t)runner->scratch.bytes : 0;
+    return runner ? call_stack_scratch_bytes(&runner->stack) : 0;
 }
 
 /* ---- Finding state ---- */
@@ -159,9 +148,9 @@ static bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes
 
 /* Only borrowing can put two states in one place. */
 static pli_status check_sharing(const pli_runner *runner, const pli_program *plan) {
-    const plan_port *ports = plan->states.items;
-    for (int i = 0; plan->writes_state && i < plan->states.count; i++)
-        for (int j = 0; runner->states[i]->borrowed && j < plan->states.count; j++) {
+    const plan_port *ports = plan->main.states.items;
+    for (int i = 0; plan->writes_state && i < plan->main.states.count; i++)
+        for (int j = 0; runner->states[i]->borrowed && j < plan->main.states.count; j++) {
             const stored_tensor *a = runner->states[i], *b = runner->states[j];
             if (i != j && (ports[i].assigned || ports[j].assigned) &&
                 overlap(a->data, a->bytes, b->data, b->bytes))
@@ -177,18 +166,16 @@ static pli_status check_sharing(const pli_runner *runner, const pli_program *pla
 static pli_status bind_states(pli_runner *runner, const pli_program *plan) {
     while (!is_bound(runner, plan)) {
         runner->bound_program = 0;
-        size_t buffers = (size_t)plan_first_temporary(plan) + (size_t)plan->temporary_offsets.count;
-        if (!mem_reserve(&runner->states, &runner->state_capacity, (size_t)plan->states.count,
-                         sizeof(stored_tensor *)) ||
-            !mem_reserve(&runner->slots, &runner->slot_capacity,
-                         (size_t)formulas_slot_count(&plan->formulas), sizeof(int64_t)) ||
-            !mem_reserve(&runner->addresses, &runner->address_capacity, buffers, sizeof(void *)))
+        if (!mem_reserve(&runner->states, &runner->state_capacity, (size_t)plan->main.states.count,
+                         sizeof(stored_tensor *)))
             return PLI_ERROR_MEMORY;
-        memset(runner->slots, 0, (size_t)formulas_slot_count(&plan->formulas) * sizeof(int64_t));
+        TRY(frame_reserve(runner->stack.frames, &plan->main));
+        memset(runner->stack.frames->slots, 0,
+               (size_t)plan->main.formulas.symbol_count * sizeof(int64_t));
         for (size_t i = 0; i < runner->attached_count; i++)
             runner->attached[i].version = runner->attached[i].store->version;
-        for (int i = 0; i < plan->states.count; i++)
-            TRY(find_state(runner, &plan->states.items[i], &runner->states[i]));
+        for (int i = 0; i < plan->main.states.count; i++)
+            TRY(find_state(runner, &plan->main.states.items[i], &runner->states[i]));
         TRY(check_sharing(runner, plan));
         runner->bound_program = plan->identity;
     }
@@ -211,15 +198,6 @@ pli_status pli_prepare(pli_runner *runner, const pli_program *program) {
 
 /* ---- Memory for one call ---- */
 
-static pli_status ensure(pli_runner *runner, region *memory, int64_t needed) {
-    if (memory->start && (size_t)needed <= memory->bytes) return PLI_OK;
-    size_t bytes = (size_t)int_max(needed, (int64_t)(memory->bytes + memory->bytes / 2));
-    pages_free(memory->start, memory->bytes);
-    memory->start = pages_alloc(&runner->pages, bytes);
-    memory->bytes = memory->start ? bytes : 0;
-    return memory->start ? PLI_OK : PLI_ERROR_MEMORY;
-}
-
 static int64_t bytes_of(const pli_tensor *tensor) {
     return pli_tensor_count(tensor) * (int64_t)pli_dtype_size(tensor->dtype);
 }
@@ -228,8 +206,8 @@ static int64_t bytes_of(const pli_tensor *tensor) {
 static bool needs_copy(const pli_runner *runner, const pli_program *plan, const pli_tensor *input) {
     if (!input->data || !tensor_is_plain(input)) return true;
     size_t bytes = (size_t)bytes_of(input);
-    for (int i = 0; plan->writes_state && i < plan->states.count; i++)
-        if (plan->states.items[i].assigned &&
+    for (int i = 0; plan->writes_state && i < plan->main.states.count; i++)
+        if (plan->main.states.items[i].assigned &&
             overlap(input->data, bytes, runner->states[i]->data, runner->states[i]->bytes))
             return true;
     return false;
@@ -237,38 +215,34 @@ static bool needs_copy(const pli_runner *runner, const pli_program *plan, const 
 
 static pli_status place_buffers(pli_runner *runner, const pli_program *plan,
                                 const pli_tensor *inputs) {
-    int64_t used = runner->slots[plan->scratch_bytes], needed = used;
-    for (int i = 0; i < plan->inputs.count; i++) {
-        runner->addresses[i] = needs_copy(runner, plan, &inputs[i]) ? NULL : inputs[i].data;
-        if (!runner->addresses[i] &&
-            __builtin_add_overflow(needed, round_up(bytes_of(&inputs[i]), CACHE_LINE), &needed))
+    frame *own = runner->stack.frames;
+    int64_t used = own->slots[plan->main.scratch_bytes], copied = 0;
+    for (int i = 0; i < plan->main.inputs.count; i++) {
+        own->addresses[i] = needs_copy(runner, plan, &inputs[i]) ? NULL : inputs[i].data;
+        if (!own->addresses[i] &&
+            __builtin_add_overflow(copied, round_up(bytes_of(&inputs[i]), CACHE_LINE), &copied))
             return mem_fail(SIZE_MAX);
     }
-    TRY(ensure(runner, &runner->scratch, needed));
-    for (int i = 0; i < plan->inputs.count; i++) {
-        if (runner->addresses[i]) continue;
-        runner->addresses[i] = runner->scratch.start + used;
-        tensor_copy(runner->addresses[i], inputs[i].dtype, &inputs[i]);
+    TRY(frame_place(&runner->stack, own, &plan->main, copied));
+    for (int i = 0; i < plan->main.inputs.count; i++) {
+        if (own->addresses[i]) continue;
+        own->addresses[i] = own->scratch.start + used;
+        tensor_copy(own->addresses[i], inputs[i].dtype, &inputs[i]);
         used += round_up(bytes_of(&inputs[i]), CACHE_LINE);
     }
-    for (int i = 0; i < plan->states.count; i++) /* an empty tensor needs an address too */
-        runner->addresses[plan->inputs.count + i] =
-            runner->states[i]->data ? runner->states[i]->data : runner->scratch.start;
-    for (int i = 0; i < plan->temporary_offsets.count; i++)
-        runner->addresses[plan_first_temporary(plan) + i] =
-            runner->scratch.start + runner->slots[plan->temporary_offsets.items[i]];
+    for (int i = 0; i < plan->main.states.count; i++) /* an empty tensor needs an address too */
+        own->addresses[plan->main.inputs.count + i] =
+            runner->states[i]->data ? runner->states[i]->data : own->scratch.start;
     return PLI_OK;
 }
 
-static pli_status allocate_outputs(pli_runner *runner, const pli_program *plan,
-                                   pli_tensor *outputs) {
-    for (int i = 0; outputs && i < plan->outputs.count; i++) {
-        const plan_port *port = &plan->outputs.items[i];
+static pli_status allocate_outputs(const frame *own, const pli_program *plan, pli_tensor *outputs) {
+    for (int i = 0; outputs && i < plan->main.outputs.count; i++) {
+        const plan_port *port = &plan->main.outputs.items[i];
         int64_t shape[PLI_MAX_RANK];
-        for (int axis = 0; axis < port->rank; axis++)
-            shape[axis] = runner->slots[port->shape[axis]];
+        for (int axis = 0; axis < port->rank; axis++) shape[axis] = own->slots[port->shape[axis]];
         TRY(tensor_allocate(&outputs[i], port->dtype, port->rank, shape));
-        runner->addresses[plan->inputs.count + plan->states.count + i] = outputs[i].data;
+        own->addresses[plan->main.inputs.count + plan->main.states.count + i] = outputs[i].data;
     }
     return PLI_OK;
 }
@@ -276,14 +250,13 @@ static pli_status allocate_outputs(pli_runner *runner, const pli_program *plan,
 static pli_status run(pli_runner *runner, const pli_program *plan, const pli_tensor *inputs,
                       pli_tensor *outputs) {
     TRY(bind_states(runner, plan));
-    TRY(entry_bind(plan, inputs, runner->states, runner->slots));
+    call_stack *stack = &runner->stack;
+    stack->cpu = (cpu_context){.isa = plan->isa, .pool = stack->cpu.pool};
+    stack->writes_state = plan->writes_state;
+    TRY(entry_bind(plan, inputs, runner->states, stack->frames->slots));
     TRY(place_buffers(runner, plan, inputs));
-    cpu_context cpu = {plan->isa, runner->pool, NULL, cpu_workspace_floats(plan, runner->slots)};
-    TRY(ensure(runner, &runner->workspace,
-               cpu.workspace_floats * (int64_t)sizeof(float) * (pool_threads(runner->pool) + 1)));
-    cpu.workspace = (float *)(void *)runner->workspace.start;
-    TRY(allocate_outputs(runner, plan, outputs));
-    return cpu_run(&cpu, plan, runner->addresses, runner->slots);
+    TRY(allocate_outputs(stack->frames, plan, outputs));
+    return cpu_run(stack, stack->frames, &plan->main);
 }
 
 pli_status pli_run(pli_runner *runner, const pli_program *program, int input_count,
@@ -294,10 +267,11 @@ pli_status pli_run(pli_runner *runner, const pli_program *program, int input_cou
         return FAIL(PLI_ERROR_ARGUMENT, "the lists of inputs and of outputs overlap");
     for (int i = 0; outputs && i < output_count; i++) outputs[i] = (pli_tensor){0};
     TRY(check_handles(runner, program));
-    if (input_count != program->inputs.count || output_count != program->outputs.count)
+    if (input_count != program->main.inputs.count || output_count != program->main.outputs.count)
         return FAIL(PLI_ERROR_ARGUMENT,
                     "the program has %d inputs and %d outputs, but the call has %d and %d",
-                    program->inputs.count, program->outputs.count, input_count, output_count);
+                    program->main.inputs.count, program->main.outputs.count, input_count,
+                    output_count);
     if ((input_count && !inputs) || (output_count && !outputs))
         return FAIL(PLI_ERROR_ARGUMENT, "the list of inputs or of outputs is NULL");
     lock_stores(runner);

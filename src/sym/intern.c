@@ -83,6 +83,7 @@ const sym *sym_symbol(sym_pool *pool, const char *name, int64_t min, int64_t max
     sym *x = allocate(pool, &(sym){.kind = SYM_SYMBOL,
                                    .index = pool->symbols.count,
                                    .name = name ? arena_string(pool->memory, name) : "_",
+                                   .declared = name != NULL,
                                    .min = min,
                                    .max = max,
                                    .divisor = divisor,
@@ -99,6 +100,12 @@ const sym *sym_symbol(sym_pool *pool, const char *name, int64_t min, int64_t max
 
 const sym *sym_find(const sym_pool *pool, const char *name, size_t length) {
     return map_get(&pool->by_name, name, length);
+}
+
+const sym *sym_local(sym_pool *pool, const char *name, int64_t min, int64_t max) {
+    sym *x = (sym *)sym_symbol(pool, NULL, min, max, 1);
+    if (x->kind == SYM_SYMBOL) x->name = name;
+    return x;
 }
 
 static int compare(int64_t a, int64_t b) { return (a > b) - (a < b); }

@@ -39,6 +39,7 @@ struct sym {
     const sym *a, *b;
     int index; /* of a symbol or a loop */
     const char *name;
+    bool declared; /* a symbol that can be looked up: the user's, and not the compiler's own */
 
     /* Every kind can be read as constant + terms. */
     int64_t constant;
@@ -66,6 +67,9 @@ const sym *sym_constant(sym_pool *pool, int64_t value);
 /* A new symbol. With a NULL name it cannot be looked up. */
 const sym *sym_symbol(sym_pool *pool, const char *name, int64_t min, int64_t max, int64_t divisor);
 const sym *sym_find(const sym_pool *pool, const char *name, size_t length);
+
+/* A new symbol whose name is only for messages.  */
+const sym *sym_local(sym_pool *pool, const char *name, int64_t min, int64_t max);
 
 /* Loop variable `index`, in [0, extent). A NULL extent promises only that it is not negative. */
 const sym *sym_loop(sym_pool *pool, int index, const sym *extent);

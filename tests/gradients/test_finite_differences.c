@@ -1,6 +1,7 @@
 /* First and second derivatives of every op, against central differences in f64. */
 #include "gradients/harness.h"
 
+#include "gradients/loop_cases.h"
 #include "pliant_nn.h"
 
 enum { MOST_OPERANDS = 4, SIZE_INPUTS = 2 };
@@ -281,7 +282,8 @@ TEST(the_cases_reach_every_op_with_a_gradient) {
     for (int op = 0; op < OP_COUNT; op++) {
         const op_def *def = op_table[op];
         bool gives_reals = def->types != TYPES_COMPARE && def->types != TYPES_BITS;
-        if (def->gradient && gives_reals && !reached[op]) fail_msg("no case for %s", def->name);
+        if ((def->gradient || op == OP_loop) && gives_reals && !reached[op])
+            fail_msg("no case for %s", def->name);
     }
 }
 

@@ -189,10 +189,10 @@ RIG_TEST(indices_known_to_be_in_range_need_no_check) {
     pli_gather(x, 1, pli_mod(ids, pli_int(g, 8)));
     pli_gather(x, 1, pli_min(pli_max(ids, pli_int(g, 0)), pli_int(g, 7)));
     pli_gather(x, 1, pli_argmax(x, 1));
-    assert_int_equal(g->checks.count + g->requirements.count, 0);
+    assert_int_equal(g->rules.checks.count + g->rules.requirements.count, 0);
     pli_gather(x, 1, pli_mod(ids, pli_int(g, 9)));
     pli_gather(x, 1, pli_min(ids, pli_int(g, 7)));
-    assert_int_equal(g->checks.count, 2);
+    assert_int_equal(g->rules.checks.count, 2);
 }
 
 RIG_TEST(an_index_that_wraps_is_not_trusted) {

@@ -77,6 +77,20 @@ static void emit_gradient(pli_value *x, pli_value *weight, pli_value *ids) {
     emit(gradient);
 }
 
+static void emit_loop(pli_graph *g, pli_value *x, pli_value *weight) {
+    pli_variable *sum = pli_variable_new(x), *large = pli_variable_new(pli_lt(x, x));
+    pli_value *step = pli_loop_begin(pli_dim(x, 0), large), *gradient;
+    pli_if(pli_ne(step, pli_int(g, 1)));
+    pli_write_rows(sum, pli_add(pli_read(sum), pli_sum(weight, 0)));
+    pli_if_end(g);
+    pli_write(large, pli_lt(pli_int(g, 9), pli_abs(pli_read(sum))));
+    pli_variable *orders = pli_collect(pli_argsort(pli_read(sum), 0, true));
+    emit(pli_loop_end(g));
+    emit(pli_read(orders));
+    assert_ok(pli_gradients(pli_prod(pli_read(sum), PLI_ALL_AXES), PLI_VALUES(x), &gradient));
+    emit(gradient);
+}
+
 static void build_every_op(pli_graph *g) {
     pli_value *x = pli_input(g, "x", "f32[n,4]"), *shift = pli_size(g, "shift", -9, 9);
     pli_value *ids = pli_input(g, "ids", "i64[n]"), *s = pli_state(g, "s", "bf16[3,4]");
@@ -85,6 +99,7 @@ static void build_every_op(pli_graph *g) {
     emit_table_ops(x, ids);
     emit_attention(g, x);
     emit_gradient(x, s, ids);
+    emit_loop(g, x, s);
     emit(pli_lt(pli_mod(shift, three), pli_floor_div(n, three)));
     emit(pli_cumsum(pli_slice(x, 0, shift, NULL, -2), 0));
     emit(pli_pad(pli_matmul(x, pli_transpose(s, 0, 1)), 1, n, three, pli_float(g, -INFINITY)));
@@ -251,6 +266,34 @@ TEST(a_damaged_line_is_refused_by_number) {
     }
 }
 
+TEST(a_loop_must_fit_its_body) {
+    static const char *const cases[][3] = {
+        {"", "loop(_, %x; n, 0, -1)", "has 2 operands, and its body 3"},
+        {"", "loop(_, %x, %x; n, 0, -1)", "m must be a size"},
+        {"", "loop(%x, %n, %x; n, 0, -1)", "the count must be i64"},
+        {"", "loop(_, %n, %n; n, 0, -1)", "must be f32 of rank 1"},
+        {"", "loop(_, %n, %x; 11, 0, -1)", "i leaves the range"},
+        {"", "loop(_, %n, %x; n, 2, -1)", "is 0 or 1"},
+        {"", "loop(_, %n, %x; n, 0, 0)", "flags are an assigned bool state"},
+        {"", "loop(_, %n, %x; n, 0, 1)", "flags are an assigned bool state"},
+        {"", "neg(%x)", "a loop must follow a body"},
+        {"symbol k\n", "loop(_, %n, %x; n, 0, -1)", "each symbol of a body is an argument"},
+        {"%r = iota(i) : i64[i]\noutput %r \"r\"\n", "loop(_, %n, %x; n, 0, -1)",
+         "cannot depend on i"},
+        {"%y = neg(%x) : f32[m]\n", "", "%x is not defined"},
+    };
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        char text[512];
+        snprintf(
+            text, sizeof text,
+            "pliant graph 1\nsymbol n min 0\n%%x = input() : f32[n] \"x\"\n%%n = size(n) : i64\n"
+            "body\nsymbol i min 0 max 9\nsymbol m min 0\nargument i\nargument m\n"
+            "%%s = state() : f32[m] \"s\"\n%send\n%%t = %s : f32\nend\n",
+            cases[i][0], cases[i][1]);
+        assert_unread(text, strlen(text), PLI_ERROR_FORMAT, cases[i][2]);
+    }
+}
+
 TEST(a_tuple_is_read_only_through_its_results) {
     static const char *const uses[] = {"output %t \"y\"", "assign %s = %t", "%y = neg(%t) : f32"};
     for (int i = 0; i < COUNT_OF(uses); i++) {
@@ -360,6 +403,7 @@ int main(void) {
         ON(REFERENCE, editors_and_people_may_lay_text_out_their_own_way),
         ON(INTERPRETER, text_cannot_leave_out_a_check),
         cmocka_unit_test(a_damaged_line_is_refused_by_number),
+        cmocka_unit_test(a_loop_must_fit_its_body),
         cmocka_unit_test(a_tuple_is_read_only_through_its_results),
         cmocka_unit_test(other_versions_and_other_files_are_refused),
         ON(REFERENCE, every_truncation_is_refused_at_its_last_line),

@@ -37,6 +37,22 @@ static void build_step(pli_graph *g) {
     pli_output(g, "twice", pli_concat(0, PLI_VALUES(ids, ids)));
 }
 
+/* Adds sums of a growing prefix of the weights to the cache, and takes the gradient of that. */
+static void build_loop(pli_graph *g) {
+    pli_value *ids = pli_input(g, "ids", "i64[n]"), *seen = pli_size(g, "seen", 0, INT64_MAX);
+    pli_value *w = pli_state(g, "w", "f32[40,2]"), *gradient = NULL;
+    pli_variable *cache = pli_state_variable(pli_state(g, "cache", "f32[4]"));
+    pli_value *step = pli_loop_begin(pli_dim(ids, 0), NULL);
+    pli_variable *count = pli_variable_beside(cache, pli_add(pli_sum(ids, 0), seen));
+    pli_write(count, pli_add(pli_read(count), step));
+    pli_value *prefix = pli_cumsum(pli_narrow(w, 0, seen, step), 0);
+    pli_write(cache, pli_index_add(pli_read(cache), 0, step, pli_sum(prefix, PLI_ALL_AXES)));
+    pli_loop_end(g);
+    pli_gradients(pli_sum(pli_read(cache), 0), 1, &w, &gradient);
+    pli_output(g, "count", pli_read(count));
+    pli_output(g, "gradient", gradient);
+}
+
 static void fill_store(rig *r) {
     rig_set(r, "w", rig_counting(r, PLI_F32, SHAPE(40, 2)));
     rig_set(r, "cache", F32S(9, 9, 9, 9));
@@ -48,10 +64,9 @@ static void check_store(rig *r) {
 }
 
 static pli_status attempt_text(rig *r) {
-    (void)r;
     pli_graph *g = pli_graph_new();
     if (!g) return pli_last_status();
-    build_step(g);
+    (r->graphs.items[0]->bodies.count ? build_loop : build_step)(g);
     char *text = pli_graph_print(g);
     pli_graph *copy = text ? pli_graph_parse(text, strlen(text)) : NULL;
     pli_status status = copy ? PLI_OK : pli_last_status();
@@ -127,6 +142,16 @@ RIG_TEST(while_running) {
     assert_state(r, "cache", "f32[4] 9 5 9 9");
 }
 
+RIG_TEST(with_a_loop) {
+    build_loop(g);
+    fail_each_allocation(r, attempt_text, NULL);
+    fail_each_allocation(r, attempt_compile, NULL);
+    rig_compile(r, g);
+    fill_store(r);
+    fail_each_allocation(r, attempt_run, check_store);
+    assert_state(r, "cache", "f32[4] 9 14 9 9");
+}
+
 RIG_TEST(a_warm_call_allocates_only_its_results) {
     build_step(g);
     rig_compile(r, g);
@@ -168,6 +193,8 @@ int main(void) {
         cmocka_unit_test(wherever_a_graphs_arena_runs_out),
         ON_EACH_BACKEND(while_compiling),
         ON_EACH_BACKEND(while_running),
+        ON(INTERPRETER, with_a_loop),
+        ON(REFERENCE, with_a_loop),
         ON(NATIVE, a_warm_call_allocates_only_its_results),
         ON(INTERPRETER, while_changing_a_store),
     };

@@ -228,8 +228,39 @@ static tracked attention(generator *r) {
     return (tracked){pli_attention(q, k, k, &options), false};
 }
 
+static void grow(generator *r);
+
+/* A body of random operations, on a carried value and on any from outside. */
+static tracked block(generator *r, tracked x) {
+    pli_value *first = real(x.value), *sizes[PLI_MAX_RANK];
+    for (int axis = 0; axis < first->rank; axis++) sizes[axis] = pli_dim(first, axis);
+    pli_variable *carried = pli_variable_new(first), *stack = NULL;
+    bool is_loop = below(r, 3);
+    pli_value *step = is_loop ? pli_loop_begin(pli_min(any_size(r), pli_int(r->g, 3)), NULL) : r->n;
+    if (!is_loop) pli_if(pli_lt(r->m, r->n));
+    int outside = r->count;
+    r->values[r->count++] = (tracked){pli_cos(pli_add(pli_read(carried), step)), false};
+    r->values[r->count++] = (tracked){pli_read(carried), false};
+    for (int i = below(r, 5); i > 0; i--) grow(r);
+    pli_value *next = pli_tanh(real(shaped(r, first->rank, sizes).value));
+    if (first->rank && below(r, 2)) {
+        pli_value *some = pli_floor_div(sizes[0], pli_int(r->g, 2));
+        next = pli_index_copy(pli_read(carried), 0, indices(r, some, sizes[0]),
+                              pli_narrow(next, 0, pli_int(r->g, 0), some));
+    }
+    pli_write(carried, next);
+    if (is_loop && below(r, 2)) stack = pli_collect(pick(r).value);
+    r->count = outside;
+    if (is_loop)
+        pli_loop_end(r->g);
+    else
+        pli_if_end(r->g);
+    return (tracked){pli_read(stack ? stack : carried), false};
+}
+
 static tracked any_operation(generator *r) {
     tracked x = pick(r);
+    if (below(r, 12) == 0) return block(r, x);
     switch (below(r, x.value->rank ? 16 : 5)) {
     case 0: return smooth_map(r, x);
     case 1:

@@ -1,0 +1,47 @@
+/* A loop as one task, with a schedule of its own for the body. The body's ports are this
+ * schedule's buffers, so entering a step moves no data. */
+#include "graph/loop.h"
+#include "passes/fuser.h"
+
+/* The body may read a weight in panels. If this schedule cannot, it gets the row-major strides. */
+static void request_operand(fuser *f, buffer_view *view, const pli_value *x, const buffer *port) {
+    x = request_row_major(f, view, x);
+    if (port->panel_axis == NO_AXIS) return;
+    const sym *strides[] = {x->shape[1], sym_constant(f->syms, 1)};
+    view->strides[0] = strides[1 - port->panel_axis];
+    view->strides[1] = strides[port->panel_axis];
+    view->panel_stride = sym_times(f->syms, view->strides[1], PANEL);
+    node_state *state = &f->nodes[x->id];
+    state->requests.items[state->requests.count - 1].panel_axis = port->panel_axis;
+}
+
+static void add_unread_results(fuser *f, const pli_value *loop, buffer **results) {
+    const pli_graph *body = loop->body;
+    for (int i = 0; i < result_count_of(loop); i++) {
+        bool is_state = i != LOOP_STEPS && i < stack_result(body, 0);
+        if (results[i] || (is_state && !body->states.items[i - 1]->next)) continue;
+        pli_value type = {.graph = loop->graph};
+        def_of(loop)->result_type(loop, i, &type);
+        results[i] = buffer_new(f, BUFFER_TEMPORARY, &type);
+    }
+}
+
+void lower_loop(fuser *f, const pli_value *loop) {
+    task *t = task_new(f, STEP_REPEAT, loop->arg_count, NULL);
+    t->node = loop;
+    t->target_count = result_count_of(loop);
+    t->targets = f->nodes[loop->id].results;
+    add_unread_results(f, loop, t->targets);
+    t->body = ARENA_NEW(f->memory, schedule, 1);
+    *t->body = (schedule){.graph = loop->body, .memory = f->memory, .is_body = true};
+    fuse(t->body);
+
+    if (loop->args[LOOP_COUNT]) request_row_major(f, &t->views[LOOP_COUNT], loop->args[LOOP_COUNT]);
+    for (int i = 1; i < loop->arg_count; i++) {
+        const graph_port *port = body_port(loop->body, i);
+        if (port->next)
+            lower_initial_value(f, loop->args[i], t->targets[final_result(loop->body, i)]);
+        else if (!port->symbol)
+            request_operand(f, &t->views[i], loop->args[i], t->body->buffers.items[i]);
+    }
+}

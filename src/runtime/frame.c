@@ -1,0 +1,64 @@
+/* Memory for a call. */
+#include "runtime/frame.h"
+
+#include "base/error.h"
+#include "base/memory.h"
+
+pli_status frame_reserve(frame *own, const routine *code) {
+    size_t buffers = (size_t)first_temporary(code) + (size_t)code->temporary_offsets.count;
+    return mem_reserve(&own->slots, &own->slot_capacity,
+                       (size_t)formulas_slot_count(&code->formulas), sizeof(int64_t)) &&
+                   mem_reserve(&own->addresses, &own->address_capacity, buffers, sizeof(void *))
+               ? PLI_OK
+               : PLI_ERROR_MEMORY;
+}
+
+static pli_status ensure(page_source *pages, region *memory, int64_t needed) {
+    if (memory->start && (size_t)needed <= memory->bytes) return PLI_OK;
+    size_t bytes = (size_t)int_max(needed, (int64_t)(memory->bytes + memory->bytes / 2));
+    pages_free(memory->start, memory->bytes);
+    memory->start = pages_alloc(pages, bytes);
+    memory->bytes = memory->start ? bytes : 0;
+    return memory->start ? PLI_OK : PLI_ERROR_MEMORY;
+}
+
+/* A body may raise what the routines around it need, but never lowers it. */
+static pli_status ensure_workspace(call_stack *stack, int64_t widest_head) {
+    int64_t floats =
+        int_max(int_max(matmul_workspace_floats(), attention_backward_workspace_floats()),
+                attention_workspace_floats(widest_head));
+    if (floats <= stack->cpu.workspace_floats) return PLI_OK;
+    floats = round_up(floats, PANEL);
+    TRY(ensure(&stack->pages, &stack->workspace,
+               floats * (int64_t)sizeof(float) * (pool_threads(stack->cpu.pool) + 1)));
+    stack->cpu.workspace = (float *)(void *)stack->workspace.start;
+    stack->cpu.workspace_floats = floats;
+    return PLI_OK;
+}
+
+pli_status frame_place(call_stack *stack, frame *own, const routine *code, int64_t extra) {
+    int64_t needed;
+    if (__builtin_add_overflow(own->slots[code->scratch_bytes], extra, &needed))
+        return mem_fail(SIZE_MAX);
+    TRY(ensure(&stack->pages, &own->scratch, needed));
+    void **temporaries = own->addresses + first_temporary(code);
+    for (int i = 0; i < code->temporary_offsets.count; i++)
+        temporaries[i] = own->scratch.start + own->slots[code->temporary_offsets.items[i]];
+    return ensure_workspace(stack, own->slots[code->widest_head]);
+}
+
+int64_t call_stack_scratch_bytes(const call_stack *stack) {
+    size_t bytes = 0;
+    for (int i = 0; i < COUNT_OF(stack->frames); i++) bytes += stack->frames[i].scratch.bytes;
+    return (int64_t)bytes;
+}
+
+void call_stack_close(call_stack *stack) {
+    for (frame *own = stack->frames; own < stack->frames + COUNT_OF(stack->frames); own++) {
+        pages_free(own->scratch.start, own->scratch.bytes);
+        mem_free(own->slots);
+        mem_free(own->addresses);
+    }
+    pages_free(stack->workspace.start, stack->workspace.bytes);
+    page_source_close(&stack->pages);
+}
