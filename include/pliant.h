@@ -461,6 +461,9 @@ PLI_API pli_status pli_vjp(int output_count, pli_value *const *outputs,
 /* x, with no gradient passing through. */
 PLI_API pli_value *pli_stop_gradient(pli_value *x);
 
+/* x as a new value: a gradient with respect to it leaves out what is built on x directly. */
+PLI_API pli_value *pli_distinct(pli_value *x);
+
 /* y, marked so that gradients compute again what lies between `inputs` and y, and do not keep it:
  * less memory, for the time of a second forward pass over that block. */
 PLI_API pli_value *pli_recompute(pli_value *y, int count, pli_value *const *inputs);

@@ -61,6 +61,11 @@ pli_value *pli_stop_gradient(pli_value *x) {
                                                : x;
 }
 
+pli_value *pli_distinct(pli_value *x) {
+    OPERATION(g, "distinct", x);
+    return barrier_of(x, x);
+}
+
 pli_value *pli_recompute(pli_value *y, int count, pli_value *const *inputs) {
     OPERATION(g, "recompute", y);
     if (count < 1 || !inputs) return pli_graph_fail(g, "the block needs one input or more");
