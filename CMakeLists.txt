@@ -82,8 +82,8 @@ foreach(source ${example_sources})
 endforeach()
 
 file(GLOB bench_sources CONFIGURE_DEPENDS bench/*.c)
-add_executable(bench ${bench_sources})
-target_include_directories(bench PRIVATE src)
+add_executable(bench ${bench_sources} cli/profile.c)
+target_include_directories(bench PRIVATE src cli)
 target_link_libraries(bench PRIVATE pliant_lm)
 set_target_properties(bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY bench)
 

@@ -13,15 +13,6 @@ typedef struct {
     int threads, rounds;
 } bench_options;
 
-/* ---- ceilings.c ---- */
-
-typedef struct ceilings ceilings;
-
-ceilings *ceilings_new(int threads);
-void ceilings_free(ceilings *c);
-double measure_flops(ceilings *c);     /* fused multiply-adds from registers, per second */
-double measure_bandwidth(ceilings *c); /* bytes read from memory, per second */
-
 /* ---- main.c ---- */
 
 /* Ends the program with the library's message unless `ok`. */
@@ -60,7 +51,8 @@ void add_random_record(pli_data *data, const llama_shape *shape, int seed, int l
 
 /* ---- Workloads ---- */
 
-void bench_generate(const bench_options *options, ceilings *machine);
-void bench_train(const bench_options *options, ceilings *machine);
+void bench_generate(const bench_options *options, pli_ceilings *machine);
+void bench_train(const bench_options *options, pli_ceilings *machine);
+void bench_rollout(const bench_options *options, pli_ceilings *machine);
 
 #endif

@@ -85,7 +85,7 @@ static double decode_rate(pli_throughput done) {
     return (double)done.decode_tokens / done.decode_seconds;
 }
 
-static void measure(const bench_options *options, ceilings *machine, const char *folder,
+static void measure(const bench_options *options, pli_ceilings *machine, const char *folder,
                     pli_dtype dtype) {
     int64_t compiles = pli_compile_count();
     double compile_seconds = pli_compile_seconds();
@@ -97,25 +97,25 @@ static void measure(const bench_options *options, ceilings *machine, const char 
     run(model, 1, PREFILL, 0, 1);
     series prefill = {0}, empty = {0}, middle = {0}, deep = {0}, batch = {0};
     for (int round = 0; round < options->rounds; round++) {
-        double bandwidth = measure_bandwidth(machine),
+        double bandwidth = pli_measure_bandwidth(machine),
                rate = decode_rate(run(model, 1, 1, 0, DECODE));
         series_add(&empty, rate,
-                   (bandwidth + measure_bandwidth(machine)) / 2 /
+                   (bandwidth + pli_measure_bandwidth(machine)) / 2 /
                        bytes_per_token(DECODE / 2.0, dtype));
-        double flops = measure_flops(machine);
+        double flops = pli_measure_flops(machine);
         pli_throughput done = run(model, 1, PREFILL, 0, DECODE);
         series_add(&middle, decode_rate(done),
-                   measure_bandwidth(machine) / bytes_per_token(PREFILL + DECODE / 2.0, dtype));
+                   pli_measure_bandwidth(machine) / bytes_per_token(PREFILL + DECODE / 2.0, dtype));
         series_add(&prefill, (double)done.prefill_tokens / done.prefill_seconds,
-                   (flops + measure_flops(machine)) / 2 /
+                   (flops + pli_measure_flops(machine)) / 2 /
                        forward_flops(&model_shape, (PREFILL + 1) / 2.0, 1.0 / PREFILL));
         if (round > 0 || dtype != PLI_BF16) continue; /* these two are mostly their long prompts */
         rate = decode_rate(run(model, 1, DEEP, 0, DECODE));
         series_add(&deep, rate,
-                   measure_bandwidth(machine) / bytes_per_token(DEEP + DECODE / 2.0, dtype));
+                   pli_measure_bandwidth(machine) / bytes_per_token(DEEP + DECODE / 2.0, dtype));
         rate = decode_rate(run(model, ROWS, MEAN_DEPTH / ROWS, 2 * MEAN_DEPTH / ROWS, DECODE));
         series_add(&batch, rate,
-                   measure_flops(machine) /
+                   pli_measure_flops(machine) /
                        forward_flops(&model_shape, MEAN_DEPTH + DECODE / 2.0, 1));
     }
     printf("generate, %s: %d compile in %.2f s\n", pli_dtype_name(dtype),
@@ -128,7 +128,7 @@ static void measure(const bench_options *options, ceilings *machine, const char 
     pli_model_free(model);
 }
 
-void bench_generate(const bench_options *options, ceilings *machine) {
+void bench_generate(const bench_options *options, pli_ceilings *machine) {
     model_folder folder;
     model_folder_new(&folder, &model_shape);
     write_weights(folder.weights);

@@ -1,8 +1,9 @@
-/* bench [--threads N] [--rounds N] [WORKLOAD...] */
+/* bench [--threads N] [--rounds N] [--profile] [WORKLOAD...] */
 #include "bench.h"
 
 #include "base/memory.h"
 #include "base/pool.h"
+#include "profile.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -10,8 +11,8 @@
 
 static const struct {
     const char *name;
-    void (*run)(const bench_options *, ceilings *);
-} workloads[] = {{"generate", bench_generate}, {"train", bench_train}};
+    void (*run)(const bench_options *, pli_ceilings *);
+} workloads[] = {{"generate", bench_generate}, {"train", bench_train}, {"rollout", bench_rollout}};
 
 void must(bool ok) {
     if (ok) return;
@@ -46,15 +47,18 @@ void series_print(const series *s, const char *name, const char *ceiling) {
 }
 
 static int usage(void) {
-    fprintf(stderr, "usage: bench [--threads N] [--rounds N] [WORKLOAD...]\nworkloads:");
+    fprintf(stderr,
+            "usage: bench [--threads N] [--rounds N] [--profile] [WORKLOAD...]\nworkloads:");
     for (int i = 0; i < COUNT_OF(workloads); i++) fprintf(stderr, " %s", workloads[i].name);
     fprintf(stderr, "\n");
     return 2;
 }
 
 int main(int argc, char **argv) {
+    setenv("PLIANT_CACHE_SIZE", "0", 1); /* compiles are timed */
     bench_options options = {.rounds = 5};
     unsigned chosen = 0;
+    bool profiles = false;
     for (int i = 1; i < argc; i++) {
         int *number = strcmp(argv[i], "--threads") == 0  ? &options.threads
                       : strcmp(argv[i], "--rounds") == 0 ? &options.rounds
@@ -63,6 +67,8 @@ int main(int argc, char **argv) {
         while (which < COUNT_OF(workloads) && strcmp(argv[i], workloads[which].name) != 0) which++;
         if (number && i + 1 < argc)
             *number = (int)strtol(argv[++i], NULL, 10);
+        else if (strcmp(argv[i], "--profile") == 0)
+            profiles = true;
         else if (which < COUNT_OF(workloads))
             chosen |= 1U << which;
         else
@@ -75,13 +81,18 @@ int main(int argc, char **argv) {
     options.threads = pli_runner_threads(runner);
     pli_runner_free(runner);
 
-    ceilings *machine = ceilings_new(options.threads);
+    pli_ceilings *machine = pli_ceilings_new(options.threads);
+    must(machine);
     printf("Pliant %s, %s, %d threads; medians of %d rounds, with the range of shares\n",
            PLI_VERSION, pli_isa(), options.threads, options.rounds);
-    printf("ceilings: %.0f GFLOP/s of FMA, %.1f GB/s read\n", measure_flops(machine) / 1e9,
-           measure_bandwidth(machine) / 1e9);
-    for (int i = 0; i < COUNT_OF(workloads); i++)
-        if (!chosen || chosen >> i & 1) workloads[i].run(&options, machine);
-    ceilings_free(machine);
+    printf("ceilings: %.0f GFLOP/s of FMA, %.1f GB/s read\n", pli_measure_flops(machine) / 1e9,
+           pli_measure_bandwidth(machine) / 1e9);
+    for (int i = 0; i < COUNT_OF(workloads); i++) {
+        if (chosen && !(chosen >> i & 1)) continue;
+        if (profiles) profile_begin();
+        workloads[i].run(&options, machine);
+        if (profiles) profile_end(stdout, options.threads);
+    }
+    pli_ceilings_free(machine);
     return 0;
 }

@@ -37,18 +37,18 @@ static pli_train_summary train_epoch(const bench_options *options, const model_f
     return summary;
 }
 
-void bench_train(const bench_options *options, ceilings *machine) {
+void bench_train(const bench_options *options, pli_ceilings *machine) {
     model_folder folder;
     model_folder_new(&folder, &shape);
     series epochs = {0};
     int64_t compiles = pli_compile_count();
     double compile_seconds = pli_compile_seconds();
     for (int round = 0; round < options->rounds; round++) {
-        double flops = measure_flops(machine);
+        double flops = pli_measure_flops(machine);
         pli_train_summary done = train_epoch(options, &folder);
         double tokens = (double)done.record_tokens;
         series_add(&epochs, tokens / done.seconds,
-                   (flops + measure_flops(machine)) / 2 / epoch_flops() * tokens);
+                   (flops + pli_measure_flops(machine)) / 2 / epoch_flops() * tokens);
     }
     printf("train, f32: %d compile in %.2f s\n",
            (int)(pli_compile_count() - compiles) / options->rounds,

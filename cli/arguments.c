@@ -89,6 +89,7 @@ static const option options[] = {
     {"revision", "NAME", NAMING, STRING, AT(revision), 0, 0,
      "branch, tag or commit of a hub model (main)"},
     {"json", "", NAMING, FLAG, AT(json), 0, 0, "write JSON Lines, ending with a summary"},
+    {"profile", "", LOADING, FLAG, AT(profile), 0, 0, "show where the kernels' time went"},
     {"help", "", ALL, FLAG, AT(help), 0, 0, "show this help"},
     {"chat", "", GENERATE | TRAIN, FLAG, AT(chat), 0, 0, NULL},
 };

@@ -2,6 +2,7 @@
  */
 #include "commands.h"
 #include "console.h"
+#include "profile.h"
 
 #include <signal.h>
 
@@ -73,7 +74,9 @@ static int run(const command *chosen, int count, char **words) {
         outcome = finish(PLI_OK);
     } else {
         pli_status status = refuse_unimplemented(&given);
+        if (given.profile) profile_begin();
         outcome = finish(status == PLI_OK ? chosen->run(&given) : status);
+        if (given.profile && outcome == DONE) profile_end(stderr, (int)given.threads.value);
     }
     arguments_free(&given);
     return outcome;

@@ -578,6 +578,33 @@ PLI_API pli_status pli_prepare(pli_runner *runner, const pli_program *program);
 PLI_API pli_status pli_run(pli_runner *runner, const pli_program *program, int input_count,
                            const pli_tensor *inputs, int output_count, pli_tensor *outputs);
 
+/* ---- Profiles -------------------------------------------------------------------------------- */
+
+/* One kernel launch. Its strings are valid during the callback. */
+typedef struct {
+    size_t size;
+    const char *kind; /* "matmul", "attention", "fused", ...; a "loop" spans its steps' launches */
+    const char *form; /* its sizes and dtype, in words */
+    int step, depth;  /* its place in the program or in a loop's body; how many loops are around */
+    double start, seconds; /* by CLOCK_MONOTONIC */
+    double flops, bytes;   /* that it needs at the least; 0 if that is not known */
+} pli_kernel_profile;
+
+typedef void pli_profile_callback(void *context, const pli_kernel_profile *launch);
+
+/* It is called after each launch of any program, on the thread that runs the program. NULL turns
+ * it off. Set it while no program runs. */
+PLI_API void pli_set_profile_callback(pli_profile_callback *callback, void *context);
+
+/* The most that this machine can do now, to compare a profile with. It holds 256 MiB, and each
+ * measurement takes about a tenth of a second. 0 threads means the default, as for a runner. */
+typedef struct pli_ceilings pli_ceilings;
+
+PLI_API pli_ceilings *pli_ceilings_new(int threads);
+PLI_API void pli_ceilings_free(pli_ceilings *ceilings);
+PLI_API double pli_measure_flops(pli_ceilings *ceilings);     /* of multiply-adds in registers */
+PLI_API double pli_measure_bandwidth(pli_ceilings *ceilings); /* bytes read from memory a second */
+
 /* ---- safetensors files ----------------------------------------------------------------------- */
 
 typedef struct pli_tensor_file pli_tensor_file;

@@ -51,6 +51,7 @@ static plan_nest describe_nest(unit *u, const loop_nest *nest) {
     described.columns = iterations(u, nest, loop_bit(nest->column));
     described.row_group = iterations(u, nest, nest_outer_loops(nest) & nest->ordered);
     described.work = work_of(u, nest);
+    described.element_bytes = nest_element_bytes(nest);
     described.splits_columns =
         !(nest->ordered & loop_bit(nest->column)) && !nest_reduces_rows(nest);
     return described;

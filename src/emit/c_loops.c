@@ -242,6 +242,15 @@ static void emit_store(emitter *e) {
     text_add(e->out, ";\n");
 }
 
+/* Scalar code keeps up with memory on 64-bit integers, and compiles much sooner. */
+static bool is_index_arithmetic(const loop_nest *nest) {
+    for (int i = 0; i < nest->exprs.count; i++)
+        if (dtype_is_real(nest->exprs.items[i]->dtype) ||
+            nest->exprs.items[i]->op == OP_random_bits)
+            return false;
+    return nest->target->dtype == PLI_I64;
+}
+
 static void emit_row(emitter *e) {
     const loop_nest *nest = e->nest;
     declare(e, NULL, nest_outer_loops(nest));
@@ -260,7 +269,8 @@ static void emit_row(emitter *e) {
         for_each_needed(e, NULL, emit_across, NULL);
     }
     open_columns(e, blocked ? "block" : "first_column", blocked ? "block_end" : "last_column",
-                 !(nest->ordered & loop_bit(nest->column)) && is_flat(e, NULL));
+                 !(nest->ordered & loop_bit(nest->column)) && is_flat(e, NULL) &&
+                     !is_index_arithmetic(nest));
     declare(e, NULL, nest_outer_loops(nest) | loop_bit(nest->column));
     emit_store(e);
     close_block(e);

@@ -51,6 +51,16 @@ bool nest_reduces_rows(const loop_nest *nest) {
     return false;
 }
 
+int nest_element_bytes(const loop_nest *nest) {
+    uint64_t all = nest_outer_loops(nest) | loop_bit(nest->column);
+    size_t bytes = pli_dtype_size(nest->target->dtype);
+    for (int i = 0; i < nest->exprs.count; i++) {
+        const expr *e = nest->exprs.items[i];
+        if (e->kind == EXPR_LOAD && e->loops == all) bytes += pli_dtype_size(e->dtype);
+    }
+    return (int)bytes;
+}
+
 double typical_bytes(schedule *s, const buffer *b) {
     const sym_pool *syms = &s->graph->syms;
     int64_t *values = s->typical ? NULL : ARENA_NEW(s->memory, int64_t, syms->symbols.count);

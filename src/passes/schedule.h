@@ -124,6 +124,9 @@ void nest_find_dependencies(loop_nest *nest);
 /* Whether a reduction is done once a row, and so again for each block of columns. */
 bool nest_reduces_rows(const loop_nest *nest);
 
+/* Of the store, and of the loads that move with every loop around it. */
+int nest_element_bytes(const loop_nest *nest);
+
 /* The buffers that a task reads, some perhaps twice or NULL: for (i = 0; i < task_read_count(t);
  * i++). */
 static inline int task_read_count(const task *t) {

@@ -1,8 +1,10 @@
 /* Running steps on the CPU, and sharing loops among threads. */
 #include "runtime/cpu.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/tensor.h"
+#include "runtime/profile.h"
 
 #include <string.h>
 
@@ -11,33 +13,31 @@ enum { TASK_WORK = 64 << 10, TASKS_PER_THREAD = 4, COLUMN_UNIT = 64, COPY_TASK_B
 typedef struct {
     const cpu_context *cpu;
     const plan_step *step;
-    void *const *addresses;
-    const int64_t *slots;
+    const frame *own;
     int64_t row_parts, column_parts;
 } step_run;
 
-static void resolve(const step_run *run, int index, strided *operand) {
-    const plan_view *view = &run->step->views[index];
+void cpu_resolve(const frame *own, const plan_view *view, strided *operand) {
     operand->data = NULL;
     if (view->buffer == NO_BUFFER) return;
     operand->dtype = view->dtype;
     operand->rank = view->rank;
     bool empty = false;
     for (int axis = 0; axis < view->rank; axis++) {
-        operand->shape[axis] = run->slots[view->shape[axis]];
-        operand->strides[axis] = run->slots[view->strides[axis]];
+        operand->shape[axis] = own->slots[view->shape[axis]];
+        operand->strides[axis] = own->slots[view->strides[axis]];
         empty |= operand->shape[axis] == 0;
     }
     operand->data =
-        element_at(run->addresses[view->buffer], view->dtype, empty ? 0 : run->slots[view->offset]);
+        element_at(own->addresses[view->buffer], view->dtype, empty ? 0 : own->slots[view->offset]);
 }
 
 static void call_nest(void *context, int64_t row_begin, int64_t row_end, int64_t column_begin,
                       int64_t column_end, const float *block, int64_t block_stride) {
     const step_run *run = context;
     const plan_nest *nest = &run->step->nest;
-    nest->function(&(kernel_call){run->addresses, run->slots, nest->buffers, nest->sizes, row_begin,
-                                  row_end, column_begin, column_end, block, block_stride,
+    nest->function(&(kernel_call){run->own->addresses, run->own->slots, nest->buffers, nest->sizes,
+                                  row_begin, row_end, column_begin, column_end, block, block_stride,
                                   nest->context});
 }
 
@@ -45,8 +45,8 @@ static void loops_task(void *context, int64_t task, int thread) {
     (void)thread;
     const step_run *run = context;
     const plan_nest *nest = &run->step->nest;
-    int64_t rows = run->slots[nest->rows], group = run->slots[nest->row_group],
-            columns = run->slots[nest->columns];
+    int64_t rows = run->own->slots[nest->rows], group = run->own->slots[nest->row_group],
+            columns = run->own->slots[nest->columns];
     int64_t row = task / run->column_parts, column = task % run->column_parts;
     call_nest(context, part_begin(rows, group, run->row_parts, row),
               part_begin(rows, group, run->row_parts, row + 1),
@@ -56,15 +56,15 @@ static void loops_task(void *context, int64_t task, int thread) {
 
 static void run_loops(step_run *run) {
     const plan_nest *nest = &run->step->nest;
-    int64_t rows = run->slots[nest->rows], columns = run->slots[nest->columns],
+    int64_t rows = run->own->slots[nest->rows], columns = run->own->slots[nest->columns],
             threads = pool_threads(run->cpu->pool);
     if (rows == 0 || columns == 0) return;
-    int64_t tasks = int_min(run->slots[nest->work] / TASK_WORK, TASKS_PER_THREAD * threads);
+    int64_t tasks = int_min(run->own->slots[nest->work] / TASK_WORK, TASKS_PER_THREAD * threads);
     if (tasks <= 1 || threads == 1) {
         call_nest(run, 0, rows, 0, columns, NULL, 0);
         return;
     }
-    run->row_parts = int_min(tasks, rows / run->slots[nest->row_group]);
+    run->row_parts = int_min(tasks, rows / run->own->slots[nest->row_group]);
     run->column_parts =
         nest->splits_columns ? int_min(tasks / run->row_parts, ceil_div(columns, COLUMN_UNIT)) : 1;
     pool_run(run->cpu->pool, run->row_parts * run->column_parts, loops_task, run);
@@ -72,16 +72,26 @@ static void run_loops(step_run *run) {
 
 static void run_matmul(step_run *run) {
     matmul_problem problem;
-    resolve(run, 0, &problem.left);
-    resolve(run, 1, &problem.right);
-    problem.panel_stride = run->slots[run->step->matmul.panel_stride];
+    cpu_resolve(run->own, &run->step->views[0], &problem.left);
+    cpu_resolve(run->own, &run->step->views[1], &problem.right);
+    problem.panel_stride = run->own->slots[run->step->matmul.panel_stride];
     problem.epilogue = call_nest;
     problem.context = run;
     matmul_run(run->cpu, &problem);
 }
 
-static float *floats_in(const step_run *run, int buffer) {
-    return buffer == NO_BUFFER ? NULL : run->addresses[buffer];
+static float *floats_in(const frame *own, int buffer) {
+    return buffer == NO_BUFFER ? NULL : own->addresses[buffer];
+}
+
+void cpu_resolve_kernel(const frame *own, const plan_step *step, kernel_problem *problem) {
+    for (int i = 0; i < step->view_count; i++)
+        cpu_resolve(own, &step->views[i], &problem->operands[i]);
+    for (int i = 0; i < KERNEL_MAX_ATTRS; i++)
+        problem->attrs[i] = own->slots[step->kernel.attrs[i]];
+    for (int i = 0; i < KERNEL_MAX_RESULTS; i++)
+        problem->results[i] = floats_in(own, step->kernel.results[i]);
+    problem->scratch = floats_in(own, step->kernel.scratch);
 }
 
 static void run_kernel(const step_run *run) {
@@ -90,29 +100,25 @@ static void run_kernel(const step_run *run) {
         [KERNEL_ATTENTION_BACKWARD] = attention_backward_run,
         [KERNEL_CROSS_ENTROPY] = cross_entropy_run,
         [KERNEL_SORT] = sort_run};
-    const plan_step *step = run->step;
     kernel_problem problem;
-    for (int i = 0; i < step->view_count; i++) resolve(run, i, &problem.operands[i]);
-    for (int i = 0; i < KERNEL_MAX_ATTRS; i++) problem.attrs[i] = run->slots[step->kernel.attrs[i]];
-    for (int i = 0; i < KERNEL_MAX_RESULTS; i++)
-        problem.results[i] = floats_in(run, step->kernel.results[i]);
-    problem.scratch = floats_in(run, step->kernel.scratch);
-    kernels[step->kernel.id](run->cpu, &problem);
+    cpu_resolve_kernel(run->own, run->step, &problem);
+    kernels[run->step->kernel.id](run->cpu, &problem);
 }
 
 static void copy_task(void *context, int64_t task, int thread) {
     (void)thread;
     const step_run *run = context;
     int64_t begin = task * COPY_TASK_BYTES,
-            bytes = int_min(COPY_TASK_BYTES, run->slots[run->step->copy.bytes] - begin);
-    memcpy((char *)run->addresses[run->step->copy.to] + begin,
-           (const char *)run->addresses[run->step->copy.from] + begin, (size_t)bytes);
+            bytes = int_min(COPY_TASK_BYTES, run->own->slots[run->step->copy.bytes] - begin);
+    memcpy((char *)run->own->addresses[run->step->copy.to] + begin,
+           (const char *)run->own->addresses[run->step->copy.from] + begin, (size_t)bytes);
 }
 
 static pli_status run_check(const step_run *run, bool writes_state) {
     strided values = {0};
-    resolve(run, 0, &values);
-    int64_t min = run->slots[run->step->check.min], limit = run->slots[run->step->check.limit];
+    cpu_resolve(run->own, &run->step->views[0], &values);
+    int64_t min = run->own->slots[run->step->check.min],
+            limit = run->own->slots[run->step->check.limit];
     for (int64_t i = 0; values.data && i < values.shape[0]; i++) {
         int64_t value = values.dtype == PLI_I32 ? ((const int32_t *)values.data)[i]
                                                 : ((const int64_t *)values.data)[i];
@@ -124,23 +130,26 @@ static pli_status run_check(const step_run *run, bool writes_state) {
 
 pli_status cpu_run(call_stack *stack, frame *own, const routine *code) {
     const cpu_context *cpu = &stack->cpu;
-    void *const *addresses = own->addresses;
-    const int64_t *slots = own->slots;
+    const bool profiles = profile_is_on();
     for (int i = 0; i < code->steps.count; i++) {
         const plan_step *step = &code->steps.items[i];
-        step_run run = {.cpu = cpu, .step = step, .addresses = addresses, .slots = slots};
+        step_run run = {.cpu = cpu, .step = step, .own = own};
+        double start = profiles ? clock_seconds() : 0;
         switch (step->kind) {
         case STEP_LOOPS: run_loops(&run); break;
         case STEP_MATMUL: run_matmul(&run); break;
         case STEP_KERNEL: run_kernel(&run); break;
         case STEP_COPY:
-            pool_run(cpu->pool, ceil_div(slots[step->copy.bytes], COPY_TASK_BYTES), copy_task,
+            pool_run(cpu->pool, ceil_div(own->slots[step->copy.bytes], COPY_TASK_BYTES), copy_task,
                      &run);
             break;
         case STEP_CHECK: TRY(run_check(&run, stack->writes_state)); break;
         case STEP_REPEAT: TRY(cpu_repeat(stack, own, step->repeat)); break;
-        case STEP_CALL: TRY(step->call.function(step->call.context, addresses, slots)); break;
+        case STEP_CALL:
+            TRY(step->call.function(step->call.context, own->addresses, own->slots));
+            break;
         }
+        if (profiles) profile_step(stack, own, code, i, start);
     }
     return PLI_OK;
 }

@@ -53,8 +53,9 @@ typedef struct {
     const void *context;
     const int32_t *buffers, *sizes;
     slot rows, columns;
-    slot work;      /* roughly, in scalar operations */
-    slot row_group; /* this many consecutive rows must run in order on one thread */
+    slot work;         /* roughly, in scalar operations */
+    slot row_group;    /* this many consecutive rows must run in order on one thread */
+    int element_bytes; /* read and written for each row and column */
     bool splits_columns;
 } plan_nest;
 

@@ -1,6 +1,5 @@
 /* The most that this machine can do: multiply-adds that touch no memory, and reads that do no work.
  */
-#include "bench.h"
 
 #include "base/clock.h"
 #include "base/memory.h"
@@ -8,14 +7,15 @@
 #include "base/pool.h"
 #include "kernels/isa.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 enum { FMA_STEPS = 16 << 20, WAYS = 8, PREFETCH_BYTES = 2048, PASSES = 8, TRIALS = 5 };
 
-/* Far beyond the last-level cache, and about the size of the generate workload's weights. */
+/* Far beyond the last-level cache, and about the size of a small model's weights. */
 static const size_t READ_BYTES = (size_t)256 << 20;
 
-struct ceilings {
+struct pli_ceilings {
     thread_pool *pool;
     const isa *isa;
     page_source pages;
@@ -24,7 +24,7 @@ struct ceilings {
     double results[POOL_MAX_THREADS];
 };
 
-static double seconds_for(ceilings *c, pool_task *task) {
+static double seconds_for(pli_ceilings *c, pool_task *task) {
     double start = clock_seconds();
     pool_run(c->pool, pool_threads(c->pool), task, c);
     return clock_seconds() - start;
@@ -32,11 +32,12 @@ static double seconds_for(ceilings *c, pool_task *task) {
 
 static void multiply_add(void *context, int64_t task, int thread) {
     (void)thread;
-    ceilings *c = context;
+    pli_ceilings *c = context;
     c->results[task] = c->isa->saturate(FMA_STEPS);
 }
 
-double measure_flops(ceilings *c) {
+double pli_measure_flops(pli_ceilings *c) {
+    if (!c) return 0;
     double seconds = seconds_for(c, multiply_add);
     return c->results[0] * pool_threads(c->pool) / seconds;
 }
@@ -44,7 +45,7 @@ double measure_flops(ceilings *c) {
 /* One word of each cache line brings in all of it. */
 static void read_share(void *context, int64_t task, int thread) {
     (void)thread;
-    ceilings *c = context;
+    pli_ceilings *c = context;
     size_t streams = (size_t)1 << c->way / 2, share = READ_BYTES / (size_t)pool_threads(c->pool),
            length = share / streams / CACHE_LINE * CACHE_LINE;
     const char *start = c->memory + (size_t)task * share;
@@ -58,37 +59,49 @@ static void read_share(void *context, int64_t task, int thread) {
     c->results[task] = (double)sum;
 }
 
-double measure_bandwidth(ceilings *c) {
+double pli_measure_bandwidth(pli_ceilings *c) {
+    if (!c) return 0;
     double seconds = 0;
     for (int pass = 0; pass < PASSES; pass++) seconds += seconds_for(c, read_share);
     return (double)READ_BYTES * PASSES / seconds;
 }
 
+static int ascending(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
 /* The best way to read differs between CPUs. It is chosen once: the best of several noisy trials in
  * each round would overstate what the machine could do in that round. */
-static void choose_way(ceilings *c) {
+static void choose_way(pli_ceilings *c) {
     double seconds[WAYS][TRIALS];
     for (int trial = 0; trial < TRIALS; trial++)
         for (c->way = 0; c->way < WAYS; c->way++)
             seconds[c->way][trial] = seconds_for(c, read_share);
     c->way = 0;
-    for (int way = 1; way < WAYS; way++)
-        if (median(seconds[way], TRIALS) < median(seconds[c->way], TRIALS)) c->way = way;
+    for (int way = 0; way < WAYS; way++) {
+        qsort(seconds[way], TRIALS, sizeof(double), ascending);
+        if (seconds[way][TRIALS / 2] < seconds[c->way][TRIALS / 2]) c->way = way;
+    }
 }
 
-ceilings *ceilings_new(int threads) {
-    ceilings *c = mem_zeroed(1, sizeof *c);
-    must(c);
-    c->pool = pool_new(threads);
-    c->isa = isa_select();
-    c->memory = pages_alloc(&c->pages, READ_BYTES);
-    must(c->pool && c->isa && c->memory);
+pli_ceilings *pli_ceilings_new(int threads) {
+    pli_runner *runner = pli_runner_new(&(pli_runner_options){sizeof(pli_runner_options), threads});
+    pli_ceilings *c = runner ? mem_zeroed(1, sizeof *c) : NULL;
+    if (c) c->pool = pool_new(pli_runner_threads(runner));
+    pli_runner_free(runner);
+    if (c && c->pool) c->isa = isa_select();
+    if (c && c->isa) c->memory = pages_alloc(&c->pages, READ_BYTES);
+    if (!c || !c->memory) {
+        pli_ceilings_free(c);
+        return NULL;
+    }
     memset(c->memory, 1, READ_BYTES);
     choose_way(c);
     return c;
 }
 
-void ceilings_free(ceilings *c) {
+void pli_ceilings_free(pli_ceilings *c) {
+    if (!c) return;
     pages_free(c->memory, READ_BYTES);
     page_source_close(&c->pages);
     pool_free(c->pool);
