@@ -25,8 +25,8 @@ typedef struct {
 
 typedef struct kv_layer {
     struct kv_layer *next;
-    int advances; /* that it has taken part in */
-    pli_value *stored[KV_KINDS];
+    int advances;                   /* that it has taken part in */
+    pli_variable *stored[KV_KINDS]; /* if call-scoped */
     char name[];
 } kv_layer;
 
@@ -35,7 +35,10 @@ struct pli_kv {
     pli_kv_lifetime lifetime;
     pli_value *capacity;
     pli_dtype dtype;
-    pli_value *lengths; /* [rows] */
+    pli_variable *anchor; /* marks where it was made, for the variables that layers add */
+    pli_value
+        *outer_finished;   /* the flags of the loop that it was made in, which are not its rows' */
+    pli_variable *lengths; /* [rows] */
     int advances;
     kv_tokens tokens;
     kv_layer *layers;

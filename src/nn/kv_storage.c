@@ -1,10 +1,10 @@
 /* A layer's keys and values in a graph. A call-scoped cache gives each row one page of its whole
  * capacity, and a caller-owned one goes through a table. */
-#include "base/text.h"
 #include "nn/kv_graph.h"
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 static pli_value *window_state(pli_graph *graph, const char *prefix, int64_t window,
                                const char *type) {
@@ -63,9 +63,12 @@ static pli_value *append_scoped(const pli_kv *kv, kv_layer *layer, kv_kind kind,
     shape[axis[KV_HEAD]] = pli_dim(x, -2);
     shape[axis[KV_ELEMENT]] = pli_dim(x, -1);
     if (!layer->stored[kind])
-        layer->stored[kind] = pli_full(pli_int(kv->graph, 0), pli_dtype_of(x), KV_AXES, shape);
+        layer->stored[kind] = pli_variable_beside(
+            kv->anchor, pli_full(pli_int(kv->graph, 0), pli_dtype_of(x), KV_AXES, shape));
     index_tokens(kind, x, tokens->row, kv_without_padding(tokens, tokens->position), indices);
-    return layer->stored[kind] = pli_scatter_add_nd(layer->stored[kind], KV_AXES, indices, x);
+    pli_write(layer->stored[kind],
+              pli_scatter_add_nd(pli_read(layer->stored[kind]), KV_AXES, indices, x));
+    return pli_read(layer->stored[kind]);
 }
 
 static pli_value *declare_pages(const pli_kv *kv, const kv_layer *layer, kv_kind kind,
@@ -81,31 +84,32 @@ static pli_value *declare_pages(const pli_kv *kv, const kv_layer *layer, kv_kind
     char type[128];
     snprintf(type, sizeof type, "%s[kv_pages_%" PRId64 ",%" PRId64 ",%" PRId64 ",%" PRId64 "]",
              pli_dtype_name(pli_dtype_of(x)), window, shape[1], shape[2], shape[3]);
-    text_buffer name = {0};
-    text_printf(&name, KV_PREFIX "%s/%" PRId64 "/%s", kv_kind_name(kind), window, layer->name);
-    pli_value *state = name.failed ? pli_graph_fail(kv->graph, "out of memory")
-                                   : pli_state(kv->graph, text_string(&name), type);
-    text_free(&name);
-    return state;
+    size_t room = strlen(layer->name) + 64;
+    char *name = pli_graph_allocate(kv->graph, room);
+    if (!name) return NULL;
+    snprintf(name, room, KV_PREFIX "%s/%" PRId64 "/%s", kv_kind_name(kind), window, layer->name);
+    return pli_state(kv->graph, name, type);
 }
 
-/* Only tokens that the caller has reserved room for reach a row's pages; others go to the sink. */
+_Static_assert(KV_SINK_PAGE == 0, "padding is sent to the sink by zeroing its page");
+
+/* pli_kv_advance has checked that the rows have room, so these writes are beyond their lengths and
+ * in pages that they do not share. */
 static pli_value *append_owned(const pli_kv *kv, kv_layer *layer, kv_kind kind,
                                const kv_places *places, pli_value *x) {
     pli_graph *graph = kv->graph;
     const kv_tokens *tokens = &kv->tokens;
     pli_value *place = tokens->position, *page_tokens = pli_int(graph, KV_PAGE_TOKENS);
-    pli_value *limits = pli_state(graph, KV_LIMITS, "i64[kv_rows]");
-    pli_value *kept = pli_lt(place, kv_for_each_token(tokens, limits));
-    if (tokens->real) kept = pli_and(kept, tokens->real);
     if (places->origins) place = pli_sub(place, kv_for_each_token(tokens, places->origins));
-    pli_value *column = pli_where(kept, pli_floor_div(place, page_tokens), pli_int(graph, 0));
+    pli_value *column = kv_without_padding(tokens, pli_floor_div(place, page_tokens));
     pli_value *page = pli_gather_nd(places->table, PLI_VALUES(tokens->row, column));
     pli_value *indices[KV_AXES];
-    index_tokens(kind, x, pli_where(kept, page, pli_int(graph, KV_SINK_PAGE)),
-                 pli_mod(place, page_tokens), indices);
+    index_tokens(kind, x, kv_without_padding(tokens, page), pli_mod(place, page_tokens), indices);
     pli_value *state = declare_pages(kv, layer, kind, places->window, x);
-    return pli_assign(state, pli_scatter_nd(state, KV_AXES, indices, x));
+    pli_allow_early_writes(state);
+    pli_variable *pages = pli_state_variable(state);
+    pli_write(pages, pli_scatter_nd(pli_read(pages), KV_AXES, indices, x));
+    return pli_read(pages);
 }
 
 pli_value *kv_append(const pli_kv *kv, kv_layer *layer, kv_kind kind, const kv_places *places,

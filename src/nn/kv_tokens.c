@@ -26,7 +26,11 @@ pli_kv *pli_kv_new(pli_graph *graph, pli_kv_lifetime lifetime, const pli_kv_opti
         check_options(graph, lifetime, &chosen) ? pli_graph_allocate(graph, sizeof *kv) : NULL;
     if (!kv) return NULL;
     *kv = (pli_kv){graph, lifetime, chosen.capacity, .dtype = chosen.dtype};
-    if (lifetime == PLI_KV_CALLER_OWNED) kv->lengths = pli_state(graph, KV_LENGTHS, "i64[kv_rows]");
+    kv->outer_finished = pli_loop_finished(graph);
+    if (lifetime == PLI_KV_CALL_SCOPED)
+        kv->anchor = pli_variable_new(pli_full(pli_int(graph, 0), PLI_I64, 0, NULL));
+    if (lifetime == PLI_KV_CALLER_OWNED)
+        kv->lengths = pli_state_variable(pli_state(graph, KV_LENGTHS, "i64[kv_rows]"));
     return kv;
 }
 
@@ -90,9 +94,7 @@ static pli_value *lay_out_ragged(pli_graph *graph, kv_tokens *tokens, pli_value 
     return pli_sub(pli_arange(zero, count), kv_for_each_token(tokens, firsts));
 }
 
-/* How many tokens of each row are real, or NULL for all. */
-static pli_value *real_counts(const pli_kv *kv, pli_value *counts, pli_value *given) {
-    if (!counts) return NULL;
+static pli_value *checked_counts(const pli_kv *kv, pli_value *counts, pli_value *given) {
     if (!dtype_is_integer(pli_dtype_of(counts)))
         return pli_graph_fail(kv->graph, "counts must be integers");
     counts = for_each_row(&kv->tokens, pli_cast(counts, PLI_I64));
@@ -102,13 +104,31 @@ static pli_value *real_counts(const pli_kv *kv, pli_value *counts, pli_value *gi
     return counts;
 }
 
+/* How many tokens of each row are real, or NULL for all. A loop with one flag runs no step in
+ * which it is set. */
+static pli_value *real_counts(const pli_kv *kv, pli_value *counts, pli_value *given) {
+    const kv_tokens *tokens = &kv->tokens;
+    if (counts) counts = checked_counts(kv, counts, given);
+    pli_value *finished = pli_loop_finished(kv->graph);
+    if (pli_rank(finished) == 0 || finished == kv->outer_finished) return counts;
+    int batch_rank = tokens->offsets ? 1 : tokens->rank - 1;
+    if (pli_rank(finished) > batch_rank)
+        return pli_graph_fail(kv->graph, "the loop's finished flags have %d axes, and the batch %d",
+                              pli_rank(finished), batch_rank);
+    while (finished && pli_rank(finished) < batch_rank) finished = pli_unsqueeze(finished, -1);
+    return pli_where(for_each_row(tokens, finished), pli_int(kv->graph, 0),
+                     counts ? counts : given);
+}
+
 static pli_value *lengths_before(pli_kv *kv) {
-    pli_value *rows = kv->tokens.rows;
-    if (!kv->lengths) kv->lengths = pli_full(pli_int(kv->graph, 0), PLI_I64, 1, &rows);
-    pli_require(pli_eq(pli_dim(kv->lengths, 0), rows),
+    pli_value *rows = kv->tokens.rows, *zeros = pli_full(pli_int(kv->graph, 0), PLI_I64, 1, &rows);
+    if (kv->lifetime == PLI_KV_UNCACHED) return zeros;
+    if (!kv->lengths) kv->lengths = pli_variable_beside(kv->anchor, zeros);
+    pli_value *lengths = pli_read(kv->lengths);
+    pli_require(pli_eq(pli_dim(lengths, 0), rows),
                 kv->lifetime == PLI_KV_CALLER_OWNED ? "the rows of pli_kv_call and of the batch"
                                                     : "the rows of the KV cache and of the batch");
-    return pli_reshape(kv->lengths, 1, &rows);
+    return pli_reshape(lengths, 1, &rows);
 }
 
 static void check_room(const pli_kv *kv) {
@@ -150,9 +170,7 @@ static pli_value *advance(pli_kv *kv, pli_value *x, int token_axis,
         tokens->ends = pli_where(pli_gt(counts, zero), tokens->ends, zero);
     }
     check_room(kv);
-    kv->lengths = kv->lifetime == PLI_KV_CALLER_OWNED
-                      ? pli_assign(pli_state(graph, KV_LENGTHS, "i64[kv_rows]"), tokens->lengths)
-                      : tokens->lengths;
+    if (kv->lengths) pli_write(kv->lengths, tokens->lengths);
     return kv_with_batch_axes(tokens, kv_without_padding(tokens, tokens->position));
 }
 

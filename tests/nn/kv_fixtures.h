@@ -5,6 +5,8 @@
 #include "pliant_nn.h"
 #include "support/running.h"
 
+#include <math.h>
+
 #define SIZED(type, ...) (&(type){.size = sizeof(type), __VA_ARGS__})
 #define CACHE(...) pli_kv_cache_new(SIZED(pli_kv_cache_options, __VA_ARGS__))
 #define CALL(...) SIZED(pli_kv_call, __VA_ARGS__)
@@ -89,6 +91,24 @@ static inline pli_kv_cache_info info_of(const pli_kv_cache *cache) {
     pli_kv_cache_info info = {.size = sizeof info};
     assert_ok(pli_kv_cache_get_info(cache, &info));
     return info;
+}
+
+static inline void assert_close(pli_tensor a, pli_tensor b, double tolerance) {
+    assert_true(pli_tensor_count(&a) == pli_tensor_count(&b) && pli_tensor_count(&a) > 0);
+    double error = 0, norm = 0;
+    for (int64_t i = 0; i < pli_tensor_count(&a); i++) {
+        error = hypot(error, number_at(a, i) - number_at(b, i));
+        norm = hypot(norm, number_at(b, i));
+    }
+    assert_true(error < tolerance * norm);
+}
+
+static inline void output_with_gradient(pli_value *x, pli_value *y, const char *name,
+                                        const char *gradient_name) {
+    pli_value *gradient = NULL;
+    assert_ok(pli_gradients(pli_sum(pli_mul(y, y), PLI_ALL_AXES), 1, &x, &gradient));
+    pli_output(pli_graph_of(x), name, y);
+    pli_output(pli_graph_of(x), gradient_name, gradient);
 }
 
 #endif

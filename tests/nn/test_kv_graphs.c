@@ -26,24 +26,6 @@ static pli_value *in_chunks(pli_kv *kv, model_function *model, pli_value *x, int
     return pli_concat(-1, count, parts);
 }
 
-static void assert_close(pli_tensor a, pli_tensor b) {
-    assert_true(pli_tensor_count(&a) == pli_tensor_count(&b) && pli_tensor_count(&a) > 0);
-    double error = 0, norm = 0;
-    for (int64_t i = 0; i < pli_tensor_count(&a); i++) {
-        error = hypot(error, number_at(a, i) - number_at(b, i));
-        norm = hypot(norm, number_at(b, i));
-    }
-    assert_true(error < 1e-5 * norm);
-}
-
-static void output_with_gradient(pli_value *x, pli_value *y, const char *name,
-                                 const char *gradient_name) {
-    pli_value *gradient = NULL;
-    assert_ok(pli_gradients(pli_sum(pli_mul(y, y), PLI_ALL_AXES), 1, &x, &gradient));
-    pli_output(pli_graph_of(x), name, y);
-    pli_output(pli_graph_of(x), gradient_name, gradient);
-}
-
 RIG_TEST(a_call_scoped_cache_equals_one_pass_and_so_do_its_gradients) {
     pli_value *x = pli_input(g, "x", "f32[a, b, 7]");
     output_with_gradient(x, in_chunks(cache_for(g, PLI_KV_UNCACHED, 0), two_layers, x, TOKENS),
@@ -55,7 +37,7 @@ RIG_TEST(a_call_scoped_cache_equals_one_pass_and_so_do_its_gradients) {
     for (int call = 0; call < 2; call++) {
         assert_ok(RUN(r, rig_noise(r, call, PLI_F32, SHAPE(2 - call, 3, TOKENS))));
         assert_true(same_tensors(r->outputs[0], r->outputs[2]));
-        assert_close(r->outputs[1], r->outputs[3]);
+        assert_close(r->outputs[1], r->outputs[3], 1e-5);
     }
     assert_ok(RUN(r, rig_noise(r, 0, PLI_F32, SHAPE(0, 3, TOKENS))));
 }
@@ -94,7 +76,8 @@ RIG_TEST(padding_reaches_no_result_and_no_gradient) {
     assert_output(r, 0, "i64[3] 2 3 3");
     assert_output(r, 1, "f32[2,3] 2 3 0 1 2 3");
     assert_output(r, 2, "f32[3] 4 5 4");
-    assert_close(r->outputs[3], F32S(25 / 12.0F, 13 / 12.0F, 0, 25 / 12.0F, 13 / 12.0F, 7 / 12.0F));
+    assert_close(r->outputs[3], F32S(25 / 12.0F, 13 / 12.0F, 0, 25 / 12.0F, 13 / 12.0F, 7 / 12.0F),
+                 1e-5);
     assert_refused(RUN(r, prompts, lengths, F32S(6, 8, 7), VECTOR_OF(int32_t, PLI_I32, 0, 2, 2)),
                    "last offset");
 }
