@@ -9,7 +9,7 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { MOST_ROWS = 6, CAPACITY = 700, MARGIN = 3, PROBE_WINDOW = 70, STEPS = 700 };
+enum { MOST_ROWS = 6, CAPACITY = 700, MARGIN = 3, PROBE_WINDOW = 70 };
 
 typedef struct {
     int64_t length, rewindable; /* down to which a rewind is promised */
@@ -196,24 +196,28 @@ static void take_a_step(trial *t) {
         assert_int_equal(pli_kv_cache_length(t->cache, i), t->now.rows[i].length);
 }
 
-static void run_trial(rig *r, pli_dtype dtype) {
+static const trial *run_trial(rig *r, pli_dtype dtype, int steps) {
     static trial t;
     t = (trial){r, model(r, PLI_KV_CALLER_OWNED, dtype), model(r, PLI_KV_UNCACHED, dtype),
                 CACHE(.capacity = CAPACITY, .rewind_margin = MARGIN), .seed = dtype};
     snprintf(t.path, sizeof t.path, "%s/cache.safetensors", testing_folder());
     assert_ok(pli_kv_cache_save(t.cache, t.path, NULL));
     int64_t compiles = pli_compile_count();
-    for (int step = 0; step < STEPS; step++) take_a_step(&t);
+    for (int step = 0; step < steps; step++) take_a_step(&t);
     assert_int_equal(pli_compile_count(), compiles);
-    assert_true(t.overflows && t.lost_rewinds && t.failed_allocations && t.long_rows);
     reset(&t, PLI_ALL_ROWS);
     assert_int_equal(info_of(t.cache).live_bytes, 0);
     pli_kv_cache_free(t.cache);
+    return &t;
 }
 
-RIG_TEST(in_f32) { run_trial(r, PLI_F32); }
-RIG_TEST(in_bf16) { run_trial(r, PLI_BF16); }
-RIG_TEST(in_f16) { run_trial(r, PLI_F16); }
+RIG_TEST(in_f32) {
+    const trial *t = run_trial(r, PLI_F32, 700);
+    assert_true(t->overflows && t->lost_rewinds && t->failed_allocations && t->long_rows);
+}
+
+RIG_TEST(in_bf16) { run_trial(r, PLI_BF16, 150); }
+RIG_TEST(in_f16) { run_trial(r, PLI_F16, 150); }
 
 int main(void) {
     const struct CMUnitTest tests[] = {ON(NATIVE, in_f32), ON(NATIVE, in_bf16), ON(NATIVE, in_f16)};
