@@ -23,6 +23,7 @@ target_link_libraries(pliant_for_peers PRIVATE pliant)
 
 # The examples check their own results.
 add_test(NAME example_kv_update COMMAND kv_update)
+add_test(NAME example_action_decoder COMMAND action_decoder)
 if(NOT PLIANT_SANITIZE) # this one compares peak memory, which a sanitizer's quarantine distorts
   add_test(NAME example_bucketed_training COMMAND bucketed_training)
 endif()
