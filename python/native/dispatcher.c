@@ -62,6 +62,7 @@ static bool match_children(PyObject *node, node_kind kind, PyObject *object, PyO
             child = kind == NODE_SEQUENCE ? PySequence_GetItem(object, i)
                                           : PyObject_GetAttr(object, ITEM(ITEM(node, 3), i));
         }
+        if (!child && PyErr_ExceptionMatches(PyExc_AttributeError)) PyErr_Clear();
         bool matches = child && match(ITEM(children, i), child, arguments);
         Py_XDECREF(child);
         if (!matches) return false;
@@ -73,6 +74,13 @@ static bool match(PyObject *node, PyObject *object, PyObject **arguments) {
     node_kind kind = (node_kind)INDEX(node, 0);
     if (kind == NODE_STATIC) return same_static(ITEM(node, 1), object);
     if ((PyObject *)Py_TYPE(object) != ITEM(node, 1)) return false;
+    if (kind == NODE_DICT && !PyDict_CheckExact(object)) { /* it may keep an order of its own */
+        PyObject *copy = PyDict_New();
+        bool matches =
+            copy && PyDict_Update(copy, object) == 0 && match_children(node, kind, copy, arguments);
+        Py_XDECREF(copy);
+        return matches;
+    }
     if (kind != NODE_LEAF) return match_children(node, kind, object, arguments);
     arguments[INDEX(node, 2)] = Py_NewRef(object);
     return true;

@@ -108,10 +108,11 @@ static pli_status lend(pli_store *loans, const char *name, operand *from) {
 
 static pli_status run(const program *self, pli_runner *runner, pli_store *loans, operand *operands,
                       pli_tensor *inputs, pli_tensor *outputs) {
+    Py_ssize_t arity = self->arity;
     pli_status status = loans ? pli_runner_attach(runner, loans) : PLI_OK;
     for (Py_ssize_t i = 0; status == PLI_OK && i < self->store_count; i++)
         status = pli_runner_attach(runner, self->stores[i]);
-    for (Py_ssize_t i = 0, count = 0; status == PLI_OK && i < self->arity; i++) {
+    for (Py_ssize_t i = 0, count = 0; status == PLI_OK && i < arity; i++) {
         if (self->parameters[i].role != ROLE_UPDATED)
             inputs[count++] = operands[i].view.tensor;
         else if ((status = check_updatable(self, operands, i)) == PLI_OK)
@@ -120,7 +121,7 @@ static pli_status run(const program *self, pli_runner *runner, pli_store *loans,
     if (status == PLI_OK)
         status = pli_run(runner, self->code, (int)self->input_count, inputs,
                          (int)self->output_count, outputs);
-    for (Py_ssize_t i = 0; loans && i < self->arity; i++) {
+    for (Py_ssize_t i = 0; loans && i < arity; i++) {
         if (status == PLI_OK && operands[i].plain)
             view_transfer(&operands[i].view, operands[i].plain, true);
         free(operands[i].plain);

@@ -1,7 +1,10 @@
 """The C API as cffi presents it, and the conversions that every binding needs."""
 
+import contextlib
 import logging
-from collections.abc import Callable
+import os
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _errors, _interop, _native
@@ -85,6 +88,58 @@ def dtype_code(dtype: str) -> int:
     if not code:
         raise _errors.ArgumentError(f"{dtype!r} is not a dtype")
     return code
+
+
+class Callbacks:
+    """Python functions for C to call. The first exception from any of them, Ctrl-C included, makes
+    it return its value for failure, and `finish` raises it."""
+
+    def __init__(self) -> None:
+        self.error: BaseException | None = None
+        self._held: list[Any] = []
+
+    def _keep(self, kind: Any, error: BaseException, traceback: Any) -> None:
+        self.error = self.error or error.with_traceback(traceback)
+
+    def wrap(self, ctype: Any, function: Callable[..., Any], on_failure: Any) -> Any:
+        self._held.append(ffi.callback(ctype, function, error=on_failure, onerror=self._keep))
+        return self._held[-1]
+
+    def finish(self, status: int) -> None:
+        error, self.error = self.error, None
+        if error:
+            raise error
+        check(status)
+
+
+class Turn:
+    """For an object that takes one call at a time. Other threads wait for theirs."""
+
+    def __init__(self, what: str) -> None:
+        self._what, self._lock = what, threading.RLock()
+        self._process = 0  # in which a call is in progress
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        if self._process not in (0, os.getpid()):
+            raise RuntimeError(f"{self._what} was in use when this process was forked")
+        with self._lock:
+            if self._process:
+                raise RuntimeError(f"{self._what} cannot be used from inside its own call")
+            try:
+                self._process = os.getpid()
+                yield
+            finally:
+                self._process = 0
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """Lets a callback use the object, where the call in progress allows that."""
+        try:
+            self._process = 0
+            yield
+        finally:
+            self._process = os.getpid()
 
 
 def _log(_: Any, level: int, message: Any) -> None:

@@ -1,0 +1,301 @@
+"""One call of a jitted function, taken apart: what is symbolic, what is compiled in, and which
+numbers it has. Only a call that the dispatcher has no route for comes here."""
+
+from __future__ import annotations
+
+import enum
+import inspect
+import operator
+import re
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from ._annotations import Dim, Spec, read_annotation
+from ._array import Array, Scalar
+from ._errors import ArgumentError, TracingError
+from ._graph import INT64_MAX, INT64_MIN, type_text
+from ._interop import dtype_name, is_array, is_jax, is_torch
+from ._native import Buffer
+from ._operands import is_jax_tracer
+from ._rebinding import namespace_of
+from ._trace import Example, Trace
+from ._tree import Kind, Leaf, Node, Structure, flatten
+
+_BY_VALUE = (
+    type(None),
+    type(...),
+    bool,
+    str,
+    bytes,
+    enum.Enum,
+    np.dtype,
+    np.bool_,
+    range,
+    frozenset,
+)
+_Parameter = inspect.Parameter
+
+
+class Resource:
+    """An object of Pliant's that a traced function uses as it is, such as a Store."""
+
+
+class PerCall:
+    """An object of Pliant's of which any instance can be given to one program."""
+
+    @classmethod
+    def declare(cls, trace: Trace, name: str) -> PerCall:
+        """What the traced function receives."""
+        raise NotImplementedError
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], static: Collection[str] = ()) -> None:
+        self.python = inspect.signature(function)
+        namespace = dict(namespace_of(function))
+        self.specs = {
+            name: read_annotation(name, parameter.annotation, namespace)
+            for name, parameter in self.python.parameters.items()
+        }
+        for name in static:
+            if name not in self.specs:
+                raise TypeError(f"static names {name!r}, which is not a parameter")
+            self.specs[name].static = True
+        self.dims = {
+            dim.name or name: dim for name, spec in self.specs.items() for dim in spec.dims
+        }
+
+    def bind(self, layout: Layout, leaves: list[Any]) -> inspect.BoundArguments:
+        pending = iter(leaves)
+        trees: Any = dict(
+            zip(self.specs, [s.build(pending) for s in layout.structures], strict=True)
+        )
+        return inspect.BoundArguments(self.python, trees)
+
+
+class Form(NamedTuple):
+    """What two calls must agree on, leaf by leaf, to share a program."""
+
+    path: str
+    kind: Literal["array", "int", "float", "static", "object"]
+    detail: Any = None  # an array's dtype and sizes; an int's symbol; a static value's key
+    declared: bool = False  # static because the user said so
+
+    @property
+    def port(self) -> str:
+        """Its name in the graph."""
+        return str(self.detail) if self.kind == "int" else self.path
+
+    def __str__(self) -> str:
+        if self.kind == "array":
+            dtype, sizes = self.detail
+            return type_text(dtype, sizes) if self.declared else f"{dtype} of rank {len(sizes)}"
+        if self.kind == "static":
+            return repr(self.detail.value)
+        return {"int": "an int", "float": "a float"}.get(self.kind) or f"a {self.detail.__name__}"
+
+
+@dataclass(frozen=True)
+class _StaticKey:
+    value: Any
+    spelling: Any  # which sets 1 apart from True, and 0.0 from -0.0
+
+    def __eq__(self, other: Any) -> bool:
+        is_float = isinstance(self.value, float)
+        return bool(self.spelling == other.spelling and (is_float or self.value == other.value))
+
+    def __hash__(self) -> int:
+        return hash(self.spelling)
+
+
+class Layout(NamedTuple):
+    """The part of a call that is the same for all the variants that might take it."""
+
+    structures: tuple[Structure, ...]  # of each parameter
+    forms: tuple[Form, ...]
+    symbols: tuple[tuple[str, int, int, int], ...]  # name, lowest, highest, divisor
+
+    def declare(self, trace: Trace) -> list[Any]:
+        """Declares the program's arguments, and gives what the function gets for each leaf."""
+        graph, leaves = trace.graph, list[Any]()
+        forms = [form for form in self.forms if form.kind != "static"]
+        numbers = {form.detail for form in forms if form.kind == "int"}
+        ranges = {name: bounds for name, *bounds in self.symbols}
+        sizes = {}
+        for name in ranges:  # in the example's order
+            low, high, divisor = ranges[name]
+            if name not in numbers:
+                graph.symbol(name, low, high, divisor)
+                continue
+            sizes[name] = graph.size(name, low, high)
+            if divisor != 1:
+                graph.op("require", (sizes[name] % divisor).eq(0), name)
+        for path, kind, detail, _ in self.forms:
+            if kind == "array":
+                leaves.append(Array(trace, graph.input(path, *detail)))
+                leaves[-1].name = path
+            elif kind == "int":
+                leaves.append(Scalar(trace, sizes[detail]))
+            elif kind == "float":
+                leaves.append(_float_argument(trace, path, detail))
+            else:
+                leaves.append(detail.declare(trace, path) if kind == "object" else detail.value)
+        return leaves
+
+
+def _float_argument(trace: Trace, path: str, name: str) -> Scalar:
+    return Scalar(trace, trace.graph.real(path), name, lambda example: example.reals[name])
+
+
+class Call:
+    def __init__(self, signature: Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.signature, self.args, self.kwargs = signature, args, kwargs
+        bound = signature.python.bind(*args, **kwargs)
+        self._given = set(bound.arguments)
+        bound.apply_defaults()
+        self.example = Example()
+        self._symbols: dict[str, tuple[str, int, int, int]] = {}
+        self._reserved = {"min", "max"} | {
+            name
+            for spec in signature.specs.values()
+            for name in re.findall(r"\w+", " ".join(spec.sizes or []))
+        }
+        self.values: list[Any] = []  # of each leaf
+        self._parameters: list[str] = []  # that each leaf is part of
+        structures, forms = [], []
+        for name, argument in bound.arguments.items():
+            spec = signature.specs[name]
+            leaves, structure = flatten(argument, name, spec.static)
+            structures.append(structure)
+            forms += [self._form(leaf, spec, leaf.path == name) for leaf in leaves]
+            self.values += [leaf.value for leaf in leaves]
+            self._parameters += [name] * len(leaves)
+        self.layout = Layout(tuple(structures), tuple(forms), tuple(self._symbols.values()))
+
+    # ---- Leaves ----
+
+    def _form(self, leaf: Leaf, spec: Spec, is_whole: bool) -> Form:
+        path, value, static = leaf
+        if isinstance(value, Array):
+            raise TracingError(f"{path}: {value!r} has outlived the tracing of its function")
+        is_int = isinstance(value, int | np.integer) and not isinstance(value, _BY_VALUE)
+        is_real = isinstance(value, float | np.floating)
+        if not (is_int or is_real or isinstance(value, _BY_VALUE)) and is_array(value):
+            return self._array_form(leaf, spec)
+        if spec.type_text() and value is not None:
+            raise TypeError(f"{path}: expected an array {spec.type_text()}, got {value!r}")
+        if not static and (is_real or (is_int and spec.is_float)):
+            name = self._new_name(path, path)
+            self.example.reals[name] = float(value)
+            return Form(path, "float", name)
+        if not static and is_int:
+            return Form(path, "int", self._int_symbol(path, operator.index(value), spec, is_whole))
+        if isinstance(value, PerCall):
+            return Form(path, "object", type(value))
+        is_known = isinstance(value, (*_BY_VALUE, Resource)) or type(value).__module__ == "torch"
+        if not (static or is_known or callable(value) or path == "self"):
+            raise TypeError(
+                f"{path}: a {type(value).__name__} cannot be traced. Pass arrays and numbers, in "
+                "tuples, lists, dicts and dataclasses, or declare the argument pliant.Static"
+            )
+        if type(value).__hash__ is None:
+            raise TypeError(f"{path}: a static {type(value).__name__} could change: it has no hash")
+        spelling = type(value), float(value).hex() if is_real else hash(value)
+        return Form(path, "static", _StaticKey(value, spelling), static or path == "self")
+
+    def _new_name(self, wish: str, source: str) -> str:
+        name = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")
+        name = name if name[:1].isalpha() else f"n{name}"
+        while name in self._reserved or name in self.example.sources:
+            name += "_"
+        self.example.sources[name] = source
+        return name
+
+    def _bind(self, path: str, name: str, value: int, dim: Dim, lowest: int) -> str:
+        low = lowest if dim.min is None else dim.min
+        shown = self.example.spell(name)
+        if self.example.symbols.setdefault(name, value) != value:
+            raise ArgumentError(
+                f"{path}: {shown} is {value} here, and {self.example.symbols[name]} before"
+            )
+        if not low <= value <= dim.max:
+            raise ArgumentError(f"{path}: {shown} = {value} is outside {low} to {dim.max}")
+        if value % dim.multiple_of:
+            raise ArgumentError(f"{path}: {shown} = {value} is not a multiple of {dim.multiple_of}")
+        self._symbols.setdefault(name, (name, low, dim.max, dim.multiple_of))
+        return name
+
+    def _int_symbol(self, path: str, value: int, spec: Spec, is_whole: bool) -> str:
+        if not INT64_MIN <= value <= INT64_MAX:
+            raise OverflowError(f"{path}: expected an int of 64 bits, got {value}")
+        dim = spec.dims[0] if spec.dims else Dim()
+        name = dim.name or path
+        names_an_axis = is_whole and name in self._reserved - {"min", "max"}
+        name = name if names_an_axis else self._new_name(path, path)
+        return self._bind(
+            path, name, value, self.signature.dims.get(name, dim), 0 if names_an_axis else INT64_MIN
+        )
+
+    def _array_form(self, leaf: Leaf, spec: Spec) -> Form:
+        path, value, static = leaf
+        if is_jax_tracer(value):
+            dtype, shape = dtype_name(value.dtype), value.shape
+        else:
+            buffer = Buffer(value, path)
+            dtype, shape = buffer.dtype, buffer.shape
+        wanted = ["_"] * len(shape) if spec.sizes is None else spec.sizes
+        fits = spec.dtype in (None, dtype) and len(wanted) == len(shape)
+        if not fits or any(w.isdigit() and int(w) != s for w, s in zip(wanted, shape, strict=True)):
+            raise ArgumentError(
+                f"{path}: expected {spec.type_text()}, got {type_text(dtype, shape)}"
+            )
+        sizes = []
+        for axis, (text, size) in enumerate(zip(wanted, shape, strict=True)):
+            if text == "_" and static:
+                text = str(size)
+            elif text == "_":
+                text = self._new_name(f"{path}_dim{axis}", f"{path}.shape[{axis}]")
+            if text.isidentifier():
+                self._bind(path, text, size, self.signature.dims.get(text, Dim()), 0)
+            sizes.append(text)
+        return Form(path, "array", (dtype, tuple(sizes)), static)
+
+    # ---- For routes ----
+
+    def library(self, captured: list[Any]) -> str:
+        """Whose arrays the results are."""
+        for arrays in self.values, captured:
+            for x in arrays:
+                if is_torch(x) or is_jax(x):
+                    return "torch" if is_torch(x) else "jax"
+        return "numpy"
+
+    def defaults(self) -> set[int]:
+        """The leaves that the caller did not pass."""
+        return {i for i, name in enumerate(self._parameters) if name not in self._given}
+
+    def patterns(self, positions: dict[int, int]) -> tuple[Node, Node]:
+        """For args and kwargs like these, given where among the program's arguments a leaf goes."""
+        leaves: Iterator[Node] = (
+            (Kind.LEAF, type(value), positions[i]) if i in positions else (Kind.STATIC, value)
+            for i, value in enumerate(self.values)
+        )
+        by_position: list[Node] = []
+        by_name: dict[str, Node] = {}
+        parameters = self.signature.python.parameters.values()
+        for parameter, structure in zip(parameters, self.layout.structures, strict=True):
+            node = structure.pattern(leaves)
+            if parameter.kind == _Parameter.VAR_POSITIONAL:
+                by_position += node[2]
+            elif parameter.kind == _Parameter.VAR_KEYWORD:
+                by_name.update(zip(node[3], node[2], strict=True))
+            else:
+                by_position.append(node)
+                by_name[parameter.name] = node
+        return (
+            (Kind.SEQUENCE, tuple, tuple(by_position[: len(self.args)])),
+            (Kind.DICT, dict, tuple(by_name[name] for name in self.kwargs), tuple(self.kwargs)),
+        )

@@ -1,0 +1,292 @@
+"""NumPy's elementwise functions. On numbers alone they give a number."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._array import REALS, Array, Scalar, is_number
+from ._graph import Value
+from ._interop import dtype_name
+from ._operands import apply, asarray, broadcastable, plain, promoted, scalar_value, value_of
+from ._trace import Example, Trace, current
+
+_GIVE_REALS = {"div", "pow", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid"}
+
+# What each op does to the example call's numbers, and how to write it.
+_ON_NUMBERS: dict[str, tuple[Callable[..., Any], str]] = {
+    "add": (np.add, "{} + {}"),
+    "sub": (np.subtract, "{} - {}"),
+    "mul": (np.multiply, "{} * {}"),
+    "div": (np.divide, "{} / {}"),
+    "floor_div": (np.floor_divide, "{} // {}"),
+    "mod": (np.remainder, "{} % {}"),
+    "pow": (np.float_power, "{} ** {}"),
+    "eq": (np.equal, "{} == {}"),
+    "ne": (np.not_equal, "{} != {}"),
+    "lt": (np.less, "{} < {}"),
+    "le": (np.less_equal, "{} <= {}"),
+    "gt": (np.greater, "{} > {}"),
+    "ge": (np.greater_equal, "{} >= {}"),
+    "and": (np.bitwise_and, "{} & {}"),
+    "or": (np.bitwise_or, "{} | {}"),
+    "xor": (np.bitwise_xor, "{} ^ {}"),
+    "not": (np.invert, "~{}"),
+    "neg": (np.negative, "-{}"),
+    "min": (np.minimum, "min({}, {})"),
+    "max": (np.maximum, "max({}, {})"),
+    "where": (np.where, "where({}, {}, {})"),
+    "erf": (math.erf, "erf({})"),
+    "rsqrt": (lambda x: 1 / np.sqrt(x), "rsqrt({})"),
+    "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), "sigmoid({})"),
+}
+_LONGEST_TEXT = 200
+
+
+def _on_numbers(trace: Trace, op: str, numbers: Sequence[Any]) -> Any:
+    function, form = _ON_NUMBERS.get(op) or (getattr(np, op), op + "({})")
+    values = [scalar_value(trace, x) for x in numbers]
+    if op in _GIVE_REALS or any(x.dtype in REALS for x in values):
+        first = int(op == "where")
+        values[first:] = [trace.op("cast", x, "f64") for x in values[first:]]
+    result = trace.op(op, *values)
+    if result.constant is not None:
+        return bool(result.constant) if result.dtype == "bool" else result.constant
+    known: list[tuple[Example | None, Any]] = [(None, None)]  # else shared parts are redone
+
+    def compute(example: Example) -> Any:
+        latest, found = known[0]
+        if latest is not example:
+            items = [x.evaluate(example) if isinstance(x, Scalar) else x for x in numbers]
+            if result.dtype != "bool":
+                items = [x + 0 if isinstance(x, bool) else x for x in items]
+            with np.errstate(all="ignore"):
+                found = None if None in items else function(*items)
+            known[0] = example, found
+        return found
+
+    texts = [x.text if isinstance(x, Scalar) else repr(x) for x in numbers]
+    text = form.format(*(f"({t})" if " " in t and result.dtype != "bool" else t for t in texts))
+    if result.size_text is not None and result.dtype != "bool":
+        text = result.size_text
+    return Scalar(trace, result, text[:_LONGEST_TEXT], compute)
+
+
+def elementwise(op: str, *operands: Any) -> Array:
+    trace, items = current(), [plain(x) for x in operands]
+    if all(map(is_number, items)):
+        result: Array = _on_numbers(trace, op, items)
+        return result
+    return apply(op, *broadcastable(trace, promoted(trace, items)))
+
+
+def _unary(op: str) -> Callable[[Any], Array]:
+    return lambda x: elementwise(op, x)
+
+
+def _binary(op: str) -> Callable[[Any, Any], Array]:
+    return lambda a, b: elementwise(op, a, b)
+
+
+def _arithmetic(op: str, on_bools: str) -> Callable[[Any, Any], Array]:
+    def function(a: Any, b: Any) -> Array:
+        is_logical = not (is_number(a) and is_number(b)) and _is_bool(a) and _is_bool(b)
+        return elementwise(on_bools if is_logical else op, a, b)
+
+    return function
+
+
+def _is_bool(x: Any) -> bool:
+    return isinstance(x, bool) if is_number(x) else value_of(x).dtype == "bool"
+
+
+def _is_real(x: Any) -> bool:
+    return isinstance(x, float) if is_number(x) else value_of(x).dtype in REALS
+
+
+def _truth(x: Any) -> Any:
+    return x if _is_bool(x) else not_equal(x, 0)
+
+
+negative, abs, sign, invert = map(_unary, ("neg", "abs", "sign", "not"))
+floor, ceil, sqrt, rsqrt = map(_unary, ("floor", "ceil", "sqrt", "rsqrt"))
+exp, log, sin, cos = map(_unary, ("exp", "log", "sin", "cos"))
+tanh, erf, sigmoid = map(_unary, ("tanh", "erf", "sigmoid"))
+add, multiply = _arithmetic("add", "or"), _arithmetic("mul", "and")
+minimum, maximum = _arithmetic("min", "and"), _arithmetic("max", "or")
+subtract, divide, floor_divide, remainder = map(_binary, ("sub", "div", "floor_div", "mod"))
+equal, not_equal, less, less_equal = map(_binary, ("eq", "ne", "lt", "le"))
+greater, greater_equal = map(_binary, ("gt", "ge"))
+bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("and", "or", "xor"))
+
+
+def power(base: Any, exponent: Any) -> Array:
+    base, exponent = plain(base), plain(exponent)
+    if _is_real(base) or _is_real(exponent):
+        return elementwise("pow", base, exponent)
+    if not is_number(exponent):  # an exponent has 63 bits
+        bits = asarray(exponent)
+        base = add(base, bits * 0)
+        result = base * 0 + 1
+        current().op("check", bits.value, 0, 2**63 - 1, "an integer's exponent")
+        for _ in range(63):
+            result = where(bits % 2 == 1, multiply(result, base), result)
+            base, bits = multiply(base, base), bits // 2
+        return result
+    count = int(exponent)
+    if count < 0:
+        return elementwise("pow", base, count)
+    if count < 2:
+        return add(multiply(base, count), 1 - count)
+    half = power(base, count // 2)
+    return half * half * base if count % 2 else half * half
+
+
+def where(condition: Any, a: Any, b: Any) -> Array:
+    """`a` where the condition holds, and `b` elsewhere."""
+    trace, items = current(), [_truth(plain(condition)), plain(a), plain(b)]
+    if all(map(is_number, items)):
+        return elementwise("where", *items)
+    values = promoted(trace, items[:1]) + promoted(trace, items[1:])
+    return apply("where", *broadcastable(trace, values))
+
+
+def logical_and(a: Any, b: Any) -> Array:
+    return bitwise_and(_truth(a), _truth(b))
+
+
+def logical_or(a: Any, b: Any) -> Array:
+    return bitwise_or(_truth(a), _truth(b))
+
+
+def logical_xor(a: Any, b: Any) -> Array:
+    return bitwise_xor(_truth(a), _truth(b))
+
+
+def logical_not(x: Any) -> Array:
+    return equal(x, False)
+
+
+def round(x: Any, decimals: int = 0) -> Array:
+    """Halves go to the even neighbour."""
+    scale = 10.0**decimals
+    return elementwise("round", multiply(x, scale)) / scale if decimals else elementwise("round", x)
+
+
+def trunc(x: Any) -> Array:
+    return where(less(x, 0), ceil(x), floor(x))
+
+
+def clip(x: Any, min: Any = None, max: Any = None) -> Array:
+    x = x if min is None else maximum(x, min)
+    return copy(x) if max is None else minimum(x, max)
+
+
+def square(x: Any) -> Array:
+    return multiply(x, x)
+
+
+def reciprocal(x: Any) -> Array:
+    return divide(1, x)
+
+
+def tan(x: Any) -> Array:
+    return sin(x) / cos(x)
+
+
+def exp2(x: Any) -> Array:
+    return power(2.0, x)
+
+
+def log2(x: Any) -> Array:
+    return log(x) / math.log(2)
+
+
+def log10(x: Any) -> Array:
+    return log(x) / math.log(10)
+
+
+def log1p(x: Any) -> Array:
+    """Corrects log(1 + x) by what rounding the sum lost."""
+    total = add(x, 1.0)
+    lost = where(isfinite(total) & (total > 0), x - (total - 1), 0)
+    return log(total) + lost / where(total > 0, total, 1)
+
+
+def expm1(x: Any) -> Array:
+    half = tanh(clip(x, -1, 1) / 2)  # near 0, exp(x) - 1 would cancel
+    return where(abs(x) < 1, 2 * half / (1 - half), exp(x) - 1)
+
+
+def logaddexp(a: Any, b: Any) -> Array:
+    gap = where(equal(a, b), 0, abs(subtract(a, b)))  # equal infinities have no difference
+    return maximum(a, b) + log1p(exp(-gap))
+
+
+def isnan(x: Any) -> Array:
+    return not_equal(x, x)
+
+
+def isinf(x: Any) -> Array:
+    return equal(abs(x), math.inf)
+
+
+def isfinite(x: Any) -> Array:
+    return less(abs(x), math.inf)
+
+
+def astype(x: Any, dtype: Any) -> Array:
+    """A float becomes an integer by truncation, saturating; NaN becomes 0."""
+    return Array(current(), asarray(x, dtype_name(dtype)).value)
+
+
+def copy(x: Any) -> Array:
+    return x if is_number(x) else Array(current(), value_of(x))
+
+
+def stop_gradient(x: Any) -> Array:
+    return apply("stop_gradient", value_of(x))
+
+
+# ---- What max, min and len mean in a traced function ----
+
+
+def _extreme(builtin: Callable[..., Any], op: str, beats: str) -> Callable[..., Any]:
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if len(args) == 1 and not kwargs:
+            if isinstance(args[0], Array) and args[0].ndim == 1:
+                return apply(f"a{op}", args[0].value, 0)
+            args = (list(args[0]),)
+        items = [] if kwargs else [plain(x) for x in (args[0] if len(args) == 1 else args)]
+        scalars = all(is_number(x) or (isinstance(x, Array) and x.ndim == 0) for x in items)
+        if not (scalars and any(isinstance(x, Array) for x in items)):
+            return builtin(*args, **kwargs)
+        best = items[0]
+        for item in items[1:]:
+            if _is_real(item) or _is_real(best):  # Python keeps the first of two that NaN is among
+                best = where(elementwise(beats, item, best), item, best)
+            else:
+                best = (maximum if op == "max" else minimum)(best, item)
+        return best
+
+    return function
+
+
+def _length(x: Any) -> Any:
+    return x.shape[0] if isinstance(x, Array) and x.ndim else builtins.len(x)
+
+
+SYMBOLIC_BUILTINS: dict[str, Callable[..., Any]] = {
+    "max": _extreme(builtins.max, "max", "gt"),
+    "min": _extreme(builtins.min, "min", "lt"),
+    "len": _length,
+}
+
+
+def as_real(x: Any) -> Value:
+    value = value_of(x)
+    return value if value.dtype in REALS else current().op("cast", value, "f32")

@@ -1,0 +1,235 @@
+"""NumPy's indexing, for reading and for writing."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from ._array import REALS, Array, Scalar, View, is_number, size_of
+from ._elementwise import where
+from ._errors import TracingError
+from ._graph import Value
+from ._operands import (
+    apply,
+    asarray,
+    broadcast_shape,
+    broadcastable,
+    expanded,
+    is_contiguous,
+    optional_value,
+    plain,
+)
+from ._trace import Trace, user_line
+
+_WHOLE = slice(None)
+
+
+def _is_whole(item: Any) -> bool:
+    return isinstance(item, slice) and item.start is item.stop is item.step is None
+
+
+def _items_of(key: Any) -> list[Any]:
+    """Each is None, Ellipsis, a slice, an int or an Array."""
+    items = [plain(item) for item in (key if isinstance(key, tuple) else [key])]
+    is_basic = [x is None or x is Ellipsis or isinstance(x, slice) or is_number(x) for x in items]
+    return [x if basic else asarray(x) for x, basic in zip(items, is_basic, strict=True)]
+
+
+def _is_tensor(item: Any) -> bool:
+    return isinstance(item, Array) and not isinstance(item, Scalar)
+
+
+def _is_mask(item: Any) -> bool:
+    return _is_tensor(item) and item.value.dtype == "bool"
+
+
+def _spelled_out(x: Array, items: list[Any]) -> list[Any]:
+    """With an item for every axis."""
+    for item in items:
+        if _is_mask(item) or isinstance(item, bool):
+            raise TracingError(
+                f"{user_line()}: a mask would select a size that depends on data; use pliant.where"
+            )
+        if isinstance(item, float) or (_is_tensor(item) and item.value.dtype in REALS):
+            raise IndexError(f"{user_line()}: {item!r} is not an integer, so it cannot index")
+    gaps = [i for i, item in enumerate(items) if item is Ellipsis]
+    missing = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
+    if missing < 0 or len(gaps) > 1:
+        raise IndexError(f"{user_line()}: too many indices for {x!r}")
+    gap = gaps[0] if gaps else len(items)
+    return items[:gap] + [_WHOLE] * missing + items[gap + 1 :]
+
+
+def _from_the_end(trace: Trace, index: Value | int, size: Value | int) -> Value:
+    """An index that is too low stays as it is, for the error to name."""
+    op = trace.op
+    wrapped = op("add", index, size)
+    return op("where", op("and", op("lt", index, 0), op("ge", wrapped, 0)), wrapped, index)
+
+
+def _basic_view(x: Array, items: Sequence[Any]) -> Array:
+    trace = x.trace
+    if all(map(_is_whole, items)):
+        return x
+    steps: list[Any] = []
+    for item in items:
+        if isinstance(item, slice):
+            bounds = [
+                None if bound is None else size_of(bound) for bound in (item.start, item.stop)
+            ]
+            steps.append((*bounds, 1 if item.step is None else operator.index(item.step)))
+        else:
+            steps.append(None if item is None else size_of(item))
+
+    def select(value: Value) -> Value:
+        axis = 0
+        for step in steps:
+            if step is None:
+                value = trace.op("unsqueeze", value, axis)
+            elif isinstance(step, tuple):
+                value = trace.op("slice", value, axis, *step)
+            else:
+                size = value.shape[axis]
+                index = trace.op("add", step, trace.op("mul", trace.op("lt", step, 0), size))
+                value = trace.op("squeeze", trace.op("narrow", value, axis, index, 1), axis)
+                continue
+            axis += 1
+        return value
+
+    used = [step for step in steps if step is not None]
+    kept = [step for step in used if isinstance(step, tuple)]
+    leads = all(not isinstance(step, tuple) for step in used[: len(used) - len(kept)])
+    is_run = all(step[2] == 1 for step in kept) and all(s == (None, None, 1) for s in kept[1:])
+    return Array(
+        trace, select(x.value), View(x, select, None, leads and is_run and is_contiguous(x))
+    )
+
+
+def _positions(trace: Trace, size: Value | int, axes_after: int) -> Value:
+    return trace.op("reshape", trace.op("arange", 0, size), [size] + [1] * axes_after)
+
+
+def _coordinates(x: Array, key: list[Any]) -> tuple[Array, list[Value] | None]:
+    """A view for the basic part of a key, and for the rest an index into each of its axes."""
+    trace, items = x.trace, _spelled_out(x, key)
+    if not any(map(_is_tensor, items)):
+        return _basic_view(x, items), None
+    is_index = [is_number(item) or _is_tensor(item) for item in items]
+    view = _basic_view(x, [_WHOLE if i else item for i, item in zip(is_index, items, strict=True)])
+    sizes = view.value.shape
+    axes = [axis for axis, flag in enumerate(is_index) if flag]
+    indices = broadcastable(trace, [asarray(items[axis]).value for axis in axes])
+    index_rank = max(index.rank for index in indices)
+
+    # The indices' axes stand where the indices did if those are neighbours, and else first.
+    places = [i for i, item in enumerate(key) if is_number(item) or _is_tensor(item)]
+    place = axes[0] if places[-1] - places[0] == len(places) - 1 else 0
+    others = [axis for axis in range(view.ndim) if axis not in axes]
+    coordinates = {
+        axis: _positions(trace, sizes[axis], len(others) - 1 - i + index_rank * (i < place))
+        for i, axis in enumerate(others)
+    }
+    for axis, index in zip(axes, indices, strict=True):
+        if index not in trace.natural:
+            index = _from_the_end(trace, trace.op("cast", index, "i64"), sizes[axis])
+        coordinates[axis] = trace.op("reshape", index, [*index.shape] + [1] * (len(others) - place))
+    return view, [coordinates[axis] for axis in range(view.ndim)]
+
+
+def getitem(x: Array, key: Any) -> Array:
+    x, items = asarray(x), _items_of(key)
+    view, coordinates = _coordinates(x, items)
+    if coordinates is not None:
+        return apply("gather_nd", view.value, coordinates)
+    is_element = view.ndim == 0 and not any(item is Ellipsis for item in items)
+    return Array(x.trace, view.value) if is_element else view
+
+
+def scatter_through(view: Array, coordinates: list[Value] | None, updates: Value) -> None:
+    """Writes to the array that a view shows, by sending that array's indices through the view."""
+    trace, root = view.trace, view.root
+    sizes = root.value.shape
+
+    def shown(array: Array, whole: Value) -> Value:
+        if array.frozen:
+            array.write(whole)  # raises
+        return array.view.select(shown(array.view.parent, whole)) if array.view else whole
+
+    if view is root and coordinates is not None:
+        indices = coordinates
+    else:
+        grids = [_positions(trace, size, len(sizes) - 1 - axis) for axis, size in enumerate(sizes)]
+        indices = [shown(view, trace.op("expand", grid, list(sizes))) for grid in grids]
+        if coordinates is not None:
+            indices = [trace.op("gather_nd", index, coordinates) for index in indices]
+    if sizes:
+        root.write(trace.op("scatter_nd", root.value, indices, updates))
+    else:
+        place = trace.op("expand", 0, list(updates.shape))
+        row = trace.op("scatter_nd", trace.op("unsqueeze", root.value, 0), [place], updates)
+        root.write(trace.op("squeeze", row, 0))
+
+
+def _fitted(x: Array, updates: Any, shape: Sequence[Any]) -> Value:
+    trace = x.trace
+    value = trace.op("cast", optional_value(updates), x.value.dtype)
+    if value.rank > len(shape):  # NumPy lets leading axes of size 1 go
+        value = expanded(trace, value, [1] * (value.rank - len(shape)) + list(shape))
+        value = trace.op("reshape", value, list(shape))
+    # A single row stretched over no rows is how a full cache would lose a token unnoticed.
+    return expanded(trace, value, shape, into_empty=False)
+
+
+def setitem(x: Array, key: Any, updates: Any) -> None:
+    items = _items_of(key)
+    if len(items) == 1 and _is_mask(items[0]):
+        mask = items[0]
+        filler = _fitted(x, updates, x.value.shape[mask.ndim :])
+        leading = expanded(x.trace, mask.value, x.value.shape[: mask.ndim])
+        spread = Array(x.trace, leading)[(..., *[None] * filler.rank)]
+        x.write(where(spread, Array(x.trace, filler), x).value)
+        return
+    view, coordinates = _coordinates(x, items)
+    if coordinates is not None:
+        shape = broadcast_shape(x.trace, [index.shape for index in coordinates])
+        scatter_through(view, coordinates, _fitted(x, updates, shape))
+    elif not (isinstance(updates, Array) and updates.value is view.value):  # as after x[i] += y
+        view.write(_fitted(x, updates, view.value.shape))
+
+
+def take(x: Any, indices: Any, axis: int | None = None) -> Array:
+    array = asarray(x)
+    if axis is None:
+        array, axis = array.ravel(), 0
+    return array[(*[_WHOLE] * normalize_axis_index(axis, array.ndim), asarray(indices))]
+
+
+def _key_along(x: Array, indices: Any, axis: int) -> tuple[Array, ...]:
+    index, axis = asarray(indices), normalize_axis_index(axis, x.ndim)
+    if index.ndim != x.ndim:
+        raise ValueError(f"{user_line()}: {index!r} must have the rank of {x!r}")
+    grids = [_positions(x.trace, size, x.ndim - 1 - i) for i, size in enumerate(x.value.shape)]
+    x.trace.natural.update(grids)
+    return tuple(index if i == axis else Array(x.trace, grid) for i, grid in enumerate(grids))
+
+
+def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Array:
+    array = asarray(x)
+    return array[_key_along(array, indices, axis)]
+
+
+def put_along_axis(x: Array, indices: Any, values: Any, axis: int) -> None:
+    x[_key_along(x, indices, axis)] = values
+
+
+def add_at(x: Array, key: Any, updates: Any) -> None:
+    """x[key] += updates in place, where an index that repeats adds each time: numpy.add.at."""
+    view, coordinates = _coordinates(x, _items_of(key))
+    if coordinates is None:
+        view += updates
+        return
+    shape = broadcast_shape(x.trace, [index.shape for index in coordinates])
+    view.write(x.trace.op("scatter_add_nd", view.value, coordinates, _fitted(x, updates, shape)))

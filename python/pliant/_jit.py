@@ -1,0 +1,214 @@
+"""pliant.jit. A warm call stays in native/dispatcher.c; this is what happens when it cannot."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+import time
+import types
+import warnings
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
+
+from . import _jax_bridge, _native, _torch_bridge
+from ._call import Call, Layout, Signature
+from ._errors import ArgumentError, GuardError, RecompileWarning
+from ._operands import is_jax_tracer
+from ._rebinding import call_traced
+from ._trace import active
+from ._variant import Variant
+
+_P = ParamSpec("_P")
+
+MAX_VARIANTS = 64
+_MAX_ROUTES = 4 * MAX_VARIANTS
+
+
+@dataclass(frozen=True)
+class JitStats:
+    calls: int
+    compiles: int
+    compile_seconds: float  # tracing included
+    variants: int  # held now
+    misses: tuple[str, ...]  # why the latest variants after the first were needed
+
+
+def _difference(old: Layout, new: Layout) -> tuple[str, bool]:
+    """How a call differs from an earlier one, and whether the user declared that it compiles."""
+    if old.structures != new.structures:
+        odd = {form.path for form in old.forms} ^ {form.path for form in new.forms}
+        return f"the arguments are nested differently{f' at {min(odd)}' if odd else ''}", False
+    for before, now in zip(old.forms, new.forms, strict=True):
+        if str(before) != str(now) or (before.kind == "static" and before != now):
+            return f"{now.path} is {now}, and was {before}", now.declared
+    return "the arguments differ", False
+
+
+class Jit(_native.Dispatcher, Generic[_P]):
+    """A function that is compiled at its first call: see `jit`."""
+
+    def __init__(self, function: Callable[_P, Any], static: Collection[str], strict: bool) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._strict = function, strict
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._static = [static] if isinstance(static, str) else static
+        self._variants: list[Variant] = []  # the latest first
+        self._locks: dict[int, threading.RLock] = {}
+        self._misses: list[str] = []
+        self._slow_calls = self._compiles = 0
+        self._seconds = 0.0
+
+    if TYPE_CHECKING:
+
+        def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> Any: ...
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return str(getattr(self, "__qualname__", self._name))  # by name, like any function
+
+    def __repr__(self) -> str:
+        return f"<pliant.jit of {self._name}>"
+
+    @functools.cached_property
+    def _signature(self) -> Signature:  # late, since annotations may name what is defined later
+        return Signature(self._function, self._static)
+
+    @property
+    def stats(self) -> JitStats:
+        calls, misses = self._hits + self._slow_calls, tuple(self._misses)
+        return JitStats(calls, self._compiles, self._seconds, len(self._variants), misses)
+
+    def explain(self, *, graph: bool = False) -> str:
+        """Each variant's arguments, guards and kernels, and with `graph` its graph as text."""
+        lines = [f"{self._name}: {len(self._variants)} compiled"]
+        for number, variant in enumerate(reversed(self._variants), 1):
+            details = variant.explain() + (variant.graph.text().splitlines() if graph else [])
+            lines += [f"variant {number}", *(f"  {line}" for line in details)]
+        return "\n".join(lines + [f"miss: {reason}" for reason in self._misses])
+
+    # ---- A call with no route ----
+
+    def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+        if active():
+            return call_traced(self._function, *args, **kwargs or {})
+        call = Call(self._signature, args, kwargs or {})
+        variant = self._variant_for(call)
+        self._slow_calls += 1
+        arguments = variant.arguments(call.values)
+        try:
+            if any(map(is_jax_tracer, arguments)):
+                return _jax_bridge.call(variant, call)
+            if _torch_bridge.records_gradients(arguments):
+                return _torch_bridge.call(variant, call)
+            library = call.library(variant.trace.captured)
+            admit, after = _torch_bridge.hooks(arguments, variant.updated)
+            results = variant.program(library)(*arguments)
+        except ArgumentError as error:
+            raise ArgumentError(call.example.spell(str(error))) from None
+        if after:
+            after[0](tuple(arguments[i] for i in after[1]))
+        self._add_route(call, variant, library, (admit, after))
+        return variant.assemble(results, call.values)
+
+    def _add_route(
+        self, call: Call, variant: Variant, library: str, hooks: tuple[Any, Any]
+    ) -> None:
+        defaults = call.defaults()
+        preset = variant.arguments(
+            [x if i in defaults else None for i, x in enumerate(call.values)]
+        )
+        patterns = call.patterns(variant.positions)
+        route = (
+            *patterns,
+            tuple(preset),
+            variant.program(library),
+            variant.template(),
+            *hooks,
+            variant,
+        )
+        self._routes.insert(0, route)
+        del self._routes[_MAX_ROUTES:]
+
+    def _find(self, call: Call) -> Variant | None:
+        suitable = (v for v in list(self._variants) if v.layout == call.layout)
+        return next((v for v in suitable if not v.trace.broken_guard(call.example)), None)
+
+    def _variant_for(self, call: Call) -> Variant:
+        # A child process has a lock of its own: a thread that it lacks may hold the parent's.
+        return self._find(call) or self._compile(
+            call, self._locks.setdefault(os.getpid(), threading.RLock())
+        )
+
+    def _compile(self, call: Call, lock: threading.RLock) -> Variant:
+        with lock:
+            if found := self._find(call):
+                return found
+            start = time.perf_counter()
+            variant = Variant(self._function, call)
+            if self._variants:
+                self._report_miss(call)
+            variant.compile()
+            self._seconds += time.perf_counter() - start
+            self._compiles += 1
+            self._variants = [variant, *self._variants[: MAX_VARIANTS - 1]]
+            self._routes[:] = [route for route in list(self._routes) if route[-1] in self._variants]
+            return variant
+
+    def _report_miss(self, call: Call) -> None:
+        nearest = next((v for v in self._variants if v.layout == call.layout), self._variants[0])
+        guard = nearest.trace.broken_guard(call.example) if nearest.layout == call.layout else None
+        if guard:
+            legend = call.example.legend(guard.text)
+            reason, expected = f"{guard.line} assumed {call.example.spell(guard.text)}", False
+            reason += f", but {legend}" if legend else ""
+        else:
+            reason, expected = _difference(nearest.layout, call.layout)
+        if self._strict:
+            raise GuardError(f"{self._name} is strict, and would have to compile again: {reason}")
+        if not expected:
+            warnings.warn(
+                f"{self._name} compiles again: {reason}", RecompileWarning, stacklevel=_depth()
+            )
+        self._misses = [*self._misses[1 - MAX_VARIANTS :], reason]
+
+
+def _depth() -> int:
+    """The stacklevel, for this function's caller, of the nearest frame that is not Pliant's."""
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+        frame, depth = frame.f_back, depth + 1
+    return depth
+
+
+@overload
+def jit(
+    function: Callable[_P, Any], /, *, static: Collection[str] = (), strict: bool = False
+) -> Jit[_P]: ...
+@overload
+def jit(
+    *, static: Collection[str] = (), strict: bool = False
+) -> Callable[[Callable[_P, Any]], Jit[_P]]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    static: Collection[str] = (),
+    strict: bool = False,
+) -> Any:
+    """Compiles a NumPy-style function once, for every size.
+
+    Arguments are arrays (NumPy, PyTorch, JAX, or anything with DLPack or the buffer protocol) and
+    numbers, in tuples, lists, dicts and dataclasses. Every axis, int and float is symbolic, except
+    in the parameters that `static` names or that are annotated `Static`.
+
+    What tracing has to assume becomes a guard. A call that breaks one compiles a variant and warns
+    why; with `strict`, it raises GuardError.
+    """
+    if function is None:
+        return functools.partial(jit, static=static, strict=strict)
+    return Jit(function, static, strict)

@@ -1,0 +1,196 @@
+"""From what a user passes to values of the graph: conversion, promotion and broadcasting."""
+
+from __future__ import annotations
+
+import sys
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ._array import REALS, Array, Scalar, View, is_number
+from ._errors import TracingError
+from ._graph import Value
+from ._interop import dtype_name, is_array, is_jax, is_torch
+from ._native import Buffer
+from ._trace import Trace, current, user_line
+
+_CHECKED_BYTES = 1 << 20
+
+
+def plain(x: Any) -> Any:
+    """NumPy's scalars count as Python's."""
+    return x.item() if isinstance(x, np.generic) else x
+
+
+def is_jax_tracer(x: object) -> bool:
+    return is_jax(x) and isinstance(x, sys.modules["jax"].core.Tracer)
+
+
+def _watch(trace: Trace, array: Any) -> None:
+    """The program reads the array when it runs, so it would miss what it held in between."""
+    if isinstance(array, np.ndarray) and array.nbytes <= _CHECKED_BYTES:
+        line, before = user_line(), zlib.crc32(array.tobytes())
+
+        def check() -> None:
+            if zlib.crc32(array.tobytes()) != before:
+                raise TracingError(f"{line}: a NumPy array that is used here is changed later")
+
+        trace.finishers.append(check)
+
+
+def _capture(trace: Trace, array: Any) -> tuple[Array, list[int]]:
+    """An array from outside is read where it lies at each call, like one more argument.
+    Gives it with its axes in the order of memory, and the permutation that restores them."""
+    if is_jax_tracer(array):
+        raise TracingError(f"{user_line()}: pass a value that JAX is tracing as an argument")
+    name = f"outside array {len(trace.captured) + 1}"
+    buffer = Buffer(array, user_line())
+    order = sorted(range(len(buffer.shape)), key=lambda axis: -buffer.strides[axis])
+    is_transposed = min(buffer.shape, default=0) > 1 and min(buffer.strides) > 0
+    if is_transposed and order != sorted(order) and isinstance(array, np.ndarray):
+        source = array.transpose(order)
+    elif is_transposed and order != sorted(order) and is_torch(array):
+        source = array.permute(order)
+    else:
+        source, order = array, sorted(order)
+    value = trace.declare_outside(name, buffer.dtype, [buffer.shape[i] for i in order], source)
+    _watch(trace, array)
+    captured = Array(trace, value)
+    captured.frozen = "it is from outside. Pass it as an argument, or write to a copy"
+    return captured, [order.index(axis) for axis in range(len(order))]
+
+
+def permuted(x: Array, axes: Sequence[int]) -> Array:
+    trace, order = x.trace, list(axes)
+    value = trace.op("permute", x.value, order)
+    back = [[axis % x.ndim for axis in order].index(axis) for axis in range(x.ndim)]
+    view = View(
+        x,
+        lambda whole: trace.op("permute", whole, order),
+        lambda shown: trace.op("permute", shown, back),
+        contiguous=back == sorted(back) and is_contiguous(x),
+    )
+    return Array(trace, value, view)
+
+
+def is_contiguous(x: Array) -> bool:
+    return x.view is None or x.view.contiguous
+
+
+def asarray(x: Any, dtype: Any = None) -> Array:
+    """An Array for a number, a nested list, or another library's array.
+
+    An array from outside is not copied: each call reads what it then holds.
+    """
+    trace = current()
+    if isinstance(x, np.generic):
+        x, dtype = x.item(), x.dtype if dtype is None else dtype
+    if is_number(x):
+        value = scalar_value(trace, x)
+        default = "f32" if value.dtype == "f64" else value.dtype
+        dtype = default if dtype is None else dtype
+        return Array(trace, trace.op("cast", value, dtype_name(dtype)))
+    if isinstance(x, list | tuple | range):
+        x = _from_items(trace, x, dtype)
+    elif not isinstance(x, Array):
+        if not is_array(x):
+            raise TypeError(f"{user_line()}: expected an array or a number, got {type(x).__name__}")
+        if id(x) not in trace.memo:
+            trace.memo[id(x)] = x, _capture(trace, x)
+        x = permuted(*trace.memo[id(x)][1])
+    array: Array = x
+    if array.trace is not trace:
+        raise TracingError(f"{user_line()}: {array!r} has outlived the tracing of its function")
+    if dtype is None or dtype_name(dtype) == array.value.dtype:
+        return array
+    return Array(trace, trace.op("cast", array.value, dtype_name(dtype)))
+
+
+def _is_traced(item: Any) -> bool:
+    return any(map(_is_traced, item)) if isinstance(item, list | tuple) else isinstance(item, Array)
+
+
+def _from_items(trace: Trace, items: Sequence[Any], dtype: Any) -> Array:
+    if _is_traced(items):
+        rows = [trace.op("unsqueeze", asarray(item, dtype).value, 0) for item in items]
+        return Array(trace, trace.op("concat", 0, rows))
+    array = np.array(items)
+    narrows = dtype is None and array.dtype == np.float64
+    return Array(trace, asarray(array.astype(np.float32) if narrows else array).value)
+
+
+def scalar_value(trace: Trace, number: Any) -> Value:
+    return number.value if isinstance(number, Scalar) else trace.graph.literal(number)
+
+
+def value_of(x: Any) -> Value:
+    return asarray(x).value
+
+
+def optional_value(x: Any) -> Value | None:
+    """For an option: a number stays as exact as it is."""
+    x = plain(x)
+    return None if x is None else scalar_value(current(), x) if is_number(x) else value_of(x)
+
+
+def apply(name: str, *arguments: Any) -> Array:
+    trace = current()
+    return Array(trace, trace.op(name, *arguments))
+
+
+def promoted(trace: Trace, operands: Sequence[Any]) -> list[Value]:
+    """Values in which a float argument yields to arrays' dtypes, as a literal does."""
+    items = [x if is_number(x) else value_of(x) for x in map(plain, operands)]
+    reals = [x for x in items if isinstance(x, Value) and x.dtype in REALS]
+    widest = max((x.dtype for x in reals), key=REALS.index, default="f32")
+    yields_by_itself = any(x.rank for x in reals)
+
+    def convert(x: Any) -> Value:
+        if isinstance(x, Scalar) and x.kind is float and not yields_by_itself:
+            return trace.op("cast", x.value, widest)
+        return x if isinstance(x, Value) else scalar_value(trace, x)
+
+    return [convert(x) for x in items]
+
+
+def _example_of(trace: Trace, size: Value | int) -> int | None:
+    return trace.example.size(size) if isinstance(size, Value) else size
+
+
+def stretched(trace: Trace, x: Value, targets: Sequence[Any], into_empty: bool = True) -> Value:
+    """Only a literal 1 broadcasts. A symbol that must, in the example, is guarded and made one.
+    Any other is taken to equal its target, which the operation then requires."""
+    shape = list(x.shape)
+    for back, (size, target) in enumerate(zip(x.shape[::-1], targets[::-1], strict=False), 1):
+        if size == target or size == 1 or target is None:
+            continue
+        wanted = _example_of(trace, target)
+        stretches = wanted != 1 and (into_empty or wanted != 0)
+        if isinstance(size, Value) and stretches and trace.example.size(size) == 1:
+            bool(Scalar(trace, size) == 1)
+            shape[-back] = 1
+        else:
+            trace.assume_equal(size, target)
+    return x if tuple(shape) == x.shape else trace.op("reshape", x, shape)
+
+
+def broadcast_shape(trace: Trace, shapes: Sequence[Sequence[Any]]) -> list[Any]:
+    def rank(size: Any) -> tuple[bool, bool, bool]:
+        return size != 1, _example_of(trace, size) != 1, isinstance(size, int)
+
+    return [
+        max((shape[-back] for shape in shapes if len(shape) >= back), key=rank)
+        for back in range(max(map(len, shapes)), 0, -1)
+    ]
+
+
+def broadcastable(trace: Trace, values: Sequence[Value], kept_axes: int = 0) -> list[Value]:
+    """The values, ready to be broadcast together in all but their last `kept_axes`."""
+    shape = broadcast_shape(trace, [x.shape[: max(x.rank - kept_axes, 0)] for x in values])
+    return [stretched(trace, x, shape + [None] * kept_axes) for x in values]
+
+
+def expanded(trace: Trace, x: Value, shape: Sequence[Any], into_empty: bool = True) -> Value:
+    return trace.op("expand", stretched(trace, x, shape, into_empty), list(shape))

@@ -1,0 +1,179 @@
+"""A function traced for one layout of arguments, under one set of guards, and its program."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._array import Array, Scalar
+from ._call import Call, Layout, PerCall, Signature
+from ._errors import TracingError
+from ._graph import Graph, Program, Value
+from ._interop import is_array, wrapper_for
+from ._operands import asarray
+from ._rebinding import call_traced
+from ._stats import count
+from ._trace import Example, Trace
+from ._tree import Kind, Node, flatten
+
+
+class Recording:
+    """One run of the function on symbolic arguments. It leaves the graph without results."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        signature: Signature,
+        layout: Layout,
+        example: Example,
+    ) -> None:
+        count("traces")
+        self.trace = trace = Trace(Graph(), example)
+        self.leaves = layout.declare(trace)
+        self.arrays = {i: x.value for i, x in enumerate(self.leaves) if type(x) is Array}
+        self.results: list[Array] = []  # that the program computes
+        bound = signature.bind(layout, self.leaves)
+        with trace.activated():
+            returned, self.structure = flatten(call_traced(function, *bound.args, **bound.kwargs))
+            self.nodes = [self._node(leaf.value) for leaf in returned]
+            self.result_values = [x.value for x in self.results]
+        self.updated = [
+            i for i, before in self.arrays.items() if self.leaves[i].value is not before
+        ]
+
+    def _node(self, x: Any) -> Node:
+        """Where a leaf of the result comes from. An argument is given by the index of its leaf."""
+        passed = [i for i, leaf in enumerate(self.leaves) if leaf is x]
+        if passed and (type(x) is Array or isinstance(x, PerCall)):
+            return Kind.ARGUMENT, passed[0]
+        if not isinstance(x, Array) and (isinstance(x, np.generic) or not is_array(x)):
+            return Kind.STATIC, x
+        if isinstance(x, Array) and x.trace is not self.trace:
+            raise TracingError(f"the result {x!r} has outlived the tracing of its function")
+        x = x if isinstance(x, Array) else asarray(x)
+        earlier = [i for i, result in enumerate(self.results) if result is x]
+        if not earlier:
+            self.results.append(x)
+        return Kind.LEAF, earlier[0] if earlier else len(self.results) - 1
+
+    def specialized(self) -> Graph:
+        pinned = self.trace.pinned()
+        return self.trace.graph.specialize(pinned) if pinned else self.trace.graph
+
+
+class Variant:
+    def __init__(self, function: Callable[..., Any], call: Call) -> None:
+        self.layout = layout = call.layout
+        self._record = functools.partial(Recording, function, call.signature, layout, call.example)
+        self.recording = recording = self._record()
+        self.trace = trace = recording.trace
+        graph = trace.graph
+        trace.finish()
+        for i in recording.updated:
+            state = graph.make_inout(layout.forms[i].path, recording.arrays[i])
+            graph.assign(state, recording.leaves[i].value)
+        for result, value in zip(recording.results, recording.result_values, strict=True):
+            graph.output(value, number=isinstance(result, Scalar))
+
+        # Where each leaf goes among the program's arguments. Arrays from outside come last.
+        order = {name: position for position, name in enumerate(graph.parameters)}
+        self.positions = {
+            i: order[form.port] for i, form in enumerate(layout.forms) if form.kind != "static"
+        }
+        self.graph = recording.specialized()
+        self._code: Any = None
+        self._programs: dict[str, Program] = {}
+        self._pullbacks: dict[tuple[int, ...], tuple[Graph, Any]] = {}
+
+    def compile(self) -> None:
+        self._code = self.graph.build()
+
+    def program(self, library: str) -> Program:
+        if library not in self._programs:
+            self._programs[library] = self.graph.link(self._code, wrapper_for(library), True)
+        return self._programs[library]
+
+    def arguments(self, values: Sequence[Any]) -> list[Any]:
+        """The program's, from the leaves of a call."""
+        ordered = [values[i] for i in sorted(self.positions, key=self.positions.__getitem__)]
+        return ordered + self.trace.captured
+
+    @property
+    def updated(self) -> list[int]:
+        """Which of the program's arguments it writes."""
+        return [self.positions[i] for i in self.recording.updated]
+
+    def template(self) -> Any:
+        return self.recording.structure.template(
+            (kind, self.positions[x] if kind == Kind.ARGUMENT else x)
+            for kind, x in self.recording.nodes
+        )
+
+    def assemble(self, results: Sequence[Any], values: Sequence[Any]) -> Any:
+        """What the function returns, as the dispatcher builds it from the template."""
+        sources = {Kind.LEAF: results, Kind.ARGUMENT: values}
+        return self.recording.structure.build(
+            x if kind == Kind.STATIC else sources[kind][x] for kind, x in self.recording.nodes
+        )
+
+    # ---- For other libraries' gradients ----
+
+    def differentiable(self, recording: Recording | None = None) -> dict[int, Value]:
+        """The float arrays among the results, followed by the updated arguments, by index."""
+        recording = recording or self.recording
+        arrays = [*recording.results, *(recording.leaves[i] for i in recording.updated)]
+        values = [*recording.result_values, *(x.value for x in arrays[len(recording.results) :])]
+        return {
+            i: value
+            for i, (x, value) in enumerate(zip(arrays, values, strict=True))
+            if type(x) is Array and value.dtype in ("f16", "bf16", "f32", "f64")
+        }
+
+    def pullback(self, wanted: tuple[int, ...], library: str) -> Program:
+        """Takes the program's arguments and a cotangent for each of `differentiable`, and gives the
+        gradients of the arguments in these positions. It repeats the forward pass as needed."""
+        if self.trace.writes_state:
+            raise TracingError(
+                "a function that writes a Store or a KVCache has no gradient outside"
+            )
+        if wanted not in self._pullbacks:
+            recording = self._record()
+            graph = recording.trace.graph
+            inputs = {self.positions[i]: value for i, value in recording.arrays.items()}
+            inputs.update(enumerate(recording.trace.captured_values, len(self.positions)))
+            outputs = list(self.differentiable(recording).values())
+            seeds = [graph.input(f"cotangent {i}", y.dtype, y.shape) for i, y in enumerate(outputs)]
+            for gradient in graph.vjp(outputs, seeds, [inputs[position] for position in wanted]):
+                graph.output(gradient)
+            graph = recording.specialized()
+            self._pullbacks[wanted] = graph, graph.build()
+        graph, code = self._pullbacks[wanted]
+        return graph.link(code, wrapper_for(library))
+
+    # ---- In words ----
+
+    def explain(self) -> list[str]:
+        example, pinned = self.trace.example, {str(k): v for k, v in self.trace.pinned().items()}
+
+        def size_text(size: str) -> str:
+            return str(pinned.get(size, example.spell(size)))
+
+        lines = []
+        for i, form in enumerate(self.layout.forms):
+            text = f"static {form}" if form.kind == "static" else str(form)
+            if form.kind == "array":
+                text = f"{form.detail[0]}[{', '.join(map(size_text, form.detail[1]))}]"
+            elif form.kind == "int" and form.detail in pinned:
+                text = f"an int, pinned to {pinned[form.detail]}"
+            note = ", updated in place" if i in self.recording.updated else ""
+            lines.append(f"{form.path}: {text}{note}")
+        lines += [f"guard at {g.line}: {example.spell(g.text)}" for g in self.trace.guards.values()]
+        info = self.program("numpy").info
+        lines.append(
+            f"{info['steps']} kernel launches, {info['kernels']} generated functions, "
+            f"{info['state_copies']} copies of state"
+        )
+        return lines

@@ -1,0 +1,324 @@
+"""A model, and what it can be asked. Options left as None have the defaults of pliant_lm.h."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from .._c import (
+    Callbacks,
+    Turn,
+    check,
+    choice,
+    decode,
+    dtype_code,
+    ffi,
+    fields_of,
+    lib,
+    own,
+    read_info,
+    sized,
+)
+from .._interop import dtype_name
+from .._store import Path, path_of
+from .._train import OUTCOMES
+from ._text import Records, Tokenizer, data_of, resolve, text_at
+
+_SCHEDULES = {
+    name: getattr(lib, f"PLI_SCHEDULE_{name.upper()}") for name in ("constant", "linear", "cosine")
+}
+_BATCHINGS = {"ragged": lib.PLI_BATCHING_RAGGED, "buckets": lib.PLI_BATCHING_BUCKETS}
+_OPTIMIZERS = {"adamw": lib.PLI_ADAMW, "sgd": lib.PLI_SGD}
+
+
+@dataclass(frozen=True)
+class Generation:
+    ids: list[int]  # the new tokens, with the one that stopped them
+    text: str | None  # None with no tokenizer
+    stop: str  # "eos", "text", "length" or "context"
+
+
+@dataclass(frozen=True)
+class TrainProgress:
+    step: int  # from 1
+    steps: int
+    outcome: str
+    loss: float  # the mean over the step's targets, before the update
+    learning_rate: float
+    gradient_norm: float
+    tokens: int  # targets
+    record_tokens: int
+    seconds: float
+
+
+def _optional(value: float | None) -> tuple[bool, float] | None:
+    return None if value is None else (True, value)
+
+
+def _string(text: Path | None) -> Any:
+    return None if text is None else ffi.new("char[]", path_of(text))
+
+
+def _set_callback(
+    options: Any, name: str, callbacks: Callbacks, function: Callable[..., Any], on_failure: Any
+) -> None:
+    """`function` takes the C arguments after the context. Returning None means PLI_OK."""
+    ctype = dict(ffi.typeof(options).item.fields)[name].type
+    setattr(options, name, callbacks.wrap(ctype, lambda _, *args: function(*args) or 0, on_failure))
+
+
+def load(
+    name: Path,
+    *,
+    revision: str | None = None,
+    weights: Any = None,
+    kv: Any = None,
+    threads: int | None = None,
+    from_scratch: bool = False,
+    seed: int = 0,
+) -> Model:
+    """A model from a Hugging Face folder, or from the hub by name. `weights` and `kv` are dtypes.
+    With `from_scratch` its weights start at random."""
+    folder = resolve(name, revision, skip_weights=from_scratch)
+    codes = [None if dtype is None else dtype_code(dtype_name(dtype)) for dtype in (weights, kv)]
+    options = sized(
+        "pli_model_options",
+        weights=codes[0],
+        kv=codes[1],
+        threads=threads,
+        from_scratch=from_scratch,
+        seed=seed,
+    )
+    return Model(own(lib.pli_model_load(folder, options), lib.pli_model_free))
+
+
+class Model:
+    """Weights, one compiled program, threads and a KV cache: see `load`."""
+
+    def __init__(self, pointer: Any) -> None:
+        self._pointer, self._turn = pointer, Turn("a Model")
+        found = lib.pli_model_tokenizer(pointer)
+        self.tokenizer = Tokenizer._viewing(found, pointer) if found else None
+        self.throughput: dict[str, Any] = {}
+        """Tokens and seconds of the latest call to generate or score."""
+
+    def _call(self, function: Callable[..., int], *arguments: Any) -> None:
+        with self._turn.taken():
+            check(function(self._pointer, *arguments))
+
+    @property
+    def info(self) -> dict[str, Any]:
+        with self._turn.taken():
+            info = read_info("pli_model_info", lib.pli_model_get_info, self._pointer)
+        return info | {name: decode(lib.pli_dtype_name(info[name])) for name in ("weights", "kv")}
+
+    def prepare(self) -> None:
+        """Compiles now, and not at the first call."""
+        self._call(lib.pli_model_prepare)
+
+    def save(self, folder: Path) -> None:
+        """Writes a folder for transformers; of a model with an adapter, that alone, for peft."""
+        self._call(lib.pli_model_save, path_of(folder))
+
+    def add_adapter(
+        self,
+        rank: int = 8,
+        *,
+        alpha: float | None = None,
+        targets: Sequence[str] | None = None,
+        seed: int = 0,
+    ) -> None:
+        """A new LoRA adapter, which `train` then trains. `targets` are ends of modules' names."""
+        names = _string(
+            targets if targets is None or isinstance(targets, str) else ",".join(targets)
+        )
+        options = sized("pli_adapter_options", rank=rank, alpha=alpha, targets=names, seed=seed)
+        self._call(lib.pli_model_add_adapter, options)
+
+    def load_adapter(self, folder: Path) -> None:
+        self._call(lib.pli_model_load_adapter, path_of(folder))
+
+    def merge_adapter(self) -> None:
+        self._call(lib.pli_model_merge_adapter)
+
+    def _over(
+        self, function: Any, records: Any, options: Any, callbacks: Callbacks, results: list[Any]
+    ) -> Any:
+        """One result for a lone text, and else a list."""
+        data = data_of([records] if isinstance(records, str) else records)
+        throughput = sized("pli_throughput")
+        with self._turn.taken():
+            callbacks.finish(function(self._pointer, data, options, throughput))
+        self.throughput = fields_of(throughput)
+        return results[0] if isinstance(records, str) else results
+
+    def generate(
+        self,
+        prompts: str | Records,
+        *,
+        max_tokens: int | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        stop: str | Sequence[str] | None = None,
+        ignore_eos: bool = False,
+        seed: int = 0,
+        batch_size: int | None = None,
+        chunk: int | None = None,
+        context: int | None = None,
+        on_text: Callable[[int, str], object] | None = None,
+    ) -> Any:
+        """A Generation for a text, or a list of them for a list of records, which run together.
+
+        Unset options follow generation_config.json. Record i uses seed + i. `on_text(index, text)`
+        receives text as it is made.
+        """
+        stops = [_string(text) for text in ([stop] if isinstance(stop, str) else stop or [])]
+        stop_list = None if stop is None else ffi.new("char *[]", stops)
+        options = sized(
+            "pli_generate_options",
+            max_tokens=_optional(max_tokens),
+            temperature=_optional(temperature),
+            top_k=_optional(top_k),
+            top_p=_optional(top_p),
+            repetition_penalty=_optional(repetition_penalty),
+            stops=stop_list,
+            stop_count=len(stops),
+            ignore_eos=ignore_eos,
+            seed=seed,
+            batch_size=batch_size,
+            chunk=chunk,
+            context=context,
+        )
+        callbacks, results = Callbacks(), list[Generation]()
+
+        def take_result(result: Any) -> None:
+            ids = [result.ids[i] for i in range(result.count)]
+            text = text_at(result.text, result.text_length) if result.text else None
+            results.append(Generation(ids, text, decode(lib.pli_stop_reason_name(result.stop))))
+
+        def take_text(index: int, text: Any, length: int) -> None:  # also where Ctrl-C is noticed
+            if on_text:
+                on_text(index, text_at(text, length))
+
+        _set_callback(options, "on_result", callbacks, take_result, lib.PLI_ERROR_ARGUMENT)
+        _set_callback(options, "on_text", callbacks, take_text, lib.PLI_ERROR_ARGUMENT)
+        return self._over(lib.pli_generate, prompts, options, callbacks, results)
+
+    def score(
+        self,
+        records: str | Records,
+        *,
+        batch_size: int | None = None,
+        chunk: int | None = None,
+        context: int | None = None,
+    ) -> Any:
+        """The natural log of the probability of each token but the first: an array for a text, or a
+        list of arrays for a list of records."""
+        options = sized("pli_score_options", batch_size=batch_size, chunk=chunk, context=context)
+        callbacks, results = Callbacks(), list[Any]()
+
+        def take_result(result: Any) -> None:
+            results.append(
+                np.frombuffer(ffi.buffer(result.logprobs, 4 * result.count), np.float32).copy()
+            )
+
+        _set_callback(options, "on_result", callbacks, take_result, lib.PLI_ERROR_ARGUMENT)
+        return self._over(lib.pli_score, records, options, callbacks, results)
+
+    def train(
+        self,
+        records: Records,
+        *,
+        steps: int | None = None,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        accumulate: int | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        optimizer: Literal["adamw", "sgd"] = "adamw",
+        learning_rate: float | None = None,
+        momentum: float | None = None,
+        weight_decay: float = 0.0,
+        clip_norm: float | None = None,
+        schedule: Literal["constant", "linear", "cosine"] = "constant",
+        warmup: int = 0,
+        dropout: float = 0.0,
+        recompute: bool = False,
+        batching: Literal["ragged", "buckets"] = "ragged",
+        buckets: Sequence[int] = (),
+        max_length: int | None = None,
+        truncate: bool = False,
+        held_out: Records | None = None,
+        folder: Path | None = None,
+        save_every: int | None = None,
+        resume: bool = False,
+        merge: bool = False,
+        on_step: Callable[[TrainProgress], object] | None = None,
+        on_evaluation: Callable[[int, float], object] | None = None,
+    ) -> dict[str, Any]:
+        """Trains the adapter if there is one, and else all weights. Returns a summary: see
+        pli_train_summary.
+
+        A callback may generate, score or save. Ctrl-C, or an exception from a callback, ends the
+        run after its step, and is raised once `folder` has a checkpoint to resume from.
+        """
+        kind = choice("optimizer", optimizer, _OPTIMIZERS)
+        data, evaluated = data_of(records), None if held_out is None else data_of(held_out)
+        sizes, destination = ffi.new("int64_t[]", list(buckets)), _string(folder)
+        options = sized(
+            "pli_train_options",
+            steps=_optional(steps),
+            epochs=epochs,
+            batch_size=batch_size,
+            accumulate=accumulate,
+            keep_order=not shuffle,
+            seed=seed,
+            optimizer=lib.PLI_SGD_MOMENTUM if kind == lib.PLI_SGD and momentum else kind,
+            learning_rate=_optional(learning_rate),
+            momentum=_optional(momentum or None),
+            weight_decay=weight_decay,
+            clip_norm=_optional(clip_norm),
+            schedule=choice("schedule", schedule, _SCHEDULES),
+            warmup=warmup,
+            dropout=dropout,
+            recompute=recompute,
+            batching=choice("batching", "buckets" if buckets else batching, _BATCHINGS),
+            bucket_count=len(buckets),
+            buckets=sizes if buckets else None,
+            max_length=max_length,
+            truncate=truncate,
+            held_out=evaluated,
+            folder=destination,
+            save_every=save_every,
+            resume=resume,
+            merge=merge,
+        )
+        callbacks, summary = Callbacks(), sized("pli_train_summary")
+
+        def tell(callback: Callable[..., object] | None, *news: Any) -> None:
+            if callback and not callbacks.error:
+                with self._turn.lent():
+                    callback(*news)
+
+        def take_step(progress: Any) -> None:
+            numbers = fields_of(progress)
+            numbers["outcome"] = OUTCOMES[progress.outcome]
+            tell(on_step, TrainProgress(**numbers))
+
+        _set_callback(options, "on_step", callbacks, take_step, lib.PLI_OK)
+        _set_callback(
+            options,
+            "on_evaluation",
+            callbacks,
+            lambda *news: tell(on_evaluation, *news),
+            lib.PLI_OK,
+        )
+        _set_callback(options, "should_stop", callbacks, lambda: callbacks.error is not None, True)
+        with self._turn.taken():
+            callbacks.finish(lib.pli_train(self._pointer, data, options, summary))
+        return fields_of(summary)

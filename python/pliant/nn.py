@@ -1,0 +1,221 @@
+"""Layers. Each function is an ordinary graph, and each class a dataclass of its weights, which can
+be an argument, be closed over, or go into a TrainState."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from ._array import Array, size_of
+from ._elementwise import where
+from ._indexing import take_along_axis
+from ._operands import apply, asarray, expanded, optional_value, stretched, value_of
+from ._trace import current
+
+__all__ = [
+    "Embedding",
+    "LayerNorm",
+    "Linear",
+    "RMSNorm",
+    "attention",
+    "cross_entropy",
+    "dropout",
+    "embedding",
+    "gelu",
+    "layer_norm",
+    "linear",
+    "linear_cross_entropy",
+    "log_softmax",
+    "one_hot",
+    "relu",
+    "rms_norm",
+    "rope",
+    "silu",
+    "softmax",
+]
+
+Seed = int | np.random.Generator
+
+
+def linear(x: Any, weight: Any, bias: Any = None) -> Array:
+    """x [..., in] times the transpose of weight [out, in], plus bias [out]."""
+    product = apply("linear", value_of(x), value_of(weight), None)
+    return product if bias is None else product + bias
+
+
+def embedding(ids: Any, table: Any) -> Array:
+    """Rows of the table. An id outside it, a negative one too, refuses the call."""
+    return apply("gather", value_of(table), 0, value_of(ids))
+
+
+def relu(x: Any) -> Array:
+    return apply("relu", value_of(x))
+
+
+def silu(x: Any) -> Array:
+    return apply("silu", value_of(x))
+
+
+def gelu(x: Any, approximate: bool = False) -> Array:
+    """With erf, or else with the tanh that GPT-2 uses."""
+    return apply("gelu_tanh" if approximate else "gelu", value_of(x))
+
+
+def softmax(x: Any, axis: int = -1) -> Array:
+    return apply("softmax", value_of(x), axis)
+
+
+def log_softmax(x: Any, axis: int = -1) -> Array:
+    return apply("log_softmax", value_of(x), axis)
+
+
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, epsilon: float = 1e-5) -> Array:
+    scale, shift = optional_value(weight), optional_value(bias)
+    return apply("layer_norm", value_of(x), scale, shift, float(epsilon))
+
+
+def rms_norm(x: Any, weight: Any = None, epsilon: float = 1e-6) -> Array:
+    return apply("rms_norm", value_of(x), optional_value(weight), float(epsilon))
+
+
+def rope(x: Any, positions: Any, frequencies: Any = None, *, base: float = 10000.0) -> Array:
+    """Rotates elements i and i + d/2 of each head of x [..., heads, d] by positions [...] times
+    frequencies [d/2], which are base ** (-2i / d) by default."""
+    heads = asarray(x)
+    if frequencies is None:
+        pairs = apply("arange", 0, size_of(heads.shape[-1] // 2)).astype("f64")
+        frequencies = (base ** (-2 * pairs / heads.shape[-1])).astype("f32")
+    places = expanded(heads.trace, value_of(positions), heads.value.shape[:-2])
+    return apply("rope", heads.value, places, value_of(frequencies))
+
+
+def dropout(x: Any, rate: Any, key: Any) -> Array:
+    """`key` is a scalar, or has the leading axes of x, so that a row's result is its own."""
+    return apply("dropout", value_of(x), optional_value(rate), optional_value(key))
+
+
+def _attention_options(scores: list[Any], window: Any, **values: Any) -> dict[str, Any]:
+    """`scores` is the shape that a mask and a bias broadcast to, with None where it is unknown."""
+    options: dict[str, Any] = {name: optional_value(x) for name, x in values.items()}
+    for name in "mask", "bias":
+        if options.get(name) is not None:
+            options[name] = stretched(current(), options[name], scores)
+    return options | {"window": None if window is None else size_of(window)}
+
+
+def attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool = False,
+    window: Any = None,
+    scale: Any = None,
+    mask: Any = None,
+    bias: Any = None,
+    query_offsets: Any = None,
+    key_offsets: Any = None,
+    key_lengths: Any = None,
+    page_table: Any = None,
+    dropout: Any = None,
+    dropout_key: Any = None,
+) -> Array:
+    """q is [..., queries, heads, d], and k and v are [..., keys, kv heads, d]. `mask` (true to
+    attend) and `bias` broadcast to [..., heads, queries, keys]. With `causal`, the last query lines
+    up with the last key. Masked keys have no effect, even if they hold NaN. See pliant.h for ragged
+    rows and paged caches."""
+    queries, keys = value_of(q), value_of(k)
+    key_count = keys.shape[-3:-2] if page_table is None else [None]
+    options = _attention_options(
+        [*queries.shape[:-3], *queries.shape[-2:-4:-1], *key_count],
+        window,
+        scale=scale,
+        mask=mask,
+        bias=bias,
+        query_offsets=query_offsets,
+        key_offsets=key_offsets,
+        key_lengths=key_lengths,
+        page_table=page_table,
+        dropout=dropout,
+        dropout_key=dropout_key,
+    )
+    return apply("attention", queries, keys, value_of(v), options | {"causal": bool(causal)})
+
+
+def one_hot(ids: Any, classes: Any, dtype: Any = "f32") -> Array:
+    return (asarray(ids)[..., None] == apply("arange", 0, size_of(classes))).astype(dtype)
+
+
+def cross_entropy(logits: Any, targets: Any) -> Array:
+    """-log softmax(logits)[target] for each token; 0 for one whose target is negative."""
+    wanted = asarray(targets)[..., None]
+    scores = log_softmax(where(wanted >= 0, logits, 0))
+    return where(wanted >= 0, -take_along_axis(scores, wanted.clip(0), -1), 0)[..., 0]
+
+
+def linear_cross_entropy(
+    x: Any, weight: Any, targets: Any, *, bias: Any = None, token_weights: Any = None
+) -> Array:
+    """The sum of cross_entropy(linear(x, weight, bias), targets), each times its token's weight,
+    with logits for only a few hundred tokens at a time."""
+    operands = map(optional_value, (x, weight, bias, targets, token_weights))
+    return apply("linear_cross_entropy", *operands)
+
+
+@dataclass
+class Linear:
+    weight: Any
+    bias: Any = None
+
+    @classmethod
+    def create(cls, inputs: int, outputs: int, seed: Seed, *, bias: bool = True) -> Self:
+        """Uniform within 1 / sqrt(inputs), as in PyTorch."""
+        rng, bound = np.random.default_rng(seed), 1 / math.sqrt(max(inputs, 1))
+        weight = (2 * rng.random((outputs, inputs), np.float32) - 1) * bound
+        return cls(weight, (2 * rng.random(outputs, np.float32) - 1) * bound if bias else None)
+
+    def __call__(self, x: Any) -> Array:
+        return linear(x, self.weight, self.bias)
+
+
+@dataclass
+class Embedding:
+    weight: Any
+
+    @classmethod
+    def create(cls, count: int, width: int, seed: Seed, *, deviation: float = 1.0) -> Self:
+        rng = np.random.default_rng(seed)
+        return cls(rng.standard_normal((count, width), np.float32) * deviation)
+
+    def __call__(self, ids: Any) -> Array:
+        return embedding(ids, self.weight)
+
+
+@dataclass
+class LayerNorm:
+    weight: Any
+    bias: Any = None
+    epsilon: float = field(default=1e-5, metadata={"static": True})
+
+    @classmethod
+    def create(cls, width: int, *, epsilon: float = 1e-5) -> Self:
+        return cls(np.ones(width, np.float32), np.zeros(width, np.float32), epsilon)
+
+    def __call__(self, x: Any) -> Array:
+        return layer_norm(x, self.weight, self.bias, self.epsilon)
+
+
+@dataclass
+class RMSNorm:
+    weight: Any
+    epsilon: float = field(default=1e-6, metadata={"static": True})
+
+    @classmethod
+    def create(cls, width: int, *, epsilon: float = 1e-6) -> Self:
+        return cls(np.ones(width, np.float32), epsilon)
+
+    def __call__(self, x: Any) -> Array:
+        return rms_norm(x, self.weight, self.epsilon)

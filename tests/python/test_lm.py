@@ -1,0 +1,91 @@
+"""A small language model, trained from scratch, through the binding and through the command."""
+
+import json
+import os
+import pathlib
+import shutil
+import signal
+
+import numpy as np
+import pytest
+
+import pliant
+
+TOKENIZER = pathlib.Path(__file__).parents[1] / "data/tokenizers/byte_level.json"
+TEXT = "bees 21 sea"
+
+
+@pytest.fixture(scope="module")
+def blank(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("blank")
+    shutil.copy(TOKENIZER, folder / "tokenizer.json")
+    config = {"model_type": "llama", "vocab_size": 300, "eos_token_id": 299, "hidden_size": 32}
+    config |= {"intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(blank):
+    model = pliant.lm.load(blank, from_scratch=True)
+    losses = []
+    summary = model.train(
+        [TEXT], steps=80, learning_rate=1e-2, held_out=[{"text": TEXT}], on_step=losses.append
+    )
+    assert [progress.step for progress in losses] == list(range(1, 81))
+    assert summary["eval_loss"] < 0.1 < 5 < summary["initial_eval_loss"]
+    return model
+
+
+def test_it_generates_what_it_learnt(model):
+    ids = model.tokenizer.encode(TEXT)
+    assert (
+        model.tokenizer.decode(ids) == TEXT and pliant.lm.Tokenizer(TOKENIZER).encode(TEXT) == ids
+    )
+    pieces = []
+    whole, cut = model.generate([ids[:-2], np.array(ids[:1])], max_tokens=3)
+    assert (whole.ids, whole.stop) == ([*ids[-2:], 299], "eos")
+    assert (cut.ids, cut.stop) == ([*ids, 299][1:4], "length")
+    result = model.generate("bees", stop="sea", on_text=lambda index, text: pieces.append(text))
+    assert (result.text, result.stop) == ("".join(pieces), "text") == (" 21 ", "text")
+
+
+def test_it_scores_saves_and_adapts(model, tmp_path):
+    scores = model.score(TEXT)
+    assert len(scores) == len(model.tokenizer.encode(TEXT)) - 1 and (scores > -0.2).all()
+    model.save(tmp_path / "model")
+    (tmp_path / "data.jsonl").write_text(json.dumps({"text": TEXT}))
+    loaded = pliant.lm.load(tmp_path / "model", weights="f32")
+    assert loaded.score(tmp_path / "data.jsonl")[0].tobytes() == scores.tobytes()
+    loaded.add_adapter(2, targets=["v_proj"])
+    assert loaded.info["adapter_parameters"] == 128 and loaded.info["weights"] == "f32"
+    loaded.merge_adapter()
+    assert loaded.info["adapter_parameters"] == 0
+
+
+def test_ctrl_c_leaves_a_run_that_resumes(blank, tmp_path):
+    model, steps = pliant.lm.load(blank, from_scratch=True), []
+
+    def on_step(progress):
+        steps.append(progress.step)
+        if progress.step == 2:
+            model.info  # noqa: B018 (a callback may use the model)
+            os.kill(os.getpid(), signal.SIGINT)
+
+    records = [{"prompt": "bees", "completion": " 21 sea"}]
+    with pytest.raises(KeyboardInterrupt):
+        model.train(records, steps=4, folder=tmp_path, on_step=on_step)
+    model.train(records, steps=4, folder=tmp_path, resume=True, on_step=on_step)
+    assert steps == [1, 2, 3, 4]
+
+
+def test_errors_are_ordinary_and_leave_the_model_usable(model, tmp_path):
+    with pytest.raises(pliant.ArgumentError, match="300"):
+        model.generate([[1, 300]])
+    with pytest.raises(ZeroDivisionError):
+        model.generate("bees", on_text=lambda index, text: 1 / 0)
+    with pytest.raises(RuntimeError, match="inside its own call"):
+        model.generate("bees", on_text=lambda index, text: model.score(TEXT))
+    with pytest.raises(pliant.Error, match=r"config\.json"):
+        pliant.lm.load(tmp_path)
+    assert model.generate("bees").text == " 21 sea"
