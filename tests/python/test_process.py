@@ -1,0 +1,174 @@
+"""Threads, fork, signals and memory. Each runs in a process of its own, to show that it survives."""
+
+import gc
+import pathlib
+import subprocess
+import sys
+import textwrap
+import weakref
+
+import numpy as np
+import pytest
+
+import pliant
+
+PRELUDE = """
+import os, signal, sys, threading, time, warnings
+import numpy as np, pliant
+os.environ["PLIANT_THREADS"] = "2"
+warnings.simplefilter("ignore")
+square = pliant.jit(lambda x: x @ x)
+big = np.ones((600, 600), "f4")
+"""
+
+
+def run(source):
+    command = [sys.executable, "-X", "faulthandler", "-c", PRELUDE + textwrap.dedent(source)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_threads_share_variants_and_keep_their_own_results():
+    run("""
+        from concurrent.futures import ThreadPoolExecutor
+        sys.setswitchinterval(1e-5)
+
+        @pliant.jit
+        def add(total, x, k):
+            total += x.sum() * (k if k % 2 else -k)
+            return max(len(x), 2)
+
+        def work(k):
+            total = np.zeros(1)
+            for n in range(2000):
+                assert add(total, np.ones(n % 5), k) == max(n % 5, 2)
+            assert (square(big * k) == 600 * k * k).all()
+            return total[0]
+
+        with ThreadPoolExecutor(12) as pool:
+            assert list(pool.map(work, range(12))) == [4000 * (k if k % 2 else -k) for k in range(12)]
+        assert (add.stats.compiles, square.stats.compiles) == (2, 1)
+        assert "max" not in globals()
+    """)
+
+
+def test_other_threads_run_during_a_call():
+    run("""
+        square(big)
+        sys.setswitchinterval(1000)  # so only a call that releases the GIL lets the other in
+        turn, ran = threading.Lock(), []
+        turn.acquire()
+        threading.Thread(target=lambda: ran.append(turn.acquire())).start()
+        turn.release()
+        for _ in range(500):
+            if not ran:
+                square(big)
+        assert ran
+    """)
+
+
+def test_a_child_runs_and_compiles_whatever_other_threads_were_doing():
+    run("""
+        tracing, done = threading.Event(), threading.Event()
+        parent = os.getpid()
+
+        @pliant.jit
+        def slow(x):
+            tracing.set()
+            assert os.getpid() != parent or done.wait()
+            return x + 1
+
+        def keep_busy():
+            while not done.is_set():
+                square(big)
+
+        square(big)
+        threads = [threading.Thread(target=keep_busy), threading.Thread(target=slow, args=[big])]
+        for thread in threads:
+            thread.start()
+        tracing.wait()
+        if (child := os.fork()) == 0:
+            os._exit(int((square(big) != 600).any() or (slow(big) != 2).any()))
+        status = os.waitpid(child, 0)[1]
+        done.set()
+        assert status == 0 and (square(big) == 600).all()
+    """)
+
+
+def test_ctrl_c_at_any_moment_leaves_whole_updates_and_a_working_function():
+    run("""
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        sys.unraisablehook = lambda _: os.kill(os.getpid(), signal.SIGALRM)  # lost in a finalizer
+
+        def bump(x):
+            x[...] = x @ pliant.eye(len(x)) + 1
+
+        x = np.zeros((200, 200), "f4")
+        for delay in np.geomspace(1e-4, 0.4, 16):
+            f = pliant.jit(bump)
+            try:
+                signal.setitimer(signal.ITIMER_REAL, delay, 1)
+                while True:
+                    f(x)
+            except KeyboardInterrupt:
+                signal.setitimer(signal.ITIMER_REAL, 0)
+            before = x[0, 0]
+            f(x)
+            assert (x == before + 1).all()
+    """)
+
+
+def test_a_million_calls_leak_nothing():
+    run("""
+        import gc
+
+        def resident():
+            gc.collect()
+            return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGESIZE")
+
+        @pliant.jit
+        def f(tree, cache, n, scale=1.0):
+            cache[n] = tree["x"][0]
+            return {"y": [tree["x"] * scale], "n": n + 1000, "cache": cache}
+
+        x, cache = np.ones(3, "f4"), np.zeros(8, "f4")[::2]
+
+        def call(count):
+            for i in range(count):
+                f({"x": x}, cache, i % 4, scale=i * 0.5)
+                if i % 200 == 0:
+                    try:
+                        f({"x": x}, cache, 4)
+                    except ValueError:
+                        pass
+
+        call(20_000)
+        before = resident(), sys.getallocatedblocks(), sys.getrefcount(x), sys.getrefcount(None)
+        call(1_000_000)
+        after = resident(), sys.getallocatedblocks(), sys.getrefcount(x), sys.getrefcount(None)
+        assert after[0] - before[0] < 200_000 and after[2] == before[2], (before, after)
+        assert after[1] - before[1] < 500 and abs(after[3] - before[3]) < 500, (before, after)
+    """)
+
+
+def test_a_function_holds_no_argument_and_is_itself_collected():
+    weight, x = np.ones(3), np.ones(3)
+    f = pliant.jit(lambda x, weight=weight: x * weight)
+    f(x)
+    references = [weakref.ref(x), weakref.ref(f), weakref.ref(weight)]
+    del x
+    assert references[0]() is None
+    del f, weight
+    gc.collect()
+    assert [reference() for reference in references] == [None] * 3
+
+
+def test_importing_it_imports_no_framework():
+    run("assert not {'torch', 'jax'} & set(sys.modules)")
+
+
+@pytest.mark.parametrize("path", sorted(pathlib.Path(__file__).parents[2].glob("examples/*.py")), ids=lambda p: p.stem)
+def test_an_example_passes_its_own_checks(path):
+    assert len(path.read_text().splitlines()) < 80
+    result = subprocess.run([sys.executable, path], capture_output=True, text=True, check=False)
+    assert (result.returncode, result.stderr) == (0, "")
