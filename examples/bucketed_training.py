@@ -1,7 +1,7 @@
 """One train state, any number of compiled steps.
 
-A small network learns to remove a distortion from sensor traces of many lengths. It is trained three
-times: padded to 8 buckets, padded to the largest alone, and with no buckets.
+A small network learns to remove a distortion from sensor traces of many lengths. It is trained
+three times: padded to 8 buckets, padded to the largest alone, and with no buckets.
 """
 
 from typing import Any

@@ -127,12 +127,24 @@ static int call_hook(PyObject *hook, PyObject *const *arguments) {
     return truth;
 }
 
+/* A program that needs a cache comes wrapped in a Python function. */
+static PyObject *run_unless_refused(PyObject *program, PyObject **arguments, Py_ssize_t arity) {
+    bool refused;
+    if (PyObject_TypeCheck(program, program_type)) return program_run(program, arguments, &refused);
+    PyObject *args = PyTuple_New(arity);
+    for (Py_ssize_t i = 0; args && i < arity; i++)
+        PyTuple_SetItem(args, i, Py_NewRef(arguments[i]));
+    PyObject *results = args ? PyObject_CallObject(program, args) : NULL;
+    Py_XDECREF(args);
+    if (!results && PyErr_ExceptionMatches(PyExc_ValueError)) PyErr_Clear();
+    return results;
+}
+
 static PyObject *run_route(PyObject *route, PyObject **arguments, Py_ssize_t arity) {
     for (Py_ssize_t i = 0; i < arity; i++)
         if (!arguments[i]) arguments[i] = Py_NewRef(ITEM(ITEM(route, ROUTE_PRESET), i));
     if (call_hook(ITEM(route, ROUTE_ADMIT), arguments) != 1) return NULL;
-    bool refused;
-    PyObject *results = program_run(ITEM(route, ROUTE_PROGRAM), arguments, &refused);
+    PyObject *results = run_unless_refused(ITEM(route, ROUTE_PROGRAM), arguments, arity);
     PyObject *built = results && call_hook(ITEM(route, ROUTE_AFTER), arguments) >= 0
                           ? build(ITEM(route, ROUTE_TEMPLATE), results, arguments)
                           : NULL;
@@ -142,7 +154,7 @@ static PyObject *run_route(PyObject *route, PyObject **arguments, Py_ssize_t ari
 
 /* NULL with no exception if the route does not take the call. */
 static PyObject *try_route(PyObject *route, PyObject *args, PyObject *keywords) {
-    Py_ssize_t arity = program_arity(ITEM(route, ROUTE_PROGRAM));
+    Py_ssize_t arity = PyTuple_Size(ITEM(route, ROUTE_PRESET));
     PyObject *few[FEW] = {NULL}, *result = NULL;
     PyObject **arguments = arity <= FEW ? few : PyMem_Calloc((size_t)arity, sizeof(PyObject *));
     if (!arguments) return PyErr_NoMemory();

@@ -62,8 +62,6 @@ PyObject *adopt_tensor(pli_tensor *tensor, const dl_exchange *exchange);
 
 extern PyType_Spec program_spec;
 
-Py_ssize_t program_arity(PyObject *object);
-
 /* A tuple of results. With `refused`, a refusal sets that flag and not an exception. */
 PyObject *program_run(PyObject *object, PyObject *const *arguments, bool *refused);
 

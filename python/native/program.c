@@ -1,6 +1,8 @@
 /* Program: a call from Python objects to results, with the GIL released while it runs. */
 #include "native.h"
 
+#include "pliant_kv.h"
+
 #include <stdlib.h>
 
 /* pliant._graph.Role has the same numbers. */
@@ -34,6 +36,14 @@ typedef struct {
     } number;
     char *plain; /* stands in for an updated argument that is strided */
 } operand;
+
+/* What one call works with. `cache` may be NULL. */
+typedef struct {
+    operand *operands;
+    pli_tensor *inputs, *outputs;
+    pli_kv_cache *cache;
+    const pli_kv_call *rows;
+} call;
 
 /* ---- Runners: one for each call in progress. The GIL guards the list. ---- */
 
@@ -106,21 +116,23 @@ static pli_status lend(pli_store *loans, const char *name, operand *from) {
 
 /* ---- The run itself, which touches no Python object ---- */
 
-static pli_status run(const program *self, pli_runner *runner, pli_store *loans, operand *operands,
-                      pli_tensor *inputs, pli_tensor *outputs) {
+static pli_status run(const program *self, pli_runner *runner, pli_store *loans, const call *c) {
+    operand *operands = c->operands;
     Py_ssize_t arity = self->arity;
     pli_status status = loans ? pli_runner_attach(runner, loans) : PLI_OK;
     for (Py_ssize_t i = 0; status == PLI_OK && i < self->store_count; i++)
         status = pli_runner_attach(runner, self->stores[i]);
     for (Py_ssize_t i = 0, count = 0; status == PLI_OK && i < arity; i++) {
         if (self->parameters[i].role != ROLE_UPDATED)
-            inputs[count++] = operands[i].view.tensor;
+            c->inputs[count++] = operands[i].view.tensor;
         else if ((status = check_updatable(self, operands, i)) == PLI_OK)
             status = lend(loans, self->parameters[i].text, &operands[i]);
     }
+    int inputs = (int)self->input_count, outputs = (int)self->output_count;
     if (status == PLI_OK)
-        status = pli_run(runner, self->code, (int)self->input_count, inputs,
-                         (int)self->output_count, outputs);
+        status = c->cache ? pli_kv_cache_run(c->cache, c->rows, runner, self->code, inputs,
+                                             c->inputs, outputs, c->outputs)
+                          : pli_run(runner, self->code, inputs, c->inputs, outputs, c->outputs);
     for (Py_ssize_t i = 0; loans && i < arity; i++) {
         if (status == PLI_OK && operands[i].plain)
             view_transfer(&operands[i].view, operands[i].plain, true);
@@ -131,8 +143,7 @@ static pli_status run(const program *self, pli_runner *runner, pli_store *loans,
     return status;
 }
 
-static pli_status run_released(program *self, operand *operands, pli_tensor *inputs,
-                               pli_tensor *outputs) {
+static pli_status run_released(program *self, const call *c) {
     bool lends = self->input_count < self->arity;
     pli_store *loans = lends && !self->loans ? pli_store_new() : self->loans;
     self->loans = NULL;
@@ -140,7 +151,7 @@ static pli_status run_released(program *self, operand *operands, pli_tensor *inp
     pli_status status = !runner || (lends && !loans) ? pli_last_status() : PLI_OK;
     if (status == PLI_OK) {
         PyThreadState *thread = PyEval_SaveThread();
-        status = run(self, runner, loans, operands, inputs, outputs);
+        status = run(self, runner, loans, c);
         PyEval_RestoreThread(thread);
     }
     return_runner(runner);
@@ -182,8 +193,9 @@ static PyObject *results_of(const program *self, pli_tensor *outputs) {
     return results;
 }
 
-static PyObject *call_with(program *self, PyObject *const *arguments, operand *operands,
-                           pli_tensor *tensors, bool *refused) {
+static PyObject *call_with(program *self, PyObject *const *arguments, const call *c,
+                           bool *refused) {
+    operand *operands = c->operands;
     Py_ssize_t opened = 0;
     for (; opened < self->arity; opened++) {
         const parameter *wanted = &self->parameters[opened];
@@ -194,9 +206,9 @@ static PyObject *call_with(program *self, PyObject *const *arguments, operand *o
     }
     PyObject *results = NULL;
     if (opened == self->arity) {
-        pli_status status = run_released(self, operands, tensors, tensors + self->arity);
+        pli_status status = run_released(self, c);
         if (status == PLI_OK)
-            results = results_of(self, tensors + self->arity);
+            results = results_of(self, c->outputs);
         else if (refused && status == PLI_ERROR_ARGUMENT)
             *refused = true;
         else
@@ -207,37 +219,57 @@ static PyObject *call_with(program *self, PyObject *const *arguments, operand *o
     return results;
 }
 
-PyObject *program_run(PyObject *object, PyObject *const *arguments, bool *refused) {
-    program *self = (program *)object;
-    if (self->arity <= FEW && self->output_count <= FEW) {
-        operand operands[FEW] = {0};
-        pli_tensor tensors[2 * FEW];
-        return call_with(self, arguments, operands, tensors, refused);
+static PyObject *call_with_memory(program *self, PyObject *const *arguments, call c,
+                                  bool *refused) {
+    size_t arity = (size_t)self->arity;
+    bool is_small = arity <= FEW && self->output_count <= FEW;
+    operand few_operands[FEW] = {0};
+    pli_tensor few_tensors[2 * FEW];
+    c.operands = is_small ? few_operands : PyMem_Calloc(arity, sizeof(operand));
+    c.inputs = is_small ? few_tensors : PyMem_New(pli_tensor, arity + (size_t)self->output_count);
+    c.outputs = c.inputs ? c.inputs + arity : NULL;
+    PyObject *results =
+        c.operands && c.inputs ? call_with(self, arguments, &c, refused) : PyErr_NoMemory();
+    if (!is_small) {
+        PyMem_Free(c.operands);
+        PyMem_Free(c.inputs);
     }
-    operand *operands = PyMem_Calloc((size_t)self->arity, sizeof *operands);
-    pli_tensor *tensors = PyMem_New(pli_tensor, (size_t)(self->arity + self->output_count));
-    PyObject *results = operands && tensors ? call_with(self, arguments, operands, tensors, refused)
-                                            : PyErr_NoMemory();
-    PyMem_Free(operands);
-    PyMem_Free(tensors);
     return results;
+}
+
+PyObject *program_run(PyObject *object, PyObject *const *arguments, bool *refused) {
+    return call_with_memory((program *)object, arguments, (call){0}, refused);
 }
 
 /* ---- The type ---- */
 
-Py_ssize_t program_arity(PyObject *object) { return ((program *)object)->arity; }
-
-static PyObject *program_call(PyObject *self, PyObject *args, PyObject *keywords) {
-    Py_ssize_t arity = program_arity(self);
-    if (PyTuple_Size(args) != arity || (keywords && PyDict_Size(keywords)))
-        return PyErr_Format(PyExc_TypeError, "the program takes %zd arguments, by position", arity);
+static PyObject *call_with_tuple(program *self, PyObject *args, call c) {
+    Py_ssize_t arity = self->arity;
+    if (PyTuple_Size(args) != arity)
+        return PyErr_Format(PyExc_TypeError, "the program takes %zd arguments", arity);
     PyObject **arguments = PyMem_New(PyObject *, (size_t)arity);
     if (!arguments) return PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < arity; i++) arguments[i] = PyTuple_GetItem(args, i);
-    PyObject *results = program_run(self, arguments, NULL);
+    PyObject *results = call_with_memory(self, arguments, c, NULL);
     PyMem_Free(arguments);
     return results;
 }
+
+static PyObject *program_call(PyObject *self, PyObject *args, PyObject *keywords) {
+    if (keywords && PyDict_Size(keywords))
+        return PyErr_Format(PyExc_TypeError, "a program takes its arguments by position");
+    return call_with_tuple((program *)self, args, (call){0});
+}
+
+static PyObject *program_run_with_cache(PyObject *self, PyObject *args) {
+    PyObject *cache, *rows, *arguments;
+    if (!PyArg_ParseTuple(args, "OOO!", &cache, &rows, &PyTuple_Type, &arguments)) return NULL;
+    call c = {.cache = PyLong_AsVoidPtr(cache), .rows = PyLong_AsVoidPtr(rows)};
+    return PyErr_Occurred() ? NULL : call_with_tuple((program *)self, arguments, c);
+}
+
+static PyMethodDef program_methods[] = {
+    {"run_with_cache", program_run_with_cache, METH_VARARGS, NULL}, {0}};
 
 static bool read_parts(program *self) {
     PyObject *code, *parameters, *stores, *owners;
@@ -294,6 +326,7 @@ PyType_Spec program_spec = {"pliant._native.Program", sizeof(program), 0,
                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE | Py_TPFLAGS_HAVE_GC,
                             (PyType_Slot[]){{Py_tp_new, program_new},
                                             {Py_tp_call, program_call},
+                                            {Py_tp_methods, program_methods},
                                             {Py_tp_traverse, program_traverse},
                                             {Py_tp_dealloc, program_free},
                                             {0}}};

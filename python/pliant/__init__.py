@@ -8,6 +8,7 @@ from ._annotations import Dim, Static
 from ._array import Array
 from ._autodiff import grad, recompute, value_and_grad, vjp
 from ._buckets import bucket_for, choose_buckets, pad_records, pad_to
+from ._control import cond, scan, while_loop
 from ._creation import (
     arange,
     array,
@@ -94,6 +95,7 @@ from ._errors import (
 )
 from ._indexing import add_at, put_along_axis, take, take_along_axis
 from ._jit import Jit, JitStats, jit
+from ._kv import KVCache
 from ._objective import Step, current_step
 from ._operands import asarray
 from ._products import dot, einsum, matmul, outer
@@ -151,6 +153,7 @@ __all__ = [
     "GuardError",
     "Jit",
     "JitStats",
+    "KVCache",
     "OutOfMemoryError",
     "RecompileWarning",
     "Static",
@@ -182,6 +185,7 @@ __all__ = [
     "choose_buckets",
     "clip",
     "concatenate",
+    "cond",
     "copy",
     "cos",
     "count_nonzero",
@@ -257,6 +261,7 @@ __all__ = [
     "roll",
     "round",
     "rsqrt",
+    "scan",
     "sigmoid",
     "sign",
     "sin",
@@ -287,6 +292,7 @@ __all__ = [
     "var",
     "vjp",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]

@@ -3,11 +3,12 @@ numbers it has. Only a call that the dispatcher has no route for comes here."""
 
 from __future__ import annotations
 
+import abc
 import enum
 import inspect
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 from ._annotations import Dim, Spec, read_annotation
 from ._array import Array, Scalar
 from ._errors import ArgumentError, TracingError
-from ._graph import INT64_MAX, INT64_MIN, type_text
+from ._graph import INT64_MAX, INT64_MIN, Program, Value, type_text
 from ._interop import dtype_name, is_array, is_jax, is_torch
 from ._native import Buffer
 from ._operands import is_jax_tracer
@@ -43,13 +44,25 @@ class Resource:
     """An object of Pliant's that a traced function uses as it is, such as a Store."""
 
 
-class PerCall:
-    """An object of Pliant's of which any instance can be given to one program."""
+class PerCall(abc.ABC):
+    """An argument that runs the program itself: a KVCache. One program takes any instance."""
+
+    @property
+    @abc.abstractmethod
+    def _setting(self) -> Any:
+        """What is compiled in."""
 
     @classmethod
-    def declare(cls, trace: Trace, name: str) -> PerCall:
+    @abc.abstractmethod
+    def _declare(cls, trace: Trace, setting: Any) -> PerCall:
         """What the traced function receives."""
-        raise NotImplementedError
+
+    @abc.abstractmethod
+    def _needs(self) -> Value:
+        """Of that one, once traced: the size that `_run` is to be told."""
+
+    @abc.abstractmethod
+    def _run(self, program: Program, size: int, arguments: Sequence[Any]) -> tuple[Any, ...]: ...
 
 
 class Signature:
@@ -95,7 +108,11 @@ class Form(NamedTuple):
             return type_text(dtype, sizes) if self.declared else f"{dtype} of rank {len(sizes)}"
         if self.kind == "static":
             return repr(self.detail.value)
-        return {"int": "an int", "float": "a float"}.get(self.kind) or f"a {self.detail.__name__}"
+        if self.kind == "object":
+            return f"a {self.detail[0].__name__}" + (
+                f" of {self.detail[1]}" if self.detail[1] else ""
+            )
+        return "an int" if self.kind == "int" else "a float"
 
 
 @dataclass(frozen=True)
@@ -142,7 +159,9 @@ class Layout(NamedTuple):
             elif kind == "float":
                 leaves.append(_float_argument(trace, path, detail))
             else:
-                leaves.append(detail.declare(trace, path) if kind == "object" else detail.value)
+                leaves.append(
+                    detail[0]._declare(trace, detail[1]) if kind == "object" else detail.value
+                )
         return leaves
 
 
@@ -194,7 +213,7 @@ class Call:
         if not static and is_int:
             return Form(path, "int", self._int_symbol(path, operator.index(value), spec, is_whole))
         if isinstance(value, PerCall):
-            return Form(path, "object", type(value))
+            return Form(path, "object", (type(value), value._setting))
         is_known = isinstance(value, (*_BY_VALUE, Resource)) or type(value).__module__ == "torch"
         if not (static or is_known or callable(value) or path == "self"):
             raise TypeError(

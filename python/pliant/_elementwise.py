@@ -131,7 +131,7 @@ def power(base: Any, exponent: Any) -> Array:
     if not is_number(exponent):  # an exponent has 63 bits
         bits = asarray(exponent)
         base = add(base, bits * 0)
-        result = base * 0 + 1
+        result: Array = base * 0 + 1
         current().op("check", bits.value, 0, 2**63 - 1, "an integer's exponent")
         for _ in range(63):
             result = where(bits % 2 == 1, multiply(result, base), result)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,14 +11,14 @@ import numpy as np
 from ._array import Scalar
 from ._call import Call
 from ._errors import ArgumentError
-from ._graph import Program, Value
+from ._graph import Value
 from ._interop import NUMPY_DTYPES
 from ._operands import is_jax_tracer
 from ._variant import Variant
 
 
 def _callback(
-    program: Program,
+    program: Callable[..., tuple[Any, ...]],
     arguments: Sequence[Any],
     traced: dict[int, Any],
     types: dict[int, Any],

@@ -37,6 +37,9 @@ class Program:
         /,
     ) -> Self: ...
     def __call__(self, *arguments: Any) -> tuple[Any, ...]: ...
+    def run_with_cache(
+        self, cache_address: int, call_address: int, arguments: tuple[Any, ...], /
+    ) -> tuple[Any, ...]: ...
 
 class Dispatcher:
     @property

@@ -110,6 +110,9 @@ class Objective:
     ) -> None:
         self._loss, self._skeleton, self._training = loss, skeleton, training
         self._signature, self.layout, self._example = call.signature, call.layout, call.example
+        for form in self.layout.forms:
+            if form.kind == "object":
+                raise ArgumentError(f"{form.path}: a batch holds only arrays and numbers")
         self.rehearsal = Trace(Graph(), call.example)
         self._record(self.rehearsal)
         self.callbacks = Callbacks()
@@ -157,8 +160,6 @@ class Objective:
         """A pli_batch, and what must stay alive with it."""
         fields = dict(zip(self.rehearsal.captured_names, self.rehearsal.captured, strict=True))
         for form, value in zip(self.layout.forms, call.values, strict=True):
-            if form.kind == "object":
-                raise ArgumentError(f"{form.path}: a batch holds only arrays and numbers")
             if form.kind != "static":
                 dtype = {"int": np.int64, "float": np.float64}.get(form.kind)
                 fields[form.port] = value if dtype is None else np.array(value, dtype)

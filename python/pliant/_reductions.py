@@ -9,7 +9,7 @@ from typing import Any
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ._array import Array
-from ._elementwise import as_real, exp, isfinite, log, sqrt, stop_gradient, where
+from ._elementwise import as_real, divide, exp, isfinite, log, sqrt, stop_gradient, where
 from ._graph import ALL_AXES
 from ._indexing import take_along_axis
 from ._operands import apply, asarray
@@ -86,7 +86,7 @@ def var(x: Any, axis: Axes = None, *, ddof: Any = 0, keepdims: bool = False) -> 
     array = asarray(x)
     centred = array - mean(array, axis, keepdims=True)
     count: int = math.prod(array.shape[i] for i in _axes_of(array, axis))
-    return sum(centred * centred, axis, keepdims=keepdims) / (count - ddof)
+    return divide(sum(centred * centred, axis, keepdims=keepdims), count - ddof)
 
 
 def std(x: Any, axis: Axes = None, *, ddof: Any = 0, keepdims: bool = False) -> Array:
@@ -103,7 +103,7 @@ def logsumexp(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
     peak = max(x, axis, keepdims=True)
     shift = stop_gradient(where(isfinite(peak), peak, 0))
     total = log(sum(exp(x - shift), axis, keepdims=True)) + shift
-    return total if keepdims else total.squeeze(tuple(_axes_of(total, axis)))
+    return asarray(total if keepdims else total.squeeze(tuple(_axes_of(total, axis))))
 
 
 def _along(x: Any, axis: int | None) -> tuple[Array, int]:

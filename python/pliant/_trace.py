@@ -81,6 +81,13 @@ class Requirement(NamedTuple):
     unless_zero: Value
 
 
+@dataclass(eq=False)
+class Block:
+    """A loop or a branch that is being built."""
+
+    most_steps: Value | int
+
+
 class _Current(threading.local):
     trace: Trace | None = None
 
@@ -98,6 +105,12 @@ def current() -> Trace:
     return _current.trace
 
 
+def _recording_gradients() -> contextlib.AbstractContextManager[Any]:
+    """A view of a PyTorch weight that is made now must pass gradients on in any later call."""
+    torch = sys.modules.get("torch")
+    return torch.inference_mode(False) if torch else contextlib.nullcontext()  # and enables them
+
+
 class Trace:
     def __init__(self, graph: Graph, example: Example) -> None:
         self.graph, self.example = graph, example
@@ -108,7 +121,7 @@ class Trace:
         self.captured_values: list[Value] = []
         self.memo: dict[Any, Any] = {}  # what stands for an object from outside
         self.finishers: list[Callable[[], None]] = []  # to run when the function has returned
-        self.blocks: list[object] = []  # the loops and branches being built
+        self.blocks: list[Block] = []  # the loops and branches being built
         self.natural: set[Value] = set()  # indices that are never negative
         self.writes_state = False
 
@@ -118,7 +131,8 @@ class Trace:
         try:
             _current.trace = self
             _native.set_tracing(True)
-            yield
+            with _recording_gradients():
+                yield
         finally:
             _current.trace = outer
             _native.set_tracing(outer is not None)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import operator
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,9 +12,10 @@ import numpy as np
 
 from ._array import Array, Scalar
 from ._call import Call, Layout, PerCall, Signature
-from ._errors import TracingError
+from ._errors import ArgumentError, TracingError
 from ._graph import Graph, Program, Value
 from ._interop import is_array, wrapper_for
+from ._native import Buffer
 from ._operands import asarray
 from ._rebinding import call_traced
 from ._stats import count
@@ -32,7 +35,8 @@ class Recording:
     ) -> None:
         count("traces")
         self.trace = trace = Trace(Graph(), example)
-        self.leaves = layout.declare(trace)
+        with trace.activated():
+            self.leaves = layout.declare(trace)
         self.arrays = {i: x.value for i, x in enumerate(self.leaves) if type(x) is Array}
         self.results: list[Array] = []  # that the program computes
         bound = signature.bind(layout, self.leaves)
@@ -78,28 +82,63 @@ class Variant:
         for result, value in zip(recording.results, recording.result_values, strict=True):
             graph.output(value, number=isinstance(result, Scalar))
 
-        # Where each leaf goes among the program's arguments. Arrays from outside come last.
+        # Where each leaf goes among the arguments. Arrays from outside follow, and lastly a cache.
         order = {name: position for position, name in enumerate(graph.parameters)}
         self.positions = {
-            i: order[form.port] for i, form in enumerate(layout.forms) if form.kind != "static"
+            i: len(order) if form.kind == "object" else order[form.port]
+            for i, form in enumerate(layout.forms)
+            if form.kind != "static"
         }
         self.graph = recording.specialized()
         self._code: Any = None
-        self._programs: dict[str, Program] = {}
+        self._programs: dict[str, Callable[..., Any]] = {}
         self._pullbacks: dict[tuple[int, ...], tuple[Graph, Any]] = {}
 
     def compile(self) -> None:
         self._code = self.graph.build()
 
-    def program(self, library: str) -> Program:
+    def program(self, library: str) -> Callable[..., tuple[Any, ...]]:
         if library not in self._programs:
-            self._programs[library] = self.graph.link(self._code, wrapper_for(library), True)
+            program = self.graph.link(self._code, wrapper_for(library), exclusive=True)
+            caches = [x for x in self.recording.leaves if isinstance(x, PerCall)]
+            self._programs[library] = self._with_cache(program, caches[0]) if caches else program
         return self._programs[library]
+
+    def _with_cache(self, program: Program, traced: PerCall) -> Callable[..., Any]:
+        size, setting = traced._needs(), traced._setting
+        if self.trace.example.size(size) is None:
+            raise TracingError("the number of tokens that a KVCache gets must not vary by step")
+        places: dict[str, tuple[int, int | None]] = {}  # an argument and an axis, for each symbol
+        for i, form in enumerate(self.layout.forms):
+            if form.kind == "int":
+                places[form.detail] = self.positions[i], None
+            for axis, name in enumerate(form.detail[1] if form.kind == "array" else ()):
+                places[name] = self.positions[i], axis
+        symbols = self.trace.example.symbols
+        used = {name: places[name] for name in re.findall(r"\w+", str(size)) if name in symbols}
+
+        def run(*arguments: Any) -> tuple[Any, ...]:
+            *rest, cache = arguments
+            found = {}
+            for name, (position, axis) in used.items():
+                shape = () if axis is None else Buffer(rest[position], name).shape
+                if axis is not None and axis >= len(shape):
+                    raise ArgumentError(f"{name}: there is no such axis")
+                found[name] = operator.index(rest[position]) if axis is None else shape[axis]
+            if cache._setting != setting:
+                raise ArgumentError("the cache has another dtype")
+            result: tuple[Any, ...] = cache._run(
+                program, max(Example(symbols | found).size(size) or 0, 0), rest
+            )
+            return result
+
+        return run
 
     def arguments(self, values: Sequence[Any]) -> list[Any]:
         """The program's, from the leaves of a call."""
         ordered = [values[i] for i in sorted(self.positions, key=self.positions.__getitem__)]
-        return ordered + self.trace.captured
+        first = len(self.graph.parameters) - len(self.trace.captured)
+        return ordered[:first] + self.trace.captured + ordered[first:]
 
     @property
     def updated(self) -> list[int]:
@@ -171,7 +210,7 @@ class Variant:
             note = ", updated in place" if i in self.recording.updated else ""
             lines.append(f"{form.path}: {text}{note}")
         lines += [f"guard at {g.line}: {example.spell(g.text)}" for g in self.trace.guards.values()]
-        info = self.program("numpy").info
+        info = self.graph.link(self._code).info
         lines.append(
             f"{info['steps']} kernel launches, {info['kernels']} generated functions, "
             f"{info['state_copies']} copies of state"

@@ -6,7 +6,7 @@ from __future__ import annotations
 from typing import Any
 
 from ._array import Array, sizes_of
-from ._elementwise import elementwise, log
+from ._elementwise import elementwise
 from ._operands import apply, asarray, optional_value
 
 __all__ = ["categorical", "fold_in", "normal", "uniform"]
@@ -31,7 +31,14 @@ def normal(key: Any, shape: Any = (), dtype: Any = "f32", *, counter: Any = 0) -
     return _draw("random_normal", key, shape, counter, dtype)
 
 
-def categorical(key: Any, logits: Any) -> Array:
-    """An index into the last axis, drawn with the probabilities softmax(logits)."""
-    scores = asarray(logits)
-    return (scores - log(-log(uniform(key, scores.shape).clip(1e-30)))).argmax(-1)
+def categorical(
+    key: Any, logits: Any, *, temperature: Any = None, top_k: Any = None, top_p: Any = None
+) -> Array:
+    """An index into the last axis, drawn with the probabilities softmax(logits / temperature).
+
+    The key and each option are scalars, or have an entry for each row. A temperature of 0 is
+    greedy, and a top_k of 0 keeps all.
+    """
+    given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    options = {name: optional_value(x) for name, x in given.items()}
+    return apply("sample", asarray(logits).value, optional_value(key), options)

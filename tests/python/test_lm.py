@@ -89,3 +89,20 @@ def test_errors_are_ordinary_and_leave_the_model_usable(model, tmp_path):
     with pytest.raises(pliant.Error, match=r"config\.json"):
         pliant.lm.load(tmp_path)
     assert model.generate("bees").text == " 21 sea"
+
+
+def test_requests_join_a_running_batch(model):
+    with model.generator() as generator:
+        first = generator.submit("bees")
+        text = "".join(update.text for update in generator.step())
+        second, dropped = generator.submit("bees 2", beams=2), generator.submit("bees")
+        generator.cancel(dropped)
+        updates = list(generator)
+    assert text + "".join(u.text for u in updates if u.request == first) == " 21 sea"
+    assert {u.request: u.result.text for u in updates if u.result} == {
+        first: " 21 sea",
+        second: "1 sea",
+    }
+    with pytest.raises(ValueError, match="closed"):
+        generator.step()
+    assert model.generate("bees").stop == "eos"

@@ -42,6 +42,7 @@ x @ y.T, y @ x.mT, x @ x.mT, y[0] @ y[1], x @ y[0], y.dot(x.mT), np.outer(y[0], 
 np.einsum("nab,ab->na", x, y), np.einsum("nab,mcb->ncam", x, x), np.einsum("...b,cb", x, y)
 np.einsum("nab->bn", x), np.einsum("ab,cb,ncd->and", y, y, x), np.einsum("a,b->ab", y[0], y[1])
 y[i], y[i, i], x[:, i], x[:, i, k], y[i[:, None], [0, -1]], x[:, k], x[..., -k], x[k:, ::-1, -k:]
+np.sort(x), np.sort(x, 0), x.argsort(1), np.sort(y, None)
 np.take(y, i, 1), y.take(i), np.take_along_axis(x, x.argmax(1, keepdims=True), 1), y[k, -k]
 max(k, 2), min(len(x), k, 2), max([k, 1.5]) / 2, k / 2, k**2, k**-1, -k // 2, k > 1, abs(-k), k << 2
 np.sqrt(k), y * np.float32(2), y + [1, 2, 3, 4, 5, 6], np.ones(6, "f4") * y, max(y[0]), sum(y)

@@ -1,4 +1,4 @@
-"""Threads, fork, signals and memory. Each runs in a process of its own, to show that it survives."""
+"""Threads, fork, signals and memory. Each has a process of its own, to show that it survives."""
 
 import gc
 import pathlib
@@ -46,7 +46,8 @@ def test_threads_share_variants_and_keep_their_own_results():
             return total[0]
 
         with ThreadPoolExecutor(12) as pool:
-            assert list(pool.map(work, range(12))) == [4000 * (k if k % 2 else -k) for k in range(12)]
+            totals = list(pool.map(work, range(12)))
+        assert totals == [4000 * (k if k % 2 else -k) for k in range(12)]
         assert (add.stats.compiles, square.stats.compiles) == (2, 1)
         assert "max" not in globals()
     """)
@@ -167,7 +168,9 @@ def test_importing_it_imports_no_framework():
     run("assert not {'torch', 'jax'} & set(sys.modules)")
 
 
-@pytest.mark.parametrize("path", sorted(pathlib.Path(__file__).parents[2].glob("examples/*.py")), ids=lambda p: p.stem)
+@pytest.mark.parametrize(
+    "path", sorted(pathlib.Path(__file__).parents[2].glob("examples/*.py")), ids=lambda p: p.stem
+)
 def test_an_example_passes_its_own_checks(path):
     assert len(path.read_text().splitlines()) < 80
     result = subprocess.run([sys.executable, path], capture_output=True, text=True, check=False)

@@ -1,6 +1,16 @@
 """Language models from Hugging Face folders: load, generate, score and train."""
 
-from ._model import Generation, Model, TrainProgress, load
+from ._generator import Generation, Generator, Sampling, Update
+from ._model import Model, TrainProgress, load
 from ._text import Tokenizer
 
-__all__ = ["Generation", "Model", "Tokenizer", "TrainProgress", "load"]
+__all__ = [
+    "Generation",
+    "Generator",
+    "Model",
+    "Sampling",
+    "Tokenizer",
+    "TrainProgress",
+    "Update",
+    "load",
+]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 import numpy as np
 
@@ -25,6 +25,7 @@ from .._c import (
 from .._interop import dtype_name
 from .._store import Path, path_of
 from .._train import OUTCOMES
+from ._generator import Generation, Generator, Sampling, generation_of, sampling_fields
 from ._text import Records, Tokenizer, data_of, resolve, text_at
 
 _SCHEDULES = {
@@ -32,13 +33,6 @@ _SCHEDULES = {
 }
 _BATCHINGS = {"ragged": lib.PLI_BATCHING_RAGGED, "buckets": lib.PLI_BATCHING_BUCKETS}
 _OPTIMIZERS = {"adamw": lib.PLI_ADAMW, "sgd": lib.PLI_SGD}
-
-
-@dataclass(frozen=True)
-class Generation:
-    ids: list[int]  # the new tokens, with the one that stopped them
-    text: str | None  # None with no tokenizer
-    stop: str  # "eos", "text", "length" or "context"
 
 
 @dataclass(frozen=True)
@@ -155,51 +149,37 @@ class Model:
         self.throughput = fields_of(throughput)
         return results[0] if isinstance(records, str) else results
 
+    def generator(
+        self, *, batch_size: int | None = None, chunk: int | None = None, context: int | None = None
+    ) -> Generator:
+        """A continuous batch, for a server. The model does nothing else until it is closed."""
+        options = sized(
+            "pli_generator_options", batch_size=batch_size, chunk=chunk, context=context
+        )
+        return Generator(self._pointer, self._turn, self.tokenizer, options)
+
     def generate(
         self,
         prompts: str | Records,
         *,
-        max_tokens: int | None = None,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        repetition_penalty: float | None = None,
-        stop: str | Sequence[str] | None = None,
-        ignore_eos: bool = False,
-        seed: int = 0,
         batch_size: int | None = None,
         chunk: int | None = None,
         context: int | None = None,
         on_text: Callable[[int, str], object] | None = None,
+        **sampling: Unpack[Sampling],
     ) -> Any:
         """A Generation for a text, or a list of them for a list of records, which run together.
 
-        Unset options follow generation_config.json. Record i uses seed + i. `on_text(index, text)`
-        receives text as it is made.
+        Record i uses seed + i. `on_text(index, text)` receives text as it is made.
         """
-        stops = [_string(text) for text in ([stop] if isinstance(stop, str) else stop or [])]
-        stop_list = None if stop is None else ffi.new("char *[]", stops)
+        fields, _held = sampling_fields(sampling)
         options = sized(
-            "pli_generate_options",
-            max_tokens=_optional(max_tokens),
-            temperature=_optional(temperature),
-            top_k=_optional(top_k),
-            top_p=_optional(top_p),
-            repetition_penalty=_optional(repetition_penalty),
-            stops=stop_list,
-            stop_count=len(stops),
-            ignore_eos=ignore_eos,
-            seed=seed,
-            batch_size=batch_size,
-            chunk=chunk,
-            context=context,
+            "pli_generate_options", batch_size=batch_size, chunk=chunk, context=context, **fields
         )
         callbacks, results = Callbacks(), list[Generation]()
 
         def take_result(result: Any) -> None:
-            ids = [result.ids[i] for i in range(result.count)]
-            text = text_at(result.text, result.text_length) if result.text else None
-            results.append(Generation(ids, text, decode(lib.pli_stop_reason_name(result.stop))))
+            results.append(generation_of(result))
 
         def take_text(index: int, text: Any, length: int) -> None:  # also where Ctrl-C is noticed
             if on_text:

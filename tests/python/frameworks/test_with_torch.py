@@ -77,7 +77,9 @@ def test_gradients_pass_through_updates_in_place():
         cache, calls = row.expand(3, 2).clone(), np.zeros((), "f8")
         return append(cache, row, 1, calls) * append(cache, row, 2, calls), cache
 
-    assert torch.autograd.gradcheck(twice, torch.tensor([0.5, 2.0], dtype=torch.float64, requires_grad=True))
+    assert torch.autograd.gradcheck(
+        twice, torch.tensor([0.5, 2.0], dtype=torch.float64, requires_grad=True)
+    )
 
 
 def test_autograd_learns_of_a_write():

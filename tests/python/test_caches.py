@@ -1,0 +1,101 @@
+"""KVCache, with attention whose result is the mean of the values that each query saw."""
+
+import numpy as np
+import pytest
+
+import pliant
+from pliant import KVCache
+
+
+def attend(values, cache, window=None, **padding):
+    positions = cache.advance(values, values.ndim - 1, **padding)
+    v = values[..., None, None]
+    return cache.attention(0, v * 0, v * 0, v, window=window)[..., 0, 0], positions
+
+
+step = pliant.jit(attend, static="window")
+
+
+def feed(cache, *rows, **options):
+    return step(np.float32(rows), cache, **options)[0].tolist()
+
+
+def test_any_chunks_through_a_window_with_one_program():
+    for chunks in [8], [2, 6], [3, 3, 2], [1] * 8:
+        cache, before = KVCache(), step.stats.compiles
+        parts = np.split(np.arange(8), np.cumsum(chunks)[:-1])
+        means = [mean for part in parts for mean in feed(cache, part, window=3)[0]]
+        assert means == pytest.approx([0, 0.5, 1, 2, 3, 4, 5, 6]) and cache.lengths == [8]
+        assert step.stats.compiles == before or chunks == [8]
+
+
+def test_a_full_cache_refuses_and_stays_usable():
+    cache = KVCache(capacity=4)
+    feed(cache, [1, 1, 1])
+    with pytest.raises(pliant.ArgumentError, match=r"4.*5|5.*4"):
+        feed(cache, [9, 9])
+    assert feed(cache, [5]) == [[2]]
+
+
+def test_rows_are_managed_between_calls(tmp_path):
+    cache = KVCache(3)
+    feed(cache.select([2, 1]), [30], [20])
+    feed(cache.select([2]), [30])
+    cache.reorder([2, 1, 1])
+    assert cache.fork(0) == 3 and cache.lengths == [2, 1, 1, 2]
+    cache.rewind(3, 1)
+    cache.reset(2)
+    cache.drop_row(0)
+    cache.add_rows()
+    cache.save(tmp_path / "cache")
+    other = KVCache(0)
+    other.load(tmp_path / "cache")
+    assert feed(other, [2], [2], [2], [2]) == [[11], [2], [16], [2]]
+    for bad in (
+        lambda: cache.reset(-1),
+        lambda: feed(cache, [1]),
+        lambda: feed(cache.select([]), [1]),
+    ):
+        with pytest.raises(pliant.ArgumentError):
+            bad()
+    assert cache.info["tokens"] == 2
+
+
+@pytest.mark.filterwarnings("ignore::pliant.RecompileWarning")
+def test_padded_and_ragged_rows_and_another_dtype():
+    cache = KVCache(2)
+    assert feed(cache, [2, np.nan], [4, 6], counts=np.array([1, 2])) == [[2, 0], [4, 5]]
+    means, positions = step(np.float32([4, 6, 8]), cache, offsets=np.array([0, 2, 3]))
+    assert (means.tolist(), positions.tolist()) == ([3, 4, 6], [1, 2, 2])
+    assert (feed(KVCache(), [257]), feed(KVCache(dtype="bf16"), [257])) == ([[257]], [[256]])
+
+
+def decode(prompt, steps, cache):
+    def body(last, _):
+        return attend(last + 1, cache)[0], None
+
+    return pliant.scan(body, attend(prompt, cache)[0][:, -1:], length=steps)[0].sum()
+
+
+def test_the_same_code_runs_on_each_lifetime():
+    def scoped(prompt, steps):
+        return decode(prompt, steps, KVCache(capacity=prompt.shape[1] + steps))
+
+    prompt, cache = np.float32([[1, 3]]), KVCache()
+    value, gradient = pliant.value_and_grad(scoped)(prompt, 2)
+    assert value == pytest.approx(31 / 12) == pliant.jit(decode)(prompt, 2, cache)
+    assert gradient[0].tolist() == pytest.approx([0.5, 0.5]) and cache.lengths == [4]
+    assert pliant.jit(lambda x: attend(x, KVCache.uncached())[0])(prompt).tolist() == [[1, 2]]
+
+
+def test_attention_of_ones_own():
+    @pliant.jit
+    def total(values, cache):
+        cache.advance(values)
+        _, seen = cache.history("layer", values[..., None, None], values[..., None, None])
+        return pliant.where(cache.key_positions() >= 0, seen[:, None, :, 0, 0], 0).sum(-1)
+
+    cache = KVCache()
+    assert [total(np.float32([x]), cache).tolist() for x in ([1, 2], [4])] == [[[1, 3]], [[7]]]
+    with pytest.raises(pliant.TracingError, match="as an argument"):
+        pliant.jit(lambda x: cache.advance(x))(np.ones((1, 1)))
