@@ -58,7 +58,8 @@ else()
   list(FILTER core_sources EXCLUDE REGEX "/isa_avx[0-9]+\\.c$")
 endif()
 
-add_library(pliant STATIC ${core_sources})
+include(cmake/identity.cmake)
+add_library(pliant STATIC ${core_sources} ${source_identity})
 target_include_directories(pliant PUBLIC include PRIVATE src ${CMAKE_BINARY_DIR}/generated)
 target_link_libraries(pliant PRIVATE PkgConfig::CORE_DEPS Threads::Threads ${CMAKE_DL_LIBS} PUBLIC m)
 

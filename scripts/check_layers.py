@@ -6,11 +6,12 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# Each may use those before it, and the core's public header.
+# Each may use those before it, and the core's public headers.
 CORE_LAYERS = ["base", "sym", "formats", "kernels", "runtime", "graph", "passes", "emit", "compile"]
+CORE_HEADERS = ["include/pliant.h", "include/pliant_deploy.h", "include/pliant_explain.h"]
 
 # These see the core as a user does, apart from the containers and helpers in src/base.
-NN_HEADERS = ["include/pliant.h", "include/pliant_kv.h", "include/pliant_nn.h"]
+NN_HEADERS = [*CORE_HEADERS, "include/pliant_kv.h", "include/pliant_nn.h"]
 LIBRARIES = {"nn": NN_HEADERS, "lm": [*NN_HEADERS, "include/pliant_lm.h"]}
 
 PUBLIC_API_ONLY = ["include", "cli", "examples"]
@@ -27,7 +28,7 @@ def usable_from(source: Path) -> list[str] | None:
         return ["include", top]
     if layer in CORE_LAYERS:
         below = CORE_LAYERS[: CORE_LAYERS.index(layer) + 1]
-        return ["include/pliant.h", *(f"src/{name}" for name in below)]
+        return [*CORE_HEADERS, *(f"src/{name}" for name in below)]
     if layer in LIBRARIES:
         return [*LIBRARIES[layer], "src/base", f"src/{layer}"]
     return None

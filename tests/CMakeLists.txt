@@ -27,3 +27,8 @@ add_test(NAME example_action_decoder COMMAND action_decoder)
 if(NOT PLIANT_SANITIZE) # this one compares peak memory, which a sanitizer's quarantine distorts
   add_test(NAME example_bucketed_training COMMAND bucketed_training)
 endif()
+
+# As tests/support does for the other tests, keep these out of the user's own program cache.
+get_directory_property(examples TESTS)
+list(FILTER examples INCLUDE REGEX "^example_")
+set_tests_properties(${examples} PROPERTIES ENVIRONMENT PLIANT_CACHE_DIR=${CMAKE_CURRENT_BINARY_DIR}/cache)

@@ -2,10 +2,12 @@
 #include "base/file.h"
 
 #include "base/error.h"
+#include "base/host.h"
 #include "base/memory.h"
 
 #include <errno.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -24,6 +26,21 @@ pli_status file_read(const char *path, text_buffer *contents) {
     return contents->failed ? mem_fail(contents->length) : status;
 }
 
+bool file_write_all(int descriptor, const void *bytes, size_t length) {
+    for (size_t done = 0; done < length;) {
+        ssize_t written = write(descriptor, (const char *)bytes + done, length - done);
+        if (written < 0 && errno != EINTR) return false;
+        if (written > 0) done += (size_t)written;
+    }
+    return true;
+}
+
+void file_temporary_pattern(char *path, size_t room) {
+    const char *parent = getenv("TMPDIR");
+    if (!parent || !*parent) parent = "/tmp";
+    snprintf(path, room, "%s%s/pliant-XXXXXX", *parent == '/' ? "" : "./", parent);
+}
+
 static void forget(file_draft *draft) {
     mem_free(draft->path);
     mem_free(draft->temporary_path);
@@ -32,7 +49,9 @@ static void forget(file_draft *draft) {
 
 pli_status file_draft_open(file_draft *draft, const char *path) {
     static atomic_uint drafts;
-    *draft = (file_draft){.path = mem_copy_string(path)};
+    *draft = (file_draft){0};
+    TRY(host_allow_write("write", path));
+    draft->path = mem_copy_string(path);
     if (!draft->path) return PLI_ERROR_MEMORY;
     do { /* a killed process with this pid may have left the name behind */
         text_buffer name = {0};

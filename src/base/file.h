@@ -20,6 +20,12 @@ pli_status file_draft_open(file_draft *draft, const char *path);
 pli_status file_draft_commit(file_draft *draft);
 void file_draft_abandon(file_draft *draft);
 
+/* False, with errno set, unless all the bytes were written. */
+bool file_write_all(int descriptor, const void *bytes, size_t length);
+
+/* "$TMPDIR/pliant-XXXXXX", for mkstemp or mkdtemp. No program takes it for an option. */
+void file_temporary_pattern(char *path, size_t room);
+
 /* Sets the thread's error from errno: "cannot read PATH: No such file or directory". */
 pli_status file_fail(const char *verb, const char *path);
 

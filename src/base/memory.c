@@ -2,9 +2,9 @@
 #include "base/memory.h"
 
 #include "base/error.h"
+#include "base/host.h"
 
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/sysinfo.h>
 
@@ -28,7 +28,7 @@ bool mem_admit(size_t bytes) {
 void *mem_resize(void *block, size_t count, size_t item_bytes) {
     size_t bytes;
     if (__builtin_mul_overflow(count, item_bytes, &bytes)) bytes = SIZE_MAX;
-    void *resized = mem_admit(bytes) ? realloc(block, bytes ? bytes : 1) : NULL;
+    void *resized = mem_admit(bytes) ? pli_reallocate(block, bytes ? bytes : 1) : NULL;
     if (!resized) mem_fail(bytes);
     return resized;
 }
@@ -46,7 +46,7 @@ char *mem_copy_string(const char *string) {
     return copy ? memcpy(copy, string, bytes) : NULL;
 }
 
-void mem_free(void *block) { free(block); }
+void mem_free(void *block) { pli_reallocate(block, 0); }
 
 bool mem_reserve(void *items_pointer, size_t *capacity, size_t needed, size_t item_bytes) {
     if (needed <= *capacity) return true;

@@ -1,8 +1,10 @@
 /* Anonymous mappings, with huge pages where the system allows. */
 #include "base/pages.h"
 
+#include "base/host.h"
 #include "base/memory.h"
 
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -35,7 +37,18 @@ static bool reserve(page_source *source, size_t needed) {
     return true;
 }
 
+/* The host's own pointer is kept just before the block. */
+static void *from_host(size_t bytes) {
+    char *given = mem_zeroed(1, bytes + page_bytes() + sizeof given);
+    if (!given) return NULL;
+    char *block = given + sizeof given;
+    block += -(uintptr_t)block % page_bytes();
+    memcpy(block - sizeof given, &given, sizeof given);
+    return block;
+}
+
 void *pages_alloc(page_source *source, size_t bytes) {
+    if (host_settings().reallocate) return from_host(bytes);
     size_t needed = footprint(bytes);
     if (!mem_admit(bytes) || (needed > source->left && !reserve(source, needed))) {
         mem_fail(bytes);
@@ -50,6 +63,10 @@ void *pages_alloc(page_source *source, size_t bytes) {
 
 void pages_free(void *block, size_t bytes) {
     if (!block) return;
+    if (host_settings().reallocate) {
+        mem_free(((void **)block)[-1]);
+        return;
+    }
     ASAN_UNPOISON_MEMORY_REGION((char *)block + bytes, footprint(bytes) - bytes);
     munmap(block, footprint(bytes));
 }
@@ -60,5 +77,6 @@ void page_source_close(page_source *source) {
 }
 
 void pages_discard(void *block, size_t bytes) {
-    madvise(block, bytes / page_bytes() * page_bytes(), MADV_DONTNEED);
+    if (!host_settings().reallocate)
+        madvise(block, bytes / page_bytes() * page_bytes(), MADV_DONTNEED);
 }

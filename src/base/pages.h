@@ -15,7 +15,7 @@ void *pages_alloc(page_source *source, size_t bytes);
 void pages_free(void *block, size_t bytes);
 void page_source_close(page_source *source);
 
-/* Gives back the whole pages in the first `bytes` of a block. They read as zero afterwards. */
+/* Gives back the whole pages in the first `bytes` of a block, which must not be read again. */
 void pages_discard(void *block, size_t bytes);
 
 #endif

@@ -10,7 +10,6 @@ typedef struct {
     schedule *schedule; /* with the reference backend, it has a graph and nothing else */
     routine *code;
     formula_builder formulas;
-    int *kernel_of_step;
 } unit;
 
 typedef struct {
@@ -19,11 +18,19 @@ typedef struct {
     arena memory;
     pli_graph *graph; /* our own copy */
     schedule schedule;
-    VEC(unit) units; /* each body before the unit that has its loop */
-    pli_program *plan;
+    VEC(unit) units;     /* each body before the unit that has its loop */
+    pli_program *plan;   /* on the interpreter or the evaluator, which read this struct */
+    pli_program *loaded; /* the same with its generated code, read back from `library` */
 
-    text_buffer code, kernel, scratch;
+    bool stops_at_source;
+    text_buffer code, library, kernel, scratch;
 } compilation;
+
+/* compile.c: a compile that has not begun. `set` is NULL for the instruction set in use. */
+compilation *compilation_new(const pli_graph *graph, const pli_compile_options *options,
+                             const isa *set);
+pli_status compilation_run(compilation *c);
+void compilation_free(compilation *c);
 
 /* signature.c: the symbols, ports and entry checks. */
 pli_status write_signature(compilation *c, unit *u);
@@ -35,6 +42,10 @@ void write_steps(compilation *c, unit *u);
  * compiler on the machine, the steps keep the interpreter. */
 pli_status write_code(compilation *c);
 pli_status build_code(compilation *c);
+
+/* Parts of build_code: the first adds the plan to `code`; the second does, and fills `library`. */
+pli_status write_image(compilation *c);
+pli_status build_library(compilation *c);
 
 /* interpreter.c: a kernel_function whose context is a loop_nest. */
 void interpret_nest(const kernel_call *call);

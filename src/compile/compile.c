@@ -4,6 +4,7 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/options.h"
+#include "compile/cache.h"
 #include "graph/evaluate.h"
 
 #include <stdatomic.h>
@@ -105,6 +106,7 @@ static pli_status dump(compilation *c, const pass *done, double seconds) {
 static pli_status run_passes(compilation *c) {
     for (const pass *next = passes; next < passes + COUNT_OF(passes); next++) {
         if (!(next->backends >> c->options.backend & 1)) continue;
+        if (next->run == build_code && c->stops_at_source) break;
         double start = clock_seconds();
         if (next->run) TRY(next->run(c));
         for (int i = 0; next->transform && i < c->units.count; i++)
@@ -119,7 +121,7 @@ static pli_status run_passes(compilation *c) {
     return PLI_OK;
 }
 
-static pli_status run_with_escape(compilation *c) {
+pli_status compilation_run(compilation *c) {
     jmp_buf escape;
     pli_status status = PLI_ERROR_MEMORY;
     c->memory.escape = c->plan->memory.escape = &escape;
@@ -131,50 +133,83 @@ static pli_status run_with_escape(compilation *c) {
     return status;
 }
 
-static void release(void *finished) {
-    compilation *c = finished;
+static void free_texts(compilation *c) {
+    text_free(&c->code);
+    text_free(&c->library);
+    text_free(&c->kernel);
+    text_free(&c->scratch);
+}
+
+void compilation_free(compilation *c) {
+    if (!c) return;
+    free_texts(c);
+    pli_program_free(c->plan);
+    pli_program_free(c->loaded);
     pli_graph_free(c->graph);
     arena_free(&c->memory);
     mem_free(c);
 }
 
-static pli_status begin(compilation *c, const pli_graph *graph,
-                        const pli_compile_options *options) {
-    c->source = graph;
-    TRY(pli_graph_status(graph));
+static pli_status begin(compilation *c, const pli_compile_options *options, const isa *set) {
+    TRY(graph_check_whole(c->source));
     TRY(options_read(&c->options, sizeof c->options, options, "pli_compile_options"));
     if ((unsigned)c->options.backend > PLI_BACKEND_REFERENCE)
         return FAIL(PLI_ERROR_ARGUMENT, "%d is not a backend", (int)c->options.backend);
     c->plan = plan_new();
     if (!c->plan) return PLI_ERROR_MEMORY;
-    c->plan->isa = isa_select();
+    c->plan->name = "pliant_program";
+    c->plan->isa = set ? set : isa_select();
     return c->plan->isa ? PLI_OK : PLI_ERROR_UNSUPPORTED;
+}
+
+compilation *compilation_new(const pli_graph *graph, const pli_compile_options *options,
+                             const isa *set) {
+    compilation *c = mem_zeroed(1, sizeof *c);
+    if (!c) return NULL;
+    c->source = graph;
+    if (begin(c, options, set) == PLI_OK) return c;
+    compilation_free(c);
+    return NULL;
+}
+
+/* A dump asks to see the passes, so they must run. */
+static pli_status load_or_run(compilation *c) {
+    if (c->options.backend != PLI_BACKEND_NATIVE || c->options.dump) return compilation_run(c);
+    cache_slot place;
+    TRY(cache_look_up(&place, c->source, c->plan->isa, &c->loaded));
+    if (c->loaded) return PLI_OK;
+    TRY(compilation_run(c));
+    return c->loaded ? cache_keep(&place, &c->library) : PLI_OK;
+}
+
+static void release(void *finished) { compilation_free(finished); }
+
+/* Frees the compilation, or else hands it to the program. */
+static pli_program *take_program(compilation *c) {
+    pli_program *program = c->loaded;
+    if (program) {
+        c->loaded = NULL;
+        compilation_free(c);
+        return program;
+    }
+    program = c->plan;
+    c->plan = NULL;
+    free_texts(c);
+    program->code = c;
+    program->release_code = release;
+    return program;
 }
 
 pli_program *pli_compile(const pli_graph *graph, const pli_compile_options *options) {
     double start = clock_seconds();
-    compilation *c = mem_zeroed(1, sizeof *c);
-    if (!c) return NULL;
-    pli_status status = begin(c, graph, options);
-    if (status == PLI_OK) status = run_with_escape(c);
-    text_free(&c->code);
-    text_free(&c->kernel);
-    text_free(&c->scratch);
-    pli_program *plan = c->plan;
-    if (status != PLI_OK) {
-        pli_program_free(plan);
-        release(c);
+    compilation *c = compilation_new(graph, options, NULL);
+    if (!c || load_or_run(c) != PLI_OK) {
+        compilation_free(c);
         return NULL;
-    }
-    if (plan->code) {
-        release(c);
-    } else { /* the interpreter and the evaluator read the compiler's own structures */
-        plan->code = c;
-        plan->release_code = release;
     }
     compile_count++;
     compile_nanoseconds += (int64_t)((clock_seconds() - start) * 1e9);
-    return plan;
+    return take_program(c);
 }
 
 int64_t pli_compile_count(void) { return compile_count; }

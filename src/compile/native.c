@@ -5,18 +5,19 @@
 #include "base/memory.h"
 #include "compile/toolchain.h"
 #include "emit/emit.h"
+#include "runtime/library.h"
 
-#include <dlfcn.h>
 #include <stdatomic.h>
 
 static int kernel_number(compilation *c, map *known) {
     int *number = map_get(known, c->kernel.bytes, c->kernel.length);
     if (number) return *number;
+    c->plan->kernel_count++;
     map_put(known, &c->memory, c->kernel.bytes, c->kernel.length,
             arena_copy(&c->memory, &c->plan->kernel_count, sizeof(int)));
     text_printf(&c->code, "\nstatic void kernel%d(const kernel_call *call) {\n%s}\n",
                 c->plan->kernel_count, c->kernel.bytes);
-    return c->plan->kernel_count++;
+    return c->plan->kernel_count;
 }
 
 static void pass_parameters(compilation *c, unit *u, plan_nest *nest,
@@ -25,12 +26,13 @@ static void pass_parameters(compilation *c, unit *u, plan_nest *nest,
     for (int i = 0; i < parameters->sizes.count; i++)
         sizes[i] = formula_of(&u->formulas, parameters->sizes.items[i]);
     nest->sizes = sizes;
+    nest->size_count = parameters->sizes.count;
+    nest->buffer_count = parameters->buffers.count;
     nest->buffers = arena_copy(&c->plan->memory, parameters->buffers.items,
                                (size_t)parameters->buffers.count * sizeof(int32_t));
 }
 
 static pli_status write_kernels(compilation *c, unit *u, map *known) {
-    u->kernel_of_step = ARENA_NEW(&c->memory, int, u->code->steps.count);
     for (int i = 0; i < u->code->steps.count; i++) {
         plan_nest *nest = &u->code->steps.items[i].nest;
         if (!nest->context) continue;
@@ -38,7 +40,7 @@ static pli_status write_kernels(compilation *c, unit *u, map *known) {
         text_truncate(&c->kernel, 0);
         emit_nest(&c->kernel, &c->scratch, u->schedule, nest->context, &parameters);
         if (c->kernel.failed) return mem_fail(c->kernel.length);
-        u->kernel_of_step[i] = kernel_number(c, known);
+        nest->kernel = kernel_number(c, known);
         pass_parameters(c, u, nest, &parameters);
     }
     return PLI_OK;
@@ -48,41 +50,73 @@ pli_status write_code(compilation *c) {
     map known = {0};
     emit_prelude(&c->code);
     for (int i = 0; i < c->units.count; i++) TRY(write_kernels(c, &c->units.items[i], &known));
-    text_add(&c->code, "\nkernel_function *const pliant_kernels[] = {");
-    for (int i = 0; i < c->plan->kernel_count; i++) text_printf(&c->code, "kernel%d, ", i);
+    text_add(&c->code, "\nstatic kernel_function *const kernels[] = {");
+    for (int i = 1; i <= c->plan->kernel_count; i++) text_printf(&c->code, "kernel%d, ", i);
     text_add(&c->code, "0};\n");
     return c->code.failed ? mem_fail(c->code.length) : PLI_OK;
 }
 
-static void unload(void *library) { dlclose(library); }
+/* ---- The plan, in the same file ---- */
 
-static void link_kernels(const unit *u, kernel_function *const *functions) {
-    for (int i = 0; i < u->code->steps.count; i++) {
-        plan_nest *nest = &u->code->steps.items[i].nest;
-        if (!nest->context) continue;
-        nest->function = functions[u->kernel_of_step[i]];
-        nest->context = NULL;
+/* Names from the graph pass through here, and can end neither the string nor the line. */
+static void write_string(text_buffer *out, const text_buffer *bytes) {
+    enum { BYTES_IN_A_LINE = 24 };
+    for (size_t i = 0; i < bytes->length; i++) {
+        unsigned byte = (unsigned char)bytes->bytes[i];
+        if (i % BYTES_IN_A_LINE == 0) text_add(out, i ? "\"\n    \"" : "\n    \"");
+        text_append(out, (char[]){'\\', '0' + byte / 64, '0' + byte / 8 % 8, '0' + byte % 8}, 4);
     }
+    text_add(out, "\"");
+}
+
+pli_status write_image(compilation *c) {
+    text_buffer *out = &c->code, *image = &c->scratch;
+    text_truncate(image, 0);
+    image_write(image, c->plan);
+    text_printf(out,
+                "\nstatic const struct {\n"
+                "    uint32_t owner_bytes, bytes, type;\n"
+                "    char owner[8], seal[%d], image[%d];\n"
+                "} note __attribute__((section(\".note.pliant\"), aligned(4))) = {\n"
+                "    %zu, %zu, %d, \"%s\", {0},",
+                LIBRARY_SEAL_BYTES, (int)round_up((int64_t)image->length, 4),
+                sizeof LIBRARY_NOTE_OWNER, LIBRARY_SEAL_BYTES + image->length, LIBRARY_NOTE_TYPE,
+                LIBRARY_NOTE_OWNER);
+    write_string(out, image);
+    text_printf(out,
+                "};\n\n__attribute__((visibility(\"default\"))) const struct pli_exported {\n"
+                "    const char *image;\n"
+                "    uint64_t image_bytes;\n"
+                "    kernel_function *const *kernels;\n"
+                "} %s = {note.image, %zu, kernels};\n",
+                c->plan->name, image->length);
+    return out->failed || image->failed ? mem_fail(out->length) : PLI_OK;
+}
+
+static pli_status refuse_product(void) {
+    if (pli_last_status() == PLI_ERROR_MEMORY) return PLI_ERROR_MEMORY;
+    return FAIL(PLI_ERROR_COMPILER, "cannot load the compiled code: %s", pli_last_error());
+}
+
+static const char product[] = "the C compiler's output";
+
+pli_status build_library(compilation *c) {
+    TRY(write_image(c));
+    TRY(toolchain_build(&c->code, c->plan->isa->compiler_flags, &c->library));
+    return library_seal(product, c->library.bytes, c->library.length) ? refuse_product() : PLI_OK;
 }
 
 pli_status build_code(compilation *c) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
-    pli_program *plan = c->plan;
-    if (plan->kernel_count == 0) return PLI_OK;
-    TRY(toolchain_load(&c->code, plan->isa->compiler_flags, &plan->code));
-    if (!plan->code) {
+    if (c->plan->kernel_count == 0) return PLI_OK;
+    pli_status status = build_library(c);
+    if (status == PLI_ERROR_UNSUPPORTED) {
         if (!atomic_flag_test_and_set(&warned))
-            pli_report(PLI_LOG_WARNING,
-                       "no C compiler was found (%s), so loops are interpreted, which is much "
-                       "slower; install one, or set PLIANT_CC",
-                       toolchain_compiler());
+            pli_report(PLI_LOG_WARNING, "loops are interpreted, which is much slower: %s",
+                       pli_last_error());
         return PLI_OK;
     }
-    plan->release_code = unload;
-    kernel_function *const *functions = dlsym(plan->code, "pliant_kernels");
-    if (!functions)
-        return FAIL(PLI_ERROR_COMPILER, "the C compiler (%s) built a library with no kernels",
-                    toolchain_compiler());
-    for (int i = 0; i < c->units.count; i++) link_kernels(&c->units.items[i], functions);
-    return PLI_OK;
+    TRY(status);
+    c->loaded = library_load(product, c->library.bytes, c->library.length);
+    return c->loaded ? PLI_OK : refuse_product();
 }

@@ -7,6 +7,7 @@
 
 #include <inttypes.h>
 #include <stdatomic.h>
+#include <string.h>
 
 pli_program *plan_new(void) {
     static _Atomic uint64_t programs;
@@ -33,13 +34,54 @@ pli_status pli_program_get_info(const pli_program *program, pli_program_info *in
     return options_write(info, &known, sizeof known, "pli_program_info");
 }
 
+static pli_status describe_port(const char *noun, const plan_port *ports, int count, int index,
+                                const char **name, const char **type) {
+    if (index < 0 || index >= count)
+        return FAIL(PLI_ERROR_ARGUMENT, "the program has no %s number %d", noun, index);
+    if (name) *name = ports[index].name;
+    if (type) *type = ports[index].type;
+    return PLI_OK;
+}
+
+#define PORTS(group) \
+    program ? program->main.group.items : NULL, program ? program->main.group.count : 0
+
+pli_status pli_program_input(const pli_program *program, int index, const char **name,
+                             const char **type) {
+    return describe_port("input", PORTS(inputs), index, name, type);
+}
+
 pli_status pli_program_state(const pli_program *program, int index, const char **name,
                              const char **type) {
-    if (!program || index < 0 || index >= program->main.states.count)
-        return FAIL(PLI_ERROR_ARGUMENT, "the program has no state number %d", index);
-    if (name) *name = program->main.states.items[index].name;
-    if (type) *type = program->main.states.items[index].type;
-    return PLI_OK;
+    return describe_port("state", PORTS(states), index, name, type);
+}
+
+pli_status pli_program_output(const pli_program *program, int index, const char **name,
+                              const char **type) {
+    return describe_port("output", PORTS(outputs), index, name, type);
+}
+
+const char *pli_program_label(const pli_program *program) {
+    return program && program->label ? program->label : "";
+}
+
+static void print_ports(text_buffer *out, const plan_port *ports, int count) {
+    text_add(out, "(");
+    for (int i = 0; i < count; i++)
+        text_printf(out, "%s%s: %s", i ? ", " : "", ports[i].name, ports[i].type);
+    text_add(out, ")");
+}
+
+void plan_print_signature(text_buffer *out, const pli_program *plan) {
+    print_ports(out, plan->main.inputs.items, plan->main.inputs.count);
+    text_add(out, " -> ");
+    print_ports(out, plan->main.outputs.items, plan->main.outputs.count);
+}
+
+const isa *plan_find_isa(const char *name) {
+    const isa *const *set = all_isas;
+    while (*set && strcmp((*set)->name, name) != 0) set++;
+    return *set;
 }
 
 pli_status plan_refuse_value(const char *what, int64_t value, int64_t position, int64_t min,

@@ -1,15 +1,18 @@
 /* A compiled program: all that the runtime knows of it. Sizes are slots in a table that each call
- * fills from its arguments; buffers are entries in a table of addresses. */
+ * fills from its arguments; buffers are entries in a table of addresses.
+ *
+ * Generated code carries its plan as bytes, so each field here needs its line in image.c. */
 #ifndef PLIANT_RUNTIME_PLAN_H
 #define PLIANT_RUNTIME_PLAN_H
 
 #include "kernels/isa.h"
 #include "kernels/operands.h"
+#include "pliant_deploy.h"
 #include "runtime/kernel_call.h"
 #include "sym/formula.h"
 #include "sym/relation.h"
 
-enum { NO_SLOT = -1, NO_BUFFER = -1, NO_AXIS = -1 };
+enum { NO_SLOT = -1, NO_BUFFER = -1, NO_AXIS = -1, NO_KERNEL = 0 };
 
 typedef struct {
     const char *name;
@@ -51,7 +54,9 @@ typedef struct {
 typedef struct {
     kernel_function *function;
     const void *context;
+    int kernel; /* which generated function, from 1; or NO_KERNEL */
     const int32_t *buffers, *sizes;
+    int buffer_count, size_count;
     slot rows, columns;
     slot work;         /* roughly, in scalar operations */
     slot row_group;    /* this many consecutive rows must run in order on one thread */
@@ -141,6 +146,8 @@ struct pli_program {
     arena memory;
     uint64_t identity; /* never reused */
     const isa *isa;
+    const char *name;  /* of the pli_exported in its generated code */
+    const char *label; /* or NULL */
     routine main;
 
     int step_count, kernel_count, state_copies;
@@ -156,6 +163,12 @@ static inline int first_temporary(const routine *code) {
 }
 
 pli_program *plan_new(void);
+
+/* Of those that this build holds, whatever the CPU; NULL if none has the name. */
+const isa *plan_find_isa(const char *name);
+
+/* "(x: f32[n]) -> (y: f32[n])" */
+void plan_print_signature(text_buffer *out, const pli_program *plan);
 
 /* The error for a value that fails a check. */
 pli_status plan_refuse_value(const char *what, int64_t value, int64_t position, int64_t min,

@@ -1,6 +1,7 @@
 /* A call, from arguments to results. Outside loops, everything that can fail for lack of memory
  * happens before the first step. */
 #include "base/error.h"
+#include "base/host.h"
 #include "base/memory.h"
 #include "base/options.h"
 #include "base/tensor.h"
@@ -29,6 +30,7 @@ struct pli_runner {
 
 static pli_status choose_threads(int *threads) {
     const char *setting = getenv("PLIANT_THREADS");
+    if (*threads == 0) *threads = host_settings().threads;
     if (*threads == 0 && setting && *setting) {
         char *end;
         long value = strtol(setting, &end, 10);

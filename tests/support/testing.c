@@ -12,6 +12,12 @@
 static arena paths;
 static char root[PATH_MAX / 2];
 
+/* Neither a test nor a program that it starts may touch the user's own cache. */
+__attribute__((constructor)) static void use_own_program_cache(void) {
+    setenv("PLIANT_CACHE_DIR", BUILD_DIR "/tests/cache", 1);
+    unsetenv("PLIANT_CACHE_SIZE");
+}
+
 void testing_ok(bool ok, const char *file, int line) {
     if (ok) return;
     print_error("unexpected error: %s\n", pli_last_error());

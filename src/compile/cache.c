@@ -1,0 +1,97 @@
+/* Keys, and finding and keeping a compile's result. */
+#include "compile/cache.h"
+
+#include "base/error.h"
+#include "base/host.h"
+#include "base/memory.h"
+#include "compile/toolchain.h"
+
+#include <inttypes.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <xxhash.h>
+
+/* A hash of this library's source, from cmake/identity.cmake. */
+static const char source_identity[] =
+#include "source_identity.inc"
+    ;
+
+_Static_assert(sizeof(pli_compile_options) ==
+                   offsetof(pli_compile_options, dump_context) + sizeof(void *),
+               "a new option that changes the program must be part of its key");
+
+static _Atomic int64_t hit_count, miss_count;
+
+void cache_count_lookups(int64_t *hits, int64_t *misses) {
+    *hits = hit_count;
+    *misses = miss_count;
+}
+
+/* Threads are no part of it, since no program depends on their number. */
+static pli_status make_key(cache_slot *place, const pli_graph *graph, const isa *set) {
+    char *graph_text = pli_graph_print(graph);
+    if (!graph_text) return pli_last_status();
+    text_buffer key = {0};
+    text_printf(&key, "%s %s %s", PLI_VERSION, source_identity, set->name);
+    toolchain_print_flags(&key, set->compiler_flags);
+    toolchain_print_identity(&key);
+    text_add(&key, graph_text);
+    pli_text_free(graph_text);
+    pli_status status = key.failed ? mem_fail(key.length) : PLI_OK;
+    XXH128_hash_t hash = XXH3_128bits(text_string(&key), key.length);
+    text_free(&key);
+    snprintf(place->name, sizeof place->name, "%016" PRIx64 "%016" PRIx64, hash.high64, hash.low64);
+    return status;
+}
+
+static pli_status tolerate(pli_status status) {
+    static atomic_flag warned = ATOMIC_FLAG_INIT;
+    if (status == PLI_OK || status == PLI_ERROR_MEMORY) return status;
+    if (!atomic_flag_test_and_set(&warned))
+        pli_report(PLI_LOG_WARNING, "compiled programs are not cached: %s", pli_last_error());
+    return PLI_OK;
+}
+
+static pli_status load_entry(const cache_slot *place, pli_program **found) {
+    text_buffer library = {0};
+    pli_status status = PLI_OK;
+    if (cache_folder_read(&place->folder, place->name, &library)) {
+        *found = library_load(place->name, library.bytes, library.length);
+        if (!*found && pli_last_status() == PLI_ERROR_MEMORY) status = PLI_ERROR_MEMORY;
+    }
+    if (library.failed) status = mem_fail(library.length);
+    text_free(&library);
+    if (*found && !host_settings().no_disk_writes)
+        utimensat(place->folder.descriptor, place->name, NULL, 0);
+    return status;
+}
+
+static pli_status look_up(cache_slot *place, const pli_graph *graph, const isa *set,
+                          pli_program **found) {
+    TRY(cache_folder_find(&place->folder));
+    if (place->folder.limit == 0) return PLI_OK;
+    TRY(cache_folder_open(&place->folder, false));
+    TRY(make_key(place, graph, set));
+    if (place->folder.descriptor >= 0) TRY(load_entry(place, found));
+    (*(*found ? &hit_count : &miss_count))++;
+    return PLI_OK;
+}
+
+pli_status cache_look_up(cache_slot *place, const pli_graph *graph, const isa *set,
+                         pli_program **found) {
+    *found = NULL;
+    place->name[0] = '\0';
+    pli_status status = look_up(place, graph, set, found);
+    cache_folder_close(&place->folder);
+    return tolerate(status);
+}
+
+pli_status cache_keep(cache_slot *place, const text_buffer *library) {
+    if (!place->name[0]) return PLI_OK;
+    pli_status status = cache_folder_open(&place->folder, true);
+    if (status == PLI_OK) status = cache_folder_write(&place->folder, place->name, library);
+    if (status == PLI_OK) status = cache_folder_trim(&place->folder);
+    cache_folder_close(&place->folder);
+    return tolerate(status);
+}

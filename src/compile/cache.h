@@ -1,0 +1,52 @@
+/* The program cache: a private folder with a file for each program. Nothing is locked. A file
+ * appears whole or not at all, and is checked whenever it is read. */
+#ifndef PLIANT_COMPILE_CACHE_H
+#define PLIANT_COMPILE_CACHE_H
+
+#include "runtime/library.h"
+
+#include <limits.h>
+
+/* An entry's name is its key in hexadecimal. It holds a library, then a hash of both. */
+enum { CACHE_KEY_DIGITS = 32 };
+
+typedef struct {
+    char path[PATH_MAX];
+    int descriptor; /* -1 if the folder is not open */
+    int64_t limit;  /* in bytes; 0 if the cache is off */
+} cache_folder;
+
+/* ---- cache_folder.c ---- */
+
+/* Fills in the path and the limit, and opens nothing. */
+pli_status cache_folder_find(cache_folder *folder);
+
+/* Refuses one that another user could write to. Without `create`, a missing one stays closed. */
+pli_status cache_folder_open(cache_folder *folder, bool create);
+void cache_folder_close(cache_folder *folder);
+
+/* The library in an entry. False if there is none, or it is damaged, or `library` has failed. */
+bool cache_folder_read(const cache_folder *folder, const char *name, text_buffer *library);
+pli_status cache_folder_write(const cache_folder *folder, const char *name,
+                              const text_buffer *library);
+
+/* ---- cache_entries.c ---- */
+
+/* Removes the entries unused for longest until the rest fit, and what killed writers left. */
+pli_status cache_folder_trim(const cache_folder *folder);
+
+/* ---- cache.c: one compile's use of the cache. Only a lack of memory is a failure. ---- */
+
+typedef struct {
+    cache_folder folder;
+    char name[CACHE_KEY_DIGITS + 1]; /* empty if the cache cannot be used */
+} cache_slot;
+
+/* Sets *found to the graph's program, or to NULL. */
+pli_status cache_look_up(cache_slot *place, const pli_graph *graph, const isa *set,
+                         pli_program **found);
+pli_status cache_keep(cache_slot *place, const text_buffer *library);
+
+void cache_count_lookups(int64_t *hits, int64_t *misses);
+
+#endif

@@ -1,0 +1,26 @@
+/* A plan as bytes, which is how it travels with its generated code. */
+#ifndef PLIANT_RUNTIME_IMAGE_H
+#define PLIANT_RUNTIME_IMAGE_H
+
+#include "runtime/plan.h"
+
+/* It covers all that an export relies on: the image, the numbers of the enums in it, the operands
+ * of kernels, kernel_call and the stored layouts. Every released version must stay readable. */
+enum { IMAGE_VERSION = 1 };
+
+/* Generated code defines one of these. The layout never changes. */
+struct pli_exported {
+    const char *image;
+    uint64_t image_bytes;
+    kernel_function *const *kernels;
+};
+
+/* Appends the image of a plan whose nests have been emitted. */
+void image_write(text_buffer *out, const pli_program *plan);
+
+/* A program that this CPU can run once it is linked. `origin` begins any error. */
+pli_program *image_read(const char *origin, const void *image, size_t bytes);
+
+void image_link(pli_program *plan, kernel_function *const *kernels);
+
+#endif
