@@ -28,6 +28,11 @@ if(PLIANT_SANITIZE)
   add_link_options(-fsanitize=${PLIANT_SANITIZE})
 endif()
 
+if(SKBUILD) # pip sets up as make does, but cannot ask for a password
+  execute_process(COMMAND ${CMAKE_COMMAND} -E env SUDO_FLAGS=-n
+                          sh ${PROJECT_SOURCE_DIR}/scripts/install-packages.sh build)
+endif()
+
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(CORE_DEPS REQUIRED IMPORTED_TARGET libxxhash jansson)

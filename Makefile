@@ -50,6 +50,7 @@ wheel:
 test-python: wheel
 	"$(PYTHON_ENV)/bin/python" -m pip uninstall --quiet --yes pliant
 	"$(PYTHON_ENV)/bin/python" -m pip install --quiet "$(BUILD)"/dist/*.whl
+	"$(PYTHON_ENV)/bin/pliant" --version
 	"$(PYTHON_ENV)/bin/python" -m pytest tests/python $(PEER_TESTS:%=--ignore=%)
 
 test-peers: tests wheel peers

@@ -72,7 +72,7 @@ fi
 as_root=
 if [ "$(id -u)" -ne 0 ]; then
     command -v sudo >/dev/null || give_up "Missing" "$install"
-    as_root=sudo
+    as_root="sudo ${SUDO_FLAGS:-}"
 fi
 echo "Installing what is missing: $install" >&2
 $as_root sh -c "$install" || give_up "Could not install" "$install"

@@ -26,7 +26,8 @@ enum {
     ROUTE_PROGRAM,
     ROUTE_TEMPLATE,
     ROUTE_ADMIT,
-    ROUTE_AFTER
+    ROUTE_AFTER,
+    ROUTE_BINDINGS
 };
 enum { FEW = 16 };
 
@@ -90,6 +91,24 @@ static bool match_call(PyObject *route, PyObject *args, PyObject *keywords, PyOb
     PyObject *named = ITEM(route, ROUTE_KEYWORDS);
     return match(ITEM(route, ROUTE_ARGS), args, arguments) &&
            (keywords ? match(named, keywords, arguments) : PyTuple_Size(ITEM(named, 2)) == 0);
+}
+
+/* Whether the variables that the function reads are bound as they were: see pliant._bindings. */
+static bool bindings_hold(PyObject *bindings) {
+    static PyObject *contents;
+    if (!contents) contents = PyUnicode_InternFromString("cell_contents");
+    for (Py_ssize_t i = 0; contents && i < PyTuple_Size(bindings); i++) {
+        PyObject *binding = ITEM(bindings, i), *place = ITEM(binding, 0), *then = ITEM(binding, 2);
+        PyObject *now = PyDict_Check(place) ? Py_XNewRef(PyDict_GetItem(place, ITEM(binding, 1)))
+                                            : PyObject_GetAttr(place, contents);
+        bool by_value =
+            PyLong_CheckExact(then) || PyFloat_CheckExact(then) || PyUnicode_CheckExact(then);
+        bool holds = now == then || (now && by_value && same_static(now, then));
+        if (!now) PyErr_Clear();
+        Py_XDECREF(now);
+        if (!holds) return false;
+    }
+    return contents;
 }
 
 /* ---- Results ---- */
@@ -158,7 +177,8 @@ static PyObject *try_route(PyObject *route, PyObject *args, PyObject *keywords) 
     PyObject *few[FEW] = {NULL}, *result = NULL;
     PyObject **arguments = arity <= FEW ? few : PyMem_Calloc((size_t)arity, sizeof(PyObject *));
     if (!arguments) return PyErr_NoMemory();
-    if (match_call(route, args, keywords, arguments)) result = run_route(route, arguments, arity);
+    if (match_call(route, args, keywords, arguments) && bindings_hold(ITEM(route, ROUTE_BINDINGS)))
+        result = run_route(route, arguments, arity);
     for (Py_ssize_t i = 0; i < arity; i++) Py_XDECREF(arguments[i]);
     if (arguments != few) PyMem_Free(arguments);
     return result;

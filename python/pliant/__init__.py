@@ -34,6 +34,7 @@ from ._elementwise import (
     clip,
     copy,
     cos,
+    cosh,
     divide,
     equal,
     erf,
@@ -45,6 +46,7 @@ from ._elementwise import (
     greater,
     greater_equal,
     invert,
+    isclose,
     isfinite,
     isinf,
     isnan,
@@ -62,6 +64,7 @@ from ._elementwise import (
     maximum,
     minimum,
     multiply,
+    nan_to_num,
     negative,
     not_equal,
     power,
@@ -72,6 +75,7 @@ from ._elementwise import (
     sigmoid,
     sign,
     sin,
+    sinh,
     sqrt,
     square,
     stop_gradient,
@@ -98,7 +102,7 @@ from ._jit import Jit, JitStats, jit
 from ._kv import KVCache
 from ._objective import Step, current_step
 from ._operands import asarray
-from ._products import dot, einsum, matmul, outer
+from ._products import dot, einsum, matmul, outer, tensordot
 from ._reductions import (
     all,
     any,
@@ -124,6 +128,7 @@ from ._shapes import (
     diff,
     expand_dims,
     flip,
+    hstack,
     moveaxis,
     pad,
     ravel,
@@ -136,6 +141,7 @@ from ._shapes import (
     swapaxes,
     tile,
     transpose,
+    vstack,
 )
 from ._stats import stats
 from ._store import Store
@@ -188,6 +194,7 @@ __all__ = [
     "cond",
     "copy",
     "cos",
+    "cosh",
     "count_nonzero",
     "cumsum",
     "current_step",
@@ -210,7 +217,9 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "hstack",
     "invert",
+    "isclose",
     "isfinite",
     "isinf",
     "isnan",
@@ -237,6 +246,7 @@ __all__ = [
     "minimum",
     "moveaxis",
     "multiply",
+    "nan_to_num",
     "negative",
     "nn",
     "norm",
@@ -265,6 +275,7 @@ __all__ = [
     "sigmoid",
     "sign",
     "sin",
+    "sinh",
     "sort",
     "split",
     "sqrt",
@@ -281,6 +292,7 @@ __all__ = [
     "take_along_axis",
     "tan",
     "tanh",
+    "tensordot",
     "tile",
     "transpose",
     "tree_leaves",
@@ -291,6 +303,7 @@ __all__ = [
     "value_and_grad",
     "var",
     "vjp",
+    "vstack",
     "where",
     "while_loop",
     "zeros",

@@ -63,6 +63,7 @@ class View(NamedTuple):
     parent: Array
     select: Callable[[Value], Value]
     restore: Callable[[Value], Value] | None  # the inverse, if it shows each element once
+    locate: Callable[[list[Value]], list[Value]]  # from an index for each axis, to the parent's
     contiguous: bool  # as it would be in NumPy, where a reshape is then a view too
 
 
@@ -74,7 +75,7 @@ class Array:
     def __init__(
         self, trace: Trace, value: Value, view: View | None = None, outermost: bool = False
     ) -> None:
-        self.trace, self.view, self._value = trace, view, value
+        self.trace, self.shows, self._value = trace, view, value
         self.root: Array = view.parent.root if view else self
         self._root_value = self.root._value
         self._block = [] if outermost else trace.blocks[-1:]  # the only one that may write it
@@ -83,13 +84,13 @@ class Array:
 
     @property
     def value(self) -> Value:
-        if self.view and self.root._value is not self._root_value:
-            return self.view.select(self.view.parent.value)
+        if self.shows and self.root._value is not self._root_value:
+            return self.shows.select(self.shows.parent.value)
         return self._value
 
     def write(self, value: Value) -> None:
         """Replaces all elements with those of a value of the same type."""
-        view = self.view
+        view = self.shows
         if self.frozen:
             raise TracingError(f"{self!r} cannot be written: {self.frozen}")
         if view is None and self._block != self.trace.blocks[-1:]:
@@ -120,6 +121,14 @@ class Array:
     @property
     def size(self) -> Any:
         return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Any:
+        return self.size * self.itemsize
 
     def __repr__(self) -> str:
         kind = self.trace.example.spell(type_text(self._value.dtype, self._value.shape))
@@ -194,6 +203,18 @@ class Array:
     squeeze, swapaxes, ravel = map(_method, ("squeeze", "swapaxes", "ravel"))
     take, repeat = _method("take"), _method("repeat")
 
+    def __lshift__(self, bits: int) -> Any:
+        return self * (1 << bits)
+
+    def __rshift__(self, bits: int) -> Any:
+        return self // (1 << bits)
+
+    def __copy__(self) -> Array:
+        return self.copy()
+
+    def __deepcopy__(self, memo: object) -> Array:
+        return self.copy()
+
     def __divmod__(self, other: Any) -> tuple[Array, Array]:
         return self // other, self % other
 
@@ -221,18 +242,25 @@ class Array:
         return self.swapaxes(-1, -2)
 
 
+_NUMPY_NAMES = {"absolute": "abs", "rint": "round", "amax": "max", "amin": "min"}
+_NUMPY_NAMES |= {"add.at": "add_at", "empty_like": "zeros_like", "around": "round"}
+# Those that become "" choose among ways to the same result.
+_NUMPY_KEYWORDS = {"a_min": "min", "a_max": "max", "kind": "", "stable": "", "optimize": ""}
+
+
 def _numpy_function(name: str) -> Any:
-    name = {
-        "absolute": "abs",
-        "rint": "round",
-        "amax": "max",
-        "amin": "min",
-        "add.at": "add_at",
-    }.get(name, name)
+    name = _NUMPY_NAMES.get(name, name)
     try:
-        return _function(name.removeprefix("linalg."))
+        function = _function(name.removeprefix("linalg."))
     except (AttributeError, ImportError):
         raise TracingError(f"{user_line()}: numpy.{name} cannot be traced") from None
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        kept = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+        kept.pop("", None)
+        return function(*args, **kept)
+
+    return call
 
 
 class Scalar(Array):
@@ -335,12 +363,6 @@ class Scalar(Array):
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.item(), digits)
-
-    def __lshift__(self, bits: int) -> Any:
-        return self * (1 << bits)
-
-    def __rshift__(self, bits: int) -> Any:
-        return self // (1 << bits)
 
     def __rlshift__(self, other: int) -> int:
         return other << operator.index(self)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ._array import REALS, Array, Scalar, is_number
@@ -198,6 +199,14 @@ def tan(x: Any) -> Array:
     return sin(x) / cos(x)
 
 
+def sinh(x: Any) -> Array:
+    return (expm1(x) - expm1(negative(x))) / 2
+
+
+def cosh(x: Any) -> Array:
+    return (exp(x) + exp(negative(x))) / 2
+
+
 def exp2(x: Any) -> Array:
     return power(2.0, x)
 
@@ -239,9 +248,24 @@ def isfinite(x: Any) -> Array:
     return less(abs(x), math.inf)
 
 
-def astype(x: Any, dtype: Any) -> Array:
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Array:
+    return equal(a, b) | (isfinite(b) & (abs(subtract(a, b)) <= atol + rtol * abs(b)))
+
+
+def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+    array = asarray(x)
+    if not _is_real(array):
+        return array.copy()
+    largest = float(ml_dtypes.finfo(array.dtype).max)
+    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    finite = where(array == math.inf, high, where(array == -math.inf, low, array))
+    return where(isnan(array), nan, finite)
+
+
+def astype(x: Any, dtype: Any, *, copy: bool = True) -> Array:
     """A float becomes an integer by truncation, saturating; NaN becomes 0."""
-    return Array(current(), asarray(x, dtype_name(dtype)).value)
+    array = asarray(x, dtype_name(dtype))
+    return array.copy() if copy else array
 
 
 def copy(x: Any) -> Array:

@@ -70,6 +70,26 @@ def _from_the_end(trace: Trace, index: Value | int, size: Value | int) -> Value:
     return op("where", op("and", op("lt", index, 0), op("ge", wrapped, 0)), wrapped, index)
 
 
+def _wrapped(trace: Trace, index: Value | int, size: Value | int) -> Value:
+    """The same for an index that is a size, and stays one."""
+    return trace.op("lt", index, 0) * size + index
+
+
+def _sliced_index(
+    trace: Trace, index: Value, start: Value | int | None, step: int, size: Value | int
+) -> Value:
+    """Where an element of a slice is along the whole axis."""
+    last = trace.op("sub", size, 1)
+    if start is None:
+        first = trace.graph.literal(0) if step > 0 else last
+    else:
+        first = trace.op(
+            "max" if step > 0 else "min", _wrapped(trace, start, size), 0 if step > 0 else last
+        )
+    moved = index if step == 1 else index * step
+    return moved if first.constant == 0 else moved + first
+
+
 def _basic_view(x: Array, items: Sequence[Any]) -> Array:
     trace = x.trace
     if all(map(_is_whole, items)):
@@ -92,19 +112,29 @@ def _basic_view(x: Array, items: Sequence[Any]) -> Array:
             elif isinstance(step, tuple):
                 value = trace.op("slice", value, axis, *step)
             else:
-                size = value.shape[axis]
-                index = trace.op("add", step, trace.op("mul", trace.op("lt", step, 0), size))
+                index = _wrapped(trace, step, value.shape[axis])
                 value = trace.op("squeeze", trace.op("narrow", value, axis, index, 1), axis)
                 continue
             axis += 1
         return value
+
+    def locate(indices: list[Value]) -> list[Value]:
+        pending, sizes, found = iter(indices), iter(x.value.shape), []
+        for step in steps:
+            if step is None:
+                next(pending)
+            elif isinstance(step, tuple):
+                found.append(_sliced_index(trace, next(pending), step[0], step[2], next(sizes)))
+            else:
+                found.append(_wrapped(trace, step, next(sizes)))
+        return found
 
     used = [step for step in steps if step is not None]
     kept = [step for step in used if isinstance(step, tuple)]
     leads = all(not isinstance(step, tuple) for step in used[: len(used) - len(kept)])
     is_run = all(step[2] == 1 for step in kept) and all(s == (None, None, 1) for s in kept[1:])
     return Array(
-        trace, select(x.value), View(x, select, None, leads and is_run and is_contiguous(x))
+        trace, select(x.value), View(x, select, None, locate, leads and is_run and is_contiguous(x))
     )
 
 
@@ -148,29 +178,27 @@ def getitem(x: Array, key: Any) -> Array:
     return Array(x.trace, view.value) if is_element else view
 
 
-def scatter_through(view: Array, coordinates: list[Value] | None, updates: Value) -> None:
-    """Writes to the array that a view shows, by sending that array's indices through the view."""
-    trace, root = view.trace, view.root
-    sizes = root.value.shape
-
-    def shown(array: Array, whole: Value) -> Value:
-        if array.frozen:
-            array.write(whole)  # raises
-        return array.view.select(shown(array.view.parent, whole)) if array.view else whole
-
-    if view is root and coordinates is not None:
-        indices = coordinates
-    else:
-        grids = [_positions(trace, size, len(sizes) - 1 - axis) for axis, size in enumerate(sizes)]
-        indices = [shown(view, trace.op("expand", grid, list(sizes))) for grid in grids]
-        if coordinates is not None:
-            indices = [trace.op("gather_nd", index, coordinates) for index in indices]
-    if sizes:
-        root.write(trace.op("scatter_nd", root.value, indices, updates))
-    else:
-        place = trace.op("expand", 0, list(updates.shape))
-        row = trace.op("scatter_nd", trace.op("unsqueeze", root.value, 0), [place], updates)
-        root.write(trace.op("squeeze", row, 0))
+def scatter_through(
+    view: Array, indices: list[Value] | None, updates: Value, op: str = "scatter_nd"
+) -> None:
+    """Writes at these indices of a view, or at all, straight into the array that it shows."""
+    trace, sizes = view.trace, view.value.shape
+    if indices is None:
+        indices = [_positions(trace, size, len(sizes) - 1 - i) for i, size in enumerate(sizes)]
+    elif view.shows:  # one that is outside the view may be inside the whole
+        for index, size in zip(indices, sizes, strict=True):
+            trace.op("check", index, 0, size, f"{user_line()}: index")
+    while view.shows and not view.frozen:
+        with trace.building():
+            indices = view.shows.locate(indices)
+        view = view.shows.parent
+    whole = view.value if view.ndim else trace.op("unsqueeze", view.value, 0)
+    spread = [
+        trace.op("expand", index, list(updates.shape))
+        for index in indices or [trace.graph.literal(0)]
+    ]
+    written = whole if view.frozen else trace.op(op, whole, spread, updates)
+    view.write(written if view.ndim else trace.op("squeeze", written, 0))
 
 
 def _fitted(x: Array, updates: Any, shape: Sequence[Any]) -> Value:
@@ -232,4 +260,4 @@ def add_at(x: Array, key: Any, updates: Any) -> None:
         view += updates
         return
     shape = broadcast_shape(x.trace, [index.shape for index in coordinates])
-    view.write(x.trace.op("scatter_add_nd", view.value, coordinates, _fitted(x, updates, shape)))
+    scatter_through(view, coordinates, _fitted(x, updates, shape), "scatter_add_nd")

@@ -45,15 +45,19 @@ def call(variant: Variant, call: Call) -> Any:
         paths = [call.layout.forms[i].path for i in recording.updated] or ["a Store or a KVCache"]
         raise ArgumentError(f"{paths[0]}: is updated in place, which JAX cannot follow")
 
-    def type_of(value: Value) -> Any:
-        shape = [example.size(size) if isinstance(size, Value) else size for size in value.shape]
+    def type_of(value: Value, sizes: Sequence[Any]) -> Any:
+        shape = [example.size(size) if isinstance(size, Value) else size for size in sizes]
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(NUMPY_DTYPES[value.dtype]))
 
     numbers = {
         i: x.evaluate(example) for i, x in enumerate(recording.results) if isinstance(x, Scalar)
     }
     values = recording.result_values
-    types = {i: type_of(value) for i, value in enumerate(values) if numbers.get(i) is None}
+    types = {
+        i: type_of(value, variant.result_shapes[i])
+        for i, value in enumerate(values)
+        if numbers.get(i) is None
+    }
     arguments = variant.arguments(call.values)
     tracers = {i: x for i, x in enumerate(arguments) if is_jax_tracer(x)}
     fixed = [None if i in tracers else x for i, x in enumerate(arguments)]

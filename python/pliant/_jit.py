@@ -129,13 +129,16 @@ class Jit(_native.Dispatcher, Generic[_P]):
             variant.program(library),
             variant.template(),
             *hooks,
+            variant.bindings,
             variant,
         )
         self._routes.insert(0, route)
         del self._routes[_MAX_ROUTES:]
 
     def _find(self, call: Call) -> Variant | None:
-        suitable = (v for v in list(self._variants) if v.layout == call.layout)
+        suitable = (
+            v for v in list(self._variants) if v.layout == call.layout and not v.rebound_name()
+        )
         return next((v for v in suitable if not v.trace.broken_guard(call.example)), None)
 
     def _variant_for(self, call: Call) -> Variant:
@@ -155,14 +158,17 @@ class Jit(_native.Dispatcher, Generic[_P]):
             variant.compile()
             self._seconds += time.perf_counter() - start
             self._compiles += 1
-            self._variants = [variant, *self._variants[: MAX_VARIANTS - 1]]
+            current = [v for v in self._variants if not v.rebound_name()]
+            self._variants = [variant, *current[: MAX_VARIANTS - 1]]
             self._routes[:] = [route for route in list(self._routes) if route[-1] in self._variants]
             return variant
 
     def _report_miss(self, call: Call) -> None:
         nearest = next((v for v in self._variants if v.layout == call.layout), self._variants[0])
         guard = nearest.trace.broken_guard(call.example) if nearest.layout == call.layout else None
-        if guard:
+        if name := nearest.rebound_name():
+            reason, expected = f"{name} has been rebound; pass what changes as an argument", False
+        elif guard:
             legend = call.example.legend(guard.text)
             reason, expected = f"{guard.line} assumed {call.example.spell(guard.text)}", False
             reason += f", but {legend}" if legend else ""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._array import Array
+from ._bindings import bindings_of
 from ._c import Callbacks, encode, ffi, lib, own, sized
 from ._call import Call, Signature
 from ._errors import ArgumentError, TracingError
@@ -115,9 +116,14 @@ class Objective:
                 raise ArgumentError(f"{form.path}: a batch holds only arrays and numbers")
         self.rehearsal = Trace(Graph(), call.example)
         self._record(self.rehearsal)
+        self._bindings = bindings_of(loss)
         self.callbacks = Callbacks()
         build = self.callbacks.wrap("pli_loss_function", self._build, ffi.NULL)
         self.pointer = own(lib.pli_objective_new(build, ffi.NULL), lib.pli_objective_free)
+
+    def takes(self, call: Call) -> bool:
+        fits = self.layout == call.layout and not self.rehearsal.broken_guard(call.example)
+        return fits and all(binding.holds() for binding in self._bindings)
 
     def _build(self, step: Any, _: Any) -> Any:
         return self._record(Trace(_StepGraph(step), self._example)).pointer

@@ -70,13 +70,14 @@ def permuted(x: Array, axes: Sequence[int]) -> Array:
         x,
         lambda whole: trace.op("permute", whole, order),
         lambda shown: trace.op("permute", shown, back),
+        lambda indices: [indices[axis] for axis in back],
         contiguous=back == sorted(back) and is_contiguous(x),
     )
     return Array(trace, value, view)
 
 
 def is_contiguous(x: Array) -> bool:
-    return x.view is None or x.view.contiguous
+    return x.shows is None or x.shows.contiguous
 
 
 def asarray(x: Any, dtype: Any = None) -> Array:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from numpy.lib.array_utils import normalize_axis_tuple
+
 from ._array import Array
 from ._errors import UnsupportedError
 from ._operands import apply, asarray, broadcastable
@@ -24,9 +26,18 @@ def dot(a: Any, b: Any) -> Array:
         return left * right
     if right.ndim <= 2:
         return matmul(left, right)
-    rows = [chr(ord("A") + axis) for axis in range(left.ndim - 1)]
-    stacks = [chr(ord("a") + axis) for axis in range(right.ndim - 2)]
-    return einsum(f"{''.join(rows)}y,{''.join(stacks)}yz", left, right)
+    return tensordot(left, right, ([-1], [-2]))
+
+
+def tensordot(a: Any, b: Any, axes: Any = 2) -> Array:
+    """Sums over the last `axes` of a and the first of b, or over a pair of lists of axes."""
+    left, right = asarray(a), asarray(b)
+    mine, theirs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else axes
+    pairs = normalize_axis_tuple(theirs, right.ndim), normalize_axis_tuple(mine, left.ndim)
+    shared = dict(zip(*pairs, strict=True))
+    first = [f"a{axis}" for axis in range(left.ndim)]
+    second = [first[shared[axis]] if axis in shared else f"b{axis}" for axis in range(right.ndim)]
+    return _contract((left, first), (right, second), set(first) ^ set(second))[0]
 
 
 def outer(a: Any, b: Any) -> Array:

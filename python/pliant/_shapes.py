@@ -18,10 +18,25 @@ from ._trace import current, user_line
 def _reshaped(x: Array, sizes: Sequence[Value | int], is_view: bool = True) -> Array:
     trace, before = x.trace, list(x.value.shape)
     value = trace.op("reshape", x.value, list(sizes))
+
+    def locate(indices: list[Value]) -> list[Value]:
+        given = [(i, size) for i, size in zip(indices, value.shape, strict=True) if size != 1]
+        zero = trace.graph.literal(0)
+        if [size for _, size in given] == [size for size in before if size != 1]:
+            return [zero if size == 1 else given.pop(0)[0] for size in before]
+        flat, found = zero, list[Value]()
+        for index, size in given:
+            flat = flat * size + index
+        for size in reversed(before):
+            divisor = trace.op("max", size, 1)
+            flat, found = flat // divisor, [flat % divisor, *found]
+        return found
+
     view = View(
         x,
         lambda whole: trace.op("reshape", whole, list(sizes)),
         lambda shown: trace.op("reshape", shown, before),
+        locate,
         is_contiguous(x),
     )
     return Array(trace, value, view if is_view else None)
@@ -93,8 +108,8 @@ def broadcast_to(x: Any, shape: Any) -> Array:
     def select(whole: Value) -> Value:
         return expanded(array.trace, whole, sizes)
 
-    result = Array(array.trace, select(array.value), View(array, select, None, False))
-    result.frozen = "it is a broadcast. Write to a copy"
+    result = Array(array.trace, select(array.value), View(array, select, None, list, False))
+    result.frozen = "it is a broadcast. Write to a copy"  # so nothing is ever located in it
     return result
 
 
@@ -118,6 +133,15 @@ def concatenate(arrays: Sequence[Any], axis: int | None = 0) -> Array:
 
 def stack(arrays: Sequence[Any], axis: int = 0) -> Array:
     return concatenate([expand_dims(x, axis) for x in arrays], axis)
+
+
+def hstack(arrays: Sequence[Any]) -> Array:
+    parts = [x if x.ndim else x[None] for x in map(asarray, arrays)]
+    return concatenate(parts, int(any(x.ndim > 1 for x in parts)))
+
+
+def vstack(arrays: Sequence[Any]) -> Array:
+    return concatenate([expand_dims(x, range(max(2 - x.ndim, 0))) for x in map(asarray, arrays)])
 
 
 def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:

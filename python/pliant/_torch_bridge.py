@@ -14,22 +14,27 @@ from ._interop import is_torch
 from ._variant import Variant
 
 
-def _needs_no_gradient(tensors: Sequence[Any]) -> bool:
-    for tensor in tensors:
-        if tensor.requires_grad:
-            return not sys.modules["torch"].is_grad_enabled()
+def _are_plain(tensors: Sequence[Any]) -> bool:
+    """Whether their memory is all that a call needs of them."""
+    records = sys.modules["torch"].is_grad_enabled()
+    for tensor in tensors:  # noqa: SIM110 (a generator is slower)
+        if (records and tensor.requires_grad) or tensor.is_neg():
+            return False
     return True
 
 
 def records_gradients(arguments: Sequence[Any]) -> bool:
-    return not _needs_no_gradient([x for x in arguments if is_torch(x)])
+    tensors = [x for x in arguments if is_torch(x)]
+    if any(tensor.is_neg() for tensor in tensors):
+        raise TypeError("a tensor is a negated view, which DLPack cannot say; call resolve_neg()")
+    return bool(tensors) and not _are_plain(tensors)
 
 
 def hooks(arguments: Sequence[Any], updated: Sequence[int]) -> tuple[Any, Any]:
     """For a route: it leaves calls that need gradients alone, and tells autograd what it wrote."""
     tensors = tuple(i for i, x in enumerate(arguments) if is_torch(x))
     written = tuple(i for i in updated if i in tensors)
-    admit = (_needs_no_gradient, tensors) if tensors else None
+    admit = (_are_plain, tensors) if tensors else None
     if not written:
         return admit, None
     return admit, (sys.modules["torch"].autograd.graph.increment_version, written)

@@ -103,9 +103,7 @@ class StepCache:
             del self._known[next(iter(self._known))]
         call = Call(signature, args, kwargs)
         for objective in objectives:
-            if objective.layout == call.layout and not objective.rehearsal.broken_guard(
-                call.example
-            ):
+            if objective.takes(call):
                 return objective, call
         objectives[:] = Objective(loss, skeleton, call, training), *objectives[: self._capacity]
         return objectives[0], call

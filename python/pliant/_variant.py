@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ._array import Array, Scalar
+from ._bindings import bindings_of
 from ._call import Call, Layout, PerCall, Signature
 from ._errors import ArgumentError, TracingError
 from ._graph import Graph, Program, Value
@@ -76,11 +77,13 @@ class Variant:
         self.trace = trace = recording.trace
         graph = trace.graph
         trace.finish()
+        self.bindings = bindings_of(function)
         for i in recording.updated:
             state = graph.make_inout(layout.forms[i].path, recording.arrays[i])
             graph.assign(state, recording.leaves[i].value)
         for result, value in zip(recording.results, recording.result_values, strict=True):
             graph.output(value, number=isinstance(result, Scalar))
+        self.result_shapes = [value.shape for value in recording.result_values]
 
         # Where each leaf goes among the arguments. Arrays from outside follow, and lastly a cache.
         order = {name: position for position, name in enumerate(graph.parameters)}
@@ -94,8 +97,12 @@ class Variant:
         self._programs: dict[str, Callable[..., Any]] = {}
         self._pullbacks: dict[tuple[int, ...], tuple[Graph, Any]] = {}
 
+    def rebound_name(self) -> str | None:
+        return next((binding.name for binding in self.bindings if not binding.holds()), None)
+
     def compile(self) -> None:
         self._code = self.graph.build()
+        self.program("numpy")  # the last use of the graph that two threads could not share
 
     def program(self, library: str) -> Callable[..., tuple[Any, ...]]:
         if library not in self._programs:

@@ -174,6 +174,47 @@ def test_no_answer_depends_on_an_earlier_call(function):
     assert f.stats.compiles <= len(calls)
 
 
+OFFSET = 1
+
+
+def shifted(x):
+    return x + OFFSET
+
+
+def test_rebinding_a_variable_that_was_read_is_a_miss(monkeypatch):
+    weight, tracings = ramp(2), 0
+
+    @pliant.jit
+    def f(x):
+        nonlocal tracings
+        tracings += 1
+        return sum(shifted(x * weight) for _ in range(1))
+
+    assert f(ramp(2)).tolist() == [1, 2]
+    weight, tracings = weight + 1, 10
+    with pytest.warns(RecompileWarning, match="weight has been rebound"):
+        assert f(ramp(2)).tolist() == [1, 3]
+    monkeypatch.setitem(globals(), "OFFSET", 1000)
+    with pytest.warns(RecompileWarning, match="OFFSET has been rebound"):
+        assert f(ramp(2)).tolist() == [1000, 1002]
+    monkeypatch.setitem(globals(), "OFFSET", int("1000"))
+    tracings = 0
+    assert f(ramp(2)).tolist() == [1000, 1002]
+    assert (f._hits, f.stats.compiles, f.stats.variants) == (1, 3, 1)
+
+
+def test_a_write_through_a_view_stays_inside_it():
+    @pliant.jit
+    def f(x, i):
+        x[1:3][i] = 7
+
+    x = np.zeros(5, "f4")
+    f(x, np.array([-1]))
+    with pytest.raises(ArgumentError, match=r"test_jit.py:\d+: index 2"):
+        f(x, np.array([0, 2]))
+    assert x.tolist() == [0, 0, 7, 0, 0]
+
+
 def test_a_broadcast_from_one_is_a_guard():
     f = pliant.jit(lambda a, b: a + b, strict=True)
     assert f(ramp(3), ramp(1) + 1).tolist() == [1, 2, 3]

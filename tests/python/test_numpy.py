@@ -42,6 +42,10 @@ x @ y.T, y @ x.mT, x @ x.mT, y[0] @ y[1], x @ y[0], y.dot(x.mT), np.outer(y[0], 
 np.einsum("nab,ab->na", x, y), np.einsum("nab,mcb->ncam", x, x), np.einsum("...b,cb", x, y)
 np.einsum("nab->bn", x), np.einsum("ab,cb,ncd->and", y, y, x), np.einsum("a,b->ab", y[0], y[1])
 y[i], y[i, i], x[:, i], x[:, i, k], y[i[:, None], [0, -1]], x[:, k], x[..., -k], x[k:, ::-1, -k:]
+np.hstack([x, x]), np.hstack([i, k]), np.vstack([y[0], y]), np.sinh(x), np.cosh(x), i << 2, i >> 1
+np.nan_to_num(np.log(x)), np.nan_to_num(x / 0, posinf=5), np.isclose(x, y, atol=0.5), x.nbytes
+np.tensordot(x, y), np.tensordot(x, x, ([2, 1], [2, 1])), y.astype("f4", copy=False) is y
+np.clip(x, a_min=0, a_max=1), np.argsort(y, kind="stable"), np.empty_like(x).shape
 np.sort(x), np.sort(x, 0), x.argsort(1), np.sort(y, None)
 np.take(y, i, 1), y.take(i), np.take_along_axis(x, x.argmax(1, keepdims=True), 1), y[k, -k]
 max(k, 2), min(len(x), k, 2), max([k, 1.5]) / 2, k / 2, k**2, k**-1, -k // 2, k > 1, abs(-k), k << 2
@@ -145,6 +149,25 @@ def test_any_index_writes_through_any_view(data, shape):
     np.testing.assert_array_equal(x, expected)
 
 
+def move(x, a, b, c, d):
+    part = x[a:b].copy()
+    x[d:c:-2, c:] *= -1
+    x[a:, ::-1][c:d] += 100
+    return part, x[b:a:-1, :d]
+
+
+moved = pliant.jit(move, strict=True)
+
+
+@settings(max_examples=500)
+@given(st.data(), st.tuples(*[st.integers(0, 5)] * 2), st.tuples(*[st.integers(-7, 7)] * 4))
+def test_any_slice_bounds_with_one_compile(data, shape, bounds):
+    x = strided(data.draw, shape)
+    expected = x.copy()
+    assert_same(moved(x, *bounds), move(expected, *bounds))
+    np.testing.assert_array_equal(x, expected)
+
+
 STATEMENTS = """
 x += 1; y = x * 2; x *= y
 x[1:] = x[:-1]
@@ -153,6 +176,7 @@ np.add.at(x, i, 1)
 x[0][i] = 7; x[k, ::2] -= 1
 x[x > 5] = 0; x[x[:, 0] > 0] = x[0] * 2
 v = x.reshape(-1); v[k] = -1; v *= 2
+x.reshape(2, -1)[:, i] = -1; x[None, 1:][0, i, -k:] = 5; np.add.at(x[::-1].T, i, 1)
 y = x[0]; x[:] = 3; y = y + 1
 y = x[0, 0]; x[0, 0] = 9; y += 1
 y = x.T.reshape(-1); y += 1

@@ -34,6 +34,8 @@ def test_tensors_that_cannot_be_read_or_written_are_named():
             f(bad)
     with pytest.raises(ValueError, match=r"x: .* share memory"):
         f(torch.ones(1).expand(2))
+    with pytest.raises(TypeError, match="resolve_neg"):
+        f(torch.tensor([1j, 2j]).conj().imag)
     with pytest.raises(RuntimeError, match="x: is a leaf"):
         f(torch.ones(2, requires_grad=True))
 
