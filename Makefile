@@ -28,7 +28,7 @@ COMPILE = MAKEFLAGS=-s cmake --build "$(BUILD)" --parallel $(JOBS)
 PEER_TESTS := $(wildcard tests/peers tests/python/frameworks tests/python/torch)
 
 .PHONY: all demo test wheel test-python test-peers bench bench-peers lint format clean
-.PHONY: configure configure-tests tests peers linters
+.PHONY: configure configure-tests tests peers peers-with-wheel linters
 .NOTPARALLEL:
 
 all: configure
@@ -53,15 +53,15 @@ test-python: wheel
 	"$(PYTHON_ENV)/bin/pliant" --version
 	"$(PYTHON_ENV)/bin/python" -m pytest tests/python $(PEER_TESTS:%=--ignore=%)
 
-test-peers: tests wheel peers
-	"$(PEERS_ENV)/bin/python" -m pip install --quiet --force-reinstall --no-deps "$(BUILD)"/dist/*.whl
-	"$(PEERS_ENV)/bin/python" -m pytest $(PEER_TESTS)
+test-peers: tests peers-with-wheel
+	for tests in $(PEER_TESTS); do "$(PEERS_ENV)/bin/python" -m pytest $$tests || exit; done
 
 bench: configure
 	@$(COMPILE) --target bench
 	"$(BUILD)/bench/bench"
 
-bench-peers: all peers
+bench-peers: all peers-with-wheel
+	"$(PEERS_ENV)/bin/python" bench/python_calls.py
 	"$(PEERS_ENV)/bin/python" bench/train_peers.py
 
 # Configured apart, with every option on, so that clang-tidy sees every file.
@@ -90,6 +90,9 @@ tests: configure-tests
 
 peers:
 	@scripts/python-env.sh "$(PEERS_ENV)" tests/peers/requirements.txt pytorch-cpu
+
+peers-with-wheel: peers wheel
+	"$(PEERS_ENV)/bin/python" -m pip install --quiet --force-reinstall --no-deps "$(BUILD)"/dist/*.whl
 
 linters:
 	@scripts/install-packages.sh lint

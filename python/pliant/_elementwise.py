@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from ._array import REALS, Array, Scalar, is_number
@@ -249,14 +248,15 @@ def isfinite(x: Any) -> Array:
 
 
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Array:
-    return equal(a, b) | (isfinite(b) & (abs(subtract(a, b)) <= atol + rtol * abs(b)))
+    is_near = less_equal(abs(subtract(a, b)), atol + rtol * abs(b))
+    return bitwise_or(equal(a, b), bitwise_and(isfinite(b), is_near))
 
 
 def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
     array = asarray(x)
     if not _is_real(array):
         return array.copy()
-    largest = float(ml_dtypes.finfo(array.dtype).max)
+    largest = float(np.nextafter(*np.array([math.inf, 0], array.dtype)))
     high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
     finite = where(array == math.inf, high, where(array == -math.inf, low, array))
     return where(isnan(array), nan, finite)
