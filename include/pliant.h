@@ -446,6 +446,9 @@ PLI_API void pli_if(pli_value *condition);
 PLI_API void pli_else(pli_graph *graph);
 PLI_API void pli_if_end(pli_graph *graph);
 
+/* How many loops and conditions have begun and not ended. */
+PLI_API int pli_block_depth(const pli_graph *graph);
+
 /* -- Gradients: more values of the same graph -- */
 
 /* Sets gradients[i] to the gradient of the real scalar `loss` with respect to values[i]: any real

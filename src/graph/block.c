@@ -116,6 +116,13 @@ pli_value *pli_loop_begin(pli_value *bound, pli_variable *finished) {
     return index ? size_value(g, index) : NULL;
 }
 
+int pli_block_depth(const pli_graph *graph) {
+    int depth = 0;
+    for (const graph_block *block = graph ? graph->block : NULL; block; block = block->outer)
+        depth++;
+    return depth;
+}
+
 /* The flags are the first binding of their block. */
 pli_value *pli_loop_finished(pli_graph *graph) {
     const graph_block *block = graph && !graph_failed(graph) ? graph->block : NULL;
