@@ -50,7 +50,7 @@ typedef struct {
 
 /* Appends tokens to every row, and gives their positions: i64[batch..., tokens]. Only the shape of
  * x is used, [batch..., tokens, ...], where `token_axis` is the axis of the tokens. Each layer must
- * then attend once before the next advance.
+ * then attend once, in the same loop or condition; until all have, the rows do not grow.
  *
  * Padding is not kept, has position 0, and attends to give zeros. In a loop, so are the tokens of
  * rows that have finished. */

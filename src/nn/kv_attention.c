@@ -25,6 +25,9 @@ static kv_layer *find_layer(pli_kv *kv, const char *name) {
 
 /* A layer that missed some tokens, or took them twice, would read places that nothing wrote. */
 static kv_layer *take_turn(pli_kv *kv, const char *name) {
+    if (pli_block_depth(kv->graph) != kv->tokens.depth)
+        pli_graph_fail(kv->graph, "a layer must attend in the same loop or condition as its "
+                                  "pli_kv_advance");
     kv_layer *layer = name && *name ? find_layer(kv, name) : NULL;
     if (layer && ++layer->advances == kv->advances) return layer;
     pli_graph_fail(kv->graph, !layer ? "the layer needs a name"
@@ -52,12 +55,20 @@ static pli_value *read_heads(const pli_kv *kv, const char *name, pli_value *x) {
                           name, tokens->rank);
 }
 
+/* Rows grow only by tokens that every layer has taken, so a cache never has gaps. */
+static void keep_if_whole(const pli_kv *kv) {
+    for (const kv_layer *layer = kv->layers; layer; layer = layer->next)
+        if (layer->advances != kv->advances) return;
+    if (kv->lengths) pli_write(kv->lengths, kv->tokens.lengths);
+}
+
 static bool append_both(pli_kv *kv, const char *name, const kv_places *places,
                         pli_value *both[KV_KINDS]) {
     kv_layer *layer = take_turn(kv, name);
     for (kv_kind kind = 0; layer && kind < KV_KINDS; kind++)
         both[kind] = kv_append(kv, layer, kind, places,
                                read_heads(kv, kind == KV_KEYS ? "k" : "v", both[kind]));
+    keep_if_whole(kv);
     return layer && both[KV_KEYS] && both[KV_VALUES];
 }
 

@@ -9,6 +9,7 @@
 
 /* The tokens of the latest pli_kv_advance. */
 typedef struct {
+    int depth; /* of its block */
     int rank;
     pli_value *shape[PLI_MAX_RANK]; /* batch..., tokens */
     pli_value *offsets;             /* if ragged */

@@ -155,7 +155,10 @@ static pli_value *advance(pli_kv *kv, pli_value *x, int token_axis,
     if (kv->advances++ > 0 && kv->lifetime == PLI_KV_UNCACHED)
         return pli_graph_fail(graph, "PLI_KV_UNCACHED keeps nothing, so it advances only once");
     kv_tokens *tokens = &kv->tokens;
-    *tokens = (kv_tokens){.rank = rank, .offsets = options->offsets, .counted = options->counts};
+    *tokens = (kv_tokens){.rank = rank,
+                          .offsets = options->offsets,
+                          .counted = options->counts,
+                          .depth = pli_block_depth(graph)};
     for (int axis = 0; axis < rank; axis++) tokens->shape[axis] = pli_dim(x, axis);
 
     pli_value *given = NULL, *zero = pli_int(graph, 0);
@@ -170,7 +173,6 @@ static pli_value *advance(pli_kv *kv, pli_value *x, int token_axis,
         tokens->ends = pli_where(pli_gt(counts, zero), tokens->ends, zero);
     }
     check_room(kv);
-    if (kv->lengths) pli_write(kv->lengths, tokens->lengths);
     return kv_with_batch_axes(tokens, kv_without_padding(tokens, tokens->position));
 }
 

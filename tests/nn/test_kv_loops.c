@@ -127,6 +127,30 @@ RIG_TEST(a_cache_made_in_a_loop_is_empty_at_each_step) {
     assert_output(r, 0, "f32[2] 0 2");
 }
 
+RIG_TEST(a_condition_may_hold_a_whole_pass_and_no_less) {
+    pli_value *x = pli_input(g, "x", "f32[n]"), *wanted = pli_input(g, "wanted", "bool");
+    pli_kv *kv = cache_for(g, PLI_KV_CALLER_OWNED, 0);
+    pli_if(wanted);
+    decoder(kv, x, NULL);
+    pli_if_end(g);
+    pli_value *positions = pli_kv_advance(kv, x, 0, NULL);
+    pli_output(g, "next", positions);
+    wave_layer(kv, "first", x, positions, ATTENTION(.window = pli_int(g, 3)));
+    rig_compile(r, g);
+    pli_kv_cache *cache = CACHE(.rows = 1);
+    for (int call = 0; call < 2; call++) {
+        pli_tensor flag = {.data = &(bool){call == 0}, .dtype = PLI_BOOL};
+        assert_ok(RUN_CACHED(r, cache, CALL(.tokens = 4), F32S(1, 2), flag));
+        assert_output(r, 0, "i64[2] 2 3");
+        assert_int_equal(pli_kv_cache_length(cache, 0), 2);
+    }
+    pli_kv_cache_free(cache);
+
+    pli_if(wanted);
+    assert_null(wave_layer(kv, "second", x, positions, NULL));
+    assert_error_has("pli_kv_attention(second)", "same loop or condition");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON(NATIVE, a_loop_equals_one_pass_in_f32),
@@ -134,6 +158,7 @@ int main(void) {
         ON_EACH_BACKEND(a_finished_row_cannot_overflow),
         ON_EACH_BACKEND(a_caller_owned_row_grows_by_the_steps_that_it_took),
         ON(INTERPRETER, a_cache_made_in_a_loop_is_empty_at_each_step),
+        ON_EACH_BACKEND(a_condition_may_hold_a_whole_pass_and_no_less),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
