@@ -151,6 +151,29 @@ RIG_TEST(a_condition_may_hold_a_whole_pass_and_no_less) {
     assert_error_has("pli_kv_attention(second)", "same loop or condition");
 }
 
+static pli_status build_short_of_memory(pli_kv_lifetime lifetime, int64_t allocations) {
+    pli_graph *g = pli_graph_new();
+    mem_fail_after(allocations);
+    pli_value *x = pli_input(g, "x", "f32[a, b, n]"),
+              *lengths = pli_input(g, "lengths", "i64[a, b]");
+    pli_output(g, "y", step_by_step(cache_for(g, lifetime, 8), x, lengths));
+    mem_fail_after(-1);
+    pli_status status = pli_graph_status(g);
+    pli_graph_free(g);
+    return status;
+}
+
+TEST(building_survives_each_failed_allocation) {
+    for (pli_kv_lifetime lifetime = 0; lifetime <= PLI_KV_UNCACHED; lifetime++) {
+        int64_t allocations = 0;
+        while (build_short_of_memory(lifetime, allocations) != PLI_OK) {
+            assert_error_has("out of memory");
+            allocations++;
+        }
+        assert_true(allocations > 10);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON(NATIVE, a_loop_equals_one_pass_in_f32),
@@ -159,6 +182,7 @@ int main(void) {
         ON_EACH_BACKEND(a_caller_owned_row_grows_by_the_steps_that_it_took),
         ON(INTERPRETER, a_cache_made_in_a_loop_is_empty_at_each_step),
         ON_EACH_BACKEND(a_condition_may_hold_a_whole_pass_and_no_less),
+        cmocka_unit_test(building_survives_each_failed_allocation),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
