@@ -1,0 +1,167 @@
+"""Keeps scaled_dot_product_attention in one piece while AOTAutograd traces.
+
+On a CPU, PyTorch turns a bool mask into a bias, and with dropout or a trained bias it spells the
+whole thing out in matmuls and a softmax. Two operators of ours stand in for it. They exist only in
+traced graphs, and `_lowerings/attention.py` gives them their meaning.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._C import DispatchKey
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from ._layout import inverse, memory_order
+from ._nodes import aten, example
+
+_SDPA = aten.scaled_dot_product_attention.default
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+# AOTAutograd inlines these. The bodies of other higher-order operators run in PyTorch.
+_INLINED = {"tag_activation_checkpoint", "autograd_function_apply", "wrap"}
+
+_OPERANDS = (
+    "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? key, float dropout, bool causal, "
+    "float? scale"
+)
+_library = torch.library.Library("pliant", "FRAGMENT")
+_library.define(f"attention({_OPERANDS}) -> Tensor")
+_library.define(f"attention_backward(Tensor gradient, bool of_mask, {_OPERANDS}) -> Tensor[]")
+attention = torch.ops.pliant.attention.default
+attention_backward = torch.ops.pliant.attention_backward.default
+
+
+def _heads_inside_tokens(like: Tensor, width: int) -> Tensor:
+    *batch, heads, tokens, _ = like.shape
+    return like.new_empty((*batch, tokens, heads, width)).transpose(-2, -3)
+
+
+def _result_like(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
+    return _heads_inside_tokens(q, v.shape[-1])
+
+
+def _gradients_like(gradient: Tensor, of_mask: bool, *operands: Any) -> list[Tensor]:
+    gradients = [_heads_inside_tokens(x, x.shape[-1]) for x in operands[:3]]
+    return [*gradients, operands[3].new_empty(operands[3].shape)] if of_mask else gradients
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:5])
+    ctx.settings = inputs[5:]
+
+
+def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    of_mask = ctx.needs_input_grad[3]
+    gradients = attention_backward(gradient, of_mask, *ctx.saved_tensors, *ctx.settings)
+    return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))
+
+
+torch.library.register_fake(attention, _result_like, lib=_library)
+torch.library.register_fake(attention_backward, _gradients_like, lib=_library)
+torch.library.register_autograd(attention, _differentiate, setup_context=_save, lib=_library)
+
+
+def _same(a: Any, b: Any) -> bool:
+    return bool(statically_known_true(sym_eq(a, b)))
+
+
+def _suits_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:
+    tensors = [q, k, v] if mask is None else [q, k, v, mask]
+    return (
+        not torch._C._are_functorch_transforms_active()
+        and torch.autograd.forward_ad._current_level < 0
+        and all(x.device.type == "cpu" and x.dim() <= q.dim() for x in tensors)
+        and not any(x.is_nested or is_traceable_wrapper_subclass(x) for x in tensors)
+        and q.dtype in _FLOATS
+        and 3 <= q.dim() == k.dim() <= 6
+        and guard_or_false(sym_eq(k.shape[:-1], v.shape[:-1]))
+        and guard_or_false(sym_eq(q.shape[:-3], k.shape[:-3]))
+        and (grouped or guard_or_false(q.shape[-3] == k.shape[-3]))
+    )
+
+
+def _laid_out_like(x: Tensor, model: Tensor) -> Tensor:
+    order = memory_order(model)
+    if order == memory_order(x):
+        return x
+    return x.permute(order).clone(memory_format=torch.contiguous_format).permute(inverse(order))
+
+
+def _has_opaque_bodies(module: fx.GraphModule) -> bool:
+    return any(
+        isinstance(node.target, torch._ops.HigherOrderOperator)
+        and node.target.name() not in _INLINED
+        for part in module.modules()
+        if isinstance(part, fx.GraphModule)
+        for node in part.graph.nodes
+    )
+
+
+@contextlib.contextmanager
+def attention_kept_whole(module: fx.GraphModule, fallback_random: bool) -> Iterator[None]:
+    def stand_in(
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        **named: Any,
+    ) -> Tensor:
+        def pytorch_own() -> Tensor:
+            return _SDPA._op_dk(_COMPOSITE, q, k, v, attn_mask, dropout_p, is_causal, **named)
+
+        grouped = named.get("enable_gqa", False)
+        if (dropout_p and fallback_random) or not _suits_kernel(q, k, v, attn_mask, grouped):
+            return pytorch_own()
+        key = torch.randint(2**62, (), device="cpu") if dropout_p else None
+        result = attention(q, k, v, attn_mask, key, dropout_p, is_causal, named.get("scale"))
+        with disable_proxy_modes_tracing():  # the caller's views count on PyTorch's strides
+            model = pytorch_own()
+        return _laid_out_like(result, model)
+
+    if _has_opaque_bodies(module):
+        yield
+        return
+    kernels = dict(_SDPA.py_kernels)
+    _SDPA.py_kernels[_COMPOSITE] = stand_in
+    _SDPA._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        _SDPA.py_kernels.clear()
+        _SDPA.py_kernels.update(kernels)
+        _SDPA._dispatch_cache.clear()
+
+
+def _before_repeating(node: fx.Node) -> list[fx.Node] | None:
+    """For x[:, :, None].expand(...).reshape(...), which repeats each head: the chain back to x."""
+    chain = [node]
+    views = (aten.view.default, aten._unsafe_view.default)
+    for targets in (views, [aten.clone.default], [aten.expand.default], [aten.unsqueeze.default]):
+        if chain[-1].target not in targets:
+            return None
+        chain.append(chain[-1].args[0])
+    repeated, _, expanded, _, source = (example(link).shape for link in chain)
+    repeats_heads = (
+        len(source) == len(repeated) == 4
+        and chain[3].args[1] in (2, -3)
+        and _same((*expanded[:2], *expanded[3:]), tuple(source))
+        and _same((repeated[0], *repeated[2:]), (source[0], *source[2:]))
+    )
+    return chain if repeats_heads else None
+
+
+def share_repeated_heads(graph: fx.Graph) -> None:
+    """Grouped-query models repeat their keys and values, which would copy the cache each step."""
+    for node in graph.find_nodes(op="call_function", target=attention):
+        keys, values = map(_before_repeating, node.args[1:3])
+        if keys and values and _same(example(keys[-1]).shape[1], example(values[-1]).shape[1]):
+            node.update_arg(1, keys[-1])
+            node.update_arg(2, values[-1])

@@ -1,0 +1,61 @@
+"""The backend of torch.compile: AOTAutograd turns Dynamo's graph into pure ATen graphs, forward and
+backward, and each of those is compiled."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+from unittest import mock
+
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd import graph_compile
+from torch._functorch.aot_autograd import make_boxed_func
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+from .._stats import count
+from ._attention import attention_kept_whole
+from ._decompositions import decompositions
+from ._partition import Options, compile_graph
+
+
+def read_options(given: Mapping[str, Any] | None) -> Options:
+    names = [field.name for field in dataclasses.fields(Options)]
+    for name in given or {}:
+        if name not in names:
+            raise ValueError(f"pliant has no option {name!r}; it has {' and '.join(names)}")
+    return Options(**given or {})
+
+
+@contextlib.contextmanager
+def tracing_settings(module: fx.GraphModule, options: Options) -> Iterator[None]:
+    # That pass makes a constant of every float it cannot turn into a tensor, and then has Dynamo
+    # start over. Programs take floats as they are.
+    floats_stay_symbolic = mock.patch.object(graph_compile, "tensorify_python_scalars")
+    with floats_stay_symbolic, attention_kept_whole(module, options.fallback_random):
+        yield
+
+
+def backend(
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """What `torch.compile(model, backend="pliant")` calls. Every `mode` means the same."""
+    chosen = read_options(options)
+
+    def compile_aten(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
+        return make_boxed_func(compile_graph(graph, chosen).function)
+
+    compiler = aot_autograd(
+        fw_compiler=compile_aten,
+        decompositions=decompositions(),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )
+    with tracing_settings(module, chosen):
+        compiled: Callable[..., Any] = compiler(module, example_inputs)
+    count("traces")
+    return compiled

@@ -1,0 +1,15 @@
+"""ATen operators as Pliant's ops. Each module registers one family."""
+
+from . import attention, creation, elementwise, indexing, layers, reductions, views
+from .registry import LOWERINGS
+
+__all__ = [
+    "LOWERINGS",
+    "attention",
+    "creation",
+    "elementwise",
+    "indexing",
+    "layers",
+    "reductions",
+    "views",
+]

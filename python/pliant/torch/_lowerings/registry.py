@@ -1,0 +1,137 @@
+"""The table of lowerings, and what they build with.
+
+A lowering takes a Builder and then the operator's own arguments, with Values for tensors and for
+symbolic numbers. Its result is cast and broadcast to the type that PyTorch inferred, so it may be
+wider, or a scalar.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from ..._graph import Graph, Value
+from .._layout import inverse
+
+Size = int | Value
+Operand = bool | int | float | Value
+Lowering = TypeVar("Lowering", bound=Callable[..., Any])
+
+MAX_RANK = 8
+DTYPES = {
+    torch.bool: "bool",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+}
+LOWERINGS: dict[Any, Callable[..., Any]] = {}
+
+
+class Unsupported(Exception):
+    """These arguments are beyond the lowering, and the operator runs in PyTorch."""
+
+
+def lowers(*names: str) -> Callable[[Lowering], Lowering]:
+    """Names are like "add.Tensor", "neg" for a default overload, or "prims::iota"."""
+
+    def register(lowering: Lowering) -> Lowering:
+        for name in names:
+            namespace, _, name = name.rpartition("::")
+            name, _, overload = name.partition(".")
+            packet = getattr(getattr(torch.ops, namespace or "aten"), name)
+            LOWERINGS[getattr(packet, overload or "default")] = lowering
+        return lowering
+
+    return register
+
+
+def is_real(dtype: str) -> bool:
+    return "f" in dtype
+
+
+def widened(dtype: str) -> str:
+    """The dtype that arithmetic is done in."""
+    return "f32" if dtype in ("f16", "bf16") else dtype
+
+
+def axis_of(x: Value, dim: int) -> int:
+    return dim % max(x.rank, 1)
+
+
+class Patch(NamedTuple):
+    """base[indices] = updates, or +=, with one index for each axis."""
+
+    base: Value
+    indices: Sequence[Size]
+    updates: Value
+    adds: bool
+
+
+class Builder:
+    """One program's graph. `dtype` and `shape` are those of the current operator's first result,
+    and `examples` are its arguments as PyTorch traced them."""
+
+    def __init__(self, graph: Graph, make_seed: Callable[[], Value]) -> None:
+        self.graph = graph
+        self.ops: Any = graph.ops
+        self.dtype = "f32"
+        self.shape: list[Size] = []
+        self.examples: Sequence[Any] = ()
+        self.patches: dict[Value, Patch] = {}
+        self._permuted: dict[Value, tuple[Value, list[int]]] = {}
+        self._make_seed = make_seed
+        self._seed: Value | None = None
+        self._keys = 0
+
+    def cast(self, x: Operand, dtype: str) -> Value:
+        if not isinstance(x, Value):
+            x = self.graph.literal(float(x) if is_real(dtype) else x)
+        result: Value = x if x.dtype == dtype else self.ops.cast(x, dtype)
+        return result
+
+    def wide(self, x: Operand, dtype: str | None = None) -> Value:
+        """An operand of arithmetic whose result has this dtype. As in PyTorch, a tensor is rounded
+        to that first, and a scalar is not."""
+        dtype = dtype or self.dtype
+        if isinstance(x, Value) and x.rank > 0:
+            x = self.cast(x, dtype)
+        return self.cast(x, widened(dtype))
+
+    def iota(self, length: Size, trailing: int = 0) -> Value:
+        """0 to length - 1, followed by some axes of size 1."""
+        result: Value = self.ops.reshape(self.ops.arange(0, length), [length, *[1] * trailing])
+        return result
+
+    def random_key(self) -> Value:
+        """A key that differs from one call to the next, and from the program's other keys."""
+        if self._seed is None:
+            self._seed = self._make_seed()
+        self._keys += 1
+        key: Value = self.ops.random_bits(self._seed, self._keys)
+        return key
+
+    def permute(self, x: Value, order: Sequence[int]) -> Value:
+        source, first = self._permuted.get(x, (x, list(range(x.rank))))
+        combined = [first[axis] for axis in order]
+        result: Value = self.ops.permute(source, combined)
+        if result != source:
+            self._permuted[result] = (source, combined)
+        return result
+
+    def patched(self, patch: Patch) -> Value:
+        """The scatter is done on the tensor as it is stored, where it can be in place."""
+        if patch.base in self._permuted:
+            source, order = self._permuted[patch.base]
+            indices = [patch.indices[axis] for axis in inverse(order)]
+            result = self.permute(self.patched(patch._replace(base=source, indices=indices)), order)
+        elif patch.adds and patch.base.dtype == "bool":
+            counts = self.ops.cast(patch.base, "i64")
+            result = self.ops.scatter_add_nd(counts, list(patch.indices), patch.updates).ne(0)
+        else:
+            scatter = self.ops.scatter_add_nd if patch.adds else self.ops.scatter_nd
+            result = scatter(patch.base, list(patch.indices), patch.updates)
+        self.patches[result] = patch
+        return result

@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+import pliant
+import pliant.torch
+from pliant.torch import _backend, _partition
+
+
+class Usage:
+    """What Pliant has done since the test began."""
+
+    def __init__(self):
+        self.before = pliant.stats()
+        self.programs = []
+
+    def __getattr__(self, name):
+        return pliant.stats()[name] - self.before[name]
+
+
+@pytest.fixture
+def usage(monkeypatch):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    monkeypatch.setattr(_partition, "_warned", set())
+    usage = Usage()
+
+    def compile_and_keep(module, options):
+        compiled = _partition.compile_graph(module, options)
+        usage.programs += compiled.programs
+        return compiled
+
+    monkeypatch.setattr(_backend, "compile_graph", compile_and_keep)
+    return usage
