@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from . import _native
 from ._c import address, check, choice, decode, dtype_code, encode, ffi, lib, own, read_info, sized
 from ._errors import ArgumentError, TracingError
+from ._remembered import remembered
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 ALL_AXES = 2**31 - 1
@@ -48,7 +49,7 @@ class Value:
         self.dtype = decode(lib.pli_dtype_name(lib.pli_dtype_of(pointer)))
         self.rank: int = lib.pli_rank(pointer)
 
-    @functools.cached_property
+    @remembered
     def shape(self) -> tuple[Any, ...]:
         """An int where a size is constant, and a Value elsewhere."""
         sizes = [self.graph.op("dim", self, axis) for axis in range(self.rank)]
@@ -59,7 +60,7 @@ class Value:
         result = ffi.new("int64_t *")
         return result[0] if lib.pli_constant_size(self.pointer, result) else None
 
-    @functools.cached_property
+    @remembered
     def size_text(self) -> str | None:
         """A size as it is written in a type; None for any other value."""
         text = lib.pli_size_text(self.pointer)

@@ -18,6 +18,7 @@ from ._call import Call, Layout, Signature
 from ._errors import ArgumentError, GuardError, RecompileWarning
 from ._operands import is_jax_tracer
 from ._rebinding import call_traced
+from ._remembered import remembered
 from ._trace import active
 from ._variant import Variant
 
@@ -74,7 +75,7 @@ class Jit(_native.Dispatcher, Generic[_P]):
     def __repr__(self) -> str:
         return f"<pliant.jit of {self._name}>"
 
-    @functools.cached_property
+    @remembered
     def _signature(self) -> Signature:  # late, since annotations may name what is defined later
         return Signature(self._function, self._static)
 

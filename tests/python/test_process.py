@@ -96,6 +96,25 @@ def test_a_child_runs_and_compiles_whatever_other_threads_were_doing():
     """)
 
 
+def test_forks_amid_tracing_and_an_exit_amid_calls():
+    run("""
+        def trace_for_ever():
+            while True:
+                try:
+                    pliant.jit(lambda x: [x[i:].shape for i in range(50)][50])(big)
+                except IndexError:
+                    square(big)
+
+        square(big)
+        threading.Thread(target=trace_for_ever, daemon=True).start()
+        for _ in range(10):
+            time.sleep(0.013)
+            if (child := os.fork()) == 0:
+                os._exit(int(pliant.jit(lambda x: x[1:].shape[0])(big) != 599))
+            assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
 def test_ctrl_c_at_any_moment_leaves_whole_updates_and_a_working_function():
     run("""
         signal.signal(signal.SIGALRM, signal.default_int_handler)
