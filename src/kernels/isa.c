@@ -18,6 +18,8 @@ bool cpu_has_avx512(void) {
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512bw");
 }
+#elif defined(__aarch64__)
+const isa *const all_isas[] = {&isa_neon, &isa_portable, NULL};
 #else
 const isa *const all_isas[] = {&isa_portable, NULL};
 #endif

@@ -14,10 +14,15 @@ enum {
     LEFT_STRIDE =
         DEPTH_BLOCK + PANEL, /* floats between rows of a left operand, as kernels take it */
     MAX_TILE_ROWS = 12,
-    OPERAND_DTYPES = 3,
+    OPERAND_DTYPES = 4,
+    STREAM_ROWS = 4,       /* most rows of a product that only streams its right operand */
+    STREAM_COLUMNS = 2048, /* and its most columns */
+    STREAM_STRIDE = STREAM_COLUMNS + 16,
 };
 
-static inline int operand_dtype_index(pli_dtype dtype) { return (int)dtype - PLI_F16; }
+/* Stands for the dtype of an operand in int8 panels, as scalar.h describes them. */
+#define QUANTIZED ((pli_dtype)(PLI_F64 + 1))
+#define OPERAND_INDEX(dtype) ((dtype) == QUANTIZED ? 3 : (int)(dtype)-PLI_F16)
 
 /* result[rows, PANEL] = (accumulate ? result : 0) + left[rows, depth] * right[depth, PANEL] */
 typedef struct {
@@ -31,7 +36,20 @@ typedef struct {
     bool accumulate;
 } tile_product;
 
-/* A matrix to be copied into f32 rows. */
+/* result[rows, columns] = left[rows, depth] * right[depth, columns], in whole panels. */
+typedef struct {
+    int64_t depth, columns;
+    const float *left;
+    int64_t left_stride;
+    const void *right;
+    int64_t right_stride; /* along the axis whose stride is not 1 */
+    int64_t panel_stride;
+    float *result; /* rows are STREAM_STRIDE apart */
+} stream_product;
+
+typedef void stream_function(const stream_product *product);
+
+/* A matrix to be copied into f32 rows. A QUANTIZED one is part of a panel, from a block's start. */
 typedef struct {
     const void *data;
     pli_dtype dtype;
@@ -61,6 +79,11 @@ typedef struct {
     const char *const *compiler_flags; /* for generated code; ends with NULL */
     int tile_rows;
     void (*multiply[OPERAND_DTYPES][MAX_TILE_ROWS + 1])(const tile_product *product);
+
+    /* By dtype and rows: for a right operand with a stride of 1 within panels, or down columns. */
+    stream_function *stream_panels[OPERAND_DTYPES][STREAM_ROWS + 1];
+    stream_function *stream_columns[OPERAND_DTYPES][STREAM_ROWS + 1];
+
     void (*copy)(float *destination, int64_t destination_stride, const matrix *source);
 
     softmax_part (*exponentiate)(const score_row *row);
@@ -84,7 +107,7 @@ typedef struct {
     double (*saturate)(int64_t steps);
 } isa;
 
-extern const isa isa_portable, isa_avx2, isa_avx512;
+extern const isa isa_portable, isa_avx2, isa_avx512, isa_neon;
 bool cpu_has_avx2(void);
 bool cpu_has_avx512(void);
 

@@ -3,19 +3,27 @@
 #include <stdint.h>
 
 #define TILE_ROWS 6
-enum { LANES = 8, ACCUMULATORS = 16 };
+enum { LANES = 8, ACCUMULATORS = 16, STRIP_VECTORS = 2 };
 typedef __m256 vec;
 
 static inline vec vec_splat(float x) { return _mm256_set1_ps(x); }
 
 static inline vec vec_mul_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 
+/* A broadcast is only a load, so one shuffle widens where an extension and a shift would. */
 static inline vec vec_load_bf16(const uint16_t *x) {
-    return (vec)_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const void *)x)), 16);
+    const __m256i to_top = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1,
+                                             0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
+    return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)x)),
+                                    to_top);
 }
 
 static inline vec vec_load_f16(const uint16_t *x) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)x));
+}
+
+static inline vec vec_load_int8(const int8_t *x) {
+    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)x)));
 }
 
 static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES]) {

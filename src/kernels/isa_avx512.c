@@ -3,7 +3,7 @@
 #include <stdint.h>
 
 #define TILE_ROWS 12
-enum { LANES = 16, ACCUMULATORS = 32 };
+enum { LANES = 16, ACCUMULATORS = 32, STRIP_VECTORS = 2 };
 typedef __m512 vec;
 
 static inline vec vec_splat(float x) { return _mm512_set1_ps(x); }
@@ -16,6 +16,10 @@ static inline vec vec_load_bf16(const uint16_t *x) {
 
 static inline vec vec_load_f16(const uint16_t *x) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)x));
+}
+
+static inline vec vec_load_int8(const int8_t *x) {
+    return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const void *)x)));
 }
 
 /* Interleaving row i with row i + 8 rotates the bits of (row, column) by one; four rounds swap

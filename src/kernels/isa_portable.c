@@ -2,7 +2,7 @@
 #include "base/scalar.h"
 
 #define TILE_ROWS 6
-enum { LANES = 4, ACCUMULATORS = 16 };
+enum { LANES = 4, ACCUMULATORS = 16, STRIP_VECTORS = 2 };
 typedef float vec __attribute__((vector_size(16)));
 
 static inline vec vec_splat(float x) { return (vec){x, x, x, x}; }
@@ -24,6 +24,8 @@ static inline vec vec_load_bf16(const uint16_t *x) {
 static inline vec vec_load_f16(const uint16_t *x) {
     return (vec){f16_to_f32(x[0]), f16_to_f32(x[1]), f16_to_f32(x[2]), f16_to_f32(x[3])};
 }
+
+static inline vec vec_load_int8(const int8_t *x) { return (vec){x[0], x[1], x[2], x[3]}; }
 
 static inline void vec_transpose(vec square[LANES]) {
     vec a = square[0], b = square[1], c = square[2], d = square[3];

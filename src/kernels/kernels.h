@@ -16,6 +16,7 @@ typedef struct {
 } strided;
 
 static inline void *element_at(const void *data, pli_dtype dtype, int64_t index) {
+    if (dtype == QUANTIZED) return (char *)data + quantized_block(index);
     return (char *)data + index * (dtype == PLI_F32 ? 4 : (int64_t)pli_dtype_size(dtype));
 }
 

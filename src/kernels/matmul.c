@@ -1,6 +1,6 @@
-/* One loop nest for one, few and many rows. A task takes some rows and a range of columns: it
- * copies as much of the rows as fits, streams panels past them, and hands each block to the
- * epilogue. */
+/* A task takes some rows and a range of columns: it copies as much of the rows as fits, passes
+ * panels over them, and hands each block to the epilogue. A few rows instead meet the right operand
+ * as it streams from memory. */
 #include "base/scalar.h"
 #include "kernels/kernels.h"
 #include "kernels/panel.h"
@@ -14,8 +14,7 @@ enum {
     BLOCK_PANELS = 18, /* most columns of a block, when the rows are copied in several stretches */
     NARROW_PANELS = 4, /* and when they are copied once: the block then stays in a nearer cache */
     BLOCK_STRIDE = BLOCK_PANELS * PANEL + 16, /* not a power of two, to spread over cache sets */
-    STREAMING_ROWS = 4, /* so few read without a pause, which the hardware prefetches best alone */
-    TASK_PANELS = 48,   /* so that a thread that falls behind leaves work for the others to take */
+    TASK_PANELS = 48, /* so that a thread that falls behind leaves work for the others to take */
     TASKS_PER_THREAD = 4,
     TASK_MULTIPLY_ADDS = 16 << 10, /* less is not worth a thread's attention */
 };
@@ -25,7 +24,8 @@ typedef struct {
     const matmul_problem *problem;
     int64_t rows, depth, columns;
     int64_t row_blocks, column_blocks;
-    int64_t step, reach; /* depth in one pass over a panel, and in one copy of the rows */
+    int64_t step, reach;     /* depth in one pass over a panel, and in one copy of the rows */
+    stream_function *stream; /* or NULL */
 } matmul_job;
 
 int64_t matmul_workspace_floats(void) {
@@ -77,11 +77,38 @@ static void multiply_panel(const matmul_job *job, const matmul_task *t, int64_t 
                                           : from * depth_stride + job->problem->panel_stride;
         product.right = submatrix(right, start + k * depth_stride, int_min(job->step, to - k),
                                   int_min(PANEL, job->columns - column));
-        product.next =
-            t->rows > STREAMING_ROWS ? element_at(right->data, right->dtype, start + next) : NULL;
+        product.next = element_at(right->data, right->dtype, start + next);
         product.accumulate = k > 0;
         panel_multiply(job->cpu->isa, &product, t->buffer);
     }
+}
+
+/* Takes the whole panels from `first` up to `end`, and says where they end. */
+static int64_t stream_columns(const matmul_job *job, const matmul_task *t, int64_t row,
+                              int64_t first, int64_t end) {
+    const matmul_problem *problem = job->problem;
+    matrix left = submatrix(&problem->left, t->left_offset, t->rows, job->depth),
+           right =
+               submatrix(&problem->right, t->right_offset + first / PANEL * problem->panel_stride,
+                         job->depth, (end - first) / PANEL * PANEL);
+    stream_product product = {job->depth,
+                              right.columns,
+                              left.data,
+                              left.row_stride,
+                              right.data,
+                              right.column_stride == 1 ? right.row_stride : right.column_stride,
+                              problem->panel_stride,
+                              t->block};
+    if (right.columns == 0) return first;
+    if (left.dtype != PLI_F32 || left.column_stride != 1) {
+        job->cpu->isa->copy(t->copied, job->depth, &left);
+        product.left = t->copied;
+        product.left_stride = job->depth;
+    }
+    job->stream(&product);
+    problem->epilogue(problem->context, row, row + t->rows, first, first + right.columns, t->block,
+                      STREAM_STRIDE);
+    return first + right.columns;
 }
 
 static void multiply_block(void *context, int64_t task, int thread) {
@@ -100,13 +127,16 @@ static void multiply_block(void *context, int64_t task, int thread) {
     t.block = t.copied + LEFT_FLOATS;
     row += batch * job->rows;
 
+    int64_t first = part_begin(job->columns, PANEL, job->column_blocks, column_block),
+            end = part_begin(job->columns, PANEL, job->column_blocks, column_block + 1);
+    if (job->stream) first = stream_columns(job, &t, row, first, end);
+    if (first == end) return;
+
     bool copies_once = job->depth <= job->reach;
     if (copies_once) copy_rows(job, &t, 0, job->depth);
     if (job->depth == 0) memset(t.block, 0, (size_t)t.rows * BLOCK_STRIDE * sizeof(float));
     int64_t width = (copies_once && t.rows > tile_rows ? NARROW_PANELS : BLOCK_PANELS) * PANEL;
-    int64_t end = part_begin(job->columns, PANEL, job->column_blocks, column_block + 1);
-    for (int64_t first = part_begin(job->columns, PANEL, job->column_blocks, column_block);
-         first < end; first += width) {
+    for (; first < end; first += width) {
         int64_t last = int_min(first + width, end);
         for (int64_t from = 0; from < job->depth; from += job->reach) {
             int64_t to = int_min(from + job->reach, job->depth);
@@ -127,11 +157,14 @@ static void choose_blocks(matmul_job *job, int64_t batches) {
     double work = (double)batches * (double)job->rows * (double)job->depth * (double)job->columns;
     job->row_blocks = ceil_div(job->rows, BLOCK_ROWS);
     int64_t steps_held = LEFT_ROWS / (ceil_div(tiles, job->row_blocks) * job->cpu->isa->tile_rows);
-    job->step =
-        job->depth ? round_up(ceil_div(job->depth, ceil_div(job->depth, DEPTH_BLOCK)), 16) : 1;
+    job->step = job->depth ? round_up(ceil_div(job->depth, ceil_div(job->depth, DEPTH_BLOCK)),
+                                      job->problem->right.dtype == QUANTIZED ? QUANTIZED_SIDE : 16)
+                           : 1;
     job->reach = job->step *
                  (job->depth <= steps_held * job->step ? steps_held : int_max(steps_held / 2, 1));
-    job->column_blocks = ceil_div(panels, job->depth <= job->reach ? TASK_PANELS : BLOCK_PANELS);
+    job->column_blocks = ceil_div(panels, job->stream                ? STREAM_COLUMNS / PANEL
+                                          : job->depth <= job->reach ? TASK_PANELS
+                                                                     : BLOCK_PANELS);
     for (;;) {
         int64_t tasks = batches * job->row_blocks * job->column_blocks;
         if (tasks % threads == 0 || tasks >= TASKS_PER_THREAD * threads ||
@@ -147,6 +180,17 @@ static void choose_blocks(matmul_job *job, int64_t batches) {
     }
 }
 
+static stream_function *choose_stream(const matmul_job *job) {
+    const strided *right = &job->problem->right;
+    const int64_t *strides = right->strides + right->rank - 2;
+    if (job->rows > STREAM_ROWS || job->rows * job->depth > LEFT_FLOATS) return NULL;
+    if (strides[1] == 1)
+        return job->cpu->isa->stream_panels[OPERAND_INDEX(right->dtype)][job->rows];
+    return strides[0] == 1 && job->problem->panel_stride == PANEL * strides[1]
+               ? job->cpu->isa->stream_columns[OPERAND_INDEX(right->dtype)][job->rows]
+               : NULL;
+}
+
 void matmul_run(const cpu_context *cpu, const matmul_problem *problem) {
     int rank = problem->left.rank;
     matmul_job job = {cpu, problem, .rows = problem->left.shape[rank - 2],
@@ -155,6 +199,7 @@ void matmul_run(const cpu_context *cpu, const matmul_problem *problem) {
     int64_t batches = 1;
     for (int axis = 0; axis < rank - 2; axis++) batches *= problem->left.shape[axis];
     if (batches == 0 || job.rows == 0 || job.columns == 0) return;
+    job.stream = choose_stream(&job);
     choose_blocks(&job, batches);
     int64_t tasks = batches * job.row_blocks * job.column_blocks;
     if (cpu->pool)

@@ -1,8 +1,9 @@
 /* The functions of an `isa`, written once and built for each instruction set.
  *
- * The including file first defines `vec`, a vector of LANES floats; TILE_ROWS and ACCUMULATORS,
- * which its registers allow; and vec_splat, vec_mul_add, vec_load_bf16, vec_load_f16 and
- * vec_transpose. It then puts MICROKERNELS in its `isa`. */
+ * The including file first defines `vec`, a vector of LANES floats; TILE_ROWS, ACCUMULATORS and the
+ * STRIP_VECTORS across a full tile, which its registers allow; and vec_splat, vec_mul_add,
+ * vec_load_bf16, vec_load_f16, vec_load_int8 and vec_transpose. It then puts MICROKERNELS in its
+ * `isa`. */
 #include "base/scalar.h"
 #include "kernels/isa.h"
 
@@ -14,11 +15,14 @@
 
 enum { PANEL_VECTORS = PANEL / LANES, SUM_LANES = 16 };
 
-INLINE int64_t element_bytes(pli_dtype dtype) { return dtype == PLI_F32 ? 4 : 2; }
+INLINE int64_t element_bytes(pli_dtype dtype) {
+    return dtype == PLI_F32 ? 4 : dtype == QUANTIZED ? 1 : 2;
+}
 
 INLINE vec vec_load(const void *data, pli_dtype dtype, int64_t index) {
     if (dtype == PLI_BF16) return vec_load_bf16((const uint16_t *)data + index);
     if (dtype == PLI_F16) return vec_load_f16((const uint16_t *)data + index);
+    if (dtype == QUANTIZED) return vec_load_int8((const int8_t *)data + index);
     vec loaded;
     memcpy(&loaded, (const float *)data + index, sizeof loaded);
     return loaded;
@@ -37,25 +41,31 @@ INLINE float load_one(const void *data, pli_dtype dtype, int64_t index) {
 typedef vec tile_sums[TILE_ROWS][PANEL_VECTORS];
 
 INLINE void add_products(tile_sums sums, const tile_product *p, pli_dtype dtype, int rows,
-                         int vectors, int column, bool prefetches) {
+                         int vectors, int column, int64_t left_stride, const uint16_t *scales,
+                         bool prefetches) {
     const int64_t bytes = element_bytes(dtype), right_step = p->right_stride * bytes;
     const char *right = (const char *)p->right + column * bytes, *upcoming = p->upcoming;
+    vec factors[PANEL_VECTORS];
+    if (dtype == QUANTIZED)
+        FOR_UNROLLED (v, vectors) factors[v] = vec_load_bf16(scales + column + v * LANES);
 #pragma GCC unroll 4
     for (int64_t k = 0, depth = p->depth; k < depth; k++, right += right_step) {
         vec weights[PANEL_VECTORS];
         FOR_UNROLLED (v, vectors) weights[v] = vec_load(right, dtype, v * LANES);
+        if (dtype == QUANTIZED)
+            FOR_UNROLLED (v, vectors) weights[v] *= factors[v];
         if (prefetches)
             FOR_UNROLLED (line, PANEL * bytes / 64)
                 __builtin_prefetch(upcoming + k * PANEL * bytes + 64 * line, 0, 2);
         FOR_UNROLLED (r, rows) {
-            vec factor = vec_splat(p->left[r * LEFT_STRIDE + k]);
+            vec factor = vec_splat(p->left[r * left_stride + k]);
             FOR_UNROLLED (v, vectors) sums[r][v] = vec_mul_add(factor, weights[v], sums[r][v]);
         }
     }
 }
 
 INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int vectors,
-                           int column) {
+                           int column, int64_t left_stride, const uint16_t *scales) {
     tile_sums sums;
     float *result = p->result + column;
     const int64_t result_stride = p->result_stride;
@@ -64,23 +74,30 @@ INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int
             sums[r][v] = p->accumulate ? vec_load(result, PLI_F32, r * result_stride + v * LANES)
                                        : vec_splat(0);
     if (p->upcoming && column + vectors * LANES == PANEL)
-        add_products(sums, p, dtype, rows, vectors, column, true);
+        add_products(sums, p, dtype, rows, vectors, column, left_stride, scales, true);
     else
-        add_products(sums, p, dtype, rows, vectors, column, false);
+        add_products(sums, p, dtype, rows, vectors, column, left_stride, scales, false);
     FOR_UNROLLED (r, rows)
         FOR_UNROLLED (v, vectors) vec_store(result + r * result_stride + v * LANES, sums[r][v]);
 }
 
-INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows) {
-    const int vectors = (rows + 1) * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : 2;
+INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows, int64_t left_stride,
+                     const uint16_t *scales) {
+    const int vectors = (rows + 1) * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : STRIP_VECTORS;
     for (int column = 0; column < PANEL; column += vectors * LANES)
-        multiply_strip(p, dtype, rows, vectors, column);
+        multiply_strip(p, dtype, rows, vectors, column, left_stride, scales);
 }
 
-#define DEFINE_TILES(rows)                                                                   \
-    static void multiply_f16_##rows(const tile_product *p) { multiply(p, PLI_F16, rows); }   \
-    static void multiply_bf16_##rows(const tile_product *p) { multiply(p, PLI_BF16, rows); } \
-    static void multiply_f32_##rows(const tile_product *p) { multiply(p, PLI_F32, rows); }
+#define DEFINE_TILES(rows)                                    \
+    static void multiply_f16_##rows(const tile_product *p) {  \
+        multiply(p, PLI_F16, rows, LEFT_STRIDE, NULL);        \
+    }                                                         \
+    static void multiply_bf16_##rows(const tile_product *p) { \
+        multiply(p, PLI_BF16, rows, LEFT_STRIDE, NULL);       \
+    }                                                         \
+    static void multiply_f32_##rows(const tile_product *p) {  \
+        multiply(p, PLI_F32, rows, LEFT_STRIDE, NULL);        \
+    }
 #define LIST_TILES(rows)                                                                 \
     .multiply[0][rows] = multiply_f16_##rows, .multiply[1][rows] = multiply_bf16_##rows, \
     .multiply[2][rows] = multiply_f32_##rows,
@@ -94,6 +111,8 @@ INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows) {
 // clang-format on
 
 FOR_EACH_HEIGHT(DEFINE_TILES)
+
+#include "kernels/microkernels_stream.h"
 
 /* ---- Copying to f32 ---- */
 
@@ -128,8 +147,24 @@ INLINE void copy_as(float *to, int64_t stride, matrix m, pli_dtype dtype) {
             to[r * stride + c] = load_one(m.data, dtype, r * m.row_stride + c * m.column_stride);
 }
 
+/* A panel is whole in memory even where the matrix ends within it. */
+static void dequantize(float *to, int64_t stride, const matrix *m) {
+    for (int64_t first = 0; first < m->rows; first += QUANTIZED_SIDE) {
+        const int8_t *bytes = (const int8_t *)m->data + quantized_place(first * PANEL);
+        vec scales[PANEL_VECTORS];
+        FOR_UNROLLED (v, PANEL_VECTORS)
+            scales[v] = vec_load_bf16(quantized_scale(m->data, first * PANEL) + v * LANES);
+        for (int64_t r = first; r < int_min(first + QUANTIZED_SIDE, m->rows); r++, bytes += PANEL)
+            FOR_UNROLLED (v, PANEL_VECTORS)
+                vec_store(to + r * stride + v * LANES,
+                          vec_load_int8(bytes + v * LANES) * scales[v]);
+    }
+}
+
 static void copy(float *destination, int64_t destination_stride, const matrix *source) {
-    if (source->dtype == PLI_F32)
+    if (source->dtype == QUANTIZED)
+        dequantize(destination, destination_stride, source);
+    else if (source->dtype == PLI_F32)
         copy_as(destination, destination_stride, *source, PLI_F32);
     else if (source->dtype == PLI_BF16)
         copy_as(destination, destination_stride, *source, PLI_BF16);
@@ -233,7 +268,8 @@ static double saturate(int64_t steps) {
     return term[0] > 0 ? 2.0 * LANES * 2 * TILE_ROWS * (double)steps : 0;
 }
 
-#define MICROKERNELS                                                                               \
-    FOR_EACH_HEIGHT(LIST_TILES).tile_rows = TILE_ROWS, .copy = copy, .exponentiate = exponentiate, \
-    .merge = merge, .has_nan = has_nan, .drop = drop, .softmax_slopes = softmax_slopes,            \
-    .add = add, .dot = dot, .saturate = saturate
+#define MICROKERNELS                                                                \
+    FOR_EACH_HEIGHT(LIST_TILES)                                                     \
+    FOR_EACH_STREAM(LIST_STREAM).tile_rows = TILE_ROWS, .copy = copy,               \
+    .exponentiate = exponentiate, .merge = merge, .has_nan = has_nan, .drop = drop, \
+    .softmax_slopes = softmax_slopes, .add = add, .dot = dot, .saturate = saturate

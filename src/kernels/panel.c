@@ -8,12 +8,21 @@
 enum { MOST_DIRECT_TILES = 4, LINE_BYTES = 64 };
 
 static bool reads_directly(const matrix *right, int64_t tiles) {
-    if (right->column_stride != 1 || right->columns != PANEL) return false;
+    if (right->column_stride != 1 || right->columns != PANEL || right->dtype == QUANTIZED)
+        return false;
     return tiles <= MOST_DIRECT_TILES || (right->dtype == PLI_F32 && right->row_stride == PANEL);
 }
 
 /* Prefetches one of `parts` shares of a matrix, which has a stride of 1 along rows or columns. */
 static void prefetch_share(matrix m, int64_t part, int64_t parts) {
+    if (m.dtype == QUANTIZED)
+        m = (matrix){m.data,
+                     PLI_BF16,
+                     ceil_div(m.rows, QUANTIZED_SIDE) * quantized_block(QUANTIZED_ELEMENTS) /
+                         LINE_BYTES,
+                     LINE_BYTES / 2,
+                     LINE_BYTES / 2,
+                     1};
     if (m.column_stride != 1) m = transposed(m);
     int64_t item = m.dtype == PLI_F32 ? 4 : 2;
     for (int64_t row = m.rows * part / parts;
@@ -44,7 +53,7 @@ void panel_multiply(const isa *set, const panel_product *product, float *buffer)
         int64_t rows = done == tiles - 1 ? left : ceil_div(left, tiles - done);
         if (direct && done == tiles - 1) tile.upcoming = product->next;
         if (!direct && next.data) prefetch_share(next, done, tiles);
-        set->multiply[operand_dtype_index(direct ? right->dtype : PLI_F32)][rows](&tile);
+        set->multiply[OPERAND_INDEX(direct ? right->dtype : PLI_F32)][rows](&tile);
         tile.left += rows * LEFT_STRIDE;
         tile.result += rows * tile.result_stride;
         left -= rows;

@@ -1,0 +1,117 @@
+/* Products of so few rows that memory sets their speed. A core reads fastest when it follows
+ * several long runs of memory at once, so each of these takes turns among some. Part of
+ * microkernels.h. */
+
+enum { TURN_BYTES = 512, PANELS_AT_ONCE = 6 };
+
+/* ---- The right operand runs along its rows: each panel is a stream ---- */
+
+INLINE void take_turns(const stream_product *p, pli_dtype dtype, int rows, int64_t first_panel,
+                       int64_t end_panel, int64_t k, int64_t depth) {
+    for (int64_t panel = first_panel; panel < end_panel; panel++) {
+        int64_t element = panel * p->panel_stride + k * p->right_stride;
+        const int64_t bytes = element_bytes(dtype);
+        const char *right = (const char *)p->right +
+                            (dtype == QUANTIZED ? quantized_place(element) : element * bytes);
+        multiply(&(tile_product){.depth = depth,
+                                 .left = p->left + k,
+                                 .right = right,
+                                 .right_stride = dtype == QUANTIZED ? PANEL : p->right_stride,
+                                 .result = p->result + panel * PANEL,
+                                 .result_stride = STREAM_STRIDE,
+                                 .accumulate = true},
+                 dtype, rows, p->left_stride,
+                 dtype == QUANTIZED ? quantized_scale(p->right, element) : NULL);
+    }
+}
+
+INLINE void stream_panels(const stream_product *given, pli_dtype dtype, int rows) {
+    const stream_product own = *given, *p = &own; /* which no store can change */
+    const int64_t turn = TURN_BYTES / (PANEL * element_bytes(dtype)), panels = p->columns / PANEL;
+    /* Panels that lie side by side in a plain matrix are one stream for each of its rows. */
+    int64_t groups = p->right_stride == PANEL ? ceil_div(panels, PANELS_AT_ONCE) : 1;
+    FOR_UNROLLED (r, rows)
+        memset(p->result + r * STREAM_STRIDE, 0, (size_t)p->columns * sizeof(float));
+    for (int64_t group = 0; group < groups; group++) {
+        int64_t first = panels * group / groups, end = panels * (group + 1) / groups, k = 0;
+        for (; k + turn <= p->depth; k += turn) take_turns(p, dtype, rows, first, end, k, turn);
+        for (; k < p->depth; k++) take_turns(p, dtype, rows, first, end, k, 1);
+    }
+}
+
+/* ---- It runs along its columns: each lane has a stream of whole columns ---- */
+
+typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
+
+INLINE void add_column_step(vec sums[STREAM_ROWS], const stream_product *p, int rows, int64_t k,
+                            vec weights) {
+    FOR_UNROLLED (r, rows)
+        sums[r] = vec_mul_add(vec_splat(p->left[r * p->left_stride + k]), weights, sums[r]);
+}
+
+/* bf16 is transposed in pairs, before it is widened. */
+INLINE void add_square(vec sums[STREAM_ROWS], const stream_product *p, pli_dtype dtype, int rows,
+                       int64_t k, const char *start, int64_t lane_bytes) {
+    vec square[LANES];
+    FOR_UNROLLED (i, LANES)
+        square[i] = vec_load(start + i * lane_bytes, dtype == PLI_BF16 ? PLI_F32 : dtype, 0);
+    vec_transpose(square);
+    FOR_UNROLLED (i, LANES) {
+        if (dtype != PLI_BF16) add_column_step(sums, p, rows, k + i, square[i]);
+        if (dtype != PLI_BF16) continue;
+        add_column_step(sums, p, rows, k + 2 * i, (vec)((vec_bits)square[i] << 16));
+        add_column_step(sums, p, rows, k + 2 * i + 1, (vec)((vec_bits)square[i] & 0xffff0000U));
+    }
+}
+
+INLINE void stream_columns(const stream_product *given, pli_dtype dtype, int rows) {
+    const stream_product own = *given, *p = &own;
+    /* One chain of multiply-adds would be slower than memory. */
+    const int chains = rows == 1 && dtype != PLI_F32 ? 2 : 1,
+              turn = dtype == PLI_BF16 ? 2 * LANES : LANES;
+    const int64_t bytes = element_bytes(dtype), run = p->columns / LANES,
+                  column_bytes = p->right_stride * bytes, lane_bytes = run * column_bytes,
+                  chain_bytes = lane_bytes / chains;
+    for (int64_t column = 0; column < run / chains; column++) {
+        const char *start = (const char *)p->right + column * column_bytes;
+        vec sums[2][STREAM_ROWS] = {0};
+        int64_t k = 0;
+        for (; k + turn <= p->depth; k += turn)
+            FOR_UNROLLED (chain, chains)
+                add_square(sums[chain], p, dtype, rows, k, start + chain * chain_bytes + k * bytes,
+                           lane_bytes);
+        FOR_UNROLLED (chain, chains) {
+            for (int64_t rest = k; rest < p->depth; rest++) {
+                vec weights = vec_splat(0);
+                for (int i = 0; i < LANES; i++)
+                    weights[i] =
+                        load_one(start + chain * chain_bytes + i * lane_bytes, dtype, rest);
+                add_column_step(sums[chain], p, rows, rest, weights);
+            }
+            FOR_UNROLLED (r, rows) {
+                float lanes[LANES];
+                vec_store(lanes, sums[chain][r]);
+                for (int i = 0; i < LANES; i++)
+                    p->result[r * STREAM_STRIDE + i * run + chain * run / chains + column] =
+                        lanes[i];
+            }
+        }
+    }
+}
+
+#define DEFINE_STREAM(way, name, dtype, rows) \
+    static void way##_##name##_##rows(const stream_product *p) { way(p, dtype, rows); }
+#define LIST_STREAM(way, name, dtype, rows) \
+    .way[OPERAND_INDEX(dtype)][rows] = way##_##name##_##rows,
+
+#define FOR_EACH_STREAM_OF(X, rows)                                                \
+    X(stream_panels, f16, PLI_F16, rows)                                           \
+    X(stream_columns, f16, PLI_F16, rows)                                          \
+    X(stream_panels, bf16, PLI_BF16, rows) X(stream_columns, bf16, PLI_BF16, rows) \
+        X(stream_panels, f32, PLI_F32, rows) X(stream_columns, f32, PLI_F32, rows) \
+            X(stream_panels, int8, QUANTIZED, rows)
+#define FOR_EACH_STREAM(X)   \
+    FOR_EACH_STREAM_OF(X, 1) \
+    FOR_EACH_STREAM_OF(X, 2) FOR_EACH_STREAM_OF(X, 3) FOR_EACH_STREAM_OF(X, 4)
+
+FOR_EACH_STREAM(DEFINE_STREAM)
