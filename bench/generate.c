@@ -58,10 +58,18 @@ static void write_weights(const char *path) {
     arena_free(&memory);
 }
 
-static double bytes_per_token(double depth, pli_dtype dtype) {
-    return (layer_weights(&model_shape) + (double)VOCABULARY * WIDTH +
-            2.0 * LAYERS * KV_WIDTH * depth) *
-           (double)pli_dtype_size(dtype);
+typedef struct {
+    const char *name;
+    pli_dtype dtype;
+    double weight_bytes, cache_bytes;
+} precision;
+
+static const precision precisions[] = {
+    {"bf16", PLI_BF16, 2, 2}, {"f32", PLI_F32, 4, 4}, {"int8", PLI_NO_DTYPE, 1.0625, 2}};
+
+static double bytes_per_token(double depth, const precision *kind) {
+    return (layer_weights(&model_shape) + (double)VOCABULARY * WIDTH) * kind->weight_bytes +
+           2.0 * LAYERS * KV_WIDTH * depth * kind->cache_bytes;
 }
 
 /* Prompts of `shortest`, `shortest + step` and so on tokens, each followed by `steps` decode steps.
@@ -86,12 +94,13 @@ static double decode_rate(pli_throughput done) {
 }
 
 static void measure(const bench_options *options, pli_ceilings *machine, const char *folder,
-                    pli_dtype dtype) {
+                    const precision *kind) {
     int64_t compiles = pli_compile_count();
     double compile_seconds = pli_compile_seconds();
     pli_model *model =
         pli_model_load(folder, &(pli_model_options){.size = sizeof(pli_model_options),
-                                                    .weights = dtype,
+                                                    .weights = kind->dtype,
+                                                    .int8 = !kind->dtype,
                                                     .threads = options->threads});
     must(model && !pli_model_prepare(model));
     run(model, 1, PREFILL, 0, 1);
@@ -101,24 +110,25 @@ static void measure(const bench_options *options, pli_ceilings *machine, const c
                rate = decode_rate(run(model, 1, 1, 0, DECODE));
         series_add(&empty, rate,
                    (bandwidth + pli_measure_bandwidth(machine)) / 2 /
-                       bytes_per_token(DECODE / 2.0, dtype));
+                       bytes_per_token(DECODE / 2.0, kind));
         double flops = pli_measure_flops(machine);
         pli_throughput done = run(model, 1, PREFILL, 0, DECODE);
         series_add(&middle, decode_rate(done),
-                   pli_measure_bandwidth(machine) / bytes_per_token(PREFILL + DECODE / 2.0, dtype));
+                   pli_measure_bandwidth(machine) / bytes_per_token(PREFILL + DECODE / 2.0, kind));
         series_add(&prefill, (double)done.prefill_tokens / done.prefill_seconds,
                    (flops + pli_measure_flops(machine)) / 2 /
                        forward_flops(&model_shape, (PREFILL + 1) / 2.0, 1.0 / PREFILL));
-        if (round > 0 || dtype != PLI_BF16) continue; /* these two are mostly their long prompts */
+        if (round > 0 || kind->dtype != PLI_BF16)
+            continue; /* these two are mostly their long prompts */
         rate = decode_rate(run(model, 1, DEEP, 0, DECODE));
         series_add(&deep, rate,
-                   pli_measure_bandwidth(machine) / bytes_per_token(DEEP + DECODE / 2.0, dtype));
+                   pli_measure_bandwidth(machine) / bytes_per_token(DEEP + DECODE / 2.0, kind));
         rate = decode_rate(run(model, ROWS, MEAN_DEPTH / ROWS, 2 * MEAN_DEPTH / ROWS, DECODE));
         series_add(&batch, rate,
                    pli_measure_flops(machine) /
                        forward_flops(&model_shape, MEAN_DEPTH + DECODE / 2.0, 1));
     }
-    printf("generate, %s: %d compile in %.2f s\n", pli_dtype_name(dtype),
+    printf("generate, %s: %d compile in %.2f s\n", kind->name,
            (int)(pli_compile_count() - compiles), pli_compile_seconds() - compile_seconds);
     series_print(&prefill, "prefill 512", "FMA rate");
     series_print(&empty, "decode", "bandwidth");
@@ -132,7 +142,7 @@ void bench_generate(const bench_options *options, pli_ceilings *machine) {
     model_folder folder;
     model_folder_new(&folder, &model_shape);
     write_weights(folder.weights);
-    measure(options, machine, folder.path, PLI_BF16);
-    measure(options, machine, folder.path, PLI_F32);
+    for (int i = 0; i < COUNT_OF(precisions); i++)
+        measure(options, machine, folder.path, &precisions[i]);
     model_folder_remove(&folder);
 }

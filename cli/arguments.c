@@ -77,7 +77,7 @@ static const option options[] = {
      "most tokens of a record in all (the model's)"},
     {"adapter", "DIR", LOADING, STRING, AT(adapter), 0, 0, "a LoRA adapter, as peft saves it"},
     {"weights", "f32|bf16|f16|int8", LOADING, CHOICE, AT(weights), 0, 0,
-     "convert the weights; int8 is not implemented (as stored)"},
+     "convert the weights (as stored)"},
     {"kv", "f32|bf16|f16", RUNNING, CHOICE, AT(kv), 0, 0, "dtype of the KV cache (the weights')"},
     {"device", "cpu|cuda", LOADING, CHOICE, AT(device), 0, 0, "cuda is not implemented (cpu)"},
     {"batch-size", "ROWS", RUNNING, INTEGER, AT(batch_size), 1, INT_MAX,

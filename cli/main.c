@@ -53,7 +53,7 @@ static void print_help(const command *chosen) {
 static pli_status refuse_unimplemented(const arguments *given) {
     const char *what = NULL;
     if (is(given->device, "cuda")) what = "--device cuda";
-    if (is(given->weights, "int8")) what = "--weights int8";
+
     if (given->chat) what = "--chat";
     return what ? pli_fail(PLI_ERROR_UNSUPPORTED, "%s is not implemented", what) : PLI_OK;
 }

@@ -531,6 +531,13 @@ PLI_API pli_status pli_store_set(pli_store *store, const char *name, const pli_t
 PLI_API pli_status pli_store_zeros(pli_store *store, const char *name, pli_dtype dtype, int rank,
                                    const int64_t *shape);
 
+/* Copies a matrix in as int8, with a scale for each 32 weights of an output. To graphs it is f32,
+ * with the rounded values. `output_axis` is 0 for a weight of pli_linear, and 1 for the right
+ * operand of pli_matmul. Gathers may read it too; any other use turns it into f32, with a warning.
+ */
+PLI_API pli_status pli_store_set_int8(pli_store *store, const char *name, const pli_tensor *weight,
+                                      int output_axis);
+
 /* Uses the caller's memory, which must be row-major, aligned, and outlive its use. */
 PLI_API pli_status pli_store_borrow(pli_store *store, const char *name, const pli_tensor *tensor);
 

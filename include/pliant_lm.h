@@ -119,6 +119,8 @@ typedef struct {
     const pli_compile_options *compile;
     bool from_scratch; /* read no weights: start them at random, as transformers does */
     uint64_t seed;     /* of those */
+    bool int8; /* holds the matrices of linear layers as int8; `weights` is then for the rest, and
+                  `kv` f16 by default */
 } pli_model_options;
 
 /* Loads a Hugging Face folder, such as pli_hub_resolve gives. A folder that holds only an adapter
@@ -145,6 +147,7 @@ typedef struct {
     int threads;
     int64_t weight_bytes, cache_bytes, scratch_bytes; /* as they are now */
     int64_t adapter_parameters;
+    bool int8;
 } pli_model_info;
 
 PLI_API pli_status pli_model_get_info(const pli_model *model, pli_model_info *info);

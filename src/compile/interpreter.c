@@ -1,6 +1,8 @@
 /* Running a loop nest without a C compiler, one element at a time. */
 #include "compile/compilation.h"
 
+#include "base/scalar.h"
+
 #include <string.h>
 
 typedef struct {
@@ -57,12 +59,19 @@ static scalar apply(interpreter *in, const expr *x) {
     return rounded(map_apply(x->op, x->args[arity - 1]->dtype, operands), x->dtype);
 }
 
+static scalar load(interpreter *in, const expr *x) {
+    const sym *quantized = quantized_flag(x->source);
+    if (quantized && index_of(in, quantized))
+        return (scalar){.real = quantized_load(memory_of(in, x->source), index_of(in, x->index))};
+    return scalar_load(memory_of(in, x->source), x->dtype, index_of(in, x->index));
+}
+
 static scalar compute(interpreter *in, const expr *x) {
     const kernel_call *call = in->call;
     switch (x->kind) {
     case EXPR_INDEX: return (scalar){.integer = index_of(in, x->index)};
     case EXPR_LITERAL: return (scalar){.real = x->literal};
-    case EXPR_LOAD: return scalar_load(memory_of(in, x->source), x->dtype, index_of(in, x->index));
+    case EXPR_LOAD: return load(in, x);
     case EXPR_MAP: return apply(in, x);
     case EXPR_REDUCE: return reduce(in, x);
     default:

@@ -76,6 +76,10 @@ static slot bytes_of(unit *u, const sym *count, pli_dtype dtype) {
     return slot_of(u, sym_times(&u->schedule->graph->syms, count, (int64_t)pli_dtype_size(dtype)));
 }
 
+static const sym *is_quantized(unit *u, const buffer *b) {
+    return quantized_flag(b) ? quantized_flag(b) : sym_constant(&u->schedule->graph->syms, 0);
+}
+
 static void link_sizes(compilation *c, unit *u, const task *t, plan_loop *loop) {
     for (int i = 1; i < t->node->arg_count; i++) {
         const sym *symbol = body_port(t->node->body, i)->symbol;
@@ -83,11 +87,13 @@ static void link_sizes(compilation *c, unit *u, const task *t, plan_loop *loop) 
             VEC_PUSH(&c->plan->memory, &loop->sizes,
                      (size_link){symbol->index, slot_of(u, t->node->args[i]->attrs[0])});
         const buffer *port = t->body->buffers.items[i];
-        const sym *strides[] = {t->views[i].panel_stride, t->views[i].strides[1],
-                                t->views[i].strides[0]};
-        for (int j = 0; port->panel_axis != NO_AXIS && j < 3; j++)
+        if (port->panel_axis == NO_AXIS) continue;
+        const buffer_view *view = &t->views[i];
+        const sym *layout[LAYOUT_SLOTS] = {view->panel_stride, view->strides[1], view->strides[0],
+                                           is_quantized(u, view->source)};
+        for (int j = 0; j < LAYOUT_SLOTS; j++)
             VEC_PUSH(&c->plan->memory, &loop->sizes,
-                     (size_link){port->layout[j]->index, slot_of(u, strides[j])});
+                     (size_link){port->layout[j]->index, slot_of(u, layout[j])});
     }
 }
 
@@ -132,7 +138,10 @@ static plan_step describe_task(compilation *c, unit *u, const task *t) {
     plan_step step = {.kind = t->kind, .view_count = t->view_count, .views = write_views(c, u, t)};
     if (t->nest) step.nest = describe_nest(u, t->nest);
     switch (t->kind) {
-    case STEP_MATMUL: step.matmul.panel_stride = slot_of(u, t->views[1].panel_stride); break;
+    case STEP_MATMUL:
+        step.matmul.panel_stride = slot_of(u, t->views[1].panel_stride);
+        step.matmul.quantized = slot_of(u, is_quantized(u, t->views[1].source));
+        break;
     case STEP_KERNEL: describe_kernel(u, t, &step); break;
     case STEP_COPY:
         step.copy.from = step.views[0].buffer;

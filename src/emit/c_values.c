@@ -119,14 +119,27 @@ void emit_sym(emitter *e, const sym *x) {
 }
 
 /* Buffers that share memory keep their own names, so that sharing does not change the text. */
-void emit_element(emitter *e, buffer *b, const sym *index) {
+static void emit_buffer(emitter *e, buffer *b) {
     int number = 0;
     while (number < e->buffers.count && e->buffers.items[number] != b) number++;
     if (number == e->buffers.count) {
         VEC_PUSH(e->schedule->memory, &e->buffers, b);
         VEC_PUSH(e->schedule->memory, &e->parameters->buffers, home_of(b)->number);
     }
-    text_printf(e->out, "b%d[", number);
+    text_printf(e->out, "b%d", number);
+}
+
+void emit_element(emitter *e, buffer *b, const sym *index) {
+    if (quantized_flag(b)) {
+        emit_sym(e, quantized_flag(b));
+        text_add(e->out, " ? quantized_load(");
+        emit_buffer(e, b);
+        text_add(e->out, ", ");
+        emit_sym(e, index);
+        text_add(e->out, ") : ");
+    }
+    emit_buffer(e, b);
+    text_add(e->out, "[");
     emit_sym(e, index);
     text_add(e->out, "]");
 }

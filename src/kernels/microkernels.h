@@ -148,7 +148,7 @@ INLINE void copy_as(float *to, int64_t stride, matrix m, pli_dtype dtype) {
 }
 
 /* A panel is whole in memory even where the matrix ends within it. */
-static void dequantize(float *to, int64_t stride, const matrix *m) {
+static void copy_quantized(float *to, int64_t stride, const matrix *m) {
     for (int64_t first = 0; first < m->rows; first += QUANTIZED_SIDE) {
         const int8_t *bytes = (const int8_t *)m->data + quantized_place(first * PANEL);
         vec scales[PANEL_VECTORS];
@@ -163,7 +163,7 @@ static void dequantize(float *to, int64_t stride, const matrix *m) {
 
 static void copy(float *destination, int64_t destination_stride, const matrix *source) {
     if (source->dtype == QUANTIZED)
-        dequantize(destination, destination_stride, source);
+        copy_quantized(destination, destination_stride, source);
     else if (source->dtype == PLI_F32)
         copy_as(destination, destination_stride, *source, PLI_F32);
     else if (source->dtype == PLI_BF16)

@@ -14,6 +14,7 @@
 #include <stdlib.h>
 
 static pli_status check_dtype(const char *what, pli_dtype dtype) {
+
     if (dtype == PLI_NO_DTYPE || dtype == PLI_F32 || dtype_is_half(dtype)) return PLI_OK;
     return FAIL(PLI_ERROR_ARGUMENT, "pli_model_options: %s must be f32, bf16 or f16, not %s", what,
                 dtype_is_valid(dtype) ? pli_dtype_name(dtype) : "an unknown dtype");
@@ -56,18 +57,24 @@ static pli_status start_from_scratch(pli_model *model, const char *folder,
     TRY(read_folder(model, folder));
     TRY(load_tokenizer(model, folder));
     TRY(weight_table_init(&model->weights, &model->config));
+    model->weights.int8 = options->int8;
     return initial_weights_fill(&model->weights, &model->config_file, options->seed,
                                 options->weights ? options->weights : PLI_F32);
 }
 
-static pli_status copy_weights(pli_model *model, checkpoint *source, pli_dtype dtype) {
-    weight_loader loader = {source, model->config.family->modules, dtype};
+static pli_status copy_weights(pli_model *model, checkpoint *source,
+                               const pli_model_options *options) {
+
+    weight_loader loader = {source, model->config.family->modules, options->weights};
     TRY(weights_check_tying(&loader, &model->config));
     TRY(weight_table_init(&model->weights, &model->config));
+    model->weights.int8 = options->int8;
     return weights_load(&loader, &model->weights);
 }
 
-static pli_status start_from_files(pli_model *model, const char *folder, pli_dtype dtype) {
+static pli_status start_from_files(pli_model *model, const char *folder,
+                                   const pli_model_options *options) {
+
     /* A folder of GGUF files has no config.json, and its advice matters more than that. */
     checkpoint source;
     held_error unopened;
@@ -76,20 +83,24 @@ static pli_status start_from_files(pli_model *model, const char *folder, pli_dty
     if (unopened.status != PLI_ERROR_UNSUPPORTED) status = read_folder(model, folder);
     if (status == PLI_OK) status = held_error_raise(&unopened);
     if (status == PLI_OK) status = load_tokenizer(model, folder);
-    if (status == PLI_OK) status = copy_weights(model, &source, dtype);
+    if (status == PLI_OK) status = copy_weights(model, &source, options);
     checkpoint_close(&source);
     return status;
 }
 
-static pli_status start_from_adapter(pli_model *model, const char *folder, pli_dtype dtype) {
+static pli_status start_from_adapter(pli_model *model, const char *folder,
+                                     const pli_model_options *options) {
+
     char *base = adapter_find_base(folder);
-    pli_status status = base ? start_from_files(model, base, dtype) : pli_last_status();
+    pli_status status = base ? start_from_files(model, base, options) : pli_last_status();
     pli_text_free(base);
     return status == PLI_OK ? pli_model_load_adapter(model, folder) : status;
 }
 
 static pli_status start_runner(pli_model *model, const pli_model_options *options) {
-    model->cache_dtype = options->kv ? options->kv : weight_table_dtype(&model->weights);
+    model->cache_dtype = options->kv     ? options->kv
+                         : options->int8 ? PLI_F16
+                                         : weight_table_dtype(&model->weights);
     model->cache = pli_kv_cache_new(NULL);
     if (!model->cache) return pli_last_status();
     model->runner = pli_runner_new(
@@ -110,9 +121,9 @@ static pli_status load(pli_model *model, const char *folder, const pli_model_opt
     if (options.from_scratch)
         TRY(start_from_scratch(model, folder, &options));
     else if (adapter_stands_alone(folder))
-        TRY(start_from_adapter(model, folder, options.weights));
+        TRY(start_from_adapter(model, folder, &options));
     else
-        TRY(start_from_files(model, folder, options.weights));
+        TRY(start_from_files(model, folder, &options));
     return start_runner(model, &options);
 }
 
@@ -206,6 +217,7 @@ pli_status pli_model_get_info(const pli_model *model, pli_model_info *info) {
         .parameters = weight_table_parameters(&model->weights),
         .weights = weight_table_dtype(&model->weights),
         .kv = model->cache_dtype,
+        .int8 = model->weights.int8,
         .threads = pli_runner_threads(model->runner),
         .weight_bytes = pli_store_bytes(model->weights.store),
         .cache_bytes = cache.bytes,

@@ -62,7 +62,16 @@ void weight_table_free(weight_table *table) {
 
 pli_status weight_table_fill(weight_table *table, model_weight *weight, const pli_tensor *values,
                              pli_dtype dtype) {
-    TRY(pli_store_set(table->store, weight->spec.name, values, dtype));
+    const weight_spec *spec = &weight->spec;
+    bool is_head = weight_is_head(table, weight);
+    if (table->int8 && is_head && table->fine_head)
+        TRY(pli_store_set(table->store, spec->name, values,
+                          dtype_is_half(dtype) ? dtype : PLI_F16));
+    else if (table->int8 && (is_head || weight_is_adaptable(weight)))
+        TRY(pli_store_set_int8(table->store, spec->name, values,
+                               !is_head && table->config->family->transposed_linear));
+    else
+        TRY(pli_store_set(table->store, spec->name, values, dtype));
     int64_t count = pli_tensor_count(values);
     for (int64_t i = 0; i < count; i += count / FINGERPRINT_SAMPLES + 1)
         weight->fingerprint =

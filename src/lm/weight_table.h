@@ -24,6 +24,7 @@ typedef struct {
     VEC(model_weight *) weights; /* the token embedding is first */
     map by_name;
     pli_store *store;
+    bool int8, fine_head; /* set these before filling; a fine head is f16 in place of int8 */
     bool rank_stabilized; /* the adapter's scales are alpha over the rank's root, not the rank */
 } weight_table;
 
@@ -31,7 +32,7 @@ typedef struct {
 pli_status weight_table_init(weight_table *table, const model_config *config);
 void weight_table_free(weight_table *table);
 
-/* Gives a weight its first values, converted to `dtype`. */
+/* Gives a weight its first values, converted to `dtype`, or to int8 if the table has it so. */
 pli_status weight_table_fill(weight_table *table, model_weight *weight, const pli_tensor *values,
                              pli_dtype dtype);
 
@@ -47,6 +48,10 @@ weight_source weight_table_source(weight_table *table);
 
 static inline bool weight_is_adaptable(const model_weight *weight) {
     return weight->spec.role == WEIGHT_LINEAR || weight->spec.role == WEIGHT_RESIDUAL;
+}
+
+static inline bool weight_is_head(const weight_table *table, const model_weight *weight) {
+    return weight->spec.role == (table->config->tied ? WEIGHT_TOKENS : WEIGHT_HEAD);
 }
 
 enum { LORA_A, LORA_B, LORA_FACTORS };

@@ -3,9 +3,11 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "base/scalar.h"
 #include "base/tensor.h"
 
 #include <fnmatch.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -124,10 +126,39 @@ static int largest_first(const void *a, const void *b) {
     return (x < y) - (x > y);
 }
 
+static double real_at(const pli_tensor *x, int64_t index) {
+    return scalar_load(x->data, x->dtype, index).real;
+}
+
+/* A large gain in the final norm magnifies the head's rounding. Noise of deviation s in the logits
+ * costs about s * s / 2 of the perplexity, and the worst case puts the whole norm on that gain. */
+static pli_status judge_head(const weight_loader *loader, weight_table *table) {
+    enum { SAMPLES = 1 << 16 };
+    const double most_loss = 0.01, step_per_deviation = 2.2 / 127; /* 2.2: the largest of 32 */
+    model_weight *const *listed = table->weights.items;
+    while (!weight_is_head(table, *listed)) listed++;
+    const model_weight *head = *listed;
+    char norm[WEIGHT_NAME_BYTES];
+    snprintf(norm, sizeof norm, "%s.weight", loader->modules->final_norm);
+    pli_tensor gains, values;
+    TRY(checkpoint_view(find(loader, norm), &gains));
+    TRY(checkpoint_view(find(loader, head->spec.name), &values));
+    double gain = 0, squares = 0;
+    for (int64_t i = 0; i < gains.shape[0]; i++) gain = fmax(gain, fabs(real_at(&gains, i)));
+    for (int i = 0; i < SAMPLES; i++)
+        squares += pow(real_at(&values, (int64_t)((uint64_t)random_bits(0, i) %
+                                                  (uint64_t)weight_elements(head))),
+                       2);
+    double rounding_variance = squares / SAMPLES * step_per_deviation * step_per_deviation / 12;
+    table->fine_head = gain * gain * (double)gains.shape[0] * rounding_variance / 2 > most_loss;
+    return PLI_OK;
+}
+
 pli_status weights_load(const weight_loader *loader, weight_table *table) {
     checkpoint *source = loader->source;
     for (int i = 0; i < table->weights.count; i++) TRY(claim(loader, table->weights.items[i]));
     warn_of_leftovers(source);
+    if (table->int8) TRY(judge_head(loader, table));
     /* A tensor is in memory twice while it is copied, which matters least at the start. */
     qsort(source->tensors.items, (size_t)source->tensors.count, sizeof(checkpoint_tensor *),
           largest_first);

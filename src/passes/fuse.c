@@ -102,12 +102,13 @@ static int panel_axis_of(const node_state *state, const pli_value *node) {
 
 static void allow_panels(fuser *f, const node_state *state, buffer *weight, int axis) {
     weight->panel_axis = axis;
-    for (int i = 0; i < 3; i++) weight->layout[i] = sym_symbol(f->syms, NULL, 0, INT64_MAX, 1);
+    for (int i = 0; i < LAYOUT_SLOTS; i++)
+        weight->layout[i] = sym_symbol(f->syms, NULL, 0, INT64_MAX, 1);
     for (int i = 0; i < state->requests.count; i++) {
         buffer_view *view = state->requests.items[i].view;
-        view->panel_stride = weight->layout[0];
-        view->strides[1] = weight->layout[1];
-        view->strides[0] = weight->layout[2];
+        view->panel_stride = weight->layout[LAYOUT_BETWEEN_PANELS];
+        view->strides[1] = weight->layout[LAYOUT_WITHIN_PANEL];
+        view->strides[0] = weight->layout[LAYOUT_ALONG_PANEL];
     }
 }
 

@@ -19,11 +19,16 @@ typedef struct buffer {
     bool early_writes; /* a state that may be written before the commit point */
 
     int panel_axis; /* as in plan_port */
-    const sym *layout[3];
+    const sym *layout[LAYOUT_SLOTS];
 
     struct buffer *home;                   /* whose memory it uses, if not its own */
     int first_write, last_write, last_use; /* task positions; a home's cover its guests' too */
 } buffer;
+
+/* A sym that is 1 in calls where the buffer holds int8 panels; NULL if it never can. */
+static inline const sym *quantized_flag(const buffer *b) {
+    return b->panel_axis != NO_AXIS && b->dtype == PLI_F32 ? b->layout[LAYOUT_QUANTIZED] : NULL;
+}
 
 static inline buffer *home_of(buffer *b) {
     while (b->home) b = b->home;

@@ -75,6 +75,7 @@ static void run_matmul(step_run *run) {
     cpu_resolve(run->own, &run->step->views[0], &problem.left);
     cpu_resolve(run->own, &run->step->views[1], &problem.right);
     problem.panel_stride = run->own->slots[run->step->matmul.panel_stride];
+    if (run->own->slots[run->step->matmul.quantized]) problem.right.dtype = QUANTIZED;
     problem.epilogue = call_nest;
     problem.context = run;
     matmul_run(run->cpu, &problem);

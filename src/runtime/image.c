@@ -162,7 +162,10 @@ static void visit_step(image_io *io, plan_step *step) {
     visit_nest(io, &step->nest);
     switch (step->kind) {
     case STEP_LOOPS: return;
-    case STEP_MATMUL: FIELD(step->matmul.panel_stride); return;
+    case STEP_MATMUL:
+        FIELD(step->matmul.panel_stride);
+        FIELD(step->matmul.quantized);
+        return;
     case STEP_KERNEL:
         step->kernel.id = within(io, step->kernel.id, KERNEL_COUNT - 1);
         array(io, step->kernel.attrs, KERNEL_MAX_ATTRS, KERNEL_MAX_ATTRS);

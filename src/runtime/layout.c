@@ -14,8 +14,11 @@ static void strides_for(const int64_t shape[2], int stored_axis, int axis, int64
     strides[2] = stored_axis == NO_AXIS ? along[1 - axis] : PANEL;
 }
 
-void layout_strides(const stored_tensor *tensor, int panel_axis, int64_t strides[3]) {
-    strides_for(tensor->shape, tensor->panel_axis, panel_axis, strides);
+void layout_describe(const stored_tensor *tensor, int panel_axis, int64_t layout[LAYOUT_SLOTS]) {
+    strides_for(tensor->shape, tensor->panel_axis, panel_axis, layout);
+    layout[LAYOUT_QUANTIZED] = tensor->quantized;
+    if (tensor->quantized)
+        layout[LAYOUT_BETWEEN_PANELS] = quantized_panel_stride(tensor->shape, panel_axis);
 }
 
 static inline void copy_square(char *to, const int64_t to_strides[3], const char *from,
@@ -47,6 +50,10 @@ static void copy_band(const stored_tensor *source, void *destination, int destin
 }
 
 void layout_read(const stored_tensor *tensor, void *destination) {
+    if (tensor->quantized) {
+        dequantize(destination, tensor);
+        return;
+    }
     if (tensor->panel_axis == NO_AXIS) {
         if (tensor->bytes) memcpy(destination, tensor->data, tensor->bytes);
         return;
@@ -90,6 +97,13 @@ pli_status layout_adapt(pli_store *store, stored_tensor *tensor, int panel_axis)
     tensor->data = data;
     tensor->bytes = bytes;
     tensor->panel_axis = unpacking ? NO_AXIS : panel_axis;
+    if (tensor->quantized && !store->has_dequantized)
+        pli_report(PLI_LOG_WARNING,
+                   "%s is needed in another layout, so it is now held in f32 and not int8; others "
+                   "may follow",
+                   tensor->name);
+    store->has_dequantized |= tensor->quantized;
+    tensor->quantized = false;
     tensor->settled = unpacking;
     store->version++;
     return PLI_OK;

@@ -19,6 +19,15 @@ typedef struct {
     int64_t min, max, divisor;
 } plan_symbol;
 
+/* Three strides, in elements, and whether the panels are int8. */
+enum {
+    LAYOUT_BETWEEN_PANELS,
+    LAYOUT_WITHIN_PANEL,
+    LAYOUT_ALONG_PANEL,
+    LAYOUT_QUANTIZED,
+    LAYOUT_SLOTS
+};
+
 /* An input, a state or an output. */
 typedef struct {
     const char *name, *type;
@@ -28,8 +37,8 @@ typedef struct {
     uint32_t binding_axes; /* bit i: axis i gives the symbol in shape[i] its value */
     slot symbol;           /* the one that this scalar gives its value, or NO_SLOT */
 
-    /* A matrix that the program reads in any layout, and fastest with panels across this axis. Its
-     * strides (between panels, within a panel, along the other axis) go in three slots. */
+    /* A matrix that the program reads in any layout, and fastest with panels across this axis. The
+     * layout that it has goes in LAYOUT_SLOTS slots, from `layout` on. */
     int panel_axis;
     slot layout;
 
@@ -104,7 +113,7 @@ typedef struct {
     plan_nest nest; /* the loops, or a matmul's epilogue */
     union {
         struct {
-            slot panel_stride;
+            slot panel_stride, quantized;
         } matmul;
         struct {
             kernel_id id;

@@ -27,6 +27,8 @@ static double elements_of(const strided *x) {
 }
 
 static double bytes_of(const strided *x) {
+    if (x->dtype == QUANTIZED)
+        return elements_of(x) * (double)quantized_block(QUANTIZED_ELEMENTS) / QUANTIZED_ELEMENTS;
     return elements_of(x) * (double)pli_dtype_size(x->dtype);
 }
 
@@ -38,7 +40,7 @@ static void describe_matmul(pli_kernel_profile *p, char *form, const strided *op
     p->flops = 2 * elements_of(left) * (double)columns;
     p->bytes = bytes_of(left) + bytes_of(right) + (double)rows * (double)columns * sizeof(float);
     snprintf(form, FORM_BYTES, "%" PRId64 " x %" PRId64 " x %" PRId64 " %s", rows, depth, columns,
-             pli_dtype_name(right->dtype));
+             right->dtype == QUANTIZED ? "int8" : pli_dtype_name(right->dtype));
 }
 
 static void describe_attention(pli_kernel_profile *p, char *form, const kernel_problem *problem,
@@ -107,6 +109,7 @@ void profile_step(const call_stack *stack, const frame *own, const routine *code
         break;
     case STEP_MATMUL:
         for (int i = 0; i < 2; i++) cpu_resolve(own, &step->views[i], &operands[i]);
+        if (own->slots[step->matmul.quantized]) operands[1].dtype = QUANTIZED;
         describe_matmul(&p, form, operands);
         break;
     case STEP_KERNEL: describe_kernel(&p, form, own, step); break;

@@ -92,6 +92,32 @@ pli_status pli_store_set(pli_store *store, const char *name, const pli_tensor *t
     return add(store, name, &copy, tensor);
 }
 
+pli_status pli_store_set_int8(pli_store *store, const char *name, const pli_tensor *weight,
+                              int output_axis) {
+    int64_t bytes;
+    stored_tensor copy;
+    TRY(check_arguments(store, name));
+    TRY(tensor_bytes(name, weight, &bytes));
+    if (weight->rank != 2 || !dtype_is_real(weight->dtype) || (unsigned)output_axis > 1)
+        return FAIL(PLI_ERROR_ARGUMENT,
+                    "%s: int8 weights need a matrix of floats, and an output axis of 0 or 1", name);
+    if (bytes == 0) return pli_store_set(store, name, weight, PLI_F32);
+    TRY(describe(&copy, name, PLI_F32, 2, weight->shape));
+    copy.bytes = quantized_bytes(copy.shape, output_axis);
+    copy.panel_axis = output_axis;
+    copy.quantized = true;
+    pthread_rwlock_wrlock(&store->lock);
+    copy.data = pages_alloc(&store->pages, copy.bytes);
+    pli_status status =
+        copy.data ? quantize(copy.data, name, weight, output_axis) : PLI_ERROR_MEMORY;
+    if (status == PLI_OK)
+        status = install(store, name, &copy);
+    else
+        release(&copy);
+    pthread_rwlock_unlock(&store->lock);
+    return status;
+}
+
 pli_status pli_store_zeros(pli_store *store, const char *name, pli_dtype dtype, int rank,
                            const int64_t *shape) {
     stored_tensor zeros;

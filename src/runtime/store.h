@@ -17,6 +17,7 @@ typedef struct {
     size_t bytes;
     int panel_axis; /* NO_AXIS: row-major. Else [size of that axis / PANEL, the other axis, PANEL].
                      */
+    bool quantized; /* its panels are int8, and it reads as f32 */
     bool borrowed;
     bool settled; /* viewed, or programs disagree about its layout: it stays row-major */
 } stored_tensor;
@@ -29,6 +30,7 @@ struct pli_store {
     map by_name;
     VEC(stored_tensor *) tensors;
     page_source pages;
+    bool has_dequantized; /* which is worth one warning */
 };
 
 stored_tensor *store_find(const pli_store *store, const char *name);
@@ -41,10 +43,17 @@ bool layout_suits(const stored_tensor *tensor, int panel_axis);
 /* Makes it so. The caller holds the write lock. */
 pli_status layout_adapt(pli_store *store, stored_tensor *tensor, int panel_axis);
 
-/* The strides that plan_port.layout describes. */
-void layout_strides(const stored_tensor *tensor, int panel_axis, int64_t strides[3]);
+/* What plan_port.layout describes. */
+void layout_describe(const stored_tensor *tensor, int panel_axis, int64_t layout[LAYOUT_SLOTS]);
 
 /* Writes the elements in row-major order. */
 void layout_read(const stored_tensor *tensor, void *destination);
+
+/* ---- int8 panels across `axis` (quantize.c) ---- */
+
+int64_t quantized_panel_stride(const int64_t shape[2], int axis); /* in elements */
+size_t quantized_bytes(const int64_t shape[2], int axis);
+pli_status quantize(void *destination, const char *name, const pli_tensor *weight, int axis);
+void dequantize(float *destination, const stored_tensor *tensor); /* to row-major order */
 
 #endif

@@ -115,7 +115,6 @@ TEST(bad_input_is_status_1) {
     assert_fails(PLIANT("generate", counter, "--data", "-"), 1,
                  "standard input:2: the prompt has 129 tokens, more than the context of 128");
     assert_fails(PLIANT("score", counter, "--ids=1", "--device=cuda"), 1, "not implemented");
-    assert_fails(PLIANT("score", counter, "--ids=1", "--weights=int8"), 1, "not implemented");
 }
 
 TEST(a_failed_write_is_status_1) {

@@ -38,9 +38,7 @@ def test_gradients_through_the_loop_match_the_unrolled_ones(tmp_path):
     subprocess.run([EXAMPLE, tmp_path / "step"], check=True)
     saved = load_file(tmp_path / "step")
     w = {
-        name: saved[name].double().requires_grad_()
-        for name in saved
-        if f"{name}.gradient" in saved
+        name: saved[name].double().requires_grad_() for name in saved if f"{name}.gradient" in saved
     }
     query, tokens = w["query"], saved["tokens"]
     inputs, log_probs = [query], []

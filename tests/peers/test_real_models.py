@@ -1,5 +1,8 @@
 """Published models, fetched by name, against transformers in f32."""
 
+import math
+from pathlib import Path
+
 import pytest
 import torch
 from huggingface_hub import hf_hub_download
@@ -8,9 +11,10 @@ from transformers import AutoModelForCausalLM
 
 PROMPT = "The capital of France is"
 NEW_TOKENS = 32
+MODELS = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
 
 
-@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize("name", MODELS)
 def test_greedy_continuation(name, pliant, continuation, score_error):
     options = ["--weights", "f32", "--temperature", 0, "--max-tokens", NEW_TOKENS]
     (result,) = pliant("generate", name, [{"text": PROMPT}], *options)
@@ -23,3 +27,17 @@ def test_greedy_continuation(name, pliant, continuation, score_error):
     assert result["text"] == tokenizer.decode(wanted, skip_special_tokens=True)
     # GPT-2's logits are near -100, where one f32 rounding is already 8e-6.
     assert score_error(name, model, [prompt + wanted], "--weights", "f32") < 1e-3
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_int8_keeps_the_perplexity(name, pliant, record_property):
+    text = (Path(__file__).resolve().parents[2] / "docs" / "architecture.md").read_text()
+    records = [{"text": section[:2000]} for section in text.split("\n## ")]
+
+    def perplexity(weights):
+        rows = [row["logprobs"] for row in pliant("score", name, records, "--weights", weights)]
+        return math.exp(-sum(map(sum, rows)) / sum(map(len, rows)))
+
+    ratio = perplexity("int8") / perplexity("f32")
+    record_property("perplexity_ratio", ratio)
+    assert ratio != 1 and abs(ratio - 1) < 0.01

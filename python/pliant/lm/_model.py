@@ -74,13 +74,17 @@ def load(
     from_scratch: bool = False,
     seed: int = 0,
 ) -> Model:
-    """A model from a Hugging Face folder, or from the hub by name. `weights` and `kv` are dtypes.
+    """A model from a Hugging Face folder, or from the hub by name. `weights` and `kv` are dtypes,
+    and `weights` may be "int8".
     With `from_scratch` its weights start at random."""
     folder = resolve(name, revision, skip_weights=from_scratch)
+    int8 = isinstance(weights, str) and weights == "int8"
+    weights = None if int8 else weights
     codes = [None if dtype is None else dtype_code(dtype_name(dtype)) for dtype in (weights, kv)]
     options = sized(
         "pli_model_options",
         weights=codes[0],
+        int8=int8,
         kv=codes[1],
         threads=threads,
         from_scratch=from_scratch,
