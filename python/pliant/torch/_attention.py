@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch._C import DispatchKey
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ._layout import inverse, memory_order
@@ -71,6 +71,12 @@ def _same(a: Any, b: Any) -> bool:
     return bool(statically_known_true(sym_eq(a, b)))
 
 
+def _match(a: Any, b: Any) -> bool:
+    """Adds a guard. Sizes that depend on the data are checked by the program instead."""
+    equal = sym_eq(a, b)
+    return bool(free_unbacked_symbols(equal) or equal)
+
+
 def _suits_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:
     tensors = [q, k, v] if mask is None else [q, k, v, mask]
     return (
@@ -80,9 +86,9 @@ def _suits_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped:
         and not any(x.is_nested or is_traceable_wrapper_subclass(x) for x in tensors)
         and q.dtype in _FLOATS
         and 3 <= q.dim() == k.dim() <= 6
-        and guard_or_false(sym_eq(k.shape[:-1], v.shape[:-1]))
-        and guard_or_false(sym_eq(q.shape[:-3], k.shape[:-3]))
-        and (grouped or guard_or_false(q.shape[-3] == k.shape[-3]))
+        and _match(k.shape[:-1], v.shape[:-1])
+        and _match(q.shape[:-3], k.shape[:-3])
+        and (grouped or _match(q.shape[-3], k.shape[-3]))
     )
 
 

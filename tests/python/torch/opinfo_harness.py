@@ -111,7 +111,7 @@ def cases_of(op, dtype, gradients=False, kind=Case):
     gradients = gradients and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
     cases = [
         kind(op.op, sample.input, *sample.args, **sample.kwargs)
-        for sample in op.sample_inputs("cpu", dtype, requires_grad=gradients)
+        for sample in op.sample_inputs_func(op, "cpu", dtype, gradients)
         if not sample.kwargs.get("dropout_p")
     ]
     return list(filter(can_be_traced, cases)) if op.name in SOMETIMES_READ_DATA else cases

@@ -47,6 +47,18 @@ def test_every_form_reaches_the_kernel(usage):
     assert usage.fallback_ops == 0
 
 
+def test_decoding_from_caches_whose_sizes_are_unrelated_symbols(usage):
+    def step(q, keys, values):
+        keys, values = torch.cat([keys, q], 2), torch.cat([values, q], 2)
+        return attend(q, keys, values)
+
+    compiled = pliant.torch.jit(step)
+    for rows, seen in [(1, 3), (2, 1), (1, 300)]:
+        arguments = torch.randn(rows, 2, 1, 8), *torch.randn(2, rows, 2, seen, 8).clone()
+        assert_close(compiled(*arguments), step(*arguments))
+    assert (usage.compiles, usage.fallback_ops) == (usage.traces, 0)
+
+
 def test_dropout_is_the_same_forward_and_backward(usage):
     """With one-hot values, the result is the matrix of probabilities, and so gives v's gradient."""
     q, k = torch.zeros(2, 2, 32, 32), torch.zeros(2, 2, 32, 32)
