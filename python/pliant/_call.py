@@ -138,19 +138,23 @@ class Layout(NamedTuple):
     def declare(self, trace: Trace) -> list[Any]:
         """Declares the program's arguments, and gives what the function gets for each leaf."""
         graph, leaves = trace.graph, list[Any]()
-        forms = [form for form in self.forms if form.kind != "static"]
-        numbers = {form.detail for form in forms if form.kind == "int"}
-        ranges = {name: bounds for name, *bounds in self.symbols}
-        sizes = {}
-        for name in ranges:  # in the example's order
-            low, high, divisor = ranges[name]
-            if name not in numbers:
-                graph.symbol(name, low, high, divisor)
-                continue
-            sizes[name] = graph.size(name, low, high)
-            if divisor != 1:
+        numbers = {form.detail for form in self.forms if form.kind == "int"}
+        pending, sizes = {name: bounds for name, *bounds in self.symbols}, {}
+
+        def declare_through(wanted: str) -> None:  # in the example's order
+            while wanted in pending:
+                name = next(iter(pending))
+                low, high, divisor = pending.pop(name)
+                if name not in numbers:
+                    graph.symbol(name, low, high, divisor)
+                    continue
+                sizes[name] = graph.size(name, low, high)
                 graph.op("require", (sizes[name] % divisor).eq(0), name)
+
         for path, kind, detail, _ in self.forms:
+            used = detail[1] if kind == "array" else [detail] if kind == "int" else []
+            for name in re.findall(r"\w+", " ".join(used)):
+                declare_through(name)
             if kind == "array":
                 leaves.append(Array(trace, graph.input(path, *detail)))
                 leaves[-1].name = path

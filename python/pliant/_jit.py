@@ -9,16 +9,18 @@ import threading
 import time
 import types
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
 from . import _jax_bridge, _native, _torch_bridge
 from ._call import Call, Layout, Signature
 from ._errors import ArgumentError, GuardError, RecompileWarning
+from ._export import export
 from ._operands import is_jax_tracer
 from ._rebinding import call_traced
 from ._remembered import remembered
+from ._store import Path
 from ._trace import active
 from ._variant import Variant
 
@@ -91,6 +93,20 @@ class Jit(_native.Dispatcher, Generic[_P]):
             details = variant.explain() + (variant.graph.text().splitlines() if graph else [])
             lines += [f"variant {number}", *(f"  {line}" for line in details)]
         return "\n".join(lines + [f"miss: {reason}" for reason in self._misses])
+
+    def export(
+        self,
+        path: Path,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        isa: str | None = None,
+    ) -> None:
+        """Writes the program for calls like this one, at all sizes, to run with no compiler: C
+        source if `path` ends in ".c", and else a shared library. Beside it go a header, and a
+        safetensors file of the arrays from outside and the Store tensors that it uses."""
+        call = Call(self._signature, tuple(args), dict(kwargs or {}))
+        export(Variant(self._function, call), path, isa)
 
     # ---- A call with no route ----
 

@@ -35,6 +35,13 @@ def path_of(path: Path) -> bytes:
     return encode(os.fspath(path))
 
 
+def write_tensors(path: Path, arrays: Mapping[str, Any]) -> None:
+    names = [ffi.new("char[]", encode(name)) for name in arrays]
+    buffers = [_native.Buffer(array, name) for name, array in arrays.items()]
+    tensors = [tensor_of(buffer)[0] for buffer in buffers]
+    check(lib.pli_tensor_file_write(path_of(path), len(names), names, tensors))
+
+
 class Store(Mapping[str, Any], Resource):
     """Weights, caches and counters that stay inside Pliant. A matrix that programs only multiply by
     or gather from is repacked in place, which makes a product with few rows faster.
@@ -72,10 +79,7 @@ class Store(Mapping[str, Any], Resource):
 
     def save(self, path: Path) -> None:
         """Writes a safetensors file, whole or not at all."""
-        names = [ffi.new("char[]", encode(name)) for name in self]
-        buffers = [_native.Buffer(self._copy(name), name) for name in self]
-        tensors = [tensor_of(buffer)[0] for buffer in buffers]
-        check(lib.pli_tensor_file_write(path_of(path), len(names), names, tensors))
+        write_tensors(path, {name: self._copy(name) for name in self})
 
     def _key(self, name: str) -> bytes:
         return encode(self._prefix + name)
@@ -87,6 +91,14 @@ class Store(Mapping[str, Any], Resource):
     def set(self, name: str, array: Any, *, dtype: Any = None) -> None:
         buffer = _native.Buffer(array, name)
         self._put(name, tensor_of(buffer), dtype)
+
+    def set_int8(self, name: str, weight: Any, *, output_axis: int = 0) -> None:
+        """Keeps a matrix as int8, which functions see as f32 with the rounded values. Its outputs
+        are along axis 0 in `x @ weight.T`, and along axis 1 in `x @ weight`."""
+        buffer = _native.Buffer(weight, name)
+        check(
+            lib.pli_store_set_int8(self._pointer, self._key(name), tensor_of(buffer), output_axis)
+        )
 
     def zeros(self, name: str, shape: Sequence[int], dtype: Any = "f32") -> None:
         code = dtype_code(dtype_name(dtype))

@@ -342,6 +342,16 @@ def test_a_call_against_its_annotations_is_refused(x, y, seen, message):
         annotated(x, y, seen, 2)
 
 
+def test_an_int_can_name_an_axis_and_an_axis_be_an_expression():
+    @pliant.jit(strict=True)
+    def f(x: Annotated[pliant.Array, "[2*n]"], k: int, n: Annotated[int, Dim(multiple_of=2)]):
+        return x.reshape(n, 2).sum(1) + k
+
+    assert (f(ramp(4), 1, 2).tolist(), f(ramp(0), 1, 0).tolist()) == ([2, 6], [])
+    with pytest.raises(ArgumentError, match=r"x: expected f32\[2\*n\]"):
+        f(ramp(3), 1, 2)
+
+
 def test_static_arguments():
     f = pliant.jit(lambda x, w, c: (x @ w / c, type(w.shape[0]).__name__), static=["w", "c"])
     assert f(ramp(1, 2), ramp(2, 1), 0.0) == (math.inf, "int")
@@ -395,6 +405,15 @@ def test_a_store_is_read_and_written(tmp_path):
     assert sorted(loaded) == ["calls", "w"] and loaded["calls"] == 3
     with pytest.raises(OSError, match="missing"):
         pliant.Store.load(tmp_path / "missing")
+
+
+def test_a_store_keeps_a_weight_as_int8():
+    rng, store = np.random.default_rng(0), pliant.Store()
+    weight, x = rng.standard_normal((64, 256), "f4"), rng.standard_normal((3, 256), "f4")
+    store.set_int8("w", weight)
+    error = pliant.jit(lambda x: x @ store["w"].T)(x) - x @ weight.T
+    assert 0 < np.linalg.norm(error) < 0.02 * np.linalg.norm(x @ weight.T)
+    assert store.nbytes < weight.nbytes / 3
 
 
 # ---- Errors ----

@@ -1,0 +1,26 @@
+"""A traced function as a shared library or C source, with its weights in a file beside it."""
+
+from __future__ import annotations
+
+import os
+
+from ._c import check, encode, ffi, lib, sized
+from ._store import Path, Store, path_of, write_tensors
+from ._variant import Variant
+
+
+def export(variant: Variant, path: Path, isa: str | None) -> None:
+    """Uses up the variant, whose arrays from outside become state."""
+    trace = variant.trace
+    weights = dict(zip(trace.captured_names, trace.captured, strict=True))
+    for name, value in zip(trace.captured_names, trace.captured_values, strict=True):
+        trace.graph.make_inout(name, value)
+    for key in trace.memo:
+        if isinstance(key, tuple) and isinstance(key[0], Store):
+            store, name = key
+            weights[store._prefix + name] = store._copy(name)
+    text = None if isa is None else ffi.new("char[]", encode(isa))
+    graph = variant.recording.specialized()
+    check(lib.pli_export(graph.pointer, path_of(path), sized("pli_export_options", isa=text)))
+    if weights:
+        write_tensors(os.path.splitext(path)[0] + ".safetensors", weights)
