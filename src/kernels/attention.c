@@ -152,6 +152,7 @@ static void score_keys(const attention_job *job, const query_block *block, key_r
         do {
             panel_product product = {.rows = block->count,
                                      .left = w->queries + d / DEPTH_BLOCK * BLOCK_FLOATS,
+                                     .left_stride = LEFT_STRIDE,
                                      .right = {element_at(data, k->dtype, d * k->strides[3]),
                                                k->dtype, int_min(DEPTH_BLOCK, job->head_size - d),
                                                run, k->strides[3], k->strides[1]},
@@ -177,6 +178,7 @@ static void add_values(const attention_job *job, const query_block *block, key_r
         for (int64_t d = 0; d < job->value_size; d += PANEL) {
             panel_product product = {.rows = count,
                                      .left = weights + key % KEY_TILE,
+                                     .left_stride = LEFT_STRIDE,
                                      .right = {element_at(data, v->dtype, d * v->strides[3]),
                                                v->dtype, run, int_min(PANEL, job->value_size - d),
                                                v->strides[1], v->strides[3]},

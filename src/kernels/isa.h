@@ -9,10 +9,9 @@
 #include "pliant.h"
 
 enum {
-    PANEL = 32,        /* columns that are computed, and packed, together */
-    DEPTH_BLOCK = 256, /* most depth in one pass over a panel */
-    LEFT_STRIDE =
-        DEPTH_BLOCK + PANEL, /* floats between rows of a left operand, as kernels take it */
+    PANEL = 32,                        /* columns that are computed, and packed, together */
+    DEPTH_BLOCK = 256,                 /* most depth in one pass over a panel */
+    LEFT_STRIDE = DEPTH_BLOCK + PANEL, /* floats between copied rows, to spread over cache sets */
     MAX_TILE_ROWS = 12,
     OPERAND_DTYPES = 4,
     STREAM_ROWS = 4,       /* most rows of a product that only streams its right operand */
@@ -28,6 +27,7 @@ enum {
 typedef struct {
     int64_t depth;
     const float *left;
+    int64_t left_stride;
     const void *right;
     int64_t right_stride;
     const char *upcoming; /* NULL, or memory to prefetch: one row of a panel for each step */

@@ -24,7 +24,8 @@ typedef struct {
     const matmul_problem *problem;
     int64_t rows, depth, columns;
     int64_t row_blocks, column_blocks;
-    int64_t step, reach;     /* depth in one pass over a panel, and in one copy of the rows */
+    int64_t step, reach; /* depth in one pass over a panel, and in one copy of the rows */
+    bool copies_left;
     stream_function *stream; /* or NULL */
 } matmul_job;
 
@@ -58,7 +59,8 @@ typedef struct {
 static void copy_rows(const matmul_job *job, const matmul_task *t, int64_t from, int64_t to) {
     const strided *left = &job->problem->left;
     float *copied = t->copied;
-    for (int64_t k = from; k < to; k += job->step, copied += t->rows * LEFT_STRIDE) {
+    for (int64_t k = from; job->copies_left && k < to;
+         k += job->step, copied += t->rows * LEFT_STRIDE) {
         matrix part = submatrix(left, t->left_offset + k * left->strides[left->rank - 1], t->rows,
                                 int_min(job->step, to - k));
         job->cpu->isa->copy(copied, LEFT_STRIDE, &part);
@@ -70,9 +72,15 @@ static void multiply_panel(const matmul_job *job, const matmul_task *t, int64_t 
     const strided *right = &job->problem->right;
     int64_t start = t->right_offset + column / PANEL * job->problem->panel_stride,
             depth_stride = right->strides[right->rank - 2];
-    panel_product product = {
-        .rows = t->rows, .left = t->copied, .result = result, .result_stride = BLOCK_STRIDE};
-    for (int64_t k = from; k < to; k += job->step, product.left += t->rows * LEFT_STRIDE) {
+    const strided *left = &job->problem->left;
+    panel_product product = {.rows = t->rows,
+                             .left_stride =
+                                 job->copies_left ? LEFT_STRIDE : left->strides[left->rank - 2],
+                             .result = result,
+                             .result_stride = BLOCK_STRIDE};
+    const float *copied = t->copied;
+    for (int64_t k = from; k < to; k += job->step, copied += t->rows * LEFT_STRIDE) {
+        product.left = job->copies_left ? copied : (const float *)left->data + t->left_offset + k;
         int64_t next = k + job->step < to ? (k + job->step) * depth_stride
                                           : from * depth_stride + job->problem->panel_stride;
         product.right = submatrix(right, start + k * depth_stride, int_min(job->step, to - k),
@@ -149,6 +157,13 @@ static void multiply_block(void *context, int64_t task, int thread) {
     }
 }
 
+/* Each task copies its rows for itself, if it must. */
+static int64_t most_task_panels(const matmul_job *job) {
+    if (job->stream) return STREAM_COLUMNS / PANEL;
+    if (job->depth > job->reach) return BLOCK_PANELS;
+    return job->copies_left ? TASK_PANELS : 2 * NARROW_PANELS;
+}
+
 /* Cuts the result into blocks that fit the cache, then finer, until threads get equal shares. */
 static void choose_blocks(matmul_job *job, int64_t batches) {
     int64_t threads = job->cpu->pool ? pool_threads(job->cpu->pool) : 1,
@@ -162,9 +177,7 @@ static void choose_blocks(matmul_job *job, int64_t batches) {
                            : 1;
     job->reach = job->step *
                  (job->depth <= steps_held * job->step ? steps_held : int_max(steps_held / 2, 1));
-    job->column_blocks = ceil_div(panels, job->stream                ? STREAM_COLUMNS / PANEL
-                                          : job->depth <= job->reach ? TASK_PANELS
-                                                                     : BLOCK_PANELS);
+    job->column_blocks = ceil_div(panels, most_task_panels(job));
     for (;;) {
         int64_t tasks = batches * job->row_blocks * job->column_blocks;
         if (tasks % threads == 0 || tasks >= TASKS_PER_THREAD * threads ||
@@ -178,6 +191,12 @@ static void choose_blocks(matmul_job *job, int64_t batches) {
         else
             return;
     }
+}
+
+/* Rows that are a multiple of 2 KiB apart would crowd a few sets of the cache. */
+static bool reads_in_place(const strided *left) {
+    const int64_t *strides = left->strides + left->rank - 2;
+    return left->dtype == PLI_F32 && strides[1] == 1 && strides[0] % 512 != 0;
 }
 
 static stream_function *choose_stream(const matmul_job *job) {
@@ -199,6 +218,7 @@ void matmul_run(const cpu_context *cpu, const matmul_problem *problem) {
     int64_t batches = 1;
     for (int axis = 0; axis < rank - 2; axis++) batches *= problem->left.shape[axis];
     if (batches == 0 || job.rows == 0 || job.columns == 0) return;
+    job.copies_left = !reads_in_place(&problem->left);
     job.stream = choose_stream(&job);
     choose_blocks(&job, batches);
     int64_t tasks = batches * job.row_blocks * job.column_blocks;

@@ -41,8 +41,7 @@ INLINE float load_one(const void *data, pli_dtype dtype, int64_t index) {
 typedef vec tile_sums[TILE_ROWS][PANEL_VECTORS];
 
 INLINE void add_products(tile_sums sums, const tile_product *p, pli_dtype dtype, int rows,
-                         int vectors, int column, int64_t left_stride, const uint16_t *scales,
-                         bool prefetches) {
+                         int vectors, int column, const uint16_t *scales, bool prefetches) {
     const int64_t bytes = element_bytes(dtype), right_step = p->right_stride * bytes;
     const char *right = (const char *)p->right + column * bytes, *upcoming = p->upcoming;
     vec factors[PANEL_VECTORS];
@@ -58,14 +57,14 @@ INLINE void add_products(tile_sums sums, const tile_product *p, pli_dtype dtype,
             FOR_UNROLLED (line, PANEL * bytes / 64)
                 __builtin_prefetch(upcoming + k * PANEL * bytes + 64 * line, 0, 2);
         FOR_UNROLLED (r, rows) {
-            vec factor = vec_splat(p->left[r * left_stride + k]);
+            vec factor = vec_splat(p->left[r * p->left_stride + k]);
             FOR_UNROLLED (v, vectors) sums[r][v] = vec_mul_add(factor, weights[v], sums[r][v]);
         }
     }
 }
 
 INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int vectors,
-                           int column, int64_t left_stride, const uint16_t *scales) {
+                           int column, const uint16_t *scales) {
     tile_sums sums;
     float *result = p->result + column;
     const int64_t result_stride = p->result_stride;
@@ -74,30 +73,23 @@ INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int
             sums[r][v] = p->accumulate ? vec_load(result, PLI_F32, r * result_stride + v * LANES)
                                        : vec_splat(0);
     if (p->upcoming && column + vectors * LANES == PANEL)
-        add_products(sums, p, dtype, rows, vectors, column, left_stride, scales, true);
+        add_products(sums, p, dtype, rows, vectors, column, scales, true);
     else
-        add_products(sums, p, dtype, rows, vectors, column, left_stride, scales, false);
+        add_products(sums, p, dtype, rows, vectors, column, scales, false);
     FOR_UNROLLED (r, rows)
         FOR_UNROLLED (v, vectors) vec_store(result + r * result_stride + v * LANES, sums[r][v]);
 }
 
-INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows, int64_t left_stride,
-                     const uint16_t *scales) {
+INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows, const uint16_t *scales) {
     const int vectors = (rows + 1) * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : STRIP_VECTORS;
     for (int column = 0; column < PANEL; column += vectors * LANES)
-        multiply_strip(p, dtype, rows, vectors, column, left_stride, scales);
+        multiply_strip(p, dtype, rows, vectors, column, scales);
 }
 
-#define DEFINE_TILES(rows)                                    \
-    static void multiply_f16_##rows(const tile_product *p) {  \
-        multiply(p, PLI_F16, rows, LEFT_STRIDE, NULL);        \
-    }                                                         \
-    static void multiply_bf16_##rows(const tile_product *p) { \
-        multiply(p, PLI_BF16, rows, LEFT_STRIDE, NULL);       \
-    }                                                         \
-    static void multiply_f32_##rows(const tile_product *p) {  \
-        multiply(p, PLI_F32, rows, LEFT_STRIDE, NULL);        \
-    }
+#define DEFINE_TILES(rows)                                                                         \
+    static void multiply_f16_##rows(const tile_product *p) { multiply(p, PLI_F16, rows, NULL); }   \
+    static void multiply_bf16_##rows(const tile_product *p) { multiply(p, PLI_BF16, rows, NULL); } \
+    static void multiply_f32_##rows(const tile_product *p) { multiply(p, PLI_F32, rows, NULL); }
 #define LIST_TILES(rows)                                                                 \
     .multiply[0][rows] = multiply_f16_##rows, .multiply[1][rows] = multiply_bf16_##rows, \
     .multiply[2][rows] = multiply_f32_##rows,
@@ -182,20 +174,52 @@ INLINE float sum_of_lanes(const vec sums[SUM_LANES / LANES]) {
     return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
 }
 
+/* For x <= 0, where nothing overflows and a weight too small to be normal may as well be zero. */
+INLINE float softmax_weight(float x) {
+    int32_t n;
+    float fraction = exp_reduce(x < -87.0F ? 0 : x, &n), power = power_of_two(n);
+    return x < -87.0F ? 0 : mul_add(fraction, power, power);
+}
+
+typedef int32_t vec_int __attribute__((vector_size(sizeof(vec))));
+
+INLINE vec vec_select(vec_int chosen, vec a, vec b) {
+    return (vec)((chosen & (vec_int)a) | (~chosen & (vec_int)b));
+}
+
+/* Scales the scores, masks those outside [first, last), and gives the greatest. */
+INLINE float scale_scores(const score_row *row, int from, int to) {
+    const vec lowest = vec_splat(-INFINITY), scale = vec_splat(row->scale);
+    const int first = row->first, last = row->last;
+    float *scores = row->scores;
+    vec greatest[SUM_LANES / LANES];
+    vec_int lanes;
+    FOR_UNROLLED (lane, LANES) lanes[lane] = lane;
+    FOR_UNROLLED (v, SUM_LANES / LANES) greatest[v] = lowest;
+    for (int i = from; i < to; i += SUM_LANES)
+        FOR_UNROLLED (v, SUM_LANES / LANES) {
+            int at = i + v * LANES;
+            vec scaled = vec_load(scores, PLI_F32, at) * scale;
+            if (i < first || i + SUM_LANES > last)
+                scaled = vec_select((lanes >= first - at) & (lanes < last - at), scaled, lowest);
+            vec_store(scores + at, scaled);
+            greatest[v] = vec_select(scaled > greatest[v], scaled, greatest[v]);
+        }
+    float all[SUM_LANES];
+    memcpy(all, greatest, sizeof all);
+    FOR_UNROLLED (i, 8) all[i] = all[i] > all[i + 8] ? all[i] : all[i + 8];
+    FOR_UNROLLED (i, 4) all[i] = all[i] > all[i + 4] ? all[i] : all[i + 4];
+    FOR_UNROLLED (i, 2) all[i] = all[i] > all[i + 2] ? all[i] : all[i + 2];
+    return all[0] > all[1] ? all[0] : all[1];
+}
+
 static softmax_part exponentiate(const score_row *row) {
-    float *scores = row->scores, scale = row->scale, max = -INFINITY;
-    int first = row->first, last = row->last, from = row->from / SUM_LANES * SUM_LANES,
-        to = (int)round_up(row->to, SUM_LANES);
-#pragma omp simd reduction(max : max)
-    for (int i = from; i < to; i++) {
-        float scaled = scores[i] * scale;
-        scores[i] = ((i >= first) & (i < last)) ? scaled : -INFINITY;
-        max = scores[i] > max ? scores[i] : max;
-    }
+    int from = row->from / SUM_LANES * SUM_LANES, to = (int)round_up(row->to, SUM_LANES);
+    float *scores = row->scores, max = scale_scores(row, from, to);
     if (row->given_max) max = *row->given_max;
 #pragma omp simd
     for (int i = from; i < to; i++) {
-        float weight = exp_f32(scores[i] - max);
+        float weight = softmax_weight(scores[i] - max);
         scores[i] = scores[i] == -INFINITY ? -0.0F : weight;
     }
     vec sums[SUM_LANES / LANES] = {0};

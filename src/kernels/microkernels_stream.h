@@ -15,13 +15,13 @@ INLINE void take_turns(const stream_product *p, pli_dtype dtype, int rows, int64
                             (dtype == QUANTIZED ? quantized_place(element) : element * bytes);
         multiply(&(tile_product){.depth = depth,
                                  .left = p->left + k,
+                                 .left_stride = p->left_stride,
                                  .right = right,
                                  .right_stride = dtype == QUANTIZED ? PANEL : p->right_stride,
                                  .result = p->result + panel * PANEL,
                                  .result_stride = STREAM_STRIDE,
                                  .accumulate = true},
-                 dtype, rows, p->left_stride,
-                 dtype == QUANTIZED ? quantized_scale(p->right, element) : NULL);
+                 dtype, rows, dtype == QUANTIZED ? quantized_scale(p->right, element) : NULL);
     }
 }
 
@@ -104,12 +104,13 @@ INLINE void stream_columns(const stream_product *given, pli_dtype dtype, int row
 #define LIST_STREAM(way, name, dtype, rows) \
     .way[OPERAND_INDEX(dtype)][rows] = way##_##name##_##rows,
 
-#define FOR_EACH_STREAM_OF(X, rows)                                                \
-    X(stream_panels, f16, PLI_F16, rows)                                           \
-    X(stream_columns, f16, PLI_F16, rows)                                          \
-    X(stream_panels, bf16, PLI_BF16, rows) X(stream_columns, bf16, PLI_BF16, rows) \
-        X(stream_panels, f32, PLI_F32, rows) X(stream_columns, f32, PLI_F32, rows) \
-            X(stream_panels, int8, QUANTIZED, rows)
+#define FOR_EACH_STREAM_OF(X, rows)         \
+    X(stream_panels, f16, PLI_F16, rows)    \
+    X(stream_columns, f16, PLI_F16, rows)   \
+    X(stream_panels, bf16, PLI_BF16, rows)  \
+    X(stream_columns, bf16, PLI_BF16, rows) \
+    X(stream_panels, f32, PLI_F32, rows)    \
+    X(stream_columns, f32, PLI_F32, rows) X(stream_panels, int8, QUANTIZED, rows)
 #define FOR_EACH_STREAM(X)   \
     FOR_EACH_STREAM_OF(X, 1) \
     FOR_EACH_STREAM_OF(X, 2) FOR_EACH_STREAM_OF(X, 3) FOR_EACH_STREAM_OF(X, 4)

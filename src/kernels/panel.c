@@ -37,6 +37,7 @@ void panel_multiply(const isa *set, const panel_product *product, float *buffer)
     bool direct = reads_directly(right, tiles);
     tile_product tile = {.depth = right->rows,
                          .left = product->left,
+                         .left_stride = product->left_stride,
                          .right = direct ? right->data : buffer,
                          .right_stride = direct ? right->row_stride : PANEL,
                          .result = product->result,
@@ -54,7 +55,7 @@ void panel_multiply(const isa *set, const panel_product *product, float *buffer)
         if (direct && done == tiles - 1) tile.upcoming = product->next;
         if (!direct && next.data) prefetch_share(next, done, tiles);
         set->multiply[OPERAND_INDEX(direct ? right->dtype : PLI_F32)][rows](&tile);
-        tile.left += rows * LEFT_STRIDE;
+        tile.left += rows * tile.left_stride;
         tile.result += rows * tile.result_stride;
         left -= rows;
     }

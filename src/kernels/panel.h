@@ -8,10 +8,11 @@ enum { PANEL_BUFFER_FLOATS = DEPTH_BLOCK * PANEL };
 
 typedef struct {
     int64_t rows;
-    const float *left; /* [rows, depth], LEFT_STRIDE apart */
-    matrix right;      /* [depth <= DEPTH_BLOCK, columns <= PANEL] */
-    const void *next;  /* where a panel like this one starts, to prefetch; or NULL */
-    float *result;     /* [rows, PANEL]: all of it is written, however narrow the panel */
+    const float *left; /* [rows, depth] */
+    int64_t left_stride;
+    matrix right;     /* [depth <= DEPTH_BLOCK, columns <= PANEL] */
+    const void *next; /* where a panel like this one starts, to prefetch; or NULL */
+    float *result;    /* [rows, PANEL]: all of it is written, however narrow the panel */
     int64_t result_stride;
     bool accumulate;
 } panel_product;
