@@ -6,7 +6,7 @@
 #   make wheel        builds the Python package's wheel, in build/dist
 #   make test-python  tests that wheel in a Python environment of its own, with no PyTorch
 #   make test-peers   compares with PyTorch, transformers and JAX, in another
-#   make bench        runs the benchmarks
+#   make bench        runs the benchmarks; BENCH_FLAGS=--help lists the options
 #   make bench-peers  runs them in turn with PyTorch
 #   make lint         checks format, static analysis and layering; `make format` fixes the format
 #   make clean        removes what was built
@@ -58,7 +58,7 @@ test-peers: tests peers-with-wheel
 
 bench: configure
 	@$(COMPILE) --target bench
-	"$(BUILD)/bench/bench"
+	"$(BUILD)/bench/bench" --json "$(BUILD)/bench.json" $(BENCH_FLAGS)
 
 bench-peers: all peers-with-wheel
 	"$(PEERS_ENV)/bin/python" bench/python_calls.py

@@ -1,98 +1,106 @@
-/* bench [--threads N] [--rounds N] [--profile] [WORKLOAD...] */
+/* The command line of the benchmarks. */
 #include "bench.h"
 
 #include "base/memory.h"
-#include "base/pool.h"
 #include "profile.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+const precision precisions[PRECISIONS] = {
+    {"bf16", PLI_BF16, 2, 2}, {"f32", PLI_F32, 4, 4}, {"int8", PLI_NO_DTYPE, 1.0625, 2}};
+
 static const struct {
     const char *name;
-    void (*run)(const bench_options *, pli_ceilings *);
-} workloads[] = {{"generate", bench_generate}, {"train", bench_train}, {"rollout", bench_rollout}};
-
-void must(bool ok) {
-    if (ok) return;
-    fprintf(stderr, "bench: %s\n", pli_last_error());
-    exit(1);
-}
-
-static int ascending(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static double quantile(const double *values, int count, double fraction) {
-    double sorted[MAX_ROUNDS];
-    memcpy(sorted, values, (size_t)count * sizeof *values);
-    qsort(sorted, (size_t)count, sizeof *sorted, ascending);
-    return sorted[(int)(fraction * (count - 1))];
-}
-
-double median(const double *values, int count) { return quantile(values, count, 0.5); }
-
-void series_add(series *s, double rate, double limit) {
-    s->rates[s->count] = rate;
-    s->limits[s->count++] = limit;
-}
-
-void series_print(const series *s, const char *name, const char *ceiling) {
-    double shares[MAX_ROUNDS];
-    for (int i = 0; i < s->count; i++) shares[i] = 100 * s->rates[i] / s->limits[i];
-    printf("  %-26s %8.1f tokens/s  %5.1f%% of %s (%.0f to %.0f)\n", name,
-           median(s->rates, s->count), median(shares, s->count), ceiling,
-           quantile(shares, s->count, 0), quantile(shares, s->count, 1));
-}
+    void (*run)(const bench_options *);
+    bool by_default;
+} workloads[] = {
+    {"kv-update", bench_kv_update, true},  {"generate", bench_generate, true},
+    {"start", bench_start, true},          {"train", bench_train, true},
+    {"rollout", bench_rollout, true},      {"overhead", bench_overhead, true},
+    {"fine-tune", bench_fine_tune, false}, {"scaling", bench_scaling, false},
+};
 
 static int usage(void) {
-    fprintf(stderr,
-            "usage: bench [--threads N] [--rounds N] [--profile] [WORKLOAD...]\nworkloads:");
-    for (int i = 0; i < COUNT_OF(workloads); i++) fprintf(stderr, " %s", workloads[i].name);
-    fprintf(stderr, "\n");
+    fputs("usage: bench [OPTION...] [WORKLOAD...]\n"
+          "  --threads N\n"
+          "  --rounds N       default 5\n"
+          "  --shape NAME     smollm2 (the default), gpt2, qwen3 or small: see bench/shapes\n"
+          "  --weights TYPE   bf16, f32 or int8; default: each\n"
+          "  --long           generate's slow measures at every precision and in every round\n"
+          "  --profile        after each workload, the kernels that took longest\n"
+          "  --json FILE\n"
+          "workloads, with those that run only by name in brackets:\n ",
+          stderr);
+    for (int i = 0; i < COUNT_OF(workloads); i++)
+        fprintf(stderr, workloads[i].by_default ? " %s" : " [%s]", workloads[i].name);
+    fputs("\n", stderr);
     return 2;
 }
 
+typedef struct {
+    bench_options options;
+    unsigned named; /* a bit for each workload */
+    bool profiles;
+    const char *json;
+} command_line;
+
+static bool read_count(const char *text, int *count, int most) {
+    char *end;
+    long value = strtol(text, &end, 10);
+    *count = (int)value;
+    return !*end && value >= 1 && value <= most;
+}
+
+static bool read_option(command_line *line, const char *name, const char *value) {
+    bench_options *options = &line->options;
+    if (strcmp(name, "--threads") == 0) return read_count(value, &options->threads, INT_MAX);
+    if (strcmp(name, "--rounds") == 0) return read_count(value, &options->rounds, MAX_ROUNDS);
+    if (strcmp(name, "--shape") == 0) return (options->shape = value);
+    if (strcmp(name, "--json") == 0) return (line->json = value);
+    if (strcmp(name, "--weights") != 0) return false;
+    for (options->weights = 0; options->weights < PRECISIONS; options->weights++)
+        if (strcmp(value, precisions[options->weights].name) == 0) return true;
+    return false;
+}
+
+static bool read_word(command_line *line, const char *word) {
+    if (strcmp(word, "--profile") == 0) return line->profiles = true;
+    if (strcmp(word, "--long") == 0) return line->options.long_run = true;
+    for (int i = 0; i < COUNT_OF(workloads); i++)
+        if (strcmp(word, workloads[i].name) == 0) return line->named |= 1U << i;
+    return false;
+}
+
 int main(int argc, char **argv) {
-    setenv("PLIANT_CACHE_SIZE", "0", 1); /* compiles are timed */
-    bench_options options = {.rounds = 5};
-    unsigned chosen = 0;
-    bool profiles = false;
-    for (int i = 1; i < argc; i++) {
-        int *number = strcmp(argv[i], "--threads") == 0  ? &options.threads
-                      : strcmp(argv[i], "--rounds") == 0 ? &options.rounds
-                                                         : NULL;
-        int which = 0;
-        while (which < COUNT_OF(workloads) && strcmp(argv[i], workloads[which].name) != 0) which++;
-        if (number && i + 1 < argc)
-            *number = (int)strtol(argv[++i], NULL, 10);
-        else if (strcmp(argv[i], "--profile") == 0)
-            profiles = true;
-        else if (which < COUNT_OF(workloads))
-            chosen |= 1U << which;
-        else
-            return usage();
+    if (argc == 2 && strcmp(argv[1], FRESH_PROCESS_FLAG) == 0) {
+        fresh_process_main();
+        return 0;
     }
-    if (options.rounds < 1 || options.rounds > MAX_ROUNDS) return usage();
-    pli_runner *runner = pli_runner_new(
-        &(pli_runner_options){.size = sizeof(pli_runner_options), .threads = options.threads});
-    must(runner);
-    options.threads = pli_runner_threads(runner);
+    setenv("PLIANT_CACHE_SIZE", "0", 1); /* compiles are timed */
+    setvbuf(stdout, NULL, _IOLBF, 0);
+    command_line line = {.options = {.rounds = 5, .shape = "smollm2", .weights = -1}};
+    for (int i = 1; i < argc; i++) {
+        if (read_word(&line, argv[i])) continue;
+        if (i + 1 == argc || !read_option(&line, argv[i], argv[i + 1])) return usage();
+        i++;
+    }
+    bench_options *options = &line.options;
+    pli_runner *runner = runner_with(options, NULL);
+    options->threads = pli_runner_threads(runner);
     pli_runner_free(runner);
 
-    pli_ceilings *machine = pli_ceilings_new(options.threads);
-    must(machine);
-    printf("Pliant %s, %s, %d threads; medians of %d rounds, with the range of shares\n",
-           PLI_VERSION, pli_isa(), options.threads, options.rounds);
-    printf("ceilings: %.0f GFLOP/s of FMA, %.1f GB/s read\n", pli_measure_flops(machine) / 1e9,
-           pli_measure_bandwidth(machine) / 1e9);
+    options->machine = pli_ceilings_new(options->threads);
+    must(options->machine);
+    report_begin(options);
     for (int i = 0; i < COUNT_OF(workloads); i++) {
-        if (chosen && !(chosen >> i & 1)) continue;
-        if (profiles) profile_begin();
-        workloads[i].run(&options, machine);
-        if (profiles) profile_end(stdout, options.threads);
+        if (line.named ? !(line.named >> i & 1) : !workloads[i].by_default) continue;
+        if (line.profiles) profile_begin();
+        workloads[i].run(options);
+        if (line.profiles) profile_end(stdout, options->threads);
+        if (line.json) report_save(line.json);
     }
-    pli_ceilings_free(machine);
+    pli_ceilings_free(options->machine);
     return 0;
 }
