@@ -39,7 +39,8 @@ static double peak_bytes(void) {
     text_buffer status = {0};
     must(!file_read("/proc/self/status", &status));
     const char *line = strstr(text_string(&status), "VmHWM:");
-    must(line || !pli_fail(PLI_ERROR_UNSUPPORTED, "the system does not tell peak memory"));
+    if (!line) pli_fail(PLI_ERROR_UNSUPPORTED, "the system does not tell peak memory");
+    must(line);
     double bytes = 1024 * strtod(line + strlen("VmHWM:"), NULL);
     text_free(&status);
     return bytes;
