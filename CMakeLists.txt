@@ -36,7 +36,8 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(CORE_DEPS REQUIRED IMPORTED_TARGET libxxhash jansson)
-pkg_check_modules(LM_DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libcurl)
+pkg_check_modules(LM_DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc)
+pkg_check_modules(CURL REQUIRED libcurl) # for its header: it is opened when a download needs it
 
 # ---- Libraries ----
 
@@ -69,8 +70,8 @@ target_include_directories(pliant PUBLIC include PRIVATE src ${CMAKE_BINARY_DIR}
 target_link_libraries(pliant PRIVATE PkgConfig::CORE_DEPS Threads::Threads ${CMAKE_DL_LIBS} PUBLIC m)
 
 add_library(pliant_lm STATIC ${lm_sources})
-target_include_directories(pliant_lm PRIVATE src)
-target_link_libraries(pliant_lm PUBLIC pliant PRIVATE PkgConfig::LM_DEPS)
+target_include_directories(pliant_lm PRIVATE src ${CURL_INCLUDE_DIRS})
+target_link_libraries(pliant_lm PUBLIC pliant PRIVATE PkgConfig::LM_DEPS ${CMAKE_DL_LIBS})
 
 # ---- Programs ----
 
@@ -93,6 +94,10 @@ target_include_directories(bench PRIVATE src cli)
 target_compile_definitions(bench PRIVATE BENCH_SHAPES="${PROJECT_SOURCE_DIR}/bench/shapes")
 target_link_libraries(bench PRIVATE pliant_lm PkgConfig::LM_DEPS)
 set_target_properties(bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY bench)
+
+if(NOT SKBUILD AND NOT PLIANT_SANITIZE)
+  include(cmake/install.cmake)
+endif()
 
 if(PLIANT_PYTHON)
   add_subdirectory(python)

@@ -1,6 +1,7 @@
 # A thin front to CMake. Each target first installs whatever it lacks.
 #
 #   make              builds build/pliant
+#   make install      installs the command, libraries and headers under PREFIX (/usr/local)
 #   make demo         trains a small language model on the docs, and lets it write
 #   make test         runs the C tests: no Python and no network
 #   make wheel        builds the Python package's wheel, in build/dist
@@ -12,6 +13,7 @@
 #   make clean        removes what was built
 
 BUILD ?= build
+PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
 JOBS ?= $(shell nproc)
 CACHE_HOME := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
@@ -27,12 +29,17 @@ CONFIGURE = cmake -S . -B "$(BUILD)" $(CMAKE_FLAGS) >/dev/null
 COMPILE = MAKEFLAGS=-s cmake --build "$(BUILD)" --parallel $(JOBS)
 PEER_TESTS := $(wildcard tests/peers tests/python/frameworks tests/python/torch)
 
-.PHONY: all demo test wheel test-python test-peers bench bench-peers lint format clean
+.PHONY: all install demo test wheel test-python test-peers bench bench-peers lint format clean
 .PHONY: configure configure-tests tests peers peers-with-wheel linters
 .NOTPARALLEL:
 
 all: configure
 	@$(COMPILE) --target pliant_cli
+
+install: configure
+	@$(CONFIGURE) -DCMAKE_INSTALL_PREFIX="$$(realpath -m "$(PREFIX:~/%=$(HOME)/%)")"
+	@$(COMPILE) --target installed
+	cmake --install "$(BUILD)"
 
 demo: all
 	"$(BUILD)/pliant" demo $(wildcard README.md docs/*.md)

@@ -1,6 +1,8 @@
 /* The table of options, which drives both parsing and --help. */
 #include "arguments.h"
 
+#include "units.h"
+
 #include <errno.h>
 #include <float.h>
 #include <limits.h>
@@ -8,9 +10,19 @@
 #include <string.h>
 
 enum { RUNNING = GENERATE | SCORE, LOADING = RUNNING | TRAIN, NAMING = LOADING | TOKENIZE };
-enum { ALL = NAMING | DEMO };
+enum { COMPILING = EXPLAIN | EXPORT, ALL = NAMING | DEMO | COMPILING | RUN | CACHE };
 
-typedef enum { FLAG, STRING, STRINGS, CHOICE, ID_LIST, BUCKET_LIST, INTEGER, REAL } option_kind;
+typedef enum {
+    FLAG,
+    STRING,
+    STRINGS,
+    CHOICE,
+    ID_LIST,
+    BUCKET_LIST,
+    INTEGER,
+    REAL,
+    BYTES
+} option_kind;
 
 typedef struct {
     const char *name, *value; /* a CHOICE's value lists its words */
@@ -73,23 +85,47 @@ static const option options[] = {
     {"eval", "FILE", TRAIN, STRING, AT(eval), 0, 0, "held-out records to measure the loss on"},
     {"save-every", "N", TRAIN, INTEGER, AT(save_every), 1, INT_MAX, "steps (only at the end)"},
     {"resume", "", TRAIN, FLAG, AT(resume), 0, 0, "go on from the checkpoint in DIR"},
-    {"context", "N", RUNNING, INTEGER, AT(context), 1, INT_MAX,
+    {"out", "FILE", EXPORT, STRING, AT(out), 0, 0,
+     "a shared library, or C source if it ends in .c"},
+    {"name", "NAME", EXPORT, STRING, AT(name), 0, 0,
+     "the header declares NAME_program (the file's)"},
+    {"isa", "NAME", EXPORT, STRING, AT(isa), 0, 0,
+     "the instruction set that it needs (this CPU's)"},
+    {"out", "FILE", RUN, STRING, AT(out), 0, 0, "write the outputs, as safetensors or as .npy"},
+    {"save-state", "FILE", RUN, STRING, AT(save_state), 0, 0,
+     "write the states afterwards, as safetensors"},
+    {"show", "source|dot|graph", EXPLAIN, CHOICE, AT(show), 0, 0,
+     "only the generated C, a drawing, or the text form"},
+    {"size", "NAME=N", EXPLAIN, STRINGS, AT(sizes), 0, 0, "a symbol of a graph; may be repeated"},
+    {"budget", "BYTES", EXPLAIN, BYTES, AT(budget), 0, 0,
+     "such as 2G: say what fits in this much memory"},
+    {"fit", "SYMBOL", EXPLAIN, STRING, AT(fit), 0, 0,
+     "the symbol of a graph that the budget decides"},
+    {"batch-size", "ROWS", EXPLAIN, INTEGER, AT(batch_size), 1, INT_MAX, "records at once (1)"},
+    {"program", "FILE", RUNNING, STRING, AT(program), 0, 0,
+     "an export of this model, so that nothing compiles"},
+    {"context", "N", RUNNING | EXPLAIN, INTEGER, AT(context), 1, INT_MAX,
      "most tokens of a record in all (the model's)"},
-    {"adapter", "DIR", LOADING, STRING, AT(adapter), 0, 0, "a LoRA adapter, as peft saves it"},
-    {"weights", "f32|bf16|f16|int8", LOADING, CHOICE, AT(weights), 0, 0,
+    {"adapter", "DIR", LOADING | EXPLAIN, STRING, AT(adapter), 0, 0,
+     "a LoRA adapter, as peft saves it"},
+    {"weights", "f32|bf16|f16|int8", LOADING | COMPILING, CHOICE, AT(weights), 0, 0,
      "convert the weights (as stored)"},
-    {"kv", "f32|bf16|f16", RUNNING, CHOICE, AT(kv), 0, 0, "dtype of the KV cache (the weights')"},
+    {"kv", "f32|bf16|f16", RUNNING | COMPILING, CHOICE, AT(kv), 0, 0,
+     "dtype of the KV cache (the weights')"},
     {"device", "cpu|cuda", LOADING, CHOICE, AT(device), 0, 0, "cuda is not implemented (cpu)"},
     {"batch-size", "ROWS", RUNNING, INTEGER, AT(batch_size), 1, INT_MAX,
      "most records at once (16)"},
-    {"chunk", "N", RUNNING, INTEGER, AT(chunk), 1, INT_MAX,
+    {"chunk", "N", RUNNING | EXPLAIN, INTEGER, AT(chunk), 1, INT_MAX,
      "most tokens of a record per step (512)"},
-    {"threads", "N", ALL, INTEGER, AT(threads), 1, INT_MAX,
+    {"threads", "N", ALL & ~CACHE, INTEGER, AT(threads), 1, INT_MAX,
      "most threads (PLIANT_THREADS, else every CPU)"},
-    {"revision", "NAME", NAMING, STRING, AT(revision), 0, 0,
+    {"revision", "NAME", NAMING | COMPILING, STRING, AT(revision), 0, 0,
      "branch, tag or commit of a hub model (main)"},
-    {"json", "", NAMING, FLAG, AT(json), 0, 0, "write JSON Lines, ending with a summary"},
-    {"profile", "", LOADING, FLAG, AT(profile), 0, 0, "show where the kernels' time went"},
+    {"json", "", NAMING | EXPLAIN | RUN | CACHE, FLAG, AT(json), 0, 0,
+     "write JSON Lines, ending with a summary"},
+    {"profile", "", LOADING | RUN, FLAG, AT(profile), 0, 0, "show where the kernels' time went"},
+    {"trace", "FILE", LOADING | RUN, STRING, AT(trace), 0, 0,
+     "write every kernel launch, for Perfetto"},
     {"help", "", ALL, FLAG, AT(help), 0, 0, "show this help"},
     {"chat", "", GENERATE | TRAIN, FLAG, AT(chat), 0, 0, NULL},
 };
@@ -158,6 +194,12 @@ static bool set(arguments *given, const option *spec, const char *value) {
     case FLAG: *(bool *)field = true; return true;
     case INTEGER: return set_integer(field, spec, value);
     case REAL: return set_real(field, spec, value);
+    case BYTES: {
+        pli_optional_int *amount = field;
+        amount->set = units_read_bytes(value, &amount->value);
+        return amount->set ||
+               WRONG("--%s needs an amount such as 500M or 2G, not \"%s\"", spec->name, value);
+    }
     case STRINGS: {
         string_list *list = field;
         list->items[list->count++] = value;
@@ -213,7 +255,16 @@ static bool check_training(const arguments *given) {
 
 static bool check_complete(const arguments *given, unsigned command) {
     if (command == DEMO) return given->files.count > 0 || WRONG("give text files to learn from");
+    if (command == CACHE)
+        return !given->model || is(given->model, "list") || is(given->model, "clear") ||
+               WRONG("give list or clear, not \"%s\"", given->model);
+    if (command == RUN)
+        return given->model || WRONG("PROGRAM is missing: give a graph or an export");
     if (!given->model) return WRONG("MODEL is missing: give a folder or a hub name");
+    if (command == EXPORT) return given->out || WRONG("--out FILE is missing");
+    if (command == EXPLAIN)
+        return !given->show || !(given->json || given->budget.set) ||
+               WRONG("--show goes with neither --json nor --budget");
     if (command == TRAIN) return check_training(given);
     int inputs = (given->text != NULL) + (given->ids != NULL) + (given->data != NULL);
     if (inputs == 1 || (inputs == 0 && given->chat)) return true;
@@ -223,19 +274,22 @@ static bool check_complete(const arguments *given, unsigned command) {
 
 bool arguments_parse(arguments *given, unsigned command, int count, char **words) {
     *given = (arguments){.stops.items = calloc((size_t)count + 1, sizeof(char *)),
+                         .sizes.items = calloc((size_t)count + 1, sizeof(char *)),
                          .files.items = calloc((size_t)count + 1, sizeof(char *))};
-    if (!given->stops.items || !given->files.items) return WRONG("out of memory");
+    if (!given->stops.items || !given->sizes.items || !given->files.items)
+        return WRONG("out of memory");
     bool options_ended = false;
     for (char **end = words + count; words < end && !given->help;) {
         if (!options_ended && strcmp(*words, "--") == 0) {
             options_ended = true;
             words++;
-        } else if (!options_ended && **words == '-') {
+        } else if (!options_ended && **words == '-' && (*words)[1]) {
             if (!parse_option(given, command, &words, end)) return false;
-        } else if (command == DEMO) {
+        } else if (command == DEMO || (command == RUN && given->model)) {
             given->files.items[given->files.count++] = *words++;
         } else if (given->model) {
-            return WRONG("unexpected argument \"%s\" after the model \"%s\"", *words, given->model);
+            return WRONG("unexpected argument \"%s\" after %s\"%s\"", *words,
+                         command == CACHE ? "" : "the model ", given->model);
         } else {
             given->model = *words++;
         }
@@ -245,6 +299,7 @@ bool arguments_parse(arguments *given, unsigned command, int count, char **words
 
 void arguments_free(arguments *given) {
     free(given->stops.items);
+    free(given->sizes.items);
     free(given->files.items);
 }
 

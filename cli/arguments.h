@@ -9,6 +9,7 @@
 
 /* Each option says which commands take it, as a set of these. */
 enum { GENERATE = 1, SCORE = 2, TOKENIZE = 4, TRAIN = 8, DEMO = 16 };
+enum { EXPLAIN = 32, EXPORT = 64, RUN = 128, CACHE = 256 };
 
 typedef struct {
     const char **items;
@@ -16,7 +17,8 @@ typedef struct {
 } string_list;
 
 typedef struct {
-    const char *model, *revision;
+    const char *model; /* the first word that is no option: for some commands, a file or a verb */
+    const char *revision;
     const char *text, *ids, *data; /* exactly one is given */
     const char *weights, *kv, *device, *adapter;
     pli_optional_int threads, chunk, batch_size, context, max_tokens, top_k, seed, beams;
@@ -29,6 +31,11 @@ typedef struct {
     pli_optional_int steps, epochs, accumulate, warmup, max_length, lora, save_every;
     pli_optional_real learning_rate, momentum, weight_decay, clip, dropout, lora_alpha;
     bool no_shuffle, truncate, recompute, from_scratch, merge, resume;
+
+    /* Deploying and explaining. */
+    const char *program, *name, *isa, *show, *fit, *save_state, *trace;
+    pli_optional_int budget;
+    string_list sizes;
 } arguments;
 
 /* Whether a word was given, and is this one. */

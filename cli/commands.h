@@ -9,5 +9,9 @@ pli_status command_score(const arguments *given);
 pli_status command_tokenize(const arguments *given);
 pli_status command_train(const arguments *given);
 pli_status command_demo(const arguments *given);
+pli_status command_explain(const arguments *given);
+pli_status command_export(const arguments *given);
+pli_status command_run(const arguments *given);
+pli_status command_cache(const arguments *given);
 
 #endif

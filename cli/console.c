@@ -1,6 +1,7 @@
 /* Writing results, messages and progress. */
 #include "console.h"
 
+#include <ctype.h>
 #include <errno.h>
 #include <jansson.h>
 #include <math.h>
@@ -35,6 +36,19 @@ pli_status console_print_json_string(const char *text, size_t length) {
     json_dumpf(value, stdout, JSON_ENCODE_ANY);
     json_decref(value);
     return PLI_OK;
+}
+
+void console_print_json_name(const char *name) {
+    if (console_print_json_string(name, name ? strlen(name) : 0) == PLI_OK) return;
+    putchar('"');
+    for (; name && *name; name++)
+        putchar(isprint((unsigned char)*name) && !strchr("\"\\", *name) ? *name : '?');
+    putchar('"');
+}
+
+void console_print_plain(const char *name) {
+    for (const unsigned char *c = (const unsigned char *)name; *c; c++)
+        printf(iscntrl(*c) ? "\\x%02x" : "%c", *c);
 }
 
 void console_print_json_float(float value) {

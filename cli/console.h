@@ -13,6 +13,11 @@ void console_print_ids(const int32_t *ids, size_t count);
 /* A JSON string, or null for NULL. */
 pli_status console_print_json_string(const char *text, size_t length);
 
+/* Names from a user's file, which may be any bytes. One that is not UTF-8 is cut down to ASCII in
+ * JSON, and control characters never reach a terminal. */
+void console_print_json_name(const char *name);
+void console_print_plain(const char *name);
+
 /* A JSON number that reads back as the same f32, or null if it is not finite. */
 void console_print_json_float(float value);
 

@@ -60,8 +60,11 @@ pli_model *inputs_load_model(const arguments *given) {
     char *folder = find_folder(given, given->from_scratch);
     pli_model *model = folder ? pli_model_load(folder, &options) : NULL;
     pli_text_free(folder);
-    if (!model || !given->adapter || pli_model_load_adapter(model, given->adapter) == PLI_OK)
-        return model;
+    pli_status status = model ? PLI_OK : pli_last_status();
+    if (status == PLI_OK && given->adapter) status = pli_model_load_adapter(model, given->adapter);
+    if (status == PLI_OK && given->program)
+        status = pli_model_use_program(model, pli_program_load(given->program));
+    if (status == PLI_OK) return model;
     pli_model_free(model);
     return NULL;
 }

@@ -26,6 +26,19 @@ static const command commands[] = {
     {"train", TRAIN, command_train, "MODEL --data FILE --out DIR",
      "Fine-tune a model, or train one from scratch",
      "Ctrl-C ends the step and saves. The same command with --resume then goes on.\n"},
+    {"explain", EXPLAIN, command_explain, "(MODEL | GRAPH)",
+     "Show the kernels, checks and memory of a model or a graph",
+     "With --budget, a model's answer is its longest context, or with --context its largest "
+     "batch.\n"},
+    {"export", EXPORT, command_export, "(MODEL | GRAPH) --out FILE",
+     "Write a program that runs with no compiler",
+     "A header goes beside FILE. The export holds no weights.\n"},
+    {"run", RUN, command_run, "PROGRAM [NAME=FILE.npy | NAME=NUMBERS | FILE.safetensors]...",
+     "Call a graph in text form, or an export, once",
+     "The words after PROGRAM give its inputs and states, as in x=x.npy n=3 w=[[1,2],[3,4]].\n"},
+    {"cache", CACHE, command_cache, "[list | clear]",
+     "List or remove the compiled programs kept on disk",
+     "PLIANT_CACHE_DIR moves the cache, and PLIANT_CACHE_SIZE limits it; 0 turns it off.\n"},
     {"demo", DEMO, command_demo, "FILE...",
      "Train a small model on the lines of some text files, and let it write", ""},
 };
@@ -45,7 +58,8 @@ static void print_overview(FILE *out) {
 
 static void print_help(const command *chosen) {
     printf("Usage: pliant %s %s [OPTIONS]\n\n%s.\n%s\nOptions, with their defaults:\n",
-           chosen->name, chosen->inputs, chosen->purpose, chosen->id == DEMO ? "" : about_models);
+           chosen->name, chosen->inputs, chosen->purpose,
+           strstr(chosen->inputs, "MODEL") ? about_models : "");
     arguments_print_help(chosen->id, stdout);
     if (*chosen->note) printf("\n%s", chosen->note);
 }
@@ -74,8 +88,9 @@ static int run(const command *chosen, int count, char **words) {
         outcome = finish(PLI_OK);
     } else {
         pli_status status = refuse_unimplemented(&given);
+        if (status == PLI_OK && given.trace) status = profile_begin_trace(given.trace);
         if (given.profile) profile_begin();
-        outcome = finish(status == PLI_OK ? chosen->run(&given) : status);
+        outcome = finish(profile_end_trace(status == PLI_OK ? chosen->run(&given) : status));
         if (given.profile && outcome == DONE) profile_end(stderr, (int)given.threads.value);
     }
     arguments_free(&given);

@@ -2,7 +2,7 @@
  * a row of its own, so a form's first size counts only by its power of four. */
 #include "profile.h"
 
-#include "pliant.h"
+#include "pliant_explain.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -18,6 +18,7 @@ typedef struct {
 
 static profile_row rows[MOST_ROWS];
 static int row_count;
+static pli_trace *trace;
 
 static void write_label(char *label, size_t room, const pli_kernel_profile *launch) {
     char *rest;
@@ -32,6 +33,7 @@ static void write_label(char *label, size_t room, const pli_kernel_profile *laun
 
 static void add_launch(void *context, const pli_kernel_profile *launch) {
     (void)context;
+    pli_trace_add(trace, launch);
     if (strcmp(launch->kind, "loop") == 0) return;
     char label[sizeof rows->label];
     write_label(label, sizeof label, launch);
@@ -77,4 +79,18 @@ void profile_end(FILE *out, int threads) {
                 row->flops / row->seconds / 1e9, row->bytes / row->seconds / 1e9,
                 100 * least / row->seconds, row->label);
     }
+}
+
+pli_status profile_begin_trace(const char *path) {
+    if (!(trace = pli_trace_new(path))) return pli_last_status();
+    pli_set_profile_callback(pli_trace_add, trace);
+    return PLI_OK;
+}
+
+pli_status profile_end_trace(pli_status status) {
+    if (!trace) return status;
+    pli_set_profile_callback(NULL, NULL);
+    pli_status written = pli_trace_finish(trace);
+    trace = NULL;
+    return status == PLI_OK ? written : status;
 }

@@ -508,7 +508,7 @@ PLI_API pli_status pli_program_get_info(const pli_program *program, pli_program_
 PLI_API pli_status pli_program_state(const pli_program *program, int index, const char **name,
                                      const char **type);
 
-/* Counted since the process began. */
+/* Programs that were built, or loaded from the cache or an export, since the process began. */
 PLI_API int64_t pli_compile_count(void);
 PLI_API double pli_compile_seconds(void);
 
@@ -615,12 +615,17 @@ PLI_API void pli_ceilings_free(pli_ceilings *ceilings);
 PLI_API double pli_measure_flops(pli_ceilings *ceilings);     /* of multiply-adds in registers */
 PLI_API double pli_measure_bandwidth(pli_ceilings *ceilings); /* bytes read from memory a second */
 
-/* ---- safetensors files ----------------------------------------------------------------------- */
+/* ---- safetensors and npy files --------------------------------------------------------------- */
 
 typedef struct pli_tensor_file pli_tensor_file;
 
 /* Maps a file, and checks its whole header. */
 PLI_API pli_tensor_file *pli_tensor_file_open(const char *path);
+
+/* The same for a file's bytes in memory, which must outlive it. `name` is for messages. */
+PLI_API pli_tensor_file *pli_tensor_file_open_bytes(const char *name, const void *bytes,
+                                                    size_t length);
+
 PLI_API void pli_tensor_file_free(pli_tensor_file *file);
 PLI_API int pli_tensor_file_count(const pli_tensor_file *file);
 PLI_API const char *pli_tensor_file_name(const pli_tensor_file *file, int index);
@@ -636,6 +641,10 @@ PLI_API void pli_tensor_file_evict(const pli_tensor_file *file, const char *name
 /* Writes a file whole or not at all. */
 PLI_API pli_status pli_tensor_file_write(const char *path, int count, const char *const *names,
                                          const pli_tensor *tensors);
+
+/* NumPy's format. Reading gives a row-major copy, for pli_tensor_free. bf16 is written as f32. */
+PLI_API pli_status pli_npy_read(const char *path, pli_tensor *tensor);
+PLI_API pli_status pli_npy_write(const char *path, const pli_tensor *tensor);
 
 #ifdef __cplusplus
 }

@@ -3,6 +3,8 @@
 #ifndef PLIANT_LM_H
 #define PLIANT_LM_H
 
+#include "pliant_deploy.h"
+#include "pliant_explain.h"
 #include "pliant_nn.h"
 
 #ifdef __cplusplus
@@ -40,6 +42,10 @@ PLI_API void pli_tokens_free(pli_tokens *tokens);
 
 /* `path` is a tokenizer.json, or a folder that holds one. */
 PLI_API pli_tokenizer *pli_tokenizer_load(const char *path);
+
+/* The same from the file's bytes. `name` is for messages. */
+PLI_API pli_tokenizer *pli_tokenizer_load_bytes(const char *name, const void *bytes, size_t length);
+
 PLI_API void pli_tokenizer_free(pli_tokenizer *tokenizer);
 
 /* Appends the ids of UTF-8 text. `post_process` adds what the file asks for, such as BOS. */
@@ -112,6 +118,12 @@ PLI_API pli_status pli_data_next(pli_data *data, const pli_tokenizer *tokenizer,
 typedef struct pli_model pli_model;
 
 typedef struct {
+    const char *name; /* within a model's folder, such as "config.json" */
+    const void *bytes;
+    size_t length;
+} pli_file;
+
+typedef struct {
     size_t size;
     pli_dtype weights; /* f32, bf16 or f16; default: as stored */
     pli_dtype kv;      /* the same for cached keys and values; default: the weights' dtype */
@@ -121,6 +133,11 @@ typedef struct {
     uint64_t seed;     /* of those */
     bool int8; /* holds the matrices of linear layers as int8; `weights` is then for the rest, and
                   `kv` f16 by default */
+
+    /* The folder's files in memory, which are needed only while it loads. No file is then opened,
+     * and the folder is just a name in messages. Such a model cannot be saved. */
+    const pli_file *files;
+    int file_count;
 } pli_model_options;
 
 /* Loads a Hugging Face folder, such as pli_hub_resolve gives. A folder that holds only an adapter
@@ -151,6 +168,34 @@ typedef struct {
 } pli_model_info;
 
 PLI_API pli_status pli_model_get_info(const pli_model *model, pli_model_info *info);
+
+/* ---- Deploying and explaining a model -------------------------------------------------------- */
+
+/* pli_export, of the program that generates and scores. It holds no weights. */
+PLI_API pli_status pli_model_export(pli_model *model, const char *path,
+                                    const pli_export_options *options);
+
+/* Generates and scores with such an export, so that nothing compiles. One that was made for another
+ * configuration or other dtypes is refused. The model takes the program, even then. NULL passes on
+ * the latest error: pli_model_use_program(model, pli_program_load(path)). */
+PLI_API pli_status pli_model_use_program(pli_model *model, pli_program *program);
+
+/* That program's graph, for pli_explain. The caller frees it. */
+PLI_API pli_graph *pli_model_graph(pli_model *model);
+
+typedef struct {
+    size_t size;
+    int64_t rows, length; /* records at once, and the tokens of each, new ones included */
+    int chunk;            /* as for pli_generate */
+} pli_model_sizes;
+
+/* What generating needs at its peak. The states are the weights and the cache's live pages. */
+PLI_API pli_status pli_model_memory(pli_model *model, const pli_model_sizes *sizes,
+                                    pli_memory_need *need);
+
+/* Sets `rows` or `length`, whichever is 0, to the largest with a total of at most `budget` bytes.
+ */
+PLI_API pli_status pli_model_fit(pli_model *model, int64_t budget, pli_model_sizes *sizes);
 
 /* ---- LoRA adapters ---------------------------------------------------------------------------
  *

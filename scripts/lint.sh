@@ -38,7 +38,7 @@ check "clang-format" clang-format --dry-run --Werror "${c_files[@]}"
 check "ruff check" "$tools/ruff" check --quiet
 check "ruff format" "$tools/ruff" format --quiet --diff
 check "mypy" "$tools/mypy" --strict --no-error-summary "${python_outside_tests[@]}"
-check "shellcheck" shellcheck scripts/*.sh .ci/run
+check "shellcheck" shellcheck scripts/*.sh tests/install/*.sh .ci/run
 check "the layer check's tests" "$tools/python" -m unittest discover --quiet -s scripts
 check "layers" "$tools/python" scripts/check_layers.py
 check "clang-tidy" tidy "$3" "$4"

@@ -9,6 +9,9 @@ target_compile_definitions(test_support PUBLIC TEST_DATA="${CMAKE_CURRENT_SOURCE
 
 # tests/FOLDER/test_NAME.c becomes the program and the test FOLDER_NAME.
 file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
+if(NOT TARGET installed)
+  list(FILTER test_sources EXCLUDE REGEX "^install/")
+endif()
 foreach(source ${test_sources})
   string(REGEX REPLACE "/test_(.*)\\.c$" "_\\1" name ${source})
   add_executable(${name} ${source})

@@ -32,6 +32,9 @@ compilation *compilation_new(const pli_graph *graph, const pli_compile_options *
 pli_status compilation_run(compilation *c);
 void compilation_free(compilation *c);
 
+/* Runs other work with the arenas' escape set. */
+pli_status compilation_guard(compilation *c, pli_status (*work)(void *context), void *context);
+
 /* signature.c: the symbols, ports and entry checks. */
 pli_status write_signature(compilation *c, unit *u);
 

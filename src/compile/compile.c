@@ -7,10 +7,6 @@
 #include "compile/cache.h"
 #include "graph/evaluate.h"
 
-#include <stdatomic.h>
-
-static _Atomic int64_t compile_count, compile_nanoseconds;
-
 static pli_status rebuild(compilation *c, pli_value *(*rewrite)(pli_value *)) {
     c->graph = graph_rebuild(c->source, rewrite);
     c->schedule = (schedule){.graph = c->graph, .memory = &c->memory};
@@ -103,7 +99,8 @@ static pli_status dump(compilation *c, const pass *done, double seconds) {
     return PLI_OK;
 }
 
-static pli_status run_passes(compilation *c) {
+static pli_status run_passes(void *begun) {
+    compilation *c = begun;
     for (const pass *next = passes; next < passes + COUNT_OF(passes); next++) {
         if (!(next->backends >> c->options.backend & 1)) continue;
         if (next->run == build_code && c->stops_at_source) break;
@@ -121,17 +118,19 @@ static pli_status run_passes(compilation *c) {
     return PLI_OK;
 }
 
-pli_status compilation_run(compilation *c) {
+pli_status compilation_guard(compilation *c, pli_status (*work)(void *context), void *context) {
     jmp_buf escape;
     pli_status status = PLI_ERROR_MEMORY;
     c->memory.escape = c->plan->memory.escape = &escape;
     if (setjmp(escape) == 0)
-        status = run_passes(c);
+        status = work(context);
     else
         status = PLI_ERROR_MEMORY;
     c->memory.escape = c->plan->memory.escape = NULL;
     return status;
 }
+
+pli_status compilation_run(compilation *c) { return compilation_guard(c, run_passes, c); }
 
 static void free_texts(compilation *c) {
     text_free(&c->code);
@@ -207,11 +206,5 @@ pli_program *pli_compile(const pli_graph *graph, const pli_compile_options *opti
         compilation_free(c);
         return NULL;
     }
-    compile_count++;
-    compile_nanoseconds += (int64_t)((clock_seconds() - start) * 1e9);
-    return take_program(c);
+    return plan_count(take_program(c), start);
 }
-
-int64_t pli_compile_count(void) { return compile_count; }
-
-double pli_compile_seconds(void) { return (double)compile_nanoseconds * 1e-9; }

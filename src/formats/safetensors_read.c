@@ -27,6 +27,7 @@ struct pli_tensor_file {
     arena memory;
     const char *path;
     char *mapping;
+    bool borrowed; /* the caller's memory, and no mapping of ours */
     size_t file_bytes, data_start;
     file_entry *entries; /* in the order of their data */
     int count;
@@ -42,8 +43,7 @@ static pli_status map_descriptor(pli_tensor_file *file, int descriptor) {
         return FAIL(PLI_ERROR_IO, "cannot read %s: it is %s", file->path,
                     S_ISDIR(status.st_mode) ? "a folder" : "not a regular file");
     file->file_bytes = (size_t)status.st_size;
-    if (file->file_bytes < SAFETENSORS_LENGTH_BYTES)
-        return DAMAGED(file, "is truncated: it has only %zu bytes", file->file_bytes);
+    if (file->file_bytes == 0) return PLI_OK;
     void *mapping = mmap(NULL, file->file_bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
     if (mapping == MAP_FAILED) return file_fail("map", file->path);
     file->mapping = mapping;
@@ -78,6 +78,8 @@ static pli_status refuse_other_format(const pli_tensor_file *file, const char *o
 
 static pli_status parse_header(pli_tensor_file *file, json_t **header) {
     uint64_t length;
+    if (file->file_bytes < SAFETENSORS_LENGTH_BYTES)
+        return DAMAGED(file, "is truncated: it has only %zu bytes", file->file_bytes);
     memcpy(&length, file->mapping, sizeof length);
     if (length > SAFETENSORS_LONGEST_HEADER)
         return refuse_other_format(file, "its header would be longer than the limit of 100 MB");
@@ -207,7 +209,7 @@ static pli_status check_tiling(const pli_tensor_file *file) {
 static pli_status load(pli_tensor_file *file, const char *path) {
     file->path = arena_string(&file->memory, path);
     if (!file->path) return PLI_ERROR_MEMORY;
-    TRY(map_file(file));
+    if (!file->borrowed) TRY(map_file(file));
     json_t *header = NULL;
     TRY(parse_header(file, &header));
     pli_status status = read_entries(file, header);
@@ -221,20 +223,32 @@ static pli_status load(pli_tensor_file *file, const char *path) {
     return PLI_OK;
 }
 
-pli_tensor_file *pli_tensor_file_open(const char *path) {
-    if (!path) {
-        pli_fail(PLI_ERROR_ARGUMENT, "pli_tensor_file_open: the path is NULL");
-        return NULL;
-    }
-    pli_tensor_file *file = mem_zeroed(1, sizeof *file);
+static pli_tensor_file *open_file(const char *path, pli_tensor_file start) {
+    pli_tensor_file *file = mem_alloc(sizeof *file);
+    if (file) *file = start;
     if (file && load(file, path) == PLI_OK) return file;
     pli_tensor_file_free(file);
     return NULL;
 }
 
+pli_tensor_file *pli_tensor_file_open(const char *path) {
+    if (path) return open_file(path, (pli_tensor_file){0});
+    pli_fail(PLI_ERROR_ARGUMENT, "pli_tensor_file_open: the path is NULL");
+    return NULL;
+}
+
+pli_tensor_file *pli_tensor_file_open_bytes(const char *name, const void *bytes, size_t length) {
+    if (name && bytes)
+        return open_file(
+            name,
+            (pli_tensor_file){.mapping = (char *)bytes, .borrowed = true, .file_bytes = length});
+    pli_fail(PLI_ERROR_ARGUMENT, "pli_tensor_file_open_bytes: an argument is NULL");
+    return NULL;
+}
+
 void pli_tensor_file_free(pli_tensor_file *file) {
     if (!file) return;
-    if (file->mapping) munmap(file->mapping, file->file_bytes);
+    if (file->mapping && !file->borrowed) munmap(file->mapping, file->file_bytes);
     arena_free(&file->memory);
     mem_free(file);
 }
@@ -276,7 +290,7 @@ pli_status pli_tensor_file_get(const pli_tensor_file *file, const char *name, pl
 
 void pli_tensor_file_evict(const pli_tensor_file *file, const char *name) {
     const file_entry *entry = find(file, name);
-    if (!entry || entry->begin == entry->end) return;
+    if (!entry || entry->begin == entry->end || file->borrowed) return;
     /* A page shared with a neighbour goes too: the next read maps it again. */
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
     size_t begin = (file->data_start + (size_t)entry->begin) / page * page;

@@ -14,7 +14,7 @@ static const char single_name[] = "model.safetensors";
 static const char index_name[] = "model.safetensors.index.json";
 
 static pli_tensor_file *open_file(checkpoint *source, const char *path) {
-    pli_tensor_file *file = pli_tensor_file_open(path);
+    pli_tensor_file *file = model_files_tensors(source->origin, path);
     if (!file || VEC_PUSH(&source->memory, &source->files, file)) return file;
     pli_tensor_file_free(file);
     return NULL;
@@ -80,7 +80,8 @@ static bool folder_has(const char *folder, const char *pattern) {
     return found;
 }
 
-static pli_status explain_missing_weights(const char *folder) {
+static pli_status explain_missing_weights(const model_files *origin) {
+    const char *folder = origin->folder;
     static const struct {
         const char *pattern;
         pli_status status;
@@ -94,23 +95,24 @@ static pli_status explain_missing_weights(const char *folder) {
         {"*.gguf", PLI_ERROR_UNSUPPORTED,
          "Pliant does not read GGUF weights: use the original model, which has safetensors"},
     };
-    for (int i = 0; i < COUNT_OF(others); i++)
+    for (int i = 0; !origin->held && i < COUNT_OF(others); i++)
         if (folder_has(folder, others[i].pattern))
             return FAIL(others[i].status, "%s has no %s; %s", folder, single_name,
                         others[i].advice);
     return FAIL(PLI_ERROR_IO, "%s has neither %s nor %s", folder, single_name, index_name);
 }
 
-pli_status checkpoint_open(checkpoint *source, const char *folder) {
-    *source = (checkpoint){.folder = folder};
+pli_status checkpoint_open(checkpoint *source, const model_files *origin) {
+    const char *folder = origin->folder;
+    *source = (checkpoint){.origin = origin, .folder = folder};
     const char *index_path = folder_path(&source->memory, folder, index_name);
     const char *single_path = folder_path(&source->memory, folder, single_name);
     if (!index_path || !single_path) return PLI_ERROR_MEMORY;
-    if (!path_exists(index_path))
-        return path_exists(single_path) ? open_single(source, single_path)
-                                        : explain_missing_weights(folder);
+    if (!model_files_have(origin, index_path))
+        return model_files_have(origin, single_path) ? open_single(source, single_path)
+                                                     : explain_missing_weights(origin);
     settings_file index;
-    pli_status status = settings_open(&index, index_path);
+    pli_status status = model_files_settings(origin, index_path, &index);
     if (status == PLI_OK) status = open_shards(source, &index);
     settings_close(&index);
     return status;

@@ -3,6 +3,7 @@
 #define PLIANT_LM_CHECKPOINT_H
 
 #include "base/map.h"
+#include "lm/model_files.h"
 
 typedef struct {
     const char *name, *path;
@@ -12,6 +13,7 @@ typedef struct {
 
 typedef struct {
     arena memory;
+    const model_files *origin;
     const char *folder;
     VEC(pli_tensor_file *) files;
     VEC(checkpoint_tensor *) tensors;
@@ -19,7 +21,7 @@ typedef struct {
 } checkpoint;
 
 /* Close it even after a failure. */
-pli_status checkpoint_open(checkpoint *source, const char *folder);
+pli_status checkpoint_open(checkpoint *source, const model_files *origin);
 void checkpoint_close(checkpoint *source);
 
 /* NULL if there is none of that name. */

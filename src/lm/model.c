@@ -20,42 +20,50 @@ static pli_status check_dtype(const char *what, pli_dtype dtype) {
                 dtype_is_valid(dtype) ? pli_dtype_name(dtype) : "an unknown dtype");
 }
 
-static pli_status read_settings(pli_model *model, const char *folder) {
-    TRY(settings_open(&model->config_file, folder_path(&model->memory, folder, "config.json")));
-    TRY(model_config_read(&model->config, &model->config_file, &model->memory));
-    const char *path = folder_path(&model->memory, folder, "generation_config.json");
+static pli_status read_optional(pli_model *model, const model_files *files, const char *name,
+                                settings_file *file) {
+    const char *path = folder_path(&model->memory, files->folder, name);
     if (!path) return PLI_ERROR_MEMORY;
-    return path_exists(path) ? settings_open(&model->generation_file, path) : PLI_OK;
+    return model_files_have(files, path) ? model_files_settings(files, path, file) : PLI_OK;
+}
+
+static pli_status read_settings(pli_model *model, const model_files *files) {
+    TRY(model_files_settings(files, folder_path(&model->memory, files->folder, "config.json"),
+                             &model->config_file));
+    TRY(model_config_read(&model->config, &model->config_file, &model->memory));
+    return read_optional(model, files, "generation_config.json", &model->generation_file);
 }
 
 /* Ids need no tokenizer, so one that is absent or unsupported fails only when text needs it. */
-static pli_status load_tokenizer(pli_model *model, const char *folder) {
-    const char *path = folder_path(&model->memory, folder, "tokenizer.json");
+static pli_status load_tokenizer(pli_model *model, const model_files *files) {
+    const char *path = folder_path(&model->memory, files->folder, "tokenizer.json");
     if (!path) return PLI_ERROR_MEMORY;
-    if (!path_exists(path)) {
+    if (!model_files_have(files, path)) {
         held_error_keep(&model->no_tokenizer,
-                        FAIL(PLI_ERROR_IO, "%s has no tokenizer.json", folder));
+                        FAIL(PLI_ERROR_IO, "%s has no tokenizer.json", files->folder));
         return PLI_OK;
     }
-    model->tokenizer = pli_tokenizer_load(path);
+    model->tokenizer = model_files_tokenizer(files, path);
     if (model->tokenizer) return PLI_OK;
     if (pli_last_status() != PLI_ERROR_UNSUPPORTED) return pli_last_status();
     held_error_keep(&model->no_tokenizer, PLI_ERROR_UNSUPPORTED);
     return PLI_OK;
 }
 
-static pli_status read_folder(pli_model *model, const char *folder) {
-    TRY(read_settings(model, folder));
+static pli_status read_folder(pli_model *model, const model_files *files) {
+    TRY(read_settings(model, files));
+    if (files->held)
+        return read_optional(model, files, "tokenizer_config.json", &model->tokenizer_file);
     char absolute[PATH_MAX];
-    if (!realpath(folder, absolute)) return file_fail("open", folder);
+    if (!realpath(files->folder, absolute)) return file_fail("open", files->folder);
     model->folder = arena_string(&model->memory, absolute);
     return model->folder ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
-static pli_status start_from_scratch(pli_model *model, const char *folder,
+static pli_status start_from_scratch(pli_model *model, const model_files *files,
                                      const pli_model_options *options) {
-    TRY(read_folder(model, folder));
-    TRY(load_tokenizer(model, folder));
+    TRY(read_folder(model, files));
+    TRY(load_tokenizer(model, files));
     TRY(weight_table_init(&model->weights, &model->config));
     model->weights.int8 = options->int8;
     return initial_weights_fill(&model->weights, &model->config_file, options->seed,
@@ -72,17 +80,17 @@ static pli_status copy_weights(pli_model *model, checkpoint *source,
     return weights_load(&loader, &model->weights);
 }
 
-static pli_status start_from_files(pli_model *model, const char *folder,
+static pli_status start_from_files(pli_model *model, const model_files *files,
                                    const pli_model_options *options) {
 
     /* A folder of GGUF files has no config.json, and its advice matters more than that. */
     checkpoint source;
     held_error unopened;
-    held_error_keep(&unopened, checkpoint_open(&source, folder));
+    held_error_keep(&unopened, checkpoint_open(&source, files));
     pli_status status = PLI_OK;
-    if (unopened.status != PLI_ERROR_UNSUPPORTED) status = read_folder(model, folder);
+    if (unopened.status != PLI_ERROR_UNSUPPORTED) status = read_folder(model, files);
     if (status == PLI_OK) status = held_error_raise(&unopened);
-    if (status == PLI_OK) status = load_tokenizer(model, folder);
+    if (status == PLI_OK) status = load_tokenizer(model, files);
     if (status == PLI_OK) status = copy_weights(model, &source, options);
     checkpoint_close(&source);
     return status;
@@ -92,7 +100,8 @@ static pli_status start_from_adapter(pli_model *model, const char *folder,
                                      const pli_model_options *options) {
 
     char *base = adapter_find_base(folder);
-    pli_status status = base ? start_from_files(model, base, options) : pli_last_status();
+    pli_status status =
+        base ? start_from_files(model, &(model_files){.folder = base}, options) : pli_last_status();
     pli_text_free(base);
     return status == PLI_OK ? pli_model_load_adapter(model, folder) : status;
 }
@@ -118,12 +127,14 @@ static pli_status load(pli_model *model, const char *folder, const pli_model_opt
     TRY(check_dtype("weights", options.weights));
     TRY(check_dtype("kv", options.kv));
     if (!folder) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_load: the folder is NULL");
+    const model_files *files = &(model_files){folder, options.files, options.file_count};
+    TRY(model_files_check(files));
     if (options.from_scratch)
-        TRY(start_from_scratch(model, folder, &options));
-    else if (adapter_stands_alone(folder))
+        TRY(start_from_scratch(model, files, &options));
+    else if (!files->held && adapter_stands_alone(folder))
         TRY(start_from_adapter(model, folder, &options));
     else
-        TRY(start_from_files(model, folder, &options));
+        TRY(start_from_files(model, files, &options));
     return start_runner(model, &options);
 }
 
@@ -134,12 +145,18 @@ pli_model *pli_model_load(const char *folder, const pli_model_options *options) 
     return NULL;
 }
 
+pli_graph *pli_model_graph(pli_model *model) {
+    if (!model) pli_fail(PLI_ERROR_ARGUMENT, "pli_model_graph: the model is NULL");
+    pli_graph *graph = model ? pli_graph_new() : NULL;
+    if (graph) step_build_graph(graph, model);
+    return graph;
+}
+
 pli_status pli_model_prepare(pli_model *model) {
     if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_prepare: the model is NULL");
     if (!model->program) {
-        pli_graph *graph = pli_graph_new();
+        pli_graph *graph = pli_model_graph(model);
         if (!graph) return pli_last_status();
-        step_build_graph(graph, model);
         model->program = pli_compile(graph, &model->compile);
         pli_graph_free(graph);
     }
@@ -193,6 +210,7 @@ void pli_model_free(pli_model *model) {
     weight_table_free(&model->weights);
     pli_tokenizer_free(model->tokenizer);
     settings_close(&model->generation_file);
+    settings_close(&model->tokenizer_file);
     settings_close(&model->config_file);
     arena_free(&model->memory);
     mem_free(model);

@@ -8,10 +8,11 @@
 
 struct pli_model {
     arena memory;
-    const char *folder; /* that it came from, as an absolute path */
+    const char *folder; /* that it came from, as an absolute path; NULL if from memory */
     model_config config;
     settings_file config_file;
     settings_file generation_file; /* has no root if the folder has no generation_config.json */
+    settings_file tokenizer_file;  /* tokenizer_config.json, kept only with no folder to read */
     pli_tokenizer *tokenizer;
     held_error no_tokenizer; /* why, if there is none */
 

@@ -2,6 +2,7 @@
 #include "lm/save.h"
 
 #include "base/file.h"
+#include "base/host.h"
 #include "base/memory.h"
 #include "lm/adapter/adapter.h"
 #include "lm/adapter/files.h"
@@ -33,6 +34,9 @@ bool save_uses_name(const char *name) {
 
 pli_status save_make_folder(const pli_model *model, const char *folder) {
     if (!folder || !*folder) return FAIL(PLI_ERROR_ARGUMENT, "the folder to save in has no name");
+    if (!model->folder)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "a model that was loaded from memory cannot be saved");
+    TRY(host_allow_write("save in", folder));
     char inside[PATH_MAX];
     TRY(path_print(inside, "%s/", folder));
     TRY(path_make_parents(inside));

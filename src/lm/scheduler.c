@@ -178,8 +178,10 @@ static pli_status add_parts(scheduler *batch, batch_job *job, size_t count) {
     return PLI_OK;
 }
 
+size_t batch_prompt_tokens(int chunk) { return chunk > STEP_TOKENS ? (size_t)chunk : STEP_TOKENS; }
+
 static size_t step_budget(const scheduler *batch) {
-    size_t budget = batch->limits.chunk > STEP_TOKENS ? (size_t)batch->limits.chunk : STEP_TOKENS;
+    size_t budget = batch_prompt_tokens(batch->limits.chunk);
     size_t scored = (size_t)(STEP_LOGITS / batch->model->config.vocabulary) + 1;
     return batch->kind->scoring ? smaller(budget, scored) : budget;
 }

@@ -69,6 +69,9 @@ struct scheduler {
 /* Checks the limits, and replaces each zero with its default. */
 pli_status batch_limits_resolve(batch_limits *limits, const pli_model *model);
 
+/* The most given tokens in one step, over all rows. */
+size_t batch_prompt_tokens(int chunk);
+
 /* The model is busy until the end, which frees all jobs, and is harmless after a failed start. */
 pli_status scheduler_start(scheduler *batch, pli_model *model, batch_limits limits,
                            const job_kind *kind);

@@ -22,21 +22,22 @@ bool path_exists(const char *path) {
     return lstat(path, &status) == 0;
 }
 
-static void parse(settings_file *file, const text_buffer *text) {
+pli_status settings_parse(settings_file *file, const char *path, const char *bytes, size_t length) {
     json_error_t error;
-    file->root = json_text_parse(text_string(text), text->length, 0, &error);
+    *file = (settings_file){.root = json_text_parse(bytes, length, 0, &error), .path = path};
     if (!file->root)
         settings_fail(file, PLI_ERROR_FORMAT, "line %d: not valid JSON: %s", error.line,
                       error.text);
     else if (!json_is_object(file->root))
         settings_fail(file, PLI_ERROR_FORMAT, "expected a JSON object");
+    return file->status;
 }
 
 pli_status settings_open(settings_file *file, const char *path) {
     text_buffer text = {0};
     *file = (settings_file){.path = path};
     file->status = path ? file_read(path, &text) : PLI_ERROR_MEMORY;
-    if (file->status == PLI_OK) parse(file, &text);
+    if (file->status == PLI_OK) settings_parse(file, path, text_string(&text), text.length);
     text_free(&text);
     return file->status;
 }

@@ -22,6 +22,7 @@ bool path_exists(const char *path);
 
 /* `path` must outlive the file. */
 pli_status settings_open(settings_file *file, const char *path);
+pli_status settings_parse(settings_file *file, const char *path, const char *bytes, size_t length);
 void settings_close(settings_file *file);
 
 void settings_fail(settings_file *file, pli_status status, const char *format, ...)

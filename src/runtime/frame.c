@@ -22,13 +22,17 @@ static pli_status ensure(page_source *pages, region *memory, int64_t needed) {
     return memory->start ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
+int64_t frame_workspace_floats(int64_t widest_head) {
+    return round_up(
+        int_max(int_max(matmul_workspace_floats(), attention_backward_workspace_floats()),
+                attention_workspace_floats(widest_head)),
+        PANEL);
+}
+
 /* A body may raise what the routines around it need, but never lowers it. */
 static pli_status ensure_workspace(call_stack *stack, int64_t widest_head) {
-    int64_t floats =
-        int_max(int_max(matmul_workspace_floats(), attention_backward_workspace_floats()),
-                attention_workspace_floats(widest_head));
+    int64_t floats = frame_workspace_floats(widest_head);
     if (floats <= stack->cpu.workspace_floats) return PLI_OK;
-    floats = round_up(floats, PANEL);
     TRY(ensure(&stack->pages, &stack->workspace,
                floats * (int64_t)sizeof(float) * (pool_threads(stack->cpu.pool) + 1)));
     stack->cpu.workspace = (float *)(void *)stack->workspace.start;

@@ -3,6 +3,7 @@
  * and is visited only `if (io->version >= that)`. */
 #include "runtime/image.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
 
@@ -293,7 +294,8 @@ pli_program *pli_program_link(const pli_exported *exported) {
         pli_fail(PLI_ERROR_ARGUMENT, "pli_program_link: the export is NULL");
         return NULL;
     }
+    double start = clock_seconds();
     pli_program *plan = image_read("the linked export", exported->image, exported->image_bytes);
     if (plan) image_link(plan, exported->kernels);
-    return plan;
+    return plan_count(plan, start);
 }

@@ -2,6 +2,7 @@
  * be replaced or removed, and may lie where programs are not allowed. */
 #include "runtime/library.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/host.h"
@@ -78,16 +79,18 @@ pli_program *library_load(const char *origin, const char *bytes, size_t length) 
 }
 
 pli_program *pli_program_load_bytes(const void *bytes, size_t length) {
-    if (bytes) return library_load("the export in memory", bytes, length);
+    double start = clock_seconds();
+    if (bytes) return plan_count(library_load("the file", bytes, length), start);
     pli_fail(PLI_ERROR_ARGUMENT, "pli_program_load_bytes: the bytes are NULL");
     return NULL;
 }
 
 pli_program *pli_program_load(const char *path) {
+    double start = clock_seconds();
     text_buffer file = {0};
     pli_status status = path ? file_read(path, &file)
                              : FAIL(PLI_ERROR_ARGUMENT, "pli_program_load: the path is NULL");
     pli_program *plan = status == PLI_OK ? library_load(path, file.bytes, file.length) : NULL;
     text_free(&file);
-    return plan;
+    return plan_count(plan, start);
 }

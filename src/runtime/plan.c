@@ -1,6 +1,7 @@
 /* The life of a program, apart from compiling it. */
 #include "runtime/plan.h"
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/options.h"
@@ -15,6 +16,19 @@ pli_program *plan_new(void) {
     if (plan) plan->identity = ++programs;
     return plan;
 }
+
+static _Atomic int64_t compile_count, compile_nanoseconds;
+
+pli_program *plan_count(pli_program *plan, double start) {
+    if (!plan) return NULL;
+    compile_count++;
+    compile_nanoseconds += (int64_t)((clock_seconds() - start) * 1e9);
+    return plan;
+}
+
+int64_t pli_compile_count(void) { return compile_count; }
+
+double pli_compile_seconds(void) { return (double)compile_nanoseconds * 1e-9; }
 
 void pli_program_free(pli_program *program) {
     if (!program) return;

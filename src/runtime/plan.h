@@ -173,11 +173,17 @@ static inline int first_temporary(const routine *code) {
 
 pli_program *plan_new(void);
 
+/* Counts a program that was built or loaded since `start`, unless it is NULL. Returns it. */
+pli_program *plan_count(pli_program *plan, double start);
+
 /* Of those that this build holds, whatever the CPU; NULL if none has the name. */
 const isa *plan_find_isa(const char *name);
 
 /* "(x: f32[n]) -> (y: f32[n])" */
 void plan_print_signature(text_buffer *out, const pli_program *plan);
+
+/* frame.c: the kernels' workspace of each thread, and once more for what they share. */
+int64_t frame_workspace_floats(int64_t widest_head);
 
 /* The error for a value that fails a check. */
 pli_status plan_refuse_value(const char *what, int64_t value, int64_t position, int64_t min,

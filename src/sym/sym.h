@@ -91,6 +91,9 @@ const sym *sym_lt(sym_pool *pool, const sym *a, const sym *b);
 const sym *sym_eq(sym_pool *pool, const sym *a, const sym *b);
 const sym *sym_ne(sym_pool *pool, const sym *a, const sym *b);
 
+/* Any of these by its kind. The two comparisons with 0 ignore b. */
+const sym *sym_combine(sym_pool *pool, sym_kind kind, const sym *a, const sym *b);
+
 /* a / b if b divides it term by term, else NULL. */
 const sym *sym_exact_quotient(sym_pool *pool, const sym *a, const sym *b);
 

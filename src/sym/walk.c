@@ -27,15 +27,19 @@ const sym *sym_rewrite(sym_pool *pool, const sym *x,
         return sum;
     }
     const sym *a = sym_rewrite(pool, x->a, leaf, context);
-    const sym *b = x->b ? sym_rewrite(pool, x->b, leaf, context) : sym_constant(pool, 0);
-    switch (x->kind) {
+    return sym_combine(pool, x->kind, a, x->b ? sym_rewrite(pool, x->b, leaf, context) : a);
+}
+
+const sym *sym_combine(sym_pool *pool, sym_kind kind, const sym *a, const sym *b) {
+    switch (kind) {
+    case SYM_SUM: return sym_add(pool, a, b);
     case SYM_PRODUCT: return sym_mul(pool, a, b);
     case SYM_FLOOR_DIV: return sym_floor_div(pool, a, b);
     case SYM_MOD: return sym_mod(pool, a, b);
     case SYM_MIN: return sym_min(pool, a, b);
     case SYM_MAX: return sym_max(pool, a, b);
-    case SYM_NONNEGATIVE: return sym_le(pool, b, a);
-    default: return sym_eq(pool, a, b);
+    case SYM_NONNEGATIVE: return sym_le(pool, sym_constant(pool, 0), a);
+    default: return sym_eq(pool, a, sym_constant(pool, 0));
     }
 }
 

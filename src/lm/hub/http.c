@@ -3,11 +3,10 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "lm/hub/libcurl.h"
 
-#include <curl/curl.h>
 #include <errno.h>
 #include <inttypes.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -106,18 +105,18 @@ static int retries_for_error(const http_client *client, CURLcode code) {
 
 /* "scheme://host:port". Messages show only this, since the rest of a URL may hold secrets. */
 static bool find_origin(const char *url, char origin[static ORIGIN_BYTES]) {
-    CURLU *parsed = curl_url();
+    CURLU *parsed = libcurl.url();
     char *scheme = NULL, *host = NULL, *port = NULL;
-    bool found = parsed && curl_url_set(parsed, CURLUPART_URL, url, 0) == CURLUE_OK &&
-                 curl_url_get(parsed, CURLUPART_SCHEME, &scheme, 0) == CURLUE_OK &&
-                 curl_url_get(parsed, CURLUPART_HOST, &host, 0) == CURLUE_OK &&
-                 curl_url_get(parsed, CURLUPART_PORT, &port, CURLU_DEFAULT_PORT) == CURLUE_OK &&
+    bool found = parsed && libcurl.url_set(parsed, CURLUPART_URL, url, 0) == CURLUE_OK &&
+                 libcurl.url_get(parsed, CURLUPART_SCHEME, &scheme, 0) == CURLUE_OK &&
+                 libcurl.url_get(parsed, CURLUPART_HOST, &host, 0) == CURLUE_OK &&
+                 libcurl.url_get(parsed, CURLUPART_PORT, &port, CURLU_DEFAULT_PORT) == CURLUE_OK &&
                  (strcmp(scheme, "https") == 0 || strcmp(scheme, "http") == 0) &&
                  snprintf(origin, ORIGIN_BYTES, "%s://%s:%s", scheme, host, port) < ORIGIN_BYTES;
-    curl_free(scheme);
-    curl_free(host);
-    curl_free(port);
-    curl_url_cleanup(parsed);
+    libcurl.free(scheme);
+    libcurl.free(host);
+    libcurl.free(port);
+    libcurl.url_cleanup(parsed);
     return found;
 }
 
@@ -127,15 +126,12 @@ static bool is_the_hub(const http_client *client, const char *origin) {
     return strcasecmp(origin, client->origin) == 0;
 }
 
-static void start_curl(void) { curl_global_init(CURL_GLOBAL_DEFAULT); }
-
 static pli_status open_client(http_client *client) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
     if (client->curl) return PLI_OK;
-    pthread_once(&once, start_curl);
+    TRY(libcurl_open());
     if (!find_origin(client->settings->endpoint, client->origin))
         return FAIL(PLI_ERROR_ARGUMENT, "HF_ENDPOINT is not an http:// or https:// address");
-    client->curl = curl_easy_init();
+    client->curl = libcurl.easy_init();
     return client->curl ? PLI_OK : FAIL(PLI_ERROR_IO, "libcurl could not start");
 }
 
@@ -144,40 +140,41 @@ static void set_time_limits(CURL *curl, const hub_settings *settings, const http
     double seconds = download ? settings->stall_timeout : settings->lookup_timeout;
     if (request->in_haste && seconds > HASTY_SECONDS) seconds = HASTY_SECONDS;
     long milliseconds = (long)(seconds * 1000) + 1;
-    curl_easy_setopt(curl, download ? CURLOPT_CONNECTTIMEOUT_MS : CURLOPT_TIMEOUT_MS, milliseconds);
+    libcurl.easy_setopt(curl, download ? CURLOPT_CONNECTTIMEOUT_MS : CURLOPT_TIMEOUT_MS,
+                        milliseconds);
     if (download) {
-        curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
-        curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, seconds < 1 ? 1L : (long)seconds);
+        libcurl.easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+        libcurl.easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, seconds < 1 ? 1L : (long)seconds);
     }
 #if CURL_AT_LEAST_VERSION(7, 87, 0)
-    curl_easy_setopt(curl, CURLOPT_QUICK_EXIT, 1L); /* or a time-out waits for the name lookup */
+    libcurl.easy_setopt(curl, CURLOPT_QUICK_EXIT, 1L); /* or a time-out waits for the name lookup */
 #endif
 }
 
 static void configure(const http_client *client, exchange *hop, bool with_token) {
     CURL *curl = client->curl;
     const hub_settings *settings = client->settings;
-    curl_easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
-    curl_easy_setopt(curl, CURLOPT_USERAGENT, "pliant/" PLI_VERSION);
-    curl_easy_setopt(curl, CURLOPT_NOBODY, (long)(hop->request->purpose != HTTP_DOWNLOAD));
-    curl_easy_setopt(curl, CURLOPT_ACCEPT_ENCODING, "identity");
-    curl_easy_setopt(curl, CURLOPT_BUFFERSIZE, 256L << 10);
-    curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
-    curl_easy_setopt(curl, CURLOPT_HEADERDATA, hop);
-    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
-    curl_easy_setopt(curl, CURLOPT_WRITEDATA, hop);
+    libcurl.easy_setopt(curl, CURLOPT_NOSIGNAL, 1L);
+    libcurl.easy_setopt(curl, CURLOPT_USERAGENT, "pliant/" PLI_VERSION);
+    libcurl.easy_setopt(curl, CURLOPT_NOBODY, (long)(hop->request->purpose != HTTP_DOWNLOAD));
+    libcurl.easy_setopt(curl, CURLOPT_ACCEPT_ENCODING, "identity");
+    libcurl.easy_setopt(curl, CURLOPT_BUFFERSIZE, 256L << 10);
+    libcurl.easy_setopt(curl, CURLOPT_HEADERFUNCTION, on_header);
+    libcurl.easy_setopt(curl, CURLOPT_HEADERDATA, hop);
+    libcurl.easy_setopt(curl, CURLOPT_WRITEFUNCTION, on_body);
+    libcurl.easy_setopt(curl, CURLOPT_WRITEDATA, hop);
     if (settings->certificate_file)
-        curl_easy_setopt(curl, CURLOPT_CAINFO, settings->certificate_file);
+        libcurl.easy_setopt(curl, CURLOPT_CAINFO, settings->certificate_file);
     if (settings->certificate_folder)
-        curl_easy_setopt(curl, CURLOPT_CAPATH, settings->certificate_folder);
+        libcurl.easy_setopt(curl, CURLOPT_CAPATH, settings->certificate_folder);
     if (with_token && settings->token[0]) {
-        curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-        curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings->token);
+        libcurl.easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+        libcurl.easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings->token);
     }
     if (hop->request->offset > 0) {
         char range[32];
         snprintf(range, sizeof range, "%" PRId64 "-", hop->request->offset);
-        curl_easy_setopt(curl, CURLOPT_RANGE, range);
+        libcurl.easy_setopt(curl, CURLOPT_RANGE, range);
     }
     set_time_limits(curl, settings, hop->request);
 }
@@ -187,18 +184,18 @@ static pli_status send_hop(http_client *client, const http_request *request, con
     exchange hop = {.request = request, .reply = reply};
     char detail[CURL_ERROR_SIZE] = "";
     *reply = no_reply;
-    curl_easy_reset(client->curl);
+    libcurl.easy_reset(client->curl);
     configure(client, &hop, is_the_hub(client, origin));
-    curl_easy_setopt(client->curl, CURLOPT_URL, url);
-    curl_easy_setopt(client->curl, CURLOPT_ERRORBUFFER, detail);
-    CURLcode code = curl_easy_perform(client->curl);
-    curl_easy_setopt(client->curl, CURLOPT_ERRORBUFFER, NULL);
+    libcurl.easy_setopt(client->curl, CURLOPT_URL, url);
+    libcurl.easy_setopt(client->curl, CURLOPT_ERRORBUFFER, detail);
+    CURLcode code = libcurl.easy_perform(client->curl);
+    libcurl.easy_setopt(client->curl, CURLOPT_ERRORBUFFER, NULL);
     TRY(hop.received);
     if (code != CURLE_OK) {
         reply->retries = request->in_haste ? 0 : retries_for_error(client, code);
         return FAIL(PLI_ERROR_IO, "%s %s: %s",
                     reply->status ? "lost the connection to" : "cannot reach", origin,
-                    detail[0] ? detail : curl_easy_strerror(code));
+                    detail[0] ? detail : libcurl.easy_strerror(code));
     }
     client->has_answered = true;
     if (reply->status < 400) return PLI_OK;
@@ -213,7 +210,7 @@ static pli_status follow(const http_client *client, http_purpose purpose, const 
     *answered = reply->status < 300 || (purpose == HTTP_ASK_COMMIT && from_hub);
     if (*answered) return PLI_OK;
     char *target = NULL, next[ORIGIN_BYTES];
-    curl_easy_getinfo(client->curl, CURLINFO_REDIRECT_URL, &target);
+    libcurl.easy_getinfo(client->curl, CURLINFO_REDIRECT_URL, &target);
     if (!target || !find_origin(target, next))
         return FAIL(PLI_ERROR_IO, "%s redirected to something that is not a web address", origin);
     *answered = purpose == HTTP_ASK_METADATA && from_hub && strcasecmp(next, origin) != 0;
@@ -258,6 +255,6 @@ bool http_wait_to_retry(const http_reply *reply, int *failures) {
 }
 
 void http_close(http_client *client) {
-    if (client->curl) curl_easy_cleanup(client->curl);
+    if (client->curl) libcurl.easy_cleanup(client->curl);
     client->curl = NULL;
 }

@@ -2,6 +2,7 @@
 #include "pliant_lm.h"
 
 #include "base/error.h"
+#include "base/host.h"
 #include "base/memory.h"
 #include "lm/hub/repo.h"
 
@@ -140,8 +141,8 @@ static pli_status find_snapshot(hub_repo *repo, char folder[static PATH_MAX]) {
     bool is_cached = find_in_cache(&cached) == PLI_OK;
     if (repo->settings.offline) {
         if (!is_cached)
-            return FAIL(pli_last_status(), "%s; HF_HUB_OFFLINE forbids downloads",
-                        pli_last_error());
+            return FAIL(pli_last_status(), "%s; %s forbids downloads", pli_last_error(),
+                        host_settings().no_disk_writes ? "the application" : "HF_HUB_OFFLINE");
     } else {
         pli_status status = find_on_hub(&latest, is_cached);
         if (status == PLI_OK) return cache_snapshot_path(&repo->cache, &latest.commit, folder);

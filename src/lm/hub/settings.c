@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/host.h"
 
 #include <pwd.h>
 #include <stdlib.h>
@@ -84,7 +85,8 @@ static pli_status read_token(hub_settings *settings) {
 
 pli_status hub_settings_read(hub_settings *settings) {
     *settings = (hub_settings){
-        .offline = is_switched_on("HF_HUB_OFFLINE") || is_switched_on("TRANSFORMERS_OFFLINE"),
+        .offline = is_switched_on("HF_HUB_OFFLINE") || is_switched_on("TRANSFORMERS_OFFLINE") ||
+                   host_settings().no_disk_writes,
         .lookup_timeout = timeout_in("HF_HUB_ETAG_TIMEOUT"),
         .stall_timeout = timeout_in("HF_HUB_DOWNLOAD_TIMEOUT"),
         .certificate_file = variable_or("CURL_CA_BUNDLE", variable_or("SSL_CERT_FILE", NULL)),

@@ -32,19 +32,23 @@ static pli_status load_stages(pli_tokenizer *tokenizer, const tokenizer_document
     return decoder_load(&tokenizer->decoder, root, memory);
 }
 
-static pli_status load_file(pli_tokenizer *tokenizer, const char *path) {
-    struct stat about;
-    if (stat(path, &about) == 0 && about.st_size > (off_t)MAX_FILE_MIB << 20)
-        return FAIL(PLI_ERROR_UNSUPPORTED, "%s: the file is larger than %d MiB", path,
-                    MAX_FILE_MIB);
-    text_buffer file = {0};
+static pli_status check_length(const char *path, uint64_t bytes) {
+    if (bytes <= (uint64_t)MAX_FILE_MIB << 20) return PLI_OK;
+    return FAIL(PLI_ERROR_UNSUPPORTED, "%s: the file is larger than %d MiB", path, MAX_FILE_MIB);
+}
+
+/* Frees the file. */
+static pli_tokenizer *load(const char *path, text_buffer *file, pli_status status) {
     tokenizer_document document = {0};
-    pli_status status = file_read(path, &file);
-    if (status == PLI_OK) status = spec_within(path, tokenizer_document_parse(&document, &file));
-    if (status == PLI_OK) status = spec_within(path, load_stages(tokenizer, &document));
+    pli_tokenizer *tokenizer = status == PLI_OK ? mem_zeroed(1, sizeof *tokenizer) : NULL;
+    if (tokenizer && (spec_within(path, tokenizer_document_parse(&document, file)) != PLI_OK ||
+                      spec_within(path, load_stages(tokenizer, &document)) != PLI_OK)) {
+        pli_tokenizer_free(tokenizer);
+        tokenizer = NULL;
+    }
     tokenizer_document_free(&document);
-    text_free(&file);
-    return status;
+    text_free(file);
+    return tokenizer;
 }
 
 pli_tokenizer *pli_tokenizer_load(const char *path) {
@@ -54,16 +58,26 @@ pli_tokenizer *pli_tokenizer_load(const char *path) {
     }
     struct stat about;
     bool is_folder = stat(path, &about) == 0 && S_ISDIR(about.st_mode);
-    text_buffer name = {0};
+    text_buffer name = {0}, file = {0};
     text_printf(&name, "%s%s", path, is_folder ? "/tokenizer.json" : "");
-    pli_tokenizer *tokenizer = mem_zeroed(1, sizeof *tokenizer);
-    if (!tokenizer || buffer_status(&name) != PLI_OK ||
-        load_file(tokenizer, text_string(&name)) != PLI_OK) {
-        pli_tokenizer_free(tokenizer);
-        tokenizer = NULL;
-    }
+    pli_status status = buffer_status(&name);
+    if (status == PLI_OK && stat(name.bytes, &about) == 0)
+        status = check_length(name.bytes, (uint64_t)about.st_size);
+    if (status == PLI_OK) status = file_read(name.bytes, &file);
+    pli_tokenizer *tokenizer = load(name.bytes, &file, status);
     text_free(&name);
     return tokenizer;
+}
+
+pli_tokenizer *pli_tokenizer_load_bytes(const char *name, const void *bytes, size_t length) {
+    if (!name || !bytes) {
+        pli_fail(PLI_ERROR_ARGUMENT, "pli_tokenizer_load_bytes: an argument is NULL");
+        return NULL;
+    }
+    if (check_length(name, length) != PLI_OK) return NULL;
+    text_buffer file = {0};
+    text_append(&file, bytes, length);
+    return load(name, &file, buffer_status(&file));
 }
 
 void pli_tokenizer_free(pli_tokenizer *tokenizer) {

@@ -7,10 +7,12 @@
 /* Leaves *id alone unless the file names one whole token. */
 static pli_status ask_tokenizer(const pli_model *model, int32_t *id) {
     char path[PATH_MAX];
-    TRY(path_print(path, "%s/tokenizer_config.json", model->folder));
-    if (!path_exists(path)) return PLI_OK;
-    settings_file file;
-    pli_status status = settings_open(&file, path);
+    settings_file file = {.root = json_incref(model->tokenizer_file.root)};
+    pli_status status = PLI_OK;
+    if (model->folder) {
+        TRY(path_print(path, "%s/tokenizer_config.json", model->folder));
+        if (path_exists(path)) status = settings_open(&file, path);
+    }
     const json_t *token = json_object_get(file.root, "eos_token");
     if (json_is_object(token)) token = json_object_get(token, "content");
     pli_tokens tokens = {0};

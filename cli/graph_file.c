@@ -1,0 +1,71 @@
+/* Reading a file once, since it may be a pipe, and telling a graph from an export. */
+#include "graph_file.h"
+
+#include "pliant_deploy.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+typedef struct {
+    char *bytes;
+    size_t length;
+} contents;
+
+bool graph_file_is_named(const char *word) {
+    struct stat status;
+    return strcmp(word, "-") == 0 || (stat(word, &status) == 0 && !S_ISDIR(status.st_mode));
+}
+
+static bool read_all(const char *path, contents *file) {
+    FILE *in = strcmp(path, "-") == 0 ? stdin : fopen(path, "rbe");
+    FILE *copy = in ? open_memstream(&file->bytes, &file->length) : NULL;
+    char block[16 << 10];
+    for (size_t got; copy && !ferror(copy) && (got = fread(block, 1, sizeof block, in)) > 0;)
+        fwrite(block, 1, got, copy);
+    bool whole = copy && !ferror(in) && !ferror(copy);
+    if (copy && fclose(copy) != 0) whole = false;
+    if (!whole) pli_fail(PLI_ERROR_IO, "cannot read %s: %s", path, strerror(errno));
+    if (in && in != stdin) fclose(in);
+    return whole;
+}
+
+static bool is_library(const contents *file) { return strncmp(file->bytes, "\177ELF", 4) == 0; }
+
+static pli_graph *parse(const char *path, const contents *file) {
+    if (is_library(file)) {
+        pli_fail(PLI_ERROR_FORMAT, "%s is a library; give a graph in text form, or a model", path);
+        return NULL;
+    }
+    pli_graph *graph = pli_graph_parse(file->bytes, file->length);
+    if (!graph) pli_fail(pli_last_status(), "%s: %s", path, pli_last_error());
+    return graph;
+}
+
+pli_graph *graph_file_read(const char *path) {
+    contents file = {0};
+    pli_graph *graph = read_all(path, &file) ? parse(path, &file) : NULL;
+    free(file.bytes);
+    return graph;
+}
+
+static pli_program *make_program(const char *path, const contents *file) {
+    if (is_library(file)) {
+        pli_program *program = pli_program_load_bytes(file->bytes, file->length);
+        if (!program) pli_fail(pli_last_status(), "%s: %s", path, pli_last_error());
+        return program;
+    }
+    pli_graph *graph = parse(path, file);
+    pli_program *program = graph ? pli_compile(graph, NULL) : NULL;
+    pli_graph_free(graph);
+    return program;
+}
+
+pli_program *graph_file_program(const char *path) {
+    contents file = {0};
+    pli_program *program = read_all(path, &file) ? make_program(path, &file) : NULL;
+    free(file.bytes);
+    return program;
+}

@@ -1,0 +1,268 @@
+/* Memory as formulas, read back from the code that a call runs to size its scratch. */
+#include "compile/explanation.h"
+
+#include "base/memory.h"
+#include "base/options.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum { PART_TERMS = 64, PART_WEIGHT = 1500, MOST_STEPS_DOWN = 1 << 16 };
+
+/* ---- Formulas ---- */
+
+/* A routine's slots, as syms of the program's own symbols. */
+typedef struct {
+    compilation *c;
+    const routine *code;
+    const sym **values; /* NULL until it is needed */
+} slot_reader;
+
+static slot_reader reader_of(compilation *c, const routine *code) {
+    return (slot_reader){c, code,
+                         ARENA_NEW(&c->memory, const sym *, formulas_slot_count(&code->formulas))};
+}
+
+static const formula_instruction *instruction_at(const slot_reader *r, slot at) {
+    const formula_code *formulas = &r->code->formulas;
+    return at < formulas->symbol_count ? NULL
+                                       : &formulas->instructions.items[at - formulas->symbol_count];
+}
+
+static const sym *read_slot(const slot_reader *r, slot at) {
+    if (r->values[at]) return r->values[at];
+    sym_pool *pool = &r->c->graph->syms;
+    const formula_instruction *step = instruction_at(r, at);
+    if (!step || step->kind == SYM_CONSTANT) return sym_constant(pool, step ? step->constant : 0);
+    return r->values[at] =
+               sym_combine(pool, step->kind, read_slot(r, step->a), read_slot(r, step->b));
+}
+
+static void add_part(compilation *c, byte_formula *formula, const sym *part) {
+    for (const sym **known = formula->items; known && known < formula->items + formula->count;
+         known++)
+        if ((*known)->term_count + part->term_count <= PART_TERMS &&
+            (*known)->weight + part->weight <= PART_WEIGHT) {
+            *known = sym_add(&c->graph->syms, *known, part);
+            return;
+        }
+    VEC_PUSH(&c->memory, formula, part);
+}
+
+static void add_slot(const slot_reader *r, slot at, byte_formula *formula) {
+    const formula_instruction *step = instruction_at(r, at);
+    for (; step && step->kind == SYM_SUM; step = instruction_at(r, at = step->a))
+        add_part(r->c, formula, read_slot(r, step->b));
+    add_part(r->c, formula, read_slot(r, at));
+}
+
+/* Loops of one depth take turns in one frame. Where a maximum would be too long, a sum bounds it.
+ */
+static void raise_to(compilation *c, byte_formula *most, const byte_formula *need) {
+    if (most->count == 1 && need->count == 1 && most->items[0]->weight <= PART_WEIGHT)
+        most->items[0] = sym_max(&c->graph->syms, most->items[0], need->items[0]);
+    else
+        for (int i = 0; i < need->count; i++) add_part(c, most, need->items[i]);
+}
+
+/* A body's sizes are taken at its first and its last step, since they grow or shrink steadily. */
+static void add_frames(pli_explanation *e, const slot_reader *r, byte_formula *frames) {
+    compilation *c = e->compiled;
+    sym_pool *pool = &c->graph->syms;
+    byte_formula own = {0};
+    add_slot(r, r->code->scratch_bytes, &own);
+    raise_to(c, frames, &own);
+    e->widest_head = sym_max(pool, e->widest_head, read_slot(r, r->code->widest_head));
+    for (int i = 0; i < r->code->steps.count; i++) {
+        if (r->code->steps.items[i].kind != STEP_REPEAT) continue;
+        const plan_loop *loop = r->code->steps.items[i].repeat;
+        const sym *zero = sym_constant(pool, 0),
+                  *last = sym_max(pool, sym_plus(pool, read_slot(r, loop->bound), -1), zero);
+        for (int end = 0; end < 2; end++) {
+            slot_reader body = reader_of(c, loop->body);
+            body.values[0] = end ? last : zero;
+            for (int j = 0; j < loop->sizes.count; j++)
+                body.values[loop->sizes.items[j].inner] = read_slot(r, loop->sizes.items[j].outer);
+            add_frames(e, &body, frames + 1);
+        }
+    }
+}
+
+void find_memory_formulas(pli_explanation *e) {
+    compilation *c = e->compiled;
+    sym_pool *pool = &c->graph->syms;
+    for (int i = 0; i < first_temporary(&c->plan->main); i++) {
+        const buffer *b = c->schedule.buffers.items[i];
+        memory_need need = b->kind == BUFFER_INPUT   ? NEED_INPUTS
+                           : b->kind == BUFFER_STATE ? NEED_STATES
+                                                     : NEED_OUTPUTS;
+        add_part(c, &e->needs[need], sym_times(pool, b->count, (int64_t)pli_dtype_size(b->dtype)));
+    }
+    slot_reader top = reader_of(c, &c->plan->main);
+    for (int i = 0; i < top.code->formulas.symbol_count; i++)
+        top.values[i] = pool->symbols.items[i];
+    byte_formula frames[PLI_MAX_NESTING + 1] = {0};
+    e->widest_head = sym_constant(pool, 0);
+    add_frames(e, &top, frames);
+    for (int depth = 0; depth < COUNT_OF(frames); depth++)
+        for (int i = 0; i < frames[depth].count; i++)
+            add_part(c, &e->needs[NEED_SCRATCH], frames[depth].items[i]);
+}
+
+/* ---- Numbers ---- */
+
+typedef struct {
+    const pli_explanation *e;
+    int64_t *values; /* of the symbols */
+    int threads;
+} call;
+
+static pli_status find_symbol(const call *at, const char *name, const sym **symbol) {
+    *symbol = name ? sym_find(&at->e->compiled->graph->syms, name, strlen(name)) : NULL;
+    return *symbol ? PLI_OK
+                   : FAIL(PLI_ERROR_ARGUMENT, "the program has no symbol %s", name ? name : "NULL");
+}
+
+static pli_status set_symbol(call *at, pli_symbol_value given) {
+    const sym *symbol;
+    TRY(find_symbol(at, given.name, &symbol));
+    at->values[symbol->index] = given.value;
+    if (given.value < symbol->min || given.value > symbol->max)
+        return FAIL(PLI_ERROR_ARGUMENT, "%s = %" PRId64 " is outside %" PRId64 " to %" PRId64,
+                    given.name, given.value, symbol->min, symbol->max);
+    return PLI_OK;
+}
+
+/* Free at->values, even after a failure. */
+static pli_status describe_call(call *at, const pli_call_sizes *given) {
+    pli_call_sizes sizes;
+    if (!at->e) return FAIL(PLI_ERROR_ARGUMENT, "the explanation is NULL");
+    TRY(options_read(&sizes, sizeof sizes, given, "pli_call_sizes"));
+    if (sizes.count > 0 && !sizes.symbols) return FAIL(PLI_ERROR_ARGUMENT, "the symbols are NULL");
+    const sym_pool *pool = &at->e->compiled->graph->syms;
+    at->values = mem_zeroed((size_t)pool->symbols.count, sizeof(int64_t));
+    if (!at->values) return PLI_ERROR_MEMORY;
+    pli_runner *runner = pli_runner_new(
+        &(pli_runner_options){.size = sizeof(pli_runner_options), .threads = sizes.threads});
+    if (!runner) return pli_last_status();
+    at->threads = pli_runner_threads(runner);
+    pli_runner_free(runner);
+    for (int i = 0; i < pool->symbols.count; i++)
+        at->values[i] =
+            int_max(pool->symbols.items[i]->min, int_min(0, pool->symbols.items[i]->max));
+    for (int i = 0; i < sizes.count; i++) TRY(set_symbol(at, sizes.symbols[i]));
+    return PLI_OK;
+}
+
+/* False if it overflows. */
+static bool measure(const call *at, pli_memory_need *need) {
+    bool overflow = false;
+    int64_t *parts[NEEDS] = {&need->inputs, &need->states, &need->outputs, &need->scratch};
+    int64_t head = sym_evaluate(at->e->widest_head, at->values, NULL, &overflow);
+    overflow |= head > INT32_MAX;
+    *need =
+        (pli_memory_need){.workspace = overflow ? 0
+                                                : frame_workspace_floats(head) *
+                                                      (int64_t)sizeof(float) * (at->threads + 1)};
+    need->total = need->workspace;
+    for (int kind = 0; kind < NEEDS; kind++) {
+        for (int i = 0; i < at->e->needs[kind].count; i++) {
+            int64_t bytes = sym_evaluate(at->e->needs[kind].items[i], at->values, NULL, &overflow);
+            *parts[kind] = sym_apply(SYM_SUM, *parts[kind], bytes, &overflow);
+        }
+        need->total = sym_apply(SYM_SUM, need->total, *parts[kind], &overflow);
+    }
+    return !overflow;
+}
+
+pli_status pli_explanation_memory(const pli_explanation *explanation, const pli_call_sizes *sizes,
+                                  pli_memory_need *need) {
+    call at = {.e = explanation};
+    pli_memory_need found;
+    pli_status status = describe_call(&at, sizes);
+    if (status == PLI_OK && !measure(&at, &found))
+        status = FAIL(PLI_ERROR_ARGUMENT, "the memory at these sizes overflows 64 bits");
+    mem_free(at.values);
+    TRY(status);
+    return options_write(need, &found, sizeof found, "pli_memory_need");
+}
+
+/* ---- The largest that fits ---- */
+
+static bool holds(const call *at, const graph_requirement *rule, double *slack) {
+    bool overflow = false;
+    int64_t left = sym_evaluate(rule->left, at->values, NULL, &overflow),
+            right = sym_evaluate(rule->right, at->values, NULL, &overflow);
+    *slack = overflow ? -0x1p64 : (double)right - (double)left;
+    return sym_evaluate(rule->count, at->values, NULL, &overflow) == 0 ||
+           (!overflow && relation_holds(rule->kind, left, right));
+}
+
+/* Whether no larger value can do either: memory grows, and so does a failed check's excess. */
+static bool is_too_large(const call *at, const sym *symbol, int64_t least, int64_t value,
+                         int64_t budget) {
+    const graph_rules *rules = &at->e->compiled->graph->rules;
+    for (int i = 0; i < rules->requirements.count; i++) {
+        const graph_requirement *rule = &rules->requirements.items[i];
+        double slack_at_least, slack;
+        at->values[symbol->index] = least;
+        holds(at, rule, &slack_at_least);
+        at->values[symbol->index] = value;
+        if (holds(at, rule, &slack)) continue;
+        if (rule->kind == RELATION_LE && slack < slack_at_least) return true;
+        if (rule->kind == RELATION_EQ &&
+            (slack < 0 ? slack < slack_at_least : slack > slack_at_least))
+            return true;
+    }
+    pli_memory_need need;
+    at->values[symbol->index] = value;
+    return !measure(at, &need) || need.total > budget;
+}
+
+static const graph_requirement *first_failure(const call *at) {
+    const graph_rules *rules = &at->e->compiled->graph->rules;
+    for (int i = 0; i < rules->requirements.count; i++)
+        if (!holds(at, &rules->requirements.items[i], &(double){0}))
+            return &rules->requirements.items[i];
+    return NULL;
+}
+
+static pli_status search(call *at, const char *name, int64_t budget, int64_t *largest) {
+    const sym *symbol;
+    TRY(find_symbol(at, name, &symbol));
+    int64_t least = int_max(symbol->min, int_min(0, symbol->max)), low = least;
+    if (is_too_large(at, symbol, least, least, budget)) {
+        pli_memory_need need;
+        measure(at, &need);
+        return FAIL(PLI_ERROR_ARGUMENT,
+                    "nothing fits in %" PRId64 " bytes: %s = %" PRId64 " needs %" PRId64, budget,
+                    name, least, need.total);
+    }
+    for (int64_t high = symbol->max; low < high;) {
+        int64_t middle = high - (high - low) / 2;
+        if (is_too_large(at, symbol, least, middle, budget))
+            high = middle - 1;
+        else
+            low = middle;
+    }
+    const graph_requirement *failed = NULL;
+    *largest = low - int_mod(low, symbol->divisor);
+    for (int step = 0; step < MOST_STEPS_DOWN && *largest >= least; step++) {
+        at->values[symbol->index] = *largest;
+        if (!(failed = first_failure(at))) return PLI_OK;
+        *largest -= symbol->divisor;
+    }
+    return FAIL(PLI_ERROR_ARGUMENT, "no %s that fits in %" PRId64 " bytes passes the check \"%s\"",
+                name, budget, failed ? failed->what : "of its divisor");
+}
+
+pli_status pli_explanation_largest(const pli_explanation *explanation, const pli_call_sizes *sizes,
+                                   const char *symbol, int64_t budget, int64_t *largest) {
+    call at = {.e = explanation};
+    int64_t found = 0;
+    pli_status status = describe_call(&at, sizes);
+    if (status == PLI_OK) status = search(&at, symbol, budget, &found);
+    mem_free(at.values);
+    if (status == PLI_OK && largest) *largest = found;
+    return status;
+}
