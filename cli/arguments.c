@@ -39,7 +39,11 @@ static const option options[] = {
     {"prompt", "TEXT", GENERATE, STRING, AT(text), 0, 0, "the text to continue"},
     {"text", "TEXT", SCORE | TOKENIZE, STRING, AT(text), 0, 0, "one text"},
     {"ids", "1,2,3", RUNNING, ID_LIST, AT(ids), 0, 0, "token ids, used exactly as given"},
-    {"data", "FILE", NAMING, STRING, AT(data), 0, 0, "records in JSON Lines; - is standard input"},
+    {"data", "FILE", NAMING, STRING, AT(data), 0, 0, "a file of records; - is standard input"},
+    {"format", "json|jsonl|text|csv|tsv", NAMING, CHOICE, AT(format), 0, 0,
+     "of the file (by its name and start)"},
+    {"columns", "PROMPT,COMPLETION", NAMING, STRING, AT(columns), 0, 0,
+     "the two columns to read, or the one of text"},
     {"max-tokens", "N", GENERATE, INTEGER, AT(max_tokens), 0, INT_MAX, "most new tokens (128)"},
     {"temperature", "T", GENERATE, REAL, AT(temperature), 0, FLT_MAX, "0 is greedy (0)"},
     {"top-k", "K", GENERATE, INTEGER, AT(top_k), 0, INT_MAX,
@@ -265,6 +269,8 @@ static bool check_complete(const arguments *given, unsigned command) {
     if (command == EXPLAIN)
         return !given->show || !(given->json || given->budget.set) ||
                WRONG("--show goes with neither --json nor --budget");
+    if ((given->format || given->columns) && !given->data)
+        return WRONG("--format and --columns need --data");
     if (command == TRAIN) return check_training(given);
     int inputs = (given->text != NULL) + (given->ids != NULL) + (given->data != NULL);
     if (inputs == 1 || (inputs == 0 && given->chat)) return true;

@@ -19,8 +19,19 @@ static pli_status add_ids(pli_data *data, const char *list) {
     return status;
 }
 
+pli_data *inputs_open_file(const arguments *given, const char *path) {
+    pli_data_options options = {.size = sizeof options,
+                                .format = !given->format              ? PLI_DATA_DEFAULT
+                                          : is(given->format, "text") ? PLI_DATA_TEXT
+                                          : is(given->format, "csv")  ? PLI_DATA_CSV
+                                          : is(given->format, "tsv")  ? PLI_DATA_TSV
+                                                                      : PLI_DATA_JSON,
+                                .columns = given->columns};
+    return pli_data_open(path, &options);
+}
+
 pli_data *inputs_open_data(const arguments *given) {
-    if (given->data) return pli_data_open(given->data, NULL);
+    if (given->data) return inputs_open_file(given, given->data);
     pli_data *data = pli_data_new();
     if (!data) return NULL;
     pli_status status = given->ids ? add_ids(data, given->ids)

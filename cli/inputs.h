@@ -5,6 +5,7 @@
 
 #include "arguments.h"
 
+pli_data *inputs_open_file(const arguments *given, const char *path);
 pli_data *inputs_open_data(const arguments *given);
 pli_tokenizer *inputs_load_tokenizer(const arguments *given);
 pli_model *inputs_load_model(const arguments *given);

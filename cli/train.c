@@ -137,7 +137,7 @@ static pli_model *load_model(const arguments *given) {
 
 pli_status command_train(const arguments *given) {
     pli_data *data = inputs_open_data(given);
-    pli_data *held_out = data && given->eval ? pli_data_open(given->eval, NULL) : NULL;
+    pli_data *held_out = data && given->eval ? inputs_open_file(given, given->eval) : NULL;
     pli_model *model = data && (held_out || !given->eval) ? load_model(given) : NULL;
     pli_status status = model ? train(model, data, held_out, given) : pli_last_status();
     pli_model_free(model);

@@ -71,15 +71,24 @@ PLI_API pli_status pli_detokenizer_finish(pli_detokenizer *detokenizer, const ch
 /* A sequence of records, read once, in order. */
 typedef struct pli_data pli_data;
 
-typedef enum { PLI_DATA_DEFAULT, PLI_DATA_JSON_LINES } pli_data_format;
+typedef enum {
+    PLI_DATA_DEFAULT, /* by the file's name, else by how it starts */
+    PLI_DATA_JSON,    /* JSON Lines, or a list */
+    PLI_DATA_TEXT,    /* a record a line */
+    PLI_DATA_CSV,     /* with a header, which shows the separator */
+    PLI_DATA_TSV,
+} pli_data_format;
 
 typedef struct {
     size_t size;
-    pli_data_format format; /* default: JSON Lines */
+    pli_data_format format;
+    /* The columns or fields to read, if they have other names than below: "body" for a text,
+     * "question,answer" for a prompt and its completion, or pairs such as "messages=dialog". */
+    const char *columns;
 } pli_data_options;
 
-/* Reads a file as its records are needed; "-" is standard input. A line is {"text": ...},
- * {"ids": [...]} or {"prompt": ..., "completion": ...}. */
+/* Reads a file as its records are needed; "-" is standard input. A record is {"text": ...},
+ * {"ids": [...]} or {"prompt": ..., "completion": ...}, or a row with such columns. */
 PLI_API pli_data *pli_data_open(const char *path, const pli_data_options *options);
 
 /* Records in memory: none at first, then a copy of each one added. */

@@ -6,9 +6,8 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/options.h"
-#include "lm/json_lines.h"
 #include "lm/json_text.h"
-#include "lm/settings.h"
+#include "lm/rows/rows.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -22,7 +21,7 @@ typedef struct {
 struct pli_data {
     arena memory;
     const char *file_name; /* NULL for records in memory */
-    json_lines file;
+    row_reader file;
     VEC(added_record) added;
 
     int64_t records_read;
@@ -41,14 +40,17 @@ pli_data *pli_data_new(void) { return mem_zeroed(1, sizeof(pli_data)); }
 static pli_status open_file(pli_data *data, const char *path, const pli_data_options *given) {
     pli_data_options options;
     TRY(options_read(&options, sizeof options, given, "pli_data_options"));
-    if (options.format != PLI_DATA_DEFAULT && options.format != PLI_DATA_JSON_LINES)
+    if ((unsigned)options.format > PLI_DATA_TSV)
         return FAIL(PLI_ERROR_UNSUPPORTED, "pli_data_options: unknown format %d", options.format);
     if (!path) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_open: the path is NULL");
     bool standard = strcmp(path, "-") == 0;
     data->file_name = arena_string(&data->memory, standard ? "standard input" : path);
     if (!data->file_name) return PLI_ERROR_MEMORY;
-    data->file.stream = standard ? stdin : fopen(path, "rbe");
-    return data->file.stream ? PLI_OK : file_fail("read", path);
+    data->file.name = data->file_name;
+    data->file.format = options.format;
+    TRY(columns_choose(&data->file.columns, options.columns, &data->memory));
+    data->file.source.stream = standard ? stdin : fopen(path, "rbe");
+    return data->file.source.stream ? PLI_OK : file_fail("read", path);
 }
 
 pli_data *pli_data_open(const char *path, const pli_data_options *options) {
@@ -60,8 +62,9 @@ pli_data *pli_data_open(const char *path, const pli_data_options *options) {
 
 void pli_data_free(pli_data *data) {
     if (!data) return;
-    if (data->file.stream && data->file.stream != stdin) fclose(data->file.stream);
-    text_free(&data->file.text);
+    FILE *stream = data->file.source.stream;
+    if (stream && stream != stdin) fclose(stream);
+    rows_free(&data->file);
     pli_tokens_free(&data->tokens);
     arena_free(&data->memory);
     mem_free(data);
@@ -104,11 +107,11 @@ static pli_status encode(const record_encoder *encoder, const char *text, size_t
     return pli_tokenizer_encode(encoder->tokenizer, text, length, post_process, encoder->tokens);
 }
 
-static pli_status encode_field(const record_encoder *encoder, const json_t *object, const char *key,
-                               bool post_process) {
-    const json_t *value = json_object_get(object, key);
+static pli_status encode_part(const record_encoder *encoder, const record_row *row,
+                              record_part part, bool post_process) {
+    const json_t *value = row->parts[part];
     if (!json_is_string(value))
-        return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a string, not %s", key,
+        return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a string, not %s", part_names[part],
                     json_text_describe(value).text);
     return encode(encoder, json_string_value(value), json_string_length(value), post_process);
 }
@@ -127,50 +130,45 @@ static pli_status read_ids(const json_t *list, pli_tokens *tokens) {
     return PLI_OK;
 }
 
-/* The key that says which kind of record this is. Null fields count as absent, as tables of mixed
- * records write them. */
-static pli_status find_kind(const json_t *object, const char **kind) {
-    static const char *const kinds[] = {"text", "ids", "prompt", "messages"};
-    if (!json_is_object(object))
-        return FAIL(PLI_ERROR_FORMAT, "a record must be an object such as {\"text\": ...}, not %s",
-                    json_text_describe(object).text);
-    *kind = NULL;
-    for (int i = 0; i < COUNT_OF(kinds); i++) {
-        if (!settings_value(object, kinds[i])) continue;
-        if (*kind)
-            return FAIL(PLI_ERROR_FORMAT, "the record has both \"%s\" and \"%s\"; keep one", *kind,
-                        kinds[i]);
-        *kind = kinds[i];
+/* The part that says which kind of record this is. A row has at least one. */
+static pli_status find_kind(const record_row *row, record_part *kind) {
+    *kind = PART_COUNT;
+    for (record_part part = 0; part < PART_COMPLETION; part++) {
+        if (!row->parts[part]) continue;
+        if (*kind != PART_COUNT)
+            return FAIL(PLI_ERROR_FORMAT,
+                        "the record has both \"%s\" and \"%s\"; name the one to read (--columns)",
+                        part_names[*kind], part_names[part]);
+        *kind = part;
     }
-    if (*kind) return PLI_OK;
-    return FAIL(PLI_ERROR_FORMAT, "the record has no \"text\", \"ids\" or \"prompt\"");
+    if (*kind == PART_COUNT) return FAIL(PLI_ERROR_FORMAT, "the record is empty");
+    if (!row->parts[PART_COMPLETION] || *kind == PART_PROMPT) return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT, "\"completion\" goes with \"prompt\", not \"%s\"",
+                part_names[*kind]);
 }
 
-static pli_status read_object(const record_encoder *encoder, const json_t *object,
-                              pli_record *record) {
-    const char *kind;
-    TRY(find_kind(object, &kind));
-    if (strcmp(kind, "messages") == 0)
+static pli_status encode_row(const record_encoder *encoder, const record_row *row,
+                             pli_record *record) {
+    record_part kind;
+    TRY(find_kind(row, &kind));
+    if (kind == PART_MESSAGES)
         return FAIL(PLI_ERROR_UNSUPPORTED, "\"messages\" records are not implemented");
-    bool completed = settings_value(object, "completion") != NULL;
-    if (completed && strcmp(kind, "prompt") != 0)
-        return FAIL(PLI_ERROR_FORMAT, "\"completion\" goes with \"prompt\", not \"%s\"", kind);
-    record->kind = completed                     ? PLI_RECORD_COMPLETION
-                   : strcmp(kind, "prompt") == 0 ? PLI_RECORD_PROMPT
-                   : strcmp(kind, "ids") == 0    ? PLI_RECORD_IDS
-                                                 : PLI_RECORD_TEXT;
-    TRY(record->kind == PLI_RECORD_IDS ? read_ids(json_object_get(object, kind), encoder->tokens)
-                                       : encode_field(encoder, object, kind, true));
+    bool completed = row->parts[PART_COMPLETION] != NULL;
+    record->kind = completed             ? PLI_RECORD_COMPLETION
+                   : kind == PART_PROMPT ? PLI_RECORD_PROMPT
+                   : kind == PART_IDS    ? PLI_RECORD_IDS
+                                         : PLI_RECORD_TEXT;
+    TRY(kind == PART_IDS ? read_ids(row->parts[kind], encoder->tokens)
+                         : encode_part(encoder, row, kind, true));
     record->prompt_count = encoder->tokens->count;
-    return completed ? encode_field(encoder, object, "completion", false) : PLI_OK;
+    return completed ? encode_part(encoder, row, PART_COMPLETION, false) : PLI_OK;
 }
 
 static pli_status next_from_file(pli_data *data, const record_encoder *encoder, bool *found) {
-    json_t *object;
-    TRY(json_lines_next(&data->file, &object));
-    *found = object != NULL;
-    pli_status status = object ? read_object(encoder, object, &data->record) : PLI_OK;
-    json_decref(object);
+    record_row row = {0};
+    pli_status status = rows_next(&data->file, &row, found);
+    if (status == PLI_OK && *found) status = encode_row(encoder, &row, &data->record);
+    row_free(&row);
     return status;
 }
 

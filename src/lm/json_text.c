@@ -25,6 +25,13 @@ json_t *json_text_parse(const char *text, size_t length, size_t flags, json_erro
                       error);
 }
 
+json_t *json_text_parse_record(const char *text, size_t length, json_error_t *error) {
+    size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES;
+    json_t *value = json_loadb(text, length, flags, error);
+    if (value || json_error_code(error) != json_error_numeric_overflow) return value;
+    return json_loadb(text, length, flags | JSON_DECODE_INT_AS_REAL, error);
+}
+
 void json_text_print(text_buffer *out, const json_t *value, size_t flags) {
     char *text = value ? json_dumps(value, flags) : NULL;
     if (text)

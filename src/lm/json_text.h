@@ -13,6 +13,9 @@ size_t json_text_mark_bytes(const char *text, size_t length);
  * have no bound. */
 json_t *json_text_parse(const char *text, size_t length, size_t flags, json_error_t *error);
 
+/* For a record: it may hold NUL but no key twice, and integers stay so unless one is too large. */
+json_t *json_text_parse_record(const char *text, size_t length, json_error_t *error);
+
 /* Appends a value. NULL stands for one that memory ran out for. */
 void json_text_print(text_buffer *out, const json_t *value, size_t flags);
 

@@ -1,4 +1,4 @@
-/* Reading records from JSON Lines and from memory. */
+/* Reading records from files of each format and from memory. */
 #include "base/text.h"
 #include "support/testing.h"
 #include "support/tiny_model.h"
@@ -76,12 +76,12 @@ TEST(a_long_line_is_one_record) {
 
 TEST(errors_name_the_file_and_line) {
     static const char *const cases[][2] = {
-        {"{\"text\": \"a", "not a line of JSON"},
+        {"{\"text\": \"a", "no closing quote"},
+        {"{\"text\": \"a\"\n{\"text\": \"b\"}", "not valid JSON"},
         {"{\"text\": \"caf\xE9\"}", "0xe9"},
-        {"\xFF\xFE{", "UTF-16"},
         {"{\"text\": \"a\", \"text\": \"b\"}", "duplicate"},
         {"[{\"text\": \"a\"}]", "must be an object"},
-        {"{\"body\": \"a\"}", "no \"text\", \"ids\" or \"prompt\""},
+        {"{\"body\": \"a\"}", "but has \"body\""},
         {"{\"text\": 5}", "\"text\" must be a string, not 5"},
         {"{\"text\": \"a\", \"ids\": [1]}", "both \"text\" and \"ids\""},
         {"{\"text\": \"a\", \"completion\": \"b\"}", "\"completion\" goes with \"prompt\""},
@@ -100,6 +100,98 @@ TEST(errors_name_the_file_and_line) {
         text_free(&file);
         text_free(&out);
     }
+}
+
+static text_buffer warnings;
+
+static void note_warning(void *context, pli_log_level level, const char *message) {
+    (void)context, (void)level;
+    text_printf(&warnings, "%s\n", message);
+}
+
+static pli_data *open_named(const char *name, const char *text, const char *columns) {
+    text_truncate(&warnings, 0);
+    pli_data_options options = {.size = sizeof options, .columns = columns};
+    return pli_data_open(testing_write(testing_folder(), name, text, strlen(text)), &options);
+}
+
+TEST(every_form_of_a_file_gives_the_same_records) {
+    static const char *const cases[][4] = {
+        {"a.json", "[{\"text\": \"ab\"},\n {\n\"Text\": \"c d\", \"x\": [NaN, \"]\"]}]"},
+        {"a.json", "[\"ab\", \"c d\"]"},
+        {"a.json", "[{\"text\":\"ab\"}]\n[{\"text\":\"c d\"}]"},
+        {"a.jsonl", "{\"body\": \"ab\", \"text\": 1}{\"body\": \"c d\"}", "body"},
+        {"a.txt", "\xEF\xBB\xBF"
+                  "ab\r\n\r\nc d"},
+        {"a.txt", "id\tTEXT\n1\tab\n2\tc d\n", NULL, "as a table"},
+        {"a", "ab\nc d\n", NULL, "as plain text"},
+        {"a", " {\"text\":\"ab\"}\n{\"text\":\"c d\"}"},
+        {"a.csv", "text\nab\n\"c d\"\n"},
+        {"a.CSV", "sep=;\nText\n;;\n\"n\no\"; Text ;\n1,5;ab;\n;;\n\"2;\"\"\n\";c d\n", NULL,
+         "2 lines above the header"},
+        {"a.csv", "id, text\n1, ab\n2,  \"c d\" \n"},
+        {"a.csv", "id,text\n1,ab\n2,\n3,c d\n", NULL, "skipped 1 row with no text"},
+        {"a.csv", "id,text\n1,ab\nid,text\n3,c d\n", NULL, "1 row repeating the header"},
+        {"a.tsv", "\xC3\x89t\xC3\xA9\ttext\nab\tz\nc d\tz\n", "\xC3\xA9T\xC3\x89"},
+        {"a.csv", "ids\n\"[0, 1]\"\n2 29 3\n"},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        assert_reads(open_named(cases[i][0], cases[i][1], cases[i][2]), "0,1;2,29,3;");
+        if (cases[i][3])
+            assert_text_has(text_string(&warnings), cases[i][3]);
+        else
+            assert_string_equal(text_string(&warnings), "");
+    }
+    assert_reads(open_named("a.csv", "a,q\n b,c\n", "q,a"), "2|29,1;");
+    assert_reads(open_named("a.csv", "a,q\nb,c\n", "completion=q,prompt=a"), "1|2;");
+}
+
+TEST(utf16_and_utf32_are_read_with_or_without_a_mark) {
+    static const uint16_t text[] = {0xFEFF, 'a', 0x20AC, '\r', '\n', 'b'};
+    for (int form = 0; form < 8; form++) {
+        int width = form & 1 ? 4 : 2, big = form & 2;
+        uint8_t bytes[32] = {0};
+        size_t length = 0;
+        for (int i = form / 4; i < 6; i++, length += (size_t)width) {
+            bytes[length + (size_t)(big ? width - 1 : 0)] = (uint8_t)text[i];
+            bytes[length + (size_t)(big ? width - 2 : 1)] = (uint8_t)(text[i] >> 8);
+        }
+        assert_reads(pli_data_open(testing_write(testing_folder(), "a.txt", bytes, length), NULL),
+                     "0,26,27,28;1;");
+    }
+}
+
+TEST(broken_and_ambiguous_files_are_refused) {
+    static const char *const cases[][3] = {
+        {"a.csv", "id,text\n\"1\n\",a\n2,b,c\n", "a.csv:4: the row has 3 fields and the header 2"},
+        {"a.csv", "text,id\na\nb,1\n", "a.csv:2: the row has 1 field and"},
+        {"a.csv", "id,text\n1,\"a\n2,b\n", "a.csv:2: a quoted field is never closed"},
+        {"a.csv", "id,text\n1,\"a\" b\n", "a.csv:2: text follows"},
+        {"a.csv", "\nq,a\nb,c\n", "a.csv:2: the header needs \"text\" or"},
+        {"a.csv", "text,Text\n", "a.csv:1: the header has two columns"},
+        {"a.csv", "id,text\n1,a\n2,caf\xE9\n", "a.csv:3: the byte 0xe9"},
+        {"a.txt", "a\nb\xE9\nc\n", "a.txt:2: the byte 0xe9"},
+        {"a.txt",
+         "\xFF\xFE"
+         "a",
+         "middle of a character"},
+        {"a.txt",
+         "\xFF\xFE\x01\xD8"
+         "aa",
+         "not valid UTF-16"},
+        {"a.json", "[{\"text\": \"a\"},\n", "a.json:1: the file ends before its list"},
+        {"a.json", "[\n{\"text\": \"a\",\n\"b\" 1}]", "a.json:3: not valid JSON"},
+        {"a.jsonl", "\x1F\x8B\x08", "gzip"},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        text_buffer out = {0};
+        assert_int_equal(read_all(open_named(cases[i][0], cases[i][1], NULL), &out),
+                         PLI_ERROR_FORMAT);
+        assert_error_has(cases[i][2]);
+        text_free(&out);
+    }
+    assert_null(open_named("a.csv", "", "a,b,c"));
+    assert_error_has("PROMPT,COMPLETION");
 }
 
 TEST(unreadable_files_are_named) {
@@ -124,9 +216,14 @@ int main(void) {
         cmocka_unit_test(marks_line_ends_and_blank_lines_do_not_matter),
         cmocka_unit_test(a_long_line_is_one_record),
         cmocka_unit_test(errors_name_the_file_and_line),
+        cmocka_unit_test(every_form_of_a_file_gives_the_same_records),
+        cmocka_unit_test(utf16_and_utf32_are_read_with_or_without_a_mark),
+        cmocka_unit_test(broken_and_ambiguous_files_are_refused),
         cmocka_unit_test(unreadable_files_are_named),
     };
+    pli_set_log_callback(note_warning, NULL);
     int failed = cmocka_run_group_tests(tests, load_tokenizer, NULL);
     pli_tokenizer_free(tokenizer);
+    text_free(&warnings);
     return failed;
 }
