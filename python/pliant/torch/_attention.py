@@ -13,7 +13,11 @@ import torch
 from torch import Tensor, fx
 from torch._C import DispatchKey
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true, sym_eq
+from torch.fx.experimental.symbolic_shapes import (
+    free_unbacked_symbols,
+    statically_known_true,
+    sym_eq,
+)
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from ._layout import inverse, memory_order
@@ -146,6 +150,14 @@ def attention_kept_whole(module: fx.GraphModule, fallback_random: bool) -> Itera
         _SDPA._dispatch_cache.clear()
 
 
+def _without_whole_slices(node: fx.Node) -> fx.Node:
+    while node.target is aten.slice.Tensor and _same(
+        example(node).shape, example(node.args[0]).shape
+    ):
+        node = node.args[0]
+    return node
+
+
 def _before_repeating(node: fx.Node) -> list[fx.Node] | None:
     """For x[:, :, None].expand(...).reshape(...), which repeats each head: the chain back to x."""
     chain = [node]
@@ -153,7 +165,7 @@ def _before_repeating(node: fx.Node) -> list[fx.Node] | None:
     for targets in (views, [aten.clone.default], [aten.expand.default], [aten.unsqueeze.default]):
         if chain[-1].target not in targets:
             return None
-        chain.append(chain[-1].args[0])
+        chain.append(_without_whole_slices(chain[-1].args[0]))
     repeated, _, expanded, _, source = (example(link).shape for link in chain)
     repeats_heads = (
         len(source) == len(repeated) == 4

@@ -141,6 +141,8 @@ class _Partition:
             return "Pliant lacks it"
         if self._options.fallback_random and torch.Tag.nondeterministic_seeded in node.target.tags:
             return "fallback_random is set"
+        if any(isinstance(argument, complex) for argument in node.args):
+            return "Pliant has no complex numbers"
         result = example(node)
         for value in tree_leaves([result, *map(example, node.all_input_nodes)]):
             if isinstance(value, torch.Tensor) and (reason := _unfit(value)):

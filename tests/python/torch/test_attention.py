@@ -19,7 +19,9 @@ def trained(*shape, dtype=torch.float32):
 
 def repeated(x):
     batch, heads, tokens, width = x.shape
-    return x[:, :, None].expand(batch, heads, 2, tokens, width).reshape(batch, -1, tokens, width)
+    return (
+        x[:, :, None, :, :].expand(batch, heads, 2, tokens, width).reshape(batch, -1, tokens, width)
+    )
 
 
 def test_every_form_reaches_the_kernel(usage):
@@ -57,6 +59,17 @@ def test_decoding_from_caches_whose_sizes_are_unrelated_symbols(usage):
         arguments = torch.randn(rows, 2, 1, 8), *torch.randn(2, rows, 2, seen, 8).clone()
         assert_close(compiled(*arguments), step(*arguments))
     assert (usage.compiles, usage.fallback_ops) == (usage.traces, 0)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_repeated_heads_are_not_copied(usage, mode):
+    compiled = pliant.torch.jit(lambda q, k, v: attend(q, repeated(k), repeated(v)))
+    q, k, v = torch.randn(1, 4, 1, 8), torch.randn(1, 2, 9, 8), torch.randn(1, 2, 9, 8)
+    with mode():
+        assert_close(compiled(q, k, v), attend(q, k, v, enable_gqa=True))
+        pliant.torch.jit(lambda q, k, v: attend(q, k, v, enable_gqa=True))(q, k, v)
+    repeating, grouped = (program.info["steps"] for program in usage.programs)
+    assert repeating == grouped
 
 
 def test_dropout_is_the_same_forward_and_backward(usage):
