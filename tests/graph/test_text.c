@@ -25,11 +25,15 @@ static pli_graph *parsed(rig *r, const char *text) {
     return g;
 }
 
-static char *version_1(rig *r) {
+static char *stored(rig *r, const char *path) {
     text_buffer text = {0};
-    assert_ok(file_read(TEST_DATA "/graphs/version1.txt", &text));
+    assert_ok(file_read(path, &text));
     return keep_text(r, text_take(&text));
 }
+
+static char *version_1(rig *r) { return stored(r, TEST_DATA "/graphs/version1.txt"); }
+
+static char *version_1_loops(rig *r) { return stored(r, TEST_DATA "/graphs/version1_loops.txt"); }
 
 static void emit(pli_value *x) {
     assert_made(x);
@@ -205,6 +209,16 @@ RIG_TEST(a_version_1_file_still_runs) {
     assert_state(r, "cache", "f32[4] 9 4.5 0.5 2.5");
 }
 
+RIG_TEST(a_version_1_loop_still_runs) {
+    rig_compile(r, parsed(r, version_1_loops(r)));
+    rig_set(r, "total", F32(10));
+    assert_ok(RUN(r, F32S(1, 4, -2, 8)));
+    assert_output(r, 0, "i64 3");
+    assert_output(r, 1, "f32[4] 11 15 13 0");
+    assert_output(r, 2, "i64[1,4] 1 2 0 3");
+    assert_state(r, "total", "f32 13");
+}
+
 RIG_TEST(editors_and_people_may_lay_text_out_their_own_way) {
     const char *loose = "\xef\xbb\xbfpliant graph 1\r\n\r\nsymbol n min 0 # rows\r"
                         "\t%x=input():f32[ n ] \"x\"\r\n%half = literal( 0.5 ) : f64\n"
@@ -374,8 +388,7 @@ static void check_mutant(rig *r, const pli_graph *mutant) {
     pli_program_free(program);
 }
 
-RIG_TEST(mutated_text_is_refused_or_sound) {
-    const char *original = version_1(r);
+static void check_mutants(rig *r, const char *original) {
     int accepted = 0;
     for (int seed = 0; seed < 4000; seed++) {
         text_buffer text = {0};
@@ -392,8 +405,14 @@ RIG_TEST(mutated_text_is_refused_or_sound) {
     assert_in_range(accepted, 200, 2000);
 }
 
+RIG_TEST(mutated_text_is_refused_or_sound) {
+    check_mutants(r, version_1(r));
+    check_mutants(r, version_1_loops(r));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        ON_EACH_BACKEND(a_version_1_loop_still_runs),
         ON(REFERENCE, every_op_survives_printing_and_parsing),
         ON(INTERPRETER, every_op_survives_printing_and_parsing),
         ON(REFERENCE, the_order_of_building_and_unused_values_leave_no_trace),
