@@ -30,7 +30,8 @@ typedef struct {
     int64_t left_stride;
     const void *right;
     int64_t right_stride;
-    const char *upcoming; /* NULL, or memory to prefetch: one row of a panel for each step */
+    const char *upcoming;  /* NULL, or memory to prefetch at an even pace */
+    int64_t upcoming_step; /* bytes of it for each step of the depth: at most a row of a panel */
     float *result;
     int64_t result_stride;
     bool accumulate;

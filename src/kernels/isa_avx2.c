@@ -50,5 +50,6 @@ static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES
 
 const isa isa_avx2 = {.name = "avx2",
                       .supported = cpu_has_avx2,
+
                       .compiler_flags = (const char *const[]){"-mavx2", "-mfma", "-mf16c", NULL},
                       MICROKERNELS};

@@ -78,11 +78,15 @@ static void multiply_panel(const matmul_job *job, const matmul_task *t, int64_t 
                                  job->copies_left ? LEFT_STRIDE : left->strides[left->rank - 2],
                              .result = result,
                              .result_stride = BLOCK_STRIDE};
+    /* The next columns of a dense transposed matrix are one run, if all their depth is wanted. */
+    product.next_is_run = depth_stride == 1 && job->problem->panel_stride == PANEL * job->depth &&
+                          to - from == job->depth;
     const float *copied = t->copied;
     for (int64_t k = from; k < to; k += job->step, copied += t->rows * LEFT_STRIDE) {
         product.left = job->copies_left ? copied : (const float *)left->data + t->left_offset + k;
-        int64_t next = k + job->step < to ? (k + job->step) * depth_stride
-                                          : from * depth_stride + job->problem->panel_stride;
+        int64_t next = product.next_is_run  ? job->problem->panel_stride + k * PANEL
+                       : k + job->step < to ? (k + job->step) * depth_stride
+                                            : from * depth_stride + job->problem->panel_stride;
         product.right = submatrix(right, start + k * depth_stride, int_min(job->step, to - k),
                                   int_min(PANEL, job->columns - column));
         product.next = element_at(right->data, right->dtype, start + next);

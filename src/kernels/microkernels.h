@@ -43,7 +43,10 @@ typedef vec tile_sums[TILE_ROWS][PANEL_VECTORS];
 INLINE void add_products(tile_sums sums, const tile_product *p, pli_dtype dtype, int rows,
                          int vectors, int column, const uint16_t *scales, bool prefetches) {
     const int64_t bytes = element_bytes(dtype), right_step = p->right_stride * bytes;
-    const char *right = (const char *)p->right + column * bytes, *upcoming = p->upcoming;
+    const int64_t ahead = (p->upcoming_step * vectors + PANEL_VECTORS - 1) / PANEL_VECTORS;
+    const char *right = (const char *)p->right + column * bytes,
+               *upcoming =
+                   prefetches ? p->upcoming + column / (vectors * LANES) * p->depth * ahead : NULL;
     vec factors[PANEL_VECTORS];
     if (dtype == QUANTIZED)
         FOR_UNROLLED (v, vectors) factors[v] = vec_load_bf16(scales + column + v * LANES);
@@ -54,8 +57,8 @@ INLINE void add_products(tile_sums sums, const tile_product *p, pli_dtype dtype,
         if (dtype == QUANTIZED)
             FOR_UNROLLED (v, vectors) weights[v] *= factors[v];
         if (prefetches)
-            FOR_UNROLLED (line, PANEL * bytes / 64)
-                __builtin_prefetch(upcoming + k * PANEL * bytes + 64 * line, 0, 2);
+            FOR_UNROLLED (line, (vectors * LANES * bytes + 63) / 64)
+                __builtin_prefetch(upcoming + k * ahead + 64 * line, 0, 2);
         FOR_UNROLLED (r, rows) {
             vec factor = vec_splat(p->left[r * p->left_stride + k]);
             FOR_UNROLLED (v, vectors) sums[r][v] = vec_mul_add(factor, weights[v], sums[r][v]);
@@ -72,7 +75,7 @@ INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int
         FOR_UNROLLED (v, vectors)
             sums[r][v] = p->accumulate ? vec_load(result, PLI_F32, r * result_stride + v * LANES)
                                        : vec_splat(0);
-    if (p->upcoming && column + vectors * LANES == PANEL)
+    if (p->upcoming)
         add_products(sums, p, dtype, rows, vectors, column, scales, true);
     else
         add_products(sums, p, dtype, rows, vectors, column, scales, false);

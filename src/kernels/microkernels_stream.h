@@ -64,15 +64,13 @@ INLINE void add_square(vec sums[STREAM_ROWS], const stream_product *p, pli_dtype
     }
 }
 
-INLINE void stream_columns(const stream_product *given, pli_dtype dtype, int rows) {
-    const stream_product own = *given, *p = &own;
-    /* One chain of multiply-adds would be slower than memory. */
-    const int chains = rows == 1 && dtype != PLI_F32 ? 2 : 1,
-              turn = dtype == PLI_BF16 ? 2 * LANES : LANES;
-    const int64_t bytes = element_bytes(dtype), run = p->columns / LANES,
-                  column_bytes = p->right_stride * bytes, lane_bytes = run * column_bytes,
-                  chain_bytes = lane_bytes / chains;
-    for (int64_t column = 0; column < run / chains; column++) {
+/* Each of chains * LANES streams has `run` columns, from column `first` on. */
+INLINE void stream_runs(const stream_product *p, pli_dtype dtype, int rows, int chains,
+                        int64_t first, int64_t run) {
+    const int turn = dtype == PLI_BF16 ? 2 * LANES : LANES;
+    const int64_t bytes = element_bytes(dtype), column_bytes = p->right_stride * bytes,
+                  lane_bytes = run * column_bytes, chain_bytes = LANES * lane_bytes;
+    for (int64_t column = first; column < first + run; column++) {
         const char *start = (const char *)p->right + column * column_bytes;
         vec sums[2][STREAM_ROWS] = {0};
         int64_t k = 0;
@@ -92,10 +90,20 @@ INLINE void stream_columns(const stream_product *given, pli_dtype dtype, int row
                 float lanes[LANES];
                 vec_store(lanes, sums[chain][r]);
                 for (int i = 0; i < LANES; i++)
-                    p->result[r * STREAM_STRIDE + i * run + chain * run / chains + column] =
-                        lanes[i];
+                    p->result[r * STREAM_STRIDE + (chain * LANES + i) * run + column] = lanes[i];
             }
         }
+    }
+}
+
+INLINE void stream_columns(const stream_product *given, pli_dtype dtype, int rows) {
+    const stream_product own = *given;
+    /* One chain of multiply-adds would be slower than memory. */
+    const int chains = rows == 1 && dtype != PLI_F32 ? 2 : 1, streams = chains * LANES;
+    /* Streams that are an odd number of columns apart seldom meet in one set of the cache. */
+    for (int64_t done = 0, all = own.columns / streams, run; done < all; done += run) {
+        run = (all - done - 1) | 1;
+        stream_runs(&own, dtype, rows, chains, done * streams, run);
     }
 }
 

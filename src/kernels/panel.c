@@ -5,24 +5,21 @@
 
 #include <string.h>
 
-enum { MOST_DIRECT_TILES = 4, LINE_BYTES = 64 };
+enum { FEW_TILES = 8, LINE_BYTES = 64 };
 
 static bool reads_directly(const matrix *right, int64_t tiles) {
     if (right->column_stride != 1 || right->columns != PANEL || right->dtype == QUANTIZED)
         return false;
-    return tiles <= MOST_DIRECT_TILES || (right->dtype == PLI_F32 && right->row_stride == PANEL);
+    return tiles <= FEW_TILES || (right->dtype == PLI_F32 && right->row_stride == PANEL);
+}
+
+static int64_t row_bytes(pli_dtype dtype) {
+    if (dtype == QUANTIZED) return quantized_block(QUANTIZED_ELEMENTS) / QUANTIZED_SIDE;
+    return dtype == PLI_F32 ? 4 * PANEL : 2 * PANEL;
 }
 
 /* Prefetches one of `parts` shares of a matrix, which has a stride of 1 along rows or columns. */
 static void prefetch_share(matrix m, int64_t part, int64_t parts) {
-    if (m.dtype == QUANTIZED)
-        m = (matrix){m.data,
-                     PLI_BF16,
-                     ceil_div(m.rows, QUANTIZED_SIDE) * quantized_block(QUANTIZED_ELEMENTS) /
-                         LINE_BYTES,
-                     LINE_BYTES / 2,
-                     LINE_BYTES / 2,
-                     1};
     if (m.column_stride != 1) m = transposed(m);
     int64_t item = m.dtype == PLI_F32 ? 4 : 2;
     for (int64_t row = m.rows * part / parts;
@@ -49,11 +46,21 @@ void panel_multiply(const isa *set, const panel_product *product, float *buffer)
 
     matrix next = *right;
     next.data = product->next;
+    bool is_run = product->next_is_run || (right->row_stride == PANEL && right->column_stride == 1);
+    int64_t halves = row_bytes(right->dtype) / 2;
+    if (is_run)
+        next =
+            (matrix){next.data,      PLI_BF16,       ceil_div(right->rows * halves, LINE_BYTES / 2),
+                     LINE_BYTES / 2, LINE_BYTES / 2, 1};
+    /* A few tiles fetch a run as they work. Many would ask for each line too often. */
+    bool paced = next.data && is_run && tiles <= FEW_TILES;
+    tile.upcoming_step = ceil_div(row_bytes(right->dtype), tiles);
     for (int64_t left = product->rows, done = 0; done < tiles; done++) {
         /* Even heights keep every tile efficient. */
         int64_t rows = done == tiles - 1 ? left : ceil_div(left, tiles - done);
-        if (direct && done == tiles - 1) tile.upcoming = product->next;
-        if (!direct && next.data) prefetch_share(next, done, tiles);
+        if (paced)
+            tile.upcoming = (const char *)product->next + done * tile.depth * tile.upcoming_step;
+        if (!paced && next.data) prefetch_share(next, done, tiles);
         set->multiply[OPERAND_INDEX(direct ? right->dtype : PLI_F32)][rows](&tile);
         tile.left += rows * tile.left_stride;
         tile.result += rows * tile.result_stride;
