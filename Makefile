@@ -7,6 +7,7 @@
 #   make wheel        builds the Python package's wheel, in build/dist
 #   make test-python  tests that wheel in a Python environment of its own, with no PyTorch
 #   make test-peers   compares with PyTorch, transformers and JAX, in another
+#   make test-julia   runs the Julia example, with the julia on the PATH
 #   make bench        runs the benchmarks; BENCH_FLAGS=--help lists the options
 #   make bench-peers  runs them in turn with PyTorch
 #   make lint         checks format, static analysis and layering; `make format` fixes the format
@@ -29,7 +30,7 @@ CONFIGURE = cmake -S . -B "$(BUILD)" $(CMAKE_FLAGS) >/dev/null
 COMPILE = MAKEFLAGS=-s cmake --build "$(BUILD)" --parallel $(JOBS)
 PEER_TESTS := $(wildcard tests/peers tests/python/frameworks tests/python/torch)
 
-.PHONY: all install demo test wheel test-python test-peers bench bench-peers lint format clean
+.PHONY: all install demo test wheel test-python test-peers test-julia bench bench-peers lint format clean
 .PHONY: configure configure-tests tests peers peers-with-wheel linters
 .NOTPARALLEL:
 
@@ -62,6 +63,10 @@ test-python: wheel
 
 test-peers: tests peers-with-wheel
 	for tests in $(PEER_TESTS); do "$(PEERS_ENV)/bin/python" -m pytest $$tests || exit; done
+
+test-julia: configure
+	@$(COMPILE) --target pliant_shared
+	PLIANT_CACHE_SIZE=0 julia examples/bucketed_training.jl "$(BUILD)/lib/libpliant.so"
 
 bench: configure
 	@$(COMPILE) --target bench

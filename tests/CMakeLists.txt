@@ -19,6 +19,8 @@ foreach(source ${test_sources})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
+include(docs/snippets.cmake)
+
 # The core as a shared library, which the tests in peers/ load with ctypes.
 add_library(pliant_for_peers MODULE $<TARGET_OBJECTS:pliant>)
 set_target_properties(pliant_for_peers PROPERTIES LINKER_LANGUAGE C)

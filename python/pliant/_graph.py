@@ -249,6 +249,11 @@ class Graph:
     def text(self) -> str:
         return decode(own(lib.pli_graph_print(self.pointer), lib.pli_text_free))
 
+    def explanation(self) -> str:
+        found = own(lib.pli_explain(self.pointer), lib.pli_explanation_free)
+        text = lib.pli_explanation_print(found, lib.PLI_EXPLAIN_TEXT)
+        return decode(own(text, lib.pli_text_free))
+
     def specialize(self, fixed: dict[Value, int]) -> Graph:
         """A copy, to compile or print, in which these symbols are constants."""
         sizes = [size.pointer for size in fixed]

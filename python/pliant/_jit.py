@@ -86,11 +86,13 @@ class Jit(_native.Dispatcher, Generic[_P]):
         calls, misses = self._hits + self._slow_calls, tuple(self._misses)
         return JitStats(calls, self._compiles, self._seconds, len(self._variants), misses)
 
-    def explain(self, *, graph: bool = False) -> str:
-        """Each variant's arguments, guards and kernels, and with `graph` its graph as text."""
+    def explain(self, *, graph: bool = False, kernels: bool = False) -> str:
+        """Each variant's arguments and guards. `graph` adds its graph as text, and `kernels` what
+        `pliant explain` shows: its steps, what was fused into each, and its memory."""
         lines = [f"{self._name}: {len(self._variants)} compiled"]
         for number, variant in enumerate(reversed(self._variants), 1):
             details = variant.explain() + (variant.graph.text().splitlines() if graph else [])
+            details += variant.graph.explanation().splitlines() if kernels else []
             lines += [f"variant {number}", *(f"  {line}" for line in details)]
         return "\n".join(lines + [f"miss: {reason}" for reason in self._misses])
 

@@ -7,6 +7,7 @@
 
 #include <dlfcn.h>
 #include <elf.h>
+#include <math.h>
 #include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
@@ -248,6 +249,51 @@ RIG_TEST(a_refused_export_writes_nothing) {
     assert_int_not_equal(access(path, F_OK), 0);
 }
 
+/* Each kind of step, each kernel, and weights in panels. */
+static void build_every_step(pli_graph *g) {
+    pli_value *ids = pli_input(g, "ids", "i64[n]"), *w = pli_state(g, "w", "f32[40,8]");
+    pli_value *x = pli_mul(pli_gather(w, 0, ids), pli_float(g, 0.125)), *gradient = NULL;
+    pli_value *heads = pli_unsqueeze(x, 1), *seen = pli_state(g, "seen", "i64[3]");
+    pli_attention_options causal = {.size = sizeof causal, .causal = true, .window = pli_int(g, 2)};
+    pli_value *mixed = pli_squeeze(pli_attention(heads, heads, heads, &causal), 1);
+    pli_value *head = pli_state(g, "head", "f32[40,8]");
+    pli_gradients(pli_linear_cross_entropy(mixed, head, NULL, ids, NULL), 1, &x, &gradient);
+    pli_variable *logits = pli_variable_new(pli_matmul(x, pli_transpose(w, 0, 1)));
+    pli_loop_begin(pli_size(g, "steps", 0, 9), NULL);
+    pli_write(logits, pli_sub(pli_matmul(mixed, pli_transpose(w, 0, 1)), pli_read(logits)));
+    pli_loop_end(g);
+    pli_require(pli_le(pli_dim(ids, 0), pli_int(g, 5)), "room");
+    pli_assign(seen, pli_slice(seen, 0, NULL, NULL, -1));
+    pli_output(g, "gradient", gradient);
+    pli_output(g, "logits", pli_read(logits));
+    pli_output(g, "order", pli_argsort(ids, 0, true));
+}
+
+/* If this fails, the change has broken exports that users hold: give it a new IMAGE_VERSION, and
+ * keep the old one working. NEW_EXPORT=versionN.c writes the file for a new version. */
+RIG_TEST(version_1_still_runs) {
+    build_every_step(g);
+    if (getenv("NEW_EXPORT"))
+        assert_ok(pli_export(g, getenv("NEW_EXPORT"), OPTIONS(.isa = "portable")));
+    pli_program *reference = rig_compile(r, g);
+    use(r,
+        pli_program_link(build_source(r, TEST_DATA "/exports/version1.txt", "version1_program")));
+    rig_set(r, "w", rig_noise(r, 1, PLI_F32, SHAPE(40, 8)));
+    rig_set(r, "head", rig_noise(r, 2, PLI_F32, SHAPE(40, 8)));
+    rig_set(r, "seen", I64S(1, 2, 3));
+    assert_refused(RUN(r, I64S(1, 40), I64(0)), "index 40");
+    assert_refused(RUN(r, I64S(0, 0, 0, 0, 0, 0), I64(0)), "room: n <= 5");
+    assert_ok(RUN(r, I64S(7, 39, 0, 33), I64(3)));
+    assert_output(r, 2, "i64[4] 1 3 0 2");
+    assert_state(r, "seen", "i64[3] 3 2 1");
+    pli_tensor got[] = {rig_copy(r, r->outputs[0]), rig_copy(r, r->outputs[1])};
+    r->program = reference;
+    assert_ok(RUN(r, I64S(7, 39, 0, 33), I64(3)));
+    for (int i = 0; i < COUNT_OF(got); i++)
+        for (int64_t j = 0; j < pli_tensor_count(&r->outputs[i]); j++)
+            assert_true(fabs(number_at(got[i], j) - number_at(r->outputs[i], j)) < 1e-4);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON(NATIVE, random_graphs_keep_their_bits),
@@ -257,6 +303,7 @@ int main(void) {
         ON(NATIVE, no_changed_byte_gives_a_wrong_answer),
         ON(NATIVE, an_image_that_is_cut_short_is_refused),
         ON(NATIVE, a_refused_export_writes_nothing),
+        ON(REFERENCE, version_1_still_runs),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -30,6 +30,10 @@ expect "the runtime" "$(grep -x -e pli_compile -e pli_kv_cache_run runtime)" pli
 strip -o stripped.so "$lib/libpliant_runtime.so"
 [ "$(wc -c <stripped.so)" -lt 1000000 ] || fail "the stripped runtime is 1 MB or more"
 
+# The first program of the docs.
+cc -x c "$1/snippets/getting-started/a-first-program-in-c.inc" $(pkg-config --cflags --libs pliant-core)
+expect "the first program" "$(./a.out | tr '\n' ' ')" "1 0.5 0.25 "
+
 # An exported model, with no compiler, no cache and no libcurl.
 cp "$source/examples/deploy.c" "$source"/tests/install/app/* .
 wanted=$("$prefix/bin/pliant" generate "$model" --prompt abc --max-tokens 32)

@@ -62,6 +62,7 @@ def test_kv_update_traces_and_compiles_once(weights_inside):
     assert [pliant.stats()[name] - before[name] for name in ("traces", "compiles")] == [1, 1]
     assert (update.stats.calls, update.stats.compiles) == (6, 1)
     assert "cache: f32[" in update.explain() and "0 copies of state" in update.explain()
+    assert "forced copies of state: none" in update.explain(kernels=True)
 
 
 def test_a_slice_of_a_cache_is_written_or_refused():
