@@ -94,7 +94,8 @@ static void keep_history(reversal *r) {
     for (int i = 1; i < r->loop->arg_count; i++) {
         port_plan *p = &r->ports[i];
         p->is_undone = can_undo(r->body, p->port, changing);
-        if (p->port->next && !p->is_undone) p->stack = loop_stack(r->loop, p->port->value);
+        if (!p->port->next) continue;
+ if (!p->is_undone) p->stack = loop_stack(r->loop, p->port->value);
         for (pli_value *link = p->port->next; p->is_undone && link != p->port->value;
              link = link->args[0])
             if (is_scatter(link))

@@ -26,7 +26,7 @@ static binding *bind_in(pli_variable *variable, graph_block *block) {
     const binding *outer = bind_in(variable, block->outer);
     pli_value *entering = outer ? placeholder_like(g, outer->value) : NULL;
     binding *bound = push_binding(variable, block, entering);
-    if (!bound) return NULL;
+    if (!entering || !bound) return NULL;
     entering->block = block;
     return VEC_PUSH(&g->memory, &block->bindings, bound) || graph_out_of_memory(g) ? bound : NULL;
 }
