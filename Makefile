@@ -46,7 +46,7 @@ demo: all
 	"$(BUILD)/pliant" demo $(wildcard README.md docs/*.md)
 
 test: tests
-	cd "$(BUILD)" && ctest --output-on-failure --no-tests=error
+	cd "$(BUILD)" && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
 
 wheel:
 	@scripts/install-packages.sh build python wheel
