@@ -30,7 +30,7 @@ typedef struct {
     option_kind kind;
     size_t offset;
     double min, max;
-    const char *help; /* NULL for an option that is known only so as to be refused */
+    const char *help;
 } option;
 
 #define AT(field) offsetof(arguments, field)
@@ -44,6 +44,11 @@ static const option options[] = {
      "of the file (by its name and start)"},
     {"columns", "PROMPT,COMPLETION", NAMING, STRING, AT(columns), 0, 0,
      "the two columns to read, or the one of text"},
+    {"chat", "", NAMING, FLAG, AT(chat), 0, 0,
+     "put texts and prompts in the model's chat template"},
+    {"system", "TEXT", NAMING, STRING, AT(system), 0, 0, "the system message of each chat"},
+    {"chat-variables", "JSON", NAMING, STRING, AT(chat_variables), 0, 0,
+     "more variables for the template"},
     {"max-tokens", "N", GENERATE, INTEGER, AT(max_tokens), 0, INT_MAX, "most new tokens (128)"},
     {"temperature", "T", GENERATE, REAL, AT(temperature), 0, FLT_MAX, "0 is greedy (0)"},
     {"top-k", "K", GENERATE, INTEGER, AT(top_k), 0, INT_MAX,
@@ -131,7 +136,6 @@ static const option options[] = {
     {"trace", "FILE", LOADING | RUN, STRING, AT(trace), 0, 0,
      "write every kernel launch, for Perfetto"},
     {"help", "", ALL, FLAG, AT(help), 0, 0, "show this help"},
-    {"chat", "", GENERATE | TRAIN, FLAG, AT(chat), 0, 0, NULL},
 };
 
 static const option *const options_end = options + sizeof options / sizeof *options;
@@ -271,9 +275,12 @@ static bool check_complete(const arguments *given, unsigned command) {
                WRONG("--show goes with neither --json nor --budget");
     if ((given->format || given->columns) && !given->data)
         return WRONG("--format and --columns need --data");
+    if ((given->system || given->chat_variables) && !given->chat)
+        return WRONG("--system and --chat-variables need --chat");
+    if (given->chat && given->ids) return WRONG("--ids are used as given, and not with --chat");
     if (command == TRAIN) return check_training(given);
     int inputs = (given->text != NULL) + (given->ids != NULL) + (given->data != NULL);
-    if (inputs == 1 || (inputs == 0 && given->chat)) return true;
+    if (inputs == 1 || (inputs == 0 && given->chat && command == GENERATE)) return true;
     return WRONG("give exactly one of %s%s and --data", command == GENERATE ? "--prompt" : "--text",
                  command == TOKENIZE ? "" : ", --ids");
 }
@@ -312,7 +319,7 @@ void arguments_free(arguments *given) {
 void arguments_print_help(unsigned command, FILE *out) {
     enum { COLUMN = 30 };
     for (const option *spec = options; spec < options_end; spec++)
-        if ((spec->commands & command) && spec->help)
+        if (spec->commands & command)
             fprintf(out, "  --%s %-*s %s\n", spec->name, COLUMN - (int)strlen(spec->name),
                     spec->value, spec->help);
 }

@@ -20,7 +20,7 @@ typedef struct {
     const char *model; /* the first word that is no option: for some commands, a file or a verb */
     const char *revision;
     const char *text, *ids, *data; /* exactly one is given */
-    const char *format, *columns;
+    const char *format, *columns, *system, *chat_variables;
     const char *weights, *kv, *device, *adapter;
     pli_optional_int threads, chunk, batch_size, context, max_tokens, top_k, seed, beams;
     pli_optional_real temperature, top_p, repetition_penalty;

@@ -5,6 +5,7 @@
 #include "arguments.h"
 
 pli_status command_generate(const arguments *given);
+pli_status command_converse(const arguments *given, const pli_generate_options *options);
 pli_status command_score(const arguments *given);
 pli_status command_tokenize(const arguments *given);
 pli_status command_train(const arguments *given);

@@ -47,6 +47,7 @@ pli_status command_generate(const arguments *given) {
         .on_text = given->json ? NULL : stream_text,
         .on_result = given->json ? print_json : end_line,
     };
+    if (!given->text && !given->ids && !given->data) return command_converse(given, &options);
     pli_throughput work = {.size = sizeof work};
     pli_data *data = inputs_open_data(given);
     pli_model *model = data ? inputs_load_model(given) : NULL;

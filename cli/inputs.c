@@ -19,6 +19,14 @@ static pli_status add_ids(pli_data *data, const char *list) {
     return status;
 }
 
+/* Frees the data if it fails. */
+static pli_data *as_chats(pli_data *data, const arguments *given) {
+    pli_chat_options options = {sizeof options, given->system, given->chat_variables};
+    if (!data || !given->chat || pli_data_set_chat(data, &options) == PLI_OK) return data;
+    pli_data_free(data);
+    return NULL;
+}
+
 pli_data *inputs_open_file(const arguments *given, const char *path) {
     pli_data_options options = {.size = sizeof options,
                                 .format = !given->format              ? PLI_DATA_DEFAULT
@@ -27,7 +35,7 @@ pli_data *inputs_open_file(const arguments *given, const char *path) {
                                           : is(given->format, "tsv")  ? PLI_DATA_TSV
                                                                       : PLI_DATA_JSON,
                                 .columns = given->columns};
-    return pli_data_open(path, &options);
+    return as_chats(pli_data_open(path, &options), given);
 }
 
 pli_data *inputs_open_data(const arguments *given) {
@@ -36,7 +44,7 @@ pli_data *inputs_open_data(const arguments *given) {
     if (!data) return NULL;
     pli_status status = given->ids ? add_ids(data, given->ids)
                                    : pli_data_add_text(data, given->text, strlen(given->text));
-    if (status == PLI_OK) return data;
+    if (status == PLI_OK) return as_chats(data, given);
     pli_data_free(data);
     return NULL;
 }

@@ -18,7 +18,8 @@ typedef struct {
 static const command commands[] = {
     {"generate", GENERATE, command_generate, "MODEL (--prompt TEXT | --ids 1,2,3 | --data FILE)",
      "Continue a prompt",
-     "The model's generation_config.json overrides the defaults of length and sampling.\n"},
+     "The model's generation_config.json overrides the defaults of length and sampling.\n"
+     "--chat with no prompt is a conversation.\n"},
     {"score", SCORE, command_score, "MODEL (--text TEXT | --ids 1,2,3 | --data FILE)",
      "Give the log-probability of each token of a text but the first", ""},
     {"tokenize", TOKENIZE, command_tokenize, "MODEL (--text TEXT | --data FILE)",
@@ -65,11 +66,8 @@ static void print_help(const command *chosen) {
 }
 
 static pli_status refuse_unimplemented(const arguments *given) {
-    const char *what = NULL;
-    if (is(given->device, "cuda")) what = "--device cuda";
-
-    if (given->chat) what = "--chat";
-    return what ? pli_fail(PLI_ERROR_UNSUPPORTED, "%s is not implemented", what) : PLI_OK;
+    if (!is(given->device, "cuda")) return PLI_OK;
+    return pli_fail(PLI_ERROR_UNSUPPORTED, "--device cuda is not implemented");
 }
 
 static int finish(pli_status status) {

@@ -52,6 +52,13 @@ PLI_API void pli_tokenizer_free(pli_tokenizer *tokenizer);
 PLI_API pli_status pli_tokenizer_encode(const pli_tokenizer *tokenizer, const char *text,
                                         size_t length, bool post_process, pli_tokens *tokens);
 
+/* The text of a chat, by the template that came with the tokenizer; encode it with no
+ * post-processing. `json` is {"messages": [{"role": "user", "content": "Hi"}]}, with any other
+ * variables of the template, such as "tools". `generation_prompt` opens a turn of the assistant.
+ * `length` may be NULL. Free the text with pli_text_free. */
+PLI_API char *pli_tokenizer_render_chat(const pli_tokenizer *tokenizer, const char *json,
+                                        bool generation_prompt, size_t *length);
+
 /* Turns ids into text as they arrive, holding back bytes until they make whole characters. Special
  * tokens and ids beyond the vocabulary give no text. */
 typedef struct pli_detokenizer pli_detokenizer;
@@ -88,7 +95,8 @@ typedef struct {
 } pli_data_options;
 
 /* Reads a file as its records are needed; "-" is standard input. A record is {"text": ...},
- * {"ids": [...]} or {"prompt": ..., "completion": ...}, or a row with such columns. */
+ * {"ids": [...]}, {"prompt": ..., "completion": ...} or {"messages": [...]}, or a row with such
+ * columns. */
 PLI_API pli_data *pli_data_open(const char *path, const pli_data_options *options);
 
 /* Records in memory: none at first, then a copy of each one added. */
@@ -98,6 +106,19 @@ PLI_API pli_status pli_data_add_ids(pli_data *data, const int32_t *ids, size_t c
 PLI_API pli_status pli_data_add_completion(pli_data *data, const char *prompt, size_t prompt_length,
                                            const char *completion, size_t completion_length);
 
+/* Any record, as a line of JSON Lines. */
+PLI_API pli_status pli_data_add_json(pli_data *data, const char *json, size_t length);
+
+typedef struct {
+    size_t size;
+    const char *system;    /* the first message of each chat that has no such one of its own */
+    const char *variables; /* for the template, as in "{\"enable_thinking\": false}" */
+} pli_chat_options;
+
+/* Makes each text or prompt a turn of the user, and a completion the assistant's answer. Records
+ * with messages are chats even without this. */
+PLI_API pli_status pli_data_set_chat(pli_data *data, const pli_chat_options *options);
+
 PLI_API void pli_data_free(pli_data *data);
 
 typedef enum {
@@ -105,6 +126,7 @@ typedef enum {
     PLI_RECORD_IDS,
     PLI_RECORD_PROMPT,     /* with no completion */
     PLI_RECORD_COMPLETION, /* after its prompt */
+    PLI_RECORD_CHAT,
 } pli_record_kind;
 
 /* Pliant owns records and results, and later releases may add fields at their end. */
@@ -405,7 +427,8 @@ PLI_API pli_status pli_generator_get_info(const pli_generator *generator, pli_ge
  *
  * Trains the model's adapter if it has one, and else all its weights, which become f32. They change
  * where they are, so a callback may generate, score or save. Every token of a record but the first
- * is a target, except in a prompt; a text or a completion gets an EOS as its last target. */
+ * is a target, except in a prompt; a text or a completion gets an EOS as its last target. A chat's
+ * targets are the assistant's turns. */
 
 /* After the warm-up, the last two fall to zero at the last step's end. */
 typedef enum { PLI_SCHEDULE_CONSTANT, PLI_SCHEDULE_LINEAR, PLI_SCHEDULE_COSINE } pli_schedule;

@@ -6,15 +6,18 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/options.h"
+#include "lm/chat/conversation.h"
+#include "lm/chat/turns.h"
 #include "lm/json_text.h"
 #include "lm/rows/rows.h"
+#include "lm/tokenizer/unicode.h"
 
 #include <inttypes.h>
 #include <string.h>
 
 typedef struct {
-    pli_record_kind kind;
-    const char *items; /* the bytes of the text and of any completion, or of the ids */
+    pli_record_kind kind; /* a chat stands for any record in JSON */
+    const char *items;    /* the bytes of the text and of any completion, of the ids, or of JSON */
     size_t count, completion_count;
 } added_record;
 
@@ -24,7 +27,10 @@ struct pli_data {
     row_reader file;
     VEC(added_record) added;
 
+    chat_settings chat;
+
     int64_t records_read;
+    token_flags by_assistant;
     pli_tokens tokens;
     pli_record record;
 };
@@ -33,6 +39,7 @@ typedef struct {
     const pli_tokenizer *tokenizer;
     const char *why_no_tokenizer;
     pli_tokens *tokens;
+    data_purpose purpose;
 } record_encoder;
 
 pli_data *pli_data_new(void) { return mem_zeroed(1, sizeof(pli_data)); }
@@ -65,6 +72,8 @@ void pli_data_free(pli_data *data) {
     FILE *stream = data->file.source.stream;
     if (stream && stream != stdin) fclose(stream);
     rows_free(&data->file);
+    chat_settings_free(&data->chat);
+    mem_free(data->by_assistant.at);
     pli_tokens_free(&data->tokens);
     arena_free(&data->memory);
     mem_free(data);
@@ -99,21 +108,19 @@ pli_status pli_data_add_completion(pli_data *data, const char *prompt, size_t pr
     return add(data, record, completion);
 }
 
-static pli_status encode(const record_encoder *encoder, const char *text, size_t length,
-                         bool post_process) {
-    if (!encoder->tokenizer)
-        return FAIL(PLI_ERROR_ARGUMENT, "text needs a tokenizer, but %s",
-                    encoder->why_no_tokenizer);
-    return pli_tokenizer_encode(encoder->tokenizer, text, length, post_process, encoder->tokens);
+pli_status pli_data_add_json(pli_data *data, const char *json, size_t length) {
+    return add(data, (added_record){PLI_RECORD_CHAT, json, length, 0}, NULL);
 }
 
-static pli_status encode_part(const record_encoder *encoder, const record_row *row,
-                              record_part part, bool post_process) {
-    const json_t *value = row->parts[part];
-    if (!json_is_string(value))
-        return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a string, not %s", part_names[part],
-                    json_text_describe(value).text);
-    return encode(encoder, json_string_value(value), json_string_length(value), post_process);
+pli_status pli_data_set_chat(pli_data *data, const pli_chat_options *options) {
+    if (!data) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_set_chat: the data is NULL");
+    return chat_settings_read(&data->chat, options);
+}
+
+static pli_status encode_part(const record_encoder *encoder, const json_t *text,
+                              bool post_process) {
+    return pli_tokenizer_encode(encoder->tokenizer, json_string_value(text),
+                                json_string_length(text), post_process, encoder->tokens);
 }
 
 static pli_status read_ids(const json_t *list, pli_tokens *tokens) {
@@ -147,52 +154,96 @@ static pli_status find_kind(const record_row *row, record_part *kind) {
                 part_names[*kind]);
 }
 
-static pli_status encode_row(const record_encoder *encoder, const record_row *row,
-                             pli_record *record) {
-    record_part kind;
-    TRY(find_kind(row, &kind));
-    if (kind == PART_MESSAGES)
-        return FAIL(PLI_ERROR_UNSUPPORTED, "\"messages\" records are not implemented");
-    bool completed = row->parts[PART_COMPLETION] != NULL;
-    record->kind = completed             ? PLI_RECORD_COMPLETION
-                   : kind == PART_PROMPT ? PLI_RECORD_PROMPT
-                   : kind == PART_IDS    ? PLI_RECORD_IDS
-                                         : PLI_RECORD_TEXT;
-    TRY(kind == PART_IDS ? read_ids(row->parts[kind], encoder->tokens)
-                         : encode_part(encoder, row, kind, true));
-    record->prompt_count = encoder->tokens->count;
-    return completed ? encode_part(encoder, row, PART_COMPLETION, false) : PLI_OK;
+static pli_status check_texts(const record_encoder *encoder, const record_row *row) {
+    static const record_part texts[] = {PART_TEXT, PART_PROMPT, PART_COMPLETION};
+    for (int i = 0; i < COUNT_OF(texts); i++)
+        if (row->parts[texts[i]] && !json_is_string(row->parts[texts[i]]))
+            return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a string, not %s", part_names[texts[i]],
+                        json_text_describe(row->parts[texts[i]]).text);
+    if (encoder->tokenizer) return PLI_OK;
+    return FAIL(PLI_ERROR_ARGUMENT, "text needs a tokenizer, but %s", encoder->why_no_tokenizer);
 }
 
-static pli_status next_from_file(pli_data *data, const record_encoder *encoder, bool *found) {
+static pli_status encode_chat(pli_data *data, const record_encoder *encoder, record_row row) {
+    bool continued = encoder->purpose == DATA_TO_CONTINUE;
+    if (continued) row.parts[PART_COMPLETION] = NULL;
+    json_t *variables = conversation_of(&row, &data->chat);
+    if (!variables) return mem_fail(1);
+    bool prompted = continued || !(row.parts[PART_MESSAGES] || row.parts[PART_COMPLETION]);
+    pli_status status = chat_encode(encoder->tokenizer, variables, prompted, encoder->tokens,
+                                    encoder->purpose == DATA_TO_LEARN ? &data->by_assistant : NULL);
+    json_decref(variables);
+    return status;
+}
+
+static pli_status encode_row(pli_data *data, const record_encoder *encoder, const record_row *row) {
+    record_part kind;
+    TRY(find_kind(row, &kind));
+    if (kind != PART_IDS) TRY(check_texts(encoder, row));
+    pli_record *record = &data->record;
+    record->kind = kind == PART_IDS                                ? PLI_RECORD_IDS
+                   : kind == PART_MESSAGES || data->chat.variables ? PLI_RECORD_CHAT
+                   : row->parts[PART_COMPLETION]                   ? PLI_RECORD_COMPLETION
+                   : kind == PART_PROMPT                           ? PLI_RECORD_PROMPT
+                                                                   : PLI_RECORD_TEXT;
+    TRY(record->kind == PLI_RECORD_IDS    ? read_ids(row->parts[kind], encoder->tokens)
+        : record->kind == PLI_RECORD_CHAT ? encode_chat(data, encoder, *row)
+                                          : encode_part(encoder, row->parts[kind], true));
+    record->prompt_count = encoder->tokens->count;
+    if (record->kind != PLI_RECORD_COMPLETION) return PLI_OK;
+    return encode_part(encoder, row->parts[PART_COMPLETION], false);
+}
+
+static pli_status fill_part(json_t **part, const char *text, size_t length) {
+    size_t valid = utf8_valid_length((span){text, length});
+    if (valid < length)
+        return FAIL(PLI_ERROR_FORMAT, "the text has invalid UTF-8 at byte %zu (0x%02X)", valid,
+                    (uint8_t)text[valid]);
+    *part = json_stringn_nocheck(text, length);
+    return *part ? PLI_OK : mem_fail(length);
+}
+
+static pli_status row_from_memory(record_row *row, const added_record *added) {
+    if (added->kind == PLI_RECORD_TEXT)
+        return fill_part(&row->parts[PART_TEXT], added->items, added->count);
+    if (added->kind == PLI_RECORD_COMPLETION) {
+        TRY(fill_part(&row->parts[PART_PROMPT], added->items, added->count));
+        return fill_part(&row->parts[PART_COMPLETION], added->items + added->count,
+                         added->completion_count);
+    }
+    column_names columns;
+    TRY(columns_choose(&columns, NULL, NULL));
+    json_error_t error;
+    json_t *value = json_text_parse_record(added->items, added->count, &error);
+    if (!value) return FAIL(PLI_ERROR_FORMAT, "not valid JSON: %s", error.text);
+    pli_status status = row_from_json(row, &columns, value);
+    json_decref(value);
+    return status;
+}
+
+static pli_status encode_next(pli_data *data, const record_encoder *encoder, bool *found) {
+    *found = data->records_read < data->added.count;
+    const added_record *added = *found ? &data->added.items[data->records_read] : NULL;
+    if (added && added->kind == PLI_RECORD_IDS) {
+        data->record.kind = PLI_RECORD_IDS;
+        data->record.prompt_count = added->count;
+        return pli_tokens_append(encoder->tokens, (const int32_t *)added->items, added->count);
+    }
     record_row row = {0};
-    pli_status status = rows_next(&data->file, &row, found);
-    if (status == PLI_OK && *found) status = encode_row(encoder, &row, &data->record);
+    pli_status status = added ? row_from_memory(&row, added) : PLI_OK;
+    if (data->file_name) status = rows_next(&data->file, &row, found);
+    if (status == PLI_OK && *found) status = encode_row(data, encoder, &row);
     row_free(&row);
     return status;
 }
 
-static pli_status next_from_memory(pli_data *data, const record_encoder *encoder, bool *found) {
-    *found = data->records_read < data->added.count;
-    if (!*found) return PLI_OK;
-    const added_record *next = &data->added.items[data->records_read];
-    TRY(next->kind == PLI_RECORD_IDS
-            ? pli_tokens_append(encoder->tokens, (const int32_t *)next->items, next->count)
-            : encode(encoder, next->items, next->count, true));
-    data->record.kind = next->kind;
-    data->record.prompt_count = encoder->tokens->count;
-    if (next->kind != PLI_RECORD_COMPLETION) return PLI_OK;
-    return encode(encoder, next->items + next->count, next->completion_count, false);
-}
-
-pli_status data_next(pli_data *data, const pli_tokenizer *tokenizer, const char *why_no_tokenizer,
-                     const pli_record **record) {
-    record_encoder encoder = {tokenizer, why_no_tokenizer, &data->tokens};
+pli_status data_next(pli_data *data, data_purpose purpose, const pli_tokenizer *tokenizer,
+                     const char *why_no_tokenizer, const pli_record **record) {
+    record_encoder encoder = {tokenizer, why_no_tokenizer, &data->tokens, purpose};
     bool found = false;
     *record = NULL;
     data->tokens.count = 0;
-    pli_status status = data->file_name ? next_from_file(data, &encoder, &found)
-                                        : next_from_memory(data, &encoder, &found);
+    pli_status status = encode_next(data, &encoder, &found);
     if (found) data->record.index = data->records_read++;
     if (status != PLI_OK) return data_blame(data, status);
     data->record.ids = data->tokens.ids;
@@ -204,9 +255,15 @@ pli_status data_next(pli_data *data, const pli_tokenizer *tokenizer, const char 
 pli_status pli_data_next(pli_data *data, const pli_tokenizer *tokenizer,
                          const pli_record **record) {
     if (!data || !record) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_next: an argument is NULL");
-    TRY(data_next(data, tokenizer, "none was given", record));
+    TRY(data_next(data, DATA_TO_READ, tokenizer, "none was given", record));
     data_warn_if_empty(data);
     return PLI_OK;
+}
+
+bool data_is_target(const pli_data *data, size_t position) {
+    if (position == 0) return false;
+    if (data->record.kind == PLI_RECORD_CHAT) return data->by_assistant.at[position];
+    return data->record.kind != PLI_RECORD_COMPLETION || position >= data->record.prompt_count;
 }
 
 const char *data_name(const pli_data *data) {

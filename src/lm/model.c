@@ -6,6 +6,7 @@
 #include "base/options.h"
 #include "base/tensor.h"
 #include "lm/adapter/files.h"
+#include "lm/chat/chat_template.h"
 #include "lm/initial_weights.h"
 #include "lm/step.h"
 #include "lm/weights.h"
@@ -44,6 +45,8 @@ static pli_status load_tokenizer(pli_model *model, const model_files *files) {
         return PLI_OK;
     }
     model->tokenizer = model_files_tokenizer(files, path);
+    if (model->tokenizer && files->held)
+        return chat_template_load(tokenizer_chat_template(model->tokenizer), files);
     if (model->tokenizer) return PLI_OK;
     if (pli_last_status() != PLI_ERROR_UNSUPPORTED) return pli_last_status();
     held_error_keep(&model->no_tokenizer, PLI_ERROR_UNSUPPORTED);

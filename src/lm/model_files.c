@@ -2,6 +2,8 @@
 #include "lm/model_files.h"
 
 #include "base/error.h"
+#include "base/file.h"
+#include "base/memory.h"
 
 #include <string.h>
 
@@ -17,6 +19,14 @@ static const pli_file *find(const model_files *files, const char *path) {
 
 bool model_files_have(const model_files *files, const char *path) {
     return files->held ? find(files, path) != NULL : path_exists(path);
+}
+
+pli_status model_files_read(const model_files *files, const char *path, text_buffer *contents) {
+    if (!files->held) return file_read(path, contents);
+    const pli_file *held = find(files, path);
+    if (!held) return PLI_ERROR_IO;
+    text_append(contents, held->bytes, held->length);
+    return contents->failed ? mem_fail(held->length) : PLI_OK;
 }
 
 pli_status model_files_settings(const model_files *files, const char *path, settings_file *file) {

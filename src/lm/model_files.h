@@ -3,6 +3,7 @@
 #ifndef PLIANT_LM_MODEL_FILES_H
 #define PLIANT_LM_MODEL_FILES_H
 
+#include "base/text.h"
 #include "lm/settings.h"
 #include "pliant_lm.h"
 
@@ -14,6 +15,7 @@ typedef struct {
 
 /* Each `path` is one that folder_path made from the folder. */
 bool model_files_have(const model_files *files, const char *path);
+pli_status model_files_read(const model_files *files, const char *path, text_buffer *contents);
 pli_status model_files_settings(const model_files *files, const char *path, settings_file *file);
 pli_tensor_file *model_files_tensors(const model_files *files, const char *path);
 pli_tokenizer *model_files_tokenizer(const model_files *files, const char *path);

@@ -5,10 +5,13 @@
 #include "lm/data.h"
 
 /* False at the end of the data, or at a record that is refused. */
-static bool add_next(const pli_model *model, pli_data *data, const record_handler *handler,
+static bool add_next(const scheduler *batch, pli_data *data, const record_handler *handler,
                      held_error *refusal) {
     const pli_record *record;
-    pli_status status = data_next(data, model->tokenizer, model->no_tokenizer.message, &record);
+    const pli_model *model = batch->model;
+    data_purpose purpose = batch->kind->scoring ? DATA_TO_READ : DATA_TO_CONTINUE;
+    pli_status status =
+        data_next(data, purpose, model->tokenizer, model->no_tokenizer.message, &record);
     if (status == PLI_OK) data_warn_if_empty(data);
     if (record) {
         status = handler->add(handler->context, record);
@@ -35,7 +38,7 @@ static pli_status run_all(scheduler *batch, pli_data *data, const record_handler
     held_error refusal = {0};
     for (bool more = true; more || batch->oldest;) {
         if (more && batch->running + batch->waiting < batch->limits.batch_size)
-            more = add_next(batch->model, data, handler, &refusal);
+            more = add_next(batch, data, handler, &refusal);
         else
             TRY(scheduler_step(batch));
         TRY(deliver(batch, handler));

@@ -60,6 +60,22 @@ TEST(generate_prints_text_or_json) {
                           "{\"ids\":[11,12],\"text\":\"lm\",\"stop\":\"length\"}\n");
 }
 
+TEST(a_conversation_computes_only_what_is_new) {
+    static const char template[] = "{% for m in messages %}{{ m.content }}"
+                                   "{{ ' a' if m.role == 'user' else ' ' }}{% endfor %}";
+    const char *model = tiny_model_write((tiny_model){.counting = true});
+    assert_fails(PLIANT("generate", model, "--chat"), 1, "has no chat template");
+    testing_write(model, "chat_template.jinja", template, strlen(template));
+    assert_prints(PLIANT("tokenize", model, "--chat", "--system=b", "--text=c"), "1,29,2,29,0\n");
+    assert_prints(PLIANT("generate", model, "--chat", "--prompt=x", "--max-tokens=2"), "bc\n");
+    next_input = "zzzzzzzzzz\r\n\nyy\n";
+    assert_int_equal(PLIANT("generate", model, "--chat", "--max-tokens=2", "--json"), 0);
+    assert_int_equal(summary_number("records"), 2);
+    /* "zzzzzzzzzz a", and then from the answer's last token on: "c yy a". */
+    assert_int_equal(take_summary("prefill_tokens"), 12 + 6);
+    assert_text_has(out.bytes, "\"text\":\"bc\"");
+}
+
 TEST(ids_need_no_tokenizer) {
     const char *folder = tiny_model_write((tiny_model){.counting = true, .no_tokenizer = true});
     assert_prints(PLIANT("generate", folder, "--ids", "3, 28"), "29,30,31\n");
@@ -136,6 +152,7 @@ int main(void) {
         cmocka_unit_test(wrong_usage_is_status_2),
         cmocka_unit_test(tokenize_needs_only_a_tokenizer),
         cmocka_unit_test(generate_prints_text_or_json),
+        cmocka_unit_test(a_conversation_computes_only_what_is_new),
         cmocka_unit_test(ids_need_no_tokenizer),
         cmocka_unit_test(scores_round_trip),
         cmocka_unit_test(a_bad_model_is_status_1),

@@ -29,7 +29,7 @@ TEST(a_refusal_is_status_1_and_one_message) {
     assert_fails(run(TRAIN(folder, "--eval=absent.jsonl")), 1, "absent.jsonl");
     assert_fails(run(TRAIN(folder, "--lora=2", "--lora-targets=lm_head")), 1, "\"lm_head\"");
     assert_fails(run(TRAIN(folder, "--resume")), 1, "to resume from");
-    assert_fails(run(TRAIN(folder, "--chat")), 1, "--chat is not implemented");
+    assert_fails(run(TRAIN(folder, "--chat")), 1, "has no chat template");
     assert_fails(PLIANT("score", model, "--ids=1", "--adapter", folder), 1, "adapter_config.json");
     assert_int_equal(rmdir(folder), 0);
 }

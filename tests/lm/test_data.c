@@ -89,7 +89,7 @@ TEST(errors_name_the_file_and_line) {
         {"{\"ids\": [1.5]}", "has 1.5"},
         {"{\"ids\": [-100]}", "has -100"},
         {"{\"ids\": [4294967297]}", "has 4294967297"},
-        {"{\"messages\": []}", "not implemented"},
+        {"{\"messages\": []}", "has no chat template"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         text_buffer file = {0}, out = {0};

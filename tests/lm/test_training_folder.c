@@ -128,7 +128,7 @@ TEST(bad_records_are_refused_before_any_write) {
          "set.jsonl:3: the record has 9 tokens with its EOS, more than the maximum length of 8"},
         {"{\"ids\": [1, 2]}\n{\"ids\": [1, 32]}", "set.jsonl:2: the token id 32"},
         {"{\"prompt\": \"a\"}", "set.jsonl:1: the record has a \"prompt\" but no \"completion\""},
-        {"{\"messages\": []}", "set.jsonl:1: \"messages\" records are not implemented"},
+        {"{\"messages\": []}", "has no chat template"},
         {"\n", "set.jsonl has no records"},
         {"{\"ids\": [1]}\n{\"text\": \"\"}", "set.jsonl has no targets"},
     };

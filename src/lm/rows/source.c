@@ -6,6 +6,7 @@
 
 #include <errno.h>
 #include <string.h>
+#include <utf8proc.h>
 
 enum { REFILL_BYTES = 4096, BYTE_ORDER_MARK = 0xFEFF };
 
@@ -95,11 +96,17 @@ bool source_refill(text_source *source) {
         text_truncate(out, 0);
         source->next.offset = 0;
     }
-    for (int32_t code = 0, count = 0; !source->ended && code != '\n' && count++ < REFILL_BYTES;) {
+    uint8_t block[REFILL_BYTES + 4];
+    size_t filled = 0;
+    for (int32_t code = 0; !source->ended && code != '\n' && filled < REFILL_BYTES;) {
         code = next_character(source);
         source->ended = code == SOURCE_END;
-        if (!source->ended) utf8_append(out, code);
+        if (code >= 0x80)
+            filled += (size_t)utf8proc_encode_char(code, block + filled);
+        else if (!source->ended)
+            block[filled++] = (uint8_t)code;
     }
+    text_append(out, block, filled);
     if (ferror(source->stream) && source->failure.status != PLI_ERROR_IO)
         held_error_keep(&source->failure, FAIL(PLI_ERROR_IO, "cannot read: %s", strerror(errno)));
     if (out->failed) held_error_keep(&source->failure, mem_fail(out->length + REFILL_BYTES));

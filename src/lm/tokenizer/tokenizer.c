@@ -1,9 +1,11 @@
 /* The public tokenizer: loads the stages of a tokenizer.json, and runs them in order. */
 #include "base/file.h"
+#include "lm/chat/chat_template.h"
 #include "lm/tokenizer/added.h"
 #include "lm/tokenizer/decoder.h"
 #include "lm/tokenizer/postprocessor.h"
 
+#include <libgen.h>
 #include <sys/stat.h>
 
 enum { MAX_FILE_MIB = 512 };
@@ -16,6 +18,7 @@ struct pli_tokenizer {
     bpe_model model;
     postprocessor postprocessor;
     decoder decoder;
+    chat_template chat;
 };
 
 /* ---- Loading ---- */
@@ -65,6 +68,11 @@ pli_tokenizer *pli_tokenizer_load(const char *path) {
         status = check_length(name.bytes, (uint64_t)about.st_size);
     if (status == PLI_OK) status = file_read(name.bytes, &file);
     pli_tokenizer *tokenizer = load(name.bytes, &file, status);
+    if (tokenizer && chat_template_load(&tokenizer->chat,
+                                        &(model_files){.folder = dirname(name.bytes)}) != PLI_OK) {
+        pli_tokenizer_free(tokenizer);
+        tokenizer = NULL;
+    }
     text_free(&name);
     return tokenizer;
 }
@@ -80,8 +88,13 @@ pli_tokenizer *pli_tokenizer_load_bytes(const char *name, const void *bytes, siz
     return load(name, &file, buffer_status(&file));
 }
 
+chat_template *tokenizer_chat_template(const pli_tokenizer *tokenizer) {
+    return (chat_template *)&tokenizer->chat;
+}
+
 void pli_tokenizer_free(pli_tokenizer *tokenizer) {
     if (!tokenizer) return;
+    chat_template_free(&tokenizer->chat);
     normalizer_free(&tokenizer->normalizer);
     pretokenizer_free(&tokenizer->pretokenizer);
     postprocessor_free(&tokenizer->postprocessor);

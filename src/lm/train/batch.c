@@ -59,7 +59,7 @@ static void end_row(token_batch *out, int64_t record) {
 
 /* Nothing follows a record's last token, so that one is never run. */
 static int32_t tokens_to_run(const dataset_record *record) {
-    return dataset_record_targets(record) ? record->length - 1 : 0;
+    return record->targets ? record->length - 1 : 0;
 }
 
 pli_status token_batch_pack(token_batch *out, const dataset *set, record_list records) {
@@ -71,7 +71,7 @@ pli_status token_batch_pack(token_batch *out, const dataset *set, record_list re
         const dataset_record *record = &set->records[records.indices[row]];
         const int32_t *ids = set->tokens.ids + record->start;
         for (int32_t position = 0; position < tokens_to_run(record); position++) {
-            if (position + 1 >= record->first_target) {
+            if (dataset_is_target(set, record, position + 1)) {
                 push(out, FIELD_PREDICTORS, out->sizes[FIELD_IDS]);
                 push(out, FIELD_TARGETS, ids[position + 1]);
             }
@@ -93,7 +93,7 @@ pli_status token_batch_pad(token_batch *out, const dataset *set, record_list rec
         const int32_t *ids = set->tokens.ids + record->start;
         for (int32_t position = 0; position < bucket; position++) {
             bool real = position < record->length;
-            bool predicts = position + 1 >= record->first_target && position + 1 < record->length;
+            bool predicts = dataset_is_target(set, record, position + 1);
             push_token(out, index, real ? ids[position] : 0, real ? position : 0);
             push(out, FIELD_TARGETS, predicts ? ids[position + 1] : -1);
         }

@@ -11,17 +11,22 @@
 typedef struct {
     dataset *set;
     const pli_model *model;
+    const pli_data *data;
     length_limit limit;
     int32_t end_token; /* -1 until a record needs it */
     int64_t truncated, targets;
 } dataset_reader;
+
+static bool gets_eos(const pli_record *record) {
+    return record->kind != PLI_RECORD_IDS && record->kind != PLI_RECORD_CHAT;
+}
 
 static pli_status append_tokens(dataset_reader *reader, const pli_record *record) {
     if (record->kind == PLI_RECORD_PROMPT)
         return FAIL(PLI_ERROR_FORMAT, "the record has a \"prompt\" but no \"completion\" to learn");
     TRY(model_check_ids(reader->model, record->ids, record->count));
     TRY(pli_tokens_append(&reader->set->tokens, record->ids, record->count));
-    if (record->kind == PLI_RECORD_IDS) return PLI_OK;
+    if (!gets_eos(record)) return PLI_OK;
     if (reader->end_token < 0) TRY(end_token_find(reader->model, &reader->end_token));
     return pli_tokens_append(&reader->set->tokens, &reader->end_token, 1);
 }
@@ -35,29 +40,34 @@ static pli_status add_record(dataset_reader *reader, const pli_record *record) {
         return FAIL(PLI_ERROR_ARGUMENT,
                     "the record has %" PRId64 " tokens%s, more than %s of %" PRId64
                     "; shorten it, or ask to truncate",
-                    length, record->kind == PLI_RECORD_IDS ? "" : " with its EOS",
-                    reader->limit.limit_name, most);
+                    length, gets_eos(record) ? " with its EOS" : "", reader->limit.limit_name,
+                    most);
     reader->truncated += length > most;
     length = int_min(length, most);
     set->tokens.count = start + (size_t)length;
 
-    if (!mem_reserve(&set->records, &set->capacity, set->count + 1, sizeof *set->records))
+    if (!mem_reserve(&set->records, &set->capacity, set->count + 1, sizeof *set->records) ||
+        !mem_reserve(&set->is_target, &set->flag_capacity, set->tokens.count + 1, sizeof(bool)))
         return PLI_ERROR_MEMORY;
-    int64_t prompt = record->kind == PLI_RECORD_COMPLETION ? (int64_t)record->prompt_count : 0;
     dataset_record *added = &set->records[set->count++];
-    *added = (dataset_record){start, (int32_t)length, (int32_t)int_max(1, int_min(prompt, length))};
-    reader->targets += dataset_record_targets(added);
-    set->fingerprint = random_bits(random_bits(set->fingerprint, length), added->first_target);
-    for (size_t i = start; i < set->tokens.count; i++)
-        set->fingerprint = random_bits(set->fingerprint, set->tokens.ids[i]);
+    *added = (dataset_record){start, (int32_t)length, 0};
+    set->fingerprint = random_bits(set->fingerprint, length);
+    for (size_t i = start; i < set->tokens.count; i++) {
+        set->is_target[i] = data_is_target(reader->data, i - start);
+        added->targets += set->is_target[i];
+        set->fingerprint =
+            random_bits(set->fingerprint, 2 * (int64_t)set->tokens.ids[i] + set->is_target[i]);
+    }
+    reader->targets += added->targets;
     return PLI_OK;
 }
 
 pli_status dataset_read(dataset *set, const pli_model *model, pli_data *data, length_limit limit) {
-    dataset_reader reader = {.set = set, .model = model, .limit = limit, .end_token = -1};
+    dataset_reader reader = {
+        .set = set, .model = model, .data = data, .limit = limit, .end_token = -1};
     for (;;) {
         const pli_record *record;
-        TRY(data_next(data, model->tokenizer, model->no_tokenizer.message, &record));
+        TRY(data_next(data, DATA_TO_LEARN, model->tokenizer, model->no_tokenizer.message, &record));
         if (!record) break;
         pli_status status = add_record(&reader, record);
         if (status != PLI_OK) return data_blame(data, status);
@@ -75,6 +85,7 @@ pli_status dataset_read(dataset *set, const pli_model *model, pli_data *data, le
 
 void dataset_free(dataset *set) {
     pli_tokens_free(&set->tokens);
+    mem_free(set->is_target);
     mem_free(set->records);
     *set = (dataset){0};
 }

@@ -7,12 +7,14 @@
 typedef struct {
     size_t start; /* among the set's tokens */
     int32_t length;
-    int32_t first_target; /* its position, from 1; `length` or more if there is none */
+    int32_t targets;
 } dataset_record;
 
 /* Starts as {0}. */
 typedef struct {
     pli_tokens tokens;
+    bool *is_target; /* for each token */
+    size_t flag_capacity;
     dataset_record *records;
     size_t count, capacity;
     int64_t fingerprint; /* of every token and boundary */
@@ -28,8 +30,9 @@ typedef struct {
 pli_status dataset_read(dataset *set, const pli_model *model, pli_data *data, length_limit limit);
 void dataset_free(dataset *set);
 
-static inline int32_t dataset_record_targets(const dataset_record *record) {
-    return record->length > record->first_target ? record->length - record->first_target : 0;
+static inline bool dataset_is_target(const dataset *set, const dataset_record *record,
+                                     int32_t position) {
+    return position < record->length && set->is_target[record->start + (size_t)position];
 }
 
 pli_status dataset_count_lengths(const dataset *set, int64_t *distinct);

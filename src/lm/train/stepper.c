@@ -135,7 +135,7 @@ pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record
     progress->loss = result.outcome == PLI_STEP_NO_TARGETS ? NAN : result.loss;
     progress->gradient_norm = result.gradient_norm;
     for (int64_t i = 0; i < records.count; i++) {
-        progress->tokens += dataset_record_targets(&set->records[records.indices[i]]);
+        progress->tokens += set->records[records.indices[i]].targets;
         progress->record_tokens += set->records[records.indices[i]].length;
     }
     progress->seconds = working_seconds(stepper) - start;
