@@ -17,6 +17,7 @@ from .._stats import count
 from ._attention import attention_kept_whole
 from ._decompositions import decompositions
 from ._partition import Options, compile_graph
+from ._size_one import guard_sizes_of_one
 
 
 def read_options(given: Mapping[str, Any] | None) -> Options:
@@ -49,8 +50,14 @@ def backend(
     def compile_aten(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(compile_graph(graph, chosen).function)
 
+    def compile_forward(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
+        guard_sizes_of_one(graph)
+        return compile_aten(graph, inputs)
+
+    guard_sizes_of_one(module)
     compiler = aot_autograd(
-        fw_compiler=compile_aten,
+        fw_compiler=compile_forward,
+        bw_compiler=compile_aten,
         decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,
         keep_inference_input_mutations=True,

@@ -78,6 +78,27 @@ def test_an_int_as_an_index(usage):
     assert (usage.compiles, usage.fallback_ops) == (usage.traces, 0)
 
 
+def masked_attention(x, y):
+    return F.scaled_dot_product_attention(*[x[None, None]] * 3, y[:, :1])
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, y: y.squeeze(0).sum(0),
+        lambda x, y: x * torch.squeeze(y).dim(),
+        lambda x, y: (y * 2).squeeze_(0),
+        lambda x, y: x + y,
+        masked_attention,
+    ],
+    ids=["squeeze", "its shape alone", "in place", "broadcast", "mask"],
+)
+def test_where_a_size_of_1_changes_the_meaning(usage, function):
+    for rows in [(3, 1), (1, 3)]:
+        agree(function, *[(torch.randn(3, 4), torch.randn(n, 4)) for n in rows])
+    assert (usage.traces, usage.fallback_ops) == (4, 0)
+
+
 def test_a_formula_that_is_1_broadcasts(usage):
     calls = [(torch.randn(n), torch.randn(m)) for n, m in [(2, 5), (3, 4), (8, 4), (1, 1)]]
     agree(lambda x, y: x[: (len(x) + 1) // 2 - len(x) % 2 * (len(x) > 1)] + y, *calls)
