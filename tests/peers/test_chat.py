@@ -60,26 +60,38 @@ CHATS = [
 
 SNIPPETS = [
     "  {% if true %}\n a\n  {%+ endif +%}\n b {#- c -#} d\n {# e #}\nf\r\n {{- ' g ' -}} \n h\n\n",
-    "{{ 7 // -2 }} {{ -7 % 3 }} {{ 2 ** 10 }} {{ 1 / 4 }} {{ 7.5 // 2 }} {{ -1 | abs }} {{ 1 + 2 * 3 }}",
+    "{{ 7 // -2 }} {{ -7 % 3 }} {{ 2 ** 10 }} {{ 1 / 4 }} {{ 7.5 // 2 }} {{ -1 | abs }}"
+    " {{ 1 + 2 * 3 }}",
     "{{ [1e16, 1e-5, 100.0, 0.1, -0.0, 123456789.125, true, none, (1,), (), {'a': {1: 2}}] }}",
     r"""{{ ["it's", 'a"b\'', '\x00\u00e9\u00a0\t\101\q', 'a' 'b'] }}""",
     "{{ 'héllo'[1] ~ 'héllo'[::-1] ~ 'abc'[-9:2] ~ [1, 2, 3][1:] ~ [1, 2, 3][2::-2] ~ [5].0 }}",
     "{{ 1 < 2 < 2 }} {{ 'a' not in 'bcd' }} {{ not 1 in [1.0] }} {{ 0 or 'x' }} {{ 1 if false }}.",
-    "{{ x }}{{ x is defined }}{{ x | length }}{{ x | default('d') }}{{ '' | d('e', true) }}{{ none.a }}",
+    "{{ x }}{{ x is defined }}{{ x | length }}{{ x | default('d') }}{{ '' | d('e', true) }}"
+    "{{ none.a }}",
     "{% set a = 1 %}{% for i in 'xy' %}{{ a }}{% set a = 2 %}{{ a }}{% endfor %}{{ a }}",
-    "{% set n = namespace(a=0) %}{% for i in range(1, 9, 3) %}{% set n.a = n.a + i %}{% endfor %}{{ n.a }}",
-    "{% for k, v in {'b': 1, 'A': 2} | dictsort if v %}{{ k }}{{ loop.revindex }}{{ loop.nextitem }}{% endfor %}",
-    "{% for i in range(5) %}{% if i is odd %}{% continue %}{% elif i > 2 %}{% break %}{% endif %}{{ i }}"
+    "{% set n = namespace(a=0) %}{% for i in range(1, 9, 3) %}{% set n.a = n.a + i %}"
+    "{% endfor %}{{ n.a }}",
+    "{% for k, v in {'b': 1, 'A': 2} | dictsort if v %}{{ k }}{{ loop.revindex }}"
+    "{{ loop.nextitem }}{% endfor %}",
+    "{% for i in range(5) %}{% if i is odd %}{% continue %}{% elif i > 2 %}{% break %}"
+    "{% endif %}{{ i }}"
     "{% else %}no{% endfor %}{% for i in [] %}{% else %}empty{% endfor %}",
-    "{% macro f(n, s='.') %}{{ f(n - 1, s=s) ~ s if n }}{% endmacro %}{{ f(3) }}{{ f(2, '-') | length }}",
+    "{% macro f(n, s='.') %}{{ f(n - 1, s=s) ~ s if n }}{% endmacro %}{{ f(3) }}"
+    "{{ f(2, '-') | length }}",
     "{% set a | upper %} straße {% endset %}{{ a | trim }}{% filter capitalize %}aB{% endfilter %}",
-    "{{ ' a  b '.split() }}{{ 'a,b,'.split(',') }}{{ ' a b c '.split(none, 1) }}{{ 'éaé'.strip('é') }}",
-    "{{ 'aXbX'.replace('X', '', 1) }}{{ 'ab'.startswith(('x', 'a')) }}{{ '-'.join('ab') }}{{ 'a bC'.title() }}",
-    "{{ {'é😀': [1, {}], 'a': []} | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}{{ '\\b<' | tojson }}",
+    "{{ ' a  b '.split() }}{{ 'a,b,'.split(',') }}{{ ' a b c '.split(none, 1) }}"
+    "{{ 'éaé'.strip('é') }}",
+    "{{ 'aXbX'.replace('X', '', 1) }}{{ 'ab'.startswith(('x', 'a')) }}{{ '-'.join('ab') }}"
+    "{{ 'a bC'.title() }}",
+    "{{ {'é😀': [1, {}], 'a': []} | tojson(indent=2, sort_keys=true, ensure_ascii=true) }}"
+    "{{ '\\b<' | tojson }}",
     "{{ messages | selectattr('role', 'equalto', 'user') | map(attribute='content') | join('|') }}",
-    "{{ [3, 1, 3] | unique | list }}{{ ['b', 'C'] | max }}{{ [2, 3, 1] | sort(reverse=true) | first }}",
-    "{{ '12' | int + '1.9' | int }}{{ 'x' | int }}{{ 2 | float }}{{ 'a' * 3 }}{{ strftime_now('%Y') }}",
-    "{{ 1 if [] | select }}{{ messages[0].items is defined }}{{ messages[0].get('x') }}{{ tools is none }}",
+    "{{ [3, 1, 3] | unique | list }}{{ ['b', 'C'] | max }}"
+    "{{ [2, 3, 1] | sort(reverse=true) | first }}",
+    "{{ '12' | int + '1.9' | int }}{{ 'x' | int }}{{ 2 | float }}{{ 'a' * 3 }}"
+    "{{ strftime_now('%Y') }}",
+    "{{ 1 if [] | select }}{{ messages[0].items is defined }}{{ messages[0].get('x') }}"
+    "{{ tools is none }}",
 ]
 
 
