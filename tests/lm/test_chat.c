@@ -5,7 +5,10 @@
 #include "support/tiny_model.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #define TALK                                                                                    \
     "{\"messages\": [{\"role\": \"user\", \"content\": \"b\"}, {\"role\": \"assistant\", "      \
@@ -81,6 +84,25 @@ TEST(texts_become_turns) {
     assert_spells("{% nope %}", one_record("\"ab\"", NULL), DATA_TO_READ, "ab");
 }
 
+TEST(a_folder_may_have_links_spaces_and_accents) {
+    static const char *const names[] = {"config.json", "model.safetensors", "tokenizer.json",
+                                        "tokenizer_config.json", "chat_template.jinja"};
+    const char *source = folder_with(PLAIN);
+    char folder[512], link[600];
+    snprintf(folder, sizeof folder, "%s/mod\xC3\xA8le de test", testing_folder());
+    assert_int_equal(mkdir(folder, 0700), 0);
+    for (int i = 0; i < 5; i++) {
+        snprintf(link, sizeof link, "%s/%s", folder, names[i]);
+        assert_int_equal(symlink(tiny_path(source, names[i]), link), 0);
+    }
+    pli_model *linked = tiny_model_open(folder), *plain = tiny_model_open(source);
+    tiny_scores found = tiny_score(linked, one_record(TALK, NULL), 1, 0);
+    tiny_scores wanted = tiny_score(plain, one_record(TALK, NULL), 1, 0);
+    assert_true(found.count == 20 && tiny_difference(&found, &wanted) == 0);
+    pli_model_free(linked);
+    pli_model_free(plain);
+}
+
 TEST(the_loss_is_that_of_the_targets) {
     static const int targets[] = {7, 8, 17, 18, 19};
     const char *folder = folder_with(PLAIN);
@@ -103,6 +125,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(only_the_assistants_turns_are_targets),
         cmocka_unit_test(texts_become_turns),
+        cmocka_unit_test(a_folder_may_have_links_spaces_and_accents),
         cmocka_unit_test(the_loss_is_that_of_the_targets),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -93,6 +93,22 @@ def test_errors_are_ordinary_and_leave_the_model_usable(model, tmp_path):
     assert model.generate("bees").text == " 21 sea"
 
 
+def test_chats_and_tables_are_records(blank, tmp_path):
+    folder = shutil.copytree(blank, tmp_path / "a café")
+    template = "{% for m in messages %}{{ m.content }}{{ end }}{% endfor %}"
+    (folder / "chat_template.jinja").write_text(template)
+    (tmp_path / "rows.csv").write_text("n;body\n1;ab\n")
+    chatting = pliant.lm.load(folder, from_scratch=True)
+    messages = [{"role": "user", "content": "ab"}]
+    assert chatting.tokenizer.render_chat(messages, end="c") == "abc"
+    table = pliant.lm.Data(
+        tmp_path / "rows.csv", columns="body", chat=True, system="c", variables={"end": "a"}
+    )
+    for records, text in (table, "caaba"), ([{"messages": messages}], "ab"):
+        ids = chatting.tokenizer.encode(text, post_process=False)
+        np.testing.assert_array_equal(chatting.score(records), chatting.score([ids]))
+
+
 def test_requests_join_a_running_batch(model):
     with model.generator() as generator:
         first = generator.submit("bees")

@@ -2,9 +2,10 @@
 
 from ._generator import Generation, Generator, Sampling, Update
 from ._model import Model, TrainProgress, load
-from ._text import Tokenizer
+from ._text import Data, Tokenizer
 
 __all__ = [
+    "Data",
     "Generation",
     "Generator",
     "Model",

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from .._c import check, encode, ffi, lib, own, sized
@@ -13,13 +15,42 @@ from .._errors import ArgumentError
 Record = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a dict like a line of a data file: {"prompt": ..., "completion": ...}."""
 
-Records = Iterable[Record] | os.PathLike[str]
-"""Or a pathlib.Path to a JSON Lines file."""
+
+@dataclass(frozen=True)
+class Data:
+    """Records, and how to read them: see pli_data_options and pli_chat_options.
+
+    `format` ("json", "text", "csv" or "tsv") and `columns` are for a file. With `chat`, texts and
+    prompts are the user's turns.
+    """
+
+    records: Iterable[Record] | os.PathLike[str]
+    format: str | None = None
+    columns: str | None = None
+    chat: bool = False
+    system: str | None = None
+    variables: Mapping[str, Any] | None = None
+
+
+Records = Iterable[Record] | os.PathLike[str] | Data
+"""Or a pathlib.Path to a data file."""
+
+_FORMATS = {
+    None: lib.PLI_DATA_DEFAULT,
+    "json": lib.PLI_DATA_JSON,
+    "text": lib.PLI_DATA_TEXT,
+    "csv": lib.PLI_DATA_CSV,
+    "tsv": lib.PLI_DATA_TSV,
+}
+
+
+def _string(text: str | None) -> Any:
+    return None if text is None else ffi.new("char[]", encode(text))
 
 
 def resolve(name: str | os.PathLike[str], revision: str | None, skip_weights: bool = False) -> Any:
     """The folder of a model, downloaded if need be."""
-    text = None if revision is None else ffi.new("char[]", encode(revision))
+    text = _string(revision)
     options = sized("pli_hub_options", revision=text, skip_weights=skip_weights)
     return own(lib.pli_hub_resolve(encode(os.fspath(name)), options), lib.pli_text_free)
 
@@ -29,6 +60,9 @@ def text_at(pointer: Any, length: int) -> str:
 
 
 def _add(data: Any, record: Any) -> int:
+    if isinstance(record, Mapping) and "messages" in record:
+        line = json.dumps(dict(record)).encode()
+        return int(lib.pli_data_add_json(data, line, len(line)))
     if isinstance(record, Mapping) and set(record) == {"prompt", "completion"}:
         prompt, completion = record["prompt"].encode(), record["completion"].encode()
         return int(
@@ -37,7 +71,7 @@ def _add(data: Any, record: Any) -> int:
     if isinstance(record, Mapping):
         if set(record) not in ({"text"}, {"ids"}):
             raise ArgumentError(
-                f"a record has text, ids, or prompt and completion; not {list(record)}"
+                f"a record has text, ids, messages, or prompt and completion; not {list(record)}"
             )
         (record,) = record.values()
     if isinstance(record, str):
@@ -48,8 +82,26 @@ def _add(data: Any, record: Any) -> int:
 
 
 def data_of(records: Records) -> Any:
+    given = records if isinstance(records, Data) else Data(records)
+    if not given.chat and (given.system is not None or given.variables is not None):
+        raise ArgumentError("system and variables need chat=True")
+    data = _open(given)
+    if given.chat:
+        system, variables = _string(given.system), _string(json.dumps(dict(given.variables or {})))
+        options = sized("pli_chat_options", system=system, variables=variables)
+        check(lib.pli_data_set_chat(data, options))
+    return data
+
+
+def _open(given: Data) -> Any:
+    records, columns = given.records, _string(given.columns)
+    if given.format not in _FORMATS:
+        raise ArgumentError(f"format must be json, text, csv or tsv, not {given.format!r}")
     if isinstance(records, os.PathLike):
-        return own(lib.pli_data_open(encode(os.fspath(records)), ffi.NULL), lib.pli_data_free)
+        options = sized("pli_data_options", format=_FORMATS[given.format], columns=columns)
+        return own(lib.pli_data_open(encode(os.fspath(records)), options), lib.pli_data_free)
+    if given.format or given.columns:
+        raise ArgumentError("format and columns are for a pathlib.Path to a file")
     if isinstance(records, str):
         raise TypeError("expected a list of records, or a pathlib.Path to a file of them")
     data = own(lib.pli_data_new(), lib.pli_data_free)
@@ -77,6 +129,19 @@ class Tokenizer:
         with ffi.gc(ffi.new("pli_tokens *"), lib.pli_tokens_free) as tokens:
             check(lib.pli_tokenizer_encode(self._pointer, data, len(data), post_process, tokens))
             return [tokens.ids[i] for i in range(tokens.count)]
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool = True,
+        **variables: Any,
+    ) -> str:
+        """The text of a chat, by the model's template. Encode it with post_process=False."""
+        chat, length = json.dumps({"messages": messages, **variables}).encode(), ffi.new("size_t *")
+        text = lib.pli_tokenizer_render_chat(self._pointer, chat, add_generation_prompt, length)
+        with own(text, lib.pli_text_free) as held:
+            return text_at(held, length[0])
 
     def decode(self, ids: Iterable[int]) -> str:
         """Special tokens give no text."""
