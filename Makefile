@@ -9,7 +9,7 @@
 #   make test-peers   compares with PyTorch, transformers and JAX, in another
 #   make test-julia   runs the Julia example, with the julia on the PATH
 #   make bench        runs the benchmarks; BENCH_FLAGS=--help lists the options
-#   make bench-peers  runs them in turn with PyTorch
+#   make bench-peers  runs them in turn with PyTorch, JAX, llama.cpp and ONNX Runtime
 #   make lint         checks format, static analysis and layering; `make format` fixes the format
 #   make clean        removes what was built
 
@@ -20,6 +20,7 @@ JOBS ?= $(shell nproc)
 CACHE_HOME := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
 PEERS_ENV ?= $(CACHE_HOME)/pliant-peers
 PYTHON_ENV ?= $(CACHE_HOME)/pliant-python
+BENCH_ENV ?= $(CACHE_HOME)/pliant-bench
 LINT_ENV ?= $(CACHE_HOME)/pliant-lint
 
 # CMake reads this only for a new build folder.
@@ -72,9 +73,12 @@ bench: configure
 	@$(COMPILE) --target bench
 	"$(BUILD)/bench/bench" --json "$(BUILD)/bench.json" $(BENCH_FLAGS)
 
-bench-peers: all peers-with-wheel
-	"$(PEERS_ENV)/bin/python" bench/python_calls.py
-	"$(PEERS_ENV)/bin/python" bench/train_peers.py
+bench-peers: wheel
+	@scripts/install-packages.sh bench
+	@CMAKE_ARGS='-DLLAVA_BUILD=OFF -DCMAKE_PROJECT_llama.cpp_INCLUDE="$(CURDIR)/bench/peers/llama-cpp.cmake"' \
+	    scripts/python-env.sh "$(BENCH_ENV)" bench/peers/requirements.txt pytorch-cpu
+	"$(BENCH_ENV)/bin/python" -m pip install --quiet --force-reinstall --no-deps "$(BUILD)"/dist/*.whl
+	"$(BENCH_ENV)/bin/python" -m bench.peers --json "$(BUILD)/peers.json" $(BENCH_FLAGS)
 
 # Configured apart, with every option on, so that clang-tidy sees every file.
 lint: linters

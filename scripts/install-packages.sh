@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the system packages that are missing for some jobs, and is silent when none is.
-# Usage: install-packages.sh [build] [test] [sanitize] [lint] [python] [wheel]
+# Usage: install-packages.sh [build] [test] [sanitize] [lint] [python] [wheel] [bench] [arm64]
 set -eu
 
 # job | name | check | apt-get | dnf | pacman | apk
@@ -22,6 +22,9 @@ lint     | clang-tidy       | command -v clang-tidy   | clang-tidy | clang-tools
 lint     | ShellCheck       | command -v shellcheck   | shellcheck | ShellCheck | shellcheck | shellcheck
 python   | Python with venv | has_python              | python3 python3-venv | python3 | python | python3
 wheel    | Python's headers | has_python_headers      | python3-dev | python3-devel | python | python3-dev
+bench    | a C++ compiler   | command -v c++          | g++ | gcc-c++ | gcc | g++
+arm64    | GCC for arm64    | command -v aarch64-linux-gnu-gcc | gcc-aarch64-linux-gnu libc6-dev-arm64-cross | gcc-aarch64-linux-gnu | aarch64-linux-gnu-gcc | gcc-aarch64-linux-gnu
+arm64    | QEMU             | command -v qemu-aarch64 | qemu-user | qemu-user | qemu-user | qemu-aarch64
 TABLE
 }
 

@@ -1,0 +1,138 @@
+"""llama.cpp as a decoder, through its C interface, and its GGUF files."""
+
+import ctypes
+import sys
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp as llama
+import numpy as np
+
+from .contest import Entry
+from .generate import peer_entry
+from .models import made, read_config, read_weights
+
+TYPES = {"f32": "F32", "bf16": "BF16", "int8": "Q8_0"}
+# What /proc/cpuinfo calls an instruction set, and what llama.cpp does.
+INSTRUCTION_SETS = {"avx2": "AVX2", "fma": "FMA", "f16c": "F16C", "avx512f": "AVX512"}
+INSTRUCTION_SETS |= {"avx512_bf16": "AVX512_BF16", "avx512_vnni": "AVX512_VNNI"}
+INSTRUCTION_SETS |= {"asimd": "NEON", "asimddp": "DOTPROD"}
+LOG_ERROR = 4
+
+
+def describe(writer: Any, config: Any) -> None:
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(config.vocabulary)
+    writer.add_context_length(config.positions)
+    writer.add_block_count(config.layers)
+    writer.add_embedding_length(config.width)
+    writer.add_feed_forward_length(config.mlp)
+    writer.add_head_count(config.heads)
+    writer.add_head_count_kv(config.kv_heads)
+    writer.add_key_length(config.head_size)
+    writer.add_value_length(config.head_size)
+    if config.family == "gpt2":
+        writer.add_layer_norm_eps(config.epsilon)
+    else:
+        writer.add_layer_norm_rms_eps(config.epsilon)
+        writer.add_rope_freq_base(config.rope_base)
+
+
+def write_gguf(path: Path, folder: Path, weights: str) -> None:
+    config, kind = read_config(folder), gguf.GGMLQuantizationType[TYPES[weights]]
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.family.upper()], config.layers)
+    writer = gguf.GGUFWriter(path, config.family)
+    describe(writer, config)
+    for source, array in read_weights(folder):
+        name = names.get_name(source, try_suffixes=(".weight", ".bias"))
+        if config.family == "gpt2" and name.startswith("blk."):
+            array = np.ascontiguousarray(array.T)
+        if config.family == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
+            # Its RoPE turns neighbours, where transformers' turns the two halves of a head.
+            halves = array.reshape(-1, 2, config.head_size // 2, config.width)
+            array = halves.swapaxes(1, 2).reshape(array.shape)
+        if array.ndim == 2 and name != "position_embd.weight":
+            writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
+        else:
+            writer.add_tensor(name, array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def native_features() -> str:
+    """A build for an older CPU is several times slower, and so no fair peer."""
+    features: str = llama.llama_print_system_info().decode()
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    for flag, name in INSTRUCTION_SETS.items():
+        if flag in flags and f" {name} = 1" not in features:
+            sys.exit(f"llama.cpp was built without {name}, which this CPU has: {features}")
+    return features.strip(" |")
+
+
+def log_errors(level: int, text: bytes, _context: Any) -> None:
+    if level == LOG_ERROR:
+        print(text.decode(errors="replace"), end="", file=sys.stderr)
+
+
+class LlamaCpp:
+    def __init__(self, path: Path, vocabulary: int, threads: int, flash: bool) -> None:
+        self.logger = llama.llama_log_callback(log_errors)
+        llama.llama_log_set(self.logger, ctypes.c_void_p())
+        llama.llama_backend_init()
+        options = llama.llama_model_default_params()
+        self.model = llama.llama_model_load_from_file(bytes(path), options)
+        assert self.model, f"llama.cpp cannot load {path}"
+        self.options = llama.llama_context_default_params()
+        self.options.n_threads = self.options.n_threads_batch = threads
+        self.options.flash_attn_type = int(flash)
+        self.vocabulary, self.sizes = vocabulary, (0, 0)
+        self.context: Any = None
+
+    def reset(self, rows: int, capacity: int) -> None:
+        if self.sizes != (rows, capacity):
+            if self.context:
+                llama.llama_free(self.context)
+                llama.llama_batch_free(self.batch)
+            self.sizes, self.options.n_seq_max = (rows, capacity), rows
+            self.options.n_ctx = self.options.n_batch = rows * capacity
+            self.context = llama.llama_init_from_model(self.model, self.options)
+            assert self.context, "llama.cpp cannot make a context"
+            self.batch: Any = llama.llama_batch_init(rows * capacity, 0, 1)
+        llama.llama_memory_clear(llama.llama_get_memory(self.context), False)
+        self.lengths = [0] * rows
+
+    def run(self, rows: list[list[int]]) -> Any:
+        batch, at = self.batch, 0
+        for row, tokens in enumerate(rows):
+            for token in tokens:
+                batch.token[at], batch.pos[at], batch.logits[at] = token, self.lengths[row], False
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, row
+                self.lengths[row] += 1
+                at += 1
+            batch.logits[at - 1] = True
+        batch.n_tokens = at
+        status = llama.llama_decode(self.context, batch)
+        assert status == 0, f"llama_decode gave {status}"
+        logits = llama.llama_get_logits(self.context)
+        return np.ctypeslib.as_array(logits, (len(rows), self.vocabulary))
+
+    def prefill(self, prompts: list[list[int]]) -> Any:
+        self.prompt_lengths = [len(prompt) for prompt in prompts]
+        return self.run(prompts)
+
+    def step(self, tokens: list[int]) -> Any:
+        return self.run([[token] for token in tokens])
+
+    def rewind(self) -> None:
+        self.lengths = list(self.prompt_lengths)
+        for row, length in enumerate(self.lengths):
+            llama.llama_memory_seq_rm(llama.llama_get_memory(self.context), row, length, -1)
+
+
+def enter(folder: Path, weights: str, threads: int, flash: bool) -> Entry:
+    path = made(folder.parent / f"{weights}.gguf", lambda path: write_gguf(path, folder, weights))
+    decoder = LlamaCpp(path, read_config(folder).vocabulary, threads, flash)
+    return peer_entry(decoder, folder, f"llama-cpp-python {llama.__version__}; {native_features()}")

@@ -1,0 +1,3 @@
+# Included in llama.cpp's build: the library alone, for this machine's CPU.
+set(LLAMA_BUILD_COMMON OFF)
+set(GGML_NATIVE ON CACHE BOOL "" FORCE)
