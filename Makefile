@@ -8,6 +8,7 @@
 #   make test-python  tests that wheel in a Python environment of its own, with no PyTorch
 #   make test-peers   compares with PyTorch, transformers and JAX, in another
 #   make test-julia   runs the Julia example, with the julia on the PATH
+#   make test-arm64   cross-compiles the kernel tests, and runs them under QEMU (Debian only)
 #   make bench        runs the benchmarks; BENCH_FLAGS=--help lists the options
 #   make bench-peers  runs them in turn with PyTorch, JAX, llama.cpp and ONNX Runtime
 #   make lint         checks format, static analysis and layering; `make format` fixes the format
@@ -20,6 +21,7 @@ JOBS ?= $(shell nproc)
 CACHE_HOME := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
 PEERS_ENV ?= $(CACHE_HOME)/pliant-peers
 PYTHON_ENV ?= $(CACHE_HOME)/pliant-python
+ARM64_ROOT ?= $(CACHE_HOME)/pliant-arm64
 BENCH_ENV ?= $(CACHE_HOME)/pliant-bench
 LINT_ENV ?= $(CACHE_HOME)/pliant-lint
 
@@ -29,9 +31,12 @@ MAKEFLAGS += --no-print-directory
 
 CONFIGURE = cmake -S . -B "$(BUILD)" $(CMAKE_FLAGS) >/dev/null
 COMPILE = MAKEFLAGS=-s cmake --build "$(BUILD)" --parallel $(JOBS)
+ARM64_TESTS ?= base_scalar kernels_matmul kernels_attention gradients_attention_kernels \
+    gradients_cross_entropy_kernel passes_fusion runtime_store
 PEER_TESTS := $(wildcard tests/peers tests/python/frameworks tests/python/torch)
 
-.PHONY: all install demo test wheel test-python test-peers test-julia bench bench-peers lint format clean
+.PHONY: all install demo test wheel test-python test-peers test-julia test-arm64
+.PHONY: bench bench-peers lint format clean
 .PHONY: configure configure-tests tests peers peers-with-wheel linters
 .NOTPARALLEL:
 
@@ -68,6 +73,15 @@ test-peers: tests peers-with-wheel
 test-julia: configure
 	@$(COMPILE) --target pliant_shared
 	PLIANT_CACHE_SIZE=0 julia examples/bucketed_training.jl "$(BUILD)/lib/libpliant.so"
+
+test-arm64:
+	@scripts/install-packages.sh build arm64
+	@scripts/arm64-libraries.sh "$(ARM64_ROOT)"
+	@cmake -S . -B "$(BUILD)/arm64" -DCMAKE_TOOLCHAIN_FILE=cmake/arm64.cmake \
+	    -DARM64_ROOT="$(ARM64_ROOT)" -DPLIANT_TESTS=ON $(CMAKE_FLAGS) >/dev/null
+	@MAKEFLAGS=-s cmake --build "$(BUILD)/arm64" --parallel $(JOBS) --target $(ARM64_TESTS)
+	cd "$(BUILD)/arm64" && ctest --output-on-failure --no-tests=error --parallel $(JOBS) \
+	    --tests-regex "^($$(echo $(ARM64_TESTS) | tr ' ' '|'))$$"
 
 bench: configure
 	@$(COMPILE) --target bench

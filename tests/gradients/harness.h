@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "graph/graph.h"
+#include "kernels/isa.h"
 #include "support/testing.h"
 
 #include <math.h>
@@ -162,10 +163,9 @@ static inline void assert_same_bits(tensors actual, tensors expected) {
 /* Under each instruction set of this CPU, results are as expected, and threads change no bit. */
 static inline void assert_kernels_give(const pli_graph *g, tensors arguments, tensors expected,
                                        double tolerance) {
-    static const char *const names[] = {"portable", "avx2", "avx512"};
-    for (int i = 0; i < COUNT_OF(names); i++) {
-        setenv("PLIANT_ISA", names[i], 1);
-        if (i > 0 && !pli_isa()) continue;
+    for (const isa *const *set = all_isas; *set; set++) {
+        if ((*set)->supported && !(*set)->supported()) continue;
+        setenv("PLIANT_ISA", (*set)->name, 1);
         pli_program *program = compile_for(g, PLI_BACKEND_INTERPRETER);
         tensors results[3];
         for (int t = 0; t < COUNT_OF(results); t++) {

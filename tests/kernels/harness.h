@@ -3,6 +3,7 @@
 #define PLIANT_TESTS_KERNELS_HARNESS_H
 
 #include "arrays.h"
+#include "kernels/isa.h"
 
 #include <stdio.h>
 
@@ -113,14 +114,13 @@ static inline int harness_stop(void **cmocka_state __attribute__((unused))) {
 
 /* Returns the number of failures. */
 static inline int run_under_each_isa(const struct CMUnitTest *tests, int count) {
-    static const char *const names[] = {"portable", "avx2", "avx512"};
     int failures = 0;
-    for (int i = 0; i < LENGTH_OF(names); i++) {
-        setenv("PLIANT_ISA", names[i], 1);
-        if (i > 0 && !pli_isa()) continue; /* every CPU must offer the first */
-        print_message("Instruction set: %s\n", names[i]);
-        failures +=
-            _cmocka_run_group_tests(names[i], tests, (size_t)count, harness_start, harness_stop);
+    for (const isa *const *set = all_isas; *set; set++) {
+        if ((*set)->supported && !(*set)->supported()) continue;
+        setenv("PLIANT_ISA", (*set)->name, 1);
+        print_message("Instruction set: %s\n", (*set)->name);
+        failures += _cmocka_run_group_tests((*set)->name, tests, (size_t)count, harness_start,
+                                            harness_stop);
     }
     return failures;
 }
