@@ -16,8 +16,8 @@ _NAMES = """
     huber_loss_backward index_fill isneginf isposinf leaky_relu leaky_relu_backward lerp
     linalg_vector_norm log_sigmoid_backward log_sigmoid_forward logaddexp logit logit_backward
     logsumexp mish mish_backward mse_loss mse_loss_backward nan_to_num native_batch_norm
-    native_batch_norm_backward native_group_norm native_group_norm_backward nll_loss2d_backward
-    nll_loss2d_forward roll smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
+    native_batch_norm_backward native_group_norm native_group_norm_backward
+    roll smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
     threshold unfold_backward xlogy
 """
 DECOMPOSED = _NAMES.split()

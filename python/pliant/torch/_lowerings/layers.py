@@ -147,3 +147,14 @@ def nll_loss_backward(
     gradient = b.wide(gradient) / b.wide(total) if reduction == _MEAN else b.wide(gradient)
     of_row = -b.ops.unsqueeze(gradient, -1) * _weights(b, weight, classes)
     return b.ops.where(counts & classes.eq(b.iota(x.shape[-1])), of_row, 0)
+
+
+@lowers("nll_loss2d_forward")
+def nll_loss2d(b: Builder, x: Value, *rest: Any) -> tuple[Any, Any]:
+    return nll_loss(b, b.permute(x, [0, 2, 3, 1]), *rest)
+
+
+@lowers("nll_loss2d_backward")
+def nll_loss2d_backward(b: Builder, gradient: Value, x: Value, *rest: Any) -> Value:
+    classes_last = nll_loss_backward(b, gradient, b.permute(x, [0, 2, 3, 1]), *rest)
+    return b.permute(classes_last, [0, 3, 1, 2])
