@@ -58,7 +58,9 @@ class Session:
 
 
 def serve(pipe: Connection, compiled: Path) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the runner ends this process
+    # The runner ends this process. A paused one is sent SIGHUP when the shell that began it exits.
+    for number in signal.SIGINT, signal.SIGHUP:
+        signal.signal(number, signal.SIG_IGN)
     os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ["JAX_COMPILATION_CACHE_DIR"] = str(compiled)
     session = Session()
     while True:
