@@ -24,7 +24,7 @@ if(PLIANT_WERROR)
   add_compile_options(-Werror)
 endif()
 if(PLIANT_SANITIZE)
-  add_compile_options(-fsanitize=${PLIANT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_compile_options(-fsanitize=${PLIANT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${PLIANT_SANITIZE})
 endif()
 

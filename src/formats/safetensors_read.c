@@ -291,8 +291,10 @@ pli_status pli_tensor_file_get(const pli_tensor_file *file, const char *name, pl
 void pli_tensor_file_evict(const pli_tensor_file *file, const char *name) {
     const file_entry *entry = find(file, name);
     if (!entry || entry->begin == entry->end || file->borrowed) return;
-    /* A page shared with a neighbour goes too: the next read maps it again. */
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    size_t begin = (file->data_start + (size_t)entry->begin) / page * page;
-    madvise(file->mapping + begin, file->data_start + (size_t)entry->end - begin, MADV_DONTNEED);
+    /* Reading it may have mapped whole huge pages. Neighbours in them go too, until they are read.
+     */
+    const size_t huge = 2 << 20, begin = (file->data_start + (size_t)entry->begin) / huge * huge,
+                 end = (file->data_start + (size_t)entry->end + huge - 1) / huge * huge;
+    madvise(file->mapping + begin, (end < file->file_bytes ? end : file->file_bytes) - begin,
+            MADV_DONTNEED);
 }

@@ -13,6 +13,14 @@
 #define INLINE static inline __attribute__((always_inline))
 #define FOR_UNROLLED(i, count) _Pragma("GCC unroll 24") for (int i = 0; i < (count); i++)
 
+/* Unrolling that is only for speed. With a check at each access, it takes minutes to compile. */
+#if defined(__SANITIZE_ADDRESS__)
+#define UNROLL_FOR_SPEED(count)
+#else
+#define PRAGMA(text) _Pragma(#text)
+#define UNROLL_FOR_SPEED(count) PRAGMA(GCC unroll count)
+#endif
+
 enum { PANEL_VECTORS = PANEL / LANES, SUM_LANES = 16 };
 
 INLINE int64_t element_bytes(pli_dtype dtype) {
@@ -50,7 +58,7 @@ INLINE void add_products(tile_sums sums, const tile_product *p, pli_dtype dtype,
     vec factors[PANEL_VECTORS];
     if (dtype == QUANTIZED)
         FOR_UNROLLED (v, vectors) factors[v] = vec_load_bf16(scales + column + v * LANES);
-#pragma GCC unroll 4
+    UNROLL_FOR_SPEED(4)
     for (int64_t k = 0, depth = p->depth; k < depth; k++, right += right_step) {
         vec weights[PANEL_VECTORS];
         FOR_UNROLLED (v, vectors) weights[v] = vec_load(right, dtype, v * LANES);

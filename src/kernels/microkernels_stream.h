@@ -56,7 +56,8 @@ INLINE void add_square(vec sums[STREAM_ROWS], const stream_product *p, pli_dtype
     FOR_UNROLLED (i, LANES)
         square[i] = vec_load(start + i * lane_bytes, dtype == PLI_BF16 ? PLI_F32 : dtype, 0);
     vec_transpose(square);
-    FOR_UNROLLED (i, LANES) {
+    UNROLL_FOR_SPEED(16)
+    for (int i = 0; i < LANES; i++) {
         if (dtype != PLI_BF16) add_column_step(sums, p, rows, k + i, square[i]);
         if (dtype != PLI_BF16) continue;
         add_column_step(sums, p, rows, k + 2 * i, (vec)((vec_bits)square[i] << 16));
@@ -74,10 +75,10 @@ INLINE void stream_runs(const stream_product *p, pli_dtype dtype, int rows, int 
         const char *start = (const char *)p->right + column * column_bytes;
         vec sums[2][STREAM_ROWS] = {0};
         int64_t k = 0;
-        for (; k + turn <= p->depth; k += turn)
-            FOR_UNROLLED (chain, chains)
-                add_square(sums[chain], p, dtype, rows, k, start + chain * chain_bytes + k * bytes,
-                           lane_bytes);
+        for (; k + turn <= p->depth; k += turn) UNROLL_FOR_SPEED(2)
+        for (int chain = 0; chain < chains; chain++)
+            add_square(sums[chain], p, dtype, rows, k, start + chain * chain_bytes + k * bytes,
+                       lane_bytes);
         FOR_UNROLLED (chain, chains) {
             for (int64_t rest = k; rest < p->depth; rest++) {
                 vec weights = vec_splat(0);
