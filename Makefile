@@ -99,6 +99,7 @@ lint: linters
 	@scripts/install-packages.sh build test wheel
 	@cmake -S . -B "$(BUILD)/lint" -DPLIANT_TESTS=ON -DPLIANT_PYTHON=ON \
 	    -DPython_EXECUTABLE="$(LINT_ENV)/bin/python" >/dev/null
+	@cmake --build "$(BUILD)/lint" --target source_identity >/dev/null
 	@scripts/lint.sh check "$(LINT_ENV)" "$(BUILD)/lint" $(JOBS)
 
 format: linters

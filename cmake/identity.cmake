@@ -18,4 +18,5 @@ else()
   add_custom_command(OUTPUT ${source_identity} DEPENDS ${identity_inputs} VERBATIM
                      COMMAND ${CMAKE_COMMAND} -DOUTPUT=${source_identity}
                              -DTARGET=${CMAKE_SYSTEM_PROCESSOR} -P ${CMAKE_CURRENT_LIST_FILE})
+  add_custom_target(source_identity DEPENDS ${source_identity}) # for linters, which build nothing else
 endif()

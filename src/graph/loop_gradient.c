@@ -95,7 +95,7 @@ static void keep_history(reversal *r) {
         port_plan *p = &r->ports[i];
         p->is_undone = can_undo(r->body, p->port, changing);
         if (!p->port->next) continue;
- if (!p->is_undone) p->stack = loop_stack(r->loop, p->port->value);
+        if (!p->is_undone) p->stack = loop_stack(r->loop, p->port->value);
         for (pli_value *link = p->port->next; p->is_undone && link != p->port->value;
              link = link->args[0])
             if (is_scatter(link))

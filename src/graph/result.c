@@ -5,8 +5,7 @@
 static bool infer_result(pli_value *node) {
     const pli_value *tuple = node->args[0];
     const sym *which = node->attrs[0];
-    if (!sym_is_constant(which) || which->constant < 0 ||
-        which->constant >= result_count_of(tuple))
+    if (!sym_is_constant(which) || which->constant < 0 || which->constant >= result_count_of(tuple))
         return graph_reject(node->graph, "%s has no result %s", def_of(tuple)->name,
                             graph_show(node->graph, which));
     return def_of(tuple)->result_type(tuple, (int)which->constant, node);

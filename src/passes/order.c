@@ -124,7 +124,8 @@ void order_tasks(schedule *s) {
     note_buffers(&o);
     for (int position = first; position < end; position++) note_task(&o, position);
     task **ordered = arena_copy(s->memory, s->tasks.items, (size_t)s->tasks.count * sizeof(task *));
-    for (int position = first; o.ready.count; position++) ordered[position] = s->tasks.items[take_next(&o)];
+    for (int position = first; o.ready.count; position++)
+        ordered[position] = s->tasks.items[take_next(&o)];
     s->tasks.items = ordered;
     s->tasks.capacity = s->tasks.count;
 }
