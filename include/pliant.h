@@ -471,6 +471,12 @@ PLI_API pli_value *pli_distinct(pli_value *x);
  * less memory, for the time of a second forward pass over that block. */
 PLI_API pli_value *pli_recompute(pli_value *y, int count, pli_value *const *inputs);
 
+/* -- Exchanges: the host's turn in the middle of a call, say to sum over machines -- */
+
+/* Lends the values to the runner's pli_exchange_handler, and sets results[i] to values[i] as that
+ * leaves it. No gradient passes. A graph can have one exchange, after all its loops and checks. */
+PLI_API pli_status pli_exchange(int count, pli_value *const *values, pli_value **results);
+
 /* ---- Programs -------------------------------------------------------------------------------- */
 
 /* Code, and no tensors. It outlives its graph, and any number of threads may run it at once. */
@@ -579,6 +585,23 @@ PLI_API int64_t pli_runner_scratch_bytes(const pli_runner *runner);
  * a runner that has it attached runs programs. */
 PLI_API pli_status pli_runner_attach(pli_runner *runner, pli_store *store);
 PLI_API void pli_runner_detach(pli_runner *runner, pli_store *store);
+
+/* Each function may be NULL, and none may use the runner or its stores. A failure ends the call:
+ * after `begin` that may leave states changed, and the handler must be done with all values. */
+typedef struct {
+    size_t size;
+    /* Once nothing else can refuse the call, and before any state is written. */
+    pli_status (*begin)(void *context);
+    /* For each value, as a vector, once it is complete: in any order, while others are still being
+     * computed. The handler may read and write its data until `finish` returns. */
+    pli_status (*offer)(void *context, int index, const pli_tensor *value);
+    pli_status (*finish)(void *context);
+    void *context;
+} pli_exchange_handler;
+
+/* With none, and on PLI_BACKEND_REFERENCE, an exchange changes no value. NULL removes it. */
+PLI_API pli_status pli_runner_set_exchange_handler(pli_runner *runner,
+                                                   const pli_exchange_handler *handler);
 
 /* Finds the program's state and lays out its weights, which the first pli_run does otherwise. */
 PLI_API pli_status pli_prepare(pli_runner *runner, const pli_program *program);

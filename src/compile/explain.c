@@ -139,6 +139,8 @@ static const char *size_of_task(compilation *c, const task *t) {
         text_add(out, ", ");
         sym_print(out, t->check->limit);
         text_add(out, ")");
+    } else if (t->kind == STEP_EXCHANGE && !t->view_count) {
+        text_add(out, t->event == EXCHANGE_BEGIN ? "begins" : "finishes");
     } else if (t->kind == STEP_COPY) {
         print_view(
             out, "",

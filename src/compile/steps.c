@@ -154,6 +154,7 @@ static plan_step describe_task(compilation *c, unit *u, const task *t) {
         step.check.what = arena_string(&c->plan->memory, t->check->what);
         break;
     case STEP_REPEAT: step.repeat = describe_loop(c, u, t); break;
+    case STEP_EXCHANGE: step.event = t->event; break;
     default: break;
     }
     return step;

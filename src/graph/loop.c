@@ -139,6 +139,7 @@ const op_def op_loop = {"loop",
                         .result_type = loop_result_type};
 
 int result_count_of(const pli_value *node) {
+    if (node->op == OP_exchange) return node->arg_count;
     return node->body ? stack_result(node->body, node->body->outputs.count)
                       : def_of(node)->result_count;
 }

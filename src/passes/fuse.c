@@ -130,7 +130,8 @@ static void visit(fuser *f, const pli_value *node) {
     node_state *state = &f->nodes[node->id];
     for (int i = 0; i < state->output_copies.count; i++)
         VEC_PUSH(f->memory, &f->schedule->tasks, state->output_copies.items[i]);
-    if (state->results) (node->body ? lower_loop : lower_tuple)(f, node);
+    if (state->results)
+        (node->body ? lower_loop : node->op == OP_exchange ? lower_exchange : lower_tuple)(f, node);
     if (!state->memory && state->demands.count == 0) return;
     if (!state->memory && node->op == OP_matmul && can_be_epilogue(f, state, node)) {
         lower_epilogue(f, node, state->demands.items[0]->draft, state->demands.items[0]->place);
@@ -211,6 +212,7 @@ void fuse(schedule *s) {
         s->tasks.items[j] = s->tasks.items[i];
         s->tasks.items[i] = early;
     }
+    begin_exchange(&f);
     for (int i = 0; i < s->tasks.count; i++)
         if (s->tasks.items[i]->nest) nest_find_dependencies(s->tasks.items[i]->nest);
 }

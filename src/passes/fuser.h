@@ -94,4 +94,11 @@ void lower_initial_value(fuser *f, const pli_value *x, buffer *target);
 
 void lower_loop(fuser *f, const pli_value *loop);
 
+/* ---- lower_exchange.c ---- */
+
+void lower_exchange(fuser *f, const pli_value *exchange);
+
+/* Once the tasks are in order: an exchange begins at the commit point, and no offer is sooner. */
+void begin_exchange(fuser *f);
+
 #endif

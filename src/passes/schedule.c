@@ -73,11 +73,14 @@ double typical_bytes(schedule *s, const buffer *b) {
            (double)pli_dtype_size(b->dtype);
 }
 
+static bool can_refuse(const task *t) {
+    return t->kind == STEP_CHECK || t->kind == STEP_REPEAT ||
+           (t->kind == STEP_EXCHANGE && t->event == EXCHANGE_BEGIN);
+}
+
 int schedule_commit_point(const schedule *s) {
     int position = s->tasks.count - 1;
-    while (position >= 0 && s->tasks.items[position]->kind != STEP_CHECK &&
-           s->tasks.items[position]->kind != STEP_REPEAT)
-        position--;
+    while (position >= 0 && !can_refuse(s->tasks.items[position])) position--;
     return position;
 }
 

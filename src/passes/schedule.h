@@ -103,6 +103,7 @@ typedef struct {
     const pli_value *node;
     const graph_check *check;
     struct schedule *body; /* of a loop */
+    int event;             /* of an exchange: as in plan_step */
 } task;
 
 typedef struct schedule {

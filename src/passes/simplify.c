@@ -105,7 +105,9 @@ static pli_value *rewrite(pli_value *node) {
     case OP_cross_entropy: return absorb_widening(node, 2);
     case OP_attention:
     case OP_attention_backward: return absorb_widening(node, ATTENTION_SCALE);
-    case OP_result: return node->dtype == PLI_F64 ? expand_definition(node) : node;
+    case OP_result:
+        return node->dtype == PLI_F64 && args[0]->op != OP_exchange ? expand_definition(node)
+                                                                    : node;
     default: return node;
     }
 }

@@ -13,4 +13,7 @@ void cpu_resolve_kernel(const frame *own, const plan_step *step, kernel_problem 
 /* repeat.c: runs a loop's body in the frame after `outer`. */
 pli_status cpu_repeat(call_stack *stack, frame *outer, const plan_loop *loop);
 
+/* exchange.c */
+pli_status cpu_exchange(const pli_exchange_handler *host, const frame *own, const plan_step *step);
+
 #endif

@@ -22,6 +22,7 @@ typedef struct {
 typedef struct {
     cpu_context cpu;
     bool writes_state; /* for messages */
+    pli_exchange_handler exchange;
     page_source pages;
     region workspace;
     frame frames[PLI_MAX_NESTING + 1];

@@ -184,6 +184,7 @@ static void visit_step(image_io *io, plan_step *step) {
         string(io, &step->check.what);
         return;
     case STEP_REPEAT: visit_loop(io, ITEMS(step->repeat, 1)); return;
+    case STEP_EXCHANGE: FIELD(step->event); return;
     case STEP_CALL: break; /* only the reference backend makes these */
     }
     io->damaged = true;

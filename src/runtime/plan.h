@@ -103,8 +103,11 @@ typedef enum {
     STEP_COPY,
     STEP_CHECK,
     STEP_REPEAT,
-    STEP_CALL
+    STEP_CALL,
+    STEP_EXCHANGE
 } step_kind;
+
+enum { EXCHANGE_BEGIN = -2, EXCHANGE_FINISH = -1 };
 
 typedef struct {
     step_kind kind;
@@ -134,6 +137,7 @@ typedef struct {
             const void *context;
         } call;
         const plan_loop *repeat;
+        int event; /* of an exchange: its beginning, its finish, or the index of the view's value */
     };
 } plan_step;
 

@@ -119,6 +119,7 @@ void profile_step(const call_stack *stack, const frame *own, const routine *code
         break;
     case STEP_CHECK: p.kind = "check"; break;
     case STEP_REPEAT: p.kind = "loop"; break;
+    case STEP_EXCHANGE: p.kind = "exchange"; break;
     case STEP_CALL: p.kind = "reference"; break;
     }
     callback(callback_context, &p);

@@ -76,6 +76,15 @@ int64_t pli_runner_scratch_bytes(const pli_runner *runner) {
     return runner ? call_stack_scratch_bytes(&runner->stack) : 0;
 }
 
+pli_status pli_runner_set_exchange_handler(pli_runner *runner,
+                                           const pli_exchange_handler *handler) {
+    pli_exchange_handler chosen;
+    if (!runner) return FAIL(PLI_ERROR_ARGUMENT, "the runner is NULL");
+    TRY(options_read(&chosen, sizeof chosen, handler, "pli_exchange_handler"));
+    runner->stack.exchange = chosen;
+    return PLI_OK;
+}
+
 /* ---- Finding state ---- */
 
 pli_status pli_runner_attach(pli_runner *runner, pli_store *store) {

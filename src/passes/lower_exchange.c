@@ -1,0 +1,61 @@
+/* An exchange as tasks. Each value gets a buffer of its own, which the host may write at any time
+ * from that value's offer to the finish. So both tasks count as writing it. */
+#include "passes/fuser.h"
+
+static task *add_event(fuser *f, const pli_value *exchange, int event, buffer *offered) {
+    task *t = task_new(f, STEP_EXCHANGE, offered != NULL, offered);
+    t->node = exchange;
+    t->event = event;
+    if (offered)
+        *t->views = (buffer_view){offered,
+                                  offered->dtype,
+                                  1,
+                                  sym_constant(f->syms, 0),
+                                  {offered->count},
+                                  {sym_constant(f->syms, 1)},
+                                  NULL};
+    return t;
+}
+
+/* Like a copy to an output, these run as soon as the value exists. */
+static void offer_early(fuser *f, const pli_value *exchange, int index, buffer *offered) {
+    task *offer = add_event(f, exchange, index, offered);
+    task *copy = task_new(f, STEP_COPY, 1, offered);
+    f->schedule->tasks.count -= 2;
+    node_state *source = &f->nodes[request_row_major(f, copy->views, exchange->args[index])->id];
+    VEC_PUSH(f->memory, &source->output_copies, offer);
+    VEC_PUSH(f->memory, &source->output_copies, copy);
+}
+
+void lower_exchange(fuser *f, const pli_value *exchange) {
+    buffer **results = f->nodes[exchange->id].results;
+    task *finish = add_event(f, exchange, EXCHANGE_FINISH, NULL);
+    finish->target_count = exchange->arg_count;
+    finish->targets = results;
+    for (int i = 0; i < exchange->arg_count; i++) {
+        if (!results[i]) results[i] = buffer_new(f, BUFFER_TEMPORARY, exchange->args[i]);
+        offer_early(f, exchange, i, results[i]);
+    }
+}
+
+void begin_exchange(fuser *f) {
+    schedule *s = f->schedule;
+    const pli_value *exchange = NULL;
+    int commit = schedule_commit_point(s), count = s->tasks.count;
+    for (int position = 0; position < count; position++) {
+        const task *t = s->tasks.items[position];
+        if (t->kind != STEP_EXCHANGE || t->event != EXCHANGE_FINISH) continue;
+        if (s->is_body || position < commit || exchange)
+            graph_reject(s->graph, "a graph can have one exchange, after all its loops and checks");
+        exchange = t->node;
+    }
+    if (!exchange) return;
+    task **before = arena_copy(f->memory, s->tasks.items, (size_t)count * sizeof(task *));
+    s->tasks.count = 0;
+    for (int i = 0; i <= commit; i++)
+        if (before[i]->kind != STEP_EXCHANGE) VEC_PUSH(f->memory, &s->tasks, before[i]);
+    add_event(f, exchange, EXCHANGE_BEGIN, NULL);
+    for (int i = 0; i < count; i++)
+        if (i > commit || before[i]->kind == STEP_EXCHANGE)
+            VEC_PUSH(f->memory, &s->tasks, before[i]);
+}
