@@ -34,7 +34,8 @@ typedef enum {
     PLI_ERROR_IO,          /* a file or a download is missing or unreadable */
     PLI_ERROR_FORMAT,      /* a file or text is damaged */
     PLI_ERROR_UNSUPPORTED, /* valid, but beyond what Pliant implements */
-    PLI_ERROR_COMPILER,    /* the system's C compiler failed */
+    PLI_ERROR_COMPILER,    /* the system's C compiler, or NVRTC, failed */
+    PLI_ERROR_DEVICE,      /* a GPU or its driver failed; state on it may be lost */
 } pli_status;
 
 /* The message and status of this thread's latest failure. */
@@ -488,6 +489,12 @@ typedef enum {
     PLI_BACKEND_REFERENCE,   /* the graph as written, one operation at a time: for checking */
 } pli_backend;
 
+typedef enum {
+    PLI_DEVICE_DEFAULT, /* PLIANT_DEVICE, else the CPU; with another backend than native, the CPU */
+    PLI_DEVICE_CPU,
+    PLI_DEVICE_CUDA, /* the first GPU that the process sees; see docs/cuda.md */
+} pli_device;
+
 typedef struct {
     size_t size;
     pli_backend backend;
@@ -524,7 +531,8 @@ PLI_API const char *pli_isa(void);
 /* ---- Stores ----------------------------------------------------------------------------------
  *
  * Named tensors: weights, caches, counters. Programs in several threads may read one store at
- * once. Setting a name again replaces its tensor. */
+ * once. Setting a name again replaces its tensor. A tensor moves to the device of the program that
+ * uses it. */
 
 typedef struct pli_store pli_store;
 
@@ -559,6 +567,14 @@ PLI_API pli_status pli_store_describe(pli_store *store, const char *name, pli_te
 /* The stored tensor itself, to read or write between calls, valid until it is replaced or resized.
  * From then on it stays row-major, which is slower than panels for a matmul of few rows. */
 PLI_API pli_status pli_store_view(pli_store *store, const char *name, pli_tensor *view);
+
+/* A viewed tensor stays in the host's memory, so a GPU must copy it at each call. This ends one
+ * view: once all have ended, the tensor is free to move. */
+PLI_API void pli_store_end_view(pli_store *store, const char *name);
+
+/* Copies one entry of the first axis over another, on the device that holds the tensor. */
+PLI_API pli_status pli_store_copy_entry(pli_store *store, const char *name, int64_t from,
+                                        int64_t to);
 
 /* Names are in the order in which they were first set. */
 PLI_API int pli_store_count(pli_store *store);

@@ -1,6 +1,6 @@
-/* Scalar arithmetic shared by the library and by generated code, which embeds this file's text.
- * The f32 functions have no branches or calls, so a loop over them vectorises, and its tail gives
- * the same bits as its body. */
+/* Scalar arithmetic shared by the library and by generated code, which embeds this file's text
+ * and may be CUDA C++. The f32 functions have no branches or calls, so a loop over them vectorises,
+ * and its tail gives the same bits as its body. */
 #ifndef PLIANT_BASE_SCALAR_H
 #define PLIANT_BASE_SCALAR_H
 
@@ -62,10 +62,14 @@ typedef union {
     uint64_t bits;
 } f64_parts;
 
-SCALAR uint32_t f32_bits(float x) { return (f32_parts){.value = x}.bits; }
-SCALAR float f32_from_bits(uint32_t bits) { return (f32_parts){.bits = bits}.value; }
-SCALAR uint64_t f64_bits(double x) { return (f64_parts){.value = x}.bits; }
-SCALAR double f64_from_bits(uint64_t bits) { return (f64_parts){.bits = bits}.value; }
+#define REINTERPRET(parts, from, x, to) \
+    parts both;                         \
+    both.from = x;                      \
+    return both.to
+SCALAR uint32_t f32_bits(float x) { REINTERPRET(f32_parts, value, x, bits); }
+SCALAR float f32_from_bits(uint32_t bits) { REINTERPRET(f32_parts, bits, bits, value); }
+SCALAR uint64_t f64_bits(double x) { REINTERPRET(f64_parts, value, x, bits); }
+SCALAR double f64_from_bits(uint64_t bits) { REINTERPRET(f64_parts, bits, bits, value); }
 
 SCALAR float bf16_to_f32(uint16_t x) { return f32_from_bits((uint32_t)x << 16); }
 
@@ -98,7 +102,7 @@ SCALAR uint16_t f32_to_f16(float x) {
 /* Python's % and //. */
 SCALAR double real_mod(double a, double b) {
     double rest = __builtin_fmod(a, b);
-    return rest == 0 ? __builtin_copysign(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+    return rest == 0 ? __builtin_copysign(0.0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
 }
 
 SCALAR double real_floor_div(double a, double b) {

@@ -177,22 +177,49 @@ void tensor_copy(void *destination, pli_dtype dtype, const pli_tensor *source) {
     }
 }
 
+/* A tensor that Pliant returns has its shape in one of these, and by default its data after it. */
+typedef struct {
+    tensor_owner *owner;
+    int64_t shape[];
+} tensor_header;
+
+static pli_status add_header(pli_tensor *tensor, tensor_owner *owner, const int64_t *shape,
+                             size_t extra) {
+    size_t shape_bytes = (size_t)tensor->rank * sizeof *shape;
+    tensor_header *header = mem_alloc(sizeof *header + shape_bytes + extra);
+    if (!header) return PLI_ERROR_MEMORY;
+    header->owner = owner;
+    if (shape_bytes) memcpy(header->shape, shape, shape_bytes);
+    tensor->shape = header->shape;
+    return PLI_OK;
+}
+
 pli_status tensor_allocate(pli_tensor *tensor, pli_dtype dtype, int rank, const int64_t *shape) {
     int64_t bytes;
+    pli_tensor made = {.dtype = dtype, .rank = rank};
     TRY(shape_bytes("result", dtype, rank, shape, &bytes));
-    size_t header = (size_t)rank * sizeof *shape;
-    char *block = mem_alloc(header + CACHE_LINE + (size_t)bytes);
-    if (!block) return PLI_ERROR_MEMORY;
-    if (rank) memcpy(block, shape, header);
-    char *data = block + header;
-    *tensor = (pli_tensor){data + (-(uintptr_t)data & (CACHE_LINE - 1)), dtype, rank,
-                           (int64_t *)block, NULL};
+    TRY(add_header(&made, NULL, shape, CACHE_LINE + (size_t)bytes));
+    char *data = (char *)(made.shape + rank);
+    made.data = data + (-(uintptr_t)data & (CACHE_LINE - 1));
+    *tensor = made;
+    return PLI_OK;
+}
+
+pli_status tensor_adopt(pli_tensor *tensor, tensor_owner *owner, void *data, pli_dtype dtype,
+                        int rank, const int64_t *shape) {
+    pli_tensor made = {.data = data, .dtype = dtype, .rank = rank};
+    TRY(add_header(&made, owner, shape, 0));
+    *tensor = made;
     return PLI_OK;
 }
 
 void pli_tensor_free(pli_tensor *tensor) {
     if (!tensor) return;
-    mem_free((void *)tensor->shape);
+    if (tensor->shape) {
+        tensor_header *header = (tensor_header *)(void *)tensor->shape - 1;
+        if (header->owner) header->owner->release(header->owner);
+        mem_free(header);
+    }
     *tensor = (pli_tensor){0};
 }
 

@@ -40,6 +40,14 @@ void tensor_copy(void *destination, pli_dtype dtype, const pli_tensor *source);
 /* Allocates shape and data together, for pli_tensor_free. The data is not initialised. */
 pli_status tensor_allocate(pli_tensor *tensor, pli_dtype dtype, int rank, const int64_t *shape);
 
+/* The same for data that lies elsewhere, which pli_tensor_free gives to `owner`. */
+typedef struct tensor_owner {
+    void (*release)(struct tensor_owner *owner);
+} tensor_owner;
+
+pli_status tensor_adopt(pli_tensor *tensor, tensor_owner *owner, void *data, pli_dtype dtype,
+                        int rank, const int64_t *shape);
+
 /* Prints "f32[2,3]". */
 void tensor_print_type(text_buffer *out, pli_dtype dtype, int rank, const int64_t *shape);
 

@@ -40,21 +40,25 @@ static pli_status ensure_workspace(call_stack *stack, int64_t widest_head) {
     return PLI_OK;
 }
 
+void frame_place_in(frame *own, const routine *code, char *scratch) {
+    void **temporaries = own->addresses + first_temporary(code);
+    for (int i = 0; i < code->temporary_offsets.count; i++)
+        temporaries[i] = scratch + own->slots[code->temporary_offsets.items[i]];
+}
+
 pli_status frame_place(call_stack *stack, frame *own, const routine *code, int64_t extra) {
     int64_t needed;
     if (__builtin_add_overflow(own->slots[code->scratch_bytes], extra, &needed))
         return mem_fail(SIZE_MAX);
     TRY(ensure(&stack->pages, &own->scratch, needed));
-    void **temporaries = own->addresses + first_temporary(code);
-    for (int i = 0; i < code->temporary_offsets.count; i++)
-        temporaries[i] = own->scratch.start + own->slots[code->temporary_offsets.items[i]];
+    frame_place_in(own, code, own->scratch.start);
     return ensure_workspace(stack, own->slots[code->widest_head]);
 }
 
 int64_t call_stack_scratch_bytes(const call_stack *stack) {
     size_t bytes = 0;
     for (int i = 0; i < COUNT_OF(stack->frames); i++) bytes += stack->frames[i].scratch.bytes;
-    return (int64_t)bytes;
+    return (int64_t)bytes + (stack->session ? stack->session->scratch_bytes : 0);
 }
 
 void call_stack_close(call_stack *stack) {
@@ -65,4 +69,5 @@ void call_stack_close(call_stack *stack) {
     }
     pages_free(stack->workspace.start, stack->workspace.bytes);
     page_source_close(&stack->pages);
+    if (stack->session) stack->session->close(stack->session);
 }

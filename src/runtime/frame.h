@@ -19,12 +19,19 @@ typedef struct {
     region scratch;
 } frame;
 
+/* What a runner holds on a device other than the CPU begins with this. */
+typedef struct device_session {
+    int64_t scratch_bytes;
+    void (*close)(struct device_session *session);
+} device_session;
+
 typedef struct {
     cpu_context cpu;
     bool writes_state; /* for messages */
     pli_exchange_handler exchange;
     page_source pages;
     region workspace;
+    device_session *session; /* or NULL */
     frame frames[PLI_MAX_NESTING + 1];
 } call_stack;
 
@@ -34,6 +41,14 @@ pli_status frame_reserve(frame *own, const routine *code);
 /* Once the slots are filled: finds room for the temporaries, `extra` bytes after them, and the
  * kernels' workspace. */
 pli_status frame_place(call_stack *stack, frame *own, const routine *code, int64_t extra);
+
+/* The first of those alone, in memory that the caller has found. */
+void frame_place_in(frame *own, const routine *code, char *scratch);
+
+/* The shape of a result, once the slots are filled. */
+static inline void frame_shape_of(const frame *own, const plan_port *port, int64_t *shape) {
+    for (int axis = 0; axis < port->rank; axis++) shape[axis] = own->slots[port->shape[axis]];
+}
 
 int64_t call_stack_scratch_bytes(const call_stack *stack);
 void call_stack_close(call_stack *stack);

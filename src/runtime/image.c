@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
+#include "runtime/device.h"
 
 #include <string.h>
 
@@ -14,6 +15,7 @@ typedef struct {
     const unsigned char *next, *end;
     arena *memory; /* has an escape */
     int64_t version;
+    bool has_grids;
     int depth;
     bool damaged; /* from then on, everything reads as zero */
 } image_io;
@@ -133,6 +135,12 @@ static void visit_nest(image_io *io, plan_nest *nest) {
     FIELD(nest->row_group);
     FIELD(nest->splits_columns);
     FIELD(nest->element_bytes);
+    if (!io->has_grids) return;
+    FIELD(nest->grid.division);
+    FIELD(nest->grid.reductions);
+    FIELD(nest->grid.any_reduction);
+    FIELD(nest->grid.down_columns);
+    FIELD(nest->grid.reduced);
 }
 
 static void visit_loop(image_io *io, plan_loop *loop) {
@@ -217,6 +225,7 @@ static void visit_routine(image_io *io, routine *code) {
 }
 
 static void visit_program(image_io *io, pli_program *plan, const char **isa_name) {
+    io->has_grids = plan->device->id != PLI_DEVICE_CPU;
     string(io, isa_name);
     string(io, &plan->name);
     string(io, &plan->label);
@@ -268,9 +277,10 @@ static pli_status read_with_escape(const char *origin, image_io *io, pli_program
     return status;
 }
 
-pli_program *image_read(const char *origin, const void *image, size_t bytes) {
+pli_program *image_read(const char *origin, const device *on, const void *image, size_t bytes) {
     pli_program *plan = plan_new();
     if (!plan) return NULL;
+    plan->device = on;
     const unsigned char *start = image;
     image_io io = {.next = start, .end = start + bytes, .memory = &plan->memory};
     if (read_with_escape(origin, &io, plan) == PLI_OK) return plan;
@@ -296,7 +306,8 @@ pli_program *pli_program_link(const pli_exported *exported) {
         return NULL;
     }
     double start = clock_seconds();
-    pli_program *plan = image_read("the linked export", exported->image, exported->image_bytes);
+    pli_program *plan =
+        image_read("the linked export", &cpu_device, exported->image, exported->image_bytes);
     if (plan) image_link(plan, exported->kernels);
     return plan_count(plan, start);
 }

@@ -19,7 +19,7 @@ struct pli_exported {
 void image_write(text_buffer *out, const pli_program *plan);
 
 /* A program that this CPU can run once it is linked. `origin` begins any error. */
-pli_program *image_read(const char *origin, const void *image, size_t bytes);
+pli_program *image_read(const char *origin, const device *on, const void *image, size_t bytes);
 
 void image_link(pli_program *plan, kernel_function *const *kernels);
 

@@ -93,9 +93,9 @@ pli_status layout_adapt(pli_store *store, stored_tensor *tensor, int panel_axis)
         layout_read(tensor, data);
     else
         pack(tensor, data, panel_axis);
-    pages_free(tensor->data, tensor->bytes);
+    pages_free(tensor->data, tensor->room);
     tensor->data = data;
-    tensor->bytes = bytes;
+    tensor->bytes = tensor->room = bytes;
     tensor->panel_axis = unpacking ? NO_AXIS : panel_axis;
     if (tensor->quantized && !store->has_dequantized)
         pli_report(PLI_LOG_WARNING,

@@ -2,6 +2,7 @@
 #include "runtime/library.h"
 
 #include "base/error.h"
+#include "runtime/device.h"
 
 #include <elf.h>
 #include <string.h>
@@ -121,5 +122,6 @@ static pli_status check(library_file *file) {
 pli_program *library_inspect(const char *origin, const char *bytes, size_t length) {
     library_file file = {.origin = origin, .bytes = bytes, .length = length};
     if (check(&file) != PLI_OK) return NULL;
-    return image_read(origin, bytes + file.seal + LIBRARY_SEAL_BYTES, file.image_bytes);
+    return image_read(origin, &cpu_device, bytes + file.seal + LIBRARY_SEAL_BYTES,
+                      file.image_bytes);
 }

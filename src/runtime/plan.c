@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/options.h"
+#include "runtime/device.h"
 
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -13,7 +14,9 @@
 pli_program *plan_new(void) {
     static _Atomic uint64_t programs;
     pli_program *plan = mem_zeroed(1, sizeof *plan);
-    if (plan) plan->identity = ++programs;
+    if (!plan) return NULL;
+    plan->identity = ++programs;
+    plan->device = &cpu_device;
     return plan;
 }
 

@@ -60,6 +60,24 @@ typedef struct {
     slot offset, shape[PLI_MAX_RANK], strides[PLI_MAX_RANK];
 } plan_view;
 
+/* What a GPU's threads share out: see emit/cuda_loops.c. */
+typedef enum {
+    BY_ELEMENTS,
+    BY_VECTORS,
+    BY_ROWS,
+    BY_RUNNING_SUMS,
+    BY_DESTINATIONS,
+    BY_DESTINATION_ROWS
+} nest_division;
+
+typedef struct {
+    nest_division division;
+    int reductions; /* that an item's threads do together */
+    bool any_reduction;
+    bool down_columns; /* in those, memory runs from one item to the next */
+    slot reduced;      /* the longest of them */
+} nest_grid;
+
 typedef struct {
     kernel_function *function;
     const void *context;
@@ -71,9 +89,11 @@ typedef struct {
     slot row_group;    /* this many consecutive rows must run in order on one thread */
     int element_bytes; /* read and written for each row and column */
     bool splits_columns;
+    nest_grid grid; /* on a GPU only */
 } plan_nest;
 
 typedef struct routine routine;
+typedef struct device device;
 
 /* Where a port of a loop's body lies in the routine around it. */
 typedef struct {
@@ -158,6 +178,7 @@ struct routine {
 struct pli_program {
     arena memory;
     uint64_t identity; /* never reused */
+    const device *device;
     const isa *isa;
     const char *name;  /* of the pli_exported in its generated code */
     const char *label; /* or NULL */

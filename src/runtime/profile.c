@@ -44,11 +44,11 @@ static void describe_matmul(pli_kernel_profile *p, char *form, const strided *op
 }
 
 static void describe_attention(pli_kernel_profile *p, char *form, const kernel_problem *problem,
-                               bool backward) {
+                               bool backward, bool reads_lengths) {
     const strided *q = &problem->operands[ATTENTION_QUERIES],
                   *v = &problem->operands[ATTENTION_VALUES];
     double pairs = 0, keys = 0, width = (double)(q->shape[3] + v->shape[3]);
-    for (int64_t index = 0; index < attention_row_count(problem); index++) {
+    for (int64_t index = 0; reads_lengths && index < attention_row_count(problem); index++) {
         attention_row row = describe_row(problem, index);
         for (int64_t token = row.first_token; token < row.first_token + row.tokens; token++) {
             key_range seen = visible_keys(problem, &row, token, token);
@@ -78,7 +78,7 @@ static void describe_cross_entropy(pli_kernel_profile *p, char *form, const plan
 }
 
 static void describe_kernel(pli_kernel_profile *p, char *form, const frame *own,
-                            const plan_step *step) {
+                            const plan_step *step, bool on_host) {
     kernel_problem problem;
     cpu_resolve_kernel(own, step, &problem);
     if (step->kernel.id == KERNEL_CROSS_ENTROPY) {
@@ -87,7 +87,8 @@ static void describe_kernel(pli_kernel_profile *p, char *form, const frame *own,
         p->kind = "sort";
         p->bytes = bytes_of(problem.operands) + elements_of(problem.operands) * sizeof(int64_t);
     } else {
-        describe_attention(p, form, &problem, step->kernel.id == KERNEL_ATTENTION_BACKWARD);
+        describe_attention(p, form, &problem, step->kernel.id == KERNEL_ATTENTION_BACKWARD,
+                           on_host);
     }
 }
 
@@ -112,7 +113,7 @@ void profile_step(const call_stack *stack, const frame *own, const routine *code
         if (own->slots[step->matmul.quantized]) operands[1].dtype = QUANTIZED;
         describe_matmul(&p, form, operands);
         break;
-    case STEP_KERNEL: describe_kernel(&p, form, own, step); break;
+    case STEP_KERNEL: describe_kernel(&p, form, own, step, stack->cpu.isa); break;
     case STEP_COPY:
         p.kind = "copy";
         p.bytes = 2 * (double)own->slots[step->copy.bytes];

@@ -1,23 +1,41 @@
 /* Running a loop. A step enters the body as a call enters a program: it fills the table of sizes,
  * which may depend on the index, and checks the requirements. */
 #include "base/error.h"
-#include "runtime/cpu.h"
+#include "runtime/device.h"
 #include "runtime/entry.h"
 
 #include <string.h>
 
-static int64_t steps_allowed(const frame *outer, const plan_loop *loop) {
-    int64_t bound = outer->slots[loop->bound];
-    if (loop->count == NO_BUFFER) return bound;
-    return int_max(0, int_min(bound, *(const int64_t *)outer->addresses[loop->count]));
+typedef struct {
+    const device *on;
+    call_stack *stack;
+    frame *outer;
+    const plan_loop *loop;
+} repetition;
+
+static pli_status count_steps(const repetition *r, int64_t *count) {
+    const void *limit;
+    *count = r->outer->slots[r->loop->bound];
+    if (r->loop->count == NO_BUFFER) return PLI_OK;
+    TRY(r->on->read(r->stack, r->outer->addresses[r->loop->count], sizeof *count, &limit));
+    *count = int_max(0, int_min(*count, *(const int64_t *)limit));
+    return PLI_OK;
 }
 
-static bool has_finished(const frame *outer, const plan_loop *loop) {
-    return loop->flags != NO_BUFFER &&
-           !memchr(outer->addresses[loop->flags], 0, (size_t)outer->slots[loop->flag_count]);
+static pli_status read_flags(const repetition *r, bool *finished) {
+    const void *flags;
+    *finished = false;
+    if (r->loop->flags == NO_BUFFER) return PLI_OK;
+    int64_t count = r->outer->slots[r->loop->flag_count];
+    TRY(r->on->read(r->stack, r->outer->addresses[r->loop->flags], count, &flags));
+    *finished = !memchr(flags, 0, (size_t)count);
+    return PLI_OK;
 }
 
-static pli_status take_step(call_stack *stack, frame *outer, const plan_loop *loop, int64_t index) {
+static pli_status take_step(const repetition *r, int64_t index) {
+    const plan_loop *loop = r->loop;
+    call_stack *stack = r->stack;
+    frame *outer = r->outer;
     frame *own = outer + 1;
     own->slots[0] = index;
     for (int i = 0; i < first_temporary(loop->body); i++) {
@@ -28,28 +46,34 @@ static pli_status take_step(call_stack *stack, frame *outer, const plan_loop *lo
     }
     TRY(entry_fill_slots(loop->body, own->slots));
     TRY(entry_check_requirements(loop->body, own->slots, stack->writes_state));
-    TRY(frame_place(stack, own, loop->body, 0));
-    return cpu_run(stack, own, loop->body);
+    TRY(r->on->place(stack, own, loop->body));
+    return r->on->run(stack, own, loop->body);
 }
 
-static void clear_steps_not_taken(const frame *outer, const plan_loop *loop, int64_t taken) {
-    const routine *body = loop->body;
+static pli_status clear_steps_not_taken(const repetition *r, int64_t taken) {
+    const routine *body = r->loop->body;
     for (int i = first_temporary(body) - body->outputs.count; i < first_temporary(body); i++) {
-        int64_t bytes = outer->slots[loop->ports[i].step_bytes];
-        memset((char *)outer->addresses[loop->ports[i].buffer] + taken * bytes, 0,
-               (size_t)((outer->slots[loop->bound] - taken) * bytes));
+        const port_link *link = &r->loop->ports[i];
+        int64_t bytes = r->outer->slots[link->step_bytes];
+        TRY(r->on->fill(r->stack, (char *)r->outer->addresses[link->buffer] + taken * bytes, 0,
+                        (r->outer->slots[r->loop->bound] - taken) * bytes));
     }
+    return PLI_OK;
 }
 
-pli_status cpu_repeat(call_stack *stack, frame *outer, const plan_loop *loop) {
+pli_status repeat_body(const device *on, call_stack *stack, frame *outer, const plan_loop *loop) {
+    const repetition r = {on, stack, outer, loop};
     frame *own = outer + 1;
     TRY(frame_reserve(own, loop->body));
     for (int i = 0; i < loop->sizes.count; i++)
         own->slots[loop->sizes.items[i].inner] = outer->slots[loop->sizes.items[i].outer];
-    int64_t count = steps_allowed(outer, loop), taken = 0;
-    for (; taken < count && !has_finished(outer, loop); taken++)
-        TRY(take_step(stack, outer, loop, loop->reversed ? count - 1 - taken : taken));
-    clear_steps_not_taken(outer, loop, taken);
-    *(int64_t *)outer->addresses[loop->steps] = taken;
-    return PLI_OK;
+    int64_t count, taken = 0;
+    TRY(count_steps(&r, &count));
+    for (bool finished; taken < count; taken++) {
+        TRY(read_flags(&r, &finished));
+        if (finished) break;
+        TRY(take_step(&r, loop->reversed ? count - 1 - taken : taken));
+    }
+    TRY(clear_steps_not_taken(&r, taken));
+    return on->fill(stack, outer->addresses[loop->steps], taken, sizeof taken);
 }

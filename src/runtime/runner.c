@@ -4,8 +4,7 @@
 #include "base/host.h"
 #include "base/memory.h"
 #include "base/options.h"
-#include "base/tensor.h"
-#include "runtime/cpu.h"
+#include "runtime/device.h"
 #include "runtime/entry.h"
 
 #include <stdlib.h>
@@ -127,26 +126,27 @@ static bool is_bound(const pli_runner *runner, const pli_program *plan) {
 
 /* The caller holds the read locks. This lets go of them while it writes, so that no thread waits
  * for one store while it holds another. */
-static pli_status adapt_layout(const pli_runner *runner, pli_store *store, const plan_port *port) {
+static pli_status adapt_state(const pli_runner *runner, pli_store *store, const device *on,
+                              const plan_port *port) {
     unlock_stores(runner);
     pthread_rwlock_wrlock(&store->lock);
     stored_tensor *tensor = store_find(store, port->name);
     pli_status status = entry_check_kind(port, tensor->dtype, tensor->rank, tensor->shape);
-    if (status == PLI_OK) status = layout_adapt(store, tensor, port->panel_axis);
+    if (status == PLI_OK) status = placement_adapt(store, tensor, on, port->panel_axis);
     pthread_rwlock_unlock(&store->lock);
     lock_stores(runner);
     return status;
 }
 
-static pli_status find_state(const pli_runner *runner, const plan_port *port,
+static pli_status find_state(const pli_runner *runner, const device *on, const plan_port *port,
                              stored_tensor **found) {
     for (size_t i = 0; i < runner->attached_count; i++) {
         stored_tensor *tensor = *found = store_find(runner->attached[i].store, port->name);
         if (!tensor) continue;
         TRY(entry_check_kind(port, tensor->dtype, tensor->rank, tensor->shape));
-        return layout_suits(tensor, port->panel_axis)
+        return placement_suits(tensor, on, port->panel_axis)
                    ? PLI_OK
-                   : adapt_layout(runner, runner->attached[i].store, port);
+                   : adapt_state(runner, runner->attached[i].store, on, port);
     }
     return FAIL(PLI_ERROR_ARGUMENT, "%s: no attached store has this state (%s)", port->name,
                 port->type);
@@ -186,7 +186,7 @@ static pli_status bind_states(pli_runner *runner, const pli_program *plan) {
         for (size_t i = 0; i < runner->attached_count; i++)
             runner->attached[i].version = runner->attached[i].store->version;
         for (int i = 0; i < plan->main.states.count; i++)
-            TRY(find_state(runner, &plan->main.states.items[i], &runner->states[i]));
+            TRY(find_state(runner, plan->device, &plan->main.states.items[i], &runner->states[i]));
         TRY(check_sharing(runner, plan));
         runner->bound_program = plan->identity;
     }
@@ -207,67 +207,23 @@ pli_status pli_prepare(pli_runner *runner, const pli_program *program) {
     return status;
 }
 
-/* ---- Memory for one call ---- */
+/* ---- Calls ---- */
 
-static int64_t bytes_of(const pli_tensor *tensor) {
-    return pli_tensor_count(tensor) * (int64_t)pli_dtype_size(tensor->dtype);
-}
-
-/* Kernels read row-major memory that no step writes, so any other input is first copied. */
-static bool needs_copy(const pli_runner *runner, const pli_program *plan, const pli_tensor *input) {
-    if (!input->data || !tensor_is_plain(input)) return true;
-    size_t bytes = (size_t)bytes_of(input);
+bool call_overwrites(const call_operands *operands, const void *data, size_t bytes) {
+    const pli_program *plan = operands->plan;
     for (int i = 0; plan->writes_state && i < plan->main.states.count; i++)
         if (plan->main.states.items[i].assigned &&
-            overlap(input->data, bytes, runner->states[i]->data, runner->states[i]->bytes))
+            overlap(data, bytes, operands->states[i]->data, operands->states[i]->bytes))
             return true;
     return false;
-}
-
-static pli_status place_buffers(pli_runner *runner, const pli_program *plan,
-                                const pli_tensor *inputs) {
-    frame *own = runner->stack.frames;
-    int64_t used = own->slots[plan->main.scratch_bytes], copied = 0;
-    for (int i = 0; i < plan->main.inputs.count; i++) {
-        own->addresses[i] = needs_copy(runner, plan, &inputs[i]) ? NULL : inputs[i].data;
-        if (!own->addresses[i] &&
-            __builtin_add_overflow(copied, round_up(bytes_of(&inputs[i]), CACHE_LINE), &copied))
-            return mem_fail(SIZE_MAX);
-    }
-    TRY(frame_place(&runner->stack, own, &plan->main, copied));
-    for (int i = 0; i < plan->main.inputs.count; i++) {
-        if (own->addresses[i]) continue;
-        own->addresses[i] = own->scratch.start + used;
-        tensor_copy(own->addresses[i], inputs[i].dtype, &inputs[i]);
-        used += round_up(bytes_of(&inputs[i]), CACHE_LINE);
-    }
-    for (int i = 0; i < plan->main.states.count; i++) /* an empty tensor needs an address too */
-        own->addresses[plan->main.inputs.count + i] =
-            runner->states[i]->data ? runner->states[i]->data : own->scratch.start;
-    return PLI_OK;
-}
-
-static pli_status allocate_outputs(const frame *own, const pli_program *plan, pli_tensor *outputs) {
-    for (int i = 0; outputs && i < plan->main.outputs.count; i++) {
-        const plan_port *port = &plan->main.outputs.items[i];
-        int64_t shape[PLI_MAX_RANK];
-        for (int axis = 0; axis < port->rank; axis++) shape[axis] = own->slots[port->shape[axis]];
-        TRY(tensor_allocate(&outputs[i], port->dtype, port->rank, shape));
-        own->addresses[plan->main.inputs.count + plan->main.states.count + i] = outputs[i].data;
-    }
-    return PLI_OK;
 }
 
 static pli_status run(pli_runner *runner, const pli_program *plan, const pli_tensor *inputs,
                       pli_tensor *outputs) {
     TRY(bind_states(runner, plan));
-    call_stack *stack = &runner->stack;
-    stack->cpu = (cpu_context){.isa = plan->isa, .pool = stack->cpu.pool};
-    stack->writes_state = plan->writes_state;
-    TRY(entry_bind(plan, inputs, runner->states, stack->frames->slots));
-    TRY(place_buffers(runner, plan, inputs));
-    TRY(allocate_outputs(stack->frames, plan, outputs));
-    return cpu_run(stack, stack->frames, &plan->main);
+    runner->stack.writes_state = plan->writes_state;
+    return plan->device->call(&runner->stack,
+                              &(call_operands){plan, inputs, runner->states, outputs});
 }
 
 pli_status pli_run(pli_runner *runner, const pli_program *program, int input_count,

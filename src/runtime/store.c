@@ -4,7 +4,10 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/tensor.h"
+#include "runtime/device.h"
 
+#include <inttypes.h>
+#include <limits.h>
 #include <string.h>
 
 pli_store *pli_store_new(void) {
@@ -14,7 +17,7 @@ pli_store *pli_store_new(void) {
 }
 
 static void release(const stored_tensor *tensor) {
-    if (!tensor->borrowed) pages_free(tensor->data, tensor->bytes);
+    if (tensor->data && !tensor->borrowed) tensor->device->release(tensor->data, tensor->room);
 }
 
 void pli_store_free(pli_store *store) {
@@ -43,8 +46,12 @@ static pli_status describe(stored_tensor *tensor, const char *name, pli_dtype dt
                            const int64_t *shape) {
     int64_t bytes;
     TRY(shape_bytes(name, dtype, rank, shape, &bytes));
-    *tensor = (stored_tensor){
-        .dtype = dtype, .rank = rank, .bytes = (size_t)bytes, .panel_axis = NO_AXIS};
+    *tensor = (stored_tensor){.dtype = dtype,
+                              .rank = rank,
+                              .device = &cpu_device,
+                              .bytes = (size_t)bytes,
+                              .room = (size_t)bytes,
+                              .panel_axis = NO_AXIS};
     if (rank) memcpy(tensor->shape, shape, (size_t)rank * sizeof *shape);
     return PLI_OK;
 }
@@ -103,7 +110,7 @@ pli_status pli_store_set_int8(pli_store *store, const char *name, const pli_tens
                     "%s: int8 weights need a matrix of floats, and an output axis of 0 or 1", name);
     if (bytes == 0) return pli_store_set(store, name, weight, PLI_F32);
     TRY(describe(&copy, name, PLI_F32, 2, weight->shape));
-    copy.bytes = quantized_bytes(copy.shape, output_axis);
+    copy.bytes = copy.room = quantized_bytes(copy.shape, output_axis);
     copy.panel_axis = output_axis;
     copy.quantized = true;
     pthread_rwlock_wrlock(&store->lock);
@@ -152,11 +159,36 @@ static pli_status resize(pli_store *store, const char *name, int64_t size) {
     memcpy(shape, old->shape, sizeof shape);
     shape[0] = size;
     TRY(describe(&resized, name, old->dtype, old->rank, shape));
-    TRY(layout_adapt(store, old, NO_AXIS));
-    resized.data = pages_alloc(&store->pages, resized.bytes);
-    if (!resized.data) return PLI_ERROR_MEMORY;
-    memcpy(resized.data, old->data, old->bytes < resized.bytes ? old->bytes : resized.bytes);
-    return install(store, name, &resized);
+    TRY(placement_adapt(store, old, old->device, NO_AXIS));
+    TRY(placement_resize(store, old, resized.bytes));
+    old->shape[0] = size;
+    old->views = 0;
+    old->settled = false;
+    return PLI_OK;
+}
+
+static pli_status copy_entry(pli_store *store, const char *name, int64_t from, int64_t to) {
+    stored_tensor *tensor = store_find(store, name);
+    if (!tensor) return missing(name);
+    int64_t count = tensor->rank ? tensor->shape[0] : 0;
+    if (from < 0 || from >= count || to < 0 || to >= count)
+        return FAIL(PLI_ERROR_ARGUMENT,
+                    "%s: cannot copy entry %" PRId64 " to %" PRId64 ", since there are %" PRId64,
+                    name, from, to, count);
+    TRY(placement_adapt(store, tensor, tensor->device, NO_AXIS));
+    size_t bytes = tensor->bytes / (size_t)count;
+    if (from == to || bytes == 0) return PLI_OK;
+    char *data = tensor->data;
+    return placement_holder(tensor)->copy(data + (size_t)to * bytes, data + (size_t)from * bytes,
+                                          bytes);
+}
+
+pli_status pli_store_copy_entry(pli_store *store, const char *name, int64_t from, int64_t to) {
+    TRY(check_arguments(store, name));
+    pthread_rwlock_wrlock(&store->lock);
+    pli_status status = copy_entry(store, name, from, to);
+    pthread_rwlock_unlock(&store->lock);
+    return status;
 }
 
 pli_status pli_store_resize(pli_store *store, const char *name, int64_t size) {
@@ -175,7 +207,8 @@ pli_status pli_store_get(pli_store *store, const char *name, pli_tensor *copy) {
     const stored_tensor *tensor = store_find(store, name);
     pli_status status =
         tensor ? tensor_allocate(copy, tensor->dtype, tensor->rank, tensor->shape) : missing(name);
-    if (status == PLI_OK) layout_read(tensor, copy->data);
+    if (status == PLI_OK) status = placement_read(tensor, copy->data);
+    if (status != PLI_OK) pli_tensor_free(copy);
     pthread_rwlock_unlock(&store->lock);
     return status;
 }
@@ -186,12 +219,15 @@ static pli_status expose(pli_store *store, const char *name, bool with_data, pli
     (with_data ? pthread_rwlock_wrlock : pthread_rwlock_rdlock)(&store->lock);
     stored_tensor *tensor = store_find(store, name);
     pli_status status = !tensor     ? missing(name)
-                        : with_data ? layout_adapt(store, tensor, NO_AXIS)
+                        : with_data ? placement_adapt(store, tensor, &cpu_device, NO_AXIS)
                                     : PLI_OK;
     if (status == PLI_OK)
         *view = (pli_tensor){with_data ? tensor->data : NULL, tensor->dtype, tensor->rank,
                              tensor->shape, NULL};
-    if (status == PLI_OK && with_data) tensor->settled = true;
+    if (status == PLI_OK && with_data) {
+        tensor->settled = true;
+        tensor->views += tensor->views < INT_MAX;
+    }
     pthread_rwlock_unlock(&store->lock);
     return status;
 }
@@ -202,6 +238,14 @@ pli_status pli_store_describe(pli_store *store, const char *name, pli_tensor *ty
 
 pli_status pli_store_view(pli_store *store, const char *name, pli_tensor *view) {
     return expose(store, name, true, view);
+}
+
+void pli_store_end_view(pli_store *store, const char *name) {
+    if (!store || !name) return;
+    pthread_rwlock_wrlock(&store->lock);
+    stored_tensor *tensor = store_find(store, name);
+    if (tensor && tensor->views > 0 && --tensor->views == 0) store->version++;
+    pthread_rwlock_unlock(&store->lock);
 }
 
 int pli_store_count(pli_store *store) {

@@ -13,8 +13,10 @@ typedef struct {
     pli_dtype dtype;
     int rank;
     int64_t shape[PLI_MAX_RANK];
+    const device *device; /* that holds it; the CPU for a borrowed one, wherever that lies */
     void *data;
-    size_t bytes;
+    size_t bytes, room;
+    int views;      /* that have not ended */
     int panel_axis; /* NO_AXIS: row-major. Else [size of that axis / PANEL, the other axis, PANEL].
                      */
     bool quantized; /* its panels are int8, and it reads as f32 */
@@ -35,7 +37,23 @@ struct pli_store {
 
 stored_tensor *store_find(const pli_store *store, const char *name);
 
-/* ---- Layouts ---- */
+/* ---- Devices (placement.c). To change a tensor, the caller holds the write lock. ---- */
+
+/* Whether the tensor lies as well as it can for a reader on a device that wants these panels. */
+bool placement_suits(const stored_tensor *tensor, const device *on, int panel_axis);
+pli_status placement_adapt(pli_store *store, stored_tensor *tensor, const device *on,
+                           int panel_axis);
+
+/* The device whose memory it is in, even if it is borrowed. */
+const device *placement_holder(const stored_tensor *tensor);
+
+/* Changes the size in bytes, with zeros for what is new. */
+pli_status placement_resize(pli_store *store, stored_tensor *tensor, size_t bytes);
+
+/* Writes the elements to the host's memory, in row-major order. */
+pli_status placement_read(const stored_tensor *tensor, void *destination);
+
+/* ---- Layouts, of a tensor in the host's memory ---- */
 
 /* Whether the tensor is laid out as well as it can be for a reader that wants these panels. */
 bool layout_suits(const stored_tensor *tensor, int panel_axis);

@@ -2,6 +2,7 @@
 #include "support/running.h"
 
 #include "base/file.h"
+#include "runtime/device.h"
 #include "runtime/library.h"
 #include "support/random_graph.h"
 
@@ -218,11 +219,11 @@ RIG_TEST(an_image_that_is_cut_short_is_refused) {
     image_write(&image, rig_compile(r, g));
     for (size_t length = 0; length < image.length; length++) {
         char *exact = mem_alloc(length);
-        assert_null(image_read("it", memcpy(exact, image.bytes, length), length));
+        assert_null(image_read("it", &cpu_device, memcpy(exact, image.bytes, length), length));
         assert_error_has("it is damaged");
         mem_free(exact);
     }
-    use(r, image_read("it", image.bytes, image.length));
+    use(r, image_read("it", &cpu_device, image.bytes, image.length));
     text_free(&image);
 }
 

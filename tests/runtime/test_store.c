@@ -128,6 +128,14 @@ RIG_TEST(a_program_follows_a_state_that_is_resized_or_replaced) {
     assert_ok(rig_run(r, 0, NULL));
 }
 
+RIG_TEST(one_entry_is_copied_over_another) {
+    rig_set(r, "x", rig_counting(r, PLI_I32, SHAPE(3, 2)));
+    assert_ok(pli_store_copy_entry(r->store, "x", 2, 0));
+    assert_refused(pli_store_copy_entry(r->store, "x", 1, 3), "x: cannot copy entry 1 to 3");
+    assert_refused(pli_store_copy_entry(r->store, "y", 0, 0), "no tensor named y");
+    assert_state(r, "x", "i32[3,2] 4 5 2 3 4 5");
+}
+
 RIG_TEST(the_first_attached_store_wins) {
     pli_output(g, "y", pli_add(pli_state(g, "a", "i64"), pli_state(g, "b", "i64")));
     rig_compile(r, g);
@@ -256,6 +264,7 @@ int main(void) {
         ON(REFERENCE, setting_copies_and_converts),
         ON(REFERENCE, refusals_leave_the_store_alone),
         ON_EACH_BACKEND(a_program_follows_a_state_that_is_resized_or_replaced),
+        ON(NATIVE, one_entry_is_copied_over_another),
         ON(INTERPRETER, the_first_attached_store_wins),
         ON(INTERPRETER, a_packed_weight_reads_back_as_it_was_set),
         ON(INTERPRETER, a_weight_that_is_released_while_it_is_packed_stays_whole),

@@ -1,0 +1,80 @@
+/* Which device holds a stored tensor. It moves to that of its reader, so it exists once. A borrowed
+ * or viewed tensor stays where it is, and a GPU copies it for each call if that is the host. */
+#include "base/error.h"
+#include "base/memory.h"
+#include "runtime/device.h"
+
+const device *_Atomic opened_gpu;
+
+const device *placement_holder(const stored_tensor *tensor) {
+    const device *gpu = opened_gpu;
+    return tensor->borrowed && gpu && gpu->holds(tensor->data) ? gpu : tensor->device;
+}
+
+static bool may_move(const stored_tensor *tensor) { return !tensor->borrowed && !tensor->views; }
+
+static int axis_on(const stored_tensor *tensor, const device *on, int panel_axis) {
+    return on->reads_panels || (tensor->quantized && tensor->panel_axis == panel_axis) ? panel_axis
+                                                                                       : NO_AXIS;
+}
+
+bool placement_suits(const stored_tensor *tensor, const device *on, int panel_axis) {
+    return layout_suits(tensor, axis_on(tensor, on, panel_axis)) &&
+           (tensor->device == on || !may_move(tensor));
+}
+
+/* Gives the tensor a new block of `bytes`, which begins as the old one does. */
+static pli_status move(pli_store *store, stored_tensor *tensor, const device *to, size_t bytes) {
+    size_t room, kept = bytes < tensor->bytes ? bytes : tensor->bytes;
+    void *data = to->allocate(&store->pages, bytes, bytes > tensor->bytes, &room);
+    if (!data) return pli_last_status();
+    pli_status status = (to == &cpu_device ? tensor->device : to)->copy(data, tensor->data, kept);
+    if (status != PLI_OK) {
+        to->release(data, room);
+        return status;
+    }
+    tensor->device->release(tensor->data, tensor->room);
+    tensor->device = to;
+    tensor->data = data;
+    tensor->bytes = bytes;
+    tensor->room = room;
+    store->version++;
+    return PLI_OK;
+}
+
+static pli_status move_to(pli_store *store, stored_tensor *tensor, const device *to) {
+    return tensor->device == to || !may_move(tensor) ? PLI_OK
+                                                     : move(store, tensor, to, tensor->bytes);
+}
+
+pli_status placement_adapt(pli_store *store, stored_tensor *tensor, const device *on,
+                           int panel_axis) {
+    panel_axis = axis_on(tensor, on, panel_axis);
+    if (!layout_suits(tensor, panel_axis)) {
+        TRY(move_to(store, tensor, &cpu_device));
+        TRY(layout_adapt(store, tensor, panel_axis));
+    }
+    return move_to(store, tensor, on);
+}
+
+pli_status placement_resize(pli_store *store, stored_tensor *tensor, size_t bytes) {
+    if (bytes < tensor->bytes || bytes > tensor->room)
+        return move(store, tensor, tensor->device, bytes);
+    tensor->bytes = bytes;
+    store->version++;
+    return PLI_OK;
+}
+
+pli_status placement_read(const stored_tensor *tensor, void *destination) {
+    const device *holder = placement_holder(tensor);
+    if (tensor->panel_axis == NO_AXIS)
+        return holder->copy(destination, tensor->data, tensor->bytes);
+    stored_tensor on_host = *tensor;
+    void *copy = holder == &cpu_device ? NULL : (on_host.data = mem_alloc(tensor->bytes));
+    pli_status status = copy           ? holder->copy(copy, tensor->data, tensor->bytes)
+                        : on_host.data ? PLI_OK
+                                       : PLI_ERROR_MEMORY;
+    if (status == PLI_OK) layout_read(&on_host, destination);
+    mem_free(copy);
+    return status;
+}
