@@ -6,24 +6,47 @@
 #include "base/memory.h"
 
 #include <errno.h>
+#include <limits.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 pli_status file_fail(const char *verb, const char *path) {
     return FAIL(PLI_ERROR_IO, "cannot %s %s: %s", verb, path, strerror(errno));
 }
 
-pli_status file_read(const char *path, text_buffer *contents) {
+/* A regular file is refused by its size, before any of it is read. */
+static pli_status read_stream(FILE *stream, const char *path, int most_mib, text_buffer *contents) {
+    struct stat about;
+    bool is_sized = fstat(fileno(stream), &about) == 0 && S_ISREG(about.st_mode);
+    size_t size = is_sized ? (size_t)about.st_size : 0, most = (size_t)most_mib << 20;
+    if (size <= most &&
+        !mem_reserve(&contents->bytes, &contents->capacity, contents->length + size + 1, 1))
+        return FAIL(PLI_ERROR_MEMORY, "cannot read %s: %s", path, pli_last_error());
+    char block[16 << 10];
+    for (size_t total = 0; size <= most && total <= most;) {
+        size_t got = fread(block, 1, sizeof block, stream);
+        if (ferror(stream)) return file_fail("read", path);
+        text_append(contents, block, got);
+        if (contents->failed) return mem_fail(contents->length + got);
+        if (got == 0) return PLI_OK;
+        total += got;
+    }
+    return FAIL(PLI_ERROR_UNSUPPORTED, "%s: the file is larger than %d MiB", path, most_mib);
+}
+
+pli_status file_read_within(const char *path, int most_mib, text_buffer *contents) {
     FILE *stream = fopen(path, "rbe");
     if (!stream) return file_fail("read", path);
-    char block[16 << 10];
-    for (size_t got; !contents->failed && (got = fread(block, 1, sizeof block, stream)) > 0;)
-        text_append(contents, block, got);
-    pli_status status = ferror(stream) ? file_fail("read", path) : PLI_OK;
+    pli_status status = read_stream(stream, path, most_mib, contents);
     fclose(stream);
-    return contents->failed ? mem_fail(contents->length) : status;
+    return status;
+}
+
+pli_status file_read(const char *path, text_buffer *contents) {
+    return file_read_within(path, INT_MAX, contents);
 }
 
 bool file_write_all(int descriptor, const void *bytes, size_t length) {

@@ -8,6 +8,7 @@
 
 /* Appends the file's bytes to `contents`. */
 pli_status file_read(const char *path, text_buffer *contents);
+pli_status file_read_within(const char *path, int most_mib, text_buffer *contents);
 
 /* A file that appears under its name whole, or not at all. Write to `stream`, then commit or
  * abandon; commit reports any earlier write error. */

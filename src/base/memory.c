@@ -3,26 +3,40 @@
 
 #include "base/error.h"
 #include "base/host.h"
+#include "base/machine.h"
 
 #include <stdatomic.h>
 #include <string.h>
-#include <sys/sysinfo.h>
 
-enum { ALWAYS_ADMITTED = 64 << 20 };
+enum { ALWAYS_ADMITTED = 64 << 20, GIB = 1 << 30 };
 
+static _Atomic int64_t held_bytes, known_limit = ALWAYS_ADMITTED;
 static _Atomic int64_t allocations_until_failure = -1;
 
 int64_t mem_fail_after(int64_t count) { return atomic_exchange(&allocations_until_failure, count); }
 
+void mem_count_held(int64_t bytes) { held_bytes += bytes; }
+
+/* The limit is read again before a refusal, since it may have been raised. */
+static bool fits(size_t bytes) {
+    int64_t wanted;
+    if (__builtin_add_overflow(bytes, (int64_t)held_bytes, &wanted)) return false;
+    if (wanted > known_limit) known_limit = machine_memory("");
+    return wanted <= known_limit;
+}
+
 pli_status mem_fail(size_t bytes) {
-    return FAIL(PLI_ERROR_MEMORY, "out of memory: cannot allocate %zu bytes", bytes);
+    if (fits(bytes))
+        return FAIL(PLI_ERROR_MEMORY, "out of memory: cannot allocate %zu bytes", bytes);
+    return FAIL(PLI_ERROR_MEMORY,
+                "out of memory: cannot allocate %zu bytes (%.2f GiB); this process may use %.2f "
+                "GiB, and its tensors hold %.2f GiB",
+                bytes, (double)bytes / GIB, (double)known_limit / GIB, (double)held_bytes / GIB);
 }
 
 bool mem_admit(size_t bytes) {
     if (allocations_until_failure >= 0 && allocations_until_failure-- == 0) return false;
-    struct sysinfo machine;
-    if (bytes <= ALWAYS_ADMITTED || sysinfo(&machine) != 0) return true;
-    return bytes / machine.mem_unit <= machine.totalram + machine.totalswap;
+    return fits(bytes);
 }
 
 void *mem_resize(void *block, size_t count, size_t item_bytes) {

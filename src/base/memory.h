@@ -20,8 +20,12 @@ bool mem_reserve(void *items_pointer, size_t *capacity, size_t needed, size_t it
 /* Sets the thread's error for a failed request, and returns PLI_ERROR_MEMORY. */
 pli_status mem_fail(size_t bytes);
 
-/* Whether a request may go ahead: it is no larger than the machine's memory. */
+/* Whether a request may go ahead: with what is held, it fits the machine and the cgroup. The system
+ * would grant it either way, and kill the process once it is touched. */
 bool mem_admit(size_t bytes);
+
+/* Counts the pages of tensors as held, or if `bytes` is negative as given back. */
+void mem_count_held(int64_t bytes);
 
 /* For tests: the allocation after `count` more fails, once. A negative count turns that off.
  * Returns what was left of the previous count. */

@@ -3,20 +3,13 @@
 
 #include "base/host.h"
 #include "base/memory.h"
+#include "base/poison.h"
 
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
-#if defined(__SANITIZE_ADDRESS__)
-#include <sanitizer/asan_interface.h>
-enum { GUARD_BYTES = 256 };
-#else
-#define ASAN_POISON_MEMORY_REGION(start, bytes) ((void)0)
-#define ASAN_UNPOISON_MEMORY_REGION(start, bytes) ((void)0)
-enum { GUARD_BYTES = 1 }; /* so that an empty block is a block too */
-#endif
-
+enum { GUARD_BYTES = POISONING ? 256 : 1 }; /* so that an empty block is a block too */
 enum { RESERVATION_BYTES = 64 << 20, SMALL_PAGES_BYTES = 2 << 20 };
 
 static size_t page_bytes(void) { return (size_t)sysconf(_SC_PAGESIZE); }
@@ -47,8 +40,7 @@ static void *from_host(size_t bytes) {
     return block;
 }
 
-void *pages_alloc(page_source *source, size_t bytes) {
-    if (host_settings().reallocate) return from_host(bytes);
+static void *from_source(page_source *source, size_t bytes) {
     size_t needed = footprint(bytes);
     if (!mem_admit(bytes) || (needed > source->left && !reserve(source, needed))) {
         mem_fail(bytes);
@@ -61,8 +53,15 @@ void *pages_alloc(page_source *source, size_t bytes) {
     return block;
 }
 
+void *pages_alloc(page_source *source, size_t bytes) {
+    void *block = host_settings().reallocate ? from_host(bytes) : from_source(source, bytes);
+    if (block) mem_count_held((int64_t)bytes);
+    return block;
+}
+
 void pages_free(void *block, size_t bytes) {
     if (!block) return;
+    mem_count_held(-(int64_t)bytes);
     if (host_settings().reallocate) {
         mem_free(((void **)block)[-1]);
         return;

@@ -11,7 +11,7 @@
 #include <string.h>
 
 #define MAGIC "\x93NUMPY"
-enum { MAGIC_BYTES = 6, ALIGNMENT = 64 };
+enum { MAGIC_BYTES = 6, ALIGNMENT = 64, LONGEST_HEADER = 1 << 20 };
 
 static const char *const type_codes[] = {[PLI_BOOL] = "b1", [PLI_I32] = "i4", [PLI_I64] = "i8",
                                          [PLI_F16] = "f2",  [PLI_F32] = "f4", [PLI_F64] = "f8"};
@@ -44,6 +44,7 @@ static pli_status find_header(npy_file *file) {
     if (start <= file->bytes.length) memcpy(&length, bytes + start - width, width);
     file->data_start = start + length;
     if (file->data_start > file->bytes.length) return damaged(file, "it ends in its header");
+    if (length > LONGEST_HEADER) return damaged(file, "its header is over the limit of 1 MiB");
     text_append(&file->header, bytes + start, length);
     return file->header.failed ? mem_fail(length) : PLI_OK;
 }

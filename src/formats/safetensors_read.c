@@ -3,12 +3,12 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/json.h"
 #include "base/map.h"
 #include "base/memory.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -91,8 +91,9 @@ static pli_status parse_header(pli_tensor_file *file, json_t **header) {
     if (length == 0 || text[0] != '{')
         return refuse_other_format(file, "its header is not a JSON object");
     json_error_t error;
-    *header = json_loadb(text, length, JSON_REJECT_DUPLICATES, &error);
+    *header = json_parse(text, length, JSON_REJECT_DUPLICATES, &error);
     if (*header) return PLI_OK;
+    TRY(json_had_memory(&error));
     return DAMAGED(file, "has a damaged header: %s (at byte %d)", error.text,
                    SAFETENSORS_LENGTH_BYTES + error.position);
 }

@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "base/tensor.h"
 
+#include <errno.h>
 #include <jansson.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,9 +50,10 @@ static pli_status describe(json_t *header, const named_tensor *item, int64_t beg
         json_pack("{ss so s[II]}", "dtype", safetensors_dtype_name(item->tensor->dtype), "shape",
                   shape, "data_offsets", (json_int_t)begin, (json_int_t)end);
     if (!description) return mem_fail(sizeof(json_t));
-    if (json_object_set_new(header, item->name, description) != 0)
-        return FAIL(PLI_ERROR_ARGUMENT, "the tensor name %s is not valid UTF-8", item->name);
-    return PLI_OK;
+    errno = 0;
+    if (json_object_set_new(header, item->name, description) == 0) return PLI_OK;
+    if (errno == ENOMEM) return mem_fail(strlen(item->name));
+    return FAIL(PLI_ERROR_ARGUMENT, "the tensor name %s is not valid UTF-8", item->name);
 }
 
 static int append_json(const char *bytes, size_t length, void *out) {

@@ -5,6 +5,8 @@
 
 #include <string.h>
 
+enum { MOST_NODES = 4000000 };
+
 const op_def *const op_table[OP_COUNT] = {
 #define MAP(name, ...) &op_##name,
 #define REDUCTION(name, ...) &op_##name,
@@ -59,6 +61,10 @@ static graph_block *block_for(const pli_value *node) {
 
 static pli_value *create(pli_value draft, const text_buffer *key) {
     pli_graph *graph = draft.graph;
+    if (graph->node_count >= MOST_NODES) {
+        graph_reject(graph, "the graph is over the limit of %d values; use a loop", MOST_NODES);
+        return NULL;
+    }
     if (!def_of(&draft)->infer(&draft) || graph_failed(graph)) return NULL;
     draft.id = graph->node_count++;
     draft.block = block_for(&draft);

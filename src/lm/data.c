@@ -215,6 +215,7 @@ static pli_status row_from_memory(record_row *row, const added_record *added) {
     TRY(columns_choose(&columns, NULL, NULL));
     json_error_t error;
     json_t *value = json_text_parse_record(added->items, added->count, &error);
+    if (!value) TRY(json_had_memory(&error));
     if (!value) return FAIL(PLI_ERROR_FORMAT, "not valid JSON: %s", error.text);
     pli_status status = row_from_json(row, &columns, value);
     json_decref(value);

@@ -48,6 +48,7 @@ pli_status initial_weights_fill(weight_table *table, settings_file *config_file,
                                 pli_dtype dtype) {
     double deviation = settings_real(config_file, config_file->root, "initializer_range", 0.02, 0);
     TRY(config_file->status);
+    TRY(weight_table_admit(table, dtype));
     for (int i = 0; i < table->weights.count; i++) {
         model_weight *weight = table->weights.items[i];
         pli_tensor values;

@@ -2,7 +2,6 @@
 #include "lm/json_text.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 size_t json_text_mark_bytes(const char *text, size_t length) {
@@ -21,24 +20,25 @@ json_t *json_text_parse(const char *text, size_t length, size_t flags, json_erro
         return NULL;
     }
     size_t mark = json_text_mark_bytes(text, length);
-    return json_loadb(text + mark, length - mark, flags | JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL,
+    return json_parse(text + mark, length - mark, flags | JSON_DECODE_ANY | JSON_DECODE_INT_AS_REAL,
                       error);
 }
 
 json_t *json_text_parse_record(const char *text, size_t length, json_error_t *error) {
     size_t flags = JSON_DECODE_ANY | JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES;
-    json_t *value = json_loadb(text, length, flags, error);
+    json_t *value = json_parse(text, length, flags, error);
     if (value || json_error_code(error) != json_error_numeric_overflow) return value;
-    return json_loadb(text, length, flags | JSON_DECODE_INT_AS_REAL, error);
+    return json_parse(text, length, flags | JSON_DECODE_INT_AS_REAL, error);
 }
 
+static int append_to(const char *bytes, size_t length, void *out) {
+    text_append(out, bytes, length);
+    return 0;
+}
+
+/* Not json_dumps, which leaves a key out if it has no memory for it. */
 void json_text_print(text_buffer *out, const json_t *value, size_t flags) {
-    char *text = value ? json_dumps(value, flags) : NULL;
-    if (text)
-        text_add(out, text);
-    else
-        out->failed = true;
-    free(text);
+    if (!value || json_dump_callback(value, append_to, out, flags) != 0) out->failed = true;
 }
 
 bool json_text_int32(const json_t *value, int32_t *number) {

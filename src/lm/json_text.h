@@ -2,14 +2,13 @@
 #ifndef PLIANT_LM_JSON_TEXT_H
 #define PLIANT_LM_JSON_TEXT_H
 
+#include "base/json.h"
 #include "base/text.h"
-
-#include <jansson.h>
 
 /* How many bytes at the start are a UTF-8 byte-order mark: 3 or 0. */
 size_t json_text_mark_bytes(const char *text, size_t length);
 
-/* json_loadb, after any byte-order mark. Every number is read as a real, since Python's integers
+/* json_parse, after any byte-order mark. Every number is read as a real, since Python's integers
  * have no bound. */
 json_t *json_text_parse(const char *text, size_t length, size_t flags, json_error_t *error);
 

@@ -22,7 +22,7 @@ bool model_files_have(const model_files *files, const char *path) {
 }
 
 pli_status model_files_read(const model_files *files, const char *path, text_buffer *contents) {
-    if (!files->held) return file_read(path, contents);
+    if (!files->held) return file_read_within(path, SETTINGS_LIMIT_MIB, contents);
     const pli_file *held = find(files, path);
     if (!held) return PLI_ERROR_IO;
     text_append(contents, held->bytes, held->length);

@@ -104,8 +104,9 @@ static pli_status read_config(const pli_model *model, json_t **config) {
     if (status == PLI_OK) {
         json_error_t error;
         size_t mark = json_text_mark_bytes(text_string(&text), text.length);
-        *config = json_loadb(text_string(&text) + mark, text.length - mark, 0, &error);
-        if (!*config)
+        *config = json_parse(text_string(&text) + mark, text.length - mark, 0, &error);
+        if (!*config) status = json_had_memory(&error);
+        if (!*config && status == PLI_OK)
             status = FAIL(PLI_ERROR_FORMAT, "%s: line %d: %s", path, error.line, error.text);
     }
     text_free(&text);

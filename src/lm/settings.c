@@ -25,6 +25,7 @@ bool path_exists(const char *path) {
 pli_status settings_parse(settings_file *file, const char *path, const char *bytes, size_t length) {
     json_error_t error;
     *file = (settings_file){.root = json_text_parse(bytes, length, 0, &error), .path = path};
+    if (!file->root) file->status = json_had_memory(&error);
     if (!file->root)
         settings_fail(file, PLI_ERROR_FORMAT, "line %d: not valid JSON: %s", error.line,
                       error.text);
@@ -36,7 +37,7 @@ pli_status settings_parse(settings_file *file, const char *path, const char *byt
 pli_status settings_open(settings_file *file, const char *path) {
     text_buffer text = {0};
     *file = (settings_file){.path = path};
-    file->status = path ? file_read(path, &text) : PLI_ERROR_MEMORY;
+    file->status = path ? file_read_within(path, SETTINGS_LIMIT_MIB, &text) : PLI_ERROR_MEMORY;
     if (file->status == PLI_OK) settings_parse(file, path, text_string(&text), text.length);
     text_free(&text);
     return file->status;

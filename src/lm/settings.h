@@ -6,6 +6,8 @@
 
 #include <jansson.h>
 
+enum { SETTINGS_LIMIT_MIB = 64 };
+
 /* Only the first mistake is reported, and reads after it give harmless values: read everything,
  * then check `status` once. */
 typedef struct {

@@ -2,11 +2,13 @@
 #include "lm/weight_table.h"
 
 #include "base/error.h"
+#include "base/memory.h"
 #include "base/scalar.h"
 #include "base/tensor.h"
 #include "pliant_nn.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -31,8 +33,10 @@ static pli_value *list_weight(void *context, pli_graph *graph, const weight_spec
     if (!find(table, spec)) {
         model_weight *weight = ARENA_NEW(&table->memory, model_weight, 1);
         if (!weight || !VEC_PUSH(&table->memory, &table->weights, weight) ||
-            !map_put(&table->by_name, &table->memory, spec->name, strlen(spec->name), weight))
+            !map_put(&table->by_name, &table->memory, spec->name, strlen(spec->name), weight)) {
+            table->incomplete = true;
             return pli_graph_fail(graph, "%s", pli_last_error());
+        }
         weight->spec = *spec;
     }
     return state(graph, spec->name, PLI_F32, spec->rank, spec->shape);
@@ -51,6 +55,7 @@ pli_status weight_table_init(weight_table *table, const model_config *config) {
     transformer_logits(&net, transformer_trunk(&net, ids, pli_kv_advance(net.kv, ids, 0, NULL)));
     pli_status status = pli_graph_status(graph);
     pli_graph_free(graph);
+    if (table->incomplete) return mem_fail(sizeof(model_weight));
     return status == PLI_OK ? transformer_store_constants(config, table->store) : status;
 }
 
@@ -60,6 +65,25 @@ void weight_table_free(weight_table *table) {
     *table = (weight_table){0};
 }
 
+static bool is_int8(const weight_table *table, const model_weight *weight) {
+    return table->int8 &&
+           (weight_is_head(table, weight) ? !table->fine_head : weight_is_adaptable(weight));
+}
+
+pli_status weight_table_admit(const weight_table *table, pli_dtype dtype) {
+    double bytes = 0;
+    for (int i = 0; i < table->weights.count; i++) {
+        const model_weight *weight = table->weights.items[i];
+        bytes += (double)weight_elements(weight) *
+                 (is_int8(table, weight) ? 1 : (double)pli_dtype_size(dtype));
+    }
+    size_t wanted = (size_t)fmin(bytes, 0x1p63);
+    if (mem_admit(wanted)) return PLI_OK;
+    mem_fail(wanted);
+    return FAIL(PLI_ERROR_MEMORY, "the weights do not fit%s: %s",
+                table->int8 ? "" : " (int8 ones are smaller)", pli_last_error());
+}
+
 pli_status weight_table_fill(weight_table *table, model_weight *weight, const pli_tensor *values,
                              pli_dtype dtype) {
     const weight_spec *spec = &weight->spec;
@@ -67,7 +91,7 @@ pli_status weight_table_fill(weight_table *table, model_weight *weight, const pl
     if (table->int8 && is_head && table->fine_head)
         TRY(pli_store_set(table->store, spec->name, values,
                           dtype_is_half(dtype) ? dtype : PLI_F16));
-    else if (table->int8 && (is_head || weight_is_adaptable(weight)))
+    else if (is_int8(table, weight))
         TRY(pli_store_set_int8(table->store, spec->name, values,
                                !is_head && table->config->family->transposed_linear));
     else

@@ -26,11 +26,15 @@ typedef struct {
     pli_store *store;
     bool int8, fine_head; /* set these before filling; a fine head is f16 in place of int8 */
     bool rank_stabilized; /* the adapter's scales are alpha over the rank's root, not the rank */
+    bool incomplete;      /* memory ran out while the weights were listed */
 } weight_table;
 
 /* Lists the weights, which are yet to be filled. Free the table even after a failure. */
 pli_status weight_table_init(weight_table *table, const model_config *config);
 void weight_table_free(weight_table *table);
+
+/* Refuses weights that would not fit in memory as `dtype`, before the first is filled. */
+pli_status weight_table_admit(const weight_table *table, pli_dtype dtype);
 
 /* Gives a weight its first values, converted to `dtype`, or to int8 if the table has it so. */
 pli_status weight_table_fill(weight_table *table, model_weight *weight, const pli_tensor *values,

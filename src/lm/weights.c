@@ -154,6 +154,10 @@ static pli_status judge_head(const weight_loader *loader, weight_table *table) {
     return PLI_OK;
 }
 
+static pli_dtype dtype_for(const weight_loader *loader, const pli_tensor *saved) {
+    return loader->wanted ? loader->wanted : dtype_is_half(saved->dtype) ? saved->dtype : PLI_F32;
+}
+
 pli_status weights_load(const weight_loader *loader, weight_table *table) {
     checkpoint *source = loader->source;
     for (int i = 0; i < table->weights.count; i++) TRY(claim(loader, table->weights.items[i]));
@@ -162,14 +166,14 @@ pli_status weights_load(const weight_loader *loader, weight_table *table) {
     /* A tensor is in memory twice while it is copied, which matters least at the start. */
     qsort(source->tensors.items, (size_t)source->tensors.count, sizeof(checkpoint_tensor *),
           largest_first);
+    pli_tensor view;
+    TRY(checkpoint_view(source->tensors.items[0], &view));
+    TRY(weight_table_admit(table, dtype_for(loader, &view)));
     for (int i = 0; i < source->tensors.count; i++) {
         const checkpoint_tensor *tensor = source->tensors.items[i];
         if (!tensor->weight) continue;
-        pli_tensor view;
         TRY(checkpoint_view(tensor, &view));
-        pli_dtype usual = dtype_is_half(view.dtype) ? view.dtype : PLI_F32;
-        TRY(weight_table_fill(table, tensor->weight, &view,
-                              loader->wanted ? loader->wanted : usual));
+        TRY(weight_table_fill(table, tensor->weight, &view, dtype_for(loader, &view)));
         pli_tensor_file_evict(tensor->file, tensor->name);
     }
     return PLI_OK;

@@ -61,7 +61,8 @@ static pli_status copy_rows(const pli_kv_cache *cache, const kv_tensor *tensor, 
     pli_tensor pages;
     TRY(pli_store_view(cache->layers.store, tensor->name, &pages));
     int64_t page_bytes = kv_page_bytes(tensor);
-    for (const kv_row *row = cache->rows; row < cache->rows + cache->row_count; row++) {
+    for (int index = 0; index < cache->row_count; index++) {
+        const kv_row *row = &cache->rows[index];
         int64_t left = row->length - first_kept(row, tensor->pool);
         for (size_t i = 0; left > 0; i++, left -= KV_PAGE_TOKENS) {
             int64_t count = int_min(left, KV_PAGE_TOKENS);

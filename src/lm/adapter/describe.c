@@ -2,6 +2,7 @@
 #include "lm/adapter/adapter.h"
 #include "lm/adapter/files.h"
 #include "lm/hub/paths.h"
+#include "lm/tokenizer/unicode.h"
 
 #include <math.h>
 #include <string.h>
@@ -18,8 +19,8 @@ static bool name_base(json_t *config, const char *folder) {
                       middle[] = "/snapshots/";
     const char *repo = strstr(folder, start), *end = repo ? strchr(repo + 1, '/') : NULL;
     if (!end || strncmp(end, middle, strlen(middle)) != 0 || !is_hex(end + strlen(middle), 40)) {
-        json_t *path = json_string(folder); /* NULL if it is not UTF-8 */
-        return put(config, key, path ? path : json_null());
+        bool is_text = utf8_valid_length(span_of(folder)) == strlen(folder);
+        return put(config, key, is_text ? json_string(folder) : json_null());
     }
     repo += strlen(start);
     const char *dashes = memmem(repo, (size_t)(end - repo), "--", 2);

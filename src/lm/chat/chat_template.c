@@ -132,6 +132,7 @@ char *pli_tokenizer_render_chat(const pli_tokenizer *tokenizer, const char *json
     }
     json_error_t error;
     json_t *given = json_text_parse_record(json, strlen(json), &error);
+    if (!given && json_had_memory(&error) != PLI_OK) return NULL;
     rendering result = {0};
     text_buffer text = {0};
     pli_status status =

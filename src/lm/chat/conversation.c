@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/options.h"
 #include "lm/json_text.h"
+#include "lm/tokenizer/unicode.h"
 
 #include <string.h>
 
@@ -11,14 +12,19 @@ pli_status chat_settings_read(chat_settings *settings, const pli_chat_options *g
     pli_chat_options options;
     TRY(options_read(&options, sizeof options, given, "pli_chat_options"));
     const char *variables = options.variables ? options.variables : "{}";
+    span system = span_of(options.system ? options.system : "");
+    if (utf8_valid_length(system) < system.length)
+        return FAIL(PLI_ERROR_ARGUMENT, "the chat's system message is not valid UTF-8");
     json_error_t error;
-    chat_settings read = {json_text_parse_record(variables, strlen(variables), &error),
-                          json_string(options.system)};
-    const char *fault = !json_is_object(read.variables)  ? "variables must be a JSON object"
-                        : options.system && !read.system ? "system message is not valid UTF-8"
-                                                         : NULL;
-    chat_settings_free(fault ? &read : settings);
-    if (fault) return FAIL(PLI_ERROR_ARGUMENT, "the chat's %s", fault);
+    chat_settings read = {json_text_parse_record(variables, strlen(variables), &error), NULL};
+    if (!read.variables) TRY(json_had_memory(&error));
+    read.system = json_string_nocheck(options.system);
+    pli_status status = !json_is_object(read.variables)
+                            ? FAIL(PLI_ERROR_ARGUMENT, "the chat's variables must be a JSON object")
+                        : options.system && !read.system ? mem_fail(system.length)
+                                                         : PLI_OK;
+    chat_settings_free(status == PLI_OK ? settings : &read);
+    TRY(status);
     *settings = read;
     return PLI_OK;
 }

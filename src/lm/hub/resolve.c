@@ -5,9 +5,9 @@
 #include "base/host.h"
 #include "base/memory.h"
 #include "lm/hub/repo.h"
+#include "lm/settings.h"
 
 #include <errno.h>
-#include <jansson.h>
 #include <string.h>
 #include <sys/stat.h>
 
@@ -71,11 +71,11 @@ static pli_status obtain_listed_shards(const snapshot *model, json_t *weight_map
 static pli_status obtain_shards(const snapshot *model) {
     char path[PATH_MAX];
     TRY(cache_file_path(&model->repo->cache, &model->commit, WEIGHTS_INDEX, path));
-    json_error_t error;
-    json_t *index = json_load_file(path, JSON_DECODE_INT_AS_REAL, &error);
-    if (!index) return FAIL(PLI_ERROR_FORMAT, "%s, line %d: %s", path, error.line, error.text);
-    pli_status status = obtain_listed_shards(model, json_object_get(index, "weight_map"));
-    json_decref(index);
+    settings_file index;
+    pli_status status = settings_open(&index, path);
+    if (status == PLI_OK)
+        status = obtain_listed_shards(model, json_object_get(index.root, "weight_map"));
+    settings_close(&index);
     return status;
 }
 
@@ -94,7 +94,8 @@ static pli_status obtain_weights(const snapshot *model) {
 /* Weights come last, so that a snapshot that has them is not missing a small file. */
 static pli_status obtain_model(const snapshot *model) {
     static const char *const optional[] = {"generation_config.json", "tokenizer_config.json",
-                                           "chat_template.jinja", TOKENIZER};
+                                           "special_tokens_map.json", "chat_template.jinja",
+                                           TOKENIZER};
     bool skip_weights = model->repo->options.skip_weights;
     TRY(skip_weights ? obtain_optional(model, CONFIG) : obtain_required(model, CONFIG));
     for (int i = 0; i < COUNT_OF(optional); i++) TRY(obtain_optional(model, optional[i]));

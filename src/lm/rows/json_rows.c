@@ -70,6 +70,7 @@ pli_status json_rows_next(row_reader *reader, record_row *row, bool *found) {
     json_error_t error;
     json_t *value = json_text_parse_record(reader->text.bytes, reader->text.length, &error);
     if (!value) {
+        TRY(json_had_memory(&error));
         if (json_error_code(&error) != json_error_premature_end_of_input && error.line > 1)
             reader->line += error.line - 1;
         return FAIL(PLI_ERROR_FORMAT, "not valid JSON: %s", error.text);

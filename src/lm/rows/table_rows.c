@@ -193,6 +193,7 @@ static pli_status parse_cell(record_part part, const char *cell, json_t **value)
     text_free(&list);
     if (failed) return PLI_ERROR_MEMORY;
     if (*value) return PLI_OK;
+    TRY(json_had_memory(&error));
     return FAIL(PLI_ERROR_FORMAT, "\"%s\" is not valid JSON: %s", part_names[part], error.text);
 }
 

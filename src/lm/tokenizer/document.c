@@ -2,6 +2,7 @@
  * here: jansson would allocate a node for each, and refuses a key that holds a NUL. */
 #include "lm/tokenizer/document.h"
 
+#include "base/json.h"
 #include "lm/tokenizer/unicode.h"
 
 #include <utf8proc.h>
@@ -172,11 +173,10 @@ static pli_status lift_tables(scanner *in, tokenizer_document *document, text_bu
 static pli_status parse_rest(span rest, tokenizer_document *document) {
     json_error_t error;
     document->root =
-        json_loadb(rest.bytes, rest.length, JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, &error);
+        json_parse(rest.bytes, rest.length, JSON_ALLOW_NUL | JSON_REJECT_DUPLICATES, &error);
     if (json_is_object(document->root)) return PLI_OK;
     if (document->root) return FAIL(PLI_ERROR_FORMAT, "expected a JSON object");
-    if (!error.text[0] || json_error_code(&error) == json_error_out_of_memory)
-        return mem_fail(rest.length);
+    TRY(json_had_memory(&error));
     return FAIL(PLI_ERROR_FORMAT, "line %d: invalid JSON: %s", error.line, error.text);
 }
 

@@ -64,9 +64,7 @@ pli_tokenizer *pli_tokenizer_load(const char *path) {
     text_buffer name = {0}, file = {0};
     text_printf(&name, "%s%s", path, is_folder ? "/tokenizer.json" : "");
     pli_status status = buffer_status(&name);
-    if (status == PLI_OK && stat(name.bytes, &about) == 0)
-        status = check_length(name.bytes, (uint64_t)about.st_size);
-    if (status == PLI_OK) status = file_read(name.bytes, &file);
+    if (status == PLI_OK) status = file_read_within(name.bytes, MAX_FILE_MIB, &file);
     pli_tokenizer *tokenizer = load(name.bytes, &file, status);
     if (tokenizer && chat_template_load(&tokenizer->chat,
                                         &(model_files){.folder = dirname(name.bytes)}) != PLI_OK) {
