@@ -4,6 +4,7 @@ project(pliant VERSION 0.1.0 LANGUAGES C)
 option(PLIANT_TESTS "Build the tests, which need cmocka" OFF)
 option(PLIANT_PYTHON "Build the Python package's extension, which needs cffi" OFF)
 option(PLIANT_WERROR "Treat warnings as errors" OFF)
+option(PLIANT_FUZZ "Make fuzzers of the targets in tests/fuzz, with Clang" OFF)
 set(PLIANT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -26,6 +27,9 @@ endif()
 if(PLIANT_SANITIZE)
   add_compile_options(-fsanitize=${PLIANT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
   add_link_options(-fsanitize=${PLIANT_SANITIZE})
+endif()
+if(PLIANT_FUZZ)
+  add_compile_options(-fsanitize=fuzzer-no-link -O1 -Wno-pass-failed) # checked loops do not vectorise
 endif()
 
 if(SKBUILD) # pip sets up as make does, but cannot ask for a password
@@ -62,6 +66,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(src/kernels/isa_avx512.c PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
 else()
   list(FILTER core_sources EXCLUDE REGEX "/isa_avx[0-9]+\\.c$")
+endif()
+if(PLIANT_FUZZ) # optimised and fully instrumented, each of these takes Clang minutes
+  file(GLOB isa_sources src/kernels/isa_*.c)
+  set_property(SOURCE ${isa_sources} APPEND PROPERTY COMPILE_OPTIONS -O0 -fno-sanitize=undefined,fuzzer-no-link)
 endif()
 
 include(cmake/identity.cmake)

@@ -9,6 +9,8 @@
 #   make test-peers   compares with PyTorch, transformers and JAX, in another
 #   make test-julia   runs the Julia example, with the julia on the PATH
 #   make test-arm64   cross-compiles the kernel tests, and runs them under QEMU (Debian only)
+#   make test-threads runs the tests of threads under ThreadSanitizer
+#   make fuzz         fuzzes each parser briefly; FUZZ_FLAGS go to libFuzzer, and FUZZERS picks some
 #   make bench        runs the benchmarks; BENCH_FLAGS=--help lists the options
 #   make bench-peers  runs them in turn with PyTorch, JAX, llama.cpp and ONNX Runtime
 #   make lint         checks format, static analysis and layering; `make format` fixes the format
@@ -33,10 +35,12 @@ CONFIGURE = cmake -S . -B "$(BUILD)" $(CMAKE_FLAGS) >/dev/null
 COMPILE = MAKEFLAGS=-s cmake --build "$(BUILD)" --parallel $(JOBS)
 ARM64_TESTS ?= base_scalar kernels_matmul kernels_attention gradients_attention_kernels \
     gradients_cross_entropy_kernel passes_fusion runtime_store
+THREAD_TESTS ?= base_pool runtime_endurance lm_tokenizer
+FUZZ_FLAGS ?= -seed=1 -runs=20000 -max_total_time=10
 PEER_TESTS := $(wildcard tests/peers tests/python/frameworks tests/python/torch)
 
 .PHONY: all install demo test wheel test-python test-peers test-julia test-arm64
-.PHONY: bench bench-peers lint format clean
+.PHONY: test-threads fuzz bench bench-peers lint format clean
 .PHONY: configure configure-tests tests peers peers-with-wheel linters
 .NOTPARALLEL:
 
@@ -82,6 +86,20 @@ test-arm64:
 	@MAKEFLAGS=-s cmake --build "$(BUILD)/arm64" --parallel $(JOBS) --target $(ARM64_TESTS)
 	cd "$(BUILD)/arm64" && ctest --output-on-failure --no-tests=error --parallel $(JOBS) \
 	    --tests-regex "^($$(echo $(ARM64_TESTS) | tr ' ' '|'))$$"
+
+test-threads:
+	@scripts/install-packages.sh build test sanitize
+	@cmake -S . -B "$(BUILD)/threads" -DPLIANT_TESTS=ON -DPLIANT_SANITIZE=thread >/dev/null
+	@MAKEFLAGS=-s cmake --build "$(BUILD)/threads" --parallel $(JOBS) --target $(THREAD_TESTS)
+	cd "$(BUILD)/threads" && "$(CURDIR)/scripts/fixed-addresses.sh" ctest --output-on-failure \
+	    --no-tests=error --parallel $(JOBS) --tests-regex "^($$(echo $(THREAD_TESTS) | tr ' ' '|'))$$"
+
+fuzz:
+	@scripts/install-packages.sh build test fuzz
+	@CC=clang cmake -S . -B "$(BUILD)/fuzz" -DPLIANT_TESTS=ON -DPLIANT_FUZZ=ON \
+	    -DPLIANT_SANITIZE=address,undefined >/dev/null
+	@MAKEFLAGS=-s cmake --build "$(BUILD)/fuzz" --parallel $(JOBS) --target fuzzers
+	scripts/fixed-addresses.sh scripts/fuzz.sh "$(BUILD)/fuzz" $(JOBS) "$(FUZZ_FLAGS)" $(FUZZERS)
 
 bench: configure
 	@$(COMPILE) --target bench

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the system packages that are missing for some jobs, and is silent when none is.
-# Usage: install-packages.sh [build] [test] [sanitize] [lint] [python] [wheel] [bench] [arm64]
+# Usage: install-packages.sh [build] [test] [sanitize] [fuzz] [lint] [python] [wheel] [bench] [arm64]
 set -eu
 
 # job | name | check | apt-get | dnf | pacman | apk
@@ -16,7 +16,8 @@ build    | PCRE2            | has_library libpcre2-8  | libpcre2-dev | pcre2-dev
 build    | utf8proc         | has_library libutf8proc | libutf8proc-dev | utf8proc-devel | libutf8proc | utf8proc-dev
 build    | libcurl          | has_library libcurl     | libcurl4-openssl-dev ca-certificates | libcurl-devel | curl | curl-dev ca-certificates
 test     | cmocka           | has_library cmocka      | libcmocka-dev | libcmocka-devel | cmocka | cmocka-dev
-sanitize | ASan and UBSan   | has_sanitizers          | gcc | libasan libubsan | gcc | compiler-rt
+sanitize | the sanitizers   | has_sanitizers          | gcc | libasan libubsan libtsan | gcc | compiler-rt
+fuzz     | libFuzzer        | has_fuzzer              | clang libclang-rt-dev g++ | clang compiler-rt | clang compiler-rt | clang compiler-rt
 lint     | clang-format     | command -v clang-format | clang-format | clang-tools-extra | clang | clang-extra-tools
 lint     | clang-tidy       | command -v clang-tidy   | clang-tidy | clang-tools-extra | clang | clang-extra-tools
 lint     | ShellCheck       | command -v shellcheck   | shellcheck | ShellCheck | shellcheck | shellcheck
@@ -34,8 +35,14 @@ has_python_headers() {
     test -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h"
 }
 has_compiler() { echo '#include <stdio.h>' | ${CC:-cc} -E -; }
+links() { echo 'int main(void) { return 0; }' | "$@" -x c - -o /dev/null; }
 has_sanitizers() {
-    echo 'int main(void) { return 0; }' | ${CC:-cc} -fsanitize=address,undefined -x c - -o /dev/null
+    # shellcheck disable=SC2086 # CC may hold flags
+    links ${CC:-cc} -fsanitize=address,undefined && links ${CC:-cc} -fsanitize=thread
+}
+has_fuzzer() {
+    echo 'int LLVMFuzzerTestOneInput(void) { return 0; }' |
+        clang -fsanitize=address,undefined,fuzzer -x c - -o /dev/null
 }
 
 # Prints the table's rows for what the jobs need and the machine lacks.

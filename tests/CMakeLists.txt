@@ -20,6 +20,7 @@ foreach(source ${test_sources})
 endforeach()
 
 include(docs/snippets.cmake)
+include(fuzz/fuzz.cmake)
 
 # The core as a shared library, which the tests in peers/ load with ctypes.
 add_library(pliant_for_peers MODULE $<TARGET_OBJECTS:pliant>)

@@ -2,6 +2,7 @@
 #include "base/arena.h"
 
 #include "base/memory.h"
+#include "base/poison.h"
 
 #include <string.h>
 
@@ -18,22 +19,27 @@ static void *exhausted(arena *memory, size_t bytes) {
     return NULL;
 }
 
+static void *fenced(char *start, size_t used, size_t room) {
+    if (room > used) ASAN_POISON_MEMORY_REGION(start + used, room - used);
+    return start;
+}
+
 void *arena_alloc(arena *memory, size_t count, size_t item_bytes) {
     size_t bytes;
     if (__builtin_mul_overflow(count, item_bytes, &bytes) || bytes > SIZE_MAX / 2)
         return exhausted(memory, SIZE_MAX);
-    bytes = bytes ? (bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : ALIGNMENT;
+    bytes = bytes ? (bytes + POISONING + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : ALIGNMENT;
     if (bytes > memory->left) {
         size_t room = bytes > BLOCK_BYTES ? bytes : BLOCK_BYTES;
         struct arena_block *block = mem_zeroed(1, sizeof *block + room);
         if (!block) return exhausted(memory, room);
         block->previous = memory->blocks;
         memory->blocks = block;
-        if (room == bytes) return block->bytes;
+        if (room == bytes) return fenced(block->bytes, count * item_bytes, bytes);
         memory->next = block->bytes;
         memory->left = room;
     }
-    void *result = memory->next;
+    void *result = fenced(memory->next, count * item_bytes, bytes);
     memory->next += bytes;
     memory->left -= bytes;
     return result;

@@ -1,0 +1,21 @@
+# fuzz/fuzz_NAME.c becomes the program fuzz_NAME. With PLIANT_FUZZ it is a fuzzer, for
+# scripts/fuzz.sh; without, a test that replays fuzz/seeds/NAME.
+add_library(fuzzing OBJECT fuzz/fuzzing.c)
+target_link_libraries(fuzzing PUBLIC test_support)
+if(PLIANT_FUZZ)
+  target_link_options(fuzzing PUBLIC -fsanitize=fuzzer)
+else()
+  target_sources(fuzzing PRIVATE fuzz/replay.c)
+endif()
+
+add_custom_target(fuzzers)
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/fuzz_*.c)
+foreach(source ${fuzz_sources})
+  string(REGEX REPLACE ".*/fuzz_(.*)\\.c$" "\\1" name ${source})
+  add_executable(fuzz_${name} ${source})
+  target_link_libraries(fuzz_${name} PRIVATE fuzzing)
+  add_dependencies(fuzzers fuzz_${name})
+  if(NOT PLIANT_FUZZ)
+    add_test(NAME fuzz_${name} COMMAND fuzz_${name} ${CMAKE_CURRENT_SOURCE_DIR}/fuzz/seeds/${name})
+  endif()
+endforeach()
