@@ -18,7 +18,7 @@ int64_t mem_fail_after(int64_t count) { return atomic_exchange(&allocations_unti
 void mem_count_held(int64_t bytes) { held_bytes += bytes; }
 
 /* The limit is read again before a refusal, since it may have been raised. */
-static bool fits(size_t bytes) {
+bool mem_fits(size_t bytes) {
     int64_t wanted;
     if (__builtin_add_overflow(bytes, (int64_t)held_bytes, &wanted)) return false;
     if (wanted > known_limit) known_limit = machine_memory("");
@@ -26,7 +26,7 @@ static bool fits(size_t bytes) {
 }
 
 pli_status mem_fail(size_t bytes) {
-    if (fits(bytes))
+    if (mem_fits(bytes))
         return FAIL(PLI_ERROR_MEMORY, "out of memory: cannot allocate %zu bytes", bytes);
     return FAIL(PLI_ERROR_MEMORY,
                 "out of memory: cannot allocate %zu bytes (%.2f GiB); this process may use %.2f "
@@ -36,7 +36,7 @@ pli_status mem_fail(size_t bytes) {
 
 bool mem_admit(size_t bytes) {
     if (allocations_until_failure >= 0 && allocations_until_failure-- == 0) return false;
-    return fits(bytes);
+    return mem_fits(bytes);
 }
 
 void *mem_resize(void *block, size_t count, size_t item_bytes) {

@@ -20,8 +20,11 @@ bool mem_reserve(void *items_pointer, size_t *capacity, size_t needed, size_t it
 /* Sets the thread's error for a failed request, and returns PLI_ERROR_MEMORY. */
 pli_status mem_fail(size_t bytes);
 
-/* Whether a request may go ahead: with what is held, it fits the machine and the cgroup. The system
- * would grant it either way, and kill the process once it is touched. */
+/* Whether this many bytes, with those held, fit the machine and the cgroup. The system would grant
+ * them either way, and kill the process once they are touched. */
+bool mem_fits(size_t bytes);
+
+/* Whether an allocation may go ahead: it fits, and no test has made it fail. */
 bool mem_admit(size_t bytes);
 
 /* Counts the pages of tensors as held, or if `bytes` is negative as given back. */

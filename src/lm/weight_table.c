@@ -78,7 +78,7 @@ pli_status weight_table_admit(const weight_table *table, pli_dtype dtype) {
                  (is_int8(table, weight) ? 1 : (double)pli_dtype_size(dtype));
     }
     size_t wanted = (size_t)fmin(bytes, 0x1p63);
-    if (mem_admit(wanted)) return PLI_OK;
+    if (mem_fits(wanted)) return PLI_OK;
     mem_fail(wanted);
     return FAIL(PLI_ERROR_MEMORY, "the weights do not fit%s: %s",
                 table->int8 ? "" : " (int8 ones are smaller)", pli_last_error());

@@ -17,6 +17,7 @@ static pli_status ensure(page_source *pages, region *memory, int64_t needed) {
     if (memory->start && (size_t)needed <= memory->bytes) return PLI_OK;
     size_t bytes = (size_t)int_max(needed, (int64_t)(memory->bytes + memory->bytes / 2));
     pages_free(memory->start, memory->bytes);
+    if (!mem_fits(bytes)) bytes = (size_t)needed;
     memory->start = pages_alloc(pages, bytes);
     memory->bytes = memory->start ? bytes : 0;
     return memory->start ? PLI_OK : PLI_ERROR_MEMORY;
@@ -41,9 +42,9 @@ static pli_status ensure_workspace(call_stack *stack, int64_t widest_head) {
 }
 
 void frame_place_in(frame *own, const routine *code, char *scratch) {
-    void **temporaries = own->addresses + first_temporary(code);
+    int first = first_temporary(code);
     for (int i = 0; i < code->temporary_offsets.count; i++)
-        temporaries[i] = scratch + own->slots[code->temporary_offsets.items[i]];
+        own->addresses[first + i] = scratch + own->slots[code->temporary_offsets.items[i]];
 }
 
 pli_status frame_place(call_stack *stack, frame *own, const routine *code, int64_t extra) {
