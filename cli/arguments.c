@@ -85,6 +85,8 @@ static const option options[] = {
      "most tokens of a record (the model's)"},
     {"truncate", "", TRAIN, FLAG, AT(truncate), 0, 0, "cut longer records, and do not refuse them"},
     {"recompute", "", TRAIN, FLAG, AT(recompute), 0, 0, "save memory by running each block twice"},
+    {"shard-optimizer", "", TRAIN, FLAG, AT(shard_optimizer), 0, 0,
+     "under mpirun, split the moments over the ranks"},
     {"from-scratch", "", TRAIN, FLAG, AT(from_scratch), 0, 0, "start from random weights"},
     {"lora", "RANK", TRAIN, INTEGER, AT(lora), 1, INT_MAX, "train a new adapter, not the weights"},
     {"lora-alpha", "A", TRAIN, REAL, AT(lora_alpha), FLT_MIN, FLT_MAX, "(the rank)"},

@@ -21,6 +21,10 @@ static struct {
 
 static bool status_shown; /* as the unfinished last line of the terminal */
 
+static bool muted;
+
+void console_mute(bool mute) { muted = mute; }
+
 pli_status console_flush(void) {
     if (fflush(stdout) == 0 && !ferror(stdout)) return PLI_OK;
     return pli_fail(PLI_ERROR_IO, "cannot write to standard output: %s", strerror(errno));
@@ -66,6 +70,7 @@ void console_clear_status(void) {
 }
 
 static void say(bool transient, const char *format, va_list values) {
+    if (muted) return;
     console_clear_status();
     fputs(download.mid_line ? "\npliant: " : "pliant: ", stderr);
     download.mid_line = false;
@@ -95,7 +100,7 @@ void console_log(void *context, pli_log_level level, const char *message) {
 
 void console_progress(void *context, const char *file, int64_t done, int64_t total) {
     (void)context;
-    if (total > 0 && total < SMALLEST_SHOWN_BYTES) return;
+    if (muted || (total > 0 && total < SMALLEST_SHOWN_BYTES)) return;
     static const char bar[] = "========================";
     const int width = (int)sizeof bar - 1;
     bool terminal = isatty(STDERR_FILENO);

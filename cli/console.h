@@ -30,6 +30,9 @@ void console_status(const char *format, ...) PLI_PRINTF(1, 2);
 /* Removes that line, before standard output writes to what may be the same terminal. */
 void console_clear_status(void);
 
+/* For all ranks but the first: while muted, messages and progress are dropped. */
+void console_mute(bool mute);
+
 /* For pli_set_log_callback and pli_hub_options. */
 void console_log(void *context, pli_log_level level, const char *message);
 void console_progress(void *context, const char *file, int64_t done, int64_t total);

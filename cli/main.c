@@ -26,7 +26,8 @@ static const command commands[] = {
      "Turn text into token ids", ""},
     {"train", TRAIN, command_train, "MODEL --data FILE --out DIR",
      "Fine-tune a model, or train one from scratch",
-     "Ctrl-C ends the step and saves. The same command with --resume then goes on.\n"},
+     "Ctrl-C ends the step and saves. The same command with --resume then goes on.\n"
+     "Under mpirun the ranks share each batch, and train one model.\n"},
     {"explain", EXPLAIN, command_explain, "(MODEL | GRAPH)",
      "Show the kernels, checks and memory of a model or a graph",
      "With --budget, a model's answer is its longest context, or with --context its largest "
@@ -76,22 +77,38 @@ static int finish(pli_status status) {
     return FAILED;
 }
 
+static int carry_out(const command *chosen, const arguments *given) {
+    bool prints = pli_communicator_rank(given->ranks) == 0;
+    if (given->help) {
+        if (prints) print_help(chosen);
+        return finish(PLI_OK);
+    }
+    pli_status status = refuse_unimplemented(given);
+    if (status == PLI_OK && given->trace && prints) status = profile_begin_trace(given->trace);
+    if (given->profile && prints) profile_begin();
+    status = pli_communicator_agree(given->ranks, status);
+    if (status == PLI_OK) status = chosen->run(given);
+    if (pli_communicator_is_broken(given->ranks)) console_mute(false);
+    int outcome = finish(profile_end_trace(status));
+    if (given->profile && prints && outcome == DONE) profile_end(stderr, (int)given->threads.value);
+    return outcome;
+}
+
+/* The ranks meet first, so that wrong usage too is told once. */
 static int run(const command *chosen, int count, char **words) {
+    pli_communicator *ranks = chosen->id == TRAIN ? pli_communicator_world() : NULL;
+    if (chosen->id == TRAIN && !ranks) return finish(pli_last_status());
+    console_mute(pli_communicator_rank(ranks) != 0);
     arguments given;
     int outcome = WRONG_USAGE;
-    if (!arguments_parse(&given, chosen->id, count, words)) {
+    bool parsed = arguments_parse(&given, chosen->id, count, words);
+    given.ranks = ranks;
+    if (pli_communicator_agree(ranks, parsed ? PLI_OK : PLI_ERROR_ARGUMENT) == PLI_OK)
+        outcome = carry_out(chosen, &given);
+    else
         console_say("%s (see `pliant %s --help`)", pli_last_error(), chosen->name);
-    } else if (given.help) {
-        print_help(chosen);
-        outcome = finish(PLI_OK);
-    } else {
-        pli_status status = refuse_unimplemented(&given);
-        if (status == PLI_OK && given.trace) status = profile_begin_trace(given.trace);
-        if (given.profile) profile_begin();
-        outcome = finish(profile_end_trace(status == PLI_OK ? chosen->run(&given) : status));
-        if (given.profile && outcome == DONE) profile_end(stderr, (int)given.threads.value);
-    }
     arguments_free(&given);
+    pli_communicator_free(ranks);
     return outcome;
 }
 

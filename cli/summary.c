@@ -71,7 +71,9 @@ static void print_loss(const char *name, double loss) {
 
 void summary_print_training(const pli_train_summary *run, bool evaluated, bool json) {
     if (!json) {
-        say_summary("trained on", run->tokens, run->seconds, "");
+        char ranks[32] = "";
+        if (run->ranks > 1) snprintf(ranks, sizeof ranks, ", on %d ranks", run->ranks);
+        say_summary("trained on", run->tokens, run->seconds, ranks);
         return;
     }
     begin_json(run->records, run->tokens, run->seconds);
@@ -79,6 +81,7 @@ void summary_print_training(const pli_train_summary *run, bool evaluated, bool j
            ",\"padding_share\":%.9g,\"trained_parameters\":%" PRId64,
            run->steps, run->skipped_steps, run->distinct_lengths, run->padding_share,
            run->trained_parameters);
+    printf(",\"ranks\":%d,\"optimizer_bytes\":%" PRId64, run->ranks, run->optimizer_bytes);
     if (evaluated) print_loss("initial_eval_loss", run->initial_eval_loss);
     if (evaluated) print_loss("eval_loss", run->eval_loss);
     end_json(run->state_bytes, run->scratch_bytes);

@@ -85,6 +85,8 @@ static pli_train_options options_of(const arguments *given) {
         .save_every = given->save_every.value,
         .resume = given->resume,
         .merge = given->merge,
+        .communicator = given->ranks,
+        .shard_optimizer = given->shard_optimizer,
         .on_step = show_step,
         .on_evaluation = show_evaluation,
         .should_stop = was_interrupted,
@@ -95,8 +97,10 @@ static pli_status train(pli_model *model, pli_data *data, pli_data *held_out,
                         const arguments *given) {
     const char *list = given->buckets ? given->buckets : "";
     int64_t *buckets = calloc(strlen(list) + 1, sizeof *buckets);
-    if (!buckets) return pli_fail(PLI_ERROR_MEMORY, "out of memory");
-    train_display display = {.json = given->json,
+    if (!buckets)
+        return pli_communicator_agree(given->ranks, pli_fail(PLI_ERROR_MEMORY, "out of memory"));
+    bool prints = pli_communicator_rank(given->ranks) == 0;
+    train_display display = {.json = given->json && prints,
                              .meter.interval = isatty(STDERR_FILENO) ? 0.5 : 5};
     pli_train_options options = options_of(given);
     for (long long length; arguments_next_id(&list, &length);)
@@ -109,7 +113,7 @@ static pli_status train(pli_model *model, pli_data *data, pli_data *held_out,
     pli_status status = pli_train(model, data, &options, &summary);
     free(buckets);
     if (status != PLI_OK) return status;
-    summary_print_training(&summary, held_out != NULL, given->json);
+    if (prints) summary_print_training(&summary, held_out != NULL, given->json);
     if (!summary.stopped) return PLI_OK;
     return pli_fail(PLI_ERROR_IO,
                     "interrupted after step %" PRId64 ", and saved in %s; add --resume to go on",
@@ -118,6 +122,7 @@ static pli_status train(pli_model *model, pli_data *data, pli_data *held_out,
 
 static pli_model *load_model(const arguments *given) {
     arguments loading = *given;
+    if (!given->threads.set) loading.threads.value = pli_communicator_threads(given->ranks);
     if (!given->lora.set && !given->adapter) {
         if (given->weights && !is(given->weights, "f32"))
             pli_report(PLI_LOG_WARNING, "--weights is for frozen weights; trained ones are f32");
@@ -139,7 +144,8 @@ pli_status command_train(const arguments *given) {
     pli_data *data = inputs_open_data(given);
     pli_data *held_out = data && given->eval ? inputs_open_file(given, given->eval) : NULL;
     pli_model *model = data && (held_out || !given->eval) ? load_model(given) : NULL;
-    pli_status status = model ? train(model, data, held_out, given) : pli_last_status();
+    pli_status status = model ? train(model, data, held_out, given)
+                              : pli_communicator_agree(given->ranks, pli_last_status());
     pli_model_free(model);
     pli_data_free(held_out);
     pli_data_free(data);

@@ -486,6 +486,12 @@ typedef struct {
     pli_status (*on_evaluation)(void *context, int64_t step, double loss);
     bool (*should_stop)(void *context); /* asked between steps; true saves, and returns PLI_OK */
     void *callback_context;
+
+    /* With several ranks the call is collective. Each gives the same model, data and options, and
+     * runs its share of each batch. Each has its callbacks called, and one's wish to stop stops
+     * all. Rank 0 alone writes to the folder, but all read it to resume. */
+    pli_communicator *communicator;
+    bool shard_optimizer; /* see pli_train_state_options */
 } pli_train_options;
 
 typedef struct {
@@ -500,8 +506,10 @@ typedef struct {
     double initial_eval_loss, eval_loss; /* NaN if not measured */
     double padding_share;
     int64_t trained_parameters;
-    int64_t state_bytes; /* weights, gradients and the optimizer's moments */
+    int64_t state_bytes; /* on this rank: weights, gradients and the optimizer's moments */
     int64_t scratch_bytes;
+    int64_t optimizer_bytes; /* the moments alone */
+    int ranks;
 } pli_train_summary;
 
 /* Reads and checks every record before it changes the model or any file. `summary` may be NULL. */

@@ -9,6 +9,7 @@
 
 #include "pliant.h"
 #include "pliant_kv.h"
+#include "pliant_ranks.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -52,6 +53,12 @@ typedef struct {
     pli_optimizer optimizer;
     int64_t seed;
     pli_store *store; /* where parameters lie; it must outlive the state. Default: a new store */
+
+    /* With several ranks, each has an equal state and batches of its own. A step then sums over all
+     * of them, and pli_train_step, pli_apply_gradients, saving and loading are collective. The
+     * communicator must outlive the state. */
+    pli_communicator *communicator;
+    bool shard_optimizer; /* each rank keeps the moments of its own part of each parameter */
 } pli_train_state_options;
 
 PLI_API pli_train_state *pli_train_state_new(const pli_train_state_options *options);
@@ -101,7 +108,8 @@ PLI_API pli_status pli_train_state_get(const pli_train_state *state, int group,
                                        pli_hyperparameter which, double *value);
 
 /* The gradient of the mean loss, before clipping: of the step in progress, or else of the latest
- * one. Free it with pli_tensor_free. */
+ * one. Until a step ends it is this rank's own; after that, a sharded optimizer has none to give.
+ * Free it with pli_tensor_free. */
 PLI_API pli_status pli_train_state_gradient(const pli_train_state *state, const char *name,
                                             pli_tensor *copy);
 
@@ -114,8 +122,8 @@ typedef struct {
     int64_t updates;       /* those that were applied */
     int64_t micro_batches; /* accumulated in the step in progress */
     int64_t trained_elements;
-    int64_t bytes; /* the sum of the next three */
-    int64_t parameter_bytes, gradient_bytes, optimizer_bytes;
+    int64_t bytes;                                            /* the sum of the next three */
+    int64_t parameter_bytes, gradient_bytes, optimizer_bytes; /* on this rank */
 } pli_train_state_info;
 
 PLI_API pli_status pli_train_state_get_info(const pli_train_state *state,
@@ -124,11 +132,13 @@ PLI_API pli_status pli_train_state_get_info(const pli_train_state *state,
 /* -- Checkpoints: one safetensors file, described in docs/training.md -- */
 
 /* Writes the file whole or not at all. `note` is any bytes of the caller's, such as the position in
- * the data. Frozen tensors are recorded by type and hash only. */
+ * the data. Frozen tensors are recorded by type and hash only. Rank 0 writes for all ranks,
+ * and only between steps. */
 PLI_API pli_status pli_train_state_save(const pli_train_state *state, const char *path,
                                         const void *note, size_t note_length);
 
-/* Restores everything, hyperparameters too, into a state with the same parameters and optimizer. */
+/* Restores everything, hyperparameters too, into a state with the same parameters and optimizer.
+ * The number of ranks may differ. Each reads the file. */
 PLI_API pli_status pli_train_state_load(pli_train_state *state, const char *path);
 
 /* A checkpoint's note, with a NUL after it. Free it with pli_text_free. `length` may be NULL. */
@@ -163,8 +173,9 @@ PLI_API pli_value *pli_step_size_field(pli_step *step, const char *name, int64_t
 /* A tensor of the state, of any role. pli_state with its name and type gives the same value. */
 PLI_API pli_value *pli_step_parameter(pli_step *step, const char *name);
 
-/* Random keys. The first differs for each micro-batch. The second is the same throughout a step:
- * pli_random_bits of it and records' numbers gives keys that do not depend on the batching. */
+/* Random keys. The first differs for each micro-batch and rank. The second is the same throughout
+ * a step: pli_random_bits of it and records' numbers gives keys that do not depend on the batching.
+ */
 PLI_API pli_value *pli_step_batch_key(pli_step *step);
 PLI_API pli_value *pli_step_key(pli_step *step);
 

@@ -11,7 +11,7 @@ CORE_LAYERS = ["base", "sym", "formats", "kernels", "runtime", "graph", "passes"
 CORE_HEADERS = ["include/pliant.h", "include/pliant_deploy.h", "include/pliant_explain.h"]
 
 # These see the core as a user does, apart from the containers and helpers in src/base.
-NN_HEADERS = [*CORE_HEADERS, "include/pliant_kv.h", "include/pliant_nn.h"]
+NN_HEADERS = [*CORE_HEADERS, *(f"include/pliant_{name}.h" for name in ("kv", "ranks", "nn"))]
 LIBRARIES = {"nn": NN_HEADERS, "lm": [*NN_HEADERS, "include/pliant_lm.h"]}
 
 PUBLIC_API_ONLY = ["include", "cli", "examples"]

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the system packages that are missing for some jobs, and is silent when none is.
-# Usage: install-packages.sh [build] [test] [sanitize] [fuzz] [lint] [python] [wheel] [bench] [arm64]
+# Usage: install-packages.sh [build] [test] [mpi] [sanitize] [fuzz] [lint] [python] [wheel] [bench] [arm64]
 set -eu
 
 # job | name | check | apt-get | dnf | pacman | apk
@@ -16,6 +16,7 @@ build    | PCRE2            | has_library libpcre2-8  | libpcre2-dev | pcre2-dev
 build    | utf8proc         | has_library libutf8proc | libutf8proc-dev | utf8proc-devel | libutf8proc | utf8proc-dev
 build    | libcurl          | has_library libcurl     | libcurl4-openssl-dev ca-certificates | libcurl-devel | curl | curl-dev ca-certificates
 test     | cmocka           | has_library cmocka      | libcmocka-dev | libcmocka-devel | cmocka | cmocka-dev
+mpi      | MPI              | has_mpi                 | libopenmpi-dev openmpi-bin | openmpi-devel | openmpi | openmpi-dev
 sanitize | the sanitizers   | has_sanitizers          | gcc | libasan libubsan libtsan | gcc | compiler-rt
 fuzz     | libFuzzer        | has_fuzzer              | clang libclang-rt-dev g++ | clang compiler-rt | clang compiler-rt | clang compiler-rt
 lint     | clang-format     | command -v clang-format | clang-format | clang-tools-extra | clang | clang-extra-tools
@@ -30,6 +31,7 @@ TABLE
 }
 
 has_library() { pkg-config --exists "$1"; }
+has_mpi() { command -v mpirun && echo '#include <mpi.h>' | mpicc -E -; }
 has_python() { python3 -c 'import ensurepip, venv'; }
 has_python_headers() {
     test -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h"

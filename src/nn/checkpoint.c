@@ -1,13 +1,15 @@
 /* Saving and loading a train state. docs/training.md describes the file.
  *
  * Both start from one list of the state's tensors: saving writes it, and loading holds the file
- * against it before it copies anything. */
+ * against it before it copies anything. The file is the same for any number of ranks. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "base/tensor.h"
 #include "nn/optimizer.h"
+#include "nn/replica.h"
 #include "nn/sealed_file.h"
+#include "nn/shards.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -71,7 +73,8 @@ static pli_status list_parameter(contents *all, const pli_train_state *state, co
     if (item->role == PLI_FROZEN) return list_frozen(all, state->store, item->name);
     TRY(list_stored(all, state->store, item->name));
     for (int i = 0; i < MOST_MOMENTS && item->moments[i]; i++)
-        TRY(list_stored(all, state->private_store, item->moments[i]));
+        TRY(state->sharded ? contents_add(all, item->moments[i], stored) /* a type with no data */
+                           : list_stored(all, state->private_store, item->moments[i]));
     return with_gradient && item->gradient ? list_stored(all, state->private_store, item->gradient)
                                            : PLI_OK;
 }
@@ -91,21 +94,36 @@ static pli_status list_state(contents *all, const pli_train_state *state, bool m
 
 /* ---- Saving ---- */
 
-static pli_status save(contents *all, const pli_train_state *state, const char *path,
-                       const void *note, size_t note_length) {
-    TRY(list_state(all, state, state->counters[COUNTER_MICRO_BATCHES]->integer > 0));
+static pli_status list_for_saving(contents *all, const pli_train_state *state, const char *path,
+                                  const void *note, size_t note_length) {
+    bool mid_step = state->counters[COUNTER_MICRO_BATCHES]->integer > 0;
+    if (!path || (note_length && !note))
+        return FAIL(PLI_ERROR_ARGUMENT, "the checkpoint's %s is NULL", path ? "note" : "path");
+    if (mid_step && state->communicator)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "several ranks can save only between steps");
+    if (pli_communicator_rank(state->communicator) != 0) return PLI_OK;
+    TRY(list_state(all, state, mid_step));
     TRY(contents_add_words(all, NOTE, note, note_length));
-    TRY(contents_add_integer(all, NOTE_LENGTH, (int64_t)note_length));
-    return sealed_write(&format, all, path);
+    return contents_add_integer(all, NOTE_LENGTH, (int64_t)note_length);
+}
+
+static pli_status write_for_all(contents *all, const pli_train_state *state, const char *path) {
+    gathered_shards moments = {0};
+    pli_status status = PLI_OK;
+    if (state->sharded) status = shards_gather(&moments, state, path, all);
+    if (status == PLI_OK && pli_communicator_rank(state->communicator) == 0)
+        status = sealed_write(&format, all, path);
+    shards_release(&moments);
+    return ranks_vote(state->communicator, CALL_SAVE, status, 0, NULL);
 }
 
 pli_status pli_train_state_save(const pli_train_state *state, const char *path, const void *note,
                                 size_t note_length) {
     TRY(state_check(state));
-    if (!path || (note_length && !note))
-        return FAIL(PLI_ERROR_ARGUMENT, "the checkpoint's %s is NULL", path ? "note" : "path");
     contents all = {0};
-    pli_status status = save(&all, state, path, note, note_length);
+    pli_status status =
+        replica_vote(state, CALL_SAVE, list_for_saving(&all, state, path, note, note_length));
+    if (status == PLI_OK) status = write_for_all(&all, state, path);
     arena_free(&all.memory);
     return status;
 }
@@ -186,7 +204,8 @@ static pli_status check_tensor(const pli_tensor_file *file, const char *name,
 
 /* ---- Loading ---- */
 
-static pli_status load(contents *all, pli_train_state *state, const pli_tensor_file *file) {
+static pli_status check_file(contents *all, const pli_train_state *state,
+                             const pli_tensor_file *file, int64_t *checksum) {
     int64_t micro_batches;
     TRY(sealed_check_version(&format, file));
     TRY(sealed_check_sum(&format, file));
@@ -197,27 +216,36 @@ static pli_status load(contents *all, pli_train_state *state, const pli_tensor_f
     TRY(list_state(all, state, micro_batches != 0));
     for (int i = 0; i < all->names.count; i++)
         TRY(check_tensor(file, all->names.items[i], &all->tensors.items[i]));
+    return sealed_read_integer(&format, file, SEALED_CHECKSUM, checksum);
+}
 
-    /* Nothing fails from here on. */
+static void restore(const contents *all, pli_train_state *state, const pli_tensor_file *file) {
     pli_train_state_discard_gradients(state);
     for (int i = 0; i < all->names.count; i++) {
         pli_tensor saved;
         pli_tensor_file_get(file, all->names.items[i], &saved);
-        if (!has_prefix(all->names.items[i], FROZEN))
+        if (all->tensors.items[i].data && !has_prefix(all->names.items[i], FROZEN))
             tensor_copy(all->tensors.items[i].data, saved.dtype, &saved);
         pli_tensor_file_evict(file, all->names.items[i]);
     }
-    return PLI_OK;
+    if (state->sharded) shards_restore(state, file);
+    /* A step in progress must be counted once. */
+    if (pli_communicator_rank(state->communicator) != 0) pli_train_state_discard_gradients(state);
 }
 
 pli_status pli_train_state_load(pli_train_state *state, const char *path) {
     TRY(state_check(state));
-    pli_tensor_file *file = pli_tensor_file_open(path);
-    if (!file) return pli_last_status();
     contents all = {0};
-    pli_status status = load(&all, state, file);
+    int64_t checksum = 0;
+    pli_tensor_file *file = pli_tensor_file_open(path);
+    pli_status status = file ? check_file(&all, state, file, &checksum) : pli_last_status();
+    if (file && status != PLI_OK) pli_fail(status, "%s: %s", path, pli_last_error());
+    status = ranks_vote(state->communicator, CALL_LOAD, status,
+                        FACTS({"the checkpoint that they load", (uint64_t)checksum}));
+    if (status == PLI_OK) restore(&all, state, file);
     arena_free(&all.memory);
-    return sealed_close(file, path, status);
+    pli_tensor_file_free(file);
+    return status;
 }
 
 static pli_status read_note(const pli_tensor_file *file, char **note, int64_t *length) {

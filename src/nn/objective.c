@@ -120,7 +120,13 @@ static pli_value *key_of_stream(pli_step *step, pli_value *stream) {
 }
 
 pli_value *pli_step_batch_key(pli_step *step) {
-    return step ? key_of_stream(step, step_counter(step, COUNTER_MICRO_BATCHES)) : NULL;
+    if (!step) return NULL;
+    const pli_communicator *ranks = step->request->state->communicator;
+    pli_value *stream = step_counter(step, COUNTER_MICRO_BATCHES);
+    if (ranks)
+        stream = pli_add(pli_mul(stream, pli_int(step->graph, pli_communicator_ranks(ranks))),
+                         pli_int(step->graph, pli_communicator_rank(ranks)));
+    return key_of_stream(step, stream);
 }
 
 pli_value *pli_step_key(pli_step *step) {

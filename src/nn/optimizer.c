@@ -11,7 +11,7 @@ static pli_value *scaled(pli_value *x, pli_value *factor) {
     return pli_mul(x, pli_cast(factor, pli_dtype_of(x)));
 }
 
-static void assign_adamw(const tensor_update *u) {
+static pli_value *apply_adamw(const tensor_update *u) {
     pli_value *rate = u->hyperparameters[PLI_LEARNING_RATE];
     pli_value *beta1 = u->hyperparameters[PLI_BETA1], *beta2 = u->hyperparameters[PLI_BETA2];
     pli_value *epsilon = pli_cast(u->hyperparameters[PLI_EPSILON], pli_dtype_of(u->weight));
@@ -26,11 +26,10 @@ static void assign_adamw(const tensor_update *u) {
     m = assign_if(u->applies, m, pli_add(scaled(m, beta1), term));
     v = assign_if(u->applies, v, pli_add(scaled(v, beta2), pli_mul(root, root)));
     pli_value *direction = pli_div(m, pli_add(scaled(pli_sqrt(v), correction), epsilon));
-    assign_if(u->applies, u->weight,
-              pli_sub(scaled(u->weight, kept), scaled(direction, step_size)));
+    return pli_sub(scaled(u->weight, kept), scaled(direction, step_size));
 }
 
-static void assign_sgd(const tensor_update *u) {
+static pli_value *apply_sgd(const tensor_update *u) {
     pli_value *direction = pli_add(scaled(u->gradient_sum, u->scale),
                                    scaled(u->weight, u->hyperparameters[PLI_WEIGHT_DECAY]));
     pli_value *velocity = u->moments[0];
@@ -38,8 +37,7 @@ static void assign_sgd(const tensor_update *u) {
         direction =
             assign_if(u->applies, velocity,
                       pli_add(scaled(velocity, u->hyperparameters[PLI_MOMENTUM]), direction));
-    assign_if(u->applies, u->weight,
-              pli_sub(u->weight, scaled(direction, u->hyperparameters[PLI_LEARNING_RATE])));
+    return pli_sub(u->weight, scaled(direction, u->hyperparameters[PLI_LEARNING_RATE]));
 }
 
 #define RATE_AND_DECAY [PLI_LEARNING_RATE] = true, [PLI_WEIGHT_DECAY] = true
@@ -48,12 +46,12 @@ static const optimizer_def optimizers[] = {
     [PLI_ADAMW] = {"AdamW",
                    2,
                    {RATE_AND_DECAY, [PLI_BETA1] = true, [PLI_BETA2] = true, [PLI_EPSILON] = true},
-                   assign_adamw},
-    [PLI_SGD] = {"plain SGD", 0, {RATE_AND_DECAY}, assign_sgd},
+                   apply_adamw},
+    [PLI_SGD] = {"plain SGD", 0, {RATE_AND_DECAY}, apply_sgd},
     [PLI_SGD_MOMENTUM] = {"SGD with momentum",
                           1,
                           {RATE_AND_DECAY, [PLI_MOMENTUM] = true},
-                          assign_sgd},
+                          apply_sgd},
 };
 
 const optimizer_def *optimizer_of(pli_optimizer optimizer) {

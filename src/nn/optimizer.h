@@ -18,7 +18,8 @@ typedef struct {
     const char *name;
     int moments;
     bool reads[HYPERPARAMETER_COUNT];
-    void (*assign)(const tensor_update *update);
+    /* Assigns the moments, and gives the weight as it is if the update applies. */
+    pli_value *(*apply)(const tensor_update *update);
 } optimizer_def;
 
 /* NULL if there is no such optimizer. */

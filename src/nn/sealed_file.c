@@ -8,8 +8,6 @@
 #include <string.h>
 #include <xxhash.h>
 
-#define CHECKSUM "pliant/checksum"
-
 pli_status contents_add(contents *all, const char *name, pli_tensor tensor) {
     return name && VEC_PUSH(&all->memory, &all->names, name) &&
                    VEC_PUSH(&all->memory, &all->tensors, tensor)
@@ -42,7 +40,7 @@ pli_status sealed_write(const sealed_format *format, contents *all, const char *
     uint64_t checksum = 0;
     for (int i = 0; i < all->names.count; i++)
         checksum += named_tensor_hash(all->names.items[i], &all->tensors.items[i]);
-    TRY(contents_add_integer(all, CHECKSUM, (int64_t)checksum));
+    TRY(contents_add_integer(all, SEALED_CHECKSUM, (int64_t)checksum));
     return pli_tensor_file_write(path, all->names.count, all->names.items, all->tensors.items);
 }
 
@@ -77,13 +75,13 @@ pli_status sealed_check_version(const sealed_format *format, const pli_tensor_fi
 
 pli_status sealed_check_sum(const sealed_format *format, const pli_tensor_file *file) {
     int64_t expected;
-    TRY(sealed_read_integer(format, file, CHECKSUM, &expected));
+    TRY(sealed_read_integer(format, file, SEALED_CHECKSUM, &expected));
     uint64_t checksum = 0;
     for (int i = 0; i < pli_tensor_file_count(file); i++) {
         const char *name = pli_tensor_file_name(file, i);
         pli_tensor tensor;
         TRY(pli_tensor_file_get(file, name, &tensor));
-        if (strcmp(name, CHECKSUM) != 0) checksum += named_tensor_hash(name, &tensor);
+        if (strcmp(name, SEALED_CHECKSUM) != 0) checksum += named_tensor_hash(name, &tensor);
         pli_tensor_file_evict(file, name);
     }
     return checksum == (uint64_t)expected

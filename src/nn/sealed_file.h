@@ -4,6 +4,8 @@
 
 #include "base/arena.h"
 
+#define SEALED_CHECKSUM "pliant/checksum"
+
 typedef struct {
     const char *noun; /* what messages call such a file */
     const char *version_name;

@@ -158,6 +158,8 @@ pli_status step_request_read(step_request *request, const pli_step_cache *cache,
     TRY(state_check(state));
     if ((unsigned)kind > PLI_PROGRAM_EVALUATE)
         return FAIL(PLI_ERROR_ARGUMENT, "%d is not a pli_step_program", (int)kind);
+    if (state->communicator && cache->compile.backend == PLI_BACKEND_REFERENCE)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "the reference backend cannot train on several ranks");
     *request = (step_request){.kind = kind, .state = state};
     if (kind == PLI_PROGRAM_APPLY) return PLI_OK;
     if (!objective) return FAIL(PLI_ERROR_ARGUMENT, "the objective is NULL");

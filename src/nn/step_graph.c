@@ -3,6 +3,7 @@
  * Whether a call begins a step and whether it ends one are inputs, so that one program serves every
  * micro-batch. */
 #include "nn/optimizer.h"
+#include "nn/replica.h"
 #include "nn/step.h"
 
 #include <math.h>
@@ -16,7 +17,7 @@ typedef struct {
 typedef struct {
     int count;
     const parameter **parameters;
-    pli_value **weights, **gradients; /* the gradients of the step's loss sum */
+    pli_value **weights, **gradients; /* the gradients of the step's loss sum so far */
 } trained_tensors;
 
 static pli_value *real(pli_step *step, double value) { return pli_float(step->graph, value); }
@@ -95,7 +96,7 @@ static trained_tensors declare_trained(pli_step *step) {
 
 /* Selecting the old sum out, where multiplying by 0 would not, also clears a NaN. */
 static pli_value *accumulate(pli_value *begins, pli_value *sum, pli_value *term) {
-    return pli_assign(sum, pli_add(zero_if(begins, sum), term));
+    return pli_add(zero_if(begins, sum), term);
 }
 
 static tally accumulate_batch(pli_step *step, trained_tensors *trained, pli_value *begins) {
@@ -111,13 +112,51 @@ static tally accumulate_batch(pli_step *step, trained_tensors *trained, pli_valu
 }
 
 /* In f64, where no finite f32 gradient overflows. */
-static pli_value *norm_of_gradients(pli_step *step, const trained_tensors *trained) {
+static pli_value *squares_of_gradients(pli_step *step, const trained_tensors *trained) {
     pli_value *squares = real(step, 0);
     for (int i = 0; i < trained->count; i++) {
         pli_value *gradient = pli_cast(trained->gradients[i], PLI_F64);
         squares = pli_add(squares, pli_sum(pli_mul(gradient, gradient), PLI_ALL_AXES));
     }
-    return pli_sqrt(squares);
+    return squares;
+}
+
+/* Hands the sums to replica.c, which also gives the squares. Updates of model state go along only
+ * so that their loops come before the exchange. */
+static pli_value *sum_over_ranks(pli_step *step, trained_tensors *trained, tally *sums) {
+    int count = trained->count + TOTAL_COUNT + step->updates.count;
+    pli_value **values = ARENA_NEW(&step->memory, pli_value *, count);
+    if (!step_allocated(step, values)) return NULL;
+    pli_value **totals = values + trained->count;
+    for (int i = 0; i < trained->count; i++) totals[-1 - i] = trained->gradients[i];
+    totals[TOTAL_LOSS] = sums->loss;
+    totals[TOTAL_TARGETS] = sums->targets;
+    totals[TOTAL_SQUARES] = pli_cast(real(step, 0), PLI_F64);
+    for (int i = 0; i < step->updates.count; i++)
+        totals[TOTAL_COUNT + i] = step->updates.items[i].next;
+    if (pli_exchange(count, values, values) != PLI_OK) return NULL;
+    for (int i = 0; i < trained->count; i++) trained->gradients[i] = totals[-1 - i];
+    *sums = (tally){totals[TOTAL_LOSS], totals[TOTAL_TARGETS]};
+    return totals[TOTAL_SQUARES];
+}
+
+/* Stores the step's sums so far, and gives the norm of its gradients. */
+static pli_value *keep_sums(pli_step *step, trained_tensors *trained, tally *sums,
+                            pli_value *begins) {
+    bool has_batch = step->request->kind == PLI_PROGRAM_TRAIN;
+    bool alone = !step->request->state->communicator;
+    /* With no batch at all, the stored gradients are an earlier step's. */
+    for (int i = 0; !has_batch && !alone && i < trained->count; i++)
+        trained->gradients[i] = zero_if(begins, trained->gradients[i]);
+    pli_value *squares =
+        alone ? squares_of_gradients(step, trained) : sum_over_ranks(step, trained, sums);
+    for (int i = 0; (has_batch || !alone) && i < trained->count; i++) {
+        const parameter *item = trained->parameters[i];
+        pli_assign(pli_state(step->graph, item->gradient, item->type), trained->gradients[i]);
+    }
+    pli_assign(step_counter(step, COUNTER_LOSS_SUM), sums->loss);
+    pli_assign(step_counter(step, COUNTER_TARGETS), sums->targets);
+    return !has_batch && alone ? zero_if(begins, pli_sqrt(squares)) : pli_sqrt(squares);
 }
 
 /* ---- Updates ---- */
@@ -127,6 +166,22 @@ static pli_value *clipping_factor(pli_step *step, pli_value *norm) {
     pli_value *limit = hyperparameter(step, 0, PLI_CLIP_NORM), *one = real(step, 1);
     pli_value *factor = pli_min(pli_div(limit, pli_add(norm, real(step, 1e-6))), one);
     return pli_where(pli_gt(limit, real(step, 0)), factor, one);
+}
+
+/* Updates this rank's part of a weight, and leaves the rest for the other ranks to send. */
+static void update_part(const optimizer_def *optimizer, tensor_update update, element_range part) {
+    if (part.count == 0) return;
+    pli_value *weight = update.weight, *sizes[PLI_MAX_RANK];
+    pli_graph *g = pli_graph_of(weight);
+    pli_value *first = pli_int(g, part.first), *count = pli_int(g, part.count);
+    pli_value *flat = pli_reshape(weight, PLI_VALUES(pli_int(g, -1)));
+    update.weight = pli_narrow(flat, 0, first, count);
+    update.gradient_sum =
+        pli_narrow(pli_reshape(update.gradient_sum, PLI_VALUES(pli_int(g, -1))), 0, first, count);
+    pli_value *next = pli_where(update.applies, optimizer->apply(&update), update.weight);
+    flat = pli_index_copy(flat, 0, pli_arange(first, pli_add(first, count)), next);
+    for (int axis = 0; axis < pli_rank(weight); axis++) sizes[axis] = pli_dim(weight, axis);
+    pli_assign(weight, pli_reshape(flat, pli_rank(weight), sizes));
 }
 
 static void update_group(pli_step *step, const trained_tensors *trained, int group,
@@ -143,8 +198,11 @@ static void update_group(pli_step *step, const trained_tensors *trained, int gro
         update.weight = trained->weights[i];
         update.gradient_sum = trained->gradients[i];
         for (int m = 0; m < optimizer->moments; m++)
-            update.moments[m] = pli_state(step->graph, item->moments[m], item->type);
-        optimizer->assign(&update);
+            update.moments[m] = pli_state(step->graph, item->moments[m], item->moment_type);
+        if (step->request->state->sharded)
+            update_part(optimizer, update, updated_part(step->request->state, item));
+        else
+            assign_if(update.applies, update.weight, optimizer->apply(&update));
     }
 }
 
@@ -187,8 +245,7 @@ static void build_training(pli_step *step) {
     sums.loss = accumulate(begins, step_counter(step, COUNTER_LOSS_SUM), batch.loss);
     sums.targets = accumulate(begins, step_counter(step, COUNTER_TARGETS), batch.targets);
 
-    pli_value *norm_of_sum = norm_of_gradients(step, &trained);
-    if (!has_batch) norm_of_sum = zero_if(begins, norm_of_sum); /* they are an earlier step's */
+    pli_value *norm_of_sum = keep_sums(step, &trained, &sums, begins);
     pli_value *finite = is_finite(step, pli_add(pli_add(norm_of_sum, sums.loss), sums.targets));
     pli_value *applies = pli_and(pli_and(ends, finite), has_targets(step, sums));
     pli_value *norm = per_target(step, norm_of_sum, sums);

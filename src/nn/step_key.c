@@ -45,10 +45,17 @@ static pli_status print_fields(step_key *key, pli_field *fields, int count, bool
     return key->fields.failed || key->shapes.failed ? PLI_ERROR_MEMORY : PLI_OK;
 }
 
+static XXH128_hash_t hash_of_state(const pli_train_state *state) {
+    const uint64_t words[] = {state->structure.low64, state->structure.high64, state->sharded,
+                              (uint64_t)pli_communicator_rank(state->communicator),
+                              (uint64_t)pli_communicator_ranks(state->communicator)};
+    return XXH3_128bits(words, sizeof words);
+}
+
 pli_status step_key_fill(step_key *key, const step_request *request, pli_cache_mode mode) {
     const pli_batch *batch = &request->batch;
     TRY(check_fields(batch));
-    *key = (step_key){.state = request->state->structure,
+    *key = (step_key){.state = hash_of_state(request->state),
                       .objective = request->objective ? request->objective->identity : 0,
                       .kind = request->kind,
                       .named = batch->key != NULL};

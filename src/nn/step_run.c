@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/options.h"
+#include "nn/replica.h"
 #include "nn/step_cache.h"
 
 typedef struct {
@@ -33,6 +34,10 @@ static pli_status run_on_state(pli_runner *runner, step_call *call, const compil
                                pli_tensor *inputs, pli_tensor *outputs) {
     const pli_train_state *state = call->request.state;
     TRY(gather_inputs(call, step, inputs));
+    pli_exchange_handler handler = {.size = sizeof handler};
+    if (state->replica && call->request.kind != PLI_PROGRAM_EVALUATE)
+        TRY(replica_prepare(state, call->ends_step, &handler));
+    TRY(pli_runner_set_exchange_handler(runner, &handler));
     pli_status status = pli_runner_attach(runner, state->private_store);
     if (status == PLI_OK) status = pli_runner_attach(runner, state->store);
     if (status == PLI_OK)
@@ -109,10 +114,20 @@ static pli_status run(pli_step_cache *cache, const pli_train_state *state,
     return status;
 }
 
+static pli_status end_step(pli_step_cache *cache, pli_train_state *state,
+                           const pli_objective *objective, const pli_batch *batch,
+                           pli_step_program kind, pli_step_result *result) {
+    TRY(state_check(state));
+    int64_t updates = state->counters[COUNTER_UPDATES]->integer;
+    pli_status status = run(cache, state, objective, batch, kind, true, result);
+    if (!state->replica) return status;
+    return replica_conclude(state, status, state->counters[COUNTER_UPDATES]->integer > updates);
+}
+
 pli_status pli_train_step(pli_step_cache *cache, pli_train_state *state,
                           const pli_objective *objective, const pli_batch *batch,
                           pli_step_result *result) {
-    return run(cache, state, objective, batch, PLI_PROGRAM_TRAIN, true, result);
+    return end_step(cache, state, objective, batch, PLI_PROGRAM_TRAIN, result);
 }
 
 pli_status pli_compute_gradients(pli_step_cache *cache, pli_train_state *state,
@@ -123,7 +138,7 @@ pli_status pli_compute_gradients(pli_step_cache *cache, pli_train_state *state,
 
 pli_status pli_apply_gradients(pli_step_cache *cache, pli_train_state *state,
                                pli_step_result *result) {
-    return run(cache, state, NULL, NULL, PLI_PROGRAM_APPLY, true, result);
+    return end_step(cache, state, NULL, NULL, PLI_PROGRAM_APPLY, result);
 }
 
 pli_status pli_evaluate_loss(pli_step_cache *cache, const pli_train_state *state,

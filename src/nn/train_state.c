@@ -6,6 +6,7 @@
 #include "base/options.h"
 #include "base/tensor.h"
 #include "nn/optimizer.h"
+#include "nn/replica.h"
 
 #include <string.h>
 
@@ -38,7 +39,11 @@ static pli_status set_up(pli_train_state *state, const pli_train_state_options *
     state->optimizer = options->optimizer;
     state->structure = XXH3_128bits(&state->optimizer, sizeof state->optimizer);
     hyperparameters_reset(state);
-    return PLI_OK;
+    if (pli_communicator_ranks(options->communicator) == 1) return PLI_OK;
+    state->communicator = options->communicator;
+    state->sharded = options->shard_optimizer;
+    state->replica = replica_new();
+    return state->replica ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
 pli_train_state *pli_train_state_new(const pli_train_state_options *options) {
@@ -58,6 +63,7 @@ void pli_train_state_free(pli_train_state *state) {
     if (!state) return;
     if (state->owns_store) pli_store_free(state->store);
     pli_store_free(state->private_store);
+    replica_free(state->replica);
     arena_free(&state->memory);
     mem_free(state);
 }
@@ -139,8 +145,13 @@ static pli_status add_training_tensors(pli_train_state *state, parameter *added,
         return FAIL(PLI_ERROR_ARGUMENT, "%s: %s cannot be trained; freeze it", added->name,
                     added->type);
     TRY(add_private(state, RESERVED "gradient/", added->name, type, &added->gradient));
+    element_range part = updated_part(state, added);
+    pli_tensor shard = {NULL, type->dtype, 1, &part.count, NULL};
+    const pli_tensor *moment = state->sharded ? &shard : type;
+    added->moment_type = type_name(&state->memory, moment);
+    if (!added->moment_type) return PLI_ERROR_MEMORY;
     for (int i = 0; i < MOST_MOMENTS && i < optimizer_of(state->optimizer)->moments; i++)
-        TRY(add_private(state, prefixes[i], added->name, type, &added->moments[i]));
+        TRY(add_private(state, prefixes[i], added->name, moment, &added->moments[i]));
     return PLI_OK;
 }
 
@@ -206,6 +217,9 @@ pli_status pli_train_state_gradient(const pli_train_state *state, const char *na
     if (!found) return PLI_ERROR_ARGUMENT;
     if (found->role != PLI_TRAINED)
         return FAIL(PLI_ERROR_ARGUMENT, "%s is not trained, so it has no gradient", name);
+    if (state->sharded && state->counters[COUNTER_MICRO_BATCHES]->integer == 0)
+        return FAIL(PLI_ERROR_UNSUPPORTED,
+                    "%s: with a sharded optimizer, no rank has the whole gradient of a step", name);
     TRY(pli_store_get(state->private_store, found->gradient, copy));
     double targets = state->counters[COUNTER_TARGETS]->real;
     for (int64_t i = 0; i < found->elements; i++) {
@@ -234,8 +248,10 @@ pli_status pli_train_state_get_info(const pli_train_state *state, pli_train_stat
         if (item->role != PLI_TRAINED) continue;
         ours.trained_elements += item->elements;
         ours.gradient_bytes += bytes;
+        ours.optimizer_bytes += updated_part(state, item).count *
+                                (int64_t)pli_dtype_size(item->dtype) *
+                                optimizer_of(state->optimizer)->moments;
     }
-    ours.optimizer_bytes = ours.gradient_bytes * optimizer_of(state->optimizer)->moments;
     ours.bytes = ours.parameter_bytes + ours.gradient_bytes + ours.optimizer_bytes;
     return options_write(info, &ours, sizeof ours, "pli_train_state_info");
 }

@@ -21,6 +21,7 @@ typedef struct {
     pli_dtype dtype;
     int64_t elements;
     const char *gradient, *moments[MOST_MOMENTS]; /* if trained: names in the private store */
+    const char *moment_type;                      /* a vector, if the optimizer is sharded */
 } parameter;
 
 /* Scalars of the private store. The gradients and the last two are sums over the micro-batches of
@@ -47,6 +48,8 @@ typedef union {
     double real;
 } counter_value;
 
+typedef struct replica replica;
+
 struct pli_train_state {
     pli_store *store, *private_store;
     bool owns_store;
@@ -57,6 +60,11 @@ struct pli_train_state {
     XXH128_hash_t structure;                /* of all that a program depends on */
     counter_value *counters[COUNTER_COUNT]; /* views of the private store */
     double hyperparameters[PLI_MAX_GROUPS][HYPERPARAMETER_COUNT]; /* the clip norm is group 0's */
+
+    /* NULL, NULL and false for a process alone. */
+    pli_communicator *communicator;
+    replica *replica;
+    bool sharded;
 };
 
 pli_status state_check(const pli_train_state *state);

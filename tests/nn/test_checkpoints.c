@@ -39,7 +39,7 @@ static pli_train_state *changed_model(pli_optimizer optimizer, int64_t seed, mod
                                     {"bias", FLOATS(0.5F), PLI_TRAINED, 1},
                                     {"base", FLOATS(3, 4), PLI_FROZEN, 0},
                                     {"mean", FLOATS(0, 0), PLI_MODEL_STATE, 0}};
-    pli_train_state_options options = {sizeof options, optimizer, seed, NULL};
+    pli_train_state_options options = {sizeof options, optimizer, .seed = seed};
     pli_train_state *state = pli_train_state_new(&options);
     for (int i = 0; i < COUNT_OF(tensors); i++)
         if (!change.name || strcmp(change.name, tensors[i].name) != 0)

@@ -295,3 +295,23 @@ const char *tiny_path(const char *folder, const char *name) {
     snprintf(path, sizeof path, "%s/%s", folder, name);
     return path;
 }
+
+void tiny_assert_same_tensors(const char *got, const char *wanted, const char *name,
+                              double tolerance) {
+    pli_tensor_file *ours = pli_tensor_file_open(tiny_path(got, name));
+    pli_tensor_file *theirs = pli_tensor_file_open(tiny_path(wanted, name));
+    assert_true(ours && theirs && pli_tensor_file_count(theirs) > 0);
+    for (int i = 0; i < pli_tensor_file_count(theirs); i++) {
+        pli_tensor a, b;
+        assert_ok(pli_tensor_file_get(ours, pli_tensor_file_name(theirs, i), &a));
+        assert_ok(pli_tensor_file_get(theirs, pli_tensor_file_name(theirs, i), &b));
+        double error = 0, norm = 0;
+        for (int64_t j = 0; j < pli_tensor_count(&b); j++) {
+            error = hypot(error, ((float *)a.data)[j] - ((float *)b.data)[j]);
+            norm = hypot(norm, ((float *)b.data)[j]);
+        }
+        assert_true(error <= tolerance * norm);
+    }
+    pli_tensor_file_free(ours);
+    pli_tensor_file_free(theirs);
+}

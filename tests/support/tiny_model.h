@@ -71,4 +71,8 @@ tiny_run tiny_train(pli_model *model, pli_data *data, pli_train_options options,
 /* FOLDER/NAME, valid until the next call. */
 const char *tiny_path(const char *folder, const char *name);
 
+/* Each f32 tensor in the file of this name in two folders, relative to its norm. */
+void tiny_assert_same_tensors(const char *got, const char *wanted, const char *name,
+                              double tolerance);
+
 #endif

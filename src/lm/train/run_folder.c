@@ -38,11 +38,14 @@ static pli_status survey(const run_folder *folder, const char *path, bool resume
     return PLI_OK;
 }
 
+pli_status run_folder_find(run_folder *folder, const char *path, bool resume) {
+    TRY(path_print(folder->checkpoint_path, "%s/" CHECKPOINT, path));
+    if (!resume || path_exists(folder->checkpoint_path)) return PLI_OK;
+    return FAIL(PLI_ERROR_IO, "%s has no " CHECKPOINT " to resume from", path);
+}
+
 pli_status run_folder_open(run_folder *folder, const pli_model *model, const char *path,
                            bool resume) {
-    TRY(path_print(folder->checkpoint_path, "%s/" CHECKPOINT, path));
-    if (resume && !path_exists(folder->checkpoint_path))
-        return FAIL(PLI_ERROR_IO, "%s has no " CHECKPOINT " to resume from", path);
     TRY(save_make_folder(model, path));
     folder->listing = opendir(path);
     if (!folder->listing) return file_fail("open", path);

@@ -13,8 +13,11 @@ typedef struct {
     char checkpoint_path[PATH_MAX];
 } run_folder;
 
-/* Refuses a folder that cannot be written or is another run's. To resume it must have a checkpoint,
- * and otherwise nothing that saving would replace. Close it even after a failure. */
+/* To resume, the folder must have a checkpoint. */
+pli_status run_folder_find(run_folder *folder, const char *path, bool resume);
+
+/* Then, to save: refuses a folder that cannot be written or is another run's, and unless resuming,
+ * one with anything that saving would replace. Close it even after a failure. */
 pli_status run_folder_open(run_folder *folder, const pli_model *model, const char *path,
                            bool resume);
 void run_folder_close(run_folder *folder);

@@ -66,35 +66,72 @@ static void record_options(note_writer *out, const pli_train_options *options) {
     record(out, FREE, "dropout", "%.9g", options->dropout);
 }
 
-pli_status run_note_write(text_buffer *note, const pli_model *model, const dataset *set,
+static void record_data(note_writer *out, const char *name, const dataset *set) {
+    record(out, FIXED, name, "%zu records of %zu tokens with fingerprint %016" PRIx64, set->count,
+           set->tokens.count, (uint64_t)set->fingerprint);
+}
+
+/* What a resumed run is free to change, but the ranks of one run are not. */
+static void record_course(note_writer *out, const dataset *held_out,
                           const pli_train_options *options) {
+    int64_t buckets = 0;
+    for (int i = 0; i < options->bucket_count; i++)
+        buckets = random_bits(buckets, options->buckets[i]);
+    record_data(out, "the held-out data", held_out);
+    record(out, FREE, "the length of the run", "%" PRId64 " %s",
+           options->steps.set ? options->steps.value : options->epochs,
+           options->steps.set ? "steps" : "epochs");
+    record(out, FREE, "batching",
+           options->batching == PLI_BATCHING_RAGGED ? "ragged"
+                                                    : "in buckets with fingerprint %016" PRIx64,
+           (uint64_t)buckets);
+    record(out, FREE, "saving",
+           !options->folder      ? "off"
+           : options->save_every ? "every %" PRId64 " steps"
+                                 : "at the end",
+           options->save_every);
+    record(out, FREE, "resuming", "%s", options->resume ? "on" : "off");
+    record(out, FREE, "sharding", "%s", options->shard_optimizer ? "on" : "off");
+}
+
+static pli_status write_note(text_buffer *note, const pli_model *model, const dataset *set,
+                             const dataset *held_out, const pli_train_options *options) {
     json_t *root = json_pack("{s{} s{} s{}}", section_names[WEIGHTS], section_names[FIXED],
                              section_names[FREE]);
     note_writer out = {0};
     for (int i = 0; i < SECTIONS; i++) out.sections[i] = json_object_get(root, section_names[i]);
     record_weights(&out, &model->weights);
     record_config(&out, model);
-    record(&out, FIXED, "the data", "%zu records of %zu tokens with fingerprint %016" PRIx64,
-           set->count, set->tokens.count, (uint64_t)set->fingerprint);
+    record_data(&out, "the data", set);
     record_options(&out, options);
+    if (held_out) record_course(&out, held_out, options);
     json_text_print(note, out.failed ? NULL : root, JSON_COMPACT);
     json_decref(root);
     return note->failed ? mem_fail(note->length) : PLI_OK;
 }
 
+pli_status run_note_write(text_buffer *note, const pli_model *model, const dataset *set,
+                          const pli_train_options *options) {
+    return write_note(note, model, set, NULL, options);
+}
+
+/* Their note is of the checkpoint at `path`, or with NULL of rank 0. */
 static pli_status compare_section(int section, const json_t *ours, const json_t *theirs,
                                   const char *path) {
     json_t *entries = json_object_get(ours, section_names[section]), *value;
     const json_t *saved = json_object_get(theirs, section_names[section]);
     if (!json_is_object(saved))
         return FAIL(PLI_ERROR_FORMAT, "%s is not the checkpoint of a language model's training",
-                    path);
+                    path ? path : "the note of rank 0");
     const char *name;
     json_object_foreach(entries, name, value) {
         const char *now = json_string_value(value),
                    *then = json_string_value(json_object_get(saved, name));
         if (!then) then = "absent";
         if (strcmp(now, then) == 0) continue;
+        if (!path)
+            return FAIL(PLI_ERROR_ARGUMENT, "the ranks disagree: %s is %s here, but %s on rank 0",
+                        name, now, then);
         if (section != FREE)
             return FAIL(PLI_ERROR_ARGUMENT, "%s is of another %s: %s was %s, and is now %s", path,
                         section == WEIGHTS ? "model" : "run", name, then, now);
@@ -103,17 +140,48 @@ static pli_status compare_section(int section, const json_t *ours, const json_t 
     return PLI_OK;
 }
 
+static pli_status compare(const text_buffer *note, const char *other, size_t length,
+                          const char *path) {
+    json_t *theirs = json_loadb(other, length, 0, NULL);
+    json_t *ours = json_loadb(note->bytes, note->length, 0, NULL);
+    pli_status status = ours ? PLI_OK : mem_fail(note->length);
+    for (int section = 0; section < SECTIONS && status == PLI_OK; section++)
+        status = compare_section(section, ours, theirs, path);
+    json_decref(ours);
+    json_decref(theirs);
+    return status;
+}
+
 pli_status run_note_compare(const text_buffer *note, const char *checkpoint_path) {
     size_t length;
     char *saved = pli_checkpoint_note(checkpoint_path, &length);
     if (!saved) return pli_last_status();
-    json_t *theirs = json_loadb(saved, length, 0, NULL);
-    json_t *ours = json_loadb(note->bytes, note->length, 0, NULL);
-    pli_status status = ours ? PLI_OK : mem_fail(note->length);
-    for (int section = 0; section < SECTIONS && status == PLI_OK; section++)
-        status = compare_section(section, ours, theirs, checkpoint_path);
-    json_decref(ours);
-    json_decref(theirs);
+    pli_status status = compare(note, saved, length, checkpoint_path);
     pli_text_free(saved);
+    return status;
+}
+
+static pli_status compare_with_first(pli_communicator *ranks, const text_buffer *note) {
+    size_t length = note->length;
+    TRY(pli_communicator_broadcast(ranks, 0, &length, sizeof length));
+    char *first = mem_alloc(length);
+    if (!first) return pli_communicator_agree(ranks, PLI_ERROR_MEMORY);
+    if (pli_communicator_rank(ranks) == 0) memcpy(first, note->bytes, length);
+    pli_status status = pli_communicator_broadcast(ranks, 0, first, length);
+    if (status == PLI_OK)
+        status = pli_communicator_agree(ranks, compare(note, first, length, NULL));
+    mem_free(first);
+    return status;
+}
+
+pli_status run_note_compare_ranks(const pli_model *model, const dataset *set,
+                                  const dataset *held_out, const pli_train_options *options) {
+    pli_communicator *ranks = options->communicator;
+    if (pli_communicator_ranks(ranks) == 1) return PLI_OK;
+    text_buffer note = {0};
+    pli_status status =
+        pli_communicator_agree(ranks, write_note(&note, model, set, held_out, options));
+    if (status == PLI_OK) status = compare_with_first(ranks, &note);
+    text_free(&note);
     return status;
 }

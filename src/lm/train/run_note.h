@@ -12,4 +12,9 @@ pli_status run_note_write(text_buffer *note, const pli_model *model, const datas
  * other hyperparameters. */
 pli_status run_note_compare(const text_buffer *note, const char *checkpoint_path);
 
+/* Collective: refuses ranks that differ in any of that, or in any other option that they must
+ * share. `held_out` may be empty. */
+pli_status run_note_compare_ranks(const pli_model *model, const dataset *set,
+                                  const dataset *held_out, const pli_train_options *options);
+
 #endif

@@ -36,12 +36,14 @@ static pli_status set_hyperparameters(pli_train_state *state, const pli_train_op
     return pli_train_state_set(state, PLI_ALL_GROUPS, PLI_CLIP_NORM, options->clip_norm.value);
 }
 
-pli_status train_stepper_init(train_stepper *stepper, pli_model *model,
-                              const pli_train_options *options, const char *checkpoint_path) {
+static pli_status set_up(train_stepper *stepper, pli_model *model,
+                         const pli_train_options *options) {
     pli_train_state_options state = {.size = sizeof state,
                                      .optimizer = options->optimizer,
                                      .seed = (int64_t)options->seed,
-                                     .store = model->weights.store};
+                                     .store = model->weights.store,
+                                     .communicator = options->communicator,
+                                     .shard_optimizer = options->shard_optimizer};
     /* Symbolic, so that evaluation has one program even where each bucket's key has its own. */
     pli_step_cache_options cache = {.size = sizeof cache,
                                     .mode = PLI_CACHE_SYMBOLIC,
@@ -53,12 +55,20 @@ pli_status train_stepper_init(train_stepper *stepper, pli_model *model,
     stepper->cache = stepper->objective ? pli_step_cache_new(&cache) : NULL;
     stepper->state = stepper->cache ? pli_train_state_new(&state) : NULL;
     if (!stepper->state) return pli_last_status();
-    TRY(add_parameters(stepper->state, model));
+    TRY(dealer_init(&stepper->dealer, &model->config, pli_communicator_rank(options->communicator),
+                    pli_communicator_ranks(options->communicator)));
+    return add_parameters(stepper->state, model);
+}
+
+pli_status train_stepper_init(train_stepper *stepper, pli_model *model,
+                              const pli_train_options *options, const char *checkpoint_path) {
+    TRY(pli_communicator_agree(options->communicator, set_up(stepper, model, options)));
     if (checkpoint_path) TRY(pli_train_state_load(stepper->state, checkpoint_path));
     return set_hyperparameters(stepper->state, options);
 }
 
 void train_stepper_free(train_stepper *stepper) {
+    dealer_free(&stepper->dealer);
     token_batch_free(&stepper->batch);
     pli_step_cache_free(stepper->cache);
     pli_train_state_free(stepper->state);
@@ -92,25 +102,34 @@ pli_status train_stepper_use_buckets(train_stepper *stepper, const dataset *set,
     return status;
 }
 
-static pli_status lay_out(train_stepper *stepper, const dataset *set, record_list records) {
-    if (!stepper->bucket_count) return token_batch_pack(&stepper->batch, set, records);
+/* Padded batches all have the same rows, so there a rank can take no more than an even share. */
+static pli_status lay_out(train_stepper *stepper, const dataset *set, record_list batch,
+                          bool padded) {
+    int64_t rows = int_min(stepper->options->batch_size, (int64_t)set->count);
+    if (padded) rows = ceil_div(rows, stepper->dealer.ranks);
+    record_list records;
+    TRY(dealer_deal(&stepper->dealer, set, batch, rows, &records));
+    if (!padded) return token_batch_pack(&stepper->batch, set, records);
     int64_t bucket =
         pli_bucket_for(stepper->bucket_count, stepper->buckets, longest_of(set, records));
     if (bucket < 0) return pli_last_status();
-    int64_t rows = int_min(stepper->options->batch_size, (int64_t)set->count);
     return token_batch_pad(&stepper->batch, set, records, rows, bucket);
 }
 
 /* ---- Steps ---- */
 
-static pli_status run_batches(train_stepper *stepper, const dataset *set, record_list records,
-                              pli_step_result *result) {
-    while (records.count > 0) {
-        TRY(lay_out(stepper, set, record_list_take(&records, stepper->options->batch_size)));
-        TRY((records.count ? pli_compute_gradients : pli_train_step)(
-            stepper->cache, stepper->state, stepper->objective, &stepper->batch.batch, result));
+/* Runs every batch but the last, and lays that one out. */
+static pli_status lead_up(train_stepper *stepper, const dataset *set, record_list records,
+                          double rate) {
+    TRY(pli_train_state_set(stepper->state, PLI_ALL_GROUPS, PLI_LEARNING_RATE, rate));
+    dealer_restart(&stepper->dealer);
+    for (;;) {
+        TRY(lay_out(stepper, set, record_list_take(&records, stepper->options->batch_size),
+                    stepper->bucket_count > 0));
+        if (records.count == 0) return PLI_OK;
+        TRY(pli_compute_gradients(stepper->cache, stepper->state, stepper->objective,
+                                  &stepper->batch.batch, NULL));
     }
-    return PLI_OK;
 }
 
 /* A clock that stands still while the cache compiles. */
@@ -123,10 +142,11 @@ static double working_seconds(const train_stepper *stepper) {
 pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record_list records,
                               pli_train_progress *progress) {
     double start = working_seconds(stepper);
-    TRY(pli_train_state_set(stepper->state, PLI_ALL_GROUPS, PLI_LEARNING_RATE,
-                            progress->learning_rate));
     pli_step_result result = {.size = sizeof result};
-    pli_status status = run_batches(stepper, set, records, &result);
+    pli_status status = lead_up(stepper, set, records, progress->learning_rate);
+    status = status == PLI_OK ? pli_train_step(stepper->cache, stepper->state, stepper->objective,
+                                               &stepper->batch.batch, &result)
+                              : pli_communicator_agree(stepper->options->communicator, status);
     if (status != PLI_OK) {
         pli_train_state_discard_gradients(stepper->state);
         return status;
@@ -142,29 +162,34 @@ pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record
     return PLI_OK;
 }
 
+enum { LOSS_SUM, TARGETS, SUMS };
+
 static pli_status evaluate_records(train_stepper *stepper, const dataset *set, record_list records,
-                                   double *loss) {
-    double sum = 0, targets = 0;
+                                   double sums[SUMS]) {
+    dealer_restart(&stepper->dealer);
     while (records.count > 0 && !train_should_stop(stepper->options)) {
         pli_step_result result = {.size = sizeof result};
-        TRY(token_batch_pack(&stepper->batch, set,
-                             record_list_take(&records, stepper->options->batch_size)));
+        TRY(lay_out(stepper, set, record_list_take(&records, stepper->options->batch_size), false));
         stepper->batch.batch.positions = 0; /* the share of padding is that of training alone */
         TRY(pli_evaluate_loss(stepper->cache, stepper->state, stepper->objective,
                               &stepper->batch.batch, &result));
-        sum += result.batch_loss * result.batch_targets;
-        targets += result.batch_targets;
+        sums[LOSS_SUM] += result.batch_loss * result.batch_targets;
+        sums[TARGETS] += result.batch_targets;
     }
-    *loss = records.count ? NAN : sum / targets;
+    if (records.count) sums[LOSS_SUM] = NAN;
     return PLI_OK;
 }
 
 pli_status train_stepper_evaluate(train_stepper *stepper, const dataset *set, double *loss) {
+    double sums[SUMS] = {0};
     int64_t *indices = mem_resize(NULL, set->count, sizeof *indices);
-    if (!indices) return PLI_ERROR_MEMORY;
-    for (size_t i = 0; i < set->count; i++) indices[i] = (int64_t)i;
+    for (size_t i = 0; indices && i < set->count; i++) indices[i] = (int64_t)i;
     pli_status status =
-        evaluate_records(stepper, set, (record_list){indices, (int64_t)set->count}, loss);
+        indices ? evaluate_records(stepper, set, (record_list){indices, (int64_t)set->count}, sums)
+                : PLI_ERROR_MEMORY;
     mem_free(indices);
-    return status;
+    TRY(pli_communicator_agree(stepper->options->communicator, status));
+    TRY(pli_communicator_sum(stepper->options->communicator, SUMS, sums));
+    *loss = sums[LOSS_SUM] / sums[TARGETS];
+    return PLI_OK;
 }

@@ -1,8 +1,10 @@
-/* Training steps and evaluations of a model's own weights, on lists of records. */
+/* Training steps and evaluations of a model's own weights, on lists of records. With several ranks,
+ * starting, a step and an evaluation are collective. */
 #ifndef PLIANT_LM_TRAIN_STEPPER_H
 #define PLIANT_LM_TRAIN_STEPPER_H
 
 #include "lm/train/batch.h"
+#include "lm/train/dealer.h"
 #include "lm/train/loss.h"
 
 enum { AUTOMATIC_BUCKETS = 4 };
@@ -14,6 +16,7 @@ typedef struct {
     pli_objective *objective;
     pli_train_state *state;
     pli_step_cache *cache;
+    dealer dealer;
     token_batch batch;
     int bucket_count; /* 0 for ragged batches */
     const int64_t *buckets;

@@ -1,4 +1,7 @@
-/* A training run from start to end: check, resume, take steps, evaluate and save. */
+/* A training run from start to end: check, resume, take steps, evaluate and save.
+ *
+ * With several ranks, whatever can fail on one of them alone is followed by `agree`, so that all
+ * leave at the same place. */
 #include "base/options.h"
 #include "lm/train/run_folder.h"
 #include "lm/train/run_note.h"
@@ -19,8 +22,15 @@ typedef struct {
     pli_train_summary summary;
 } train_run;
 
-/* Everything that can be refused, before the model or any file is changed. */
-static pli_status check(train_run *run, pli_data *data, const pli_train_options *given) {
+static pli_status agree(const train_run *run, pli_status status) {
+    return pli_communicator_agree(run->options.communicator, status);
+}
+
+static bool writes_files(const train_run *run) {
+    return run->options.folder && pli_communicator_rank(run->options.communicator) == 0;
+}
+
+static pli_status read_inputs(train_run *run, pli_data *data, const pli_train_options *given) {
     const pli_train_options *options = &run->options;
     length_limit limit;
     TRY(train_options_read(&run->options, &limit, given, run->model));
@@ -29,10 +39,23 @@ static pli_status check(train_run *run, pli_data *data, const pli_train_options 
     run->summary.records = (int64_t)run->data.count;
     TRY(dataset_count_lengths(&run->data, &run->summary.distinct_lengths));
     TRY(train_schedule_init(&run->schedule, options, run->summary.records));
-    if (!options->folder) return PLI_OK;
+    return options->folder ? run_folder_find(&run->folder, options->folder, options->resume)
+                           : PLI_OK;
+}
+
+static pli_status take_folder(train_run *run) {
+    const pli_train_options *options = &run->options;
+    if (!writes_files(run)) return PLI_OK;
     TRY(run_note_write(&run->note, run->model, &run->data, options));
     TRY(run_folder_open(&run->folder, run->model, options->folder, options->resume));
     return options->resume ? run_note_compare(&run->note, run->folder.checkpoint_path) : PLI_OK;
+}
+
+/* Everything that can be refused, before the model or any file is changed. */
+static pli_status check(train_run *run, pli_data *data, const pli_train_options *given) {
+    TRY(agree(run, read_inputs(run, data, given)));
+    TRY(run_note_compare_ranks(run->model, &run->data, &run->held_out, &run->options));
+    return agree(run, take_folder(run));
 }
 
 static pli_status start(train_run *run) {
@@ -46,17 +69,21 @@ static pli_status start(train_run *run) {
         pli_report(PLI_LOG_WARNING, "%s is at step %" PRId64 " of %" PRId64 ", so none is left",
                    run->folder.checkpoint_path, state.steps, run->schedule.steps);
     if (options->batching == PLI_BATCHING_RAGGED) return PLI_OK;
-    return train_stepper_use_buckets(&run->stepper, &run->data,
-                                     train_schedule_epoch(&run->schedule, 0));
+    return agree(run, train_stepper_use_buckets(&run->stepper, &run->data,
+                                                train_schedule_epoch(&run->schedule, 0)));
 }
 
 static pli_status evaluate(train_run *run) {
     const pli_train_options *options = &run->options;
     if (!options->held_out) return PLI_OK;
     TRY(train_stepper_evaluate(&run->stepper, &run->held_out, &run->summary.eval_loss));
-    if (!options->on_evaluation || train_should_stop(options)) return PLI_OK;
-    return options->on_evaluation(options->callback_context, run->summary.steps,
-                                  run->summary.eval_loss);
+    if (!options->on_evaluation || train_should_stop(options)) return agree(run, PLI_OK);
+    return agree(run, options->on_evaluation(options->callback_context, run->summary.steps,
+                                             run->summary.eval_loss));
+}
+
+static pli_status save_model(const train_run *run) {
+    return writes_files(run) ? pli_model_save(run->model, run->options.folder) : PLI_OK;
 }
 
 /* The checkpoint goes first and needs no other file, so a kill between the files loses nothing. */
@@ -64,7 +91,7 @@ static pli_status save(train_run *run) {
     if (!run->options.folder) return PLI_OK;
     TRY(pli_train_state_save(run->stepper.state, run->folder.checkpoint_path, run->note.bytes,
                              run->note.length));
-    return run->options.merge ? PLI_OK : pli_model_save(run->model, run->options.folder);
+    return run->options.merge ? PLI_OK : agree(run, save_model(run));
 }
 
 static pli_status report_step(train_run *run, const pli_train_progress *progress) {
@@ -83,18 +110,32 @@ static pli_status report_step(train_run *run, const pli_train_progress *progress
     return options->on_step ? options->on_step(options->callback_context, progress) : PLI_OK;
 }
 
+/* Whether any rank wants to stop. */
+static pli_status ask_to_stop(const train_run *run, bool *stops) {
+    double wishes = train_should_stop(&run->options);
+    TRY(pli_communicator_sum(run->options.communicator, 1, &wishes));
+    *stops = wishes > 0;
+    return PLI_OK;
+}
+
 static pli_status take_steps(train_run *run) {
     int64_t every = run->options.save_every, last = run->schedule.steps;
-    for (int64_t done = run->summary.steps; done < last && !train_should_stop(&run->options);
-         done++) {
+    bool stops = false;
+    for (int64_t done = run->summary.steps; done < last; done++) {
+        TRY(ask_to_stop(run, &stops));
+        if (stops) break;
         pli_train_progress progress = {.step = done + 1,
                                        .steps = last,
                                        .learning_rate = train_schedule_rate(&run->schedule, done)};
         pli_status status = train_stepper_step(
             &run->stepper, &run->data, train_schedule_step(&run->schedule, done), &progress);
-        /* The Ctrl-C that asks to stop also ends a C compiler that is at work on a new bucket. */
-        if (status != PLI_OK) return train_should_stop(&run->options) ? PLI_OK : status;
-        TRY(report_step(run, &progress));
+        if (status != PLI_OK) {
+            /* The Ctrl-C that asks to stop also ends a C compiler that is at work on a new bucket.
+             */
+            TRY(ask_to_stop(run, &stops));
+            return stops ? PLI_OK : status;
+        }
+        TRY(agree(run, report_step(run, &progress)));
         if (!every || progress.step % every != 0 || progress.step == last) continue;
         TRY(save(run));
         TRY(evaluate(run));
@@ -111,6 +152,8 @@ static pli_status measure(train_run *run) {
     run->summary.padding_share = cache.padding_share;
     run->summary.trained_parameters = state.trained_elements;
     run->summary.state_bytes = state.bytes;
+    run->summary.optimizer_bytes = state.optimizer_bytes;
+    run->summary.ranks = pli_communicator_ranks(run->options.communicator);
     run->summary.scratch_bytes = cache.scratch_bytes;
     return PLI_OK;
 }
@@ -126,12 +169,19 @@ static pli_status train(train_run *run, pli_data *data, const pli_train_options 
     return measure(run);
 }
 
+static pli_status check_call(const train_run *run, const pli_data *data,
+                             pli_train_summary *summary) {
+    TRY(model_check_idle(run->model, "pli_train"));
+    if (!data) return FAIL(PLI_ERROR_ARGUMENT, "pli_train: the data is NULL");
+    if (!summary) return PLI_OK;
+    return options_write(summary, &run->summary, sizeof run->summary, "pli_train_summary");
+}
+
 pli_status pli_train(pli_model *model, pli_data *data, const pli_train_options *options,
                      pli_train_summary *summary) {
-    TRY(model_check_idle(model, "pli_train"));
-    if (!data) return FAIL(PLI_ERROR_ARGUMENT, "pli_train: the data is NULL");
     train_run run = {.model = model, .summary = {.initial_eval_loss = NAN, .eval_loss = NAN}};
-    if (summary) TRY(options_write(summary, &run.summary, sizeof run.summary, "pli_train_summary"));
+    TRY(options_read(&run.options, sizeof run.options, options, "pli_train_options"));
+    TRY(agree(&run, check_call(&run, data, summary)));
 
     model->training = true;
     pli_status status = train(&run, data, options);
@@ -139,8 +189,7 @@ pli_status pli_train(pli_model *model, pli_data *data, const pli_train_options *
     train_stepper_free(&run.stepper);
     if (status == PLI_OK && run.options.merge) {
         status = pli_model_merge_adapter(model);
-        if (status == PLI_OK && run.options.folder)
-            status = pli_model_save(model, run.options.folder);
+        status = agree(&run, status == PLI_OK ? save_model(&run) : status);
     }
     run_folder_close(&run.folder);
     text_free(&run.note);
