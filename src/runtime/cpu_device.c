@@ -57,11 +57,14 @@ static pli_status place_buffers(call_stack *stack, const call_operands *operands
 }
 
 static pli_status allocate_outputs(const frame *own, const routine *code, pli_tensor *outputs) {
+    size_t total = 0;
     for (int i = 0; outputs && i < code->outputs.count; i++) {
         const plan_port *port = &code->outputs.items[i];
         int64_t shape[PLI_MAX_RANK];
         frame_shape_of(own, port, shape);
         TRY(tensor_allocate(&outputs[i], port->dtype, port->rank, shape));
+        total += (size_t)pli_tensor_count(&outputs[i]) * pli_dtype_size(port->dtype);
+        if (!mem_fits(total)) return mem_fail(total);
         own->addresses[code->inputs.count + code->states.count + i] = outputs[i].data;
     }
     return PLI_OK;

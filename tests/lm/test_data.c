@@ -117,7 +117,8 @@ static pli_data *open_named(const char *name, const char *text, const char *colu
 
 TEST(every_form_of_a_file_gives_the_same_records) {
     static const char *const cases[][4] = {
-        {"a.json", "[{\"text\": \"ab\"},\n {\n\"Text\": \"c d\", \"x\": [NaN, \"]\"]}]"},
+        {"a.json",
+         "[{\"text\": \"ab\"},\n {\n\"Text\": \"c d\", \"x\": [NaN, -Infinity, Infinity, \"]\"]}]"},
         {"a.json", "[\"ab\", \"c d\"]"},
         {"a.json", "[{\"text\":\"ab\"}]\n[{\"text\":\"c d\"}]"},
         {"a.jsonl", "{\"body\": \"ab\", \"text\": 1}{\"body\": \"c d\"}", "body"},

@@ -64,7 +64,7 @@ RIG_TEST(so_is_a_call_with_too_much_scratch_or_too_many_results) {
     pli_output(g, "b", pli_neg(pli_arange(zero, n)));
     rig_compile(r, g);
     assert_too_large(RUN(r, I64(1), I64(2 * words)));
-    assert_too_large(RUN(r, I64(2 * words), I64(1)));
+    assert_too_large(RUN(r, I64(words / 5 * 3), I64(1)));
     assert_ok(RUN(r, I64(2), I64(3)));
     assert_output(r, 2, "i64[2] 0 -1");
 }

@@ -125,10 +125,12 @@ class Tokenizer:
 
     def encode(self, text: str, *, post_process: bool = True) -> list[int]:
         """`post_process` adds what the file asks for, such as BOS."""
-        data = text.encode()
-        with ffi.gc(ffi.new("pli_tokens *"), lib.pli_tokens_free) as tokens:
+        data, tokens = text.encode(), ffi.new("pli_tokens *")
+        try:
             check(lib.pli_tokenizer_encode(self._pointer, data, len(data), post_process, tokens))
-            return [tokens.ids[i] for i in range(tokens.count)]
+            return list(ffi.unpack(tokens.ids, tokens.count)) if tokens.count else []
+        finally:
+            lib.pli_tokens_free(tokens)
 
     def render_chat(
         self,

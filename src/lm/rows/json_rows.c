@@ -1,4 +1,5 @@
 /* Splitting JSON into records: one after another, as in JSON Lines, or in a list. */
+#include "base/memory.h"
 #include "lm/json_text.h"
 #include "lm/rows/rows.h"
 
@@ -16,11 +17,18 @@ static pli_status copy_string(row_reader *reader) {
     }
 }
 
-/* Python writes a missing number as NaN. */
-static pli_status replace_nan(text_buffer *text) {
-    if (text->length < 3 || strcmp(text->bytes + text->length - 3, "NaN") != 0) return PLI_OK;
-    memcpy(text->bytes + text->length - 3, "nul", 3);
-    return record_append(text, 'l');
+/* Python writes these, though JSON has no such numbers. */
+static pli_status replace_not_finite(text_buffer *text) {
+    static const char *const words[] = {"NaN", "-Infinity", "Infinity"};
+    for (int i = 0; i < COUNT_OF(words); i++) {
+        size_t length = strlen(words[i]);
+        if (text->length < length || strcmp(text->bytes + text->length - length, words[i]) != 0)
+            continue;
+        text_truncate(text, text->length - length);
+        text_add(text, "null");
+        break;
+    }
+    return text->failed ? mem_fail(text->length) : PLI_OK;
 }
 
 /* Copies one value. An unfinished one ends where the next plainly begins, for the parser to refuse.
@@ -33,7 +41,7 @@ static pli_status copy_value(row_reader *reader) {
         if (depth == 0 && reader->text.length && strchr(",]\n", byte)) break;
         TRY(record_append(&reader->text, source_get(&reader->source)));
         if (byte == '"') TRY(copy_string(reader));
-        if (byte == 'N') TRY(replace_nan(&reader->text));
+        if (byte == 'N' || byte == 'y') TRY(replace_not_finite(&reader->text));
         depth += (byte == '{' || byte == '[') - (byte == '}' || byte == ']');
         if (depth <= 0 && strchr("\"}]", byte)) break;
         if (byte > ' ') previous = byte;
