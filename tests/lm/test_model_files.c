@@ -43,6 +43,23 @@ TEST(gpt2_names_may_lack_their_prefix) {
     assert_refused(tiny_model_write(lacking), lacking.omitted);
 }
 
+/* As in the hub's cache, where a snapshot's files are links. */
+TEST(files_may_be_links_and_paths_have_spaces_and_accents) {
+    static const char *const names[] = {"config.json", "tokenizer.json", "part-0.safetensors",
+                                        "part-1.safetensors", "model.safetensors.index.json"};
+    const char *blobs = tiny_model_write((tiny_model){.sharded = true}), *links = testing_folder();
+    char path[PATH_MAX];
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        snprintf(path, sizeof path, "..%s/%s", strrchr(blobs, '/'), names[i]);
+        assert_int_equal(symlink(path, tiny_path(links, names[i])), 0);
+    }
+    snprintf(path, sizeof path, "%s/mon modèle [1] 100%%", testing_folder());
+    assert_int_equal(symlink(links, path), 0);
+    assert_same_model(path, (tiny_model){0});
+    assert_int_equal(unlink(tiny_path(blobs, "part-1.safetensors")), 0);
+    assert_refused(path, "part-1.safetensors");
+}
+
 TEST(the_index_decides_which_files_count) {
     const char *folder = tiny_model_write((tiny_model){.sharded = true});
     testing_write(folder, "part-2.safetensors", "stray", 5);
@@ -136,6 +153,7 @@ TEST(other_kinds_of_weights_get_advice) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(gpt2_names_may_lack_their_prefix),
+        cmocka_unit_test(files_may_be_links_and_paths_have_spaces_and_accents),
         cmocka_unit_test(the_index_decides_which_files_count),
         cmocka_unit_test(misaligned_weights_are_read_exactly),
         cmocka_unit_test(tied_weights_are_one_tensor_however_they_were_saved),
