@@ -8,6 +8,7 @@
 #define PLIANT_NN_H
 
 #include "pliant.h"
+#include "pliant_deploy.h"
 #include "pliant_kv.h"
 #include "pliant_ranks.h"
 
@@ -319,6 +320,15 @@ PLI_API pli_status pli_apply_gradients(pli_step_cache *cache, pli_train_state *s
 PLI_API pli_status pli_evaluate_loss(pli_step_cache *cache, const pli_train_state *state,
                                      const pli_objective *objective, const pli_batch *batch,
                                      pli_step_result *result);
+
+/* Writes pli_train_step, for batches of all sizes with this one's fields, as pli_export does. The
+ * batch's tensors need no data. The fields are the program's inputs; all else is its state, whose
+ * present values go to the safetensors file `state_path` unless that is NULL. docs/deploying.md
+ * names its states and outputs. */
+PLI_API pli_status pli_export_train_step(const pli_train_state *state,
+                                         const pli_objective *objective, const pli_batch *batch,
+                                         const char *path, const char *state_path,
+                                         const pli_export_options *options);
 
 #ifdef __cplusplus
 }

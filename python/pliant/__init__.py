@@ -103,6 +103,7 @@ from ._kv import KVCache
 from ._objective import Step, current_step
 from ._operands import asarray
 from ._products import dot, einsum, matmul, outer, tensordot
+from ._ranks import Communicator, world
 from ._reductions import (
     all,
     any,
@@ -151,6 +152,7 @@ from ._tree import tree_leaves, tree_map
 __all__ = [
     "ArgumentError",
     "Array",
+    "Communicator",
     "CompilerError",
     "Dim",
     "Error",
@@ -306,6 +308,7 @@ __all__ = [
     "vstack",
     "where",
     "while_loop",
+    "world",
     "zeros",
     "zeros_like",
 ]

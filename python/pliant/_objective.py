@@ -117,6 +117,8 @@ class Objective:
         self.rehearsal = Trace(Graph(), call.example)
         self._record(self.rehearsal)
         self._bindings = bindings_of(loss)
+        self.exported = False
+        """If so, arrays from outside become state."""
         self.callbacks = Callbacks()
         build = self.callbacks.wrap("pli_loss_function", self._build, ffi.NULL)
         self.pointer = own(lib.pli_objective_new(build, ffi.NULL), lib.pli_objective_free)
@@ -126,7 +128,12 @@ class Objective:
         return fits and all(binding.holds() for binding in self._bindings)
 
     def _build(self, step: Any, _: Any) -> Any:
-        return self._record(Trace(_StepGraph(step), self._example)).pointer
+        trace = Trace(_StepGraph(step), self._example)
+        loss = self._record(trace)
+        if self.exported:
+            for name, value in zip(trace.captured_names, trace.captured_values, strict=True):
+                trace.graph.make_inout(name, value)
+        return loss.pointer
 
     def _record(self, trace: Trace) -> Value:
         count("traces")
@@ -162,9 +169,14 @@ class Objective:
         trace.finish()
         return value
 
+    @property
+    def captured(self) -> dict[str, Any]:
+        """The arrays that the loss reads from outside."""
+        return dict(zip(self.rehearsal.captured_names, self.rehearsal.captured, strict=True))
+
     def batch(self, call: Call) -> tuple[Any, list[Any]]:
         """A pli_batch, and what must stay alive with it."""
-        fields = dict(zip(self.rehearsal.captured_names, self.rehearsal.captured, strict=True))
+        fields = self.captured
         for form, value in zip(self.layout.forms, call.values, strict=True):
             if form.kind != "static":
                 dtype = {"int": np.int64, "float": np.float64}.get(form.kind)

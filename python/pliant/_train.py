@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Collection, Sequence
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +17,8 @@ from ._errors import ArgumentError
 from ._interop import NUMPY_DTYPES, is_array
 from ._native import Buffer
 from ._objective import Objective, Parameter, Skeleton, signature_of_batch
-from ._store import Path, Store, adopted, path_of, tensor_of
+from ._ranks import Communicator, before_collective, several, turn_of
+from ._store import Path, Store, adopted, path_of, tensor_of, write_tensors
 from ._tree import flatten
 from .optim import SGD, AdamW
 
@@ -124,6 +127,14 @@ def _optimizer_kind(optimizers: Sequence[AdamW | SGD]) -> int:
     return int(lib.PLI_SGD_MOMENTUM if keeps_momentum else lib.PLI_SGD)
 
 
+def _finish(objective: Objective, call: Call, status: int) -> None:
+    try:
+        objective.callbacks.finish(status)
+    except ArgumentError as error:
+        error.args = (call.example.spell(str(error)),)
+        raise
+
+
 class TrainState(Resource):
     """The one copy of parameters, gradients, optimizer state, counters and the random seed.
 
@@ -134,6 +145,10 @@ class TrainState(Resource):
 
     A loss is `loss(params, *batch)`, traced as by `pliant.jit`. It returns the sum of the loss and
     the number of targets that it sums over, or a lone scalar, which counts as one target.
+
+    With a `communicator`, each rank has an equal state and batches of its own. `step` and `apply`
+    then sum over all ranks; they, `save` and `load` are collective. With `shard_optimizer`, each
+    rank keeps only its part of the moments.
     """
 
     def __init__(
@@ -146,14 +161,23 @@ class TrainState(Resource):
         frozen: Selection = (),
         model_state: Selection = (),
         cache: StepCache | None = None,
+        communicator: Communicator | None = None,
+        shard_optimizer: bool = False,
     ) -> None:
         optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer or AdamW()]
         kind = _optimizer_kind(optimizers)
-        options = sized("pli_train_state_options", optimizer=kind, seed=seed)
+        ranks = self._ranks = several(communicator)
+        options = sized(
+            "pli_train_state_options",
+            optimizer=kind,
+            seed=seed,
+            communicator=ranks and ranks._pointer,
+            shard_optimizer=shard_optimizer,
+        )
         self._pointer = own(lib.pli_train_state_new(options), lib.pli_train_state_free)
         self._turn = Turn("a TrainState")
         self._store = Store._viewing(lib.pli_train_state_store(self._pointer), self._pointer)
-        self.cache = cache or StepCache()
+        self.cache = cache or StepCache(threads=ranks.threads if ranks else None)
 
         leaves, structure = flatten(params)
         names = [name or "params" for name in structure.names()]
@@ -236,18 +260,22 @@ class TrainState(Resource):
 
     # ---- Steps ----
 
+    @contextlib.contextmanager
+    def _turns(self) -> Iterator[None]:
+        with self._turn.taken(), self.cache._turn.taken(), turn_of(self._ranks):
+            yield
+
     def _run(
         self, function: Any, loss: Loss, args: Any, kwargs: Any, last: Any, training: bool = True
     ) -> Any:
-        with self._turn.taken(), self.cache._turn.taken():
-            objective, call = self.cache._objective(loss, self._skeleton, training, args, kwargs)
-            batch, _held = objective.batch(call)
+        with self._turns():
+            with before_collective(self._ranks if function == lib.pli_train_step else None):
+                objective, call = self.cache._objective(
+                    loss, self._skeleton, training, args, kwargs
+                )
+                batch, _held = objective.batch(call)
             status = function(self.cache._pointer, self._pointer, objective.pointer, batch, last)
-            try:
-                objective.callbacks.finish(status)
-            except ArgumentError as error:
-                error.args = (call.example.spell(str(error)),)
-                raise
+            _finish(objective, call, status)
             return None if isinstance(last, int) else _result_of(last)
 
     def _step(self, function: Any, loss: Loss, args: Any, kwargs: Any) -> StepResult:
@@ -276,7 +304,7 @@ class TrainState(Resource):
     def apply(self) -> StepResult:
         """Updates the parameters from the gradients accumulated."""
         result = sized("pli_step_result")
-        with self._turn.taken(), self.cache._turn.taken():
+        with self._turns():
             check(lib.pli_apply_gradients(self.cache._pointer, self._pointer, result))
             return _result_of(result)
 
@@ -284,21 +312,38 @@ class TrainState(Resource):
         with self._turn.taken():
             lib.pli_train_state_discard_gradients(self._pointer)
 
+    def export(self, path: Path, loss: Loss, /, *args: Any, isa: str | None = None) -> None:
+        """Writes `step(loss, *args)`, at all sizes, as a shared library (or as C source, for
+        "step.c") with a header. All that it works on goes beside it, in "step.state.safetensors"."""
+        state_path = os.path.splitext(path)[0] + ".state.safetensors"
+        text = None if isa is None else ffi.new("char[]", encode(isa))
+        options = sized("pli_export_options", isa=text)
+        with self._turn.taken():
+            call = Call(signature_of_batch(loss), args, {})
+            objective = Objective(loss, self._skeleton, call, training=True)
+            objective.exported = True
+            batch, _held = objective.batch(call)
+            status = lib.pli_export_train_step(
+                self._pointer, objective.pointer, batch, path_of(path), path_of(state_path), options
+            )
+            _finish(objective, call, status)
+        if objective.captured:
+            write_tensors(state_path, {**Store.load(state_path), **objective.captured})
+
     # ---- Checkpoints ----
 
     def save(self, path: Path, note: bytes = b"") -> None:
         """Writes one file, whole or not at all. `note` is yours, say the position in the data."""
-        with self._turn.taken():
-            check(
-                lib.pli_train_state_save(
-                    self._pointer, path_of(path), ffi.from_buffer(note), len(note)
-                )
-            )
+        with self._turn.taken(), turn_of(self._ranks):
+            with before_collective(self._ranks):
+                arguments = path_of(path), ffi.from_buffer(note), len(note)
+            check(lib.pli_train_state_save(self._pointer, *arguments))
 
     def load(self, path: Path) -> bytes:
         """Restores everything, hyperparameters too, and returns the note."""
         length = ffi.new("size_t *")
-        note = own(lib.pli_checkpoint_note(path_of(path), length), lib.pli_text_free)
-        with self._turn.taken():
+        with self._turn.taken(), turn_of(self._ranks):
+            with before_collective(self._ranks):
+                note = own(lib.pli_checkpoint_note(path_of(path), length), lib.pli_text_free)
             check(lib.pli_train_state_load(self._pointer, path_of(path)))
         return bytes(ffi.buffer(note, length[0]))

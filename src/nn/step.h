@@ -15,7 +15,18 @@ typedef struct {
     const pli_train_state *state;
     const pli_objective *objective; /* NULL for PLI_PROGRAM_APPLY, whose batch is empty */
     pli_batch batch;
+    bool exported; /* then its only inputs are fields, and its settings are state */
 } step_request;
+
+/* Checks a call's arguments, and gathers them. */
+pli_status step_request_fill(step_request *request, const pli_train_state *state,
+                             const pli_objective *objective, const pli_batch *batch,
+                             pli_step_program kind);
+
+#define ENDS_STEP RESERVED "ends_step"
+
+/* "pliant/learning_rate/0" in the arena, or NULL. */
+const char *hyperparameter_port(arena *memory, int group, pli_hyperparameter which);
 
 /* Where a program's input comes from at each call. */
 typedef struct {
@@ -77,7 +88,7 @@ pli_value *step_counter(pli_step *step, counter_id which);
 pli_value *step_build_loss(pli_step *step);
 
 /* Builds the whole graph, and its results. */
-void step_build(pli_step *step);
+pli_status step_build(pli_step *step);
 
 /* `specialize` fixes the sizes of the fields to those of the request's batch. */
 pli_status step_compile(compiled_step *compiled, const step_request *request, bool specialize,

@@ -151,15 +151,12 @@ pli_status step_cache_find(pli_step_cache *cache, const step_request *request,
     return status;
 }
 
-pli_status step_request_read(step_request *request, const pli_step_cache *cache,
-                             const pli_train_state *state, const pli_objective *objective,
-                             const pli_batch *batch, pli_step_program kind) {
-    TRY(check_cache(cache));
+pli_status step_request_fill(step_request *request, const pli_train_state *state,
+                             const pli_objective *objective, const pli_batch *batch,
+                             pli_step_program kind) {
     TRY(state_check(state));
     if ((unsigned)kind > PLI_PROGRAM_EVALUATE)
         return FAIL(PLI_ERROR_ARGUMENT, "%d is not a pli_step_program", (int)kind);
-    if (state->communicator && cache->compile.backend == PLI_BACKEND_REFERENCE)
-        return FAIL(PLI_ERROR_UNSUPPORTED, "the reference backend cannot train on several ranks");
     *request = (step_request){.kind = kind, .state = state};
     if (kind == PLI_PROGRAM_APPLY) return PLI_OK;
     if (!objective) return FAIL(PLI_ERROR_ARGUMENT, "the objective is NULL");
@@ -169,6 +166,16 @@ pli_status step_request_read(step_request *request, const pli_step_cache *cache,
     if (ours->padding < 0 || ours->padding > ours->positions)
         return FAIL(PLI_ERROR_ARGUMENT, "%" PRId64 " of %" PRId64 " positions cannot be padding",
                     ours->padding, ours->positions);
+    return PLI_OK;
+}
+
+pli_status step_request_read(step_request *request, const pli_step_cache *cache,
+                             const pli_train_state *state, const pli_objective *objective,
+                             const pli_batch *batch, pli_step_program kind) {
+    TRY(check_cache(cache));
+    TRY(step_request_fill(request, state, objective, batch, kind));
+    if (state->communicator && cache->compile.backend == PLI_BACKEND_REFERENCE)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "the reference backend cannot train on several ranks");
     return PLI_OK;
 }
 

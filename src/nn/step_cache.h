@@ -30,7 +30,7 @@ struct pli_step_cache {
     int statistic_count;
 };
 
-/* Checks a call's arguments, and gathers them. */
+/* step_request_fill, for a call on this cache. */
 pli_status step_request_read(step_request *request, const pli_step_cache *cache,
                              const pli_train_state *state, const pli_objective *objective,
                              const pli_batch *batch, pli_step_program kind);

@@ -20,9 +20,7 @@ static pli_graph *specialize_on_batch(pli_step *step) {
 static pli_status build_program(pli_step *step, bool specialize,
                                 const pli_compile_options *options) {
     compiled_step *compiled = step->compiled;
-    step_build(step);
-    if (step->out_of_memory) return FAIL(PLI_ERROR_MEMORY, "out of memory while building a step");
-    TRY(pli_graph_status(step->graph));
+    TRY(step_build(step));
     pli_graph *graph = specialize ? specialize_on_batch(step) : step->graph;
     compiled->program = graph ? pli_compile(graph, options) : NULL;
     if (specialize) pli_graph_free(graph);

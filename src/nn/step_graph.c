@@ -2,6 +2,7 @@
  *
  * Whether a call begins a step and whether it ends one are inputs, so that one program serves every
  * micro-batch. */
+#include "base/error.h"
 #include "nn/optimizer.h"
 #include "nn/replica.h"
 #include "nn/step.h"
@@ -38,15 +39,28 @@ static pli_value *zero_if(pli_value *condition, pli_value *x) {
     return pli_where(condition, pli_int(pli_graph_of(x), 0), x);
 }
 
-static pli_value *flag(pli_step *step, const char *name, step_input source) {
-    return step_feed(step, pli_input(step->graph, name, "bool"), source);
+/* A value that the caller chooses at each call. */
+static pli_value *setting(pli_step *step, const char *name, const char *type, step_input source) {
+    if (!step_allocated(step, name)) return NULL;
+    return step->request->exported ? pli_state(step->graph, name, type)
+                                   : step_feed(step, pli_input(step->graph, name, type), source);
+}
+
+const char *hyperparameter_port(arena *memory, int group, pli_hyperparameter which) {
+    char name[64];
+    snprintf(name, sizeof name, RESERVED "%s/%d", hyperparameter_name(which), group);
+    return arena_string(memory, name);
 }
 
 static pli_value *hyperparameter(pli_step *step, int group, pli_hyperparameter which) {
-    char name[64];
-    snprintf(name, sizeof name, RESERVED "%s/%d", hyperparameter_name(which), group);
-    return step_feed(step, pli_input(step->graph, name, "f64"),
-                     (step_input){FROM_HYPERPARAMETER, .group = group, .which = which});
+    return setting(step, hyperparameter_port(&step->memory, group, which), "f64",
+                   (step_input){FROM_HYPERPARAMETER, .group = group, .which = which});
+}
+
+static pli_value *begins_step(pli_step *step) {
+    if (step->request->exported)
+        return pli_eq(step_counter(step, COUNTER_MICRO_BATCHES), pli_int(step->graph, 0));
+    return setting(step, RESERVED "begins_step", "bool", (step_input){.source = FROM_BEGINS_STEP});
 }
 
 static void output_results(pli_step *step, pli_value *outcome, tally sums, tally batch,
@@ -236,9 +250,8 @@ static pli_value *outcome_of(pli_step *step, pli_value *finite, pli_value *ends,
 
 static void build_training(pli_step *step) {
     bool has_batch = step->request->kind == PLI_PROGRAM_TRAIN;
-    pli_value *begins =
-        flag(step, RESERVED "begins_step", (step_input){.source = FROM_BEGINS_STEP});
-    pli_value *ends = flag(step, RESERVED "ends_step", (step_input){.source = FROM_ENDS_STEP});
+    pli_value *begins = begins_step(step);
+    pli_value *ends = setting(step, ENDS_STEP, "bool", (step_input){.source = FROM_ENDS_STEP});
     trained_tensors trained = declare_trained(step);
     tally batch = {real(step, 0), real(step, 0)}, sums;
     if (has_batch) batch = accumulate_batch(step, &trained, begins);
@@ -258,9 +271,11 @@ static void build_training(pli_step *step) {
     output_results(step, outcome_of(step, finite, ends, applies), sums, batch, norm);
 }
 
-void step_build(pli_step *step) {
+pli_status step_build(pli_step *step) {
     if (step->request->kind == PLI_PROGRAM_EVALUATE)
         build_evaluation(step);
     else
         build_training(step);
+    if (step->out_of_memory) return FAIL(PLI_ERROR_MEMORY, "out of memory while building a step");
+    return pli_graph_status(step->graph);
 }

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static pli_status check_fields(const pli_batch *batch) {
+pli_status step_check_fields(const pli_batch *batch) {
     if (batch->field_count < 0 || (batch->field_count && !batch->fields))
         return FAIL(PLI_ERROR_ARGUMENT, "the batch has %d fields%s", batch->field_count,
                     batch->fields ? "" : ", and their list is NULL");
@@ -54,7 +54,7 @@ static XXH128_hash_t hash_of_state(const pli_train_state *state) {
 
 pli_status step_key_fill(step_key *key, const step_request *request, pli_cache_mode mode) {
     const pli_batch *batch = &request->batch;
-    TRY(check_fields(batch));
+    TRY(step_check_fields(batch));
     *key = (step_key){.state = hash_of_state(request->state),
                       .objective = request->objective ? request->objective->identity : 0,
                       .kind = request->kind,

@@ -24,6 +24,8 @@ typedef enum {
     SAME_KEY
 } key_match;
 
+pli_status step_check_fields(const pli_batch *batch);
+
 /* Checks the fields of the batch too. Free the key even if this fails. */
 pli_status step_key_fill(step_key *key, const step_request *request, pli_cache_mode mode);
 void step_key_free(step_key *key);

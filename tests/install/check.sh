@@ -60,3 +60,12 @@ cmake -S . -B build -DCMAKE_PREFIX_PATH="$prefix" >/dev/null
 cmake --build build >/dev/null
 printed=$(build/app)
 expect "the linked source" "$printed" "$halves"
+
+# An exported training step, on the runtime alone and with no compiler.
+cc -DEXPORT train.c $(pkg-config --cflags --libs pliant-core) -o export-step
+./export-step
+cc train.c $(pkg-config --cflags --libs pliant-runtime) -o train
+expect "the exported step" "$(env -i PATH=/nowhere ./train)" "16 4 1 "
+
+# MPI is loaded only for a job of several ranks.
+if ldd deploy "$prefix/bin/pliant" | grep -q libmpi; then fail "MPI is linked"; fi

@@ -1,5 +1,10 @@
 """An exported function, loaded and run through the C API."""
 
+import json
+import pathlib
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -40,3 +45,22 @@ def test_it_runs_at_other_sizes_and_keeps_its_guards(tmp_path):
     with pytest.raises(pliant.ArgumentError, match="guard"):
         run_export(tmp_path / "f.so", state, x, -1)
     assert total == 2
+
+
+def test_a_training_step_goes_on_outside_python(tmp_path):
+    scale = np.float32([1, 2])
+
+    def loss(params, x, shift):
+        return (((x * scale) @ params["w"] - shift) ** 2).sum(), len(x)
+
+    state = pliant.TrainState({"w": np.ones(2, "f4")}, pliant.optim.AdamW(0.1))
+    state.step(loss, np.ones((2, 2), "f4"), 0.5)
+    state.export(tmp_path / "step.so", loss, np.ones((1, 2), "f4"), 0.5)
+    command = [pathlib.Path(sys.executable).parent / "pliant", "run", "step.so", "--json"]
+    command += ["step.state.safetensors", "--save-state", "step.state.safetensors"]
+    for x, shift in ([[1, 2], [3, 4], [5, 6]], 2.0), ([[7, 8]], -1.0):
+        words = [*command, f"x={x}", f"shift={shift}"]
+        lines = subprocess.check_output(words, cwd=tmp_path, env={"PATH": "/nowhere"}).splitlines()
+        outputs = {line["name"]: line["values"] for line in map(json.loads, lines[:-1])}
+        assert outputs["pliant/loss"] == state.step(loss, np.float32(x), shift).loss
+    assert (pliant.Store.load(tmp_path / "step.state.safetensors")["w"] == state.params["w"]).all()

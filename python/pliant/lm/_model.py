@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal, Unpack
 
@@ -23,6 +24,7 @@ from .._c import (
     sized,
 )
 from .._interop import dtype_name
+from .._ranks import Communicator, before_collective, several, turn_of
 from .._store import Path, path_of
 from .._train import OUTCOMES
 from ._generator import Generation, Generator, Sampling, generation_of, sampling_fields
@@ -242,6 +244,8 @@ class Model:
         save_every: int | None = None,
         resume: bool = False,
         merge: bool = False,
+        communicator: Communicator | None = None,
+        shard_optimizer: bool = False,
         on_step: Callable[[TrainProgress], object] | None = None,
         on_evaluation: Callable[[int, float], object] | None = None,
     ) -> dict[str, Any]:
@@ -250,9 +254,14 @@ class Model:
 
         A callback may generate, score or save. Ctrl-C, or an exception from a callback, ends the
         run after its step, and is raised once `folder` has a checkpoint to resume from.
+
+        With a `communicator`, every rank makes this call with the same records and options, and
+        runs its share of each batch.
         """
+        ranks = several(communicator)
         kind = choice("optimizer", optimizer, _OPTIMIZERS)
-        data, evaluated = data_of(records), None if held_out is None else data_of(held_out)
+        with turn_of(ranks), before_collective(ranks):
+            data, evaluated = data_of(records), None if held_out is None else data_of(held_out)
         sizes, destination = ffi.new("int64_t[]", list(buckets)), _string(folder)
         options = sized(
             "pli_train_options",
@@ -281,12 +290,14 @@ class Model:
             save_every=save_every,
             resume=resume,
             merge=merge,
+            communicator=ranks and ranks._pointer,
+            shard_optimizer=shard_optimizer,
         )
         callbacks, summary = Callbacks(), sized("pli_train_summary")
 
         def tell(callback: Callable[..., object] | None, *news: Any) -> None:
             if callback and not callbacks.error:
-                with self._turn.lent():
+                with self._turn.lent(), ranks._turn.lent() if ranks else nullcontext():
                     callback(*news)
 
         def take_step(progress: Any) -> None:
@@ -303,6 +314,6 @@ class Model:
             lib.PLI_OK,
         )
         _set_callback(options, "should_stop", callbacks, lambda: callbacks.error is not None, True)
-        with self._turn.taken():
+        with self._turn.taken(), turn_of(ranks):
             callbacks.finish(lib.pli_train(self._pointer, data, options, summary))
         return fields_of(summary)
