@@ -56,7 +56,7 @@ def three_batches_and_two(world, folder):
     assert world.sum(state.info["optimizer_bytes"]) == alone.info["optimizer_bytes"]
     assert world.sum([[world.rank, 1]]).tolist() == [[1, 2]]
 
-    with pytest.raises(pliant.ArgumentError, match="holds only arrays and numbers"):
+    with pytest.raises(TypeError if world.rank else pliant.Error, match="cannot be traced"):
         state.step(loss, ROWS, object() if world.rank else CLASSES)
     with pytest.raises(pliant.ArgumentError, match=r"rank 1: .*9"):
         state.step(loss, ROWS[:1], np.int64([9 * world.rank]))
@@ -117,6 +117,20 @@ def test_a_language_model(tmp_path):
     config |= {"num_hidden_layers": 1, "num_attention_heads": 2}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_succeeds(launch(2, language_model, tmp_path))
+
+
+def two_of_three(world):
+    from mpi4py import MPI
+
+    part = pliant.Communicator(MPI.COMM_WORLD.Split(world.rank // 2))
+    assert part.sum(world.rank) == (1 if world.rank < 2 else 2)
+    with pytest.raises(pliant.ArgumentError, match="not of an MPI communicator"):
+        pliant.Communicator(MPI.COMM_NULL)
+
+
+@needs_mpi
+def test_a_communicator_of_mpi4py():
+    assert_succeeds(launch(3, two_of_three))
 
 
 def test_with_no_launcher_the_world_is_this_process():

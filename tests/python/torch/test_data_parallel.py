@@ -37,7 +37,7 @@ def train(rank, meeting_place):
     torch.manual_seed(0)
     alone = Model()
     model = copy.deepcopy(alone)
-    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=0.5)
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
     compiled = pliant.torch.jit(wrapped)
     optimizers = [torch.optim.SGD(x.parameters(), 0.1) for x in (model, alone)]
     compiles = []
