@@ -15,6 +15,7 @@
 #include <string.h>
 
 #define OPTIMIZER RESERVED "optimizer"
+#define HYPERPARAMETERS RESERVED "hyperparameters"
 #define NOTE RESERVED "note"
 #define NOTE_LENGTH RESERVED "note_length"
 #define ROLE_OF RESERVED "role/"
@@ -88,7 +89,7 @@ static pli_status list_state(contents *all, const pli_train_state *state, bool m
     const int64_t table[] = {int_max(state->group_count, 1), HYPERPARAMETER_COUNT};
     const int64_t *shape = arena_copy(&all->memory, table, sizeof table);
     if (!shape) return PLI_ERROR_MEMORY;
-    return contents_add(all, RESERVED "hyperparameters",
+    return contents_add(all, HYPERPARAMETERS,
                         (pli_tensor){(void *)state->hyperparameters, PLI_F64, 2, shape, NULL});
 }
 
@@ -202,6 +203,30 @@ static pli_status check_tensor(const pli_tensor_file *file, const char *name,
     return shown == name ? PLI_OK : check_alike(shown, &saved, ours, print_role);
 }
 
+static pli_status impossible(const char *name) {
+    return FAIL(PLI_ERROR_FORMAT, "the checkpoint is damaged: no training gives its %s", name);
+}
+
+/* A checksum does not vouch for a file that another program wrote. The types are checked already.
+ */
+static pli_status check_values(const pli_tensor_file *file) {
+    int64_t counts[COUNTER_COUNT];
+    for (int i = COUNTER_STEPS; i <= COUNTER_MICRO_BATCHES; i++) {
+        TRY(sealed_read_integer(&format, file, counter_defs[i].name, &counts[i]));
+        if (counts[i] < 0 || counts[i] > INT64_MAX / 2) return impossible(counter_defs[i].name);
+    }
+    if (counts[COUNTER_UPDATES] > counts[COUNTER_STEPS])
+        return impossible(counter_defs[COUNTER_UPDATES].name);
+    pli_tensor table;
+    TRY(pli_tensor_file_get(file, HYPERPARAMETERS, &table));
+    for (int64_t i = 0; i < pli_tensor_count(&table); i++) {
+        pli_hyperparameter which = (pli_hyperparameter)(i % HYPERPARAMETER_COUNT);
+        if (!hyperparameter_allows(which, scalar_load(table.data, PLI_F64, i).real))
+            return impossible(hyperparameter_name(which));
+    }
+    return PLI_OK;
+}
+
 /* ---- Loading ---- */
 
 static pli_status check_file(contents *all, const pli_train_state *state,
@@ -216,6 +241,7 @@ static pli_status check_file(contents *all, const pli_train_state *state,
     TRY(list_state(all, state, micro_batches != 0));
     for (int i = 0; i < all->names.count; i++)
         TRY(check_tensor(file, all->names.items[i], &all->tensors.items[i]));
+    TRY(check_values(file));
     return sealed_read_integer(&format, file, SEALED_CHECKSUM, checksum);
 }
 

@@ -20,6 +20,10 @@ static const struct {
 
 const char *hyperparameter_name(pli_hyperparameter which) { return hyperparameters[which].name; }
 
+bool hyperparameter_allows(pli_hyperparameter which, double value) {
+    return value >= 0 && value < hyperparameters[which].limit;
+}
+
 void hyperparameters_reset(pli_train_state *state) {
     for (int group = 0; group < PLI_MAX_GROUPS; group++)
         for (int i = 0; i < HYPERPARAMETER_COUNT; i++)
@@ -45,7 +49,7 @@ static pli_status check_choice(const pli_train_state *state, int group, pli_hype
 pli_status pli_train_state_set(pli_train_state *state, int group, pli_hyperparameter which,
                                double value) {
     TRY(check_choice(state, group, which));
-    if (!(value >= 0 && value < hyperparameters[which].limit))
+    if (!hyperparameter_allows(which, value))
         return FAIL(PLI_ERROR_ARGUMENT, "%s must be 0 or more and below %g, not %g",
                     hyperparameter_name(which), hyperparameters[which].limit, value);
     for (int i = 0; i < PLI_MAX_GROUPS; i++)

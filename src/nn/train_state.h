@@ -79,6 +79,7 @@ const char *joined_name(arena *memory, const char *first, const char *second);
 const char *type_name(arena *memory, const pli_tensor *tensor);
 
 void hyperparameters_reset(pli_train_state *state);
+bool hyperparameter_allows(pli_hyperparameter which, double value);
 const char *hyperparameter_name(pli_hyperparameter which);
 
 #endif
