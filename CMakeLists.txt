@@ -45,7 +45,7 @@ pkg_check_modules(CURL REQUIRED libcurl) # for its header: it is opened when a d
 
 # ---- Libraries ----
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c)
+file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c src/runtime/cuda/*.c)
 file(GLOB_RECURSE lm_sources CONFIGURE_DEPENDS src/lm/*.c)
 list(REMOVE_ITEM core_sources ${lm_sources})
 
@@ -58,6 +58,7 @@ foreach(header src/base/scalar.h src/runtime/kernel_call.h src/emit/prelude.h)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
 endforeach()
 file(CONFIGURE OUTPUT generated/prelude_bytes.inc CONTENT "${prelude_bytes}")
+include(cmake/cuda.cmake)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2_flags -mavx2 -mfma -mf16c)

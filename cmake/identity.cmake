@@ -2,7 +2,8 @@
 # sets `source_identity` to a generated file that holds it. Running it as a script writes that file.
 
 get_filename_component(root ${CMAKE_CURRENT_LIST_DIR} DIRECTORY)
-file(GLOB identity_inputs ${root}/src/*/*.[ch] ${root}/src/*/*.def ${root}/include/pliant.h)
+file(GLOB identity_inputs ${root}/src/*/*.[ch] ${root}/src/*/*.def ${root}/src/*/cuda/*
+     ${root}/include/pliant.h)
 list(FILTER identity_inputs EXCLUDE REGEX "/src/(lm|nn)/[^/]*$")
 
 if(CMAKE_SCRIPT_MODE_FILE)

@@ -501,6 +501,7 @@ typedef struct {
     /* Called after each pass with its name, its time and what it produced. */
     void (*dump)(void *context, const char *pass, double seconds, const char *text);
     void *dump_context;
+    pli_device device;
 } pli_compile_options;
 
 PLI_API pli_program *pli_compile(const pli_graph *graph, const pli_compile_options *options);

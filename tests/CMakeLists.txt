@@ -9,6 +9,7 @@ target_compile_definitions(test_support PUBLIC TEST_DATA="${CMAKE_CURRENT_SOURCE
 
 # tests/FOLDER/test_NAME.c becomes the program and the test FOLDER_NAME.
 file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
+list(FILTER test_sources EXCLUDE REGEX "^cuda/")
 if(NOT TARGET installed)
   list(FILTER test_sources EXCLUDE REGEX "^install/")
 endif()
@@ -21,6 +22,9 @@ endforeach()
 
 include(docs/snippets.cmake)
 include(fuzz/fuzz.cmake)
+if(NOT PLIANT_FUZZ AND NOT PLIANT_SANITIZE MATCHES thread AND NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(cuda)
+endif()
 
 # The core as a shared library, which the tests in peers/ load with ctypes.
 add_library(pliant_for_peers MODULE $<TARGET_OBJECTS:pliant>)

@@ -5,6 +5,7 @@
 #include "base/host.h"
 #include "base/memory.h"
 #include "compile/toolchain.h"
+#include "runtime/cuda/module.h"
 
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -18,7 +19,7 @@ static const char source_identity[] =
     ;
 
 _Static_assert(sizeof(pli_compile_options) ==
-                   offsetof(pli_compile_options, dump_context) + sizeof(void *),
+                   offsetof(pli_compile_options, device) + sizeof(void *),
                "a new option that changes the program must be part of its key");
 
 static _Atomic int64_t hit_count, miss_count;
@@ -29,13 +30,17 @@ void cache_count_lookups(int64_t *hits, int64_t *misses) {
 }
 
 /* Threads are no part of it, since no program depends on their number. */
-static pli_status make_key(cache_slot *place, const pli_graph *graph, const isa *set) {
+static pli_status make_key(cache_slot *place, const pli_graph *graph, const pli_program *like) {
     char *graph_text = pli_graph_print(graph);
     if (!graph_text) return pli_last_status();
     text_buffer key = {0};
-    text_printf(&key, "%s %s %s", PLI_VERSION, source_identity, set->name);
-    toolchain_print_flags(&key, set->compiler_flags);
-    toolchain_print_identity(&key);
+    text_printf(&key, "%s %s %s", PLI_VERSION, source_identity, like->isa->name);
+    if (like->device == &cuda_device) {
+        text_printf(&key, " cuda %d sm_%d %s\n", gpu.driver_version, gpu.architecture, gpu.name);
+    } else {
+        toolchain_print_flags(&key, like->isa->compiler_flags);
+        toolchain_print_identity(&key);
+    }
     text_add(&key, graph_text);
     pli_text_free(graph_text);
     pli_status status = key.failed ? mem_fail(key.length) : PLI_OK;
@@ -53,11 +58,13 @@ static pli_status tolerate(pli_status status) {
     return PLI_OK;
 }
 
-static pli_status load_entry(const cache_slot *place, pli_program **found) {
+static pli_status load_entry(const cache_slot *place, const pli_program *like,
+                             pli_program **found) {
     text_buffer library = {0};
     pli_status status = PLI_OK;
     if (cache_folder_read(&place->folder, place->name, &library)) {
-        *found = library_load(place->name, library.bytes, library.length);
+        *found = (like->device == &cuda_device ? bundle_load : library_load)(
+            place->name, library.bytes, library.length);
         if (!*found && pli_last_status() == PLI_ERROR_MEMORY) status = PLI_ERROR_MEMORY;
     }
     if (library.failed) status = mem_fail(library.length);
@@ -67,22 +74,22 @@ static pli_status load_entry(const cache_slot *place, pli_program **found) {
     return status;
 }
 
-static pli_status look_up(cache_slot *place, const pli_graph *graph, const isa *set,
+static pli_status look_up(cache_slot *place, const pli_graph *graph, const pli_program *like,
                           pli_program **found) {
     TRY(cache_folder_find(&place->folder));
     if (place->folder.limit == 0) return PLI_OK;
     TRY(cache_folder_open(&place->folder, false));
-    TRY(make_key(place, graph, set));
-    if (place->folder.descriptor >= 0) TRY(load_entry(place, found));
+    TRY(make_key(place, graph, like));
+    if (place->folder.descriptor >= 0) TRY(load_entry(place, like, found));
     (*(*found ? &hit_count : &miss_count))++;
     return PLI_OK;
 }
 
-pli_status cache_look_up(cache_slot *place, const pli_graph *graph, const isa *set,
+pli_status cache_look_up(cache_slot *place, const pli_graph *graph, const pli_program *like,
                          pli_program **found) {
     *found = NULL;
     place->name[0] = '\0';
-    pli_status status = look_up(place, graph, set, found);
+    pli_status status = look_up(place, graph, like, found);
     cache_folder_close(&place->folder);
     return tolerate(status);
 }

@@ -7,7 +7,8 @@
 
 #include <limits.h>
 
-/* An entry's name is its key in hexadecimal. It holds a library, then a hash of both. */
+/* An entry's name is its key in hexadecimal. It holds a library or a bundle, then a hash of both.
+ */
 enum { CACHE_KEY_DIGITS = 32 };
 
 typedef struct {
@@ -42,8 +43,8 @@ typedef struct {
     char name[CACHE_KEY_DIGITS + 1]; /* empty if the cache cannot be used */
 } cache_slot;
 
-/* Sets *found to the graph's program, or to NULL. */
-pli_status cache_look_up(cache_slot *place, const pli_graph *graph, const isa *set,
+/* Sets *found to the graph's program for the device and instruction set of `like`, or to NULL. */
+pli_status cache_look_up(cache_slot *place, const pli_graph *graph, const pli_program *like,
                          pli_program **found);
 pli_status cache_keep(cache_slot *place, const text_buffer *library);
 

@@ -7,6 +7,7 @@
 #include "base/host.h"
 #include "base/memory.h"
 #include "base/options.h"
+#include "runtime/cuda/module.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -116,7 +117,9 @@ static pli_status show_entry(const cache_folder *folder, const cache_file *file,
     if (file->is_draft) return PLI_OK;
     text_buffer library = {0}, signature = {0};
     pli_program *plan = cache_folder_read(folder, file->name, &library)
-                            ? library_inspect(file->name, library.bytes, library.length)
+                            ? (is_bundle(library.bytes, library.length)
+                                   ? bundle_inspect
+                                   : library_inspect)(file->name, library.bytes, library.length)
                             : NULL;
     if (plan) plan_print_signature(&signature, plan);
     pli_status status = library.failed || signature.failed ? mem_fail(library.length) : PLI_OK;

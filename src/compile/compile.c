@@ -6,6 +6,10 @@
 #include "base/options.h"
 #include "compile/cache.h"
 #include "graph/evaluate.h"
+#include "runtime/cuda/driver.h"
+
+#include <stdlib.h>
+#include <string.h>
 
 static pli_status rebuild(compilation *c, pli_value *(*rewrite)(pli_value *)) {
     c->graph = graph_rebuild(c->source, rewrite);
@@ -58,8 +62,9 @@ static pli_status call_evaluator(compilation *c) {
 
 enum {
     NATIVE = 1 << PLI_BACKEND_NATIVE,
-    FUSED = NATIVE | 1 << PLI_BACKEND_INTERPRETER,
-    REFERENCE = 1 << PLI_BACKEND_REFERENCE
+    REFERENCE = 1 << PLI_BACKEND_REFERENCE,
+    CUDA = 2 * REFERENCE,
+    FUSED = NATIVE | CUDA | 1 << PLI_BACKEND_INTERPRETER
 };
 
 typedef enum { SHOWS_NOTHING, SHOWS_GRAPH, SHOWS_SCHEDULE, SHOWS_CODE } pass_product;
@@ -85,6 +90,8 @@ static const pass passes[] = {
     {"plan",      FUSED,             SHOWS_SCHEDULE, .run = lay_out},
     {"emit",      NATIVE,            SHOWS_CODE,     .run = write_code},
     {"build",     NATIVE,            SHOWS_NOTHING,  .run = build_code},
+    {"emit",      CUDA,              SHOWS_CODE,     .run = write_cuda_code},
+    {"build",     CUDA,              SHOWS_NOTHING,  .run = build_cuda_code},
 };
 // clang-format on
 
@@ -101,8 +108,9 @@ static pli_status dump(compilation *c, const pass *done, double seconds) {
 
 static pli_status run_passes(void *begun) {
     compilation *c = begun;
+    int backend = c->options.device == PLI_DEVICE_CUDA ? CUDA : 1 << c->options.backend;
     for (const pass *next = passes; next < passes + COUNT_OF(passes); next++) {
-        if (!(next->backends >> c->options.backend & 1)) continue;
+        if (!(next->backends & backend)) continue;
         if (next->run == build_code && c->stops_at_source) break;
         double start = clock_seconds();
         if (next->run) TRY(next->run(c));
@@ -149,13 +157,30 @@ void compilation_free(compilation *c) {
     mem_free(c);
 }
 
+static pli_status choose_device(pli_compile_options *options) {
+    const char *setting = getenv("PLIANT_DEVICE");
+    bool is_native = options->backend == PLI_BACKEND_NATIVE;
+    if (options->device == PLI_DEVICE_DEFAULT && is_native && setting && *setting) {
+        if (strcmp(setting, "cpu") != 0 && strcmp(setting, "cuda") != 0)
+            return FAIL(PLI_ERROR_ARGUMENT, "PLIANT_DEVICE is \"%s\", not cpu or cuda", setting);
+        if (strcmp(setting, "cuda") == 0) options->device = PLI_DEVICE_CUDA;
+    }
+    if ((unsigned)options->device > PLI_DEVICE_CUDA)
+        return FAIL(PLI_ERROR_ARGUMENT, "%d is not a device", (int)options->device);
+    if (options->device != PLI_DEVICE_CUDA) return PLI_OK;
+    return is_native ? cuda_open()
+                     : FAIL(PLI_ERROR_UNSUPPORTED, "the CUDA device has only the native backend");
+}
+
 static pli_status begin(compilation *c, const pli_compile_options *options, const isa *set) {
     TRY(graph_check_whole(c->source));
     TRY(options_read(&c->options, sizeof c->options, options, "pli_compile_options"));
     if ((unsigned)c->options.backend > PLI_BACKEND_REFERENCE)
         return FAIL(PLI_ERROR_ARGUMENT, "%d is not a backend", (int)c->options.backend);
+    if (options) TRY(choose_device(&c->options));
     c->plan = plan_new();
     if (!c->plan) return PLI_ERROR_MEMORY;
+    if (c->options.device == PLI_DEVICE_CUDA) c->plan->device = &cuda_device;
     c->plan->name = "pliant_program";
     c->plan->isa = set ? set : isa_select();
     return c->plan->isa ? PLI_OK : PLI_ERROR_UNSUPPORTED;
@@ -175,7 +200,7 @@ compilation *compilation_new(const pli_graph *graph, const pli_compile_options *
 static pli_status load_or_run(compilation *c) {
     if (c->options.backend != PLI_BACKEND_NATIVE || c->options.dump) return compilation_run(c);
     cache_slot place;
-    TRY(cache_look_up(&place, c->source, c->plan->isa, &c->loaded));
+    TRY(cache_look_up(&place, c->source, c->plan, &c->loaded));
     if (c->loaded) return PLI_OK;
     TRY(compilation_run(c));
     return c->loaded ? cache_keep(&place, &c->library) : PLI_OK;
@@ -201,7 +226,8 @@ static pli_program *take_program(compilation *c) {
 
 pli_program *pli_compile(const pli_graph *graph, const pli_compile_options *options) {
     double start = clock_seconds();
-    compilation *c = compilation_new(graph, options, NULL);
+    compilation *c = compilation_new(
+        graph, options ? options : &(pli_compile_options){.size = sizeof *options}, NULL);
     if (!c || load_or_run(c) != PLI_OK) {
         compilation_free(c);
         return NULL;

@@ -4,24 +4,21 @@
 
 #include "base/memory.h"
 #include "compile/toolchain.h"
-#include "emit/emit.h"
 #include "runtime/library.h"
 
 #include <stdatomic.h>
 
-static int kernel_number(compilation *c, map *known) {
+bool number_kernel(compilation *c, map *known, plan_nest *nest) {
     int *number = map_get(known, c->kernel.bytes, c->kernel.length);
-    if (number) return *number;
-    c->plan->kernel_count++;
-    map_put(known, &c->memory, c->kernel.bytes, c->kernel.length,
-            arena_copy(&c->memory, &c->plan->kernel_count, sizeof(int)));
-    text_printf(&c->code, "\nstatic void kernel%d(const kernel_call *call) {\n%s}\n",
-                c->plan->kernel_count, c->kernel.bytes);
-    return c->plan->kernel_count;
+    nest->kernel = number ? *number : ++c->plan->kernel_count;
+    if (!number)
+        map_put(known, &c->memory, c->kernel.bytes, c->kernel.length,
+                arena_copy(&c->memory, &nest->kernel, sizeof(int)));
+    return !number;
 }
 
-static void pass_parameters(compilation *c, unit *u, plan_nest *nest,
-                            const kernel_parameters *parameters) {
+void pass_parameters(compilation *c, unit *u, plan_nest *nest,
+                     const kernel_parameters *parameters) {
     slot *sizes = ARENA_NEW(&c->plan->memory, slot, parameters->sizes.count);
     for (int i = 0; i < parameters->sizes.count; i++)
         sizes[i] = formula_of(&u->formulas, parameters->sizes.items[i]);
@@ -40,7 +37,9 @@ static pli_status write_kernels(compilation *c, unit *u, map *known) {
         text_truncate(&c->kernel, 0);
         emit_nest(&c->kernel, &c->scratch, u->schedule, nest->context, &parameters);
         if (c->kernel.failed) return mem_fail(c->kernel.length);
-        nest->kernel = kernel_number(c, known);
+        if (number_kernel(c, known, nest))
+            text_printf(&c->code, "\nstatic void kernel%d(const kernel_call *call) {\n%s}\n",
+                        nest->kernel, c->kernel.bytes);
         pass_parameters(c, u, nest, &parameters);
     }
     return PLI_OK;

@@ -1,53 +1,10 @@
 /* A nest's loops in C. Bodies are scalar code under `omp simd`, so one definition of each op serves
- * every vector width, and a loop's tail computes just what its body does. Each expression is
- * declared in the outermost block that has its loops. */
+ * every vector width, and a loop's tail computes just what its body does. */
 #include "emit/emitter.h"
 
 #include <stdio.h>
 
 enum { SUM_LANES = 16, COLUMN_BLOCK = 256, NAME_BYTES = 48 };
-
-static void emit_value(emitter *e, const expr *x, uint64_t open);
-
-static void open_block(emitter *e) { e->indent++; }
-
-static void close_block(emitter *e) {
-    for (int i = 0; i < e->nest->exprs.count; i++)
-        if (e->declared_at[i] == e->indent) e->declared_at[i] = 0;
-    e->indent--;
-    emit_line(e, "}");
-}
-
-/* Calls `visit` on each expression that `root` needs and that is not declared yet, inputs first. */
-static void walk(emitter *e, const expr *root, bool *seen,
-                 void (*visit)(emitter *, const expr *, void *), void *context) {
-    if (seen[root->id] || e->declared_at[root->id]) return;
-    seen[root->id] = true;
-    expr *inputs[SYM_MAX_LOOPS];
-    int count = e->across[root->id] ? 0 : expr_inputs(e->nest, root, inputs);
-    for (int i = 0; i < count; i++) walk(e, inputs[i], seen, visit, context);
-    visit(e, root, context);
-}
-
-/* With a NULL root: all that the store needs. */
-static void for_each_needed(emitter *e, const expr *root,
-                            void (*visit)(emitter *, const expr *, void *), void *context) {
-    bool seen[NEST_MAX_EXPRS] = {false};
-    expr *inputs[SYM_MAX_LOOPS];
-    int count = root ? 0 : index_inputs(e->nest, e->nest->address, inputs);
-    for (int i = 0; i < count; i++) walk(e, inputs[i], seen, visit, context);
-    walk(e, root ? root : e->nest->value, seen, visit, context);
-}
-
-static void declare_if_ready(emitter *e, const expr *x, void *open) {
-    if (!(x->loops & ~*(uint64_t *)open) && !e->declared_at[x->id])
-        emit_value(e, x, *(uint64_t *)open);
-}
-
-/* Declares as much of `root` as the open loops allow. */
-static void declare(emitter *e, const expr *root, uint64_t open) {
-    for_each_needed(e, root, declare_if_ready, &open);
-}
 
 static void note_reduction(emitter *e, const expr *x, void *found) {
     *(bool *)found |= x->kind == EXPR_REDUCE && !e->across[x->id];
@@ -60,19 +17,7 @@ static bool is_flat(emitter *e, const expr *root) {
     return !found;
 }
 
-static void open_loop(emitter *e, int loop, const char *start) {
-    begin_line(e);
-    text_printf(e->out, "for (int64_t i%d = %s; i%d < ", loop, start, loop);
-    emit_sym(e, e->nest->loops[loop].extent);
-    text_printf(e->out, "; i%d++) {\n", loop);
-    open_block(e);
-}
-
 /* ---- Reductions ---- */
-
-static pli_dtype accumulator_dtype(const expr *x) {
-    return dtype_is_real(x->dtype) && (x->op == OP_sum || x->op == OP_prod) ? PLI_F64 : x->dtype;
-}
 
 static void declare_sums(emitter *e, const expr *x, int count) {
     emit_line(e, "%s sums%d[%d];", value_type(accumulator_dtype(x)), x->id, count);
@@ -150,39 +95,15 @@ static void emit_value(emitter *e, const expr *x, uint64_t open) {
         emit_reduction(e, x, open);
     else
         emit_declaration(e, x);
-    e->declared_at[x->id] = e->indent;
 }
 
 /* ---- Reductions down columns: memory runs along the column loop, so that loop goes inside ---- */
-
-typedef struct {
-    int loop, preference;
-} stride_vote;
-
-static bool is_contiguous(const emitter *e, const sym *index, int loop) {
-    for (int i = 0; i < index->term_count; i++) {
-        sym_term term = index->terms[i];
-        if (term.monomial->kind == SYM_LOOP && term.monomial->index == loop)
-            return term.coefficient == 1 && !e->nest->loops[loop].value;
-    }
-    return false;
-}
-
-static void vote(emitter *e, const expr *x, void *context) {
-    stride_vote *votes = context;
-    if (x->kind == EXPR_LOAD && (x->loops & loop_bit(votes->loop)) &&
-        (x->loops & loop_bit(e->nest->column)))
-        votes->preference +=
-            is_contiguous(e, x->index, e->nest->column) - is_contiguous(e, x->index, votes->loop);
-}
 
 static bool suits_across(emitter *e, const expr *x) {
     if (x->kind != EXPR_REDUCE ||
         (x->loops & ~nest_outer_loops(e->nest)) != loop_bit(e->nest->column))
         return false;
-    stride_vote votes = {x->loop, 0};
-    for_each_needed(e, x->args[0], vote, &votes);
-    return votes.preference > 0 && is_flat(e, x->args[0]);
+    return runs_down_columns(e, x) && is_flat(e, x->args[0]);
 }
 
 static void note_across(emitter *e, const expr *x, void *found) {
@@ -212,35 +133,6 @@ static void emit_across(emitter *e, const expr *x, void *context) {
 }
 
 /* ---- The nest ---- */
-
-static void emit_store(emitter *e) {
-    const loop_nest *nest = e->nest;
-    pli_dtype dtype = nest->target->dtype, wide = dtype_is_half(dtype) ? PLI_F32 : dtype;
-    char value[NAME_BYTES];
-    snprintf(value, sizeof value, "v%d", nest->value->id);
-    begin_line(e);
-    text_printf(e->out, "%s *const place = &", memory_type(dtype));
-    emit_element(e, nest->target, nest->address);
-    text_add(e->out, ";\n");
-    if (nest->mode == STORE_RUNNING_SUM)
-        emit_map(e, OP_add, dtype_is_real(dtype) ? PLI_F64 : dtype, "total",
-                 (const char *[]){"total", value, NULL});
-    if (nest->mode != STORE_ADD) {
-        emit_line(e, "*place = %s;", nest->mode == STORE_SET ? value : "total");
-        return;
-    }
-    begin_line(e);
-    text_printf(e->out, "%s total = ", value_type(wide));
-    emit_cast(e, dtype, wide, "*place");
-    text_add(e->out, ", term = ");
-    emit_cast(e, dtype, wide, value);
-    text_add(e->out, ";\n");
-    emit_map(e, OP_add, wide, "total", (const char *[]){"total", "term", NULL});
-    begin_line(e);
-    text_add(e->out, "*place = ");
-    emit_cast(e, wide, dtype, "total");
-    text_add(e->out, ";\n");
-}
 
 /* Scalar code keeps up with memory on 64-bit integers, and compiles much sooner. */
 static bool is_index_arithmetic(const loop_nest *nest) {
@@ -277,18 +169,6 @@ static void emit_row(emitter *e) {
     if (blocked) close_block(e);
 }
 
-/* For x = where(condition, new, x) in place, with one condition for all: that condition. */
-static const expr *update_condition(const loop_nest *nest) {
-    const expr *x = nest->value;
-    if (nest->mode != STORE_SET || x->kind != EXPR_MAP || x->op != OP_where || x->args[0]->loops)
-        return NULL;
-    const expr *old = x->args[2];
-    return old->kind == EXPR_LOAD && home_of(old->source) == home_of(nest->target) &&
-                   old->index == nest->address
-               ? x->args[0]
-               : NULL;
-}
-
 /* The outer counters are found from the first row by division, and after that by carrying. */
 static void emit_rows(emitter *e) {
     const loop_nest *nest = e->nest;
@@ -322,6 +202,7 @@ void emit_nest(text_buffer *out, text_buffer *scratch, schedule *s, const loop_n
                  s,
                  nest,
                  parameters,
+                 emit_value,
                  .indent = 1,
                  .declared_at = ARENA_NEW(s->memory, int, nest->exprs.count),
                  .across = ARENA_NEW(s->memory, bool, nest->exprs.count)};

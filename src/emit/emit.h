@@ -1,4 +1,4 @@
-/* Loop nests as C. */
+/* Loop nests as C, and as CUDA C. */
 #ifndef PLIANT_EMIT_EMIT_H
 #define PLIANT_EMIT_EMIT_H
 
@@ -17,5 +17,25 @@ void emit_prelude(text_buffer *out);
  * `scratch` is working space. */
 void emit_nest(text_buffer *out, text_buffer *scratch, schedule *s, const loop_nest *nest,
                kernel_parameters *parameters);
+
+/* ---- CUDA ---- */
+
+/* The same for a kernel, and for an epilogue also a function of one element, both named by the
+ * macro NUMBER. Fills in the grid, but for `reduced`, which it returns. */
+const sym *emit_cuda_nest(text_buffer *out, text_buffer *scratch, schedule *s,
+                          const loop_nest *nest, kernel_parameters *parameters, nest_grid *grid);
+
+/* The hand-written kernels that a schedule's tasks launch, as a kernel_set. */
+uint64_t cuda_kernels_for(const schedule *s);
+
+/* What goes before the nests, around the text of each, and after them. */
+void emit_cuda_prelude(text_buffer *out, uint64_t kernels);
+void emit_cuda_numbered(text_buffer *out, int number, const char *text);
+void emit_cuda_ending(text_buffer *out, uint64_t kernels, int count, const bool *has_epilogue);
+
+/* The files that this source includes. */
+extern const int cuda_header_count;
+extern const char *const cuda_header_names[];
+extern const char *const cuda_header_texts[];
 
 #endif

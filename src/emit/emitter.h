@@ -1,21 +1,24 @@
-/* Shared by the two halves of the C emitter: values (c_values.c) and loops (c_loops.c). */
+/* Shared by the parts of the emitter: values, blocks, and the loops of each device. */
 #ifndef PLIANT_EMIT_EMITTER_H
 #define PLIANT_EMIT_EMITTER_H
 
 #include "emit/emit.h"
 
-typedef struct {
+typedef struct emitter {
     text_buffer *out;
     schedule *schedule;
     const loop_nest *nest;
     kernel_parameters *parameters;
-    VEC(buffer *) buffers; /* as in `parameters` */
+    void (*emit_value)(struct emitter *e, const expr *x, uint64_t open); /* declares vN */
+    VEC(buffer *) buffers;                                               /* as in `parameters` */
     int indent;
 
     /* By expression id. Expression N is the C variable vN. */
     int *declared_at; /* the indent of the open block that declares it, or 0 */
     bool *across;     /* a reduction done for a block of columns at once, into sumsN */
 } emitter;
+
+/* ---- c_values.c ---- */
 
 void begin_line(emitter *e);
 void emit_line(emitter *e, const char *format, ...) PLI_PRINTF(2, 3);
@@ -33,5 +36,29 @@ void emit_map(emitter *e, op_id op, pli_dtype dtype, const char *result,
 
 /* Declares any expression but a reduction, whose inputs are declared already. */
 void emit_declaration(emitter *e, const expr *x);
+
+/* ---- blocks.c ---- */
+
+void open_block(emitter *e);
+void close_block(emitter *e);
+void open_loop(emitter *e, int loop, const char *start);
+
+/* Visits what `root` needs and is not declared yet, inputs first. With a NULL root: all that the
+ * store needs. */
+void for_each_needed(emitter *e, const expr *root, void (*visit)(emitter *, const expr *, void *),
+                     void *context);
+
+/* Declares as much of that as the open loops allow. */
+void declare(emitter *e, const expr *root, uint64_t open);
+
+void emit_store(emitter *e);
+
+pli_dtype accumulator_dtype(const expr *x);
+
+/* Whether a reduction's loads mostly run along the column loop, and not along its own. */
+bool runs_down_columns(emitter *e, const expr *x);
+
+/* For x = where(condition, new, x) in place, with one condition for all: that condition. */
+const expr *update_condition(const loop_nest *nest);
 
 #endif

@@ -48,6 +48,8 @@ extern const device *_Atomic opened_gpu;
 /* repeat.c: runs a loop's body in the frame after `outer`. */
 pli_status repeat_body(const device *on, call_stack *stack, frame *outer, const plan_loop *loop);
 
+call_stack *runner_stack(pli_runner *runner);
+
 /* Whether an input lies in a state that the call assigns. */
 bool call_overwrites(const call_operands *operands, const void *data, size_t bytes);
 

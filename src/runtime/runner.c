@@ -67,6 +67,8 @@ void pli_runner_free(pli_runner *runner) {
     mem_free(runner);
 }
 
+call_stack *runner_stack(pli_runner *runner) { return &runner->stack; }
+
 int pli_runner_threads(const pli_runner *runner) {
     return runner ? pool_threads(runner->stack.cpu.pool) : 0;
 }

@@ -1,0 +1,37 @@
+/* Tensors that stay on the GPU. docs/cuda.md is the guide. To run a program there at all, it is
+ * enough to compile it with PLI_DEVICE_CUDA.
+ *
+ * The inputs of such a program, and the tensors that its stores borrow, may be in device memory,
+ * apart from sizes. A call has finished on the device when it returns. */
+#ifndef PLIANT_CUDA_H
+#define PLIANT_CUDA_H
+
+#include "pliant.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct {
+    size_t size;
+
+    /* A CUstream or cudaStream_t, or NULL for the legacy default stream. A call that uses the
+     * caller's device memory comes after the work that is already in this stream. */
+    void *stream;
+
+    /* Which of the first results to leave in device memory. Such a result may be freed while work
+     * in `stream` still uses it. */
+    int result_count;
+    const bool *stays_on_device;
+} pli_cuda_options;
+
+/* For the runner's later calls of CUDA programs. It is copied, and needs no GPU. */
+PLI_API pli_status pli_runner_set_cuda_options(pli_runner *runner, const pli_cuda_options *options);
+
+/* The name of the GPU. NULL, with an error that says what is missing, if none can be used. */
+PLI_API const char *pli_cuda_name(void);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

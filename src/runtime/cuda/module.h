@@ -1,0 +1,51 @@
+/* A program's kernels on the GPU, and the bundle of its plan and cubin that the cache keeps. */
+#ifndef PLIANT_RUNTIME_CUDA_MODULE_H
+#define PLIANT_RUNTIME_CUDA_MODULE_H
+
+#include "runtime/cuda/arguments.h"
+#include "runtime/cuda/driver.h"
+
+/* The axis along which the right operand of a product with few rows is read. */
+typedef enum { ALONG_DEPTH, ACROSS_COLUMNS, PRODUCT_FORMS } product_form;
+
+enum { LEFT_DTYPES = 3, RIGHT_DTYPES = 4 };
+
+#define LIBRARY_ID(name) CUDA_##name,
+typedef enum {
+    LIBRARY_KERNELS(LIBRARY_ID) CUDA_FEW_ROWS,
+    CUDA_KERNEL_COUNT = CUDA_FEW_ROWS + PRODUCT_FORMS * LEFT_DTYPES * RIGHT_DTYPES
+} library_kernel;
+
+typedef uint64_t kernel_set; /* a bit for each */
+
+static inline kernel_set kernel_bit(library_kernel id) { return (kernel_set)1 << id; }
+
+/* Both are f16, bf16 or f32, or the right one QUANTIZED. */
+library_kernel few_rows_kernel(product_form form, pli_dtype left, pli_dtype right);
+
+/* For such a kernel, with dtypes as in arguments.h. */
+void few_rows_describe(library_kernel id, product_form *form, int *left, int *right);
+
+static inline int element_kind(pli_dtype dtype) {
+    return dtype == QUANTIZED ? OF_INT8 : (int)dtype;
+}
+
+/* A CUDA program's `code`. */
+typedef struct {
+    CUmodule module;
+    CUfunction library[CUDA_KERNEL_COUNT]; /* NULL if the program has no use for it */
+    CUfunction nests[];                    /* from kernel 1 on */
+} cuda_module;
+
+/* Appends all of a bundle but the cubin, which must follow. */
+void bundle_begin(text_buffer *out, const pli_program *plan, kernel_set kernels);
+
+bool is_bundle(const char *bytes, size_t length);
+
+/* Reads the plan, which cannot run. `origin` begins any error. */
+pli_program *bundle_inspect(const char *origin, const char *bytes, size_t length);
+
+/* The same, and then loads the cubin. The GPU must be open. */
+pli_program *bundle_load(const char *origin, const char *bytes, size_t length);
+
+#endif
