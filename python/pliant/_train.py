@@ -314,7 +314,7 @@ class TrainState(Resource):
 
     def export(self, path: Path, loss: Loss, /, *args: Any, isa: str | None = None) -> None:
         """Writes `step(loss, *args)`, at all sizes, as a shared library (or as C source, for
-        "step.c") with a header. All that it works on goes beside it, in "step.state.safetensors"."""
+        "step.c") with a header. Its state goes beside it, in "step.state.safetensors"."""
         state_path = os.path.splitext(path)[0] + ".state.safetensors"
         text = None if isa is None else ffi.new("char[]", encode(isa))
         options = sized("pli_export_options", isa=text)

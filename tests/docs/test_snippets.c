@@ -129,6 +129,14 @@ RIG_TEST(training) {
     pli_train_state_free(state);
 }
 
+TEST(ranks) {
+#include "clusters/from-c.inc"
+    assert_made(state);
+    assert_int_equal(pli_communicator_ranks(world), 1);
+    pli_train_state_free(state);
+    pli_communicator_free(world);
+}
+
 static char replied[8];
 
 static void reply(int64_t request, const char *text, size_t length) {
@@ -168,6 +176,7 @@ int main(void) {
         ON(INTERPRETER, a_cache_in_a_loop),
         ON(INTERPRETER, a_cache_between_calls),
         ON(INTERPRETER, training),
+        cmocka_unit_test(ranks),
         cmocka_unit_test(serving),
         cmocka_unit_test(fine_tuning),
     };

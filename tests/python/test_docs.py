@@ -1,0 +1,198 @@
+"""The Python and the commands in the README and the docs. A small model stands for each name."""
+
+import json
+import os
+import pathlib
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+from typing import Annotated, Any, NamedTuple
+
+import numpy as np
+import pytest
+from snippets import NEED_TORCH, PAGES, PYTHON, ROOT, blocks_of, covered_by, run, runs
+
+import pliant
+from pliant import nn
+
+MODELS = ["MODEL", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}assistant: {% endif %}"
+
+
+@pytest.fixture(scope="module")
+def model_folder(tmp_path_factory):
+    blank, folder = tmp_path_factory.mktemp("blank"), tmp_path_factory.mktemp("model")
+    shutil.copy(ROOT / "tests/data/tokenizers/byte_level.json", blank / "tokenizer.json")
+    config = {"model_type": "llama", "vocab_size": 3200, "eos_token_id": 299, "hidden_size": 8}
+    config |= {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    (blank / "config.json").write_text(json.dumps(config))
+    (blank / "chat_template.jinja").write_text(TEMPLATE)
+    pliant.lm.load(blank, from_scratch=True).save(folder)
+    return folder
+
+
+@pytest.fixture
+def here(model_folder, tmp_path, monkeypatch):
+    """A working folder with the files that the docs speak of."""
+    for name in MODELS:
+        shutil.copytree(model_folder, tmp_path / name)
+    shutil.copytree(ROOT / "tests/docs/graphs", tmp_path, dirs_exist_ok=True)
+    for name in "notes", "train", "held-out":
+        (tmp_path / f"{name}.jsonl").write_text('{"text": "bees 21"}\n{"text": "sea"}\n')
+    turns = [{"role": "user", "content": "bees"}, {"role": "assistant", "content": "sea"}]
+    (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
+    shutil.copy(tmp_path / "sums.txt", tmp_path / "graph.txt")
+    np.save(tmp_path / "x.npy", np.ones(3, "f4"))
+    pliant.Store({"total": np.array(1, "f4")}).save(tmp_path / "weights.safetensors")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("PATH", f"{pathlib.Path(sys.executable).parent}:{os.environ['PATH']}")
+    return tmp_path
+
+
+# ---- Python ----
+
+
+def test_each_block_has_a_test():
+    assert covered_by(globals()) == set(PYTHON) - NEED_TORCH
+    assert len(PYTHON) == sum(page.read_text("utf-8").count("```python") for page in PAGES)
+
+
+@runs("python: Python")
+def test_first_program(request):
+    before = pliant.stats()["compiles"]
+    found = run(request)
+    assert found["seen"] == 1025 and found["cache"].sum() == 1025 * 64
+    assert pliant.stats()["compiles"] == before + 1
+
+
+@runs("python: Annotations")
+def test_annotations(request):
+    f = run(request, pliant=pliant, Annotated=Annotated, Any=Any)["f"]
+    f(np.ones((2, 768), "f4"), np.ones((2, 5), bool), 0, 1, 4)
+    with pytest.raises(pliant.ArgumentError, match="mask"):
+        f(np.ones((2, 768), "f4"), np.ones((3, 5), bool), 0, 1, 4)
+
+
+class Carry(NamedTuple):
+    total: Any
+    done: Any
+
+
+@runs("python: Loops and conditions")
+def test_loops(request):
+    def body(carry, *x):
+        following = Carry(carry.total + 1, carry.total >= 2)
+        return (following, carry.total) if x else following
+
+    @pliant.jit
+    def traced(xs, n, flag):
+        found = run(
+            request,
+            **{"pliant": pliant, "body": body, "xs": xs, "n": n, "flag": flag, "x": xs},
+            init=Carry(xs.sum() * 0, xs.sum() < 0),
+            condition=lambda carry: carry.total < 5,
+            if_true=lambda x: x + 1,
+            if_false=lambda x: x - 1,
+        )
+        return found["ys"], found["carry"].total, found["y"]
+
+    ys, total, y = traced(np.ones(2, "f4"), 6, np.array(True))
+    assert (ys.tolist(), total, y.tolist()) == ([0, 1, 2, 0, 0, 0], 5, [2, 2])
+
+
+def batches():
+    return [(np.eye(n, 16, dtype="f4"), np.arange(n) % 4) for n in (3, 5)]
+
+
+@runs("python-models: Training")
+def test_training(request, here):
+    found = run(request, pliant=pliant, nn=nn, batches=batches())
+    assert found["state"].info["updates"] == 2 and found["state"].cache.info["misses"] == 1
+    assert found["predict"](batches()[0][0]).shape == (3,) and (here / "run.safetensors").exists()
+
+
+@runs("python-models: KV caches")
+def test_caches(request):
+    class Model(NamedTuple):
+        table: Any
+
+        def project(self, ids, positions):
+            return [(self.table[ids] + positions).reshape(*ids.shape, 1, 1)] * 3
+
+    ids = np.int64([[0, 1, 2], [2, 1, 0]])
+    found = run(
+        request, pliant=pliant, model=Model(np.ones(3, "f4")), prompts=ids, next_ids=ids[:, :1]
+    )
+    assert list(found["cache"].lengths) == [0, 4]
+
+
+@runs("python-models: Language models")
+def test_language_models(request, here):
+    found = run(request, pliant=pliant, pathlib=pathlib)
+    assert len(found["results"]) == 2 and (found["logprobs"] < 0).all()
+    assert (here / "tuned/adapter_model.safetensors").exists()
+
+
+@runs("clusters: From Python")
+def test_ranks(request, here):
+    def loss(layer, x, targets):
+        return nn.cross_entropy(layer(x), targets).sum(), len(targets)
+
+    params = nn.Linear.create(16, 4, seed=0)
+    found = run(request, pliant=pliant, params=params, loss=loss, batches=batches())
+    assert found["result"].targets == 5 and (here / "run.safetensors").exists()
+
+
+# ---- Commands ----
+
+SYNOPSIS = re.compile(r"\[OPTIONS\]|\[list|FILE\.\.\.")
+COMMAND = re.compile(r"(\$ )?((?:mpirun|srun) .*? )?(?:build/)?(pliant (?!graph)[a-z]+\b.*)")
+
+
+def commands_of(page):
+    """Each command of Pliant's, with the output that follows a `$`."""
+    for block in blocks_of(page):
+        for part in re.split(r"^(?=\$ )", block.text, flags=re.M) if not block.language else ():
+            lines = part.splitlines(keepends=True)
+            for line in lines:
+                found = COMMAND.match(line)
+                if found and not SYNOPSIS.search(line):
+                    output = "".join(lines[1:]) if found[1] else None
+                    yield SimpleNamespace(launcher=found[2], words=found[3], output=output)
+
+
+def launcher_here(launcher):
+    """A command for a cluster runs as one process."""
+    if not re.fullmatch(r"mpirun -n \d ", launcher or "") or not shutil.which("mpicc"):
+        return []
+    return [ROOT / "scripts/mpirun-here.sh", *launcher.split()[1:]]
+
+
+def without_isa(text):
+    return re.sub(r"for (portable|avx2|avx512|neon)", "", text)
+
+
+@pytest.mark.parametrize("page", [x for x in PAGES if any(commands_of(x))], ids=lambda x: x.stem)
+def test_commands(page, here):
+    for command in commands_of(page):
+        words = shlex.split(command.words, comments=True)
+        if "cuda" in words:  # it needs a GPU
+            continue
+        done = subprocess.run(
+            launcher_here(command.launcher) + words, input="bees\n", capture_output=True, text=True
+        )
+        assert done.returncode == 0, f"{command.words}\n{done.stderr}"
+        if command.output is not None:
+            assert without_isa(done.stdout) == without_isa(command.output)
+
+
+def test_make_targets_exist():
+    targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), flags=re.M))
+    text = "".join(page.read_text("utf-8") for page in PAGES)
+    named = set(re.findall(r"(?:^ {4}|`)make ([a-z][\w-]*)", text, flags=re.M))
+    assert "test" in named and named <= targets
