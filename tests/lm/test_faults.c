@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/scalar.h"
+#include "lm/data.h"
 #include "lm/tokenizer/piece.h"
 #include "support/testing.h"
 
@@ -120,6 +121,23 @@ TEST(while_reading_records) {
         const char *path = put(testing_folder(), files[i / 2][0], files[i / 2][1]);
         fail_each_allocation(attempt_read, &(data_file){path, tokenizer, i % 2}, NULL);
     }
+    pli_tokenizer_free(tokenizer);
+}
+
+static pli_status attempt_targets(void *tokenizer) {
+    pli_data *data = pli_data_new();
+    const pli_record *record = NULL;
+    pli_status status = data ? pli_data_add_completion(data, "a", 1, "de", 2) : pli_last_status();
+    if (status == PLI_OK) status = pli_data_set_chat(data, NULL);
+    if (status == PLI_OK) status = data_next(data, DATA_TO_LEARN, tokenizer, "", &record);
+    for (size_t i = 0; record && i < record->count; i++) note(&(bool){data_is_target(data, i)}, 1);
+    pli_data_free(data);
+    return status;
+}
+
+TEST(while_finding_the_turns_of_a_chat) {
+    pli_tokenizer *tokenizer = pli_tokenizer_load(folder);
+    fail_each_allocation(attempt_targets, tokenizer, NULL);
     pli_tokenizer_free(tokenizer);
 }
 
@@ -294,6 +312,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(while_loading),
         cmocka_unit_test(while_reading_records),
+        cmocka_unit_test(while_finding_the_turns_of_a_chat),
         cmocka_unit_test(while_generating_and_scoring),
         cmocka_unit_test(while_saving_a_model_and_an_adapter),
         cmocka_unit_test(a_full_disk_leaves_the_last_save_and_a_run_resumes_from_it),
