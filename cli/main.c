@@ -4,7 +4,9 @@
 #include "console.h"
 #include "profile.h"
 
+#include <pliant_cuda.h>
 #include <signal.h>
+#include <stdlib.h>
 
 enum { DONE = 0, FAILED = 1, WRONG_USAGE = 2 };
 
@@ -66,9 +68,14 @@ static void print_help(const command *chosen) {
     if (*chosen->note) printf("\n%s", chosen->note);
 }
 
-static pli_status refuse_unimplemented(const arguments *given) {
-    if (!is(given->device, "cuda")) return PLI_OK;
-    return pli_fail(PLI_ERROR_UNSUPPORTED, "--device cuda is not implemented");
+/* It says what is missing before any model is fetched. */
+static pli_status choose_device(const arguments *given) {
+    if (!given->device) return PLI_OK;
+    if (is(given->device, "cuda") && given->program)
+        return pli_fail(PLI_ERROR_UNSUPPORTED, "an export runs only on the CPU");
+    if (is(given->device, "cuda") && !pli_cuda_name()) return pli_last_status();
+    return setenv("PLIANT_DEVICE", given->device, 1) ? pli_fail(PLI_ERROR_MEMORY, "out of memory")
+                                                     : PLI_OK;
 }
 
 static int finish(pli_status status) {
@@ -83,7 +90,7 @@ static int carry_out(const command *chosen, const arguments *given) {
         if (prints) print_help(chosen);
         return finish(PLI_OK);
     }
-    pli_status status = refuse_unimplemented(given);
+    pli_status status = choose_device(given);
     if (status == PLI_OK && given->trace && prints) status = profile_begin_trace(given->trace);
     if (given->profile && prints) profile_begin();
     status = pli_communicator_agree(given->ranks, status);

@@ -138,6 +138,7 @@ static pli_status list_tensor(tensor_list *list, pli_store *store, const char *n
     const char *copy = arena_string(&list->memory, name);
     bool added = copy && VEC_PUSH(&list->memory, &list->names, copy) &&
                  VEC_PUSH(&list->memory, &list->views, view);
+    if (!added) pli_store_end_view(store, name);
     return added ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
@@ -158,6 +159,8 @@ static pli_status write_tensors(const weight_table *table, const char *folder, b
     pli_status status = list_tensors(&list, table, adapter);
     if (status == PLI_OK)
         status = pli_tensor_file_write(path, list.names.count, list.names.items, list.views.items);
+    for (int i = 0; i < list.views.count; i++)
+        pli_store_end_view(table->store, list.names.items[i]);
     arena_free(&list.memory);
     return status;
 }

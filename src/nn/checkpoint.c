@@ -42,7 +42,7 @@ static size_t bytes_of(const pli_tensor *tensor) {
 
 static pli_status list_stored(contents *all, pli_store *store, const char *name) {
     pli_tensor view;
-    TRY(pli_store_view(store, name, &view));
+    TRY(contents_view(all, store, name, &view));
     return contents_add(all, name, view);
 }
 
@@ -125,7 +125,7 @@ pli_status pli_train_state_save(const pli_train_state *state, const char *path, 
     pli_status status =
         replica_vote(state, CALL_SAVE, list_for_saving(&all, state, path, note, note_length));
     if (status == PLI_OK) status = write_for_all(&all, state, path);
-    arena_free(&all.memory);
+    contents_free(&all);
     return status;
 }
 
@@ -269,7 +269,7 @@ pli_status pli_train_state_load(pli_train_state *state, const char *path) {
     status = ranks_vote(state->communicator, CALL_LOAD, status,
                         FACTS({"the checkpoint that they load", (uint64_t)checksum}));
     if (status == PLI_OK) restore(&all, state, file);
-    arena_free(&all.memory);
+    contents_free(&all);
     pli_tensor_file_free(file);
     return status;
 }

@@ -71,6 +71,7 @@ static pli_status copy_rows(const pli_kv_cache *cache, const kv_tensor *tensor, 
             tokens += page_bytes / KV_PAGE_TOKENS * count;
         }
     }
+    pli_store_end_view(cache->layers.store, tensor->name);
     return PLI_OK;
 }
 

@@ -52,14 +52,11 @@ pli_status kv_pool_provide(kv_layers *layers, int pool_index, size_t count) {
     return PLI_OK;
 }
 
+/* Only a GPU that has failed can make this fail, and then so does the next call. */
 static void copy_page(const kv_layers *layers, int pool, int32_t from, int32_t to) {
-    for (int i = 0; i < layers->tensors.count; i++) {
-        const kv_tensor *tensor = layers->tensors.items[i];
-        pli_tensor view;
-        if (tensor->pool != pool || pli_store_view(layers->store, tensor->name, &view)) continue;
-        int64_t bytes = kv_page_bytes(tensor);
-        memcpy((char *)view.data + to * bytes, (char *)view.data + from * bytes, (size_t)bytes);
-    }
+    for (int i = 0; i < layers->tensors.count; i++)
+        if (layers->tensors.items[i]->pool == pool)
+            pli_store_copy_entry(layers->store, layers->tensors.items[i]->name, from, to);
 }
 
 pli_status kv_pool_compact(pli_kv_cache *cache, int pool_index, size_t spare) {

@@ -8,6 +8,19 @@
 #include <string.h>
 #include <xxhash.h>
 
+pli_status contents_view(contents *all, pli_store *store, const char *name, pli_tensor *view) {
+    TRY(pli_store_view(store, name, view));
+    if (VEC_PUSH(&all->memory, &all->views, (store_view){store, name})) return PLI_OK;
+    pli_store_end_view(store, name);
+    return PLI_ERROR_MEMORY;
+}
+
+void contents_free(contents *all) {
+    for (int i = 0; i < all->views.count; i++)
+        pli_store_end_view(all->views.items[i].store, all->views.items[i].name);
+    arena_free(&all->memory);
+}
+
 pli_status contents_add(contents *all, const char *name, pli_tensor tensor) {
     return name && VEC_PUSH(&all->memory, &all->names, name) &&
                    VEC_PUSH(&all->memory, &all->tensors, tensor)

@@ -12,12 +12,22 @@ typedef struct {
     int version;
 } sealed_format;
 
+typedef struct {
+    pli_store *store;
+    const char *name;
+} store_view;
+
 /* The tensors of a file to be. Starts as {0}. */
 typedef struct {
     arena memory;
     VEC(const char *) names;
     VEC(pli_tensor) tensors;
+    VEC(store_view) views;
 } contents;
+
+/* A view of a stored tensor, which ends with the contents. The name is not copied. */
+pli_status contents_view(contents *all, pli_store *store, const char *name, pli_tensor *view);
+void contents_free(contents *all);
 
 /* A NULL name is taken for a failed allocation. Neither it nor the tensor is copied. */
 pli_status contents_add(contents *all, const char *name, pli_tensor tensor);

@@ -15,7 +15,8 @@ typedef struct {
 /* A frozen tensor is copied, because a view would take it out of its fast layout for good. */
 static pli_status list_stored(state_file *file, pli_store *store, const char *name, bool frozen) {
     pli_tensor tensor;
-    TRY((frozen ? pli_store_get : pli_store_view)(store, name, &tensor));
+    TRY(frozen ? pli_store_get(store, name, &tensor)
+               : contents_view(&file->all, store, name, &tensor));
     if (frozen && !VEC_PUSH(&file->all.memory, &file->copies, tensor)) {
         pli_tensor_free(&tensor);
         return PLI_ERROR_MEMORY;
@@ -57,7 +58,7 @@ static pli_status write_state(const pli_train_state *state, const char *path) {
         status = pli_tensor_file_write(path, file.all.names.count, file.all.names.items,
                                        file.all.tensors.items);
     for (int i = 0; i < file.copies.count; i++) pli_tensor_free(&file.copies.items[i]);
-    arena_free(&file.all.memory);
+    contents_free(&file.all);
     return status;
 }
 

@@ -161,6 +161,7 @@ static pli_status place(pli_store *store, const parameter *added, const pli_tens
     if (added->role != PLI_TRAINED) return PLI_OK;
     /* Viewing keeps it row-major, so that generating between steps does not pack it each time. */
     TRY(pli_store_view(store, added->name, &view));
+    pli_store_end_view(store, added->name); /* no program runs before its last use */
     return view.dtype == added->dtype ? PLI_OK : place(store, added, &view);
 }
 

@@ -130,7 +130,8 @@ TEST(bad_input_is_status_1) {
     next_input = record;
     assert_fails(PLIANT("generate", counter, "--data", "-"), 1,
                  "standard input:2: the prompt has 129 tokens, more than the context of 128");
-    assert_fails(PLIANT("score", counter, "--ids=1", "--device=cuda"), 1, "not implemented");
+    setenv("CUDA_VISIBLE_DEVICES", "", 1); /* so that this machine lacks a driver or a GPU */
+    assert_fails(PLIANT("score", counter, "--ids=1", "--device=cuda"), 1, "CUDA");
 }
 
 TEST(a_failed_write_is_status_1) {

@@ -160,9 +160,27 @@ static inline void assert_same_bits(tensors actual, tensors expected) {
     }
 }
 
+/* The second call is replayed as a graph, and changes no bit. */
+static inline void assert_gpu_gives(const pli_graph *g, tensors arguments, tensors expected,
+                                    double tolerance) {
+    pli_program *program = compile_for(g, PLI_BACKEND_NATIVE);
+    pli_runner *runner = runner_with(1);
+    tensors first = run(runner, program, arguments), second = run(runner, program, arguments);
+    assert_all_close(first, expected, tolerance);
+    assert_same_bits(second, first);
+    tensors_free(first);
+    tensors_free(second);
+    pli_runner_free(runner);
+    pli_program_free(program);
+}
+
 /* Under each instruction set of this CPU, results are as expected, and threads change no bit. */
 static inline void assert_kernels_give(const pli_graph *g, tensors arguments, tensors expected,
                                        double tolerance) {
+    if (testing_on_gpu()) {
+        assert_gpu_gives(g, arguments, expected, tolerance);
+        return;
+    }
     for (const isa *const *set = all_isas; *set; set++) {
         if ((*set)->supported && !(*set)->supported()) continue;
         setenv("PLIANT_ISA", (*set)->name, 1);

@@ -287,7 +287,8 @@ TEST(the_cases_reach_every_op_with_a_gradient) {
     }
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    if (argc > 1) cmocka_set_test_filter(argv[1]);
     struct CMUnitTest tests[2 + COUNT_OF(cases)] = {
         cmocka_unit_test(the_cases_reach_every_op_with_a_gradient),
         cmocka_unit_test(native_code_agrees_with_the_reference)};

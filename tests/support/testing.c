@@ -32,6 +32,11 @@ void testing_contains(const char *string, const char *const *parts, const char *
         }
 }
 
+bool testing_on_gpu(void) {
+    const char *device = getenv("PLIANT_DEVICE");
+    return device && strcmp(device, "cuda") == 0;
+}
+
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *walk) {
     (void)status, (void)kind, (void)walk;
     return remove(path);

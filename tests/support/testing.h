@@ -23,6 +23,9 @@
 void testing_ok(bool ok, const char *file, int line);
 void testing_contains(const char *string, const char *const *parts, const char *file, int line);
 
+/* Whether native programs go to the CUDA device: see tests/cuda/CMakeLists.txt. */
+bool testing_on_gpu(void);
+
 /* A new folder, removed with its contents when the test program ends. */
 const char *testing_folder(void);
 

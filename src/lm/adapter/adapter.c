@@ -129,6 +129,7 @@ static pli_status merge_weight(weight_table *table, const model_weight *weight, 
     TRY(pli_store_view(table->store, weight->spec.name, &sum));
     TRY(pli_store_view(table->store, weight_lora_factor(table, weight, LORA_A).name, &a));
     TRY(pli_store_view(table->store, weight_lora_factor(table, weight, LORA_B).name, &b));
+    pli_store_end_view(table->store, weight->spec.name); /* no program runs meanwhile */
     if (!for_real) return PLI_OK;
     int rank = weight->lora.rank;
     float scale = (float)weight->lora.scale;
