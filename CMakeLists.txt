@@ -3,6 +3,7 @@ project(pliant VERSION 0.1.0 LANGUAGES C)
 
 option(PLIANT_TESTS "Build the tests, which need cmocka" OFF)
 option(PLIANT_PYTHON "Build the Python package's extension, which needs cffi" OFF)
+option(PLIANT_CORE_ONLY "Build only the core and its tests for a GPU, with no pkg-config" OFF)
 option(PLIANT_WERROR "Treat warnings as errors" OFF)
 option(PLIANT_FUZZ "Make fuzzers of the targets in tests/fuzz, with Clang" OFF)
 set(PLIANT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined")
@@ -38,10 +39,12 @@ if(SKBUILD) # pip sets up as make does, but cannot ask for a password
 endif()
 
 find_package(Threads REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(CORE_DEPS REQUIRED IMPORTED_TARGET libxxhash jansson)
-pkg_check_modules(LM_DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc)
-pkg_check_modules(CURL REQUIRED libcurl) # for its header: it is opened when a download needs it
+if(NOT PLIANT_CORE_ONLY)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(CORE_DEPS REQUIRED IMPORTED_TARGET libxxhash jansson)
+  pkg_check_modules(LM_DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc)
+  pkg_check_modules(CURL REQUIRED libcurl) # for its header: it is opened when a download needs it
+endif()
 
 # ---- Libraries ----
 
@@ -76,7 +79,22 @@ endif()
 include(cmake/identity.cmake)
 add_library(pliant STATIC ${core_sources} ${source_identity})
 target_include_directories(pliant PUBLIC include PRIVATE src ${CMAKE_BINARY_DIR}/generated)
-target_link_libraries(pliant PRIVATE PkgConfig::CORE_DEPS Threads::Threads ${CMAKE_DL_LIBS} PUBLIC m)
+target_link_libraries(pliant PRIVATE Threads::Threads ${CMAKE_DL_LIBS} PUBLIC m)
+
+if(PLIANT_CORE_ONLY)
+  function(link_installed target name)
+    find_path(${name}_headers ${name}.h REQUIRED)
+    find_library(${name}_library ${name} REQUIRED)
+    target_include_directories(${target} SYSTEM PUBLIC ${${name}_headers})
+    target_link_libraries(${target} PUBLIC ${${name}_library})
+  endfunction()
+  link_installed(pliant xxhash)
+  link_installed(pliant jansson)
+  enable_testing()
+  add_subdirectory(tests/cuda)
+  return()
+endif()
+target_link_libraries(pliant PRIVATE PkgConfig::CORE_DEPS)
 
 include(cmake/mpi.cmake)
 

@@ -10,6 +10,9 @@
 #   make test-julia   runs the Julia example, with the julia on the PATH
 #   make test-arm64   cross-compiles the kernel tests, and runs them under QEMU (Debian only)
 #   make test-threads runs the tests of threads under ThreadSanitizer
+#   make test-cuda    runs all CUDA tests on the stand-in, with NVIDIA's headers and compiler
+#   make gpu-check    runs them on a GPU, and times workloads beside torch.compile; no network
+#   make gpu-prefix   copies the libraries that this needs to gpu-prefix/, to take along
 #   make fuzz         fuzzes each parser briefly; FUZZ_FLAGS go to libFuzzer, and FUZZERS picks some
 #   make bench        runs the benchmarks; BENCH_FLAGS=--help lists the options
 #   make bench-peers  runs them in turn with PyTorch, JAX, llama.cpp and ONNX Runtime
@@ -25,6 +28,9 @@ PEERS_ENV ?= $(CACHE_HOME)/pliant-peers
 PYTHON_ENV ?= $(CACHE_HOME)/pliant-python
 ARM64_ROOT ?= $(CACHE_HOME)/pliant-arm64
 BENCH_ENV ?= $(CACHE_HOME)/pliant-bench
+CUDA_ENV ?= $(CACHE_HOME)/pliant-cuda
+GPU_PREFIX ?= gpu-prefix
+PYTHON ?= python3
 LINT_ENV ?= $(CACHE_HOME)/pliant-lint
 
 # CMake reads this only for a new build folder.
@@ -40,7 +46,7 @@ FUZZ_FLAGS ?= -seed=1 -runs=20000 -max_total_time=10
 PEER_TESTS := $(wildcard tests/peers tests/python/frameworks tests/python/torch)
 
 .PHONY: all install demo test wheel test-python test-peers test-julia test-arm64
-.PHONY: test-threads fuzz bench bench-peers lint format clean
+.PHONY: test-cuda gpu-check gpu-prefix test-threads fuzz bench bench-peers lint format clean
 .PHONY: configure configure-tests tests peers peers-with-wheel linters
 .NOTPARALLEL:
 
@@ -93,6 +99,20 @@ test-threads:
 	@MAKEFLAGS=-s cmake --build "$(BUILD)/threads" --parallel $(JOBS) --target $(THREAD_TESTS)
 	cd "$(BUILD)/threads" && "$(CURDIR)/scripts/fixed-addresses.sh" ctest --output-on-failure \
 	    --no-tests=error --parallel $(JOBS) --tests-regex "^($$(echo $(THREAD_TESTS) | tr ' ' '|'))$$"
+
+test-cuda: tests
+	@scripts/install-packages.sh python
+	scripts/test-cuda.sh "$(BUILD)" $(JOBS) "$(CUDA_ENV)"
+
+gpu-prefix:
+	@scripts/install-packages.sh build test
+	scripts/gpu-prefix.sh "$(GPU_PREFIX)"
+
+gpu-check:
+	@cmake -S . -B "$(BUILD)/gpu" -DPLIANT_CORE_ONLY=ON -DCMAKE_BUILD_TYPE=Release \
+	    -DCMAKE_PREFIX_PATH="$(abspath $(GPU_PREFIX))" >/dev/null
+	@MAKEFLAGS=-s cmake --build "$(BUILD)/gpu" --parallel $(JOBS)
+	"$(PYTHON)" bench/gpu/check.py "$(BUILD)/gpu" $(GPU_FLAGS)
 
 fuzz:
 	@scripts/install-packages.sh build test fuzz

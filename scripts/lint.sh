@@ -8,10 +8,10 @@ mode=$1
 tools=$2/bin
 
 files_named() {
-    find . \( -path './build*' -o -path './.*' -o -path ./shared \) -prune -o -type f -name "$1" -print |
+    find . \( -path './build*' -o -path './.*' -o -path ./shared -o -path ./gpu-prefix \) -prune -o -type f -name "$1" -print |
         sort
 }
-mapfile -t c_files < <(files_named '*.[ch]')
+mapfile -t c_files < <(files_named '*.[ch]' && files_named '*.cuh')
 mapfile -t python_outside_tests < <(files_named '*.py' | grep -v -e '^\./tests/' -e '/_ffi\.py$')
 
 if [[ $mode == format ]]; then
