@@ -56,15 +56,24 @@ static pli_status place_buffers(call_stack *stack, const call_operands *operands
     return PLI_OK;
 }
 
+static pli_status check_outputs_fit(const frame *own, const routine *code) {
+    int64_t total = 0, bytes, shape[PLI_MAX_RANK];
+    for (int i = 0; i < code->outputs.count; i++) {
+        const plan_port *port = &code->outputs.items[i];
+        frame_shape_of(own, port, shape);
+        TRY(shape_bytes(port->name, port->dtype, port->rank, shape, &bytes));
+        if (__builtin_add_overflow(total, bytes, &total)) return mem_fail(SIZE_MAX);
+    }
+    return mem_fits((size_t)total) ? PLI_OK : mem_fail((size_t)total);
+}
+
 static pli_status allocate_outputs(const frame *own, const routine *code, pli_tensor *outputs) {
-    size_t total = 0;
+    if (code->outputs.count > 1) TRY(check_outputs_fit(own, code));
     for (int i = 0; outputs && i < code->outputs.count; i++) {
         const plan_port *port = &code->outputs.items[i];
         int64_t shape[PLI_MAX_RANK];
         frame_shape_of(own, port, shape);
         TRY(tensor_allocate(&outputs[i], port->dtype, port->rank, shape));
-        total += (size_t)pli_tensor_count(&outputs[i]) * pli_dtype_size(port->dtype);
-        if (!mem_fits(total)) return mem_fail(total);
         own->addresses[code->inputs.count + code->states.count + i] = outputs[i].data;
     }
     return PLI_OK;
