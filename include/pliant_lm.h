@@ -481,6 +481,8 @@ typedef struct {
     bool resume;        /* from the folder's checkpoint; else a folder in use is refused */
     bool merge;         /* end with pli_model_merge_adapter, and save the model, not the adapter */
 
+    bool shard_optimizer; /* over the communicator's ranks: see pli_train_state_options */
+
     /* Each may be NULL. A status other than PLI_OK ends the call at once. */
     pli_status (*on_step)(void *context, const pli_train_progress *progress);
     pli_status (*on_evaluation)(void *context, int64_t step, double loss);
@@ -491,7 +493,6 @@ typedef struct {
      * runs its share of each batch. Each has its callbacks called, and one's wish to stop stops
      * all. Rank 0 alone writes to the folder, but all read it to resume. */
     pli_communicator *communicator;
-    bool shard_optimizer; /* see pli_train_state_options */
 } pli_train_options;
 
 typedef struct {

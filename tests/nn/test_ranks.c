@@ -418,6 +418,40 @@ TEST(a_step_saved_half_way_counts_once) {
     thread_ranks_run(2, finish_saved_step, NULL);
 }
 
+/* The failure falls on whichever rank makes that allocation. */
+static void run_short_of_memory(pli_communicator *ranks, void *spare) {
+    trainer t = new_model(ranks, sharded);
+    assert_ok(pli_step_cache_warm_up(t.cache, t.state, t.objective, IDS(0, 2), PLI_PROGRAM_TRAIN));
+    uint64_t before = fingerprint(t.state);
+    bool first = pli_communicator_rank(ranks) == 0;
+    assert_ok(pli_communicator_agree(ranks, PLI_OK));
+    if (first) mem_fail_after(*(int64_t *)spare);
+    assert_ok(pli_communicator_agree(ranks, PLI_OK));
+    pli_status stepped = try_step(&t, IDS(0, 2)), status = stepped;
+    if (status == PLI_OK) status = pli_train_state_save(t.state, path, NULL, 0);
+    if (status == PLI_OK) status = pli_train_state_load(t.state, path);
+    if (first) *(int64_t *)spare = mem_fail_after(-1);
+    assert_ok(pli_communicator_agree(ranks, PLI_OK));
+
+    double failures = status != PLI_OK;
+    assert_ok(pli_communicator_sum(ranks, 1, &failures));
+    assert_true(failures == 0 || (failures == 2 && status == PLI_ERROR_MEMORY));
+    if (stepped != PLI_OK) assert_int_equal(fingerprint(t.state), before);
+    train(&t, IDS(0, 2));
+    assert_replicas_equal(ranks, &t);
+    trainer_free(&t);
+}
+
+TEST(any_allocation_may_fail_on_one_rank) {
+    snprintf(path, sizeof path, "%s/state.safetensors", testing_folder());
+    int64_t allowed = 0;
+    for (int64_t left = -1; left < 0; allowed++) {
+        left = allowed;
+        thread_ranks_run(2, run_short_of_memory, &left);
+    }
+    assert_true(allowed > 20);
+}
+
 TEST(a_process_alone_needs_no_transport) {
     pli_communicator *alone = pli_communicator_world();
     assert_made(alone);
@@ -444,6 +478,7 @@ int main(void) {
         cmocka_unit_test(a_rank_that_goes_is_an_error_and_not_a_hang),
         cmocka_unit_test(a_checkpoint_resumes_on_any_number_of_ranks),
         cmocka_unit_test(a_step_saved_half_way_counts_once),
+        cmocka_unit_test(any_allocation_may_fail_on_one_rank),
         cmocka_unit_test(a_process_alone_needs_no_transport),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
