@@ -97,10 +97,22 @@ INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows, const uin
         multiply_strip(p, dtype, rows, vectors, column, scales);
 }
 
+/* With constant strides the loop holds little but loads and multiply-adds. That shows on a core
+ * that another thread shares, where issuing instructions is the limit. */
+INLINE void multiply_floats(const tile_product *p, int rows) {
+    if (p->left_stride != LEFT_STRIDE || p->right_stride != PANEL || p->upcoming) {
+        multiply(p, PLI_F32, rows, NULL);
+        return;
+    }
+    multiply(&(tile_product){p->depth, p->left, LEFT_STRIDE, p->right, PANEL, NULL, 0, p->result,
+                             p->result_stride, p->accumulate},
+             PLI_F32, rows, NULL);
+}
+
 #define DEFINE_TILES(rows)                                                                         \
     static void multiply_f16_##rows(const tile_product *p) { multiply(p, PLI_F16, rows, NULL); }   \
     static void multiply_bf16_##rows(const tile_product *p) { multiply(p, PLI_BF16, rows, NULL); } \
-    static void multiply_f32_##rows(const tile_product *p) { multiply(p, PLI_F32, rows, NULL); }
+    static void multiply_f32_##rows(const tile_product *p) { multiply_floats(p, rows); }
 #define LIST_TILES(rows)                                                                 \
     .multiply[0][rows] = multiply_f16_##rows, .multiply[1][rows] = multiply_bf16_##rows, \
     .multiply[2][rows] = multiply_f32_##rows,
@@ -298,7 +310,7 @@ static double saturate(int64_t steps) {
     vec sums[2 * TILE_ROWS], factor = vec_splat(seed), term = vec_splat(seed);
     FOR_UNROLLED (i, 2 * TILE_ROWS) sums[i] = vec_splat(seed);
     for (int64_t step = 0; step < steps; step++)
-        FOR_UNROLLED (i, 2 * TILE_ROWS) sums[i] = vec_mul_add(sums[i], factor, term);
+        FOR_UNROLLED (i, 2 * TILE_ROWS) sums[i] = vec_mul_add(factor, term, sums[i]);
     FOR_UNROLLED (i, 2 * TILE_ROWS) term += sums[i];
     return term[0] > 0 ? 2.0 * LANES * 2 * TILE_ROWS * (double)steps : 0;
 }
