@@ -99,20 +99,26 @@ INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows, const uin
 
 /* With constant strides the loop holds little but loads and multiply-adds. That shows on a core
  * that another thread shares, where issuing instructions is the limit. */
-INLINE void multiply_floats(const tile_product *p, int rows) {
-    if (p->left_stride != LEFT_STRIDE || p->right_stride != PANEL || p->upcoming) {
-        multiply(p, PLI_F32, rows, NULL);
+INLINE void multiply_tile(const tile_product *p, pli_dtype dtype, int rows) {
+    if (rows < TILE_ROWS || dtype == PLI_F16 || p->right_stride != PANEL || p->upcoming) {
+        multiply(p, dtype, rows, NULL);
         return;
     }
-    multiply(&(tile_product){p->depth, p->left, LEFT_STRIDE, p->right, PANEL, NULL, 0, p->result,
-                             p->result_stride, p->accumulate},
-             PLI_F32, rows, NULL);
+    tile_product known = *p;
+    known.right_stride = PANEL;
+    known.upcoming = NULL;
+    if (p->left_stride == LEFT_STRIDE) {
+        known.left_stride = LEFT_STRIDE;
+        multiply(&known, dtype, rows, NULL);
+    } else {
+        multiply(&known, dtype, rows, NULL);
+    }
 }
 
-#define DEFINE_TILES(rows)                                                                         \
-    static void multiply_f16_##rows(const tile_product *p) { multiply(p, PLI_F16, rows, NULL); }   \
-    static void multiply_bf16_##rows(const tile_product *p) { multiply(p, PLI_BF16, rows, NULL); } \
-    static void multiply_f32_##rows(const tile_product *p) { multiply_floats(p, rows); }
+#define DEFINE_TILES(rows)                                                                        \
+    static void multiply_f16_##rows(const tile_product *p) { multiply_tile(p, PLI_F16, rows); }   \
+    static void multiply_bf16_##rows(const tile_product *p) { multiply_tile(p, PLI_BF16, rows); } \
+    static void multiply_f32_##rows(const tile_product *p) { multiply_tile(p, PLI_F32, rows); }
 #define LIST_TILES(rows)                                                                 \
     .multiply[0][rows] = multiply_f16_##rows, .multiply[1][rows] = multiply_bf16_##rows, \
     .multiply[2][rows] = multiply_f32_##rows,

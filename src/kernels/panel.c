@@ -1,16 +1,14 @@
-/* Few rows read a panel where it lies, widening it in registers. Many rows widen it once. */
+/* A whole panel is read where it lies, and widened in registers. */
 #include "kernels/panel.h"
 
 #include "base/scalar.h"
 
 #include <string.h>
 
-enum { FEW_TILES = 8, LINE_BYTES = 64 };
+enum { LINE_BYTES = 64 };
 
-static bool reads_directly(const matrix *right, int64_t tiles) {
-    if (right->column_stride != 1 || right->columns != PANEL || right->dtype == QUANTIZED)
-        return false;
-    return tiles <= FEW_TILES || (right->dtype == PLI_F32 && right->row_stride == PANEL);
+static bool reads_directly(const matrix *right) {
+    return right->column_stride == 1 && right->columns == PANEL && right->dtype != QUANTIZED;
 }
 
 static int64_t row_bytes(pli_dtype dtype) {
@@ -21,9 +19,9 @@ static int64_t row_bytes(pli_dtype dtype) {
 /* Prefetches one of `parts` shares of a matrix, which has a stride of 1 along rows or columns. */
 static void prefetch_share(matrix m, int64_t part, int64_t parts) {
     if (m.column_stride != 1) m = transposed(m);
+    if (m.column_stride != 1) return;
     int64_t item = m.dtype == PLI_F32 ? 4 : 2;
-    for (int64_t row = m.rows * part / parts;
-         m.column_stride == 1 && row < m.rows * (part + 1) / parts; row++)
+    for (int64_t row = m.rows * part / parts, end = m.rows * (part + 1) / parts; row < end; row++)
         for (int64_t at = 0; at < m.columns * item; at += LINE_BYTES)
             __builtin_prefetch((const char *)m.data + row * m.row_stride * item + at, 0, 2);
 }
@@ -31,7 +29,7 @@ static void prefetch_share(matrix m, int64_t part, int64_t parts) {
 void panel_multiply(const isa *set, const panel_product *product, float *buffer) {
     const matrix *right = &product->right;
     int64_t tiles = product->rows <= set->tile_rows ? 1 : ceil_div(product->rows, set->tile_rows);
-    bool direct = reads_directly(right, tiles);
+    bool direct = !product->fills_buffer && reads_directly(right);
     tile_product tile = {.depth = right->rows,
                          .left = product->left,
                          .left_stride = product->left_stride,
@@ -47,13 +45,7 @@ void panel_multiply(const isa *set, const panel_product *product, float *buffer)
     matrix next = *right;
     next.data = product->next;
     bool is_run = product->next_is_run || (right->row_stride == PANEL && right->column_stride == 1);
-    int64_t halves = row_bytes(right->dtype) / 2;
-    if (is_run)
-        next =
-            (matrix){next.data,      PLI_BF16,       ceil_div(right->rows * halves, LINE_BYTES / 2),
-                     LINE_BYTES / 2, LINE_BYTES / 2, 1};
-    /* A few tiles fetch a run as they work. Many would ask for each line too often. */
-    bool paced = next.data && is_run && tiles <= FEW_TILES;
+    bool paced = next.data && is_run;
     tile.upcoming_step = ceil_div(row_bytes(right->dtype), tiles);
     for (int64_t left = product->rows, done = 0; done < tiles; done++) {
         /* Even heights keep every tile efficient. */
@@ -61,6 +53,7 @@ void panel_multiply(const isa *set, const panel_product *product, float *buffer)
         if (paced)
             tile.upcoming = (const char *)product->next + done * tile.depth * tile.upcoming_step;
         if (!paced && next.data) prefetch_share(next, done, tiles);
+
         set->multiply[OPERAND_INDEX(direct ? right->dtype : PLI_F32)][rows](&tile);
         tile.left += rows * tile.left_stride;
         tile.result += rows * tile.result_stride;

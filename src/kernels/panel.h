@@ -13,12 +13,14 @@ typedef struct {
     matrix right;     /* [depth <= DEPTH_BLOCK, columns <= PANEL] */
     const void *next; /* where a panel like this one starts, to prefetch; or NULL */
     bool next_is_run; /* `next` is instead as many bytes in one piece */
-    float *result;    /* [rows, PANEL]: all of it is written, however narrow the panel */
+
+    float *result; /* [rows, PANEL]: all of it is written, however narrow the panel */
     int64_t result_stride;
     bool accumulate;
+    bool fills_buffer; /* even if it can be read where it lies */
 } panel_product;
 
-/* `buffer` has PANEL_BUFFER_FLOATS. */
+/* `buffer` takes the panel in f32, if it cannot be read where it lies. */
 void panel_multiply(const isa *set, const panel_product *product, float *buffer);
 
 #endif
