@@ -66,7 +66,7 @@ static void describe_kernel(unit *u, const task *t, plan_step *step) {
                                                         : formula_constant(&u->formulas, 0);
     for (int i = 0; i < KERNEL_MAX_RESULTS; i++) step->kernel.results[i] = number_of(t->targets[i]);
     step->kernel.scratch = number_of(t->targets[KERNEL_MAX_RESULTS]);
-    if (step->kernel.id != KERNEL_ATTENTION) return;
+    if (step->kernel.id != KERNEL_ATTENTION && step->kernel.id != KERNEL_ATTENTION_BACKWARD) return;
     slot widest = formula_apply(&u->formulas, SYM_MAX, step->views[ATTENTION_KEYS].shape[3],
                                 step->views[ATTENTION_VALUES].shape[3]);
     u->code->widest_head = formula_apply(&u->formulas, SYM_MAX, u->code->widest_head, widest);

@@ -3,29 +3,27 @@
  *
  * Keys are cut into tiles at fixed positions. Each tile has its own softmax, and tiles are merged
  * in order, so a query's bits depend neither on its block nor on which thread took which tile. */
-#include "kernels/attention_rows.h"
-#include "kernels/panel.h"
+#include "kernels/attention_tiles.h"
 
 #include <math.h>
 #include <string.h>
 
 enum {
-
-    BLOCK_QUERIES = 48,
-    BLOCK_FLOATS = BLOCK_QUERIES * LEFT_STRIDE,
-    PART_FLOATS = 16, /* room before a query's weighted values, for its softmax_part */
+    BLOCK_QUERIES = 16 * SLICE_ROWS,
+    FEW_QUERIES = 3 * SLICE_ROWS, /* for which a copy of the keys would cost more than it saves */
     TASKS_PER_THREAD = 4,
+    TASK_MULTIPLY_ADDS = 32 << 10, /* less is not worth a thread's attention */
 };
 
 typedef struct {
     const cpu_context *cpu;
     const kernel_problem *problem;
-    const strided *queries, *keys, *values;
-    int64_t rows, group, head_size, value_size;
+    const strided *queries;
+    int64_t rows, kv_heads, group, head_size, value_size;
     int64_t blocks;       /* an upper bound, over all rows */
     int64_t most_queries; /* in a block */
-    int64_t state_stride; /* floats in one query's softmax_part and weighted values */
-    int64_t tiles;        /* when tiles are tasks of their own: of the longest row */
+    int64_t value_stride;
+    int64_t tiles; /* when tiles are tasks of their own: of the longest row */
 } attention_job;
 
 /* Query i of a row is head i % group of token i / group. */
@@ -34,31 +32,44 @@ typedef struct {
     int64_t kv_head, first, count;
 } query_block;
 
+/* For some queries, a softmax over some keys and the values weighted by it. */
 typedef struct {
-    float *buffer, *scores, *tile_state, *total_state, *queries;
+    float *values;
+    softmax_part *parts;
+} partial_results;
+
+typedef struct {
+    float *keys, *values, *queries, *scores;
+    partial_results slice, total;
 } workspace;
 
-static int64_t state_floats(int64_t value_size) {
-    return PART_FLOATS + round_up(value_size, PANEL);
+static int64_t partial_floats(int64_t queries, int64_t value_stride) {
+    return queries * value_stride + round_up(2 * queries, PANEL);
+}
+
+static partial_results partial_at(float *memory, int64_t queries, int64_t value_stride) {
+    return (partial_results){memory, (softmax_part *)(void *)(memory + queries * value_stride)};
 }
 
 int64_t attention_workspace_floats(int64_t head_size) {
-    return PANEL_BUFFER_FLOATS + BLOCK_FLOATS + state_floats(head_size) * 2 * BLOCK_QUERIES +
-           ceil_div(head_size, DEPTH_BLOCK) * BLOCK_FLOATS;
+    return 2 * tile_buffer_floats(head_size) + SLICE_ROWS * LEFT_STRIDE +
+           BLOCK_QUERIES / SLICE_ROWS * slice_floats(head_size) +
+           2 * partial_floats(BLOCK_QUERIES, round_up(head_size, PANEL));
 }
 
 static workspace thread_workspace(const attention_job *job, int thread) {
-    workspace w = {.buffer = workspace_of(job->cpu, thread)};
-    w.scores = w.buffer + PANEL_BUFFER_FLOATS;
-    w.tile_state = w.scores + BLOCK_FLOATS;
-    w.total_state = w.tile_state + BLOCK_QUERIES * job->state_stride;
-    w.queries = w.total_state + BLOCK_QUERIES * job->state_stride;
+    workspace w = {.scores = workspace_of(job->cpu, thread)};
+    float *slice = w.scores + SLICE_ROWS * LEFT_STRIDE,
+          *total = slice + partial_floats(SLICE_ROWS, job->value_stride);
+    w.slice = partial_at(slice, SLICE_ROWS, job->value_stride);
+    w.total = partial_at(total, BLOCK_QUERIES, job->value_stride);
+    w.queries = total + partial_floats(BLOCK_QUERIES, job->value_stride);
+    w.keys = w.queries + BLOCK_QUERIES / SLICE_ROWS * slice_floats(job->head_size);
+    w.values = w.keys + tile_buffer_floats(job->head_size);
     return w;
 }
 
-static softmax_part *part_of(float *state) { return (softmax_part *)(void *)state; }
-
-/* ---- Rows, blocks and pages ---- */
+/* ---- Rows and blocks ---- */
 
 /* Numbering blocks this way needs no table, at the cost of at most one empty block a row. */
 static int64_t first_block(const attention_job *job, int64_t row) {
@@ -67,8 +78,9 @@ static int64_t first_block(const attention_job *job, int64_t row) {
     return list_entry(offsets, row) * job->group / BLOCK_QUERIES + row;
 }
 
+/* Heads come in turn, as they lie in a page. Later blocks, which see more keys, come first. */
 static query_block find_block(const attention_job *job, int64_t unit) {
-    int64_t index = unit % job->blocks, low = 0, high = job->rows - 1;
+    int64_t index = unit / job->kv_heads, low = 0, high = job->rows - 1;
     while (low < high) {
         int64_t middle = (low + high + 1) / 2;
         if (first_block(job, middle) <= index)
@@ -77,8 +89,8 @@ static query_block find_block(const attention_job *job, int64_t unit) {
             high = middle - 1;
     }
     query_block block = {.row = describe_row(job->problem, low)};
-    block.kv_head = unit / job->blocks;
-    block.first = (index - first_block(job, low)) * BLOCK_QUERIES;
+    block.kv_head = unit % job->kv_heads;
+    block.first = (first_block(job, low + 1) - 1 - index) * BLOCK_QUERIES;
     block.count = int_min(BLOCK_QUERIES, block.row.tokens * job->group - block.first);
     return block;
 }
@@ -99,162 +111,185 @@ static key_range keys_of_block(const attention_job *job, const query_block *bloc
     return visible_keys(job->problem, &block->row, first_query(job, block).token, last);
 }
 
-/* Where a key lies in the keys or the values, and how many follow it in memory, itself included. */
-static const void *locate(const attention_job *job, const query_block *block, const strided *cache,
-                          int64_t key, int64_t *run) {
-    const strided *table = optional_operand(job->problem, ATTENTION_PAGE_TABLE);
-    int64_t page = optional_operand(job->problem, ATTENTION_KEY_OFFSETS) ? 0 : block->row.index,
-            place = block->row.first_key + key;
-    if (table) {
-        page = ((const int64_t *)table->data)[block->row.index * table->strides[0] +
-                                              key / cache->shape[1] * table->strides[1]];
-        place = key % cache->shape[1];
-    }
-    *run = cache->shape[1] - place;
-    return element_at(cache->data, cache->dtype,
-                      page * cache->strides[0] + place * cache->strides[1] +
-                          block->kv_head * cache->strides[2]);
+static tile_place place_of(const attention_job *job, const query_block *block, int64_t tile) {
+    key_range range = {0};
+    if (block->count > 0) range = within_tile(keys_of_block(job, block), tile);
+    return (tile_place){job->problem, &block->row, block->kv_head, range};
 }
 
 /* ---- One tile of keys ---- */
 
-static void copy_queries(const attention_job *job, const query_block *block, float *copied) {
+static void copy_queries(const attention_job *job, const query_block *block, float *slices) {
     const strided *q = job->queries;
     attention_query at = first_query(job, block);
-    for (int64_t i = 0; i < block->count; i++, next_query(job, block, &at)) {
-        int64_t offset =
-            block->row.batch * q->strides[0] + at.token * q->strides[1] + at.head * q->strides[2];
-        for (int64_t d = 0; d < job->head_size; d += DEPTH_BLOCK) {
-            matrix query = {element_at(q->data, q->dtype, offset + d * q->strides[3]),
-                            q->dtype,
-                            1,
-                            int_min(DEPTH_BLOCK, job->head_size - d),
-                            0,
-                            q->strides[3]};
-            job->cpu->isa->copy(copied + d / DEPTH_BLOCK * BLOCK_FLOATS + i * LEFT_STRIDE,
-                                LEFT_STRIDE, &query);
-        }
-    }
-}
-
-static void score_keys(const attention_job *job, const query_block *block, key_range range,
-                       const workspace *w) {
-    const strided *k = job->keys;
-    for (int64_t key = range.begin / PANEL * PANEL, run, ignored; key < range.end; key += run) {
-        const void *data = locate(job, block, k, key, &run);
-        run = int_min(run, PANEL);
-        /* A whole panel can be read where it lies. Otherwise copy no more than is live. */
-        if (k->strides[1] != 1) run = int_min(run, range.end - key);
-        const void *next = key + run < range.end
-                               ? locate(job, block, k, key + run, &ignored)
-                               : locate(job, block, job->values, range.begin, &ignored);
-        int64_t d = 0;
-        do {
-            panel_product product = {.rows = block->count,
-                                     .left = w->queries + d / DEPTH_BLOCK * BLOCK_FLOATS,
-                                     .left_stride = LEFT_STRIDE,
-                                     .right = {element_at(data, k->dtype, d * k->strides[3]),
-                                               k->dtype, int_min(DEPTH_BLOCK, job->head_size - d),
-                                               run, k->strides[3], k->strides[1]},
-                                     .next = next,
-                                     .result = w->scores + key % KEY_TILE,
-                                     .result_stride = LEFT_STRIDE,
-                                     .accumulate = d > 0};
-            panel_multiply(job->cpu->isa, &product, w->buffer);
-            d += DEPTH_BLOCK;
-        } while (d < job->head_size);
-    }
-}
-
-/* Adds weights times values over a range of keys, for `count` queries. */
-static void add_values(const attention_job *job, const query_block *block, key_range range,
-                       const float *weights, float *state, int64_t count, float *buffer) {
-    const strided *v = job->values;
-    for (int64_t key = range.begin, run, ignored; key < range.end; key += run) {
-        const void *data = locate(job, block, v, key, &run);
-        run = int_min(run, range.end - key);
-        const void *next =
-            key + run < range.end ? locate(job, block, v, key + run, &ignored) : NULL;
-        for (int64_t d = 0; d < job->value_size; d += PANEL) {
-            panel_product product = {.rows = count,
-                                     .left = weights + key % KEY_TILE,
-                                     .left_stride = LEFT_STRIDE,
-                                     .right = {element_at(data, v->dtype, d * v->strides[3]),
-                                               v->dtype, run, int_min(PANEL, job->value_size - d),
-                                               v->strides[1], v->strides[3]},
-                                     .next = next ? element_at(next, v->dtype, d * run) : NULL,
-                                     .result = state + PART_FLOATS + d,
-                                     .result_stride = job->state_stride,
-                                     .accumulate = true};
-            panel_multiply(job->cpu->isa, &product, buffer);
-        }
+    matrix heads = {NULL, q->dtype, 0, job->head_size, q->strides[2], q->strides[3]};
+    if (job->group == 1) heads.row_stride = q->strides[1];
+    for (int64_t i = 0; i < block->count; i += heads.rows) {
+        heads.data = element_at(q->data, q->dtype,
+                                block->row.batch * q->strides[0] + at.token++ * q->strides[1] +
+                                    at.head * q->strides[2]);
+        heads.rows = job->group == 1
+                         ? block->count
+                         : int_min((block->kv_head + 1) * job->group - at.head, block->count - i);
+        copy_to_slices(job->cpu->isa, slices, i, &heads);
+        at.head = block->kv_head * job->group;
     }
 }
 
 /* A masked key's zero weight is harmless unless its value is not finite. When that shows, as a NaN,
  * go over the keys again and leave the masked ones out: the others keep their order. */
-static void add_unmasked_values(const attention_job *job, const query_block *block, key_range range,
-                                const float *weights, float *state, float *buffer) {
-    memset(state + PART_FLOATS, 0, (size_t)job->value_size * sizeof *state);
-    for (int64_t key = range.begin; key < range.end; key++) {
-        key_range open = {key, key};
-        while (open.end < range.end && f32_bits(weights[open.end % KEY_TILE]) != f32_bits(-0.0F))
-            open.end++;
-        add_values(job, block, open, weights, state, 1, buffer);
-        key = open.end;
+static void mix_unmasked(const attention_job *job, const tile_place *place,
+                         const tile_panels *values, const float *weights, float *result) {
+    memset(result, 0, (size_t)job->value_size * sizeof *result);
+    for (int64_t key = place->range.begin; key < place->range.end; key++) {
+        float weight = weights[key % KEY_TILE];
+        if (f32_bits(weight) != f32_bits(-0.0F))
+            job->cpu->isa->add_scaled(result, weight, values, (int)(key % KEY_TILE),
+                                      job->value_size);
     }
 }
 
-static void attend_tile(const attention_job *job, const query_block *block, key_range range,
-                        const workspace *w, float *states) {
-    memset(states, 0, (size_t)(block->count * job->state_stride) * sizeof *states);
-    score_keys(job, block, range, w);
-    attention_query query = first_query(job, block);
-    for (int64_t i = 0; i < block->count; i++, next_query(job, block, &query)) {
-        float *scores = w->scores + i * LEFT_STRIDE;
-        *part_of(states + i * job->state_stride) =
-            weigh_scores(job->cpu->isa, job->problem, query, range, scores, NULL);
-        drop_weights(job->cpu->isa, job->problem, query, range, scores);
+typedef struct {
+    tile_place place;
+    tile_panels keys, values;
+    const upcoming_tile *while_scoring, *while_mixing;
+} tile_work;
+
+/* `query` is the slice's first, and moves past its last. */
+static void attend_slice(const attention_job *job, const query_block *slice, attention_query *query,
+                         const tile_work *tile, const float *queries, const workspace *w,
+                         partial_results out) {
+    const isa *set = job->cpu->isa;
+    tile_place place = tile->place;
+    attention_query each[SLICE_ROWS];
+    for (int64_t i = 0; i < slice->count; i++, next_query(job, slice, query)) each[i] = *query;
+    place.range = within_tile(
+        visible_keys(job->problem, &slice->row, each[0].token, each[slice->count - 1].token),
+        place.range.begin / KEY_TILE);
+    if (place.range.begin >= place.range.end) {
+        for (int64_t i = 0; i < slice->count; i++) out.parts[i] = (softmax_part){-INFINITY, 0};
+        return;
     }
-    add_values(job, block, range, w->scores, states, block->count, w->buffer);
-    for (int64_t i = 0; i < block->count; i++) {
-        float *state = states + i * job->state_stride;
-        if (job->cpu->isa->has_nan(state + PART_FLOATS, job->value_size))
-            add_unmasked_values(job, block, range, w->scores + i * LEFT_STRIDE, state, w->buffer);
+    slice_product product =
+        product_over(place.range, queries, &tile->keys, job->head_size, w->scores);
+    product.upcoming = tile->while_scoring;
+    set->score[OPERAND_INDEX(tile->keys.dtype)][slice->count](&product);
+    for (int64_t i = 0; i < slice->count; i++) {
+        float *scores = w->scores + i * LEFT_STRIDE;
+        out.parts[i] = weigh_scores(set, job->problem, each[i], place.range, scores, NULL);
+        drop_weights(set, job->problem, each[i], place.range, scores);
+    }
+    product = product_over(place.range, w->scores, &tile->values, job->value_size, out.values);
+    product.upcoming = tile->while_mixing;
+    set->mix[OPERAND_INDEX(tile->values.dtype)][slice->count](&product);
+    for (int64_t i = 0; i < slice->count; i++)
+        if (set->has_nan(out.values + i * job->value_stride, job->value_size))
+            mix_unmasked(job, &place, &tile->values, w->scores + i * LEFT_STRIDE,
+                         out.values + i * job->value_stride);
+}
+
+static partial_results from_query(const attention_job *job, partial_results all, int64_t first) {
+    return (partial_results){all.values + first * job->value_stride, all.parts + first};
+}
+
+static void merge_results(const attention_job *job, partial_results total, partial_results tile,
+                          int64_t count) {
+    for (int64_t i = 0; i < count; i++) {
+        float *to = total.values + i * job->value_stride,
+              *from = tile.values + i * job->value_stride;
+        if (tile.parts[i].sum == 0) continue;
+        if (total.parts[i].sum != 0) {
+            job->cpu->isa->merge(&total.parts[i], to, tile.parts[i], from, job->value_size);
+            continue;
+        }
+        total.parts[i] = tile.parts[i];
+        memcpy(to, from, (size_t)job->value_size * sizeof *to);
+    }
+}
+
+/* Writes the tile's results to `out`, or with `merges` folds them in. Meanwhile it fetches the keys
+ * of `next`. */
+static void attend_tile(const attention_job *job, const query_block *block, const tile_place *place,
+                        const tile_place *next, const workspace *w, partial_results out,
+                        bool merges) {
+    const isa *set = job->cpu->isa;
+    bool often = block->count > FEW_QUERIES;
+    tile_work tile = {.place = *place,
+                      .keys = tile_for_scoring(set, place, ATTENTION_KEYS, often, w->keys),
+                      .values = tile_for_mixing(set, place, ATTENTION_VALUES, often, w->values)};
+    upcoming_tile values = tile_memory(place, ATTENTION_VALUES),
+                  next_keys = tile_memory(next, ATTENTION_KEYS);
+    attention_query query = first_query(job, block);
+    query_block slice = *block;
+    for (int64_t first = 0; first < block->count; first += SLICE_ROWS) {
+        slice.count = int_min(SLICE_ROWS, block->count - first);
+        tile.while_scoring = first == 0 ? &values : NULL;
+        tile.while_mixing = first + slice.count == block->count ? &next_keys : NULL;
+        attend_slice(job, &slice, &query, &tile,
+                     w->queries + first / SLICE_ROWS * slice_floats(job->head_size), w,
+                     merges ? w->slice : from_query(job, out, first));
+        if (merges) merge_results(job, from_query(job, out, first), w->slice, slice.count);
     }
 }
 
 /* ---- Tasks ---- */
 
-static float *shared_states(const attention_job *job, int64_t unit, int64_t tile) {
-    return workspace_of(job->cpu, pool_threads(job->cpu->pool)) +
-           (unit * job->tiles + tile) * job->most_queries * job->state_stride;
+static int64_t unit_count(const attention_job *job) { return job->blocks * job->kv_heads; }
+
+static partial_results shared_results(const attention_job *job, int64_t unit, int64_t tile) {
+    return partial_at(workspace_of(job->cpu, pool_threads(job->cpu->pool)) +
+                          (unit * job->tiles + tile) *
+                              partial_floats(job->most_queries, job->value_stride),
+                      job->most_queries, job->value_stride);
 }
 
 static void tile_task(void *context, int64_t task, int thread) {
     const attention_job *job = context;
-    int64_t unit = task / job->tiles, tile = task % job->tiles;
-    query_block block = find_block(job, unit);
-    if (block.count <= 0) return;
-    key_range range = within_tile(keys_of_block(job, &block), tile);
-    if (range.begin >= range.end) return;
+    int64_t units = unit_count(job), unit = task % units, tile = task / units;
+    query_block block = find_block(job, unit), following = find_block(job, (task + 1) % units);
+    tile_place place = place_of(job, &block, tile),
+               next = place_of(job, &following, (task + 1) / units);
+    if (place.range.begin >= place.range.end) return;
     workspace w = thread_workspace(job, thread);
     copy_queries(job, &block, w.queries);
-    attend_tile(job, &block, range, &w, shared_states(job, unit, tile));
+    attend_tile(job, &block, &place, &next, &w, shared_results(job, unit, tile), false);
 }
 
-static void write_results(const attention_job *job, attention_query query, float *state) {
+static void write_result(const attention_job *job, attention_query query, partial_results own) {
     float *result = job->problem->results[ATTENTION_RESULT],
           *log_sums = job->problem->results[ATTENTION_LOG_SUMS];
     int64_t place =
         (query.row->batch * job->queries->shape[1] + query.token) * job->queries->shape[2] +
         query.head;
-    float sum = part_of(state)->sum, factor = sum == 0 ? 0 : 1 / sum;
-    if (log_sums) log_sums[place] = part_of(state)->max + logf(sum);
+    if (log_sums) log_sums[place] = own.parts->max + logf(own.parts->sum);
     if (!result) return;
     result += place * job->value_size;
-#pragma omp simd
-    for (int64_t d = 0; d < job->value_size; d++) result[d] = state[PART_FLOATS + d] * factor;
+    if (own.parts->sum == 0) {
+        memset(result, 0, (size_t)job->value_size * sizeof *result);
+        return;
+    }
+    job->cpu->isa->scale(result, own.values, 1 / own.parts->sum, job->value_size);
+}
+
+static void attend_block(const attention_job *job, const query_block *block, int64_t unit,
+                         const workspace *w) {
+    key_range all = keys_of_block(job, block);
+    if (all.begin >= all.end) return;
+    int64_t first = all.begin / KEY_TILE, last = (all.end - 1) / KEY_TILE;
+    if (job->tiles) {
+        for (int64_t tile = first; tile <= last; tile++)
+            merge_results(job, w->total, shared_results(job, unit, tile), block->count);
+        return;
+    }
+    query_block following = {0};
+    if (unit + 1 < unit_count(job)) following = find_block(job, unit + 1);
+    copy_queries(job, block, w->queries);
+    for (int64_t tile = first; tile <= last; tile++) {
+        tile_place place = place_of(job, block, tile),
+                   next = tile < last ? place_of(job, block, tile + 1)
+                                      : place_of(job, &following, first);
+        attend_tile(job, block, &place, &next, w, w->total, tile > first);
+    }
 }
 
 static void block_task(void *context, int64_t unit, int thread) {
@@ -262,42 +297,32 @@ static void block_task(void *context, int64_t unit, int thread) {
     query_block block = find_block(job, unit);
     if (block.count <= 0) return;
     workspace w = thread_workspace(job, thread);
-    if (!job->tiles) copy_queries(job, &block, w.queries);
-    memset(w.total_state, 0, (size_t)(block.count * job->state_stride) * sizeof(float));
-    for (int64_t i = 0; i < block.count; i++)
-        part_of(w.total_state + i * job->state_stride)->max = -INFINITY;
-
-    key_range all = keys_of_block(job, &block);
-    for (int64_t tile = all.begin / KEY_TILE; all.begin < all.end && tile * KEY_TILE < all.end;
-         tile++) {
-        float *states = job->tiles ? shared_states(job, unit, tile) : w.tile_state;
-        if (!job->tiles) attend_tile(job, &block, within_tile(all, tile), &w, states);
-        for (int64_t i = 0; i < block.count; i++) {
-            float *state = states + i * job->state_stride,
-                  *total = w.total_state + i * job->state_stride;
-            if (part_of(state)->sum != 0)
-                job->cpu->isa->merge(part_of(total), total + PART_FLOATS, *part_of(state),
-                                     state + PART_FLOATS, job->value_size);
-        }
-    }
+    for (int64_t i = 0; i < block.count; i++) w.total.parts[i] = (softmax_part){-INFINITY, 0};
+    attend_block(job, &block, unit, &w);
     attention_query query = first_query(job, &block);
     for (int64_t i = 0; i < block.count; i++, next_query(job, &block, &query))
-        write_results(job, query, w.total_state + i * job->state_stride);
+        write_result(job, query, from_query(job, w.total, i));
 }
 
-/* With too few blocks for the threads, as when decoding one row, tiles become tasks. */
-static void consider_splitting(attention_job *job, int64_t units) {
-    int64_t threads = pool_threads(job->cpu->pool), tiles = 0;
-    if (threads == 1 || units >= TASKS_PER_THREAD * threads) return;
+/* With too few blocks for the threads, as when decoding one row, tiles become tasks. Says whether
+ * the blocks are then still worth sharing out. */
+static bool plan_tasks(attention_job *job) {
+    int64_t threads = pool_threads(job->cpu->pool), units = unit_count(job), tiles = 0;
+    if (threads == 1 || units >= TASKS_PER_THREAD * threads) return true;
+    double pairs = 0;
     for (int64_t index = 0; index < job->rows; index++) {
         attention_row row = describe_row(job->problem, index);
         tiles = int_max(tiles, ceil_div(row.keys, KEY_TILE));
         job->most_queries =
             int_max(job->most_queries, int_min(row.tokens * job->group, BLOCK_QUERIES));
+        pairs += (double)row.tokens * (double)row.keys;
     }
-    if (tiles > 1 &&
-        units * tiles * job->most_queries * job->state_stride <= job->cpu->workspace_floats)
-        job->tiles = tiles;
+    double work = (double)(job->queries->shape[2] * (job->head_size + job->value_size));
+    if (tiles <= 1 || units * tiles * partial_floats(job->most_queries, job->value_stride) >
+                          job->cpu->workspace_floats)
+        return pairs * work >= TASK_MULTIPLY_ADDS;
+    job->tiles = tiles;
+    return units * tiles * job->most_queries * job->value_size >= TASK_MULTIPLY_ADDS;
 }
 
 void attention_run(const cpu_context *cpu, const kernel_problem *problem) {
@@ -307,16 +332,18 @@ void attention_run(const cpu_context *cpu, const kernel_problem *problem) {
     attention_job job = {cpu,
                          problem,
                          q,
-                         &problem->operands[ATTENTION_KEYS],
-                         v,
+                         .kv_heads = v->shape[2],
                          .group = q->shape[2] / v->shape[2],
                          .head_size = q->shape[3],
                          .value_size = v->shape[3],
-                         .state_stride = state_floats(v->shape[3])};
+                         .value_stride = round_up(v->shape[3], PANEL)};
     job.rows = attention_row_count(problem);
     job.blocks = first_block(&job, job.rows);
-    int64_t units = job.blocks * v->shape[2];
-    consider_splitting(&job, units);
-    if (job.tiles) pool_run(cpu->pool, units * job.tiles, tile_task, &job);
-    pool_run(cpu->pool, units, block_task, &job);
+
+    bool shares_blocks = plan_tasks(&job);
+    if (job.tiles) pool_run(cpu->pool, unit_count(&job) * job.tiles, tile_task, &job);
+    if (shares_blocks)
+        pool_run(cpu->pool, unit_count(&job), block_task, &job);
+    else
+        for (int64_t unit = 0; unit < unit_count(&job); unit++) block_task(&job, unit, 0);
 }

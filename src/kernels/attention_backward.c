@@ -1,32 +1,60 @@
 /* The gradients of attention. Weights are computed again a block at a time, from the forward pass's
  * log sums, so the score matrix never exists. A task owns one kv head of one row, and so adds to
  * its gradients in a fixed order. */
-#include "kernels/attention_rows.h"
+#include "kernels/attention_tiles.h"
 
+#include "base/memory.h"
 #include "base/tensor.h"
 
 #include <string.h>
 
-enum { BLOCK_TOKENS = 96, BLOCK_FLOATS = BLOCK_TOKENS * LEFT_STRIDE };
+enum { BLOCK_TOKENS = 8 * SLICE_ROWS, BLOCK_FLOATS = BLOCK_TOKENS * LEFT_STRIDE };
 
 typedef struct {
     const cpu_context *cpu;
     const kernel_problem *problem;
 } backward_job;
 
-/* Some tokens of one head, against a range of keys in one tile. */
+/* A block's queries, or the gradients of its results, in the forms for `score` and for `mix`. */
 typedef struct {
-    cpu_context cpu; /* this thread alone */
+    int64_t size;
+    float *slices, *rows;
+} token_vectors;
+
+/* Some tokens of one head, against one tile of keys. */
+typedef struct {
+    const isa *set;
     const kernel_problem *problem;
     attention_row row;
     int64_t kv_head, head, token, count;
-    key_range keys;
+    int64_t tile;
+    tile_panels keys_to_score, keys_to_mix, values_to_score;
+    token_vectors queries, cotangents;
     float *weights, *slopes; /* [count, KEY_TILE]: probabilities, and the gradients of the scores */
-    float shares[BLOCK_TOKENS]; /* each token's result times that result's gradient */
+    float *sums;             /* one slice's share of a gradient */
+    float *buffers[3];
 } backward_block;
 
-int64_t attention_backward_workspace_floats(void) {
-    return matmul_workspace_floats() + 2 * BLOCK_FLOATS;
+static int64_t token_floats(int64_t size) { return BLOCK_TOKENS / SLICE_ROWS * slice_floats(size); }
+
+int64_t attention_backward_workspace_floats(int64_t head_size) {
+    return 2 * BLOCK_FLOATS + 4 * token_floats(head_size) + slice_floats(head_size) +
+           3 * tile_buffer_floats(head_size);
+}
+
+static void lay_out(backward_block *b, float *memory) {
+    b->queries.size = b->problem->operands[ATTENTION_KEYS].shape[3];
+    b->cotangents.size = b->problem->operands[ATTENTION_VALUES].shape[3];
+    int64_t size = int_max(b->queries.size, b->cotangents.size);
+    b->weights = memory;
+    b->slopes = b->weights + BLOCK_FLOATS;
+    b->queries.slices = b->slopes + BLOCK_FLOATS;
+    b->queries.rows = b->queries.slices + token_floats(size);
+    b->cotangents.slices = b->queries.rows + token_floats(size);
+    b->cotangents.rows = b->cotangents.slices + token_floats(size);
+    b->sums = b->cotangents.rows + token_floats(size);
+    for (int i = 0; i < COUNT_OF(b->buffers); i++)
+        b->buffers[i] = b->sums + slice_floats(size) + i * tile_buffer_floats(size);
 }
 
 static matrix rows_of(const strided *x, int64_t batch, int64_t first, int64_t count, int64_t head) {
@@ -48,14 +76,10 @@ static int64_t key_batch(const backward_block *b) {
     return optional_operand(b->problem, ATTENTION_KEY_OFFSETS) ? 0 : b->row.index;
 }
 
-static matrix key_rows(const backward_block *b, int which) {
-    return rows_of(&b->problem->operands[which], key_batch(b), b->row.first_key + b->keys.begin,
-                   b->keys.end - b->keys.begin, b->kv_head);
-}
-
-static matrix block_matrix(const backward_block *b, const float *values) {
-    return (matrix){values + b->keys.begin % KEY_TILE, PLI_F32,     b->count,
-                    b->keys.end - b->keys.begin,       LEFT_STRIDE, 1};
+/* What some of the block's tokens see of the tile. */
+static key_range seen_by(const backward_block *b, int64_t first, int64_t count) {
+    return within_tile(
+        visible_keys(b->problem, &b->row, b->token + first, b->token + first + count - 1), b->tile);
 }
 
 static float entry_of(const matrix *m, int64_t row, int64_t column) {
@@ -66,74 +90,68 @@ static float entry_of(const matrix *m, int64_t row, int64_t column) {
 
 /* ---- Adding coefficients times rows to a gradient ---- */
 
-typedef struct {
-    const isa *set;
-    matrix coefficients, rows;
-    float *gradient;
-    int64_t stride;
-} gradient_sum;
-
-/* Masked terms have a zero coefficient, which fails to hide a NaN or an infinity. When one shows,
- * the row is summed again without them. */
-static void add_block(void *context, int64_t row_begin, int64_t row_end, int64_t column_begin,
-                      int64_t column_end, const float *block, int64_t block_stride) {
-    const gradient_sum *sum = context;
-    for (int64_t row = row_begin; row < row_end; row++, block += block_stride) {
-        float *gradient = sum->gradient + row * sum->stride;
-        if (!sum->set->has_nan(block, column_end - column_begin)) {
-            sum->set->add(gradient + column_begin, block, column_end - column_begin);
-            continue;
-        }
-        for (int64_t k = 0; k < sum->rows.rows; k++) {
-            float coefficient = entry_of(&sum->coefficients, row, k);
-            for (int64_t column = column_begin; coefficient != 0 && column < column_end; column++)
-                gradient[column] += coefficient * entry_of(&sum->rows, k, column);
-        }
-    }
+/* The gradient has the shape of operand `which`, and is row-major. */
+static float *gradient_row(const backward_block *b, int which, int64_t index) {
+    const int64_t *shape = b->problem->operands[which].shape;
+    int64_t place =
+        which == ATTENTION_QUERIES
+            ? (b->row.batch * shape[1] + b->token + index) * shape[2] + b->head
+            : (key_batch(b) * shape[1] + b->row.first_key + index) * shape[2] + b->kv_head;
+    return b->problem->results[which] + place * shape[3];
 }
 
-/* The gradient has the shape of operand `which`, and is row-major. */
-static void add_to_gradient(const backward_block *b, int which, matrix coefficients, matrix rows) {
-    const int64_t *shape = b->problem->operands[which].shape;
-    float *gradient = b->problem->results[which];
-    if (!gradient) return;
-    int64_t first =
-        which == ATTENTION_QUERIES
-            ? (b->row.batch * shape[1] + b->token) * shape[2] + b->head
-            : (key_batch(b) * shape[1] + b->row.first_key + b->keys.begin) * shape[2] + b->kv_head;
-    gradient_sum sum = {b->cpu.isa, coefficients, rows, gradient + first * shape[3],
-                        shape[2] * shape[3]};
-    matmul_matrices(&b->cpu, coefficients, rows, add_block, &sum);
+/* Takes the result of `mix`, or of `mix_transposed`. Masked terms have a zero coefficient, which
+ * fails to hide a NaN or an infinity. When one shows, the row is summed again without them. */
+static void add_to_gradient(const backward_block *b, int which, int64_t first, int64_t count,
+                            const slice_product *p) {
+    const bool by_key = which != ATTENTION_QUERIES;
+    const int64_t stride = b->problem->operands[which].shape[2] * p->size;
+    float *gradient = gradient_row(b, which, first);
+    for (int64_t row = 0; row < count; row++, gradient += stride) {
+        float *sums = p->result + row * round_up(p->size, PANEL);
+        if (b->set->has_nan(sums, p->size)) {
+            memset(sums, 0, (size_t)p->size * sizeof *sums);
+            for (int k = p->begin; k < p->end; k++) {
+                float coefficient = p->left[by_key ? k * LEFT_STRIDE + row : row * LEFT_STRIDE + k];
+                if (coefficient != 0) b->set->add_scaled(sums, coefficient, p->right, k, p->size);
+            }
+        }
+        b->set->add(gradient, sums, p->size);
+    }
 }
 
 /* ---- One block ---- */
 
-static void find_shares(backward_block *b) {
-    const isa *set = b->cpu.isa;
-    matrix results = token_rows(b, ATTENTION_GIVEN_RESULT),
-           cotangents = token_rows(b, ATTENTION_GIVEN_COTANGENT);
-    for (int64_t i = 0; i < b->count; i++) {
-        if (results.column_stride == 1 && cotangents.column_stride == 1) {
-            b->shares[i] = set->dot((const float *)results.data + i * results.row_stride,
-                                    (const float *)cotangents.data + i * cotangents.row_stride,
-                                    results.columns);
-            continue;
-        }
-        b->shares[i] = 0;
-        for (int64_t d = 0; d < results.columns; d++)
-            b->shares[i] += entry_of(&results, i, d) * entry_of(&cotangents, i, d);
-    }
+static void copy_vectors(const backward_block *b, int which, const token_vectors *to) {
+    matrix rows = token_rows(b, which);
+    int64_t stride = round_up(to->size, PANEL);
+    if (to->size < stride) memset(to->rows, 0, (size_t)(b->count * stride) * sizeof(float));
+    b->set->copy(to->rows, stride, &rows);
+    copy_to_slices(b->set, to->slices, 0,
+                   &(matrix){to->rows, PLI_F32, b->count, to->size, stride, 1});
+}
+
+/* A token's result times that result's gradient. */
+static float share_of(const backward_block *b, int64_t i) {
+    matrix results = token_rows(b, ATTENTION_GIVEN_RESULT);
+    const float *cotangent = b->cotangents.rows + i * round_up(results.columns, PANEL);
+    if (results.column_stride == 1)
+        return b->set->dot((const float *)results.data + i * results.row_stride, cotangent,
+                           results.columns);
+    float share = 0;
+    for (int64_t d = 0; d < results.columns; d++) share += entry_of(&results, i, d) * cotangent[d];
+    return share;
 }
 
 /* On entry `weights` has q.k, and `slopes` the cotangent dotted with each value. */
-static void differentiate_softmax(const backward_block *b, int64_t i) {
+static void differentiate_softmax(const backward_block *b, int64_t i, key_range keys) {
     const kernel_problem *problem = b->problem;
     const strided *log_sums = &problem->operands[ATTENTION_GIVEN_LOG_SUMS];
     attention_query query = {&b->row, b->token + i, b->head};
     float *weights = b->weights + i * LEFT_STRIDE, *slopes = b->slopes + i * LEFT_STRIDE,
           undropped[KEY_TILE];
-    int64_t first = b->keys.begin % KEY_TILE, count = b->keys.end - b->keys.begin;
-    weigh_scores(b->cpu.isa, problem, query, b->keys, weights,
+    int64_t first = keys.begin % KEY_TILE, count = keys.end - keys.begin;
+    weigh_scores(b->set, problem, query, keys, weights,
                  element_at(log_sums->data, PLI_F32,
                             b->row.batch * log_sums->strides[0] +
                                 query.token * log_sums->strides[1] +
@@ -141,34 +159,80 @@ static void differentiate_softmax(const backward_block *b, int64_t i) {
     const float *probabilities = weights + first;
     if (optional_operand(problem, ATTENTION_DROPOUT)) {
         probabilities = memcpy(undropped, probabilities, (size_t)count * sizeof(float));
-        drop_weights(b->cpu.isa, problem, query, b->keys, weights);
+        drop_weights(b->set, problem, query, keys, weights);
     }
     float scale = *(const float *)problem->operands[ATTENTION_SCALE].data,
           *bias_gradient = problem->results[ATTENTION_BIAS_GRADIENT];
-    b->cpu.isa->softmax_slopes(slopes + first, weights + first, probabilities, b->shares[i],
-                               bias_gradient ? 1 : scale, count);
+    b->set->softmax_slopes(slopes + first, weights + first, probabilities, share_of(b, i),
+                           bias_gradient ? 1 : scale, count);
     if (!bias_gradient) return;
     const int64_t *shape = problem->operands[ATTENTION_BIAS].shape;
     bias_gradient += ((b->row.batch * shape[1] + b->head) * shape[2] + query.token) * shape[3] +
-                     b->row.first_key + b->keys.begin;
+                     b->row.first_key + keys.begin;
     for (int64_t key = 0; key < count; key++) {
         bias_gradient[key] = slopes[first + key];
         slopes[first + key] *= scale;
     }
 }
 
-static void differentiate_tile(backward_block *b) {
-    matrix queries = token_rows(b, ATTENTION_QUERIES),
-           cotangents = token_rows(b, ATTENTION_GIVEN_COTANGENT),
-           keys = key_rows(b, ATTENTION_KEYS);
-    int64_t first = b->keys.begin % KEY_TILE;
-    matmul_into(&b->cpu, queries, transposed(keys), b->weights + first, LEFT_STRIDE, false);
-    matmul_into(&b->cpu, cotangents, transposed(key_rows(b, ATTENTION_VALUES)), b->slopes + first,
-                LEFT_STRIDE, false);
-    for (int64_t i = 0; i < b->count; i++) differentiate_softmax(b, i);
-    add_to_gradient(b, ATTENTION_QUERIES, block_matrix(b, b->slopes), keys);
-    add_to_gradient(b, ATTENTION_KEYS, transposed(block_matrix(b, b->slopes)), queries);
-    add_to_gradient(b, ATTENTION_VALUES, transposed(block_matrix(b, b->weights)), cotangents);
+static void score_slice(const backward_block *b, int64_t first, int64_t count, key_range keys,
+                        const token_vectors *left, const tile_panels *right, float *result) {
+    slice_product product =
+        product_over(keys, left->slices + first / SLICE_ROWS * slice_floats(left->size), right,
+                     left->size, result + first * LEFT_STRIDE);
+    b->set->score[OPERAND_INDEX(right->dtype)][count](&product);
+}
+
+/* Slices of keys will read a little way past what these tokens see. */
+static void clear_margins(float *rows, int64_t count, const slice_product *seen) {
+    for (float *row = rows; row < rows + count * LEFT_STRIDE; row += LEFT_STRIDE) {
+        memset(row + seen->end, 0, SLICE_ROWS * sizeof *row);
+        for (int key = seen->begin - 1; key >= 0 && key > seen->begin - SLICE_ROWS; key--)
+            row[key] = 0;
+    }
+}
+
+static void differentiate_tokens(const backward_block *b, int64_t first, int64_t count) {
+    key_range keys = seen_by(b, first, count);
+    if (keys.begin >= keys.end) return;
+    score_slice(b, first, count, keys, &b->queries, &b->keys_to_score, b->weights);
+    score_slice(b, first, count, keys, &b->cotangents, &b->values_to_score, b->slopes);
+    for (int64_t i = first; i < first + count; i++) differentiate_softmax(b, i, keys);
+    slice_product product = product_over(keys, b->slopes + first * LEFT_STRIDE, &b->keys_to_mix,
+                                         b->queries.size, b->sums);
+    clear_margins(b->weights + first * LEFT_STRIDE, count, &product);
+    clear_margins(b->slopes + first * LEFT_STRIDE, count, &product);
+    if (!b->problem->results[ATTENTION_QUERIES]) return;
+    b->set->mix[OPERAND_INDEX(b->keys_to_mix.dtype)][count](&product);
+    add_to_gradient(b, ATTENTION_QUERIES, first, count, &product);
+}
+
+static void differentiate_keys(const backward_block *b, int which, const float *coefficients,
+                               const token_vectors *vectors) {
+    if (!b->problem->results[which]) return;
+    tile_panels rows = tile_of_rows(vectors->rows, round_up(vectors->size, PANEL));
+    slice_product p = {.right = &rows, .size = vectors->size, .result = b->sums};
+    key_range all = seen_by(b, 0, b->count);
+    for (int64_t key = all.begin; key < all.end; key += SLICE_ROWS) {
+        int64_t count = int_min(SLICE_ROWS, all.end - key);
+        /* The tokens that see some of these keys. Both ends only move on. */
+        while (p.begin < b->count && seen_by(b, p.begin, 1).end <= key) p.begin++;
+        while (p.end < b->count && seen_by(b, p.end, 1).begin < key + count) p.end++;
+        p.left = coefficients + key % KEY_TILE;
+        b->set->mix_transposed(&p);
+        add_to_gradient(b, which, key, count, &p);
+    }
+}
+
+static void differentiate_block(const backward_block *b) {
+    key_range keys = seen_by(b, 0, b->count);
+    if (keys.begin >= keys.end) return;
+    copy_vectors(b, ATTENTION_QUERIES, &b->queries);
+    copy_vectors(b, ATTENTION_GIVEN_COTANGENT, &b->cotangents);
+    for (int64_t first = 0; first < b->count; first += SLICE_ROWS)
+        differentiate_tokens(b, first, int_min(SLICE_ROWS, b->count - first));
+    differentiate_keys(b, ATTENTION_KEYS, b->slopes, &b->queries);
+    differentiate_keys(b, ATTENTION_VALUES, b->weights, &b->cotangents);
 }
 
 static void head_task(void *context, int64_t task, int thread) {
@@ -177,26 +241,25 @@ static void head_task(void *context, int64_t task, int thread) {
     int64_t rows = attention_row_count(problem),
             group = problem->operands[ATTENTION_QUERIES].shape[2] /
                     problem->operands[ATTENTION_KEYS].shape[2];
-    backward_block b = {.cpu = {job->cpu->isa, NULL, workspace_of(job->cpu, thread), 0},
+    backward_block b = {.set = job->cpu->isa,
                         .problem = problem,
                         .row = describe_row(problem, task % rows),
                         .kv_head = task / rows};
-    b.weights = b.cpu.workspace + matmul_workspace_floats();
-    b.slopes = b.weights + BLOCK_FLOATS;
-    int64_t blocks = ceil_div(b.row.tokens, BLOCK_TOKENS);
-    for (b.head = b.kv_head * group; b.head < (b.kv_head + 1) * group; b.head++)
-        for (int64_t block = 0; block < blocks; block++) {
-            int64_t first = part_begin(b.row.tokens, 1, blocks, block);
-            b.token = b.row.first_token + first;
-            b.count = part_begin(b.row.tokens, 1, blocks, block + 1) - first;
-            find_shares(&b);
-            key_range all = visible_keys(problem, &b.row, b.token, b.token + b.count - 1);
-            for (int64_t tile = all.begin / KEY_TILE;
-                 all.begin < all.end && tile * KEY_TILE < all.end; tile++) {
-                b.keys = within_tile(all, tile);
-                differentiate_tile(&b);
+    lay_out(&b, workspace_of(job->cpu, thread));
+    int64_t end = b.row.first_token + b.row.tokens;
+    for (b.tile = 0; b.row.tokens > 0 && b.tile * KEY_TILE < b.row.keys; b.tile++) {
+        b.token = b.row.first_token;
+        tile_place place = {problem, &b.row, b.kv_head, seen_by(&b, 0, b.row.tokens)};
+        if (place.range.begin >= place.range.end) continue;
+        b.keys_to_score = tile_for_scoring(b.set, &place, ATTENTION_KEYS, true, b.buffers[0]);
+        b.keys_to_mix = tile_for_mixing(b.set, &place, ATTENTION_KEYS, true, b.buffers[1]);
+        b.values_to_score = tile_for_scoring(b.set, &place, ATTENTION_VALUES, true, b.buffers[2]);
+        for (b.head = b.kv_head * group; b.head < (b.kv_head + 1) * group; b.head++)
+            for (b.token = b.row.first_token; b.token < end; b.token += BLOCK_TOKENS) {
+                b.count = int_min(BLOCK_TOKENS, end - b.token);
+                differentiate_block(&b);
             }
-        }
+    }
 }
 
 void attention_backward_run(const cpu_context *cpu, const kernel_problem *problem) {

@@ -37,8 +37,7 @@ static float score_token(const chunk *c, int64_t token, float *logits) {
     if (c->wants_gradients) {
         float weight = float_entry(&c->problem->operands[CROSS_ENTROPY_TOKEN_WEIGHTS], token),
               factor = weight / part.sum;
-#pragma omp simd
-        for (int64_t i = 0; i < c->classes; i++) logits[i] *= factor;
+        c->set->scale(logits, logits, factor, c->classes);
         logits[target] -= weight;
     }
     return part.max - chosen + logf(part.sum);

@@ -17,6 +17,9 @@ enum {
     STREAM_ROWS = 4,       /* most rows of a product that only streams its right operand */
     STREAM_COLUMNS = 2048, /* and its most columns */
     STREAM_STRIDE = STREAM_COLUMNS + 16,
+    TILE_PANELS = DEPTH_BLOCK / PANEL, /* in attention's tile of keys */
+    SLICE_ROWS = 6,                    /* most queries in one of its products */
+    SLICE_CHUNK = 128,                 /* elements of a query that lie together */
 };
 
 /* Stands for the dtype of an operand in int8 panels, as scalar.h describes them. */
@@ -49,6 +52,35 @@ typedef struct {
 } stream_product;
 
 typedef void stream_function(const stream_product *product);
+
+/* A tile of keys or values, in runs of PANEL keys. */
+typedef struct {
+    const char *panels[TILE_PANELS];
+    pli_dtype dtype;
+    int64_t stride; /* along the axis whose stride is not 1 */
+} tile_panels;
+
+typedef struct {
+    const char *panels[TILE_PANELS];
+    int count;
+    int64_t bytes; /* of each */
+} upcoming_tile;
+
+/* A product over the keys from `begin` to `end` of a tile.
+ *   score: result[rows, keys] = left[rows, size] * right[size, keys], with a stride of 1 along
+ * keys. `left` is in chunks of [SLICE_ROWS, SLICE_CHUNK]. The rest of each panel may be written.
+ *   mix:   result[rows, size] = left[rows, keys] * right[keys, size], with a stride of 1 along
+ * size, which `right` and `result` round up to whole panels. Rows of keys are LEFT_STRIDE apart. */
+typedef struct {
+    const float *left;
+    const tile_panels *right;
+    int begin, end;
+    int64_t size;
+    float *result;
+    const upcoming_tile *upcoming; /* NULL, or memory to prefetch */
+} slice_product;
+
+typedef void slice_function(const slice_product *product);
 
 /* A matrix to be copied into f32 rows. A QUANTIZED one is part of a panel, from a block's start. */
 typedef struct {
@@ -85,6 +117,9 @@ typedef struct {
     stream_function *stream_panels[OPERAND_DTYPES][STREAM_ROWS + 1];
     stream_function *stream_columns[OPERAND_DTYPES][STREAM_ROWS + 1];
 
+    slice_function *score[OPERAND_DTYPES][SLICE_ROWS + 1], *mix[OPERAND_DTYPES][SLICE_ROWS + 1];
+    slice_function *mix_transposed; /* of f32, with left[keys, SLICE_ROWS] */
+
     void (*copy)(float *destination, int64_t destination_stride, const matrix *source);
 
     softmax_part (*exponentiate)(const score_row *row);
@@ -101,6 +136,12 @@ typedef struct {
                   int64_t count);
     bool (*has_nan)(const float *values, int64_t count);
     void (*add)(float *totals, const float *values, int64_t count);
+    void (*scale)(float *result, const float *values, float factor, int64_t count);
+
+    /* One step of `mix` for one row, with the same rounding. */
+    void (*add_scaled)(float *totals, float weight, const tile_panels *values, int key,
+                       int64_t count);
+
     float (*dot)(const float *a, const float *b, int64_t count);
 
     /* Returns the floating-point operations done by `steps` rounds of independent multiply-adds:

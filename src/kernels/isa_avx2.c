@@ -8,8 +8,11 @@ typedef __m256 vec;
 
 static inline vec vec_splat(float x) { return _mm256_set1_ps(x); }
 
+static inline vec vec_mul_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+
 /* Left to choose among the three forms of this instruction, GCC moves sums between registers. */
-static inline vec vec_mul_add(vec a, vec b, vec c) {
+#define vec_accumulate vec_accumulate
+static inline vec vec_accumulate(vec a, vec b, vec c) {
     __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
     return c;
 }

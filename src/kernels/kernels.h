@@ -22,7 +22,7 @@ static inline void *element_at(const void *data, pli_dtype dtype, int64_t index)
 
 typedef struct {
     const isa *isa;
-    thread_pool *pool;        /* for a matmul, NULL means the calling thread alone */
+    thread_pool *pool;
     float *workspace;         /* one area for each thread, then a shared one */
     int64_t workspace_floats; /* in each area */
 } cpu_context;
@@ -54,9 +54,7 @@ typedef struct {
 int64_t matmul_workspace_floats(void);
 void matmul_run(const cpu_context *cpu, const matmul_problem *problem);
 
-/* The same for two plain matrices: with an epilogue, or stored or added to row-major memory. */
-void matmul_matrices(const cpu_context *cpu, matrix left, matrix right, matmul_epilogue *epilogue,
-                     void *context);
+/* The same for two plain matrices, stored or added to row-major memory. */
 void matmul_into(const cpu_context *cpu, matrix left, matrix right, float *result, int64_t stride,
                  bool add);
 
@@ -79,6 +77,6 @@ void cross_entropy_run(const cpu_context *cpu, const kernel_problem *problem);
 void sort_run(const cpu_context *cpu, const kernel_problem *problem);
 
 int64_t attention_workspace_floats(int64_t head_size);
-int64_t attention_backward_workspace_floats(void);
+int64_t attention_backward_workspace_floats(int64_t head_size);
 
 #endif

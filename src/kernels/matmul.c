@@ -266,27 +266,17 @@ void matmul_run(const cpu_context *cpu, const matmul_problem *problem) {
     job.copies_left = !reads_in_place(&problem->left);
     job.stream = choose_stream(&job);
     job.packs_right = job.rows > BAND_ROWS && is_worth_packing(&problem->right);
-    int64_t threads = cpu->pool ? pool_threads(cpu->pool) : 1, met[POOL_MAX_THREADS];
+    int64_t threads = pool_threads(cpu->pool), met[POOL_MAX_THREADS];
     choose_steps(&job);
     choose_blocks(&job, batches, threads);
     if (job.rows > BAND_ROWS && job.depth <= job.reach)
         job.met = memset(met, -1, (size_t)threads * sizeof *met);
-    int64_t tasks = batches * job.row_blocks * job.column_blocks;
-    if (cpu->pool)
-        pool_run(cpu->pool, tasks, multiply_block, &job);
-    else
-        for (int64_t task = 0; task < tasks; task++) multiply_block(&job, task, 0);
+    pool_run(cpu->pool, batches * job.row_blocks * job.column_blocks, multiply_block, &job);
 }
 
 static strided operand_of(matrix m) {
     return (strided){
         (void *)m.data, m.dtype, 2, {m.rows, m.columns}, {m.row_stride, m.column_stride}};
-}
-
-void matmul_matrices(const cpu_context *cpu, matrix left, matrix right, matmul_epilogue *epilogue,
-                     void *context) {
-    matmul_run(cpu, &(matmul_problem){operand_of(left), operand_of(right),
-                                      PANEL * right.column_stride, epilogue, context});
 }
 
 typedef struct {
@@ -308,5 +298,7 @@ static void store_block(void *context, int64_t row_begin, int64_t row_end, int64
 
 void matmul_into(const cpu_context *cpu, matrix left, matrix right, float *result, int64_t stride,
                  bool add) {
-    matmul_matrices(cpu, left, right, store_block, &(destination){cpu->isa, result, stride, add});
+    matmul_run(cpu,
+               &(matmul_problem){operand_of(left), operand_of(right), PANEL * right.column_stride,
+                                 store_block, &(destination){cpu->isa, result, stride, add}});
 }

@@ -21,6 +21,11 @@
 #define UNROLL_FOR_SPEED(count) PRAGMA(GCC unroll count)
 #endif
 
+/* vec_mul_add, where the result replaces the addend. */
+#ifndef vec_accumulate
+#define vec_accumulate vec_mul_add
+#endif
+
 enum { PANEL_VECTORS = PANEL / LANES, SUM_LANES = 16 };
 
 INLINE int64_t element_bytes(pli_dtype dtype) {
@@ -69,7 +74,7 @@ INLINE void add_products(tile_sums sums, const tile_product *p, pli_dtype dtype,
                 __builtin_prefetch(upcoming + k * ahead + 64 * line, 0, 2);
         FOR_UNROLLED (r, rows) {
             vec factor = vec_splat(p->left[r * p->left_stride + k]);
-            FOR_UNROLLED (v, vectors) sums[r][v] = vec_mul_add(factor, weights[v], sums[r][v]);
+            FOR_UNROLLED (v, vectors) sums[r][v] = vec_accumulate(factor, weights[v], sums[r][v]);
         }
     }
 }
@@ -91,8 +96,12 @@ INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int
         FOR_UNROLLED (v, vectors) vec_store(result + r * result_stride + v * LANES, sums[r][v]);
 }
 
+INLINE int strip_vectors(int rows) {
+    return (rows + 1) * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : STRIP_VECTORS;
+}
+
 INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows, const uint16_t *scales) {
-    const int vectors = (rows + 1) * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : STRIP_VECTORS;
+    const int vectors = strip_vectors(rows);
     for (int column = 0; column < PANEL; column += vectors * LANES)
         multiply_strip(p, dtype, rows, vectors, column, scales);
 }
@@ -133,6 +142,7 @@ INLINE void multiply_tile(const tile_product *p, pli_dtype dtype, int rows) {
 
 FOR_EACH_HEIGHT(DEFINE_TILES)
 
+#include "kernels/microkernels_attention.h"
 #include "kernels/microkernels_stream.h"
 
 /* ---- Copying to f32 ---- */
@@ -203,22 +213,29 @@ INLINE float sum_of_lanes(const vec sums[SUM_LANES / LANES]) {
     return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
 }
 
-/* For x <= 0, where nothing overflows and a weight too small to be normal may as well be zero. */
-INLINE float softmax_weight(float x) {
-    int32_t n;
-    float fraction = exp_reduce(x < -87.0F ? 0 : x, &n), power = power_of_two(n);
-    return x < -87.0F ? 0 : mul_add(fraction, power, power);
-}
-
 typedef int32_t vec_int __attribute__((vector_size(sizeof(vec))));
 
 INLINE vec vec_select(vec_int chosen, vec a, vec b) {
     return (vec)((chosen & (vec_int)a) | (~chosen & (vec_int)b));
 }
 
+/* e^x for x <= 0, where nothing overflows and a weight too small to be normal may as well be zero.
+ * The polynomial is the one nearest to 2^f for |f| <= 1/2 that is exact at 0: within 1e-7. */
+INLINE vec softmax_weights(vec x) {
+    static const float terms[] = {0.00132647273F, 0.00967151299F, 0.0555073358F,
+                                  0.240222424F,   0.693147004F,   1};
+    const vec rounder = vec_splat(0x1.8p23F + 127);
+    vec exponent = x * vec_splat(1.44269504F);
+    exponent = vec_select(exponent < vec_splat(-125), vec_splat(-127), exponent);
+    vec shifted = exponent + rounder, fraction = exponent - (shifted - rounder),
+        sum = vec_splat(terms[0]);
+    FOR_UNROLLED (i, 5) sum = vec_mul_add(sum, fraction, vec_splat(terms[i + 1]));
+    return sum * (vec)((vec_bits)shifted << 23);
+}
+
 /* Scales the scores, masks those outside [first, last), and gives the greatest. */
 INLINE float scale_scores(const score_row *row, int from, int to) {
-    const vec lowest = vec_splat(-INFINITY), scale = vec_splat(row->scale);
+    const vec lowest = vec_splat(-INFINITY), factor = vec_splat(row->scale);
     const int first = row->first, last = row->last;
     float *scores = row->scores;
     vec greatest[SUM_LANES / LANES];
@@ -228,7 +245,7 @@ INLINE float scale_scores(const score_row *row, int from, int to) {
     for (int i = from; i < to; i += SUM_LANES)
         FOR_UNROLLED (v, SUM_LANES / LANES) {
             int at = i + v * LANES;
-            vec scaled = vec_load(scores, PLI_F32, at) * scale;
+            vec scaled = vec_load(scores, PLI_F32, at) * factor;
             if (i < first || i + SUM_LANES > last)
                 scaled = vec_select((lanes >= first - at) & (lanes < last - at), scaled, lowest);
             vec_store(scores + at, scaled);
@@ -246,14 +263,16 @@ static softmax_part exponentiate(const score_row *row) {
     int from = row->from / SUM_LANES * SUM_LANES, to = (int)round_up(row->to, SUM_LANES);
     float *scores = row->scores, max = scale_scores(row, from, to);
     if (row->given_max) max = *row->given_max;
-#pragma omp simd
-    for (int i = from; i < to; i++) {
-        float weight = softmax_weight(scores[i] - max);
-        scores[i] = scores[i] == -INFINITY ? -0.0F : weight;
-    }
+    const vec shift = vec_splat(max == -INFINITY ? 0 : max);
     vec sums[SUM_LANES / LANES] = {0};
     for (int i = from; i < to; i += SUM_LANES)
-        FOR_UNROLLED (v, SUM_LANES / LANES) sums[v] += vec_load(scores, PLI_F32, i + v * LANES);
+        FOR_UNROLLED (v, SUM_LANES / LANES) {
+            vec scaled = vec_load(scores, PLI_F32, i + v * LANES),
+                weights = softmax_weights(scaled - shift);
+            vec_bits masked = (vec_bits)(scaled == vec_splat(-INFINITY));
+            vec_store(scores + i + v * LANES, (vec)((vec_bits)weights | masked << 31));
+            sums[v] += weights;
+        }
     return (softmax_part){max, sum_of_lanes(sums)};
 }
 
@@ -299,6 +318,20 @@ static void add(float *totals, const float *values, int64_t count) {
     for (int64_t i = 0; i < count; i++) totals[i] += values[i];
 }
 
+static void scale_floats(float *result, const float *values, float factor, int64_t count) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) result[i] = values[i] * factor;
+}
+
+static void add_scaled(float *totals, float weight, const tile_panels *values, int key,
+                       int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES)
+        vec_store(totals + i, vec_mul_add(vec_splat(weight),
+                                          vec_load(values->panels[key / PANEL], values->dtype,
+                                                   key % PANEL * values->stride + i),
+                                          vec_load(totals, PLI_F32, i)));
+}
+
 static float dot(const float *a, const float *b, int64_t count) {
     vec sums[SUM_LANES / LANES] = {0};
     int64_t i = 0;
@@ -321,8 +354,13 @@ static double saturate(int64_t steps) {
     return term[0] > 0 ? 2.0 * LANES * 2 * TILE_ROWS * (double)steps : 0;
 }
 
-#define MICROKERNELS                                                                \
-    FOR_EACH_HEIGHT(LIST_TILES)                                                     \
-    FOR_EACH_STREAM(LIST_STREAM).tile_rows = TILE_ROWS, .copy = copy,               \
-    .exponentiate = exponentiate, .merge = merge, .has_nan = has_nan, .drop = drop, \
-    .softmax_slopes = softmax_slopes, .add = add, .dot = dot, .saturate = saturate
+#define LIST_BY_ROWS(way, name, dtype, rows) \
+    .way[OPERAND_INDEX(dtype)][rows] = way##_##name##_##rows,
+
+#define MICROKERNELS                                                                               \
+    FOR_EACH_HEIGHT(LIST_TILES)                                                                    \
+    FOR_EACH_STREAM(LIST_BY_ROWS)                                                                  \
+    FOR_EACH_SLICE(LIST_BY_ROWS).tile_rows = TILE_ROWS, .mix_transposed = mix_transposed,          \
+    .copy = copy, .exponentiate = exponentiate, .merge = merge, .has_nan = has_nan, .drop = drop,  \
+    .softmax_slopes = softmax_slopes, .add = add, .scale = scale_floats, .add_scaled = add_scaled, \
+    .dot = dot, .saturate = saturate

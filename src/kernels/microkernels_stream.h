@@ -110,8 +110,6 @@ INLINE void stream_columns(const stream_product *given, pli_dtype dtype, int row
 
 #define DEFINE_STREAM(way, name, dtype, rows) \
     static void way##_##name##_##rows(const stream_product *p) { way(p, dtype, rows); }
-#define LIST_STREAM(way, name, dtype, rows) \
-    .way[OPERAND_INDEX(dtype)][rows] = way##_##name##_##rows,
 
 #define FOR_EACH_STREAM_OF(X, rows)         \
     X(stream_panels, f16, PLI_F16, rows)    \

@@ -1,4 +1,4 @@
-/* Many rows times one panel: the step that matmul and attention share. */
+/* Many rows times one panel: one step of a matmul. */
 #ifndef PLIANT_KERNELS_PANEL_H
 #define PLIANT_KERNELS_PANEL_H
 

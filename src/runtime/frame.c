@@ -24,10 +24,10 @@ static pli_status ensure(page_source *pages, region *memory, int64_t needed) {
 }
 
 int64_t frame_workspace_floats(int64_t widest_head) {
-    return round_up(
-        int_max(int_max(matmul_workspace_floats(), attention_backward_workspace_floats()),
-                attention_workspace_floats(widest_head)),
-        PANEL);
+    return round_up(int_max(int_max(matmul_workspace_floats(),
+                                    attention_backward_workspace_floats(widest_head)),
+                            attention_workspace_floats(widest_head)),
+                    PANEL);
 }
 
 /* A body may raise what the routines around it need, but never lowers it. */

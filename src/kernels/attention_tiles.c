@@ -1,0 +1,116 @@
+/* Pages, and packing what cannot be read in place. */
+#include "kernels/attention_tiles.h"
+
+#include <string.h>
+
+static int64_t item_bytes(const strided *cache) { return cache->dtype == PLI_F32 ? 4 : 2; }
+
+/* Where a key lies in the keys or the values, and how many follow it in memory, itself included. */
+static const char *locate(const tile_place *at, const strided *cache, int64_t key, int64_t *run) {
+    const strided *table = optional_operand(at->problem, ATTENTION_PAGE_TABLE);
+    int64_t page = optional_operand(at->problem, ATTENTION_KEY_OFFSETS) ? 0 : at->row->index,
+            place = at->row->first_key + key;
+    if (table) {
+        int64_t column = cache->shape[1] == PANEL ? key / PANEL : key / cache->shape[1];
+        page = ((const int64_t *)
+                    table->data)[at->row->index * table->strides[0] + column * table->strides[1]];
+        place = key - column * cache->shape[1];
+    }
+    *run = cache->shape[1] - place;
+    return (const char *)cache->data + (page * cache->strides[0] + place * cache->strides[1] +
+                                        at->kv_head * cache->strides[2]) *
+                                           item_bytes(cache);
+}
+
+/* False if some panel has a break before its end, or with `live_only` before the range's end. */
+static bool find_panels(const tile_place *at, const strided *cache, bool live_only,
+                        const char *panels[TILE_PANELS]) {
+    for (int64_t key = at->range.begin / PANEL * PANEL, run; key < at->range.end; key += PANEL) {
+        panels[key % KEY_TILE / PANEL] = locate(at, cache, key, &run);
+        if (run < (live_only ? int_min(PANEL, at->range.end - key) : PANEL)) return false;
+    }
+    return true;
+}
+
+static matrix run_from(const tile_place *at, const strided *cache, int64_t key, int64_t most) {
+    matrix run = {NULL, cache->dtype, 0, cache->shape[3], cache->strides[1], cache->strides[3]};
+    run.data = locate(at, cache, key, &run.rows);
+    run.rows = int_min(int_min(run.rows, most), at->range.end - key);
+    return run;
+}
+
+tile_panels tile_for_scoring(const isa *set, const tile_place *place, int which, bool often,
+                             float *buffer) {
+    const strided *cache = &place->problem->operands[which];
+    tile_panels tile = {.dtype = cache->dtype, .stride = cache->strides[3]};
+    if (cache->strides[1] == 1 && (!often || tile.stride == PANEL) &&
+        find_panels(place, cache, false, tile.panels))
+        return tile;
+    int64_t floats = PANEL * cache->shape[3];
+    for (int64_t key = place->range.begin; key < place->range.end;) {
+        matrix run = transposed(run_from(place, cache, key, PANEL - key % PANEL));
+        float *panel = buffer + key % KEY_TILE / PANEL * floats;
+        /* Whatever lay there might be slow to multiply. */
+        if (run.columns < PANEL && (key == place->range.begin || key % PANEL == 0))
+            memset(panel, 0, (size_t)floats * sizeof *panel);
+        set->copy(panel + key % PANEL, PANEL, &run);
+        key += run.columns;
+    }
+    tile = (tile_panels){.dtype = PLI_F32, .stride = PANEL};
+    for (int i = 0; i < TILE_PANELS; i++) tile.panels[i] = (const char *)(buffer + i * floats);
+    return tile;
+}
+
+tile_panels tile_of_rows(const float *rows, int64_t stride) {
+    tile_panels tile = {.dtype = PLI_F32, .stride = stride};
+    for (int i = 0; i < TILE_PANELS; i++)
+        tile.panels[i] = (const char *)(rows + i * PANEL * stride);
+    return tile;
+}
+
+tile_panels tile_for_mixing(const isa *set, const tile_place *place, int which, bool often,
+                            float *buffer) {
+    const strided *cache = &place->problem->operands[which];
+    tile_panels tile = {.dtype = cache->dtype, .stride = cache->strides[1]};
+    int64_t size = cache->shape[3], stride = round_up(size, PANEL);
+    if (cache->strides[3] == 1 && size == stride && (!often || tile.stride == size) &&
+        find_panels(place, cache, true, tile.panels))
+        return tile;
+    for (int64_t key = place->range.begin; key < place->range.end;) {
+        matrix run = run_from(place, cache, key, KEY_TILE);
+        float *rows = buffer + key % KEY_TILE * stride;
+        if (size < stride) memset(rows, 0, (size_t)(run.rows * stride) * sizeof *rows);
+        set->copy(rows, stride, &run);
+        key += run.rows;
+    }
+    return tile_of_rows(buffer, stride);
+}
+
+upcoming_tile tile_memory(const tile_place *place, int which) {
+    const strided *cache = &place->problem->operands[which];
+    const int64_t *strides = cache->strides, size = cache->shape[3];
+    upcoming_tile memory = {0};
+    if (place->range.begin >= place->range.end ||
+        !((strides[1] == 1 && strides[3] == PANEL) || (strides[3] == 1 && strides[1] == size)))
+        return memory;
+    memory.bytes = PANEL * size * item_bytes(cache);
+    for (int64_t key = place->range.begin / PANEL * PANEL, run; key < place->range.end;
+         key += PANEL)
+        memory.panels[memory.count++] = locate(place, cache, key, &run);
+    return memory;
+}
+
+void copy_to_slices(const isa *set, float *slices, int64_t first, const matrix *rows) {
+    matrix part = *rows;
+    for (int64_t row = 0; row < rows->rows; row += part.rows) {
+        int64_t slice = (first + row) / SLICE_ROWS, within = (first + row) % SLICE_ROWS;
+        float *to = slices + slice * slice_floats(rows->columns) + within * SLICE_CHUNK;
+        part.rows = int_min(SLICE_ROWS - within, rows->rows - row);
+        for (int64_t d = 0; d < rows->columns; d += SLICE_CHUNK) {
+            part.data = element_at(rows->data, rows->dtype,
+                                   row * rows->row_stride + d * rows->column_stride);
+            part.columns = int_min(SLICE_CHUNK, rows->columns - d);
+            set->copy(to + d * SLICE_ROWS, SLICE_CHUNK, &part);
+        }
+    }
+}

@@ -1,0 +1,123 @@
+/* Attention's two products, for a slice of queries against one tile of keys. Part of
+ * microkernels.h. */
+
+enum { FETCH_STEPS = 4, LINE_BYTES = 64 };
+
+/* Goes round the panels of a tile, since a core reads fastest from several runs of memory. */
+typedef struct {
+    const char *const *first, *const *at, *const *end;
+    int64_t done, bytes; /* of each panel */
+} fetcher;
+
+INLINE fetcher fetcher_of(const upcoming_tile *tile) {
+    if (!tile) return (fetcher){0};
+    return (fetcher){tile->panels, tile->panels, tile->panels + tile->count, 0, tile->bytes};
+}
+
+INLINE void fetch(fetcher *f, int bytes) {
+    if (f->done >= f->bytes) return;
+    FOR_UNROLLED (line, bytes / LINE_BYTES)
+        __builtin_prefetch(*f->at + f->done + line * LINE_BYTES, 0, 2);
+    if (++f->at < f->end) return;
+    f->at = f->first;
+    f->done += bytes;
+}
+
+typedef struct {
+    pli_dtype dtype;
+    int rows, vectors;
+    int64_t row_step, depth_step; /* in the left operand */
+} slice_form;
+
+INLINE slice_form form_of(pli_dtype dtype, int rows, int64_t row_step, int64_t depth_step) {
+    return (slice_form){dtype, rows, strip_vectors(rows), row_step, depth_step};
+}
+
+INLINE void add_step(tile_sums sums, slice_form form, const float *left, const char *right) {
+    vec weights[PANEL_VECTORS];
+    FOR_UNROLLED (v, form.vectors) weights[v] = vec_load(right, form.dtype, v * LANES);
+    FOR_UNROLLED (r, form.rows) {
+        vec factor = vec_splat(left[r * form.row_step]);
+        FOR_UNROLLED (v, form.vectors) sums[r][v] = vec_accumulate(factor, weights[v], sums[r][v]);
+    }
+}
+
+/* Fetches as many bytes as it reads. */
+INLINE void add_steps(tile_sums sums, slice_form form, const float *left, const char *right,
+                      int64_t right_step, int64_t steps, fetcher *f) {
+    for (; steps >= FETCH_STEPS; steps -= FETCH_STEPS) {
+        fetch(f, FETCH_STEPS * form.vectors * LANES * (int)element_bytes(form.dtype));
+        UNROLL_FOR_SPEED(4)
+        for (int k = 0; k < FETCH_STEPS; k++, left += form.depth_step, right += right_step)
+            add_step(sums, form, left, right);
+    }
+    for (; steps > 0; steps--, left += form.depth_step, right += right_step)
+        add_step(sums, form, left, right);
+}
+
+INLINE void clear_sums(tile_sums sums, slice_form form) {
+    FOR_UNROLLED (r, form.rows)
+        FOR_UNROLLED (v, form.vectors) sums[r][v] = vec_splat(0);
+}
+
+INLINE void store_sums(float *result, int64_t stride, tile_sums sums, slice_form form) {
+    FOR_UNROLLED (r, form.rows)
+        FOR_UNROLLED (v, form.vectors) vec_store(result + r * stride + v * LANES, sums[r][v]);
+}
+
+INLINE void score(const slice_product *given, pli_dtype dtype, int rows) {
+    const slice_product p = *given;
+    const slice_form form = form_of(dtype, rows, SLICE_CHUNK, 1);
+    const int width = form.vectors * LANES;
+    const int64_t bytes = element_bytes(dtype), step = p.right->stride * bytes;
+    fetcher f = fetcher_of(p.upcoming);
+    for (int key = p.begin / width * width; key < p.end; key += width) {
+        tile_sums sums;
+        clear_sums(sums, form);
+        const char *right = p.right->panels[key / PANEL] + key % PANEL * bytes;
+        for (int64_t d = 0; d < p.size; d += SLICE_CHUNK)
+            add_steps(sums, form, p.left + d * SLICE_ROWS, right + d * step, step,
+                      int_min(SLICE_CHUNK, p.size - d), &f);
+        store_sums(p.result + key, LEFT_STRIDE, sums, form);
+    }
+}
+
+INLINE void mix_as(const slice_product *given, slice_form form) {
+    const slice_product p = *given;
+    const int64_t bytes = element_bytes(form.dtype), step = p.right->stride * bytes;
+    fetcher f = fetcher_of(p.upcoming);
+    for (int64_t column = 0; column < p.size; column += form.vectors * LANES) {
+        tile_sums sums;
+        clear_sums(sums, form);
+        for (unsigned key = (unsigned)p.begin, count; key < (unsigned)p.end; key += count) {
+            count = (unsigned)int_min(PANEL - key % PANEL, (unsigned)p.end - key);
+            add_steps(sums, form, p.left + key * form.depth_step,
+                      p.right->panels[key / PANEL] + key % PANEL * step + column * bytes, step,
+                      count, &f);
+        }
+        store_sums(p.result + column, round_up(p.size, PANEL), sums, form);
+    }
+}
+
+INLINE void mix(const slice_product *p, pli_dtype dtype, int rows) {
+    mix_as(p, form_of(dtype, rows, LEFT_STRIDE, 1));
+}
+
+static void mix_transposed(const slice_product *p) {
+    mix_as(p, form_of(PLI_F32, SLICE_ROWS, 1, LEFT_STRIDE));
+}
+
+#define DEFINE_SLICE(way, name, dtype, rows) \
+    static void way##_##name##_##rows(const slice_product *p) { way(p, dtype, rows); }
+
+#define FOR_EACH_SLICE_OF(X, rows) \
+    X(score, f16, PLI_F16, rows)   \
+    X(mix, f16, PLI_F16, rows)     \
+    X(score, bf16, PLI_BF16, rows) \
+    X(mix, bf16, PLI_BF16, rows) X(score, f32, PLI_F32, rows) X(mix, f32, PLI_F32, rows)
+#define FOR_EACH_SLICE(X)   \
+    FOR_EACH_SLICE_OF(X, 1) \
+    FOR_EACH_SLICE_OF(X, 2) \
+    FOR_EACH_SLICE_OF(X, 3) FOR_EACH_SLICE_OF(X, 4) FOR_EACH_SLICE_OF(X, 5) FOR_EACH_SLICE_OF(X, 6)
+
+FOR_EACH_SLICE(DEFINE_SLICE)
