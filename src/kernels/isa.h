@@ -134,7 +134,7 @@ typedef struct {
     /* Folds one row's part, with its weighted values, into the running total. */
     void (*merge)(softmax_part *total, float *total_values, softmax_part part, const float *values,
                   int64_t count);
-    bool (*has_nan)(const float *values, int64_t count);
+    bool (*has_nan)(const float *values, int64_t count); /* rounded up to whole vectors */
     void (*add)(float *totals, const float *values, int64_t count);
     void (*scale)(float *result, const float *values, float factor, int64_t count);
 

@@ -10,12 +10,15 @@ static inline vec vec_splat(float x) { return _mm256_set1_ps(x); }
 
 static inline vec vec_mul_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 
-/* Left to choose among the three forms of this instruction, GCC moves sums between registers. */
+/* Left to choose among the three forms of this instruction, and to reorder them, GCC moves sums
+ * between registers and spills some. */
 #define vec_accumulate vec_accumulate
 static inline vec vec_accumulate(vec a, vec b, vec c) {
-    __asm__("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));
     return c;
 }
+
+#define vec_max _mm256_max_ps
 
 /* A broadcast is only a load, so one shuffle widens where an extension and a shift would. */
 static inline vec vec_load_bf16(const uint16_t *x) {

@@ -10,6 +10,8 @@ static inline vec vec_splat(float x) { return _mm512_set1_ps(x); }
 
 static inline vec vec_mul_add(vec a, vec b, vec c) { return _mm512_fmadd_ps(a, b, c); }
 
+#define vec_max _mm512_max_ps
+
 static inline vec vec_load_bf16(const uint16_t *x) {
     return (vec)_mm512_slli_epi32(_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)x)), 16);
 }

@@ -26,7 +26,7 @@
 #define vec_accumulate vec_mul_add
 #endif
 
-enum { PANEL_VECTORS = PANEL / LANES, SUM_LANES = 16 };
+enum { PANEL_VECTORS = PANEL / LANES, SUM_LANES = 16, EXP_VECTORS = 4 };
 
 INLINE int64_t element_bytes(pli_dtype dtype) {
     return dtype == PLI_F32 ? 4 : dtype == QUANTIZED ? 1 : 2;
@@ -53,6 +53,34 @@ INLINE float load_one(const void *data, pli_dtype dtype, int64_t index) {
 
 typedef vec tile_sums[TILE_ROWS][PANEL_VECTORS];
 
+/* What is constant in a tile's loop. */
+typedef struct {
+    pli_dtype dtype;
+    int rows, vectors;
+    int64_t row_step, depth_step; /* in the left operand */
+} tile_form;
+
+/* The shorter of the two sides is held in registers, while the other goes by. */
+INLINE void add_step(tile_sums sums, tile_form form, const float *left, const char *right,
+                     const vec *scales) {
+    vec factors[TILE_ROWS], weights[PANEL_VECTORS];
+    const bool holds_rows = form.rows < form.vectors;
+    if (holds_rows)
+        FOR_UNROLLED (r, form.rows) factors[r] = vec_splat(left[r * form.row_step]);
+    FOR_UNROLLED (v, form.vectors) {
+        weights[v] = vec_load(right, form.dtype, v * LANES);
+        if (form.dtype == QUANTIZED) weights[v] *= scales[v];
+        if (holds_rows)
+            FOR_UNROLLED (r, form.rows)
+                sums[r][v] = vec_accumulate(factors[r], weights[v], sums[r][v]);
+    }
+    if (holds_rows) return;
+    FOR_UNROLLED (r, form.rows) {
+        vec factor = vec_splat(left[r * form.row_step]);
+        FOR_UNROLLED (v, form.vectors) sums[r][v] = vec_accumulate(factor, weights[v], sums[r][v]);
+    }
+}
+
 INLINE void add_products(tile_sums sums, const tile_product *p, pli_dtype dtype, int rows,
                          int vectors, int column, const uint16_t *scales, bool prefetches) {
     const int64_t bytes = element_bytes(dtype), right_step = p->right_stride * bytes;
@@ -65,17 +93,11 @@ INLINE void add_products(tile_sums sums, const tile_product *p, pli_dtype dtype,
         FOR_UNROLLED (v, vectors) factors[v] = vec_load_bf16(scales + column + v * LANES);
     UNROLL_FOR_SPEED(4)
     for (int64_t k = 0, depth = p->depth; k < depth; k++, right += right_step) {
-        vec weights[PANEL_VECTORS];
-        FOR_UNROLLED (v, vectors) weights[v] = vec_load(right, dtype, v * LANES);
-        if (dtype == QUANTIZED)
-            FOR_UNROLLED (v, vectors) weights[v] *= factors[v];
         if (prefetches)
             FOR_UNROLLED (line, (vectors * LANES * bytes + 63) / 64)
                 __builtin_prefetch(upcoming + k * ahead + 64 * line, 0, 2);
-        FOR_UNROLLED (r, rows) {
-            vec factor = vec_splat(p->left[r * p->left_stride + k]);
-            FOR_UNROLLED (v, vectors) sums[r][v] = vec_accumulate(factor, weights[v], sums[r][v]);
-        }
+        add_step(sums, (tile_form){dtype, rows, vectors, p->left_stride, 1}, p->left + k, right,
+                 factors);
     }
 }
 
@@ -219,18 +241,37 @@ INLINE vec vec_select(vec_int chosen, vec a, vec b) {
     return (vec)((chosen & (vec_int)a) | (~chosen & (vec_int)b));
 }
 
+/* The second, if either is NaN. */
+#ifndef vec_max
+#define vec_max(a, b) vec_select((a) > (b), a, b)
+#endif
+
 /* e^x for x <= 0, where nothing overflows and a weight too small to be normal may as well be zero.
  * The polynomial is the one nearest to 2^f for |f| <= 1/2 that is exact at 0: within 1e-7. */
-INLINE vec softmax_weights(vec x) {
+INLINE void softmax_weights(vec *x, int count) {
     static const float terms[] = {0.00132647273F, 0.00967151299F, 0.0555073358F,
                                   0.240222424F,   0.693147004F,   1};
     const vec rounder = vec_splat(0x1.8p23F + 127);
-    vec exponent = x * vec_splat(1.44269504F);
-    exponent = vec_select(exponent < vec_splat(-125), vec_splat(-127), exponent);
-    vec shifted = exponent + rounder, fraction = exponent - (shifted - rounder),
-        sum = vec_splat(terms[0]);
-    FOR_UNROLLED (i, 5) sum = vec_mul_add(sum, fraction, vec_splat(terms[i + 1]));
-    return sum * (vec)((vec_bits)shifted << 23);
+    vec shifted[EXP_VECTORS], fraction[EXP_VECTORS];
+    FOR_UNROLLED (v, count) x[v] = vec_max(vec_splat(-127), x[v] * vec_splat(1.44269504F));
+    FOR_UNROLLED (v, count) shifted[v] = x[v] + rounder;
+    FOR_UNROLLED (v, count) fraction[v] = x[v] - (shifted[v] - rounder);
+    FOR_UNROLLED (v, count) x[v] = vec_splat(terms[0]);
+    FOR_UNROLLED (i, 5)
+        FOR_UNROLLED (v, count) x[v] = vec_mul_add(x[v], fraction[v], vec_splat(terms[i + 1]));
+    FOR_UNROLLED (v, count) x[v] *= (vec)((vec_bits)shifted[v] << 23);
+}
+
+/* Several vectors go through each stage together, or the core would wait on one long chain. */
+INLINE void weigh(float *scores, int count, vec shift, vec sums[SUM_LANES / LANES]) {
+    vec weights[EXP_VECTORS];
+    FOR_UNROLLED (v, count) weights[v] = vec_load(scores, PLI_F32, v * LANES) - shift;
+    softmax_weights(weights, count);
+    FOR_UNROLLED (v, count) {
+        vec_bits masked = (vec_bits)(vec_load(scores, PLI_F32, v * LANES) == vec_splat(-INFINITY));
+        vec_store(scores + v * LANES, (vec)((vec_bits)weights[v] | masked << 31));
+        sums[v % (SUM_LANES / LANES)] += weights[v];
+    }
 }
 
 /* Scales the scores, masks those outside [first, last), and gives the greatest. */
@@ -249,7 +290,7 @@ INLINE float scale_scores(const score_row *row, int from, int to) {
             if (i < first || i + SUM_LANES > last)
                 scaled = vec_select((lanes >= first - at) & (lanes < last - at), scaled, lowest);
             vec_store(scores + at, scaled);
-            greatest[v] = vec_select(scaled > greatest[v], scaled, greatest[v]);
+            greatest[v] = vec_max(scaled, greatest[v]);
         }
     float all[SUM_LANES];
     memcpy(all, greatest, sizeof all);
@@ -265,14 +306,9 @@ static softmax_part exponentiate(const score_row *row) {
     if (row->given_max) max = *row->given_max;
     const vec shift = vec_splat(max == -INFINITY ? 0 : max);
     vec sums[SUM_LANES / LANES] = {0};
-    for (int i = from; i < to; i += SUM_LANES)
-        FOR_UNROLLED (v, SUM_LANES / LANES) {
-            vec scaled = vec_load(scores, PLI_F32, i + v * LANES),
-                weights = softmax_weights(scaled - shift);
-            vec_bits masked = (vec_bits)(scaled == vec_splat(-INFINITY));
-            vec_store(scores + i + v * LANES, (vec)((vec_bits)weights | masked << 31));
-            sums[v] += weights;
-        }
+    for (; from + EXP_VECTORS * LANES <= to; from += EXP_VECTORS * LANES)
+        weigh(scores + from, EXP_VECTORS, shift, sums);
+    for (; from < to; from += SUM_LANES) weigh(scores + from, SUM_LANES / LANES, shift, sums);
     return (softmax_part){max, sum_of_lanes(sums)};
 }
 
@@ -307,10 +343,15 @@ static void merge(softmax_part *total, float *total_values, softmax_part part, c
 }
 
 static bool has_nan(const float *values, int64_t count) {
-    int found = 0;
-#pragma omp simd reduction(| : found)
-    for (int64_t i = 0; i < count; i++) found |= isnan(values[i]);
-    return found;
+    vec_int found = {0};
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec some = vec_load(values, PLI_F32, i);
+        found |= some != some; // NOLINT(misc-redundant-expression)
+    }
+    uint64_t words[LANES / 2], any = 0;
+    memcpy(words, &found, sizeof words);
+    FOR_UNROLLED (i, LANES / 2) any |= words[i];
+    return any;
 }
 
 static void add(float *totals, const float *values, int64_t count) {

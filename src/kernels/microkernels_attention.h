@@ -23,51 +23,36 @@ INLINE void fetch(fetcher *f, int bytes) {
     f->done += bytes;
 }
 
-typedef struct {
-    pli_dtype dtype;
-    int rows, vectors;
-    int64_t row_step, depth_step; /* in the left operand */
-} slice_form;
-
-INLINE slice_form form_of(pli_dtype dtype, int rows, int64_t row_step, int64_t depth_step) {
-    return (slice_form){dtype, rows, strip_vectors(rows), row_step, depth_step};
-}
-
-INLINE void add_step(tile_sums sums, slice_form form, const float *left, const char *right) {
-    vec weights[PANEL_VECTORS];
-    FOR_UNROLLED (v, form.vectors) weights[v] = vec_load(right, form.dtype, v * LANES);
-    FOR_UNROLLED (r, form.rows) {
-        vec factor = vec_splat(left[r * form.row_step]);
-        FOR_UNROLLED (v, form.vectors) sums[r][v] = vec_accumulate(factor, weights[v], sums[r][v]);
-    }
+INLINE tile_form form_of(pli_dtype dtype, int rows, int64_t row_step, int64_t depth_step) {
+    return (tile_form){dtype, rows, strip_vectors(rows), row_step, depth_step};
 }
 
 /* Fetches as many bytes as it reads. */
-INLINE void add_steps(tile_sums sums, slice_form form, const float *left, const char *right,
+INLINE void add_steps(tile_sums sums, tile_form form, const float *left, const char *right,
                       int64_t right_step, int64_t steps, fetcher *f) {
     for (; steps >= FETCH_STEPS; steps -= FETCH_STEPS) {
         fetch(f, FETCH_STEPS * form.vectors * LANES * (int)element_bytes(form.dtype));
         UNROLL_FOR_SPEED(4)
         for (int k = 0; k < FETCH_STEPS; k++, left += form.depth_step, right += right_step)
-            add_step(sums, form, left, right);
+            add_step(sums, form, left, right, NULL);
     }
     for (; steps > 0; steps--, left += form.depth_step, right += right_step)
-        add_step(sums, form, left, right);
+        add_step(sums, form, left, right, NULL);
 }
 
-INLINE void clear_sums(tile_sums sums, slice_form form) {
+INLINE void clear_sums(tile_sums sums, tile_form form) {
     FOR_UNROLLED (r, form.rows)
         FOR_UNROLLED (v, form.vectors) sums[r][v] = vec_splat(0);
 }
 
-INLINE void store_sums(float *result, int64_t stride, tile_sums sums, slice_form form) {
+INLINE void store_sums(float *result, int64_t stride, tile_sums sums, tile_form form) {
     FOR_UNROLLED (r, form.rows)
         FOR_UNROLLED (v, form.vectors) vec_store(result + r * stride + v * LANES, sums[r][v]);
 }
 
 INLINE void score(const slice_product *given, pli_dtype dtype, int rows) {
     const slice_product p = *given;
-    const slice_form form = form_of(dtype, rows, SLICE_CHUNK, 1);
+    const tile_form form = form_of(dtype, rows, SLICE_CHUNK, 1);
     const int width = form.vectors * LANES;
     const int64_t bytes = element_bytes(dtype), step = p.right->stride * bytes;
     fetcher f = fetcher_of(p.upcoming);
@@ -82,7 +67,7 @@ INLINE void score(const slice_product *given, pli_dtype dtype, int rows) {
     }
 }
 
-INLINE void mix_as(const slice_product *given, slice_form form) {
+INLINE void mix_as(const slice_product *given, tile_form form) {
     const slice_product p = *given;
     const int64_t bytes = element_bytes(form.dtype), step = p.right->stride * bytes;
     fetcher f = fetcher_of(p.upcoming);
