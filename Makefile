@@ -43,11 +43,12 @@ ARM64_TESTS ?= base_scalar kernels_matmul kernels_attention gradients_attention_
     gradients_cross_entropy_kernel passes_fusion runtime_store
 THREAD_TESTS ?= base_pool runtime_endurance lm_tokenizer
 FUZZ_FLAGS ?= -seed=1 -runs=20000 -max_total_time=10
+ON_STAND_IN = LD_LIBRARY_PATH="$(abspath $(BUILD))/tests/stand_in"
 PEER_TESTS := $(wildcard tests/peers tests/python/frameworks tests/python/torch)
 
 .PHONY: all install demo test wheel test-python test-peers test-julia test-arm64
 .PHONY: test-cuda gpu-check gpu-prefix test-threads fuzz bench bench-peers lint format clean
-.PHONY: configure configure-tests tests peers peers-with-wheel linters
+.PHONY: configure configure-tests tests stand-in peers peers-with-wheel linters
 .NOTPARALLEL:
 
 all: configure
@@ -71,14 +72,17 @@ wheel:
 	"$(PYTHON_ENV)/bin/python" -m pip wheel --quiet --no-deps --wheel-dir "$(BUILD)/dist" \
 	    --config-settings build-dir="$(BUILD)/wheel" .
 
-test-python: wheel
+test-python: wheel stand-in
 	"$(PYTHON_ENV)/bin/python" -m pip uninstall --quiet --yes pliant
 	"$(PYTHON_ENV)/bin/python" -m pip install --quiet "$(BUILD)"/dist/*.whl
 	"$(PYTHON_ENV)/bin/pliant" --version
-	"$(PYTHON_ENV)/bin/python" -m pytest tests/python $(PEER_TESTS:%=--ignore=%)
+	"$(PYTHON_ENV)/bin/python" -m pytest tests/python --ignore=tests/python/cuda \
+	    $(PEER_TESTS:%=--ignore=%)
+	$(ON_STAND_IN) "$(PYTHON_ENV)/bin/python" -m pytest tests/python/cuda/test_dlpack.py
 
 test-peers: tests peers-with-wheel
 	for tests in $(PEER_TESTS); do "$(PEERS_ENV)/bin/python" -m pytest $$tests || exit; done
+	$(ON_STAND_IN) "$(PEERS_ENV)/bin/python" -m pytest tests/python/cuda/test_torch_graphs.py
 
 test-julia: configure
 	@$(COMPILE) --target pliant_shared
@@ -156,6 +160,9 @@ configure-tests:
 
 tests: configure-tests
 	@$(COMPILE)
+
+stand-in: configure-tests
+	@$(COMPILE) --target cuda_stand_in
 
 peers:
 	@scripts/python-env.sh "$(PEERS_ENV)" tests/peers/requirements.txt pytorch-cpu

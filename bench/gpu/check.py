@@ -3,6 +3,7 @@ beside torch.compile. The peers compile while the tests run, and each timing has
 """
 
 import argparse
+import importlib.util
 import json
 import os
 import select
@@ -74,6 +75,14 @@ class Check:
         tier = ["-R", "cuda_device"] if self.rehearses else ["-C", "cuda"]
         self.run("the tests", *ctest, "--parallel", jobs, *tier)
 
+    def test_python(self) -> None:
+        """Only if this Python has the package: building that needs more than the core does."""
+        if self.rehearses or not all(map(importlib.util.find_spec, ("pliant", "pytest"))):
+            print("The Python package is not installed here, so its tests are left out.")
+            return
+        tests = Path(__file__).parents[2] / "tests/python/cuda"
+        self.run("the Python package's tests", sys.executable, "-m", "pytest", tests)
+
     def sanitize(self, tool: str, program: str, tests: str) -> None:
         home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
         sanitizer = shutil.which("compute-sanitizer") or home / "bin/compute-sanitizer"
@@ -111,6 +120,7 @@ def compare(check: Check) -> None:
     ours = {name: check.time_pliant(name) for name in ("kv-update", "generate", "train")}
     peers = {name: check.start_peer(name) for name in PEERS if ours[PEERS[name][0]]}
     check.test()
+    check.test_python()
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda job: check.sanitize(*job), [] if check.rehearses else SANITIZED))
     ready = {name: check.hear(name, peer) for name, peer in peers.items()}

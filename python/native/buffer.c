@@ -48,14 +48,14 @@ static void describe(const pli_tensor *tensor, int64_t *shape, int64_t *strides)
     }
 }
 
-static export *new_export(const pli_tensor *tensor, bool versioned, uint64_t flags) {
+static export *new_export(const pli_tensor *tensor, bool on_gpu, bool versioned, uint64_t flags) {
     export *self = malloc(sizeof *self);
     if (!self) return (export *)PyErr_NoMemory();
     self->owned = (pli_tensor){0};
     self->owner = NULL;
     describe(tensor, self->shape, self->strides);
     dl_tensor described = {.data = tensor->data,
-                           .device_type = DL_CPU,
+                           .device_type = on_gpu ? DL_CUDA : DL_CPU,
                            .rank = tensor->rank,
                            .code = spellings[tensor->dtype].code,
                            .bits = (uint8_t)(8 * pli_dtype_size(tensor->dtype)),
@@ -75,15 +75,18 @@ static void free_capsule(PyObject *capsule) {
         free_export(PyCapsule_GetPointer(capsule, PyCapsule_GetName(capsule)));
 }
 
+static int device_of(PyObject *self) { return ((buffer *)self)->view.on_gpu ? DL_CUDA : DL_CPU; }
+
 static PyObject *buffer_dlpack_device(PyObject *self, PyObject *unused) {
-    (void)self, (void)unused;
-    return Py_BuildValue("ii", DL_CPU, 0);
+    (void)unused;
+    return Py_BuildValue("ii", device_of(self), 0);
 }
 
+/* A result is complete when its call returns, so no stream need wait. */
 static PyObject *buffer_dlpack(PyObject *self, PyObject *args, PyObject *keywords) {
     static char *names[] = {"stream", "max_version", "dl_device", "copy", NULL};
     PyObject *stream = Py_None, *version = Py_None, *device = Py_None;
-    int copy = 0, major = 0, minor, device_type = DL_CPU, device_id;
+    int copy = 0, major = 0, minor, device_type = device_of(self), device_id;
     if (!PyArg_ParseTupleAndKeywords(args, keywords, "|$OOOp", names, &stream, &version, &device,
                                      &copy) ||
         (version != Py_None && !PyArg_Parse(version, "(ii)", &major, &minor)) ||
@@ -91,10 +94,12 @@ static PyObject *buffer_dlpack(PyObject *self, PyObject *args, PyObject *keyword
         return NULL;
     const array_view *view = &((buffer *)self)->view;
     bool versioned = major >= DL_MAJOR;
-    if (copy || device_type != DL_CPU || (view->read_only && !versioned))
-        return PyErr_Format(PyExc_BufferError, "a Buffer is exported as it is: on the CPU, with no "
-                                               "copy, and if read-only with DLPack 1");
-    export *made = new_export(&view->tensor, versioned, view->read_only ? DL_READ_ONLY : 0);
+    if (copy || device_type != device_of(self) || (view->read_only && !versioned))
+        return PyErr_Format(PyExc_BufferError,
+                            "a Buffer is exported as it is: on its device, with no "
+                            "copy, and if read-only with DLPack 1");
+    export *made =
+        new_export(&view->tensor, view->on_gpu, versioned, view->read_only ? DL_READ_ONLY : 0);
     if (!made) return NULL;
     made->owner = Py_NewRef(self);
     PyObject *capsule =
@@ -125,7 +130,9 @@ static int buffer_export(PyObject *object, Py_buffer *out, int flags) {
     bool strided = ASKS(flags, PyBUF_STRIDES);
     bool dense = !strided || ASKS(flags, PyBUF_C_CONTIGUOUS) || ASKS(flags, PyBUF_ANY_CONTIGUOUS);
     char order = ASKS(flags, PyBUF_F_CONTIGUOUS) ? 'F' : dense ? 'C' : 0;
-    const char *problem = flags & PyBUF_FORMAT && !format ? "bf16 has no buffer format: use DLPack"
+    const char *problem = self->view.on_gpu ? "the Buffer is on the GPU: use DLPack"
+                          : flags & PyBUF_FORMAT && !format
+                              ? "bf16 has no buffer format: use DLPack"
                           : flags & PyBUF_WRITABLE && out->readonly     ? "the Buffer is read-only"
                           : order && !PyBuffer_IsContiguous(out, order) ? "the Buffer is strided"
                                                                         : NULL;
@@ -141,10 +148,10 @@ static int buffer_export(PyObject *object, Py_buffer *out, int flags) {
 
 /* ---- The type ---- */
 
-PyObject *adopt_tensor(pli_tensor *tensor, const dl_exchange *exchange) {
+PyObject *adopt_tensor(pli_tensor *tensor, bool on_gpu, const dl_exchange *exchange) {
     pli_tensor owned = *tensor;
     *tensor = (pli_tensor){0};
-    export *made = exchange ? new_export(&owned, true, 0) : NULL;
+    export *made = exchange ? new_export(&owned, on_gpu, true, 0) : NULL;
     if (made) {
         void *object;
         made->owned = owned;
@@ -156,6 +163,7 @@ PyObject *adopt_tensor(pli_tensor *tensor, const dl_exchange *exchange) {
         return NULL;
     }
     self->owned = owned;
+    self->view.on_gpu = on_gpu;
     describe(&owned, self->view.shape, self->view.strides);
     self->view.tensor =
         (pli_tensor){owned.data, owned.dtype, owned.rank, self->view.shape, self->view.strides};
@@ -167,7 +175,7 @@ static PyObject *buffer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     PyObject *array, *name;
     if (!PyArg_ParseTupleAndKeywords(args, keywords, "OU", names, &array, &name)) return NULL;
     buffer *self = (buffer *)PyType_GenericAlloc(type, 0);
-    if (self && !view_open(&self->view, array, name)) Py_CLEAR(self);
+    if (self && !view_open(&self->view, array, name, (gpu_stream){0})) Py_CLEAR(self);
     return (PyObject *)self;
 }
 
@@ -192,14 +200,23 @@ static PyObject *buffer_get(PyObject *self, void *name) {
     if (!strcmp(name, "shape")) return tuple_of(view->tensor.rank, view->shape);
     if (!strcmp(name, "strides")) return tuple_of(view->tensor.rank, view->strides);
     if (!strcmp(name, "read_only")) return PyBool_FromLong(view->read_only);
+    if (!strcmp(name, "on_gpu")) return PyBool_FromLong(view->on_gpu);
+    if (view->on_gpu)
+        return PyErr_Format(PyExc_TypeError,
+                            "this takes arrays in the CPU's memory, and one is on the GPU");
     return PyLong_FromVoidPtr(&view->tensor);
 }
 
 #define FIELD(name) \
     { name, buffer_get, NULL, NULL, name }
 
-static PyGetSetDef buffer_fields[] = {FIELD("dtype"),     FIELD("shape"),          FIELD("strides"),
-                                      FIELD("read_only"), FIELD("tensor_address"), {0}};
+static PyGetSetDef buffer_fields[] = {FIELD("dtype"),
+                                      FIELD("shape"),
+                                      FIELD("strides"),
+                                      FIELD("read_only"),
+                                      FIELD("on_gpu"),
+                                      FIELD("tensor_address"),
+                                      {0}};
 
 static PyMethodDef buffer_methods[] = {
     {"__dlpack__", (PyCFunction)(void (*)(void))buffer_dlpack, METH_VARARGS | METH_KEYWORDS, NULL},

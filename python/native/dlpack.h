@@ -4,7 +4,7 @@
 
 #include <stdint.h>
 
-enum { DL_MAJOR = 1, DL_CPU = 1, DL_PINNED_CPU = 3, DL_READ_ONLY = 1, DL_COPIED = 2 };
+enum { DL_MAJOR = 1, DL_CPU = 1, DL_CUDA = 2, DL_PINNED_CPU = 3, DL_READ_ONLY = 1, DL_COPIED = 2 };
 enum { DL_INT = 0, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
 
 typedef struct {
@@ -39,6 +39,8 @@ typedef struct {
     void *older, *allocate;
     int (*from_object)(void *object, dl_managed **tensor);
     int (*to_object)(dl_managed *tensor, void **object);
+    void *view_object;
+    int (*current_stream)(int32_t device_type, int32_t device_id, void **stream);
 } dl_exchange;
 
 #endif

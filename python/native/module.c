@@ -36,7 +36,7 @@ static PyObject *set_tracing(PyObject *module, PyObject *flag) {
 static PyObject *adopt(PyObject *module, PyObject *address) {
     (void)module;
     pli_tensor *tensor = PyLong_AsVoidPtr(address);
-    return PyErr_Occurred() ? NULL : adopt_tensor(tensor, NULL);
+    return PyErr_Occurred() ? NULL : adopt_tensor(tensor, false, NULL);
 }
 
 static PyMethodDef functions[] = {{"set_hooks", set_hooks, METH_VARARGS, NULL},

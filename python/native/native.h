@@ -23,7 +23,7 @@ void free_instance(PyObject *self);
 typedef struct {
     pli_tensor tensor; /* points into this struct, which must not move */
     int64_t shape[PLI_MAX_RANK], strides[PLI_MAX_RANK];
-    bool read_only;
+    bool read_only, on_gpu;
     /* What keeps the memory alive. */
     Py_buffer exported;
     dl_managed *managed;
@@ -32,8 +32,15 @@ typedef struct {
 
 extern PyObject *adapt_hook; /* see pliant._interop.adapt */
 
-/* Errors begin with `name`. A view that failed to open needs no closing. */
-bool view_open(array_view *view, PyObject *object, PyObject *name);
+/* A CUDA stream, and the library whose current one it is, or NULL for the legacy default stream. */
+typedef struct {
+    const dl_exchange *library;
+    void *stream;
+} gpu_stream;
+
+/* An array on the GPU is ready for work that follows in that stream. Errors begin with `name`. A
+ * view that failed to open needs no closing. */
+bool view_open(array_view *view, PyObject *object, PyObject *name, gpu_stream reader);
 void view_close(array_view *view);
 
 bool view_is_plain(const array_view *view); /* row-major and aligned */
@@ -56,7 +63,7 @@ extern PyType_Spec buffer_spec;
 
 /* Takes over a tensor that Pliant returned, even on failure. It becomes an object of the library
  * that has `exchange`, or else a Buffer. */
-PyObject *adopt_tensor(pli_tensor *tensor, const dl_exchange *exchange);
+PyObject *adopt_tensor(pli_tensor *tensor, bool on_gpu, const dl_exchange *exchange);
 
 /* ---- program.c ---- */
 

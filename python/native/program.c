@@ -1,6 +1,7 @@
 /* Program: a call from Python objects to results, with the GIL released while it runs. */
 #include "native.h"
 
+#include "pliant_cuda.h"
 #include "pliant_kv.h"
 
 #include <stdlib.h>
@@ -20,7 +21,8 @@ typedef struct {
     pli_program *code;
     Py_ssize_t arity, input_count, output_count, store_count;
     parameter *parameters;
-    const char *is_number; /* for each output */
+    const char *is_number;    /* for each output */
+    const char *stays_on_gpu; /* likewise; NULL if it takes no arrays there either */
     pli_store **stores;
     pli_store *loans; /* for updated arguments; a call takes it, so others meanwhile make theirs */
     int exclusive;    /* refuses an updated argument that overlaps another argument */
@@ -43,6 +45,7 @@ typedef struct {
     pli_tensor *inputs, *outputs;
     pli_kv_cache *cache;
     const pli_kv_call *rows;
+    gpu_stream order;
 } call;
 
 /* ---- Runners: one for each call in progress. The GIL guards the list. ---- */
@@ -105,6 +108,9 @@ static pli_status check_updatable(const program *self, const operand *operands, 
 static pli_status lend(pli_store *loans, const char *name, operand *from) {
     pli_tensor tensor = from->view.tensor;
     if (!view_is_plain(&from->view)) {
+        if (from->view.on_gpu)
+            return pli_fail(PLI_ERROR_ARGUMENT,
+                            "%s: is updated in place on the GPU, so it must be contiguous", name);
         from->plain = malloc((size_t)pli_tensor_count(&tensor) * pli_dtype_size(tensor.dtype) + 1);
         if (!from->plain) return pli_fail(PLI_ERROR_MEMORY, "%s: no memory for a copy", name);
         view_transfer(&from->view, from->plain, false);
@@ -129,6 +135,10 @@ static pli_status run(const program *self, pli_runner *runner, pli_store *loans,
             status = lend(loans, self->parameters[i].text, &operands[i]);
     }
     int inputs = (int)self->input_count, outputs = (int)self->output_count;
+    if (status == PLI_OK && self->stays_on_gpu)
+        status = pli_runner_set_cuda_options(
+            runner, &(pli_cuda_options){sizeof(pli_cuda_options), c->order.stream, outputs,
+                                        (const bool *)self->stays_on_gpu});
     if (status == PLI_OK)
         status = c->cache ? pli_kv_cache_run(c->cache, c->rows, runner, self->code, inputs,
                                              c->inputs, outputs, c->outputs)
@@ -138,6 +148,7 @@ static pli_status run(const program *self, pli_runner *runner, pli_store *loans,
             view_transfer(&operands[i].view, operands[i].plain, true);
         free(operands[i].plain);
     }
+    if (self->stays_on_gpu) pli_runner_set_cuda_options(runner, NULL);
     if (loans) pli_runner_detach(runner, loans);
     for (Py_ssize_t i = 0; i < self->store_count; i++) pli_runner_detach(runner, self->stores[i]);
     return status;
@@ -173,8 +184,9 @@ static PyObject *number_of(const pli_tensor *tensor) {
     }
 }
 
-static PyObject *array_of(const program *self, pli_tensor *tensor) {
-    PyObject *array = adopt_tensor(tensor, self->exchange);
+static PyObject *array_of(const program *self, pli_tensor *tensor, Py_ssize_t index) {
+    PyObject *array =
+        adopt_tensor(tensor, self->stays_on_gpu && self->stays_on_gpu[index], self->exchange);
     if (!array || self->exchange || self->wrap == Py_None) return array;
     PyObject *wrapped = PyObject_CallFunctionObjArgs(self->wrap, array, NULL);
     Py_DECREF(array);
@@ -186,11 +198,23 @@ static PyObject *results_of(const program *self, pli_tensor *outputs) {
     for (Py_ssize_t i = 0; i < self->output_count; i++) {
         PyObject *result = !results             ? NULL
                            : self->is_number[i] ? number_of(&outputs[i])
-                                                : array_of(self, &outputs[i]);
+                                                : array_of(self, &outputs[i], i);
         pli_tensor_free(&outputs[i]);
         if (!result || PyTuple_SetItem(results, i, result) < 0) Py_CLEAR(results);
     }
     return results;
+}
+
+/* A dispatcher has a route for the host's arrays and one for the GPU's, so there a program for the
+ * GPU refuses a call with none. */
+static pli_status check_devices(const program *self, const operand *operands, bool is_routed) {
+    for (Py_ssize_t i = 0; i < self->arity; i++)
+        if (operands[i].view.on_gpu)
+            return self->stays_on_gpu ? PLI_OK
+                                      : pli_fail(PLI_ERROR_ARGUMENT, "%s: is on the GPU",
+                                                 self->parameters[i].text);
+    return self->stays_on_gpu && is_routed ? pli_fail(PLI_ERROR_ARGUMENT, "no array is on the GPU")
+                                           : PLI_OK;
 }
 
 static PyObject *call_with(program *self, PyObject *const *arguments, const call *c,
@@ -200,13 +224,14 @@ static PyObject *call_with(program *self, PyObject *const *arguments, const call
     for (; opened < self->arity; opened++) {
         const parameter *wanted = &self->parameters[opened];
         if (is_array(wanted->role)
-                ? !view_open(&operands[opened].view, arguments[opened], wanted->name)
+                ? !view_open(&operands[opened].view, arguments[opened], wanted->name, c->order)
                 : !read_number(&operands[opened], wanted, arguments[opened]))
             break;
     }
     PyObject *results = NULL;
     if (opened == self->arity) {
-        pli_status status = run_released(self, c);
+        pli_status status = check_devices(self, operands, refused);
+        if (status == PLI_OK) status = run_released(self, c);
         if (status == PLI_OK)
             results = results_of(self, c->outputs);
         else if (refused && status == PLI_ERROR_ARGUMENT)
@@ -221,6 +246,9 @@ static PyObject *call_with(program *self, PyObject *const *arguments, const call
 
 static PyObject *call_with_memory(program *self, PyObject *const *arguments, call c,
                                   bool *refused) {
+    if (self->stays_on_gpu) c.order.library = self->exchange;
+    if (c.order.library && c.order.library->current_stream(DL_CUDA, 0, &c.order.stream) != 0)
+        return NULL;
     size_t arity = (size_t)self->arity;
     bool is_small = arity <= FEW && self->output_count <= FEW;
     operand few_operands[FEW] = {0};
@@ -272,11 +300,12 @@ static PyMethodDef program_methods[] = {
     {"run_with_cache", program_run_with_cache, METH_VARARGS, NULL}, {0}};
 
 static bool read_parts(program *self) {
-    PyObject *code, *parameters, *stores, *owners;
-    if (!PyArg_ParseTuple(self->parts, "OO!y#O!OpO", &code, &PyTuple_Type, &parameters,
+    PyObject *code, *parameters, *stores, *owners, *on_gpu;
+    if (!PyArg_ParseTuple(self->parts, "OO!y#O!OpOO", &code, &PyTuple_Type, &parameters,
                           &self->is_number, &self->output_count, &PyTuple_Type, &stores,
-                          &self->wrap, &self->exclusive, &owners))
+                          &self->wrap, &self->exclusive, &owners, &on_gpu))
         return false;
+    if (on_gpu != Py_None && !(self->stays_on_gpu = PyBytes_AsString(on_gpu))) return false;
     self->code = PyLong_AsVoidPtr(code);
     self->arity = PyTuple_Size(parameters);
     self->store_count = PyTuple_Size(stores);

@@ -28,8 +28,9 @@ static pli_dtype dtype_of_format(const char *format, Py_ssize_t bytes) {
 
 static bool read_dlpack(array_view *view, const dl_tensor *from) {
     pli_dtype dtype = from->lanes == 1 ? dtype_with(from->code, from->bits) : PLI_NO_DTYPE;
+    view->on_gpu = from->device_type == DL_CUDA && from->device_id == 0;
     if (!dtype || from->rank < 0 || from->rank > PLI_MAX_RANK ||
-        (from->device_type != DL_CPU && from->device_type != DL_PINNED_CPU))
+        (from->device_type != DL_CPU && from->device_type != DL_PINNED_CPU && !view->on_gpu))
         return false;
     int64_t count = 1;
     for (int axis = from->rank - 1; axis >= 0; count *= from->shape[axis--]) {
@@ -91,16 +92,18 @@ const dl_exchange *exchange_of(PyObject *type) {
     return found;
 }
 
-static bool open_directly(array_view *view, PyObject *object) {
+/* An exchange orders no work, so it serves on the GPU only for the reader's own library. */
+static bool open_directly(array_view *view, PyObject *object, gpu_stream reader) {
     if (PyObject_CheckBuffer(object)) return open_buffer(view, object);
     const dl_exchange *exchange = exchange_of((PyObject *)Py_TYPE(object));
     return exchange && exchange->from_object(object, &view->managed) == 0 &&
-           read_managed(view, view->managed);
+           read_managed(view, view->managed) && (!view->on_gpu || exchange == reader.library);
 }
 
 /* The hook returns a capsule or a buffer, and whether its f16 stands for bf16. */
-static bool open_adapted(array_view *view, PyObject *object, PyObject *name) {
-    PyObject *pair = PyObject_CallFunctionObjArgs(adapt_hook, object, name, NULL), *source;
+static bool open_adapted(array_view *view, PyObject *object, PyObject *name, gpu_stream reader) {
+    PyObject *source, *pair = PyObject_CallFunction(adapt_hook, "OOK", object, name,
+                                                    (unsigned long long)(uintptr_t)reader.stream);
     int is_bf16;
     bool opened =
         pair && PyArg_ParseTuple(pair, "Op", &source, &is_bf16) &&
@@ -108,21 +111,23 @@ static bool open_adapted(array_view *view, PyObject *object, PyObject *name) {
     if (opened && is_bf16 && view->tensor.dtype == PLI_F16) view->tensor.dtype = PLI_BF16;
     if (!opened && !PyErr_Occurred())
         PyErr_Format(PyExc_TypeError,
-                     "%U: expected an array in CPU memory, of rank %d or less, and of bool, int32, "
+                     "%U: expected an array on the CPU or the first GPU, of rank %d or less, and "
+                     "of bool, int32, "
                      "int64, float16, bfloat16, float32 or float64",
                      name, PLI_MAX_RANK);
     Py_XDECREF(pair);
     return opened;
 }
 
-bool view_open(array_view *view, PyObject *object, PyObject *name) {
+bool view_open(array_view *view, PyObject *object, PyObject *name, gpu_stream reader) {
     view->exported.obj = view->capsule = NULL;
     view->managed = NULL;
-    if (open_directly(view, object)) return true;
+    view->on_gpu = false;
+    if (open_directly(view, object, reader)) return true;
     view_close(view);
     if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception)) return false;
     PyErr_Clear();
-    if (open_adapted(view, object, name)) return true;
+    if (open_adapted(view, object, name, reader)) return true;
     view_close(view);
     return false;
 }

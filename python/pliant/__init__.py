@@ -88,6 +88,7 @@ from ._elementwise import (
 from ._errors import (
     ArgumentError,
     CompilerError,
+    DeviceError,
     Error,
     FileError,
     FormatError,
@@ -154,6 +155,7 @@ __all__ = [
     "Array",
     "Communicator",
     "CompilerError",
+    "DeviceError",
     "Dim",
     "Error",
     "FileError",

@@ -19,6 +19,7 @@ _EXCEPTIONS: dict[int, type[_errors.Error]] = {
     lib.PLI_ERROR_FORMAT: _errors.FormatError,
     lib.PLI_ERROR_UNSUPPORTED: _errors.UnsupportedError,
     lib.PLI_ERROR_COMPILER: _errors.CompilerError,
+    lib.PLI_ERROR_DEVICE: _errors.DeviceError,
 }
 
 
@@ -81,6 +82,12 @@ def choice(what: str, name: str, options: dict[str, int]) -> int:
     if name not in options:
         raise _errors.ArgumentError(f"{what}: expected one of {', '.join(options)}, got {name!r}")
     return options[name]
+
+
+def compile_options(device: str | None, **fields: Any) -> Any:
+    devices = {"cpu": lib.PLI_DEVICE_CPU, "cuda": lib.PLI_DEVICE_CUDA}
+    code = None if device is None else choice("device", device, devices)
+    return sized("pli_compile_options", device=code, **fields)
 
 
 def dtype_code(dtype: str) -> int:

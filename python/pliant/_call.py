@@ -180,6 +180,7 @@ class Call:
         self._given = set(bound.arguments)
         bound.apply_defaults()
         self.example = Example()
+        self.on_gpu = False  # some array is
         self._symbols: dict[str, tuple[str, int, int, int]] = {}
         self._reserved = {"min", "max"} | {
             name
@@ -269,6 +270,7 @@ class Call:
         else:
             buffer = Buffer(value, path)
             dtype, shape = buffer.dtype, buffer.shape
+            self.on_gpu |= buffer.on_gpu
         wanted = ["_"] * len(shape) if spec.sizes is None else spec.sizes
         fits = spec.dtype in (None, dtype) and len(wanted) == len(shape)
         if not fits or any(w.isdigit() and int(w) != s for w, s in zip(wanted, shape, strict=True)):

@@ -26,7 +26,11 @@ class UnsupportedError(Error, NotImplementedError):
 
 
 class CompilerError(Error, RuntimeError):
-    """The system's C compiler failed."""
+    """The system's C compiler, or NVRTC, failed."""
+
+
+class DeviceError(Error, RuntimeError):
+    """A GPU or its driver failed. State on it may be lost."""
 
 
 class TracingError(Error, TypeError):

@@ -9,7 +9,20 @@ from enum import IntEnum
 from typing import Any, NoReturn
 
 from . import _native
-from ._c import address, check, choice, decode, dtype_code, encode, ffi, lib, own, read_info, sized
+from ._c import (
+    address,
+    check,
+    choice,
+    compile_options,
+    decode,
+    dtype_code,
+    encode,
+    ffi,
+    lib,
+    own,
+    read_info,
+    sized,
+)
 from ._errors import ArgumentError, TracingError
 from ._remembered import remembered
 
@@ -266,13 +279,21 @@ class Graph:
         )
         return copy
 
-    def build(self, backend: str = "native") -> Any:
-        options = sized("pli_compile_options", backend=choice("backend", backend, _BACKENDS))
+    def build(self, backend: str = "native", *, device: str | None = None) -> Any:
+        options = compile_options(device, backend=choice("backend", backend, _BACKENDS))
         return own(lib.pli_compile(self.pointer, options), lib.pli_program_free)
 
-    def link(self, code: Any, wrap: Any = None, exclusive: bool = False) -> Program:
+    def link(
+        self,
+        code: Any,
+        wrap: Any = None,
+        exclusive: bool = False,
+        on_gpu: bool | list[bool] = False,
+    ) -> Program:
         """Makes built code callable. `wrap` is a function of a Buffer, or a type such as
-        torch.Tensor. With `exclusive`, an updated argument may overlap no other."""
+        torch.Tensor. With `exclusive`, an updated argument may overlap no other. With `on_gpu`,
+        arguments may be on the GPU, and arrays that it returns stay there: all, or as listed."""
+        stays = [not number for number in self._is_number] if on_gpu is True else on_gpu
         program = Program(
             address(code),
             tuple(self.parameters.items()),
@@ -281,6 +302,7 @@ class Graph:
             wrap,
             exclusive,
             (code, *self.stores),
+            None if stays is False else bytes(stays),
         )
         program.info = read_info("pli_program_info", lib.pli_program_get_info, code)
         return program

@@ -20,6 +20,7 @@ NUMPY_DTYPES: dict[str, np.dtype[Any]] = {
 }
 _NAMES = {dtype: name for name, dtype in NUMPY_DTYPES.items()}
 _BF16 = NUMPY_DTYPES["bf16"]
+_DLPACK_CUDA, _LEGACY_STREAM = 2, 1
 
 
 def dtype_name(dtype: Any) -> str:
@@ -54,8 +55,9 @@ def is_array(value: object) -> bool:
         return False
 
 
-def adapt(value: Any, name: str) -> tuple[Any, bool]:
-    """A capsule or a buffer for an array, and whether its f16 stands for bf16."""
+def adapt(value: Any, name: str, stream: int) -> tuple[Any, bool]:
+    """A capsule or a buffer for an array, and whether its f16 stands for bf16. One on the GPU is
+    ready for this CUDA stream."""
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
         if array.dtype == _BF16:
@@ -69,10 +71,12 @@ def adapt(value: Any, name: str) -> tuple[Any, bool]:
         raise TypeError(f"{name}: expected an array of a supported dtype, got {type(value)}")
     source = value.detach() if is_torch(value) else value
     try:
+        place = source.__dlpack_device__() if hasattr(source, "__dlpack_device__") else (None,)
+        order = {"stream": stream or _LEGACY_STREAM} if place[0] == _DLPACK_CUDA else {}
         try:
-            return source.__dlpack__(max_version=(1, 0)), False
+            return source.__dlpack__(max_version=(1, 0), **order), False
         except TypeError:
-            return source.__dlpack__(), False
+            return source.__dlpack__(**order), False
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise TypeError(f"{name}: its memory cannot be read: {error}") from error
 
@@ -83,13 +87,16 @@ def to_numpy(buffer: Buffer) -> np.ndarray[Any, Any]:
     return np.asarray(buffer)
 
 
-def wrapper_for(library: str) -> Callable[[Buffer], Any]:
-    """What turns a result into an array of "numpy", "torch" or "jax", without a copy."""
+def wrapper_for(library: str, on_gpu: bool = False) -> Callable[[Buffer], Any]:
+    """What turns a result into an array of "numpy", "torch" or "jax", without a copy. On the
+    GPU, where NumPy has none, it stays an object with DLPack."""
     wrap: Callable[[Buffer], Any] = to_numpy
     if library == "torch":
         torch = sys.modules["torch"]
         exchanges = hasattr(torch.Tensor, "__dlpack_c_exchange_api__")
         wrap = torch.Tensor if exchanges else torch.from_dlpack
+    elif on_gpu:
+        wrap = sys.modules["jax"].numpy.from_dlpack if library == "jax" else lambda buffer: buffer
     elif library == "jax":
         device_put = sys.modules["jax"].device_put
         return lambda buffer: device_put(to_numpy(buffer))

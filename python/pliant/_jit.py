@@ -53,9 +53,15 @@ def _difference(old: Layout, new: Layout) -> tuple[str, bool]:
 class Jit(_native.Dispatcher, Generic[_P]):
     """A function that is compiled at its first call: see `jit`."""
 
-    def __init__(self, function: Callable[_P, Any], static: Collection[str], strict: bool) -> None:
+    def __init__(
+        self,
+        function: Callable[_P, Any],
+        static: Collection[str],
+        strict: bool,
+        device: str | None = None,
+    ) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._strict = function, strict
+        self._function, self._strict, self._device = function, strict, device
         self._name = getattr(function, "__name__", type(function).__name__)
         self._static = [static] if isinstance(static, str) else static
         self._variants: list[Variant] = []  # the latest first
@@ -156,7 +162,11 @@ class Jit(_native.Dispatcher, Generic[_P]):
 
     def _find(self, call: Call) -> Variant | None:
         suitable = (
-            v for v in list(self._variants) if v.layout == call.layout and not v.rebound_name()
+            v
+            for v in list(self._variants)
+            if v.layout == call.layout
+            and v.takes_gpu_arrays == call.on_gpu
+            and not v.rebound_name()
         )
         return next((v for v in suitable if not v.trace.broken_guard(call.example)), None)
 
@@ -171,7 +181,7 @@ class Jit(_native.Dispatcher, Generic[_P]):
             if found := self._find(call):
                 return found
             start = time.perf_counter()
-            variant = Variant(self._function, call)
+            variant = Variant(self._function, call, self._device)
             if self._variants:
                 self._report_miss(call)
             variant.compile()
@@ -187,6 +197,8 @@ class Jit(_native.Dispatcher, Generic[_P]):
         guard = nearest.trace.broken_guard(call.example) if nearest.layout == call.layout else None
         if name := nearest.rebound_name():
             reason, expected = f"{name} has been rebound; pass what changes as an argument", False
+        elif nearest.layout == call.layout and not guard:
+            reason, expected = "the arrays are on another device", False
         elif guard:
             legend = call.example.legend(guard.text)
             reason, expected = f"{guard.line} assumed {call.example.spell(guard.text)}", False
@@ -212,11 +224,16 @@ def _depth() -> int:
 
 @overload
 def jit(
-    function: Callable[_P, Any], /, *, static: Collection[str] = (), strict: bool = False
+    function: Callable[_P, Any],
+    /,
+    *,
+    static: Collection[str] = (),
+    strict: bool = False,
+    device: str | None = None,
 ) -> Jit[_P]: ...
 @overload
 def jit(
-    *, static: Collection[str] = (), strict: bool = False
+    *, static: Collection[str] = (), strict: bool = False, device: str | None = None
 ) -> Callable[[Callable[_P, Any]], Jit[_P]]: ...
 def jit(
     function: Callable[..., Any] | None = None,
@@ -224,6 +241,7 @@ def jit(
     *,
     static: Collection[str] = (),
     strict: bool = False,
+    device: str | None = None,
 ) -> Any:
     """Compiles a NumPy-style function once, for every size.
 
@@ -233,7 +251,10 @@ def jit(
 
     What tracing has to assume becomes a guard. A call that breaks one compiles a variant and warns
     why; with `strict`, it raises GuardError.
+
+    `device` is "cpu" or "cuda". By default it is the GPU if an array is there, and else
+    PLIANT_DEVICE or the CPU. Results stay on the GPU only if an array was there.
     """
     if function is None:
-        return functools.partial(jit, static=static, strict=strict)
-    return Jit(function, static, strict)
+        return functools.partial(jit, static=static, strict=strict, device=device)
+    return Jit(function, static, strict, device)

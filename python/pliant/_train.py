@@ -11,7 +11,20 @@ from typing import Any
 
 import numpy as np
 
-from ._c import Turn, check, choice, decode, encode, ffi, fields_of, lib, own, read_info, sized
+from ._c import (
+    Turn,
+    check,
+    choice,
+    compile_options,
+    decode,
+    encode,
+    ffi,
+    fields_of,
+    lib,
+    own,
+    read_info,
+    sized,
+)
 from ._call import Call, Resource, Signature
 from ._errors import ArgumentError
 from ._interop import NUMPY_DTYPES, is_array
@@ -80,10 +93,22 @@ class StepCache:
     """
 
     def __init__(
-        self, *, per_shape: bool = False, capacity: int = 64, threads: int | None = None
+        self,
+        *,
+        per_shape: bool = False,
+        capacity: int = 64,
+        threads: int | None = None,
+        device: str | None = None,
     ) -> None:
+        compiling = compile_options(device)
         mode = lib.PLI_CACHE_PER_SHAPE if per_shape else lib.PLI_CACHE_SYMBOLIC
-        options = sized("pli_step_cache_options", mode=mode, capacity=capacity, threads=threads)
+        options = sized(
+            "pli_step_cache_options",
+            mode=mode,
+            capacity=capacity,
+            threads=threads,
+            compile=compiling,
+        )
         self._pointer = own(lib.pli_step_cache_new(options), lib.pli_step_cache_free)
         self._turn, self._capacity = Turn("a StepCache"), max(capacity, 64)
         self._known: dict[Any, tuple[Signature, list[Objective]]] = {}

@@ -70,8 +70,9 @@ class Recording:
 
 
 class Variant:
-    def __init__(self, function: Callable[..., Any], call: Call) -> None:
+    def __init__(self, function: Callable[..., Any], call: Call, device: str | None = None) -> None:
         self.layout = layout = call.layout
+        self.takes_gpu_arrays = call.on_gpu
         self._record = functools.partial(Recording, function, call.signature, layout, call.example)
         self.recording = recording = self._record()
         self.trace = trace = recording.trace
@@ -93,6 +94,10 @@ class Variant:
             if form.kind != "static"
         }
         self.graph = recording.specialized()
+        self._on_gpu = call.on_gpu or any(Buffer(x, "an array").on_gpu for x in trace.captured)
+        if self._on_gpu and device == "cpu":
+            raise ArgumentError("the device is cpu, but an array is on the GPU")
+        self._device = "cuda" if self._on_gpu else device
         self._code: Any = None
         self._programs: dict[str, Callable[..., Any]] = {}
         self._pullbacks: dict[tuple[int, ...], tuple[Graph, Any]] = {}
@@ -101,12 +106,13 @@ class Variant:
         return next((binding.name for binding in self.bindings if not binding.holds()), None)
 
     def compile(self) -> None:
-        self._code = self.graph.build()
+        self._code = self.graph.build(device=self._device)
         self.program("numpy")  # the last use of the graph that two threads could not share
 
     def program(self, library: str) -> Callable[..., tuple[Any, ...]]:
         if library not in self._programs:
-            program = self.graph.link(self._code, wrapper_for(library), exclusive=True)
+            wrap = wrapper_for(library, self._on_gpu)
+            program = self.graph.link(self._code, wrap, exclusive=True, on_gpu=self._on_gpu)
             caches = [x for x in self.recording.leaves if isinstance(x, PerCall)]
             self._programs[library] = self._with_cache(program, caches[0]) if caches else program
         return self._programs[library]
@@ -195,9 +201,9 @@ class Variant:
             for gradient in graph.vjp(outputs, seeds, [inputs[position] for position in wanted]):
                 graph.output(gradient)
             graph = recording.specialized()
-            self._pullbacks[wanted] = graph, graph.build()
+            self._pullbacks[wanted] = graph, graph.build(device=self._device)
         graph, code = self._pullbacks[wanted]
-        return graph.link(code, wrapper_for(library))
+        return graph.link(code, wrapper_for(library, self._on_gpu), on_gpu=self._on_gpu)
 
     # ---- In words ----
 

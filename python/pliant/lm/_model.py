@@ -14,6 +14,7 @@ from .._c import (
     Turn,
     check,
     choice,
+    compile_options,
     decode,
     dtype_code,
     ffi,
@@ -73,18 +74,21 @@ def load(
     weights: Any = None,
     kv: Any = None,
     threads: int | None = None,
+    device: str | None = None,
     from_scratch: bool = False,
     seed: int = 0,
 ) -> Model:
     """A model from a Hugging Face folder, or from the hub by name. `weights` and `kv` are dtypes,
-    and `weights` may be "int8".
+    and `weights` may be "int8". `device` is "cpu" or "cuda".
     With `from_scratch` its weights start at random."""
     folder = resolve(name, revision, skip_weights=from_scratch)
     int8 = isinstance(weights, str) and weights == "int8"
     weights = None if int8 else weights
     codes = [None if dtype is None else dtype_code(dtype_name(dtype)) for dtype in (weights, kv)]
+    compiling = compile_options(device)
     options = sized(
         "pli_model_options",
+        compile=compiling,
         weights=codes[0],
         int8=int8,
         kv=codes[1],

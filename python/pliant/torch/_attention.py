@@ -20,7 +20,7 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ._layout import inverse, memory_order
+from ._layout import inverse, is_reachable, memory_order
 from ._nodes import aten, example
 
 _SDPA = aten.scaled_dot_product_attention.default
@@ -86,7 +86,7 @@ def _suits_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped:
     return (
         not torch._C._are_functorch_transforms_active()
         and torch.autograd.forward_ad._current_level < 0
-        and all(x.device.type == "cpu" and x.dim() <= q.dim() for x in tensors)
+        and all(is_reachable(x) and x.dim() <= q.dim() for x in tensors)
         and not any(x.is_nested or is_traceable_wrapper_subclass(x) for x in tensors)
         and q.dtype in _FLOATS
         and 3 <= q.dim() == k.dim() <= 6

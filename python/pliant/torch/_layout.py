@@ -36,6 +36,22 @@ def is_identity(order: Sequence[int]) -> bool:
     return all(place == axis for place, axis in enumerate(order))
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether it is row-major once its axes are in the order of memory."""
+    expected = 1
+    for axis in reversed(memory_order(tensor)):
+        size = _typical(tensor.shape[axis])
+        if size != 1 and _typical(tensor.stride(axis)) != expected:
+            return False
+        expected *= size
+    return True
+
+
+def is_reachable(tensor: torch.Tensor) -> bool:
+    """Whether it is on the CPU or the first GPU."""
+    return tensor.device.type == "cpu" or (tensor.is_cuda and not tensor.device.index)
+
+
 def fills_storage(tensor: torch.Tensor) -> bool:
     count = math.prod(_typical(size) for size in tensor.shape)
     return bool(_typical(tensor.untyped_storage().nbytes()) == count * tensor.element_size())

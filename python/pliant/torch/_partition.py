@@ -14,7 +14,7 @@ from .._stats import count
 from ._assignments import hoist_assignments
 from ._attention import share_repeated_heads
 from ._glue import Glue
-from ._layout import fills_storage
+from ._layout import fills_storage, is_dense, is_reachable
 from ._lowerings import LOWERINGS
 from ._lowerings.registry import DTYPES, MAX_RANK, Unsupported
 from ._nodes import (
@@ -68,7 +68,7 @@ def compile_graph(module: fx.GraphModule, options: Options) -> Compiled:
 
 
 def _unfit(tensor: torch.Tensor) -> str | None:
-    if tensor.device.type != "cpu":
+    if not is_reachable(tensor):
         return f"a tensor is on {tensor.device}"
     if tensor.dtype not in DTYPES:
         return f"Pliant has no {tensor.dtype}"
@@ -147,6 +147,8 @@ class _Partition:
         for value in tree_leaves([result, *map(example, node.all_input_nodes)]):
             if isinstance(value, torch.Tensor) and (reason := _unfit(value)):
                 return reason
+        if is_assignment(node) and result.is_cuda and not is_dense(example(node.args[0])):
+            return "it writes a tensor with gaps on the GPU"
         makes_tensor = isinstance(result, torch.Tensor) and not (is_view(node) or _writes(node))
         if self._reads_storage and makes_tensor and not fills_storage(result):
             return "as_strided may read the gaps in its result"

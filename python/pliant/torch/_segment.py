@@ -44,7 +44,13 @@ class Segment:
         orders = [memory_order(example(node)) for node in results]
         for node, order in zip(results, orders, strict=True):
             self._graph.output(self._builder.permute(self._values[node], order))
-        program = self._graph.compile(wrap=torch.Tensor, backend=backend)
+        tensors = tree_leaves([example(node) for node in self._values])
+        if any(isinstance(x, torch.Tensor) and x.is_cuda for x in tensors):
+            code = self._graph.build(backend, device="cuda")
+            stays = [example(node).is_cuda for node in results]
+            program = self._graph.link(code, torch.Tensor, on_gpu=stays)
+        else:
+            program = self._graph.compile(wrap=torch.Tensor, backend=backend)
 
         def run_program(*arguments: Any) -> Any:
             return program(*arguments)
