@@ -16,7 +16,7 @@ enum {
     LEFT_FLOATS = REACH_STEPS * BAND_ROWS * LEFT_STRIDE,
     BLOCK_STRIDE = TASK_PANELS * PANEL + 16, /* not a power of two, to spread over cache sets */
     TASKS_PER_THREAD = 4,
-    TASK_MULTIPLY_ADDS = 16 << 10, /* less is not worth a thread's attention */
+    TASK_WEIGHTS = 48 << 10, /* times a few rows: less is not worth a thread's attention */
 };
 
 typedef struct {
@@ -213,13 +213,14 @@ static void choose_steps(matmul_job *job) {
 static void choose_blocks(matmul_job *job, int64_t batches, int64_t threads) {
     int64_t panels = ceil_div(job->columns, PANEL),
             tiles = ceil_div(job->rows, job->cpu->isa->tile_rows);
-    double work = (double)batches * (double)job->rows * (double)job->depth * (double)job->columns;
+    double work = (double)batches * (double)ceil_div(job->rows, STREAM_ROWS) * (double)job->depth *
+                  (double)job->columns;
     job->row_blocks = ceil_div(job->rows, BAND_ROWS * (job->depth > job->reach ? GROUP_BANDS : 1));
     job->column_blocks = ceil_div(panels, job->stream ? STREAM_COLUMNS / PANEL : TASK_PANELS);
     for (;;) {
         int64_t tasks = batches * job->row_blocks * job->column_blocks;
         if (tasks % threads == 0 || tasks >= TASKS_PER_THREAD * threads ||
-            work < 2.0 * TASK_MULTIPLY_ADDS * (double)tasks)
+            work < 2.0 * TASK_WEIGHTS * (double)tasks)
             return;
         bool tall = job->rows / job->row_blocks > job->columns / job->column_blocks;
         if (job->row_blocks < tiles && (tall || job->column_blocks == panels))
