@@ -6,12 +6,12 @@ set -euo pipefail
 cd "$(dirname "$0")/.."
 
 toolkit=${CUDA_HOME:-/usr/local/cuda}
-if ! [[ -f $toolkit/include/cublasLt.h && -f $toolkit/include/nvrtc.h ]]; then
+if ! [[ -f $toolkit/include/cublasLt.h && -f $toolkit/lib64/libnvrtc.so.13 ]]; then
     scripts/python-env.sh "$3" tests/cuda/requirements.txt
     toolkit=$(echo "$3"/lib/python3*/site-packages/nvidia/cu13)
 fi
 shopt -s nullglob
-nvrtc=("$toolkit"/lib*/libnvrtc.so.1[23])
+nvrtc=("$toolkit"/lib*/libnvrtc.so.13)
 
 "${CC:-cc}" -std=gnu11 -fsyntax-only -Isrc -isystem "$toolkit/include" tests/cuda/check_api.c
 cd "$1"

@@ -106,6 +106,7 @@ static void build_real_cubin(nvrtcProgram p, int count, const char *const *given
     char target[48];
     snprintf(target, sizeof target, "--gpu-architecture=sm_%d", architecture);
     for (int i = 0; i < count; i++) options[i] = strstr(given[i], "=sm_") ? target : given[i];
+    options[count++] = "--no-cache"; /* its cache is the driver's, and we are no real one */
     nvrtcProgram program;
     size_t log_bytes;
     EXPECT(!real.nvrtcCreateProgram(&program, p->source, p->name, p->header_count, p->header_texts,
@@ -145,7 +146,7 @@ nvrtcResult nvrtcDestroyProgram(nvrtcProgram *program) {
 
 nvrtcResult nvrtcCompileProgram(nvrtcProgram program, int count, const char *const *options) {
     static const char target[] = "--gpu-architecture=sm_";
-    EXPECT(count <= MOST_OPTIONS);
+    EXPECT(count < MOST_OPTIONS);
     for (int i = 0; i < count; i++)
         if (strncmp(options[i], target, strlen(target)) == 0)
             program->header.architecture = (int)strtol(options[i] + strlen(target), NULL, 10);
