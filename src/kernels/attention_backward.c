@@ -238,13 +238,12 @@ static void differentiate_block(const backward_block *b) {
 static void head_task(void *context, int64_t task, int thread) {
     const backward_job *job = context;
     const kernel_problem *problem = job->problem;
-    int64_t rows = attention_row_count(problem),
-            group = problem->operands[ATTENTION_QUERIES].shape[2] /
-                    problem->operands[ATTENTION_KEYS].shape[2];
+    int64_t heads = problem->operands[ATTENTION_KEYS].shape[2],
+            group = problem->operands[ATTENTION_QUERIES].shape[2] / heads;
     backward_block b = {.set = job->cpu->isa,
                         .problem = problem,
-                        .row = describe_row(problem, task % rows),
-                        .kv_head = task / rows};
+                        .row = describe_row(problem, task / heads),
+                        .kv_head = task % heads};
     lay_out(&b, workspace_of(job->cpu, thread));
     int64_t end = b.row.first_token + b.row.tokens;
     for (b.tile = 0; b.row.tokens > 0 && b.tile * KEY_TILE < b.row.keys; b.tile++) {
@@ -262,14 +261,24 @@ static void head_task(void *context, int64_t task, int thread) {
     }
 }
 
-void attention_backward_run(const cpu_context *cpu, const kernel_problem *problem) {
+static void clear_task(void *context, int64_t task, int thread) {
+    (void)thread;
+    const backward_job *job = context;
+    int64_t parts = pool_threads(job->cpu->pool);
     for (int i = 0; i < ATTENTION_GRADIENTS; i++) {
+        if (!job->problem->results[i]) continue;
         const int64_t *shape =
-            problem->operands[i == ATTENTION_BIAS_GRADIENT ? ATTENTION_BIAS : i].shape;
-        if (problem->results[i])
-            memset(problem->results[i], 0,
-                   (size_t)(shape[0] * shape[1] * shape[2] * shape[3]) * sizeof(float));
+            job->problem->operands[i == ATTENTION_BIAS_GRADIENT ? ATTENTION_BIAS : i].shape;
+        int64_t count = shape[0] * shape[1] * shape[2] * shape[3],
+                first = part_begin(count, PANEL, parts, task);
+        memset(job->problem->results[i] + first, 0,
+               (size_t)(part_begin(count, PANEL, parts, task + 1) - first) * sizeof(float));
     }
+}
+
+void attention_backward_run(const cpu_context *cpu, const kernel_problem *problem) {
+    backward_job job = {cpu, problem};
+    pool_run(cpu->pool, pool_threads(cpu->pool), clear_task, &job);
     pool_run(cpu->pool, attention_row_count(problem) * problem->operands[ATTENTION_KEYS].shape[2],
-             head_task, &(backward_job){cpu, problem});
+             head_task, &job);
 }

@@ -217,6 +217,9 @@ static void choose_blocks(matmul_job *job, int64_t batches, int64_t threads) {
                   (double)job->columns;
     job->row_blocks = ceil_div(job->rows, BAND_ROWS * (job->depth > job->reach ? GROUP_BANDS : 1));
     job->column_blocks = ceil_div(panels, job->stream ? STREAM_COLUMNS / PANEL : TASK_PANELS);
+    /* Threads that shared columns would each pack them. */
+    if (job->packs_right && !job->copies_left && batches == 1 && panels >= 2 * threads)
+        job->column_blocks = round_up(job->column_blocks, threads);
     for (;;) {
         int64_t tasks = batches * job->row_blocks * job->column_blocks;
         if (tasks % threads == 0 || tasks >= TASKS_PER_THREAD * threads ||
