@@ -6,6 +6,10 @@ set -euo pipefail
 mkdir -p "$1/include" "$1/lib"
 for package in libxxhash jansson cmocka; do
     name=${package#lib}
-    cp -L "$(pkg-config --variable=includedir "$package")/$name"*.h "$1/include"
-    cp -L "$(pkg-config --variable=libdir "$package")/lib$name".so* "$1/lib"
+    # Not every package's pkg-config file names its folders.
+    headers=$(pkg-config --variable=includedir "$package")
+    libraries=$(pkg-config --variable=libdir "$package")
+    libraries=${libraries:-$(dirname "$("${CC:-cc}" -print-file-name="lib$name.so")")}
+    cp -L "${headers:-/usr/include}/$name"*.h "$1/include"
+    cp -L "$libraries/lib$name".so* "$1/lib"
 done

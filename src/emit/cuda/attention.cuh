@@ -111,7 +111,7 @@ KERNEL(merge_splits, attention_arguments, BLOCK_THREADS) {
     const int lane = lane_index(), splits = (int)a->splits;
     const int64_t size = a->value_size, parts = int_max(1, ceil_div(size, WARP));
     float *result = a->results[ATTENTION_RESULT], *log_sums = a->results[ATTENTION_LOG_SUMS];
-    FOR_EACH_WARP(index, a->queries * parts) {
+    FOR_EACH_WARP (index, a->queries * parts) {
         const int64_t query = index / parts, at = index % parts * WARP + lane;
         const float *partial = partial_of(a, query);
         const float own_max = lane < splits ? partial[lane] : MINUS_INFINITY,

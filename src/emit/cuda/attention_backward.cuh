@@ -7,7 +7,7 @@ enum { QUERY_TILE, COTANGENT_TILE, KEY_TILE, VALUE_TILE };
 KERNEL(find_shares, attention_arguments, BLOCK_THREADS) {
     const attention_operand *result = &a->operands[ATTENTION_GIVEN_RESULT],
                             *cotangent = &a->operands[ATTENTION_GIVEN_COTANGENT];
-    FOR_EACH_WARP(index, a->queries) {
+    FOR_EACH_WARP (index, a->queries) {
         attention_row row = {0};
         row.batch = index / a->heads / a->tokens;
         const attention_query query = {index / a->heads % a->tokens, (int)(index % a->heads)};

@@ -31,7 +31,7 @@ KERNEL(score_tokens, cross_entropy_arguments, MOST_THREADS) {
 }
 
 KERNEL(add_bias_gradient, cross_entropy_arguments, BLOCK_THREADS) {
-    FOR_EACH_THREAD(at, a->classes) {
+    FOR_EACH_THREAD (at, a->classes) {
         float sum = 0;
         for (int64_t i = 0; i < a->count; i++) sum += a->logits[i * a->stride + at];
         a->bias_gradient[at] += sum;
@@ -41,8 +41,8 @@ KERNEL(add_bias_gradient, cross_entropy_arguments, BLOCK_THREADS) {
 /* One block. */
 KERNEL(total_loss, cross_entropy_arguments, BLOCK_THREADS) {
     double sum = 0;
-    FOR_EACH_THREAD(token, a->count)
-    sum += (double)a->losses[token] * a->weights[token * a->weight_stride];
+    FOR_EACH_THREAD (token, a->count)
+        sum += (double)a->losses[token] * a->weights[token * a->weight_stride];
     for (int distance = BLOCK_THREADS / 2; distance > 0; distance /= 2)
         sum += partner_double(sum, distance);
     if (threadIdx.x == 0) *a->total = (float)sum;

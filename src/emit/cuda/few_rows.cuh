@@ -62,9 +62,9 @@ DEVICE void add_along(const few_rows_arguments *a, row_group group, int64_t colu
 }
 
 DEVICE void multiply_along(const few_rows_arguments *a, int left_dtype, int right_dtype) {
-    FOR_EACH_GROUP(index, a) {
+    FOR_EACH_GROUP (index, a) {
         const row_group group = group_at(a, index);
-        FOR_EACH_WARP(column, a->columns) {
+        FOR_EACH_WARP (column, a->columns) {
             float sums[FEW_ROWS] = {0}, own = 0;
             for (int64_t k = lane_index() * PACKED; k < a->depth; k += IN_FLIGHT * WARP * PACKED)
                 add_along(a, group, column, k, left_dtype, right_dtype, sums);
@@ -133,7 +133,7 @@ DEVICE void share_sums(const packed_floats sums[FEW_ROWS], int rows) {
 
 DEVICE void multiply_across(const few_rows_arguments *a, int left_dtype, int right_dtype) {
     const int thread = (int)threadIdx.x;
-    FOR_EACH_GROUP(index, a) {
+    FOR_EACH_GROUP (index, a) {
         const row_group group = group_at(a, index);
         for (int64_t strip = (int64_t)blockIdx.x * STRIP_COLUMNS; strip < a->columns;
              strip += (int64_t)gridDim.x * STRIP_COLUMNS) {

@@ -12,7 +12,7 @@ DEVICE void store_planes(uint16_t *to, int64_t stride, float x) {
 
 KERNEL(pack_rows, pack_arguments, BLOCK_THREADS) {
     const int64_t width = a->padded_columns;
-    FOR_EACH_THREAD(i, a->rows * width) {
+    FOR_EACH_THREAD (i, a->rows * width) {
         const int64_t row = i / width, column = i % width, start = offset_in(&a->row_axes, row);
         const int64_t index = start + column * a->column_stride;
         if (a->to_dtype == a->from_dtype && a->to_dtype != OF_F32) {
@@ -33,7 +33,7 @@ KERNEL(pack_rows, pack_arguments, BLOCK_THREADS) {
 }
 
 KERNEL(store_product, store_arguments, BLOCK_THREADS) {
-    FOR_EACH_THREAD(i, a->rows * a->columns) {
+    FOR_EACH_THREAD (i, a->rows * a->columns) {
         const int64_t row = i / a->columns, column = i % a->columns;
         const float x = product_at(&a->product, row, column);
         float *place = a->to + row * a->stride + column;

@@ -13,7 +13,7 @@ DEVICE uint64_t key_of(const void *values, int dtype, int64_t index) {
 }
 
 KERNEL(make_keys, sort_arguments, BLOCK_THREADS) {
-    FOR_EACH_THREAD(i, a->count) {
+    FOR_EACH_THREAD (i, a->count) {
         const int64_t place = i % a->length;
         const uint64_t key =
             key_of(a->values, (int)a->dtype, i / a->length * a->row_stride + place * a->stride);
@@ -24,7 +24,7 @@ KERNEL(make_keys, sort_arguments, BLOCK_THREADS) {
 
 KERNEL(merge_runs, sort_arguments, BLOCK_THREADS) {
     const int64_t run = a->run;
-    FOR_EACH_THREAD(i, a->count) {
+    FOR_EACH_THREAD (i, a->count) {
         const int64_t place = i % a->length, own = place & -run, other = own ^ run;
         const uint64_t *keys = a->keys + (i - place), key = keys[place];
         int64_t low = other, high = int_min(other + run, a->length);
