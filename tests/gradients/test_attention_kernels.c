@@ -179,6 +179,9 @@ static void check(problem p) {
 }
 
 TEST(rows_at_the_edges_of_blocks) {
+    check((problem){
+        4, {47, 48, 49, 7}, {47, 48, 49, 7}, 2, 2, 32, 64, .ragged = true, .causal = true});
+    check((problem){1, {13}, {20}, 2, 1, 131, 260, .causal = true});
     check(
         (problem){4, {95, 96, 0, 97}, {95, 96, 0, 97}, 2, 1, 7, 5, .ragged = true, .causal = true});
     check(

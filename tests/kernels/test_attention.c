@@ -79,8 +79,10 @@ TEST(heads_come_in_any_size_and_grouping) {
 TEST(queries_and_caches_take_each_dtype) {
     static const pli_dtype pairs[][2] = {
         {PLI_F32, PLI_BF16}, {PLI_F32, PLI_F16}, {PLI_BF16, PLI_F32}, {PLI_F16, PLI_F16}};
-    for (int i = 0; i < LENGTH_OF(pairs); i++) {
-        attention_case c = with_data((attention_case){.head = {4, 2, 35, 40},
+    /* Values of whole panels are read where they lie, and others are copied. */
+    for (int run = 0; run < 2 * LENGTH_OF(pairs); run++) {
+        int i = run / 2;
+        attention_case c = with_data((attention_case){.head = {4, 2, 35, run % 2 ? 64 : 40},
                                                       .lengths = {3, {30, 1, 0}, {70, 260, 2}},
                                                       .causal = true,
                                                       .query_dtype = pairs[i][0],

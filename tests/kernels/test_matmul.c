@@ -10,9 +10,9 @@ typedef struct {
 } sizes;
 
 /* Each has ragged edges; between them they take every path from one row to several blocks. */
-static const sizes assorted[] = {{1, 1, 1},     {1, 300, 97},  {5, 33, 32}, {0, 7, 40},
-                                 {3, 0, 40},    {3, 40, 0},    {2, 17, 1},  {61, 35, 70},
-                                 {13, 257, 65}, {200, 18, 33}, {7, 20, 420}};
+static const sizes assorted[] = {{1, 1, 1},     {1, 300, 97},  {5, 33, 32},  {0, 7, 40},
+                                 {3, 0, 40},    {3, 40, 0},    {2, 17, 1},   {61, 35, 70},
+                                 {13, 257, 65}, {200, 18, 33}, {7, 20, 420}, {50, 1540, 3}};
 
 /* ---- The expected values ---- */
 
@@ -88,6 +88,9 @@ TEST(one_program_serves_every_size) {
     }
     check_sizes(program, PLI_F32, PLI_F32, (sizes){193, 257, 385});
     check_sizes(program, PLI_F32, PLI_F32, (sizes){192, 1100, 35});
+    check_sizes(program, PLI_F32, PLI_F32, (sizes){1700, 3, 530});
+    check_sizes(program, PLI_F32, PLI_F32, (sizes){775, 1540, 33});
+    check_sizes(program, PLI_F32, PLI_F32, (sizes){50, 1536, 256});
     check_sizes(program, PLI_F32, PLI_F32, (sizes){12, 8300, 33});
 }
 
