@@ -21,13 +21,52 @@ void layout_describe(const stored_tensor *tensor, int panel_axis, int64_t layout
         layout[LAYOUT_BETWEEN_PANELS] = quantized_panel_stride(tensor->shape, panel_axis);
 }
 
-static inline void copy_square(char *to, const int64_t to_strides[3], const char *from,
-                               const int64_t from_strides[3], int64_t width, int64_t depth,
-                               int64_t item) {
-    for (int64_t k = 0; k < depth; k++)
-        for (int64_t j = 0; j < width; j++)
-            memcpy(to + (j * to_strides[1] + k * to_strides[2]) * item,
-                   from + (j * from_strides[1] + k * from_strides[2]) * item, (size_t)item);
+typedef union {
+    uint16_t halves[SQUARE * SQUARE];
+    uint32_t words[SQUARE * SQUARE];
+} square;
+
+/* Interleaving an array's two halves rotates the bits of each index by one, and it vectorises. */
+static void interleave(square *restrict to, const square *restrict from, int64_t item) {
+    enum { HALF = SQUARE * SQUARE / 2 };
+    if (item == 2) {
+#pragma omp simd
+        for (int64_t i = 0; i < HALF; i++) {
+            to->halves[2 * i] = from->halves[i];
+            to->halves[2 * i + 1] = from->halves[HALF + i];
+        }
+        return;
+    }
+#pragma omp simd
+    for (int64_t i = 0; i < HALF; i++) {
+        to->words[2 * i] = from->words[i];
+        to->words[2 * i + 1] = from->words[HALF + i];
+    }
+}
+
+/* In either layout, one of a square's two axes has a stride of 1. */
+static inline __attribute__((always_inline)) void
+copy_square(char *to, const int64_t to_strides[3], const char *from, const int64_t from_strides[3],
+            int64_t width, int64_t depth, int64_t item) {
+    if (width < SQUARE || depth < SQUARE) {
+        for (int64_t k = 0; k < depth; k++)
+            for (int64_t j = 0; j < width; j++)
+                memcpy(to + (j * to_strides[1] + k * to_strides[2]) * item,
+                       from + (j * from_strides[1] + k * from_strides[2]) * item, (size_t)item);
+        return;
+    }
+    square squares[2];
+    const int64_t run = SQUARE * item;
+    int turns = 0;
+    for (int64_t i = 0; i < SQUARE; i++)
+        memcpy((char *)squares + i * run, from + i * from_strides[1] * from_strides[2] * item,
+               (size_t)run);
+    if ((to_strides[1] == 1) != (from_strides[1] == 1))
+        for (; 1 << turns < SQUARE; turns++)
+            interleave(&squares[(turns + 1) % 2], &squares[turns % 2], item);
+    for (int64_t i = 0; i < SQUARE; i++)
+        memcpy(to + i * to_strides[1] * to_strides[2] * item, (char *)&squares[turns % 2] + i * run,
+               (size_t)run);
 }
 
 /* Copies rows [row, row + SQUARE) of a matrix between the plain layout and panels across `axis`. */
