@@ -13,7 +13,7 @@ extern float (*stand_in_shared)[];
 const unsigned long long *stand_in_meet(unsigned mask, unsigned long long value, int line);
 void stand_in_warp_barrier(unsigned mask, int line);
 void stand_in_barrier(int line);
-void stand_in_access(const volatile void *address, unsigned long bytes, int writes);
+void stand_in_access(const volatile void *address, unsigned long bytes, int is_write);
 void stand_in_kernel_fault(const char *what);
 
 #ifdef STAND_IN_KERNEL
@@ -96,6 +96,8 @@ static inline void atomicMin(unsigned long long *place, unsigned long long value
 STAND_IN_ACCESSES(read, 0)
 STAND_IN_ACCESSES(write, 1)
 STAND_IN_DEFINE(__tsan_init, (void), (void)0)
+STAND_IN_DEFINE(__tsan_func_entry, (void *caller), (void)0)
+STAND_IN_DEFINE(__tsan_func_exit, (void), (void)0)
 STAND_IN_DEFINE(__ubsan_handle_type_mismatch_v1, (void *type, void *at),
                 stand_in_kernel_fault("a misaligned access"))
 
