@@ -1,5 +1,5 @@
 /* Blocked attention. A task takes a block of queries that share a kv head, so each key is read once
- * for all of them, and visits only the keys that they can see.
+ * for all of them, and each slice of the block visits only the keys that it can see.
  *
  * Keys are cut into tiles at fixed positions. Each tile has its own softmax, and tiles are merged
  * in order, so a query's bits depend neither on its block nor on which thread took which tile. */

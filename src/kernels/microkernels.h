@@ -2,8 +2,8 @@
  *
  * The including file first defines `vec`, a vector of LANES floats; TILE_ROWS, ACCUMULATORS and the
  * STRIP_VECTORS across a full tile, which its registers allow; and vec_splat, vec_mul_add,
- * vec_load_bf16, vec_load_f16, vec_load_int8 and vec_transpose. It then puts MICROKERNELS in its
- * `isa`. */
+ * vec_load_bf16, vec_load_f16, vec_load_int8 and vec_transpose. It may define vec_accumulate and
+ * vec_max. It then puts MICROKERNELS in its `isa`. */
 #include "base/scalar.h"
 #include "kernels/isa.h"
 

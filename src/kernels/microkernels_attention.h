@@ -29,14 +29,14 @@ INLINE tile_form form_of(pli_dtype dtype, int rows, int64_t row_step, int64_t de
 
 /* Fetches as many bytes as it reads. */
 INLINE void add_steps(tile_sums sums, tile_form form, const float *left, const char *right,
-                      int64_t right_step, int64_t steps, fetcher *f) {
-    for (; steps >= FETCH_STEPS; steps -= FETCH_STEPS) {
+                      int64_t step, int64_t count, fetcher *f) {
+    for (; count >= FETCH_STEPS; count -= FETCH_STEPS) {
         fetch(f, FETCH_STEPS * form.vectors * LANES * (int)element_bytes(form.dtype));
         UNROLL_FOR_SPEED(4)
-        for (int k = 0; k < FETCH_STEPS; k++, left += form.depth_step, right += right_step)
+        for (int k = 0; k < FETCH_STEPS; k++, left += form.depth_step, right += step)
             add_step(sums, form, left, right, NULL);
     }
-    for (; steps > 0; steps--, left += form.depth_step, right += right_step)
+    for (; count > 0; count--, left += form.depth_step, right += step)
         add_step(sums, form, left, right, NULL);
 }
 
