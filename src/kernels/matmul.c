@@ -112,7 +112,8 @@ static void multiply_band(const matmul_job *job, const matmul_task *t, const ban
 
             } else {
                 find_right(job, t, b, t->column + panel * PANEL, k, &product);
-                if (!b->is_first) product.next = NULL;
+                /* Later bands find it in a cache, from which only f32 is slow to come. */
+                if (!b->is_first && product.right.dtype != PLI_F32) product.next = NULL;
             }
 
             product.result = b->result + panel * PANEL;
