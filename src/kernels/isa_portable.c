@@ -1,6 +1,7 @@
 /* Kernels for any CPU, in the compiler's own 128-bit vectors. */
 #include "base/scalar.h"
 
+#define PREFERS_SMALL_CODE /* every build has these, and few CPUs run them */
 #define TILE_ROWS 6
 enum { LANES = 4, ACCUMULATORS = 16, STRIP_VECTORS = 2 };
 typedef float vec __attribute__((vector_size(16)));

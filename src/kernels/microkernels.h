@@ -14,7 +14,7 @@
 #define FOR_UNROLLED(i, count) _Pragma("GCC unroll 24") for (int i = 0; i < (count); i++)
 
 /* Unrolling that is only for speed. With a check at each access, it takes minutes to compile. */
-#if defined(__SANITIZE_ADDRESS__)
+#if defined(__SANITIZE_ADDRESS__) || defined(PREFERS_SMALL_CODE)
 #define UNROLL_FOR_SPEED(count)
 #else
 #define PRAGMA(text) _Pragma(#text)
