@@ -31,7 +31,8 @@ TABLE
 }
 
 has_library() { pkg-config --exists "$1"; }
-has_mpi() { command -v mpirun && echo '#include <mpi.h>' | mpicc -E -; }
+# Open MPI's wrapper adds its folders only if some argument is not an option.
+has_mpi() { command -v mpirun && echo '#include <mpi.h>' | mpicc -E -x c -; }
 has_python() { python3 -c 'import ensurepip, venv'; }
 has_python_headers() {
     test -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h"
