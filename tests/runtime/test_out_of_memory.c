@@ -110,7 +110,7 @@ static void ignore_dump(void *context, const char *pass, double seconds, const c
 }
 
 static pli_status attempt_compile(rig *r) {
-    pli_compile_options options = {sizeof options, r->backend, ignore_dump, NULL};
+    pli_compile_options options = {sizeof options, r->backend, .dump = ignore_dump};
     pli_program *program = pli_compile(r->graphs.items[0], &options);
     pli_status status = program ? PLI_OK : pli_last_status();
     pli_program_free(program);
