@@ -91,7 +91,10 @@ class Check:
         self.run(stage, sanitizer, *options, self.build / "tests" / program, tests)
 
     def start_peer(self, name: str) -> subprocess.Popen[str]:
-        script, device = Path(__file__).with_name("peers.py"), "cpu" if self.rehearses else "cuda"
+        script, device = (
+            Path(__file__).with_name("torch_peer.py"),
+            "cpu" if self.rehearses else "cuda",
+        )
         command = [sys.executable, str(script), name, self.folder, device]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 

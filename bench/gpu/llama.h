@@ -10,7 +10,7 @@ typedef struct {
     pli_dtype dtype; /* of weights and cached keys */
 } llama;
 
-/* The same random weights on every machine, under the names that peers.py reads. */
+/* The same random weights on every machine, under the names that torch_peer.py reads. */
 pli_status llama_fill(const llama *shape, pli_store *store);
 
 /* Random numbers from -scale to scale. */

@@ -1,7 +1,7 @@
 """torch.compile's side of `make gpu-check`. It compiles one workload, prints how far its results
 are from Pliant's, waits for a line on standard input, and then prints its times.
 
-Usage: peers.py kv-update|prefill|decode|train FOLDER cuda|cpu
+Usage: torch_peer.py kv-update|prefill|decode|train FOLDER cuda|cpu
 """
 
 import json
