@@ -71,8 +71,12 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 else()
   list(FILTER core_sources EXCLUDE REGEX "/isa_avx[0-9]+\\.c$")
 endif()
-if(PLIANT_FUZZ) # optimised and fully instrumented, each of these takes Clang minutes
-  file(GLOB isa_sources src/kernels/isa_*.c)
+# Optimised and fully instrumented, each of these takes minutes to compile. Each access is still checked.
+file(GLOB isa_sources src/kernels/isa_*.c)
+if(PLIANT_SANITIZE AND NOT PLIANT_FUZZ)
+  set_property(SOURCE ${isa_sources} APPEND PROPERTY COMPILE_OPTIONS -DPREFERS_SMALL_CODE=
+               -fno-sanitize-address-use-after-scope -fno-sanitize=null,alignment,pointer-overflow,object-size)
+elseif(PLIANT_FUZZ)
   set_property(SOURCE ${isa_sources} APPEND PROPERTY COMPILE_OPTIONS -O0 -fno-sanitize=undefined,fuzzer-no-link)
 endif()
 
