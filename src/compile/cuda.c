@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "runtime/cuda/module.h"
+#include "runtime/cuda/nvrtc_builtins.h"
 
 #include <stdio.h>
 
@@ -53,6 +54,7 @@ static pli_status open_nvrtc(void) {
     pthread_mutex_lock(&lock);
     pli_status status =
         is_open ? PLI_OK : cuda_open_library("nvrtc", COUNT_OF(names), names, &nvrtc);
+    if (!is_open && status == PLI_OK) open_nvrtc_builtins(*(void **)&nvrtc.nvrtcCompileProgram);
     is_open = status == PLI_OK;
     pthread_mutex_unlock(&lock);
     return status;

@@ -79,9 +79,20 @@ static pli_status allocate_outputs(const frame *own, const routine *code, pli_te
     return PLI_OK;
 }
 
+static pli_status check_on_host(const call_operands *operands) {
+    const routine *code = &operands->plan->main;
+    for (int i = 0; i < code->inputs.count; i++)
+        TRY(placement_check_on_host(code->inputs.items[i].name, operands->inputs[i].data));
+    for (int i = 0; i < code->states.count; i++)
+        if (operands->states[i]->borrowed)
+            TRY(placement_check_on_host(code->states.items[i].name, operands->states[i]->data));
+    return PLI_OK;
+}
+
 static pli_status call(call_stack *stack, const call_operands *operands) {
     const pli_program *plan = operands->plan;
     stack->cpu = (cpu_context){.isa = plan->isa, .pool = stack->cpu.pool};
+    if (opened_gpu) TRY(check_on_host(operands));
     TRY(entry_bind(plan, operands->inputs, operands->states, stack->frames->slots));
     TRY(place_buffers(stack, operands));
     TRY(allocate_outputs(stack->frames, &plan->main, operands->outputs));

@@ -45,6 +45,9 @@ extern const device cpu_device;
 /* The GPU, from when a program has opened it; else NULL. */
 extern const device *_Atomic opened_gpu;
 
+/* placement.c: refuses a GPU's memory, which the host would fault on. */
+pli_status placement_check_on_host(const char *name, const void *data);
+
 /* repeat.c: runs a loop's body in the frame after `outer`. */
 pli_status repeat_body(const device *on, call_stack *stack, frame *outer, const plan_loop *loop);
 

@@ -11,6 +11,15 @@ const device *placement_holder(const stored_tensor *tensor) {
     return tensor->borrowed && gpu && gpu->holds(tensor->data) ? gpu : tensor->device;
 }
 
+pli_status placement_check_on_host(const char *name, const void *data) {
+    const device *gpu = opened_gpu;
+    if (!gpu || !gpu->holds(data)) return PLI_OK;
+    return FAIL(
+        PLI_ERROR_ARGUMENT,
+        "%s: is in a GPU's memory, which only a CUDA program can take, as an input or borrowed",
+        name);
+}
+
 static bool may_move(const stored_tensor *tensor) { return !tensor->borrowed && !tensor->views; }
 
 static int axis_on(const stored_tensor *tensor, const device *on, int panel_axis) {

@@ -95,6 +95,7 @@ pli_status pli_store_set(pli_store *store, const char *name, const pli_tensor *t
     stored_tensor copy;
     TRY(check_arguments(store, name));
     TRY(tensor_bytes(name, tensor, &bytes));
+    TRY(placement_check_on_host(name, tensor->data));
     TRY(describe(&copy, name, dtype ? dtype : tensor->dtype, tensor->rank, tensor->shape));
     return add(store, name, &copy, tensor);
 }
@@ -105,6 +106,7 @@ pli_status pli_store_set_int8(pli_store *store, const char *name, const pli_tens
     stored_tensor copy;
     TRY(check_arguments(store, name));
     TRY(tensor_bytes(name, weight, &bytes));
+    TRY(placement_check_on_host(name, weight->data));
     if (weight->rank != 2 || !dtype_is_real(weight->dtype) || (unsigned)output_axis > 1)
         return FAIL(PLI_ERROR_ARGUMENT,
                     "%s: int8 weights need a matrix of floats, and an output axis of 0 or 1", name);

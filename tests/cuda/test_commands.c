@@ -49,10 +49,30 @@ TEST(what_is_missing_is_named_before_the_model_is_read) {
     unsetenv("CUDA_VISIBLE_DEVICES");
 }
 
+/* The stand-in in a folder of its own, beside built-ins that say when they are opened. */
+TEST(nvrtc_gets_the_builtins_that_lie_beside_it) {
+    if (!stand_in()) skip();
+    static const char source[] = "#include <stdio.h>\n__attribute__((constructor)) static void "
+                                 "opened(void) { fputs(\"built-ins\", stderr); }\n";
+    static const char script[] =
+        "cd \"$1\" && cc -shared -fPIC builtins.c -o libnvrtc-builtins.so.13.99 && "
+        "cp -P " BUILD_DIR "/tests/stand_in/lib* . && LD_LIBRARY_PATH=$1 PLIANT_CACHE_SIZE=0 "
+        "STAND_IN_NVRTC= " BUILD_DIR "/pliant run graph.txt x=1";
+    static const char graph[] =
+        "pliant graph 1\n%0 = input() : f32 \"x\"\n%1 = neg(%0) : f32\noutput %1 \"y\"\nend\n";
+    const char *folder = testing_folder();
+    testing_write(folder, "builtins.c", source, strlen(source));
+    testing_write(folder, "graph.txt", graph, strlen(graph));
+    assert_int_equal(finish(start((const char *[]){"/bin/sh", "-c", script, "sh", folder, NULL})),
+                     0);
+    assert_string_equal(text_string(&err), "built-ins");
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(generation_gives_the_tokens_of_the_cpu),
         cmocka_unit_test(training_gives_the_loss_of_the_cpu),
+        cmocka_unit_test(nvrtc_gets_the_builtins_that_lie_beside_it),
         cmocka_unit_test(what_is_missing_is_named_before_the_model_is_read)};
     return RUN_ON_GPU(tests, argc, argv);
 }

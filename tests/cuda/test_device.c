@@ -172,6 +172,24 @@ RIG_TEST(device_tensors_pass_with_no_copy_and_in_stream_order) {
     cuda_leave();
 }
 
+RIG_TEST(the_host_refuses_device_memory_and_does_not_touch_it) {
+    pli_output(g, "y", pli_add(pli_input(g, "x", "f32[1,2]"), pli_state(g, "w", "f32[1,2]")));
+    pli_compile_options options = {.size = sizeof options, .backend = PLI_BACKEND_INTERPRETER};
+    pli_program *on_cpu = pli_compile(g, &options);
+    assert_ok(cuda_enter());
+    pli_tensor here = rows_of(r, 1), there = here, y;
+    there.data = cuda_allocate(2 * sizeof(float));
+    assert_refused(pli_store_set(r->store, "w", &there, PLI_F32), "w: is in a GPU's memory");
+    assert_refused(pli_store_set_int8(r->store, "w", &there, 0), "w: is in a GPU's memory");
+    rig_set(r, "w", here);
+    assert_refused(pli_run(r->runner, on_cpu, 1, &there, 1, &y), "x: is in a GPU's memory");
+    assert_ok(pli_store_borrow(r->store, "w", &there));
+    assert_refused(pli_run(r->runner, on_cpu, 1, &here, 1, &y), "w: is in a GPU's memory");
+    cuda_free(there.data);
+    cuda_leave();
+    pli_program_free(on_cpu);
+}
+
 /* ---- Choosing the device ---- */
 
 static int64_t cache_hits(void) {
@@ -240,6 +258,7 @@ int main(int argc, char **argv) {
         ON(NATIVE, f32_rows_keep_their_bits_on_tensor_cores),
         ON(NATIVE, a_state_follows_its_programs_unless_it_is_viewed),
         ON(NATIVE, device_tensors_pass_with_no_copy_and_in_stream_order),
+        ON(NATIVE, the_host_refuses_device_memory_and_does_not_touch_it),
         ON(NATIVE, each_device_has_its_own_entry_in_the_cache),
         ON(NATIVE, a_profile_sees_each_step_once)};
     return RUN_ON_GPU(tests, argc, argv);

@@ -1,5 +1,6 @@
 /* NVRTC: the system's C compiler builds the source, with kernel_side.h before it. */
 #include "internal.h"
+#include "runtime/cuda/nvrtc_builtins.h"
 
 #include <dlfcn.h>
 #include <ftw.h>
@@ -101,6 +102,7 @@ static void build_real_cubin(nvrtcProgram p, int count, const char *const *given
     if (!library) fault("%s", dlerror());
     NVRTC_FUNCTIONS(FIND_FUNCTION)
     EXPECT(real.nvrtcCompileProgram && real.nvrtcCompileProgram != nvrtcCompileProgram);
+    open_nvrtc_builtins(*(void **)&real.nvrtcCompileProgram);
 
     const char *options[MOST_OPTIONS];
     char target[48];
