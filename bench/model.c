@@ -61,7 +61,8 @@ void model_folder_remove(const model_folder *folder) {
 pli_model *model_load(const model_folder *folder, int weights, int threads) {
     pli_model_options options = {.size = sizeof options,
                                  .weights = precisions[weights].dtype,
-                                 .int8 = weights == INT8,
+                                 .quantization = weights == INT8 ? PLI_QUANTIZATION_INT8
+                                                                 : PLI_QUANTIZATION_NONE,
                                  .threads = threads};
     pli_model *model = pli_model_load(folder->path, &options);
     must(model);

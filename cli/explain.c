@@ -129,7 +129,7 @@ pli_status command_explain(const arguments *given) {
     inquiry q = {.given = given, .need.size = sizeof q.need};
     pli_graph *graph = NULL;
     if (graph_file_is_named(given->model))
-        graph = graph_file_read(given->model);
+        graph = graph_file_read(given);
     else if ((q.model = inputs_load_model(given)))
         graph = pli_model_graph(q.model);
     pli_status status = graph ? answer(&q, graph) : pli_last_status();

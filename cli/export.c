@@ -8,7 +8,7 @@ pli_status command_export(const arguments *given) {
     pli_export_options options = {.size = sizeof options, .name = given->name, .isa = given->isa};
     pli_status status;
     if (graph_file_is_named(given->model)) {
-        pli_graph *graph = graph_file_read(given->model);
+        pli_graph *graph = graph_file_read(given);
         status = graph ? pli_export(graph, given->out, &options) : pli_last_status();
         pli_graph_free(graph);
     } else {

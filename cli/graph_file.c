@@ -44,7 +44,16 @@ static pli_graph *parse(const char *path, const contents *file) {
     return graph;
 }
 
-pli_graph *graph_file_read(const char *path) {
+pli_graph *graph_file_read(const arguments *given) {
+    const char *path = given->model, *option = given->weights    ? "weights"
+                                               : given->kv       ? "kv"
+                                               : given->adapter  ? "adapter"
+                                               : given->revision ? "revision"
+                                                                 : NULL;
+    if (option) {
+        pli_fail(PLI_ERROR_ARGUMENT, "--%s is for a model, and %s is a file", option, path);
+        return NULL;
+    }
     contents file = {0};
     pli_graph *graph = read_all(path, &file) ? parse(path, &file) : NULL;
     free(file.bytes);

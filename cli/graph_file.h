@@ -2,13 +2,13 @@
 #ifndef PLIANT_CLI_GRAPH_FILE_H
 #define PLIANT_CLI_GRAPH_FILE_H
 
-#include "pliant.h"
+#include "arguments.h"
 
 /* Whether a word names such a file, and not a model. "-" is standard input. */
 bool graph_file_is_named(const char *word);
 
-/* Refuses an export. */
-pli_graph *graph_file_read(const char *path);
+/* The one given in place of a model. Refuses an export, and options that only a model has. */
+pli_graph *graph_file_read(const arguments *given);
 
 /* Compiles a graph, or loads an export. */
 pli_program *graph_file_program(const char *path);

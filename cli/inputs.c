@@ -71,7 +71,8 @@ static pli_dtype dtype_named(const char *name) {
 pli_model *inputs_load_model(const arguments *given) {
     pli_model_options options = {.size = sizeof options,
                                  .weights = dtype_named(given->weights),
-                                 .int8 = is(given->weights, "int8"),
+                                 .quantization = is(given->weights, "int8") ? PLI_QUANTIZATION_INT8
+                                                                            : PLI_QUANTIZATION_NONE,
                                  .kv = dtype_named(given->kv),
                                  .threads = (int)given->threads.value,
                                  .from_scratch = given->from_scratch,

@@ -76,7 +76,7 @@ static pli_train_options options_of(const arguments *given) {
                     : is(given->schedule, "cosine") ? PLI_SCHEDULE_COSINE
                                                     : PLI_SCHEDULE_CONSTANT,
         .warmup = given->warmup.value,
-        .dropout = given->dropout.value,
+        .dropout = given->dropout,
         .recompute = given->recompute,
         .batching = bucketed ? PLI_BATCHING_BUCKETS : PLI_BATCHING_RAGGED,
         .max_length = given->max_length.value,

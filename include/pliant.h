@@ -9,7 +9,12 @@
  * pli_last_error(), and changes nothing. The library never aborts, exits or prints.
  *
  * Option structs start with their own size: write `{.size = sizeof options, ...}`. A zero field,
- * or NULL for the whole struct, asks for the default. Every *_free accepts NULL. */
+ * or NULL for the whole struct, asks for the default. A struct that Pliant fills needs its size
+ * too. Unless a comment says otherwise, a call keeps no pointer that it is given, but for a
+ * callback and its context. Every *_free accepts NULL.
+ *
+ * Later releases may add values to enums, and fields to the ends of structs that start with their
+ * size or that Pliant owns. docs/formats.md says what stays. */
 #ifndef PLIANT_H
 #define PLIANT_H
 
@@ -22,8 +27,12 @@ extern "C" {
 #endif
 
 #define PLI_VERSION "0.1.0"
+#define PLI_VERSION_NUMBER 1000 /* major * 1000000 + minor * 1000 + patch */
 #define PLI_API __attribute__((visibility("default")))
 #define PLI_PRINTF(string, first) __attribute__((format(printf, string, first)))
+
+/* PLI_VERSION_NUMBER of the library, which may be newer than this header. */
+PLI_API int pli_version_number(void);
 
 /* ---- Errors and logging ---------------------------------------------------------------------- */
 
@@ -38,14 +47,16 @@ typedef enum {
     PLI_ERROR_DEVICE,      /* a GPU or its driver failed; state on it may be lost */
 } pli_status;
 
-/* The message and status of this thread's latest failure. */
+/* The message and status of this thread's latest failure. The next one overwrites the message. */
 PLI_API const char *pli_last_error(void);
 PLI_API pli_status pli_last_status(void);
 
 typedef enum { PLI_LOG_WARNING, PLI_LOG_INFO } pli_log_level;
 typedef void pli_log_callback(void *context, pli_log_level level, const char *message);
 
-/* Messages are dropped until a callback is set. Set it before other threads use Pliant. */
+/* Messages are dropped until a callback is set. Set it before other threads use Pliant. It is
+ * called on the thread that has the message, perhaps on several at once, and must use no Pliant
+ * object. */
 PLI_API void pli_set_log_callback(pli_log_callback *callback, void *context);
 
 /* For layers and libraries built on this header: fail and log the way the core does. pli_fail
@@ -83,7 +94,8 @@ typedef struct {
 
 PLI_API int64_t pli_tensor_count(const pli_tensor *tensor);
 
-/* Frees a tensor that Pliant returned (from pli_run or pli_store_get), and clears the struct. */
+/* Frees a tensor that Pliant returned (from pli_run or pli_store_get), in any thread, and clears
+ * the struct. Until then it outlives whatever made it. Not for views. */
 PLI_API void pli_tensor_free(pli_tensor *tensor);
 
 /* ---- Graphs ----------------------------------------------------------------------------------
@@ -199,13 +211,14 @@ PLI_API bool pli_evaluate_size(const pli_value *size, int count, const int64_t *
 
 /* What each call checks at entry: `left relation right`, unless `count` is 0. All are sizes. */
 typedef struct {
+    size_t size;
     const char *what;
     pli_value *left;
     const char *relation; /* "==", "!=", "<=" or "multiple_of" */
     pli_value *right, *count;
 } pli_requirement;
 
-/* Operations and pli_require append to this list. */
+/* Operations and pli_require append to this list. What it gives is valid as long as the graph. */
 PLI_API int pli_requirement_count(const pli_graph *graph);
 PLI_API pli_status pli_requirement_get(pli_graph *graph, int index, pli_requirement *requirement);
 
@@ -532,8 +545,8 @@ PLI_API const char *pli_isa(void);
 /* ---- Stores ----------------------------------------------------------------------------------
  *
  * Named tensors: weights, caches, counters. Programs in several threads may read one store at
- * once. Setting a name again replaces its tensor. A tensor moves to the device of the program that
- * uses it. */
+ * once, but a call that assigns a tensor must be the only one that uses it. Setting a name again
+ * replaces its tensor. A tensor moves to the device of the program that uses it. */
 
 typedef struct pli_store pli_store;
 
@@ -565,19 +578,20 @@ PLI_API pli_status pli_store_get(pli_store *store, const char *name, pli_tensor 
 /* A tensor's dtype and shape, with NULL for its data. The shape is valid until it is replaced. */
 PLI_API pli_status pli_store_describe(pli_store *store, const char *name, pli_tensor *type);
 
-/* The stored tensor itself, to read or write between calls, valid until it is replaced or resized.
- * From then on it stays row-major, which is slower than panels for a matmul of few rows. */
+/* The stored tensor itself, to read or write between calls, until the view ends. From then on the
+ * tensor stays row-major, which is slower than panels for a matmul of few rows. */
 PLI_API pli_status pli_store_view(pli_store *store, const char *name, pli_tensor *view);
 
 /* A viewed tensor stays in the host's memory, so a GPU must copy it at each call. This ends one
- * view: once all have ended, the tensor is free to move. */
+ * view: once all have ended, the tensor is free to move. Replacing or resizing a tensor ends all
+ * its views, and those must not be ended again. */
 PLI_API void pli_store_end_view(pli_store *store, const char *name);
 
 /* Copies one entry of the first axis over another, on the device that holds the tensor. */
 PLI_API pli_status pli_store_copy_entry(pli_store *store, const char *name, int64_t from,
                                         int64_t to);
 
-/* Names are in the order in which they were first set. */
+/* Names are in the order in which they were first set, and valid as long as the store. */
 PLI_API int pli_store_count(pli_store *store);
 PLI_API const char *pli_store_name(pli_store *store, int index);
 PLI_API bool pli_store_has(pli_store *store, const char *name);
@@ -603,14 +617,16 @@ PLI_API int64_t pli_runner_scratch_bytes(const pli_runner *runner);
 PLI_API pli_status pli_runner_attach(pli_runner *runner, pli_store *store);
 PLI_API void pli_runner_detach(pli_runner *runner, pli_store *store);
 
-/* Each function may be NULL, and none may use the runner or its stores. A failure ends the call:
- * after `begin` that may leave states changed, and the handler must be done with all values. */
+/* Each function may be NULL. They are called on the thread that runs the program, and none may use
+ * the runner or its stores. A failure, from pli_fail, ends the call: after `begin` that may leave
+ * states changed, and the handler must be done with all values. */
 typedef struct {
     size_t size;
     /* Once nothing else can refuse the call, and before any state is written. */
     pli_status (*begin)(void *context);
     /* For each value, as a vector, once it is complete: in any order, while others are still being
-     * computed. The handler may read and write its data until `finish` returns. */
+     * computed. The handler may read and write its data until `finish` returns, but `*value` itself
+     * lasts only for this call. */
     pli_status (*offer)(void *context, int index, const pli_tensor *value);
     pli_status (*finish)(void *context);
     void *context;

@@ -44,6 +44,7 @@ PLI_API void *pli_reallocate(void *block, size_t bytes);
  * pli_compile keeps what the C compiler builds in a folder private to the user, and loads it from
  * there in any later process. A fault in the cache costs a rebuild, and a warning at most. */
 
+/* Pliant owns it. */
 typedef struct {
     const char *name;      /* of its file */
     const char *signature; /* "(x: f32[n]) -> (y: f32[n])"; NULL if this release cannot use it */

@@ -60,7 +60,8 @@ PLI_API char *pli_tokenizer_render_chat(const pli_tokenizer *tokenizer, const ch
                                         bool generation_prompt, size_t *length);
 
 /* Turns ids into text as they arrive, holding back bytes until they make whole characters. Special
- * tokens and ids beyond the vocabulary give no text. */
+ * tokens and ids beyond the vocabulary give no text. Its tokenizer must outlive it. One call at a
+ * time. */
 typedef struct pli_detokenizer pli_detokenizer;
 
 PLI_API pli_detokenizer *pli_detokenizer_new(const pli_tokenizer *tokenizer);
@@ -75,7 +76,7 @@ PLI_API pli_status pli_detokenizer_finish(pli_detokenizer *detokenizer, const ch
 
 /* ---- Data: the records to generate from, score, tokenize or train on ------------------------- */
 
-/* A sequence of records, read once, in order. */
+/* A sequence of records, read once, in order. One call at a time. */
 typedef struct pli_data pli_data;
 
 typedef enum {
@@ -129,7 +130,7 @@ typedef enum {
     PLI_RECORD_CHAT,
 } pli_record_kind;
 
-/* Pliant owns records and results, and later releases may add fields at their end. */
+/* Pliant owns records, results and reports of progress, and later releases may lengthen them. */
 typedef struct {
     int64_t index; /* from 0 */
     const int32_t *ids;
@@ -154,6 +155,12 @@ typedef struct {
     size_t length;
 } pli_file;
 
+/* How the matrices of linear layers are held. */
+typedef enum {
+    PLI_QUANTIZATION_NONE,
+    PLI_QUANTIZATION_INT8, /* see pli_store_set_int8 */
+} pli_quantization;
+
 typedef struct {
     size_t size;
     pli_dtype weights; /* f32, bf16 or f16; default: as stored */
@@ -162,8 +169,9 @@ typedef struct {
     const pli_compile_options *compile;
     bool from_scratch; /* read no weights: start them at random, as transformers does */
     uint64_t seed;     /* of those */
-    bool int8; /* holds the matrices of linear layers as int8; `weights` is then for the rest, and
-                  `kv` f16 by default */
+
+    /* With any, `weights` is for the other tensors, and `kv` is f16 by default. */
+    pli_quantization quantization;
 
     /* The folder's files in memory, which are needed only while it loads. No file is then opened,
      * and the folder is just a name in messages. Such a model cannot be saved. */
@@ -195,7 +203,7 @@ typedef struct {
     int threads;
     int64_t weight_bytes, cache_bytes, scratch_bytes; /* as they are now */
     int64_t adapter_parameters;
-    bool int8;
+    pli_quantization quantization;
 } pli_model_info;
 
 PLI_API pli_status pli_model_get_info(const pli_model *model, pli_model_info *info);
@@ -315,14 +323,13 @@ typedef struct {
 
     bool ignore_eos;
     uint64_t seed; /* record i uses seed + i */
+    int beams;     /* see pli_request_options */
 
     /* A record's text piece by piece, in whole characters, and then its result. Either callback may
      * be NULL. What they receive is valid until they return. */
     pli_status (*on_text)(void *context, int64_t index, const char *text, size_t length);
     pli_status (*on_result)(void *context, const pli_generation *result);
     void *callback_context;
-
-    int beams; /* see pli_request_options */
 } pli_generate_options;
 
 /* Continues each record's prompt, on a pli_generator. `throughput` may be NULL. */
@@ -463,8 +470,8 @@ typedef struct {
     pli_optional_real momentum;      /* 0.9, for PLI_SGD_MOMENTUM */
     double weight_decay;             /* of matrices only */
     pli_schedule schedule;
-    int64_t warmup; /* steps over which the rate rises from zero */
-    double dropout;
+    int64_t warmup;            /* steps over which the rate rises from zero */
+    pli_optional_real dropout; /* 0; if unset, a rate in config.json gives a warning */
     bool recompute; /* keep one tensor for each block, and run blocks again for their gradients */
 
     pli_batching batching;

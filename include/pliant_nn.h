@@ -52,7 +52,7 @@ typedef enum { PLI_ADAMW, PLI_SGD, PLI_SGD_MOMENTUM } pli_optimizer;
 typedef struct {
     size_t size;
     pli_optimizer optimizer;
-    int64_t seed;
+    uint64_t seed;
     pli_store *store; /* where parameters lie; it must outlive the state. Default: a new store */
 
     /* With several ranks, each has an equal state and batches of its own. A step then sums over all
@@ -156,7 +156,7 @@ typedef struct pli_step pli_step;
  * once for each program, not for each batch, so what it reads from `context` must not change. */
 typedef pli_value *pli_loss_function(pli_step *step, void *context);
 
-/* No two objectives share a program, even if one has been freed. */
+/* No two objectives share a program, even if one has been freed. `context` must outlive it. */
 PLI_API pli_objective *pli_objective_new(pli_loss_function *loss, void *context);
 PLI_API void pli_objective_free(pli_objective *objective);
 

@@ -13,7 +13,8 @@
 extern "C" {
 #endif
 
-/* One call at a time. Wherever one is taken, NULL stands for this process alone. */
+/* One call at a time, and over MPI one for all the process's communicators. Wherever one is taken,
+ * NULL stands for this process alone. */
 typedef struct pli_communicator pli_communicator;
 
 /* All the ranks that mpirun or srun started. Collective. With no launcher, or with PLIANT_MPI=0, it
@@ -21,7 +22,8 @@ typedef struct pli_communicator pli_communicator;
  * last communicator then ends MPI, which cannot be started again. */
 PLI_API pli_communicator *pli_communicator_world(void);
 
-/* The ranks of the application's own communicator, given as MPI_Comm_c2f(comm). Collective. */
+/* The ranks of the application's own intracommunicator, given as MPI_Comm_c2f(comm). Collective. It
+ * makes a duplicate: free the result before MPI_Finalize. */
 PLI_API pli_communicator *pli_communicator_from_mpi(int handle);
 
 /* Anything else that carries bytes between ranks. Messages from one rank to another arrive in the
@@ -30,7 +32,7 @@ PLI_API pli_communicator *pli_communicator_from_mpi(int handle);
 typedef struct {
     size_t size;
     int rank, ranks;
-    /* These begin a transfer, and do not wait. */
+    /* These begin a transfer, and do not wait. The bytes are its own until `progress` says done. */
     pli_status (*send)(void *context, int to, const void *bytes, size_t length);
     pli_status (*receive)(void *context, int from, void *bytes, size_t length);
     /* Moves transfers on, and says whether all are done. With `wait` it returns when they are. */
@@ -39,7 +41,8 @@ typedef struct {
     void *context;
 } pli_transport;
 
-/* Collective. Once its fields are found valid, the transport is closed even if this fails. */
+/* Collective. The struct is copied. Once its fields are found valid, the transport is closed even
+ * if this fails. */
 PLI_API pli_communicator *pli_communicator_new(const pli_transport *transport);
 
 /* Waits until each other rank frees its own too, or makes a collective call, which then fails. */

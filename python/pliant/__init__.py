@@ -8,6 +8,7 @@ from ._annotations import Dim, Static
 from ._array import Array
 from ._autodiff import grad, recompute, value_and_grad, vjp
 from ._buckets import bucket_for, choose_buckets, pad_records, pad_to
+from ._c import version as _version
 from ._control import cond, scan, while_loop
 from ._creation import (
     arange,
@@ -149,6 +150,8 @@ from ._stats import stats
 from ._store import Store
 from ._train import StepCache, StepResult, TrainState
 from ._tree import tree_leaves, tree_map
+
+__version__ = _version()
 
 __all__ = [
     "ArgumentError",

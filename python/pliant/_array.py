@@ -68,7 +68,10 @@ class View(NamedTuple):
 
 
 class Array:
-    """An array in a traced function. It has NumPy's operators, indexing and common methods."""
+    """An array in a traced function. It has NumPy's operators, indexing and common methods.
+
+    Its constructor, and the attributes that a NumPy array lacks, are private.
+    """
 
     __array_priority__ = 1000
 

@@ -23,6 +23,11 @@ _EXCEPTIONS: dict[int, type[_errors.Error]] = {
 }
 
 
+def version() -> str:
+    number = lib.pli_version_number()
+    return f"{number // 1000000}.{number // 1000 % 1000}.{number % 1000}"
+
+
 def decode(string: Any) -> str:
     text: str = ffi.string(string).decode(errors="replace")
     return text
@@ -58,6 +63,14 @@ def sized(ctype: str, **fields: Any) -> Any:
     """A struct that starts with its size. The caller keeps alive what its fields point to."""
     given = {name: value for name, value in fields.items() if value is not None}
     return ffi.new(f"{ctype} *", {"size": ffi.sizeof(ctype), **given})
+
+
+def positive(**numbers: Any) -> dict[str, Any]:
+    """Fields for `sized`. C would take a 0 for the default, which in Python is None."""
+    for name, value in numbers.items():
+        if value is not None and value == 0:
+            raise _errors.ArgumentError(f"{name} must be above 0, or None for the default")
+    return numbers
 
 
 def fields_of(struct: Any) -> dict[str, Any]:

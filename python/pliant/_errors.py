@@ -43,3 +43,7 @@ class GuardError(Error, ValueError):
 
 class RecompileWarning(UserWarning):
     """A jitted function compiles another variant."""
+
+
+for _kind in Error, *Error.__subclasses__(), RecompileWarning:
+    _kind.__module__ = "pliant"  # the name in tracebacks and pickles

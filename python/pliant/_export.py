@@ -9,6 +9,11 @@ from ._store import Path, Store, path_of, write_tensors
 from ._variant import Variant
 
 
+def state_path_of(path: Path) -> str:
+    """Not plain ".safetensors": beside "model.so", that may well be the user's own weights."""
+    return os.path.splitext(path)[0] + ".state.safetensors"
+
+
 def export(variant: Variant, path: Path, isa: str | None) -> None:
     """Uses up the variant, whose arrays from outside become state."""
     trace = variant.trace
@@ -23,4 +28,4 @@ def export(variant: Variant, path: Path, isa: str | None) -> None:
     graph = variant.recording.specialized()
     check(lib.pli_export(graph.pointer, path_of(path), sized("pli_export_options", isa=text)))
     if weights:
-        write_tensors(os.path.splitext(path)[0] + ".safetensors", weights)
+        write_tensors(state_path_of(path), weights)

@@ -51,7 +51,7 @@ def _difference(old: Layout, new: Layout) -> tuple[str, bool]:
 
 
 class Jit(_native.Dispatcher, Generic[_P]):
-    """A function that is compiled at its first call: see `jit`."""
+    """A function that is compiled at its first call. Only `jit` makes one."""
 
     def __init__(
         self,
@@ -111,8 +111,8 @@ class Jit(_native.Dispatcher, Generic[_P]):
         isa: str | None = None,
     ) -> None:
         """Writes the program for calls like this one, at all sizes, to run with no compiler: C
-        source if `path` ends in ".c", and else a shared library. Beside it go a header, and a
-        safetensors file of the arrays from outside and the Store tensors that it uses."""
+        source if `path` ends in ".c", and else a shared library. Beside "f.so" go a header, and
+        "f.state.safetensors" with the arrays from outside and the Store tensors that it uses."""
         call = Call(self._signature, tuple(args), dict(kwargs or {}))
         export(Variant(self._function, call), path, isa)
 

@@ -9,7 +9,7 @@ from typing import Any, Self
 from numpy.lib.array_utils import normalize_axis_index
 
 from ._array import Array, size_of
-from ._c import Turn, address, check, ffi, last_error, lib, own, read_info, sized
+from ._c import Turn, address, check, ffi, last_error, lib, own, positive, read_info, sized
 from ._call import PerCall
 from ._errors import TracingError
 from ._graph import Program, Value
@@ -50,7 +50,10 @@ class KVCache(PerCall):
             self._begin(trace, lib.PLI_KV_CALL_SCOPED, size)
             return
         options = sized(
-            "pli_kv_cache_options", rows=rows, capacity=capacity, rewind_margin=rewind_margin
+            "pli_kv_cache_options",
+            rows=rows,
+            rewind_margin=rewind_margin,
+            **positive(capacity=capacity),
         )
         self._pointer = own(lib.pli_kv_cache_new(options), lib.pli_kv_cache_free)
         self._turn = Turn("a KVCache")

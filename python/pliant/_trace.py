@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from . import _native
-from ._c import decode, ffi, lib
+from ._c import decode, ffi, lib, sized
 from ._errors import ArgumentError, Error, TracingError
 from ._graph import Graph, Value
 
@@ -172,7 +172,7 @@ class Trace:
         """Raises now what the program would refuse the example for."""
         graph = self.graph
         for index in range(len(self.requirements), lib.pli_requirement_count(graph.pointer)):
-            found = ffi.new("pli_requirement *")
+            found = sized("pli_requirement")
             graph.op("requirement_get", index, found)
             sizes = [graph.wrap(size) for size in (found.left, found.right, found.count)]
             rule = Requirement(decode(found.what), sizes[0], decode(found.relation), *sizes[1:])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,11 +21,13 @@ from ._c import (
     fields_of,
     lib,
     own,
+    positive,
     read_info,
     sized,
 )
 from ._call import Call, Resource, Signature
 from ._errors import ArgumentError
+from ._export import state_path_of
 from ._interop import NUMPY_DTYPES, is_array
 from ._native import Buffer
 from ._objective import Objective, Parameter, Skeleton, signature_of_batch
@@ -105,7 +106,7 @@ class StepCache:
         options = sized(
             "pli_step_cache_options",
             mode=mode,
-            capacity=capacity,
+            **positive(capacity=capacity),
             threads=threads,
             compile=compiling,
         )
@@ -340,7 +341,7 @@ class TrainState(Resource):
     def export(self, path: Path, loss: Loss, /, *args: Any, isa: str | None = None) -> None:
         """Writes `step(loss, *args)`, at all sizes, as a shared library (or as C source, for
         "step.c") with a header. Its state goes beside it, in "step.state.safetensors"."""
-        state_path = os.path.splitext(path)[0] + ".state.safetensors"
+        state_path = state_path_of(path)
         text = None if isa is None else ffi.new("char[]", encode(isa))
         options = sized("pli_export_options", isa=text)
         with self._turn.taken():

@@ -59,8 +59,10 @@ def silu(x: Any) -> Array:
     return apply("silu", value_of(x))
 
 
-def gelu(x: Any, approximate: bool = False) -> Array:
+def gelu(x: Any, *, approximate: bool = False) -> Array:
     """With erf, or else with the tanh that GPT-2 uses."""
+    if isinstance(approximate, str):  # PyTorch's "none" would count as true
+        raise TypeError(f"approximate is True or False, not {approximate!r}")
     return apply("gelu_tanh" if approximate else "gelu", value_of(x))
 
 
@@ -72,12 +74,12 @@ def log_softmax(x: Any, axis: int = -1) -> Array:
     return apply("log_softmax", value_of(x), axis)
 
 
-def layer_norm(x: Any, weight: Any = None, bias: Any = None, epsilon: float = 1e-5) -> Array:
+def layer_norm(x: Any, weight: Any = None, bias: Any = None, *, epsilon: float = 1e-5) -> Array:
     scale, shift = optional_value(weight), optional_value(bias)
     return apply("layer_norm", value_of(x), scale, shift, float(epsilon))
 
 
-def rms_norm(x: Any, weight: Any = None, epsilon: float = 1e-6) -> Array:
+def rms_norm(x: Any, weight: Any = None, *, epsilon: float = 1e-6) -> Array:
     return apply("rms_norm", value_of(x), optional_value(weight), float(epsilon))
 
 
@@ -205,7 +207,7 @@ class LayerNorm:
         return cls(np.ones(width, np.float32), np.zeros(width, np.float32), epsilon)
 
     def __call__(self, x: Any) -> Array:
-        return layer_norm(x, self.weight, self.bias, self.epsilon)
+        return layer_norm(x, self.weight, self.bias, epsilon=self.epsilon)
 
 
 @dataclass
@@ -218,4 +220,4 @@ class RMSNorm:
         return cls(np.ones(width, np.float32), epsilon)
 
     def __call__(self, x: Any) -> Array:
-        return rms_norm(x, self.weight, self.epsilon)
+        return rms_norm(x, self.weight, epsilon=self.epsilon)

@@ -15,6 +15,8 @@ static pli_host_options settings;
 static char cache_folder[PATH_MAX];
 static atomic_bool has_allocated;
 
+int pli_version_number(void) { return PLI_VERSION_NUMBER; }
+
 static pli_status check(const pli_host_options *wanted) {
     if (has_allocated && (wanted->reallocate != settings.reallocate ||
                           wanted->allocator_context != settings.allocator_context))

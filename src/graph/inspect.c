@@ -2,6 +2,7 @@
 #include "graph/graph.h"
 
 #include "base/memory.h"
+#include "base/options.h"
 
 #include <string.h>
 
@@ -37,10 +38,13 @@ pli_status pli_requirement_get(pli_graph *graph, int index, pli_requirement *req
     if (index < 0 || index >= pli_requirement_count(graph) || !requirement)
         return FAIL(PLI_ERROR_ARGUMENT, "the graph has no requirement %d", index);
     graph_requirement rule = graph->rules.requirements.items[index];
-    *requirement =
-        (pli_requirement){rule.what, size_value(graph, rule.left), relation_name(rule.kind),
-                          size_value(graph, rule.right), size_value(graph, rule.count)};
-    return pli_graph_status(graph);
+    pli_requirement found = {.what = rule.what,
+                             .left = size_value(graph, rule.left),
+                             .relation = relation_name(rule.kind),
+                             .right = size_value(graph, rule.right),
+                             .count = size_value(graph, rule.count)};
+    TRY(pli_graph_status(graph));
+    return options_write(requirement, &found, sizeof found, "pli_requirement");
 }
 
 pli_value *pli_input_to_state(pli_value *input) {

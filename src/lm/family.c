@@ -30,6 +30,7 @@ static const family_keys gpt2_keys = {
     .activation = "activation_function",
     .scale_by_head_size = "scale_attn_weights",
     .scale_by_layer = "scale_attn_by_inverse_layer_idx",
+    .dropouts = {"attn_pdrop", "embd_pdrop", "resid_pdrop"},
 };
 
 static const family_modules llama_modules = {
@@ -61,6 +62,7 @@ static const family_keys llama_keys = {
     .positions = "max_position_embeddings",
     .epsilon = "rms_norm_eps",
     .activation = "hidden_act",
+    .dropouts = {"attention_dropout"},
 };
 
 #define LIKE_LLAMA                                                                               \

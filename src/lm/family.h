@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     const char *width, *layers, *heads, *kv_heads, *head_size, *mlp_width, *positions;
     const char *epsilon, *activation, *scale_by_head_size, *scale_by_layer;
+    const char *dropouts[3];
 } family_keys;
 
 typedef enum { BIAS_NEVER, BIAS_ALWAYS, BIAS_IF_CONFIGURED } bias_rule;

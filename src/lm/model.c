@@ -68,7 +68,7 @@ static pli_status start_from_scratch(pli_model *model, const model_files *files,
     TRY(read_folder(model, files));
     TRY(load_tokenizer(model, files));
     TRY(weight_table_init(&model->weights, &model->config));
-    model->weights.int8 = options->int8;
+    model->weights.int8 = options->quantization == PLI_QUANTIZATION_INT8;
     return initial_weights_fill(&model->weights, &model->config_file, options->seed,
                                 options->weights ? options->weights : PLI_F32);
 }
@@ -79,7 +79,7 @@ static pli_status copy_weights(pli_model *model, checkpoint *source,
     weight_loader loader = {source, model->config.family->modules, options->weights};
     TRY(weights_check_tying(&loader, &model->config));
     TRY(weight_table_init(&model->weights, &model->config));
-    model->weights.int8 = options->int8;
+    model->weights.int8 = options->quantization == PLI_QUANTIZATION_INT8;
     return weights_load(&loader, &model->weights);
 }
 
@@ -110,9 +110,9 @@ static pli_status start_from_adapter(pli_model *model, const char *folder,
 }
 
 static pli_status start_runner(pli_model *model, const pli_model_options *options) {
-    model->cache_dtype = options->kv     ? options->kv
-                         : options->int8 ? PLI_F16
-                                         : weight_table_dtype(&model->weights);
+    model->cache_dtype = options->kv             ? options->kv
+                         : options->quantization ? PLI_F16
+                                                 : weight_table_dtype(&model->weights);
     model->cache = pli_kv_cache_new(NULL);
     if (!model->cache) return pli_last_status();
     model->runner = pli_runner_new(
@@ -129,6 +129,8 @@ static pli_status load(pli_model *model, const char *folder, const pli_model_opt
     model->compile.size = sizeof model->compile;
     TRY(check_dtype("weights", options.weights));
     TRY(check_dtype("kv", options.kv));
+    if ((unsigned)options.quantization > PLI_QUANTIZATION_INT8)
+        return FAIL(PLI_ERROR_ARGUMENT, "%d is not a pli_quantization", (int)options.quantization);
     if (!folder) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_load: the folder is NULL");
     const model_files *files = &(model_files){folder, options.files, options.file_count};
     TRY(model_files_check(files));
@@ -238,7 +240,7 @@ pli_status pli_model_get_info(const pli_model *model, pli_model_info *info) {
         .parameters = weight_table_parameters(&model->weights),
         .weights = weight_table_dtype(&model->weights),
         .kv = model->cache_dtype,
-        .int8 = model->weights.int8,
+        .quantization = model->weights.int8 ? PLI_QUANTIZATION_INT8 : PLI_QUANTIZATION_NONE,
         .threads = pli_runner_threads(model->runner),
         .weight_bytes = pli_store_bytes(model->weights.store),
         .cache_bytes = cache.bytes,

@@ -12,6 +12,12 @@ typedef struct {
     double alpha, scale;
 } lora_settings;
 
+/* How peft would go on training a loaded adapter, and Pliant does not. */
+typedef struct {
+    double dropout;
+    bool freezes_b;
+} peft_training;
+
 typedef struct model_weight {
     weight_spec spec;
     int64_t fingerprint; /* of a sample of its first values, which tells one model from another */
@@ -27,6 +33,7 @@ typedef struct {
     bool int8, fine_head; /* set these before filling; a fine head is f16 in place of int8 */
     bool rank_stabilized; /* the adapter's scales are alpha over the rank's root, not the rank */
     bool incomplete;      /* memory ran out while the weights were listed */
+    peft_training peft;
 } weight_table;
 
 /* Lists the weights, which are yet to be filled. Free the table even after a failure. */

@@ -35,7 +35,7 @@ static pli_status set_up(pli_train_state *state, const pli_train_state_options *
         TRY(pli_store_view(state->private_store, def->name, &view));
         state->counters[i] = view.data;
     }
-    state->counters[COUNTER_SEED]->integer = options->seed;
+    state->counters[COUNTER_SEED]->integer = (int64_t)options->seed;
     state->optimizer = options->optimizer;
     state->structure = XXH3_128bits(&state->optimizer, sizeof state->optimizer);
     hyperparameters_reset(state);

@@ -84,6 +84,9 @@ TEST(explain_answers_for_a_graph) {
     assert_fails(PLIANT("explain", "graph.txt", "--budget", "lots"), 2, "an amount such as");
     assert_fails(PLIANT("explain", "graph.txt", "--budget", "1G"), 1, "--fit SYMBOL");
     assert_fails(PLIANT("explain", "graph.txt", "--size", "n"), 1, "NAME=NUMBER");
+    assert_fails(PLIANT("explain", "graph.txt", "--kv=f16"), 1, "--kv is for a model");
+    assert_fails(PLIANT("export", "graph.txt", "--weights=int8", "--out=small.so"), 1,
+                 "--weights is for a model");
 }
 
 TEST(explain_answers_for_a_model) {

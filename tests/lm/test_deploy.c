@@ -116,7 +116,12 @@ TEST(an_export_suits_one_configuration) {
     assert_ok(pli_model_export(compiled, path, NULL));
     assert_ok(pli_model_save(compiled, saved));
     pli_model *deployed = pli_model_load(saved, NULL);
-    assert_ok(pli_model_use_program(deployed, pli_program_load(path)));
+    pli_program *program = pli_program_load(path);
+    /* Exports are matched by this, so it must stay what the first release wrote. */
+    assert_string_equal(pli_program_label(program),
+                        "language model 1: llama with f32 weights, a tied head, f32 cache and the "
+                        "configuration de34f4c719d3dc45");
+    assert_ok(pli_model_use_program(deployed, program));
     int64_t compiles = pli_compile_count();
     assert_same_scores(compiled, deployed);
     assert_int_equal(pli_compile_count(), compiles + 1);

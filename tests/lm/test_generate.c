@@ -138,6 +138,22 @@ TEST(settings_that_would_change_the_tokens_are_refused) {
                      PLI_ERROR_UNSUPPORTED);
     assert_error_has("generation_config.json: min_p");
     pli_model_free(model);
+
+    static const char *const cases[][2] = {{"encoder_repetition_penalty", "1.5"},
+                                           {"encoder_no_repeat_ngram_size", "2"},
+                                           {"watermarking_config", "{\"bias\": 2}"},
+                                           {"token_healing", "true"},
+                                           {"force_words_ids", "[[1]]"},
+                                           {"dola_layers", "\"high\""},
+                                           {"max_time", "5"}};
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        char settings[64];
+        snprintf(settings, sizeof settings, "{\"%s\": %s}", cases[i][0], cases[i][1]);
+        model = counter(NULL, settings);
+        assert_int_equal(generate(model, "z", OPTIONS(0)), PLI_ERROR_UNSUPPORTED);
+        assert_error_has(cases[i][0]);
+        pli_model_free(model);
+    }
 }
 
 TEST(beams_follow_the_model_unless_they_are_set) {

@@ -112,17 +112,17 @@ static outcome train_gpt2(pli_train_options options) {
 }
 
 TEST(batching_changes_neither_losses_nor_dropout) {
-    outcome whole = train_gpt2(TINY_OPTIONS(DESCENT, .dropout = 0.2, .batch_size = 3));
+    outcome whole = train_gpt2(TINY_OPTIONS(DESCENT, .dropout = PLI_SET(0.2), .batch_size = 3));
     assert_true(whole.run.count == 6 && whole.run.steps[0].tokens == 4 &&
                 whole.run.steps[2].tokens == 4);
     assert_true(whole.run.compiles == 1 && whole.run.summary.distinct_lengths == 7);
 
-    outcome parts =
-        train_gpt2(TINY_OPTIONS(DESCENT, .dropout = 0.2, .batch_size = 1, .accumulate = 3));
+    outcome parts = train_gpt2(
+        TINY_OPTIONS(DESCENT, .dropout = PLI_SET(0.2), .batch_size = 1, .accumulate = 3));
     assert_same_training(&whole, &parts);
     assert_true(parts.run.compiles == 1 && parts.run.steps[2].outcome == PLI_STEP_APPLIED);
 
-    outcome padded = train_gpt2(TINY_OPTIONS(DESCENT, .dropout = 0.2, .batch_size = 3,
+    outcome padded = train_gpt2(TINY_OPTIONS(DESCENT, .dropout = PLI_SET(0.2), .batch_size = 3,
                                              .batching = PLI_BATCHING_BUCKETS,
                                              .buckets = (int64_t[]){200, 4, 12}, .bucket_count = 3,
                                              .held_out = tiny_records(TINY_LENGTHS(3, 3, 3, 20))));
@@ -130,14 +130,14 @@ TEST(batching_changes_neither_losses_nor_dropout) {
     assert_int_equal(padded.run.compiles, 2 + 1); /* the partial batch has no program of its own */
     assert_int_equal(padded.run.summary.state_bytes, whole.run.summary.state_bytes);
 
-    outcome fitted = train_gpt2(TINY_OPTIONS(DESCENT, .dropout = 0.2, .batch_size = 3,
+    outcome fitted = train_gpt2(TINY_OPTIONS(DESCENT, .dropout = PLI_SET(0.2), .batch_size = 3,
                                              .batching = PLI_BATCHING_BUCKETS, .recompute = true));
     assert_same_training(&whole, &fitted);
     assert_int_equal(fitted.run.compiles, 3);
 
     outcome plain = train_gpt2(TINY_OPTIONS(DESCENT, .batch_size = 3));
     outcome reseeded =
-        train_gpt2(TINY_OPTIONS(DESCENT, .dropout = 0.2, .batch_size = 3, .seed = 1));
+        train_gpt2(TINY_OPTIONS(DESCENT, .dropout = PLI_SET(0.2), .batch_size = 3, .seed = 1));
     assert_true(fabs(plain.run.steps[0].loss - whole.run.steps[0].loss) > 1e-3);
     assert_true(fabs(reseeded.run.steps[0].loss - whole.run.steps[0].loss) > 1e-3);
 }
@@ -145,8 +145,8 @@ TEST(batching_changes_neither_losses_nor_dropout) {
 TEST(each_step_has_new_dropout_and_evaluation_none) {
     outcome still =
         train((tiny_model){0}, tiny_records(TINY_LENGTHS(12, 7)),
-              TINY_OPTIONS(.steps = PLI_SET(2), .learning_rate = PLI_SET(0), .dropout = 0.5,
-                           .held_out = tiny_records(TINY_LENGTHS(12, 7))));
+              TINY_OPTIONS(.steps = PLI_SET(2), .learning_rate = PLI_SET(0),
+                           .dropout = PLI_SET(0.5), .held_out = tiny_records(TINY_LENGTHS(12, 7))));
     assert_true(fabs(still.run.steps[0].loss - still.run.steps[1].loss) > 1e-3);
     assert_near(still.run.summary.eval_loss, mean_loss(&still.before, 0));
 }
@@ -250,7 +250,9 @@ TEST(wrong_options_are_refused) {
     } cases[] = {
         {{.batch_size = -1}, "batch_size must be from 0"},
         {{.learning_rate = PLI_SET(NAN)}, "learning_rate must be"},
-        {{.dropout = 1}, "dropout must be below 1"},
+        {{.dropout = PLI_SET(1)}, "dropout must be below 1"},
+        {{.momentum = PLI_SET(0.9)}, "this optimizer has none"},
+        {{.optimizer = PLI_SGD, .momentum = PLI_SET(0.9)}, "this optimizer has none"},
         {{.steps = PLI_SET(1), .epochs = 1}, "not both"},
         {{.resume = true}, "need a folder"},
         {{.merge = true}, "no adapter"},

@@ -4,6 +4,7 @@
 #include "support/testing.h"
 #include "support/tiny_model.h"
 
+#include <math.h>
 #include <string.h>
 #include <sys/file.h>
 #include <unistd.h>
@@ -44,7 +45,7 @@ static pli_train_options busy_options(const char *folder, bool resume) {
                                .weight_decay = 0.1,
                                .schedule = PLI_SCHEDULE_COSINE,
                                .warmup = 4,
-                               .dropout = 0.1,
+                               .dropout = PLI_SET(0.1),
                                .folder = folder,
                                .resume = resume};
 }
@@ -97,6 +98,42 @@ TEST(only_the_same_run_resumes) {
 
     assert_int_equal(truncate(tiny_path(folder, "checkpoint.safetensors"), 20000), 0);
     assert_refused(gpt2, five_records(), resume, "checkpoint.safetensors");
+}
+
+static tiny_run train_adapter(const char *folder, bool resume, int stop_after) {
+    pli_model *model = tiny_model_open(gpt2);
+    pli_adapter_options adapter = {.size = sizeof adapter, .rank = 1, .targets = "attn.c_proj"};
+    assert_ok(pli_model_add_adapter(model, &adapter));
+    tiny_run run = tiny_train(model, five_records(), busy_options(folder, resume), stop_after);
+    pli_model_free(model);
+    return run;
+}
+
+/* Written after step 4 by the first release, and never to be written again. It also holds the
+ * fingerprints, the shuffling and dropout's keys to what they were. */
+TEST(a_version_1_run_resumes) {
+    const char *folder = testing_folder();
+    text_buffer saved = {0};
+    assert_ok(file_read(TEST_DATA "/checkpoints/run_version1.safetensors", &saved));
+    testing_write(folder, "checkpoint.safetensors", saved.bytes, saved.length);
+    text_free(&saved);
+    tiny_run whole = train_adapter(testing_folder(), false, 0),
+             rest = train_adapter(folder, true, 0);
+    assert_ok(rest.status);
+    assert_int_equal(rest.count, 5);
+    for (int i = 0; i < rest.count; i++)
+        assert_true(fabs(rest.steps[i].loss - whole.steps[4 + i].loss) < 1e-5);
+}
+
+TEST(the_run_of_a_newer_release_is_refused_by_its_number) {
+    static const char note[] = "{\"version\": 2}";
+    const char *folder = testing_folder();
+    pli_train_state *state = pli_train_state_new(NULL);
+    assert_ok(pli_train_state_save(state, tiny_path(folder, "checkpoint.safetensors"), note,
+                                   strlen(note)));
+    pli_train_state_free(state);
+    assert_int_equal(train_adapter(folder, true, 0).status, PLI_ERROR_UNSUPPORTED);
+    assert_error_has("from a newer release", "version 2");
 }
 
 TEST(no_other_files_are_overwritten) {
@@ -225,6 +262,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_resumed_run_has_the_bits_of_an_unbroken_one),
         cmocka_unit_test(only_the_same_run_resumes),
+        cmocka_unit_test(a_version_1_run_resumes),
+        cmocka_unit_test(the_run_of_a_newer_release_is_refused_by_its_number),
         cmocka_unit_test(no_other_files_are_overwritten),
         cmocka_unit_test(bad_records_are_refused_before_any_write),
         cmocka_unit_test(the_saved_model_is_f32_still_tied_and_keeps_its_files),

@@ -66,7 +66,7 @@ static void assert_like_one_process(int ranks, job work) {
 
 /* The last batch of four has one row, and with batches of two some rank of three is always idle. */
 TEST(ranks_give_the_losses_and_weights_of_one_process) {
-    assert_like_one_process(2, (job){.options = SGD(.batch_size = 4, .dropout = 0.2)});
+    assert_like_one_process(2, (job){.options = SGD(.batch_size = 4, .dropout = PLI_SET(0.2))});
     assert_like_one_process(
         3, (job){.options = SGD(.batch_size = 2, .accumulate = 2, .shard_optimizer = true)});
     assert_like_one_process(

@@ -37,9 +37,11 @@ def test_it_runs_at_other_sizes_and_keeps_its_guards(tmp_path):
         return (x @ weight.T + store["bias"]) * (k if k > 0 else 0)
 
     total = np.zeros(1, "f4")
+    (tmp_path / "f.safetensors").write_text("the user's own")
     f.export(tmp_path / "f.so", (np.ones((1, 2), "f4"), total), {"k": 1})
     assert (tmp_path / "f.h").exists() and total == 0
-    state = dict(pliant.Store.load(tmp_path / "f.safetensors"), total=total)
+    assert (tmp_path / "f.safetensors").read_text() == "the user's own"
+    state = dict(pliant.Store.load(tmp_path / "f.state.safetensors"), total=total)
     x = np.float32([[1, 0], [0, 1]])
     assert run_export(tmp_path / "f.so", state, x, 2).tolist() == [[4, 8, 12], [6, 10, 14]]
     with pytest.raises(pliant.ArgumentError, match="guard"):

@@ -58,11 +58,31 @@ def test_it_scores_saves_and_adapts(model, tmp_path):
     loaded = pliant.lm.load(tmp_path / "model", weights="f32")
     assert loaded.score(tmp_path / "data.jsonl")[0].tobytes() == scores.tobytes()
     small = pliant.lm.load(tmp_path / "model", weights="int8")
-    assert small.info["int8"] and small.generate("bees").text == " 21 sea"
+    assert small.info["quantization"] == "int8" and small.generate("bees").text == " 21 sea"
     loaded.add_adapter(2, targets=["v_proj"])
     assert loaded.info["adapter_parameters"] == 128 and loaded.info["weights"] == "f32"
     loaded.merge_adapter()
     assert loaded.info["adapter_parameters"] == 0
+
+
+def test_an_option_is_applied_or_refused(blank, tmp_path):
+    model = pliant.lm.load(blank, from_scratch=True)
+    for function, name in [
+        (lambda **given: model.train([TEXT], **given), "epochs"),
+        (lambda **given: model.train([TEXT], **given), "max_length"),
+        (lambda **given: model.generate(TEXT, **given), "context"),
+        (lambda **given: model.generate(TEXT, **given), "beams"),
+        (model.add_adapter, "rank"),
+        (model.add_adapter, "alpha"),
+        (pliant.KVCache, "capacity"),
+        (pliant.StepCache, "capacity"),
+    ]:
+        with pytest.raises(pliant.ArgumentError, match=f"{name} must be above 0"):
+            function(**{name: 0})
+    with pytest.raises(pliant.ArgumentError, match="momentum"):
+        model.train([TEXT], momentum=0.9)
+    (tmp_path / "data").write_text(json.dumps({"ids": [1, 2]}))
+    assert len(model.score(pliant.lm.Data(tmp_path / "data", format="jsonl"))[0]) == 1
 
 
 def test_ctrl_c_leaves_a_run_that_resumes(blank, tmp_path):

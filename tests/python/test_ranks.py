@@ -126,6 +126,9 @@ def two_of_three(world):
     assert part.sum(world.rank) == (1 if world.rank < 2 else 2)
     with pytest.raises(pliant.ArgumentError, match="not of an MPI communicator"):
         pliant.Communicator(MPI.COMM_NULL)
+    group = MPI.COMM_WORLD.Split(world.rank // 2)
+    with pytest.raises(pliant.ArgumentError, match="intercommunicator"):
+        pliant.Communicator(group.Create_intercomm(0, MPI.COMM_WORLD, 2 if world.rank < 2 else 0))
 
 
 @needs_mpi

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypedDict, Unpack
 
-from .._c import Turn, check, decode, encode, ffi, last_error, lib, read_info, sized
+from .._c import Turn, check, decode, encode, ffi, last_error, lib, positive, read_info, sized
 from ._text import Tokenizer, text_at
 
 
@@ -30,6 +30,7 @@ def sampling_fields(sampling: Sampling) -> tuple[dict[str, Any], list[Any]]:
     """For an options struct, and what must stay alive with it."""
     if unknown := set(sampling) - set(Sampling.__annotations__):
         raise TypeError(f"{min(unknown)} is not an option of generation")
+    positive(beams=sampling.get("beams"))
     fields: dict[str, Any] = {
         name: value if name in ("ignore_eos", "seed", "beams", "stop") else (True, value)
         for name, value in sampling.items()
@@ -79,7 +80,7 @@ def _update_of(news: Any) -> Update:
 
 
 class Generator:
-    """See `Model.generator`. Iterating over it takes steps until no request is left."""
+    """Made by `Model.generator`. Iterating over it takes steps until no request is left."""
 
     def __init__(self, model: Any, turn: Turn, tokenizer: Tokenizer | None, options: Any) -> None:
         self._turn, self._tokenizer = turn, tokenizer

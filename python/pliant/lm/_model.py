@@ -21,6 +21,7 @@ from .._c import (
     fields_of,
     lib,
     own,
+    positive,
     read_info,
     sized,
 )
@@ -35,6 +36,7 @@ _SCHEDULES = {
     name: getattr(lib, f"PLI_SCHEDULE_{name.upper()}") for name in ("constant", "linear", "cosine")
 }
 _BATCHINGS = {"ragged": lib.PLI_BATCHING_RAGGED, "buckets": lib.PLI_BATCHING_BUCKETS}
+_QUANTIZATIONS = {lib.PLI_QUANTIZATION_NONE: None, lib.PLI_QUANTIZATION_INT8: "int8"}
 _OPTIMIZERS = {"adamw": lib.PLI_ADAMW, "sgd": lib.PLI_SGD}
 
 
@@ -90,7 +92,7 @@ def load(
         "pli_model_options",
         compile=compiling,
         weights=codes[0],
-        int8=int8,
+        quantization=lib.PLI_QUANTIZATION_INT8 if int8 else None,
         kv=codes[1],
         threads=threads,
         from_scratch=from_scratch,
@@ -100,7 +102,7 @@ def load(
 
 
 class Model:
-    """Weights, one compiled program, threads and a KV cache: see `load`."""
+    """Weights, one compiled program, threads and a KV cache. Only `load` makes one."""
 
     def __init__(self, pointer: Any) -> None:
         self._pointer, self._turn = pointer, Turn("a Model")
@@ -117,6 +119,7 @@ class Model:
     def info(self) -> dict[str, Any]:
         with self._turn.taken():
             info = read_info("pli_model_info", lib.pli_model_get_info, self._pointer)
+        info["quantization"] = _QUANTIZATIONS[info["quantization"]]
         return info | {name: decode(lib.pli_dtype_name(info[name])) for name in ("weights", "kv")}
 
     def prepare(self) -> None:
@@ -139,7 +142,9 @@ class Model:
         names = _string(
             targets if targets is None or isinstance(targets, str) else ",".join(targets)
         )
-        options = sized("pli_adapter_options", rank=rank, alpha=alpha, targets=names, seed=seed)
+        options = sized(
+            "pli_adapter_options", targets=names, seed=seed, **positive(rank=rank, alpha=alpha)
+        )
         self._call(lib.pli_model_add_adapter, options)
 
     def load_adapter(self, folder: Path) -> None:
@@ -164,7 +169,7 @@ class Model:
     ) -> Generator:
         """A continuous batch, for a server. The model does nothing else until it is closed."""
         options = sized(
-            "pli_generator_options", batch_size=batch_size, chunk=chunk, context=context
+            "pli_generator_options", **positive(batch_size=batch_size, chunk=chunk, context=context)
         )
         return Generator(self._pointer, self._turn, self.tokenizer, options)
 
@@ -184,7 +189,9 @@ class Model:
         """
         fields, _held = sampling_fields(sampling)
         options = sized(
-            "pli_generate_options", batch_size=batch_size, chunk=chunk, context=context, **fields
+            "pli_generate_options",
+            **positive(batch_size=batch_size, chunk=chunk, context=context),
+            **fields,
         )
         callbacks, results = Callbacks(), list[Generation]()
 
@@ -209,7 +216,9 @@ class Model:
     ) -> Any:
         """The natural log of the probability of each token but the first: an array for a text, or a
         list of arrays for a list of records."""
-        options = sized("pli_score_options", batch_size=batch_size, chunk=chunk, context=context)
+        options = sized(
+            "pli_score_options", **positive(batch_size=batch_size, chunk=chunk, context=context)
+        )
         callbacks, results = Callbacks(), list[Any]()
 
         def take_result(result: Any) -> None:
@@ -237,7 +246,7 @@ class Model:
         clip_norm: float | None = None,
         schedule: Literal["constant", "linear", "cosine"] = "constant",
         warmup: int = 0,
-        dropout: float = 0.0,
+        dropout: float | None = None,
         recompute: bool = False,
         batching: Literal["ragged", "buckets"] = "ragged",
         buckets: Sequence[int] = (),
@@ -270,9 +279,8 @@ class Model:
         options = sized(
             "pli_train_options",
             steps=_optional(steps),
-            epochs=epochs,
-            batch_size=batch_size,
-            accumulate=accumulate,
+            **positive(epochs=epochs, batch_size=batch_size, accumulate=accumulate),
+            **positive(max_length=max_length, save_every=save_every),
             keep_order=not shuffle,
             seed=seed,
             optimizer=lib.PLI_SGD_MOMENTUM if kind == lib.PLI_SGD and momentum else kind,
@@ -282,16 +290,14 @@ class Model:
             clip_norm=_optional(clip_norm),
             schedule=choice("schedule", schedule, _SCHEDULES),
             warmup=warmup,
-            dropout=dropout,
+            dropout=_optional(dropout),
             recompute=recompute,
             batching=choice("batching", "buckets" if buckets else batching, _BATCHINGS),
             bucket_count=len(buckets),
             buckets=sizes if buckets else None,
-            max_length=max_length,
             truncate=truncate,
             held_out=evaluated,
             folder=destination,
-            save_every=save_every,
             resume=resume,
             merge=merge,
             communicator=ranks and ranks._pointer,

@@ -6,7 +6,7 @@ import json
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from .._c import check, encode, ffi, lib, own, sized
@@ -20,11 +20,12 @@ Record = str | Sequence[int] | Mapping[str, Any]
 class Data:
     """Records, and how to read them: see pli_data_options and pli_chat_options.
 
-    `format` ("json", "text", "csv" or "tsv") and `columns` are for a file. With `chat`, texts and
-    prompts are the user's turns.
+    `format` ("json", "jsonl", "text", "csv" or "tsv") and `columns` are for a file. With `chat`,
+    texts and prompts are the user's turns.
     """
 
     records: Iterable[Record] | os.PathLike[str]
+    _: KW_ONLY
     format: str | None = None
     columns: str | None = None
     chat: bool = False
@@ -38,6 +39,7 @@ Records = Iterable[Record] | os.PathLike[str] | Data
 _FORMATS = {
     None: lib.PLI_DATA_DEFAULT,
     "json": lib.PLI_DATA_JSON,
+    "jsonl": lib.PLI_DATA_JSON,
     "text": lib.PLI_DATA_TEXT,
     "csv": lib.PLI_DATA_CSV,
     "tsv": lib.PLI_DATA_TSV,
@@ -96,7 +98,7 @@ def data_of(records: Records) -> Any:
 def _open(given: Data) -> Any:
     records, columns = given.records, _string(given.columns)
     if given.format not in _FORMATS:
-        raise ArgumentError(f"format must be json, text, csv or tsv, not {given.format!r}")
+        raise ArgumentError(f"format must be json, jsonl, text, csv or tsv, not {given.format!r}")
     if isinstance(records, os.PathLike):
         options = sized("pli_data_options", format=_FORMATS[given.format], columns=columns)
         return own(lib.pli_data_open(encode(os.fspath(records)), options), lib.pli_data_free)

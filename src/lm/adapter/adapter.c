@@ -31,6 +31,7 @@ static void remove_adapter(weight_table *table) {
         weight->lora = (lora_settings){0};
     }
     table->rank_stabilized = false;
+    table->peft = (peft_training){0};
 }
 
 pli_status adapter_conclude(pli_model *model, pli_status status) {

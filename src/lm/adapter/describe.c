@@ -69,6 +69,8 @@ json_t *adapter_describe(const pli_model *model) {
                   "fan_in_fan_out", model->config.family->transposed_linear, "use_rslora",
                   table->rank_stabilized, "target_modules", "rank_pattern", "alpha_pattern");
     bool whole = config && name_base(config, model->folder);
+    if (whole && table->peft.dropout)
+        whole = put(config, "lora_dropout", json_real(table->peft.dropout));
     for (int i = 0; whole && i < table->weights.count; i++) {
         const model_weight *weight = table->weights.items[i];
         const char *module = weight->spec.module;

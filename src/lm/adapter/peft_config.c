@@ -167,6 +167,9 @@ static void read_weight(const weight_table *table, settings_file *file, model_we
 pli_status peft_config_read(weight_table *table, settings_file *file) {
     refuse_unimplemented(file);
     table->rank_stabilized = settings_flag(file, file->root, "use_rslora", false);
+    const char *start = json_string_value(json_object_get(file->root, "init_lora_weights"));
+    table->peft = (peft_training){settings_real(file, file->root, "lora_dropout", 0, 0),
+                                  .freezes_b = start && strcmp(start, "mica") == 0};
     for (int i = 0; i < table->weights.count && file->status == PLI_OK; i++)
         if (weight_is_adaptable(table->weights.items[i]))
             read_weight(table, file, table->weights.items[i]);

@@ -1,4 +1,6 @@
-/* A note has sections of named strings. They are only compared, and shown in messages. */
+/* A note has sections of named strings. They are only compared, and shown in messages. A note is
+ * stored in checkpoints, so to change a name, a wording or a fingerprint takes a new NOTE_VERSION.
+ */
 #include "lm/train/run_note.h"
 
 #include "base/memory.h"
@@ -8,6 +10,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+enum { NOTE_VERSION = 1 };
 enum { WEIGHTS, FIXED, FREE, SECTIONS };
 static const char *const section_names[SECTIONS] = {"weights", "fixed", "free"};
 
@@ -63,7 +66,7 @@ static void record_options(note_writer *out, const pli_train_options *options) {
     record(out, FREE, "weight decay", "%.9g", options->weight_decay);
     record(out, FREE, "clipping", "%.9g", options->clip_norm.value);
     record(out, FREE, "momentum", "%.9g", options->momentum.value);
-    record(out, FREE, "dropout", "%.9g", options->dropout);
+    record(out, FREE, "dropout", "%.9g", options->dropout.value);
 }
 
 static void record_data(note_writer *out, const char *name, const dataset *set) {
@@ -96,8 +99,8 @@ static void record_course(note_writer *out, const dataset *held_out,
 
 static pli_status write_note(text_buffer *note, const pli_model *model, const dataset *set,
                              const dataset *held_out, const pli_train_options *options) {
-    json_t *root = json_pack("{s{} s{} s{}}", section_names[WEIGHTS], section_names[FIXED],
-                             section_names[FREE]);
+    json_t *root = json_pack("{si s{} s{} s{}}", "version", NOTE_VERSION, section_names[WEIGHTS],
+                             section_names[FIXED], section_names[FREE]);
     note_writer out = {0};
     for (int i = 0; i < SECTIONS; i++) out.sections[i] = json_object_get(root, section_names[i]);
     record_weights(&out, &model->weights);
@@ -145,6 +148,12 @@ static pli_status compare(const text_buffer *note, const char *other, size_t len
     json_t *theirs = json_loadb(other, length, 0, NULL);
     json_t *ours = json_loadb(note->bytes, note->length, 0, NULL);
     pli_status status = ours ? PLI_OK : mem_fail(note->length);
+    long long version = json_integer_value(json_object_get(theirs, "version"));
+    if (path && version > NOTE_VERSION)
+        status = FAIL(PLI_ERROR_UNSUPPORTED,
+                      "%s is from a newer release: its note is version %lld, and Pliant %s reads "
+                      "up to version %d",
+                      path, version, PLI_VERSION, NOTE_VERSION);
     for (int section = 0; section < SECTIONS && status == PLI_OK; section++)
         status = compare_section(section, ours, theirs, path);
     json_decref(ours);

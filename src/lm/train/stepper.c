@@ -40,7 +40,7 @@ static pli_status set_up(train_stepper *stepper, pli_model *model,
                          const pli_train_options *options) {
     pli_train_state_options state = {.size = sizeof state,
                                      .optimizer = options->optimizer,
-                                     .seed = (int64_t)options->seed,
+                                     .seed = options->seed,
                                      .store = model->weights.store,
                                      .communicator = options->communicator,
                                      .shard_optimizer = options->shard_optimizer};
@@ -50,7 +50,8 @@ static pli_status set_up(train_stepper *stepper, pli_model *model,
                                     .threads = pli_runner_threads(model->runner),
                                     .compile = &model->compile};
     stepper->options = options;
-    stepper->definition = (next_token_model){&model->weights, options->dropout, options->recompute};
+    stepper->definition =
+        (next_token_model){&model->weights, options->dropout.value, options->recompute};
     stepper->objective = pli_objective_new(next_token_loss, &stepper->definition);
     stepper->cache = stepper->objective ? pli_step_cache_new(&cache) : NULL;
     stepper->state = stepper->cache ? pli_train_state_new(&state) : NULL;

@@ -1,6 +1,7 @@
 /* Ranges and defaults of the training options. */
 #include "lm/train/train_options.h"
 
+#include "base/memory.h"
 #include "base/options.h"
 #include "base/scalar.h"
 #include "lm/adapter/adapter.h"
@@ -16,6 +17,7 @@ static void fill_defaults(pli_train_options *options) {
     if (!options->accumulate) options->accumulate = 1;
     if (!options->learning_rate.set) options->learning_rate.value = 5e-5;
     if (!options->clip_norm.set) options->clip_norm.value = 1;
+    if (!options->dropout.set) options->dropout.value = 0;
     if (!options->momentum.set) options->momentum.value = 0.9;
 }
 
@@ -35,7 +37,7 @@ static pli_status check_ranges(const pli_train_options *options) {
         {"weight_decay", options->weight_decay, FLT_MAX},
         {"schedule", options->schedule, PLI_SCHEDULE_COSINE},
         {"warmup", (double)options->warmup, INT32_MAX},
-        {"dropout", options->dropout, 1},
+        {"dropout", options->dropout.value, 1},
         {"batching", options->batching, PLI_BATCHING_BUCKETS},
         {"bucket_count", options->bucket_count, INT32_MAX},
         {"max_length", (double)options->max_length, INT32_MAX},
@@ -51,7 +53,9 @@ static pli_status check_ranges(const pli_train_options *options) {
 static pli_status check_combination(const pli_train_options *options, const pli_model *model) {
     const char *fault = NULL;
     if (options->steps.set && options->epochs) fault = "set steps or epochs, not both";
-    if (options->dropout == 1) fault = "dropout must be below 1";
+    if (options->dropout.value == 1) fault = "dropout must be below 1";
+    if (options->momentum.set && options->momentum.value && options->optimizer != PLI_SGD_MOMENTUM)
+        fault = "momentum is for SGD with momentum, and this optimizer has none";
     if (options->bucket_count && !options->buckets) fault = "the buckets are NULL";
     if (options->bucket_count && options->batching != PLI_BATCHING_BUCKETS)
         fault = "buckets need PLI_BATCHING_BUCKETS";
@@ -89,4 +93,29 @@ pli_status train_options_read(pli_train_options *options, length_limit *limit,
     TRY(check_ranges(options));
     TRY(check_combination(options, model));
     return find_limit(limit, options, &model->config);
+}
+
+void train_options_warn(const pli_train_options *options, const pli_model *model) {
+    const family_keys *keys = model->config.family->keys;
+    text_buffer rates = {0};
+    for (int i = 0; i < COUNT_OF(keys->dropouts) && keys->dropouts[i]; i++) {
+        double rate =
+            json_number_value(json_object_get(model->config_file.root, keys->dropouts[i]));
+        if (rate > 0)
+            text_printf(&rates, "%s%s = %g", rates.length ? ", " : "", keys->dropouts[i], rate);
+    }
+    if (rates.length && !options->dropout.set)
+        pli_report(
+            PLI_LOG_WARNING,
+            "the dropout in config.json (%s) is not applied; set the option dropout, to 0 for none",
+            text_string(&rates));
+    text_free(&rates);
+
+    const peft_training *peft = &model->weights.peft;
+    if (peft->dropout > 0)
+        pli_report(PLI_LOG_WARNING, "the adapter's lora_dropout of %g is not applied",
+                   peft->dropout);
+    if (peft->freezes_b)
+        pli_report(PLI_LOG_WARNING, "the adapter's init_lora_weights is \"mica\", for which peft "
+                                    "freezes lora_B; here both factors are trained");
 }

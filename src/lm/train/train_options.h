@@ -9,4 +9,7 @@
 pli_status train_options_read(pli_train_options *options, length_limit *limit,
                               const pli_train_options *given, const pli_model *model);
 
+/* Names each setting of the model's or its adapter's files that training leaves out. */
+void train_options_warn(const pli_train_options *options, const pli_model *model);
+
 #endif

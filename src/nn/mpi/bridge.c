@@ -130,6 +130,11 @@ static pli_status connect_ranks(mpi_link *link, const int *handle, pli_transport
     MPI_Comm given = handle ? MPI_Comm_f2c(*handle) : MPI_COMM_WORLD;
     if (given == MPI_COMM_NULL || given == (MPI_Comm){0})
         return link->fail(PLI_ERROR_ARGUMENT, "the handle is not of an MPI communicator");
+    int joins_two_groups = 0;
+    MPI_Comm_test_inter(given, &joins_two_groups);
+    if (joins_two_groups)
+        return link->fail(PLI_ERROR_ARGUMENT,
+                          "an intercommunicator is two groups of ranks, not one; merge them first");
     int code = MPI_Comm_dup(given, &link->ranks);
     if (code == MPI_SUCCESS) code = MPI_Comm_set_errhandler(link->ranks, MPI_ERRORS_RETURN);
     if (code == MPI_SUCCESS) code = MPI_Comm_rank(link->ranks, &transport->rank);
