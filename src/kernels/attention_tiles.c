@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-static int64_t item_bytes(const strided *cache) { return cache->dtype == PLI_F32 ? 4 : 2; }
+
 
 /* Where a key lies in the keys or the values, and how many follow it in memory, itself included. */
 static const char *locate(const tile_place *at, const strided *cache, int64_t key, int64_t *run) {
@@ -19,7 +19,7 @@ static const char *locate(const tile_place *at, const strided *cache, int64_t ke
     *run = cache->shape[1] - place;
     return (const char *)cache->data + (page * cache->strides[0] + place * cache->strides[1] +
                                         at->kv_head * cache->strides[2]) *
-                                           item_bytes(cache);
+                                           element_bytes(cache->dtype);
 }
 
 /* False if some panel has a break before its end, or with `live_only` before the range's end. */
@@ -93,7 +93,7 @@ upcoming_tile tile_memory(const tile_place *place, int which) {
     if (place->range.begin >= place->range.end ||
         !((strides[1] == 1 && strides[3] == PANEL) || (strides[3] == 1 && strides[1] == size)))
         return memory;
-    memory.bytes = PANEL * size * item_bytes(cache);
+    memory.bytes = PANEL * size * element_bytes(cache->dtype);
     for (int64_t key = place->range.begin / PANEL * PANEL, run; key < place->range.end;
          key += PANEL)
         memory.panels[memory.count++] = locate(place, cache, key, &run);

@@ -26,6 +26,10 @@ enum {
 #define QUANTIZED ((pli_dtype)(PLI_F64 + 1))
 #define OPERAND_INDEX(dtype) ((dtype) == QUANTIZED ? 3 : (int)(dtype)-PLI_F16)
 
+static inline int64_t element_bytes(pli_dtype operand) {
+    return operand == PLI_F32 ? 4 : operand == QUANTIZED ? 1 : 2;
+}
+
 /* result[rows, PANEL] = (accumulate ? result : 0) + left[rows, depth] * right[depth, PANEL] */
 typedef struct {
     int64_t depth;
@@ -34,7 +38,7 @@ typedef struct {
     const void *right;
     int64_t right_stride;
     const char *upcoming;  /* NULL, or memory to prefetch at an even pace */
-    int64_t upcoming_step; /* bytes of it for each step of the depth: at most a row of a panel */
+    int64_t upcoming_step; /* bytes of it for each step of the depth */
     float *result;
     int64_t result_stride;
     bool accumulate;

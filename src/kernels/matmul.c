@@ -252,7 +252,7 @@ static bool reads_in_place(const strided *left) {
 static stream_function *choose_stream(const matmul_job *job) {
     const strided *right = &job->problem->right;
     const int64_t *strides = right->strides + right->rank - 2;
-    if (job->rows > STREAM_ROWS || job->rows * job->depth > KEPT_FLOATS) return NULL;
+    if (job->rows > STREAM_ROWS || job->depth == 0 || job->rows * job->depth > KEPT_FLOATS) return NULL;
     if (strides[1] == 1)
         return job->cpu->isa->stream_panels[OPERAND_INDEX(right->dtype)][job->rows];
     return strides[0] == 1 && job->problem->panel_stride == PANEL * strides[1]

@@ -4,6 +4,7 @@
  * STRIP_VECTORS across a full tile, which its registers allow; and vec_splat, vec_mul_add,
  * vec_load_bf16, vec_load_f16, vec_load_int8 and vec_transpose. It may define vec_accumulate and
  * vec_max. It then puts MICROKERNELS in its `isa`. */
+#include "base/memory.h"
 #include "base/scalar.h"
 #include "kernels/isa.h"
 
@@ -14,7 +15,7 @@
 #define FOR_UNROLLED(i, count) _Pragma("GCC unroll 24") for (int i = 0; i < (count); i++)
 
 /* Unrolling that is only for speed. With a check at each access, it takes minutes to compile. */
-#if defined(__SANITIZE_ADDRESS__) || defined(PREFERS_SMALL_CODE)
+#ifdef PREFERS_SMALL_CODE
 #define UNROLL_FOR_SPEED(count)
 #else
 #define PRAGMA(text) _Pragma(#text)
@@ -27,10 +28,6 @@
 #endif
 
 enum { PANEL_VECTORS = PANEL / LANES, SUM_LANES = 16, EXP_VECTORS = 4 };
-
-INLINE int64_t element_bytes(pli_dtype dtype) {
-    return dtype == PLI_F32 ? 4 : dtype == QUANTIZED ? 1 : 2;
-}
 
 INLINE vec vec_load(const void *data, pli_dtype dtype, int64_t index) {
     if (dtype == PLI_BF16) return vec_load_bf16((const uint16_t *)data + index);
@@ -59,6 +56,16 @@ typedef struct {
     int rows, vectors;
     int64_t row_step, depth_step; /* in the left operand */
 } tile_form;
+
+INLINE void clear_sums(tile_sums sums, tile_form form) {
+    FOR_UNROLLED (r, form.rows)
+        FOR_UNROLLED (v, form.vectors) sums[r][v] = vec_splat(0);
+}
+
+INLINE void store_sums(float *result, int64_t stride, tile_sums sums, tile_form form) {
+    FOR_UNROLLED (r, form.rows)
+        FOR_UNROLLED (v, form.vectors) vec_store(result + r * stride + v * LANES, sums[r][v]);
+}
 
 /* The shorter of the two sides is held in registers, while the other goes by. */
 INLINE void add_step(tile_sums sums, tile_form form, const float *left, const char *right,

@@ -1,7 +1,7 @@
 /* Attention's two products, for a slice of queries against one tile of keys. Part of
  * microkernels.h. */
 
-enum { FETCH_STEPS = 4, LINE_BYTES = 64 };
+enum { FETCH_STEPS = 4 };
 
 /* Goes round the panels of a tile, since a core reads fastest from several runs of memory. */
 typedef struct {
@@ -16,8 +16,8 @@ INLINE fetcher fetcher_of(const upcoming_tile *tile) {
 
 INLINE void fetch(fetcher *f, int bytes) {
     if (f->done >= f->bytes) return;
-    FOR_UNROLLED (line, bytes / LINE_BYTES)
-        __builtin_prefetch(*f->at + f->done + line * LINE_BYTES, 0, 2);
+    FOR_UNROLLED (line, bytes / CACHE_LINE)
+        __builtin_prefetch(*f->at + f->done + line * CACHE_LINE, 0, 2);
     if (++f->at < f->end) return;
     f->at = f->first;
     f->done += bytes;
@@ -38,16 +38,6 @@ INLINE void add_steps(tile_sums sums, tile_form form, const float *left, const c
     }
     for (; count > 0; count--, left += form.depth_step, right += step)
         add_step(sums, form, left, right, NULL);
-}
-
-INLINE void clear_sums(tile_sums sums, tile_form form) {
-    FOR_UNROLLED (r, form.rows)
-        FOR_UNROLLED (v, form.vectors) sums[r][v] = vec_splat(0);
-}
-
-INLINE void store_sums(float *result, int64_t stride, tile_sums sums, tile_form form) {
-    FOR_UNROLLED (r, form.rows)
-        FOR_UNROLLED (v, form.vectors) vec_store(result + r * stride + v * LANES, sums[r][v]);
 }
 
 INLINE void score(const slice_product *given, pli_dtype dtype, int rows) {

@@ -2,40 +2,90 @@
  * several long runs of memory at once, so each of these takes turns among some. Part of
  * microkernels.h. */
 
-enum { TURN_BYTES = 512, PANELS_AT_ONCE = 6 };
+enum { TURN_BYTES = 512, AHEAD_BYTES = 512, STREAMS = 3, SPARE_VECTORS = 4 };
 
-/* ---- The right operand runs along its rows: each panel is a stream ---- */
+/* ---- The right operand runs along its rows: neighbouring panels make a stream ---- */
 
-INLINE void take_turns(const stream_product *p, pli_dtype dtype, int rows, int64_t first_panel,
-                       int64_t end_panel, int64_t k, int64_t depth) {
-    for (int64_t panel = first_panel; panel < end_panel; panel++) {
+typedef struct {
+    int64_t first, count, apart;
+} panel_set;
+
+INLINE const char *panel_element(const stream_product *p, pli_dtype dtype, int64_t element) {
+    return (const char *)p->right +
+           (dtype == QUANTIZED ? quantized_place(element) : element * element_bytes(dtype));
+}
+
+/* Widening takes so many instructions that the core cannot see far enough ahead by itself. */
+INLINE bool needs_prefetch(pli_dtype dtype) { return dtype != PLI_F32; }
+
+INLINE void take_turn(const stream_product *p, pli_dtype dtype, int rows, panel_set set, int64_t k,
+                      int64_t depth) {
+    for (int64_t i = 0, panel = set.first; i < set.count; i++, panel += set.apart) {
         int64_t element = panel * p->panel_stride + k * p->right_stride;
-        const int64_t bytes = element_bytes(dtype);
-        const char *right = (const char *)p->right +
-                            (dtype == QUANTIZED ? quantized_place(element) : element * bytes);
+        const char *right = panel_element(p, dtype, element);
+        int64_t stride = dtype == QUANTIZED ? PANEL : p->right_stride,
+                step = stride * element_bytes(dtype);
+        bool prefetches =
+            needs_prefetch(dtype) && (stride == PANEL || strip_vectors(rows) == PANEL_VECTORS);
         multiply(&(tile_product){.depth = depth,
                                  .left = p->left + k,
                                  .left_stride = p->left_stride,
                                  .right = right,
-                                 .right_stride = dtype == QUANTIZED ? PANEL : p->right_stride,
+                                 .right_stride = stride,
+                                 .upcoming = prefetches ? right + depth * step : NULL, .upcoming_step = step,
                                  .result = p->result + panel * PANEL,
                                  .result_stride = STREAM_STRIDE,
-                                 .accumulate = true},
+                                 .accumulate = k > 0},
                  dtype, rows, dtype == QUANTIZED ? quantized_scale(p->right, element) : NULL);
     }
 }
 
+INLINE void take_turns(const stream_product *p, pli_dtype dtype, int rows, panel_set set) {
+    const int64_t turn = TURN_BYTES / (PANEL * element_bytes(dtype));
+    int64_t k = 0;
+    for (; k + turn <= p->depth; k += turn) take_turn(p, dtype, rows, set, k, turn);
+    for (; k < p->depth; k++) take_turn(p, dtype, rows, set, k, 1);
+}
+
+/* With registers for the sums of all streams, a turn is a single row of a panel. */
+INLINE void take_together(const stream_product *p, pli_dtype dtype, int rows, panel_set set) {
+    const tile_form form = {dtype, rows, PANEL_VECTORS, p->left_stride, 1};
+    const int64_t row_bytes = PANEL * element_bytes(dtype), apart = set.apart * p->panel_stride,
+                  apart_bytes = panel_element(p, dtype, apart) - panel_element(p, dtype, 0);
+    vec sums[STREAMS][TILE_ROWS][PANEL_VECTORS], scales[STREAMS][PANEL_VECTORS];
+    FOR_UNROLLED (s, STREAMS) clear_sums(sums[s], form);
+    for (int64_t k = 0; k < p->depth;) {
+        int64_t element = set.first * p->panel_stride + k * PANEL,
+                end = dtype == QUANTIZED ? int_min(k + QUANTIZED_SIDE, p->depth) : p->depth;
+        if (dtype == QUANTIZED)
+            FOR_UNROLLED (s, STREAMS)
+                FOR_UNROLLED (v, PANEL_VECTORS)
+                    scales[s][v] =
+                        vec_load_bf16(quantized_scale(p->right, element + s * apart) + v * LANES);
+        for (const char *right = panel_element(p, dtype, element); k < end; k++, right += row_bytes)
+            FOR_UNROLLED (s, STREAMS) {
+                if (needs_prefetch(dtype))
+                    __builtin_prefetch(right + s * apart_bytes + AHEAD_BYTES, 0, 2);
+                add_step(sums[s], form, p->left + k, right + s * apart_bytes, scales[s]);
+            }
+    }
+    FOR_UNROLLED (s, STREAMS)
+        store_sums(p->result + (set.first + s * set.apart) * PANEL, STREAM_STRIDE, sums[s], form);
+}
+
 INLINE void stream_panels(const stream_product *given, pli_dtype dtype, int rows) {
     const stream_product own = *given, *p = &own; /* which no store can change */
-    const int64_t turn = TURN_BYTES / (PANEL * element_bytes(dtype)), panels = p->columns / PANEL;
+    const bool sums_fit = STREAMS * rows * PANEL_VECTORS + SPARE_VECTORS <= ACCUMULATORS;
     /* Panels that lie side by side in a plain matrix are one stream for each of its rows. */
-    int64_t groups = p->right_stride == PANEL ? ceil_div(panels, PANELS_AT_ONCE) : 1;
-    FOR_UNROLLED (r, rows)
-        memset(p->result + r * STREAM_STRIDE, 0, (size_t)p->columns * sizeof(float));
-    for (int64_t group = 0; group < groups; group++) {
-        int64_t first = panels * group / groups, end = panels * (group + 1) / groups, k = 0;
-        for (; k + turn <= p->depth; k += turn) take_turns(p, dtype, rows, first, end, k, turn);
-        for (; k < p->depth; k++) take_turns(p, dtype, rows, first, end, k, 1);
+    const int64_t panels = p->columns / PANEL,
+                  run = p->right_stride == PANEL ? panels / STREAMS : 0;
+    for (int64_t i = 0; i <= run; i++) {
+        panel_set set = i < run ? (panel_set){i, STREAMS, run}
+                                : (panel_set){run * STREAMS, panels - run * STREAMS, 1};
+        if (sums_fit && i < run)
+            take_together(p, dtype, rows, set);
+        else if (set.count > 0)
+            take_turns(p, dtype, rows, set);
     }
 }
 
@@ -55,6 +105,8 @@ INLINE void add_square(vec sums[STREAM_ROWS], const stream_product *p, pli_dtype
     vec square[LANES];
     FOR_UNROLLED (i, LANES)
         square[i] = vec_load(start + i * lane_bytes, dtype == PLI_BF16 ? PLI_F32 : dtype, 0);
+    if (needs_prefetch(dtype))
+        FOR_UNROLLED (i, LANES) __builtin_prefetch(start + i * lane_bytes + AHEAD_BYTES / 2, 0, 2);
     vec_transpose(square);
     UNROLL_FOR_SPEED(16)
     for (int i = 0; i < LANES; i++) {

@@ -1,11 +1,12 @@
 /* A whole panel is read where it lies, and widened in registers. */
 #include "kernels/panel.h"
 
+#include "base/memory.h"
 #include "base/scalar.h"
 
 #include <string.h>
 
-enum { LINE_BYTES = 64 };
+
 
 static bool reads_directly(const matrix *right) {
     return right->column_stride == 1 && right->columns == PANEL && right->dtype != QUANTIZED;
@@ -13,16 +14,16 @@ static bool reads_directly(const matrix *right) {
 
 static int64_t row_bytes(pli_dtype dtype) {
     if (dtype == QUANTIZED) return quantized_block(QUANTIZED_ELEMENTS) / QUANTIZED_SIDE;
-    return dtype == PLI_F32 ? 4 * PANEL : 2 * PANEL;
+    return PANEL * element_bytes(dtype);
 }
 
 /* Prefetches one of `parts` shares of a matrix, which has a stride of 1 along rows or columns. */
 static void prefetch_share(matrix m, int64_t part, int64_t parts) {
     if (m.column_stride != 1) m = transposed(m);
     if (m.column_stride != 1) return;
-    int64_t item = m.dtype == PLI_F32 ? 4 : 2;
+    int64_t item = element_bytes(m.dtype);
     for (int64_t row = m.rows * part / parts, end = m.rows * (part + 1) / parts; row < end; row++)
-        for (int64_t at = 0; at < m.columns * item; at += LINE_BYTES)
+        for (int64_t at = 0; at < m.columns * item; at += CACHE_LINE)
             __builtin_prefetch((const char *)m.data + row * m.row_stride * item + at, 0, 2);
 }
 

@@ -44,8 +44,9 @@ typedef struct {
     bool recompute; /* each block, for its gradients */
 } transformer;
 
-/* After pli_kv_advance: ids and positions [tokens] -> f32[tokens, width], before the final norm. */
-pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *positions);
+/* After pli_kv_advance: ids and positions [tokens] -> f32[tokens, width], before the final norm.
+ * If `kept` lists some tokens the result has only those, and the last layer spares the rest. */
+pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *positions, pli_value *kept);
 
 /* The two factors of the logits: any rows of the trunk's result, normed, and [vocabulary, width].
  */

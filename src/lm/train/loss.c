@@ -27,7 +27,7 @@ pli_value *next_token_loss(pli_step *step, void *context) {
         pli_value *record_keys = keys_of(step, token_batch_field(step, FIELD_TOKEN_RECORDS));
         net.token_keys = pli_random_bits(record_keys, pli_cast(positions, PLI_I64));
     }
-    pli_value *hidden = transformer_trunk(&net, ids, positions);
+    pli_value *hidden = transformer_trunk(&net, ids, positions, NULL);
     pli_value *predictors = token_batch_field(step, FIELD_PREDICTORS);
     if (predictors) hidden = pli_gather(hidden, 0, predictors);
     hidden = transformer_final_norm(&net, hidden);
