@@ -70,8 +70,11 @@ pli_model *model_load(const model_folder *folder, int weights, int threads) {
 }
 
 double forward_flops(const model_folder *folder, double depth, double logits_share) {
-    return 2 * folder->layer_weights + 4.0 * folder->layers * folder->query_width * depth +
-           2.0 * folder->vocabulary * folder->width * logits_share;
+    /* After the last layer's keys and values, only the tokens that need logits need anything. */
+    double layer = 2 * folder->layer_weights / folder->layers + 4.0 * folder->query_width * depth,
+           for_all = 4.0 * folder->width * folder->kv_width;
+    return (folder->layers - 1) * layer + for_all +
+           (layer - for_all + 2.0 * folder->vocabulary * folder->width) * logits_share;
 }
 
 double weight_bytes(const model_folder *folder, int weights) {

@@ -3,8 +3,6 @@
 
 #include <string.h>
 
-
-
 /* Where a key lies in the keys or the values, and how many follow it in memory, itself included. */
 static const char *locate(const tile_place *at, const strided *cache, int64_t key, int64_t *run) {
     const strided *table = optional_operand(at->problem, ATTENTION_PAGE_TABLE);

@@ -16,7 +16,7 @@ enum {
     LEFT_FLOATS = REACH_STEPS * BAND_ROWS * LEFT_STRIDE,
     BLOCK_STRIDE = TASK_PANELS * PANEL + 16, /* not a power of two, to spread over cache sets */
     TASKS_PER_THREAD = 4,
-    TASK_WEIGHTS = 48 << 10, /* times a few rows: less is not worth a thread's attention */
+    TASK_WEIGHTS = 24 << 10, /* times a few rows: less is not worth a thread's attention */
 };
 
 typedef struct {
@@ -252,7 +252,8 @@ static bool reads_in_place(const strided *left) {
 static stream_function *choose_stream(const matmul_job *job) {
     const strided *right = &job->problem->right;
     const int64_t *strides = right->strides + right->rank - 2;
-    if (job->rows > STREAM_ROWS || job->depth == 0 || job->rows * job->depth > KEPT_FLOATS) return NULL;
+    if (job->rows > STREAM_ROWS || job->depth == 0 || job->rows * job->depth > KEPT_FLOATS)
+        return NULL;
     if (strides[1] == 1)
         return job->cpu->isa->stream_panels[OPERAND_INDEX(right->dtype)][job->rows];
     return strides[0] == 1 && job->problem->panel_stride == PANEL * strides[1]

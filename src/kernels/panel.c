@@ -6,8 +6,6 @@
 
 #include <string.h>
 
-
-
 static bool reads_directly(const matrix *right) {
     return right->column_stride == 1 && right->columns == PANEL && right->dtype != QUANTIZED;
 }

@@ -26,11 +26,14 @@ void step_build_graph(pli_graph *graph, pli_model *model) {
                        .weights = weight_table_source(&model->weights),
                        .kv = pli_kv_new(graph, PLI_KV_CALLER_OWNED, &cache)};
     pli_value *positions = pli_kv_advance(net.kv, in[IDS], 0, &rows);
-    pli_value *hidden = transformer_trunk(&net, in[IDS], positions, pli_concat(0, PLI_VALUES(in[WANTED], in[SCORED])));
+    pli_value *hidden = transformer_trunk(&net, in[IDS], positions,
+                                          pli_concat(0, PLI_VALUES(in[WANTED], in[SCORED])));
     pli_value *wanted = pli_dim(in[WANTED], 0);
-    pli_output(graph, "logits", transformer_logits(&net, pli_narrow(hidden, 0, pli_int(graph, 0), wanted)));
+    pli_output(graph, "logits",
+               transformer_logits(&net, pli_narrow(hidden, 0, pli_int(graph, 0), wanted)));
 
-    pli_value *scored = transformer_logits(&net, pli_narrow(hidden, 0, wanted, pli_dim(in[SCORED], 0)));
+    pli_value *scored =
+        transformer_logits(&net, pli_narrow(hidden, 0, wanted, pli_dim(in[SCORED], 0)));
     pli_value *targets = pli_unsqueeze(in[TARGETS], 1);
     pli_output(graph, "logprobs",
                pli_squeeze(pli_gather_along(pli_log_softmax(scored, 1), 1, targets), 1));

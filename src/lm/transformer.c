@@ -98,7 +98,8 @@ static pli_value *rotate(const transformer *net, pli_value *x, pli_value *positi
 
 static pli_value *only(pli_value *kept, pli_value *x) { return kept ? pli_gather(x, 0, kept) : x; }
 
-static pli_value *attention(const transformer *net, int layer, pli_value *x, pli_value *positions, pli_value *kept) {
+static pli_value *attention(const transformer *net, int layer, pli_value *x, pli_value *positions,
+                            pli_value *kept) {
     const model_config *config = net->config;
     const family_modules *modules = config->family->modules;
     pli_value *heads[PROJECTIONS];
@@ -121,8 +122,8 @@ static pli_value *attention(const transformer *net, int layer, pli_value *x, pli
     char name[WEIGHT_NAME_BYTES];
     snprintf(name, sizeof name, "%s.%d", modules->blocks, layer);
     pli_value *mixed = pli_kv_attention(net->kv, name, q, k, heads[V], &options);
-    return linear(net, layer, modules->attention_out, only(kept, pli_flatten(mixed, 1, 2)), config->width,
-                  config->out_bias);
+    return linear(net, layer, modules->attention_out, only(kept, pli_flatten(mixed, 1, 2)),
+                  config->width, config->out_bias);
 }
 
 static pli_value *mlp(const transformer *net, int layer, pli_value *x) {
@@ -165,14 +166,16 @@ static pli_value *drop(const transformer *net, int place, pli_value *x) {
                        pli_random_bits(net->token_keys, pli_int(net->graph, place)));
 }
 
-pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *positions, pli_value *kept) {
+pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *positions,
+                             pli_value *kept) {
     const family_modules *modules = net->config->family->modules;
     pli_value *x = drop(net, 0, embed(net, ids, positions));
     for (int layer = 0; x && layer < net->config->layer_count; layer++) {
         pli_scope_push(net->graph, "%s.%d", modules->blocks, layer);
         pli_value *input = x, *normed = norm(net, layer, modules->attention_norm, x);
         pli_value *wanted = layer == net->config->layer_count - 1 ? kept : NULL;
-        x = pli_add(only(wanted, x), drop(net, 2 * layer + 1, attention(net, layer, normed, positions, wanted)));
+        x = pli_add(only(wanted, x),
+                    drop(net, 2 * layer + 1, attention(net, layer, normed, positions, wanted)));
         normed = norm(net, layer, modules->mlp_norm, x);
         x = pli_add(x, drop(net, 2 * layer + 2, mlp(net, layer, normed)));
         if (net->recompute) x = pli_recompute(x, 1, &input);

@@ -46,7 +46,8 @@ typedef struct {
 
 /* After pli_kv_advance: ids and positions [tokens] -> f32[tokens, width], before the final norm.
  * If `kept` lists some tokens the result has only those, and the last layer spares the rest. */
-pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *positions, pli_value *kept);
+pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *positions,
+                             pli_value *kept);
 
 /* The two factors of the logits: any rows of the trunk's result, normed, and [vocabulary, width].
  */

@@ -52,7 +52,8 @@ pli_status weight_table_init(weight_table *table, const model_config *config) {
                        .kv = pli_kv_new(graph, PLI_KV_UNCACHED, NULL)};
     net.weights.declare = list_weight;
     pli_value *ids = pli_input(graph, "ids", "i32[tokens]");
-    transformer_logits(&net, transformer_trunk(&net, ids, pli_kv_advance(net.kv, ids, 0, NULL), NULL));
+    transformer_logits(&net,
+                       transformer_trunk(&net, ids, pli_kv_advance(net.kv, ids, 0, NULL), NULL));
     pli_status status = pli_graph_status(graph);
     pli_graph_free(graph);
     if (table->incomplete) return mem_fail(sizeof(model_weight));

@@ -11,11 +11,13 @@ static pli_value *plus(pli_value *x, double term) {
     return pli_add(x, pli_float(pli_graph_of(x), term));
 }
 
-/* Applies an activation in f32 at least, so that a 16-bit result is rounded once. */
+/* Applies an activation in f32 at least, so that a 16-bit result is rounded once. Its gradient
+ * starts again from x, since the values on the way cost more to keep than to compute. */
 static pli_value *activate(pli_value *x, pli_value *(*activation)(pli_value *)) {
     pli_dtype dtype = pli_dtype_of(x);
-    if (dtype != PLI_F16 && dtype != PLI_BF16) return activation(x);
-    return pli_cast(activation(pli_cast(x, PLI_F32)), dtype);
+    bool is_narrow = dtype == PLI_F16 || dtype == PLI_BF16;
+    pli_value *y = is_narrow ? pli_cast(activation(pli_cast(x, PLI_F32)), dtype) : activation(x);
+    return pli_recompute(y, 1, &x);
 }
 
 static pli_value *silu(pli_value *x) { return pli_mul(x, pli_sigmoid(x)); }

@@ -51,8 +51,15 @@ TEST(cross_entropy_keeps_the_logits_of_one_chunk) {
     pli_graph_free(g);
 }
 
+/* In small ops, so that nothing is recomputed unless a test asks for it. */
+static pli_value *spelled_out_gelu(pli_value *x) {
+    pli_graph *g = x->graph;
+    pli_value *rise = pli_add(pli_mul(pli_mul(x, x), pli_float(g, 0.044715)), pli_float(g, 1));
+    return pli_mul(x, pli_sigmoid(pli_mul(pli_mul(x, rise), pli_float(g, 2 * sqrt(2 / M_PI)))));
+}
+
 static pli_value *block(pli_value *h, pli_value *const *weights) {
-    pli_value *hidden = pli_gelu_tanh(pli_linear(pli_rms_norm(h, NULL, 1e-5), weights[0], NULL));
+    pli_value *hidden = spelled_out_gelu(pli_linear(pli_rms_norm(h, NULL, 1e-5), weights[0], NULL));
     return pli_add(h, pli_mul(pli_linear(hidden, weights[1], NULL), pli_float(h->graph, 0.02)));
 }
 
@@ -88,6 +95,26 @@ TEST(recomputation_gives_the_same_in_less_scratch) {
     }
     tensors_free(expected);
     pli_graph_free(plain);
+}
+
+static int64_t scratch_with(pli_value *(*activation)(pli_value *), tensors *results) {
+    pli_graph *g = pli_graph_new();
+    pli_value *h = typed_input(g, PLI_F32, "[n,d]"), *weight = typed_input(g, PLI_F32, "[d,d]");
+    for (int i = 0; i < LAYERS; i++)
+        h = activation(pli_mul(pli_linear(h, weight, NULL), pli_float(g, 0.1)));
+    output_gradients(total(pli_sin(h)), 1, &weight);
+    int64_t bytes = scratch_of(g, SIZES(TOKENS, WIDTH), results);
+    pli_graph_free(g);
+    return bytes;
+}
+
+TEST(an_activation_keeps_only_its_input_and_result) {
+    tensors expected, results;
+    int64_t spelled_out = scratch_with(spelled_out_gelu, &expected);
+    assert_in_range(scratch_with(pli_gelu_tanh, &results), 1, spelled_out * 3 / 4);
+    assert_all_close(results, expected, 1e-6);
+    tensors_free(results);
+    tensors_free(expected);
 }
 
 static int count_of_op(const pli_graph *g, const char *call) {
@@ -185,6 +212,7 @@ int main(void) {
         cmocka_unit_test(recomputation_gives_the_same_in_less_scratch),
         cmocka_unit_test(a_block_is_recomputed_when_its_input_is_older_than_the_weights),
         cmocka_unit_test(a_block_ends_at_its_inputs),
+        cmocka_unit_test(an_activation_keeps_only_its_input_and_result),
         cmocka_unit_test(an_sgd_step_updates_in_place),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -270,7 +270,7 @@ static void assert_weight_is(array expected) {
 }
 
 static void check_stored_weight(const pli_program *plain, array weight, layout how) {
-    static const int64_t row_counts[] = {1, 0, 2, 7, 13, 61};
+    static const int64_t row_counts[] = {1, 0, 2, 3, 4, 7, 13, 61};
     array stored = laid_out(weight, how);
     char shape[64];
     snprintf(shape, sizeof shape, "[%d, %d]", (int)stored.shape[0], (int)stored.shape[1]);
@@ -286,7 +286,7 @@ static void check_stored_weight(const pli_program *plain, array weight, layout h
 }
 
 TEST(owned_and_borrowed_weights_give_the_bits_of_an_input) {
-    static const int64_t shapes[][2] = {{300, 70}, {33, 417}, {257, 64}};
+    static const int64_t shapes[][2] = {{300, 230}, {33, 417}, {157, 261}};
     for (int d = 0; d < LENGTH_OF(dtypes); d++) {
         pli_program *plain = compile_plain(PLI_F32, dtypes[d]);
         array weight = array_random(dtypes[d], 2, shapes[d]);

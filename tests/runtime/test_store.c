@@ -58,7 +58,7 @@ static void assert_rounded_by_group(pli_tensor rounded, pli_tensor given, int ax
 
 /* Groups differ in size by powers of ten, and one row is zero. */
 RIG_TEST(int8_weights_act_as_their_rounded_values) {
-    enum { OUTPUTS = 70, DEPTH = 300 };
+    enum { OUTPUTS = 454, DEPTH = 300 };
     for (int axis = 0; axis < 2; axis++, g = rig_graph(r)) {
         pli_tensor given =
             rig_noise(r, 1, PLI_F32, SHAPE(axis ? DEPTH : OUTPUTS, axis ? OUTPUTS : DEPTH));
@@ -68,10 +68,10 @@ RIG_TEST(int8_weights_act_as_their_rounded_values) {
         pli_tensor rounded = rig_get(r, "w");
         assert_rounded_by_group(rounded, given, axis);
         int64_t bytes = pli_store_bytes(r->store);
-        assert_int_equal(bytes, 96 * 320 * 17 / 16);
+        assert_int_equal(bytes, 480 * 320 * 17 / 16);
 
         pli_value *x = pli_input(g, "x", "f32[n,300]"), *ids = pli_input(g, "ids", "i64[m]");
-        pli_value *w = pli_state(g, "w", axis ? "f32[300,70]" : "f32[70,300]");
+        pli_value *w = pli_state(g, "w", axis ? "f32[300,454]" : "f32[454,300]");
         pli_loop_begin(pli_int(g, 1), NULL);
         pli_variable *product = pli_collect(pli_matmul(x, axis ? w : pli_transpose(w, 0, 1)));
         pli_loop_end(g);
