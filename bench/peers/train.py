@@ -64,8 +64,11 @@ def with_pliant(folder: Path, adapter: Path | None, batches: int) -> Entry:
     if adapter:
         model.load_adapter(adapter)
 
+    compiles_of_a_run: list[int] = []
+
     def train(rows: Rows) -> list[float]:
         losses: list[float] = []
+        before = pliant_compiles()
         model.train(
             rows,
             batch_size=ROWS,
@@ -73,6 +76,7 @@ def with_pliant(folder: Path, adapter: Path | None, batches: int) -> Entry:
             learning_rate=LEARNING_RATE,
             on_step=lambda step: losses.append(step.loss),
         )
+        compiles_of_a_run.append(pliant_compiles() - before)
         return losses
 
     def timings(_measure: str) -> Timings:
@@ -82,7 +86,7 @@ def with_pliant(folder: Path, adapter: Path | None, batches: int) -> Entry:
             seconds = seconds_for(lambda: train(rows))
             yield seconds - (pliant.stats()["compile_seconds"] - before)
 
-    return replace(entry(train, rows), timings=timings, compiles=pliant_compiles)
+    return replace(entry(train, rows), timings=timings, compiles=lambda: max(compiles_of_a_run))
 
 
 def contest(

@@ -10,17 +10,21 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FMA_STEPS = 16 << 20, WAYS = 8, PREFETCH_BYTES = 2048, PASSES = 8, TRIALS = 5 };
+enum { FMA_STEPS = 16 << 20, PREFETCH_BYTES = 2048, PASSES = 8, TRIALS = 5 };
 
 /* Far beyond the last-level cache, and about the size of a small model's weights. */
 static const size_t READ_BYTES = (size_t)256 << 20;
+
+/* A way of reading is one of these counts of streams for a thread, with or without prefetching. */
+static const size_t STREAM_COUNTS[] = {1, 3, 4, 6, 8};
+enum { WAYS = 2 * COUNT_OF(STREAM_COUNTS) };
 
 struct pli_ceilings {
     thread_pool *pool;
     const isa *isa;
     page_source pages;
     char *memory;
-    int way; /* of reading: log2 of the streams of a thread, times two, plus one if it prefetches */
+    int way;
     double results[POOL_MAX_THREADS];
 };
 
@@ -42,13 +46,19 @@ double pli_measure_flops(pli_ceilings *c) {
     return c->results[0] * pool_threads(c->pool) / seconds;
 }
 
+/* Streams that are a power of two apart would compete for the same banks of memory. */
+static size_t stream_bytes(const pli_ceilings *c) {
+    size_t lines =
+        READ_BYTES / CACHE_LINE / (size_t)pool_threads(c->pool) / STREAM_COUNTS[c->way / 2];
+    return (lines - lines / 61) * CACHE_LINE;
+}
+
 /* One word of each cache line brings in all of it. */
 static void read_share(void *context, int64_t task, int thread) {
     (void)thread;
     pli_ceilings *c = context;
-    size_t streams = (size_t)1 << c->way / 2, share = READ_BYTES / (size_t)pool_threads(c->pool),
-           length = share / streams / CACHE_LINE * CACHE_LINE;
-    const char *start = c->memory + (size_t)task * share;
+    size_t streams = STREAM_COUNTS[c->way / 2], length = stream_bytes(c);
+    const char *start = c->memory + (size_t)task * streams * length;
     uint64_t sum = 0, word;
     for (size_t at = 0; at < length; at += CACHE_LINE)
         for (const char *line = start + at, *end = line + length * streams; line < end;
@@ -63,7 +73,8 @@ double pli_measure_bandwidth(pli_ceilings *c) {
     if (!c) return 0;
     double seconds = 0;
     for (int pass = 0; pass < PASSES; pass++) seconds += seconds_for(c, read_share);
-    return (double)READ_BYTES * PASSES / seconds;
+    size_t bytes = stream_bytes(c) * STREAM_COUNTS[c->way / 2] * (size_t)pool_threads(c->pool);
+    return (double)bytes * PASSES / seconds;
 }
 
 static int ascending(const void *a, const void *b) {

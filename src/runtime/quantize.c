@@ -5,6 +5,7 @@
 #include "runtime/store.h"
 
 #include <math.h>
+#include <string.h>
 
 _Static_assert((int)QUANTIZED_SIDE == (int)PANEL, "a block is as wide as a panel");
 
@@ -47,23 +48,36 @@ static bool quantize_block(char *block, float values[QUANTIZED_SIDE][PANEL]) {
     return finite;
 }
 
+/* The kernels widen and transpose quickest, but read neither f64 nor misaligned data. */
+static void read_block(const isa *set, float *values, matrix part) {
+    float dense[QUANTIZED_ELEMENTS];
+    if (part.dtype == PLI_F64 || (uintptr_t)part.data % pli_dtype_size(part.dtype)) {
+        tensor_copy(dense, PLI_F32,
+                    &(pli_tensor){(void *)part.data, part.dtype, 2,
+                                  (int64_t[]){part.rows, part.columns},
+                                  (int64_t[]){part.row_stride, part.column_stride}});
+        part = (matrix){dense, PLI_F32, part.rows, part.columns, part.columns, 1};
+    }
+    if (part.rows * part.columns < QUANTIZED_ELEMENTS) memset(values, 0, sizeof dense);
+    set->copy(values, PANEL, &part);
+}
+
 pli_status quantize(void *destination, const char *name, const pli_tensor *weight, int axis) {
     const int64_t *shape = weight->shape,
                   *strides = weight->strides ? weight->strides : (int64_t[]){shape[1], 1};
+    const isa *set = isa_select();
+    if (!set) return pli_last_status();
     char *block = destination;
     for (int64_t column = 0; column < shape[axis]; column += PANEL)
         for (int64_t k = 0; k < shape[1 - axis];
              k += QUANTIZED_SIDE, block += quantized_block(QUANTIZED_ELEMENTS)) {
-            int64_t part[] = {int_min(PANEL, shape[axis] - column),
-                              int_min(QUANTIZED_SIDE, shape[1 - axis] - k)};
             char *start = (char *)weight->data + (column * strides[axis] + k * strides[1 - axis]) *
                                                      (int64_t)pli_dtype_size(weight->dtype);
-            float dense[QUANTIZED_ELEMENTS], values[QUANTIZED_SIDE][PANEL] = {{0}};
-            tensor_copy(dense, PLI_F32,
-                        &(pli_tensor){start, weight->dtype, 2, part,
-                                      (int64_t[]){strides[axis], strides[1 - axis]}});
-            for (int64_t j = 0; j < part[0]; j++)
-                for (int64_t i = 0; i < part[1]; i++) values[i][j] = dense[j * part[1] + i];
+            float values[QUANTIZED_SIDE][PANEL];
+            read_block(set, (float *)values,
+                       (matrix){start, weight->dtype, int_min(QUANTIZED_SIDE, shape[1 - axis] - k),
+                                int_min(PANEL, shape[axis] - column), strides[1 - axis],
+                                strides[axis]});
             if (!quantize_block(block, values))
                 return FAIL(PLI_ERROR_ARGUMENT,
                             "%s has a value that is NaN or too large for int8 weights", name);

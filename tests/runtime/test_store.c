@@ -4,6 +4,7 @@
 #include "runtime/store.h"
 
 #include <math.h>
+#include <string.h>
 
 RIG_TEST(setting_copies_and_converts) {
     pli_tensor source =
@@ -90,6 +91,25 @@ RIG_TEST(int8_weights_act_as_their_rounded_values) {
                         same_tensors(r->outputs[1], expected[1]));
             assert_int_equal(pli_store_bytes(r->store),
                              r->backend == PLI_BACKEND_REFERENCE ? OUTPUTS * DEPTH * 4 : bytes);
+        }
+    }
+}
+
+RIG_TEST(int8_is_the_same_from_any_dtype_or_address) {
+    enum { ROWS = 40, COLUMNS = 70 };
+    pli_tensor given = rig_noise(r, 1, PLI_F32, SHAPE(ROWS, COLUMNS));
+    static double wide[ROWS * COLUMNS];
+    static _Alignas(float) char bytes[1 + sizeof(float[ROWS * COLUMNS])];
+    for (int i = 0; i < ROWS * COLUMNS; i++) wide[i] = number_at(given, i);
+    memcpy(bytes + 1, given.data, sizeof bytes - 1);
+    const pli_tensor others[] = {{wide, PLI_F64, SHAPE(ROWS, COLUMNS), NULL},
+                                 {bytes + 1, PLI_F32, SHAPE(ROWS, COLUMNS), NULL}};
+    for (int axis = 0; axis < 2; axis++) {
+        assert_ok(pli_store_set_int8(r->store, "w", &given, axis));
+        pli_tensor expected = rig_get(r, "w");
+        for (int i = 0; i < COUNT_OF(others); i++) {
+            assert_ok(pli_store_set_int8(r->store, "w", &others[i], axis));
+            assert_true(same_tensors(rig_get(r, "w"), expected));
         }
     }
 }
@@ -260,6 +280,7 @@ RIG_TEST(a_borrowed_weight_stays_the_callers) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_EACH_BACKEND(int8_weights_act_as_their_rounded_values),
+        ON(INTERPRETER, int8_is_the_same_from_any_dtype_or_address),
         ON(INTERPRETER, int8_takes_only_finite_matrices),
         ON(REFERENCE, setting_copies_and_converts),
         ON(REFERENCE, refusals_leave_the_store_alone),
