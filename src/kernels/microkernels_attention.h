@@ -16,11 +16,13 @@ INLINE fetcher fetcher_of(const upcoming_tile *tile) {
 
 INLINE void fetch(fetcher *f, int bytes) {
     if (f->done >= f->bytes) return;
-    FOR_UNROLLED (line, bytes / CACHE_LINE)
-        __builtin_prefetch(*f->at + f->done + line * CACHE_LINE, 0, 2);
-    if (++f->at < f->end) return;
-    f->at = f->first;
-    f->done += bytes;
+    UNROLL_FOR_SPEED(8)
+    for (int line = 0; line < bytes / CACHE_LINE; line++) {
+        __builtin_prefetch(*f->at + f->done, 0, 2);
+        if (++f->at < f->end) continue;
+        f->at = f->first;
+        f->done += CACHE_LINE;
+    }
 }
 
 INLINE tile_form form_of(pli_dtype dtype, int rows, int64_t row_step, int64_t depth_step) {
