@@ -10,6 +10,9 @@ set(PLIANT_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,u
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE RelWithDebInfo)
+  # Enough for backtraces. Variables and types take half as long again to compile, and slow each
+  # link. For those, name a build type.
+  set(CMAKE_C_FLAGS_RELWITHDEBINFO "-O2 -g1 -DNDEBUG")
 endif()
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_C_EXTENSIONS OFF)
@@ -33,7 +36,9 @@ if(PLIANT_FUZZ)
   add_compile_options(-fsanitize=fuzzer-no-link -O1 -Wno-pass-failed) # checked loops do not vectorise
 endif()
 
-if(SKBUILD) # pip sets up as make does, but cannot ask for a password
+if(SKBUILD)
+  add_compile_options(-g0) # the wheel is stripped
+  # pip sets up as make does, but cannot ask for a password.
   execute_process(COMMAND ${CMAKE_COMMAND} -E env SUDO_FLAGS=-n
                           sh ${PROJECT_SOURCE_DIR}/scripts/install-packages.sh build)
 endif()

@@ -36,7 +36,12 @@ add_test(NAME example_kv_update COMMAND kv_update)
 add_test(NAME example_action_decoder COMMAND action_decoder)
 if(NOT PLIANT_SANITIZE) # this one compares peak memory, which a sanitizer's quarantine distorts
   add_test(NAME example_bucketed_training COMMAND bucketed_training)
+  set_tests_properties(example_bucketed_training PROPERTIES COST 20)
 endif()
+
+# Long tests start first, so that none runs alone at the end.
+set_tests_properties(compile_random_graphs gradients_finite_differences example_kv_update
+                     example_action_decoder PROPERTIES COST 20)
 
 # As tests/support does for the other tests, keep these out of the user's own program cache.
 get_directory_property(examples TESTS)

@@ -39,6 +39,9 @@ function(cuda_test source)
     list(APPEND environment STAND_IN_NVRTC=)
   endif()
   add_test(NAME ${name} COMMAND ${target} ${arg_FILTER} ${tier})
+  if(arg_NVRTC) # these are the longest, so they start first
+    set_tests_properties(${name} PROPERTIES COST 10)
+  endif()
   set_tests_properties(${name} PROPERTIES ENVIRONMENT "${environment}" LABELS cuda)
 endfunction()
 
