@@ -9,6 +9,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* A file with no tokens takes no room to claim any width, and each layer gets a page at once. */
+enum { WIDEST_TOKEN = 1 << 20 };
+
 static const char *after(const char *string, const char *prefix) {
     return string && strncmp(string, prefix, strlen(prefix)) == 0 ? string + strlen(prefix) : NULL;
 }
@@ -51,6 +54,11 @@ pli_status kv_layers_add(kv_layers *layers, kv_tensor tensor, const char *source
         tensor.size < 1)
         return FAIL(PLI_ERROR_FORMAT, "the %s's %s is not a layer of a KV cache", source,
                     tensor.name);
+    if (tensor.heads > WIDEST_TOKEN / tensor.size)
+        return FAIL(PLI_ERROR_UNSUPPORTED,
+                    "the %s's %s has %" PRId64 " heads of size %" PRId64
+                    ", and a KV cache holds at most %d numbers for a token",
+                    source, tensor.name, tensor.heads, tensor.size, WIDEST_TOKEN);
     if (!layers->store) layers->store = pli_store_new();
     if (!layers->store) return PLI_ERROR_MEMORY;
     TRY(find_pool(layers, tensor.window, &tensor.pool));
