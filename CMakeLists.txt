@@ -29,11 +29,16 @@ if(PLIANT_WERROR)
   add_compile_options(-Werror)
 endif()
 if(PLIANT_SANITIZE)
-  add_compile_options(-fsanitize=${PLIANT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1)
+  add_compile_options(-fsanitize=${PLIANT_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g1 -O1)
   add_link_options(-fsanitize=${PLIANT_SANITIZE})
+  include(CheckLinkerFlag)
+  check_linker_flag(C -fuse-ld=gold HAS_GOLD)
+  if(HAS_GOLD AND NOT PLIANT_FUZZ) # it is quicker, and there are many programs to link
+    add_link_options(-fuse-ld=gold)
+  endif()
 endif()
 if(PLIANT_FUZZ)
-  add_compile_options(-fsanitize=fuzzer-no-link -O1 -Wno-pass-failed) # checked loops do not vectorise
+  add_compile_options(-fsanitize=fuzzer-no-link -Wno-pass-failed) # checked loops do not vectorise
 endif()
 
 if(SKBUILD)
@@ -81,6 +86,10 @@ file(GLOB isa_sources src/kernels/isa_*.c)
 if(PLIANT_SANITIZE AND NOT PLIANT_FUZZ)
   set_property(SOURCE ${isa_sources} APPEND PROPERTY COMPILE_OPTIONS -DPREFERS_SMALL_CODE=
                -fno-sanitize-address-use-after-scope -fno-sanitize=null,alignment,pointer-overflow,object-size)
+  file(STRINGS /proc/cpuinfo runs_avx512 REGEX avx512f LIMIT_COUNT 1)
+  if(NOT runs_avx512) # so no test here could reach its checks
+    set_property(SOURCE src/kernels/isa_avx512.c APPEND PROPERTY COMPILE_OPTIONS -O0 -fno-sanitize=all)
+  endif()
 elseif(PLIANT_FUZZ)
   set_property(SOURCE ${isa_sources} APPEND PROPERTY COMPILE_OPTIONS -O0 -fno-sanitize=undefined,fuzzer-no-link)
 endif()
@@ -89,6 +98,9 @@ include(cmake/identity.cmake)
 add_library(pliant STATIC ${core_sources} ${source_identity})
 target_include_directories(pliant PUBLIC include PRIVATE src ${CMAKE_BINARY_DIR}/generated)
 target_link_libraries(pliant PRIVATE Threads::Threads ${CMAKE_DL_LIBS} PUBLIC m)
+if(PLIANT_SANITIZE MATCHES address AND NOT PLIANT_FUZZ)
+  target_compile_options(pliant PRIVATE -O2) # the whole suite spends longer here than the compiler does
+endif()
 
 if(PLIANT_CORE_ONLY)
   function(link_installed target name)
