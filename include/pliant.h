@@ -364,6 +364,11 @@ PLI_API pli_value *pli_scatter_add_nd(pli_value *x, int count, pli_value *const 
 /* As numpy.matmul. f16 and bf16 operands are read as they are stored, and summed in f32. */
 PLI_API pli_value *pli_matmul(pli_value *a, pli_value *b);
 
+/* Mixed precision: rounds both operands to bf16, and gives their product in f32. Its gradients are
+ * such products too. Any product of two bf16 operands runs on the CPU's matrix unit, if it has one.
+ */
+PLI_API pli_value *pli_matmul_bf16(pli_value *a, pli_value *b);
+
 PLI_API pli_value *pli_softmax(pli_value *x, int axis);
 PLI_API pli_value *pli_log_softmax(pli_value *x, int axis);
 
@@ -542,6 +547,12 @@ PLI_API double pli_compile_seconds(void);
 /* The instruction set in use: the CPU's best, or PLIANT_ISA. NULL if that cannot be used. */
 PLI_API const char *pli_isa(void);
 
+/* Whether that set has a matrix unit, on which bf16 products are several times as fast as f32. */
+PLI_API bool pli_has_matrix_unit(void);
+
+/* Its instructions for quantised weights, such as "avx512-vnni". NULL as for pli_isa. */
+PLI_API const char *pli_integer_isa(void);
+
 /* ---- Stores ----------------------------------------------------------------------------------
  *
  * Named tensors: weights, caches, counters. Programs in several threads may read one store at
@@ -558,13 +569,6 @@ PLI_API pli_status pli_store_set(pli_store *store, const char *name, const pli_t
                                  pli_dtype dtype);
 PLI_API pli_status pli_store_zeros(pli_store *store, const char *name, pli_dtype dtype, int rank,
                                    const int64_t *shape);
-
-/* Copies a matrix in as int8, with a scale for each 32 weights of an output. To graphs it is f32,
- * with the rounded values. `output_axis` is 0 for a weight of pli_linear, and 1 for the right
- * operand of pli_matmul. Gathers may read it too; any other use turns it into f32, with a warning.
- */
-PLI_API pli_status pli_store_set_int8(pli_store *store, const char *name, const pli_tensor *weight,
-                                      int output_axis);
 
 /* Uses the caller's memory, which must be row-major, aligned, and outlive its use. */
 PLI_API pli_status pli_store_borrow(pli_store *store, const char *name, const pli_tensor *tensor);
@@ -596,6 +600,88 @@ PLI_API int pli_store_count(pli_store *store);
 PLI_API const char *pli_store_name(pli_store *store, int index);
 PLI_API bool pli_store_has(pli_store *store, const char *name);
 PLI_API int64_t pli_store_bytes(pli_store *store);
+
+/* -- Quantised weights --
+ *
+ * To graphs such a matrix is f32, with the rounded values. Matmuls (of it or its transpose),
+ * gathers and pli_linear_cross_entropy read it as it is packed. Any other use turns it into f32,
+ * with a warning. */
+
+typedef enum {
+    PLI_QUANTIZATION_NONE,
+    PLI_QUANTIZATION_INT8, /* a scale for each 32 weights of an output */
+    PLI_QUANTIZATION_INT4, /* a scale and a minimum for each 32 */
+    PLI_QUANTIZATION_Q8_0, /* this and the rest are GGUF's types */
+    PLI_QUANTIZATION_Q4_0,
+    PLI_QUANTIZATION_Q4_1,
+    PLI_QUANTIZATION_Q5_0,
+    PLI_QUANTIZATION_Q5_1,
+    PLI_QUANTIZATION_Q4_K,
+    PLI_QUANTIZATION_Q5_K,
+    PLI_QUANTIZATION_Q6_K,
+    PLI_QUANTIZATION_IQ4_NL,
+    PLI_QUANTIZATION_IQ4_XS,
+} pli_quantization;
+
+/* "int8", "Q4_K" and so on. NULL, with no error, for PLI_QUANTIZATION_NONE and past the last. */
+PLI_API const char *pli_quantization_name(pli_quantization quantization);
+
+typedef struct {
+    size_t size;
+    double bits;   /* of a weight in memory, scales included */
+    int gguf_type; /* its number in GGUF files, or -1 for those that pli_store_quantize makes */
+    int block_weights, block_bytes; /* in those files */
+} pli_quantization_info;
+
+PLI_API pli_status pli_quantization_get_info(pli_quantization quantization,
+                                             pli_quantization_info *info);
+
+/* How the activations that meet a weight are rounded. */
+typedef enum {
+    PLI_COMPUTE_AUTO, /* as its format allows: for a quantised one, each 32 of a row to int8 */
+    PLI_COMPUTE_F32,  /* never */
+    PLI_COMPUTE_BF16, /* for models: as AUTO, and to bf16 where the weight is not quantised */
+} pli_compute;
+
+typedef struct {
+    size_t size;
+    pli_quantization quantization;
+    int output_axis; /* 0 for a weight of pli_linear, and 1 for the right operand of pli_matmul */
+    pli_compute compute;
+    int threads; /* that pack it; default: as for a runner */
+} pli_weight_options;
+
+/* Rounds a matrix of floats to int8 or int4. */
+PLI_API pli_status pli_store_quantize(pli_store *store, const char *name, const pli_tensor *weight,
+                                      const pli_weight_options *options);
+
+/* The same to int8, with PLI_COMPUTE_F32. */
+PLI_API pli_status pli_store_set_int8(pli_store *store, const char *name, const pli_tensor *weight,
+                                      int output_axis);
+
+/* Copies in the blocks of a GGUF type, which lie an output after another, and keeps their values.
+ */
+PLI_API pli_status pli_store_set_blocks(pli_store *store, const char *name, const int64_t shape[2],
+                                        const void *data, size_t bytes,
+                                        const pli_weight_options *options);
+
+typedef struct {
+    size_t size;
+    int64_t bytes;
+    pli_quantization quantization; /* the rest is zero if there is none */
+    int output_axis;
+    pli_compute compute;
+} pli_weight_info;
+
+PLI_API pli_status pli_store_get_weight_info(pli_store *store, const char *name,
+                                             pli_weight_info *info);
+
+/* A quantised matrix's bytes as they are packed, which is the same on every CPU: to save it. */
+PLI_API pli_status pli_store_get_packed(pli_store *store, const char *name, void *data,
+                                        size_t bytes);
+PLI_API pli_status pli_store_set_packed(pli_store *store, const char *name, const int64_t shape[2],
+                                        const void *data, size_t bytes,
+                                        const pli_weight_options *options);
 
 /* ---- Running --------------------------------------------------------------------------------- */
 
@@ -670,6 +756,9 @@ PLI_API pli_ceilings *pli_ceilings_new(int threads);
 PLI_API void pli_ceilings_free(pli_ceilings *ceilings);
 PLI_API double pli_measure_flops(pli_ceilings *ceilings);     /* of multiply-adds in registers */
 PLI_API double pli_measure_bandwidth(pli_ceilings *ceilings); /* bytes read from memory a second */
+
+/* Of the matrix unit, on bf16 tiles in its registers. 0 if there is none. */
+PLI_API double pli_measure_matrix_flops(pli_ceilings *ceilings);
 
 /* ---- safetensors and npy files --------------------------------------------------------------- */
 

@@ -155,12 +155,6 @@ typedef struct {
     size_t length;
 } pli_file;
 
-/* How the matrices of linear layers are held. */
-typedef enum {
-    PLI_QUANTIZATION_NONE,
-    PLI_QUANTIZATION_INT8, /* see pli_store_set_int8 */
-} pli_quantization;
-
 typedef struct {
     size_t size;
     pli_dtype weights; /* f32, bf16 or f16; default: as stored */

@@ -43,10 +43,14 @@ static bool is_flipped(const pli_value *x) {
  * transposes, so that the two transposes cancel. */
 static pli_value *matmul_gradient(gradient_request *request) {
     pli_value *const *args = request->node->args;
-    pli_value *left = request->operand ? flipped(args[0]) : request->cotangent,
-              *right = request->operand ? request->cotangent : flipped(args[1]);
-    return is_flipped(args[request->operand]) ? flipped(pli_matmul(flipped(right), flipped(left)))
-                                              : pli_matmul(left, right);
+    pli_value *(*product)(pli_value *, pli_value *) =
+        args[0]->dtype == PLI_BF16 && args[1]->dtype == PLI_BF16 ? pli_matmul_bf16 : pli_matmul;
+    pli_value *cotangent =
+        product == pli_matmul ? request->cotangent : pli_cast(request->cotangent, PLI_BF16);
+    pli_value *left = request->operand ? flipped(args[0]) : cotangent,
+              *right = request->operand ? cotangent : flipped(args[1]);
+    return is_flipped(args[request->operand]) ? flipped(product(flipped(right), flipped(left)))
+                                              : product(left, right);
 }
 
 const op_def op_matmul = {"matmul",
@@ -85,15 +89,34 @@ static pli_value *multiply(pli_value *a, pli_value *b, pli_dtype dtype) {
     return node_of(OP_matmul, PLI_VALUES(left, right), 0, NULL);
 }
 
+/* The result is f32 if the kernels read `dtype`. */
+static pli_value *multiply_any_rank(pli_value *a, pli_value *b, pli_dtype dtype) {
+    if (!a || !b) return NULL;
+    if (a->rank == 0 || b->rank == 0) return pli_graph_fail(a->graph, "an operand is a scalar");
+    pli_value *product = multiply(a->rank == 1 ? pli_unsqueeze(a, 0) : a,
+                                  b->rank == 1 ? pli_unsqueeze(b, 1) : b, dtype);
+    if (a->rank == 1) product = pli_squeeze(product, -2);
+    return b->rank == 1 ? pli_squeeze(product, -1) : product;
+}
+
 pli_value *pli_matmul(pli_value *a, pli_value *b) {
     OPERATION(g, "matmul", a, b);
-    if (a->rank == 0 || b->rank == 0) return pli_graph_fail(g, "an operand is a scalar");
     pli_dtype dtype = promote_values(PLI_VALUES(a, b));
     pli_value *left = dtype_is_real(a->dtype) ? a : pli_cast(a, dtype),
               *right = dtype_is_real(b->dtype) ? b : pli_cast(b, dtype);
-    pli_value *product = multiply(a->rank == 1 ? pli_unsqueeze(left, 0) : left,
-                                  b->rank == 1 ? pli_unsqueeze(right, 1) : right, dtype);
-    if (a->rank == 1) product = pli_squeeze(product, -2);
-    if (b->rank == 1) product = pli_squeeze(product, -1);
-    return pli_cast(product, dtype);
+    return pli_cast(multiply_any_rank(left, right, dtype), dtype);
+}
+
+/* Casting before a transpose reads along memory, and lets a gradient's transposes cancel. */
+static pli_value *rounded(pli_value *x) {
+    if (x->dtype == PLI_BF16) return x;
+    if (x->op != OP_permute) return pli_cast(x, PLI_BF16);
+    pli_value *inner = rounded(x->args[0]);
+    return inner ? node_with_args(x, &inner) : NULL;
+}
+
+pli_value *pli_matmul_bf16(pli_value *a, pli_value *b) {
+    OPERATION(g, "matmul_bf16", a, b);
+    pli_value *left = rounded(a), *right = rounded(b);
+    return multiply_any_rank(left, right, PLI_BF16);
 }

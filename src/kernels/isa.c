@@ -8,9 +8,7 @@
 #include <string.h>
 
 #if defined(__x86_64__)
-const isa *const all_isas[] = {&isa_avx512, &isa_avx2, &isa_portable, NULL};
-
-/* These two live here because they must be built for the oldest CPU. */
+/* These live here because they must be built for the oldest CPU. */
 bool cpu_has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
 bool cpu_has_avx512(void) {
@@ -18,10 +16,6 @@ bool cpu_has_avx512(void) {
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512bw");
 }
-#elif defined(__aarch64__)
-const isa *const all_isas[] = {&isa_neon, &isa_portable, NULL};
-#else
-const isa *const all_isas[] = {&isa_portable, NULL};
 #endif
 
 static bool runs_here(const isa *set) { return !set->supported || set->supported(); }
@@ -44,4 +38,9 @@ const isa *isa_select(void) {
 const char *pli_isa(void) {
     const isa *set = isa_select();
     return set ? set->name : NULL;
+}
+
+bool pli_has_matrix_unit(void) {
+    const isa *set = isa_select();
+    return set && set->unit;
 }

@@ -110,10 +110,13 @@ typedef struct {
     float max, sum; /* of some scores, and of exp(score - max) */
 } softmax_part;
 
+typedef struct matrix_unit matrix_unit;
+
 typedef struct {
     const char *name;
     bool (*supported)(void);           /* NULL: on every CPU */
     const char *const *compiler_flags; /* for generated code; ends with NULL */
+    const matrix_unit *unit;           /* or NULL */
     int tile_rows;
     void (*multiply[OPERAND_DTYPES][MAX_TILE_ROWS + 1])(const tile_product *product);
 

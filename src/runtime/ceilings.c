@@ -5,12 +5,12 @@
 #include "base/memory.h"
 #include "base/pages.h"
 #include "base/pool.h"
-#include "kernels/isa.h"
+#include "kernels/matrix_unit.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { FMA_STEPS = 16 << 20, PREFETCH_BYTES = 2048, PASSES = 8, TRIALS = 5 };
+enum { FMA_STEPS = 16 << 20, UNIT_STEPS = 2 << 20, PREFETCH_BYTES = 2048, PASSES = 8, TRIALS = 5 };
 
 /* Far beyond the last-level cache, and about the size of a small model's weights. */
 static const size_t READ_BYTES = (size_t)256 << 20;
@@ -40,10 +40,21 @@ static void multiply_add(void *context, int64_t task, int thread) {
     c->results[task] = c->isa->saturate(FMA_STEPS);
 }
 
-double pli_measure_flops(pli_ceilings *c) {
-    if (!c) return 0;
-    double seconds = seconds_for(c, multiply_add);
+static double rate_of(pli_ceilings *c, pool_task *task) {
+    double seconds = seconds_for(c, task);
     return c->results[0] * pool_threads(c->pool) / seconds;
+}
+
+double pli_measure_flops(pli_ceilings *c) { return c ? rate_of(c, multiply_add) : 0; }
+
+static void multiply_tiles(void *context, int64_t task, int thread) {
+    (void)thread;
+    pli_ceilings *c = context;
+    c->results[task] = c->isa->unit->saturate(UNIT_STEPS);
+}
+
+double pli_measure_matrix_flops(pli_ceilings *c) {
+    return c && c->isa->unit ? rate_of(c, multiply_tiles) : 0;
 }
 
 /* Streams that are a power of two apart would compete for the same banks of memory. */

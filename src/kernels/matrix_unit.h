@@ -1,0 +1,52 @@
+/* A unit that multiplies tiles of bf16 and sums in f32. Both operands are first packed into its
+ * layouts, so stored tensors lie the same way on every CPU.
+ *
+ * The depth is taken UNIT_DEPTH at a time, in order. An output's bits depend on where those steps
+ * begin, but not on the other rows or columns, nor on steps that hold only zeros. */
+#ifndef PLIANT_KERNELS_MATRIX_UNIT_H
+#define PLIANT_KERNELS_MATRIX_UNIT_H
+
+#include "base/scalar.h"
+#include "kernels/isa.h"
+
+enum { UNIT_ROWS = 16, UNIT_DEPTH = 32 };
+
+/* result[rows, PANEL] = (accumulate ? result : 0) + left[rows, depth] * right[depth, PANEL].
+ * The result's rows are read and written in whole groups of UNIT_ROWS. */
+typedef struct {
+    int64_t rows, depth; /* the depth is a multiple of UNIT_DEPTH */
+    const uint16_t *left;
+    int64_t left_stride; /* between groups of UNIT_ROWS */
+    const uint16_t *right;
+    float *result;
+    int64_t result_stride;
+    bool accumulate;
+    const upcoming_tile *upcoming; /* NULL, or memory to prefetch at an even pace */
+} unit_product;
+
+struct matrix_unit {
+    /* Around a thread's use of `multiply`. Other libraries in the process configure the unit too.
+     */
+    void (*begin)(void);
+    void (*end)(void);
+
+    /* These round f32 or bf16 of any strides to bf16, and pad with zeros.
+     *   left:  [rows / UNIT_ROWS, depth / UNIT_DEPTH, UNIT_ROWS, UNIT_DEPTH]
+     *   right: [depth / 2, PANEL, 2], from at most PANEL columns */
+    void (*pack_left)(uint16_t *to, const matrix *from);
+    void (*pack_right)(uint16_t *to, const matrix *from, const upcoming_tile *upcoming);
+
+    void (*multiply)(const unit_product *product);
+
+    /* As in `isa`. */
+    double (*saturate)(int64_t steps);
+};
+
+/* What pack_left leaves between groups of rows. A step of the depth takes UNIT_ROWS elements. */
+static inline int64_t unit_left_stride(int64_t depth) {
+    return UNIT_ROWS * round_up(depth, UNIT_DEPTH);
+}
+
+extern const matrix_unit amx_bf16;
+
+#endif
