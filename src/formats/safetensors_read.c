@@ -2,18 +2,14 @@
 #include "formats/safetensors.h"
 
 #include "base/error.h"
-#include "base/file.h"
 #include "base/json.h"
 #include "base/map.h"
+#include "base/mapping.h"
 #include "base/memory.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 typedef struct {
     const char *name, *dtype_name;
@@ -26,9 +22,8 @@ typedef struct {
 struct pli_tensor_file {
     arena memory;
     const char *path;
-    char *mapping;
-    bool borrowed; /* the caller's memory, and no mapping of ours */
-    size_t file_bytes, data_start;
+    mapping contents;
+    size_t data_start;
     file_entry *entries; /* in the order of their data */
     int count;
     map by_name;
@@ -36,58 +31,23 @@ struct pli_tensor_file {
 
 #define DAMAGED(file, format, ...) FAIL(PLI_ERROR_FORMAT, "%s " format, (file)->path, __VA_ARGS__)
 
-static pli_status map_descriptor(pli_tensor_file *file, int descriptor) {
-    struct stat status;
-    if (fstat(descriptor, &status) != 0) return file_fail("read", file->path);
-    if (!S_ISREG(status.st_mode))
-        return FAIL(PLI_ERROR_IO, "cannot read %s: it is %s", file->path,
-                    S_ISDIR(status.st_mode) ? "a folder" : "not a regular file");
-    file->file_bytes = (size_t)status.st_size;
-    if (file->file_bytes == 0) return PLI_OK;
-    void *mapping = mmap(NULL, file->file_bytes, PROT_READ, MAP_PRIVATE, descriptor, 0);
-    if (mapping == MAP_FAILED) return file_fail("map", file->path);
-    file->mapping = mapping;
-    return PLI_OK;
-}
-
-static pli_status map_file(pli_tensor_file *file) {
-    int descriptor = open(file->path, O_RDONLY | O_CLOEXEC | O_NONBLOCK); /* a FIFO must not hang */
-    if (descriptor < 0) return file_fail("read", file->path);
-    pli_status status = map_descriptor(file, descriptor);
-    close(descriptor);
-    return status;
-}
-
-/* Says what is wrong with a file that has no header, recognising the usual mix-ups. */
 static pli_status refuse_other_format(const pli_tensor_file *file, const char *otherwise) {
-    static const struct {
-        const char *start, *cause;
-    } formats[] = {
-        {"version https://git-lfs", "it is a Git LFS pointer; `git lfs pull` fetches the weights"},
-        {"GGUF", "it is a GGUF file"},
-        {"PK\3\4", "it is a zip archive, such as PyTorch saves"},
-    };
-    const char *cause = otherwise;
-    for (int i = 0; i < COUNT_OF(formats); i++) {
-        size_t length = strlen(formats[i].start);
-        if (length <= file->file_bytes && memcmp(file->mapping, formats[i].start, length) == 0)
-            cause = formats[i].cause;
-    }
-    return DAMAGED(file, "is not a safetensors file: %s", cause);
+    return DAMAGED(file, "is not a safetensors file: %s",
+                   mapping_other_format(&file->contents, otherwise));
 }
 
 static pli_status parse_header(pli_tensor_file *file, json_t **header) {
     uint64_t length;
-    if (file->file_bytes < SAFETENSORS_LENGTH_BYTES)
-        return DAMAGED(file, "is truncated: it has only %zu bytes", file->file_bytes);
-    memcpy(&length, file->mapping, sizeof length);
+    if (file->contents.length < SAFETENSORS_LENGTH_BYTES)
+        return DAMAGED(file, "is truncated: it has only %zu bytes", file->contents.length);
+    memcpy(&length, file->contents.bytes, sizeof length);
     if (length > SAFETENSORS_LONGEST_HEADER)
         return refuse_other_format(file, "its header would be longer than the limit of 100 MB");
     file->data_start = SAFETENSORS_LENGTH_BYTES + length;
-    if (file->data_start > file->file_bytes)
+    if (file->data_start > file->contents.length)
         return DAMAGED(file, "is truncated: it has %zu bytes, and its header alone needs %zu",
-                       file->file_bytes, file->data_start);
-    const char *text = file->mapping + SAFETENSORS_LENGTH_BYTES;
+                       file->contents.length, file->data_start);
+    const char *text = file->contents.bytes + SAFETENSORS_LENGTH_BYTES;
     if (length == 0 || text[0] != '{')
         return refuse_other_format(file, "its header is not a JSON object");
     json_error_t error;
@@ -202,15 +162,16 @@ static pli_status check_tiling(const pli_tensor_file *file) {
         covered = entry->end;
     }
     size_t needed = file->data_start + (size_t)covered;
-    if (needed == file->file_bytes) return PLI_OK;
+    if (needed == file->contents.length) return PLI_OK;
     return DAMAGED(file, "is %s: it has %zu bytes, but its header describes %zu",
-                   needed > file->file_bytes ? "truncated" : "damaged", file->file_bytes, needed);
+                   needed > file->contents.length ? "truncated" : "damaged", file->contents.length,
+                   needed);
 }
 
 static pli_status load(pli_tensor_file *file, const char *path) {
     file->path = arena_string(&file->memory, path);
     if (!file->path) return PLI_ERROR_MEMORY;
-    if (!file->borrowed) TRY(map_file(file));
+    if (!file->contents.bytes) TRY(mapping_open(&file->contents, path));
     json_t *header = NULL;
     TRY(parse_header(file, &header));
     pli_status status = read_entries(file, header);
@@ -240,16 +201,14 @@ pli_tensor_file *pli_tensor_file_open(const char *path) {
 
 pli_tensor_file *pli_tensor_file_open_bytes(const char *name, const void *bytes, size_t length) {
     if (name && bytes)
-        return open_file(
-            name,
-            (pli_tensor_file){.mapping = (char *)bytes, .borrowed = true, .file_bytes = length});
+        return open_file(name, (pli_tensor_file){.contents = {.bytes = bytes, .length = length}});
     pli_fail(PLI_ERROR_ARGUMENT, "pli_tensor_file_open_bytes: an argument is NULL");
     return NULL;
 }
 
 void pli_tensor_file_free(pli_tensor_file *file) {
     if (!file) return;
-    if (file->mapping && !file->borrowed) munmap(file->mapping, file->file_bytes);
+    mapping_close(&file->contents);
     arena_free(&file->memory);
     mem_free(file);
 }
@@ -282,7 +241,7 @@ pli_status pli_tensor_file_get(const pli_tensor_file *file, const char *name, pl
     if (entry->rank > PLI_MAX_RANK)
         return FAIL(PLI_ERROR_UNSUPPORTED, "%s: tensor %s has rank %d, and the limit is %d",
                     file->path, name, entry->rank, PLI_MAX_RANK);
-    *view = (pli_tensor){.data = file->mapping + file->data_start + entry->begin,
+    *view = (pli_tensor){.data = (char *)file->contents.bytes + file->data_start + entry->begin,
                          .dtype = entry->dtype,
                          .rank = entry->rank,
                          .shape = entry->shape};
@@ -291,11 +250,7 @@ pli_status pli_tensor_file_get(const pli_tensor_file *file, const char *name, pl
 
 void pli_tensor_file_evict(const pli_tensor_file *file, const char *name) {
     const file_entry *entry = find(file, name);
-    if (!entry || entry->begin == entry->end || file->borrowed) return;
-    /* Reading it may have mapped whole huge pages. Neighbours in them go too, until they are read.
-     */
-    const size_t huge = 2 << 20, begin = (file->data_start + (size_t)entry->begin) / huge * huge,
-                 end = (file->data_start + (size_t)entry->end + huge - 1) / huge * huge;
-    madvise(file->mapping + begin, (end < file->file_bytes ? end : file->file_bytes) - begin,
-            MADV_DONTNEED);
+    if (entry)
+        mapping_evict(&file->contents, file->data_start + (size_t)entry->begin,
+                      file->data_start + (size_t)entry->end);
 }
