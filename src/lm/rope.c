@@ -94,14 +94,36 @@ static double scale_yarn(const rope_settings *rope) {
     return yarn_gain(rope, factor);
 }
 
+/* A divisor for each frequency. Where the two lists differ, transformers picks one by the length of
+ * the input, so that a token's logits would depend on the tokens after it. */
+static double scale_each(const rope_settings *rope) {
+    const json_t *factors = settings_value(rope->parameters, "short_factor");
+    int count = rope->config->head_size / 2;
+    if (!json_equal(factors, settings_value(rope->parameters, "long_factor")))
+        settings_fail(rope->file, PLI_ERROR_UNSUPPORTED,
+                      "the rope_type \"longrope\" is implemented only with a long_factor that "
+                      "equals short_factor");
+    bool valid = json_array_size(factors) == (size_t)count;
+    for (int i = 0; valid && i < count; i++) {
+        double factor = json_number_value(json_array_get(factors, (size_t)i));
+        valid = factor >= FLT_MIN;
+        if (valid) slow_down(&rope->config->frequencies[i], 1, factor);
+    }
+    if (!valid)
+        settings_fail(rope->file, PLI_ERROR_FORMAT, "short_factor must list %d positive numbers",
+                      count);
+    double original = original_positions(rope);
+    double stretch = parameter(rope, "factor", rope->config->positions / original);
+    return parameter(rope, "attention_factor",
+                     stretch > 1 && original > 1 ? sqrt(1 + log(stretch) / log(original)) : 1);
+}
+
 static const struct {
     const char *type;
     double (*apply)(const rope_settings *rope);
 } scalings[] = {
-    {"default", scale_nothing},
-    {"linear", scale_linear},
-    {"llama3", scale_llama3},
-    {"yarn", scale_yarn},
+    {"default", scale_nothing}, {"linear", scale_linear}, {"llama3", scale_llama3},
+    {"longrope", scale_each},   {"yarn", scale_yarn},
 };
 
 static const json_t *find_parameters(settings_file *file) {
