@@ -10,7 +10,7 @@
 #include <math.h>
 #include <string.h>
 
-enum { MOST_LAYERS = 4096, MOST_HEAD_SIZE = 1 << 16, QWEN_FULL_LAYERS = 28 };
+enum { MOST_LAYERS = 4096, QWEN_FULL_LAYERS = 28 };
 
 static const struct {
     const char *name;

@@ -5,6 +5,8 @@
 #include "lm/family.h"
 #include "lm/settings.h"
 
+enum { MOST_HEAD_SIZE = 1 << 16 };
+
 typedef pli_value *activation_function(pli_value *x);
 
 typedef struct {

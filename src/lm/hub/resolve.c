@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/host.h"
 #include "base/memory.h"
+#include "lm/gguf/gguf_model.h"
 #include "lm/hub/repo.h"
 #include "lm/settings.h"
 
@@ -158,10 +159,12 @@ static pli_status find_folder(const char *name, const pli_hub_options *options,
     if (!name || !name[0]) return FAIL(PLI_ERROR_ARGUMENT, "the model's name is empty");
     struct stat found;
     if (stat(name, &found) == 0)
-        return S_ISDIR(found.st_mode)
+        return S_ISDIR(found.st_mode) || gguf_model_recognize(&(model_files){.folder = name})
                    ? path_print(folder, "%s", name)
                    : FAIL(PLI_ERROR_ARGUMENT,
-                          "%s is a file; give the model's folder, which holds " CONFIG, name);
+                          "%s is a file, but not a GGUF file; give the model's folder, which "
+                          "holds " CONFIG,
+                          name);
     if (strstr(name, "://"))
         return FAIL(PLI_ERROR_ARGUMENT,
                     "%s is an address; give a folder, or a hub name such as OWNER/MODEL", name);
