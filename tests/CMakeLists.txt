@@ -7,9 +7,16 @@ target_link_libraries(test_support PUBLIC pliant_lm PkgConfig::LM_DEPS PkgConfig
 target_compile_definitions(test_support PUBLIC TEST_DATA="${CMAKE_CURRENT_SOURCE_DIR}/data"
                                                BUILD_DIR="${PROJECT_BINARY_DIR}")
 
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT PLIANT_FUZZ)
+  include(model/model.cmake)
+endif()
+
 # tests/FOLDER/test_NAME.c becomes the program and the test FOLDER_NAME.
 file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
 list(FILTER test_sources EXCLUDE REGEX "^cuda/")
+if(NOT TARGET modelled_isas)
+  list(FILTER test_sources EXCLUDE REGEX "^model/")
+endif()
 if(NOT TARGET installed)
   list(FILTER test_sources EXCLUDE REGEX "^install/")
 endif()

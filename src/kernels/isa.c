@@ -8,6 +8,11 @@
 #include <string.h>
 
 #if defined(__x86_64__)
+#include <cpuid.h>
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 /* These live here because they must be built for the oldest CPU. */
 bool cpu_has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
@@ -16,6 +21,35 @@ bool cpu_has_avx512(void) {
            __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
            __builtin_cpu_supports("avx512bw");
 }
+
+static bool amx_is_usable;
+
+static void ask_for_amx(void) {
+    enum {
+        AMX_BF16_TILE_INT8 = 1 << 22 | 1 << 24 | 1 << 25, /* CPUID leaf 7, EDX */
+        AVX512_BF16 = 1 << 5,                             /* its subleaf 1, EAX */
+        TILE_CONFIG_STATE = 17,
+        TILE_DATA_STATE = 18,
+        TILE_STATES = 1 << TILE_CONFIG_STATE | 1 << TILE_DATA_STATE, /* in XCR0 */
+        REQUEST_STATE_PERMISSION = 0x1023,
+    };
+    unsigned eax, ebx, ecx, edx;
+    if (!cpu_has_avx512() || !__builtin_cpu_supports("avx512vnni")) return;
+    __cpuid_count(7, 0, eax, ebx, ecx, edx);
+    if ((edx & AMX_BF16_TILE_INT8) != AMX_BF16_TILE_INT8) return;
+    __cpuid_count(7, 1, eax, ebx, ecx, edx);
+    if (!(eax & AVX512_BF16)) return;
+    __asm__("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
+    amx_is_usable = (eax & TILE_STATES) == TILE_STATES &&
+                    syscall(SYS_arch_prctl, REQUEST_STATE_PERMISSION, TILE_DATA_STATE) == 0;
+}
+
+/* The permission holds for all threads, and for children after a fork. */
+bool cpu_has_amx(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, ask_for_amx);
+    return amx_is_usable;
+}
 #endif
 
 static bool runs_here(const isa *set) { return !set->supported || set->supported(); }
@@ -23,7 +57,7 @@ static bool runs_here(const isa *set) { return !set->supported || set->supported
 const isa *isa_select(void) {
     const char *wanted = getenv("PLIANT_ISA");
     for (const isa *const *set = all_isas; *set; set++)
-        if (runs_here(*set) && (!wanted || !*wanted || strcmp(wanted, (*set)->name) == 0))
+        if ((!wanted || !*wanted || strcmp(wanted, (*set)->name) == 0) && runs_here(*set))
             return *set;
     text_buffer choices = {0};
     for (const isa *const *set = all_isas; *set; set++)

@@ -156,9 +156,10 @@ typedef struct {
     double (*saturate)(int64_t steps);
 } isa;
 
-extern const isa isa_portable, isa_avx2, isa_avx512, isa_neon;
+extern const isa isa_portable, isa_avx2, isa_avx512, isa_amx, isa_neon;
 bool cpu_has_avx2(void);
 bool cpu_has_avx512(void);
+bool cpu_has_amx(void); /* for bf16 and int8; the first call asks Linux for the tiles */
 
 /* All that this build holds, best first; ends with NULL. */
 extern const isa *const all_isas[];

@@ -24,9 +24,19 @@ typedef struct {
     const upcoming_tile *upcoming; /* NULL, or memory to prefetch at an even pace */
 } unit_product;
 
+/* result[UNIT_ROWS, panels * PANEL] = left[UNIT_ROWS, depth] * right, with the bits that `multiply`
+ * gives. Only `left` is packed: `right` is bf16 in whole panels of [depth, PANEL]. */
+typedef struct {
+    int64_t depth, panels; /* any depth */
+    const uint16_t *left, *right;
+    int64_t panel_stride;
+    float *result;
+    int64_t result_stride;
+} unit_stream;
+
+/* Packed operands and results are fastest if their rows start on cache lines. */
 struct matrix_unit {
-    /* Around a thread's use of `multiply`. Other libraries in the process configure the unit too.
-     */
+    /* Around a thread's products, since other libraries in the process configure the unit too. */
     void (*begin)(void);
     void (*end)(void);
 
@@ -38,7 +48,11 @@ struct matrix_unit {
 
     void (*multiply)(const unit_product *product);
 
-    /* As in `isa`. */
+    /* For one group of rows, whose speed is that of memory. It follows three runs of neighbouring
+     * panels and prefetches them, so give it many panels at once, best a multiple of three. */
+    void (*stream)(const unit_stream *product);
+
+    /* As in `isa`. It needs no `begin`. */
     double (*saturate)(int64_t steps);
 };
 
