@@ -75,18 +75,6 @@ static void use_new_cache(void) {
 
 static int set_up(void **state) {
     (void)state;
-    static const char *const variables[] = {"HF_HUB_CACHE",
-                                            "HUGGINGFACE_HUB_CACHE",
-                                            "HF_TOKEN",
-                                            "HUGGING_FACE_HUB_TOKEN",
-                                            "HF_TOKEN_PATH",
-                                            "HF_HUB_OFFLINE",
-                                            "TRANSFORMERS_OFFLINE",
-                                            "HF_HUB_ETAG_TIMEOUT",
-                                            "HF_HUB_DOWNLOAD_TIMEOUT",
-                                            "HF_HUB_DISABLE_IMPLICIT_TOKEN",
-                                            "XDG_CACHE_HOME"};
-    for (int i = 0; i < COUNT_OF(variables); i++) unsetenv(variables[i]);
     hub = (mock_hub){.commit = FIRST_COMMIT};
     put_text("config.json", "{\"model_type\": \"gpt2\"}");
     put_text("tokenizer.json", "{\"model\": {}}");
@@ -508,7 +496,6 @@ TEST(the_token_goes_to_the_hub_and_nowhere_else) {
 
 int main(void) {
     for (size_t i = 0; i < sizeof weights; i++) weights[i] = (char)scramble(i);
-    setenv("no_proxy", "*", 1);
     pli_set_log_callback(on_log, NULL);
     const struct CMUnitTest tests[] = {
         HUB_TEST(paths_never_reach_the_network),

@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #define RESOLVE "/" MOCK_REPO "/resolve/"
+#define LISTING "/api/models/" MOCK_REPO "/revision/"
 #define SMALL_FILES "/api/resolve-cache/"
 #define CDN_FILES "/cdn/"
 
@@ -31,7 +32,7 @@ static const char *after(const char *text, const char *prefix) {
 
 static bool is_large(const char *name) {
     const char *extension = strrchr(name, '.');
-    return extension && strcmp(extension, ".safetensors") == 0;
+    return extension && (strcmp(extension, ".safetensors") == 0 || strcmp(extension, ".gguf") == 0);
 }
 
 static mock_file *find_file(mock_hub *hub, const char *name) {
@@ -118,6 +119,19 @@ static void resolve(mock_hub *hub, const request *asked, const char *revision) {
                   hub->commit, name);
 }
 
+static void list(const mock_hub *hub, const request *asked, const char *revision) {
+    text_buffer json = {0};
+    text_printf(&json, "{\"sha\": \"%s\", \"siblings\": [", hub->commit);
+    for (int i = 0; i < hub->file_count; i++)
+        text_printf(&json, "%s{\"rfilename\": \"%s\"}", i ? ", " : "", hub->files[i].name);
+    text_add(&json, "]}");
+    if (strcmp(revision, "main") == 0 || strcmp(revision, hub->commit) == 0)
+        send_file(hub, asked, &(mock_file){.bytes = json.bytes, .size = json.length}, "");
+    else
+        send_not_found(hub, asked, 404, "RevisionNotFound");
+    text_free(&json);
+}
+
 static void answer(mock_hub *hub, const request *asked) {
     const char *rest;
     if (suffers(asked, FAULT_SILENCE))
@@ -127,6 +141,8 @@ static void answer(mock_hub *hub, const request *asked) {
                   asked->fault->headers ? asked->fault->headers : "");
     else if ((rest = after(asked->path, RESOLVE)))
         resolve(hub, asked, rest);
+    else if ((rest = after(asked->path, LISTING)))
+        list(hub, asked, rest);
     else if ((rest = after(asked->path, SMALL_FILES)) && find_file(hub, rest))
         send_from_hub(hub, asked, find_file(hub, rest));
     else if ((rest = after(asked->path, CDN_FILES)) && find_file(hub, rest))
@@ -186,6 +202,19 @@ static int listen_on_loopback(char url[static 32]) {
 }
 
 void mock_hub_start(mock_hub *hub) {
+    static const char *const variables[] = {"HF_HUB_CACHE",
+                                            "HUGGINGFACE_HUB_CACHE",
+                                            "HF_TOKEN",
+                                            "HUGGING_FACE_HUB_TOKEN",
+                                            "HF_TOKEN_PATH",
+                                            "HF_HUB_OFFLINE",
+                                            "TRANSFORMERS_OFFLINE",
+                                            "HF_HUB_ETAG_TIMEOUT",
+                                            "HF_HUB_DOWNLOAD_TIMEOUT",
+                                            "HF_HUB_DISABLE_IMPLICIT_TOKEN",
+                                            "XDG_CACHE_HOME"};
+    for (int i = 0; i < COUNT_OF(variables); i++) unsetenv(variables[i]);
+    setenv("no_proxy", "*", 1);
     hub->listeners[0] = listen_on_loopback(hub->endpoint);
     hub->listeners[1] = listen_on_loopback(hub->cdn);
     assert_int_equal(pthread_create(&hub->thread, NULL, serve, hub), 0);

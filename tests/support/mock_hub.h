@@ -39,7 +39,7 @@ typedef struct {
 /* Change the fields only between calls into the library. */
 typedef struct {
     const char *commit;
-    mock_file files[MOCK_MOST_FILES]; /* those ending in .safetensors come from the CDN */
+    mock_file files[MOCK_MOST_FILES]; /* weights come from the CDN */
     int file_count;
     mock_fault faults[2];
     bool is_mirror;     /* has no CDN, and its 404s have no headers */
@@ -51,6 +51,7 @@ typedef struct {
     pthread_t thread;
 } mock_hub;
 
+/* Also clears the user's settings for the hub from the environment. */
 void mock_hub_start(mock_hub *hub);
 
 /* After this, connections are refused. Stopping twice is harmless. */

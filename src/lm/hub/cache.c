@@ -6,10 +6,16 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <fts.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+pli_status file_list_add(file_list *files, const char *name) {
+    const char *copy = arena_string(&files->memory, name);
+    return copy && VEC_PUSH(&files->memory, &files->names, copy) ? PLI_OK : PLI_ERROR_MEMORY;
+}
 
 bool commit_parse(const char *text, commit_id *commit) {
     if (!is_hex(text, SHA1_DIGITS)) return false;
@@ -79,6 +85,19 @@ static bool is_file(const char *path) {
 bool cache_has_file(const repo_cache *cache, const commit_id *commit, const char *file) {
     char path[PATH_MAX];
     return cache_file_path(cache, commit, file, path) == PLI_OK && is_file(path);
+}
+
+pli_status cache_list(const repo_cache *cache, const commit_id *commit, file_list *files) {
+    char folder[PATH_MAX];
+    TRY(cache_snapshot_path(cache, commit, folder));
+    FTS *walk = fts_open((char *[]){folder, NULL}, FTS_LOGICAL | FTS_NOCHDIR, NULL);
+    if (!walk) return file_fail("read", folder);
+    pli_status status = PLI_OK;
+    for (const FTSENT *entry; status == PLI_OK && (entry = fts_read(walk));)
+        if (entry->fts_info == FTS_F && entry->fts_level > 0)
+            status = file_list_add(files, entry->fts_path + strlen(folder) + 1);
+    fts_close(walk);
+    return status;
 }
 
 static pli_status absence_path(const repo_cache *cache, const commit_id *commit, const char *file,

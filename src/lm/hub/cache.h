@@ -8,6 +8,7 @@
 #ifndef PLIANT_LM_HUB_CACHE_H
 #define PLIANT_LM_HUB_CACHE_H
 
+#include "base/arena.h"
 #include "lm/hub/digest.h"
 #include "lm/hub/settings.h"
 
@@ -19,6 +20,14 @@ typedef struct {
     char folder[PATH_MAX], locks[PATH_MAX];
     char endpoint_hash[SHA256_DIGITS + 1];
 } repo_cache;
+
+/* Paths within a repository. Starts as {0}. */
+typedef struct {
+    arena memory;
+    VEC(const char *) names;
+} file_list;
+
+pli_status file_list_add(file_list *files, const char *name);
 
 /* False unless `text` is a whole commit hash. */
 bool commit_parse(const char *text, commit_id *commit);
@@ -35,6 +44,9 @@ pli_status cache_file_path(const repo_cache *cache, const commit_id *commit, con
                            char path[static PATH_MAX]);
 pli_status cache_blob_path(const repo_cache *cache, const char *etag, char path[static PATH_MAX]);
 bool cache_has_file(const repo_cache *cache, const commit_id *commit, const char *file);
+
+/* Adds the files that the commit's snapshot holds. */
+pli_status cache_list(const repo_cache *cache, const commit_id *commit, file_list *files);
 
 /* Remembers that a commit lacks a file. A mirror's bare 404 may only mean that the mirror lacks
  * it, so unless `certain`, the note holds for this endpoint alone and Python does not see it. */

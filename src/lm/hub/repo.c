@@ -6,6 +6,7 @@
 #include "base/options.h"
 #include "base/text.h"
 #include "lm/hub/download.h"
+#include "lm/settings.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -103,6 +104,65 @@ pli_status repo_find_commit(hub_repo *repo, const char *file, bool in_haste, com
     return FAIL(PLI_ERROR_IO,
                 "the reply from %s names no commit; is a proxy or a login page in the way?",
                 repo->client.origin);
+}
+
+static pli_status receive_listing(void *text, const http_reply *reply, const char *bytes,
+                                  size_t length) {
+    (void)reply;
+    text_buffer *listing = text;
+    if (listing->length + length > (size_t)SETTINGS_LIMIT_MIB << 20)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "the list of the model's files is larger than %d MiB",
+                    SETTINGS_LIMIT_MIB);
+    text_append(listing, bytes, length);
+    return listing->failed ? mem_fail(length) : PLI_OK;
+}
+
+static pli_status download_listing(hub_repo *repo, const char *url, bool in_haste,
+                                   text_buffer *listing) {
+    http_request request = {.purpose = HTTP_DOWNLOAD,
+                            .url = url,
+                            .in_haste = in_haste,
+                            .receive = receive_listing,
+                            .context = listing};
+    http_reply reply;
+    for (int failures = 0; http_send(&repo->client, &request, &reply) != PLI_OK;) {
+        if (means_no_such_file(&reply))
+            return FAIL(PLI_ERROR_IO, "there is no such folder, and %s lists no such model",
+                        repo->client.origin);
+        if (!http_wait_to_retry(&reply, &failures)) return explain_refusal(repo, &reply);
+        text_truncate(listing, 0);
+    }
+    return PLI_OK;
+}
+
+static pli_status read_listing(settings_file *listing, commit_id *commit, file_list *files) {
+    const json_t *entries = json_object_get(listing->root, "siblings");
+    if (!commit_parse(settings_string(listing, listing->root, "sha", NULL), commit) ||
+        !json_is_array(entries))
+        settings_fail(listing, PLI_ERROR_FORMAT, "it lacks a commit or the files");
+    for (size_t i = 0; i < json_array_size(entries); i++) {
+        const char *name = settings_string(listing, json_array_get(entries, i), "rfilename", NULL);
+        if (path_stays_inside(name)) TRY(file_list_add(files, name)); /* it becomes a path */
+    }
+    return listing->status;
+}
+
+pli_status repo_list(hub_repo *repo, const char *revision, bool in_haste, commit_id *commit,
+                     file_list *files) {
+    text_buffer url = {0}, text = {0};
+    settings_file listing = {0};
+    text_printf(&url, "%s/api/models/%s/revision/", repo->settings.endpoint, repo->name);
+    add_escaped(&url, revision, ".");
+    pli_status status =
+        url.failed ? mem_fail(url.length) : download_listing(repo, url.bytes, in_haste, &text);
+    if (status == PLI_OK)
+        status =
+            settings_parse(&listing, "the hub's list of files", text_string(&text), text.length);
+    if (status == PLI_OK) status = read_listing(&listing, commit, files);
+    settings_close(&listing);
+    text_free(&text);
+    text_free(&url);
+    return status;
 }
 
 static pli_status read_metadata(const http_reply *reply, remote_file *file) {

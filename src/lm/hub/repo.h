@@ -23,6 +23,10 @@ void repo_close(hub_repo *repo);
 pli_status repo_find_commit(hub_repo *repo, const char *file, bool in_haste, commit_id *commit,
                             bool *found);
 
+/* Asks the hub which commit the revision is, and which files that has. */
+pli_status repo_list(hub_repo *repo, const char *revision, bool in_haste, commit_id *commit,
+                     file_list *files);
+
 /* Puts a file in the commit's snapshot. If the hub has none, notes that and clears *found. */
 pli_status repo_fetch(hub_repo *repo, const commit_id *commit, const char *file, bool *found);
 

@@ -1,10 +1,14 @@
-/* From a model's name to a folder: which files make a model, and when the cache will do. */
+/* From a model's name to a folder or a GGUF file: which files make a model, and when the cache will
+ * do. */
 #include "pliant_lm.h"
 
 #include "base/error.h"
 #include "base/host.h"
 #include "base/memory.h"
 #include "lm/gguf/gguf_model.h"
+#include "lm/gguf/names.h"
+#include "lm/held_error.h"
+#include "lm/hub/gguf_choice.h"
 #include "lm/hub/repo.h"
 #include "lm/settings.h"
 
@@ -21,6 +25,10 @@ typedef struct {
     hub_repo *repo;
     commit_id commit;
     bool may_download;
+    const char *tag; /* what follows the colon in ORG/NAME:TAG, or NULL */
+    bool is_listed;
+    file_list files;  /* the hub's, or if it may not download the cache's */
+    const char *gguf; /* the one of them that is the model, or NULL for the folder */
 } snapshot;
 
 static bool holds(const snapshot *model, const char *file) {
@@ -50,6 +58,8 @@ static pli_status obtain_required(const snapshot *model, const char *file) {
     TRY(obtain(model, file, &found));
     return found ? PLI_OK : lacks(model, file);
 }
+
+/* ---- A model's folder ---- */
 
 static pli_status obtain_listed_shards(const snapshot *model, json_t *weight_map) {
     if (json_object_size(weight_map) == 0)
@@ -93,7 +103,7 @@ static pli_status obtain_weights(const snapshot *model) {
 }
 
 /* Weights come last, so that a snapshot that has them is not missing a small file. */
-static pli_status obtain_model(const snapshot *model) {
+static pli_status obtain_folder(const snapshot *model) {
     static const char *const optional[] = {"generation_config.json", "tokenizer_config.json",
                                            "special_tokens_map.json", "chat_template.jinja",
                                            TOKENIZER};
@@ -107,6 +117,59 @@ static pli_status obtain_model(const snapshot *model) {
                : lacks(model, TOKENIZER);
 }
 
+/* ---- GGUF files ---- */
+
+static pli_status list_files(snapshot *model, const char *revision, bool in_haste) {
+    if (model->is_listed) return PLI_OK;
+    TRY(model->may_download
+            ? repo_list(model->repo, revision, in_haste, &model->commit, &model->files)
+            : cache_list(&model->repo->cache, &model->commit, &model->files));
+    model->is_listed = true;
+    return PLI_OK;
+}
+
+static pli_status obtain_gguf(snapshot *model) {
+    TRY(list_files(model, model->commit.digits, false));
+    TRY(gguf_choose(&model->files, model->tag, model->may_download ? "model" : "cached copy",
+                    &model->gguf));
+    int parts = gguf_name_parse(model->gguf).parts;
+    if (!parts) return obtain_required(model, model->gguf);
+    for (int part = 1; part <= parts; part++) {
+        const char *name = gguf_name_of_part(&model->files.memory, model->gguf, part);
+        TRY(name ? obtain_required(model, name) : PLI_ERROR_MEMORY);
+    }
+    return PLI_OK;
+}
+
+/* Whether the commit is known not to be a model's folder. Files that merely were not downloaded
+ * must not make a cached GGUF file stand for it. */
+static bool lacks_folder(const snapshot *model) {
+    const repo_cache *cache = &model->repo->cache;
+    return cache_knows_absence(cache, &model->commit, CONFIG) ||
+           (cache_knows_absence(cache, &model->commit, WEIGHTS) &&
+            cache_knows_absence(cache, &model->commit, WEIGHTS_INDEX));
+}
+
+/* After the search for a folder has failed. If there are no GGUF files, that failure stands. */
+static pli_status look_for_gguf(snapshot *model, const char *revision, bool in_haste) {
+    held_error no_folder;
+    held_error_keep(&no_folder, pli_last_status());
+    pli_status status = list_files(model, revision, in_haste);
+    if (status == PLI_ERROR_MEMORY) return status;
+    return status == PLI_OK && gguf_is_among(&model->files) ? PLI_OK : held_error_raise(&no_folder);
+}
+
+/* ---- Finding the model ---- */
+
+static pli_status obtain_model(snapshot *model) {
+    if (!model->tag) {
+        pli_status status = obtain_folder(model);
+        if (status == PLI_OK || status == PLI_ERROR_MEMORY || !lacks_folder(model)) return status;
+        TRY(look_for_gguf(model, model->commit.digits, false));
+    }
+    return obtain_gguf(model);
+}
+
 static pli_status find_in_cache(snapshot *model) {
     const hub_repo *repo = model->repo;
     if (commit_parse(repo->options.revision, &model->commit) ||
@@ -118,15 +181,17 @@ static pli_status find_in_cache(snapshot *model) {
 
 static pli_status find_commit(snapshot *model, bool in_haste) {
     hub_repo *repo = model->repo;
+    if (model->tag) return list_files(model, repo->options.revision, in_haste);
     bool found = false;
     if (repo->options.skip_weights)
         TRY(repo_find_commit(repo, TOKENIZER, in_haste, &model->commit, &found));
     if (!found) TRY(repo_find_commit(repo, CONFIG, in_haste, &model->commit, &found));
     if (found) return PLI_OK;
-    return FAIL(PLI_ERROR_IO,
-                "there is no such folder, and the hub has no such model with a " CONFIG
-                " at revision %s",
-                repo->options.revision);
+    pli_fail(PLI_ERROR_IO,
+             "there is no such folder, and the hub has no such model with a " CONFIG
+             " at revision %s",
+             repo->options.revision);
+    return look_for_gguf(model, repo->options.revision, in_haste);
 }
 
 static pli_status find_on_hub(snapshot *model, bool in_haste) {
@@ -138,20 +203,40 @@ static pli_status find_on_hub(snapshot *model, bool in_haste) {
     return cache_write_ref(&repo->cache, repo->options.revision, &model->commit);
 }
 
-static pli_status find_snapshot(hub_repo *repo, char folder[static PATH_MAX]) {
-    snapshot cached = {.repo = repo}, latest = {.repo = repo, .may_download = true};
-    bool is_cached = find_in_cache(&cached) == PLI_OK;
+static pli_status path_of(const snapshot *model, char path[static PATH_MAX]) {
+    const repo_cache *cache = &model->repo->cache;
+    return model->gguf ? cache_file_path(cache, &model->commit, model->gguf, path)
+                       : cache_snapshot_path(cache, &model->commit, path);
+}
+
+static pli_status choose_snapshot(snapshot *cached, snapshot *latest, char path[static PATH_MAX]) {
+    const hub_repo *repo = cached->repo;
+    bool is_cached = find_in_cache(cached) == PLI_OK;
+    bool is_pinned = commit_parse(repo->options.revision, &latest->commit);
     if (repo->settings.offline) {
         if (!is_cached)
             return FAIL(pli_last_status(), "%s; %s forbids downloads", pli_last_error(),
                         host_settings().no_disk_writes ? "the application" : "HF_HUB_OFFLINE");
-    } else {
-        pli_status status = find_on_hub(&latest, is_cached);
-        if (status == PLI_OK) return cache_snapshot_path(&repo->cache, &latest.commit, folder);
+    } else if (!(is_cached && is_pinned && cached->tag)) {
+        pli_status status = find_on_hub(latest, is_cached);
+        if (status == PLI_OK) return path_of(latest, path);
         if (!is_cached || status == PLI_ERROR_MEMORY) return status;
         pli_report(PLI_LOG_WARNING, "%s: %s; using the cached copy", repo->name, pli_last_error());
     }
-    return cache_snapshot_path(&repo->cache, &cached.commit, folder);
+    return path_of(cached, path);
+}
+
+static pli_status find_snapshot(const char *name, const char *tag, const pli_hub_options *options,
+                                char path[static PATH_MAX]) {
+    hub_repo *repo = repo_open(name, options);
+    if (!repo) return pli_last_status();
+    snapshot cached = {.repo = repo, .tag = tag};
+    snapshot latest = {.repo = repo, .tag = tag, .may_download = true};
+    pli_status status = choose_snapshot(&cached, &latest, path);
+    arena_free(&cached.files.memory);
+    arena_free(&latest.files.memory);
+    repo_close(repo);
+    return status;
 }
 
 static pli_status find_folder(const char *name, const pli_hub_options *options,
@@ -169,11 +254,15 @@ static pli_status find_folder(const char *name, const pli_hub_options *options,
         return FAIL(PLI_ERROR_ARGUMENT,
                     "%s is an address; give a folder, or a hub name such as OWNER/MODEL", name);
     int cause = errno;
-    if (!is_repo_name(name))
-        return FAIL(PLI_ERROR_IO, "cannot open the model folder %s: %s", name, strerror(cause));
-    hub_repo *repo = repo_open(name, options);
-    pli_status status = repo ? find_snapshot(repo, folder) : pli_last_status();
-    repo_close(repo);
+    char repo[PATH_MAX];
+    TRY(path_print(repo, "%s", name));
+    char *tag = repo;
+    strsep(&tag, ":");
+    /* NAME.gguf alone is a mistyped path far more often than a repository without an owner. */
+    if (!is_repo_name(repo) || (tag && !*tag) || (gguf_name_has_suffix(repo) && !strchr(repo, '/')))
+        return FAIL(PLI_ERROR_IO, "cannot open the model %s%s: %s",
+                    gguf_name_has_suffix(name) ? "" : "folder ", name, strerror(cause));
+    pli_status status = find_snapshot(repo, tag, options, folder);
     return status == PLI_OK ? PLI_OK : FAIL(status, "%s: %s", name, pli_last_error());
 }
 
