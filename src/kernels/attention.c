@@ -3,7 +3,7 @@
  *
  * Keys are cut into tiles at fixed positions. Each tile has its own softmax, and tiles are merged
  * in order, so a query's bits depend neither on its block nor on which thread took which tile. */
-#include "kernels/attention_tiles.h"
+#include "kernels/attention_job.h"
 
 #include <math.h>
 #include <string.h>
@@ -16,31 +16,10 @@ enum {
 };
 
 typedef struct {
-    const cpu_context *cpu;
-    const kernel_problem *problem;
-    const strided *queries;
-    int64_t rows, kv_heads, group, head_size, value_size;
-    int64_t blocks;       /* an upper bound, over all rows */
-    int64_t most_queries; /* in a block */
-    int64_t value_stride;
-    int64_t tiles; /* when tiles are tasks of their own: of the longest row */
-} attention_job;
-
-/* Query i of a row is head i % group of token i / group. */
-typedef struct {
-    attention_row row;
-    int64_t kv_head, first, count;
-} query_block;
-
-/* For some queries, a softmax over some keys and the values weighted by it. */
-typedef struct {
-    float *values;
-    softmax_part *parts;
-} partial_results;
-
-typedef struct {
+    partial_results total;
+    float *own; /* what follows is for the unit, or else divided into the rest */
     float *keys, *values, *queries, *scores;
-    partial_results slice, total;
+    partial_results slice;
 } workspace;
 
 static int64_t partial_floats(int64_t queries, int64_t value_stride) {
@@ -52,18 +31,20 @@ static partial_results partial_at(float *memory, int64_t queries, int64_t value_
 }
 
 int64_t attention_workspace_floats(int64_t head_size) {
-    return 2 * tile_buffer_floats(head_size) + SLICE_ROWS * LEFT_STRIDE +
-           BLOCK_QUERIES / SLICE_ROWS * slice_floats(head_size) +
-           2 * partial_floats(BLOCK_QUERIES, round_up(head_size, PANEL));
+    int64_t stride = round_up(head_size, PANEL);
+    return partial_floats(int_max(BLOCK_QUERIES, UNIT_BLOCK_QUERIES), stride) +
+           int_max(unit_attention_floats(head_size),
+                   SLICE_ROWS * LEFT_STRIDE + partial_floats(SLICE_ROWS, stride) +
+                       BLOCK_QUERIES / SLICE_ROWS * slice_floats(head_size) +
+                       2 * tile_buffer_floats(head_size));
 }
 
 static workspace thread_workspace(const attention_job *job, int thread) {
-    workspace w = {.scores = workspace_of(job->cpu, thread)};
-    float *slice = w.scores + SLICE_ROWS * LEFT_STRIDE,
-          *total = slice + partial_floats(SLICE_ROWS, job->value_stride);
-    w.slice = partial_at(slice, SLICE_ROWS, job->value_stride);
-    w.total = partial_at(total, BLOCK_QUERIES, job->value_stride);
-    w.queries = total + partial_floats(BLOCK_QUERIES, job->value_stride);
+    float *memory = workspace_of(job->cpu, thread);
+    workspace w = {.total = partial_at(memory, job->block_queries, job->value_stride)};
+    w.scores = w.own = memory + partial_floats(job->block_queries, job->value_stride);
+    w.slice = partial_at(w.scores + SLICE_ROWS * LEFT_STRIDE, SLICE_ROWS, job->value_stride);
+    w.queries = w.slice.values + partial_floats(SLICE_ROWS, job->value_stride);
     w.keys = w.queries + BLOCK_QUERIES / SLICE_ROWS * slice_floats(job->head_size);
     w.values = w.keys + tile_buffer_floats(job->head_size);
     return w;
@@ -74,8 +55,8 @@ static workspace thread_workspace(const attention_job *job, int thread) {
 /* Numbering blocks this way needs no table, at the cost of at most one empty block a row. */
 static int64_t first_block(const attention_job *job, int64_t row) {
     const strided *offsets = optional_operand(job->problem, ATTENTION_QUERY_OFFSETS);
-    if (!offsets) return row * ceil_div(job->queries->shape[1] * job->group, BLOCK_QUERIES);
-    return list_entry(offsets, row) * job->group / BLOCK_QUERIES + row;
+    if (!offsets) return row * ceil_div(job->queries->shape[1] * job->group, job->block_queries);
+    return list_entry(offsets, row) * job->group / job->block_queries + row;
 }
 
 /* Heads come in turn, as they lie in a page. Later blocks, which see more keys, come first. */
@@ -90,20 +71,9 @@ static query_block find_block(const attention_job *job, int64_t unit) {
     }
     query_block block = {.row = describe_row(job->problem, low)};
     block.kv_head = unit % job->kv_heads;
-    block.first = (first_block(job, low + 1) - 1 - index) * BLOCK_QUERIES;
-    block.count = int_min(BLOCK_QUERIES, block.row.tokens * job->group - block.first);
+    block.first = (first_block(job, low + 1) - 1 - index) * job->block_queries;
+    block.count = int_min(job->block_queries, block.row.tokens * job->group - block.first);
     return block;
-}
-
-static attention_query first_query(const attention_job *job, const query_block *block) {
-    return (attention_query){&block->row, block->row.first_token + block->first / job->group,
-                             block->kv_head * job->group + block->first % job->group};
-}
-
-static void next_query(const attention_job *job, const query_block *block, attention_query *query) {
-    if (++query->head < (block->kv_head + 1) * job->group) return;
-    query->head -= job->group;
-    query->token++;
 }
 
 static key_range keys_of_block(const attention_job *job, const query_block *block) {
@@ -119,20 +89,16 @@ static tile_place place_of(const attention_job *job, const query_block *block, i
 
 /* ---- One tile of keys ---- */
 
-static void copy_queries(const attention_job *job, const query_block *block, float *slices) {
-    const strided *q = job->queries;
+static void copy_queries(const attention_job *job, const query_block *block, const workspace *w) {
+    if (job->unit) {
+        unit_pack_queries(job, block, w->own);
+        return;
+    }
     attention_query at = first_query(job, block);
-    matrix heads = {NULL, q->dtype, 0, job->head_size, q->strides[2], q->strides[3]};
-    if (job->group == 1) heads.row_stride = q->strides[1];
-    for (int64_t i = 0; i < block->count; i += heads.rows) {
-        heads.data = element_at(q->data, q->dtype,
-                                block->row.batch * q->strides[0] + at.token++ * q->strides[1] +
-                                    at.head * q->strides[2]);
-        heads.rows = job->group == 1
-                         ? block->count
-                         : int_min((block->kv_head + 1) * job->group - at.head, block->count - i);
-        copy_to_slices(job->cpu->isa, slices, i, &heads);
-        at.head = block->kv_head * job->group;
+    for (int64_t i = 0; i < block->count;) {
+        matrix run = take_queries(job, block, &at, block->count - i);
+        copy_to_slices(job->cpu->isa, w->queries, i, &run);
+        i += run.rows;
     }
 }
 
@@ -188,30 +154,17 @@ static void attend_slice(const attention_job *job, const query_block *slice, att
                          out.values + i * job->value_stride);
 }
 
-static partial_results from_query(const attention_job *job, partial_results all, int64_t first) {
-    return (partial_results){all.values + first * job->value_stride, all.parts + first};
-}
-
-static void merge_results(const attention_job *job, partial_results total, partial_results tile,
-                          int64_t count) {
-    for (int64_t i = 0; i < count; i++) {
-        float *to = total.values + i * job->value_stride,
-              *from = tile.values + i * job->value_stride;
-        if (tile.parts[i].sum == 0) continue;
-        if (total.parts[i].sum != 0) {
-            job->cpu->isa->merge(&total.parts[i], to, tile.parts[i], from, job->value_size);
-            continue;
-        }
-        total.parts[i] = tile.parts[i];
-        memcpy(to, from, (size_t)job->value_size * sizeof *to);
-    }
-}
-
 /* Writes the tile's results to `out`, or with `merges` folds them in. Meanwhile it fetches the keys
  * of `next`. */
 static void attend_tile(const attention_job *job, const query_block *block, const tile_place *place,
                         const tile_place *next, const workspace *w, partial_results out,
                         bool merges) {
+    if (job->unit) {
+        for (int64_t i = 0; !merges && i < block->count; i++)
+            out.parts[i] = (softmax_part){-INFINITY, 0};
+        unit_attend_tile(job, block, place, next, w->own, out);
+        return;
+    }
     const isa *set = job->cpu->isa;
     bool often = block->count > FEW_QUERIES;
     tile_work tile = {.place = *place,
@@ -251,7 +204,7 @@ static void tile_task(void *context, int64_t task, int thread) {
                next = place_of(job, &following, (task + 1) / units);
     if (place.range.begin >= place.range.end) return;
     workspace w = thread_workspace(job, thread);
-    copy_queries(job, &block, w.queries);
+    copy_queries(job, &block, &w);
     attend_tile(job, &block, &place, &next, &w, shared_results(job, unit, tile), false);
 }
 
@@ -283,7 +236,7 @@ static void attend_block(const attention_job *job, const query_block *block, int
     }
     query_block following = {0};
     if (unit + 1 < unit_count(job)) following = find_block(job, unit + 1);
-    copy_queries(job, block, w->queries);
+    copy_queries(job, block, w);
     for (int64_t tile = first; tile <= last; tile++) {
         tile_place place = place_of(job, block, tile),
                    next = tile < last ? place_of(job, block, tile + 1)
@@ -314,7 +267,7 @@ static bool plan_tasks(attention_job *job) {
         attention_row row = describe_row(job->problem, index);
         tiles = int_max(tiles, ceil_div(row.keys, KEY_TILE));
         job->most_queries =
-            int_max(job->most_queries, int_min(row.tokens * job->group, BLOCK_QUERIES));
+            int_max(job->most_queries, int_min(row.tokens * job->group, job->block_queries));
         pairs += (double)row.tokens * (double)row.keys;
     }
     double work = (double)(job->queries->shape[2] * (job->head_size + job->value_size));
@@ -337,6 +290,8 @@ void attention_run(const cpu_context *cpu, const kernel_problem *problem) {
                          .head_size = q->shape[3],
                          .value_size = v->shape[3],
                          .value_stride = round_up(v->shape[3], PANEL)};
+    job.unit = attention_unit(cpu->isa, problem);
+    job.block_queries = job.unit ? UNIT_BLOCK_QUERIES : BLOCK_QUERIES;
     job.rows = attention_row_count(problem);
     job.blocks = first_block(&job, job.rows);
 

@@ -1,7 +1,7 @@
 /* The gradients of attention. Weights are computed again a block at a time, from the forward pass's
  * log sums, so the score matrix never exists. A task owns one kv head of one row, and so adds to
  * its gradients in a fixed order. */
-#include "kernels/attention_tiles.h"
+#include "kernels/attention_backward.h"
 
 #include "base/memory.h"
 #include "base/tensor.h"
@@ -15,31 +15,12 @@ typedef struct {
     const kernel_problem *problem;
 } backward_job;
 
-/* A block's queries, or the gradients of its results, in the forms for `score` and for `mix`. */
-typedef struct {
-    int64_t size;
-    float *slices, *rows;
-} token_vectors;
-
-/* Some tokens of one head, against one tile of keys. */
-typedef struct {
-    const isa *set;
-    const kernel_problem *problem;
-    attention_row row;
-    int64_t kv_head, head, token, count;
-    int64_t tile;
-    tile_panels keys_to_score, keys_to_mix, values_to_score;
-    token_vectors queries, cotangents;
-    float *weights, *slopes; /* [count, KEY_TILE]: probabilities, and the gradients of the scores */
-    float *sums;             /* one slice's share of a gradient */
-    float *buffers[3];
-} backward_block;
-
 static int64_t token_floats(int64_t size) { return BLOCK_TOKENS / SLICE_ROWS * slice_floats(size); }
 
 int64_t attention_backward_workspace_floats(int64_t head_size) {
-    return 2 * BLOCK_FLOATS + 4 * token_floats(head_size) + slice_floats(head_size) +
-           3 * tile_buffer_floats(head_size);
+    return int_max(unit_backward_floats(head_size), 2 * BLOCK_FLOATS + 4 * token_floats(head_size) +
+                                                        slice_floats(head_size) +
+                                                        3 * tile_buffer_floats(head_size));
 }
 
 static void lay_out(backward_block *b, float *memory) {
@@ -57,31 +38,6 @@ static void lay_out(backward_block *b, float *memory) {
         b->buffers[i] = b->sums + slice_floats(size) + i * tile_buffer_floats(size);
 }
 
-static matrix rows_of(const strided *x, int64_t batch, int64_t first, int64_t count, int64_t head) {
-    return (matrix){
-        element_at(x->data, x->dtype,
-                   batch * x->strides[0] + first * x->strides[1] + head * x->strides[2]),
-        x->dtype,
-        count,
-        x->shape[3],
-        x->strides[1],
-        x->strides[3]};
-}
-
-static matrix token_rows(const backward_block *b, int which) {
-    return rows_of(&b->problem->operands[which], b->row.batch, b->token, b->count, b->head);
-}
-
-static int64_t key_batch(const backward_block *b) {
-    return optional_operand(b->problem, ATTENTION_KEY_OFFSETS) ? 0 : b->row.index;
-}
-
-/* What some of the block's tokens see of the tile. */
-static key_range seen_by(const backward_block *b, int64_t first, int64_t count) {
-    return within_tile(
-        visible_keys(b->problem, &b->row, b->token + first, b->token + first + count - 1), b->tile);
-}
-
 static float entry_of(const matrix *m, int64_t row, int64_t column) {
     int64_t index = row * m->row_stride + column * m->column_stride;
     return m->dtype == PLI_F32 ? ((const float *)m->data)[index]
@@ -89,16 +45,6 @@ static float entry_of(const matrix *m, int64_t row, int64_t column) {
 }
 
 /* ---- Adding coefficients times rows to a gradient ---- */
-
-/* The gradient has the shape of operand `which`, and is row-major. */
-static float *gradient_row(const backward_block *b, int which, int64_t index) {
-    const int64_t *shape = b->problem->operands[which].shape;
-    int64_t place =
-        which == ATTENTION_QUERIES
-            ? (b->row.batch * shape[1] + b->token + index) * shape[2] + b->head
-            : (key_batch(b) * shape[1] + b->row.first_key + index) * shape[2] + b->kv_head;
-    return b->problem->results[which] + place * shape[3];
-}
 
 /* Takes the result of `mix`, or of `mix_transposed`. Masked terms have a zero coefficient, which
  * fails to hide a NaN or an infinity. When one shows, the row is summed again without them. */
@@ -131,8 +77,7 @@ static void copy_vectors(const backward_block *b, int which, const token_vectors
                    &(matrix){to->rows, PLI_F32, b->count, to->size, stride, 1});
 }
 
-/* A token's result times that result's gradient. */
-static float share_of(const backward_block *b, int64_t i) {
+float share_of(const backward_block *b, int64_t i) {
     matrix results = token_rows(b, ATTENTION_GIVEN_RESULT);
     const float *cotangent = b->cotangents.rows + i * round_up(results.columns, PANEL);
     if (results.column_stride == 1)
@@ -143,19 +88,13 @@ static float share_of(const backward_block *b, int64_t i) {
     return share;
 }
 
-/* On entry `weights` has q.k, and `slopes` the cotangent dotted with each value. */
-static void differentiate_softmax(const backward_block *b, int64_t i, key_range keys) {
+void differentiate_softmax(const backward_block *b, int64_t i, key_range keys) {
     const kernel_problem *problem = b->problem;
-    const strided *log_sums = &problem->operands[ATTENTION_GIVEN_LOG_SUMS];
     attention_query query = {&b->row, b->token + i, b->head};
     float *weights = b->weights + i * LEFT_STRIDE, *slopes = b->slopes + i * LEFT_STRIDE,
           undropped[KEY_TILE];
     int64_t first = keys.begin % KEY_TILE, count = keys.end - keys.begin;
-    weigh_scores(b->set, problem, query, keys, weights,
-                 element_at(log_sums->data, PLI_F32,
-                            b->row.batch * log_sums->strides[0] +
-                                query.token * log_sums->strides[1] +
-                                b->head * log_sums->strides[2]));
+    weigh_scores(b->set, problem, query, keys, weights, log_sum_of(b, i));
     const float *probabilities = weights + first;
     if (optional_operand(problem, ATTENTION_DROPOUT)) {
         probabilities = memcpy(undropped, probabilities, (size_t)count * sizeof(float));
@@ -250,6 +189,10 @@ static void head_task(void *context, int64_t task, int thread) {
         b.token = b.row.first_token;
         tile_place place = {problem, &b.row, b.kv_head, seen_by(&b, 0, b.row.tokens)};
         if (place.range.begin >= place.range.end) continue;
+        if (attention_unit(b.set, problem)) {
+            unit_differentiate_tile(&b, &place, workspace_of(job->cpu, thread));
+            continue;
+        }
         b.keys_to_score = tile_for_scoring(b.set, &place, ATTENTION_KEYS, true, b.buffers[0]);
         b.keys_to_mix = tile_for_mixing(b.set, &place, ATTENTION_KEYS, true, b.buffers[1]);
         b.values_to_score = tile_for_scoring(b.set, &place, ATTENTION_VALUES, true, b.buffers[2]);

@@ -53,7 +53,16 @@ typedef struct {
 softmax_part weigh_scores(const isa *set, const kernel_problem *problem, attention_query query,
                           key_range range, float *scores, const float *log_sum);
 
-/* Applies dropout to such weights, if there is any. */
+/* The first half of that: it applies any mask and bias, and says what is left to do. */
+score_row masked_scores(const isa *set, const kernel_problem *problem, attention_query query,
+                        key_range range, float *scores, const float *log_sum);
+
+static inline float dropout_rate(const kernel_problem *problem) {
+    const float *rate = problem->operands[ATTENTION_DROPOUT].data;
+    return rate ? *rate : 0;
+}
+
+/* Applies dropout to weights, if there is any. */
 void drop_weights(const isa *set, const kernel_problem *problem, attention_query query,
                   key_range range, float *weights);
 

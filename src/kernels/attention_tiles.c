@@ -112,3 +112,50 @@ void copy_to_slices(const isa *set, float *slices, int64_t first, const matrix *
         }
     }
 }
+
+void find_matrices(const isa *set, const tile_place *place, int which, float *buffer,
+                   tile_matrices *found) {
+    const strided *cache = &place->problem->operands[which];
+    const int64_t size = cache->shape[3];
+    for (int64_t key = from_panel_start(place->range).begin; key < place->range.end; key += PANEL) {
+        matrix *panel = &found->panels[key % KEY_TILE / PANEL];
+        int64_t count = int_min(PANEL, place->range.end - key);
+        *panel = run_from(place, cache, key, count);
+        if (panel->rows == count) continue;
+        float *rows = buffer + key % KEY_TILE * size;
+        for (int64_t done = 0; done < count;) {
+            matrix run = run_from(place, cache, key + done, count - done);
+            set->copy(rows + done * size, size, &run);
+            done += run.rows;
+        }
+        *panel = (matrix){rows, PLI_F32, count, size, size, 1};
+    }
+}
+
+void pack_for_scoring(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile, int64_t key,
+                      const upcoming_tile *upcoming) {
+    matrix part = transposed(*panel_at(tile, key));
+    unit->pack_right(to, &part, upcoming);
+}
+
+void pack_for_mixing(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile, int64_t key,
+                     int64_t column, const upcoming_tile *upcoming) {
+    matrix part = *panel_at(tile, key);
+    part.data = (const char *)part.data + column * part.column_stride * element_bytes(part.dtype);
+    part.columns = int_min(PANEL, part.columns - column);
+    unit->pack_right(to, &part, upcoming);
+}
+
+void pack_tile_for_scoring(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile,
+                           key_range keys) {
+    for (int64_t key = keys.begin; key < keys.end; key += PANEL)
+        pack_for_scoring(unit, to + scoring_offset(key, panel_at(tile, key)->columns), tile, key,
+                         NULL);
+}
+
+void pack_tile_for_mixing(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile,
+                          key_range keys) {
+    for (int64_t key = keys.begin; key < keys.end; key += PANEL)
+        for (int64_t column = 0; column < panel_at(tile, key)->columns; column += PANEL)
+            pack_for_mixing(unit, to + mixing_offset(key, column), tile, key, column, NULL);
+}

@@ -107,6 +107,12 @@ typedef struct {
 } score_row;
 
 typedef struct {
+    const uint8_t *allowed; /* either may be NULL */
+    const float *bias;
+    int64_t allowed_stride, bias_stride;
+} score_masks;
+
+typedef struct {
     float max, sum; /* of some scores, and of exp(score - max) */
 } softmax_part;
 
@@ -128,6 +134,9 @@ typedef struct {
     slice_function *mix_transposed; /* of f32, with left[keys, SLICE_ROWS] */
 
     void (*copy)(float *destination, int64_t destination_stride, const matrix *source);
+
+    /* scores = scores * scale + bias, or -inf where the mask or the bias rules a key out. */
+    void (*mask_scores)(float *scores, int64_t count, float scale, const score_masks *masks);
 
     softmax_part (*exponentiate)(const score_row *row);
 

@@ -6,6 +6,9 @@
 #include "kernels/avx512_transpose.h"
 #include "kernels/matrix_unit.h"
 
+#include <float.h>
+#include <math.h>
+
 #define INLINE static inline __attribute__((always_inline))
 #define FOR_UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
@@ -330,10 +333,15 @@ static double saturate(int64_t steps) {
     return 2.0 * (2 * UNIT_ROWS) * UNIT_DEPTH * PANEL * (double)steps;
 }
 
+#include "kernels/amx_softmax.h"
+
 const matrix_unit amx_bf16 = {.begin = tiles_configure_whole,
                               .end = tiles_release,
                               .pack_left = pack_left,
                               .pack_right = pack_right,
                               .multiply = multiply,
                               .stream = stream,
+                              .softmax = softmax,
+                              .softmax_gradient = softmax_gradient,
+                              .keep_finite = keep_finite,
                               .saturate = saturate};

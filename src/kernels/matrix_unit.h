@@ -9,7 +9,7 @@
 #include "base/scalar.h"
 #include "kernels/isa.h"
 
-enum { UNIT_ROWS = 16, UNIT_DEPTH = 32 };
+enum { UNIT_ROWS = 16, UNIT_DEPTH = 32, UNIT_SLICE_ROWS = 2 * UNIT_ROWS };
 
 /* result[rows, PANEL] = (accumulate ? result : 0) + left[rows, depth] * right[depth, PANEL].
  * The result's rows are read and written in whole groups of UNIT_ROWS. */
@@ -34,6 +34,22 @@ typedef struct {
     int64_t result_stride;
 } unit_stream;
 
+/* Attention's backward softmax, for at most UNIT_SLICE_ROWS rows with a given_max each:
+ *   weights = exp(scale * score - max), or NaN for each key that a spoilt row sees
+ *   score gradients = factor * weights * (weight gradient - share), and 0 where the weight is */
+typedef struct {
+    const score_row *rows;
+    int count;
+    const float *weight_gradients; /* rows like the scores', LEFT_STRIDE apart */
+    const float *shares;
+    const bool *spoilt;
+    float factor;
+    uint16_t *gradients_left;
+    /* One step of a right operand for each panel of keys, padded with zeros. */
+    uint16_t *gradients_right, *weights_right;
+    int64_t panel_stride;
+} unit_softmax_gradient;
+
 /* Packed operands and results are fastest if their rows start on cache lines. */
 struct matrix_unit {
     /* Around a thread's products, since other libraries in the process configure the unit too. */
@@ -51,6 +67,15 @@ struct matrix_unit {
     /* For one group of rows, whose speed is that of memory. It follows three runs of neighbouring
      * panels and prefetches them, so give it many panels at once, best a multiple of three. */
     void (*stream)(const unit_stream *product);
+
+    /* Attention's softmax, straight into packed operands. Its rows share `from`, a multiple of
+     * UNIT_DEPTH at which those operands start, and `to`. The first is `exponentiate` for at most
+     * UNIT_SLICE_ROWS, but a masked key's weight is +0. */
+    void (*softmax)(const score_row *rows, int count, uint16_t *weights_left, softmax_part *parts);
+    void (*softmax_gradient)(const unit_softmax_gradient *slice);
+
+    /* Makes zeros of the NaNs and infinities of a packed operand. */
+    void (*keep_finite)(uint16_t *packed, int64_t count);
 
     /* As in `isa`. It needs no `begin`. */
     double (*saturate)(int64_t steps);

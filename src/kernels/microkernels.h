@@ -276,7 +276,7 @@ INLINE void weigh(float *scores, int count, vec shift, vec sums[SUM_LANES / LANE
     softmax_weights(weights, count);
     FOR_UNROLLED (v, count) {
         vec_bits masked = (vec_bits)(vec_load(scores, PLI_F32, v * LANES) == vec_splat(-INFINITY));
-        vec_store(scores + v * LANES, (vec)((vec_bits)weights[v] | masked << 31));
+        vec_store(scores + v * LANES, (vec)(((vec_bits)weights[v] & ~masked) | masked << 31));
         sums[v % (SUM_LANES / LANES)] += weights[v];
     }
 }
@@ -411,4 +411,4 @@ static double saturate(int64_t steps) {
     FOR_EACH_SLICE(LIST_BY_ROWS).tile_rows = TILE_ROWS, .mix_transposed = mix_transposed,          \
     .copy = copy, .exponentiate = exponentiate, .merge = merge, .has_nan = has_nan, .drop = drop,  \
     .softmax_slopes = softmax_slopes, .add = add, .scale = scale_floats, .add_scaled = add_scaled, \
-    .dot = dot, .saturate = saturate
+    .mask_scores = mask_scores, .dot = dot, .saturate = saturate

@@ -98,3 +98,27 @@ static void mix_transposed(const slice_product *p) {
     FOR_EACH_SLICE_OF(X, 3) FOR_EACH_SLICE_OF(X, 4) FOR_EACH_SLICE_OF(X, 5) FOR_EACH_SLICE_OF(X, 6)
 
 FOR_EACH_SLICE(DEFINE_SLICE)
+
+INLINE void mask_scores_as(float *scores, int64_t count, float scale, score_masks m) {
+    if (m.bias) {
+#pragma omp simd
+        for (int64_t i = 0; i < count; i++) {
+            float term = m.bias[i * m.bias_stride], sum = scores[i] * scale + term;
+            scores[i] = term == -INFINITY ? -INFINITY : sum;
+        }
+        scale = 1;
+    }
+    if (!m.allowed) return;
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) {
+        float scaled = scores[i] * scale;
+        scores[i] = m.allowed[i * m.allowed_stride] ? scaled : -INFINITY;
+    }
+}
+
+static void mask_scores(float *scores, int64_t count, float scale, const score_masks *m) {
+    if ((!m->allowed || m->allowed_stride == 1) && (!m->bias || m->bias_stride == 1))
+        mask_scores_as(scores, count, scale, (score_masks){m->allowed, m->bias, 1, 1});
+    else
+        mask_scores_as(scores, count, scale, *m);
+}

@@ -55,13 +55,21 @@ static pli_value *simplify_view(pli_value *node) {
 }
 
 /* The kernels widen 16-bit operands themselves, reading half the bytes. */
-static pli_value *absorb_widening(pli_value *node, int count) {
+static pli_value *absorb_widening(pli_value *node, int first, int end) {
     pli_value *args[KERNEL_MAX_OPERANDS];
     for (int i = 0; i < node->arg_count; i++) {
         pli_value *x = node->args[i];
-        args[i] = i < count && widens(x) && kernels_read(x->args[0]->dtype) ? x->args[0] : x;
+        args[i] =
+            i >= first && i < end && widens(x) && kernels_read(x->args[0]->dtype) ? x->args[0] : x;
     }
     return node_with_args(node, args);
+}
+
+/* With three bf16 operands a matrix unit would round the weights, so widened queries stay so. */
+static pli_value *simplify_attention(pli_value *node) {
+    const pli_value *q = node->args[ATTENTION_QUERIES];
+    bool stays_wide = widens(q) && q->args[0]->dtype == PLI_BF16;
+    return absorb_widening(node, stays_wide ? ATTENTION_KEYS : ATTENTION_QUERIES, ATTENTION_SCALE);
 }
 
 /* Threads split a reduction's outputs, and a sum of everything has one. Summing blocks first, in
@@ -102,9 +110,9 @@ static pli_value *rewrite(pli_value *node) {
         return is_constant(args[0], 1) ? args[1] : is_constant(args[0], 0) ? args[2] : node;
     case OP_cast: return widens(args[0]) ? pli_cast(args[0]->args[0], node->dtype) : node;
     case OP_matmul:
-    case OP_cross_entropy: return absorb_widening(node, 2);
+    case OP_cross_entropy: return absorb_widening(node, 0, 2);
     case OP_attention:
-    case OP_attention_backward: return absorb_widening(node, ATTENTION_SCALE);
+    case OP_attention_backward: return simplify_attention(node);
     case OP_result:
         return node->dtype == PLI_F64 && args[0]->op != OP_exchange ? expand_definition(node)
                                                                     : node;

@@ -117,6 +117,9 @@ static inline void assert_attention(const attention_case *c, array result) {
                                expected + (at.token * h.heads + at.head) * h.value_size);
     /* A score's rounding error grows with the scale, and the exponential passes it on. */
     double error = 3e-6 * fmax(1, fabsf(c->scale) * sqrt((double)h.key_size));
+    /* A matrix unit rounds weights, which sum to 1, to bf16. Values are below 2. */
+    if (c->query_dtype == PLI_BF16 && c->cache_dtype == PLI_BF16 && pli_has_matrix_unit())
+        error += 2 * 0x1p-8;
     for (int64_t i = 0; i < result.count; i++)
         if (!array_is_near(&result, i, expected[i], error))
             fail_msg("token %d of %d, head %d, element %d is %.9g, not %.9g",

@@ -77,8 +77,11 @@ TEST(heads_come_in_any_size_and_grouping) {
 }
 
 TEST(queries_and_caches_take_each_dtype) {
-    static const pli_dtype pairs[][2] = {
-        {PLI_F32, PLI_BF16}, {PLI_F32, PLI_F16}, {PLI_BF16, PLI_F32}, {PLI_F16, PLI_F16}};
+    static const pli_dtype pairs[][2] = {{PLI_F32, PLI_BF16},
+                                         {PLI_F32, PLI_F16},
+                                         {PLI_BF16, PLI_F32},
+                                         {PLI_F16, PLI_F16},
+                                         {PLI_BF16, PLI_BF16}};
     /* Values of whole panels are read where they lie, and others are copied. */
     for (int run = 0; run < 2 * LENGTH_OF(pairs); run++) {
         int i = run / 2;
@@ -92,6 +95,27 @@ TEST(queries_and_caches_take_each_dtype) {
         assert_true(same_bits(attend(&c, FAST_PAGED, 45), result));
         assert_true(same_bits(attend(&c, PAGED, 32), result));
         assert_true(same_bits(attend(&c, PAGED, 7), result));
+    }
+}
+
+static array cancelling_values(bool widens) {
+    pli_graph *g = pli_graph_new();
+    pli_value *x[] = {pli_input(g, "q", "bf16[1, 1, 1]"), pli_input(g, "k", "bf16[2, 1, 1]"),
+                      pli_input(g, "v", "bf16[2, 1, 1]")};
+    for (int i = 0; widens && i < 3; i++) x[i] = pli_cast(x[i], PLI_F32);
+    const uint16_t one = 0x3f80, minus_one = 0xbf80, near_minus_e = 0xc02e;
+    return run(compile(g, pli_attention(x[0], x[1], x[2], NULL)),
+               ARRAYS(array_of(PLI_BF16, &one, SHAPE(1, 1, 1)),
+                      array_of(PLI_BF16, (uint16_t[]){0, minus_one}, SHAPE(2, 1, 1)),
+                      array_of(PLI_BF16, (uint16_t[]){one, near_minus_e}, SHAPE(2, 1, 1))));
+}
+
+/* The values nearly cancel, so the result shows whether the weight 1/e was rounded to 47/128. */
+TEST(weights_are_rounded_only_for_bf16_operands_on_a_matrix_unit) {
+    for (int widens = 0; widens < 2; widens++) {
+        double weight = !widens && pli_has_matrix_unit() ? 47.0 / 128 : exp(-1);
+        array result = cancelling_values(widens);
+        assert_true(array_is_near(&result, 0, (1 - 2.71875 * weight) / (1 + exp(-1)), 1e-6));
     }
 }
 
@@ -362,6 +386,7 @@ int main(void) {
         cmocka_unit_test(one_program_serves_every_length),
         cmocka_unit_test(heads_come_in_any_size_and_grouping),
         cmocka_unit_test(queries_and_caches_take_each_dtype),
+        cmocka_unit_test(weights_are_rounded_only_for_bf16_operands_on_a_matrix_unit),
         cmocka_unit_test(a_window_limits_what_a_query_sees),
         cmocka_unit_test(masks_and_biases_apply_alone_and_together),
         cmocka_unit_test(huge_scores_do_not_overflow),

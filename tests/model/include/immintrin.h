@@ -91,6 +91,8 @@ LANEWISE(__m512i, i8x64, _mm512_set1_epi8(char x), x)
 LANEWISE(__m512i, u32x16, _mm512_broadcast_i32x4(__m128i a), ((u32x4)a)[i % 4])
 LANEWISE(__m512, u32x16, _mm512_permutex2var_ps(__m512 a, __m512i from, __m512 b), ((u32x16)(AT(u32x16, from) & 16 ? b : a))[AT(u32x16, from) & 15])
 LANEWISE(__m512i, u16x32, _mm512_permutex2var_epi16(__m512i a, __m512i from, __m512i b), ((u16x32)(AT(u16x32, from) & 32 ? b : a))[AT(u16x32, from) & 31])
+LANEWISE(__m512, u32x16, _mm512_permute_ps(__m512 a, int from), ((u32x16)a)[i / 4 * 4 + (from >> i % 4 * 2 & 3)])
+LANEWISE(__m512, u32x16, _mm512_shuffle_f32x4(__m512 a, __m512 b, int from), ((u32x16)(i < 8 ? a : b))[(from >> i / 4 * 2 & 3) * 4 + i % 4])
 LANEWISE(__m512i, u8x64, _mm512_shuffle_epi8(__m512i a, __m512i from), AT(u8x64, from) & 128 ? 0 : ((u8x64)a)[i / 16 * 16 + (AT(u8x64, from) & 15)])
 
 /* ---- Integers ---- */
@@ -139,6 +141,12 @@ WHOLE(__m512, _mm512_add_ps(__m512 a, __m512 b), a + b)
 WHOLE(__m512, _mm512_sub_ps(__m512 a, __m512 b), a - b)
 WHOLE(__m512, _mm512_mul_ps(__m512 a, __m512 b), a * b)
 LANEWISE(__m512, __m512, _mm512_max_ps(__m512 a, __m512 b), a[i] > b[i] ? a[i] : b[i])
+LANEWISE(__m512, __m512, _mm512_mask_mul_ps(__m512 others, __mmask16 k, __m512 a, __m512 b), k >> i & 1 ? a[i] * b[i] : others[i])
+LANEWISE(__m512, __m512, _mm512_maskz_mul_ps(__mmask16 k, __m512 a, __m512 b), k >> i & 1 ? a[i] * b[i] : 0)
+LANEWISE(__m512, __m512, _mm512_maskz_scalef_ps(__mmask16 k, __m512 a, __m512 b), k >> i & 1 ? a[i] * exp2(floor((double)b[i])) : 0)
+#define _mm512_mask_cmp_ps_mask(k, a, b, predicate) (__mmask16)((k) & ( \
+    _mm256_movemask_ps(_mm256_cmp_ps((model_halves){a}.half[0], (model_halves){b}.half[0], predicate)) | \
+    _mm256_movemask_ps(_mm256_cmp_ps((model_halves){a}.half[1], (model_halves){b}.half[1], predicate)) << 8))
 
 // clang-format on
 
