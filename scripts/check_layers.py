@@ -18,7 +18,7 @@ PUBLIC_API_ONLY = ["include", "cli", "examples"]
 
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)[">]')
 INTRINSICS_HEADER = re.compile(r"\w*intrin\.h|arm_\w+\.h")
-INSTRUCTION_SET_FILE = re.compile(r"src/kernels/isa_\w+\.c")
+INSTRUCTION_SET_FILE = re.compile(r"src/kernels/isa_\w+\.[ch]")
 
 
 def usable_from(source: Path) -> list[str] | None:

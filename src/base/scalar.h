@@ -192,31 +192,4 @@ SCALAR float erf_f32(float x) {
     return square < 0.64F ? near : far;
 }
 
-/* ---- int8 weights: a panel's elements, in blocks of 32 rows of 32. A block has a bf16 scale for
- * each column and then its bytes. An element is its byte times its scale, which is exact. ---- */
-
-enum {
-    QUANTIZED_SIDE = 32,
-    QUANTIZED_ELEMENTS = QUANTIZED_SIDE * QUANTIZED_SIDE,
-    QUANTIZED_SCALE_BYTES = 2 * QUANTIZED_SIDE,
-};
-
-SCALAR int64_t quantized_block(int64_t element) {
-    return (int64_t)((uint64_t)element / QUANTIZED_ELEMENTS) *
-           (QUANTIZED_SCALE_BYTES + QUANTIZED_ELEMENTS);
-}
-
-SCALAR int64_t quantized_place(int64_t element) {
-    return quantized_block(element) + QUANTIZED_SCALE_BYTES + (element & (QUANTIZED_ELEMENTS - 1));
-}
-
-SCALAR const uint16_t *quantized_scale(const void *data, int64_t element) {
-    return (const uint16_t *)data + quantized_block(element) / 2 + (element & (QUANTIZED_SIDE - 1));
-}
-
-SCALAR float quantized_load(const void *data, int64_t element) {
-    return (float)((const int8_t *)data)[quantized_place(element)] *
-           bf16_to_f32(*quantized_scale(data, element));
-}
-
 #endif

@@ -85,6 +85,7 @@ static const pass passes[] = {
     {"loops",     FUSED,             SHOWS_SCHEDULE, .transform = reshape_loops},
     {"order",     FUSED,             SHOWS_SCHEDULE, .transform = order_tasks},
     {"in-place",  FUSED,             SHOWS_SCHEDULE, .transform = place_in_place},
+    {"join",      FUSED,             SHOWS_SCHEDULE, .transform = join_matmuls},
     {"signature", FUSED | REFERENCE, SHOWS_NOTHING,  .run = sign},
     {"evaluator", REFERENCE,         SHOWS_NOTHING,  .run = call_evaluator},
     {"plan",      FUSED,             SHOWS_SCHEDULE, .run = lay_out},

@@ -45,9 +45,16 @@ static pli_status write_kernels(compilation *c, unit *u, map *known) {
     return PLI_OK;
 }
 
+static bool may_read_quantized(const compilation *c) {
+    for (const unit *u = c->units.items; u < c->units.items + c->units.count; u++)
+        for (int i = 0; i < u->schedule->buffers.count; i++)
+            if (format_of(u->schedule->buffers.items[i])) return true;
+    return false;
+}
+
 pli_status write_code(compilation *c) {
     map known = {0};
-    emit_prelude(&c->code);
+    emit_prelude(&c->code, may_read_quantized(c));
     for (int i = 0; i < c->units.count; i++) TRY(write_kernels(c, &c->units.items[i], &known));
     text_add(&c->code, "\nstatic kernel_function *const kernels[] = {");
     for (int i = 1; i <= c->plan->kernel_count; i++) text_printf(&c->code, "kernel%d, ", i);

@@ -25,7 +25,7 @@ static plan_port describe_port(compilation *c, unit *u, const graph_port *declar
                       value->dtype,
                       value->rank,
                       .symbol = declared->symbol ? declared->symbol->index : NO_SLOT,
-                      .panel_axis = NO_AXIS};
+                      .panels = NO_PANELS};
     for (int axis = 0; axis < value->rank; axis++) {
         const sym *size = value->shape[axis];
         port.shape[axis] = formula_of(&u->formulas, size);
@@ -49,8 +49,8 @@ static pli_status write_ports(compilation *c, unit *u) {
         plan_port port = describe_port(c, u, graph->states.items[i], bound);
         const buffer *stored =
             u->schedule->buffers.count ? u->schedule->buffers.items[graph->inputs.count + i] : NULL;
-        if (stored && stored->panel_axis != NO_AXIS) {
-            port.panel_axis = stored->panel_axis;
+        if (stored && stored->panels.axis != NO_AXIS) {
+            port.panels = stored->panels;
             port.layout = stored->layout[0]->index;
         }
         port.assigned = graph->states.items[i]->next != NULL;

@@ -4,6 +4,8 @@
 
 static slot slot_of(unit *u, const sym *x) { return formula_of(&u->formulas, x); }
 
+static slot optional_slot(unit *u, const sym *x) { return x ? slot_of(u, x) : NO_SLOT; }
+
 static const plan_view *write_views(compilation *c, unit *u, const task *t) {
     plan_view *views = ARENA_NEW(&c->plan->memory, plan_view, t->view_count);
     for (int i = 0; i < t->view_count; i++) {
@@ -12,6 +14,9 @@ static const plan_view *write_views(compilation *c, unit *u, const task *t) {
         if (!view->source) continue;
         views[i] = (plan_view){home_of(view->source)->number, view->dtype, view->rank,
                                .offset = slot_of(u, view->offset)};
+        views[i].panel_stride = optional_slot(u, view->panel_stride);
+        views[i].panels_cross_rows = optional_slot(u, view->panels_cross_rows);
+        views[i].format = optional_slot(u, view->format);
         for (int axis = 0; axis < view->rank; axis++) {
             views[i].shape[axis] = slot_of(u, view->shape[axis]);
             views[i].strides[axis] = slot_of(u, view->strides[axis]);
@@ -76,10 +81,6 @@ static slot bytes_of(unit *u, const sym *count, pli_dtype dtype) {
     return slot_of(u, sym_times(&u->schedule->graph->syms, count, (int64_t)pli_dtype_size(dtype)));
 }
 
-static const sym *is_quantized(unit *u, const buffer *b) {
-    return quantized_flag(b) ? quantized_flag(b) : sym_constant(&u->schedule->graph->syms, 0);
-}
-
 static void link_sizes(compilation *c, unit *u, const task *t, plan_loop *loop) {
     for (int i = 1; i < t->node->arg_count; i++) {
         const sym *symbol = body_port(t->node->body, i)->symbol;
@@ -87,13 +88,13 @@ static void link_sizes(compilation *c, unit *u, const task *t, plan_loop *loop) 
             VEC_PUSH(&c->plan->memory, &loop->sizes,
                      (size_link){symbol->index, slot_of(u, t->node->args[i]->attrs[0])});
         const buffer *port = t->body->buffers.items[i];
-        if (port->panel_axis == NO_AXIS) continue;
         const buffer_view *view = &t->views[i];
-        const sym *layout[LAYOUT_SLOTS] = {view->panel_stride, view->strides[1], view->strides[0],
-                                           is_quantized(u, view->source)};
-        for (int j = 0; j < LAYOUT_SLOTS; j++)
+        const sym *zero = sym_constant(&u->schedule->graph->syms, 0),
+                  *layout[LAYOUT_SLOTS] = {view->panel_stride, view->strides[1], view->strides[0],
+                                           view->format, view->panels_cross_rows};
+        for (int j = 0; j < layout_slot_count(port->panels); j++)
             VEC_PUSH(&c->plan->memory, &loop->sizes,
-                     (size_link){port->layout[j]->index, slot_of(u, layout[j])});
+                     (size_link){port->layout[j]->index, slot_of(u, layout[j] ? layout[j] : zero)});
     }
 }
 
@@ -138,10 +139,7 @@ static plan_step describe_task(compilation *c, unit *u, const task *t) {
     plan_step step = {.kind = t->kind, .view_count = t->view_count, .views = write_views(c, u, t)};
     if (t->nest) step.nest = describe_nest(u, t->nest);
     switch (t->kind) {
-    case STEP_MATMUL:
-        step.matmul.panel_stride = slot_of(u, t->views[1].panel_stride);
-        step.matmul.quantized = slot_of(u, is_quantized(u, t->views[1].source));
-        break;
+    case STEP_MATMUL: step.joined = t->joined; break;
     case STEP_KERNEL: describe_kernel(u, t, &step); break;
     case STEP_COPY:
         step.copy.from = step.views[0].buffer;

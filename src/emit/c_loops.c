@@ -3,6 +3,7 @@
 #include "emit/emitter.h"
 
 #include <stdio.h>
+#include <string.h>
 
 enum { SUM_LANES = 16, COLUMN_BLOCK = 256, NAME_BYTES = 48 };
 
@@ -196,6 +197,27 @@ static void emit_rows(emitter *e) {
     close_block(e);
 }
 
+/* A load that may be of quantised weights keeps a loop from vectorising, so floats get their own.
+ */
+static void emit_for_floats(emitter *e) {
+    for (int i = 0; i < e->nest->exprs.count; i++) {
+        const buffer *source = e->nest->exprs.items[i]->source;
+        if (!source || !format_of(source)) continue;
+        if (!e->assumes_floats) begin_line(e);
+        text_add(e->out, e->assumes_floats ? " && !" : "if (!");
+        emit_sym(e, format_of(source));
+        e->assumes_floats = true;
+    }
+    if (!e->assumes_floats) return;
+    text_add(e->out, ") {\n");
+    open_block(e);
+    emit_rows(e);
+    emit_line(e, "return;");
+    close_block(e);
+    e->assumes_floats = false;
+    memset(e->across, 0, (size_t)e->nest->exprs.count * sizeof *e->across);
+}
+
 void emit_nest(text_buffer *out, text_buffer *scratch, schedule *s, const loop_nest *nest,
                kernel_parameters *parameters) {
     emitter e = {scratch,
@@ -207,6 +229,7 @@ void emit_nest(text_buffer *out, text_buffer *scratch, schedule *s, const loop_n
                  .declared_at = ARENA_NEW(s->memory, int, nest->exprs.count),
                  .across = ARENA_NEW(s->memory, bool, nest->exprs.count)};
     text_truncate(scratch, 0);
+    emit_for_floats(&e);
     emit_rows(&e);
 
     e.out = out; /* the parameters are known only now, and go first */

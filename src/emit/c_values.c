@@ -9,11 +9,15 @@
 
 enum { NAME_BYTES = 16 };
 
-void emit_prelude(text_buffer *out) {
+void emit_prelude(text_buffer *out, bool reads_quantized) {
     static const unsigned char prelude[] = {
 #include "prelude_bytes.inc"
     };
+    static const unsigned char quantized[] = {
+#include "quantized_bytes.inc"
+    };
     text_append(out, prelude, sizeof prelude);
+    if (reads_quantized) text_append(out, quantized, sizeof quantized);
 }
 
 void begin_line(emitter *e) { text_printf(e->out, "%*s", 2 * e->indent, ""); }
@@ -130,10 +134,15 @@ static void emit_buffer(emitter *e, buffer *b) {
 }
 
 void emit_element(emitter *e, buffer *b, const sym *index) {
-    if (quantized_flag(b)) {
-        emit_sym(e, quantized_flag(b));
-        text_add(e->out, " ? quantized_load(");
+    if (format_of(b) && !e->assumes_floats) {
+        emit_sym(e, format_of(b));
+        text_add(e->out,
+                 b->panels.only_quantized ? " ? quantized_in_rows(" : " ? quantized_in_panels(");
         emit_buffer(e, b);
+        text_add(e->out, ", ");
+        emit_sym(e, format_of(b));
+        text_add(e->out, ", ");
+        emit_sym(e, quantized_stride(b));
         text_add(e->out, ", ");
         emit_sym(e, index);
         text_add(e->out, ") : ");

@@ -57,7 +57,7 @@ static bool is_vector(const loop_nest *nest, const buffer *b, const sym *index) 
         aligned = (term.monomial->loops & loop_bit(nest->column)) ||
                   term.coefficient % VECTOR * (term.monomial->divisor % VECTOR) % VECTOR == 0;
     }
-    return aligned && !quantized_flag(b) && column_step(nest, index) == 1;
+    return aligned && !format_of(b) && column_step(nest, index) == 1;
 }
 
 static bool suits_vectors(const loop_nest *nest) {

@@ -17,13 +17,18 @@
 
 static kernel_set kernels_for_matmul(const task *t) {
     const buffer_view *right = &t->views[1];
-    int axis = right->source->panel_axis;
-    bool along = axis == NO_AXIS ? sym_is(right->strides[right->rank - 2], 1) : axis == 0;
+    const buffer *weight = right->source;
+    /* A GPU keeps floats row-major, so the depth runs along memory if it is their last axis. */
+    const sym *depth_stride = right->strides[right->rank - 2];
+    bool along =
+        weight->panels.axis == NO_AXIS
+            ? sym_is(depth_stride, 1)
+            : depth_stride ==
+                  weight->layout[weight->panels.axis ? LAYOUT_WITHIN_PANEL : LAYOUT_ALONG_PANEL];
     pli_dtype left = t->views[0].dtype;
     kernel_set set =
-        kernel_bit(few_rows_kernel(along ? ALONG_DEPTH : ACROSS_COLUMNS, left, right->dtype));
-    if (quantized_flag(right->source))
-        set |= kernel_bit(few_rows_kernel(ACROSS_COLUMNS, left, QUANTIZED));
+        kernel_bit(few_rows_kernel(along ? ALONG_DEPTH : ACROSS_COLUMNS, left, (int)right->dtype));
+    if (right->format) set |= kernel_bit(few_rows_kernel(ACROSS_COLUMNS, left, OF_QUANTIZED));
     return MATRICES | set;
 }
 

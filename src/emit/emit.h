@@ -10,7 +10,7 @@ typedef struct {
     VEC(const sym *) sizes;
 } kernel_parameters;
 
-void emit_prelude(text_buffer *out);
+void emit_prelude(text_buffer *out, bool reads_quantized);
 
 /* Writes the body of a kernel_function whose argument is `call`. The text holds no name from the
  * graph, and no number that tells two nests of one form apart, so equal texts can be merged.

@@ -12,6 +12,7 @@ typedef struct emitter {
     void (*emit_value)(struct emitter *e, const expr *x, uint64_t open); /* declares vN */
     VEC(buffer *) buffers;                                               /* as in `parameters` */
     int indent;
+    bool assumes_floats; /* this code runs only if no buffer is quantised */
 
     /* By expression id. Expression N is the C variable vN. */
     int *declared_at; /* the indent of the open block that declares it, or 0 */

@@ -72,17 +72,20 @@ static void run_chunk(const cpu_context *cpu, chunk *c) {
                      width,
                      x->strides[0],
                      x->strides[1]};
-    matrix weight = {w->data, w->dtype, c->classes, width, w->strides[0], w->strides[1]};
     matrix slopes = {c->problem->scratch, PLI_F32, c->count, c->classes, c->stride, 1};
-    matmul_into(cpu, inputs, transposed(weight), c->problem->scratch, c->stride, false);
+    const bool is_bf16 = x->dtype == PLI_BF16 && w->dtype == PLI_BF16;
+    matmul_into(cpu, (matmul_problem){strided_matrix(inputs), .right = strided_transpose(w)},
+                c->problem->scratch, c->stride, false);
     c->tasks = int_min(c->count, 1 + c->count * c->classes / TASK_LOGITS);
     pool_run(cpu->pool, c->tasks, score_task, c);
     if (results[CROSS_ENTROPY_INPUT_GRADIENT])
-        matmul_into(cpu, slopes, weight, results[CROSS_ENTROPY_INPUT_GRADIENT] + c->first * width,
-                    width, false);
+        matmul_into(cpu, (matmul_problem){strided_matrix(slopes), *w, .allows_bf16 = is_bf16},
+                    results[CROSS_ENTROPY_INPUT_GRADIENT] + c->first * width, width, false);
     if (results[CROSS_ENTROPY_WEIGHT_GRADIENT])
-        matmul_into(cpu, transposed(slopes), inputs, results[CROSS_ENTROPY_WEIGHT_GRADIENT], width,
-                    c->first > 0);
+        matmul_into(cpu,
+                    (matmul_problem){strided_matrix(transposed(slopes)), strided_matrix(inputs),
+                                     .allows_bf16 = is_bf16},
+                    results[CROSS_ENTROPY_WEIGHT_GRADIENT], width, c->first > 0);
     if (results[CROSS_ENTROPY_BIAS_GRADIENT])
         pool_run(cpu->pool, ceil_div(c->classes, BIAS_TASK_CLASSES), bias_task, c);
 }

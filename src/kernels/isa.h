@@ -13,7 +13,7 @@ enum {
     DEPTH_BLOCK = 256,                 /* most depth in one pass over a panel */
     LEFT_STRIDE = DEPTH_BLOCK + PANEL, /* floats between copied rows, to spread over cache sets */
     MAX_TILE_ROWS = 12,
-    OPERAND_DTYPES = 4,
+    OPERAND_DTYPES = 3,
     STREAM_ROWS = 4,       /* most rows of a product that only streams its right operand */
     STREAM_COLUMNS = 2048, /* and its most columns */
     STREAM_STRIDE = STREAM_COLUMNS + 16,
@@ -22,13 +22,9 @@ enum {
     SLICE_CHUNK = 128,                 /* elements of a query that lie together */
 };
 
-/* Stands for the dtype of an operand in int8 panels, as scalar.h describes them. */
-#define QUANTIZED ((pli_dtype)(PLI_F64 + 1))
-#define OPERAND_INDEX(dtype) ((dtype) == QUANTIZED ? 3 : (int)(dtype)-PLI_F16)
+#define OPERAND_INDEX(dtype) ((int)(dtype)-PLI_F16)
 
-static inline int64_t element_bytes(pli_dtype operand) {
-    return operand == PLI_F32 ? 4 : operand == QUANTIZED ? 1 : 2;
-}
+static inline int64_t element_bytes(pli_dtype operand) { return operand == PLI_F32 ? 4 : 2; }
 
 /* result[rows, PANEL] = (accumulate ? result : 0) + left[rows, depth] * right[depth, PANEL] */
 typedef struct {
@@ -86,7 +82,7 @@ typedef struct {
 
 typedef void slice_function(const slice_product *product);
 
-/* A matrix to be copied into f32 rows. A QUANTIZED one is part of a panel, from a block's start. */
+/* A matrix to be copied into f32 rows. */
 typedef struct {
     const void *data;
     pli_dtype dtype;
@@ -117,12 +113,14 @@ typedef struct {
 } softmax_part;
 
 typedef struct matrix_unit matrix_unit;
+typedef struct integer_isa integer_isa;
 
 typedef struct {
     const char *name;
-    bool (*supported)(void);           /* NULL: on every CPU */
-    const char *const *compiler_flags; /* for generated code; ends with NULL */
-    const matrix_unit *unit;           /* or NULL */
+    bool (*supported)(void);            /* NULL: on every CPU */
+    const char *const *compiler_flags;  /* for generated code; ends with NULL */
+    const matrix_unit *unit;            /* or NULL */
+    const integer_isa *const *integers; /* best first, up to one that needs no more than this set */
     int tile_rows;
     void (*multiply[OPERAND_DTYPES][MAX_TILE_ROWS + 1])(const tile_product *product);
 

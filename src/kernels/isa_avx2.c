@@ -1,14 +1,10 @@
 /* Kernels for x86-64 with AVX2, FMA and F16C: 16 registers of 8 floats. */
-#include <immintrin.h>
-#include <stdint.h>
+#include "kernels/isa_avx2.h"
+
+#include "kernels/integer_isa.h"
 
 #define TILE_ROWS 6
-enum { LANES = 8, ACCUMULATORS = 16, STRIP_VECTORS = 2 };
-typedef __m256 vec;
-
-static inline vec vec_splat(float x) { return _mm256_set1_ps(x); }
-
-static inline vec vec_mul_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
+enum { ACCUMULATORS = 16, STRIP_VECTORS = 2 };
 
 /* Left to choose among the three forms of this instruction, and to reorder them, GCC moves sums
  * between registers and spills some. */
@@ -19,22 +15,6 @@ static inline vec vec_accumulate(vec a, vec b, vec c) {
 }
 
 #define vec_max _mm256_max_ps
-
-/* A broadcast is only a load, so one shuffle widens where an extension and a shift would. */
-static inline vec vec_load_bf16(const uint16_t *x) {
-    const __m256i to_top = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1,
-                                             0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);
-    return (vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)x)),
-                                    to_top);
-}
-
-static inline vec vec_load_f16(const uint16_t *x) {
-    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)x));
-}
-
-static inline vec vec_load_int8(const int8_t *x) {
-    return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const void *)x)));
-}
 
 static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES]) {
     vec quads[LANES]; /* quads[i + j] has columns j and j + 4 of rows i to i + 3 */
@@ -60,6 +40,6 @@ static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES
 
 const isa isa_avx2 = {.name = "avx2",
                       .supported = cpu_has_avx2,
-
+                      .integers = (const integer_isa *const[]){&integer_avx_vnni, &integer_avx2},
                       .compiler_flags = (const char *const[]){"-mavx2", "-mfma", "-mf16c", NULL},
                       MICROKERNELS};

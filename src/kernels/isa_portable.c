@@ -1,32 +1,10 @@
 /* Kernels for any CPU, in the compiler's own 128-bit vectors. */
-#include "base/scalar.h"
+#include "kernels/isa_portable.h"
 
-#define PREFERS_SMALL_CODE /* every build has these, and few CPUs run them */
+#include "kernels/integer_isa.h"
+
 #define TILE_ROWS 6
-enum { LANES = 4, ACCUMULATORS = 16, STRIP_VECTORS = 2 };
-typedef float vec __attribute__((vector_size(16)));
-
-static inline vec vec_splat(float x) { return (vec){x, x, x, x}; }
-
-static inline vec vec_mul_add(vec a, vec b, vec c) {
-#if defined(__FMA__) || defined(__aarch64__)
-    return (vec){mul_add(a[0], b[0], c[0]), mul_add(a[1], b[1], c[1]), mul_add(a[2], b[2], c[2]),
-                 mul_add(a[3], b[3], c[3])};
-#else
-    return a * b + c;
-#endif
-}
-
-static inline vec vec_load_bf16(const uint16_t *x) {
-    typedef uint32_t words __attribute__((vector_size(16)));
-    return (vec)((words){x[0], x[1], x[2], x[3]} << 16);
-}
-
-static inline vec vec_load_f16(const uint16_t *x) {
-    return (vec){f16_to_f32(x[0]), f16_to_f32(x[1]), f16_to_f32(x[2]), f16_to_f32(x[3])};
-}
-
-static inline vec vec_load_int8(const int8_t *x) { return (vec){x[0], x[1], x[2], x[3]}; }
+enum { ACCUMULATORS = 16, STRIP_VECTORS = 2 };
 
 static inline void vec_transpose(vec square[LANES]) {
     vec a = square[0], b = square[1], c = square[2], d = square[3];
@@ -35,5 +13,7 @@ static inline void vec_transpose(vec square[LANES]) {
 
 #include "kernels/microkernels.h"
 
-const isa isa_portable = {
-    .name = "portable", .compiler_flags = (const char *const[]){NULL}, MICROKERNELS};
+const isa isa_portable = {.name = "portable",
+                          .compiler_flags = (const char *const[]){NULL},
+                          .integers = (const integer_isa *const[]){&integer_portable},
+                          MICROKERNELS};

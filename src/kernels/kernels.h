@@ -6,6 +6,7 @@
 #include "base/scalar.h"
 #include "kernels/isa.h"
 #include "kernels/operands.h"
+#include "kernels/quantized.h"
 
 /* An operand. Absent if `data` is NULL. */
 typedef struct {
@@ -13,10 +14,44 @@ typedef struct {
     pli_dtype dtype;
     int rank;
     int64_t shape[PLI_MAX_RANK], strides[PLI_MAX_RANK];
+
+    /* A matmul's right operand, and a loss's weight, may lie in panels. They cross its last axis or
+     * the one before, and that axis's stride then holds within a panel. */
+    int64_t panel_stride;
+    bool panels_cross_rows;
+    weight_format format; /* if not 0, `dtype` is f32 and the strides mean nothing */
 } strided;
 
+static inline strided strided_matrix(matrix m) {
+    return (strided){(void *)m.data,
+                     m.dtype,
+                     2,
+                     {m.rows, m.columns},
+                     {m.row_stride, m.column_stride},
+                     .panel_stride = PANEL * m.column_stride};
+}
+
+/* A matrix with plain strides has panels across either axis, and kernels prefer the columns. */
+static inline strided prefer_column_panels(strided m) {
+    if (m.panels_cross_rows && !m.format && m.panel_stride == PANEL * m.strides[0]) {
+        m.panels_cross_rows = false;
+        m.panel_stride = PANEL * m.strides[1];
+    }
+    return m;
+}
+
+static inline strided strided_transpose(const strided *m) {
+    return prefer_column_panels((strided){m->data,
+                                          m->dtype,
+                                          2,
+                                          {m->shape[1], m->shape[0]},
+                                          {m->strides[1], m->strides[0]},
+                                          m->panel_stride,
+                                          !m->panels_cross_rows,
+                                          m->format});
+}
+
 static inline void *element_at(const void *data, pli_dtype dtype, int64_t index) {
-    if (dtype == QUANTIZED) return (char *)data + quantized_block(index);
     return (char *)data + index * (dtype == PLI_F32 ? 4 : (int64_t)pli_dtype_size(dtype));
 }
 
@@ -44,18 +79,23 @@ typedef void matmul_epilogue(void *context, int64_t row_begin, int64_t row_end,
                              int64_t block_stride);
 
 typedef struct {
-    strided left;  /* [batch..., rows, depth] */
-    strided right; /* [batch..., depth, columns]; its column stride holds within a panel */
-    int64_t panel_stride;
+    strided left;     /* [batch..., rows, depth] */
+    strided right;    /* [batch..., depth, columns] */
+    bool allows_bf16; /* the matrix unit may round operands that are not bf16 */
     matmul_epilogue *epilogue;
     void *context;
 } matmul_problem;
 
-int64_t matmul_workspace_floats(void);
-void matmul_run(const cpu_context *cpu, const matmul_problem *problem);
+enum { MATMUL_MOST_JOINED = 8 };
 
-/* The same for two plain matrices, stored or added to row-major memory. */
-void matmul_into(const cpu_context *cpu, matrix left, matrix right, float *result, int64_t stride,
+int64_t matmul_workspace_floats(void);
+
+/* Products of one left operand. An epilogue may read what an earlier one wrote for the same row and
+ * column, if they have as many columns. */
+void matmul_run(const cpu_context *cpu, const matmul_problem *problems, int count);
+
+/* One product of matrices, stored or added to row-major memory in place of an epilogue. */
+void matmul_into(const cpu_context *cpu, matmul_problem problem, float *result, int64_t stride,
                  bool add);
 
 /* ---- Kernels that are whole ops. Their operands are described in kernels/operands.h. ---- */

@@ -2,25 +2,15 @@
  *
  * The including file first defines `vec`, a vector of LANES floats; TILE_ROWS, ACCUMULATORS and the
  * STRIP_VECTORS across a full tile, which its registers allow; and vec_splat, vec_mul_add,
- * vec_load_bf16, vec_load_f16, vec_load_int8 and vec_transpose. It may define vec_accumulate and
+ * vec_load_bf16, vec_load_f16 and vec_transpose. It may define vec_accumulate and
  * vec_max. It then puts MICROKERNELS in its `isa`. */
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "kernels/isa.h"
+#include "kernels/unrolling.h"
 
 #include <math.h>
 #include <string.h>
-
-#define INLINE static inline __attribute__((always_inline))
-#define FOR_UNROLLED(i, count) _Pragma("GCC unroll 24") for (int i = 0; i < (count); i++)
-
-/* Unrolling that is only for speed. With a check at each access, it takes minutes to compile. */
-#ifdef PREFERS_SMALL_CODE
-#define UNROLL_FOR_SPEED(count)
-#else
-#define PRAGMA(text) _Pragma(#text)
-#define UNROLL_FOR_SPEED(count) PRAGMA(GCC unroll count)
-#endif
 
 /* vec_mul_add, where the result replaces the addend. */
 #ifndef vec_accumulate
@@ -32,7 +22,6 @@ enum { PANEL_VECTORS = PANEL / LANES, SUM_LANES = 16, EXP_VECTORS = 4 };
 INLINE vec vec_load(const void *data, pli_dtype dtype, int64_t index) {
     if (dtype == PLI_BF16) return vec_load_bf16((const uint16_t *)data + index);
     if (dtype == PLI_F16) return vec_load_f16((const uint16_t *)data + index);
-    if (dtype == QUANTIZED) return vec_load_int8((const int8_t *)data + index);
     vec loaded;
     memcpy(&loaded, (const float *)data + index, sizeof loaded);
     return loaded;
@@ -68,15 +57,13 @@ INLINE void store_sums(float *result, int64_t stride, tile_sums sums, tile_form 
 }
 
 /* The shorter of the two sides is held in registers, while the other goes by. */
-INLINE void add_step(tile_sums sums, tile_form form, const float *left, const char *right,
-                     const vec *scales) {
+INLINE void add_step(tile_sums sums, tile_form form, const float *left, const char *right) {
     vec factors[TILE_ROWS], weights[PANEL_VECTORS];
     const bool holds_rows = form.rows < form.vectors;
     if (holds_rows)
         FOR_UNROLLED (r, form.rows) factors[r] = vec_splat(left[r * form.row_step]);
     FOR_UNROLLED (v, form.vectors) {
         weights[v] = vec_load(right, form.dtype, v * LANES);
-        if (form.dtype == QUANTIZED) weights[v] *= scales[v];
         if (holds_rows)
             FOR_UNROLLED (r, form.rows)
                 sums[r][v] = vec_accumulate(factors[r], weights[v], sums[r][v]);
@@ -89,27 +76,23 @@ INLINE void add_step(tile_sums sums, tile_form form, const float *left, const ch
 }
 
 INLINE void add_products(tile_sums sums, const tile_product *p, pli_dtype dtype, int rows,
-                         int vectors, int column, const uint16_t *scales, bool prefetches) {
+                         int vectors, int column, bool prefetches) {
     const int64_t bytes = element_bytes(dtype), right_step = p->right_stride * bytes;
     const int64_t ahead = (p->upcoming_step * vectors + PANEL_VECTORS - 1) / PANEL_VECTORS;
     const char *right = (const char *)p->right + column * bytes,
                *upcoming =
                    prefetches ? p->upcoming + column / (vectors * LANES) * p->depth * ahead : NULL;
-    vec factors[PANEL_VECTORS];
-    if (dtype == QUANTIZED)
-        FOR_UNROLLED (v, vectors) factors[v] = vec_load_bf16(scales + column + v * LANES);
     UNROLL_FOR_SPEED(4)
     for (int64_t k = 0, depth = p->depth; k < depth; k++, right += right_step) {
         if (prefetches)
             FOR_UNROLLED (line, (vectors * LANES * bytes + 63) / 64)
                 __builtin_prefetch(upcoming + k * ahead + 64 * line, 0, 2);
-        add_step(sums, (tile_form){dtype, rows, vectors, p->left_stride, 1}, p->left + k, right,
-                 factors);
+        add_step(sums, (tile_form){dtype, rows, vectors, p->left_stride, 1}, p->left + k, right);
     }
 }
 
 INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int vectors,
-                           int column, const uint16_t *scales) {
+                           int column) {
     tile_sums sums;
     float *result = p->result + column;
     const int64_t result_stride = p->result_stride;
@@ -118,9 +101,9 @@ INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int
             sums[r][v] = p->accumulate ? vec_load(result, PLI_F32, r * result_stride + v * LANES)
                                        : vec_splat(0);
     if (p->upcoming)
-        add_products(sums, p, dtype, rows, vectors, column, scales, true);
+        add_products(sums, p, dtype, rows, vectors, column, true);
     else
-        add_products(sums, p, dtype, rows, vectors, column, scales, false);
+        add_products(sums, p, dtype, rows, vectors, column, false);
     FOR_UNROLLED (r, rows)
         FOR_UNROLLED (v, vectors) vec_store(result + r * result_stride + v * LANES, sums[r][v]);
 }
@@ -129,17 +112,17 @@ INLINE int strip_vectors(int rows) {
     return (rows + 1) * PANEL_VECTORS <= ACCUMULATORS ? PANEL_VECTORS : STRIP_VECTORS;
 }
 
-INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows, const uint16_t *scales) {
+INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows) {
     const int vectors = strip_vectors(rows);
     for (int column = 0; column < PANEL; column += vectors * LANES)
-        multiply_strip(p, dtype, rows, vectors, column, scales);
+        multiply_strip(p, dtype, rows, vectors, column);
 }
 
 /* With constant strides the loop holds little but loads and multiply-adds. That shows on a core
  * that another thread shares, where issuing instructions is the limit. */
 INLINE void multiply_tile(const tile_product *p, pli_dtype dtype, int rows) {
     if (rows < TILE_ROWS || dtype == PLI_F16 || p->right_stride != PANEL || p->upcoming) {
-        multiply(p, dtype, rows, NULL);
+        multiply(p, dtype, rows);
         return;
     }
     tile_product known = *p;
@@ -147,9 +130,9 @@ INLINE void multiply_tile(const tile_product *p, pli_dtype dtype, int rows) {
     known.upcoming = NULL;
     if (p->left_stride == LEFT_STRIDE) {
         known.left_stride = LEFT_STRIDE;
-        multiply(&known, dtype, rows, NULL);
+        multiply(&known, dtype, rows);
     } else {
-        multiply(&known, dtype, rows, NULL);
+        multiply(&known, dtype, rows);
     }
 }
 
@@ -207,24 +190,8 @@ INLINE void copy_as(float *to, int64_t stride, matrix m, pli_dtype dtype) {
             to[r * stride + c] = load_one(m.data, dtype, r * m.row_stride + c * m.column_stride);
 }
 
-/* A panel is whole in memory even where the matrix ends within it. */
-static void copy_quantized(float *to, int64_t stride, const matrix *m) {
-    for (int64_t first = 0; first < m->rows; first += QUANTIZED_SIDE) {
-        const int8_t *bytes = (const int8_t *)m->data + quantized_place(first * PANEL);
-        vec scales[PANEL_VECTORS];
-        FOR_UNROLLED (v, PANEL_VECTORS)
-            scales[v] = vec_load_bf16(quantized_scale(m->data, first * PANEL) + v * LANES);
-        for (int64_t r = first; r < int_min(first + QUANTIZED_SIDE, m->rows); r++, bytes += PANEL)
-            FOR_UNROLLED (v, PANEL_VECTORS)
-                vec_store(to + r * stride + v * LANES,
-                          vec_load_int8(bytes + v * LANES) * scales[v]);
-    }
-}
-
 static void copy(float *destination, int64_t destination_stride, const matrix *source) {
-    if (source->dtype == QUANTIZED)
-        copy_quantized(destination, destination_stride, source);
-    else if (source->dtype == PLI_F32)
+    if (source->dtype == PLI_F32)
         copy_as(destination, destination_stride, *source, PLI_F32);
     else if (source->dtype == PLI_BF16)
         copy_as(destination, destination_stride, *source, PLI_BF16);

@@ -36,10 +36,10 @@ INLINE void add_steps(tile_sums sums, tile_form form, const float *left, const c
         fetch(f, FETCH_STEPS * form.vectors * LANES * (int)element_bytes(form.dtype));
         UNROLL_FOR_SPEED(4)
         for (int k = 0; k < FETCH_STEPS; k++, left += form.depth_step, right += step)
-            add_step(sums, form, left, right, NULL);
+            add_step(sums, form, left, right);
     }
     for (; count > 0; count--, left += form.depth_step, right += step)
-        add_step(sums, form, left, right, NULL);
+        add_step(sums, form, left, right);
 }
 
 INLINE void score(const slice_product *given, pli_dtype dtype, int rows) {

@@ -11,8 +11,7 @@ typedef struct {
 } panel_set;
 
 INLINE const char *panel_element(const stream_product *p, pli_dtype dtype, int64_t element) {
-    return (const char *)p->right +
-           (dtype == QUANTIZED ? quantized_place(element) : element * element_bytes(dtype));
+    return (const char *)p->right + element * element_bytes(dtype);
 }
 
 /* Widening takes so many instructions that the core cannot see far enough ahead by itself. */
@@ -23,8 +22,7 @@ INLINE void take_turn(const stream_product *p, pli_dtype dtype, int rows, panel_
     for (int64_t i = 0, panel = set.first; i < set.count; i++, panel += set.apart) {
         int64_t element = panel * p->panel_stride + k * p->right_stride;
         const char *right = panel_element(p, dtype, element);
-        int64_t stride = dtype == QUANTIZED ? PANEL : p->right_stride,
-                step = stride * element_bytes(dtype);
+        int64_t stride = p->right_stride, step = stride * element_bytes(dtype);
         bool prefetches =
             needs_prefetch(dtype) && (stride == PANEL || strip_vectors(rows) == PANEL_VECTORS);
         multiply(&(tile_product){.depth = depth,
@@ -37,7 +35,7 @@ INLINE void take_turn(const stream_product *p, pli_dtype dtype, int rows, panel_
                                  .result = p->result + panel * PANEL,
                                  .result_stride = STREAM_STRIDE,
                                  .accumulate = k > 0},
-                 dtype, rows, dtype == QUANTIZED ? quantized_scale(p->right, element) : NULL);
+                 dtype, rows);
     }
 }
 
@@ -51,25 +49,17 @@ INLINE void take_turns(const stream_product *p, pli_dtype dtype, int rows, panel
 /* With registers for the sums of all streams, a turn is a single row of a panel. */
 INLINE void take_together(const stream_product *p, pli_dtype dtype, int rows, panel_set set) {
     const tile_form form = {dtype, rows, PANEL_VECTORS, p->left_stride, 1};
-    const int64_t row_bytes = PANEL * element_bytes(dtype), apart = set.apart * p->panel_stride,
-                  apart_bytes = panel_element(p, dtype, apart) - panel_element(p, dtype, 0);
-    vec sums[STREAMS][TILE_ROWS][PANEL_VECTORS], scales[STREAMS][PANEL_VECTORS];
+    const int64_t row_bytes = PANEL * element_bytes(dtype),
+                  apart_bytes = set.apart * p->panel_stride * element_bytes(dtype);
+    const char *right = panel_element(p, dtype, set.first * p->panel_stride);
+    vec sums[STREAMS][TILE_ROWS][PANEL_VECTORS];
     FOR_UNROLLED (s, STREAMS) clear_sums(sums[s], form);
-    for (int64_t k = 0; k < p->depth;) {
-        int64_t element = set.first * p->panel_stride + k * PANEL,
-                end = dtype == QUANTIZED ? int_min(k + QUANTIZED_SIDE, p->depth) : p->depth;
-        if (dtype == QUANTIZED)
-            FOR_UNROLLED (s, STREAMS)
-                FOR_UNROLLED (v, PANEL_VECTORS)
-                    scales[s][v] =
-                        vec_load_bf16(quantized_scale(p->right, element + s * apart) + v * LANES);
-        for (const char *right = panel_element(p, dtype, element); k < end; k++, right += row_bytes)
-            FOR_UNROLLED (s, STREAMS) {
-                if (needs_prefetch(dtype))
-                    __builtin_prefetch(right + s * apart_bytes + AHEAD_BYTES, 0, 2);
-                add_step(sums[s], form, p->left + k, right + s * apart_bytes, scales[s]);
-            }
-    }
+    for (int64_t k = 0; k < p->depth; k++, right += row_bytes)
+        FOR_UNROLLED (s, STREAMS) {
+            if (needs_prefetch(dtype))
+                __builtin_prefetch(right + s * apart_bytes + AHEAD_BYTES, 0, 2);
+            add_step(sums[s], form, p->left + k, right + s * apart_bytes);
+        }
     FOR_UNROLLED (s, STREAMS)
         store_sums(p->result + (set.first + s * set.apart) * PANEL, STREAM_STRIDE, sums[s], form);
 }
@@ -170,7 +160,7 @@ INLINE void stream_columns(const stream_product *given, pli_dtype dtype, int row
     X(stream_panels, bf16, PLI_BF16, rows)  \
     X(stream_columns, bf16, PLI_BF16, rows) \
     X(stream_panels, f32, PLI_F32, rows)    \
-    X(stream_columns, f32, PLI_F32, rows) X(stream_panels, int8, QUANTIZED, rows)
+    X(stream_columns, f32, PLI_F32, rows)
 #define FOR_EACH_STREAM(X)   \
     FOR_EACH_STREAM_OF(X, 1) \
     FOR_EACH_STREAM_OF(X, 2) FOR_EACH_STREAM_OF(X, 3) FOR_EACH_STREAM_OF(X, 4)

@@ -7,12 +7,7 @@
 #include <string.h>
 
 static bool reads_directly(const matrix *right) {
-    return right->column_stride == 1 && right->columns == PANEL && right->dtype != QUANTIZED;
-}
-
-static int64_t row_bytes(pli_dtype dtype) {
-    if (dtype == QUANTIZED) return quantized_block(QUANTIZED_ELEMENTS) / QUANTIZED_SIDE;
-    return PANEL * element_bytes(dtype);
+    return right->column_stride == 1 && right->columns == PANEL;
 }
 
 /* Prefetches one of `parts` shares of a matrix, which has a stride of 1 along rows or columns. */
@@ -45,7 +40,7 @@ void panel_multiply(const isa *set, const panel_product *product, float *buffer)
     next.data = product->next;
     bool is_run = product->next_is_run || (right->row_stride == PANEL && right->column_stride == 1);
     bool paced = next.data && is_run;
-    tile.upcoming_step = ceil_div(row_bytes(right->dtype), tiles);
+    tile.upcoming_step = ceil_div(product->next_row_bytes, tiles);
     for (int64_t left = product->rows, done = 0; done < tiles; done++) {
         /* Even heights keep every tile efficient. */
         int64_t rows = done == tiles - 1 ? left : ceil_div(left, tiles - done);

@@ -10,9 +10,10 @@ typedef struct {
     int64_t rows;
     const float *left; /* [rows, depth] */
     int64_t left_stride;
-    matrix right;     /* [depth <= DEPTH_BLOCK, columns <= PANEL] */
-    const void *next; /* where a panel like this one starts, to prefetch; or NULL */
-    bool next_is_run; /* `next` is instead as many bytes in one piece */
+    matrix right;           /* [depth <= DEPTH_BLOCK, columns <= PANEL] */
+    const void *next;       /* where a panel like this one starts, to prefetch; or NULL */
+    bool next_is_run;       /* `next` is instead as many bytes in one piece */
+    int64_t next_row_bytes; /* in such a piece, for each step of the depth */
 
     float *result; /* [rows, PANEL]: all of it is written, however narrow the panel */
     int64_t result_stride;

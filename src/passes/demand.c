@@ -4,7 +4,7 @@
 buffer *buffer_new(fuser *f, buffer_kind kind, const pli_value *like) {
     buffer *b = ARENA_NEW(f->memory, buffer, 1);
     *b = (buffer){kind, like->dtype, count_of(like), .number = f->schedule->buffers.count,
-                  .panel_axis = NO_AXIS};
+                  .panels = NO_PANELS};
     VEC_PUSH(f->memory, &f->schedule->buffers, b);
     return b;
 }
@@ -124,7 +124,7 @@ static int whole_matrix_axis(const buffer_view *view, const pli_value *base) {
     return NO_AXIS;
 }
 
-void request_view(fuser *f, buffer_view *view, const pli_value *node, bool right_of_matmul) {
+void request_view(fuser *f, buffer_view *view, const pli_value *node, weight_role role) {
     *view = (buffer_view){.dtype = node->dtype, .rank = node->rank};
     const sym *loops[PLI_MAX_RANK], *index[PLI_MAX_RANK];
     for (int axis = 0; axis < PLI_MAX_RANK; axis++) {
@@ -139,17 +139,19 @@ void request_view(fuser *f, buffer_view *view, const pli_value *node, bool right
                      loops);
     }
     view->source = buffer_of(f, base);
-    if (right_of_matmul)
-        view->panel_stride = sym_times(f->syms, view->strides[view->rank - 1], PANEL);
-    VEC_PUSH(f->memory, &f->nodes[base->id].requests,
-             (view_request){view, right_of_matmul ? whole_matrix_axis(view, base) : NO_AXIS});
+    const int axis = role == NOT_A_WEIGHT ? NO_AXIS : whole_matrix_axis(view, base);
+    view_request request = {view, NO_PANELS, axis};
+    if (axis != NO_AXIS)
+        request.panels =
+            (panel_request){role == OUTPUTS_IN_ROWS ? 1 - axis : axis, .either_axis = true};
+    VEC_PUSH(f->memory, &f->nodes[base->id].requests, request);
 }
 
 const pli_value *request_row_major(fuser *f, buffer_view *view, const pli_value *node) {
     while (node->op == OP_reshape || node->op == OP_barrier) node = node->args[0];
     *view = (buffer_view){
-        buffer_of(f, node),         node->dtype, 1, sym_constant(f->syms, 0), {count_of(node)},
-        {sym_constant(f->syms, 1)}, NULL};
-    VEC_PUSH(f->memory, &f->nodes[node->id].requests, (view_request){view, NO_AXIS});
+        buffer_of(f, node),       node->dtype,      1,
+        sym_constant(f->syms, 0), {count_of(node)}, .strides = {sym_constant(f->syms, 1)}};
+    VEC_PUSH(f->memory, &f->nodes[node->id].requests, (view_request){view, NO_PANELS, NO_AXIS});
     return node;
 }

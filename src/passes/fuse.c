@@ -26,12 +26,6 @@ static int cost_from_leaves(const fuser *f, const pli_value *node) {
     return (int)int_min(cost, COSTLY);
 }
 
-static bool reads_data_index(const pli_value *node, const demand *wanted) {
-    for (int axis = 0; axis < node->rank; axis++)
-        if (wanted->index[axis]->loops & wanted->draft->from_data) return true;
-    return false;
-}
-
 /* An expression is hoisted to the innermost loop that it uses. It is repeated if some loop around
  * that place does not change it. */
 static bool is_repeated(const demand *wanted) {
@@ -88,42 +82,6 @@ static bool can_be_epilogue(fuser *f, const node_state *state, const pli_value *
            row == row_major_address(f->syms, last, matmul->shape, wanted->index);
 }
 
-/* ---- Weights: a matrix that only matmuls and gathers read may be stored in panels ---- */
-
-static int panel_axis_of(const node_state *state, const pli_value *node) {
-    if (node->op != OP_state || state->assigned || state->requests.count == 0) return NO_AXIS;
-    for (int i = 0; i < state->demands.count; i++)
-        if (!reads_data_index(node, state->demands.items[i])) return NO_AXIS;
-    for (int i = 1; i < state->requests.count; i++)
-        if (state->requests.items[i].panel_axis != state->requests.items[0].panel_axis)
-            return NO_AXIS;
-    return state->requests.items[0].panel_axis;
-}
-
-static void allow_panels(fuser *f, const node_state *state, buffer *weight, int axis) {
-    weight->panel_axis = axis;
-    for (int i = 0; i < LAYOUT_SLOTS; i++)
-        weight->layout[i] = sym_symbol(f->syms, NULL, 0, INT64_MAX, 1);
-    for (int i = 0; i < state->requests.count; i++) {
-        buffer_view *view = state->requests.items[i].view;
-        view->panel_stride = weight->layout[LAYOUT_BETWEEN_PANELS];
-        view->strides[1] = weight->layout[LAYOUT_WITHIN_PANEL];
-        view->strides[0] = weight->layout[LAYOUT_ALONG_PANEL];
-    }
-}
-
-static const sym *address_in(sym_pool *syms, const buffer *b, const pli_value *node,
-                             const sym *const *index) {
-    if (b->panel_axis == NO_AXIS) return row_major_address(syms, node->rank, node->shape, index);
-    const sym *column = index[b->panel_axis], *width = sym_constant(syms, PANEL);
-    const sym *parts[] = {sym_floor_div(syms, column, width), sym_mod(syms, column, width),
-                          index[1 - b->panel_axis]};
-    const sym *address = sym_constant(syms, 0);
-    for (int i = 0; i < 3; i++)
-        address = sym_add(syms, address, sym_mul(syms, parts[i], b->layout[i]));
-    return address;
-}
-
 /* ---- The sweep ---- */
 
 static void visit(fuser *f, const pli_value *node) {
@@ -143,13 +101,12 @@ static void visit(fuser *f, const pli_value *node) {
         if (state->memory) lower_to_buffer(f, node);
         return;
     }
-    if (panel_axis_of(state, node) != NO_AXIS)
-        allow_panels(f, state, buffer_of(f, node), panel_axis_of(state, node));
+    if (node->op == OP_state) allow_panels(f, node);
     for (int i = 0; i < state->demands.count; i++) {
         expr *load = state->demands.items[i]->place;
         load->kind = EXPR_LOAD;
         load->source = buffer_of(f, node);
-        load->index = address_in(f->syms, load->source, node, state->demands.items[i]->index);
+        load->index = address_in(f, node, state->demands.items[i]->index);
     }
     if (def_of(node)->kind != CLASS_STORED) lower_to_buffer(f, node);
 }

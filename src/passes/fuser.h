@@ -25,10 +25,20 @@ typedef struct {
     const sym *index[PLI_MAX_RANK];
 } demand;
 
+static inline bool reads_data_index(const pli_value *node, const demand *wanted) {
+    for (int axis = 0; axis < node->rank; axis++)
+        if (wanted->index[axis]->loops & wanted->draft->from_data) return true;
+    return false;
+}
+
 typedef struct {
     buffer_view *view;
-    int panel_axis; /* if it is this whole matrix, as a matmul's right operand; else NO_AXIS */
+    panel_request panels; /* with NO_AXIS unless the view is this whole matrix, as a weight */
+    int column_axis;      /* of the matrix, along which the view's columns then run */
 } view_request;
+
+/* Which axis of a view holds a weight's outputs, and so is the one for panels to cross. */
+typedef enum { NOT_A_WEIGHT, OUTPUTS_IN_ROWS, OUTPUTS_IN_COLUMNS } weight_role;
 
 typedef struct {
     VEC(demand *) demands;
@@ -70,8 +80,16 @@ const sym *nest_add_variable(fuser *f, nest_draft *draft, const sym *extent, exp
 expr *demand_element(fuser *f, nest_draft *draft, const pli_value *node, const sym *const *index);
 
 /* Asks for a node as strided memory, or as row-major memory. Either may cause a copy. */
-void request_view(fuser *f, buffer_view *view, const pli_value *node, bool right_of_matmul);
+void request_view(fuser *f, buffer_view *view, const pli_value *node, weight_role role);
 const pli_value *request_row_major(fuser *f, buffer_view *view, const pli_value *node);
+
+/* ---- panels.c ---- */
+
+/* Lets a stored matrix lie in panels, if all that read it can. */
+void allow_panels(fuser *f, const pli_value *node);
+
+/* Of an element of the node, in its buffer. */
+const sym *address_in(fuser *f, const pli_value *node, const sym *const *index);
 
 /* ---- lower.c ---- */
 

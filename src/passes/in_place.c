@@ -16,8 +16,10 @@ void find_lifetimes(schedule *s) {
         b->first_write = INT_MAX;
         b->last_write = b->last_use = -1;
     }
-    for (int position = 0; position < s->tasks.count; position++) {
-        const task *t = s->tasks.items[position];
+    for (int index = 0, position = 0; index < s->tasks.count; index++) {
+        const task *t = s->tasks.items[index];
+        /* Joined matmuls run at once, so they all have the position of the first. */
+        if (index > position + s->tasks.items[position]->joined) position = index;
         for (int i = 0; i < task_read_count(t); i++)
             if (task_read(t, i)) home_of(task_read(t, i))->last_use = position;
         for (int i = 0; i < t->target_count; i++)

@@ -72,8 +72,8 @@ void lower_epilogue(fuser *f, const pli_value *matmul, nest_draft *draft, expr *
     t->kind = STEP_MATMUL;
     t->view_count = 2;
     t->views = ARENA_NEW(f->memory, buffer_view, 2);
-    request_view(f, &t->views[0], matmul->args[0], false);
-    request_view(f, &t->views[1], matmul->args[1], true);
+    request_view(f, &t->views[0], matmul->args[0], NOT_A_WEIGHT);
+    request_view(f, &t->views[1], matmul->args[1], OUTPUTS_IN_COLUMNS);
 }
 
 /* ---- Tasks ---- */
@@ -194,7 +194,11 @@ void lower_tuple(fuser *f, const pli_value *tuple) {
         t->targets[KERNEL_MAX_RESULTS]->count = def_of(tuple)->scratch(tuple);
     }
     for (int i = 0; i < tuple->arg_count; i++)
-        if (tuple->args[i]) request_view(f, &t->views[i], tuple->args[i], false);
+        if (tuple->args[i])
+            request_view(f, &t->views[i], tuple->args[i],
+                         tuple->op == OP_cross_entropy && i == CROSS_ENTROPY_WEIGHT
+                             ? OUTPUTS_IN_ROWS
+                             : NOT_A_WEIGHT);
 }
 
 void lower_to_buffer(fuser *f, const pli_value *node) {

@@ -12,8 +12,7 @@ static task *add_event(fuser *f, const pli_value *exchange, int event, buffer *o
                                   1,
                                   sym_constant(f->syms, 0),
                                   {offered->count},
-                                  {sym_constant(f->syms, 1)},
-                                  NULL};
+                                  .strides = {sym_constant(f->syms, 1)}};
     return t;
 }
 

@@ -6,13 +6,14 @@
 /* The body may read a weight in panels. If this schedule cannot, it gets the row-major strides. */
 static void request_operand(fuser *f, buffer_view *view, const pli_value *x, const buffer *port) {
     x = request_row_major(f, view, x);
-    if (port->panel_axis == NO_AXIS) return;
+    const int axis = port->panels.axis;
+    if (axis == NO_AXIS) return;
     const sym *strides[] = {x->shape[1], sym_constant(f->syms, 1)};
-    view->strides[0] = strides[1 - port->panel_axis];
-    view->strides[1] = strides[port->panel_axis];
+    view->strides[0] = strides[1 - axis];
+    view->strides[1] = strides[axis];
     view->panel_stride = sym_times(f->syms, view->strides[1], PANEL);
     node_state *state = &f->nodes[x->id];
-    state->requests.items[state->requests.count - 1].panel_axis = port->panel_axis;
+    state->requests.items[state->requests.count - 1] = (view_request){view, port->panels, axis};
 }
 
 static void add_unread_results(fuser *f, const pli_value *loop, buffer **results) {

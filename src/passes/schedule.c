@@ -73,14 +73,14 @@ double typical_bytes(schedule *s, const buffer *b) {
            (double)pli_dtype_size(b->dtype);
 }
 
-static bool can_refuse(const task *t) {
+bool task_can_refuse(const task *t) {
     return t->kind == STEP_CHECK || t->kind == STEP_REPEAT ||
            (t->kind == STEP_EXCHANGE && t->event == EXCHANGE_BEGIN);
 }
 
 int schedule_commit_point(const schedule *s) {
     int position = s->tasks.count - 1;
-    while (position >= 0 && !can_refuse(s->tasks.items[position])) position--;
+    while (position >= 0 && !task_can_refuse(s->tasks.items[position])) position--;
     return position;
 }
 
@@ -149,6 +149,7 @@ void schedule_print(text_buffer *out, const schedule *s) {
             text_add(out, " -> ");
             print_buffer(out, t->targets[j]);
         }
+        if (t->joined) text_printf(out, ", joined with the next %d", t->joined);
         text_add(out, "\n");
         if (t->nest) print_nest(out, t->nest);
         if (!t->body) continue;

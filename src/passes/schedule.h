@@ -4,13 +4,14 @@
 #define PLIANT_PASSES_SCHEDULE_H
 
 #include "graph/graph.h"
+#include "kernels/quantized.h"
 #include "runtime/plan.h"
 
 enum { NEST_MAX_EXPRS = 2048 };
 
 typedef enum { BUFFER_TEMPORARY, BUFFER_INPUT, BUFFER_STATE, BUFFER_OUTPUT } buffer_kind;
 
-/* Row-major elements, unless it is a state with a panel axis. */
+/* Row-major elements, unless it is a state that may lie in panels. */
 typedef struct buffer {
     buffer_kind kind;
     pli_dtype dtype;
@@ -18,16 +19,21 @@ typedef struct buffer {
     int number;        /* in the plan's table of addresses */
     bool early_writes; /* a state that may be written before the commit point */
 
-    int panel_axis; /* as in plan_port */
-    const sym *layout[LAYOUT_SLOTS];
+    panel_request panels;
+    const sym *layout[LAYOUT_SLOTS], *width;
 
     struct buffer *home;                   /* whose memory it uses, if not its own */
     int first_write, last_write, last_use; /* task positions; a home's cover its guests' too */
 } buffer;
 
-/* A sym that is 1 in calls where the buffer holds int8 panels; NULL if it never can. */
-static inline const sym *quantized_flag(const buffer *b) {
-    return b->panel_axis != NO_AXIS && b->dtype == PLI_F32 ? b->layout[LAYOUT_QUANTIZED] : NULL;
+/* The buffer's weight_format in each call; NULL if it can never be quantised. */
+static inline const sym *format_of(const buffer *b) {
+    return b->panels.axis != NO_AXIS && b->dtype == PLI_F32 ? b->layout[LAYOUT_FORMAT] : NULL;
+}
+
+/* What quantized_in_rows or quantized_in_panels takes, with the index of a gather. */
+static inline const sym *quantized_stride(const buffer *b) {
+    return b->panels.only_quantized ? b->width : b->layout[LAYOUT_BETWEEN_PANELS];
 }
 
 static inline buffer *home_of(buffer *b) {
@@ -88,7 +94,7 @@ typedef struct {
     pli_dtype dtype;
     int rank;
     const sym *offset, *shape[PLI_MAX_RANK], *strides[PLI_MAX_RANK];
-    const sym *panel_stride; /* for a matmul's right operand */
+    const sym *panel_stride, *panels_cross_rows, *format; /* as in plan_view; each may be NULL */
 } buffer_view;
 
 typedef struct {
@@ -104,6 +110,7 @@ typedef struct {
     const graph_check *check;
     struct schedule *body; /* of a loop */
     int event;             /* of an exchange: as in plan_step */
+    int joined;            /* of a matmul: likewise */
 } task;
 
 typedef struct schedule {
@@ -144,6 +151,8 @@ static inline buffer *task_read(const task *t, int i) {
 
 /* For choices that affect only speed and memory. */
 double typical_bytes(schedule *s, const buffer *b);
+
+bool task_can_refuse(const task *t);
 
 /* The position of the last task that can refuse the call, or -1. */
 int schedule_commit_point(const schedule *s);

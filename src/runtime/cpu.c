@@ -31,6 +31,13 @@ void cpu_resolve(const frame *own, const plan_view *view, strided *operand) {
     }
     operand->data =
         element_at(own->addresses[view->buffer], view->dtype, empty ? 0 : own->slots[view->offset]);
+    operand->panel_stride = view->panel_stride != NO_SLOT ? own->slots[view->panel_stride]
+                            : view->rank                  ? PANEL * operand->strides[view->rank - 1]
+                                                          : 0;
+    operand->format = view->format == NO_SLOT ? 0 : own->slots[view->format];
+    operand->panels_cross_rows =
+        view->panels_cross_rows != NO_SLOT && own->slots[view->panels_cross_rows];
+    if (operand->panels_cross_rows) *operand = prefer_column_panels(*operand);
 }
 
 static void call_nest(void *context, int64_t row_begin, int64_t row_end, int64_t column_begin,
@@ -71,15 +78,19 @@ static void run_loops(step_run *run) {
     pool_run(run->cpu->pool, run->row_parts * run->column_parts, loops_task, run);
 }
 
-static void run_matmul(step_run *run) {
-    matmul_problem problem;
-    cpu_resolve(run->own, &run->step->views[0], &problem.left);
-    cpu_resolve(run->own, &run->step->views[1], &problem.right);
-    problem.panel_stride = run->own->slots[run->step->matmul.panel_stride];
-    if (run->own->slots[run->step->matmul.quantized]) problem.right.dtype = QUANTIZED;
-    problem.epilogue = call_nest;
-    problem.context = run;
-    matmul_run(run->cpu, &problem);
+static void run_matmuls(const step_run *first) {
+    step_run runs[MATMUL_MOST_JOINED];
+    matmul_problem problems[MATMUL_MOST_JOINED];
+    for (int i = 0; i <= first->step->joined; i++) {
+        runs[i] = *first;
+        runs[i].step += i;
+        cpu_resolve(first->own, &runs[i].step->views[0], &problems[i].left);
+        cpu_resolve(first->own, &runs[i].step->views[1], &problems[i].right);
+        problems[i].allows_bf16 = false;
+        problems[i].epilogue = call_nest;
+        problems[i].context = &runs[i];
+    }
+    matmul_run(first->cpu, problems, 1 + first->step->joined);
 }
 
 static float *floats_in(const frame *own, int buffer) {
@@ -139,7 +150,7 @@ pli_status cpu_run(call_stack *stack, frame *own, const routine *code) {
         double start = profiles ? clock_seconds() : 0;
         switch (step->kind) {
         case STEP_LOOPS: run_loops(&run); break;
-        case STEP_MATMUL: run_matmul(&run); break;
+        case STEP_MATMUL: run_matmuls(&run); break;
         case STEP_KERNEL: run_kernel(&run); break;
         case STEP_COPY:
             pool_run(cpu->pool, ceil_div(own->slots[step->copy.bytes], COPY_TASK_BYTES), copy_task,
@@ -152,7 +163,9 @@ pli_status cpu_run(call_stack *stack, frame *own, const routine *code) {
             TRY(step->call.function(step->call.context, own->addresses, own->slots));
             break;
         }
-        if (profiles) profile_step(stack, own, code, i, start);
+        int joined = step->kind == STEP_MATMUL ? step->joined : 0;
+        if (profiles) profile_step(stack, own, code, i, 1 + joined, start);
+        i += joined;
     }
     return PLI_OK;
 }

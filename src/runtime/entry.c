@@ -118,8 +118,8 @@ pli_status entry_bind(const pli_program *plan, const pli_tensor *inputs,
     for (int i = 0; i < code->states.count; i++) {
         const plan_port *port = &code->states.items[i];
         TRY(bind_axes(code, port, states[i]->shape, slots));
-        if (port->panel_axis != NO_AXIS)
-            layout_describe(states[i], port->panel_axis, slots + port->layout);
+        if (port->panels.axis != NO_AXIS)
+            layout_describe(states[i], port->panels, slots + port->layout);
     }
     TRY(entry_fill_slots(code, slots));
     for (int i = 0; i < code->inputs.count; i++)

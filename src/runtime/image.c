@@ -98,7 +98,13 @@ static void visit_port(image_io *io, plan_port *port) {
     for (int axis = 0; axis < port->rank; axis++) FIELD(port->shape[axis]);
     FIELD(port->binding_axes);
     FIELD(port->symbol);
-    FIELD(port->panel_axis);
+    FIELD(port->panels.axis);
+    if (io->version >= 2) {
+        FIELD(port->panels.either_axis);
+        FIELD(port->panels.only_quantized);
+    } else {
+        port->panels.only_int8 = true;
+    }
     FIELD(port->layout);
     FIELD(port->assigned);
 }
@@ -122,6 +128,13 @@ static void visit_view(image_io *io, plan_view *view) {
     for (int axis = 0; axis < view->rank; axis++) {
         FIELD(view->shape[axis]);
         FIELD(view->strides[axis]);
+    }
+    if (io->version >= 2) {
+        FIELD(view->panel_stride);
+        FIELD(view->panels_cross_rows);
+        FIELD(view->format);
+    } else {
+        view->panel_stride = view->panels_cross_rows = view->format = NO_SLOT;
     }
 }
 
@@ -165,16 +178,24 @@ static void visit_loop(image_io *io, plan_loop *loop) {
     FIELD(loop->reversed);
 }
 
+static void visit_matmul(image_io *io, plan_step *step) {
+    io->damaged |= step->view_count != 2;
+    if (io->version >= 2) {
+        step->joined = within(io, step->joined, MATMUL_MOST_JOINED - 1);
+    } else if (!io->damaged) {
+        plan_view *right = (plan_view *)&step->views[1];
+        FIELD(right->panel_stride);
+        FIELD(right->format);
+    }
+}
+
 static void visit_step(image_io *io, plan_step *step) {
     FIELD(step->kind);
     EACH(plan_view, view, step->views, step->view_count) visit_view(io, view);
     visit_nest(io, &step->nest);
     switch (step->kind) {
     case STEP_LOOPS: return;
-    case STEP_MATMUL:
-        FIELD(step->matmul.panel_stride);
-        FIELD(step->matmul.quantized);
-        return;
+    case STEP_MATMUL: visit_matmul(io, step); return;
     case STEP_KERNEL:
         step->kernel.id = within(io, step->kernel.id, KERNEL_COUNT - 1);
         array(io, step->kernel.attrs, KERNEL_MAX_ATTRS, KERNEL_MAX_ATTRS);

@@ -6,7 +6,7 @@
 
 /* It covers all that an export relies on: the image, the numbers of the enums in it, the operands
  * of kernels, kernel_call and the stored layouts. Every released version must stay readable. */
-enum { IMAGE_VERSION = 1 };
+enum { IMAGE_VERSION = 2 };
 
 /* Generated code defines one of these. The layout never changes. */
 struct pli_exported {

@@ -1,7 +1,8 @@
 /* Packing a stored matrix into panels for matmul, in place of its plain copy. */
 #include "runtime/store.h"
 
-#include "base/scalar.h"
+#include "kernels/formats/format.h"
+#include "kernels/integer_isa.h"
 
 #include <string.h>
 
@@ -14,11 +15,13 @@ static void strides_for(const int64_t shape[2], int stored_axis, int axis, int64
     strides[2] = stored_axis == NO_AXIS ? along[1 - axis] : PANEL;
 }
 
-void layout_describe(const stored_tensor *tensor, int panel_axis, int64_t layout[LAYOUT_SLOTS]) {
-    strides_for(tensor->shape, tensor->panel_axis, panel_axis, layout);
-    layout[LAYOUT_QUANTIZED] = tensor->quantized;
-    if (tensor->quantized)
-        layout[LAYOUT_BETWEEN_PANELS] = quantized_panel_stride(tensor->shape, panel_axis);
+void layout_describe(const stored_tensor *tensor, panel_request wanted, int64_t *layout) {
+    strides_for(tensor->shape, tensor->panel_axis, wanted.axis, layout);
+    layout[LAYOUT_FORMAT] = tensor->format;
+    if (tensor->format)
+        layout[LAYOUT_BETWEEN_PANELS] =
+            PANEL * round_up(tensor->shape[1 - wanted.axis], BLOCK_SIDE);
+    if (wanted.either_axis) layout[LAYOUT_SWAPPED] = tensor->panel_axis == 1 - wanted.axis;
 }
 
 typedef union {
@@ -88,8 +91,28 @@ static void copy_band(const stored_tensor *source, void *destination, int destin
     }
 }
 
+static void dequantize(float *destination, const stored_tensor *tensor) {
+    const int axis = tensor->panel_axis;
+    const int64_t outputs = tensor->shape[axis], depth = tensor->shape[1 - axis],
+                  width = tensor->shape[1];
+    for (int64_t column = 0; column < outputs; column += PANEL)
+        for (int64_t k = 0; k < depth; k += BLOCK_SIDE) {
+            float weights[BLOCK_SIDE * PANEL];
+            integer_portable.widen(weights,
+                                   (const char *)tensor->data +
+                                       column / PANEL * panel_bytes(tensor->format, depth),
+                                   tensor->format, k / BLOCK_SIDE, 1);
+            matrix part = {
+                weights, PLI_F32, int_min(BLOCK_SIDE, depth - k), int_min(PANEL, outputs - column),
+                PANEL,   1};
+            if (axis == 0) part = transposed(part);
+            isa_portable.copy(destination + (axis ? k * width + column : column * width + k), width,
+                              &part);
+        }
+}
+
 void layout_read(const stored_tensor *tensor, void *destination) {
-    if (tensor->quantized) {
+    if (tensor->format) {
         dequantize(destination, tensor);
         return;
     }
@@ -113,14 +136,18 @@ static void pack(const stored_tensor *tensor, void *destination, int axis) {
     }
 }
 
-bool layout_suits(const stored_tensor *tensor, int panel_axis) {
-    if (tensor->panel_axis != NO_AXIS) return tensor->panel_axis == panel_axis;
-    return panel_axis == NO_AXIS || tensor->borrowed || tensor->settled ||
-           tensor->shape[panel_axis] < PANEL;
+bool layout_suits(const stored_tensor *tensor, panel_request wanted) {
+    if (tensor->format)
+        return (tensor->panel_axis == wanted.axis || wanted.either_axis) &&
+               (!wanted.only_int8 || quantization_of(tensor->format) == PLI_QUANTIZATION_INT8);
+    const int axis = wanted.only_quantized ? NO_AXIS : wanted.axis;
+    if (tensor->panel_axis != NO_AXIS) return tensor->panel_axis == axis;
+    return axis == NO_AXIS || tensor->borrowed || tensor->settled || tensor->shape[axis] < PANEL;
 }
 
-pli_status layout_adapt(pli_store *store, stored_tensor *tensor, int panel_axis) {
-    if (layout_suits(tensor, panel_axis)) return PLI_OK;
+pli_status layout_adapt(pli_store *store, stored_tensor *tensor, panel_request wanted) {
+    if (layout_suits(tensor, wanted)) return PLI_OK;
+    const int panel_axis = wanted.axis;
     bool unpacking = tensor->panel_axis != NO_AXIS;
     int64_t count =
         unpacking ? tensor->shape[0] * tensor->shape[1]
@@ -136,13 +163,13 @@ pli_status layout_adapt(pli_store *store, stored_tensor *tensor, int panel_axis)
     tensor->data = data;
     tensor->bytes = tensor->room = bytes;
     tensor->panel_axis = unpacking ? NO_AXIS : panel_axis;
-    if (tensor->quantized && !store->has_dequantized)
+    if (tensor->format && !store->has_dequantized)
         pli_report(PLI_LOG_WARNING,
-                   "%s is needed in another layout, so it is now held in f32 and not int8; others "
+                   "%s is needed in another layout, so it is now held in f32 and not %s; others "
                    "may follow",
-                   tensor->name);
-    store->has_dequantized |= tensor->quantized;
-    tensor->quantized = false;
+                   tensor->name, pli_quantization_name(quantization_of(tensor->format)));
+    store->has_dequantized |= tensor->format != 0;
+    tensor->format = 0;
     tensor->settled = unpacking;
     store->version++;
     return PLI_OK;

@@ -22,13 +22,13 @@ pli_status placement_check_on_host(const char *name, const void *data) {
 
 static bool may_move(const stored_tensor *tensor) { return !tensor->borrowed && !tensor->views; }
 
-static int axis_on(const stored_tensor *tensor, const device *on, int panel_axis) {
-    return on->reads_panels || (tensor->quantized && tensor->panel_axis == panel_axis) ? panel_axis
-                                                                                       : NO_AXIS;
+static panel_request request_on(const device *on, panel_request wanted) {
+    wanted.only_quantized |= !on->reads_panels;
+    return wanted;
 }
 
-bool placement_suits(const stored_tensor *tensor, const device *on, int panel_axis) {
-    return layout_suits(tensor, axis_on(tensor, on, panel_axis)) &&
+bool placement_suits(const stored_tensor *tensor, const device *on, panel_request wanted) {
+    return layout_suits(tensor, request_on(on, wanted)) &&
            (tensor->device == on || !may_move(tensor));
 }
 
@@ -57,11 +57,11 @@ static pli_status move_to(pli_store *store, stored_tensor *tensor, const device 
 }
 
 pli_status placement_adapt(pli_store *store, stored_tensor *tensor, const device *on,
-                           int panel_axis) {
-    panel_axis = axis_on(tensor, on, panel_axis);
-    if (!layout_suits(tensor, panel_axis)) {
+                           panel_request wanted) {
+    wanted = request_on(on, wanted);
+    if (!layout_suits(tensor, wanted)) {
         TRY(move_to(store, tensor, &cpu_device));
-        TRY(layout_adapt(store, tensor, panel_axis));
+        TRY(layout_adapt(store, tensor, wanted));
     }
     return move_to(store, tensor, on);
 }

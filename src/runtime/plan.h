@@ -19,14 +19,30 @@ typedef struct {
     int64_t min, max, divisor;
 } plan_symbol;
 
-/* Three strides, in elements, and whether the panels are int8. */
+/* How a matrix lies: three strides in elements, its weight_format, and whether its panels cross the
+ * other axis than the program asked for. Only a program that allows that has the last slot. */
 enum {
     LAYOUT_BETWEEN_PANELS,
     LAYOUT_WITHIN_PANEL,
     LAYOUT_ALONG_PANEL,
-    LAYOUT_QUANTIZED,
+    LAYOUT_FORMAT,
+    LAYOUT_SWAPPED,
     LAYOUT_SLOTS
 };
+
+/* The layouts, besides row-major, in which a program can read a matrix. */
+typedef struct {
+    int axis;            /* that panels should cross, or NO_AXIS */
+    bool either_axis;    /* quantised panels may cross the other too */
+    bool only_quantized; /* floats must stay row-major, and gathers index it as if it were */
+    bool only_int8;      /* of all quantised formats, as in exports of version 1 */
+} panel_request;
+
+#define NO_PANELS ((panel_request){.axis = NO_AXIS})
+
+static inline int layout_slot_count(panel_request request) {
+    return request.axis == NO_AXIS ? 0 : request.either_axis ? LAYOUT_SLOTS : LAYOUT_SWAPPED;
+}
 
 /* An input, a state or an output. */
 typedef struct {
@@ -37,10 +53,8 @@ typedef struct {
     uint32_t binding_axes; /* bit i: axis i gives the symbol in shape[i] its value */
     slot symbol;           /* the one that this scalar gives its value, or NO_SLOT */
 
-    /* A matrix that the program reads in any layout, and fastest with panels across this axis. The
-     * layout that it has goes in LAYOUT_SLOTS slots, from `layout` on. */
-    int panel_axis;
-    slot layout;
+    panel_request panels;
+    slot layout; /* the first of those that say how it lies in this call */
 
     bool assigned;
 } plan_port;
@@ -58,6 +72,7 @@ typedef struct {
     pli_dtype dtype;
     int rank;
     slot offset, shape[PLI_MAX_RANK], strides[PLI_MAX_RANK];
+    slot panel_stride, panels_cross_rows, format; /* as in `strided`; each may be NO_SLOT */
 } plan_view;
 
 /* What a GPU's threads share out: see emit/cuda_loops.c. */
@@ -135,9 +150,7 @@ typedef struct {
     const plan_view *views;
     plan_nest nest; /* the loops, or a matmul's epilogue */
     union {
-        struct {
-            slot panel_stride, quantized;
-        } matmul;
+        int joined; /* of a matmul: how many after it share its left operand, and may run with it */
         struct {
             kernel_id id;
             slot attrs[KERNEL_MAX_ATTRS];

@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "kernels/attention_rows.h"
+#include "kernels/formats/format.h"
 #include "runtime/cpu.h"
 
 #include <inttypes.h>
@@ -27,20 +28,24 @@ static double elements_of(const strided *x) {
 }
 
 static double bytes_of(const strided *x) {
-    if (x->dtype == QUANTIZED)
-        return elements_of(x) * (double)quantized_block(QUANTIZED_ELEMENTS) / QUANTIZED_ELEMENTS;
+    if (x->format) return elements_of(x) * bits_per_weight(x->format) / 8;
     return elements_of(x) * (double)pli_dtype_size(x->dtype);
 }
 
-static void describe_matmul(pli_kernel_profile *p, char *form, const strided *operands) {
-    const strided *left = operands, *right = operands + 1;
-    int64_t rows = 1, depth = left->shape[left->rank - 1], columns = right->shape[right->rank - 1];
+static void describe_matmuls(pli_kernel_profile *p, char *form, const strided *left,
+                             const strided *rights, int count) {
+    int64_t rows = 1, depth = left->shape[left->rank - 1], columns = 0;
     for (int axis = 0; axis < left->rank - 1; axis++) rows *= left->shape[axis];
+    for (const strided *right = rights; right < rights + count; right++) {
+        columns += right->shape[right->rank - 1];
+        p->bytes += bytes_of(right);
+    }
     p->kind = "matmul";
     p->flops = 2 * elements_of(left) * (double)columns;
-    p->bytes = bytes_of(left) + bytes_of(right) + (double)rows * (double)columns * sizeof(float);
+    p->bytes += bytes_of(left) + (double)rows * (double)columns * sizeof(float);
     snprintf(form, FORM_BYTES, "%" PRId64 " x %" PRId64 " x %" PRId64 " %s", rows, depth, columns,
-             right->dtype == QUANTIZED ? "int8" : pli_dtype_name(right->dtype));
+             rights->format ? pli_quantization_name(quantization_of(rights->format))
+                            : pli_dtype_name(rights->dtype));
 }
 
 static void describe_attention(pli_kernel_profile *p, char *form, const kernel_problem *problem,
@@ -66,12 +71,8 @@ static void describe_attention(pli_kernel_profile *p, char *form, const kernel_p
 
 static void describe_cross_entropy(pli_kernel_profile *p, char *form, const plan_step *step,
                                    const strided *operands) {
-    describe_matmul(p, form,
-                    (strided[]){operands[CROSS_ENTROPY_INPUT],
-                                {.dtype = operands[CROSS_ENTROPY_WEIGHT].dtype,
-                                 .rank = 2,
-                                 .shape = {operands[CROSS_ENTROPY_WEIGHT].shape[1],
-                                           operands[CROSS_ENTROPY_WEIGHT].shape[0]}}});
+    const strided right = strided_transpose(&operands[CROSS_ENTROPY_WEIGHT]);
+    describe_matmuls(p, form, &operands[CROSS_ENTROPY_INPUT], &right, 1);
     p->kind = "cross-entropy";
     p->flops *= 1 + (step->kernel.results[CROSS_ENTROPY_INPUT_GRADIENT] != NO_BUFFER) +
                 (step->kernel.results[CROSS_ENTROPY_WEIGHT_GRADIENT] != NO_BUFFER);
@@ -93,12 +94,12 @@ static void describe_kernel(pli_kernel_profile *p, char *form, const frame *own,
 }
 
 void profile_step(const call_stack *stack, const frame *own, const routine *code, int index,
-                  double start) {
+                  int count, double start) {
     char form[FORM_BYTES] = "";
     pli_kernel_profile p = {sizeof p, .form = form,           index, (int)(own - stack->frames),
                             start,    clock_seconds() - start};
     const plan_step *step = &code->steps.items[index];
-    strided operands[2];
+    strided left, rights[MATMUL_MOST_JOINED];
     switch (step->kind) {
     case STEP_LOOPS:
         p.kind = "fused";
@@ -109,9 +110,9 @@ void profile_step(const call_stack *stack, const frame *own, const routine *code
                  step->nest.element_bytes);
         break;
     case STEP_MATMUL:
-        for (int i = 0; i < 2; i++) cpu_resolve(own, &step->views[i], &operands[i]);
-        if (own->slots[step->matmul.quantized]) operands[1].dtype = QUANTIZED;
-        describe_matmul(&p, form, operands);
+        cpu_resolve(own, &step->views[0], &left);
+        for (int i = 0; i < count; i++) cpu_resolve(own, &step[i].views[1], &rights[i]);
+        describe_matmuls(&p, form, &left, rights, count);
         break;
     case STEP_KERNEL: describe_kernel(&p, form, own, step, stack->cpu.isa); break;
     case STEP_COPY:

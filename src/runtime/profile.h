@@ -6,8 +6,8 @@
 
 bool profile_is_on(void);
 
-/* The step began at `start`, by clock_seconds, and has just ended. */
+/* `count` steps ran as one from `start`, by clock_seconds, and have just ended. */
 void profile_step(const call_stack *stack, const frame *own, const routine *code, int index,
-                  double start);
+                  int count, double start);
 
 #endif

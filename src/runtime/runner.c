@@ -27,7 +27,7 @@ struct pli_runner {
     size_t state_capacity;
 };
 
-static pli_status choose_threads(int *threads) {
+pli_status choose_threads(int *threads) {
     const char *setting = getenv("PLIANT_THREADS");
     if (*threads == 0) *threads = host_settings().threads;
     if (*threads == 0 && setting && *setting) {
@@ -134,7 +134,7 @@ static pli_status adapt_state(const pli_runner *runner, pli_store *store, const 
     pthread_rwlock_wrlock(&store->lock);
     stored_tensor *tensor = store_find(store, port->name);
     pli_status status = entry_check_kind(port, tensor->dtype, tensor->rank, tensor->shape);
-    if (status == PLI_OK) status = placement_adapt(store, tensor, on, port->panel_axis);
+    if (status == PLI_OK) status = placement_adapt(store, tensor, on, port->panels);
     pthread_rwlock_unlock(&store->lock);
     lock_stores(runner);
     return status;
@@ -146,7 +146,7 @@ static pli_status find_state(const pli_runner *runner, const device *on, const p
         stored_tensor *tensor = *found = store_find(runner->attached[i].store, port->name);
         if (!tensor) continue;
         TRY(entry_check_kind(port, tensor->dtype, tensor->rank, tensor->shape));
-        return placement_suits(tensor, on, port->panel_axis)
+        return placement_suits(tensor, on, port->panels)
                    ? PLI_OK
                    : adapt_state(runner, runner->attached[i].store, on, port);
     }

@@ -33,17 +33,17 @@ stored_tensor *store_find(const pli_store *store, const char *name) {
     return map_get(&store->by_name, name, strlen(name));
 }
 
-static pli_status check_arguments(const pli_store *store, const char *name) {
+pli_status store_check_arguments(const pli_store *store, const char *name) {
     return store && name ? PLI_OK
                          : FAIL(PLI_ERROR_ARGUMENT, "the %s is NULL", store ? "name" : "store");
 }
 
-static pli_status missing(const char *name) {
+pli_status store_missing(const char *name) {
     return FAIL(PLI_ERROR_ARGUMENT, "the store has no tensor named %s", name);
 }
 
-static pli_status describe(stored_tensor *tensor, const char *name, pli_dtype dtype, int rank,
-                           const int64_t *shape) {
+pli_status store_describe(stored_tensor *tensor, const char *name, pli_dtype dtype, int rank,
+                          const int64_t *shape) {
     int64_t bytes;
     TRY(shape_bytes(name, dtype, rank, shape, &bytes));
     *tensor = (stored_tensor){.dtype = dtype,
@@ -93,36 +93,25 @@ pli_status pli_store_set(pli_store *store, const char *name, const pli_tensor *t
                          pli_dtype dtype) {
     int64_t bytes;
     stored_tensor copy;
-    TRY(check_arguments(store, name));
+    TRY(store_check_arguments(store, name));
     TRY(tensor_bytes(name, tensor, &bytes));
     TRY(placement_check_on_host(name, tensor->data));
-    TRY(describe(&copy, name, dtype ? dtype : tensor->dtype, tensor->rank, tensor->shape));
+    TRY(store_describe(&copy, name, dtype ? dtype : tensor->dtype, tensor->rank, tensor->shape));
     return add(store, name, &copy, tensor);
 }
 
-pli_status pli_store_set_int8(pli_store *store, const char *name, const pli_tensor *weight,
-                              int output_axis) {
-    int64_t bytes;
-    stored_tensor copy;
-    TRY(check_arguments(store, name));
-    TRY(tensor_bytes(name, weight, &bytes));
-    TRY(placement_check_on_host(name, weight->data));
-    if (weight->rank != 2 || !dtype_is_real(weight->dtype) || (unsigned)output_axis > 1)
-        return FAIL(PLI_ERROR_ARGUMENT,
-                    "%s: int8 weights need a matrix of floats, and an output axis of 0 or 1", name);
-    if (bytes == 0) return pli_store_set(store, name, weight, PLI_F32);
-    TRY(describe(&copy, name, PLI_F32, 2, weight->shape));
-    copy.bytes = copy.room = quantized_bytes(copy.shape, output_axis);
-    copy.panel_axis = output_axis;
-    copy.quantized = true;
+pli_status store_add_filled(pli_store *store, const char *name, stored_tensor *tensor,
+                            pli_status (*fill)(void *context), void *context) {
     pthread_rwlock_wrlock(&store->lock);
-    copy.data = pages_alloc(&store->pages, copy.bytes);
-    pli_status status =
-        copy.data ? quantize(copy.data, name, weight, output_axis) : PLI_ERROR_MEMORY;
-    if (status == PLI_OK)
-        status = install(store, name, &copy);
-    else
-        release(&copy);
+    tensor->data = pages_alloc(&store->pages, tensor->bytes);
+    pthread_rwlock_unlock(&store->lock);
+    pli_status status = !tensor->data ? PLI_ERROR_MEMORY : fill ? fill(context) : PLI_OK;
+    if (status != PLI_OK) {
+        release(tensor);
+        return status;
+    }
+    pthread_rwlock_wrlock(&store->lock);
+    status = install(store, name, tensor);
     pthread_rwlock_unlock(&store->lock);
     return status;
 }
@@ -130,22 +119,22 @@ pli_status pli_store_set_int8(pli_store *store, const char *name, const pli_tens
 pli_status pli_store_zeros(pli_store *store, const char *name, pli_dtype dtype, int rank,
                            const int64_t *shape) {
     stored_tensor zeros;
-    TRY(check_arguments(store, name));
-    TRY(describe(&zeros, name, dtype, rank, shape));
+    TRY(store_check_arguments(store, name));
+    TRY(store_describe(&zeros, name, dtype, rank, shape));
     return add(store, name, &zeros, NULL);
 }
 
 pli_status pli_store_borrow(pli_store *store, const char *name, const pli_tensor *tensor) {
     int64_t bytes;
     stored_tensor loan;
-    TRY(check_arguments(store, name));
+    TRY(store_check_arguments(store, name));
     TRY(tensor_bytes(name, tensor, &bytes));
     if (bytes && !tensor_is_plain(tensor))
         return FAIL(
             PLI_ERROR_ARGUMENT,
             "%s: only a row-major, aligned tensor can be borrowed; copy it with pli_store_set",
             name);
-    TRY(describe(&loan, name, tensor->dtype, tensor->rank, tensor->shape));
+    TRY(store_describe(&loan, name, tensor->dtype, tensor->rank, tensor->shape));
     loan.data = tensor->data;
     loan.borrowed = true;
     return add(store, name, &loan, NULL);
@@ -153,15 +142,15 @@ pli_status pli_store_borrow(pli_store *store, const char *name, const pli_tensor
 
 static pli_status resize(pli_store *store, const char *name, int64_t size) {
     stored_tensor *old = store_find(store, name), resized;
-    if (!old) return missing(name);
+    if (!old) return store_missing(name);
     if (old->borrowed || old->rank == 0)
         return FAIL(PLI_ERROR_ARGUMENT, "%s: a %s cannot be resized", name,
                     old->borrowed ? "borrowed tensor" : "scalar");
     int64_t shape[PLI_MAX_RANK];
     memcpy(shape, old->shape, sizeof shape);
     shape[0] = size;
-    TRY(describe(&resized, name, old->dtype, old->rank, shape));
-    TRY(placement_adapt(store, old, old->device, NO_AXIS));
+    TRY(store_describe(&resized, name, old->dtype, old->rank, shape));
+    TRY(placement_adapt(store, old, old->device, NO_PANELS));
     TRY(placement_resize(store, old, resized.bytes));
     old->shape[0] = size;
     old->views = 0;
@@ -171,13 +160,13 @@ static pli_status resize(pli_store *store, const char *name, int64_t size) {
 
 static pli_status copy_entry(pli_store *store, const char *name, int64_t from, int64_t to) {
     stored_tensor *tensor = store_find(store, name);
-    if (!tensor) return missing(name);
+    if (!tensor) return store_missing(name);
     int64_t count = tensor->rank ? tensor->shape[0] : 0;
     if (from < 0 || from >= count || to < 0 || to >= count)
         return FAIL(PLI_ERROR_ARGUMENT,
                     "%s: cannot copy entry %" PRId64 " to %" PRId64 ", since there are %" PRId64,
                     name, from, to, count);
-    TRY(placement_adapt(store, tensor, tensor->device, NO_AXIS));
+    TRY(placement_adapt(store, tensor, tensor->device, NO_PANELS));
     size_t bytes = tensor->bytes / (size_t)count;
     if (from == to || bytes == 0) return PLI_OK;
     char *data = tensor->data;
@@ -186,7 +175,7 @@ static pli_status copy_entry(pli_store *store, const char *name, int64_t from, i
 }
 
 pli_status pli_store_copy_entry(pli_store *store, const char *name, int64_t from, int64_t to) {
-    TRY(check_arguments(store, name));
+    TRY(store_check_arguments(store, name));
     pthread_rwlock_wrlock(&store->lock);
     pli_status status = copy_entry(store, name, from, to);
     pthread_rwlock_unlock(&store->lock);
@@ -194,7 +183,7 @@ pli_status pli_store_copy_entry(pli_store *store, const char *name, int64_t from
 }
 
 pli_status pli_store_resize(pli_store *store, const char *name, int64_t size) {
-    TRY(check_arguments(store, name));
+    TRY(store_check_arguments(store, name));
     pthread_rwlock_wrlock(&store->lock);
     pli_status status = resize(store, name, size);
     pthread_rwlock_unlock(&store->lock);
@@ -202,13 +191,13 @@ pli_status pli_store_resize(pli_store *store, const char *name, int64_t size) {
 }
 
 pli_status pli_store_get(pli_store *store, const char *name, pli_tensor *copy) {
-    TRY(check_arguments(store, name));
+    TRY(store_check_arguments(store, name));
     if (!copy) return FAIL(PLI_ERROR_ARGUMENT, "%s: the place for the copy is NULL", name);
     *copy = (pli_tensor){0};
     pthread_rwlock_rdlock(&store->lock);
     const stored_tensor *tensor = store_find(store, name);
-    pli_status status =
-        tensor ? tensor_allocate(copy, tensor->dtype, tensor->rank, tensor->shape) : missing(name);
+    pli_status status = tensor ? tensor_allocate(copy, tensor->dtype, tensor->rank, tensor->shape)
+                               : store_missing(name);
     if (status == PLI_OK) status = placement_read(tensor, copy->data);
     if (status != PLI_OK) pli_tensor_free(copy);
     pthread_rwlock_unlock(&store->lock);
@@ -216,12 +205,12 @@ pli_status pli_store_get(pli_store *store, const char *name, pli_tensor *copy) {
 }
 
 static pli_status expose(pli_store *store, const char *name, bool with_data, pli_tensor *view) {
-    TRY(check_arguments(store, name));
+    TRY(store_check_arguments(store, name));
     if (!view) return FAIL(PLI_ERROR_ARGUMENT, "%s: the place for the result is NULL", name);
     (with_data ? pthread_rwlock_wrlock : pthread_rwlock_rdlock)(&store->lock);
     stored_tensor *tensor = store_find(store, name);
-    pli_status status = !tensor     ? missing(name)
-                        : with_data ? placement_adapt(store, tensor, &cpu_device, NO_AXIS)
+    pli_status status = !tensor     ? store_missing(name)
+                        : with_data ? placement_adapt(store, tensor, &cpu_device, NO_PANELS)
                                     : PLI_OK;
     if (status == PLI_OK)
         *view = (pli_tensor){with_data ? tensor->data : NULL, tensor->dtype, tensor->rank,

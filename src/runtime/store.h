@@ -4,6 +4,7 @@
 
 #include "base/map.h"
 #include "base/pages.h"
+#include "kernels/quantized.h"
 #include "runtime/plan.h"
 
 #include <pthread.h>
@@ -19,7 +20,7 @@ typedef struct {
     int views;      /* that have not ended */
     int panel_axis; /* NO_AXIS: row-major. Else [size of that axis / PANEL, the other axis, PANEL].
                      */
-    bool quantized; /* its panels are int8, and it reads as f32 */
+    weight_format format; /* if not 0, its panels are quantised, and it reads as f32 */
     bool borrowed;
     bool settled; /* viewed, or programs disagree about its layout: it stays row-major */
 } stored_tensor;
@@ -36,13 +37,26 @@ struct pli_store {
 };
 
 stored_tensor *store_find(const pli_store *store, const char *name);
+pli_status store_check_arguments(const pli_store *store, const char *name);
+pli_status store_missing(const char *name);
+
+/* Checks a type, and describes a row-major tensor of it that has no memory yet. */
+pli_status store_describe(stored_tensor *tensor, const char *name, pli_dtype dtype, int rank,
+                          const int64_t *shape);
+
+/* Gives the tensor zeros, and adds it unless `fill` fails. That may be NULL, and holds no lock. */
+pli_status store_add_filled(pli_store *store, const char *name, stored_tensor *tensor,
+                            pli_status (*fill)(void *context), void *context);
+
+/* runner.c: checks a number of threads, and replaces 0 by the default. */
+pli_status choose_threads(int *threads);
 
 /* ---- Devices (placement.c). To change a tensor, the caller holds the write lock. ---- */
 
 /* Whether the tensor lies as well as it can for a reader on a device that wants these panels. */
-bool placement_suits(const stored_tensor *tensor, const device *on, int panel_axis);
+bool placement_suits(const stored_tensor *tensor, const device *on, panel_request wanted);
 pli_status placement_adapt(pli_store *store, stored_tensor *tensor, const device *on,
-                           int panel_axis);
+                           panel_request wanted);
 
 /* The device whose memory it is in, even if it is borrowed. */
 const device *placement_holder(const stored_tensor *tensor);
@@ -56,22 +70,15 @@ pli_status placement_read(const stored_tensor *tensor, void *destination);
 /* ---- Layouts, of a tensor in the host's memory ---- */
 
 /* Whether the tensor is laid out as well as it can be for a reader that wants these panels. */
-bool layout_suits(const stored_tensor *tensor, int panel_axis);
+bool layout_suits(const stored_tensor *tensor, panel_request wanted);
 
 /* Makes it so. The caller holds the write lock. */
-pli_status layout_adapt(pli_store *store, stored_tensor *tensor, int panel_axis);
+pli_status layout_adapt(pli_store *store, stored_tensor *tensor, panel_request wanted);
 
 /* What plan_port.layout describes. */
-void layout_describe(const stored_tensor *tensor, int panel_axis, int64_t layout[LAYOUT_SLOTS]);
+void layout_describe(const stored_tensor *tensor, panel_request wanted, int64_t *layout);
 
 /* Writes the elements in row-major order. */
 void layout_read(const stored_tensor *tensor, void *destination);
-
-/* ---- int8 panels across `axis` (quantize.c) ---- */
-
-int64_t quantized_panel_stride(const int64_t shape[2], int axis); /* in elements */
-size_t quantized_bytes(const int64_t shape[2], int axis);
-pli_status quantize(void *destination, const char *name, const pli_tensor *weight, int axis);
-void dequantize(float *destination, const stored_tensor *tensor); /* to row-major order */
 
 #endif

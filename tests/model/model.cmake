@@ -1,9 +1,9 @@
 # The kernels for AVX-512 and AMX, built again over a model of their instructions: see
 # include/immintrin.h. Every test links a list of instruction sets that ends with "amx-model".
-set(modelled_sources isa_amx.c isa_avx512.c)
+set(modelled_sources isa_amx.c isa_amx_int8.c isa_avx512.c isa_avx512_vnni.c isa_avx_vnni.c)
 
 # What those files export. Each becomes modelled_NAME.
-set(modelled_names amx_bf16 isa_amx isa_avx512)
+set(modelled_names amx_bf16 isa_amx isa_avx512 integer_amx integer_avx512_vnni integer_avx_vnni)
 
 list(TRANSFORM modelled_sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernels/)
 list(TRANSFORM modelled_names REPLACE "^(.+)$" "\\1=modelled_\\1")

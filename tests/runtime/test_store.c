@@ -44,85 +44,6 @@ RIG_TEST(refusals_leave_the_store_alone) {
     assert_state(r, "s", "f32[2] 1 2");
 }
 
-static void assert_rounded_by_group(pli_tensor rounded, pli_tensor given, int axis) {
-    int64_t steps[] = {given.shape[1], 1}, depth = given.shape[1 - axis];
-    for (int64_t output = 0; output < given.shape[axis]; output++)
-        for (int64_t k = 0; k < depth; k++) {
-            double largest = 0;
-            for (int64_t j = k / 32 * 32; j < depth && j < k / 32 * 32 + 32; j++)
-                largest = fmax(largest,
-                               fabs(number_at(given, output * steps[axis] + j * steps[1 - axis])));
-            int64_t at = output * steps[axis] + k * steps[1 - axis];
-            assert_true(fabs(number_at(rounded, at) - number_at(given, at)) <= largest / 250);
-        }
-}
-
-/* Groups differ in size by powers of ten, and one row is zero. */
-RIG_TEST(int8_weights_act_as_their_rounded_values) {
-    enum { OUTPUTS = 454, DEPTH = 300 };
-    for (int axis = 0; axis < 2; axis++, g = rig_graph(r)) {
-        pli_tensor given =
-            rig_noise(r, 1, PLI_F32, SHAPE(axis ? DEPTH : OUTPUTS, axis ? OUTPUTS : DEPTH));
-        for (int i = 0; i < OUTPUTS * DEPTH; i++)
-            ((float *)given.data)[i] *= i < DEPTH ? 0 : powf(10, (float)(i / 90 % 5 - 3));
-        assert_ok(pli_store_set_int8(r->store, "w", &given, axis));
-        pli_tensor rounded = rig_get(r, "w");
-        assert_rounded_by_group(rounded, given, axis);
-        int64_t bytes = pli_store_bytes(r->store);
-        assert_int_equal(bytes, 480 * 320 * 17 / 16);
-
-        pli_value *x = pli_input(g, "x", "f32[n,300]"), *ids = pli_input(g, "ids", "i64[m]");
-        pli_value *w = pli_state(g, "w", axis ? "f32[300,454]" : "f32[454,300]");
-        pli_loop_begin(pli_int(g, 1), NULL);
-        pli_variable *product = pli_collect(pli_matmul(x, axis ? w : pli_transpose(w, 0, 1)));
-        pli_loop_end(g);
-        pli_output(g, "product", pli_read(product));
-        pli_output(g, "rows", pli_gather(w, 0, ids));
-        rig_compile(r, g);
-        for (int rows = 0; rows < 40; rows += rows < 7 ? 1 : 25) {
-            pli_tensor inputs[] = {rig_noise(r, rows, PLI_F32, SHAPE(rows, DEPTH)),
-                                   I64S(69, 0, 33)};
-            rig_set(r, "w", rounded);
-            assert_ok(rig_run(r, 2, inputs));
-            pli_tensor expected[] = {rig_copy(r, r->outputs[0]), rig_copy(r, r->outputs[1])};
-            assert_ok(pli_store_set_int8(r->store, "w", &given, axis));
-            assert_ok(rig_run(r, 2, inputs));
-            assert_true(same_tensors(r->outputs[0], expected[0]) &&
-                        same_tensors(r->outputs[1], expected[1]));
-            assert_int_equal(pli_store_bytes(r->store),
-                             r->backend == PLI_BACKEND_REFERENCE ? OUTPUTS * DEPTH * 4 : bytes);
-        }
-    }
-}
-
-RIG_TEST(int8_is_the_same_from_any_dtype_or_address) {
-    enum { ROWS = 40, COLUMNS = 70 };
-    pli_tensor given = rig_noise(r, 1, PLI_F32, SHAPE(ROWS, COLUMNS));
-    static double wide[ROWS * COLUMNS];
-    static _Alignas(float) char bytes[1 + sizeof(float[ROWS * COLUMNS])];
-    for (int i = 0; i < ROWS * COLUMNS; i++) wide[i] = number_at(given, i);
-    memcpy(bytes + 1, given.data, sizeof bytes - 1);
-    const pli_tensor others[] = {{wide, PLI_F64, SHAPE(ROWS, COLUMNS), NULL},
-                                 {bytes + 1, PLI_F32, SHAPE(ROWS, COLUMNS), NULL}};
-    for (int axis = 0; axis < 2; axis++) {
-        assert_ok(pli_store_set_int8(r->store, "w", &given, axis));
-        pli_tensor expected = rig_get(r, "w");
-        for (int i = 0; i < COUNT_OF(others); i++) {
-            assert_ok(pli_store_set_int8(r->store, "w", &others[i], axis));
-            assert_true(same_tensors(rig_get(r, "w"), expected));
-        }
-    }
-}
-
-RIG_TEST(int8_takes_only_finite_matrices) {
-    rig_set(r, "w", F32S(7));
-    pli_tensor bad = viewed(F32S(1, NAN), SHAPE(1, 2), NULL);
-    assert_refused(pli_store_set_int8(r->store, "w", &bad, 0), "w has a value that is NaN");
-    assert_refused(pli_store_set_int8(r->store, "w", &bad, 2), "an output axis of 0 or 1");
-    assert_refused(pli_store_set_int8(r->store, "w", &F32S(1), 0), "a matrix of floats");
-    assert_state(r, "w", "f32[1] 7");
-}
-
 RIG_TEST(a_program_follows_a_state_that_is_resized_or_replaced) {
     pli_value *s = pli_state(g, "s", "f32[rows,2]");
     pli_assign(s, pli_add(s, pli_dim(s, 0)));
@@ -279,9 +200,6 @@ RIG_TEST(a_borrowed_weight_stays_the_callers) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        ON_EACH_BACKEND(int8_weights_act_as_their_rounded_values),
-        ON(INTERPRETER, int8_is_the_same_from_any_dtype_or_address),
-        ON(INTERPRETER, int8_takes_only_finite_matrices),
         ON(REFERENCE, setting_copies_and_converts),
         ON(REFERENCE, refusals_leave_the_store_alone),
         ON_EACH_BACKEND(a_program_follows_a_state_that_is_resized_or_replaced),

@@ -2,6 +2,7 @@
  * run them with a C compiler. Blocks have one dimension and whole warps, and every loop over work
  * strides by the grid, so that any grid gives the same result. */
 #include "base/scalar.h"
+#include "kernels/quantized.h"
 #include "runtime/cuda/arguments.h"
 
 #define DEVICE static __device__ __forceinline__

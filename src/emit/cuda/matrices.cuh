@@ -21,10 +21,10 @@ KERNEL(pack_rows, pack_arguments, BLOCK_THREADS) {
         }
         float x = 0;
         if (column < a->columns)
-            x = a->from_dtype == OF_INT8
-                    ? quantized_load(a->from, start + column / QUANTIZED_SIDE * a->panel_stride +
-                                                  column % QUANTIZED_SIDE)
-                    : load_real(a->from, (int)a->from_dtype, index);
+            x = !a->format ? load_real(a->from, (int)a->from_dtype, index)
+                : a->panels_cross_rows
+                    ? quantized_weight(a->from, a->format, a->columns, row, column)
+                    : quantized_weight(a->from, a->format, a->rows, column, row);
         if (a->planes == 1)
             ((float *)a->to)[i] = x;
         else

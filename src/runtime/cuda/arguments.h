@@ -22,8 +22,8 @@ enum {
     PREFETCHED_LINES = 16, /* of later launches' arguments */
 };
 
-/* The values of pli_dtype, and int8 panels. */
-enum { OF_BOOL = 1, OF_I32, OF_I64, OF_F16, OF_BF16, OF_F32, OF_F64, OF_INT8, ELEMENT_KINDS };
+/* The values of pli_dtype, and quantised weights. */
+enum { OF_BOOL = 1, OF_I32, OF_I64, OF_F16, OF_BF16, OF_F32, OF_F64, OF_QUANTIZED, ELEMENT_KINDS };
 
 /* ---- Generated nests ---- */
 
@@ -100,7 +100,7 @@ typedef struct {
     int64_t to_dtype, from_dtype, planes;
     int64_t rows, columns, padded_columns;
     int64_t column_stride;
-    int64_t panel_stride; /* for int8, whose panels are across the columns */
+    int64_t format, panels_cross_rows; /* of one quantised matrix, which has no strides */
     axes_view row_axes;
 } pack_arguments;
 
@@ -110,8 +110,9 @@ typedef struct {
     const void *left, *right;
     int64_t batches, rows, depth, columns;
     int64_t left_batch_stride, left_stride;
-    int64_t right_batch_stride, right_stride; /* for int8, the stride is between panels */
-    int64_t epilogue;                         /* its kernel's number; 0 stores the product */
+    int64_t right_batch_stride, right_stride;
+    int64_t format;   /* of quantised weights, whose panels cross the columns */
+    int64_t epilogue; /* its kernel's number; 0 stores the product */
 } few_rows_arguments;
 
 typedef struct {

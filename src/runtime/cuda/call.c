@@ -35,7 +35,7 @@ static pli_status profile_steps(call_stack *stack, frame *own, const routine *co
         double start = clock_seconds();
         record_step(s, own, &code->steps.items[i]);
         TRY(flush(stack));
-        profile_step(stack, own, code, i, start);
+        profile_step(stack, own, code, i, 1, start);
     }
     return PLI_OK;
 }
@@ -53,7 +53,7 @@ static pli_status run(call_stack *stack, frame *own, const routine *code) {
         double start = clock_seconds();
         session_in(stack)->has_looped = true;
         TRY(repeat_body(&cuda_device, stack, own, steps[end].repeat));
-        if (profile_is_on()) profile_step(stack, own, code, end, start);
+        if (profile_is_on()) profile_step(stack, own, code, end, 1, start);
     }
     return PLI_OK;
 }

@@ -3,25 +3,18 @@
 
 enum { CLASSES_PER_THREAD = 16 };
 
-static strided matrix_at(const void *data, pli_dtype dtype, int64_t rows, int64_t columns,
-                         int64_t row_stride, int64_t column_stride) {
-    return (strided){(void *)data, dtype, 2, {rows, columns}, {row_stride, column_stride}};
-}
-
-static strided flipped(const strided *x) {
-    return matrix_at(x->data, x->dtype, x->shape[1], x->shape[0], x->strides[1], x->strides[0]);
-}
-
 static void record_chunk(cuda_session *s, const kernel_problem *problem,
                          const cross_entropy_arguments *a) {
     float *const *results = problem->results;
     const strided *x = &problem->operands[CROSS_ENTROPY_INPUT],
                   *weight = &problem->operands[CROSS_ENTROPY_WEIGHT];
     int64_t width = x->shape[1];
-    strided inputs = matrix_at(element_at(x->data, x->dtype, a->first * x->strides[0]), x->dtype,
-                               a->count, width, x->strides[0], x->strides[1]),
-            slopes = matrix_at(a->logits, PLI_F32, a->count, a->classes, a->stride, 1),
-            flipped_weight = flipped(weight), flipped_slopes = flipped(&slopes);
+    strided inputs =
+                strided_matrix((matrix){element_at(x->data, x->dtype, a->first * x->strides[0]),
+                                        x->dtype, a->count, width, x->strides[0], x->strides[1]}),
+            slopes =
+                strided_matrix((matrix){a->logits, PLI_F32, a->count, a->classes, a->stride, 1}),
+            flipped_weight = strided_transpose(weight), flipped_slopes = strided_transpose(&slopes);
     record_matmul_into(s, &inputs, &flipped_weight, a->logits, a->stride, false);
 
     int threads = (int)int_min(MOST_THREADS,

@@ -11,7 +11,8 @@ typedef struct {
     const void *data;
     pli_dtype dtype;
     int64_t rows, columns, row_stride, column_stride;
-    int64_t panel_stride; /* if QUANTIZED */
+    weight_format format;
+    bool panels_cross_rows;
     int64_t batches;
     axes_view batch_axes; /* as few as can be, and at least one */
 } matrices;
@@ -24,6 +25,8 @@ static matrices matrices_of(const strided *x) {
                   x->shape[last],
                   x->strides[last - 1],
                   x->strides[last],
+                  x->format,
+                  x->panels_cross_rows,
                   .batches = 1,
                   .batch_axes = {1, {1}, {0}}};
     axes_view *axes = &m.batch_axes;
@@ -38,6 +41,8 @@ static matrices matrices_of(const strided *x) {
     return m;
 }
 
+static int element_kind(const matrices *m) { return m->format ? OF_QUANTIZED : (int)m->dtype; }
+
 static matrices flipped(matrices m) {
     matrices other = m;
     other.rows = m.columns;
@@ -51,7 +56,7 @@ static int64_t batch_stride(const matrices *m) { return m->batch_axes.strides[0]
 
 /* Each row begins on a whole vector, and none overlaps the next. */
 static bool has_aligned_rows(const matrices *m) {
-    return m->dtype != QUANTIZED && m->column_stride == 1 && m->batch_axes.rank == 1 &&
+    return !m->format && m->column_stride == 1 && m->batch_axes.rank == 1 &&
            (m->rows == 1 || (m->row_stride >= m->columns && m->row_stride % PACKED == 0)) &&
            batch_stride(m) >= 0 && batch_stride(m) % PACKED == 0 &&
            address_of(m->data) % VECTOR_BYTES == 0;
@@ -61,13 +66,14 @@ static bool has_aligned_rows(const matrices *m) {
 static matrices packed(cuda_session *s, matrices m, pli_dtype dtype, int planes) {
     pack_arguments a = {.from = m.data,
                         .to_dtype = dtype,
-                        .from_dtype = element_kind(m.dtype),
+                        .from_dtype = element_kind(&m),
                         .planes = planes,
                         .rows = m.batches * m.rows,
                         .columns = m.columns,
                         .padded_columns = round_up(m.columns, PACKED),
                         .column_stride = m.column_stride,
-                        .panel_stride = m.panel_stride,
+                        .format = m.format,
+                        .panels_cross_rows = m.panels_cross_rows,
                         .row_axes = m.batch_axes};
     a.row_axes.shape[a.row_axes.rank] = m.rows;
     a.row_axes.strides[a.row_axes.rank++] = m.row_stride;
@@ -95,7 +101,7 @@ static product_view room_for_product(cuda_session *s, int64_t rows, int64_t colu
 /* As it is or as its transpose, whichever runs along memory. */
 static matrices for_blas(cuda_session *s, matrices m, pli_dtype dtype, int64_t *transposed,
                          int64_t *stride) {
-    *transposed = m.dtype != QUANTIZED && m.column_stride != 1 && m.row_stride == 1;
+    *transposed = !m.format && m.column_stride != 1 && m.row_stride == 1;
     if (*transposed) m = flipped(m);
     if (m.dtype != dtype || !has_aligned_rows(&m) || m.row_stride > INT32_MAX)
         m = packed(s, m, dtype, 1);
@@ -148,10 +154,10 @@ void record_matmul_into(cuda_session *s, const strided *left, const strided *rig
 /* ---- Few rows ---- */
 
 static bool has_few_rows(const matrices *left, const matrices *right) {
-    return left->columns > 0 &&
+    return left->columns > 0 && !right->panels_cross_rows &&
            (left->rows <= FEW_ROWS ||
             (left->rows <= SEVERAL_ROWS &&
-             (right->dtype == QUANTIZED || right->rows * right->columns <= SMALL_WEIGHTS)));
+             (right->format || right->rows * right->columns <= SMALL_WEIGHTS)));
 }
 
 static matrices in_whole_vectors(cuda_session *s, matrices m) {
@@ -161,9 +167,8 @@ static matrices in_whole_vectors(cuda_session *s, matrices m) {
 /* The compiler includes the form that it expects of each product. */
 static product_form choose_form(const cuda_session *s, const matrices *left,
                                 const matrices *right) {
-    product_form best =
-        right->row_stride == 1 && right->dtype != QUANTIZED ? ALONG_DEPTH : ACROSS_COLUMNS;
-    if (module_of(s)->library[few_rows_kernel(best, left->dtype, right->dtype)]) return best;
+    product_form best = right->row_stride == 1 && !right->format ? ALONG_DEPTH : ACROSS_COLUMNS;
+    if (module_of(s)->library[few_rows_kernel(best, left->dtype, element_kind(right))]) return best;
     return best == ALONG_DEPTH ? ACROSS_COLUMNS : ALONG_DEPTH;
 }
 
@@ -177,14 +182,14 @@ static void multiply_few_rows(cuda_session *s, const frame *own, const plan_nest
                             .columns = right.columns,
                             .epilogue = nest->grid.any_reduction ? 0 : nest->kernel};
     left = in_whole_vectors(s, left);
-    if (right.dtype != QUANTIZED)
-        right = in_whole_vectors(s, form == ALONG_DEPTH ? flipped(right) : right);
+    if (!right.format) right = in_whole_vectors(s, form == ALONG_DEPTH ? flipped(right) : right);
     a.left = left.data;
     a.left_batch_stride = batch_stride(&left);
     a.left_stride = left.row_stride;
     a.right = right.data;
     a.right_batch_stride = batch_stride(&right);
-    a.right_stride = right.dtype == QUANTIZED ? right.panel_stride : right.row_stride;
+    a.right_stride = right.row_stride;
+    a.format = right.format;
 
     launch_shape shape =
         form == ALONG_DEPTH
@@ -194,7 +199,7 @@ static void multiply_few_rows(cuda_session *s, const frame *own, const plan_nest
     shape.shared_bytes = form == ALONG_DEPTH ? 0 : STRIP_SHARED_FLOATS * sizeof(float);
     nest_arguments epilogue = {0};
     if (!a.epilogue) epilogue.product = room_for_product(s, a.batches * a.rows, a.columns, 1);
-    RECORD(s, few_rows_kernel(form, left.dtype, right.dtype), shape, a);
+    RECORD(s, few_rows_kernel(form, left.dtype, element_kind(&right)), shape, a);
     record_nest_arguments(s, own, nest, &epilogue);
     if (!a.epilogue) record_nest(s, own, nest, a.batches * a.rows, a.columns, epilogue.product);
 }
@@ -203,8 +208,6 @@ void record_matmul(cuda_session *s, const frame *own, const plan_step *step) {
     strided operands[2];
     for (int i = 0; i < 2; i++) cpu_resolve(own, &step->views[i], &operands[i]);
     matrices left = matrices_of(&operands[0]), right = matrices_of(&operands[1]);
-    if (own->slots[step->matmul.quantized]) right.dtype = QUANTIZED;
-    right.panel_stride = own->slots[step->matmul.panel_stride];
     int64_t rows = left.batches * left.rows;
     if (rows == 0 || right.columns == 0) return;
     if (has_few_rows(&left, &right))

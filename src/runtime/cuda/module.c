@@ -13,16 +13,17 @@ _Static_assert(OF_BOOL == (int)PLI_BOOL && OF_I32 == (int)PLI_I32 && OF_I64 == (
                    OF_F64 == (int)PLI_F64 && MOST_AXES == PLI_MAX_RANK,
                "kernels see dtypes and ranks as the host does");
 
-library_kernel few_rows_kernel(product_form form, pli_dtype left, pli_dtype right) {
+library_kernel few_rows_kernel(product_form form, pli_dtype left, int right) {
     return CUDA_FEW_ROWS + ((int)form * LEFT_DTYPES + OPERAND_INDEX(left)) * RIGHT_DTYPES +
-           OPERAND_INDEX(right);
+           (right == OF_QUANTIZED ? RIGHT_DTYPES - 1 : right - OF_F16);
 }
 
 void few_rows_describe(library_kernel id, product_form *form, int *left, int *right) {
     int index = (int)id - CUDA_FEW_ROWS;
     *form = (product_form)(index / RIGHT_DTYPES / LEFT_DTYPES);
     *left = OF_F16 + index / RIGHT_DTYPES % LEFT_DTYPES;
-    *right = index % RIGHT_DTYPES == RIGHT_DTYPES - 1 ? OF_INT8 : OF_F16 + index % RIGHT_DTYPES;
+    *right =
+        index % RIGHT_DTYPES == RIGHT_DTYPES - 1 ? OF_QUANTIZED : OF_F16 + index % RIGHT_DTYPES;
 }
 
 /* ---- The bytes: this header, the plan's image, and the cubin ---- */

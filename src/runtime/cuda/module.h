@@ -20,15 +20,11 @@ typedef uint64_t kernel_set; /* a bit for each */
 
 static inline kernel_set kernel_bit(library_kernel id) { return (kernel_set)1 << id; }
 
-/* Both are f16, bf16 or f32, or the right one QUANTIZED. */
-library_kernel few_rows_kernel(product_form form, pli_dtype left, pli_dtype right);
+/* Both are f16, bf16 or f32, or the right one OF_QUANTIZED. */
+library_kernel few_rows_kernel(product_form form, pli_dtype left, int right);
 
 /* For such a kernel, with dtypes as in arguments.h. */
 void few_rows_describe(library_kernel id, product_form *form, int *left, int *right);
-
-static inline int element_kind(pli_dtype dtype) {
-    return dtype == QUANTIZED ? OF_INT8 : (int)dtype;
-}
 
 /* A CUDA program's `code`. */
 typedef struct {

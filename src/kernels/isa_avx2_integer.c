@@ -1,0 +1,38 @@
+/* Integer kernels for AVX2, whose products of bytes go to 16 bits. */
+#include "kernels/isa_avx2_integer.h"
+
+#define DOT DOT_PAIRS
+#define INTEGER_ROWS 4
+enum { INTEGER_VECTORS = 2 };
+
+/* Left to itself, GCC puts off the additions and spills the products. */
+static inline ivec in_register(__m256i sums) {
+    __asm__ volatile("" : "+x"(sums));
+    return (ivec)sums;
+}
+
+static inline ivec ivec_dot(ivec sums, ivec weights, ivec activations) {
+    return in_register(_mm256_add_epi16(
+        (__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations)));
+}
+
+static inline ivec ivec_join(ivec pairs) {
+    return (ivec)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
+}
+
+static inline ivec ivec_dot_shorts(ivec sums, ivec weights, ivec activations) {
+    return in_register(
+        _mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)weights, (__m256i)activations)));
+}
+
+/* With the weights' signs moved to the activations, two products just fit an int16. */
+static inline ivec ivec_dot_bytes(ivec sums, ivec weights, ivec activations) {
+    const __m256i pairs =
+        _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
+                             _mm256_sign_epi8((__m256i)activations, (__m256i)weights));
+    return in_register((__m256i)(sums + ivec_join((ivec)pairs)));
+}
+
+#include "kernels/microkernels_integer.h"
+
+const integer_isa integer_avx2 = {.name = "avx2", INTEGER_MICROKERNELS};

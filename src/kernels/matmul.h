@@ -1,0 +1,76 @@
+/* Shared by the parts of matmul: its two drivers, and how they read a right operand. */
+#ifndef PLIANT_KERNELS_MATMUL_H
+#define PLIANT_KERNELS_MATMUL_H
+
+#include "kernels/kernels.h"
+
+typedef struct {
+    int64_t batches, rows, depth, columns;
+} matmul_sizes;
+
+static inline matmul_sizes sizes_of(const matmul_problem *problem) {
+    const int rank = problem->left.rank;
+    matmul_sizes sizes = {1, problem->left.shape[rank - 2], problem->left.shape[rank - 1],
+                          problem->right.shape[rank - 1]};
+    for (int axis = 0; axis < rank - 2; axis++) sizes.batches *= problem->left.shape[axis];
+    return sizes;
+}
+
+static inline int64_t batch_offset(const strided *operand, int64_t batch) {
+    int64_t offset = 0;
+    for (int axis = operand->rank - 3; axis >= 0; axis--) {
+        offset += batch % operand->shape[axis] * operand->strides[axis];
+        batch /= operand->shape[axis];
+    }
+    return offset;
+}
+
+static inline matrix submatrix(const strided *operand, int64_t offset, int64_t rows,
+                               int64_t columns) {
+    return (matrix){element_at(operand->data, operand->dtype, offset),
+                    operand->dtype,
+                    rows,
+                    columns,
+                    operand->strides[operand->rank - 2],
+                    operand->strides[operand->rank - 1]};
+}
+
+/* Weights times a few rows: fewer are not worth a thread's attention. */
+enum { TASK_WEIGHTS = 24 << 10, TASKS_PER_THREAD = 4 };
+
+/* ---- right_operand.c ---- */
+
+/* Whether a panel's depth has plain strides, so that a `matrix` can describe it. */
+static inline bool is_strided(const strided *right) {
+    return !right->format && !right->panels_cross_rows;
+}
+
+/* Where the panel with this column starts, in quantised weights whose panels cross the columns. */
+static inline const char *quantized_panel(const strided *right, int64_t column) {
+    return (const char *)right->data + column / PANEL * panel_bytes(right->format, right->shape[0]);
+}
+
+/* Rows from `k` on of the panel at `column`, up to `end` or as many as have plain strides. Both
+ * start at multiples of PANEL. Quantised weights are widened into `square`. */
+matrix right_piece(const isa *set, const strided *right, int64_t offset, int64_t k, int64_t end,
+                   int64_t column, float square[PANEL * PANEL]);
+
+/* All those rows as f32 [end - k, PANEL], of an operand that is not strided. Rows up to the next
+ * multiple of PANEL may be written. */
+void right_widen(const isa *set, const strided *right, int64_t k, int64_t end, int64_t column,
+                 float *to);
+
+/* ---- The drivers. No problem is empty, and all have the same left operand. ---- */
+
+/* matmul_float.c: in f32 multiply-adds. */
+int64_t float_matmul_workspace_floats(void);
+void float_matmul_run(const cpu_context *cpu, const matmul_problem *problems, int count);
+
+/* matmul_packed.c: with the left operand packed, for integer dot products or the matrix unit. */
+int64_t packed_matmul_workspace_floats(void);
+void packed_matmul_run(const cpu_context *cpu, const matmul_problem *problems, int count);
+
+/* Equal for problems that can share a packed left operand, and 0 if this driver is not for it. */
+int packed_left_form(const isa *set, const matmul_problem *problem);
+
+#endif

@@ -1,0 +1,377 @@
+/* Products whose left operand is rounded and packed: to int8 for quantised weights, or to bf16 for
+ * the matrix unit. A block of MC rows is packed once, for all threads and all right operands. A
+ * task then takes some panels of each, and unpacks KC of a panel's depth at a time into its L1
+ * cache.
+ *
+ * A depth too long for enough packed rows is taken in passes, and the sums wait in between. */
+#include "base/memory.h"
+#include "kernels/integer_isa.h"
+#include "kernels/matmul.h"
+#include "kernels/matrix_unit.h"
+
+#include <string.h>
+
+enum {
+    MC = 528,                 /* a multiple of every tile's height, as are the next two */
+    FEWEST_MC = 96,           /* for which a pass takes the whole depth */
+    PASS_MC = 240,            /* when it does not */
+    NC = 4 * PANEL,           /* columns that go to the epilogue together */
+    FEW_ROWS_NC = 48 * PANEL, /* the same for a product that waits for memory, in long runs */
+    PASS_NC = 1024,           /* columns whose sums wait between passes */
+    ROW_PADDING = 16,         /* spreads rows of sums over cache sets */
+    STAGED_DEPTH = 256,
+    PACK_TASK_ELEMENTS = 16 << 10,
+
+    /* A thread's workspace, in bytes. Threads that work together use the shared one's first two. */
+    LEFT_BYTES = 1280 << 10,
+    WAITING_BYTES = PASS_MC * (PASS_NC + ROW_PADDING) * (int)sizeof(float),
+    BLOCK_BYTES = MC * (NC + ROW_PADDING) * (int)sizeof(float),
+    RIGHT_BYTES = 32 << 10,
+    EXPANDED_BYTES = 22 << 10, /* of that, which leaves room in L1 for the left operand */
+};
+
+typedef enum {
+    ENGINE_NONE,
+    ENGINE_UNIT,
+    ENGINE_FLOAT_ROW,
+    ENGINE_INTEGER_ROW,
+    ENGINE_INTEGER
+} engine;
+
+typedef struct {
+    const cpu_context *cpu;
+    const integer_isa *integers;
+    const matmul_problem *problems;
+    int count;
+    matmul_sizes size; /* with the columns of the widest */
+    engine engine;
+    int64_t tile_rows, left_bytes; /* of a row's block */
+    int64_t mc, kc, pass_depth;
+
+    /* Who works: the pool, with the shared workspace, or one thread with its own. */
+    int threads, area;
+
+    /* The present pass. */
+    int64_t batch, row, rows, from, to, column, columns;
+    int64_t row_parts, column_parts;
+} packed_job;
+
+int64_t packed_matmul_workspace_floats(void) {
+    return (LEFT_BYTES + WAITING_BYTES + BLOCK_BYTES + RIGHT_BYTES) / sizeof(float);
+}
+
+static char *workspace_at(const packed_job *job, int area, int64_t place) {
+    return (char *)workspace_of(job->cpu, area) + place;
+}
+
+/* ---- Engines ---- */
+
+/* One row has a kernel of its own, which gives the same bits as the one for many. */
+static engine engine_for(const isa *set, const matmul_problem *problem) {
+    const strided *right = &problem->right;
+    const matmul_sizes size = sizes_of(problem);
+    const bool rounds = right->format & FORMAT_INT8_ACTIVATIONS;
+    if (size.depth == 0) return ENGINE_NONE;
+    if (right->format && !right->panels_cross_rows) {
+        if (size.rows == 1 && size.depth <= LEFT_BYTES / (int64_t)sizeof(float))
+            return rounds ? ENGINE_INTEGER_ROW : ENGINE_FLOAT_ROW;
+        return rounds ? ENGINE_INTEGER : ENGINE_NONE;
+    }
+    /* Scales that change along the columns cannot be taken out of an integer sum. */
+    const bool is_bf16 = problem->left.dtype == PLI_BF16 && right->dtype == PLI_BF16;
+    return set->unit && (rounds || is_bf16 || problem->allows_bf16) ? ENGINE_UNIT : ENGINE_NONE;
+}
+
+static bool is_integer(engine e) { return e == ENGINE_INTEGER || e == ENGINE_INTEGER_ROW; }
+static bool is_one_row(engine e) { return e == ENGINE_FLOAT_ROW || e == ENGINE_INTEGER_ROW; }
+
+int packed_left_form(const isa *set, const matmul_problem *problem) {
+    const engine e = engine_for(set, problem);
+    if (!is_integer(e)) return e;
+    return (int)e | integer_isa_of(set)->layout(problem->right.format, is_one_row(e)).rounding << 4;
+}
+
+static void describe_engine(packed_job *job) {
+    job->engine = engine_for(job->cpu->isa, job->problems);
+    job->tile_rows = 1;
+    job->left_bytes = BLOCK_SIDE * sizeof(float);
+    job->kc = BLOCK_SIDE;
+    if (job->engine == ENGINE_UNIT) {
+        job->tile_rows = UNIT_ROWS;
+        job->left_bytes = UNIT_DEPTH * sizeof(uint16_t);
+        job->kc = RIGHT_BYTES / (PANEL * sizeof(uint16_t));
+    } else if (is_integer(job->engine)) {
+        integer_layout layout =
+            job->integers->layout(job->problems->right.format, is_one_row(job->engine));
+        if (!is_one_row(job->engine)) job->tile_rows = job->integers->tile_rows;
+        job->left_bytes = layout.left_bytes;
+        job->kc = EXPANDED_BYTES / layout.right_bytes * BLOCK_SIDE;
+    }
+}
+
+/* ---- The left operand: [tiles, blocks, tile_rows] ---- */
+
+static int64_t tile_bytes(const packed_job *job) {
+    return ceil_div(job->to - job->from, BLOCK_SIDE) * job->tile_rows * job->left_bytes;
+}
+
+static char *left_at(const packed_job *job, int64_t row, int64_t k) {
+    return workspace_at(job, job->area,
+                        row / job->tile_rows * tile_bytes(job) +
+                            (k - job->from) / BLOCK_SIDE * job->tile_rows * job->left_bytes);
+}
+
+static void pack_blocks(const packed_job *job, char *to, const float *row, int64_t blocks) {
+    if (job->engine == ENGINE_FLOAT_ROW)
+        memcpy(to, row, (size_t)(blocks * job->left_bytes));
+    else
+        job->integers->round(to, job->tile_rows * job->left_bytes, row, blocks,
+                             job->problems->right.format, is_one_row(job->engine));
+}
+
+/* Whole blocks of f32 are read where they lie, and the rest through a padded copy. */
+static void pack_row(const packed_job *job, char *to, matrix row) {
+    const int64_t whole =
+        row.dtype == PLI_F32 && row.column_stride == 1 ? row.columns / BLOCK_SIDE : 0;
+    pack_blocks(job, to, row.data, whole);
+    for (int64_t k = whole * BLOCK_SIDE; k < row.columns; k += STAGED_DEPTH) {
+        float staged[STAGED_DEPTH] = {0};
+        matrix part = row;
+        part.data = element_at(row.data, row.dtype, k * row.column_stride);
+        part.columns = int_min(STAGED_DEPTH, row.columns - k);
+        job->cpu->isa->copy(staged, 0, &part);
+        pack_blocks(job, to + k / BLOCK_SIDE * job->tile_rows * job->left_bytes, staged,
+                    ceil_div(part.columns, BLOCK_SIDE));
+    }
+}
+
+static matrix left_rows(const packed_job *job, int64_t row, int64_t rows) {
+    const strided *left = &job->problems->left;
+    const int64_t *strides = left->strides + left->rank - 2;
+    return submatrix(left,
+                     batch_offset(left, job->batch) + (job->row + row) * strides[0] +
+                         job->from * strides[1],
+                     rows, job->to - job->from);
+}
+
+static void pack_task(void *context, int64_t task, int thread) {
+    (void)thread;
+    const packed_job *job = context;
+    const int64_t begin = part_begin(job->rows, job->tile_rows, job->row_parts, task),
+                  end = part_begin(job->rows, job->tile_rows, job->row_parts, task + 1);
+    if (job->engine == ENGINE_UNIT) {
+        const matrix rows = left_rows(job, begin, end - begin);
+        job->cpu->isa->unit->pack_left((uint16_t *)(void *)left_at(job, begin, job->from), &rows);
+        return;
+    }
+    if (end % job->tile_rows) memset(left_at(job, end, job->from), 0, (size_t)tile_bytes(job));
+    for (int64_t row = begin; row < end; row++)
+        pack_row(job, left_at(job, row, job->from) + row % job->tile_rows * job->left_bytes,
+                 left_rows(job, row, 1));
+}
+
+/* ---- A panel ---- */
+
+typedef struct {
+    const strided *right;
+    int64_t row, rows, column; /* the row is within the pass */
+    float *sums;
+    int64_t stride;
+    char *buffer;
+} panel_task;
+
+/* The bytes after these in a panel are its next ones, or the next panel's first. */
+static void integer_step(const packed_job *job, const panel_task *t, int64_t k, int64_t end) {
+    const weight_format format = t->right->format;
+    const char *panel = quantized_panel(t->right, t->column);
+    const int64_t blocks = ceil_div(end - k, BLOCK_SIDE);
+    job->integers->expand(t->buffer, panel, format, k / BLOCK_SIDE, blocks);
+    job->integers->multiply(&(integer_product){
+        format, t->rows, blocks, left_at(job, t->row, k), tile_bytes(job), t->buffer, t->sums,
+        t->stride, k > 0, panel + panel_bytes(format, end), panel_bytes(format, job->kc)});
+}
+
+static void unit_step(const packed_job *job, const panel_task *t, int64_t k, int64_t end) {
+    const isa *set = job->cpu->isa;
+    uint16_t *packed = (uint16_t *)(void *)t->buffer;
+    _Alignas(CACHE_LINE) float square[PANEL * PANEL];
+    upcoming_tile next = {.count = 0};
+    for (int64_t at = k, offset = batch_offset(t->right, job->batch); at < end;) {
+        const matrix piece = right_piece(set, t->right, offset, at, end, t->column, square);
+        const int64_t bytes = piece.rows * PANEL * element_bytes(piece.dtype);
+        if (is_strided(t->right) && piece.row_stride == PANEL && piece.column_stride == 1)
+            next = (upcoming_tile){{(const char *)piece.data + bytes}, 1, bytes};
+        /* With few rows, most of the time goes to packing. */
+        set->unit->pack_right(packed + (at - k) * PANEL, &piece,
+                              next.count && t->rows <= UNIT_ROWS ? &next : NULL);
+        at += piece.rows;
+    }
+    set->unit->multiply(&(unit_product){
+        t->rows, round_up(end - k, UNIT_DEPTH), (const uint16_t *)(void *)left_at(job, t->row, k),
+        tile_bytes(job) / (int64_t)sizeof(uint16_t), packed, t->sums, t->stride, k > 0,
+        next.count && t->rows > UNIT_ROWS ? &next : NULL});
+}
+
+/* With one group of rows, bf16 panels meet the unit as they stream from memory. */
+static bool unit_can_stream(const packed_job *job, const panel_task *t) {
+    const int64_t *strides = t->right->strides + t->right->rank - 2;
+    return job->rows <= UNIT_ROWS && job->pass_depth == job->size.depth && is_strided(t->right) &&
+           t->right->dtype == PLI_BF16 && strides[0] == PANEL && strides[1] == 1;
+}
+
+/* ---- Tasks ---- */
+
+static void multiply_columns(const packed_job *job, panel_task t, int64_t end_column) {
+    if (is_one_row(job->engine)) {
+        job->integers->stream(&(quantized_stream){
+            t.right->format, job->size.depth, ceil_div(end_column - t.column, PANEL),
+            left_at(job, 0, 0), quantized_panel(t.right, t.column), t.sums});
+        return;
+    }
+    if (job->engine == ENGINE_UNIT && unit_can_stream(job, &t)) {
+        const int64_t panels = (end_column - t.column) / PANEL;
+        const matrix first = right_piece(job->cpu->isa, t.right, batch_offset(t.right, job->batch),
+                                         0, job->size.depth, t.column, NULL);
+        job->cpu->isa->unit->stream(&(unit_stream){
+            job->size.depth, panels, (const uint16_t *)(void *)left_at(job, t.row, 0), first.data,
+            t.right->panel_stride, t.sums, t.stride});
+        t.column += panels * PANEL;
+        t.sums += panels * PANEL;
+    }
+    for (; t.column < end_column; t.column += PANEL, t.sums += PANEL)
+        for (int64_t k = job->from; k < job->to; k += job->kc)
+            (job->engine == ENGINE_UNIT ? unit_step : integer_step)(job, &t, k,
+                                                                    int_min(k + job->kc, job->to));
+}
+
+/* Problems that are equally wide are cut alike, so an epilogue may read an earlier one's result. */
+static void multiply_part(const packed_job *job, const matmul_problem *problem, int64_t task,
+                          int thread) {
+    const int64_t columns = int_min(job->columns, sizes_of(problem).columns - job->column),
+                  row_part = task % job->row_parts, column_part = task / job->row_parts,
+                  end =
+                      job->column + part_begin(columns, PANEL, job->column_parts, column_part + 1),
+                  width = job->rows <= UNIT_ROWS ? FEW_ROWS_NC : NC;
+    panel_task t = {&problem->right,
+                    part_begin(job->rows, job->tile_rows, job->row_parts, row_part),
+                    .column =
+                        job->column + part_begin(columns, PANEL, job->column_parts, column_part),
+                    .sums = (float *)(void *)workspace_at(job, thread, LEFT_BYTES + WAITING_BYTES),
+                    .stride = width + ROW_PADDING,
+                    .buffer = workspace_at(job, thread, LEFT_BYTES + WAITING_BYTES + BLOCK_BYTES)};
+    t.rows = part_begin(job->rows, job->tile_rows, job->row_parts, row_part + 1) - t.row;
+    const int64_t row = job->batch * job->size.rows + job->row + t.row;
+    for (; t.column < end; t.column += width) {
+        const int64_t stop = int_min(t.column + width, end);
+        if (job->pass_depth < job->size.depth) {
+            t.stride = PASS_NC + ROW_PADDING;
+            t.sums = (float *)(void *)workspace_at(job, job->area, LEFT_BYTES) + t.row * t.stride +
+                     (t.column - job->column);
+        }
+        const bool uses_integers = job->engine == ENGINE_INTEGER && job->integers->begin;
+        if (job->engine == ENGINE_UNIT) job->cpu->isa->unit->begin();
+        if (uses_integers) job->integers->begin(problem->right.format);
+        multiply_columns(job, t, stop);
+        if (job->engine == ENGINE_UNIT) job->cpu->isa->unit->end();
+        if (uses_integers) job->integers->end();
+        if (job->to == job->size.depth)
+            problem->epilogue(problem->context, row, row + t.rows, t.column, stop, t.sums,
+                              t.stride);
+    }
+}
+
+static void multiply_task(void *context, int64_t task, int thread) {
+    const packed_job *job = context;
+    for (int i = 0; i < job->count; i++) multiply_part(job, &job->problems[i], task, thread);
+}
+
+static void run_tasks(packed_job *job, int64_t count, pool_task *task) {
+    if (job->area == pool_threads(job->cpu->pool))
+        pool_run(job->cpu->pool, count, task, job);
+    else
+        for (int64_t i = 0; i < count; i++) task(job, i, job->area);
+}
+
+/* Columns are shared out first, since threads that share them each unpack them. Few rows get one
+ * long run of memory for each thread. */
+static void choose_parts(packed_job *job) {
+    const int64_t panels = ceil_div(job->columns, PANEL), turns = ceil_div(job->rows, STREAM_ROWS);
+    const double work = (double)turns * (double)(job->to - job->from) * (double)job->columns;
+    int64_t tasks =
+        job->threads * (job->rows > UNIT_ROWS && job->threads > 1 ? TASKS_PER_THREAD : 1);
+    if (work < (double)(tasks * TASK_WEIGHTS)) tasks = int_max(1, (int64_t)(work / TASK_WEIGHTS));
+    if (tasks > job->threads) tasks -= tasks % job->threads;
+    job->row_parts = int_min(ceil_div(tasks, panels), ceil_div(job->rows, job->tile_rows));
+    job->column_parts = int_min(ceil_div(tasks, job->row_parts), panels);
+}
+
+static void run_pass(packed_job *job) {
+    job->row_parts = int_min(
+        int_min(job->threads * (int64_t)TASKS_PER_THREAD, ceil_div(job->rows, job->tile_rows)),
+        ceil_div(job->rows * (job->to - job->from), PACK_TASK_ELEMENTS));
+    run_tasks(job, job->row_parts, pack_task);
+    choose_parts(job);
+    run_tasks(job, job->row_parts * job->column_parts, multiply_task);
+}
+
+static void run_batch(packed_job *job) {
+    const matmul_sizes size = job->size;
+    const int64_t blocks = ceil_div(size.rows, job->mc),
+                  width = job->pass_depth < size.depth ? PASS_NC : size.columns;
+    for (int64_t block = 0; block < blocks; block++) {
+        job->row = part_begin(size.rows, job->tile_rows, blocks, block);
+        job->rows = part_begin(size.rows, job->tile_rows, blocks, block + 1) - job->row;
+        for (job->column = 0; job->column < size.columns; job->column += width) {
+            job->columns = int_min(width, size.columns - job->column);
+            for (job->from = 0; job->from < size.depth; job->from = job->to) {
+                job->to = int_min(job->from + job->pass_depth, size.depth);
+                run_pass(job);
+            }
+        }
+    }
+}
+
+static void batch_task(void *context, int64_t batch, int thread) {
+    packed_job job = *(const packed_job *)context;
+    job.batch = batch;
+    job.threads = 1;
+    job.area = thread;
+    run_batch(&job);
+}
+
+static void choose_blocks(packed_job *job) {
+    const int64_t blocks = ceil_div(job->size.depth, BLOCK_SIDE),
+                  fitting =
+                      LEFT_BYTES / (blocks * job->left_bytes) / job->tile_rows * job->tile_rows;
+    job->mc = int_min(MC, fitting);
+    job->pass_depth = job->size.depth;
+    if (fitting < int_min(FEWEST_MC, job->size.rows)) {
+        job->mc = PASS_MC;
+        job->pass_depth = LEFT_BYTES / (PASS_MC * job->left_bytes) * BLOCK_SIDE;
+    }
+    const int64_t pass_blocks = ceil_div(job->pass_depth, BLOCK_SIDE); /* in equal steps */
+    job->kc = ceil_div(pass_blocks, ceil_div(pass_blocks, job->kc / BLOCK_SIDE)) * BLOCK_SIDE;
+}
+
+void packed_matmul_run(const cpu_context *cpu, const matmul_problem *problems, int count) {
+    const int threads = pool_threads(cpu->pool);
+    packed_job job = {cpu,
+                      integer_isa_of(cpu->isa),
+                      problems,
+                      count,
+                      sizes_of(problems),
+                      .threads = threads,
+                      .area = threads};
+    describe_engine(&job);
+    choose_blocks(&job);
+    if (count > 1 && job.pass_depth < job.size.depth) { /* there is room for one's sums to wait */
+        for (int i = 0; i < count; i++) packed_matmul_run(cpu, &problems[i], 1);
+        return;
+    }
+    for (int i = 1; i < count; i++)
+        job.size.columns = int_max(job.size.columns, sizes_of(&problems[i]).columns);
+    if (job.size.batches > 1 && job.size.batches >= threads)
+        pool_run(cpu->pool, job.size.batches, batch_task, &job);
+    else
+        for (; job.batch < job.size.batches; job.batch++) run_batch(&job);
+}

@@ -1,0 +1,115 @@
+/* Quantised weights as floats, and one row times weights that stream from memory. A core reads
+ * fastest when it follows several long runs at once, so panels take turns. Part of
+ * microkernels_integer.h. */
+
+enum { STREAMS = 4, AHEAD_BYTES = 1024 };
+
+/* ---- As floats ---- */
+
+/* Row k of a block, given its quad if the codes are narrow. */
+INLINE vec weights_at(weight_format kind, const char *codes, const ivec quad[PANEL_VECTORS],
+                      const block_scales *found, int k, int v) {
+    const ivec levels = with_bias(kind, quad[v], centre_of(kind) * has_offsets(kind));
+    vec scaled =
+        found->scales[k * groups_in_block(kind) / BLOCK_SIDE][v] *
+        (code_bits(kind) == 8 ? vec_load_int8((const int8_t *)codes + k * PANEL + v * LANES)
+                              : to_floats((ivec)((word_vec)levels << (24 - k % 4 * 8)) >> 24));
+    if (has_offsets(kind)) scaled += found->offsets[v];
+    return scaled;
+}
+
+/* Either stores a block's weights at `to`, or multiplies `left` by them and adds that to `to`. */
+INLINE void visit_floats(weight_format kind, weight_format f, const char *panel, int64_t b,
+                         bool multiplies, const float *left, float *to) {
+    const char *block = panel + block_place(f, b), *codes = block + factor_bytes(f);
+    block_scales found;
+    vec totals[PANEL_VECTORS];
+    load_scales(kind, f, panel + header_place(f, b), block, false, &found);
+    if (multiplies)
+        FOR_EACH_VECTOR (v) totals[v] = floats_at(to + v * LANES);
+    for (int quad = 0; quad < BLOCK_QUADS; quad++) {
+        ivec narrow[PANEL_VECTORS] = {0};
+        if (code_bits(kind) < 8) load_quad(kind, codes, quad, narrow);
+        FOR_UNROLLED (i, 4)
+            FOR_EACH_VECTOR (v) {
+                const int k = (int)(4U * (unsigned)quad + (unsigned)i);
+                const vec weights = weights_at(kind, codes, narrow, &found, k, v);
+                if (multiplies)
+                    totals[v] = vec_mul_add(vec_splat(left[k]), weights, totals[v]);
+                else
+                    store_floats(to + k * PANEL + v * LANES, weights);
+            }
+    }
+    if (multiplies)
+        FOR_EACH_VECTOR (v) store_floats(to + v * LANES, totals[v]);
+}
+
+INLINE void widen_as(weight_format kind, float *to, const char *panel, weight_format f,
+                     int64_t first, int64_t blocks) {
+    for (int64_t b = 0; b < blocks; b++)
+        visit_floats(kind, f, panel, first + b, false, NULL, to + b * BLOCK_SIDE * PANEL);
+}
+
+static void widen(float *to, const char *panel, weight_format f, int64_t first, int64_t blocks) {
+    WITH_CONSTANT_KIND(f, widen_as, to, panel, f, first, blocks);
+}
+
+/* ---- One row ---- */
+
+INLINE void add_rounded_block(weight_format kind, weight_format f, const char *panel, int64_t b,
+                              const rounded_block *left, float *totals) {
+    const char *block = panel + block_place(f, b), *codes = block + factor_bytes(f);
+    const int groups = groups_in_block(kind), quads = BLOCK_QUADS / groups;
+    ivec sums[2][PANEL_VECTORS];
+    FOR_UNROLLED (g, groups) {
+        FOR_EACH_VECTOR (v) sums[g][v] = first_sums(kind, left, g);
+        UNROLL_FOR_SPEED(8)
+        for (int quad = g * quads; quad < (g + 1) * quads; quad++) {
+            const ivec activations = ivec_splat(left->codes + 4 * quad);
+            ivec weights[PANEL_VECTORS];
+            load_quad(kind, codes, quad, weights);
+            FOR_EACH_VECTOR (v)
+                sums[g][v] = add_dots(kind, true, sums[g][v],
+                                      with_bias(kind, weights[v], bias_of(kind)), activations);
+        }
+    }
+    block_scales found;
+    load_scales(kind, f, panel + header_place(f, b), block, true, &found);
+    FOR_EACH_VECTOR (v) {
+        vec total = floats_at(totals + v * LANES);
+        FOR_UNROLLED (g, groups)
+            total = add_group(kind, total, sums[g][v], found.scales[g][v], left);
+        if (has_offsets(kind)) total = add_offsets(total, found.offsets[v], left);
+        store_floats(totals + v * LANES, total);
+    }
+}
+
+INLINE void stream_as(weight_format kind, bool rounded, const quantized_stream *given) {
+    const quantized_stream p = *given; /* which no store can change */
+    const int64_t blocks = ceil_div(p.depth, BLOCK_SIDE), bytes = panel_bytes(p.format, p.depth),
+                  run = ceil_div(p.panels, STREAMS);
+    const int lines = 2 * code_bits(kind) + 1 + has_offsets(kind); /* that cover a block */
+    memset(p.result, 0, (size_t)p.panels * PANEL * sizeof *p.result);
+    for (int64_t first = 0; first < run; first++)
+        for (int64_t b = 0; b < blocks; b++)
+            for (int64_t index = first; index < p.panels; index += run) {
+                const char *panel = p.right + index * bytes,
+                           *ahead = panel + block_place(p.format, b) + AHEAD_BYTES;
+                FOR_UNROLLED (line, lines) __builtin_prefetch(ahead + line * CACHE_LINE, 0, 2);
+                if (rounded)
+                    add_rounded_block(
+                        kind, p.format, panel, b,
+                        (const void *)((const char *)p.left + b * layout(kind, true).left_bytes),
+                        p.result + index * PANEL);
+                else
+                    visit_floats(kind, p.format, panel, b, true,
+                                 (const float *)p.left + b * BLOCK_SIDE, p.result + index * PANEL);
+            }
+}
+
+static void stream(const quantized_stream *p) {
+    if (p->format & FORMAT_INT8_ACTIVATIONS)
+        WITH_CONSTANT_KIND(p->format, stream_as, true, p);
+    else
+        WITH_CONSTANT_KIND(p->format, stream_as, false, p);
+}

@@ -1,0 +1,78 @@
+/* A tile of rounded rows times an expanded panel. Part of microkernels_integer.h. */
+
+typedef vec tile_totals[INTEGER_ROWS][INTEGER_VECTORS];
+
+INLINE void add_tile_group(weight_format kind, tile_totals totals, const char *left,
+                           const expanded_block *right, int column, int group) {
+    const int steps = (takes_shorts(kind, false) ? 2 : 1) * BLOCK_QUADS / groups_in_block(kind);
+    const rounded_block *rows[INTEGER_ROWS];
+    ivec sums[INTEGER_ROWS][INTEGER_VECTORS];
+    FOR_UNROLLED (r, INTEGER_ROWS) {
+        rows[r] = (const void *)(left + r * layout(kind, false).left_bytes);
+        FOR_UNROLLED (v, INTEGER_VECTORS) sums[r][v] = first_sums(kind, rows[r], group);
+    }
+    UNROLL_FOR_SPEED(16)
+    for (int step = group * steps; step < (group + 1) * steps; step++) {
+        ivec weights[INTEGER_VECTORS];
+        FOR_UNROLLED (v, INTEGER_VECTORS)
+            weights[v] = ivec_load(right->codes + step * PLANE_BYTES + 4 * (column + v * LANES));
+        FOR_UNROLLED (r, INTEGER_ROWS) {
+            const ivec activations = ivec_splat(rows[r]->codes + 4 * step);
+            FOR_UNROLLED (v, INTEGER_VECTORS)
+                sums[r][v] = add_dots(kind, false, sums[r][v], weights[v], activations);
+        }
+    }
+    FOR_UNROLLED (r, INTEGER_ROWS)
+        FOR_UNROLLED (v, INTEGER_VECTORS) {
+            const int at = column + v * LANES;
+            vec total = add_group(kind, totals[r][v], sums[r][v],
+                                  floats_at(right->scales[group] + at), rows[r]);
+            if (has_offsets(kind))
+                total = add_offsets(total, floats_at(right->offsets + at), rows[r]);
+            totals[r][v] = total;
+        }
+}
+
+INLINE void multiply_as(weight_format kind, const integer_product *given) {
+    enum { STRIP = INTEGER_VECTORS * LANES };
+    const integer_product p = *given; /* which no store can change */
+    const integer_layout sizes = layout(kind, false);
+    const int64_t tiles = ceil_div(p.rows, INTEGER_ROWS);
+    const int groups = groups_in_block(kind);
+    pacer ahead = pacer_for(&p, tiles * p.blocks * (PANEL / STRIP));
+    for (int64_t tile = 0; tile < tiles; tile++)
+        for (int column = 0; column < PANEL; column += STRIP) {
+            float *result = p.result + tile * INTEGER_ROWS * p.result_stride + column;
+            const char *left = p.left + tile * p.left_stride, *right = p.right;
+            tile_totals totals;
+            FOR_UNROLLED (r, INTEGER_ROWS)
+                FOR_UNROLLED (v, INTEGER_VECTORS)
+                    totals[r][v] = p.accumulate
+                                       ? floats_at(result + r * p.result_stride + v * LANES)
+                                       : vec_splat(0);
+            for (int64_t b = 0; b < p.blocks; b++) {
+                prefetch_some(&ahead);
+                FOR_UNROLLED (g, groups)
+                    add_tile_group(kind, totals, left, (const void *)right, column, g);
+                left += INTEGER_ROWS * sizes.left_bytes;
+                right += sizes.right_bytes;
+            }
+            FOR_UNROLLED (r, INTEGER_ROWS)
+                FOR_UNROLLED (v, INTEGER_VECTORS)
+                    store_floats(result + r * p.result_stride + v * LANES, totals[r][v]);
+        }
+}
+
+/* Once expanded, formats differ only in their groups, their offsets and their bias. */
+static void multiply(const integer_product *p) {
+    if (fills_bytes(p->format))
+        multiply_as(8, p);
+    else if (groups_in_block(p->format) == 2)
+        multiply_as(6 | FORMAT_HALF_GROUPS, p);
+    else if (!has_offsets(p->format))
+        multiply_as(4, p);
+    else if (bias_of(p->format))
+        multiply_as(5 | FORMAT_OFFSETS, p);
+    else
+        multiply_as(4 | FORMAT_OFFSETS, p);
+}

@@ -1,0 +1,81 @@
+/* Joining matmuls that have the same left operand, as those of queries, keys and values do. Each
+ * moves up behind the first, and they run as one step that rounds and packs the operand once. */
+#include "kernels/kernels.h"
+#include "passes/passes.h"
+
+#include <string.h>
+
+/* Moving a matmul further up would keep its result alive for long. */
+enum { FURTHEST_MOVE = 32 };
+
+static bool same_view(const buffer_view *a, const buffer_view *b) {
+    bool same = a->source == b->source && a->rank == b->rank && a->offset == b->offset;
+    for (int axis = 0; same && axis < a->rank; axis++)
+        same = a->shape[axis] == b->shape[axis] && a->strides[axis] == b->strides[axis];
+    return same;
+}
+
+static bool writes(const task *t, buffer *b) {
+    for (int i = 0; b && i < t->target_count; i++)
+        if (t->targets[i] && home_of(t->targets[i]) == home_of(b)) return true;
+    return false;
+}
+
+static bool reads_result_of(const task *reader, const task *writer) {
+    for (int i = 0; i < task_read_count(reader); i++)
+        if (writes(writer, task_read(reader, i))) return true;
+    return false;
+}
+
+/* Whether `later` overwrites anything that `earlier` reads or writes. */
+static bool overwrites(const task *later, const task *earlier) {
+    return reads_result_of(earlier, later) || writes(earlier, later->nest->target);
+}
+
+static bool same_loop(const loop_nest *a, int in_a, const loop_nest *b, int in_b) {
+    return in_a == in_b && a->loops[in_a].extent == b->loops[in_b].extent;
+}
+
+/* Whether each element of `reader` needs from `writer` only that of its own row and column. */
+static bool reads_in_step(const task *reader, const task *writer) {
+    const loop_nest *own = reader->nest, *other = writer->nest;
+    bool aligned = own->outer.count == other->outer.count &&
+                   same_loop(own, own->column, other, other->column) &&
+                   !(other->address->loops & ~(nest_outer_loops(other) | loop_bit(other->column)));
+    for (int i = 0; aligned && i < own->outer.count; i++)
+        aligned = same_loop(own, own->outer.items[i], other, other->outer.items[i]);
+    for (int i = 0; i < task_read_count(reader); i++)
+        if (writes(writer, task_read(reader, i)) &&
+            (i < reader->view_count || !aligned ||
+             own->exprs.items[i - reader->view_count]->index != other->address))
+            return false;
+    return true;
+}
+
+static bool can_join(task *const *tasks, int first, int end, int position) {
+    const task *t = tasks[position];
+    if (t->kind != STEP_MATMUL || !same_view(t->views, tasks[first]->views)) return false;
+    for (int i = first; i < position; i++)
+        if (overwrites(t, tasks[i]) ||
+            (i < end ? !reads_in_step(t, tasks[i]) : reads_result_of(t, tasks[i])))
+            return false;
+    return true;
+}
+
+void join_matmuls(schedule *s) {
+    task **tasks = s->tasks.items;
+    for (int first = 0, end; first < s->tasks.count; first = end) {
+        end = first + 1;
+        if (tasks[first]->kind != STEP_MATMUL) continue;
+        for (int position = end;
+             position < s->tasks.count && position - end <= FURTHEST_MOVE &&
+             end - first < MATMUL_MOST_JOINED && !task_can_refuse(tasks[position]);
+             position++) {
+            if (!can_join(tasks, first, end, position)) continue;
+            task *t = tasks[position];
+            memmove(tasks + end + 1, tasks + end, (size_t)(position - end) * sizeof(task *));
+            tasks[end++] = t;
+        }
+        tasks[first]->joined = end - first - 1;
+    }
+}
