@@ -1,6 +1,8 @@
 /* The public tokenizer: loads the stages of a tokenizer.json, and runs them in order. */
 #include "base/file.h"
 #include "lm/chat/chat_template.h"
+#include "lm/gguf/gguf_model.h"
+#include "lm/gguf/tokenizer_files.h"
 #include "lm/tokenizer/added.h"
 #include "lm/tokenizer/decoder.h"
 #include "lm/tokenizer/postprocessor.h"
@@ -54,11 +56,29 @@ static pli_tokenizer *load(const char *path, text_buffer *file, pli_status statu
     return tokenizer;
 }
 
+/* Frees the tokenizer if that fails. */
+static pli_tokenizer *add_chat_template(pli_tokenizer *tokenizer, const model_files *files) {
+    if (!tokenizer || chat_template_load(&tokenizer->chat, files) == PLI_OK) return tokenizer;
+    pli_tokenizer_free(tokenizer);
+    return NULL;
+}
+
+static pli_tokenizer *load_gguf(const char *path) {
+    gguf_tokenizer_files files = {0};
+    pli_tokenizer *tokenizer =
+        load(path, &files.tokenizer, gguf_tokenizer_files_read(&files, path));
+    pli_file settings = {"tokenizer_config.json", files.settings.bytes, files.settings.length};
+    tokenizer = add_chat_template(tokenizer, &(model_files){path, &settings, 1});
+    gguf_tokenizer_files_free(&files);
+    return tokenizer;
+}
+
 pli_tokenizer *pli_tokenizer_load(const char *path) {
     if (!path) {
         pli_fail(PLI_ERROR_ARGUMENT, "pli_tokenizer_load: the path is NULL");
         return NULL;
     }
+    if (gguf_model_recognize(&(model_files){.folder = path})) return load_gguf(path);
     struct stat about;
     bool is_folder = stat(path, &about) == 0 && S_ISDIR(about.st_mode);
     text_buffer name = {0}, file = {0};
@@ -66,11 +86,8 @@ pli_tokenizer *pli_tokenizer_load(const char *path) {
     pli_status status = buffer_status(&name);
     if (status == PLI_OK) status = file_read_within(name.bytes, MAX_FILE_MIB, &file);
     pli_tokenizer *tokenizer = load(name.bytes, &file, status);
-    if (tokenizer && chat_template_load(&tokenizer->chat,
-                                        &(model_files){.folder = dirname(name.bytes)}) != PLI_OK) {
-        pli_tokenizer_free(tokenizer);
-        tokenizer = NULL;
-    }
+    if (tokenizer)
+        tokenizer = add_chat_template(tokenizer, &(model_files){.folder = dirname(name.bytes)});
     text_free(&name);
     return tokenizer;
 }
