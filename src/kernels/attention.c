@@ -257,6 +257,18 @@ static void block_task(void *context, int64_t unit, int thread) {
         write_result(job, query, from_query(job, w.total, i));
 }
 
+/* The unit packs each tile once for a block, so its blocks are as large as the threads allow. */
+static void choose_blocks(attention_job *job) {
+    int64_t threads = pool_threads(job->cpu->pool);
+    for (job->block_queries = job->unit ? UNIT_BLOCK_QUERIES : BLOCK_QUERIES;;
+         job->block_queries /= 2) {
+        job->blocks = first_block(job, job->rows);
+        if (job->block_queries <= BLOCK_QUERIES || threads == 1 ||
+            unit_count(job) >= TASKS_PER_THREAD * threads)
+            return;
+    }
+}
+
 /* With too few blocks for the threads, as when decoding one row, tiles become tasks. Says whether
  * the blocks are then still worth sharing out. */
 static bool plan_tasks(attention_job *job) {
@@ -291,9 +303,8 @@ void attention_run(const cpu_context *cpu, const kernel_problem *problem) {
                          .value_size = v->shape[3],
                          .value_stride = round_up(v->shape[3], PANEL)};
     job.unit = attention_unit(cpu->isa, problem);
-    job.block_queries = job.unit ? UNIT_BLOCK_QUERIES : BLOCK_QUERIES;
     job.rows = attention_row_count(problem);
-    job.blocks = first_block(&job, job.rows);
+    choose_blocks(&job);
 
     bool shares_blocks = plan_tasks(&job);
     if (job.tiles) pool_run(cpu->pool, unit_count(&job) * job.tiles, tile_task, &job);

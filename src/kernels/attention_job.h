@@ -85,7 +85,7 @@ static inline void merge_results(const attention_job *job, partial_results total
 /* ---- On the matrix unit. `memory` has unit_attention_floats, and keeps the block's queries. ----
  */
 
-enum { UNIT_BLOCK_QUERIES = 6 * UNIT_SLICE_ROWS };
+enum { UNIT_BLOCK_QUERIES = 12 * UNIT_SLICE_ROWS }; /* at most */
 
 int64_t unit_attention_floats(int64_t head_size);
 void unit_pack_queries(const attention_job *job, const query_block *block, float *memory);

@@ -34,7 +34,7 @@ static problem random_problem(int trial) {
                  .dropout = below(5) ? 0 : 0.25F,
                  .dropout_key = trial};
     p.tokens = large ? 257 + below(40) : 1 + below(p.keys > 70 ? 20 : p.keys + 3);
-    p.heads = p.kv_heads * (1 + below(large ? 2 : 4));
+    p.heads = p.kv_heads * (1 + (large ? trial / 10 % 2 : below(4)));
     p.window = p.causal && below(3) == 0 ? 1 + below(below(2) ? 40 : 300) : 0;
     const int64_t size = large ? 9 : any_size(), value_size = large ? 34 : any_size();
     p.scale = (below(4) ? 1.0F : -3.0F) / sqrtf((float)size);
@@ -55,7 +55,8 @@ static problem random_problem(int trial) {
 
 static strided batch_of_one(const array *a) {
     const int64_t *n = a->shape;
-    return (strided){a->data, a->dtype, 4, {1, n[0], n[1], n[2]}, {0, n[1] * n[2], n[2], 1}};
+    return (strided){
+        a->data, a->dtype, 4, {1, n[0], n[1], n[2]}, .strides = {0, n[1] * n[2], n[2], 1}};
 }
 
 static kernel_problem operands_of(problem *p) {
@@ -223,12 +224,12 @@ TEST(only_three_bf16_operands_choose_the_unit) {
 /* Pages run backwards in memory, and what is not written holds NaN. */
 static strided in_pages(const array *x, int64_t keys, int64_t page_size, bool by_key) {
     const int64_t heads = x->shape[1], size = x->shape[2], pages = ceil_div(x->shape[0], page_size);
-    strided cache = {
-        array_nans(PLI_BF16, SHAPE(pages, heads, page_size, size)).data,
-        PLI_BF16,
-        4,
-        {pages, page_size, heads, size},
-        {heads * page_size * size, by_key ? size : 1, page_size * size, by_key ? 1 : page_size}};
+    strided cache = {array_nans(PLI_BF16, SHAPE(pages, heads, page_size, size)).data,
+                     PLI_BF16,
+                     4,
+                     {pages, page_size, heads, size},
+                     .strides = {heads * page_size * size, by_key ? size : 1, page_size * size,
+                                 by_key ? 1 : page_size}};
     const uint16_t *from = x->data;
     for (int64_t key = 0; key < keys; key++)
         for (int64_t i = 0; i < heads * size; i++)
@@ -239,7 +240,9 @@ static strided in_pages(const array *x, int64_t keys, int64_t page_size, bool by
     return cache;
 }
 
-static strided list_of(array list) { return (strided){list.data, PLI_I64, 1, {list.count}, {1}}; }
+static strided list_of(array list) {
+    return (strided){list.data, PLI_I64, 1, {list.count}, .strides = {1}};
+}
 
 /* Tokens [first, end) as the ragged rows that `middle` parts them into, over one paged cache. */
 static kernel_problem chunks_of(problem *p, int64_t first, int64_t middle, int64_t end) {
@@ -250,7 +253,8 @@ static kernel_problem chunks_of(problem *p, int64_t first, int64_t middle, int64
                                p->causal ? int_max(earlier + end, 0) : p->keys};
     array table = array_zeros(PLI_I64, SHAPE(pages));
     for (int64_t i = 0; i < pages; i++) ((int64_t *)table.data)[i] = pages - 1 - i;
-    k.operands[ATTENTION_PAGE_TABLE] = (strided){table.data, PLI_I64, 2, {2, pages}, {0, 1}};
+    k.operands[ATTENTION_PAGE_TABLE] =
+        (strided){table.data, PLI_I64, 2, {2, pages}, .strides = {0, 1}};
     k.operands[ATTENTION_KEY_LENGTHS] = list_of(integer_list(2, lengths));
     k.operands[ATTENTION_QUERY_OFFSETS] = list_of(INTEGERS(0, middle - first, end - first));
     k.operands[K] = in_pages(&p->x[K], lengths[1], page_size, below(4) == 0);

@@ -174,7 +174,7 @@ def launcher_here(launcher):
 
 
 def without_isa(text):
-    return re.sub(r"for (portable|avx2|avx512|neon)", "", text)
+    return re.sub(r"for (portable|avx2|avx512|amx|neon)", "", text)
 
 
 @pytest.mark.parametrize("page", [x for x in PAGES if any(commands_of(x))], ids=lambda x: x.stem)
