@@ -10,7 +10,7 @@
 #include <string.h>
 
 enum { RUNNING = GENERATE | SCORE, LOADING = RUNNING | TRAIN, NAMING = LOADING | TOKENIZE };
-enum { COMPILING = EXPLAIN | EXPORT, ALL = NAMING | DEMO | COMPILING | RUN | CACHE };
+enum { COMPILING = EXPLAIN | EXPORT, ALL = NAMING | DEMO | COMPILING | RUN | CACHE | CONVERT };
 
 typedef enum {
     FLAG,
@@ -32,6 +32,9 @@ typedef struct {
     double min, max;
     const char *help;
 } option;
+
+/* list_weight_choices adds the quantizations. */
+static char weight_choices[128] = "f32|bf16|f16";
 
 #define AT(field) offsetof(arguments, field)
 
@@ -78,7 +81,8 @@ static const option options[] = {
     {"warmup", "N", TRAIN, INTEGER, AT(warmup), 0, INT_MAX, "steps in which the rate rises (0)"},
     {"dropout", "P", TRAIN, REAL, AT(dropout), 0, 1, "(0)"},
     {"no-shuffle", "", TRAIN, FLAG, AT(no_shuffle), 0, 0, "keep the order of the records"},
-    {"seed", "N", TRAIN | DEMO, INTEGER, AT(seed), 0, 0x1p63, "of all that is random (0)"},
+    {"seed", "N", TRAIN | DEMO | CONVERT, INTEGER, AT(seed), 0, 0x1p63,
+     "of all that is random (0)"},
     {"batching", "ragged|buckets", TRAIN, CHOICE, AT(batching), 0, 0, "buckets pads rows (ragged)"},
     {"buckets", "64,128|auto", TRAIN, BUCKET_LIST, AT(buckets), 0, 0, "lengths to pad to (auto)"},
     {"max-length", "N", TRAIN, INTEGER, AT(max_length), 1, INT_MAX,
@@ -87,7 +91,8 @@ static const option options[] = {
     {"recompute", "", TRAIN, FLAG, AT(recompute), 0, 0, "save memory by running each block twice"},
     {"shard-optimizer", "", TRAIN, FLAG, AT(shard_optimizer), 0, 0,
      "under mpirun, split the moments over the ranks"},
-    {"from-scratch", "", TRAIN, FLAG, AT(from_scratch), 0, 0, "start from random weights"},
+    {"from-scratch", "", TRAIN | CONVERT, FLAG, AT(from_scratch), 0, 0,
+     "start from random weights"},
     {"lora", "RANK", TRAIN, INTEGER, AT(lora), 1, INT_MAX, "train a new adapter, not the weights"},
     {"lora-alpha", "A", TRAIN, REAL, AT(lora_alpha), FLT_MIN, FLT_MAX, "(the rank)"},
     {"lora-targets", "q_proj,v_proj", TRAIN, STRING, AT(lora_targets), 0, 0,
@@ -102,6 +107,7 @@ static const option options[] = {
      "the header declares NAME_program (the file's)"},
     {"isa", "NAME", EXPORT, STRING, AT(isa), 0, 0,
      "the instruction set that it needs (this CPU's)"},
+    {"out", "DIR", CONVERT, STRING, AT(out), 0, 0, "a new or empty folder"},
     {"out", "FILE", RUN, STRING, AT(out), 0, 0, "write the outputs, as safetensors or as .npy"},
     {"save-state", "FILE", RUN, STRING, AT(save_state), 0, 0,
      "write the states afterwards, as safetensors"},
@@ -119,8 +125,10 @@ static const option options[] = {
      "most tokens of a record in all (the model's)"},
     {"adapter", "DIR", LOADING | EXPLAIN, STRING, AT(adapter), 0, 0,
      "a LoRA adapter, as peft saves it"},
-    {"weights", "f32|bf16|f16|int8", LOADING | COMPILING, CHOICE, AT(weights), 0, 0,
+    {"weights", weight_choices, LOADING | COMPILING | CONVERT, CHOICE, AT(weights), 0, 0,
      "convert the weights (as stored)"},
+    {"compute", "auto|f32|bf16", LOADING | COMPILING, CHOICE, AT(compute), 0, 0,
+     "what activations are rounded to; f32 is never (auto)"},
     {"kv", "f32|bf16|f16", RUNNING | COMPILING, CHOICE, AT(kv), 0, 0,
      "dtype of the KV cache (the weights')"},
     {"device", "cpu|cuda", LOADING, CHOICE, AT(device), 0, 0,
@@ -131,7 +139,7 @@ static const option options[] = {
      "most tokens of a record per step (512)"},
     {"threads", "N", ALL & ~CACHE, INTEGER, AT(threads), 1, INT_MAX,
      "most threads (PLIANT_THREADS, else every CPU)"},
-    {"revision", "NAME", NAMING | COMPILING, STRING, AT(revision), 0, 0,
+    {"revision", "NAME", NAMING | COMPILING | CONVERT, STRING, AT(revision), 0, 0,
      "branch, tag or commit of a hub model (main)"},
     {"json", "", NAMING | EXPLAIN | RUN | CACHE, FLAG, AT(json), 0, 0,
      "write JSON Lines, ending with a summary"},
@@ -144,6 +152,23 @@ static const option options[] = {
 static const option *const options_end = options + sizeof options / sizeof *options;
 
 #define WRONG(...) (pli_fail(PLI_ERROR_ARGUMENT, __VA_ARGS__), false)
+
+pli_quantization arguments_quantization(const char *weights) {
+    for (pli_quantization each = 1; pli_quantization_name(each); each++)
+        if (is(weights, pli_quantization_name(each))) return each;
+    return PLI_QUANTIZATION_NONE;
+}
+
+/* GGUF's types are only read. */
+static void list_weight_choices(void) {
+    for (pli_quantization each = 1; pli_quantization_name(each); each++) {
+        pli_quantization_info info = {.size = sizeof info};
+        size_t length = strlen(weight_choices);
+        if (pli_quantization_get_info(each, &info) == PLI_OK && info.gguf_type < 0)
+            snprintf(weight_choices + length, sizeof weight_choices - length, "|%s",
+                     pli_quantization_name(each));
+    }
+}
 
 bool arguments_next_id(const char **list, long long *id) {
     char *end;
@@ -271,7 +296,8 @@ static bool check_complete(const arguments *given, unsigned command) {
                WRONG("give list or clear, not \"%s\"", given->model);
     if (command == RUN)
         return given->model || WRONG("PROGRAM is missing: give a graph or an export");
-    if (!given->model) return WRONG("MODEL is missing: give a folder or a hub name");
+    if (!given->model) return WRONG("MODEL is missing: give a folder, a GGUF file or a hub name");
+    if (command == CONVERT) return given->out || WRONG("--out DIR is missing");
     if (command == EXPORT) return given->out || WRONG("--out FILE is missing");
     if (command == EXPLAIN)
         return !given->show || !(given->json || given->budget.set) ||
@@ -294,6 +320,7 @@ bool arguments_parse(arguments *given, unsigned command, int count, char **words
                          .files.items = calloc((size_t)count + 1, sizeof(char *))};
     if (!given->stops.items || !given->sizes.items || !given->files.items)
         return WRONG("out of memory");
+    list_weight_choices();
     bool options_ended = false;
     for (char **end = words + count; words < end && !given->help;) {
         if (!options_ended && strcmp(*words, "--") == 0) {

@@ -9,7 +9,7 @@
 
 /* Each option says which commands take it, as a set of these. */
 enum { GENERATE = 1, SCORE = 2, TOKENIZE = 4, TRAIN = 8, DEMO = 16 };
-enum { EXPLAIN = 32, EXPORT = 64, RUN = 128, CACHE = 256 };
+enum { EXPLAIN = 32, EXPORT = 64, RUN = 128, CACHE = 256, CONVERT = 512 };
 
 typedef struct {
     const char **items;
@@ -21,7 +21,7 @@ typedef struct {
     const char *revision;
     const char *text, *ids, *data; /* exactly one is given */
     const char *format, *columns, *system, *chat_variables;
-    const char *weights, *kv, *device, *adapter;
+    const char *weights, *compute, *kv, *device, *adapter;
     pli_optional_int threads, chunk, batch_size, context, max_tokens, top_k, seed, beams;
     pli_optional_real temperature, top_p, repetition_penalty;
     string_list stops, files;
@@ -50,6 +50,9 @@ bool arguments_parse(arguments *given, unsigned command, int count, char **words
 void arguments_free(arguments *given);
 
 void arguments_print_help(unsigned command, FILE *out);
+
+/* The quantization that a value of --weights names, if it is no dtype. */
+pli_quantization arguments_quantization(const char *weights);
 
 /* Reads the next number of a list such as "1,2,3", and moves past it. False if there is none. */
 bool arguments_next_id(const char **list, long long *id);

@@ -9,6 +9,7 @@ pli_status command_converse(const arguments *given, const pli_generate_options *
 pli_status command_score(const arguments *given);
 pli_status command_tokenize(const arguments *given);
 pli_status command_train(const arguments *given);
+pli_status command_convert(const arguments *given);
 pli_status command_demo(const arguments *given);
 pli_status command_explain(const arguments *given);
 pli_status command_export(const arguments *given);

@@ -14,9 +14,22 @@ typedef struct {
     size_t length;
 } contents;
 
+static bool is_gguf(const char *path) {
+    const char *ending = strrchr(path, '.');
+    if (is(ending, ".gguf")) return true;
+    char magic[4];
+    FILE *file = fopen(path, "rbe");
+    bool begins_so = file && fread(magic, sizeof magic, 1, file) == 1 &&
+                     memcmp(magic, "GGUF", sizeof magic) == 0;
+    if (file) fclose(file);
+    return begins_so;
+}
+
 bool graph_file_is_named(const char *word) {
     struct stat status;
-    return strcmp(word, "-") == 0 || (stat(word, &status) == 0 && !S_ISDIR(status.st_mode));
+    if (strcmp(word, "-") == 0) return true;
+    if (stat(word, &status) != 0 || S_ISDIR(status.st_mode)) return false;
+    return !S_ISREG(status.st_mode) || !is_gguf(word); /* a pipe can be read only once */
 }
 
 static bool read_all(const char *path, contents *file) {
@@ -46,6 +59,7 @@ static pli_graph *parse(const char *path, const contents *file) {
 
 pli_graph *graph_file_read(const arguments *given) {
     const char *path = given->model, *option = given->weights    ? "weights"
+                                               : given->compute  ? "compute"
                                                : given->kv       ? "kv"
                                                : given->adapter  ? "adapter"
                                                : given->revision ? "revision"

@@ -68,16 +68,24 @@ static pli_dtype dtype_named(const char *name) {
     return name ? pli_dtype_from_name(name) : PLI_NO_DTYPE;
 }
 
+char *inputs_find_model(const arguments *given) { return find_folder(given, given->from_scratch); }
+
+pli_model_options inputs_model_options(const arguments *given) {
+    return (pli_model_options){.size = sizeof(pli_model_options),
+                               .weights = dtype_named(given->weights),
+                               .quantization = arguments_quantization(given->weights),
+                               .compute = is(given->compute, "f32")    ? PLI_COMPUTE_F32
+                                          : is(given->compute, "bf16") ? PLI_COMPUTE_BF16
+                                                                       : PLI_COMPUTE_AUTO,
+                               .kv = dtype_named(given->kv),
+                               .threads = (int)given->threads.value,
+                               .from_scratch = given->from_scratch,
+                               .seed = (uint64_t)given->seed.value};
+}
+
 pli_model *inputs_load_model(const arguments *given) {
-    pli_model_options options = {.size = sizeof options,
-                                 .weights = dtype_named(given->weights),
-                                 .quantization = is(given->weights, "int8") ? PLI_QUANTIZATION_INT8
-                                                                            : PLI_QUANTIZATION_NONE,
-                                 .kv = dtype_named(given->kv),
-                                 .threads = (int)given->threads.value,
-                                 .from_scratch = given->from_scratch,
-                                 .seed = (uint64_t)given->seed.value};
-    char *folder = find_folder(given, given->from_scratch);
+    pli_model_options options = inputs_model_options(given);
+    char *folder = inputs_find_model(given);
     pli_model *model = folder ? pli_model_load(folder, &options) : NULL;
     pli_text_free(folder);
     pli_status status = model ? PLI_OK : pli_last_status();

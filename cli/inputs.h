@@ -8,6 +8,11 @@
 pli_data *inputs_open_file(const arguments *given, const char *path);
 pli_data *inputs_open_data(const arguments *given);
 pli_tokenizer *inputs_load_tokenizer(const arguments *given);
+
+/* The model's folder or GGUF file, for pli_text_free, and the options to load it with. */
+char *inputs_find_model(const arguments *given);
+pli_model_options inputs_model_options(const arguments *given);
+
 pli_model *inputs_load_model(const arguments *given);
 
 #endif

@@ -30,6 +30,9 @@ static const command commands[] = {
      "Fine-tune a model, or train one from scratch",
      "Ctrl-C ends the step and saves. The same command with --resume then goes on.\n"
      "Under mpirun the ranks share each batch, and train one model.\n"},
+    {"convert", CONVERT, command_convert, "MODEL --out DIR",
+     "Save a model with other weights, such as quantised ones",
+     "DIR then loads as MODEL does with these options. Only Pliant reads quantised weights.\n"},
     {"explain", EXPLAIN, command_explain, "(MODEL | GRAPH)",
      "Show the kernels, checks and memory of a model or a graph",
      "With --budget, a model's answer is its longest context, or with --context its largest "
@@ -49,8 +52,8 @@ static const command commands[] = {
 
 static const command *const commands_end = commands + sizeof commands / sizeof *commands;
 
-static const char about_models[] =
-    "MODEL is a Hugging Face model folder, or a hub name such as openai-community/gpt2.\n";
+static const char about_models[] = "MODEL is a Hugging Face model folder, a GGUF file, or a hub "
+                                   "name such as openai-community/gpt2.\n";
 
 static void print_overview(FILE *out) {
     fputs("Usage: pliant COMMAND MODEL [OPTIONS]\n\n", out);

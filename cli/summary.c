@@ -26,7 +26,9 @@ void summary_print_json(int64_t records, int64_t tokens, double seconds) {
     puts("}}");
 }
 
-static void end_json(int64_t state_bytes, int64_t scratch_bytes) {
+static void end_json(const char *isa, const char *compute, int64_t state_bytes,
+                     int64_t scratch_bytes) {
+    printf(",\"isa\":\"%s\",\"compute\":\"%s\"", isa, compute);
     printf(",\"state_bytes\":%" PRId64 ",\"scratch_bytes\":%" PRId64 "}}\n", state_bytes,
            scratch_bytes);
 }
@@ -60,7 +62,7 @@ pli_status summary_print(const pli_model *model, const pli_throughput *work, boo
                work->prefill_seconds + work->decode_seconds);
     print_phase("prefill", work->prefill_tokens, work->prefill_seconds);
     if (decoding) print_phase("decode", work->decode_tokens, work->decode_seconds);
-    end_json(info.weight_bytes + info.cache_bytes, info.scratch_bytes);
+    end_json(info.isa, info.compute, info.weight_bytes + info.cache_bytes, info.scratch_bytes);
     return PLI_OK;
 }
 
@@ -84,5 +86,5 @@ void summary_print_training(const pli_train_summary *run, bool evaluated, bool j
     printf(",\"ranks\":%d,\"optimizer_bytes\":%" PRId64, run->ranks, run->optimizer_bytes);
     if (evaluated) print_loss("initial_eval_loss", run->initial_eval_loss);
     if (evaluated) print_loss("eval_loss", run->eval_loss);
-    end_json(run->state_bytes, run->scratch_bytes);
+    end_json(run->isa, run->compute, run->state_bytes, run->scratch_bytes);
 }

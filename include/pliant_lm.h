@@ -1,5 +1,5 @@
-/* Language models: Hugging Face folders, tokenizers, generation, scoring and training. Link
- * pliant_lm. Errors and option structs work as in pliant.h. */
+/* Language models: Hugging Face folders, GGUF files, tokenizers, generation, scoring and training.
+ * Link pliant_lm. Errors and option structs work as in pliant.h. */
 #ifndef PLIANT_LM_H
 #define PLIANT_LM_H
 
@@ -164,17 +164,23 @@ typedef struct {
     bool from_scratch; /* read no weights: start them at random, as transformers does */
     uint64_t seed;     /* of those */
 
-    /* With any, `weights` is for the other tensors, and `kv` is f16 by default. */
+    /* Rounds the matrices to int8 or int4. `weights` is then for the tensors that stay floats. With
+     * quantised weights, from here or from the files, `kv` is f16 by default. */
     pli_quantization quantization;
 
     /* The folder's files in memory, which are needed only while it loads. No file is then opened,
      * and the folder is just a name in messages. Such a model cannot be saved. */
     const pli_file *files;
     int file_count;
+    int : 32; /* programs built with a shorter struct may leave this unset */
+
+    /* How activations are rounded: see docs/precision.md. The default rounds them to int8 for
+     * quantised weights, and to bf16 for bf16 weights if the CPU has a matrix unit. */
+    pli_compute compute;
 } pli_model_options;
 
-/* Loads a Hugging Face folder, such as pli_hub_resolve gives. A folder that holds only an adapter
- * gives the model that it names, with the adapter. */
+/* Loads a Hugging Face folder, a GGUF file or what pli_convert wrote, such as pli_hub_resolve
+ * gives. A folder that holds only an adapter gives the model that it names, with the adapter. */
 PLI_API pli_model *pli_model_load(const char *folder, const pli_model_options *options);
 PLI_API void pli_model_free(pli_model *model);
 
@@ -183,8 +189,15 @@ PLI_API pli_status pli_model_prepare(pli_model *model);
 
 /* Writes the weights as they are now, the configuration and the tokenizer's files to a folder, made
  * if need be, that transformers loads. Of a model with an adapter it writes the adapter, for peft.
- * Each file is replaced whole or not at all. The folder that the model came from is refused. */
+ * Each file is replaced whole or not at all. The folder that the model came from is refused.
+ * Quantised weights that it writes become f32 first. */
 PLI_API pli_status pli_model_save(pli_model *model, const char *folder);
+
+/* Loads `source` with these options, and saves it as it is then held, to load with the same bits.
+ * Quantised weights stay packed, in files that only Pliant reads. `folder` must be new or empty,
+ * and gets the whole model or none. */
+PLI_API pli_status pli_convert(const char *source, const char *folder,
+                               const pli_model_options *options);
 
 /* The folder's tokenizer, which the model owns. NULL if it has none that Pliant can use. */
 PLI_API const pli_tokenizer *pli_model_tokenizer(const pli_model *model);
@@ -197,7 +210,9 @@ typedef struct {
     int threads;
     int64_t weight_bytes, cache_bytes, scratch_bytes; /* as they are now */
     int64_t adapter_parameters;
-    pli_quantization quantization;
+    pli_quantization quantization; /* of most of the linear layers */
+    const char *isa;               /* as pli_isa gives it, or "cuda" */
+    const char *compute;           /* "f32", "bf16" or "int8": the linear layers' activations */
 } pli_model_info;
 
 PLI_API pli_status pli_model_get_info(const pli_model *model, pli_model_info *info);
@@ -209,7 +224,8 @@ PLI_API pli_status pli_model_export(pli_model *model, const char *path,
                                     const pli_export_options *options);
 
 /* Generates and scores with such an export, so that nothing compiles. One that was made for another
- * configuration or other dtypes is refused. The model takes the program, even then. NULL passes on
+ * configuration or other dtypes is refused. The model takes the program, even then. With
+ * PLI_COMPUTE_AUTO it also takes the arithmetic that the export was made with. NULL passes on
  * the latest error: pli_model_use_program(model, pli_program_load(path)). */
 PLI_API pli_status pli_model_use_program(pli_model *model, pli_program *program);
 
@@ -249,7 +265,7 @@ PLI_API pli_status pli_model_add_adapter(pli_model *model, const pli_adapter_opt
 /* One that peft or pli_model_save wrote. */
 PLI_API pli_status pli_model_load_adapter(pli_model *model, const char *folder);
 
-/* Makes the weights f32, adds the adapter to them, and removes it. */
+/* Makes the weights f32, quantised ones too, adds the adapter to them, and removes it. */
 PLI_API pli_status pli_model_merge_adapter(pli_model *model);
 
 /* ---- Generating and scoring ------------------------------------------------------------------
@@ -429,7 +445,7 @@ PLI_API pli_status pli_generator_get_info(const pli_generator *generator, pli_ge
  * Trains the model's adapter if it has one, and else all its weights, which become f32. They change
  * where they are, so a callback may generate, score or save. Every token of a record but the first
  * is a target, except in a prompt; a text or a completion gets an EOS as its last target. A chat's
- * targets are the assistant's turns. */
+ * targets are the assistant's turns. Under an adapter, quantised weights stay packed. */
 
 /* After the warm-up, the last two fall to zero at the last step's end. */
 typedef enum { PLI_SCHEDULE_CONSTANT, PLI_SCHEDULE_LINEAR, PLI_SCHEDULE_COSINE } pli_schedule;
@@ -494,6 +510,10 @@ typedef struct {
      * runs its share of each batch. Each has its callbacks called, and one's wish to stop stops
      * all. Rank 0 alone writes to the folder, but all read it to resume. */
     pli_communicator *communicator;
+
+    /* PLI_COMPUTE_BF16 is mixed precision. Default: the model's, and where that is the default too,
+     * a resumed run's own. The model keeps it afterwards. */
+    pli_compute compute;
 } pli_train_options;
 
 typedef struct {
@@ -512,6 +532,7 @@ typedef struct {
     int64_t scratch_bytes;
     int64_t optimizer_bytes; /* the moments alone */
     int ranks;
+    const char *isa, *compute; /* as in pli_model_info */
 } pli_train_summary;
 
 /* Reads and checks every record before it changes the model or any file. `summary` may be NULL. */

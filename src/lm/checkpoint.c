@@ -1,13 +1,15 @@
-/* Finding and opening a folder's weights. */
+/* Finding and opening a model's weights. */
 #include "lm/checkpoint.h"
 
 #include "base/error.h"
 #include "base/memory.h"
 #include "lm/hub/paths.h"
+#include "lm/packed_file.h"
 #include "lm/settings.h"
 
 #include <dirent.h>
 #include <fnmatch.h>
+#include <stdio.h>
 #include <string.h>
 
 static const char single_name[] = "model.safetensors";
@@ -70,6 +72,32 @@ static pli_status open_shards(checkpoint *source, const settings_file *index) {
     return PLI_OK;
 }
 
+static pli_status open_packed(checkpoint *source) {
+    source->packed = true;
+    for (int number = 1, parts = 1; number <= parts; number++) {
+        char name[64];
+        snprintf(name, sizeof name, PACKED_PART, number);
+        checkpoint_tensor where = {.path = folder_path(&source->memory, source->folder, name)};
+        where.file = where.path ? open_file(source, where.path) : NULL;
+        if (!where.file) return pli_last_status();
+        TRY(packed_file_check(where.file, where.path, &parts));
+        for (int i = 0; i < pli_tensor_file_count(where.file); i++) {
+            const char *tensor = pli_tensor_file_name(where.file, i);
+            if (packed_file_is_weight(tensor)) TRY(add_tensor(source, &where, tensor));
+        }
+    }
+    return PLI_OK;
+}
+
+static pli_status open_gguf(checkpoint *source) {
+    for (int i = 0; i < gguf_model_weight_count(source->gguf); i++) {
+        const gguf_weight *weight = gguf_model_weight(source->gguf, i);
+        TRY(add_tensor(source, &(checkpoint_tensor){.path = weight->path, .index = i},
+                       weight->name));
+    }
+    return PLI_OK;
+}
+
 static bool folder_has(const char *folder, const char *pattern) {
     DIR *listing = opendir(folder);
     if (!listing) return false;
@@ -89,11 +117,13 @@ static pli_status explain_missing_weights(const model_files *origin) {
     } others[] = {
         {"model-*-of-*.safetensors", PLI_ERROR_IO,
          "its shards need model.safetensors.index.json, which is missing"},
+        {"packed-*.safetensors", PLI_ERROR_IO,
+         "its parts need " PACKED_FIRST_PART ", which is missing"},
         {"*model*.bin", PLI_ERROR_UNSUPPORTED,
          "Pliant does not read .bin weights: load the model in transformers, and write it again "
          "with save_pretrained"},
         {"*.gguf", PLI_ERROR_UNSUPPORTED,
-         "Pliant does not read GGUF weights: use the original model, which has safetensors"},
+         "for a GGUF model, give the path of the .gguf file itself"},
     };
     for (int i = 0; !origin->held && i < COUNT_OF(others); i++)
         if (folder_has(folder, others[i].pattern))
@@ -102,15 +132,19 @@ static pli_status explain_missing_weights(const model_files *origin) {
     return FAIL(PLI_ERROR_IO, "%s has neither %s nor %s", folder, single_name, index_name);
 }
 
-pli_status checkpoint_open(checkpoint *source, const model_files *origin) {
+pli_status checkpoint_open(checkpoint *source, const model_origin *given) {
+    const model_files *origin = &given->files;
     const char *folder = origin->folder;
-    *source = (checkpoint){.origin = origin, .folder = folder};
+    *source = (checkpoint){.origin = origin, .gguf = given->gguf, .folder = folder};
+    if (source->gguf) return open_gguf(source);
     const char *index_path = folder_path(&source->memory, folder, index_name);
     const char *single_path = folder_path(&source->memory, folder, single_name);
-    if (!index_path || !single_path) return PLI_ERROR_MEMORY;
+    const char *packed_path = folder_path(&source->memory, folder, PACKED_FIRST_PART);
+    if (!index_path || !single_path || !packed_path) return PLI_ERROR_MEMORY;
     if (!model_files_have(origin, index_path))
-        return model_files_have(origin, single_path) ? open_single(source, single_path)
-                                                     : explain_missing_weights(origin);
+        return model_files_have(origin, single_path)   ? open_single(source, single_path)
+               : model_files_have(origin, packed_path) ? open_packed(source)
+                                                       : explain_missing_weights(origin);
     settings_file index;
     pli_status status = model_files_settings(origin, index_path, &index);
     if (status == PLI_OK) status = open_shards(source, &index);
@@ -128,6 +162,39 @@ checkpoint_tensor *checkpoint_find(const checkpoint *source, const char *name) {
     return map_get(&source->by_name, name, strlen(name));
 }
 
-pli_status checkpoint_view(const checkpoint_tensor *tensor, pli_tensor *view) {
-    return pli_tensor_file_get(tensor->file, tensor->name, view);
+pli_status checkpoint_describe(const checkpoint *source, checkpoint_tensor *tensor,
+                               weight_values *values) {
+    if (source->packed)
+        return packed_file_describe(tensor->file, tensor->path, tensor->name, tensor->shape,
+                                    values);
+    if (source->gguf) {
+        const gguf_weight *weight = gguf_model_weight(source->gguf, tensor->index);
+        *values =
+            (weight_values){.tensor = {NULL, weight->dtype, weight->rank, weight->shape, NULL},
+                            .bytes = weight->bytes,
+                            .quantization = weight->quantization};
+        return PLI_OK;
+    }
+    pli_tensor view;
+    TRY(pli_tensor_file_get(tensor->file, tensor->name, &view));
+    *values = weight_values_of(view);
+    return PLI_OK;
+}
+
+pli_status checkpoint_read(const checkpoint *source, checkpoint_tensor *tensor,
+                           weight_values *values) {
+    TRY(checkpoint_describe(source, tensor, values));
+    if (source->packed) return packed_file_verify(tensor->file, tensor->path, tensor->name, values);
+    if (!source->gguf) return PLI_OK;
+    const void *data;
+    TRY(gguf_model_read(source->gguf, tensor->index, &data));
+    values->tensor.data = (void *)data;
+    return PLI_OK;
+}
+
+void checkpoint_evict(const checkpoint *source, const checkpoint_tensor *tensor) {
+    if (source->gguf)
+        gguf_model_evict(source->gguf, tensor->index);
+    else
+        pli_tensor_file_evict(tensor->file, tensor->name);
 }

@@ -1,19 +1,24 @@
-/* The safetensors files of a model folder, one or many, seen as one set of named tensors. */
+/* A model's files of weights, one or many and in any format, seen as one set of named tensors. */
 #ifndef PLIANT_LM_CHECKPOINT_H
 #define PLIANT_LM_CHECKPOINT_H
 
 #include "base/map.h"
-#include "lm/model_files.h"
+#include "lm/origin.h"
+#include "lm/weight_values.h"
 
 typedef struct {
     const char *name, *path;
-    pli_tensor_file *file;
+    pli_tensor_file *file;       /* NULL in a GGUF model, */
+    int index;                   /* where it has this number */
+    int64_t shape[2];            /* of a packed matrix */
     struct model_weight *weight; /* the one that it holds, once that is known */
 } checkpoint_tensor;
 
 typedef struct {
     arena memory;
     const model_files *origin;
+    gguf_model *gguf;
+    bool packed; /* the files are a converted model's */
     const char *folder;
     VEC(pli_tensor_file *) files;
     VEC(checkpoint_tensor *) tensors;
@@ -21,12 +26,18 @@ typedef struct {
 } checkpoint;
 
 /* Close it even after a failure. */
-pli_status checkpoint_open(checkpoint *source, const model_files *origin);
+pli_status checkpoint_open(checkpoint *source, const model_origin *origin);
 void checkpoint_close(checkpoint *source);
 
 /* NULL if there is none of that name. */
 checkpoint_tensor *checkpoint_find(const checkpoint *source, const char *name);
 
-pli_status checkpoint_view(const checkpoint_tensor *tensor, pli_tensor *view);
+/* Describing gives values whose data must not be used. Reading gives them whole, until the tensor
+ * is evicted, which gives their memory back. */
+pli_status checkpoint_describe(const checkpoint *source, checkpoint_tensor *tensor,
+                               weight_values *values);
+pli_status checkpoint_read(const checkpoint *source, checkpoint_tensor *tensor,
+                           weight_values *values);
+void checkpoint_evict(const checkpoint *source, const checkpoint_tensor *tensor);
 
 #endif

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/scalar.h"
 #include "base/tensor.h"
+#include "lm/weight_formats.h"
 
 #include <math.h>
 #include <string.h>
@@ -44,17 +45,21 @@ static void draw_weight(float *values, const model_weight *weight, const model_c
                (size_t)config->width * sizeof *values);
 }
 
-pli_status initial_weights_fill(weight_table *table, settings_file *config_file, uint64_t seed,
-                                pli_dtype dtype) {
+pli_status initial_weights_fill(weight_table *table, settings_file *config_file, uint64_t seed) {
     double deviation = settings_real(config_file, config_file->root, "initializer_range", 0.02, 0);
     TRY(config_file->status);
-    TRY(weight_table_admit(table, dtype));
+    double bytes = 0;
+    for (int i = 0; i < table->weights.count; i++)
+        bytes += weight_formats_room(table, table->weights.items[i],
+                                     &(weight_values){.tensor.dtype = PLI_F32});
+    TRY(weight_formats_admit(table, bytes));
     for (int i = 0; i < table->weights.count; i++) {
         model_weight *weight = table->weights.items[i];
         pli_tensor values;
         TRY(tensor_allocate(&values, PLI_F32, weight->spec.rank, weight->spec.shape));
         draw_weight(values.data, weight, table->config, seed, deviation);
-        pli_status status = weight_table_fill(table, weight, &values, dtype);
+        weight_values drawn = weight_values_of(values);
+        pli_status status = weight_formats_fill(table, weight, &drawn);
         pli_tensor_free(&values);
         TRY(status);
     }

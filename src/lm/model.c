@@ -1,4 +1,4 @@
-/* Loading a model folder, and compiling its program when that is first needed. */
+/* Loading a model, and compiling its program when that is first needed. */
 #include "lm/model.h"
 
 #include "base/file.h"
@@ -6,16 +6,19 @@
 #include "base/options.h"
 #include "base/tensor.h"
 #include "lm/adapter/files.h"
+#include "lm/arithmetic.h"
 #include "lm/chat/chat_template.h"
+#include "lm/hub/paths.h"
 #include "lm/initial_weights.h"
 #include "lm/step.h"
+#include "lm/weight_formats.h"
 #include "lm/weights.h"
 
 #include <limits.h>
 #include <stdlib.h>
+#include <string.h>
 
 static pli_status check_dtype(const char *what, pli_dtype dtype) {
-
     if (dtype == PLI_NO_DTYPE || dtype == PLI_F32 || dtype_is_half(dtype)) return PLI_OK;
     return FAIL(PLI_ERROR_ARGUMENT, "pli_model_options: %s must be f32, bf16 or f16, not %s", what,
                 dtype_is_valid(dtype) ? pli_dtype_name(dtype) : "an unknown dtype");
@@ -36,12 +39,15 @@ static pli_status read_settings(pli_model *model, const model_files *files) {
 }
 
 /* Ids need no tokenizer, so one that is absent or unsupported fails only when text needs it. */
-static pli_status load_tokenizer(pli_model *model, const model_files *files) {
+static pli_status load_tokenizer(pli_model *model, const model_origin *origin) {
+    const model_files *files = &origin->files;
     const char *path = folder_path(&model->memory, files->folder, "tokenizer.json");
     if (!path) return PLI_ERROR_MEMORY;
     if (!model_files_have(files, path)) {
         held_error_keep(&model->no_tokenizer,
-                        FAIL(PLI_ERROR_IO, "%s has no tokenizer.json", files->folder));
+                        origin->gguf
+                            ? gguf_model_check_tokenizer(origin->gguf)
+                            : FAIL(PLI_ERROR_IO, "%s has no tokenizer.json", files->folder));
         return PLI_OK;
     }
     model->tokenizer = model_files_tokenizer(files, path);
@@ -53,55 +59,85 @@ static pli_status load_tokenizer(pli_model *model, const model_files *files) {
     return PLI_OK;
 }
 
-static pli_status read_folder(pli_model *model, const model_files *files) {
-    TRY(read_settings(model, files));
-    if (files->held)
-        return read_optional(model, files, "tokenizer_config.json", &model->tokenizer_file);
-    char absolute[PATH_MAX];
-    if (!realpath(files->folder, absolute)) return file_fail("open", files->folder);
-    model->folder = arena_string(&model->memory, absolute);
+/* A GGUF file keeps its own name even if it is a link, since its other parts are found by that. */
+static pli_status remember_place(pli_model *model, const char *path, bool is_file) {
+    const char *slash = strrchr(path, '/'), *name = !is_file ? "" : slash ? slash + 1 : path;
+    char folder[PATH_MAX], absolute[PATH_MAX];
+    TRY(path_print(folder, "%.*s./", (int)(strlen(path) - strlen(name)), path));
+    if (!realpath(is_file ? folder : path, absolute)) return file_fail("open", path);
+    model->folder = is_file ? folder_path(&model->memory, absolute, name)
+                            : arena_string(&model->memory, absolute);
     return model->folder ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
-static pli_status start_from_scratch(pli_model *model, const model_files *files,
-                                     const pli_model_options *options) {
-    TRY(read_folder(model, files));
-    TRY(load_tokenizer(model, files));
-    TRY(weight_table_init(&model->weights, &model->config));
-    model->weights.int8 = options->quantization == PLI_QUANTIZATION_INT8;
-    return initial_weights_fill(&model->weights, &model->config_file, options->seed,
-                                options->weights ? options->weights : PLI_F32);
+static pli_status read_folder(pli_model *model, const model_files *files) {
+    TRY(read_settings(model, files));
+    if (!files->held) return PLI_OK;
+    return read_optional(model, files, "tokenizer_config.json", &model->tokenizer_file);
+}
+
+static pli_status list_weights(pli_model *model, const pli_model_options *options) {
+    weight_request request = {options->weights, options->quantization, options->compute,
+                              options->threads};
+    return weight_table_init(&model->weights, &model->config, request);
+}
+
+static pli_status draw_weights(pli_model *model, const model_origin *origin,
+                               const pli_model_options *options) {
+    TRY(read_folder(model, &origin->files));
+    TRY(load_tokenizer(model, origin));
+    TRY(list_weights(model, options));
+    return initial_weights_fill(&model->weights, &model->config_file, options->seed);
 }
 
 static pli_status copy_weights(pli_model *model, checkpoint *source,
                                const pli_model_options *options) {
-
-    weight_loader loader = {source, model->config.family->modules, options->weights};
+    weight_loader loader = {source, model->config.family->modules};
     TRY(weights_check_tying(&loader, &model->config));
-    TRY(weight_table_init(&model->weights, &model->config));
-    model->weights.int8 = options->quantization == PLI_QUANTIZATION_INT8;
+    TRY(list_weights(model, options));
     return weights_load(&loader, &model->weights);
 }
 
-static pli_status start_from_files(pli_model *model, const model_files *files,
-                                   const pli_model_options *options) {
-
+static pli_status read_weights(pli_model *model, const model_origin *origin,
+                               const pli_model_options *options) {
     /* A folder of GGUF files has no config.json, and its advice matters more than that. */
     checkpoint source;
     held_error unopened;
-    held_error_keep(&unopened, checkpoint_open(&source, files));
+    held_error_keep(&unopened, checkpoint_open(&source, origin));
     pli_status status = PLI_OK;
-    if (unopened.status != PLI_ERROR_UNSUPPORTED) status = read_folder(model, files);
+    if (unopened.status != PLI_ERROR_UNSUPPORTED) status = read_folder(model, &origin->files);
     if (status == PLI_OK) status = held_error_raise(&unopened);
-    if (status == PLI_OK) status = load_tokenizer(model, files);
+    if (status == PLI_OK) status = load_tokenizer(model, origin);
     if (status == PLI_OK) status = copy_weights(model, &source, options);
     checkpoint_close(&source);
     return status;
 }
 
+/* GGUF's types are a way to store weights, and imply no precision for anything else. */
+static void choose_kv_dtypes(pli_model *model, bool is_gguf, const pli_model_options *options) {
+    const weight_table *table = &model->weights;
+    bool has_gguf_types =
+        weight_formats_have_gguf(table) || (is_gguf && !options->weights && !options->quantization);
+    model->kv.given = options->kv;
+    model->kv.usual = weight_formats_commonest(table) ? PLI_F16 : weight_table_dtype(table);
+    model->kv.for_f32 = has_gguf_types ? PLI_F32 : model->kv.usual;
+}
+
+static pli_status start_from_files(pli_model *model, const model_files *files,
+                                   const pli_model_options *options) {
+    model_origin origin;
+    pli_status status = origin_open(&origin, files);
+    bool is_gguf = origin.gguf != NULL;
+    if (status == PLI_OK)
+        status = (options->from_scratch ? draw_weights : read_weights)(model, &origin, options);
+    origin_close(&origin);
+    TRY(status);
+    choose_kv_dtypes(model, is_gguf, options);
+    return files->held ? PLI_OK : remember_place(model, files->folder, is_gguf);
+}
+
 static pli_status start_from_adapter(pli_model *model, const char *folder,
                                      const pli_model_options *options) {
-
     char *base = adapter_find_base(folder);
     pli_status status =
         base ? start_from_files(model, &(model_files){.folder = base}, options) : pli_last_status();
@@ -110,11 +146,7 @@ static pli_status start_from_adapter(pli_model *model, const char *folder,
 }
 
 static pli_status start_runner(pli_model *model, const pli_model_options *options) {
-    model->cache_dtype = options->kv             ? options->kv
-                         : options->quantization ? PLI_F16
-                                                 : weight_table_dtype(&model->weights);
-    model->cache = pli_kv_cache_new(NULL);
-    if (!model->cache) return pli_last_status();
+    TRY(arithmetic_apply(model));
     model->runner = pli_runner_new(
         &(pli_runner_options){.size = sizeof(pli_runner_options), .threads = options->threads});
     if (!model->runner) return pli_last_status();
@@ -129,14 +161,12 @@ static pli_status load(pli_model *model, const char *folder, const pli_model_opt
     model->compile.size = sizeof model->compile;
     TRY(check_dtype("weights", options.weights));
     TRY(check_dtype("kv", options.kv));
-    if ((unsigned)options.quantization > PLI_QUANTIZATION_INT8)
-        return FAIL(PLI_ERROR_ARGUMENT, "%d is not a pli_quantization", (int)options.quantization);
+    TRY(weight_formats_check(options.quantization));
+    TRY(arithmetic_check(options.compute));
     if (!folder) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_load: the folder is NULL");
     const model_files *files = &(model_files){folder, options.files, options.file_count};
     TRY(model_files_check(files));
-    if (options.from_scratch)
-        TRY(start_from_scratch(model, files, &options));
-    else if (!files->held && adapter_stands_alone(folder))
+    if (!options.from_scratch && !files->held && adapter_stands_alone(folder))
         TRY(start_from_adapter(model, folder, &options));
     else
         TRY(start_from_files(model, files, &options));
@@ -160,6 +190,7 @@ pli_graph *pli_model_graph(pli_model *model) {
 pli_status pli_model_prepare(pli_model *model) {
     if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_prepare: the model is NULL");
     if (!model->program) {
+        TRY(arithmetic_apply(model));
         pli_graph *graph = pli_model_graph(model);
         if (!graph) return pli_last_status();
         model->program = pli_compile(graph, &model->compile);
@@ -184,10 +215,11 @@ void model_forget_program(pli_model *model) {
 pli_status model_widen(pli_model *model) {
     weight_table *table = &model->weights;
     for (int i = 0; i < table->weights.count; i++) {
-        const char *name = table->weights.items[i]->spec.name;
+        const weight_spec *spec = &table->weights.items[i]->spec;
+        const char *name = spec->name;
         pli_tensor tensor;
         TRY(pli_store_describe(table->store, name, &tensor));
-        if (tensor.dtype == PLI_F32) continue;
+        if (tensor.dtype == PLI_F32 && !weight_formats_of(table, spec).quantization) continue;
         model_forget_program(model);
         TRY(pli_store_get(table->store, name, &tensor));
         pli_status status = pli_store_set(table->store, name, &tensor, PLI_F32);
@@ -239,8 +271,10 @@ pli_status pli_model_get_info(const pli_model *model, pli_model_info *info) {
         .context = model->config.positions,
         .parameters = weight_table_parameters(&model->weights),
         .weights = weight_table_dtype(&model->weights),
-        .kv = model->cache_dtype,
-        .quantization = model->weights.int8 ? PLI_QUANTIZATION_INT8 : PLI_QUANTIZATION_NONE,
+        .kv = arithmetic_kv_dtype(model, model->weights.request.compute),
+        .quantization = weight_formats_commonest(&model->weights),
+        .isa = arithmetic_isa(model),
+        .compute = arithmetic_of_layers(model, arithmetic_of(model)),
         .threads = pli_runner_threads(model->runner),
         .weight_bytes = pli_store_bytes(model->weights.store),
         .cache_bytes = cache.bytes,

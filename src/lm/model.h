@@ -8,7 +8,8 @@
 
 struct pli_model {
     arena memory;
-    const char *folder; /* that it came from, as an absolute path; NULL if from memory */
+    const char
+        *folder; /* or GGUF file that it came from, as an absolute path; NULL if from memory */
     model_config config;
     settings_file config_file;
     settings_file generation_file; /* has no root if the folder has no generation_config.json */
@@ -17,8 +18,11 @@ struct pli_model {
     held_error no_tokenizer; /* why, if there is none */
 
     weight_table weights;
-    pli_kv_cache *cache; /* has no rows unless the model is busy */
-    pli_dtype cache_dtype;
+    struct {
+        pli_dtype given, usual, for_f32; /* the caller's, or the defaults: see arithmetic.h */
+    } kv;
+    pli_kv_cache *cache;   /* has no rows unless the model is busy */
+    pli_dtype cache_dtype; /* that it was made for */
     pli_compile_options compile;
     pli_program *program; /* NULL until it is needed */
     pli_runner *runner;
@@ -32,7 +36,7 @@ pli_status model_check_idle(const pli_model *model, const char *function);
 /* After a change to which weights there are, or to their dtypes. */
 void model_forget_program(pli_model *model);
 
-/* Makes every weight f32. */
+/* Makes every weight f32, decoding the quantised ones. */
 pli_status model_widen(pli_model *model);
 
 pli_status model_check_ids(const pli_model *model, const int32_t *ids, size_t count);

@@ -1,10 +1,12 @@
 /* A model's program as an export. Its label says which models it suits: those with the same
- * configuration and dtypes, whatever the values of their weights. */
+ * configuration and dtypes, whatever the values of their weights. It also says how activations are
+ * rounded, which a model that leaves that open takes over. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/options.h"
+#include "lm/arithmetic.h"
 #include "lm/json_text.h"
-#include "lm/model.h"
+#include "lm/weight_formats.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -26,7 +28,7 @@ static uint64_t hash_of(const text_buffer *text) {
     return hash;
 }
 
-static char *label_of(const pli_model *model) {
+static char *label_of(const pli_model *model, pli_compute compute) {
     if (weight_table_adapter_parameters(&model->weights)) {
         pli_fail(PLI_ERROR_UNSUPPORTED, "an export does not go with an adapter; merge it first");
         return NULL;
@@ -36,13 +38,17 @@ static char *label_of(const pli_model *model) {
     text_buffer text = {0}, label = {0};
     json_text_print(&text, config, JSON_SORT_KEYS | JSON_COMPACT);
     json_decref(config);
+    const char *quantization = pli_quantization_name(weight_formats_commonest(&model->weights));
     text_printf(&label,
-                LABEL_START LABEL_VERSION "%s with %s%s weights, %s head, %s cache and the "
+                LABEL_START LABEL_VERSION "%s with %s%s%s weights, %s head, %s cache and the "
                                           "configuration %016" PRIx64,
-                model->config.family->model_type, model->weights.int8 ? "int8 and " : "",
-                pli_dtype_name(weight_table_dtype(&model->weights)),
-                model->config.tied ? "a tied" : "its own", pli_dtype_name(model->cache_dtype),
-                hash_of(&text));
+                model->config.family->model_type, quantization ? quantization : "",
+                quantization ? " and " : "", pli_dtype_name(weight_table_dtype(&model->weights)),
+                model->config.tied ? "a tied" : "its own",
+                pli_dtype_name(arithmetic_kv_dtype(model, compute)), hash_of(&text));
+    pli_compute arithmetic = arithmetic_for(model, compute);
+    if (arithmetic != PLI_COMPUTE_F32)
+        text_printf(&label, ", computing in %s", arithmetic_name(arithmetic));
     label.failed |= text.failed;
     text_free(&text);
     return text_take(&label);
@@ -53,7 +59,7 @@ pli_status pli_model_export(pli_model *model, const char *path, const pli_export
     TRY(model_check_idle(model, "pli_model_export"));
     TRY(options_read(&chosen, sizeof chosen, options, "pli_export_options"));
     if (chosen.label) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_export writes its own label");
-    char *label = label_of(model);
+    char *label = label_of(model, model->weights.request.compute);
     chosen.size = sizeof chosen;
     chosen.label = label;
     pli_graph *graph = label ? pli_model_graph(model) : NULL;
@@ -75,14 +81,41 @@ static pli_status check_label(const char *found, const char *wanted) {
                 found + start, wanted + start);
 }
 
-static pli_status adopt(pli_model *model, pli_program *program) {
-    TRY(model_check_idle(model, "pli_model_use_program"));
-    char *wanted = label_of(model);
+static pli_status check_suits(const pli_model *model, pli_compute compute,
+                              const pli_program *program) {
+    char *wanted = label_of(model, compute);
     pli_status status =
         wanted ? check_label(pli_program_label(program), wanted) : pli_last_status();
     pli_text_free(wanted);
-    TRY(status);
-    TRY(pli_kv_cache_prepare(model->cache, model->runner, program));
+    return status;
+}
+
+static pli_status find_compute(const pli_model *model, const pli_program *program,
+                               pli_compute *compute) {
+    held_error unsuited;
+    *compute = model->weights.request.compute;
+    held_error_keep(&unsuited, check_suits(model, *compute, program));
+    if (unsuited.status == PLI_ERROR_ARGUMENT && *compute == PLI_COMPUTE_AUTO)
+        for (*compute = PLI_COMPUTE_F32; *compute <= PLI_COMPUTE_BF16; ++*compute) {
+            pli_status status = check_suits(model, *compute, program);
+            if (status != PLI_ERROR_ARGUMENT) return status;
+        }
+    return held_error_raise(&unsuited);
+}
+
+static pli_status adopt(pli_model *model, pli_program *program) {
+    TRY(model_check_idle(model, "pli_model_use_program"));
+    pli_compute before = model->weights.request.compute, compute;
+    TRY(find_compute(model, program, &compute));
+    /* After a failure, the next compile puts the weights and the cache back as they were. */
+    if (compute != before) model_forget_program(model);
+    model->weights.request.compute = compute;
+    pli_status status = arithmetic_apply(model);
+    if (status == PLI_OK) status = pli_kv_cache_prepare(model->cache, model->runner, program);
+    if (status != PLI_OK) {
+        model->weights.request.compute = before;
+        return status;
+    }
     model_forget_program(model);
     model->program = program;
     return PLI_OK;

@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "base/options.h"
 #include "base/scalar.h"
+#include "lm/arithmetic.h"
 #include "lm/scheduler.h"
 
 #include <inttypes.h>
@@ -24,8 +25,9 @@ static double cache_bytes(const estimate *e) {
         if (window) kept = int_min(kept, window + e->sizes.chunk + PAGE_TOKENS);
         pages += (double)e->sizes.rows * (double)ceil_div(kept, PAGE_TOKENS) + 1;
     }
+    pli_dtype dtype = arithmetic_kv_dtype(e->model, e->model->weights.request.compute);
     return pages * PAGE_TOKENS * 2 * config->kv_heads * config->head_size *
-           (double)pli_dtype_size(e->model->cache_dtype);
+           (double)pli_dtype_size(dtype);
 }
 
 /* At the largest step that such a batch takes: a full share of prompts, beside rows that decode. */

@@ -8,6 +8,9 @@
 #include "lm/adapter/files.h"
 #include "lm/hub/paths.h"
 #include "lm/json_text.h"
+#include "lm/origin.h"
+#include "lm/packed_file.h"
+#include "lm/weight_formats.h"
 
 #include <string.h>
 #include <sys/stat.h>
@@ -24,8 +27,8 @@ static const char *const kept_files[] = {
     "chat_template.jinja",    "chat_template.json"};
 
 bool save_uses_name(const char *name) {
-    static const char *const own[] = {CONFIG, WEIGHTS, WEIGHTS_INDEX, ADAPTER_CONFIG,
-                                      ADAPTER_WEIGHTS};
+    static const char *const own[] = {
+        CONFIG, WEIGHTS, WEIGHTS_INDEX, PACKED_FIRST_PART, ADAPTER_CONFIG, ADAPTER_WEIGHTS};
     for (int i = 0; i < COUNT_OF(own) + COUNT_OF(kept_files); i++)
         if (strcmp(name, i < COUNT_OF(own) ? own[i] : kept_files[i - COUNT_OF(own)]) == 0)
             return true;
@@ -82,12 +85,18 @@ static void name_tokenizer_class(const pli_model *model, text_buffer *settings) 
     *settings = edited;
 }
 
-static pli_status keep_file(const pli_model *model, const char *folder, const char *name) {
+/* A tokenizer may be larger than model_files_read allows on disk. */
+static pli_status read_source(const model_files *files, const char *path, text_buffer *text) {
+    return files->held ? model_files_read(files, path, text) : file_read(path, text);
+}
+
+static pli_status keep_file(const pli_model *model, const model_files *files, const char *folder,
+                            const char *name) {
     char source[PATH_MAX];
-    TRY(path_print(source, "%s/%s", model->folder, name));
-    if (!path_exists(source)) return PLI_OK;
+    TRY(path_print(source, "%s/%s", files->folder, name));
+    if (!model_files_have(files, source)) return PLI_OK;
     text_buffer text = {0};
-    pli_status status = file_read(source, &text);
+    pli_status status = read_source(files, source, &text);
     if (adapter_is_present(model) && strcmp(name, TOKENIZER_CONFIG) == 0)
         name_tokenizer_class(model, &text);
     if (status == PLI_OK) status = write_text(folder, name, &text);
@@ -96,11 +105,11 @@ static pli_status keep_file(const pli_model *model, const char *folder, const ch
 }
 
 /* Parsed anew, since the model's own copy has every integer as a real. */
-static pli_status read_config(const pli_model *model, json_t **config) {
+static pli_status read_config(const model_files *files, json_t **config) {
     char path[PATH_MAX];
-    TRY(path_print(path, "%s/" CONFIG, model->folder));
+    TRY(path_print(path, "%s/" CONFIG, files->folder));
     text_buffer text = {0};
-    pli_status status = file_read(path, &text);
+    pli_status status = read_source(files, path, &text);
     if (status == PLI_OK) {
         json_error_t error;
         size_t mark = json_text_mark_bytes(text_string(&text), text.length);
@@ -113,9 +122,10 @@ static pli_status read_config(const pli_model *model, json_t **config) {
     return status;
 }
 
-static pli_status write_config(const pli_model *model, const char *folder) {
+static pli_status write_config(const pli_model *model, const model_files *files,
+                               const char *folder) {
     json_t *config;
-    TRY(read_config(model, &config));
+    TRY(read_config(files, &config));
     pli_dtype dtype = weight_table_dtype(&model->weights);
     const char *name = dtype == PLI_F32 ? "float32" : dtype == PLI_BF16 ? "bfloat16" : "float16";
     /* Version 4 of transformers reads the second key. */
@@ -174,6 +184,20 @@ static pli_status refuse_rival(const char *folder, const char *name) {
                 path);
 }
 
+/* The last of them makes the folder a model or an adapter, so they follow the weights. */
+static pli_status write_settings(const pli_model *model, const char *folder) {
+    model_origin origin;
+    pli_status status = origin_open(&origin, &(model_files){.folder = model->folder});
+    for (int i = 0; status == PLI_OK && i < COUNT_OF(kept_files); i++)
+        status = keep_file(model, &origin.files, folder, kept_files[i]);
+    if (status == PLI_OK)
+        status = adapter_is_present(model)
+                     ? write_json(folder, ADAPTER_CONFIG, adapter_describe(model))
+                     : write_config(model, &origin.files, folder);
+    origin_close(&origin);
+    return status;
+}
+
 pli_status pli_model_save(pli_model *model, const char *folder) {
     if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_save: the model is NULL");
     TRY(save_make_folder(model, folder));
@@ -183,8 +207,12 @@ pli_status pli_model_save(pli_model *model, const char *folder) {
         TRY(refuse_rival(folder, ADAPTER_CONFIG));
     }
     TRY(write_tensors(&model->weights, folder, adapter));
-    for (int i = 0; i < COUNT_OF(kept_files); i++) TRY(keep_file(model, folder, kept_files[i]));
-    /* Last, so that a new folder is not taken for a model until it is whole. */
-    return adapter ? write_json(folder, ADAPTER_CONFIG, adapter_describe(model))
-                   : write_config(model, folder);
+    return write_settings(model, folder);
+}
+
+pli_status save_as_held(pli_model *model, const char *folder) {
+    if (!weight_formats_commonest(&model->weights)) return pli_model_save(model, folder);
+    TRY(save_make_folder(model, folder));
+    TRY(packed_file_write(&model->weights, folder, PACKED_PART_BYTES));
+    return write_settings(model, folder);
 }

@@ -2,6 +2,7 @@
 #include "lm/step.h"
 
 #include "base/memory.h"
+#include "lm/arithmetic.h"
 
 enum { IDS, OFFSETS, WANTED, SCORED, TARGETS, INPUTS };
 
@@ -19,12 +20,15 @@ void step_build_graph(pli_graph *graph, pli_model *model) {
     pli_value *in[INPUTS];
     pli_symbol(graph, "offsets", 1, INT64_MAX, 1);
     for (int i = 0; i < INPUTS; i++) in[i] = pli_input(graph, inputs[i].name, inputs[i].type);
-    pli_kv_options cache = {.size = sizeof cache, .dtype = model->cache_dtype};
+    pli_dtype kv_dtype = arithmetic_kv_dtype(model, model->weights.request.compute);
+    pli_kv_options cache = {.size = sizeof cache, .dtype = kv_dtype};
     pli_kv_advance_options rows = {.size = sizeof rows, .offsets = in[OFFSETS]};
     transformer net = {.graph = graph,
                        .config = &model->config,
                        .weights = weight_table_source(&model->weights),
-                       .kv = pli_kv_new(graph, PLI_KV_CALLER_OWNED, &cache)};
+                       .kv = pli_kv_new(graph, PLI_KV_CALLER_OWNED, &cache),
+                       .arithmetic = arithmetic_of(model),
+                       .kv_dtype = kv_dtype};
     pli_value *positions = pli_kv_advance(net.kv, in[IDS], 0, &rows);
     pli_value *hidden = transformer_trunk(&net, in[IDS], positions,
                                           pli_concat(0, PLI_VALUES(in[WANTED], in[SCORED])));

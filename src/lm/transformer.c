@@ -31,15 +31,29 @@ static pli_value *vector(const transformer *net, int layer, const char *module, 
     return declare(net, describe(net, layer, module, role, size, 0));
 }
 
-static pli_value *table(const transformer *net, const char *module, weight_role role,
-                        int64_t rows) {
-    return declare(net, describe(net, NO_LAYER, module, role, rows, net->config->width));
+static weight_spec table(const transformer *net, const char *module, weight_role role,
+                         int64_t rows) {
+    return describe(net, NO_LAYER, module, role, rows, net->config->width);
 }
 
 static int64_t last_size(pli_value *x) {
     int64_t size = 0;
     pli_constant_size(pli_dim(x, -1), &size);
     return size;
+}
+
+/* A quantised weight rounds its activations by itself. */
+static bool runs_in_bf16(const transformer *net, const weight_spec *weight) {
+    return net->arithmetic == PLI_COMPUTE_BF16 &&
+           !net->weights.is_quantized(net->weights.context, weight);
+}
+
+static pli_value *multiply(const transformer *net, pli_value *x, const weight_spec *spec,
+                           bool transposed) {
+    pli_value *weight = declare(net, *spec);
+    if (!transposed) weight = pli_transpose(weight, 0, 1);
+    return runs_in_bf16(net, spec) ? pli_matmul_bf16(x, weight)
+                                   : pli_matmul(pli_cast(x, PLI_F32), weight);
 }
 
 static pli_value *linear(const transformer *net, int layer, const char *module, pli_value *x,
@@ -51,10 +65,10 @@ static pli_value *linear(const transformer *net, int layer, const char *module, 
     int64_t in = last_size(x);
     weight_spec spec = describe(net, layer, module, residual ? WEIGHT_RESIDUAL : WEIGHT_LINEAR,
                                 transposed ? in : out, transposed ? out : in);
-    pli_value *weight = declare(net, spec);
-    pli_value *y = transposed ? pli_matmul(x, weight) : pli_linear(x, weight, NULL);
+    pli_value *y = multiply(net, x, &spec, transposed);
     if (biased) y = pli_add(y, vector(net, layer, module, WEIGHT_BIAS, out));
-    return net->weights.adapt(net->weights.context, &spec, x, y);
+    product_function *product = net->arithmetic == PLI_COMPUTE_BF16 ? pli_matmul_bf16 : pli_matmul;
+    return net->weights.adapt(net->weights.context, &spec, product, x, y);
 }
 
 static pli_value *norm(const transformer *net, int layer, const char *module, pli_value *x) {
@@ -98,6 +112,22 @@ static pli_value *rotate(const transformer *net, pli_value *x, pli_value *positi
 
 static pli_value *only(pli_value *kept, pli_value *x) { return kept ? pli_gather(x, 0, kept) : x; }
 
+/* The value that a cache would hold. The gradient stays f32, since f16 would lose its small part.
+ */
+static pli_value *as_if_cached(const transformer *net, pli_value *x) {
+    pli_value *rounded = pli_cast(pli_cast(x, net->kv_dtype), PLI_F32);
+    return pli_add(x, pli_stop_gradient(pli_sub(rounded, x)));
+}
+
+static void round_heads(const transformer *net, pli_value *heads[PROJECTIONS]) {
+    bool in_bf16 = net->arithmetic == PLI_COMPUTE_BF16 && net->kv_dtype == PLI_BF16;
+    for (int i = 0; i < PROJECTIONS; i++)
+        if (in_bf16)
+            heads[i] = pli_cast(heads[i], PLI_BF16);
+        else if (i != Q && net->imitates_cache && net->kv_dtype != PLI_F32)
+            heads[i] = as_if_cached(net, heads[i]);
+}
+
 static pli_value *attention(const transformer *net, int layer, pli_value *x, pli_value *positions,
                             pli_value *kept) {
     const model_config *config = net->config;
@@ -108,7 +138,9 @@ static pli_value *attention(const transformer *net, int layer, pli_value *x, pli
         heads[Q] = norm(net, layer, modules->q_norm, heads[Q]);
         heads[K] = norm(net, layer, modules->k_norm, heads[K]);
     }
-    pli_value *q = rotate(net, heads[Q], positions), *k = rotate(net, heads[K], positions);
+    heads[Q] = rotate(net, heads[Q], positions);
+    heads[K] = rotate(net, heads[K], positions);
+    round_heads(net, heads);
     int window = config->layers[layer].window;
     pli_attention_options options = {
         .size = sizeof options,
@@ -121,7 +153,7 @@ static pli_value *attention(const transformer *net, int layer, pli_value *x, pli
         options.dropout_key = pli_random_bits(net->row_keys, pli_int(net->graph, -1 - layer));
     char name[WEIGHT_NAME_BYTES];
     snprintf(name, sizeof name, "%s.%d", modules->blocks, layer);
-    pli_value *mixed = pli_kv_attention(net->kv, name, q, k, heads[V], &options);
+    pli_value *mixed = pli_kv_attention(net->kv, name, heads[Q], heads[K], heads[V], &options);
     return linear(net, layer, modules->attention_out, only(kept, pli_flatten(mixed, 1, 2)),
                   config->width, config->out_bias);
 }
@@ -138,25 +170,26 @@ static pli_value *mlp(const transformer *net, int layer, pli_value *x) {
     return linear(net, layer, modules->down, inner, config->width, config->mlp_bias);
 }
 
-static pli_value *look_up(pli_value *rows, pli_value *indices) {
-    return pli_cast(pli_gather(rows, 0, indices), PLI_F32);
+static pli_value *look_up(const transformer *net, weight_spec rows, pli_value *indices) {
+    return pli_cast(pli_gather(declare(net, rows), 0, indices), PLI_F32);
 }
 
-static pli_value *token_table(const transformer *net) {
+static weight_spec token_table(const transformer *net) {
     const model_config *config = net->config;
     return table(net, config->family->modules->token_embedding, WEIGHT_TOKENS, config->vocabulary);
 }
 
 static pli_value *embed(const transformer *net, pli_value *ids, pli_value *positions) {
     const model_config *config = net->config;
-    pli_value *x = look_up(token_table(net), ids);
+    pli_value *x = look_up(net, token_table(net), ids);
     if (config->padding_id >= 0) {
         pli_value *is_padding = pli_eq(ids, pli_int(net->graph, config->padding_id));
         x = pli_where(pli_unsqueeze(is_padding, 1), pli_stop_gradient(x), x);
     }
     const char *learned = config->family->modules->position_embedding;
     if (!learned) return x;
-    return pli_add(x, look_up(table(net, learned, WEIGHT_POSITIONS, config->positions), positions));
+    return pli_add(
+        x, look_up(net, table(net, learned, WEIGHT_POSITIONS, config->positions), positions));
 }
 
 /* `place` tells one use from the others, so that each has its own random numbers. */
@@ -184,19 +217,26 @@ pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *
     return x;
 }
 
-pli_value *transformer_final_norm(const transformer *net, pli_value *hidden) {
+static pli_value *final_norm(const transformer *net, pli_value *hidden) {
     return norm(net, NO_LAYER, net->config->family->modules->final_norm, hidden);
 }
 
-pli_value *transformer_head(const transformer *net) {
+static weight_spec head(const transformer *net) {
     const model_config *config = net->config;
     if (config->tied) return token_table(net);
     return table(net, config->family->modules->head, WEIGHT_HEAD, config->vocabulary);
 }
 
 pli_value *transformer_logits(const transformer *net, pli_value *hidden) {
-    pli_value *x = transformer_final_norm(net, hidden);
-    return pli_linear(x, transformer_head(net), NULL);
+    weight_spec spec = head(net);
+    return multiply(net, final_norm(net, hidden), &spec, false);
+}
+
+pli_value *transformer_loss(const transformer *net, pli_value *hidden, pli_value *targets) {
+    weight_spec spec = head(net);
+    pli_value *x = final_norm(net, hidden), *weight = declare(net, spec);
+    if (runs_in_bf16(net, &spec)) x = pli_cast(x, PLI_BF16), weight = pli_cast(weight, PLI_BF16);
+    return pli_linear_cross_entropy(x, weight, NULL, targets, NULL);
 }
 
 pli_status transformer_store_constants(const model_config *config, pli_store *store) {

@@ -26,11 +26,16 @@ typedef struct {
     int64_t shape[2];
 } weight_spec;
 
+/* pli_matmul or pli_matmul_bf16. */
+typedef pli_value *product_function(pli_value *a, pli_value *b);
+
 typedef struct {
     /* One weight may be asked for again. */
     pli_value *(*declare)(void *context, pli_graph *graph, const weight_spec *weight);
+    bool (*is_quantized)(void *context, const weight_spec *weight);
     /* The result of a block's linear layer, given its input x and its own result y. */
-    pli_value *(*adapt)(void *context, const weight_spec *weight, pli_value *x, pli_value *y);
+    pli_value *(*adapt)(void *context, const weight_spec *weight, product_function *product,
+                        pli_value *x, pli_value *y);
     void *context;
 } weight_source;
 
@@ -39,6 +44,9 @@ typedef struct {
     const model_config *config;
     weight_source weights;
     pli_kv *kv;
+    pli_compute arithmetic; /* see arithmetic.h */
+    pli_dtype kv_dtype;     /* of a cache, even if `kv` keeps none */
+    bool imitates_cache;    /* `kv` keeps none, but keys and values are rounded as if it did */
     /* A rate or NULL. Keys for attention, i64[rows], and for any other dropout, i64[tokens]. */
     pli_value *dropout, *row_keys, *token_keys;
     bool recompute; /* each block, for its gradients */
@@ -49,13 +57,10 @@ typedef struct {
 pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *positions,
                              pli_value *kept);
 
-/* The two factors of the logits: any rows of the trunk's result, normed, and [vocabulary, width].
+/* For any rows of the trunk's result: f32[rows, vocabulary], and the sum of their cross-entropies.
  */
-pli_value *transformer_final_norm(const transformer *net, pli_value *hidden);
-pli_value *transformer_head(const transformer *net);
-
-/* Their product, f32[rows, vocabulary]. */
 pli_value *transformer_logits(const transformer *net, pli_value *hidden);
+pli_value *transformer_loss(const transformer *net, pli_value *hidden, pli_value *targets);
 
 /* Stores the state that the graph reads beside its weights, if there is any, under this name. */
 #define TRANSFORMER_CONSTANTS "rope.frequencies"

@@ -3,16 +3,10 @@
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "base/scalar.h"
-#include "base/tensor.h"
-#include "pliant_nn.h"
 
 #include <inttypes.h>
-#include <math.h>
 #include <stdio.h>
 #include <string.h>
-
-enum { FINGERPRINT_SAMPLES = 1024 };
 
 static pli_value *state(pli_graph *graph, const char *name, pli_dtype dtype, int rank,
                         const int64_t shape[2]) {
@@ -42,14 +36,16 @@ static pli_value *list_weight(void *context, pli_graph *graph, const weight_spec
     return state(graph, spec->name, PLI_F32, spec->rank, spec->shape);
 }
 
-pli_status weight_table_init(weight_table *table, const model_config *config) {
-    *table = (weight_table){.config = config, .store = pli_store_new()};
+pli_status weight_table_init(weight_table *table, const model_config *config,
+                             weight_request request) {
+    *table = (weight_table){.config = config, .store = pli_store_new(), .request = request};
     pli_graph *graph = table->store ? pli_graph_new() : NULL;
     if (!graph) return pli_last_status();
     transformer net = {.graph = graph,
                        .config = config,
                        .weights = weight_table_source(table),
-                       .kv = pli_kv_new(graph, PLI_KV_UNCACHED, NULL)};
+                       .kv = pli_kv_new(graph, PLI_KV_UNCACHED, NULL),
+                       .arithmetic = PLI_COMPUTE_F32};
     net.weights.declare = list_weight;
     pli_value *ids = pli_input(graph, "ids", "i32[tokens]");
     transformer_logits(&net,
@@ -64,44 +60,6 @@ void weight_table_free(weight_table *table) {
     pli_store_free(table->store);
     arena_free(&table->memory);
     *table = (weight_table){0};
-}
-
-static bool is_int8(const weight_table *table, const model_weight *weight) {
-    return table->int8 &&
-           (weight_is_head(table, weight) ? !table->fine_head : weight_is_adaptable(weight));
-}
-
-pli_status weight_table_admit(const weight_table *table, pli_dtype dtype) {
-    double bytes = 0;
-    for (int i = 0; i < table->weights.count; i++) {
-        const model_weight *weight = table->weights.items[i];
-        bytes += (double)weight_elements(weight) *
-                 (is_int8(table, weight) ? 1 : (double)pli_dtype_size(dtype));
-    }
-    size_t wanted = (size_t)fmin(bytes, 0x1p63);
-    if (mem_fits(wanted)) return PLI_OK;
-    mem_fail(wanted);
-    return FAIL(PLI_ERROR_MEMORY, "the weights do not fit%s: %s",
-                table->int8 ? "" : " (int8 ones are smaller)", pli_last_error());
-}
-
-pli_status weight_table_fill(weight_table *table, model_weight *weight, const pli_tensor *values,
-                             pli_dtype dtype) {
-    const weight_spec *spec = &weight->spec;
-    bool is_head = weight_is_head(table, weight);
-    if (table->int8 && is_head && table->fine_head)
-        TRY(pli_store_set(table->store, spec->name, values,
-                          dtype_is_half(dtype) ? dtype : PLI_F16));
-    else if (is_int8(table, weight))
-        TRY(pli_store_set_int8(table->store, spec->name, values,
-                               !is_head && table->config->family->transposed_linear));
-    else
-        TRY(pli_store_set(table->store, spec->name, values, dtype));
-    int64_t count = pli_tensor_count(values);
-    for (int64_t i = 0; i < count; i += count / FINGERPRINT_SAMPLES + 1)
-        weight->fingerprint =
-            random_bits(weight->fingerprint, scalar_load(values->data, values->dtype, i).integer);
-    return PLI_OK;
 }
 
 /* ---- Sizes ---- */
@@ -152,22 +110,32 @@ static pli_value *declare_stored(void *context, pli_graph *graph, const weight_s
     return state(graph, spec->name, type.dtype, spec->rank, spec->shape);
 }
 
-static pli_value *through_factor(const weight_table *table, const model_weight *weight, int which,
-                                 pli_value *x) {
-    if (!x) return NULL;
-    lora_factor factor = weight_lora_factor(table, weight, which);
-    return pli_linear(x, state(pli_graph_of(x), factor.name, PLI_F32, 2, factor.shape), NULL);
+static bool is_quantized(void *context, const weight_spec *spec) {
+    const weight_table *table = context;
+    pli_weight_info info = {.size = sizeof info};
+    pli_store_get_weight_info(table->store, spec->name, &info);
+    return info.quantization != PLI_QUANTIZATION_NONE;
 }
 
-static pli_value *adapt(void *context, const weight_spec *spec, pli_value *x, pli_value *y) {
+static pli_value *through_factor(const weight_table *table, const model_weight *weight, int which,
+                                 product_function *product, pli_value *x) {
+    if (!x) return NULL;
+    lora_factor factor = weight_lora_factor(table, weight, which);
+    pli_value *matrix = state(pli_graph_of(x), factor.name, PLI_F32, 2, factor.shape);
+    return product(x, pli_transpose(matrix, 0, 1));
+}
+
+static pli_value *adapt(void *context, const weight_spec *spec, product_function *product,
+                        pli_value *x, pli_value *y) {
     const weight_table *table = context;
     const model_weight *weight = find(table, spec);
     if (!y || !weight->lora.rank) return y;
-    pli_value *narrow = through_factor(table, weight, LORA_A, x);
+    pli_value *narrow = through_factor(table, weight, LORA_A, product, x);
     narrow = pli_mul(narrow, pli_float(pli_graph_of(y), weight->lora.scale));
-    return pli_add(y, through_factor(table, weight, LORA_B, narrow));
+    return pli_add(y, through_factor(table, weight, LORA_B, product, narrow));
 }
 
 weight_source weight_table_source(weight_table *table) {
-    return (weight_source){.declare = declare_stored, .adapt = adapt, .context = table};
+    return (weight_source){
+        .declare = declare_stored, .is_quantized = is_quantized, .adapt = adapt, .context = table};
 }

@@ -24,28 +24,32 @@ typedef struct model_weight {
     lora_settings lora;
 } model_weight;
 
+/* How the caller wants the weights held. With no dtype and no quantization, as they were saved. */
+typedef struct {
+    pli_dtype dtype;
+    pli_quantization quantization;
+    pli_compute compute;
+    int threads;
+} weight_request;
+
 typedef struct {
     arena memory;
     const model_config *config;
     VEC(model_weight *) weights; /* the token embedding is first */
     map by_name;
     pli_store *store;
-    bool int8, fine_head; /* set these before filling; a fine head is f16 in place of int8 */
+    weight_request request;
+    double final_gain;    /* the largest of the final norm's; set it before filling, if known */
+    bool came_quantized;  /* some weight did, whatever it is now */
     bool rank_stabilized; /* the adapter's scales are alpha over the rank's root, not the rank */
     bool incomplete;      /* memory ran out while the weights were listed */
     peft_training peft;
 } weight_table;
 
 /* Lists the weights, which are yet to be filled. Free the table even after a failure. */
-pli_status weight_table_init(weight_table *table, const model_config *config);
+pli_status weight_table_init(weight_table *table, const model_config *config,
+                             weight_request request);
 void weight_table_free(weight_table *table);
-
-/* Refuses weights that would not fit in memory as `dtype`, before the first is filled. */
-pli_status weight_table_admit(const weight_table *table, pli_dtype dtype);
-
-/* Gives a weight its first values, converted to `dtype`, or to int8 if the table has it so. */
-pli_status weight_table_fill(weight_table *table, model_weight *weight, const pli_tensor *values,
-                             pli_dtype dtype);
 
 /* The token embedding's dtype, which stands for that of the model. */
 pli_dtype weight_table_dtype(const weight_table *table);

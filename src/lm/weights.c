@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "base/tensor.h"
+#include "lm/weight_formats.h"
 
 #include <fnmatch.h>
 #include <math.h>
@@ -36,15 +37,16 @@ static bool has_shape(const pli_tensor *tensor, int rank, const int64_t *shape) 
     return tensor->rank == rank && memcmp(tensor->shape, shape, (size_t)rank * sizeof *shape) == 0;
 }
 
-static pli_status compare(const checkpoint_tensor *a, const checkpoint_tensor *b, bool *equal) {
-    pli_tensor x, y;
-    TRY(checkpoint_view(a, &x));
-    TRY(checkpoint_view(b, &y));
-    size_t bytes = (size_t)pli_tensor_count(&x) * pli_dtype_size(x.dtype);
-    *equal = x.dtype == y.dtype && has_shape(&x, y.rank, y.shape) &&
-             (bytes == 0 || memcmp(x.data, y.data, bytes) == 0);
-    pli_tensor_file_evict(a->file, a->name);
-    pli_tensor_file_evict(b->file, b->name);
+static pli_status compare(const checkpoint *source, checkpoint_tensor *a, checkpoint_tensor *b,
+                          bool *equal) {
+    weight_values x, y;
+    TRY(checkpoint_read(source, a, &x));
+    TRY(checkpoint_read(source, b, &y));
+    *equal = x.tensor.dtype == y.tensor.dtype && x.quantization == y.quantization &&
+             has_shape(&x.tensor, y.tensor.rank, y.tensor.shape) && x.bytes == y.bytes &&
+             (x.bytes == 0 || memcmp(x.tensor.data, y.tensor.data, x.bytes) == 0);
+    checkpoint_evict(source, a);
+    checkpoint_evict(source, b);
     return PLI_OK;
 }
 
@@ -58,7 +60,7 @@ pli_status weights_check_tying(const weight_loader *loader, model_config *config
         bool put = map_put(&source->by_name, &source->memory, name.text, strlen(name.text), head);
         return put ? PLI_OK : PLI_ERROR_MEMORY;
     }
-    TRY(compare(head, embedding, &config->tied));
+    TRY(compare(loader->source, head, embedding, &config->tied));
     if (!config->tied)
         pli_report(PLI_LOG_WARNING, "%s: tie_word_embeddings is ignored, since %s differs from %s",
                    loader->source->folder, head->name, embedding->name);
@@ -80,7 +82,9 @@ pli_status weights_check_tensor(const char *path, const char *name, const pli_te
     return PLI_ERROR_FORMAT;
 }
 
-static pli_status claim(const weight_loader *loader, model_weight *weight) {
+/* Adds the memory that the weight will take to *bytes. */
+static pli_status claim(const weight_loader *loader, const weight_table *table,
+                        model_weight *weight, double *bytes) {
     const weight_spec *spec = &weight->spec;
     checkpoint_tensor *tensor = find(loader, spec->name);
     if (!tensor)
@@ -88,11 +92,17 @@ static pli_status claim(const weight_loader *loader, model_weight *weight) {
                     loader->source->folder, spec->name,
                     spec->role == WEIGHT_HEAD ? ", and config.json does not set tie_word_embeddings"
                                               : "");
-    pli_tensor view;
-    TRY(checkpoint_view(tensor, &view));
+    weight_values values;
+    TRY(checkpoint_describe(loader->source, tensor, &values));
     tensor->weight = weight;
-    return weights_check_tensor(tensor->path, tensor->name, &view, "config.json implies",
-                                spec->rank, spec->shape);
+    TRY(weights_check_tensor(tensor->path, tensor->name, &values.tensor,
+                             loader->source->gguf ? "the metadata implies" : "config.json implies",
+                             spec->rank, spec->shape));
+    if (values.quantization && spec->rank != 2)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "%s: %s is %s, and only a matrix may be quantised",
+                    tensor->path, tensor->name, pli_quantization_name(values.quantization));
+    *bytes += weight_formats_room(table, weight, &values);
+    return PLI_OK;
 }
 
 /* What transformers used to save beside the weights, and the copy of a tied head. */
@@ -126,55 +136,35 @@ static int largest_first(const void *a, const void *b) {
     return (x < y) - (x > y);
 }
 
-static double real_at(const pli_tensor *x, int64_t index) {
-    return scalar_load(x->data, x->dtype, index).real;
-}
-
-/* A large gain in the final norm magnifies the head's rounding. Noise of deviation s in the logits
- * costs about s * s / 2 of the perplexity, and the worst case puts the whole norm on that gain. */
-static pli_status judge_head(const weight_loader *loader, weight_table *table) {
-    enum { SAMPLES = 1 << 16 };
-    const double most_loss = 0.01, step_per_deviation = 2.2 / 127; /* 2.2: the largest of 32 */
-    model_weight *const *listed = table->weights.items;
-    while (!weight_is_head(table, *listed)) listed++;
-    const model_weight *head = *listed;
-    char norm[WEIGHT_NAME_BYTES];
-    snprintf(norm, sizeof norm, "%s.weight", loader->modules->final_norm);
-    pli_tensor gains, values;
-    TRY(checkpoint_view(find(loader, norm), &gains));
-    TRY(checkpoint_view(find(loader, head->spec.name), &values));
-    double gain = 0, squares = 0;
-    for (int64_t i = 0; i < gains.shape[0]; i++) gain = fmax(gain, fabs(real_at(&gains, i)));
-    for (int i = 0; i < SAMPLES; i++)
-        squares += pow(real_at(&values, (int64_t)((uint64_t)random_bits(0, i) %
-                                                  (uint64_t)weight_elements(head))),
-                       2);
-    double rounding_variance = squares / SAMPLES * step_per_deviation * step_per_deviation / 12;
-    table->fine_head = gain * gain * (double)gains.shape[0] * rounding_variance / 2 > most_loss;
+static pli_status find_final_gain(const weight_loader *loader, weight_table *table) {
+    weight_values gains;
+    checkpoint_tensor *norm = find(loader, weight_of(loader->modules->final_norm).text);
+    TRY(checkpoint_read(loader->source, norm, &gains));
+    for (int64_t i = 0; i < gains.tensor.shape[0]; i++)
+        table->final_gain = fmax(table->final_gain,
+                                 fabs(scalar_load(gains.tensor.data, gains.tensor.dtype, i).real));
     return PLI_OK;
-}
-
-static pli_dtype dtype_for(const weight_loader *loader, const pli_tensor *saved) {
-    return loader->wanted ? loader->wanted : dtype_is_half(saved->dtype) ? saved->dtype : PLI_F32;
 }
 
 pli_status weights_load(const weight_loader *loader, weight_table *table) {
     checkpoint *source = loader->source;
-    for (int i = 0; i < table->weights.count; i++) TRY(claim(loader, table->weights.items[i]));
+    double bytes = 0;
+    for (int i = 0; i < table->weights.count; i++)
+        TRY(claim(loader, table, table->weights.items[i], &bytes));
     warn_of_leftovers(source);
-    if (table->int8) TRY(judge_head(loader, table));
+    TRY(weight_formats_admit(table, bytes));
+    TRY(find_final_gain(loader, table));
     /* A tensor is in memory twice while it is copied, which matters least at the start. */
     qsort(source->tensors.items, (size_t)source->tensors.count, sizeof(checkpoint_tensor *),
           largest_first);
-    pli_tensor view;
-    TRY(checkpoint_view(source->tensors.items[0], &view));
-    TRY(weight_table_admit(table, dtype_for(loader, &view)));
     for (int i = 0; i < source->tensors.count; i++) {
-        const checkpoint_tensor *tensor = source->tensors.items[i];
+        checkpoint_tensor *tensor = source->tensors.items[i];
         if (!tensor->weight) continue;
-        TRY(checkpoint_view(tensor, &view));
-        TRY(weight_table_fill(table, tensor->weight, &view, dtype_for(loader, &view)));
-        pli_tensor_file_evict(tensor->file, tensor->name);
+        weight_values values;
+        TRY(checkpoint_read(source, tensor, &values));
+        pli_status status = weight_formats_fill(table, tensor->weight, &values);
+        if (status != PLI_OK) return FAIL(status, "%s: %s", tensor->path, pli_last_error());
+        checkpoint_evict(source, tensor);
     }
     return PLI_OK;
 }

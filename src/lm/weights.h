@@ -8,7 +8,6 @@
 typedef struct {
     checkpoint *source;
     const family_modules *modules;
-    pli_dtype wanted; /* PLI_NO_DTYPE for each as it is stored */
 } weight_loader;
 
 /* Corrects config->tied for files that hold a head of their own, or nothing but the head. */

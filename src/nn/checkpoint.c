@@ -23,12 +23,9 @@
 
 static const sealed_format format = {"checkpoint", RESERVED "version", 1};
 
-enum {
-    HASH_LOW,
-    HASH_HIGH,
-    FROZEN_DTYPE,
-    FROZEN_SHAPE
-}; /* the words that record a frozen tensor */
+/* The words that record a frozen tensor. If its packed bytes were hashed, the dtype's word is minus
+ * its quantization. */
+enum { HASH_LOW, HASH_HIGH, FROZEN_DTYPE, FROZEN_SHAPE };
 
 static bool has_prefix(const char *name, const char *prefix) {
     return strncmp(name, prefix, strlen(prefix)) == 0;
@@ -47,21 +44,50 @@ static pli_status list_stored(contents *all, pli_store *store, const char *name)
 }
 
 /* It hashes a copy, because a view would take the tensor out of its fast layout for good. */
-static pli_status list_frozen(contents *all, pli_store *store, const char *name) {
+static pli_status hash_values(pli_store *store, const char *name, XXH128_hash_t *hash) {
     pli_tensor copy;
     TRY(pli_store_get(store, name, &copy));
-    XXH128_hash_t hash = XXH3_128bits(copy.data, bytes_of(&copy));
-    int64_t words[FROZEN_SHAPE + PLI_MAX_RANK] = {(int64_t)hash.low64, (int64_t)hash.high64,
-                                                  copy.dtype};
-    size_t count = FROZEN_SHAPE;
-    for (int axis = 0; axis < copy.rank; axis++) words[count++] = copy.shape[axis];
+    *hash = XXH3_128bits(copy.data, bytes_of(&copy));
     pli_tensor_free(&copy);
-    return contents_add_words(all, joined_name(&all->memory, FROZEN, name), words,
-                              count * sizeof *words);
+    return PLI_OK;
+}
+
+static pli_status hash_packed(pli_store *store, const char *name, size_t bytes,
+                              XXH128_hash_t *hash) {
+    void *copy = mem_alloc(bytes);
+    pli_status status = copy ? pli_store_get_packed(store, name, copy, bytes) : PLI_ERROR_MEMORY;
+    if (status == PLI_OK) *hash = XXH3_128bits(copy, bytes);
+    mem_free(copy);
+    return status;
+}
+
+static bool records_values(const pli_tensor_file *file, const char *record) {
+    pli_tensor words;
+    return pli_tensor_file_has(file, record) &&
+           sealed_read_words(&format, file, record, FROZEN_SHAPE, &words) == PLI_OK &&
+           sealed_word(&words, FROZEN_DTYPE) > 0;
+}
+
+/* A quantised matrix is not decoded, unless the file being loaded has the hash of its values. */
+static pli_status list_frozen(contents *all, pli_store *store, const char *name,
+                              const pli_tensor *type, const pli_tensor_file *loaded) {
+    const char *record = joined_name(&all->memory, FROZEN, name);
+    pli_weight_info held = {.size = sizeof held};
+    TRY(pli_store_get_weight_info(store, name, &held));
+    bool packed = held.quantization && !records_values(loaded, record);
+    XXH128_hash_t hash = {0};
+    TRY(packed ? hash_packed(store, name, (size_t)held.bytes, &hash)
+               : hash_values(store, name, &hash));
+    int64_t words[FROZEN_SHAPE + PLI_MAX_RANK] = {(int64_t)hash.low64, (int64_t)hash.high64,
+                                                  packed ? -(int64_t)held.quantization
+                                                         : (int64_t)type->dtype};
+    size_t count = FROZEN_SHAPE;
+    for (int axis = 0; axis < type->rank; axis++) words[count++] = type->shape[axis];
+    return contents_add_words(all, record, words, count * sizeof *words);
 }
 
 static pli_status list_parameter(contents *all, const pli_train_state *state, const parameter *item,
-                                 bool with_gradient) {
+                                 bool with_gradient, const pli_tensor_file *loaded) {
     pli_tensor stored;
     TRY(pli_store_describe(state->store, item->name, &stored));
     const char *type = type_name(&all->memory, &stored);
@@ -71,7 +97,8 @@ static pli_status list_parameter(contents *all, const pli_train_state *state, co
                     item->name, item->type, type);
     const int64_t role[] = {item->role, item->group};
     TRY(contents_add_words(all, joined_name(&all->memory, ROLE_OF, item->name), role, sizeof role));
-    if (item->role == PLI_FROZEN) return list_frozen(all, state->store, item->name);
+    if (item->role == PLI_FROZEN)
+        return list_frozen(all, state->store, item->name, &stored, loaded);
     TRY(list_stored(all, state->store, item->name));
     for (int i = 0; i < MOST_MOMENTS && item->moments[i]; i++)
         TRY(state->sharded ? contents_add(all, item->moments[i], stored) /* a type with no data */
@@ -80,10 +107,12 @@ static pli_status list_parameter(contents *all, const pli_train_state *state, co
                                            : PLI_OK;
 }
 
-static pli_status list_state(contents *all, const pli_train_state *state, bool mid_step) {
+/* `loaded` is the file that the list will be held against, or NULL. */
+static pli_status list_state(contents *all, const pli_train_state *state, bool mid_step,
+                             const pli_tensor_file *loaded) {
     TRY(contents_add_integer(all, OPTIMIZER, state->optimizer));
     for (int i = 0; i < state->parameters.count; i++)
-        TRY(list_parameter(all, state, &state->parameters.items[i], mid_step));
+        TRY(list_parameter(all, state, &state->parameters.items[i], mid_step, loaded));
     for (int i = 0; i < (mid_step ? COUNTER_COUNT : COUNTER_LOSS_SUM); i++)
         TRY(list_stored(all, state->private_store, counter_defs[i].name));
     const int64_t table[] = {int_max(state->group_count, 1), HYPERPARAMETER_COUNT};
@@ -103,7 +132,7 @@ static pli_status list_for_saving(contents *all, const pli_train_state *state, c
     if (mid_step && state->communicator)
         return FAIL(PLI_ERROR_UNSUPPORTED, "several ranks can save only between steps");
     if (pli_communicator_rank(state->communicator) != 0) return PLI_OK;
-    TRY(list_state(all, state, mid_step));
+    TRY(list_state(all, state, mid_step, NULL));
     TRY(contents_add_words(all, NOTE, note, note_length));
     return contents_add_integer(all, NOTE_LENGTH, (int64_t)note_length);
 }
@@ -163,8 +192,12 @@ static void print_frozen(text_buffer *out, const pli_tensor *words) {
     int64_t shape[PLI_MAX_RANK];
     int rank = (int)int_min(pli_tensor_count(words) - FROZEN_SHAPE, PLI_MAX_RANK);
     for (int axis = 0; axis < rank; axis++) shape[axis] = sealed_word(words, FROZEN_SHAPE + axis);
+    int64_t dtype = sealed_word(words, FROZEN_DTYPE);
+    const char *quantization =
+        dtype < 0 && dtype > INT32_MIN ? pli_quantization_name((pli_quantization)-dtype) : NULL;
     text_add(out, "a frozen ");
-    tensor_print_type(out, (pli_dtype)sealed_word(words, FROZEN_DTYPE), rank, shape);
+    tensor_print_type(out, quantization ? PLI_F32 : (pli_dtype)dtype, rank, shape);
+    if (quantization) text_printf(out, " in %s", quantization);
     text_printf(out, " with hash %016" PRIx64 "%016" PRIx64,
                 (uint64_t)sealed_word(words, HASH_HIGH), (uint64_t)sealed_word(words, HASH_LOW));
 }
@@ -238,7 +271,7 @@ static pli_status check_file(contents *all, const pli_train_state *state,
     TRY(check_no_extra_parameters(file, state));
     TRY(sealed_read_integer(&format, file, counter_defs[COUNTER_MICRO_BATCHES].name,
                             &micro_batches));
-    TRY(list_state(all, state, micro_batches != 0));
+    TRY(list_state(all, state, micro_batches != 0, file));
     for (int i = 0; i < all->names.count; i++)
         TRY(check_tensor(file, all->names.items[i], &all->tensors.items[i]));
     TRY(check_values(file));

@@ -245,7 +245,9 @@ pli_status pli_train_state_get_info(const pli_train_state *state, pli_train_stat
     for (int i = 0; i < state->parameters.count; i++) {
         const parameter *item = &state->parameters.items[i];
         int64_t bytes = item->elements * (int64_t)pli_dtype_size(item->dtype);
-        ours.parameter_bytes += bytes;
+        pli_weight_info held = {.size = sizeof held};
+        pli_store_get_weight_info(state->store, item->name, &held);
+        ours.parameter_bytes += held.quantization ? held.bytes : bytes;
         if (item->role != PLI_TRAINED) continue;
         ours.trained_elements += item->elements;
         ours.gradient_bytes += bytes;

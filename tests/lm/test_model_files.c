@@ -147,7 +147,7 @@ TEST(other_kinds_of_weights_get_advice) {
     folder = testing_folder();
     assert_refused(folder, "config.json");
     testing_write(folder, "tiny-q4.gguf", "", 0);
-    assert_refused(folder, "does not read GGUF");
+    assert_refused(folder, "give the path of the .gguf file");
 }
 
 int main(void) {

@@ -126,14 +126,14 @@ TEST(a_version_1_run_resumes) {
 }
 
 TEST(the_run_of_a_newer_release_is_refused_by_its_number) {
-    static const char note[] = "{\"version\": 2}";
+    static const char note[] = "{\"version\": 3}";
     const char *folder = testing_folder();
     pli_train_state *state = pli_train_state_new(NULL);
     assert_ok(pli_train_state_save(state, tiny_path(folder, "checkpoint.safetensors"), note,
                                    strlen(note)));
     pli_train_state_free(state);
     assert_int_equal(train_adapter(folder, true, 0).status, PLI_ERROR_UNSUPPORTED);
-    assert_error_has("from a newer release", "version 2");
+    assert_error_has("from a newer release", "version 3");
 }
 
 TEST(no_other_files_are_overwritten) {

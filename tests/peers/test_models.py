@@ -106,14 +106,14 @@ def test_half_weights_in_shards(dtype, tmp_path, score_error):
     make_model("qwen2").to(dtype).save_pretrained(tmp_path, max_shard_size="20KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 2
     widened = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32)
-    assert score_error(tmp_path, widened, random_rows(70, 9), "--kv", "f32") < 1e-4
+    assert score_error(tmp_path, widened, random_rows(70, 9), "--kv=f32", "--compute=f32") < 1e-4
 
 
 def test_weights_rounded_on_loading(tmp_path, score_error):
     model = make_model("gpt2")
     model.save_pretrained(tmp_path)
     rounded = model.to(torch.bfloat16).float()
-    options = ["--weights", "bf16", "--kv", "f32"]
+    options = ["--weights", "bf16", "--kv", "f32", "--compute", "f32"]
     assert score_error(tmp_path, rounded, random_rows(70, 9), *options) < 1e-4
 
 

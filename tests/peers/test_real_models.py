@@ -30,14 +30,17 @@ def test_greedy_continuation(name, pliant, continuation, score_error):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_int8_keeps_the_perplexity(name, pliant, record_property):
+def test_rounding_keeps_the_perplexity(name, pliant, record_property):
     text = (Path(__file__).resolve().parents[2] / "docs" / "architecture.md").read_text()
     records = [{"text": section[:2000]} for section in text.split("\n## ")]
 
-    def perplexity(weights):
-        rows = [row["logprobs"] for row in pliant("score", name, records, "--weights", weights)]
+    def perplexity(*options):
+        rows = [row["logprobs"] for row in pliant("score", name, records, *options)]
         return math.exp(-sum(map(sum, rows)) / sum(map(len, rows)))
 
-    ratio = perplexity("int8") / perplexity("f32")
-    record_property("perplexity_ratio", ratio)
-    assert ratio != 1 and abs(ratio - 1) < 0.01
+    exact = perplexity("--weights=f32")
+    int8 = perplexity("--weights=int8") / exact
+    bf16 = perplexity("--weights=bf16", "--compute=bf16") / exact
+    record_property("perplexity_ratios", {"int8": int8, "bf16": bf16})
+    assert int8 != 1 and abs(int8 - 1) < 0.01
+    assert bf16 != 1 and bf16 < 1.005

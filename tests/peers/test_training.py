@@ -177,6 +177,7 @@ def test_lora(name, dtype, settings, tmp_path, train, follow, score_error):
     records, rows = mixed_records()
     source = save_with_tokenizer(make_model(name).to(dtype), tmp_path / "source")
     recipe, lora = Recipe(lr=1e-2, weight_decay=0.1), ["--lora", 4, *settings]
+    lora += ["--compute", "f32"]
     train(source, records, tmp_path / "start", *lora, "--steps", 0)
     steps, _ = train(source, records, tmp_path / "adapter", *lora, *recipe.options())
     train(source, records, tmp_path / "merged", *lora, *recipe.options(), "--merge")
@@ -192,7 +193,7 @@ def test_lora(name, dtype, settings, tmp_path, train, follow, score_error):
     ids = torch.tensor(random_rows(50))
     for other in (loaded, load_whole(tmp_path / "merged")):
         assert (other(ids).logits - model(ids).logits).abs().max() < 1e-3
-    options = ["--adapter", tmp_path / "adapter", "--kv", "f32"]
+    options = ["--adapter", tmp_path / "adapter", "--kv", "f32", "--compute", "f32"]
     assert score_error(source, loaded, random_rows(50, 9), *options) < 1e-4
 
 

@@ -65,6 +65,35 @@ def test_it_scores_saves_and_adapts(model, tmp_path):
     assert loaded.info["adapter_parameters"] == 0
 
 
+def test_it_converts_and_trains_on_packed_weights(model, tmp_path):
+    model.save(tmp_path / "model")
+    pliant.lm.convert(tmp_path / "model", tmp_path / "small", weights="int4")
+    small = pliant.lm.load(tmp_path / "small")
+    assert (small.info["quantization"], small.info["compute"]) == ("int4", "int8")
+    assert small.generate("bees").text == " 21 sea"
+    scores = small.score(TEXT).tobytes()
+    assert pliant.lm.load(tmp_path / "model", weights="int4").score(TEXT).tobytes() == scores
+    assert pliant.lm.load(tmp_path / "small", compute="f32").score(TEXT).tobytes() != scores
+    with pytest.raises(pliant.ArgumentError, match="new or empty"):
+        pliant.lm.convert(tmp_path / "model", tmp_path / "small")
+    with pytest.raises(pliant.Error, match="cannot round"):
+        pliant.lm.load(tmp_path / "model", weights="Q4_K")
+
+    small.add_adapter(2)
+    before = small.info["weight_bytes"]
+    assert small.train(["sea 21"], steps=2)["compute"] == "int8"
+    assert small.info["weight_bytes"] == before and small.score(TEXT).tobytes() != scores
+
+
+def test_it_trains_in_mixed_precision(blank):
+    model = pliant.lm.load(blank, from_scratch=True)
+    summary = model.train([TEXT], steps=80, learning_rate=1e-2, compute="bf16")
+    assert (summary["compute"], model.info["weights"]) == ("bf16", "f32")
+    assert model.generate("bees").text == " 21 sea"
+    with pytest.raises(pliant.ArgumentError, match="auto, f32, bf16"):
+        pliant.lm.load(blank, compute="int8")
+
+
 def test_an_option_is_applied_or_refused(blank, tmp_path):
     model = pliant.lm.load(blank, from_scratch=True)
     for function, name in [

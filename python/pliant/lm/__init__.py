@@ -1,7 +1,7 @@
-"""Language models from Hugging Face folders: load, generate, score and train."""
+"""Language models from Hugging Face folders and GGUF files: load, generate, score and train."""
 
 from ._generator import Generation, Generator, Sampling, Update
-from ._model import Model, TrainProgress, load
+from ._model import Model, TrainProgress, convert, load
 from ._text import Data, Tokenizer
 
 __all__ = [
@@ -13,5 +13,6 @@ __all__ = [
     "Tokenizer",
     "TrainProgress",
     "Update",
+    "convert",
     "load",
 ]

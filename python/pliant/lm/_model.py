@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -36,8 +37,10 @@ _SCHEDULES = {
     name: getattr(lib, f"PLI_SCHEDULE_{name.upper()}") for name in ("constant", "linear", "cosine")
 }
 _BATCHINGS = {"ragged": lib.PLI_BATCHING_RAGGED, "buckets": lib.PLI_BATCHING_BUCKETS}
-_QUANTIZATIONS = {lib.PLI_QUANTIZATION_NONE: None, lib.PLI_QUANTIZATION_INT8: "int8"}
+_COMPUTES = {name: getattr(lib, f"PLI_COMPUTE_{name.upper()}") for name in ("auto", "f32", "bf16")}
 _OPTIMIZERS = {"adamw": lib.PLI_ADAMW, "sgd": lib.PLI_SGD}
+
+Compute = Literal["auto", "f32", "bf16"]
 
 
 @dataclass(frozen=True)
@@ -69,36 +72,69 @@ def _set_callback(
     setattr(options, name, callbacks.wrap(ctype, lambda _, *args: function(*args) or 0, on_failure))
 
 
+def _weight_fields(weights: Any) -> dict[str, int]:
+    """The fields of pli_model_options for a dtype, or for the name of a quantization."""
+    if weights is None:
+        return {}
+    for code in count(1):
+        if not (name := lib.pli_quantization_name(code)):
+            break
+        if isinstance(weights, str) and weights == decode(name):
+            return {"quantization": code}
+    return {"weights": dtype_code(dtype_name(weights))}
+
+
 def load(
     name: Path,
     *,
     revision: str | None = None,
     weights: Any = None,
+    compute: Compute = "auto",
     kv: Any = None,
     threads: int | None = None,
     device: str | None = None,
     from_scratch: bool = False,
     seed: int = 0,
 ) -> Model:
-    """A model from a Hugging Face folder, or from the hub by name. `weights` and `kv` are dtypes,
-    and `weights` may be "int8". `device` is "cpu" or "cuda".
-    With `from_scratch` its weights start at random."""
+    """A model from a Hugging Face folder, a GGUF file, or the hub by name. `weights` and `kv` are
+    dtypes, and `weights` may be "int8" or "int4". With `compute="f32"` no activation is rounded.
+    `device` is "cpu" or "cuda". With `from_scratch` its weights start at random."""
     folder = resolve(name, revision, skip_weights=from_scratch)
-    int8 = isinstance(weights, str) and weights == "int8"
-    weights = None if int8 else weights
-    codes = [None if dtype is None else dtype_code(dtype_name(dtype)) for dtype in (weights, kv)]
     compiling = compile_options(device)
     options = sized(
         "pli_model_options",
         compile=compiling,
-        weights=codes[0],
-        quantization=lib.PLI_QUANTIZATION_INT8 if int8 else None,
-        kv=codes[1],
+        **_weight_fields(weights),
+        compute=choice("compute", compute, _COMPUTES),
+        kv=None if kv is None else dtype_code(dtype_name(kv)),
         threads=threads,
         from_scratch=from_scratch,
         seed=seed,
     )
     return Model(own(lib.pli_model_load(folder, options), lib.pli_model_free))
+
+
+def convert(
+    name: Path,
+    folder: Path,
+    *,
+    revision: str | None = None,
+    weights: Any = None,
+    threads: int | None = None,
+    from_scratch: bool = False,
+    seed: int = 0,
+) -> None:
+    """Saves a model as `load` holds it with these options, in a new or empty folder. Quantised
+    weights stay packed, so that loading the folder need not round them again."""
+    source = resolve(name, revision, skip_weights=from_scratch)
+    options = sized(
+        "pli_model_options",
+        **_weight_fields(weights),
+        threads=threads,
+        from_scratch=from_scratch,
+        seed=seed,
+    )
+    check(lib.pli_convert(source, path_of(folder), options))
 
 
 class Model:
@@ -119,7 +155,8 @@ class Model:
     def info(self) -> dict[str, Any]:
         with self._turn.taken():
             info = read_info("pli_model_info", lib.pli_model_get_info, self._pointer)
-        info["quantization"] = _QUANTIZATIONS[info["quantization"]]
+        quantization = lib.pli_quantization_name(info["quantization"])
+        info["quantization"] = decode(quantization) if quantization else None
         return info | {name: decode(lib.pli_dtype_name(info[name])) for name in ("weights", "kv")}
 
     def prepare(self) -> None:
@@ -248,6 +285,7 @@ class Model:
         warmup: int = 0,
         dropout: float | None = None,
         recompute: bool = False,
+        compute: Compute = "auto",
         batching: Literal["ragged", "buckets"] = "ragged",
         buckets: Sequence[int] = (),
         max_length: int | None = None,
@@ -264,6 +302,8 @@ class Model:
     ) -> dict[str, Any]:
         """Trains the adapter if there is one, and else all weights. Returns a summary: see
         pli_train_summary.
+
+        `compute="bf16"` is mixed precision, and "auto" is the model's own arithmetic.
 
         A callback may generate, score or save. Ctrl-C, or an exception from a callback, ends the
         run after its step, and is raised once `folder` has a checkpoint to resume from.
@@ -292,6 +332,7 @@ class Model:
             warmup=warmup,
             dropout=_optional(dropout),
             recompute=recompute,
+            compute=choice("compute", compute, _COMPUTES),
             batching=choice("batching", "buckets" if buckets else batching, _BATCHINGS),
             bucket_count=len(buckets),
             buckets=sizes if buckets else None,

@@ -19,6 +19,9 @@ pli_value *next_token_loss(pli_step *step, void *context) {
                        .config = model->weights->config,
                        .weights = weight_table_source(model->weights),
                        .kv = pli_kv_new(graph, PLI_KV_UNCACHED, NULL),
+                       .arithmetic = model->arithmetic,
+                       .kv_dtype = model->kv_dtype,
+                       .imitates_cache = model->arithmetic != PLI_COMPUTE_F32,
                        .recompute = model->recompute};
     pli_kv_advance(net.kv, ids, 0, &rows);
     if (model->dropout > 0 && pli_step_is_training(step)) {
@@ -30,9 +33,8 @@ pli_value *next_token_loss(pli_step *step, void *context) {
     pli_value *hidden = transformer_trunk(&net, ids, positions, NULL);
     pli_value *predictors = token_batch_field(step, FIELD_PREDICTORS);
     if (predictors) hidden = pli_gather(hidden, 0, predictors);
-    hidden = transformer_final_norm(&net, hidden);
 
     pli_value *targets = token_batch_field(step, FIELD_TARGETS);
     pli_step_set_targets(step, pli_sum(pli_ge(targets, pli_int(graph, 0)), 0));
-    return pli_linear_cross_entropy(hidden, transformer_head(&net), NULL, targets, NULL);
+    return transformer_loss(&net, hidden, targets);
 }

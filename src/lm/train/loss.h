@@ -7,6 +7,8 @@
 
 typedef struct {
     weight_table *weights;
+    pli_compute arithmetic;
+    pli_dtype kv_dtype;
     double dropout;
     bool recompute;
 } next_token_model;

@@ -5,12 +5,15 @@
 
 #include "base/memory.h"
 #include "base/scalar.h"
+#include "lm/arithmetic.h"
 #include "lm/json_text.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-enum { NOTE_VERSION = 1 };
+#define ARITHMETIC "the arithmetic"
+
+enum { NOTE_VERSION = 2 };
 enum { WEIGHTS, FIXED, FREE, SECTIONS };
 static const char *const section_names[SECTIONS] = {"weights", "fixed", "free"};
 
@@ -69,6 +72,13 @@ static void record_options(note_writer *out, const pli_train_options *options) {
     record(out, FREE, "dropout", "%.9g", options->dropout.value);
 }
 
+static void record_arithmetic(note_writer *out, const pli_model *model, pli_compute arithmetic) {
+    record(out, FIXED, ARITHMETIC, "%s", arithmetic_name(arithmetic));
+    if (arithmetic != PLI_COMPUTE_F32)
+        record(out, FIXED, "the dtype of keys and values", "%s",
+               pli_dtype_name(arithmetic_kv_dtype(model, arithmetic)));
+}
+
 static void record_data(note_writer *out, const char *name, const dataset *set) {
     record(out, FIXED, name, "%zu records of %zu tokens with fingerprint %016" PRIx64, set->count,
            set->tokens.count, (uint64_t)set->fingerprint);
@@ -107,6 +117,7 @@ static pli_status write_note(text_buffer *note, const pli_model *model, const da
     record_config(&out, model);
     record_data(&out, "the data", set);
     record_options(&out, options);
+    record_arithmetic(&out, model, options->compute);
     if (held_out) record_course(&out, held_out, options);
     json_text_print(note, out.failed ? NULL : root, JSON_COMPACT);
     json_decref(root);
@@ -116,6 +127,13 @@ static pli_status write_note(text_buffer *note, const pli_model *model, const da
 pli_status run_note_write(text_buffer *note, const pli_model *model, const dataset *set,
                           const pli_train_options *options) {
     return write_note(note, model, set, NULL, options);
+}
+
+/* NULL if the entry is absent. Version 1 names no arithmetic, since all its runs were in f32. */
+static const char *saved_entry(const json_t *note, int section, const char *name) {
+    const json_t *entry = json_object_get(json_object_get(note, section_names[section]), name);
+    if (!entry && strcmp(name, ARITHMETIC) == 0) return arithmetic_name(PLI_COMPUTE_F32);
+    return json_string_value(entry);
 }
 
 /* Their note is of the checkpoint at `path`, or with NULL of rank 0. */
@@ -128,8 +146,7 @@ static pli_status compare_section(int section, const json_t *ours, const json_t 
                     path ? path : "the note of rank 0");
     const char *name;
     json_object_foreach(entries, name, value) {
-        const char *now = json_string_value(value),
-                   *then = json_string_value(json_object_get(saved, name));
+        const char *now = json_string_value(value), *then = saved_entry(theirs, section, name);
         if (!then) then = "absent";
         if (strcmp(now, then) == 0) continue;
         if (!path)
@@ -168,6 +185,22 @@ pli_status run_note_compare(const text_buffer *note, const char *checkpoint_path
     pli_status status = compare(note, saved, length, checkpoint_path);
     pli_text_free(saved);
     return status;
+}
+
+/* A note that names none of this release's is left for run_note_compare to refuse. */
+pli_status run_note_arithmetic(const char *checkpoint_path, pli_compute *arithmetic) {
+    size_t length;
+    char *saved = pli_checkpoint_note(checkpoint_path, &length);
+    if (!saved) return pli_last_status();
+    json_error_t error;
+    json_t *note = json_parse(saved, length, 0, &error);
+    pli_text_free(saved);
+    if (!note) TRY(json_had_memory(&error));
+    const char *name = saved_entry(note, FIXED, ARITHMETIC);
+    for (int each = 0; name && each < COMPUTES; each++)
+        if (strcmp(name, arithmetic_name((pli_compute)each)) == 0) *arithmetic = (pli_compute)each;
+    json_decref(note);
+    return PLI_OK;
 }
 
 static pli_status compare_with_first(pli_communicator *ranks, const text_buffer *note) {

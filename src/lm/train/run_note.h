@@ -12,6 +12,9 @@ pli_status run_note_write(text_buffer *note, const pli_model *model, const datas
  * other hyperparameters. */
 pli_status run_note_compare(const text_buffer *note, const char *checkpoint_path);
 
+/* The arithmetic of the run that wrote a checkpoint. */
+pli_status run_note_arithmetic(const char *checkpoint_path, pli_compute *arithmetic);
+
 /* Collective: refuses ranks that differ in any of that, or in any other option that they must
  * share. `held_out` may be empty. */
 pli_status run_note_compare_ranks(const pli_model *model, const dataset *set,

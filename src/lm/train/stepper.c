@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "lm/adapter/adapter.h"
+#include "lm/arithmetic.h"
 
 #include <math.h>
 
@@ -19,7 +20,6 @@ static pli_status add(pli_train_state *state, const char *name, pli_parameter_ro
 static pli_status add_parameters(pli_train_state *state, pli_model *model) {
     const weight_table *table = &model->weights;
     pli_parameter_role role = adapter_is_present(model) ? PLI_FROZEN : PLI_TRAINED;
-    if (role == PLI_TRAINED) TRY(model_widen(model));
     for (int i = 0; i < table->weights.count; i++) {
         const model_weight *weight = table->weights.items[i];
         TRY(add(state, weight->spec.name, role, weight->spec.rank == 2 ? MATRICES : VECTORS));
@@ -36,6 +36,16 @@ static pli_status set_hyperparameters(pli_train_state *state, const pli_train_op
     return pli_train_state_set(state, PLI_ALL_GROUPS, PLI_CLIP_NORM, options->clip_norm.value);
 }
 
+/* The model keeps the run's arithmetic, so that it generates and scores as it is trained. */
+static pli_status prepare_model(pli_model *model, pli_compute arithmetic) {
+    if (!adapter_is_present(model)) TRY(model_widen(model));
+    if (arithmetic_of(model) != arithmetic) {
+        model_forget_program(model);
+        model->weights.request.compute = arithmetic;
+    }
+    return arithmetic_apply(model);
+}
+
 static pli_status set_up(train_stepper *stepper, pli_model *model,
                          const pli_train_options *options) {
     pli_train_state_options state = {.size = sizeof state,
@@ -50,8 +60,9 @@ static pli_status set_up(train_stepper *stepper, pli_model *model,
                                     .threads = pli_runner_threads(model->runner),
                                     .compile = &model->compile};
     stepper->options = options;
-    stepper->definition =
-        (next_token_model){&model->weights, options->dropout.value, options->recompute};
+    TRY(prepare_model(model, options->compute));
+    stepper->definition = (next_token_model){&model->weights, options->compute, model->cache_dtype,
+                                             options->dropout.value, options->recompute};
     stepper->objective = pli_objective_new(next_token_loss, &stepper->definition);
     stepper->cache = stepper->objective ? pli_step_cache_new(&cache) : NULL;
     stepper->state = stepper->cache ? pli_train_state_new(&state) : NULL;

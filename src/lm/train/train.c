@@ -3,6 +3,7 @@
  * With several ranks, whatever can fail on one of them alone is followed by `agree`, so that all
  * leave at the same place. */
 #include "base/options.h"
+#include "lm/arithmetic.h"
 #include "lm/train/run_folder.h"
 #include "lm/train/run_note.h"
 #include "lm/train/stepper.h"
@@ -30,6 +31,10 @@ static bool writes_files(const train_run *run) {
     return run->options.folder && pli_communicator_rank(run->options.communicator) == 0;
 }
 
+static const char *resumed_from(const train_run *run) {
+    return run->options.resume ? run->folder.checkpoint_path : NULL;
+}
+
 static pli_status read_inputs(train_run *run, pli_data *data, const pli_train_options *given) {
     const pli_train_options *options = &run->options;
     length_limit limit;
@@ -39,8 +44,8 @@ static pli_status read_inputs(train_run *run, pli_data *data, const pli_train_op
     run->summary.records = (int64_t)run->data.count;
     TRY(dataset_count_lengths(&run->data, &run->summary.distinct_lengths));
     TRY(train_schedule_init(&run->schedule, options, run->summary.records));
-    return options->folder ? run_folder_find(&run->folder, options->folder, options->resume)
-                           : PLI_OK;
+    if (options->folder) TRY(run_folder_find(&run->folder, options->folder, options->resume));
+    return train_options_settle_compute(&run->options, run->model, resumed_from(run));
 }
 
 static pli_status take_folder(train_run *run) {
@@ -60,8 +65,10 @@ static pli_status check(train_run *run, pli_data *data, const pli_train_options 
 
 static pli_status start(train_run *run) {
     const pli_train_options *options = &run->options;
-    TRY(train_stepper_init(&run->stepper, run->model, options,
-                           options->resume ? run->folder.checkpoint_path : NULL));
+    train_options_warn_of_decoding(run->model);
+    TRY(train_stepper_init(&run->stepper, run->model, options, resumed_from(run)));
+    run->summary.isa = arithmetic_isa(run->model);
+    run->summary.compute = arithmetic_of_layers(run->model, options->compute);
     pli_train_state_info state = {.size = sizeof state};
     TRY(pli_train_state_get_info(run->stepper.state, &state));
     run->summary.steps = state.steps;

@@ -5,6 +5,9 @@
 #include "base/options.h"
 #include "base/scalar.h"
 #include "lm/adapter/adapter.h"
+#include "lm/arithmetic.h"
+#include "lm/train/run_note.h"
+#include "lm/weight_formats.h"
 
 #include <float.h>
 #include <inttypes.h>
@@ -91,8 +94,26 @@ pli_status train_options_read(pli_train_options *options, length_limit *limit,
     TRY(options_read(options, sizeof *options, given, "pli_train_options"));
     fill_defaults(options);
     TRY(check_ranges(options));
+    TRY(arithmetic_check(options->compute));
     TRY(check_combination(options, model));
     return find_limit(limit, options, &model->config);
+}
+
+pli_status train_options_settle_compute(pli_train_options *options, const pli_model *model,
+                                        const char *checkpoint_path) {
+    pli_compute compute = options->compute ? options->compute : model->weights.request.compute;
+    if (!compute && checkpoint_path) TRY(run_note_arithmetic(checkpoint_path, &compute));
+    /* Trained weights become f32, for which nothing is rounded unless that is asked for. */
+    if (!compute && !adapter_is_present(model)) compute = PLI_COMPUTE_F32;
+    options->compute = arithmetic_for(model, compute);
+    return PLI_OK;
+}
+
+void train_options_warn_of_decoding(const pli_model *model) {
+    const weight_table *table = &model->weights;
+    if (!adapter_is_present(model) && (table->came_quantized || weight_formats_commonest(table)))
+        pli_report(PLI_LOG_WARNING, "training all weights decodes the quantised ones to f32, and "
+                                    "gives an f32 model; with LoRA they stay packed");
 }
 
 void train_options_warn(const pli_train_options *options, const pli_model *model) {
