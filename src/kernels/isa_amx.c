@@ -5,12 +5,10 @@
 #include "kernels/amx_tiles.h"
 #include "kernels/avx512_transpose.h"
 #include "kernels/matrix_unit.h"
+#include "kernels/unrolling.h"
 
 #include <float.h>
 #include <math.h>
-
-#define INLINE static inline __attribute__((always_inline))
-#define FOR_UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 
 enum {
     LANES = 16,

@@ -39,10 +39,9 @@ typedef uint64_t __mmask64;
 
 // clang-format off
 VECTOR(i8x16, int8_t, 16);    VECTOR(i8x32, int8_t, 32);    VECTOR(i8x64, int8_t, 64);
-VECTOR(u8x16, uint8_t, 16);   VECTOR(u8x32, uint8_t, 32);   VECTOR(u8x64, uint8_t, 64);
-VECTOR(i16x16, int16_t, 32);  VECTOR(i16x32, int16_t, 64);
+VECTOR(u8x32, uint8_t, 32);   VECTOR(u8x64, uint8_t, 64);
 VECTOR(u16x16, uint16_t, 32); VECTOR(u16x32, uint16_t, 64);
-VECTOR(i32x8, int32_t, 32);   VECTOR(i32x16, int32_t, 64);
+VECTOR(i32x16, int32_t, 64);
 VECTOR(u32x4, uint32_t, 16);  VECTOR(u32x8, uint32_t, 32);  VECTOR(u32x16, uint32_t, 64);
 // clang-format on
 
@@ -85,8 +84,6 @@ WHOLE(__m512i, _mm512_setzero_si512(void), (__m512i){0})
 WHOLE(__m512, _mm512_setzero_ps(void), (__m512){0})
 WHOLE(__m512, _mm512_set1_ps(float x), ((model_halves){.half = {_mm256_set1_ps(x), _mm256_set1_ps(x)}}).whole)
 LANEWISE(__m512i, i32x16, _mm512_set1_epi32(int x), x)
-LANEWISE(__m512i, i16x32, _mm512_set1_epi16(short x), x)
-LANEWISE(__m512i, i8x64, _mm512_set1_epi8(char x), x)
 #define _mm512_setr_epi32(...) ((__m512i)(i32x16){__VA_ARGS__})
 LANEWISE(__m512i, u32x16, _mm512_broadcast_i32x4(__m128i a), ((u32x4)a)[i % 4])
 LANEWISE(__m512, u32x16, _mm512_permutex2var_ps(__m512 a, __m512i from, __m512 b), ((u32x16)(AT(u32x16, from) & 16 ? b : a))[AT(u32x16, from) & 15])
@@ -98,16 +95,8 @@ LANEWISE(__m512i, u8x64, _mm512_shuffle_epi8(__m512i a, __m512i from), AT(u8x64,
 
 /* ---- Integers ---- */
 
-WHOLE(__m512i, _mm512_and_si512(__m512i a, __m512i b), a & b)
-WHOLE(__m512i, _mm512_or_si512(__m512i a, __m512i b), a | b)
-WHOLE(__m512i, _mm512_xor_si512(__m512i a, __m512i b), a ^ b)
 WHOLE(__m512i, _mm512_add_epi32(__m512i a, __m512i b), (u32x16)a + (u32x16)b)
-WHOLE(__m512i, _mm512_sub_epi32(__m512i a, __m512i b), (u32x16)a - (u32x16)b)
-WHOLE(__m512i, _mm512_mullo_epi32(__m512i a, __m512i b), (u32x16)a * (u32x16)b)
 WHOLE(__m512i, _mm512_slli_epi32(__m512i a, unsigned count), count < 32 ? (u32x16)a << count : (u32x16){0})
-WHOLE(__m512i, _mm512_srli_epi32(__m512i a, unsigned count), count < 32 ? (u32x16)a >> count : (u32x16){0})
-LANEWISE(__m512i, u16x32, _mm512_slli_epi16(__m512i a, unsigned count), count < 16 ? AT(u16x32, a) << count : 0)
-LANEWISE(__m512i, u16x32, _mm512_srli_epi16(__m512i a, unsigned count), count < 16 ? AT(u16x32, a) >> count : 0)
 
 /* VNNI: four products of an unsigned and a signed byte. The sum wraps. */
 #define DOT_OF_BYTES(unsigned_lanes, a, signed_lanes, b)                     \
@@ -130,8 +119,6 @@ static inline uint16_t model_bf16(uint32_t bits) {
 
 LANEWISE(__m512bh, u16x32, _mm512_cvtne2ps_pbh(__m512 high, __m512 low), model_bf16(i < 16 ? ((u32x16)low)[i] : ((u32x16)high)[i - 16]))
 LANEWISE(__m512i, i32x16, _mm512_cvtepi8_epi32(__m128i a), AT(i8x16, a))
-LANEWISE(__m512i, i32x16, _mm512_cvtepu8_epi32(__m128i a), AT(u8x16, a))
-LANEWISE(__m512i, i32x16, _mm512_cvtepi16_epi32(__m256i a), AT(i16x16, a))
 LANEWISE(__m512i, i32x16, _mm512_cvtepu16_epi32(__m256i a), AT(u16x16, a))
 LANEWISE(__m512, __m512, _mm512_cvtepi32_ps(__m512i a), AT(i32x16, a))
 LANEWISE(__m512, __m512, _mm512_cvtph_ps(__m256i a), _cvtsh_ss(AT(u16x16, a)))
@@ -139,8 +126,6 @@ LANEWISE(__m512, __m512, _mm512_cvtph_ps(__m256i a), _cvtsh_ss(AT(u16x16, a)))
 /* ---- Floats ---- */
 
 WHOLE(__m512, _mm512_add_ps(__m512 a, __m512 b), a + b)
-WHOLE(__m512, _mm512_sub_ps(__m512 a, __m512 b), a - b)
-WHOLE(__m512, _mm512_mul_ps(__m512 a, __m512 b), a * b)
 LANEWISE(__m512, __m512, _mm512_max_ps(__m512 a, __m512 b), a[i] > b[i] ? a[i] : b[i])
 LANEWISE(__m512, __m512, _mm512_mask_mul_ps(__m512 others, __mmask16 k, __m512 a, __m512 b), k >> i & 1 ? a[i] * b[i] : others[i])
 LANEWISE(__m512, __m512, _mm512_maskz_mul_ps(__mmask16 k, __m512 a, __m512 b), k >> i & 1 ? a[i] * b[i] : 0)
