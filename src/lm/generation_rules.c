@@ -41,6 +41,8 @@ static const struct {
     {"min_p", 0, IF_SAMPLING},
     {"top_h", NAN, IF_SAMPLING},
     {"typical_p", 1, IF_SAMPLING},
+    {"xtc_probability", 0, IF_SAMPLING}, /* this and the next come from GGUF files */
+    {"mirostat", 0, IF_SAMPLING},
     {"epsilon_cutoff", 0, IF_SAMPLING},
     {"eta_cutoff", 0, IF_SAMPLING},
     {"length_penalty", 1, IF_SEARCHING},

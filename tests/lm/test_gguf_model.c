@@ -2,9 +2,11 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "lm/config.h"
+#include "lm/generation_rules.h"
 #include "lm/gguf/gguf_model.h"
 #include "support/gguf_text.h"
 #include "support/testing.h"
+#include "support/tiny_model.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -239,6 +241,22 @@ TEST(generation_ends_and_samples_as_the_file_says) {
                       "\"top_k\": 0, \"repetition_penalty\": 1.1, \"suppress_tokens\": [3, 4]}");
 }
 
+TEST(a_sampler_that_pliant_lacks_refuses_only_sampling) {
+    pli_model *model = tiny_model_open(
+        gguf_text_write(testing_folder(), "x.gguf", gguf_text_llama,
+                        "general.sampling.temp f32 0.5\ngeneral.sampling.mirostat i32 2\n"));
+    pli_request_options options = {.size = sizeof options};
+    generation_rules rules;
+    arena memory = {0};
+    assert_int_equal(generation_rules_read(&rules, model, &options, 128, &memory),
+                     PLI_ERROR_UNSUPPORTED);
+    assert_error_has("x.gguf", "mirostat");
+    options.temperature.set = true;
+    assert_ok(generation_rules_read(&rules, model, &options, 128, &memory));
+    arena_free(&memory);
+    pli_model_free(model);
+}
+
 static double resident_mib(void) {
     text_buffer text = {0};
     assert_ok(file_read("/proc/self/statm", &text));
@@ -289,6 +307,7 @@ int main(void) {
         cmocka_unit_test(llamas_interleaved_heads_are_separated),
         cmocka_unit_test(gpt2s_matrices_are_transposed),
         cmocka_unit_test(generation_ends_and_samples_as_the_file_says),
+        cmocka_unit_test(a_sampler_that_pliant_lacks_refuses_only_sampling),
         cmocka_unit_test(evicting_gives_the_memory_back),
         cmocka_unit_test(running_out_of_memory_is_reported),
     };
