@@ -126,6 +126,14 @@ TEST(llama3_and_yarn_slow_the_low_frequencies) {
     assert_true(fabs(scale - pow(1 + 0.1 * log(4), 2) / sqrt(8)) < 1e-12);
 }
 
+TEST(longrope_divides_each_frequency) {
+    const char *keys = "\"rope_scaling\": {\"rope_type\": \"longrope\", \"factor\": 4, "
+                       "\"short_factor\": [1, 2, 4, 5], \"long_factor\": [1, 2, 4, 5], "
+                       "\"original_max_position_embeddings\": 16}";
+    assert_frequencies(keys, 1, 0.05, 0.0025, 0.0002);
+    assert_true(fabs(read_config("llama", keys).layers[0].scale - 1.5 / sqrt(8)) < 1e-12);
+}
+
 TEST(refusals_name_the_setting) {
     static const struct {
         const char *family, *keys, *message;
@@ -144,6 +152,9 @@ TEST(refusals_name_the_setting) {
         {"llama", "\"tie_word_embeddings\": \"no\"", "must be true or false, not \"no\""},
         {"llama", "\"rope_scaling\": {\"type\": \"dynamic\"}", "\"dynamic\" is not implemented"},
         {"llama", "\"rope_scaling\": {\"type\": \"linear\"}", "factor is missing"},
+        {"llama",
+         "\"rope_scaling\": {\"type\": \"longrope\", \"short_factor\": [1], \"long_factor\": [2]}",
+         "only with a long_factor that equals short_factor"},
         {"llama", "\"rope_parameters\": {\"full_attention\": {}}", "by layer type"},
         {"llama", "\"partial_rotary_factor\": 0.5", "partial_rotary_factor"},
         {"llama", "\"quantization_config\": {}", "quantization_config"},
@@ -170,6 +181,7 @@ int main(void) {
         cmocka_unit_test(gpt2_has_its_own_keys),
         cmocka_unit_test(rope_is_read_from_either_layout),
         cmocka_unit_test(llama3_and_yarn_slow_the_low_frequencies),
+        cmocka_unit_test(longrope_divides_each_frequency),
         cmocka_unit_test(refusals_name_the_setting),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);

@@ -58,6 +58,9 @@ MODELS = {
     },
     "llama-linear": rope("linear", factor=3.0),
     "llama-llama3": rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, **STRETCHED),
+    "llama-longrope": rope(
+        "longrope", short_factor=[1.0, 2.0, 5.0] * 2, long_factor=[1.0, 2.0, 5.0] * 2, **STRETCHED
+    ),
     "llama-yarn": rope(
         "yarn", beta_fast=4.0, mscale=0.7, mscale_all_dim=1.5, truncate=False, **STRETCHED
     ),
