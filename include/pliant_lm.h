@@ -22,8 +22,9 @@ typedef struct {
     void *progress_context;
 } pli_hub_options;
 
-/* The folder of a model: `name` itself if it is a folder, else the snapshot of that hub model in
- * the standard cache, downloaded as needed. Free the path with pli_text_free. */
+/* The path of a model: `name` itself if it is a folder or a GGUF file, else that hub model in the
+ * standard cache, downloaded as needed. ORG/NAME:Q4_K_M gives a GGUF file. Free the path with
+ * pli_text_free. */
 PLI_API char *pli_hub_resolve(const char *name, const pli_hub_options *options);
 
 /* ---- Tokenizers ------------------------------------------------------------------------------ */
@@ -40,7 +41,7 @@ typedef struct {
 PLI_API pli_status pli_tokens_append(pli_tokens *tokens, const int32_t *ids, size_t count);
 PLI_API void pli_tokens_free(pli_tokens *tokens);
 
-/* `path` is a tokenizer.json, or a folder that holds one. */
+/* `path` is a tokenizer.json, a folder that holds one, or a GGUF file. */
 PLI_API pli_tokenizer *pli_tokenizer_load(const char *path);
 
 /* The same from the file's bytes. `name` is for messages. */
