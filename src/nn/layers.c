@@ -49,9 +49,13 @@ pli_value *pli_linear(pli_value *x, pli_value *weight, pli_value *bias) {
         return pli_graph_fail(pli_graph_of(weight), "linear: the weight has rank %d, not 2",
                               pli_rank(weight));
     pli_dtype dtype = pli_dtype_of(x);
+    pli_value *columns = pli_transpose(weight, 0, 1);
     if (bias && (dtype == PLI_F16 || dtype == PLI_BF16) && pli_dtype_of(weight) == dtype &&
-        pli_dtype_of(bias) == dtype) /* round once, after the bias */
-        return pli_cast(pli_linear(pli_cast(x, PLI_F32), weight, bias), dtype);
-    pli_value *product = pli_matmul(x, pli_transpose(weight, 0, 1));
+        pli_dtype_of(bias) == dtype) { /* round once, after the bias */
+        pli_value *wide = dtype == PLI_BF16 ? pli_matmul_bf16(x, columns)
+                                            : pli_matmul(pli_cast(x, PLI_F32), columns);
+        return pli_cast(pli_add(wide, bias), dtype);
+    }
+    pli_value *product = pli_matmul(x, columns);
     return bias ? pli_add(product, bias) : product;
 }
