@@ -8,7 +8,9 @@ from pathlib import Path
 
 # Each may use those before it, and the core's public headers.
 CORE_LAYERS = ["base", "sym", "formats", "kernels", "runtime", "graph", "passes", "emit", "compile"]
+CORE_LAYERS += ["constants"]
 CORE_HEADERS = [f"include/pliant{part}.h" for part in ("", "_cuda", "_deploy", "_explain")]
+CORE_HEADERS += ["include/pliant_constants.h"]
 
 # These see the core as a user does, apart from the containers and helpers in src/base.
 NN_HEADERS = [*CORE_HEADERS, *(f"include/pliant_{name}.h" for name in ("kv", "ranks", "nn"))]

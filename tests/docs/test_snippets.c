@@ -1,5 +1,6 @@
 /* The C in the README and the docs, as it stands there. Each test gives a block what it takes for
  * granted, includes it, and checks what it did. snippets.cmake makes the files. */
+#include "pliant_constants.h"
 #include "support/running.h"
 #include "support/tiny_model.h"
 
@@ -24,6 +25,25 @@ TEST(graphs) {
     pli_runner_free(runner);
     pli_store_free(store);
     pli_program_free(append);
+}
+
+RIG_TEST(quantised_weights) {
+    pli_store *store = r->store;
+    pli_tensor weight = rig_noise(r, 1, PLI_F32, SHAPE(256, 64));
+#include "graphs/weights.inc"
+    rig_compile(r, g);
+    assert_ok(RUN(r, rig_noise(r, 2, PLI_F32, SHAPE(3, 64))));
+    assert_in_range(pli_store_bytes(store), 256 * 64 / 2, 256 * 64 * 3 / 4);
+}
+
+RIG_TEST(constant_inputs) {
+    pli_store *store = r->store;
+    pli_tensor weight = rig_noise(r, 1, PLI_BF16, SHAPE(64, 256));
+#include "graphs/constant-inputs.inc"
+    r->program = program;
+    assert_ok(RUN(r, rig_noise(r, 2, PLI_BF16, SHAPE(3, 64))));
+    assert_in_range(pli_store_bytes(store), 256 * 64, 256 * 64 * 5 / 4);
+    pli_program_free(program);
 }
 
 RIG_TEST(a_scan) {
@@ -170,6 +190,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_readme),
         cmocka_unit_test(graphs),
+        ON(INTERPRETER, quantised_weights),
+        ON(INTERPRETER, constant_inputs),
         ON(INTERPRETER, a_scan),
         ON(INTERPRETER, stopping_early),
         ON(INTERPRETER, conditions),
