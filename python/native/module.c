@@ -42,6 +42,7 @@ static PyObject *adopt(PyObject *module, PyObject *address) {
 static PyMethodDef functions[] = {{"set_hooks", set_hooks, METH_VARARGS, NULL},
                                   {"set_tracing", set_tracing, METH_O, NULL},
                                   {"adopt", adopt, METH_O, NULL},
+                                  {"fingerprint", fingerprint, METH_VARARGS, NULL},
                                   {0}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pliant._native", .m_size = -1,

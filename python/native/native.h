@@ -57,6 +57,10 @@ typedef struct {
 
 extern const dtype_spelling spellings[PLI_F64 + 1];
 
+/* ---- fingerprint.c ---- */
+
+PyObject *fingerprint(PyObject *module, PyObject *args);
+
 /* ---- buffer.c ---- */
 
 extern PyType_Spec buffer_spec;

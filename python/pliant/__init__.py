@@ -4,7 +4,7 @@ import importlib
 from typing import Any
 
 from . import lm, nn, optim, random
-from ._annotations import Dim, Static
+from ._annotations import Constant, Dim, Static
 from ._array import Array
 from ._autodiff import grad, recompute, value_and_grad, vjp
 from ._buckets import bucket_for, choose_buckets, pad_records, pad_to
@@ -99,12 +99,13 @@ from ._errors import (
     TracingError,
     UnsupportedError,
 )
+from ._formats import CpuInfo, cpu_info
 from ._indexing import add_at, put_along_axis, take, take_along_axis
 from ._jit import Jit, JitStats, jit
 from ._kv import KVCache
 from ._objective import Step, current_step
 from ._operands import asarray
-from ._products import dot, einsum, matmul, outer, tensordot
+from ._products import dot, einsum, matmul, matmul_bf16, outer, tensordot
 from ._ranks import Communicator, world
 from ._reductions import (
     all,
@@ -147,7 +148,7 @@ from ._shapes import (
     vstack,
 )
 from ._stats import stats
-from ._store import Store
+from ._store import Store, StoredTensor
 from ._train import StepCache, StepResult, TrainState
 from ._tree import tree_leaves, tree_map
 
@@ -158,6 +159,8 @@ __all__ = [
     "Array",
     "Communicator",
     "CompilerError",
+    "Constant",
+    "CpuInfo",
     "DeviceError",
     "Dim",
     "Error",
@@ -174,6 +177,7 @@ __all__ = [
     "StepCache",
     "StepResult",
     "Store",
+    "StoredTensor",
     "TracingError",
     "TrainState",
     "UnsupportedError",
@@ -203,6 +207,7 @@ __all__ = [
     "cos",
     "cosh",
     "count_nonzero",
+    "cpu_info",
     "cumsum",
     "current_step",
     "diff",
@@ -246,6 +251,7 @@ __all__ = [
     "logical_xor",
     "logsumexp",
     "matmul",
+    "matmul_bf16",
     "max",
     "maximum",
     "mean",

@@ -14,15 +14,21 @@ _T = TypeVar("_T")
 _TYPE = re.compile(rf"\s*({'|'.join(NUMPY_DTYPES)})?\s*(?:\[(.*)\])?\s*")
 
 
-class _StaticMark:
+class _Mark:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
     def __repr__(self) -> str:
-        return "static"
+        return self._name
 
 
-_STATIC = _StaticMark()
+_STATIC, _CONSTANT = _Mark("static"), _Mark("constant")
 
 Static = Annotated[_T, _STATIC]
 """`Static[T]`: numbers and other objects are compiled in, and so are the shapes of arrays."""
+
+Constant = Annotated[_T, _CONSTANT]
+"""`Constant[T]`: its matrices are packed once, and again only when they change."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +44,7 @@ class Dim:
 @dataclass
 class Spec:
     static: bool = False
+    constant: bool = False
     is_float: bool = False
     dtype: str | None = None
     sizes: list[str] | None = None  # each a name, a number, an expression, or _ for any size
@@ -66,7 +73,7 @@ def read_annotation(name: str, annotation: Any, namespace: dict[str, Any]) -> Sp
         try:
             annotation = eval(annotation, namespace)
         except Exception as error:
-            if re.search(r"\b(Annotated|Static)\[", annotation):
+            if re.search(r"\b(Annotated|Static|Constant)\[", annotation):
                 raise TypeError(f"{name}: its annotation cannot be read: {error}") from error
             return spec  # a type for checkers alone
         if isinstance(annotation, str):
@@ -77,6 +84,8 @@ def read_annotation(name: str, annotation: Any, namespace: dict[str, Any]) -> Sp
     for mark in marks:
         if mark is _STATIC:
             spec.static = True
+        elif mark is _CONSTANT:
+            spec.constant = True
         elif isinstance(mark, Dim):
             spec.dims.append(mark)
         elif (

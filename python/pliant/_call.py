@@ -66,20 +66,37 @@ class PerCall(abc.ABC):
 
 
 class Signature:
-    def __init__(self, function: Callable[..., Any], static: Collection[str] = ()) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        static: Collection[str] = (),
+        constant: Collection[str] = (),
+    ) -> None:
         self.python = inspect.signature(function)
         namespace = dict(namespace_of(function))
         self.specs = {
             name: read_annotation(name, parameter.annotation, namespace)
             for name, parameter in self.python.parameters.items()
         }
-        for name in static:
-            if name not in self.specs:
-                raise TypeError(f"static names {name!r}, which is not a parameter")
-            self.specs[name].static = True
+        for mark, names in ("static", static), ("constant", constant):
+            for name in names:
+                if name not in self.specs:
+                    raise TypeError(f"{mark} names {name!r}, which is not a parameter")
+                setattr(self.specs[name], mark, True)
         self.dims = {
             dim.name or name: dim for name, spec in self.specs.items() for dim in spec.dims
         }
+
+    def constants(self, layout: Layout) -> list[int]:
+        """The leaves that are constant arrays."""
+        specs = [
+            spec
+            for spec, structure in zip(self.specs.values(), layout.structures, strict=True)
+            for _ in structure.names()
+        ]
+        return [
+            i for i, form in enumerate(layout.forms) if form.kind == "array" and specs[i].constant
+        ]
 
     def bind(self, layout: Layout, leaves: list[Any]) -> inspect.BoundArguments:
         pending = iter(leaves)

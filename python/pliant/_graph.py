@@ -271,7 +271,11 @@ class Graph:
         """A copy, to compile or print, in which these symbols are constants."""
         sizes = [size.pointer for size in fixed]
         pointer = lib.pli_graph_specialize(self.pointer, len(sizes), sizes, list(fixed.values()))
-        copy = Graph(own(pointer, lib.pli_graph_free))
+        return self.rewritten(own(pointer, lib.pli_graph_free))
+
+    def rewritten(self, pointer: Any) -> Graph:
+        """For a copy that the library has made of this graph."""
+        copy = Graph(pointer)
         copy.parameters, copy.stores, copy._is_number = (
             self.parameters,
             self.stores,
@@ -289,19 +293,22 @@ class Graph:
         wrap: Any = None,
         exclusive: bool = False,
         on_gpu: bool | list[bool] = False,
+        stores: Sequence[Any] = (),
     ) -> Program:
         """Makes built code callable. `wrap` is a function of a Buffer, or a type such as
         torch.Tensor. With `exclusive`, an updated argument may overlap no other. With `on_gpu`,
-        arguments may be on the GPU, and arrays that it returns stay there: all, or as listed."""
+        arguments may be on the GPU, and arrays that it returns stay there: all, or as listed.
+        State is looked up in `stores` too."""
+        stores = (*self.stores, *stores)
         stays = [not number for number in self._is_number] if on_gpu is True else on_gpu
         program = Program(
             address(code),
             tuple(self.parameters.items()),
             bytes(self._is_number),
-            tuple(map(address, self.stores)),
+            tuple(map(address, stores)),
             wrap,
             exclusive,
-            (code, *self.stores),
+            (code, *stores),
             None if stays is False else bytes(stays),
         )
         program.info = read_info("pli_program_info", lib.pli_program_get_info, code)

@@ -14,14 +14,18 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
 from . import _jax_bridge, _native, _torch_bridge
+from ._array import Array, is_number
 from ._call import Call, Layout, Signature
-from ._errors import ArgumentError, GuardError, RecompileWarning
+from ._constants import Precision
+from ._errors import ArgumentError, GuardError, RecompileWarning, TracingError, UnsupportedError
 from ._export import export
+from ._interop import is_array
 from ._operands import is_jax_tracer
 from ._rebinding import call_traced
 from ._remembered import remembered
 from ._store import Path
-from ._trace import active
+from ._trace import Trace, active
+from ._tree import flatten
 from ._variant import Variant
 
 _P = ParamSpec("_P")
@@ -58,12 +62,16 @@ class Jit(_native.Dispatcher, Generic[_P]):
         function: Callable[_P, Any],
         static: Collection[str],
         strict: bool,
-        device: str | None = None,
+        device: str | None,
+        constant: Collection[str],
+        precision: Precision,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function, self._strict, self._device = function, strict, device
         self._name = getattr(function, "__name__", type(function).__name__)
         self._static = [static] if isinstance(static, str) else static
+        self._constant = [constant] if isinstance(constant, str) else constant
+        self._precision = precision
         self._variants: list[Variant] = []  # the latest first
         self._locks: dict[int, threading.RLock] = {}
         self._misses: list[str] = []
@@ -85,7 +93,7 @@ class Jit(_native.Dispatcher, Generic[_P]):
 
     @remembered
     def _signature(self) -> Signature:  # late, since annotations may name what is defined later
-        return Signature(self._function, self._static)
+        return Signature(self._function, self._static, self._constant)
 
     @property
     def stats(self) -> JitStats:
@@ -113,13 +121,19 @@ class Jit(_native.Dispatcher, Generic[_P]):
         """Writes the program for calls like this one, at all sizes, to run with no compiler: C
         source if `path` ends in ".c", and else a shared library. Beside "f.so" go a header, and
         "f.state.safetensors" with the arrays from outside and the Store tensors that it uses."""
+        if self._precision.rounds:
+            raise UnsupportedError(
+                f"{self._name}: an export takes constants as plain arguments, so it cannot honour "
+                "weights or compute; keep the matrices in a Store"
+            )
         call = Call(self._signature, tuple(args), dict(kwargs or {}))
-        export(Variant(self._function, call), path, isa)
+        export(Variant(self._function, call, self._precision), path, isa)
 
     # ---- A call with no route ----
 
     def _miss(self, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
-        if active():
+        if trace := active():
+            self._check_inlining(trace, args, kwargs or {})
             return call_traced(self._function, *args, **kwargs or {})
         call = Call(self._signature, args, kwargs or {})
         variant = self._variant_for(call)
@@ -139,6 +153,24 @@ class Jit(_native.Dispatcher, Generic[_P]):
             after[0](tuple(arguments[i] for i in after[1]))
         self._add_route(call, variant, library, (admit, after))
         return variant.assemble(results, call.values)
+
+    def _check_inlining(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Only the outermost function has arguments, so only it can store them."""
+        if not self._precision.rounds:
+            return
+        bound = self._signature.python.bind(*args, **kwargs)
+        bound.apply_defaults()
+        for name, argument in bound.arguments.items():
+            for path, x, _ in (
+                flatten(argument, name)[0] if self._signature.specs[name].constant else ()
+            ):
+                if is_number(x) or not (isinstance(x, Array) or is_array(x)):
+                    continue
+                if not isinstance(x, Array) or trace.constants.get(x.root.value) != self._precision:
+                    raise TracingError(
+                        f"{self._name} is called inside another jitted function, which must take "
+                        f"{path} as a constant too, with the same weights and compute"
+                    )
 
     def _add_route(
         self, call: Call, variant: Variant, library: str, hooks: tuple[Any, Any]
@@ -181,7 +213,7 @@ class Jit(_native.Dispatcher, Generic[_P]):
             if found := self._find(call):
                 return found
             start = time.perf_counter()
-            variant = Variant(self._function, call, self._device)
+            variant = Variant(self._function, call, self._precision, self._device)
             if self._variants:
                 self._report_miss(call)
             variant.compile()
@@ -230,10 +262,19 @@ def jit(
     static: Collection[str] = (),
     strict: bool = False,
     device: str | None = None,
+    constant: Collection[str] = (),
+    weights: str | None = None,
+    compute: str = "auto",
 ) -> Jit[_P]: ...
 @overload
 def jit(
-    *, static: Collection[str] = (), strict: bool = False, device: str | None = None
+    *,
+    static: Collection[str] = (),
+    strict: bool = False,
+    device: str | None = None,
+    constant: Collection[str] = (),
+    weights: str | None = None,
+    compute: str = "auto",
 ) -> Callable[[Callable[_P, Any]], Jit[_P]]: ...
 def jit(
     function: Callable[..., Any] | None = None,
@@ -242,6 +283,9 @@ def jit(
     static: Collection[str] = (),
     strict: bool = False,
     device: str | None = None,
+    constant: Collection[str] = (),
+    weights: str | None = None,
+    compute: str = "auto",
 ) -> Any:
     """Compiles a NumPy-style function once, for every size.
 
@@ -254,7 +298,15 @@ def jit(
 
     `device` is "cpu" or "cuda". By default it is the GPU if an array is there, and else
     PLIANT_DEVICE or the CPU. Results stay on the GPU only if an array was there.
+
+    The matrices in parameters that `constant` names, or that are annotated `Constant`, are copied
+    and packed once for each array, and again when it changes. A NumPy array is read-only meanwhile.
+    `weights` ("f32", "f16", "bf16", "int8" or "int4") is the format of those copies, and `compute`
+    ("auto", "f32" or "bf16") says how the activations that meet them are rounded.
     """
-    if function is None:
-        return functools.partial(jit, static=static, strict=strict, device=device)
-    return Jit(function, static, strict, device)
+    precision = Precision(weights, compute)
+
+    def decorate(function: Callable[_P, Any]) -> Jit[_P]:
+        return Jit(function, static, strict, device, constant, precision)
+
+    return decorate if function is None else decorate(function)

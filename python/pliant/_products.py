@@ -20,6 +20,12 @@ def matmul(a: Any, b: Any) -> Array:
     return apply("matmul", *broadcastable(current(), [asarray(a).value, asarray(b).value], 2))
 
 
+def matmul_bf16(a: Any, b: Any) -> Array:
+    """Mixed precision: rounds both operands to bf16, and gives their product in f32. Its gradients
+    are such products too. They run on the CPU's matrix unit, if it has one."""
+    return apply("matmul_bf16", *broadcastable(current(), [asarray(a).value, asarray(b).value], 2))
+
+
 def dot(a: Any, b: Any) -> Array:
     left, right = asarray(a), asarray(b)
     if not left.ndim or not right.ndim:

@@ -5,13 +5,17 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from . import _native
 from ._array import Array
-from ._c import address, check, decode, dtype_code, encode, ffi, lib, own
+from ._c import address, check, choice, decode, dtype_code, encode, ffi, lib, own, sized
 from ._call import Resource
-from ._errors import TracingError
+from ._errors import ArgumentError, TracingError
+from ._formats import compute_code, compute_name, quantizations
 from ._graph import type_text
 from ._interop import dtype_name, to_numpy
 from ._trace import Trace, active
@@ -40,6 +44,25 @@ def write_tensors(path: Path, arrays: Mapping[str, Any]) -> None:
     buffers = [_native.Buffer(array, name) for name, array in arrays.items()]
     tensors = [tensor_of(buffer)[0] for buffer in buffers]
     check(lib.pli_tensor_file_write(path_of(path), len(names), names, tensors))
+
+
+def _weight_options(quantization: str, output_axis: int, compute: str) -> Any:
+    return sized(
+        "pli_weight_options",
+        quantization=choice("quantization", quantization, quantizations()),
+        output_axis=output_axis,
+        compute=compute_code(compute),
+    )
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    dtype: str  # as functions see it
+    shape: tuple[int, ...]
+    nbytes: int
+    quantization: str | None = None  # such as "int4" or "Q4_K"; the rest is None if this is
+    output_axis: int | None = None
+    compute: str | None = None
 
 
 class Store(Mapping[str, Any], Resource):
@@ -78,7 +101,7 @@ class Store(Mapping[str, Any], Resource):
         return store
 
     def save(self, path: Path) -> None:
-        """Writes a safetensors file, whole or not at all."""
+        """Writes a safetensors file, whole or not at all. A quantised matrix is written as f32."""
         write_tensors(path, {name: self._copy(name) for name in self})
 
     def _key(self, name: str) -> bytes:
@@ -92,13 +115,57 @@ class Store(Mapping[str, Any], Resource):
         buffer = _native.Buffer(array, name)
         self._put(name, tensor_of(buffer), dtype)
 
-    def set_int8(self, name: str, weight: Any, *, output_axis: int = 0) -> None:
-        """Keeps a matrix as int8, which functions see as f32 with the rounded values. Its outputs
-        are along axis 0 in `x @ weight.T`, and along axis 1 in `x @ weight`."""
+    def quantize(
+        self,
+        name: str,
+        weight: Any,
+        quantization: str,
+        *,
+        output_axis: int = 0,
+        compute: str = "auto",
+    ) -> None:
+        """Keeps a matrix as "int8" or "int4", which functions see as f32 with the rounded values.
+        Its outputs are along axis 0 in `x @ weight.T`, and along axis 1 in `x @ weight`. The
+        activations that meet it are rounded to int8, unless `compute` is "f32"."""
         buffer = _native.Buffer(weight, name)
-        check(
-            lib.pli_store_set_int8(self._pointer, self._key(name), tensor_of(buffer), output_axis)
-        )
+        options = _weight_options(quantization, output_axis, compute)
+        check(lib.pli_store_quantize(self._pointer, self._key(name), tensor_of(buffer), options))
+
+    def set_int8(self, name: str, weight: Any, *, output_axis: int = 0) -> None:
+        """The same as `quantize` to "int8", with a `compute` of "f32"."""
+        self.quantize(name, weight, "int8", output_axis=output_axis, compute="f32")
+
+    def set_blocks(
+        self,
+        name: str,
+        blocks: Any,
+        shape: Sequence[int],
+        quantization: str,
+        *,
+        output_axis: int = 0,
+        compute: str = "auto",
+    ) -> None:
+        """Keeps a matrix of a GGUF type, such as "Q4_K", with its exact values. `blocks` has its
+        bytes as they are in such a file, one output after another."""
+        if len(shape) != 2:
+            raise ArgumentError(f"{name}: expected the shape of a matrix, got {tuple(shape)}")
+        options = _weight_options(quantization, output_axis, compute)
+        data = ffi.from_buffer(np.ascontiguousarray(memoryview(blocks)))
+        key, sizes = self._key(name), list(shape)
+        check(lib.pli_store_set_blocks(self._pointer, key, sizes, data, len(data), options))
+
+    def describe(self, name: str) -> StoredTensor:
+        """What the store holds under a name, without copying it."""
+        if name not in self:
+            raise KeyError(name)
+        info = sized("pli_weight_info")
+        check(lib.pli_store_get_weight_info(self._pointer, self._key(name), info))
+        dtype, shape = self._dtype_and_shape(name)
+        if not info.quantization:
+            return StoredTensor(dtype, shape, info.bytes)
+        quantization = decode(lib.pli_quantization_name(info.quantization))
+        compute = compute_name(info.compute)
+        return StoredTensor(dtype, shape, info.bytes, quantization, info.output_axis, compute)
 
     def zeros(self, name: str, shape: Sequence[int], dtype: Any = "f32") -> None:
         code = dtype_code(dtype_name(dtype))
@@ -121,10 +188,13 @@ class Store(Mapping[str, Any], Resource):
         check(lib.pli_store_get(self._pointer, self._key(name), copy))
         return adopted(copy)
 
-    def _type(self, name: str) -> str:
+    def _dtype_and_shape(self, name: str) -> tuple[str, tuple[int, ...]]:
         found = ffi.new("pli_tensor *")
         check(lib.pli_store_describe(self._pointer, self._key(name), found))
-        return type_text(decode(lib.pli_dtype_name(found.dtype)), list(found.shape[0 : found.rank]))
+        return decode(lib.pli_dtype_name(found.dtype)), tuple(found.shape[0 : found.rank])
+
+    def _type(self, name: str) -> str:
+        return type_text(*self._dtype_and_shape(name))
 
     def _state(self, trace: Trace, name: str) -> Array:
         key, kind = self._prefix + name, self._type(name)

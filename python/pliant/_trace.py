@@ -124,6 +124,7 @@ class Trace:
         self.blocks: list[Block] = []  # the loops and branches being built
         self.natural: set[Value] = set()  # indices that are never negative
         self.writes_state = False
+        self.constants: dict[Value, Any] = {}  # the Precision of each constant argument
 
     @contextlib.contextmanager
     def activated(self) -> Iterator[None]:

@@ -13,11 +13,12 @@ import numpy as np
 from ._array import Array, Scalar
 from ._bindings import bindings_of
 from ._call import Call, Layout, PerCall, Signature
+from ._constants import Constants, Format, Precision, with_constants
 from ._errors import ArgumentError, TracingError
-from ._graph import Graph, Program, Value
+from ._graph import Graph, Value
 from ._interop import is_array, wrapper_for
 from ._native import Buffer
-from ._operands import asarray
+from ._operands import asarray, is_jax_tracer
 from ._rebinding import call_traced
 from ._stats import count
 from ._trace import Example, Trace
@@ -33,12 +34,17 @@ class Recording:
         signature: Signature,
         layout: Layout,
         example: Example,
+        precision: Precision,
     ) -> None:
         count("traces")
         self.trace = trace = Trace(Graph(), example)
         with trace.activated():
             self.leaves = layout.declare(trace)
         self.arrays = {i: x.value for i, x in enumerate(self.leaves) if type(x) is Array}
+        self.constants = signature.constants(layout)
+        for i in self.constants:
+            self.leaves[i].frozen = "it is declared constant"
+            trace.constants[self.arrays[i]] = precision
         self.results: list[Array] = []  # that the program computes
         bound = signature.bind(layout, self.leaves)
         with trace.activated():
@@ -70,10 +76,18 @@ class Recording:
 
 
 class Variant:
-    def __init__(self, function: Callable[..., Any], call: Call, device: str | None = None) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        call: Call,
+        precision: Precision,
+        device: str | None = None,
+    ) -> None:
         self.layout = layout = call.layout
         self.takes_gpu_arrays = call.on_gpu
-        self._record = functools.partial(Recording, function, call.signature, layout, call.example)
+        self._record = functools.partial(
+            Recording, function, call.signature, layout, call.example, precision
+        )
         self.recording = recording = self._record()
         self.trace = trace = recording.trace
         graph = trace.graph
@@ -98,9 +112,30 @@ class Variant:
         if self._on_gpu and device == "cpu":
             raise ArgumentError("the device is cpu, but an array is on the GPU")
         self._device = "cuda" if self._on_gpu else device
+        self._precision = precision
+        self._axes: dict[str, int] = {}
+        self._constants = {
+            layout.forms[i].path: layout.forms[i].detail[0] for i in recording.constants
+        }
+        if not precision.rounds and any(
+            not is_jax_tracer(call.values[i]) and Buffer(call.values[i], "an array").on_gpu
+            for i in recording.constants
+        ):
+            self._constants = {}  # a GPU reads a matrix as fast where it lies
+        self._arity = len(self.graph.parameters)
+        self._linker = with_constants(self.graph, self._constants, precision, self._axes)
+        self._formats: dict[str, Format] = {}
+        if isinstance(self._linker, Constants):
+            self.graph, self._formats = self._linker.graph, self._linker.formats
+        if precision.rounds and not self._formats:
+            raise ArgumentError(
+                "weights and compute apply to constant matrices that a matmul, a gather of rows or "
+                "linear_cross_entropy reads whole, and this function has none"
+            )
+        self._constants = {name: self._constants[name] for name in self._formats}
         self._code: Any = None
         self._programs: dict[str, Callable[..., Any]] = {}
-        self._pullbacks: dict[tuple[int, ...], tuple[Graph, Any]] = {}
+        self._pullbacks: dict[tuple[tuple[int, ...], str], Callable[..., tuple[Any, ...]]] = {}
 
     def rebound_name(self) -> str | None:
         return next((binding.name for binding in self.bindings if not binding.holds()), None)
@@ -112,12 +147,12 @@ class Variant:
     def program(self, library: str) -> Callable[..., tuple[Any, ...]]:
         if library not in self._programs:
             wrap = wrapper_for(library, self._on_gpu)
-            program = self.graph.link(self._code, wrap, exclusive=True, on_gpu=self._on_gpu)
+            program = self._linker.link(self._code, wrap, exclusive=True, on_gpu=self._on_gpu)
             caches = [x for x in self.recording.leaves if isinstance(x, PerCall)]
             self._programs[library] = self._with_cache(program, caches[0]) if caches else program
         return self._programs[library]
 
-    def _with_cache(self, program: Program, traced: PerCall) -> Callable[..., Any]:
+    def _with_cache(self, program: Any, traced: PerCall) -> Callable[..., Any]:
         size, setting = traced._needs(), traced._setting
         if self.trace.example.size(size) is None:
             raise TracingError("the number of tokens that a KVCache gets must not vary by step")
@@ -150,7 +185,7 @@ class Variant:
     def arguments(self, values: Sequence[Any]) -> list[Any]:
         """The program's, from the leaves of a call."""
         ordered = [values[i] for i in sorted(self.positions, key=self.positions.__getitem__)]
-        first = len(self.graph.parameters) - len(self.trace.captured)
+        first = self._arity - len(self.trace.captured)
         return ordered[:first] + self.trace.captured + ordered[first:]
 
     @property
@@ -184,14 +219,14 @@ class Variant:
             if type(x) is Array and value.dtype in ("f16", "bf16", "f32", "f64")
         }
 
-    def pullback(self, wanted: tuple[int, ...], library: str) -> Program:
+    def pullback(self, wanted: tuple[int, ...], library: str) -> Callable[..., tuple[Any, ...]]:
         """Takes the program's arguments and a cotangent for each of `differentiable`, and gives the
         gradients of the arguments in these positions. It repeats the forward pass as needed."""
         if self.trace.writes_state:
             raise TracingError(
                 "a function that writes a Store or a KVCache has no gradient outside"
             )
-        if wanted not in self._pullbacks:
+        if (wanted, library) not in self._pullbacks:
             recording = self._record()
             graph = recording.trace.graph
             inputs = {self.positions[i]: value for i, value in recording.arrays.items()}
@@ -200,10 +235,13 @@ class Variant:
             seeds = [graph.input(f"cotangent {i}", y.dtype, y.shape) for i, y in enumerate(outputs)]
             for gradient in graph.vjp(outputs, seeds, [inputs[position] for position in wanted]):
                 graph.output(gradient)
-            graph = recording.specialized()
-            self._pullbacks[wanted] = graph, graph.build(device=self._device)
-        graph, code = self._pullbacks[wanted]
-        return graph.link(code, wrapper_for(library, self._on_gpu), on_gpu=self._on_gpu)
+            linker = with_constants(
+                recording.specialized(), self._constants, self._precision, self._axes
+            )
+            code = linker.build(device=self._device)
+            wrap = wrapper_for(library, self._on_gpu)
+            self._pullbacks[wanted, library] = linker.link(code, wrap, on_gpu=self._on_gpu)
+        return self._pullbacks[wanted, library]
 
     # ---- In words ----
 
@@ -221,6 +259,10 @@ class Variant:
             elif form.kind == "int" and form.detail in pinned:
                 text = f"an int, pinned to {pinned[form.detail]}"
             note = ", updated in place" if i in self.recording.updated else ""
+            if form.path in self._formats:
+                note = f", constant, stored as {self._formats[form.path]}"
+            elif i in self.recording.constants:
+                note = ", constant, read where it lies"
             lines.append(f"{form.path}: {text}{note}")
         lines += [f"guard at {g.line}: {example.spell(g.text)}" for g in self.trace.guards.values()]
         info = self.graph.link(self._code).info

@@ -42,8 +42,12 @@ Seed = int | np.random.Generator
 
 def linear(x: Any, weight: Any, bias: Any = None) -> Array:
     """x [..., in] times the transpose of weight [out, in], plus bias [out]."""
-    product = apply("linear", value_of(x), value_of(weight), None)
-    return product if bias is None else product + bias
+    operands = value_of(x), value_of(weight)
+    product = apply("linear", *operands, None)
+    if getattr(bias, "ndim", None) != 1:
+        return product if bias is None else product + bias
+    # The library adds it before it rounds a product of 16-bit floats.
+    return apply("linear", *operands, stretched(current(), value_of(bias), product.value.shape))
 
 
 def embedding(ids: Any, table: Any) -> Array:

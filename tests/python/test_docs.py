@@ -78,6 +78,24 @@ def test_annotations(request):
         f(np.ones((2, 768), "f4"), np.ones((3, 5), bool), 0, 1, 4)
 
 
+@runs("python: Constants")
+def test_constants(request):
+    found = run(request, pliant=pliant, nn=nn, np=np)
+    mlp, y = found["mlp"], found["y"]
+    exact = pliant.jit(mlp.__wrapped__)(found["params"], np.ones((1, 64), "f4"))
+    assert 0 < np.linalg.norm(y - exact) < 0.2 * np.linalg.norm(exact)
+    assert mlp.stats.compiles == 1 and mlp.explain().count("stored as int4") == 2
+
+
+@runs("python: Quantised stores")
+def test_quantised_stores(request):
+    blocks = (np.float16(0.5).tobytes() + bytes([2] * 32)) * (64 * 256 // 32)
+    weight, x = np.ones((256, 64), "f4"), np.ones((1, 64), "f4")
+    found = run(request, pliant=pliant, weight=weight, blocks=blocks, x=x)
+    np.testing.assert_allclose(found["y"], np.full((1, 64), 64 * 256), rtol=1e-2)
+    assert found["held"].quantization == "int4"
+
+
 class Carry(NamedTuple):
     total: Any
     done: Any

@@ -15,6 +15,7 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from .._stats import count
 from ._attention import attention_kept_whole
+from ._constants import find_constants
 from ._decompositions import decompositions
 from ._partition import Options, compile_graph
 from ._size_one import guard_sizes_of_one
@@ -24,7 +25,7 @@ def read_options(given: Mapping[str, Any] | None) -> Options:
     names = [field.name for field in dataclasses.fields(Options)]
     for name in given or {}:
         if name not in names:
-            raise ValueError(f"pliant has no option {name!r}; it has {' and '.join(names)}")
+            raise ValueError(f"pliant has no option {name!r}; it has {', '.join(names)}")
     return Options(**given or {})
 
 
@@ -46,20 +47,25 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="pliant")` calls. Every `mode` means the same."""
     chosen = read_options(options)
+    constants = find_constants(module, example_inputs, chosen.selection, chosen.precision)
 
     def compile_aten(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
-        return make_boxed_func(compile_graph(graph, chosen).function)
+        return make_boxed_func(compile_graph(graph, chosen, constants).function)
 
     def compile_forward(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         guard_sizes_of_one(graph)
         return compile_aten(graph, inputs)
+
+    def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
+        constants.keep_unsaved(joint)
+        return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
     guard_sizes_of_one(module)
     compiler = aot_autograd(
         fw_compiler=compile_forward,
         bw_compiler=compile_aten,
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=partition,
         keep_inference_input_mutations=True,
     )
     with tracing_settings(module, chosen):

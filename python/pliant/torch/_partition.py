@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -10,9 +10,11 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from .. import ArgumentError
+from .._constants import Precision
 from .._stats import count
 from ._assignments import hoist_assignments
 from ._attention import share_repeated_heads
+from ._constants import ConstantInputs, Selection
 from ._glue import Glue
 from ._layout import fills_storage, is_dense, is_reachable
 from ._lowerings import LOWERINGS
@@ -51,6 +53,25 @@ class FallbackWarning(UserWarning):
 class Options:
     backend: str = "native"
     fallback_random: bool = False
+    constant: Selection | None = None
+    weights: str | None = None
+    compute: str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.precision.rounds and self.constant is False:
+            raise ValueError("weights and compute apply to constants, but constant is False")
+        listed = self.constant if isinstance(self.constant, Collection) else ()
+        is_simple = isinstance(self.constant, bool | Collection | None) or callable(self.constant)
+        if not is_simple or not all(isinstance(name, str) for name in listed):
+            raise TypeError("constant is a bool, names, or a function of a name and a tensor")
+
+    @property
+    def precision(self) -> Precision:
+        return Precision(self.weights, self.compute)
+
+    @property
+    def selection(self) -> Selection:
+        return self.precision.rounds if self.constant is None else self.constant
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,12 +80,14 @@ class Compiled:
     programs: list[Any]
 
 
-def compile_graph(module: fx.GraphModule, options: Options) -> Compiled:
+def compile_graph(
+    module: fx.GraphModule, options: Options, constants: ConstantInputs | None = None
+) -> Compiled:
     graph = fx.Graph()  # AOTAutograd keeps the original, and may compile it again
     graph.output(graph.graph_copy(module.graph, {}))
     share_repeated_heads(graph)
     hoist_assignments(graph)
-    return _Partition(module, graph, options).run()
+    return _Partition(module, graph, options, constants or ConstantInputs({}, Precision())).run()
 
 
 def _unfit(tensor: torch.Tensor) -> str | None:
@@ -101,9 +124,11 @@ class _Partition:
     """Operators join the open segment. One that stays in PyTorch runs before that segment if it
     can, and otherwise closes it."""
 
-    def __init__(self, module: fx.GraphModule, graph: fx.Graph, options: Options) -> None:
+    def __init__(
+        self, module: fx.GraphModule, graph: fx.Graph, options: Options, constants: ConstantInputs
+    ) -> None:
         self._nodes = list(graph.nodes)
-        self._options = options
+        self._options, self._constants = options, constants
         self._glue = Glue(module)
         self._reads_storage = any("as_strided" in str(node.target) for node in self._nodes)
         self._lazy_views: set[fx.Node] = set()
@@ -112,7 +137,7 @@ class _Partition:
                 node.args[0] in self._lazy_views if is_item(node) else not self._refusal(node)
             ):
                 self._lazy_views.add(node)
-        self._segment = Segment(self._glue, self._lazy_views)
+        self._segment = self._new_segment()
         self._left: set[fx.Node] = set()
         self._programs: list[Any] = []
 
@@ -135,6 +160,9 @@ class _Partition:
                 _report(node, reason)
                 self._leave_to_pytorch(node)
         return Compiled(self._glue.finish(), self._programs)
+
+    def _new_segment(self) -> Segment:
+        return Segment(self._glue, self._lazy_views, self._constants)
 
     def _refusal(self, node: fx.Node) -> str | None:
         if node.target not in LOWERINGS and not is_assignment(node):
@@ -169,7 +197,7 @@ class _Partition:
                 self._segment.add(part)
         except (Unsupported, ArgumentError) as error:
             kept = list(self._segment.nodes)[:before]
-            self._segment = Segment(self._glue, self._lazy_views)
+            self._segment = self._new_segment()
             for part in kept:
                 self._segment.add(part)
             return str(error)
@@ -204,4 +232,4 @@ class _Partition:
         ]
         if results or any(map(is_assignment, nodes)):
             self._programs.append(self._segment.finish(results, self._options.backend))
-        self._segment = Segment(self._glue, self._lazy_views)
+        self._segment = self._new_segment()

@@ -8,7 +8,9 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
+from .._constants import with_constants
 from .._graph import Graph, Value
+from ._constants import ConstantInputs
 from ._glue import Glue
 from ._layout import inverse, memory_order
 from ._lowerings import LOWERINGS
@@ -23,10 +25,14 @@ def draw_seed() -> int:
 
 
 class Segment:
-    def __init__(self, glue: Glue, lazy_views: Container[fx.Node]) -> None:
+    def __init__(
+        self, glue: Glue, lazy_views: Container[fx.Node], constants: ConstantInputs
+    ) -> None:
         self.nodes: dict[fx.Node, None] = {}
         self._glue = glue
         self._lazy_views = lazy_views
+        self._constants = constants
+        self._constant_dtypes: dict[str, str] = {}
         self._graph = Graph()
         self._arguments: list[Callable[[], Any]] = []
         self._sizes = Sizes(self._graph, glue, self._arguments.append)
@@ -45,12 +51,13 @@ class Segment:
         for node, order in zip(results, orders, strict=True):
             self._graph.output(self._builder.permute(self._values[node], order))
         tensors = tree_leaves([example(node) for node in self._values])
+        chosen = self._constants
+        linker = with_constants(self._graph, self._constant_dtypes, chosen.precision, chosen.axes)
         if any(isinstance(x, torch.Tensor) and x.is_cuda for x in tensors):
-            code = self._graph.build(backend, device="cuda")
             stays = [example(node).is_cuda for node in results]
-            program = self._graph.link(code, torch.Tensor, on_gpu=stays)
+            program = linker.link(linker.build(backend, device="cuda"), torch.Tensor, on_gpu=stays)
         else:
-            program = self._graph.compile(wrap=torch.Tensor, backend=backend)
+            program = linker.link(linker.build(backend), torch.Tensor)
 
         def run_program(*arguments: Any) -> Any:
             return program(*arguments)
@@ -117,12 +124,19 @@ class Segment:
         return value
 
     def _take_tensor(self, node: fx.Node, tensor: torch.Tensor) -> Value:
-        order = memory_order(tensor)
+        constant = self._constants.name_of(node)
+        # A constant is known by its identity, which a permuted view of it would not have.
+        order = [0, 1] if constant else memory_order(tensor)
         shape = [self._sizes.of(tensor.shape[axis]) for axis in order]
         self._arguments.append(lambda: self._glue.permuted(self._glue.value(node), order))
         if any(is_assignment(user) and user.args[0] is node for user in node.users):
+            if constant:
+                raise ValueError(f"{constant}: is declared constant, but is updated in place")
             stored = self._graph.inout(node.name, DTYPES[tensor.dtype], shape)
             self._states[node] = stored
+        elif constant:
+            stored = self._graph.input(constant, DTYPES[tensor.dtype], shape)
+            self._constant_dtypes[constant] = DTYPES[tensor.dtype]
         else:
             stored = self._graph.input(node.name, DTYPES[tensor.dtype], shape)
         return self._builder.permute(stored, inverse(order))

@@ -24,8 +24,8 @@ def usage(monkeypatch):
     monkeypatch.setattr(_partition, "_warned", set())
     usage = Usage()
 
-    def compile_and_keep(module, options):
-        compiled = _partition.compile_graph(module, options)
+    def compile_and_keep(*arguments):
+        compiled = _partition.compile_graph(*arguments)
         usage.programs += compiled.programs
         return compiled
 

@@ -303,5 +303,5 @@ def test_a_compiled_module_can_be_copied(usage):
 
 
 def test_an_unknown_option_is_refused():
-    with pytest.raises(ValueError, match="no option 'fast'; it has backend and fallback_random"):
+    with pytest.raises(ValueError, match="no option 'fast'; it has backend, fallback_random, "):
         pliant.torch.jit(options={"fast": True})

@@ -40,3 +40,15 @@ def test_one_compile(request, usage):
     for n in 3, 1, 2:
         seen = append(torch.zeros(1, n, dtype=torch.int64), cache, seen, table, projection)
     assert (seen, cache.sum().item(), usage.compiles) == (6, 6 * 1024 * 2, 1)
+
+
+@runs("pytorch: Constant weights")
+def test_constant_weights(request, usage):
+    model, x = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 64)), torch.ones(32)
+    model[1].requires_grad_(False)
+    found = run(request, pliant=pliant, torch=torch, model=model, x=x)
+    gradient, model[0].weight.grad = model[0].weight.grad, None
+    y = model(x)
+    y.sum().backward()
+    torch.testing.assert_close(found["y"].float(), y, rtol=0.02, atol=0.02)
+    assert 0 < (gradient - model[0].weight.grad).norm() < 0.2 * gradient.norm()

@@ -13,6 +13,8 @@ _NO_REDUCTION, _MEAN = 0, 1
 
 @lowers("mm", "bmm", "mv", "dot")
 def matmul(b: Builder, x: Value, y: Value) -> Value:
+    if x.dtype == y.dtype == "bf16":
+        return b.graph.value("matmul_bf16", x, y)
     return b.wide(x) @ b.wide(y)  # the kernel reads 16-bit operands as they are stored
 
 

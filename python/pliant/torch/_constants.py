@@ -1,0 +1,111 @@
+"""Which of a graph's inputs the `constant` option selects."""
+
+import dataclasses
+import re
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._functorch._aot_autograd.descriptors import PlainAOTInput
+from torch.utils.checkpoint import CheckpointPolicy
+
+from .._constants import Precision
+from ._nodes import aten, is_view
+
+Selection = bool | str | Collection[str] | Callable[[str, torch.Tensor], bool]
+
+
+@dataclasses.dataclass(frozen=True)
+class ConstantInputs:
+    """Those of one graph of Dynamo's, for all of its forward and backward programs."""
+
+    names: dict[int, str]  # by place among that graph's inputs
+    precision: Precision
+    axes: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    def name_of(self, node: fx.Node) -> str | None:
+        """For a node of one of AOTAutograd's graphs."""
+        origin = node.meta.get("desc") if node.op == "placeholder" else None
+        return self.names.get(origin.idx) if isinstance(origin, PlainAOTInput) else None
+
+    def keep_unsaved(self, joint: fx.GraphModule) -> None:
+        """Has the backward pass start from each constant itself, and so from its packed copy. It
+        would otherwise be handed a transpose, or the cast that autocast makes."""
+        pending = [node for node in joint.graph.nodes if self.name_of(node)]
+        while pending:
+            for user in pending.pop().users:
+                if is_view(user) or user.target is aten._to_copy.default:
+                    user.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+                    pending.append(user)
+
+
+def _dotted(source: str) -> str:
+    """L['self']._modules['head']._parameters['weight'] is self.head.weight."""
+    path = re.sub(r"\._(?:modules|parameters|buffers)(?=\[)", "", source)
+    return re.sub(r"^[LG]\.", "", re.sub(r"\['?([^]']*)'?\]", r".\1", path))
+
+
+def _modules_in(frame: Any) -> dict[str, torch.nn.Module]:
+    """The module that is being compiled, by its path: the first argument, which a decorator may
+    take in *args, or `fn` in the wrapper that torch.nn's own modules get."""
+    first = next(iter(frame.f_code.co_varnames), "")
+    found = {name: frame.f_locals.get(name) for name in (first, "self", "fn")}
+    if isinstance(found[first], tuple) and found[first]:
+        found[f"{first}.0"] = found[first][0]
+    return {path: x for path, x in found.items() if isinstance(x, torch.nn.Module)}
+
+
+def _check_name(name: str, frame: Any) -> None:
+    """Dynamo names a tensor by the function that it traces, so no name can cross a graph break."""
+    first, *rest = name.split(".")
+    code, variables = frame.f_code, {**frame.f_globals, **frame.f_locals}
+    if first in (*variables, *code.co_varnames, *code.co_cellvars, *code.co_freevars):
+        places = [(variables.get(first), rest)]
+    else:
+        places = [(module, [first, *rest]) for module in _modules_in(frame).values()]
+    for owner, steps in places:
+        while steps and isinstance(owner, torch.nn.Module) and hasattr(owner, steps[0]):
+            owner, steps = getattr(owner, steps[0]), steps[1:]
+        if not (steps and isinstance(owner, torch.nn.Module)):
+            return
+    raise ValueError(
+        f"constant names {name!r}, which is neither a variable of {code.co_name} nor a part of its "
+        "module. If the graph breaks inside another function, pass True or a function instead"
+    )
+
+
+def find_constants(
+    module: fx.GraphModule, inputs: Sequence[Any], selection: Selection, precision: Precision
+) -> ConstantInputs:
+    if selection is False:
+        return ConstantInputs({}, precision)
+    frame = InstructionTranslator.current_tx()
+    listed = [selection] if isinstance(selection, str) else selection
+    for name in listed if isinstance(listed, Collection) else ():
+        _check_name(name, frame)
+
+    def is_selected(paths: list[str], tensor: torch.Tensor) -> bool:
+        if isinstance(listed, Collection):
+            return any(f"{path}.".startswith(f"{name}.") for path in paths for name in listed)
+        return (
+            listed(paths[-1], tensor)
+            if callable(listed)
+            else isinstance(tensor, torch.nn.Parameter)
+        )
+
+    names: dict[int, str] = {}
+    prefixes = [f"{path}." for path in _modules_in(frame)]
+    placeholders = module.graph.find_nodes(op="placeholder")
+    for place, (node, tensor) in enumerate(zip(placeholders, inputs, strict=True)):
+        source = getattr(node, "_dynamo_source", None)
+        if not (source and isinstance(tensor, torch.Tensor) and tensor.dim() == 2):
+            continue
+        path = _dotted(source.name)
+        paths = [path, *(path.removeprefix(x) for x in prefixes if path.startswith(x))]
+        # A GPU reads a matrix as fast where it lies.
+        gains = tensor.is_floating_point() and (precision.rounds or not tensor.is_cuda)
+        if gains and is_selected(paths, tensor):
+            names[place] = paths[-1] if paths[-1] not in names.values() else source.name
+    return ConstantInputs(names, precision)
