@@ -5,6 +5,7 @@
 
 #include "pliant_lm.h"
 
+#include <jansson.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,19 +13,13 @@
 enum { MAX_ROUNDS = 99 };
 
 typedef struct {
-    const char *name;
-    pli_dtype dtype; /* none for int8 */
-    double weight_bytes, cache_bytes;
-} precision;
-
-enum { BF16, F32, INT8, PRECISIONS };
-extern const precision precisions[PRECISIONS];
-
-typedef struct {
     int threads, rounds;
+    /* Each of these is NULL for the workload's own default. The last two are lists with commas. */
     const char *shape; /* a file of bench/shapes, without its ending */
-    int weights;       /* one of `precisions`, or -1 for all that a workload has */
-    bool long_run;
+    const char *model; /* a folder or a GGUF file, in place of a shape */
+    const char *weights, *only;
+    pli_compute compute;
+    bool long_run, profiles;
     pli_ceilings *machine;
 } bench_options;
 
@@ -74,49 +69,105 @@ void report_cost(const char *name, double value, const char *unit, double target
 
 void report_save(const char *path);
 
+/* With --profile, these bracket a measure, and the second prints its table of kernels. */
+void report_profile_begin(const bench_options *options);
+void report_profile_end(const bench_options *options);
+
+/* ---- precision.c ---- */
+
+typedef struct {
+    char name[16];                 /* empty for a model's weights as they are stored */
+    pli_dtype dtype;               /* none for those, or if quantised */
+    pli_quantization quantization; /* of most matrices */
+    bool from_gguf;                /* the type is one that only a GGUF file gives */
+    bool mixed;                    /* some matrices have more bits, as in Q4_K_M */
+} precision;
+
+/* Takes the first name off a list with commas. False at its end. An unknown name is fatal. */
+bool precision_next(const char **list, precision *kind);
+
+/* The list that the command line asks for, or else `usual`. */
+const char *precisions_chosen(const bench_options *options, const char *usual);
+
+/* The fastest arithmetic that products can use. */
+typedef struct {
+    const char *name;
+    double (*measure)(pli_ceilings *);
+    bool is_matrix_unit;
+} arithmetic_ceiling;
+
+/* `compute` is what activations are rounded to, as in pli_model_info. */
+arithmetic_ceiling ceiling_for(const char *compute);
+
+/* ---- random_gguf.c ---- */
+
+/* A Llama or a Qwen3 with a tied head, no tokenizer, and random blocks for its matrices. */
+void random_gguf_write(const char *path, json_t *shape, const precision *kind);
+
 /* ---- model.c ---- */
 
-/* A temporary folder with a shape's configuration. */
+/* A model on disk, and how to load it. */
 typedef struct {
-    char path[PATH_MAX / 2];
+    char path[PATH_MAX], label[NAME_MAX];
+    precision kind;
+    pli_compute compute;
+    int threads;
+} model_source;
+
+/* --model, or else a model with random weights and `depth` times the layers of --shape, or of
+ * `usual_shape`. That is written once, in the scratch folder. */
+model_source model_prepare(const bench_options *options, const char *usual_shape, int depth,
+                           const precision *kind);
+
+/* A temporary folder, which lasts until the program ends. */
+const char *scratch_folder(void);
+
+pli_model *model_load(const model_source *source);
+arithmetic_ceiling model_ceiling(const pli_model *model);
+
+typedef struct {
     int width, layers, query_width, kv_width, vocabulary;
-    double layer_weights; /* in the matrices of all layers */
-} model_folder;
+    double parameters, layer_weights; /* the second counts the matrices of all layers */
+    double weight_bytes;              /* as the loaded model holds them */
+    double read_bytes, read_weights;  /* what a decoding step reads of those */
+    double cache_bytes;               /* for each token */
+    pli_dtype dtype;
+    bool quantized;
+} model_sizes;
 
-/* It has `depth` times the shape's layers, and random weights in bf16. */
-void model_folder_new(model_folder *folder, const char *shape, int depth);
-void model_folder_remove(const model_folder *folder);
-
-pli_model *model_load(const model_folder *folder, int weights, int threads);
+model_sizes model_sizes_of(const pli_model *model);
 
 /* For a token that sees `depth` keys, and of whose kind a share needs logits. */
-double forward_flops(const model_folder *folder, double depth, double logits_share);
-double weight_bytes(const model_folder *folder, int weights);
-double cache_bytes(const model_folder *folder, int weights, double tokens);
+double forward_flops(const model_sizes *sizes, double depth, double logits_share);
 
 /* Free them with mem_free. */
-int32_t *random_ids(const model_folder *folder, int seed, int count);
+int32_t *random_ids(const model_sizes *sizes, int seed, int count);
+
+/* Records of random ids. */
+pli_data *random_records(const model_sizes *sizes, int count, const int *lengths);
 
 /* Prompts of `shortest`, `shortest + longer` and so on tokens, each then decoded for `steps`. */
 typedef struct {
     int rows, shortest, longer, steps;
 } requests;
 
-pli_throughput generate(pli_generator *generator, const model_folder *folder, requests wanted);
+pli_throughput generate(pli_generator *generator, const model_sizes *sizes, requests wanted);
 
 /* ---- fresh_process.c: for times from a process's start, and peaks of memory ---- */
 
 typedef struct {
-    model_folder folder;
-    int weights, threads;
+    model_source source;
     requests wanted;
-    int program_cache; /* which of the folder's program caches to use; 0 is none */
+    bool trains;                  /* one step of LoRA on the first prompt, in place of generating */
+    char program_cache[PATH_MAX]; /* empty for none */
 } fresh_job;
 
 typedef struct {
+    model_sizes sizes;
     pli_throughput done;
+    pli_train_progress step;
     double seconds; /* from before the process began, to its last token */
-    double compile_seconds, peak_bytes;
+    double load_seconds, compile_seconds, peak_bytes;
 } fresh_result;
 
 #define FRESH_PROCESS_FLAG "--fresh-process"
@@ -124,7 +175,7 @@ typedef struct {
 fresh_result fresh_process_run(const fresh_job *job);
 void fresh_process_main(void);
 
-/* Against what the weights and the job's live cache take. */
+/* Against the job's live cache, and its GGUF file or else its loaded weights. */
 void report_peak_memory(const fresh_job *job, const fresh_result *result);
 
 /* ---- Workloads ---- */
@@ -137,9 +188,9 @@ void bench_rollout(const bench_options *options);
 void bench_overhead(const bench_options *options);
 void bench_fine_tune(const bench_options *options);
 void bench_scaling(const bench_options *options);
+void bench_memory(const bench_options *options);
 
-static inline bool chosen(const bench_options *options, int weights) {
-    return options->weights < 0 || options->weights == weights;
-}
+/* Whether --only names a measure or, without that option, `usually`. */
+bool measure_chosen(const bench_options *options, const char *name, bool usually);
 
 #endif

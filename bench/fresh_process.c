@@ -1,5 +1,5 @@
-/* Generating in a new process. The job and its result pass through the child's standard input,
- * which is a file in memory. */
+/* Generating or training in a new process. The job and its result pass through the child's
+ * standard input, which is a file in memory. */
 #include "bench.h"
 
 #include "base/clock.h"
@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -46,32 +47,56 @@ static double peak_bytes(void) {
     return bytes;
 }
 
+static pli_status keep_step(void *context, const pli_train_progress *progress) {
+    *(pli_train_progress *)context = *progress;
+    return PLI_OK;
+}
+
+static void train_adapter(pli_model *model, const fresh_job *job, fresh_result *result) {
+    pli_data *data = random_records(&result->sizes, 1, &job->wanted.shortest);
+    pli_train_options options = {
+        .size = sizeof options, .on_step = keep_step, .callback_context = &result->step};
+    must(!pli_model_add_adapter(model, NULL) && !pli_train(model, data, &options, NULL));
+    pli_data_free(data);
+}
+
+static void run_requests(pli_model *model, const fresh_job *job, fresh_result *result) {
+    pli_generator_options options = {.size = sizeof options, .batch_size = job->wanted.rows};
+    pli_generator *generator = pli_generator_new(model, &options);
+    must(generator);
+    result->done = generate(generator, &result->sizes, job->wanted);
+    pli_generator_free(generator);
+}
+
 void fresh_process_main(void) {
     fresh_job job;
     must(pread(STDIN_FILENO, &job, sizeof job, 0) == sizeof job || !file_fail("read", "the job"));
-    if (job.program_cache) {
-        char path[PATH_MAX];
-        snprintf(path, sizeof path, "%s/programs%d", job.folder.path, job.program_cache);
-        setenv("PLIANT_CACHE_DIR", path, 1);
+    if (*job.program_cache) {
+        setenv("PLIANT_CACHE_DIR", job.program_cache, 1);
         unsetenv("PLIANT_CACHE_SIZE");
     }
-    pli_model *model = model_load(&job.folder, job.weights, job.threads);
-    pli_generator_options options = {.size = sizeof options, .batch_size = job.wanted.rows};
-    pli_generator *generator = pli_generator_new(model, &options);
-    must(generator);
-    fresh_result result = {.done = generate(generator, &job.folder, job.wanted)};
+    double start = clock_seconds();
+    pli_model *model = model_load(&job.source);
+    fresh_result result = {.load_seconds = clock_seconds() - start, .sizes = model_sizes_of(model)};
+    (job.trains ? train_adapter : run_requests)(model, &job, &result);
     result.seconds = clock_seconds();
     result.compile_seconds = pli_compile_seconds();
     result.peak_bytes = peak_bytes();
-    pli_generator_free(generator);
     pli_model_free(model);
     must(pwrite(STDIN_FILENO, &result, sizeof result, 0) == sizeof result ||
          !file_fail("write", "the result"));
 }
 
 void report_peak_memory(const fresh_job *job, const fresh_result *result) {
+    struct stat file;
+    must(stat(job->source.path, &file) == 0 || !file_fail("read", job->source.path));
     double tokens = (double)(result->done.prefill_tokens + result->done.decode_tokens);
-    double needed =
-        weight_bytes(&job->folder, job->weights) + cache_bytes(&job->folder, job->weights, tokens);
-    report_cost("peak memory", result->peak_bytes / 1e6, "MB", 1.15 * needed / 1e6 + 50);
+    double weights = result->sizes.weight_bytes, cache = result->sizes.cache_bytes * tokens;
+    double allowed = 1.15 * (weights + cache);
+    if (S_ISREG(file.st_mode)) {
+        report_cost("file", (double)file.st_size / 1e6, "MB", 0);
+        allowed = 1.15 * (double)file.st_size + cache;
+    }
+    report_cost("weights", weights / 1e6, "MB", 0);
+    report_cost("peak memory", result->peak_bytes / 1e6, "MB", allowed / 1e6 + 50);
 }

@@ -60,22 +60,26 @@ static void measure(const bench_options *options, const precision *kind) {
     report_cost("first round, with compiling", clock_seconds() - start, "s", 0);
 
     series prefill = {0}, step = {0};
+    arithmetic_ceiling arithmetic = ceiling_for(kind->dtype == PLI_BF16 ? "bf16" : "f32");
+    report_profile_begin(options);
     for (int round = 0; round < options->rounds; round++) {
         double seconds[2] = {0};
         for (int pass = 0; pass < PASSES; pass++) fill(runner, program, seconds);
         series_add(&prefill, PASSES * PROMPT / seconds[0],
-                   pli_measure_flops(options->machine) / (2.0 * KEYS * WIDTH));
+                   arithmetic.measure(options->machine) / (2.0 * KEYS * WIDTH));
         series_add(&step, 1e6 * seconds[1] / PASSES / STEPS, 0);
     }
-    report_rate("prefill 1024", &prefill, "tokens/s", "FMA rate", 0);
+    report_rate("prefill 1024", &prefill, "tokens/s", arithmetic.name, 0);
     report_costs("step", &step, "us", 0); /* the projection may stay in cache: no ceiling applies */
     report_cost("compiles", (double)(pli_compile_count() - compiles), "", 1);
+    report_profile_end(options);
     pli_program_free(program);
     pli_runner_free(runner);
     pli_store_free(store);
 }
 
 void bench_kv_update(const bench_options *options) {
-    for (int weights = 0; weights < INT8; weights++)
-        if (chosen(options, weights)) measure(options, &precisions[weights]);
+    const char *list = options->weights ? options->weights : "bf16,f32";
+    for (precision kind; precision_next(&list, &kind);)
+        if (kind.dtype) measure(options, &kind);
 }

@@ -2,34 +2,39 @@
 #include "bench.h"
 
 #include "base/memory.h"
-#include "profile.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-const precision precisions[PRECISIONS] = {
-    {"bf16", PLI_BF16, 2, 2}, {"f32", PLI_F32, 4, 4}, {"int8", PLI_NO_DTYPE, 1.0625, 2}};
-
 static const struct {
     const char *name;
     void (*run)(const bench_options *);
     bool by_default;
+    bool profiles_each_measure;
 } workloads[] = {
-    {"kv-update", bench_kv_update, true},  {"generate", bench_generate, true},
-    {"start", bench_start, true},          {"train", bench_train, true},
-    {"rollout", bench_rollout, true},      {"overhead", bench_overhead, true},
-    {"fine-tune", bench_fine_tune, false}, {"scaling", bench_scaling, false},
+    {"kv-update", bench_kv_update, true, true},  {"generate", bench_generate, true, true},
+    {"start", bench_start, true, false},         {"train", bench_train, true, true},
+    {"rollout", bench_rollout, true, false},     {"overhead", bench_overhead, true, false},
+    {"fine-tune", bench_fine_tune, false, true}, {"scaling", bench_scaling, false, false},
+    {"memory", bench_memory, false, false},
 };
+
+static const char measures[] = "prefill,decode,decode-512,decode-4096,rows,full,lora";
 
 static int usage(void) {
     fputs("usage: bench [OPTION...] [WORKLOAD...]\n"
           "  --threads N\n"
           "  --rounds N       default 5\n"
-          "  --shape NAME     smollm2 (the default), gpt2, qwen3 or small: see bench/shapes\n"
-          "  --weights TYPE   bf16, f32 or int8; default: each\n"
+          "  --shape NAME     one of bench/shapes; default: smollm2, and qwen3-4b for memory\n"
+          "  --model PATH     a model's folder or GGUF file, in place of a shape\n"
+          "  --weights LIST   some of f32,bf16,f16,int8,int4, or of GGUF's types, such as\n"
+          "                   Q8_0,Q4_0,Q6_K,Q4_K_M; default: the workload's own\n"
+          "  --compute MODE   auto (the default), f32 or bf16\n"
+          "  --only LIST      measures of generate (prefill,decode,decode-512,decode-4096,rows)\n"
+          "                   and of fine-tune (full,lora)\n"
           "  --long           generate's slow measures at every precision and in every round\n"
-          "  --profile        after each workload, the kernels that took longest\n"
+          "  --profile        after each measure, the kernels that took longest\n"
           "  --json FILE\n"
           "workloads, with those that run only by name in brackets:\n ",
           stderr);
@@ -42,9 +47,45 @@ static int usage(void) {
 typedef struct {
     bench_options options;
     unsigned named; /* a bit for each workload */
-    bool profiles;
     const char *json;
 } command_line;
+
+/* Whether a list with commas has the name that `word` starts with. */
+static bool list_has(const char *list, const char *word) {
+    size_t length = strcspn(word, ",");
+    for (; list; list = strchr(list, ',')) {
+        list += *list == ',';
+        if (strcspn(list, ",") == length && strncmp(list, word, length) == 0) return true;
+    }
+    return false;
+}
+
+bool measure_chosen(const bench_options *options, const char *name, bool usually) {
+    return options->only ? list_has(options->only, name) : usually;
+}
+
+static bool read_measures(const char *list, bench_options *options) {
+    for (options->only = list; list; list = strchr(list, ','))
+        if (!list_has(measures, list += *list == ',')) return false;
+    return true;
+}
+
+static bool read_weights(const char *list, bench_options *options) {
+    options->weights = list;
+    for (precision kind; precision_next(&list, &kind);)
+        if (!*kind.name) return false;
+    return true;
+}
+
+static bool read_compute(const char *name, bench_options *options) {
+    static const char *const names[] = {
+        [PLI_COMPUTE_AUTO] = "auto", [PLI_COMPUTE_F32] = "f32", [PLI_COMPUTE_BF16] = "bf16"};
+    for (int i = 0; i < COUNT_OF(names); i++) {
+        options->compute = (pli_compute)i;
+        if (strcmp(name, names[i]) == 0) return true;
+    }
+    return false;
+}
 
 static bool read_count(const char *text, int *count, int most) {
     char *end;
@@ -59,14 +100,14 @@ static bool read_option(command_line *line, const char *name, const char *value)
     if (strcmp(name, "--rounds") == 0) return read_count(value, &options->rounds, MAX_ROUNDS);
     if (strcmp(name, "--shape") == 0) return (options->shape = value);
     if (strcmp(name, "--json") == 0) return (line->json = value);
-    if (strcmp(name, "--weights") != 0) return false;
-    for (options->weights = 0; options->weights < PRECISIONS; options->weights++)
-        if (strcmp(value, precisions[options->weights].name) == 0) return true;
-    return false;
+    if (strcmp(name, "--model") == 0) return (options->model = value);
+    if (strcmp(name, "--weights") == 0) return read_weights(value, options);
+    if (strcmp(name, "--compute") == 0) return read_compute(value, options);
+    return strcmp(name, "--only") == 0 && read_measures(value, options);
 }
 
 static bool read_word(command_line *line, const char *word) {
-    if (strcmp(word, "--profile") == 0) return line->profiles = true;
+    if (strcmp(word, "--profile") == 0) return line->options.profiles = true;
     if (strcmp(word, "--long") == 0) return line->options.long_run = true;
     for (int i = 0; i < COUNT_OF(workloads); i++)
         if (strcmp(word, workloads[i].name) == 0) return line->named |= 1U << i;
@@ -80,13 +121,14 @@ int main(int argc, char **argv) {
     }
     setenv("PLIANT_CACHE_SIZE", "0", 1); /* compiles are timed */
     setvbuf(stdout, NULL, _IOLBF, 0);
-    command_line line = {.options = {.rounds = 5, .shape = "smollm2", .weights = -1}};
+    command_line line = {.options = {.rounds = 5}};
     for (int i = 1; i < argc; i++) {
         if (read_word(&line, argv[i])) continue;
         if (i + 1 == argc || !read_option(&line, argv[i], argv[i + 1])) return usage();
         i++;
     }
     bench_options *options = &line.options;
+    if (options->shape && options->model) return usage();
     pli_runner *runner = runner_with(options, NULL);
     options->threads = pli_runner_threads(runner);
     pli_runner_free(runner);
@@ -96,9 +138,9 @@ int main(int argc, char **argv) {
     report_begin(options);
     for (int i = 0; i < COUNT_OF(workloads); i++) {
         if (line.named ? !(line.named >> i & 1) : !workloads[i].by_default) continue;
-        if (line.profiles) profile_begin();
+        if (!workloads[i].profiles_each_measure) report_profile_begin(options);
         workloads[i].run(options);
-        if (line.profiles) profile_end(stdout, options->threads);
+        if (!workloads[i].profiles_each_measure) report_profile_end(options);
         if (line.json) report_save(line.json);
     }
     pli_ceilings_free(options->machine);

@@ -1,4 +1,4 @@
-/* Models of the shapes in bench/shapes: their folders, their arithmetic, and requests to them. */
+/* The models that are measured: their files, their sizes, and requests to them. */
 #include "bench.h"
 
 #include "base/file.h"
@@ -8,9 +8,30 @@
 
 #include <ftw.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
-static void write_config(const char *folder, const char *shape, int depth) {
+static char scratch[PATH_MAX / 2];
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    (void)status, (void)kind, (void)place;
+    return remove(path);
+}
+
+static void remove_scratch(void) {
+    if (nftw(scratch, remove_entry, 4, FTW_DEPTH | FTW_PHYS) != 0) perror(scratch);
+}
+
+const char *scratch_folder(void) {
+    if (*scratch) return scratch;
+    file_temporary_pattern(scratch, sizeof scratch);
+    must(mkdtemp(scratch) || !file_fail("make", scratch));
+    atexit(remove_scratch);
+    return scratch;
+}
+
+static json_t *read_shape(const char *shape, int depth) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s.json", BENCH_SHAPES, shape);
     json_error_t error;
@@ -19,79 +40,116 @@ static void write_config(const char *folder, const char *shape, int depth) {
     json_t *layers = json_object_get(config, "num_hidden_layers");
     if (!layers) layers = json_object_get(config, "n_layer");
     json_integer_set(layers, depth * json_integer_value(layers));
-    snprintf(path, sizeof path, "%s/config.json", folder);
-    must((mkdir(folder, 0700) == 0 && json_dump_file(config, path, 0) == 0) ||
-         !file_fail("write", path));
-    json_decref(config);
+    return config;
 }
 
-void model_folder_new(model_folder *folder, const char *shape, int depth) {
-    char source[sizeof folder->path + sizeof "/shape"];
-    file_temporary_pattern(folder->path, sizeof folder->path);
-    must(mkdtemp(folder->path) || !file_fail("make", folder->path));
-    snprintf(source, sizeof source, "%s/shape", folder->path);
-    write_config(source, shape, depth);
+/* The weights are bf16, so that every precision starts from the same numbers. */
+static void write_folder(const char *folder, const json_t *shape) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/config.json", scratch_folder());
+    must(json_dump_file(shape, path, 0) == 0 || !file_fail("write", path));
     pli_model_options options = {.size = sizeof options, .weights = PLI_BF16, .from_scratch = true};
-    pli_model *model = pli_model_load(source, &options);
-    must(model && !pli_model_save(model, folder->path));
-
-    const model_config *config = &model->config;
-    int mlp_matrices = config->family->modules->gate ? 3 : 2;
-    folder->width = config->width;
-    folder->layers = config->layer_count;
-    folder->query_width = config->heads * config->head_size;
-    folder->kv_width = config->kv_heads * config->head_size;
-    folder->vocabulary = config->vocabulary;
-    folder->layer_weights =
-        (double)folder->layers * folder->width *
-        (2 * folder->query_width + 2 * folder->kv_width + mlp_matrices * config->mlp_width);
+    pli_model *model = pli_model_load(scratch_folder(), &options);
+    must(model && !pli_model_save(model, folder));
     pli_model_free(model);
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
-    (void)status, (void)kind, (void)place;
-    return remove(path);
+model_source model_prepare(const bench_options *options, const char *usual_shape, int depth,
+                           const precision *kind) {
+    model_source source = {.kind = *kind, .compute = options->compute, .threads = options->threads};
+    const char *name = options->shape ? options->shape : usual_shape;
+    snprintf(source.label, sizeof source.label, "%s, %s%s", options->model ? options->model : name,
+             *kind->name ? kind->name : "as stored",
+             options->compute == PLI_COMPUTE_F32    ? ", compute f32"
+             : options->compute == PLI_COMPUTE_BF16 ? ", compute bf16"
+                                                    : "");
+    if (options->model) {
+        must(!kind->from_gguf ||
+             !pli_fail(PLI_ERROR_ARGUMENT, "%s is for shapes, and not for --model", kind->name));
+        snprintf(source.path, sizeof source.path, "%s", options->model);
+        return source;
+    }
+    json_t *shape = read_shape(name, depth);
+    snprintf(source.path, sizeof source.path, kind->from_gguf ? "%s/%s-%d-%s.gguf" : "%s/%s-%d",
+             scratch_folder(), name, depth, kind->name);
+    bool missing = access(source.path, F_OK) != 0;
+    if (missing && kind->from_gguf) random_gguf_write(source.path, shape, kind);
+    if (missing && !kind->from_gguf) write_folder(source.path, shape);
+    json_decref(shape);
+    return source;
 }
 
-void model_folder_remove(const model_folder *folder) {
-    must(nftw(folder->path, remove_entry, 4, FTW_DEPTH | FTW_PHYS) == 0 ||
-         !file_fail("remove", folder->path));
-}
-
-pli_model *model_load(const model_folder *folder, int weights, int threads) {
+pli_model *model_load(const model_source *source) {
+    const precision *kind = &source->kind;
     pli_model_options options = {.size = sizeof options,
-                                 .weights = precisions[weights].dtype,
-                                 .quantization = weights == INT8 ? PLI_QUANTIZATION_INT8
-                                                                 : PLI_QUANTIZATION_NONE,
-                                 .threads = threads};
-    pli_model *model = pli_model_load(folder->path, &options);
+                                 .weights = kind->dtype,
+                                 .quantization =
+                                     kind->from_gguf ? PLI_QUANTIZATION_NONE : kind->quantization,
+                                 .compute = source->compute,
+                                 .threads = source->threads};
+    pli_model *model = pli_model_load(source->path, &options);
     must(model);
     return model;
 }
 
-double forward_flops(const model_folder *folder, double depth, double logits_share) {
+arithmetic_ceiling model_ceiling(const pli_model *model) {
+    pli_model_info info = {.size = sizeof info};
+    must(!pli_model_get_info(model, &info));
+    return ceiling_for(info.compute);
+}
+
+model_sizes model_sizes_of(const pli_model *model) {
+    const model_config *config = &model->config;
+    pli_model_info info = {.size = sizeof info};
+    must(!pli_model_get_info(model, &info));
+    model_sizes sizes = {.width = config->width,
+                         .layers = config->layer_count,
+                         .query_width = config->heads * config->head_size,
+                         .kv_width = config->kv_heads * config->head_size,
+                         .vocabulary = config->vocabulary,
+                         .parameters = (double)info.parameters,
+                         .weight_bytes = (double)info.weight_bytes,
+                         .dtype = info.weights};
+    sizes.cache_bytes = 2.0 * sizes.layers * sizes.kv_width * (double)pli_dtype_size(info.kv);
+    const weight_table *table = &model->weights;
+    for (int i = 0; i < table->weights.count; i++) {
+        const model_weight *weight = table->weights.items[i];
+        bool in_layer = weight_is_adaptable(weight);
+        if (!in_layer && !weight_is_head(table, weight)) continue;
+        pli_weight_info held = {.size = sizeof held};
+        must(!pli_store_get_weight_info(table->store, weight->spec.name, &held));
+        sizes.read_bytes += (double)held.bytes;
+        sizes.read_weights += (double)weight_elements(weight);
+        sizes.layer_weights += in_layer ? (double)weight_elements(weight) : 0;
+        sizes.quantized |= held.quantization != PLI_QUANTIZATION_NONE;
+    }
+    return sizes;
+}
+
+double forward_flops(const model_sizes *sizes, double depth, double logits_share) {
     /* After the last layer's keys and values, only the tokens that need logits need anything. */
-    double layer = 2 * folder->layer_weights / folder->layers + 4.0 * folder->query_width * depth,
-           for_all = 4.0 * folder->width * folder->kv_width;
-    return (folder->layers - 1) * layer + for_all +
-           (layer - for_all + 2.0 * folder->vocabulary * folder->width) * logits_share;
+    double layer = 2 * sizes->layer_weights / sizes->layers + 4.0 * sizes->query_width * depth,
+           for_all = 4.0 * sizes->width * sizes->kv_width;
+    return (sizes->layers - 1) * layer + for_all +
+           (layer - for_all + 2.0 * sizes->vocabulary * sizes->width) * logits_share;
 }
 
-double weight_bytes(const model_folder *folder, int weights) {
-    return (folder->layer_weights + (double)folder->vocabulary * folder->width) *
-           precisions[weights].weight_bytes;
-}
-
-double cache_bytes(const model_folder *folder, int weights, double tokens) {
-    return 2.0 * folder->layers * folder->kv_width * tokens * precisions[weights].cache_bytes;
-}
-
-int32_t *random_ids(const model_folder *folder, int seed, int count) {
+int32_t *random_ids(const model_sizes *sizes, int seed, int count) {
     int32_t *ids = mem_zeroed((size_t)count, sizeof *ids);
     must(ids);
     for (int i = 0; i < count; i++)
-        ids[i] = (int32_t)((uint64_t)random_bits(seed, i) % (uint64_t)folder->vocabulary);
+        ids[i] = (int32_t)((uint64_t)random_bits(seed, i) % (uint64_t)sizes->vocabulary);
     return ids;
+}
+
+pli_data *random_records(const model_sizes *sizes, int count, const int *lengths) {
+    pli_data *data = pli_data_new();
+    for (int i = 0; i < count; i++) {
+        int32_t *ids = random_ids(sizes, i, lengths[i]);
+        must(!pli_data_add_ids(data, ids, (size_t)lengths[i]));
+        mem_free(ids);
+    }
+    return data;
 }
 
 static pli_generator_info info_of(const pli_generator *generator) {
@@ -100,7 +158,7 @@ static pli_generator_info info_of(const pli_generator *generator) {
     return info;
 }
 
-pli_throughput generate(pli_generator *generator, const model_folder *folder, requests wanted) {
+pli_throughput generate(pli_generator *generator, const model_sizes *sizes, requests wanted) {
     pli_request_options options = {.size = sizeof options,
                                    .max_tokens = PLI_SET(wanted.steps + 1),
                                    .temperature = PLI_SET(0),
@@ -108,7 +166,7 @@ pli_throughput generate(pli_generator *generator, const model_folder *folder, re
     pli_generator_info before = info_of(generator), now;
     for (int row = 0; row < wanted.rows; row++) {
         int count = wanted.shortest + row * wanted.longer;
-        int32_t *ids = random_ids(folder, row, count);
+        int32_t *ids = random_ids(sizes, row, count);
         must(!pli_generator_submit(generator, ids, (size_t)count, &options, NULL));
         mem_free(ids);
     }

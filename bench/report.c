@@ -2,8 +2,8 @@
 #include "bench.h"
 
 #include "base/file.h"
+#include "profile.h"
 
-#include <jansson.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -38,16 +38,20 @@ static json_t *spread_json(spread s) {
 void report_begin(const bench_options *options) {
     double gflops = pli_measure_flops(options->machine) / 1e9;
     double bandwidth = pli_measure_bandwidth(options->machine) / 1e9;
-    printf("Pliant %s, %s, %d threads; medians of %d rounds, and their ranges\n", PLI_VERSION,
-           pli_isa(), options->threads, options->rounds);
-    printf("ceilings: %.0f GFLOP/s of FMA, %.1f GB/s read\n", gflops, bandwidth);
-    results = json_pack("{si ss si s{sf sf} s{}}", "version", 1, "isa", pli_isa(), "threads",
-                        options->threads, "ceilings", "gflops", gflops, "gb_per_second", bandwidth,
-                        "workloads");
+    double matrix_gflops = pli_measure_matrix_flops(options->machine) / 1e9;
+    printf("Pliant %s, %s with %s integers, %d threads; medians of %d rounds, and their ranges\n",
+           PLI_VERSION, pli_isa(), pli_integer_isa(), options->threads, options->rounds);
+    printf("ceilings: %.0f GFLOP/s of FMA, ", gflops);
+    if (pli_has_matrix_unit()) printf("%.0f GFLOP/s on the matrix unit, ", matrix_gflops);
+    printf("%.1f GB/s read\n", bandwidth);
+    results =
+        json_pack("{si ss ss si s{sf sf sf} s{}}", "version", 1, "isa", pli_isa(), "integer_isa",
+                  pli_integer_isa(), "threads", options->threads, "ceilings", "gflops", gflops,
+                  "matrix_gflops", matrix_gflops, "gb_per_second", bandwidth, "workloads");
 }
 
 void report_section(const char *format, ...) {
-    char name[NAME_MAX];
+    char name[2 * NAME_MAX];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(name, sizeof name, format, arguments);
@@ -103,6 +107,14 @@ void report_costs(const char *name, const series *s, const char *unit, double ta
 
 void report_cost(const char *name, double value, const char *unit, double target) {
     report_costs(name, &(series){.count = 1, .values = {value}}, unit, target);
+}
+
+void report_profile_begin(const bench_options *options) {
+    if (options->profiles) profile_begin();
+}
+
+void report_profile_end(const bench_options *options) {
+    if (options->profiles) profile_end(stdout, options->threads);
 }
 
 void report_save(const char *path) {

@@ -7,25 +7,27 @@
 enum { FACTOR = 10, PROMPT = 512, ROWS = 16, ROW_PROMPT = 32, STEPS = 16 };
 
 static void measure(const bench_options *options, const char *name, const fresh_job *job) {
-    const model_folder *folder = &job->folder;
-    double prompt = job->wanted.shortest, before = pli_measure_flops(options->machine);
+    pli_model *model = model_load(&job->source);
+    arithmetic_ceiling arithmetic = model_ceiling(model);
+    pli_model_free(model);
+    double prompt = job->wanted.shortest, before = arithmetic.measure(options->machine);
     fresh_result result = fresh_process_run(job);
     pli_throughput done = result.done;
+    const model_sizes *sizes = &result.sizes;
     double bandwidth = pli_measure_bandwidth(options->machine), depth = prompt + STEPS / 2.0;
-    double flops = (before + pli_measure_flops(options->machine)) / 2;
-    double bytes = weight_bytes(folder, job->weights) + cache_bytes(folder, job->weights, depth);
+    double flops = (before + arithmetic.measure(options->machine)) / 2;
+    double bytes = sizes->read_bytes + sizes->cache_bytes * depth;
     bool lone = job->wanted.rows == 1;
     series prefill = {0}, decode = {0};
     series_add(&prefill, (double)done.prefill_tokens / done.prefill_seconds,
-               flops / forward_flops(folder, (prompt + 1) / 2, 1 / prompt));
+               flops / forward_flops(sizes, (prompt + 1) / 2, 1 / prompt));
     series_add(&decode, (double)done.decode_tokens / done.decode_seconds,
-               lone ? bandwidth / bytes : flops / forward_flops(folder, depth, 1));
+               lone ? bandwidth / bytes : flops / forward_flops(sizes, depth, 1));
 
-    report_section("scaling, %s, %s, %s: %d layers, prompts %d x %d", options->shape,
-                   precisions[job->weights].name, name, folder->layers, job->wanted.rows,
-                   job->wanted.shortest);
-    report_rate("prefill", &prefill, "tokens/s", "FMA rate", 0);
-    report_rate("decode", &decode, "tokens/s", lone ? "bandwidth" : "FMA rate", 0);
+    report_section("scaling, %s, %s: %d layers, prompts %d x %d", job->source.label, name,
+                   sizes->layers, job->wanted.rows, job->wanted.shortest);
+    report_rate("prefill", &prefill, "tokens/s", arithmetic.name, 0);
+    report_rate("decode", &decode, "tokens/s", lone ? "bandwidth" : arithmetic.name, 0);
     report_cost("compiling", result.compile_seconds, "s", 0);
     report_peak_memory(job, &result);
 }
@@ -40,17 +42,16 @@ void bench_scaling(const bench_options *options) {
         {"usual batch", {ROWS, ROW_PROMPT, 0, STEPS}},
         {"large batch", {FACTOR * ROWS, ROW_PROMPT, 0, STEPS}},
     };
-    fresh_job job = {.weights = options->weights < 0 ? BF16 : options->weights,
-                     .threads = options->threads};
-    model_folder_new(&job.folder, options->shape, 1);
-    for (int i = 0; i < COUNT_OF(cases); i++) {
-        job.wanted = cases[i].wanted;
-        measure(options, cases[i].name, &job);
+    must(!options->model || !pli_fail(PLI_ERROR_ARGUMENT, "scaling needs a shape, not --model"));
+    const char *list = precisions_chosen(options, "bf16");
+    for (precision kind; precision_next(&list, &kind);) {
+        fresh_job job = {.source = model_prepare(options, "smollm2", 1, &kind)};
+        for (int i = 0; i < COUNT_OF(cases); i++) {
+            job.wanted = cases[i].wanted;
+            measure(options, cases[i].name, &job);
+        }
+        job.source = model_prepare(options, "smollm2", FACTOR, &kind);
+        job.wanted = cases[0].wanted;
+        measure(options, "deep model", &job);
     }
-    model_folder_remove(&job.folder);
-
-    model_folder_new(&job.folder, options->shape, FACTOR);
-    job.wanted = cases[0].wanted;
-    measure(options, "deep model", &job);
-    model_folder_remove(&job.folder);
 }

@@ -2,25 +2,29 @@
  * peak memory of a process that prefills 512 tokens and decodes 64. */
 #include "bench.h"
 
+static void empty_program_cache(fresh_job *job) {
+    static int count;
+    snprintf(job->program_cache, sizeof job->program_cache, "%s/programs%d", scratch_folder(),
+             count++);
+}
+
 void bench_start(const bench_options *options) {
-    fresh_job job = {.threads = options->threads};
-    model_folder_new(&job.folder, options->shape, 1);
-    for (job.weights = 0; job.weights < PRECISIONS; job.weights++) {
-        if (!chosen(options, job.weights)) continue;
-        report_section("start, %s, %s", options->shape, precisions[job.weights].name);
+    const char *list = precisions_chosen(options, "bf16,f32,int8,int4");
+    for (precision kind; precision_next(&list, &kind);) {
+        fresh_job job = {.source = model_prepare(options, "smollm2", 1, &kind),
+                         .wanted = {.rows = 1, .shortest = 8}};
+        report_section("start, %s", job.source.label);
         series cold = {0}, warm = {0};
-        job.wanted = (requests){.rows = 1, .shortest = 8};
         for (int round = 0; round < options->rounds; round++) {
-            job.program_cache++;
+            empty_program_cache(&job);
             series_add(&cold, fresh_process_run(&job).seconds, 0);
             series_add(&warm, fresh_process_run(&job).seconds, 0);
         }
         report_costs("first token, empty program cache", &cold, "s", 2);
         report_costs("first token, warm program cache", &warm, "s", 0.5);
-        job.program_cache++;
+        empty_program_cache(&job);
         job.wanted = (requests){.rows = 1, .shortest = 512, .steps = 64};
         fresh_result result = fresh_process_run(&job);
         report_peak_memory(&job, &result);
     }
-    model_folder_remove(&job.folder);
 }

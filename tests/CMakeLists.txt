@@ -44,6 +44,7 @@ add_test(NAME example_action_decoder COMMAND action_decoder)
 if(NOT PLIANT_SANITIZE) # this one compares peak memory, which a sanitizer's quarantine distorts
   add_test(NAME example_bucketed_training COMMAND bucketed_training)
   set_tests_properties(example_bucketed_training PROPERTIES COST 20)
+  add_test(NAME bench_memory COMMAND bench memory --shape small) # random GGUF blocks train finitely
 endif()
 
 # Long tests start first, so that none runs alone at the end.
