@@ -15,7 +15,7 @@
 #   make gpu-prefix   copies the libraries that this needs to gpu-prefix/, to take along
 #   make fuzz         fuzzes each parser briefly; FUZZ_FLAGS go to libFuzzer, and FUZZERS picks some
 #   make bench        runs the benchmarks; BENCH_FLAGS=--help lists the options
-#   make bench-peers  runs them in turn with PyTorch, JAX, llama.cpp and ONNX Runtime
+#   make bench-peers  runs them in turn with PyTorch, JAX, llama.cpp, ONNX Runtime and OpenVINO
 #   make lint         checks format, static analysis and layering; `make format` fixes the format
 #   make clean        removes what was built
 

@@ -11,21 +11,23 @@ from typing import Any
 
 from pliant._c import decode, lib, own
 
-from . import chart, generate, kv_update, matmul, overhead, report, rollout, runner, train
-from .contest import Contest, Settings
+from . import chart, generate_contests, kv_update, matmul, overhead, report, rollout, runner, train
+from .contest import Contest, EntrantError, Settings
+from .generate_contests import MEASURES, WEIGHTS
 from .models import SHAPES
 
 WORKLOADS: dict[str, Callable[[Settings], Iterator[Contest]]] = {
     "kv-update": kv_update.contests,
-    "generate": generate.contests,
+    "generate": generate_contests.contests,
     "train": train.contests,
     "rollout": rollout.contests,
     "overhead": overhead.contests,
     "matmul": matmul.contests,
     "fine-tune": train.fine_tuning_contests,
 }
-PEERS = ["eager", "inductor", "backend", "jax", "jax-padded", "llama.cpp", "onnx", "blas"]
-WEIGHTS = ["f32", "bf16", "int8"]
+PEERS = ["eager", "inductor", "backend", "autocast", "jax", "jax-padded"]
+PEERS += ["llama.cpp", "onnx", "openvino", "blas"]
+PARTS = [*MEASURES, *train.KINDS]
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
 
@@ -44,10 +46,12 @@ def parse_arguments() -> argparse.Namespace:
     shapes = sorted(path.stem for path in SHAPES.glob("*.json"))
     add("workloads", nargs="*", type=some_of([*WORKLOADS]), help=", ".join(WORKLOADS))
     add("--peers", type=some_of(PEERS), default=PEERS, help=f"some of {','.join(PEERS)}")
-    add("--weights", type=some_of(WEIGHTS), default=WEIGHTS, help=f"some of {','.join(WEIGHTS)}")
+    add("--weights", type=some_of(WEIGHTS), default=[], help=f"some of {','.join(WEIGHTS)}")
+    add("--only", type=some_of(PARTS), default=[], help=f"some of {','.join(PARTS)}")
     add("--shape", choices=shapes, default="smollm2", help="of generate and fine-tune")
     add("--threads", type=int, default=cpus)
     add("--rounds", type=int, default=3, help="0 checks outputs and fills the caches")
+    add("--patience", type=float, default=30, help="seconds that a hopelessly slow peer is given")
     add("--quick", action="store_true", help="leave out peers that compile for minutes")
     add("--cold", action="store_true", help="give peers no compiled code from earlier runs")
     add("--long", action="store_true", help="the slow measures of generate at every precision")
@@ -76,28 +80,38 @@ def prepare_environment(threads: int) -> None:
 def ceilings(threads: int) -> dict[str, float]:
     with own(lib.pli_ceilings_new(threads), lib.pli_ceilings_free) as machine:
         flops, bandwidth = lib.pli_measure_flops(machine), lib.pli_measure_bandwidth(machine)
-    return {"gflops": flops / 1e9, "gb_per_second": bandwidth / 1e9}
+        matrix = lib.pli_measure_matrix_flops(machine)
+    return {"gflops": flops / 1e9, "matrix_gflops": matrix / 1e9, "gb_per_second": bandwidth / 1e9}
 
 
 def main() -> None:
     arguments = parse_arguments()
     threads, files = arguments.threads, arguments.files.resolve()
     prepare_environment(threads)
-    settings = Settings(threads, arguments.shape, arguments.weights, arguments.long, files)
+    settings = Settings(
+        threads=threads,
+        shape=arguments.shape,
+        weights=arguments.weights,
+        only=arguments.only,
+        matrix_unit=bool(lib.pli_has_matrix_unit()),
+        long=arguments.long,
+        files=files,
+    )
     chosen = [name for names in arguments.workloads for name in names]
     results: dict[str, Any] = {"version": 1, "isa": decode(lib.pli_isa()), "threads": threads}
+    results |= {"integer_isa": decode(lib.pli_integer_isa())}
     results |= {"rounds": arguments.rounds, "contests": []}
     print(f"{results['isa']}, {threads} threads; medians of {arguments.rounds} rounds, and ranges")
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     for workload in chosen or [name for name in WORKLOADS if name != "fine-tune"]:
         for contest in WORKLOADS[workload](settings):
-            ours, *peers = contest.entrants
-            peers = [e for e in peers if e.peer in arguments.peers]
-            peers = [e for e in peers if not (e.slow and arguments.quick)]
-            if not peers:
+            entrants = [e for e in contest.entrants if e.peer in ("pliant", *arguments.peers)]
+            entrants = [e for e in entrants if not (e.slow and arguments.quick)]
+            if entrants != list(contest.entrants) and all(e.peer == "pliant" for e in entrants):
                 continue
             kept = None if arguments.cold else files / "compiled"
-            result = runner.run(replace(contest, entrants=[ours, *peers]), arguments.rounds, kept)
+            chosen_contest = replace(contest, entrants=entrants)
+            result = runner.run(chosen_contest, arguments.rounds, kept, arguments.patience)
             result["ceilings"] = ceilings(threads)
             result["targets"] = report.judge(contest, result["entrants"])
             report.show(contest, result)
@@ -111,5 +125,5 @@ def main() -> None:
 if __name__ == "__main__":
     try:
         main()
-    except runner.EntrantError as error:
+    except EntrantError as error:
         sys.exit(str(error))

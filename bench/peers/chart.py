@@ -10,7 +10,7 @@ from typing import Any
 from .contest import PLIANT
 from .report import FIRST_CALL, MEMORY
 
-WIDTH, LEFT, BARS, TOP, ROW = 860, 300, 330, 62, 22
+WIDTH, LEFT, BARS, TOP, ROW = 960, 360, 330, 62, 22
 INK, AHEAD, BEHIND = "#24292f", "#2f7ed8", "#d9822b"
 
 
@@ -26,10 +26,10 @@ def draw(runs: Sequence[dict[str, Any]]) -> str:
     """A later run's contest replaces an earlier one of the same name."""
     contests = {contest["name"]: contest for run in runs for contest in run["contests"]}
     rows = [
-        (f"{name}: {verdict['measure']}", verdict)
+        (f"{name}{verdict['subject'].removeprefix(PLIANT)}: {verdict['measure']}", verdict)
         for name, contest in contests.items()
         for verdict in contest["targets"]
-        if verdict["subject"] == PLIANT
+        if verdict["subject"].startswith(PLIANT)
         and not verdict["sweep"]
         and verdict["measure"] not in (FIRST_CALL, MEMORY)
     ]

@@ -1,7 +1,7 @@
 """What a workload tells the runner: who takes part, what is measured, and what is aimed for."""
 
 import time
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,17 @@ BACKEND = "torch.compile on Pliant"
 Timings = Generator[float, None, None]
 
 
+class EntrantError(Exception):
+    pass
+
+
 @dataclass(frozen=True)
 class Settings:
     threads: int
     shape: str
-    weights: Sequence[str]
+    weights: Sequence[str]  # none for the workload's own
+    only: Sequence[str]  # measures; likewise
+    matrix_unit: bool
     long: bool
     files: Path  # where models and peers' compiled code are kept between runs
 
@@ -35,6 +41,12 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Expectation:
+    outputs: dict[str, Any]
+    tolerance: float  # of the difference from those, as a share of their spread
+
+
+@dataclass(frozen=True)
 class Entrant:
     name: str
     peer: str  # as --peers names it
@@ -42,6 +54,10 @@ class Entrant:
     arguments: dict[str, Any] = field(default_factory=dict)
     measures: Sequence[str] | None = None  # default: all
     slow: bool = False  # it compiles for minutes
+    stoppable: bool = False  # on some CPUs it is too slow to wait for: see runner.Patience
+    # Makes its files, and says what it should give. Default: what the first entrant gave.
+    prepare: Callable[[], Expectation] | None = None
+    tolerance: float | None = None  # for that default, in place of the contest's
 
     @property
     def ours(self) -> bool:
@@ -55,6 +71,9 @@ class Target:
     factor: float
     rivals: Sequence[str] | None = None
     subject: str = PLIANT
+
+    def rivals_among(self, names: Iterable[str]) -> list[str]:
+        return [n for n in names if (n in self.rivals if self.rivals else PLIANT not in n)]
 
 
 @dataclass(frozen=True)
@@ -72,7 +91,7 @@ class Contest:
     name: str
     entrants: Sequence[Entrant]  # Pliant is first
     measures: Sequence[Measure]
-    tolerance: float  # of the outputs' difference from Pliant's, as a share of their spread
+    tolerance: float  # of the outputs' difference from the first entrant's: see Expectation
     arguments: dict[str, Any] = field(default_factory=dict)  # for every entrant
     first_call: Sequence[Target] = ()  # with one of these, peers get no compiled code to reuse
     memory: Sequence[Target] = ()

@@ -1,7 +1,6 @@
 """The generate workload: what is measured, and how a peer's decoder is driven."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -9,35 +8,13 @@ import numpy as np
 
 import pliant
 
-from .contest import (
-    BACKEND,
-    EAGER,
-    INDUCTOR,
-    PLIANT,
-    Contest,
-    Entrant,
-    Entry,
-    Measure,
-    Settings,
-    Target,
-    Timings,
-    pytorch_entrants,
-    seconds_for,
-)
-from .models import model_folder, pliant_compiles, random_ids, read_config
+from .contest import Entry, Timings, seconds_for
+from .models import pliant_compiles, random_ids
 
 PROMPT, STEPS, CHECKED_STEPS = 512, 64, 16
 PREFILL, EMPTY, MIDDLE = "prefill 512", "decode", "decode at 512"
 DEEP, ROWS = "decode at 4096", "decode of 16 rows"
 PROMPT_LENGTHS = {EMPTY: [1], MIDDLE: [PROMPT], DEEP: [4096], ROWS: list(range(16, 512, 32))}
-
-FACTORS = {
-    "f32": {PREFILL: 1.2},
-    "bf16": {PREFILL: 1.4, EMPTY: 1.6, MIDDLE: 1.6, DEEP: 2},
-    "int8": {PREFILL: 1.2, EMPTY: 1.4, MIDDLE: 1.4},
-}
-# Peers round activations or cached keys to the weights' precision, or to 16 bits.
-TOLERANCES = {"f32": 0.005, "bf16": 0.05, "int8": 0.12}
 
 
 class Decoder(Protocol):
@@ -50,6 +27,14 @@ class Decoder(Protocol):
         """Forgets the steps, and keeps the prompts."""
 
 
+def tokens_in(measure: str) -> int:
+    return PROMPT if measure == PREFILL else STEPS * len(PROMPT_LENGTHS[measure])
+
+
+def checked_ids(folder: Path) -> list[int]:
+    return random_ids(folder, PROMPT + CHECKED_STEPS)
+
+
 def prompts_for(folder: Path, measure: str) -> list[list[int]]:
     return [random_ids(folder, count, row) for row, count in enumerate(PROMPT_LENGTHS[measure])]
 
@@ -58,7 +43,7 @@ def peer_entry(
     decoder: Decoder, folder: Path, version: str, compiles: Callable[[], int] | None = None
 ) -> Entry:
     def outputs() -> dict[str, Any]:
-        ids = random_ids(folder, PROMPT + CHECKED_STEPS)
+        ids = checked_ids(folder)
         decoder.reset(1, PROMPT + STEPS)
         rows = [np.array(decoder.prefill([ids[:PROMPT]])[0], np.float64)]
         decoder.step([0])
@@ -93,12 +78,11 @@ def peer_entry(
     return Entry(outputs, timings, compiles, version)
 
 
-def with_pliant(folder: Path, weights: str) -> Entry:
-    model = pliant.lm.load(folder, weights=weights)
+def with_pliant(folder: Path, path: Path, weights: str | None) -> Entry:
+    model = pliant.lm.load(path, weights=weights)
 
     def outputs() -> dict[str, Any]:
-        ids = random_ids(folder, PROMPT + CHECKED_STEPS)
-        return {"logprobs": model.score([ids])[0][-CHECKED_STEPS:]}
+        return {"logprobs": model.score([checked_ids(folder)])[0]}
 
     def prefill() -> Timings:
         prompts = prompts_for(folder, MIDDLE)
@@ -130,33 +114,5 @@ def with_pliant(folder: Path, weights: str) -> Entry:
     def timings(measure: str) -> Timings:
         return prefill() if measure == PREFILL else decode(prompts_for(folder, measure))
 
-    return Entry(outputs, timings, pliant_compiles)
-
-
-def contests(settings: Settings) -> Iterator[Contest]:
-    folder, short = model_folder(settings.files, settings.shape), [PREFILL, EMPTY, MIDDLE]
-    threads = {"threads": settings.threads}
-    for weights in settings.weights:
-        entrants = [Entrant(PLIANT, "pliant", "generate.with_pliant")]
-        entrants += [
-            Entrant(name, "llama.cpp", "generate_llama_cpp.enter", threads | {"flash": flash})
-            for name, flash in (("llama.cpp", False), ("llama.cpp, flash attention", True))
-        ]
-        if weights != "bf16" and read_config(folder).family != "gpt2":
-            one_row = [*short, DEEP]
-            entrants.append(
-                Entrant("ONNX Runtime", "onnx", "generate_onnx.enter", threads, one_row)
-            )
-        eager, *compiled = pytorch_entrants("generate_torch.enter", slow=True, measures=short)
-        if weights != "int8":
-            entrants.append(replace(eager, measures=None) if settings.long else eager)
-        if weights == "f32" or (weights == "bf16" and settings.long):
-            entrants += compiled
-        measures = []
-        for name in [*short, DEEP, ROWS] if settings.long or weights == "bf16" else short:
-            tokens = PROMPT if name == PREFILL else STEPS * len(PROMPT_LENGTHS[name])
-            targets = [Target(FACTORS[weights].get(name, 1)), Target(1, [EAGER, INDUCTOR], BACKEND)]
-            measures.append(Measure(name, "tokens/s", tokens, targets))
-        name = f"generate, {settings.shape}, {weights}"
-        arguments = {"folder": folder, "weights": weights}
-        yield Contest(name, entrants, measures, TOLERANCES[weights], arguments)
+    version = "{isa}, with activations in {compute}; {weight_bytes} bytes".format(**model.info)
+    return Entry(outputs, timings, pliant_compiles, version)

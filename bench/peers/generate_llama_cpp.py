@@ -1,65 +1,22 @@
-"""llama.cpp as a decoder, through its C interface, and its GGUF files."""
+"""llama.cpp as a decoder, through its C interface."""
 
-import ctypes
 import sys
 from pathlib import Path
 from typing import Any
 
-import gguf
 import llama_cpp as llama
 import numpy as np
 
 from .contest import Entry
 from .generate import peer_entry
-from .models import made, read_config, read_weights
+from .gguf_files import start_llama_cpp
+from .models import read_config
 
-TYPES = {"f32": "F32", "bf16": "BF16", "int8": "Q8_0"}
 # What /proc/cpuinfo calls an instruction set, and what llama.cpp does.
 INSTRUCTION_SETS = {"avx2": "AVX2", "fma": "FMA", "f16c": "F16C", "avx512f": "AVX512"}
 INSTRUCTION_SETS |= {"avx512_bf16": "AVX512_BF16", "avx512_vnni": "AVX512_VNNI"}
+INSTRUCTION_SETS |= {"avx_vnni": "AVX_VNNI", "amx_int8": "AMX_INT8"}
 INSTRUCTION_SETS |= {"asimd": "NEON", "asimddp": "DOTPROD"}
-LOG_ERROR = 4
-
-
-def describe(writer: Any, config: Any) -> None:
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocabulary)
-    writer.add_context_length(config.positions)
-    writer.add_block_count(config.layers)
-    writer.add_embedding_length(config.width)
-    writer.add_feed_forward_length(config.mlp)
-    writer.add_head_count(config.heads)
-    writer.add_head_count_kv(config.kv_heads)
-    writer.add_key_length(config.head_size)
-    writer.add_value_length(config.head_size)
-    if config.family == "gpt2":
-        writer.add_layer_norm_eps(config.epsilon)
-    else:
-        writer.add_layer_norm_rms_eps(config.epsilon)
-        writer.add_rope_freq_base(config.rope_base)
-
-
-def write_gguf(path: Path, folder: Path, weights: str) -> None:
-    config, kind = read_config(folder), gguf.GGMLQuantizationType[TYPES[weights]]
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.family.upper()], config.layers)
-    writer = gguf.GGUFWriter(path, config.family)
-    describe(writer, config)
-    for source, array in read_weights(folder):
-        name = names.get_name(source, try_suffixes=(".weight", ".bias"))
-        if config.family == "gpt2" and name.startswith("blk."):
-            array = np.ascontiguousarray(array.T)
-        if config.family == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
-            # Its RoPE turns neighbours, where transformers' turns the two halves of a head.
-            halves = array.reshape(-1, 2, config.head_size // 2, config.width)
-            array = halves.swapaxes(1, 2).reshape(array.shape)
-        if array.ndim == 2 and name != "position_embd.weight":
-            writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
-        else:
-            writer.add_tensor(name, array)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
 
 
 def native_features() -> str:
@@ -72,16 +29,9 @@ def native_features() -> str:
     return features.strip(" |")
 
 
-def log_errors(level: int, text: bytes, _context: Any) -> None:
-    if level == LOG_ERROR:
-        print(text.decode(errors="replace"), end="", file=sys.stderr)
-
-
 class LlamaCpp:
     def __init__(self, path: Path, vocabulary: int, threads: int, flash: bool) -> None:
-        self.logger = llama.llama_log_callback(log_errors)
-        llama.llama_log_set(self.logger, ctypes.c_void_p())
-        llama.llama_backend_init()
+        start_llama_cpp()
         options = llama.llama_model_default_params()
         self.model = llama.llama_model_load_from_file(bytes(path), options)
         assert self.model, f"llama.cpp cannot load {path}"
@@ -132,7 +82,6 @@ class LlamaCpp:
             llama.llama_memory_seq_rm(llama.llama_get_memory(self.context), row, length, -1)
 
 
-def enter(folder: Path, weights: str, threads: int, flash: bool) -> Entry:
-    path = made(folder.parent / f"{weights}.gguf", lambda path: write_gguf(path, folder, weights))
+def enter(folder: Path, path: Path, threads: int, flash: bool) -> Entry:
     decoder = LlamaCpp(path, read_config(folder).vocabulary, threads, flash)
     return peer_entry(decoder, folder, f"llama-cpp-python {llama.__version__}; {native_features()}")

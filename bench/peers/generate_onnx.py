@@ -10,15 +10,16 @@ import onnxruntime
 
 from .contest import Entry
 from .generate import peer_entry
-from .models import made, read_config, read_weights
+from .models import read_config, read_weights
+from .rounding import Rounding, nibbles
 
 FUSED = "com.microsoft"
-GROUP = 32  # weights that share a scale in int8
 
 
 class Builder:
-    def __init__(self, folder: Path, int8: bool) -> None:
-        self.config, self.weights, self.int8 = read_config(folder), dict(read_weights(folder)), int8
+    def __init__(self, folder: Path, weights: str | Rounding) -> None:
+        self.config, self.weights = read_config(folder), dict(read_weights(folder))
+        self.format = weights
         self.nodes: list[Any] = []
         self.constants: list[Any] = []
 
@@ -35,13 +36,14 @@ class Builder:
         return name
 
     def linear(self, x: str, matrix: Any) -> str:
-        if not self.int8:
+        if isinstance(self.format, str):
             return self.node("MatMul", x, self.constant(np.ascontiguousarray(matrix.T)))
-        groups = matrix.reshape(len(matrix), -1, GROUP)
-        scales = np.maximum(np.abs(groups).max(-1), 1e-30) / 127
-        levels = (np.rint(groups / scales[..., None]) + 128).astype(np.uint8)
-        sizes = {"N": matrix.shape[0], "K": matrix.shape[1], "bits": 8, "block_size": GROUP}
-        inputs = x, self.constant(levels), self.constant(scales)
+        bits, (levels, scales) = self.format.bits, self.format.levels(matrix)
+        unsigned = levels.view(np.uint8) + np.uint8(1 << bits - 1)  # the default zero point
+        packed = nibbles(unsigned) if bits == 4 else unsigned
+        inputs = x, self.constant(packed), self.constant(scales[..., 0].astype(np.float32))
+        rows, columns = matrix.shape
+        sizes = {"N": rows, "K": columns, "bits": bits, "block_size": levels.shape[-1]}
         return self.node("MatMulNBits", *inputs, domain=FUSED, accuracy_level=4, **sizes)
 
     def norm(self, x: str, module: str) -> str:
@@ -116,6 +118,10 @@ class Builder:
         onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights")
 
 
+def write(path: Path, folder: Path, weights: str | Rounding) -> None:
+    Builder(folder, weights).save(path)
+
+
 def cache_names(layers: int) -> list[str]:
     return [f"{kind}{layer}" for layer in range(layers) for kind in "kv"]
 
@@ -157,10 +163,6 @@ class OnnxRuntime:
         self.length = self.prompt_length
 
 
-def enter(folder: Path, weights: str, threads: int) -> Entry:
-    def save(path: Path) -> None:
-        Builder(folder, weights == "int8").save(path)
-
-    path = made(folder.parent / f"onnx-{weights}", save) / "model.onnx"
-    decoder = OnnxRuntime(path, read_config(folder), threads)
+def enter(folder: Path, path: Path, threads: int) -> Entry:
+    decoder = OnnxRuntime(path / "model.onnx", read_config(folder), threads)
     return peer_entry(decoder, folder, f"ONNX Runtime {onnxruntime.__version__}")

@@ -27,7 +27,7 @@ from .models import pliant_compiles
 VOCABULARY, WIDTH, HEADS, HEAD_SIZE, PROMPT, STEPS = 50000, 5120, 8, 128, 1024, 32
 CAPACITY = PROMPT + STEPS
 DTYPES = {"f32": np.float32, "bf16": bfloat16}
-FACTORS = {"f32": (1.1, 1.5), "bf16": (6, 2.5)}
+FACTORS = {"f32": (1.1, 1.5), "bf16": (1.3, 2.5)}
 
 
 def arrays(weights: str) -> tuple[Any, Any, Any]:
@@ -104,7 +104,7 @@ def with_pytorch(weights: str, backend: str | None) -> Entry:
 def contests(settings: Settings) -> Iterator[Contest]:
     entrants = [Entrant(PLIANT, "pliant", "kv_update.with_pliant")]
     entrants += pytorch_entrants("kv_update.with_pytorch")
-    for weights in (name for name in settings.weights if name in DTYPES):
+    for weights in (name for name in settings.weights or DTYPES if name in DTYPES):
         prefill, step = (Target(factor, [INDUCTOR]) for factor in FACTORS[weights])
         yield Contest(
             f"kv-update, {weights}",

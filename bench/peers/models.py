@@ -1,8 +1,11 @@
 """Model folders with random weights, made once from the configurations in bench/shapes."""
 
 import hashlib
+import importlib
 import json
+import multiprocessing
 import shutil
+import sys
 import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -12,6 +15,8 @@ from typing import Any
 import numpy as np
 
 import pliant
+
+from .contest import EntrantError
 
 SHAPES = Path(__file__).resolve().parent.parent / "shapes"
 
@@ -24,6 +29,36 @@ def made(path: Path, make: Callable[[Path], object]) -> Path:
             make(Path(scratch) / path.name)
             (Path(scratch) / path.name).rename(path)
     return path
+
+
+def named(function: str) -> Any:
+    """The "module.function" of this package."""
+    module, name = function.rsplit(".", 1)
+    return getattr(importlib.import_module(f".{module}", __package__), name)
+
+
+def call_named(function: str, *arguments: Any) -> None:
+    named(function)(*arguments)
+
+
+def made_apart(path: Path, function: str, *arguments: Any) -> Path:
+    """As `made`, by `function(path, *arguments)` in a process of its own. No peer's library, or
+    its threads, then stays in the runner, and no entrant's peak memory counts the work."""
+
+    def make(draft: Path) -> None:
+        print(f"making {path}", file=sys.stderr)
+        context = multiprocessing.get_context("spawn")
+        process = context.Process(target=call_named, args=(function, draft, *arguments))
+        process.start()
+        process.join()
+        if process.exitcode:
+            raise EntrantError(f"making {path} ended with status {process.exitcode}")
+
+    return made(path, make)
+
+
+def gguf_path(folder: Path, file_type: str) -> Path:
+    return folder.parent / f"{file_type}.gguf"
 
 
 def model_folder(files: Path, shape: str) -> Path:

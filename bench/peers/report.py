@@ -12,8 +12,8 @@ SCALES = {"ms": 1e3, "us": 1e6}
 
 
 def ratio(theirs: Sequence[float], ours: Sequence[float]) -> dict[str, float]:
-    """Of the times in each round."""
-    ratios = [a / b for a, b in zip(theirs, ours, strict=True)]
+    """Of the times in each round that both took part in."""
+    ratios = [a / b for a, b in zip(theirs, ours, strict=False)]
     return {"median": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}
 
 
@@ -35,11 +35,10 @@ def costs(entrants: dict[str, Any], measure: str) -> dict[str, list[float]]:
 
 def judge(contest: Contest, entrants: dict[str, Any]) -> list[dict[str, Any]]:
     """A verdict on each target whose subject, and at least one of whose rivals, took part."""
-    peers = [name for name, facts in entrants.items() if not facts["ours"]]
 
     def verdict(measure: str, target: Target, sweep: str | None = None) -> dict[str, Any] | None:
         cost = costs(entrants, measure)
-        rivals = [name for name in target.rivals or peers if name in cost]
+        rivals = target.rivals_among(cost)
         if target.subject not in cost or not rivals:
             return None
         best = min(rivals, key=lambda name: statistics.median(cost[name]))
@@ -49,7 +48,9 @@ def judge(contest: Contest, entrants: dict[str, Any]) -> list[dict[str, Any]]:
 
     verdicts = [verdict(m.name, target, m.sweep) for m in contest.measures for target in m.targets]
     verdicts += [verdict(FIRST_CALL, target) for target in contest.first_call]
-    if entrants[PLIANT]["seconds"]:  # or else nobody has met the largest inputs
+    if any(
+        facts["seconds"] for facts in entrants.values()
+    ):  # or else nobody has met the largest inputs
         verdicts += [verdict(MEMORY, target) for target in contest.memory]
     return [found for found in verdicts if found]
 
@@ -62,10 +63,13 @@ def show_verdicts(result: dict[str, Any], measure: str) -> None:
 
 def show_measure(result: dict[str, Any], measure: Measure) -> None:
     cost = costs(result["entrants"], measure.name)
+    first = next(iter(cost), "")
     if cost:
-        print(f"  {measure.name + ', ' + measure.unit:42} Pliant's speed against it")
+        print(f"  {measure.name + ', ' + measure.unit:42} {first}'s speed against it")
     for name, seconds in cost.items():
-        against = "" if name == PLIANT else ratio_text(ratio(seconds, cost[PLIANT]))
+        against = "" if name == first else ratio_text(ratio(seconds, cost[first]))
+        if len(seconds) < len(cost[first]):
+            against += f", in {len(seconds)} of the rounds"
         print(f"    {name:28} {figure(measure, seconds):10.2f}  {against}".rstrip())
     show_verdicts(result, measure.name)
 
@@ -95,14 +99,19 @@ def show_sweep(result: dict[str, Any], measures: list[Measure]) -> None:
 
 def show(contest: Contest, result: dict[str, Any]) -> None:
     machine = "{gflops:.0f} GFLOP/s, {gb_per_second:.1f} GB/s".format(**result["ceilings"])
+    if matrix_gflops := result["ceilings"]["matrix_gflops"]:
+        machine += f", {matrix_gflops:.0f} GFLOP/s on the matrix unit"
     print(f"\n{contest.name} (ceilings afterwards: {machine})")
-    print(f"  {'':30} {'difference':>10} {'compiles':>9} {'peak MiB':>9} {'first call, s':>14}")
+    print(f"  {'':30} difference  tolerance  compiles  peak MiB  first call, s")
     for name, facts in result["entrants"].items():
-        line = "{difference:10.1e} {compiles:9} {peak_mib:9.0f} {first_call_seconds:14.2f}"
+        line = "{difference:10.1e} {tolerance:10.1e} {compiles:9} {peak_mib:9.0f}"
+        line += " {first_call_seconds:14.2f}"
         note = ", with code kept from an earlier run" if facts["reused_compiled_code"] else ""
         print(f"    {name:28} {line.format(**facts)}{note}")
     for failure in result["failures"]:
         print(f"    NOT TIMED: {failure}")
+    for note in result["stopped"]:
+        print(f"    TOO SLOW: {note}")
     show_verdicts(result, FIRST_CALL)
     show_verdicts(result, MEMORY)
     for sweep, measures in itertools.groupby(contest.measures, lambda measure: measure.sweep):

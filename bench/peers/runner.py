@@ -1,7 +1,7 @@
 """Runs a contest. Each entrant has a process of its own, so that its threads and its peak memory
 are its own, and is stopped between its turns, so that no idle pool spins during another's."""
 
-import importlib
+import math
 import multiprocessing
 import os
 import re
@@ -17,12 +17,15 @@ from typing import Any
 
 import numpy as np
 
-from .contest import Contest, Entrant, Entry, Timings
+from .contest import Contest, Entrant, EntrantError, Entry, Expectation, Measure, Timings
+from .models import named
 
-EXIT_SECONDS = 5
+EXIT_SECONDS, SHORT_TURN_SECONDS = 5, 1
+OUT_OF_THE_RACE = 2  # times the fastest rival's first round; rates move by a quarter
+HOPELESS = 4  # times the fastest peer's time for the same request
 
 
-class EntrantError(Exception):
+class TooSlowError(EntrantError):
     pass
 
 
@@ -33,8 +36,7 @@ class Session:
     timings: Timings | None = None
 
     def start(self, function: str, arguments: dict[str, Any]) -> tuple[dict[str, Any], float]:
-        module, name = function.rsplit(".", 1)
-        self.entry = getattr(importlib.import_module(f".{module}", __package__), name)(**arguments)
+        self.entry = named(function)(**arguments)
         start = time.perf_counter()
         outputs = self.entry.outputs()
         return outputs, time.perf_counter() - start
@@ -84,10 +86,13 @@ class Worker:
         if self.process.pid and self.process.is_alive():
             os.kill(self.process.pid, number)
 
-    def ask(self, *request: Any) -> Any:
+    def ask(self, *request: Any, limit: float | None = None) -> Any:
         self.signal(signal.SIGCONT)
         try:
             self.pipe.send(request)
+            if not self.pipe.poll(limit):
+                self.process.kill()
+                raise TooSlowError(f"{self.entrant.name} was stopped after {limit:.0f} s")
             answer = self.pipe.recv()
         except (EOFError, ConnectionError):
             self.process.join(EXIT_SECONDS)
@@ -126,49 +131,119 @@ def compiled_folder(kept: Path | None) -> Iterator[Path]:
             yield Path(folder)
 
 
-def run(contest: Contest, rounds: int, kept: Path | None) -> dict[str, Any]:
+class Patience:
+    """Stops a stoppable peer once a request has taken `seconds`, and also several times what it
+    took another peer. One that could be the fastest at that request is thus never stopped."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self.fastest: dict[str, tuple[float, str]] = {}
+
+    def ask(self, worker: Worker, what: str, *request: Any) -> Any:
+        entrant, (best, holder) = worker.entrant, self.fastest.get(what, (math.inf, ""))
+        limited = entrant.stoppable and holder not in ("", entrant.name)
+        start = time.perf_counter()
+        try:
+            limit = max(self.seconds, HOPELESS * best) if limited else None
+            answer = worker.ask(*request, limit=limit)
+        except TooSlowError as error:
+            raise TooSlowError(f"{error} of {what}, which took {holder} {best:.1f} s") from None
+        if not entrant.ours:
+            self.fastest[what] = min((best, holder), (time.perf_counter() - start, entrant.name))
+        return answer
+
+
+def contenders(measure: Measure, seconds: dict[str, float]) -> set[str]:
+    """Those who, after one round, may yet be the fastest rival of a target, or cost little."""
+    found = {name for name, taken in seconds.items() if taken < SHORT_TURN_SECONDS}
+    for target in measure.targets:
+        if target.subject in seconds and (rivals := target.rivals_among(seconds)):
+            limit = OUT_OF_THE_RACE * min(seconds[name] for name in rivals)
+            found |= {name for name in rivals if seconds[name] <= limit}
+    return found
+
+
+class Race:
+    def __init__(self, contest: Contest, patience: Patience, stack: ExitStack) -> None:
+        self.contest, self.patience, self.stack = contest, patience, stack
+        self.workers: list[Worker] = []
+        self.first_outputs: dict[str, Any] = {}
+        self.entrants: dict[str, dict[str, Any]] = {}
+        self.failures: list[str] = []
+        self.stopped: list[str] = []
+
+    def admit(self, entrant: Entrant, kept: Path | None) -> None:
+        contest, expected = self.contest, entrant.prepare and entrant.prepare()
+        print(f"{contest.name}: starting {entrant.name}", file=sys.stderr)
+        reuses = kept and not contest.first_call and not entrant.ours
+        own = re.sub(r"\W+", "-", f"{contest.name} {entrant.name}")
+        folder = self.stack.enter_context(compiled_folder(kept / own if kept and reuses else None))
+        cached = any(folder.iterdir())
+        worker = Worker(entrant, folder)
+        self.stack.callback(worker.close)
+        request = "start", entrant.function, contest.arguments | entrant.arguments
+        outputs, seconds = self.patience.ask(worker, "its first call", *request)
+        self.first_outputs = self.first_outputs or outputs
+        expected = expected or Expectation(
+            self.first_outputs, entrant.tolerance or contest.tolerance
+        )
+        if not (error := difference(outputs, expected.outputs)) <= expected.tolerance:
+            beyond = f"{error:.2g}, where {expected.tolerance:.2g} is tolerated"
+            raise EntrantError(f"{entrant.name} differs from what is expected by {beyond}")
+        self.workers.append(worker)
+        self.entrants[entrant.name] = {
+            "ours": entrant.ours,
+            "difference": error,
+            "tolerance": expected.tolerance,
+            "first_call_seconds": seconds,
+            "reused_compiled_code": cached,
+            "seconds": {},
+        } | worker.ask("facts")
+
+    def turn(self, worker: Worker, measure: Measure) -> None:
+        facts = self.entrants[worker.entrant.name]
+        try:
+            seconds = self.patience.ask(worker, measure.name, "time")
+        except TooSlowError as error:
+            self.stopped.append(str(error))
+            self.workers.remove(worker)
+            return
+        facts["seconds"].setdefault(measure.name, []).append(seconds)
+        facts |= worker.ask("facts")
+
+    def time(self, measure: Measure, rounds: int) -> None:
+        taking = [w for w in self.workers if measure.name in (w.entrant.measures or [measure.name])]
+        for worker in taking:
+            worker.ask("begin", measure.name)
+            self.turn(worker, measure)
+        taking = [worker for worker in taking if worker in self.workers]
+        names = (worker.entrant.name for worker in taking)
+        close = contenders(
+            measure, {n: self.entrants[n]["seconds"][measure.name][0] for n in names}
+        )
+        # A compiler's first round may not be like its others.
+        taking = [w for w in taking if w.entrant.ours or w.entrant.slow or w.entrant.name in close]
+        for number in range(1, rounds):
+            for worker in taking[:: -1 if number % 2 else 1]:  # so that drift favours nobody
+                if worker in self.workers:
+                    self.turn(worker, measure)
+
+
+def run(contest: Contest, rounds: int, kept: Path | None, patience: float) -> dict[str, Any]:
     """Facts about each entrant, and its seconds for each measure. One that fails to start, or
-    whose outputs differ from Pliant's, is not timed. `kept` holds peers' compiled code."""
-    entrants: dict[str, dict[str, Any]] = {}
-    failures: list[str] = []
+    whose outputs are not as expected, is not timed. `kept` holds peers' compiled code."""
     with ExitStack() as stack:
-        workers: list[Worker] = []
-        expected = None
+        race = Race(contest, Patience(patience), stack)
         for entrant in contest.entrants:
-            print(f"{contest.name}: starting {entrant.name}", file=sys.stderr)
-            reuses = kept and not contest.first_call and not entrant.ours
-            own = re.sub(r"\W+", "-", f"{contest.name} {entrant.name}")
-            folder = stack.enter_context(compiled_folder(kept / own if kept and reuses else None))
-            cached = any(folder.iterdir())
-            worker = Worker(entrant, folder)
-            stack.callback(worker.close)
             try:
-                arguments = contest.arguments | entrant.arguments
-                outputs, seconds = worker.ask("start", entrant.function, arguments)
-                expected = expected or outputs
-                if not (error := difference(outputs, expected)) <= contest.tolerance:
-                    raise EntrantError(f"{entrant.name} differs from Pliant by {error:.2g}")
-            except EntrantError as failure:
-                if not workers:
+                race.admit(entrant, kept)
+            except TooSlowError as error:
+                race.stopped.append(str(error))
+            except EntrantError as error:
+                if not race.workers and not entrant.prepare:  # the others would be checked by it
                     raise
-                failures.append(str(failure))
-                continue
-            workers.append(worker)
-            entrants[entrant.name] = {
-                "ours": entrant.ours,
-                "difference": error,
-                "first_call_seconds": seconds,
-                "reused_compiled_code": cached,
-                "seconds": {},
-            }
+                race.failures.append(str(error))
         for measure in contest.measures if rounds else ():
-            taking = [w for w in workers if measure.name in (w.entrant.measures or [measure.name])]
-            for worker in taking:
-                worker.ask("begin", measure.name)
-            for number in range(rounds):
-                for worker in taking[:: -1 if number % 2 else 1]:  # so that drift favours nobody
-                    seconds = entrants[worker.entrant.name]["seconds"]
-                    seconds.setdefault(measure.name, []).append(worker.ask("time"))
-        for worker in workers:
-            entrants[worker.entrant.name] |= worker.ask("facts")
-    return {"name": contest.name, "entrants": entrants, "failures": failures}
+            race.time(measure, rounds)
+    found = {"entrants": race.entrants, "failures": race.failures, "stopped": race.stopped}
+    return {"name": contest.name} | found

@@ -26,8 +26,22 @@ from .models import made, model_folder, pliant_compiles, random_ids
 
 ROWS, EPOCH_BATCHES, FINE_TUNING_BATCHES, LEARNING_RATE, RANK = 8, 40, 3, 5e-5, 8
 SORTED, JAX_PADDED, JAX_BUCKETS = "PyTorch eager, sorted", "JAX", "JAX, power-of-two buckets"
+AUTOCAST = "PyTorch bf16, sorted"
+KINDS = {"full": "full", "lora": "LoRA"}
+# Of a batch's loss, and of its fall after an update, which is a small difference of two losses.
+# bf16 moves a gradient by a few percent, and rounding the weights to 4 bits by tens of percent.
+TOLERANCES = {"f32": 2e-3, "bf16": 0.05, "quantised": 0.3}
 
 Rows = list[list[int]]
+
+SORTED_F32 = Entrant(SORTED, "eager", "train_torch.enter", {"backend": None, "sort": True})
+SORTED_BF16 = Entrant(
+    AUTOCAST,
+    "autocast",
+    "train_torch.enter",
+    SORTED_F32.arguments | {"mixed": True},
+    stoppable=True,
+)
 
 
 def lengths(batches: int) -> list[int]:
@@ -59,8 +73,10 @@ def entry(train: Callable[[Rows], list[float]], rows: Rows, sort: bool = False) 
     return Entry(outputs, timings)
 
 
-def with_pliant(folder: Path, adapter: Path | None, batches: int) -> Entry:
-    model, rows = pliant.lm.load(folder, weights="f32"), records(folder, batches)
+def with_pliant(folder: Path, adapter: Path | None, batches: int, weights: str = "f32") -> Entry:
+    """bf16 stands for mixed precision."""
+    model = pliant.lm.load(folder, weights=weights, compute="bf16" if weights == "bf16" else "auto")
+    rows = records(folder, batches)
     if adapter:
         model.load_adapter(adapter)
 
@@ -89,36 +105,54 @@ def with_pliant(folder: Path, adapter: Path | None, batches: int) -> Entry:
     return replace(entry(train, rows), timings=timings, compiles=lambda: max(compiles_of_a_run))
 
 
-def contest(
-    name: str, peers: list[Entrant], targets: list[Target], batches: int, **arguments: Path | None
-) -> Contest:
-    measure = Measure(f"{batches} batches", "tokens/s", sum(lengths(batches)), targets)
-    entrants = [Entrant(PLIANT, "pliant", "train.with_pliant"), *peers]
-    return Contest(name, entrants, [measure], 2e-3, arguments | {"batches": batches})
+def measure(batches: int, targets: list[Target]) -> Measure:
+    return Measure(f"{batches} batches", "tokens/s", sum(lengths(batches)), targets)
+
+
+def ours(name: str, weights: str) -> Entrant:
+    return Entrant(name, "pliant", "train.with_pliant", {"weights": weights})
 
 
 def contests(settings: Settings) -> Iterator[Contest]:
-    peers = pytorch_entrants("train_torch.enter", slow=True)
-    peers += [
-        Entrant(SORTED, "eager", "train_torch.enter", {"backend": None, "sort": True}),
+    entrants = [ours(PLIANT, "f32"), *pytorch_entrants("train_torch.enter", slow=True)]
+    entrants += [
+        SORTED_F32,
         Entrant(JAX_PADDED, "jax-padded", "train_jax.enter", {"buckets": False}, slow=True),
         Entrant(JAX_BUCKETS, "jax", "train_jax.enter", {"buckets": True}, slow=True),
     ]
-    targets = [Target(3, [EAGER, INDUCTOR, JAX_PADDED, JAX_BUCKETS]), Target(1.4, [SORTED])]
+    targets = [Target(3, [EAGER, INDUCTOR, JAX_PADDED, JAX_BUCKETS]), Target(1.5, [SORTED])]
     folder = model_folder(settings.files, "small")
-    found = contest("train", peers, targets, EPOCH_BATCHES, folder=folder, adapter=None)
-    yield replace(found, memory=[Target(4, [EAGER, SORTED])])
+    arguments = {"folder": folder, "adapter": None, "batches": EPOCH_BATCHES}
+    measures, memory = [measure(EPOCH_BATCHES, targets)], [Target(4, [EAGER, SORTED])]
+    yield Contest("train", entrants, measures, TOLERANCES["f32"], arguments, memory=memory)
 
 
 def fine_tuning_contests(settings: Settings) -> Iterator[Contest]:
+    """Mixed precision races PyTorch in f32 too, which is the faster on a CPU with no bf16. With
+    quantised weights Pliant has no peer, and runs beside its own LoRA in bf16."""
     folder = model_folder(settings.files, settings.shape)
+    chosen = settings.weights or ["bf16", "int4"]
 
     def save_adapter(path: Path) -> None:
         model = pliant.lm.load(folder)
         model.add_adapter(RANK)
         model.save(path)
 
-    eager = pytorch_entrants("train_torch.enter")[:1]
-    for kind, adapter in ("full", None), ("LoRA", made(folder.parent / "adapter", save_adapter)):
-        name = f"fine-tune, {settings.shape}, {kind}"
-        yield contest(name, eager, [], FINE_TUNING_BATCHES, folder=folder, adapter=adapter)
+    for kind in [key for key in settings.only if key in KINDS] or KINDS:
+        adapter = made(folder.parent / "adapter", save_adapter) if kind == "lora" else None
+        arguments = {"folder": folder, "adapter": adapter, "batches": FINE_TUNING_BATCHES}
+        quantised = [
+            replace(ours(f"{PLIANT} {weights}", weights), tolerance=TOLERANCES["quantised"])
+            for weights in ("int8", "int4")
+            if adapter and weights in chosen
+        ]
+        fields = {"f32": [ours(PLIANT, "f32"), SORTED_F32]} if "f32" in chosen else {}
+        if "bf16" in chosen:
+            fields["bf16"] = [ours(PLIANT, "bf16"), *quantised, SORTED_F32, SORTED_BF16]
+        elif quantised:
+            fields["quantised"] = quantised
+        for weights, entrants in fields.items():
+            factor = 1.5 if weights == "f32" else 4 if settings.matrix_unit else 2
+            name = f"fine-tune, {settings.shape}, {weights}, {KINDS[kind]}"
+            measures = [measure(FINE_TUNING_BATCHES, [Target(factor)])]
+            yield Contest(name, entrants, measures, TOLERANCES[weights], arguments)

@@ -14,9 +14,15 @@ IGNORED = -100
 
 
 def enter(
-    folder: Path, adapter: Path | None, batches: int, backend: str | None, sort: bool = False
+    folder: Path,
+    adapter: Path | None,
+    batches: int,
+    backend: str | None,
+    sort: bool = False,
+    mixed: bool = False,
 ) -> Entry:
-    model = pytorch.load_model(folder, "f32")
+    """In mixed precision, frozen weights are bf16, and those that are trained stay f32."""
+    model = pytorch.load_model(folder, "bf16" if mixed and adapter else "f32")
     if adapter:
         import peft
 
@@ -25,7 +31,8 @@ def enter(
     optimizer = torch.optim.AdamW(trained, lr=LEARNING_RATE, weight_decay=0, fused=True)
 
     def loss_of(labels: Any) -> Any:
-        return model(input_ids=labels.clamp(min=0), labels=labels, use_cache=False).loss
+        with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
+            return model(input_ids=labels.clamp(min=0), labels=labels, use_cache=False).loss
 
     forward = pytorch.compiled(loss_of, backend)
 
