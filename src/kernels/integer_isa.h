@@ -20,8 +20,13 @@ typedef struct {
 
 /* A block of a panel, unpacked for many rows. */
 typedef struct {
-    float scales[2][PANEL], offsets[PANEL];
-    int8_t codes[]; /* a plane for each quad, or for each pair of int16 */
+    float scales[2][PANEL];
+    union {
+        float offsets[PANEL];
+        int32_t starts[PANEL]; /* for int16, which no format with offsets takes */
+    };
+    int8_t
+        codes[]; /* a plane for each quad; for int16, one for its even pair and one for its odd */
 } expanded_block;
 
 /* How the operands of `multiply` lie. Formats with the same `rounding` can share a left operand. */
@@ -44,13 +49,15 @@ typedef struct {
     int64_t upcoming_bytes;
 } integer_product;
 
-/* result[panels * PANEL] = one row times whole panels, as they stream from memory. */
+/* result[rows, panels * PANEL] = a few rows times whole panels, as they stream from memory. */
 typedef struct {
     weight_format format;
-    int64_t depth, panels;
-    const void *left; /* rounded_blocks or, without FORMAT_INT8_ACTIVATIONS, whole blocks of f32 */
+    int64_t rows, depth, panels;
+    const char
+        *left; /* [rows, blocks] of rounded_block or, without FORMAT_INT8_ACTIVATIONS, of f32 */
     const char *right;
     float *result;
+    int64_t result_stride;
 } quantized_stream;
 
 struct integer_isa {

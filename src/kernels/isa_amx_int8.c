@@ -1,5 +1,5 @@
 /* Integer kernels for AMX. Each group of 32 weights has its own scale, so a tile's sums are stored
- * after every product, and scaled in vector registers while the next products run. One row goes to
+ * after every product, and scaled in vector registers while the next products run. A few rows go to
  * AVX-512 VNNI, which gives the same bits. */
 #include "kernels/isa_avx512_integer.h"
 

@@ -2,17 +2,17 @@
 #include "kernels/isa_avx2_integer.h"
 
 #define DOT DOT_PAIRS
-#define INTEGER_ROWS 4
-enum { INTEGER_VECTORS = 2 };
+#define INTEGER_ROWS 2
+enum { INTEGER_VECTORS = 4 };
 
-/* Left to itself, GCC puts off the additions and spills the products. */
-static inline ivec in_register(__m256i sums) {
+/* Left to itself, GCC puts off the additions and spills the products, or loads a vector twice. */
+static inline ivec in_register(ivec sums) {
     __asm__ volatile("" : "+x"(sums));
-    return (ivec)sums;
+    return sums;
 }
 
 static inline ivec ivec_dot(ivec sums, ivec weights, ivec activations) {
-    return in_register(_mm256_add_epi16(
+    return in_register((ivec)_mm256_add_epi16(
         (__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations)));
 }
 
@@ -20,9 +20,8 @@ static inline ivec ivec_join(ivec pairs) {
     return (ivec)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
 }
 
-static inline ivec ivec_dot_shorts(ivec sums, ivec weights, ivec activations) {
-    return in_register(
-        _mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)weights, (__m256i)activations)));
+static inline ivec ivec_dot_shorts(ivec a, ivec b) {
+    return (ivec)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
 /* With the weights' signs moved to the activations, two products just fit an int16. */
@@ -30,7 +29,7 @@ static inline ivec ivec_dot_bytes(ivec sums, ivec weights, ivec activations) {
     const __m256i pairs =
         _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
                              _mm256_sign_epi8((__m256i)activations, (__m256i)weights));
-    return in_register((__m256i)(sums + ivec_join((ivec)pairs)));
+    return in_register(sums + ivec_join((ivec)pairs));
 }
 
 #include "kernels/microkernels_integer.h"

@@ -28,9 +28,23 @@ static inline __attribute__((always_inline)) void ivec_interleave(const char *ro
     for (int i = 0; i < 2; i++) {
         __m256i front = i ? _mm256_unpackhi_epi8(a, b) : _mm256_unpacklo_epi8(a, b),
                 back = i ? _mm256_unpackhi_epi8(c, d) : _mm256_unpacklo_epi8(c, d);
-        __m256i low = _mm256_unpacklo_epi16(front, back), high = _mm256_unpackhi_epi16(front, back);
-        to[i] = (ivec)_mm256_permute2x128_si256(low, high, 0x20);
-        to[i + 2] = (ivec)_mm256_permute2x128_si256(low, high, 0x31);
+        to[2 * i] = (ivec)_mm256_unpacklo_epi16(front, back);
+        to[2 * i + 1] = (ivec)_mm256_unpackhi_epi16(front, back);
+    }
+}
+
+/* That leaves columns 4i and 16 + 4i in vector i. Crossing halves is slow, so sums may do it last.
+ */
+#define ivec_order_columns ivec_order_columns
+static inline __attribute__((always_inline)) void ivec_order_columns(ivec vectors[4]) {
+    const __m256i from[] = {(__m256i)vectors[0], (__m256i)vectors[1], (__m256i)vectors[2],
+                            (__m256i)vectors[3]};
+#pragma GCC unroll 2
+    for (int i = 0; i < 2; i++) {
+        const __m256i a = from[2 * i], b = from[2 * i + 1];
+        vectors[i] = (ivec)_mm256_inserti128_si256(a, _mm256_castsi256_si128(b), 1);
+        vectors[i + 2] = (ivec)_mm256_blend_epi32(
+            _mm256_castsi128_si256(_mm256_extracti128_si256(a, 1)), b, 0xf0);
     }
 }
 

@@ -19,6 +19,7 @@ enum {
     FEW_ROWS_NC = 48 * PANEL, /* the same for a product that waits for memory, in long runs */
     PASS_NC = 1024,           /* columns whose sums wait between passes */
     ROW_PADDING = 16,         /* spreads rows of sums over cache sets */
+    STREAMED_ROWS = 3,        /* for more, it pays to expand quantised weights */
     STAGED_DEPTH = 256,
     PACK_TASK_ELEMENTS = 16 << 10,
 
@@ -33,8 +34,8 @@ enum {
 typedef enum {
     ENGINE_NONE,
     ENGINE_UNIT,
-    ENGINE_FLOAT_ROW,
-    ENGINE_INTEGER_ROW,
+    ENGINE_FLOAT_STREAM,
+    ENGINE_INTEGER_STREAM,
     ENGINE_INTEGER
 } engine;
 
@@ -66,15 +67,16 @@ static char *workspace_at(const packed_job *job, int area, int64_t place) {
 
 /* ---- Engines ---- */
 
-/* One row has a kernel of its own, which gives the same bits as the one for many. */
+/* A few rows have a kernel of their own, which gives the same bits as the one for many. */
 static engine engine_for(const isa *set, const matmul_problem *problem) {
     const strided *right = &problem->right;
     const matmul_sizes size = sizes_of(problem);
     const bool rounds = right->format & FORMAT_INT8_ACTIVATIONS;
     if (size.depth == 0) return ENGINE_NONE;
     if (right->format && !right->panels_cross_rows) {
-        if (size.rows == 1 && size.depth <= LEFT_BYTES / (int64_t)sizeof(float))
-            return rounds ? ENGINE_INTEGER_ROW : ENGINE_FLOAT_ROW;
+        if (size.rows <= STREAMED_ROWS &&
+            size.rows * round_up(size.depth, BLOCK_SIDE) <= LEFT_BYTES / (int64_t)sizeof(float))
+            return rounds ? ENGINE_INTEGER_STREAM : ENGINE_FLOAT_STREAM;
         return rounds ? ENGINE_INTEGER : ENGINE_NONE;
     }
     /* Scales that change along the columns cannot be taken out of an integer sum. */
@@ -82,13 +84,13 @@ static engine engine_for(const isa *set, const matmul_problem *problem) {
     return set->unit && (rounds || is_bf16 || problem->allows_bf16) ? ENGINE_UNIT : ENGINE_NONE;
 }
 
-static bool is_integer(engine e) { return e == ENGINE_INTEGER || e == ENGINE_INTEGER_ROW; }
-static bool is_one_row(engine e) { return e == ENGINE_FLOAT_ROW || e == ENGINE_INTEGER_ROW; }
+static bool is_integer(engine e) { return e == ENGINE_INTEGER || e == ENGINE_INTEGER_STREAM; }
+static bool is_stream(engine e) { return e == ENGINE_FLOAT_STREAM || e == ENGINE_INTEGER_STREAM; }
 
 int packed_left_form(const isa *set, const matmul_problem *problem) {
     const engine e = engine_for(set, problem);
     if (!is_integer(e)) return e;
-    return (int)e | integer_isa_of(set)->layout(problem->right.format, is_one_row(e)).rounding << 4;
+    return (int)e | integer_isa_of(set)->layout(problem->right.format, is_stream(e)).rounding << 4;
 }
 
 static void describe_engine(packed_job *job) {
@@ -102,8 +104,8 @@ static void describe_engine(packed_job *job) {
         job->kc = RIGHT_BYTES / (PANEL * sizeof(uint16_t));
     } else if (is_integer(job->engine)) {
         integer_layout layout =
-            job->integers->layout(job->problems->right.format, is_one_row(job->engine));
-        if (!is_one_row(job->engine)) job->tile_rows = job->integers->tile_rows;
+            job->integers->layout(job->problems->right.format, is_stream(job->engine));
+        if (!is_stream(job->engine)) job->tile_rows = job->integers->tile_rows;
         job->left_bytes = layout.left_bytes;
         job->kc = EXPANDED_BYTES / layout.right_bytes * BLOCK_SIDE;
     }
@@ -122,11 +124,11 @@ static char *left_at(const packed_job *job, int64_t row, int64_t k) {
 }
 
 static void pack_blocks(const packed_job *job, char *to, const float *row, int64_t blocks) {
-    if (job->engine == ENGINE_FLOAT_ROW)
+    if (job->engine == ENGINE_FLOAT_STREAM)
         memcpy(to, row, (size_t)(blocks * job->left_bytes));
     else
         job->integers->round(to, job->tile_rows * job->left_bytes, row, blocks,
-                             job->problems->right.format, is_one_row(job->engine));
+                             job->problems->right.format, is_stream(job->engine));
 }
 
 /* Whole blocks of f32 are read where they lie, and the rest through a padded copy. */
@@ -222,10 +224,10 @@ static bool unit_can_stream(const packed_job *job, const panel_task *t) {
 /* ---- Tasks ---- */
 
 static void multiply_columns(const packed_job *job, panel_task t, int64_t end_column) {
-    if (is_one_row(job->engine)) {
+    if (is_stream(job->engine)) {
         job->integers->stream(&(quantized_stream){
-            t.right->format, job->size.depth, ceil_div(end_column - t.column, PANEL),
-            left_at(job, 0, 0), quantized_panel(t.right, t.column), t.sums});
+            t.right->format, t.rows, job->size.depth, ceil_div(end_column - t.column, PANEL),
+            left_at(job, t.row, 0), quantized_panel(t.right, t.column), t.sums, t.stride});
         return;
     }
     if (job->engine == ENGINE_UNIT && unit_can_stream(job, &t)) {

@@ -4,7 +4,7 @@
  * vector of int32; INTEGER_ROWS and INTEGER_VECTORS, the size of a tile; and:
  *   ivec_splat(p)             the four bytes at p, in each lane
  *   ivec_lookup(table, codes) each byte of `codes` as an index into 16 bytes
- *   ivec_interleave(rows, to) [4, PANEL] bytes as [PANEL, 4]
+ *   ivec_interleave(rows, to) [4, PANEL] bytes as [PANEL, 4], if need be with ivec_order_columns
  *   ivec_dot(sums, w, a)      adds the products of bytes to sums, as DOT says
  * It then puts INTEGER_MICROKERNELS in its `integer_isa`. */
 #include "base/memory.h"
@@ -20,6 +20,15 @@
 /* Two products, with unsigned weights, go to each int16, and ivec_join adds the two halves of each
  * int32. Whole bytes could overflow that, so they go through ivec_dot_bytes or ivec_dot_shorts. */
 #define DOT_PAIRS 3
+
+#if DOT != DOT_PAIRS
+#define ivec_dot_shorts(a, b) ((a) | (b)) /* never reached */
+#define in_register(x) (x)
+#endif
+
+#ifndef ivec_order_columns
+#define ivec_order_columns(vectors) (void)(vectors)
+#endif
 
 enum { PANEL_VECTORS = PANEL / LANES, VECTOR_BYTES = sizeof(vec), LARGEST_BYTE = 127 };
 
@@ -71,6 +80,9 @@ INLINE int bias_of(weight_format f) {
     return DOT == DOT_SIGNED ? 0 : DOT == DOT_UNSIGNED && fills_bytes(f) ? 128 : centre_of(f);
 }
 
+/* Such tiles take int16, by Winograd's inner product, which halves the multiplications:
+ *   a0 w0 + a1 w1 = (a0 + w1)(a1 + w0) - a0 a1 - w0 w1
+ * The last two terms belong to a row and to a column, and are found once for each. */
 INLINE bool takes_shorts(weight_format f, bool streams) {
     return DOT == DOT_PAIRS && fills_bytes(f) && !streams;
 }
@@ -81,7 +93,8 @@ INLINE word_vec plane_bits(const char *plane, int first, int count, int to) {
     return words & (((1U << count) - 1) << to) * 0x01010101U;
 }
 
-/* A quad of each column: its codes, or its levels if they fill bytes. */
+/* A quad of each column: its codes, or its levels if they fill bytes. 8-bit ones still need
+ * ivec_order_columns. */
 INLINE void load_quad(weight_format kind, const char *codes, int quad, ivec to[PANEL_VECTORS]) {
     if (code_bits(kind) == 8) {
         ivec_interleave(codes + quad * PLANE_BYTES, to);
@@ -110,7 +123,27 @@ INLINE ivec alternate_bytes(ivec bytes, int odd) {
     return (ivec)((short_vec)(odd ? (word_vec)bytes : (word_vec)bytes << 8) >> 8);
 }
 
-/* ---- Scales ---- */
+/* ---- A block's parts, and its scales ---- */
+
+typedef struct {
+    int64_t header, factors, codes;
+} block_places;
+
+typedef struct {
+    const char *header, *factors, *codes;
+} block_parts;
+
+INLINE block_places places_of(weight_format f, int64_t b) {
+    return (block_places){header_place(f, b), block_place(f, b),
+                          block_place(f, b) + factor_bytes(f)};
+}
+
+/* If GCC could see through these pointers, it would keep each load's own place on the stack. */
+INLINE block_parts parts_at(const char *panel, block_places places) {
+    block_parts at = {panel + places.header, panel + places.factors, panel + places.codes};
+    __asm__("" : "+r"(at.header), "+r"(at.factors), "+r"(at.codes));
+    return at;
+}
 
 typedef struct {
     vec scales[2][PANEL_VECTORS], offsets[PANEL_VECTORS];
@@ -122,18 +155,18 @@ INLINE vec header_vector(weight_format f, const char *header, int index) {
 }
 
 /* With `centred`, the offsets suit levels less centre_of(kind). */
-INLINE void load_scales(weight_format kind, weight_format f, const char *header, const char *block,
-                        bool centred, block_scales *to) {
+INLINE void load_scales(weight_format kind, weight_format f, block_parts at, bool centred,
+                        block_scales *to) {
     const int groups = groups_in_block(kind);
-    const int8_t *factors = (const int8_t *)block;
+    const int8_t *factors = (const int8_t *)at.factors;
     FOR_EACH_VECTOR (v) {
         FOR_UNROLLED (g, groups) {
-            to->scales[g][v] = header_vector(f, header, v * LANES);
+            to->scales[g][v] = header_vector(f, at.header, v * LANES);
             if (f & FORMAT_SUPERBLOCKS)
                 to->scales[g][v] *= vec_load_int8(factors + g * PANEL + v * LANES);
         }
         if (!has_offsets(kind)) continue;
-        to->offsets[v] = header_vector(f, header, PANEL + v * LANES);
+        to->offsets[v] = header_vector(f, at.header, PANEL + v * LANES);
         if (f & FORMAT_SUPERBLOCKS)
             to->offsets[v] *= vec_load_int8(factors + groups * PANEL + v * LANES);
         if (centred && centre_of(kind)) to->offsets[v] += to->scales[0][v] * (float)centre_of(kind);
@@ -186,6 +219,17 @@ INLINE void find_sums(rounded_block *to, const int8_t codes[BLOCK_SIDE], weight_
     }
 }
 
+/* The even ones of each quad, and then the odd. */
+INLINE void store_shorts(rounded_block *to, const int8_t codes[BLOCK_SIDE]) {
+    for (int at = 0; at < BLOCK_SIDE; at += VECTOR_BYTES) {
+        const ivec bytes = ivec_load(codes + at), even = alternate_bytes(bytes, 0),
+                   odd = alternate_bytes(bytes, 1), products = ivec_dot_shorts(even, odd);
+        memcpy(to->codes + at, &even, sizeof even);
+        memcpy(to->codes + BLOCK_SIDE + at, &odd, sizeof odd);
+        FOR_UNROLLED (lane, LANES) to->starts[0] -= products[lane];
+    }
+}
+
 static void round_row(char *to, int64_t stride, const float *row, int64_t blocks, weight_format f,
                       bool streams) {
     for (int64_t b = 0; b < blocks; b++, row += BLOCK_SIDE, to += stride) {
@@ -201,11 +245,10 @@ static void round_row(char *to, int64_t stride, const float *row, int64_t blocks
                 codes[k] = (int8_t)f32_bits(row[k] * inverse + 0x1.8p23F);
         }
         find_sums(block, codes, f);
-        if (!takes_shorts(f, streams)) memcpy(block->codes, codes, sizeof codes);
-        for (int at = 0; takes_shorts(f, streams) && at < 2 * BLOCK_SIDE; at += VECTOR_BYTES) {
-            ivec shorts = alternate_bytes(ivec_load(codes + at % BLOCK_SIDE), at / BLOCK_SIDE);
-            memcpy(block->codes + at, &shorts, sizeof shorts);
-        }
+        if (takes_shorts(f, streams))
+            store_shorts(block, codes);
+        else
+            memcpy(block->codes, codes, sizeof codes);
     }
 }
 
@@ -227,34 +270,43 @@ INLINE vec add_offsets(vec total, vec offsets, const rounded_block *left) {
 
 /* ---- Many rows ---- */
 
+INLINE void expand_codes(weight_format kind, expanded_block *to, const char *codes) {
+    ivec starts[PANEL_VECTORS] = {0};
+    UNROLL_FOR_SPEED(8)
+    for (int quad = 0; quad < BLOCK_QUADS; quad++) {
+        ivec weights[PANEL_VECTORS];
+        load_quad(kind, codes, quad, weights);
+        if (code_bits(kind) == 8) ivec_order_columns(weights);
+        FOR_EACH_VECTOR (v) {
+            int8_t *place = to->codes + quad * PLANE_BYTES + v * VECTOR_BYTES;
+            ivec ready = with_bias(kind, weights[v], bias_of(kind));
+            if (takes_shorts(kind, false)) {
+                const ivec odd = alternate_bytes(weights[v], 1);
+                ready = alternate_bytes(weights[v], 0);
+                starts[v] -= ivec_dot_shorts(ready, odd);
+                memcpy(place + BLOCK_QUADS * PLANE_BYTES, &odd, sizeof odd);
+            }
+            memcpy(place, &ready, sizeof ready);
+        }
+    }
+    if (takes_shorts(kind, false))
+        FOR_EACH_VECTOR (v) memcpy(to->starts + v * LANES, &starts[v], sizeof *starts);
+}
+
 INLINE void expand_as(weight_format kind, char *to, const char *panel, weight_format f,
                       int64_t first, int64_t blocks) {
-    const int groups = groups_in_block(kind), parts = takes_shorts(kind, false) ? 2 : 1;
+    const int groups = groups_in_block(kind);
     for (int64_t b = first; b < first + blocks; b++, to += layout(kind, false).right_bytes) {
         expanded_block *expanded = (expanded_block *)(void *)to;
-        const char *block = panel + block_place(f, b);
+        const block_parts at = parts_at(panel, places_of(f, b));
         block_scales found;
-        load_scales(kind, f, panel + header_place(f, b), block, true, &found);
+        load_scales(kind, f, at, true, &found);
         FOR_EACH_VECTOR (v) {
             FOR_UNROLLED (g, groups)
                 store_floats(expanded->scales[g] + v * LANES, found.scales[g][v]);
             if (has_offsets(kind)) store_floats(expanded->offsets + v * LANES, found.offsets[v]);
         }
-        const char *codes = block + factor_bytes(f);
-        UNROLL_FOR_SPEED(8)
-        for (int quad = 0; quad < BLOCK_QUADS; quad++) {
-            ivec weights[PANEL_VECTORS];
-            load_quad(kind, codes, quad, weights);
-            FOR_UNROLLED (part, parts)
-                FOR_EACH_VECTOR (v) {
-                    ivec ready = takes_shorts(kind, false)
-                                     ? alternate_bytes(weights[v], part)
-                                     : with_bias(kind, weights[v], bias_of(kind));
-                    memcpy(expanded->codes + (part * BLOCK_QUADS + quad) * PLANE_BYTES +
-                               v * VECTOR_BYTES,
-                           &ready, sizeof ready);
-                }
-        }
+        expand_codes(kind, expanded, at.codes);
     }
 }
 
@@ -285,12 +337,11 @@ INLINE ivec first_sums(weight_format kind, const rounded_block *left, int group)
     return bias_of(kind) ? ivec_splat(&left->starts[group]) : (ivec){0};
 }
 
-INLINE ivec add_dots(weight_format kind, bool streams, ivec sums, ivec weights, ivec activations) {
+INLINE ivec add_dots(weight_format kind, ivec sums, ivec weights, ivec activations) {
 #if DOT == DOT_PAIRS
-    if (takes_shorts(kind, streams)) return ivec_dot_shorts(sums, weights, activations);
     if (fills_bytes(kind)) return ivec_dot_bytes(sums, weights, activations);
 #endif
-    (void)kind, (void)streams;
+    (void)kind;
     return ivec_dot(sums, weights, activations);
 }
 

@@ -1,8 +1,17 @@
-/* Quantised weights as floats, and one row times weights that stream from memory. A core reads
+/* Quantised weights as floats, and a few rows times weights that stream from memory. A core reads
  * fastest when it follows several long runs at once, so panels take turns. Part of
  * microkernels_integer.h. */
 
 enum { STREAMS = 4, AHEAD_BYTES = 1024 };
+
+/* A burst of prefetches would stall the core, so each quad asks for its share of a later block. */
+INLINE void prefetch_for_quad(weight_format kind, const char *codes, int quad) {
+    const int lines = 2 * code_bits(kind) + 1 + has_offsets(kind); /* that cover a block */
+    FOR_UNROLLED (i, 3)
+        if (quad * lines / BLOCK_QUADS + i < (quad + 1) * lines / BLOCK_QUADS)
+            __builtin_prefetch(codes + AHEAD_BYTES + (quad * lines / BLOCK_QUADS + i) * CACHE_LINE,
+                               0, 2);
+}
 
 /* ---- As floats ---- */
 
@@ -19,16 +28,17 @@ INLINE vec weights_at(weight_format kind, const char *codes, const ivec quad[PAN
 }
 
 /* Either stores a block's weights at `to`, or multiplies `left` by them and adds that to `to`. */
-INLINE void visit_floats(weight_format kind, weight_format f, const char *panel, int64_t b,
-                         bool multiplies, const float *left, float *to) {
-    const char *block = panel + block_place(f, b), *codes = block + factor_bytes(f);
+INLINE void visit_floats(weight_format kind, weight_format f, block_parts at, bool multiplies,
+                         const float *left, float *to) {
+    const char *codes = at.codes;
     block_scales found;
     vec totals[PANEL_VECTORS];
-    load_scales(kind, f, panel + header_place(f, b), block, false, &found);
+    load_scales(kind, f, at, false, &found);
     if (multiplies)
         FOR_EACH_VECTOR (v) totals[v] = floats_at(to + v * LANES);
     for (int quad = 0; quad < BLOCK_QUADS; quad++) {
         ivec narrow[PANEL_VECTORS] = {0};
+        if (multiplies) prefetch_for_quad(kind, codes, quad);
         if (code_bits(kind) < 8) load_quad(kind, codes, quad, narrow);
         FOR_UNROLLED (i, 4)
             FOR_EACH_VECTOR (v) {
@@ -47,18 +57,19 @@ INLINE void visit_floats(weight_format kind, weight_format f, const char *panel,
 INLINE void widen_as(weight_format kind, float *to, const char *panel, weight_format f,
                      int64_t first, int64_t blocks) {
     for (int64_t b = 0; b < blocks; b++)
-        visit_floats(kind, f, panel, first + b, false, NULL, to + b * BLOCK_SIDE * PANEL);
+        visit_floats(kind, f, parts_at(panel, places_of(f, first + b)), false, NULL,
+                     to + b * BLOCK_SIDE * PANEL);
 }
 
 static void widen(float *to, const char *panel, weight_format f, int64_t first, int64_t blocks) {
     WITH_CONSTANT_KIND(f, widen_as, to, panel, f, first, blocks);
 }
 
-/* ---- One row ---- */
+/* ---- A row at a time ---- */
 
-INLINE void add_rounded_block(weight_format kind, weight_format f, const char *panel, int64_t b,
+INLINE void add_rounded_block(weight_format kind, weight_format f, block_parts at,
                               const rounded_block *left, float *totals) {
-    const char *block = panel + block_place(f, b), *codes = block + factor_bytes(f);
+    const char *codes = at.codes;
     const int groups = groups_in_block(kind), quads = BLOCK_QUADS / groups;
     ivec sums[2][PANEL_VECTORS];
     FOR_UNROLLED (g, groups) {
@@ -67,14 +78,16 @@ INLINE void add_rounded_block(weight_format kind, weight_format f, const char *p
         for (int quad = g * quads; quad < (g + 1) * quads; quad++) {
             const ivec activations = ivec_splat(left->codes + 4 * quad);
             ivec weights[PANEL_VECTORS];
+            prefetch_for_quad(kind, codes, quad);
             load_quad(kind, codes, quad, weights);
             FOR_EACH_VECTOR (v)
-                sums[g][v] = add_dots(kind, true, sums[g][v],
-                                      with_bias(kind, weights[v], bias_of(kind)), activations);
+                sums[g][v] = add_dots(kind, sums[g][v], with_bias(kind, weights[v], bias_of(kind)),
+                                      activations);
         }
+        if (code_bits(kind) == 8) ivec_order_columns(sums[g]);
     }
     block_scales found;
-    load_scales(kind, f, panel + header_place(f, b), block, true, &found);
+    load_scales(kind, f, at, true, &found);
     FOR_EACH_VECTOR (v) {
         vec total = floats_at(totals + v * LANES);
         FOR_UNROLLED (g, groups)
@@ -88,23 +101,25 @@ INLINE void stream_as(weight_format kind, bool rounded, const quantized_stream *
     const quantized_stream p = *given; /* which no store can change */
     const int64_t blocks = ceil_div(p.depth, BLOCK_SIDE), bytes = panel_bytes(p.format, p.depth),
                   run = ceil_div(p.panels, STREAMS);
-    const int lines = 2 * code_bits(kind) + 1 + has_offsets(kind); /* that cover a block */
-    memset(p.result, 0, (size_t)p.panels * PANEL * sizeof *p.result);
+    const int64_t left_bytes =
+        rounded ? layout(kind, true).left_bytes : BLOCK_SIDE * (int64_t)sizeof(float);
+    for (int64_t row = 0; row < p.rows; row++)
+        memset(p.result + row * p.result_stride, 0, (size_t)p.panels * PANEL * sizeof *p.result);
     for (int64_t first = 0; first < run; first++)
-        for (int64_t b = 0; b < blocks; b++)
-            for (int64_t index = first; index < p.panels; index += run) {
-                const char *panel = p.right + index * bytes,
-                           *ahead = panel + block_place(p.format, b) + AHEAD_BYTES;
-                FOR_UNROLLED (line, lines) __builtin_prefetch(ahead + line * CACHE_LINE, 0, 2);
-                if (rounded)
-                    add_rounded_block(
-                        kind, p.format, panel, b,
-                        (const void *)((const char *)p.left + b * layout(kind, true).left_bytes),
-                        p.result + index * PANEL);
-                else
-                    visit_floats(kind, p.format, panel, b, true,
-                                 (const float *)p.left + b * BLOCK_SIDE, p.result + index * PANEL);
+        for (int64_t b = 0; b < blocks; b++) {
+            const block_places places = places_of(p.format, b);
+            for (int64_t row = 0; row < p.rows; row++) {
+                const void *left = p.left + (row * blocks + b) * left_bytes;
+                float *totals = p.result + row * p.result_stride;
+                for (int64_t index = first; index < p.panels; index += run) {
+                    const block_parts at = parts_at(p.right + index * bytes, places);
+                    if (rounded)
+                        add_rounded_block(kind, p.format, at, left, totals + index * PANEL);
+                    else
+                        visit_floats(kind, p.format, at, true, left, totals + index * PANEL);
+                }
             }
+        }
 }
 
 static void stream(const quantized_stream *p) {

@@ -2,26 +2,52 @@
 
 typedef vec tile_totals[INTEGER_ROWS][INTEGER_VECTORS];
 
+typedef ivec tile_sums[INTEGER_ROWS][INTEGER_VECTORS];
+
+/* One quad, at `weights` and at byte `k` of each row. Both are loaded once, and stay in registers.
+ */
+INLINE void add_tile_quad(weight_format kind, tile_sums sums, const rounded_block *const *rows,
+                          int k, const int8_t *weights) {
+    const int parts = takes_shorts(kind, false) ? 2 : 1;
+    const bool holds_rows = INTEGER_ROWS < INTEGER_VECTORS; /* while the longer side goes by */
+    const int outer = holds_rows ? INTEGER_VECTORS : INTEGER_ROWS,
+              inner = holds_rows ? INTEGER_ROWS : INTEGER_VECTORS;
+    ivec a[INTEGER_ROWS][2], w[INTEGER_VECTORS][2];
+    FOR_UNROLLED (i, outer)
+        FOR_UNROLLED (j, inner) {
+            const int r = holds_rows ? j : i, v = holds_rows ? i : j;
+            FOR_UNROLLED (part, parts) {
+                if (v == 0) a[r][part] = ivec_splat(rows[r]->codes + part * BLOCK_SIDE + k);
+                if (r > 0) continue;
+                w[v][part] =
+                    ivec_load(weights + part * BLOCK_QUADS * PLANE_BYTES + v * VECTOR_BYTES);
+                if (parts == 1) w[v][part] = in_register(w[v][part]);
+            }
+            if (takes_shorts(kind, false))
+                sums[r][v] = in_register(
+                    sums[r][v] + ivec_dot_shorts((ivec)((short_vec)a[r][0] + (short_vec)w[v][1]),
+                                                 (ivec)((short_vec)a[r][1] + (short_vec)w[v][0])));
+            else
+                sums[r][v] = add_dots(kind, sums[r][v], w[v][0], a[r][0]);
+        }
+}
+
 INLINE void add_tile_group(weight_format kind, tile_totals totals, const char *left,
                            const expanded_block *right, int column, int group) {
-    const int steps = (takes_shorts(kind, false) ? 2 : 1) * BLOCK_QUADS / groups_in_block(kind);
+    const int quads = BLOCK_QUADS / groups_in_block(kind);
     const rounded_block *rows[INTEGER_ROWS];
-    ivec sums[INTEGER_ROWS][INTEGER_VECTORS];
+    tile_sums sums;
     FOR_UNROLLED (r, INTEGER_ROWS) {
         rows[r] = (const void *)(left + r * layout(kind, false).left_bytes);
-        FOR_UNROLLED (v, INTEGER_VECTORS) sums[r][v] = first_sums(kind, rows[r], group);
-    }
-    UNROLL_FOR_SPEED(16)
-    for (int step = group * steps; step < (group + 1) * steps; step++) {
-        ivec weights[INTEGER_VECTORS];
         FOR_UNROLLED (v, INTEGER_VECTORS)
-            weights[v] = ivec_load(right->codes + step * PLANE_BYTES + 4 * (column + v * LANES));
-        FOR_UNROLLED (r, INTEGER_ROWS) {
-            const ivec activations = ivec_splat(rows[r]->codes + 4 * step);
-            FOR_UNROLLED (v, INTEGER_VECTORS)
-                sums[r][v] = add_dots(kind, false, sums[r][v], weights[v], activations);
-        }
+            sums[r][v] =
+                takes_shorts(kind, false)
+                    ? ivec_splat(rows[r]->starts) + ivec_load(right->starts + column + v * LANES)
+                    : first_sums(kind, rows[r], group);
     }
+    UNROLL_FOR_SPEED(8)
+    for (int quad = group * quads; quad < (group + 1) * quads; quad++)
+        add_tile_quad(kind, sums, rows, 4 * quad, right->codes + quad * PLANE_BYTES + 4 * column);
     FOR_UNROLLED (r, INTEGER_ROWS)
         FOR_UNROLLED (v, INTEGER_VECTORS) {
             const int at = column + v * LANES;
@@ -51,6 +77,7 @@ INLINE void multiply_as(weight_format kind, const integer_product *given) {
                                        ? floats_at(result + r * p.result_stride + v * LANES)
                                        : vec_splat(0);
             for (int64_t b = 0; b < p.blocks; b++) {
+                __asm__("" : "+r"(left), "+r"(right)); /* as in parts_at */
                 prefetch_some(&ahead);
                 FOR_UNROLLED (g, groups)
                     add_tile_group(kind, totals, left, (const void *)right, column, g);

@@ -105,19 +105,19 @@ static void check_rounded_product(pli_quantization q, int64_t rows, int64_t dept
 TEST(a_row_is_rounded_by_blocks_and_has_the_same_bits_among_any_others) {
     FOR_EACH_QUANTIZATION (q) {
         check_rounded_product(q, 19, 587, 45);
-        check_rounded_product(q, 2, 1 + random_word() % 300, 1 + random_word() % 300);
+        check_rounded_product(q, 6, 1 + random_word() % 300, 1 + random_word() % 300);
     }
 }
 
 TEST(large_products_are_cut_into_blocks_and_passes) {
     check_rounded_product(PLI_QUANTIZATION_INT4, 541, 33, 70);
-    check_rounded_product(PLI_QUANTIZATION_Q6_K, 2, 40, 4200);
+    check_rounded_product(PLI_QUANTIZATION_Q6_K, 5, 40, 4200);
     check_rounded_product(PLI_QUANTIZATION_Q4_K, 90, 11000, 3);
-    check_rounded_product(PLI_QUANTIZATION_INT8, 3, 230000, 2);
+    check_rounded_product(PLI_QUANTIZATION_INT8, 4, 330000, 2);
 }
 
 TEST(the_largest_codes_overflow_no_sum) {
-    enum { ROWS = 3, DEPTH = 64, COLUMNS = 32 };
+    enum { ROWS = 4, DEPTH = 64, COLUMNS = 32 };
     static const int fills[] = {0, 0x7f, 0x80, 0xff};
     FOR_EACH_QUANTIZATION (q)
         for (int i = 0; i < LENGTH_OF(fills); i++) {
@@ -164,7 +164,7 @@ TEST(a_value_that_is_not_finite_spoils_only_its_own_row) {
 }
 
 TEST(unrounded_products_have_the_bits_of_f32_weights_either_way_round) {
-    static const int64_t counts[] = {1, 3, 50};
+    static const int64_t counts[] = {1, 3, 5, 50};
     FOR_EACH_QUANTIZATION (q) {
         weights w = random_weights(q, PLI_COMPUTE_F32, 290, 70, -1);
         strided packed = w.packed, plain = operand(w.values);
