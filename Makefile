@@ -39,8 +39,8 @@ MAKEFLAGS += --no-print-directory
 
 CONFIGURE = cmake -S . -B "$(BUILD)" $(CMAKE_FLAGS) >/dev/null
 COMPILE = MAKEFLAGS=-s cmake --build "$(BUILD)" --parallel $(JOBS)
-ARM64_TESTS ?= base_scalar kernels_matmul kernels_attention gradients_attention_kernels \
-    gradients_cross_entropy_kernel passes_fusion runtime_store
+ARM64_TESTS ?= base_scalar kernels_matmul kernels_quantized kernels_attention gradients_attention_kernels \
+    gradients_cross_entropy_kernel passes_fusion runtime_store runtime_quantize
 THREAD_TESTS ?= base_pool runtime_endurance lm_tokenizer
 FUZZ_FLAGS ?= -seed=1 -runs=20000 -max_total_time=10
 ON_STAND_IN = LD_LIBRARY_PATH="$(abspath $(BUILD))/tests/stand_in"

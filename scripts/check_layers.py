@@ -55,7 +55,7 @@ def check_file(root: Path, source: Path) -> Iterator[str]:
             continue
         name = include[1]
         if INTRINSICS_HEADER.fullmatch(name) and not INSTRUCTION_SET_FILE.fullmatch(str(source)):
-            yield f"{source}:{number}: {name} belongs in src/kernels/isa_*.c only"
+            yield f"{source}:{number}: {name} belongs in src/kernels/isa_* only"
         header = find_header(root, source, name)
         if header and not any(header.is_relative_to(place) for place in usable):
             yield f"{source}:{number}: includes {header}, but may use only {', '.join(usable)}"

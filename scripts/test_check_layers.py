@@ -39,7 +39,7 @@ FORBIDDEN = [
     ("src/nn/a.c", '"pliant_lm.h"'),
     ("src/lm/a.c", '"nn/cache.h"'),
     ("src/kernels/matmul.c", "<immintrin.h>"),
-    ("src/kernels/isa_neon.h", "<arm_neon.h>"),
+    ("src/kernels/microkernels.h", "<arm_neon.h>"),
     ("src/unlisted/a.c", "<stdio.h>"),
     ("cli/a.c", '"base/text.h"'),
     ("examples/a.c", '"../cli/console.h"'),

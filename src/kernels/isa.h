@@ -115,12 +115,13 @@ typedef struct {
 typedef struct matrix_unit matrix_unit;
 typedef struct integer_isa integer_isa;
 
-typedef struct {
+typedef struct isa {
     const char *name;
     bool (*supported)(void);            /* NULL: on every CPU */
     const char *const *compiler_flags;  /* for generated code; ends with NULL */
     const matrix_unit *unit;            /* or NULL */
     const integer_isa *const *integers; /* best first, up to one that needs no more than this set */
+    const struct isa *without_unit;     /* then: the set that runs the same generated code */
     int tile_rows;
     void (*multiply[OPERAND_DTYPES][MAX_TILE_ROWS + 1])(const tile_product *product);
 

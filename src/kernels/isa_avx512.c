@@ -28,5 +28,6 @@ const isa isa_amx = {.name = "amx",
                      .supported = cpu_has_amx,
                      .compiler_flags = flags,
                      .unit = &amx_bf16,
+                     .without_unit = &isa_avx512,
                      .integers = integers,
                      MICROKERNELS};

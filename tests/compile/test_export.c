@@ -195,6 +195,18 @@ RIG_TEST(a_damaged_foreign_or_newer_file_is_told_apart) {
     assert_not_loaded(bytes, length, PLI_ERROR_UNSUPPORTED, "was built for another processor");
 }
 
+#if defined(__x86_64__)
+RIG_TEST(an_export_for_amx_needs_only_avx512) {
+    const char *path = new_path(r, "step.so");
+    pli_output(g, "y", pli_neg(pli_input(g, "x", "f32[n]")));
+    assert_ok(pli_export(g, path, OPTIONS(.isa = "amx")));
+    pli_program *loaded = pli_program_load(path);
+    assert_int_equal(loaded != NULL, cpu_has_avx512());
+    if (!loaded) assert_error_has("needs the instruction set avx512");
+    pli_program_free(loaded);
+}
+#endif
+
 /* Padding and tables for tools are never loaded. Any other change is noticed. */
 RIG_TEST(no_changed_byte_gives_a_wrong_answer) {
     const char *path = new_path(r, "step.so");
@@ -270,6 +282,26 @@ static void build_every_step(pli_graph *g) {
     pli_output(g, "order", pli_argsort(ids, 0, true));
 }
 
+static void check_version_1(rig *r, pli_program *exported, pli_program *reference,
+                            pli_quantization kept) {
+    rig_set(r, "seen", I64S(1, 2, 3));
+    r->program = exported;
+    assert_refused(RUN(r, I64S(1, 40), I64(0)), "index 40");
+    assert_refused(RUN(r, I64S(0, 0, 0, 0, 0, 0), I64(0)), "room: n <= 5");
+    assert_ok(RUN(r, I64S(7, 39, 0, 33), I64(3)));
+    assert_output(r, 2, "i64[4] 1 3 0 2");
+    assert_state(r, "seen", "i64[3] 3 2 1");
+    pli_weight_info info = {.size = sizeof info};
+    assert_ok(pli_store_get_weight_info(r->store, "w", &info));
+    assert_int_equal(info.quantization, kept);
+    pli_tensor got[] = {rig_copy(r, r->outputs[0]), rig_copy(r, r->outputs[1])};
+    r->program = reference;
+    assert_ok(RUN(r, I64S(7, 39, 0, 33), I64(3)));
+    for (int i = 0; i < COUNT_OF(got); i++)
+        for (int64_t j = 0; j < pli_tensor_count(&r->outputs[i]); j++)
+            assert_true(fabs(number_at(got[i], j) - number_at(r->outputs[i], j)) < 1e-4);
+}
+
 /* If this fails, the change has broken exports that users hold: give it a new IMAGE_VERSION, and
  * keep the old one working. NEW_EXPORT=versionN.c writes the file for a new version. */
 RIG_TEST(version_1_still_runs) {
@@ -279,20 +311,18 @@ RIG_TEST(version_1_still_runs) {
     pli_program *reference = rig_compile(r, g);
     use(r,
         pli_program_link(build_source(r, TEST_DATA "/exports/version1.txt", "version1_program")));
-    rig_set(r, "w", rig_noise(r, 1, PLI_F32, SHAPE(40, 8)));
+    pli_program *exported = r->program;
+    pli_tensor w = rig_noise(r, 1, PLI_F32, SHAPE(40, 8));
+    rig_set(r, "w", w);
     rig_set(r, "head", rig_noise(r, 2, PLI_F32, SHAPE(40, 8)));
-    rig_set(r, "seen", I64S(1, 2, 3));
-    assert_refused(RUN(r, I64S(1, 40), I64(0)), "index 40");
-    assert_refused(RUN(r, I64S(0, 0, 0, 0, 0, 0), I64(0)), "room: n <= 5");
-    assert_ok(RUN(r, I64S(7, 39, 0, 33), I64(3)));
-    assert_output(r, 2, "i64[4] 1 3 0 2");
-    assert_state(r, "seen", "i64[3] 3 2 1");
-    pli_tensor got[] = {rig_copy(r, r->outputs[0]), rig_copy(r, r->outputs[1])};
-    r->program = reference;
-    assert_ok(RUN(r, I64S(7, 39, 0, 33), I64(3)));
-    for (int i = 0; i < COUNT_OF(got); i++)
-        for (int64_t j = 0; j < pli_tensor_count(&r->outputs[i]); j++)
-            assert_true(fabs(number_at(got[i], j) - number_at(r->outputs[i], j)) < 1e-4);
+    check_version_1(r, exported, reference, PLI_QUANTIZATION_NONE);
+    assert_ok(pli_store_set_int8(r->store, "w", &w, 0));
+    check_version_1(r, exported, reference, PLI_QUANTIZATION_INT8);
+
+    /* Its code would read any other format as int8, so those are decoded for it. */
+    pli_weight_options int4 = {.size = sizeof int4, .quantization = PLI_QUANTIZATION_INT4};
+    assert_ok(pli_store_quantize(r->store, "w", &w, &int4));
+    check_version_1(r, exported, reference, PLI_QUANTIZATION_NONE);
 }
 
 int main(void) {
@@ -300,6 +330,9 @@ int main(void) {
         ON(NATIVE, random_graphs_keep_their_bits),
         ON(NATIVE, a_training_step_survives_strip_and_being_replaced),
         ON(NATIVE, names_stay_text),
+#if defined(__x86_64__)
+        ON(NATIVE, an_export_for_amx_needs_only_avx512),
+#endif
         ON(NATIVE, a_damaged_foreign_or_newer_file_is_told_apart),
         ON(NATIVE, no_changed_byte_gives_a_wrong_answer),
         ON(NATIVE, an_image_that_is_cut_short_is_refused),

@@ -9,7 +9,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 set(environment PLIANT_DEVICE=cuda PLIANT_CACHE_DIR=${PROJECT_BINARY_DIR}/tests/cache)
 if(PLIANT_CORE_ONLY)
   add_library(test_support STATIC ${tests}/support/random_graph.c ${tests}/support/running.c
-                                  ${tests}/support/testing.c)
+                                  ${tests}/support/quantized.c ${tests}/support/testing.c)
   target_include_directories(test_support PUBLIC ${tests} ${PROJECT_SOURCE_DIR}/src)
   target_compile_definitions(test_support PUBLIC BUILD_DIR="${PROJECT_BINARY_DIR}")
   link_installed(test_support cmocka)

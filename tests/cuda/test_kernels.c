@@ -3,6 +3,7 @@
 #include "cuda/gpu.h"
 #include "gradients/harness.h"
 #include "pliant_nn.h"
+#include "support/quantized.h"
 
 typedef struct {
     pli_graph *g;
@@ -188,6 +189,29 @@ TEST(stored_weights_in_int8_and_in_panels) {
     contest_free(&c);
 }
 
+TEST(each_quantised_format_is_read_as_it_is_packed) {
+    contest c = contest_new();
+    pli_value *x = typed_input(c.g, PLI_F32, "[m,290]"), *ids = typed_input(c.g, PLI_I64, "[m]"),
+              *w = pli_state(c.g, "w", "f32[37,290]"), *y = pli_linear(x, w, NULL), *gradient;
+    pli_value *loss =
+        pli_linear_cross_entropy(pli_mul(x, pli_float(c.g, 0.01)), w, NULL, ids, NULL);
+    assert_ok(pli_gradients(loss, 1, &x, &gradient));
+    OUTPUT(y, pli_matmul(y, w), loss, gradient,
+           pli_gather(pli_state(c.g, "table", "f32[37,290]"), 0, ids));
+    FOR_EACH_QUANTIZATION (q) {
+        pli_weight_options options = {.quantization = q, .compute = PLI_COMPUTE_F32};
+        for (int i = 0; i < 4; i++)
+            store_random_weights(c.stores[i % 2], i / 2 ? "w" : "table", SIZES(37, 290), options,
+                                 -1);
+        int64_t bytes = pli_store_bytes(c.stores[GPU]);
+        tensors arguments = arguments_for(c.g, SIZES(2));
+        fill_indices(&arguments.items[1], 37);
+        compare(&c, arguments, 2e-5);
+        assert_int_equal(pli_store_bytes(c.stores[GPU]), bytes);
+    }
+    contest_free(&c);
+}
+
 /* ---- Attention. tests/gradients/test_attention_kernels.c has the forms without pages. ---- */
 
 enum { PAGES, PAGE, WIDTH, HEAD, TOKENS, ROWS };
@@ -243,6 +267,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(products_in_each_dtype_and_layout),
         cmocka_unit_test(batches_views_and_epilogues),
         cmocka_unit_test(stored_weights_in_int8_and_in_panels),
+        cmocka_unit_test(each_quantised_format_is_read_as_it_is_packed),
         cmocka_unit_test(attention_through_pages)};
     return RUN_ON_GPU(tests, argc, argv);
 }

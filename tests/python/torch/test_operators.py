@@ -8,6 +8,7 @@ import os
 import re
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -89,7 +90,11 @@ def check_without_fallback(names, cases, **settings):
 def check_samples(name):
     cases = [case for dtype, most in SAMPLES.items() for case in some_cases(name, dtype, most)]
     parts = [cases[start : start + 50] for start in range(0, len(cases), 50)]
-    return set().union(*(check_without_fallback([name], part) for part in parts))
+    # These tolerances are for f32 softmax weights. AMX rounds those of bf16 attention, which
+    # test_attention.py and tests/kernels/test_attention_unit.c check by that arithmetic's own bound.
+    rounds = name.endswith("dot_product_attention") and pliant.cpu_info().isa == "amx"
+    with mock.patch.dict(os.environ, {"PLIANT_ISA": "avx512"} if rounds else {}):
+        return set().union(*(check_without_fallback([name], part) for part in parts))
 
 
 @pytest.mark.parametrize("name", EXACT + UNSPECIFIED)
