@@ -62,9 +62,12 @@ static pli_value *linear(const transformer *net, int layer, const char *module, 
     const model_family *family = net->config->family;
     bool transposed = family->transposed_linear;
     bool residual = module == family->modules->attention_out || module == family->modules->down;
+    weight_role role = residual                       ? WEIGHT_RESIDUAL
+                       : module == family->modules->v ? WEIGHT_VALUES
+                                                      : WEIGHT_LINEAR;
     int64_t in = last_size(x);
-    weight_spec spec = describe(net, layer, module, residual ? WEIGHT_RESIDUAL : WEIGHT_LINEAR,
-                                transposed ? in : out, transposed ? out : in);
+    weight_spec spec =
+        describe(net, layer, module, role, transposed ? in : out, transposed ? out : in);
     pli_value *y = multiply(net, x, &spec, transposed);
     if (biased) y = pli_add(y, vector(net, layer, module, WEIGHT_BIAS, out));
     product_function *product = net->arithmetic == PLI_COMPUTE_BF16 ? pli_matmul_bf16 : pli_matmul;

@@ -14,6 +14,7 @@ typedef enum {
     WEIGHT_HEAD,
     WEIGHT_LINEAR,   /* in a block */
     WEIGHT_RESIDUAL, /* the same, where the result is added to the block's input */
+    WEIGHT_VALUES,   /* the same, where the result is attention's values and nothing else */
     WEIGHT_GAIN,
     WEIGHT_BIAS,
 } weight_role;

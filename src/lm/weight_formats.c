@@ -10,8 +10,8 @@
 
 enum { FINGERPRINT_SAMPLES = 1024 };
 
-/* The head's rounding goes straight into the logits, so it never gets fewer bits than this has. */
-#define HEAD_FORMAT PLI_QUANTIZATION_INT8
+/* For the few matrices whose rounding costs most. The head's goes straight into the logits. */
+#define FINE_FORMAT PLI_QUANTIZATION_INT8
 
 typedef struct {
     pli_quantization quantization;
@@ -56,6 +56,10 @@ static weight_format choose(const weight_table *table, const model_weight *weigh
     pli_quantization asked = request->quantization;
     pli_dtype saved = values->tensor.dtype;
     pli_dtype dtype = request->dtype ? request->dtype : dtype_is_half(saved) ? saved : PLI_F32;
+    /* Values that several heads share are small, and each of those heads takes in their error. */
+    if (asked && weight->spec.role == WEIGHT_VALUES &&
+        table->config->kv_heads < table->config->heads)
+        return (weight_format){.quantization = FINE_FORMAT};
     if (asked && weight_is_adaptable(weight)) return (weight_format){.quantization = asked};
     /* Rounding an embedding or a head a second time would lose more, and save little. */
     if (values->quantization && (asked || !request->dtype))
@@ -63,10 +67,10 @@ static weight_format choose(const weight_table *table, const model_weight *weigh
     if (asked && weight_is_head(table, weight))
         return values->tensor.data && is_too_sensitive(table, &values->tensor)
                    ? (weight_format){.dtype = dtype_is_half(dtype) ? dtype : PLI_F16}
-                   : (weight_format){.quantization = HEAD_FORMAT};
+                   : (weight_format){.quantization = FINE_FORMAT};
     /* Only looking up reads this embedding, so rounding it gains memory and no speed. */
     if (asked && weight->spec.role == WEIGHT_TOKENS &&
-        info_of(asked).bits < info_of(HEAD_FORMAT).bits)
+        info_of(asked).bits < info_of(FINE_FORMAT).bits)
         return (weight_format){.quantization = asked};
     return (weight_format){.dtype = dtype};
 }

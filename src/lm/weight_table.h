@@ -62,7 +62,8 @@ int64_t weight_table_adapter_parameters(const weight_table *table); /* 0 with no
 weight_source weight_table_source(weight_table *table);
 
 static inline bool weight_is_adaptable(const model_weight *weight) {
-    return weight->spec.role == WEIGHT_LINEAR || weight->spec.role == WEIGHT_RESIDUAL;
+    weight_role role = weight->spec.role;
+    return role == WEIGHT_LINEAR || role == WEIGHT_RESIDUAL || role == WEIGHT_VALUES;
 }
 
 static inline bool weight_is_head(const weight_table *table, const model_weight *weight) {

@@ -90,11 +90,13 @@ static pli_quantization held_as(const pli_model *model, const char *name) {
     return info.quantization;
 }
 
-TEST(the_head_keeps_more_bits_than_int4) {
+TEST(the_head_and_shared_values_keep_more_bits_than_int4) {
     pli_model *small = load(wide, WITH(INT4)), *large = load(wide, WITH(INT8));
     assert_int_equal(held_as(small, "model.layers.0.mlp.down_proj.weight"), PLI_QUANTIZATION_INT4);
     assert_int_equal(held_as(small, "model.embed_tokens.weight"), PLI_QUANTIZATION_INT4);
     assert_int_equal(held_as(small, "lm_head.weight"), PLI_QUANTIZATION_INT8);
+    assert_int_equal(held_as(small, "model.layers.0.self_attn.v_proj.weight"),
+                     PLI_QUANTIZATION_INT8);
     assert_int_equal(held_as(large, "model.embed_tokens.weight"), PLI_QUANTIZATION_NONE);
     assert_true(info_of(small).weight_bytes < info_of(small).parameters * 11 / 16);
     pli_model_free(small);
@@ -149,7 +151,7 @@ int main(void) {
         cmocka_unit_test(one_answer_from_compiled_code),
         cmocka_unit_test(the_default_follows_the_weights_and_the_cpu),
         cmocka_unit_test(activations_are_rounded_a_little_or_with_f32_not_at_all),
-        cmocka_unit_test(the_head_keeps_more_bits_than_int4),
+        cmocka_unit_test(the_head_and_shared_values_keep_more_bits_than_int4),
         cmocka_unit_test(a_format_that_cannot_be_made_is_refused_by_name),
         cmocka_unit_test(an_export_keeps_its_arithmetic),
     };

@@ -1,6 +1,7 @@
 """Published models, fetched by name, against transformers in f32."""
 
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -29,18 +30,46 @@ def test_greedy_continuation(name, pliant, continuation, score_error):
     assert score_error(name, model, [prompt + wanted], "--weights", "f32") < 1e-3
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_rounding_keeps_the_perplexity(name, pliant, record_property):
+def save_rounded_as_q4_0(name, folder):
+    """In each 32 weights of an output, the largest in size is -8 steps. The head stays as it is."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    head = model.get_output_embeddings()
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear) and module is not head:
+            weight = module.weight.data
+            blocks = weight.reshape(-1, 32)
+            step = blocks.gather(1, blocks.abs().argmax(1, keepdim=True)) / -8
+            codes = (blocks / step + 0.5).nan_to_num().floor().clamp(max=7)
+            weight.copy_((codes * step.half()).reshape(weight.shape))
+    model.save_pretrained(folder)
+    shutil.copy(hf_hub_download(name, "tokenizer.json"), folder)
+    return folder
+
+
+@pytest.fixture
+def perplexity(pliant):
     text = (Path(__file__).resolve().parents[2] / "docs" / "architecture.md").read_text()
     records = [{"text": section[:2000]} for section in text.split("\n## ")]
 
-    def perplexity(*options):
-        rows = [row["logprobs"] for row in pliant("score", name, records, *options)]
+    def measure(model, *options):
+        rows = [row["logprobs"] for row in pliant("score", model, records, *options)]
         return math.exp(-sum(map(sum, rows)) / sum(map(len, rows)))
 
-    exact = perplexity("--weights=f32")
-    int8 = perplexity("--weights=int8") / exact
-    bf16 = perplexity("--weights=bf16", "--compute=bf16") / exact
-    record_property("perplexity_ratios", {"int8": int8, "bf16": bf16})
-    assert int8 != 1 and abs(int8 - 1) < 0.01
+    return measure
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_bf16_and_int8_keep_the_perplexity(name, perplexity, record_property):
+    exact = perplexity(name, "--weights=f32")
+    bf16 = perplexity(name, "--weights=bf16", "--compute=bf16") / exact
+    int8 = perplexity(name, "--weights=int8") / exact
+    record_property("perplexity_ratios", {"bf16": bf16, "int8": int8})
     assert bf16 != 1 and bf16 < 1.005
+    assert int8 != 1 and abs(int8 - 1) < 0.01
+
+
+def test_int4_loses_no_more_than_q4_0(tmp_path, perplexity, record_property):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    ratio = perplexity(name, "--weights=int4") / perplexity(save_rounded_as_q4_0(name, tmp_path))
+    record_property("perplexity_ratio", ratio)
+    assert ratio <= 1
