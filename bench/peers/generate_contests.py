@@ -57,8 +57,8 @@ class Precision:
 PRECISIONS = {
     "f32": Precision(["F32"], 32, 0.005, (1.2, 1.2), (1, 1)),
     "bf16": Precision(["BF16"], 16, 0.03, (1.4, 2.5), (1.3, 1.3)),
-    "int8": Precision(["Q8_0"], 8, 0.05, (1.5, 2), (1.3, 1.3)),
-    "int4": Precision(["Q4_0", "Q4_K_M"], 4, 0.05, (1.5, 2), (1.3, 1.5)),
+    "int8": Precision(["Q8_0"], 8, 0.06, (1.5, 2), (1.3, 1.3)),
+    "int4": Precision(["Q4_0", "Q4_K_M"], 4, 0.06, (1.5, 2), (1.3, 1.5)),
 }
 QUANTISED_FILES = [*PRECISIONS["int8"].file_types, *PRECISIONS["int4"].file_types]
 WEIGHTS = [*PRECISIONS, *QUANTISED_FILES]

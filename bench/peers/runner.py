@@ -35,8 +35,10 @@ class Session:
     entry: Entry
     timings: Timings | None = None
 
-    def start(self, function: str, arguments: dict[str, Any]) -> tuple[dict[str, Any], float]:
+    def load(self, function: str, arguments: dict[str, Any]) -> None:
         self.entry = named(function)(**arguments)
+
+    def start(self) -> tuple[dict[str, Any], float]:
         start = time.perf_counter()
         outputs = self.entry.outputs()
         return outputs, time.perf_counter() - start
@@ -181,8 +183,8 @@ class Race:
         cached = any(folder.iterdir())
         worker = Worker(entrant, folder)
         self.stack.callback(worker.close)
-        request = "start", entrant.function, contest.arguments | entrant.arguments
-        outputs, seconds = self.patience.ask(worker, "its first call", *request)
+        worker.ask("load", entrant.function, contest.arguments | entrant.arguments)
+        outputs, seconds = self.patience.ask(worker, "its first call", "start")
         self.first_outputs = self.first_outputs or outputs
         expected = expected or Expectation(
             self.first_outputs, entrant.tolerance or contest.tolerance

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -28,6 +29,10 @@ ROWS, EPOCH_BATCHES, FINE_TUNING_BATCHES, LEARNING_RATE, RANK = 8, 40, 3, 5e-5, 
 SORTED, JAX_PADDED, JAX_BUCKETS = "PyTorch eager, sorted", "JAX", "JAX, power-of-two buckets"
 AUTOCAST = "PyTorch bf16, sorted"
 KINDS = {"full": "full", "lora": "LoRA"}
+# Adam's first update moves each weight by the rate. Weights start as bf16, so mixed precision would
+# round away part of a rate that is no multiple of their spacing. An adapter needs a larger rate,
+# for the loss to fall by more than bf16's noise.
+FINE_TUNING_RATES = {"full": 2**-12, "lora": 2**-9}
 # Of a batch's loss, and of its fall after an update, which is a small difference of two losses.
 # bf16 moves a gradient by a few percent, and rounding the weights to 4 bits by tens of percent.
 TOLERANCES = {"f32": 2e-3, "bf16": 0.05, "quantised": 0.3}
@@ -73,7 +78,9 @@ def entry(train: Callable[[Rows], list[float]], rows: Rows, sort: bool = False) 
     return Entry(outputs, timings)
 
 
-def with_pliant(folder: Path, adapter: Path | None, batches: int, weights: str = "f32") -> Entry:
+def with_pliant(
+    folder: Path, adapter: Path | None, batches: int, weights: str, rate: float = LEARNING_RATE
+) -> Entry:
     """bf16 stands for mixed precision."""
     model = pliant.lm.load(folder, weights=weights, compute="bf16" if weights == "bf16" else "auto")
     rows = records(folder, batches)
@@ -89,7 +96,7 @@ def with_pliant(folder: Path, adapter: Path | None, batches: int, weights: str =
             rows,
             batch_size=ROWS,
             shuffle=False,
-            learning_rate=LEARNING_RATE,
+            learning_rate=rate,
             on_step=lambda step: losses.append(step.loss),
         )
         compiles_of_a_run.append(pliant_compiles() - before)
@@ -140,7 +147,12 @@ def fine_tuning_contests(settings: Settings) -> Iterator[Contest]:
 
     for kind in [key for key in settings.only if key in KINDS] or KINDS:
         adapter = made(folder.parent / "adapter", save_adapter) if kind == "lora" else None
-        arguments = {"folder": folder, "adapter": adapter, "batches": FINE_TUNING_BATCHES}
+        arguments: dict[str, Any] = {
+            "folder": folder,
+            "adapter": adapter,
+            "batches": FINE_TUNING_BATCHES,
+        }
+        arguments["rate"] = FINE_TUNING_RATES[kind]
         quantised = [
             replace(ours(f"{PLIANT} {weights}", weights), tolerance=TOLERANCES["quantised"])
             for weights in ("int8", "int4")

@@ -20,6 +20,7 @@ def enter(
     backend: str | None,
     sort: bool = False,
     mixed: bool = False,
+    rate: float = LEARNING_RATE,
 ) -> Entry:
     """In mixed precision, frozen weights are bf16, and those that are trained stay f32."""
     model = pytorch.load_model(folder, "bf16" if mixed and adapter else "f32")
@@ -28,7 +29,7 @@ def enter(
 
         model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True)
     trained = [weight for weight in model.train().parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(trained, lr=LEARNING_RATE, weight_decay=0, fused=True)
+    optimizer = torch.optim.AdamW(trained, lr=rate, weight_decay=0, fused=True)
 
     def loss_of(labels: Any) -> Any:
         with torch.autocast("cpu", torch.bfloat16, enabled=mixed):
