@@ -27,6 +27,20 @@ class Decoder(Protocol):
         """Forgets the steps, and keeps the prompts."""
 
 
+class OneRowDecoder(Decoder):
+    """One whose `step` takes any number of one row's tokens, and adds them to `length`."""
+
+    length = prompt_length = 0
+
+    def prefill(self, prompts: list[list[int]]) -> Any:
+        (prompt,) = prompts
+        self.prompt_length = len(prompt)
+        return self.step(prompt)
+
+    def rewind(self) -> None:
+        self.length = self.prompt_length
+
+
 def tokens_in(measure: str) -> int:
     return PROMPT if measure == PREFILL else STEPS * len(PROMPT_LENGTHS[measure])
 

@@ -9,7 +9,7 @@ import onnx
 import onnxruntime
 
 from .contest import Entry
-from .generate import peer_entry
+from .generate import OneRowDecoder, peer_entry
 from .models import read_config, read_weights
 from .rounding import Rounding, nibbles
 
@@ -126,7 +126,7 @@ def cache_names(layers: int) -> list[str]:
     return [f"{kind}{layer}" for layer in range(layers) for kind in "kv"]
 
 
-class OnnxRuntime:
+class OnnxRuntime(OneRowDecoder):
     def __init__(self, path: Path, config: Any, threads: int) -> None:
         onnxruntime.disable_telemetry_events()
         options = onnxruntime.SessionOptions()
@@ -153,14 +153,6 @@ class OnnxRuntime:
             self.binding.bind_cpu_input(name, array)
         self.session.run_with_iobinding(self.binding)
         return self.logits
-
-    def prefill(self, prompts: list[list[int]]) -> Any:
-        (prompt,) = prompts
-        self.prompt_length = len(prompt)
-        return self.step(prompt)
-
-    def rewind(self) -> None:
-        self.length = self.prompt_length
 
 
 def enter(folder: Path, path: Path, threads: int) -> Entry:

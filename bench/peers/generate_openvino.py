@@ -13,7 +13,7 @@ from openvino import opset13 as op
 from openvino.op import util as op_util
 
 from .contest import Entry
-from .generate import peer_entry
+from .generate import OneRowDecoder, peer_entry
 from .models import read_config, read_weights
 from .rounding import Rounding, nibbles
 
@@ -141,7 +141,7 @@ def write(path: Path, folder: Path, weights: str | Rounding) -> None:
     openvino.save_model(Builder(folder, weights).model(), path / "model.xml", False)
 
 
-class OpenVino:
+class OpenVino(OneRowDecoder):
     def __init__(self, path: Path, layers: int, threads: int, exact: bool) -> None:
         options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
         if exact:  # by default it computes in bf16 where it can, and has an 8-bit cache
@@ -168,13 +168,8 @@ class OpenVino:
         given = [np.array([tokens]), positions[None], np.zeros(1, np.int32)]
         return self.request.infer(given, share_inputs=True, share_outputs=True)[0][0]
 
-    def prefill(self, prompts: list[list[int]]) -> Any:
-        (prompt,) = prompts
-        self.prompt_length = len(prompt)
-        return self.step(prompt)
-
     def rewind(self) -> None:
-        self.length = self.prompt_length
+        super().rewind()
         for cache in self.request.query_state():
             cache.state = openvino.Tensor(cache.state.data[:, :, : self.length].copy())
 
