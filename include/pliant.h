@@ -603,9 +603,10 @@ PLI_API int64_t pli_store_bytes(pli_store *store);
 
 /* -- Quantised weights --
  *
- * To graphs such a matrix is f32, with the rounded values. Matmuls (of it or its transpose),
- * gathers and pli_linear_cross_entropy read it as it is packed. Any other use turns it into f32,
- * with a warning. */
+ * To graphs such a matrix is f32, with the rounded values. It is read as it is packed by pli_matmul
+ * (as the right operand, transposed or not), by gathers of its outputs and by
+ * pli_linear_cross_entropy. For any other use it is decoded to f32, with a warning: in place if it
+ * is assigned, viewed or has PLI_COMPUTE_F32, and otherwise as a copy. */
 
 typedef enum {
     PLI_QUANTIZATION_NONE,

@@ -63,7 +63,7 @@ static scalar load(interpreter *in, const expr *x) {
     const weight_format format = format_of(x->source) ? index_of(in, format_of(x->source)) : 0;
     if (format)
         return (scalar){
-            .real = (x->source->panels.only_quantized ? quantized_in_rows : quantized_in_panels)(
+            .real = (x->source->panels.plain_floats ? quantized_in_rows : quantized_in_panels)(
                 memory_of(in, x->source), format, index_of(in, quantized_stride(x->source)),
                 index_of(in, x->index))};
     return scalar_load(memory_of(in, x->source), x->dtype, index_of(in, x->index));

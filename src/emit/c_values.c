@@ -137,7 +137,7 @@ void emit_element(emitter *e, buffer *b, const sym *index) {
     if (format_of(b) && !e->assumes_floats) {
         emit_sym(e, format_of(b));
         text_add(e->out,
-                 b->panels.only_quantized ? " ? quantized_in_rows(" : " ? quantized_in_panels(");
+                 b->panels.plain_floats ? " ? quantized_in_rows(" : " ? quantized_in_panels(");
         emit_buffer(e, b);
         text_add(e->out, ", ");
         emit_sym(e, format_of(b));

@@ -35,10 +35,20 @@ pli_value *zeros_like(pli_value *x) {
     return broadcast_to(pli_cast(pli_int(x->graph, 0), x->dtype), x->rank, x->shape);
 }
 
+/* The gradient of f32 that was rounded for a product is kept in f32, or a long sum would stall. */
+static bool is_rounded_f32(differentiator *d, const pli_value *x) {
+    while (!note_of(d, x)->is_target &&
+           (x->op == OP_permute || x->op == OP_reshape || x->op == OP_expand))
+        x = x->args[0];
+    return !note_of(d, x)->is_target && x->op == OP_cast && x->dtype == PLI_BF16 &&
+           x->args[0]->dtype == PLI_F32;
+}
+
 static void add_cotangent(differentiator *d, pli_value *x, pli_value *term, pli_value *sum) {
+    const pli_dtype dtype = x->dtype == PLI_BF16 && is_rounded_f32(d, x) ? PLI_F32 : x->dtype;
     if (x->rank == 0 && pli_rank(term) > 0) term = pli_sum(term, PLI_ALL_AXES);
-    term = pli_cast(term, x->dtype);
-    if (term) note_of(d, x)->cotangent = sum ? pli_cast(pli_add(sum, term), x->dtype) : term;
+    term = pli_cast(term, dtype);
+    if (term) note_of(d, x)->cotangent = sum ? pli_cast(pli_add(sum, term), dtype) : term;
 }
 
 static void propagate(differentiator *d, pli_value *node);

@@ -39,8 +39,13 @@ static bool is_flipped(const pli_value *x) {
     return x->op == OP_permute && sym_is(x->attrs[x->rank - 1], x->rank - 2);
 }
 
+static bool is_stored(const pli_value *x) {
+    return (is_flipped(x) ? x->args[0] : x)->op == OP_state;
+}
+
 /* A transposed operand, such as a linear layer's weight, gets its gradient in the layout of what it
- * transposes, so that the two transposes cancel. */
+ * transposes, so that the two transposes cancel. A stored weight stays on the right, where it is
+ * read packed. */
 static pli_value *matmul_gradient(gradient_request *request) {
     pli_value *const *args = request->node->args;
     pli_value *(*product)(pli_value *, pli_value *) =
@@ -49,8 +54,9 @@ static pli_value *matmul_gradient(gradient_request *request) {
         product == pli_matmul ? request->cotangent : pli_cast(request->cotangent, PLI_BF16);
     pli_value *left = request->operand ? flipped(args[0]) : cotangent,
               *right = request->operand ? cotangent : flipped(args[1]);
-    return is_flipped(args[request->operand]) ? flipped(product(flipped(right), flipped(left)))
-                                              : product(left, right);
+    const bool swaps =
+        is_flipped(args[request->operand]) && (request->operand || !is_stored(args[1]));
+    return swaps ? flipped(product(flipped(right), flipped(left))) : product(left, right);
 }
 
 const op_def op_matmul = {"matmul",

@@ -32,7 +32,7 @@ typedef struct {
 /* How the operands of `multiply` lie. Formats with the same `rounding` can share a left operand. */
 typedef struct {
     int64_t left_bytes, right_bytes; /* of a rounded_block and an expanded_block */
-    int rounding;
+    int rounding;                    /* a key, which only needs to compare */
 } integer_layout;
 
 /* result[rows, PANEL] = (accumulate ? result : 0) + left * right, in whole tiles of rows. */

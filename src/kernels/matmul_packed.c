@@ -81,12 +81,14 @@ static engine engine_for(const isa *set, const matmul_problem *problem) {
     }
     /* Scales that change along the columns cannot be taken out of an integer sum. */
     const bool is_bf16 = problem->left.dtype == PLI_BF16 && right->dtype == PLI_BF16;
+    if (problem->left.dtype == PLI_F16) return ENGINE_NONE; /* bf16 would lose three of its bits */
     return set->unit && (rounds || is_bf16 || problem->allows_bf16) ? ENGINE_UNIT : ENGINE_NONE;
 }
 
 static bool is_integer(engine e) { return e == ENGINE_INTEGER || e == ENGINE_INTEGER_STREAM; }
 static bool is_stream(engine e) { return e == ENGINE_FLOAT_STREAM || e == ENGINE_INTEGER_STREAM; }
 
+/* The engine is in the low bits, and how it rounds above them. */
 int packed_left_form(const isa *set, const matmul_problem *problem) {
     const engine e = engine_for(set, problem);
     if (!is_integer(e)) return e;

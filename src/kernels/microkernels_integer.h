@@ -47,7 +47,10 @@ INLINE vec floats_at(const float *data) { return (vec)ivec_load(data); }
 INLINE void store_floats(float *data, vec value) { memcpy(data, &value, sizeof value); }
 INLINE vec to_floats(ivec x) { return __builtin_convertvector(x, vec); }
 
-/* ---- Codes. A `kind` is a format's constant part, so that each gets its own loop. ---- */
+/* ---- Codes ----
+ *
+ * `f` is a whole format, known at run time. A `kind` is the part of one that shapes the inner loop,
+ * as a constant, so that each gets its own code. */
 
 #define WITH_CONSTANT_KIND(format, function, ...)               \
     do {                                                        \

@@ -119,7 +119,8 @@ static int whole_matrix_axis(const buffer_view *view, const pli_value *base) {
     if (view->rank != 2 || base->rank != 2 || !sym_is(view->offset, 0)) return NO_AXIS;
     for (int axis = 0; axis < 2; axis++) /* the axis of `base` that the view's columns run along */
         if (view->shape[1] == base->shape[axis] && view->shape[0] == base->shape[1 - axis] &&
-            sym_is(view->strides[axis], 1) && view->strides[1 - axis] == base->shape[1])
+            (sym_is(base->shape[1], 1) || sym_is(view->strides[axis], 1)) &&
+            (sym_is(base->shape[0], 1) || view->strides[1 - axis] == base->shape[1]))
             return axis;
     return NO_AXIS;
 }

@@ -37,7 +37,7 @@ static bool same_loop(const loop_nest *a, int in_a, const loop_nest *b, int in_b
 }
 
 /* Whether each element of `reader` needs from `writer` only that of its own row and column. */
-static bool reads_in_step(const task *reader, const task *writer) {
+static bool reads_same_elements(const task *reader, const task *writer) {
     const loop_nest *own = reader->nest, *other = writer->nest;
     bool aligned = own->outer.count == other->outer.count &&
                    same_loop(own, own->column, other, other->column) &&
@@ -57,7 +57,7 @@ static bool can_join(task *const *tasks, int first, int end, int position) {
     if (t->kind != STEP_MATMUL || !same_view(t->views, tasks[first]->views)) return false;
     for (int i = first; i < position; i++)
         if (overwrites(t, tasks[i]) ||
-            (i < end ? !reads_in_step(t, tasks[i]) : reads_result_of(t, tasks[i])))
+            (i < end ? !reads_same_elements(t, tasks[i]) : reads_result_of(t, tasks[i])))
             return false;
     return true;
 }

@@ -8,7 +8,7 @@ static panel_request request_of_gathers(const node_state *state, const pli_value
         const demand *wanted = state->demands.items[i];
         if (!(wanted->index[0]->loops & wanted->draft->from_data)) return NO_PANELS;
     }
-    return node->dtype == PLI_F32 ? (panel_request){0, .only_quantized = true} : NO_PANELS;
+    return node->dtype == PLI_F32 ? (panel_request){0, .plain_floats = true} : NO_PANELS;
 }
 
 /* Requests are in reverse order, so the earliest reader chooses the axis: the forward pass. */
@@ -26,7 +26,7 @@ static panel_request common_request(const node_state *state, const pli_value *no
             return NO_PANELS;
         if (common.either_axis) common.axis = own.axis;
         common.either_axis &= own.either_axis;
-        common.only_quantized |= own.only_quantized;
+        common.plain_floats |= own.plain_floats;
     }
     common.either_axis &= state->demands.count == 0; /* a gather's address has its axis built in */
     return common;
@@ -58,7 +58,7 @@ void allow_panels(fuser *f, const pli_value *node) {
 const sym *address_in(fuser *f, const pli_value *node, const sym *const *index) {
     sym_pool *syms = f->syms;
     const buffer *b = buffer_of(f, node);
-    if (b->panels.axis == NO_AXIS || b->panels.only_quantized)
+    if (b->panels.axis == NO_AXIS || b->panels.plain_floats)
         return row_major_address(syms, node->rank, node->shape, index);
     const sym *column = index[b->panels.axis], *width = sym_constant(syms, PANEL);
     const sym *parts[] = {sym_floor_div(syms, column, width), sym_mod(syms, column, width),

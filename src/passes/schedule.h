@@ -33,7 +33,7 @@ static inline const sym *format_of(const buffer *b) {
 
 /* What quantized_in_rows or quantized_in_panels takes, with the index of a gather. */
 static inline const sym *quantized_stride(const buffer *b) {
-    return b->panels.only_quantized ? b->width : b->layout[LAYOUT_BETWEEN_PANELS];
+    return b->panels.plain_floats ? b->width : b->layout[LAYOUT_BETWEEN_PANELS];
 }
 
 static inline buffer *home_of(buffer *b) {

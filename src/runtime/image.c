@@ -101,7 +101,7 @@ static void visit_port(image_io *io, plan_port *port) {
     FIELD(port->panels.axis);
     if (io->version >= 2) {
         FIELD(port->panels.either_axis);
-        FIELD(port->panels.only_quantized);
+        FIELD(port->panels.plain_floats);
     } else {
         port->panels.only_int8 = true;
     }

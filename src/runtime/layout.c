@@ -140,9 +140,19 @@ bool layout_suits(const stored_tensor *tensor, panel_request wanted) {
     if (tensor->format)
         return (tensor->panel_axis == wanted.axis || wanted.either_axis) &&
                (!wanted.only_int8 || quantization_of(tensor->format) == PLI_QUANTIZATION_INT8);
-    const int axis = wanted.only_quantized ? NO_AXIS : wanted.axis;
+    const int axis = wanted.plain_floats ? NO_AXIS : wanted.axis;
     if (tensor->panel_axis != NO_AXIS) return tensor->panel_axis == axis;
     return axis == NO_AXIS || tensor->borrowed || tensor->settled || tensor->shape[axis] < PANEL;
+}
+
+void layout_warn_of_decoding(pli_store *store, const stored_tensor *tensor) {
+    if (!store->has_dequantized)
+        pli_report(
+            PLI_LOG_WARNING,
+            "%s is needed in another layout, so it is now held in f32 %s %s; others may follow",
+            tensor->name, tensor->decoded ? "as well as" : "and not",
+            pli_quantization_name(quantization_of(tensor->format)));
+    store->has_dequantized = true;
 }
 
 pli_status layout_adapt(pli_store *store, stored_tensor *tensor, panel_request wanted) {
@@ -163,12 +173,8 @@ pli_status layout_adapt(pli_store *store, stored_tensor *tensor, panel_request w
     tensor->data = data;
     tensor->bytes = tensor->room = bytes;
     tensor->panel_axis = unpacking ? NO_AXIS : panel_axis;
-    if (tensor->format && !store->has_dequantized)
-        pli_report(PLI_LOG_WARNING,
-                   "%s is needed in another layout, so it is now held in f32 and not %s; others "
-                   "may follow",
-                   tensor->name, pli_quantization_name(quantization_of(tensor->format)));
-    store->has_dequantized |= tensor->format != 0;
+    if (tensor->format) layout_warn_of_decoding(store, tensor);
+    placement_drop_decoded(tensor);
     tensor->format = 0;
     tensor->settled = unpacking;
     store->version++;

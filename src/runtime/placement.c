@@ -23,7 +23,7 @@ pli_status placement_check_on_host(const char *name, const void *data) {
 static bool may_move(const stored_tensor *tensor) { return !tensor->borrowed && !tensor->views; }
 
 static panel_request request_on(const device *on, panel_request wanted) {
-    wanted.only_quantized |= !on->reads_panels;
+    wanted.plain_floats |= !on->reads_panels;
     return wanted;
 }
 
@@ -64,6 +64,36 @@ pli_status placement_adapt(pli_store *store, stored_tensor *tensor, const device
         TRY(layout_adapt(store, tensor, wanted));
     }
     return move_to(store, tensor, on);
+}
+
+stored_tensor *placement_choose(stored_tensor *tensor, const plan_port *port) {
+    bool needs_copy = (tensor->format & FORMAT_INT8_ACTIVATIONS) && !port->assigned &&
+                      !layout_suits(tensor, port->panels);
+    return needs_copy ? tensor->decoded : tensor;
+}
+
+void placement_drop_decoded(stored_tensor *tensor) {
+    stored_tensor *copy = tensor->decoded;
+    if (copy && copy->data) copy->device->release(copy->data, copy->room);
+    mem_free(copy);
+    tensor->decoded = NULL;
+}
+
+pli_status placement_add_decoded(pli_store *store, stored_tensor *tensor) {
+    stored_tensor *copy = tensor->decoded = mem_zeroed(1, sizeof *copy);
+    pli_status status =
+        copy ? store_describe(copy, tensor->name, PLI_F32, 2, tensor->shape) : PLI_ERROR_MEMORY;
+    if (status == PLI_OK) {
+        copy->name = tensor->name;
+        copy->data = pages_alloc(&store->pages, copy->bytes);
+        status = copy->data ? placement_read(tensor, copy->data) : PLI_ERROR_MEMORY;
+    }
+    if (status == PLI_OK)
+        layout_warn_of_decoding(store, tensor);
+    else
+        placement_drop_decoded(tensor);
+    store->version++;
+    return status;
 }
 
 pli_status placement_resize(pli_store *store, stored_tensor *tensor, size_t bytes) {

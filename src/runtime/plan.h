@@ -30,18 +30,20 @@ enum {
     LAYOUT_SLOTS
 };
 
-/* The layouts, besides row-major, in which a program can read a matrix. */
+/* The layouts, besides row-major, in which a program can read a matrix. A linear layer's weight
+ * [N, K] has `axis` 0, and lies as [N / 32, K, 32]. The forward product reads it as [K, N], with
+ * panels across the columns; the backward one reads it as [N, K], with panels across the rows. */
 typedef struct {
-    int axis;            /* that panels should cross, or NO_AXIS */
-    bool either_axis;    /* quantised panels may cross the other too */
-    bool only_quantized; /* floats must stay row-major, and gathers index it as if it were */
-    bool only_int8;      /* of all quantised formats, as in exports of version 1 */
+    int axis;          /* that panels should cross, or NO_AXIS */
+    bool either_axis;  /* quantised panels may cross the other too */
+    bool plain_floats; /* floats must stay row-major, and gathers index it as if it were */
+    bool only_int8;    /* of all quantised formats, as in exports of version 1 */
 } panel_request;
 
 #define NO_PANELS ((panel_request){.axis = NO_AXIS})
 
 static inline int layout_slot_count(panel_request request) {
-    return request.axis == NO_AXIS ? 0 : request.either_axis ? LAYOUT_SLOTS : LAYOUT_SWAPPED;
+    return request.axis == NO_AXIS ? 0 : LAYOUT_SLOTS - !request.either_axis;
 }
 
 /* An input, a state or an output. */

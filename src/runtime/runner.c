@@ -134,7 +134,10 @@ static pli_status adapt_state(const pli_runner *runner, pli_store *store, const 
     pthread_rwlock_wrlock(&store->lock);
     stored_tensor *tensor = store_find(store, port->name);
     pli_status status = entry_check_kind(port, tensor->dtype, tensor->rank, tensor->shape);
-    if (status == PLI_OK) status = placement_adapt(store, tensor, on, port->panels);
+    if (status == PLI_OK && !placement_choose(tensor, port))
+        status = placement_add_decoded(store, tensor);
+    if (status == PLI_OK)
+        status = placement_adapt(store, placement_choose(tensor, port), on, port->panels);
     pthread_rwlock_unlock(&store->lock);
     lock_stores(runner);
     return status;
@@ -143,10 +146,12 @@ static pli_status adapt_state(const pli_runner *runner, pli_store *store, const 
 static pli_status find_state(const pli_runner *runner, const device *on, const plan_port *port,
                              stored_tensor **found) {
     for (size_t i = 0; i < runner->attached_count; i++) {
-        stored_tensor *tensor = *found = store_find(runner->attached[i].store, port->name);
+        stored_tensor *tensor = store_find(runner->attached[i].store, port->name);
         if (!tensor) continue;
         TRY(entry_check_kind(port, tensor->dtype, tensor->rank, tensor->shape));
-        return placement_suits(tensor, on, port->panels)
+        stored_tensor *chosen = placement_choose(tensor, port);
+        *found = chosen ? chosen : tensor;
+        return chosen && placement_suits(chosen, on, port->panels)
                    ? PLI_OK
                    : adapt_state(runner, runner->attached[i].store, on, port);
     }

@@ -16,7 +16,8 @@ pli_store *pli_store_new(void) {
     return store;
 }
 
-static void release(const stored_tensor *tensor) {
+static void release(stored_tensor *tensor) {
+    placement_drop_decoded(tensor);
     if (tensor->data && !tensor->borrowed) tensor->device->release(tensor->data, tensor->room);
 }
 
@@ -268,7 +269,10 @@ int64_t pli_store_bytes(pli_store *store) {
     if (!store) return 0;
     size_t bytes = 0;
     pthread_rwlock_rdlock(&store->lock);
-    for (int i = 0; i < store->tensors.count; i++) bytes += store->tensors.items[i]->bytes;
+    for (int i = 0; i < store->tensors.count; i++)
+        for (const stored_tensor *tensor = store->tensors.items[i]; tensor;
+             tensor = tensor->decoded)
+            bytes += tensor->bytes;
     pthread_rwlock_unlock(&store->lock);
     return (int64_t)bytes;
 }

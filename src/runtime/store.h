@@ -9,7 +9,7 @@
 
 #include <pthread.h>
 
-typedef struct {
+typedef struct stored_tensor {
     const char *name;
     pli_dtype dtype;
     int rank;
@@ -21,6 +21,9 @@ typedef struct {
     int panel_axis; /* NO_AXIS: row-major. Else [size of that axis / PANEL, the other axis, PANEL].
                      */
     weight_format format; /* if not 0, its panels are quantised, and it reads as f32 */
+    /* Or NULL: an f32 copy for programs that cannot read these weights. Weights that round their
+     * activations are not replaced by it, since that would change other programs' results. */
+    struct stored_tensor *decoded;
     bool borrowed;
     bool settled; /* viewed, or programs disagree about its layout: it stays row-major */
 } stored_tensor;
@@ -58,6 +61,11 @@ bool placement_suits(const stored_tensor *tensor, const device *on, panel_reques
 pli_status placement_adapt(pli_store *store, stored_tensor *tensor, const device *on,
                            panel_request wanted);
 
+/* The tensor that a program's port reads: this one or its decoded copy, which may not exist yet. */
+stored_tensor *placement_choose(stored_tensor *tensor, const plan_port *port);
+pli_status placement_add_decoded(pli_store *store, stored_tensor *tensor);
+void placement_drop_decoded(stored_tensor *tensor);
+
 /* The device whose memory it is in, even if it is borrowed. */
 const device *placement_holder(const stored_tensor *tensor);
 
@@ -74,6 +82,8 @@ bool layout_suits(const stored_tensor *tensor, panel_request wanted);
 
 /* Makes it so. The caller holds the write lock. */
 pli_status layout_adapt(pli_store *store, stored_tensor *tensor, panel_request wanted);
+
+void layout_warn_of_decoding(pli_store *store, const stored_tensor *tensor);
 
 /* What plan_port.layout describes. */
 void layout_describe(const stored_tensor *tensor, panel_request wanted, int64_t *layout);

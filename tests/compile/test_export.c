@@ -322,7 +322,7 @@ RIG_TEST(version_1_still_runs) {
     /* Its code would read any other format as int8, so those are decoded for it. */
     pli_weight_options int4 = {.size = sizeof int4, .quantization = PLI_QUANTIZATION_INT4};
     assert_ok(pli_store_quantize(r->store, "w", &w, &int4));
-    check_version_1(r, exported, reference, PLI_QUANTIZATION_NONE);
+    check_version_1(r, exported, reference, PLI_QUANTIZATION_INT4);
 }
 
 int main(void) {

@@ -181,12 +181,14 @@ TEST(unrounded_products_have_the_bits_of_f32_weights_either_way_round) {
 /* A matrix unit takes it in bf16, whose two roundings lose up to 2^-8 each. */
 TEST(the_transpose_of_rounding_weights_is_near_their_values) {
     weights w = random_weights(PLI_QUANTIZATION_Q4_K, PLI_COMPUTE_AUTO, 70, 600, -1);
-    array x = array_random(PLI_F32, SHAPE(18, 600));
-    array result = product(2, operand(x), strided_transpose(&w.packed)),
-          alone = product(1, operand(some_rows(x, 0, 1)), strided_transpose(&w.packed));
-    assert_product(result, array_doubles(&x), array_permuted(w.values, PLI_LIST_OF(int, 1, 0)),
-                   pli_has_matrix_unit() ? 0x1p-7 : 1e-6);
-    assert_true(array_is_part_of(&alone, &result, 0));
+    for (pli_dtype dtype = PLI_F16; dtype <= PLI_F32; dtype++) {
+        array x = array_random(dtype, SHAPE(18, 600));
+        array result = product(2, operand(x), strided_transpose(&w.packed)),
+              alone = product(1, operand(some_rows(x, 0, 1)), strided_transpose(&w.packed));
+        assert_product(result, array_doubles(&x), array_permuted(w.values, PLI_LIST_OF(int, 1, 0)),
+                       pli_has_matrix_unit() && dtype != PLI_F16 ? 0x1p-7 : 1e-6);
+        assert_true(array_is_part_of(&alone, &result, 0));
+    }
 }
 
 int main(void) {

@@ -3,6 +3,7 @@
 #include "support/running.h"
 
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 static void assert_rounded_by_group(pli_tensor rounded, pli_tensor given, int axis) {
@@ -269,6 +270,61 @@ RIG_TEST(a_tied_head_and_its_gradient_read_packed_weights) {
                        (pli_tensor[]){I64S(69, 0, 33), rig_noise(r, 1, PLI_F32, SHAPE(300))});
 }
 
+RIG_TEST(a_weight_with_one_output_or_one_input_stays_packed) {
+    static const int64_t shapes[][2] = {{1, 40}, {40, 1}, {1, 1}};
+    for (int i = 0; i < 2 * COUNT_OF(shapes); i++, g = rig_graph(r)) {
+        const int64_t *shape = shapes[i / 2];
+        char type[32];
+        snprintf(type, sizeof type, "f32[%d,%d]", (int)shape[0], (int)shape[1]);
+        pli_value *w = pli_state(g, "w", type), *y = pli_matmul(pli_input(g, "x", "f32[n,k]"), w);
+        pli_output(g, "back", pli_matmul(y, pli_transpose(w, 0, 1)));
+        rig_compile(r, g);
+        store_random_weights(r->store, "w", shape,
+                             options_for(PLI_QUANTIZATION_Q4_K, i % 2, PLI_COMPUTE_F32), -1);
+        pli_tensor x = rig_noise(r, i, PLI_F32, SHAPE(5, shape[0]));
+        assert_ok(RUN(r, x));
+        assert_int_equal(info_of(r, "w").quantization, PLI_QUANTIZATION_Q4_K);
+        pli_tensor packed = rig_copy(r, r->outputs[0]);
+        rig_set(r, "w", rig_get(r, "w"));
+        assert_ok(RUN(r, x));
+        assert_true(same_tensors(r->outputs[0], packed));
+    }
+}
+
+RIG_TEST(the_gradient_of_a_transposed_input_reads_packed_weights) {
+    pli_value *w = pli_state(g, "w", "f32[70,300]"), *x = pli_input(g, "x", "f32[70,n]"), *gradient;
+    assert_ok(pli_gradients(pli_sum(pli_tanh(pli_matmul(pli_transpose(x, 0, 1), w)), PLI_ALL_AXES),
+                            1, &x, &gradient));
+    pli_output(g, "gradient", gradient);
+    rig_compile(r, g);
+    check_stays_packed(r, 1, 1, (pli_tensor[]){rig_noise(r, 1, PLI_F32, SHAPE(70, 5))});
+}
+
+RIG_TEST(a_program_that_needs_floats_changes_no_others_result) {
+    pli_output(g, "y",
+               pli_matmul(pli_input(g, "x", "f32[n,70]"), pli_state(g, "w", "f32[70,300]")));
+    pli_program *product = rig_compile(r, g);
+    g = rig_graph(r);
+    pli_output(g, "w", pli_neg(pli_neg(pli_state(g, "w", "f32[70,300]"))));
+    pli_program *copy = rig_compile(r, g);
+    pli_tensor x = rig_noise(r, 1, PLI_F32, SHAPE(2, 70));
+    for (pli_quantization q = PLI_QUANTIZATION_INT8; q <= PLI_QUANTIZATION_INT4; q++) {
+        store_random_weights(r->store, "w", (int64_t[]){70, 300},
+                             options_for(q, 1, PLI_COMPUTE_AUTO), -1);
+        const int64_t bytes = pli_store_bytes(r->store);
+        r->program = product;
+        assert_ok(RUN(r, x));
+        pli_tensor before = rig_copy(r, r->outputs[0]);
+        r->program = copy;
+        assert_ok(rig_run(r, 0, NULL));
+        assert_true(same_tensors(r->outputs[0], rig_get(r, "w")));
+        assert_int_equal(pli_store_bytes(r->store), bytes + sizeof(float[70][300]));
+        r->program = product;
+        assert_ok(RUN(r, x));
+        assert_true(same_tensors(r->outputs[0], before));
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_EACH_BACKEND(int8_weights_act_as_their_rounded_values),
@@ -285,6 +341,9 @@ int main(void) {
         ON(INTERPRETER, a_product_reads_panels_across_either_axis),
         ON(NATIVE, a_tied_head_and_its_gradient_read_packed_weights),
         ON(INTERPRETER, a_tied_head_and_its_gradient_read_packed_weights),
+        ON(INTERPRETER, a_weight_with_one_output_or_one_input_stays_packed),
+        ON(INTERPRETER, the_gradient_of_a_transposed_input_reads_packed_weights),
+        ON(INTERPRETER, a_program_that_needs_floats_changes_no_others_result),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
