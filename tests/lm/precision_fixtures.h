@@ -4,11 +4,13 @@
 
 #include "base/memory.h"
 #include "base/scalar.h"
+#include "kernels/isa.h"
 #include "lm/model.h"
 #include "lm/weight_formats.h"
 #include "support/testing.h"
 #include "support/tiny_model.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define WITH(...) ((pli_model_options){__VA_ARGS__})
@@ -93,6 +95,17 @@ static inline pli_model *load_quantized(const char *wide, pli_quantization type,
     if (info.gguf_type >= 0) fill_with_blocks(model, type);
     assert_int_equal(info_of(model).quantization, type);
     return model;
+}
+
+/* Makes the next instruction set that runs here the one in use. After the last, gives false and
+ * goes back to the default. *place starts as 0. */
+static inline bool next_isa(int *place) {
+    while (all_isas[*place]) {
+        setenv("PLIANT_ISA", all_isas[(*place)++]->name, 1);
+        if (pli_isa()) return true;
+    }
+    unsetenv("PLIANT_ISA");
+    return false;
 }
 
 static char warnings[1024];

@@ -1,8 +1,5 @@
 /* Weight formats and `compute`: what is rounded when, and one answer in each mode. */
-#include "kernels/isa.h"
 #include "lm/precision_fixtures.h"
-
-#include <stdlib.h>
 
 static const char *wide;
 
@@ -17,9 +14,7 @@ static void assert_one_answer(pli_model *alone, pli_model *threaded) {
 }
 
 TEST(one_answer_in_each_format_on_each_instruction_set) {
-    for (const isa *const *set = all_isas; *set; set++) {
-        setenv("PLIANT_ISA", (*set)->name, 1);
-        if (!pli_isa()) continue;
+    for (int place = 0; next_isa(&place);) {
         for (pli_quantization type = 1; pli_quantization_name(type); type++)
             assert_one_answer(load_quantized(wide, type, WITH(0)),
                               load_quantized(wide, type, WITH(.threads = 3)));
@@ -31,7 +26,6 @@ TEST(one_answer_in_each_format_on_each_instruction_set) {
                               load(wide, WITH(INT4, .compute = compute, .threads = 3)));
         }
     }
-    unsetenv("PLIANT_ISA");
 }
 
 TEST(one_answer_from_compiled_code) {
@@ -53,7 +47,8 @@ static void assert_runs(pli_model_options options, const char *compute, pli_dtyp
 TEST(the_default_follows_the_weights_and_the_cpu) {
     assert_runs(WITH(0), "f32", PLI_F32);
     assert_runs(WITH(.weights = PLI_F16), "f32", PLI_F16);
-    assert_runs(WITH(.weights = PLI_BF16), pli_has_matrix_unit() ? "bf16" : "f32", PLI_BF16);
+    for (int place = 0; next_isa(&place);)
+        assert_runs(WITH(.weights = PLI_BF16), pli_has_matrix_unit() ? "bf16" : "f32", PLI_BF16);
     assert_runs(WITH(.weights = PLI_BF16, .compute = PLI_COMPUTE_F32), "f32", PLI_BF16);
     assert_runs(WITH(.compute = PLI_COMPUTE_BF16), "bf16", PLI_BF16);
     assert_runs(WITH(.compute = PLI_COMPUTE_BF16, .kv = PLI_F32), "bf16", PLI_F32);

@@ -37,12 +37,14 @@ static void assert_trains_as_it_scores(pli_model *model) {
 }
 
 TEST(training_rounds_what_scoring_rounds) {
-    assert_trains_as_it_scores(adapted(load(wide, WITH(INT8))));
+    for (int place = 0; next_isa(&place);) {
+        assert_trains_as_it_scores(adapted(load(wide, WITH(INT8))));
+        assert_trains_as_it_scores(load(gpt2, WITH(.compute = PLI_COMPUTE_BF16)));
+    }
     assert_trains_as_it_scores(adapted(load(gpt2, WITH(INT4))));
     assert_trains_as_it_scores(adapted(load(wide, WITH(INT4, .compute = PLI_COMPUTE_BF16))));
     assert_trains_as_it_scores(
         adapted(load(wide, WITH(.weights = PLI_BF16, .compute = PLI_COMPUTE_BF16))));
-    assert_trains_as_it_scores(load(gpt2, WITH(.compute = PLI_COMPUTE_BF16)));
     assert_trains_as_it_scores(load(gpt2, WITH(.compute = PLI_COMPUTE_BF16, .kv = PLI_F16)));
 }
 
@@ -159,6 +161,19 @@ TEST(a_resumed_run_keeps_its_arithmetic) {
     }
 }
 
+TEST(a_run_on_bf16_weights_keeps_its_arithmetic_on_another_cpu) {
+    for (int first = 0; next_isa(&first);) {
+        const char *folder = testing_folder(), *compute = pli_has_matrix_unit() ? "bf16" : "f32";
+        assert_string_equal(run_in(folder, WITH(.weights = PLI_BF16), 1, false).summary.compute,
+                            compute);
+        for (int later = 0; next_isa(&later);) {
+            tiny_run rest = run_in(folder, WITH(.weights = PLI_BF16), 1 + later, true);
+            assert_ok(rest.status);
+            assert_string_equal(rest.summary.compute, compute);
+        }
+    }
+}
+
 TEST(a_run_is_not_resumed_on_weights_of_another_format) {
     const char *folder = testing_folder();
     assert_ok(run_in(folder, WITH(INT4), 1, false).status);
@@ -190,6 +205,7 @@ int main(void) {
         cmocka_unit_test(mixed_precision_rounds_and_keeps_f32_weights),
         cmocka_unit_test(training_all_weights_decodes_them_and_says_so),
         cmocka_unit_test(a_resumed_run_keeps_its_arithmetic),
+        cmocka_unit_test(a_run_on_bf16_weights_keeps_its_arithmetic_on_another_cpu),
         cmocka_unit_test(a_run_is_not_resumed_on_weights_of_another_format),
         cmocka_unit_test(a_version_1_run_on_int8_weights_resumes_in_f32),
     };
