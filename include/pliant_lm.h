@@ -466,6 +466,7 @@ typedef struct {
     double seconds;        /* compiling aside */
 } pli_train_progress;
 
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): released fields keep their places */
 typedef struct {
     size_t size;
     pli_optional_int steps; /* in all, resumed ones included; or else: */

@@ -26,7 +26,7 @@ typedef struct {
 } checkpoint;
 
 /* Close it even after a failure. */
-pli_status checkpoint_open(checkpoint *source, const model_origin *origin);
+pli_status checkpoint_open(checkpoint *source, const model_origin *given);
 void checkpoint_close(checkpoint *source);
 
 /* NULL if there is none of that name. */

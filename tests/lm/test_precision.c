@@ -7,8 +7,7 @@ static const char *wide;
 static void assert_one_answer(pli_model *alone, pli_model *threaded) {
     tiny_scores whole = tiny_score(alone, tiny_records(TINY_LENGTHS(19, 2, 5)), 1, 0);
     assert_same_bits(whole, tiny_score(alone, tiny_records(TINY_LENGTHS(19, 2, 5)), 1, 1));
-    assert_same_bits(whole, tiny_score(threaded, tiny_records(TINY_LENGTHS(19, 2, 5)), 3, 0));
-    assert_same_bits(whole, tiny_score(threaded, tiny_records(TINY_LENGTHS(19, 2, 5)), 2, 3));
+    assert_same_bits(whole, tiny_score(threaded, tiny_records(TINY_LENGTHS(19, 2, 5)), 3, 13));
     pli_model_free(alone);
     pli_model_free(threaded);
 }

@@ -27,7 +27,7 @@ static bool name_base(json_t *config, const char *folder) {
     char revision[COMMIT_DIGITS + 2];
     snprintf(revision, sizeof revision, "%.*s", (int)strcspn(commit, "/"), commit);
     const char *file = commit + strlen(revision);
-    if (!is_hex(revision, COMMIT_DIGITS) || (*file && !gguf_name_has_suffix(file))) {
+    if (!end || !is_hex(revision, COMMIT_DIGITS) || (*file && !gguf_name_has_suffix(file))) {
         bool is_text = utf8_valid_length(span_of(folder)) == strlen(folder);
         return put(config, key, is_text ? json_string(folder) : json_null());
     }
