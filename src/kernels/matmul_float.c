@@ -231,11 +231,10 @@ static void choose_blocks(matmul_job *job, int64_t threads) {
     }
 }
 
-/* f16 and quantised weights take more work to widen than bands should repeat. */
+/* Widening takes turns from the multiply-adds, so several bands should not each repeat it. */
 static bool is_worth_packing(const strided *right) {
     const int64_t *strides = right->strides + right->rank - 2;
-    return !is_strided(right) || strides[0] != PANEL || strides[1] != 1 ||
-           (right->dtype != PLI_F32 && right->dtype != PLI_BF16);
+    return !is_strided(right) || strides[0] != PANEL || strides[1] != 1 || right->dtype != PLI_F32;
 }
 
 /* Rows that are a multiple of 4 KiB apart would crowd a few sets of the cache. */

@@ -2,7 +2,7 @@
 
 import math
 import shutil
-from pathlib import Path
+from pydoc_data.topics import topics
 
 import pytest
 import torch
@@ -48,8 +48,9 @@ def save_rounded_as_q4_0(name, folder):
 
 @pytest.fixture
 def perplexity(pliant):
-    text = (Path(__file__).resolve().parents[2] / "docs" / "architecture.md").read_text()
-    records = [{"text": section[:2000]} for section in text.split("\n## ")]
+    """On parts of Python's language reference, which no change to this project can move."""
+    long = [text for _, text in sorted(topics.items()) if len(text) > 1500]
+    records = [{"text": text[:1500]} for text in long[::2][:12]]
 
     def measure(model, *options):
         rows = [row["logprobs"] for row in pliant("score", model, records, *options)]
