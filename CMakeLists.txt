@@ -86,6 +86,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(amx_flags ${avx512_flags} -mavx512bf16 -mamx-tile -mamx-bf16 -mamx-int8)
   set_source_files_properties(src/kernels/isa_amx.c src/kernels/isa_amx_int8.c
                               PROPERTIES COMPILE_OPTIONS "${amx_flags}")
+  # Few x86-64 CPUs run these, and every runtime carries them.
+  set_property(SOURCE src/kernels/isa_portable.c src/kernels/isa_portable_integer.c PROPERTY COMPILE_OPTIONS -Os)
   set_property(SOURCE src/kernels/isa_avx_vnni.c PROPERTY COMPILE_OPTIONS ${avx2_flags} -mavxvnni)
   set_property(SOURCE src/kernels/isa_avx512_vnni.c PROPERTY COMPILE_OPTIONS ${avx512_flags} -mavx512vnni)
 else()

@@ -60,9 +60,20 @@ typedef struct {
     int64_t result_stride;
 } quantized_stream;
 
+/* The same weights in f32 arithmetic, which depends only on the width of the vectors. */
+typedef struct {
+    /* Gives a panel's blocks from `first` on, as [depth, PANEL]. */
+    void (*widen)(float *to, const char *panel, weight_format format, int64_t first,
+                  int64_t blocks);
+    void (*stream)(const quantized_stream *product);
+} float_kernels;
+
+extern const float_kernels floats_portable, floats_256, floats_512, floats_neon;
+
 struct integer_isa {
     const char *name;
     bool (*supported)(void); /* NULL: wherever its `isa` is */
+    const float_kernels *floats;
     int tile_rows;
 
     /* `streams`: for `stream`, and not `multiply`. */
@@ -72,11 +83,9 @@ struct integer_isa {
     void (*round)(char *to, int64_t stride, const float *row, int64_t blocks, weight_format format,
                   bool streams);
 
-    /* These take a panel's blocks from `first` on. `widen` gives the weights, as [depth, PANEL]. */
+    /* Takes a panel's blocks from `first` on. */
     void (*expand)(char *to, const char *panel, weight_format format, int64_t first,
                    int64_t blocks);
-    void (*widen)(float *to, const char *panel, weight_format format, int64_t first,
-                  int64_t blocks);
 
     /* Around a thread's use of `multiply`, or NULL. */
     void (*begin)(weight_format format);

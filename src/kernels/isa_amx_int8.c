@@ -121,10 +121,6 @@ static void either_round(char *to, int64_t stride, const float *row, int64_t blo
     (streams ? integer_avx512_vnni.round : round_row)(to, stride, row, blocks, f, streams);
 }
 
-static void widen(float *to, const char *panel, weight_format f, int64_t first, int64_t blocks) {
-    integer_avx512_vnni.widen(to, panel, f, first, blocks);
-}
-
 static void stream(const quantized_stream *p) { integer_avx512_vnni.stream(p); }
 
 const integer_isa integer_amx = {.name = "amx-int8",
@@ -133,7 +129,7 @@ const integer_isa integer_amx = {.name = "amx-int8",
                                  .layout = either_layout,
                                  .round = either_round,
                                  .expand = expand,
-                                 .widen = widen,
+                                 .floats = &floats_512,
                                  .begin = begin,
                                  .end = tiles_release,
                                  .multiply = multiply,

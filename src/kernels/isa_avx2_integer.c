@@ -34,4 +34,6 @@ static inline ivec ivec_dot_bytes(ivec sums, ivec weights, ivec activations) {
 
 #include "kernels/microkernels_integer.h"
 
-const integer_isa integer_avx2 = {.name = "avx2", INTEGER_MICROKERNELS};
+const float_kernels floats_256 = {widen, stream_floats};
+
+const integer_isa integer_avx2 = {.name = "avx2", .floats = &floats_256, INTEGER_MICROKERNELS};

@@ -11,5 +11,9 @@ static inline ivec ivec_dot(ivec sums, ivec weights, ivec activations) {
 
 #include "kernels/microkernels_integer.h"
 
-const integer_isa integer_avx512_vnni = {
-    .name = "avx512-vnni", .supported = cpu_has_avx512_vnni, INTEGER_MICROKERNELS};
+const float_kernels floats_512 = {widen, stream_floats};
+
+const integer_isa integer_avx512_vnni = {.name = "avx512-vnni",
+                                         .supported = cpu_has_avx512_vnni,
+                                         .floats = &floats_512,
+                                         INTEGER_MICROKERNELS};

@@ -12,4 +12,4 @@ static inline ivec ivec_dot(ivec sums, ivec weights, ivec activations) {
 #include "kernels/microkernels_integer.h"
 
 const integer_isa integer_avx_vnni = {
-    .name = "avx-vnni", .supported = cpu_has_avx_vnni, INTEGER_MICROKERNELS};
+    .name = "avx-vnni", .supported = cpu_has_avx_vnni, .floats = &floats_256, INTEGER_MICROKERNELS};

@@ -38,6 +38,10 @@ static inline ivec ivec_dot(ivec sums, ivec weights, ivec activations) {
 
 #include "kernels/microkernels_integer.h"
 
-const integer_isa integer_neon_dot = {
-    .name = "neon-dotprod", .supported = cpu_has_neon_dot, INTEGER_MICROKERNELS};
+const float_kernels floats_neon = {widen, stream_floats};
+
+const integer_isa integer_neon_dot = {.name = "neon-dotprod",
+                                      .supported = cpu_has_neon_dot,
+                                      .floats = &floats_neon,
+                                      INTEGER_MICROKERNELS};
 #endif

@@ -26,7 +26,8 @@ static inline vec vec_load_bf16(const uint16_t *x) {
     return (vec)((words){x[0], x[1], x[2], x[3]} << 16);
 }
 
-static inline vec vec_load_f16(const uint16_t *x) {
+/* Inlined, its many instructions would be a third of these kernels. */
+static __attribute__((noinline)) vec vec_load_f16(const uint16_t *x) {
     return (vec){f16_to_f32(x[0]), f16_to_f32(x[1]), f16_to_f32(x[2]), f16_to_f32(x[3])};
 }
 

@@ -45,4 +45,7 @@ static inline ivec ivec_dot(ivec sums, ivec weights, ivec activations) {
 
 #include "kernels/microkernels_integer.h"
 
-const integer_isa integer_portable = {.name = "portable", INTEGER_MICROKERNELS};
+const float_kernels floats_portable = {widen, stream_floats};
+
+const integer_isa integer_portable = {
+    .name = "portable", .floats = &floats_portable, INTEGER_MICROKERNELS};

@@ -227,9 +227,10 @@ static bool unit_can_stream(const packed_job *job, const panel_task *t) {
 
 static void multiply_columns(const packed_job *job, panel_task t, int64_t end_column) {
     if (is_stream(job->engine)) {
-        job->integers->stream(&(quantized_stream){
-            t.right->format, t.rows, job->size.depth, ceil_div(end_column - t.column, PANEL),
-            left_at(job, t.row, 0), quantized_panel(t.right, t.column), t.sums, t.stride});
+        (is_integer(job->engine) ? job->integers->stream : job->integers->floats->stream)(
+            &(quantized_stream){t.right->format, t.rows, job->size.depth,
+                                ceil_div(end_column - t.column, PANEL), left_at(job, t.row, 0),
+                                quantized_panel(t.right, t.column), t.sums, t.stride});
         return;
     }
     if (job->engine == ENGINE_UNIT && unit_can_stream(job, &t)) {

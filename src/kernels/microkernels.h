@@ -121,7 +121,7 @@ INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows) {
 /* With constant strides the loop holds little but loads and multiply-adds. That shows on a core
  * that another thread shares, where issuing instructions is the limit. */
 INLINE void multiply_tile(const tile_product *p, pli_dtype dtype, int rows) {
-    if (rows < TILE_ROWS || dtype == PLI_F16 || p->right_stride != PANEL || p->upcoming) {
+    if (rows < TILE_ROWS || dtype != PLI_F32 || p->right_stride != PANEL || p->upcoming) {
         multiply(p, dtype, rows);
         return;
     }

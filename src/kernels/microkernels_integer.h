@@ -275,7 +275,7 @@ INLINE vec add_offsets(vec total, vec offsets, const rounded_block *left) {
 
 INLINE void expand_codes(weight_format kind, expanded_block *to, const char *codes) {
     ivec starts[PANEL_VECTORS] = {0};
-    UNROLL_FOR_SPEED(8)
+    UNROLL_FOR_SPEED(2)
     for (int quad = 0; quad < BLOCK_QUADS; quad++) {
         ivec weights[PANEL_VECTORS];
         load_quad(kind, codes, quad, weights);
@@ -354,4 +354,4 @@ INLINE ivec add_dots(weight_format kind, ivec sums, ivec weights, ivec activatio
 
 #define INTEGER_MICROKERNELS                                                           \
     .tile_rows = INTEGER_ROWS, .layout = layout, .round = round_row, .expand = expand, \
-    .widen = widen, .multiply = multiply, .stream = stream
+    .multiply = multiply, .stream = stream

@@ -61,7 +61,8 @@ INLINE void widen_as(weight_format kind, float *to, const char *panel, weight_fo
                      to + b * BLOCK_SIDE * PANEL);
 }
 
-static void widen(float *to, const char *panel, weight_format f, int64_t first, int64_t blocks) {
+static inline void widen(float *to, const char *panel, weight_format f, int64_t first,
+                         int64_t blocks) {
     WITH_CONSTANT_KIND(f, widen_as, to, panel, f, first, blocks);
 }
 
@@ -122,9 +123,8 @@ INLINE void stream_as(weight_format kind, bool rounded, const quantized_stream *
         }
 }
 
-static void stream(const quantized_stream *p) {
-    if (p->format & FORMAT_INT8_ACTIVATIONS)
-        WITH_CONSTANT_KIND(p->format, stream_as, true, p);
-    else
-        WITH_CONSTANT_KIND(p->format, stream_as, false, p);
+static void stream(const quantized_stream *p) { WITH_CONSTANT_KIND(p->format, stream_as, true, p); }
+
+static inline void stream_floats(const quantized_stream *p) {
+    WITH_CONSTANT_KIND(p->format, stream_as, false, p);
 }

@@ -3,7 +3,7 @@
 set(modelled_sources isa_amx.c isa_amx_int8.c isa_avx512.c isa_avx512_vnni.c isa_avx_vnni.c)
 
 # What those files export. Each becomes modelled_NAME.
-set(modelled_names amx_bf16 isa_amx isa_avx512 integer_amx integer_avx512_vnni integer_avx_vnni)
+set(modelled_names amx_bf16 isa_amx isa_avx512 floats_512 integer_amx integer_avx512_vnni integer_avx_vnni)
 
 list(TRANSFORM modelled_sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernels/)
 list(TRANSFORM modelled_names REPLACE "^(.+)$" "\\1=modelled_\\1")
