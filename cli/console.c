@@ -74,6 +74,7 @@ static void say(bool transient, const char *format, va_list values) {
     console_clear_status();
     fputs(download.mid_line ? "\npliant: " : "pliant: ", stderr);
     download.mid_line = false;
+    /* NOLINTNEXTLINE(clang-analyzer-valist.Uninitialized): both callers start the list */
     vfprintf(stderr, format, values);
     status_shown = transient;
     if (!transient) fputc('\n', stderr);

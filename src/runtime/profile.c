@@ -99,7 +99,7 @@ void profile_step(const call_stack *stack, const frame *own, const routine *code
     pli_kernel_profile p = {sizeof p, .form = form,           index, (int)(own - stack->frames),
                             start,    clock_seconds() - start};
     const plan_step *step = &code->steps.items[index];
-    strided left, rights[MATMUL_MOST_JOINED];
+    strided left, rights[MATMUL_MOST_JOINED] = {0};
     switch (step->kind) {
     case STEP_LOOPS:
         p.kind = "fused";

@@ -49,8 +49,7 @@ def save_rounded_as_q4_0(name, folder):
 @pytest.fixture
 def perplexity(pliant):
     """On parts of Python's language reference, which no change to this project can move."""
-    long = [text for _, text in sorted(topics.items()) if len(text) > 1500]
-    records = [{"text": text[:1500]} for text in long[::2][:12]]
+    records = [{"text": text[:500]} for _, text in sorted(topics.items()) if len(text) > 1500]
 
     def measure(model, *options):
         rows = [row["logprobs"] for row in pliant("score", model, records, *options)]

@@ -13,6 +13,7 @@ from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import pytest
+import tiny_gguf
 from snippets import NEED_TORCH, PAGES, PYTHON, ROOT, blocks_of, covered_by, run, runs
 
 import pliant
@@ -45,6 +46,7 @@ def here(model_folder, tmp_path, monkeypatch):
         (tmp_path / f"{name}.jsonl").write_text('{"text": "bees 21"}\n{"text": "sea"}\n')
     turns = [{"role": "user", "content": "bees"}, {"role": "assistant", "content": "sea"}]
     (tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
+    tiny_gguf.write(tmp_path / "smollm2-135m-Q4_K_M.gguf", TEMPLATE)
     shutil.copy(tmp_path / "sums.txt", tmp_path / "graph.txt")
     np.save(tmp_path / "x.npy", np.ones(3, "f4"))
     pliant.Store({"total": np.array(1, "f4")}).save(tmp_path / "weights.safetensors")

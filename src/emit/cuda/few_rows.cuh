@@ -82,21 +82,27 @@ DEVICE void multiply_along(const few_rows_arguments *a, int left_dtype, int righ
 
 enum { STRIP_THREADS = STRIP_COLUMNS / PACKED, STRIP_DEPTH = BLOCK_THREADS / STRIP_THREADS };
 
+/* Every program with f32 weights compiles this, so there is one copy of it, as a loop. */
+static __device__ __noinline__ packed_floats load_narrow_weights(const few_rows_arguments *a,
+                                                                 int64_t k, int64_t column) {
+    packed_floats weights;
+#pragma unroll 1
+    for (int j = 0; j < PACKED; j++)
+        weights.at[j] = quantized_weight(a->right, a->format, a->depth, column + j, k);
+    return weights;
+}
+
 DEVICE packed_floats load_weights(const few_rows_arguments *a, int dtype, int64_t start, int64_t k,
                                   int64_t column) {
     if (dtype != OF_QUANTIZED)
         return load_packed(a->right, dtype, start + k * a->right_stride + column);
     const weight_format f = a->format;
-    packed_floats weights;
-    if (code_bits(f) < 8) {
-        FOR_UNROLLED (j, PACKED)
-            weights.at[j] = quantized_weight(a->right, f, a->depth, column + j, k);
-        return weights;
-    }
+    if (code_bits(f) < 8) return load_narrow_weights(a, k, column);
     /* Bytes lie along the columns, so one load brings a vector of them. */
     const char *panel = (const char *)a->right + column / BLOCK_SIDE * panel_bytes(f, a->depth);
-    weights = load_packed(panel + header_place(f, k / BLOCK_SIDE),
-                          f & FORMAT_BF16_SCALES ? OF_BF16 : OF_F16, column % BLOCK_SIDE);
+    packed_floats weights =
+        load_packed(panel + header_place(f, k / BLOCK_SIDE),
+                    f & FORMAT_BF16_SCALES ? OF_BF16 : OF_F16, column % BLOCK_SIDE);
     const uint64_t bytes = *(const uint64_t *)(panel + block_place(f, k / BLOCK_SIDE) +
                                                k % BLOCK_SIDE * BLOCK_SIDE + column % BLOCK_SIDE);
     FOR_UNROLLED (j, PACKED) weights.at[j] *= (float)(int8_t)(bytes >> (8 * j));
