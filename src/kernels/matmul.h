@@ -35,6 +35,13 @@ static inline matrix submatrix(const strided *operand, int64_t offset, int64_t r
                     operand->strides[operand->rank - 1]};
 }
 
+/* Some rows of the batch at `offset`, over the depth from `from` to `to`. */
+static inline matrix left_block(const strided *left, int64_t offset, int64_t row, int64_t rows,
+                                int64_t from, int64_t to) {
+    const int64_t *strides = left->strides + left->rank - 2;
+    return submatrix(left, offset + row * strides[0] + from * strides[1], rows, to - from);
+}
+
 /* Weights times a few rows: fewer are not worth a thread's attention. */
 enum { TASK_WEIGHTS = 24 << 10, TASKS_PER_THREAD = 4 };
 
@@ -45,13 +52,20 @@ static inline bool is_strided(const strided *right) {
     return !right->format && !right->panels_cross_rows;
 }
 
+/* Whether each panel is [depth, PANEL] floats of some dtype, in one run of memory. */
+static inline bool has_dense_panels(const strided *right) {
+    const int64_t *strides = right->strides + right->rank - 2;
+    return is_strided(right) && strides[0] == PANEL && strides[1] == 1;
+}
+
 /* Where the panel with this column starts, in quantised weights whose panels cross the columns. */
 static inline const char *quantized_panel(const strided *right, int64_t column) {
     return (const char *)right->data + column / PANEL * panel_bytes(right->format, right->shape[0]);
 }
 
 /* Rows from `k` on of the panel at `column`, up to `end` or as many as have plain strides. Both
- * start at multiples of PANEL. Quantised weights are widened into `square`. */
+ * start at multiples of PANEL. Quantised weights must have panels across the rows, and are
+ * widened into `square`. */
 matrix right_piece(const isa *set, const strided *right, int64_t offset, int64_t k, int64_t end,
                    int64_t column, float square[PANEL * PANEL]);
 

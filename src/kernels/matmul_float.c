@@ -48,9 +48,7 @@ typedef struct {
 
 static matrix left_part(const matmul_job *job, const matmul_task *t, int64_t row, int64_t rows,
                         int64_t from, int64_t to) {
-    const strided *left = &job->problem->left;
-    const int64_t *strides = left->strides + left->rank - 2;
-    return submatrix(left, t->left_offset + row * strides[0] + from * strides[1], rows, to - from);
+    return left_block(&job->problem->left, t->left_offset, row, rows, from, to);
 }
 
 /* Says where a panel's step of the depth from `k` is, and what comes after it. */
@@ -233,8 +231,7 @@ static void choose_blocks(matmul_job *job, int64_t threads) {
 
 /* Widening takes turns from the multiply-adds, so several bands should not each repeat it. */
 static bool is_worth_packing(const strided *right) {
-    const int64_t *strides = right->strides + right->rank - 2;
-    return !is_strided(right) || strides[0] != PANEL || strides[1] != 1 || right->dtype != PLI_F32;
+    return !has_dense_panels(right) || right->dtype != PLI_F32;
 }
 
 /* Rows that are a multiple of 4 KiB apart would crowd a few sets of the cache. */

@@ -79,9 +79,9 @@ static engine engine_for(const isa *set, const matmul_problem *problem) {
             return rounds ? ENGINE_INTEGER_STREAM : ENGINE_FLOAT_STREAM;
         return rounds ? ENGINE_INTEGER : ENGINE_NONE;
     }
-    /* Scales that change along the columns cannot be taken out of an integer sum. */
     const bool is_bf16 = problem->left.dtype == PLI_BF16 && right->dtype == PLI_BF16;
     if (problem->left.dtype == PLI_F16) return ENGINE_NONE; /* bf16 would lose three of its bits */
+    /* A transposed weight's scales change along the depth, so no integer sum can take it. */
     return set->unit && (rounds || is_bf16 || problem->allows_bf16) ? ENGINE_UNIT : ENGINE_NONE;
 }
 
@@ -151,11 +151,8 @@ static void pack_row(const packed_job *job, char *to, matrix row) {
 
 static matrix left_rows(const packed_job *job, int64_t row, int64_t rows) {
     const strided *left = &job->problems->left;
-    const int64_t *strides = left->strides + left->rank - 2;
-    return submatrix(left,
-                     batch_offset(left, job->batch) + (job->row + row) * strides[0] +
-                         job->from * strides[1],
-                     rows, job->to - job->from);
+    return left_block(left, batch_offset(left, job->batch), job->row + row, rows, job->from,
+                      job->to);
 }
 
 static void pack_task(void *context, int64_t task, int thread) {
@@ -203,7 +200,7 @@ static void unit_step(const packed_job *job, const panel_task *t, int64_t k, int
     for (int64_t at = k, offset = batch_offset(t->right, job->batch); at < end;) {
         const matrix piece = right_piece(set, t->right, offset, at, end, t->column, square);
         const int64_t bytes = piece.rows * PANEL * element_bytes(piece.dtype);
-        if (is_strided(t->right) && piece.row_stride == PANEL && piece.column_stride == 1)
+        if (has_dense_panels(t->right))
             next = (upcoming_tile){{(const char *)piece.data + bytes}, 1, bytes};
         /* With few rows, most of the time goes to packing. */
         set->unit->pack_right(packed + (at - k) * PANEL, &piece,
@@ -218,9 +215,8 @@ static void unit_step(const packed_job *job, const panel_task *t, int64_t k, int
 
 /* With one group of rows, bf16 panels meet the unit as they stream from memory. */
 static bool unit_can_stream(const packed_job *job, const panel_task *t) {
-    const int64_t *strides = t->right->strides + t->right->rank - 2;
-    return job->rows <= UNIT_ROWS && job->pass_depth == job->size.depth && is_strided(t->right) &&
-           t->right->dtype == PLI_BF16 && strides[0] == PANEL && strides[1] == 1;
+    return job->rows <= UNIT_ROWS && job->pass_depth == job->size.depth &&
+           has_dense_panels(t->right) && t->right->dtype == PLI_BF16;
 }
 
 /* ---- Tasks ---- */
@@ -369,7 +365,7 @@ void packed_matmul_run(const cpu_context *cpu, const matmul_problem *problems, i
                       .area = threads};
     describe_engine(&job);
     choose_blocks(&job);
-    if (count > 1 && job.pass_depth < job.size.depth) { /* there is room for one's sums to wait */
+    if (count > 1 && job.pass_depth < job.size.depth) { /* only one's sums have room to wait */
         for (int i = 0; i < count; i++) packed_matmul_run(cpu, &problems[i], 1);
         return;
     }

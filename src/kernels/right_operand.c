@@ -35,10 +35,7 @@ matrix right_piece(const isa *set, const strided *right, int64_t offset, int64_t
                          offset + column / PANEL * right->panel_stride +
                              k * right->strides[right->rank - 2],
                          end - k, columns);
-    const int64_t rows = int_min(PANEL, end - k);
-    if (right->panels_cross_rows) return transposed_square(set, right, k, rows, column, square);
-    right_widen(set, right, k, k + rows, column, square);
-    return (matrix){square, PLI_F32, rows, columns, PANEL, 1};
+    return transposed_square(set, right, k, int_min(PANEL, end - k), column, square);
 }
 
 void right_widen(const isa *set, const strided *right, int64_t k, int64_t end, int64_t column,
