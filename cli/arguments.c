@@ -10,7 +10,7 @@
 #include <string.h>
 
 enum { RUNNING = GENERATE | SCORE, LOADING = RUNNING | TRAIN, NAMING = LOADING | TOKENIZE };
-enum { COMPILING = EXPLAIN | EXPORT, ALL = NAMING | DEMO | COMPILING | RUN | CACHE | CONVERT };
+enum { COMPILING = EXPLAIN | EXPORT, ALL = ~0U >> 1 };
 
 typedef enum {
     FLAG,
@@ -137,11 +137,11 @@ static const option options[] = {
      "most records at once (16)"},
     {"chunk", "N", RUNNING | EXPLAIN, INTEGER, AT(chunk), 1, INT_MAX,
      "most tokens of a record per step (512)"},
-    {"threads", "N", ALL & ~CACHE, INTEGER, AT(threads), 1, INT_MAX,
+    {"threads", "N", ALL & ~(CACHE | FIELDS), INTEGER, AT(threads), 1, INT_MAX,
      "most threads (PLIANT_THREADS, else every CPU)"},
     {"revision", "NAME", NAMING | COMPILING | CONVERT, STRING, AT(revision), 0, 0,
      "branch, tag or commit of a hub model (main)"},
-    {"json", "", NAMING | EXPLAIN | RUN | CACHE, FLAG, AT(json), 0, 0,
+    {"json", "", NAMING | EXPLAIN | RUN | CACHE | FIELDS, FLAG, AT(json), 0, 0,
      "write JSON Lines, ending with a summary"},
     {"profile", "", LOADING | RUN, FLAG, AT(profile), 0, 0, "show where the kernels' time went"},
     {"trace", "FILE", LOADING | RUN, STRING, AT(trace), 0, 0,
@@ -291,6 +291,7 @@ static bool check_training(const arguments *given) {
 
 static bool check_complete(const arguments *given, unsigned command) {
     if (command == DEMO) return given->files.count > 0 || WRONG("give text files to learn from");
+    if (command == FIELDS) return true;
     if (command == CACHE)
         return !given->model || is(given->model, "list") || is(given->model, "clear") ||
                WRONG("give list or clear, not \"%s\"", given->model);
@@ -332,7 +333,7 @@ bool arguments_parse(arguments *given, unsigned command, int count, char **words
             given->files.items[given->files.count++] = *words++;
         } else if (given->model) {
             return WRONG("unexpected argument \"%s\" after %s\"%s\"", *words,
-                         command == CACHE ? "" : "the model ", given->model);
+                         command & (CACHE | FIELDS) ? "" : "the model ", given->model);
         } else {
             given->model = *words++;
         }

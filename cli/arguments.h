@@ -10,6 +10,7 @@
 /* Each option says which commands take it, as a set of these. */
 enum { GENERATE = 1, SCORE = 2, TOKENIZE = 4, TRAIN = 8, DEMO = 16 };
 enum { EXPLAIN = 32, EXPORT = 64, RUN = 128, CACHE = 256, CONVERT = 512 };
+enum { FIELDS = 1024, EVAL = 2048, MERGE = 4096 };
 
 typedef struct {
     const char **items;

@@ -15,5 +15,6 @@ pli_status command_explain(const arguments *given);
 pli_status command_export(const arguments *given);
 pli_status command_run(const arguments *given);
 pli_status command_cache(const arguments *given);
+pli_status command_fields(const arguments *given);
 
 #endif

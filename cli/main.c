@@ -46,6 +46,9 @@ static const command commands[] = {
     {"cache", CACHE, command_cache, "[list | clear]",
      "List or remove the compiled programs kept on disk",
      "PLIANT_CACHE_DIR moves the cache, and PLIANT_CACHE_SIZE limits it; 0 turns it off.\n"},
+    {"fields", FIELDS, command_fields,
+     "[config | generation | tokenizer | adapter | record | message]",
+     "Say which fields of other tools' files are honoured, refused or without effect", ""},
     {"demo", DEMO, command_demo, "FILE...",
      "Train a small model on the lines of some text files, and let it write", ""},
 };

@@ -27,6 +27,25 @@ typedef struct {
  * pli_text_free. */
 PLI_API char *pli_hub_resolve(const char *name, const pli_hub_options *options);
 
+/* ---- What becomes of the fields in other tools' files ---------------------------------------- */
+
+typedef enum { PLI_FIELD_HONOURED, PLI_FIELD_REFUSED, PLI_FIELD_NO_EFFECT } pli_field_use;
+
+typedef struct {
+    const char *name; /* it may have wildcards, and the first row that matches a key decides */
+    pli_field_use use;
+    const char *note; /* what it does, or why it has no effect */
+    /* The families or ways of decoding that the row is for, separated by spaces. NULL is all. */
+    const char *scope;
+    /* A refused field may still be null or empty, or have one of these space-separated values, as
+     * in "1 none true". NULL stands for "false". */
+    const char *harmless;
+} pli_file_field;
+
+/* The rows of all tables, from index 0, and NULL after the last. *table, if not NULL, is set to
+ * "config", "generation", "tokenizer", "adapter", "record" or "message". */
+PLI_API const pli_file_field *pli_file_field_at(size_t index, const char **table);
+
 /* ---- Tokenizers ------------------------------------------------------------------------------ */
 
 /* Any number of threads may use one at once. */

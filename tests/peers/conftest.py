@@ -22,6 +22,17 @@ def run_program(command, model, records, *options):
     return results, last["summary"]
 
 
+@pytest.fixture(scope="session")
+def field_table():
+    """The rows of one of the tables that `pliant fields` prints."""
+
+    def read(table):
+        lines = subprocess.check_output([PROGRAM, "fields", table, "--json"]).splitlines()
+        return [json.loads(line) for line in lines[:-1]]
+
+    return read
+
+
 @pytest.fixture
 def pliant():
     """Runs a command on records, checks that it compiled once, and gives a result for each."""
