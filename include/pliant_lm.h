@@ -120,6 +120,10 @@ typedef struct {
  * columns. */
 PLI_API pli_data *pli_data_open(const char *path, const pli_data_options *options);
 
+/* Reads several files, or folders of them, one after another. */
+PLI_API pli_data *pli_data_open_files(const char *const *paths, size_t count,
+                                      const pli_data_options *options);
+
 /* Records in memory: none at first, then a copy of each one added. */
 PLI_API pli_data *pli_data_new(void);
 PLI_API pli_status pli_data_add_text(pli_data *data, const char *text, size_t length);
@@ -157,6 +161,8 @@ typedef struct {
     size_t count;
     size_t prompt_count; /* the ids before the completion, or all of them */
     pli_record_kind kind;
+    const char *file; /* NULL for a record in memory; it lasts as long as the data */
+    int64_t line;     /* on which it begins, from 1; in Parquet, its row */
 } pli_record;
 
 /* Sets *record to the next one, valid until the next call, or to NULL at the end. `tokenizer` may

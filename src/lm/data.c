@@ -3,7 +3,6 @@
 
 #include "base/arena.h"
 #include "base/error.h"
-#include "base/file.h"
 #include "base/memory.h"
 #include "base/options.h"
 #include "lm/chat/conversation.h"
@@ -23,8 +22,8 @@ typedef struct {
 
 struct pli_data {
     arena memory;
-    const char *file_name; /* NULL for records in memory */
-    row_reader file;
+    row_reader *rows; /* NULL for records in memory */
+    column_names columns;
     VEC(added_record) added;
 
     chat_settings chat;
@@ -44,34 +43,32 @@ typedef struct {
 
 pli_data *pli_data_new(void) { return mem_zeroed(1, sizeof(pli_data)); }
 
-static pli_status open_file(pli_data *data, const char *path, const pli_data_options *given) {
+static pli_status open_files(pli_data *data, const char *const *paths, size_t count,
+                             const pli_data_options *given) {
     pli_data_options options;
     TRY(options_read(&options, sizeof options, given, "pli_data_options"));
-    if ((unsigned)options.format > PLI_DATA_TSV)
-        return FAIL(PLI_ERROR_UNSUPPORTED, "pli_data_options: unknown format %d", options.format);
-    if (!path) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_open: the path is NULL");
-    bool standard = strcmp(path, "-") == 0;
-    data->file_name = arena_string(&data->memory, standard ? "standard input" : path);
-    if (!data->file_name) return PLI_ERROR_MEMORY;
-    data->file.name = data->file_name;
-    data->file.format = options.format;
-    TRY(columns_choose(&data->file.columns, options.columns, &data->memory));
-    data->file.source.stream = standard ? stdin : fopen(path, "rbe");
-    return data->file.source.stream ? PLI_OK : file_fail("read", path);
+    for (size_t i = 0; i < count; i++)
+        if (!paths || !paths[i]) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_open: the path is NULL");
+    TRY(columns_choose(&data->columns, options.columns, &data->memory));
+    data->rows = rows_open(paths, count, &options, &data->columns);
+    return data->rows ? PLI_OK : pli_last_status();
 }
 
-pli_data *pli_data_open(const char *path, const pli_data_options *options) {
+pli_data *pli_data_open_files(const char *const *paths, size_t count,
+                              const pli_data_options *options) {
     pli_data *data = pli_data_new();
-    if (!data || open_file(data, path, options) == PLI_OK) return data;
+    if (!data || open_files(data, paths, count, options) == PLI_OK) return data;
     pli_data_free(data);
     return NULL;
 }
 
+pli_data *pli_data_open(const char *path, const pli_data_options *options) {
+    return pli_data_open_files(&path, 1, options);
+}
+
 void pli_data_free(pli_data *data) {
     if (!data) return;
-    FILE *stream = data->file.source.stream;
-    if (stream && stream != stdin) fclose(stream);
-    rows_free(&data->file);
+    rows_free(data->rows);
     chat_settings_free(&data->chat);
     mem_free(data->by_assistant.at);
     pli_tokens_free(&data->tokens);
@@ -80,7 +77,7 @@ void pli_data_free(pli_data *data) {
 }
 
 static pli_status add(pli_data *data, added_record record, const char *completion) {
-    if (!data || data->file_name)
+    if (!data || data->rows)
         return FAIL(PLI_ERROR_ARGUMENT, "records can be added only to data from pli_data_new");
     size_t count = record.count + record.completion_count;
     if ((!record.items && record.count) || (!completion && record.completion_count))
@@ -222,6 +219,22 @@ static pli_status row_from_memory(record_row *row, const added_record *added) {
     return status;
 }
 
+static pli_status row_from_file(pli_data *data, record_row *row, bool *found) {
+    for (;; rows_skip(data->rows)) {
+        file_row next;
+        TRY(rows_next(data->rows, &next));
+        *found = next.value != NULL;
+        if (!*found) return PLI_OK;
+        row_place place = rows_place(data->rows);
+        data->record.file = place.file;
+        data->record.line = place.line;
+        pli_status status = next.text_cells ? row_from_cells(row, &data->columns, next.value, found)
+                                            : row_from_json(row, &data->columns, next.value);
+        json_decref(next.value);
+        if (status != PLI_OK || *found) return status;
+    }
+}
+
 static pli_status encode_next(pli_data *data, const record_encoder *encoder, bool *found) {
     *found = data->records_read < data->added.count;
     const added_record *added = *found ? &data->added.items[data->records_read] : NULL;
@@ -232,7 +245,7 @@ static pli_status encode_next(pli_data *data, const record_encoder *encoder, boo
     }
     record_row row = {0};
     pli_status status = added ? row_from_memory(&row, added) : PLI_OK;
-    if (data->file_name) status = rows_next(&data->file, &row, found);
+    if (data->rows) status = row_from_file(data, &row, found);
     if (status == PLI_OK && *found) status = encode_row(data, encoder, &row);
     row_free(&row);
     return status;
@@ -268,18 +281,19 @@ bool data_is_target(const pli_data *data, size_t position) {
 }
 
 const char *data_name(const pli_data *data) {
-    return data->file_name ? data->file_name : "the data";
+    return data->rows ? rows_name(data->rows) : "the data";
 }
 
 void data_warn_if_empty(const pli_data *data) {
-    if (data->file_name && data->records_read == 0)
-        pli_report(PLI_LOG_WARNING, "%s has no records", data->file_name);
+    if (data->rows && data->records_read == 0)
+        pli_report(PLI_LOG_WARNING, "%s has no records", data_name(data));
 }
 
 pli_status data_blame(const pli_data *data, pli_status status) {
-    if (data->file_name)
-        return FAIL(status, "%s:%" PRId64 ": %s", data->file_name, data->file.line,
-                    pli_last_error());
+    if (data->rows) {
+        row_place place = rows_place(data->rows);
+        return FAIL(status, "%s:%" PRId64 ": %s", place.file, place.line, pli_last_error());
+    }
     if (data->added.count == 1) return status;
     return FAIL(status, "record %" PRId64 ": %s", data->record.index, pli_last_error());
 }

@@ -1,38 +1,33 @@
 /* Data files: CSV, TSV, JSON and text, in any encoding. Text always comes out as UTF-8. */
 #include "fuzz/fuzzing.h"
 #include "lm/rows/rows.h"
-#include "lm/tokenizer/unicode.h"
 
-static void read_rows(span input, const char *name, const char *columns) {
+static void read_rows(const char *path, size_t length, pli_data_options options) {
     arena memory = {0};
-    row_reader reader = {.name = name};
-    reader.source.stream = fmemopen((void *)input.bytes, input.length, "r");
-    REQUIRE(reader.source.stream);
+    column_names columns;
+    row_reader *reader = accepted(columns_choose(&columns, options.columns, &memory))
+                             ? rows_open(&path, 1, &options, &columns)
+                             : NULL;
     size_t rows = 0;
-    for (bool more = accepted(columns_choose(&reader.columns, columns, &memory)); more;) {
-        record_row row = {0};
-        bool found;
-        more = accepted(rows_next(&reader, &row, &found)) && found;
-        for (int i = 0; more && i < PART_COUNT; i++) {
-            span text = {json_string_value(row.parts[i]), json_string_length(row.parts[i])};
-            REQUIRE(!text.bytes || utf8_valid_length(text) == text.length);
-        }
-        REQUIRE(rows++ <= input.length);
-        row_free(&row);
+    for (file_row row; reader && accepted(rows_next(reader, &row)) && row.value;) {
+        char *text = json_dumps(row.value, JSON_ENCODE_ANY); /* It refuses invalid UTF-8. */
+        REQUIRE(text && rows++ <= length);
+        free(text);
+        json_decref(row.value);
     }
-    fclose(reader.source.stream);
-    rows_free(&reader);
+    rows_free(reader);
     arena_free(&memory);
 }
 
 /* A second part chooses the columns. */
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
-    static const char *const names[] = {"a", "a.csv", "a.tsv", "a.json", "a.txt"};
     span input = {(const char *)bytes, length}, choice = second_part(&input, (span){0});
     text_buffer columns = {0};
     if (choice.length) span_append(&columns, choice);
-    for (int i = 0; input.length && i < COUNT_OF(names); i++)
-        read_rows(input, names[i], columns.bytes);
+    const char *path = scratch_file(input);
+    for (pli_data_format format = PLI_DATA_DEFAULT; format <= PLI_DATA_TSV; format++)
+        read_rows(path, input.length,
+                  (pli_data_options){.format = format, .columns = columns.bytes});
     text_free(&columns);
     return 0;
 }

@@ -65,7 +65,9 @@ pli_status columns_choose(column_names *columns, const char *choice, arena *memo
     return PLI_OK;
 }
 
-pli_status columns_refuse(const column_names *columns, const char *subject, const char *present) {
+/* Fails for a row whose columns, listed in `present`, make no record. */
+static pli_status columns_refuse(const column_names *columns, const char *subject,
+                                 const char *present) {
     text_buffer wanted = {0};
     for (int part = 0; part < (columns->chosen ? PART_COUNT : PART_COMPLETION); part++)
         if (columns->names[part])
@@ -78,6 +80,29 @@ pli_status columns_refuse(const column_names *columns, const char *subject, cons
              subject, text_string(&wanted), *present ? present : "nothing");
     text_free(&wanted);
     return PLI_ERROR_FORMAT;
+}
+
+pli_status columns_check(const column_names *columns, const char *const *names, size_t count,
+                         bool *is_header) {
+    const char *repeated = NULL;
+    bool has_kind = false, has_chosen = true;
+    for (int part = 0; part < PART_COUNT; part++) {
+        if (!columns->names[part]) continue;
+        size_t matches = 0;
+        for (size_t i = 0; i < count; i++) matches += column_is(names[i], columns->names[part]);
+        if (matches > 1) repeated = columns->names[part];
+        has_kind |= matches && part < PART_COMPLETION;
+        has_chosen &= matches || !columns->chosen;
+    }
+    *is_header = has_kind && has_chosen;
+    if (*is_header && repeated)
+        return FAIL(PLI_ERROR_FORMAT, "the header has two columns named \"%s\"", repeated);
+    if (*is_header) return PLI_OK;
+    text_buffer present = {0};
+    for (size_t i = 0; i < count; i++) text_printf(&present, "%s\"%s\"", i ? ", " : "", names[i]);
+    pli_status status = columns_refuse(columns, "the header", text_string(&present));
+    text_free(&present);
+    return status;
 }
 
 static pli_status find_field(json_t *object, const char *wanted, json_t **field) {
@@ -126,6 +151,45 @@ pli_status row_from_json(record_row *row, const column_names *columns, json_t *v
         has_kind |= part < PART_COMPLETION;
     }
     return has_kind ? PLI_OK : refuse_fields(columns, value);
+}
+
+/* Ids may also be written without brackets, and with spaces for commas. */
+static pli_status parse_cell(record_part part, const char *cell, json_t **value) {
+    text_buffer list = {0};
+    if (part == PART_IDS && !strchr(cell, '[')) {
+        for (const char *id = cell; *(id += strspn(id, ", \n")); id += strcspn(id, ", \n"))
+            text_printf(&list, "%c%.*s", list.length ? ',' : '[', (int)strcspn(id, ", \n"), id);
+        text_add(&list, "]");
+        cell = text_string(&list);
+    }
+    json_error_t error;
+    *value = json_text_parse_record(cell, strlen(cell), &error);
+    bool failed = list.failed;
+    text_free(&list);
+    if (failed) return PLI_ERROR_MEMORY;
+    if (*value) return PLI_OK;
+    TRY(json_had_memory(&error));
+    return FAIL(PLI_ERROR_FORMAT, "\"%s\" is not valid JSON: %s", part_names[part], error.text);
+}
+
+pli_status row_from_cells(record_row *row, const column_names *columns, json_t *cells,
+                          bool *found) {
+    *found = false;
+    for (int part = 0; part < PART_COUNT; part++) {
+        json_t *field = NULL;
+        if (columns->names[part]) TRY(find_field(cells, columns->names[part], &field));
+        if (!field) continue;
+        const char *cell = json_string_value(field);
+        bool blank = !cell[strspn(cell, " \t\n")];
+        if (blank && !(part == PART_COMPLETION && row->parts[PART_PROMPT])) continue;
+        if (part == PART_IDS || part == PART_MESSAGES || part == PART_TOOLS)
+            TRY(parse_cell(part, cell, &row->parts[part]));
+        else
+            row->parts[part] = json_incref(field);
+        *found |= part < PART_COMPLETION;
+    }
+    if (!*found) row_free(row);
+    return PLI_OK;
 }
 
 void row_free(record_row *row) {

@@ -36,11 +36,17 @@ pli_status columns_choose(column_names *columns, const char *choice, arena *memo
 /* Letter case, and white space around a name, do not matter. */
 bool column_is(const char *name, const char *wanted);
 
-/* Fails for a row whose columns, listed in `present`, make no record. */
-pli_status columns_refuse(const column_names *columns, const char *subject, const char *present);
+/* Whether columns with these names make a record; if not, the error says why. *is_header is also
+ * set for names that are a header beyond doubt but are refused, such as two named "text". */
+pli_status columns_check(const column_names *columns, const char *const *names, size_t count,
+                         bool *is_header);
 
 /* Takes the parts from a JSON value. Null fields count as absent. */
 pli_status row_from_json(record_row *row, const column_names *columns, json_t *value);
+
+/* Takes the parts from a table's row, an object of strings. Blank cells count as absent, and
+ * *found is false if that leaves no record. */
+pli_status row_from_cells(record_row *row, const column_names *columns, json_t *cells, bool *found);
 void row_free(record_row *row);
 
 #endif

@@ -1,7 +1,7 @@
 /* Splitting JSON into records: one after another, as in JSON Lines, or in a list. */
 #include "base/memory.h"
 #include "lm/json_text.h"
-#include "lm/rows/rows.h"
+#include "lm/rows/reader.h"
 
 #include <string.h>
 
@@ -71,9 +71,10 @@ static pli_status find_value(row_reader *reader, bool *found) {
     return source_status(source);
 }
 
-pli_status json_rows_next(row_reader *reader, record_row *row, bool *found) {
-    TRY(find_value(reader, found));
-    if (!*found) return PLI_OK;
+pli_status json_rows_next(row_reader *reader, file_row *row) {
+    bool found = false;
+    TRY(find_value(reader, &found));
+    if (!found) return PLI_OK;
     TRY(copy_value(reader));
     json_error_t error;
     json_t *value = json_text_parse_record(reader->text.bytes, reader->text.length, &error);
@@ -83,7 +84,6 @@ pli_status json_rows_next(row_reader *reader, record_row *row, bool *found) {
             reader->line += error.line - 1;
         return FAIL(PLI_ERROR_FORMAT, "not valid JSON: %s", error.text);
     }
-    pli_status status = row_from_json(row, &reader->columns, value);
-    json_decref(value);
-    return status;
+    row->value = value;
+    return PLI_OK;
 }

@@ -1,12 +1,14 @@
 /* Telling a file's format, and reading plain text. */
-#include "lm/rows/rows.h"
+#include "lm/rows/reader.h"
 
+#include "base/file.h"
 #include "base/memory.h"
 
+#include <inttypes.h>
 #include <string.h>
 #include <strings.h>
 
-enum { HEADER_LINES = 32, SHOWN_BYTES = 200 };
+enum { HEADER_LINES = 32 };
 
 static pli_data_format format_by_name(const char *name) {
     static const struct {
@@ -41,14 +43,12 @@ static pli_status read_line(row_reader *reader, size_t most_bytes) {
 
 static pli_status refuse_headless(row_reader *reader) {
     source_skip_space(&reader->source);
-    reader->line = reader->source.next.line + 1;
-    TRY(read_line(reader, SHOWN_BYTES));
-    return columns_refuse(&reader->columns, "the header", text_string(&reader->text));
+    return table_refuse_header(reader);
 }
 
 /* A ".txt" may also be JSON, or what a spreadsheet saves as text. */
 static pli_status guess_format(row_reader *reader, bool json, bool named_text) {
-    bool table = false, chosen = reader->columns.chosen;
+    bool table = false, chosen = reader->chosen;
     if (json) {
         reader->format = PLI_DATA_JSON;
         return PLI_OK;
@@ -77,27 +77,26 @@ static pli_status choose_format(row_reader *reader) {
     if (!reader->format && (!named || named == PLI_DATA_TEXT))
         return guess_format(reader, json, named == PLI_DATA_TEXT);
     if (!reader->format) reader->format = named;
-    if (reader->format == PLI_DATA_TEXT && reader->columns.chosen)
+    if (reader->format == PLI_DATA_TEXT && reader->chosen)
         return FAIL(PLI_ERROR_ARGUMENT, "plain text has no columns to choose");
     if (reader->format != PLI_DATA_CSV && reader->format != PLI_DATA_TSV) return PLI_OK;
     TRY(table_find_header(reader, "\t,;|", HEADER_LINES, &found));
     return found ? PLI_OK : refuse_headless(reader);
 }
 
-static pli_status text_rows_next(row_reader *reader, record_row *row, bool *found) {
+static pli_status text_rows_next(row_reader *reader, file_row *row) {
     const text_buffer *text = &reader->text;
     while (source_peek(&reader->source) != SOURCE_END) {
         reader->line = reader->source.next.line + 1;
         TRY(read_line(reader, SIZE_MAX));
         if (strspn(text_string(text), " \t\f") == text->length) continue;
-        *found = true;
-        row->parts[PART_TEXT] = json_stringn_nocheck(text->bytes, text->length);
-        return row->parts[PART_TEXT] ? PLI_OK : mem_fail(text->length);
+        row->value = json_stringn_nocheck(text->bytes, text->length);
+        return row->value ? PLI_OK : mem_fail(text->length);
     }
     return source_status(&reader->source);
 }
 
-static pli_status read_row(row_reader *reader, record_row *row, bool *found) {
+static pli_status read_row(row_reader *reader, file_row *row) {
     if (!reader->begun) {
         reader->source.keeping = true;
         TRY(choose_format(reader));
@@ -105,22 +104,72 @@ static pli_status read_row(row_reader *reader, record_row *row, bool *found) {
         reader->begun = true;
     }
     switch (reader->format) {
-    case PLI_DATA_JSON: return json_rows_next(reader, row, found);
-    case PLI_DATA_TEXT: return text_rows_next(reader, row, found);
-    default: return table_rows_next(reader, row, found);
+    case PLI_DATA_JSON: return json_rows_next(reader, row);
+    case PLI_DATA_TEXT: return text_rows_next(reader, row);
+    default: return table_rows_next(reader, row);
     }
 }
 
-pli_status rows_next(row_reader *reader, record_row *row, bool *found) {
-    *found = false;
-    pli_status status = read_row(reader, row, found);
-    if (status == PLI_OK || !source_failed(&reader->source)) return status;
+static void report_skipped(const row_reader *reader, int64_t *count, const char *why) {
+    if (*count)
+        pli_report(PLI_LOG_WARNING, "%s: skipped %" PRId64 " row%s %s", reader->name, *count,
+                   *count == 1 ? "" : "s", why);
+    *count = 0;
+}
+
+pli_status rows_next(row_reader *reader, file_row *row) {
+    *row = (file_row){0};
+    pli_status status = read_row(reader, row);
+    if (status == PLI_OK && !row->value) {
+        report_skipped(reader, &reader->table.repeated_headers, "repeating the header");
+        report_skipped(reader, &reader->skipped, "with no text or prompt");
+    }
+    if (status == PLI_OK) return status;
+    json_decref(row->value);
+    row->value = NULL;
+    if (!source_failed(&reader->source)) return status;
     reader->line = reader->source.next.line + 1;
     return source_status(&reader->source);
 }
 
+static pli_status open_reader(row_reader *reader, const char *path) {
+    bool standard = strcmp(path, "-") == 0;
+    text_buffer name = {0};
+    text_add(&name, standard ? "standard input" : path);
+    if (!(reader->name = text_take(&name))) return PLI_ERROR_MEMORY;
+    reader->source.stream = standard ? stdin : fopen(path, "rbe");
+    return reader->source.stream ? PLI_OK : file_fail("read", path);
+}
+
+row_reader *rows_open(const char *const *paths, size_t count, const pli_data_options *options,
+                      const column_names *columns) {
+    if ((unsigned)options->format > PLI_DATA_TSV)
+        return pli_fail(PLI_ERROR_UNSUPPORTED, "pli_data_options: unknown format %d",
+                        options->format),
+               NULL;
+    if (count != 1) return pli_fail(PLI_ERROR_ARGUMENT, "one file is needed"), NULL;
+    row_reader *reader = mem_zeroed(1, sizeof *reader);
+    if (!reader) return NULL;
+    *reader =
+        (row_reader){.columns = columns, .chosen = options->columns, .format = options->format};
+    if (open_reader(reader, paths[0]) == PLI_OK) return reader;
+    rows_free(reader);
+    return NULL;
+}
+
+void rows_skip(row_reader *reader) { reader->skipped++; }
+
+row_place rows_place(const row_reader *reader) { return (row_place){reader->name, reader->line}; }
+
+const char *rows_name(const row_reader *reader) { return reader->name; }
+
 void rows_free(row_reader *reader) {
+    if (!reader) return;
+    if (reader->source.stream && reader->source.stream != stdin) fclose(reader->source.stream);
     text_free(&reader->source.decoded);
     text_free(&reader->text);
+    json_decref(reader->table.names);
     mem_free(reader->table.starts);
+    mem_free(reader->name);
+    mem_free(reader);
 }

@@ -1,9 +1,7 @@
 /* CSV and TSV: finding the header and the separator, and splitting rows into fields. */
 #include "base/memory.h"
-#include "lm/json_text.h"
-#include "lm/rows/rows.h"
+#include "lm/rows/reader.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 enum { HEADER_BYTES = 1 << 20, MOST_FIELDS = 1 << 20 };
@@ -82,22 +80,32 @@ static size_t filled_width(const row_reader *reader) {
 
 /* ---- The header ---- */
 
-/* The position of the first field after `after` with this name, from 1, or 0. */
-static size_t position_of(const row_reader *reader, const char *name, size_t after) {
-    for (size_t i = after; name && i < reader->table.count; i++)
-        if (column_is(field(reader, i), name)) return i + 1;
-    return 0;
+/* Asks whether the fields, as names of columns, make a record. */
+static pli_status check_names(const row_reader *reader, bool *is_header) {
+    size_t count = reader->table.count;
+    const char **names = mem_zeroed(count, sizeof *names);
+    *is_header = false;
+    if (!names) return PLI_ERROR_MEMORY;
+    for (size_t i = 0; i < count; i++) names[i] = field(reader, i);
+    pli_status status = columns_check(reader->columns, names, count, is_header);
+    mem_free(names);
+    return status;
 }
 
-static bool is_header(const row_reader *reader) {
-    const column_names *columns = &reader->columns;
-    bool has_kind = false;
-    for (int part = 0; part < PART_COUNT; part++) {
-        bool present = position_of(reader, columns->names[part], 0) > 0;
-        if (columns->chosen && columns->names[part] && !present) return false;
-        has_kind |= present && part < PART_COMPLETION;
+pli_status table_refuse_header(row_reader *reader) {
+    source_place start = reader->source.next;
+    size_t widest = 0;
+    int best = ',';
+    for (const char *separator = ",\t;|"; *separator; separator++) {
+        reader->table.separator = *separator;
+        if (read_fields(reader) == PLI_OK && reader->table.count > widest)
+            widest = reader->table.count, best = *separator;
+        reader->source.next = start;
     }
-    return has_kind;
+    reader->table.separator = best;
+    TRY(read_fields(reader));
+    TRY(check_names(reader, &(bool){0}));
+    return FAIL(PLI_ERROR_FORMAT, "the header is too far from the start of the file");
 }
 
 typedef struct {
@@ -113,8 +121,11 @@ static pli_status try_header(row_reader *reader, const char *separators, header_
         reader->table.separator = (uint8_t)*separator;
         pli_status status = read_fields(reader);
         reader->source.next = best->place;
+        bool is_header = false;
+        if (status == PLI_OK && reader->table.count > best->fields)
+            status = check_names(reader, &is_header);
         if (status == PLI_ERROR_MEMORY) return status;
-        if (status == PLI_OK && reader->table.count > best->fields && is_header(reader))
+        if (is_header)
             *best = (header_guess){best->place, (uint8_t)*separator, reader->table.count};
     }
     return PLI_OK;
@@ -140,12 +151,11 @@ static pli_status take_header(row_reader *reader, header_guess header) {
     table->header_fields = table->count;
     table->padded = table->width > 1;
     for (size_t i = 1; i < table->width; i++) table->padded &= *field(reader, i) == ' ';
-    for (int part = 0; part < PART_COUNT; part++) {
-        const char *name = reader->columns.names[part];
-        table->positions[part] = position_of(reader, name, 0);
-        if (table->positions[part] && position_of(reader, name, table->positions[part]))
-            return FAIL(PLI_ERROR_FORMAT, "the header has two columns named \"%s\"", name);
-    }
+    TRY(check_names(reader, &(bool){0}));
+    table->names = json_array();
+    for (size_t i = 0; i < table->width; i++)
+        if (json_array_append_new(table->names, json_string_nocheck(field(reader, i))) != 0)
+            return mem_fail(reader->text.length);
     return PLI_OK;
 }
 
@@ -159,8 +169,8 @@ pli_status table_find_header(row_reader *reader, const char *separators, int lin
         header_guess guess;
         TRY(try_header(reader, separators, &guess));
         /* Where the format is in doubt, one word in the midst of prose is no header. */
-        bool credible = reader->format || reader->columns.chosen || guess.fields > 1 ||
-                        (seen == 0 && separators[1]);
+        bool credible =
+            reader->format || reader->chosen || guess.fields > 1 || (seen == 0 && separators[1]);
         bool better = credible && guess.fields > header.fields;
         if (better) header = guess, titles = seen;
         bool has_text = skip_line(source);
@@ -176,60 +186,30 @@ pli_status table_find_header(row_reader *reader, const char *separators, int lin
     return take_header(reader, header);
 }
 
-/* ---- Records ---- */
+/* ---- Rows ---- */
 
-/* Ids may also be written without brackets, and with spaces for commas. */
-static pli_status parse_cell(record_part part, const char *cell, json_t **value) {
-    text_buffer list = {0};
-    if (part == PART_IDS && !strchr(cell, '[')) {
-        for (const char *id = cell; *(id += strspn(id, ", \n")); id += strcspn(id, ", \n"))
-            text_printf(&list, "%c%.*s", list.length ? ',' : '[', (int)strcspn(id, ", \n"), id);
-        text_add(&list, "]");
-        cell = text_string(&list);
-    }
-    json_error_t error;
-    *value = json_text_parse_record(cell, strlen(cell), &error);
-    bool failed = list.failed;
-    text_free(&list);
-    if (failed) return PLI_ERROR_MEMORY;
-    if (*value) return PLI_OK;
-    TRY(json_had_memory(&error));
-    return FAIL(PLI_ERROR_FORMAT, "\"%s\" is not valid JSON: %s", part_names[part], error.text);
+static const char *column_name(const row_reader *reader, size_t index) {
+    return json_string_value(json_array_get(reader->table.names, index));
 }
 
-static pli_status fill_row(const row_reader *reader, record_row *row, bool *found) {
-    for (int part = 0; part < PART_COUNT; part++) {
-        size_t position = reader->table.positions[part];
-        if (!position) continue;
-        const char *cell = field(reader, position - 1);
-        if (is_blank(cell) && !(part == PART_COMPLETION && row->parts[PART_PROMPT])) continue;
-        if (part == PART_IDS || part == PART_MESSAGES || part == PART_TOOLS)
-            TRY(parse_cell(part, cell, &row->parts[part]));
-        else if (!(row->parts[part] = json_string_nocheck(cell)))
-            return mem_fail(strlen(cell));
-        *found |= part < PART_COMPLETION;
-    }
-    if (!*found) row_free(row);
+static pli_status fill_row(const row_reader *reader, file_row *row) {
+    *row = (file_row){json_object(), .text_cells = true};
+    for (size_t i = 0; i < reader->table.width; i++)
+        if (json_object_set_new_nocheck(row->value, column_name(reader, i),
+                                        json_string_nocheck(field(reader, i))) != 0)
+            return mem_fail(reader->text.length);
     return PLI_OK;
 }
 
 static bool repeats_header(const row_reader *reader) {
-    for (int part = 0; part < PART_COUNT; part++) {
-        size_t position = reader->table.positions[part];
-        if (position && !column_is(field(reader, position - 1), reader->columns.names[part]))
-            return false;
+    for (size_t i = 0; i < reader->table.width; i++) {
+        const char *name = column_name(reader, i), *cell = field(reader, i);
+        if (strcmp(name + strspn(name, " "), cell + strspn(cell, " ")) != 0) return false;
     }
     return true;
 }
 
-static void report_skipped(const row_reader *reader, int64_t *count, const char *why) {
-    if (*count)
-        pli_report(PLI_LOG_WARNING, "%s: skipped %" PRId64 " row%s %s", reader->name, *count,
-                   *count == 1 ? "" : "s", why);
-    *count = 0;
-}
-
-pli_status table_rows_next(row_reader *reader, record_row *row, bool *found) {
+pli_status table_rows_next(row_reader *reader, file_row *row) {
     table_state *table = &reader->table;
     while (source_peek(&reader->source) != SOURCE_END) {
         TRY(read_fields(reader));
@@ -240,15 +220,8 @@ pli_status table_rows_next(row_reader *reader, record_row *row, bool *found) {
                         "the row has %zu field%s and the header %zu; a field with a separator or "
                         "a line break needs quotes",
                         table->count, table->count == 1 ? "" : "s", table->width);
-        if (repeats_header(reader)) {
-            table->repeated_headers++;
-            continue;
-        }
-        TRY(fill_row(reader, row, found));
-        if (*found) return PLI_OK;
-        table->empty_rows++;
+        if (!repeats_header(reader)) return fill_row(reader, row);
+        table->repeated_headers++;
     }
-    report_skipped(reader, &table->repeated_headers, "repeating the header");
-    report_skipped(reader, &table->empty_rows, "with no text or prompt");
     return source_status(&reader->source);
 }
