@@ -79,7 +79,8 @@ static const option options[] = {
     {"schedule", "constant|linear|cosine", TRAIN, CHOICE, AT(schedule), 0, 0,
      "of the rate (constant)"},
     {"warmup", "N", TRAIN, INTEGER, AT(warmup), 0, INT_MAX, "steps in which the rate rises (0)"},
-    {"dropout", "P", TRAIN, REAL, AT(dropout), 0, 1, "(0)"},
+    {"dropout", "P", TRAIN, REAL, AT(dropout), 0, 1,
+     "0 turns off an adapter's too (the rates in config.json)"},
     {"no-shuffle", "", TRAIN, FLAG, AT(no_shuffle), 0, 0, "keep the order of the records"},
     {"seed", "N", TRAIN | DEMO | CONVERT, INTEGER, AT(seed), 0, 0x1p63,
      "of all that is random (0)"},
@@ -95,6 +96,7 @@ static const option options[] = {
      "start from random weights"},
     {"lora", "RANK", TRAIN, INTEGER, AT(lora), 1, INT_MAX, "train a new adapter, not the weights"},
     {"lora-alpha", "A", TRAIN, REAL, AT(lora_alpha), FLT_MIN, FLT_MAX, "(the rank)"},
+    {"lora-dropout", "P", TRAIN, REAL, AT(lora_dropout), 0, 1, "on the adapter's inputs (0)"},
     {"lora-targets", "q_proj,v_proj", TRAIN, STRING, AT(lora_targets), 0, 0,
      "(all linear layers but the head)"},
     {"merge", "", TRAIN, FLAG, AT(merge), 0, 0, "save a whole model, with the adapter added in"},
@@ -279,8 +281,11 @@ static bool check_training(const arguments *given) {
     if (given->steps.set && given->epochs.set) return WRONG("give --steps or --epochs, not both");
     if (given->lora.set && given->adapter) return WRONG("give --lora or --adapter, not both");
     if (adapted && given->from_scratch) return WRONG("--from-scratch trains no adapter");
-    if (!given->lora.set && (given->lora_alpha.set || given->lora_targets))
-        return WRONG("--lora-alpha and --lora-targets need --lora");
+    if (!given->lora.set &&
+        (given->lora_alpha.set || given->lora_dropout.set || given->lora_targets))
+        return WRONG("--lora-alpha, --lora-dropout and --lora-targets need --lora");
+    if (given->lora_dropout.value > 0 && given->dropout.set && given->dropout.value == 0)
+        return WRONG("--dropout 0 turns all dropout off, and does not go with --lora-dropout");
     if (given->merge && !adapted) return WRONG("--merge needs --lora or --adapter");
     if (given->momentum.set && !is(given->optimizer, "sgd"))
         return WRONG("--momentum needs --optimizer sgd");

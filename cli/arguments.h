@@ -32,6 +32,7 @@ typedef struct {
     const char *out, *eval, *optimizer, *schedule, *batching, *buckets, *lora_targets;
     pli_optional_int steps, epochs, accumulate, warmup, max_length, lora, save_every;
     pli_optional_real learning_rate, momentum, weight_decay, clip, dropout, lora_alpha;
+    pli_optional_real lora_dropout;
     bool no_shuffle, truncate, recompute, from_scratch, merge, resume, shard_optimizer;
     pli_communicator *ranks; /* that the command runs on, or NULL */
 

@@ -133,6 +133,7 @@ static pli_model *load_model(const arguments *given) {
                                    .rank = (int)given->lora.value,
                                    .alpha = given->lora_alpha.value,
                                    .targets = given->lora_targets,
+                                   .dropout = given->lora_dropout.value,
                                    .seed = (uint64_t)given->seed.value};
     if (!model || !given->lora.set || pli_model_add_adapter(model, &adapter) == PLI_OK)
         return model;

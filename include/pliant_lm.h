@@ -283,6 +283,7 @@ typedef struct {
     /* Ends of module names, as in "q_proj,mlp.up_proj". Default: all linear layers but the head. */
     const char *targets;
     uint64_t seed;
+    double dropout; /* in training, on the input of each linear layer's adapter */
 } pli_adapter_options;
 
 /* A new adapter, which changes no result until it is trained. */
@@ -508,7 +509,7 @@ typedef struct {
     double weight_decay;             /* of matrices only */
     pli_schedule schedule;
     int64_t warmup;            /* steps over which the rate rises from zero */
-    pli_optional_real dropout; /* 0; if unset, a rate in config.json gives a warning */
+    pli_optional_real dropout; /* replaces config.json's rates; 0 turns off the adapter's too */
     bool recompute; /* keep one tensor for each block, and run blocks again for their gradients */
 
     pli_batching batching;

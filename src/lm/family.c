@@ -30,7 +30,9 @@ static const family_keys gpt2_keys = {
     .activation = "activation_function",
     .scale_by_head_size = "scale_attn_weights",
     .scale_by_layer = "scale_attn_by_inverse_layer_idx",
-    .dropouts = {"attn_pdrop", "embd_pdrop", "resid_pdrop"},
+    .attention_dropout = "attn_pdrop",
+    .embedding_dropout = "embd_pdrop",
+    .residual_dropout = "resid_pdrop",
 };
 
 static const family_modules llama_modules = {
@@ -62,7 +64,7 @@ static const family_keys llama_keys = {
     .positions = "max_position_embeddings",
     .epsilon = "rms_norm_eps",
     .activation = "hidden_act",
-    .dropouts = {"attention_dropout"},
+    .attention_dropout = "attention_dropout",
 };
 
 #define LIKE_LLAMA                                                                               \
@@ -80,7 +82,6 @@ static const model_family families[] = {
         .keys = &gpt2_keys,
         .layer_norm = true,
         .transposed_linear = true,
-        .residual_dropout = true,
         .residual_init = true,
         .qkv_bias = BIAS_ALWAYS,
         .out_bias = BIAS_ALWAYS,
@@ -89,6 +90,7 @@ static const model_family families[] = {
         .absent.positions = 1024,
         .absent.eos = 50256,
         .absent.epsilon = 1e-5,
+        .absent.dropout = 0.1,
         .absent.activation = "gelu_new",
         .absent.tokenizer_class = "GPT2Tokenizer",
         .absent.tied = true,

@@ -17,7 +17,7 @@ typedef struct {
 typedef struct {
     const char *width, *layers, *heads, *kv_heads, *head_size, *mlp_width, *positions;
     const char *epsilon, *activation, *scale_by_head_size, *scale_by_layer;
-    const char *dropouts[3];
+    const char *attention_dropout, *embedding_dropout, *residual_dropout;
 } family_keys;
 
 typedef enum { BIAS_NEVER, BIAS_ALWAYS, BIAS_IF_CONFIGURED } bias_rule;
@@ -35,7 +35,6 @@ typedef struct {
     bool layer_norm;        /* with a bias, in place of RMS norm */
     bool head_norms;        /* of q and k, before RoPE */
     bool transposed_linear; /* a block's weights are [in, out] */
-    bool residual_dropout;  /* on the embeddings and on what each block adds to them */
     bool residual_init;     /* the layers that end a block's halves start smaller with depth */
     bool padding_row;       /* looking up pad_token_id gives the embedding no gradient */
     bias_rule qkv_bias, out_bias, mlp_bias;
@@ -44,7 +43,7 @@ typedef struct {
     /* The values of absent keys. Zero means "derive it", "none" or "required". */
     struct {
         int kv_heads, head_size, mlp_ratio, positions, window, eos;
-        double epsilon;
+        double epsilon, dropout;
         const char *activation, *tokenizer_class;
         bool tied;
     } absent;

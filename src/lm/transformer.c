@@ -1,6 +1,7 @@
 /* One definition of the model, which the family's table and the configuration fill in. */
 #include "lm/transformer.h"
 
+#include "base/scalar.h"
 #include "pliant_nn.h"
 
 #include <stdio.h>
@@ -56,6 +57,33 @@ static pli_value *multiply(const transformer *net, pli_value *x, const weight_sp
                                    : pli_matmul(pli_cast(x, PLI_F32), weight);
 }
 
+/* `place` tells one use from the others, so that each has its own random numbers. */
+static pli_value *drop(const transformer *net, double rate, int64_t place, pli_value *x) {
+    if (!rate) return x;
+    return pli_dropout(x, pli_float(net->graph, rate),
+                       pli_random_bits(net->token_keys, pli_int(net->graph, place)));
+}
+
+static int64_t place_of(const char *module) {
+    int64_t place = 0;
+    for (; *module; module++) place = random_bits(place, *module);
+    return place;
+}
+
+static pli_value *product(const transformer *net, pli_value *a, pli_value *b) {
+    return net->arithmetic == PLI_COMPUTE_BF16 ? pli_matmul_bf16(a, b) : pli_matmul(a, b);
+}
+
+/* The result of a linear layer with its adapter, given its input x and its own result y. */
+static pli_value *adapt(const transformer *net, const weight_spec *spec, pli_value *x,
+                        pli_value *y) {
+    lora_values lora;
+    if (!y || !net->weights.declare_lora(net->weights.context, net->graph, spec, &lora)) return y;
+    x = drop(net, net->dropout.lora, place_of(spec->module), x);
+    pli_value *narrow = pli_mul(product(net, x, lora.a), pli_float(net->graph, lora.scale));
+    return pli_add(y, product(net, narrow, lora.b));
+}
+
 static pli_value *linear(const transformer *net, int layer, const char *module, pli_value *x,
                          int64_t out, bool biased) {
     if (!x) return NULL;
@@ -70,8 +98,7 @@ static pli_value *linear(const transformer *net, int layer, const char *module, 
         describe(net, layer, module, role, transposed ? in : out, transposed ? out : in);
     pli_value *y = multiply(net, x, &spec, transposed);
     if (biased) y = pli_add(y, vector(net, layer, module, WEIGHT_BIAS, out));
-    product_function *product = net->arithmetic == PLI_COMPUTE_BF16 ? pli_matmul_bf16 : pli_matmul;
-    return net->weights.adapt(net->weights.context, &spec, product, x, y);
+    return adapt(net, &spec, x, y);
 }
 
 static pli_value *norm(const transformer *net, int layer, const char *module, pli_value *x) {
@@ -150,10 +177,12 @@ static pli_value *attention(const transformer *net, int layer, pli_value *x, pli
         .causal = true,
         .window = window ? pli_int(net->graph, window) : NULL,
         .scale = pli_float(net->graph, config->layers[layer].scale),
-        .dropout = net->dropout,
     };
-    if (net->dropout) /* negative, since a row's key and a position make a token's key */
+    if (net->dropout.attention) {
+        options.dropout = pli_float(net->graph, net->dropout.attention);
+        /* The counter is negative, since a row's key and a position make a token's key. */
         options.dropout_key = pli_random_bits(net->row_keys, pli_int(net->graph, -1 - layer));
+    }
     char name[WEIGHT_NAME_BYTES];
     snprintf(name, sizeof name, "%s.%d", modules->blocks, layer);
     pli_value *mixed = pli_kv_attention(net->kv, name, heads[Q], heads[K], heads[V], &options);
@@ -195,25 +224,18 @@ static pli_value *embed(const transformer *net, pli_value *ids, pli_value *posit
         x, look_up(net, table(net, learned, WEIGHT_POSITIONS, config->positions), positions));
 }
 
-/* `place` tells one use from the others, so that each has its own random numbers. */
-static pli_value *drop(const transformer *net, int place, pli_value *x) {
-    if (!net->dropout || !net->config->family->residual_dropout) return x;
-    return pli_dropout(x, net->dropout,
-                       pli_random_bits(net->token_keys, pli_int(net->graph, place)));
-}
-
 pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *positions,
                              pli_value *kept) {
     const family_modules *modules = net->config->family->modules;
-    pli_value *x = drop(net, 0, embed(net, ids, positions));
+    pli_value *x = drop(net, net->dropout.embedding, 0, embed(net, ids, positions));
     for (int layer = 0; x && layer < net->config->layer_count; layer++) {
         pli_scope_push(net->graph, "%s.%d", modules->blocks, layer);
         pli_value *input = x, *normed = norm(net, layer, modules->attention_norm, x);
         pli_value *wanted = layer == net->config->layer_count - 1 ? kept : NULL;
-        x = pli_add(only(wanted, x),
-                    drop(net, 2 * layer + 1, attention(net, layer, normed, positions, wanted)));
+        x = pli_add(only(wanted, x), drop(net, net->dropout.residual, 2 * layer + 1,
+                                          attention(net, layer, normed, positions, wanted)));
         normed = norm(net, layer, modules->mlp_norm, x);
-        x = pli_add(x, drop(net, 2 * layer + 2, mlp(net, layer, normed)));
+        x = pli_add(x, drop(net, net->dropout.residual, 2 * layer + 2, mlp(net, layer, normed)));
         if (net->recompute) x = pli_recompute(x, 1, &input);
         pli_scope_pop(net->graph);
     }

@@ -27,18 +27,28 @@ typedef struct {
     int64_t shape[2];
 } weight_spec;
 
-/* pli_matmul or pli_matmul_bf16. */
-typedef pli_value *product_function(pli_value *a, pli_value *b);
+/* The factors of a layer's adapter, which adds `scale` times x a b to its result for an input x. */
+typedef struct {
+    pli_value *a, *b; /* [in, rank] and [rank, out] */
+    double scale;
+} lora_values;
 
 typedef struct {
     /* One weight may be asked for again. */
     pli_value *(*declare)(void *context, pli_graph *graph, const weight_spec *weight);
     bool (*is_quantized)(void *context, const weight_spec *weight);
-    /* The result of a block's linear layer, given its input x and its own result y. */
-    pli_value *(*adapt)(void *context, const weight_spec *weight, product_function *product,
-                        pli_value *x, pli_value *y);
+    /* False if the weight has no LoRA. */
+    bool (*declare_lora)(void *context, pli_graph *graph, const weight_spec *weight,
+                         lora_values *lora);
     void *context;
 } weight_source;
+
+typedef struct {
+    double attention; /* on its probabilities */
+    double embedding,
+        residual; /* on the first block's input, and on what each half of a block adds */
+    double lora;  /* on the input of each linear layer's adapter */
+} dropout_rates;
 
 typedef struct {
     pli_graph *graph;
@@ -48,9 +58,9 @@ typedef struct {
     pli_compute arithmetic; /* see arithmetic.h */
     pli_dtype kv_dtype;     /* of a cache, even if `kv` keeps none */
     bool imitates_cache;    /* `kv` keeps none, but keys and values are rounded as if it did */
-    /* A rate or NULL. Keys for attention, i64[rows], and for any other dropout, i64[tokens]. */
-    pli_value *dropout, *row_keys, *token_keys;
-    bool recompute; /* each block, for its gradients */
+    dropout_rates dropout;
+    pli_value *row_keys, *token_keys; /* of attention's dropout, i64[rows], and of the rest */
+    bool recompute;                   /* each block, for its gradients */
 } transformer;
 
 /* After pli_kv_advance: ids and positions [tokens] -> f32[tokens, width], before the final norm.

@@ -117,25 +117,26 @@ static bool is_quantized(void *context, const weight_spec *spec) {
     return info.quantization != PLI_QUANTIZATION_NONE;
 }
 
-static pli_value *through_factor(const weight_table *table, const model_weight *weight, int which,
-                                 product_function *product, pli_value *x) {
-    if (!x) return NULL;
+static pli_value *declare_factor(const weight_table *table, pli_graph *graph,
+                                 const model_weight *weight, int which) {
     lora_factor factor = weight_lora_factor(table, weight, which);
-    pli_value *matrix = state(pli_graph_of(x), factor.name, PLI_F32, 2, factor.shape);
-    return product(x, pli_transpose(matrix, 0, 1));
+    return pli_transpose(state(graph, factor.name, PLI_F32, 2, factor.shape), 0, 1);
 }
 
-static pli_value *adapt(void *context, const weight_spec *spec, product_function *product,
-                        pli_value *x, pli_value *y) {
+static bool declare_lora(void *context, pli_graph *graph, const weight_spec *spec,
+                         lora_values *lora) {
     const weight_table *table = context;
     const model_weight *weight = find(table, spec);
-    if (!y || !weight->lora.rank) return y;
-    pli_value *narrow = through_factor(table, weight, LORA_A, product, x);
-    narrow = pli_mul(narrow, pli_float(pli_graph_of(y), weight->lora.scale));
-    return pli_add(y, through_factor(table, weight, LORA_B, product, narrow));
+    if (!weight->lora.rank) return false;
+    lora->a = declare_factor(table, graph, weight, LORA_A);
+    lora->b = declare_factor(table, graph, weight, LORA_B);
+    lora->scale = weight->lora.scale;
+    return true;
 }
 
 weight_source weight_table_source(weight_table *table) {
-    return (weight_source){
-        .declare = declare_stored, .is_quantized = is_quantized, .adapt = adapt, .context = table};
+    return (weight_source){.declare = declare_stored,
+                           .is_quantized = is_quantized,
+                           .declare_lora = declare_lora,
+                           .context = table};
 }

@@ -12,10 +12,10 @@ typedef struct {
     double alpha, scale;
 } lora_settings;
 
-/* How peft would go on training a loaded adapter, and Pliant does not. */
+/* How an adapter is trained. */
 typedef struct {
     double dropout;
-    bool freezes_b;
+    bool freezes_b; /* as MiCA does */
 } peft_training;
 
 typedef struct model_weight {

@@ -1,6 +1,5 @@
 /* LoRA adapters: new, trained, saved, loaded, merged and refused. */
 #include "base/memory.h"
-#include "base/text.h"
 #include "support/testing.h"
 #include "support/tiny_model.h"
 
@@ -144,51 +143,12 @@ TEST(settings_are_implemented_or_refused_by_name) {
     pli_model_free(model);
 }
 
-static void keep_warning(void *warnings, pli_log_level level, const char *message) {
-    if (level == PLI_LOG_WARNING) text_printf(warnings, "%s\n", message);
-}
-
-TEST(what_training_leaves_out_is_named) {
-    const char *source = tiny_model_write(
-        (tiny_model){.family = "gpt2",
-                     .config = "{\"attn_pdrop\": 0.1, \"embd_pdrop\": 0, \"resid_pdrop\": 0.2}"});
-    const char *llama = tiny_model_write((tiny_model){.config = "{\"attention_dropout\": 0.3}"}),
-               *folder = testing_folder();
-    text_buffer warnings = {0};
-    pli_set_log_callback(keep_warning, &warnings);
-    pli_model *model = tiny_model_open(source);
-    train(model, TINY_OPTIONS(.dropout = PLI_SET(0)), 1);
-    assert_string_equal(text_string(&warnings), "");
-    train(model, TINY_OPTIONS(0), 1);
-    assert_text_has(text_string(&warnings), "(attn_pdrop = 0.1, resid_pdrop = 0.2) is not applied");
-    pli_model_free(model);
-
-    model = tiny_model_open(llama);
-    const char *changes = "{\"lora_dropout\": 0.25, \"init_lora_weights\": \"mica\"}";
-    assert_ok(pli_model_load_adapter(model, write_adapter(llama, changes)));
-    train(model, TINY_OPTIONS(.folder = folder), 1);
-    assert_text_has(text_string(&warnings), "attention_dropout = 0.3", "lora_dropout of 0.25",
-                    "\"mica\"");
-    json_t *saved = json_load_file(tiny_path(folder, "adapter_config.json"), 0, NULL);
-    assert_true(json_number_value(json_object_get(saved, "lora_dropout")) == 0.25);
-    json_decref(saved);
-
-    text_truncate(&warnings, 0);
-    assert_ok(pli_model_merge_adapter(model));
-    train(model, TINY_OPTIONS(.dropout = PLI_SET(0)), 1);
-    assert_string_equal(text_string(&warnings), "");
-    pli_set_log_callback(NULL, NULL);
-    text_free(&warnings);
-    pli_model_free(model);
-}
-
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_trained_adapter_is_saved_loaded_and_merged),
         cmocka_unit_test(the_base_stays_frozen_in_its_dtype),
         cmocka_unit_test(an_unknown_target_is_refused),
         cmocka_unit_test(settings_are_implemented_or_refused_by_name),
-        cmocka_unit_test(what_training_leaves_out_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

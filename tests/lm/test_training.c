@@ -54,7 +54,8 @@ TEST(packed_rows_see_only_themselves) {
     for (int i = 0; i < COUNT_OF(families); i++) {
         pli_model *model = tiny_model_open(tiny_model_write((tiny_model){.family = families[i]}));
         tiny_scores alone = tiny_score(model, tiny_records(TINY_LENGTHS(3, 2)), 1, 0);
-        pli_train_options options = {.held_out = tiny_records(TINY_LENGTHS(3, 2))};
+        pli_train_options options = {.dropout = PLI_SET(0),
+                                     .held_out = tiny_records(TINY_LENGTHS(3, 2))};
         tiny_run run = tiny_train(model, tiny_records(TINY_LENGTHS(3, 2)), options, 0);
         assert_ok(run.status);
         assert_true(run.count == 1 && run.steps[0].tokens == 3 && run.steps[0].record_tokens == 5);
@@ -135,7 +136,7 @@ TEST(batching_changes_neither_losses_nor_dropout) {
     assert_same_training(&whole, &fitted);
     assert_int_equal(fitted.run.compiles, 3);
 
-    outcome plain = train_gpt2(TINY_OPTIONS(DESCENT, .batch_size = 3));
+    outcome plain = train_gpt2(TINY_OPTIONS(DESCENT, .dropout = PLI_SET(0), .batch_size = 3));
     outcome reseeded =
         train_gpt2(TINY_OPTIONS(DESCENT, .dropout = PLI_SET(0.2), .batch_size = 3, .seed = 1));
     assert_true(fabs(plain.run.steps[0].loss - whole.run.steps[0].loss) > 1e-3);

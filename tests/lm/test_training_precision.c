@@ -16,7 +16,7 @@ static pli_model *adapted(pli_model *model) {
 
 static pli_train_options steps(int count) {
     return TINY_OPTIONS(.steps = PLI_SET(count), .learning_rate = PLI_SET(2e-3),
-                        .keep_order = true);
+                        .dropout = PLI_SET(0), .keep_order = true);
 }
 
 static tiny_run train(pli_model *model, pli_train_options options) {

@@ -18,6 +18,7 @@ from transformers import (
 VOCABULARY = 131
 SHARED = {"vocab_size": VOCABULARY, "bos_token_id": 1, "eos_token_id": 2}
 GPT2 = {"n_embd": 48, "n_layer": 2, "n_head": 3, "n_positions": 128}
+GPT2 |= {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}  # so that losses are comparable
 LLAMA = {
     "hidden_size": 48,
     "intermediate_size": 72,

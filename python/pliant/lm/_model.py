@@ -173,6 +173,7 @@ class Model:
         *,
         alpha: float | None = None,
         targets: Sequence[str] | None = None,
+        dropout: float = 0.0,
         seed: int = 0,
     ) -> None:
         """A new LoRA adapter, which `train` then trains. `targets` are ends of modules' names."""
@@ -180,7 +181,11 @@ class Model:
             targets if targets is None or isinstance(targets, str) else ",".join(targets)
         )
         options = sized(
-            "pli_adapter_options", targets=names, seed=seed, **positive(rank=rank, alpha=alpha)
+            "pli_adapter_options",
+            targets=names,
+            dropout=dropout,
+            seed=seed,
+            **positive(rank=rank, alpha=alpha),
         )
         self._call(lib.pli_model_add_adapter, options)
 

@@ -83,6 +83,7 @@ static pli_status mark_target(weight_table *table, const char *target, size_t le
 static pli_status add(weight_table *table, const pli_adapter_options *options) {
     int rank = options->rank ? options->rank : DEFAULT_RANK;
     lora_settings settings = adapter_settings(rank, options->alpha ? options->alpha : rank, false);
+    table->peft.dropout = options->dropout;
     const char *target = options->targets ? options->targets : "all-linear";
     do {
         size_t length = strcspn(target, ", ");
@@ -102,6 +103,9 @@ pli_status pli_model_add_adapter(pli_model *model, const pli_adapter_options *op
     if (ours.rank < 0 || ours.alpha < 0 || !isfinite(ours.alpha))
         return FAIL(PLI_ERROR_ARGUMENT, "an adapter's rank (%d) and alpha (%g) must be above 0",
                     ours.rank, ours.alpha);
+    if (!(ours.dropout >= 0 && ours.dropout < 1))
+        return FAIL(PLI_ERROR_ARGUMENT, "an adapter's dropout must be from 0 to below 1, not %g",
+                    ours.dropout);
     return adapter_conclude(model, add(&model->weights, &ours));
 }
 

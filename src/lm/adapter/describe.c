@@ -85,6 +85,8 @@ json_t *adapter_describe(const pli_model *model) {
     bool whole = config && name_base(config, model->folder);
     if (whole && table->peft.dropout)
         whole = put(config, "lora_dropout", json_real(table->peft.dropout));
+    if (whole && table->peft.freezes_b)
+        whole = put(config, "init_lora_weights", json_string("mica"));
     for (int i = 0; whole && i < table->weights.count; i++) {
         const model_weight *weight = table->weights.items[i];
         const char *module = weight->spec.module;

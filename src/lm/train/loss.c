@@ -7,6 +7,10 @@ static pli_value *keys_of(pli_step *step, pli_value *records) {
     return pli_random_bits(pli_step_key(step), pli_cast(records, PLI_I64));
 }
 
+static bool drops_any(dropout_rates rates) {
+    return rates.attention || rates.embedding || rates.residual || rates.lora;
+}
+
 pli_value *next_token_loss(pli_step *step, void *context) {
     const next_token_model *model = context;
     pli_graph *graph = pli_step_graph(step);
@@ -24,8 +28,8 @@ pli_value *next_token_loss(pli_step *step, void *context) {
                        .imitates_cache = model->arithmetic != PLI_COMPUTE_F32,
                        .recompute = model->recompute};
     pli_kv_advance(net.kv, ids, 0, &rows);
-    if (model->dropout > 0 && pli_step_is_training(step)) {
-        net.dropout = pli_float(graph, model->dropout);
+    if (drops_any(model->dropout) && pli_step_is_training(step)) {
+        net.dropout = model->dropout;
         net.row_keys = keys_of(step, records);
         pli_value *record_keys = keys_of(step, token_batch_field(step, FIELD_TOKEN_RECORDS));
         net.token_keys = pli_random_bits(record_keys, pli_cast(positions, PLI_I64));
@@ -33,6 +37,7 @@ pli_value *next_token_loss(pli_step *step, void *context) {
     pli_value *hidden = transformer_trunk(&net, ids, positions, NULL);
     pli_value *predictors = token_batch_field(step, FIELD_PREDICTORS);
     if (predictors) hidden = pli_gather(hidden, 0, predictors);
+    if (predictors && net.token_keys) net.token_keys = pli_gather(net.token_keys, 0, predictors);
 
     pli_value *targets = token_batch_field(step, FIELD_TARGETS);
     pli_step_set_targets(step, pli_sum(pli_ge(targets, pli_int(graph, 0)), 0));

@@ -9,7 +9,7 @@ typedef struct {
     weight_table *weights;
     pli_compute arithmetic;
     pli_dtype kv_dtype;
-    double dropout;
+    dropout_rates dropout;
     bool recompute;
 } next_token_model;
 

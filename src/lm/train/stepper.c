@@ -6,6 +6,7 @@
 #include "base/scalar.h"
 #include "lm/adapter/adapter.h"
 #include "lm/arithmetic.h"
+#include "lm/train/train_options.h"
 
 #include <math.h>
 
@@ -17,14 +18,15 @@ static pli_status add(pli_train_state *state, const char *name, pli_parameter_ro
     return pli_train_state_add(state, name, NULL, &options);
 }
 
-static pli_status add_parameters(pli_train_state *state, pli_model *model) {
+static pli_status add_parameters(pli_train_state *state, pli_model *model, bool freezes_b) {
     const weight_table *table = &model->weights;
     pli_parameter_role role = adapter_is_present(model) ? PLI_FROZEN : PLI_TRAINED;
     for (int i = 0; i < table->weights.count; i++) {
         const model_weight *weight = table->weights.items[i];
         TRY(add(state, weight->spec.name, role, weight->spec.rank == 2 ? MATRICES : VECTORS));
         for (int which = 0; which < LORA_FACTORS && weight->lora.rank; which++)
-            TRY(add(state, weight_lora_factor(table, weight, which).name, PLI_TRAINED, MATRICES));
+            TRY(add(state, weight_lora_factor(table, weight, which).name,
+                    freezes_b && which == LORA_B ? PLI_FROZEN : PLI_TRAINED, MATRICES));
     }
     return PLI_OK;
 }
@@ -61,15 +63,17 @@ static pli_status set_up(train_stepper *stepper, pli_model *model,
                                     .compile = &model->compile};
     stepper->options = options;
     TRY(prepare_model(model, options->compute));
-    stepper->definition = (next_token_model){&model->weights, options->compute, model->cache_dtype,
-                                             options->dropout.value, options->recompute};
+    stepper->definition = (next_token_model){
+        &model->weights, options->compute, model->cache_dtype,
+        train_options_dropout(options, model, stepper->ignores_file_settings), options->recompute};
     stepper->objective = pli_objective_new(next_token_loss, &stepper->definition);
     stepper->cache = stepper->objective ? pli_step_cache_new(&cache) : NULL;
     stepper->state = stepper->cache ? pli_train_state_new(&state) : NULL;
     if (!stepper->state) return pli_last_status();
     TRY(dealer_init(&stepper->dealer, &model->config, pli_communicator_rank(options->communicator),
                     pli_communicator_ranks(options->communicator)));
-    return add_parameters(stepper->state, model);
+    return add_parameters(stepper->state, model,
+                          model->weights.peft.freezes_b && !stepper->ignores_file_settings);
 }
 
 pli_status train_stepper_init(train_stepper *stepper, pli_model *model,

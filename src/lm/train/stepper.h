@@ -12,6 +12,7 @@ enum { AUTOMATIC_BUCKETS = 4 };
 /* Starts as {0}, and must not move. */
 typedef struct {
     const pli_train_options *options;
+    bool ignores_file_settings; /* see train_options_dropout */
     next_token_model definition;
     pli_objective *objective;
     pli_train_state *state;

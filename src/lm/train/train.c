@@ -168,7 +168,6 @@ static pli_status measure(train_run *run) {
 static pli_status train(train_run *run, pli_data *data, const pli_train_options *given) {
     TRY(check(run, data, given));
     TRY(start(run));
-    train_options_warn(&run->options, run->model);
     TRY(evaluate(run));
     run->summary.initial_eval_loss = run->summary.eval_loss;
     TRY(take_steps(run));

@@ -11,6 +11,7 @@
 
 #include <float.h>
 #include <inttypes.h>
+#include <math.h>
 
 enum { DEFAULT_BATCH_SIZE = 8 };
 
@@ -68,6 +69,43 @@ static pli_status check_combination(const pli_train_options *options, const pli_
     return fault ? FAIL(PLI_ERROR_ARGUMENT, "%s", fault) : PLI_OK;
 }
 
+/* A family has no dropout where it has no key for one. */
+static double rate_at(const char *key, pli_optional_real option, const pli_model *model) {
+    if (!key) return 0;
+    if (option.set) return option.value;
+    const json_t *value = json_object_get(model->config_file.root, key);
+    if (!value) return model->config.family->absent.dropout;
+    return json_is_number(value) || json_is_null(value) ? json_number_value(value) : NAN;
+}
+
+dropout_rates train_options_dropout(const pli_train_options *options, const pli_model *model,
+                                    bool ignores_file_settings) {
+    const family_keys *keys = model->config.family->keys;
+    pli_optional_real option = options->dropout;
+    option.set |= ignores_file_settings;
+    bool spares_lora = ignores_file_settings || (option.set && option.value == 0);
+    return (dropout_rates){.attention = rate_at(keys->attention_dropout, option, model),
+                           .embedding = rate_at(keys->embedding_dropout, option, model),
+                           .residual = rate_at(keys->residual_dropout, option, model),
+                           .lora = spares_lora ? 0 : model->weights.peft.dropout};
+}
+
+static pli_status check_rate(const char *file, const char *key, double rate) {
+    if (rate >= 0 && rate < 1) return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT, "%s: %s must be a number from 0 to below 1, not %g", file, key,
+                rate);
+}
+
+static pli_status check_dropout(const pli_train_options *options, const pli_model *model) {
+    const family_keys *keys = model->config.family->keys;
+    const char *path = model->config_file.path;
+    dropout_rates rates = train_options_dropout(options, model, false);
+    TRY(check_rate(path, keys->attention_dropout, rates.attention));
+    TRY(check_rate(path, keys->embedding_dropout, rates.embedding));
+    TRY(check_rate(path, keys->residual_dropout, rates.residual));
+    return check_rate("adapter_config.json", "lora_dropout", rates.lora);
+}
+
 static pli_status find_limit(length_limit *limit, const pli_train_options *options,
                              const model_config *config) {
     *limit = (length_limit){config->positions, "the model's context", options->truncate};
@@ -96,6 +134,7 @@ pli_status train_options_read(pli_train_options *options, length_limit *limit,
     TRY(check_ranges(options));
     TRY(arithmetic_check(options->compute));
     TRY(check_combination(options, model));
+    TRY(check_dropout(options, model));
     return find_limit(limit, options, &model->config);
 }
 
@@ -114,29 +153,4 @@ void train_options_warn_of_decoding(const pli_model *model) {
     if (!adapter_is_present(model) && (table->came_quantized || weight_formats_commonest(table)))
         pli_report(PLI_LOG_WARNING, "training all weights decodes the quantised ones to f32, and "
                                     "gives an f32 model; with LoRA they stay packed");
-}
-
-void train_options_warn(const pli_train_options *options, const pli_model *model) {
-    const family_keys *keys = model->config.family->keys;
-    text_buffer rates = {0};
-    for (int i = 0; i < COUNT_OF(keys->dropouts) && keys->dropouts[i]; i++) {
-        double rate =
-            json_number_value(json_object_get(model->config_file.root, keys->dropouts[i]));
-        if (rate > 0)
-            text_printf(&rates, "%s%s = %g", rates.length ? ", " : "", keys->dropouts[i], rate);
-    }
-    if (rates.length && !options->dropout.set)
-        pli_report(
-            PLI_LOG_WARNING,
-            "the dropout in config.json (%s) is not applied; set the option dropout, to 0 for none",
-            text_string(&rates));
-    text_free(&rates);
-
-    const peft_training *peft = &model->weights.peft;
-    if (peft->dropout > 0)
-        pli_report(PLI_LOG_WARNING, "the adapter's lora_dropout of %g is not applied",
-                   peft->dropout);
-    if (peft->freezes_b)
-        pli_report(PLI_LOG_WARNING, "the adapter's init_lora_weights is \"mica\", for which peft "
-                                    "freezes lora_B; here both factors are trained");
 }

@@ -17,7 +17,13 @@ pli_status train_options_settle_compute(pli_train_options *options, const pli_mo
 /* Says so if training will decode quantised weights. */
 void train_options_warn_of_decoding(const pli_model *model);
 
-/* Names each setting of the model's or its adapter's files that training leaves out. */
-void train_options_warn(const pli_train_options *options, const pli_model *model);
+/* The rates of config.json and of the adapter. The option `dropout` replaces the first, and if it
+ * is 0 the second too.
+ *
+ * Runs with a note of version 1 or 2 had no dropout but that option's, and froze no factor of an
+ * adapter. To resume one as it was, set `ignores_file_settings` in its train_stepper before
+ * train_stepper_init, which passes it on here. */
+dropout_rates train_options_dropout(const pli_train_options *options, const pli_model *model,
+                                    bool ignores_file_settings);
 
 #endif
