@@ -6,11 +6,13 @@
 #include "base/memory.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <limits.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 pli_status file_fail(const char *verb, const char *path) {
@@ -70,32 +72,72 @@ static void forget(file_draft *draft) {
     *draft = (file_draft){0};
 }
 
-pli_status file_draft_open(file_draft *draft, const char *path) {
+/* Where a step is not allowed, the file stays less open than the old one. */
+static void copy_permissions(int descriptor, const char *path, const struct stat *old) {
+    static const char acl_name[] = "system.posix_acl_access";
+    char acl[4096];
+    ssize_t acl_bytes = getxattr(path, acl_name, acl, sizeof acl);
+    bool has_acl = acl_bytes >= 0 || errno == ERANGE;
+    bool same_group = fchown(descriptor, old->st_uid, old->st_gid) == 0 ||
+                      fchown(descriptor, (uid_t)-1, old->st_gid) == 0;
+    fremovexattr(descriptor, acl_name); /* which the folder may have passed on */
+    if (same_group && acl_bytes > 0 &&
+        fsetxattr(descriptor, acl_name, acl, (size_t)acl_bytes, 0) == 0)
+        return;
+    mode_t mode = old->st_mode & 0777, as_others = (mode & S_IRWXO) << 3;
+    fchmod(descriptor, same_group && !has_acl ? mode : mode & (as_others | ~S_IRWXG));
+}
+
+static int create_temporary(file_draft *draft, const struct stat *old) {
     static atomic_uint drafts;
+    int descriptor;
+    do { /* a killed process with this pid may have left the name behind */
+        text_buffer name = {0};
+        text_printf(&name, "%s.%d-%u.partial", draft->path, (int)getpid(), drafts++);
+        mem_free(draft->temporary_path);
+        draft->temporary_path = text_take(&name);
+        if (!draft->temporary_path) return -1;
+        descriptor = open(draft->temporary_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC,
+                          old ? old->st_mode & S_IRWXU : 0666);
+    } while (descriptor < 0 && errno == EEXIST);
+    if (descriptor >= 0 && old) copy_permissions(descriptor, draft->path, old);
+    return descriptor;
+}
+
+/* The descriptor that a link such as /dev/stdout stands for, or -1. */
+static int standard_stream_behind(const char *path, const struct stat *target) {
+    struct stat link, stream;
+    if (lstat(path, &link) != 0 || !S_ISLNK(link.st_mode)) return -1;
+    for (int descriptor = STDOUT_FILENO; descriptor <= STDERR_FILENO; descriptor++)
+        if (fstat(descriptor, &stream) == 0 && file_is_same(&stream, target)) return descriptor;
+    return -1;
+}
+
+pli_status file_draft_open(file_draft *draft, const char *path) {
     *draft = (file_draft){0};
     TRY(host_allow_write("write", path));
     draft->path = mem_copy_string(path);
     if (!draft->path) return PLI_ERROR_MEMORY;
-    do { /* a killed process with this pid may have left the name behind */
-        text_buffer name = {0};
-        text_printf(&name, "%s.%d-%u.partial", path, (int)getpid(), drafts++);
-        mem_free(draft->temporary_path);
-        draft->temporary_path = text_take(&name);
-        if (!draft->temporary_path) {
-            forget(draft);
-            return PLI_ERROR_MEMORY;
-        }
-        draft->stream = fopen(draft->temporary_path, "wbxe");
-    } while (!draft->stream && errno == EEXIST);
-    if (draft->stream) return PLI_OK;
-    file_fail("write", path);
+    struct stat old;
+    bool exists = stat(path, &old) == 0;
+    int standard = exists ? standard_stream_behind(path, &old) : -1;
+    bool is_direct = standard >= 0 || (exists && !S_ISREG(old.st_mode));
+    int descriptor = !is_direct      ? create_temporary(draft, exists ? &old : NULL)
+                     : standard >= 0 ? fcntl(standard, F_DUPFD_CLOEXEC, 0)
+                                     : open(path, O_WRONLY | O_CLOEXEC);
+    if (descriptor >= 0 && (draft->stream = fdopen(descriptor, "wb"))) return PLI_OK;
+    pli_status status =
+        is_direct || draft->temporary_path ? file_fail("write", path) : PLI_ERROR_MEMORY;
+    if (descriptor >= 0) close(descriptor);
+    if (descriptor >= 0 && draft->temporary_path) unlink(draft->temporary_path);
     forget(draft);
-    return PLI_ERROR_IO;
+    return status;
 }
 
 pli_status file_draft_commit(file_draft *draft) {
-    if (fflush(draft->stream) != 0 || ferror(draft->stream) || fsync(fileno(draft->stream)) != 0 ||
-        rename(draft->temporary_path, draft->path) != 0) {
+    if (fflush(draft->stream) != 0 || ferror(draft->stream) ||
+        (draft->temporary_path &&
+         (fsync(fileno(draft->stream)) != 0 || rename(draft->temporary_path, draft->path) != 0))) {
         file_fail("write", draft->path);
         file_draft_abandon(draft);
         return PLI_ERROR_IO;
@@ -108,7 +150,7 @@ pli_status file_draft_commit(file_draft *draft) {
 void file_draft_abandon(file_draft *draft) {
     if (draft->stream) {
         fclose(draft->stream);
-        unlink(draft->temporary_path);
+        if (draft->temporary_path) unlink(draft->temporary_path);
     }
     forget(draft);
 }

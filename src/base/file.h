@@ -5,13 +5,20 @@
 #include "base/text.h"
 
 #include <stdio.h>
+#include <sys/stat.h>
+
+static inline bool file_is_same(const struct stat *a, const struct stat *b) {
+    return a->st_dev == b->st_dev && a->st_ino == b->st_ino;
+}
 
 /* Appends the file's bytes to `contents`. */
 pli_status file_read(const char *path, text_buffer *contents);
 pli_status file_read_within(const char *path, int most_mib, text_buffer *contents);
 
 /* A file that appears under its name whole, or not at all. Write to `stream`, then commit or
- * abandon; commit reports any earlier write error. */
+ * abandon; commit reports any earlier write error. It has the permissions of the file that it
+ * replaces. A link is itself replaced, since its target may be shared, as in the hub's cache. A
+ * pipe or a device is written directly, and then there is no `temporary_path`. */
 typedef struct {
     FILE *stream;
     char *path, *temporary_path;

@@ -59,6 +59,8 @@ static pli_status map_file(gathered_shards *whole, const file_draft *file) {
     if (fflush(file->stream) != 0 || ferror(file->stream)) return file_fail("write", file->path);
     size_t bytes = (size_t)ftello(file->stream);
     if (bytes == 0) return PLI_OK;
+    if (!file->temporary_path)
+        return FAIL(PLI_ERROR_IO, "a sharded state is saved in a file, and %s is none", file->path);
     int descriptor = open(file->temporary_path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) return file_fail("read", file->temporary_path);
     void *mapping = mmap(NULL, bytes, PROT_READ, MAP_SHARED, descriptor, 0);
