@@ -4,7 +4,7 @@
 # Usage: arm64-libraries.sh FOLDER
 set -eu
 
-packages="libxxhash-dev libjansson-dev libpcre2-dev libutf8proc-dev libcurl4-openssl-dev libcmocka-dev"
+packages="libxxhash-dev libjansson-dev libpcre2-dev libutf8proc-dev nettle-dev libcurl4-openssl-dev libcmocka-dev"
 root=$1
 [ "$(cat "$root/packages.txt" 2>/dev/null)" != "$packages" ] || exit 0
 

@@ -28,7 +28,7 @@ pli_status cache_locate(repo_cache *cache, const hub_settings *settings, const c
     const char *slash = strchr(repo, '/');
     TRY(slash ? path_print(name, "models--%.*s--%s", (int)(slash - repo), repo, slash + 1)
               : path_print(name, "models--%s", repo));
-    digest hash = digest_sha1();
+    digest hash = digest_sha256();
     digest_add(&hash, settings->endpoint, strlen(settings->endpoint));
     digest_finish(&hash, cache->endpoint_hash);
     TRY(path_print(cache->folder, "%s/%s", settings->cache, name));

@@ -1,21 +1,21 @@
-/* SHA-1 and SHA-256 (FIPS 180-4), by which the hub names its files. */
+/* The hashes by which the hub names its files. */
 #ifndef PLIANT_LM_HUB_DIGEST_H
 #define PLIANT_LM_HUB_DIGEST_H
 
-#include <stddef.h>
-#include <stdint.h>
+#include <nettle/nettle-meta.h>
+#include <nettle/sha1.h>
+#include <nettle/sha2.h>
 
-enum { DIGEST_BLOCK_BYTES = 64, SHA1_DIGITS = 40, SHA256_DIGITS = 64 };
+enum { SHA1_DIGITS = 2 * SHA1_DIGEST_SIZE, SHA256_DIGITS = 2 * SHA256_DIGEST_SIZE };
 
 typedef struct {
-    void (*compress)(uint32_t *state, const uint8_t *block);
-    uint32_t state[8];
-    int state_words;
-    uint64_t length;
-    uint8_t pending[DIGEST_BLOCK_BYTES];
+    const struct nettle_hash *algorithm;
+    union {
+        struct sha1_ctx sha1;
+        struct sha256_ctx sha256;
+    } state;
 } digest;
 
-digest digest_sha1(void);
 digest digest_sha256(void);
 
 /* The SHA-1 that git gives a file of `size` bytes. */
