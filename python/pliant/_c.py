@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -137,29 +138,45 @@ class Turn:
 
     def __init__(self, what: str) -> None:
         self._what, self._lock = what, threading.RLock()
-        self._process = 0  # in which a call is in progress
+        self._in_call = self._abandoned = False
+        _turns[id(self)] = self
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
-        if self._process not in (0, os.getpid()):
+        if self._abandoned:
             raise RuntimeError(f"{self._what} was in use when this process was forked")
         with self._lock:
-            if self._process:
+            if self._in_call:
                 raise RuntimeError(f"{self._what} cannot be used from inside its own call")
             try:
-                self._process = os.getpid()
+                self._in_call = True
                 yield
             finally:
-                self._process = 0
+                self._in_call = False
 
     @contextlib.contextmanager
     def lent(self) -> Iterator[None]:
         """Lets a callback use the object, where the call in progress allows that."""
         try:
-            self._process = 0
+            self._in_call = False
             yield
         finally:
-            self._process = os.getpid()
+            self._in_call = True
+
+
+_turns = weakref.WeakValueDictionary[int, Turn]()
+
+
+def _abandon_turns() -> None:
+    """A child has only the thread that forked, so a lock that it cannot take now stays taken."""
+    for turn in list(_turns.values()):
+        if turn._lock.acquire(blocking=False):
+            turn._lock.release()
+        else:
+            turn._abandoned = True
+
+
+os.register_at_fork(after_in_child=_abandon_turns)
 
 
 def _log(_: Any, level: int, message: Any) -> None:

@@ -2,6 +2,7 @@
 #include "base/pool.h"
 
 #include "base/clock.h"
+#include "base/fork.h"
 #include "base/memory.h"
 
 #include <limits.h>
@@ -26,7 +27,7 @@ typedef struct {
 
 struct thread_pool {
     int threads, started; /* `started` counts the caller */
-    unsigned forks;       /* fork_count when the workers started */
+    unsigned forks;       /* fork_generation when the workers started */
     char apart[CACHE_LINE];
     atomic_uint job; /* odd while a job is open */
     atomic_int working, sleeping;
@@ -36,12 +37,6 @@ struct thread_pool {
     char apart_again[CACHE_LINE];
     pool_member members[];
 };
-
-static unsigned fork_count;
-
-static void count_fork(void) { fork_count++; }
-
-static void watch_forks(void) { pthread_atfork(NULL, NULL, count_fork); }
 
 /* Returns true now and then, after offering the core to whoever else wants it. */
 static bool spin(unsigned *spins) {
@@ -99,9 +94,7 @@ static void advance(thread_pool *pool, unsigned steps) {
 }
 
 static void start_workers(thread_pool *pool) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_forks);
-    pool->forks = fork_count;
+    pool->forks = fork_generation();
     pool->working = pool->sleeping = 0;
     sigset_t all, before; /* signals stay the host's business */
     sigfillset(&all);
@@ -115,7 +108,7 @@ static void start_workers(thread_pool *pool) {
 }
 
 static bool has_workers(const thread_pool *pool) {
-    return pool->started && pool->forks == fork_count;
+    return pool->started && pool->forks == fork_generation();
 }
 
 thread_pool *pool_new(int threads) {

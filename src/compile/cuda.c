@@ -1,6 +1,7 @@
 /* From a plan's nests to a cubin, by NVRTC. */
 #include "compile/compilation.h"
 
+#include "base/fork.h"
 #include "base/memory.h"
 #include "runtime/cuda/module.h"
 #include "runtime/cuda/nvrtc_builtins.h"
@@ -49,14 +50,14 @@ static struct { NVRTC_FUNCTIONS(FUNCTION_POINTER) } nvrtc;
 
 static pli_status open_nvrtc(void) {
     static const char *const names[] = {NVRTC_FUNCTIONS(FUNCTION_NAME)};
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static fork_safe_lock lock;
     static bool is_open;
-    pthread_mutex_lock(&lock);
+    lock_to_write(&lock);
     pli_status status =
         is_open ? PLI_OK : cuda_open_library("nvrtc", COUNT_OF(names), names, &nvrtc);
     if (!is_open && status == PLI_OK) open_nvrtc_builtins(*(void **)&nvrtc.nvrtcCompileProgram);
     is_open = status == PLI_OK;
-    pthread_mutex_unlock(&lock);
+    lock_release(&lock);
     return status;
 }
 

@@ -145,14 +145,10 @@ bool layout_suits(const stored_tensor *tensor, panel_request wanted) {
     return axis == NO_AXIS || tensor->borrowed || tensor->settled || tensor->shape[axis] < PANEL;
 }
 
-void layout_warn_of_decoding(pli_store *store, const stored_tensor *tensor) {
-    if (!store->has_dequantized)
-        pli_report(
-            PLI_LOG_WARNING,
-            "%s is needed in another layout, so it is now held in f32 %s %s; others may follow",
-            tensor->name, tensor->decoded ? "as well as" : "and not",
-            pli_quantization_name(quantization_of(tensor->format)));
-    store->has_dequantized = true;
+void layout_note_decoding(pli_store *store, const stored_tensor *tensor) {
+    if (store->first_decoded.name) return;
+    store->first_decoded =
+        (decoding_note){tensor->name, quantization_of(tensor->format), tensor->decoded != NULL};
 }
 
 pli_status layout_adapt(pli_store *store, stored_tensor *tensor, panel_request wanted) {
@@ -173,7 +169,7 @@ pli_status layout_adapt(pli_store *store, stored_tensor *tensor, panel_request w
     tensor->data = data;
     tensor->bytes = tensor->room = bytes;
     tensor->panel_axis = unpacking ? NO_AXIS : panel_axis;
-    if (tensor->format) layout_warn_of_decoding(store, tensor);
+    if (tensor->format) layout_note_decoding(store, tensor);
     placement_drop_decoded(tensor);
     tensor->format = 0;
     tensor->settled = unpacking;

@@ -89,7 +89,7 @@ pli_status placement_add_decoded(pli_store *store, stored_tensor *tensor) {
         status = copy->data ? placement_read(tensor, copy->data) : PLI_ERROR_MEMORY;
     }
     if (status == PLI_OK)
-        layout_warn_of_decoding(store, tensor);
+        layout_note_decoding(store, tensor);
     else
         placement_drop_decoded(tensor);
     store->version++;

@@ -226,7 +226,7 @@ pli_status pli_store_set_packed(pli_store *store, const char *name, const int64_
 
 pli_status pli_store_get_packed(pli_store *store, const char *name, void *data, size_t bytes) {
     TRY(store_check_arguments(store, name));
-    pthread_rwlock_rdlock(&store->lock);
+    lock_to_read(&store->lock);
     const stored_tensor *tensor = store_find(store, name);
     pli_status status = !tensor           ? store_missing(name)
                         : !tensor->format ? FAIL(PLI_ERROR_ARGUMENT, "%s is not quantised", name)
@@ -234,13 +234,13 @@ pli_status pli_store_get_packed(pli_store *store, const char *name, void *data, 
                             ? FAIL(PLI_ERROR_ARGUMENT, "%s takes %zu bytes, not %zu", name,
                                    tensor->bytes, data ? bytes : 0)
                             : tensor->device->copy(data, tensor->data, bytes);
-    pthread_rwlock_unlock(&store->lock);
+    lock_release(&store->lock);
     return status;
 }
 
 pli_status pli_store_get_weight_info(pli_store *store, const char *name, pli_weight_info *info) {
     TRY(store_check_arguments(store, name));
-    pthread_rwlock_rdlock(&store->lock);
+    lock_to_read(&store->lock);
     const stored_tensor *tensor = store_find(store, name);
     pli_weight_info known = {.bytes = tensor ? (int64_t)tensor->bytes : 0};
     if (tensor && tensor->format) {
@@ -249,7 +249,7 @@ pli_status pli_store_get_weight_info(pli_store *store, const char *name, pli_wei
         known.compute =
             tensor->format & FORMAT_INT8_ACTIVATIONS ? PLI_COMPUTE_AUTO : PLI_COMPUTE_F32;
     }
-    pthread_rwlock_unlock(&store->lock);
+    lock_release(&store->lock);
     return tensor ? options_write(info, &known, sizeof known, "pli_weight_info")
                   : store_missing(name);
 }

@@ -112,12 +112,12 @@ void pli_runner_detach(pli_runner *runner, pli_store *store) {
 
 static void lock_stores(const pli_runner *runner) {
     for (size_t i = 0; i < runner->attached_count; i++)
-        pthread_rwlock_rdlock(&runner->attached[i].store->lock);
+        lock_to_read(&runner->attached[i].store->lock);
 }
 
 static void unlock_stores(const pli_runner *runner) {
     for (size_t i = 0; i < runner->attached_count; i++)
-        pthread_rwlock_unlock(&runner->attached[i].store->lock);
+        lock_release(&runner->attached[i].store->lock);
 }
 
 static bool is_bound(const pli_runner *runner, const pli_program *plan) {
@@ -131,14 +131,14 @@ static bool is_bound(const pli_runner *runner, const pli_program *plan) {
 static pli_status adapt_state(const pli_runner *runner, pli_store *store, const device *on,
                               const plan_port *port) {
     unlock_stores(runner);
-    pthread_rwlock_wrlock(&store->lock);
+    lock_begin_change(&store->lock);
     stored_tensor *tensor = store_find(store, port->name);
     pli_status status = entry_check_kind(port, tensor->dtype, tensor->rank, tensor->shape);
     if (status == PLI_OK && !placement_choose(tensor, port))
         status = placement_add_decoded(store, tensor);
     if (status == PLI_OK)
         status = placement_adapt(store, placement_choose(tensor, port), on, port->panels);
-    pthread_rwlock_unlock(&store->lock);
+    store_end_change(store);
     lock_stores(runner);
     return status;
 }

@@ -10,10 +10,18 @@
 #include <limits.h>
 #include <string.h>
 
-pli_store *pli_store_new(void) {
-    pli_store *store = mem_zeroed(1, sizeof *store);
-    if (store) pthread_rwlock_init(&store->lock, NULL);
-    return store;
+pli_store *pli_store_new(void) { return mem_zeroed(1, sizeof(pli_store)); }
+
+void store_end_change(pli_store *store) {
+    decoding_note decoded = store->has_warned ? (decoding_note){0} : store->first_decoded;
+    store->has_warned |= decoded.name != NULL;
+    lock_end_change(&store->lock);
+    if (decoded.name)
+        pli_report(
+            PLI_LOG_WARNING,
+            "%s is needed in another layout, so it is now held in f32 %s %s; others may follow",
+            decoded.name, decoded.is_copy ? "as well as" : "and not",
+            pli_quantization_name(decoded.quantization));
 }
 
 static void release(stored_tensor *tensor) {
@@ -26,7 +34,6 @@ void pli_store_free(pli_store *store) {
     for (int i = 0; i < store->tensors.count; i++) release(store->tensors.items[i]);
     page_source_close(&store->pages);
     arena_free(&store->memory);
-    pthread_rwlock_destroy(&store->lock);
     mem_free(store);
 }
 
@@ -81,12 +88,12 @@ static pli_status install(pli_store *store, const char *name, stored_tensor *ten
 /* Adds a tensor: borrowed, a copy of `contents`, or zeros. */
 static pli_status add(pli_store *store, const char *name, stored_tensor *tensor,
                       const pli_tensor *contents) {
-    pthread_rwlock_wrlock(&store->lock);
+    lock_begin_change(&store->lock);
     if (!tensor->borrowed) tensor->data = pages_alloc(&store->pages, tensor->bytes);
     if (tensor->data && contents) tensor_copy(tensor->data, tensor->dtype, contents);
     pli_status status =
         tensor->data || tensor->borrowed ? install(store, name, tensor) : PLI_ERROR_MEMORY;
-    pthread_rwlock_unlock(&store->lock);
+    store_end_change(store);
     return status;
 }
 
@@ -103,17 +110,17 @@ pli_status pli_store_set(pli_store *store, const char *name, const pli_tensor *t
 
 pli_status store_add_filled(pli_store *store, const char *name, stored_tensor *tensor,
                             pli_status (*fill)(void *context), void *context) {
-    pthread_rwlock_wrlock(&store->lock);
+    lock_begin_change(&store->lock);
     tensor->data = pages_alloc(&store->pages, tensor->bytes);
-    pthread_rwlock_unlock(&store->lock);
+    store_end_change(store);
     pli_status status = !tensor->data ? PLI_ERROR_MEMORY : fill ? fill(context) : PLI_OK;
     if (status != PLI_OK) {
         release(tensor);
         return status;
     }
-    pthread_rwlock_wrlock(&store->lock);
+    lock_begin_change(&store->lock);
     status = install(store, name, tensor);
-    pthread_rwlock_unlock(&store->lock);
+    store_end_change(store);
     return status;
 }
 
@@ -177,17 +184,17 @@ static pli_status copy_entry(pli_store *store, const char *name, int64_t from, i
 
 pli_status pli_store_copy_entry(pli_store *store, const char *name, int64_t from, int64_t to) {
     TRY(store_check_arguments(store, name));
-    pthread_rwlock_wrlock(&store->lock);
+    lock_begin_change(&store->lock);
     pli_status status = copy_entry(store, name, from, to);
-    pthread_rwlock_unlock(&store->lock);
+    store_end_change(store);
     return status;
 }
 
 pli_status pli_store_resize(pli_store *store, const char *name, int64_t size) {
     TRY(store_check_arguments(store, name));
-    pthread_rwlock_wrlock(&store->lock);
+    lock_begin_change(&store->lock);
     pli_status status = resize(store, name, size);
-    pthread_rwlock_unlock(&store->lock);
+    store_end_change(store);
     return status;
 }
 
@@ -195,20 +202,20 @@ pli_status pli_store_get(pli_store *store, const char *name, pli_tensor *copy) {
     TRY(store_check_arguments(store, name));
     if (!copy) return FAIL(PLI_ERROR_ARGUMENT, "%s: the place for the copy is NULL", name);
     *copy = (pli_tensor){0};
-    pthread_rwlock_rdlock(&store->lock);
+    lock_to_read(&store->lock);
     const stored_tensor *tensor = store_find(store, name);
     pli_status status = tensor ? tensor_allocate(copy, tensor->dtype, tensor->rank, tensor->shape)
                                : store_missing(name);
     if (status == PLI_OK) status = placement_read(tensor, copy->data);
     if (status != PLI_OK) pli_tensor_free(copy);
-    pthread_rwlock_unlock(&store->lock);
+    lock_release(&store->lock);
     return status;
 }
 
 static pli_status expose(pli_store *store, const char *name, bool with_data, pli_tensor *view) {
     TRY(store_check_arguments(store, name));
     if (!view) return FAIL(PLI_ERROR_ARGUMENT, "%s: the place for the result is NULL", name);
-    (with_data ? pthread_rwlock_wrlock : pthread_rwlock_rdlock)(&store->lock);
+    (with_data ? lock_begin_change : lock_to_read)(&store->lock);
     stored_tensor *tensor = store_find(store, name);
     pli_status status = !tensor     ? store_missing(name)
                         : with_data ? placement_adapt(store, tensor, &cpu_device, NO_PANELS)
@@ -220,7 +227,10 @@ static pli_status expose(pli_store *store, const char *name, bool with_data, pli
         tensor->settled = true;
         tensor->views += tensor->views < INT_MAX;
     }
-    pthread_rwlock_unlock(&store->lock);
+    if (with_data)
+        store_end_change(store);
+    else
+        lock_release(&store->lock);
     return status;
 }
 
@@ -234,45 +244,45 @@ pli_status pli_store_view(pli_store *store, const char *name, pli_tensor *view) 
 
 void pli_store_end_view(pli_store *store, const char *name) {
     if (!store || !name) return;
-    pthread_rwlock_wrlock(&store->lock);
+    lock_begin_change(&store->lock);
     stored_tensor *tensor = store_find(store, name);
     if (tensor && tensor->views > 0 && --tensor->views == 0) store->version++;
-    pthread_rwlock_unlock(&store->lock);
+    store_end_change(store);
 }
 
 int pli_store_count(pli_store *store) {
     if (!store) return 0;
-    pthread_rwlock_rdlock(&store->lock);
+    lock_to_read(&store->lock);
     int count = store->tensors.count;
-    pthread_rwlock_unlock(&store->lock);
+    lock_release(&store->lock);
     return count;
 }
 
 const char *pli_store_name(pli_store *store, int index) {
     if (!store) return NULL;
-    pthread_rwlock_rdlock(&store->lock);
+    lock_to_read(&store->lock);
     const char *name =
         index >= 0 && index < store->tensors.count ? store->tensors.items[index]->name : NULL;
-    pthread_rwlock_unlock(&store->lock);
+    lock_release(&store->lock);
     return name;
 }
 
 bool pli_store_has(pli_store *store, const char *name) {
     if (!store || !name) return false;
-    pthread_rwlock_rdlock(&store->lock);
+    lock_to_read(&store->lock);
     bool found = store_find(store, name);
-    pthread_rwlock_unlock(&store->lock);
+    lock_release(&store->lock);
     return found;
 }
 
 int64_t pli_store_bytes(pli_store *store) {
     if (!store) return 0;
     size_t bytes = 0;
-    pthread_rwlock_rdlock(&store->lock);
+    lock_to_read(&store->lock);
     for (int i = 0; i < store->tensors.count; i++)
         for (const stored_tensor *tensor = store->tensors.items[i]; tensor;
              tensor = tensor->decoded)
             bytes += tensor->bytes;
-    pthread_rwlock_unlock(&store->lock);
+    lock_release(&store->lock);
     return (int64_t)bytes;
 }

@@ -2,12 +2,11 @@
 #ifndef PLIANT_RUNTIME_STORE_H
 #define PLIANT_RUNTIME_STORE_H
 
+#include "base/fork.h"
 #include "base/map.h"
 #include "base/pages.h"
 #include "kernels/quantized.h"
 #include "runtime/plan.h"
-
-#include <pthread.h>
 
 typedef struct stored_tensor {
     const char *name;
@@ -28,16 +27,26 @@ typedef struct stored_tensor {
     bool settled; /* viewed, or programs disagree about its layout: it stays row-major */
 } stored_tensor;
 
+typedef struct {
+    const char *name;
+    pli_quantization quantization;
+    bool is_copy;
+} decoding_note;
+
 struct pli_store {
     /* A running program reads under this lock; whatever moves or replaces a tensor writes. */
-    pthread_rwlock_t lock;
+    fork_safe_lock lock;
     uint64_t version; /* changes with any tensor's address, type or layout */
     arena memory;
     map by_name;
     VEC(stored_tensor *) tensors;
     page_source pages;
-    bool has_dequantized; /* which is worth one warning */
+    decoding_note first_decoded; /* which is worth one warning */
+    bool has_warned;
 };
+
+/* Ends lock_begin_change on the store's lock, and then gives any warning. */
+void store_end_change(pli_store *store);
 
 stored_tensor *store_find(const pli_store *store, const char *name);
 pli_status store_check_arguments(const pli_store *store, const char *name);
@@ -83,7 +92,7 @@ bool layout_suits(const stored_tensor *tensor, panel_request wanted);
 /* Makes it so. The caller holds the write lock. */
 pli_status layout_adapt(pli_store *store, stored_tensor *tensor, panel_request wanted);
 
-void layout_warn_of_decoding(pli_store *store, const stored_tensor *tensor);
+void layout_note_decoding(pli_store *store, const stored_tensor *tensor);
 
 /* What plan_port.layout describes. */
 void layout_describe(const stored_tensor *tensor, panel_request wanted, int64_t *layout);

@@ -1,6 +1,7 @@
 """Threads, fork, signals and memory. Each has a process of its own, to show that it survives."""
 
 import gc
+import json
 import pathlib
 import subprocess
 import sys
@@ -111,6 +112,61 @@ def test_forks_amid_tracing_and_an_exit_amid_calls():
             time.sleep(0.013)
             if (child := os.fork()) == 0:
                 os._exit(int(pliant.jit(lambda x: x[1:].shape[0])(big) != 599))
+            assert os.waitpid(child, 0)[1] == 0
+    """)
+
+
+def test_a_child_is_refused_a_model_that_another_thread_was_using(tmp_path):
+    config = {"model_type": "gpt2", "vocab_size": 8, "n_embd": 8, "n_layer": 1, "n_head": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    run(f"""
+        model = pliant.lm.load({str(tmp_path)!r}, from_scratch=True)
+        inside, done = threading.Event(), threading.Event()
+
+        def in_child(function):
+            if (child := os.fork()) == 0:
+                signal.alarm(30)
+                try:
+                    function()
+                except RuntimeError as error:
+                    os._exit(3 if "was in use when this process was forked" in str(error) else 1)
+                os._exit(0)
+            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+
+        def pause(_):  # a callback may use the model, so no call seems to be in progress
+            outcomes.append(in_child(lambda: model.info))
+            inside.set()
+            done.wait()
+
+        outcomes = []
+        thread = threading.Thread(target=model.train, args=[[[1, 2]]], kwargs=dict(on_step=pause))
+        thread.start()
+        inside.wait()
+        outcomes.append(in_child(lambda: model.info))
+        done.set()
+        thread.join()
+        outcomes.append(in_child(lambda: model.info))
+        assert outcomes == [0, 3, 0], outcomes
+    """)
+
+
+def test_a_child_writes_to_a_store_that_another_thread_was_reading():
+    run("""
+        store = pliant.Store({"w": big})
+        multiply = pliant.jit(lambda x: x @ store["w"])
+
+        def multiply_for_ever():
+            while True:
+                multiply(big)
+
+        multiply(big)
+        threading.Thread(target=multiply_for_ever, daemon=True).start()
+        for _ in range(5):
+            time.sleep(0.003)
+            if (child := os.fork()) == 0:
+                signal.alarm(30)
+                store["w"] = 2 * big
+                os._exit(int((multiply(big) != 1200).any()))
             assert os.waitpid(child, 0)[1] == 0
     """)
 

@@ -5,6 +5,7 @@
 
 #include <dirent.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -68,6 +69,42 @@ RIG_TEST(a_child_runs_and_compiles_after_fork) {
     assert_true(computes(r->runner, p.program, &p));
     int status;
     assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+}
+
+typedef struct {
+    product p;
+    atomic_bool done;
+} busy_store;
+
+static void *run_and_write_until_done(void *context) {
+    busy_store *busy = context;
+    pli_runner *runner = pli_runner_new(&(pli_runner_options){sizeof(pli_runner_options), 1});
+    pli_runner_attach(runner, busy->p.store);
+    while (!busy->done) {
+        computes(runner, busy->p.program, &busy->p);
+        pli_store_set(busy->p.store, "other", &busy->p.x, PLI_F64);
+    }
+    pli_runner_free(runner);
+    return NULL;
+}
+
+RIG_TEST(a_child_writes_to_a_store_that_another_thread_was_using) {
+    busy_store busy = {.p = make_product(r, g, true)};
+    pthread_t thread;
+    assert_int_equal(pthread_create(&thread, NULL, run_and_write_until_done, &busy), 0);
+    int status = 0;
+    for (int round = 0; round < 20 && status == 0; round++) {
+        usleep(500);
+        pid_t child = fork();
+        if (child == 0) {
+            alarm(HANG_SECONDS / 4);
+            _exit(pli_store_set(r->store, "other", &busy.p.x, PLI_F32) != PLI_OK);
+        }
+        assert_int_equal(waitpid(child, &status, 0), child);
+    }
+    busy.done = true;
+    pthread_join(thread, NULL);
     assert_int_equal(status, 0);
 }
 
@@ -152,6 +189,7 @@ int main(void) {
     alarm(HANG_SECONDS);
     const struct CMUnitTest tests[] = {
         ON(NATIVE, a_child_runs_and_compiles_after_fork),
+        ON(NATIVE, a_child_writes_to_a_store_that_another_thread_was_using),
         ON(NATIVE, threads_share_programs_and_a_store),
         ON(INTERPRETER, threads_share_programs_and_a_store),
         ON(NATIVE, subnormals_survive_loading_and_running),

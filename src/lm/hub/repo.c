@@ -10,6 +10,7 @@
 
 #include <stdio.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -188,6 +189,7 @@ static pli_status store(hub_repo *repo, const commit_id *commit, const remote_fi
     pli_status status =
         have_blob ? PLI_OK : download_file(&repo->client, file, blob, &repo->options);
     if (status == PLI_OK) status = cache_link_blob(&repo->cache, file->etag, commit, file->name);
+    flock(lock, LOCK_UN); /* a child forked meanwhile would keep it past the close */
     close(lock);
     return status;
 }

@@ -1,6 +1,7 @@
 /* Opening the driver and cuBLASLt. They stay open, with the context, until the process ends. */
 #include "runtime/cuda/driver.h"
 
+#include "base/fork.h"
 #include "base/memory.h"
 #include "pliant_cuda.h"
 
@@ -109,11 +110,11 @@ static pli_status open_gpu(void) {
 }
 
 pli_status cuda_open(void) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    pthread_mutex_lock(&lock);
+    static fork_safe_lock lock;
+    lock_to_write(&lock);
     pli_status status = opened_gpu ? PLI_OK : open_gpu();
     if (status == PLI_OK) opened_gpu = &cuda_device;
-    pthread_mutex_unlock(&lock);
+    lock_release(&lock);
     return status;
 }
 

@@ -1,5 +1,6 @@
 /* Device memory: for stores, and for results that stay on the device. */
 #include "base/memory.h"
+#include "base/fork.h"
 #include "base/tensor.h"
 #include "runtime/cuda/driver.h"
 
@@ -19,18 +20,18 @@ typedef struct result_block {
 } result_block;
 
 static struct {
-    pthread_mutex_t lock;
+    fork_safe_lock lock;
     result_block *unused; /* the latest first */
     size_t used_bytes, peak_bytes;
-} results = {.lock = PTHREAD_MUTEX_INITIALIZER};
+} results;
 
 static void keep_unused(size_t most) {
-    pthread_mutex_lock(&results.lock);
+    lock_begin_change(&results.lock);
     result_block **link = &results.unused;
     for (size_t kept = 0; *link && (kept += (*link)->bytes) <= most;) link = &(*link)->next;
     result_block *rest = *link;
     *link = NULL;
-    pthread_mutex_unlock(&results.lock);
+    lock_end_change(&results.lock);
     while (rest) {
         result_block *block = rest;
         rest = block->next;
@@ -42,21 +43,21 @@ static void keep_unused(size_t most) {
 /* It calls no driver function, so it is safe in any thread, and while the process ends. */
 static void release_result(tensor_owner *owner) {
     result_block *block = (result_block *)owner;
-    pthread_mutex_lock(&results.lock);
+    lock_begin_change(&results.lock);
     results.used_bytes -= block->bytes;
     block->next = results.unused;
     results.unused = block;
-    pthread_mutex_unlock(&results.lock);
+    lock_end_change(&results.lock);
 }
 
 static result_block *take_block(size_t bytes, CUstream stream) {
-    pthread_mutex_lock(&results.lock);
+    lock_begin_change(&results.lock);
     result_block **link = &results.unused;
     while (*link && ((*link)->bytes != bytes || (*link)->stream != stream)) link = &(*link)->next;
     result_block *block = *link;
     if (block) *link = block->next;
     size_t most = results.peak_bytes + KEPT_BYTES;
-    pthread_mutex_unlock(&results.lock);
+    lock_end_change(&results.lock);
     if (!block) {
         keep_unused(most);
         if (!(block = mem_alloc(sizeof *block))) return NULL;
@@ -66,10 +67,10 @@ static result_block *take_block(size_t bytes, CUstream stream) {
         mem_free(block);
         return NULL;
     }
-    pthread_mutex_lock(&results.lock);
+    lock_begin_change(&results.lock);
     results.used_bytes += bytes;
     if (results.used_bytes > results.peak_bytes) results.peak_bytes = results.used_bytes;
-    pthread_mutex_unlock(&results.lock);
+    lock_end_change(&results.lock);
     return block;
 }
 
