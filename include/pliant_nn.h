@@ -96,7 +96,7 @@ typedef enum {
     PLI_BETA2,         /* AdamW; default 0.999 */
     PLI_EPSILON,       /* AdamW; default 1e-8 */
     PLI_MOMENTUM,      /* SGD with momentum; default 0.9 */
-    PLI_CLIP_NORM,     /* of all gradients together, so for PLI_ALL_GROUPS; default 1; 0 is off */
+    PLI_CLIP_NORM, /* of all gradients together, so for PLI_ALL_GROUPS; default 0, which is off */
 } pli_hyperparameter;
 
 #define PLI_ALL_GROUPS (-1)

@@ -133,6 +133,7 @@ pli_train_state *llama_train_state(pli_store *store) {
     pli_train_state *state = pli_train_state_new(
         &(pli_train_state_options){.size = sizeof(pli_train_state_options), .store = store});
     pli_status status = pli_train_state_set(state, PLI_ALL_GROUPS, PLI_LEARNING_RATE, 1e-3);
+    if (status == PLI_OK) status = pli_train_state_set(state, PLI_ALL_GROUPS, PLI_CLIP_NORM, 1);
     for (int i = 0; status == PLI_OK && i < pli_store_count(store); i++)
         status = pli_train_state_add(state, pli_store_name(store, i), NULL, NULL);
     if (status == PLI_OK) return state;

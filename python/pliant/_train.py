@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -28,12 +29,12 @@ from ._c import (
 from ._call import Call, Resource, Signature
 from ._errors import ArgumentError
 from ._export import state_path_of
-from ._interop import NUMPY_DTYPES, is_array
-from ._native import Buffer
+from ._interop import NUMPY_DTYPES, is_array, is_torch
 from ._objective import Objective, Parameter, Skeleton, signature_of_batch
 from ._ranks import Communicator, before_collective, several, turn_of
 from ._store import Path, Store, adopted, path_of, tensor_of, write_tensors
 from ._tree import flatten
+from ._tying import Tied, refuse_overlaps, tie
 from .optim import SGD, AdamW
 
 Loss = Callable[..., Any]
@@ -144,6 +145,20 @@ def _selects(selection: Selection, name: str, array: Any) -> bool:
     return any(f"{name}.".startswith(f"{prefix}.") for prefix in selection)
 
 
+def _is_frozen_in_torch(array: Any) -> bool:
+    """Only a Parameter tells: no entry of a state_dict() needs a gradient."""
+    is_parameter = is_torch(array) and isinstance(array, sys.modules["torch"].nn.Parameter)
+    return is_parameter and not array.requires_grad
+
+
+def _role_of(tied: Tied, frozen: Selection, model_state: Selection) -> int:
+    """What is said of one of its names holds for all."""
+    if any(_selects(model_state, *entry) for entry in tied.entries):
+        return int(lib.PLI_MODEL_STATE)
+    stays = any(_selects(frozen, name, x) or _is_frozen_in_torch(x) for name, x in tied.entries)
+    return int(lib.PLI_FROZEN if stays or "f" not in tied.buffer.dtype else lib.PLI_TRAINED)
+
+
 def _optimizer_kind(optimizers: Sequence[AdamW | SGD]) -> int:
     if len({type(optimizer) for optimizer in optimizers}) != 1:
         raise ArgumentError("optimizer: expected one or more, all of one kind")
@@ -164,10 +179,11 @@ def _finish(objective: Objective, call: Call, status: int) -> None:
 class TrainState(Resource):
     """The one copy of parameters, gradients, optimizer state, counters and the random seed.
 
-    `params` is a tree, whose arrays are copied in and named like "layers.0.weight". An array that
-    is in it twice is tied. Floats are trained, as f32, except those that `frozen` or `model_state`
+    `params` is a tree, whose arrays are copied in and named like "layers.0.weight". Entries that
+    are the same array, or the same memory as in a `state_dict()`, are tied. Floats are trained, as
+    f32, except a torch Parameter that needs no gradient, and those that `frozen` or `model_state`
     selects: each lists names or their beginnings, or is a function of a name and an array. A loss
-    may write to model state in place, as to a running mean.
+    may write to model state in place, as to a running mean. A `clip_norm` of 0 clips nothing.
 
     A loss is `loss(params, *batch)`, traced as by `pliant.jit`. It returns the sum of the loss and
     the number of targets that it sums over, or a lone scalar, which counts as one target.
@@ -182,7 +198,7 @@ class TrainState(Resource):
         params: Any,
         optimizer: AdamW | SGD | Sequence[AdamW | SGD] | None = None,
         *,
-        clip_norm: float = 1.0,
+        clip_norm: float = 0.0,
         seed: int = 0,
         frozen: Selection = (),
         model_state: Selection = (),
@@ -212,10 +228,17 @@ class TrainState(Resource):
             for prefix in () if callable(selection) else selection:
                 if not any(_selects([prefix], name, None) for name in names):
                     raise ArgumentError(f"no parameter is named {prefix}")
+        ties = tie(
+            (name, array)
+            for name, (_, array, static) in zip(names, leaves, strict=True)
+            if is_array(array) and not static
+        )
+        roles = [_role_of(tied, frozen, model_state) for tied in ties]
+        refuse_overlaps(ties, [role != lib.PLI_FROZEN for role in roles])
         added: dict[int, Parameter] = {}
-        for name, (_, array, static) in zip(names, leaves, strict=True):
-            if is_array(array) and not static and id(array) not in added:
-                added[id(array)] = self._add(name, array, optimizers, frozen, model_state)
+        for tied, role in zip(ties, roles, strict=True):
+            parameter = self._add(tied, role, optimizers)
+            added |= {id(array): parameter for _, array in tied.entries}
         self._skeleton = Skeleton(structure, tuple(added.get(id(x.value), x.value) for x in leaves))
 
         self.set(clip_norm=clip_norm)
@@ -226,21 +249,14 @@ class TrainState(Resource):
             unused = ["where"] + ["momentum"] * (kind == lib.PLI_SGD)
             self.set(group=group, **{k: v for k, v in numbers.items() if k not in unused})
 
-    def _add(
-        self,
-        name: str,
-        array: Any,
-        optimizers: Sequence[AdamW | SGD],
-        frozen: Selection,
-        model_state: Selection,
-    ) -> Parameter:
-        buffer, role, group = Buffer(array, name), lib.PLI_TRAINED, 0
-        if _selects(model_state, name, array):
-            role = lib.PLI_MODEL_STATE
-        elif _selects(frozen, name, array) or "f" not in buffer.dtype:
-            role = lib.PLI_FROZEN
-        else:
-            groups = [i for i, x in enumerate(optimizers) if not x.where or x.where(name, array)]
+    def _add(self, tied: Tied, role: int, optimizers: Sequence[AdamW | SGD]) -> Parameter:
+        name, buffer, group = tied.name, tied.buffer, 0
+        if role == lib.PLI_TRAINED:
+            groups = [
+                i
+                for i, x in enumerate(optimizers)
+                if not x.where or any(x.where(*entry) for entry in tied.entries)
+            ]
             if not groups:
                 raise ArgumentError(f"{name}: no optimizer takes it, and it is not frozen")
             group = groups[0]

@@ -15,7 +15,7 @@ static const struct {
     [PLI_BETA2] = {"beta2", 0.999, 1},
     [PLI_EPSILON] = {"epsilon", 1e-8, INFINITY},
     [PLI_MOMENTUM] = {"momentum", 0.9, INFINITY},
-    [PLI_CLIP_NORM] = {"clip_norm", 1, INFINITY},
+    [PLI_CLIP_NORM] = {"clip_norm", 0, INFINITY},
 };
 
 const char *hyperparameter_name(pli_hyperparameter which) { return hyperparameters[which].name; }

@@ -63,7 +63,6 @@ static inline pli_train_state *new_state(pli_optimizer optimizer, double rate) {
     pli_train_state *state = pli_train_state_new(&options);
     assert_made(state);
     set_all(state, PLI_LEARNING_RATE, rate);
-    set_all(state, PLI_CLIP_NORM, 0);
     return state;
 }
 

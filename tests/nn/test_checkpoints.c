@@ -58,7 +58,10 @@ static trainer noisy_trainer(int64_t seed) {
 
 /* Epochs in different orders, with warm-up. Steps and epochs end at different positions. */
 static void train_between(trainer *t, int64_t position, int64_t end) {
-    if (position == 0) assert_ok(pli_train_state_set(t->state, 1, PLI_WEIGHT_DECAY, 0.25));
+    if (position == 0) { /* a resumed state has these from its checkpoint */
+        assert_ok(pli_train_state_set(t->state, 1, PLI_WEIGHT_DECAY, 0.25));
+        set_all(t->state, PLI_CLIP_NORM, 1);
+    }
     for (; position < end; position++) {
         int64_t record = position * (position / RECORDS + 2) % RECORDS,
                 step = state_info(t->state).steps;

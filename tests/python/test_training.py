@@ -17,7 +17,7 @@ def weighted(params, x):
 
 
 def test_rates_and_lengths_share_one_program():
-    state = pliant.TrainState({"w": one(1)}, SGD(), clip_norm=0)
+    state = pliant.TrainState({"w": one(1)}, SGD())
     read = pliant.jit(lambda: state.params["w"] * 1)
     seen = []
     for n, rate in enumerate([0.5, 0.25, 0.125, 0], 1):
@@ -30,7 +30,7 @@ def test_rates_and_lengths_share_one_program():
 
 
 def test_micro_batches_are_weighted_by_their_targets():
-    state = pliant.TrainState({"w": one(1)}, SGD(0.1), clip_norm=0)
+    state = pliant.TrainState({"w": one(1)}, SGD(0.1))
     state.accumulate(weighted, one(100))
     state.discard_gradients()
     for x in [4], [2, 2, 2], []:
@@ -44,7 +44,7 @@ def test_tied_frozen_and_grouped_parameters():
     tied = one(3)
     params = {"emb": tied, "head": tied, "fixed": [one(1)], "bias": one(0), "power": 1}
     optimizers = [SGD(1.0, where=lambda name, array: name == "bias"), SGD(0.1)]
-    state = pliant.TrainState(params, optimizers, clip_norm=0, frozen=["fixed"])
+    state = pliant.TrainState(params, optimizers, frozen=["fixed"])
     state.step(lambda p: (p["emb"] * p["head"] * p["fixed"][0] ** p["power"] + p["bias"]).sum())
     after = state.params
     assert after["emb"] is after["head"] and after["emb"] == np.float32(2.4)

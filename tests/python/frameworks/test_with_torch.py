@@ -23,6 +23,20 @@ def test_tensors_pass_without_a_copy(dtype):
         assert doubled.dtype == dtype and torch.equal(doubled, x * 2)
 
 
+@pytest.mark.parametrize("keep_vars", [False, True])
+def test_a_state_dict_trains_as_its_module_does(keep_vars):
+    module = torch.nn.Module()
+    module.a = module.b = torch.nn.Parameter(torch.tensor([3.0]))
+    module.c = torch.nn.Parameter(torch.ones(1), requires_grad=not keep_vars)
+    state = pliant.TrainState(module.state_dict(keep_vars=keep_vars), pliant.optim.SGD(0.1))
+    state.step(lambda p: (p["a"] * p["b"] + p["c"]).sum())
+    (module.a * module.b + module.c).sum().backward()
+    torch.optim.SGD(module.parameters(), 0.1).step()
+    assert module.a.item() == pytest.approx(2.4)
+    for name, tensor in module.state_dict().items():
+        assert state.params[name] == pytest.approx(tensor.item())
+
+
 def test_tensors_that_cannot_be_read_or_written_are_named():
     @pliant.jit
     def f(x):
