@@ -34,8 +34,9 @@ static const sym *read_slot(const slot_reader *r, slot at) {
     sym_pool *pool = &r->c->graph->syms;
     const formula_instruction *step = instruction_at(r, at);
     if (!step || step->kind == SYM_CONSTANT) return sym_constant(pool, step ? step->constant : 0);
-    return r->values[at] =
-               sym_combine(pool, step->kind, read_slot(r, step->a), read_slot(r, step->b));
+    const sym *x = sym_combine(pool, step->kind, read_slot(r, step->a), read_slot(r, step->b));
+    bool is_long = x->weight > PART_WEIGHT / 2 || x->term_count > PART_TERMS;
+    return r->values[at] = is_long ? sym_name(pool, x) : x;
 }
 
 static void add_part(compilation *c, byte_formula *formula, const sym *part) {

@@ -68,6 +68,11 @@ static void print_symbols(text_buffer *out, const sym_pool *pool) {
         if (symbol->divisor > 1) text_printf(out, ", a multiple of %" PRId64, symbol->divisor);
         text_add(out, "\n");
     }
+    for (int i = 0; i < pool->names.count; i++) {
+        text_printf(out, "  $%d = ", i);
+        sym_print_with_names(out, pool->names.items[i]->a);
+        text_add(out, "\n");
+    }
     if (!shown) text_add(out, "symbols: none\n");
 }
 
@@ -140,6 +145,12 @@ static void json_symbols(text_buffer *out, const sym_pool *pool) {
         if (symbol->min != INT64_MIN) text_printf(out, ",\"min\":%" PRId64, symbol->min);
         if (symbol->max != INT64_MAX) text_printf(out, ",\"max\":%" PRId64, symbol->max);
         text_printf(out, ",\"divisor\":%" PRId64 "}", symbol->divisor);
+    }
+    text_add(out, "],\"definitions\":[");
+    for (int i = 0; i < pool->names.count; i++) {
+        text_add(out, i ? ",\"" : "\"");
+        sym_print_with_names(out, pool->names.items[i]->a);
+        text_add(out, "\"");
     }
     text_add(out, "]");
 }

@@ -3,15 +3,14 @@
 
 #include "base/scalar.h"
 
-#include <string.h>
-
 enum { AFFINE_DEPTH = 4 };
 
 const pli_value *through_views(const pli_value *node, const sym **index) {
     for (; def_of(node)->kind == CLASS_VIEW; node = node->args[0]) {
         const sym *source[PLI_MAX_RANK] = {NULL};
         def_of(node)->source_index(node, index, source);
-        memcpy(index, source, sizeof source);
+        for (int axis = 0; axis < PLI_MAX_RANK; axis++) /* the starts of slices add up */
+            index[axis] = source[axis] ? sym_abbreviate(syms_of(node), source[axis]) : NULL;
     }
     return node;
 }

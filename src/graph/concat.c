@@ -47,6 +47,25 @@ const op_def op_concat = {"concat",
                           .element = concat_element,
                           .gradient = concat_gradient};
 
+/* A long sum of sizes takes a name, by way of a slice of the whole. */
+static pli_value *join_group(pli_graph *g, int axis, int count, pli_value *const *parts) {
+    pli_value *whole = node_of(OP_concat, count, parts, ATTRS(sym_constant(&g->syms, axis)));
+    if (!whole || !sym_is_long(whole->shape[axis])) return whole;
+    return pli_narrow(whole, axis, pli_int(g, 0),
+                      size_value(g, sym_abbreviate(&g->syms, whole->shape[axis])));
+}
+
+/* How many of the parts, and at least two, to join before their sizes' sum gets too long. */
+static int group_size(pli_graph *g, int axis, int count, pli_value *const *parts) {
+    const sym *sum = sym_constant(&g->syms, 0);
+    for (int i = 0; i < count; i++) {
+        if (!parts[i] || axis >= parts[i]->rank) break;
+        if (i >= 2 && sym_is_long(sum)) return i;
+        sum = sym_add(&g->syms, sum, parts[i]->shape[axis]);
+    }
+    return count;
+}
+
 static pli_value *join(pli_graph *g, int axis, int count, pli_value *const *parts) {
     if (!resolve_axis(g, parts[0]->rank, &axis)) return NULL;
     if (count == 1) return parts[0];
@@ -57,7 +76,16 @@ static pli_value *join(pli_graph *g, int axis, int count, pli_value *const *part
     }
     pli_dtype dtype = promote_values(count, parts);
     for (int i = 0; i < count; i++) args[i] = pli_cast(parts[i], dtype);
-    return node_of(OP_concat, count, args, ATTRS(sym_constant(&g->syms, axis)));
+    while (count > 1) {
+        int groups = 0;
+        for (int at = 0, size; at < count; at += size) {
+            size = group_size(g, axis, count - at, args + at);
+            args[groups++] = size == 1 ? args[at] : join_group(g, axis, size, args + at);
+            if (!args[groups - 1]) return NULL;
+        }
+        count = groups;
+    }
+    return args[0];
 }
 
 pli_value *pli_concat(int axis, int count, pli_value *const *parts) {

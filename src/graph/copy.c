@@ -5,6 +5,7 @@ copier copier_new(const pli_graph *source, pli_graph *target, arena *memory) {
     return (copier){.target = target,
                     .memory = memory,
                     .symbols = ARENA_NEW(memory, const sym *, source->syms.symbols.count),
+                    .names = ARENA_NEW(memory, const sym *, source->syms.names.count),
                     .copies = ARENA_NEW(memory, pli_value *, source->node_count)};
 }
 
@@ -31,8 +32,9 @@ static const sym *copy_symbol(void *context, const sym *symbol) {
 }
 
 const sym *copy_sym(const copier *c, const sym *x) {
-    return graph_failed(c->target) ? sym_constant(&c->target->syms, 0)
-                                   : sym_rewrite(&c->target->syms, x, copy_symbol, (void *)c);
+    return graph_failed(c->target)
+               ? sym_constant(&c->target->syms, 0)
+               : sym_rewrite(&c->target->syms, x, c->names, copy_symbol, (void *)c);
 }
 
 pli_value *copy_as_port(copier *c, op_id op, const char *name, const pli_value *like) {

@@ -9,6 +9,7 @@ typedef struct {
     pli_graph *target;
     arena *memory;       /* has an escape */
     const sym **symbols; /* by the source's indices */
+    const sym **names;   /* likewise */
     pli_value **copies;  /* by the source's ids; the caller fills in those of the ports */
     const bool *needed;  /* likewise; NULL for all */
 

@@ -57,11 +57,11 @@ bool graph_failed(pli_graph *graph) {
     return graph->status != PLI_OK;
 }
 
-void print_type(text_buffer *out, const pli_value *x) {
+void print_type_with(text_buffer *out, const pli_value *x, sym_printer *print_size) {
     text_add(out, pli_dtype_name(x->dtype));
     for (int axis = 0; axis < x->rank; axis++) {
         text_add(out, axis ? "," : "[");
-        sym_print(out, x->shape[axis]);
+        print_size(out, x->shape[axis]);
     }
     text_add(out, x->rank ? "]" : "");
 }

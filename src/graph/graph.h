@@ -6,7 +6,7 @@
 #include "graph/op.h"
 #include "sym/relation.h"
 
-enum { MAX_NAMED_OPERANDS = 4, MAX_SCOPES = 64, GRAPH_TEXT_VERSION = 1 };
+enum { MAX_NAMED_OPERANDS = 4, MAX_SCOPES = 64, GRAPH_TEXT_VERSION = 2 };
 
 typedef struct graph_block graph_block; /* see loop.h */
 
@@ -127,7 +127,10 @@ bool graph_out_of_memory(pli_graph *graph);
 /* Text that lives as long as the graph; never NULL. */
 const char *graph_show(pli_graph *graph, const sym *x);
 const char *graph_context(pli_graph *graph); /* "block3/mlp: matmul(h)" */
-void print_type(text_buffer *out, const pli_value *x);
+void print_type_with(text_buffer *out, const pli_value *x, sym_printer *print_size);
+static inline void print_type(text_buffer *out, const pli_value *x) {
+    print_type_with(out, x, sym_print);
+}
 void print_real(text_buffer *out, double value);
 
 /* ---- Nodes (node.c) ---- */

@@ -151,7 +151,8 @@ pli_value *pli_arange(pli_value *start, pli_value *stop) {
     const sym *first = size_of(g, start, "start"), *end = size_of(g, stop, "stop");
     if (!first || !end) return NULL;
     pli_value *steps =
-        iota_of(g, sym_max(&g->syms, sym_sub(&g->syms, end, first), sym_constant(&g->syms, 0)));
+        iota_of(g, sym_abbreviate(&g->syms, sym_max(&g->syms, sym_sub(&g->syms, end, first),
+                                                    sym_constant(&g->syms, 0))));
     return sym_is(first, 0) ? steps : pli_add(steps, start);
 }
 

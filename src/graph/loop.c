@@ -1,6 +1,8 @@
 /* The loop op: its rule, and the types of its results. See loop.h. */
 #include "graph/loop.h"
 
+#include "base/memory.h"
+
 #include <stdio.h>
 
 pli_graph *body_new(pli_graph *graph) {
@@ -31,7 +33,14 @@ static const sym *given_size(void *context, const sym *symbol) {
 }
 
 static const sym *outer_size(const pli_value *loop, const sym *size) {
-    return sym_rewrite(syms_of(loop), size, given_size, (void *)loop);
+    const sym **names = size->last_name ? mem_zeroed((size_t)size->last_name, sizeof(sym *)) : NULL;
+    if (size->last_name && !names) {
+        graph_out_of_memory(loop->graph);
+        return sym_constant(syms_of(loop), 0);
+    }
+    const sym *outer = sym_rewrite(syms_of(loop), size, names, given_size, (void *)loop);
+    mem_free(names);
+    return outer;
 }
 
 /* ---- The rule ---- */

@@ -260,6 +260,7 @@ static pli_value *fold_sizes(pli_graph *g, op_id op, pli_dtype dtype, int count,
     const sym *size = apply_to_sizes(g, op, dtype, args[0]->attrs[0], args[count > 1]->attrs[0],
                                      args[count - 1]->attrs[0]);
     if (op_table[op]->types == TYPES_COMPARE) dtype = PLI_BOOL;
+    if (size && dtype != PLI_BOOL) size = sym_abbreviate(&g->syms, size);
     return size ? node_make((pli_value){
                       .graph = g, .op = OP_size, .dtype = dtype, .attr_count = 1, .attrs = &size})
                 : NULL;

@@ -47,8 +47,7 @@ static void write_key(text_buffer *key, const pli_value *draft) {
 
 static bool needs_block(void *context, const sym *atom) {
     (void)context;
-    if (atom->kind == SYM_SYMBOL) return !atom->declared;
-    return (atom->kind == SYM_FLOOR_DIV || atom->kind == SYM_MOD) && !sym_is_constant(atom->b);
+    return atom->kind == SYM_SYMBOL ? !atom->declared : atom->divides;
 }
 
 /* Literals outlive the block that made them, and so do sizes that neither use its index nor rely on

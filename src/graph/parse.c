@@ -140,6 +140,22 @@ static pli_status read_symbol(parser *p) {
     return PLI_OK;
 }
 
+static pli_status read_definition(parser *p) {
+    sym_pool *syms = &p->graph->syms;
+    const char *label = p->at - 1;
+    size_t length = 1 + strspn(p->at, "0123456789");
+    const sym *size;
+    if (length == 1) return expected(p, "a number");
+    p->at = label + length;
+    TRY(need(p, "="));
+    TRY(read_sym(p, &size));
+    if (sym_find(syms, label, length))
+        return FAIL(PLI_ERROR_FORMAT, "%.*s is defined twice", (int)length, label);
+    return map_put(&syms->by_name, syms->memory, label, length, (void *)sym_name(syms, size))
+               ? PLI_OK
+               : PLI_ERROR_MEMORY;
+}
+
 static pli_status read_argument(parser *p) {
     const char *name;
     TRY(read_word(p, &name));
@@ -281,6 +297,7 @@ static pli_status read_statement(parser *p) {
         pli_status (*read)(parser *);
     } statements[] = {{"%", read_node},
                       {"symbol", read_symbol},
+                      {"$", read_definition},
                       {"argument", read_argument},
                       {"require", read_requirement},
                       {"check", read_check},
@@ -298,9 +315,9 @@ static pli_status read_version(parser *p) {
     int64_t version;
     if (!take(p, "pliant") || !take(p, "graph")) return expected(p, "\"pliant graph\"");
     TRY(read_integer(p, &version));
-    if (version == GRAPH_TEXT_VERSION) return PLI_OK;
+    if (version >= 1 && version <= GRAPH_TEXT_VERSION) return PLI_OK;
     return FAIL(PLI_ERROR_UNSUPPORTED,
-                "this is version %" PRId64 " of the format, and Pliant %s reads version %d",
+                "this is version %" PRId64 " of the format, and Pliant %s reads versions 1 to %d",
                 version, PLI_VERSION, GRAPH_TEXT_VERSION);
 }
 

@@ -10,6 +10,7 @@
 typedef struct {
     text_buffer out;
     int *numbers; /* by id: the place in the walk, which is the same for equal graphs */
+    bool has_names;
 } printer;
 
 static void print_string(text_buffer *out, const char *string) {
@@ -41,7 +42,7 @@ static void print_value(printer *p, const char *before, const pli_value *node) {
 
 static void print_sym(printer *p, const char *before, const sym *x) {
     text_add(&p->out, before);
-    sym_print(&p->out, x);
+    sym_print_with_names(&p->out, x);
 }
 
 static void print_loop_body(printer *p, const pli_graph *body);
@@ -55,14 +56,13 @@ static void print_node(printer *p, const pli_value *node) {
         print_sym(p, i ? ", " : node->arg_count ? "; " : "", node->attrs[i]);
     if (node->op == OP_literal) print_real(&p->out, node->literal);
     text_add(&p->out, ") : ");
-    print_type(&p->out, node);
+    print_type_with(&p->out, node, sym_print_with_names);
     if (node->name) text_add(&p->out, " ");
     if (node->name) print_string(&p->out, node->name);
     text_add(&p->out, "\n");
 }
 
 static void print_header(printer *p, const pli_graph *graph) {
-
     for (int i = 0; i < graph->syms.symbols.count; i++) {
         const sym *symbol = graph->syms.symbols.items[i];
         if (!symbol->declared) continue;
@@ -70,6 +70,14 @@ static void print_header(printer *p, const pli_graph *graph) {
         if (symbol->min != INT64_MIN) text_printf(&p->out, " min %" PRId64, symbol->min);
         if (symbol->max != INT64_MAX) text_printf(&p->out, " max %" PRId64, symbol->max);
         if (symbol->divisor != 1) text_printf(&p->out, " divisor %" PRId64, symbol->divisor);
+        text_add(&p->out, "\n");
+    }
+    for (int i = 0; i < graph->syms.names.count; i++) {
+        const sym *name = graph->syms.names.items[i];
+        if (!sym_name_is_declared(name)) continue;
+        p->has_names = true;
+        print_sym(p, "", name);
+        print_sym(p, " = ", name->a);
         text_add(&p->out, "\n");
     }
     for (int i = 0; i < graph->rules.requirements.count; i++) {
@@ -140,6 +148,7 @@ static void print_loop_body(printer *p, const pli_graph *body) {
     print_graph(&inner, body);
     text_add(&p->out, "body\n");
     p->out.failed |= inner.out.failed;
+    p->has_names |= inner.has_names;
     for (const char *line = text_string(&inner.out); *line && !p->out.failed;) {
         size_t length = strcspn(line, "\n") + 1;
         text_add(&p->out, line[length] ? "  " : "");
@@ -152,7 +161,10 @@ static void print_loop_body(printer *p, const pli_graph *body) {
 char *pli_graph_print(const pli_graph *graph) {
     if (graph_check_whole(graph) != PLI_OK) return NULL;
     printer p = {0};
-    text_printf(&p.out, "pliant graph %d\n", GRAPH_TEXT_VERSION);
+    text_add(&p.out, "pliant graph 1\n");
+    size_t version_at = p.out.length - 2;
     print_graph(&p, graph);
+    /* Version 2 adds only names, so earlier releases can still read every other graph. */
+    if (p.has_names && !p.out.failed) p.out.bytes[version_at] = '2';
     return text_take(&p.out);
 }

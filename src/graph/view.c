@@ -419,5 +419,6 @@ pli_value *pli_slice(pli_value *x, int axis, pli_value *start, pli_value *stop, 
                         sym_max(syms, sym_min(syms, span, sym_constant(syms, 1)), zero));
     const sym *steps =
         sym_floor_div(syms, sym_plus(syms, span, -1), sym_constant(syms, step > 0 ? step : -step));
-    return slice_of(x, axis, first, step, sym_max(syms, sym_plus(syms, steps, 1), zero));
+    return slice_of(x, axis, first, step,
+                    sym_abbreviate(syms, sym_max(syms, sym_plus(syms, steps, 1), zero)));
 }

@@ -27,7 +27,17 @@ static slot term_of(formula_builder *builder, sym_term term) {
                          monomial);
 }
 
+static slot slot_of_name(formula_builder *builder, const sym *name) {
+    slot *known = map_get(&builder->slots, &name, sizeof(sym *));
+    if (known) return *known;
+    slot found = formula_of(builder, name->a);
+    map_put(&builder->slots, builder->memory, &name, sizeof(sym *),
+            arena_copy(builder->memory, &found, sizeof found));
+    return found;
+}
+
 slot formula_of(formula_builder *builder, const sym *x) {
+    if (x->kind == SYM_NAME) return slot_of_name(builder, x);
     if (x->kind == SYM_CONSTANT) return formula_constant(builder, x->constant);
     if (x->kind == SYM_SYMBOL) return x->index;
     if (x->kind != SYM_SUM) {

@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     formula_code *result;
     arena *result_memory, *memory;
-    map slots;
+    map slots; /* by instruction, and by name */
 } formula_builder;
 
 slot formula_constant(formula_builder *builder, int64_t value);

@@ -34,7 +34,12 @@ static sym *allocate(sym_pool *pool, const sym *draft) {
 static void inherit(sym *x, const sym *part) {
     if (!part) return;
     x->loops |= part->loops;
-    x->weight += part->weight;
+    x->weight += x->kind == SYM_NAME ? 0 : part->weight;
+    x->unfolded_weight =
+        (int)int_min(x->unfolded_weight + part->unfolded_weight, SYM_MAX_WEIGHT + 1);
+    x->depth = (int)int_max(x->depth, part->depth + 1);
+    x->last_name = (int)int_max(x->last_name, part->last_name);
+    x->divides |= part->divides;
 }
 
 static const sym *intern(sym_pool *pool, sym draft) {
@@ -52,11 +57,15 @@ static const sym *intern(sym_pool *pool, sym draft) {
     const sym *known = map_get(&pool->interned, key, words * sizeof *key);
     if (known) return known;
 
-    draft.weight = 1;
+    draft.weight = draft.unfolded_weight = 1;
+    draft.divides =
+        (draft.kind == SYM_FLOOR_DIV || draft.kind == SYM_MOD) && !sym_is_constant(draft.b);
     if (draft.kind != SYM_LOOP) inherit(&draft, draft.a);
     inherit(&draft, draft.b);
     for (int i = 0; i < draft.term_count; i++) inherit(&draft, draft.terms[i].monomial);
-    if (draft.weight > SYM_MAX_WEIGHT) return give_up(pool, "is too long");
+    if (draft.weight > SYM_MAX_WEIGHT || draft.depth > SYM_MAX_DEPTH ||
+        (draft.kind == SYM_NAME && pool->names.count == SYM_MAX_NAMES))
+        return give_up(pool, "is too long");
     sym_derive_range(&draft);
     if (draft.min == draft.max && draft.kind != SYM_CONSTANT) return sym_constant(pool, draft.min);
 
@@ -87,7 +96,8 @@ const sym *sym_symbol(sym_pool *pool, const char *name, int64_t min, int64_t max
                                    .min = min,
                                    .max = max,
                                    .divisor = divisor,
-                                   .weight = 1});
+                                   .weight = 1,
+                                   .unfolded_weight = 1});
     if (!x || !x->name || !VEC_PUSH(pool->memory, &pool->symbols, x) ||
         (name && !map_put(&pool->by_name, pool->memory, name, strlen(name), x)))
         return give_up(pool, NULL);
@@ -129,14 +139,24 @@ static void accumulate(sym_pool *pool, int64_t *total, int64_t a, int64_t b) {
     if (__builtin_add_overflow(*total, (__int128)a * b, total)) give_up(pool, "overflows 64 bits");
 }
 
+/* The first term that is not before `monomial`. Terms mostly arrive in order. */
+static int place_of(const sym_builder *sum, const sym *monomial) {
+    int low = 0, high = sum->count;
+    for (int probe = high - 1; low < high; probe = (low + high) / 2)
+        if (sym_order(sum->terms[probe].monomial, monomial) < 0)
+            low = probe + 1;
+        else
+            high = probe;
+    return low;
+}
+
 void sym_builder_add(sym_builder *sum, int64_t coefficient, int64_t factor, const sym *monomial) {
     if (sum->pool->status != PLI_OK) return;
     if (!monomial) {
         accumulate(sum->pool, &sum->constant, coefficient, factor);
         return;
     }
-    int at = 0;
-    while (at < sum->count && sym_order(sum->terms[at].monomial, monomial) < 0) at++;
+    int at = place_of(sum, monomial);
     if (at == sum->count || sum->terms[at].monomial != monomial) {
         if (sum->count == SYM_MAX_TERMS) {
             give_up(sum->pool, "has too many terms");

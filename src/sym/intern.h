@@ -6,6 +6,9 @@
 
 enum { SYM_MAX_TERMS = 128, SYM_MAX_WEIGHT = 4096 };
 
+/* Walks recurse, and evaluating keeps a value for each name, so the stack bounds these. */
+enum { SYM_MAX_DEPTH = 16384, SYM_MAX_NAMES = 8192 };
+
 /* A sum being collected. Starts as {.pool = ...}. */
 typedef struct {
     sym_pool *pool;

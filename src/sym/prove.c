@@ -3,24 +3,29 @@
  * To show x >= 0, replace one atom at a time by its worst case until ranges settle the matter. */
 #include "sym/intern.h"
 
-enum { PROOF_STEPS = 64 };
+/* A name's definition leads to the names before it, and the first few say what there is to know. */
+enum { PROOF_STEPS = 64, PROOF_UNFOLDINGS = 3 };
 
 typedef struct {
     sym_pool *pool;
-    int steps_left;
+    int steps_left, unfoldings_left;
 } prover;
 
 static bool is_nonnegative(prover *p, const sym *x);
 
-/* Compound atoms go before the symbols inside them, and loops before their extents. */
+/* An atom goes before those inside it or its definition, and a loop before a symbol. */
+static bool goes_before(const sym *a, const sym *b) {
+    if (a->last_name != b->last_name) return a->last_name > b->last_name;
+    if (a->weight != b->weight) return a->weight > b->weight;
+    return a->kind > b->kind;
+}
+
 static const sym *atom_to_eliminate(const sym *x) {
     const sym *best = NULL;
     for (int i = 0; i < x->term_count; i++)
         for (const sym *m = x->terms[i].monomial; m; m = sym_other_factors(m)) {
             const sym *atom = sym_first_factor(m);
-            if (!best || atom->weight > best->weight ||
-                (atom->weight == best->weight && atom->kind > best->kind))
-                best = atom;
+            if (!best || goes_before(atom, best)) best = atom;
         }
     return best;
 }
@@ -55,6 +60,7 @@ static bool holds_by_structure(prover *p, const sym *rest, const sym *factor, co
                 (atom->a->min >= 0 && holds_at(p, rest, factor, atom->a)));
     case SYM_LOOP:
         return !lowest && atom->a && holds_at(p, rest, factor, sym_plus(p->pool, atom->a, -1));
+    case SYM_NAME: return p->unfoldings_left-- > 0 && holds_at(p, rest, factor, atom->a);
     default: return false;
     }
 }
@@ -83,7 +89,7 @@ static bool conclude(sym_pool *pool, bool proved) {
 static bool proves(sym_pool *pool, const sym *a, int64_t gap, const sym *b) {
     if (pool->status != PLI_OK) return false;
     if (sym_is_constant(a) && sym_is_constant(b)) return (__int128)a->constant + gap <= b->constant;
-    prover p = {pool, PROOF_STEPS};
+    prover p = {pool, PROOF_STEPS, PROOF_UNFOLDINGS};
     return conclude(pool, is_nonnegative(&p, sym_plus(pool, sym_sub(pool, b, a), -gap)));
 }
 

@@ -112,6 +112,10 @@ void sym_derive_range(sym *x) {
         range.max = !x->a || x->a->max == INT64_MAX ? UNBOUNDED : larger((bound)x->a->max - 1, 0);
     else if (x->b)
         range = range_of_binary(x);
+    if (x->kind == SYM_NAME) {
+        range = range_of(x->a);
+        x->divisor = x->a->divisor;
+    }
     x->min = range.min == -UNBOUNDED ? INT64_MIN : (int64_t)range.min;
     x->max = (int64_t)range.max;
 }

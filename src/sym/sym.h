@@ -24,6 +24,7 @@ typedef enum {
     SYM_MAX,
     SYM_NONNEGATIVE, /* a >= 0, as 0 or 1 */
     SYM_IS_ZERO,
+    SYM_NAME, /* stands for the long size `a`, which has no loop variable */
 } sym_kind;
 
 typedef struct sym sym;
@@ -37,7 +38,7 @@ struct sym {
     sym_kind kind;
     /* Operands. A product is its first atom times the rest; a loop's `a` is its extent, or NULL. */
     const sym *a, *b;
-    int index; /* of a symbol or a loop */
+    int index; /* of a symbol, a loop or a name */
     const char *name;
     bool declared; /* a symbol that can be looked up: the user's, and not the compiler's own */
 
@@ -46,17 +47,25 @@ struct sym {
     int term_count;
     const sym_term *terms;
 
-    int64_t min, max; /* INT64_MIN and INT64_MAX mean unbounded */
-    int64_t divisor;  /* the value is a multiple of this; 0 for the constant 0 */
-    uint64_t loops;   /* bit i: depends on loop i */
-    int weight;       /* nodes in its tree */
+    int64_t min, max;    /* INT64_MIN and INT64_MAX mean unbounded */
+    int64_t divisor;     /* the value is a multiple of this; 0 for the constant 0 */
+    uint64_t loops;      /* bit i: depends on loop i */
+    int weight;          /* nodes in its tree, where a name is one */
+    int unfolded_weight; /* the same with names unfolded, which saturates */
+    int depth;           /* of its tree, with names unfolded */
+    int last_name;       /* 1 + the highest index of a name in it, or 0 */
+    bool divides;        /* somewhere by a divisor that is not constant */
+
+    /* The symbols that a name depends on. */
+    const sym *const *symbols;
+    int symbol_count;
 };
 
 /* Starts as {.memory = ...}. */
 typedef struct {
     arena *memory;
     map interned, by_name;
-    VEC(const sym *) symbols;
+    VEC(const sym *) symbols, names;
     pli_status status;
 } sym_pool;
 
@@ -97,6 +106,20 @@ const sym *sym_combine(sym_pool *pool, sym_kind kind, const sym *a, const sym *b
 /* a / b if b divides it term by term, else NULL. */
 const sym *sym_exact_quotient(sym_pool *pool, const sym *a, const sym *b);
 
+/* ---- Names for long sizes ---- */
+
+bool sym_is_long(const sym *x);
+
+/* x, with a name in place of its terms that have no loop variable, if those are long. Whoever
+ * computes a size from an earlier one that may be long calls this on the result. */
+const sym *sym_abbreviate(sym_pool *pool, const sym *x);
+
+/* A name for x, however short it is. */
+const sym *sym_name(sym_pool *pool, const sym *x);
+
+/* Whether it depends on declared symbols alone, so that its definition can be written down. */
+bool sym_name_is_declared(const sym *name);
+
 /* ---- Questions ---- */
 
 static inline bool sym_is_constant(const sym *x) { return x->kind == SYM_CONSTANT; }
@@ -121,13 +144,16 @@ static inline const sym *sym_other_factors(const sym *m) {
     return m->kind == SYM_PRODUCT ? m->b : NULL;
 }
 
-/* Calls `visit` on each atom, nested ones included, until it returns true. */
+/* Calls `visit` on each atom, nested ones included, until it returns true. Of a name's definition
+ * it visits only the symbols. */
 bool sym_any_atom(const sym *x, bool (*visit)(void *context, const sym *atom), void *context);
 
 /* ---- Rewriting ---- */
 
-/* Rebuilds x in `pool`, with each symbol and loop variable replaced by what `leaf` returns. */
-const sym *sym_rewrite(sym_pool *pool, const sym *x,
+/* Rebuilds x in `pool`, with each symbol and loop variable replaced by what `leaf` returns. `names`
+ * remembers the results for the names of x's pool, by index, and starts as NULLs. With no such
+ * array, names stay as they are. */
+const sym *sym_rewrite(sym_pool *pool, const sym *x, const sym **names,
                        const sym *(*leaf)(void *context, const sym *atom), void *context);
 const sym *sym_replace_loop(sym_pool *pool, const sym *x, int index, const sym *value);
 
@@ -140,8 +166,10 @@ const sym *sym_recombine(sym_pool *pool, const sym *x);
 int64_t sym_apply(sym_kind kind, int64_t a, int64_t b, bool *overflow);
 int64_t sym_evaluate(const sym *x, const int64_t *symbols, const int64_t *loops, bool *overflow);
 
-/* Python's syntax. */
-void sym_print(text_buffer *out, const sym *x);
+/* Python's syntax. Names are written as $0, $1 and so on: by the first, only if x would otherwise
+ * be too long to read. */
+typedef void sym_printer(text_buffer *out, const sym *x);
+sym_printer sym_print, sym_print_with_names;
 
 /* Reads an expression at *cursor and moves past it. New names become symbols of 0 or more if
  * `declare` is set. NULL, with the thread's error set, on bad text. */

@@ -1,5 +1,5 @@
 /* Syms as text, in Python's syntax. */
-#include "sym/sym.h"
+#include "sym/intern.h"
 
 #include "base/error.h"
 
@@ -12,63 +12,84 @@ enum { MAX_NESTING = 200, QUOTED_BYTES = 20 };
 
 /* ---- Printing ---- */
 
-static void print_grouped(text_buffer *out, const sym *x, bool grouped) {
-    text_add(out, grouped ? "(" : "");
-    sym_print(out, x);
-    text_add(out, grouped ? ")" : "");
+typedef struct {
+    text_buffer *out;
+    bool unfolds; /* writes a name's definition in its place */
+} printer;
+
+static void print(const printer *p, const sym *x);
+
+static void print_grouped(const printer *p, const sym *x, bool grouped) {
+    text_add(p->out, grouped ? "(" : "");
+    print(p, x);
+    text_add(p->out, grouped ? ")" : "");
 }
 
 static bool is_division(const sym *x) { return x->kind == SYM_FLOOR_DIV || x->kind == SYM_MOD; }
 
-static void print_term(text_buffer *out, int64_t coefficient, const sym *monomial, bool first) {
+static void print_term(const printer *p, int64_t coefficient, const sym *monomial, bool first) {
+    text_buffer *out = p->out;
     bool subtracted = coefficient < 0 && coefficient != INT64_MIN; /* which has no negation */
     int64_t shown = subtracted ? -coefficient : coefficient;
     text_add(out, subtracted ? (first ? "-" : " - ") : (first ? "" : " + "));
     if (shown != 1 || !monomial) text_printf(out, "%" PRId64 "%s", shown, monomial ? "*" : "");
-    if (monomial) print_grouped(out, monomial, is_division(monomial) && coefficient != 1);
+    if (monomial) print_grouped(p, monomial, is_division(monomial) && coefficient != 1);
 }
 
 /* What is added comes before what is subtracted. */
-static void print_sum(text_buffer *out, const sym *x) {
+static void print_sum(const printer *p, const sym *x) {
     bool first = true;
     for (int negative = 0; negative < 2; negative++)
         for (int i = 0; i <= x->term_count; i++) {
             sym_term term = i < x->term_count ? x->terms[i] : (sym_term){x->constant, NULL};
             if (term.coefficient == 0 || (term.coefficient < 0) != negative) continue;
-            print_term(out, term.coefficient, term.monomial, first);
+            print_term(p, term.coefficient, term.monomial, first);
             first = false;
         }
 }
 
-void sym_print(text_buffer *out, const sym *x) {
+static void print(const printer *p, const sym *x) {
+    text_buffer *out = p->out;
     switch (x->kind) {
     case SYM_CONSTANT: text_printf(out, "%" PRId64, x->constant); break;
-    case SYM_SUM: print_sum(out, x); break;
+    case SYM_SUM: print_sum(p, x); break;
     case SYM_SYMBOL: text_add(out, x->name); break;
     case SYM_LOOP: text_printf(out, "i%d", x->index); break;
+    case SYM_NAME:
+        if (p->unfolds)
+            print_grouped(p, x->a, true);
+        else
+            text_printf(out, "$%d", x->index);
+        break;
     case SYM_PRODUCT:
     case SYM_FLOOR_DIV:
     case SYM_MOD:
-        print_grouped(out, x->a, x->a->kind == SYM_SUM || is_division(x->a));
+        print_grouped(p, x->a, x->a->kind == SYM_SUM || is_division(x->a));
         text_add(out, x->kind == SYM_PRODUCT ? "*" : x->kind == SYM_MOD ? " % " : " // ");
-        print_grouped(out, x->b,
+        print_grouped(p, x->b,
                       x->b->kind == SYM_SUM || is_division(x->b) ||
                           (is_division(x) && x->b->kind == SYM_PRODUCT));
         break;
     case SYM_MIN:
     case SYM_MAX:
         text_add(out, x->kind == SYM_MIN ? "min(" : "max(");
-        sym_print(out, x->a);
+        print(p, x->a);
         text_add(out, ", ");
-        sym_print(out, x->b);
+        print(p, x->b);
         text_add(out, ")");
         break;
     default:
         text_add(out, "(");
-        sym_print(out, x->a);
+        print(p, x->a);
         text_add(out, x->kind == SYM_IS_ZERO ? " == 0)" : " >= 0)");
     }
 }
+
+void sym_print(text_buffer *out, const sym *x) {
+    print(&(printer){out, x->unfolded_weight <= SYM_MAX_WEIGHT}, x);
+}
+
+void sym_print_with_names(text_buffer *out, const sym *x) { print(&(printer){out, false}, x); }
 
 /* ---- Parsing ---- */
 
@@ -150,10 +171,11 @@ static const sym *declare_size(sym_pool *pool, const char *name, size_t length) 
 }
 
 static const sym *parse_name(parser *p) {
-    size_t length = sym_name_length(p->at);
+    bool is_name = *p->at == '$';
+    size_t length = is_name ? 1 + strspn(p->at + 1, "0123456789") : sym_name_length(p->at);
     if (length == 0) return complain(p, "expected a size");
     const sym *symbol = sym_find(p->pool, p->at, length);
-    if (!symbol && !p->declare) return complain(p, "unknown symbol");
+    if (!symbol && (!p->declare || is_name)) return complain(p, "unknown symbol");
     if (!symbol) symbol = declare_size(p->pool, p->at, length);
     p->at += length;
     return symbol;

@@ -1,33 +1,42 @@
 /* Walks over a sym's tree: searching, rewriting and evaluating. */
-#include "sym/sym.h"
+#include "sym/intern.h"
 
 #include "base/scalar.h"
+
+#include <string.h>
 
 bool sym_any_atom(const sym *x, bool (*visit)(void *context, const sym *atom), void *context) {
     for (int i = 0; i < x->term_count; i++)
         for (const sym *m = x->terms[i].monomial; m; m = sym_other_factors(m)) {
             const sym *atom = sym_first_factor(m);
             if (visit(context, atom)) return true;
-            if (atom->kind == SYM_LOOP) continue;
+            for (int j = 0; j < atom->symbol_count; j++)
+                if (visit(context, atom->symbols[j])) return true;
+            if (atom->kind == SYM_LOOP || atom->kind == SYM_NAME) continue;
             if (atom->a && sym_any_atom(atom->a, visit, context)) return true;
             if (atom->b && sym_any_atom(atom->b, visit, context)) return true;
         }
     return false;
 }
 
-const sym *sym_rewrite(sym_pool *pool, const sym *x,
+const sym *sym_rewrite(sym_pool *pool, const sym *x, const sym **names,
                        const sym *(*leaf)(void *context, const sym *atom), void *context) {
     if (x->kind == SYM_SYMBOL || x->kind == SYM_LOOP) return leaf(context, x);
+    if (x->kind == SYM_NAME) {
+        if (names && !names[x->index])
+            names[x->index] = sym_name(pool, sym_rewrite(pool, x->a, names, leaf, context));
+        return names ? names[x->index] : x;
+    }
     if (x->kind == SYM_CONSTANT || x->kind == SYM_SUM) {
         const sym *sum = sym_constant(pool, x->constant);
         for (int i = 0; i < x->term_count; i++) {
-            const sym *monomial = sym_rewrite(pool, x->terms[i].monomial, leaf, context);
+            const sym *monomial = sym_rewrite(pool, x->terms[i].monomial, names, leaf, context);
             sum = sym_add(pool, sum, sym_times(pool, monomial, x->terms[i].coefficient));
         }
         return sum;
     }
-    const sym *a = sym_rewrite(pool, x->a, leaf, context);
-    return sym_combine(pool, x->kind, a, x->b ? sym_rewrite(pool, x->b, leaf, context) : a);
+    const sym *a = sym_rewrite(pool, x->a, names, leaf, context);
+    return sym_combine(pool, x->kind, a, x->b ? sym_rewrite(pool, x->b, names, leaf, context) : a);
 }
 
 const sym *sym_combine(sym_pool *pool, sym_kind kind, const sym *a, const sym *b) {
@@ -54,7 +63,8 @@ static const sym *replace(void *context, const sym *atom) {
 }
 
 const sym *sym_replace_loop(sym_pool *pool, const sym *x, int index, const sym *value) {
-    return x->loops >> index & 1 ? sym_rewrite(pool, x, replace, &(replacement){index, value}) : x;
+    return x->loops >> index & 1 ? sym_rewrite(pool, x, NULL, replace, &(replacement){index, value})
+                                 : x;
 }
 
 int64_t sym_apply(sym_kind kind, int64_t a, int64_t b, bool *overflow) {
@@ -73,19 +83,49 @@ int64_t sym_apply(sym_kind kind, int64_t a, int64_t b, bool *overflow) {
     return result;
 }
 
-int64_t sym_evaluate(const sym *x, const int64_t *symbols, const int64_t *loops, bool *overflow) {
-    if (x->kind == SYM_SYMBOL) return symbols[x->index];
-    if (x->kind == SYM_LOOP) return loops[x->index];
+typedef struct {
+    int64_t value;
+    bool known;
+} name_value;
+
+typedef struct {
+    const int64_t *symbols, *loops;
+    name_value *names; /* by index */
+    bool overflow;
+} evaluation;
+
+static int64_t evaluate(evaluation *e, const sym *x) {
+    if (x->kind == SYM_SYMBOL) return e->symbols[x->index];
+    if (x->kind == SYM_LOOP) return e->loops[x->index];
+    if (x->kind == SYM_NAME) {
+        if (!e->names[x->index].known) e->names[x->index] = (name_value){evaluate(e, x->a), true};
+        return e->names[x->index].value;
+    }
     if (x->a) {
-        int64_t a = sym_evaluate(x->a, symbols, loops, overflow);
-        return sym_apply(x->kind, a, x->b ? sym_evaluate(x->b, symbols, loops, overflow) : 0,
-                         overflow);
+        int64_t a = evaluate(e, x->a);
+        return sym_apply(x->kind, a, x->b ? evaluate(e, x->b) : 0, &e->overflow);
     }
     int64_t sum = x->constant;
     for (int i = 0; i < x->term_count; i++) {
-        int64_t value = sym_evaluate(x->terms[i].monomial, symbols, loops, overflow);
-        sum = sym_apply(SYM_SUM, sum,
-                        sym_apply(SYM_PRODUCT, x->terms[i].coefficient, value, overflow), overflow);
+        int64_t value = evaluate(e, x->terms[i].monomial);
+        value = sym_apply(SYM_PRODUCT, x->terms[i].coefficient, value, &e->overflow);
+        sum = sym_apply(SYM_SUM, sum, value, &e->overflow);
     }
     return sum;
+}
+
+/* Apart, so that only sizes with names pay for the table. */
+static __attribute__((noinline)) int64_t evaluate_with_names(evaluation *e, const sym *x) {
+    name_value names[SYM_MAX_NAMES];
+    e->names = memset(names, 0, (size_t)x->last_name * sizeof *names);
+    int64_t value = evaluate(e, x);
+    e->names = NULL;
+    return value;
+}
+
+int64_t sym_evaluate(const sym *x, const int64_t *symbols, const int64_t *loops, bool *overflow) {
+    evaluation e = {symbols, loops, NULL, false};
+    int64_t value = x->last_name ? evaluate_with_names(&e, x) : evaluate(&e, x);
+    *overflow |= e.overflow;
+    return value;
 }

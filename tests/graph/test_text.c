@@ -325,8 +325,8 @@ TEST(a_tuple_is_read_only_through_its_results) {
 #define LITERAL(text) text, sizeof(text) - 1
 
 TEST(other_versions_and_other_files_are_refused) {
-    assert_unread(LITERAL("pliant graph 2\nnovelty\nend\n"), PLI_ERROR_UNSUPPORTED,
-                  "line 1: this is version 2 of the format");
+    assert_unread(LITERAL("pliant graph 3\nnovelty\nend\n"), PLI_ERROR_UNSUPPORTED,
+                  "line 1: this is version 3 of the format");
     assert_unread(LITERAL("{}"), PLI_ERROR_FORMAT, "line 1: expected \"pliant graph\"");
     assert_unread(LITERAL("pliant graph 1\nend\nend\n"), PLI_ERROR_FORMAT,
                   "line 3: expected nothing");
