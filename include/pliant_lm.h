@@ -60,10 +60,14 @@ typedef struct {
 PLI_API pli_status pli_tokens_append(pli_tokens *tokens, const int32_t *ids, size_t count);
 PLI_API void pli_tokens_free(pli_tokens *tokens);
 
-/* `path` is a tokenizer.json, a folder that holds one, or a GGUF file. */
+/* `path` is a tokenizer.json, a folder that holds one, an adapter's folder, or a GGUF file. */
 PLI_API pli_tokenizer *pli_tokenizer_load(const char *path);
 
-/* The same from the file's bytes. `name` is for messages. */
+/* The tokenizer that the model at `path` has under the adapter in the folder `adapter`, whose own
+ * files come first. `adapter` may be NULL. */
+PLI_API pli_tokenizer *pli_tokenizer_load_adapted(const char *path, const char *adapter);
+
+/* A tokenizer from the file's bytes. `name` is for messages. */
 PLI_API pli_tokenizer *pli_tokenizer_load_bytes(const char *name, const void *bytes, size_t length);
 
 PLI_API void pli_tokenizer_free(pli_tokenizer *tokenizer);
@@ -206,7 +210,7 @@ typedef struct {
 } pli_model_options;
 
 /* Loads a Hugging Face folder, a GGUF file or what pli_convert wrote, such as pli_hub_resolve
- * gives. A folder that holds only an adapter gives the model that it names, with the adapter. */
+ * gives. An adapter in the folder is applied: to the model beside it, else to the one it names. */
 PLI_API pli_model *pli_model_load(const char *folder, const pli_model_options *options);
 PLI_API void pli_model_free(pli_model *model);
 
@@ -215,7 +219,8 @@ PLI_API pli_status pli_model_prepare(pli_model *model);
 
 /* Writes the weights as they are now, the configuration and the tokenizer's files to a folder, made
  * if need be, that transformers loads. Of a model with an adapter it writes the adapter, for peft.
- * Each file is replaced whole or not at all. The folder that the model came from is refused.
+ * Each file is replaced whole or not at all. A folder with a model's or an adapter's files is
+ * refused, unless this pli_model saved them, or they are the adapter that it has loaded.
  * Quantised weights that it writes become f32 first. */
 PLI_API pli_status pli_model_save(pli_model *model, const char *folder);
 
@@ -289,7 +294,8 @@ typedef struct {
 /* A new adapter, which changes no result until it is trained. */
 PLI_API pli_status pli_model_add_adapter(pli_model *model, const pli_adapter_options *options);
 
-/* One that peft or pli_model_save wrote. */
+/* One that peft or pli_model_save wrote. The folder's tokenizer, chat template and generation
+ * settings replace the model's, so ask pli_model_tokenizer again. The old one stays valid. */
 PLI_API pli_status pli_model_load_adapter(pli_model *model, const char *folder);
 
 /* Makes the weights f32, quantised ones too, adds the adapter to them, and removes it. */

@@ -3,17 +3,18 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "lm/companions.h"
 #include "lm/hub/paths.h"
+#include "lm/json_text.h"
 #include "lm/packed_file.h"
 #include "lm/settings.h"
 
 #include <dirent.h>
 #include <fnmatch.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
-
-static const char single_name[] = "model.safetensors";
-static const char index_name[] = "model.safetensors.index.json";
+#include <unistd.h>
 
 static pli_tensor_file *open_file(checkpoint *source, const char *path) {
     pli_tensor_file *file = model_files_tensors(source->origin, path);
@@ -23,6 +24,13 @@ static pli_tensor_file *open_file(checkpoint *source, const char *path) {
 }
 
 static pli_status add_tensor(checkpoint *source, const checkpoint_tensor *where, const char *name) {
+    checkpoint_tensor *earlier = checkpoint_find(source, name);
+    if (earlier) {
+        const char *kept = earlier->name;
+        *earlier = *where;
+        earlier->name = kept;
+        return PLI_OK;
+    }
     checkpoint_tensor *tensor = arena_copy(&source->memory, where, sizeof *where);
     if (!tensor) return PLI_ERROR_MEMORY;
     tensor->name = arena_string(&source->memory, name);
@@ -31,45 +39,49 @@ static pli_status add_tensor(checkpoint *source, const checkpoint_tensor *where,
     return added ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
-static pli_status open_single(checkpoint *source, const char *path) {
-    checkpoint_tensor where = {.path = path, .file = open_file(source, path)};
+static pli_status open_single(checkpoint *source, const char *name) {
+    const char *path = folder_path(&source->memory, source->folder, name);
+    checkpoint_tensor where = {.path = path, .file = path ? open_file(source, path) : NULL};
     if (!where.file) return pli_last_status();
     for (int i = 0; i < pli_tensor_file_count(where.file); i++)
         TRY(add_tensor(source, &where, pli_tensor_file_name(where.file, i)));
     return PLI_OK;
 }
 
-/* The path and file of a shard, opened once however many tensors it holds. */
-static const checkpoint_tensor *open_shard(checkpoint *source, map *shards, const char *name) {
-    checkpoint_tensor *shard = map_get(shards, name, strlen(name));
-    if (shard) return shard;
-    shard = ARENA_NEW(&source->memory, checkpoint_tensor, 1);
-    if (!shard) return NULL;
-    shard->path = folder_path(&source->memory, source->folder, name);
-    shard->file = shard->path ? open_file(source, shard->path) : NULL;
-    return shard->file && map_put(shards, &source->memory, name, strlen(name), shard) ? shard
-                                                                                      : NULL;
+static int by_name(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
+/* As in transformers, the index only names the files. All their tensors count, and of two with one
+ * name the one in the later file. */
 static pli_status open_shards(checkpoint *source, const settings_file *index) {
     json_t *weight_map = json_object_get(index->root, "weight_map"), *value;
-    if (!json_is_object(weight_map))
+    if (json_object_size(weight_map) == 0)
         return FAIL(PLI_ERROR_FORMAT, "%s: weight_map is missing", index->path);
-    map shards = {0};
+    const char **shards = ARENA_NEW(&source->memory, const char *, json_object_size(weight_map));
+    if (!shards) return PLI_ERROR_MEMORY;
+    size_t count = 0;
     const char *name;
     json_object_foreach(weight_map, name, value) {
-        const char *shard_name = json_is_string(value) ? json_string_value(value) : "";
-        if (!path_stays_inside(shard_name))
+        const char *shard = json_is_string(value) ? json_string_value(value) : "";
+        if (!path_stays_inside(shard))
             return FAIL(PLI_ERROR_FORMAT, "%s: the shard \"%s\" of %s is not a file in the folder",
-                        index->path, shard_name, name);
-        const checkpoint_tensor *shard = open_shard(source, &shards, shard_name);
-        if (!shard) return pli_last_status();
-        if (!pli_tensor_file_has(shard->file, name))
-            return FAIL(PLI_ERROR_FORMAT, "%s lacks the tensor %s, which %s puts there",
-                        shard->path, name, index_name);
-        TRY(add_tensor(source, shard, name));
+                        index->path, shard, name);
+        shards[count++] = shard;
     }
+    qsort(shards, count, sizeof *shards, by_name);
+    for (size_t i = 0; i < count; i++)
+        if (i == 0 || strcmp(shards[i], shards[i - 1]) != 0) TRY(open_single(source, shards[i]));
     return PLI_OK;
+}
+
+static pli_status open_index(checkpoint *source, const char *name) {
+    settings_file index;
+    pli_status status = model_files_settings(
+        source->origin, folder_path(&source->memory, source->folder, name), &index);
+    if (status == PLI_OK) status = open_shards(source, &index);
+    settings_close(&index);
+    return status;
 }
 
 static pli_status open_packed(checkpoint *source) {
@@ -127,29 +139,71 @@ static pli_status explain_missing_weights(const model_files *origin) {
     };
     for (int i = 0; !origin->held && i < COUNT_OF(others); i++)
         if (folder_has(folder, others[i].pattern))
-            return FAIL(others[i].status, "%s has no %s; %s", folder, single_name,
+            return FAIL(others[i].status, "%s has no %s; %s", folder, CHECKPOINT_SINGLE,
                         others[i].advice);
-    return FAIL(PLI_ERROR_IO, "%s has neither %s nor %s", folder, single_name, index_name);
+    return FAIL(PLI_ERROR_IO, "%s has neither %s nor %s", folder, CHECKPOINT_SINGLE,
+                CHECKPOINT_INDEX);
 }
 
-pli_status checkpoint_open(checkpoint *source, const model_origin *given) {
-    const model_files *origin = &given->files;
-    const char *folder = origin->folder;
-    *source = (checkpoint){.origin = origin, .gguf = given->gguf, .folder = folder};
+static const char *const weight_patterns[] = {
+    "model.safetensors",    "model.safetensors.index.json", "model-*.safetensors",
+    "packed-*.safetensors", "pytorch_model*.bin",           "pytorch_model.bin.index.json"};
+
+bool checkpoint_uses_name(const char *name) {
+    for (int i = 0; i < COUNT_OF(weight_patterns); i++)
+        if (fnmatch(weight_patterns[i], name, 0) == 0) return true;
+    return false;
+}
+
+bool checkpoint_is_in(const char *folder) {
+    char path[PATH_MAX];
+    if (path_print(path, "%s/" MODEL_CONFIG, folder) != PLI_OK || !path_exists(path)) return false;
+    for (int i = 0; i < COUNT_OF(weight_patterns); i++)
+        if (folder_has(folder, weight_patterns[i])) return true;
+    /* A file that cannot be read is left for loading to explain. */
+    settings_file config;
+    bool names_weights =
+        settings_open(&config, path) != PLI_OK || settings_value(config.root, CHECKPOINT_NAME_KEY);
+    settings_close(&config);
+    return names_weights;
+}
+
+pli_status checkpoint_named_file(const json_t *config, const char **name, bool *is_index) {
+    const json_t *value = settings_value(config, CHECKPOINT_NAME_KEY);
+    *name = json_string_value(value);
+    *is_index = *name && fnmatch("*.safetensors.index.json", *name, 0) == 0;
+    if (!value || (*name && path_stays_inside(*name) &&
+                   (*is_index || fnmatch("*.safetensors", *name, 0) == 0)))
+        return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT,
+                MODEL_CONFIG ": " CHECKPOINT_NAME_KEY
+                             " must be a safetensors file or index in the folder, not %s",
+                json_text_describe(value).text);
+}
+
+/* A link whose target is gone counts only where nothing else would, so that reading it says so. */
+static bool has_file(const checkpoint *source, const char *name, bool even_broken) {
+    char path[PATH_MAX];
+    return path_print(path, "%s/%s", source->folder, name) == PLI_OK &&
+           model_files_have(source->origin, path) &&
+           (even_broken || source->origin->held || access(path, F_OK) == 0);
+}
+
+pli_status checkpoint_open(checkpoint *source, const model_origin *given, const json_t *config) {
+    *source =
+        (checkpoint){.origin = &given->files, .gguf = given->gguf, .folder = given->files.folder};
     if (source->gguf) return open_gguf(source);
-    const char *index_path = folder_path(&source->memory, folder, index_name);
-    const char *single_path = folder_path(&source->memory, folder, single_name);
-    const char *packed_path = folder_path(&source->memory, folder, PACKED_FIRST_PART);
-    if (!index_path || !single_path || !packed_path) return PLI_ERROR_MEMORY;
-    if (!model_files_have(origin, index_path))
-        return model_files_have(origin, single_path)   ? open_single(source, single_path)
-               : model_files_have(origin, packed_path) ? open_packed(source)
-                                                       : explain_missing_weights(origin);
-    settings_file index;
-    pli_status status = model_files_settings(origin, index_path, &index);
-    if (status == PLI_OK) status = open_shards(source, &index);
-    settings_close(&index);
-    return status;
+    const char *named;
+    bool is_index;
+    pli_status status = checkpoint_named_file(config, &named, &is_index);
+    if (status != PLI_OK) return FAIL(status, "%s/%s", source->folder, pli_last_error());
+    if (named) return is_index ? open_index(source, named) : open_single(source, named);
+    bool has_index = has_file(source, CHECKPOINT_INDEX, true);
+    if (has_file(source, CHECKPOINT_SINGLE, !has_index))
+        return open_single(source, CHECKPOINT_SINGLE);
+    if (has_index) return open_index(source, CHECKPOINT_INDEX);
+    return has_file(source, PACKED_FIRST_PART, true) ? open_packed(source)
+                                                     : explain_missing_weights(source->origin);
 }
 
 void checkpoint_close(checkpoint *source) {

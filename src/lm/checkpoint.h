@@ -6,6 +6,10 @@
 #include "lm/origin.h"
 #include "lm/weight_values.h"
 
+#define CHECKPOINT_SINGLE "model.safetensors"
+#define CHECKPOINT_INDEX "model.safetensors.index.json"
+#define CHECKPOINT_NAME_KEY "transformers_weights"
+
 typedef struct {
     const char *name, *path;
     pli_tensor_file *file;       /* NULL in a GGUF model, */
@@ -25,8 +29,18 @@ typedef struct {
     map by_name;
 } checkpoint;
 
-/* Close it even after a failure. */
-pli_status checkpoint_open(checkpoint *source, const model_origin *given);
+/* Whether a file of this name holds or lists a whole model's weights. */
+bool checkpoint_uses_name(const char *name);
+
+/* Whether a folder has a config.json and weights for it, be they of a kind that Pliant reads or
+ * not. */
+bool checkpoint_is_in(const char *folder);
+
+/* Gives the file that config.json names in place of the usual ones, or NULL. */
+pli_status checkpoint_named_file(const json_t *config, const char **name, bool *is_index);
+
+/* Opens the files that transformers would. `config` may be NULL. Close it even after a failure. */
+pli_status checkpoint_open(checkpoint *source, const model_origin *given, const json_t *config);
 void checkpoint_close(checkpoint *source);
 
 /* NULL if there is none of that name. */

@@ -8,12 +8,11 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <ftw.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#define CONFIG "config.json"
 
 /* A missing folder is written under another name and renamed. An empty one may be a mount point or
  * a shell's current folder, so it stays, and gets the files from a folder within it. */
@@ -85,19 +84,15 @@ static pli_status commit_draft(folder_draft *folder) {
     if (!listing) return file_fail("open", folder->draft);
     pli_status status = PLI_OK;
     for (const char *name; status == PLI_OK && (name = next_name(listing));)
-        if (strcmp(name, CONFIG) != 0) status = move_file(folder, name);
+        if (strcmp(name, MODEL_CONFIG) != 0) status = move_file(folder, name);
     closedir(listing);
     /* Last, since no folder is a model without it. */
-    return status == PLI_OK ? move_file(folder, CONFIG) : status;
+    return status == PLI_OK ? move_file(folder, MODEL_CONFIG) : status;
 }
 
-static void remove_draft(const folder_draft *folder) {
-    DIR *listing = opendir(folder->draft);
-    for (const char *name; listing && (name = next_name(listing));)
-        unlinkat(dirfd(listing), name, 0);
-    if (listing) closedir(listing);
-    rmdir(folder->draft);
-    rmdir(folder->holder);
+static int remove_entry(const char *path, const struct stat *about, int kind, struct FTW *place) {
+    (void)about, (void)kind, (void)place;
+    return remove(path);
 }
 
 static pli_status write_model(folder_draft *folder, pli_model *model) {
@@ -110,14 +105,15 @@ pli_status pli_convert(const char *source, const char *folder, const pli_model_o
     if (!source) return FAIL(PLI_ERROR_ARGUMENT, "pli_convert: the source is NULL");
     folder_draft out = {0};
     TRY(choose_folder(&out, folder));
-    if (adapter_stands_alone(source))
+    if (folder_holds(source, ADAPTER_CONFIG))
         return FAIL(PLI_ERROR_UNSUPPORTED,
-                    "%s is an adapter; convert its model, or merge the two and convert that",
+                    "%s is an adapter, or has one; "
+                    "convert its model, or merge the two and convert that",
                     source);
     pli_model *model = pli_model_load(source, options);
     if (!model) return pli_last_status();
     pli_status status = write_model(&out, model);
-    remove_draft(&out);
+    if (*out.holder) nftw(out.holder, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
     pli_model_free(model);
     return status;
 }

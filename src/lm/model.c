@@ -1,21 +1,17 @@
 /* Loading a model, and compiling its program when that is first needed. */
 #include "lm/model.h"
 
-#include "base/file.h"
 #include "base/memory.h"
 #include "base/options.h"
 #include "base/tensor.h"
 #include "lm/adapter/files.h"
 #include "lm/arithmetic.h"
-#include "lm/chat/chat_template.h"
-#include "lm/hub/paths.h"
 #include "lm/initial_weights.h"
+#include "lm/model_text.h"
 #include "lm/step.h"
 #include "lm/weight_formats.h"
 #include "lm/weights.h"
 
-#include <limits.h>
-#include <stdlib.h>
 #include <string.h>
 
 static pli_status check_dtype(const char *what, pli_dtype dtype) {
@@ -24,56 +20,10 @@ static pli_status check_dtype(const char *what, pli_dtype dtype) {
                 dtype_is_valid(dtype) ? pli_dtype_name(dtype) : "an unknown dtype");
 }
 
-static pli_status read_optional(pli_model *model, const model_files *files, const char *name,
-                                settings_file *file) {
-    const char *path = folder_path(&model->memory, files->folder, name);
-    if (!path) return PLI_ERROR_MEMORY;
-    return model_files_have(files, path) ? model_files_settings(files, path, file) : PLI_OK;
-}
-
-static pli_status read_settings(pli_model *model, const model_files *files) {
-    TRY(model_files_settings(files, folder_path(&model->memory, files->folder, "config.json"),
+static pli_status read_config(pli_model *model, const model_files *files) {
+    TRY(model_files_settings(files, folder_path(&model->memory, files->folder, MODEL_CONFIG),
                              &model->config_file));
-    TRY(model_config_read(&model->config, &model->config_file, &model->memory));
-    return read_optional(model, files, "generation_config.json", &model->generation_file);
-}
-
-/* Ids need no tokenizer, so one that is absent or unsupported fails only when text needs it. */
-static pli_status load_tokenizer(pli_model *model, const model_origin *origin) {
-    const model_files *files = &origin->files;
-    const char *path = folder_path(&model->memory, files->folder, "tokenizer.json");
-    if (!path) return PLI_ERROR_MEMORY;
-    if (!model_files_have(files, path)) {
-        held_error_keep(&model->no_tokenizer,
-                        origin->gguf
-                            ? gguf_model_check_tokenizer(origin->gguf)
-                            : FAIL(PLI_ERROR_IO, "%s has no tokenizer.json", files->folder));
-        return PLI_OK;
-    }
-    model->tokenizer = model_files_tokenizer(files, path);
-    if (model->tokenizer && files->held)
-        return chat_template_load(tokenizer_chat_template(model->tokenizer), files);
-    if (model->tokenizer) return PLI_OK;
-    if (pli_last_status() != PLI_ERROR_UNSUPPORTED) return pli_last_status();
-    held_error_keep(&model->no_tokenizer, PLI_ERROR_UNSUPPORTED);
-    return PLI_OK;
-}
-
-/* A GGUF file keeps its own name even if it is a link, since its other parts are found by that. */
-static pli_status remember_place(pli_model *model, const char *path, bool is_file) {
-    const char *slash = strrchr(path, '/'), *name = !is_file ? "" : slash ? slash + 1 : path;
-    char folder[PATH_MAX], absolute[PATH_MAX];
-    TRY(path_print(folder, "%.*s./", (int)(strlen(path) - strlen(name)), path));
-    if (!realpath(is_file ? folder : path, absolute)) return file_fail("open", path);
-    model->folder = is_file ? folder_path(&model->memory, absolute, name)
-                            : arena_string(&model->memory, absolute);
-    return model->folder ? PLI_OK : PLI_ERROR_MEMORY;
-}
-
-static pli_status read_folder(pli_model *model, const model_files *files) {
-    TRY(read_settings(model, files));
-    if (!files->held) return PLI_OK;
-    return read_optional(model, files, "tokenizer_config.json", &model->tokenizer_file);
+    return model_config_read(&model->config, &model->config_file, &model->memory);
 }
 
 static pli_status list_weights(pli_model *model, const pli_model_options *options) {
@@ -84,8 +34,8 @@ static pli_status list_weights(pli_model *model, const pli_model_options *option
 
 static pli_status draw_weights(pli_model *model, const model_origin *origin,
                                const pli_model_options *options) {
-    TRY(read_folder(model, &origin->files));
-    TRY(load_tokenizer(model, origin));
+    TRY(read_config(model, &origin->files));
+    TRY(model_text_load(model, origin));
     TRY(list_weights(model, options));
     return initial_weights_fill(&model->weights, &model->config_file, options->seed);
 }
@@ -100,14 +50,15 @@ static pli_status copy_weights(pli_model *model, checkpoint *source,
 
 static pli_status read_weights(pli_model *model, const model_origin *origin,
                                const pli_model_options *options) {
-    /* A folder of GGUF files has no config.json, and its advice matters more than that. */
+    held_error unread;
+    held_error_keep(&unread, read_config(model, &origin->files));
+    if (unread.status != PLI_OK && unread.status != PLI_ERROR_IO) return unread.status;
     checkpoint source;
-    held_error unopened;
-    held_error_keep(&unopened, checkpoint_open(&source, origin));
-    pli_status status = PLI_OK;
-    if (unopened.status != PLI_ERROR_UNSUPPORTED) status = read_folder(model, &origin->files);
-    if (status == PLI_OK) status = held_error_raise(&unopened);
-    if (status == PLI_OK) status = load_tokenizer(model, origin);
+    pli_status status = checkpoint_open(&source, origin, model->config_file.root);
+    /* A folder of GGUF files has no config.json, and its advice matters more than that. */
+    if (unread.status != PLI_OK && status != PLI_ERROR_UNSUPPORTED)
+        status = held_error_raise(&unread);
+    if (status == PLI_OK) status = model_text_load(model, origin);
     if (status == PLI_OK) status = copy_weights(model, &source, options);
     checkpoint_close(&source);
     return status;
@@ -133,16 +84,30 @@ static pli_status start_from_files(pli_model *model, const model_files *files,
     origin_close(&origin);
     TRY(status);
     choose_kv_dtypes(model, is_gguf, options);
-    return files->held ? PLI_OK : remember_place(model, files->folder, is_gguf);
+    return PLI_OK;
 }
 
-static pli_status start_from_adapter(pli_model *model, const char *folder,
-                                     const pli_model_options *options) {
-    char *base = adapter_find_base(folder);
-    pli_status status =
-        base ? start_from_files(model, &(model_files){.folder = base}, options) : pli_last_status();
-    pli_text_free(base);
-    return status == PLI_OK ? pli_model_load_adapter(model, folder) : status;
+static pli_status start_from_memory(pli_model *model, const model_files *files,
+                                    const pli_model_options *options) {
+    for (int i = 0; i < files->held_count && !options->from_scratch; i++)
+        if (strcmp(files->held[i].name, ADAPTER_CONFIG) == 0)
+            return FAIL(PLI_ERROR_UNSUPPORTED,
+                        "%s has an " ADAPTER_CONFIG ", and an adapter is not read from memory",
+                        files->folder);
+    return start_from_files(model, files, options);
+}
+
+static pli_status start_from_disk(pli_model *model, const char *path,
+                                  const pli_model_options *options) {
+    bool adapted = !options->from_scratch && folder_holds(path, ADAPTER_CONFIG);
+    bool is_elsewhere = adapted && base_model_is_elsewhere(path);
+    if (is_elsewhere) TRY(base_model_find(&model->base, &model->memory, path, false));
+    TRY(start_from_files(model, &(model_files){.folder = is_elsewhere ? model->base.path : path},
+                         options));
+    if (!is_elsewhere) TRY(base_model_at(&model->base, &model->memory, path));
+    model->folder = model->base.path;
+    if (options->from_scratch) model_note_change(model);
+    return adapted ? pli_model_load_adapter(model, path) : PLI_OK;
 }
 
 static pli_status start_runner(pli_model *model, const pli_model_options *options) {
@@ -166,10 +131,8 @@ static pli_status load(pli_model *model, const char *folder, const pli_model_opt
     if (!folder) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_load: the folder is NULL");
     const model_files *files = &(model_files){folder, options.files, options.file_count};
     TRY(model_files_check(files));
-    if (!options.from_scratch && !files->held && adapter_stands_alone(folder))
-        TRY(start_from_adapter(model, folder, &options));
-    else
-        TRY(start_from_files(model, files, &options));
+    TRY(files->held ? start_from_memory(model, files, &options)
+                    : start_from_disk(model, folder, &options));
     return start_runner(model, &options);
 }
 
@@ -212,6 +175,12 @@ void model_forget_program(pli_model *model) {
     model->program = NULL;
 }
 
+void model_note_change(pli_model *model) {
+    model->changed = true;
+    model->base = (base_model){0};
+    model->adapter_folder = (struct stat){0};
+}
+
 pli_status model_widen(pli_model *model) {
     weight_table *table = &model->weights;
     for (int i = 0; i < table->weights.count; i++) {
@@ -226,6 +195,7 @@ pli_status model_widen(pli_model *model) {
         pli_tensor_free(&tensor);
         TRY(status);
     }
+    model_note_change(model);
     return PLI_OK;
 }
 
@@ -245,9 +215,7 @@ void pli_model_free(pli_model *model) {
     pli_program_free(model->program);
     pli_kv_cache_free(model->cache);
     weight_table_free(&model->weights);
-    pli_tokenizer_free(model->tokenizer);
-    settings_close(&model->generation_file);
-    settings_close(&model->tokenizer_file);
+    model_text_free(model);
     settings_close(&model->config_file);
     arena_free(&model->memory);
     mem_free(model);

@@ -2,9 +2,17 @@
 #ifndef PLIANT_LM_MODEL_H
 #define PLIANT_LM_MODEL_H
 
+#include "lm/base_model.h"
 #include "lm/held_error.h"
 #include "lm/weight_table.h"
 #include "pliant_lm.h"
+
+#include <sys/stat.h>
+
+/* Whoever writes to a file or replaces it changes this. */
+typedef struct {
+    int64_t device, inode, size, seconds, nanoseconds;
+} file_stamp;
 
 struct pli_model {
     arena memory;
@@ -13,9 +21,16 @@ struct pli_model {
     model_config config;
     settings_file config_file;
     settings_file generation_file; /* has no root if the folder has no generation_config.json */
-    settings_file tokenizer_file;  /* tokenizer_config.json, kept only with no folder to read */
+    settings_file tokenizer_file;  /* likewise, tokenizer_config.json */
     pli_tokenizer *tokenizer;
-    held_error no_tokenizer; /* why, if there is none */
+    held_error no_tokenizer;             /* why, if there is none */
+    VEC(pli_tokenizer *) old_tokenizers; /* that an adapter's replaced, and a caller may hold */
+    companions adapter_files;            /* over the folder's; empty if no adapter brought any */
+
+    base_model base;            /* where the weights are stored as they are now */
+    bool changed;               /* they are not those of `folder` */
+    struct stat adapter_folder; /* that the adapter came from, and may be saved in again */
+    VEC(file_stamp) own_files;  /* that saving wrote, and so may replace */
 
     weight_table weights;
     struct {
@@ -36,7 +51,10 @@ pli_status model_check_idle(const pli_model *model, const char *function);
 /* After a change to which weights there are, or to their dtypes. */
 void model_forget_program(pli_model *model);
 
-/* Makes every weight f32, decoding the quantised ones. */
+/* Before the weights are trained or merged with an adapter. */
+void model_note_change(pli_model *model);
+
+/* Makes every weight f32, decoding the quantised ones, so that they can be changed. */
 pli_status model_widen(pli_model *model);
 
 pli_status model_check_ids(const pli_model *model, const int32_t *ids, size_t count);

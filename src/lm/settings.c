@@ -5,6 +5,7 @@
 #include "base/file.h"
 #include "lm/json_text.h"
 
+#include <limits.h>
 #include <math.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -20,6 +21,11 @@ const char *folder_path(arena *memory, const char *folder, const char *name) {
 bool path_exists(const char *path) {
     struct stat status;
     return lstat(path, &status) == 0;
+}
+
+bool folder_holds(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    return snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX && path_exists(path);
 }
 
 pli_status settings_parse(settings_file *file, const char *path, const char *bytes, size_t length) {

@@ -21,6 +21,7 @@ const char *folder_path(arena *memory, const char *folder, const char *name);
 
 /* Also true for a link whose target is gone, so that reading it says what is wrong. */
 bool path_exists(const char *path);
+bool folder_holds(const char *folder, const char *name);
 
 /* `path` must outlive the file. */
 pli_status settings_open(settings_file *file, const char *path);

@@ -63,7 +63,6 @@ TEST(files_may_be_links_and_paths_have_spaces_and_accents) {
 TEST(the_index_decides_which_files_count) {
     const char *folder = tiny_model_write((tiny_model){.sharded = true});
     testing_write(folder, "part-2.safetensors", "stray", 5);
-    testing_write(folder, "model.safetensors", "stray", 5);
     assert_same_model(folder, (tiny_model){0});
     assert_int_equal(unlink(tiny_path(folder, "part-1.safetensors")), 0);
     assert_refused(folder, "part-1.safetensors");
@@ -71,7 +70,7 @@ TEST(the_index_decides_which_files_count) {
     static const char *const indexes[][2] = {
         {"{\"weight_map\": {\"w\": \"../part-0.safetensors\"}}", "not a file in the folder"},
         {"{\"weight_map\": {\"w\": \"/part-0.safetensors\"}}", "not a file in the folder"},
-        {"{\"weight_map\": {\"w\": \"part-0.safetensors\"}}", "lacks the tensor w"},
+        {"{\"weight_map\": {\"w\": \"part-0.safetensors\"}}", "the weights lack the tensor"},
         {"{}", "weight_map is missing"},
     };
     for (size_t i = 0; i < sizeof indexes / sizeof *indexes; i++) {

@@ -1,47 +1,13 @@
 /* An adapter's settings, written for peft. */
 #include "lm/adapter/adapter.h"
 #include "lm/adapter/files.h"
-#include "lm/gguf/names.h"
-#include "lm/hub/paths.h"
-#include "lm/tokenizer/unicode.h"
 
 #include <math.h>
-#include <stdio.h>
 #include <string.h>
-
-enum { COMMIT_DIGITS = 40 };
 
 /* Takes the value. */
 static bool put(json_t *object, const char *key, json_t *value) {
     return json_object_set_new(object, key, value) == 0;
-}
-
-/* A snapshot in the hub's cache, .../models--OWNER--NAME/snapshots/COMMIT, goes by its name on the
- * hub, which means the same on other machines. A GGUF file in it follows after a colon. */
-static bool name_base(json_t *config, const char *folder) {
-    static const char key[] = "base_model_name_or_path", start[] = "/models--",
-                      middle[] = "/snapshots/";
-    const char *repo = strstr(folder, start), *end = repo ? strchr(repo + 1, '/') : NULL;
-    const char *commit =
-        end && strncmp(end, middle, strlen(middle)) == 0 ? end + strlen(middle) : "";
-    char revision[COMMIT_DIGITS + 2];
-    snprintf(revision, sizeof revision, "%.*s", (int)strcspn(commit, "/"), commit);
-    const char *file = commit + strlen(revision);
-    if (!end || !is_hex(revision, COMMIT_DIGITS) || (*file && !gguf_name_has_suffix(file))) {
-        bool is_text = utf8_valid_length(span_of(folder)) == strlen(folder);
-        return put(config, key, is_text ? json_string(folder) : json_null());
-    }
-    repo += strlen(start);
-    const char *dashes = memmem(repo, (size_t)(end - repo), "--", 2);
-    json_t *name = dashes ? json_sprintf("%.*s/%.*s", (int)(dashes - repo), repo,
-                                         (int)(end - dashes - 2), dashes + 2)
-                          : json_stringn(repo, (size_t)(end - repo));
-    if (name && *file) {
-        json_t *tagged = json_sprintf("%s:%s", json_string_value(name), file + 1);
-        json_decref(name);
-        name = tagged;
-    }
-    return put(config, key, name) && put(config, "revision", json_string(revision));
 }
 
 /* The last part of the name, if every module that ends so is adapted, and else all of it. */
@@ -82,7 +48,7 @@ json_t *adapter_describe(const pli_model *model) {
         json_pack("{ss ss sb sb s[] s{} s{}}", "peft_type", "LORA", "task_type", "CAUSAL_LM",
                   "fan_in_fan_out", model->config.family->transposed_linear, "use_rslora",
                   table->rank_stabilized, "target_modules", "rank_pattern", "alpha_pattern");
-    bool whole = config && name_base(config, model->folder);
+    bool whole = config && base_model_describe(&model->base, config);
     if (whole && table->peft.dropout)
         whole = put(config, "lora_dropout", json_real(table->peft.dropout));
     if (whole && table->peft.freezes_b)

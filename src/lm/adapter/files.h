@@ -7,11 +7,8 @@
 #define ADAPTER_CONFIG "adapter_config.json"
 #define ADAPTER_WEIGHTS "adapter_model.safetensors"
 
-/* Whether a folder holds an adapter and no model. Warns if it holds both. */
-bool adapter_stands_alone(const char *folder);
-
-/* The folder of the model that an adapter names, for pli_text_free. NULL on failure. */
-char *adapter_find_base(const char *folder);
+/* Gives a model that has no adapter the one in a folder, or changes nothing. */
+pli_status adapter_load(pli_model *model, const char *folder);
 
 /* The contents of ADAPTER_CONFIG for the model's adapter, or NULL if memory ran out. */
 json_t *adapter_describe(const pli_model *model);

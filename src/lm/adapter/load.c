@@ -2,45 +2,9 @@
 #include "lm/adapter/adapter.h"
 #include "lm/adapter/files.h"
 #include "lm/adapter/peft_config.h"
-#include "lm/hub/paths.h"
 #include "lm/weights.h"
 
 #include <string.h>
-
-static bool holds(const char *folder, const char *name) {
-    char path[PATH_MAX];
-    return path_print(path, "%s/%s", folder, name) == PLI_OK && path_exists(path);
-}
-
-bool adapter_stands_alone(const char *folder) {
-    if (!holds(folder, ADAPTER_CONFIG)) return false;
-    if (!holds(folder, "config.json")) return true;
-    pli_report(
-        PLI_LOG_WARNING,
-        "%s holds an adapter beside its model, which applies only if it is given as the adapter",
-        folder);
-    return false;
-}
-
-static char *resolve_base(settings_file *file) {
-    const char *name = settings_string(file, file->root, "base_model_name_or_path", NULL);
-    pli_hub_options options = {.size = sizeof options,
-                               .revision = settings_string(file, file->root, "revision", "main")};
-    if (file->status != PLI_OK) return NULL;
-    char *folder = pli_hub_resolve(name, &options);
-    if (!folder)
-        settings_fail(file, pli_last_status(), "base_model_name_or_path: %s", pli_last_error());
-    return folder;
-}
-
-char *adapter_find_base(const char *folder) {
-    char path[PATH_MAX];
-    if (path_print(path, "%s/" ADAPTER_CONFIG, folder) != PLI_OK) return NULL;
-    settings_file file;
-    char *base = settings_open(&file, path) == PLI_OK ? resolve_base(&file) : NULL;
-    settings_close(&file);
-    return base;
-}
 
 typedef struct {
     weight_table *table;
@@ -82,7 +46,7 @@ static pli_status check_tensors(adapter_loader *loader) {
 }
 
 static pli_status load_tensors(adapter_loader *loader, const char *folder) {
-    if (!holds(folder, ADAPTER_WEIGHTS) && holds(folder, "adapter_model.bin"))
+    if (!folder_holds(folder, ADAPTER_WEIGHTS) && folder_holds(folder, "adapter_model.bin"))
         return FAIL(PLI_ERROR_UNSUPPORTED,
                     "%s has no " ADAPTER_WEIGHTS "; Pliant does not read .bin weights: load the "
                     "adapter in peft, and write it again with save_pretrained",
@@ -100,9 +64,7 @@ static pli_status load_tensors(adapter_loader *loader, const char *folder) {
     return PLI_OK;
 }
 
-pli_status pli_model_load_adapter(pli_model *model, const char *folder) {
-    TRY(adapter_check_vacant(model, "pli_model_load_adapter"));
-    if (!folder) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_load_adapter: the folder is NULL");
+pli_status adapter_load(pli_model *model, const char *folder) {
     adapter_loader loader = {.table = &model->weights};
     settings_file config;
     pli_status status = settings_open(&config, folder_path(&loader.memory, folder, ADAPTER_CONFIG));

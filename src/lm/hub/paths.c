@@ -53,6 +53,24 @@ bool is_repo_name(const char *name) {
            is_name_part(last, strlen(last));
 }
 
+bool snapshot_name_read(const char *absolute_path, snapshot_name *name) {
+    for (const char *at = absolute_path; (at = strstr(at, "/models--")); at++) {
+        int length = 0;
+        if (sscanf(at, "/models--%255[^/]/snapshots/%40[0123456789abcdef]%n", name->repo,
+                   name->commit, &length) != 2 ||
+            !is_hex(name->commit, COMMIT_DIGITS) || !strchr("/", at[length]))
+            continue;
+        name->file = at + length + (at[length] == '/');
+        char *dashes = strstr(name->repo, "--");
+        if (dashes) {
+            *dashes = '/';
+            memmove(dashes + 1, dashes + 2, strlen(dashes + 2) + 1);
+        }
+        return true;
+    }
+    return false;
+}
+
 bool is_hex(const char *text, size_t digits) {
     return strspn(text, "0123456789abcdef") == digits && !text[digits];
 }

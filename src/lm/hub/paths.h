@@ -15,6 +15,17 @@ bool path_stays_inside(const char *path);
 /* NAME or OWNER/NAME, by the hub's rules. */
 bool is_repo_name(const char *name);
 
+enum { COMMIT_DIGITS = 40 };
+
+/* What a path in the hub's cache, .../models--OWNER--NAME/snapshots/COMMIT/FILE, stands for. */
+typedef struct {
+    char repo[NAME_MAX + 1], commit[COMMIT_DIGITS + 1];
+    const char *file; /* within the path; empty for the snapshot itself */
+} snapshot_name;
+
+/* False for any other path. */
+bool snapshot_name_read(const char *absolute_path, snapshot_name *name);
+
 /* Exactly this many lower-case hexadecimal digits. */
 bool is_hex(const char *text, size_t digits);
 

@@ -1,6 +1,6 @@
 /* From a model's name to a folder or a GGUF file: which files make a model, and when the cache will
  * do. */
-#include "pliant_lm.h"
+#include "lm/hub/resolve.h"
 
 #include "base/error.h"
 #include "base/host.h"
@@ -264,6 +264,11 @@ static pli_status find_folder(const char *name, const pli_hub_options *options,
                     gguf_name_has_suffix(name) ? "" : "folder ", name, strerror(cause));
     pli_status status = find_snapshot(repo, tag, options, folder);
     return status == PLI_OK ? PLI_OK : FAIL(status, "%s: %s", name, pli_last_error());
+}
+
+pli_status hub_resolve_base(const char *name, const pli_hub_options *options,
+                            char path[static PATH_MAX]) {
+    return find_folder(name, options, path);
 }
 
 char *pli_hub_resolve(const char *name, const pli_hub_options *options) {

@@ -1,5 +1,6 @@
 /* The public tokenizer: loads the stages of a tokenizer.json, and runs them in order. */
 #include "base/file.h"
+#include "lm/base_model.h"
 #include "lm/chat/chat_template.h"
 #include "lm/gguf/gguf_model.h"
 #include "lm/gguf/tokenizer_files.h"
@@ -79,6 +80,7 @@ pli_tokenizer *pli_tokenizer_load(const char *path) {
         return NULL;
     }
     if (gguf_model_recognize(&(model_files){.folder = path})) return load_gguf(path);
+    if (base_model_is_elsewhere(path)) return pli_tokenizer_load_adapted(path, NULL);
     struct stat about;
     bool is_folder = stat(path, &about) == 0 && S_ISDIR(about.st_mode);
     text_buffer name = {0}, file = {0};

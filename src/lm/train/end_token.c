@@ -1,27 +1,19 @@
 /* Choosing among the places where a model's folder names its EOS. */
 #include "lm/train/end_token.h"
 
-#include "lm/hub/paths.h"
 #include "lm/json_text.h"
 
 /* Leaves *id alone unless the file names one whole token. */
 static pli_status ask_tokenizer(const pli_model *model, int32_t *id) {
-    char path[PATH_MAX];
-    settings_file file = {.root = json_incref(model->tokenizer_file.root)};
     pli_status status = PLI_OK;
-    if (model->folder) {
-        TRY(path_print(path, "%s/tokenizer_config.json", model->folder));
-        if (path_exists(path)) status = settings_open(&file, path);
-    }
-    const json_t *token = json_object_get(file.root, "eos_token");
+    const json_t *token = json_object_get(model->tokenizer_file.root, "eos_token");
     if (json_is_object(token)) token = json_object_get(token, "content");
     pli_tokens tokens = {0};
-    if (status == PLI_OK && json_is_string(token))
+    if (json_is_string(token))
         status = pli_tokenizer_encode(model->tokenizer, json_string_value(token),
                                       json_string_length(token), false, &tokens);
     if (tokens.count == 1) *id = tokens.ids[0];
     pli_tokens_free(&tokens);
-    settings_close(&file);
     return status;
 }
 

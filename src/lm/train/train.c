@@ -4,6 +4,7 @@
  * leave at the same place. */
 #include "base/options.h"
 #include "lm/arithmetic.h"
+#include "lm/save_folder.h"
 #include "lm/train/run_folder.h"
 #include "lm/train/run_note.h"
 #include "lm/train/stepper.h"
@@ -53,7 +54,9 @@ static pli_status take_folder(train_run *run) {
     if (!writes_files(run)) return PLI_OK;
     TRY(run_note_write(&run->note, run->model, &run->data, options));
     TRY(run_folder_open(&run->folder, run->model, options->folder, options->resume));
-    return options->resume ? run_note_compare(&run->note, run->folder.checkpoint_path) : PLI_OK;
+    if (!options->resume) return PLI_OK;
+    TRY(run_note_compare(&run->note, run->folder.checkpoint_path));
+    return save_adopt_folder(run->model, options->folder);
 }
 
 /* Everything that can be refused, before the model or any file is changed. */

@@ -1,0 +1,15 @@
+/* A model's tokenizer and generation settings: its folder's, or its adapter's where that has any.
+ */
+#ifndef PLIANT_LM_MODEL_TEXT_H
+#define PLIANT_LM_MODEL_TEXT_H
+
+#include "lm/model.h"
+#include "lm/origin.h"
+
+pli_status model_text_load(pli_model *model, const model_origin *origin);
+void model_text_free(pli_model *model);
+
+/* The files as the model uses them now. Free them even after a failure. */
+pli_status model_text_gather(const pli_model *model, companions *set);
+
+#endif
