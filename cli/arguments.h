@@ -26,7 +26,7 @@ typedef struct {
     pli_optional_int threads, chunk, batch_size, context, max_tokens, top_k, seed, beams;
     pli_optional_real temperature, top_p, repetition_penalty;
     string_list stops, files;
-    bool json, profile, help, ignore_eos, chat;
+    bool json, profile, help, ignore_eos, chat, template_as_is, targets;
 
     /* Training. */
     const char *out, *eval, *optimizer, *schedule, *batching, *buckets, *lora_targets;

@@ -22,6 +22,7 @@ static pli_status add_ids(pli_data *data, const char *list) {
 /* Frees the data if it fails. */
 static pli_data *as_chats(pli_data *data, const arguments *given) {
     pli_chat_options options = {sizeof options, given->system, given->chat_variables};
+    if (data && given->template_as_is) pli_data_take_template_as_is(data);
     if (!data || !given->chat || pli_data_set_chat(data, &options) == PLI_OK) return data;
     pli_data_free(data);
     return NULL;

@@ -25,7 +25,7 @@ static const command commands[] = {
     {"score", SCORE, command_score, "MODEL (--text TEXT | --ids 1,2,3 | --data FILE)",
      "Give the log-probability of each token of a text but the first", ""},
     {"tokenize", TOKENIZE, command_tokenize, "MODEL (--text TEXT | --data FILE)",
-     "Turn text into token ids", ""},
+     "Turn text into token ids, or show the targets of training", ""},
     {"train", TRAIN, command_train, "MODEL --data FILE --out DIR",
      "Fine-tune a model, or train one from scratch",
      "Ctrl-C ends the step and saves. The same command with --resume then goes on.\n"

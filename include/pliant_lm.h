@@ -91,6 +91,9 @@ typedef struct pli_detokenizer pli_detokenizer;
 PLI_API pli_detokenizer *pli_detokenizer_new(const pli_tokenizer *tokenizer);
 PLI_API void pli_detokenizer_free(pli_detokenizer *detokenizer);
 
+/* From now on, special tokens give their text too. */
+PLI_API void pli_detokenizer_keep_special(pli_detokenizer *detokenizer);
+
 /* Each gives the text that is new, valid UTF-8 and NUL-terminated, until the next call. Finishing
  * turns what was held back into U+FFFD. */
 PLI_API pli_status pli_detokenizer_push(pli_detokenizer *detokenizer, int32_t id, const char **text,
@@ -121,7 +124,7 @@ typedef struct {
 
 /* Reads a file as its records are needed; "-" is standard input. A record is {"text": ...},
  * {"ids": [...]}, {"prompt": ..., "completion": ...} or {"messages": [...]}, or a row with such
- * columns. */
+ * columns, or has one of the other layouts in docs/records.md. */
 PLI_API pli_data *pli_data_open(const char *path, const pli_data_options *options);
 
 /* Reads several files, or folders of them, one after another. */
@@ -148,6 +151,10 @@ typedef struct {
  * with messages are chats even without this. */
 PLI_API pli_status pli_data_set_chat(pli_data *data, const pli_chat_options *options);
 
+/* Training refuses a chat if the template leaves out part of a turn to learn, such as its
+ * reasoning, or writes no end-of-turn token. This says that what the template writes is meant. */
+PLI_API pli_status pli_data_take_template_as_is(pli_data *data);
+
 PLI_API void pli_data_free(pli_data *data);
 
 typedef enum {
@@ -165,14 +172,20 @@ typedef struct {
     size_t count;
     size_t prompt_count; /* the ids before the completion, or all of them */
     pli_record_kind kind;
-    const char *file; /* NULL for a record in memory; it lasts as long as the data */
-    int64_t line;     /* on which it begins, from 1; in Parquet, its row */
+    const char *file;    /* NULL for a record in memory; it lasts as long as the data */
+    int64_t line;        /* on which it begins, from 1; in Parquet, its row */
+    const bool *targets; /* for each id, from pli_data_next_with_targets; otherwise NULL */
 } pli_record;
 
 /* Sets *record to the next one, valid until the next call, or to NULL at the end. `tokenizer` may
  * be NULL if no record is text. */
 PLI_API pli_status pli_data_next(pli_data *data, const pli_tokenizer *tokenizer,
                                  const pli_record **record);
+
+/* The next record as training takes it, before any truncation: with the EOS that training appends,
+ * and with `targets`. Each sequence of a packed row is a record. */
+PLI_API pli_status pli_data_next_with_targets(pli_data *data, const pli_tokenizer *tokenizer,
+                                              const pli_record **record);
 
 /* ---- Models ---------------------------------------------------------------------------------- */
 

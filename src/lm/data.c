@@ -5,9 +5,9 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/options.h"
-#include "lm/chat/conversation.h"
-#include "lm/chat/turns.h"
+#include "lm/chat/eos.h"
 #include "lm/json_text.h"
+#include "lm/layouts/layout.h"
 #include "lm/rows/rows.h"
 #include "lm/tokenizer/unicode.h"
 
@@ -27,19 +27,14 @@ struct pli_data {
     VEC(added_record) added;
 
     chat_settings chat;
+    bool template_as_is;
+    pli_optional_int configured_eos;
 
-    int64_t records_read;
-    token_flags by_assistant;
-    pli_tokens tokens;
+    int64_t rows_read, records_read;
+    encoded_row row;
+    size_t next_sequence; /* where it starts in a packed row, or 0 if the row is used up */
     pli_record record;
 };
-
-typedef struct {
-    const pli_tokenizer *tokenizer;
-    const char *why_no_tokenizer;
-    pli_tokens *tokens;
-    data_purpose purpose;
-} record_encoder;
 
 pli_data *pli_data_new(void) { return mem_zeroed(1, sizeof(pli_data)); }
 
@@ -70,8 +65,9 @@ void pli_data_free(pli_data *data) {
     if (!data) return;
     rows_free(data->rows);
     chat_settings_free(&data->chat);
-    mem_free(data->by_assistant.at);
-    pli_tokens_free(&data->tokens);
+    mem_free(data->row.targets.at);
+    mem_free(data->row.starts.at);
+    pli_tokens_free(&data->row.tokens);
     arena_free(&data->memory);
     mem_free(data);
 }
@@ -114,82 +110,17 @@ pli_status pli_data_set_chat(pli_data *data, const pli_chat_options *options) {
     return chat_settings_read(&data->chat, options);
 }
 
-static pli_status encode_part(const record_encoder *encoder, const json_t *text,
-                              bool post_process) {
-    return pli_tokenizer_encode(encoder->tokenizer, json_string_value(text),
-                                json_string_length(text), post_process, encoder->tokens);
-}
-
-static pli_status read_ids(const json_t *list, pli_tokens *tokens) {
-    if (!json_is_array(list))
-        return FAIL(PLI_ERROR_FORMAT, "\"ids\" must be a list, not %s",
-                    json_text_describe(list).text);
-    for (size_t i = 0; i < json_array_size(list); i++) {
-        int32_t id;
-        if (!json_text_int32(json_array_get(list, i), &id) || id < 0)
-            return FAIL(PLI_ERROR_FORMAT, "\"ids\" has %s, which is not a token id",
-                        json_text_describe(json_array_get(list, i)).text);
-        TRY(pli_tokens_append(tokens, &id, 1));
-    }
+pli_status pli_data_take_template_as_is(pli_data *data) {
+    if (!data) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_take_template_as_is: the data is NULL");
+    data->template_as_is = true;
     return PLI_OK;
 }
 
-/* The part that says which kind of record this is. A row has at least one. */
-static pli_status find_kind(const record_row *row, record_part *kind) {
-    *kind = PART_COUNT;
-    for (record_part part = 0; part < PART_COMPLETION; part++) {
-        if (!row->parts[part]) continue;
-        if (*kind != PART_COUNT)
-            return FAIL(PLI_ERROR_FORMAT,
-                        "the record has both \"%s\" and \"%s\"; name the one to read (--columns)",
-                        part_names[*kind], part_names[part]);
-        *kind = part;
-    }
-    if (*kind == PART_COUNT) return FAIL(PLI_ERROR_FORMAT, "the record is empty");
-    if (!row->parts[PART_COMPLETION] || *kind == PART_PROMPT) return PLI_OK;
-    return FAIL(PLI_ERROR_FORMAT, "\"completion\" goes with \"prompt\", not \"%s\"",
-                part_names[*kind]);
+void data_set_configured_eos(pli_data *data, int32_t id) {
+    data->configured_eos = (pli_optional_int)PLI_SET(id);
 }
 
-static pli_status check_texts(const record_encoder *encoder, const record_row *row) {
-    static const record_part texts[] = {PART_TEXT, PART_PROMPT, PART_COMPLETION};
-    for (int i = 0; i < COUNT_OF(texts); i++)
-        if (row->parts[texts[i]] && !json_is_string(row->parts[texts[i]]))
-            return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a string, not %s", part_names[texts[i]],
-                        json_text_describe(row->parts[texts[i]]).text);
-    if (encoder->tokenizer) return PLI_OK;
-    return FAIL(PLI_ERROR_ARGUMENT, "text needs a tokenizer, but %s", encoder->why_no_tokenizer);
-}
-
-static pli_status encode_chat(pli_data *data, const record_encoder *encoder, record_row row) {
-    bool continued = encoder->purpose == DATA_TO_CONTINUE;
-    if (continued) row.parts[PART_COMPLETION] = NULL;
-    json_t *variables = conversation_of(&row, &data->chat);
-    if (!variables) return mem_fail(1);
-    bool prompted = continued || !(row.parts[PART_MESSAGES] || row.parts[PART_COMPLETION]);
-    pli_status status = chat_encode(encoder->tokenizer, variables, prompted, encoder->tokens,
-                                    encoder->purpose == DATA_TO_LEARN ? &data->by_assistant : NULL);
-    json_decref(variables);
-    return status;
-}
-
-static pli_status encode_row(pli_data *data, const record_encoder *encoder, const record_row *row) {
-    record_part kind;
-    TRY(find_kind(row, &kind));
-    if (kind != PART_IDS) TRY(check_texts(encoder, row));
-    pli_record *record = &data->record;
-    record->kind = kind == PART_IDS                                ? PLI_RECORD_IDS
-                   : kind == PART_MESSAGES || data->chat.variables ? PLI_RECORD_CHAT
-                   : row->parts[PART_COMPLETION]                   ? PLI_RECORD_COMPLETION
-                   : kind == PART_PROMPT                           ? PLI_RECORD_PROMPT
-                                                                   : PLI_RECORD_TEXT;
-    TRY(record->kind == PLI_RECORD_IDS    ? read_ids(row->parts[kind], encoder->tokens)
-        : record->kind == PLI_RECORD_CHAT ? encode_chat(data, encoder, *row)
-                                          : encode_part(encoder, row->parts[kind], true));
-    record->prompt_count = encoder->tokens->count;
-    if (record->kind != PLI_RECORD_COMPLETION) return PLI_OK;
-    return encode_part(encoder, row->parts[PART_COMPLETION], false);
-}
+void data_set_rules(pli_data *data, int version) { data->columns.first_rules = version == 1; }
 
 static pli_status fill_part(json_t **part, const char *text, size_t length) {
     size_t valid = utf8_valid_length((span){text, length});
@@ -200,7 +131,8 @@ static pli_status fill_part(json_t **part, const char *text, size_t length) {
     return *part ? PLI_OK : mem_fail(length);
 }
 
-static pli_status row_from_memory(record_row *row, const added_record *added) {
+static pli_status row_from_memory(record_row *row, const column_names *columns,
+                                  const added_record *added) {
     if (added->kind == PLI_RECORD_TEXT)
         return fill_part(&row->parts[PART_TEXT], added->items, added->count);
     if (added->kind == PLI_RECORD_COMPLETION) {
@@ -208,13 +140,11 @@ static pli_status row_from_memory(record_row *row, const added_record *added) {
         return fill_part(&row->parts[PART_COMPLETION], added->items + added->count,
                          added->completion_count);
     }
-    column_names columns;
-    TRY(columns_choose(&columns, NULL, NULL));
     json_error_t error;
     json_t *value = json_text_parse_record(added->items, added->count, &error);
     if (!value) TRY(json_had_memory(&error));
     if (!value) return FAIL(PLI_ERROR_FORMAT, "not valid JSON: %s", error.text);
-    pli_status status = row_from_json(row, &columns, value);
+    pli_status status = row_from_json(row, columns, value);
     json_decref(value);
     return status;
 }
@@ -236,49 +166,92 @@ static pli_status row_from_file(pli_data *data, record_row *row, bool *found) {
 }
 
 static pli_status encode_next(pli_data *data, const record_encoder *encoder, bool *found) {
-    *found = data->records_read < data->added.count;
-    const added_record *added = *found ? &data->added.items[data->records_read] : NULL;
-    if (added && added->kind == PLI_RECORD_IDS) {
-        data->record.kind = PLI_RECORD_IDS;
-        data->record.prompt_count = added->count;
-        return pli_tokens_append(encoder->tokens, (const int32_t *)added->items, added->count);
-    }
+    encoded_row *out = &data->row;
+    out->tokens.count = 0;
+    out->packed = false;
+    out->end_token = -1;
+    *found = data->rows_read < data->added.count;
+    const added_record *added = *found ? &data->added.items[data->rows_read] : NULL;
     record_row row = {0};
-    pli_status status = added ? row_from_memory(&row, added) : PLI_OK;
+    if (added && added->kind == PLI_RECORD_IDS) {
+        TRY(pli_tokens_append(&out->tokens, (const int32_t *)added->items, added->count));
+        return token_ids_encode(encoder, &row, out);
+    }
+    pli_status status = added ? row_from_memory(&row, &data->columns, added) : PLI_OK;
     if (data->rows) status = row_from_file(data, &row, found);
-    if (status == PLI_OK && *found) status = encode_row(data, encoder, &row);
+    if (status == PLI_OK && *found) status = layout_encode(encoder, &row, out);
     row_free(&row);
     return status;
 }
 
+static pli_status find_eos(const pli_data *data, record_encoder *encoder) {
+    encoder->eos = -1;
+    if (encoder->purpose != DATA_TO_LEARN || !encoder->tokenizer) return PLI_OK;
+    const chat_template *chat = tokenizer_chat_template(encoder->tokenizer);
+    int32_t configured = data->configured_eos.set ? (int32_t)data->configured_eos.value
+                         : chat->special_tokens   ? chat->configured_eos
+                                                  : -1;
+    return eos_find(encoder->tokenizer, configured, &encoder->eos);
+}
+
+/* Makes the row's next sequence the record. Nothing comes before a first token to predict it. */
+static void take_sequence(pli_data *data, data_purpose purpose) {
+    encoded_row *row = &data->row;
+    size_t start = data->next_sequence, end = row->packed ? start + 1 : row->tokens.count;
+    while (end < row->tokens.count && !row->starts.at[end]) end++;
+    data->next_sequence = end < row->tokens.count ? end : 0;
+    pli_record *record = &data->record;
+    record->index = data->records_read++;
+    record->kind = row->kind;
+    record->ids = start ? row->tokens.ids + start : row->tokens.ids;
+    record->count = end - start;
+    record->prompt_count = row->packed ? record->count : row->prompt_count;
+    record->targets = purpose == DATA_TO_LEARN ? row->targets.at + start : NULL;
+    if (record->targets) row->targets.at[start] = false;
+}
+
 pli_status data_next(pli_data *data, data_purpose purpose, const pli_tokenizer *tokenizer,
                      const char *why_no_tokenizer, const pli_record **record) {
-    record_encoder encoder = {tokenizer, why_no_tokenizer, &data->tokens, purpose};
-    bool found = false;
+    record_encoder encoder = {.tokenizer = tokenizer,
+                              .why_no_tokenizer = why_no_tokenizer,
+                              .purpose = purpose,
+                              .columns = &data->columns,
+                              .chat = &data->chat,
+                              .template_as_is = data->template_as_is};
     *record = NULL;
-    data->tokens.count = 0;
-    pli_status status = encode_next(data, &encoder, &found);
-    if (found) data->record.index = data->records_read++;
-    if (status != PLI_OK) return data_blame(data, status);
-    data->record.ids = data->tokens.ids;
-    data->record.count = data->tokens.count;
-    if (found) *record = &data->record;
+    if (!data->next_sequence) {
+        bool found = false;
+        TRY(find_eos(data, &encoder));
+        pli_status status = encode_next(data, &encoder, &found);
+        data->rows_read += found;
+        if (status != PLI_OK) data->records_read += found;
+        if (status != PLI_OK) return data_blame(data, status);
+        if (!found) return PLI_OK;
+    }
+    take_sequence(data, purpose);
+    *record = &data->record;
+    return PLI_OK;
+}
+
+static pli_status next_for_caller(pli_data *data, data_purpose purpose,
+                                  const pli_tokenizer *tokenizer, const pli_record **record) {
+    if (!data || !record) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_next: an argument is NULL");
+    TRY(data_next(data, purpose, tokenizer, "none was given", record));
+    data_warn_if_empty(data);
     return PLI_OK;
 }
 
 pli_status pli_data_next(pli_data *data, const pli_tokenizer *tokenizer,
                          const pli_record **record) {
-    if (!data || !record) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_next: an argument is NULL");
-    TRY(data_next(data, DATA_TO_READ, tokenizer, "none was given", record));
-    data_warn_if_empty(data);
-    return PLI_OK;
+    return next_for_caller(data, DATA_TO_READ, tokenizer, record);
 }
 
-bool data_is_target(const pli_data *data, size_t position) {
-    if (position == 0) return false;
-    if (data->record.kind == PLI_RECORD_CHAT) return data->by_assistant.at[position];
-    return data->record.kind != PLI_RECORD_COMPLETION || position >= data->record.prompt_count;
+pli_status pli_data_next_with_targets(pli_data *data, const pli_tokenizer *tokenizer,
+                                      const pli_record **record) {
+    return next_for_caller(data, DATA_TO_LEARN, tokenizer, record);
 }
+
+int32_t data_end_token(const pli_data *data) { return data->row.end_token; }
 
 const char *data_name(const pli_data *data) {
     return data->rows ? rows_name(data->rows) : "the data";
@@ -295,5 +268,5 @@ pli_status data_blame(const pli_data *data, pli_status status) {
         return FAIL(status, "%s:%" PRId64 ": %s", place.file, place.line, pli_last_error());
     }
     if (data->added.count == 1) return status;
-    return FAIL(status, "record %" PRId64 ": %s", data->record.index, pli_last_error());
+    return FAIL(status, "record %" PRId64 ": %s", data->rows_read - 1, pli_last_error());
 }

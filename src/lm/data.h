@@ -11,8 +11,17 @@ typedef enum { DATA_TO_READ, DATA_TO_CONTINUE, DATA_TO_LEARN } data_purpose;
 pli_status data_next(pli_data *data, data_purpose purpose, const pli_tokenizer *tokenizer,
                      const char *why_no_tokenizer, const pli_record **record);
 
-/* Whether a token of the latest record, read to learn, is a target. */
-bool data_is_target(const pli_data *data, size_t position);
+/* For records to learn: the EOS for a tokenizer that names none, or -1. By default it is the one
+ * that the configuration beside the tokenizer names. */
+void data_set_configured_eos(pli_data *data, int32_t id);
+
+/* The token that the latest record, read to learn, teaches the model to stop with, or -1. */
+int32_t data_end_token(const pli_data *data);
+
+/* Call it before the first record. Version 1 gives the tokens and targets that a run with a note of
+ * version 1 was trained on; the default is the latest. */
+enum { DATA_RULES_VERSION = 2 };
+void data_set_rules(pli_data *data, int version);
 
 /* Its file, for a message. */
 const char *data_name(const pli_data *data);

@@ -10,7 +10,7 @@
 typedef struct {
     pli_tokenizer *tokenizer;
     held_error no_tokenizer;
-    settings_file tokenizer_file, generation_file;
+    settings_file generation_file;
 } text_parts;
 
 static pli_status read_optional(arena *memory, const model_files *files, const char *name,
@@ -37,21 +37,18 @@ static pli_status read_tokenizer(arena *memory, const model_origin *origin, text
         held_error_keep(&parts->no_tokenizer, PLI_ERROR_UNSUPPORTED);
         return PLI_OK;
     }
-    if (files->held) TRY(chat_template_load(tokenizer_chat_template(parts->tokenizer), files));
-    return read_optional(memory, files, TOKENIZER_CONFIG, &parts->tokenizer_file);
+    if (!files->held) return PLI_OK;
+    return chat_template_load(tokenizer_chat_template(parts->tokenizer), files);
 }
 
 static void free_parts(text_parts *parts) {
     pli_tokenizer_free(parts->tokenizer);
-    settings_close(&parts->tokenizer_file);
     settings_close(&parts->generation_file);
 }
 
 /* Moves the parts that were read into the model. */
 static void install(pli_model *model, text_parts *parts) {
     if (parts->tokenizer || parts->no_tokenizer.status != PLI_OK) {
-        settings_close(&model->tokenizer_file);
-        model->tokenizer_file = parts->tokenizer_file;
         model->tokenizer = parts->tokenizer;
         model->no_tokenizer = parts->no_tokenizer;
     }
@@ -77,7 +74,6 @@ void model_text_free(pli_model *model) {
         pli_tokenizer_free(model->old_tokenizers.items[i]);
     pli_tokenizer_free(model->tokenizer);
     settings_close(&model->generation_file);
-    settings_close(&model->tokenizer_file);
     companions_free(&model->adapter_files);
 }
 

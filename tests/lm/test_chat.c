@@ -42,7 +42,7 @@ static void assert_spells(const char *template, pli_data *data, data_purpose pur
     text_buffer out = {0};
     if (data_next(data, purpose, tokenizer, "", &record) != PLI_OK) assert_error_has(wanted);
     for (size_t i = 0; record && i < record->count; i++)
-        text_printf(&out, "%s%c", purpose == DATA_TO_LEARN && data_is_target(data, i) ? "^" : "",
+        text_printf(&out, "%s%c", purpose == DATA_TO_LEARN && record->targets[i] ? "^" : "",
                     "abcdefghijklmnopqrstuvwxyz??? ?$"[record->ids[i]]);
     if (record) assert_string_equal(text_string(&out), wanted);
     text_free(&out);
@@ -52,7 +52,7 @@ static void assert_spells(const char *template, pli_data *data, data_purpose pur
 
 TEST(only_the_assistants_turns_are_targets) {
     static const char *const cases[][2] = {
-        {PLAIN, "u b$ a ^c^$ u d$ a ^e^f^$ "},
+        {PLAIN, "u b$ a ^c^$^ u d$ a ^e^f^$^ "},
         /* The last turn alone is written with reasoning. */
         {"{% for m in messages %}{{ m.role[0] }} {{ 't' if loop.last and m.role != 'user' }}"
          "{{ m.content }}<eos>{% endfor %}{{ 'a ' if add_generation_prompt }}",
@@ -61,8 +61,9 @@ TEST(only_the_assistants_turns_are_targets) {
         {"{% for m in messages %}{{ 'i' ~ m.content ~ 'i' if m.role == 'user' else ' ' ~ m.content "
          "~ eos_token }}{% endfor %}",
          "ibi^ ^c^$idi^ ^e^f^$"},
-        {"{% for m in messages %}{{ m.content }}{% generation %}z{% endgeneration %}{% endfor %}",
-         "b^zc^zd^zef^z"},
+        {"{% for m in messages %}{{ m.content }}{% generation %}<eos>{% endgeneration %}{% endfor "
+         "%}",
+         "b^$c^$d^$ef^$"},
         {"{{ messages | map(attribute='content') | join }}", "cannot tell which text is message 2"},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
@@ -73,7 +74,7 @@ TEST(texts_become_turns) {
     const char *pair = "{\"prompt\": \"b\", \"completion\": \"c\"}";
     pli_chat_options chat = {sizeof chat, "z", "{\"eos_token\": \"\"}"},
                      bare = {.size = sizeof bare};
-    assert_spells(PLAIN, one_record(pair, &bare), DATA_TO_LEARN, "u b$ a ^c^$ ");
+    assert_spells(PLAIN, one_record(pair, &bare), DATA_TO_LEARN, "u b$ a ^c^$^ ");
     assert_spells(PLAIN, one_record(pair, &chat), DATA_TO_CONTINUE, "s z u b a ");
     assert_spells(PLAIN, one_record("\"b\"", &bare), DATA_TO_LEARN, "no \"assistant\" turn");
     assert_spells(PLAIN, one_record(TALK, NULL), DATA_TO_READ, "u b$ a c$ u d$ a ef$ ");
@@ -104,18 +105,18 @@ TEST(a_folder_may_have_links_spaces_and_accents) {
 }
 
 TEST(the_loss_is_that_of_the_targets) {
-    static const int targets[] = {7, 8, 17, 18, 19};
+    static const int targets[] = {7, 8, 9, 17, 18, 19, 20};
     const char *folder = folder_with(PLAIN);
     for (int bucketed = 0; bucketed < 2; bucketed++) {
         pli_model *model = tiny_model_open(folder);
         tiny_scores scores = tiny_score(model, one_record(TALK, NULL), 1, 0);
         double wanted = 0;
-        for (int i = 0; i < 5; i++) wanted -= scores.logprobs[targets[i] - 1] / 5;
+        for (int i = 0; i < 7; i++) wanted -= scores.logprobs[targets[i] - 1] / 7;
         pli_batching batching = bucketed ? PLI_BATCHING_BUCKETS : PLI_BATCHING_RAGGED;
         tiny_run run = tiny_train(model, one_record(TALK, NULL),
                                   TINY_OPTIONS(.batching = batching, .batch_size = 1), 0);
         assert_ok(run.status);
-        assert_int_equal(run.steps[0].tokens, 5);
+        assert_int_equal(run.steps[0].tokens, 7);
         assert_true(fabs(run.steps[0].loss - wanted) < 1e-5);
         pli_model_free(model);
     }

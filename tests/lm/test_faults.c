@@ -130,7 +130,7 @@ static pli_status attempt_targets(void *tokenizer) {
     pli_status status = data ? pli_data_add_completion(data, "a", 1, "de", 2) : pli_last_status();
     if (status == PLI_OK) status = pli_data_set_chat(data, NULL);
     if (status == PLI_OK) status = data_next(data, DATA_TO_LEARN, tokenizer, "", &record);
-    for (size_t i = 0; record && i < record->count; i++) note(&(bool){data_is_target(data, i)}, 1);
+    for (size_t i = 0; record && i < record->count; i++) note(&(bool){record->targets[i]}, 1);
     pli_data_free(data);
     return status;
 }

@@ -82,6 +82,8 @@ TEST(a_prompt_has_no_targets_and_texts_end_with_eos) {
 
     static const char settings[] = "{\"eos_token\": {\"content\": \"z\"}}";
     testing_write(folder, "tokenizer_config.json", settings, strlen(settings));
+    pli_model_free(model);
+    model = tiny_model_open(folder);
     scores = tiny_score(model, ADD_IDS(pli_data_new(), 0, 25), 0, 0);
     data = pli_data_new();
     assert_ok(pli_data_add_text(data, "a", 1));

@@ -1,15 +1,19 @@
 /* Finding a folder's chat template, and giving it the variables that transformers gives it. */
 #include "lm/chat/chat_template.h"
 
+#include "lm/chat/eos.h"
+#include "lm/chat/messages.h"
 #include "lm/json_text.h"
 
-static span span_of_json(const json_t *string) {
-    return (span){json_string_value(string), json_string_length(string)};
+static pli_status blame(const chat_source *source, pli_status status) {
+    if (status == PLI_OK) return PLI_OK;
+    return FAIL(status, "the chat template in %s: %s", source->path, pli_last_error());
 }
 
-static pli_status blame(const chat_template *chat, pli_status status) {
-    if (status == PLI_OK) return PLI_OK;
-    return FAIL(status, "the chat template in %s: %s", chat->path, pli_last_error());
+/* Keeps any failure but a lack of memory for when the template is needed. */
+static pli_status defer(chat_source *source, pli_status status) {
+    held_error_keep(&source->unusable, status);
+    return status == PLI_ERROR_MEMORY ? status : PLI_OK;
 }
 
 static pli_status add_special_tokens(chat_template *chat, json_t *settings) {
@@ -30,98 +34,144 @@ static pli_status read_settings(chat_template *chat, const model_files *files, c
                                 settings_file *file) {
     const char *path = folder_path(&chat->memory, files->folder, name);
     if (!path) return PLI_ERROR_MEMORY;
-    if (!model_files_have(files, path)) return PLI_OK;
-    TRY(model_files_settings(files, path, file));
-    return add_special_tokens(chat, file->root);
+    return model_files_have(files, path) ? model_files_settings(files, path, file) : PLI_OK;
 }
 
-/* One template, or a list of named ones. */
-static pli_status parse_setting(chat_template *chat, const json_t *setting) {
-    const json_t *usual = setting;
-    for (size_t i = 0; i < json_array_size(setting); i++) {
-        const json_t *entry = json_array_get(setting, i), *name = json_object_get(entry, "name");
-        const json_t *source = json_object_get(entry, "template");
-        if (!json_is_string(name) || !json_is_string(source)) continue;
-        if (span_is(span_of_json(name), "default")) usual = source;
-        if (!span_is(span_of_json(name), "tool_use")) continue;
-        chat->has_one_for_tools = true;
-        TRY(template_parse(&chat->for_tools, span_of_json(source)));
-    }
-    if (json_is_string(usual)) return template_parse(&chat->usual, span_of_json(usual));
-    return FAIL(PLI_ERROR_FORMAT, "expected a string, or a list with one named \"default\"");
+/* A tokenizer is of use without these files, and a model reports what is wrong with them. */
+static pli_status read_configured_eos(chat_template *chat, const model_files *files) {
+    settings_file config = {0}, generation = {0};
+    pli_status status = read_settings(chat, files, "config.json", &config);
+    if (status != PLI_ERROR_MEMORY)
+        status = read_settings(chat, files, "generation_config.json", &generation);
+    chat->configured_eos = eos_configured(config.root, generation.root);
+    settings_close(&config);
+    settings_close(&generation);
+    return status == PLI_ERROR_MEMORY ? status : PLI_OK;
 }
 
-static pli_status parse_source(chat_template *chat, const model_files *files,
-                               const settings_file *settings) {
-    const char *path = folder_path(&chat->memory, files->folder, "chat_template.jinja");
-    const json_t *setting = settings_value(settings->root, "chat_template");
+static pli_status parse(const chat_template *chat, chat_source *source, const char *path,
+                        span text) {
+    source->path = path;
+    source->special_tokens = chat->special_tokens;
+    return defer(source, blame(source, template_parse(&source->parsed, text)));
+}
+
+/* Leaves the source with no path if the file is absent. */
+static pli_status parse_file(chat_template *chat, chat_source *source, const model_files *files,
+                             const char *name) {
+    const char *path = folder_path(&chat->memory, files->folder, name);
     if (!path) return PLI_ERROR_MEMORY;
-    if (!model_files_have(files, path)) {
-        chat->path = settings->path;
-        if (setting) return blame(chat, parse_setting(chat, setting));
-        return FAIL(PLI_ERROR_ARGUMENT,
-                    "%s has no chat template: use an instruction-tuned model, or add a "
-                    "chat_template.jinja",
-                    files->folder);
-    }
-    chat->path = path;
+    if (!model_files_have(files, path)) return PLI_OK;
+    source->path = path;
     text_buffer file = {0};
     pli_status status = model_files_read(files, path, &file);
-    span source = span_from(buffer_span(&file), json_text_mark_bytes(file.bytes, file.length));
-    if (status == PLI_OK) status = blame(chat, template_parse(&chat->usual, source));
+    span text = span_from(buffer_span(&file), json_text_mark_bytes(file.bytes, file.length));
+    status = status == PLI_OK ? parse(chat, source, path, text) : defer(source, status);
     text_free(&file);
     return status;
+}
+
+/* One template, a list of named ones, or an object of them. */
+static const json_t *template_named(const json_t *setting, const char *wanted) {
+    const json_t *found = json_is_string(setting) && strcmp(wanted, "default") == 0
+                              ? setting
+                              : json_object_get(setting, wanted);
+    for (size_t i = 0; i < json_array_size(setting); i++) {
+        const json_t *entry = json_array_get(setting, i), *name = json_object_get(entry, "name");
+        if (json_is_string(name) && span_is(span_of_json(name), wanted))
+            found = json_object_get(entry, "template");
+    }
+    return json_is_string(found) ? found : NULL;
+}
+
+static pli_status parse_setting(chat_template *chat, const json_t *setting, const char *path) {
+    const json_t *usual = template_named(setting, "default");
+    const json_t *for_tools = template_named(setting, "tool_use");
+    if (for_tools) TRY(parse(chat, &chat->listed_for_tools, path, span_of_json(for_tools)));
+    if (usual) return parse(chat, &chat->usual, path, span_of_json(usual));
+    chat->usual.path = path;
+    pli_status status =
+        FAIL(PLI_ERROR_FORMAT, "expected a string, or a list with one named \"default\"");
+    return defer(&chat->usual, blame(&chat->usual, status));
+}
+
+static pli_status parse_sources(chat_template *chat, const model_files *files, settings_file *older,
+                                settings_file *settings) {
+    TRY(read_settings(chat, files, "special_tokens_map.json", older));
+    TRY(read_settings(chat, files, "tokenizer_config.json", settings));
+    TRY(add_special_tokens(chat, older->root));
+    TRY(add_special_tokens(chat, settings->root));
+    TRY(parse_file(chat, &chat->additional_for_tools, files,
+                   "additional_chat_templates/tool_use.jinja"));
+    TRY(parse_file(chat, &chat->usual, files, "chat_template.jinja"));
+    const json_t *setting = settings_value(settings->root, "chat_template");
+    if (chat->usual.path) return PLI_OK;
+    if (setting) return parse_setting(chat, setting, settings->path);
+    chat->exists = false;
+    return FAIL(PLI_ERROR_ARGUMENT,
+                "%s has no chat template: use an instruction-tuned model, or add a "
+                "chat_template.jinja",
+                files->folder);
 }
 
 pli_status chat_template_load(chat_template *chat, const model_files *files) {
     settings_file older = {0}, settings = {0};
     chat->special_tokens = json_object();
     if (!chat->special_tokens) return mem_fail(1);
-    pli_status status = read_settings(chat, files, "special_tokens_map.json", &older);
-    if (status == PLI_OK) status = read_settings(chat, files, "tokenizer_config.json", &settings);
-    if (status == PLI_OK) status = parse_source(chat, files, &settings);
+    chat->exists = true;
+    pli_status status = parse_sources(chat, files, &older, &settings);
+    if (status != PLI_OK) status = defer(&chat->usual, status);
     settings_close(&older);
     settings_close(&settings);
-    held_error_keep(&chat->unusable, status);
-    return status == PLI_ERROR_MEMORY ? status : PLI_OK;
+    return status == PLI_OK ? read_configured_eos(chat, files) : status;
 }
 
 void chat_template_free(chat_template *chat) {
     json_decref(chat->special_tokens);
-    arena_free(&chat->usual.memory);
-    arena_free(&chat->for_tools.memory);
+    arena_free(&chat->usual.parsed.memory);
+    arena_free(&chat->listed_for_tools.parsed.memory);
+    arena_free(&chat->additional_for_tools.parsed.memory);
     arena_free(&chat->memory);
 }
 
-static pli_status check_messages(const json_t *messages) {
-    if (!json_array_size(messages))
-        return FAIL(PLI_ERROR_FORMAT, "\"messages\" must be a list of one or more, not %s",
-                    json_is_array(messages) ? "an empty one" : json_text_describe(messages).text);
-    for (size_t i = 0; i < json_array_size(messages); i++) {
-        const json_t *message = json_array_get(messages, i);
-        if (!json_is_string(json_object_get(message, "role")) ||
-            !(json_object_get(message, "content") || json_object_get(message, "tool_calls")))
-            return FAIL(PLI_ERROR_FORMAT, "message %zu needs a \"role\" and a \"content\"", i + 1);
-    }
-    return PLI_OK;
+pli_status chat_choose(const chat_template *chat, const json_t *given, bool additional,
+                       const chat_source **source) {
+    const chat_source *for_tools = additional && chat->additional_for_tools.path
+                                       ? &chat->additional_for_tools
+                                       : &chat->listed_for_tools;
+    *source = for_tools->path && settings_value(given, "tools") ? for_tools : &chat->usual;
+    TRY(held_error_raise(&(*source)->unusable));
+    if (!(*source)->path)
+        return FAIL(PLI_ERROR_ARGUMENT, "the tokenizer came with no chat template");
+    const json_t *messages = json_object_get(given, "messages");
+    if (json_array_size(messages)) return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT, "\"messages\" must be a list of one or more, not %s",
+                json_is_array(messages) ? "an empty one" : json_text_describe(messages).text);
 }
 
-pli_status chat_render(const chat_template *chat, json_t *given, bool generation_prompt,
+pli_status chat_render(const chat_source *source, json_t *given, bool generation_prompt,
                        rendering *out) {
-    TRY(held_error_raise(&chat->unusable));
-    if (!chat->path) return FAIL(PLI_ERROR_ARGUMENT, "the tokenizer came with no chat template");
-    TRY(check_messages(json_object_get(given, "messages")));
     json_t *variables = json_pack("{snsn}", "tools", "documents");
     bool made =
-        variables && json_object_update(variables, chat->special_tokens) == 0 &&
+        variables && json_object_update(variables, source->special_tokens) == 0 &&
         json_object_update(variables, given) == 0 &&
         json_object_set(variables, "add_generation_prompt", json_boolean(generation_prompt)) == 0;
-    bool tools = chat->has_one_for_tools && settings_value(given, "tools");
     pli_status status =
-        made ? blame(chat, template_render(tools ? &chat->for_tools : &chat->usual, variables, out))
-             : mem_fail(1);
+        made ? blame(source, template_render(&source->parsed, variables, out)) : mem_fail(1);
     json_decref(variables);
     return status;
+}
+
+static pli_status render_given(const chat_template *chat, json_t *given, bool generation_prompt,
+                               rendering *out) {
+    const chat_source *source;
+    TRY(chat_choose(chat, given, true, &source));
+    json_t *messages = json_array();
+    pli_status status = messages_read(messages, json_object_get(given, "messages"));
+    if (json_object_set_new(given, "messages", messages) != 0) return mem_fail(1);
+    TRY(status);
+    TRY(messages_fit_template(source, given, generation_prompt));
+    return chat_render(source, given, generation_prompt, out);
 }
 
 char *pli_tokenizer_render_chat(const pli_tokenizer *tokenizer, const char *json,
@@ -136,7 +186,7 @@ char *pli_tokenizer_render_chat(const pli_tokenizer *tokenizer, const char *json
     rendering result = {0};
     text_buffer text = {0};
     pli_status status =
-        given ? chat_render(tokenizer_chat_template(tokenizer), given, generation_prompt, &result)
+        given ? render_given(tokenizer_chat_template(tokenizer), given, generation_prompt, &result)
               : FAIL(PLI_ERROR_FORMAT, "the chat is not valid JSON: %s", error.text);
     span_append(&text, result.text);
     if (length) *length = text.length;

@@ -6,14 +6,21 @@
 #include "lm/model_files.h"
 #include "lm/template/template.h"
 
+/* One of a model's templates. Starts as {0}. */
+typedef struct {
+    const char *path; /* NULL if there is no such template */
+    parsed_template parsed;
+    json_t *special_tokens;
+    held_error unusable; /* which matters only once there is a chat for it */
+} chat_source;
+
 /* Starts as {0}, which is none. */
 typedef struct {
     arena memory;
-    const char *path;
-    parsed_template usual, for_tools;
-    bool has_one_for_tools;
+    chat_source usual, listed_for_tools, additional_for_tools;
+    bool exists; /* The folder has a template, though Pliant may be unable to use it. */
     json_t *special_tokens;
-    held_error unusable; /* which matters only once there is a chat */
+    int32_t configured_eos; /* see eos_configured */
 } chat_template;
 
 /* Fails only if memory runs out. */
@@ -22,8 +29,13 @@ void chat_template_free(chat_template *chat);
 
 chat_template *tokenizer_chat_template(const pli_tokenizer *tokenizer);
 
+/* The template that transformers would choose for these variables. Those in
+ * additional_chat_templates/ count only if `additional`. */
+pli_status chat_choose(const chat_template *chat, const json_t *given, bool additional,
+                       const chat_source **source);
+
 /* `given` has "messages", and any other variables. Free the rendering's arena either way. */
-pli_status chat_render(const chat_template *chat, json_t *given, bool generation_prompt,
+pli_status chat_render(const chat_source *source, json_t *given, bool generation_prompt,
                        rendering *out);
 
 #endif

@@ -3,18 +3,102 @@
  * turn would not do: some templates write a turn differently once another follows it. */
 #include "lm/chat/turns.h"
 
+#include "lm/chat/messages.h"
+#include "lm/chat/omissions.h"
+#include "lm/chat/token_offsets.h"
 #include "lm/template/work.h"
+#include "lm/tokenizer/special_tokens.h"
+
+#define AS_IS_ADVICE "if that is meant, say so (--template-as-is)"
 
 typedef struct {
-    const pli_tokenizer *tokenizer;
-    const chat_template *chat;
-    json_t *given;
+    bool by_assistant, learned;
+    size_t start, end;               /* of its text, without the header where that is known */
+    size_t first_token, after_token; /* of its targets, without the white space that ends them */
+} chat_turn;
+
+typedef struct {
+    const chat_job *job;
+    const chat_source *chat;
+    const json_t *messages;
     rendering whole;
     rendering opening[2]; /* of the turns before the assistant's first, without and with a prompt */
-    const pli_tokens *tokens;
-    pli_tokens prefix;
+    chat_turn *turns;     /* one for each message */
+    size_t count;
+    token_offsets offsets;
     bool *flags;
 } chat_marker;
+
+pli_status token_flags_fill(token_flags *flags, size_t count, bool value) {
+    if (!mem_reserve(&flags->at, &flags->capacity, count + 1, sizeof(bool)))
+        return PLI_ERROR_MEMORY;
+    memset(flags->at, value, count);
+    return PLI_OK;
+}
+
+static span text_between(const chat_marker *marker, size_t start, size_t end) {
+    return (span){marker->whole.text.bytes + start, end - start};
+}
+
+/* Marks the tokens that have some of this text. But unless `exact`, one that only has white space
+ * from its end belongs to what follows. `turn` may be NULL. */
+static pli_status mark(chat_marker *marker, chat_turn *turn, size_t start, size_t end, bool exact) {
+    if (start >= end) return PLI_OK;
+    size_t trimmed = start + span_trim(text_between(marker, start, end), TRIM_END).length;
+    size_t first, solid, after = 0;
+    TRY(tokens_before(&marker->offsets, start, false, &first));
+    TRY(tokens_before(&marker->offsets, trimmed, trimmed > start, &solid));
+    if (trimmed < end) TRY(tokens_before(&marker->offsets, end, exact, &after));
+    for (size_t i = first; i < solid || i < after; i++) marker->flags[i] = true;
+    if (!turn || trimmed == start) return PLI_OK;
+    turn->first_token = first;
+    turn->after_token = solid;
+    return PLI_OK;
+}
+
+static pli_status refuse_unknown_turn(const chat_marker *marker, size_t message) {
+    return FAIL(
+        PLI_ERROR_UNSUPPORTED,
+        "cannot tell which text is message %zu: put {%% generation %%} and "
+        "{%% endgeneration %%} around the assistant's text, in a loop over the messages, in %s",
+        message + 1, marker->chat->path);
+}
+
+/* ---- Templates that mark the assistant's text ---- */
+
+/* Blocks outside a loop over the messages are known by their order, if there is one for each turn.
+ */
+static void attribute_blocks(chat_marker *marker) {
+    size_t unknown = 0, next = 0;
+    for (int i = 0; i < marker->whole.regions.count; i++)
+        unknown += marker->whole.regions.items[i].message < 0;
+    for (size_t i = 0; i < marker->count; i++) unknown -= marker->turns[i].by_assistant;
+    for (int i = 0; unknown == 0 && i < marker->whole.regions.count; i++) {
+        output_region *block = &marker->whole.regions.items[i];
+        if (block->message >= 0) continue;
+        while (!marker->turns[next].by_assistant) next++;
+        marker->turns[next].start = block->start;
+        marker->turns[next].end = block->end;
+        block->message = (int64_t)next++;
+    }
+}
+
+static pli_status mark_blocks(chat_marker *marker, size_t first) {
+    attribute_blocks(marker);
+    bool all_learned = true;
+    for (size_t i = first; i < marker->count; i++) all_learned &= marker->turns[i].learned;
+    for (int i = 0; i < marker->whole.regions.count; i++) {
+        output_region block = marker->whole.regions.items[i];
+        if (!block.generated) continue;
+        chat_turn *turn = block.message < 0 ? NULL : &marker->turns[block.message];
+        if (!turn && !(marker->job->as_is && all_learned))
+            return refuse_unknown_turn(marker, first);
+        if (!turn || turn->learned) TRY(mark(marker, turn, block.start, block.end, true));
+    }
+    return PLI_OK;
+}
+
+/* ---- Other templates ---- */
 
 static size_t common_length(span a, span b) {
     size_t length = 0;
@@ -23,41 +107,17 @@ static size_t common_length(span a, span b) {
     return length;
 }
 
-static bool is_assistant(const json_t *messages, size_t index) {
-    const json_t *role = json_object_get(json_array_get(messages, index), "role");
-    return strcmp(json_string_value(role), "assistant") == 0;
-}
-
-/* How many tokens lie before a place in the text. One that straddles it counts if `inclusive`. */
-static pli_status tokens_before(chat_marker *marker, size_t offset, bool inclusive, size_t *count) {
-    const pli_tokens *all = marker->tokens;
-    pli_tokens *prefix = &marker->prefix;
-    prefix->count = 0;
-    TRY(pli_tokenizer_encode(marker->tokenizer, marker->whole.text.bytes, offset, false, prefix));
-    size_t same = 0;
-    while (same < prefix->count && same < all->count && prefix->ids[same] == all->ids[same]) same++;
-    *count = same + (inclusive && same < prefix->count && same < all->count);
-    return PLI_OK;
-}
-
-static pli_status mark(chat_marker *marker, size_t start, size_t end) {
-    size_t first, after;
-    if (start >= end) return PLI_OK;
-    TRY(tokens_before(marker, start, false, &first));
-    TRY(tokens_before(marker, end, true, &after));
-    for (size_t i = first; i < after; i++) marker->flags[i] = true;
-    return PLI_OK;
-}
-
 /* What the generation prompt adds after the first `count` messages, or after all if that is 0. */
 static pli_status find_header(chat_marker *marker, size_t count, span *header) {
-    json_t *given = json_copy(marker->given);
-    json_t *messages = json_copy(json_object_get(marker->given, "messages"));
-    while (count && json_array_size(messages) > count)
-        json_array_remove(messages, json_array_size(messages) - 1);
-    pli_status status = json_object_set_new(given, "messages", messages) ? mem_fail(1) : PLI_OK;
+    json_t *given = json_object(), *messages = json_array();
+    bool made = json_object_update(given, marker->job->variables) == 0 &&
+                json_object_set(given, "messages", messages) == 0;
+    for (size_t i = 0; made && i < (count ? count : marker->count); i++)
+        made = json_array_append(messages, json_array_get(marker->messages, i)) == 0;
+    pli_status status = made ? PLI_OK : mem_fail(1);
     for (int prompted = 0; prompted < 2 && status == PLI_OK; prompted++)
         status = chat_render(marker->chat, given, prompted, &marker->opening[prompted]);
+    json_decref(messages);
     json_decref(given);
     span prompted = marker->opening[1].text;
     if (status == PLI_OK)
@@ -66,11 +126,12 @@ static pli_status find_header(chat_marker *marker, size_t count, span *header) {
 }
 
 /* A prompt may go on where a turn does not, as into an empty block of reasoning. Then they have
- * their first lines in common, and anything after those is chance. */
-static size_t header_length(span turn, span header) {
+ * their first lines in common, and anything after those is chance. A chat's first turn may have a
+ * `preamble` before its header, such as a default system message. */
+static size_t header_length(span turn, span header, bool preamble) {
     span core = span_trim(header, TRIM_START);
     const char *found = memmem(turn.bytes, turn.length, core.bytes, core.length);
-    if (found && !memchr(turn.bytes, '\n', (size_t)(found - turn.bytes)))
+    if (found && (preamble || !memchr(turn.bytes, '\n', (size_t)(found - turn.bytes))))
         return (size_t)(found - turn.bytes) + core.length;
     size_t space = turn.length - span_trim(turn, TRIM_START).length;
     size_t common = common_length(span_from(turn, space), core);
@@ -78,68 +139,142 @@ static size_t header_length(span turn, span header) {
     return space + (line_end ? (size_t)(line_end + 1 - core.bytes) : common);
 }
 
-static pli_status mark_turn(chat_marker *marker, size_t message, span header) {
-    span turn = {0};
-    for (int i = 0; i < marker->whole.regions.count; i++) {
-        output_region region = marker->whole.regions.items[i];
-        if (region.message == (int64_t)message && region.end - region.start > turn.length)
-            turn = (span){marker->whole.text.bytes + region.start, region.end - region.start};
-    }
-    if (!turn.length)
-        return FAIL(PLI_ERROR_UNSUPPORTED,
-                    "cannot tell which text is message %zu: put {%% generation %%} and "
-                    "{%% endgeneration %%} around the assistant's text in %s",
-                    message + 1, marker->chat->path);
-    size_t start = (size_t)(turn.bytes - marker->whole.text.bytes);
-    return mark(marker, start + header_length(turn, header),
-                start + span_trim(turn, TRIM_END).length);
-}
-
-static pli_status mark_all(chat_marker *marker) {
-    enum { MOST_MESSAGES = 4096 }; /* each turn costs a pass over the text before it */
-    const json_t *messages = json_object_get(marker->given, "messages");
-    size_t count = json_array_size(messages), first = 0;
-    if (count > MOST_MESSAGES)
-        return FAIL(PLI_ERROR_UNSUPPORTED, "the chat has more than %d messages", MOST_MESSAGES);
-    while (first < count && !is_assistant(messages, first)) first++;
-    if (first == count)
-        return FAIL(PLI_ERROR_FORMAT, "the chat has no \"assistant\" turn to learn");
-    bool marked = false;
-    for (int i = 0; i < marker->whole.regions.count; i++) {
-        output_region region = marker->whole.regions.items[i];
-        if (region.message < 0) TRY(mark(marker, region.start, region.end));
-        marked |= region.message < 0;
-    }
-    if (marked) return PLI_OK;
+static pli_status mark_turns(chat_marker *marker, size_t first) {
+    bool first_rules = marker->job->first_rules;
     span header;
     TRY(find_header(marker, first, &header));
-    for (size_t i = first; i < count; i++)
-        if (is_assistant(messages, i)) TRY(mark_turn(marker, i, header));
+    for (size_t i = first; i < marker->count; i++) {
+        chat_turn *turn = &marker->turns[i];
+        if (!turn->by_assistant || !turn->learned) continue;
+        span text = text_between(marker, turn->start, turn->end);
+        if (!text.length) return refuse_unknown_turn(marker, i);
+        size_t end = first_rules ? turn->start + span_trim(text, TRIM_END).length : turn->end;
+        turn->start += header_length(text, header, i == 0 && !first_rules);
+        TRY(mark(marker, turn, turn->start, end, false));
+    }
     return PLI_OK;
 }
 
-static pli_status encode(chat_marker *marker, bool generation_prompt, pli_tokens *tokens,
-                         token_flags *by_assistant) {
-    TRY(chat_render(marker->chat, marker->given, generation_prompt, &marker->whole));
-    span text = marker->whole.text;
-    TRY(pli_tokenizer_encode(marker->tokenizer, text.bytes, text.length, false, tokens));
-    if (!by_assistant) return PLI_OK;
-    if (!mem_reserve(&by_assistant->at, &by_assistant->capacity, tokens->count + 1, sizeof(bool)))
-        return PLI_ERROR_MEMORY;
-    marker->flags = memset(by_assistant->at, 0, tokens->count * sizeof(bool));
-    return mark_all(marker);
+/* ---- Checking what was written ---- */
+
+/* Not every tokenizer calls its end of a turn special, but then neither are the marks of a call. */
+static bool can_end_turn(const chat_marker *marker, int32_t id, bool must_be_special) {
+    const added_token *token = tokenizer_added_token(marker->job->tokenizer, id);
+    return token &&
+           (token->special || (!must_be_special && span_trim(token->text, TRIM_BOTH).length));
 }
 
-pli_status chat_encode(const pli_tokenizer *tokenizer, json_t *given, bool generation_prompt,
-                       pli_tokens *tokens, token_flags *by_assistant) {
-    chat_marker marker = {.tokenizer = tokenizer,
-                          .chat = tokenizer_chat_template(tokenizer),
-                          .given = given,
-                          .tokens = tokens};
-    pli_status status = encode(&marker, generation_prompt, tokens, by_assistant);
+/* It is among the targets after the message's own text, which ends at `offset`, or is their last.
+ */
+static pli_status find_end_token(chat_marker *marker, size_t message, size_t offset, int32_t *id) {
+    const chat_turn *turn = &marker->turns[message];
+    const int32_t *ids = marker->offsets.all->ids;
+    size_t last = turn->after_token - 1, own;
+    *id = ids[last] == marker->job->eos ? ids[last] : -1;
+    if (*id >= 0) return PLI_OK;
+    TRY(tokens_before(&marker->offsets, offset, true, &own));
+    bool calls = json_object_get(json_array_get(marker->messages, message), "tool_calls");
+    for (size_t i = own < last ? own : last; i <= last && (*id < 0 || *id != marker->job->eos); i++)
+        if (i >= turn->first_token &&
+            (ids[i] == marker->job->eos || can_end_turn(marker, ids[i], calls || i < own)))
+            *id = ids[i];
+    return PLI_OK;
+}
+
+static pli_status check_turn(chat_marker *marker, size_t message, int32_t *end_token) {
+    const chat_turn *turn = &marker->turns[message];
+    const char *omitted;
+    size_t own_length;
+    TRY(omission_find(text_between(marker, turn->start, turn->end),
+                      json_array_get(marker->messages, message), &omitted, &own_length));
+    if (omitted && !marker->job->as_is)
+        return FAIL(PLI_ERROR_UNSUPPORTED,
+                    "the chat template in %s leaves out the %s of message %zu, which would not be "
+                    "learned; " AS_IS_ADVICE ", or give that message \"weight\": 0",
+                    marker->chat->path, omitted, message + 1);
+    if (turn->after_token == 0) return PLI_OK; /* The template's blocks leave this turn out. */
+    TRY(find_end_token(marker, message, turn->start + own_length, end_token));
+    /* Some templates write a call, its result and the answer as one turn. */
+    const json_t *next = json_array_get(marker->messages, message + 1);
+    if (*end_token >= 0 || marker->job->as_is || message_is(next, "assistant") ||
+        message_is(next, "tool"))
+        return PLI_OK;
+    return FAIL(
+        PLI_ERROR_UNSUPPORTED,
+        "the chat template in %s ends the targets of message %zu with no end-of-turn token, "
+        "such as the EOS, so the model would never learn to stop; " AS_IS_ADVICE,
+        marker->chat->path, message + 1);
+}
+
+/* ---- The whole chat ---- */
+
+static pli_status list_turns(chat_marker *marker, bool *has_blocks) {
+    marker->turns = ARENA_NEW(&marker->whole.memory, chat_turn, marker->count);
+    if (!marker->turns) return PLI_ERROR_MEMORY;
+    bool answered = false;
+    for (size_t i = 0; i < marker->count; i++) {
+        const json_t *message = json_array_get(marker->messages, i);
+        chat_turn *turn = &marker->turns[i];
+        *turn = (chat_turn){.by_assistant = message_is(message, "assistant"), .learned = true};
+        if (marker->job->first_rules) {
+            answered |= turn->by_assistant;
+            continue;
+        }
+        TRY(message_is_learned(message, i + 1, &turn->learned));
+        turn->learned &= i >= marker->job->prompt_messages;
+        answered |= turn->by_assistant && i >= marker->job->prompt_messages;
+    }
+    if (!answered) return FAIL(PLI_ERROR_FORMAT, "the chat has no \"assistant\" turn to learn");
+    for (int i = 0; i < marker->whole.regions.count; i++) {
+        output_region region = marker->whole.regions.items[i];
+        *has_blocks |= region.generated;
+        chat_turn *turn = region.generated ? NULL : &marker->turns[region.message];
+        if (!turn || region.end - region.start <= turn->end - turn->start) continue;
+        turn->start = region.start;
+        turn->end = region.end;
+    }
+    return PLI_OK;
+}
+
+static pli_status mark_all(chat_marker *marker, int32_t *end_token) {
+    bool has_blocks = false;
+    TRY(list_turns(marker, &has_blocks));
+    size_t first = 0;
+    while (!marker->turns[first].by_assistant) first++;
+    TRY(has_blocks ? mark_blocks(marker, first) : mark_turns(marker, first));
+    *end_token = -1;
+    for (size_t i = first; i < marker->count; i++)
+        if (marker->turns[i].by_assistant && marker->turns[i].learned)
+            TRY(check_turn(marker, i, end_token));
+    return PLI_OK;
+}
+
+static pli_status encode(chat_marker *marker, pli_tokens *tokens, token_flags *targets,
+                         int32_t *end_token) {
+    const chat_job *job = marker->job;
+    if (!job->first_rules)
+        TRY(messages_fit_template(marker->chat, job->variables, job->generation_prompt));
+    TRY(chat_render(marker->chat, job->variables, job->generation_prompt, &marker->whole));
+    span text = marker->whole.text;
+    TRY(pli_tokenizer_encode(job->tokenizer, text.bytes, text.length, false, tokens));
+    if (!targets) return PLI_OK;
+    TRY(token_flags_fill(targets, tokens->count, false));
+    marker->flags = targets->at;
+    marker->messages = json_object_get(job->variables, "messages");
+    marker->count = json_array_size(marker->messages);
+    marker->offsets = (token_offsets){.tokenizer = job->tokenizer, .text = text, .all = tokens};
+    return mark_all(marker, end_token);
+}
+
+pli_status chat_encode(const chat_job *job, pli_tokens *tokens, token_flags *targets,
+                       int32_t *end_token) {
+    chat_marker marker = {.job = job};
+    TRY(chat_choose(tokenizer_chat_template(job->tokenizer), job->variables, !job->first_rules,
+                    &marker.chat));
+    pli_status status = encode(&marker, tokens, targets, end_token);
     arena_free(&marker.whole.memory);
     arena_free(&marker.opening[0].memory);
     arena_free(&marker.opening[1].memory);
-    pli_tokens_free(&marker.prefix);
+    token_offsets_free(&marker.offsets);
     return status;
 }

@@ -8,8 +8,36 @@
 #include <string.h>
 #include <utf8proc.h>
 
-const char *const part_names[PART_COUNT] = {"text",     "ids",        "prompt",
-                                            "messages", "completion", "tools"};
+enum { MOST_NAMES = 3 };
+
+/* If a row has several names of one part, the first is read. */
+static const char *const part_names[PART_COUNT][MOST_NAMES] = {
+    [PART_TEXT] = {"text"},
+    [PART_IDS] = {"ids", "input_ids"},
+    [PART_PROMPT] = {"prompt"},
+    [PART_MESSAGES] = {"messages", "conversations", "conversation"},
+    [PART_COMPLETION] = {"completion"},
+    [PART_TOOLS] = {"tools"},
+    [PART_INSTRUCTION] = {"instruction"},
+    [PART_INPUT] = {"input"},
+    [PART_CONTEXT] = {"context"},
+    [PART_OUTPUT] = {"output"},
+    [PART_RESPONSE] = {"response"},
+    [PART_HISTORY] = {"history"},
+    [PART_SYSTEM] = {"system", "system_prompt"},
+    [PART_FUNCTIONS] = {"functions"},
+    [PART_DOCUMENTS] = {"documents"},
+    [PART_KWARGS] = {"chat_template_kwargs"},
+    [PART_LABELS] = {"labels", "label_ids"},
+    [PART_COMPLETION_MASK] = {"completion_mask"},
+    [PART_ASSISTANT_MASKS] = {"assistant_masks", "assistant_mask"},
+    [PART_LOSS_MASK] = {"loss_mask", "response_mask"},
+    [PART_ATTENTION_MASK] = {"attention_mask"},
+    [PART_POSITION_IDS] = {"position_ids"},
+    [PART_SEQ_LENGTHS] = {"seq_lengths"},
+};
+
+/* ---- Names ---- */
 
 static int32_t next_folded(const char **text) {
     int32_t code = (uint8_t) * *text;
@@ -30,52 +58,83 @@ bool column_is(const char *name, const char *wanted) {
     return !*skip_space(name);
 }
 
+/* "conversation" is left out, since a column of text may well have that name. */
 static int part_named(const char *name) {
     for (int part = 0; part < PART_COUNT; part++)
-        if (column_is(name, part_names[part])) return part;
+        for (int i = 0; i < 2 && part_names[part][i]; i++)
+            if (column_is(name, part_names[part][i])) return part;
     return -1;
 }
 
-static pli_status choose_one(column_names *columns, char *item, int position, bool alone) {
+static pli_status choose_one(column_names *columns, char *item, int position, int items) {
     char *equals = strchr(item, '='), *name = equals ? equals + 1 : item;
     if (equals) *equals = '\0';
     int part = part_named(item);
-    if (!equals && alone && (part < 0 || part >= PART_COMPLETION)) part = PART_TEXT;
-    if (!equals && !alone && part != PART_MESSAGES && part != PART_TOOLS)
+    bool by_name = equals || part == PART_MESSAGES || (part == PART_IDS && items != 2) ||
+                   (part == PART_TOOLS && items > 1) || (part >= 0 && items > 2 && position > 1);
+    if (!by_name && items == 1) part = part == PART_PROMPT ? PART_PROMPT : PART_TEXT;
+    if (!by_name && items > 1)
         part = position == 0 ? PART_PROMPT : position == 1 ? PART_COMPLETION : -1;
-    if (part < 0 || columns->names[part] || !*skip_space(name)) return PLI_ERROR_ARGUMENT;
-    columns->names[part] = name;
+    if (part < 0 || columns->chosen[part] || !*skip_space(name)) return PLI_ERROR_ARGUMENT;
+    columns->chosen[part] = name;
     return PLI_OK;
 }
 
+static bool chooses_alpaca(const column_names *columns) {
+    return columns->chosen[PART_INSTRUCTION] || columns->chosen[PART_INPUT];
+}
+
 pli_status columns_choose(column_names *columns, const char *choice, arena *memory) {
-    *columns = (column_names){.chosen = choice != NULL};
-    if (!choice) {
-        memcpy(columns->names, part_names, sizeof part_names);
-        return PLI_OK;
-    }
+    *columns = (column_names){.any_chosen = choice != NULL};
+    if (!choice) return PLI_OK;
     char *rest = arena_string(memory, choice);
     if (!rest) return PLI_ERROR_MEMORY;
-    for (int position = 0; rest; position++)
-        if (choose_one(columns, strsep(&rest, ","), position, !strchr(choice, ',')) != PLI_OK)
-            return FAIL(PLI_ERROR_ARGUMENT,
-                        "the columns must be TEXT, or PROMPT,COMPLETION, or pairs such as "
-                        "messages=NAME; not \"%s\"",
-                        choice);
-    return PLI_OK;
+    int items = 1;
+    for (const char *comma = choice; (comma = strchr(comma, ',')); comma++) items++;
+    pli_status status = PLI_OK;
+    for (int position = 0; rest && status == PLI_OK; position++)
+        status = choose_one(columns, strsep(&rest, ","), position, items);
+    bool has_alpaca_part = false;
+    for (int part = PART_INSTRUCTION; part <= PART_HISTORY; part++)
+        has_alpaca_part |= columns->chosen[part] != NULL;
+    if (status == PLI_OK && !(has_alpaca_part && columns->chosen[PART_PROMPT])) return PLI_OK;
+    return FAIL(PLI_ERROR_ARGUMENT,
+                "the columns must be TEXT, or PROMPT,COMPLETION, or pairs such as messages=NAME or "
+                "instruction=NAME,output=NAME; not \"%s\"",
+                choice);
+}
+
+/* The name at `index` that a part is read by, or NULL. A choice of columns decides the kind of
+ * record, and leaves what goes with that kind, such as masks or tools, under its usual name. */
+static const char *name_of(const column_names *columns, int part, int index) {
+    if (index == MOST_NAMES) return NULL;
+    if (columns->chosen[part]) return index ? NULL : columns->chosen[part];
+    if (columns->first_rules && (index || part > PART_TOOLS || columns->any_chosen)) return NULL;
+    const char *name = part_names[part][index];
+    if (!name || !columns->any_chosen) return name;
+    bool is_alpaca = part >= PART_INSTRUCTION && part <= PART_HISTORY;
+    if (part <= PART_COMPLETION || (is_alpaca && !chooses_alpaca(columns))) return NULL;
+    if (part == PART_RESPONSE && columns->chosen[PART_OUTPUT]) return NULL;
+    for (int other = 0; other < PART_COUNT; other++)
+        if (columns->chosen[other] && column_is(columns->chosen[other], name)) return NULL;
+    return name;
+}
+
+static bool makes_record(const char *const present[PART_COUNT]) {
+    return present[PART_TEXT] || present[PART_IDS] || present[PART_PROMPT] ||
+           present[PART_MESSAGES] || present[PART_INSTRUCTION] ||
+           (present[PART_INPUT] && present[PART_OUTPUT]);
 }
 
 /* Fails for a row whose columns, listed in `present`, make no record. */
 static pli_status columns_refuse(const column_names *columns, const char *subject,
                                  const char *present) {
     text_buffer wanted = {0};
-    for (int part = 0; part < (columns->chosen ? PART_COUNT : PART_COMPLETION); part++)
-        if (columns->names[part])
-            text_printf(&wanted, "%s\"%s\"",
-                        !wanted.length    ? ""
-                        : columns->chosen ? " and "
-                                          : " or ",
-                        columns->names[part]);
+    if (!columns->any_chosen)
+        text_add(&wanted, "\"text\" or \"ids\" or \"prompt\" or \"messages\" or \"instruction\"");
+    for (int part = 0; part < PART_COUNT; part++)
+        if (columns->chosen[part])
+            text_printf(&wanted, "%s\"%s\"", wanted.length ? " and " : "", columns->chosen[part]);
     pli_fail(PLI_ERROR_FORMAT, "%s needs %s, but has %.300s; name the columns to read (--columns)",
              subject, text_string(&wanted), *present ? present : "nothing");
     text_free(&wanted);
@@ -84,17 +143,18 @@ static pli_status columns_refuse(const column_names *columns, const char *subjec
 
 pli_status columns_check(const column_names *columns, const char *const *names, size_t count,
                          bool *is_header) {
-    const char *repeated = NULL;
-    bool has_kind = false, has_chosen = true;
+    const char *repeated = NULL, *found[PART_COUNT] = {0}, *name;
+    bool has_chosen = true;
     for (int part = 0; part < PART_COUNT; part++) {
-        if (!columns->names[part]) continue;
-        size_t matches = 0;
-        for (size_t i = 0; i < count; i++) matches += column_is(names[i], columns->names[part]);
-        if (matches > 1) repeated = columns->names[part];
-        has_kind |= matches && part < PART_COMPLETION;
-        has_chosen &= matches || !columns->chosen;
+        for (int index = 0; !found[part] && (name = name_of(columns, part, index)); index++) {
+            size_t matches = 0;
+            for (size_t i = 0; i < count; i++) matches += column_is(names[i], name);
+            if (matches > 1) repeated = name;
+            if (matches) found[part] = name;
+        }
+        has_chosen &= found[part] || !columns->chosen[part];
     }
-    *is_header = has_kind && has_chosen;
+    *is_header = makes_record(found) && has_chosen;
     if (*is_header && repeated)
         return FAIL(PLI_ERROR_FORMAT, "the header has two columns named \"%s\"", repeated);
     if (*is_header) return PLI_OK;
@@ -104,6 +164,8 @@ pli_status columns_check(const column_names *columns, const char *const *names, 
     text_free(&present);
     return status;
 }
+
+/* ---- Rows ---- */
 
 static pli_status find_field(json_t *object, const char *wanted, json_t **field) {
     const char *key, *found = NULL;
@@ -132,67 +194,106 @@ static pli_status refuse_fields(const column_names *columns, json_t *object) {
     return status;
 }
 
+static bool is_blank(const json_t *value) {
+    const char *text = json_string_value(value);
+    return text && !text[strspn(text, " \t\n")];
+}
+
+static bool is_list(const json_t *value) {
+    const char *text = json_string_value(value);
+    return json_is_array(value) || (text && *skip_space(text) == '[');
+}
+
+/* A blank cell is still the answer to a question. */
+static bool counts(const record_row *row, int part, int index, const json_t *field) {
+    if (!field || json_is_null(field)) return false;
+    if (part == PART_MESSAGES && index > 0) return is_list(field); /* It may be a chat's number. */
+    if (!row->text_cells || !is_blank(field)) return true;
+    return part == PART_COMPLETION ? row->parts[PART_PROMPT] != NULL
+                                   : (part == PART_OUTPUT || part == PART_RESPONSE) &&
+                                         (row->parts[PART_INSTRUCTION] || row->parts[PART_INPUT]);
+}
+
+static pli_status take_parts(record_row *row, const column_names *columns, json_t *object) {
+    row->whole = json_incref(object);
+    const char *name;
+    for (int part = 0; part < PART_COUNT; part++)
+        for (int index = 0; !row->parts[part] && (name = name_of(columns, part, index)); index++) {
+            json_t *field;
+            TRY(find_field(object, name, &field));
+            if (!field && columns->chosen[part] && !row->text_cells)
+                return refuse_fields(columns, object);
+            if (!counts(row, part, index, field)) continue;
+            row->parts[part] = json_incref(field);
+            row->names[part] = name;
+        }
+    return PLI_OK;
+}
+
 pli_status row_from_json(record_row *row, const column_names *columns, json_t *value) {
-    if (json_is_string(value) && !columns->chosen) {
+    if (json_is_string(value) && !columns->any_chosen) {
         row->parts[PART_TEXT] = json_incref(value);
         return PLI_OK;
     }
     if (!json_is_object(value))
         return FAIL(PLI_ERROR_FORMAT, "a record must be an object such as {\"text\": ...}, not %s",
                     json_text_describe(value).text);
-    bool has_kind = false;
-    for (int part = 0; part < PART_COUNT; part++) {
-        json_t *field = NULL;
-        if (!columns->names[part]) continue;
-        TRY(find_field(value, columns->names[part], &field));
-        if (!field && columns->chosen) return refuse_fields(columns, value);
-        if (!field || json_is_null(field)) continue;
-        row->parts[part] = json_incref(field);
-        has_kind |= part < PART_COMPLETION;
-    }
-    return has_kind ? PLI_OK : refuse_fields(columns, value);
-}
-
-/* Ids may also be written without brackets, and with spaces for commas. */
-static pli_status parse_cell(record_part part, const char *cell, json_t **value) {
-    text_buffer list = {0};
-    if (part == PART_IDS && !strchr(cell, '[')) {
-        for (const char *id = cell; *(id += strspn(id, ", \n")); id += strcspn(id, ", \n"))
-            text_printf(&list, "%c%.*s", list.length ? ',' : '[', (int)strcspn(id, ", \n"), id);
-        text_add(&list, "]");
-        cell = text_string(&list);
-    }
-    json_error_t error;
-    *value = json_text_parse_record(cell, strlen(cell), &error);
-    bool failed = list.failed;
-    text_free(&list);
-    if (failed) return PLI_ERROR_MEMORY;
-    if (*value) return PLI_OK;
-    TRY(json_had_memory(&error));
-    return FAIL(PLI_ERROR_FORMAT, "\"%s\" is not valid JSON: %s", part_names[part], error.text);
+    TRY(take_parts(row, columns, value));
+    return makes_record(row->names) ? PLI_OK : refuse_fields(columns, value);
 }
 
 pli_status row_from_cells(record_row *row, const column_names *columns, json_t *cells,
                           bool *found) {
-    *found = false;
-    for (int part = 0; part < PART_COUNT; part++) {
-        json_t *field = NULL;
-        if (columns->names[part]) TRY(find_field(cells, columns->names[part], &field));
-        if (!field) continue;
-        const char *cell = json_string_value(field);
-        bool blank = !cell[strspn(cell, " \t\n")];
-        if (blank && !(part == PART_COMPLETION && row->parts[PART_PROMPT])) continue;
-        if (part == PART_IDS || part == PART_MESSAGES || part == PART_TOOLS)
-            TRY(parse_cell(part, cell, &row->parts[part]));
-        else
-            row->parts[part] = json_incref(field);
-        *found |= part < PART_COMPLETION;
+    row->text_cells = true;
+    TRY(take_parts(row, columns, cells));
+    const char *key;
+    json_t *cell;
+    json_object_foreach(cells, key, cell) {
+        if (is_blank(cell) && json_object_set(cells, key, json_null()) != 0) return mem_fail(1);
     }
+    *found = makes_record(row->names);
     if (!*found) row_free(row);
     return PLI_OK;
 }
 
 void row_free(record_row *row) {
     for (int part = 0; part < PART_COUNT; part++) json_decref(row->parts[part]);
+    json_decref(row->whole);
     *row = (record_row){0};
+}
+
+const char *row_name(const record_row *row, record_part part) {
+    return row->names[part] ? row->names[part] : part_names[part][0];
+}
+
+void row_set(record_row *row, record_part part, json_t *value) {
+    json_decref(row->parts[part]);
+    row->parts[part] = value;
+}
+
+/* In a cell, numbers may also be written without brackets, and with spaces for commas. */
+pli_status row_parse(record_row *row, record_part part) {
+    const char *text = json_string_value(row->parts[part]);
+    bool numbers = part == PART_IDS || part >= PART_LABELS;
+    if (!text || (numbers && !row->text_cells && !is_list(row->parts[part]))) return PLI_OK;
+    if (is_blank(row->parts[part])) {
+        row_set(row, part, NULL);
+        return PLI_OK;
+    }
+    text_buffer list = {0};
+    if (numbers && !strchr(text, '[')) {
+        for (const char *id = text; *(id += strspn(id, ", \n")); id += strcspn(id, ", \n"))
+            text_printf(&list, "%c%.*s", list.length ? ',' : '[', (int)strcspn(id, ", \n"), id);
+        text_add(&list, "]");
+        text = text_string(&list);
+    }
+    json_error_t error;
+    json_t *value = json_text_parse_record(text, strlen(text), &error);
+    bool failed = list.failed, parsed = value != NULL;
+    text_free(&list);
+    if (parsed) row_set(row, part, json_is_null(value) ? NULL : value);
+    if (failed) return PLI_ERROR_MEMORY;
+    if (parsed) return PLI_OK;
+    TRY(json_had_memory(&error));
+    return FAIL(PLI_ERROR_FORMAT, "\"%s\" is not valid JSON: %s", row_name(row, part), error.text);
 }

@@ -7,27 +7,52 @@
 
 #include <jansson.h>
 
-/* Those before PART_COMPLETION each make a kind of record. */
 typedef enum {
+    /* Each of the first four makes a kind of record. */
     PART_TEXT,
     PART_IDS,
     PART_PROMPT,
     PART_MESSAGES,
     PART_COMPLETION,
     PART_TOOLS,
+
+    /* Alpaca's and Dolly's. */
+    PART_INSTRUCTION,
+    PART_INPUT,
+    PART_CONTEXT,
+    PART_OUTPUT,
+    PART_RESPONSE,
+    PART_HISTORY,
+
+    /* More of a chat. */
+    PART_SYSTEM,
+    PART_FUNCTIONS,
+    PART_DOCUMENTS,
+    PART_KWARGS,
+
+    /* More of token ids. */
+    PART_LABELS,
+    PART_COMPLETION_MASK,
+    PART_ASSISTANT_MASKS,
+    PART_LOSS_MASK,
+    PART_ATTENTION_MASK,
+    PART_POSITION_IDS,
+    PART_SEQ_LENGTHS,
     PART_COUNT
 } record_part;
 
-extern const char *const part_names[PART_COUNT];
-
 typedef struct {
-    const char *names[PART_COUNT]; /* NULL for a part that is not read */
-    bool chosen;                   /* by the user */
+    const char *chosen[PART_COUNT]; /* The user's name for a part, or NULL. */
+    bool any_chosen;
+    bool first_rules; /* Only the parts and names of version 1 of the rules are read. */
 } column_names;
 
-/* Each holds a reference, or is NULL. */
+/* Starts as {0}. Each value holds a reference, or is NULL. */
 typedef struct {
     json_t *parts[PART_COUNT];
+    const char *names[PART_COUNT]; /* of the parts that the row has, as it spells them */
+    json_t *whole;
+    bool text_cells;
 } record_row;
 
 /* `choice` is pli_data_options.columns, and may be NULL. */
@@ -48,5 +73,14 @@ pli_status row_from_json(record_row *row, const column_names *columns, json_t *v
  * *found is false if that leaves no record. */
 pli_status row_from_cells(record_row *row, const column_names *columns, json_t *cells, bool *found);
 void row_free(record_row *row);
+
+/* The name of a part in this row, for a message. */
+const char *row_name(const record_row *row, record_part part);
+
+/* Replaces a part, taking over the reference. NULL removes it. */
+void row_set(record_row *row, record_part part, json_t *value);
+
+/* For a part that is a list or an object, but may be saved as a string of JSON. */
+pli_status row_parse(record_row *row, record_part part);
 
 #endif

@@ -1,4 +1,5 @@
 /* Values as Python's str, repr and json.dumps write them. */
+#include "lm/template/template.h"
 #include "lm/template/value.h"
 #include "lm/tokenizer/unicode.h"
 
@@ -23,22 +24,27 @@ static void put_code(printer *to, char letter, int digits, int32_t code) {
     put(to, text);
 }
 
-/* The fewest digits that read back as the same number. */
+real_digits python_real(double real) {
+    real_digits out;
+    int decimals = 0;
+    do snprintf(out.text, sizeof out.text, "%.*e", decimals, real);
+    while (strtod(out.text, NULL) != real && ++decimals < 17);
+    int exponent = (int)strtol(strchr(out.text, 'e') + 1, NULL, 10);
+    if (exponent >= -4 && exponent < 16)
+        snprintf(out.text, sizeof out.text, "%.*f", decimals > exponent ? decimals - exponent : 1,
+                 real);
+    return out;
+}
+
 static void print_real(printer *to, double real) {
     if (!isfinite(real)) {
         if (real < 0) put(to, "-");
         put(to, isnan(real) ? to->json ? "NaN" : "nan" : to->json ? "Infinity" : "inf");
         return;
     }
-    char text[48];
-    int decimals = 0;
-    do snprintf(text, sizeof text, "%.*e", decimals, real);
-    while (strtod(text, NULL) != real && ++decimals < 17);
-    int exponent = (int)strtol(strchr(text, 'e') + 1, NULL, 10);
-    if (exponent >= -4 && exponent < 16)
-        snprintf(text, sizeof text, "%.*f", decimals > exponent ? decimals - exponent : 1, real);
-    work_spend(to->work, 8 * (size_t)decimals);
-    put(to, text);
+    real_digits digits = python_real(real);
+    work_spend(to->work, 8 * strlen(digits.text));
+    put(to, digits.text);
 }
 
 static bool needs_code(const printer *to, int32_t code) {

@@ -13,7 +13,8 @@ typedef struct {
     json_t *variables;
     rendering *result;
     writer page;
-    writer *out; /* the page, or a capture */
+    writer *out;     /* the page, or a capture */
+    int64_t message; /* that the innermost loop over messages is at, or -1 */
 } renderer;
 
 typedef enum { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } flow;
@@ -194,10 +195,10 @@ static value loop_state(work *self, const sequence *items, int64_t index) {
     return state;
 }
 
-static void note_region(renderer *run, size_t start, int64_t message) {
+static void note_region(renderer *run, size_t start, bool generated) {
     if (run->out == &run->page && run->page.length > start)
         (void)VEC_PUSH(run->work->memory, &run->result->regions,
-                       (output_region){start, run->page.length, message});
+                       (output_region){start, run->page.length, run->message, generated});
 }
 
 static const sequence *loop_items(renderer *run, const syntax *loop, scope *names) {
@@ -225,10 +226,13 @@ static flow execute_for(renderer *run, const syntax *loop, scope *names) {
         value_put(run->work, inner->names, value_text(span_of("loop")),
                   loop_state(run->work, items, (int64_t)i));
         size_t start = run->page.length;
+        int64_t outer = run->message;
+        bool is_message = item.kind == VALUE_DICT && item.items->message;
+        if (is_message) run->message = item.items->message - 1;
         outcome = execute(run, loop->c, inner);
         completed |= outcome == FLOW_ON;
-        if (item.kind == VALUE_DICT && item.items->message)
-            note_region(run, start, item.items->message - 1);
+        if (is_message) note_region(run, start, false);
+        run->message = outer;
     }
     return completed ? FLOW_ON : execute(run, loop->d, inner_scope(run, names));
 }
@@ -249,7 +253,7 @@ static flow execute_one(renderer *run, const syntax *node, scope *names) {
         break;
     case SYNTAX_GENERATION:
         execute(run, node->a, inner_scope(run, names));
-        note_region(run, start, -1);
+        note_region(run, start, true);
         break;
     default:
         writer_add(run->work, run->out, value_string(run->work, evaluate(run, node->a, names)));
@@ -283,6 +287,7 @@ static void render(work *self, void *context) {
 
 pli_status template_render(const parsed_template *parsed, json_t *variables, rendering *out) {
     work self = {.memory = &out->memory, .line = 1};
-    renderer run = {.work = &self, .parsed = parsed, .variables = variables, .result = out};
+    renderer run = {
+        .work = &self, .parsed = parsed, .variables = variables, .result = out, .message = -1};
     return work_run(&self, render, &run);
 }

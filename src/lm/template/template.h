@@ -19,7 +19,8 @@ pli_status template_parse(parsed_template *parsed, span source);
 /* What a {% generation %} block wrote, or a loop's pass over one of the variable "messages". */
 typedef struct {
     size_t start, end;
-    int64_t message; /* its index, or -1 for a generation block */
+    int64_t message; /* its index; a block has that of the loop around it, or -1 */
+    bool generated;  /* It is a generation block. */
 } output_region;
 
 /* Starts as {0}. */
@@ -31,5 +32,16 @@ typedef struct {
 
 /* `variables` is an object. Free the arena either way. */
 pli_status template_render(const parsed_template *parsed, json_t *variables, rendering *out);
+
+static inline span span_of_json(const json_t *string) {
+    return (span){json_string_value(string), json_string_length(string)};
+}
+
+typedef struct {
+    char text[48];
+} real_digits;
+
+/* A finite number as Python writes it: the fewest digits that read back the same. */
+real_digits python_real(double real);
 
 #endif

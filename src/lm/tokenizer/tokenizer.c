@@ -7,6 +7,7 @@
 #include "lm/tokenizer/added.h"
 #include "lm/tokenizer/decoder.h"
 #include "lm/tokenizer/postprocessor.h"
+#include "lm/tokenizer/special_tokens.h"
 
 #include <libgen.h>
 #include <sys/stat.h>
@@ -109,6 +110,14 @@ chat_template *tokenizer_chat_template(const pli_tokenizer *tokenizer) {
     return (chat_template *)&tokenizer->chat;
 }
 
+const added_token *tokenizer_added_token(const pli_tokenizer *tokenizer, int32_t id) {
+    return added_with_id(&tokenizer->added, id);
+}
+
+const postprocessor *tokenizer_frame(const pli_tokenizer *tokenizer) {
+    return &tokenizer->postprocessor;
+}
+
 void pli_tokenizer_free(pli_tokenizer *tokenizer) {
     if (!tokenizer) return;
     chat_template_free(&tokenizer->chat);
@@ -195,6 +204,7 @@ pli_status pli_tokenizer_encode(const pli_tokenizer *tokenizer, const char *text
 struct pli_detokenizer {
     const pli_tokenizer *tokenizer;
     decoder_stream stream;
+    bool keep_special;
 };
 
 pli_detokenizer *pli_detokenizer_new(const pli_tokenizer *tokenizer) {
@@ -209,6 +219,10 @@ pli_detokenizer *pli_detokenizer_new(const pli_tokenizer *tokenizer) {
     return detokenizer;
 }
 
+void pli_detokenizer_keep_special(pli_detokenizer *detokenizer) {
+    if (detokenizer) detokenizer->keep_special = true;
+}
+
 void pli_detokenizer_free(pli_detokenizer *detokenizer) {
     if (!detokenizer) return;
     decoder_stream_free(&detokenizer->stream);
@@ -216,9 +230,9 @@ void pli_detokenizer_free(pli_detokenizer *detokenizer) {
 }
 
 /* NULL for a token that gives no text. */
-static const span *text_of_id(const pli_tokenizer *tokenizer, int32_t id) {
+static const span *text_of_id(const pli_tokenizer *tokenizer, int32_t id, bool keep_special) {
     const added_token *added = added_with_id(&tokenizer->added, id);
-    if (added) return added->special ? NULL : &added->text;
+    if (added) return added->special && !keep_special ? NULL : &added->text;
     const bpe_model *model = &tokenizer->model;
     return id < model->id_count && model->texts[id].bytes ? &model->texts[id] : NULL;
 }
@@ -236,7 +250,7 @@ pli_status pli_detokenizer_push(pli_detokenizer *detokenizer, int32_t id, const 
     if (!detokenizer || !text || !length)
         return FAIL(PLI_ERROR_ARGUMENT, "pli_detokenizer_push: an argument is NULL");
     if (id < 0) return FAIL(PLI_ERROR_ARGUMENT, "token id %d is negative", id);
-    const span *token = text_of_id(detokenizer->tokenizer, id);
+    const span *token = text_of_id(detokenizer->tokenizer, id, detokenizer->keep_special);
     if (token) return decode(&detokenizer->stream, token, text, length);
     *text = "";
     *length = 0;

@@ -1,10 +1,10 @@
-/* Reading records for training: where their targets begin, their EOS, and their limits. */
+/* Reading records for training: their targets, their end tokens and their limits. */
 #include "lm/train/dataset.h"
 
 #include "base/memory.h"
 #include "base/scalar.h"
+#include "lm/chat/eos.h"
 #include "lm/data.h"
-#include "lm/train/end_token.h"
 
 #include <inttypes.h>
 
@@ -13,7 +13,6 @@ typedef struct {
     const pli_model *model;
     const pli_data *data;
     length_limit limit;
-    int32_t end_token; /* -1 until a record needs it */
     int64_t truncated, targets;
 } dataset_reader;
 
@@ -21,20 +20,18 @@ static bool gets_eos(const pli_record *record) {
     return record->kind != PLI_RECORD_IDS && record->kind != PLI_RECORD_CHAT;
 }
 
-static pli_status append_tokens(dataset_reader *reader, const pli_record *record) {
-    if (record->kind == PLI_RECORD_PROMPT)
-        return FAIL(PLI_ERROR_FORMAT, "the record has a \"prompt\" but no \"completion\" to learn");
-    TRY(model_check_ids(reader->model, record->ids, record->count));
-    TRY(pli_tokens_append(&reader->set->tokens, record->ids, record->count));
-    if (!gets_eos(record)) return PLI_OK;
-    if (reader->end_token < 0) TRY(end_token_find(reader->model, &reader->end_token));
-    return pli_tokens_append(&reader->set->tokens, &reader->end_token, 1);
+static void note_end_token(dataset *set, int32_t id) {
+    for (int i = 0; i < set->end_token_count; i++)
+        if (set->end_tokens[i] == id) return;
+    if (set->end_token_count < DATASET_MOST_END_TOKENS)
+        set->end_tokens[set->end_token_count++] = id;
 }
 
 static pli_status add_record(dataset_reader *reader, const pli_record *record) {
     dataset *set = reader->set;
     size_t start = set->tokens.count;
-    TRY(append_tokens(reader, record));
+    TRY(model_check_ids(reader->model, record->ids, record->count));
+    TRY(pli_tokens_append(&set->tokens, record->ids, record->count));
     int64_t length = (int64_t)(set->tokens.count - start), most = reader->limit.max_length;
     if (length > most && !reader->limit.truncate)
         return FAIL(PLI_ERROR_ARGUMENT,
@@ -52,8 +49,10 @@ static pli_status add_record(dataset_reader *reader, const pli_record *record) {
     dataset_record *added = &set->records[set->count++];
     *added = (dataset_record){start, (int32_t)length, 0};
     set->fingerprint = random_bits(set->fingerprint, length);
+    int32_t end_token = data_end_token(reader->data);
     for (size_t i = start; i < set->tokens.count; i++) {
-        set->is_target[i] = data_is_target(reader->data, i - start);
+        set->is_target[i] = record->targets[i - start];
+        if (set->is_target[i] && set->tokens.ids[i] == end_token) note_end_token(set, end_token);
         added->targets += set->is_target[i];
         set->fingerprint =
             random_bits(set->fingerprint, 2 * (int64_t)set->tokens.ids[i] + set->is_target[i]);
@@ -63,8 +62,9 @@ static pli_status add_record(dataset_reader *reader, const pli_record *record) {
 }
 
 pli_status dataset_read(dataset *set, const pli_model *model, pli_data *data, length_limit limit) {
-    dataset_reader reader = {
-        .set = set, .model = model, .data = data, .limit = limit, .end_token = -1};
+    dataset_reader reader = {.set = set, .model = model, .data = data, .limit = limit};
+    int32_t eos = eos_configured(model->config_file.root, model->generation_file.root);
+    data_set_configured_eos(data, eos < model->config.vocabulary ? eos : -1);
     for (;;) {
         const pli_record *record;
         TRY(data_next(data, DATA_TO_LEARN, model->tokenizer, model->no_tokenizer.message, &record));
@@ -76,7 +76,8 @@ pli_status dataset_read(dataset *set, const pli_model *model, pli_data *data, le
     if (reader.targets == 0)
         return FAIL(PLI_ERROR_ARGUMENT, "%s has no targets: no record has a token %s",
                     data_name(data),
-                    reader.truncated ? "left after its prompt or first token" : "after its first");
+                    reader.truncated ? "left after its prompt or first token"
+                                     : "after its first that no mask or weight leaves out");
     if (reader.truncated)
         pli_report(PLI_LOG_WARNING, "%s: cut %" PRId64 " of %zu records to %" PRId64 " tokens",
                    data_name(data), reader.truncated, set->count, limit.max_length);

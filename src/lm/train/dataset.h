@@ -10,6 +10,8 @@ typedef struct {
     int32_t targets;
 } dataset_record;
 
+enum { DATASET_MOST_END_TOKENS = 8 };
+
 /* Starts as {0}. */
 typedef struct {
     pli_tokens tokens;
@@ -18,6 +20,10 @@ typedef struct {
     dataset_record *records;
     size_t count, capacity;
     int64_t fingerprint; /* of every token and boundary */
+
+    /* The tokens that its targets end texts and turns with, in the order of first use. */
+    int32_t end_tokens[DATASET_MOST_END_TOKENS];
+    int end_token_count;
 } dataset;
 
 typedef struct {

@@ -1,0 +1,14 @@
+/* What records and chats need to know of a tokenizer's special tokens. */
+#ifndef PLIANT_LM_TOKENIZER_SPECIAL_TOKENS_H
+#define PLIANT_LM_TOKENIZER_SPECIAL_TOKENS_H
+
+#include "lm/tokenizer/added.h"
+#include "lm/tokenizer/postprocessor.h"
+
+/* NULL for an ordinary token. */
+const added_token *tokenizer_added_token(const pli_tokenizer *tokenizer, int32_t id);
+
+/* The ids that post-processing puts around a text. */
+const postprocessor *tokenizer_frame(const pli_tokenizer *tokenizer);
+
+#endif
