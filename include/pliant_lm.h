@@ -23,8 +23,8 @@ typedef struct {
 } pli_hub_options;
 
 /* The path of a model: `name` itself if it is a folder or a GGUF file, else that hub model in the
- * standard cache, downloaded as needed. ORG/NAME:Q4_K_M gives a GGUF file. Free the path with
- * pli_text_free. */
+ * standard cache, downloaded as needed. ORG/NAME:Q4_K_M gives a GGUF file, and an adapter's name
+ * the adapter's folder. Free the path with pli_text_free. */
 PLI_API char *pli_hub_resolve(const char *name, const pli_hub_options *options);
 
 /* ---- What becomes of the fields in other tools' files ---------------------------------------- */

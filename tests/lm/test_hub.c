@@ -209,7 +209,8 @@ TEST(a_cached_model_costs_one_request_and_a_commit_none) {
         assert_resolves();
         options.revision = FIRST_COMMIT;
         assert_resolves();
-        assert_int_equal(requests(), 1);
+        assert_int_equal(mock_hub_count(&hub, "GET "), 0);
+        if (!mirror) assert_int_equal(requests(), 1);
         assert_int_equal(exists(in_cache(".no_exist/" FIRST_COMMIT "/chat_template.jinja")),
                          !mirror);
     }
@@ -226,8 +227,7 @@ TEST(a_new_commit_downloads_only_what_changed) {
     hub.commit = SECOND_COMMIT;
     put_text("config.json", "{}");
     hub.faults[0] = (mock_fault){"GET", 1, FAULT_STATUS, .status = 400};
-    assert_resolves_to(FIRST_COMMIT);
-    assert_text_has(last_warning, "400", "using the cached copy");
+    assert_refused("config.json", "400", "HF_HUB_OFFLINE=1");
     assert_file_holds(in_cache("refs/main"), FIRST_COMMIT, strlen(FIRST_COMMIT));
     assert_resolves();
     assert_file_holds(in_cache("refs/main"), SECOND_COMMIT, strlen(SECOND_COMMIT));
@@ -298,7 +298,93 @@ TEST(a_blob_that_another_client_is_writing_is_waited_for) {
     assert_int_equal(mock_hub_count(&hub, GET_WEIGHTS), 0);
 }
 
+TEST(a_cached_model_does_not_run_once_the_hub_refuses_it) {
+    static const struct {
+        int status;
+        const char *headers, *cause;
+    } cases[] = {
+        {401, "", "no such model"},
+        {404, "X-Error-Code: RepoNotFound\r\n", "no such model"},
+        {404, "X-Error-Code: RevisionNotFound\r\n", "no revision main"},
+        {403, "X-Error-Code: GatedRepo\r\n", "gated"},
+        {403, "X-Error-Message: It is \x1b[1mdisabled.\r\n", "It is ?[1mdisabled."},
+    };
+    assert_resolves();
+    for (int i = 0; i < COUNT_OF(cases); i++) {
+        hub.faults[0] = (mock_fault){"/", 99, FAULT_STATUS, cases[i].status, cases[i].headers, 0};
+        assert_refused(cases[i].cause, "HF_HUB_OFFLINE=1");
+    }
+    for (int status = 403; status <= 404; status++) { /* with no headers, these are a proxy's */
+        hub.faults[0] = (mock_fault){"/", 99, FAULT_STATUS, .status = status};
+        assert_resolves();
+    }
+    assert_int_equal(warnings, 2);
+    hub.faults[0].times = 0;
+    hub.commit = SECOND_COMMIT;
+    hub.file_count--;
+    assert_refused("no safetensors weights", "HF_HUB_OFFLINE=1");
+}
+
+TEST(a_bare_404_is_not_remembered) {
+    put_text("chat_template.jinja", "{{ 1 }}");
+    hub.faults[0] = (mock_fault){"chat_template.jinja", 1, FAULT_STATUS, .status = 404};
+    hub.faults[1] = (mock_fault){WEIGHTS " ", 1, FAULT_STATUS, .status = 404};
+    assert_refused("no safetensors weights");
+    assert_false(exists(in_cache(".no_exist/" FIRST_COMMIT "/chat_template.jinja")));
+    assert_resolves();
+}
+
+TEST(a_file_that_the_hub_has_is_not_done_without) {
+    put_text("generation_config.json", "{}");
+    hub.faults[0] = (mock_fault){"generation_config.json", 1, FAULT_STATUS, .status = 404};
+    assert_resolves_to(FIRST_COMMIT);
+    hub.faults[0] = (mock_fault){"GET", 1, FAULT_STATUS, .status = 400};
+    assert_refused("generation_config.json", "400");
+}
+
 /* ---- Which files ---- */
+
+TEST(the_weights_are_those_that_transformers_fetches) {
+    static const char index[] = "{\"weight_map\": {\"a\": \"1.safetensors\"}}";
+    write_file(in_cache("snapshots/" FIRST_COMMIT "/" WEIGHTS ".index.json"), index, strlen(index));
+    write_file(in_cache("snapshots/" FIRST_COMMIT "/1.safetensors"), "", 0);
+    assert_resolves();
+    use_new_cache();
+    put_text("config.json", "{\"transformers_weights\": \"b.safetensors.index.json\"}");
+    put_text("b.safetensors.index.json", index);
+    put_text("1.safetensors", "one");
+    assert_resolves_to(FIRST_COMMIT);
+    assert_int_equal(mock_hub_count(&hub, "GET /cdn/1.safetensors"), 1);
+    assert_int_equal(mock_hub_count(&hub, WEIGHTS), 0);
+}
+
+TEST(further_chat_templates_come_too) {
+    put_text("additional_chat_templates/tool_use.jinja", "tools");
+    hub.faults[0] = (mock_fault){"/api/models/", 1, FAULT_STATUS, .status = 404};
+    assert_resolves();
+    use_new_cache();
+    put_text("additional_chat_templates/rag.jinja", "documents");
+    assert_resolves();
+}
+
+TEST(an_adapter_comes_by_its_name) {
+    put_text("adapter_config.json", "{}");
+    put_text("adapter_model.safetensors", "factors");
+    assert_resolves_to(FIRST_COMMIT);
+    assert_int_equal(mock_hub_count(&hub, "GET /cdn/adapter_model.safetensors"), 1);
+    assert_int_equal(mock_hub_count(&hub, GET_WEIGHTS), 0);
+    hub.file_count = 0;
+    put_text("adapter_config.json", "{}");
+    for (int mirror = 0; mirror <= 1; mirror++) {
+        hub.is_mirror = mirror;
+        use_new_cache();
+        assert_refused("has no adapter_model.safetensors");
+        use_new_cache();
+        put_text("adapter_model.safetensors", "factors");
+        assert_resolves();
+        hub.file_count--;
+    }
+}
 
 TEST(the_index_decides_which_shards_come) {
     hub.file_count--;
@@ -492,6 +578,21 @@ TEST(the_token_goes_to_the_hub_and_nowhere_else) {
     assert_null(strstr(pli_last_error(), "secret"));
 }
 
+TEST(an_expired_login_is_called_one) {
+    static const char *const headers[] = {
+        "X-Error-Message: Invalid credentials in Authorization header\r\n",
+        "X-Error-Code: RepoNotFound\r\nX-Error-Message: The token is expired\r\n"};
+    const char *file = testing_write(home, "token", "secret", 6);
+    for (int i = 0; i < COUNT_OF(headers); i++) {
+        hub.faults[0] = (mock_fault){"HEAD", 1, FAULT_STATUS, 401, .headers = headers[i]};
+        assert_refused(file, "invalid or expired", "hf auth login");
+        assert_null(strstr(pli_last_error(), "no such model"));
+        assert_null(strstr(pli_last_error(), "secret"));
+    }
+    assert_null(resolve("owner/other"));
+    assert_error_has("no such model");
+}
+
 #define HUB_TEST(name) cmocka_unit_test_setup_teardown(name, set_up, tear_down)
 
 int main(void) {
@@ -509,6 +610,12 @@ int main(void) {
         HUB_TEST(offline_mode_sends_nothing),
         HUB_TEST(a_cached_model_does_not_wait_for_a_failing_hub),
         HUB_TEST(a_blob_that_another_client_is_writing_is_waited_for),
+        HUB_TEST(a_cached_model_does_not_run_once_the_hub_refuses_it),
+        HUB_TEST(a_bare_404_is_not_remembered),
+        HUB_TEST(a_file_that_the_hub_has_is_not_done_without),
+        HUB_TEST(the_weights_are_those_that_transformers_fetches),
+        HUB_TEST(further_chat_templates_come_too),
+        HUB_TEST(an_adapter_comes_by_its_name),
         HUB_TEST(the_index_decides_which_shards_come),
         HUB_TEST(a_bad_index_is_refused),
         HUB_TEST(a_repo_without_safetensors_says_so),
@@ -521,6 +628,7 @@ int main(void) {
         HUB_TEST(an_etag_that_is_no_hash_still_names_a_blob),
         HUB_TEST(running_out_of_room_is_reported_and_recovered_from),
         HUB_TEST(the_token_goes_to_the_hub_and_nowhere_else),
+        HUB_TEST(an_expired_login_is_called_one),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

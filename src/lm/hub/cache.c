@@ -18,7 +18,7 @@ pli_status file_list_add(file_list *files, const char *name) {
 }
 
 bool commit_parse(const char *text, commit_id *commit) {
-    if (!is_hex(text, SHA1_DIGITS)) return false;
+    if (!is_hex(text, COMMIT_DIGITS)) return false;
     memcpy(commit->digits, text, sizeof commit->digits);
     return true;
 }
@@ -28,9 +28,6 @@ pli_status cache_locate(repo_cache *cache, const hub_settings *settings, const c
     const char *slash = strchr(repo, '/');
     TRY(slash ? path_print(name, "models--%.*s--%s", (int)(slash - repo), repo, slash + 1)
               : path_print(name, "models--%s", repo));
-    digest hash = digest_sha256();
-    digest_add(&hash, settings->endpoint, strlen(settings->endpoint));
-    digest_finish(&hash, cache->endpoint_hash);
     TRY(path_print(cache->folder, "%s/%s", settings->cache, name));
     return path_print(cache->locks, "%s/.locks/%s", settings->cache, name);
 }
@@ -41,7 +38,7 @@ static pli_status ref_path(const repo_cache *cache, const char *revision,
 }
 
 bool cache_read_ref(const repo_cache *cache, const char *revision, commit_id *commit) {
-    char path[PATH_MAX], line[2 * SHA1_DIGITS];
+    char path[PATH_MAX], line[2 * COMMIT_DIGITS];
     FILE *stream = ref_path(cache, revision, path) == PLI_OK ? fopen(path, "re") : NULL;
     if (!stream) return false;
     bool has_line = fgets(line, sizeof line, stream) != NULL;
@@ -101,26 +98,28 @@ pli_status cache_list(const repo_cache *cache, const commit_id *commit, file_lis
 }
 
 static pli_status absence_path(const repo_cache *cache, const commit_id *commit, const char *file,
-                               bool certain, char path[static PATH_MAX]) {
-    return path_print(path, "%s/.no_exist/%s/%s%s%.12s", cache->folder, commit->digits, file,
-                      certain ? "" : "@", certain ? "" : cache->endpoint_hash);
+                               absence kind, char path[static PATH_MAX]) {
+    return path_print(path, "%s/%s/%s/%s", cache->folder,
+                      kind == ABSENCE_CERTAIN ? ".no_exist" : ".not_served", commit->digits, file);
 }
 
 void cache_note_absence(const repo_cache *cache, const commit_id *commit, const char *file,
-                        bool certain) {
+                        absence kind) {
     char path[PATH_MAX];
     /* The note only saves a request, so a read-only cache does without. */
-    if (absence_path(cache, commit, file, certain, path) != PLI_OK ||
+    if (absence_path(cache, commit, file, kind, path) != PLI_OK ||
         path_make_parents(path) != PLI_OK)
         return;
     int descriptor = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
     if (descriptor >= 0) close(descriptor);
 }
 
-bool cache_knows_absence(const repo_cache *cache, const commit_id *commit, const char *file) {
+absence cache_absence(const repo_cache *cache, const commit_id *commit, const char *file) {
+    if (cache_has_file(cache, commit, file)) return ABSENCE_UNKNOWN;
     char path[PATH_MAX];
-    return (absence_path(cache, commit, file, true, path) == PLI_OK && is_file(path)) ||
-           (absence_path(cache, commit, file, false, path) == PLI_OK && is_file(path));
+    for (absence kind = ABSENCE_CERTAIN; kind > ABSENCE_UNKNOWN; kind--)
+        if (absence_path(cache, commit, file, kind, path) == PLI_OK && is_file(path)) return kind;
+    return ABSENCE_UNKNOWN;
 }
 
 pli_status cache_lock_blob(const repo_cache *cache, const char *etag, int *descriptor) {

@@ -4,21 +4,20 @@
  *                       snapshots/COMMIT/FILE    a relative link to them
  *                       refs/REVISION            the commit of a branch or tag
  *                       .no_exist/COMMIT/FILE    an empty file: the commit has no FILE
+ *                       .not_served/COMMIT/FILE  Pliant's own: a mirror or a proxy had no FILE
  *   .locks/models--OWNER--NAME/ETAG.lock         held while a blob is written */
 #ifndef PLIANT_LM_HUB_CACHE_H
 #define PLIANT_LM_HUB_CACHE_H
 
 #include "base/arena.h"
-#include "lm/hub/digest.h"
 #include "lm/hub/settings.h"
 
 typedef struct {
-    char digits[SHA1_DIGITS + 1];
+    char digits[COMMIT_DIGITS + 1];
 } commit_id;
 
 typedef struct {
     char folder[PATH_MAX], locks[PATH_MAX];
-    char endpoint_hash[SHA256_DIGITS + 1];
 } repo_cache;
 
 /* Paths within a repository. Starts as {0}. */
@@ -48,11 +47,13 @@ bool cache_has_file(const repo_cache *cache, const commit_id *commit, const char
 /* Adds the files that the commit's snapshot holds. */
 pli_status cache_list(const repo_cache *cache, const commit_id *commit, file_list *files);
 
-/* Remembers that a commit lacks a file. A mirror's bare 404 may only mean that the mirror lacks
- * it, so unless `certain`, the note holds for this endpoint alone and Python does not see it. */
+/* Only the hub can say that a commit lacks a file. A bare 404 may be a passing fault of a mirror or
+ * a proxy, so that file is asked for again. */
+typedef enum { ABSENCE_UNKNOWN, ABSENCE_LIKELY, ABSENCE_CERTAIN } absence;
+
 void cache_note_absence(const repo_cache *cache, const commit_id *commit, const char *file,
-                        bool certain);
-bool cache_knows_absence(const repo_cache *cache, const commit_id *commit, const char *file);
+                        absence kind);
+absence cache_absence(const repo_cache *cache, const commit_id *commit, const char *file);
 
 /* Waits for the blob's lock. Closing the descriptor releases it, and so does dying. */
 pli_status cache_lock_blob(const repo_cache *cache, const char *etag, int *descriptor);

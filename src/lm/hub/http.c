@@ -36,6 +36,8 @@ static bool read_header(const char *line, size_t length, const char *name,
     while (start < length && (unsigned char)line[start] <= ' ') start++;
     while (start < length && (unsigned char)line[length - 1] <= ' ') length--;
     snprintf(value, HEADER_BYTES, "%.*s", (int)(length - start), line + start);
+    for (char *c = value; *c; c++) /* since it may be shown on a terminal */
+        if ((unsigned char)*c < ' ' || (unsigned char)*c > '~') *c = '?';
     return true;
 }
 
@@ -60,6 +62,7 @@ static size_t on_header(char *line, size_t one, size_t length, void *context) {
     }
     read_header(line, length, "X-Repo-Commit", reply->commit);
     read_header(line, length, "X-Error-Code", reply->error_code);
+    read_header(line, length, "X-Error-Message", reply->error_message);
     read_header(line, length, "ETag", reply->etag);
     read_header(line, length, "X-Linked-Etag", reply->linked_etag);
     if (read_header(line, length, "Content-Length", value)) reply->length = count_after(value, "");

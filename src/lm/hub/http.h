@@ -20,7 +20,7 @@ typedef struct {
     int wait_seconds; /* what the server asked for, or -1 */
 
     /* Strings are empty, and numbers -1, where the header is missing. */
-    char commit[HEADER_BYTES], error_code[HEADER_BYTES];
+    char commit[HEADER_BYTES], error_code[HEADER_BYTES], error_message[HEADER_BYTES];
     char etag[HEADER_BYTES], linked_etag[HEADER_BYTES];
     int64_t length, linked_size, range_start;
 } http_reply;

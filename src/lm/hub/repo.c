@@ -64,7 +64,22 @@ static bool means_no_such_file(const http_reply *reply) {
     return reply->status == 404 && (has_code(reply, "EntryNotFound") || !reply->error_code[0]);
 }
 
-static pli_status explain_refusal(const hub_repo *repo, const http_reply *reply) {
+static bool rejects_token(const hub_repo *repo, const http_reply *reply) {
+    return repo->settings.token[0] && reply->status == 401 &&
+           (!reply->error_code[0] || strcasestr(reply->error_message, "expired") ||
+            strcasestr(reply->error_message, "invalid credentials"));
+}
+
+static pli_status explain_refusal(hub_repo *repo, const http_reply *reply) {
+    int status = reply->status;
+    const char *said = reply->error_message, *colon = *said ? ": " : "";
+    repo->was_refused =
+        status == 401 || ((status == 403 || status == 404) && (reply->error_code[0] || *said));
+    if (rejects_token(repo, reply))
+        return FAIL(PLI_ERROR_IO,
+                    "the hub rejects the token in %s as invalid or expired (HTTP status 401%s%s): "
+                    "log in again with `hf auth login`, or put a new token in HF_TOKEN",
+                    repo->settings.token_source, colon, said);
     const char *advice = repo->settings.token[0] ? "check that your token is valid and may read it"
                                                  : "put an access token in HF_TOKEN";
     if (has_code(reply, "GatedRepo"))
@@ -73,12 +88,16 @@ static pli_status explain_refusal(const hub_repo *repo, const http_reply *reply)
     if (has_code(reply, "RevisionNotFound"))
         return FAIL(PLI_ERROR_IO, "the model has no revision %s", repo->options.revision);
     /* The hub answers 401 for a missing model too, so as not to reveal private ones. */
-    if (has_code(reply, "RepoNotFound") || reply->status == 401 || reply->status == 403)
+    if (has_code(reply, "RepoNotFound") || status == 401)
         return FAIL(PLI_ERROR_IO,
                     "there is no such folder, and no such model on the hub (HTTP status %d); if it "
                     "is private, %s",
-                    reply->status, advice);
-    return pli_last_status();
+                    status, advice);
+    if (status == 403)
+        return FAIL(PLI_ERROR_IO, "%s forbids access (HTTP status 403%s%s); %s",
+                    repo->client.origin, colon, said,
+                    repo->was_refused ? advice : "is a proxy in the way?");
+    return *said ? FAIL(pli_last_status(), "%s: %s", pli_last_error(), said) : pli_last_status();
 }
 
 /* Sends a HEAD request until it has an answer. That the file is missing counts as one. */
@@ -194,22 +213,30 @@ static pli_status store(hub_repo *repo, const commit_id *commit, const remote_fi
     return status;
 }
 
-static pli_status fetch(hub_repo *repo, const commit_id *commit, remote_file *file, bool *found) {
+static pli_status fetch(hub_repo *repo, const commit_id *commit, remote_file *file, bool in_haste,
+                        bool *found) {
     http_reply reply;
-    TRY(ask(repo, &(http_request){.purpose = HTTP_ASK_METADATA, .url = file->url}, &reply));
+    TRY(ask(repo,
+            &(http_request){.purpose = HTTP_ASK_METADATA, .url = file->url, .in_haste = in_haste},
+            &reply));
     *found = !means_no_such_file(&reply);
     if (!*found) {
-        cache_note_absence(&repo->cache, commit, file->name, has_code(&reply, "EntryNotFound"));
+        cache_note_absence(&repo->cache, commit, file->name,
+                           has_code(&reply, "EntryNotFound") ? ABSENCE_CERTAIN : ABSENCE_LIKELY);
         return PLI_OK;
     }
-    TRY(read_metadata(&reply, file));
-    return store(repo, commit, file);
+    pli_status status = read_metadata(&reply, file);
+    if (status == PLI_OK) status = store(repo, commit, file);
+    repo->download_failed = status != PLI_OK;
+    return status;
 }
 
-pli_status repo_fetch(hub_repo *repo, const commit_id *commit, const char *file, bool *found) {
+pli_status repo_fetch(hub_repo *repo, const commit_id *commit, const char *file, bool in_haste,
+                      bool *found) {
     char *url = file_url(repo, commit->digits, file);
     if (!url) return PLI_ERROR_MEMORY;
-    pli_status status = fetch(repo, commit, &(remote_file){.name = file, .url = url}, found);
+    pli_status status =
+        fetch(repo, commit, &(remote_file){.name = file, .url = url}, in_haste, found);
     mem_free(url);
     return status == PLI_OK ? PLI_OK : FAIL(status, "%s: %s", file, pli_last_error());
 }

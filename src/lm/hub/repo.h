@@ -12,6 +12,8 @@ typedef struct {
     hub_settings settings;
     repo_cache cache;
     http_client client;
+    bool was_refused;     /* by the hub itself, which is an answer and not an outage */
+    bool download_failed; /* of a file that the hub has */
 } hub_repo;
 
 /* `name` and the revision must outlive it. Sends no request. */
@@ -28,6 +30,7 @@ pli_status repo_list(hub_repo *repo, const char *revision, bool in_haste, commit
                      file_list *files);
 
 /* Puts a file in the commit's snapshot. If the hub has none, notes that and clears *found. */
-pli_status repo_fetch(hub_repo *repo, const commit_id *commit, const char *file, bool *found);
+pli_status repo_fetch(hub_repo *repo, const commit_id *commit, const char *file, bool in_haste,
+                      bool *found);
 
 #endif

@@ -64,7 +64,7 @@ static pli_status set_token(hub_settings *settings, const char *text, const char
         return FAIL(PLI_ERROR_ARGUMENT, "the token in %s is not one word of under %d bytes", source,
                     TOKEN_BYTES);
     memcpy(settings->token, text, length);
-    return PLI_OK;
+    return path_print(settings->token_source, "%s", source);
 }
 
 static pli_status read_token(hub_settings *settings) {

@@ -8,8 +8,9 @@ enum { TOKEN_BYTES = 4096 };
 
 typedef struct {
     char cache[PATH_MAX];
-    char endpoint[PATH_MAX]; /* with no slash at the end */
-    char token[TOKEN_BYTES]; /* empty if there is none */
+    char endpoint[PATH_MAX];     /* with no slash at the end */
+    char token[TOKEN_BYTES];     /* empty if there is none */
+    char token_source[PATH_MAX]; /* the variable or the file that it is from */
     bool offline;
     double lookup_timeout;                             /* seconds for the whole of a HEAD request */
     double stall_timeout;                              /* seconds that a download may stand still */
