@@ -52,7 +52,7 @@ find_package(Threads REQUIRED)
 if(NOT PLIANT_CORE_ONLY)
   find_package(PkgConfig REQUIRED)
   pkg_check_modules(CORE_DEPS REQUIRED IMPORTED_TARGET libxxhash jansson)
-  pkg_check_modules(LM_DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libxxhash nettle)
+  pkg_check_modules(LM_DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libxxhash zlib libzstd nettle)
   pkg_check_modules(CURL REQUIRED libcurl) # for its header: it is opened when a download needs it
 endif()
 

@@ -4,6 +4,7 @@
 #   make install      installs the command, libraries and headers under PREFIX (/usr/local)
 #   make demo         trains a small language model on the docs, and lets it write
 #   make test         runs the C tests: no Python and no network
+#   make parquet      installs DuckDB, which reads Parquet; `make` does if it finds Python and pip
 #   make wheel        builds the Python package's wheel, in build/dist
 #   make test-python  tests that wheel in a Python environment of its own, with no PyTorch
 #   make test-peers   compares with PyTorch, transformers and JAX, in another
@@ -29,6 +30,7 @@ PYTHON_ENV ?= $(CACHE_HOME)/pliant-python
 ARM64_ROOT ?= $(CACHE_HOME)/pliant-arm64
 BENCH_ENV ?= $(CACHE_HOME)/pliant-bench
 CUDA_ENV ?= $(CACHE_HOME)/pliant-cuda
+DUCKDB_ENV ?= $(CACHE_HOME)/pliant-duckdb
 GPU_PREFIX ?= gpu-prefix
 PYTHON ?= python3
 LINT_ENV ?= $(CACHE_HOME)/pliant-lint
@@ -48,13 +50,14 @@ PEER_TESTS := $(wildcard tests/peers tests/python/frameworks tests/python/torch)
 
 .PHONY: all install demo test wheel test-python test-peers test-julia test-arm64
 .PHONY: test-cuda gpu-check gpu-prefix test-threads fuzz bench bench-peers lint format clean
+.PHONY: parquet duckdb duckdb-if-at-hand
 .PHONY: configure configure-tests tests stand-in peers peers-with-wheel linters
 .NOTPARALLEL:
 
-all: configure
+all: configure duckdb-if-at-hand
 	@$(COMPILE) --target pliant_cli
 
-install: configure
+install: configure duckdb-if-at-hand
 	@$(CONFIGURE) -DCMAKE_INSTALL_PREFIX="$$(realpath -m "$(PREFIX:~/%=$(HOME)/%)")"
 	@$(COMPILE) --target installed
 	cmake --install "$(BUILD)"
@@ -158,8 +161,21 @@ configure-tests:
 	@scripts/install-packages.sh build test
 	@$(CONFIGURE) -DPLIANT_TESTS=ON
 
-tests: configure-tests
+tests: configure-tests duckdb-if-at-hand
 	@$(COMPILE)
+
+parquet:
+	@scripts/install-packages.sh python wheel
+	@$(MAKE) duckdb
+
+duckdb:
+	@scripts/python-env.sh "$(DUCKDB_ENV)" scripts/duckdb-requirements.txt
+	@mkdir -p "$(BUILD)" && ln -sfn "$(DUCKDB_ENV)" "$(BUILD)/duckdb"
+
+# Only Parquet needs it, so a machine with no Python or no network builds all the same.
+duckdb-if-at-hand:
+	@python3 -c 'import ensurepip' 2>/dev/null && PIP_RETRIES=0 $(MAKE) duckdb 2>/dev/null || \
+	    echo "DuckDB is not installed. To read Parquet, run: make parquet" >&2
 
 stand-in: configure-tests
 	@$(COMPILE) --target cuda_stand_in

@@ -16,6 +16,7 @@ typedef enum {
     FLAG,
     STRING,
     STRINGS,
+    FILES,
     CHOICE,
     ID_LIST,
     BUCKET_LIST,
@@ -42,9 +43,12 @@ static const option options[] = {
     {"prompt", "TEXT", GENERATE, STRING, AT(text), 0, 0, "the text to continue"},
     {"text", "TEXT", SCORE | TOKENIZE, STRING, AT(text), 0, 0, "one text"},
     {"ids", "1,2,3", RUNNING, ID_LIST, AT(ids), 0, 0, "token ids, used exactly as given"},
-    {"data", "FILE", NAMING, STRING, AT(data), 0, 0, "a file of records; - is standard input"},
-    {"format", "json|jsonl|text|csv|tsv", NAMING, CHOICE, AT(format), 0, 0,
-     "of the file (by its name and start)"},
+    {"data", "FILE...", NAMING, FILES, AT(data_files), 0, 0,
+     "files of records, or a folder; - is standard input"},
+    {"format", "json|jsonl|parquet|text|csv|tsv|unquoted", NAMING, CHOICE, AT(format), 0, 0,
+     "of the files (by their names and starts)"},
+    {"encoding", "NAME", NAMING, STRING, AT(encoding), 0, 0,
+     "of text with no byte-order mark (utf-8)"},
     {"columns", "PROMPT,COMPLETION", NAMING, STRING, AT(columns), 0, 0,
      "the two columns to read, or the one of text"},
     {"chat", "", NAMING, FLAG, AT(chat), 0, 0,
@@ -103,7 +107,8 @@ static const option options[] = {
     {"lora-targets", "q_proj,v_proj", TRAIN, STRING, AT(lora_targets), 0, 0,
      "(all linear layers but the head)"},
     {"merge", "", TRAIN, FLAG, AT(merge), 0, 0, "save a whole model, with the adapter added in"},
-    {"eval", "FILE", TRAIN, STRING, AT(eval), 0, 0, "held-out records to measure the loss on"},
+    {"eval", "FILE...", TRAIN, FILES, AT(eval_files), 0, 0,
+     "held-out records to measure the loss on"},
     {"save-every", "N", TRAIN, INTEGER, AT(save_every), 1, INT_MAX, "steps (only at the end)"},
     {"resume", "", TRAIN, FLAG, AT(resume), 0, 0, "go on from the checkpoint in DIR"},
     {"out", "FILE", EXPORT, STRING, AT(out), 0, 0,
@@ -241,6 +246,11 @@ static bool set(arguments *given, const option *spec, const char *value) {
         return amount->set ||
                WRONG("--%s needs an amount such as 500M or 2G, not \"%s\"", spec->name, value);
     }
+    case FILES: {
+        file_list *list = given->open_list = field;
+        list->paths[list->count++] = value;
+        return true;
+    }
     case STRINGS: {
         string_list *list = field;
         list->items[list->count++] = value;
@@ -311,8 +321,8 @@ static bool check_complete(const arguments *given, unsigned command) {
     if (command == EXPLAIN)
         return !given->show || !(given->json || given->budget.set) ||
                WRONG("--show goes with neither --json nor --budget");
-    if ((given->format || given->columns) && !given->data)
-        return WRONG("--format and --columns need --data");
+    if ((given->format || given->columns || given->encoding) && !given->data)
+        return WRONG("--format, --columns and --encoding need --data");
     if ((given->system || given->chat_variables) && !given->chat)
         return WRONG("--system and --chat-variables need --chat");
     if (given->chat && given->ids) return WRONG("--ids are used as given, and not with --chat");
@@ -327,7 +337,10 @@ bool arguments_parse(arguments *given, unsigned command, int count, char **words
     *given = (arguments){.stops.items = calloc((size_t)count + 1, sizeof(char *)),
                          .sizes.items = calloc((size_t)count + 1, sizeof(char *)),
                          .files.items = calloc((size_t)count + 1, sizeof(char *))};
-    if (!given->stops.items || !given->sizes.items || !given->files.items)
+    given->data_files.paths = calloc((size_t)count + 1, sizeof(char *));
+    given->eval_files.paths = calloc((size_t)count + 1, sizeof(char *));
+    if (!given->data_files.paths || !given->eval_files.paths || !given->stops.items ||
+        !given->sizes.items || !given->files.items)
         return WRONG("out of memory");
     list_weight_choices();
     bool options_ended = false;
@@ -336,16 +349,23 @@ bool arguments_parse(arguments *given, unsigned command, int count, char **words
             options_ended = true;
             words++;
         } else if (!options_ended && **words == '-' && (*words)[1]) {
+            given->open_list = NULL;
             if (!parse_option(given, command, &words, end)) return false;
         } else if (command == DEMO || (command == RUN && given->model)) {
             given->files.items[given->files.count++] = *words++;
+        } else if (given->model && given->open_list) {
+            given->open_list->paths[given->open_list->count++] = *words++;
+            given->open_list->expanded = true;
         } else if (given->model) {
             return WRONG("unexpected argument \"%s\" after %s\"%s\"", *words,
                          command & (CACHE | FIELDS) ? "" : "the model ", given->model);
         } else {
             given->model = *words++;
+            given->open_list = NULL;
         }
     }
+    given->data = given->data_files.paths[0];
+    given->eval = given->eval_files.paths[0];
     return given->help || check_complete(given, command);
 }
 
@@ -353,6 +373,8 @@ void arguments_free(arguments *given) {
     free(given->stops.items);
     free(given->sizes.items);
     free(given->files.items);
+    free(given->data_files.paths);
+    free(given->eval_files.paths);
 }
 
 void arguments_print_help(unsigned command, FILE *out) {

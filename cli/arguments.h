@@ -18,10 +18,18 @@ typedef struct {
 } string_list;
 
 typedef struct {
+    const char **paths;
+    int count;
+    bool expanded; /* Some option had several, as from a shell's pattern. */
+} file_list;
+
+typedef struct {
     const char *model; /* the first word that is no option: for some commands, a file or a verb */
     const char *revision;
-    const char *text, *ids, *data; /* exactly one is given */
-    const char *format, *columns, *system, *chat_variables;
+    const char *text, *ids, *data;    /* exactly one is given */
+    file_list data_files, eval_files; /* of which `data` and `eval` are the first */
+    file_list *open_list;             /* that a bare word would join */
+    const char *format, *encoding, *columns, *system, *chat_variables;
     const char *weights, *compute, *kv, *device, *adapter;
     pli_optional_int threads, chunk, batch_size, context, max_tokens, top_k, seed, beams;
     pli_optional_real temperature, top_p, repetition_penalty;

@@ -28,19 +28,26 @@ static pli_data *as_chats(pli_data *data, const arguments *given) {
     return NULL;
 }
 
-pli_data *inputs_open_file(const arguments *given, const char *path) {
+static pli_data_format format_named(const char *name) {
+    static const char *const names[] = {
+        [PLI_DATA_JSON] = "json", [PLI_DATA_TEXT] = "text",       [PLI_DATA_CSV] = "csv",
+        [PLI_DATA_TSV] = "tsv",   [PLI_DATA_PARQUET] = "parquet", [PLI_DATA_UNQUOTED] = "unquoted"};
+    for (pli_data_format format = PLI_DATA_JSON; format <= PLI_DATA_UNQUOTED; format++)
+        if (is(name, names[format])) return format;
+    return is(name, "jsonl") ? PLI_DATA_JSON : PLI_DATA_DEFAULT;
+}
+
+pli_data *inputs_open_files(const arguments *given, const file_list *files) {
     pli_data_options options = {.size = sizeof options,
-                                .format = !given->format              ? PLI_DATA_DEFAULT
-                                          : is(given->format, "text") ? PLI_DATA_TEXT
-                                          : is(given->format, "csv")  ? PLI_DATA_CSV
-                                          : is(given->format, "tsv")  ? PLI_DATA_TSV
-                                                                      : PLI_DATA_JSON,
-                                .columns = given->columns};
-    return as_chats(pli_data_open(path, &options), given);
+                                .format = format_named(given->format),
+                                .columns = given->columns,
+                                .encoding = given->encoding,
+                                .mix_splits = !files->expanded};
+    return as_chats(pli_data_open_files(files->paths, (size_t)files->count, &options), given);
 }
 
 pli_data *inputs_open_data(const arguments *given) {
-    if (given->data) return inputs_open_file(given, given->data);
+    if (given->data) return inputs_open_files(given, &given->data_files);
     pli_data *data = pli_data_new();
     if (!data) return NULL;
     pli_status status = given->ids ? add_ids(data, given->ids)

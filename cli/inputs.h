@@ -5,7 +5,7 @@
 
 #include "arguments.h"
 
-pli_data *inputs_open_file(const arguments *given, const char *path);
+pli_data *inputs_open_files(const arguments *given, const file_list *files);
 pli_data *inputs_open_data(const arguments *given);
 pli_tokenizer *inputs_load_tokenizer(const arguments *given);
 

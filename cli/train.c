@@ -143,7 +143,7 @@ static pli_model *load_model(const arguments *given) {
 
 pli_status command_train(const arguments *given) {
     pli_data *data = inputs_open_data(given);
-    pli_data *held_out = data && given->eval ? inputs_open_file(given, given->eval) : NULL;
+    pli_data *held_out = data && given->eval ? inputs_open_files(given, &given->eval_files) : NULL;
     pli_model *model = data && (held_out || !given->eval) ? load_model(given) : NULL;
     pli_status status = model ? train(model, data, held_out, given)
                               : pli_communicator_agree(given->ranks, pli_last_status());

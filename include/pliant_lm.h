@@ -112,6 +112,8 @@ typedef enum {
     PLI_DATA_TEXT,    /* a record a line */
     PLI_DATA_CSV,     /* with a header, which shows the separator */
     PLI_DATA_TSV,
+    PLI_DATA_PARQUET,  /* which needs DuckDB's library */
+    PLI_DATA_UNQUOTED, /* as CSV or TSV, but quotes are ordinary text */
 } pli_data_format;
 
 typedef struct {
@@ -120,9 +122,13 @@ typedef struct {
     /* The columns or fields to read, if they have other names than below: "body" for a text,
      * "question,answer" for a prompt and its completion, or pairs such as "messages=dialog". */
     const char *columns;
+    /* Of text with no byte-order mark, as iconv names it: "windows-1252". NULL is UTF-8. */
+    const char *encoding;
+    bool mix_splits; /* Several paths may be of different splits, such as train and test. */
 } pli_data_options;
 
-/* Reads a file as its records are needed; "-" is standard input. A record is {"text": ...},
+/* Reads a file, which gzip or zstd may have packed, or a folder of shards, as the records are
+ * needed; "-" is standard input. A record is {"text": ...},
  * {"ids": [...]}, {"prompt": ..., "completion": ...} or {"messages": [...]}, or a row with such
  * columns, or has one of the other layouts in docs/records.md. */
 PLI_API pli_data *pli_data_open(const char *path, const pli_data_options *options);

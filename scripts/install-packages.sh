@@ -15,6 +15,8 @@ build    | jansson          | has_library jansson     | libjansson-dev | jansson
 build    | PCRE2            | has_library libpcre2-8  | libpcre2-dev | pcre2-devel | pcre2 | pcre2-dev
 build    | utf8proc         | has_library libutf8proc | libutf8proc-dev | utf8proc-devel | libutf8proc | utf8proc-dev
 build    | Nettle           | has_library nettle      | nettle-dev | nettle-devel | nettle | nettle-dev
+build    | zlib             | has_library zlib        | zlib1g-dev | zlib-devel | zlib | zlib-dev
+build    | zstd             | has_library libzstd     | libzstd-dev | libzstd-devel | zstd | zstd-dev
 build    | libcurl          | has_library libcurl     | libcurl4-openssl-dev ca-certificates | libcurl-devel | curl | curl-dev ca-certificates
 test     | cmocka           | has_library cmocka      | libcmocka-dev | libcmocka-devel | cmocka | cmocka-dev
 mpi      | MPI              | has_mpi                 | libopenmpi-dev openmpi-bin | openmpi-devel | openmpi | openmpi-dev

@@ -11,9 +11,9 @@
 static inline json_t *json_parse(const char *text, size_t length, size_t flags,
                                  json_error_t *error) {
     errno = 0;
-    json_t *value = json_loadb(text, length, flags, error);
-    if (!value && (errno == ENOMEM || !error->text[0])) *error = (json_error_t){0};
-    return value;
+    json_t *parsed = json_loadb(text, length, flags, error);
+    if (!parsed && (errno == ENOMEM || !error->text[0])) *error = (json_error_t){0};
+    return parsed;
 }
 
 /* Call this after a parse has failed, before blaming the text. */

@@ -25,7 +25,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     text_buffer columns = {0};
     if (choice.length) span_append(&columns, choice);
     const char *path = scratch_file(input);
-    for (pli_data_format format = PLI_DATA_DEFAULT; format <= PLI_DATA_TSV; format++)
+    for (pli_data_format format = PLI_DATA_DEFAULT; format <= PLI_DATA_UNQUOTED; format++)
         read_rows(path, input.length,
                   (pli_data_options){.format = format, .columns = columns.bytes});
     text_free(&columns);

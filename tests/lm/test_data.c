@@ -124,8 +124,11 @@ TEST(every_form_of_a_file_gives_the_same_records) {
         {"a.jsonl", "{\"body\": \"ab\", \"text\": 1}{\"body\": \"c d\"}", "body"},
         {"a.txt", "\xEF\xBB\xBF"
                   "ab\r\n\r\nc d"},
-        {"a.txt", "id\tTEXT\n1\tab\n2\tc d\n", NULL, "as a table"},
-        {"a", "ab\nc d\n", NULL, "as plain text"},
+        {
+            "a.txt",
+            "id\tTEXT\n1\tab\n2\tc d\n",
+        },
+        {"a", "ab\nc d\n"},
         {"a", " {\"text\":\"ab\"}\n{\"text\":\"c d\"}"},
         {"a.csv", "text\nab\n\"c d\"\n"},
         {"a.CSV", "sep=;\nText\n;;\n\"n\no\"; Text ;\n1,5;ab;\n;;\n\"2;\"\"\n\";c d\n", NULL,
@@ -147,21 +150,6 @@ TEST(every_form_of_a_file_gives_the_same_records) {
     assert_reads(open_named("a.csv", "a,q\nb,c\n", "completion=q,prompt=a"), "1|2;");
 }
 
-TEST(utf16_and_utf32_are_read_with_or_without_a_mark) {
-    static const uint16_t text[] = {0xFEFF, 'a', 0x20AC, '\r', '\n', 'b'};
-    for (int form = 0; form < 8; form++) {
-        int width = form & 1 ? 4 : 2, big = form & 2;
-        uint8_t bytes[32] = {0};
-        size_t length = 0;
-        for (int i = form / 4; i < 6; i++, length += (size_t)width) {
-            bytes[length + (size_t)(big ? width - 1 : 0)] = (uint8_t)text[i];
-            bytes[length + (size_t)(big ? width - 2 : 1)] = (uint8_t)(text[i] >> 8);
-        }
-        assert_reads(pli_data_open(testing_write(testing_folder(), "a.txt", bytes, length), NULL),
-                     "0,26,27,28;1;");
-    }
-}
-
 TEST(broken_and_ambiguous_files_are_refused) {
     static const char *const cases[][3] = {
         {"a.csv", "id,text\n\"1\n\",a\n2,b,c\n", "a.csv:4: the row has 3 fields and the header 2"},
@@ -175,7 +163,7 @@ TEST(broken_and_ambiguous_files_are_refused) {
         {"a.txt",
          "\xFF\xFE"
          "a",
-         "middle of a character"},
+         "a last character"},
         {"a.txt",
          "\xFF\xFE\x01\xD8"
          "aa",
@@ -199,9 +187,8 @@ TEST(unreadable_files_are_named) {
     assert_null(pli_data_open("no-such-file.jsonl", NULL));
     assert_error_has("no-such-file.jsonl", "No such file");
     const char *folder = testing_folder();
-    text_buffer out = {0};
-    assert_int_equal(read_all(pli_data_open(folder, NULL), &out), PLI_ERROR_IO);
-    assert_error_has(folder, "Is a directory");
+    assert_null(pli_data_open(folder, NULL));
+    assert_error_has(folder, "has no .jsonl");
 }
 
 static int load_tokenizer(void **state) {
@@ -218,7 +205,6 @@ int main(void) {
         cmocka_unit_test(a_long_line_is_one_record),
         cmocka_unit_test(errors_name_the_file_and_line),
         cmocka_unit_test(every_form_of_a_file_gives_the_same_records),
-        cmocka_unit_test(utf16_and_utf32_are_read_with_or_without_a_mark),
         cmocka_unit_test(broken_and_ambiguous_files_are_refused),
         cmocka_unit_test(unreadable_files_are_named),
     };

@@ -5,7 +5,7 @@
 
 #include <string.h>
 
-static pli_status copy_string(row_reader *reader) {
+static pli_status copy_string(file_reader *reader) {
     for (bool escaped = false;;) {
         int byte = source_get(&reader->source);
         if (byte == SOURCE_END || byte == '\n')
@@ -17,23 +17,9 @@ static pli_status copy_string(row_reader *reader) {
     }
 }
 
-/* Python writes these, though JSON has no such numbers. */
-static pli_status replace_not_finite(text_buffer *text) {
-    static const char *const words[] = {"NaN", "-Infinity", "Infinity"};
-    for (int i = 0; i < COUNT_OF(words); i++) {
-        size_t length = strlen(words[i]);
-        if (text->length < length || strcmp(text->bytes + text->length - length, words[i]) != 0)
-            continue;
-        text_truncate(text, text->length - length);
-        text_add(text, "null");
-        break;
-    }
-    return text->failed ? mem_fail(text->length) : PLI_OK;
-}
-
 /* Copies one value. An unfinished one ends where the next plainly begins, for the parser to refuse.
  */
-static pli_status copy_value(row_reader *reader) {
+static pli_status copy_value(file_reader *reader) {
     text_truncate(&reader->text, 0);
     int64_t depth = 0;
     for (int previous = ':', byte; (byte = source_peek(&reader->source)) != SOURCE_END;) {
@@ -41,7 +27,6 @@ static pli_status copy_value(row_reader *reader) {
         if (depth == 0 && reader->text.length && strchr(",]\n", byte)) break;
         TRY(record_append(&reader->text, source_get(&reader->source)));
         if (byte == '"') TRY(copy_string(reader));
-        if (byte == 'N' || byte == 'y') TRY(replace_not_finite(&reader->text));
         depth += (byte == '{' || byte == '[') - (byte == '}' || byte == ']');
         if (depth <= 0 && strchr("\"}]", byte)) break;
         if (byte > ' ') previous = byte;
@@ -50,7 +35,7 @@ static pli_status copy_value(row_reader *reader) {
 }
 
 /* Moves past the brackets and commas before a record. */
-static pli_status find_value(row_reader *reader, bool *found) {
+static pli_status find_value(file_reader *reader, bool *found) {
     json_state *state = &reader->json;
     text_source *source = &reader->source;
     for (;; source_get(source)) {
@@ -71,7 +56,7 @@ static pli_status find_value(row_reader *reader, bool *found) {
     return source_status(source);
 }
 
-pli_status json_rows_next(row_reader *reader, file_row *row) {
+pli_status json_rows_next(file_reader *reader, file_row *row) {
     bool found = false;
     TRY(find_value(reader, &found));
     if (!found) return PLI_OK;

@@ -1,117 +1,172 @@
-/* Finding a stream's encoding, and decoding it a line at a time. */
+/* Decoding a stream, a block at a time. */
 #include "lm/rows/source.h"
 
-#include "base/memory.h"
 #include "lm/tokenizer/unicode.h"
 
 #include <errno.h>
-#include <string.h>
-#include <utf8proc.h>
 
-enum { REFILL_BYTES = 4096, BYTE_ORDER_MARK = 0xFEFF };
+/* A byte of some encodings is several characters. */
+enum { HEAD_BYTES = 24, DECODED_BYTES = 16 * BLOCK_BYTES };
 
-#define REFUSE(source, ...) \
-    (held_error_keep(&(source)->failure, FAIL(PLI_ERROR_FORMAT, __VA_ARGS__)), SOURCE_END)
+#define BYTES(literal) \
+    { literal, sizeof(literal) - 1 }
 
-static bool starts_with(const text_source *source, const char *bytes, int count) {
-    return source->first_count >= count && memcmp(source->first, bytes, (size_t)count) == 0;
+static pli_status open_converter(const char *encoding, iconv_t *converter) {
+    /* Python's "latin-1" and "utf-16-le" are iconv's "latin1" and "utf16le". */
+    char joined[64] = "";
+    for (size_t i = 0, length = 0; encoding[i] && length + 1 < sizeof joined; i++)
+        if (!strchr("-_", encoding[i])) joined[length++] = encoding[i];
+    /* An empty name means the locale's, and "//IGNORE" would drop bytes. */
+    const char *names[] = {encoding, strcasecmp(joined, "utf8sig") == 0 ? "UTF-8" : joined};
+    for (int i = 0; i < COUNT_OF(names) && *joined && !strchr(encoding, '/'); i++) {
+        iconv_t opened = iconv_open("UTF-8", names[i]);
+        if ((intptr_t)opened == -1) continue;
+        *converter = opened;
+        return PLI_OK;
+    }
+    return FAIL(PLI_ERROR_ARGUMENT, "unknown encoding \"%s\"; `iconv -l` lists the names",
+                encoding);
 }
 
-/* Without a mark, the zeros of a first character in Latin-1 tell the encoding. */
-static void find_encoding(text_source *source) {
+pli_status source_check_encoding(const char *encoding) {
+    iconv_t converter = NULL;
+    TRY(open_converter(encoding, &converter));
+    iconv_close(converter);
+    return PLI_OK;
+}
+
+static pli_status refuse_other_files(span head) {
     static const struct {
-        const char *bytes, *what;
-    } others[] = {{"\x1F\x8B", "compressed with gzip; unpack it"},
-                  {"\x28\xB5\x2F\xFD", "compressed with zstd; unpack it"},
-                  {"PK\x03\x04", "a zip archive or a workbook; unpack it, or save it as CSV"},
-                  {"PAR1", "Parquet; convert it to JSON Lines"}};
-    source->first_count = (int)fread(source->first, 1, sizeof source->first, source->stream);
-    const uint8_t *first = source->first;
-    bool two = source->first_count >= 2, four = source->first_count == 4;
-    bool little = starts_with(source, "\xFF\xFE", 2) || (two && first[0] && !first[1]);
-    source->big_endian = starts_with(source, "\xFE\xFF", 2) || (two && !first[0]);
-    bool wide = four && (little ? !first[2] && !first[3] : !first[0] && !first[1]);
-    source->unit_bytes = wide ? 4 : little || source->big_endian ? 2 : 1;
+        span magic;
+        const char *what;
+    } others[] = {
+        {BYTES("PK\x03\x04"), "a zip archive or a workbook; unpack it, or save it as CSV"},
+        {BYTES("\xD0\xCF\x11\xE0"), "a workbook or a document; save it as CSV or text"},
+        {BYTES("\xFD"
+               "7zXZ"),
+         "compressed with xz; unpack it"},
+        {BYTES("BZh91AY&SY"), "compressed with bzip2; unpack it"},
+        {BYTES("\x04\x22\x4D\x18"), "compressed with LZ4; unpack it"},
+        {BYTES("PAR1\x15"),
+         "Parquet that is cut short, packed or piped: name the whole file itself"},
+        {BYTES("ARROW1\0"), "Arrow; save it as Parquet, or pass the table from Python"},
+        {BYTES("\xFF\xFF\xFF\xFF"), "Arrow, as save_to_disk writes it; save it with to_parquet, or "
+                                    "pass the data set from Python"},
+        {BYTES("version https://git-lfs"),
+         "a Git LFS pointer; fetch the data with `git lfs pull`"}};
     for (int i = 0; i < COUNT_OF(others); i++)
-        if (starts_with(source, others[i].bytes, (int)strlen(others[i].bytes)))
-            source->ended = REFUSE(source, "the file is %s", others[i].what) == SOURCE_END;
+        if (span_starts_with(head, others[i].magic))
+            return FAIL(PLI_ERROR_FORMAT, "the file is %s", others[i].what);
+    return PLI_OK;
 }
 
-static int next_byte(text_source *source) {
-    if (source->first_used < source->first_count) return source->first[source->first_used++];
-    int byte = getc_unlocked(source->stream);
-    return byte == EOF ? SOURCE_END : byte;
+static pli_status read_more(text_source *source) {
+    size_t count;
+    TRY(bytes_read(&source->bytes, source->raw + source->raw_count, BLOCK_BYTES - source->raw_count,
+                   &count));
+    source->raw_count += count;
+    source->ended = count == 0;
+    return PLI_OK;
 }
 
-static int32_t next_utf8(text_source *source) {
-    int first = next_byte(source);
-    if (first < 0x80) return first;
-    char bytes[4] = {(char)first};
-    size_t width = utf8_width(bytes[0]), offset = 0;
-    for (size_t i = 1; i < width; i++) bytes[i] = (char)next_byte(source);
-    span character = {bytes, width};
-    if (utf8_valid_length(character) == width) return utf8_next(character, &offset);
-    return REFUSE(source, "the byte 0x%02x is not valid UTF-8; save the file as UTF-8", first);
+/* A byte-order mark is surer than a name, which may be meant for another file. */
+static pli_status begin(text_source *source) {
+    static const struct {
+        span mark;
+        const char *encoding;
+    } marks[] = {{BYTES("\xEF\xBB\xBF"), NULL},
+                 {BYTES("\xFF\xFE\0\0"), "UTF-32LE"},
+                 {BYTES("\0\0\xFE\xFF"), "UTF-32BE"},
+                 {BYTES("\xFF\xFE"), "UTF-16LE"},
+                 {BYTES("\xFE\xFF"), "UTF-16BE"}};
+    source->begun = true;
+    while (!source->ended && source->raw_count < HEAD_BYTES &&
+           !memchr(source->raw, '\n', source->raw_count))
+        TRY(read_more(source));
+    span head = {source->raw, source->raw_count};
+    TRY(refuse_other_files(head));
+    for (int i = 0; i < COUNT_OF(marks); i++)
+        if (span_starts_with(head, marks[i].mark)) {
+            source->encoding = marks[i].encoding;
+            break;
+        }
+    return source->encoding ? open_converter(source->encoding, &source->converter) : PLI_OK;
 }
 
-static int64_t next_unit(text_source *source) {
-    int64_t unit = 0;
-    for (int i = 0; i < source->unit_bytes; i++) {
-        int64_t byte = next_byte(source);
-        if (byte == SOURCE_END)
-            return i ? REFUSE(source, "the file ends in the middle of a character") : SOURCE_END;
-        unit = source->big_endian ? unit << 8 | byte : unit | byte << 8 * i;
+/* Keeps what was just decoded, from `start`, with LF for each line end. A mark may start any line,
+ * as files get joined. */
+static pli_status tidy(text_source *source, size_t start) {
+    char *text = source->decoded.bytes;
+    size_t kept = start, at = start, end = source->decoded.length;
+    for (; at < end && text[at]; at++) {
+        char byte = text[at];
+        bool after_return = source->after_return;
+        source->after_return = byte == '\r';
+        if (byte == '\n' && after_return) continue;
+        if (!source->mid_line && end - at >= 3 && memcmp(text + at, "\xEF\xBB\xBF", 3) == 0) {
+            at += 2;
+            continue;
+        }
+        source->mid_line = byte != '\n' && byte != '\r';
+        text[kept++] = (char)(source->mid_line ? byte : '\n');
     }
-    return unit;
+    source->decoded.length = kept;
+    if (at == end) return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT, "a NUL character: this is no text, or it is UTF-16 with no "
+                                  "byte-order mark (--encoding utf-16le)");
 }
 
-static int32_t next_wide(text_source *source) {
-    int64_t code = next_unit(source);
-    if (source->unit_bytes == 2 && code >= 0xD800 && code < 0xDC00) {
-        int64_t low = next_unit(source);
-        if (low >= 0xDC00 && low < 0xE000) code = 0x10000 + ((code - 0xD800) << 10) + low - 0xDC00;
+/* Moves the whole characters of `raw` to `decoded`. */
+static pli_status decode(text_source *source) {
+    text_buffer *out = &source->decoded;
+    size_t start = out->length, left = source->raw_count, room = DECODED_BYTES;
+    if (!mem_reserve(&out->bytes, &out->capacity, start + room, 1)) return PLI_ERROR_MEMORY;
+    char *from = source->raw, *to = out->bytes + start;
+    bool invalid = false;
+    if (source->converter) {
+        invalid = iconv(source->converter, &from, &left, &to, &room) == SIZE_MAX && errno == EILSEQ;
+        /* Some encodings hold a letter back, in case an accent follows. */
+        if (source->ended) iconv(source->converter, NULL, NULL, &to, &room);
+        size_t length = DECODED_BYTES - room;
+        out->length += utf8_valid_length((span){out->bytes + start, length});
+        invalid |= out->length < start + length;
+    } else {
+        size_t length = utf8_valid_length((span){from, left});
+        memcpy(to, from, length);
+        out->length += length, from += length, left -= length;
+        invalid = left && utf8_prefix((span){from, left}, &(bool){0}) < left;
     }
-    if (code < 0xD800 || (code >= 0xE000 && code < 0x110000)) return (int32_t)code;
-    return REFUSE(source, "the text is not valid UTF-%d", 8 * source->unit_bytes);
+    memmove(source->raw, from, left);
+    source->raw_count = left;
+    TRY(tidy(source, start));
+    if (!invalid && !(left && source->ended)) return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT,
+                "the byte 0x%02x %s valid %s; name the file's encoding, as in --encoding "
+                "windows-1252",
+                (uint8_t)*source->raw, invalid ? "is not" : "starts a last character that is not",
+                source->encoding ? source->encoding : "UTF-8");
 }
 
-/* A mark may start any line, as files get joined. */
-static int32_t next_character(text_source *source) {
-    for (;;) {
-        int32_t code = source->unit_bytes == 1 ? next_utf8(source) : next_wide(source);
-        bool skipped = (code == '\n' && source->after_return) ||
-                       (code == BYTE_ORDER_MARK && !source->mid_line);
-        source->after_return = code == '\r';
-        if (skipped) continue;
-        if (code == 0) return REFUSE(source, "a NUL character: this is not a text file");
-        source->mid_line = code != '\n' && code != '\r';
-        return source->mid_line ? code : '\n';
-    }
+static pli_status decode_more(text_source *source) {
+    if (source->decoded.length > (size_t)RECORD_LIMIT_MIB << 20)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "the first %d MiB have no record", RECORD_LIMIT_MIB);
+    TRY(source->begun ? read_more(source) : begin(source));
+    return decode(source);
 }
 
 bool source_refill(text_source *source) {
-    text_buffer *out = &source->decoded;
-    if (!source->unit_bytes) find_encoding(source);
-    if (!source->keeping) {
-        text_truncate(out, 0);
-        source->next.offset = 0;
+    if (!source->keeping) source->decoded.length = source->next.offset = 0;
+    while (!source->ended && source->next.offset == source->decoded.length) {
+        held_error_keep(&source->failure, decode_more(source));
+        source->ended |= source->failure.status != PLI_OK;
     }
-    uint8_t block[REFILL_BYTES + 4];
-    size_t filled = 0;
-    for (int32_t code = 0; !source->ended && code != '\n' && filled < REFILL_BYTES;) {
-        code = next_character(source);
-        source->ended = code == SOURCE_END;
-        if (code >= 0x80)
-            filled += (size_t)utf8proc_encode_char(code, block + filled);
-        else if (!source->ended)
-            block[filled++] = (uint8_t)code;
-    }
-    text_append(out, block, filled);
-    if (ferror(source->stream) && source->failure.status != PLI_ERROR_IO)
-        held_error_keep(&source->failure, FAIL(PLI_ERROR_IO, "cannot read: %s", strerror(errno)));
-    if (out->failed) held_error_keep(&source->failure, mem_fail(out->length + REFILL_BYTES));
-    source->ended |= out->failed;
-    return source->next.offset < out->length;
+    return source->next.offset < source->decoded.length;
+}
+
+void source_free(text_source *source) {
+    if (source->converter) iconv_close(source->converter);
+    bytes_free(&source->bytes);
+    text_free(&source->decoded);
 }
 
 int source_skip_space(text_source *source) {
@@ -130,10 +185,14 @@ pli_status source_status(const text_source *source) {
     return source_failed(source) ? held_error_raise(&source->failure) : PLI_OK;
 }
 
+pli_status record_check_length(size_t length) {
+    if (length <= (size_t)RECORD_LIMIT_MIB << 20) return PLI_OK;
+    return FAIL(PLI_ERROR_UNSUPPORTED, "the record is longer than the limit of %d MiB",
+                RECORD_LIMIT_MIB);
+}
+
 pli_status record_append(text_buffer *record, int byte) {
-    if (record->length >= (size_t)RECORD_LIMIT_MIB << 20)
-        return FAIL(PLI_ERROR_UNSUPPORTED, "the record is longer than the limit of %d MiB",
-                    RECORD_LIMIT_MIB);
+    TRY(record_check_length(record->length + 1));
     if (record->length + 2 > record->capacity &&
         !mem_reserve(&record->bytes, &record->capacity, record->length + 2, 1))
         return PLI_ERROR_MEMORY;

@@ -2,8 +2,10 @@
 #ifndef PLIANT_LM_ROWS_SOURCE_H
 #define PLIANT_LM_ROWS_SOURCE_H
 
-#include "base/text.h"
 #include "lm/held_error.h"
+#include "lm/rows/bytes.h"
+
+#include <iconv.h>
 
 /* A failure looks like the end, until source_status is asked. */
 enum { SOURCE_END = -1, RECORD_LIMIT_MIB = 256 };
@@ -13,19 +15,26 @@ typedef struct {
     int64_t line;
 } source_place;
 
-/* Starts as {stream}. It reads no further than it is asked to, since a pipe may not have more. */
+/* Starts as {.bytes.descriptor, .encoding}. */
 typedef struct {
-    FILE *stream;
-    int unit_bytes; /* 1, 2 or 4; 0 until the first read */
-    bool big_endian, after_return, mid_line, ended;
-    uint8_t first[4]; /* bytes that were read to find the encoding */
-    int first_count, first_used;
+    byte_stream bytes;
+    const char *encoding; /* as iconv names it, or NULL for UTF-8 */
+    iconv_t converter;    /* NULL for UTF-8 */
+    char raw[BLOCK_BYTES];
+    size_t raw_count; /* of bytes that are not yet decoded */
+    bool begun, after_return, mid_line, ended;
 
     text_buffer decoded;
     source_place next; /* in `decoded`; its line counts from 0 */
     bool keeping;      /* all that is read, so that `next` may be set to an earlier value */
     held_error failure;
 } text_source;
+
+/* Fails unless text in this encoding can be read. */
+pli_status source_check_encoding(const char *encoding);
+
+/* Leaves the descriptor open. */
+void source_free(text_source *source);
 
 bool source_refill(text_source *source);
 
@@ -47,6 +56,8 @@ int source_skip_space(text_source *source);
 /* Whether reading has come to a failure, and that failure. */
 bool source_failed(const text_source *source);
 pli_status source_status(const text_source *source);
+
+pli_status record_check_length(size_t length);
 
 /* Adds a byte to the text of a record, within the limit. */
 pli_status record_append(text_buffer *record, int byte);

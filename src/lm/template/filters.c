@@ -69,6 +69,7 @@ static value filter_number(const filter_call *call) {
     if (number.kind == VALUE_TEXT)
         number = value_parse_number(value_expect_text(call->work, number));
     if (value_is_number(number) && !whole) return value_real(value_number(number));
+    if (value_is_huge(number)) return number;
     if (value_is_whole(number)) return value_integer(number.integer);
     if (number.kind == VALUE_REAL && fabs(number.real) < 0x1p63)
         return value_integer((int64_t)number.real);

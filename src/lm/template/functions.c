@@ -85,8 +85,9 @@ bool call_test(work *self, span name, value subject, const call_arguments *given
                                                {">= ge", ">="},
                                                {"> gt greaterthan", ">"},
                                                {"in", "in"}};
+    value_kind kind = value_is_huge(subject) ? VALUE_INTEGER : subject.kind;
     for (int i = 0; i < COUNT_OF(of_kind); i++)
-        if (span_is(name, of_kind[i].name)) return of_kind[i].kinds >> subject.kind & 1;
+        if (span_is(name, of_kind[i].name)) return of_kind[i].kinds >> kind & 1;
     if (span_among(name, "true false"))
         return subject.kind == VALUE_BOOL && subject.integer == span_is(name, "true");
     value other = call_argument(self, given, 0, "other");

@@ -89,6 +89,7 @@ value value_operate(work *self, span sign, value a, value b) {
     if (span_is(sign, "%") && a.kind == VALUE_TEXT) LACKING(self, "formatting with", sign);
     if (!value_is_number(a) || !value_is_number(b))
         value_refuse(self, "this operator", a.kind == VALUE_TEXT || value_is_number(a) ? b : a);
+    if (value_is_huge(a) || value_is_huge(b)) LACKING(self, "integers beyond 64 bits with", sign);
     if (span_among(sign, "/ // %") && !value_is_true(b)) WRONG(self, "division by zero");
     if (value_is_whole(a) && value_is_whole(b) && !span_is(sign, "/") &&
         !(span_is(sign, "**") && b.integer < 0))

@@ -126,7 +126,7 @@ static void print(printer *to, value v) {
         snprintf(digits, sizeof digits, "%" PRId64, v.integer);
         put(to, digits);
         break;
-    case VALUE_REAL: print_real(to, v.real); break;
+    case VALUE_REAL: v.digits ? put(to, v.digits) : print_real(to, v.real); break;
     case VALUE_TEXT: print_quoted(to, v.text); break;
     case VALUE_LIST:
     case VALUE_DICT: print_items(to, v); break;

@@ -1,6 +1,7 @@
 /* Making, comparing and indexing values. */
 #include "lm/template/value.h"
 
+#include "lm/json_text.h"
 #include "lm/tokenizer/unicode.h"
 
 #include <errno.h>
@@ -30,6 +31,10 @@ value value_from_json(work *self, json_t *json) {
         return value_text((span){json_string_value(json), json_string_length(json)});
     if (json_is_integer(json)) return value_integer(json_integer_value(json));
     if (json_is_real(json)) return value_real(json_real_value(json));
+    const char *exact = json_text_exact_number(json);
+    if (exact)
+        return (value){VALUE_REAL, .real = strtod(exact, NULL),
+                       .digits = strpbrk(exact, "IN") ? NULL : exact};
     if (json_is_boolean(json)) return value_bool(json_is_true(json));
     if (json_is_null(json)) return (value){.kind = VALUE_NONE};
     work_enter(self);

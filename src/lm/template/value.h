@@ -26,7 +26,10 @@ typedef struct {
     value_kind kind;
     union {
         int64_t integer; /* also of a bool */
-        double real;
+        struct {
+            double real;
+            const char *digits; /* of an integer beyond 64 bits, for which `real` stands in */
+        };
         span text;       /* also the name of a function, or of what is undefined */
         sequence *items; /* of a dict or a namespace, keys and values in turn */
         struct {
@@ -52,6 +55,7 @@ static inline value value_undefined(span name) { return (value){VALUE_UNDEFINED,
 static inline bool value_is_whole(value v) {
     return v.kind == VALUE_BOOL || v.kind == VALUE_INTEGER;
 }
+static inline bool value_is_huge(value v) { return v.kind == VALUE_REAL && v.digits; }
 static inline bool value_is_number(value v) { return value_is_whole(v) || v.kind == VALUE_REAL; }
 static inline bool value_is_absent(value v) { return v.kind <= VALUE_NONE; }
 static inline double value_number(value v) {

@@ -1,0 +1,58 @@
+#include "support/rows.h"
+
+#include "lm/json_text.h"
+#include "lm/rows/rows.h"
+#include "support/testing.h"
+
+#include <string.h>
+
+static text_buffer out, warnings;
+
+static void note_warning(void *context, pli_log_level level, const char *message) {
+    (void)context, (void)level;
+    text_printf(&warnings, "%s\n", message);
+}
+
+static void describe(row_reader *reader) {
+    file_row row;
+    pli_status status;
+    while ((status = rows_next(reader, &row)) == PLI_OK && row.value) {
+        text_printf(&out, "%d:", (int)rows_place(reader).line);
+        json_text_print(&out, row.value, JSON_ENCODE_ANY | JSON_COMPACT);
+        text_add(&out, " ");
+        json_decref(row.value);
+    }
+    for (size_t i = 0; i < out.length; i++)
+        if (out.bytes[i] == '"') out.bytes[i] = '\'';
+    row_place place = rows_place(reader);
+    if (status != PLI_OK)
+        text_printf(&out, "!%s:%d: %s", basename(place.file), (int)place.line, pli_last_error());
+}
+
+const char *rows_of_files(const char *const *paths, pli_data_options options) {
+    text_truncate(&out, 0);
+    text_truncate(&warnings, 0);
+    pli_set_log_callback(note_warning, NULL);
+    arena memory = {0};
+    column_names columns;
+    assert_ok(columns_choose(&columns, options.columns, &memory));
+    size_t count = 0;
+    while (paths[count]) count++;
+    row_reader *reader = rows_open(paths, count, &options, &columns);
+    if (reader)
+        describe(reader);
+    else
+        text_printf(&out, "!%s", pli_last_error());
+    rows_free(reader);
+    arena_free(&memory);
+    return text_string(&out);
+}
+
+const char *rows_of(const char *name, const void *bytes, size_t length, pli_data_options options) {
+    static const char *folder;
+    if (!folder) folder = testing_folder();
+    return rows_of_files((const char *[]){testing_write(folder, name, bytes, length), NULL},
+                         options);
+}
+
+const char *rows_warnings(void) { return text_string(&warnings); }
