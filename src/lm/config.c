@@ -3,10 +3,12 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "lm/fields/fields.h"
 #include "lm/json_text.h"
 #include "lm/rope.h"
 #include "pliant_nn.h"
 
+#include <fnmatch.h>
 #include <math.h>
 #include <string.h>
 
@@ -38,19 +40,39 @@ static const model_family *read_family(settings_file *file) {
     return NULL;
 }
 
-static void refuse_unimplemented(settings_file *file) {
-    static const struct {
-        const char *key;
-        bool usual;
-    } flags[] = {{"add_cross_attention", false}, {"rope_interleaved", false}, {"is_causal", true}};
-    for (int i = 0; i < COUNT_OF(flags); i++)
-        if (settings_flag(file, file->root, flags[i].key, flags[i].usual) != flags[i].usual)
-            settings_fail(file, PLI_ERROR_UNSUPPORTED, "%s = %s is not implemented", flags[i].key,
-                          flags[i].usual ? "false" : "true");
-    if (settings_value(file->root, "quantization_config"))
-        settings_fail(
-            file, PLI_ERROR_UNSUPPORTED,
-            "quantization_config is not implemented; use the model's unquantized weights");
+void model_config_check_fields(settings_file *file, const char *scope, const json_t *object) {
+    pli_status status =
+        file->status == PLI_OK ? fields_check(&config_fields, scope, object) : PLI_OK;
+    if (status != PLI_OK) settings_fail(file, status, "%s", pli_last_error());
+}
+
+/* A body with no head, such as GPT2Model, is a language model too if its embeddings are tied. */
+static bool is_language_model(const model_family *family, const char *architecture) {
+    static const char *const patterns[] = {"*ForCausalLM", "*LMHead*", "*DoubleHeadsModel"};
+    for (int i = 0; i < COUNT_OF(patterns); i++)
+        if (fnmatch(patterns[i], architecture, 0) == 0) return true;
+    size_t length = strlen(family->model_type);
+    return strncasecmp(architecture, family->model_type, length) == 0 &&
+           strcmp(architecture + length, "Model") == 0;
+}
+
+static void check_architectures(const model_family *family, settings_file *file) {
+    const json_t *names = json_object_get(file->root, "architectures");
+    const char *name = NULL;
+    for (size_t i = 0; i < json_array_size(names); i++) {
+        name = json_string_value(json_array_get(names, i));
+        if (name && is_language_model(family, name)) return;
+    }
+    if (name)
+        settings_fail(file, PLI_ERROR_UNSUPPORTED,
+                      "architectures has %s, which is not implemented; Pliant runs causal language "
+                      "models",
+                      name);
+}
+
+/* transformers takes the usual name of a size in place of a family's own. */
+static const char *size_key(const settings_file *file, const char *own, const char *usual) {
+    return settings_value(file->root, usual) ? usual : own;
 }
 
 /* A size whose absence means the family's default, if any, while null means `derived`. */
@@ -63,10 +85,11 @@ static void read_sizes(model_config *config, settings_file *file) {
     const model_family *family = config->family;
     const family_keys *keys = family->keys;
     config->vocabulary = read_size(file, "vocab_size", 0, 0);
-    config->positions = read_size(file, keys->positions, family->absent.positions, 0);
-    config->width = read_size(file, keys->width, 0, 0);
-    config->layer_count = read_size(file, keys->layers, 0, 0);
-    config->heads = read_size(file, keys->heads, 0, 0);
+    config->positions = read_size(file, size_key(file, keys->positions, "max_position_embeddings"),
+                                  family->absent.positions, 0);
+    config->width = read_size(file, size_key(file, keys->width, "hidden_size"), 0, 0);
+    config->layer_count = read_size(file, size_key(file, keys->layers, "num_hidden_layers"), 0, 0);
+    config->heads = read_size(file, size_key(file, keys->heads, "num_attention_heads"), 0, 0);
     int64_t mlp_width = (int64_t)family->absent.mlp_ratio * config->width;
     config->mlp_width =
         read_size(file, keys->mlp_width, 0, (int)fmin((double)mlp_width, INT32_MAX));
@@ -160,7 +183,8 @@ pli_status model_config_read(model_config *config, settings_file *file, arena *m
     const model_family *family = read_family(file);
     *config = (model_config){.family = family};
     if (!family) return file->status;
-    refuse_unimplemented(file);
+    model_config_check_fields(file, family->model_type, file->root);
+    check_architectures(family, file);
     read_sizes(config, file);
     check_sizes(config, file);
     TRY(file->status);

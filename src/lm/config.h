@@ -26,6 +26,10 @@ typedef struct {
     float *frequencies; /* RoPE's, [head_size / 2]; NULL where positions are learned */
 } model_config;
 
+/* Fails the file for a key of `object`, itself or a part of it, that the table of fields refuses.
+ */
+void model_config_check_fields(settings_file *file, const char *scope, const json_t *object);
+
 /* The arrays are put in `memory`. */
 pli_status model_config_read(model_config *config, settings_file *file, arena *memory);
 

@@ -19,12 +19,6 @@ static double parameter(const rope_settings *rope, const char *key, double fallb
     return settings_real(rope->file, rope->parameters, key, fallback, FLT_MIN);
 }
 
-/* A parameter that may also stand at the top of the file, where it counts for less. */
-static double inherited(const rope_settings *rope, const char *key, double fallback) {
-    return parameter(rope, key,
-                     settings_real(rope->file, rope->file->root, key, fallback, FLT_MIN));
-}
-
 /* The context that the model was first trained on. Here the top of the file counts for more. */
 static double original_positions(const rope_settings *rope) {
     const char *key = "original_max_position_embeddings";
@@ -132,9 +126,6 @@ static const json_t *find_parameters(settings_file *file) {
         const json_t *value = settings_value(file->root, keys[i]);
         if (value && !json_is_object(value))
             settings_fail(file, PLI_ERROR_FORMAT, "%s must be an object", keys[i]);
-        if (json_object_get(value, "full_attention") || json_object_get(value, "sliding_attention"))
-            settings_fail(file, PLI_ERROR_UNSUPPORTED, "%s by layer type is not implemented",
-                          keys[i]);
         if (json_object_size(value) > 0) return value;
     }
     return NULL;
@@ -142,9 +133,10 @@ static const json_t *find_parameters(settings_file *file) {
 
 double rope_settings_read(settings_file *file, model_config *config) {
     rope_settings rope = {.file = file, .parameters = find_parameters(file), .config = config};
-    rope.theta = inherited(&rope, "rope_theta", 10000);
-    if (inherited(&rope, "partial_rotary_factor", 1) != 1)
-        settings_fail(file, PLI_ERROR_UNSUPPORTED, "partial_rotary_factor is not implemented");
+    /* It may also stand at the top of the file, where it counts for less. */
+    rope.theta = parameter(&rope, "rope_theta",
+                           settings_real(file, file->root, "rope_theta", 10000, FLT_MIN));
+    model_config_check_fields(file, "rope", rope.parameters);
     if (config->head_size % 2 != 0)
         settings_fail(file, PLI_ERROR_FORMAT, "RoPE needs an even head size, not %d",
                       config->head_size);

@@ -37,14 +37,24 @@ static bool has_shape(const pli_tensor *tensor, int rank, const int64_t *shape) 
     return tensor->rank == rank && memcmp(tensor->shape, shape, (size_t)rank * sizeof *shape) == 0;
 }
 
+static bool hold_same_values(const weight_values *x, const weight_values *y) {
+    const pli_tensor *a = &x->tensor, *b = &y->tensor;
+    if (x->quantization != y->quantization || !has_shape(a, b->rank, b->shape)) return false;
+    if (a->dtype == b->dtype)
+        return x->bytes == y->bytes && (x->bytes == 0 || memcmp(a->data, b->data, x->bytes) == 0);
+    if (x->quantization || !dtype_is_real(a->dtype) || !dtype_is_real(b->dtype)) return false;
+    for (int64_t i = 0, count = pli_tensor_count(a); i < count; i++)
+        if (scalar_load(a->data, a->dtype, i).real != scalar_load(b->data, b->dtype, i).real)
+            return false;
+    return true;
+}
+
 static pli_status compare(const checkpoint *source, checkpoint_tensor *a, checkpoint_tensor *b,
                           bool *equal) {
     weight_values x, y;
     TRY(checkpoint_read(source, a, &x));
     TRY(checkpoint_read(source, b, &y));
-    *equal = x.tensor.dtype == y.tensor.dtype && x.quantization == y.quantization &&
-             has_shape(&x.tensor, y.tensor.rank, y.tensor.shape) && x.bytes == y.bytes &&
-             (x.bytes == 0 || memcmp(x.tensor.data, y.tensor.data, x.bytes) == 0);
+    *equal = hold_same_values(&x, &y);
     checkpoint_evict(source, a);
     checkpoint_evict(source, b);
     return PLI_OK;
@@ -60,11 +70,7 @@ pli_status weights_check_tying(const weight_loader *loader, model_config *config
         bool put = map_put(&source->by_name, &source->memory, name.text, strlen(name.text), head);
         return put ? PLI_OK : PLI_ERROR_MEMORY;
     }
-    TRY(compare(loader->source, head, embedding, &config->tied));
-    if (!config->tied)
-        pli_report(PLI_LOG_WARNING, "%s: tie_word_embeddings is ignored, since %s differs from %s",
-                   loader->source->folder, head->name, embedding->name);
-    return PLI_OK;
+    return compare(loader->source, head, embedding, &config->tied);
 }
 
 pli_status weights_check_tensor(const char *path, const char *name, const pli_tensor *tensor,
@@ -114,16 +120,38 @@ static bool is_redundant(const char *name) {
     return false;
 }
 
-static void warn_of_leftovers(const checkpoint *source) {
+/* Whether a tensor's name lies within that of a module whose weight the model uses. */
+static bool is_in_used_module(const weight_loader *loader, const char *name) {
+    weight_name head = weight_of(loader->modules->head);
+    for (const char *dot = name; (dot = strchr(dot + 1, '.')) && dot - name < WEIGHT_NAME_BYTES;) {
+        char sibling[2 * WEIGHT_NAME_BYTES];
+        snprintf(sibling, sizeof sibling, "%.*s.weight", (int)(dot - name), name);
+        const checkpoint_tensor *tensor = find(loader, sibling);
+        if ((tensor && tensor->weight) || strcmp(sibling, head.text) == 0) return true;
+    }
+    return false;
+}
+
+/* Another head, or blocks that the configuration leaves out, are no part of the model. A bias, a
+ * scale or a factor of a layer that runs is, and the layer would be wrong without it. */
+static pli_status check_leftovers(const weight_loader *loader) {
+    const checkpoint *source = loader->source;
     const char *first = NULL;
     int count = 0;
     for (int i = 0; i < source->tensors.count; i++) {
         const checkpoint_tensor *tensor = source->tensors.items[i];
-        if (!tensor->weight && !is_redundant(tensor->name) && count++ == 0) first = tensor->name;
+        if (tensor->weight || is_redundant(tensor->name) || !*tensor->name) continue;
+        if (is_in_used_module(loader, tensor->name))
+            return FAIL(PLI_ERROR_FORMAT,
+                        "%s: config.json has no use for %s, and its layer would compute something "
+                        "else without it",
+                        tensor->path, tensor->name);
+        if (count++ == 0) first = tensor->name;
     }
     if (first)
         pli_report(PLI_LOG_WARNING, "%s: config.json has no use for %d of the tensors, such as %s",
                    source->folder, count, first);
+    return PLI_OK;
 }
 
 static int64_t elements_to_load(const void *item) {
@@ -151,7 +179,7 @@ pli_status weights_load(const weight_loader *loader, weight_table *table) {
     double bytes = 0;
     for (int i = 0; i < table->weights.count; i++)
         TRY(claim(loader, table, table->weights.items[i], &bytes));
-    warn_of_leftovers(source);
+    TRY(check_leftovers(loader));
     TRY(weight_formats_admit(table, bytes));
     TRY(find_final_gain(loader, table));
     /* A tensor is in memory twice while it is copied, which matters least at the start. */

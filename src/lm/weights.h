@@ -18,7 +18,7 @@ pli_status weights_check_tying(const weight_loader *loader, model_config *config
 pli_status weights_check_tensor(const char *path, const char *name, const pli_tensor *tensor,
                                 const char *settings, int rank, const int64_t *shape);
 
-/* Checks every weight of the table, then copies them, and warns of tensors left over. */
+/* Checks every weight of the table and the tensors left over, then copies the weights. */
 pli_status weights_load(const weight_loader *loader, weight_table *table);
 
 #endif

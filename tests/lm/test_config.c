@@ -11,11 +11,14 @@ static arena memory;
 /* Later keys replace earlier ones. */
 static pli_status try_read(model_config *config, const char *family, const char *keys) {
     char text[1024];
+    const char *sizes =
+        strcmp(family, "gpt2") == 0
+            ? "\"n_embd\": 12, \"n_layer\": 3, \"n_head\": 3"
+            : "\"hidden_size\": 256, \"num_hidden_layers\": 3, \"num_attention_heads\": 32";
     snprintf(text, sizeof text,
-             "\xEF\xBB\xBF{\"model_type\": \"%s\", \"vocab_size\": 32, \"hidden_size\": 256,\r\n"
-             "\"num_hidden_layers\": 3, \"num_attention_heads\": 32, \"intermediate_size\": 20,"
-             "\"n_embd\": 12, \"n_layer\": 3, \"n_head\": 3, \"large\": 1%030d%s%s}",
-             family, 0, *keys ? ", " : "", keys);
+             "\xEF\xBB\xBF{\"model_type\": \"%s\", \"vocab_size\": 32, %s,\r\n"
+             "\"intermediate_size\": 20, \"large\": 1%030d%s%s}",
+             family, sizes, 0, *keys ? ", " : "", keys);
     settings_file file;
     pli_status status =
         settings_open(&file, testing_write(testing_folder(), "config.json", text, strlen(text)));
@@ -78,7 +81,15 @@ TEST(windows_are_per_layer) {
                    5, 0, 5);
 }
 
+TEST(a_language_model_has_many_names) {
+    assert_int_equal(read_config("gpt2", "\"architectures\": [\"GPT2Model\"]").width, 12);
+    assert_int_equal(read_config("gpt2", "\"architectures\": [\"GPT2LMHeadModel\"]").width, 12);
+    const char *keys = "\"architectures\": [\"LLaMAForCausalLM\"], \"auto_map\": {}";
+    assert_int_equal(read_config("llama", keys).width, 256);
+}
+
 TEST(gpt2_has_its_own_keys) {
+    assert_int_equal(read_config("gpt2", "\"num_attention_heads\": 2").head_size, 6);
     model_config config = read_config("gpt2", "\"n_inner\": null");
     assert_true(config.tied && !config.frequencies && config.activation == pli_gelu_tanh);
     assert_int_equal(config.mlp_width, 48);
@@ -155,10 +166,17 @@ TEST(refusals_name_the_setting) {
         {"llama",
          "\"rope_scaling\": {\"type\": \"longrope\", \"short_factor\": [1], \"long_factor\": [2]}",
          "only with a long_factor that equals short_factor"},
-        {"llama", "\"rope_parameters\": {\"full_attention\": {}}", "by layer type"},
+        {"llama", "\"rope_parameters\": {\"full_attention\": {\"factor\": 2}}", "by layer type"},
         {"llama", "\"partial_rotary_factor\": 0.5", "partial_rotary_factor"},
-        {"llama", "\"quantization_config\": {}", "quantization_config"},
-        {"llama", "\"is_causal\": false", "is_causal = false"},
+        {"llama", "\"quantization_config\": {\"bits\": 4}", "quantization_config"},
+        {"llama", "\"is_causal\": false", "is_causal is false"},
+        {"llama", "\"rope_parameters\": {\"partial_rotary_factor\": 0.5}", "partial_rotary_factor"},
+        {"llama", "\"auto_map\": {\"AutoModelForCausalLM\": \"own.Model\"}", "auto_map"},
+        {"llama", "\"per_layer_config\": {\"1\": {\"rms_norm_eps\": 1}}", "per_layer_config"},
+        {"gpt2", "\"architectures\": [\"GPT2ForSequenceClassification\"]",
+         "architectures has GPT2ForSequenceClassification"},
+        {"qwen2", "\"architectures\": [\"Qwen2ForRewardModel\"]", "Qwen2ForRewardModel"},
+        {"llama", "\"architectures\": [\"LlamaBidirectionalModel\"]", "LlamaBidirectionalModel"},
         {"llama", "oops", "line 2: not valid JSON"},
         {"qwen2", SLIDING ", \"layer_types\": []", "must list 3 layers, not 0"},
         {"qwen2", SLIDING ", \"layer_types\": [\"chunked\", 1, 1]", "\"chunked\""},
@@ -178,6 +196,7 @@ int main(void) {
         cmocka_unit_test(absent_kv_heads_depend_on_the_family),
         cmocka_unit_test(biases_depend_on_the_family),
         cmocka_unit_test(windows_are_per_layer),
+        cmocka_unit_test(a_language_model_has_many_names),
         cmocka_unit_test(gpt2_has_its_own_keys),
         cmocka_unit_test(rope_is_read_from_either_layout),
         cmocka_unit_test(llama3_and_yarn_slow_the_low_frequencies),

@@ -79,6 +79,65 @@ TEST(the_index_decides_which_files_count) {
     }
 }
 
+static void move_file(const char *from, const char *name, const char *to, const char *new_name) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", from, name);
+    assert_int_equal(rename(path, tiny_path(to, new_name)), 0);
+}
+
+static const tiny_model rounded = {.dtype = PLI_BF16};
+
+TEST(a_single_file_wins_over_a_stale_index) {
+    const char *folder = tiny_model_write((tiny_model){.sharded = true});
+    assert_int_equal(symlink("gone", tiny_path(folder, "model.safetensors")), 0);
+    assert_same_model(folder, (tiny_model){0});
+    move_file(tiny_model_write(rounded), "model.safetensors", folder, "model.safetensors");
+    assert_same_model(folder, rounded);
+    assert_int_equal(unlink(tiny_path(folder, "part-1.safetensors")), 0);
+    assert_same_model(folder, rounded);
+}
+
+TEST(all_tensors_of_the_shards_count_and_the_later_file_wins) {
+    const char *folder = tiny_model_write((tiny_model){.sharded = true});
+    move_file(tiny_model_write(rounded), "model.safetensors", folder, "z.safetensors");
+    const char *index =
+        "{\"weight_map\": {\"a\": \"z.safetensors\", \"b\": \"part-0.safetensors\"}}";
+    testing_write(folder, "model.safetensors.index.json", index, strlen(index));
+    assert_same_model(folder, rounded);
+}
+
+TEST(the_configuration_may_name_the_weights) {
+    const char *folder =
+        tiny_model_write((tiny_model){.config = "{\"transformers_weights\": \"b.safetensors\"}"});
+    assert_refused(folder, "b.safetensors");
+    move_file(tiny_model_write(rounded), "model.safetensors", folder, "b.safetensors");
+    assert_same_model(folder, rounded);
+    const char *saved = testing_folder();
+    pli_model *model = tiny_model_open(folder);
+    assert_ok(pli_model_save(model, saved));
+    pli_model_free(model);
+    assert_same_model(saved, rounded);
+    assert_refused(tiny_model_write(
+                       (tiny_model){.config = "{\"transformers_weights\": \"../b.safetensors\"}"}),
+                   "transformers_weights must be");
+}
+
+TEST(a_layer_is_not_run_without_a_part_of_it) {
+    static const char *const names[] = {"model.layers.1.self_attn.q_proj.bias", "lm_head.bias",
+                                        "model.layers.0.mlp.up_proj.lora_A.weight",
+                                        "v_head.summary.weight"};
+    const char *folder = tiny_model_write((tiny_model){.head = TINY_HEAD_OWN});
+    const char *index = "{\"weight_map\": {\"a\": \"a.safetensors\", \"b\": \"b.safetensors\"}}";
+    move_file(folder, "model.safetensors", folder, "a.safetensors");
+    testing_write(folder, "model.safetensors.index.json", index, strlen(index));
+    for (int i = 0; i < 4; i++) {
+        pli_tensor extra = {.data = &(float){1}, .dtype = PLI_F32};
+        assert_ok(pli_tensor_file_write(tiny_path(folder, "b.safetensors"), 1, names + i, &extra));
+        if (i < 3) assert_refused(folder, names[i]);
+    }
+    assert_same_model(folder, (tiny_model){.head = TINY_HEAD_OWN});
+}
+
 TEST(misaligned_weights_are_read_exactly) {
     const char *folder = tiny_model_write((tiny_model){0});
     text_buffer aligned = {0}, shifted = {0};
@@ -113,7 +172,6 @@ TEST(tied_weights_are_one_tensor_however_they_were_saved) {
 
     tiny_model differing = {.head = TINY_HEAD_OWN, .config = "{\"tie_word_embeddings\": true}"};
     assert_same_model(tiny_model_write(differing), (tiny_model){.head = TINY_HEAD_OWN});
-    assert_text_has(text_string(&warnings), "tie_word_embeddings is ignored");
     assert_refused(tiny_model_write((tiny_model){.config = "{\"tie_word_embeddings\": false}"}),
                    "lm_head.weight");
 }
@@ -154,6 +212,10 @@ int main(void) {
         cmocka_unit_test(gpt2_names_may_lack_their_prefix),
         cmocka_unit_test(files_may_be_links_and_paths_have_spaces_and_accents),
         cmocka_unit_test(the_index_decides_which_files_count),
+        cmocka_unit_test(a_single_file_wins_over_a_stale_index),
+        cmocka_unit_test(all_tensors_of_the_shards_count_and_the_later_file_wins),
+        cmocka_unit_test(the_configuration_may_name_the_weights),
+        cmocka_unit_test(a_layer_is_not_run_without_a_part_of_it),
         cmocka_unit_test(misaligned_weights_are_read_exactly),
         cmocka_unit_test(tied_weights_are_one_tensor_however_they_were_saved),
         cmocka_unit_test(the_cache_follows_the_stored_dtype),
