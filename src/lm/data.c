@@ -191,6 +191,8 @@ static pli_status find_eos(const pli_data *data, record_encoder *encoder) {
     int32_t configured = data->configured_eos.set ? (int32_t)data->configured_eos.value
                          : chat->special_tokens   ? chat->configured_eos
                                                   : -1;
+    encoder->eos = configured;
+    if (data->columns.first_rules && !chat->eos_in_settings) return PLI_OK;
     return eos_find(encoder->tokenizer, configured, &encoder->eos);
 }
 

@@ -64,7 +64,13 @@ TEST(only_the_assistants_turns_are_targets) {
         {"{% for m in messages %}{{ m.content }}{% generation %}<eos>{% endgeneration %}{% endfor "
          "%}",
          "b^$c^$d^$ef^$"},
-        {"{{ messages | map(attribute='content') | join }}", "cannot tell which text is message 2"},
+        /* There is no loop over the messages as they are given. */
+        {"{{ messages | map(attribute='content') | join('<eos>') }}<eos>", "b$^c^$d$^e^f^$"},
+        {"{{ messages | map(attribute='content') | reverse | join }}",
+         "cannot tell which text is message 2"},
+        /* The header is written even when it is not asked for. */
+        {"{% for m in messages %}{{ m.role[0] }} {{ m.content }}<eos>{% endfor %}a ",
+         "u b$a ^c^$u d$a ^e^f^$a "},
     };
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++)
         assert_spells(cases[i][0], one_record(TALK, NULL), DATA_TO_LEARN, cases[i][1]);

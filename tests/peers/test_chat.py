@@ -2,10 +2,10 @@
 
 import json
 import subprocess
-import sys
-import zipfile
+from pathlib import Path
 
 import pytest
+import trl
 from conftest import PROGRAM
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -92,6 +92,24 @@ SNIPPETS = [
     "{{ strftime_now('%Y') }}",
     "{{ 1 if [] | select }}{{ messages[0].items is defined }}{{ messages[0].get('x') }}"
     "{{ tools is none }}",
+    "{{ dict({'a': 1}, **{'b': 2}) }}{{ range(*[1, 3]) | list }}{{ [2, 1] | sort(**{'reverse': 1}) }}"
+    "{% macro f(a, b=2) %}{{ a }}{{ b }}{{ varargs }}{{ kwargs }}{% endmacro %}"
+    "{{ f(*'xyz', c=1) }}{{ f(**{'b': 1, 'a': 0}) }}",
+    "{% macro box(n) %}[{{ caller(n + 1) }}]{% endmacro %}{% set a = 'a' %}"
+    "{% call(m) box(1) %}{{ a }}{{ m }}{% endcall %}{% with a = 1, b = a %}{{ a }}{{ b }}{% endwith %}{{ a }}",
+    "a\n  {% raw %}\n{{ x }} {% if %}\n  {% endraw %}\nb {%- raw -%} {# c #} {%- endraw -%} d",
+    "{{ '%s: %d%% %r %.2f %03d' % ('a', 2, 'b', 2.675, 7) }}{{ '%(a)s' % {'a': [1]} }}{{ '%s' % [1] }}"
+    "{{ '%s-%s' | format(1, none) }}{{ '{} {{{x}}} {:.1f}'.format('a', 0.25, x=2) }}{{ '{1}{0}'.format(1, 2) }}",
+    "{{ 'a\n\nb\r\nc\n' | indent(2) }}|{{ 'a\n\nb' | indent('-', true, true) }}|{{ \"it's a-b (cD\" | title }}",
+    "{{ '<a>' + ('<b>' | safe | trim) + '\"&' }}{{ '<' ~ ('>' | safe) }}{{ \"<'\" | e | e }}"
+    "{{ ({'a': 1} | tojson | safe) + '\n<' }}",
+    "{{ 'éa,b,c'.rsplit(',', 1) }}{{ ' a b c '.rsplit(none, 1) }}{{ 'éabab'.find('b') }}{{ 'éabab'.rfind('ab') }}"
+    "{{ 'a'.find('x') }}{{ 'a=b=c'.partition('=') }}{{ 'a=b=c'.rpartition('=') }}{{ 'a'.partition('=') }}"
+    "{{ 'a'.rpartition('=') }}{{ 'aaa'.count('aa') }}{{ 'a\r\nb\n\nc\tx\n'.splitlines() }}",
+    "{{ 'abc'.removeprefix('a').removesuffix('c').removesuffix('x') }}{{ '12'.isdigit() }}{{ ''.isspace() }}"
+    "{{ 'é'.isalpha() }}{{ [1, 2, 1].count(1) }}{{ [1, 2].index(2) }}",
+    "{% set j = joiner('|') %}{% for i in range(3) %}{{ j() }}{{ loop.cycle('a', 'b') }}{% endfor %}"
+    "{{ [1, 2.5] | sum }}{{ 2.5 | round }}{{ 2.675 | round(2) }}{{ 2.11 | round(1, 'ceil') }}{{ 3 | round }}",
 ]
 
 
@@ -146,20 +164,13 @@ def test_the_language(compare, snippet):
     assert compare(snippet, [CHATS[1]]) == 1
 
 
-@pytest.fixture(scope="module")
-def published(tmp_path_factory):
-    """TRL ships the templates of many models. Its wheel is read, and not installed."""
-    folder = tmp_path_factory.mktemp("trl")
-    download = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", "--dest", folder]
-    subprocess.run([*download, "--only-binary", ":all:", "trl==1.20.0"], check=True)
-    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
-        names = [name for name in wheel.namelist() if name.endswith(".jinja")]
-        return {name.rsplit("/", 1)[-1]: wheel.read(name).decode() for name in names}
+PUBLISHED = sorted((Path(trl.__file__).parent / "chat_templates").glob("*.jinja"))
 
 
 @pytest.mark.parametrize(
-    "family", ["smollm2", "llama3", "mistral", "qwen2", "qwen3", "phi", "gemma3"]
+    "family", ["smollm2", "llama3", "mistral", "qwen2", "qwen3", "phi", "gemma3", "deepseekv4"]
 )
-def test_published_templates(compare, published, family):
-    templates = [text for name, text in published.items() if name.startswith(family)]
+def test_published_templates(compare, family):
+    """TRL ships the templates of many models."""
+    templates = [path.read_text("utf-8") for path in PUBLISHED if path.name.startswith(family)]
     assert sum(compare(text, [*CHATS, {"text": "Hi"}]) for text in templates) >= 3

@@ -99,6 +99,7 @@ static pli_status parse_sources(chat_template *chat, const model_files *files, s
                                 settings_file *settings) {
     TRY(read_settings(chat, files, "special_tokens_map.json", older));
     TRY(read_settings(chat, files, "tokenizer_config.json", settings));
+    chat->eos_in_settings = settings_value(settings->root, "eos_token") != NULL;
     TRY(add_special_tokens(chat, older->root));
     TRY(add_special_tokens(chat, settings->root));
     TRY(parse_file(chat, &chat->additional_for_tools, files,

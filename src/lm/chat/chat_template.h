@@ -20,6 +20,8 @@ typedef struct {
     chat_source usual, listed_for_tools, additional_for_tools;
     bool exists; /* The folder has a template, though Pliant may be unable to use it. */
     json_t *special_tokens;
+    bool
+        eos_in_settings; /* tokenizer_config.json names it, and not only special_tokens_map.json. */
     int32_t configured_eos; /* see eos_configured */
 } chat_template;
 

@@ -6,7 +6,12 @@
 
 #include <strings.h>
 
+bool is_any_number(const json_t *value) {
+    return json_is_number(value) || json_text_exact_number(value);
+}
+
 json_t *number_as_text(const json_t *number) {
+    if (!json_is_number(number)) return json_string_nocheck(json_text_exact_number(number));
     if (json_is_real(number)) return json_string_nocheck(python_real(json_real_value(number)).text);
     char digits[24];
     snprintf(digits, sizeof digits, "%" JSON_INTEGER_FORMAT, json_integer_value(number));
@@ -86,7 +91,7 @@ static pli_status check_parts(const json_t *message, const json_t *content) {
 
 static pli_status read_content(json_t *message) {
     json_t *content = json_object_get(message, "content");
-    if (json_is_number(content)) return set(message, "content", number_as_text(content));
+    if (is_any_number(content)) return set(message, "content", number_as_text(content));
     if (json_is_array(content) && json_array_size(content) == 0 && !message_is(message, "tool"))
         return set(message, "content", json_string_nocheck(""));
     return check_parts(message, content);

@@ -30,6 +30,9 @@ pli_status messages_fit_template(const chat_source *chat, json_t *variables,
 /* A new reference to an object, which may be given as a string of JSON. NULL if it is neither. */
 pli_status object_or_its_json(json_t *value, json_t **object);
 
+/* It may be one that jansson cannot hold. */
+bool is_any_number(const json_t *value);
+
 /* A new string, as Python writes the number. NULL if memory ran out. */
 json_t *number_as_text(const json_t *number);
 

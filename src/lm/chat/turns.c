@@ -25,6 +25,7 @@ typedef struct {
     rendering opening[2]; /* of the turns before the assistant's first, without and with a prompt */
     chat_turn *turns;     /* one for each message */
     size_t count;
+    bool has_blocks;
     token_offsets offsets;
     bool *flags;
 } chat_marker;
@@ -66,34 +67,39 @@ static pli_status refuse_unknown_turn(const chat_marker *marker, size_t message)
 
 /* ---- Templates that mark the assistant's text ---- */
 
-/* Blocks outside a loop over the messages are known by their order, if there is one for each turn.
- */
+/* If no block is in a loop over the messages, they are known by their order, given that there is
+ * one for each turn. */
 static void attribute_blocks(chat_marker *marker) {
-    size_t unknown = 0, next = 0;
-    for (int i = 0; i < marker->whole.regions.count; i++)
-        unknown += marker->whole.regions.items[i].message < 0;
-    for (size_t i = 0; i < marker->count; i++) unknown -= marker->turns[i].by_assistant;
-    for (int i = 0; unknown == 0 && i < marker->whole.regions.count; i++) {
-        output_region *block = &marker->whole.regions.items[i];
-        if (block->message >= 0) continue;
+    output_region *regions = marker->whole.regions.items;
+    size_t blocks = 0, turns = 0, next = 0;
+    for (int i = 0; i < marker->whole.regions.count; i++) {
+        if (regions[i].generated && regions[i].message >= 0) return;
+        blocks += regions[i].generated;
+    }
+    for (size_t i = 0; i < marker->count; i++) turns += marker->turns[i].by_assistant;
+    for (int i = 0; blocks == turns && i < marker->whole.regions.count; i++) {
+        if (!regions[i].generated) continue;
         while (!marker->turns[next].by_assistant) next++;
-        marker->turns[next].start = block->start;
-        marker->turns[next].end = block->end;
-        block->message = (int64_t)next++;
+        marker->turns[next].start = regions[i].start;
+        marker->turns[next].end = regions[i].end;
+        regions[i].message = (int64_t)next++;
     }
 }
 
+/* A block after the loop, such as one around a final EOS, goes with the turn before it. */
 static pli_status mark_blocks(chat_marker *marker, size_t first) {
     attribute_blocks(marker);
     bool all_learned = true;
     for (size_t i = first; i < marker->count; i++) all_learned &= marker->turns[i].learned;
+    chat_turn *turn = NULL;
     for (int i = 0; i < marker->whole.regions.count; i++) {
         output_region block = marker->whole.regions.items[i];
         if (!block.generated) continue;
-        chat_turn *turn = block.message < 0 ? NULL : &marker->turns[block.message];
+        if (block.message >= 0) turn = &marker->turns[block.message];
         if (!turn && !(marker->job->as_is && all_learned))
             return refuse_unknown_turn(marker, first);
-        if (!turn || turn->learned) TRY(mark(marker, turn, block.start, block.end, true));
+        if (turn && !turn->learned) continue;
+        TRY(mark(marker, block.message >= 0 ? turn : NULL, block.start, block.end, true));
     }
     return PLI_OK;
 }
@@ -107,36 +113,76 @@ static size_t common_length(span a, span b) {
     return length;
 }
 
-/* What the generation prompt adds after the first `count` messages, or after all if that is 0. */
-static pli_status find_header(chat_marker *marker, size_t count, span *header) {
+static pli_status render_first(const chat_marker *marker, size_t count, bool prompted,
+                               rendering *out) {
     json_t *given = json_object(), *messages = json_array();
     bool made = json_object_update(given, marker->job->variables) == 0 &&
                 json_object_set(given, "messages", messages) == 0;
-    for (size_t i = 0; made && i < (count ? count : marker->count); i++)
+    for (size_t i = 0; made && i < count; i++)
         made = json_array_append(messages, json_array_get(marker->messages, i)) == 0;
-    pli_status status = made ? PLI_OK : mem_fail(1);
-    for (int prompted = 0; prompted < 2 && status == PLI_OK; prompted++)
-        status = chat_render(marker->chat, given, prompted, &marker->opening[prompted]);
+    pli_status status = made ? chat_render(marker->chat, given, prompted, out) : mem_fail(1);
     json_decref(messages);
     json_decref(given);
-    span prompted = marker->opening[1].text;
-    if (status == PLI_OK)
-        *header = span_from(prompted, common_length(marker->opening[0].text, prompted));
     return status;
 }
 
+/* What the generation prompt adds before the assistant's first turn. Some templates write theirs
+ * even when it is not asked for. */
+static pli_status find_header(chat_marker *marker, size_t first, span *header) {
+    for (int prompted = 0; prompted < 2; prompted++)
+        TRY(render_first(marker, first ? first : marker->count, prompted,
+                         &marker->opening[prompted]));
+    const rendering *prompted = &marker->opening[1];
+    *header = span_from(prompted->text, common_length(marker->opening[0].text, prompted->text));
+    if (header->length || marker->job->first_rules || !prompted->regions.count) return PLI_OK;
+    span tail = span_from(prompted->text, prompted->regions.items[prompted->regions.count - 1].end);
+    const chat_turn *turn = &marker->turns[first];
+    if (span_starts_with(text_between(marker, turn->start, turn->end), tail)) *header = tail;
+    return PLI_OK;
+}
+
 /* A prompt may go on where a turn does not, as into an empty block of reasoning. Then they have
- * their first lines in common, and anything after those is chance. A chat's first turn may have a
- * `preamble` before its header, such as a default system message. */
-static size_t header_length(span turn, span header, bool preamble) {
+ * their first lines in common, and anything after those is chance. But a chat's first turn may have
+ * a default system message before its header, and a header may differ in the white space that ends
+ * it. */
+static size_t header_length(const chat_marker *marker, size_t message, span turn, span header) {
+    bool lenient = !marker->job->first_rules;
     span core = span_trim(header, TRIM_START);
     const char *found = memmem(turn.bytes, turn.length, core.bytes, core.length);
-    if (found && (preamble || !memchr(turn.bytes, '\n', (size_t)(found - turn.bytes))))
+    if (found &&
+        ((lenient && message == 0) || !memchr(turn.bytes, '\n', (size_t)(found - turn.bytes))))
         return (size_t)(found - turn.bytes) + core.length;
     size_t space = turn.length - span_trim(turn, TRIM_START).length;
     size_t common = common_length(span_from(turn, space), core);
-    const char *line_end = common < core.length ? memrchr(core.bytes, '\n', common) : NULL;
+    size_t needed = lenient ? span_trim(core, TRIM_END).length : core.length;
+    const char *line_end = common < needed ? memrchr(core.bytes, '\n', common) : NULL;
     return space + (line_end ? (size_t)(line_end + 1 - core.bytes) : common);
+}
+
+/* For a template that does not loop over the messages as they are given: the turn is what lies
+ * between the chat before it and the chat up to it, if the whole chat begins as that does. */
+static pli_status find_by_rendering(chat_marker *marker, size_t message) {
+    enum { MOST_MESSAGES = 1024 }; /* Each turn costs a pass over all those before it. */
+    if (message == 0 || marker->count > MOST_MESSAGES) return refuse_unknown_turn(marker, message);
+    rendering before = {0}, through = {0};
+    pli_status status = render_first(marker, message, true, &before);
+    if (status == PLI_OK) status = render_first(marker, message + 1, false, &through);
+    if (status == PLI_OK && !span_starts_with(marker->whole.text, through.text))
+        status = refuse_unknown_turn(marker, message);
+    marker->turns[message].start = common_length(before.text, through.text);
+    marker->turns[message].end = through.text.length;
+    arena_free(&before.memory);
+    arena_free(&through.memory);
+    return status;
+}
+
+/* As in TRL, an EOS that the template writes after its loop is learned with the last turn. */
+static pli_status mark_final_eos(chat_marker *marker) {
+    const chat_turn *last = &marker->turns[marker->count - 1];
+    const json_t *eos = json_object_get(marker->chat->special_tokens, "eos_token");
+    span rest = span_trim(span_from(marker->whole.text, last->end), TRIM_BOTH);
+    if (!last->after_token || !eos || !span_is(rest, json_string_value(eos))) return PLI_OK;
+    return mark(marker, NULL, last->end, marker->whole.text.length, false);
 }
 
 static pli_status mark_turns(chat_marker *marker, size_t first) {
@@ -147,12 +193,13 @@ static pli_status mark_turns(chat_marker *marker, size_t first) {
         chat_turn *turn = &marker->turns[i];
         if (!turn->by_assistant || !turn->learned) continue;
         span text = text_between(marker, turn->start, turn->end);
-        if (!text.length) return refuse_unknown_turn(marker, i);
-        size_t end = first_rules ? turn->start + span_trim(text, TRIM_END).length : turn->end;
-        turn->start += header_length(text, header, i == 0 && !first_rules);
-        TRY(mark(marker, turn, turn->start, end, false));
+        if (first_rules) turn->end = turn->start + span_trim(text, TRIM_END).length;
+        if (text.length) turn->start += header_length(marker, i, text, header);
+        if (!text.length) TRY(find_by_rendering(marker, i));
+        if (turn->end < turn->start) turn->end = turn->start;
+        TRY(mark(marker, turn, turn->start, turn->end, false));
     }
-    return PLI_OK;
+    return first_rules ? PLI_OK : mark_final_eos(marker);
 }
 
 /* ---- Checking what was written ---- */
@@ -192,8 +239,15 @@ static pli_status check_turn(chat_marker *marker, size_t message, int32_t *end_t
                     "the chat template in %s leaves out the %s of message %zu, which would not be "
                     "learned; " AS_IS_ADVICE ", or give that message \"weight\": 0",
                     marker->chat->path, omitted, message + 1);
-    if (turn->after_token == 0) return PLI_OK; /* The template's blocks leave this turn out. */
-    TRY(find_end_token(marker, message, turn->start + own_length, end_token));
+    if (!turn->after_token && marker->has_blocks)
+        return PLI_OK; /* The blocks leave this turn out. */
+    *end_token = -1;
+    if (turn->after_token)
+        TRY(find_end_token(marker, message, turn->start + own_length, end_token));
+    const pli_tokens *all = marker->offsets.all;
+    for (size_t i = turn->after_token;
+         *end_token < 0 && message + 1 == marker->count && i < all->count; i++)
+        if (marker->flags[i] && all->ids[i] == marker->job->eos) *end_token = all->ids[i];
     /* Some templates write a call, its result and the answer as one turn. */
     const json_t *next = json_array_get(marker->messages, message + 1);
     if (*end_token >= 0 || marker->job->as_is || message_is(next, "assistant") ||
@@ -208,7 +262,7 @@ static pli_status check_turn(chat_marker *marker, size_t message, int32_t *end_t
 
 /* ---- The whole chat ---- */
 
-static pli_status list_turns(chat_marker *marker, bool *has_blocks) {
+static pli_status list_turns(chat_marker *marker) {
     marker->turns = ARENA_NEW(&marker->whole.memory, chat_turn, marker->count);
     if (!marker->turns) return PLI_ERROR_MEMORY;
     bool answered = false;
@@ -227,7 +281,7 @@ static pli_status list_turns(chat_marker *marker, bool *has_blocks) {
     if (!answered) return FAIL(PLI_ERROR_FORMAT, "the chat has no \"assistant\" turn to learn");
     for (int i = 0; i < marker->whole.regions.count; i++) {
         output_region region = marker->whole.regions.items[i];
-        *has_blocks |= region.generated;
+        marker->has_blocks |= region.generated;
         chat_turn *turn = region.generated ? NULL : &marker->turns[region.message];
         if (!turn || region.end - region.start <= turn->end - turn->start) continue;
         turn->start = region.start;
@@ -237,11 +291,10 @@ static pli_status list_turns(chat_marker *marker, bool *has_blocks) {
 }
 
 static pli_status mark_all(chat_marker *marker, int32_t *end_token) {
-    bool has_blocks = false;
-    TRY(list_turns(marker, &has_blocks));
+    TRY(list_turns(marker));
     size_t first = 0;
     while (!marker->turns[first].by_assistant) first++;
-    TRY(has_blocks ? mark_blocks(marker, first) : mark_turns(marker, first));
+    TRY(marker->has_blocks ? mark_blocks(marker, first) : mark_turns(marker, first));
     *end_token = -1;
     for (size_t i = first; i < marker->count; i++)
         if (marker->turns[i].by_assistant && marker->turns[i].learned)
@@ -268,7 +321,8 @@ static pli_status encode(chat_marker *marker, pli_tokens *tokens, token_flags *t
 
 pli_status chat_encode(const chat_job *job, pli_tokens *tokens, token_flags *targets,
                        int32_t *end_token) {
-    chat_marker marker = {.job = job};
+    rendering blank = {.plain_safe = job->first_rules};
+    chat_marker marker = {.job = job, .whole = blank, .opening = {blank, blank}};
     TRY(chat_choose(tokenizer_chat_template(job->tokenizer), job->variables, !job->first_rules,
                     &marker.chat));
     pli_status status = encode(&marker, tokens, targets, end_token);

@@ -12,7 +12,7 @@
 pli_status layout_expect_text(record_row *row, record_part part) {
     json_t *value = row->parts[part];
     if (!value || json_is_string(value)) return PLI_OK;
-    if (part == PART_TEXT || !json_is_number(value))
+    if (part == PART_TEXT || !is_any_number(value))
         return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a string, not %s", row_name(row, part),
                     json_text_describe(value).text);
     row_set(row, part, number_as_text(value));

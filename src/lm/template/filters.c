@@ -3,6 +3,8 @@
 #include "lm/tokenizer/unicode.h"
 
 #include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 typedef struct {
     work *work;
@@ -44,12 +46,32 @@ static value attribute_of(work *self, value item, value path) {
 /* ---- Single values ---- */
 
 static value filter_same(const filter_call *call) {
-    return value_text(value_string(call->work, call->subject));
+    value text = value_text(value_string(call->work, call->subject));
+    text.markup = call->subject.markup || (span_is(call->name, "safe") && !call->work->plain_safe);
+    return text;
+}
+
+static value filter_escape(const filter_call *call) {
+    return format_escape(call->work, call->subject);
+}
+
+static value filter_indent(const filter_call *call) {
+    return format_indent(call->work, call->subject, call->given);
+}
+
+static value filter_format(const filter_call *call) {
+    sequence values = call->given->positional;
+    values.tuple = true;
+    value given = values.count ? (value){VALUE_LIST, .items = &values} : call->given->named;
+    return value_operate(call->work, span_of("%"), filter_same(call), given);
 }
 
 static value filter_method(const filter_call *call) {
     span method = span_is(call->name, "trim") ? span_of("strip") : call->name;
-    return call_method(call->work, method, filter_same(call), call->given);
+    value text = filter_same(call);
+    if (span_is(call->name, "replace")) text.markup = false;
+    if (span_is(call->name, "title")) method = span_of("|title");
+    return call_method(call->work, method, text, call->given);
 }
 
 static value filter_default(const filter_call *call) {
@@ -79,6 +101,23 @@ static value filter_number(const filter_call *call) {
 static value filter_abs(const filter_call *call) {
     int sign = value_compare(call->work, call->subject, value_integer(0)) < 0 ? -1 : 1;
     return value_operate(call->work, span_of("*"), call->subject, value_integer(sign));
+}
+
+/* Python rounds the exact value, and ties to even, as printf does. */
+static value filter_round(const filter_call *call) {
+    value places = argument(call, 0, "precision"), method = argument(call, 1, "method");
+    int64_t digits = value_is_absent(places) ? 0 : value_expect_integer(call->work, places);
+    span way = value_is_absent(method) ? span_of("common") : value_expect_text(call->work, method);
+    if (!value_is_number(call->subject)) value_refuse(call->work, "rounding", call->subject);
+    if (digits < 0 || digits > 17 || !span_among(way, "common ceil floor"))
+        LACKING(call->work, "this way to", call->name);
+    double scale = pow(10, (double)digits), real = value_number(call->subject);
+    if (!span_is(way, "common"))
+        return value_real((span_is(way, "ceil") ? ceil : floor)(real * scale) / scale);
+    if (call->subject.kind != VALUE_REAL) return call->subject;
+    char text[384];
+    snprintf(text, sizeof text, "%.*f", (int)digits, real);
+    return value_real(strtod(text, NULL));
 }
 
 /* With transformers' arguments, which are not Jinja's. */
@@ -145,6 +184,17 @@ static value filter_join(const filter_call *call) {
         writer_add(self, &out, value_string(self, attribute_of(self, items->at[i], path)));
     }
     return value_text(writer_span(&out));
+}
+
+static value filter_sum(const filter_call *call) {
+    const sequence *items = value_iterate(call->work, call->subject);
+    value path = argument(call, 0, "attribute"), sum = argument(call, 1, "start");
+    if (sum.kind == VALUE_UNDEFINED) sum = value_integer(0);
+    work_spend(call->work, items->count);
+    for (size_t i = 0; i < items->count; i++)
+        sum = value_operate(call->work, span_of("+"), sum,
+                            attribute_of(call->work, items->at[i], path));
+    return sum;
 }
 
 static value lazy_list(work *self) {
@@ -255,13 +305,18 @@ value call_filter(work *self, span name, value subject, const call_arguments *gi
     static const struct {
         const char *names;
         value (*apply)(const filter_call *);
-    } filters[] = {{"trim upper lower capitalize replace", filter_method},
+    } filters[] = {{"trim upper lower capitalize title replace", filter_method},
                    {"length count", filter_length},
                    {"tojson", filter_tojson},
                    {"string safe", filter_same},
                    {"default d", filter_default},
                    {"int float", filter_number},
                    {"abs", filter_abs},
+                   {"round", filter_round},
+                   {"sum", filter_sum},
+                   {"escape e", filter_escape},
+                   {"indent", filter_indent},
+                   {"format", filter_format},
                    {"list", filter_list},
                    {"first last", filter_end},
                    {"reverse", filter_reverse},

@@ -52,6 +52,15 @@ value call_function(work *self, span name, const call_arguments *given) {
         span message = value_string(self, call_argument(self, given, 0, "message"));
         WRONG(self, "the template refuses this chat: %.*s", SPAN_SHOWN(message));
     }
+    if (span_is(name, "joiner")) {
+        value separator = call_argument(self, given, 0, "sep");
+        value joiner =
+            value_pair(self, value_text(span_of("sep")),
+                       value_is_absent(separator) ? value_text(span_of(", ")) : separator);
+        joiner.kind = VALUE_NAMESPACE;
+        joiner.items->joiner = true;
+        return joiner;
+    }
     if (!span_among(name, "namespace dict")) LACKING(self, "the function", name);
     value made = value_empty(self, span_is(name, "dict") ? VALUE_DICT : VALUE_NAMESPACE);
     if (given->positional.count) put_all(self, made, given->positional.at[0]);

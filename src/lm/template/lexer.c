@@ -123,10 +123,25 @@ static void skip_comment(lexer *in) {
     close_tag(in, *modifier, true);
 }
 
-/* The text up to the next tag, without the white space that the tag takes. */
-static void lex_text(lexer *in) {
+/* Where the closing sign is, if this is a tag of that one word. */
+static const char *bare_tag_end(const char *at, const char *word) {
+    if (strncmp(at, "{%", 2) != 0) return NULL;
+    at += 2 + (at[2] == '-' || at[2] == '+');
+    at += strspn(at, " \t\n");
+    if (strncmp(at, word, strlen(word)) != 0) return NULL;
+    at += strlen(word);
+    at += strspn(at, " \t\n");
+    at += *at == '-' || *at == '+';
+    return strncmp(at, "%}", 2) == 0 ? at : NULL;
+}
+
+/* The text up to the next tag, without the white space that the tag takes. In a raw block only its
+ * end is a tag. */
+static void lex_text(lexer *in, bool raw) {
     const char *tag = in->at;
-    while (*tag && !(tag[0] == '{' && tag[1] && strchr("{%#", tag[1]))) tag++;
+    while (*tag && !(raw ? bare_tag_end(tag, "endraw") != NULL
+                         : tag[0] == '{' && tag[1] && strchr("{%#", tag[1])))
+        tag++;
     span text = {in->at, (size_t)(tag - in->at)};
     size_t kept = text.length, trimmed = span_trim(text, TRIM_END).length;
     if (*tag && tag[2] == '-') {
@@ -138,6 +153,16 @@ static void lex_text(lexer *in) {
     }
     if (kept) emit(in, TOKEN_TEXT, kept);
     advance(in, text.length - kept);
+}
+
+/* trim_blocks applies to a raw block's closing tag, and not to its opening one. */
+static void lex_raw(lexer *in, const char *end) {
+    advance(in, (size_t)(end - in->at));
+    close_tag(in, end[-1], false);
+    lex_text(in, true);
+    if (!(end = bare_tag_end(in->at, "endraw"))) WRONG(in->work, "a raw block is never closed");
+    advance(in, (size_t)(end - in->at));
+    close_tag(in, end[-1], true);
 }
 
 /* Jinja reads every kind of line end as LF, and drops one that ends the template. */
@@ -157,10 +182,13 @@ static const char *normalize(work *self, span source) {
 const token *lex_template(work *self, span source) {
     lexer in = {.work = self};
     in.start = in.at = normalize(self, source);
-    for (lex_text(&in); *in.at; lex_text(&in)) {
+    for (lex_text(&in, false); *in.at; lex_text(&in, false)) {
+        const char *raw = bare_tag_end(in.at, "raw");
         bool comment = sees(&in, "{#"), block = sees(&in, "{%");
         size_t length = 2 + (in.at[2] == '-' || in.at[2] == '+');
-        if (comment) {
+        if (raw) {
+            lex_raw(&in, raw);
+        } else if (comment) {
             advance(&in, length);
             skip_comment(&in);
         } else {

@@ -81,12 +81,20 @@ value value_operate(work *self, span sign, value a, value b) {
         a = value_text(value_string(self, a));
         b = value_text(value_string(self, b));
     }
+    if (span_is(sign, "+") && a.kind == VALUE_TEXT && b.kind == VALUE_TEXT &&
+        (a.markup || b.markup)) {
+        b = format_escape(self, b);
+        value sum = join(self, format_escape(self, a), 1, &b);
+        sum.markup = true;
+        return sum;
+    }
     if (span_among(sign, "+ ~") && is_sequence(a) && a.kind == b.kind) return join(self, a, 1, &b);
     if (span_is(sign, "*") && is_sequence(a) && value_is_whole(b))
         return join(self, a, b.integer, NULL);
     if (span_is(sign, "*") && is_sequence(b) && value_is_whole(a))
         return join(self, b, a.integer, NULL);
-    if (span_is(sign, "%") && a.kind == VALUE_TEXT) LACKING(self, "formatting with", sign);
+    if (span_is(sign, "%") && a.kind == VALUE_TEXT)
+        return value_text(format_percent(self, value_expect_text(self, a), b));
     if (!value_is_number(a) || !value_is_number(b))
         value_refuse(self, "this operator", a.kind == VALUE_TEXT || value_is_number(a) ? b : a);
     if (value_is_huge(a) || value_is_huge(b)) LACKING(self, "integers beyond 64 bits with", sign);

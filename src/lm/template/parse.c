@@ -89,17 +89,58 @@ static syntax *parse_set(parser *in) {
     return node;
 }
 
-static syntax *parse_macro(parser *in) {
-    syntax *node = syntax_new(in, SYNTAX_MACRO, NULL, NULL);
-    node->name = parser_name(in);
-    parser_expect(in, "(");
-    for (syntax **end = &node->a; !parser_take(in, ")"); end = &(*end)->next) {
-        if (node->a) parser_expect(in, ",");
+/* After the opening bracket. */
+static syntax *parse_parameters(parser *in) {
+    syntax *first = NULL;
+    for (syntax **end = &first; !parser_take(in, ")"); end = &(*end)->next) {
+        if (first) parser_expect(in, ",");
         *end = syntax_new(in, SYNTAX_NAME, NULL, NULL);
         (*end)->name = parser_name(in);
         if (parser_take(in, "=")) (*end)->a = parse_expression(in);
     }
-    node->b = parse_closed_block(in, "endmacro");
+    return first;
+}
+
+static syntax *parse_macro_body(parser *in, span name, syntax *parameters, const char *ending) {
+    syntax *node = syntax_new(in, SYNTAX_MACRO, parameters, NULL);
+    const token *word = in->next;
+    node->name = name;
+    node->b = parse_closed_block(in, ending);
+    for (; word < in->next; word++) {
+        work_spend(in->work, 1);
+        node->varargs |= word->kind == TOKEN_NAME && span_is(word->text, "varargs");
+        node->kwargs |= word->kind == TOKEN_NAME && span_is(word->text, "kwargs");
+    }
+    return node;
+}
+
+static syntax *parse_macro(parser *in) {
+    span name = parser_name(in);
+    parser_expect(in, "(");
+    return parse_macro_body(in, name, parse_parameters(in), "endmacro");
+}
+
+/* The block's body is a macro, which the call passes as "caller". */
+static syntax *parse_call(parser *in) {
+    syntax *parameters = parser_take(in, "(") ? parse_parameters(in) : NULL;
+    syntax *call = parse_expression(in);
+    if (call->kind != SYNTAX_CALL) WRONG(in->work, "a call block needs a call");
+    syntax *caller = parse_macro_body(in, span_of("caller"), parameters, "endcall");
+    caller->keyword = caller->name;
+    caller->next = call->b;
+    call->b = caller;
+    return syntax_new(in, SYNTAX_PRINT, call, NULL);
+}
+
+static syntax *parse_with(parser *in) {
+    syntax *node = syntax_new(in, SYNTAX_WITH, NULL, NULL);
+    for (syntax **end = &node->a; in->next->kind != TOKEN_CLOSE; end = &(*end)->next) {
+        if (node->a) parser_expect(in, ",");
+        *end = syntax_new(in, SYNTAX_SET, parse_target(in), NULL);
+        parser_expect(in, "=");
+        (*end)->b = parse_expression(in);
+    }
+    node->b = parse_block(in, "endwith");
     return node;
 }
 
@@ -110,6 +151,8 @@ static syntax *parse_statement(parser *in) {
     if (span_is(name, "for")) return parse_for(in);
     if (span_is(name, "set")) return parse_set(in);
     if (span_is(name, "macro")) return parse_macro(in);
+    if (span_is(name, "call")) return parse_call(in);
+    if (span_is(name, "with")) return parse_with(in);
     if (span_is(name, "filter"))
         return syntax_new(in, SYNTAX_PRINT, parse_capture(in, true, "endfilter"), NULL);
     if (span_is(name, "generation")) {

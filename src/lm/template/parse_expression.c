@@ -53,9 +53,10 @@ static syntax *parse_items(parser *in, const char *close) {
     while (!parser_take(in, close)) {
         if (first) parser_expect(in, ",");
         if (first && parser_take(in, close)) break;
-        if (is_among(in->next, "* **")) LACKING(in->work, "unpacking with", in->next->text);
         span keyword = {0};
-        if (*close == ')' && in->next->kind == TOKEN_NAME && is_among(in->next + 1, "=")) {
+        if (*close == ')' && is_among(in->next, "* **")) {
+            keyword = in->next++->text;
+        } else if (*close == ')' && in->next->kind == TOKEN_NAME && is_among(in->next + 1, "=")) {
             keyword = parser_name(in);
             in->next++;
         }

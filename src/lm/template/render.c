@@ -47,36 +47,83 @@ static value capture(renderer *run, const syntax *body, scope *names) {
     return value_text(writer_span(&text));
 }
 
+static void add_argument(work *self, call_arguments *given, span keyword, value item) {
+    value positional = {VALUE_LIST, .items = &given->positional};
+    if (span_is(keyword, "*")) {
+        const sequence *items = value_iterate(self, item);
+        for (size_t i = 0; i < items->count; i++) value_push(self, positional, items->at[i]);
+    } else if (span_is(keyword, "**")) {
+        if (item.kind != VALUE_DICT) value_refuse(self, "unpacking with **", item);
+        for (size_t i = 0; i < item.items->count; i += 2) {
+            value key = item.items->at[i];
+            if (value_find(self, given->named, value_text(value_expect_text(self, key))))
+                WRONG(self, "the argument \"%.*s\" is given twice", SPAN_SHOWN(key.text));
+            value_put(self, given->named, key, item.items->at[i + 1]);
+        }
+    } else if (keyword.length) {
+        value_put(self, given->named, value_text(keyword), item);
+    } else {
+        value_push(self, positional, item);
+    }
+}
+
 static call_arguments evaluate_arguments(renderer *run, const syntax *first, scope *names) {
     call_arguments given = {.named = value_empty(run->work, VALUE_DICT)};
-    for (const syntax *each = first; each; each = each->next) {
-        value item = evaluate(run, each, names);
-        if (each->keyword.length)
-            value_put(run->work, given.named, value_text(each->keyword), item);
-        else
-            value_push(run->work, (value){VALUE_LIST, .items = &given.positional}, item);
-    }
+    for (const syntax *each = first; each; each = each->next)
+        add_argument(run->work, &given, each->keyword.length ? each->keyword : span_of(""),
+                     evaluate(run, each, names));
     return given;
+}
+
+/* Puts the arguments that are not for the first `parameters` in "varargs", "kwargs" and "caller".
+ */
+static void bind_the_rest(work *self, const syntax *macro, size_t parameters,
+                          const call_arguments *given, value bound) {
+    value extra = value_empty(self, VALUE_LIST), named = value_empty(self, VALUE_DICT);
+    extra.items->tuple = true;
+    for (size_t i = parameters; i < given->positional.count; i++)
+        value_push(self, extra, given->positional.at[i]);
+    for (size_t i = 0; i < given->named.items->count; i += 2) {
+        value key = given->named.items->at[i];
+        const syntax *each = macro->a;
+        for (size_t place = 0; each && (place++ < given->positional.count ||
+                                        !value_equals(self, key, value_text(each->name)));)
+            each = each->next;
+        if (!each)
+            value_put(self, span_is(key.text, "caller") ? bound : named, key,
+                      given->named.items->at[i + 1]);
+    }
+    if ((extra.items->count && !macro->varargs) || (named.items->count && !macro->kwargs))
+        WRONG(self, "the macro \"%.*s\" is given an argument that it does not take",
+              SPAN_SHOWN(macro->name));
+    value varargs = value_text(span_of("varargs")), kwargs = value_text(span_of("kwargs"));
+    if (macro->varargs && !value_find(self, bound, varargs)) value_put(self, bound, varargs, extra);
+    if (macro->kwargs && !value_find(self, bound, kwargs)) value_put(self, bound, kwargs, named);
 }
 
 static value call_macro(renderer *run, value macro, const call_arguments *given) {
     const syntax *definition = macro.macro.definition;
     scope *names = inner_scope(run, macro.macro.scope);
-    size_t position = 0, used = 0;
+    size_t position = 0;
     for (const syntax *each = definition->a; each; each = each->next, position++) {
         const value *passed = position < given->positional.count
                                   ? &given->positional.at[position]
                                   : value_find(run->work, given->named, value_text(each->name));
-        used += passed != NULL;
         value item = passed    ? *passed
                      : each->a ? evaluate(run, each->a, names)
                                : value_undefined(each->name);
         value_put(run->work, names->names, value_text(each->name), item);
     }
-    if (used < given->positional.count + given->named.items->count / 2)
-        WRONG(run->work, "the macro \"%.*s\" is given an argument that it does not take",
-              SPAN_SHOWN(definition->name));
+    bind_the_rest(run->work, definition, position, given, names->names);
     return capture(run, definition->b, names);
+}
+
+/* It gives nothing the first time, and its separator after that. */
+static value call_joiner(work *self, value joiner) {
+    value used = value_text(span_of("used"));
+    if (value_find(self, joiner, used)) return joiner.items->at[1];
+    value_put(self, joiner, used, value_bool(true));
+    return value_text(span_of(""));
 }
 
 static value evaluate_call(renderer *run, const syntax *node, scope *names) {
@@ -89,6 +136,7 @@ static value evaluate_call(renderer *run, const syntax *node, scope *names) {
     if (node->kind == SYNTAX_TEST) return value_bool(call_test(self, node->name, subject, &given));
     if (method) return call_method(self, node->a->name, subject, &given);
     if (subject.kind == VALUE_MACRO) return call_macro(run, subject, &given);
+    if (subject.kind == VALUE_NAMESPACE && subject.items->joiner) return call_joiner(self, subject);
     if (subject.kind != VALUE_FUNCTION) value_refuse(self, "a call", subject);
     return call_function(self, subject.text, &given);
 }
@@ -118,6 +166,7 @@ static value evaluate_node(renderer *run, const syntax *node, scope *names) {
     case SYNTAX_CALL:
     case SYNTAX_FILTER:
     case SYNTAX_TEST: return evaluate_call(run, node, names);
+    case SYNTAX_MACRO: return (value){VALUE_MACRO, .macro = {node, names}};
     case SYNTAX_CAPTURE: return capture(run, node->a, inner_scope(run, names));
     default: break;
     }
@@ -237,6 +286,13 @@ static flow execute_for(renderer *run, const syntax *loop, scope *names) {
     return completed ? FLOW_ON : execute(run, loop->d, inner_scope(run, names));
 }
 
+static flow execute_with(renderer *run, const syntax *node, scope *names) {
+    scope *inner = inner_scope(run, names);
+    for (const syntax *each = node->a; each; each = each->next)
+        assign(run, each->a, evaluate(run, each->b, names), inner);
+    return execute(run, node->b, inner);
+}
+
 static flow execute_one(renderer *run, const syntax *node, scope *names) {
     size_t start = run->page.length;
     switch (node->kind) {
@@ -244,12 +300,12 @@ static flow execute_one(renderer *run, const syntax *node, scope *names) {
         return execute(run, value_is_true(evaluate(run, node->a, names)) ? node->b : node->c,
                        names);
     case SYNTAX_FOR: return execute_for(run, node, names);
+    case SYNTAX_WITH: return execute_with(run, node, names);
     case SYNTAX_BREAK: return FLOW_BREAK;
     case SYNTAX_CONTINUE: return FLOW_CONTINUE;
     case SYNTAX_SET: assign(run, node->a, evaluate(run, node->b, names), names); break;
     case SYNTAX_MACRO:
-        value_put(run->work, names->names, value_text(node->name),
-                  (value){VALUE_MACRO, .macro = {node, names}});
+        value_put(run->work, names->names, value_text(node->name), evaluate(run, node, names));
         break;
     case SYNTAX_GENERATION:
         execute(run, node->a, inner_scope(run, names));
@@ -286,7 +342,7 @@ static void render(work *self, void *context) {
 }
 
 pli_status template_render(const parsed_template *parsed, json_t *variables, rendering *out) {
-    work self = {.memory = &out->memory, .line = 1};
+    work self = {.memory = &out->memory, .line = 1, .plain_safe = out->plain_safe};
     renderer run = {
         .work = &self, .parsed = parsed, .variables = variables, .result = out, .message = -1};
     return work_run(&self, render, &run);

@@ -50,6 +50,7 @@ typedef enum {
     SYNTAX_FOR,        /* target with any condition as its next, items, body, else */
     SYNTAX_SET,        /* target, value */
     SYNTAX_MACRO,      /* parameters, each a name with any default as its a; body */
+    SYNTAX_WITH,       /* assignments, body */
     SYNTAX_GENERATION, /* body */
     SYNTAX_BREAK,
     SYNTAX_CONTINUE,
@@ -59,8 +60,9 @@ typedef struct syntax {
     syntax_kind kind;
     int line;
     span name;    /* also of an operator, attribute, filter or test */
-    span keyword; /* that it is passed by, as an argument */
+    span keyword; /* that it is passed by, as an argument; "*" and "**" unpack it */
     value literal;
+    bool varargs, kwargs; /* A macro that uses these names takes more arguments in them. */
     struct syntax *a, *b, *c, *d, *next;
 } syntax;
 

@@ -28,6 +28,7 @@ typedef struct {
     arena memory;
     span text;
     VEC(output_region) regions;
+    bool plain_safe; /* Set it first to make `safe` give plain strings, as data_set_rules needs. */
 } rendering;
 
 /* `variables` is an object. Free the arena either way. */

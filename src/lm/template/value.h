@@ -24,6 +24,7 @@ typedef struct sequence sequence;
 
 typedef struct {
     value_kind kind;
+    bool markup; /* of a string that is `safe`: adding another to it escapes that as HTML */
     union {
         int64_t integer; /* also of a bool */
         struct {
@@ -43,6 +44,7 @@ struct sequence {
     value *at;
     size_t count, capacity;
     bool tuple;
+    bool joiner;     /* a namespace that can be called */
     bool lazy;       /* a generator, which is true even if it is empty */
     int64_t message; /* for one of the chat's messages, its index plus 1 */
 };
@@ -119,6 +121,15 @@ value call_filter(work *self, span name, value subject, const call_arguments *gi
 bool call_test(work *self, span name, value subject, const call_arguments *given);
 value call_method(work *self, span name, value object, const call_arguments *given);
 value call_function(work *self, span name, const call_arguments *given);
+
+value split_lines(work *self, span text);
+
+/* ---- format.c ---- */
+
+span format_percent(work *self, span text, value given);
+span format_braces(work *self, span text, const call_arguments *given);
+value format_indent(work *self, value subject, const call_arguments *given);
+value format_escape(work *self, value subject);
 
 #define FUNCTION_NAMES "namespace dict range raise_exception strftime_now cycler joiner lipsum"
 

@@ -10,6 +10,7 @@ typedef struct {
     arena *memory;
     int line, depth;
     size_t steps, bytes;
+    bool plain_safe; /* see rendering */
 } work;
 
 /* Runs `job`, and gives the status of its failure if it has one. */
