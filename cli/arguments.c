@@ -19,6 +19,7 @@ typedef enum {
     FILES,
     CHOICE,
     ID_LIST,
+    ID_LISTS,
     BUCKET_LIST,
     INTEGER,
     REAL,
@@ -60,18 +61,38 @@ static const option options[] = {
     {"template-as-is", "", TOKENIZE | TRAIN | EVAL, FLAG, AT(template_as_is), 0, 0,
      "accept a template that drops part of a turn, or never ends it"},
     {"max-tokens", "N", GENERATE, INTEGER, AT(max_tokens), 0, INT_MAX, "most new tokens (128)"},
-    {"temperature", "T", GENERATE, REAL, AT(temperature), 0, FLT_MAX, "0 is greedy (0)"},
+    {"min-tokens", "N", GENERATE, INTEGER, AT(min_tokens), 0, INT_MAX,
+     "new tokens before an end-of-sequence token may come (0)"},
+    {"temperature", "T", GENERATE, REAL, AT(temperature), 0, FLT_MAX,
+     "0 is greedy (0, or 1 with any of the next four)"},
     {"top-k", "K", GENERATE, INTEGER, AT(top_k), 0, INT_MAX,
      "sample from the K likeliest tokens; 0 is all (50)"},
     {"top-p", "P", GENERATE, REAL, AT(top_p), 0, 1,
      "sample from the likeliest tokens that add up to P (1)"},
+    {"min-p", "P", GENERATE, REAL, AT(min_p), 0, 1,
+     "sample from tokens at least P times as likely as the best (0)"},
+    {"typical-p", "P", GENERATE, REAL, AT(typical_p), FLT_MIN, 1,
+     "sample from the most typical tokens that add up to P (1)"},
     {"repetition-penalty", "R", GENERATE, REAL, AT(repetition_penalty), FLT_MIN, FLT_MAX,
      "above 1, discourage tokens already seen (1)"},
+    {"no-repeat-ngram-size", "N", GENERATE, INTEGER, AT(no_repeat_ngram_size), 0, INT_MAX,
+     "let no run of N tokens occur twice; 0 is off (0)"},
+    {"suppress-tokens", "1,2,3", GENERATE, ID_LIST, AT(suppress_tokens), 0, 0,
+     "never choose these tokens"},
+    {"bad-words-ids", "1,2,3", GENERATE, ID_LISTS, AT(bad_words), 0, 0,
+     "never complete this run of tokens; may be repeated"},
     {"stop", "TEXT", GENERATE, STRINGS, AT(stops), 0, 0, "stop before this text; may be repeated"},
     {"ignore-eos", "", GENERATE, FLAG, AT(ignore_eos), 0, 0, "go on past end-of-sequence tokens"},
-    {"seed", "N", GENERATE, INTEGER, AT(seed), 0, 0x1p63, "record i samples with seed N + i (0)"},
+    {"seed", "N", GENERATE, INTEGER, AT(seed), 0, 0x1p63,
+     "result i samples with seed N + i (a new one)"},
     {"beams", "N", GENERATE, INTEGER, AT(beams), 1, PLI_MAX_BEAMS,
      "search N continuations at once, and give the likeliest (1)"},
+    {"length-penalty", "L", GENERATE, REAL, AT(length_penalty), -FLT_MAX, FLT_MAX,
+     "of a search: the higher, the longer its results (1)"},
+    {"early-stopping", "true|false|never", GENERATE, CHOICE, AT(early_stopping), 0, 0,
+     "of a search: end once every beam has a result (false)"},
+    {"num-return-sequences", "N", GENERATE, INTEGER, AT(num_return_sequences), 1, PLI_MAX_SEQUENCES,
+     "results for each prompt: samples, or the best beams (1)"},
     {"out", "DIR", TRAIN, STRING, AT(out), 0, 0, "where to save the result and the checkpoint"},
     {"steps", "N", TRAIN | DEMO, INTEGER, AT(steps), 0, INT_MAX, "updates in all"},
     {"epochs", "N", TRAIN, INTEGER, AT(epochs), 1, INT_MAX, "or passes over the data (1)"},
@@ -189,6 +210,17 @@ bool arguments_next_id(const char **list, long long *id) {
     return true;
 }
 
+pli_status arguments_read_ids(const char *list, pli_tokens *tokens) {
+    pli_status status = PLI_OK;
+    for (long long id; status == PLI_OK && arguments_next_id(&list, &id);) {
+        int32_t narrow = (int32_t)id;
+        status = narrow == id
+                     ? pli_tokens_append(tokens, &narrow, 1)
+                     : pli_fail(PLI_ERROR_ARGUMENT, "the token id %lld is out of range", id);
+    }
+    return status;
+}
+
 static bool is_number_list(const char *list, long long min) {
     for (long long number; arguments_next_id(&list, &number);)
         if (number < min) return false;
@@ -219,10 +251,11 @@ static bool set_real(pli_optional_real *field, const option *spec, const char *v
     char *end;
     double number = strtod(value, &end);
     if (end == value || *end || !(number >= spec->min && number <= spec->max)) {
-        const char *range = spec->max == 1  ? "from 0 to 1"
-                            : spec->min > 0 ? "above 0"
-                                            : "of 0 or more";
-        return WRONG("--%s needs a number %s, not \"%s\"", spec->name, range, value);
+        const char *range = spec->max == 1  ? spec->min > 0 ? " above 0, up to 1" : " from 0 to 1"
+                            : spec->min > 0 ? " above 0"
+                            : spec->min < 0 ? ""
+                                            : " of 0 or more";
+        return WRONG("--%s needs a number%s, not \"%s\"", spec->name, range, value);
     }
     *field = (pli_optional_real)PLI_SET(number);
     return true;
@@ -232,7 +265,7 @@ static bool set(arguments *given, const option *spec, const char *value) {
     void *field = (char *)given + spec->offset;
     if (spec->kind == CHOICE && !is_choice(spec->value, value))
         return WRONG("--%s needs one of %s, not \"%s\"", spec->name, spec->value, value);
-    if (spec->kind == ID_LIST && !is_number_list(value, LLONG_MIN))
+    if ((spec->kind == ID_LIST || spec->kind == ID_LISTS) && !is_number_list(value, LLONG_MIN))
         return WRONG("--%s needs whole numbers such as 1,2,3, not \"%s\"", spec->name, value);
     if (spec->kind == BUCKET_LIST && !is(value, "auto") && !(*value && is_number_list(value, 1)))
         return WRONG("--%s needs auto, or lengths such as 64,128, not \"%s\"", spec->name, value);
@@ -251,6 +284,7 @@ static bool set(arguments *given, const option *spec, const char *value) {
         list->paths[list->count++] = value;
         return true;
     }
+    case ID_LISTS:
     case STRINGS: {
         string_list *list = field;
         list->items[list->count++] = value;
@@ -335,12 +369,13 @@ static bool check_complete(const arguments *given, unsigned command) {
 
 bool arguments_parse(arguments *given, unsigned command, int count, char **words) {
     *given = (arguments){.stops.items = calloc((size_t)count + 1, sizeof(char *)),
+                         .bad_words.items = calloc((size_t)count + 1, sizeof(char *)),
                          .sizes.items = calloc((size_t)count + 1, sizeof(char *)),
                          .files.items = calloc((size_t)count + 1, sizeof(char *))};
     given->data_files.paths = calloc((size_t)count + 1, sizeof(char *));
     given->eval_files.paths = calloc((size_t)count + 1, sizeof(char *));
     if (!given->data_files.paths || !given->eval_files.paths || !given->stops.items ||
-        !given->sizes.items || !given->files.items)
+        !given->bad_words.items || !given->sizes.items || !given->files.items)
         return WRONG("out of memory");
     list_weight_choices();
     bool options_ended = false;
@@ -371,6 +406,7 @@ bool arguments_parse(arguments *given, unsigned command, int count, char **words
 
 void arguments_free(arguments *given) {
     free(given->stops.items);
+    free(given->bad_words.items);
     free(given->sizes.items);
     free(given->files.items);
     free(given->data_files.paths);

@@ -33,7 +33,10 @@ typedef struct {
     const char *weights, *compute, *kv, *device, *adapter;
     pli_optional_int threads, chunk, batch_size, context, max_tokens, top_k, seed, beams;
     pli_optional_real temperature, top_p, repetition_penalty;
-    string_list stops, files;
+    pli_optional_int min_tokens, no_repeat_ngram_size, num_return_sequences;
+    pli_optional_real min_p, typical_p, length_penalty;
+    const char *suppress_tokens, *early_stopping;
+    string_list stops, bad_words, files;
     bool json, profile, help, ignore_eos, chat, template_as_is, targets;
 
     /* Training. */
@@ -66,5 +69,8 @@ pli_quantization arguments_quantization(const char *weights);
 
 /* Reads the next number of a list such as "1,2,3", and moves past it. False if there is none. */
 bool arguments_next_id(const char **list, long long *id);
+
+/* Appends all the numbers of such a list. */
+pli_status arguments_read_ids(const char *list, pli_tokens *tokens);
 
 #endif

@@ -17,6 +17,7 @@ typedef struct {
     pli_generator *generator;
     json_t *chat; /* the template's variables */
     int64_t turns;
+    pli_request_options request; /* of the next turn */
 } conversation;
 
 static pli_status add_message(conversation *talk, const char *role, const char *text,
@@ -39,24 +40,27 @@ static pli_status render(conversation *talk, pli_tokens *tokens) {
 }
 
 static pli_status submit(conversation *talk) {
-    const pli_generate_options *all = talk->options;
-    pli_request_options options = {.size = sizeof options,
-                                   .max_tokens = all->max_tokens,
-                                   .repetition_penalty = all->repetition_penalty,
-                                   .temperature = all->temperature,
-                                   .top_k = all->top_k,
-                                   .top_p = all->top_p,
-                                   .stops = all->stops,
-                                   .stop_count = all->stop_count,
-                                   .ignore_eos = all->ignore_eos,
-                                   .seed = all->seed + (uint64_t)talk->turns,
-                                   .beams = all->beams};
     pli_tokens tokens = {0};
     pli_status status = render(talk, &tokens);
     if (status == PLI_OK)
-        status = pli_generator_submit(talk->generator, tokens.ids, tokens.count, &options, NULL);
+        status =
+            pli_generator_submit(talk->generator, tokens.ids, tokens.count, &talk->request, NULL);
     pli_tokens_free(&tokens);
     return status;
+}
+
+static pli_status take_result(conversation *talk, const pli_generation *result) {
+    pli_status status = talk->options->on_result(talk->options->callback_context, result);
+    if (result->stop == PLI_STOP_LENGTH && !talk->given->json)
+        console_say("the answer was cut short; --max-tokens allows more");
+    if (talk->turns == 0 && result->sequence > 0 && result->sequence + 1 == result->sequences)
+        console_say("the conversation goes on from the first of each %d answers",
+                    result->sequences);
+    /* The first answer's seed then repeats the whole conversation. */
+    talk->request.seed = result->seed + 1;
+    talk->request.has_seed = true;
+    if (status != PLI_OK || result->sequence > 0) return status;
+    return add_message(talk, "assistant", result->text, result->text_length);
 }
 
 static pli_status answer(conversation *talk) {
@@ -70,15 +74,11 @@ static pli_status answer(conversation *talk) {
         }
         if (update->error) return pli_fail(update->status, "%s", update->error);
         if (options->on_text) status = options->on_text(NULL, 0, update->text, update->text_length);
-        const pli_generation *result = update->result;
-        if (status != PLI_OK || !result) continue;
-        talk->turns++;
-        status = options->on_result(NULL, result);
-        if (result->stop == PLI_STOP_LENGTH && !talk->given->json)
-            console_say("the answer was cut short; --max-tokens allows more");
-        if (status == PLI_OK)
-            return add_message(talk, "assistant", result->text, result->text_length);
+        if (status != PLI_OK || !update->result) continue;
+        status = take_result(talk, update->result);
+        if (update->sequence + 1 == update->result->sequences) break;
     }
+    talk->turns++;
     return status;
 }
 
@@ -125,15 +125,19 @@ static pli_status summarize(const conversation *talk, const pli_model *model) {
     pli_status status = pli_generator_get_info(talk->generator, &info);
     pli_throughput work = {sizeof work,        talk->turns,          info.prefill_tokens,
                            info.decode_tokens, info.prefill_seconds, info.decode_seconds};
-    return status == PLI_OK ? summary_print(model, &work, true, talk->given->json) : status;
+    if (status != PLI_OK) return status;
+    return summary_print_generation(model, &work, talk->options->callback_context);
 }
 
 pli_status command_converse(const arguments *given, const pli_generate_options *options) {
     pli_model *model = inputs_load_model(given);
     if (!model) return pli_last_status();
-    conversation talk = {
-        .given = given, .options = options, .tokenizer = pli_model_tokenizer(model)};
-    pli_generator_options limits = {sizeof limits, 1, options->chunk, options->context};
+    conversation talk = {.given = given,
+                         .options = options,
+                         .tokenizer = pli_model_tokenizer(model),
+                         .request = *options->request};
+    pli_generator_options limits = {sizeof limits, options->batch_size, options->chunk,
+                                    options->context};
     pli_status status = begin(&talk);
     if (status == PLI_OK) talk.generator = pli_generator_new(model, &limits);
     if (status == PLI_OK) status = talk.generator ? converse(&talk) : pli_last_status();

@@ -87,10 +87,11 @@ static pli_status write_samples(pli_model *model, uint64_t seed) {
     pli_status status = prompts ? PLI_OK : pli_last_status();
     for (int i = 0; i < SAMPLES && status == PLI_OK; i++)
         status = pli_data_add_ids(prompts, (int32_t[]){'\n'}, 1);
+    pli_request_options request = {.size = sizeof request, .seed = seed, .has_seed = true};
     pli_generate_options options = {.size = sizeof options,
                                     .max_tokens = PLI_SET(SAMPLE_BYTES),
                                     .temperature = PLI_SET(0.6),
-                                    .seed = seed,
+                                    .request = &request,
                                     .on_result = print_sample};
     if (status == PLI_OK) status = pli_generate(model, prompts, &options, NULL);
     pli_data_free(prompts);

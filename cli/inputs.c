@@ -7,13 +7,7 @@
 
 static pli_status add_ids(pli_data *data, const char *list) {
     pli_tokens tokens = {0};
-    pli_status status = PLI_OK;
-    for (long long id; status == PLI_OK && arguments_next_id(&list, &id);) {
-        int32_t narrow = (int32_t)id;
-        status = narrow == id
-                     ? pli_tokens_append(&tokens, &narrow, 1)
-                     : pli_fail(PLI_ERROR_ARGUMENT, "the token id %lld is out of range", id);
-    }
+    pli_status status = arguments_read_ids(list, &tokens);
     if (status == PLI_OK) status = pli_data_add_ids(data, tokens.ids, tokens.count);
     pli_tokens_free(&tokens);
     return status;

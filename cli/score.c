@@ -39,7 +39,7 @@ pli_status command_score(const arguments *given) {
     pli_data *data = inputs_open_data(given);
     pli_model *model = data ? inputs_load_model(given) : NULL;
     pli_status status = model ? pli_score(model, data, &options, &work) : pli_last_status();
-    if (status == PLI_OK) status = summary_print(model, &work, false, given->json);
+    if (status == PLI_OK) status = summary_print_scoring(model, &work, given->json);
     pli_model_free(model);
     pli_data_free(data);
     return status;

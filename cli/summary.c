@@ -49,8 +49,8 @@ static void say_throughput(const pli_throughput *work, bool decoding) {
                 decode);
 }
 
-pli_status summary_print(const pli_model *model, const pli_throughput *work, bool decoding,
-                         bool json) {
+static pli_status summarize(const pli_model *model, const pli_throughput *work, bool decoding,
+                            const uint64_t *seed, bool json) {
     if (!json) {
         say_throughput(work, decoding);
         return PLI_OK;
@@ -62,8 +62,19 @@ pli_status summary_print(const pli_model *model, const pli_throughput *work, boo
                work->prefill_seconds + work->decode_seconds);
     print_phase("prefill", work->prefill_tokens, work->prefill_seconds);
     if (decoding) print_phase("decode", work->decode_tokens, work->decode_seconds);
+    if (seed) printf(",\"seed\":%" PRIu64, *seed);
     end_json(info.isa, info.compute, info.weight_bytes + info.cache_bytes, info.scratch_bytes);
     return PLI_OK;
+}
+
+pli_status summary_print_scoring(const pli_model *model, const pli_throughput *work, bool json) {
+    return summarize(model, work, false, NULL, json);
+}
+
+pli_status summary_print_generation(const pli_model *model, const pli_throughput *work,
+                                    const generation_output *output) {
+    return summarize(model, work, true, output->sampled ? &output->seed : NULL,
+                     output->given->json);
 }
 
 static void print_loss(const char *name, double loss) {

@@ -366,7 +366,54 @@ typedef struct {
     const char *text; /* without special tokens or the stop string; NULL with no tokenizer */
     size_t text_length;
     pli_stop_reason stop;
+    uint64_t seed; /* if it was sampled, the one that gives these tokens for its prompt alone */
+    bool sampled;
+    int sequence, sequences; /* which of the record's results this is, from 0, and of how many */
 } pli_generation;
+
+#define PLI_MAX_BEAMS 1024
+#define PLI_MAX_SEQUENCES 65536
+
+/* When a beam search that has as many results as beams is over, as in transformers. */
+typedef enum {
+    PLI_EARLY_STOPPING_DEFAULT,
+    PLI_EARLY_STOPPING_FALSE, /* when no live beam is better at its present length */
+    PLI_EARLY_STOPPING_TRUE,  /* at once */
+    PLI_EARLY_STOPPING_NEVER, /* when no live beam can become better */
+} pli_early_stopping;
+
+/* How to continue a prompt: see docs/generating.md. What is unset follows generation_config.json,
+ * else the default given here. Lists are copied, and an empty one turns the file's off. */
+typedef struct {
+    size_t size;
+    pli_optional_int max_tokens;          /* 128 */
+    pli_optional_real repetition_penalty; /* 1, which is none */
+
+    /* Greedy, unless the file or one of these three, min_p or typical_p asks for sampling. */
+    pli_optional_real temperature; /* 1 when sampling; 0 is greedy */
+    pli_optional_int top_k;        /* 50; 0 keeps every token */
+    pli_optional_real top_p;       /* 1 */
+
+    const char *const *stops; /* stop strings; none */
+    int stop_count;
+    bool ignore_eos;
+    uint64_t seed; /* sequence j uses seed + j; 0 asks for a new seed, unless has_seed is set */
+
+    /* Above 1, a beam search, which does not sample, and gives its results all at once. */
+    int beams;
+
+    pli_optional_real min_p;               /* 0 */
+    pli_optional_real typical_p;           /* 1 */
+    pli_optional_int min_tokens;           /* new ones before an end token may come; 0 */
+    pli_optional_int no_repeat_ngram_size; /* 0, which is none */
+    const pli_tokens *suppress_tokens;     /* one list of tokens that are never chosen */
+    const pli_tokens *bad_words_ids;       /* lists of tokens that are never completed */
+    int bad_word_count;
+    int num_return_sequences;         /* results: samples, or the best beams; 1 */
+    pli_optional_real length_penalty; /* of a search; 1 */
+    pli_early_stopping early_stopping;
+    bool has_seed;
+} pli_request_options;
 
 typedef struct {
     size_t size;
@@ -374,24 +421,25 @@ typedef struct {
     int chunk;       /* the most tokens of one record in a step; default 512 */
     int64_t context; /* the most tokens of a record, new ones included; default: the model's */
 
-    /* Unset, these follow generation_config.json, else the default given here. */
-    pli_optional_int max_tokens;          /* 128 */
-    pli_optional_real repetition_penalty; /* 1, which is none */
-    pli_optional_real temperature;        /* 0, which is greedy */
-    pli_optional_int top_k;               /* 50; 0 keeps every token */
-    pli_optional_real top_p;              /* 1 */
-    const char *const *stops;             /* stop strings; none */
+    /* The commonest of pli_request_options. Those that are set override `request`. */
+    pli_optional_int max_tokens;
+    pli_optional_real repetition_penalty, temperature;
+    pli_optional_int top_k;
+    pli_optional_real top_p;
+    const char *const *stops;
     int stop_count;
-
     bool ignore_eos;
-    uint64_t seed; /* record i uses seed + i */
-    int beams;     /* see pli_request_options */
+    uint64_t seed; /* result i of the call uses seed + i; 0 asks for a new seed */
+    int beams;
 
-    /* A record's text piece by piece, in whole characters, and then its result. Either callback may
-     * be NULL. What they receive is valid until they return. */
+    /* A record's text piece by piece, in whole characters, and then its result; and so on for
+     * each of its sequences. Either callback may be NULL. What they receive is valid until they
+     * return. */
     pli_status (*on_text)(void *context, int64_t index, const char *text, size_t length);
     pli_status (*on_result)(void *context, const pli_generation *result);
     void *callback_context;
+
+    const pli_request_options *request; /* for every record; may be NULL */
 } pli_generate_options;
 
 /* Continues each record's prompt, on a pli_generator. `throughput` may be NULL. */
@@ -436,25 +484,6 @@ typedef struct {
 PLI_API pli_generator *pli_generator_new(pli_model *model, const pli_generator_options *options);
 PLI_API void pli_generator_free(pli_generator *generator);
 
-#define PLI_MAX_BEAMS 1024
-
-typedef struct {
-    size_t size;
-    /* As in pli_generate_options. The stop strings are copied. */
-    pli_optional_int max_tokens;
-    pli_optional_real repetition_penalty, temperature;
-    pli_optional_int top_k;
-    pli_optional_real top_p;
-    const char *const *stops;
-    int stop_count;
-    bool ignore_eos;
-    uint64_t seed;
-
-    /* Above 1, a beam search with a length penalty of 1, which does not sample, and gives its best
-     * result all at once. Default: generation_config.json's num_beams, else 1. */
-    int beams;
-} pli_request_options;
-
 /* Copies a prompt, and runs nothing. Requests are numbered from 0; `request` may be NULL. */
 PLI_API pli_status pli_generator_submit(pli_generator *generator, const int32_t *ids, size_t count,
                                         const pli_request_options *options, int64_t *request);
@@ -473,10 +502,12 @@ typedef struct {
     const char *text; /* likewise, in whole characters, with no NUL at the end */
     size_t text_length;
 
-    /* Its last update has one of these. A failure ends no other request. */
+    /* The last update of each sequence has one of these. A failure ends the request, and no other.
+     */
     const pli_generation *result;
     const char *error;
     pli_status status;
+    int64_t sequence; /* from 0: a request's updates are for one sequence after another */
 } pli_request_update;
 
 /* News of the oldest request that has any, or NULL. It is valid until the generator's next call. */
@@ -484,7 +515,7 @@ PLI_API const pli_request_update *pli_generator_next_update(pli_generator *gener
 
 typedef struct {
     size_t size;
-    int running, waiting;  /* requests; with neither, a step does nothing */
+    int running, waiting;  /* samples and searches; with neither, a step does nothing */
     int64_t shared_tokens; /* of prompts, taken from another request and not computed */
     int64_t prefill_tokens, decode_tokens; /* these four as in pli_throughput */
     double prefill_seconds, decode_seconds;

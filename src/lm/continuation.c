@@ -60,8 +60,8 @@ pli_status continuation_extend(continuation *self, const int32_t *ids, size_t co
     for (const int32_t *id = ids; id < ids + count; id++) {
         self->count++;
         stop_if_full(self);
-        for (size_t i = 0; i < self->rules->eos_count; i++)
-            if (self->rules->eos[i] == *id) stop(self, PLI_STOP_EOS);
+        for (size_t i = 0; i < self->rules->eos.count; i++)
+            if (self->rules->eos.ids[i] == *id) stop(self, PLI_STOP_EOS);
         if (self->detokenizer) TRY(add_text(self, *id));
     }
     return PLI_OK;

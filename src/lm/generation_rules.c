@@ -1,133 +1,79 @@
-/* Merging generation options with a model's own, and refusing those that Pliant lacks. */
+/* Merging generation options with a model's own settings. */
 #include "lm/generation_rules.h"
 
 #include "base/memory.h"
+#include "lm/fields/fields.h"
 #include "lm/json_text.h"
 
+#include <errno.h>
 #include <float.h>
 #include <inttypes.h>
 #include <math.h>
+#include <string.h>
+#include <sys/random.h>
 
-enum { DEFAULT_MAX_TOKENS = 128, DEFAULT_TOP_K = 50 };
-
-typedef enum { ALWAYS, IF_SAMPLING, IF_SEARCHING } relevance;
-
-/* Settings of transformers that change the tokens, and the number that turns each off. */
-static const struct {
-    const char *key;
-    double off;
-    relevance when;
-} unimplemented[] = {
-    {"min_length", 0, ALWAYS},
-    {"min_new_tokens", 0, ALWAYS},
-    {"no_repeat_ngram_size", 0, ALWAYS},
-    {"encoder_no_repeat_ngram_size", 0, ALWAYS},
-    {"encoder_repetition_penalty", 1, ALWAYS},
-    {"max_time", NAN, ALWAYS},
-    {"token_healing", 0, ALWAYS},
-    {"watermarking_config", NAN, ALWAYS},
-    {"dola_layers", NAN, ALWAYS},
-    {"force_words_ids", NAN, ALWAYS},
-    {"constraints", NAN, ALWAYS},
-    {"penalty_alpha", 0, ALWAYS},
-    {"guidance_scale", 1, ALWAYS},
-    {"bad_words_ids", NAN, ALWAYS},
-    {"suppress_tokens", NAN, ALWAYS},
-    {"begin_suppress_tokens", NAN, ALWAYS},
-    {"sequence_bias", NAN, ALWAYS},
-    {"forced_bos_token_id", NAN, ALWAYS},
-    {"forced_eos_token_id", NAN, ALWAYS},
-    {"exponential_decay_length_penalty", NAN, ALWAYS},
-    {"min_p", 0, IF_SAMPLING},
-    {"top_h", NAN, IF_SAMPLING},
-    {"typical_p", 1, IF_SAMPLING},
-    {"xtc_probability", 0, IF_SAMPLING}, /* this and the next come from GGUF files */
-    {"mirostat", 0, IF_SAMPLING},
-    {"epsilon_cutoff", 0, IF_SAMPLING},
-    {"eta_cutoff", 0, IF_SAMPLING},
-    {"length_penalty", 1, IF_SEARCHING},
-    {"early_stopping", 0, IF_SEARCHING},
-    {"num_beam_groups", 1, IF_SEARCHING},
-    {"renormalize_logits", 0, IF_SEARCHING},
+enum {
+    DEFAULT_MAX_TOKENS = 128,
+    DEFAULT_TOP_K = 50,
+    LENGTH_PENALTY_LIMIT = 30, /* any length to this power fits a double */
+    SEED_BITS = 48,            /* a new seed stays exact where JSON's numbers are doubles */
 };
 
-static void refuse_unimplemented(settings_file *file, const generation_rules *rules) {
-    relevance mode = rules->beams > 1                  ? IF_SEARCHING
-                     : rules->sampling.temperature > 0 ? IF_SAMPLING
-                                                       : ALWAYS;
-    for (int i = 0; i < COUNT_OF(unimplemented); i++) {
-        const json_t *value = settings_value(file->root, unimplemented[i].key);
-        bool off = !value || json_is_false(value) ||
-                   (json_is_array(value) && json_array_size(value) == 0) ||
-                   (json_is_number(value) && json_number_value(value) == unimplemented[i].off);
-        if (!off && (unimplemented[i].when == ALWAYS || unimplemented[i].when == mode))
-            settings_fail(file, PLI_ERROR_UNSUPPORTED,
-                          "%s is not implemented; remove it to generate without it",
-                          unimplemented[i].key);
-    }
+/* ---- One setting: the option if it is set, else the file's ---- */
+
+typedef struct {
+    const pli_model *model;
+    const pli_request_options *options;
+    settings_file file; /* its status also holds a mistake in the options */
+    arena *memory;
+} rule_reader;
+
+#define REFUSE(reader, ...)                                     \
+    ((void)((reader)->file.status = (reader)->file.status       \
+                                        ? (reader)->file.status \
+                                        : FAIL(PLI_ERROR_ARGUMENT, __VA_ARGS__)))
+
+static void *allocate(rule_reader *reader, size_t count, size_t item_bytes) {
+    void *items = reader->file.status ? NULL : arena_alloc(reader->memory, count + 1, item_bytes);
+    if (!items && !reader->file.status) reader->file.status = PLI_ERROR_MEMORY;
+    return items;
 }
 
-static pli_status check_real(const char *name, pli_optional_real option, double min, double max) {
-    if (!option.set || (option.value >= min && option.value <= max)) return PLI_OK;
-    return FAIL(PLI_ERROR_ARGUMENT, "%s must be from %g to %g, not %g", name, min, max,
-                option.value);
+static const json_t *setting(const rule_reader *reader, const char *key) {
+    return settings_value(reader->file.root, key);
 }
 
-static pli_status check_count(const char *name, pli_optional_int option) {
-    if (!option.set || option.value >= 0) return PLI_OK;
-    return FAIL(PLI_ERROR_ARGUMENT, "%s must be 0 or more, not %" PRId64, name, option.value);
+static double read_real(rule_reader *reader, const char *key, pli_optional_real option,
+                        double fallback, double min, double max) {
+    double value = option.set ? option.value
+                              : settings_real(&reader->file, reader->file.root, key, fallback, min);
+    if (value >= min && value <= max) return value;
+    if (option.set)
+        REFUSE(reader, "%s must be from %g to %g, not %g", key, min, max, value);
+    else
+        settings_fail(&reader->file, PLI_ERROR_FORMAT, "%s must be at most %g, not %g", key, max,
+                      value);
+    return fallback;
 }
 
-static pli_status check_options(const pli_request_options *options) {
-    TRY(check_count("max_tokens", options->max_tokens));
-    TRY(check_count("top_k", options->top_k));
-    TRY(check_real("temperature", options->temperature, 0, FLT_MAX));
-    TRY(check_real("top_p", options->top_p, 0, 1));
-    return check_real("repetition_penalty", options->repetition_penalty, FLT_MIN, FLT_MAX);
+/* A share of the probability. In a file, transformers takes one above 1 for all of it. */
+static double read_share(rule_reader *reader, const char *key, pli_optional_real option,
+                         double min) {
+    return read_real(reader, key, option, 1, min, option.set ? 1 : INFINITY);
 }
 
-static double real_setting(settings_file *file, const char *key, pli_optional_real option,
-                           double min) {
-    return option.set ? option.value : fmin(settings_real(file, file->root, key, 1, min), FLT_MAX);
+static int64_t read_count(rule_reader *reader, const char *name, pli_optional_int option,
+                          const char *key, int fallback) {
+    if (!option.set) return settings_int(&reader->file, reader->file.root, key, fallback, 0);
+    if (option.value < 0) REFUSE(reader, "%s must be 0 or more, not %" PRId64, name, option.value);
+    return option.value;
 }
 
-static sampling_rules read_sampling(settings_file *file, const pli_request_options *options) {
-    sampling_rules rules = {.top_p = 1};
-    rules.penalty =
-        (float)real_setting(file, "repetition_penalty", options->repetition_penalty, FLT_MIN);
-    if (options->temperature.set ||
-        (options->beams <= 1 && settings_flag(file, file->root, "do_sample", false)))
-        rules.temperature = (float)real_setting(file, "temperature", options->temperature, 0);
-    if (rules.temperature == 0) {
-        if (!options->temperature.set && (options->top_k.set || options->top_p.set))
-            pli_report(PLI_LOG_WARNING, "this model is greedy unless a temperature is set, so "
-                                        "top-k and top-p have no effect");
-        return rules;
-    }
-    rules.top_k = options->top_k.set ? options->top_k.value
-                                     : settings_int(file, file->root, "top_k", DEFAULT_TOP_K, 0);
-    rules.top_p = real_setting(file, "top_p", options->top_p, 0);
-    return rules;
-}
-
-static pli_status check_beams(const generation_rules *rules) {
-    if (rules->beams < 1 || rules->beams > PLI_MAX_BEAMS)
-        return FAIL(PLI_ERROR_ARGUMENT, "beams must be from 1 to %d, not %d", PLI_MAX_BEAMS,
-                    rules->beams);
-    if (rules->beams == 1 || rules->sampling.temperature == 0) return PLI_OK;
-    return FAIL(PLI_ERROR_UNSUPPORTED,
-                "sampling (at temperature %g) in a search of %d beams is not implemented; set the "
-                "temperature to 0, or beams to 1",
-                rules->sampling.temperature, rules->beams);
-}
-
-static void read_length(generation_rules *rules, settings_file *file, pli_optional_int option) {
-    const json_t *root = file->root;
-    rules->max_includes_prompt = !option.set && !settings_value(root, "max_new_tokens") &&
-                                 settings_value(root, "max_length");
-    const char *key = rules->max_includes_prompt ? "max_length" : "max_new_tokens";
-    rules->max_tokens =
-        option.set ? option.value : settings_int(file, root, key, DEFAULT_MAX_TOKENS, 0);
+static int read_width(rule_reader *reader, const char *name, int option, const char *key, int max) {
+    int value = option ? option : settings_int(&reader->file, reader->file.root, key, 1, 1);
+    if (value < 1 || value > max)
+        REFUSE(reader, "%s must be from 1 to %d, not %d", option ? name : key, max, value);
+    return value;
 }
 
 /* Several settings are one value or a list of them. */
@@ -139,68 +85,222 @@ static const json_t *item(const json_t *value, size_t index) {
     return json_is_array(value) ? json_array_get(value, index) : value;
 }
 
-static pli_status read_eos(generation_rules *rules, const pli_model *model, arena *memory) {
+/* It leaves room for one more. */
+static pli_tokens read_ids(rule_reader *reader, const char *key, const json_t *value) {
+    pli_tokens tokens = {.ids = allocate(reader, item_count(value), sizeof(int32_t))};
+    for (; tokens.ids && tokens.count < item_count(value); tokens.count++)
+        if (!json_text_int32(item(value, tokens.count), &tokens.ids[tokens.count]))
+            settings_fail(&reader->file, PLI_ERROR_FORMAT, "%s has %s, which is not a token id",
+                          key, json_text_describe(item(value, tokens.count)).text);
+    return tokens;
+}
+
+static void check_ids(rule_reader *reader, const char *name, const pli_tokens *tokens) {
+    int vocabulary = reader->model->config.vocabulary;
+    for (size_t i = 0; i < tokens->count; i++)
+        if (tokens->ids[i] < 0 || tokens->ids[i] >= vocabulary)
+            REFUSE(reader, "%s has the id %d, and the model's are from 0 to %d", name,
+                   tokens->ids[i], vocabulary - 1);
+}
+
+static pli_tokens copy_ids(rule_reader *reader, const char *name, const pli_tokens *given) {
+    if (given->count > 0 && !given->ids) REFUSE(reader, "%s has a count but no ids", name);
+    pli_tokens tokens = {.ids = allocate(reader, given->count, sizeof(int32_t))};
+    for (; tokens.ids && tokens.count < given->count; tokens.count++)
+        tokens.ids[tokens.count] = given->ids[tokens.count];
+    return tokens;
+}
+
+/* ---- How tokens are chosen ---- */
+
+static sampling_rules read_sampling(rule_reader *reader) {
+    const pli_request_options *options = reader->options;
+    sampling_rules rules = {.top_p = 1, .typical_p = 1};
+    rules.penalty = (float)read_real(reader, "repetition_penalty", options->repetition_penalty, 1,
+                                     FLT_MIN, FLT_MAX);
+    bool asked = options->temperature.set || options->top_k.set || options->top_p.set ||
+                 options->min_p.set || options->typical_p.set;
+    if (!asked && (options->beams > 1 ||
+                   !settings_flag(&reader->file, reader->file.root, "do_sample", false)))
+        return rules;
+    rules.temperature =
+        (float)read_real(reader, "temperature", options->temperature, 1, 0, FLT_MAX);
+
+    /* Greedy decoding reads no more of the file, but a wrong option is still refused. */
+    json_t *settings = reader->file.root;
+    if (rules.temperature == 0) reader->file.root = NULL;
+    rules.top_k = read_count(reader, "top_k", options->top_k, "top_k", DEFAULT_TOP_K);
+    rules.top_p = read_share(reader, "top_p", options->top_p, 0);
+    rules.min_p = (float)read_real(reader, "min_p", options->min_p, 0, 0, 1);
+    rules.typical_p = read_share(reader, "typical_p", options->typical_p, FLT_MIN);
+    reader->file.root = settings;
+    return rules;
+}
+
+static pli_early_stopping read_early_stopping(rule_reader *reader) {
+    pli_early_stopping option = reader->options->early_stopping;
+    if ((unsigned)option > PLI_EARLY_STOPPING_NEVER)
+        REFUSE(reader, "early_stopping is %d, which is no pli_early_stopping", (int)option);
+    if (option) return option;
+    const char *word = json_string_value(setting(reader, "early_stopping"));
+    if (word && strcmp(word, "never") == 0) return PLI_EARLY_STOPPING_NEVER;
+    return settings_flag(&reader->file, reader->file.root, "early_stopping", false)
+               ? PLI_EARLY_STOPPING_TRUE
+               : PLI_EARLY_STOPPING_FALSE;
+}
+
+static void read_search(generation_rules *rules, rule_reader *reader) {
+    const pli_request_options *options = reader->options;
+    rules->beams = read_width(reader, "beams", options->beams, "num_beams", PLI_MAX_BEAMS);
+    rules->sequences = read_width(reader, "num_return_sequences", options->num_return_sequences,
+                                  "num_return_sequences", PLI_MAX_SEQUENCES);
+    if (rules->sampling.temperature == 0 && rules->sequences > rules->beams)
+        REFUSE(reader,
+               "num_return_sequences is %d, which needs sampling, or at least as many beams (not "
+               "%d); set it to 1 for one result",
+               rules->sequences, rules->beams);
+    if (rules->beams > 1) {
+        rules->length_penalty = read_real(reader, "length_penalty", options->length_penalty, 1,
+                                          -LENGTH_PENALTY_LIMIT, LENGTH_PENALTY_LIMIT);
+        rules->early_stopping = read_early_stopping(reader);
+    } else if ((options->length_penalty.set && options->length_penalty.value != 1) ||
+               options->early_stopping > PLI_EARLY_STOPPING_FALSE) {
+        REFUSE(reader, "length_penalty and early_stopping are for a search: set beams above 1");
+    }
+}
+
+static pli_status refuse_unimplemented(const generation_rules *rules, const settings_file *file) {
+    bool sampling = rules->sampling.temperature > 0;
+    if (sampling && rules->beams > 1)
+        return FAIL(PLI_ERROR_UNSUPPORTED,
+                    "sampling (at temperature %g) in a search of %d beams is not implemented; set "
+                    "the temperature to 0, or beams to 1",
+                    rules->sampling.temperature, rules->beams);
+    const char *way = rules->beams > 1 ? "beams" : sampling ? "sampling" : "greedy";
+    held_error refusal;
+    held_error_keep(&refusal, fields_check(&generation_fields, way, file->root));
+    if (refusal.status == PLI_OK) return PLI_OK;
+    return FAIL(refusal.status, "%s: %s; remove it to generate without it", file->path,
+                refusal.message);
+}
+
+static pli_status choose_seed(generation_rules *rules, const pli_request_options *options) {
+    rules->seed = options->seed;
+    if (options->seed || options->has_seed || rules->sampling.temperature == 0) return PLI_OK;
+    if (getentropy(&rules->seed, sizeof rules->seed) != 0)
+        return FAIL(PLI_ERROR_IO, "cannot get a random seed (%s); set one", strerror(errno));
+    rules->seed >>= 64 - SEED_BITS;
+    return PLI_OK;
+}
+
+/* ---- Where to stop ---- */
+
+static pli_tokens read_eos(rule_reader *reader) {
     const char *key = "eos_token_id";
-    settings_file file = json_object_get(model->generation_file.root, key) ? model->generation_file
-                                                                           : model->config_file;
-    const json_t *value = settings_value(file.root, key);
-    rules->eos_count = item_count(value);
-    rules->eos = ARENA_NEW(memory, int32_t, rules->eos_count + 1);
-    if (!rules->eos) return PLI_ERROR_MEMORY;
-    for (size_t i = 0; i < rules->eos_count; i++)
-        if (!json_text_int32(item(value, i), &rules->eos[i]))
-            settings_fail(&file, PLI_ERROR_FORMAT, "%s has %s, which is not a token id", key,
-                          json_text_describe(item(value, i)).text);
+    const pli_model *model = reader->model;
+    rule_reader source = *reader;
+    if (!json_object_get(source.file.root, key)) {
+        source.file.root = model->config_file.root;
+        source.file.path = model->config_file.path;
+    }
+    pli_tokens eos = read_ids(&source, key, setting(&source, key));
     int usual = model->config.family->absent.eos;
-    if (usual && !json_object_get(file.root, key)) rules->eos[rules->eos_count++] = usual;
-    return file.status;
+    if (eos.ids && usual && !json_object_get(source.file.root, key)) eos.ids[eos.count++] = usual;
+    reader->file.status = source.file.status;
+    return eos;
 }
 
-static pli_status read_stops(stop_strings *stops, settings_file *file, arena *memory) {
-    const json_t *value = settings_value(file->root, "stop_strings");
-    size_t count = item_count(value);
-    const char **strings = ARENA_NEW(memory, const char *, count + 1);
-    if (!strings) return PLI_ERROR_MEMORY;
-    for (size_t i = 0; i < count; i++) {
-        strings[i] = json_string_value(item(value, i));
+static stop_strings read_stops(rule_reader *reader) {
+    const char *const *given = reader->options->stops;
+    const json_t *value = setting(reader, "stop_strings");
+    size_t count = given ? (size_t)reader->options->stop_count : item_count(value);
+    const char **strings = allocate(reader, count, sizeof *strings);
+    for (size_t i = 0; strings && i < count && reader->file.status == PLI_OK; i++) {
+        strings[i] =
+            given ? arena_string(reader->memory, given[i]) : json_string_value(item(value, i));
+        if (given && !strings[i]) reader->file.status = PLI_ERROR_MEMORY;
         if (!strings[i] || !*strings[i])
-            settings_fail(file, PLI_ERROR_FORMAT, "stop_strings has %s, which is not a stop string",
+            settings_fail(&reader->file, PLI_ERROR_FORMAT,
+                          "stop_strings has %s, which is not a stop string",
                           json_text_describe(item(value, i)).text);
     }
-    *stops = (stop_strings){strings, (int)count};
-    return file->status;
+    if (count > 0 && !reader->model->tokenizer)
+        REFUSE(reader, "stop strings need a tokenizer, but %s",
+               reader->model->no_tokenizer.message);
+    return (stop_strings){strings, (int)count};
 }
 
-static pli_status copy_stops(stop_strings *stops, arena *memory) {
-    const char **strings = ARENA_NEW(memory, const char *, (size_t)stops->count + 1);
-    for (int i = 0; strings && i < stops->count; i++) {
-        strings[i] = arena_string(memory, stops->strings[i]);
-        if (!strings[i]) return PLI_ERROR_MEMORY;
+static void read_ending(generation_rules *rules, rule_reader *reader) {
+    pli_optional_int most = reader->options->max_tokens;
+    rules->max_includes_prompt =
+        !most.set && !setting(reader, "max_new_tokens") && setting(reader, "max_length");
+    const char *key = rules->max_includes_prompt ? "max_length" : "max_new_tokens";
+    rules->max_tokens = read_count(reader, "max_tokens", most, key, DEFAULT_MAX_TOKENS);
+    rules->stops = read_stops(reader);
+    if (!reader->options->ignore_eos) rules->eos = read_eos(reader);
+}
+
+/* ---- What is banned ---- */
+
+static bool is_lone_eos(const pli_tokens *word, const pli_tokens *eos) {
+    for (size_t i = 0; word->count == 1 && i < eos->count; i++)
+        if (eos->ids[i] == *word->ids) return true;
+    return false;
+}
+
+static void read_bad_words(generation_rules *rules, rule_reader *reader) {
+    const char *key = "bad_words_ids";
+    const pli_tokens *given = reader->options->bad_words_ids;
+    int given_count = reader->options->bad_word_count;
+    if (given_count < 0 || (given_count > 0 && !given))
+        REFUSE(reader, "%s does not hold bad_word_count (%d) words", key, given_count);
+    const json_t *value = setting(reader, key);
+    size_t count = given ? (size_t)given_count : item_count(value);
+    pli_tokens *words = allocate(reader, count, sizeof *words);
+    rules->bans.bad_words = words;
+    for (size_t i = 0; words && i < count && reader->file.status == PLI_OK; i++) {
+        if (!given && !json_is_array(item(value, i)))
+            settings_fail(&reader->file, PLI_ERROR_FORMAT, "%s has %s, which is not a list of ids",
+                          key, json_text_describe(item(value, i)).text);
+        pli_tokens word =
+            given ? copy_ids(reader, key, &given[i]) : read_ids(reader, key, item(value, i));
+        check_ids(reader, key, &word);
+        /* As in transformers, a list of bad words cannot keep a text from ending. */
+        if (word.count > 0 && !is_lone_eos(&word, &rules->eos))
+            words[rules->bans.bad_word_count++] = word;
     }
-    stops->strings = strings;
-    return strings ? PLI_OK : PLI_ERROR_MEMORY;
+}
+
+static void read_bans(generation_rules *rules, rule_reader *reader) {
+    const pli_request_options *options = reader->options;
+    token_bans *bans = &rules->bans;
+    const char *key = "suppress_tokens";
+    bans->always = options->suppress_tokens ? copy_ids(reader, key, options->suppress_tokens)
+                                            : read_ids(reader, key, setting(reader, key));
+    if (options->suppress_tokens) check_ids(reader, key, &bans->always);
+    key = "begin_suppress_tokens";
+    bans->at_first = read_ids(reader, key, setting(reader, key));
+    key = "no_repeat_ngram_size";
+    bans->ngram = (size_t)read_count(reader, key, options->no_repeat_ngram_size, key, 0);
+    bans->too_early = rules->eos;
+    bans->min_includes_prompt = !options->min_tokens.set && !setting(reader, "min_new_tokens");
+    key = bans->min_includes_prompt ? "min_length" : "min_new_tokens";
+    bans->min_tokens = (size_t)read_count(reader, "min_tokens", options->min_tokens, key, 0);
+    read_bad_words(rules, reader);
 }
 
 pli_status generation_rules_read(generation_rules *rules, const pli_model *model,
                                  const pli_request_options *options, int64_t context,
                                  arena *memory) {
-    TRY(check_options(options));
-    *rules = (generation_rules){.context = context, .stops = {options->stops, options->stop_count}};
-    TRY(stop_strings_check(&rules->stops));
-
+    TRY(stop_strings_check(&(stop_strings){options->stops, options->stop_count}));
     /* Before there was a generation_config.json, its settings were in config.json. */
     settings_file file = model->generation_file.root ? model->generation_file : model->config_file;
-    rules->sampling = read_sampling(&file, options);
-    read_length(rules, &file, options->max_tokens);
-    rules->beams =
-        options->beams ? options->beams : settings_int(&file, file.root, "num_beams", 1, 1);
-    refuse_unimplemented(&file, rules);
-    TRY(file.status);
-    TRY(check_beams(rules));
-    TRY(options->stops ? copy_stops(&rules->stops, memory)
-                       : read_stops(&rules->stops, &file, memory));
-    if (rules->stops.count > 0 && !model->tokenizer)
-        return FAIL(PLI_ERROR_ARGUMENT, "stop strings need a tokenizer, but %s",
-                    model->no_tokenizer.message);
-    return options->ignore_eos ? PLI_OK : read_eos(rules, model, memory);
+    rule_reader reader = {model, options, file, memory};
+    *rules = (generation_rules){.context = context, .sampling = read_sampling(&reader)};
+    read_search(rules, &reader);
+    read_ending(rules, &reader);
+    read_bans(rules, &reader);
+    TRY(reader.file.status);
+    TRY(refuse_unimplemented(rules, &file));
+    return choose_seed(rules, options);
 }

@@ -2,17 +2,21 @@
 #ifndef PLIANT_LM_GENERATION_RULES_H
 #define PLIANT_LM_GENERATION_RULES_H
 
+#include "lm/bans.h"
 #include "lm/model.h"
 #include "lm/sampler.h"
 #include "lm/stop_strings.h"
 
 typedef struct {
     sampling_rules sampling;
-    int beams;
+    uint64_t seed; /* the caller's, or a new one if they sample */
+    token_bans bans;
+    int beams, sequences;
+    double length_penalty;
+    pli_early_stopping early_stopping;
     int64_t context, max_tokens;
     bool max_includes_prompt; /* the file's max_length, in place of a count of new tokens */
-    int32_t *eos;
-    size_t eos_count;
+    pli_tokens eos;
     stop_strings stops;
 } generation_rules;
 

@@ -5,13 +5,17 @@
 
 #include "lm/scheduler.h"
 
-/* Finds a running job its best donor, if any, and takes the prefix at once if it is there. */
+/* Finds a running job its best donor, takes the prefix at once if it is there, and lets later jobs
+ * find this one. */
 void prefix_find(scheduler *batch, batch_job *job);
 
-/* Takes the prefix, if the job's donor has run it by now. */
-void prefix_collect(scheduler *batch, batch_job *job);
+/* Gives the jobs that wait for this one their prefixes, if it has run them by now. */
+void prefix_hand_over(scheduler *batch, const batch_job *donor);
 
 /* Makes a running job, which is about to leave, the departed one. */
 void prefix_keep(scheduler *batch, const batch_job *job);
+
+/* Leaves a job without a donor, and makes those that wait for it orphans. */
+void prefix_forget(scheduler *batch, batch_job *job);
 
 #endif

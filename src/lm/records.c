@@ -22,12 +22,12 @@ static bool add_next(const scheduler *batch, pli_data *data, const record_handle
 }
 
 static pli_status deliver(scheduler *batch, const record_handler *handler) {
-    while (batch->oldest) {
-        TRY(held_error_raise(&batch->oldest->failure));
-        TRY(handler->deliver(handler->context, batch->oldest));
-        if (!batch->oldest->finished) break;
-        batch->throughput.records++;
-        scheduler_remove(batch, batch->oldest);
+    for (batch_job *oldest; (oldest = batch->all.first);) {
+        TRY(held_error_raise(&oldest->failure));
+        TRY(handler->deliver(handler->context, oldest));
+        if (!oldest->finished) break;
+        batch->throughput.records += !oldest->more_follow;
+        scheduler_remove(batch, oldest);
     }
     return PLI_OK;
 }
@@ -36,8 +36,8 @@ static pli_status deliver(scheduler *batch, const record_handler *handler) {
  */
 static pli_status run_all(scheduler *batch, pli_data *data, const record_handler *handler) {
     held_error refusal = {0};
-    for (bool more = true; more || batch->oldest;) {
-        if (more && batch->running + batch->waiting < batch->limits.batch_size)
+    for (bool more = true; more || batch->all.first;) {
+        if (more && scheduler_running(batch) + batch->waiting.count < batch->limits.batch_size)
             more = add_next(batch, data, handler, &refusal);
         else
             TRY(scheduler_step(batch));

@@ -8,7 +8,7 @@
 typedef struct {
     void *context;
 
-    /* Adds a job for the record. */
+    /* Adds the record's jobs. */
     pli_status (*add)(void *context, const pli_record *record);
 
     /* Hands on what there is of the oldest job: after each step, and lastly when it is finished. */

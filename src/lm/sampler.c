@@ -111,6 +111,25 @@ static void keep_top_p(const float *logits, float *weights, int count, double p)
     }
 }
 
+/* The likeliest candidate weighs 1. */
+static void keep_min_p(float *weights, int count, float p) {
+#pragma omp simd
+    for (int i = 0; i < count; i++) weights[i] = weights[i] < p ? 0 : weights[i];
+}
+
+/* Zeroes all but the most typical candidates whose share of the weight is at least p, and any tied
+ * with the last. A candidate's surprisal is as far from the entropy as its logit is from the mean
+ * logit, up to the temperature. It overwrites the logits. */
+static void keep_typical(float *logits, float *weights, int count, double p) {
+    double total = total_of(weights, count), mean = 0;
+    for (int i = 0; i < count; i++)
+        if (weights[i] > 0) mean += weights[i] / total * logits[i];
+    for (int i = 0; i < count; i++) logits[i] = (float)-fabs(logits[i] - mean);
+    uint32_t least = find_cutoff(logits, weights, count, p * total).key;
+    for (int i = 0; i < count; i++)
+        if (order_key(logits[i]) < least) weights[i] = 0;
+}
+
 int32_t token_sampler_choose(token_sampler *sampler, float *logits, const sampling_rules *rules,
                              double draw) {
     int32_t best = find_best(logits, sampler->vocabulary);
@@ -120,6 +139,8 @@ int32_t token_sampler_choose(token_sampler *sampler, float *logits, const sampli
 #pragma omp simd
     for (int i = 0; i < count; i++) weights[i] = exp_f32((logits[i] - greatest) / temperature);
     if (rules->top_p < 1) keep_top_p(logits, weights, count, rules->top_p);
+    if (rules->min_p > 0) keep_min_p(weights, count, rules->min_p);
+    if (rules->typical_p < 1) keep_typical(logits, weights, count, rules->typical_p);
 
     double point = draw * total_of(weights, count), passed = 0;
     for (int i = 0; i < count; i++) {
@@ -138,6 +159,12 @@ bool token_sampler_normalize(token_sampler *sampler, float *logits) {
     float log_total = (float)log(total_of(weights, count));
 #pragma omp simd
     for (int i = 0; i < count; i++) logits[i] = logits[i] - greatest - log_total;
+    return true;
+}
+
+bool token_sampler_has_no_choice(const token_sampler *sampler, const float *logits) {
+    for (int i = 0; i < sampler->vocabulary; i++)
+        if (logits[i] != -INFINITY) return false;
     return true;
 }
 

@@ -1,4 +1,5 @@
-/* Choosing the next token from logits: penalty, temperature, top-k and top-p, in that order. */
+/* Choosing the next token from logits: penalty, temperature, top-k, top-p, min-p and typical-p,
+ * in that order. */
 #ifndef PLIANT_LM_SAMPLER_H
 #define PLIANT_LM_SAMPLER_H
 
@@ -8,7 +9,8 @@ typedef struct {
     float penalty;     /* 1 for none */
     float temperature; /* 0 for greedy */
     int64_t top_k;     /* 0 for all */
-    double top_p;
+    double top_p, typical_p;
+    float min_p;
 } sampling_rules;
 
 /* Working memory for one vocabulary, which any number of rows may use in turn. */
@@ -33,7 +35,10 @@ int32_t token_sampler_choose(token_sampler *sampler, float *logits, const sampli
 /* Turns logits into log-probabilities. False for those that token_sampler_choose refuses. */
 bool token_sampler_normalize(token_sampler *sampler, float *logits);
 
-/* The error for such logits, after this many tokens. */
+/* Whether every logit is -infinity. */
+bool token_sampler_has_no_choice(const token_sampler *sampler, const float *logits);
+
+/* The error for logits that are not finite, after this many tokens. */
 pli_status token_sampler_fail(size_t tokens);
 
 /* A number in [0, 1) that depends on its arguments alone. */

@@ -6,6 +6,7 @@
 #include "lm/prefixes.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 enum {
     DEFAULT_BATCH_SIZE = 16,
@@ -43,8 +44,15 @@ pli_status scheduler_start(scheduler *batch, pli_model *model, batch_limits limi
                            const job_kind *kind) {
     *batch = (scheduler){.kind = kind,
                          .limits = limits,
-                         .end = &batch->oldest,
-                         .departed = {.rows = &batch->departed_tokens, .width = 1}};
+                         .all.kind = LIST_ALL,
+                         .waiting.kind = LIST_STAGE,
+                         .prefilling.kind = LIST_STAGE,
+                         .decoding.kind = LIST_STAGE,
+                         .orphans.kind = LIST_WAITERS,
+                         .departed = {.rows = &batch->departed_tokens,
+                                      .width = 1,
+                                      .cache_rows = &batch->departed_row,
+                                      .waiters.kind = LIST_WAITERS}};
     if (model->busy) return FAIL(PLI_ERROR_ARGUMENT, "the model is already generating or scoring");
     TRY(pli_model_prepare(model));
     TRY(pli_kv_cache_add_rows(model->cache, 1));
@@ -55,17 +63,58 @@ pli_status scheduler_start(scheduler *batch, pli_model *model, batch_limits limi
 
 void scheduler_end(scheduler *batch) {
     if (!batch->model) return;
-    for (batch_job *job = batch->oldest, *next; job; job = next) {
-        next = job->next;
-        scheduler_free_job(batch, job);
+    while (batch->all.last) {
+        prefix_forget(batch, batch->all.last);
+        scheduler_free_job(batch, batch->all.last);
     }
     for (int row = pli_kv_cache_rows(batch->model->cache); row > 0; row--)
         pli_kv_cache_drop_row(batch->model->cache, row - 1);
     pli_tokens_free(&batch->departed_tokens);
+    mem_free(batch->spare_rows);
     mem_free(batch->parts);
     mem_free(batch->owners);
     batch->model->busy = false;
     batch->model = NULL;
+}
+
+/* ---- Rows of the cache ---- */
+
+static pli_status take_row(scheduler *batch, int *row) {
+    if (batch->spare_count > 0) {
+        *row = batch->spare_rows[--batch->spare_count];
+        return PLI_OK;
+    }
+    *row = pli_kv_cache_rows(batch->model->cache);
+    if (!mem_reserve(&batch->spare_rows, &batch->spare_capacity, (size_t)*row, sizeof *row))
+        return PLI_ERROR_MEMORY;
+    return pli_kv_cache_add_rows(batch->model->cache, 1);
+}
+
+static void give_back_rows(scheduler *batch, const int *rows, int count) {
+    for (int i = 0; i < count; i++) {
+        pli_kv_cache_reset(batch->model->cache, rows[i]);
+        batch->spare_rows[batch->spare_count++] = rows[i];
+    }
+}
+
+pli_status scheduler_branch(scheduler *batch, batch_job *job, int count, const int *parents) {
+    int *children = job->cache_rows + job->width, taken = 0;
+    pli_status status = PLI_OK;
+    while (status == PLI_OK && taken < count) {
+        status = take_row(batch, &children[taken]);
+        if (status != PLI_OK) break;
+        status = pli_kv_cache_fork(batch->model->cache, job->cache_rows[parents[taken]],
+                                   children[taken]);
+        taken++;
+    }
+    if (status != PLI_OK) {
+        give_back_rows(batch, children, taken);
+        return status;
+    }
+    give_back_rows(batch, job->cache_rows, job->active);
+    memcpy(job->cache_rows, children, (size_t)count * sizeof *children);
+    job->active = count;
+    return PLI_OK;
 }
 
 /* ---- Joining and leaving ---- */
@@ -77,44 +126,43 @@ static pli_status check_tokens(const scheduler *batch, const int32_t *ids, size_
     return model_check_ids(batch->model, ids, count);
 }
 
-batch_job *scheduler_new_job(const scheduler *batch, size_t bytes, int width, const int32_t *ids,
+batch_job *scheduler_new_job(scheduler *batch, size_t bytes, int width, const int32_t *ids,
                              size_t count) {
     batch_job *job = check_tokens(batch, ids, count) == PLI_OK ? mem_zeroed(1, bytes) : NULL;
     if (!job) return NULL;
     job->rows = mem_zeroed((size_t)width, sizeof *job->rows);
     job->width = job->rows ? width : 0;
-    job->active = 1;
+    job->cache_rows = mem_zeroed(2 * (size_t)width, sizeof *job->cache_rows);
     job->given = count;
-    job->first_row = NO_ROW;
-    if (job->rows && pli_tokens_append(job->rows, ids, count) == PLI_OK) return job;
+    job->waiters.kind = LIST_WAITERS;
+    if (job->rows && job->cache_rows && pli_tokens_append(job->rows, ids, count) == PLI_OK)
+        return job;
     scheduler_free_job(batch, job);
     return NULL;
 }
 
-void scheduler_free_job(const scheduler *batch, batch_job *job) {
-    batch->kind->release(job);
+void scheduler_free_job(scheduler *batch, batch_job *job) {
+    batch->kind->release(batch, job);
+    for (job_list_kind kind = 0; kind < LIST_KINDS; kind++) job_unlink(job, kind);
     for (int i = 0; i < job->width; i++) pli_tokens_free(&job->rows[i]);
     mem_free(job->rows);
+    mem_free(job->cache_rows);
     mem_free(job);
 }
 
 void scheduler_add(scheduler *batch, batch_job *job) {
-    *batch->end = job;
-    batch->end = &job->next;
-    batch->waiting += !job->finished;
+    job->arrival = batch->arrivals++;
+    job_list_add(&batch->all, job);
+    if (!job->finished) job_list_add(&batch->waiting, job);
 }
 
-/* Jobs join in order, so their rows are in the cache in that order too. */
 static pli_status admit(scheduler *batch) {
-    pli_kv_cache *cache = batch->model->cache;
-    for (batch_job *job = batch->oldest; job; job = job->next) {
-        if (job->donor) prefix_collect(batch, job);
-        if (job->finished || job->first_row != NO_ROW) continue;
-        if (batch->running == batch->limits.batch_size) break;
-        TRY(pli_kv_cache_add_rows(cache, job->width));
-        job->first_row = pli_kv_cache_rows(cache) - job->width;
-        batch->waiting--;
-        batch->running++;
+    while (batch->orphans.first) prefix_find(batch, batch->orphans.first);
+    while (batch->waiting.first && scheduler_running(batch) < batch->limits.batch_size) {
+        batch_job *job = batch->waiting.first;
+        TRY(take_row(batch, job->cache_rows));
+        job->active = 1;
+        job_list_add(&batch->prefilling, job);
         prefix_find(batch, job);
     }
     return PLI_OK;
@@ -122,38 +170,15 @@ static pli_status admit(scheduler *batch) {
 
 static void leave(scheduler *batch, batch_job *job) {
     prefix_keep(batch, job);
-    for (int i = 0; i < job->width; i++) pli_kv_cache_drop_row(batch->model->cache, job->first_row);
-    job->first_row = NO_ROW;
-    job->donor = NULL;
-    batch->running--;
-    for (batch_job *later = job->next; later; later = later->next) {
-        if (later->first_row != NO_ROW) later->first_row -= job->width;
-        if (later->donor == job) prefix_find(batch, later);
-    }
+    prefix_forget(batch, job);
+    give_back_rows(batch, job->cache_rows, job->active);
+    job->active = 0;
+    job_unlink(job, LIST_STAGE);
 }
 
 void scheduler_remove(scheduler *batch, batch_job *job) {
-    if (job->first_row != NO_ROW)
-        leave(batch, job);
-    else
-        batch->waiting -= !job->finished;
-    batch_job **link = &batch->oldest;
-    while (*link != job) link = &(*link)->next;
-    *link = job->next;
-    if (!job->next) batch->end = link;
+    if (job->active) leave(batch, job);
     scheduler_free_job(batch, job);
-}
-
-pli_status scheduler_branch(scheduler *batch, batch_job *job, int count, const int *parents) {
-    int rows = pli_kv_cache_rows(batch->model->cache);
-    int *sources = mem_resize(NULL, (size_t)rows, sizeof *sources);
-    if (!sources) return PLI_ERROR_MEMORY;
-    for (int i = 0; i < rows; i++) sources[i] = i;
-    for (int i = 0; i < count; i++) sources[job->first_row + i] = job->first_row + parents[i];
-    pli_status status = pli_kv_cache_reorder(batch->model->cache, rows, sources);
-    if (status == PLI_OK) job->active = count;
-    mem_free(sources);
-    return status;
 }
 
 /* ---- One step ---- */
@@ -168,7 +193,7 @@ static pli_status add_parts(scheduler *batch, batch_job *job, size_t count) {
     for (int i = 0; i < job->active; i++) {
         batch->owners[batch->part_count] = job;
         batch->parts[batch->part_count++] = (step_row){
-            .cache_row = job->first_row + i,
+            .cache_row = job->cache_rows[i],
             .ids = job->rows[i].ids + job->cached,
             .count = count,
             .wants_logits = job->cached + count == job->rows[i].count,
@@ -186,21 +211,28 @@ static size_t step_budget(const scheduler *batch) {
     return batch->kind->scoring ? smaller(budget, scored) : budget;
 }
 
-static pli_status plan(scheduler *batch) {
+static pli_status plan_prompts(scheduler *batch, bool *all_done) {
     size_t budget = step_budget(batch);
-    bool decoding = true;
-    batch->part_count = 0;
-    for (batch_job *job = batch->oldest; job; job = job->next) {
-        if (job->first_row == NO_ROW || is_decoding(job)) continue;
+    batch_job *job = batch->prefilling.first;
+    for (*all_done = true; job && budget > 0; job = job->links[LIST_STAGE].next) {
         /* Nothing follows a scored record's last token, so that one is never run. */
         size_t left = job->given - job->cached - batch->kind->scoring;
         size_t count = job->donor ? 0 : smaller(left, smaller(budget, (size_t)batch->limits.chunk));
         if (count > 0) TRY(add_parts(batch, job, count));
         budget -= count;
-        decoding &= count == left || !batch->limits.prompts_first;
+        *all_done &= count == left;
     }
-    for (batch_job *job = batch->oldest; job && decoding; job = job->next)
-        if (job->first_row != NO_ROW && is_decoding(job)) TRY(add_parts(batch, job, 1));
+    *all_done &= !job;
+    return PLI_OK;
+}
+
+static pli_status plan(scheduler *batch) {
+    bool prompts_done;
+    batch->part_count = 0;
+    TRY(plan_prompts(batch, &prompts_done));
+    if (batch->limits.prompts_first && !prompts_done) return PLI_OK;
+    for (batch_job *job = batch->decoding.first; job; job = job->links[LIST_STAGE].next)
+        TRY(add_parts(batch, job, 1));
     return PLI_OK;
 }
 
@@ -216,12 +248,24 @@ static int64_t hand_out(scheduler *batch, const step_results *results) {
         i += (size_t)job->active;
         if (!is_decoding(job)) given += (int64_t)part->count;
         job->cached += part->count;
+        prefix_hand_over(batch, job);
         if (!part->wants_logits && !part->wants_logprobs) continue;
         held_error_keep(&job->failure, batch->kind->advance(batch, job, values, count));
         job->finished |= job->failure.status != PLI_OK;
         values += scoring ? count : count * (size_t)batch->model->config.vocabulary;
     }
     return given;
+}
+
+/* Moves each job of the step on to its next stage. */
+static void move_on(scheduler *batch) {
+    for (size_t i = 0; i < batch->part_count; i++) {
+        batch_job *job = batch->owners[i];
+        if (job->finished && job->active)
+            leave(batch, job);
+        else if (!job->finished && is_decoding(job))
+            job_list_add(&batch->decoding, job);
+    }
 }
 
 static void account(scheduler *batch, int64_t prefilled, double seconds) {
@@ -244,8 +288,7 @@ pli_status scheduler_step(scheduler *batch) {
     int64_t prefilled = hand_out(batch, &results);
     pli_tensor_free(&results.logits);
     pli_tensor_free(&results.logprobs);
-    for (batch_job *job = batch->oldest; job; job = job->next)
-        if (job->finished && job->first_row != NO_ROW) leave(batch, job);
+    move_on(batch);
     account(batch, prefilled, clock_seconds() - start);
     return PLI_OK;
 }

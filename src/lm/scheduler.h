@@ -3,28 +3,10 @@
 #ifndef PLIANT_LM_SCHEDULER_H
 #define PLIANT_LM_SCHEDULER_H
 
+#include "lm/job.h"
 #include "lm/step.h"
 
 typedef struct scheduler scheduler;
-
-/* The start of a kind's own struct, which comes from mem_zeroed. */
-typedef struct batch_job {
-    struct batch_job *next; /* in the order of arrival */
-    int64_t index;
-    pli_tokens *rows; /* the tokens of each of its rows, of which beams have several */
-    int width;        /* how many rows it has */
-    int active;       /* how many of them are in use: one, until the given tokens have been run */
-    size_t given;     /* tokens that it came with */
-    size_t cached;    /* tokens of each row that have been run */
-    bool finished;
-    held_error failure; /* that finished it */
-
-    int first_row;           /* in the cache, or NO_ROW unless it is running */
-    struct batch_job *donor; /* an older job, which has yet to run the start of this one */
-    size_t shared;           /* how many tokens that is */
-} batch_job;
-
-enum { NO_ROW = -1 };
 
 typedef struct {
     bool scoring; /* run all tokens for log-probabilities, not a prompt for logits */
@@ -34,7 +16,7 @@ typedef struct {
      * the job. */
     pli_status (*advance)(scheduler *batch, batch_job *job, float *values, size_t count);
 
-    void (*release)(batch_job *job);
+    void (*release)(scheduler *batch, batch_job *job);
 } job_kind;
 
 typedef struct {
@@ -50,12 +32,24 @@ struct scheduler {
     const job_kind *kind;
     batch_limits limits;
 
-    batch_job *oldest, **end; /* every job not yet removed */
-    int running, waiting;
+    /* A step visits only the jobs that take part in it, or that wait for one of those. */
+    job_list all; /* not yet removed */
+    job_list waiting, prefilling, decoding;
+    int64_t arrivals;
 
-    /* What the latest job to leave had run stays in the cache's first row, for others to share. */
+    /* Rows of the cache keep their numbers, and an emptied one waits here for the next job. There
+     * is room for all of them, so that giving one back cannot fail. */
+    int *spare_rows;
+    size_t spare_count, spare_capacity;
+
+    void *prompts; /* the prefix cache's index of the running jobs: see prefixes.c */
+    int64_t donors_considered;
+    job_list orphans; /* their donors have left, and they seek others before the next step */
+
+    /* What the latest job to leave had run stays in a row of the cache, for others to share. */
     batch_job departed;
     pli_tokens departed_tokens;
+    int departed_row;
 
     /* The next step. */
     step_row *parts;
@@ -78,10 +72,14 @@ pli_status scheduler_start(scheduler *batch, pli_model *model, batch_limits limi
 void scheduler_end(scheduler *batch);
 
 /* A zeroed job of `bytes`, with a copy of the tokens in its first row. Add it, or else free it. */
-batch_job *scheduler_new_job(const scheduler *batch, size_t bytes, int width, const int32_t *ids,
+batch_job *scheduler_new_job(scheduler *batch, size_t bytes, int width, const int32_t *ids,
                              size_t count);
-void scheduler_free_job(const scheduler *batch, batch_job *job);
+void scheduler_free_job(scheduler *batch, batch_job *job);
 void scheduler_add(scheduler *batch, batch_job *job);
+
+static inline int scheduler_running(const scheduler *batch) {
+    return batch->prefilling.count + batch->decoding.count;
+}
 
 /* Frees a job that was added, whether it is finished or not. */
 void scheduler_remove(scheduler *batch, batch_job *job);

@@ -49,7 +49,10 @@ static pli_status deliver(void *context, batch_job *job) {
     return options->on_result(options->callback_context, &scores);
 }
 
-static void release(batch_job *job) { mem_free(((scoring_job *)job)->logprobs); }
+static void release(scheduler *batch, batch_job *job) {
+    (void)batch;
+    mem_free(((scoring_job *)job)->logprobs);
+}
 
 pli_status pli_score(pli_model *model, pli_data *data, const pli_score_options *options,
                      pli_throughput *throughput) {

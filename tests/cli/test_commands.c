@@ -1,4 +1,5 @@
 /* The pliant program from outside: its output, messages and exit statuses. */
+#include "base/memory.h"
 #include "cli/command_runner.h"
 #include "support/tiny_model.h"
 
@@ -74,6 +75,38 @@ TEST(a_conversation_computes_only_what_is_new) {
     /* "zzzzzzzzzz a", and then from the answer's last token on: "c yy a". */
     assert_int_equal(take_summary("prefill_tokens"), 12 + 6);
     assert_text_has(out.bytes, "\"text\":\"bc\"");
+}
+
+/* Runs the command with no seed, and then with the one that it names. */
+static void assert_seed_repeats(const char *model, const char *source, const char *input) {
+#define SAMPLE(...)                                                                         \
+    (next_input = input,                                                                    \
+     PLIANT("generate", model, source, "--temperature=9", "--max-tokens=9", "--ignore-eos", \
+            "--num-return-sequences=2", "--json", __VA_ARGS__))
+    assert_int_equal(SAMPLE("--"), 0);
+    char seed[32];
+    snprintf(seed, sizeof seed, "%.0f", take_summary("seed"));
+    assert_text_has(err.bytes, "--seed ", seed);
+    assert_text_has(out.bytes, "\"sequence\":1,\"seed\":", seed);
+    char *first = text_take(&out);
+    for (int with_seed = 0; with_seed < 2; with_seed++) {
+        assert_int_equal(with_seed ? SAMPLE("--seed", seed) : SAMPLE("--"), 0);
+        take_summary("seed");
+        size_t compared = with_seed ? out.length : strcspn(first, "]");
+        assert_int_equal(strncmp(out.bytes, first, compared) == 0, with_seed);
+    }
+    mem_free(first);
+    assert_int_equal(SAMPLE("--seed=0"), 0);
+    assert_true(take_summary("seed") == 0);
+    assert_text_has(out.bytes, "\"sequence\":1,\"seed\":3}");
+}
+
+TEST(sampling_with_no_seed_names_a_new_one) {
+    static const char template[] = "{% for m in messages %}{{ m.role }}{% endfor %}";
+    const char *model = tiny_model_write((tiny_model){.counting = true});
+    testing_write(model, "chat_template.jinja", template, strlen(template));
+    assert_seed_repeats(model, "--data=-", "a\nb\n");
+    assert_seed_repeats(model, "--chat", "a\nb\n");
 }
 
 TEST(ids_need_no_tokenizer) {
@@ -154,6 +187,7 @@ int main(void) {
         cmocka_unit_test(tokenize_needs_only_a_tokenizer),
         cmocka_unit_test(generate_prints_text_or_json),
         cmocka_unit_test(a_conversation_computes_only_what_is_new),
+        cmocka_unit_test(sampling_with_no_seed_names_a_new_one),
         cmocka_unit_test(ids_need_no_tokenizer),
         cmocka_unit_test(scores_round_trip),
         cmocka_unit_test(a_bad_model_is_status_1),

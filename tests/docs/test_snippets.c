@@ -169,7 +169,7 @@ TEST(serving) {
     pli_model *model = tiny_model_open(
         tiny_model_write((tiny_model){.counting = true, .generation_config = "{\"top_k\": 1}"}));
     pli_tokens prompt = {(int32_t[]){0, 1}, 2, 2};
-#include "models/serving.inc"
+#include "generating/serving.inc"
     assert_string_equal(replied, "0:c");
     pli_generator_free(generator);
     pli_model_free(model);

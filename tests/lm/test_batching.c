@@ -30,6 +30,7 @@ static pli_generate_options sampling(continuations *all) {
     return (pli_generate_options){.size = sizeof(pli_generate_options),
                                   .max_tokens = PLI_SET(NEW_TOKENS),
                                   .temperature = PLI_SET(1),
+                                  .seed = 1,
                                   .repetition_penalty = PLI_SET(1.2),
                                   .on_result = collect,
                                   .callback_context = all};

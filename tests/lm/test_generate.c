@@ -132,11 +132,11 @@ TEST(a_model_may_ask_for_sampling) {
 }
 
 TEST(settings_that_would_change_the_tokens_are_refused) {
-    pli_model *model = counter(NULL, "{\"min_p\": 0.1, \"num_beams\": 1, \"suppress_tokens\": []}");
+    pli_model *model = counter(NULL, "{\"top_h\": 0.1, \"num_beams\": 1, \"suppress_tokens\": []}");
     assert_ok(generate(model, "z", OPTIONS(0)));
     assert_int_equal(generate(model, "z", OPTIONS(.temperature = PLI_SET(1))),
                      PLI_ERROR_UNSUPPORTED);
-    assert_error_has("generation_config.json: min_p");
+    assert_error_has("generation_config.json: top_h");
     pli_model_free(model);
 
     static const char *const cases[][2] = {{"encoder_repetition_penalty", "1.5"},
@@ -167,10 +167,10 @@ TEST(beams_follow_the_model_unless_they_are_set) {
     assert_gives(model, "z", OPTIONS(.beams = 2, .max_tokens = PLI_SET(6)), "[€ END/6/eos]");
     pli_model_free(model);
 
-    model = counter(NULL, "{\"length_penalty\": 2}");
+    model = counter(NULL, "{\"num_beam_groups\": 2}");
     assert_ok(generate(model, "z", OPTIONS(0)));
     assert_int_equal(generate(model, "z", OPTIONS(.beams = 2)), PLI_ERROR_UNSUPPORTED);
-    assert_error_has("length_penalty");
+    assert_error_has("num_beam_groups");
     pli_model_free(model);
 }
 

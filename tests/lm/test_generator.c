@@ -97,6 +97,8 @@ static token_row mixed_prompt(int i) {
 /* Greedy, sampled and searched, each with options of its own. */
 static pli_request_options mixed_options(int i) {
     return *REQUEST(.max_tokens = PLI_SET(1 + i % 30), .seed = (uint64_t)i,
+                    .min_p = PLI_SET(i % 3 * 0.1), .typical_p = PLI_SET(i % 5 ? 1 : 0.7),
+                    .no_repeat_ngram_size = PLI_SET(i % 3 * 3), .min_tokens = PLI_SET(i % 11),
                     .temperature = PLI_SET(i % 2 ? 0.5 + i % 3 : 0), .top_k = PLI_SET(i % 7),
                     .top_p = PLI_SET(i % 4 ? 1 : 0.8), .repetition_penalty = PLI_SET(1 + i % 3),
                     .beams = i % 8 ? 1 : 3);

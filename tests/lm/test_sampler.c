@@ -32,7 +32,8 @@ static void assert_shares(const float *logits, int count, sampling_rules rules,
 }
 
 static sampling_rules rules_of(float temperature, int top_k, double top_p) {
-    return (sampling_rules){.temperature = temperature, .top_k = top_k, .top_p = top_p};
+    return (sampling_rules){
+        .temperature = temperature, .top_k = top_k, .top_p = top_p, .typical_p = 1};
 }
 
 TEST(each_rule_shapes_the_distribution) {
@@ -48,6 +49,24 @@ TEST(each_rule_shapes_the_distribution) {
     /* Top-p sees the shares that temperature and top-k leave. */
     assert_shares(logits, 5, rules_of(1, 3, 0.75), (double[]){0, 4, 0, 3, 0});
     assert_shares(logits, 5, rules_of(0.5F, 0, 0.75), (double[]){0, 16, 0, 9, 0});
+}
+
+TEST(min_p_and_typical_p_come_last) {
+    const float logits[] = {logf(0.1F), logf(0.4F), -INFINITY, logf(0.3F), logf(0.2F)};
+    sampling_rules rules = rules_of(1, 0, 1);
+    rules.min_p = 0.3F;
+    assert_shares(logits, 5, rules, (double[]){0, 4, 0, 3, 2});
+    rules.temperature = 0.5F;
+    assert_shares(logits, 5, rules, (double[]){0, 16, 0, 9, 0});
+
+    /* The entropy is 1.28, and the surprisals are 2.30, 0.92, 1.20 and 1.61. */
+    rules = rules_of(1, 0, 1);
+    rules.typical_p = 0.45;
+    assert_shares(logits, 5, rules, (double[]){0, 0, 0, 3, 2});
+    rules.typical_p = 0.55;
+    assert_shares(logits, 5, rules, (double[]){0, 4, 0, 3, 2});
+    rules.min_p = 0.6F;
+    assert_shares(logits, 5, rules, (double[]){0, 4, 0, 0, 0});
 }
 
 TEST(top_k_keeps_ties_and_top_p_cuts_them) {
@@ -130,6 +149,7 @@ TEST(text_that_may_begin_a_stop_string_is_held_back) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_rule_shapes_the_distribution),
+        cmocka_unit_test(min_p_and_typical_p_come_last),
         cmocka_unit_test(top_k_keeps_ties_and_top_p_cuts_them),
         cmocka_unit_test(cutoffs_agree_with_ranking),
         cmocka_unit_test(greedy_takes_the_first_best_and_notices_nan),

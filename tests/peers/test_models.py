@@ -196,7 +196,8 @@ def test_sampled_distribution(tmp_path, pliant):
     shares = logits[0].softmax(-1).tolist()
 
     draws = 4000
-    results = pliant("generate", tmp_path, [{"ids": prompt}] * draws, "--max-tokens", 1)
+    options = ["--max-tokens", 1, "--seed", 0]
+    results = pliant("generate", tmp_path, [{"ids": prompt}] * draws, *options)
     counts = Counter(result["ids"][0] for result in results)
     for token, share in enumerate(shares):
         deviation = (draws * share * (1 - share)) ** 0.5

@@ -158,6 +158,29 @@ def test_chats_and_tables_are_records(blank, tmp_path):
         np.testing.assert_array_equal(chatting.score(records), chatting.score([ids]))
 
 
+def test_samples_have_seeds_and_none_is_dropped(model):
+    hot = {"temperature": 20, "max_tokens": 12, "ignore_eos": True}
+    first, second = model.generate("bees", **hot), model.generate("bees", **hot)
+    assert first.ids != second.ids and model.generate("bees", seed=first.seed, **hot) == first
+    assert model.generate("bees").seed is None
+    bees, sea = model.generate(["bees", "sea"], num_return_sequences=3, seed=0, **hot)
+    assert [result.seed for result in bees + sea] == [*range(6)]
+    assert model.generate("bees", num_return_sequences=3, seed=0, **hot) == bees
+    with model.generator() as generator:
+        generator.submit("bees", num_return_sequences=3, seed=0, **hot)
+        assert [(u.sequence, u.result) for u in generator if u.result] == [*enumerate(bees)]
+
+
+def test_tokens_are_banned_and_beams_ranked(model):
+    usual = model.generate("bees").ids
+    assert usual[0] not in model.generate("bees", suppress_tokens=np.array(usual[:1])).ids
+    other = model.generate("bees", bad_words_ids=[[0, 1], usual[:2]]).ids
+    assert other[0] == usual[0] and other[1] != usual[1]
+    assert len(model.generate("bees", min_tokens=20).ids) > 20
+    best, second = model.generate("bees", beams=3, num_return_sequences=2, early_stopping="never")
+    assert best.ids == usual != second.ids
+
+
 def test_requests_join_a_running_batch(model):
     with model.generator() as generator:
         first = generator.submit("bees")

@@ -6,9 +6,21 @@ import operator
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack
 
-from .._c import Turn, check, decode, encode, ffi, last_error, lib, positive, read_info, sized
+from .._c import (
+    Turn,
+    check,
+    choice,
+    decode,
+    encode,
+    ffi,
+    last_error,
+    lib,
+    positive,
+    read_info,
+    sized,
+)
 from ._text import Tokenizer, text_at
 
 
@@ -16,33 +28,69 @@ class Sampling(TypedDict, total=False):
     """How to continue a prompt. What is left out follows the model's generation_config.json."""
 
     max_tokens: int
+    min_tokens: int
     temperature: float  # 0 is greedy
     top_k: int
     top_p: float
+    min_p: float
+    typical_p: float
     repetition_penalty: float
+    no_repeat_ngram_size: int
+    suppress_tokens: Sequence[int]
+    bad_words_ids: Sequence[Sequence[int]]
     stop: str | Sequence[str]
     ignore_eos: bool
-    seed: int
+    seed: int  # without one, each call has a new one
     beams: int
+    length_penalty: float
+    early_stopping: bool | Literal["never"]
+    num_return_sequences: int
 
 
-def sampling_fields(sampling: Sampling) -> tuple[dict[str, Any], list[Any]]:
-    """For an options struct, and what must stay alive with it."""
+_EARLY_STOPPING = {
+    name: getattr(lib, f"PLI_EARLY_STOPPING_{name.upper()}") for name in ("True", "False", "never")
+}
+
+
+def request_options(sampling: Sampling) -> tuple[Any, list[Any]]:
+    """A pli_request_options, and what must stay alive with it."""
     if unknown := set(sampling) - set(Sampling.__annotations__):
         raise TypeError(f"{min(unknown)} is not an option of generation")
-    positive(beams=sampling.get("beams"))
-    fields: dict[str, Any] = {
-        name: value if name in ("ignore_eos", "seed", "beams", "stop") else (True, value)
-        for name, value in sampling.items()
-        if value is not None
-    }
-    if "stop" not in fields:
-        return fields, []
-    stop = fields.pop("stop")
-    texts = [
-        ffi.new("char[]", encode(text)) for text in ([stop] if isinstance(stop, str) else stop)
-    ]
-    return fields | {"stops": ffi.new("char *[]", texts), "stop_count": len(texts)}, texts
+    held: list[Any] = []
+
+    def array(ctype: str, items: Any) -> Any:
+        held.append(ffi.new(f"{ctype}[]", items))
+        return held[-1]
+
+    def token_lists(lists: Sequence[Sequence[int]]) -> Any:
+        rows = [[operator.index(token) for token in row] for row in lists]
+        return array("pli_tokens", [(array("int32_t", row), len(row)) for row in rows])
+
+    def fields_for(name: str, value: Any) -> dict[str, Any]:
+        match name:
+            case "stop":
+                texts = [value] if isinstance(value, str) else value
+                stops = array("char *", [array("char", encode(text)) for text in texts])
+                return {"stops": stops, "stop_count": len(stops)}
+            case "suppress_tokens":
+                return {name: token_lists([value])}
+            case "bad_words_ids":
+                return {name: token_lists(value), "bad_word_count": len(value)}
+            case "seed":
+                return {name: value, "has_seed": True}
+            case "early_stopping":
+                return {name: choice(name, str(value), _EARLY_STOPPING)}
+            case "beams" | "num_return_sequences":
+                return positive(**{name: value})
+            case "ignore_eos":
+                return {name: value}
+        return {name: (True, value)}
+
+    fields: dict[str, Any] = {}
+    for name, value in sampling.items():
+        if value is not None:
+            fields |= fields_for(name, value)
+    return sized("pli_request_options", **fields), held
 
 
 @dataclass(frozen=True)
@@ -50,23 +98,36 @@ class Generation:
     ids: list[int]  # the new tokens, with the one that stopped them
     text: str | None  # None with no tokenizer
     stop: str  # "eos", "text", "length" or "context"
+    seed: int | None = None  # gives these tokens again for its prompt; None if it was not sampled
 
 
 def generation_of(result: Any) -> Generation:
     ids = [result.ids[i] for i in range(result.count)]
     text = text_at(result.text, result.text_length) if result.text else None
-    return Generation(ids, text, decode(lib.pli_stop_reason_name(result.stop)))
+    stop = decode(lib.pli_stop_reason_name(result.stop))
+    return Generation(ids, text, stop, result.seed if result.sampled else None)
+
+
+def add_result(results: list[Any], result: Any) -> None:
+    """Keeps one item for each record: a Generation, or a list of them if it has several."""
+    if result.sequences == 1:
+        results.append(generation_of(result))
+    elif result.sequence == 0:
+        results.append([generation_of(result)])
+    else:
+        results[-1].append(generation_of(result))
 
 
 @dataclass(frozen=True)
 class Update:
-    """What is new of a request. Its last update has a result or an error."""
+    """What is new of a request. The last update of each sequence has a result or an error."""
 
     request: int
     ids: list[int]
     text: str
     result: Generation | None
     error: str | None
+    sequence: int = 0  # with num_return_sequences, they come one after another
 
 
 def _update_of(news: Any) -> Update:
@@ -76,6 +137,7 @@ def _update_of(news: Any) -> Update:
         text_at(news.text, news.text_length),
         generation_of(news.result) if news.result else None,
         decode(news.error) if news.error else None,
+        news.sequence,
     )
 
 
@@ -113,8 +175,7 @@ class Generator:
                 raise ValueError("the model has no tokenizer, so a prompt must be token ids")
             prompt = self._tokenizer.encode(prompt)
         ids, request = [operator.index(token) for token in prompt], ffi.new("int64_t *")
-        fields, _held = sampling_fields(sampling)
-        options = sized("pli_request_options", **fields)
+        options, _held = request_options(sampling)
         with self._turn.taken():
             check(lib.pli_generator_submit(self._open(), ids, len(ids), options, request))
         return int(request[0])

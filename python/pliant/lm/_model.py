@@ -30,7 +30,7 @@ from .._interop import dtype_name
 from .._ranks import Communicator, before_collective, several, turn_of
 from .._store import Path, path_of
 from .._train import OUTCOMES
-from ._generator import Generation, Generator, Sampling, generation_of, sampling_fields
+from ._generator import Generator, Sampling, add_result, request_options
 from ._text import Records, Tokenizer, data_of, resolve, text_at
 
 _SCHEDULES = {
@@ -227,18 +227,19 @@ class Model:
     ) -> Any:
         """A Generation for a text, or a list of them for a list of records, which run together.
 
-        Record i uses seed + i. `on_text(index, text)` receives text as it is made.
+        With `num_return_sequences` above 1, a list takes the place of each Generation. Result i
+        uses seed + i. `on_text(index, text)` receives text as it is made.
         """
-        fields, _held = sampling_fields(sampling)
+        request, _held = request_options(sampling)
         options = sized(
             "pli_generate_options",
             **positive(batch_size=batch_size, chunk=chunk, context=context),
-            **fields,
+            request=request,
         )
-        callbacks, results = Callbacks(), list[Generation]()
+        callbacks, results = Callbacks(), list[Any]()
 
         def take_result(result: Any) -> None:
-            results.append(generation_of(result))
+            add_result(results, result)
 
         def take_text(index: int, text: Any, length: int) -> None:  # also where Ctrl-C is noticed
             if on_text:
