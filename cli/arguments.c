@@ -126,7 +126,11 @@ static const option options[] = {
     {"lora-alpha", "A", TRAIN, REAL, AT(lora_alpha), FLT_MIN, FLT_MAX, "(the rank)"},
     {"lora-dropout", "P", TRAIN, REAL, AT(lora_dropout), 0, 1, "on the adapter's inputs (0)"},
     {"lora-targets", "q_proj,v_proj", TRAIN, STRING, AT(lora_targets), 0, 0,
-     "(all linear layers but the head)"},
+     "linear layers, embeddings or lm_head (all-linear: those of the blocks)"},
+    {"modules-to-save", "lm_head,norm", TRAIN, STRING, AT(modules_to_save), 0, 0,
+     "modules that the adapter trains whole (none)"},
+    {"ensure-weight-tying", "", TRAIN, FLAG, AT(ensure_weight_tying), 0, 0,
+     "adapt a tied embedding and head as one"},
     {"merge", "", TRAIN, FLAG, AT(merge), 0, 0, "save a whole model, with the adapter added in"},
     {"eval", "FILE...", TRAIN, FILES, AT(eval_files), 0, 0,
      "held-out records to measure the loss on"},
@@ -138,7 +142,7 @@ static const option options[] = {
      "the header declares NAME_program (the file's)"},
     {"isa", "NAME", EXPORT, STRING, AT(isa), 0, 0,
      "the instruction set that it needs (this CPU's)"},
-    {"out", "DIR", CONVERT, STRING, AT(out), 0, 0, "a new or empty folder"},
+    {"out", "DIR", CONVERT | MERGE, STRING, AT(out), 0, 0, "a new or empty folder"},
     {"out", "FILE", RUN, STRING, AT(out), 0, 0, "write the outputs, as safetensors or as .npy"},
     {"save-state", "FILE", RUN, STRING, AT(save_state), 0, 0,
      "write the states afterwards, as safetensors"},
@@ -154,9 +158,9 @@ static const option options[] = {
      "an export of this model, so that nothing compiles"},
     {"context", "N", RUNNING | EXPLAIN, INTEGER, AT(context), 1, INT_MAX,
      "most tokens of a record in all (the model's)"},
-    {"adapter", "DIR", LOADING | EXPLAIN, STRING, AT(adapter), 0, 0,
+    {"adapter", "DIR", LOADING | EXPLAIN | MERGE, STRING, AT(adapter), 0, 0,
      "a LoRA adapter, as peft saves it"},
-    {"weights", weight_choices, LOADING | COMPILING | CONVERT, CHOICE, AT(weights), 0, 0,
+    {"weights", weight_choices, LOADING | COMPILING | CONVERT | MERGE, CHOICE, AT(weights), 0, 0,
      "convert the weights (as stored)"},
     {"compute", "auto|f32|bf16", LOADING | COMPILING, CHOICE, AT(compute), 0, 0,
      "what activations are rounded to; f32 rounds none (auto)"},
@@ -170,7 +174,7 @@ static const option options[] = {
      "most tokens of a record per step (512)"},
     {"threads", "N", ALL & ~(CACHE | FIELDS), INTEGER, AT(threads), 1, INT_MAX,
      "most threads (PLIANT_THREADS, else every CPU)"},
-    {"revision", "NAME", NAMING | COMPILING | CONVERT, STRING, AT(revision), 0, 0,
+    {"revision", "NAME", NAMING | COMPILING | CONVERT | MERGE, STRING, AT(revision), 0, 0,
      "branch, tag or commit of a hub model (main)"},
     {"json", "", NAMING | EXPLAIN | RUN | CACHE | FIELDS, FLAG, AT(json), 0, 0,
      "write JSON Lines, ending with a summary"},
@@ -331,6 +335,8 @@ static bool check_training(const arguments *given) {
     if (!given->lora.set &&
         (given->lora_alpha.set || given->lora_dropout.set || given->lora_targets))
         return WRONG("--lora-alpha, --lora-dropout and --lora-targets need --lora");
+    if (!given->lora.set && (given->modules_to_save || given->ensure_weight_tying))
+        return WRONG("--modules-to-save and --ensure-weight-tying need --lora");
     if (given->lora_dropout.value > 0 && given->dropout.set && given->dropout.value == 0)
         return WRONG("--dropout 0 turns all dropout off, and does not go with --lora-dropout");
     if (given->merge && !adapted) return WRONG("--merge needs --lora or --adapter");
@@ -350,7 +356,7 @@ static bool check_complete(const arguments *given, unsigned command) {
     if (command == RUN)
         return given->model || WRONG("PROGRAM is missing: give a graph or an export");
     if (!given->model) return WRONG("MODEL is missing: give a folder, a GGUF file or a hub name");
-    if (command == CONVERT) return given->out || WRONG("--out DIR is missing");
+    if (command & (CONVERT | MERGE)) return given->out || WRONG("--out DIR is missing");
     if (command == EXPORT) return given->out || WRONG("--out FILE is missing");
     if (command == EXPLAIN)
         return !given->show || !(given->json || given->budget.set) ||

@@ -44,6 +44,8 @@ typedef struct {
     pli_optional_int steps, epochs, accumulate, warmup, max_length, lora, save_every;
     pli_optional_real learning_rate, momentum, weight_decay, clip, dropout, lora_alpha;
     pli_optional_real lora_dropout;
+    const char *modules_to_save;
+    bool ensure_weight_tying;
     bool no_shuffle, truncate, recompute, from_scratch, merge, resume, shard_optimizer;
     pli_communicator *ranks; /* that the command runs on, or NULL */
 

@@ -10,6 +10,7 @@ pli_status command_score(const arguments *given);
 pli_status command_tokenize(const arguments *given);
 pli_status command_train(const arguments *given);
 pli_status command_convert(const arguments *given);
+pli_status command_merge(const arguments *given);
 pli_status command_demo(const arguments *given);
 pli_status command_explain(const arguments *given);
 pli_status command_export(const arguments *given);

@@ -33,6 +33,9 @@ static const command commands[] = {
     {"convert", CONVERT, command_convert, "MODEL --out DIR",
      "Save a model with other weights, such as quantised ones",
      "DIR then loads as MODEL does with these options. Only Pliant reads quantised weights.\n"},
+    {"merge", MERGE, command_merge, "(ADAPTER | MODEL --adapter DIR) --out DIR",
+     "Save a whole model, with an adapter added to its weights",
+     "The weights keep the model's dtype, and quantised ones become f32, unless --weights says.\n"},
     {"explain", EXPLAIN, command_explain, "(MODEL | GRAPH)",
      "Show the kernels, checks and memory of a model or a graph",
      "With --budget, a model's answer is its longest context, or with --context its largest "

@@ -134,6 +134,8 @@ static pli_model *load_model(const arguments *given) {
                                    .alpha = given->lora_alpha.value,
                                    .targets = given->lora_targets,
                                    .dropout = given->lora_dropout.value,
+                                   .modules_to_save = given->modules_to_save,
+                                   .ensure_weight_tying = given->ensure_weight_tying,
                                    .seed = (uint64_t)given->seed.value};
     if (!model || !given->lora.set || pli_model_add_adapter(model, &adapter) == PLI_OK)
         return model;

@@ -304,10 +304,15 @@ typedef struct {
     size_t size;
     int rank;     /* default 8 */
     double alpha; /* default: the rank */
-    /* Ends of module names, as in "q_proj,mlp.up_proj". Default: all linear layers but the head. */
+    /* Ends of the names of linear layers, embeddings or the head, as in "q_proj,mlp.up_proj".
+     * Default: "all-linear", which is the blocks' linear layers. */
     const char *targets;
     uint64_t seed;
     double dropout; /* in training, on the input of each linear layer's adapter */
+    /* Modules of which the adapter trains a whole copy, as in "lm_head,norm". Default: none. */
+    const char *modules_to_save;
+    /* A tied embedding and head share one copy, or one pair of factors, if either is named. */
+    bool ensure_weight_tying;
 } pli_adapter_options;
 
 /* A new adapter, which changes no result until it is trained. */
@@ -317,8 +322,15 @@ PLI_API pli_status pli_model_add_adapter(pli_model *model, const pli_adapter_opt
  * settings replace the model's, so ask pli_model_tokenizer again. The old one stays valid. */
 PLI_API pli_status pli_model_load_adapter(pli_model *model, const char *folder);
 
-/* Makes the weights f32, quantised ones too, adds the adapter to them, and removes it. */
+/* Makes the weights f32, quantised ones too, adds the adapter to them, and removes it. A tied head
+ * is untied if the adapter changes it and the embedding differently. */
 PLI_API pli_status pli_model_merge_adapter(pli_model *model);
+
+/* As pli_convert, with an adapter merged in: that of `source`, or `adapter` if it is not NULL. The
+ * sums are rounded once, to the format in the options: by default the model's dtype, or f32 if the
+ * model is quantised. */
+PLI_API pli_status pli_merge(const char *source, const char *adapter, const char *folder,
+                             const pli_model_options *options);
 
 /* ---- Generating and scoring ------------------------------------------------------------------
  *

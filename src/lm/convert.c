@@ -2,6 +2,8 @@
  */
 #include "base/file.h"
 #include "base/host.h"
+#include "base/options.h"
+#include "lm/adapter/adapter.h"
 #include "lm/adapter/files.h"
 #include "lm/hub/paths.h"
 #include "lm/save.h"
@@ -42,7 +44,7 @@ static pli_status check_vacant(folder_draft *folder, const char *own) {
     if (name && own && strcmp(name, own) == 0) name = next_name(listing);
     pli_status status = PLI_OK;
     if (name)
-        status = FAIL(PLI_ERROR_ARGUMENT, "%s already holds %s; convert to a new or empty folder",
+        status = FAIL(PLI_ERROR_ARGUMENT, "%s already holds %s; give a new or empty folder",
                       folder->target, name);
     closedir(listing);
     return status;
@@ -108,12 +110,42 @@ pli_status pli_convert(const char *source, const char *folder, const pli_model_o
     if (folder_holds(source, ADAPTER_CONFIG))
         return FAIL(PLI_ERROR_UNSUPPORTED,
                     "%s is an adapter, or has one; "
-                    "convert its model, or merge the two and convert that",
+                    "convert its model, or merge the two",
                     source);
     pli_model *model = pli_model_load(source, options);
     if (!model) return pli_last_status();
     pli_status status = write_model(&out, model);
     if (*out.holder) nftw(out.holder, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
+    pli_model_free(model);
+    return status;
+}
+
+static pli_status merge(pli_model *model, const char *source, const char *adapter,
+                        const pli_model_options *wanted) {
+    if (adapter) TRY(pli_model_load_adapter(model, adapter));
+    if (adapter_is_present(model)) return adapter_merge_as(model, wanted);
+    return FAIL(PLI_ERROR_ARGUMENT, "%s is a model with no adapter; name the adapter to merge",
+                source);
+}
+
+pli_status pli_merge(const char *source, const char *adapter, const char *folder,
+                     const pli_model_options *options) {
+    if (!source) return FAIL(PLI_ERROR_ARGUMENT, "pli_merge: the source is NULL");
+    pli_model_options wanted;
+    TRY(options_read(&wanted, sizeof wanted, options, "pli_model_options"));
+    TRY(model_check_formats(&wanted));
+    folder_draft out = {0};
+    TRY(choose_folder(&out, folder));
+    /* The weights load as they are stored, so that only the sums are rounded. */
+    pli_model_options loading = wanted;
+    loading.size = sizeof loading;
+    loading.weights = PLI_NO_DTYPE;
+    loading.quantization = PLI_QUANTIZATION_NONE;
+    pli_model *model = pli_model_load(source, &loading);
+    if (!model) return pli_last_status();
+    pli_status status = merge(model, source, adapter, &wanted);
+    if (status == PLI_OK) status = write_model(&out, model);
+    remove_draft(&out);
     pli_model_free(model);
     return status;
 }

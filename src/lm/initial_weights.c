@@ -66,17 +66,25 @@ pli_status initial_weights_fill(weight_table *table, settings_file *config_file,
     return PLI_OK;
 }
 
-pli_status initial_weights_adapt(weight_table *table, const model_weight *weight, uint64_t seed) {
-    lora_factor a = weight_lora_factor(table, weight, LORA_A);
-    lora_factor b = weight_lora_factor(table, weight, LORA_B);
-    TRY(pli_store_zeros(table->store, b.name, PLI_F32, 2, b.shape));
+/* One factor is zero, so that the adapter changes nothing yet. As in peft, that is B, or for an
+ * embedding A. The other is uniform, or for an embedding that shares nothing normal. */
+pli_status initial_weights_factor(weight_table *table, const adapter_tensor *factor,
+                                  uint64_t seed) {
+    weight_role role = factor->weight->spec.role;
+    bool embeds = role == WEIGHT_TOKENS || role == WEIGHT_POSITIONS;
+    const char *name = factor->stored.text;
+    if (factor->part == (embeds ? LORA_A : LORA_B))
+        return pli_store_zeros(table->store, name, PLI_F32, 2, factor->shape);
     pli_tensor drawn;
-    TRY(tensor_allocate(&drawn, PLI_F32, 2, a.shape));
-    float *values = drawn.data, bound = 1 / sqrtf((float)a.shape[1]);
-    int64_t key = key_for(seed, a.name);
-    for (int64_t i = 0; i < a.shape[0] * a.shape[1]; i++)
-        values[i] = bound * (2 * unit((uint64_t)random_bits(key, i)) - 1);
-    pli_status status = pli_store_set(table->store, a.name, &drawn, PLI_F32);
+    TRY(tensor_allocate(&drawn, PLI_F32, 2, factor->shape));
+    float *values = drawn.data, bound = 1 / sqrtf((float)factor->shape[!embeds]);
+    int64_t key = key_for(seed, name), count = pli_tensor_count(&drawn);
+    if (embeds && !(role == WEIGHT_TOKENS && table->peft.head_shares_factors))
+        draw_normal(values, count, key, 1);
+    else
+        for (int64_t i = 0; i < count; i++)
+            values[i] = bound * (2 * unit((uint64_t)random_bits(key, i)) - 1);
+    pli_status status = pli_store_set(table->store, name, &drawn, PLI_F32);
     pli_tensor_free(&drawn);
     return status;
 }

@@ -7,7 +7,7 @@
 /* Fills every weight of the table. */
 pli_status initial_weights_fill(weight_table *table, settings_file *config_file, uint64_t seed);
 
-/* Stores both factors of a weight's adapter, whose rank is set. Their product is zero. */
-pli_status initial_weights_adapt(weight_table *table, const model_weight *weight, uint64_t seed);
+/* Stores a factor of a new adapter, drawn as peft draws it. */
+pli_status initial_weights_factor(weight_table *table, const adapter_tensor *factor, uint64_t seed);
 
 #endif

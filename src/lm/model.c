@@ -20,6 +20,13 @@ static pli_status check_dtype(const char *what, pli_dtype dtype) {
                 dtype_is_valid(dtype) ? pli_dtype_name(dtype) : "an unknown dtype");
 }
 
+pli_status model_check_formats(const pli_model_options *options) {
+    TRY(check_dtype("weights", options->weights));
+    TRY(check_dtype("kv", options->kv));
+    TRY(weight_formats_check(options->quantization));
+    return arithmetic_check(options->compute);
+}
+
 static pli_status read_config(pli_model *model, const model_files *files) {
     TRY(model_files_settings(files, folder_path(&model->memory, files->folder, MODEL_CONFIG),
                              &model->config_file));
@@ -124,10 +131,7 @@ static pli_status load(pli_model *model, const char *folder, const pli_model_opt
     TRY(options_read(&model->compile, sizeof model->compile, options.compile,
                      "pli_compile_options"));
     model->compile.size = sizeof model->compile;
-    TRY(check_dtype("weights", options.weights));
-    TRY(check_dtype("kv", options.kv));
-    TRY(weight_formats_check(options.quantization));
-    TRY(arithmetic_check(options.compute));
+    TRY(model_check_formats(&options));
     if (!folder) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_load: the folder is NULL");
     const model_files *files = &(model_files){folder, options.files, options.file_count};
     TRY(model_files_check(files));
@@ -181,20 +185,29 @@ void model_note_change(pli_model *model) {
     model->adapter_folder = (struct stat){0};
 }
 
+pli_status model_copy_tensor(pli_model *model, const char *from, const char *to, pli_dtype dtype) {
+    pli_store *store = model->weights.store;
+    pli_tensor tensor;
+    model_forget_program(model);
+    TRY(pli_store_get(store, from, &tensor));
+    pli_status status = pli_store_set(store, to, &tensor, dtype);
+    pli_tensor_free(&tensor);
+    return status;
+}
+
+pli_status model_widen_tensor(pli_model *model, const char *name) {
+    pli_tensor type;
+    pli_weight_info format = {.size = sizeof format};
+    TRY(pli_store_describe(model->weights.store, name, &type));
+    TRY(pli_store_get_weight_info(model->weights.store, name, &format));
+    if (type.dtype == PLI_F32 && !format.quantization) return PLI_OK;
+    return model_copy_tensor(model, name, name, PLI_F32);
+}
+
 pli_status model_widen(pli_model *model) {
-    weight_table *table = &model->weights;
-    for (int i = 0; i < table->weights.count; i++) {
-        const weight_spec *spec = &table->weights.items[i]->spec;
-        const char *name = spec->name;
-        pli_tensor tensor;
-        TRY(pli_store_describe(table->store, name, &tensor));
-        if (tensor.dtype == PLI_F32 && !weight_formats_of(table, spec).quantization) continue;
-        model_forget_program(model);
-        TRY(pli_store_get(table->store, name, &tensor));
-        pli_status status = pli_store_set(table->store, name, &tensor, PLI_F32);
-        pli_tensor_free(&tensor);
-        TRY(status);
-    }
+    const weight_table *table = &model->weights;
+    for (int i = 0; i < table->weights.count; i++)
+        TRY(model_widen_tensor(model, table->weights.items[i]->spec.name));
     model_note_change(model);
     return PLI_OK;
 }

@@ -44,6 +44,9 @@ struct pli_model {
     bool training; /* so a callback must not change which weights there are */
 };
 
+/* Refuses a dtype, a quantization or an arithmetic that no model can have. */
+pli_status model_check_formats(const pli_model_options *options);
+
 /* Refuses a model that is NULL, or in a call that has called back. */
 pli_status model_check_idle(const pli_model *model, const char *function);
 
@@ -52,6 +55,13 @@ void model_forget_program(pli_model *model);
 
 /* Before the weights are trained or merged with an adapter. */
 void model_note_change(pli_model *model);
+
+/* Copies one tensor of the store over another, decoded if it is quantised, and converted to `dtype`
+ * unless that is PLI_NO_DTYPE. */
+pli_status model_copy_tensor(pli_model *model, const char *from, const char *to, pli_dtype dtype);
+
+/* Makes one tensor of the store f32, decoding it if it is quantised. */
+pli_status model_widen_tensor(pli_model *model, const char *name);
 
 /* Makes every weight f32, decoding the quantised ones, so that they can be changed. */
 pli_status model_widen(pli_model *model);

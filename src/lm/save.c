@@ -36,8 +36,9 @@ static pli_status update_config(const pli_model *model, companions *files) {
     pli_dtype dtype = weight_table_dtype(&model->weights);
     const char *name = dtype == PLI_F32 ? "float32" : dtype == PLI_BF16 ? "bfloat16" : "float16";
     /* Version 4 of transformers reads the second key. */
-    json_t *changes = json_pack("{ss ss sb}", "dtype", name, "torch_dtype", name,
-                                "tie_word_embeddings", model->config.tied);
+    json_t *changes =
+        json_pack("{ss ss sb si}", "dtype", name, "torch_dtype", name, "tie_word_embeddings",
+                  model->config.tied, "vocab_size", model->config.vocabulary);
     json_object_del(config, CHECKPOINT_NAME_KEY);
     if (json_object_update_new(config, changes) == 0)
         return companions_put_json(files, MODEL_CONFIG, config);
@@ -87,26 +88,45 @@ static pli_status write_files(pli_model *model, const char *folder, const compan
 
 typedef struct {
     arena memory;
-    VEC(const char *) names;
+    VEC(const char *) names, stored; /* in the file, and in the store */
     VEC(pli_tensor) views;
 } tensor_list;
 
-static pli_status list_tensor(tensor_list *list, pli_store *store, const char *name) {
+static pli_status list_tensor(tensor_list *list, pli_store *store, const char *stored,
+                              const char *name) {
+    const char *copies[] = {arena_string(&list->memory, stored), arena_string(&list->memory, name)};
+    if (!copies[0] || !copies[1] || !VEC_PUSH(&list->memory, &list->stored, copies[0]) ||
+        !VEC_PUSH(&list->memory, &list->names, copies[1]))
+        return PLI_ERROR_MEMORY;
     pli_tensor view;
-    TRY(pli_store_view(store, name, &view));
-    const char *copy = arena_string(&list->memory, name);
-    bool added = copy && VEC_PUSH(&list->memory, &list->names, copy) &&
-                 VEC_PUSH(&list->memory, &list->views, view);
-    if (!added) pli_store_end_view(store, name);
-    return added ? PLI_OK : PLI_ERROR_MEMORY;
+    TRY(pli_store_view(store, stored, &view));
+    if (VEC_PUSH(&list->memory, &list->views, view)) return PLI_OK;
+    pli_store_end_view(store, stored);
+    return PLI_ERROR_MEMORY;
+}
+
+/* peft wants the head's tensors even where they are the embedding's. */
+static pli_status list_adapter(tensor_list *list, const weight_table *table) {
+    adapter_tensor tensor;
+    for (int place = 0; weight_table_next_adapter_tensor(table, &place, &tensor);) {
+        TRY(list_tensor(list, table->store, tensor.stored.text, tensor.key.text));
+        if (!tensor.shared || tensor.part == ADAPTER_COPY) continue;
+        int64_t *layout = ARENA_NEW(&list->memory, int64_t, 4);
+        if (!layout) return PLI_ERROR_MEMORY;
+        memcpy(layout, (int64_t[]){tensor.shape[0], tensor.shape[1], 1, tensor.shape[0]},
+               4 * sizeof *layout);
+        pli_tensor *transposed = &list->views.items[list->views.count - 1];
+        transposed->shape = layout;
+        transposed->strides = layout + 2;
+    }
+    return PLI_OK;
 }
 
 static pli_status list_tensors(tensor_list *list, const weight_table *table, bool adapter) {
+    if (adapter) return list_adapter(list, table);
     for (int i = 0; i < table->weights.count; i++) {
-        const model_weight *weight = table->weights.items[i];
-        if (!adapter) TRY(list_tensor(list, table->store, weight->spec.name));
-        for (int which = 0; which < LORA_FACTORS && weight->lora.rank; which++)
-            TRY(list_tensor(list, table->store, weight_lora_factor(table, weight, which).name));
+        const char *name = table->weights.items[i]->spec.name;
+        TRY(list_tensor(list, table->store, name, name));
     }
     return PLI_OK;
 }
@@ -122,7 +142,7 @@ static pli_status write_tensors(pli_model *model, const char *folder) {
     if (status == PLI_OK)
         status = pli_tensor_file_write(path, list.names.count, list.names.items, list.views.items);
     for (int i = 0; i < list.views.count; i++)
-        pli_store_end_view(table->store, list.names.items[i]);
+        pli_store_end_view(table->store, list.stored.items[i]);
     arena_free(&list.memory);
     if (status == PLI_OK) save_note_file(model, path);
     return status;

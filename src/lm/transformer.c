@@ -74,14 +74,23 @@ static pli_value *product(const transformer *net, pli_value *a, pli_value *b) {
     return net->arithmetic == PLI_COMPUTE_BF16 ? pli_matmul_bf16(a, b) : pli_matmul(a, b);
 }
 
+static bool find_lora(const transformer *net, const weight_spec *spec, lora_values *lora) {
+    return net->weights.declare_lora(net->weights.context, net->graph, spec, lora);
+}
+
+/* Adds to a layer's result y what its adapter makes of `narrow`, which has passed through a. */
+static pli_value *add_lora(const transformer *net, const lora_values *lora, pli_value *narrow,
+                           pli_value *y) {
+    return pli_add(y, product(net, pli_mul(narrow, pli_float(net->graph, lora->scale)), lora->b));
+}
+
 /* The result of a linear layer with its adapter, given its input x and its own result y. */
 static pli_value *adapt(const transformer *net, const weight_spec *spec, pli_value *x,
                         pli_value *y) {
     lora_values lora;
-    if (!y || !net->weights.declare_lora(net->weights.context, net->graph, spec, &lora)) return y;
+    if (!y || !find_lora(net, spec, &lora)) return y;
     x = drop(net, net->dropout.lora, place_of(spec->module), x);
-    pli_value *narrow = pli_mul(product(net, x, lora.a), pli_float(net->graph, lora.scale));
-    return pli_add(y, product(net, narrow, lora.b));
+    return add_lora(net, &lora, product(net, x, lora.a), y);
 }
 
 static pli_value *linear(const transformer *net, int layer, const char *module, pli_value *x,
@@ -202,26 +211,31 @@ static pli_value *mlp(const transformer *net, int layer, pli_value *x) {
     return linear(net, layer, modules->down, inner, config->width, config->mlp_bias);
 }
 
-static pli_value *look_up(const transformer *net, weight_spec rows, pli_value *indices) {
-    return pli_cast(pli_gather(declare(net, rows), 0, indices), PLI_F32);
+/* The row `padding` gets no gradient. It is -1 for none. */
+static pli_value *take_rows(pli_value *rows, pli_value *indices, int padding) {
+    pli_value *x = pli_cast(pli_gather(rows, 0, indices), PLI_F32);
+    if (!x || padding < 0) return x;
+    pli_value *is_padding = pli_eq(indices, pli_int(pli_graph_of(x), padding));
+    return pli_where(pli_unsqueeze(is_padding, 1), pli_stop_gradient(x), x);
 }
 
-static weight_spec token_table(const transformer *net) {
-    const model_config *config = net->config;
-    return table(net, config->family->modules->token_embedding, WEIGHT_TOKENS, config->vocabulary);
+static pli_value *look_up(const transformer *net, weight_spec rows, pli_value *indices,
+                          int padding) {
+    pli_value *x = take_rows(declare(net, rows), indices, padding);
+    lora_values lora;
+    if (!x || !find_lora(net, &rows, &lora)) return x;
+    return add_lora(net, &lora, take_rows(lora.a, indices, padding), x);
 }
 
 static pli_value *embed(const transformer *net, pli_value *ids, pli_value *positions) {
     const model_config *config = net->config;
-    pli_value *x = look_up(net, token_table(net), ids);
-    if (config->padding_id >= 0) {
-        pli_value *is_padding = pli_eq(ids, pli_int(net->graph, config->padding_id));
-        x = pli_where(pli_unsqueeze(is_padding, 1), pli_stop_gradient(x), x);
-    }
-    const char *learned = config->family->modules->position_embedding;
-    if (!learned) return x;
-    return pli_add(
-        x, look_up(net, table(net, learned, WEIGHT_POSITIONS, config->positions), positions));
+    const family_modules *modules = config->family->modules;
+    weight_spec tokens = table(net, modules->token_embedding, WEIGHT_TOKENS, config->vocabulary);
+    pli_value *x = look_up(net, tokens, ids, config->padding_id);
+    if (!modules->position_embedding) return x;
+    weight_spec places =
+        table(net, modules->position_embedding, WEIGHT_POSITIONS, config->positions);
+    return pli_add(x, look_up(net, places, positions, -1));
 }
 
 pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *positions,
@@ -248,17 +262,28 @@ static pli_value *final_norm(const transformer *net, pli_value *hidden) {
 
 static weight_spec head(const transformer *net) {
     const model_config *config = net->config;
-    if (config->tied) return token_table(net);
     return table(net, config->family->modules->head, WEIGHT_HEAD, config->vocabulary);
 }
 
 pli_value *transformer_logits(const transformer *net, pli_value *hidden) {
     weight_spec spec = head(net);
-    return multiply(net, final_norm(net, hidden), &spec, false);
+    pli_value *x = final_norm(net, hidden);
+    return adapt(net, &spec, x, multiply(net, x, &spec, false));
+}
+
+static pli_value *cross_entropy(const transformer *net, pli_value *logits, pli_value *targets) {
+    pli_value *zero = pli_int(net->graph, 0), *wanted = pli_unsqueeze(targets, 1);
+    pli_value *counts = pli_ge(wanted, zero);
+    pli_value *logs = pli_log_softmax(pli_where(counts, logits, zero), 1);
+    pli_value *chosen = pli_gather_along(logs, 1, pli_max(wanted, zero));
+    return pli_neg(pli_sum(pli_sum(pli_where(counts, chosen, zero), 1), 0));
 }
 
 pli_value *transformer_loss(const transformer *net, pli_value *hidden, pli_value *targets) {
     weight_spec spec = head(net);
+    /* The fused loss takes one matrix, and adding the factors to it would unpack the head. */
+    if (find_lora(net, &spec, &(lora_values){0}))
+        return cross_entropy(net, transformer_logits(net, hidden), targets);
     pli_value *x = final_norm(net, hidden), *weight = declare(net, spec);
     if (runs_in_bf16(net, &spec)) x = pli_cast(x, PLI_BF16), weight = pli_cast(weight, PLI_BF16);
     return pli_linear_cross_entropy(x, weight, NULL, targets, NULL);

@@ -11,7 +11,7 @@ enum { WEIGHT_NAME_BYTES = 96, NO_LAYER = -1 };
 typedef enum {
     WEIGHT_TOKENS, /* the embedding, which may be the head too */
     WEIGHT_POSITIONS,
-    WEIGHT_HEAD,
+    WEIGHT_HEAD,     /* asked for even if it is tied */
     WEIGHT_LINEAR,   /* in a block */
     WEIGHT_RESIDUAL, /* the same, where the result is added to the block's input */
     WEIGHT_VALUES,   /* the same, where the result is attention's values and nothing else */

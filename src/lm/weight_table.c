@@ -22,16 +22,24 @@ static model_weight *find(const weight_table *table, const weight_spec *spec) {
 
 /* ---- The list comes from a graph that is thrown away, so that the model is defined once ---- */
 
+static bool is_tied_head(const weight_table *table, const weight_spec *spec) {
+    return spec->role == WEIGHT_HEAD && table->config->tied;
+}
+
+static bool add_weight(weight_table *table, const weight_spec *spec) {
+    model_weight *weight = ARENA_NEW(&table->memory, model_weight, 1);
+    if (!weight) return false;
+    weight->spec = *spec;
+    return VEC_PUSH(&table->memory, &table->uses, weight) &&
+           (is_tied_head(table, spec) || VEC_PUSH(&table->memory, &table->weights, weight)) &&
+           map_put(&table->by_name, &table->memory, spec->name, strlen(spec->name), weight);
+}
+
 static pli_value *list_weight(void *context, pli_graph *graph, const weight_spec *spec) {
     weight_table *table = context;
-    if (!find(table, spec)) {
-        model_weight *weight = ARENA_NEW(&table->memory, model_weight, 1);
-        if (!weight || !VEC_PUSH(&table->memory, &table->weights, weight) ||
-            !map_put(&table->by_name, &table->memory, spec->name, strlen(spec->name), weight)) {
-            table->incomplete = true;
-            return pli_graph_fail(graph, "%s", pli_last_error());
-        }
-        weight->spec = *spec;
+    if (!find(table, spec) && !add_weight(table, spec)) {
+        table->incomplete = true;
+        return pli_graph_fail(graph, "%s", pli_last_error());
     }
     return state(graph, spec->name, PLI_F32, spec->rank, spec->shape);
 }
@@ -83,51 +91,116 @@ int64_t weight_table_parameters(const weight_table *table) {
 
 int64_t weight_table_adapter_parameters(const weight_table *table) {
     int64_t count = 0;
-    for (int i = 0; i < table->weights.count; i++) {
-        const model_weight *weight = table->weights.items[i];
-        count += weight->lora.rank * (weight->spec.shape[0] + weight->spec.shape[1]);
-    }
+    adapter_tensor tensor;
+    for (int place = 0; weight_table_next_adapter_tensor(table, &place, &tensor);)
+        if (!tensor.shared && (tensor.part != ADAPTER_COPY || tensor.weight->copy == COPY_TRAINED))
+            count += tensor.shape[0] * (tensor.rank == 2 ? tensor.shape[1] : 1);
     return count;
 }
 
-lora_factor weight_lora_factor(const weight_table *table, const model_weight *weight, int which) {
-    bool transposed = table->config->family->transposed_linear;
-    int64_t out = weight->spec.shape[transposed], in = weight->spec.shape[!transposed];
-    int64_t rank = weight->lora.rank;
-    lora_factor factor = {.shape = {which == LORA_A ? rank : out, which == LORA_A ? in : rank}};
-    snprintf(factor.name, sizeof factor.name, "base_model.model.%s.lora_%s.weight",
-             weight->spec.module, which == LORA_A ? "A" : "B");
-    return factor;
+/* ---- An adapter's tensors ---- */
+
+const model_weight *weight_table_main(const weight_table *table, const model_weight *weight) {
+    weight_spec spec;
+    snprintf(spec.name, sizeof spec.name, "%s.weight", weight->spec.module);
+    return find(table, &spec);
+}
+
+static tensor_name key_of(const weight_table *table, const model_weight *weight,
+                          adapter_part part) {
+    const weight_spec *spec = &weight->spec;
+    const char *inner = "", *end = spec->name + strlen(spec->module);
+    if (part == ADAPTER_COPY)
+        inner = weight_table_main(table, weight)->lora.rank ? ".base_layer" : "";
+    else if (spec->role == WEIGHT_TOKENS || spec->role == WEIGHT_POSITIONS)
+        end = part == LORA_A ? ".lora_embedding_A" : ".lora_embedding_B";
+    else
+        inner = part == LORA_A ? ".lora_A" : ".lora_B";
+    tensor_name key;
+    snprintf(key.text, sizeof key.text, "base_model.model.%s%s%.24s", spec->module, inner, end);
+    return key;
+}
+
+adapter_tensor weight_adapter_tensor(const weight_table *table, model_weight *weight,
+                                     adapter_part part) {
+    const weight_spec *spec = &weight->spec;
+    adapter_tensor tensor = {weight, part, key_of(table, weight, part), spec->rank,
+                             .shape = {spec->shape[0], spec->shape[1]}};
+    /* The adapter may have resized the vocabulary, while the spec stays that of the base. */
+    if (spec->role == WEIGHT_TOKENS || spec->role == WEIGHT_HEAD)
+        tensor.shape[0] = table->config->vocabulary;
+    if (part != ADAPTER_COPY) {
+        bool transposed = weight_is_transposed(table, weight);
+        int64_t out = tensor.shape[transposed], in = tensor.shape[!transposed];
+        tensor.shape[0] = part == LORA_A ? weight->lora.rank : out;
+        tensor.shape[1] = part == LORA_A ? in : weight->lora.rank;
+    }
+    const peft_settings *peft = &table->peft;
+    tensor.shared = spec->role == WEIGHT_HEAD &&
+                    (part == ADAPTER_COPY ? peft->head_shares_copy : peft->head_shares_factors);
+    adapter_part mirror = part == LORA_A ? LORA_B : part == LORA_B ? LORA_A : part;
+    tensor.stored =
+        tensor.shared ? key_of(table, weight_table_embedding(table), mirror) : tensor.key;
+    return tensor;
+}
+
+bool weight_table_next_adapter_tensor(const weight_table *table, int *place,
+                                      adapter_tensor *tensor) {
+    while (*place < table->uses.count * ADAPTER_PARTS) {
+        model_weight *weight = table->uses.items[*place / ADAPTER_PARTS];
+        adapter_part part = (adapter_part)((*place)++ % ADAPTER_PARTS);
+        if (part == ADAPTER_COPY ? weight->copy == COPY_NONE : weight->lora.rank == 0) continue;
+        *tensor = weight_adapter_tensor(table, weight, part);
+        return true;
+    }
+    return false;
+}
+
+const char *weight_base_name(const weight_table *table, const model_weight *weight) {
+    return (is_tied_head(table, &weight->spec) ? weight_table_embedding(table) : weight)->spec.name;
+}
+
+tensor_name weight_current_name(const weight_table *table, model_weight *weight) {
+    if (weight->copy) return weight_adapter_tensor(table, weight, ADAPTER_COPY).stored;
+    tensor_name name;
+    snprintf(name.text, sizeof name.text, "%s", weight_base_name(table, weight));
+    return name;
 }
 
 /* ---- In a graph ---- */
 
 static pli_value *declare_stored(void *context, pli_graph *graph, const weight_spec *spec) {
     const weight_table *table = context;
+    tensor_name name = weight_current_name(table, find(table, spec));
     pli_tensor type;
-    if (pli_store_describe(table->store, spec->name, &type) != PLI_OK)
+    if (pli_store_describe(table->store, name.text, &type) != PLI_OK)
         return pli_graph_fail(graph, "%s", pli_last_error());
-    return state(graph, spec->name, type.dtype, spec->rank, spec->shape);
+    return state(graph, name.text, type.dtype, spec->rank, spec->shape);
 }
 
 static bool is_quantized(void *context, const weight_spec *spec) {
     const weight_table *table = context;
     pli_weight_info info = {.size = sizeof info};
-    pli_store_get_weight_info(table->store, spec->name, &info);
+    pli_store_get_weight_info(table->store, weight_current_name(table, find(table, spec)).text,
+                              &info);
     return info.quantization != PLI_QUANTIZATION_NONE;
 }
 
-static pli_value *declare_factor(const weight_table *table, pli_graph *graph,
-                                 const model_weight *weight, int which) {
-    lora_factor factor = weight_lora_factor(table, weight, which);
-    return pli_transpose(state(graph, factor.name, PLI_F32, 2, factor.shape), 0, 1);
+/* The transpose of a factor, which is how it multiplies. */
+static pli_value *declare_factor(const weight_table *table, pli_graph *graph, model_weight *weight,
+                                 adapter_part part) {
+    adapter_tensor factor = weight_adapter_tensor(table, weight, part);
+    if (factor.shared)
+        return state(graph, factor.stored.text, PLI_F32, 2,
+                     (int64_t[]){factor.shape[1], factor.shape[0]});
+    return pli_transpose(state(graph, factor.stored.text, PLI_F32, 2, factor.shape), 0, 1);
 }
 
 static bool declare_lora(void *context, pli_graph *graph, const weight_spec *spec,
                          lora_values *lora) {
     const weight_table *table = context;
-    const model_weight *weight = find(table, spec);
-    if (!weight->lora.rank) return false;
+    model_weight *weight = find(table, spec);
+    if (!weight || !weight->lora.rank) return false;
     lora->a = declare_factor(table, graph, weight, LORA_A);
     lora->b = declare_factor(table, graph, weight, LORA_B);
     lora->scale = weight->lora.scale;

@@ -6,22 +6,36 @@
 #include "base/map.h"
 #include "lm/transformer.h"
 
-/* A linear layer's adapter adds `scale` times B [out, rank] times A [rank, in] to its weight. */
+/* LoRA adds `scale` times B [out, rank] times A [rank, in] to a weight. An embedding's inputs are
+ * its rows. */
 typedef struct {
     int rank; /* 0 for none */
     double alpha, scale;
 } lora_settings;
 
-/* How an adapter is trained. */
+/* An adapter may hold a whole copy of a weight, which is then used in its place. */
+typedef enum {
+    COPY_NONE,
+    COPY_FROZEN,  /* such as an embedding with rows for new tokens */
+    COPY_TRAINED, /* by peft's modules_to_save or bias */
+} weight_copy;
+
+/* What holds for a whole adapter. */
 typedef struct {
     double dropout;
-    bool freezes_b; /* as MiCA does */
-} peft_training;
+    bool rank_stabilized; /* the scales are alpha over the rank's root, not the rank */
+    bool freezes_b;       /* as MiCA does */
+    const char *bias;     /* peft's word for the biases that are trained, or NULL for none */
+    bool ensures_tying;   /* peft's ensure_weight_tying, as a loaded adapter has it */
+    /* A tied head may use the embedding's copy, and the transposes of its factors. */
+    bool head_shares_copy, head_shares_factors;
+} peft_settings;
 
 typedef struct model_weight {
     weight_spec spec;
     int64_t fingerprint; /* of a sample of its first values, which tells one model from another */
     lora_settings lora;
+    weight_copy copy;
 } model_weight;
 
 /* How the caller wants the weights held. With no dtype and no quantization, as they were saved. */
@@ -36,14 +50,14 @@ typedef struct {
     arena memory;
     const model_config *config;
     VEC(model_weight *) weights; /* the token embedding is first */
-    map by_name;
+    VEC(model_weight *) uses;    /* the same, and a tied head, which an adapter may treat apart */
+    map by_name;                 /* of the uses */
     pli_store *store;
     weight_request request;
-    double final_gain;    /* the largest of the final norm's; set it before filling, if known */
-    bool came_quantized;  /* some weight did, whatever it is now */
-    bool rank_stabilized; /* the adapter's scales are alpha over the rank's root, not the rank */
-    bool incomplete;      /* memory ran out while the weights were listed */
-    peft_training peft;
+    double final_gain;   /* the largest of the final norm's; set it before filling, if known */
+    bool came_quantized; /* some weight did, whatever it is now */
+    bool incomplete;     /* memory ran out while the weights were listed */
+    peft_settings peft;
 } weight_table;
 
 /* Lists the weights, which are yet to be filled. Free the table even after a failure. */
@@ -70,14 +84,51 @@ static inline bool weight_is_head(const weight_table *table, const model_weight 
     return weight->spec.role == (table->config->tied ? WEIGHT_TOKENS : WEIGHT_HEAD);
 }
 
-enum { LORA_A, LORA_B, LORA_FACTORS };
+static inline model_weight *weight_table_embedding(const weight_table *table) {
+    return table->uses.items[0];
+}
+
+static inline model_weight *weight_table_head(const weight_table *table) {
+    return table->uses.items[table->uses.count - 1];
+}
+
+/* The matrix or gain of the module that a weight belongs to. */
+const model_weight *weight_table_main(const weight_table *table, const model_weight *weight);
+
+/* Whether a matrix is held as [in, out]. */
+static inline bool weight_is_transposed(const weight_table *table, const model_weight *weight) {
+    return weight_is_adaptable(weight) ? table->config->family->transposed_linear
+                                       : weight->spec.role != WEIGHT_HEAD;
+}
+
+/* ---- An adapter's tensors ---- */
+
+typedef enum { LORA_A, LORA_B, ADAPTER_COPY, ADAPTER_PARTS } adapter_part;
 
 typedef struct {
-    char name[2 * WEIGHT_NAME_BYTES];
-    int64_t shape[2];
-} lora_factor;
+    char text[2 * WEIGHT_NAME_BYTES];
+} tensor_name;
 
-/* A or B of a weight's adapter. Both are f32. */
-lora_factor weight_lora_factor(const weight_table *table, const model_weight *weight, int which);
+typedef struct {
+    model_weight *weight;
+    adapter_part part;
+    tensor_name key; /* in peft's file, where it has this shape */
+    int rank;
+    int64_t shape[2];
+    tensor_name stored; /* the key, unless the tensor is `shared` */
+    bool shared;        /* it is the embedding's: the copy as it is, or a factor transposed */
+} adapter_tensor;
+
+/* Describes a part, whether or not the adapter has it. Factors are f32. */
+adapter_tensor weight_adapter_tensor(const weight_table *table, model_weight *weight,
+                                     adapter_part part);
+
+/* Gives each tensor that the adapter has in turn, from a `place` of 0. False after the last. */
+bool weight_table_next_adapter_tensor(const weight_table *table, int *place,
+                                      adapter_tensor *tensor);
+
+/* Where the store has a weight: with no regard to an adapter, and as graphs read it. */
+const char *weight_base_name(const weight_table *table, const model_weight *weight);
+tensor_name weight_current_name(const weight_table *table, model_weight *weight);
 
 #endif

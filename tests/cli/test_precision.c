@@ -11,7 +11,7 @@ TEST(wrong_usage_is_status_2) {
     assert_fails(PLIANT("convert", model, "--out=x", "--weights=Q4_K"), 2,
                  "f32|bf16|f16|int8|int4,");
     assert_fails(PLIANT("score", model, "--ids=1", "--compute=int8"), 2, "auto|f32|bf16");
-    assert_fails(PLIANT("convert", model, "--out", model), 1, "convert to a new or empty folder");
+    assert_fails(PLIANT("convert", model, "--out", model), 1, "give a new or empty folder");
 }
 
 static void assert_summary_says(const char *compute) {

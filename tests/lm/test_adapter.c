@@ -106,9 +106,14 @@ TEST(settings_are_implemented_or_refused_by_name) {
     static const char *const cases[][2] = {
         {"{\"peft_type\": \"IA3\"}", "peft_type is \"IA3\""},
         {"{\"use_dora\": true}", "use_dora is true"},
-        {"{\"bias\": \"all\"}", "bias is \"all\""},
+        {"{\"bias\": \"some\"}", "bias must be none, all or lora_only"},
         {"{\"lora_bias\": true}", "lora_bias"},
-        {"{\"modules_to_save\": [\"lm_head\"]}", "modules_to_save"},
+        {"{\"modules_to_save\": [\"lm_head\"]}",
+         "lacks the tensor base_model.model.lm_head.weight"},
+        {"{\"modules_to_save\": \"lm_head\"}", "modules_to_save must be a list"},
+        {"{\"task_type\": \"SEQ_CLS\"}", "task_type is \"SEQ_CLS\""},
+        {"{\"remark\": 1}", "remark is 1"},
+        {"{\"layers_to_transform\": [0, 1], \"layers_pattern\": \"h\"}", "selects no linear layer"},
         {"{\"layer_replication\": [[0, 1]]}", "layer_replication"},
         {"{\"target_parameters\": [\"w\"]}", "target_parameters"},
         {"{\"init_lora_weights\": \"pissa_niter_4\"}", "init_lora_weights"},
@@ -138,7 +143,7 @@ TEST(settings_are_implemented_or_refused_by_name) {
     assert_int_equal(pli_model_load_adapter(model, empty), PLI_ERROR_FORMAT);
     assert_error_has("peft_type is missing");
     const char *harmless =
-        "{\"use_dora\": false, \"loftq_config\": {}, \"lora_dropout\": 0.1, \"remark\": 1}";
+        "{\"use_dora\": false, \"loftq_config\": {}, \"lora_dropout\": 0.1, \"remark\": 0}";
     assert_ok(pli_model_load_adapter(model, write_adapter(source, harmless)));
     pli_model_free(model);
 }

@@ -1,7 +1,7 @@
 """Language models from Hugging Face folders and GGUF files: load, generate, score and train."""
 
 from ._generator import Generation, Generator, Sampling, Update
-from ._model import Model, TrainProgress, convert, load
+from ._model import Model, TrainProgress, convert, load, merge
 from ._text import Data, Tokenizer
 
 __all__ = [
@@ -15,4 +15,5 @@ __all__ = [
     "Update",
     "convert",
     "load",
+    "merge",
 ]

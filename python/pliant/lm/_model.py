@@ -137,6 +137,22 @@ def convert(
     check(lib.pli_convert(source, path_of(folder), options))
 
 
+def merge(
+    name: Path,
+    folder: Path,
+    *,
+    adapter: Path | None = None,
+    revision: str | None = None,
+    weights: Any = None,
+    threads: int | None = None,
+) -> None:
+    """Saves a whole model in a new or empty folder: the adapter `name` added to its model, or
+    `adapter` added to the model `name`. `weights` defaults to that model's dtype."""
+    options = sized("pli_model_options", **_weight_fields(weights), threads=threads)
+    added = ffi.NULL if adapter is None else path_of(adapter)
+    check(lib.pli_merge(resolve(name, revision), added, path_of(folder), options))
+
+
 class Model:
     """Weights, one compiled program, threads and a KV cache. Only `load` makes one."""
 
@@ -174,15 +190,21 @@ class Model:
         alpha: float | None = None,
         targets: Sequence[str] | None = None,
         dropout: float = 0.0,
+        modules_to_save: Sequence[str] | None = None,
+        ensure_weight_tying: bool = False,
         seed: int = 0,
     ) -> None:
-        """A new LoRA adapter, which `train` then trains. `targets` are ends of modules' names."""
-        names = _string(
-            targets if targets is None or isinstance(targets, str) else ",".join(targets)
+        """A new LoRA adapter, which `train` then trains. `targets` are ends of modules' names, as
+        are `modules_to_save`, of which it trains whole copies."""
+        names, saved = (
+            _string(each if each is None or isinstance(each, str) else ",".join(each))
+            for each in (targets, modules_to_save)
         )
         options = sized(
             "pli_adapter_options",
             targets=names,
+            modules_to_save=saved,
+            ensure_weight_tying=ensure_weight_tying,
             dropout=dropout,
             seed=seed,
             **positive(rank=rank, alpha=alpha),

@@ -13,11 +13,32 @@ pli_status adapter_check_vacant(const pli_model *model, const char *function);
 
 lora_settings adapter_settings(int rank, double alpha, bool rank_stabilized);
 
+/* Frees the adapter's tensors, and gives the model its own vocabulary again. */
+void adapter_remove(pli_model *model);
+
 /* Ends an attempt to add an adapter: keeps it if `status` is PLI_OK, and else removes what there is
  * of it. Returns `status`. */
 pli_status adapter_conclude(pli_model *model, pli_status status);
 
 /* Whether a module's name is `target`, or ends with a dot and `target`. */
 bool adapter_names_module(const char *target, size_t length, const char *module);
+
+/* The same for the module or any that holds it, as "mlp" holds "mlp.up_proj". */
+bool adapter_names_holder(const char *target, size_t length, const char *module);
+
+/* What ensure_weight_tying does to a tied embedding and head. If one has a trained copy they share
+ * it, and else if one has LoRA they share that. */
+void adapter_tie(weight_table *table);
+
+/* Gives a weight's copy the values that the base has. */
+pli_status adapter_copy_base(pli_model *model, const adapter_tensor *copy);
+
+/* Makes f32 the copies that training changes. */
+pli_status adapter_widen(pli_model *model);
+
+/* Merges the adapter into a model that is about to be saved, a weight at a time, so that the model
+ * is never all f32. Weights take the format of `wanted`: by default the model's dtype, or f32 if
+ * it is quantised. After a failure the model is only fit to be freed. */
+pli_status adapter_merge_as(pli_model *model, const pli_model_options *wanted);
 
 #endif

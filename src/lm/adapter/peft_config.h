@@ -4,7 +4,7 @@
 
 #include "lm/weight_table.h"
 
-/* Sets the rank and scale of each weight that the file targets, or refuses a setting by name. */
+/* Marks each weight that the file targets or trains whole, or refuses a setting by name. */
 pli_status peft_config_read(weight_table *table, settings_file *file);
 
 #endif

@@ -24,9 +24,14 @@ static pli_status add_parameters(pli_train_state *state, pli_model *model, bool 
     for (int i = 0; i < table->weights.count; i++) {
         const model_weight *weight = table->weights.items[i];
         TRY(add(state, weight->spec.name, role, weight->spec.rank == 2 ? MATRICES : VECTORS));
-        for (int which = 0; which < LORA_FACTORS && weight->lora.rank; which++)
-            TRY(add(state, weight_lora_factor(table, weight, which).name,
-                    freezes_b && which == LORA_B ? PLI_FROZEN : PLI_TRAINED, MATRICES));
+    }
+    adapter_tensor tensor;
+    for (int place = 0; weight_table_next_adapter_tensor(table, &place, &tensor);) {
+        bool is_frozen = tensor.part == ADAPTER_COPY ? tensor.weight->copy == COPY_FROZEN
+                                                     : tensor.part == LORA_B && freezes_b;
+        if (!tensor.shared)
+            TRY(add(state, tensor.stored.text, is_frozen ? PLI_FROZEN : PLI_TRAINED,
+                    tensor.rank == 2 ? MATRICES : VECTORS));
     }
     return PLI_OK;
 }
@@ -40,7 +45,7 @@ static pli_status set_hyperparameters(pli_train_state *state, const pli_train_op
 
 /* The model keeps the run's arithmetic, so that it generates and scores as it is trained. */
 static pli_status prepare_model(pli_model *model, pli_compute arithmetic) {
-    if (!adapter_is_present(model)) TRY(model_widen(model));
+    TRY(adapter_is_present(model) ? adapter_widen(model) : model_widen(model));
     if (arithmetic_of(model) != arithmetic) {
         model_forget_program(model);
         model->weights.request.compute = arithmetic;
