@@ -98,9 +98,11 @@ static int remove_entry(const char *path, const struct stat *about, int kind, st
 }
 
 static pli_status write_model(folder_draft *folder, pli_model *model) {
-    TRY(begin_draft(folder));
-    TRY(save_as_held(model, folder->draft));
-    return commit_draft(folder);
+    pli_status status = begin_draft(folder);
+    if (status == PLI_OK) status = save_as_held(model, folder->draft);
+    if (status == PLI_OK) status = commit_draft(folder);
+    if (*folder->holder) nftw(folder->holder, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
+    return status;
 }
 
 pli_status pli_convert(const char *source, const char *folder, const pli_model_options *options) {
@@ -109,13 +111,10 @@ pli_status pli_convert(const char *source, const char *folder, const pli_model_o
     TRY(choose_folder(&out, folder));
     if (folder_holds(source, ADAPTER_CONFIG))
         return FAIL(PLI_ERROR_UNSUPPORTED,
-                    "%s is an adapter, or has one; "
-                    "convert its model, or merge the two",
-                    source);
+                    "%s is an adapter, or has one; convert its model, or merge the two", source);
     pli_model *model = pli_model_load(source, options);
     if (!model) return pli_last_status();
     pli_status status = write_model(&out, model);
-    if (*out.holder) nftw(out.holder, remove_entry, 1, FTW_DEPTH | FTW_PHYS);
     pli_model_free(model);
     return status;
 }
@@ -145,7 +144,6 @@ pli_status pli_merge(const char *source, const char *adapter, const char *folder
     if (!model) return pli_last_status();
     pli_status status = merge(model, source, adapter, &wanted);
     if (status == PLI_OK) status = write_model(&out, model);
-    remove_draft(&out);
     pli_model_free(model);
     return status;
 }

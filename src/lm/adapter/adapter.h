@@ -5,7 +5,7 @@
 #include "lm/model.h"
 
 static inline bool adapter_is_present(const pli_model *model) {
-    return weight_table_adapter_parameters(&model->weights) > 0;
+    return weight_table_next_adapter_tensor(&model->weights, &(int){0}, &(adapter_tensor){0});
 }
 
 /* Refuses a model that is in use, or has an adapter already. */
