@@ -292,6 +292,10 @@ PLI_API pli_value *pli_cumsum(pli_value *x, int axis); /* keeps the axis */
 /* The i64 indices that sort x along an axis. Ties keep their order, and NaN is the greatest. */
 PLI_API pli_value *pli_argsort(pli_value *x, int axis, bool descending);
 
+/* The first k of those indices, with no sort of the rest. `k` is a size, at most that of the axis.
+ */
+PLI_API pli_value *pli_top_k(pli_value *x, int axis, pli_value *k, bool greatest);
+
 /* -- Shapes -- */
 
 /* One size may be the literal -1, for "what is left". */

@@ -4,8 +4,7 @@
 #include "base/error.h"
 #include "base/host.h"
 #include "base/memory.h"
-#include "compile/toolchain.h"
-#include "runtime/cuda/module.h"
+#include "compile/compilation.h"
 
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -30,17 +29,12 @@ void cache_count_lookups(int64_t *hits, int64_t *misses) {
 }
 
 /* Threads are no part of it, since no program depends on their number. */
-static pli_status make_key(cache_slot *place, const pli_graph *graph, const pli_program *like) {
-    char *graph_text = pli_graph_print(graph);
+static pli_status make_key(cache_slot *place, const compilation *c) {
+    char *graph_text = pli_graph_print(c->source);
     if (!graph_text) return pli_last_status();
     text_buffer key = {0};
-    text_printf(&key, "%s %s %s", PLI_VERSION, source_identity, like->isa->name);
-    if (like->device == &cuda_device) {
-        text_printf(&key, " cuda %d sm_%d %s\n", gpu.driver_version, gpu.architecture, gpu.name);
-    } else {
-        toolchain_print_flags(&key, like->isa->compiler_flags);
-        toolchain_print_identity(&key);
-    }
+    text_printf(&key, "%s %s %s", PLI_VERSION, source_identity, c->plan->isa->name);
+    c->target->print_identity(&key, c->plan->isa);
     text_add(&key, graph_text);
     pli_text_free(graph_text);
     pli_status status = key.failed ? mem_fail(key.length) : PLI_OK;
@@ -58,13 +52,12 @@ static pli_status tolerate(pli_status status) {
     return PLI_OK;
 }
 
-static pli_status load_entry(const cache_slot *place, const pli_program *like,
+static pli_status load_entry(const cache_slot *place, const compile_target *target,
                              pli_program **found) {
     text_buffer library = {0};
     pli_status status = PLI_OK;
     if (cache_folder_read(&place->folder, place->name, &library)) {
-        *found = (like->device == &cuda_device ? bundle_load : library_load)(
-            place->name, library.bytes, library.length);
+        *found = target->load(place->name, library.bytes, library.length);
         if (!*found && pli_last_status() == PLI_ERROR_MEMORY) status = PLI_ERROR_MEMORY;
     }
     if (library.failed) status = mem_fail(library.length);
@@ -74,22 +67,20 @@ static pli_status load_entry(const cache_slot *place, const pli_program *like,
     return status;
 }
 
-static pli_status look_up(cache_slot *place, const pli_graph *graph, const pli_program *like,
-                          pli_program **found) {
+static pli_status look_up(cache_slot *place, const compilation *c, pli_program **found) {
     TRY(cache_folder_find(&place->folder));
     if (place->folder.limit == 0) return PLI_OK;
     TRY(cache_folder_open(&place->folder, false));
-    TRY(make_key(place, graph, like));
-    if (place->folder.descriptor >= 0) TRY(load_entry(place, like, found));
+    TRY(make_key(place, c));
+    if (place->folder.descriptor >= 0) TRY(load_entry(place, c->target, found));
     (*(*found ? &hit_count : &miss_count))++;
     return PLI_OK;
 }
 
-pli_status cache_look_up(cache_slot *place, const pli_graph *graph, const pli_program *like,
-                         pli_program **found) {
+pli_status cache_look_up(cache_slot *place, const compilation *c, pli_program **found) {
     *found = NULL;
     place->name[0] = '\0';
-    pli_status status = look_up(place, graph, like, found);
+    pli_status status = look_up(place, c, found);
     cache_folder_close(&place->folder);
     return tolerate(status);
 }

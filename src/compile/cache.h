@@ -3,6 +3,7 @@
 #ifndef PLIANT_COMPILE_CACHE_H
 #define PLIANT_COMPILE_CACHE_H
 
+#include "compile/target.h"
 #include "runtime/library.h"
 
 #include <limits.h>
@@ -43,9 +44,8 @@ typedef struct {
     char name[CACHE_KEY_DIGITS + 1]; /* empty if the cache cannot be used */
 } cache_slot;
 
-/* Sets *found to the graph's program for the device and instruction set of `like`, or to NULL. */
-pli_status cache_look_up(cache_slot *place, const pli_graph *graph, const pli_program *like,
-                         pli_program **found);
+/* Sets *found to the program that this compile would build, or to NULL. */
+pli_status cache_look_up(cache_slot *place, const compilation *c, pli_program **found);
 pli_status cache_keep(cache_slot *place, const text_buffer *library);
 
 void cache_count_lookups(int64_t *hits, int64_t *misses);

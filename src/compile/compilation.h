@@ -3,9 +3,9 @@
 #ifndef PLIANT_COMPILE_COMPILATION_H
 #define PLIANT_COMPILE_COMPILATION_H
 
+#include "compile/target.h"
 #include "emit/emit.h"
 #include "passes/passes.h"
-#include "runtime/device.h"
 
 /* The program itself, or the body of one of its loops. */
 typedef struct {
@@ -14,8 +14,9 @@ typedef struct {
     formula_builder formulas;
 } unit;
 
-typedef struct {
+struct compilation {
     const pli_graph *source;
+    const compile_target *target;
     pli_compile_options options;
     arena memory;
     pli_graph *graph; /* our own copy */
@@ -25,9 +26,9 @@ typedef struct {
     pli_program *loaded; /* the same with its generated code, read back from `library` */
 
     bool stops_at_source;
-    uint64_t cuda_kernels;
+    uint64_t library_kernels; /* which of the target's hand-written kernels `code` includes */
     text_buffer code, library, kernel, scratch;
-} compilation;
+};
 
 /* compile.c: a compile that has not begun. `set` is NULL for the instruction set in use. With no
  * options it is for the CPU, whatever the default device. */
@@ -45,22 +46,14 @@ pli_status write_signature(compilation *c, unit *u);
 /* steps.c: the steps, with their nests on the interpreter. */
 void write_steps(compilation *c, unit *u);
 
-/* native.c: C for each distinct nest, and then the functions built from it. With no
- * compiler on the machine, the steps keep the interpreter. */
-pli_status write_code(compilation *c);
-pli_status build_code(compilation *c);
-
-/* Parts of build_code: the first adds the plan to `code`; the second does, and fills `library`. */
+/* native.c: the first adds the plan to the CPU's `code`; the second does that, and fills `library`.
+ */
 pli_status write_image(compilation *c);
 pli_status build_library(compilation *c);
 
 /* The number of the function whose text is in `kernel`. True if that text is new. */
 bool number_kernel(compilation *c, map *known, plan_nest *nest);
 void pass_parameters(compilation *c, unit *u, plan_nest *nest, const kernel_parameters *parameters);
-
-/* cuda.c: the same two passes for the GPU. `library` is then a bundle. */
-pli_status write_cuda_code(compilation *c);
-pli_status build_cuda_code(compilation *c);
 
 /* interpreter.c: a kernel_function whose context is a loop_nest. */
 void interpret_nest(const kernel_call *call);

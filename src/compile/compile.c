@@ -6,13 +6,11 @@
 #include "base/options.h"
 #include "compile/cache.h"
 #include "graph/evaluate.h"
-#include "runtime/cuda/driver.h"
 
-#include <stdlib.h>
-#include <string.h>
-
-static pli_status rebuild(compilation *c, pli_value *(*rewrite)(pli_value *)) {
-    c->graph = graph_rebuild(c->source, rewrite);
+static pli_status rebuild(compilation *c, node_rewrite rewrite) {
+    pli_graph *before = c->graph;
+    c->graph = graph_rebuild(before ? before : c->source, rewrite);
+    pli_graph_free(before);
     c->schedule = (schedule){.graph = c->graph, .memory = &c->memory};
     return c->graph ? PLI_OK : pli_last_status();
 }
@@ -25,13 +23,40 @@ static void add_unit(compilation *c, schedule *s, routine *code) {
              (unit){s, code, .formulas = {&code->formulas, &c->plan->memory, &c->memory, {0}}});
 }
 
-static pli_status expand(compilation *c) {
-    TRY(rebuild(c, expand_definition));
+typedef struct {
+    bool (*has_kernel)(kernel_id id); /* NULL for no kernel at all */
+    bool expanded;
+} expansion;
+
+static pli_value *expand_node(void *context, pli_value *node) {
+    expansion *e = context;
+    const op_def *def = node->op == OP_result ? def_of(node->args[0]) : NULL;
+    if (!def || !def->define) return node;
+    if (e->has_kernel && (node->args[0]->op == OP_exchange || e->has_kernel(def->kernel)))
+        return node;
+    e->expanded = true;
+    return expand_definition(node);
+}
+
+/* A definition may itself use an op that has no kernel, so this repeats until none is left. */
+static pli_status expand(compilation *c, bool (*has_kernel)(kernel_id id)) {
+    for (expansion e = {has_kernel, true}; e.expanded;) {
+        e.expanded = false;
+        TRY(rebuild(c, (node_rewrite){expand_node, &e}));
+    }
+    return PLI_OK;
+}
+
+static pli_status expand_all(compilation *c) {
+    TRY(expand(c, NULL));
     add_unit(c, &c->schedule, &c->plan->main);
     return PLI_OK;
 }
 
-static pli_status simplify(compilation *c) { return rebuild(c, simplify_node); }
+static pli_status simplify(compilation *c) {
+    if (c->target->has_kernel) TRY(expand(c, c->target->has_kernel));
+    return rebuild(c, (node_rewrite){simplify_node, NULL});
+}
 
 static pli_status fuse_all(compilation *c) {
     fuse(&c->schedule);
@@ -60,11 +85,14 @@ static pli_status call_evaluator(compilation *c) {
     return PLI_OK;
 }
 
+static pli_status emit(compilation *c) { return c->target->emit(c); }
+
+static pli_status build(compilation *c) { return c->target->build(c); }
+
 enum {
     NATIVE = 1 << PLI_BACKEND_NATIVE,
     REFERENCE = 1 << PLI_BACKEND_REFERENCE,
-    CUDA = 2 * REFERENCE,
-    FUSED = NATIVE | CUDA | 1 << PLI_BACKEND_INTERPRETER
+    FUSED = NATIVE | 1 << PLI_BACKEND_INTERPRETER
 };
 
 typedef enum { SHOWS_NOTHING, SHOWS_GRAPH, SHOWS_SCHEDULE, SHOWS_CODE } pass_product;
@@ -79,7 +107,7 @@ typedef struct {
 
 // clang-format off
 static const pass passes[] = {
-    {"expand",    REFERENCE,         SHOWS_GRAPH,    .run = expand},
+    {"expand",    REFERENCE,         SHOWS_GRAPH,    .run = expand_all},
     {"simplify",  FUSED,             SHOWS_GRAPH,    .run = simplify},
     {"fuse",      FUSED,             SHOWS_SCHEDULE, .run = fuse_all},
     {"loops",     FUSED,             SHOWS_SCHEDULE, .transform = reshape_loops},
@@ -89,10 +117,8 @@ static const pass passes[] = {
     {"signature", FUSED | REFERENCE, SHOWS_NOTHING,  .run = sign},
     {"evaluator", REFERENCE,         SHOWS_NOTHING,  .run = call_evaluator},
     {"plan",      FUSED,             SHOWS_SCHEDULE, .run = lay_out},
-    {"emit",      NATIVE,            SHOWS_CODE,     .run = write_code},
-    {"build",     NATIVE,            SHOWS_NOTHING,  .run = build_code},
-    {"emit",      CUDA,              SHOWS_CODE,     .run = write_cuda_code},
-    {"build",     CUDA,              SHOWS_NOTHING,  .run = build_cuda_code},
+    {"emit",      NATIVE,            SHOWS_CODE,     .run = emit},
+    {"build",     NATIVE,            SHOWS_NOTHING,  .run = build},
 };
 // clang-format on
 
@@ -109,10 +135,10 @@ static pli_status dump(compilation *c, const pass *done, double seconds) {
 
 static pli_status run_passes(void *begun) {
     compilation *c = begun;
-    int backend = c->options.device == PLI_DEVICE_CUDA ? CUDA : 1 << c->options.backend;
+    int backend = 1 << c->options.backend;
     for (const pass *next = passes; next < passes + COUNT_OF(passes); next++) {
         if (!(next->backends & backend)) continue;
-        if (next->run == build_code && c->stops_at_source) break;
+        if (next->run == build && c->stops_at_source) break;
         double start = clock_seconds();
         if (next->run) TRY(next->run(c));
         for (int i = 0; next->transform && i < c->units.count; i++)
@@ -158,30 +184,16 @@ void compilation_free(compilation *c) {
     mem_free(c);
 }
 
-static pli_status choose_device(pli_compile_options *options) {
-    const char *setting = getenv("PLIANT_DEVICE");
-    bool is_native = options->backend == PLI_BACKEND_NATIVE;
-    if (options->device == PLI_DEVICE_DEFAULT && is_native && setting && *setting) {
-        if (strcmp(setting, "cpu") != 0 && strcmp(setting, "cuda") != 0)
-            return FAIL(PLI_ERROR_ARGUMENT, "PLIANT_DEVICE is \"%s\", not cpu or cuda", setting);
-        if (strcmp(setting, "cuda") == 0) options->device = PLI_DEVICE_CUDA;
-    }
-    if ((unsigned)options->device > PLI_DEVICE_CUDA)
-        return FAIL(PLI_ERROR_ARGUMENT, "%d is not a device", (int)options->device);
-    if (options->device != PLI_DEVICE_CUDA) return PLI_OK;
-    return is_native ? cuda_open()
-                     : FAIL(PLI_ERROR_UNSUPPORTED, "the CUDA device has only the native backend");
-}
-
 static pli_status begin(compilation *c, const pli_compile_options *options, const isa *set) {
     TRY(graph_check_whole(c->source));
     TRY(options_read(&c->options, sizeof c->options, options, "pli_compile_options"));
     if ((unsigned)c->options.backend > PLI_BACKEND_REFERENCE)
         return FAIL(PLI_ERROR_ARGUMENT, "%d is not a backend", (int)c->options.backend);
-    if (options) TRY(choose_device(&c->options));
+    c->target = options ? target_choose(&c->options) : &cpu_target;
+    if (!c->target) return pli_last_status();
     c->plan = plan_new();
     if (!c->plan) return PLI_ERROR_MEMORY;
-    if (c->options.device == PLI_DEVICE_CUDA) c->plan->device = &cuda_device;
+    c->plan->device = c->target->runtime;
     c->plan->name = "pliant_program";
     c->plan->isa = set ? set : isa_select();
     return c->plan->isa ? PLI_OK : PLI_ERROR_UNSUPPORTED;
@@ -201,7 +213,7 @@ compilation *compilation_new(const pli_graph *graph, const pli_compile_options *
 static pli_status load_or_run(compilation *c) {
     if (c->options.backend != PLI_BACKEND_NATIVE || c->options.dump) return compilation_run(c);
     cache_slot place;
-    TRY(cache_look_up(&place, c->source, c->plan, &c->loaded));
+    TRY(cache_look_up(&place, c, &c->loaded));
     if (c->loaded) return PLI_OK;
     TRY(compilation_run(c));
     return c->loaded ? cache_keep(&place, &c->library) : PLI_OK;

@@ -32,15 +32,15 @@ static pli_status write_kernels(compilation *c, unit *u, map *known, bool *has_e
     return PLI_OK;
 }
 
-pli_status write_cuda_code(compilation *c) {
+static pli_status write_cuda_code(compilation *c) {
     map known = {0};
     bool *has_epilogue = ARENA_NEW(&c->memory, bool, c->plan->step_count + 1);
     for (int i = 0; i < c->units.count; i++)
-        c->cuda_kernels |= cuda_kernels_for(c->units.items[i].schedule);
-    emit_cuda_prelude(&c->code, c->cuda_kernels);
+        c->library_kernels |= cuda_kernels_for(c->units.items[i].schedule);
+    emit_cuda_prelude(&c->code, c->library_kernels);
     for (int i = 0; i < c->units.count; i++)
         TRY(write_kernels(c, &c->units.items[i], &known, has_epilogue));
-    emit_cuda_ending(&c->code, c->cuda_kernels, c->plan->kernel_count, has_epilogue);
+    emit_cuda_ending(&c->code, c->library_kernels, c->plan->kernel_count, has_epilogue);
     return c->code.failed ? mem_fail(c->code.length) : PLI_OK;
 }
 
@@ -94,17 +94,31 @@ static pli_status append_cubin(nvrtcProgram program, text_buffer *out) {
     return out->failed ? mem_fail(out->length) : PLI_OK;
 }
 
-pli_status build_cuda_code(compilation *c) {
+static pli_status build_cuda_code(compilation *c) {
     TRY(open_nvrtc());
     nvrtcProgram program = NULL;
     nvrtcResult result =
         nvrtc.nvrtcCreateProgram(&program, c->code.bytes, "kernels.cu", cuda_header_count,
                                  cuda_header_texts, cuda_header_names);
     if (result != NVRTC_SUCCESS) return refuse(NULL, result);
-    bundle_begin(&c->library, c->plan, c->cuda_kernels);
+    bundle_begin(&c->library, c->plan, c->library_kernels);
     pli_status status = append_cubin(program, &c->library);
     nvrtc.nvrtcDestroyProgram(&program);
     TRY(status);
     c->loaded = bundle_load("NVRTC's output", c->library.bytes, c->library.length);
     return c->loaded ? PLI_OK : pli_last_status();
 }
+
+static void print_identity(text_buffer *out, const isa *set) {
+    (void)set;
+    text_printf(out, " cuda %d sm_%d %s\n", gpu.driver_version, gpu.architecture, gpu.name);
+}
+
+const compile_target cuda_target = {.name = "cuda",
+                                    .runtime = &cuda_device,
+                                    .open = cuda_open,
+                                    .has_kernel = cuda_has_kernel,
+                                    .emit = write_cuda_code,
+                                    .build = build_cuda_code,
+                                    .print_identity = print_identity,
+                                    .load = bundle_load};

@@ -52,7 +52,7 @@ static bool may_read_quantized(const compilation *c) {
     return false;
 }
 
-pli_status write_code(compilation *c) {
+static pli_status write_code(compilation *c) {
     map known = {0};
     emit_prelude(&c->code, may_read_quantized(c));
     for (int i = 0; i < c->units.count; i++) TRY(write_kernels(c, &c->units.items[i], &known));
@@ -112,7 +112,8 @@ pli_status build_library(compilation *c) {
     return library_seal(product, c->library.bytes, c->library.length) ? refuse_product() : PLI_OK;
 }
 
-pli_status build_code(compilation *c) {
+/* With no compiler on the machine, the steps keep the interpreter. */
+static pli_status build_code(compilation *c) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
     if (c->plan->kernel_count == 0) return PLI_OK;
     pli_status status = build_library(c);
@@ -126,3 +127,15 @@ pli_status build_code(compilation *c) {
     c->loaded = library_load(product, c->library.bytes, c->library.length);
     return c->loaded ? PLI_OK : refuse_product();
 }
+
+static void print_identity(text_buffer *out, const isa *set) {
+    toolchain_print_flags(out, set->compiler_flags);
+    toolchain_print_identity(out);
+}
+
+const compile_target cpu_target = {.name = "cpu",
+                                   .runtime = &cpu_device,
+                                   .emit = write_code,
+                                   .build = build_code,
+                                   .print_identity = print_identity,
+                                   .load = library_load};

@@ -65,16 +65,14 @@ static plan_nest describe_nest(unit *u, const loop_nest *nest) {
 static int number_of(buffer *b) { return b ? home_of(b)->number : NO_BUFFER; }
 
 static void describe_kernel(unit *u, const task *t, plan_step *step) {
-    step->kernel.id = def_of(t->node)->kernel;
-    for (int i = 0; i < KERNEL_MAX_ATTRS; i++)
-        step->kernel.attrs[i] = i < t->node->attr_count ? slot_of(u, t->node->attrs[i])
-                                                        : formula_constant(&u->formulas, 0);
-    for (int i = 0; i < KERNEL_MAX_RESULTS; i++) step->kernel.results[i] = number_of(t->targets[i]);
-    step->kernel.scratch = number_of(t->targets[KERNEL_MAX_RESULTS]);
-    if (step->kernel.id != KERNEL_ATTENTION && step->kernel.id != KERNEL_ATTENTION_BACKWARD) return;
-    slot widest = formula_apply(&u->formulas, SYM_MAX, step->views[ATTENTION_KEYS].shape[3],
-                                step->views[ATTENTION_VALUES].shape[3]);
-    u->code->widest_head = formula_apply(&u->formulas, SYM_MAX, u->code->widest_head, widest);
+    const op_def *def = def_of(t->node);
+    step->kernel.id = def->kernel;
+    for (int i = 0; i < def->attr_count; i++) step->kernel.attrs[i] = slot_of(u, t->node->attrs[i]);
+    for (int i = 0; i < def->result_count; i++) step->kernel.results[i] = number_of(t->targets[i]);
+    step->kernel.scratch = number_of(t->targets[def->result_count]);
+    if (def->head_size)
+        u->code->widest_head = formula_apply(&u->formulas, SYM_MAX, u->code->widest_head,
+                                             slot_of(u, def->head_size(t->node)));
 }
 
 static slot bytes_of(unit *u, const sym *count, pli_dtype dtype) {

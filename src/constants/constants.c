@@ -139,14 +139,11 @@ static pli_value *rewrite_gather(const pli_constants *constants, pli_value *node
     return args[0] ? pli_cast(node_with_args(node, args), node->dtype) : node;
 }
 
-/* graph_rebuild passes no context to its rewrite. */
-static _Thread_local const pli_constants *rewriting;
-
-static pli_value *rewrite(pli_value *node) {
+static pli_value *rewrite(void *constants, pli_value *node) {
     switch (node->op) {
-    case OP_matmul: return rewrite_matmul(rewriting, node);
-    case OP_cross_entropy: return rewrite_loss(rewriting, node);
-    case OP_gather: return rewrite_gather(rewriting, node);
+    case OP_matmul: return rewrite_matmul(constants, node);
+    case OP_cross_entropy: return rewrite_loss(constants, node);
+    case OP_gather: return rewrite_gather(constants, node);
     default: return node;
     }
 }
@@ -243,9 +240,7 @@ static pli_status build(pli_constants *constants, const pli_graph *graph, int co
     const int *axes = constants->options.output_axes;
     for (int i = 0; i < count; i++)
         TRY(declare(constants, graph, names[i], axes ? axes[i] : ANY_AXIS));
-    rewriting = constants;
-    constants->graph = graph_rebuild(graph, rewrite);
-    rewriting = NULL;
+    constants->graph = graph_rebuild(graph, (node_rewrite){rewrite, constants});
     if (!constants->graph) return pli_last_status();
     arena scratch = {0};
     pli_status status = drop_unread_inputs(constants, &scratch);

@@ -33,11 +33,11 @@ static kernel_set kernels_for_matmul(const task *t) {
 }
 
 uint64_t cuda_kernels_for(const schedule *s) {
-    static const kernel_set of_ops[KERNEL_COUNT] = {[KERNEL_ATTENTION] = FORWARD,
-                                                    [KERNEL_ATTENTION_BACKWARD] = BACKWARD,
-                                                    [KERNEL_CROSS_ENTROPY] =
+    static const kernel_set of_ops[KERNEL_COUNT] = {[KERNEL_attention] = FORWARD,
+                                                    [KERNEL_attention_backward] = BACKWARD,
+                                                    [KERNEL_cross_entropy] =
                                                         MATRICES | CROSS_ENTROPY,
-                                                    [KERNEL_SORT] = SORT};
+                                                    [KERNEL_argsort] = SORT};
     kernel_set set = MEMORY;
     for (int i = 0; i < s->tasks.count; i++) {
         const task *t = s->tasks.items[i];

@@ -1,5 +1,5 @@
 /* Attention and its backward op: their rules, gradients and constructor. The operands are listed in
- * kernels/operands.h. */
+ * kernels/kernel_ops.h. */
 #include "graph/attention.h"
 
 #include "base/options.h"
@@ -139,17 +139,18 @@ static pli_value *attention_gradient(gradient_request *request) {
 
 enum { OPTIONAL_OPERANDS = (1U << ATTENTION_OPERANDS) - (1U << ATTENTION_MASK) };
 
-const op_def op_attention = {"attention",
-                             CLASS_KERNEL,
-                             ATTENTION_OPERANDS,
-                             ATTENTION_ATTRS,
-                             OPTIONAL_OPERANDS,
+static const sym *head_size(const pli_value *tuple) {
+    return sym_max(syms_of(tuple), tuple->args[ATTENTION_KEYS]->shape[3],
+                   tuple->args[ATTENTION_VALUES]->shape[3]);
+}
+
+const op_def op_attention = {KERNEL_OP_DEF(attention),
+                             .optional_args = OPTIONAL_OPERANDS,
                              .infer = infer_attention,
                              .gradient = attention_gradient,
-                             .result_count = ATTENTION_RESULTS,
                              .result_type = attention_result_type,
                              .define = define_attention,
-                             .kernel = KERNEL_ATTENTION};
+                             .head_size = head_size};
 
 /* ---- The backward op ---- */
 
@@ -196,17 +197,13 @@ static pli_value *attention_backward_gradient(gradient_request *request) {
                   : gradient_of_definition(request); /* the definition computes those again */
 }
 
-const op_def op_attention_backward = {"attention_backward",
-                                      CLASS_KERNEL,
-                                      ATTENTION_BACKWARD_OPERANDS,
-                                      ATTENTION_ATTRS,
-                                      OPTIONAL_OPERANDS,
+const op_def op_attention_backward = {KERNEL_OP_DEF(attention_backward),
+                                      .optional_args = OPTIONAL_OPERANDS,
                                       .infer = infer_attention_backward,
                                       .gradient = attention_backward_gradient,
-                                      .result_count = ATTENTION_GRADIENTS,
                                       .result_type = attention_backward_result_type,
                                       .define = define_attention_backward,
-                                      .kernel = KERNEL_ATTENTION_BACKWARD};
+                                      .head_size = head_size};
 
 /* ---- The constructor ---- */
 

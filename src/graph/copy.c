@@ -62,7 +62,7 @@ static pli_value **copies_of_args(copier *c, const pli_value *node) {
 }
 
 static pli_value *copy_node(copier *c, const pli_value *node) {
-    const sym *attrs[PLI_MAX_RANK];
+    const sym *attrs[NODE_MAX_ATTRS];
     for (int i = 0; i < node->attr_count; i++) attrs[i] = copy_sym(c, node->attrs[i]);
     pli_value *copy = pli_name(node_make((pli_value){.graph = c->target,
                                                      .op = node->op,
@@ -74,7 +74,7 @@ static pli_value *copy_node(copier *c, const pli_value *node) {
                                                      .attr_count = node->attr_count,
                                                      .attrs = attrs}),
                                node->name);
-    return copy && c->rewrite ? c->rewrite(copy) : copy;
+    return copy && c->rewrite.apply ? c->rewrite.apply(c->rewrite.context, copy) : copy;
 }
 
 static bool is_needed(const copier *c, const pli_value *node) {

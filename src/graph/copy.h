@@ -16,7 +16,7 @@ typedef struct {
     /* Loops share their bodies with their copies, unless they are replayed: built again, without
      * what nothing reads. */
     bool replays_loops;
-    pli_value *(*rewrite)(pli_value *node); /* NULL, or what should stand for each copy */
+    node_rewrite rewrite; /* optional: gives what should stand for each copy */
 } copier;
 
 copier copier_new(const pli_graph *source, pli_graph *target, arena *memory);

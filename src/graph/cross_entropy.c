@@ -1,5 +1,5 @@
 /* An output projection fused with its cross-entropy. The operands and results are listed in
- * kernels/operands.h; the gradients are results of the op itself. */
+ * kernels/kernel_ops.h; the gradients are results of the op itself. */
 #include "graph/graph.h"
 
 static bool infer_cross_entropy(pli_value *node) {
@@ -89,17 +89,14 @@ static pli_value *cross_entropy_gradient(gradient_request *request) {
     return gradient_of_definition(request);
 }
 
-const op_def op_cross_entropy = {"cross_entropy",
-                                 CLASS_KERNEL,
-                                 CROSS_ENTROPY_OPERANDS,
+const op_def op_cross_entropy = {KERNEL_OP_DEF(cross_entropy),
                                  .optional_args = 1U << CROSS_ENTROPY_BIAS,
                                  .infer = infer_cross_entropy,
                                  .gradient = cross_entropy_gradient,
-                                 .result_count = CROSS_ENTROPY_RESULTS,
                                  .result_type = cross_entropy_result_type,
                                  .define = define_cross_entropy,
-                                 .kernel = KERNEL_CROSS_ENTROPY,
-                                 .scratch = cross_entropy_scratch};
+                                 .scratch = cross_entropy_scratch,
+                                 .weight_args = 1U << CROSS_ENTROPY_WEIGHT};
 
 pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *bias,
                                     pli_value *targets, pli_value *token_weights) {

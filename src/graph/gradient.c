@@ -178,12 +178,15 @@ static void propagate(differentiator *d, pli_value *node) {
         request.result = (int)node->attrs[0]->constant;
         if (request.node->body) hold_for_loop(d, node, request.cotangent);
     }
-    for (; def_of(request.node)->gradient && request.operand < request.node->arg_count;
-         request.operand++) {
+    const op_def *def = def_of(request.node);
+    pli_value *(*rule)(gradient_request *) = def->gradient ? def->gradient
+                                             : def->define ? gradient_of_definition
+                                                           : NULL;
+    for (; rule && request.operand < request.node->arg_count; request.operand++) {
         pli_value *operand = request.node->args[request.operand];
         if (!note_of(d, operand)->is_active) continue;
         request.sum = note_of(d, operand)->cotangent;
-        pli_value *term = def_of(request.node)->gradient(&request);
+        pli_value *term = rule(&request);
         add_cotangent(d, operand, term, request.sum);
     }
 }
@@ -272,7 +275,7 @@ pli_status pli_gradients(pli_value *loss, int count, pli_value *const *values,
     return pli_vjp(1, &loss, &one, count, values, gradients);
 }
 
-pli_value *gradient_of_definition(const gradient_request *request) {
+pli_value *gradient_of_definition(gradient_request *request) {
     const pli_value *tuple = request->node;
     pli_value *args[KERNEL_MAX_OPERANDS], *gradient = NULL;
     for (int i = 0; i < tuple->arg_count; i++) args[i] = tuple->args[i];

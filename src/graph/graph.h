@@ -256,11 +256,11 @@ pli_value *barrier_of(pli_value *x, pli_value *after); /* always a new node */
 pli_value *result_of(pli_value *tuple, int which);
 int result_count_of(const pli_value *node);
 
-/* A rewrite for graph_rebuild: a tuple's result becomes its definition. */
+/* The definition of a tuple's result, in other ops. Any other node is returned as it is. */
 pli_value *expand_definition(pli_value *node);
 
 /* The default gradient of a tuple's result. */
-pli_value *gradient_of_definition(const gradient_request *request);
+pli_value *gradient_of_definition(gradient_request *request);
 
 /* Reads "f32[n,4]" into the dtype, rank and shape of `type`. */
 pli_status parse_type(sym_pool *syms, const char **cursor, bool declare, pli_value *type);
@@ -269,6 +269,11 @@ pli_status parse_type(sym_pool *syms, const char **cursor, bool declare, pli_val
 
 /* A copy of what the graph needs. `rewrite`, if given, sees each copied node and returns what
  * should stand for it. NULL, with the thread's error set, on failure. */
-pli_graph *graph_rebuild(const pli_graph *graph, pli_value *(*rewrite)(pli_value *node));
+typedef struct {
+    pli_value *(*apply)(void *context, pli_value *node);
+    void *context;
+} node_rewrite;
+
+pli_graph *graph_rebuild(const pli_graph *graph, node_rewrite rewrite);
 
 #endif

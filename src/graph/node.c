@@ -23,7 +23,7 @@ static bool check_counts(const pli_value *draft) {
                                      : draft->attr_count != def->attr_count)
         return graph_reject(graph, "%s cannot take %d attributes", def->name, draft->attr_count);
     for (int i = 0; i < draft->arg_count; i++) {
-        bool optional = i < 32 && (def->optional_args >> i & 1);
+        bool optional = i < 64 && (def->optional_args >> i & 1);
         if ((draft->args[i] || !optional) && why_unusable(graph, draft->args[i]))
             return graph_reject(graph, "operand %d of %s %s", i + 1, def->name,
                                 draft->args[i] ? why_unusable(graph, draft->args[i])

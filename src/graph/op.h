@@ -3,7 +3,7 @@
 #define PLIANT_GRAPH_OP_H
 
 #include "base/tensor.h"
-#include "kernels/operands.h"
+#include "kernels/kernel_ops.h"
 #include "sym/sym.h"
 
 typedef enum {
@@ -37,6 +37,8 @@ typedef enum {
 
 enum { ANY_COUNT = -1 };
 
+enum { NODE_MAX_ATTRS = KERNEL_MAX_ATTRS > PLI_MAX_RANK ? KERNEL_MAX_ATTRS : PLI_MAX_RANK };
+
 /* One op on concrete row-major tensors, for the reference evaluator. */
 typedef struct {
     const pli_value *node;
@@ -57,7 +59,7 @@ typedef struct {
     const char *name;
     op_class kind;
     int arity, attr_count;
-    uint32_t optional_args; /* bit i: operand i may be NULL */
+    uint64_t optional_args; /* bit i: operand i may be NULL */
 
     /* Checks the operands and attributes, adds the requirements that they bring, and fills in the
      * type. False after graph_reject. Untrusted text reaches this, so it assumes nothing. */
@@ -67,7 +69,8 @@ typedef struct {
     scalar (*element)(const op_call *call, const int64_t *index);
     void (*evaluate)(const op_call *call);
 
-    /* NULL, here or as the answer, means zero. */
+    /* An answer of NULL means zero. With no rule the gradient is that of the definition, or zero.
+     */
     pli_value *(*gradient)(gradient_request *request);
 
     /* For tuples. Each result has a definition in other ops, which is its reference, and its
@@ -75,8 +78,12 @@ typedef struct {
     int result_count; /* see result_count_of */
     bool (*result_type)(const pli_value *tuple, int which, pli_value *result);
     pli_value *(*define)(pli_value *tuple, int which);
+
+    /* For the ops in kernels/kernel_ops.h. All but the first are optional. */
     kernel_id kernel;
-    const sym *(*scratch)(const pli_value *tuple); /* elements of its dtype; NULL for none */
+    const sym *(*scratch)(const pli_value *tuple);   /* in elements of the tuple's dtype */
+    const sym *(*head_size)(const pli_value *tuple); /* which sizes each thread's workspace */
+    uint64_t weight_args; /* bit i: operand i is a weight [outputs, depth] that may lie in panels */
 
     /* For views: which element of the operand stands at `index`. */
     void (*source_index)(const pli_value *node, const sym *const *index, const sym **source);
@@ -96,6 +103,15 @@ typedef struct {
 #define REDUCTION(name, ...) extern const op_def op_##name;
 #define OP(name) extern const op_def op_##name;
 #include "graph/ops.def"
+
+/* Begins the op_def of an op in kernels/kernel_ops.h with what that list says of it. */
+#define KERNEL_OP_DEF(op)                                                                          \
+    .name = #op, .kind = CLASS_KERNEL, .arity = op##_operand_count, .attr_count = op##_attr_count, \
+    .result_count = op##_result_count, .kernel = KERNEL_##op
+
+#define KERNEL_COUNTS(op, operands, attrs, results) \
+    op##_operand_count = (operands), op##_attr_count = (attrs), op##_result_count = (results),
+enum { KERNEL_OPS(KERNEL_COUNTS) };
 
 extern const op_def *const op_table[OP_COUNT];
 

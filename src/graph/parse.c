@@ -205,7 +205,8 @@ static pli_status read_operands(parser *p, pli_value *draft, const sym **attrs) 
     if (draft->op == OP_literal) return read_real(p, &draft->literal);
     if (def_of(draft)->kind == CLASS_STORED) return PLI_OK;
     for (bool more = args.count ? take(p, ";") : !sees(p, ")"); more; more = take(p, ",")) {
-        if (draft->attr_count == PLI_MAX_RANK) return FAIL(PLI_ERROR_FORMAT, "too many attributes");
+        if (draft->attr_count == NODE_MAX_ATTRS)
+            return FAIL(PLI_ERROR_FORMAT, "too many attributes");
         TRY(read_sym(p, &attrs[draft->attr_count++]));
     }
     return PLI_OK;
@@ -221,7 +222,7 @@ static bool has_type(const pli_value *node, const pli_value *type) {
 
 static pli_status read_node(parser *p) {
     const char *label, *name = NULL;
-    const sym *attrs[PLI_MAX_RANK];
+    const sym *attrs[NODE_MAX_ATTRS];
     pli_value draft = {.graph = p->graph, .attrs = attrs}, type = {0};
     TRY(read_word(p, &label));
     TRY(need(p, "="));

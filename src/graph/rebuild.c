@@ -8,7 +8,7 @@
 typedef struct {
     const pli_graph *source;
     pli_graph *copy;
-    pli_value *(*rewrite)(pli_value *node);
+    node_rewrite rewrite;
     const int64_t *const *fixed; /* by symbol: its value from now on, or NULL */
 } rebuild_request;
 
@@ -53,7 +53,7 @@ static void copy_graph(void *context, arena *memory) {
     }
 }
 
-static pli_graph *rebuild(const pli_graph *graph, pli_value *(*rewrite)(pli_value *node),
+static pli_graph *rebuild(const pli_graph *graph, node_rewrite rewrite,
                           const int64_t *const *fixed) {
     pli_graph *copy = graph_check_whole(graph) == PLI_OK ? pli_graph_new() : NULL;
     if (!copy) return NULL;
@@ -64,7 +64,7 @@ static pli_graph *rebuild(const pli_graph *graph, pli_value *(*rewrite)(pli_valu
     return NULL;
 }
 
-pli_graph *graph_rebuild(const pli_graph *graph, pli_value *(*rewrite)(pli_value *node)) {
+pli_graph *graph_rebuild(const pli_graph *graph, node_rewrite rewrite) {
     return rebuild(graph, rewrite, NULL);
 }
 
@@ -94,7 +94,7 @@ pli_graph *pli_graph_specialize(const pli_graph *graph, int count, pli_value *co
         status == PLI_OK ? mem_zeroed((size_t)graph->syms.symbols.count, sizeof(int64_t *)) : NULL;
     for (int i = 0; fixed && status == PLI_OK && i < count; i++)
         status = fix_symbol(graph, sizes[i], &values[i], fixed);
-    pli_graph *copy = fixed && status == PLI_OK ? rebuild(graph, NULL, fixed) : NULL;
+    pli_graph *copy = fixed && status == PLI_OK ? rebuild(graph, (node_rewrite){0}, fixed) : NULL;
     mem_free(fixed);
     return copy;
 }

@@ -84,7 +84,7 @@ void replay_loop(copier *outer, const pli_value *loop, pli_value *const *operand
         g, (block_header){BLOCK_LOOP, bound, operands[LOOP_COUNT],
                           sym_is(loop->attrs[LOOP_REVERSED], 1),
                           flags == NO_FLAGS ? NULL : variables[final_result(body, flags)],
-                          .absorbs_views = outer->rewrite != NULL});
+                          .absorbs_views = outer->rewrite.apply != NULL});
     if (!index) return;
 
     copier c = body_copier(body, operands, index, g, outer->memory);

@@ -135,8 +135,10 @@ static value_range range_of(const pli_value *x, int depth) {
         if (!range.min || !range.max || range.min->min <= 0) return (value_range){0};
         return (value_range){sym_constant(syms, 0), sym_plus(syms, range.max, -1), false};
     case OP_result:
-        if (x->args[0]->op != OP_argsort) return range;
-        return (value_range){sym_constant(syms, 0), sym_plus(syms, x->shape[1], -1), true};
+        if (x->args[0]->op != OP_argsort && x->args[0]->op != OP_top_k) return range;
+        return (value_range){sym_constant(syms, 0),
+                             sym_plus(syms, x->args[0]->args[0]->shape[1], -1),
+                             x->args[0]->op == OP_argsort};
     case OP_amin:
     case OP_amax:
         if (x->args[0]->shape[x->attrs[0]->constant]->min > 0)

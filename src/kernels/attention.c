@@ -4,6 +4,7 @@
  * Keys are cut into tiles at fixed positions. Each tile has its own softmax, and tiles are merged
  * in order, so a query's bits depend neither on its block nor on which thread took which tile. */
 #include "kernels/attention_job.h"
+#include "kernels/work.h"
 
 #include <math.h>
 #include <string.h>
@@ -290,7 +291,7 @@ static bool plan_tasks(attention_job *job) {
     return units * tiles * job->most_queries * job->value_size >= TASK_MULTIPLY_ADDS;
 }
 
-void attention_run(const cpu_context *cpu, const kernel_problem *problem) {
+static void attention_run(const cpu_context *cpu, const kernel_problem *problem) {
     const strided *q = &problem->operands[ATTENTION_QUERIES],
                   *v = &problem->operands[ATTENTION_VALUES];
     if (q->shape[0] == 0 || q->shape[1] == 0 || q->shape[2] == 0) return;
@@ -313,3 +314,5 @@ void attention_run(const cpu_context *cpu, const kernel_problem *problem) {
     else
         for (int64_t unit = 0; unit < unit_count(&job); unit++) block_task(&job, unit, 0);
 }
+
+const cpu_kernel attention_on_cpu = {attention_run, attention_describe};

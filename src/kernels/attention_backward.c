@@ -2,6 +2,7 @@
  * log sums, so the score matrix never exists. A task owns one kv head of one row, and so adds to
  * its gradients in a fixed order. */
 #include "kernels/attention_backward.h"
+#include "kernels/work.h"
 
 #include "base/memory.h"
 #include "base/tensor.h"
@@ -219,9 +220,11 @@ static void clear_task(void *context, int64_t task, int thread) {
     }
 }
 
-void attention_backward_run(const cpu_context *cpu, const kernel_problem *problem) {
+static void attention_backward_run(const cpu_context *cpu, const kernel_problem *problem) {
     backward_job job = {cpu, problem};
     pool_run(cpu->pool, pool_threads(cpu->pool), clear_task, &job);
     pool_run(cpu->pool, attention_row_count(problem) * problem->operands[ATTENTION_KEYS].shape[2],
              head_task, &job);
 }
+
+const cpu_kernel attention_backward_on_cpu = {attention_backward_run, attention_backward_describe};

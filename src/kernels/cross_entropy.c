@@ -2,6 +2,7 @@
  * loss is a sum, so its gradients need nothing from the backward pass but a factor: they are
  * computed here, while a chunk's logits exist, and no product is done twice. */
 #include "kernels/kernels.h"
+#include "kernels/work.h"
 
 #include <math.h>
 #include <string.h>
@@ -90,7 +91,7 @@ static void run_chunk(const cpu_context *cpu, chunk *c) {
         pool_run(cpu->pool, ceil_div(c->classes, BIAS_TASK_CLASSES), bias_task, c);
 }
 
-void cross_entropy_run(const cpu_context *cpu, const kernel_problem *problem) {
+static void cross_entropy_run(const cpu_context *cpu, const kernel_problem *problem) {
     float *const *results = problem->results;
     const strided *weight = &problem->operands[CROSS_ENTROPY_WEIGHT];
     int64_t tokens = problem->operands[CROSS_ENTROPY_INPUT].shape[0];
@@ -121,3 +122,13 @@ void cross_entropy_run(const cpu_context *cpu, const kernel_problem *problem) {
     }
     if (results[CROSS_ENTROPY_TOTAL]) *results[CROSS_ENTROPY_TOTAL] = (float)total;
 }
+
+static void cross_entropy_describe(kernel_work *work, const kernel_problem *problem) {
+    const strided right = strided_transpose(&problem->operands[CROSS_ENTROPY_WEIGHT]);
+    matmul_describe(work, &problem->operands[CROSS_ENTROPY_INPUT], &right, 1);
+    work->kind = "cross-entropy";
+    work->flops *= 1 + (problem->results[CROSS_ENTROPY_INPUT_GRADIENT] != NULL) +
+                   (problem->results[CROSS_ENTROPY_WEIGHT_GRADIENT] != NULL);
+}
+
+const cpu_kernel cross_entropy_on_cpu = {cross_entropy_run, cross_entropy_describe};

@@ -5,7 +5,7 @@
 #include "base/pool.h"
 #include "base/scalar.h"
 #include "kernels/isa.h"
-#include "kernels/operands.h"
+#include "kernels/kernel_ops.h"
 #include "kernels/quantized.h"
 
 /* An operand. Absent if `data` is NULL. */
@@ -98,7 +98,7 @@ void matmul_run(const cpu_context *cpu, const matmul_problem *problems, int coun
 void matmul_into(const cpu_context *cpu, matmul_problem problem, float *result, int64_t stride,
                  bool add);
 
-/* ---- Kernels that are whole ops. Their operands are described in kernels/operands.h. ---- */
+/* ---- Kernels that are whole ops. Their operands are described in kernels/kernel_ops.h. ---- */
 
 typedef struct {
     strided operands[KERNEL_MAX_OPERANDS];
@@ -111,10 +111,18 @@ static inline const strided *optional_operand(const kernel_problem *problem, int
     return problem->operands[which].data ? &problem->operands[which] : NULL;
 }
 
-void attention_run(const cpu_context *cpu, const kernel_problem *problem);
-void attention_backward_run(const cpu_context *cpu, const kernel_problem *problem);
-void cross_entropy_run(const cpu_context *cpu, const kernel_problem *problem);
-void sort_run(const cpu_context *cpu, const kernel_problem *problem);
+typedef struct kernel_work kernel_work;
+
+typedef struct {
+    void (*run)(const cpu_context *cpu, const kernel_problem *problem);
+    /* Optional. It improves on what kernel_describe has filled in: see kernels/work.h. */
+    void (*describe)(kernel_work *work, const kernel_problem *problem);
+} cpu_kernel;
+
+#define DECLARE_CPU_KERNEL(name, ...) extern const cpu_kernel name##_on_cpu;
+KERNEL_OPS(DECLARE_CPU_KERNEL)
+
+extern const cpu_kernel *const cpu_kernels[KERNEL_COUNT];
 
 int64_t attention_workspace_floats(int64_t head_size);
 int64_t attention_backward_workspace_floats(int64_t head_size);

@@ -1,9 +1,7 @@
 /* A stable argsort of each row. Entries become unsigned keys that order as they do: short rows are
  * then sorted by insertion, and long ones a byte at a time. */
-#include "base/tensor.h"
-#include "kernels/kernels.h"
+#include "kernels/sort_key.h"
 
-#include <math.h>
 #include <string.h>
 
 enum { SHORT_ROW = 48, BUCKETS = 256, TASK_ENTRIES = 4096 };
@@ -17,18 +15,6 @@ typedef struct {
     const kernel_problem *problem;
     int64_t rows, length, task_rows;
 } sort_job;
-
-static uint64_t ordered_bits(uint64_t bits, uint64_t sign) {
-    return bits ^ (bits & sign ? sign | (sign - 1) : sign);
-}
-
-/* Adding zero makes -0 and +0 one key. A narrow float fills only the low bytes. */
-static uint64_t key_of(scalar x, pli_dtype dtype) {
-    if (!dtype_is_real(dtype)) return (uint64_t)x.integer ^ (uint64_t)1 << 63;
-    if (dtype == PLI_F64)
-        return isnan(x.real) ? UINT64_MAX : ordered_bits(f64_bits(x.real + 0.0), (uint64_t)1 << 63);
-    return isnan(x.real) ? UINT32_MAX : ordered_bits(f32_bits((float)x.real + 0.0F), 1U << 31);
-}
 
 static void insertion_sort(entries e, int64_t length) {
     for (int64_t i = 1; i < length; i++) {
@@ -61,8 +47,7 @@ static void sort_row(const sort_job *job, int64_t row) {
     entries own = {scratch, result}, spare = {scratch + length, (int64_t *)scratch + 2 * length};
     uint64_t flip = job->problem->attrs[SORT_DESCENDING] ? UINT64_MAX : 0, varying = 0;
     for (int64_t i = 0; i < length; i++) {
-        scalar entry = scalar_load(x->data, x->dtype, row * x->strides[0] + i * x->strides[1]);
-        own.keys[i] = key_of(entry, x->dtype) ^ flip;
+        own.keys[i] = sort_key(x, row, i) ^ flip;
         own.order[i] = i;
         varying |= own.keys[i] ^ own.keys[0];
     }
@@ -85,9 +70,11 @@ static void sort_task(void *context, int64_t task, int thread) {
         sort_row(job, row);
 }
 
-void sort_run(const cpu_context *cpu, const kernel_problem *problem) {
+static void sort_run(const cpu_context *cpu, const kernel_problem *problem) {
     sort_job job = {problem, problem->operands[0].shape[0], problem->operands[0].shape[1], 0};
     if (job.length == 0) return;
     job.task_rows = ceil_div(TASK_ENTRIES, job.length);
     pool_run(cpu->pool, ceil_div(job.rows, job.task_rows), sort_task, &job);
 }
+
+const cpu_kernel argsort_on_cpu = {.run = sort_run};

@@ -186,19 +186,18 @@ static void lower_result(fuser *f, const pli_value *node) {
 void lower_tuple(fuser *f, const pli_value *tuple) {
     task *t = task_new(f, STEP_KERNEL, tuple->arg_count, NULL);
     t->node = tuple;
-    t->target_count = KERNEL_MAX_RESULTS + 1;
+    const op_def *def = def_of(tuple);
+    t->target_count = def->result_count + 1;
     t->targets = ARENA_NEW(f->memory, buffer *, t->target_count);
-    for (int i = 0; i < result_count_of(tuple); i++) t->targets[i] = f->nodes[tuple->id].results[i];
-    if (def_of(tuple)->scratch) {
-        t->targets[KERNEL_MAX_RESULTS] = buffer_new(f, BUFFER_TEMPORARY, tuple);
-        t->targets[KERNEL_MAX_RESULTS]->count = def_of(tuple)->scratch(tuple);
+    for (int i = 0; i < def->result_count; i++) t->targets[i] = f->nodes[tuple->id].results[i];
+    if (def->scratch) {
+        t->targets[def->result_count] = buffer_new(f, BUFFER_TEMPORARY, tuple);
+        t->targets[def->result_count]->count = def->scratch(tuple);
     }
     for (int i = 0; i < tuple->arg_count; i++)
         if (tuple->args[i])
             request_view(f, &t->views[i], tuple->args[i],
-                         tuple->op == OP_cross_entropy && i == CROSS_ENTROPY_WEIGHT
-                             ? OUTPUTS_IN_ROWS
-                             : NOT_A_WEIGHT);
+                         def->weight_args >> i & 1 ? OUTPUTS_IN_ROWS : NOT_A_WEIGHT);
 }
 
 void lower_to_buffer(fuser *f, const pli_value *node) {

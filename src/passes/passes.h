@@ -5,8 +5,8 @@
 
 #include "passes/schedule.h"
 
-/* A rewrite for graph_rebuild.  */
-pli_value *simplify_node(pli_value *node);
+/* A rewrite for graph_rebuild, which needs no context. */
+pli_value *simplify_node(void *context, pli_value *node);
 
 /* Fills an empty schedule from its graph. */
 void fuse(schedule *s);

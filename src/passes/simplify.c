@@ -120,7 +120,8 @@ static pli_value *rewrite(pli_value *node) {
     }
 }
 
-pli_value *simplify_node(pli_value *node) {
+pli_value *simplify_node(void *context, pli_value *node) {
+    (void)context;
     pli_value *simpler = rewrite(node);
     if (!simpler) return NULL;
     bool same_type = simpler->dtype == node->dtype && simpler->rank == node->rank &&

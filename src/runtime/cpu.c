@@ -98,24 +98,19 @@ static float *floats_in(const frame *own, int buffer) {
 }
 
 void cpu_resolve_kernel(const frame *own, const plan_step *step, kernel_problem *problem) {
+    const kernel_signature *op = &kernel_signatures[step->kernel.id];
     for (int i = 0; i < step->view_count; i++)
         cpu_resolve(own, &step->views[i], &problem->operands[i]);
-    for (int i = 0; i < KERNEL_MAX_ATTRS; i++)
-        problem->attrs[i] = own->slots[step->kernel.attrs[i]];
+    for (int i = 0; i < op->attrs; i++) problem->attrs[i] = own->slots[step->kernel.attrs[i]];
     for (int i = 0; i < KERNEL_MAX_RESULTS; i++)
-        problem->results[i] = floats_in(own, step->kernel.results[i]);
+        problem->results[i] = i < op->results ? floats_in(own, step->kernel.results[i]) : NULL;
     problem->scratch = floats_in(own, step->kernel.scratch);
 }
 
 static void run_kernel(const step_run *run) {
-    static void (*const kernels[KERNEL_COUNT])(const cpu_context *, const kernel_problem *) = {
-        [KERNEL_ATTENTION] = attention_run,
-        [KERNEL_ATTENTION_BACKWARD] = attention_backward_run,
-        [KERNEL_CROSS_ENTROPY] = cross_entropy_run,
-        [KERNEL_SORT] = sort_run};
     kernel_problem problem;
     cpu_resolve_kernel(run->own, run->step, &problem);
-    kernels[run->step->kernel.id](run->cpu, &problem);
+    cpu_kernels[run->step->kernel.id]->run(run->cpu, &problem);
 }
 
 static void copy_task(void *context, int64_t task, int thread) {

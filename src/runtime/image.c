@@ -198,8 +198,9 @@ static void visit_step(image_io *io, plan_step *step) {
     case STEP_MATMUL: visit_matmul(io, step); return;
     case STEP_KERNEL:
         step->kernel.id = within(io, step->kernel.id, KERNEL_COUNT - 1);
-        array(io, step->kernel.attrs, KERNEL_MAX_ATTRS, KERNEL_MAX_ATTRS);
-        array(io, step->kernel.results, KERNEL_MAX_RESULTS, KERNEL_MAX_RESULTS);
+        array(io, step->kernel.attrs, kernel_signatures[step->kernel.id].attrs, KERNEL_MAX_ATTRS);
+        array(io, step->kernel.results, kernel_signatures[step->kernel.id].results,
+              KERNEL_MAX_RESULTS);
         FIELD(step->kernel.scratch);
         return;
     case STEP_COPY:

@@ -6,7 +6,7 @@
 #define PLIANT_RUNTIME_PLAN_H
 
 #include "kernels/isa.h"
-#include "kernels/operands.h"
+#include "kernels/kernel_ops.h"
 #include "pliant_deploy.h"
 #include "runtime/kernel_call.h"
 #include "sym/formula.h"

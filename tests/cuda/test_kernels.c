@@ -119,6 +119,14 @@ TEST(sorts_are_stable) {
     contest_free(&c);
 }
 
+TEST(an_op_with_no_kernel_here_runs_as_its_definition) {
+    contest c = contest_new();
+    pli_value *x = typed_input(c.g, PLI_F32, "[n,m]");
+    OUTPUT(pli_top_k(x, 1, pli_min(pli_dim(x, 1), pli_int(c.g, 5)), true));
+    FOR_EACH_SIZES (sizes, {2, 0}, {3, 64}) compare(&c, arguments_for(c.g, sizes), 0);
+    contest_free(&c);
+}
+
 /* ---- Matmul ---- */
 
 static pli_value *wide_product(pli_value *a, pli_value *b) {
@@ -264,6 +272,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(vectors_of_each_dtype),
         cmocka_unit_test(scatters_keep_their_order),
         cmocka_unit_test(sorts_are_stable),
+        cmocka_unit_test(an_op_with_no_kernel_here_runs_as_its_definition),
         cmocka_unit_test(products_in_each_dtype_and_layout),
         cmocka_unit_test(batches_views_and_epilogues),
         cmocka_unit_test(stored_weights_in_int8_and_in_panels),

@@ -80,7 +80,7 @@ static outputs forward(const cpu_context *cpu, kernel_problem k) {
                    array_nans(PLI_F32, SHAPE(n[1], n[2], 1))};
     k.results[ATTENTION_RESULT] = out.x[RESULT].data;
     k.results[ATTENTION_LOG_SUMS] = out.log_sums.data;
-    attention_run(cpu, &k);
+    attention_on_cpu.run(cpu, &k);
     return out;
 }
 
@@ -96,7 +96,7 @@ static outputs both_passes(const cpu_context *cpu, problem *p, unsigned wanted) 
         out.x[i] = array_nans(PLI_F32, 3, p->x[i].shape);
         k.results[i] = out.x[i].data;
     }
-    attention_backward_run(cpu, &k);
+    attention_backward_on_cpu.run(cpu, &k);
     return out;
 }
 

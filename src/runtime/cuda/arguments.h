@@ -5,7 +5,7 @@
 #ifndef PLIANT_RUNTIME_CUDA_ARGUMENTS_H
 #define PLIANT_RUNTIME_CUDA_ARGUMENTS_H
 
-#include "kernels/operands.h"
+#include "kernels/kernel_ops.h"
 
 #include <stdint.h>
 

@@ -26,6 +26,8 @@ library_kernel few_rows_kernel(product_form form, pli_dtype left, int right);
 /* For such a kernel, with dtypes as in arguments.h. */
 void few_rows_describe(library_kernel id, product_form *form, int *left, int *right);
 
+bool cuda_has_kernel(kernel_id id);
+
 /* A CUDA program's `code`. */
 typedef struct {
     CUmodule module;

@@ -153,12 +153,16 @@ static void record_sort(cuda_session *s, const kernel_problem *problem) {
     }
 }
 
+/* The compiler replaces any other op by its definition. */
+static void (*const kernels[KERNEL_COUNT])(cuda_session *, const kernel_problem *) = {
+    [KERNEL_attention] = record_attention,
+    [KERNEL_attention_backward] = record_attention_backward,
+    [KERNEL_cross_entropy] = record_cross_entropy,
+    [KERNEL_argsort] = record_sort};
+
+bool cuda_has_kernel(kernel_id id) { return kernels[id]; }
+
 static void record_kernel(cuda_session *s, const frame *own, const plan_step *step) {
-    static void (*const kernels[KERNEL_COUNT])(cuda_session *, const kernel_problem *) = {
-        [KERNEL_ATTENTION] = record_attention,
-        [KERNEL_ATTENTION_BACKWARD] = record_attention_backward,
-        [KERNEL_CROSS_ENTROPY] = record_cross_entropy,
-        [KERNEL_SORT] = record_sort};
     kernel_problem problem = {0};
     cpu_resolve_kernel(own, step, &problem);
     kernels[step->kernel.id](s, &problem);

@@ -1,19 +1,22 @@
-/* The operands, attributes and results of the ops that have a kernel: the contract between the
- * graph and any device. Results are f32, except a sort's. */
-#ifndef PLIANT_KERNELS_OPERANDS_H
-#define PLIANT_KERNELS_OPERANDS_H
+/* The ops that have a kernel of their own, with their operands, attributes and results: the
+ * contract between the graph, the plan and each device. Results are f32 unless it says otherwise.
+ */
+#ifndef PLIANT_KERNELS_KERNEL_OPS_H
+#define PLIANT_KERNELS_KERNEL_OPS_H
 
 #include <stdint.h>
 
-typedef enum {
-    KERNEL_ATTENTION,
-    KERNEL_ATTENTION_BACKWARD,
-    KERNEL_CROSS_ENTROPY,
-    KERNEL_SORT,
-    KERNEL_COUNT
-} kernel_id;
-
-enum { KERNEL_MAX_OPERANDS = 15, KERNEL_MAX_ATTRS = 2, KERNEL_MAX_RESULTS = 5 };
+/* A row needs op_NAME in src/graph and NAME_on_cpu in this folder. Exports store an op's place in
+ * the list, so a new one goes last. */
+// clang-format off
+#define KERNEL_OPS(X) \
+    /* name               operands                     attributes       results */ \
+    X(attention,          ATTENTION_OPERANDS,          ATTENTION_ATTRS, ATTENTION_RESULTS) \
+    X(attention_backward, ATTENTION_BACKWARD_OPERANDS, ATTENTION_ATTRS, ATTENTION_GRADIENTS) \
+    X(cross_entropy,      CROSS_ENTROPY_OPERANDS,      0,               CROSS_ENTROPY_RESULTS) \
+    X(argsort,            1,                           SORT_ATTRS,      1) \
+    X(top_k,              1,                           TOP_K_ATTRS,     1)
+// clang-format on
 
 /* ---- Attention ---- */
 
@@ -87,5 +90,40 @@ enum {
 
 enum { SORT_DESCENDING, SORT_ATTRS };
 enum { SORT_SCRATCH_WORDS = 3 }; /* of 64 bits, for each entry */
+
+/* top_k gives only the first entries of that order, as [rows, count]. Its scratch is as large. */
+enum { TOP_K_COUNT = SORT_ATTRS, TOP_K_ATTRS };
+
+/* ---- What follows from the list ---- */
+
+#define KERNEL_ID(name, ...) KERNEL_##name,
+typedef enum { KERNEL_OPS(KERNEL_ID) KERNEL_COUNT } kernel_id;
+
+typedef struct {
+    const char *name;
+    int operands, attrs, results;
+} kernel_signature;
+
+extern const kernel_signature kernel_signatures[KERNEL_COUNT];
+
+/* A union is as large as its largest member, which gives the most that any op has. */
+#define OPERAND_ROOM(name, operands, attrs, results) char name[(operands) + 1];
+#define ATTR_ROOM(name, operands, attrs, results) char name[(attrs) + 1];
+#define RESULT_ROOM(name, operands, attrs, results) char name[(results) + 1];
+union kernel_operand_room {
+    KERNEL_OPS(OPERAND_ROOM)
+};
+union kernel_attr_room {
+    KERNEL_OPS(ATTR_ROOM)
+};
+union kernel_result_room {
+    KERNEL_OPS(RESULT_ROOM)
+};
+
+enum {
+    KERNEL_MAX_OPERANDS = sizeof(union kernel_operand_room) - 1,
+    KERNEL_MAX_ATTRS = sizeof(union kernel_attr_room) - 1,
+    KERNEL_MAX_RESULTS = sizeof(union kernel_result_room) - 1,
+};
 
 #endif
