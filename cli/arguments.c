@@ -135,7 +135,8 @@ static const option options[] = {
     {"eval", "FILE...", TRAIN, FILES, AT(eval_files), 0, 0,
      "held-out records to measure the loss on"},
     {"save-every", "N", TRAIN, INTEGER, AT(save_every), 1, INT_MAX, "steps (only at the end)"},
-    {"resume", "", TRAIN, FLAG, AT(resume), 0, 0, "go on from the checkpoint in DIR"},
+    {"resume", "", TRAIN, FLAG, AT(resume), 0, 0,
+     "go on with the run in DIR, and with its options"},
     {"out", "FILE", EXPORT, STRING, AT(out), 0, 0,
      "a shared library, or C source if it ends in .c"},
     {"name", "NAME", EXPORT, STRING, AT(name), 0, 0,
@@ -332,15 +333,17 @@ static bool check_training(const arguments *given) {
     if (given->steps.set && given->epochs.set) return WRONG("give --steps or --epochs, not both");
     if (given->lora.set && given->adapter) return WRONG("give --lora or --adapter, not both");
     if (adapted && given->from_scratch) return WRONG("--from-scratch trains no adapter");
-    if (!given->lora.set &&
+    if (!given->lora.set && !given->resume &&
         (given->lora_alpha.set || given->lora_dropout.set || given->lora_targets))
         return WRONG("--lora-alpha, --lora-dropout and --lora-targets need --lora");
-    if (!given->lora.set && (given->modules_to_save || given->ensure_weight_tying))
+    if (!given->lora.set && !given->resume &&
+        (given->modules_to_save || given->ensure_weight_tying))
         return WRONG("--modules-to-save and --ensure-weight-tying need --lora");
     if (given->lora_dropout.value > 0 && given->dropout.set && given->dropout.value == 0)
         return WRONG("--dropout 0 turns all dropout off, and does not go with --lora-dropout");
-    if (given->merge && !adapted) return WRONG("--merge needs --lora or --adapter");
-    if (given->momentum.set && !is(given->optimizer, "sgd"))
+    if (given->merge && !adapted && !given->resume)
+        return WRONG("--merge needs --lora or --adapter");
+    if (given->momentum.set && !is(given->optimizer, "sgd") && (given->optimizer || !given->resume))
         return WRONG("--momentum needs --optimizer sgd");
     if (given->buckets && is(given->batching, "ragged"))
         return WRONG("--buckets does not go with --batching ragged");

@@ -28,7 +28,7 @@ static const command commands[] = {
      "Turn text into token ids, or show the targets of training", ""},
     {"train", TRAIN, command_train, "MODEL --data FILE --out DIR",
      "Fine-tune a model, or train one from scratch",
-     "Ctrl-C ends the step and saves. The same command with --resume then goes on.\n"
+     "Ctrl-C ends the step and saves. --resume then goes on, with the same options.\n"
      "Under mpirun the ranks share each batch, and train one model.\n"},
     {"convert", CONVERT, command_convert, "MODEL --out DIR",
      "Save a model with other weights, such as quantised ones",

@@ -2,11 +2,13 @@
 #include "commands.h"
 #include "console.h"
 #include "inputs.h"
+#include "interrupts.h"
 #include "progress.h"
+#include "resuming.h"
 #include "summary.h"
 
 #include <inttypes.h>
-#include <signal.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -15,20 +17,9 @@ typedef struct {
     progress_meter meter;
 } train_display;
 
-static volatile sig_atomic_t interrupted;
-
-static void note_interrupt(int number) { interrupted = number; }
-
 static bool was_interrupted(void *context) {
     (void)context;
-    return interrupted != 0;
-}
-
-/* Once only: a second Ctrl-C ends the program at once. */
-static void catch_interrupts(void) {
-    struct sigaction action = {.sa_handler = note_interrupt, .sa_flags = SA_RESETHAND | SA_RESTART};
-    sigaction(SIGINT, &action, NULL);
-    sigaction(SIGTERM, &action, NULL);
+    return interrupts_ask_to_stop();
 }
 
 static pli_status print_step(const pli_train_progress *step) {
@@ -44,7 +35,7 @@ static pli_status print_step(const pli_train_progress *step) {
 
 static pli_status show_step(void *context, const pli_train_progress *step) {
     train_display *display = context;
-    if (display->meter.steps == 0) catch_interrupts(); /* until now there was nothing to lose */
+    if (display->meter.steps == 0) interrupts_catch(); /* until now there was nothing to lose */
     pli_status status = display->json ? print_step(step) : PLI_OK;
     progress_meter_add(&display->meter, step);
     return status;
@@ -54,6 +45,19 @@ static pli_status show_evaluation(void *context, int64_t step, double loss) {
     (void)context;
     console_say("held-out loss at step %" PRId64 ": %.4f", step, loss);
     return PLI_OK;
+}
+
+static unsigned given_zeros(const arguments *given) {
+    return (given->seed.set ? PLI_GIVEN_SEED : 0) | (given->optimizer ? PLI_GIVEN_OPTIMIZER : 0) |
+           (given->weight_decay.set ? PLI_GIVEN_WEIGHT_DECAY : 0) |
+           (given->schedule ? PLI_GIVEN_SCHEDULE : 0) | (given->warmup.set ? PLI_GIVEN_WARMUP : 0) |
+           (given->batching ? PLI_GIVEN_BATCHING : 0) | (given->buckets ? PLI_GIVEN_BUCKETS : 0) |
+           (given->lora_dropout.set ? PLI_GIVEN_ADAPTER_DROPOUT : 0);
+}
+
+static bool asks_for_lora(const arguments *given) {
+    return given->lora.set || given->lora_alpha.set || given->lora_dropout.set ||
+           given->lora_targets || given->modules_to_save || given->ensure_weight_tying;
 }
 
 static pli_train_options options_of(const arguments *given) {
@@ -90,11 +94,12 @@ static pli_train_options options_of(const arguments *given) {
         .on_step = show_step,
         .on_evaluation = show_evaluation,
         .should_stop = was_interrupted,
+        .given = given_zeros(given),
     };
 }
 
 static pli_status train(pli_model *model, pli_data *data, pli_data *held_out,
-                        const arguments *given) {
+                        const arguments *given, const char *note) {
     const char *list = given->buckets ? given->buckets : "";
     int64_t *buckets = calloc(strlen(list) + 1, sizeof *buckets);
     if (!buckets)
@@ -106,6 +111,16 @@ static pli_status train(pli_model *model, pli_data *data, pli_data *held_out,
     for (long long length; arguments_next_id(&list, &length);)
         buckets[options.bucket_count++] = length;
     options.buckets = buckets;
+    pli_adapter_options adapter = {.size = sizeof adapter,
+                                   .rank = (int)given->lora.value,
+                                   .alpha = given->lora_alpha.value,
+                                   .targets = given->lora_targets,
+                                   .dropout = given->lora_dropout.value,
+                                   .modules_to_save = given->modules_to_save,
+                                   .ensure_weight_tying = given->ensure_weight_tying,
+                                   .seed = (uint64_t)given->seed.value};
+    options.adapter = asks_for_lora(given) ? &adapter : NULL;
+    options.note = note;
     options.held_out = held_out;
     options.callback_context = &display;
 
@@ -120,37 +135,44 @@ static pli_status train(pli_model *model, pli_data *data, pli_data *held_out,
                     summary.steps, given->out);
 }
 
-static pli_model *load_model(const arguments *given) {
-    arguments loading = *given;
-    if (!given->threads.set) loading.threads.value = pli_communicator_threads(given->ranks);
-    if (!given->lora.set && !given->adapter) {
+static bool names_an_adapter(const char *model) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/adapter_config.json", model);
+    return access(path, F_OK) == 0;
+}
+
+static void choose_weights(arguments *given, bool resumes_adapter) {
+    if (names_an_adapter(given->model)) {
+        if (!given->weights) given->weights = "f32";
+    } else if (!given->lora.set && !given->adapter && !resumes_adapter) {
         if (given->weights && !is(given->weights, "f32"))
             pli_report(PLI_LOG_WARNING, "--weights is for frozen weights; trained ones are f32");
-        loading.weights = "f32";
+        given->weights = "f32";
     }
-    pli_model *model = inputs_load_model(&loading);
-    pli_adapter_options adapter = {.size = sizeof adapter,
-                                   .rank = (int)given->lora.value,
-                                   .alpha = given->lora_alpha.value,
-                                   .targets = given->lora_targets,
-                                   .dropout = given->lora_dropout.value,
-                                   .modules_to_save = given->modules_to_save,
-                                   .ensure_weight_tying = given->ensure_weight_tying,
-                                   .seed = (uint64_t)given->seed.value};
-    if (!model || !given->lora.set || pli_model_add_adapter(model, &adapter) == PLI_OK)
-        return model;
-    pli_model_free(model);
-    return NULL;
+}
+
+/* Completes the arguments, and gives the run's note. NULL on failure. */
+static char *settle(arguments *given, json_t **saved) {
+    bool resumes_adapter = false;
+    if (given->resume && resuming_recall(given, saved, &resumes_adapter) != PLI_OK) return NULL;
+    if (!given->threads.set) given->threads.value = pli_communicator_threads(given->ranks);
+    choose_weights(given, resumes_adapter);
+    return resuming_note(given);
 }
 
 pli_status command_train(const arguments *given) {
-    pli_data *data = inputs_open_data(given);
-    pli_data *held_out = data && given->eval ? inputs_open_files(given, &given->eval_files) : NULL;
-    pli_model *model = data && (held_out || !given->eval) ? load_model(given) : NULL;
-    pli_status status = model ? train(model, data, held_out, given)
-                              : pli_communicator_agree(given->ranks, pli_last_status());
+    arguments all = *given;
+    json_t *saved = NULL;
+    char *note = settle(&all, &saved);
+    pli_data *data = note ? inputs_open_data(&all) : NULL;
+    pli_data *held_out = data && all.eval ? inputs_open_files(&all, &all.eval_files) : NULL;
+    pli_model *model = data && (held_out || !all.eval) ? inputs_load_model(&all) : NULL;
+    pli_status status = model ? train(model, data, held_out, &all, note)
+                              : pli_communicator_agree(all.ranks, pli_last_status());
     pli_model_free(model);
     pli_data_free(held_out);
     pli_data_free(data);
+    free(note);
+    json_decref(saved);
     return status;
 }

@@ -560,6 +560,24 @@ typedef struct {
     double seconds;        /* compiling aside */
 } pli_train_progress;
 
+/* The options for which zero is a value. A resumed run takes a zero for its own value, unless the
+ * option's bit is in `given`. */
+typedef enum {
+    PLI_GIVEN_KEEP_ORDER = 0x1,
+    PLI_GIVEN_SEED = 0x2,
+    PLI_GIVEN_OPTIMIZER = 0x4,
+    PLI_GIVEN_WEIGHT_DECAY = 0x8,
+    PLI_GIVEN_SCHEDULE = 0x10,
+    PLI_GIVEN_WARMUP = 0x20,
+    PLI_GIVEN_RECOMPUTE = 0x40,
+    PLI_GIVEN_BATCHING = 0x80,
+    PLI_GIVEN_BUCKETS = 0x100,
+    PLI_GIVEN_TRUNCATE = 0x200,
+    PLI_GIVEN_MERGE = 0x400,
+    PLI_GIVEN_SHARD_OPTIMIZER = 0x800,
+    PLI_GIVEN_ADAPTER_DROPOUT = 0x1000,
+} pli_given_option;
+
 /* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): released fields keep their places */
 typedef struct {
     size_t size;
@@ -588,15 +606,16 @@ typedef struct {
 
     pli_data *held_out; /* evaluated before the first step, at each save and at the end */
 
-    /* Receives what pli_model_save writes, and a checkpoint. NULL saves nothing. */
+    /* Receives what pli_model_save writes, and a checkpoint. NULL saves nothing. One that is in use
+     * is refused, except to resume. */
     const char *folder;
     int64_t save_every; /* steps; default: only at the end */
-    bool resume;        /* from the folder's checkpoint; else a folder in use is refused */
+    bool resume;        /* from the folder's checkpoint, with its options as the defaults */
     bool merge;         /* end with pli_model_merge_adapter, and save the model, not the adapter */
 
     bool shard_optimizer; /* over the communicator's ranks: see pli_train_state_options */
 
-    /* Each may be NULL. A status other than PLI_OK ends the call at once. */
+    /* Each may be NULL. A status other than PLI_OK saves, and ends the call. */
     pli_status (*on_step)(void *context, const pli_train_progress *progress);
     pli_status (*on_evaluation)(void *context, int64_t step, double loss);
     bool (*should_stop)(void *context); /* asked between steps; true saves, and returns PLI_OK */
@@ -610,6 +629,14 @@ typedef struct {
     /* PLI_COMPUTE_BF16 is mixed precision. Default: the model's, and where that is the default too,
      * a resumed run's own. The model keeps it afterwards. */
     pli_compute compute;
+
+    unsigned given; /* bits of pli_given_option */
+
+    /* A new adapter to train, as from pli_model_add_adapter. A resumed run needs none: it gives a
+     * model with no adapter its own, and fills in what this one leaves out. */
+    const pli_adapter_options *adapter;
+
+    const char *note; /* any UTF-8 of the caller's, which the checkpoint keeps */
 } pli_train_options;
 
 typedef struct {
@@ -631,9 +658,15 @@ typedef struct {
     const char *isa, *compute; /* as in pli_model_info */
 } pli_train_summary;
 
-/* Reads and checks every record before it changes the model or any file. `summary` may be NULL. */
+/* Reads and checks every record before it changes the model or any file. A run that fails later
+ * saves the steps that it took. One that diverges fails and saves no more, and the model in memory
+ * is then of no use. `summary` may be NULL. */
 PLI_API pli_status pli_train(pli_model *model, pli_data *data, const pli_train_options *options,
                              pli_train_summary *summary);
+
+/* The `note` of the run that is saved in a folder, or "", for pli_text_free: what a program needs
+ * to open the model and the data as before. `has_adapter` may be NULL. */
+PLI_API char *pli_train_note(const char *folder, bool *has_adapter);
 
 #ifdef __cplusplus
 }

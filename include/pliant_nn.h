@@ -130,6 +130,11 @@ typedef struct {
 PLI_API pli_status pli_train_state_get_info(const pli_train_state *state,
                                             pli_train_state_info *info);
 
+/* How many trained values are NaN or above `limit` in magnitude, and how many of this rank's
+ * moments are not finite. A step's outcome says nothing of the values that its update leaves. */
+PLI_API pli_status pli_train_state_count_outliers(const pli_train_state *state, double limit,
+                                                  int64_t *count);
+
 /* -- Checkpoints: one safetensors file, described in docs/training.md -- */
 
 /* Writes the file whole or not at all. `note` is any bytes of the caller's, such as the position in

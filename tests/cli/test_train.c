@@ -2,6 +2,7 @@
 #include "cli/command_runner.h"
 #include "support/tiny_model.h"
 
+#include <sched.h>
 #include <signal.h>
 #include <stdlib.h>
 
@@ -57,9 +58,7 @@ TEST(steps_then_a_summary) {
     TRAIN(folder, "--json", "--steps=1000000", "--batch-size=2", "--dropout=0.1", "--lr=1e-3", \
           "--warmup=9", __VA_ARGS__)
 
-/* Sends a signal once the program has printed this many steps. */
-static int signal_after(int steps, int number, const char *const *words) {
-    child_process child = start(words);
+static child_process await_steps(int steps, child_process child) {
     for (int lines = 0; lines < steps; usleep(100)) {
         assert_int_equal(waitpid(child.id, NULL, WNOHANG), 0);
         text_truncate(&out, 0);
@@ -67,6 +66,12 @@ static int signal_after(int steps, int number, const char *const *words) {
         lines = 0;
         for (size_t i = 0; i < out.length; i++) lines += out.bytes[i] == '\n';
     }
+    return child;
+}
+
+/* Sends a signal once the program has printed this many steps. */
+static int signal_after(int steps, int number, const char *const *words) {
+    child_process child = await_steps(steps, start(words));
     kill(child.id, number);
     return finish(child);
 }
@@ -97,6 +102,93 @@ TEST(ctrl_c_and_kills_lose_no_bits) {
     assert_int_equal(PLIANT("score", folder, "--text=abc"), 0);
 }
 
+/* The step after which the run in this folder was saved. */
+static long saved_step(const char *folder) {
+    assert_int_equal(run(TRAIN(folder, "--json", "--resume", "--steps=0")), 0);
+    return (long)summary_number("steps");
+}
+
+/* A shell and its terminal both send SIGHUP, and timeout(1) sends its signal twice. */
+TEST(a_hangup_saves_unless_it_is_ignored) {
+    static const int signals[] = {SIGHUP, SIGTERM};
+    signal(SIGHUP, SIG_DFL);
+    for (int i = 0; i < 2; i++) {
+        const char *folder = testing_folder();
+        child_process child = await_steps(2, start(LONG_RUN(folder, NULL)));
+        for (int again = 0; again < 50; again++, sched_yield()) kill(child.id, signals[i]);
+        assert_int_equal(finish(child), 1);
+        long taken = (long)summary_number("steps");
+        assert_int_equal(saved_step(folder), taken);
+    }
+
+    signal(SIGHUP, SIG_IGN);
+    child_process child = await_steps(2, start(LONG_RUN(testing_folder(), NULL)));
+    signal(SIGHUP, SIG_DFL);
+    kill(child.id, SIGHUP);
+    text_truncate(&out, 0);
+    assert_ok(file_read(child.paths[1], &out));
+    int lines = 0;
+    for (size_t i = 0; i < out.length; i++) lines += out.bytes[i] == '\n';
+    kill(await_steps(lines + 5, child).id, SIGKILL);
+    assert_int_equal(finish(child), -SIGKILL);
+}
+
+TEST(a_closed_pipe_or_a_full_disk_for_the_log_saves) {
+    signal(SIGHUP, SIG_DFL);
+    static const char *const scripts[] = {"\"$@\" --json | head -n 2",
+                                          "\"$@\" 2>&1 >/dev/null | head -n 1",
+                                          "\"$@\" --json >/dev/full"};
+    for (size_t i = 0; i < sizeof scripts / sizeof *scripts; i++) {
+        const char *folder = testing_folder();
+        const char *words[] = {"/bin/bash",
+                               "-o",
+                               "pipefail",
+                               "-c",
+                               scripts[i],
+                               "bash",
+                               (BUILD_DIR "/pliant"),
+                               "train",
+                               model,
+                               "--data",
+                               data,
+                               "--out",
+                               folder,
+                               "--steps=1000000",
+                               "--batch-size=2",
+                               "--dropout=0.1",
+                               NULL};
+        assert_int_equal(run(words), 1);
+        assert_true(saved_step(folder) > 0);
+    }
+}
+
+TEST(a_run_that_diverges_is_status_1) {
+    const char *folder = testing_folder();
+    assert_int_equal(run(TRAIN(folder, "--optimizer=sgd", "--clip=0", "--lr=1e30")), 1);
+    assert_text_has(err.bytes, "training diverged");
+    assert_int_equal(rmdir(folder), 0);
+}
+
+TEST(resuming_needs_only_the_files) {
+    static const char table[] = "a\tb\nabc\tde\nf\tghi\n";
+    const char *path = testing_write(testing_folder(), "pairs.txt", table, strlen(table));
+    const char *whole = testing_folder(), *parts = testing_folder();
+#define ON_TABLE(folder, ...) \
+    PLIANT("train", model, "--data", path, "--json", "--out", folder, __VA_ARGS__)
+#define MANY_OPTIONS                                                                \
+    "--format=tsv", "--columns=b,a", "--weights=bf16", "--compute=f32", "--lora=2", \
+        "--lora-alpha=5", "--lora-targets=v_proj", "--lr=0.1", "--optimizer=sgd",   \
+        "--momentum=0.5", "--seed=3", "--batch-size=1"
+    assert_int_equal(ON_TABLE(whole, MANY_OPTIONS, "--steps=4"), 0);
+    assert_int_equal(ON_TABLE(parts, MANY_OPTIONS, "--steps=2"), 0);
+    assert_fails(ON_TABLE(parts, "--resume", "--seed=0"), 1, "the seed was 3, and is now 0");
+    assert_fails(ON_TABLE(parts, "--resume", "--lora-alpha=2"), 1, "alpha 5, and is now");
+    assert_int_equal(ON_TABLE(parts, "--resume", "--steps=3"), 0);
+    assert_int_equal(ON_TABLE(parts, "--resume", "--steps=4", "--lora=2", "--optimizer=sgd"), 0);
+    assert_null(strstr(err.bytes, "warning"));
+    tiny_assert_same_tensors(parts, whole, "adapter_model.safetensors", 0);
+}
+
 TEST(the_demo_counts_lengths_and_compiles) {
     static const char text[] = "one\r\ntwo\n\nthree\nand the last";
     const char *path = testing_write(testing_folder(), "lines.txt", text, strlen(text));
@@ -121,6 +213,10 @@ int main(void) {
         cmocka_unit_test(a_refusal_is_status_1_and_one_message),
         cmocka_unit_test(steps_then_a_summary),
         cmocka_unit_test(ctrl_c_and_kills_lose_no_bits),
+        cmocka_unit_test(a_hangup_saves_unless_it_is_ignored),
+        cmocka_unit_test(a_closed_pipe_or_a_full_disk_for_the_log_saves),
+        cmocka_unit_test(a_run_that_diverges_is_status_1),
+        cmocka_unit_test(resuming_needs_only_the_files),
         cmocka_unit_test(the_demo_counts_lengths_and_compiles),
     };
     int failed = cmocka_run_group_tests(tests, write_inputs, NULL);

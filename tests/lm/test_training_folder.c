@@ -4,10 +4,15 @@
 #include "support/testing.h"
 #include "support/tiny_model.h"
 
+#include <fnmatch.h>
+#include <ftw.h>
 #include <math.h>
 #include <string.h>
 #include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
+
+#define CHECKPOINT "checkpoint/run.state"
 
 static const char *gpt2;
 
@@ -66,7 +71,7 @@ TEST(a_resumed_run_has_the_bits_of_an_unbroken_one) {
         }
         assert_true(same_file(unbroken, broken, "model.safetensors") == !run.summary.stopped);
     }
-    assert_true(same_file(unbroken, broken, "checkpoint.safetensors"));
+    assert_true(same_file(unbroken, broken, CHECKPOINT));
 }
 
 static void assert_refused(const char *model, pli_data *data, pli_train_options options,
@@ -79,7 +84,7 @@ static void assert_refused(const char *model, pli_data *data, pli_train_options 
 TEST(only_the_same_run_resumes) {
     const char *folder = testing_folder(), *twin = testing_folder();
     pli_train_options resume = busy_options(folder, true), other = resume;
-    assert_refused(gpt2, five_records(), resume, "has no checkpoint.safetensors to resume from");
+    assert_refused(gpt2, five_records(), resume, "has no " CHECKPOINT " to resume from");
     assert_ok(train(gpt2, five_records(), busy_options(folder, false), 2).status);
     assert_ok(train(gpt2, five_records(), busy_options(twin, false), 2).status);
 
@@ -93,11 +98,11 @@ TEST(only_the_same_run_resumes) {
     assert_refused(tiny_model_write(changed), five_records(), resume, "config.json was");
     other.batch_size = 2;
     assert_refused(gpt2, five_records(), other, "the batch size was 1, and is now 2");
-    assert_true(same_file(folder, twin, "checkpoint.safetensors"));
+    assert_true(same_file(folder, twin, CHECKPOINT));
     assert_true(same_file(folder, twin, "model.safetensors"));
 
-    assert_int_equal(truncate(tiny_path(folder, "checkpoint.safetensors"), 20000), 0);
-    assert_refused(gpt2, five_records(), resume, "checkpoint.safetensors");
+    assert_int_equal(truncate(tiny_path(folder, CHECKPOINT), 20000), 0);
+    assert_refused(gpt2, five_records(), resume, CHECKPOINT);
 }
 
 static tiny_run train_adapter(const char *folder, bool resume, int stop_after) {
@@ -115,14 +120,20 @@ TEST(a_version_1_run_resumes) {
     const char *folder = testing_folder();
     text_buffer saved = {0};
     assert_ok(file_read(TEST_DATA "/checkpoints/run_version1.safetensors", &saved));
-    testing_write(folder, "checkpoint.safetensors", saved.bytes, saved.length);
+    assert_int_equal(
+        chmod(testing_write(folder, "checkpoint.safetensors", saved.bytes, saved.length), 0600), 0);
     text_free(&saved);
+    assert_refused(gpt2, five_records(), busy_options(folder, false), "exists: resume that run");
     tiny_run whole = train_adapter(testing_folder(), false, 0),
              rest = train_adapter(folder, true, 0);
     assert_ok(rest.status);
     assert_int_equal(rest.count, 5);
     for (int i = 0; i < rest.count; i++)
         assert_true(fabs(rest.steps[i].loss - whole.steps[4 + i].loss) < 1e-5);
+
+    struct stat moved;
+    assert_false(holds(folder, "checkpoint.safetensors"));
+    assert_true(stat(tiny_path(folder, CHECKPOINT), &moved) == 0 && (moved.st_mode & 0777) == 0600);
 }
 
 TEST(the_run_of_a_newer_release_is_refused_by_its_number) {
@@ -134,6 +145,31 @@ TEST(the_run_of_a_newer_release_is_refused_by_its_number) {
     pli_train_state_free(state);
     assert_int_equal(train_adapter(folder, true, 0).status, PLI_ERROR_UNSUPPORTED);
     assert_error_has("from a newer release", "version 3");
+}
+
+static int loadable_files;
+
+static int count_loadable(const char *path, const struct stat *status, int kind,
+                          struct FTW *place) {
+    (void)status, (void)kind, (void)place;
+    loadable_files += fnmatch("*.safetensors", path, 0) == 0;
+    return 0;
+}
+
+TEST(loaders_find_only_the_weights_and_the_checkpoint_names_no_path) {
+    const char *folder = testing_folder();
+    assert_ok(train_adapter(folder, false, 1).status);
+    assert_int_equal(nftw(folder, count_loadable, 4, 0), 0);
+    assert_true(loadable_files == 1 && holds(folder, "adapter_model.safetensors"));
+    char *note = pli_checkpoint_note(tiny_path(folder, CHECKPOINT), NULL);
+    assert_true(note && !strchr(note, '/'));
+    pli_text_free(note);
+
+    testing_write(folder, CHECKPOINT ".12-0.partial", "", 0);
+    testing_write(folder, "checkpoint.safetensors", "stale", 5);
+    assert_ok(train_adapter(folder, true, 1).status);
+    assert_false(holds(folder, CHECKPOINT ".12-0.partial") ||
+                 holds(folder, "checkpoint.safetensors"));
 }
 
 TEST(no_other_files_are_overwritten) {
@@ -264,6 +300,7 @@ int main(void) {
         cmocka_unit_test(only_the_same_run_resumes),
         cmocka_unit_test(a_version_1_run_resumes),
         cmocka_unit_test(the_run_of_a_newer_release_is_refused_by_its_number),
+        cmocka_unit_test(loaders_find_only_the_weights_and_the_checkpoint_names_no_path),
         cmocka_unit_test(no_other_files_are_overwritten),
         cmocka_unit_test(bad_records_are_refused_before_any_write),
         cmocka_unit_test(the_saved_model_is_f32_still_tied_and_keeps_its_files),

@@ -113,15 +113,14 @@ static void disagree(pli_communicator *ranks, void *folders) {
                      "the data is 2 records of 12 tokens");
     assert_run_fails(model, RECORDS, ON_RANKS(.learning_rate = PLI_SET(odd ? 0.5 : 0.25)),
                      "the learning rate is 0.5 here, but 0.25 on rank 0");
-    assert_run_fails(model, RECORDS, ON_RANKS(.epochs = 1 + odd), "is 2 epochs here");
-    assert_run_fails(model, RECORDS, ON_RANKS(.save_every = odd), "saving is every 1 steps here");
+    assert_run_fails(model, RECORDS, ON_RANKS(.epochs = 1 + odd), "the last epoch is 2 here");
+    assert_run_fails(model, RECORDS, ON_RANKS(.save_every = odd), "the save interval is 1 here");
     assert_run_fails(model, RECORDS, ON_RANKS(.max_length = odd ? 5 : 0), "the maximum length");
     assert_run_fails(model, odd ? NULL : RECORDS, ON_RANKS(), "the data is NULL");
     assert_int_equal(access(out, F_OK), -1);
-    assert_run_fails(
-        model, RECORDS,
-        ON_RANKS(.batch_size = 2, .save_every = 1, .on_step = odd ? fail_at_step_2 : NULL),
-        "the log is full");
+    assert_run_fails(model, RECORDS,
+                     ON_RANKS(.batch_size = 2, .on_step = odd ? fail_at_step_2 : NULL),
+                     "the log is full");
     pli_model_free(model);
     pli_model_free(other);
 }
@@ -133,7 +132,22 @@ TEST(a_disagreement_or_an_error_ends_the_run_on_all_ranks) {
     assert_int_equal(rmdir(out), 0);
     thread_ranks_run(3, disagree, folders);
     job rest = {.options = TINY_OPTIONS(.batch_size = 2, .folder = out, .resume = true)};
-    assert_int_equal(run_on(1, rest).run.steps[0].step, 2);
+    assert_int_equal(run_on(1, rest).run.steps[0].step, 3);
+}
+
+static void diverge(pli_communicator *ranks, void *out) {
+    pli_model *model = tiny_model_open(model_folder);
+    pli_train_options options =
+        ON_RANKS(.steps = PLI_SET(1), .learning_rate = PLI_SET(1e30), .shard_optimizer = true);
+    assert_int_not_equal(tiny_train(model, RECORDS, options, 0).status, PLI_OK);
+    assert_error_has("training diverged");
+    pli_model_free(model);
+}
+
+TEST(all_ranks_see_that_a_run_diverged) {
+    const char *out = testing_folder();
+    thread_ranks_run(2, diverge, (void *)out);
+    assert_int_equal(rmdir(out), 0);
 }
 
 /* The tokens that each rank of two gets, if attention costs nothing. */
@@ -172,6 +186,7 @@ int main(void) {
         cmocka_unit_test(ranks_give_the_losses_and_weights_of_one_process),
         cmocka_unit_test(one_rank_stops_all_and_another_number_resumes),
         cmocka_unit_test(a_disagreement_or_an_error_ends_the_run_on_all_ranks),
+        cmocka_unit_test(all_ranks_see_that_a_run_diverged),
         cmocka_unit_test(rows_are_dealt_by_cost),
     };
     model_folder = tiny_model_write((tiny_model){0});

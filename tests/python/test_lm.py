@@ -130,6 +130,24 @@ def test_ctrl_c_leaves_a_run_that_resumes(blank, tmp_path):
     assert steps == [1, 2, 3, 4]
 
 
+def test_a_resumed_run_has_its_own_options_unless_given_others(blank, tmp_path):
+    def train(folder, adapted=False, **options):
+        model, steps = pliant.lm.load(blank, from_scratch=True), []
+        if adapted:
+            model.add_adapter(2, alpha=3, targets=["v_proj"])
+        model.train([TEXT, "sea"], folder=tmp_path / folder, on_step=steps.append, **options)
+        return [(step.step, step.learning_rate, step.loss) for step in steps]
+
+    own = {"learning_rate": 0.1, "warmup": 8, "shuffle": False, "seed": 5, "batch_size": 1}
+    whole = train("whole", True, steps=4, **own)
+    assert train("parts", True, steps=2, **own) + train("parts", steps=4, resume=True) == whole
+    assert train("parts", steps=5, resume=True, warmup=0)[0][1] == 0.1
+    with pytest.raises(pliant.ArgumentError, match="shuffling was off, and is now on"):
+        train("parts", resume=True, shuffle=True)
+    with pytest.raises(pliant.ArgumentError, match=r"diverged.*holds step 5"):
+        train("parts", steps=6, resume=True, learning_rate=1e30)
+
+
 def test_errors_are_ordinary_and_leave_the_model_usable(model, tmp_path):
     with pytest.raises(pliant.ArgumentError, match="300"):
         model.generate([[1, 300]])

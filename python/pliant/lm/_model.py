@@ -60,6 +60,12 @@ def _optional(value: float | None) -> tuple[bool, float] | None:
     return None if value is None else (True, value)
 
 
+def _given(**options: Any) -> dict[str, Any]:
+    """Fields of pli_train_options, with the bits that tell a zero from an option left out."""
+    names = [name.upper() for name, value in options.items() if value is not None]
+    return options | {"given": sum(getattr(lib, f"PLI_GIVEN_{name}") for name in names)}
+
+
 def _string(text: Path | None) -> Any:
     return None if text is None else ffi.new("char[]", path_of(text))
 
@@ -302,29 +308,29 @@ class Model:
         epochs: int | None = None,
         batch_size: int | None = None,
         accumulate: int | None = None,
-        shuffle: bool = True,
-        seed: int = 0,
-        optimizer: Literal["adamw", "sgd"] = "adamw",
+        shuffle: bool | None = None,
+        seed: int | None = None,
+        optimizer: Literal["adamw", "sgd"] | None = None,
         learning_rate: float | None = None,
         momentum: float | None = None,
-        weight_decay: float = 0.0,
+        weight_decay: float | None = None,
         clip_norm: float | None = None,
-        schedule: Literal["constant", "linear", "cosine"] = "constant",
-        warmup: int = 0,
+        schedule: Literal["constant", "linear", "cosine"] | None = None,
+        warmup: int | None = None,
         dropout: float | None = None,
-        recompute: bool = False,
+        recompute: bool | None = None,
         compute: Compute = "auto",
-        batching: Literal["ragged", "buckets"] = "ragged",
+        batching: Literal["ragged", "buckets"] | None = None,
         buckets: Sequence[int] = (),
         max_length: int | None = None,
-        truncate: bool = False,
+        truncate: bool | None = None,
         held_out: Records | None = None,
         folder: Path | None = None,
         save_every: int | None = None,
         resume: bool = False,
-        merge: bool = False,
+        merge: bool | None = None,
         communicator: Communicator | None = None,
-        shard_optimizer: bool = False,
+        shard_optimizer: bool | None = None,
         on_step: Callable[[TrainProgress], object] | None = None,
         on_evaluation: Callable[[int, float], object] | None = None,
     ) -> dict[str, Any]:
@@ -333,6 +339,9 @@ class Model:
 
         `compute="bf16"` is mixed precision, and "auto" is the model's own arithmetic.
 
+        With `resume`, options left as None are those of the saved run, and a model with no adapter
+        gets the run's. A run that diverges raises, and leaves its last good save.
+
         A callback may generate, score or save. Ctrl-C, or an exception from a callback, ends the
         run after its step, and is raised once `folder` has a checkpoint to resume from.
 
@@ -340,7 +349,8 @@ class Model:
         runs its share of each batch.
         """
         ranks = several(communicator)
-        kind = choice("optimizer", optimizer, _OPTIMIZERS)
+        kind = None if optimizer is None else choice("optimizer", optimizer, _OPTIMIZERS)
+        batching = "buckets" if buckets else batching
         with turn_of(ranks), before_collective(ranks):
             data, evaluated = data_of(records), None if held_out is None else data_of(held_out)
         sizes, destination = ffi.new("int64_t[]", list(buckets)), _string(folder)
@@ -349,28 +359,30 @@ class Model:
             steps=_optional(steps),
             **positive(epochs=epochs, batch_size=batch_size, accumulate=accumulate),
             **positive(max_length=max_length, save_every=save_every),
-            keep_order=not shuffle,
-            seed=seed,
-            optimizer=lib.PLI_SGD_MOMENTUM if kind == lib.PLI_SGD and momentum else kind,
+            **_given(
+                keep_order=None if shuffle is None else not shuffle,
+                seed=seed,
+                optimizer=lib.PLI_SGD_MOMENTUM if kind == lib.PLI_SGD and momentum else kind,
+                weight_decay=weight_decay,
+                schedule=None if schedule is None else choice("schedule", schedule, _SCHEDULES),
+                warmup=warmup,
+                recompute=recompute,
+                batching=None if batching is None else choice("batching", batching, _BATCHINGS),
+                truncate=truncate,
+                merge=merge,
+                shard_optimizer=shard_optimizer,
+            ),
             learning_rate=_optional(learning_rate),
-            momentum=_optional(momentum or None),
-            weight_decay=weight_decay,
+            momentum=_optional(momentum),
             clip_norm=_optional(clip_norm),
-            schedule=choice("schedule", schedule, _SCHEDULES),
-            warmup=warmup,
             dropout=_optional(dropout),
-            recompute=recompute,
             compute=choice("compute", compute, _COMPUTES),
-            batching=choice("batching", "buckets" if buckets else batching, _BATCHINGS),
             bucket_count=len(buckets),
             buckets=sizes if buckets else None,
-            truncate=truncate,
             held_out=evaluated,
             folder=destination,
             resume=resume,
-            merge=merge,
             communicator=ranks and ranks._pointer,
-            shard_optimizer=shard_optimizer,
         )
         callbacks, summary = Callbacks(), sized("pli_train_summary")
 

@@ -1,229 +1,289 @@
-/* A note has sections of named strings. They are only compared, and shown in messages. A note is
- * stored in checkpoints, so to change a name, a wording or a fingerprint takes a new NOTE_VERSION.
- */
+/* A note has sections of named strings, which are compared, and shown in messages. A note is stored
+ * in checkpoints, so to change a name, a wording or a fingerprint takes a new NOTE_VERSION. */
 #include "lm/train/run_note.h"
 
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "lm/arithmetic.h"
 #include "lm/json_text.h"
+#include "lm/train/kept_options.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define ARITHMETIC "the arithmetic"
+#define ADAPTER "the adapter"
+#define ADAPTER_ALPHA "the adapter's alpha"
+#define ADAPTER_DROPOUT "the adapter's dropout"
+#define ADAPTER_TYING "the adapter's tying of the head"
+#define BUCKETS "the list of buckets"
 
 enum { NOTE_VERSION = 2 };
-enum { WEIGHTS, FIXED, FREE, SECTIONS };
-static const char *const section_names[SECTIONS] = {"weights", "fixed", "free"};
 
-typedef struct {
-    json_t *sections[SECTIONS];
-    bool failed;
-} note_writer;
+/* ---- Writing. Each of these gives false if memory ran out. ---- */
 
-PLI_PRINTF(4, 5)
-static void record(note_writer *out, int section, const char *name, const char *format, ...) {
-    va_list values;
-    va_start(values, format);
-    out->failed |=
-        json_object_set_new(out->sections[section], name, json_vsprintf(format, values)) != 0;
-    va_end(values);
+static bool put_fingerprint(json_t *note, const char *name, int64_t fingerprint) {
+    return note_put(note, NOTE_FIXED, name, "fingerprint %016" PRIx64, (uint64_t)fingerprint);
 }
 
-static void record_config(note_writer *out, const pli_model *model) {
+static bool put_config(json_t *note, const pli_model *model) {
     text_buffer text = {0};
     json_text_print(&text, model->config_file.root, JSON_SORT_KEYS);
     int64_t fingerprint = 0;
     for (size_t i = 0; i < text.length; i++)
         fingerprint = random_bits(fingerprint, (uint8_t)text.bytes[i]);
-    record(out, FIXED, "config.json", "fingerprint %016" PRIx64, (uint64_t)fingerprint);
-    out->failed |= text.failed;
+    bool whole = !text.failed && put_fingerprint(note, "config.json", fingerprint);
     text_free(&text);
+    return whole;
 }
 
-static void record_weights(note_writer *out, const weight_table *table) {
-    lora_settings lora = {0};
+static bool put_weights(json_t *note, const weight_table *table) {
     for (int i = 0; i < table->weights.count; i++) {
         const model_weight *weight = table->weights.items[i];
-        record(out, WEIGHTS, weight->spec.name, "%" PRId64 " values with fingerprint %016" PRIx64,
-               weight_elements(weight), (uint64_t)weight->fingerprint);
-        if (!lora.rank) lora = weight->lora;
+        if (!note_put(note, NOTE_WEIGHTS, weight->spec.name,
+                      "%" PRId64 " values with fingerprint %016" PRIx64, weight_elements(weight),
+                      (uint64_t)weight->fingerprint))
+            return false;
     }
-    record(out, FIXED, "the adapter", lora.rank ? "of rank %d and alpha %g" : "none", lora.rank,
-           lora.alpha);
+    return true;
 }
 
-static void record_options(note_writer *out, const pli_train_options *options) {
-    static const char *const schedules[] = {"constant", "linear", "cosine"};
-    static const char *const optimizers[] = {"AdamW", "SGD", "SGD with momentum"};
-    record(out, FIXED, "the batch size", "%d", options->batch_size);
-    record(out, FIXED, "accumulation", "%d", options->accumulate);
-    record(out, FIXED, "shuffling", "%s", options->keep_order ? "off" : "on");
-    record(out, FIXED, "the seed", "%" PRIu64, options->seed);
-    record(out, FIXED, "the optimizer", "%s", optimizers[options->optimizer]);
-    record(out, FIXED, "merging", "%s", options->merge ? "on" : "off");
-    record(out, FREE, "the learning rate", "%.9g", options->learning_rate.value);
-    record(out, FREE, "the schedule", "%s", schedules[options->schedule]);
-    record(out, FREE, "the warm-up", "%" PRId64, options->warmup);
-    record(out, FREE, "weight decay", "%.9g", options->weight_decay);
-    record(out, FREE, "clipping", "%.9g", options->clip_norm.value);
-    record(out, FREE, "momentum", "%.9g", options->momentum.value);
-    record(out, FREE, "dropout", "%.9g", options->dropout.value);
+static bool put_adapter(json_t *note, const weight_table *table) {
+    lora_settings first = {0};
+    int64_t layers = 0;
+    bool ties = table->peft.head_shares_copy || table->peft.head_shares_factors;
+    for (int i = 0; i < table->uses.count; i++) {
+        const model_weight *weight = table->uses.items[i];
+        int64_t scale;
+        memcpy(&scale, &weight->lora.scale, sizeof scale);
+        layers = random_bits(random_bits(layers, weight->lora.rank), scale);
+        if (!first.rank) first = weight->lora;
+    }
+    if (!first.rank) return note_put(note, NOTE_FIXED, ADAPTER, "none");
+    return note_put(note, NOTE_FIXED, ADAPTER, "of rank %d and alpha %g", first.rank,
+                    first.alpha) &&
+           note_put_real(note, NOTE_FIXED, ADAPTER_ALPHA, first.alpha) &&
+           note_put_real(note, NOTE_FIXED, ADAPTER_DROPOUT, table->peft.dropout) &&
+           note_put(note, NOTE_FIXED, ADAPTER_TYING, "%s", ties ? "on" : "off") &&
+           put_fingerprint(note, "the adapter's list of targets, ranks and scales", layers);
 }
 
-static void record_arithmetic(note_writer *out, const pli_model *model, pli_compute arithmetic) {
-    record(out, FIXED, ARITHMETIC, "%s", arithmetic_name(arithmetic));
-    if (arithmetic != PLI_COMPUTE_F32)
-        record(out, FIXED, "the dtype of keys and values", "%s",
-               pli_dtype_name(arithmetic_kv_dtype(model, arithmetic)));
+static bool put_arithmetic(json_t *note, const pli_model *model, pli_compute arithmetic) {
+    return note_put(note, NOTE_FIXED, ARITHMETIC, "%s", arithmetic_name(arithmetic)) &&
+           (arithmetic == PLI_COMPUTE_F32 ||
+            note_put(note, NOTE_FIXED, "the dtype of keys and values", "%s",
+                     pli_dtype_name(arithmetic_kv_dtype(model, arithmetic))));
 }
 
-static void record_data(note_writer *out, const char *name, const dataset *set) {
-    record(out, FIXED, name, "%zu records of %zu tokens with fingerprint %016" PRIx64, set->count,
-           set->tokens.count, (uint64_t)set->fingerprint);
+static bool put_data(json_t *note, const char *name, const dataset *set) {
+    return note_put(note, NOTE_FIXED, name,
+                    "%zu records of %zu tokens with fingerprint %016" PRIx64, set->count,
+                    set->tokens.count, (uint64_t)set->fingerprint);
+}
+
+static bool put_buckets(json_t *note, const pli_train_options *options) {
+    text_buffer list = {0};
+    for (int i = 0; i < options->bucket_count; i++)
+        text_printf(&list, "%s%" PRId64, i ? "," : "", options->buckets[i]);
+    bool whole = !list.failed &&
+                 note_put(note, NOTE_COURSE, BUCKETS, "%s", list.length ? list.bytes : "auto");
+    text_free(&list);
+    return whole;
 }
 
 /* What a resumed run is free to change, but the ranks of one run are not. */
-static void record_course(note_writer *out, const dataset *held_out,
-                          const pli_train_options *options) {
-    int64_t buckets = 0;
-    for (int i = 0; i < options->bucket_count; i++)
-        buckets = random_bits(buckets, options->buckets[i]);
-    record_data(out, "the held-out data", held_out);
-    record(out, FREE, "the length of the run", "%" PRId64 " %s",
-           options->steps.set ? options->steps.value : options->epochs,
-           options->steps.set ? "steps" : "epochs");
-    record(out, FREE, "batching",
-           options->batching == PLI_BATCHING_RAGGED ? "ragged"
-                                                    : "in buckets with fingerprint %016" PRIx64,
-           (uint64_t)buckets);
-    record(out, FREE, "saving",
-           !options->folder      ? "off"
-           : options->save_every ? "every %" PRId64 " steps"
-                                 : "at the end",
-           options->save_every);
-    record(out, FREE, "resuming", "%s", options->resume ? "on" : "off");
-    record(out, FREE, "sharding", "%s", options->shard_optimizer ? "on" : "off");
+static bool put_call(json_t *note, const run_facts *run) {
+    return put_data(note, "the held-out data", run->held_out) &&
+           note_put(note, NOTE_COURSE, "saving", "%s", run->options->folder ? "on" : "off") &&
+           note_put(note, NOTE_COURSE, "resuming", "%s", run->options->resume ? "on" : "off");
 }
 
-static pli_status write_note(text_buffer *note, const pli_model *model, const dataset *set,
-                             const dataset *held_out, const pli_train_options *options) {
-    json_t *root = json_pack("{si s{} s{} s{}}", "version", NOTE_VERSION, section_names[WEIGHTS],
-                             section_names[FIXED], section_names[FREE]);
-    note_writer out = {0};
-    for (int i = 0; i < SECTIONS; i++) out.sections[i] = json_object_get(root, section_names[i]);
-    record_weights(&out, &model->weights);
-    record_config(&out, model);
-    record_data(&out, "the data", set);
-    record_options(&out, options);
-    record_arithmetic(&out, model, options->compute);
-    if (held_out) record_course(&out, held_out, options);
-    json_text_print(note, out.failed ? NULL : root, JSON_COMPACT);
-    json_decref(root);
-    return note->failed ? mem_fail(note->length) : PLI_OK;
+/* NULL if memory ran out. */
+static json_t *describe(const run_facts *run, bool for_ranks) {
+    const pli_train_options *options = run->options;
+    const weight_table *table = &run->model->weights;
+    json_t *note = json_pack("{si si ss}", "version", NOTE_VERSION, "rules", (int)run->rules,
+                             "caller", options->note ? options->note : "");
+    bool whole = note != NULL;
+    for (int i = 0; whole && i < NOTE_SECTIONS; i++)
+        whole = json_object_set_new(note, note_section_names[i], json_object()) == 0;
+    if (whole && put_weights(note, table) && put_adapter(note, table) &&
+        put_config(note, run->model) && put_data(note, "the data", run->data) &&
+        kept_options_write(note, options) && put_buckets(note, options) &&
+        put_arithmetic(note, run->model, options->compute) && (!for_ranks || put_call(note, run)))
+        return note;
+    json_decref(note);
+    return NULL;
 }
 
-pli_status run_note_write(text_buffer *note, const pli_model *model, const dataset *set,
-                          const pli_train_options *options) {
-    return write_note(note, model, set, NULL, options);
+/* Takes the note. */
+static pli_status print(text_buffer *text, json_t *note) {
+    json_text_print(text, note, JSON_COMPACT);
+    json_decref(note);
+    return text->failed ? mem_fail(text->length) : PLI_OK;
 }
 
-/* NULL if the entry is absent. Version 1 names no arithmetic, since all its runs were in f32. */
-static const char *saved_entry(const json_t *note, int section, const char *name) {
-    const json_t *entry = json_object_get(json_object_get(note, section_names[section]), name);
-    if (!entry && strcmp(name, ARITHMETIC) == 0) return arithmetic_name(PLI_COMPUTE_F32);
-    return json_string_value(entry);
+pli_status run_note_write(text_buffer *note, const run_facts *run) {
+    return print(note, describe(run, false));
 }
 
-/* Their note is of the checkpoint at `path`, or with NULL of rank 0. */
-static pli_status compare_section(int section, const json_t *ours, const json_t *theirs,
-                                  const char *path) {
-    json_t *entries = json_object_get(ours, section_names[section]), *value;
-    const json_t *saved = json_object_get(theirs, section_names[section]);
-    if (!json_is_object(saved))
-        return FAIL(PLI_ERROR_FORMAT, "%s is not the checkpoint of a language model's training",
-                    path ? path : "the note of rank 0");
+/* ---- Reading ---- */
+
+static const char *entry_of(const json_t *note, note_section section, const char *name) {
+    return json_string_value(json_object_get(note_entries(note, section), name));
+}
+
+static pli_status check_kind(const saved_note *saved) {
+    long long version = json_integer_value(json_object_get(saved->root, "version"));
+    if (version > NOTE_VERSION)
+        return FAIL(PLI_ERROR_UNSUPPORTED,
+                    "%s is from a newer release: its note is version %lld, and Pliant %s reads "
+                    "up to version %d",
+                    saved->path, version, PLI_VERSION, NOTE_VERSION);
+    for (int section = 0; section < NOTE_COURSE; section++)
+        if (!json_is_object(note_entries(saved->root, section)))
+            return FAIL(PLI_ERROR_FORMAT, "%s is not the checkpoint of a language model's training",
+                        saved->path);
+    return PLI_OK;
+}
+
+/* Version 1 names no arithmetic, since all its runs were in f32, and a momentum for any optimizer.
+ */
+static pli_status complete(saved_note *saved) {
+    json_t *note = saved->root;
+    if (saved->options.optimizer != PLI_SGD_MOMENTUM)
+        json_object_del(note_entries(note, NOTE_FREE), "momentum");
+    if (!entry_of(note, NOTE_FIXED, ARITHMETIC) &&
+        !note_put(note, NOTE_FIXED, ARITHMETIC, "%s", arithmetic_name(PLI_COMPUTE_F32)))
+        return mem_fail(sizeof *note);
+    for (pli_compute each = 0; each < (pli_compute)COMPUTES; each++)
+        if (strcmp(entry_of(note, NOTE_FIXED, ARITHMETIC), arithmetic_name(each)) == 0)
+            saved->options.compute = each;
+    saved->rules = json_integer_value(json_object_get(note, "rules")) > RUN_RULES_FIRST
+                       ? RUN_RULES_LATEST
+                       : RUN_RULES_FIRST;
+    saved->options.note = json_string_value(json_object_get(note, "caller"));
+    return PLI_OK;
+}
+
+/* What cannot be read stays 0, and then differs from the note. Version 1 has only a short alpha. */
+static void read_adapter(saved_note *saved) {
+    static const char start[] = "of rank ";
+    const char *summary = entry_of(saved->root, NOTE_FIXED, ADAPTER),
+               *alpha = entry_of(saved->root, NOTE_FIXED, ADAPTER_ALPHA),
+               *dropout = entry_of(saved->root, NOTE_FIXED, ADAPTER_DROPOUT),
+               *tying = entry_of(saved->root, NOTE_FIXED, ADAPTER_TYING);
+    if (!summary || strncmp(summary, start, strlen(start)) != 0) return;
+    if (!alpha) alpha = strrchr(summary, ' ') + 1;
+    saved->adapter.rank = (int)strtol(summary + strlen(start), NULL, 10);
+    note_read_real(alpha, strlen(alpha), &saved->adapter.alpha);
+    if (dropout) note_read_real(dropout, strlen(dropout), &saved->adapter.dropout);
+    saved->adapter.ensure_weight_tying = tying && strcmp(tying, "on") == 0;
+}
+
+static pli_status read_buckets(saved_note *saved) {
+    const char *list = entry_of(saved->root, NOTE_COURSE, BUCKETS);
+    if (!list) return PLI_OK;
+    saved->options.buckets = saved->buckets = mem_zeroed(strlen(list) + 1, sizeof *saved->buckets);
+    if (!saved->buckets) return PLI_ERROR_MEMORY;
+    for (char *end;; list = end + (*end == ',')) {
+        int64_t length = strtoll(list, &end, 10);
+        if (end == list) return PLI_OK;
+        saved->buckets[saved->options.bucket_count++] = length;
+    }
+}
+
+pli_status saved_note_read(saved_note *saved, const char *checkpoint_path) {
+    size_t length;
+    char *text = pli_checkpoint_note(checkpoint_path, &length);
+    if (!text) return pli_last_status();
+    json_error_t error;
+    *saved = (saved_note){.path = checkpoint_path, .root = json_parse(text, length, 0, &error)};
+    pli_text_free(text);
+    if (!saved->root) TRY(json_had_memory(&error));
+    TRY(check_kind(saved));
+    TRY(kept_options_read(saved->root, checkpoint_path, &saved->options));
+    TRY(complete(saved));
+    read_adapter(saved);
+    return read_buckets(saved);
+}
+
+void saved_note_free(saved_note *saved) {
+    json_decref(saved->root);
+    mem_free(saved->buckets);
+    *saved = (saved_note){0};
+}
+
+/* ---- Comparing ---- */
+
+static pli_status compare_with_saved(const json_t *ours, const saved_note *saved,
+                                     note_section section) {
     const char *name;
-    json_object_foreach(entries, name, value) {
-        const char *now = json_string_value(value), *then = saved_entry(theirs, section, name);
+    json_t *value;
+    json_object_foreach(note_entries(ours, section), name, value) {
+        const char *now = json_string_value(value), *then = entry_of(saved->root, section, name);
+        if (!then && section != NOTE_WEIGHTS) continue; /* an older note says less */
         if (!then) then = "absent";
         if (strcmp(now, then) == 0) continue;
-        if (!path)
-            return FAIL(PLI_ERROR_ARGUMENT, "the ranks disagree: %s is %s here, but %s on rank 0",
-                        name, now, then);
-        if (section != FREE)
-            return FAIL(PLI_ERROR_ARGUMENT, "%s is of another %s: %s was %s, and is now %s", path,
-                        section == WEIGHTS ? "model" : "run", name, then, now);
-        pli_report(PLI_LOG_WARNING, "%s: %s was %s, and is now %s", path, name, then, now);
+        if (section != NOTE_FREE)
+            return FAIL(PLI_ERROR_ARGUMENT, "%s is of another %s: %s was %s, and is now %s",
+                        saved->path, section == NOTE_WEIGHTS ? "model" : "run", name, then, now);
+        pli_report(PLI_LOG_WARNING, "%s: %s was %s, and is now %s", saved->path, name, then, now);
     }
     return PLI_OK;
 }
 
-static pli_status compare(const text_buffer *note, const char *other, size_t length,
-                          const char *path) {
-    json_t *theirs = json_loadb(other, length, 0, NULL);
-    json_t *ours = json_loadb(note->bytes, note->length, 0, NULL);
-    pli_status status = ours ? PLI_OK : mem_fail(note->length);
-    long long version = json_integer_value(json_object_get(theirs, "version"));
-    if (path && version > NOTE_VERSION)
-        status = FAIL(PLI_ERROR_UNSUPPORTED,
-                      "%s is from a newer release: its note is version %lld, and Pliant %s reads "
-                      "up to version %d",
-                      path, version, PLI_VERSION, NOTE_VERSION);
-    for (int section = 0; section < SECTIONS && status == PLI_OK; section++)
-        status = compare_section(section, ours, theirs, path);
+pli_status run_note_compare(const run_facts *run, const saved_note *saved) {
+    json_t *ours = describe(run, false);
+    pli_status status = ours ? PLI_OK : mem_fail(sizeof *ours);
+    for (int section = 0; section < NOTE_COURSE && status == PLI_OK; section++)
+        status = compare_with_saved(ours, saved, section);
     json_decref(ours);
-    json_decref(theirs);
     return status;
 }
 
-pli_status run_note_compare(const text_buffer *note, const char *checkpoint_path) {
-    size_t length;
-    char *saved = pli_checkpoint_note(checkpoint_path, &length);
-    if (!saved) return pli_last_status();
-    pli_status status = compare(note, saved, length, checkpoint_path);
-    pli_text_free(saved);
-    return status;
-}
-
-/* A note that names none of this release's is left for run_note_compare to refuse. */
-pli_status run_note_arithmetic(const char *checkpoint_path, pli_compute *arithmetic) {
-    size_t length;
-    char *saved = pli_checkpoint_note(checkpoint_path, &length);
-    if (!saved) return pli_last_status();
-    json_error_t error;
-    json_t *note = json_parse(saved, length, 0, &error);
-    pli_text_free(saved);
-    if (!note) TRY(json_had_memory(&error));
-    const char *name = saved_entry(note, FIXED, ARITHMETIC);
-    for (int each = 0; name && each < COMPUTES; each++)
-        if (strcmp(name, arithmetic_name((pli_compute)each)) == 0) *arithmetic = (pli_compute)each;
-    json_decref(note);
+static pli_status compare_with_first(const json_t *ours, const json_t *first) {
+    for (int section = 0; section < NOTE_SECTIONS; section++) {
+        const char *name;
+        json_t *value;
+        json_object_foreach(note_entries(ours, section), name, value) {
+            const char *here = json_string_value(value), *there = entry_of(first, section, name);
+            if (!there || strcmp(here, there) != 0)
+                return FAIL(PLI_ERROR_ARGUMENT,
+                            "the ranks disagree: %s is %s here, but %s on rank 0", name, here,
+                            there ? there : "absent");
+        }
+    }
     return PLI_OK;
 }
 
-static pli_status compare_with_first(pli_communicator *ranks, const text_buffer *note) {
-    size_t length = note->length;
+static pli_status share_and_compare(pli_communicator *ranks, const json_t *ours,
+                                    const text_buffer *text) {
+    size_t length = text->length;
     TRY(pli_communicator_broadcast(ranks, 0, &length, sizeof length));
-    char *first = mem_alloc(length);
-    if (!first) return pli_communicator_agree(ranks, PLI_ERROR_MEMORY);
-    if (pli_communicator_rank(ranks) == 0) memcpy(first, note->bytes, length);
-    pli_status status = pli_communicator_broadcast(ranks, 0, first, length);
-    if (status == PLI_OK)
-        status = pli_communicator_agree(ranks, compare(note, first, length, NULL));
-    mem_free(first);
+    char *shared = mem_alloc(length);
+    if (!shared) return pli_communicator_agree(ranks, PLI_ERROR_MEMORY);
+    if (pli_communicator_rank(ranks) == 0) memcpy(shared, text->bytes, length);
+    pli_status status = pli_communicator_broadcast(ranks, 0, shared, length);
+    if (status == PLI_OK) {
+        json_t *first = json_loadb(shared, length, 0, NULL);
+        status = first ? compare_with_first(ours, first) : mem_fail(length);
+        status = pli_communicator_agree(ranks, status);
+        json_decref(first);
+    }
+    mem_free(shared);
     return status;
 }
 
-pli_status run_note_compare_ranks(const pli_model *model, const dataset *set,
-                                  const dataset *held_out, const pli_train_options *options) {
-    pli_communicator *ranks = options->communicator;
+pli_status run_note_compare_ranks(const run_facts *run) {
+    pli_communicator *ranks = run->options->communicator;
     if (pli_communicator_ranks(ranks) == 1) return PLI_OK;
-    text_buffer note = {0};
-    pli_status status =
-        pli_communicator_agree(ranks, write_note(&note, model, set, held_out, options));
-    if (status == PLI_OK) status = compare_with_first(ranks, &note);
-    text_free(&note);
+    text_buffer text = {0};
+    json_t *ours = describe(run, true);
+    pli_status status = pli_communicator_agree(ranks, print(&text, json_incref(ours)));
+    if (status == PLI_OK) status = share_and_compare(ranks, ours, &text);
+    json_decref(ours);
+    text_free(&text);
     return status;
 }

@@ -1,23 +1,44 @@
-/* What a checkpoint records of its run, so that resuming can tell whether it is the same one. */
+/* What a checkpoint records of its run, so that resuming can go on as the run would have, and can
+ * tell whether it is the same one. */
 #ifndef PLIANT_LM_TRAIN_RUN_NOTE_H
 #define PLIANT_LM_TRAIN_RUN_NOTE_H
 
 #include "lm/train/dataset.h"
 
+/* How a run reads its model's files and its records. A resumed run keeps those that it began with.
+ * The first rules have no dropout but the option's, and freeze no factor of an adapter. */
+typedef enum { RUN_RULES_FIRST = 1, RUN_RULES_LATEST } run_rules;
+
+typedef struct {
+    const pli_model *model;
+    const dataset *data, *held_out; /* the second may be empty */
+    const pli_train_options *options;
+    run_rules rules;
+} run_facts;
+
+/* A checkpoint's note, read. Starts as {0}, which stands for a new run. */
+typedef struct {
+    const char *path;
+    json_t *root;
+    run_rules rules;
+    pli_train_options options;   /* those that it has, and its arithmetic */
+    pli_adapter_options adapter; /* of rank 0 if it has none, and names no module */
+    int64_t *buckets;
+} saved_note;
+
+/* `checkpoint_path` must outlive the note. Free it even after a failure. */
+pli_status saved_note_read(saved_note *saved, const char *checkpoint_path);
+void saved_note_free(saved_note *saved);
+
 /* Appends the note, which is JSON. */
-pli_status run_note_write(text_buffer *note, const pli_model *model, const dataset *set,
-                          const pli_train_options *options);
+pli_status run_note_write(text_buffer *note, const run_facts *run);
 
 /* Refuses a checkpoint of another model, of other data, or of another order of the data. Warns of
  * other hyperparameters. */
-pli_status run_note_compare(const text_buffer *note, const char *checkpoint_path);
+pli_status run_note_compare(const run_facts *run, const saved_note *saved);
 
-/* The arithmetic of the run that wrote a checkpoint. */
-pli_status run_note_arithmetic(const char *checkpoint_path, pli_compute *arithmetic);
-
-/* Collective: refuses ranks that differ in any of that, or in any other option that they must
- * share. `held_out` may be empty. */
-pli_status run_note_compare_ranks(const pli_model *model, const dataset *set,
-                                  const dataset *held_out, const pli_train_options *options);
+/* Collective: refuses ranks that differ in any of that, or in anything else that they must share.
+ */
+pli_status run_note_compare_ranks(const run_facts *run);
 
 #endif

@@ -183,6 +183,27 @@ pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record
     return PLI_OK;
 }
 
+static bool has_targets(const dataset *set, record_list records) {
+    for (int64_t i = 0; i < records.count; i++)
+        if (set->records[records.indices[i]].targets) return true;
+    return false;
+}
+
+pli_status train_stepper_try(train_stepper *stepper, const dataset *set, record_list records,
+                             pli_step_result *result) {
+    dealer_restart(&stepper->dealer);
+    for (bool found = false; !found;) {
+        record_list batch = record_list_take(&records, stepper->options->batch_size);
+        TRY(lay_out(stepper, set, batch, stepper->bucket_count > 0));
+        found = records.count == 0 || has_targets(set, batch);
+    }
+    stepper->batch.batch.positions = stepper->batch.batch.padding = 0; /* this is no step's work */
+    pli_status status = pli_compute_gradients(stepper->cache, stepper->state, stepper->objective,
+                                              &stepper->batch.batch, result);
+    pli_train_state_discard_gradients(stepper->state);
+    return status;
+}
+
 enum { LOSS_SUM, TARGETS, SUMS };
 
 static pli_status evaluate_records(train_stepper *stepper, const dataset *set, record_list records,

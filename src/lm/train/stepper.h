@@ -38,6 +38,11 @@ pli_status train_stepper_use_buckets(train_stepper *stepper, const dataset *set,
 pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record_list records,
                               pli_train_progress *progress);
 
+/* The loss and outcome of this rank's share of the first batch with targets, as a step would find
+ * them. It changes nothing, compiles nothing new, and is not collective. */
+pli_status train_stepper_try(train_stepper *stepper, const dataset *set, record_list records,
+                             pli_step_result *result);
+
 /* The mean loss over all targets, with no dropout; NaN if should_stop cut it short. */
 pli_status train_stepper_evaluate(train_stepper *stepper, const dataset *set, double *loss);
 

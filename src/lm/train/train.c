@@ -3,8 +3,13 @@
  * With several ranks, whatever can fail on one of them alone is followed by `agree`, so that all
  * leave at the same place. */
 #include "base/options.h"
+#include "lm/adapter/adapter.h"
 #include "lm/arithmetic.h"
+#include "lm/data.h"
 #include "lm/save_folder.h"
+#include "lm/train/divergence.h"
+#include "lm/train/kept_options.h"
+#include "lm/train/resuming.h"
 #include "lm/train/run_folder.h"
 #include "lm/train/run_note.h"
 #include "lm/train/stepper.h"
@@ -19,8 +24,14 @@ typedef struct {
     dataset data, held_out;
     train_schedule schedule;
     run_folder folder;
+    saved_note resumed;
+    run_rules rules;
     text_buffer note;
     train_stepper stepper;
+    divergence_watch watch;
+    int64_t first_step; /* of this call, from 0 */
+    int64_t saved_step; /* that this call saved last, or -1 */
+    bool added_adapter, save_failed;
     pli_train_summary summary;
 } train_run;
 
@@ -32,52 +43,83 @@ static bool writes_files(const train_run *run) {
     return run->options.folder && pli_communicator_rank(run->options.communicator) == 0;
 }
 
-static const char *resumed_from(const train_run *run) {
-    return run->options.resume ? run->folder.checkpoint_path : NULL;
+static run_facts facts_of(const train_run *run) {
+    return (run_facts){run->model, &run->data, &run->held_out, &run->options, run->rules};
 }
 
-static pli_status read_inputs(train_run *run, pli_data *data, const pli_train_options *given) {
+/* Settles what the caller left to a resumed run, and gives the model its adapter. */
+static pli_status recall(train_run *run) {
+    pli_train_options *options = &run->options;
+    bool resumes = options->resume && options->folder, had_adapter = adapter_is_present(run->model);
+    if (options->folder) TRY(run_folder_find(&run->folder, options->folder, resumes));
+    if (resumes) {
+        TRY(saved_note_read(&run->resumed, run_folder_resumed(&run->folder)));
+        kept_options_recall(options, &run->resumed.options);
+        run->rules = run->resumed.rules;
+        TRY(resuming_adapt(run->model, options, &run->resumed));
+    } else if (options->adapter) {
+        TRY(pli_model_add_adapter(run->model, options->adapter));
+    }
+    run->added_adapter = !had_adapter && adapter_is_present(run->model);
+    return PLI_OK;
+}
+
+static pli_status read_records(const train_run *run, dataset *set, pli_data *data,
+                               length_limit limit) {
+    if (run->rules == RUN_RULES_FIRST) data_set_rules(data, 1);
+    return dataset_read(set, run->model, data, limit);
+}
+
+static pli_status read_inputs(train_run *run, pli_data *data) {
     const pli_train_options *options = &run->options;
     length_limit limit;
-    TRY(train_options_read(&run->options, &limit, given, run->model));
-    TRY(dataset_read(&run->data, run->model, data, limit));
-    if (options->held_out) TRY(dataset_read(&run->held_out, run->model, options->held_out, limit));
+    TRY(recall(run));
+    run->model->training = true;
+    bool has_length = options->steps.set || options->epochs;
+    TRY(train_options_complete(&run->options, &limit, run->model));
+    TRY(read_records(run, &run->data, data, limit));
+    if (options->held_out) TRY(read_records(run, &run->held_out, options->held_out, limit));
     run->summary.records = (int64_t)run->data.count;
     TRY(dataset_count_lengths(&run->data, &run->summary.distinct_lengths));
-    TRY(train_schedule_init(&run->schedule, options, run->summary.records));
-    if (options->folder) TRY(run_folder_find(&run->folder, options->folder, options->resume));
-    return train_options_settle_compute(&run->options, run->model, resumed_from(run));
+    if (options->resume && !has_length)
+        TRY(resuming_check_length(&run->resumed, run->summary.records));
+    train_options_settle_compute(&run->options, run->model, run->resumed.options.compute);
+    return train_schedule_init(&run->schedule, options, run->summary.records);
 }
 
 static pli_status take_folder(train_run *run) {
     const pli_train_options *options = &run->options;
     if (!writes_files(run)) return PLI_OK;
-    TRY(run_note_write(&run->note, run->model, &run->data, options));
+    run_facts facts = facts_of(run);
+    TRY(run_note_write(&run->note, &facts));
     TRY(run_folder_open(&run->folder, run->model, options->folder, options->resume));
     if (!options->resume) return PLI_OK;
-    TRY(run_note_compare(&run->note, run->folder.checkpoint_path));
+    TRY(run_note_compare(&facts, &run->resumed));
     return save_adopt_folder(run->model, options->folder);
 }
 
-/* Everything that can be refused, before the model or any file is changed. */
-static pli_status check(train_run *run, pli_data *data, const pli_train_options *given) {
-    TRY(agree(run, read_inputs(run, data, given)));
-    TRY(run_note_compare_ranks(run->model, &run->data, &run->held_out, &run->options));
+/* Everything that can be refused, before the weights or any file are changed. */
+static pli_status check(train_run *run, pli_data *data) {
+    TRY(agree(run, read_inputs(run, data)));
+    run_facts facts = facts_of(run);
+    TRY(run_note_compare_ranks(&facts));
     return agree(run, take_folder(run));
 }
 
 static pli_status start(train_run *run) {
     const pli_train_options *options = &run->options;
     train_options_warn_of_decoding(run->model);
-    TRY(train_stepper_init(&run->stepper, run->model, options, resumed_from(run)));
+    run->stepper.ignores_file_settings = run->rules == RUN_RULES_FIRST;
+    TRY(train_stepper_init(&run->stepper, run->model, options, run->resumed.path));
+    TRY(divergence_begin(&run->watch, &run->stepper, &run->data, &run->schedule));
     run->summary.isa = arithmetic_isa(run->model);
     run->summary.compute = arithmetic_of_layers(run->model, options->compute);
     pli_train_state_info state = {.size = sizeof state};
     TRY(pli_train_state_get_info(run->stepper.state, &state));
-    run->summary.steps = state.steps;
+    run->summary.steps = run->first_step = state.steps;
     if (options->resume && state.steps >= run->schedule.steps)
         pli_report(PLI_LOG_WARNING, "%s is at step %" PRId64 " of %" PRId64 ", so none is left",
-                   run->folder.checkpoint_path, state.steps, run->schedule.steps);
+                   run->resumed.path, state.steps, run->schedule.steps);
     if (options->batching == PLI_BATCHING_RAGGED) return PLI_OK;
     return agree(run, train_stepper_use_buckets(&run->stepper, &run->data,
                                                 train_schedule_epoch(&run->schedule, 0)));
@@ -97,11 +139,20 @@ static pli_status save_model(const train_run *run) {
 }
 
 /* The checkpoint goes first and needs no other file, so a kill between the files loses nothing. */
-static pli_status save(train_run *run) {
-    if (!run->options.folder) return PLI_OK;
+static pli_status write_files(train_run *run) {
+    if (!run->options.folder || run->saved_step == run->summary.steps) return PLI_OK;
+    TRY(agree(run, writes_files(run) ? run_folder_make_room(&run->folder) : PLI_OK));
     TRY(pli_train_state_save(run->stepper.state, run->folder.checkpoint_path, run->note.bytes,
                              run->note.length));
+    run->saved_step = run->summary.steps;
     return run->options.merge ? PLI_OK : agree(run, save_model(run));
+}
+
+static pli_status save(train_run *run) {
+    pli_status status = divergence_check_state(&run->watch);
+    if (status == PLI_OK) status = write_files(run);
+    run->save_failed = status != PLI_OK;
+    return status;
 }
 
 static pli_status report_step(train_run *run, const pli_train_progress *progress) {
@@ -146,8 +197,9 @@ static pli_status take_steps(train_run *run) {
             return stops ? PLI_OK : status;
         }
         TRY(agree(run, report_step(run, &progress)));
+        TRY(divergence_check_step(&run->watch, &progress));
         if (!every || progress.step % every != 0 || progress.step == last) continue;
-        TRY(save(run));
+        if (!divergence_is_stuck(&run->watch)) TRY(save(run));
         TRY(evaluate(run));
     }
     return PLI_OK;
@@ -168,15 +220,50 @@ static pli_status measure(train_run *run) {
     return PLI_OK;
 }
 
-static pli_status train(train_run *run, pli_data *data, const pli_train_options *given) {
-    TRY(check(run, data, given));
-    TRY(start(run));
+static pli_status train(train_run *run) {
     TRY(evaluate(run));
     run->summary.initial_eval_loss = run->summary.eval_loss;
     TRY(take_steps(run));
     TRY(save(run));
     if (isnan(run->summary.eval_loss)) TRY(evaluate(run));
     return measure(run);
+}
+
+/* It frees the state first, since the merged weights need room. */
+static pli_status merge(train_run *run) {
+    if (!run->options.merge) return PLI_OK;
+    run->model->training = false;
+    train_stepper_free(&run->stepper);
+    pli_status status = pli_model_merge_adapter(run->model);
+    return agree(run, status == PLI_OK ? save_model(run) : status);
+}
+
+/* A failed step changes nothing, unless a device or a transport broke in the middle of it. */
+static bool is_worth_saving(const train_run *run, pli_status failure) {
+    return run->options.folder && run->summary.steps > run->first_step && !run->save_failed &&
+           !run->watch.diverged &&
+           agree(run, failure == PLI_ERROR_DEVICE ? failure : PLI_OK) == PLI_OK;
+}
+
+/* Saves what can be saved after a failure, and adds to its message what the folder holds. */
+static pli_status salvage(train_run *run, pli_status status) {
+    held_error failure;
+    held_error_keep(&failure, status);
+    if (is_worth_saving(run, status) && (save(run) != PLI_OK || merge(run) != PLI_OK))
+        return FAIL(status, "%s; and in saving: %s", failure.message, pli_last_error());
+    bool holds_earlier = run->options.resume && run->summary.steps > run->first_step;
+    int64_t saved = run->saved_step < 0 && holds_earlier ? run->first_step : run->saved_step;
+    if (saved < 0) return held_error_raise(&failure);
+    return FAIL(status, "%s; %s holds step %" PRId64 ", from which the run can resume",
+                failure.message, run->options.folder, saved);
+}
+
+static pli_status carry_out(train_run *run, pli_data *data) {
+    pli_status status = check(run, data);
+    if (status == PLI_OK) status = start(run);
+    if (status != PLI_OK) return run->added_adapter ? adapter_conclude(run->model, status) : status;
+    status = train(run);
+    return status == PLI_OK ? merge(run) : salvage(run, status);
 }
 
 static pli_status check_call(const train_run *run, const pli_data *data,
@@ -189,18 +276,17 @@ static pli_status check_call(const train_run *run, const pli_data *data,
 
 pli_status pli_train(pli_model *model, pli_data *data, const pli_train_options *options,
                      pli_train_summary *summary) {
-    train_run run = {.model = model, .summary = {.initial_eval_loss = NAN, .eval_loss = NAN}};
+    train_run run = {.model = model,
+                     .rules = RUN_RULES_LATEST,
+                     .saved_step = -1,
+                     .summary = {.initial_eval_loss = NAN, .eval_loss = NAN}};
     TRY(options_read(&run.options, sizeof run.options, options, "pli_train_options"));
     TRY(agree(&run, check_call(&run, data, summary)));
 
-    model->training = true;
-    pli_status status = train(&run, data, options);
+    pli_status status = carry_out(&run, data);
     model->training = false;
     train_stepper_free(&run.stepper);
-    if (status == PLI_OK && run.options.merge) {
-        status = pli_model_merge_adapter(model);
-        status = agree(&run, status == PLI_OK ? save_model(&run) : status);
-    }
+    saved_note_free(&run.resumed);
     run_folder_close(&run.folder);
     text_free(&run.note);
     train_schedule_free(&run.schedule);

@@ -2,11 +2,9 @@
 #include "lm/train/train_options.h"
 
 #include "base/memory.h"
-#include "base/options.h"
 #include "base/scalar.h"
 #include "lm/adapter/adapter.h"
 #include "lm/arithmetic.h"
-#include "lm/train/run_note.h"
 #include "lm/weight_formats.h"
 
 #include <float.h>
@@ -19,10 +17,12 @@ static void fill_defaults(pli_train_options *options) {
     if (!options->steps.set && !options->epochs) options->epochs = 1;
     if (!options->batch_size) options->batch_size = DEFAULT_BATCH_SIZE;
     if (!options->accumulate) options->accumulate = 1;
-    if (!options->learning_rate.set) options->learning_rate.value = 5e-5;
-    if (!options->clip_norm.set) options->clip_norm.value = 1;
+    if (!options->learning_rate.set) options->learning_rate = (pli_optional_real)PLI_SET(5e-5);
+    if (!options->clip_norm.set) options->clip_norm = (pli_optional_real)PLI_SET(1);
     if (!options->dropout.set) options->dropout.value = 0;
-    if (!options->momentum.set) options->momentum.value = 0.9;
+    bool has_momentum = options->optimizer == PLI_SGD_MOMENTUM;
+    if (!options->momentum.set) options->momentum.value = has_momentum ? 0.9 : 0;
+    options->momentum.set = has_momentum || options->momentum.value != 0;
 }
 
 static pli_status check_ranges(const pli_train_options *options) {
@@ -54,17 +54,25 @@ static pli_status check_ranges(const pli_train_options *options) {
     return PLI_OK;
 }
 
+static bool is_utf8(const char *text) {
+    json_t *string = json_string(text);
+    bool made = string != NULL;
+    json_decref(string);
+    return made;
+}
+
 static pli_status check_combination(const pli_train_options *options, const pli_model *model) {
     const char *fault = NULL;
     if (options->steps.set && options->epochs) fault = "set steps or epochs, not both";
     if (options->dropout.value == 1) fault = "dropout must be below 1";
-    if (options->momentum.set && options->momentum.value && options->optimizer != PLI_SGD_MOMENTUM)
+    if (options->momentum.set && options->optimizer != PLI_SGD_MOMENTUM)
         fault = "momentum is for SGD with momentum, and this optimizer has none";
     if (options->bucket_count && !options->buckets) fault = "the buckets are NULL";
     if (options->bucket_count && options->batching != PLI_BATCHING_BUCKETS)
         fault = "buckets need PLI_BATCHING_BUCKETS";
     if ((options->resume || options->save_every) && !options->folder)
         fault = "resume and save_every need a folder";
+    if (options->note && !is_utf8(options->note)) fault = "the note is not UTF-8";
     if (options->merge && !adapter_is_present(model)) fault = "the model has no adapter to merge";
     return fault ? FAIL(PLI_ERROR_ARGUMENT, "%s", fault) : PLI_OK;
 }
@@ -127,9 +135,8 @@ static pli_status find_limit(length_limit *limit, const pli_train_options *optio
     return PLI_OK;
 }
 
-pli_status train_options_read(pli_train_options *options, length_limit *limit,
-                              const pli_train_options *given, const pli_model *model) {
-    TRY(options_read(options, sizeof *options, given, "pli_train_options"));
+pli_status train_options_complete(pli_train_options *options, length_limit *limit,
+                                  const pli_model *model) {
     fill_defaults(options);
     TRY(check_ranges(options));
     TRY(arithmetic_check(options->compute));
@@ -138,14 +145,13 @@ pli_status train_options_read(pli_train_options *options, length_limit *limit,
     return find_limit(limit, options, &model->config);
 }
 
-pli_status train_options_settle_compute(pli_train_options *options, const pli_model *model,
-                                        const char *checkpoint_path) {
+void train_options_settle_compute(pli_train_options *options, const pli_model *model,
+                                  pli_compute own) {
     pli_compute compute = options->compute ? options->compute : model->weights.request.compute;
-    if (!compute && checkpoint_path) TRY(run_note_arithmetic(checkpoint_path, &compute));
+    if (!compute) compute = own;
     /* Trained weights become f32, for which nothing is rounded unless that is asked for. */
     if (!compute && !adapter_is_present(model)) compute = PLI_COMPUTE_F32;
     options->compute = arithmetic_for(model, compute);
-    return PLI_OK;
 }
 
 void train_options_warn_of_decoding(const pli_model *model) {

@@ -1,0 +1,34 @@
+/* Telling a run that has diverged from one that has met a bad batch, so that it is never saved. */
+#ifndef PLIANT_LM_TRAIN_DIVERGENCE_H
+#define PLIANT_LM_TRAIN_DIVERGENCE_H
+
+#include "lm/train/stepper.h"
+
+typedef struct {
+    train_stepper *stepper;
+    const dataset *data;
+    train_schedule *schedule;
+    int64_t outliers;     /* that the state had to begin with */
+    int64_t last_update;  /* the step that made it, from 1; 0 if this call has made none */
+    int64_t last_checked; /* such a step too */
+    int64_t not_finite;   /* steps */
+    bool had_gradient;    /* at the last update */
+    bool diverged;
+} divergence_watch;
+
+/* Each of these is collective. The last two fail, and set `diverged`, if the run has diverged. */
+pli_status divergence_begin(divergence_watch *watch, train_stepper *stepper, const dataset *data,
+                            train_schedule *schedule);
+
+/* Costs nothing unless the step was not finite. */
+pli_status divergence_check_step(divergence_watch *watch, const pli_train_progress *step);
+
+/* Looks at the state as it is now, which takes about as long as a batch. */
+pli_status divergence_check_state(divergence_watch *watch);
+
+/* Whether the run has tried to update the model, and never could. */
+static inline bool divergence_is_stuck(const divergence_watch *watch) {
+    return watch->not_finite && !watch->last_update;
+}
+
+#endif
