@@ -19,7 +19,7 @@ file(GLOB native_sources CONFIGURE_DEPENDS native/*.c)
 add_library(pliant_python MODULE ${native_sources} ${package}/_ffi.py
             $<TARGET_OBJECTS:pliant> $<TARGET_OBJECTS:pliant_lm>)
 target_compile_definitions(pliant_python PRIVATE Py_LIMITED_API=0x030B0000)
-target_link_libraries(pliant_python PRIVATE pliant_lm Python::Module)
+target_link_libraries(pliant_python PRIVATE pliant_lm PkgConfig::CORE_DEPS Python::Module)
 target_link_options(pliant_python PRIVATE LINKER:-Bsymbolic-functions)
 set_target_properties(pliant_python PROPERTIES PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so
                                                LIBRARY_OUTPUT_DIRECTORY ${package})

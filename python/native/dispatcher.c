@@ -1,11 +1,9 @@
 /* Dispatcher: the warm path of a jitted function. It matches the arguments against each route's
- * pattern, and lets that route's program check dtypes, sizes and guards, since a refusal changes
- * nothing. When no route takes the call, it goes to the subclass's `_miss`.
+ * pattern, repeats its reads from outside, and lets its program check dtypes, sizes and guards,
+ * since a refusal changes nothing. When no route takes the call, it goes to the subclass's `_miss`.
  *
  * pliant._tree builds patterns and templates, which are tuples that begin with a kind. */
 #include "native.h"
-
-#include <math.h>
 
 _Thread_local bool is_tracing;
 
@@ -15,21 +13,31 @@ typedef enum {
     NODE_SEQUENCE, /* a type and children */
     NODE_DICT,     /* a type, children and keys */
     NODE_OBJECT,   /* a type, children and the names of attributes */
-    NODE_ARGUMENT, /* in a template: the index of an argument */
+    NODE_ARGUMENT, /* in a template: the index of a cell */
     NODE_CALL,     /* in a template: a function, and children to call it with */
+    NODE_KEEP,     /* in a pattern: a node, and the index of the cell that gets what it matches */
 } node_kind;
 
 enum {
     ROUTE_ARGS,
     ROUTE_KEYWORDS,
-    ROUTE_PRESET,
+    ROUTE_OMITTED, /* the pattern of the next */
+    ROUTE_DEFAULTS,
+    ROUTE_ARITY,
+    ROUTE_READS,
+    ROUTE_FEEDS, /* pairs: the index of an argument, and of the cell that has it */
     ROUTE_PROGRAM,
     ROUTE_TEMPLATE,
     ROUTE_ADMIT,
-    ROUTE_AFTER,
-    ROUTE_BINDINGS
+    ROUTE_AFTER
 };
-enum { FEW = 16 };
+enum { FEW = 32 };
+
+/* The objects of one call. */
+typedef struct {
+    PyObject **arguments; /* the program's */
+    PyObject **cells;     /* see reads.c */
+} frame;
 
 typedef struct {
     PyObject ob_base;
@@ -42,15 +50,9 @@ typedef struct {
 
 /* ---- Arguments ---- */
 
-static bool same_static(PyObject *a, PyObject *b) {
-    if (a == b) return true;
-    if (Py_TYPE(a) != Py_TYPE(b) || PyObject_RichCompareBool(a, b, Py_EQ) != 1) return false;
-    return !PyFloat_Check(a) || !signbit(PyFloat_AsDouble(a)) == !signbit(PyFloat_AsDouble(b));
-}
+static bool match(PyObject *node, PyObject *object, const frame *f);
 
-static bool match(PyObject *node, PyObject *object, PyObject **arguments);
-
-static bool match_children(PyObject *node, node_kind kind, PyObject *object, PyObject **arguments) {
+static bool match_children(PyObject *node, node_kind kind, PyObject *object, const frame *f) {
     PyObject *children = ITEM(node, 2), *key, *child;
     Py_ssize_t count = PyTuple_Size(children), position = 0;
     if (kind != NODE_OBJECT && PyObject_Size(object) != count) return false;
@@ -58,69 +60,56 @@ static bool match_children(PyObject *node, node_kind kind, PyObject *object, PyO
         if (kind == NODE_DICT) { /* in order, which a function can see */
             if (!PyDict_Next(object, &position, &key, &child)) return false;
             Py_INCREF(child);
-            if (!same_static(key, ITEM(ITEM(node, 3), i))) Py_CLEAR(child);
+            if (!same_value(key, ITEM(ITEM(node, 3), i))) Py_CLEAR(child);
         } else {
             child = kind == NODE_SEQUENCE ? PySequence_GetItem(object, i)
                                           : PyObject_GetAttr(object, ITEM(ITEM(node, 3), i));
         }
         if (!child && PyErr_ExceptionMatches(PyExc_AttributeError)) PyErr_Clear();
-        bool matches = child && match(ITEM(children, i), child, arguments);
+        bool matches = child && match(ITEM(children, i), child, f);
         Py_XDECREF(child);
         if (!matches) return false;
     }
     return true;
 }
 
-static bool match(PyObject *node, PyObject *object, PyObject **arguments) {
+static bool match(PyObject *node, PyObject *object, const frame *f) {
     node_kind kind = (node_kind)INDEX(node, 0);
-    if (kind == NODE_STATIC) return same_static(ITEM(node, 1), object);
+    if (kind == NODE_STATIC) return same_value(ITEM(node, 1), object);
+    if (kind == NODE_KEEP) {
+        f->cells[INDEX(node, 2)] = Py_NewRef(object);
+        return match(ITEM(node, 1), object, f);
+    }
     if ((PyObject *)Py_TYPE(object) != ITEM(node, 1)) return false;
     if (kind == NODE_DICT && !PyDict_CheckExact(object)) { /* it may keep an order of its own */
         PyObject *copy = PyDict_New();
         bool matches =
-            copy && PyDict_Update(copy, object) == 0 && match_children(node, kind, copy, arguments);
+            copy && PyDict_Update(copy, object) == 0 && match_children(node, kind, copy, f);
         Py_XDECREF(copy);
         return matches;
     }
-    if (kind != NODE_LEAF) return match_children(node, kind, object, arguments);
-    arguments[INDEX(node, 2)] = Py_NewRef(object);
+    if (kind != NODE_LEAF) return match_children(node, kind, object, f);
+    f->arguments[INDEX(node, 2)] = Py_NewRef(object);
     return true;
 }
 
-static bool match_call(PyObject *route, PyObject *args, PyObject *keywords, PyObject **arguments) {
-    PyObject *named = ITEM(route, ROUTE_KEYWORDS);
-    return match(ITEM(route, ROUTE_ARGS), args, arguments) &&
-           (keywords ? match(named, keywords, arguments) : PyTuple_Size(ITEM(named, 2)) == 0);
-}
-
-/* Whether the variables that the function reads are bound as they were: see pliant._bindings. */
-static bool bindings_hold(PyObject *bindings) {
-    static PyObject *contents;
-    if (!contents) contents = PyUnicode_InternFromString("cell_contents");
-    for (Py_ssize_t i = 0; contents && i < PyTuple_Size(bindings); i++) {
-        PyObject *binding = ITEM(bindings, i), *place = ITEM(binding, 0), *then = ITEM(binding, 2);
-        PyObject *now = PyDict_Check(place) ? Py_XNewRef(PyDict_GetItem(place, ITEM(binding, 1)))
-                                            : PyObject_GetAttr(place, contents);
-        bool by_value =
-            PyLong_CheckExact(then) || PyFloat_CheckExact(then) || PyUnicode_CheckExact(then);
-        bool holds = now == then || (now && by_value && same_static(now, then));
-        if (!now) PyErr_Clear();
-        Py_XDECREF(now);
-        if (!holds) return false;
-    }
-    return contents;
+static bool match_call(PyObject *route, PyObject *args, PyObject *keywords, const frame *f) {
+    PyObject *named = ITEM(route, ROUTE_KEYWORDS), *defaults = ITEM(route, ROUTE_DEFAULTS);
+    return match(ITEM(route, ROUTE_ARGS), args, f) &&
+           (keywords ? match(named, keywords, f) : PyTuple_Size(ITEM(named, 2)) == 0) &&
+           (!PyTuple_Size(defaults) || match(ITEM(route, ROUTE_OMITTED), defaults, f));
 }
 
 /* ---- Results ---- */
 
-static PyObject *build(PyObject *node, PyObject *results, PyObject *const *arguments) {
+static PyObject *build(PyObject *node, PyObject *results, PyObject *const *cells) {
     node_kind kind = (node_kind)INDEX(node, 0);
     if (kind == NODE_LEAF) return Py_NewRef(ITEM(results, INDEX(node, 1)));
-    if (kind == NODE_ARGUMENT) return Py_NewRef(arguments[INDEX(node, 1)]);
+    if (kind == NODE_ARGUMENT) return Py_NewRef(cells[INDEX(node, 1)]);
     if (kind == NODE_STATIC) return Py_NewRef(ITEM(node, 1));
     PyObject *children = ITEM(node, 2), *items = PyTuple_New(PyTuple_Size(children));
     for (Py_ssize_t i = 0; items && i < PyTuple_Size(children); i++) {
-        PyObject *item = build(ITEM(children, i), results, arguments);
+        PyObject *item = build(ITEM(children, i), results, cells);
         if (!item || PyTuple_SetItem(items, i, item) < 0) Py_CLEAR(items);
     }
     if (!items || ITEM(node, 1) == (PyObject *)&PyTuple_Type) return items;
@@ -159,13 +148,14 @@ static PyObject *run_unless_refused(PyObject *program, PyObject **arguments, Py_
     return results;
 }
 
-static PyObject *run_route(PyObject *route, PyObject **arguments, Py_ssize_t arity) {
-    for (Py_ssize_t i = 0; i < arity; i++)
-        if (!arguments[i]) arguments[i] = Py_NewRef(ITEM(ITEM(route, ROUTE_PRESET), i));
-    if (call_hook(ITEM(route, ROUTE_ADMIT), arguments) != 1) return NULL;
-    PyObject *results = run_unless_refused(ITEM(route, ROUTE_PROGRAM), arguments, arity);
-    PyObject *built = results && call_hook(ITEM(route, ROUTE_AFTER), arguments) >= 0
-                          ? build(ITEM(route, ROUTE_TEMPLATE), results, arguments)
+static PyObject *run_route(PyObject *route, const frame *f, Py_ssize_t arity) {
+    PyObject *feeds = ITEM(route, ROUTE_FEEDS);
+    for (Py_ssize_t i = 0, count = PyTuple_Size(feeds); i < count; i += 2)
+        f->arguments[INDEX(feeds, i)] = Py_NewRef(f->cells[INDEX(feeds, i + 1)]);
+    if (call_hook(ITEM(route, ROUTE_ADMIT), f->arguments) != 1) return NULL;
+    PyObject *results = run_unless_refused(ITEM(route, ROUTE_PROGRAM), f->arguments, arity);
+    PyObject *built = results && call_hook(ITEM(route, ROUTE_AFTER), f->arguments) >= 0
+                          ? build(ITEM(route, ROUTE_TEMPLATE), results, f->cells)
                           : NULL;
     Py_XDECREF(results);
     return built;
@@ -173,14 +163,15 @@ static PyObject *run_route(PyObject *route, PyObject **arguments, Py_ssize_t ari
 
 /* NULL with no exception if the route does not take the call. */
 static PyObject *try_route(PyObject *route, PyObject *args, PyObject *keywords) {
-    Py_ssize_t arity = PyTuple_Size(ITEM(route, ROUTE_PRESET));
-    PyObject *few[FEW] = {NULL}, *result = NULL;
-    PyObject **arguments = arity <= FEW ? few : PyMem_Calloc((size_t)arity, sizeof(PyObject *));
-    if (!arguments) return PyErr_NoMemory();
-    if (match_call(route, args, keywords, arguments) && bindings_hold(ITEM(route, ROUTE_BINDINGS)))
-        result = run_route(route, arguments, arity);
-    for (Py_ssize_t i = 0; i < arity; i++) Py_XDECREF(arguments[i]);
-    if (arguments != few) PyMem_Free(arguments);
+    PyObject *reads = ITEM(route, ROUTE_READS), *few[FEW] = {NULL}, *result = NULL;
+    Py_ssize_t arity = INDEX(route, ROUTE_ARITY), steps = reads_count(reads), count = arity + steps;
+    PyObject **objects = count <= FEW ? few : PyMem_Calloc((size_t)count, sizeof(PyObject *));
+    if (!objects) return PyErr_NoMemory();
+    frame f = {objects, objects + arity};
+    if (match_call(route, args, keywords, &f) && reads_replay(reads, f.cells) == steps)
+        result = run_route(route, &f, arity);
+    for (Py_ssize_t i = 0; i < count; i++) Py_XDECREF(objects[i]);
+    if (objects != few) PyMem_Free(objects);
     return result;
 }
 

@@ -1,8 +1,10 @@
 /* A number that changes when an array moves or changes its layout, and when most of its elements
- * change. It reads a few of them, so a warm call can afford it for each constant. */
+ * change. It reads a few of them, so a warm call can afford it for each constant. And one that
+ * reads all. */
 #include "native.h"
 
 #include <string.h>
+#include <xxhash.h>
 
 enum { SAMPLES = 16 };
 
@@ -38,5 +40,14 @@ PyObject *fingerprint(PyObject *module, PyObject *args) {
     uint64_t count = view.on_gpu || pli_tensor_count(tensor) == 0 ? 0 : SAMPLES;
     for (uint64_t i = 0; i < count; i++) hash = mixed(hash, sample(tensor, i));
     view_close(&view);
+    return PyLong_FromUnsignedLongLong(hash);
+}
+
+PyObject *digest(PyObject *module, PyObject *object) {
+    (void)module;
+    Py_buffer bytes;
+    if (PyObject_GetBuffer(object, &bytes, PyBUF_SIMPLE) < 0) return NULL;
+    uint64_t hash = XXH3_64bits(bytes.buf, (size_t)bytes.len);
+    PyBuffer_Release(&bytes);
     return PyLong_FromUnsignedLongLong(hash);
 }

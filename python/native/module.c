@@ -2,7 +2,7 @@
  */
 #include "native.h"
 
-PyTypeObject *buffer_type, *program_type, *dispatcher_type;
+PyTypeObject *buffer_type, *program_type, *dispatcher_type, *reads_type;
 
 static PyObject *error_hook;
 
@@ -43,6 +43,7 @@ static PyMethodDef functions[] = {{"set_hooks", set_hooks, METH_VARARGS, NULL},
                                   {"set_tracing", set_tracing, METH_O, NULL},
                                   {"adopt", adopt, METH_O, NULL},
                                   {"fingerprint", fingerprint, METH_VARARGS, NULL},
+                                  {"digest", digest, METH_O, NULL},
                                   {0}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pliant._native", .m_size = -1,
@@ -59,6 +60,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module && !(add_type(module, &buffer_spec, &buffer_type) &&
                     add_type(module, &program_spec, &program_type) &&
+                    add_type(module, &reads_spec, &reads_type) &&
                     add_type(module, &dispatcher_spec, &dispatcher_type)))
         Py_CLEAR(module);
     return module;

@@ -10,7 +10,7 @@
 
 /* ---- module.c ---- */
 
-extern PyTypeObject *buffer_type, *program_type, *dispatcher_type;
+extern PyTypeObject *buffer_type, *program_type, *dispatcher_type, *reads_type;
 
 /* Raises the thread's latest Pliant error. Returns NULL. */
 PyObject *raise_last_error(void);
@@ -60,6 +60,7 @@ extern const dtype_spelling spellings[PLI_F64 + 1];
 /* ---- fingerprint.c ---- */
 
 PyObject *fingerprint(PyObject *module, PyObject *args);
+PyObject *digest(PyObject *module, PyObject *object);
 
 /* ---- buffer.c ---- */
 
@@ -75,6 +76,18 @@ extern PyType_Spec program_spec;
 
 /* A tuple of results. With `refused`, a refusal sets that flag and not an exception. */
 PyObject *program_run(PyObject *object, PyObject *const *arguments, bool *refused);
+
+/* ---- reads.c ---- */
+
+extern PyType_Spec reads_spec;
+
+/* Equal and of one type. It sets 0.0 apart from -0.0, and NaN is NaN. */
+bool same_value(PyObject *a, PyObject *b);
+
+Py_ssize_t reads_count(PyObject *object);
+
+/* Fills the cells that are NULL, and returns how many steps passed. The caller frees all cells. */
+Py_ssize_t reads_replay(PyObject *object, PyObject **cells);
 
 /* ---- dispatcher.c ---- */
 

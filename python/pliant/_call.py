@@ -8,7 +8,7 @@ import enum
 import inspect
 import operator
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -18,10 +18,12 @@ from ._annotations import Dim, Spec, read_annotation
 from ._array import Array, Scalar
 from ._errors import ArgumentError, TracingError
 from ._graph import INT64_MAX, INT64_MIN, Program, Value, type_text
-from ._interop import dtype_name, is_array, is_jax, is_torch
+from ._interop import check_subclass, dtype_name, is_array, is_jax, is_torch
 from ._native import Buffer
 from ._operands import is_jax_tracer
+from ._reads import is_atom
 from ._rebinding import namespace_of
+from ._remembered import remembered
 from ._trace import Example, Trace
 from ._tree import Kind, Leaf, Node, Structure, flatten
 
@@ -65,6 +67,12 @@ class PerCall(abc.ABC):
     def _run(self, program: Program, size: int, arguments: Sequence[Any]) -> tuple[Any, ...]: ...
 
 
+def _defaults_of(function: Any) -> tuple[Any, ...]:
+    function = inspect.unwrap(function)
+    named = getattr(function, "__kwdefaults__", None) or getattr(function, "keywords", None)
+    return getattr(function, "__defaults__", None), *(named.values() if type(named) is dict else ())
+
+
 class Signature:
     def __init__(
         self,
@@ -73,6 +81,7 @@ class Signature:
         constant: Collection[str] = (),
     ) -> None:
         self.python = inspect.signature(function)
+        self._defaults = _defaults_of(function)
         namespace = dict(namespace_of(function))
         self.specs = {
             name: read_annotation(name, parameter.annotation, namespace)
@@ -87,6 +96,9 @@ class Signature:
             dim.name or name: dim for name, spec in self.specs.items() for dim in spec.dims
         }
 
+    def is_current(self, function: Any) -> bool:
+        return all(map(operator.is_, self._defaults, _defaults_of(function)))
+
     def constants(self, layout: Layout) -> list[int]:
         """The leaves that are constant arrays."""
         specs = [
@@ -97,6 +109,11 @@ class Signature:
         return [
             i for i, form in enumerate(layout.forms) if form.kind == "array" and specs[i].constant
         ]
+
+    def collectors(self, bound: inspect.BoundArguments) -> list[Any]:
+        """The tuple of *args and the dict of **kwargs."""
+        kinds = _Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD
+        return [bound.arguments[x.name] for x in self.python.parameters.values() if x.kind in kinds]
 
     def bind(self, layout: Layout, leaves: list[Any]) -> inspect.BoundArguments:
         pending = iter(leaves)
@@ -152,6 +169,17 @@ class Layout(NamedTuple):
     forms: tuple[Form, ...]
     symbols: tuple[tuple[str, int, int, int], ...]  # name, lowest, highest, divisor
 
+    def parts(self, trees: Iterable[Any]) -> list[Any]:
+        """The leaves and containers of all arguments."""
+        pairs = zip(self.structures, trees, strict=True)
+        return [part for structure, tree in pairs for part in structure.parts(tree)]
+
+    def objects(self, parts: list[Any]) -> list[tuple[int, str]]:
+        """The place among the parts, and the name, of each static leaf that may have attributes."""
+        names = {id(x.detail.value): x.path for x in self.forms if x.kind == "static"}
+        places = enumerate(parts)
+        return [(i, names[id(x)]) for i, x in places if id(x) in names and not is_atom(x)]
+
     def declare(self, trace: Trace) -> list[Any]:
         """Declares the program's arguments, and gives what the function gets for each leaf."""
         graph, leaves = trace.graph, list[Any]()
@@ -180,9 +208,11 @@ class Layout(NamedTuple):
             elif kind == "float":
                 leaves.append(_float_argument(trace, path, detail))
             else:
-                leaves.append(
-                    detail[0]._declare(trace, detail[1]) if kind == "object" else detail.value
-                )
+                leaves.append(None if kind == "object" else detail.value)
+        # Last, as they have symbols of their own, which must come after all of the example's.
+        for i, (_, kind, detail, _) in enumerate(self.forms):
+            if kind == "object":
+                leaves[i] = detail[0]._declare(trace, detail[1])
         return leaves
 
 
@@ -205,7 +235,8 @@ class Call:
             for name in re.findall(r"\w+", " ".join(spec.sizes or []))
         }
         self.values: list[Any] = []  # of each leaf
-        self._parameters: list[str] = []  # that each leaf is part of
+        self.cells: list[Any] = []  # of the reads from outside, once a variant has taken the call
+        self._trees = bound.arguments
         structures, forms = [], []
         for name, argument in bound.arguments.items():
             spec = signature.specs[name]
@@ -213,8 +244,11 @@ class Call:
             structures.append(structure)
             forms += [self._form(leaf, spec, leaf.path == name) for leaf in leaves]
             self.values += [leaf.value for leaf in leaves]
-            self._parameters += [name] * len(leaves)
         self.layout = Layout(tuple(structures), tuple(forms), tuple(self._symbols.values()))
+
+    @remembered
+    def parts(self) -> list[Any]:
+        return self.layout.parts(self._trees.values())
 
     # ---- Leaves ----
 
@@ -285,6 +319,7 @@ class Call:
         if is_jax_tracer(value):
             dtype, shape = dtype_name(value.dtype), value.shape
         else:
+            check_subclass(value, path)
             buffer = Buffer(value, path)
             dtype, shape = buffer.dtype, buffer.shape
             self.on_gpu |= buffer.on_gpu
@@ -315,29 +350,33 @@ class Call:
                     return "torch" if is_torch(x) else "jax"
         return "numpy"
 
-    def defaults(self) -> set[int]:
-        """The leaves that the caller did not pass."""
-        return {i for i, name in enumerate(self._parameters) if name not in self._given}
-
-    def patterns(self, positions: dict[int, int]) -> tuple[Node, Node]:
-        """For args and kwargs like these, given where among the program's arguments a leaf goes."""
+    def patterns(self, positions: dict[int, int], cells: dict[int, int]) -> tuple[Any, ...]:
+        """For args and kwargs like these, and for the defaults that go with them, which follow.
+        `positions` says where among the program's arguments a leaf goes, and `cells` which cell
+        gets a part."""
         leaves: Iterator[Node] = (
             (Kind.LEAF, type(value), positions[i]) if i in positions else (Kind.STATIC, value)
             for i, value in enumerate(self.values)
         )
+        kept = map(cells.get, range(len(self.parts)))
         by_position: list[Node] = []
         by_name: dict[str, Node] = {}
+        omitted: dict[str, Node] = {}
         parameters = self.signature.python.parameters.values()
         for parameter, structure in zip(parameters, self.layout.structures, strict=True):
-            node = structure.pattern(leaves)
+            node = structure.pattern(leaves, kept)
             if parameter.kind == _Parameter.VAR_POSITIONAL:
                 by_position += node[2]
             elif parameter.kind == _Parameter.VAR_KEYWORD:
                 by_name.update(zip(node[3], node[2], strict=True))
-            else:
+            elif parameter.name in self._given:
                 by_position.append(node)
                 by_name[parameter.name] = node
+            else:
+                omitted[parameter.name] = node
         return (
             (Kind.SEQUENCE, tuple, tuple(by_position[: len(self.args)])),
             (Kind.DICT, dict, tuple(by_name[name] for name in self.kwargs), tuple(self.kwargs)),
+            (Kind.SEQUENCE, tuple, tuple(omitted.values())),
+            tuple(self._trees[name] for name in omitted),
         )

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 
 from ._c import check, encode, ffi, lib, sized
+from ._call import Call
+from ._errors import UnsupportedError
 from ._store import Path, Store, path_of, write_tensors
 from ._variant import Variant
 
@@ -14,10 +16,13 @@ def state_path_of(path: Path) -> str:
     return os.path.splitext(path)[0] + ".state.safetensors"
 
 
-def export(variant: Variant, path: Path, isa: str | None) -> None:
+def export(variant: Variant, call: Call, path: Path, isa: str | None) -> None:
     """Uses up the variant, whose arrays from outside become state."""
-    trace = variant.trace
-    weights = dict(zip(trace.captured_names, trace.captured, strict=True))
+    trace, recording = variant.trace, variant.recording
+    if recording.written or recording.unrepeatable:
+        reason = recording.unrepeatable or f"it writes {recording.written[0]}"
+        raise UnsupportedError(f"an export cannot do what the function does: {reason}")
+    weights = dict(zip(trace.captured_names, variant.captured(call), strict=True))
     for name, value in zip(trace.captured_names, trace.captured_values, strict=True):
         trace.graph.make_inout(name, value)
     for key in trace.memo:

@@ -55,6 +55,22 @@ def is_array(value: object) -> bool:
         return False
 
 
+def check_subclass(array: Any, name: str) -> None:
+    """A traced function has plain arrays, so it cannot stand for one with arithmetic of its own."""
+    kind = type(array)
+    if isinstance(array, np.ndarray):
+        base, hooks = np.ndarray, ["__array_ufunc__", "__array_function__", "__mul__"]
+    elif is_torch(array):
+        base, hooks = sys.modules["torch"].Tensor, ["__torch_dispatch__"]
+    else:
+        return
+    if any(getattr(kind, hook) is not getattr(base, hook) for hook in hooks):
+        raise TypeError(
+            f"{name}: a {kind.__name__} has arithmetic of its own, which Pliant would ignore; "
+            "convert it to a plain array"
+        )
+
+
 def adapt(value: Any, name: str, stream: int) -> tuple[Any, bool]:
     """A capsule or a buffer for an array, and whether its f16 stands for bf16. One on the GPU is
     ready for this CUDA stream."""

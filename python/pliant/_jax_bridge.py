@@ -58,7 +58,7 @@ def call(variant: Variant, call: Call) -> Any:
         for i, value in enumerate(values)
         if numbers.get(i) is None
     }
-    arguments = variant.arguments(call.values)
+    arguments = variant.arguments(call)
     tracers = {i: x for i, x in enumerate(arguments) if is_jax_tracer(x)}
     fixed = [None if i in tracers else x for i, x in enumerate(arguments)]
     positions = list(tracers)
@@ -83,4 +83,4 @@ def call(variant: Variant, call: Call) -> Any:
     function = jax.custom_vjp(forward)
     function.defvjp(lambda *arrays: (function(*arrays), arrays), backward)
     results = numbers | dict(zip(types, function(*tracers.values()), strict=True))
-    return variant.assemble([results[i] for i in range(len(values))], call.values)
+    return variant.assemble([results[i] for i in range(len(values))], call)

@@ -19,8 +19,10 @@ from ._call import Call, Layout, Signature
 from ._constants import Precision
 from ._errors import ArgumentError, GuardError, RecompileWarning, TracingError, UnsupportedError
 from ._export import export
+from ._following import turn
 from ._interop import is_array
 from ._operands import is_jax_tracer
+from ._reads import Miss
 from ._rebinding import call_traced
 from ._remembered import remembered
 from ._store import Path
@@ -127,7 +129,7 @@ class Jit(_native.Dispatcher, Generic[_P]):
                 "weights or compute; keep the matrices in a Store"
             )
         call = Call(self._signature, tuple(args), dict(kwargs or {}))
-        export(Variant(self._function, call, self._precision), path, isa)
+        export(Variant(self._function, call, self._precision), call, path, isa)
 
     # ---- A call with no route ----
 
@@ -135,16 +137,18 @@ class Jit(_native.Dispatcher, Generic[_P]):
         if trace := active():
             self._check_inlining(trace, args, kwargs or {})
             return call_traced(self._function, *args, **kwargs or {})
+        if not self._signature.is_current(self._function):
+            vars(self).pop("_signature", None)
         call = Call(self._signature, args, kwargs or {})
         variant = self._variant_for(call)
         self._slow_calls += 1
-        arguments = variant.arguments(call.values)
+        arguments = variant.arguments(call)
         try:
             if any(map(is_jax_tracer, arguments)):
                 return _jax_bridge.call(variant, call)
             if _torch_bridge.records_gradients(arguments):
                 return _torch_bridge.call(variant, call)
-            library = call.library(variant.trace.captured)
+            library = call.library(variant.captured(call))
             admit, after = _torch_bridge.hooks(arguments, variant.updated)
             results = variant.program(library)(*arguments)
         except ArgumentError as error:
@@ -152,7 +156,7 @@ class Jit(_native.Dispatcher, Generic[_P]):
         if after:
             after[0](tuple(arguments[i] for i in after[1]))
         self._add_route(call, variant, library, (admit, after))
-        return variant.assemble(results, call.values)
+        return variant.assemble(results, call)
 
     def _check_inlining(self, trace: Trace, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Only the outermost function has arguments, so only it can store them."""
@@ -175,32 +179,23 @@ class Jit(_native.Dispatcher, Generic[_P]):
     def _add_route(
         self, call: Call, variant: Variant, library: str, hooks: tuple[Any, Any]
     ) -> None:
-        defaults = call.defaults()
-        preset = variant.arguments(
-            [x if i in defaults else None for i, x in enumerate(call.values)]
-        )
-        patterns = call.patterns(variant.positions)
-        route = (
-            *patterns,
-            tuple(preset),
-            variant.program(library),
-            variant.template(),
-            *hooks,
-            variant.bindings,
-            variant,
-        )
-        self._routes.insert(0, route)
-        del self._routes[_MAX_ROUTES:]
+        if not variant.recording.unrepeatable:
+            rest = variant.program(library), variant.recording.template, *hooks, variant
+            self._routes.insert(0, (*variant.route(call), *rest))
+            del self._routes[_MAX_ROUTES:]
 
-    def _find(self, call: Call) -> Variant | None:
-        suitable = (
+    def _alike(self, call: Call) -> list[Variant]:
+        return [
             v
             for v in list(self._variants)
             if v.layout == call.layout
             and v.takes_gpu_arrays == call.on_gpu
-            and not v.rebound_name()
-        )
-        return next((v for v in suitable if not v.trace.broken_guard(call.example)), None)
+            and not v.trace.broken_guard(call.example)
+        ]
+
+    def _find(self, call: Call) -> Variant | None:
+        repeatable = (v for v in self._alike(call) if not v.recording.unrepeatable)
+        return next((v for v in repeatable if not v.miss(call)), None)
 
     def _variant_for(self, call: Call) -> Variant:
         # A child process has a lock of its own: a thread that it lacks may hold the parent's.
@@ -210,33 +205,53 @@ class Jit(_native.Dispatcher, Generic[_P]):
 
     def _compile(self, call: Call, lock: threading.RLock) -> Variant:
         with lock:
-            if found := self._find(call):
-                return found
             start = time.perf_counter()
-            variant = Variant(self._function, call, self._precision, self._device)
-            if self._variants:
+            with turn():
+                if found := self._find(call):
+                    return found
+                alike = self._alike(call)
+                misses = {v: v.miss(call) for v in alike if not v.recording.unrepeatable}
+                variant = Variant(self._function, call, self._precision, self._device)
+            twin = next((v for v in alike if variant.has_program_of(v)), None)
+            if alike:
+                self._report_change(variant, alike[0], misses.get(alike[0]), compiles=not twin)
+            elif self._variants:
                 self._report_miss(call)
-            variant.compile()
+            variant.compile(twin)
             self._seconds += time.perf_counter() - start
-            self._compiles += 1
-            current = [v for v in self._variants if not v.rebound_name()]
+            self._compiles += not twin
+            spent = [v for v in alike if not ((miss := misses.get(v)) and miss.may_return)]
+            current = [v for v in self._variants if v not in spent]
             self._variants = [variant, *current[: MAX_VARIANTS - 1]]
             self._routes[:] = [route for route in list(self._routes) if route[-1] in self._variants]
             return variant
 
+    def _report_change(self, new: Variant, old: Variant, miss: Miss | None, compiles: bool) -> None:
+        """For a call that is traced again because of something outside."""
+        reason = old.recording.unrepeatable
+        if miss:
+            reason = f"{miss.name} has changed; pass what changes as an argument"
+        changes_it = (
+            miss and miss.name in old.recording.written and miss.name in new.recording.written
+        )
+        if compiles:
+            self._report(reason)
+        elif changes_it or (old.recording.unrepeatable and new.recording.unrepeatable):
+            message = f"{self._name} is traced at every call: {reason}"
+            warnings.warn(message, RecompileWarning, stacklevel=_depth())
+
     def _report_miss(self, call: Call) -> None:
         nearest = next((v for v in self._variants if v.layout == call.layout), self._variants[0])
-        guard = nearest.trace.broken_guard(call.example) if nearest.layout == call.layout else None
-        if name := nearest.rebound_name():
-            reason, expected = f"{name} has been rebound; pass what changes as an argument", False
-        elif nearest.layout == call.layout and not guard:
-            reason, expected = "the arrays are on another device", False
-        elif guard:
+        if nearest.layout != call.layout:
+            self._report(*_difference(nearest.layout, call.layout))
+        elif guard := nearest.trace.broken_guard(call.example):
             legend = call.example.legend(guard.text)
-            reason, expected = f"{guard.line} assumed {call.example.spell(guard.text)}", False
-            reason += f", but {legend}" if legend else ""
+            reason = f"{guard.line} assumed {call.example.spell(guard.text)}"
+            self._report(reason + (f", but {legend}" if legend else ""))
         else:
-            reason, expected = _difference(nearest.layout, call.layout)
+            self._report("the arrays are on another device")
+
+    def _report(self, reason: str, expected: bool = False) -> None:
         if self._strict:
             raise GuardError(f"{self._name} is strict, and would have to compile again: {reason}")
         if not expected:

@@ -9,18 +9,22 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._array import Array
-from ._bindings import bindings_of
 from ._c import Callbacks, encode, ffi, lib, own, sized
 from ._call import Call, Signature
 from ._errors import ArgumentError, TracingError
+from ._following import attempt, following, turn
 from ._graph import INT64_MAX, INT64_MIN, Graph, Value, type_text
 from ._native import Buffer
 from ._operands import asarray, optional_value
+from ._outside import Outside
+from ._reads import Miss, types_of
 from ._rebinding import call_traced
+from ._results import Results, build, cells_in, holds_traced
+from ._slots import Change
 from ._stats import count
 from ._store import tensor_of
 from ._trace import Trace, current
-from ._tree import Structure
+from ._tree import Node, Structure
 
 
 class Parameter(NamedTuple):
@@ -67,7 +71,10 @@ class Step:
 
     def _tell(self, name: str, *arguments: Any) -> Any:
         graph = self._trace.graph
-        if not isinstance(graph, _StepGraph):
+        if not isinstance(graph, _StepGraph):  # a rehearsal, whose text must show all of the step
+            for x in arguments:
+                if isinstance(x, Value):
+                    graph.output(x)
             return None
         return self._trace.op(f"step_{name}", graph.step, *arguments)
 
@@ -114,9 +121,13 @@ class Objective:
         for form in self.layout.forms:
             if form.kind == "object":
                 raise ArgumentError(f"{form.path}: a batch holds only arrays and numbers")
-        self.rehearsal = Trace(Graph(), call.example)
-        self._record(self.rehearsal)
-        self._bindings = bindings_of(loss)
+        self._rehearsal, self._given, self._writes, outside = attempt(self._rehearse)
+        tape, captured = outside.tape, self._rehearsal.captured
+        self._reads = tape.finish([*captured, *cells_in(self._writes)])
+        self._is_repeatable, call.cells = not tape.unrepeatable, tape.values
+        for place, cell in self._given.items():
+            call.cells[cell] = call.parts[place]
+        self._outside_types = types_of(call.cells[cell] for cell in captured)
         self.exported = False
         """If so, arrays from outside become state."""
         self.callbacks = Callbacks()
@@ -124,19 +135,46 @@ class Objective:
         self.pointer = own(lib.pli_objective_new(build, ffi.NULL), lib.pli_objective_free)
 
     def takes(self, call: Call) -> bool:
-        fits = self.layout == call.layout and not self.rehearsal.broken_guard(call.example)
-        return fits and all(binding.holds() for binding in self._bindings)
+        """If so, the call gets its cells."""
+        rehearsal = self._rehearsal
+        if self.layout != call.layout or rehearsal.broken_guard(call.example):
+            return False
+        given = {cell: call.parts[place] for place, cell in self._given.items()}
+        found = self._reads.replay(given, rehearsal.captured, self._outside_types)
+        if isinstance(found, Miss) or not self._is_repeatable:
+            return False
+        call.cells = found
+        return True
+
+    def share_programs(self, others: Sequence[Objective]) -> None:
+        """With one that differs only in how it reads the outside."""
+        text = self._rehearsal.graph.text()
+        for other in others:
+            if other.layout == self.layout and other._rehearsal.graph.text() == text:
+                self.pointer, self.callbacks = other.pointer, other.callbacks
+                return
+
+    def write_outside(self, call: Call) -> None:
+        build(self._writes, (), call.cells)
+
+    def _rehearse(self, outside: Outside) -> tuple[Trace, dict[int, int], Node, Outside]:
+        trace = Trace(Graph(), self._example)
+        value, results, writes = self._record(trace, outside)
+        trace.graph.output(value)
+        return trace, results.given, writes, outside
 
     def _build(self, step: Any, _: Any) -> Any:
         trace = Trace(_StepGraph(step), self._example)
-        loss = self._record(trace)
+        with turn():
+            loss, _, _ = self._record(trace, Outside(self._follows_arrays))
         if self.exported:
             for name, value in zip(trace.captured_names, trace.captured_values, strict=True):
                 trace.graph.make_inout(name, value)
         return loss.pointer
 
-    def _record(self, trace: Trace) -> Value:
+    def _record(self, trace: Trace, outside: Outside) -> tuple[Value, Results, Node]:
         count("traces")
+        trace.outside, self._follows_arrays = outside, outside.follows_arrays
         step = trace.memo[Step] = Step(trace, self._training)
         leaves = self.layout.declare(trace)
         for leaf in leaves:
@@ -154,10 +192,25 @@ class Objective:
                 array.frozen = "a loss can write only to the state's `model_state`"
             return array
 
+        parts, changes = self.layout.parts(bound.arguments.values()), list[Change]()
+        results = Results(trace, outside, parts, self._signature.collectors(bound))
         with trace.activated():
-            result = call_traced(
-                self._loss, self._skeleton.build(read), *bound.args, **bound.kwargs
-            )
+            params = self._skeleton.build(read)
+            with following(outside, changes):
+                results.add_roots(self._loss, self.layout)
+                for leaf in self._skeleton.leaves:
+                    if not isinstance(leaf, Parameter):
+                        outside.add_root(leaf, "params")
+                result = call_traced(self._loss, params, *bound.args, **bound.kwargs)
+            for change in changes:
+                if holds_traced(change.value):
+                    raise TracingError(
+                        f"a loss cannot write traced values to {change.name}; return them with "
+                        "current_step().statistic, or keep them in the state's `model_state`"
+                    )
+            writes = results.template(None, changes)
+            if results.arrays:
+                raise TracingError("a batch is read-only. Write to a copy of its list or dict")
             total, targets = result if isinstance(result, tuple) else (result, 1)
             step._tell("set_targets", optional_value(targets))
             for array, before in changeable:
@@ -167,16 +220,20 @@ class Objective:
         if trace.graph.stores:
             raise TracingError("a loss cannot read a Store; make its tensors frozen parameters")
         trace.finish()
-        return value
+        return value, results, writes
 
-    @property
-    def captured(self) -> dict[str, Any]:
+    def captured(self, call: Call) -> dict[str, Any]:
         """The arrays that the loss reads from outside."""
-        return dict(zip(self.rehearsal.captured_names, self.rehearsal.captured, strict=True))
+        return {
+            name: call.cells[cell]
+            for name, cell in zip(
+                self._rehearsal.captured_names, self._rehearsal.captured, strict=True
+            )
+        }
 
     def batch(self, call: Call) -> tuple[Any, list[Any]]:
         """A pli_batch, and what must stay alive with it."""
-        fields = self.captured
+        fields = self.captured(call)
         for form, value in zip(self.layout.forms, call.values, strict=True):
             if form.kind != "static":
                 dtype = {"int": np.int64, "float": np.float64}.get(form.kind)

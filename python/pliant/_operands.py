@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import sys
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from ._array import REALS, Array, Scalar, View, is_number
+from ._eager import StandIn, original
 from ._errors import TracingError
 from ._graph import Value
-from ._interop import dtype_name, is_array, is_jax, is_torch
+from ._interop import check_subclass, dtype_name, is_array, is_jax, is_torch
 from ._native import Buffer
-from ._trace import Trace, current, user_line
-
-_CHECKED_BYTES = 1 << 20
+from ._reads import contents_of
+from ._trace import Trace, active, current, user_line
 
 
 def plain(x: Any) -> Any:
     """NumPy's scalars count as Python's."""
+    if type(x) is StandIn and isinstance(x, np.floating) and (trace := active()):
+        return _outside_number(trace, x)
     return x.item() if isinstance(x, np.generic) else x
+
+
+def _outside_number(trace: Trace, x: Any) -> Scalar:
+    """A float that each call computes from outside arrays, such as `w.sum()`."""
+    array, value = _outside_array(trace, x), functools.cache(x.item)
+    return Scalar(trace, trace.op("cast", array.value, "f64"), array.name, lambda _: value())
 
 
 def is_jax_tracer(x: object) -> bool:
@@ -30,36 +38,66 @@ def is_jax_tracer(x: object) -> bool:
 
 def _watch(trace: Trace, array: Any) -> None:
     """The program reads the array when it runs, so it would miss what it held in between."""
-    if isinstance(array, np.ndarray) and array.nbytes <= _CHECKED_BYTES:
-        line, before = user_line(), zlib.crc32(array.tobytes())
 
-        def check() -> None:
-            if zlib.crc32(array.tobytes()) != before:
-                raise TracingError(f"{line}: a NumPy array that is used here is changed later")
+    def state() -> Any:
+        if is_torch(array):
+            return array.is_inference() or array._version
+        return contents_of(array) if isinstance(array, np.ndarray) else None
 
-        trace.finishers.append(check)
+    line, before = user_line(), state()
+
+    def check() -> None:
+        if state() != before:
+            raise TracingError(f"{line}: an array that is used here is changed later")
+
+    trace.finishers.append(check)
 
 
-def _capture(trace: Trace, array: Any) -> tuple[Array, list[int]]:
+def _capture(trace: Trace, cell: int) -> tuple[Array, list[int]]:
     """An array from outside is read where it lies at each call, like one more argument.
     Gives it with its axes in the order of memory, and the permutation that restores them."""
+    tape, eager = trace.outside.tape, trace.outside.eager
+    array, name = tape.values[cell], tape.names[cell]
     if is_jax_tracer(array):
         raise TracingError(f"{user_line()}: pass a value that JAX is tracing as an argument")
-    name = f"outside array {len(trace.captured) + 1}"
-    buffer = Buffer(array, user_line())
+    check_subclass(array, name or user_line())
+    buffer = Buffer(array, name or user_line())
+    if cell not in eager.roots:
+        _watch(trace, array)
     order = sorted(range(len(buffer.shape)), key=lambda axis: -buffer.strides[axis])
     is_transposed = min(buffer.shape, default=0) > 1 and min(buffer.strides) > 0
-    if is_transposed and order != sorted(order) and isinstance(array, np.ndarray):
-        source = array.transpose(order)
-    elif is_transposed and order != sorted(order) and is_torch(array):
-        source = array.permute(order)
+    if is_transposed and order != sorted(order) and not is_jax(array):
+        cell = tape.call(functools.partial(_transposed, order), cell)
     else:
-        source, order = array, sorted(order)
-    value = trace.declare_outside(name, buffer.dtype, [buffer.shape[i] for i in order], source)
-    _watch(trace, array)
+        order = sorted(order)
+    port = f"outside array {len(trace.captured) + 1}"
+    value = trace.declare_outside(port, buffer.dtype, [buffer.shape[i] for i in order], cell)
     captured = Array(trace, value)
-    captured.frozen = "it is from outside. Pass it as an argument, or write to a copy"
+    captured.frozen = f"{name or 'it'} is from outside. Pass it as an argument, or write to a copy"
     return captured, [order.index(axis) for axis in range(len(order))]
+
+
+def _transposed(order: list[int], array: Any) -> Any:
+    return array.permute(order) if is_torch(array) else np.transpose(array, order)
+
+
+def _outside_array(trace: Trace, x: Any) -> Array:
+    tape, eager = trace.outside.tape, trace.outside.eager
+    cell = eager.cell_of(x)
+    if cell is None:
+        cell = trace.outside.known.get(id(original(x)), trace.memo.get(id(original(x))))
+    if cell is None:  # the function has made it, or it is out of reach of the reads
+        cell = trace.memo[id(original(x))] = tape.constant(original(x))
+    flips = False
+    while (source := tape.transpose_of(cell)) is not None:  # which then costs a call nothing
+        cell, flips = source, not flips
+    if ("captured", cell) not in trace.memo:
+        with eager.paused():
+            trace.memo["captured", cell] = _capture(trace, cell)
+    captured, order = trace.memo["captured", cell]
+    array = permuted(captured, order[::-1] if flips else order)
+    array.name = tape.names[cell]
+    return array
 
 
 def permuted(x: Array, axes: Sequence[int]) -> Array:
@@ -87,7 +125,7 @@ def asarray(x: Any, dtype: Any = None) -> Array:
     """
     trace = current()
     if isinstance(x, np.generic):
-        x, dtype = x.item(), x.dtype if dtype is None else dtype
+        x, dtype = plain(x), original(x).dtype if dtype is None else dtype
     if is_number(x):
         value = scalar_value(trace, x)
         default = "f32" if value.dtype == "f64" else value.dtype
@@ -98,9 +136,7 @@ def asarray(x: Any, dtype: Any = None) -> Array:
     elif not isinstance(x, Array):
         if not is_array(x):
             raise TypeError(f"{user_line()}: expected an array or a number, got {type(x).__name__}")
-        if id(x) not in trace.memo:
-            trace.memo[id(x)] = x, _capture(trace, x)
-        x = permuted(*trace.memo[id(x)][1])
+        x = _outside_array(trace, x)
     array: Array = x
     if array.trace is not trace:
         raise TracingError(f"{user_line()}: {array!r} has outlived the tracing of its function")

@@ -77,7 +77,8 @@ def _function_class() -> Any:
 
 
 def call(variant: Variant, call: Call) -> Any:
-    arguments = variant.arguments(call.values)
+    arguments = variant.arguments(call)
+    variant.prepare_pullback()
     for i in variant.recording.updated:
         x = call.values[i]
         if is_torch(x) and x.is_leaf and x.requires_grad:
@@ -85,4 +86,4 @@ def call(variant: Variant, call: Call) -> Any:
                 f"{call.layout.forms[i].path}: is a leaf that requires a gradient, and is updated "
                 "in place; call this under torch.no_grad()"
             )
-    return variant.assemble(_function_class().apply(variant, *arguments), call.values)
+    return variant.assemble(_function_class().apply(variant, *arguments), call)

@@ -116,7 +116,8 @@ class Trace:
         self.graph, self.example = graph, example
         self.guards: dict[str, Guard] = {}
         self.requirements: list[Requirement] = []
-        self.captured: list[Any] = []  # arrays from outside
+        self.outside: Any = None  # the Outside, while the function runs
+        self.captured: list[int] = []  # the cells of the arrays from outside
         self.captured_names: list[str] = []
         self.captured_values: list[Value] = []
         self.memo: dict[Any, Any] = {}  # what stands for an object from outside
@@ -154,8 +155,8 @@ class Trace:
         with self.building() as graph:
             return graph.value(name, *arguments)
 
-    def declare_outside(self, name: str, dtype: str, shape: list[int], array: Any) -> Value:
-        self.captured.append(array)
+    def declare_outside(self, name: str, dtype: str, shape: list[int], cell: int) -> Value:
+        self.captured.append(cell)
         self.captured_names.append(name)
         self.captured_values.append(self.graph.input(name, dtype, shape))
         return self.captured_values[-1]
@@ -188,6 +189,8 @@ class Trace:
         with self.activated():
             for finisher in self.finishers:
                 finisher()
+        # Whatever holds arrays from outside goes, so that those that are replaced can be freed.
+        self.outside, self.finishers = None, []
 
     def assume(self, text: str, holds: Callable[[Example], bool]) -> None:
         """Notes a guard. The caller sees to it that the program refuses a call that breaks it."""

@@ -135,8 +135,10 @@ class StepCache:
         for objective in objectives:
             if objective.takes(call):
                 return objective, call
-        objectives[:] = Objective(loss, skeleton, call, training), *objectives[: self._capacity]
-        return objectives[0], call
+        objective = Objective(loss, skeleton, call, training)
+        objective.share_programs(objectives)
+        objectives[:] = objective, *objectives[: self._capacity]
+        return objective, call
 
 
 def _selects(selection: Selection, name: str, array: Any) -> bool:
@@ -318,7 +320,10 @@ class TrainState(Resource):
                 batch, _held = objective.batch(call)
             status = function(self.cache._pointer, self._pointer, objective.pointer, batch, last)
             _finish(objective, call, status)
-            return None if isinstance(last, int) else _result_of(last)
+            if isinstance(last, int):
+                return None
+            objective.write_outside(call)
+            return _result_of(last)
 
     def _step(self, function: Any, loss: Loss, args: Any, kwargs: Any) -> StepResult:
         training = function != lib.pli_evaluate_loss
@@ -369,8 +374,8 @@ class TrainState(Resource):
                 self._pointer, objective.pointer, batch, path_of(path), path_of(state_path), options
             )
             _finish(objective, call, status)
-        if objective.captured:
-            write_tensors(state_path, {**Store.load(state_path), **objective.captured})
+        if captured := objective.captured(call):
+            write_tensors(state_path, {**Store.load(state_path), **captured})
 
     # ---- Checkpoints ----
 

@@ -21,6 +21,7 @@ class Kind(IntEnum):
     OBJECT = 4
     ARGUMENT = 5
     CALL = 6
+    KEEP = 7
 
 
 class Leaf(NamedTuple):
@@ -49,11 +50,6 @@ class Structure(NamedTuple):
             object.__setattr__(instance, name, item)
         return instance
 
-    def _fold(self, leaves: Iterator[Any], combine: Callable[[Structure, Node], Any]) -> Any:
-        if self.kind == Kind.LEAF:
-            return next(leaves)
-        return combine(self, tuple([child._fold(leaves, combine) for child in self.children]))
-
     def names(self, prefix: str = "") -> Iterator[str]:
         """For each leaf, a name like layers.0.weight."""
         if self.kind == Kind.LEAF:
@@ -63,44 +59,70 @@ class Structure(NamedTuple):
             yield from child.names(f"{prefix}{key}.")
 
     def build(self, leaves: Iterable[Any]) -> Any:
-        return self._fold(iter(leaves), Structure._assemble)
+        pending = iter(leaves)
+        if self.kind == Kind.LEAF:
+            return next(pending)
+        return self._assemble(tuple([child.build(pending) for child in self.children]))
 
-    def pattern(self, leaves: Iterable[Node]) -> Any:
-        """What the dispatcher matches an argument against."""
-        return self._fold(iter(leaves), lambda s, nodes: (s.kind, s.container, nodes, s.keys))
+    def parts(self, tree: Any) -> Iterator[Any]:
+        """The leaves and containers of a tree like this one, each container after its items."""
+        if self.kind != Kind.LEAF:
+            for child, item in zip(self.children, split(tree)[1], strict=True):
+                yield from child.parts(item)
+        yield tree
 
-    def template(self, leaves: Iterable[Node]) -> Any:
-        """What the dispatcher builds a result from."""
+    def pattern(self, leaves: Iterator[Node], cells: Iterator[int | None]) -> Node:
+        """What the dispatcher matches an argument against. `cells` has for each of the parts the
+        cell that gets it, if any."""
+        if self.kind == Kind.LEAF:
+            node = next(leaves)
+        else:
+            children = tuple([child.pattern(leaves, cells) for child in self.children])
+            node = self.kind, self.container, children, self.keys
+        cell = next(cells)
+        return node if cell is None else (Kind.KEEP, node, cell)
 
-        def combine(s: Structure, nodes: Node) -> Node:
-            return Kind.CALL, s.container if s.container in (tuple, list) else s._assemble, nodes
+    def template(self, children: Iterable[Node]) -> Node:
+        """What the dispatcher builds this container from."""
+        is_plain = self.container in (tuple, list)
+        return Kind.CALL, self.container if is_plain else self._assemble, tuple(children)
 
-        return self._fold(iter(leaves), combine)
+
+def split(tree: Any) -> tuple[Structure, list[Any]]:
+    """The outermost level of a tree, and its items."""
+    container = type(tree)
+    if isinstance(tree, tuple | list):
+        return Structure(Kind.SEQUENCE, container), list(tree)
+    if isinstance(tree, dict):
+        return Structure(Kind.DICT, container, tuple(tree)), list(tree.values())
+    if dataclasses.is_dataclass(container):
+        fields = dict.fromkeys(field.name for field in dataclasses.fields(tree))
+        keys = tuple(fields | getattr(tree, "__dict__", {}))
+        return Structure(Kind.OBJECT, container, keys), [getattr(tree, key) for key in keys]
+    return Structure(Kind.LEAF), []
 
 
 def _flatten(tree: Any, path: str, static: bool, leaves: list[Leaf]) -> Structure:
-    container = type(tree)
-    keys: tuple[Any, ...] = ()
-    if isinstance(tree, tuple | list):
-        kind = Kind.SEQUENCE
+    level, items = split(tree)
+    fixed = set()
+    if level.kind == Kind.LEAF:
+        leaves.append(Leaf(path, tree, static))
+        return level
+    if level.kind == Kind.SEQUENCE:
         names = getattr(tree, "_fields", None)
         steps = [f".{name}" for name in names] if names else [f"[{i}]" for i in range(len(tree))]
-        items = [(step, item, False) for step, item in zip(steps, tree, strict=True)]
-    elif dataclasses.is_dataclass(container) and not isinstance(tree, dict):
-        fields = dataclasses.fields(tree)
-        declared = {field.name: field.metadata.get("static", False) for field in fields}
-        kind, keys = Kind.OBJECT, tuple(declared | getattr(tree, "__dict__", {}))
-        items = [(f".{key}", getattr(tree, key), declared.get(key, False)) for key in keys]
-    elif isinstance(tree, dict):
-        kind, keys = Kind.DICT, tuple(tree)
-        if isinstance(tree, collections.defaultdict):
-            raise TypeError(f"{path}: a defaultdict cannot be traced; pass a dict")
-        items = [(f"[{key!r}]", item, False) for key, item in tree.items()]
+    elif level.kind == Kind.OBJECT:
+        fixed = {f".{x.name}" for x in dataclasses.fields(tree) if x.metadata.get("static")}
+        steps = [f".{key}" for key in level.keys]
+    elif isinstance(tree, collections.defaultdict):
+        raise TypeError(f"{path}: a defaultdict cannot be traced; pass a dict")
     else:
-        leaves.append(Leaf(path, tree, static))
-        return Structure(Kind.LEAF)
-    children = [_flatten(item, path + step, static or fixed, leaves) for step, item, fixed in items]
-    return Structure(kind, container, keys, tuple(children))
+        steps = [f"[{key!r}]" for key in level.keys]
+    children = [
+        _flatten(item, path + step, static or step in fixed, leaves)
+        for step, item in zip(steps, items, strict=True)
+    ]
+    return level._replace(children=tuple(children))
 
 
 def flatten(tree: Any, path: str = "", static: bool = False) -> tuple[list[Leaf], Structure]:

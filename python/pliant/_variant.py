@@ -8,25 +8,27 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from ._array import Array, Scalar
-from ._bindings import bindings_of
 from ._call import Call, Layout, PerCall, Signature
 from ._constants import Constants, Format, Precision, with_constants
 from ._errors import ArgumentError, TracingError
+from ._following import attempt, following
 from ._graph import Graph, Value
-from ._interop import is_array, wrapper_for
+from ._interop import wrapper_for
 from ._native import Buffer
-from ._operands import asarray, is_jax_tracer
+from ._operands import is_jax_tracer
+from ._outside import Outside
+from ._reads import Miss, types_of
 from ._rebinding import call_traced
+from ._results import Results, build, cells_in
+from ._slots import Change
 from ._stats import count
 from ._trace import Example, Trace
-from ._tree import Kind, Node, flatten
 
 
 class Recording:
-    """One run of the function on symbolic arguments. It leaves the graph without results."""
+    """One run of the function on symbolic arguments. It leaves the graph without results, and the
+    outside as it was."""
 
     def __init__(
         self,
@@ -35,9 +37,11 @@ class Recording:
         layout: Layout,
         example: Example,
         precision: Precision,
+        outside: Outside,
     ) -> None:
         count("traces")
         self.trace = trace = Trace(Graph(), example)
+        trace.outside = outside
         with trace.activated():
             self.leaves = layout.declare(trace)
         self.arrays = {i: x.value for i, x in enumerate(self.leaves) if type(x) is Array}
@@ -45,30 +49,25 @@ class Recording:
         for i in self.constants:
             self.leaves[i].frozen = "it is declared constant"
             trace.constants[self.arrays[i]] = precision
-        self.results: list[Array] = []  # that the program computes
-        bound = signature.bind(layout, self.leaves)
+        bound, changes = signature.bind(layout, self.leaves), list[Change]()
+        parts = layout.parts(bound.arguments.values())
+        results = Results(trace, outside, parts, signature.collectors(bound))
         with trace.activated():
-            returned, self.structure = flatten(call_traced(function, *bound.args, **bound.kwargs))
-            self.nodes = [self._node(leaf.value) for leaf in returned]
+            with following(outside, changes):
+                results.add_roots(function, layout)
+                returned = call_traced(function, *bound.args, **bound.kwargs)
+            self.template = results.template(returned, changes)
+            self.results, self.given = results.arrays, results.given
             self.result_values = [x.value for x in self.results]
         self.updated = [
             i for i, before in self.arrays.items() if self.leaves[i].value is not before
         ]
-
-    def _node(self, x: Any) -> Node:
-        """Where a leaf of the result comes from. An argument is given by the index of its leaf."""
-        passed = [i for i, leaf in enumerate(self.leaves) if leaf is x]
-        if passed and (type(x) is Array or isinstance(x, PerCall)):
-            return Kind.ARGUMENT, passed[0]
-        if not isinstance(x, Array) and (isinstance(x, np.generic) or not is_array(x)):
-            return Kind.STATIC, x
-        if isinstance(x, Array) and x.trace is not self.trace:
-            raise TracingError(f"the result {x!r} has outlived the tracing of its function")
-        x = x if isinstance(x, Array) else asarray(x)
-        earlier = [i for i, result in enumerate(self.results) if result is x]
-        if not earlier:
-            self.results.append(x)
-        return Kind.LEAF, earlier[0] if earlier else len(self.results) - 1
+        self.written = results.written
+        self.unrepeatable = outside.tape.unrepeatable
+        self.cells = outside.tape.values
+        self.reads = outside.tape.finish([*trace.captured, *cells_in(self.template)])
+        trace.finish()
+        self.text = trace.graph.text()
 
     def specialized(self) -> Graph:
         pinned = self.trace.pinned()
@@ -86,13 +85,17 @@ class Variant:
         self.layout = layout = call.layout
         self.takes_gpu_arrays = call.on_gpu
         self._record = functools.partial(
-            Recording, function, call.signature, layout, call.example, precision
+            attempt,
+            functools.partial(Recording, function, call.signature, layout, call.example, precision),
         )
         self.recording = recording = self._record()
+        self._spare: Recording | None = None
         self.trace = trace = recording.trace
         graph = trace.graph
-        trace.finish()
-        self.bindings = bindings_of(function)
+        call.cells, recording.cells = recording.cells, []
+        for place, cell in recording.given.items():
+            call.cells[cell] = call.parts[place]
+        self._outside_types = types_of(self.captured(call))
         for i in recording.updated:
             state = graph.make_inout(layout.forms[i].path, recording.arrays[i])
             graph.assign(state, recording.leaves[i].value)
@@ -108,7 +111,7 @@ class Variant:
             if form.kind != "static"
         }
         self.graph = recording.specialized()
-        self._on_gpu = call.on_gpu or any(Buffer(x, "an array").on_gpu for x in trace.captured)
+        self._on_gpu = call.on_gpu or any(on_gpu for *_, on_gpu in self._outside_types)
         if self._on_gpu and device == "cpu":
             raise ArgumentError("the device is cpu, but an array is on the GPU")
         self._device = "cuda" if self._on_gpu else device
@@ -137,11 +140,33 @@ class Variant:
         self._programs: dict[str, Callable[..., Any]] = {}
         self._pullbacks: dict[tuple[tuple[int, ...], str], Callable[..., tuple[Any, ...]]] = {}
 
-    def rebound_name(self) -> str | None:
-        return next((binding.name for binding in self.bindings if not binding.holds()), None)
+    def miss(self, call: Call) -> Miss | None:
+        """What has changed outside. If nothing has, the call gets its cells."""
+        recording = self.recording
+        given = {cell: call.parts[place] for place, cell in recording.given.items()}
+        found = recording.reads.replay(given, self.trace.captured, self._outside_types)
+        if isinstance(found, Miss):
+            return found
+        call.cells = found
+        return None
 
-    def compile(self) -> None:
-        self._code = self.graph.build(device=self._device)
+    def captured(self, call: Call) -> list[Any]:
+        return [call.cells[cell] for cell in self.trace.captured]
+
+    def has_program_of(self, other: Variant) -> bool:
+        def key(x: Variant) -> Any:
+            numbers = [isinstance(result, Scalar) for result in x.recording.results]
+            return x.layout, x._device, x.graph.stores, numbers, list(x._constants)
+
+        return key(self) == key(other) and self.graph.text() == other.graph.text()
+
+    def compile(self, twin: Variant | None) -> None:
+        """A twin has the same program, which then serves both."""
+        if twin:
+            self._code, self._linker, self._axes = twin._code, twin._linker, twin._axes
+            self._pullbacks = twin._pullbacks
+        else:
+            self._code = self.graph.build(device=self._device)
         self.program("numpy")  # the last use of the graph that two threads could not share
 
     def program(self, library: str) -> Callable[..., tuple[Any, ...]]:
@@ -182,29 +207,31 @@ class Variant:
 
         return run
 
-    def arguments(self, values: Sequence[Any]) -> list[Any]:
-        """The program's, from the leaves of a call."""
-        ordered = [values[i] for i in sorted(self.positions, key=self.positions.__getitem__)]
+    def arguments(self, call: Call) -> list[Any]:
+        """The program's."""
+        ordered = [call.values[i] for i in sorted(self.positions, key=self.positions.__getitem__)]
         first = self._arity - len(self.trace.captured)
-        return ordered[:first] + self.trace.captured + ordered[first:]
+        return ordered[:first] + self.captured(call) + ordered[first:]
+
+    def route(self, call: Call) -> tuple[Any, ...]:
+        """Its first items, up to the program: see native/dispatcher.c."""
+        recording, captured = self.recording, self.trace.captured
+        feeds = enumerate(captured, self._arity - len(captured))
+        return (
+            *call.patterns(self.positions, recording.given),
+            len(self.positions) + len(captured),
+            recording.reads.native,
+            tuple(index for pair in feeds for index in pair),
+        )
 
     @property
     def updated(self) -> list[int]:
         """Which of the program's arguments it writes."""
         return [self.positions[i] for i in self.recording.updated]
 
-    def template(self) -> Any:
-        return self.recording.structure.template(
-            (kind, self.positions[x] if kind == Kind.ARGUMENT else x)
-            for kind, x in self.recording.nodes
-        )
-
-    def assemble(self, results: Sequence[Any], values: Sequence[Any]) -> Any:
-        """What the function returns, as the dispatcher builds it from the template."""
-        sources = {Kind.LEAF: results, Kind.ARGUMENT: values}
-        return self.recording.structure.build(
-            x if kind == Kind.STATIC else sources[kind][x] for kind, x in self.recording.nodes
-        )
+    def assemble(self, results: Sequence[Any], call: Call) -> Any:
+        """Makes the function's writes, and gives what it returns."""
+        return build(self.recording.template, results, call.cells)
 
     # ---- For other libraries' gradients ----
 
@@ -219,6 +246,11 @@ class Variant:
             if type(x) is Array and value.dtype in ("f16", "bf16", "f32", "f64")
         }
 
+    def prepare_pullback(self) -> None:
+        """Traces for the backward pass now, while the outside is as the forward pass has it."""
+        if not (self._pullbacks or self._spare or self.trace.writes_state):
+            self._spare = self._record()
+
     def pullback(self, wanted: tuple[int, ...], library: str) -> Callable[..., tuple[Any, ...]]:
         """Takes the program's arguments and a cotangent for each of `differentiable`, and gives the
         gradients of the arguments in these positions. It repeats the forward pass as needed."""
@@ -227,7 +259,12 @@ class Variant:
                 "a function that writes a Store or a KVCache has no gradient outside"
             )
         if (wanted, library) not in self._pullbacks:
-            recording = self._record()
+            recording, self._spare = self._spare or self._record(), None
+            if recording.text != self.recording.text:
+                raise TracingError(
+                    "the function cannot be traced for its gradient as it was for its result: "
+                    + (recording.unrepeatable or "what it reads from outside has changed")
+                )
             graph = recording.trace.graph
             inputs = {self.positions[i]: value for i, value in recording.arrays.items()}
             inputs.update(enumerate(recording.trace.captured_values, len(self.positions)))

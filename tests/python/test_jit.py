@@ -182,26 +182,18 @@ def shifted(x):
     return x + OFFSET
 
 
-def test_rebinding_a_variable_that_was_read_is_a_miss(monkeypatch):
-    weight, tracings = ramp(2), 0
-
-    @pliant.jit
-    def f(x):
-        nonlocal tracings
-        tracings += 1
-        return sum(shifted(x * weight) for _ in range(1))
-
+def test_rebinding_a_number_is_a_miss_and_an_array_is_not(monkeypatch):
+    weight = ramp(2)
+    f = pliant.jit(lambda x: sum(shifted(x * weight) for _ in range(1)))
     assert f(ramp(2)).tolist() == [1, 2]
-    weight, tracings = weight + 1, 10
-    with pytest.warns(RecompileWarning, match="weight has been rebound"):
-        assert f(ramp(2)).tolist() == [1, 3]
+    weight = weight + 1
+    assert f(ramp(2)).tolist() == [1, 3]
     monkeypatch.setitem(globals(), "OFFSET", 1000)
-    with pytest.warns(RecompileWarning, match="OFFSET has been rebound"):
+    with pytest.warns(RecompileWarning, match="OFFSET has changed"):
         assert f(ramp(2)).tolist() == [1000, 1002]
     monkeypatch.setitem(globals(), "OFFSET", int("1000"))
-    tracings = 0
     assert f(ramp(2)).tolist() == [1000, 1002]
-    assert (f._hits, f.stats.compiles, f.stats.variants) == (1, 3, 1)
+    assert (f._hits, f.stats.compiles) == (2, 2)
 
 
 def test_a_write_through_a_view_stays_inside_it():
@@ -471,9 +463,14 @@ def test_what_cannot_be_traced_says_so(function, message):
         pliant.jit(function)(ramp(3))
 
 
+def leak(x):
+    raise KeyError(x)
+
+
 def test_misuse_around_tracing():
-    leaked = []
-    pliant.jit(leaked.append)(ramp(2))
+    with pytest.raises(KeyError) as raised:
+        pliant.jit(leak)(ramp(2))
+    leaked = raised.value.args
     for use in lambda: leaked[0].T, lambda: pliant.jit(lambda x: x + leaked[0])(ramp(2)):
         with pytest.raises(TracingError):
             use()

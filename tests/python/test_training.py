@@ -92,11 +92,10 @@ def test_a_run_resumes_with_the_same_bits(tmp_path):
 
 def test_errors_in_a_loss_come_through_and_change_nothing():
     state = pliant.TrainState({"w": np.ones((2, 3), "f4")})
-    traced = []
+    divisors = iter([1, 0])
 
     def fails_the_second_time(params):
-        traced.append(1)
-        return params["w"].sum() / (1 // (2 - len(traced)))
+        return params["w"].sum() / (1 // next(divisors))
 
     def writes(params):
         params["w"] += 1

@@ -1,0 +1,103 @@
+"""What a function's code may read, as paths such as `config.sizes["width"]`.
+
+An instruction that is not recognised ends a path, and the object at its end then counts as read
+whole. So a newer Python can make this less exact, and not wrong."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+_ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
+_BY_NAME = {"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "attrgetter", "methodcaller"}
+_BY_NAME |= {"__dict__", "__getattribute__", "__setattr__", "__reduce_ex__", "format_map"}
+
+
+class Step(NamedTuple):
+    is_attribute: bool
+    key: Any
+
+
+class Use(NamedTuple):
+    root: Literal["global", "variable", "unknown"]
+    name: str
+    path: tuple[Step, ...]
+    writes: bool  # to the end of the path
+
+
+class Uses(NamedTuple):
+    paths: frozenset[Use]
+    imports: frozenset[str]
+    reflects: bool  # it may read attributes whose names it computes
+
+
+def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
+    """With a break before each target of a jump, and fused instructions taken apart."""
+    for x in dis.get_instructions(code):
+        if x.is_jump_target:
+            yield "", None
+        if x.opname.startswith(("LOAD_FAST", "STORE_FAST")) and isinstance(x.argval, tuple):
+            yield x.opname, x.argval[0]
+            yield "STORE_FAST" if x.opname.endswith("STORE_FAST") else "LOAD_FAST", x.argval[1]
+        elif x.opname == "BINARY_OP" and x.argrepr == "[]":
+            yield "BINARY_SUBSCR", None
+        elif x.opname != "EXTENDED_ARG":
+            yield x.opname, x.argval
+
+
+def _path_at(listing: list[tuple[str, Any]], at: int) -> tuple[tuple[Step, ...], bool, int]:
+    """The steps from an instruction on, whether the last is written, and where they end."""
+    path = []
+    while True:
+        (op, argument), (then, _) = listing[at : at + 2]
+        if op in (*_ATTRIBUTES, "STORE_ATTR", "DELETE_ATTR"):
+            path.append(Step(True, argument))
+            at += 1
+        elif op in _CONSTANTS and then.endswith("_SUBSCR") and type(argument) in (int, str):
+            path.append(Step(False, argument))
+            at, op = at + 2, then
+        else:
+            return tuple(path), False, at
+        if op.startswith(("STORE", "DELETE")):
+            return tuple(path), True, at
+
+
+@functools.lru_cache(maxsize=4096)
+def uses_of(code: types.CodeType) -> Uses:
+    """A "variable" is a parameter or an enclosing variable, with the value that it has on entry."""
+    listing = [*_instructions(code), ("", None), ("", None)]
+    stores = ("STORE_FAST", "DELETE_FAST", "STORE_DEREF", "DELETE_DEREF")
+    assigned = {name for op, name in listing if op.startswith(stores)} - set(code.co_freevars)
+    paths, at = set(), 0
+    while at < len(listing) - 2:
+        op, name = listing[at]
+        end = at + 1
+        if op in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"):
+            path, writes, end = _path_at(listing, end)
+            paths.add(Use("global", name, path, writes))
+        elif op.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_CLASSDEREF")) and name not in assigned:
+            path, writes, end = _path_at(listing, end)
+            paths.add(Use("variable", name, path, writes))
+        elif op in (*_ATTRIBUTES, "STORE_ATTR", "DELETE_ATTR"):
+            path, writes, end = _path_at(listing, at)
+            paths.add(Use("unknown", "", path, writes))
+        elif op == "IMPORT_FROM":
+            paths.add(Use("unknown", "", (Step(True, name),), False))
+        elif op in ("STORE_GLOBAL", "DELETE_GLOBAL"):
+            paths.add(Use("global", name, (), True))
+        elif op in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars:
+            paths.add(Use("variable", name, (), True))
+        at = end
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):  # it reaches enclosing variables through this code
+            passed_on = set(inner.co_freevars) & set(code.co_freevars)
+            paths |= {
+                x for x in uses_of(inner).paths if x.root == "variable" and x.name in passed_on
+            }
+    imports = frozenset(name for op, name in listing if op == "IMPORT_NAME")
+    matches = any(op == "MATCH_CLASS" for op, _ in listing)
+    return Uses(frozenset(paths), imports, matches or not _BY_NAME.isdisjoint(code.co_names))

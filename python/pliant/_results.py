@@ -1,0 +1,156 @@
+"""What a call returns, and what it writes to its arguments' containers and to the outside, as one
+template that native/dispatcher.c fills in."""
+
+from __future__ import annotations
+
+import functools
+import gc
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ._array import Array
+from ._call import Layout, PerCall
+from ._eager import StandIn, original
+from ._errors import TracingError
+from ._interop import is_array
+from ._libraries import is_users
+from ._operands import asarray
+from ._outside import Outside
+from ._reads import Op, is_atom
+from ._slots import Change, are_same, refill
+from ._trace import Trace
+from ._tree import Kind, Node, split
+
+
+def build(node: Node, results: Sequence[Any], cells: Sequence[Any]) -> Any:
+    """As the dispatcher does."""
+    if node[0] == Kind.CALL:
+        return node[1](tuple([build(child, results, cells) for child in node[2]]))
+    if node[0] == Kind.STATIC:
+        return node[1]
+    return (results if node[0] == Kind.LEAF else cells)[node[1]]
+
+
+def cells_in(node: Node) -> list[int]:
+    if node[0] == Kind.CALL:
+        return [cell for child in node[2] for cell in cells_in(child)]
+    return [node[1]] if node[0] == Kind.ARGUMENT else []
+
+
+def _spread(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    return function(*arguments)
+
+
+def _last(items: Sequence[Any]) -> Any:
+    return items[-1]
+
+
+def _contents(container: Any) -> Any:
+    level, items = split(container)
+    return items if level.kind == Kind.SEQUENCE else dict(zip(level.keys, items, strict=True))
+
+
+class Results:
+    """Made before the function runs. `parts` are those of the arguments that it gets, and `own`
+    are those of them that the caller never sees, such as the dict of **kwargs."""
+
+    def __init__(self, trace: Trace, outside: Outside, parts: list[Any], own: list[Any]) -> None:
+        self._trace, self._outside, self._parts = trace, outside, parts
+        self._places = {id(x): i for i, x in enumerate(parts) if not is_atom(x)}
+        for x in own:
+            self._places.pop(id(x), None)
+        self._before = {
+            i: _contents(parts[i]) for i in self._places.values() if split(parts[i])[0].kind
+        }
+        self.arrays: list[Array] = []  # that the program computes
+        self.given: dict[int, int] = {}  # the cell of each part that is needed
+
+    def cell_for(self, place: int, name: str = "") -> int:
+        if place not in self.given:
+            self.given[place] = self._outside.tape.add(Op.GIVEN, (), None, self._parts[place], name)
+        return self.given[place]
+
+    def add_roots(self, function: Any, layout: Layout) -> None:
+        """The function, and the arguments that are compiled in, lead to all that it can read."""
+        for place, name in layout.objects(self._parts):
+            self._outside.add_root(self._parts[place], name, self.cell_for(place, name))
+        self._outside.add_root(function, getattr(function, "__name__", "self"))
+
+    def template(self, returned: Any, changes: list[Change]) -> Node:
+        changes = changes + [
+            Change(
+                f"a {type(self._parts[place]).__name__} argument", self.cell_for(place), refill, now
+            )
+            for place, before in self._before.items()
+            if not are_same(before, now := _contents(self._parts[place]))
+        ]
+        self.written = [change.name for change in changes]
+        result = self._node(returned, "")
+        writes = [
+            (
+                Kind.CALL,
+                functools.partial(_spread, change.make),
+                ((Kind.ARGUMENT, change.holder), self._node(change.value, change.name)),
+            )
+            for change in changes
+        ]
+        return (Kind.CALL, _last, (*writes, result)) if writes else result
+
+    def _node(self, x: Any, target: str) -> Node:
+        """`target` names the place that x is written to, unless it is returned."""
+        outside = self._outside
+        place = self._places.get(id(x))
+        is_number = isinstance(x, int | float)  # which a program gives back as a Python one
+        if place is not None and (target or not is_number):
+            return Kind.ARGUMENT, self.cell_for(place)
+        if is_atom(x):
+            return Kind.STATIC, x
+        cell = outside.eager.cell_of(x)
+        if cell is None:
+            cell = outside.known.get(id(x))
+        is_data = isinstance(x, Array) or (is_array(x) and not isinstance(x, np.generic))
+        if cell is not None and (target or not is_data):
+            return Kind.ARGUMENT, cell
+        level, items = split(x)
+        if level.kind != Kind.LEAF and not hasattr(x, "default_factory"):
+            return level.template([self._node(item, target) for item in items])
+        if isinstance(x, Array) or (is_data and not target):
+            return self._computed(x)
+        if _holds_traced(x, set(outside.known)):
+            raise TracingError(
+                f"{target or 'the result'}: a {type(x).__name__} cannot hold traced values; use "
+                "tuples, lists, dicts and dataclasses"
+            )
+        if target and not isinstance(x, np.generic):  # no two calls may share it
+            outside.tape.unrepeatable = f"it makes a new {type(x).__name__} for {target}"
+        return Kind.STATIC, original(x)
+
+    def _computed(self, x: Any) -> Node:
+        if isinstance(x, Array) and x.trace is not self._trace:
+            raise TracingError(f"the result {x!r} has outlived the tracing of its function")
+        x = x if isinstance(x, Array) else asarray(x)
+        earlier = [i for i, result in enumerate(self.arrays) if result is x]
+        if not earlier:
+            self.arrays.append(x)
+        return Kind.LEAF, earlier[0] if earlier else len(self.arrays) - 1
+
+
+def holds_traced(x: Any) -> bool:
+    return _holds_traced(x, set())
+
+
+def _holds_traced(x: Any, seen: set[int]) -> bool:
+    if isinstance(x, Array):
+        return True
+    if id(x) in seen or is_atom(x) or type(x) is StandIn or isinstance(x, PerCall | type):
+        return False
+    seen.add(id(x))
+    if not (is_users(type(x)) or type(x).__module__ in ("builtins", "types", "collections")):
+        return False
+    if isinstance(x, types.ModuleType):
+        return False
+    held = x.__closure__ or () if isinstance(x, types.FunctionType) else gc.get_referents(x)
+    return any(_holds_traced(item, seen) for item in held)
