@@ -159,8 +159,10 @@ static const option options[] = {
      "an export of this model, so that nothing compiles"},
     {"context", "N", RUNNING | EXPLAIN, INTEGER, AT(context), 1, INT_MAX,
      "most tokens of a record in all (the model's)"},
-    {"adapter", "DIR", LOADING | EXPLAIN | MERGE, STRING, AT(adapter), 0, 0,
-     "a LoRA adapter, as peft saves it"},
+    {"adapter", "DIR", NAMING | EXPLAIN | MERGE, STRING, AT(adapter), 0, 0,
+     "a LoRA adapter as peft saves it, or its hub name"},
+    {"adapter-revision", "NAME", NAMING | EXPLAIN | MERGE, STRING, AT(adapter_revision), 0, 0,
+     "branch, tag or commit of a hub adapter (main)"},
     {"weights", weight_choices, LOADING | COMPILING | CONVERT | MERGE, CHOICE, AT(weights), 0, 0,
      "convert the weights (as stored)"},
     {"compute", "auto|f32|bf16", LOADING | COMPILING, CHOICE, AT(compute), 0, 0,
@@ -359,6 +361,8 @@ static bool check_complete(const arguments *given, unsigned command) {
     if (command == RUN)
         return given->model || WRONG("PROGRAM is missing: give a graph or an export");
     if (!given->model) return WRONG("MODEL is missing: give a folder, a GGUF file or a hub name");
+    if (given->adapter_revision && !given->adapter)
+        return WRONG("--adapter-revision needs --adapter");
     if (command & (CONVERT | MERGE)) return given->out || WRONG("--out DIR is missing");
     if (command == EXPORT) return given->out || WRONG("--out FILE is missing");
     if (command == EXPLAIN)

@@ -25,7 +25,7 @@ typedef struct {
 
 typedef struct {
     const char *model; /* the first word that is no option: for some commands, a file or a verb */
-    const char *revision;
+    const char *revision, *adapter_revision;
     const char *text, *ids, *data;    /* exactly one is given */
     file_list data_files, eval_files; /* of which `data` and `eval` are the first */
     file_list *open_list;             /* that a bare word would join */

@@ -2,6 +2,7 @@
 #include "inputs.h"
 
 #include "console.h"
+#include "outputs.h"
 
 #include <string.h>
 
@@ -51,17 +52,27 @@ pli_data *inputs_open_data(const arguments *given) {
     return NULL;
 }
 
-static char *find_folder(const arguments *given, bool skip_weights) {
+static char *find_folder(const char *name, const char *revision, bool skip_weights) {
     pli_hub_options options = {.size = sizeof options,
-                               .revision = given->revision,
+                               .revision = revision,
                                .skip_weights = skip_weights,
                                .progress = console_progress};
-    return pli_hub_resolve(given->model, &options);
+    return pli_hub_resolve(name, &options);
+}
+
+char *inputs_find_adapter(const arguments *given, bool skip_weights) {
+    char *folder = find_folder(given->adapter, given->adapter_revision, skip_weights);
+    if (!folder) pli_fail(pli_last_status(), "--adapter: %s", pli_last_error());
+    return folder;
 }
 
 pli_tokenizer *inputs_load_tokenizer(const arguments *given) {
-    char *folder = find_folder(given, true);
-    pli_tokenizer *tokenizer = folder ? pli_tokenizer_load(folder) : NULL;
+    char *folder = find_folder(given->model, given->revision, true);
+    char *adapter = folder && given->adapter ? inputs_find_adapter(given, true) : NULL;
+    pli_tokenizer *tokenizer = adapter ? pli_tokenizer_load_adapted(folder, adapter)
+                               : folder && !given->adapter ? pli_tokenizer_load(folder)
+                                                           : NULL;
+    pli_text_free(adapter);
     pli_text_free(folder);
     return tokenizer;
 }
@@ -70,7 +81,9 @@ static pli_dtype dtype_named(const char *name) {
     return name ? pli_dtype_from_name(name) : PLI_NO_DTYPE;
 }
 
-char *inputs_find_model(const arguments *given) { return find_folder(given, given->from_scratch); }
+char *inputs_find_model(const arguments *given) {
+    return find_folder(given->model, given->revision, given->from_scratch);
+}
 
 pli_model_options inputs_model_options(const arguments *given) {
     return (pli_model_options){.size = sizeof(pli_model_options),
@@ -85,13 +98,23 @@ pli_model_options inputs_model_options(const arguments *given) {
                                .seed = (uint64_t)given->seed.value};
 }
 
+/* Loading applies one that is in the model's own folder. */
+static bool has_adapter(const pli_model *model) {
+    pli_model_info info = {.size = sizeof info};
+    return pli_model_get_info(model, &info) == PLI_OK && info.adapter_parameters > 0;
+}
+
 pli_model *inputs_load_model(const arguments *given) {
     pli_model_options options = inputs_model_options(given);
     char *folder = inputs_find_model(given);
-    pli_model *model = folder ? pli_model_load(folder, &options) : NULL;
-    pli_text_free(folder);
+    char *adapter = folder && given->adapter ? inputs_find_adapter(given, false) : NULL;
+    pli_model *model =
+        folder && (adapter || !given->adapter) ? pli_model_load(folder, &options) : NULL;
     pli_status status = model ? PLI_OK : pli_last_status();
-    if (status == PLI_OK && given->adapter) status = pli_model_load_adapter(model, given->adapter);
+    if (model && adapter && !(outputs_same_file(folder, adapter) && has_adapter(model)))
+        status = pli_model_load_adapter(model, adapter);
+    pli_text_free(adapter);
+    pli_text_free(folder);
     if (status == PLI_OK && given->program)
         status = pli_model_use_program(model, pli_program_load(given->program));
     if (status == PLI_OK) return model;

@@ -13,6 +13,9 @@ pli_tokenizer *inputs_load_tokenizer(const arguments *given);
 char *inputs_find_model(const arguments *given);
 pli_model_options inputs_model_options(const arguments *given);
 
+/* The folder of --adapter, for pli_text_free. */
+char *inputs_find_adapter(const arguments *given, bool skip_weights);
+
 pli_model *inputs_load_model(const arguments *given);
 
 #endif

@@ -2,6 +2,7 @@
  */
 #include "commands.h"
 #include "console.h"
+#include "outputs.h"
 #include "profile.h"
 
 #include <pliant_cuda.h>
@@ -100,6 +101,7 @@ static int carry_out(const command *chosen, const arguments *given) {
         return finish(PLI_OK);
     }
     pli_status status = choose_device(given);
+    if (status == PLI_OK && prints) status = outputs_check(given, chosen->id);
     if (status == PLI_OK && given->trace && prints) status = profile_begin_trace(given->trace);
     if (given->profile && prints) profile_begin();
     status = pli_communicator_agree(given->ranks, status);

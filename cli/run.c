@@ -2,6 +2,7 @@
 #include "commands.h"
 #include "console.h"
 #include "graph_file.h"
+#include "outputs.h"
 #include "tensor_text.h"
 
 #include <inttypes.h>
@@ -55,7 +56,7 @@ static pli_status set_from_word(port p, const char *word) {
 static pli_status set_from_file(const call *c, const char *path) {
     pli_tensor_file *file = pli_tensor_file_open(path);
     pli_status status = file ? PLI_OK : pli_last_status();
-    int used = 0;
+    int used = 0, states = 0;
     for (int i = 0; status == PLI_OK && i < port_count(c); i++) {
         port p = port_at(c, i);
         pli_tensor view;
@@ -64,7 +65,14 @@ static pli_status set_from_file(const call *c, const char *path) {
         if (status == PLI_OK) status = pli_store_set(p.store, p.name, &view, PLI_NO_DTYPE);
         pli_tensor_file_evict(file, p.name);
         used++;
+        states += i >= c->info.inputs;
     }
+    if (status == PLI_OK && states < pli_tensor_file_count(file) &&
+        outputs_same_file(path, c->given->save_state))
+        status = pli_fail(PLI_ERROR_ARGUMENT,
+                          "--save-state %s would overwrite the input %s, which holds more than "
+                          "states; choose another file",
+                          c->given->save_state, path);
     if (status == PLI_OK && !used) console_say("%s has none of the inputs and states", path);
     pli_tensor_file_free(file);
     return status;

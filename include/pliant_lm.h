@@ -249,6 +249,10 @@ PLI_API pli_status pli_model_save(pli_model *model, const char *folder);
 PLI_API pli_status pli_convert(const char *source, const char *folder,
                                const pli_model_options *options);
 
+/* Whether writing to `path` would change the model or adapter at `model`, whatever links lead
+ * there. `with_base` adds the model that an adapter names. */
+PLI_API bool pli_model_has_file(const char *model, const char *path, bool with_base);
+
 /* The folder's tokenizer, which the model owns. NULL if it has none that Pliant can use. */
 PLI_API const pli_tokenizer *pli_model_tokenizer(const pli_model *model);
 

@@ -59,6 +59,8 @@ pli_status pli_model_export(pli_model *model, const char *path, const pli_export
     TRY(model_check_idle(model, "pli_model_export"));
     TRY(options_read(&chosen, sizeof chosen, options, "pli_export_options"));
     if (chosen.label) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_export writes its own label");
+    if (pli_model_has_file(model->folder, path, false))
+        return FAIL(PLI_ERROR_ARGUMENT, "%s is one of the model's files; export to another", path);
     char *label = label_of(model, model->weights.request.compute);
     chosen.size = sizeof chosen;
     chosen.label = label;

@@ -155,7 +155,7 @@ def merge(
     """Saves a whole model in a new or empty folder: the adapter `name` added to its model, or
     `adapter` added to the model `name`. `weights` defaults to that model's dtype."""
     options = sized("pli_model_options", **_weight_fields(weights), threads=threads)
-    added = ffi.NULL if adapter is None else path_of(adapter)
+    added = ffi.NULL if adapter is None else resolve(adapter, None)
     check(lib.pli_merge(resolve(name, revision), added, path_of(folder), options))
 
 
@@ -164,10 +164,13 @@ class Model:
 
     def __init__(self, pointer: Any) -> None:
         self._pointer, self._turn = pointer, Turn("a Model")
-        found = lib.pli_model_tokenizer(pointer)
-        self.tokenizer = Tokenizer._viewing(found, pointer) if found else None
+        self._view_tokenizer()
         self.throughput: dict[str, Any] = {}
         """Tokens and seconds of the latest call to generate or score."""
+
+    def _view_tokenizer(self) -> None:
+        found = lib.pli_model_tokenizer(self._pointer)
+        self.tokenizer = Tokenizer._viewing(found, self._pointer) if found else None
 
     def _call(self, function: Callable[..., int], *arguments: Any) -> None:
         with self._turn.taken():
@@ -217,8 +220,10 @@ class Model:
         )
         self._call(lib.pli_model_add_adapter, options)
 
-    def load_adapter(self, folder: Path) -> None:
-        self._call(lib.pli_model_load_adapter, path_of(folder))
+    def load_adapter(self, folder: Path, *, revision: str | None = None) -> None:
+        """From a folder, or the hub by name. Its own tokenizer, if any, becomes the model's."""
+        self._call(lib.pli_model_load_adapter, resolve(folder, revision))
+        self._view_tokenizer()
 
     def merge_adapter(self) -> None:
         self._call(lib.pli_model_merge_adapter)
