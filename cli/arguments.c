@@ -9,7 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { RUNNING = GENERATE | SCORE, LOADING = RUNNING | TRAIN, NAMING = LOADING | TOKENIZE };
+enum { RUNNING = GENERATE | SCORE | EVAL, LOADING = RUNNING | TRAIN, NAMING = LOADING | TOKENIZE };
 enum { COMPILING = EXPLAIN | EXPORT, ALL = ~0U >> 1 };
 
 typedef enum {
@@ -43,7 +43,7 @@ static char weight_choices[128] = "f32|bf16|f16";
 static const option options[] = {
     {"prompt", "TEXT", GENERATE, STRING, AT(text), 0, 0, "the text to continue"},
     {"text", "TEXT", SCORE | TOKENIZE, STRING, AT(text), 0, 0, "one text"},
-    {"ids", "1,2,3", RUNNING, ID_LIST, AT(ids), 0, 0, "token ids, used exactly as given"},
+    {"ids", "1,2,3", GENERATE | SCORE, ID_LIST, AT(ids), 0, 0, "token ids, used exactly as given"},
     {"data", "FILE...", NAMING, FILES, AT(data_files), 0, 0,
      "files of records, or a folder; - is standard input"},
     {"format", "json|jsonl|parquet|text|csv|tsv|unquoted", NAMING, CHOICE, AT(format), 0, 0,
@@ -116,7 +116,8 @@ static const option options[] = {
     {"buckets", "64,128|auto", TRAIN, BUCKET_LIST, AT(buckets), 0, 0, "lengths to pad to (auto)"},
     {"max-length", "N", TRAIN, INTEGER, AT(max_length), 1, INT_MAX,
      "most tokens of a record (the model's)"},
-    {"truncate", "", TRAIN, FLAG, AT(truncate), 0, 0, "cut longer records, and do not refuse them"},
+    {"truncate", "", TRAIN | EVAL, FLAG, AT(truncate), 0, 0,
+     "cut longer records, and do not refuse them"},
     {"recompute", "", TRAIN, FLAG, AT(recompute), 0, 0, "save memory by running each block twice"},
     {"shard-optimizer", "", TRAIN, FLAG, AT(shard_optimizer), 0, 0,
      "under mpirun, split the moments over the ranks"},
@@ -374,6 +375,7 @@ static bool check_complete(const arguments *given, unsigned command) {
         return WRONG("--system and --chat-variables need --chat");
     if (given->chat && given->ids) return WRONG("--ids are used as given, and not with --chat");
     if (command == TRAIN) return check_training(given);
+    if (command == EVAL) return given->data || WRONG("--data FILE is missing");
     int inputs = (given->text != NULL) + (given->ids != NULL) + (given->data != NULL);
     if (inputs == 1 || (inputs == 0 && given->chat && command == GENERATE)) return true;
     return WRONG("give exactly one of %s%s and --data", command == GENERATE ? "--prompt" : "--text",

@@ -7,6 +7,7 @@
 pli_status command_generate(const arguments *given);
 pli_status command_converse(const arguments *given, const pli_generate_options *options);
 pli_status command_score(const arguments *given);
+pli_status command_eval(const arguments *given);
 pli_status command_tokenize(const arguments *given);
 pli_status command_train(const arguments *given);
 pli_status command_convert(const arguments *given);

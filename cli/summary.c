@@ -49,8 +49,13 @@ static void say_throughput(const pli_throughput *work, bool decoding) {
                 decode);
 }
 
+static void print_loss(const char *name, double loss) {
+    printf(",\"%s\":", name);
+    console_print_json_float((float)loss);
+}
+
 static pli_status summarize(const pli_model *model, const pli_throughput *work, bool decoding,
-                            const uint64_t *seed, bool json) {
+                            const uint64_t *seed, const pli_evaluation *total, bool json) {
     if (!json) {
         say_throughput(work, decoding);
         return PLI_OK;
@@ -63,23 +68,28 @@ static pli_status summarize(const pli_model *model, const pli_throughput *work, 
     print_phase("prefill", work->prefill_tokens, work->prefill_seconds);
     if (decoding) print_phase("decode", work->decode_tokens, work->decode_seconds);
     if (seed) printf(",\"seed\":%" PRIu64, *seed);
+    if (total) {
+        printf(",\"targets\":%" PRId64, total->targets);
+        print_loss("loss", total->loss);
+        print_loss("perplexity", total->perplexity);
+    }
     end_json(info.isa, info.compute, info.weight_bytes + info.cache_bytes, info.scratch_bytes);
     return PLI_OK;
 }
 
 pli_status summary_print_scoring(const pli_model *model, const pli_throughput *work, bool json) {
-    return summarize(model, work, false, NULL, json);
+    return summarize(model, work, false, NULL, NULL, json);
+}
+
+pli_status summary_print_evaluation(const pli_model *model, const pli_throughput *work,
+                                    const pli_evaluation *total, bool json) {
+    return summarize(model, work, false, NULL, total, json);
 }
 
 pli_status summary_print_generation(const pli_model *model, const pli_throughput *work,
                                     const generation_output *output) {
-    return summarize(model, work, true, output->sampled ? &output->seed : NULL,
+    return summarize(model, work, true, output->sampled ? &output->seed : NULL, NULL,
                      output->given->json);
-}
-
-static void print_loss(const char *name, double loss) {
-    printf(",\"%s\":", name);
-    console_print_json_float((float)loss);
 }
 
 void summary_print_training(const pli_train_summary *run, bool evaluated, bool json) {

@@ -10,6 +10,9 @@ void summary_print_json(int64_t records, int64_t tokens, double seconds);
 /* The last line of --json, or else a line on standard error. */
 pli_status summary_print_scoring(const pli_model *model, const pli_throughput *work, bool json);
 
+pli_status summary_print_evaluation(const pli_model *model, const pli_throughput *work,
+                                    const pli_evaluation *total, bool json);
+
 /* What has been printed of generated results. */
 typedef struct {
     const arguments *given;

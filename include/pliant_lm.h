@@ -479,6 +479,34 @@ typedef struct {
 PLI_API pli_status pli_score(pli_model *model, pli_data *data, const pli_score_options *options,
                              pli_throughput *throughput);
 
+typedef struct {
+    int64_t index;
+    const char *file; /* these two as in pli_record */
+    int64_t line;
+    int64_t targets;
+    double loss; /* their mean; NaN with none */
+} pli_record_loss;
+
+typedef struct {
+    size_t size;
+    int batch_size, chunk; /* these three as for pli_generate */
+    int64_t context;
+    bool truncate; /* cut a longer record's end off, and do not refuse it */
+    pli_status (*on_result)(void *context, const pli_record_loss *result); /* may be NULL */
+    void *callback_context;
+} pli_evaluate_options;
+
+typedef struct {
+    size_t size;
+    int64_t targets, truncated_records;
+    double loss, perplexity; /* the mean over all targets, and its exponential */
+} pli_evaluation;
+
+/* The loss of the tokens that pli_train would take as targets. Data with none is refused. */
+PLI_API pli_status pli_evaluate(pli_model *model, pli_data *data,
+                                const pli_evaluate_options *options, pli_evaluation *evaluation,
+                                pli_throughput *throughput);
+
 /* ---- A continuous batch, for servers ---------------------------------------------------------
  *
  * Requests join and leave between steps, and a prefix that they have in common is computed once.

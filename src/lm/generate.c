@@ -57,8 +57,8 @@ static pli_status generate(generation *self, pli_model *model, pli_data *data, a
     TRY(generation_rules_read(&self->rules, model, &request, limits.context, memory));
     self->generator = generator_new(model, limits);
     if (!self->generator) return pli_last_status();
-    return records_run(&self->generator->batch, data, &(record_handler){self, add, deliver},
-                       throughput);
+    return records_run(&self->generator->batch, data,
+                       &(record_handler){self, add, deliver, DATA_TO_CONTINUE}, throughput);
 }
 
 pli_status pli_generate(pli_model *model, pli_data *data, const pli_generate_options *options,

@@ -2,16 +2,14 @@
 #include "lm/records.h"
 
 #include "base/options.h"
-#include "lm/data.h"
 
 /* False at the end of the data, or at a record that is refused. */
 static bool add_next(const scheduler *batch, pli_data *data, const record_handler *handler,
                      held_error *refusal) {
     const pli_record *record;
     const pli_model *model = batch->model;
-    data_purpose purpose = batch->kind->scoring ? DATA_TO_READ : DATA_TO_CONTINUE;
     pli_status status =
-        data_next(data, purpose, model->tokenizer, model->no_tokenizer.message, &record);
+        data_next(data, handler->purpose, model->tokenizer, model->no_tokenizer.message, &record);
     if (status == PLI_OK) data_warn_if_empty(data);
     if (record) {
         status = handler->add(handler->context, record);

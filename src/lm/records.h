@@ -3,6 +3,7 @@
 #ifndef PLIANT_LM_RECORDS_H
 #define PLIANT_LM_RECORDS_H
 
+#include "lm/data.h"
 #include "lm/scheduler.h"
 
 typedef struct {
@@ -13,6 +14,8 @@ typedef struct {
 
     /* Hands on what there is of the oldest job: after each step, and lastly when it is finished. */
     pli_status (*deliver)(void *context, batch_job *job);
+
+    data_purpose purpose;
 } record_handler;
 
 /* `throughput` may be NULL. */

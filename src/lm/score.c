@@ -63,8 +63,8 @@ pli_status pli_score(pli_model *model, pli_data *data, const pli_score_options *
     batch_limits limits = {self.options.batch_size, self.options.chunk, self.options.context, true};
     TRY(batch_limits_resolve(&limits, model));
     TRY(scheduler_start(&self.batch, model, limits, &scoring));
-    pli_status status =
-        records_run(&self.batch, data, &(record_handler){&self, add, deliver}, throughput);
+    pli_status status = records_run(
+        &self.batch, data, &(record_handler){&self, add, deliver, DATA_TO_READ}, throughput);
     scheduler_end(&self.batch);
     return status;
 }

@@ -50,6 +50,15 @@ def test_it_generates_what_it_learnt(model):
     assert (result.text, result.stop) == ("".join(pieces), "text") == (" 21 ", "text")
 
 
+def test_it_evaluates_the_targets_alone(model):
+    ids = model.tokenizer.encode(TEXT)
+    scores = model.score([[*ids, 299]])[0]
+    whole = model.evaluate([TEXT])
+    assert whole["targets"] == len(ids)
+    assert whole["loss"] == pytest.approx(-scores.mean(), rel=1e-5)
+    assert model.evaluate([{"prompt": "bees", "completion": " 21 sea"}])["targets"] < len(ids)
+
+
 def test_it_scores_saves_and_adapts(model, tmp_path):
     scores = model.score(TEXT)
     assert len(scores) == len(model.tokenizer.encode(TEXT)) - 1 and (scores > -0.2).all()

@@ -305,6 +305,29 @@ class Model:
         _set_callback(options, "on_result", callbacks, take_result, lib.PLI_ERROR_ARGUMENT)
         return self._over(lib.pli_score, records, options, callbacks, results)
 
+    def evaluate(
+        self,
+        records: Records,
+        *,
+        batch_size: int | None = None,
+        chunk: int | None = None,
+        context: int | None = None,
+        truncate: bool = False,
+    ) -> dict[str, Any]:
+        """The `loss` and `perplexity` of the `targets` that `train` would learn from the records."""
+        limits = positive(batch_size=batch_size, chunk=chunk, context=context)
+        options = sized("pli_evaluate_options", truncate=truncate, **limits)
+        total = sized("pli_evaluation")
+
+        def run(model: Any, data: Any, options: Any, throughput: Any) -> Any:
+            return lib.pli_evaluate(model, data, options, total, throughput)
+
+        # The callback gives Python a turn between records, so that Ctrl-C is noticed.
+        callbacks = Callbacks()
+        _set_callback(options, "on_result", callbacks, lambda _: None, lib.PLI_ERROR_ARGUMENT)
+        self._over(run, records, options, callbacks, [None])
+        return fields_of(total)
+
     def train(
         self,
         records: Records,

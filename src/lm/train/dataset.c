@@ -61,10 +61,14 @@ static pli_status add_record(dataset_reader *reader, const pli_record *record) {
     return PLI_OK;
 }
 
-pli_status dataset_read(dataset *set, const pli_model *model, pli_data *data, length_limit limit) {
-    dataset_reader reader = {.set = set, .model = model, .data = data, .limit = limit};
+void dataset_choose_eos(pli_data *data, const pli_model *model) {
     int32_t eos = eos_configured(model->config_file.root, model->generation_file.root);
     data_set_configured_eos(data, eos < model->config.vocabulary ? eos : -1);
+}
+
+pli_status dataset_read(dataset *set, const pli_model *model, pli_data *data, length_limit limit) {
+    dataset_reader reader = {.set = set, .model = model, .data = data, .limit = limit};
+    dataset_choose_eos(data, model);
     for (;;) {
         const pli_record *record;
         TRY(data_next(data, DATA_TO_LEARN, model->tokenizer, model->no_tokenizer.message, &record));

@@ -32,6 +32,9 @@ typedef struct {
     bool truncate;
 } length_limit;
 
+/* Gives the data this model's EOS, for a tokenizer that names none. dataset_read calls it. */
+void dataset_choose_eos(pli_data *data, const pli_model *model);
+
 /* Refuses a set with no targets. Free it even after a failure. */
 pli_status dataset_read(dataset *set, const pli_model *model, pli_data *data, length_limit limit);
 void dataset_free(dataset *set);
