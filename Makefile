@@ -10,8 +10,10 @@
 #   make test-peers   compares with PyTorch, transformers and JAX, in another
 #   make test-julia   runs the Julia example, with the julia on the PATH
 #   make test-arm64   cross-compiles the kernel tests, and runs them under QEMU (Debian only)
+#   make test-sanitizers  runs the C tests under AddressSanitizer and UBSan
 #   make test-threads runs the tests of threads under ThreadSanitizer
 #   make test-cuda    runs all CUDA tests on the stand-in, with NVIDIA's headers and compiler
+#   make test-all     runs every check that needs no GPU and no Julia; .ci/run has a quick share
 #   make gpu-check    runs them on a GPU, and times workloads beside torch.compile; no network
 #   make gpu-prefix   copies the libraries that this needs to gpu-prefix/, to take along
 #   make fuzz         fuzzes each parser briefly; FUZZ_FLAGS go to libFuzzer, and FUZZERS picks some
@@ -23,6 +25,7 @@
 BUILD ?= build
 PREFIX ?= /usr/local
 CMAKE_FLAGS ?=
+CTEST_FLAGS ?=
 JOBS ?= $(shell nproc)
 CACHE_HOME := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)
 PEERS_ENV ?= $(CACHE_HOME)/pliant-peers
@@ -46,11 +49,11 @@ ARM64_TESTS ?= base_scalar kernels_matmul kernels_quantized kernels_attention gr
 THREAD_TESTS ?= base_pool runtime_endurance lm_tokenizer
 FUZZ_FLAGS ?= -seed=1 -runs=20000 -max_total_time=10
 ON_STAND_IN = LD_LIBRARY_PATH="$(abspath $(BUILD))/tests/stand_in"
-PEER_TESTS := $(wildcard tests/peers tests/python/frameworks tests/python/torch)
+PEER_TESTS ?= tests/peers tests/python/frameworks tests/python/torch tests/python/cuda/test_torch_graphs.py
 
 .PHONY: all install demo test wheel test-python test-peers test-julia test-arm64
 .PHONY: test-cuda gpu-check gpu-prefix test-threads fuzz bench bench-peers lint format clean
-.PHONY: parquet duckdb duckdb-if-at-hand
+.PHONY: test-sanitizers test-all parquet duckdb duckdb-if-at-hand
 .PHONY: configure configure-tests tests stand-in peers peers-with-wheel linters
 .NOTPARALLEL:
 
@@ -66,7 +69,14 @@ demo: all
 	"$(BUILD)/pliant" demo $(wildcard README.md docs/*.md)
 
 test: tests
-	cd "$(BUILD)" && ctest --parallel $(JOBS) --output-on-failure --no-tests=error
+	cd "$(BUILD)" && ctest --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_FLAGS)
+
+test-sanitizers:
+	@scripts/install-packages.sh sanitize
+	@$(MAKE) test BUILD=build-sanitize CMAKE_FLAGS=-DPLIANT_SANITIZE=address,undefined
+
+test-all: test test-python test-peers lint test-sanitizers test-threads test-cuda test-arm64
+	@$(MAKE) fuzz FUZZ_FLAGS=-max_total_time=60
 
 wheel:
 	@scripts/install-packages.sh build python wheel
@@ -84,8 +94,8 @@ test-python: wheel stand-in
 	$(ON_STAND_IN) "$(PYTHON_ENV)/bin/python" -m pytest tests/python/cuda/test_dlpack.py
 
 test-peers: tests peers-with-wheel
-	for tests in $(PEER_TESTS); do "$(PEERS_ENV)/bin/python" -m pytest $$tests || exit; done
-	$(ON_STAND_IN) "$(PEERS_ENV)/bin/python" -m pytest tests/python/cuda/test_torch_graphs.py
+	$(foreach tests,$(PEER_TESTS),$(if $(findstring /cuda/,$(tests)),$(ON_STAND_IN)) \
+	    "$(PEERS_ENV)/bin/python" -m pytest $(tests) &&) true
 
 test-julia: configure
 	@$(COMPILE) --target pliant_shared
@@ -109,7 +119,7 @@ test-threads:
 
 test-cuda: tests
 	@scripts/install-packages.sh python
-	scripts/test-cuda.sh "$(BUILD)" $(JOBS) "$(CUDA_ENV)"
+	scripts/test-cuda.sh "$(BUILD)" $(JOBS) "$(CUDA_ENV)" $(CTEST_FLAGS)
 
 gpu-prefix:
 	@scripts/install-packages.sh build test

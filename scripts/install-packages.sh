@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the system packages that are missing for some jobs, and is silent when none is.
-# Usage: install-packages.sh [build] [test] [mpi] [sanitize] [fuzz] [lint] [python] [wheel] [bench] [arm64]
+# Usage: install-packages.sh [build] [test] [ccache] [mpi] [sanitize] [fuzz] [lint] [python] [wheel] [bench] [arm64]
 set -eu
 
 # job | name | check | apt-get | dnf | pacman | apk
@@ -19,6 +19,7 @@ build    | zlib             | has_library zlib        | zlib1g-dev | zlib-devel 
 build    | zstd             | has_library libzstd     | libzstd-dev | libzstd-devel | zstd | zstd-dev
 build    | libcurl          | has_library libcurl     | libcurl4-openssl-dev ca-certificates | libcurl-devel | curl | curl-dev ca-certificates
 test     | cmocka           | has_library cmocka      | libcmocka-dev | libcmocka-devel | cmocka | cmocka-dev
+ccache   | ccache           | command -v ccache       | ccache | ccache | ccache | ccache
 mpi      | MPI              | has_mpi                 | libopenmpi-dev openmpi-bin | openmpi-devel | openmpi | openmpi-dev
 sanitize | the sanitizers   | has_sanitizers          | gcc | libasan libubsan libtsan | gcc | compiler-rt
 fuzz     | libFuzzer        | has_fuzzer              | clang libclang-rt-dev g++ | clang compiler-rt | clang compiler-rt | clang compiler-rt

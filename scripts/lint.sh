@@ -21,13 +21,6 @@ if [[ $mode == format ]]; then
     exit
 fi
 
-# Headers, fragments among them, are checked where they are included.
-tidy() {
-    sed -n 's/^ *"file": "\(.*\)",\{0,1\}$/\1/p' "$1/compile_commands.json" | sort -u |
-        xargs -d '\n' -n 1 -P "$2" clang-tidy --quiet -p "$1" 2>&1 |
-        sed '/^[0-9]* warnings\{0,1\} generated\.$/d'
-}
-
 failed=()
 check() {
     echo "lint: $1"
@@ -41,7 +34,8 @@ check "mypy" "$tools/mypy" --strict --no-error-summary "${python_outside_tests[@
 check "shellcheck" shellcheck scripts/*.sh tests/install/*.sh .ci/run
 check "the layer check's tests" "$tools/python" -m unittest discover --quiet -s scripts
 check "layers" "$tools/python" scripts/check_layers.py
-check "clang-tidy" tidy "$3" "$4"
+# Headers, fragments among them, are checked where they are included.
+check "clang-tidy" "$tools/python" scripts/tidy.py "$3" "$4" "$2/tidy-passes"
 
 if ((${#failed[@]})); then
     printf 'lint: failed: %s\n' "${failed[@]}" >&2

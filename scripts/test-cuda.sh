@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Checks the CUDA device with NVIDIA's own headers and compiler, and no GPU. They come from the
 # toolkit if there is one, and else from NVIDIA's Python packages.
-# Usage: test-cuda.sh BUILD JOBS PYTHON_ENV
+# Usage: test-cuda.sh BUILD JOBS PYTHON_ENV [CTEST_FLAG...]
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -15,4 +15,5 @@ nvrtc=("$toolkit"/lib*/libnvrtc.so.13)
 
 "${CC:-cc}" -std=gnu11 -fsyntax-only -Isrc -isystem "$toolkit/include" tests/cuda/check_api.c
 cd "$1"
-STAND_IN_NVRTC=${nvrtc[0]} ctest -C cuda -L cuda --parallel "$2" --output-on-failure --no-tests=error
+STAND_IN_NVRTC=${nvrtc[0]} ctest -C cuda -L cuda --parallel "$2" --output-on-failure \
+    --no-tests=error "${@:4}"

@@ -47,9 +47,9 @@ if(NOT PLIANT_SANITIZE) # this one compares peak memory, which a sanitizer's qua
   add_test(NAME bench_memory COMMAND bench memory --shape small) # random GGUF blocks train finitely
 endif()
 
-# Long tests start first, so that none runs alone at the end.
+# Long tests start first, so that none runs alone at the end. CI runs them without sanitizers only.
 set_tests_properties(compile_random_graphs gradients_finite_differences example_kv_update
-                     example_action_decoder PROPERTIES COST 20)
+                     example_action_decoder PROPERTIES COST 20 LABELS long)
 
 # As tests/support does for the other tests, keep these out of the user's own program cache.
 get_directory_property(examples TESTS)

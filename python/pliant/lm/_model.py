@@ -314,7 +314,7 @@ class Model:
         context: int | None = None,
         truncate: bool = False,
     ) -> dict[str, Any]:
-        """The `loss` and `perplexity` of the `targets` that `train` would learn from the records."""
+        """The `loss` and `perplexity` of the `targets` that `train` would learn."""
         limits = positive(batch_size=batch_size, chunk=chunk, context=context)
         options = sized("pli_evaluate_options", truncate=truncate, **limits)
         total = sized("pli_evaluation")
