@@ -21,6 +21,7 @@ struct pli_model {
     model_config config;
     settings_file config_file;
     settings_file generation_file; /* has no root if the folder has no generation_config.json */
+    bool has_new_end_tokens;       /* in generation_file, and not in the files */
     pli_tokenizer *tokenizer;
     held_error no_tokenizer;             /* why, if there is none */
     VEC(pli_tokenizer *) old_tokenizers; /* that an adapter's replaced, and a caller may hold */

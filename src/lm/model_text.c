@@ -5,6 +5,7 @@
 #include "lm/adapter/files.h"
 #include "lm/base_model.h"
 #include "lm/chat/chat_template.h"
+#include "lm/end_tokens.h"
 
 /* Ids need no tokenizer, so one that is absent or unsupported fails only when text needs it. */
 typedef struct {
@@ -79,9 +80,10 @@ void model_text_free(pli_model *model) {
 
 pli_status model_text_gather(const pli_model *model, companions *set) {
     const companions *held = &model->adapter_files;
-    if (!held->files.count) return model->folder ? companions_read(set, model->folder) : PLI_OK;
-    set->folder = held->folder;
-    return companions_inherit(set, held);
+    if (!held->files.count && !model->folder) return PLI_OK;
+    if (held->files.count) set->folder = held->folder;
+    TRY(held->files.count ? companions_inherit(set, held) : companions_read(set, model->folder));
+    return end_tokens_write(model, set);
 }
 
 /* ---- An adapter's own ---- */

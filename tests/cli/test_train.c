@@ -28,7 +28,7 @@ TEST(a_refusal_is_status_1_and_one_message) {
     assert_fails(run(TRAIN(folder, "--max-length=6")), 1, "set.jsonl:2: the record has 7 tokens");
     assert_fails(run(TRAIN(folder, "--eval=/dev/null")), 1, "/dev/null has no records");
     assert_fails(run(TRAIN(folder, "--eval=absent.jsonl")), 1, "absent.jsonl");
-    assert_fails(run(TRAIN(folder, "--lora=2", "--lora-targets=lm_head")), 1, "\"lm_head\"");
+    assert_fails(run(TRAIN(folder, "--lora=2", "--lora-targets=tail")), 1, "\"tail\"");
     assert_fails(run(TRAIN(folder, "--resume")), 1, "to resume from");
     assert_fails(run(TRAIN(folder, "--chat")), 1, "has no chat template");
     assert_fails(PLIANT("score", model, "--ids=1", "--adapter", folder), 1, "adapter_config.json");

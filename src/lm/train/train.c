@@ -6,6 +6,7 @@
 #include "lm/adapter/adapter.h"
 #include "lm/arithmetic.h"
 #include "lm/data.h"
+#include "lm/end_tokens.h"
 #include "lm/save_folder.h"
 #include "lm/train/divergence.h"
 #include "lm/train/kept_options.h"
@@ -111,6 +112,7 @@ static pli_status start(train_run *run) {
     train_options_warn_of_decoding(run->model);
     run->stepper.ignores_file_settings = run->rules == RUN_RULES_FIRST;
     TRY(train_stepper_init(&run->stepper, run->model, options, run->resumed.path));
+    TRY(agree(run, end_tokens_add(run->model, run->data.end_tokens, run->data.end_token_count)));
     TRY(divergence_begin(&run->watch, &run->stepper, &run->data, &run->schedule));
     run->summary.isa = arithmetic_isa(run->model);
     run->summary.compute = arithmetic_of_layers(run->model, options->compute);
