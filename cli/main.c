@@ -39,7 +39,7 @@ static const command commands[] = {
      "DIR then loads as MODEL does with these options. Only Pliant reads quantised weights.\n"},
     {"merge", MERGE, command_merge, "(ADAPTER | MODEL --adapter DIR) --out DIR",
      "Save a whole model, with an adapter added to its weights",
-     "The weights keep the model's dtype, and quantised ones become f32, unless --weights says.\n"},
+     "The weights are f32, which keeps all of the adapter. --weights bf16 halves their size.\n"},
     {"explain", EXPLAIN, command_explain, "(MODEL | GRAPH)",
      "Show the kernels, checks and memory of a model or a graph",
      "With --budget, a model's answer is its longest context, or with --context its largest "

@@ -331,8 +331,7 @@ PLI_API pli_status pli_model_load_adapter(pli_model *model, const char *folder);
 PLI_API pli_status pli_model_merge_adapter(pli_model *model);
 
 /* As pli_convert, with an adapter merged in: that of `source`, or `adapter` if it is not NULL. The
- * sums are rounded once, to the format in the options: by default the model's dtype, or f32 if the
- * model is quantised. */
+ * sums are f32, unless the options name a format to round them to. */
 PLI_API pli_status pli_merge(const char *source, const char *adapter, const char *folder,
                              const pli_model_options *options);
 

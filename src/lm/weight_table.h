@@ -29,6 +29,7 @@ typedef struct {
     bool ensures_tying;   /* peft's ensure_weight_tying, as a loaded adapter has it */
     /* A tied head may use the embedding's copy, and the transposes of its factors. */
     bool head_shares_copy, head_shares_factors;
+    uint64_t frozen_fingerprint; /* of the tensors that are not trained, which no checkpoint has */
 } peft_settings;
 
 typedef struct model_weight {
@@ -118,6 +119,11 @@ typedef struct {
     tensor_name stored; /* the key, unless the tensor is `shared` */
     bool shared;        /* it is the embedding's: the copy as it is, or a factor transposed */
 } adapter_tensor;
+
+static inline bool adapter_tensor_is_frozen(const adapter_tensor *tensor, bool freezes_b) {
+    return tensor->part == ADAPTER_COPY ? tensor->weight->copy == COPY_FROZEN
+                                        : tensor->part == LORA_B && freezes_b;
+}
 
 /* Describes a part, whether or not the adapter has it. Factors are f32. */
 adapter_tensor weight_adapter_tensor(const weight_table *table, model_weight *weight,

@@ -18,15 +18,15 @@ static void put(const char *folder, const char *name, const char *text) {
     testing_write(folder, name, text, strlen(text));
 }
 
-TEST(a_merged_model_has_the_models_dtype_and_the_adapters_files) {
+TEST(a_merged_model_is_f32_unless_asked_and_has_the_adapters_files) {
     put(adapter, "chat_template.jinja", "{{ messages[0].content }}z");
     put(adapter, "generation_config.json", "{\"eos_token_id\": 7}");
     const char *first = testing_folder(), *second = testing_folder(), *third = testing_folder();
     assert_prints(PLIANT("merge", adapter, "--out", first), "");
-    assert_prints(PLIANT("merge", model, "--adapter", adapter, "--weights=f32", "--out", second),
+    assert_prints(PLIANT("merge", model, "--adapter", adapter, "--weights=bf16", "--out", second),
                   "");
-    assert_file_has(first, "config.json", "\"dtype\": \"bfloat16\"");
-    assert_file_has(second, "config.json", "\"dtype\": \"float32\"");
+    assert_file_has(first, "config.json", "\"dtype\": \"float32\"");
+    assert_file_has(second, "config.json", "\"dtype\": \"bfloat16\"");
     for (int i = 0; i < 2; i++) {
         const char *merged = i ? second : first;
         assert_file_has(merged, "config.json", "\"tie_word_embeddings\": false");
@@ -74,7 +74,7 @@ static int write_adapter(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_merged_model_has_the_models_dtype_and_the_adapters_files),
+        cmocka_unit_test(a_merged_model_is_f32_unless_asked_and_has_the_adapters_files),
         cmocka_unit_test(merging_overwrites_nothing),
         cmocka_unit_test(the_options_of_a_new_adapter_are_saved_or_refused),
     };

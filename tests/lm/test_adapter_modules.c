@@ -162,6 +162,26 @@ TEST(a_resized_vocabulary_needs_both_tables) {
                      last_probe(load(write_resized(tied, 2, tables, false), WITH(0))));
 }
 
+TEST(a_run_resumes_only_with_its_own_frozen_tables) {
+    const char *folder = testing_folder(), *own = write_resized(untied, 2, tables, false);
+    pli_model *model = load(own, WITH(0));
+    train(model, TINY_OPTIONS(.folder = folder), 1);
+    pli_model_free(model);
+
+    pli_train_options resume = {.folder = folder, .resume = true};
+    model = load(write_resized(untied, 2, tables, true), WITH(0));
+    assert_int_equal(tiny_train(model, tiny_records(TINY_LENGTHS(3, 5)), resume, 0).status,
+                     PLI_ERROR_ARGUMENT);
+    assert_error_has("what the adapter has frozen");
+    pli_model_free(model);
+
+    model = load(untied, WITH(0));
+    train(model, resume, 0);
+    pli_model *unbroken = load(own, WITH(0));
+    train(unbroken, TINY_OPTIONS(0), 0);
+    assert_same_bits(last_probe(model), last_probe(unbroken));
+}
+
 TEST(a_merge_that_runs_out_of_memory_loses_nothing) {
     const char *folder = testing_folder();
     pli_model *model = load(write_resized(tied, 2, tables, false), WITH(0));
@@ -198,6 +218,7 @@ int main(void) {
         cmocka_unit_test(a_quantised_base_stays_packed_and_merges_to_f32),
         cmocka_unit_test(names_that_do_not_fit_are_refused),
         cmocka_unit_test(a_resized_vocabulary_needs_both_tables),
+        cmocka_unit_test(a_run_resumes_only_with_its_own_frozen_tables),
         cmocka_unit_test(a_merge_that_runs_out_of_memory_loses_nothing),
     };
     return cmocka_run_group_tests(tests, write_models, NULL);

@@ -167,7 +167,7 @@ def test_a_bf16_model_merges_to_the_weights_of_merge_and_unload(tmp_path):
     load_base(write_base("untied", tmp_path / "wide")).bfloat16().save_pretrained(source)
     model = write_adapter(source, adapter, target_modules="all-linear", modules_to_save=["norm"])
     wanted = model.merge_and_unload().state_dict()
-    for options, dtype in ([], torch.bfloat16), (["--weights=f32"], torch.float32):
+    for options, dtype in ([], torch.float32), (["--weights=bf16"], torch.bfloat16):
         out = merge(source, "--adapter", adapter, "--out", tmp_path / str(dtype), *options)
         for key, found in AutoModelForCausalLM.from_pretrained(out).state_dict().items():
             torch.testing.assert_close(found, wanted[key].to(dtype))

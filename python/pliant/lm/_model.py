@@ -153,7 +153,7 @@ def merge(
     threads: int | None = None,
 ) -> None:
     """Saves a whole model in a new or empty folder: the adapter `name` added to its model, or
-    `adapter` added to the model `name`. `weights` defaults to that model's dtype."""
+    `adapter` added to the model `name`. The sums are f32, unless `weights` rounds them."""
     options = sized("pli_model_options", **_weight_fields(weights), threads=threads)
     added = ffi.NULL if adapter is None else resolve(adapter, None)
     check(lib.pli_merge(resolve(name, revision), added, path_of(folder), options))

@@ -36,9 +36,9 @@ pli_status adapter_copy_base(pli_model *model, const adapter_tensor *copy);
 /* Makes f32 the copies that training changes. */
 pli_status adapter_widen(pli_model *model);
 
-/* Merges the adapter into a model that is about to be saved, a weight at a time, so that the model
- * is never all f32. Weights take the format of `wanted`: by default the model's dtype, or f32 if
- * it is quantised. After a failure the model is only fit to be freed. */
+/* Merges the adapter into a model that is about to be saved. Each weight in turn takes the format
+ * of `wanted`, or else f32, so a smaller format needs less memory too. After a failure the model
+ * is only fit to be freed. */
 pli_status adapter_merge_as(pli_model *model, const pli_model_options *wanted);
 
 #endif

@@ -126,8 +126,9 @@ static pli_status merge_and_store(pli_model *model, model_weight *weight) {
 
 pli_status adapter_merge_as(pli_model *model, const pli_model_options *wanted) {
     weight_table *table = &model->weights;
-    /* Rounding to a few bits again would erase much of the adapter, so it must be asked for. */
-    pli_dtype usual = weight_formats_commonest(table) ? PLI_F32 : weight_table_dtype(table);
+    /* An adapter's changes are often below a step of bf16, so rounding must be asked for. What a
+     * quantization leaves as floats keeps its dtype, as in any quantised model. */
+    pli_dtype usual = wanted->quantization ? weight_table_dtype(table) : PLI_F32;
     table->request.dtype = wanted->weights ? wanted->weights : usual;
     table->request.quantization = wanted->quantization;
     model_note_change(model);

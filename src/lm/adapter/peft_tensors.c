@@ -1,6 +1,7 @@
 /* Loading an adapter's tensors: every one is checked before any is copied. */
 #include "lm/adapter/peft_tensors.h"
 
+#include "base/scalar.h"
 #include "base/tensor.h"
 #include "lm/adapter/adapter.h"
 #include "lm/adapter/files.h"
@@ -180,6 +181,16 @@ static pli_status drop_if_unchanged(const tensor_reader *reader, model_weight *w
     return PLI_OK;
 }
 
+/* A sample that includes the last values, where the rows of new tokens are. It is the same in any
+ * dtype that holds them. */
+static uint64_t fingerprint_of(const pli_tensor *tensor) {
+    enum { SAMPLES = 1024 };
+    int64_t count = pli_tensor_count(tensor), fingerprint = 0;
+    for (int64_t i = count - 1; i >= 0; i -= count / SAMPLES + 1)
+        fingerprint = random_bits(fingerprint, scalar_load(tensor->data, tensor->dtype, i).integer);
+    return (uint64_t)fingerprint;
+}
+
 static pli_status store_tensor(const tensor_reader *reader, const adapter_tensor *tensor) {
     const char *key = tensor->key.text;
     if (!pli_tensor_file_has(reader->file, key))
@@ -188,6 +199,9 @@ static pli_status store_tensor(const tensor_reader *reader, const adapter_tensor
     if (tensor->shared && pli_tensor_file_has(reader->file, tensor->stored.text)) return PLI_OK;
     pli_tensor view;
     TRY(pli_tensor_file_get(reader->file, key, &view));
+    peft_settings *peft = &reader->table->peft;
+    if (adapter_tensor_is_frozen(tensor, peft->freezes_b))
+        peft->frozen_fingerprint += fingerprint_of(&view);
     bool stays_half = tensor->part == ADAPTER_COPY && dtype_is_half(view.dtype);
     TRY(pli_store_set(reader->table->store, tensor->stored.text, &view,
                       stays_half ? view.dtype : PLI_F32));

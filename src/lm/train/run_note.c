@@ -49,7 +49,7 @@ static bool put_weights(json_t *note, const weight_table *table) {
     return true;
 }
 
-static bool put_adapter(json_t *note, const weight_table *table) {
+static bool put_adapter(json_t *note, const weight_table *table, run_rules rules) {
     lora_settings first = {0};
     int64_t layers = 0;
     bool ties = table->peft.head_shares_copy || table->peft.head_shares_factors;
@@ -66,7 +66,9 @@ static bool put_adapter(json_t *note, const weight_table *table) {
            note_put_real(note, NOTE_FIXED, ADAPTER_ALPHA, first.alpha) &&
            note_put_real(note, NOTE_FIXED, ADAPTER_DROPOUT, table->peft.dropout) &&
            note_put(note, NOTE_FIXED, ADAPTER_TYING, "%s", ties ? "on" : "off") &&
-           put_fingerprint(note, "the adapter's list of targets, ranks and scales", layers);
+           put_fingerprint(note, "the adapter's list of targets, ranks and scales", layers) &&
+           (rules == RUN_RULES_FIRST || put_fingerprint(note, "what the adapter has frozen",
+                                                        (int64_t)table->peft.frozen_fingerprint));
 }
 
 static bool put_arithmetic(json_t *note, const pli_model *model, pli_compute arithmetic) {
@@ -108,7 +110,7 @@ static json_t *describe(const run_facts *run, bool for_ranks) {
     bool whole = note != NULL;
     for (int i = 0; whole && i < NOTE_SECTIONS; i++)
         whole = json_object_set_new(note, note_section_names[i], json_object()) == 0;
-    if (whole && put_weights(note, table) && put_adapter(note, table) &&
+    if (whole && put_weights(note, table) && put_adapter(note, table, run->rules) &&
         put_config(note, run->model) && put_data(note, "the data", run->data) &&
         kept_options_write(note, options) && put_buckets(note, options) &&
         put_arithmetic(note, run->model, options->compute) && (!for_ranks || put_call(note, run)))

@@ -27,8 +27,7 @@ static pli_status add_parameters(pli_train_state *state, pli_model *model, bool 
     }
     adapter_tensor tensor;
     for (int place = 0; weight_table_next_adapter_tensor(table, &place, &tensor);) {
-        bool is_frozen = tensor.part == ADAPTER_COPY ? tensor.weight->copy == COPY_FROZEN
-                                                     : tensor.part == LORA_B && freezes_b;
+        bool is_frozen = adapter_tensor_is_frozen(&tensor, freezes_b);
         if (!tensor.shared)
             TRY(add(state, tensor.stored.text, is_frozen ? PLI_FROZEN : PLI_TRAINED,
                     tensor.rank == 2 ? MATRICES : VECTORS));
