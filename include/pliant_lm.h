@@ -147,6 +147,9 @@ PLI_API pli_status pli_data_add_completion(pli_data *data, const char *prompt, s
 /* Any record, as a line of JSON Lines. */
 PLI_API pli_status pli_data_add_json(pli_data *data, const char *json, size_t length);
 
+/* Chooses the fields of such records to read, as pli_data_options.columns does for a file. */
+PLI_API pli_status pli_data_set_columns(pli_data *data, const char *columns);
+
 typedef struct {
     size_t size;
     const char *system;    /* the first message of each chat that has no such one of its own */

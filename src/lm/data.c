@@ -105,6 +105,15 @@ pli_status pli_data_add_json(pli_data *data, const char *json, size_t length) {
     return add(data, (added_record){PLI_RECORD_CHAT, json, length, 0}, NULL);
 }
 
+pli_status pli_data_set_columns(pli_data *data, const char *columns) {
+    if (!data || data->rows)
+        return FAIL(PLI_ERROR_ARGUMENT, "columns can be set only for data from pli_data_new");
+    column_names chosen;
+    TRY(columns_choose(&chosen, columns, &data->memory));
+    data->columns = chosen;
+    return PLI_OK;
+}
+
 pli_status pli_data_set_chat(pli_data *data, const pli_chat_options *options) {
     if (!data) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_set_chat: the data is NULL");
     return chat_settings_read(&data->chat, options);

@@ -2,39 +2,50 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import operator
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from .._c import check, encode, ffi, lib, own, sized
 from .._errors import ArgumentError
+from ._tables import json_of, rows_of
 
 Record = str | Sequence[int] | Mapping[str, Any]
 """Text, token ids, or a dict like a line of a data file: {"prompt": ..., "completion": ...}."""
+
+
+class ArrowTable(Protocol):
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object: ...
+
+
+Source = Iterable[Record] | ArrowTable | os.PathLike[str] | Iterable[os.PathLike[str]]
+"""Records; a table from `datasets`, pandas or Arrow; or pathlib.Paths of files or folders."""
 
 
 @dataclass(frozen=True)
 class Data:
     """Records, and how to read them: see pli_data_options and pli_chat_options.
 
-    `format` ("json", "jsonl", "text", "csv" or "tsv") and `columns` are for a file. With `chat`,
-    texts and prompts are the user's turns.
+    `format` (as for the command), `encoding` and `mix_splits` are for files. With `chat`, texts
+    and prompts are the user's turns.
     """
 
-    records: Iterable[Record] | os.PathLike[str]
+    records: Source
     _: KW_ONLY
     format: str | None = None
+    encoding: str | None = None
+    mix_splits: bool = False
     columns: str | None = None
     chat: bool = False
     system: str | None = None
     variables: Mapping[str, Any] | None = None
 
 
-Records = Iterable[Record] | os.PathLike[str] | Data
-"""Or a pathlib.Path to a data file."""
+Records = Source | Data
 
 _FORMATS = {
     None: lib.PLI_DATA_DEFAULT,
@@ -43,6 +54,8 @@ _FORMATS = {
     "text": lib.PLI_DATA_TEXT,
     "csv": lib.PLI_DATA_CSV,
     "tsv": lib.PLI_DATA_TSV,
+    "parquet": lib.PLI_DATA_PARQUET,
+    "unquoted": lib.PLI_DATA_UNQUOTED,
 }
 
 
@@ -61,25 +74,19 @@ def text_at(pointer: Any, length: int) -> str:
     return str(ffi.unpack(pointer, length).decode(errors="replace")) if length else ""
 
 
-def _add(data: Any, record: Any) -> int:
-    if isinstance(record, Mapping) and "messages" in record:
-        line = json.dumps(dict(record)).encode()
-        return int(lib.pli_data_add_json(data, line, len(line)))
-    if isinstance(record, Mapping) and set(record) == {"prompt", "completion"}:
-        prompt, completion = record["prompt"].encode(), record["completion"].encode()
-        return int(
-            lib.pli_data_add_completion(data, prompt, len(prompt), completion, len(completion))
-        )
+def _add(data: Any, index: int, record: Any) -> int:
     if isinstance(record, Mapping):
-        if set(record) not in ({"text"}, {"ids"}):
-            raise ArgumentError(
-                f"a record has text, ids, messages, or prompt and completion; not {list(record)}"
-            )
-        (record,) = record.values()
+        line = json_of(record)
+        return int(lib.pli_data_add_json(data, line, len(line)))
     if isinstance(record, str):
         text = record.encode()
         return int(lib.pli_data_add_text(data, text, len(text)))
-    ids = [operator.index(token) for token in record]
+    try:
+        ids = [operator.index(token) for token in record]
+    except TypeError:
+        raise TypeError(
+            f"record {index} must be text, token ids or a dict, not {record!r:.80}"
+        ) from None
     return int(lib.pli_data_add_ids(data, ids, len(ids)))
 
 
@@ -95,20 +102,41 @@ def data_of(records: Records) -> Any:
     return data
 
 
-def _open(given: Data) -> Any:
-    records, columns = given.records, _string(given.columns)
+def _open_files(paths: Sequence[os.PathLike[str]], given: Data) -> Any:
     if given.format not in _FORMATS:
-        raise ArgumentError(f"format must be json, jsonl, text, csv or tsv, not {given.format!r}")
-    if isinstance(records, os.PathLike):
-        options = sized("pli_data_options", format=_FORMATS[given.format], columns=columns)
-        return own(lib.pli_data_open(encode(os.fspath(records)), options), lib.pli_data_free)
-    if given.format or given.columns:
-        raise ArgumentError("format and columns are for a pathlib.Path to a file")
+        names = ", ".join(filter(None, _FORMATS))
+        raise ArgumentError(f"format must be one of {names}, not {given.format!r}")
+    if not all(isinstance(path, os.PathLike) for path in paths):
+        raise TypeError("expected either records or pathlib.Paths, not both")
+    held = [_string(os.fspath(path)) for path in paths]
+    columns, encoding = _string(given.columns), _string(given.encoding)
+    options = sized(
+        "pli_data_options",
+        format=_FORMATS[given.format],
+        columns=columns,
+        encoding=encoding,
+        mix_splits=given.mix_splits,
+    )
+    return own(lib.pli_data_open_files(held, len(held), options), lib.pli_data_free)
+
+
+def _open(given: Data) -> Any:
+    records = given.records
     if isinstance(records, str):
         raise TypeError("expected a list of records, or a pathlib.Path to a file of them")
+    rows = iter([records] if isinstance(records, os.PathLike) else rows_of(records))
+    first = list(itertools.islice(rows, 1))
+    if first and isinstance(first[0], os.PathLike):
+        return _open_files([*first, *rows], given)
+    if given.format or given.encoding:
+        raise ArgumentError("format and encoding are for a pathlib.Path to a file")
     data = own(lib.pli_data_new(), lib.pli_data_free)
-    for record in records:
-        check(_add(data, record))
+    if given.columns is not None:
+        check(lib.pli_data_set_columns(data, encode(given.columns)))
+    for index, record in enumerate(itertools.chain(first, rows)):
+        if given.columns is not None and not isinstance(record, Mapping):
+            raise ArgumentError("columns are for a pathlib.Path, a table, or records that are dicts")
+        check(_add(data, index, record))
     return data
 
 

@@ -33,6 +33,7 @@ enum {
     X(void, close, (duckdb_handle *))                                         \
     X(int, connect, (duckdb_handle, duckdb_handle *))                         \
     X(void, disconnect, (duckdb_handle *))                                    \
+    X(int, query, (duckdb_handle, const char *, duckdb_result *))             \
     X(int, prepare, (duckdb_handle, const char *, duckdb_handle *))           \
     X(const char *, prepare_error, (duckdb_handle))                           \
     X(void, destroy_prepare, (duckdb_handle *))                               \

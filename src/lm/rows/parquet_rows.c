@@ -37,7 +37,8 @@ static pli_status refuse(const char *why) {
                 why);
 }
 
-/* With one thread it starts none, and so survives a fork. It fetches, caches and writes nothing. */
+/* DuckDB works on the calling thread, reads little ahead, and fetches, caches and writes nothing.
+ */
 static pli_status connect(parquet_file *file) {
     static const char *const settings[][2] = {{"threads", "1"},
                                               {"autoinstall_known_extensions", "false"},
@@ -52,6 +53,11 @@ static pli_status connect(parquet_file *file) {
         opened = duckdb.set_config(config, settings[i][0], settings[i][1]) == DUCKDB_SUCCESS;
     opened = opened && duckdb.open_ext(NULL, &file->database, config, &error) == DUCKDB_SUCCESS &&
              duckdb.connect(file->database, &file->connection) == DUCKDB_SUCCESS;
+    /* Not every version has each of these, and the rows are the same without them. */
+    static const char *const limits[] = {"SET streaming_buffer_size = '1KB'",
+                                         "SET read_ahead_depth = 0", "SET async_threads = 0"};
+    for (int i = 0; opened && i < COUNT_OF(limits); i++)
+        duckdb.query(file->connection, limits[i], NULL);
     pli_status status = opened ? PLI_OK : refuse(error);
     duckdb.destroy_config(&config);
     duckdb.free(error);
