@@ -13,7 +13,7 @@ static pli_status stream_text(void *context, int64_t index, const char *text, si
     return console_flush();
 }
 
-static pli_status print_json(const pli_generation *result) {
+static pli_status print_json(const arguments *given, const pli_generation *result) {
     fputs("{\"ids\":[", stdout);
     console_print_ids(result->ids, result->count);
     fputs("],\"text\":", stdout);
@@ -22,13 +22,14 @@ static pli_status print_json(const pli_generation *result) {
     printf(",\"stop\":\"%s\"", pli_stop_reason_name(result->stop));
     if (result->sequences > 1) printf(",\"sequence\":%d", result->sequence);
     if (result->sampled) printf(",\"seed\":%" PRIu64, result->seed);
+    inputs_print_place(given, result->file, result->line);
     putchar('}');
     return PLI_OK;
 }
 
 static pli_status print_result(void *context, const pli_generation *result) {
     generation_output *output = context;
-    pli_status status = output->given->json ? print_json(result) : PLI_OK;
+    pli_status status = output->given->json ? print_json(output->given, result) : PLI_OK;
     if (status != PLI_OK) return status;
     if (!output->given->json && !result->text) console_print_ids(result->ids, result->count);
     putchar('\n');

@@ -4,6 +4,7 @@
 #include "console.h"
 #include "outputs.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 static pli_status add_ids(pli_data *data, const char *list) {
@@ -50,6 +51,16 @@ pli_data *inputs_open_data(const arguments *given) {
     if (status == PLI_OK) return as_chats(data, given);
     pli_data_free(data);
     return NULL;
+}
+
+void inputs_print_place(const arguments *given, const char *file, int64_t line) {
+    if (!file) return;
+    bool in_folder = !is(given->data, "-") && !is(given->data, file);
+    if (in_folder || given->data_files.count > 1) {
+        fputs(",\"file\":", stdout);
+        console_print_json_name(file);
+    }
+    printf(",\"line\":%" PRId64, line);
 }
 
 static char *find_folder(const char *name, const char *revision, bool skip_weights) {

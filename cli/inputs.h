@@ -7,6 +7,10 @@
 
 pli_data *inputs_open_files(const arguments *given, const file_list *files);
 pli_data *inputs_open_data(const arguments *given);
+
+/* Adds to a JSON object the line of a record from a file, and the file if there may be several. */
+void inputs_print_place(const arguments *given, const char *file, int64_t line);
+
 pli_tokenizer *inputs_load_tokenizer(const arguments *given);
 
 /* The model's folder or GGUF file, for pli_text_free, and the options to load it with. */

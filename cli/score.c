@@ -17,13 +17,14 @@ static pli_status print_totals(void *context, const pli_scores *scores) {
 }
 
 static pli_status print_json(void *context, const pli_scores *scores) {
-    (void)context;
     fputs("{\"logprobs\":[", stdout);
     for (size_t i = 0; i < scores->count; i++) {
         if (i) putchar(',');
         console_print_json_float(scores->logprobs[i]);
     }
-    puts("]}");
+    putchar(']');
+    inputs_print_place(context, scores->file, scores->line);
+    puts("}");
     return console_flush();
 }
 
@@ -34,6 +35,7 @@ pli_status command_score(const arguments *given) {
         .chunk = (int)given->chunk.value,
         .context = given->context.value,
         .on_result = given->json ? print_json : print_totals,
+        .callback_context = (void *)given,
     };
     pli_throughput work = {.size = sizeof work};
     pli_data *data = inputs_open_data(given);

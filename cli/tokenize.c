@@ -42,13 +42,15 @@ static pli_status print_runs(const pli_record *record, pli_detokenizer *decoder)
     return PLI_OK;
 }
 
-static void print_json(const pli_record *record) {
+static void print_json(const arguments *given, const pli_record *record) {
     fputs("{\"ids\":[", stdout);
     console_print_ids(record->ids, record->count);
     if (record->targets) fputs("],\"targets\":[", stdout);
     for (size_t i = 0; record->targets && i < record->count; i++)
         printf("%s%s", i ? "," : "", record->targets[i] ? "true" : "false");
-    puts("]}");
+    putchar(']');
+    inputs_print_place(given, record->file, record->line);
+    puts("}");
 }
 
 static pli_status print_records(pli_data *data, const pli_tokenizer *tokenizer,
@@ -62,7 +64,7 @@ static pli_status print_records(pli_data *data, const pli_tokenizer *tokenizer,
         if (status != PLI_OK) return status;
         if (!record) break;
         if (given->json) {
-            print_json(record);
+            print_json(given, record);
         } else if (given->targets) {
             status = print_runs(record, decoder);
         } else {

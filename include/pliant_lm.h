@@ -387,6 +387,8 @@ typedef struct {
     uint64_t seed; /* if it was sampled, the one that gives these tokens for its prompt alone */
     bool sampled;
     int sequence, sequences; /* which of the record's results this is, from 0, and of how many */
+    const char *file;        /* and line: as in pli_record */
+    int64_t line;
 } pli_generation;
 
 #define PLI_MAX_BEAMS 1024
@@ -468,6 +470,8 @@ typedef struct {
     int64_t index;
     const float *logprobs; /* the natural log of the probability of each token but the first */
     size_t count;
+    const char *file; /* and line: as in pli_record */
+    int64_t line;
 } pli_scores;
 
 typedef struct {

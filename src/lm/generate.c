@@ -24,8 +24,10 @@ static pli_status deliver(void *context, batch_job *job) {
         if (options->on_text && update->text_length > 0)
             TRY(options->on_text(options->callback_context, job->index, update->text,
                                  update->text_length));
-        if (update->result && options->on_result)
-            TRY(options->on_result(options->callback_context, update->result));
+        if (!update->result || !options->on_result) continue;
+        pli_generation result = *update->result;
+        result.file = job->file, result.line = job->line;
+        TRY(options->on_result(options->callback_context, &result));
     } while (job->finished && !generator_job_is_spent(job));
     return PLI_OK;
 }

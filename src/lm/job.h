@@ -28,6 +28,8 @@ struct batch_job {
     int64_t index;    /* of its record or request */
     bool more_follow; /* the next job to arrive has the same index */
     int64_t arrival;
+    const char *file; /* and line, of its record */
+    int64_t line;
     struct {
         job_list *list;
         batch_job *previous, *next;

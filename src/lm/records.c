@@ -14,6 +14,9 @@ static bool add_next(const scheduler *batch, pli_data *data, const record_handle
     if (record) {
         status = handler->add(handler->context, record);
         if (status != PLI_OK) data_blame(data, status);
+        for (batch_job *job = batch->all.last; job && job->index == record->index;
+             job = job->links[LIST_ALL].previous)
+            job->file = record->file, job->line = record->line;
     }
     held_error_keep(refusal, status);
     return record && status == PLI_OK;

@@ -45,7 +45,9 @@ static pli_status deliver(void *context, batch_job *job) {
     if (!job->finished || !options->on_result) return PLI_OK;
     pli_scores scores = {.index = job->index,
                          .logprobs = ((scoring_job *)job)->logprobs,
-                         .count = target_count(job)};
+                         .count = target_count(job),
+                         .file = job->file,
+                         .line = job->line};
     return options->on_result(options->callback_context, &scores);
 }
 

@@ -46,7 +46,7 @@ TEST(tokenize_needs_only_a_tokenizer) {
     next_input = "{\"text\": \"c\"}\n{\"text\": \"\"}\n";
     int status = PLIANT("tokenize", folder, "--data", "-", "--json");
     assert_true(take_summary("compiles") == 0);
-    assert_prints(status, "{\"ids\":[2]}\n{\"ids\":[]}\n");
+    assert_prints(status, "{\"ids\":[2],\"line\":1}\n{\"ids\":[],\"line\":2}\n");
 }
 
 TEST(generate_prints_text_or_json) {
@@ -56,9 +56,9 @@ TEST(generate_prints_text_or_json) {
     int status = PLIANT("generate", counter, "--data=-", "--json", "--max-tokens=2", "--kv=f16",
                         "--weights=bf16", "--device=cpu");
     assert_true(take_summary("compiles") == 1);
-    assert_prints(status, "{\"ids\":[1,2],\"text\":\"bc\",\"stop\":\"length\"}\n"
-                          "{\"ids\":[30,31],\"text\":\"END\",\"stop\":\"eos\"}\n"
-                          "{\"ids\":[11,12],\"text\":\"lm\",\"stop\":\"length\"}\n");
+    assert_prints(status, "{\"ids\":[1,2],\"text\":\"bc\",\"stop\":\"length\",\"line\":1}\n"
+                          "{\"ids\":[30,31],\"text\":\"END\",\"stop\":\"eos\",\"line\":2}\n"
+                          "{\"ids\":[11,12],\"text\":\"lm\",\"stop\":\"length\",\"line\":3}\n");
 }
 
 TEST(a_conversation_computes_only_what_is_new) {
@@ -98,7 +98,7 @@ static void assert_seed_repeats(const char *model, const char *source, const cha
     mem_free(first);
     assert_int_equal(SAMPLE("--seed=0"), 0);
     assert_true(take_summary("seed") == 0);
-    assert_text_has(out.bytes, "\"sequence\":1,\"seed\":3}");
+    assert_text_has(out.bytes, "\"sequence\":1,\"seed\":3");
 }
 
 TEST(sampling_with_no_seed_names_a_new_one) {

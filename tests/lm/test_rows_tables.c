@@ -63,6 +63,7 @@ TEST(a_title_is_not_the_header) {
 
 TEST(a_row_of_data_is_not_the_header) {
     CHECK(CASE("a.csv", "id,kind,body\n1,text,a\n2,image,b\n", "!a.csv:1: the header"),
+          CASE("a.csv", "By: me\n# May\ntext\na\n", "4:{'text':'a'} "),
           CASE("a.csv", "word\nprose\ntext\nverse\n", "!a.csv:1: the header"),
           CASE("a.csv", ",text\n0,text\n1,b\n", "2:{'':'0','text':'text'} 3:{'':'1','text':'b'} "),
           CASE("a.csv", "text,kind\na,text\n", "2:{'text':'a','kind':'text'} "),

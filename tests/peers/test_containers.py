@@ -31,7 +31,9 @@ TEMPLATE = (
 
 def chat(*texts, **more):
     roles = ["user", "assistant"] * len(texts)
-    return {"messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]} | more
+    return {
+        "messages": [{"role": r, "content": t} for r, t in zip(roles, texts, strict=False)]
+    } | more
 
 
 def with_call(name, arguments):
@@ -144,7 +146,9 @@ def write_numbered(path):
 
 
 def with_json_type():
-    return datasets.Dataset.from_list([{"tools": None} | c for c in CHATS], on_mixed_types="use_json")
+    return datasets.Dataset.from_list(
+        [{"tools": None} | c for c in CHATS], on_mixed_types="use_json"
+    )
 
 
 WRITERS = {
@@ -227,7 +231,9 @@ def records_of(folder, source):
         check(lib.pli_data_next_with_targets(data, tokenizer._pointer, pointer))
         if not (record := pointer[0]):
             return found
-        found.append((ffi.unpack(record.ids, record.count), ffi.unpack(record.targets, record.count)))
+        found.append(
+            (ffi.unpack(record.ids, record.count), ffi.unpack(record.targets, record.count))
+        )
 
 
 def reordered():

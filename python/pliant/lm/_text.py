@@ -135,7 +135,9 @@ def _open(given: Data) -> Any:
         check(lib.pli_data_set_columns(data, encode(given.columns)))
     for index, record in enumerate(itertools.chain(first, rows)):
         if given.columns is not None and not isinstance(record, Mapping):
-            raise ArgumentError("columns are for a pathlib.Path, a table, or records that are dicts")
+            raise ArgumentError(
+                "columns are for a pathlib.Path, a table, or records that are dicts"
+            )
         check(_add(data, index, record))
     return data
 

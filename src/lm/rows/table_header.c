@@ -120,8 +120,12 @@ pli_status table_refuse_header(file_reader *reader) {
     reader->source.next = widest.place;
     reader->table.separator = widest.separator;
     TRY(table_read_fields(reader));
-    TRY(check_names(reader, &(bool){0}));
-    return FAIL(PLI_ERROR_FORMAT, "the rows do not fit the header; name the format (--format)");
+    pli_status status = check_names(reader, &(bool){0});
+    if (status == PLI_OK)
+        return FAIL(PLI_ERROR_FORMAT, "the rows do not fit the header; name the format (--format)");
+    if (status == PLI_ERROR_MEMORY || !reader->table.header_line) return status;
+    return FAIL(status, "%s; or if line %" PRId64 " is the header, put a blank line above it",
+                pli_last_error(), reader->table.header_line);
 }
 
 /* ---- The search ---- */
@@ -140,12 +144,16 @@ static pli_status try_header(file_reader *reader, source_place place, const char
     return PLI_OK;
 }
 
-/* Titles fill fewer cells than a header. One column cannot show that, and may have one title. */
+/* Titles fill fewer cells than a header. One column cannot show that, and may have one title, or
+ * notes such as "Exported: May". */
 static bool is_below_rows(const header_search *search, split_line line) {
     if (line.fields == 1 && search->block_lines == 1 && search->seen == 1) return false;
-    for (int i = 0; i < search->block_lines; i++)
-        if (split_at(search->reader, search->block[i], line.separator).filled >= line.filled)
-            return true;
+    for (int i = 0; i < search->block_lines; i++) {
+        if (split_at(search->reader, search->block[i], line.separator).filled < line.filled)
+            continue;
+        const char *first = table_field(search->reader, 0);
+        if (line.fields > 1 || (*first != '#' && !strchr(first, ':'))) return true;
+    }
     return false;
 }
 
@@ -168,7 +176,11 @@ static pli_status refuse_two_headers(file_reader *reader, int64_t upper, int64_t
 /* Takes the line for the header if none is yet known, or if that now looks like a title. */
 static pli_status consider(header_search *search, split_line line) {
     split_line known = search->header;
-    if (line.filled <= known.filled || is_below_rows(search, line)) return PLI_OK;
+    if (line.filled <= known.filled) return PLI_OK;
+    if (is_below_rows(search, line)) {
+        if (!known.filled) search->reader->table.header_line = line.place.line + 1;
+        return PLI_OK;
+    }
     if (known.filled) {
         size_t below = split_below(search->reader, line).fields;
         bool adjoins = search->seen == search->titles + 1;
