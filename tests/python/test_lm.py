@@ -74,6 +74,19 @@ def test_it_scores_saves_and_adapts(model, tmp_path):
     assert loaded.info["adapter_parameters"] == 0
 
 
+def test_an_adapter_brings_its_template_and_spares_other_folders(blank, tmp_path):
+    first, second = (pliant.lm.load(blank, from_scratch=True) for _ in range(2))
+    first.add_adapter(2)
+    first.save(tmp_path)
+    with pytest.raises(pliant.ArgumentError, match="already holds"):
+        second.save(tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("own")
+    earlier = second.tokenizer
+    second.load_adapter(tmp_path)
+    assert second.tokenizer.render_chat([{"role": "user", "content": TEXT}]) == "own"
+    assert earlier.encode(TEXT) == second.tokenizer.encode(TEXT)
+
+
 def test_it_converts_and_trains_on_packed_weights(model, tmp_path):
     model.save(tmp_path / "model")
     pliant.lm.convert(tmp_path / "model", tmp_path / "small", weights="int4")
