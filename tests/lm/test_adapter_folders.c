@@ -177,6 +177,21 @@ TEST(generation_settings_come_with_the_adapter_or_not_at_all) {
     pli_model_free(model);
 }
 
+TEST(running_out_of_memory_leaves_the_model_its_own_text) {
+    const char *base = write_base(), *adapter = write_bare_adapter(base);
+    put(adapter, "tokenizer_config.json", "{\"chat_template\": \"key{{ eos_token }}\"}");
+    pli_model *model = tiny_model_open(base);
+    for (int64_t allowed = 0;; allowed++) {
+        mem_fail_after(allowed);
+        pli_status status = pli_model_load_adapter(model, adapter);
+        mem_fail_after(-1);
+        assert_text(pli_model_tokenizer(model), 0, status == PLI_OK ? "key<eos>" : "base<eos>");
+        if (status == PLI_OK) break;
+        assert_error_has("memory");
+    }
+    pli_model_free(model);
+}
+
 static void assert_scores(const char *name, const tiny_scores *wanted) {
     char *folder = pli_hub_resolve(name, NULL);
     assert_made(folder);
@@ -286,6 +301,7 @@ int main(void) {
         cmocka_unit_test(an_adapters_tokenizer_and_template_win),
         cmocka_unit_test(what_an_adapter_lacks_is_its_models),
         cmocka_unit_test(generation_settings_come_with_the_adapter_or_not_at_all),
+        cmocka_unit_test(running_out_of_memory_leaves_the_model_its_own_text),
         cmocka_unit_test(an_adapter_beside_a_model_applies_to_it_once),
         cmocka_unit_test(the_model_is_named_as_given_and_found_from_anywhere),
         cmocka_unit_test(adapters_and_their_models_may_be_on_the_hub),
