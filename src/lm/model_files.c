@@ -42,12 +42,6 @@ pli_tensor_file *model_files_tensors(const model_files *files, const char *path)
     return held ? pli_tensor_file_open_bytes(path, held->bytes, held->length) : NULL;
 }
 
-pli_tokenizer *model_files_tokenizer(const model_files *files, const char *path) {
-    if (!files->held) return pli_tokenizer_load(path);
-    const pli_file *held = find(files, path);
-    return held ? pli_tokenizer_load_bytes(path, held->bytes, held->length) : NULL;
-}
-
 pli_status model_files_check(const model_files *files) {
     if (files->held_count < 0 || (files->held_count > 0 && !files->held))
         return FAIL(PLI_ERROR_ARGUMENT, "pli_model_options: file_count is %d, with %s files",

@@ -18,7 +18,6 @@ bool model_files_have(const model_files *files, const char *path);
 pli_status model_files_read(const model_files *files, const char *path, text_buffer *contents);
 pli_status model_files_settings(const model_files *files, const char *path, settings_file *file);
 pli_tensor_file *model_files_tensors(const model_files *files, const char *path);
-pli_tokenizer *model_files_tokenizer(const model_files *files, const char *path);
 
 /* Refuses a list of held files with a gap in it. */
 pli_status model_files_check(const model_files *files);

@@ -4,8 +4,8 @@
 #include "lm/adapter/adapter.h"
 #include "lm/adapter/files.h"
 #include "lm/base_model.h"
-#include "lm/chat/chat_template.h"
 #include "lm/end_tokens.h"
+#include "lm/tokenizer/loading.h"
 
 /* Ids need no tokenizer, so one that is absent or unsupported fails only when text needs it. */
 typedef struct {
@@ -32,14 +32,13 @@ static pli_status read_tokenizer(arena *memory, const model_origin *origin, text
                             : FAIL(PLI_ERROR_IO, "%s has no " TOKENIZER_FILE, files->folder));
         return PLI_OK;
     }
-    parts->tokenizer = model_files_tokenizer(files, path);
-    if (!parts->tokenizer) {
-        if (pli_last_status() != PLI_ERROR_UNSUPPORTED) return pli_last_status();
-        held_error_keep(&parts->no_tokenizer, PLI_ERROR_UNSUPPORTED);
-        return PLI_OK;
-    }
-    if (!files->held) return PLI_OK;
-    return chat_template_load(tokenizer_chat_template(parts->tokenizer), files);
+    /* A GGUF file says all that there is to say of its tokens. */
+    parts->tokenizer =
+        (origin->gguf ? tokenizer_load_unconfigured : tokenizer_load_configured)(files);
+    if (parts->tokenizer) return PLI_OK;
+    if (pli_last_status() != PLI_ERROR_UNSUPPORTED) return pli_last_status();
+    held_error_keep(&parts->no_tokenizer, PLI_ERROR_UNSUPPORTED);
+    return PLI_OK;
 }
 
 static void free_parts(text_parts *parts) {
@@ -84,6 +83,19 @@ pli_status model_text_gather(const pli_model *model, companions *set) {
     if (held->files.count) set->folder = held->folder;
     TRY(held->files.count ? companions_inherit(set, held) : companions_read(set, model->folder));
     return end_tokens_write(model, set);
+}
+
+pli_status model_text_first_tokenizer(const pli_model *model, pli_tokenizer **tokenizer) {
+    *tokenizer = NULL;
+    companions set = {0};
+    pli_status status = model->folder ? companions_read(&set, model->folder) : PLI_OK;
+    if (status == PLI_OK && companions_find(&set, TOKENIZER_FILE)) {
+        model_files files = companions_as_files(&set);
+        *tokenizer = tokenizer_load_unconfigured(&files);
+        if (!*tokenizer && pli_last_status() != PLI_ERROR_UNSUPPORTED) status = pli_last_status();
+    }
+    companions_free(&set);
+    return status;
 }
 
 /* ---- An adapter's own ---- */

@@ -88,6 +88,27 @@ static pli_status attempt_load(void *path) {
 
 TEST(while_loading) { fail_each_allocation(attempt_load, (void *)folder, NULL); }
 
+static pli_status attempt_tokenize(void *path) {
+    pli_tokenizer *tokenizer = pli_tokenizer_load(path);
+    if (!tokenizer) return pli_last_status();
+    pli_tokens tokens = {0};
+    pli_status status = pli_tokenizer_encode(tokenizer, "ab<p>ab <n>", 11, true, &tokens);
+    note(tokens.ids, tokens.count * sizeof *tokens.ids);
+    pli_tokens_free(&tokens);
+    pli_tokenizer_free(tokenizer);
+    return status;
+}
+
+TEST(while_configuring_a_tokenizer) {
+    const char *place = testing_folder();
+    assert_int_equal(
+        symlink(TEST_DATA "/tokenizers/byte_fallback.json", tiny_path(place, "tokenizer.json")), 0);
+    put(place, "tokenizer_config.json", "{\"tokenizer_class\": \"LlamaTokenizer\"}");
+    put(place, "special_tokens_map.json", "{\"pad_token\": \"<p>\"}");
+    put(place, "added_tokens.json", "{\"<n>\": 13}");
+    fail_each_allocation(attempt_tokenize, (void *)place, NULL);
+}
+
 typedef struct {
     const char *path;
     const pli_tokenizer *tokenizer;
@@ -311,6 +332,7 @@ static int write_model(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(while_loading),
+        cmocka_unit_test(while_configuring_a_tokenizer),
         cmocka_unit_test(while_reading_records),
         cmocka_unit_test(while_finding_the_turns_of_a_chat),
         cmocka_unit_test(while_generating_and_scoring),

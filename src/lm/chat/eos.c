@@ -4,6 +4,7 @@
 #include "lm/chat/chat_template.h"
 #include "lm/family.h"
 #include "lm/json_text.h"
+#include "lm/tokenizer/special_tokens.h"
 
 static int32_t first_listed(const json_t *root) {
     const json_t *value = json_object_get(root, "eos_token_id");
@@ -22,6 +23,8 @@ int32_t eos_configured(const json_t *config, const json_t *generation) {
 pli_status eos_find(const pli_tokenizer *tokenizer, int32_t configured, int32_t *id) {
     const json_t *token =
         json_object_get(tokenizer_chat_template(tokenizer)->special_tokens, "eos_token");
+    *id = token ? tokenizer_added_id(tokenizer, span_of_json(token)) : NO_TOKEN;
+    if (*id != NO_TOKEN) return PLI_OK;
     pli_tokens tokens = {0};
     pli_status status = pli_tokenizer_encode(tokenizer, json_string_value(token),
                                              json_string_length(token), false, &tokens);

@@ -56,7 +56,7 @@ static pli_status read_token(added_loader *loader, const json_t *spec, added_tok
     token->id = earlier ? earlier->id : bpe_find(loader->model, text);
     if (token->id == NO_TOKEN) token->id = loader->next_id++;
     if (earlier) earlier->text.length = 0;
-    if (token->id != stated_id)
+    if (token->id != stated_id && !json_is_true(spec_get(spec, ANY_ID)))
         pli_report(PLI_LOG_WARNING, "added token \"%.*s\" gets id %d, though the file says %d",
                    SPAN_SHOWN(text), token->id, stated_id);
     bool stored = map_put(&loader->by_content, loader->memory, text.bytes, text.length, token);
@@ -103,6 +103,7 @@ pli_status added_load(added_tokens *result, const json_t *root, const bpe_model 
                            .memory = memory,
                            .next_id = (int32_t)model->by_text.count};
     pli_status status = read_tokens(&loader, list, result);
+    result->by_content = loader.by_content;
     text_free(&loader.buffers[0]);
     text_free(&loader.buffers[1]);
     pattern_scratch_free(&loader.patterns);
@@ -137,7 +138,9 @@ void added_next(const added_set *set, span text, added_match *match) {
         size_t start = match->searched;
         const added_token *token = longest_at(set, text, start);
         size_t end = match->searched += token ? token->text.length : 1;
-        if (!token || (token->single_word && touches_word(text, start, end))) continue;
+        if (!token || (token->special && match->skips_special) ||
+            (token->single_word && touches_word(text, start, end)))
+            continue;
         /* The search goes on inside white space that a token took, so remember where that ends. */
         if (token->rstrip && end > match->space_end)
             match->space_end = unicode_skip_space(text, end);

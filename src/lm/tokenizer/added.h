@@ -20,8 +20,11 @@ typedef struct {
 /* Starts as {0}. */
 typedef struct {
     added_set raw, normalized;
-    map by_id;
+    map by_id, by_content;
 } added_tokens;
+
+/* A flag of an entry that comes from the settings with no id, so that any will do. */
+#define ANY_ID "any id"
 
 pli_status added_load(added_tokens *result, const json_t *root, const bpe_model *model,
                       const normalizer *normalization, arena *memory);
@@ -35,6 +38,7 @@ typedef struct {
     const added_token *token;  /* NULL once the text is used up */
     size_t gap_start, gap_end; /* the ordinary text before it */
     size_t taken, searched, space_end;
+    bool skips_special; /* set by the caller, to pass over special tokens */
 } added_match;
 
 void added_next(const added_set *set, span text, added_match *match);

@@ -8,6 +8,9 @@
 /* NULL for an ordinary token. */
 const added_token *tokenizer_added_token(const pli_tokenizer *tokenizer, int32_t id);
 
+/* The id of the added token with this text, or NO_TOKEN. */
+int32_t tokenizer_added_id(const pli_tokenizer *tokenizer, span text);
+
 /* The ids that post-processing puts around a text. */
 const postprocessor *tokenizer_frame(const pli_tokenizer *tokenizer);
 

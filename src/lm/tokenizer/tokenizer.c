@@ -5,11 +5,12 @@
 #include "lm/gguf/gguf_model.h"
 #include "lm/gguf/tokenizer_files.h"
 #include "lm/tokenizer/added.h"
+#include "lm/tokenizer/configure.h"
 #include "lm/tokenizer/decoder.h"
+#include "lm/tokenizer/loading.h"
 #include "lm/tokenizer/postprocessor.h"
 #include "lm/tokenizer/special_tokens.h"
 
-#include <libgen.h>
 #include <sys/stat.h>
 
 enum { MAX_FILE_MIB = 512 };
@@ -23,6 +24,7 @@ struct pli_tokenizer {
     postprocessor postprocessor;
     decoder decoder;
     chat_template chat;
+    tokenizer_extras extras;
 };
 
 /* ---- Loading ---- */
@@ -44,12 +46,27 @@ static pli_status check_length(const char *path, uint64_t bytes) {
     return FAIL(PLI_ERROR_UNSUPPORTED, "%s: the file is larger than %d MiB", path, MAX_FILE_MIB);
 }
 
-/* Frees the file. */
-static pli_tokenizer *load(const char *path, text_buffer *file, pli_status status) {
+static span named_token(const pli_tokenizer *tokenizer, const char *role) {
+    const json_t *text = json_object_get(tokenizer->extras.named_tokens, role);
+    return (span){json_string_value(text), json_string_length(text)};
+}
+
+static pli_status read_document(pli_tokenizer *tokenizer, const char *path, text_buffer *file,
+                                tokenizer_document *document, const model_files *settings) {
+    TRY(spec_within(path, tokenizer_document_parse(document, file)));
+    if (settings) TRY(tokenizer_configure(document, settings, &tokenizer->extras));
+    TRY(spec_within(path, load_stages(tokenizer, document)));
+    int32_t bos = tokenizer_added_id(tokenizer, named_token(tokenizer, "bos_token"));
+    if (!tokenizer->extras.adds_bos || bos == NO_TOKEN) return PLI_OK;
+    return pli_tokens_append(&tokenizer->postprocessor.before, &bos, 1);
+}
+
+/* Frees the file. `settings` may be NULL. */
+static pli_tokenizer *load(const char *path, text_buffer *file, pli_status status,
+                           const model_files *settings) {
     tokenizer_document document = {0};
     pli_tokenizer *tokenizer = status == PLI_OK ? mem_zeroed(1, sizeof *tokenizer) : NULL;
-    if (tokenizer && (spec_within(path, tokenizer_document_parse(&document, file)) != PLI_OK ||
-                      spec_within(path, load_stages(tokenizer, &document)) != PLI_OK)) {
+    if (tokenizer && read_document(tokenizer, path, file, &document, settings) != PLI_OK) {
         pli_tokenizer_free(tokenizer);
         tokenizer = NULL;
     }
@@ -60,15 +77,41 @@ static pli_tokenizer *load(const char *path, text_buffer *file, pli_status statu
 
 /* Frees the tokenizer if that fails. */
 static pli_tokenizer *add_chat_template(pli_tokenizer *tokenizer, const model_files *files) {
-    if (!tokenizer || chat_template_load(&tokenizer->chat, files) == PLI_OK) return tokenizer;
+    if (!tokenizer) return NULL;
+    pli_status status = chat_template_load(&tokenizer->chat, files);
+    json_t *named = tokenizer->extras.named_tokens;
+    if (status == PLI_OK && named && json_object_update(tokenizer->chat.special_tokens, named) != 0)
+        status = mem_fail(sizeof *named);
+    if (status == PLI_OK) return tokenizer;
     pli_tokenizer_free(tokenizer);
     return NULL;
+}
+
+static pli_tokenizer *load_among(const model_files *files, const char *name, bool configured) {
+    arena memory = {0};
+    text_buffer file = {0};
+    const char *path = folder_path(&memory, files->folder, name);
+    pli_status status = !path         ? PLI_ERROR_MEMORY
+                        : files->held ? model_files_read(files, path, &file)
+                                      : file_read_within(path, MAX_FILE_MIB, &file);
+    if (status == PLI_OK) status = check_length(path, file.length);
+    pli_tokenizer *tokenizer = load(path, &file, status, configured ? files : NULL);
+    arena_free(&memory);
+    return add_chat_template(tokenizer, files);
+}
+
+pli_tokenizer *tokenizer_load_configured(const model_files *files) {
+    return load_among(files, "tokenizer.json", true);
+}
+
+pli_tokenizer *tokenizer_load_unconfigured(const model_files *files) {
+    return load_among(files, "tokenizer.json", false);
 }
 
 static pli_tokenizer *load_gguf(const char *path) {
     gguf_tokenizer_files files = {0};
     pli_tokenizer *tokenizer =
-        load(path, &files.tokenizer, gguf_tokenizer_files_read(&files, path));
+        load(path, &files.tokenizer, gguf_tokenizer_files_read(&files, path), NULL);
     pli_file settings = {"tokenizer_config.json", files.settings.bytes, files.settings.length};
     tokenizer = add_chat_template(tokenizer, &(model_files){path, &settings, 1});
     gguf_tokenizer_files_free(&files);
@@ -83,15 +126,17 @@ pli_tokenizer *pli_tokenizer_load(const char *path) {
     if (gguf_model_recognize(&(model_files){.folder = path})) return load_gguf(path);
     if (base_model_is_elsewhere(path)) return pli_tokenizer_load_adapted(path, NULL);
     struct stat about;
-    bool is_folder = stat(path, &about) == 0 && S_ISDIR(about.st_mode);
-    text_buffer name = {0}, file = {0};
-    text_printf(&name, "%s%s", path, is_folder ? "/tokenizer.json" : "");
-    pli_status status = buffer_status(&name);
-    if (status == PLI_OK) status = file_read_within(name.bytes, MAX_FILE_MIB, &file);
-    pli_tokenizer *tokenizer = load(name.bytes, &file, status);
-    if (tokenizer)
-        tokenizer = add_chat_template(tokenizer, &(model_files){.folder = dirname(name.bytes)});
-    text_free(&name);
+    if (stat(path, &about) == 0 && S_ISDIR(about.st_mode))
+        return tokenizer_load_configured(&(model_files){.folder = path});
+    /* The settings beside a file are those of the folder's tokenizer.json, and of no other. */
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
+    text_buffer folder = {0};
+    text_append(&folder, path, (size_t)(name - path));
+    pli_tokenizer *tokenizer = NULL;
+    if (buffer_status(&folder) == PLI_OK)
+        tokenizer = load_among(&(model_files){.folder = slash ? folder.bytes : "."}, name,
+                               strcmp(name, "tokenizer.json") == 0);
+    text_free(&folder);
     return tokenizer;
 }
 
@@ -103,7 +148,7 @@ pli_tokenizer *pli_tokenizer_load_bytes(const char *name, const void *bytes, siz
     if (check_length(name, length) != PLI_OK) return NULL;
     text_buffer file = {0};
     text_append(&file, bytes, length);
-    return load(name, &file, buffer_status(&file));
+    return load(name, &file, buffer_status(&file), NULL);
 }
 
 chat_template *tokenizer_chat_template(const pli_tokenizer *tokenizer) {
@@ -114,6 +159,12 @@ const added_token *tokenizer_added_token(const pli_tokenizer *tokenizer, int32_t
     return added_with_id(&tokenizer->added, id);
 }
 
+int32_t tokenizer_added_id(const pli_tokenizer *tokenizer, span text) {
+    const added_token *token =
+        text.length ? map_get(&tokenizer->added.by_content, text.bytes, text.length) : NULL;
+    return token ? token->id : NO_TOKEN;
+}
+
 const postprocessor *tokenizer_frame(const pli_tokenizer *tokenizer) {
     return &tokenizer->postprocessor;
 }
@@ -121,6 +172,7 @@ const postprocessor *tokenizer_frame(const pli_tokenizer *tokenizer) {
 void pli_tokenizer_free(pli_tokenizer *tokenizer) {
     if (!tokenizer) return;
     chat_template_free(&tokenizer->chat);
+    json_decref(tokenizer->extras.named_tokens);
     normalizer_free(&tokenizer->normalizer);
     pretokenizer_free(&tokenizer->pretokenizer);
     postprocessor_free(&tokenizer->postprocessor);
@@ -148,7 +200,7 @@ static pli_status encode_word(void *context, span word) {
 
 static pli_status encode_around(encoding *call, const added_set *set, piece text,
                                 pli_status (*encode_gap)(encoding *, piece)) {
-    for (added_match match = {0};;) {
+    for (added_match match = {.skips_special = call->tokenizer->extras.split_special};;) {
         added_next(set, text.text, &match);
         TRY(encode_gap(call, piece_slice(text, match.gap_start, match.gap_end)));
         if (!match.token) return PLI_OK;
@@ -183,6 +235,11 @@ pli_status pli_tokenizer_encode(const pli_tokenizer *tokenizer, const char *text
     if (valid < length)
         return FAIL(PLI_ERROR_FORMAT, "the text has invalid UTF-8 at byte %zu (0x%02X)", valid,
                     (uint8_t)input.bytes[valid]);
+    span fill = tokenizer->extras.infills ? named_token(tokenizer, "fill_token") : (span){0};
+    if (fill.length && memmem(input.bytes, length, fill.bytes, fill.length))
+        return FAIL(PLI_ERROR_UNSUPPORTED,
+                    "the text has the fill_token %.*s, and infilling is not implemented",
+                    SPAN_SHOWN(fill));
     encoding call = {.tokenizer = tokenizer,
                      .tokens = tokens,
                      .splitter = {.steps = &tokenizer->pretokenizer,

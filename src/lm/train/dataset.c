@@ -66,12 +66,13 @@ void dataset_choose_eos(pli_data *data, const pli_model *model) {
     data_set_configured_eos(data, eos < model->config.vocabulary ? eos : -1);
 }
 
-pli_status dataset_read(dataset *set, const pli_model *model, pli_data *data, length_limit limit) {
+pli_status dataset_read(dataset *set, const pli_model *model, const pli_tokenizer *tokenizer,
+                        pli_data *data, length_limit limit) {
     dataset_reader reader = {.set = set, .model = model, .data = data, .limit = limit};
     dataset_choose_eos(data, model);
     for (;;) {
         const pli_record *record;
-        TRY(data_next(data, DATA_TO_LEARN, model->tokenizer, model->no_tokenizer.message, &record));
+        TRY(data_next(data, DATA_TO_LEARN, tokenizer, model->no_tokenizer.message, &record));
         if (!record) break;
         pli_status status = add_record(&reader, record);
         if (status != PLI_OK) return data_blame(data, status);

@@ -36,7 +36,8 @@ typedef struct {
 void dataset_choose_eos(pli_data *data, const pli_model *model);
 
 /* Refuses a set with no targets. Free it even after a failure. */
-pli_status dataset_read(dataset *set, const pli_model *model, pli_data *data, length_limit limit);
+pli_status dataset_read(dataset *set, const pli_model *model, const pli_tokenizer *tokenizer,
+                        pli_data *data, length_limit limit);
 void dataset_free(dataset *set);
 
 static inline bool dataset_is_target(const dataset *set, const dataset_record *record,

@@ -7,6 +7,7 @@
 #include "lm/arithmetic.h"
 #include "lm/data.h"
 #include "lm/end_tokens.h"
+#include "lm/model_text.h"
 #include "lm/save_folder.h"
 #include "lm/train/divergence.h"
 #include "lm/train/kept_options.h"
@@ -67,8 +68,15 @@ static pli_status recall(train_run *run) {
 
 static pli_status read_records(const train_run *run, dataset *set, pli_data *data,
                                length_limit limit) {
-    if (run->rules == RUN_RULES_FIRST) data_set_rules(data, 1);
-    return dataset_read(set, run->model, data, limit);
+    const pli_model *model = run->model;
+    if (run->rules != RUN_RULES_FIRST)
+        return dataset_read(set, model, model->tokenizer, data, limit);
+    data_set_rules(data, 1);
+    pli_tokenizer *tokenizer;
+    TRY(model_text_first_tokenizer(model, &tokenizer));
+    pli_status status = dataset_read(set, model, tokenizer, data, limit);
+    pli_tokenizer_free(tokenizer);
+    return status;
 }
 
 static pli_status read_inputs(train_run *run, pli_data *data) {
