@@ -143,7 +143,7 @@ static bool names_an_adapter(const char *model) {
 
 static void choose_weights(arguments *given, bool resumes_adapter) {
     if (names_an_adapter(given->model)) {
-        if (!given->weights) given->weights = "f32";
+        if (!given->weights && !given->lora.set) given->weights = "f32";
     } else if (!given->lora.set && !given->adapter && !resumes_adapter) {
         if (given->weights && !is(given->weights, "f32"))
             pli_report(PLI_LOG_WARNING, "--weights is for frozen weights; trained ones are f32");

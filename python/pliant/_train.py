@@ -387,7 +387,8 @@ class TrainState(Resource):
             check(lib.pli_train_state_save(self._pointer, *arguments))
 
     def load(self, path: Path) -> bytes:
-        """Restores everything, hyperparameters too, and returns the note."""
+        """Restores everything, hyperparameters too, and returns the note. The state must tie and
+        freeze the same entries as the one that was saved."""
         length = ffi.new("size_t *")
         with self._turn.taken(), turn_of(self._ranks):
             with before_collective(self._ranks):

@@ -2,17 +2,26 @@
  * are those of docs/training.md. */
 #include "lm/train/resuming.h"
 
+#include "base/file.h"
 #include "base/memory.h"
 #include "base/options.h"
 #include "base/tensor.h"
 #include "lm/adapter/adapter.h"
 #include "lm/adapter/files.h"
-#include "lm/hub/paths.h"
 #include "lm/train/run_folder.h"
 #include "lm/train/schedule.h"
 
 #include <inttypes.h>
 #include <math.h>
+
+void resuming_drop_adapter_beside(pli_model *model) {
+    struct stat source;
+    if (!adapter_is_present(model) || !model->folder || stat(model->folder, &source) != 0 ||
+        !file_is_same(&model->adapter_folder, &source))
+        return;
+    adapter_remove(model);
+    model_forget_program(model);
+}
 
 /* Lists the modules for which the checkpoint holds this part of an adapter. */
 static pli_status list_modules(text_buffer *names, const weight_table *table, adapter_part part,
@@ -55,9 +64,8 @@ pli_status resuming_adapt(pli_model *model, const pli_train_options *options,
                           const saved_note *saved) {
     if (options->adapter) return add_adapter(model, options, saved);
     if (!saved->adapter.rank || adapter_is_present(model)) return PLI_OK;
-    char path[PATH_MAX];
-    TRY(path_print(path, "%s/" ADAPTER_CONFIG, options->folder));
-    if (path_exists(path)) return pli_model_load_adapter(model, options->folder);
+    if (folder_holds(options->folder, ADAPTER_CONFIG))
+        return pli_model_load_adapter(model, options->folder);
     /* A new adapter may differ from one that was loaded, which an older note would not show. */
     if (saved->options.steps.set || saved->options.epochs)
         return add_adapter(model, options, saved);

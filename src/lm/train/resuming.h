@@ -4,6 +4,9 @@
 
 #include "lm/train/run_note.h"
 
+/* Under the first rules, an adapter in the model's own folder was no part of the model. */
+void resuming_drop_adapter_beside(pli_model *model);
+
 /* Gives a model the adapter that the options ask for, with the run's own settings where they give
  * none, or else the run's adapter if the model lacks one. */
 pli_status resuming_adapt(pli_model *model, const pli_train_options *options,

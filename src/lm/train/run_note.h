@@ -6,7 +6,8 @@
 #include "lm/train/dataset.h"
 
 /* How a run reads its model's files and its records. A resumed run keeps those that it began with.
- * The first rules have no dropout but the option's, and freeze no factor of an adapter. */
+ * The first rules have no dropout but the option's, freeze no factor of an adapter, and give the
+ * tokens of model_text_first_tokenizer and the targets of data_set_rules. */
 typedef enum { RUN_RULES_FIRST = 1, RUN_RULES_LATEST } run_rules;
 
 typedef struct {

@@ -49,19 +49,25 @@ static run_facts facts_of(const train_run *run) {
     return (run_facts){run->model, &run->data, &run->held_out, &run->options, run->rules};
 }
 
-/* Settles what the caller left to a resumed run, and gives the model its adapter. */
+/* Settles what the caller left to a resumed run. */
 static pli_status recall(train_run *run) {
     pli_train_options *options = &run->options;
-    bool resumes = options->resume && options->folder, had_adapter = adapter_is_present(run->model);
-    if (options->folder) TRY(run_folder_find(&run->folder, options->folder, resumes));
-    if (resumes) {
-        TRY(saved_note_read(&run->resumed, run_folder_resumed(&run->folder)));
-        kept_options_recall(options, &run->resumed.options);
-        run->rules = run->resumed.rules;
-        TRY(resuming_adapt(run->model, options, &run->resumed));
-    } else if (options->adapter) {
-        TRY(pli_model_add_adapter(run->model, options->adapter));
-    }
+    if (!options->folder) return PLI_OK;
+    TRY(run_folder_find(&run->folder, options->folder, options->resume));
+    if (!options->resume) return PLI_OK;
+    TRY(saved_note_read(&run->resumed, run_folder_resumed(&run->folder)));
+    kept_options_recall(options, &run->resumed.options);
+    run->rules = run->resumed.rules;
+    if (run->rules == RUN_RULES_FIRST) resuming_drop_adapter_beside(run->model);
+    return PLI_OK;
+}
+
+static pli_status adapt(train_run *run) {
+    bool had_adapter = adapter_is_present(run->model);
+    if (run->resumed.root)
+        TRY(resuming_adapt(run->model, &run->options, &run->resumed));
+    else if (run->options.adapter)
+        TRY(pli_model_add_adapter(run->model, run->options.adapter));
     run->added_adapter = !had_adapter && adapter_is_present(run->model);
     return PLI_OK;
 }
@@ -83,6 +89,7 @@ static pli_status read_inputs(train_run *run, pli_data *data) {
     const pli_train_options *options = &run->options;
     length_limit limit;
     TRY(recall(run));
+    TRY(adapt(run));
     run->model->training = true;
     bool has_length = options->steps.set || options->epochs;
     TRY(train_options_complete(&run->options, &limit, run->model));
