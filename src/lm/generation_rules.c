@@ -125,6 +125,7 @@ static sampling_rules read_sampling(rule_reader *reader) {
         return rules;
     rules.temperature =
         (float)read_real(reader, "temperature", options->temperature, 1, 0, FLT_MAX);
+    if (asked && !options->temperature.set && rules.temperature == 0) rules.temperature = 1;
 
     /* Greedy decoding reads no more of the file, but a wrong option is still refused. */
     json_t *settings = reader->file.root;

@@ -172,7 +172,7 @@ TEST(a_call_with_no_seed_has_a_new_one_and_reports_it) {
 }
 
 TEST(an_option_of_sampling_makes_a_greedy_model_sample) {
-    pli_model *model = model_with(false, "{\"max_new_tokens\": 3}");
+    pli_model *model = model_with(false, "{\"max_new_tokens\": 3, \"temperature\": 0}");
     const pli_request_options *requests[] = {
         REQUEST(.top_k = PLI_SET(9)), REQUEST(.top_p = PLI_SET(0.9)),
         REQUEST(.min_p = PLI_SET(0.1)), REQUEST(.typical_p = PLI_SET(0.9))};
