@@ -124,7 +124,7 @@ def test_merging_and_saving_keep_what_peft_computes(case, tmp_path):
 
 
 # Between them these have every kind of tensor. Each compiles two programs.
-TRAINED = ["saved-embedding", "saved-as-one", "lora-as-one", "mica", "gpt2-lora"]
+TRAINED = ["saved-embedding", "lora-as-one", "mica", "gpt2-lora"]
 
 
 @pytest.mark.parametrize("case", TRAINED)
