@@ -43,6 +43,8 @@ TEST(a_folder_gives_its_shards_in_natural_order) {
          "data/train-00001-of-00002.json data/train-00000-of-00002.json",
          "1:'data/train-00000-of-00002.json' 1:'data/train-00001-of-00002.json' "},
         {"train/b/1.json train/a/2.json", "1:'train/a/2.json' 1:'train/b/1.json' "},
+        {"state.json city.json", "1:'city.json' 1:'state.json' "},
+        {"license_plates.txt", "1:'\\'license_plates.txt\\'' "},
         {"contest.json latest.json", "1:'contest.json' 1:'latest.json' "},
         {"readme.txt a.txt", "1:'\\'a.txt\\'' "}};
     for (int i = 0; i < COUNT_OF(cases); i++)

@@ -266,6 +266,14 @@ def test_tables(folder, wanted, name):
     assert records_of(folder, TABLES[name]()) == wanted
 
 
+def test_null_content_is_the_same_as_none(folder, tmp_path):
+    record = with_call("f", {"a": 1})
+    record["messages"][1]["content"] = None
+    pq.write_table(arrow_table([record]), tmp_path / "a.parquet")
+    for source in ([record], arrow_table([record]), tmp_path / "a.parquet"):
+        assert records_of(folder, source) == records_of(folder, [with_call("f", {"a": 1})])
+
+
 def test_a_null_that_was_given_stays(folder, tmp_path):
     records = [with_call("f", {"a": None}), with_call("g", {"b": 1})]
     dataset = datasets.Dataset.from_list(records, on_mixed_types="use_json")

@@ -13,6 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/auxv.h>
+#include <sys/stat.h>
 
 struct duckdb_functions duckdb;
 static bool is_open;
@@ -51,6 +52,8 @@ static bool try_prefix(const char *start, const char *rest) {
     char prefix[PATH_MAX], pattern[2 * PATH_MAX + 64];
     if (!start || *start != '/') return false;
     snprintf(prefix, sizeof prefix, "%s%s", start, rest);
+    struct stat folder; /* Anyone could put a library in one such as /tmp. */
+    if (stat(prefix, &folder) != 0 || (folder.st_mode & S_IWOTH)) return false;
     size_t length = 0;
     for (const char *at = prefix; *at; pattern[length++] = *at++)
         if (strchr("*?[\\", *at)) pattern[length++] = '\\';

@@ -17,7 +17,7 @@ enum { DEEPEST_FOLDER = 16, MOST_NAMED = 8 };
 
 /* Those that cannot be read are listed too, so that such a shard is refused and not passed over. */
 static const char packed_endings[] = ".gz .gzip .zst .zstd .xz .bz2 .lz4 .zip";
-static const char unread_endings[] = ".arrow .feather .xlsx .xls .tar .tgz .avro .orc";
+static const char unread_endings[] = ".feather .xlsx .xls .tar .tgz .avro .orc";
 
 /* ---- Names ---- */
 
@@ -70,11 +70,14 @@ pli_data_format shard_format(const char *name) {
 /* Whether the file describes a data set, and is no part of it. */
 static bool is_description(const char *path) {
     const char *name = base_name(path);
-    span stem = {name, strcspn(name, ".-_")};
     bool prose = shard_format(name) == PLI_DATA_TEXT || !shard_format(name);
-    return (prose && is_among(stem, "readme license licence copying notice changelog citation")) ||
-           is_among(span_of(name), "dataset_info.json dataset_infos.json dataset_dict.json "
-                                   "state.json croissant.json requirements.txt");
+    if (prose && is_among((span){name, strcspn(name, ".-_")}, "readme")) return true;
+    if (prose && is_among((span){name, strcspn(name, ".")},
+                          "license licence copying notice changelog citation"))
+        return true;
+    return is_among(
+        span_of(name),
+        "dataset_info.json dataset_infos.json dataset_dict.json croissant.json requirements.txt");
 }
 
 /* ---- Splits ---- */
@@ -222,7 +225,9 @@ static int rank_of(const char *path, pli_data_format wanted) {
     pli_data_format format = shard_format(path);
     if (shard_ends_in(path, ".md")) return wanted == PLI_DATA_TEXT ? 2 : 0;
     if (wanted) return format == wanted ? 1 : format ? 3 : ending_of(path).length ? 4 : 2;
-    return format || shard_ends_in(path, unread_endings) || shard_is_named_packed(path);
+    if (shard_ends_in(path, ".arrow"))
+        return 1; /* Its refusal is clearer than that of a mixture. */
+    return format || shard_ends_in(path, unread_endings) || shard_is_named_packed(path) ? 2 : 0;
 }
 
 static void keep_data(shard_list *files, pli_data_format wanted) {

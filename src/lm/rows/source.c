@@ -6,7 +6,7 @@
 #include <errno.h>
 
 /* A byte of some encodings is several characters. */
-enum { HEAD_BYTES = 24, DECODED_BYTES = 16 * BLOCK_BYTES };
+enum { HEAD_BYTES = 24, MOST_GROWTH = 16 };
 
 #define BYTES(literal) \
     { literal, sizeof(literal) - 1 }
@@ -119,7 +119,7 @@ static pli_status tidy(text_source *source, size_t start) {
 /* Moves the whole characters of `raw` to `decoded`. */
 static pli_status decode(text_source *source) {
     text_buffer *out = &source->decoded;
-    size_t start = out->length, left = source->raw_count, room = DECODED_BYTES;
+    size_t start = out->length, left = source->raw_count, room = MOST_GROWTH * (left + 1);
     if (!mem_reserve(&out->bytes, &out->capacity, start + room, 1)) return PLI_ERROR_MEMORY;
     char *from = source->raw, *to = out->bytes + start;
     bool invalid = false;
@@ -127,7 +127,7 @@ static pli_status decode(text_source *source) {
         invalid = iconv(source->converter, &from, &left, &to, &room) == SIZE_MAX && errno == EILSEQ;
         /* Some encodings hold a letter back, in case an accent follows. */
         if (source->ended) iconv(source->converter, NULL, NULL, &to, &room);
-        size_t length = DECODED_BYTES - room;
+        size_t length = (size_t)(to - out->bytes) - start;
         out->length += utf8_valid_length((span){out->bytes + start, length});
         invalid |= out->length < start + length;
     } else {
