@@ -156,7 +156,12 @@ static size_t header_length(const chat_marker *marker, size_t message, span turn
     size_t common = common_length(span_from(turn, space), core);
     size_t needed = lenient ? span_trim(core, TRIM_END).length : core.length;
     const char *line_end = common < needed ? memrchr(core.bytes, '\n', common) : NULL;
-    return space + (line_end ? (size_t)(line_end + 1 - core.bytes) : common);
+    if (line_end) return space + (size_t)(line_end + 1 - core.bytes);
+    /* Many marks begin alike, so a match that ends inside one is chance too. */
+    const char *open = lenient && common < needed ? memrchr(core.bytes, '<', common) : NULL;
+    if (open && !memchr(open, '>', common - (size_t)(open - core.bytes)))
+        common = (size_t)(open - core.bytes);
+    return space + common;
 }
 
 /* For a template that does not loop over the messages as they are given: the turn is what lies
