@@ -108,7 +108,7 @@ TEST(published_layouts_give_the_same_chat) {
         "{'conversations': [{'from': 'human', 'value': 'q', 'weight': null}, {'from': 'gpt', "
         "'value': 'a'}]}",
         "{'conversations': [" ASK "," ANSWER "], 'text': 'q a', 'system': ''}",
-        CHAT("{'role': 'Human', 'content': 'q'}, {'role': 'gpt', 'content': 'a'}"),
+        CHAT("{'role': ' Human ', 'content': 'q'}, {'role': 'gpt', 'content': 'a'}"),
         "{'instruction': 'q', 'input': '', 'output': 'a', 'history': []}",
         "{'instruction': 'q', 'context': null, 'response': 'a', 'prompt': '### q'}",
         "{'input': 'q', 'output': 'a'}",

@@ -5,7 +5,7 @@
 
 #define LOOP(body)                                                                                 \
     "{% for m in messages %}{{ m.role[0] }}:" body "{% endfor %}{{ 'a:' if add_generation_prompt " \
-                                                   "}}"
+    "}}"
 #define PLAIN LOOP("{{ m.content }}<end>")
 #define CALLS(arguments)                                                             \
     LOOP("{{ m.content }}{% for c in m.tool_calls %}{{ c.function.name }}" arguments \

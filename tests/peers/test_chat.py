@@ -92,24 +92,34 @@ SNIPPETS = [
     "{{ strftime_now('%Y') }}",
     "{{ 1 if [] | select }}{{ messages[0].items is defined }}{{ messages[0].get('x') }}"
     "{{ tools is none }}",
-    "{{ dict({'a': 1}, **{'b': 2}) }}{{ range(*[1, 3]) | list }}{{ [2, 1] | sort(**{'reverse': 1}) }}"
+    "{{ dict({'a': 1}, **{'b': 2}) }}{{ range(*[1, 3]) | list }}"
+    "{{ [2, 1] | sort(**{'reverse': 1}) }}"
     "{% macro f(a, b=2) %}{{ a }}{{ b }}{{ varargs }}{{ kwargs }}{% endmacro %}"
     "{{ f(*'xyz', c=1) }}{{ f(**{'b': 1, 'a': 0}) }}",
     "{% macro box(n) %}[{{ caller(n + 1) }}]{% endmacro %}{% set a = 'a' %}"
-    "{% call(m) box(1) %}{{ a }}{{ m }}{% endcall %}{% with a = 1, b = a %}{{ a }}{{ b }}{% endwith %}{{ a }}",
+    "{% call(m) box(1) %}{{ a }}{{ m }}{% endcall %}{% with a = 1, b = a %}{{ a }}{{ b }}"
+    "{% endwith %}{{ a }}",
     "a\n  {% raw %}\n{{ x }} {% if %}\n  {% endraw %}\nb {%- raw -%} {# c #} {%- endraw -%} d",
-    "{{ '%s: %d%% %r %.2f %03d' % ('a', 2, 'b', 2.675, 7) }}{{ '%(a)s' % {'a': [1]} }}{{ '%s' % [1] }}"
-    "{{ '%s-%s' | format(1, none) }}{{ '{} {{{x}}} {:.1f}'.format('a', 0.25, x=2) }}{{ '{1}{0}'.format(1, 2) }}",
-    "{{ 'a\n\nb\r\nc\n' | indent(2) }}|{{ 'a\n\nb' | indent('-', true, true) }}|{{ \"it's a-b (cD\" | title }}",
+    "{{ '%s: %d%% %r %.2f %03d' % ('a', 2, 'b', 2.675, 7) }}{{ '%(a)s' % {'a': [1]} }}"
+    "{{ '%s' % [1] }}"
+    "{{ '%s-%s' | format(1, none) }}{{ '{} {{{x}}} {:.1f}'.format('a', 0.25, x=2) }}"
+    "{{ '{1}{0}'.format(1, 2) }}",
+    "{{ 'a\n\nb\r\nc\n' | indent(2) }}|{{ 'a\n\nb' | indent('-', true, true) }}"
+    '|{{ "it\'s a-b (cD" | title }}',
     "{{ '<a>' + ('<b>' | safe | trim) + '\"&' }}{{ '<' ~ ('>' | safe) }}{{ \"<'\" | e | e }}"
     "{{ ({'a': 1} | tojson | safe) + '\n<' }}",
-    "{{ 'éa,b,c'.rsplit(',', 1) }}{{ ' a b c '.rsplit(none, 1) }}{{ 'éabab'.find('b') }}{{ 'éabab'.rfind('ab') }}"
-    "{{ 'a'.find('x') }}{{ 'a=b=c'.partition('=') }}{{ 'a=b=c'.rpartition('=') }}{{ 'a'.partition('=') }}"
+    "{{ 'éa,b,c'.rsplit(',', 1) }}{{ ' a b c '.rsplit(none, 1) }}{{ 'éabab'.find('b') }}"
+    "{{ 'éabab'.rfind('ab') }}"
+    "{{ 'a'.find('x') }}{{ 'a=b=c'.partition('=') }}{{ 'a=b=c'.rpartition('=') }}"
+    "{{ 'a'.partition('=') }}"
     "{{ 'a'.rpartition('=') }}{{ 'aaa'.count('aa') }}{{ 'a\r\nb\n\nc\tx\n'.splitlines() }}",
-    "{{ 'abc'.removeprefix('a').removesuffix('c').removesuffix('x') }}{{ '12'.isdigit() }}{{ ''.isspace() }}"
+    "{{ 'abc'.removeprefix('a').removesuffix('c').removesuffix('x') }}{{ '12'.isdigit() }}"
+    "{{ ''.isspace() }}"
     "{{ 'é'.isalpha() }}{{ [1, 2, 1].count(1) }}{{ [1, 2].index(2) }}",
-    "{% set j = joiner('|') %}{% for i in range(3) %}{{ j() }}{{ loop.cycle('a', 'b') }}{% endfor %}"
-    "{{ [1, 2.5] | sum }}{{ 2.5 | round }}{{ 2.675 | round(2) }}{{ 2.11 | round(1, 'ceil') }}{{ 3 | round }}",
+    "{% set j = joiner('|') %}{% for i in range(3) %}{{ j() }}{{ loop.cycle('a', 'b') }}"
+    "{% endfor %}"
+    "{{ [1, 2.5] | sum }}{{ 2.5 | round }}{{ 2.675 | round(2) }}{{ 2.11 | round(1, 'ceil') }}"
+    "{{ 3 | round }}",
 ]
 
 

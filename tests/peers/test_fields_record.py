@@ -1,4 +1,4 @@
-"""The tables of a record's and a message's fields, beside the keys that TRL and transformers read."""
+"""The tables of a record's and a message's fields, beside what TRL and transformers read."""
 
 import ast
 import fnmatch

@@ -76,6 +76,20 @@ def test_ten_chats_are_the_same_in_each_layout_and_in_trl(chatml, in_trl):
     assert sorted(map(str, read_targets(folder, packed))) == sorted(map(str, wanted))
 
 
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_in_each_container(tmp_path, chatml, layout):
+    folder, table = chatml[0], datasets.Dataset.from_list(LAYOUTS[layout])
+    table.to_parquet(tmp_path / "rows.parquet")
+    table.to_json(tmp_path / "rows.jsonl.gz", compression="gzip")
+    cells = [
+        {key: x if isinstance(x, str) else json.dumps(x) for key, x in row.items()} for row in table
+    ]
+    datasets.Dataset.from_list(cells).to_csv(tmp_path / "rows.csv")
+    wanted = read_targets(folder, LAYOUTS["messages"])
+    for name in "rows.parquet", "rows.jsonl.gz", "rows.csv":
+        assert read_targets(folder, tmp_path / name) == wanted, name
+
+
 @pytest.mark.parametrize("template", ["smollm2", "qwen2_5", "qwen3", "qwen3_training"])
 def test_only_the_completion_is_learned(tmp_path, in_trl, template):
     tokenizer = write_tokenizer(tmp_path, template)

@@ -2,10 +2,11 @@
 
 from ._generator import Generation, Generator, Sampling, Update
 from ._model import Model, TrainProgress, convert, load, merge
-from ._text import Data, Tokenizer
+from ._text import Data, Example, Tokenizer
 
 __all__ = [
     "Data",
+    "Example",
     "Generation",
     "Generator",
     "Model",

@@ -43,6 +43,8 @@ class Data:
     chat: bool = False
     system: str | None = None
     variables: Mapping[str, Any] | None = None
+    template_as_is: bool = False
+    """Train on chats even if the template leaves out part of a turn, or never ends one."""
 
 
 Records = Source | Data
@@ -95,6 +97,8 @@ def data_of(records: Records) -> Any:
     if not given.chat and (given.system is not None or given.variables is not None):
         raise ArgumentError("system and variables need chat=True")
     data = _open(given)
+    if given.template_as_is:
+        check(lib.pli_data_take_template_as_is(data))
     if given.chat:
         system, variables = _string(given.system), _string(json.dumps(dict(given.variables or {})))
         options = sized("pli_chat_options", system=system, variables=variables)
@@ -142,6 +146,14 @@ def _open(given: Data) -> Any:
     return data
 
 
+@dataclass(frozen=True)
+class Example:
+    """A record as training takes it. `targets` says of each id whether it is learned."""
+
+    ids: list[int]
+    targets: list[bool]
+
+
 class Tokenizer:
     """From a tokenizer.json, a folder that holds one, or the name of a model on the hub."""
 
@@ -177,10 +189,22 @@ class Tokenizer:
         with own(text, lib.pli_text_free) as held:
             return text_at(held, length[0])
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """Special tokens give no text."""
+    def targets(self, records: Records) -> list[Example]:
+        """The tokens that `train` would take from each record, and which of them it would learn."""
+        data, place, examples = data_of(records), ffi.new("pli_record **"), list[Example]()
+        while True:
+            check(lib.pli_data_next_with_targets(data, self._pointer, place))
+            if not (record := place[0]):
+                return examples
+            columns = record.ids, record.targets
+            examples.append(Example(*(list(x[0 : record.count]) if x else [] for x in columns)))
+
+    def decode(self, ids: Iterable[int], *, keep_special: bool = False) -> str:
+        """Special tokens give no text, unless they are kept."""
         pieces, text, length = [], ffi.new("char **"), ffi.new("size_t *")
         with own(lib.pli_detokenizer_new(self._pointer), lib.pli_detokenizer_free) as decoder:
+            if keep_special:
+                lib.pli_detokenizer_keep_special(decoder)
             for token in ids:
                 check(lib.pli_detokenizer_push(decoder, operator.index(token), text, length))
                 pieces.append(text_at(text[0], length[0]))

@@ -3,6 +3,7 @@
 
 #include "lm/fields/fields.h"
 #include "lm/json_text.h"
+#include "lm/template/work.h"
 
 #include <strings.h>
 
@@ -172,13 +173,17 @@ static pli_status read_role(json_t *message, bool is_sharegpt, bool *is_call) {
                  {"bing", "assistant", true},
                  {"bard", "assistant", true}};
     const json_t *role = json_object_get(message, "role");
-    const char *name = json_string_value(role);
-    *is_call = strcasecmp(name, "function_call") == 0;
-    for (int i = 0; i < COUNT_OF(roles); i++)
-        if (strcasecmp(name, roles[i].name) == 0 && (is_sharegpt || !roles[i].only_sharegpt))
-            return strcmp(name, roles[i].role) == 0
-                       ? PLI_OK
-                       : set(message, "role", json_string_nocheck(roles[i].role));
+    span name = span_trim(span_of_json(role), TRIM_BOTH);
+    for (int i = 0; i < COUNT_OF(roles); i++) {
+        if (name.length != strlen(roles[i].name) ||
+            strncasecmp(name.bytes, roles[i].name, name.length) != 0 ||
+            (roles[i].only_sharegpt && !is_sharegpt))
+            continue;
+        *is_call = strcmp(roles[i].name, "function_call") == 0;
+        return string_is(role, roles[i].role)
+                   ? PLI_OK
+                   : set(message, "role", json_string_nocheck(roles[i].role));
+    }
     if (!is_sharegpt) return PLI_OK;
     return FAIL(
         PLI_ERROR_FORMAT,
@@ -188,7 +193,7 @@ static pli_status read_role(json_t *message, bool is_sharegpt, bool *is_call) {
 
 static pli_status read_message(json_t *message, json_t *given) {
     TRY(fields_check(&message_fields, NULL, given));
-    bool is_sharegpt = !settings_value(given, "role"), is_call;
+    bool is_sharegpt = !settings_value(given, "role"), is_call = false;
     const char *key;
     json_t *value;
     json_object_foreach(given, key, value) {

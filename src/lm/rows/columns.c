@@ -214,13 +214,27 @@ static bool counts(const record_row *row, int part, int index, const json_t *fie
                                          (row->parts[PART_INSTRUCTION] || row->parts[PART_INPUT]);
 }
 
+/* One of 64 bits, which names that column_is takes for the same have in common. */
+static uint64_t name_bit(const char *name) {
+    unsigned sum = 0;
+    for (const unsigned char *at = (const unsigned char *)name; *at; at++) {
+        if (*at >= 0x80) return UINT64_MAX;
+        if (*at > ' ') sum = sum * 3 + (*at | 0x20u);
+    }
+    return (uint64_t)1 << sum % 64;
+}
+
+/* A row has few of the parts, so most are ruled out without a search. */
 static pli_status take_parts(record_row *row, const column_names *columns, json_t *object) {
     row->whole = json_incref(object);
     const char *name;
+    json_t *field;
+    uint64_t present = 0;
+    json_object_foreach(object, name, field) present |= name_bit(name);
     for (int part = 0; part < PART_COUNT; part++)
         for (int index = 0; !row->parts[part] && (name = name_of(columns, part, index)); index++) {
-            json_t *field;
-            TRY(find_field(object, name, &field));
+            field = NULL;
+            if (present & name_bit(name)) TRY(find_field(object, name, &field));
             if (!field && columns->chosen[part] && !row->text_cells)
                 return refuse_fields(columns, object);
             if (!counts(row, part, index, field)) continue;
