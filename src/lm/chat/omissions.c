@@ -83,7 +83,9 @@ static void look_for_call(search *self, json_t *function) {
     json_t *arguments = json_object_get(function, "arguments"), *value;
     look_for_text(self, json_object_get(function, "name"), CALLS);
     const char *key;
-    json_object_foreach(arguments, key, value) look_for(self, span_of(key), CALLS);
+    json_object_foreach(arguments, key, value) {
+        if (!json_is_null(value)) look_for(self, span_of(key), CALLS);
+    }
 }
 
 static bool has_all(search *self, span turn, const json_t *message, unsigned wanted) {

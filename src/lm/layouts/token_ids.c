@@ -25,8 +25,11 @@ static pli_status read_list(id_reader *reader, record_part part, pli_tokens *num
     if (!json_is_array(list))
         return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a list, not %s", row_name(reader->row, part),
                     json_text_describe(list).text);
-    numbers->count = 0;
-    for (size_t i = 0; i < json_array_size(list); i++) {
+    size_t count = json_array_size(list);
+    if (!mem_reserve(&numbers->ids, &numbers->capacity, count + 1, sizeof *numbers->ids))
+        return PLI_ERROR_MEMORY;
+    numbers->count = count;
+    for (size_t i = 0; i < count; i++) {
         const json_t *item = json_array_get(list, i);
         int32_t number = json_is_true(item);
         bool whole = json_text_int32(item, &number);
@@ -34,7 +37,7 @@ static pli_status read_list(id_reader *reader, record_part part, pli_tokens *num
             return refuse_number(reader, part, i, "is not a token id");
         if (!whole && !json_is_boolean(item))
             return refuse_number(reader, part, i, "is not a whole number");
-        TRY(pli_tokens_append(numbers, &number, 1));
+        numbers->ids[i] = number;
     }
     return PLI_OK;
 }
