@@ -217,7 +217,7 @@ TEST(a_data_set_lists_its_end_tokens) {
     for (int i = 0; i < COUNT_OF(cases); i++) {
         dataset set = {0};
         pli_data *data = open_records(READ, cases[i].records);
-        assert_ok(dataset_read(&set, model, data, (length_limit){8, "", true}));
+        assert_ok(dataset_read(&set, model, model->tokenizer, data, (length_limit){8, "", true}));
         assert_int_equal(set.end_token_count, cases[i].count);
         assert_memory_equal(set.end_tokens, cases[i].ids, sizeof cases[i].ids);
         dataset_free(&set);
