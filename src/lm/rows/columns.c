@@ -51,6 +51,12 @@ static const char *skip_space(const char *text) {
     return text;
 }
 
+/* Each row's names meet every known one, and most differ in their first letter. */
+static inline bool differs_at_once(const char *name, const char *wanted) {
+    int first = (uint8_t)*name, other = (uint8_t)*wanted;
+    return first > ' ' && other > ' ' && (first | other) < 0x80 && (first ^ other) & ~0x20;
+}
+
 bool column_is(const char *name, const char *wanted) {
     name = skip_space(name);
     for (wanted = skip_space(wanted); *skip_space(wanted);)
@@ -172,7 +178,7 @@ static pli_status find_field(json_t *object, const char *wanted, json_t **field)
     json_t *value;
     if ((*field = json_object_get(object, wanted))) return PLI_OK;
     json_object_foreach(object, key, value) {
-        if (!column_is(key, wanted)) continue;
+        if (differs_at_once(key, wanted) || !column_is(key, wanted)) continue;
         if (found)
             return FAIL(PLI_ERROR_FORMAT, "the record has both \"%s\" and \"%s\"", found, key);
         found = key;

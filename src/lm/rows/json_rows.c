@@ -7,6 +7,7 @@
 
 static pli_status copy_string(file_reader *reader) {
     for (bool escaped = false;;) {
+        if (!escaped) TRY(source_copy_plain(&reader->source, "\"\\\n", &reader->text));
         int byte = source_get(&reader->source);
         if (byte == SOURCE_END || byte == '\n')
             return FAIL(PLI_ERROR_FORMAT, "not valid JSON: a string has no closing quote on its "

@@ -98,8 +98,13 @@ static pli_status begin(text_source *source) {
 static pli_status tidy(text_source *source, size_t start) {
     char *text = source->decoded.bytes;
     size_t kept = start, at = start, end = source->decoded.length;
-    for (; at < end && text[at]; at++) {
+    text[end] = '\0';
+    for (; text[at]; at++) {
+        size_t plain = source->mid_line ? strcspn(text + at, "\r\n") : 0;
+        memmove(text + kept, text + at, plain);
+        kept += plain, at += plain;
         char byte = text[at];
+        if (!byte) break;
         bool after_return = source->after_return;
         source->after_return = byte == '\r';
         if (byte == '\n' && after_return) continue;
@@ -110,7 +115,7 @@ static pli_status tidy(text_source *source, size_t start) {
         source->mid_line = byte != '\n' && byte != '\r';
         text[kept++] = (char)(source->mid_line ? byte : '\n');
     }
-    source->decoded.length = kept;
+    text_truncate(&source->decoded, kept);
     if (at == end) return PLI_OK;
     return FAIL(PLI_ERROR_FORMAT, "a NUL character: this is no text, or it is UTF-16 with no "
                                   "byte-order mark (--encoding utf-16le)");
@@ -120,7 +125,7 @@ static pli_status tidy(text_source *source, size_t start) {
 static pli_status decode(text_source *source) {
     text_buffer *out = &source->decoded;
     size_t start = out->length, left = source->raw_count, room = MOST_GROWTH * (left + 1);
-    if (!mem_reserve(&out->bytes, &out->capacity, start + room, 1)) return PLI_ERROR_MEMORY;
+    if (!mem_reserve(&out->bytes, &out->capacity, start + room + 1, 1)) return PLI_ERROR_MEMORY;
     char *from = source->raw, *to = out->bytes + start;
     bool invalid = false;
     if (source->converter) {
@@ -199,4 +204,14 @@ pli_status record_append(text_buffer *record, int byte) {
     record->bytes[record->length++] = (char)byte;
     record->bytes[record->length] = '\0';
     return PLI_OK;
+}
+
+pli_status source_copy_plain(text_source *source, const char *stops, text_buffer *record) {
+    if (source_peek(source) == SOURCE_END) return PLI_OK;
+    const char *start = source->decoded.bytes + source->next.offset;
+    size_t length = strcspn(start, stops);
+    TRY(record_check_length(record->length + length));
+    text_append(record, start, length);
+    source->next.offset += length;
+    return buffer_status(record);
 }

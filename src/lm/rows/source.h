@@ -62,4 +62,7 @@ pli_status record_check_length(size_t length);
 /* Adds a byte to the text of a record, within the limit. */
 pli_status record_append(text_buffer *record, int byte);
 
+/* Adds at once some of the bytes before the next of `stops`, which must include LF. */
+pli_status source_copy_plain(text_source *source, const char *stops, text_buffer *record);
+
 #endif

@@ -24,6 +24,8 @@ static pli_status read_quoted(file_reader *reader) {
     text_source *source = &reader->source;
     table_state *table = &reader->table;
     for (;;) {
+        TRY(source_copy_plain(source, (char[]){'"', '\n', (char)table->separator, '\0'},
+                              &reader->text));
         int byte = source_get(source);
         if (byte == SOURCE_END)
             return FAIL(PLI_ERROR_FORMAT, "a quoted field is never closed; " UNQUOTED_HINT);
@@ -51,7 +53,11 @@ static pli_status read_field(file_reader *reader) {
         text_truncate(&reader->text, start);
         TRY(read_quoted(reader));
     }
-    while (!ends_field(reader, source_peek(source))) TRY(keep(reader, source_get(source)));
+    while (!ends_field(reader, source_peek(source))) {
+        TRY(keep(reader, source_get(source)));
+        TRY(source_copy_plain(source, (char[]){'\n', (char)reader->table.separator, '\0'},
+                              &reader->text));
+    }
     return keep(reader, '\0');
 }
 
