@@ -21,7 +21,6 @@ struct pli_model {
     model_config config;
     settings_file config_file;
     settings_file generation_file; /* has no root if the folder has no generation_config.json */
-    bool has_new_end_tokens;       /* in generation_file, and not in the files */
     pli_tokenizer *tokenizer;
     held_error no_tokenizer;             /* why, if there is none */
     VEC(pli_tokenizer *) old_tokenizers; /* that an adapter's replaced, and a caller may hold */
@@ -29,6 +28,7 @@ struct pli_model {
 
     base_model base;            /* where the weights are stored as they are now */
     bool changed;               /* they are not those of `folder` */
+    bool has_new_end_tokens;    /* generation_file has some that the files lack */
     struct stat adapter_folder; /* that the adapter came from, and may be saved in again */
     VEC(file_stamp) own_files;  /* that saving wrote, and so may replace */
 

@@ -116,11 +116,33 @@ def test_forks_amid_tracing_and_an_exit_amid_calls():
     """)
 
 
-def test_a_child_is_refused_a_model_that_another_thread_was_using(tmp_path):
+@pytest.fixture
+def blank(tmp_path):
     config = {"model_type": "gpt2", "vocab_size": 8, "n_embd": 8, "n_layer": 1, "n_head": 1}
     (tmp_path / "config.json").write_text(json.dumps(config))
+    return str(tmp_path)
+
+
+def test_a_signal_that_ends_the_process_waits_for_training_to_save(blank):
     run(f"""
-        model = pliant.lm.load({str(tmp_path)!r}, from_scratch=True)
+        for number in signal.SIGTERM, signal.SIGHUP:
+            signal.signal(number, signal.SIG_DFL)
+            model, folder = pliant.lm.load({blank!r}, from_scratch=True), {blank!r} + f"/{{number}}"
+            if (child := os.fork()) == 0:
+                send = lambda _: os.kill(os.getpid(), number)
+                model.train([[1, 2]], steps=3, folder=folder, on_step=send)
+                os._exit(0)
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -number
+            rest = []
+            model.train([[1, 2]], folder=folder, resume=True, on_step=rest.append)
+            assert [step.step for step in rest] == [2, 3]
+            assert signal.getsignal(number) == signal.SIG_DFL
+    """)
+
+
+def test_a_child_is_refused_a_model_that_another_thread_was_using(blank):
+    run(f"""
+        model = pliant.lm.load({blank!r}, from_scratch=True)
         inside, done = threading.Event(), threading.Event()
 
         def in_child(function):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from itertools import count
 from typing import Any, Literal, Unpack
 
@@ -32,38 +31,16 @@ from .._store import Path, path_of
 from .._train import OUTCOMES
 from ._generator import Generator, Sampling, add_result, request_options
 from ._text import Records, Tokenizer, data_of, resolve, text_at
+from ._training import BATCHINGS, OPTIMIZERS, SCHEDULES, TrainProgress, given, signals_deferred
 
-_SCHEDULES = {
-    name: getattr(lib, f"PLI_SCHEDULE_{name.upper()}") for name in ("constant", "linear", "cosine")
-}
-_BATCHINGS = {"ragged": lib.PLI_BATCHING_RAGGED, "buckets": lib.PLI_BATCHING_BUCKETS}
 _COMPUTES = {name: getattr(lib, f"PLI_COMPUTE_{name.upper()}") for name in ("auto", "f32", "bf16")}
-_OPTIMIZERS = {"adamw": lib.PLI_ADAMW, "sgd": lib.PLI_SGD}
+
 
 Compute = Literal["auto", "f32", "bf16"]
 
 
-@dataclass(frozen=True)
-class TrainProgress:
-    step: int  # from 1
-    steps: int
-    outcome: str
-    loss: float  # the mean over the step's targets, before the update
-    learning_rate: float
-    gradient_norm: float
-    tokens: int  # targets
-    record_tokens: int
-    seconds: float
-
-
 def _optional(value: float | None) -> tuple[bool, float] | None:
     return None if value is None else (True, value)
-
-
-def _given(**options: Any) -> dict[str, Any]:
-    """Fields of pli_train_options, with the bits that tell a zero from an option left out."""
-    names = [name.upper() for name, value in options.items() if value is not None]
-    return options | {"given": sum(getattr(lib, f"PLI_GIVEN_{name}") for name in names)}
 
 
 def _string(text: Path | None) -> Any:
@@ -371,13 +348,14 @@ class Model:
         gets the run's. A run that diverges raises, and leaves its last good save.
 
         A callback may generate, score or save. Ctrl-C, or an exception from a callback, ends the
-        run after its step, and is raised once `folder` has a checkpoint to resume from.
+        run after its step, and is raised once `folder` has a checkpoint to resume from. SIGTERM
+        and SIGHUP wait for that too, unless the program handles them.
 
         With a `communicator`, every rank makes this call with the same records and options, and
         runs its share of each batch.
         """
         ranks = several(communicator)
-        kind = None if optimizer is None else choice("optimizer", optimizer, _OPTIMIZERS)
+        kind = None if optimizer is None else choice("optimizer", optimizer, OPTIMIZERS)
         batching = "buckets" if buckets else batching
         with turn_of(ranks), before_collective(ranks):
             data, evaluated = data_of(records), None if held_out is None else data_of(held_out)
@@ -387,15 +365,15 @@ class Model:
             steps=_optional(steps),
             **positive(epochs=epochs, batch_size=batch_size, accumulate=accumulate),
             **positive(max_length=max_length, save_every=save_every),
-            **_given(
+            **given(
                 keep_order=None if shuffle is None else not shuffle,
                 seed=seed,
                 optimizer=lib.PLI_SGD_MOMENTUM if kind == lib.PLI_SGD and momentum else kind,
                 weight_decay=weight_decay,
-                schedule=None if schedule is None else choice("schedule", schedule, _SCHEDULES),
+                schedule=None if schedule is None else choice("schedule", schedule, SCHEDULES),
                 warmup=warmup,
                 recompute=recompute,
-                batching=None if batching is None else choice("batching", batching, _BATCHINGS),
+                batching=None if batching is None else choice("batching", batching, BATCHINGS),
                 truncate=truncate,
                 merge=merge,
                 shard_optimizer=shard_optimizer,
@@ -432,7 +410,13 @@ class Model:
             lambda *news: tell(on_evaluation, *news),
             lib.PLI_OK,
         )
-        _set_callback(options, "should_stop", callbacks, lambda: callbacks.error is not None, True)
-        with self._turn.taken(), turn_of(ranks):
+        with self._turn.taken(), turn_of(ranks), signals_deferred(folder is not None) as signals:
+            _set_callback(
+                options,
+                "should_stop",
+                callbacks,
+                lambda: bool(signals) or callbacks.error is not None,
+                True,
+            )
             callbacks.finish(lib.pli_train(self._pointer, data, options, summary))
         return fields_of(summary)

@@ -196,19 +196,25 @@ static pli_status read_buckets(saved_note *saved) {
     }
 }
 
-pli_status saved_note_read(saved_note *saved, const char *checkpoint_path) {
-    size_t length;
-    char *text = pli_checkpoint_note(checkpoint_path, &length);
-    if (!text) return pli_last_status();
+pli_status saved_note_parse(saved_note *saved, const char *checkpoint_path, const char *text,
+                            size_t length) {
     json_error_t error;
     *saved = (saved_note){.path = checkpoint_path, .root = json_parse(text, length, 0, &error)};
-    pli_text_free(text);
     if (!saved->root) TRY(json_had_memory(&error));
     TRY(check_kind(saved));
     TRY(kept_options_read(saved->root, checkpoint_path, &saved->options));
     TRY(complete(saved));
     read_adapter(saved);
     return read_buckets(saved);
+}
+
+pli_status saved_note_read(saved_note *saved, const char *checkpoint_path) {
+    size_t length;
+    char *text = pli_checkpoint_note(checkpoint_path, &length);
+    if (!text) return pli_last_status();
+    pli_status status = saved_note_parse(saved, checkpoint_path, text, length);
+    pli_text_free(text);
+    return status;
 }
 
 void saved_note_free(saved_note *saved) {

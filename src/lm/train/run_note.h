@@ -29,6 +29,8 @@ typedef struct {
 
 /* `checkpoint_path` must outlive the note. Free it even after a failure. */
 pli_status saved_note_read(saved_note *saved, const char *checkpoint_path);
+pli_status saved_note_parse(saved_note *saved, const char *checkpoint_path, const char *text,
+                            size_t length);
 void saved_note_free(saved_note *saved);
 
 /* Appends the note, which is JSON. */

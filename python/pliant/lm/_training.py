@@ -1,0 +1,65 @@
+"""What `Model.train` needs: the names of its options, its reports, and a way to stop in time."""
+
+import contextlib
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from .._c import lib
+
+SCHEDULES = {
+    name: getattr(lib, f"PLI_SCHEDULE_{name.upper()}") for name in ("constant", "linear", "cosine")
+}
+BATCHINGS = {"ragged": lib.PLI_BATCHING_RAGGED, "buckets": lib.PLI_BATCHING_BUCKETS}
+OPTIMIZERS = {"adamw": lib.PLI_ADAMW, "sgd": lib.PLI_SGD}
+
+
+@dataclass(frozen=True)
+class TrainProgress:
+    step: int  # from 1
+    steps: int
+    outcome: str
+    loss: float  # the mean over the step's targets, before the update
+    learning_rate: float
+    gradient_norm: float
+    tokens: int  # targets
+    record_tokens: int
+    seconds: float
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """Fields of pli_train_options, with the bits that tell a zero from an option left out."""
+    names = [name.upper() for name, value in options.items() if value is not None]
+    return options | {"given": sum(getattr(lib, f"PLI_GIVEN_{name}") for name in names)}
+
+
+@contextlib.contextmanager
+def signals_deferred(wanted: bool) -> Iterator[list[int]]:
+    """Lists each SIGTERM or SIGHUP that would have ended the process, and lets it do so afterwards.
+    Only the main thread can catch signals."""
+    arrived, process = list[int](), os.getpid()
+
+    def note(number: int, _: object) -> None:
+        arrived.append(number)
+        if os.getpid() != process:  # a child that a callback forked has no run to save
+            end_deferring()
+
+    def end_deferring() -> None:
+        for number in caught:
+            if signal.getsignal(number) is note:
+                signal.signal(number, signal.SIG_DFL)
+        for each in arrived:
+            os.kill(os.getpid(), each)
+
+    can_catch = wanted and threading.current_thread() is threading.main_thread()
+    ending = (signal.SIGTERM, signal.SIGHUP) if can_catch else ()
+    caught = [number for number in ending if signal.getsignal(number) == signal.SIG_DFL]
+    try:
+        for number in caught:
+            signal.signal(number, note)
+        yield arrived
+    finally:
+        end_deferring()
