@@ -88,8 +88,8 @@ static void *worker(void *argument) {
     return NULL;
 }
 
-static void advance(thread_pool *pool, unsigned steps) {
-    pool->job += steps;
+static void advance(thread_pool *pool, unsigned jobs) {
+    pool->job += jobs;
     if (pool->sleeping) syscall(SYS_futex, &pool->job, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 

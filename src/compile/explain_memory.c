@@ -7,7 +7,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { PART_TERMS = 64, PART_WEIGHT = 1500, MOST_STEPS_DOWN = 1 << 16 };
+enum { PART_TERMS = 64, PART_WEIGHT = 1500, MOST_CANDIDATES = 1 << 16 };
 
 /* ---- Formulas ---- */
 
@@ -32,9 +32,11 @@ static const formula_instruction *instruction_at(const slot_reader *r, slot at) 
 static const sym *read_slot(const slot_reader *r, slot at) {
     if (r->values[at]) return r->values[at];
     sym_pool *pool = &r->c->graph->syms;
-    const formula_instruction *step = instruction_at(r, at);
-    if (!step || step->kind == SYM_CONSTANT) return sym_constant(pool, step ? step->constant : 0);
-    const sym *x = sym_combine(pool, step->kind, read_slot(r, step->a), read_slot(r, step->b));
+    const formula_instruction *instruction = instruction_at(r, at);
+    if (!instruction || instruction->kind == SYM_CONSTANT)
+        return sym_constant(pool, instruction ? instruction->constant : 0);
+    const sym *x = sym_combine(pool, instruction->kind, read_slot(r, instruction->a),
+                               read_slot(r, instruction->b));
     bool is_long = x->weight > PART_WEIGHT / 2 || x->term_count > PART_TERMS;
     return r->values[at] = is_long ? sym_name(pool, x) : x;
 }
@@ -51,9 +53,10 @@ static void add_part(compilation *c, byte_formula *formula, const sym *part) {
 }
 
 static void add_slot(const slot_reader *r, slot at, byte_formula *formula) {
-    const formula_instruction *step = instruction_at(r, at);
-    for (; step && step->kind == SYM_SUM; step = instruction_at(r, at = step->a))
-        add_part(r->c, formula, read_slot(r, step->b));
+    const formula_instruction *instruction = instruction_at(r, at);
+    for (; instruction && instruction->kind == SYM_SUM;
+         instruction = instruction_at(r, at = instruction->a))
+        add_part(r->c, formula, read_slot(r, instruction->b));
     add_part(r->c, formula, read_slot(r, at));
 }
 
@@ -66,7 +69,8 @@ static void raise_to(compilation *c, byte_formula *most, const byte_formula *nee
         for (int i = 0; i < need->count; i++) add_part(c, most, need->items[i]);
 }
 
-/* A body's sizes are taken at its first and its last step, since they grow or shrink steadily. */
+/* A body's sizes are taken at its first and its last iteration, since they grow or shrink steadily.
+ */
 static void add_frames(pli_explanation *e, const slot_reader *r, byte_formula *frames) {
     compilation *c = e->compiled;
     sym_pool *pool = &c->graph->syms;
@@ -248,7 +252,7 @@ static pli_status search(call *at, const char *name, int64_t budget, int64_t *la
     }
     const graph_requirement *failed = NULL;
     *largest = low - int_mod(low, symbol->divisor);
-    for (int step = 0; step < MOST_STEPS_DOWN && *largest >= least; step++) {
+    for (int tried = 0; tried < MOST_CANDIDATES && *largest >= least; tried++) {
         at->values[symbol->index] = *largest;
         if (!(failed = first_failure(at))) return PLI_OK;
         *largest -= symbol->divisor;

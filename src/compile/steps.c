@@ -124,7 +124,7 @@ static const plan_loop *describe_loop(compilation *c, unit *u, const task *t) {
     *loop = (plan_loop){.body = body->code,
                         .count = number_of(t->views[LOOP_COUNT].source),
                         .flags = number_of(flags),
-                        .steps = number_of(t->targets[LOOP_STEPS]),
+                        .iterations = number_of(t->targets[LOOP_ITERATIONS]),
                         .reversed = sym_is(t->node->attrs[LOOP_REVERSED], 1)};
     loop->bound = slot_of(u, t->node->attrs[LOOP_BOUND]);
     loop->flag_count = flags ? slot_of(u, flags->count) : NO_SLOT;

@@ -38,18 +38,18 @@ static uint64_t depends_on(const loop_nest *nest, const sym *index) {
 
 /* For an index that is the column times a constant, plus what no column changes: that constant.
  * Else 0. */
-static int64_t column_step(const loop_nest *nest, const sym *index) {
-    int64_t step = 0;
+static int64_t column_stride(const loop_nest *nest, const sym *index) {
+    int64_t stride = 0;
     for (int i = 0; i < index->term_count; i++) {
         const sym *monomial = index->terms[i].monomial;
         if (!(depends_on(nest, monomial) & loop_bit(nest->column))) continue;
         if (monomial->kind != SYM_LOOP || monomial->index != nest->column) return 0;
-        step = index->terms[i].coefficient;
+        stride = index->terms[i].coefficient;
     }
-    return step;
+    return stride;
 }
 
-/* A buffer begins on a whole vector, even as one step's part of a loop's result. */
+/* A buffer begins on a whole vector, even as one iteration's part of a loop's result. */
 static bool is_vector(const loop_nest *nest, const buffer *b, const sym *index) {
     bool aligned = b->count->divisor % VECTOR == 0 && index->constant % VECTOR == 0;
     for (int i = 0; aligned && i < index->term_count; i++) {
@@ -57,7 +57,7 @@ static bool is_vector(const loop_nest *nest, const buffer *b, const sym *index) 
         aligned = (term.monomial->loops & loop_bit(nest->column)) ||
                   term.coefficient % VECTOR * (term.monomial->divisor % VECTOR) % VECTOR == 0;
     }
-    return aligned && !format_of(b) && column_step(nest, index) == 1;
+    return aligned && !format_of(b) && column_stride(nest, index) == 1;
 }
 
 static bool suits_vectors(const loop_nest *nest) {
@@ -89,8 +89,8 @@ static bool never_runs(const loop_nest *nest) {
 static nest_division choose_division(const loop_nest *nest) {
     if (nest->mode == STORE_RUNNING_SUM) return BY_RUNNING_SUMS;
     if (nest->ordered)
-        return has_free_columns(nest) && column_step(nest, nest->address) ? BY_DESTINATION_ROWS
-                                                                          : BY_DESTINATIONS;
+        return has_free_columns(nest) && column_stride(nest, nest->address) ? BY_DESTINATION_ROWS
+                                                                            : BY_DESTINATIONS;
     return nest_reduces_rows(nest) ? BY_ROWS : suits_vectors(nest) ? BY_VECTORS : BY_ELEMENTS;
 }
 
@@ -351,15 +351,15 @@ static void emit_destinations(cuda_emitter *c) {
     const loop_nest *nest = e->nest;
     bool by_rows = c->grid.division == BY_DESTINATION_ROWS;
     uint64_t column = loop_bit(nest->column), all = nest_outer_loops(nest) | column,
-             stepped = (nest->ordered & all) | (has_free_columns(nest) ? 0 : column);
+             sequential = (nest->ordered & all) | (has_free_columns(nest) ? 0 : column);
     open_line(e, "FOR_EACH_WARP(work, a->items * a->team)");
     emit_line(e, "const int64_t item = work / a->team, parts = %s;",
               by_rows ? "ceil_div(a->columns, WARP)" : "1");
-    emit_counters(e, all & ~stepped & ~(by_rows ? column : 0), "rest", "item / parts");
-    open_line(e, "for (int64_t first = 0; first < a->steps; first += WARP)");
-    emit_line(e, "int is_ours = first + lane_index() < a->steps;");
+    emit_counters(e, all & ~sequential & ~(by_rows ? column : 0), "rest", "item / parts");
+    open_line(e, "for (int64_t first = 0; first < a->updates; first += WARP)");
+    emit_line(e, "int is_ours = first + lane_index() < a->updates;");
     open_line(e, "if (is_ours && a->team > 1)");
-    emit_counters(e, stepped, "step", "first + lane_index()");
+    emit_counters(e, sequential, "update", "first + lane_index()");
     if (by_rows) emit_line(e, "const int64_t i%d = 0;", nest->column);
     expr *inputs[SYM_MAX_LOOPS];
     for (int i = index_inputs(nest, nest->address, inputs); i-- > 0;) declare(e, inputs[i], all);
@@ -369,7 +369,7 @@ static void emit_destinations(cuda_emitter *c) {
     text_add(e->out, ", a->team) == (work & (a->team - 1));\n");
     close_block(e);
     open_line(e, "for (uint32_t ours = __ballot_sync(ALL_LANES, is_ours); ours; ours &= ours - 1)");
-    emit_counters(e, stepped, "step", "first + __ffs((int)ours) - 1");
+    emit_counters(e, sequential, "update", "first + __ffs((int)ours) - 1");
     if (by_rows)
         emit_line(e, "const int64_t i%d = item %% parts * WARP + lane_index();", nest->column);
     emit_line(e, by_rows ? "if (i%d >= a->columns) break;" : "if (lane_index()) break;",

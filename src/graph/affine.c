@@ -37,8 +37,8 @@ const sym *affine_value(const pli_value *node, const sym *const *index) {
 }
 
 bool follows_one_to_one(sym_pool *syms, const sym *place, const sym *counter) {
-    const sym *step, *start;
+    const sym *stride, *start;
     return counter->kind == SYM_LOOP && place->loops == counter->loops &&
-           sym_isolate(syms, place, counter, &step, &start) && !start->loops &&
-           sym_is_constant(step);
+           sym_isolate(syms, place, counter, &stride, &start) && !start->loops &&
+           sym_is_constant(stride);
 }

@@ -84,8 +84,8 @@ pli_value *block_end(pli_graph *graph) {
     graph_block *block = graph->block;
     graph->block = block->outer;
     release_bindings(block);
-    pli_value *loop = extract_loop(graph, block), *steps = result_of(loop, LOOP_STEPS);
-    if (!steps) return NULL;
+    pli_value *loop = extract_loop(graph, block), *iterations = result_of(loop, LOOP_ITERATIONS);
+    if (!iterations) return NULL;
     for (int i = 0; i < block->bindings.count; i++)
         pli_write(block->bindings.items[i]->variable,
                   result_of(loop, final_result(loop->body, loop->body->inputs.count + i)));
@@ -93,9 +93,9 @@ pli_value *block_end(pli_graph *graph) {
         variable_start(block->collections.items[i].stack,
                        result_of(loop, stack_result(loop->body, i)));
     if (block->must_run) /* a check that always passes, and needs the loop */
-        graph_add_check(graph, (graph_check){steps, sym_constant(&graph->syms, 0),
+        graph_add_check(graph, (graph_check){iterations, sym_constant(&graph->syms, 0),
                                              sym_constant(&graph->syms, INT64_MAX), "steps"});
-    return graph_failed(graph) ? NULL : steps;
+    return graph_failed(graph) ? NULL : iterations;
 }
 
 static bool innermost_is(pli_graph *graph, const char *caller, bool loop) {

@@ -46,7 +46,7 @@ void copy_nodes(copier *c, const graph_order *order, const graph_rules *rules);
 copier body_copier(const pli_graph *body, pli_value *const *operands, const sym *index,
                    pli_graph *target, arena *memory);
 
-/* Marks, by id, all that the marked nodes need in this step or from earlier ones. With
+/* Marks, by id, all that the marked nodes need in this iteration or from earlier ones. With
  * `for_gradients`, only along the paths that a gradient takes. */
 void mark_sources(const pli_graph *body, const node_list *nodes, bool for_gradients, bool *marked);
 

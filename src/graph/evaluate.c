@@ -158,7 +158,7 @@ static pli_status allocate_result(evaluation *e, const loop_run *run, int which)
 
 static pli_status enter_loop(evaluation *e, const loop_run *run) {
     const pli_graph *body = run->loop->body;
-    TRY(allocate_result(e, run, LOOP_STEPS));
+    TRY(allocate_result(e, run, LOOP_ITERATIONS));
     for (int i = 0; i < body->outputs.count; i++)
         TRY(allocate_result(e, run, stack_result(body, i)));
     for (int i = 1; i < run->loop->arg_count; i++) {
@@ -174,8 +174,8 @@ static pli_status enter_loop(evaluation *e, const loop_run *run) {
     return PLI_OK;
 }
 
-static pli_status take_step(const evaluation *outer, const loop_run *run, int64_t index,
-                            int64_t bound) {
+static pli_status run_iteration(const evaluation *outer, const loop_run *run, int64_t index,
+                                int64_t bound) {
     const pli_graph *body = run->loop->body;
     run->symbols[0] = index;
     for (int i = 0, which = stack_result(body, 0); i < body->outputs.count; i++, which++)
@@ -205,12 +205,12 @@ static pli_status run_loop(evaluation *e, const pli_value *loop) {
     e->values[loop->id].data = run.results;
     TRY(enter_loop(e, &run));
     int64_t bound = value_of(e, loop->attrs[LOOP_BOUND]), count = bound,
-            *taken = run.results[LOOP_STEPS];
+            *taken = run.results[LOOP_ITERATIONS];
     if (loop->args[LOOP_COUNT]) count = *(int64_t *)e->values[loop->args[LOOP_COUNT]->id].data;
     if (count > bound) count = bound;
     for (; *taken < count && !has_finished(&run); ++*taken)
-        TRY(take_step(e, &run, sym_is(loop->attrs[LOOP_REVERSED], 1) ? count - 1 - *taken : *taken,
-                      bound));
+        TRY(run_iteration(
+            e, &run, sym_is(loop->attrs[LOOP_REVERSED], 1) ? count - 1 - *taken : *taken, bound));
     return PLI_OK;
 }
 

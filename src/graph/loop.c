@@ -106,7 +106,7 @@ static bool loop_result_type(const pli_value *loop, int which, pli_value *result
     const pli_graph *body = loop->body;
     result->dtype = PLI_I64;
     result->rank = 0;
-    if (which == LOOP_STEPS) return true;
+    if (which == LOOP_ITERATIONS) return true;
     bool stacked = which >= stack_result(body, 0);
     const graph_port *port = stacked ? body->outputs.items[which - stack_result(body, 0)]
                                      : body->states.items[which - 1];

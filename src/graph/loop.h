@@ -1,18 +1,18 @@
-/* Control flow. There is one op, the loop: a condition is a loop of at most one step.
+/* Control flow. There is one op, the loop: a condition is a loop of at most one iteration.
  *
  * While a loop is being built it is a block, whose nodes lie in the same graph as all others. When
  * the block ends they move to a graph of their own, the loop's body:
  *
- *   its first input      is the step's index, and also its first symbol
+ *   its first input      is the iteration's index, and also its first symbol
  *   its other inputs     are sizes and tensors from outside
- *   its states           are, if assigned, carried from step to step, and else stored weights
- *   its outputs          are stacked over the steps
+ *   its states           are, if assigned, carried from iteration to iteration, and else stored
+ * weights its outputs          are stacked over the iterations
  *
  *   loop(count, an operand for each port but the index; bound, reversed, flags)
  *
- * It takes `count` steps, at most `bound`, or with no count `bound`; fewer if the state that
- * `flags` numbers becomes all true. Its results are the steps taken, the last value of each
- * assigned state, and the stacks, which are zero for steps not taken. */
+ * It takes `count` iterations, at most `bound`, or with no count `bound`; fewer if the state that
+ * `flags` numbers becomes all true. Its results are the iterations taken, the last value of each
+ * assigned state, and the stacks, which are zero for iterations not taken. */
 #ifndef PLIANT_GRAPH_LOOP_H
 #define PLIANT_GRAPH_LOOP_H
 
@@ -21,7 +21,7 @@
 /* ---- The op (loop.c) ---- */
 
 enum { LOOP_BOUND, LOOP_REVERSED, LOOP_FLAGS, LOOP_ATTRS };
-enum { LOOP_COUNT = 0, LOOP_STEPS = 0, NO_FLAGS = -1 };
+enum { LOOP_COUNT = 0, LOOP_ITERATIONS = 0, NO_FLAGS = -1 };
 
 /* The count stands where the index would, so operand i > 0 is for port i. */
 static inline int body_port_count(const pli_graph *body) {
@@ -62,7 +62,7 @@ typedef struct binding {
     pli_variable *variable;
     graph_block *block;
     struct binding *outer; /* NULL where the variable was made */
-    pli_value *entering;   /* the value as a step begins */
+    pli_value *entering;   /* the value as an iteration begins */
     pli_value *value;
 } binding;
 
@@ -114,7 +114,7 @@ struct graph_block {
 const sym *block_begin(pli_graph *graph, block_header header);
 pli_variable *block_collect(pli_value *x);
 
-/* Gives the steps taken. */
+/* Gives the iterations taken. */
 pli_value *block_end(pli_graph *graph);
 
 /* The loop for a block that has just been left. Its states begin with the bindings, in order. */

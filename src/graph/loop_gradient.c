@@ -1,5 +1,6 @@
-/* The gradient of a loop is a loop over the same steps in the other direction. Each step computes
- * the body again, from what was carried into it, and takes the cotangents back through that.
+/* The gradient of a loop is a loop over the same iterations in the other direction. Each iteration
+ * computes the body again, from what was carried into it, and takes the cotangents back through
+ * that.
  *
  * The forward loop stacks what it carries. For a state that it only scatters into, like a cache, it
  * stacks just the entries that were replaced, and the backward loop undoes the updates in turn. */
@@ -11,7 +12,7 @@ typedef struct {
     bool is_undone;          /* and not stacked whole */
     pli_value *stack;        /* of its entering values */
     pli_variable *cotangent; /* of a carried value; or the sum so far, for one from outside */
-    pli_variable *restored;  /* its value after the step, if it is undone */
+    pli_variable *restored;  /* its value after the iteration, if it is undone */
     pli_value *placeholder;
 } port_plan;
 
@@ -23,7 +24,7 @@ typedef struct {
     graph_order order;
     port_plan *ports;
     pli_value **replaced; /* by a scatter's id: the stack of the entries that it replaced */
-    pli_value *step;
+    pli_value *iteration;
 } reversal;
 
 /* ---- Which ports matter ---- */
@@ -118,8 +119,8 @@ static void make_variables(reversal *r) {
     }
 }
 
-static pli_value *at_step(const reversal *r, pli_value *stack) {
-    return pli_squeeze(pli_narrow(stack, 0, r->step, pli_int(r->graph, 1)), 0);
+static pli_value *at_iteration(const reversal *r, pli_value *stack) {
+    return pli_squeeze(pli_narrow(stack, 0, r->iteration, pli_int(r->graph, 1)), 0);
 }
 
 /* Placeholders keep the paths through each port apart until the gradients are built. */
@@ -127,7 +128,7 @@ static void bind_ports(reversal *r, copier *c) {
     for (int i = 1; i < r->loop->arg_count; i++) {
         port_plan *p = &r->ports[i];
         pli_value **copy = &c->copies[p->port->value->id];
-        if (p->stack) *copy = at_step(r, p->stack);
+        if (p->stack) *copy = at_iteration(r, p->stack);
         if (p->flows || p->is_undone) *copy = p->placeholder = placeholder_like(r->graph, *copy);
     }
 }
@@ -138,12 +139,13 @@ static void take_cotangents_back(reversal *r, const copier *c, int stacks) {
         pli_value *cotangent = r->cotangents[stack_result(r->body, i)];
         if (!cotangent) continue;
         VEC_PUSH(r->memory, &outputs, copy_of(c, r->body->outputs.items[i]->value));
-        VEC_PUSH(r->memory, &seeds, at_step(r, cotangent));
+        VEC_PUSH(r->memory, &seeds, at_iteration(r, cotangent));
     }
     for (port_plan *p = r->ports + 1; p < r->ports + r->loop->arg_count; p++) {
         if (!p->flows) continue;
         VEC_PUSH(r->memory, &targets, p->placeholder);
-        /* A sum that starts from the earlier steps' lets a gather's gradient be added in place. */
+        /* A sum that starts from the earlier iterations' lets a gather's gradient be added in
+         * place. */
         if (!p->port->next && dtype_is_half(p->port->value->dtype)) continue;
         VEC_PUSH(r->memory, &outputs, p->port->next ? copy_of(c, p->port->next) : p->placeholder);
         VEC_PUSH(r->memory, &seeds, pli_read(p->cotangent));
@@ -167,7 +169,7 @@ static pli_value *undo_updates(const reversal *r, const copier *c, const port_pl
         copy->replacement = x;
         for (int i = 2; i < link->arg_count; i++) indices[i - 2] = copy->args[i];
         x = is_scatter(link)
-                ? pli_scatter_nd(x, link->rank, indices, at_step(r, r->replaced[link->id]))
+                ? pli_scatter_nd(x, link->rank, indices, at_iteration(r, r->replaced[link->id]))
                 : reshape_to(x, copy->args[0]->rank, copy->args[0]->shape);
     }
     pli_write(p->restored, x);
@@ -189,11 +191,12 @@ static void reverse(void *context, arena *memory) {
     keep_history(r);
     make_variables(r);
 
-    const sym *index = block_begin(
-        r->graph, (block_header){BLOCK_LOOP, loop->attrs[LOOP_BOUND], result_of(loop, LOOP_STEPS),
-                                 .reversed = sym_is(loop->attrs[LOOP_REVERSED], 0)});
+    const sym *index =
+        block_begin(r->graph, (block_header){BLOCK_LOOP, loop->attrs[LOOP_BOUND],
+                                             result_of(loop, LOOP_ITERATIONS),
+                                             .reversed = sym_is(loop->attrs[LOOP_REVERSED], 0)});
     if (!index) return;
-    r->step = size_value(r->graph, index);
+    r->iteration = size_value(r->graph, index);
     copier c = body_copier(r->body, loop->args, index, r->graph, memory);
     bind_ports(r, &c);
     copy_nodes(&c, &r->order, NULL);
@@ -202,7 +205,7 @@ static void reverse(void *context, arena *memory) {
         const port_plan *p = &r->ports[i];
         if (!p->placeholder) continue;
         p->placeholder->replacement = p->is_undone ? undo_updates(r, &c, p)
-                                      : p->stack   ? at_step(r, p->stack)
+                                      : p->stack   ? at_iteration(r, p->stack)
                                                    : loop->args[i];
     }
     if (!block_end(r->graph)) return;

@@ -55,7 +55,7 @@ static void skip_loop(const copier *outer, const pli_value *loop, pli_value *con
         const sym *shape[PLI_MAX_RANK];
         for (int axis = 0; axis < old->rank; axis++)
             shape[axis] = copy_sym(outer, old->shape[axis]);
-        results[i] = i == LOOP_STEPS || i >= stack_result(loop->body, 0)
+        results[i] = i == LOOP_ITERATIONS || i >= stack_result(loop->body, 0)
                          ? broadcast_to(pli_cast(zero, old->dtype), old->rank, shape)
                          : operands[loop->body->inputs.count + i - 1];
     }
@@ -104,7 +104,7 @@ void replay_loop(copier *outer, const pli_value *loop, pli_value *const *operand
             variables[stack_result(body, i)] =
                 block_collect(copy_of(&c, body->outputs.items[i]->value));
 
-    results[LOOP_STEPS] = block_end(g);
-    for (int i = LOOP_STEPS + 1; i < result_count_of(loop); i++)
+    results[LOOP_ITERATIONS] = block_end(g);
+    for (int i = LOOP_ITERATIONS + 1; i < result_count_of(loop); i++)
         if (results[i]) results[i] = pli_read(variables[i]);
 }

@@ -1,5 +1,5 @@
 /* A loop as one task, with a schedule of its own for the body. The body's ports are this
- * schedule's buffers, so entering a step moves no data. */
+ * schedule's buffers, so entering an iteration moves no data. */
 #include "graph/loop.h"
 #include "passes/fuser.h"
 
@@ -19,7 +19,7 @@ static void request_operand(fuser *f, buffer_view *view, const pli_value *x, con
 static void add_unread_results(fuser *f, const pli_value *loop, buffer **results) {
     const pli_graph *body = loop->body;
     for (int i = 0; i < result_count_of(loop); i++) {
-        bool is_state = i != LOOP_STEPS && i < stack_result(body, 0);
+        bool is_state = i != LOOP_ITERATIONS && i < stack_result(body, 0);
         if (results[i] || (is_state && !body->states.items[i - 1]->next)) continue;
         pli_value type = {.graph = loop->graph};
         def_of(loop)->result_type(loop, i, &type);

@@ -10,7 +10,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { FMA_STEPS = 16 << 20, UNIT_STEPS = 2 << 20, PREFETCH_BYTES = 2048, PASSES = 8, TRIALS = 5 };
+enum {
+    FMA_ITERATIONS = 16 << 20,
+    UNIT_ITERATIONS = 2 << 20,
+    PREFETCH_BYTES = 2048,
+    PASSES = 8,
+    TRIALS = 5
+};
 
 /* Far beyond the last-level cache, and about the size of a small model's weights. */
 static const size_t READ_BYTES = (size_t)256 << 20;
@@ -37,7 +43,7 @@ static double seconds_for(pli_ceilings *c, pool_task *task) {
 static void multiply_add(void *context, int64_t task, int thread) {
     (void)thread;
     pli_ceilings *c = context;
-    c->results[task] = c->isa->saturate(FMA_STEPS);
+    c->results[task] = c->isa->saturate(FMA_ITERATIONS);
 }
 
 static double rate_of(pli_ceilings *c, pool_task *task) {
@@ -50,7 +56,7 @@ double pli_measure_flops(pli_ceilings *c) { return c ? rate_of(c, multiply_add) 
 static void multiply_tiles(void *context, int64_t task, int thread) {
     (void)thread;
     pli_ceilings *c = context;
-    c->results[task] = c->isa->unit->saturate(UNIT_STEPS);
+    c->results[task] = c->isa->unit->saturate(UNIT_ITERATIONS);
 }
 
 double pli_measure_matrix_flops(pli_ceilings *c) {

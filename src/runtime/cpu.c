@@ -152,7 +152,7 @@ pli_status cpu_run(call_stack *stack, frame *own, const routine *code) {
                      &run);
             break;
         case STEP_CHECK: TRY(run_check(&run, stack->writes_state)); break;
-        case STEP_REPEAT: TRY(repeat_body(&cpu_device, stack, own, step->repeat)); break;
+        case STEP_REPEAT: TRY(run_loop(&cpu_device, stack, own, step->repeat)); break;
         case STEP_EXCHANGE: TRY(cpu_exchange(&stack->exchange, own, step)); break;
         case STEP_CALL:
             TRY(step->call.function(step->call.context, own->addresses, own->slots));

@@ -32,7 +32,8 @@ struct device {
     pli_status (*call)(call_stack *stack, const call_operands *operands);
 
     /* For loops, within a call: finding room for a body's temporaries, running it, and what comes
-     * between its steps. `read` gives memory that the host can read until the next of these. */
+     * between its iterations. `read` gives memory that the host can read until the next of these.
+     */
     pli_status (*place)(call_stack *stack, frame *own, const routine *code);
     pli_status (*run)(call_stack *stack, frame *own, const routine *code);
     pli_status (*read)(call_stack *stack, const void *from, int64_t bytes, const void **seen);
@@ -48,8 +49,8 @@ extern const device *_Atomic opened_gpu;
 /* placement.c: refuses a GPU's memory, which the host would fault on. */
 pli_status placement_check_on_host(const char *name, const void *data);
 
-/* repeat.c: runs a loop's body in the frame after `outer`. */
-pli_status repeat_body(const device *on, call_stack *stack, frame *outer, const plan_loop *loop);
+/* loop.c: runs a loop's body in the frame after `outer`. */
+pli_status run_loop(const device *on, call_stack *stack, frame *outer, const plan_loop *loop);
 
 call_stack *runner_stack(pli_runner *runner);
 

@@ -164,7 +164,7 @@ static void visit_loop(image_io *io, plan_loop *loop) {
     port_link *ports = ITEMS(loop->ports, first_temporary(body));
     for (int i = 0; i < first_temporary(body); i++) {
         FIELD(ports[i].buffer);
-        FIELD(ports[i].step_bytes);
+        FIELD(ports[i].stride_bytes);
     }
     EACH_OF(size_link, link, loop->sizes) {
         FIELD(link->inner);
@@ -174,7 +174,7 @@ static void visit_loop(image_io *io, plan_loop *loop) {
     FIELD(loop->flag_count);
     FIELD(loop->count);
     FIELD(loop->flags);
-    FIELD(loop->steps);
+    FIELD(loop->iterations);
     FIELD(loop->reversed);
 }
 

@@ -114,8 +114,8 @@ typedef struct device device;
 
 /* Where a port of a loop's body lies in the routine around it. */
 typedef struct {
-    int buffer;      /* NO_BUFFER for a size */
-    slot step_bytes; /* how far it moves with the index: 0, except for an output */
+    int buffer;        /* NO_BUFFER for a size */
+    slot stride_bytes; /* how far it moves with the index: 0, except for an output */
 } port_link;
 
 typedef struct {
@@ -129,7 +129,7 @@ typedef struct {
     VEC(size_link) sizes;
     slot bound, flag_count;
     int count, flags; /* either may be NO_BUFFER */
-    int steps;
+    int iterations;
     bool reversed;
 } plan_loop;
 

@@ -54,10 +54,11 @@ bool formulas_run(const formula_code *code, int64_t *slots) {
     bool overflow = false;
     int64_t *next = slots + code->symbol_count;
     for (int i = 0; i < code->instructions.count; i++) {
-        const formula_instruction *step = &code->instructions.items[i];
-        next[i] = step->kind == SYM_CONSTANT
-                      ? step->constant
-                      : sym_apply(step->kind, slots[step->a], slots[step->b], &overflow);
+        const formula_instruction *instruction = &code->instructions.items[i];
+        next[i] = instruction->kind == SYM_CONSTANT
+                      ? instruction->constant
+                      : sym_apply(instruction->kind, slots[instruction->a], slots[instruction->b],
+                                  &overflow);
     }
     return !overflow;
 }

@@ -4,11 +4,11 @@
 #include "sym/intern.h"
 
 /* A name's definition leads to the names before it, and the first few say what there is to know. */
-enum { PROOF_STEPS = 64, PROOF_UNFOLDINGS = 3 };
+enum { PROOF_FUEL = 64, PROOF_UNFOLDINGS = 3 };
 
 typedef struct {
     sym_pool *pool;
-    int steps_left, unfoldings_left;
+    int fuel, unfoldings_left;
 } prover;
 
 static bool is_nonnegative(prover *p, const sym *x);
@@ -67,7 +67,7 @@ static bool holds_by_structure(prover *p, const sym *rest, const sym *factor, co
 
 static bool is_nonnegative(prover *p, const sym *x) {
     if (x->min >= 0) return true;
-    if (x->max < 0 || p->steps_left-- <= 0) return false;
+    if (x->max < 0 || p->fuel-- <= 0) return false;
     const sym *atom = atom_to_eliminate(x), *factor, *rest;
     if (!atom || !sym_isolate(p->pool, x, atom, &factor, &rest)) return false;
     bool lowest = factor->min >= 0; /* which end of the atom's range is the worst case */
@@ -89,7 +89,7 @@ static bool conclude(sym_pool *pool, bool proved) {
 static bool proves(sym_pool *pool, const sym *a, int64_t gap, const sym *b) {
     if (pool->status != PLI_OK) return false;
     if (sym_is_constant(a) && sym_is_constant(b)) return (__int128)a->constant + gap <= b->constant;
-    prover p = {pool, PROOF_STEPS, PROOF_UNFOLDINGS};
+    prover p = {pool, PROOF_FUEL, PROOF_UNFOLDINGS};
     return conclude(pool, is_nonnegative(&p, sym_plus(pool, sym_sub(pool, b, a), -gap)));
 }
 
@@ -97,8 +97,8 @@ static bool proves(sym_pool *pool, const sym *a, int64_t gap, const sym *b) {
 static bool remainders_differ(sym_pool *pool, const sym *a, const sym *b) {
     if (pool->status != PLI_OK) return false;
     const sym *difference = sym_sub(pool, a, b);
-    int64_t step = sym_sub(pool, difference, sym_constant(pool, difference->constant))->divisor;
-    return conclude(pool, step > 1 && difference->constant % step != 0);
+    int64_t divisor = sym_sub(pool, difference, sym_constant(pool, difference->constant))->divisor;
+    return conclude(pool, divisor > 1 && difference->constant % divisor != 0);
 }
 
 pli_proof sym_prove_le(sym_pool *pool, const sym *a, const sym *b) {

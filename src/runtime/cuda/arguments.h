@@ -38,7 +38,7 @@ typedef struct {
     uint64_t order;
     int64_t items;   /* that threads share out */
     int64_t columns; /* of the nest */
-    int64_t steps;   /* of a scatter, which must keep their order */
+    int64_t updates; /* of a scatter, which must keep their order */
     /* The threads that share an item: how many, and how far apart. For a scatter `team` is the
      * number of warps among which the destinations are divided. */
     int32_t team, spread;

@@ -52,7 +52,7 @@ static pli_status run(call_stack *stack, frame *own, const routine *code) {
         if (end == code->steps.count) break;
         double start = clock_seconds();
         session_in(stack)->has_looped = true;
-        TRY(repeat_body(&cuda_device, stack, own, steps[end].repeat));
+        TRY(run_loop(&cuda_device, stack, own, steps[end].repeat));
         if (profile_is_on()) profile_step(stack, own, code, end, 1, start);
     }
     return PLI_OK;

@@ -7,7 +7,7 @@ enum {
     CHECKS_PER_THREAD = 16,
     TERMS_PER_THREAD = 4,
     TERMS_IN_A_SLICE = 16, /* for each thread, at the least */
-    STEPS_PER_WARP = 2,
+    UPDATES_PER_WARP = 2,
     WARPS_PER_PROCESSOR = 64,
 };
 
@@ -66,10 +66,10 @@ static launch_shape divide_destinations(const frame *own, const plan_nest *nest,
                                         nest_arguments *a) {
     int64_t group = own->slots[nest->row_group];
     bool by_rows = nest->grid.division == BY_DESTINATION_ROWS;
-    a->steps = by_rows || nest->splits_columns ? group : group * a->columns;
-    a->items = by_rows ? rows / group * ceil_div(a->columns, WARP) : rows * a->columns / a->steps;
+    a->updates = by_rows || nest->splits_columns ? group : group * a->columns;
+    a->items = by_rows ? rows / group * ceil_div(a->columns, WARP) : rows * a->columns / a->updates;
     int64_t warps = (int64_t)gpu.processors * WARPS_PER_PROCESSOR;
-    a->team = (int32_t)power_of_two_from(int_min(a->steps / STEPS_PER_WARP, warps / a->items));
+    a->team = (int32_t)power_of_two_from(int_min(a->updates / UPDATES_PER_WARP, warps / a->items));
     return shape_for(a->items * a->team * WARP, BLOCK_THREADS);
 }
 
