@@ -1,4 +1,4 @@
-/* One compile in progress. The arenas have an escape, so the steps here do not check allocations;
+/* One compile in progress. The arenas have an escape, so the passes do not check allocations;
  * everything else that they acquire is kept in this struct, for the driver to release. */
 #ifndef PLIANT_COMPILE_COMPILATION_H
 #define PLIANT_COMPILE_COMPILATION_H
@@ -43,8 +43,8 @@ pli_status compilation_guard(compilation *c, pli_status (*work)(void *context), 
 /* signature.c: the symbols, ports and entry checks. */
 pli_status write_signature(compilation *c, unit *u);
 
-/* steps.c: the steps, with their nests on the interpreter. */
-void write_steps(compilation *c, unit *u);
+/* thunks.c: the thunks, with their nests on the interpreter. */
+void write_thunks(compilation *c, unit *u);
 
 /* native.c: the first adds the plan to the CPU's `code`; the second does that, and fills `library`.
  */

@@ -72,16 +72,16 @@ static pli_status sign(compilation *c) {
 static pli_status lay_out(compilation *c) {
     for (unit *u = c->units.items; u < c->units.items + c->units.count; u++) {
         plan_memory(u->schedule, &u->formulas, u->code);
-        write_steps(c, u);
+        write_thunks(c, u);
     }
     c->plan->state_copies = c->schedule.state_copies;
     return PLI_OK;
 }
 
 static pli_status call_evaluator(compilation *c) {
-    VEC_PUSH(&c->plan->memory, &c->plan->main.steps,
-             (plan_step){.kind = STEP_CALL, .call = {graph_evaluate, c->graph}});
-    c->plan->step_count = 1;
+    VEC_PUSH(&c->plan->memory, &c->plan->main.thunks,
+             (plan_thunk){.kind = THUNK_CALL, .call = {graph_evaluate, c->graph}});
+    c->plan->thunk_count = 1;
     return PLI_OK;
 }
 

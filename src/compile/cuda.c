@@ -11,10 +11,10 @@
 /* ---- The source ---- */
 
 static pli_status write_kernels(compilation *c, unit *u, map *known, bool *has_epilogue) {
-    for (int i = 0; i < u->code->steps.count; i++) {
-        plan_step *step = &u->code->steps.items[i];
-        plan_nest *nest = &step->nest;
-        if (step->kind == STEP_EXCHANGE)
+    for (int i = 0; i < u->code->thunks.count; i++) {
+        plan_thunk *thunk = &u->code->thunks.items[i];
+        plan_nest *nest = &thunk->nest;
+        if (thunk->kind == THUNK_EXCHANGE)
             return FAIL(PLI_ERROR_UNSUPPORTED,
                         "the CUDA device has no exchanges, so it cannot train on several ranks");
         if (!nest->context) continue;
@@ -26,7 +26,7 @@ static pli_status write_kernels(compilation *c, unit *u, map *known, bool *has_e
         nest->grid.reduced = formula_of(&u->formulas, reduced);
         if (number_kernel(c, known, nest))
             emit_cuda_numbered(&c->code, nest->kernel, c->kernel.bytes);
-        has_epilogue[nest->kernel] = step->kind == STEP_MATMUL && !nest->grid.any_reduction;
+        has_epilogue[nest->kernel] = thunk->kind == THUNK_MATMUL && !nest->grid.any_reduction;
         pass_parameters(c, u, nest, &parameters);
     }
     return PLI_OK;
@@ -34,7 +34,7 @@ static pli_status write_kernels(compilation *c, unit *u, map *known, bool *has_e
 
 static pli_status write_cuda_code(compilation *c) {
     map known = {0};
-    bool *has_epilogue = ARENA_NEW(&c->memory, bool, c->plan->step_count + 1);
+    bool *has_epilogue = ARENA_NEW(&c->memory, bool, c->plan->thunk_count + 1);
     for (int i = 0; i < c->units.count; i++)
         c->library_kernels |= cuda_kernels_for(c->units.items[i].schedule);
     emit_cuda_prelude(&c->code, c->library_kernels);

@@ -122,26 +122,26 @@ static void print_view(text_buffer *out, const char *before, const buffer_view *
 
 static const char *size_of_task(compilation *c, const task *t) {
     text_buffer *out = &c->scratch;
-    if (t->kind == STEP_LOOPS) {
+    if (t->kind == THUNK_NEST) {
         for (int i = 0; i <= t->nest->outer.count; i++) {
             text_add(out, i ? "," : "[");
             int loop = i < t->nest->outer.count ? t->nest->outer.items[i] : t->nest->column;
             sym_print(out, t->nest->loops[loop].extent);
         }
         text_add(out, "]");
-    } else if (t->kind == STEP_REPEAT) {
+    } else if (t->kind == THUNK_LOOP) {
         text_add(out, "at most ");
         sym_print(out, t->node->attrs[LOOP_BOUND]);
         text_add(out, " steps");
-    } else if (t->kind == STEP_CHECK) {
+    } else if (t->kind == THUNK_CHECK) {
         text_printf(out, "%s in [", t->check->what);
         sym_print(out, t->check->min);
         text_add(out, ", ");
         sym_print(out, t->check->limit);
         text_add(out, ")");
-    } else if (t->kind == STEP_EXCHANGE && !t->view_count) {
+    } else if (t->kind == THUNK_EXCHANGE && !t->view_count) {
         text_add(out, t->event == EXCHANGE_BEGIN ? "begins" : "finishes");
-    } else if (t->kind == STEP_COPY) {
+    } else if (t->kind == THUNK_COPY) {
         print_view(
             out, "",
             &(buffer_view){.dtype = t->targets[0]->dtype, 1, .shape = {t->targets[0]->count}});
@@ -154,11 +154,11 @@ static const char *size_of_task(compilation *c, const task *t) {
 
 static const char *kind_of(const task *t) {
     switch (t->kind) {
-    case STEP_LOOPS: return "fused";
-    case STEP_MATMUL: return "matmul";
-    case STEP_COPY: return "copy";
-    case STEP_CHECK: return "check";
-    case STEP_REPEAT: return "loop";
+    case THUNK_NEST: return "fused";
+    case THUNK_MATMUL: return "matmul";
+    case THUNK_COPY: return "copy";
+    case THUNK_CHECK: return "check";
+    case THUNK_LOOP: return "loop";
     default: return def_of(t->node)->name;
     }
 }
@@ -189,7 +189,7 @@ static void list_steps(compilation *c, const schedule *s, const char **port_name
         const task *t = s->tasks.items[position];
         shown_step step = {.kind = kind_of(t),
                            .size = size_of_task(c, t),
-                           .kernel = n.u->code->steps.items[position].nest.kernel};
+                           .kernel = n.u->code->thunks.items[position].nest.kernel};
         if (t->nest) list_fused(c, t->nest, &step.fused);
         for (int i = 0; i < task_read_count(t); i++)
             if (task_read(t, i)) add_value(c, &step.reads, value_in(&n, task_read(t, i), -1, 0));
@@ -210,7 +210,7 @@ static void list_copies(pli_explanation *e) {
     int commit = schedule_commit_point(s);
     for (int position = 0; position < s->tasks.count; position++) {
         const task *t = s->tasks.items[position];
-        if (t->kind != STEP_COPY || t->targets[0]->kind != BUFFER_STATE) continue;
+        if (t->kind != THUNK_COPY || t->targets[0]->kind != BUFFER_STATE) continue;
         const buffer *from = home_of(t->views->source), *state = t->targets[0];
         if (from->kind == BUFFER_INPUT || from->kind == BUFFER_STATE) continue;
         text_printf(&c->scratch, "%s, in step %d: ", port_at(&c->plan->main, state->number)->name,

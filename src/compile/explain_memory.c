@@ -78,9 +78,9 @@ static void add_frames(pli_explanation *e, const slot_reader *r, byte_formula *f
     add_slot(r, r->code->scratch_bytes, &own);
     raise_to(c, frames, &own);
     e->widest_head = sym_max(pool, e->widest_head, read_slot(r, r->code->widest_head));
-    for (int i = 0; i < r->code->steps.count; i++) {
-        if (r->code->steps.items[i].kind != STEP_REPEAT) continue;
-        const plan_loop *loop = r->code->steps.items[i].repeat;
+    for (int i = 0; i < r->code->thunks.count; i++) {
+        if (r->code->thunks.items[i].kind != THUNK_LOOP) continue;
+        const plan_loop *loop = r->code->thunks.items[i].loop;
         const sym *zero = sym_constant(pool, 0),
                   *last = sym_max(pool, sym_plus(pool, read_slot(r, loop->bound), -1), zero);
         for (int end = 0; end < 2; end++) {

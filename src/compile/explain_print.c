@@ -88,7 +88,7 @@ static void print_text(text_buffer *out, const pli_explanation *e) {
                         port->assigned ? ", assigned" : "");
         }
     }
-    text_printf(out, "steps: %d, with generated kernels: %d, for %s\n", plan->step_count,
+    text_printf(out, "steps: %d, with generated kernels: %d, for %s\n", plan->thunk_count,
                 plan->kernel_count, plan->isa->name);
     print_steps(out, &e->steps, 0);
     print_lines(out, "forced copies of state", &e->copies);

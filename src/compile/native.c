@@ -30,8 +30,8 @@ void pass_parameters(compilation *c, unit *u, plan_nest *nest,
 }
 
 static pli_status write_kernels(compilation *c, unit *u, map *known) {
-    for (int i = 0; i < u->code->steps.count; i++) {
-        plan_nest *nest = &u->code->steps.items[i].nest;
+    for (int i = 0; i < u->code->thunks.count; i++) {
+        plan_nest *nest = &u->code->thunks.items[i].nest;
         if (!nest->context) continue;
         kernel_parameters parameters = {0};
         text_truncate(&c->kernel, 0);
@@ -112,7 +112,7 @@ pli_status build_library(compilation *c) {
     return library_seal(product, c->library.bytes, c->library.length) ? refuse_product() : PLI_OK;
 }
 
-/* With no compiler on the machine, the steps keep the interpreter. */
+/* With no compiler on the machine, the thunks keep the interpreter. */
 static pli_status build_code(compilation *c) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
     if (c->plan->kernel_count == 0) return PLI_OK;

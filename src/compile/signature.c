@@ -102,7 +102,7 @@ static void write_requirement(compilation *c, unit *u, const graph_requirement *
     VEC_PUSH(&c->plan->memory, &u->code->requirements, rule);
 }
 
-/* Computing each size on entry is what catches its overflow before any step runs. */
+/* Computing each size on entry is what catches its overflow before any thunk runs. */
 static void guard_sizes(compilation *c, unit *u) {
     graph_order order;
     graph_walk(u->schedule->graph, &c->memory, &order);

@@ -8,7 +8,7 @@
  * looks through the updates WARP at a time and makes its own in order. Its lanes take columns if
  * those move together.
  *
- * The host chooses the size of a team at each call: see runtime/cuda/steps.c. */
+ * The host chooses the size of a team at each call: see runtime/cuda/thunks.c. */
 #include "emit/emitter.h"
 
 #include "runtime/cuda/arguments.h"

@@ -1,4 +1,4 @@
-/* The rest of a program's CUDA source: the hand-written kernels in cuda/ that its steps launch. */
+/* The rest of a program's CUDA source: the hand-written kernels in cuda/ that its thunks launch. */
 #include "base/memory.h"
 #include "emit/emit.h"
 #include "runtime/cuda/module.h"
@@ -41,8 +41,8 @@ uint64_t cuda_kernels_for(const schedule *s) {
     kernel_set set = MEMORY;
     for (int i = 0; i < s->tasks.count; i++) {
         const task *t = s->tasks.items[i];
-        if (t->kind == STEP_MATMUL) set |= kernels_for_matmul(t);
-        if (t->kind == STEP_KERNEL) set |= of_ops[def_of(t->node)->kernel];
+        if (t->kind == THUNK_MATMUL) set |= kernels_for_matmul(t);
+        if (t->kind == THUNK_KERNEL) set |= of_ops[def_of(t->node)->kernel];
     }
     return set;
 }

@@ -5,7 +5,7 @@
 
 #include "graph/graph.h"
 
-/* Runs a graph with its tuples expanded, as a plan's STEP_CALL: `addresses` has its inputs, states
+/* Runs a graph with its tuples expanded, as a plan's THUNK_CALL: `addresses` has its inputs, states
  * and outputs, all row-major, and `slots` starts with its symbols. */
 pli_status graph_evaluate(const void *graph, void *const *addresses, const int64_t *slots);
 

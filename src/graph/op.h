@@ -22,7 +22,7 @@ typedef enum {
     CLASS_VIEW,
     CLASS_REDUCTION,
     CLASS_GATHER,
-    CLASS_KERNEL, /* has steps of its own */
+    CLASS_KERNEL, /* has thunks of its own */
 } op_class;
 
 /* The dtypes that an elementwise op computes in. Other operands are promoted first. */

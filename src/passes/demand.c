@@ -23,7 +23,7 @@ const sym *row_major_address(sym_pool *syms, int rank, const sym *const *shape,
     return sym_recombine(syms, address);
 }
 
-task *task_new(fuser *f, step_kind kind, int view_count, buffer *target) {
+task *task_new(fuser *f, thunk_kind kind, int view_count, buffer *target) {
     task *t = ARENA_NEW(f->memory, task, 1);
     *t = (task){.kind = kind,
                 .view_count = view_count,
@@ -45,7 +45,7 @@ nest_draft *nest_new(fuser *f, buffer *target, int rank, const sym *const *shape
                      const sym **index) {
     nest_draft *draft = ARENA_NEW(f->memory, nest_draft, 1);
     loop_nest *nest = draft->nest = ARENA_NEW(f->memory, loop_nest, 1);
-    draft->owner = task_new(f, STEP_LOOPS, 0, target);
+    draft->owner = task_new(f, THUNK_NEST, 0, target);
     draft->owner->nest = nest;
     nest->target = target;
     for (int axis = 0; axis < rank; axis++) {

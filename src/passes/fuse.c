@@ -113,7 +113,7 @@ static void visit(fuser *f, const pli_value *node) {
 
 /* A copy that runs as soon as `value` exists. */
 static void copy_early(fuser *f, const pli_value *value, buffer *target) {
-    task *copy = task_new(f, STEP_COPY, 1, target);
+    task *copy = task_new(f, THUNK_COPY, 1, target);
     f->schedule->tasks.count--;
     node_state *source = &f->nodes[request_row_major(f, copy->views, value)->id];
     VEC_PUSH(f->memory, &source->output_copies, copy);
@@ -121,7 +121,7 @@ static void copy_early(fuser *f, const pli_value *value, buffer *target) {
 
 /* States are overwritten last of all, and from a stand-in if the source is overwritten too. */
 static void add_assignment(fuser *f, const graph_port *state) {
-    task *copy = task_new(f, STEP_COPY, 1, buffer_of(f, state->value));
+    task *copy = task_new(f, THUNK_COPY, 1, buffer_of(f, state->value));
     const pli_value *source = request_row_major(f, copy->views, state->next);
     if (source == state->value || !f->nodes[source->id].assigned) return;
     copy->views->source = buffer_new(f, BUFFER_TEMPORARY, source);
@@ -158,7 +158,7 @@ void fuse(schedule *s) {
     add_ports(&f, graph);
     for (int i = order.nodes.count - 1, check = graph->rules.checks.count - 1; i >= 0; i--) {
         for (; check >= 0 && order.check_ends[check] == i + 1; check--) {
-            task *t = task_new(&f, STEP_CHECK, 1, NULL);
+            task *t = task_new(&f, THUNK_CHECK, 1, NULL);
             t->check = &graph->rules.checks.items[check];
             request_row_major(&f, t->views, t->check->value);
         }

@@ -67,7 +67,7 @@ const sym *row_major_address(sym_pool *syms, int rank, const sym *const *shape,
                              const sym *const *index);
 
 /* Tasks are added last first. */
-task *task_new(fuser *f, step_kind kind, int view_count, buffer *target);
+task *task_new(fuser *f, thunk_kind kind, int view_count, buffer *target);
 
 /* A task with a loop for each axis of `shape`, `column_axis` innermost. Fills `index`. */
 nest_draft *nest_new(fuser *f, buffer *target, int rank, const sym *const *shape, int column_axis,

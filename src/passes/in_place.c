@@ -29,7 +29,7 @@ void find_lifetimes(schedule *s) {
 
 /* Whether the task can write its target over `old`: it reads each element only to replace it. */
 static bool can_overwrite(const task *t, const buffer *old) {
-    if (t->kind == STEP_COPY) return true;
+    if (t->kind == THUNK_COPY) return true;
     for (int i = 0; i < t->view_count; i++)
         if (t->views[i].source == old) return false;
     for (int i = 0; t->nest && i < t->nest->exprs.count; i++) {
@@ -51,7 +51,7 @@ static bool can_live_in_state(const schedule *s, const buffer *value, const buff
 static void coalesce(schedule *s, buffer_kind kind, int commit) {
     for (int position = 0; position < s->tasks.count; position++) {
         const task *t = s->tasks.items[position];
-        if (t->kind != STEP_COPY || t->targets[0]->kind != kind) continue;
+        if (t->kind != THUNK_COPY || t->targets[0]->kind != kind) continue;
         buffer *from = home_of(t->views->source), *to = t->targets[0];
         if (from->kind != BUFFER_TEMPORARY) continue;
         if (kind == BUFFER_TEMPORARY && from->last_use == position) {
@@ -77,7 +77,7 @@ void place_in_place(schedule *s) {
     int kept = 0;
     for (int position = 0; position < s->tasks.count; position++) {
         task *t = s->tasks.items[position];
-        if (t->kind != STEP_COPY || home_of(t->views->source) != home_of(t->targets[0]))
+        if (t->kind != THUNK_COPY || home_of(t->views->source) != home_of(t->targets[0]))
             s->tasks.items[kept++] = t;
     }
     s->tasks.count = kept;

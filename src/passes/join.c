@@ -1,5 +1,5 @@
 /* Joining matmuls that have the same left operand, as those of queries, keys and values do. Each
- * moves up behind the first, and they run as one step that rounds and packs the operand once. */
+ * moves up behind the first, and they run as one thunk that rounds and packs the operand once. */
 #include "kernels/kernels.h"
 #include "passes/passes.h"
 
@@ -54,7 +54,7 @@ static bool reads_same_elements(const task *reader, const task *writer) {
 
 static bool can_join(task *const *tasks, int first, int end, int position) {
     const task *t = tasks[position];
-    if (t->kind != STEP_MATMUL || !same_view(t->views, tasks[first]->views)) return false;
+    if (t->kind != THUNK_MATMUL || !same_view(t->views, tasks[first]->views)) return false;
     for (int i = first; i < position; i++)
         if (overwrites(t, tasks[i]) ||
             (i < end ? !reads_same_elements(t, tasks[i]) : reads_result_of(t, tasks[i])))
@@ -66,7 +66,7 @@ void join_matmuls(schedule *s) {
     task **tasks = s->tasks.items;
     for (int first = 0, end; first < s->tasks.count; first = end) {
         end = first + 1;
-        if (tasks[first]->kind != STEP_MATMUL) continue;
+        if (tasks[first]->kind != THUNK_MATMUL) continue;
         for (int position = end;
              position < s->tasks.count && position - end <= FURTHEST_MOVE &&
              end - first < MATMUL_MOST_JOINED && !task_can_refuse(tasks[position]);

@@ -69,7 +69,7 @@ void lower_epilogue(fuser *f, const pli_value *matmul, nest_draft *draft, expr *
     task *t = draft->owner;
     place->kind = EXPR_PRODUCT;
     draft->nest->is_epilogue = true;
-    t->kind = STEP_MATMUL;
+    t->kind = THUNK_MATMUL;
     t->view_count = 2;
     t->views = ARENA_NEW(f->memory, buffer_view, 2);
     request_view(f, &t->views[0], matmul->args[0], NOT_A_WEIGHT);
@@ -149,7 +149,7 @@ void lower_initial_value(fuser *f, const pli_value *x, buffer *target) {
     const pli_value *source = x;
     while (def_of(source)->kind == CLASS_VIEW) source = source->args[0];
     if (source->rank > 0 || source == x) {
-        request_row_major(f, task_new(f, STEP_COPY, 1, target)->views, x);
+        request_row_major(f, task_new(f, THUNK_COPY, 1, target)->views, x);
         return;
     }
     const sym *index[PLI_MAX_RANK];
@@ -184,7 +184,7 @@ static void lower_result(fuser *f, const pli_value *node) {
 }
 
 void lower_tuple(fuser *f, const pli_value *tuple) {
-    task *t = task_new(f, STEP_KERNEL, tuple->arg_count, NULL);
+    task *t = task_new(f, THUNK_KERNEL, tuple->arg_count, NULL);
     t->node = tuple;
     const op_def *def = def_of(tuple);
     t->target_count = def->result_count + 1;

@@ -3,7 +3,7 @@
 #include "passes/fuser.h"
 
 static task *add_event(fuser *f, const pli_value *exchange, int event, buffer *offered) {
-    task *t = task_new(f, STEP_EXCHANGE, offered != NULL, offered);
+    task *t = task_new(f, THUNK_EXCHANGE, offered != NULL, offered);
     t->node = exchange;
     t->event = event;
     if (offered)
@@ -19,7 +19,7 @@ static task *add_event(fuser *f, const pli_value *exchange, int event, buffer *o
 /* Like a copy to an output, these run as soon as the value exists. */
 static void offer_early(fuser *f, const pli_value *exchange, int index, buffer *offered) {
     task *offer = add_event(f, exchange, index, offered);
-    task *copy = task_new(f, STEP_COPY, 1, offered);
+    task *copy = task_new(f, THUNK_COPY, 1, offered);
     f->schedule->tasks.count -= 2;
     node_state *source = &f->nodes[request_row_major(f, copy->views, exchange->args[index])->id];
     VEC_PUSH(f->memory, &source->output_copies, offer);
@@ -43,7 +43,7 @@ void begin_exchange(fuser *f) {
     int commit = schedule_commit_point(s), count = s->tasks.count;
     for (int position = 0; position < count; position++) {
         const task *t = s->tasks.items[position];
-        if (t->kind != STEP_EXCHANGE || t->event != EXCHANGE_FINISH) continue;
+        if (t->kind != THUNK_EXCHANGE || t->event != EXCHANGE_FINISH) continue;
         if (s->is_body || position < commit || exchange)
             graph_reject(s->graph, "a graph can have one exchange, after all its loops and checks");
         exchange = t->node;
@@ -52,9 +52,9 @@ void begin_exchange(fuser *f) {
     task **before = arena_copy(f->memory, s->tasks.items, (size_t)count * sizeof(task *));
     s->tasks.count = 0;
     for (int i = 0; i <= commit; i++)
-        if (before[i]->kind != STEP_EXCHANGE) VEC_PUSH(f->memory, &s->tasks, before[i]);
+        if (before[i]->kind != THUNK_EXCHANGE) VEC_PUSH(f->memory, &s->tasks, before[i]);
     add_event(f, exchange, EXCHANGE_BEGIN, NULL);
     for (int i = 0; i < count; i++)
-        if (i > commit || before[i]->kind == STEP_EXCHANGE)
+        if (i > commit || before[i]->kind == THUNK_EXCHANGE)
             VEC_PUSH(f->memory, &s->tasks, before[i]);
 }

@@ -28,7 +28,7 @@ static void add_unread_results(fuser *f, const pli_value *loop, buffer **results
 }
 
 void lower_loop(fuser *f, const pli_value *loop) {
-    task *t = task_new(f, STEP_REPEAT, loop->arg_count, NULL);
+    task *t = task_new(f, THUNK_LOOP, loop->arg_count, NULL);
     t->node = loop;
     t->target_count = result_count_of(loop);
     t->targets = f->nodes[loop->id].results;

@@ -27,7 +27,7 @@ typedef struct {
 } orderer;
 
 static bool overwrites_state(const task *t) {
-    return t->kind == STEP_COPY && t->targets[0]->kind == BUFFER_STATE;
+    return t->kind == THUNK_COPY && t->targets[0]->kind == BUFFER_STATE;
 }
 
 static void note_buffers(orderer *o) {
@@ -39,7 +39,7 @@ static void note_buffers(orderer *o) {
     }
     for (int position = o->s->tasks.count - 1; position >= 0; position--) {
         const task *t = o->s->tasks.items[position];
-        if (t->kind != STEP_COPY || !o->buffers[t->targets[0]->number].becomes) continue;
+        if (t->kind != THUNK_COPY || !o->buffers[t->targets[0]->number].becomes) continue;
         buffer_note *source = &o->buffers[t->views->source->number];
         if (!source->becomes)
             *source = (buffer_note){0, o->buffers[t->targets[0]->number].becomes, 0, -1, -1};

@@ -21,7 +21,7 @@ void order_tasks(schedule *s);
  */
 void place_in_place(schedule *s);
 
-/* Makes one step of matmuls that have the same left operand. */
+/* Makes one thunk of matmuls that have the same left operand. */
 void join_matmuls(schedule *s);
 
 /* Numbers the temporaries, and gives each an offset in the scratch arena. */

@@ -74,8 +74,8 @@ double typical_bytes(schedule *s, const buffer *b) {
 }
 
 bool task_can_refuse(const task *t) {
-    return t->kind == STEP_CHECK || t->kind == STEP_REPEAT ||
-           (t->kind == STEP_EXCHANGE && t->event == EXCHANGE_BEGIN);
+    return t->kind == THUNK_CHECK || t->kind == THUNK_LOOP ||
+           (t->kind == THUNK_EXCHANGE && t->event == EXCHANGE_BEGIN);
 }
 
 int schedule_commit_point(const schedule *s) {

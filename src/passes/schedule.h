@@ -98,7 +98,7 @@ typedef struct {
 } buffer_view;
 
 typedef struct {
-    step_kind kind;
+    thunk_kind kind;
     loop_nest *nest;
     int view_count;
     buffer_view *views; /* a copy's source is the first */
@@ -109,7 +109,7 @@ typedef struct {
     const pli_value *node;
     const graph_check *check;
     struct schedule *body; /* of a loop */
-    int event;             /* of an exchange: as in plan_step */
+    int event;             /* of an exchange: as in plan_thunk */
     int joined;            /* of a matmul: likewise */
 } task;
 

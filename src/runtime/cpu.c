@@ -1,4 +1,4 @@
-/* Running steps on the CPU, and sharing loops among threads. */
+/* Running thunks on the CPU, and sharing loops among threads. */
 #include "runtime/cpu.h"
 
 #include "base/clock.h"
@@ -13,10 +13,10 @@ enum { TASK_WORK = 64 << 10, TASKS_PER_THREAD = 4, COLUMN_UNIT = 64, COPY_TASK_B
 
 typedef struct {
     const cpu_context *cpu;
-    const plan_step *step;
+    const plan_thunk *thunk;
     const frame *own;
     int64_t row_parts, column_parts;
-} step_run;
+} thunk_run;
 
 void cpu_resolve(const frame *own, const plan_view *view, strided *operand) {
     operand->data = NULL;
@@ -42,17 +42,17 @@ void cpu_resolve(const frame *own, const plan_view *view, strided *operand) {
 
 static void call_nest(void *context, int64_t row_begin, int64_t row_end, int64_t column_begin,
                       int64_t column_end, const float *block, int64_t block_stride) {
-    const step_run *run = context;
-    const plan_nest *nest = &run->step->nest;
+    const thunk_run *run = context;
+    const plan_nest *nest = &run->thunk->nest;
     nest->function(&(kernel_call){run->own->addresses, run->own->slots, nest->buffers, nest->sizes,
                                   row_begin, row_end, column_begin, column_end, block, block_stride,
                                   nest->context});
 }
 
-static void loops_task(void *context, int64_t task, int thread) {
+static void nest_task(void *context, int64_t task, int thread) {
     (void)thread;
-    const step_run *run = context;
-    const plan_nest *nest = &run->step->nest;
+    const thunk_run *run = context;
+    const plan_nest *nest = &run->thunk->nest;
     int64_t rows = run->own->slots[nest->rows], group = run->own->slots[nest->row_group],
             columns = run->own->slots[nest->columns];
     int64_t row = task / run->column_parts, column = task % run->column_parts;
@@ -62,8 +62,8 @@ static void loops_task(void *context, int64_t task, int thread) {
               part_begin(columns, COLUMN_UNIT, run->column_parts, column + 1), NULL, 0);
 }
 
-static void run_loops(step_run *run) {
-    const plan_nest *nest = &run->step->nest;
+static void run_nest(thunk_run *run) {
+    const plan_nest *nest = &run->thunk->nest;
     int64_t rows = run->own->slots[nest->rows], columns = run->own->slots[nest->columns],
             threads = pool_threads(run->cpu->pool);
     if (rows == 0 || columns == 0) return;
@@ -75,63 +75,63 @@ static void run_loops(step_run *run) {
     run->row_parts = int_min(tasks, rows / run->own->slots[nest->row_group]);
     run->column_parts =
         nest->splits_columns ? int_min(tasks / run->row_parts, ceil_div(columns, COLUMN_UNIT)) : 1;
-    pool_run(run->cpu->pool, run->row_parts * run->column_parts, loops_task, run);
+    pool_run(run->cpu->pool, run->row_parts * run->column_parts, nest_task, run);
 }
 
-static void run_matmuls(const step_run *first) {
-    step_run runs[MATMUL_MOST_JOINED];
+static void run_matmuls(const thunk_run *first) {
+    thunk_run runs[MATMUL_MOST_JOINED];
     matmul_problem problems[MATMUL_MOST_JOINED];
-    for (int i = 0; i <= first->step->joined; i++) {
+    for (int i = 0; i <= first->thunk->joined; i++) {
         runs[i] = *first;
-        runs[i].step += i;
-        cpu_resolve(first->own, &runs[i].step->views[0], &problems[i].left);
-        cpu_resolve(first->own, &runs[i].step->views[1], &problems[i].right);
+        runs[i].thunk += i;
+        cpu_resolve(first->own, &runs[i].thunk->views[0], &problems[i].left);
+        cpu_resolve(first->own, &runs[i].thunk->views[1], &problems[i].right);
         problems[i].allows_bf16 = false;
         problems[i].epilogue = call_nest;
         problems[i].context = &runs[i];
     }
-    matmul_run(first->cpu, problems, 1 + first->step->joined);
+    matmul_run(first->cpu, problems, 1 + first->thunk->joined);
 }
 
 static float *floats_in(const frame *own, int buffer) {
     return buffer == NO_BUFFER ? NULL : own->addresses[buffer];
 }
 
-void cpu_resolve_kernel(const frame *own, const plan_step *step, kernel_problem *problem) {
-    const kernel_signature *op = &kernel_signatures[step->kernel.id];
-    for (int i = 0; i < step->view_count; i++)
-        cpu_resolve(own, &step->views[i], &problem->operands[i]);
-    for (int i = 0; i < op->attrs; i++) problem->attrs[i] = own->slots[step->kernel.attrs[i]];
+void cpu_resolve_kernel(const frame *own, const plan_thunk *thunk, kernel_problem *problem) {
+    const kernel_signature *op = &kernel_signatures[thunk->kernel.id];
+    for (int i = 0; i < thunk->view_count; i++)
+        cpu_resolve(own, &thunk->views[i], &problem->operands[i]);
+    for (int i = 0; i < op->attrs; i++) problem->attrs[i] = own->slots[thunk->kernel.attrs[i]];
     for (int i = 0; i < KERNEL_MAX_RESULTS; i++)
-        problem->results[i] = i < op->results ? floats_in(own, step->kernel.results[i]) : NULL;
-    problem->scratch = floats_in(own, step->kernel.scratch);
+        problem->results[i] = i < op->results ? floats_in(own, thunk->kernel.results[i]) : NULL;
+    problem->scratch = floats_in(own, thunk->kernel.scratch);
 }
 
-static void run_kernel(const step_run *run) {
+static void run_kernel(const thunk_run *run) {
     kernel_problem problem;
-    cpu_resolve_kernel(run->own, run->step, &problem);
-    cpu_kernels[run->step->kernel.id]->run(run->cpu, &problem);
+    cpu_resolve_kernel(run->own, run->thunk, &problem);
+    cpu_kernels[run->thunk->kernel.id]->run(run->cpu, &problem);
 }
 
 static void copy_task(void *context, int64_t task, int thread) {
     (void)thread;
-    const step_run *run = context;
+    const thunk_run *run = context;
     int64_t begin = task * COPY_TASK_BYTES,
-            bytes = int_min(COPY_TASK_BYTES, run->own->slots[run->step->copy.bytes] - begin);
-    memcpy((char *)run->own->addresses[run->step->copy.to] + begin,
-           (const char *)run->own->addresses[run->step->copy.from] + begin, (size_t)bytes);
+            bytes = int_min(COPY_TASK_BYTES, run->own->slots[run->thunk->copy.bytes] - begin);
+    memcpy((char *)run->own->addresses[run->thunk->copy.to] + begin,
+           (const char *)run->own->addresses[run->thunk->copy.from] + begin, (size_t)bytes);
 }
 
-static pli_status run_check(const step_run *run, bool writes_state) {
+static pli_status run_check(const thunk_run *run, bool writes_state) {
     strided values = {0};
-    cpu_resolve(run->own, &run->step->views[0], &values);
-    int64_t min = run->own->slots[run->step->check.min],
-            limit = run->own->slots[run->step->check.limit];
+    cpu_resolve(run->own, &run->thunk->views[0], &values);
+    int64_t min = run->own->slots[run->thunk->check.min],
+            limit = run->own->slots[run->thunk->check.limit];
     for (int64_t i = 0; values.data && i < values.shape[0]; i++) {
         int64_t value = values.dtype == PLI_I32 ? ((const int32_t *)values.data)[i]
                                                 : ((const int64_t *)values.data)[i];
         if (value < min || value >= limit)
-            return plan_refuse_value(run->step->check.what, value, i, min, limit, writes_state);
+            return plan_refuse_value(run->thunk->check.what, value, i, min, limit, writes_state);
     }
     return PLI_OK;
 }
@@ -139,27 +139,27 @@ static pli_status run_check(const step_run *run, bool writes_state) {
 pli_status cpu_run(call_stack *stack, frame *own, const routine *code) {
     const cpu_context *cpu = &stack->cpu;
     const bool profiles = profile_is_on();
-    for (int i = 0; i < code->steps.count; i++) {
-        const plan_step *step = &code->steps.items[i];
-        step_run run = {.cpu = cpu, .step = step, .own = own};
+    for (int i = 0; i < code->thunks.count; i++) {
+        const plan_thunk *thunk = &code->thunks.items[i];
+        thunk_run run = {.cpu = cpu, .thunk = thunk, .own = own};
         double start = profiles ? clock_seconds() : 0;
-        switch (step->kind) {
-        case STEP_LOOPS: run_loops(&run); break;
-        case STEP_MATMUL: run_matmuls(&run); break;
-        case STEP_KERNEL: run_kernel(&run); break;
-        case STEP_COPY:
-            pool_run(cpu->pool, ceil_div(own->slots[step->copy.bytes], COPY_TASK_BYTES), copy_task,
+        switch (thunk->kind) {
+        case THUNK_NEST: run_nest(&run); break;
+        case THUNK_MATMUL: run_matmuls(&run); break;
+        case THUNK_KERNEL: run_kernel(&run); break;
+        case THUNK_COPY:
+            pool_run(cpu->pool, ceil_div(own->slots[thunk->copy.bytes], COPY_TASK_BYTES), copy_task,
                      &run);
             break;
-        case STEP_CHECK: TRY(run_check(&run, stack->writes_state)); break;
-        case STEP_REPEAT: TRY(run_loop(&cpu_device, stack, own, step->repeat)); break;
-        case STEP_EXCHANGE: TRY(cpu_exchange(&stack->exchange, own, step)); break;
-        case STEP_CALL:
-            TRY(step->call.function(step->call.context, own->addresses, own->slots));
+        case THUNK_CHECK: TRY(run_check(&run, stack->writes_state)); break;
+        case THUNK_LOOP: TRY(run_loop(&cpu_device, stack, own, thunk->loop)); break;
+        case THUNK_EXCHANGE: TRY(cpu_exchange(&stack->exchange, own, thunk)); break;
+        case THUNK_CALL:
+            TRY(thunk->call.function(thunk->call.context, own->addresses, own->slots));
             break;
         }
-        int joined = step->kind == STEP_MATMUL ? step->joined : 0;
-        if (profiles) profile_step(stack, own, code, i, 1 + joined, start);
+        int joined = thunk->kind == THUNK_MATMUL ? thunk->joined : 0;
+        if (profiles) profile_thunk(stack, own, code, i, 1 + joined, start);
         i += joined;
     }
     return PLI_OK;

@@ -1,4 +1,4 @@
-/* The CPU device: it runs a routine's steps, once its frame is filled. */
+/* The CPU device: it runs a routine's thunks, once its frame is filled. */
 #ifndef PLIANT_RUNTIME_CPU_H
 #define PLIANT_RUNTIME_CPU_H
 
@@ -8,9 +8,10 @@ pli_status cpu_run(call_stack *stack, frame *own, const routine *code);
 
 /* A view, or all that a kernel takes, at this call's addresses and sizes. */
 void cpu_resolve(const frame *own, const plan_view *view, strided *operand);
-void cpu_resolve_kernel(const frame *own, const plan_step *step, kernel_problem *problem);
+void cpu_resolve_kernel(const frame *own, const plan_thunk *thunk, kernel_problem *problem);
 
 /* exchange.c */
-pli_status cpu_exchange(const pli_exchange_handler *host, const frame *own, const plan_step *step);
+pli_status cpu_exchange(const pli_exchange_handler *host, const frame *own,
+                        const plan_thunk *thunk);
 
 #endif

@@ -1,5 +1,5 @@
 /* The CPU as a device. Outside loops, everything that can fail for lack of memory happens before
- * the first step. */
+ * the first thunk. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/tensor.h"
@@ -25,7 +25,7 @@ static int64_t bytes_of(const pli_tensor *tensor) {
     return pli_tensor_count(tensor) * (int64_t)pli_dtype_size(tensor->dtype);
 }
 
-/* Kernels read row-major memory that no step writes, so any other input is first copied. */
+/* Kernels read row-major memory that no thunk writes, so any other input is first copied. */
 static bool needs_copy(const call_operands *operands, const pli_tensor *input) {
     return !input->data || !tensor_is_plain(input) ||
            (operands->plan->writes_state &&

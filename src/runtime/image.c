@@ -178,44 +178,44 @@ static void visit_loop(image_io *io, plan_loop *loop) {
     FIELD(loop->reversed);
 }
 
-static void visit_matmul(image_io *io, plan_step *step) {
-    io->damaged |= step->view_count != 2;
+static void visit_matmul(image_io *io, plan_thunk *thunk) {
+    io->damaged |= thunk->view_count != 2;
     if (io->version >= 2) {
-        step->joined = within(io, step->joined, MATMUL_MOST_JOINED - 1);
+        thunk->joined = within(io, thunk->joined, MATMUL_MOST_JOINED - 1);
     } else if (!io->damaged) {
-        plan_view *right = (plan_view *)&step->views[1];
+        plan_view *right = (plan_view *)&thunk->views[1];
         FIELD(right->panel_stride);
         FIELD(right->format);
     }
 }
 
-static void visit_step(image_io *io, plan_step *step) {
-    FIELD(step->kind);
-    EACH(plan_view, view, step->views, step->view_count) visit_view(io, view);
-    visit_nest(io, &step->nest);
-    switch (step->kind) {
-    case STEP_LOOPS: return;
-    case STEP_MATMUL: visit_matmul(io, step); return;
-    case STEP_KERNEL:
-        step->kernel.id = within(io, step->kernel.id, KERNEL_COUNT - 1);
-        array(io, step->kernel.attrs, kernel_signatures[step->kernel.id].attrs, KERNEL_MAX_ATTRS);
-        array(io, step->kernel.results, kernel_signatures[step->kernel.id].results,
+static void visit_thunk(image_io *io, plan_thunk *thunk) {
+    FIELD(thunk->kind);
+    EACH(plan_view, view, thunk->views, thunk->view_count) visit_view(io, view);
+    visit_nest(io, &thunk->nest);
+    switch (thunk->kind) {
+    case THUNK_NEST: return;
+    case THUNK_MATMUL: visit_matmul(io, thunk); return;
+    case THUNK_KERNEL:
+        thunk->kernel.id = within(io, thunk->kernel.id, KERNEL_COUNT - 1);
+        array(io, thunk->kernel.attrs, kernel_signatures[thunk->kernel.id].attrs, KERNEL_MAX_ATTRS);
+        array(io, thunk->kernel.results, kernel_signatures[thunk->kernel.id].results,
               KERNEL_MAX_RESULTS);
-        FIELD(step->kernel.scratch);
+        FIELD(thunk->kernel.scratch);
         return;
-    case STEP_COPY:
-        FIELD(step->copy.from);
-        FIELD(step->copy.to);
-        FIELD(step->copy.bytes);
+    case THUNK_COPY:
+        FIELD(thunk->copy.from);
+        FIELD(thunk->copy.to);
+        FIELD(thunk->copy.bytes);
         return;
-    case STEP_CHECK:
-        FIELD(step->check.min);
-        FIELD(step->check.limit);
-        string(io, &step->check.what);
+    case THUNK_CHECK:
+        FIELD(thunk->check.min);
+        FIELD(thunk->check.limit);
+        string(io, &thunk->check.what);
         return;
-    case STEP_REPEAT: visit_loop(io, ITEMS(step->repeat, 1)); return;
-    case STEP_EXCHANGE: FIELD(step->event); return;
-    case STEP_CALL: break; /* only the reference backend makes these */
+    case THUNK_LOOP: visit_loop(io, ITEMS(thunk->loop, 1)); return;
+    case THUNK_EXCHANGE: FIELD(thunk->event); return;
+    case THUNK_CALL: break; /* only the reference backend makes these */
     }
     io->damaged = true;
 }
@@ -243,7 +243,7 @@ static void visit_routine(image_io *io, routine *code) {
     EACH_OF(slot, offset, code->temporary_offsets) FIELD(*offset);
     FIELD(code->scratch_bytes);
     FIELD(code->widest_head);
-    EACH_OF(plan_step, step, code->steps) visit_step(io, step);
+    EACH_OF(plan_thunk, thunk, code->thunks) visit_thunk(io, thunk);
 }
 
 static void visit_program(image_io *io, pli_program *plan, const char **isa_name) {
@@ -251,7 +251,7 @@ static void visit_program(image_io *io, pli_program *plan, const char **isa_name
     string(io, isa_name);
     string(io, &plan->name);
     string(io, &plan->label);
-    FIELD(plan->step_count);
+    FIELD(plan->thunk_count);
     FIELD(plan->kernel_count);
     FIELD(plan->state_copies);
     FIELD(plan->writes_state);
@@ -315,10 +315,10 @@ pli_program *image_read(const char *origin, const device *on, const void *image,
 }
 
 static void link_routine(const routine *code, kernel_function *const *kernels) {
-    for (int i = 0; i < code->steps.count; i++) {
-        plan_step *step = &code->steps.items[i];
-        if (step->nest.kernel != NO_KERNEL) step->nest.function = kernels[step->nest.kernel - 1];
-        if (step->kind == STEP_REPEAT) link_routine(step->repeat->body, kernels);
+    for (int i = 0; i < code->thunks.count; i++) {
+        plan_thunk *thunk = &code->thunks.items[i];
+        if (thunk->nest.kernel != NO_KERNEL) thunk->nest.function = kernels[thunk->nest.kernel - 1];
+        if (thunk->kind == THUNK_LOOP) link_routine(thunk->loop->body, kernels);
     }
 }
 

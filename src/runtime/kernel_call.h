@@ -5,8 +5,8 @@
 #include <stdint.h>
 
 typedef struct {
-    /* The call's tables, and which of their entries this step uses. One function so serves every
-     * step of its form. */
+    /* The call's tables, and which of their entries this thunk uses. One function so serves every
+     * thunk of its form. */
     void *const *addresses;
     const int64_t *slots;
     const int32_t *buffers, *sizes;

@@ -44,7 +44,7 @@ pli_status pli_program_get_info(const pli_program *program, pli_program_info *in
     if (!program) return FAIL(PLI_ERROR_ARGUMENT, "the program is NULL");
     pli_program_info known = {.inputs = program->main.inputs.count,
                               .outputs = program->main.outputs.count,
-                              .steps = program->step_count,
+                              .steps = program->thunk_count,
                               .kernels = program->kernel_count,
                               .state_copies = program->state_copies,
                               .states = program->main.states.count};

@@ -134,20 +134,20 @@ typedef struct {
 } plan_loop;
 
 typedef enum {
-    STEP_LOOPS,
-    STEP_MATMUL,
-    STEP_KERNEL,
-    STEP_COPY,
-    STEP_CHECK,
-    STEP_REPEAT,
-    STEP_CALL,
-    STEP_EXCHANGE
-} step_kind;
+    THUNK_NEST,
+    THUNK_MATMUL,
+    THUNK_KERNEL,
+    THUNK_COPY,
+    THUNK_CHECK,
+    THUNK_LOOP,
+    THUNK_CALL,
+    THUNK_EXCHANGE
+} thunk_kind;
 
 enum { EXCHANGE_BEGIN = -2, EXCHANGE_FINISH = -1 };
 
 typedef struct {
-    step_kind kind;
+    thunk_kind kind;
     int view_count;
     const plan_view *views;
     plan_nest nest; /* the loops, or a matmul's epilogue */
@@ -171,12 +171,12 @@ typedef struct {
                                    const int64_t *slots);
             const void *context;
         } call;
-        const plan_loop *repeat;
+        const plan_loop *loop;
         int event; /* of an exchange: its beginning, its finish, or the index of the view's value */
     };
-} plan_step;
+} plan_thunk;
 
-/* A program's own steps, or a loop's. Buffers are numbered: inputs, states, outputs, then
+/* A program's own thunks, or a loop's. Buffers are numbered: inputs, states, outputs, then
  * temporaries. */
 struct routine {
     VEC(plan_symbol) symbols; /* the compiler's own have no name */
@@ -185,10 +185,10 @@ struct routine {
     VEC(plan_port) inputs, states, outputs;
     VEC(slot) temporary_offsets;
     slot scratch_bytes, widest_head;
-    VEC(plan_step) steps;
+    VEC(plan_thunk) thunks;
 };
 
-/* No step overwrites a state before the last step that can fail, unless the state allows early
+/* No thunk overwrites a state before the last thunk that can fail, unless the state allows early
  * writes, so a refused call has changed nothing. */
 struct pli_program {
     arena memory;
@@ -199,10 +199,10 @@ struct pli_program {
     const char *label; /* or NULL */
     routine main;
 
-    int step_count, kernel_count, state_copies;
+    int thunk_count, kernel_count, state_copies;
     bool writes_state;
 
-    /* What the steps' functions need kept alive: a loaded library, or the compiler's memory. */
+    /* What the thunks' functions need kept alive: a loaded library, or the compiler's memory. */
     void *code;
     void (*release_code)(void *code);
 };

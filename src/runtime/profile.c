@@ -1,4 +1,4 @@
-/* Reports each step's time and work to the profile callback. */
+/* Reports each thunk's time and work to the profile callback. */
 #include "runtime/profile.h"
 
 #include "base/clock.h"
@@ -18,43 +18,44 @@ void pli_set_profile_callback(pli_profile_callback *function, void *context) {
 
 bool profile_is_on(void) { return callback; }
 
-static void describe_step(kernel_work *work, const frame *own, const plan_step *step, int count) {
+static void describe_thunk(kernel_work *work, const frame *own, const plan_thunk *thunk,
+                           int count) {
     strided left, rights[MATMUL_MOST_JOINED] = {0};
     kernel_problem problem;
-    switch (step->kind) {
-    case STEP_LOOPS:
+    switch (thunk->kind) {
+    case THUNK_NEST:
         work->kind = "fused";
-        work->bytes = (double)own->slots[step->nest.rows] * (double)own->slots[step->nest.columns] *
-                      step->nest.element_bytes;
+        work->bytes = (double)own->slots[thunk->nest.rows] *
+                      (double)own->slots[thunk->nest.columns] * thunk->nest.element_bytes;
         snprintf(work->form, sizeof work->form, "%" PRId64 " x %" PRId64 ", %d bytes each",
-                 own->slots[step->nest.rows], own->slots[step->nest.columns],
-                 step->nest.element_bytes);
+                 own->slots[thunk->nest.rows], own->slots[thunk->nest.columns],
+                 thunk->nest.element_bytes);
         break;
-    case STEP_MATMUL:
-        cpu_resolve(own, &step->views[0], &left);
-        for (int i = 0; i < count; i++) cpu_resolve(own, &step[i].views[1], &rights[i]);
+    case THUNK_MATMUL:
+        cpu_resolve(own, &thunk->views[0], &left);
+        for (int i = 0; i < count; i++) cpu_resolve(own, &thunk[i].views[1], &rights[i]);
         matmul_describe(work, &left, rights, count);
         break;
-    case STEP_KERNEL:
-        cpu_resolve_kernel(own, step, &problem);
-        kernel_describe(work, step->kernel.id, &problem);
+    case THUNK_KERNEL:
+        cpu_resolve_kernel(own, thunk, &problem);
+        kernel_describe(work, thunk->kernel.id, &problem);
         break;
-    case STEP_COPY:
+    case THUNK_COPY:
         work->kind = "copy";
-        work->bytes = 2 * (double)own->slots[step->copy.bytes];
+        work->bytes = 2 * (double)own->slots[thunk->copy.bytes];
         break;
-    case STEP_CHECK: work->kind = "check"; break;
-    case STEP_REPEAT: work->kind = "loop"; break;
-    case STEP_EXCHANGE: work->kind = "exchange"; break;
-    case STEP_CALL: work->kind = "reference"; break;
+    case THUNK_CHECK: work->kind = "check"; break;
+    case THUNK_LOOP: work->kind = "loop"; break;
+    case THUNK_EXCHANGE: work->kind = "exchange"; break;
+    case THUNK_CALL: work->kind = "reference"; break;
     }
 }
 
-void profile_step(const call_stack *stack, const frame *own, const routine *code, int index,
-                  int count, double start) {
+void profile_thunk(const call_stack *stack, const frame *own, const routine *code, int index,
+                   int count, double start) {
     double seconds = clock_seconds() - start;
     kernel_work work = {.on_host = stack->cpu.isa != NULL};
-    describe_step(&work, own, &code->steps.items[index], count);
+    describe_thunk(&work, own, &code->thunks.items[index], count);
     pli_kernel_profile p = {
         sizeof p, work.kind,           work.form,          index, (int)(own - stack->frames), start,
         seconds,  .flops = work.flops, .bytes = work.bytes};

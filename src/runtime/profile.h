@@ -1,4 +1,4 @@
-/* Telling the profile callback what each step did. */
+/* Telling the profile callback what each thunk did. */
 #ifndef PLIANT_RUNTIME_PROFILE_H
 #define PLIANT_RUNTIME_PROFILE_H
 
@@ -6,8 +6,8 @@
 
 bool profile_is_on(void);
 
-/* `count` steps ran as one from `start`, by clock_seconds, and have just ended. */
-void profile_step(const call_stack *stack, const frame *own, const routine *code, int index,
-                  int count, double start);
+/* `count` thunks ran as one from `start`, by clock_seconds, and have just ended. */
+void profile_thunk(const call_stack *stack, const frame *own, const routine *code, int index,
+                   int count, double start);
 
 #endif

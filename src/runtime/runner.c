@@ -1,5 +1,5 @@
 /* A call, from arguments to results. Outside loops, everything that can fail for lack of memory
- * happens before the first step. */
+ * happens before the first thunk. */
 #include "base/error.h"
 #include "base/host.h"
 #include "base/memory.h"

@@ -12,7 +12,7 @@
 
 enum { LARGE_COPY_BYTES = 1 << 20, MOST_WAITING_LAUNCHES = 2048 };
 
-/* ---- Running steps ---- */
+/* ---- Running thunks ---- */
 
 static cuda_session *session_in(const call_stack *stack) { return (cuda_session *)stack->session; }
 
@@ -22,38 +22,38 @@ static pli_status flush(call_stack *stack) {
     return await_launches(s, 0, 0, stack->writes_state);
 }
 
-/* A profile waits for each step. So that memory still runs out before the first, the steps up to
+/* A profile waits for each thunk. So that memory still runs out before the first, the thunks up to
  * the next loop are first recorded for nothing. */
-static pli_status profile_steps(call_stack *stack, frame *own, const routine *code, int first,
-                                int end) {
+static pli_status profile_thunks(call_stack *stack, frame *own, const routine *code, int first,
+                                 int end) {
     cuda_session *s = session_in(stack);
     TRY(flush(stack));
-    for (int i = first; i < end; i++) record_step(s, own, &code->steps.items[i]);
+    for (int i = first; i < end; i++) record_thunk(s, own, &code->thunks.items[i]);
     TRY(s->failure);
     discard_launches(s);
     for (int i = first; i < end; i++) {
         double start = clock_seconds();
-        record_step(s, own, &code->steps.items[i]);
+        record_thunk(s, own, &code->thunks.items[i]);
         TRY(flush(stack));
-        profile_step(stack, own, code, i, 1, start);
+        profile_thunk(stack, own, code, i, 1, start);
     }
     return PLI_OK;
 }
 
 static pli_status run(call_stack *stack, frame *own, const routine *code) {
-    const plan_step *steps = code->steps.items;
-    for (int first = 0, end = 0; first < code->steps.count; first = ++end) {
-        while (end < code->steps.count && steps[end].kind != STEP_REPEAT) end++;
+    const plan_thunk *thunks = code->thunks.items;
+    for (int first = 0, end = 0; first < code->thunks.count; first = ++end) {
+        while (end < code->thunks.count && thunks[end].kind != THUNK_LOOP) end++;
         if (profile_is_on())
-            TRY(profile_steps(stack, own, code, first, end));
+            TRY(profile_thunks(stack, own, code, first, end));
         else
-            for (int i = first; i < end; i++) record_step(session_in(stack), own, &steps[i]);
+            for (int i = first; i < end; i++) record_thunk(session_in(stack), own, &thunks[i]);
         TRY(session_in(stack)->failure);
-        if (end == code->steps.count) break;
+        if (end == code->thunks.count) break;
         double start = clock_seconds();
         session_in(stack)->has_looped = true;
-        TRY(run_loop(&cuda_device, stack, own, steps[end].repeat));
-        if (profile_is_on()) profile_step(stack, own, code, end, 1, start);
+        TRY(run_loop(&cuda_device, stack, own, thunks[end].loop));
+        if (profile_is_on()) profile_thunk(stack, own, code, end, 1, start);
     }
     return PLI_OK;
 }
@@ -252,7 +252,7 @@ static void hand_over(const call_layout *c) {
 
 /* ---- The call ---- */
 
-/* The steps' launches depend on nothing else. */
+/* The thunks' launches depend on nothing else. */
 static XXH128_hash_t hash_tables(const pli_program *plan, const frame *own) {
     const routine *code = &plan->main;
     size_t buffers = (size_t)first_temporary(code) + (size_t)code->temporary_offsets.count;
@@ -263,7 +263,7 @@ static XXH128_hash_t hash_tables(const pli_program *plan, const frame *own) {
     return XXH3_128bits(parts, sizeof parts);
 }
 
-static pli_status launch_steps(call_stack *stack, const call_layout *c) {
+static pli_status launch_thunks(call_stack *stack, const call_layout *c) {
     cuda_session *s = c->s;
     XXH128_hash_t tables = hash_tables(s->plan, c->own);
     bool may_repeat = !profile_is_on() && c->begin[COPIED] == c->begin[IN_PLACE];
@@ -307,7 +307,7 @@ static pli_status call_in_context(call_stack *stack, cuda_session *s,
         TRY(DRIVER(cuEventRecord, s->caller_ready, s->caller_stream));
         TRY(DRIVER(cuStreamWaitEvent, s->stream, s->caller_ready, 0));
     }
-    TRY(launch_steps(stack, &c));
+    TRY(launch_thunks(stack, &c));
     TRY(await_launches(s, (size_t)c.begin[SENT_AND_RETURNED], (size_t)c.begin[COPIED],
                        stack->writes_state));
     hand_over(&c);

@@ -204,14 +204,14 @@ static void multiply_few_rows(cuda_session *s, const frame *own, const plan_nest
     if (!a.epilogue) record_nest(s, own, nest, a.batches * a.rows, a.columns, epilogue.product);
 }
 
-void record_matmul(cuda_session *s, const frame *own, const plan_step *step) {
+void record_matmul(cuda_session *s, const frame *own, const plan_thunk *thunk) {
     strided operands[2];
-    for (int i = 0; i < 2; i++) cpu_resolve(own, &step->views[i], &operands[i]);
+    for (int i = 0; i < 2; i++) cpu_resolve(own, &thunk->views[i], &operands[i]);
     matrices left = matrices_of(&operands[0]), right = matrices_of(&operands[1]);
     int64_t rows = left.batches * left.rows;
     if (rows == 0 || right.columns == 0) return;
     if (has_few_rows(&left, &right))
-        multiply_few_rows(s, own, &step->nest, left, right);
+        multiply_few_rows(s, own, &thunk->nest, left, right);
     else
-        record_nest(s, own, &step->nest, rows, right.columns, multiply_many_rows(s, left, right));
+        record_nest(s, own, &thunk->nest, rows, right.columns, multiply_many_rows(s, left, right));
 }

@@ -106,7 +106,7 @@ void *session_workspace(cuda_session *s, int64_t count, size_t item_bytes) {
     if (s->failure) return s->ports.device.start;
     size_t start = s->workspace_used;
     s->workspace_used += (size_t)round_up(bytes, DEVICE_ALIGNMENT);
-    /* What the step has taken so far must stay, even if no launch uses it yet. */
+    /* What the thunk has taken so far must stay, even if no launch uses it yet. */
     if (start && s->workspace_used > s->workspace.bytes) {
         if (!LIST_RESERVE(s->outgrown, 1)) session_fail(s, PLI_ERROR_MEMORY);
         if (s->failure) return s->ports.device.start;

@@ -66,7 +66,7 @@ typedef struct {
     /* The status word, then the inputs, states and results that the host has. */
     mirror ports;
     region scratch[PLI_MAX_NESTING + 1];
-    region workspace; /* of one step */
+    region workspace; /* of one thunk */
     size_t workspace_used;
     LIST(void *) outgrown; /* blocks that recorded launches may still use */
     LIST(char) seen;       /* the latest that a loop read */
@@ -97,7 +97,7 @@ pli_status session_of(call_stack *stack, cuda_session **session);
 pli_status session_reserve(cuda_session *s, region *memory, int64_t bytes);
 pli_status session_reserve_mirror(cuda_session *s, mirror *memory, int64_t bytes);
 
-/* Device memory until the step ends. After a failure it is not to be used, but is not NULL. */
+/* Device memory until the thunk ends. After a failure it is not to be used, but is not NULL. */
 void *session_workspace(cuda_session *s, int64_t count, size_t item_bytes);
 
 /* Once the stream is idle and no recorded launch waits. */
@@ -140,9 +140,9 @@ pli_status await_launches(cuda_session *s, size_t begin, size_t end, bool writes
 /* Forgets the recording, and any failure. */
 void discard_launches(cuda_session *s);
 
-/* ---- steps.c, and a file for each of the larger kernels ---- */
+/* ---- thunks.c, and a file for each of the larger kernels ---- */
 
-void record_step(cuda_session *s, const frame *own, const plan_step *step);
+void record_thunk(cuda_session *s, const frame *own, const plan_thunk *thunk);
 void record_copy(cuda_session *s, void *to, const void *from, int64_t bytes);
 void record_fill(cuda_session *s, void *to, int64_t word, int64_t bytes);
 
@@ -152,7 +152,7 @@ void record_nest(cuda_session *s, const frame *own, const plan_nest *nest, int64
 void record_nest_arguments(cuda_session *s, const frame *own, const plan_nest *nest,
                            const nest_arguments *arguments);
 
-void record_matmul(cuda_session *s, const frame *own, const plan_step *step);
+void record_matmul(cuda_session *s, const frame *own, const plan_thunk *thunk);
 void record_matmul_into(cuda_session *s, const strided *left, const strided *right, float *result,
                         int64_t stride, bool adds);
 void record_attention(cuda_session *s, const kernel_problem *problem);

@@ -1,4 +1,4 @@
-/* Steps as launches: the grids of generated nests, and the small kernels. */
+/* Thunks as launches: the grids of generated nests, and the small kernels. */
 #include "runtime/cpu.h"
 #include "runtime/cuda/session.h"
 
@@ -115,17 +115,17 @@ void record_fill(cuda_session *s, void *to, int64_t word, int64_t bytes) {
 }
 
 /* What a refusal says goes after the kernel's own arguments. */
-static void record_check(cuda_session *s, const frame *own, const plan_step *step) {
+static void record_check(cuda_session *s, const frame *own, const plan_thunk *thunk) {
     strided values = {0};
-    cpu_resolve(own, step->views, &values);
+    cpu_resolve(own, thunk->views, &values);
     if (!values.data || values.shape[0] == 0) return;
     check_arguments a = {.values = values.data,
                          .dtype = values.dtype,
                          .count = values.shape[0],
-                         .min = own->slots[step->check.min],
-                         .limit = own->slots[step->check.limit]};
+                         .min = own->slots[thunk->check.min],
+                         .limit = own->slots[thunk->check.limit]};
     RECORD(s, CUDA_check_range, shape_for(ceil_div(a.count, CHECKS_PER_THREAD), BLOCK_THREADS), a);
-    record_more(s, &step->check.what, sizeof step->check.what);
+    record_more(s, &thunk->check.what, sizeof thunk->check.what);
 }
 
 /* ---- Sorting: keys and places go to and fro, and the last places land in the result ---- */
@@ -162,26 +162,26 @@ static void (*const kernels[KERNEL_COUNT])(cuda_session *, const kernel_problem 
 
 bool cuda_has_kernel(kernel_id id) { return kernels[id]; }
 
-static void record_kernel(cuda_session *s, const frame *own, const plan_step *step) {
+static void record_kernel(cuda_session *s, const frame *own, const plan_thunk *thunk) {
     kernel_problem problem = {0};
-    cpu_resolve_kernel(own, step, &problem);
-    kernels[step->kernel.id](s, &problem);
+    cpu_resolve_kernel(own, thunk, &problem);
+    kernels[thunk->kernel.id](s, &problem);
 }
 
-void record_step(cuda_session *s, const frame *own, const plan_step *step) {
+void record_thunk(cuda_session *s, const frame *own, const plan_thunk *thunk) {
     s->workspace_used = 0;
-    switch (step->kind) {
-    case STEP_LOOPS:
-        record_nest(s, own, &step->nest, own->slots[step->nest.rows],
-                    own->slots[step->nest.columns], (product_view){0});
+    switch (thunk->kind) {
+    case THUNK_NEST:
+        record_nest(s, own, &thunk->nest, own->slots[thunk->nest.rows],
+                    own->slots[thunk->nest.columns], (product_view){0});
         break;
-    case STEP_MATMUL: record_matmul(s, own, step); break;
-    case STEP_KERNEL: record_kernel(s, own, step); break;
-    case STEP_COPY:
-        record_copy(s, own->addresses[step->copy.to], own->addresses[step->copy.from],
-                    own->slots[step->copy.bytes]);
+    case THUNK_MATMUL: record_matmul(s, own, thunk); break;
+    case THUNK_KERNEL: record_kernel(s, own, thunk); break;
+    case THUNK_COPY:
+        record_copy(s, own->addresses[thunk->copy.to], own->addresses[thunk->copy.from],
+                    own->slots[thunk->copy.bytes]);
         break;
-    case STEP_CHECK: record_check(s, own, step); break;
+    case THUNK_CHECK: record_check(s, own, thunk); break;
     default: session_fail(s, FAIL(PLI_ERROR_UNSUPPORTED, "the CUDA device cannot run this step"));
     }
 }

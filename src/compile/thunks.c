@@ -1,4 +1,4 @@
-/* Tasks as a plan's steps: syms become slots, and buffers numbers. */
+/* Tasks as a plan's thunks: syms become slots, and buffers numbers. */
 #include "compile/compilation.h"
 #include "graph/loop.h"
 
@@ -64,12 +64,13 @@ static plan_nest describe_nest(unit *u, const loop_nest *nest) {
 
 static int number_of(buffer *b) { return b ? home_of(b)->number : NO_BUFFER; }
 
-static void describe_kernel(unit *u, const task *t, plan_step *step) {
+static void describe_kernel(unit *u, const task *t, plan_thunk *thunk) {
     const op_def *def = def_of(t->node);
-    step->kernel.id = def->kernel;
-    for (int i = 0; i < def->attr_count; i++) step->kernel.attrs[i] = slot_of(u, t->node->attrs[i]);
-    for (int i = 0; i < def->result_count; i++) step->kernel.results[i] = number_of(t->targets[i]);
-    step->kernel.scratch = number_of(t->targets[def->result_count]);
+    thunk->kernel.id = def->kernel;
+    for (int i = 0; i < def->attr_count; i++)
+        thunk->kernel.attrs[i] = slot_of(u, t->node->attrs[i]);
+    for (int i = 0; i < def->result_count; i++) thunk->kernel.results[i] = number_of(t->targets[i]);
+    thunk->kernel.scratch = number_of(t->targets[def->result_count]);
     if (def->head_size)
         u->code->widest_head = formula_apply(&u->formulas, SYM_MAX, u->code->widest_head,
                                              slot_of(u, def->head_size(t->node)));
@@ -133,32 +134,33 @@ static const plan_loop *describe_loop(compilation *c, unit *u, const task *t) {
     return loop;
 }
 
-static plan_step describe_task(compilation *c, unit *u, const task *t) {
-    plan_step step = {.kind = t->kind, .view_count = t->view_count, .views = write_views(c, u, t)};
-    if (t->nest) step.nest = describe_nest(u, t->nest);
+static plan_thunk describe_task(compilation *c, unit *u, const task *t) {
+    plan_thunk thunk = {
+        .kind = t->kind, .view_count = t->view_count, .views = write_views(c, u, t)};
+    if (t->nest) thunk.nest = describe_nest(u, t->nest);
     switch (t->kind) {
-    case STEP_MATMUL: step.joined = t->joined; break;
-    case STEP_KERNEL: describe_kernel(u, t, &step); break;
-    case STEP_COPY:
-        step.copy.from = step.views[0].buffer;
-        step.copy.to = number_of(t->targets[0]);
-        step.copy.bytes = bytes_of(u, t->targets[0]->count, t->targets[0]->dtype);
+    case THUNK_MATMUL: thunk.joined = t->joined; break;
+    case THUNK_KERNEL: describe_kernel(u, t, &thunk); break;
+    case THUNK_COPY:
+        thunk.copy.from = thunk.views[0].buffer;
+        thunk.copy.to = number_of(t->targets[0]);
+        thunk.copy.bytes = bytes_of(u, t->targets[0]->count, t->targets[0]->dtype);
         break;
-    case STEP_CHECK:
-        step.check.min = slot_of(u, t->check->min);
-        step.check.limit = slot_of(u, t->check->limit);
-        step.check.what = arena_string(&c->plan->memory, t->check->what);
+    case THUNK_CHECK:
+        thunk.check.min = slot_of(u, t->check->min);
+        thunk.check.limit = slot_of(u, t->check->limit);
+        thunk.check.what = arena_string(&c->plan->memory, t->check->what);
         break;
-    case STEP_REPEAT: step.repeat = describe_loop(c, u, t); break;
-    case STEP_EXCHANGE: step.event = t->event; break;
+    case THUNK_LOOP: thunk.loop = describe_loop(c, u, t); break;
+    case THUNK_EXCHANGE: thunk.event = t->event; break;
     default: break;
     }
-    return step;
+    return thunk;
 }
 
-void write_steps(compilation *c, unit *u) {
+void write_thunks(compilation *c, unit *u) {
     for (int i = 0; i < u->schedule->tasks.count; i++)
-        VEC_PUSH(&c->plan->memory, &u->code->steps,
+        VEC_PUSH(&c->plan->memory, &u->code->thunks,
                  describe_task(c, u, u->schedule->tasks.items[i]));
-    c->plan->step_count += u->code->steps.count;
+    c->plan->thunk_count += u->code->thunks.count;
 }
