@@ -9,7 +9,7 @@
 
 /* The program itself, or the body of one of its loops. */
 typedef struct {
-    schedule *schedule; /* with the reference backend, it has a graph and nothing else */
+    task_list *task_list; /* with the reference backend, it has a graph and nothing else */
     routine *code;
     formula_builder formulas;
 } unit;
@@ -20,7 +20,7 @@ struct compilation {
     pli_compile_options options;
     arena memory;
     pli_graph *graph; /* our own copy */
-    schedule schedule;
+    task_list task_list;
     VEC(unit) units;     /* each body before the unit that has its loop */
     pli_program *plan;   /* on the interpreter or the evaluator, which read this struct */
     pli_program *loaded; /* the same with its generated code, read back from `library` */

@@ -11,16 +11,16 @@ static pli_status rebuild(compilation *c, node_rewrite rewrite) {
     pli_graph *before = c->graph;
     c->graph = graph_rebuild(before ? before : c->source, rewrite);
     pli_graph_free(before);
-    c->schedule = (schedule){.graph = c->graph, .memory = &c->memory};
+    c->task_list = (task_list){.graph = c->graph, .memory = &c->memory};
     return c->graph ? PLI_OK : pli_last_status();
 }
 
-static void add_unit(compilation *c, schedule *s, routine *code) {
-    for (int i = 0; i < s->tasks.count; i++)
-        if (s->tasks.items[i]->body)
-            add_unit(c, s->tasks.items[i]->body, ARENA_NEW(&c->plan->memory, routine, 1));
+static void add_unit(compilation *c, task_list *list, routine *code) {
+    for (int i = 0; i < list->tasks.count; i++)
+        if (list->tasks.items[i]->body)
+            add_unit(c, list->tasks.items[i]->body, ARENA_NEW(&c->plan->memory, routine, 1));
     VEC_PUSH(&c->memory, &c->units,
-             (unit){s, code, .formulas = {&code->formulas, &c->plan->memory, &c->memory, {0}}});
+             (unit){list, code, .formulas = {&code->formulas, &c->plan->memory, &c->memory, {0}}});
 }
 
 typedef struct {
@@ -49,7 +49,7 @@ static pli_status expand(compilation *c, bool (*has_kernel)(kernel_id id)) {
 
 static pli_status expand_all(compilation *c) {
     TRY(expand(c, NULL));
-    add_unit(c, &c->schedule, &c->plan->main);
+    add_unit(c, &c->task_list, &c->plan->main);
     return PLI_OK;
 }
 
@@ -59,8 +59,8 @@ static pli_status simplify(compilation *c) {
 }
 
 static pli_status fuse_all(compilation *c) {
-    fuse(&c->schedule);
-    add_unit(c, &c->schedule, &c->plan->main);
+    fuse(&c->task_list);
+    add_unit(c, &c->task_list, &c->plan->main);
     return PLI_OK;
 }
 
@@ -71,10 +71,10 @@ static pli_status sign(compilation *c) {
 
 static pli_status lay_out(compilation *c) {
     for (unit *u = c->units.items; u < c->units.items + c->units.count; u++) {
-        plan_memory(u->schedule, &u->formulas, u->code);
+        plan_memory(u->task_list, &u->formulas, u->code);
         write_thunks(c, u);
     }
-    c->plan->state_copies = c->schedule.state_copies;
+    c->plan->state_copies = c->task_list.state_copies;
     return PLI_OK;
 }
 
@@ -95,28 +95,28 @@ enum {
     FUSED = NATIVE | 1 << PLI_BACKEND_INTERPRETER
 };
 
-typedef enum { SHOWS_NOTHING, SHOWS_GRAPH, SHOWS_SCHEDULE, SHOWS_CODE } pass_product;
+typedef enum { SHOWS_NOTHING, SHOWS_GRAPH, SHOWS_TASKS, SHOWS_CODE } pass_product;
 
 typedef struct {
     const char *name;
     int backends;
     pass_product product;
     pli_status (*run)(compilation *c);
-    void (*transform)(schedule *s); /* instead of `run`: for each unit */
+    void (*transform)(task_list *list); /* instead of `run`: for each unit */
 } pass;
 
 // clang-format off
 static const pass passes[] = {
     {"expand",    REFERENCE,         SHOWS_GRAPH,    .run = expand_all},
     {"simplify",  FUSED,             SHOWS_GRAPH,    .run = simplify},
-    {"fuse",      FUSED,             SHOWS_SCHEDULE, .run = fuse_all},
-    {"loops",     FUSED,             SHOWS_SCHEDULE, .transform = reshape_loops},
-    {"order",     FUSED,             SHOWS_SCHEDULE, .transform = order_tasks},
-    {"in-place",  FUSED,             SHOWS_SCHEDULE, .transform = place_in_place},
-    {"join",      FUSED,             SHOWS_SCHEDULE, .transform = join_matmuls},
+    {"fuse",      FUSED,             SHOWS_TASKS, .run = fuse_all},
+    {"loops",     FUSED,             SHOWS_TASKS, .transform = reshape_loops},
+    {"order",     FUSED,             SHOWS_TASKS, .transform = order_tasks},
+    {"in-place",  FUSED,             SHOWS_TASKS, .transform = place_in_place},
+    {"join",      FUSED,             SHOWS_TASKS, .transform = join_matmuls},
     {"signature", FUSED | REFERENCE, SHOWS_NOTHING,  .run = sign},
     {"evaluator", REFERENCE,         SHOWS_NOTHING,  .run = call_evaluator},
-    {"plan",      FUSED,             SHOWS_SCHEDULE, .run = lay_out},
+    {"plan",      FUSED,             SHOWS_TASKS, .run = lay_out},
     {"emit",      NATIVE,            SHOWS_CODE,     .run = emit},
     {"build",     NATIVE,            SHOWS_NOTHING,  .run = build},
 };
@@ -124,7 +124,7 @@ static const pass passes[] = {
 
 static pli_status dump(compilation *c, const pass *done, double seconds) {
     text_buffer shown = {0};
-    if (done->product == SHOWS_SCHEDULE) schedule_print(&shown, &c->schedule);
+    if (done->product == SHOWS_TASKS) task_list_print(&shown, &c->task_list);
     if (done->product == SHOWS_CODE) text_add(&shown, text_string(&c->code));
     char *text = done->product == SHOWS_GRAPH ? pli_graph_print(c->graph) : text_take(&shown);
     if (!text) return PLI_ERROR_MEMORY;
@@ -142,9 +142,9 @@ static pli_status run_passes(void *begun) {
         double start = clock_seconds();
         if (next->run) TRY(next->run(c));
         for (int i = 0; next->transform && i < c->units.count; i++)
-            next->transform(c->units.items[i].schedule);
+            next->transform(c->units.items[i].task_list);
         for (int i = 0; i < c->units.count; i++) {
-            pli_graph *graph = c->units.items[i].schedule->graph;
+            pli_graph *graph = c->units.items[i].task_list->graph;
             if (graph_failed(graph)) return pli_graph_status(graph);
         }
         if (c->scratch.failed) return mem_fail(c->scratch.length);

@@ -20,7 +20,7 @@ static pli_status write_kernels(compilation *c, unit *u, map *known, bool *has_e
         if (!nest->context) continue;
         kernel_parameters parameters = {0};
         text_truncate(&c->kernel, 0);
-        const sym *reduced = emit_cuda_nest(&c->kernel, &c->scratch, u->schedule, nest->context,
+        const sym *reduced = emit_cuda_nest(&c->kernel, &c->scratch, u->task_list, nest->context,
                                             &parameters, &nest->grid);
         if (c->kernel.failed) return mem_fail(c->kernel.length);
         nest->grid.reduced = formula_of(&u->formulas, reduced);
@@ -36,7 +36,7 @@ static pli_status write_cuda_code(compilation *c) {
     map known = {0};
     bool *has_epilogue = ARENA_NEW(&c->memory, bool, c->plan->thunk_count + 1);
     for (int i = 0; i < c->units.count; i++)
-        c->library_kernels |= cuda_kernels_for(c->units.items[i].schedule);
+        c->library_kernels |= cuda_kernels_for(c->units.items[i].task_list);
     emit_cuda_prelude(&c->code, c->library_kernels);
     for (int i = 0; i < c->units.count; i++)
         TRY(write_kernels(c, &c->units.items[i], &known, has_epilogue));

@@ -1,4 +1,4 @@
-/* Running the passes as far as the source, and describing the schedule that they leave. */
+/* Running the passes as far as the source, and describing the task list that they leave. */
 #include "compile/explanation.h"
 
 #include "base/memory.h"
@@ -63,19 +63,19 @@ typedef struct {
 } last_write;
 
 static shown_value value_in(step_namer *n, buffer *b, int writer, int nth) {
-    buffer *home = home_of(b);
-    last_write *known = map_get(&n->writers, &home, sizeof(buffer *));
+    buffer *root = resolve_alias(b);
+    last_write *known = map_get(&n->writers, &root, sizeof(buffer *));
     if (!known) {
         known = arena_copy(&n->c->memory, &(last_write){.step = -1}, sizeof *known);
-        map_put(&n->writers, &n->c->memory, &home, sizeof(buffer *), known);
-        if (home->kind == BUFFER_TEMPORARY)
+        map_put(&n->writers, &n->c->memory, &root, sizeof(buffer *), known);
+        if (root->kind == BUFFER_TEMPORARY)
             known->name = nth ? WORDS(n->c, "t%d.%d", writer, nth) : WORDS(n->c, "t%d", writer);
         else if (n->port_names)
-            known->name = n->port_names[home->number];
+            known->name = n->port_names[root->number];
         else
-            known->name = WORDS(n->c, "%s", port_at(n->u->code, home->number)->name);
+            known->name = WORDS(n->c, "%s", port_at(n->u->code, root->number)->name);
     }
-    shown_value value = {known->name, home->kind != BUFFER_TEMPORARY && !n->port_names,
+    shown_value value = {known->name, root->kind != BUFFER_TEMPORARY && !n->port_names,
                          known->step};
     if (writer >= 0) known->step = writer;
     return value;
@@ -163,7 +163,7 @@ static const char *kind_of(const task *t) {
     }
 }
 
-static void list_steps(compilation *c, const schedule *s, const char **port_names,
+static void list_steps(compilation *c, const task_list *list, const char **port_names,
                        step_list *steps);
 
 static void list_body(step_namer *n, const task *t, shown_step *step) {
@@ -175,18 +175,18 @@ static void list_body(step_namer *n, const task *t, shown_step *step) {
                     : body_port(body, i)->next ? t->targets[final_result(body, i)]
                                                : t->views[i].source;
         shown_value outer = b && i ? value_in(n, b, -1, 0) : (shown_value){.name = "index"};
-        bool is_temporary = b && i && home_of(b)->kind == BUFFER_TEMPORARY;
+        bool is_temporary = b && i && resolve_alias(b)->kind == BUFFER_TEMPORARY;
         names[i] = is_temporary ? WORDS(n->c, "^%s", outer.name) : outer.name;
     }
     list_steps(n->c, t->body, names, &step->body);
 }
 
-static void list_steps(compilation *c, const schedule *s, const char **port_names,
+static void list_steps(compilation *c, const task_list *list, const char **port_names,
                        step_list *steps) {
     step_namer n = {c, c->units.items, port_names, {0}};
-    while (n.u->schedule != s) n.u++;
-    for (int position = 0; position < s->tasks.count; position++) {
-        const task *t = s->tasks.items[position];
+    while (n.u->task_list != list) n.u++;
+    for (int position = 0; position < list->tasks.count; position++) {
+        const task *t = list->tasks.items[position];
         shown_step step = {.kind = kind_of(t),
                            .size = size_of_task(c, t),
                            .kernel = n.u->code->thunks.items[position].nest.kernel};
@@ -206,12 +206,12 @@ static void list_steps(compilation *c, const schedule *s, const char **port_name
 
 static void list_copies(pli_explanation *e) {
     compilation *c = e->compiled;
-    const schedule *s = &c->schedule;
-    int commit = schedule_commit_point(s);
-    for (int position = 0; position < s->tasks.count; position++) {
-        const task *t = s->tasks.items[position];
+    const task_list *list = &c->task_list;
+    int commit = find_commit_point(list);
+    for (int position = 0; position < list->tasks.count; position++) {
+        const task *t = list->tasks.items[position];
         if (t->kind != THUNK_COPY || t->targets[0]->kind != BUFFER_STATE) continue;
-        const buffer *from = home_of(t->views->source), *state = t->targets[0];
+        const buffer *from = resolve_alias(t->views->source), *state = t->targets[0];
         if (from->kind == BUFFER_INPUT || from->kind == BUFFER_STATE) continue;
         text_printf(&c->scratch, "%s, in step %d: ", port_at(&c->plan->main, state->number)->name,
                     position);
@@ -258,7 +258,7 @@ static pli_status describe(void *explanation) {
     text_truncate(&c->scratch, 0);
     list_checks(e);
     list_ports(e);
-    list_steps(c, &c->schedule, NULL, &e->steps);
+    list_steps(c, &c->task_list, NULL, &e->steps);
     list_copies(e);
     find_memory_formulas(e);
     if (c->scratch.failed || c->kernel.failed) return mem_fail(c->scratch.length);

@@ -97,7 +97,7 @@ void find_memory_formulas(pli_explanation *e) {
     compilation *c = e->compiled;
     sym_pool *pool = &c->graph->syms;
     for (int i = 0; i < first_temporary(&c->plan->main); i++) {
-        const buffer *b = c->schedule.buffers.items[i];
+        const buffer *b = c->task_list.buffers.items[i];
         memory_need need = b->kind == BUFFER_INPUT   ? NEED_INPUTS
                            : b->kind == BUFFER_STATE ? NEED_STATES
                                                      : NEED_OUTPUTS;

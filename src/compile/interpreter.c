@@ -34,7 +34,7 @@ static int64_t index_of(interpreter *in, const sym *index) {
 }
 
 static void *memory_of(const interpreter *in, buffer *b) {
-    return in->call->addresses[home_of(b)->number];
+    return in->call->addresses[resolve_alias(b)->number];
 }
 
 static scalar rounded(scalar value, pli_dtype dtype) {

@@ -35,7 +35,7 @@ static pli_status write_kernels(compilation *c, unit *u, map *known) {
         if (!nest->context) continue;
         kernel_parameters parameters = {0};
         text_truncate(&c->kernel, 0);
-        emit_nest(&c->kernel, &c->scratch, u->schedule, nest->context, &parameters);
+        emit_nest(&c->kernel, &c->scratch, u->task_list, nest->context, &parameters);
         if (c->kernel.failed) return mem_fail(c->kernel.length);
         if (number_kernel(c, known, nest))
             text_printf(&c->code, "\nstatic void kernel%d(const kernel_call *call) {\n%s}\n",
@@ -47,8 +47,8 @@ static pli_status write_kernels(compilation *c, unit *u, map *known) {
 
 static bool may_read_quantized(const compilation *c) {
     for (const unit *u = c->units.items; u < c->units.items + c->units.count; u++)
-        for (int i = 0; i < u->schedule->buffers.count; i++)
-            if (format_of(u->schedule->buffers.items[i])) return true;
+        for (int i = 0; i < u->task_list->buffers.count; i++)
+            if (format_of(u->task_list->buffers.items[i])) return true;
     return false;
 }
 

@@ -37,7 +37,7 @@ static plan_port describe_port(compilation *c, unit *u, const graph_port *declar
 }
 
 static pli_status write_ports(compilation *c, unit *u) {
-    const pli_graph *graph = u->schedule->graph;
+    const pli_graph *graph = u->task_list->graph;
     pli_program *plan = c->plan;
     bool *bound = ARENA_NEW(&c->memory, bool, graph->syms.symbols.count);
     for (int i = 0; i < graph->inputs.count; i++)
@@ -47,14 +47,15 @@ static pli_status write_ports(compilation *c, unit *u) {
                  describe_port(c, u, graph->inputs.items[i], bound));
     for (int i = 0; i < graph->states.count; i++) {
         plan_port port = describe_port(c, u, graph->states.items[i], bound);
-        const buffer *stored =
-            u->schedule->buffers.count ? u->schedule->buffers.items[graph->inputs.count + i] : NULL;
+        const buffer *stored = u->task_list->buffers.count
+                                   ? u->task_list->buffers.items[graph->inputs.count + i]
+                                   : NULL;
         if (stored && stored->panels.axis != NO_AXIS) {
             port.panels = stored->panels;
             port.layout = stored->layout[0]->index;
         }
         port.assigned = graph->states.items[i]->next != NULL;
-        plan->writes_state |= port.assigned && !u->schedule->is_body;
+        plan->writes_state |= port.assigned && !u->task_list->is_body;
         VEC_PUSH(&plan->memory, &u->code->states, port);
     }
     for (int i = 0; i < graph->outputs.count; i++)
@@ -105,7 +106,7 @@ static void write_requirement(compilation *c, unit *u, const graph_requirement *
 /* Computing each size on entry is what catches its overflow before any thunk runs. */
 static void guard_sizes(compilation *c, unit *u) {
     graph_order order;
-    graph_walk(u->schedule->graph, &c->memory, &order);
+    graph_walk(u->task_list->graph, &c->memory, &order);
     for (int i = 0; i < order.nodes.count; i++) {
         const pli_value *node = order.nodes.items[i];
         for (int j = 0; j < node->attr_count; j++)
@@ -114,7 +115,7 @@ static void guard_sizes(compilation *c, unit *u) {
 }
 
 pli_status write_signature(compilation *c, unit *u) {
-    const pli_graph *graph = u->schedule->graph;
+    const pli_graph *graph = u->task_list->graph;
     u->code->formulas.symbol_count = graph->syms.symbols.count;
     u->code->scratch_bytes = u->code->widest_head = formula_constant(&u->formulas, 0);
     text_truncate(&c->scratch, 0);

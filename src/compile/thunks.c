@@ -12,7 +12,7 @@ static const plan_view *write_views(compilation *c, unit *u, const task *t) {
         const buffer_view *view = &t->views[i];
         views[i] = (plan_view){.buffer = NO_BUFFER};
         if (!view->source) continue;
-        views[i] = (plan_view){home_of(view->source)->number, view->dtype, view->rank,
+        views[i] = (plan_view){resolve_alias(view->source)->number, view->dtype, view->rank,
                                .offset = slot_of(u, view->offset)};
         views[i].panel_stride = optional_slot(u, view->panel_stride);
         views[i].panels_cross_rows = optional_slot(u, view->panels_cross_rows);
@@ -62,7 +62,7 @@ static plan_nest describe_nest(unit *u, const loop_nest *nest) {
     return described;
 }
 
-static int number_of(buffer *b) { return b ? home_of(b)->number : NO_BUFFER; }
+static int number_of(buffer *b) { return b ? resolve_alias(b)->number : NO_BUFFER; }
 
 static void describe_kernel(unit *u, const task *t, plan_thunk *thunk) {
     const op_def *def = def_of(t->node);
@@ -77,7 +77,7 @@ static void describe_kernel(unit *u, const task *t, plan_thunk *thunk) {
 }
 
 static slot bytes_of(unit *u, const sym *count, pli_dtype dtype) {
-    return slot_of(u, sym_times(&u->schedule->graph->syms, count, (int64_t)pli_dtype_size(dtype)));
+    return slot_of(u, sym_times(&u->task_list->graph->syms, count, (int64_t)pli_dtype_size(dtype)));
 }
 
 static void link_sizes(compilation *c, unit *u, const task *t, plan_loop *loop) {
@@ -88,7 +88,7 @@ static void link_sizes(compilation *c, unit *u, const task *t, plan_loop *loop) 
                      (size_link){symbol->index, slot_of(u, t->node->args[i]->attrs[0])});
         const buffer *port = t->body->buffers.items[i];
         const buffer_view *view = &t->views[i];
-        const sym *zero = sym_constant(&u->schedule->graph->syms, 0),
+        const sym *zero = sym_constant(&u->task_list->graph->syms, 0),
                   *layout[LAYOUT_SLOTS] = {view->panel_stride, view->strides[1], view->strides[0],
                                            view->format, view->panels_cross_rows};
         for (int j = 0; j < layout_slot_count(port->panels); j++)
@@ -118,7 +118,7 @@ static const port_link *link_ports(compilation *c, unit *u, const task *t) {
 
 static const plan_loop *describe_loop(compilation *c, unit *u, const task *t) {
     const unit *body = c->units.items;
-    while (body->schedule != t->body) body++;
+    while (body->task_list != t->body) body++;
     int port = flags_port(t->node);
     buffer *flags = port == NO_FLAGS ? NULL : t->targets[final_result(t->node->body, port)];
     plan_loop *loop = ARENA_NEW(&c->plan->memory, plan_loop, 1);
@@ -159,8 +159,8 @@ static plan_thunk describe_task(compilation *c, unit *u, const task *t) {
 }
 
 void write_thunks(compilation *c, unit *u) {
-    for (int i = 0; i < u->schedule->tasks.count; i++)
+    for (int i = 0; i < u->task_list->tasks.count; i++)
         VEC_PUSH(&c->plan->memory, &u->code->thunks,
-                 describe_task(c, u, u->schedule->tasks.items[i]));
+                 describe_task(c, u, u->task_list->tasks.items[i]));
     c->plan->thunk_count += u->code->thunks.count;
 }

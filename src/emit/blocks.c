@@ -116,7 +116,7 @@ const expr *update_condition(const loop_nest *nest) {
     if (nest->mode != STORE_SET || x->kind != EXPR_MAP || x->op != OP_where || x->args[0]->loops)
         return NULL;
     const expr *old = x->args[2];
-    return old->kind == EXPR_LOAD && home_of(old->source) == home_of(nest->target) &&
+    return old->kind == EXPR_LOAD && resolve_alias(old->source) == resolve_alias(nest->target) &&
                    old->index == nest->address
                ? x->args[0]
                : NULL;

@@ -218,16 +218,16 @@ static void emit_for_floats(emitter *e) {
     memset(e->across, 0, (size_t)e->nest->exprs.count * sizeof *e->across);
 }
 
-void emit_nest(text_buffer *out, text_buffer *scratch, schedule *s, const loop_nest *nest,
+void emit_nest(text_buffer *out, text_buffer *scratch, task_list *list, const loop_nest *nest,
                kernel_parameters *parameters) {
     emitter e = {scratch,
-                 s,
+                 list,
                  nest,
                  parameters,
                  emit_value,
                  .indent = 1,
-                 .declared_at = ARENA_NEW(s->memory, int, nest->exprs.count),
-                 .across = ARENA_NEW(s->memory, bool, nest->exprs.count)};
+                 .declared_at = ARENA_NEW(list->memory, int, nest->exprs.count),
+                 .across = ARENA_NEW(list->memory, bool, nest->exprs.count)};
     text_truncate(scratch, 0);
     emit_for_floats(&e);
     emit_rows(&e);

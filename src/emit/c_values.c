@@ -66,7 +66,7 @@ static void emit_parameter(emitter *e, const sym *x) {
     int index = 0;
     while (index < e->parameters->sizes.count && e->parameters->sizes.items[index] != x) index++;
     if (index == e->parameters->sizes.count)
-        VEC_PUSH(e->schedule->memory, &e->parameters->sizes, x);
+        VEC_PUSH(e->task_list->memory, &e->parameters->sizes, x);
     text_printf(e->out, "s%d", index);
 }
 
@@ -127,8 +127,8 @@ static void emit_buffer(emitter *e, buffer *b) {
     int number = 0;
     while (number < e->buffers.count && e->buffers.items[number] != b) number++;
     if (number == e->buffers.count) {
-        VEC_PUSH(e->schedule->memory, &e->buffers, b);
-        VEC_PUSH(e->schedule->memory, &e->parameters->buffers, home_of(b)->number);
+        VEC_PUSH(e->task_list->memory, &e->buffers, b);
+        VEC_PUSH(e->task_list->memory, &e->parameters->buffers, resolve_alias(b)->number);
     }
     text_printf(e->out, "b%d", number);
 }

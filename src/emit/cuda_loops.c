@@ -101,7 +101,7 @@ static bool is_team_work(const cuda_emitter *c, const expr *x) {
 
 static const sym *describe_reductions(cuda_emitter *c) {
     const loop_nest *nest = c->base.nest;
-    sym_pool *syms = &c->base.schedule->graph->syms;
+    sym_pool *syms = &c->base.task_list->graph->syms;
     const sym *longest = sym_constant(syms, 0);
     for (int i = 0; i < nest->exprs.count; i++) {
         const expr *x = nest->exprs.items[i];
@@ -423,11 +423,11 @@ static void emit_function(emitter *e, const char *head, const char *body, size_t
     text_append(e->out, body, length);
 }
 
-const sym *emit_cuda_nest(text_buffer *out, text_buffer *scratch, schedule *s,
+const sym *emit_cuda_nest(text_buffer *out, text_buffer *scratch, task_list *list,
                           const loop_nest *nest, kernel_parameters *parameters, nest_grid *grid) {
-    cuda_emitter c = {{scratch, s, nest, parameters, emit_value, .indent = 1,
-                       .declared_at = ARENA_NEW(s->memory, int, nest->exprs.count),
-                       .across = ARENA_NEW(s->memory, bool, nest->exprs.count)},
+    cuda_emitter c = {{scratch, list, nest, parameters, emit_value, .indent = 1,
+                       .declared_at = ARENA_NEW(list->memory, int, nest->exprs.count),
+                       .across = ARENA_NEW(list->memory, bool, nest->exprs.count)},
                       .grid.division = choose_division(nest)};
     bool by_rows = c.grid.division == BY_ROWS || c.grid.division == BY_RUNNING_SUMS;
     c.item_loops = nest_outer_loops(nest) | (by_rows ? 0 : loop_bit(nest->column));

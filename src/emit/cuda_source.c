@@ -32,15 +32,15 @@ static kernel_set kernels_for_matmul(const task *t) {
     return MATRICES | set;
 }
 
-uint64_t cuda_kernels_for(const schedule *s) {
+uint64_t cuda_kernels_for(const task_list *list) {
     static const kernel_set of_ops[KERNEL_COUNT] = {[KERNEL_attention] = FORWARD,
                                                     [KERNEL_attention_backward] = BACKWARD,
                                                     [KERNEL_cross_entropy] =
                                                         MATRICES | CROSS_ENTROPY,
                                                     [KERNEL_argsort] = SORT};
     kernel_set set = MEMORY;
-    for (int i = 0; i < s->tasks.count; i++) {
-        const task *t = s->tasks.items[i];
+    for (int i = 0; i < list->tasks.count; i++) {
+        const task *t = list->tasks.items[i];
         if (t->kind == THUNK_MATMUL) set |= kernels_for_matmul(t);
         if (t->kind == THUNK_KERNEL) set |= of_ops[def_of(t->node)->kernel];
     }

@@ -6,7 +6,7 @@
 
 typedef struct emitter {
     text_buffer *out;
-    schedule *schedule;
+    task_list *task_list;
     const loop_nest *nest;
     kernel_parameters *parameters;
     void (*emit_value)(struct emitter *e, const expr *x, uint64_t open); /* declares vN */

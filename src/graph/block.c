@@ -58,7 +58,7 @@ pli_variable *block_collect(pli_value *x) {
     pli_variable *stack = x ? variable_make(x->graph, NULL) : NULL;
     if (!stack) return NULL;
     pli_graph *g = x->graph;
-    stack->home = g->block->outer;
+    stack->scope = g->block->outer;
     return VEC_PUSH(&g->memory, &g->block->collections, (collection){x, stack}) ||
                    graph_out_of_memory(g)
                ? stack

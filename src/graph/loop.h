@@ -68,7 +68,7 @@ typedef struct binding {
 
 struct pli_variable {
     pli_graph *graph;
-    graph_block *home;
+    graph_block *scope;
     binding *innermost; /* NULL while it collects from a loop that has not ended */
     graph_port *state;  /* that it stands for, or NULL */
 };

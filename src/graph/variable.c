@@ -10,13 +10,13 @@ static binding *push_binding(pli_variable *variable, graph_block *block, pli_val
 }
 
 bool variable_start(pli_variable *variable, pli_value *initial) {
-    return push_binding(variable, variable->home, initial);
+    return push_binding(variable, variable->scope, initial);
 }
 
 pli_variable *variable_make(pli_graph *graph, pli_value *initial) {
     pli_variable *variable = pli_graph_allocate(graph, sizeof *variable);
     if (!variable) return NULL;
-    *variable = (pli_variable){.graph = graph, .home = graph->block};
+    *variable = (pli_variable){.graph = graph, .scope = graph->block};
     return !initial || variable_start(variable, initial) ? variable : NULL;
 }
 
@@ -33,7 +33,7 @@ static binding *bind_in(pli_variable *variable, graph_block *block) {
 
 static bool is_usable(const pli_variable *variable) {
     if (!variable || graph_failed(variable->graph)) return false;
-    if (!block_is_open(variable->graph, variable->home))
+    if (!block_is_open(variable->graph, variable->scope))
         return graph_reject(variable->graph, "a variable was made in a block that has ended");
     return variable->innermost ||
            graph_reject(variable->graph, "what a loop collects can be used only after its end");
@@ -91,7 +91,7 @@ pli_variable *pli_variable_beside(pli_variable *other, pli_value *initial) {
     if (!other || other->graph != g) graph_reject(g, "the other variable is not of this graph");
     if (!is_usable(other)) return NULL;
     graph_block *current = g->block;
-    g->block = other->home;
+    g->block = other->scope;
     pli_variable *variable = pli_variable_new(hoist(initial));
     g->block = current;
     return variable;

@@ -3,9 +3,9 @@
 
 buffer *buffer_new(fuser *f, buffer_kind kind, const pli_value *like) {
     buffer *b = ARENA_NEW(f->memory, buffer, 1);
-    *b = (buffer){kind, like->dtype, count_of(like), .number = f->schedule->buffers.count,
+    *b = (buffer){kind, like->dtype, count_of(like), .number = f->task_list->buffers.count,
                   .panels = NO_PANELS};
-    VEC_PUSH(f->memory, &f->schedule->buffers, b);
+    VEC_PUSH(f->memory, &f->task_list->buffers, b);
     return b;
 }
 
@@ -30,7 +30,7 @@ task *task_new(fuser *f, thunk_kind kind, int view_count, buffer *target) {
                 .views = ARENA_NEW(f->memory, buffer_view, view_count),
                 .target_count = 1,
                 .targets = arena_copy(f->memory, &target, sizeof(buffer *))};
-    VEC_PUSH(f->memory, &f->schedule->tasks, t);
+    VEC_PUSH(f->memory, &f->task_list->tasks, t);
     return t;
 }
 

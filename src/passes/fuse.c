@@ -87,7 +87,7 @@ static bool can_be_epilogue(fuser *f, const node_state *state, const pli_value *
 static void visit(fuser *f, const pli_value *node) {
     node_state *state = &f->nodes[node->id];
     for (int i = 0; i < state->output_copies.count; i++)
-        VEC_PUSH(f->memory, &f->schedule->tasks, state->output_copies.items[i]);
+        VEC_PUSH(f->memory, &f->task_list->tasks, state->output_copies.items[i]);
     if (state->results)
         (node->body ? lower_loop : node->op == OP_exchange ? lower_exchange : lower_tuple)(f, node);
     if (!state->memory && state->demands.count == 0) return;
@@ -114,7 +114,7 @@ static void visit(fuser *f, const pli_value *node) {
 /* A copy that runs as soon as `value` exists. */
 static void copy_early(fuser *f, const pli_value *value, buffer *target) {
     task *copy = task_new(f, THUNK_COPY, 1, target);
-    f->schedule->tasks.count--;
+    f->task_list->tasks.count--;
     node_state *source = &f->nodes[request_row_major(f, copy->views, value)->id];
     VEC_PUSH(f->memory, &source->output_copies, copy);
 }
@@ -138,16 +138,17 @@ static void add_ports(fuser *f, const pli_graph *graph) {
         f->nodes[state->value->id].assigned = state->next != NULL;
         f->nodes[state->value->id].memory->early_writes = state->early_writes;
     }
-    int first_output = f->schedule->buffers.count;
+    int first_output = f->task_list->buffers.count;
     for (int i = 0; i < graph->outputs.count; i++)
         buffer_new(f, BUFFER_OUTPUT, graph->outputs.items[i]->value);
     for (int i = 0; i < graph->outputs.count; i++)
-        copy_early(f, graph->outputs.items[i]->value, f->schedule->buffers.items[first_output + i]);
+        copy_early(f, graph->outputs.items[i]->value,
+                   f->task_list->buffers.items[first_output + i]);
     for (int i = 0; i < graph->states.count; i++)
         if (graph->states.items[i]->next) add_assignment(f, graph->states.items[i]);
 }
 
-void fuse(schedule *s) {
+void fuse(task_list *s) {
     const pli_graph *graph = s->graph;
     fuser f = {
         s, s->memory, &s->graph->syms, ARENA_NEW(s->memory, node_state, graph->node_count), {0}};

@@ -51,7 +51,7 @@ typedef struct {
 } node_state;
 
 typedef struct {
-    schedule *schedule;
+    task_list *task_list;
     arena *memory;
     sym_pool *syms;
     node_state *nodes; /* by id */

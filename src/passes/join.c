@@ -17,7 +17,7 @@ static bool same_view(const buffer_view *a, const buffer_view *b) {
 
 static bool writes(const task *t, buffer *b) {
     for (int i = 0; b && i < t->target_count; i++)
-        if (t->targets[i] && home_of(t->targets[i]) == home_of(b)) return true;
+        if (t->targets[i] && resolve_alias(t->targets[i]) == resolve_alias(b)) return true;
     return false;
 }
 
@@ -62,7 +62,7 @@ static bool can_join(task *const *tasks, int first, int end, int position) {
     return true;
 }
 
-void join_matmuls(schedule *s) {
+void join_matmuls(task_list *s) {
     task **tasks = s->tasks.items;
     for (int first = 0, end; first < s->tasks.count; first = end) {
         end = first + 1;

@@ -6,7 +6,7 @@
 enum { SHORTEST_SPLIT_COLUMN = 8 };
 
 typedef struct {
-    schedule *schedule;
+    task_list *task_list;
     sym_pool *syms;
     loop_nest *nest;
 } reshaper;
@@ -83,7 +83,7 @@ static bool split_once(reshaper *r) {
 
     int high = add_loop(r, s.outer, s.loop), low = add_loop(r, s.inner, s.loop), at = 0;
     while (at < nest->outer.count && nest->outer.items[at] != s.loop) at++;
-    VEC_PUSH(r->schedule->memory, &nest->outer, high);
+    VEC_PUSH(r->task_list->memory, &nest->outer, high);
     if (s.loop == nest->column) {
         nest->column = low;
     } else {
@@ -133,7 +133,7 @@ static void put_ordered_loops_last(loop_nest *nest) {
         }
 }
 
-void reshape_loops(schedule *s) {
+void reshape_loops(task_list *s) {
     for (int i = 0; i < s->tasks.count; i++) {
         reshaper r = {s, &s->graph->syms, s->tasks.items[i]->nest};
         if (!r.nest) continue;

@@ -20,7 +20,7 @@ static task *add_event(fuser *f, const pli_value *exchange, int event, buffer *o
 static void offer_early(fuser *f, const pli_value *exchange, int index, buffer *offered) {
     task *offer = add_event(f, exchange, index, offered);
     task *copy = task_new(f, THUNK_COPY, 1, offered);
-    f->schedule->tasks.count -= 2;
+    f->task_list->tasks.count -= 2;
     node_state *source = &f->nodes[request_row_major(f, copy->views, exchange->args[index])->id];
     VEC_PUSH(f->memory, &source->output_copies, offer);
     VEC_PUSH(f->memory, &source->output_copies, copy);
@@ -38,9 +38,9 @@ void lower_exchange(fuser *f, const pli_value *exchange) {
 }
 
 void begin_exchange(fuser *f) {
-    schedule *s = f->schedule;
+    task_list *s = f->task_list;
     const pli_value *exchange = NULL;
-    int commit = schedule_commit_point(s), count = s->tasks.count;
+    int commit = find_commit_point(s), count = s->tasks.count;
     for (int position = 0; position < count; position++) {
         const task *t = s->tasks.items[position];
         if (t->kind != THUNK_EXCHANGE || t->event != EXCHANGE_FINISH) continue;

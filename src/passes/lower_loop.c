@@ -1,9 +1,9 @@
-/* A loop as one task, with a schedule of its own for the body. The body's ports are this
- * schedule's buffers, so entering an iteration moves no data. */
+/* A loop as one task, with a task list of its own for the body. The body's ports are this
+ * task list's buffers, so entering an iteration moves no data. */
 #include "graph/loop.h"
 #include "passes/fuser.h"
 
-/* The body may read a weight in panels. If this schedule cannot, it gets the row-major strides. */
+/* The body may read a weight in panels. If this task list cannot, it gets the row-major strides. */
 static void request_operand(fuser *f, buffer_view *view, const pli_value *x, const buffer *port) {
     x = request_row_major(f, view, x);
     const int axis = port->panels.axis;
@@ -33,8 +33,8 @@ void lower_loop(fuser *f, const pli_value *loop) {
     t->target_count = result_count_of(loop);
     t->targets = f->nodes[loop->id].results;
     add_unread_results(f, loop, t->targets);
-    t->body = ARENA_NEW(f->memory, schedule, 1);
-    *t->body = (schedule){.graph = loop->body, .memory = f->memory, .is_body = true};
+    t->body = ARENA_NEW(f->memory, task_list, 1);
+    *t->body = (task_list){.graph = loop->body, .memory = f->memory, .is_body = true};
     fuse(t->body);
 
     if (loop->args[LOOP_COUNT]) request_row_major(f, &t->views[LOOP_COUNT], loop->args[LOOP_COUNT]);

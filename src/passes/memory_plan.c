@@ -9,7 +9,7 @@
 
 typedef struct {
     VEC(const sym *) sizes;      /* of its tenants, in bytes, each once */
-    VEC(const buffer *) tenants; /* in order of time */
+    VEC(const buffer *) buffers; /* in order of time */
 } bin;
 
 typedef VEC(bin) bin_list;
@@ -25,23 +25,23 @@ static int affinity(const sym *a, const sym *b) {
 }
 
 /* Where `wanted` would stand among the bin's tenants, or -1 if its life overlaps one of theirs. */
-static int vacancy(const bin *b, const buffer *wanted) {
-    int low = 0, high = b->tenants.count;
+static int insertion_point(const bin *b, const buffer *wanted) {
+    int low = 0, high = b->buffers.count;
     while (low < high) {
         int middle = (low + high) / 2;
-        if (b->tenants.items[middle]->last_use < wanted->first_write)
+        if (b->buffers.items[middle]->last_use < wanted->first_write)
             low = middle + 1;
         else
             high = middle;
     }
-    return low < b->tenants.count && b->tenants.items[low]->first_write <= wanted->last_use ? -1
+    return low < b->buffers.count && b->buffers.items[low]->first_write <= wanted->last_use ? -1
                                                                                             : low;
 }
 
 static int choose_bin(arena *memory, bin_list *bins, const sym *bytes, const buffer *wanted) {
     int best = bins->count, best_affinity = UNRELATED;
     for (int i = 0; i < bins->count && best_affinity != SAME_SIZE; i++) {
-        if (vacancy(&bins->items[i], wanted) < 0) continue;
+        if (insertion_point(&bins->items[i], wanted) < 0) continue;
         for (int j = 0; j < bins->items[i].sizes.count; j++) {
             if (affinity(bytes, bins->items[i].sizes.items[j]) <= best_affinity) continue;
             best = i;
@@ -51,22 +51,22 @@ static int choose_bin(arena *memory, bin_list *bins, const sym *bytes, const buf
     if (best == bins->count) VEC_PUSH(memory, bins, (bin){0});
     bin *chosen = &bins->items[best];
     if (best_affinity != SAME_SIZE) VEC_PUSH(memory, &chosen->sizes, bytes);
-    int at = vacancy(chosen, wanted);
-    VEC_PUSH(memory, &chosen->tenants, wanted);
-    memmove(chosen->tenants.items + at + 1, chosen->tenants.items + at,
-            (size_t)(chosen->tenants.count - 1 - at) * sizeof(buffer *));
-    chosen->tenants.items[at] = wanted;
+    int at = insertion_point(chosen, wanted);
+    VEC_PUSH(memory, &chosen->buffers, wanted);
+    memmove(chosen->buffers.items + at + 1, chosen->buffers.items + at,
+            (size_t)(chosen->buffers.count - 1 - at) * sizeof(buffer *));
+    chosen->buffers.items[at] = wanted;
     return best;
 }
 
 typedef struct {
     buffer *temporary;
     double bytes;
-} applicant;
+} sized_buffer;
 
 /* The large choose first, so that a small temporary with a long life does not hold a large bin. */
 static int larger_first(const void *left, const void *right) {
-    const applicant *a = left, *b = right;
+    const sized_buffer *a = left, *b = right;
     if (a->bytes != b->bytes) return a->bytes < b->bytes ? 1 : -1;
     int earlier = a->temporary->first_write - b->temporary->first_write;
     return earlier ? earlier : a->temporary->number - b->temporary->number;
@@ -83,20 +83,20 @@ static slot size_of_bin(formula_builder *formulas, const bin *b) {
                          formula_apply(formulas, SYM_FLOOR_DIV, padded, line), line);
 }
 
-void plan_memory(schedule *s, formula_builder *formulas, routine *code) {
+void plan_memory(task_list *s, formula_builder *formulas, routine *code) {
     bin_list bins = {0};
     int first = s->graph->inputs.count + s->graph->states.count + s->graph->outputs.count;
-    find_lifetimes(s);
-    applicant *applicants = ARENA_NEW(s->memory, applicant, s->buffers.count);
+    find_live_ranges(s);
+    sized_buffer *by_size = ARENA_NEW(s->memory, sized_buffer, s->buffers.count);
     size_t count = 0;
     for (int i = first; i < s->buffers.count; i++) {
         buffer *b = s->buffers.items[i];
-        if (!b->home && b->last_write >= 0)
-            applicants[count++] = (applicant){b, typical_bytes(s, b)};
+        if (!b->alias_of && b->last_write >= 0)
+            by_size[count++] = (sized_buffer){b, typical_bytes(s, b)};
     }
-    qsort(applicants, count, sizeof *applicants, larger_first);
+    qsort(by_size, count, sizeof *by_size, larger_first);
     for (size_t i = 0; i < count; i++) {
-        buffer *b = applicants[i].temporary;
+        buffer *b = by_size[i].temporary;
         b->number =
             first +
             choose_bin(s->memory, &bins,

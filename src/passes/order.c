@@ -20,7 +20,7 @@ typedef struct {
 } task_note;
 
 typedef struct {
-    schedule *s;
+    task_list *list;
     buffer_note *buffers; /* by number */
     task_note *tasks;     /* by the old position */
     VEC(int) ready;
@@ -31,14 +31,14 @@ static bool overwrites_state(const task *t) {
 }
 
 static void note_buffers(orderer *o) {
-    for (int i = 0; i < o->s->buffers.count; i++) {
-        buffer *b = o->s->buffers.items[i];
+    for (int i = 0; i < o->list->buffers.count; i++) {
+        buffer *b = o->list->buffers.items[i];
         bool temporary = b->kind == BUFFER_TEMPORARY;
-        o->buffers[i] =
-            (buffer_note){temporary ? typical_bytes(o->s, b) : 0, temporary ? NULL : b, 0, -1, -1};
+        o->buffers[i] = (buffer_note){temporary ? typical_bytes(o->list, b) : 0,
+                                      temporary ? NULL : b, 0, -1, -1};
     }
-    for (int position = o->s->tasks.count - 1; position >= 0; position--) {
-        const task *t = o->s->tasks.items[position];
+    for (int position = o->list->tasks.count - 1; position >= 0; position--) {
+        const task *t = o->list->tasks.items[position];
         if (t->kind != THUNK_COPY || !o->buffers[t->targets[0]->number].becomes) continue;
         buffer_note *source = &o->buffers[t->views->source->number];
         if (!source->becomes)
@@ -49,18 +49,18 @@ static void note_buffers(orderer *o) {
 static void follow_writer(orderer *o, const buffer *b, int position) {
     int writer = o->buffers[b->number].last_writer;
     if (writer < 0) return;
-    VEC_PUSH(o->s->memory, &o->tasks[writer].followers, position);
+    VEC_PUSH(o->list->memory, &o->tasks[writer].followers, position);
     o->tasks[position].waits_for++;
 }
 
 static void note_task(orderer *o, int position) {
-    const task *t = o->s->tasks.items[position];
+    const task *t = o->list->tasks.items[position];
     for (int i = 0; i < task_read_count(t); i++) {
         buffer *b = task_read(t, i);
         if (!b || o->buffers[b->number].last_reader == position) continue;
         o->buffers[b->number].last_reader = position;
         o->buffers[b->number].readers++;
-        VEC_PUSH(o->s->memory, &o->tasks[position].reads, b);
+        VEC_PUSH(o->list->memory, &o->tasks[position].reads, b);
         follow_writer(o, b, position);
     }
     for (int i = 0; i < t->target_count; i++) {
@@ -68,13 +68,13 @@ static void note_task(orderer *o, int position) {
         follow_writer(o, t->targets[i], position);
         o->buffers[t->targets[i]->number].last_writer = position;
     }
-    if (o->tasks[position].waits_for == 0) VEC_PUSH(o->s->memory, &o->ready, position);
+    if (o->tasks[position].waits_for == 0) VEC_PUSH(o->list->memory, &o->ready, position);
 }
 
 typedef enum { MUST_WAIT, CAN_RUN, SHOULD_RUN } urgency;
 
 static urgency urgency_of(const orderer *o, int position) {
-    const task *t = o->s->tasks.items[position];
+    const task *t = o->list->tasks.items[position];
     const task_note *note = &o->tasks[position];
     double gain = CACHE_LINE;
     for (int i = 0; i < t->target_count; i++) {
@@ -110,16 +110,16 @@ static int take_next(orderer *o) {
     for (int i = 0; i < note->reads.count; i++) o->buffers[note->reads.items[i]->number].readers--;
     for (int i = 0; i < note->followers.count; i++)
         if (--o->tasks[note->followers.items[i]].waits_for == 0)
-            VEC_PUSH(o->s->memory, &o->ready, note->followers.items[i]);
+            VEC_PUSH(o->list->memory, &o->ready, note->followers.items[i]);
     return position;
 }
 
-void order_tasks(schedule *s) {
+void order_tasks(task_list *s) {
     orderer o = {s,
                  ARENA_NEW(s->memory, buffer_note, s->buffers.count),
                  ARENA_NEW(s->memory, task_note, s->tasks.count),
                  {0}};
-    int first = schedule_commit_point(s) + 1, end = s->tasks.count;
+    int first = find_commit_point(s) + 1, end = s->tasks.count;
     while (end > first && overwrites_state(s->tasks.items[end - 1])) end--;
     note_buffers(&o);
     for (int position = first; position < end; position++) note_task(&o, position);

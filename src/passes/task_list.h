@@ -1,7 +1,7 @@
 /* A program between the graph and the plan: tasks in order, over buffers. Most tasks are loop
  * nests, which say what each element is and leave vectors and threads to the device. */
-#ifndef PLIANT_PASSES_SCHEDULE_H
-#define PLIANT_PASSES_SCHEDULE_H
+#ifndef PLIANT_PASSES_TASK_LIST_H
+#define PLIANT_PASSES_TASK_LIST_H
 
 #include "graph/graph.h"
 #include "kernels/quantized.h"
@@ -22,7 +22,7 @@ typedef struct buffer {
     panel_request panels;
     const sym *layout[LAYOUT_SLOTS], *width;
 
-    struct buffer *home;                   /* whose memory it uses, if not its own */
+    struct buffer *alias_of;               /* whose memory it uses, if not its own */
     int first_write, last_write, last_use; /* task positions; a home's cover its guests' too */
 } buffer;
 
@@ -36,8 +36,8 @@ static inline const sym *quantized_stride(const buffer *b) {
     return b->panels.plain_floats ? b->width : b->layout[LAYOUT_BETWEEN_PANELS];
 }
 
-static inline buffer *home_of(buffer *b) {
-    while (b->home) b = b->home;
+static inline buffer *resolve_alias(buffer *b) {
+    while (b->alias_of) b = b->alias_of;
     return b;
 }
 
@@ -108,12 +108,12 @@ typedef struct {
     buffer **targets;
     const pli_value *node;
     const graph_check *check;
-    struct schedule *body; /* of a loop */
-    int event;             /* of an exchange: as in plan_thunk */
-    int joined;            /* of a matmul: likewise */
+    struct task_list *body; /* of a loop */
+    int event;              /* of an exchange: as in plan_thunk */
+    int joined;             /* of a matmul: likewise */
 } task;
 
-typedef struct schedule {
+typedef struct task_list {
     pli_graph *graph;
     arena *memory;         /* has an escape */
     VEC(buffer *) buffers; /* starts with the inputs, states and outputs */
@@ -121,7 +121,7 @@ typedef struct schedule {
     bool is_body; /* its states are a loop's own copies, so a refusal need not keep them */
     int state_copies;
     const int64_t *typical; /* a value for each symbol, to compare sizes by */
-} schedule;
+} task_list;
 
 static inline uint64_t loop_bit(int loop) { return (uint64_t)1 << loop; }
 
@@ -150,13 +150,13 @@ static inline buffer *task_read(const task *t, int i) {
 }
 
 /* For choices that affect only speed and memory. */
-double typical_bytes(schedule *s, const buffer *b);
+double typical_bytes(task_list *list, const buffer *b);
 
 bool task_can_refuse(const task *t);
 
 /* The position of the last task that can refuse the call, or -1. */
-int schedule_commit_point(const schedule *s);
+int find_commit_point(const task_list *list);
 
-void schedule_print(text_buffer *out, const schedule *s);
+void task_list_print(text_buffer *out, const task_list *list);
 
 #endif

@@ -1,5 +1,5 @@
-/* Questions about loop nests, and a schedule as text. */
-#include "passes/schedule.h"
+/* Questions about loop nests, and a task list as text. */
+#include "passes/task_list.h"
 
 enum { TYPICAL_SIZE = 512 };
 
@@ -61,15 +61,15 @@ int nest_element_bytes(const loop_nest *nest) {
     return (int)bytes;
 }
 
-double typical_bytes(schedule *s, const buffer *b) {
-    const sym_pool *syms = &s->graph->syms;
-    int64_t *values = s->typical ? NULL : ARENA_NEW(s->memory, int64_t, syms->symbols.count);
+double typical_bytes(task_list *list, const buffer *b) {
+    const sym_pool *syms = &list->graph->syms;
+    int64_t *values = list->typical ? NULL : ARENA_NEW(list->memory, int64_t, syms->symbols.count);
     for (int i = 0; values && i < syms->symbols.count; i++)
         values[i] = int_max(syms->symbols.items[i]->min,
                             int_min(TYPICAL_SIZE, syms->symbols.items[i]->max));
-    if (values) s->typical = values;
+    if (values) list->typical = values;
     bool overflow = false;
-    return (double)sym_evaluate(b->count, s->typical, NULL, &overflow) *
+    return (double)sym_evaluate(b->count, list->typical, NULL, &overflow) *
            (double)pli_dtype_size(b->dtype);
 }
 
@@ -78,9 +78,9 @@ bool task_can_refuse(const task *t) {
            (t->kind == THUNK_EXCHANGE && t->event == EXCHANGE_BEGIN);
 }
 
-int schedule_commit_point(const schedule *s) {
-    int position = s->tasks.count - 1;
-    while (position >= 0 && !task_can_refuse(s->tasks.items[position])) position--;
+int find_commit_point(const task_list *list) {
+    int position = list->tasks.count - 1;
+    while (position >= 0 && !task_can_refuse(list->tasks.items[position])) position--;
     return position;
 }
 
@@ -88,7 +88,7 @@ int schedule_commit_point(const schedule *s) {
 
 static void print_buffer(text_buffer *out, buffer *b) {
     static const char *const kinds[] = {"temporary", "input", "state", "output"};
-    text_printf(out, "%s%d", kinds[home_of(b)->kind], home_of(b)->number);
+    text_printf(out, "%s%d", kinds[resolve_alias(b)->kind], resolve_alias(b)->number);
 }
 
 static void print_element(text_buffer *out, buffer *b, const sym *index) {
@@ -134,7 +134,7 @@ static void print_nest(text_buffer *out, const loop_nest *nest) {
     text_printf(out, " %s v%d\n", stores[nest->mode], nest->value->id);
 }
 
-void schedule_print(text_buffer *out, const schedule *s) {
+void task_list_print(text_buffer *out, const task_list *s) {
     static const char *const kinds[] = {"loops", "matmul", "kernel", "copy", "check"};
     for (int i = 0; i < s->tasks.count; i++) {
         const task *t = s->tasks.items[i];
@@ -153,7 +153,7 @@ void schedule_print(text_buffer *out, const schedule *s) {
         text_add(out, "\n");
         if (t->nest) print_nest(out, t->nest);
         if (!t->body) continue;
-        schedule_print(out, t->body);
+        task_list_print(out, t->body);
         text_add(out, "end of loop\n");
     }
 }
