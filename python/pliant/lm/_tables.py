@@ -101,7 +101,8 @@ def rows_of(records: Any) -> Iterable[Any]:
     is_column = len(getattr(records, "shape", ())) == 1
     if hasattr(records, "__arrow_c_stream__") and not is_column:
         return _arrow_rows(records)
-    return iter(records)
+    given: Iterable[Any] = records
+    return given
 
 
 def _is_missing(value: object) -> bool:
