@@ -47,7 +47,13 @@ def backend(
 ) -> Callable[..., Any]:
     """What `torch.compile(model, backend="pliant")` calls. Every `mode` means the same."""
     chosen = read_options(options)
-    constants = find_constants(module, example_inputs, chosen.selection, chosen.precision)
+    constants = find_constants(
+        module,
+        example_inputs,
+        chosen.selection,
+        chosen.precision,
+        is_default=chosen.constant is None,
+    )
 
     def compile_aten(graph: fx.GraphModule, _: Sequence[Any]) -> Any:
         return make_boxed_func(compile_graph(graph, chosen, constants).function)

@@ -16,6 +16,10 @@ from ._nodes import aten, is_view
 
 Selection = bool | str | Collection[str] | Callable[[str, torch.Tensor], bool]
 
+_PRODUCTS = {"matmul", "mm", "mv", "addmm", "addmv", "linear", "einsum", "tensordot", "embedding"}
+_KEEP_A_MATRIX = {"getattr", "t", "transpose", "permute", "contiguous", "detach", "to", "type_as"}
+_KEEP_A_MATRIX |= {"float", "half", "bfloat16"}
+
 
 @dataclasses.dataclass(frozen=True)
 class ConstantInputs:
@@ -76,8 +80,37 @@ def _check_name(name: str, frame: Any) -> None:
     )
 
 
+def _name_of(node: fx.Node) -> str:
+    return "" if node.op == "placeholder" else getattr(node.target, "__name__", str(node.target))
+
+
+def _origin(node: fx.Node) -> fx.Node:
+    while _name_of(node) in _KEEP_A_MATRIX and node.all_input_nodes:
+        node = node.all_input_nodes[0]
+    return node
+
+
+def _check_products(
+    module: fx.GraphModule, chosen: set[fx.Node], plain: dict[fx.Node, str]
+) -> None:
+    """A plain tensor may be a weight or an activation, and only the user can say which."""
+    for node in module.graph.nodes:
+        operands = [_origin(x) for x in node.all_input_nodes] if _name_of(node) in _PRODUCTS else []
+        names = [plain[x] for x in operands if x in plain]
+        if names and chosen.isdisjoint(operands):
+            raise ValueError(
+                f"weights and compute apply to constants, and {_name_of(node)} of "
+                f"{' and '.join(names)} has none, since only an nn.Parameter is one by default; "
+                "give the option `constant` the weights' names, or a function that selects them"
+            )
+
+
 def find_constants(
-    module: fx.GraphModule, inputs: Sequence[Any], selection: Selection, precision: Precision
+    module: fx.GraphModule,
+    inputs: Sequence[Any],
+    selection: Selection,
+    precision: Precision,
+    is_default: bool,
 ) -> ConstantInputs:
     if selection is False:
         return ConstantInputs({}, precision)
@@ -96,6 +129,7 @@ def find_constants(
         )
 
     names: dict[int, str] = {}
+    plain: dict[fx.Node, str] = {}
     prefixes = [f"{path}." for path in _modules_in(frame)]
     placeholders = module.graph.find_nodes(op="placeholder")
     for place, (node, tensor) in enumerate(zip(placeholders, inputs, strict=True)):
@@ -108,4 +142,8 @@ def find_constants(
         gains = tensor.is_floating_point() and (precision.rounds or not tensor.is_cuda)
         if gains and is_selected(paths, tensor):
             names[place] = paths[-1] if paths[-1] not in names.values() else source.name
+        elif gains:
+            plain[node] = paths[-1]
+    if selection is True and precision.rounds and (is_default or not names):
+        _check_products(module, {placeholders[place] for place in names}, plain)
     return ConstantInputs(names, precision)
