@@ -174,8 +174,10 @@ static PyObject *buffer_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     static char *names[] = {"array", "name", NULL};
     PyObject *array, *name;
     if (!PyArg_ParseTupleAndKeywords(args, keywords, "OU", names, &array, &name)) return NULL;
-    buffer *self = (buffer *)PyType_GenericAlloc(type, 0);
+    array = PyObject_CallFunctionObjArgs(resolve_hook, array, name, NULL);
+    buffer *self = array ? (buffer *)PyType_GenericAlloc(type, 0) : NULL;
     if (self && !view_open(&self->view, array, name, (gpu_stream){0})) Py_CLEAR(self);
+    Py_XDECREF(array);
     return (PyObject *)self;
 }
 

@@ -3,6 +3,7 @@
 #include "native.h"
 
 PyTypeObject *buffer_type, *program_type, *dispatcher_type, *reads_type;
+static PyTypeObject *watched_type;
 
 static PyObject *error_hook;
 
@@ -21,9 +22,10 @@ void free_instance(PyObject *self) {
 
 static PyObject *set_hooks(PyObject *module, PyObject *args) {
     (void)module;
-    if (!PyArg_ParseTuple(args, "OO", &error_hook, &adapt_hook)) return NULL;
+    if (!PyArg_ParseTuple(args, "OOO", &error_hook, &adapt_hook, &resolve_hook)) return NULL;
     Py_INCREF(error_hook);
     Py_INCREF(adapt_hook);
+    Py_INCREF(resolve_hook);
     Py_RETURN_NONE;
 }
 
@@ -44,6 +46,7 @@ static PyMethodDef functions[] = {{"set_hooks", set_hooks, METH_VARARGS, NULL},
                                   {"adopt", adopt, METH_O, NULL},
                                   {"fingerprint", fingerprint, METH_VARARGS, NULL},
                                   {"digest", digest, METH_O, NULL},
+                                  {"page_faults", page_faults, METH_NOARGS, NULL},
                                   {0}};
 
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "pliant._native", .m_size = -1,
@@ -61,6 +64,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     if (module && !(add_type(module, &buffer_spec, &buffer_type) &&
                     add_type(module, &program_spec, &program_type) &&
                     add_type(module, &reads_spec, &reads_type) &&
+                    add_type(module, &memory_spec, &watched_type) &&
                     add_type(module, &dispatcher_spec, &dispatcher_type)))
         Py_CLEAR(module);
     return module;

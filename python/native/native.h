@@ -30,7 +30,7 @@ typedef struct {
     PyObject *capsule;
 } array_view;
 
-extern PyObject *adapt_hook; /* see pliant._interop.adapt */
+extern PyObject *adapt_hook, *resolve_hook; /* see pliant._interop */
 
 /* A CUDA stream, and the library whose current one it is, or NULL for the legacy default stream. */
 typedef struct {
@@ -43,6 +43,12 @@ typedef struct {
 bool view_open(array_view *view, PyObject *object, PyObject *name, gpu_stream reader);
 void view_close(array_view *view);
 
+typedef struct {
+    intptr_t start, end;
+} extent;
+
+extent extent_of(const array_view *view); /* of its bytes */
+bool view_is_row_major(const array_view *view);
 bool view_is_plain(const array_view *view); /* row-major and aligned */
 bool views_overlap(const array_view *a, const array_view *b);
 void view_transfer(const array_view *view, char *plain, bool into_view);
@@ -61,6 +67,12 @@ extern const dtype_spelling spellings[PLI_F64 + 1];
 
 PyObject *fingerprint(PyObject *module, PyObject *args);
 PyObject *digest(PyObject *module, PyObject *object);
+
+/* ---- memory.c ---- */
+
+extern PyType_Spec memory_spec;
+
+PyObject *page_faults(PyObject *module, PyObject *unused);
 
 /* ---- buffer.c ---- */
 

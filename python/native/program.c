@@ -13,6 +13,7 @@ typedef struct {
     role role;
     PyObject *name; /* both are kept alive by the program's `parts` */
     const char *text;
+    int row_major; /* it is refused in any other layout */
 } parameter;
 
 typedef struct {
@@ -129,7 +130,13 @@ static pli_status run(const program *self, pli_runner *runner, pli_store *loans,
     for (Py_ssize_t i = 0; status == PLI_OK && i < self->store_count; i++)
         status = pli_runner_attach(runner, self->stores[i]);
     for (Py_ssize_t i = 0, count = 0; status == PLI_OK && i < arity; i++) {
-        if (self->parameters[i].role != ROLE_UPDATED)
+        if (self->parameters[i].row_major && !view_is_row_major(&operands[i].view))
+            status = pli_fail(PLI_ERROR_ARGUMENT,
+                              "%s: is not row-major, which decides whether its reshape or ravel is "
+                              "a view, and the function writes to one of the two; pass a "
+                              "contiguous array, or reshape a copy",
+                              self->parameters[i].text);
+        else if (self->parameters[i].role != ROLE_UPDATED)
             c->inputs[count++] = operands[i].view.tensor;
         else if ((status = check_updatable(self, operands, i)) == PLI_OK)
             status = lend(loans, self->parameters[i].text, &operands[i]);
@@ -316,7 +323,8 @@ static bool read_parts(program *self) {
         self->stores[i] = PyLong_AsVoidPtr(PyTuple_GetItem(stores, i));
     for (Py_ssize_t i = 0; i < self->arity && !PyErr_Occurred(); i++) {
         parameter *next = &self->parameters[i];
-        if (!PyArg_ParseTuple(PyTuple_GetItem(parameters, i), "Ui", &next->name, &next->role))
+        if (!PyArg_ParseTuple(PyTuple_GetItem(parameters, i), "Uip", &next->name, &next->role,
+                              &next->row_major))
             return false;
         next->text = PyUnicode_AsUTF8AndSize(next->name, NULL);
         self->input_count += next->role != ROLE_UPDATED;

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-PyObject *adapt_hook;
+PyObject *adapt_hook, *resolve_hook;
 
 const dtype_spelling spellings[PLI_F64 + 1] = {
     [PLI_BOOL] = {DL_BOOL, "?"}, [PLI_I32] = {DL_INT, "i"},      [PLI_I64] = {DL_INT, "l"},
@@ -139,18 +139,23 @@ void view_close(array_view *view) {
     Py_CLEAR(view->capsule);
 }
 
-bool view_is_plain(const array_view *view) {
+static bool has_plain_strides(const array_view *view) {
     int64_t count = 1;
     for (int axis = view->tensor.rank - 1; axis >= 0; count *= view->shape[axis--])
         if (view->shape[axis] != 1 && view->strides[axis] != count) return false;
-    return (uintptr_t)view->tensor.data % pli_dtype_size(view->tensor.dtype) == 0;
+    return true;
 }
 
-typedef struct {
-    intptr_t start, end;
-} extent;
+bool view_is_row_major(const array_view *view) {
+    return has_plain_strides(view) || pli_tensor_count(&view->tensor) == 0;
+}
 
-static extent extent_of(const array_view *view) {
+bool view_is_plain(const array_view *view) {
+    return has_plain_strides(view) &&
+           (uintptr_t)view->tensor.data % pli_dtype_size(view->tensor.dtype) == 0;
+}
+
+extent extent_of(const array_view *view) {
     intptr_t item = (intptr_t)pli_dtype_size(view->tensor.dtype),
              data = (intptr_t)view->tensor.data;
     extent bounds = {data, data + item};

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from ._by_name import function_named, numpy_function
 from ._errors import TracingError
 from ._graph import Value, type_text
 from ._interop import NUMPY_DTYPES
@@ -19,15 +19,9 @@ Number = bool | int | float
 REALS = ("f16", "bf16", "f32", "f64")
 
 
-def _function(name: str) -> Any:
-    """The functions build on this module, so it finds them late."""
-    module, _, function = name.rpartition(".")
-    return getattr(importlib.import_module(module or ".", __package__), function)
-
-
 def _method(name: str) -> Callable[..., Array]:
     def call(self: Array, *args: Any, **kwargs: Any) -> Array:
-        result: Array = _function(name)(self, *args, **kwargs)
+        result: Array = function_named(name)(self, *args, **kwargs)
         return result
 
     return call
@@ -37,22 +31,31 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Array, Any], Arra
     def call(self: Array, other: Any) -> Any:
         if other is None or isinstance(other, str):
             return NotImplemented
-        return _function(name)(*((other, self) if reflected else (self, other)))
+        return function_named(name)(*((other, self) if reflected else (self, other)))
 
     return call
+
+
+def _stored(result: Any, target: Array) -> Array:
+    """For x += y and `out`, which narrow a result but do not change its kind."""
+    kinds = [
+        2 if dtype in REALS else int(dtype != "bool")
+        for dtype in (function_named("asarray")(x).value.dtype for x in (result, target))
+    ]
+    if kinds[0] > kinds[1]:
+        raise TypeError(f"{user_line()}: {target!r} cannot be updated in place with {result!r}")
+    target[...] = result
+    return target
 
 
 def _operators(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
     """For x + y, y + x and x += y."""
 
     def update(self: Array, other: Any) -> Array:
-        result: Array = _function(name)(self, other)
+        result: Array = function_named(name)(self, other)
         if isinstance(self, Scalar) or (self.ndim == 0 and not self.root.name):
             return result  # where NumPy has a scalar, which cannot change
-        if result.value.dtype in REALS and self.value.dtype not in REALS:
-            raise TypeError(f"{self!r} cannot be updated in place with {result.value.dtype}")
-        self[...] = result
-        return self
+        return _stored(result, self)
 
     return _operator(name), _operator(name, reflected=True), update
 
@@ -64,7 +67,8 @@ class View(NamedTuple):
     select: Callable[[Value], Value]
     restore: Callable[[Value], Value] | None  # the inverse, if it shows each element once
     locate: Callable[[list[Value]], list[Value]]  # from an index for each axis, to the parent's
-    contiguous: bool  # as it would be in NumPy, where a reshape is then a view too
+    strides: Callable[[list[Any]], list[Any]]  # as they would be in NumPy, from the parent's
+    holds: Callable[[], bool] | None = None  # if NumPy might have made a copy
 
 
 class Array:
@@ -79,21 +83,32 @@ class Array:
         self, trace: Trace, value: Value, view: View | None = None, outermost: bool = False
     ) -> None:
         self.trace, self.shows, self._value = trace, view, value
-        self.root: Array = view.parent.root if view else self
-        self._root_value = self.root._value
+        self._shown = view.parent.value if view else None
         self._block = [] if outermost else trace.blocks[-1:]  # the only one that may write it
         self.name = ""  # of an argument or a state
+        self.port = ""  # of an argument: its name in the graph
         self.frozen = ""  # why it cannot be written
 
     @property
+    def root(self) -> Array:
+        return self.shows.parent.root if self.shows else self
+
+    def view(self) -> View | None:
+        """As `shows`, once it is settled whether this is a view."""
+        if self.shows and self.shows.holds:
+            self.shows = self.shows._replace(holds=None) if self.shows.holds() else None
+        return self.shows
+
+    @property
     def value(self) -> Value:
-        if self.shows and self.root._value is not self._root_value:
-            return self.shows.select(self.shows.parent.value)
+        if self.shows and self.shows.parent.value is not self._shown and (view := self.view()):
+            self._shown = view.parent.value
+            self._value = view.select(self._shown)
         return self._value
 
     def write(self, value: Value) -> None:
         """Replaces all elements with those of a value of the same type."""
-        view = self.shows
+        view = self.view()
         if self.frozen:
             raise TracingError(f"{self!r} cannot be written: {self.frozen}")
         if view is None and self._block != self.trace.blocks[-1:]:
@@ -103,14 +118,14 @@ class Array:
         elif view.restore:
             view.parent.write(view.restore(value))
         else:
-            _function("._indexing.scatter_through")(self, None, value)
+            function_named("._indexing.scatter_through")(self, None, value)
 
     # ---- What is known while tracing ----
 
     @property
     def shape(self) -> tuple[Any, ...]:
         """An int where a size is constant, and elsewhere a symbol that acts like one."""
-        sizes = self.value.shape
+        sizes = self._value.shape
         return tuple(Scalar(self.trace, s) if isinstance(s, Value) else s for s in sizes)
 
     @property
@@ -166,19 +181,18 @@ class Array:
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
         (target,) = kwargs.pop("out", [None])
-        result = _numpy_function(name)(*args, **kwargs)
+        result = numpy_function(name)(*args, **kwargs)
         if target is None:
             return result
         if not isinstance(target, Array):
             raise TracingError("a NumPy array cannot hold traced values; make it with Pliant")
-        target[...] = result
-        return target
+        return _stored(result, target)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         name = f"{function.__module__}.{function.__name__}".removeprefix("numpy.")
         if name in ("shape", "ndim", "size") and len(args) == 1 and not kwargs:
             return getattr(args[0], name)
-        return _numpy_function(name)(*args, **kwargs)
+        return numpy_function(name)(*args, **kwargs)
 
     # ---- Operators and methods ----
 
@@ -207,10 +221,10 @@ class Array:
     take, repeat = _method("take"), _method("repeat")
 
     def __lshift__(self, bits: int) -> Any:
-        return self * (1 << bits)
+        return function_named("._elementwise.shift_left")(self, bits)
 
     def __rshift__(self, bits: int) -> Any:
-        return self // (1 << bits)
+        return function_named("._elementwise.shift_right")(self, bits)
 
     def __copy__(self) -> Array:
         return self.copy()
@@ -245,25 +259,15 @@ class Array:
         return self.swapaxes(-1, -2)
 
 
-_NUMPY_NAMES = {"absolute": "abs", "rint": "round", "amax": "max", "amin": "min"}
-_NUMPY_NAMES |= {"add.at": "add_at", "empty_like": "zeros_like", "around": "round"}
-# Those that become "" choose among ways to the same result.
-_NUMPY_KEYWORDS = {"a_min": "min", "a_max": "max", "kind": "", "stable": "", "optimize": ""}
+def _dividing(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
+    """For Python's numbers, which unlike arrays cannot be divided by zero."""
 
+    def divide(a: Any, b: Any) -> Any:
+        if is_number(a) and is_number(b) and not any(isinstance(x, np.generic) for x in (a, b)):
+            function_named("._numbers.refuse_unless")(b != 0, ZeroDivisionError, "division by zero")
+        return function_named(name)(a, b)
 
-def _numpy_function(name: str) -> Any:
-    name = _NUMPY_NAMES.get(name, name)
-    try:
-        function = _function(name.removeprefix("linalg."))
-    except (AttributeError, ImportError):
-        raise TracingError(f"{user_line()}: numpy.{name} cannot be traced") from None
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        kept = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
-        kept.pop("", None)
-        return function(*args, **kept)
-
-    return call
+    return divide, lambda self, other: divide(other, self)
 
 
 class Scalar(Array):
@@ -326,7 +330,7 @@ class Scalar(Array):
         elif math.isnan(found):
             bool(self != self)
         elif self == found and found == 0:
-            bool(1 / self > 0)  # its sign
+            bool(function_named("divide")(1, self) > 0)  # its sign
         return found
 
     def __index__(self) -> int:
@@ -366,6 +370,11 @@ class Scalar(Array):
 
     def __round__(self, digits: int | None = None) -> Any:
         return round(self.item(), digits)
+
+    __truediv__, __rtruediv__ = _dividing("divide")
+    __floordiv__, __rfloordiv__ = _dividing("floor_divide")
+    __mod__, __rmod__ = _dividing("remainder")
+    __itruediv__, __ifloordiv__, __imod__ = __truediv__, __floordiv__, __mod__
 
     def __rlshift__(self, other: int) -> int:
         return other << operator.index(self)

@@ -69,7 +69,7 @@ def _path_at(listing: list[tuple[str, Any]], at: int) -> tuple[tuple[Step, ...],
 @functools.lru_cache(maxsize=4096)
 def uses_of(code: types.CodeType) -> Uses:
     """A "variable" is a parameter or an enclosing variable, with the value that it has on entry."""
-    listing = [*_instructions(code), ("", None), ("", None)]
+    listing: list[tuple[str, Any]] = [*_instructions(code), ("", None), ("", None)]
     stores = ("STORE_FAST", "DELETE_FAST", "STORE_DEREF", "DELETE_DEREF")
     assigned = {name for op, name in listing if op.startswith(stores)} - set(code.co_freevars)
     paths, at = set(), 0

@@ -186,4 +186,4 @@ def _log(_: Any, level: int, message: Any) -> None:
 
 _log_callback = ffi.callback("pli_log_callback", _log)
 lib.pli_set_log_callback(_log_callback, ffi.NULL)
-_native.set_hooks(last_error, _interop.adapt)
+_native.set_hooks(last_error, _interop.adapt, _interop.resolve)

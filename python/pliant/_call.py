@@ -202,7 +202,7 @@ class Layout(NamedTuple):
                 declare_through(name)
             if kind == "array":
                 leaves.append(Array(trace, graph.input(path, *detail)))
-                leaves[-1].name = path
+                leaves[-1].name = leaves[-1].port = path
             elif kind == "int":
                 leaves.append(Scalar(trace, sizes[detail]))
             elif kind == "float":
@@ -228,6 +228,7 @@ class Call:
         bound.apply_defaults()
         self.example = Example()
         self.on_gpu = False  # some array is
+        self._cache_path = ""
         self._symbols: dict[str, tuple[str, int, int, int]] = {}
         self._reserved = {"min", "max"} | {
             name
@@ -269,6 +270,9 @@ class Call:
         if not static and is_int:
             return Form(path, "int", self._int_symbol(path, operator.index(value), spec, is_whole))
         if isinstance(value, PerCall):
+            if self._cache_path:
+                raise ArgumentError(f"{path}: a call takes one KVCache, and has {self._cache_path}")
+            self._cache_path = path
             return Form(path, "object", (type(value), value._setting))
         is_known = isinstance(value, (*_BY_VALUE, Resource)) or type(value).__module__ == "torch"
         if not (static or is_known or callable(value) or path == "self"):

@@ -13,7 +13,7 @@ from ._c import check, choice, decode, dtype_code, encode, ffi, lib, own, sized
 from ._errors import ArgumentError
 from ._formats import compute_code, quantizations
 from ._graph import Graph, Program
-from ._native import Buffer
+from ._native import Buffer, page_faults
 from ._store import tensor_of
 from ._watch import Watch
 
@@ -98,8 +98,8 @@ class _Copy:
         self.holders: weakref.WeakSet[Constants] = weakref.WeakSet()
         weakref.finalize(self, _empty, batch, state).atexit = False
 
-    def is_of(self, array: Any) -> bool:
-        return self.array() is array and not self.watch.sees_change(array)
+    def is_of(self, array: Any, faults: int) -> bool:
+        return self.array() is array and not self.watch.sees_change(array, faults)
 
 
 _Key = tuple[int, Format]  # with the id of an array
@@ -151,7 +151,8 @@ class Constants:
 
     def bind(self, caller: ConstantProgram, arguments: Sequence[Any]) -> tuple[Program, Any]:
         """The program with the stores for these arguments, and what must outlive its call."""
-        copies = [self._current(arguments[place], form) for place, _, form in self._stored]
+        faults = page_faults()
+        copies = [self._current(arguments[place], form, faults) for place, _, form in self._stored]
         program = self._links.get((caller.token, *copies))
         if program is None:
             stores = self._complete(copies, arguments)
@@ -160,11 +161,11 @@ class Constants:
             program = self._links[caller.token, *copies] = caller.with_stores(stores)
         return program, copies
 
-    def _current(self, array: Any, form: Format) -> _Copy | None:
+    def _current(self, array: Any, form: Format, faults: int) -> _Copy | None:
         key = id(array), form
         held = self._held.get(key)
         copy = held[0] if held else _copies.get(key)
-        if copy and copy.is_of(array):
+        if copy and copy.is_of(array, faults):
             return copy if held else self._hold(array, form, copy)
         for holder in list(copy.holders if copy else ()):  # so that it goes before the next comes
             holder._drop(key)

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from ._array import Array, Scalar, size_of, sizes_of
 from ._elementwise import where
 from ._interop import dtype_name
+from ._numbers import refuse_unless
 from ._operands import asarray, expanded, plain
-from ._trace import current
+from ._trace import current, user_line
 
 
 def array(x: Any, dtype: Any = None) -> Array:
@@ -60,6 +62,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Ar
 def linspace(
     start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = "f32"
 ) -> Array:
+    refuse_unless(num >= 0, ValueError, "the number of samples is negative")
     gaps = where(num > 1, num - 1, 1) if endpoint else num
     return asarray(start + arange(num, dtype="f64") * (stop - start) / gaps, dtype)
 
@@ -68,15 +71,30 @@ def _diagonals(rows: Any, columns: Any) -> Array:
     return arange(rows if columns is None else columns) - arange(rows)[:, None]
 
 
+def _offset(k: Any) -> Any:
+    if isinstance(plain(k), float):
+        raise TypeError(f"{user_line()}: a diagonal is given by an int, and not by {k!r}")
+    return k
+
+
 def eye(rows: Any, columns: Any = None, k: Any = 0, dtype: Any = "f32") -> Array:
-    return asarray(_diagonals(rows, columns) == k, dtype)
+    for size in rows, rows if columns is None else columns:
+        refuse_unless(size >= 0, ValueError, "a size is negative")
+    return asarray(_diagonals(rows, columns) == _offset(k), dtype)
+
+
+def _triangle(x: Any, keeps: Callable[[Array], Array]) -> Array:
+    """A vector stands for each row of a square."""
+    matrix = asarray(x)
+    if not matrix.ndim:
+        raise ValueError(f"{user_line()}: {matrix!r} has no triangle")
+    rows, columns = (matrix.shape[-1], *matrix.shape)[-2:]
+    return where(keeps(_diagonals(rows, columns)), matrix, asarray(0, matrix.dtype))
 
 
 def tril(x: Any, k: Any = 0) -> Array:
-    matrix = asarray(x)
-    return where(_diagonals(*matrix.shape[-2:]) <= k, matrix, asarray(0, matrix.dtype))
+    return _triangle(x, lambda diagonals: diagonals <= _offset(k))
 
 
 def triu(x: Any, k: Any = 0) -> Array:
-    matrix = asarray(x)
-    return where(_diagonals(*matrix.shape[-2:]) >= k, matrix, asarray(0, matrix.dtype))
+    return _triangle(x, lambda diagonals: diagonals >= _offset(k))

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import operator
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -19,68 +18,33 @@ import numpy as np
 
 from ._array import Array, Scalar
 from ._errors import TracingError
-from ._interop import is_jax, is_torch
+from ._interop import is_torch
 from ._reads import MISSING, Check, Op, Tape, is_atom
+from ._stand_in import (
+    IN_PLACE,
+    StandIn,
+    Unfollowable,
+    leaves,
+    mapped,
+    original,
+    read_only,
+    takes_stand_in,
+)
 
 _COMPARABLE = ("dtype", "device", "layout", "Size")  # PyTorch's
-_IN_PLACE = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor")
-_IN_PLACE += ("lshift", "rshift")
-
-
-class Unfollowable(BaseException):
-    """The function must be traced with the arrays themselves."""
 
 
 class _Operand(NamedTuple):
     place: int
 
 
-def _mapped(function: Callable[[Any], Any], x: Any) -> Any:
-    """Applies a function to all that the arguments of a call hold."""
-    if type(x) in (tuple, list):
-        return type(x)(_mapped(function, item) for item in x)
-    if type(x) is dict:
-        return {key: _mapped(function, item) for key, item in x.items()}
-    if type(x) is slice:
-        return slice(*_mapped(function, (x.start, x.stop, x.step)))
-    return function(x)
-
-
-def _leaves(x: Any) -> list[Any]:
-    found: list[Any] = []
-    _mapped(found.append, x)
-    return found
-
-
 def _with_operands(function: Callable[..., Any], call: Any, *operands: Any) -> Any:
-    args, kwargs = _mapped(lambda x: operands[x.place] if type(x) is _Operand else x, call)
+    args, kwargs = mapped(lambda x: operands[x.place] if type(x) is _Operand else x, call)
     return function(*args, **kwargs)
-
-
-def _call_method(name: str, array: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return getattr(array, name)(*args, **kwargs)
-
-
-def _read_only(array: Any) -> Any:
-    if not isinstance(array, np.ndarray):
-        return array
-    view = array.view()
-    view.flags.writeable = False
-    return view
 
 
 def _is_comparable(x: Any) -> bool:
     return is_atom(x) or (type(x).__module__ == "torch" and type(x).__name__ in _COMPARABLE)
-
-
-def takes_stand_in(x: Any) -> bool:
-    if issubclass(type(x), np.ndarray | np.floating):
-        return not x.dtype.hasobject
-    return is_jax(x) and not isinstance(x, sys.modules["jax"].core.Tracer)
-
-
-def original(x: Any) -> Any:
-    return x._array if type(x) is StandIn else x
 
 
 def write_refused(name: str) -> TracingError:
@@ -124,8 +88,8 @@ class Eager:
                 return StandIn(self, cell, value)
             self.tensors.setdefault(id(value), cell)
             return value
-        if all(map(_is_comparable, _leaves(value))):
-            tape.expect(cell, Check.EQUAL, _mapped(lambda x: x, value))
+        if all(map(_is_comparable, leaves(value))):
+            tape.expect(cell, Check.EQUAL, mapped(lambda x: x, value))
             return value
         if not isinstance(value, tuple | list):
             raise Unfollowable
@@ -146,7 +110,7 @@ class Eager:
             x = original(x)  # one of the function's own may be changed later
             return x.clone() if is_torch(x) else copy.copy(x) if isinstance(x, np.ndarray) else x
 
-        args, kwargs = _mapped(operand, call)
+        args, kwargs = mapped(operand, call)
         name = tape.names[cells[0]]
         if kwargs or sum(type(x) is _Operand for x in args) < len(cells):
             function = functools.partial(_with_operands, function, (args, kwargs))
@@ -163,9 +127,9 @@ class Eager:
             if isinstance(x, Scalar):
                 return x.item()
             cell = self.cell_of(x)
-            return _read_only(original(x)) if cell is None or cell in self.roots else x._array
+            return read_only(original(x)) if cell is None or cell in self.roots else x._array
 
-        given, named = _mapped(passed, (args, kwargs))
+        given, named = mapped(passed, (args, kwargs))
         with self.paused():
             result = original(function(*given, **named))
             return self._shown(self._record(function, (args, kwargs), result))
@@ -205,29 +169,29 @@ class Eager:
             self._tape.unrepeatable = "it writes values from outside to a tensor of its own"
 
     def run_torch(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        leaves = _leaves((args, kwargs))
+        operands = leaves((args, kwargs))
         name = getattr(function, "__name__", "")
-        if self._paused or name == "__repr__" or any(type(x) is Array for x in leaves):
+        if self._paused or name == "__repr__" or any(type(x) is Array for x in operands):
             return function(*args, **kwargs)
         torch, tape = sys.modules["torch"], self._tape
-        for x in leaves:
+        for x in operands:
             if is_torch(x) and id(x) not in self._local and id(x) not in self.tensors:
                 self.tensors[id(x)] = tape.constant(x, "a tensor")
                 self._unnamed.append(x)
-        follows = any(self.cell_of(x) is not None for x in leaves)
-        for target in filter(is_torch, _leaves(_written(name, args, kwargs))) if follows else ():
+        follows = any(self.cell_of(x) is not None for x in operands)
+        for target in filter(is_torch, leaves(_written(name, args, kwargs))) if follows else ():
             self._check_write(target)
         generator = kwargs.get("generator") or torch.default_generator
         # One that the function has seeded gives the same at each call. See Outside for others.
         state = generator.get_state() if follows or generator is torch.default_generator else None
-        given, named = _mapped(original, (args, kwargs))
+        given, named = mapped(original, (args, kwargs))
         result = function(*given, **named)
         if result is NotImplemented:
             return result
         if state is not None and not state.equal(generator.get_state()):
             tape.unrepeatable = f"torch's {name} draws random numbers"
         if not follows:
-            self._local.update((id(x), x) for x in _leaves(result) if is_torch(x))
+            self._local.update((id(x), x) for x in leaves(result) if is_torch(x))
             return result
         if _autocast_state() != self._autocast:
             tape.unrepeatable = "it changes torch.autocast"
@@ -255,7 +219,7 @@ def _autocast_state() -> list[Any]:
 def _written(name: str, args: Any, kwargs: Any) -> Any:
     """The arguments that an operation of PyTorch writes."""
     is_method = name.endswith("_") and not name.endswith("__")
-    is_operator = name in ("__setitem__", "__set__", *(f"__i{op}__" for op in _IN_PLACE))
+    is_operator = name in ("__setitem__", "__set__", *(f"__i{op}__" for op in IN_PLACE))
     if is_method or is_operator or kwargs.get("inplace"):
         return args[:1] or list(kwargs.values())[:1]
     return kwargs.get("out")
@@ -263,7 +227,7 @@ def _written(name: str, args: Any, kwargs: Any) -> Any:
 
 @functools.cache
 def _mode_class() -> Any:
-    class Mode(sys.modules["torch"].overrides.TorchFunctionMode):  # type: ignore[misc,name-defined]
+    class Mode(sys.modules["torch"].overrides.TorchFunctionMode):  # type: ignore[misc]
         def __init__(self, eager: Eager) -> None:
             super().__init__()
             self._eager = eager
@@ -274,138 +238,3 @@ def _mode_class() -> Any:
             return self._eager.run_torch(function, args, kwargs or {})
 
     return Mode
-
-
-class StandIn:
-    """Acts as an array of NumPy or JAX, and tells the tape what is done with it. To another thread,
-    and after the trace, it is merely that array."""
-
-    __slots__ = ("__weakref__", "_array", "_cell", "_eager")
-    __array_priority__ = 500
-
-    def __init__(self, eager: Eager, cell: int, array: Any) -> None:
-        for name, value in ("_eager", eager), ("_cell", cell), ("_array", array):
-            object.__setattr__(self, name, value)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> Any:
-        return type(self._array)
-
-    def _is_followed(self) -> bool:
-        eager: Eager = self._eager
-        if eager.tape and eager.thread != threading.get_ident():
-            eager.tape.unrepeatable = f"another thread read {eager.tape.names[self._cell]}"
-            return False
-        return eager.tape is not None and not eager._paused
-
-    def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self._is_followed():
-            return self._eager.run(function, args, kwargs)
-        given, named = _mapped(original, (args, kwargs))
-        return function(*given, **named)
-
-    def _traced(self) -> Array:
-        from ._operands import asarray  # which builds on this module
-
-        return asarray(self)
-
-    def _method(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        if any(type(x) is Array for x in _leaves((args, kwargs))):
-            return getattr(self._traced(), name)(*args, **kwargs)
-        return self._run(functools.partial(_call_method, name), self, *args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # such as __array_interface__, which would hand out the memory
-            raise AttributeError(name)
-        if callable(getattr(self._array, name)):
-            return functools.partial(self._method, name)
-        found = self._run(operator.attrgetter(name), self)
-        if name == "T" and type(found) is StandIn:
-            self._eager._tape.steps[found._cell].optional = True
-        return found
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if self._is_followed():
-            raise Unfollowable
-        setattr(self._array, name, value)
-
-    def _memory(self) -> Any:
-        if not self._is_followed():
-            return self._array
-        self._eager.expose(self._cell)
-        return _read_only(
-            self._array if self._cell in self._eager.roots else copy.copy(self._array)
-        )
-
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.array(self._memory(), dtype, copy=copy)
-
-    def __dlpack__(self, **options: Any) -> Any:
-        if self._is_followed():
-            raise Unfollowable
-        return self._array.__dlpack__(**options)
-
-    def __dlpack_device__(self) -> Any:
-        return self._array.__dlpack_device__()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return copy.copy(self._memory()).__reduce_ex__(protocol)
-
-    def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-        if any(isinstance(x, Array) for x in _leaves((args, kwargs))):
-            return NotImplemented
-        if method == "at" and self._is_followed():  # it writes even to what is read-only
-            raise Unfollowable
-        return self._run(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
-
-    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if any(issubclass(kind, Array) for kind in types):
-            return NotImplemented
-        if not any(type(x) is StandIn for x in _leaves((args, kwargs))):  # as in a deque
-            raise Unfollowable
-        return self._run(function, *args, **kwargs)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._method("__getitem__", key)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self._method("__setitem__", key, value)
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._run(list, self))
-
-    def __repr__(self) -> str:
-        return repr(self._array)  # a print is no reason to trace again
-
-    def __str__(self) -> str:
-        return str(self._array)
-
-
-def _forwarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda self, *args: self._run(function, self, *args)
-
-
-def _operator(name: str, reflected: bool = False, in_place: bool = False) -> Callable[..., Any]:
-    function = divmod if name == "divmod" else getattr(operator, f"__{'i' * in_place}{name}__")
-
-    def apply(self: StandIn, other: Any) -> Any:
-        if isinstance(other, Array):
-            updates = in_place and isinstance(self._array, np.ndarray)
-            return function(self._traced(), other) if updates else NotImplemented
-        result = self._run(function, *((other, self) if reflected else (self, other)))
-        return self if type(result) is StandIn and result._array is self._array else result
-
-    return apply
-
-
-for _name in (*_IN_PLACE, "divmod", "lt", "le", "gt", "ge", "eq", "ne"):
-    setattr(StandIn, f"__{_name}__", _operator(_name))
-for _name in (*_IN_PLACE, "divmod"):
-    setattr(StandIn, f"__r{_name}__", _operator(_name, reflected=True))
-for _name in _IN_PLACE:
-    setattr(StandIn, f"__i{_name}__", _operator(_name, in_place=True))
-for _function in (
-    *(abs, bool, int, float, complex, len, hash, round, format, copy.copy),
-    *(operator.neg, operator.pos, operator.invert, operator.index, operator.contains),
-):
-    setattr(StandIn, f"__{_function.__name__}__", _forwarded(_function))

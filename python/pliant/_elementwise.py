@@ -3,17 +3,29 @@
 from __future__ import annotations
 
 import builtins
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from ._array import REALS, Array, Scalar, is_number
-from ._graph import Value
+from ._graph import INT64_MAX, INT64_MIN, Value
 from ._interop import dtype_name
-from ._operands import apply, asarray, broadcastable, plain, promoted, scalar_value, value_of
-from ._trace import Example, Trace, current
+from ._numbers import LIMITS, check_fits, refuse_unless
+from ._operands import (
+    apply,
+    asarray,
+    broadcastable,
+    plain,
+    promoted,
+    scalar_value,
+    value_of,
+    within_64_bits,
+)
+from ._trace import Example, Trace, current, user_line
 
 _GIVE_REALS = {"div", "pow", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid"}
 
@@ -49,6 +61,8 @@ _LONGEST_TEXT = 200
 
 def _on_numbers(trace: Trace, op: str, numbers: Sequence[Any]) -> Any:
     function, form = _ON_NUMBERS.get(op) or (getattr(np, op), op + "({})")
+    if op in _GIVE_REALS or any(isinstance(x, float) for x in numbers):
+        numbers = [within_64_bits(x) for x in numbers]
     values = [scalar_value(trace, x) for x in numbers]
     if op in _GIVE_REALS or any(x.dtype in REALS for x in values):
         first = int(op == "where")
@@ -81,7 +95,35 @@ def elementwise(op: str, *operands: Any) -> Array:
     if all(map(is_number, items)):
         result: Array = _on_numbers(trace, op, items)
         return result
-    return apply(op, *broadcastable(trace, promoted(trace, items)))
+    return apply(op, *broadcastable(trace, promoted(trace, items, op != "div")))
+
+
+def _comparison(op: str) -> Callable[[Any, Any], Array]:
+    """An integer is compared by its value, whatever the other side's dtype can hold."""
+
+    def compare(a: Any, b: Any) -> Array:
+        items = [x if is_number(x) else asarray(x) for x in map(plain, (a, b))]
+        integers = [x for x in items if not is_number(x) and x.value.dtype in LIMITS]
+        if any(type(x) is int and not INT64_MIN <= x <= INT64_MAX for x in items):
+            beyond = [type(x) is int and abs(x) > 2**62 for x in items]
+            if not any(map(is_real, items)):
+                items = [
+                    math.inf * (1 if x > 0 else -1) if far else x
+                    for x, far in zip(items, beyond, strict=True)
+                ]
+        if integers and any(map(is_real, items)):
+            items = [asarray(x, "f64") for x in items]
+        elif integers and not all(_fits_32_bits(x) for x in items):
+            items = [x if is_number(x) else asarray(x, "i64") for x in items]
+        return elementwise(op, *items)
+
+    return compare
+
+
+def _fits_32_bits(x: Any) -> bool:
+    if is_number(x):
+        return not isinstance(x, Scalar) and LIMITS["i32"][0] <= x <= LIMITS["i32"][1]
+    return bool(x.value.dtype != "i64")
 
 
 def _unary(op: str) -> Callable[[Any], Array]:
@@ -104,7 +146,7 @@ def _is_bool(x: Any) -> bool:
     return isinstance(x, bool) if is_number(x) else value_of(x).dtype == "bool"
 
 
-def _is_real(x: Any) -> bool:
+def is_real(x: Any) -> bool:
     return isinstance(x, float) if is_number(x) else value_of(x).dtype in REALS
 
 
@@ -119,14 +161,51 @@ tanh, erf, sigmoid = map(_unary, ("tanh", "erf", "sigmoid"))
 add, multiply = _arithmetic("add", "or"), _arithmetic("mul", "and")
 minimum, maximum = _arithmetic("min", "and"), _arithmetic("max", "or")
 subtract, divide, floor_divide, remainder = map(_binary, ("sub", "div", "floor_div", "mod"))
-equal, not_equal, less, less_equal = map(_binary, ("eq", "ne", "lt", "le"))
-greater, greater_equal = map(_binary, ("gt", "ge"))
+equal, not_equal, less, less_equal = map(_comparison, ("eq", "ne", "lt", "le"))
+greater, greater_equal = map(_comparison, ("gt", "ge"))
 bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("and", "or", "xor"))
+
+
+def _check_power(base: Any, exponent: Any) -> None:
+    """Where Python has no float for an answer."""
+    if (exponent >= 0) is not True:
+        refuse_unless(
+            logical_not((base == 0) & (exponent < 0)), ZeroDivisionError, "a negative power of zero"
+        )
+    if (exponent % 1 == 0) is not True and (base >= 0) is not True:
+        refuse_unless(
+            logical_not((base < 0) & (exponent % 1 > 0)), ValueError, "a power is complex"
+        )
+
+
+def shift_left(x: Array, bits: Any) -> Any:
+    if is_number(x):
+        return x * (1 << bits)
+    if not 0 <= _shift_count(x, bits) < 8 * x.itemsize:
+        return x * 0
+    return x * (1 << bits // 2) * (1 << bits - bits // 2) if bits < 63 else x * INT64_MIN
+
+
+def shift_right(x: Array, bits: Any) -> Any:
+    if is_number(x):
+        return x // (1 << bits)
+    if 0 <= _shift_count(x, bits) < 8 * x.itemsize - 1:
+        return x // (1 << bits)
+    return -asarray(x < 0, x.dtype)
+
+
+def _shift_count(x: Array, bits: Any) -> int:
+    if x.value.dtype not in LIMITS:
+        raise TypeError(f"{user_line()}: {x!r} cannot be shifted")
+    check_fits(x.trace, operator.index(bits), x.value.dtype)
+    return operator.index(bits)
 
 
 def power(base: Any, exponent: Any) -> Array:
     base, exponent = plain(base), plain(exponent)
-    if _is_real(base) or _is_real(exponent):
+    if is_real(base) or is_real(exponent):
+        if is_number(base) and is_number(exponent):
+            _check_power(base, exponent)
         return elementwise("pow", base, exponent)
     if not is_number(exponent):  # an exponent has 63 bits
         bits = asarray(exponent)
@@ -138,8 +217,11 @@ def power(base: Any, exponent: Any) -> Array:
             base, bits = multiply(base, base), bits // 2
         return result
     count = int(exponent)
+    check_fits(current(), count, "i64")
     if count < 0:
-        return elementwise("pow", base, count)
+        if not is_number(base):
+            raise ValueError(f"{user_line()}: integers have no negative powers; convert to floats")
+        return power(base, float(count))
     if count < 2:
         return add(multiply(base, count), 1 - count)
     half = power(base, count // 2)
@@ -173,15 +255,31 @@ def logical_not(x: Any) -> Array:
 
 def round(x: Any, decimals: int = 0) -> Array:
     """Halves go to the even neighbour."""
-    scale = 10.0**decimals
-    return elementwise("round", multiply(x, scale)) / scale if decimals else elementwise("round", x)
+    if not decimals or (decimals > 0 and not is_real(x)):
+        return elementwise("round", x)
+    if not (is_real(x) or is_number(x)):
+        return asarray(round(asarray(x, "f64"), decimals), asarray(x).dtype)
+    if decimals < 0:
+        return elementwise("round", divide(x, 10.0**-decimals)) * 10.0**-decimals
+    return elementwise("round", multiply(x, 10.0**decimals)) / 10.0**decimals
 
 
 def trunc(x: Any) -> Array:
     return where(less(x, 0), ceil(x), floor(x))
 
 
+def _bounded(extreme: Any, number: Any, limit: int) -> Any:
+    if isinstance(number, Scalar):
+        return elementwise(extreme.__name__, number, limit)
+    return extreme(number, limit)
+
+
 def clip(x: Any, min: Any = None, max: Any = None) -> Array:
+    x, min, max = map(plain, (x, min, max))
+    if not is_number(x) and (limits := LIMITS.get(value_of(x).dtype)):
+        # A bound that no element can pass has no effect, even if the dtype cannot hold it.
+        min = _bounded(builtins.max, min, limits[0]) if isinstance(min, int) else min
+        max = _bounded(builtins.min, max, limits[1]) if isinstance(max, int) else max
     x = x if min is None else maximum(x, min)
     return copy(x) if max is None else minimum(x, max)
 
@@ -191,23 +289,51 @@ def square(x: Any) -> Array:
 
 
 def reciprocal(x: Any) -> Array:
+    if not (is_real(x) or is_number(x)):
+        raise TypeError(f"{user_line()}: NumPy truncates the reciprocal of an integer; write 1 / x")
     return divide(1, x)
 
 
+def _in_floats(function: Callable[..., Array]) -> Callable[..., Array]:
+    """For a function of several steps: integers must not wrap, nor 16 bits round, in between."""
+
+    @functools.wraps(function)
+    def widened(*operands: Any) -> Array:
+        items = [x if is_number(x) else asarray(x) for x in map(plain, operands)]
+        if all(map(is_number, items)):
+            return function(*(x * 1.0 for x in items))
+        total = functools.reduce(add, items)
+        dtype = total.value.dtype if is_real(total) else "f32"
+        wide = "f64" if dtype == "f64" else "f32"
+        return asarray(function(*(asarray(x, wide) for x in items)), dtype)
+
+    return widened
+
+
+@_in_floats
 def tan(x: Any) -> Array:
     return sin(x) / cos(x)
 
 
+def _half_exp(x: Any) -> Array:
+    """exp(x) / 2, which is finite for a little longer than exp(x)."""
+    root = exp(x / 2)
+    return root / 2 * root
+
+
+@_in_floats
 def sinh(x: Any) -> Array:
-    return (expm1(x) - expm1(negative(x))) / 2
+    near = (expm1(x) - expm1(-x)) / 2
+    return where(abs(x) < 1, near, _half_exp(x) - _half_exp(-x))
 
 
+@_in_floats
 def cosh(x: Any) -> Array:
-    return (exp(x) + exp(negative(x))) / 2
+    return _half_exp(x) + _half_exp(-x)
 
 
 def exp2(x: Any) -> Array:
-    return power(2.0, x)
+    return elementwise("pow", 2.0, x)
 
 
 def log2(x: Any) -> Array:
@@ -218,6 +344,7 @@ def log10(x: Any) -> Array:
     return log(x) / math.log(10)
 
 
+@_in_floats
 def log1p(x: Any) -> Array:
     """Corrects log(1 + x) by what rounding the sum lost."""
     total = add(x, 1.0)
@@ -225,11 +352,13 @@ def log1p(x: Any) -> Array:
     return log(total) + lost / where(total > 0, total, 1)
 
 
+@_in_floats
 def expm1(x: Any) -> Array:
     half = tanh(clip(x, -1, 1) / 2)  # near 0, exp(x) - 1 would cancel
     return where(abs(x) < 1, 2 * half / (1 - half), exp(x) - 1)
 
 
+@_in_floats
 def logaddexp(a: Any, b: Any) -> Array:
     gap = where(equal(a, b), 0, abs(subtract(a, b)))  # equal infinities have no difference
     return maximum(a, b) + log1p(exp(-gap))
@@ -248,13 +377,14 @@ def isfinite(x: Any) -> Array:
 
 
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Array:
+    a, b = (x if is_number(x) or is_real(x) else asarray(x, "f64") for x in map(plain, (a, b)))
     is_near = less_equal(abs(subtract(a, b)), atol + rtol * abs(b))
     return bitwise_or(equal(a, b), bitwise_and(isfinite(b), is_near))
 
 
 def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
     array = asarray(x)
-    if not _is_real(array):
+    if not is_real(array):
         return array.copy()
     largest = float(np.nextafter(*np.array([math.inf, 0], array.dtype)))
     high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
@@ -274,41 +404,6 @@ def copy(x: Any) -> Array:
 
 def stop_gradient(x: Any) -> Array:
     return apply("stop_gradient", value_of(x))
-
-
-# ---- What max, min and len mean in a traced function ----
-
-
-def _extreme(builtin: Callable[..., Any], op: str, beats: str) -> Callable[..., Any]:
-    def function(*args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and not kwargs:
-            if isinstance(args[0], Array) and args[0].ndim == 1:
-                return apply(f"a{op}", args[0].value, 0)
-            args = (list(args[0]),)
-        items = [] if kwargs else [plain(x) for x in (args[0] if len(args) == 1 else args)]
-        scalars = all(is_number(x) or (isinstance(x, Array) and x.ndim == 0) for x in items)
-        if not (scalars and any(isinstance(x, Array) for x in items)):
-            return builtin(*args, **kwargs)
-        best = items[0]
-        for item in items[1:]:
-            if _is_real(item) or _is_real(best):  # Python keeps the first of two that NaN is among
-                best = where(elementwise(beats, item, best), item, best)
-            else:
-                best = (maximum if op == "max" else minimum)(best, item)
-        return best
-
-    return function
-
-
-def _length(x: Any) -> Any:
-    return x.shape[0] if isinstance(x, Array) and x.ndim else builtins.len(x)
-
-
-SYMBOLIC_BUILTINS: dict[str, Callable[..., Any]] = {
-    "max": _extreme(builtins.max, "max", "gt"),
-    "min": _extreme(builtins.min, "min", "lt"),
-    "len": _length,
-}
 
 
 def as_real(x: Any) -> Value:

@@ -10,11 +10,11 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from ._eager import Unfollowable
 from ._errors import Error
 from ._libraries import is_library_name, reads_objects
 from ._outside import Outside
 from ._slots import Change
+from ._stand_in import Unfollowable
 from ._tree import leaves_like, split
 
 _T = TypeVar("_T")
@@ -42,7 +42,8 @@ class _Hook:
     """Python calls this as each function is entered. A debugger's hook is called too."""
 
     def __init__(self, outside: Outside) -> None:
-        self._outside, self.previous = outside, sys.gettrace()
+        self._outside = outside
+        self.previous: Any = sys.gettrace()
         self._importer: types.FrameType | None = None
 
     def __call__(self, frame: types.FrameType, event: str, argument: Any) -> Any:
@@ -73,6 +74,7 @@ class _Hook:
 def following(outside: Outside, changes: list[Change]) -> Iterator[None]:
     """Afterwards the outside is as it was, and `changes` has what the function wrote there."""
     hook = _Hook(outside)
+    previous = hook.previous
     try:
         with outside.eager.watching_torch():
             sys.settrace(hook)
@@ -80,7 +82,7 @@ def following(outside: Outside, changes: list[Change]) -> Iterator[None]:
                 yield
             finally:
                 if sys.gettrace() is hook:
-                    sys.settrace(hook.previous)
+                    sys.settrace(previous)
                 elif sys.gettrace() is not None:
                     outside.tape.unrepeatable = "a debugger took over"
     finally:
@@ -96,7 +98,9 @@ def attempt(record: Callable[[Outside], _T]) -> _T:
     with turn():
         outside = Outside(follows_arrays=True)
         try:
-            return record(outside)
+            recorded = record(outside)
+            if not (outside.tests_types and outside.has_stand_ins):
+                return recorded
         except (Exception, Unfollowable) as error:
             if isinstance(error, Error) or not outside.has_stand_ins:
                 raise

@@ -134,6 +134,7 @@ class Graph:
         self.ops = _Ops(self)
         self.parameters: dict[str, Role] = {}
         self.stores: list[Any] = []  # pointers to those in which its program finds other state
+        self.row_major: set[str] = set()  # arguments that are refused in any other layout
         self._is_number = bytearray()
         self._values: dict[Any, Value] = {}
 
@@ -281,6 +282,7 @@ class Graph:
             self.stores,
             self._is_number,
         )
+        copy.row_major = self.row_major
         return copy
 
     def build(self, backend: str = "native", *, device: str | None = None) -> Any:
@@ -303,7 +305,7 @@ class Graph:
         stays = [not number for number in self._is_number] if on_gpu is True else on_gpu
         program = Program(
             address(code),
-            tuple(self.parameters.items()),
+            tuple((name, role, name in self.row_major) for name, role in self.parameters.items()),
             bytes(self._is_number),
             tuple(map(address, stores)),
             wrap,

@@ -17,9 +17,8 @@ from ._operands import (
     asarray,
     broadcast_shape,
     broadcastable,
+    cast_to,
     expanded,
-    is_contiguous,
-    optional_value,
     plain,
 )
 from ._trace import Trace, user_line
@@ -129,13 +128,12 @@ def _basic_view(x: Array, items: Sequence[Any]) -> Array:
                 found.append(_wrapped(trace, step, next(sizes)))
         return found
 
-    used = [step for step in steps if step is not None]
-    kept = [step for step in used if isinstance(step, tuple)]
-    leads = all(not isinstance(step, tuple) for step in used[: len(used) - len(kept)])
-    is_run = all(step[2] == 1 for step in kept) and all(s == (None, None, 1) for s in kept[1:])
-    return Array(
-        trace, select(x.value), View(x, select, None, locate, leads and is_run and is_contiguous(x))
-    )
+    def strides(whole: list[Any]) -> list[Any]:
+        pending = iter(whole)
+        each = [(step, 0 if step is None else next(pending)) for step in steps]
+        return [s * (step[2] if step else 1) for step, s in each if isinstance(step, tuple | None)]
+
+    return Array(trace, select(x.value), View(x, select, None, locate, strides))
 
 
 def _positions(trace: Trace, size: Value | int, axes_after: int) -> Value:
@@ -185,13 +183,13 @@ def scatter_through(
     trace, sizes = view.trace, view.value.shape
     if indices is None:
         indices = [_positions(trace, size, len(sizes) - 1 - i) for i, size in enumerate(sizes)]
-    elif view.shows:  # one that is outside the view may be inside the whole
+    elif view.view():  # one that is outside the view may be inside the whole
         for index, size in zip(indices, sizes, strict=True):
             trace.op("check", index, 0, size, f"{user_line()}: index")
-    while view.shows and not view.frozen:
+    while not view.frozen and (shows := view.view()):
         with trace.building():
-            indices = view.shows.locate(indices)
-        view = view.shows.parent
+            indices = shows.locate(indices)
+        view = shows.parent
     whole = view.value if view.ndim else trace.op("unsqueeze", view.value, 0)
     spread = [
         trace.op("expand", index, list(updates.shape))
@@ -203,7 +201,7 @@ def scatter_through(
 
 def _fitted(x: Array, updates: Any, shape: Sequence[Any]) -> Value:
     trace = x.trace
-    value = trace.op("cast", optional_value(updates), x.value.dtype)
+    value = cast_to(updates, x.value.dtype)
     if value.rank > len(shape):  # NumPy lets leading axes of size 1 go
         value = expanded(trace, value, [1] * (value.rank - len(shape)) + list(shape))
         value = trace.op("reshape", value, list(shape))

@@ -71,6 +71,18 @@ def check_subclass(array: Any, name: str) -> None:
         )
 
 
+def resolve(array: Any, name: str) -> Any:
+    """An array whose memory has its values."""
+    if type(array) is np.ndarray:
+        return array
+    if is_torch(array):
+        check_subclass(array, name)
+        return array.resolve_neg() if array.is_neg() else array
+    if isinstance(array, np.ndarray) and np.ma.is_masked(array):
+        raise TypeError(f"{name}: has masked elements, and Pliant has no masks; call filled()")
+    return array
+
+
 def adapt(value: Any, name: str, stream: int) -> tuple[Any, bool]:
     """A capsule or a buffer for an array, and whether its f16 stands for bf16. One on the GPU is
     ready for this CUDA stream."""

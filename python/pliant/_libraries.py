@@ -9,6 +9,7 @@ import types
 from typing import Any
 
 _LIBRARIES = {"pliant", "numpy", "ml_dtypes", "torch", "jax", "jaxlib", "cffi"}
+_IS_DEFINED_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 # What these do with an object has no bearing on a result.
@@ -34,6 +35,8 @@ def reads_objects(module: str) -> bool:
 
 
 def is_users(x: type | types.FunctionType) -> bool:
+    if isinstance(x, type) and x.__module__ == "builtins":  # as under exec, with no __name__
+        return bool(x.__flags__ & _IS_DEFINED_IN_PYTHON)
     module = x.__module__ if isinstance(x, type) else x.__globals__.get("__name__")
     return not (isinstance(module, str) and is_library_name(module))
 
@@ -44,4 +47,6 @@ def is_library(x: Any) -> bool:
         return is_library_name(x.__name__)
     if isinstance(x, type | types.FunctionType):
         return not is_users(x) and "__wrapped__" not in vars(x)
-    return isinstance(x, types.BuiltinFunctionType) or type(x).__module__ in ("logging", "numpy")
+    if type(x).__module__ == "numpy":
+        return not type(x).__flags__ & _IS_DEFINED_IN_PYTHON
+    return isinstance(x, types.BuiltinFunctionType) or type(x).__module__ == "logging"

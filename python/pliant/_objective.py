@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ._array import Array
+from ._array import Array, Scalar
 from ._c import Callbacks, encode, ffi, lib, own, sized
 from ._call import Call, Signature
 from ._errors import ArgumentError, TracingError
@@ -19,7 +19,7 @@ from ._operands import asarray, optional_value
 from ._outside import Outside
 from ._reads import Miss, types_of
 from ._rebinding import call_traced
-from ._results import Results, build, cells_in, holds_traced
+from ._results import Results, build, cells_in, held_types
 from ._slots import Change
 from ._stats import count
 from ._store import tensor_of
@@ -203,7 +203,7 @@ class Objective:
                         outside.add_root(leaf, "params")
                 result = call_traced(self._loss, params, *bound.args, **bound.kwargs)
             for change in changes:
-                if holds_traced(change.value):
+                if held_types(change.value, set(outside.known)) & {Array, Scalar}:
                     raise TracingError(
                         f"a loss cannot write traced values to {change.name}; return them with "
                         "current_step().statistic, or keep them in the state's `model_state`"

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from ._array import REALS, Array, Scalar, View, is_number
-from ._eager import StandIn, original
 from ._errors import TracingError
-from ._graph import Value
-from ._interop import check_subclass, dtype_name, is_array, is_jax, is_torch
+from ._graph import INT64_MAX, INT64_MIN, Value
+from ._interop import NUMPY_DTYPES, check_subclass, dtype_name, is_array, is_jax, is_torch
 from ._native import Buffer
+from ._numbers import check_fits
 from ._reads import contents_of
+from ._stand_in import StandIn, original
 from ._trace import Trace, active, current, user_line
 
 
@@ -109,13 +110,9 @@ def permuted(x: Array, axes: Sequence[int]) -> Array:
         lambda whole: trace.op("permute", whole, order),
         lambda shown: trace.op("permute", shown, back),
         lambda indices: [indices[axis] for axis in back],
-        contiguous=back == sorted(back) and is_contiguous(x),
+        lambda strides: [strides[axis] for axis in order],
     )
     return Array(trace, value, view)
-
-
-def is_contiguous(x: Array) -> bool:
-    return x.shows is None or x.shows.contiguous
 
 
 def asarray(x: Any, dtype: Any = None) -> Array:
@@ -127,10 +124,8 @@ def asarray(x: Any, dtype: Any = None) -> Array:
     if isinstance(x, np.generic):
         x, dtype = plain(x), original(x).dtype if dtype is None else dtype
     if is_number(x):
-        value = scalar_value(trace, x)
-        default = "f32" if value.dtype == "f64" else value.dtype
-        dtype = default if dtype is None else dtype
-        return Array(trace, trace.op("cast", value, dtype_name(dtype)))
+        default = "bool" if isinstance(x, bool) else "i64" if isinstance(x, int) else "f32"
+        return Array(trace, number_as(trace, x, dtype_name(default if dtype is None else dtype)))
     if isinstance(x, list | tuple | range):
         x = _from_items(trace, x, dtype)
     elif not isinstance(x, Array):
@@ -153,13 +148,30 @@ def _from_items(trace: Trace, items: Sequence[Any], dtype: Any) -> Array:
     if _is_traced(items):
         rows = [trace.op("unsqueeze", asarray(item, dtype).value, 0) for item in items]
         return Array(trace, trace.op("concat", 0, rows))
-    array = np.array(items)
+    array = np.array(items, None if dtype is None else NUMPY_DTYPES[dtype_name(dtype)])
     narrows = dtype is None and array.dtype == np.float64
     return Array(trace, asarray(array.astype(np.float32) if narrows else array).value)
 
 
 def scalar_value(trace: Trace, number: Any) -> Value:
     return number.value if isinstance(number, Scalar) else trace.graph.literal(number)
+
+
+def number_as(trace: Trace, number: Any, dtype: str) -> Value:
+    check_fits(trace, number, dtype)
+    return trace.op("cast", scalar_value(trace, within_64_bits(number)), dtype)
+
+
+def within_64_bits(number: Any) -> Any:
+    return float(number) if type(number) is int and not INT64_MIN <= number <= INT64_MAX else number
+
+
+def cast_to(x: Any, dtype: str) -> Value:
+    """What is stored for a number or an array."""
+    trace, x = current(), plain(x)
+    if is_number(x):
+        return number_as(trace, x, dtype)
+    return asarray(x, dtype).value
 
 
 def value_of(x: Any) -> Value:
@@ -177,9 +189,17 @@ def apply(name: str, *arguments: Any) -> Array:
     return Array(trace, trace.op(name, *arguments))
 
 
-def promoted(trace: Trace, operands: Sequence[Any]) -> list[Value]:
-    """Values in which a float argument yields to arrays' dtypes, as a literal does."""
+def promoted(trace: Trace, operands: Sequence[Any], exact: bool = True) -> list[Value]:
+    """Values in which a float argument yields to arrays' dtypes, as a literal does. An int that
+    yields to integers must fit them, if the result is `exact`."""
     items = [x if is_number(x) else value_of(x) for x in map(plain, operands)]
+    dtypes = {x.dtype for x in items if isinstance(x, Value)}
+    if exact and dtypes.isdisjoint(REALS) and not any(isinstance(x, float) for x in items):
+        wide = {x.dtype for x in items if isinstance(x, Value) and x.rank} - {"bool"} or dtypes
+        dtype = "i32" if wide - {"bool"} == {"i32"} else "i64"
+        for x in items:
+            if not isinstance(x, Value) or (x.dtype, x.rank) == ("i64", 0):
+                check_fits(trace, x, dtype)
     reals = [x for x in items if isinstance(x, Value) and x.dtype in REALS]
     widest = max((x.dtype for x in reals), key=REALS.index, default="f32")
     yields_by_itself = any(x.rank for x in reals)
@@ -187,7 +207,7 @@ def promoted(trace: Trace, operands: Sequence[Any]) -> list[Value]:
     def convert(x: Any) -> Value:
         if isinstance(x, Scalar) and x.kind is float and not yields_by_itself:
             return trace.op("cast", x.value, widest)
-        return x if isinstance(x, Value) else scalar_value(trace, x)
+        return x if isinstance(x, Value) else scalar_value(trace, within_64_bits(x))
 
     return [convert(x) for x in items]
 

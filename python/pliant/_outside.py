@@ -7,65 +7,34 @@ attribute that any running code names."""
 
 from __future__ import annotations
 
-import collections
-import contextvars
+import builtins
 import functools
 import gc
-import io
+import operator
 import os
-import random
 import sys
-import threading
 import time
 import types
-import weakref
-from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
-
 from ._bytecode import Step, Use, uses_of
-from ._eager import original
-from ._elementwise import SYMBOLIC_BUILTINS
 from ._libraries import is_library, is_users
-from ._reads import MISSING, Check, Op, contents_of, is_atom
-from ._slots import Slots
+from ._objects import (
+    attributes_of,
+    contents_reader,
+    has_dict,
+    is_iterator,
+    owner_of,
+    random_state_of,
+)
+from ._reads import MISSING, Check, Op, is_atom
+from ._rebinding import SYMBOLIC_BUILTINS
+from ._slots import Slots, cached_results
+from ._stand_in import original
 
 Path = tuple[Step, ...]
 
 _CONTAINERS = (dict, list, tuple)
-
-# How to see into objects that keep their state in C.
-_CONTENTS: dict[type, Callable[[Any], Any]] = {
-    set: tuple,
-    frozenset: tuple,
-    collections.deque: tuple,
-    types.MappingProxyType: dict,
-    type({}.keys()): tuple,
-    type({}.values()): tuple,
-    type({}.items()): dict,
-    slice: lambda x: (x.start, x.stop, x.step),
-    weakref.ref: lambda x: (x(),),
-    contextvars.ContextVar: lambda x: (x.get(None),),
-    np.ndarray: lambda x: tuple(x.flat),  # of objects
-}
-_RANDOM_STATES: dict[type, Callable[[Any], Any]] = {
-    random.Random: lambda x: (
-        time.monotonic_ns() if type(x) is random.SystemRandom else x.getstate()
-    ),
-    np.random.Generator: lambda x: repr(x.bit_generator.state),
-    np.random.RandomState: lambda x: repr(x.get_state(legacy=False)),
-}
-
-
-def _row_for(table: dict[type, Any], value: Any) -> Any:
-    return next((row for kind, row in table.items() if issubclass(type(value), kind)), None)
-
-
-def _random_state_of(value: Any) -> Any:
-    if type(value) is getattr(sys.modules.get("torch"), "Generator", None):
-        return lambda x: contents_of(x.get_state().numpy())
-    return _row_for(_RANDOM_STATES, value)
 
 
 class Outside(Slots):
@@ -75,7 +44,9 @@ class Outside(Slots):
         self._escaped: set[int] = set()
         self._instances: list[int] = []
         self._floating: dict[str, set[tuple[Path, bool]]] = {}  # by their first attribute
-        self._reflects = False
+        self._reflects = self.calls_next = False
+        self.tests_types = False  # in a way that a stand-in would fail
+        self._iterators: list[int] = []
         self._reflected: set[int] = set()
         self._entered: set[Any] = set()
         self._functions: dict[types.CodeType, dict[Any, None]] = {}
@@ -116,11 +87,19 @@ class Outside(Slots):
                 self._open_attributes(cell)
         variables = frame.f_locals
         for use in uses.paths:
-            cell = self.known.get(id(variables.get(use.name))) if use.root == "variable" else None
-            if cell is not None and (use.path or not use.writes):
-                self._follow(cell, use.path, use.writes)
+            if use.root == "variable" and (use.path or not use.writes):
+                self._read_local(variables.get(use.name), use)
         self._settle()
         frame.f_locals  # noqa: B018 (else Python 3.11 would put enclosing variables back as they were)
+
+    def _read_local(self, value: Any, use: Use) -> None:
+        if id(value) in self.known:
+            self._follow(self.known[id(value)], use.path, use.writes)
+        elif use.path and is_users(type(value)):  # the function has made it, but not its class
+            kind = self.root(type(value), type(value).__name__)
+            self._escape(kind)
+            if use.path[0].is_attribute and not (use.writes and len(use.path) == 1):
+                self._try_path(kind, use.path, use.writes)
 
     def _enter_first(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
         uses = uses_of(code)
@@ -134,7 +113,13 @@ class Outside(Slots):
             self._read_function(function)
         for name in uses.imports:
             self.add_module(name, namespace)
-        if uses.reflects and not self._reflects:
+        if uses.reflects:
+            self._start_reflecting()
+        self.calls_next |= "next" in code.co_names
+        self.tests_types |= {"type", "ndarray"} <= set(code.co_names)
+
+    def _start_reflecting(self) -> None:
+        if not self._reflects:
             self._reflects = True
             for cell in list(self._instances):
                 self._open_attributes(cell)
@@ -153,7 +138,8 @@ class Outside(Slots):
         value = namespace.get(use.name, MISSING)
         if value is MISSING and use.name == "globals":
             self.tape.unrepeatable = "it calls globals()"
-        if (value is MISSING and not use.writes) or value is SYMBOLIC_BUILTINS.get(use.name, self):
+        is_builtin = value is MISSING and not use.writes and hasattr(builtins, use.name)
+        if is_builtin or value is SYMBOLIC_BUILTINS.get(use.name, self):
             return value is MISSING
         self._read_variable(self.root(namespace, ""), Op.ITEM, use.name, use)
         return not is_library(value)
@@ -188,7 +174,7 @@ class Outside(Slots):
     def _try_path(self, cell: int, path: Path, writes: bool) -> None:
         value, name = self.tape.values[cell], path[0].key
         is_stored = writes and len(path) == 1
-        if is_stored or name in _attributes_of(value) or _owner_of(value, name):
+        if is_stored or name in attributes_of(value) or owner_of(value, name):
             self._follow(cell, path, writes)
 
     def _follow(self, cell: int, path: Path, writes: bool) -> None:
@@ -208,9 +194,11 @@ class Outside(Slots):
             if writes:
                 return
         self._escape(cell)
-        value = self.tape.values[cell]
-        if isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            self.tape.unrepeatable = f"it takes items from {self.tape.names[cell]}"
+        if is_iterator(self.tape.values[cell]):
+            self._take_from(cell)
+
+    def _take_from(self, iterator: int) -> None:
+        self.tape.unrepeatable = f"it takes items from {self.tape.names[iterator]}"
 
     def _item(self, cell: int, key: Any, writes: bool) -> int | None:
         """None if the lookup runs code."""
@@ -225,19 +213,19 @@ class Outside(Slots):
     def _attribute(self, cell: int, key: str, writes: bool) -> int | None:
         value, name = self.tape.values[cell], f"{self.tape.names[cell]}.{key}"
         if is_library(value):
-            found = _attributes_of(value).get(key)
+            found = attributes_of(value).get(key)
             return (
                 self.root(found, name)
                 if not writes and isinstance(value, types.ModuleType)
                 else None
             )
-        owner = _owner_of(value, key)
+        owner = owner_of(value, key)
         member = vars(owner)[key] if owner else None
         if isinstance(value, type):
             return self._class_attribute(cell, value, value if writes else owner, key, writes)
         if isinstance(member, types.MemberDescriptorType) and key != "__dict__":
             return self.slot(cell, Op.ATTRIBUTE, key, name, writes=writes)
-        if (self._has_dict(value) and not hasattr(type(member), "__set__")) or key == "__dict__":
+        if (has_dict(value) and not hasattr(type(member), "__set__")) or key == "__dict__":
             own = self.slot(cell, Op.ATTRIBUTE, "__dict__", self.tape.names[cell] + ".")
             if key == "__dict__":
                 return own
@@ -248,28 +236,25 @@ class Outside(Slots):
                 return found
         if owner and is_users(owner):
             kind = self.root(type(value), self.tape.names[cell])
-            return self._class_attribute(kind, type(value), owner, key, False, through=cell)
+            return self._class_attribute(kind, type(value), owner, key, False)
         return None
 
     def _class_attribute(
-        self, cell: int, kind: type, owner: type | None, key: str, writes: bool, through: int = -1
+        self, cell: int, kind: type, owner: type | None, key: str, writes: bool
     ) -> int | None:
-        """`through` is the instance, which a method gets."""
         member, name = vars(owner).get(key) if owner else None, f"{self.tape.names[cell]}.{key}"
-        is_function = isinstance(member, types.FunctionType)
-        if owner is None or (hasattr(type(member), "__get__") and not is_function):
+        is_code = isinstance(member, types.FunctionType | staticmethod | classmethod | property)
+        if owner is None or (hasattr(type(member), "__get__") and not is_code):
             return None
         found = self.slot(self.root(owner, owner.__name__), Op.ATTRIBUTE, key, name, writes=writes)
-        if owner is not kind:  # which may come to have one of its own
+        if owner is not kind and not isinstance(
+            member, classmethod
+        ):  # which may come to have one of its own
             inherited = self.tape.add(Op.ATTRIBUTE, (cell,), key, self.tape.values[found], name)
             self.tape.expect(inherited, Check.ALIAS, found)
-        if is_function and through >= 0:
-            self._escape(through)
-        return found
-
-    @staticmethod
-    def _has_dict(value: Any) -> bool:
-        return type(getattr(value, "__dict__", None)) is dict if _may_have_dict(value) else False
+        if is_code:
+            self._escape(found)
+        return None if is_code else found
 
     # ---- Objects that have escaped ----
 
@@ -283,18 +268,24 @@ class Outside(Slots):
             cell = self._pending.pop()
             if cell not in self.eager.roots:
                 self._look_into(cell, self.tape.values[cell], self.tape.names[cell])
+        if self.calls_next and self._iterators:
+            self._take_from(self._iterators[0])
 
     def _look_into(self, cell: int, value: Any, name: str) -> None:
         if isinstance(value, _CONTAINERS):
             for item in self.open(cell):
                 self._escape(item)
-        elif contents := _row_for(_CONTENTS, value):
+        elif contents := contents_reader(value):
             self._escape(self.read_state(cell, contents))
-        elif state := _random_state_of(value):
+        elif state := random_state_of(value):
             self.watch(functools.partial(state, value), f"it draws random numbers from {name}")
         elif isinstance(value, types.FunctionType):
             self._add_function(value, name)
-        elif isinstance(value, types.BuiltinFunctionType):
+        elif is_iterator(value):
+            self._iterators.append(cell)
+        elif isinstance(value, operator.attrgetter | operator.methodcaller):
+            self._start_reflecting()
+        elif isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType):
             self._add_builtin(value, name)
         elif isinstance(value, types.MethodType):
             self._escape(self.slot(cell, Op.ATTRIBUTE, "__func__", name))
@@ -308,7 +299,7 @@ class Outside(Slots):
             self._add_cached(value, name)
         if type(value) in _CONTAINERS or is_library(value):
             return
-        if (wrapped := _attributes_of(value).get("__wrapped__")) is not None:
+        if (wrapped := attributes_of(value).get("__wrapped__")) is not None:
             self._escape(self.root(wrapped, name))
         if type(value).__module__.startswith("pliant._"):
             return
@@ -316,7 +307,7 @@ class Outside(Slots):
         if callable(value) and is_users(type(value)):
             self._follow(cell, (Step(True, "__call__"),), False)
         self._instances.append(cell)
-        if self._reflects:
+        if self._reflects or type(value).__module__ == "numpy":  # whose code is not followed
             self._open_attributes(cell)
         for paths in list(self._floating.values()):
             for path, writes in list(paths):
@@ -333,7 +324,7 @@ class Outside(Slots):
         else:
             kind = value if isinstance(value, type) else type(value)
             names = [name for owner in kind.__mro__ if is_users(owner) for name in vars(owner)]
-            names += ["__dict__"] * self._has_dict(value)
+            names += ["__dict__"] * has_dict(value)
         for name in names:
             if name == "__dict__" or not (name.startswith("__") or name in SYMBOLIC_BUILTINS):
                 self._follow(cell, (Step(True, name),), False)
@@ -383,21 +374,7 @@ class Outside(Slots):
 
     def _add_cached(self, function: Any, name: str) -> None:
         """It may return an object with no code run."""
-        for held in gc.get_referents(function):
-            for x in list(held.values()) if type(held) is dict else [held]:
-                if isinstance(x, dict | list | types.SimpleNamespace) or is_users(type(x)):
-                    self._escape(self.root(x, f"{name}()"))
-
-
-def _may_have_dict(value: Any) -> bool:
-    return bool(type(value).__dictoffset__) or isinstance(value, threading.local)
-
-
-def _attributes_of(value: Any) -> Any:
-    return getattr(value, "__dict__", {}) if _may_have_dict(value) else {}
-
-
-def _owner_of(value: Any, name: str) -> type | None:
-    """The class that has an attribute."""
-    kind = value if isinstance(value, type) else type(value)
-    return next((owner for owner in kind.__mro__ if name in vars(owner)), None)
+        self.caches.append(function)
+        for x in cached_results(function):
+            if isinstance(x, dict | list | types.SimpleNamespace) or is_users(type(x)):
+                self._escape(self.root(x, f"{name}()"))

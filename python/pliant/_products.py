@@ -61,7 +61,8 @@ def _arranged(term: Term, labels: list[str]) -> Array:
     x, own = term
     unwanted = tuple(axis for axis, label in enumerate(own) if label not in labels)
     kept = [label for label in own if label in labels]
-    return (x.sum(unwanted) if unwanted else x).transpose([kept.index(label) for label in labels])
+    total = x.sum(unwanted, x.dtype) if unwanted else x
+    return total.transpose([kept.index(label) for label in labels])
 
 
 def _contract(left: Term, right: Term, needed: set[str]) -> Term:

@@ -8,12 +8,25 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ._array import Array
-from ._elementwise import as_real, divide, exp, isfinite, log, sqrt, stop_gradient, where
+from ._array import REALS, Array
+from ._elementwise import (
+    as_real,
+    divide,
+    exp,
+    isfinite,
+    log,
+    maximum,
+    minimum,
+    sqrt,
+    stop_gradient,
+    where,
+)
 from ._graph import ALL_AXES
 from ._indexing import take_along_axis
+from ._interop import dtype_name
+from ._numbers import LIMITS, refuse_unless
 from ._operands import apply, asarray
-from ._trace import current
+from ._trace import current, user_line
 
 Axes = int | Sequence[int] | None
 
@@ -50,24 +63,39 @@ def prod(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False
 
 
 def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
-    return _reduce("mean", Array(current(), as_real(asarray(x, dtype))), axis, keepdims)
+    if dtype is not None and dtype_name(dtype) not in REALS:
+        raise TypeError(f"{user_line()}: a mean is a float, and cannot be {dtype}")
+    array = asarray(x, dtype)
+    if array.value.dtype in LIMITS:  # whose sum float32 cannot hold
+        return asarray(_reduce("mean", asarray(array, "f64"), axis, keepdims), "f32")
+    return _reduce("mean", Array(current(), as_real(array)), axis, keepdims)
 
 
-def max(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    """Of nothing: the dtype's lowest value."""
-    return _reduce("amax", asarray(x), axis, keepdims)
+def _extreme(name: str, op: str, x: Any, axis: Axes, keepdims: bool, initial: Any = None) -> Array:
+    array = asarray(x)
+    for i in _axes_of(array, axis) if initial is None else ():
+        refuse_unless(array.shape[i] > 0, ValueError, f"{name} of nothing")
+    result = _reduce(op, array, axis, keepdims)
+    if initial is None:
+        return result
+    return (maximum if name == "max" else minimum)(result, asarray(initial, array.dtype))
 
 
-def min(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    return _reduce("amin", asarray(x), axis, keepdims)
+def max(x: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None) -> Array:
+    """An empty axis is refused, unless there is an `initial` value."""
+    return _extreme("max", "amax", x, axis, keepdims, initial)
+
+
+def min(x: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None) -> Array:
+    return _extreme("min", "amin", x, axis, keepdims, initial)
 
 
 def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Array:
-    return _reduce("argmax", asarray(x), axis, keepdims)
+    return _extreme("argmax", "argmax", x, axis, keepdims)
 
 
 def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Array:
-    return _reduce("argmin", asarray(x), axis, keepdims)
+    return _extreme("argmin", "argmin", x, axis, keepdims)
 
 
 def count_nonzero(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
@@ -84,9 +112,14 @@ def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
 
 def var(x: Any, axis: Axes = None, *, ddof: Any = 0, keepdims: bool = False) -> Array:
     array = asarray(x)
+    dtype = as_real(array).dtype
+    array = (
+        array if array.value.dtype in REALS else asarray(array, "f64")
+    )  # which keeps differences
     centred = array - mean(array, axis, keepdims=True)
     count: int = math.prod(array.shape[i] for i in _axes_of(array, axis))
-    return divide(sum(centred * centred, axis, keepdims=keepdims), count - ddof)
+    total = sum(centred * centred, axis, keepdims=keepdims)
+    return asarray(divide(total, maximum(count - ddof, 0)), dtype)
 
 
 def std(x: Any, axis: Axes = None, *, ddof: Any = 0, keepdims: bool = False) -> Array:
@@ -95,12 +128,12 @@ def std(x: Any, axis: Axes = None, *, ddof: Any = 0, keepdims: bool = False) -> 
 
 def norm(x: Any, *, axis: Axes = None, keepdims: bool = False) -> Array:
     """The square root of the sum of squares."""
-    array = asarray(x)
+    array = Array(current(), as_real(x))
     return sqrt(sum(array * array, axis, keepdims=keepdims))
 
 
 def logsumexp(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    peak = max(x, axis, keepdims=True)
+    peak = _reduce("amax", asarray(x), axis, keepdims=True)
     shift = stop_gradient(where(isfinite(peak), peak, 0))
     total = log(sum(exp(x - shift), axis, keepdims=True)) + shift
     return asarray(total if keepdims else total.squeeze(tuple(_axes_of(total, axis))))

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ._array import Array
-from ._call import Layout, PerCall
-from ._eager import StandIn, original
+from ._array import Array, Scalar
+from ._call import Layout
 from ._errors import TracingError
 from ._interop import is_array
 from ._libraries import is_users
@@ -21,6 +20,7 @@ from ._operands import asarray
 from ._outside import Outside
 from ._reads import Op, is_atom
 from ._slots import Change, are_same, refill
+from ._stand_in import StandIn, Unfollowable, original
 from ._trace import Trace
 from ._tree import Kind, Node, split
 
@@ -119,7 +119,10 @@ class Results:
             return level.template([self._node(item, target) for item in items])
         if isinstance(x, Array) or (is_data and not target):
             return self._computed(x)
-        if _holds_traced(x, set(outside.known)):
+        held = held_types(original(x), set(outside.known))
+        if StandIn in held and outside.follows_arrays:
+            raise Unfollowable
+        if held & {Array, Scalar}:
             raise TracingError(
                 f"{target or 'the result'}: a {type(x).__name__} cannot hold traced values; use "
                 "tuples, lists, dicts and dataclasses"
@@ -138,19 +141,18 @@ class Results:
         return Kind.LEAF, earlier[0] if earlier else len(self.arrays) - 1
 
 
-def holds_traced(x: Any) -> bool:
-    return _holds_traced(x, set())
-
-
-def _holds_traced(x: Any, seen: set[int]) -> bool:
-    if isinstance(x, Array):
-        return True
-    if id(x) in seen or is_atom(x) or type(x) is StandIn or isinstance(x, PerCall | type):
-        return False
-    seen.add(id(x))
-    if not (is_users(type(x)) or type(x).__module__ in ("builtins", "types", "collections")):
-        return False
-    if isinstance(x, types.ModuleType):
-        return False
-    held = x.__closure__ or () if isinstance(x, types.FunctionType) else gc.get_referents(x)
-    return any(_holds_traced(item, seen) for item in held)
+def held_types(x: Any, seen: set[int]) -> set[type]:
+    """Of all that an object holds, as far as that is not `seen`, or inside a library's objects."""
+    kinds, pending = set(), [x]
+    while pending:
+        x = pending.pop()
+        if id(x) in seen or is_atom(x):
+            continue
+        seen.add(id(x))
+        kinds.add(type(x))
+        is_plain = type(x).__module__ in ("builtins", "types", "collections", "functools")
+        if isinstance(x, types.FunctionType):
+            pending += x.__closure__ or ()
+        elif (is_plain or is_users(type(x))) and not isinstance(x, type | types.ModuleType):
+            pending += gc.get_referents(x)
+    return kinds

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ._array import Array, View, is_number, size_of, sizes_of
 from ._graph import Value
-from ._operands import apply, asarray, expanded, is_contiguous, optional_value, permuted
+from ._layouts import ravel_is_view, reshape_is_view, reshaped_strides, row_major
+from ._numbers import refuse_unless
+from ._operands import apply, asarray, cast_to, expanded, optional_value, permuted
 from ._trace import current, user_line
 
 
-def _reshaped(x: Array, sizes: Sequence[Value | int], is_view: bool = True) -> Array:
+def _reshaped(
+    x: Array, sizes: Sequence[Value | int], is_view: Callable[[Any], bool] | None = None
+) -> Array:
+    """`is_view` takes the new shape."""
     trace, before = x.trace, list(x.value.shape)
     value = trace.op("reshape", x.value, list(sizes))
+    shape = Array(trace, value).shape
 
     def locate(indices: list[Value]) -> list[Value]:
         given = [(i, size) for i, size in zip(indices, value.shape, strict=True) if size != 1]
@@ -37,13 +44,14 @@ def _reshaped(x: Array, sizes: Sequence[Value | int], is_view: bool = True) -> A
         lambda whole: trace.op("reshape", whole, list(sizes)),
         lambda shown: trace.op("reshape", shown, before),
         locate,
-        is_contiguous(x),
+        lambda strides: reshaped_strides(x.shape, strides, shape) or row_major(shape),
+        functools.partial(is_view, shape) if is_view else None,
     )
-    return Array(trace, value, view if is_view else None)
+    return Array(trace, value, view)
 
 
 def reshape(x: Any, shape: Any) -> Array:
-    """One size may be -1. The result is a view if x is contiguous, and else a copy."""
+    """One size may be -1. The result is a view where NumPy's is."""
     array = asarray(x)
     given = shape if isinstance(shape, Sequence) else [shape]
     known = array.trace.example
@@ -51,12 +59,12 @@ def reshape(x: Any, shape: Any) -> Array:
         -1 if isinstance(size, Value) and known.size(size) is not None and item == -1 else size
         for item, size in zip(given, sizes_of(given), strict=True)
     ]
-    return _reshaped(array, sizes, is_contiguous(array))
+    return _reshaped(array, sizes, functools.partial(reshape_is_view, array))
 
 
 def ravel(x: Any) -> Array:
     array = asarray(x)
-    return reshape(array, [array.size])
+    return _reshaped(array, [size_of(array.size)], lambda _: ravel_is_view(array))
 
 
 def expand_dims(x: Any, axis: int | Sequence[int]) -> Array:
@@ -108,7 +116,11 @@ def broadcast_to(x: Any, shape: Any) -> Array:
     def select(whole: Value) -> Value:
         return expanded(array.trace, whole, sizes)
 
-    result = Array(array.trace, select(array.value), View(array, select, None, list, False))
+    def strides(whole: list[Any]) -> list[Any]:
+        kept = [0 if size == 1 else stride for size, stride in zip(array.shape, whole, strict=True)]
+        return [0] * (len(sizes) - len(kept)) + kept
+
+    result = Array(array.trace, select(array.value), View(array, select, None, list, strides))
     result.frozen = "it is a broadcast. Write to a copy"  # so nothing is ever located in it
     return result
 
@@ -152,6 +164,8 @@ def split(x: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
         edges = itertools.pairwise([None, *cuts, None])
         return [_sliced(array, axis, slice(*edge)) for edge in edges]
     count, shape = operator.index(cuts), array.value.shape
+    is_even = count > 0 and array.shape[axis] % count == 0
+    refuse_unless(is_even, ValueError, f"the axis does not split into {count} equal parts")
     parts = _reshaped(
         array, [*shape[:axis], count, size_of(array.shape[axis] // count), *shape[axis + 1 :]]
     )
@@ -195,7 +209,7 @@ def pad(x: Any, pad_width: Any, *, constant_values: Any = 0) -> Array:
     widths = [pad_width] if is_number(pad_width) or is_number(pad_width[0]) else list(pad_width)
     if len(widths) not in (1, value.rank):
         raise ValueError(f"{user_line()}: {len(widths)} widths were given for rank {value.rank}")
-    fill = trace.op("cast", optional_value(constant_values), value.dtype)
+    fill = cast_to(constant_values, value.dtype)
     for axis in range(value.rank):
         pair = sizes_of(widths[axis % len(widths)])
         if pair[0] != 0 or pair[-1] != 0:
@@ -205,6 +219,7 @@ def pad(x: Any, pad_width: Any, *, constant_values: Any = 0) -> Array:
 
 def diff(x: Any, n: int = 1, axis: int = -1) -> Array:
     array = asarray(x)
+    refuse_unless(n >= 0, ValueError, "the order of diff is negative")
     for _ in range(n):
         later, earlier = (_sliced(array, axis, part) for part in (slice(1, None), slice(-1)))
         array = later != earlier if array.dtype == bool else later - earlier

@@ -8,6 +8,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
+import gc
 import operator
 import types
 from collections.abc import Callable
@@ -17,10 +18,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ._array import Array
-from ._eager import Eager, StandIn, original, takes_stand_in, write_refused
+from ._eager import Eager, write_refused
 from ._errors import TracingError
 from ._interop import is_array, is_torch
 from ._reads import MISSING, Check, Op, Tape, contents_of, is_atom
+from ._stand_in import StandIn, original, takes_stand_in
 
 
 def _get(holder: Any, op: Op, key: Any) -> Any:
@@ -80,6 +82,12 @@ def are_same(before: Any, now: Any) -> bool:
     return len(before) == len(now) and all(map(operator.is_, before, now))
 
 
+def cached_results(function: Any) -> list[Any]:
+    """Those of a function under functools.lru_cache, among other things that it holds."""
+    held = gc.get_referents(function)
+    return [x for part in held for x in (part.values() if type(part) is dict else [part])]
+
+
 @dataclass
 class _Slot:
     cell: int
@@ -117,9 +125,11 @@ class Slots:
         self.follows_arrays = follows_arrays
         self._shown: dict[int, Any] = {}  # by cell, where that is not the object itself
         self._slots: dict[tuple[int, Op, Any], _Slot] = {}
+        self._keys: dict[int, list[Any]] = collections.defaultdict(list)  # of items with slots
         self._opened: dict[int, Any] = {}  # by cell, a container's items as the function finds them
         self._lengths: dict[int, int] = {}  # of lists that are appended to
         self._copies: dict[int, Any] = {}  # of arrays that have no stand-in
+        self.caches: list[Any] = []  # functions under functools.lru_cache
         self._watched: list[tuple[Callable[[], Any], Any, str]] = []
 
     # ---- Reading ----
@@ -166,7 +176,7 @@ class Slots:
         elif isinstance(value, tuple):
             self._admit_tuple(cell, value, placeable)
         elif not _is_replaceable(value):
-            is_method = isinstance(value, types.BuiltinFunctionType)  # made anew by each lookup
+            is_method = isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType)
             tape.expect(cell, Check.EQUAL if is_method else Check.SAME, value)
             if not isinstance(value, np.ndarray | type) and _is_buffer(value):
                 self.watch(functools.partial(_bytes_of, value), f"it writes {tape.names[cell]}")
@@ -218,6 +228,7 @@ class Slots:
             found = self._found(holder, op, key)
             cell = self.tape.add(op, (holder,), key, original(found), name)
             slot = self._slots[holder, op, key] = _Slot(cell, container, found)
+            self._keys[holder] += [key] * (op == Op.ITEM)
             placeable &= not isinstance(container, types.MethodType) and holder not in self._copies
             shown = self.admit(cell, placeable)
             if shown is not self.tape.values[cell] and placeable:
@@ -252,9 +263,8 @@ class Slots:
         if cell not in self._opened:
             items = _items(value)
             if is_dict:
-                for (holder, op, key), slot in list(self._slots.items()):
-                    if holder == cell and op == Op.ITEM:
-                        put(items, op, key, slot.shown)
+                for key in self._keys[cell]:
+                    put(items, Op.ITEM, key, self._slots[cell, Op.ITEM, key].shown)
             elif isinstance(value, tuple):
                 slots = (self._slots.get((cell, Op.ITEM, i)) for i in range(len(items)))
                 items = [slot.shown if slot else x for slot, x in zip(slots, items, strict=True)]
@@ -313,6 +323,9 @@ class Slots:
     def restore(self) -> list[Change]:
         tape, changes = self.tape, list[Change]()
         self.eager.tape = None
+        for cache in self.caches:
+            if any(type(x) is StandIn for x in cached_results(cache)):
+                cache.cache_clear()
         for (holder, op, key), slot in self._slots.items():
             is_opened = op == Op.ITEM and holder in self._opened
             if slot.is_written and not is_opened:

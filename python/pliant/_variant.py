@@ -156,7 +156,14 @@ class Variant:
     def has_program_of(self, other: Variant) -> bool:
         def key(x: Variant) -> Any:
             numbers = [isinstance(result, Scalar) for result in x.recording.results]
-            return x.layout, x._device, x.graph.stores, numbers, list(x._constants)
+            return (
+                x.layout,
+                x._device,
+                x.graph.stores,
+                numbers,
+                list(x._constants),
+                x.graph.row_major,
+            )
 
         return key(self) == key(other) and self.graph.text() == other.graph.text()
 

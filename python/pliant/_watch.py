@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from typing import Any
 
@@ -78,6 +79,8 @@ class Watch:
             )
         self._is_tensor = is_torch(array)
         self._seen = self._look(array)
+        hashes = os.environ.get("PLIANT_HASH_CONSTANTS") != "0"
+        self._memory = None if is_jax(array) else _native.Memory(array, name, hashes)
 
     def _look(self, array: Any) -> tuple[Any, ...]:
         version: Any = None
@@ -89,8 +92,10 @@ class Watch:
             lender: Any = owner.base  # a tensor, after tensor.numpy()
             if is_torch(lender) and not lender.is_inference():
                 version = version, lender._version
-        # The fingerprint is for writes that no version counts, such as those through `.data`.
         return version, _native.fingerprint(array, self._name)
 
-    def sees_change(self, array: Any) -> bool:
-        return self._look(array) != self._seen
+    def sees_change(self, array: Any, page_faults: int) -> bool:
+        if self._look(array) != self._seen:
+            return True
+        # No version counts a write through `.data`, or through a view from before the freeze.
+        return self._memory is not None and self._memory.has_changed(page_faults)

@@ -99,3 +99,32 @@ def test_attention_of_ones_own():
     assert [total(np.float32([x]), cache).tolist() for x in ([1, 2], [4])] == [[[1, 3]], [[7]]]
     with pytest.raises(pliant.TracingError, match="as an argument"):
         pliant.jit(lambda x: cache.advance(x))(np.ones((1, 1)))
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize(
+    "arrange",
+    [
+        lambda q, cache, i, bias: (q, cache, i, bias),
+        lambda q, cache, i, bias: (cache, i, bias, q),
+        lambda q, cache, i, bias: ({"a": [cache, bias], "b": i}, q),
+    ],
+)
+def test_a_cache_may_stand_anywhere_among_the_arguments(arrange):
+    names = pliant.tree_leaves(arrange("q", "cache", "i", "bias"))
+
+    @pliant.jit(strict=True)
+    def f(*args):
+        given = dict(zip(names, pliant.tree_leaves(args), strict=True))
+        q = given["q"][:, given["i"] :]
+        return attend(q, given["cache"])[0] + given["bias"].sum() + outside[0]
+
+    cache, outside = KVCache(), np.float32([100])
+    assert f(*arrange(np.float32([[9, 2, 4]]), cache, 1, np.ones(5, "f4"))).tolist() == [[107, 108]]
+    assert f(*arrange(np.float32([[6]]), cache, 0, np.ones(0, "f4"))).tolist() == [[104]]
+    assert cache.lengths == [3] and f._hits == 1
+
+
+def test_a_second_cache_is_refused_by_name():
+    with pytest.raises(pliant.ArgumentError, match=r"caches\[1\]: a call takes one KVCache"):
+        pliant.jit(lambda caches: 0)([KVCache(), KVCache()])

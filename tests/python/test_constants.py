@@ -4,6 +4,7 @@ import concurrent.futures
 import gc
 import itertools
 import logging
+import os
 from typing import Any
 
 import numpy as np
@@ -163,6 +164,35 @@ def test_an_update_through_an_older_view_is_seen():
         f(x, w)
         older[part] += 1
         assert_close(f(x, w), x @ w.T)
+
+
+@pytest.mark.parametrize("rows", [3, 300])
+def test_a_write_to_one_element_through_an_older_view_is_seen(rows, packed):
+    f, g = (pliant.jit(linear, constant="w", weights=name) for name in ("f32", "f16"))
+    x, w = np.ones((1, 200), "f4"), np.ones((rows, 200), "f4")
+    older = w.reshape(-1)
+    for count, place in enumerate([0, w.size // 2 + 1, w.size // 3, -1, w.size // 2 + 1], 1):
+        older[place] += 1
+        for _ in range(2):
+            assert f(x, w).sum() == g(x, w).sum() == w.size + count
+    older[w.size // 2] *= 1
+    assert f(x, w).sum() == w.size + 5 and len(packed) == 10
+
+
+def test_a_write_by_the_system_or_in_a_child_is_seen(tmp_path, packed):
+    f, x, w = pliant.jit(linear, constant="w"), np.ones((1, 200), "f4"), np.ones((300, 200), "f4")
+    older = w[151, 7:8]
+    (tmp_path / "two").write_bytes(np.float32(2).tobytes())
+    f(x, w)
+    with open(tmp_path / "two", "rb", buffering=0) as file:
+        file.readinto(older)
+    assert f(x, w).sum() == w.size + 1
+    if (child := os.fork()) == 0:
+        is_kept = f(x, w).sum() == w.size + 1 and len(packed) == 2
+        older += 1
+        os._exit(0 if is_kept and f(x, w).sum() == w.size + 2 else 1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert f(x, w).sum() == w.size + 1 and len(packed) == 2
 
 
 def test_a_copy_dies_with_its_array():

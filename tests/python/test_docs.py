@@ -80,6 +80,14 @@ def test_annotations(request):
         f(np.ones((2, 768), "f4"), np.ones((3, 5), bool), 0, 1, 4)
 
 
+@runs("python: Variables from outside")
+def test_variables_from_outside(request):
+    before = pliant.stats()["traces"]
+    cell = run(request, pliant=pliant, np=np)["cell"]
+    np.testing.assert_allclose(cell.h, np.tanh(np.tanh(np.e) + np.exp(0.9)), rtol=1e-6)
+    assert pliant.stats()["traces"] == before + 1
+
+
 @runs("python: Constants")
 def test_constants(request):
     found = run(request, pliant=pliant, nn=nn, np=np)

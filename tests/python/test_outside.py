@@ -114,6 +114,12 @@ def f(x): return x * len(w) * w.shape[0] + w.sum() => w = np.append(w, w[0])
 def f(x): return x[:, None] * w => w = np.append(w, w[0])
 v = w | def f(x): return x * w + v => v = v + 1
 def f(x): return x * w => w = w.astype("f8") / 3
+import operator | g = operator.attrgetter("k"); m = Box(k=1) | def f(x): return x * g(m) => m.k += 1
+class M: |  k = 1 |  def g(self): return self.k | def f(x): return x * M().g() => M.k += 1
+class M: k = property(lambda _: 1) | m = M() | def f(x): return x * m.k => M.k = 3
+g = np.poly1d([1.0, 2.0]) | def f(x): return x * g(2.0) => g.coeffs[0] += 1
+def f(x): return x * w if type(w) is np.ndarray else x => w += 1
+c = [itertools.count()] | def f(x): return [x * next(i) for i in c] => pass
 rng = np.random.default_rng(0) | def f(x): return x + rng.normal(size=3) => pass
 rng = random.Random(0) | def f(x): return x + rng.random() => pass
 c = itertools.count() | def f(x): return x * next(c) => pass
@@ -132,6 +138,7 @@ p = [w, w] | def f(x): p[0], p[1] = p[1] + x, p[0] => pass => p
 log = [] | def f(x): log.append((x * 2, 1)) => log.clear() => log
 log = [] | def f(x): log.append(x.sum()); return len(log) => log.pop() => log
 p = {} | def f(x): return x * p.setdefault("table", ramp()) => p["table"] += 1 => p
+m = Box(a=None) | def f(x): m.a = m.a or Box(w=w); return x * -m.a.w => w += 1 => m.a.w
 p = set() | def f(x): p.add(len(p)) => pass => sorted(p)
 class M(Box): |  t = functools.cached_property(lambda self: self.w * 2) | m = M(w=w)
     | def f(x): return x * m.t => m.w = m.w + 1 => m.t

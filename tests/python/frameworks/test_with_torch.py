@@ -115,3 +115,11 @@ def test_it_runs_inside_torch_compile():
     double = pliant.jit(lambda x: x * 2)
     compiled = torch.compile(lambda x: double(x + 1) + 1, backend="eager")
     assert [compiled(torch.ones(n)).sum().item() for n in (1, 2)] == [5, 10]
+
+
+def test_a_negated_view_keeps_its_sign():
+    negated = torch.tensor([[1j, 2j]]).conj().imag
+    assert pliant.Store({"w": negated})["w"].tolist() == [[-1, -2]]
+    assert pliant.TrainState({"w": negated}).params["w"].tolist() == [[-1, -2]]
+    with pytest.raises(TypeError, match="resolve_neg"):
+        pliant.jit(lambda x: x * negated)(torch.ones(2))

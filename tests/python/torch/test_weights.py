@@ -116,6 +116,8 @@ CHANGES = {
     "a new parameter": lambda layer: setattr(layer, "weight", nn.Linear(48, 64).weight),
     "new data": swap_data_twice,
     "an update through data": lambda layer: layer.weight.data.mul_(2),
+    "one element through data": lambda layer: layer.weight.data[41, 9].add_(1),
+    "one element through numpy": lambda layer: layer.weight.detach().numpy()[42, 3:4].fill(5),
     "an update through numpy": lambda layer: layer.weight.detach().numpy().fill(1),
     "a fused optimizer": step_with_fused_adam,
     "a jitted function": lambda layer: pliant.jit(lambda w: w.__setitem__((40, 7), 1))(
@@ -202,6 +204,19 @@ def test_pliant_jit_passes_gradients_through_a_quantised_constant(packed):
     for _ in range(2):
         assert_close(torch.autograd.grad(f(x, w), (x, w)), wanted, rtol=1e-4, atol=1e-4)
     assert packed == ["w"]
+
+
+@torch.no_grad()
+def test_weights_alone_does_not_pass_over_a_plain_tensor(packed):
+    layer, outside, x = nn.Linear(32, 32), torch.randn(32, 32), torch.randn(2, 32)
+    for function, options, name in [
+        (lambda x: F.linear(x, outside), {}, "outside"),
+        (lambda x: layer(x) @ outside.T.float(), {}, "outside"),
+        (lambda x: x @ x.T, {"constant": True}, "x"),
+    ]:
+        with pytest.raises(Exception, match=f"{name} has none"):
+            jit(function, weights="int8", **options)(x)
+    assert not packed
 
 
 def test_what_cannot_be_honoured_is_refused():
