@@ -25,6 +25,13 @@ typedef struct {
      * pli_tensor_free, while work in `stream` still uses it, but not work in another stream. */
     int result_count;
     const bool *stays_on_device;
+
+    /* Optional: gives the memory of each such result, which then stays the caller's. It sets
+     * `result->data` to device memory for that dtype and shape, aligned to 16 bytes and ready for
+     * the work that follows in `stream`, or fails with pli_fail. It is called on the thread that
+     * runs the program, before anything is written, and must not use the runner or its stores. */
+    pli_status (*allocate)(void *context, int index, pli_tensor *result);
+    void *allocate_context;
 } pli_cuda_options;
 
 /* For the runner's later calls of CUDA programs. It is copied, but the stream must outlive those

@@ -28,6 +28,7 @@ typedef struct {
     pli_store *loans; /* for updated arguments; a call takes it, so others meanwhile make theirs */
     int exclusive;    /* refuses an updated argument that overlaps another argument */
     PyObject *wrap;
+    PyObject *allocate; /* makes a result on the GPU and its address, as in _interop.py; or None */
     const dl_exchange *exchange;
 } program;
 
@@ -47,6 +48,7 @@ typedef struct {
     pli_kv_cache *cache;
     const pli_kv_call *rows;
     gpu_stream order;
+    PyObject *allocate, *allocated; /* a list, with the results that it has made */
 } call;
 
 /* ---- Runners: one for each call in progress. The GIL guards the list. ---- */
@@ -121,7 +123,33 @@ static pli_status lend(pli_store *loans, const char *name, operand *from) {
     return pli_store_borrow(loans, name, &tensor);
 }
 
-/* ---- The run itself, which touches no Python object ---- */
+/* ---- Results in the memory of the caller's library ---- */
+
+static bool make_result(const call *c, int index, pli_tensor *result) {
+    PyObject *shape = PyTuple_New(result->rank);
+    for (int axis = 0; shape && axis < result->rank; axis++) {
+        PyObject *size = PyLong_FromLongLong(result->shape[axis]);
+        if (!size || PyTuple_SetItem(shape, axis, size) < 0) Py_CLEAR(shape);
+    }
+    const char *dtype = pli_dtype_name(result->dtype);
+    PyObject *pair = shape ? PyObject_CallFunction(c->allocate, "Ns", shape, dtype) : NULL;
+    PyObject *array, *address;
+    bool made = pair && PyArg_ParseTuple(pair, "OO", &array, &address);
+    if (made) result->data = PyLong_AsVoidPtr(address);
+    made = made && !PyErr_Occurred() && PyList_SetItem(c->allocated, index, Py_NewRef(array)) == 0;
+    Py_XDECREF(pair);
+    return made;
+}
+
+/* An exception stays set, for the call to raise in place of this failure. */
+static pli_status allocate_result(void *context, int index, pli_tensor *result) {
+    PyGILState_STATE state = PyGILState_Ensure();
+    bool made = make_result(context, index, result);
+    PyGILState_Release(state);
+    return made ? PLI_OK : pli_fail(PLI_ERROR_MEMORY, "no memory for result %d", index);
+}
+
+/* ---- The run itself, which holds no GIL ---- */
 
 static pli_status run(const program *self, pli_runner *runner, pli_store *loans, const call *c) {
     operand *operands = c->operands;
@@ -145,7 +173,8 @@ static pli_status run(const program *self, pli_runner *runner, pli_store *loans,
     if (status == PLI_OK && self->stays_on_gpu)
         status = pli_runner_set_cuda_options(
             runner, &(pli_cuda_options){sizeof(pli_cuda_options), c->order.stream, outputs,
-                                        (const bool *)self->stays_on_gpu});
+                                        (const bool *)self->stays_on_gpu,
+                                        c->allocated ? allocate_result : NULL, (void *)c});
     if (status == PLI_OK)
         status = c->cache ? pli_kv_cache_run(c->cache, c->rows, runner, self->code, inputs,
                                              c->inputs, outputs, c->outputs)
@@ -191,21 +220,23 @@ static PyObject *number_of(const pli_tensor *tensor) {
     }
 }
 
-static PyObject *array_of(const program *self, pli_tensor *tensor, Py_ssize_t index) {
-    PyObject *array =
-        adopt_tensor(tensor, self->stays_on_gpu && self->stays_on_gpu[index], self->exchange);
+static PyObject *array_of(const program *self, const call *c, Py_ssize_t index) {
+    bool on_gpu = self->stays_on_gpu && self->stays_on_gpu[index];
+    if (on_gpu && c->allocated) return Py_NewRef(PyList_GetItem(c->allocated, index));
+    PyObject *array = adopt_tensor(&c->outputs[index], on_gpu, self->exchange);
     if (!array || self->exchange || self->wrap == Py_None) return array;
     PyObject *wrapped = PyObject_CallFunctionObjArgs(self->wrap, array, NULL);
     Py_DECREF(array);
     return wrapped;
 }
 
-static PyObject *results_of(const program *self, pli_tensor *outputs) {
+static PyObject *results_of(const program *self, const call *c) {
+    pli_tensor *outputs = c->outputs;
     PyObject *results = PyTuple_New(self->output_count);
     for (Py_ssize_t i = 0; i < self->output_count; i++) {
         PyObject *result = !results             ? NULL
                            : self->is_number[i] ? number_of(&outputs[i])
-                                                : array_of(self, &outputs[i], i);
+                                                : array_of(self, c, i);
         pli_tensor_free(&outputs[i]);
         if (!result || PyTuple_SetItem(results, i, result) < 0) Py_CLEAR(results);
     }
@@ -240,10 +271,10 @@ static PyObject *call_with(program *self, PyObject *const *arguments, const call
         pli_status status = check_devices(self, operands, refused);
         if (status == PLI_OK) status = run_released(self, c);
         if (status == PLI_OK)
-            results = results_of(self, c->outputs);
+            results = results_of(self, c);
         else if (refused && status == PLI_ERROR_ARGUMENT)
             *refused = true;
-        else
+        else if (!PyErr_Occurred())
             raise_last_error();
     }
     while (opened--)
@@ -256,6 +287,10 @@ static PyObject *call_with_memory(program *self, PyObject *const *arguments, cal
     if (self->stays_on_gpu) c.order.library = self->exchange;
     if (c.order.library && c.order.library->current_stream(DL_CUDA, 0, &c.order.stream) != 0)
         return NULL;
+    c.allocate = self->allocate;
+    if (c.allocate != Py_None && !(c.allocated = PyList_New(self->output_count))) return NULL;
+    for (Py_ssize_t i = 0; c.allocated && i < self->output_count; i++)
+        PyList_SetItem(c.allocated, i, Py_NewRef(Py_None));
     size_t arity = (size_t)self->arity;
     bool is_small = arity <= FEW && self->output_count <= FEW;
     operand few_operands[FEW] = {0};
@@ -265,6 +300,7 @@ static PyObject *call_with_memory(program *self, PyObject *const *arguments, cal
     c.outputs = c.inputs ? c.inputs + arity : NULL;
     PyObject *results =
         c.operands && c.inputs ? call_with(self, arguments, &c, refused) : PyErr_NoMemory();
+    Py_XDECREF(c.allocated);
     if (!is_small) {
         PyMem_Free(c.operands);
         PyMem_Free(c.inputs);
@@ -308,9 +344,9 @@ static PyMethodDef program_methods[] = {
 
 static bool read_parts(program *self) {
     PyObject *code, *parameters, *stores, *owners, *on_gpu;
-    if (!PyArg_ParseTuple(self->parts, "OO!y#O!OpOO", &code, &PyTuple_Type, &parameters,
+    if (!PyArg_ParseTuple(self->parts, "OO!y#O!OpOOO", &code, &PyTuple_Type, &parameters,
                           &self->is_number, &self->output_count, &PyTuple_Type, &stores,
-                          &self->wrap, &self->exclusive, &owners, &on_gpu))
+                          &self->wrap, &self->exclusive, &owners, &on_gpu, &self->allocate))
         return false;
     if (on_gpu != Py_None && !(self->stays_on_gpu = PyBytes_AsString(on_gpu))) return false;
     self->code = PyLong_AsVoidPtr(code);

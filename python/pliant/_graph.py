@@ -24,6 +24,7 @@ from ._c import (
     sized,
 )
 from ._errors import ArgumentError, TracingError
+from ._interop import gpu_allocator_for
 from ._remembered import remembered
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
@@ -312,6 +313,7 @@ class Graph:
             exclusive,
             (code, *stores),
             None if stays is False else bytes(stays),
+            None if stays is False else gpu_allocator_for(wrap),
         )
         program.info = read_info("pli_program_info", lib.pli_program_get_info, code)
         return program

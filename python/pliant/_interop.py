@@ -129,3 +129,19 @@ def wrapper_for(library: str, on_gpu: bool = False) -> Callable[[Buffer], Any]:
         device_put = sys.modules["jax"].device_put
         return lambda buffer: device_put(to_numpy(buffer))
     return wrap
+
+
+def gpu_allocator_for(wrap: Any) -> Callable[[tuple[int, ...], str], tuple[Any, int]] | None:
+    """What makes a result on the GPU, and its address, from a shape and a dtype. PyTorch's
+    record_stream protects only the memory of PyTorch's own allocator."""
+    torch = sys.modules.get("torch")
+    if torch is None or wrap not in (torch.Tensor, torch.from_dlpack):
+        return None
+    dtypes = {name: getattr(torch, dtype.name) for name, dtype in NUMPY_DTYPES.items()}
+    device = torch.device("cuda", 0)
+
+    def allocate(shape: tuple[int, ...], dtype: str) -> tuple[Any, int]:
+        tensor = torch.empty(shape, dtype=dtypes[dtype], device=device)
+        return tensor, tensor.data_ptr()
+
+    return allocate

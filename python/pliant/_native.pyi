@@ -37,6 +37,7 @@ class Program:
         exclusive: bool,
         owners: object,
         stays_on_gpu: bytes | None,
+        allocate: Callable[[tuple[int, ...], str], tuple[Any, int]] | None,
         /,
     ) -> Self: ...
     def __call__(self, *arguments: Any) -> tuple[Any, ...]: ...

@@ -151,7 +151,7 @@ RIG_TEST(device_tensors_pass_with_no_copy_and_in_stream_order) {
     assert_ok(cuda_enter());
     assert_ok(DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING));
     char *memory = cuda_allocate(2 * BYTES + 64);
-    pli_cuda_options options = {sizeof options, stream, 1, &(bool){true}};
+    pli_cuda_options options = {sizeof options, stream, 1, &(bool){true}, NULL, NULL};
     assert_ok(pli_runner_set_cuda_options(r->runner, &options));
     for (int shift = 0; shift <= 4; shift += 4) { /* aligned for vectors, and not */
         pli_tensor x = sent(rows_of(r, ROWS), memory + shift, stream),
@@ -169,6 +169,36 @@ RIG_TEST(device_tensors_pass_with_no_copy_and_in_stream_order) {
     }
     cuda_free(memory);
     assert_ok(DRIVER(cuStreamDestroy_v2, stream));
+    cuda_leave();
+}
+
+static pli_status give_memory(void *memory, int index, pli_tensor *result) {
+    result->data = memory;
+    return memory ? PLI_OK : pli_fail(PLI_ERROR_MEMORY, "no room for result %d", index);
+}
+
+RIG_TEST(results_lie_in_the_memory_that_the_caller_allocates) {
+    compile_update(r, g);
+    assert_ok(cuda_enter());
+    float on_host[2];
+    char *memory = cuda_allocate(sizeof on_host);
+    rig_set(r, "total", rows_of(r, 2));
+    pli_cuda_options options = {sizeof options, NULL, 1, &(bool){true}, give_memory, NULL};
+    void *wrong[] = {NULL, on_host, memory + 4};
+    for (int i = 0; i < COUNT_OF(wrong); i++) {
+        options.allocate_context = wrong[i];
+        assert_ok(pli_runner_set_cuda_options(r->runner, &options));
+        assert_int_not_equal(RUN(r, rows_of(r, 2), I64S(1)), PLI_OK);
+        assert_non_null(strstr(pli_last_error(), i ? "aligned to 16" : "no room for result 0"));
+    }
+    options.allocate_context = memory;
+    assert_ok(pli_runner_set_cuda_options(r->runner, &options));
+    assert_ok(RUN(r, rows_of(r, 2), I64S(1)));
+    assert_ptr_equal(r->outputs[0].data, memory);
+    pli_tensor_free(&r->outputs[0]);
+    assert_ok(cuda_store_copy(on_host, memory, sizeof on_host));
+    assert_true(on_host[0] == 5 && on_host[1] == 5);
+    cuda_free(memory);
     cuda_leave();
 }
 
@@ -258,6 +288,7 @@ int main(int argc, char **argv) {
         ON(NATIVE, f32_rows_keep_their_bits_on_tensor_cores),
         ON(NATIVE, a_state_follows_its_programs_unless_it_is_viewed),
         ON(NATIVE, device_tensors_pass_with_no_copy_and_in_stream_order),
+        ON(NATIVE, results_lie_in_the_memory_that_the_caller_allocates),
         ON(NATIVE, the_host_refuses_device_memory_and_does_not_touch_it),
         ON(NATIVE, each_device_has_its_own_entry_in_the_cache),
         ON(NATIVE, a_profile_sees_each_step_once)};

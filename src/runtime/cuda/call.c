@@ -155,6 +155,18 @@ static pli_status place_operand(call_layout *c, int buffer, port_place *place) {
     return PLI_OK;
 }
 
+static pli_status ask_for_result(cuda_session *s, const plan_port *port, int index,
+                                 const int64_t *shape, pli_tensor *result) {
+    int64_t bytes;
+    TRY(shape_bytes(port->name, port->dtype, port->rank, shape, &bytes));
+    pli_tensor given = {NULL, port->dtype, port->rank, shape, NULL};
+    TRY(s->allocate_result(s->allocate_context, index, &given));
+    if (bytes && (cuda_locate(given.data) != 0 || address_of(given.data) % VECTOR_BYTES))
+        return FAIL(PLI_ERROR_ARGUMENT, "%s: allocate must give memory on GPU 0, aligned to %d",
+                    port->name, VECTOR_BYTES);
+    return tensor_adopt(result, NULL, given.data, port->dtype, port->rank, shape);
+}
+
 static pli_status place_result(call_layout *c, int buffer, port_place *place) {
     const plan_port *port = port_at(c, buffer);
     size_t index = (size_t)(buffer - c->first_output);
@@ -164,6 +176,11 @@ static pli_status place_result(call_layout *c, int buffer, port_place *place) {
     bool stays = index < c->s->device_results.count && c->s->device_results.items[index];
     *place = stays ? IN_PLACE : RETURNED;
     c->uses_callers_memory |= stays;
+    if (stays && c->s->allocate_result) {
+        TRY(ask_for_result(c->s, port, (int)index, shape, result));
+        if (!bytes_of(result)) *place = RETURNED; /* kernels get a real address all the same */
+        return PLI_OK;
+    }
     return stays ? cuda_allocate_result(result, port->dtype, port->rank, shape, c->s->caller_stream)
                  : tensor_allocate(result, port->dtype, port->rank, shape);
 }

@@ -60,6 +60,8 @@ pli_status pli_runner_set_cuda_options(pli_runner *runner, const pli_cuda_option
     if (count) memcpy(s->device_results.items, chosen.stays_on_device, count * sizeof(bool));
     s->device_results.count = count;
     s->caller_stream = chosen.stream;
+    s->allocate_result = chosen.allocate;
+    s->allocate_context = chosen.allocate_context;
     return PLI_OK;
 }
 

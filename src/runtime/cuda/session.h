@@ -62,6 +62,8 @@ typedef struct {
     CUevent caller_ready;
     CUstream caller_stream;
     LIST(bool) device_results;
+    pli_status (*allocate_result)(void *context, int index, pli_tensor *result);
+    void *allocate_context;
 
     /* The status word, then the inputs, states and results that the host has. */
     mirror ports;

@@ -1,9 +1,13 @@
 """The CUDA device from Python, with the host's arrays and with arrays that stay on the GPU."""
 
+import ctypes
+
 import numpy as np
 import pytest
 
 import pliant
+from pliant import _graph
+from pliant._interop import NUMPY_DTYPES
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 CUDA, LEGACY_STREAM = 2, 1
@@ -21,6 +25,14 @@ class Foreign:
     def __dlpack__(self, *, stream=None, max_version=None):
         self.streams.append(stream)
         return self.buffer.__dlpack__(max_version=max_version)
+
+
+def address_of(buffer):
+    """The first field of a DLPack tensor."""
+    capsule = buffer.__dlpack__()
+    signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    tensor = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    return ctypes.c_void_p.from_address(tensor).value or 0
 
 
 def test_host_arrays_go_over_and_come_back():
@@ -81,3 +93,30 @@ def test_training_follows_the_cpu():
         state = pliant.TrainState({"w": X.T / 10}, cache=pliant.StepCache(device=device))
         losses.append([state.step(loss, x=X).loss for _ in range(3)])
     np.testing.assert_allclose(*losses, rtol=1e-5)
+
+
+def test_results_lie_in_arrays_of_the_callers_library(monkeypatch, to_gpu, to_host):
+    made = []
+
+    def allocate(shape, dtype):
+        if shape == (1, 3):
+            raise MemoryError("the library's own error")
+        made.append(to_gpu(np.full(shape, 9, NUMPY_DTYPES[dtype])))
+        return made[-1], address_of(made[-1])
+
+    @pliant.jit
+    def f(total, x):
+        total += 1
+        return x * 2, x.shape[0], x > 2
+
+    totals, inputs = to_gpu(X), [to_gpu(X[:rows]) for rows in (2, 0, 1)]
+    with monkeypatch.context() as patch:
+        patch.setattr(_graph, "gpu_allocator_for", lambda wrap: wrap and allocate)
+        doubled, rows, flags = f(totals, inputs[0])
+    assert (doubled, rows, flags) == (made[0], 2, made[1])
+    np.testing.assert_array_equal(to_host(doubled), X * 2)
+    np.testing.assert_array_equal(to_host(flags), X > 2)
+    assert f(totals, inputs[1])[0].shape == (0, 3)
+    with pytest.raises(MemoryError, match="the library's own error"):
+        f(totals, inputs[2])
+    np.testing.assert_array_equal(to_host(totals), X + 2)

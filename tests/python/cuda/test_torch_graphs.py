@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import pliant
 from pliant._graph import Graph
+from pliant._interop import gpu_allocator_for, wrapper_for
 from pliant.torch._partition import Options, compile_graph
 
 aten = torch.ops.aten
@@ -36,3 +37,17 @@ def test_each_result_lands_on_its_own_device(monkeypatch, to_gpu, to_host):
     np.testing.assert_array_equal(to_host(on_gpu), -2 * x @ x)
     np.testing.assert_array_equal(np.asarray(on_host), 2 * x @ x)
     np.testing.assert_array_equal(to_host(cache), x + 2 * x @ x)
+
+
+def test_pytorch_allocates_the_results_that_become_its_tensors(monkeypatch):
+    empty, devices = torch.empty, []
+
+    def on_the_host(shape, dtype, device):
+        devices.append(device)
+        return empty(shape, dtype=dtype)
+
+    monkeypatch.setattr(torch, "empty", on_the_host)
+    tensor, address = gpu_allocator_for(wrapper_for("torch", True))((2, 3), "bf16")
+    assert (tensor.shape, tensor.dtype, address) == ((2, 3), torch.bfloat16, tensor.data_ptr())
+    assert devices == [torch.device("cuda", 0)]
+    assert gpu_allocator_for(wrapper_for("numpy", True)) is None

@@ -41,3 +41,26 @@ def test_a_block_trains_as_in_pytorch():
         ours, theirs = (torch.autograd.grad(f(x), weight)[0] for f in (compiled, loss))
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-4)
     assert pliant.stats()["fallback_ops"] == before
+
+
+@pytest.mark.parametrize("compiler", [pliant.jit, lambda f: torch.compile(f, backend="pliant")])
+def test_record_stream_keeps_a_result_for_another_stream(compiler):
+    double, x, side = (
+        compiler(lambda x: x * 2),
+        torch.ones(1 << 20, device="cuda"),
+        torch.cuda.Stream(),
+    )
+    zeros = torch.zeros_like(x)
+    double(x)
+    before = torch.cuda.memory_allocated()
+    result = double(x)
+    assert torch.cuda.memory_allocated() - before >= result.nbytes
+    with torch.cuda.stream(side):
+        torch.cuda._sleep(500_000_000)
+        copy = result.clone()
+    result.record_stream(side)
+    del result
+    later = [double(zeros) for _ in range(4)]
+    torch.cuda.synchronize()
+    assert (copy == 2).all()
+    assert not any(result.any() for result in later)
