@@ -8,6 +8,8 @@
 #   make wheel        builds the Python package's wheel, in build/dist
 #   make test-python  tests that wheel in a Python environment of its own, with no PyTorch
 #   make test-peers   compares with PyTorch, transformers and JAX, in another
+#   make test-oldest-torch, make test-newest-torch
+#                     run some tests of the PyTorch backend at each end of its range of versions
 #   make test-julia   runs the Julia example, with the julia on the PATH
 #   make test-arm64   cross-compiles the kernel tests, and runs them under QEMU (Debian only)
 #   make test-sanitizers  runs the C tests under AddressSanitizer and UBSan
@@ -50,7 +52,10 @@ THREAD_TESTS ?= base_pool runtime_endurance lm_tokenizer
 FUZZ_FLAGS ?= -seed=1 -runs=20000 -max_total_time=10
 ON_STAND_IN = LD_LIBRARY_PATH="$(abspath $(BUILD))/tests/stand_in"
 PEER_TESTS ?= tests/peers tests/python/frameworks tests/python/torch tests/python/cuda/test_torch_graphs.py
+TORCH_END_TESTS ?= $(addprefix tests/python/torch/test_,errors.py returned_views.py \
+    sizes_0_and_1.py version.py kv_update.py::test_one_compile_and_no_fallback torch_docs.py)
 
+.PHONY: test-oldest-torch test-newest-torch
 .PHONY: all install demo test wheel test-python test-peers test-julia test-arm64
 .PHONY: test-cuda gpu-check gpu-prefix test-threads fuzz bench bench-peers lint format clean
 .PHONY: test-sanitizers test-all parquet duckdb duckdb-if-at-hand
@@ -75,7 +80,8 @@ test-sanitizers:
 	@scripts/install-packages.sh sanitize
 	@$(MAKE) test BUILD=build-sanitize CMAKE_FLAGS=-DPLIANT_SANITIZE=address,undefined
 
-test-all: test test-python test-peers lint test-sanitizers test-threads test-cuda test-arm64
+test-all: test test-python test-peers lint test-sanitizers test-threads test-cuda test-arm64 \
+    test-oldest-torch test-newest-torch
 	@$(MAKE) fuzz FUZZ_FLAGS=-max_total_time=60
 
 wheel:
@@ -96,6 +102,15 @@ test-python: wheel stand-in
 test-peers: tests peers-with-wheel
 	$(foreach tests,$(PEER_TESTS),$(if $(findstring /cuda/,$(tests)),$(ON_STAND_IN)) \
 	    "$(PEERS_ENV)/bin/python" -m pytest $(tests) &&) true
+
+# conda-forge has the newest PyTorch only for a later Python.
+test-newest-torch: export CONDA_PYTHON = 3.13
+test-oldest-torch test-newest-torch: test-%-torch: wheel
+	@scripts/python-env.sh "$(CACHE_HOME)/pliant-$*-torch" tests/python/torch/$*.txt \
+	    "pytorch-cpu=$$(sed -n 's/^torch==//p' tests/python/torch/$*.txt)"
+	"$(CACHE_HOME)/pliant-$*-torch/bin/python" -m pip install --quiet --force-reinstall --no-deps \
+	    "$(BUILD)"/dist/*.whl
+	"$(CACHE_HOME)/pliant-$*-torch/bin/python" -m pytest $(TORCH_END_TESTS)
 
 test-julia: configure
 	@$(COMPILE) --target pliant_shared

@@ -4,6 +4,7 @@
 #
 # Where micromamba is on PATH, the conda packages come from conda-forge: its CPU build of PyTorch
 # is a fraction of the size of pip's, which brings CUDA. Otherwise pip installs everything.
+# CONDA_PYTHON is the version of Python that comes with them.
 set -eu
 
 folder=$1
@@ -17,7 +18,7 @@ echo "Setting up Python packages in $folder" >&2
 if ! "$folder/bin/python" -m pip --version >/dev/null 2>&1; then
     if [ $# -gt 0 ] && command -v micromamba >/dev/null; then
         micromamba create --yes --quiet --prefix "$folder" --override-channels -c conda-forge \
-            python=3.11 pip "$@"
+            "python=${CONDA_PYTHON:-3.11}" pip "$@"
     else
         "$(dirname "$0")/install-packages.sh" python
         python3 -m venv "$folder"

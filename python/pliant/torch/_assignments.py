@@ -1,12 +1,34 @@
-"""Moves each write to an input from the end of the graph to where its value is computed.
+"""Writes to a graph's inputs, which AOTAutograd has made into new values and copies at the end."""
 
-An operator that runs in PyTorch splits the graph. If it fell between a cache's update and the
-write, the whole cache would pass from one program to the next.
-"""
-
+from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch.fx import Graph, Node
 
-from ._nodes import base_of, example, is_assignment, readers
+from ._nodes import base_of, example, is_assignment, is_view, readers
+
+
+def _view_of_input(graph: Graph, view: Node, inputs: dict[Node, Node]) -> Node:
+    if view in inputs or not is_view(view):
+        return inputs.get(view, view)
+    source = _view_of_input(graph, view.args[0], inputs)
+    if source is view.args[0]:
+        return view
+    return graph.node_copy(view, lambda node: source if node is view.args[0] else node)
+
+
+def return_views_of_inputs(graph: Graph, described: ViewAndMutationMeta) -> None:
+    """A result that is a view of an updated input arrives as a view of the new value. AOTAutograd
+    applies its strides and offset to the input, which may lie differently in memory. So the view is
+    taken of the input itself, which also spares a copy of all of it."""
+    output, tokens = graph.output_node(), len(described.tokens)
+    results, placeholders = list(output.args[0]), graph.find_nodes(op="placeholder")[tokens:]
+    inputs = {node.args[1]: node for node in graph.nodes if is_assignment(node)}
+    updated_later = described.mutated_inp_runtime_indices
+    inputs.update(zip(results[tokens:], (placeholders[i] for i in updated_later), strict=False))
+    with graph.inserting_before(output):
+        for place, result in enumerate(described.output_info, tokens + len(updated_later)):
+            if result.output_type in (OutputType.alias_of_input, OutputType.is_input):
+                results[place] = _view_of_input(graph, results[place], inputs)
+    output.args = (tuple(results),)
 
 
 def _layout(node: Node) -> str:
@@ -15,6 +37,8 @@ def _layout(node: Node) -> str:
 
 
 def hoist_assignments(graph: Graph) -> None:
+    """Moves each write to where its value is computed. An operator that runs in PyTorch splits the
+    graph, and if it fell between the two, a whole cache would pass from one program to the next."""
     place = {node: (index, 0) for index, node in enumerate(graph.nodes)}
     for assignment in [node for node in graph.nodes if is_assignment(node)]:
         old, new = assignment.args[:2]

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._C import DispatchKey
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.fx.experimental.symbolic_shapes import (
     free_unbacked_symbols,
@@ -20,11 +19,11 @@ from torch.fx.experimental.symbolic_shapes import (
 )
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
+from ._decompositions import COMPOSITE, composite_replaced
 from ._layout import inverse, is_reachable, memory_order
 from ._nodes import aten, example
 
 _SDPA = aten.scaled_dot_product_attention.default
-_COMPOSITE = DispatchKey.CompositeImplicitAutograd
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
 # AOTAutograd inlines these. The bodies of other higher-order operators run in PyTorch.
@@ -125,7 +124,7 @@ def attention_kept_whole(module: fx.GraphModule, fallback_random: bool) -> Itera
         **named: Any,
     ) -> Tensor:
         def pytorch_own() -> Tensor:
-            return _SDPA._op_dk(_COMPOSITE, q, k, v, attn_mask, dropout_p, is_causal, **named)
+            return _SDPA._op_dk(COMPOSITE, q, k, v, attn_mask, dropout_p, is_causal, **named)
 
         grouped = named.get("enable_gqa", False)
         if (dropout_p and fallback_random) or not _suits_kernel(q, k, v, attn_mask, grouped):
@@ -139,15 +138,8 @@ def attention_kept_whole(module: fx.GraphModule, fallback_random: bool) -> Itera
     if _has_opaque_bodies(module):
         yield
         return
-    kernels = dict(_SDPA.py_kernels)
-    _SDPA.py_kernels[_COMPOSITE] = stand_in
-    _SDPA._dispatch_cache.clear()
-    try:
+    with composite_replaced(_SDPA, stand_in):
         yield
-    finally:
-        _SDPA.py_kernels.clear()
-        _SDPA.py_kernels.update(kernels)
-        _SDPA._dispatch_cache.clear()
 
 
 def _without_whole_slices(node: fx.Node) -> fx.Node:

@@ -12,11 +12,14 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._guards import TracingContext
 
 from .._stats import count
+from ._assignments import return_views_of_inputs
 from ._attention import attention_kept_whole
 from ._constants import find_constants
-from ._decompositions import decompositions
+from ._decompositions import checked_one_hot, composite_replaced, decompositions
+from ._nodes import aten
 from ._partition import Options, compile_graph
 from ._size_one import guard_sizes_of_one
 
@@ -34,7 +37,11 @@ def tracing_settings(module: fx.GraphModule, options: Options) -> Iterator[None]
     # That pass makes a constant of every float it cannot turn into a tensor, and then has Dynamo
     # start over. Programs take floats as they are.
     floats_stay_symbolic = mock.patch.object(graph_compile, "tensorify_python_scalars")
-    with floats_stay_symbolic, attention_kept_whole(module, options.fallback_random):
+    with (
+        floats_stay_symbolic,
+        attention_kept_whole(module, options.fallback_random),
+        composite_replaced(aten.one_hot.default, checked_one_hot),
+    ):
         yield
 
 
@@ -60,6 +67,7 @@ def backend(
 
     def compile_forward(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         guard_sizes_of_one(graph)
+        return_views_of_inputs(graph.graph, TracingContext.get().fw_metadata)
         return compile_aten(graph, inputs)
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:

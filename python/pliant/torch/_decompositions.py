@@ -1,19 +1,22 @@
 """Operators that PyTorch's own definitions reduce to ones that Pliant lowers."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
 
+from ._nodes import aten
+
 _NAMES = """
     _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training _prelu_kernel _prelu_kernel_backward addcdiv addcmul
-    aminmax binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits celu
+    aminmax binary_cross_entropy_backward binary_cross_entropy_with_logits celu
     count_nonzero diag_embed diagonal_backward elu elu_backward frac glu glu_backward hardsigmoid
     hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward huber_loss
-    huber_loss_backward index_fill isneginf isposinf leaky_relu leaky_relu_backward lerp
+    huber_loss_backward isneginf isposinf leaky_relu leaky_relu_backward lerp
     linalg_vector_norm log_sigmoid_backward log_sigmoid_forward logaddexp logit logit_backward
     logsumexp mish mish_backward mse_loss mse_loss_backward nan_to_num native_batch_norm
     native_batch_norm_backward native_group_norm native_group_norm_backward
@@ -22,7 +25,67 @@ _NAMES = """
 """
 DECOMPOSED = _NAMES.split()
 
+# The rest are for floats. Given other tensors they stay whole, for eager to take or refuse.
+_ANY_DTYPE = """
+    addcmul aminmax count_nonzero diag_embed hardtanh isneginf isposinf logit logsumexp nan_to_num
+    roll threshold xlogy
+"""
+_MEAN, _SUM = 1, 2
+COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
+def _for_floats(definition: Callable[..., Any]) -> Callable[..., Any]:
+    def decompose(*arguments: Any, **named: Any) -> Any:
+        if any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in arguments):
+            return definition(*arguments, **named)
+        return NotImplemented
+
+    return decompose
+
+
+def _also_of_nothing(loss_backward: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's own divides by the number of entries in Python, which raises if there are none."""
+
+    def decompose(gradient: Any, x: Any, target: Any, reduction: int, *rest: Any) -> Any:
+        if reduction != _MEAN:
+            return loss_backward(gradient, x, target, reduction, *rest)
+        share = gradient.to(torch.promote_types(x.dtype, torch.float32)) / x.numel()
+        of_sum = loss_backward(share, x.to(share.dtype), target, _SUM, *rest)
+        return of_sum.to(torch.promote_types(x.dtype, target.dtype))
+
+    return decompose
+
 
 @functools.cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
-    return dict(get_decompositions([getattr(torch.ops.aten, name) for name in DECOMPOSED]))
+    found = get_decompositions([getattr(aten, name) for name in DECOMPOSED])
+    for loss in aten.huber_loss_backward, aten.mse_loss_backward, aten.smooth_l1_loss_backward:
+        found[loss.default] = _also_of_nothing(found[loss.default])
+    return {
+        op: definition
+        if op.overloadpacket.__name__ in _ANY_DTYPE.split()
+        else _for_floats(definition)
+        for op, definition in found.items()
+    }
+
+
+@contextlib.contextmanager
+def composite_replaced(op: Any, definition: Callable[..., Any]) -> Iterator[None]:
+    """For an operator that PyTorch would spell out before any backend sees it."""
+    kernels = dict(op.py_kernels)
+    op.py_kernels[COMPOSITE] = definition
+    op._dispatch_cache.clear()
+    try:
+        yield
+    finally:
+        op.py_kernels.clear()
+        op.py_kernels.update(kernels)
+        op._dispatch_cache.clear()
+
+
+def checked_one_hot(classes: torch.Tensor, num_classes: int = -1) -> Any:
+    """PyTorch's own, when traced, gives a row of zeros for a class that is out of range."""
+    if num_classes != -1 and classes.dtype == torch.int64:
+        valid = torch.arange(num_classes, device=classes.device)
+        classes = valid.index_select(0, classes.reshape(-1)).view(classes.shape)
+    return aten.one_hot.default._op_dk(COMPOSITE, classes, num_classes)

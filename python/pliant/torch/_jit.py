@@ -9,11 +9,15 @@ import torch._dynamo
 from torch.fx.experimental import _config as shape_config
 
 from ._backend import backend, read_options
+from ._size_one import size_oblivious
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Dynamo's 8 is soon spent by a model that meets sizes of 1 on several axes, in training and out.
 _MOST_GRAPHS = 64
+
+# Before PyTorch 2.13, all compiled forms of one function share its graphs, and that limit.
+_OWN_GRAPHS: dict[str, Any] = {"isolate_recompiles": True} if torch.__version__ >= (2, 13) else {}
 
 
 class _SizeObliviousFirst:
@@ -27,10 +31,7 @@ class _SizeObliviousFirst:
         trace = self._torchdynamo_orig_backend
         with shape_config.patch(use_duck_shape=False):
             try:
-                with (
-                    shape_config.patch(backed_size_oblivious=True),
-                    torch._dynamo.error_on_graph_break(True),
-                ):
+                with size_oblivious(), torch._dynamo.error_on_graph_break(True):
                     return trace(*frame_and_caches)
             except Exception:
                 pass  # an error that is real comes again
@@ -44,8 +45,9 @@ def jit(*, options: Mapping[str, Any] | None = None) -> Callable[[Function], Fun
 def jit(function: Any = None, *, options: Mapping[str, Any] | None = None) -> Any:
     """Compiles a PyTorch function or module with every size, int and float symbolic.
 
-    Sizes of 0 and 1, and sizes that are equal by chance, cause no second compile, unless the code
-    itself tells them apart. `options` are those of `torch.compile(backend="pliant")`.
+    Sizes of 1, and sizes that are equal by chance, cause no second compile, unless the code itself
+    tells them apart. An empty argument gets a graph of its own. `options` are those of
+    `torch.compile(backend="pliant")`.
     """
     read_options(options)
     if function is None:
@@ -53,8 +55,8 @@ def jit(function: Any = None, *, options: Mapping[str, Any] | None = None) -> An
     context = torch._dynamo.optimize(
         torch._TorchCompileWrapper(backend, None, options, True),
         dynamic=True,
-        isolate_recompiles=True,
         recompile_limit=_MOST_GRAPHS,
+        **_OWN_GRAPHS,
     )
     if hasattr(context, "callback"):  # unless Dynamo is switched off
         context.callback = _SizeObliviousFirst(context.callback)

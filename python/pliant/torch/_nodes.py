@@ -24,6 +24,18 @@ def example(node: Node) -> Any:
     return node.meta.get("val")
 
 
+def traced(node: Any) -> Any:
+    """The same in Dynamo's graphs too, and for any argument."""
+    return node.meta.get("example_value", example(node)) if isinstance(node, Node) else node
+
+
+def call_name(node: Node) -> str | None:
+    """One name for a method, its function and each overload of its operator."""
+    if node.op not in ("call_function", "call_method"):
+        return None
+    return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+
+
 def is_operator(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OperatorBase)
 

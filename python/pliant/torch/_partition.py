@@ -15,6 +15,7 @@ from .._stats import count
 from ._assignments import hoist_assignments
 from ._attention import share_repeated_heads
 from ._constants import ConstantInputs, Selection
+from ._dtypes import dtype_refusal
 from ._glue import Glue
 from ._layout import fills_storage, is_dense, is_reachable
 from ._lowerings import LOWERINGS
@@ -182,7 +183,7 @@ class _Partition:
             return "as_strided may read the gaps in its result"
         if node.target is aten.as_strided.default and not _storage_is_known(node.args[0]):
             return "it may read beyond its tensor"
-        return None
+        return dtype_refusal(node)
 
     def _with_items(self, node: fx.Node) -> Iterator[fx.Node]:
         yield node

@@ -9,8 +9,10 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from .._constants import with_constants
+from .._errors import ArgumentError
 from .._graph import Graph, Value
 from ._constants import ConstantInputs
+from ._errors import as_in_eager
 from ._glue import Glue
 from ._layout import inverse, memory_order
 from ._lowerings import LOWERINGS
@@ -60,7 +62,10 @@ class Segment:
             program = linker.link(linker.build(backend), torch.Tensor)
 
         def run_program(*arguments: Any) -> Any:
-            return program(*arguments)
+            try:
+                return program(*arguments)
+            except ArgumentError as refusal:
+                raise as_in_eager(refusal) from None
 
         outputs = self._glue.call(run_program, *(make() for make in self._arguments))
         for index, (node, order) in enumerate(zip(results, orders, strict=True)):
@@ -79,7 +84,8 @@ class Segment:
         if first is not None:
             self._builder.dtype, self._builder.shape = DTYPES[first.dtype], self._shape(first)
         self._builder.examples = fx.map_arg(node.args, example)
-        with self._graph.scope(describe(node)):
+        self._builder.operator = describe(node)
+        with self._graph.scope(self._builder.operator):
             value = LOWERINGS[node.target](self._builder, *arguments, **keywords)
             return self._conform(value, result) if first is result else value
 

@@ -1,20 +1,27 @@
-"""Adds the guards that size-oblivious tracing leaves out.
+"""Size-oblivious tracing, with the guards that PyTorch leaves out of it.
 
 That tracing takes a symbolic size for something other than 1, mostly where it makes no difference.
-It does to squeeze, and to attention's mask. Comparing two sizes here makes a guard, and a graph
-that is already wrong for this call is refused, to be traced again.
+It does to squeeze, and to what attention and indexing broadcast. Comparing two sizes here makes a
+guard, and a graph that is already wrong for this call is refused, to be traced again.
 """
 
+import contextlib
+import inspect
+from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
 from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 from ._attention import attention
-from ._nodes import example
+from ._copies import copy_that_matters
+from ._nodes import aten, call_name, traced
 
 _SQUEEZES = {"squeeze", "squeeze_", "squeeze_copy"}
 
@@ -23,13 +30,34 @@ class SizeOneMatters(RuntimeError):
     """Size-oblivious tracing gave a graph that is wrong for a size of 1."""
 
 
+@contextlib.contextmanager
+def size_oblivious() -> Iterator[None]:
+    """Sizes from 1 up share a symbol. PyTorch would let it be 0 too, but declares it positive to
+    SymPy, which then folds `n > 0` and `max(n - 1, 0)` with no guard."""
+    create = ShapeEnv.create_symbol
+    signature = inspect.signature(create)
+
+    def create_symbol(*arguments: Any, **named: Any) -> Any:
+        call = signature.bind(*arguments, **named)
+        shapes, value, given = *call.args[:2], call.arguments
+        if not (given.get("positive", True) and given.get("do_not_specialize_zero_one")):
+            return create(*arguments, **named)
+        given["do_not_specialize_zero_one"] = value != 0
+        symbol = create(*call.args, **call.kwargs)
+        if symbol.is_Symbol and symbol.is_positive and isinstance(value, int):
+            shapes.var_to_range[symbol] &= ValueRanges(1, int_oo)
+        return symbol
+
+    with (
+        shape_config.patch(backed_size_oblivious=True),
+        mock.patch.object(ShapeEnv, "create_symbol", create_symbol),
+    ):
+        yield
+
+
 def _insist(condition: Any, node: fx.Node) -> None:
     if not free_unbacked_symbols(condition) and not condition:
         raise SizeOneMatters(f"{node.target} was traced as if a size of 1 were larger")
-
-
-def _traced(node: Any) -> Any:
-    return node.meta.get("example_value", example(node)) if isinstance(node, fx.Node) else node
 
 
 def _is_symbolic(size: Any) -> bool:
@@ -38,18 +66,35 @@ def _is_symbolic(size: Any) -> bool:
 
 def _guard_squeeze(node: fx.Node, in_place: bool) -> None:
     named = [node.kwargs[name] for name in ("input", "dim") if name in node.kwargs]
-    x, *dims = tree_leaves(fx.map_arg([*node.args, *named], _traced))
+    x, *dims = tree_leaves(fx.map_arg([*node.args, *named], traced))
     only_some = dims and x.dim() and not in_place  # in place, x's axes have moved already
     for size in filter(_is_symbolic, [x.shape[dim] for dim in dims] if only_some else x.shape):
         _insist(size != 1, node)
 
 
+def _guard_broadcast(x: torch.Tensor, shape: Sequence[Any], node: fx.Node) -> None:
+    for size, wanted in zip(reversed(x.shape), reversed(shape), strict=False):
+        if _is_symbolic(size):
+            _insist(size == wanted, node)
+
+
 def _guard_mask(node: fx.Node) -> None:
-    q, k, _, mask = map(_traced, node.args[:4])
-    scores = (*q.shape[:-1], k.shape[-2])
-    for axis in range(-mask.dim(), 0) if mask is not None else ():
-        if _is_symbolic(mask.shape[axis]):
-            _insist(mask.shape[axis] == scores[axis], node)
+    q, k, _, mask = map(traced, node.args[:4])
+    if mask is not None:
+        _guard_broadcast(mask, (*q.shape[:-1], k.shape[-2]), node)
+
+
+def _guard_indexing(node: fx.Node) -> None:
+    x, indices, *rest = fx.map_arg(node.args, traced)
+    given = [index for index in indices if index is not None]
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given):
+        return
+    common = torch.broadcast_shapes(*(index.shape for index in given))
+    for index in given:
+        _guard_broadcast(index, common, node)
+    if rest:
+        with x.fake_mode:
+            _guard_broadcast(rest[0], aten.index(x, indices).shape, node)
 
 
 def guard_sizes_of_one(module: fx.GraphModule) -> None:
@@ -58,8 +103,11 @@ def guard_sizes_of_one(module: fx.GraphModule) -> None:
         return
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes):
-        name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
-        if node.op in ("call_function", "call_method") and name in _SQUEEZES:
-            _guard_squeeze(node, in_place=name == "squeeze_")
+        if call_name(node) in _SQUEEZES:
+            _guard_squeeze(node, in_place=call_name(node) == "squeeze_")
         elif node.target is attention:
             _guard_mask(node)
+        elif node.target in (aten.index.Tensor, aten.index_put.default):
+            _guard_indexing(node)
+    for node in filter(None, map(copy_that_matters, graphs)):
+        raise SizeOneMatters(f"{node.target} was traced as a copy, and a write would show that")

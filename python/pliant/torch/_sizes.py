@@ -11,6 +11,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy import functions
 
 from .._graph import Graph, Value
+from ._errors import DIVISION_BY_ZERO
 from ._glue import Glue
 from ._lowerings.registry import Size, Unsupported
 
@@ -59,6 +60,8 @@ class Sizes:
             for kinds, fold in self._folds:
                 if isinstance(expression, kinds):
                     values = [self._part(part, shapes) for part in expression.args]
+                    if fold in (operator.floordiv, operator.mod):
+                        self._graph.ops.require(self._graph.ops.ne(values[1], 0), DIVISION_BY_ZERO)
                     result: Size = functools.reduce(fold, values)
                     return result
         return self._argument(expression, shapes)

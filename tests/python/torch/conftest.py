@@ -1,9 +1,21 @@
+import gc
+import logging
+
 import pytest
 import torch
 
 import pliant
 import pliant.torch
 from pliant.torch import _backend, _partition
+
+# pytest gives each logger that does not propagate a handler, and PyTorch then prints every graph.
+logging.getLogger("torch.__trace").propagate = True
+
+
+def pytest_collection_finish():
+    """The collector would otherwise scan PyTorch's million objects again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 class Usage:

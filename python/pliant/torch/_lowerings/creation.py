@@ -20,8 +20,13 @@ def ones(b: Builder, *_: Any, **__: Any) -> int:
     return 1
 
 
-@lowers("full", "full_like", "new_full", "scalar_tensor", "fill.Scalar", "fill.Tensor")
+@lowers("full", "full_like", "new_full", "fill.Scalar")
 def full(b: Builder, *arguments: Any, **_: Any) -> Any:
+    return b.fitting(arguments[-1])
+
+
+@lowers("scalar_tensor", "fill.Tensor")
+def converted(b: Builder, *arguments: Any, **_: Any) -> Any:
     return arguments[-1]
 
 
@@ -78,6 +83,8 @@ def rand(b: Builder, *_: Any, generator: Any = None, **__: Any) -> Any:
 
 @lowers("uniform")
 def uniform(b: Builder, x: Value, low: float = 0, high: float = 1, *, generator: Any = None) -> Any:
+    if low > high:
+        raise Unsupported("the range is empty")
     return rand(b, generator=generator) * (high - low) + low
 
 
@@ -94,6 +101,7 @@ def normal(b: Builder, x: Value, mean: float = 0, std: float = 1, *, generator: 
 @lowers("randint", "randint.low")
 def randint(b: Builder, *arguments: Any, **_: Any) -> Any:
     low, high = (0, *arguments[:-1])[-2:]
+    b.require(low < high, "the range is empty")
     count: Size = 1
     for size in b.shape:
         count = count * size
@@ -103,7 +111,9 @@ def randint(b: Builder, *arguments: Any, **_: Any) -> Any:
 
 @lowers("bernoulli", "bernoulli.p", "bernoulli.Tensor")
 def bernoulli(b: Builder, x: Value, p: Operand | None = None, *, generator: Any = None) -> Any:
-    return _fraction(b, generator) < b.cast(x if p is None else p, "f32")
+    chance = b.cast(x if p is None else p, "f32")
+    b.refuse_where(~((chance >= 0) & (chance <= 1)), "a probability is not between 0 and 1")
+    return _fraction(b, generator) < chance
 
 
 @lowers("native_dropout")

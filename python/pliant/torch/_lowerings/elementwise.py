@@ -8,6 +8,7 @@ from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as Promotion
 from torch._prims_common import elementwise_dtypes
 
 from ..._graph import Value
+from .._errors import DIVISION_BY_ZERO
 from .registry import DTYPES, Builder, Operand, Unsupported, is_real, lowers
 
 _LARGEST_UNROLLED_POWER = 4
@@ -53,11 +54,8 @@ for _name in _PLIANTS_OWN.split():
     formula(_name, _op(_name))
 formula("mul.Tensor mul.Scalar", _op("mul"))
 formula("div.Tensor div.Scalar", _op("div"))
-formula("floor_divide", _op("floor_div"))
-formula("remainder.Tensor remainder.Scalar remainder.Scalar_Tensor", _op("mod"))
-formula("minimum clamp_max clamp_max.Tensor", _op("min"))
-formula("maximum clamp_min clamp_min.Tensor", _op("max"))
-formula("fmod.Tensor fmod.Scalar", _fmod)
+formula("minimum clamp_max.Tensor", _op("min"))
+formula("maximum clamp_min.Tensor", _op("max"))
 formula("trunc", _trunc)
 formula("log1p", log1p)
 formula("expm1", _expm1)
@@ -96,9 +94,26 @@ def rsub(b: Builder, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
     return sub(b, y, x, alpha)
 
 
-@lowers("div.Tensor_mode", "div.Scalar_mode")
-def divide(b: Builder, x: Operand, y: Operand, *, rounding_mode: str | None) -> Any:
-    x, y = b.wide(x), b.wide(y)
+def _divisor(b: Builder, y: Operand) -> Value:
+    wide = b.wide(y)
+    if not is_real(b.dtype) and (isinstance(y, Value) or y == 0 or abs(y) >= 2**31):
+        b.refuse_where(wide.eq(0), DIVISION_BY_ZERO)
+    return wide
+
+
+@lowers("remainder.Tensor", "remainder.Scalar", "remainder.Scalar_Tensor")
+def remainder(b: Builder, x: Operand, y: Operand) -> Value:
+    return b.wide(x) % _divisor(b, y)
+
+
+@lowers("fmod.Tensor", "fmod.Scalar")
+def fmod(b: Builder, x: Operand, y: Operand) -> Any:
+    return _fmod(b.ops, b.wide(x), _divisor(b, y))
+
+
+@lowers("floor_divide", "div.Tensor_mode", "div.Scalar_mode")
+def divide(b: Builder, x: Operand, y: Operand, *, rounding_mode: str | None = "floor") -> Any:
+    x, y = b.wide(x), _divisor(b, y)
     if rounding_mode == "floor":
         return x // y
     if rounding_mode is None:
@@ -111,7 +126,7 @@ def divide(b: Builder, x: Operand, y: Operand, *, rounding_mode: str | None) -> 
 @lowers("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
 def power(b: Builder, base: Operand, exponent: Operand) -> Any:
     x = b.wide(base)
-    if not isinstance(exponent, Value):
+    if not isinstance(exponent, Value) and (exponent >= 0 or is_real(b.dtype)):
         if abs(exponent) == 0.5:
             return b.ops.sqrt(x) if exponent > 0 else b.ops.rsqrt(x)
         largest = _LARGEST_UNROLLED_POWER if is_real(b.dtype) else 64
@@ -119,14 +134,24 @@ def power(b: Builder, base: Operand, exponent: Operand) -> Any:
             product = math.prod([x] * abs(int(exponent)), start=b.wide(1))
             return product if exponent >= 0 else 1 / product
     if not is_real(b.dtype):
-        raise Unsupported("an integer's exponent is not a small constant")
+        raise Unsupported("an integer's exponent is not a constant from 0 to 64")
     return b.ops.pow(x, b.wide(exponent))
 
 
-@lowers("clamp", "clamp.Tensor")
+@lowers("clamp.Tensor")
 def clamp(b: Builder, x: Value, low: Operand | None = None, high: Operand | None = None) -> Value:
     x = b.wide(x) if low is None else b.ops.max(b.wide(x), b.wide(low))
     return x if high is None else b.ops.min(x, b.wide(high))
+
+
+@lowers("clamp", "clamp_min")
+def clamp_to_numbers(b: Builder, x: Value, *bounds: Operand | None) -> Value:
+    return clamp(b, x, *(None if bound is None else b.fitting(bound) for bound in bounds))
+
+
+@lowers("clamp_max")
+def clamp_max(b: Builder, x: Value, high: Operand) -> Value:
+    return clamp_to_numbers(b, x, None, high)
 
 
 @lowers("where.self")
@@ -136,7 +161,7 @@ def where(b: Builder, condition: Value, x: Operand, y: Operand) -> Any:
 
 @lowers("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(b: Builder, x: Value, mask: Value, fill: Operand) -> Any:
-    return where(b, mask, fill, x)
+    return where(b, mask, b.fitting(fill), x)
 
 
 # ---- GELU ----

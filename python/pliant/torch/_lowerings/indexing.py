@@ -1,5 +1,6 @@
 """Reading and writing by index. Every write is a Patch."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -122,6 +123,8 @@ def index_put(b: Builder, x: Value, indices: Indices, updates: Value, adds: bool
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     (axis, mask), *others = given
     if mask.dtype == "bool" and not others and all(size == 1 for size in updates.shape):
+        for size, wanted in zip(mask.shape, x.shape[axis:], strict=False):
+            b.require(b.ops.eq(size, wanted), "the mask's shape does not match the tensor's")
         mask = b.ops.reshape(mask, [*mask.shape, *[1] * (x.rank - axis - mask.rank)])
         update = b.cast(b.ops.reshape(updates, []), x.dtype)
         return b.ops.where(mask, b.cast(x + update, x.dtype) if adds else update, x)
@@ -136,8 +139,24 @@ def _write_slices(b: Builder, x: Value, dim: int, index: Value, updates: Value, 
     return b.ops.reshape(_write(b, x, places, updates, adds), b.shape)
 
 
+def _require_slices(b: Builder, x: Value, dim: int, index: Value, source: Value) -> None:
+    """A slice of x for each index, with no broadcasting."""
+    shape, given = list(x.shape or [1]), source.shape or (1,)
+    shape[axis_of(x, dim)] = math.prod(index.shape)
+    b.require(len(given) == len(shape), "the source and the destination differ in rank")
+    for size, wanted in zip(given, shape, strict=True):
+        b.require(b.ops.eq(size, wanted), "the source must have a whole slice for each index")
+
+
+@lowers("index_fill.int_Scalar", "index_fill.int_Tensor")
+def index_fill(b: Builder, x: Value, dim: int, index: Value, fill: Operand) -> Any:
+    index = from_start(b, b.cast(index, "i64"), x.shape[dim] if x.rank else 1)
+    return _write_slices(b, x, dim, index, b.cast(b.fitting(fill), b.dtype), False)
+
+
 @lowers("index_copy")
 def index_copy(b: Builder, x: Value, dim: int, index: Value, source: Value) -> Any:
+    _require_slices(b, x, dim, index, source)
     return _write_slices(b, x, dim, index, source, False)
 
 
@@ -145,6 +164,7 @@ def index_copy(b: Builder, x: Value, dim: int, index: Value, source: Value) -> A
 def index_add(
     b: Builder, x: Value, dim: int, index: Value, source: Value, *, alpha: Operand = 1
 ) -> Any:
+    _require_slices(b, x, dim, index, source)
     scaled = source if alpha == 1 else b.wide(source) * b.wide(alpha)
     return _write_slices(b, x, dim, index, scaled, True)
 

@@ -1,14 +1,16 @@
-"""Matrix products, softmax, layer norm and the classification loss, with their backward ops."""
+"""Matrix products, softmax, layer norm and the classification losses, with their backward ops."""
 
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from ..._graph import Value
+from .elementwise import log1p
 from .reductions import axes_of, mean_of, reduce
 from .registry import Builder, Operand, Size, lowers, widened
 
 _NO_REDUCTION, _MEAN = 0, 1
+_LEAST_LOG = -100
 
 
 @lowers("mm", "bmm", "mv", "dot")
@@ -23,7 +25,7 @@ def add_matmul(
     b: Builder, bias: Value, x: Value, y: Value, *, beta: Operand = 1, alpha: Operand = 1
 ) -> Value:
     product = matmul(b, x, y) * b.wide(alpha)
-    scaled = b.wide(bias) * b.wide(beta)
+    scaled = b.ops.expand(b.wide(bias) * b.wide(beta), list(product.shape))
     if isinstance(beta, Value):  # a beta of 0 hides NaN
         scaled = b.ops.where(beta.eq(0), 0, scaled)
     return product if beta == 0 else product + scaled
@@ -105,6 +107,25 @@ def layer_norm_backward(
     of_x = scale * (of_unit - mean_of(b, of_unit, axes) - unit * mean_of(b, of_unit * unit, axes))
     of_weight = b.ops.reshape(reduce(b, "sum", gradient * unit, rows), list(shape))
     return of_x, of_weight, b.ops.reshape(reduce(b, "sum", gradient, rows), list(shape))
+
+
+# ---- Binary cross-entropy ----
+
+
+@lowers("binary_cross_entropy")
+def binary_cross_entropy(
+    b: Builder, x: Value, target: Value, weight: Value | None = None, reduction: int = _MEAN
+) -> Any:
+    x, target = b.wide(x), b.wide(target)
+    for name, p in ("input", x), ("target", target):
+        b.refuse_where(~((p >= 0) & (p <= 1)), f"all elements of {name} should be between 0 and 1")
+    of_no, of_yes = (b.ops.max(log, _LEAST_LOG) for log in (log1p(b.ops, -x), b.ops.log(x)))
+    losses = ((target - 1) * of_no - target * of_yes) * b.wide(1 if weight is None else weight)
+    if reduction == _NO_REDUCTION:
+        return losses
+    axes = range(losses.rank)
+    total = mean_of(b, losses, axes) if reduction == _MEAN else reduce(b, "sum", losses, axes)
+    return b.ops.reshape(total, [])
 
 
 # ---- Negative log likelihood ----

@@ -35,8 +35,15 @@ def mean_of(b: Builder, x: Value, axes: Sequence[int]) -> Value:
     return reduce(b, "sum", x, axes) / count_of(b, x, axes)
 
 
-def _reduction(op: str, *names: str) -> None:
+def _require_entries(b: Builder, x: Value, dims: Dims) -> None:
+    for axis in axes_of(x, dims):
+        b.require(x.shape[axis] > 0, f"axis {axis} is empty, so it has no greatest or least entry")
+
+
+def _reduction(op: str, *names: str, needs_entries: bool = False) -> None:
     def lowering(b: Builder, x: Value, dims: Dims = None, *_: Any, **__: Any) -> Any:
+        if needs_entries:
+            _require_entries(b, x, dims)
         return b.ops.reshape(reduce(b, op, b.wide(x), axes_of(x, dims)), b.shape)
 
     lowers(*names)(lowering)
@@ -44,8 +51,10 @@ def _reduction(op: str, *names: str) -> None:
 
 _reduction("sum", "sum", "sum.dim_IntList")
 _reduction("prod", "prod", "prod.dim_int")
-_reduction("amax", "amax", "max", "any", "any.dim")
-_reduction("amin", "amin", "min", "all", "all.dim")
+_reduction("amax", "amax", "max", needs_entries=True)
+_reduction("amin", "amin", "min", needs_entries=True)
+_reduction("amax", "any", "any.dim")
+_reduction("amin", "all", "all.dim")
 
 
 def _truth(op: str, name: str) -> None:
@@ -88,6 +97,7 @@ def std(b: Builder, *arguments: Any, **named: Any) -> Any:
 
 def _extreme(name: str) -> None:
     def place(b: Builder, x: Value, dim: int | None = None, keepdim: bool = False) -> Any:
+        _require_entries(b, x, dim)
         if dim is None or x.rank == 0:
             x, dim = b.ops.reshape(x, [-1]), 0
         return b.ops.reshape(b.graph.op(f"arg{name}", x, dim), b.shape)

@@ -5,12 +5,14 @@ symbolic numbers. Its result is cast and broadcast to the type that PyTorch infe
 wider, or a scalar.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 
 from ..._graph import Graph, Value
+from .._errors import FLAG
 from .._layout import inverse
 
 Size = int | Value
@@ -26,6 +28,11 @@ DTYPES = {
     torch.bfloat16: "bf16",
     torch.float32: "f32",
     torch.float64: "f64",
+}
+_NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+_RANGES = {
+    "i32": (-(2**31), 2**31 - 1),
+    **{DTYPES[t]: (torch.finfo(t).min, torch.finfo(t).max) for t in _NARROW_FLOATS},
 }
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
 
@@ -77,6 +84,7 @@ class Builder:
     def __init__(self, graph: Graph, make_seed: Callable[[], Value]) -> None:
         self.graph = graph
         self.ops: Any = graph.ops
+        self.operator = ""
         self.dtype = "f32"
         self.shape: list[Size] = []
         self.examples: Sequence[Any] = ()
@@ -99,6 +107,31 @@ class Builder:
         if isinstance(x, Value) and x.rank > 0:
             x = self.cast(x, dtype)
         return self.cast(x, widened(dtype))
+
+    def require(self, condition: bool | Value, why: str) -> None:
+        """Refuses the calls in which a comparison of sizes is false."""
+        self.ops.require(condition, f"{self.operator}: {why}")
+
+    def refuse_where(self, wrong: Value, why: str) -> None:
+        """Refuses the calls in which an entry is true, unless the operator's result is empty."""
+        is_empty = self.graph.literal(math.prod(self.shape)).eq(0)
+        limit = self.ops.where(is_empty, 2, 1)
+        self.ops.check(self.cast(wrong, "i64"), 0, limit, f"{self.operator}: {why}{FLAG}")
+
+    def fitting(self, x: Operand) -> Operand:
+        """A number that eager converts to the result's dtype, which it refuses to overflow."""
+        if self.dtype not in _RANGES or (isinstance(x, Value) and x.rank):
+            return x
+        low, high = _RANGES[self.dtype]
+        if isinstance(x, Value):
+            wide = self.cast(x, "f64")
+            outside = ((wide < low) | (wide > high)) & abs(wide).ne(math.inf)
+            self.refuse_where(
+                outside, f"a number cannot be converted to {self.dtype} without overflow"
+            )
+        elif not low <= x <= high and (math.isfinite(x) or not is_real(self.dtype)):
+            raise Unsupported(f"{x} overflows {self.dtype}")
+        return x
 
     def iota(self, length: Size, trailing: int = 0) -> Value:
         """0 to length - 1, followed by some axes of size 1."""
