@@ -131,6 +131,7 @@ def compare(tmp_path):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.save(str(tmp_path / "tokenizer.json"))
+    tokenizer.add_tokens([*SPECIAL.values()])  # as the settings do
 
     def run(records):
         return subprocess.run(
