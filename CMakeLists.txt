@@ -58,7 +58,7 @@ endif()
 
 # ---- Libraries ----
 
-file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c src/kernels/formats/*.c src/runtime/cuda/*.c)
+file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c src/kernels/formats/*.c src/runtime/cuda/*.c src/nn/*/*.c)
 file(GLOB_RECURSE lm_sources CONFIGURE_DEPENDS src/lm/*.c)
 list(REMOVE_ITEM core_sources ${lm_sources})
 

@@ -48,7 +48,7 @@ CONFIGURE = cmake -S . -B "$(BUILD)" $(CMAKE_FLAGS) >/dev/null
 COMPILE = MAKEFLAGS=-s cmake --build "$(BUILD)" --parallel $(JOBS)
 ARM64_TESTS ?= base_scalar kernels_matmul kernels_quantized kernels_attention gradients_attention_kernels \
     gradients_cross_entropy_kernel passes_fusion runtime_store runtime_quantize
-THREAD_TESTS ?= base_pool runtime_endurance lm_tokenizer
+THREAD_TESTS ?= base_pool runtime_endurance lm_text_tokenizer
 FUZZ_FLAGS ?= -seed=1 -runs=20000 -max_total_time=10
 ON_STAND_IN = LD_LIBRARY_PATH="$(abspath $(BUILD))/tests/stand_in"
 PEER_TESTS ?= tests/peers tests/python/frameworks tests/python/torch tests/python/cuda/test_torch_graphs.py

@@ -4,7 +4,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/scalar.h"
-#include "lm/model.h"
+#include "lm/models/model.h"
 
 #include <ftw.h>
 #include <stdlib.h>

@@ -14,7 +14,14 @@ CORE_HEADERS += ["include/pliant_constants.h"]
 
 # These see the core as a user does, apart from the containers and helpers in src/base.
 NN_HEADERS = [*CORE_HEADERS, *(f"include/pliant_{name}.h" for name in ("kv", "ranks", "nn"))]
-LIBRARIES = {"nn": NN_HEADERS, "lm": [*NN_HEADERS, "include/pliant_lm.h"]}
+LIBRARY_HEADERS = {"nn": NN_HEADERS, "lm": [*NN_HEADERS, "include/pliant_lm.h"]}
+
+# Within a library, too, each folder may use those before it.
+LIBRARY_LAYERS = {
+    "nn": "files layers kv distributed/mpi distributed train".split(),
+    "lm": """common fields text/template text/tokenizer text/chat hub data/readers data/layouts data
+        models load/gguf load save generate train""".split(),
+}
 
 PUBLIC_API_ONLY = ["include", "cli", "examples"]
 
@@ -31,8 +38,10 @@ def usable_from(source: Path) -> list[str] | None:
     if layer in CORE_LAYERS:
         below = CORE_LAYERS[: CORE_LAYERS.index(layer) + 1]
         return [*CORE_HEADERS, *(f"src/{name}" for name in below)]
-    if layer in LIBRARIES:
-        return [*LIBRARIES[layer], "src/base", f"src/{layer}"]
+    folders = [f"src/{layer}/{name}" for name in LIBRARY_LAYERS.get(layer, [])]
+    if str(source.parent) in folders:
+        below = folders[: folders.index(str(source.parent)) + 1]
+        return [*LIBRARY_HEADERS[layer], "src/base", *below]
     return None
 
 
@@ -42,6 +51,13 @@ def find_header(root: Path, source: Path, name: str) -> Path | None:
         if (root / folder / name).is_file():
             return Path(os.path.normpath(folder / name))
     return None
+
+
+def is_within(header: Path, usable: list[str]) -> bool:
+    """A library's folders are layers each by itself, so a folder does not stand for those in it."""
+    if header.parts[0] == "src" and header.parts[1] in LIBRARY_LAYERS:
+        return str(header.parent) in usable
+    return any(header.is_relative_to(place) for place in usable)
 
 
 def check_file(root: Path, source: Path) -> Iterator[str]:
@@ -57,7 +73,7 @@ def check_file(root: Path, source: Path) -> Iterator[str]:
         if INTRINSICS_HEADER.fullmatch(name) and not INSTRUCTION_SET_FILE.fullmatch(str(source)):
             yield f"{source}:{number}: {name} belongs in src/kernels/isa_* only"
         header = find_header(root, source, name)
-        if header and not any(header.is_relative_to(place) for place in usable):
+        if header and not is_within(header, usable):
             yield f"{source}:{number}: includes {header}, but may use only {', '.join(usable)}"
 
 

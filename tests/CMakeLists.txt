@@ -11,8 +11,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND NOT PLIANT_FUZZ)
   include(model/model.cmake)
 endif()
 
-# tests/FOLDER/test_NAME.c becomes the program and the test FOLDER_NAME.
-file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
+# tests/A/B/test_NAME.c becomes the program and the test A_B_NAME.
+file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c
+     lm/*/test_*.c nn/*/test_*.c)
 list(FILTER test_sources EXCLUDE REGEX "^cuda/")
 if(NOT TARGET modelled_isas)
   list(FILTER test_sources EXCLUDE REGEX "^model/")
@@ -22,6 +23,7 @@ if(NOT TARGET installed)
 endif()
 foreach(source ${test_sources})
   string(REGEX REPLACE "/test_(.*)\\.c$" "_\\1" name ${source})
+  string(REPLACE "/" "_" name ${name})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name})

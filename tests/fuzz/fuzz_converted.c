@@ -1,7 +1,7 @@
 /* The weights of a converted model. The input edits the part of the stored one. */
 #include "base/file.h"
 #include "fuzz/fuzzing.h"
-#include "lm/packed_file.h"
+#include "lm/load/packed_file.h"
 #include "pliant_lm.h"
 
 #define STORED TEST_DATA "/converted/version1/"

@@ -2,9 +2,9 @@
  * that their readers take or refuse. */
 #include "fuzz/fuzzing.h"
 
-#include "lm/config.h"
-#include "lm/gguf/file.h"
-#include "lm/gguf/gguf_model.h"
+#include "lm/load/gguf/file.h"
+#include "lm/load/gguf/gguf_model.h"
+#include "lm/models/config.h"
 #include "support/gguf_text.h"
 
 static void read_files(const gguf_model *model) {

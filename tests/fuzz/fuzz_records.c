@@ -1,7 +1,7 @@
 /* Records in any layout, for any purpose, in any chat template. A first token is never a target. */
 #include "fuzz/fuzzing.h"
-#include "lm/chat/chat_template.h"
-#include "lm/data.h"
+#include "lm/data/data.h"
+#include "lm/text/template/chat_template.h"
 
 static void read_record(const pli_tokenizer *tokenizer, span json, data_purpose purpose,
                         int rules) {

@@ -1,6 +1,6 @@
 /* Data files: CSV, TSV, JSON and text, in any encoding. Text always comes out as UTF-8. */
 #include "fuzz/fuzzing.h"
-#include "lm/rows/rows.h"
+#include "lm/data/readers/rows.h"
 
 static void read_rows(const char *path, size_t length, pli_data_options options) {
     arena memory = {0};

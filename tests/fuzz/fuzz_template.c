@@ -1,8 +1,8 @@
 /* Chat templates: whatever one does, it ends, and what it writes is UTF-8. */
 #include "fuzz/fuzzing.h"
-#include "lm/json_text.h"
-#include "lm/template/template.h"
-#include "lm/tokenizer/unicode.h"
+#include "lm/common/json_text.h"
+#include "lm/common/unicode.h"
+#include "lm/text/template/template.h"
 
 #define VARIABLES                                                                             \
     "{\"messages\": [{\"role\": \"user\", \"content\": \" é,b\"}, {\"role\": \"assistant\"," \

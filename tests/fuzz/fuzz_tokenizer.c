@@ -1,6 +1,6 @@
 /* tokenizer.json: one that loads can encode any text, and decodes any ids to UTF-8. */
 #include "fuzz/fuzzing.h"
-#include "lm/tokenizer/unicode.h"
+#include "lm/common/unicode.h"
 #include "pliant_lm.h"
 
 enum { FIRST_IDS = 32 };

@@ -1,7 +1,7 @@
 /* The settings beside a tokenizer.json: a tokenizer that loads with them can encode. The parts of
  * an input are the files below, in order. */
 #include "fuzz/fuzzing.h"
-#include "lm/tokenizer/loading.h"
+#include "lm/text/tokenizer/loading.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     static const char *const names[] = {"tokenizer.json", "tokenizer_config.json", "config.json",

@@ -3,8 +3,8 @@
 #ifndef PLIANT_TESTS_FUZZING_H
 #define PLIANT_TESTS_FUZZING_H
 
-#include "lm/tokenizer/piece.h"
-#include "nn/sealed_file.h"
+#include "lm/common/span.h"
+#include "nn/files/sealed_file.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length);
 

@@ -5,8 +5,8 @@
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "kernels/isa.h"
-#include "lm/model.h"
-#include "lm/weight_formats.h"
+#include "lm/models/model.h"
+#include "lm/models/weight_formats.h"
 #include "support/testing.h"
 #include "support/tiny_model.h"
 

@@ -5,7 +5,7 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "lm/data.h"
+#include "lm/data/data.h"
 #include "support/testing.h"
 
 #include <string.h>

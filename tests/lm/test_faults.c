@@ -4,8 +4,8 @@
 
 #include "base/file.h"
 #include "base/scalar.h"
-#include "lm/data.h"
-#include "lm/tokenizer/piece.h"
+#include "lm/common/span.h"
+#include "lm/data/data.h"
 #include "support/testing.h"
 
 #include <dirent.h>

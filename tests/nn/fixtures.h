@@ -6,7 +6,7 @@
 
 #include "base/memory.h"
 #include "base/tensor.h"
-#include "nn/train_state.h"
+#include "nn/train/train_state.h"
 #include "support/testing.h"
 
 #include <math.h>

@@ -4,7 +4,7 @@
 #include "base/file.h"
 #include "base/machine.h"
 #include "graph/graph.h"
-#include "lm/hub/paths.h"
+#include "lm/common/paths.h"
 #include "support/tiny_model.h"
 
 #include <string.h>

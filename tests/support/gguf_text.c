@@ -1,7 +1,7 @@
 /* Writing GGUF files for tests. */
 #include "support/gguf_text.h"
 
-#include "lm/gguf/file.h"
+#include "lm/load/gguf/file.h"
 #include "support/testing.h"
 
 #include <math.h>

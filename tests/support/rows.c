@@ -1,7 +1,7 @@
 #include "support/rows.h"
 
-#include "lm/json_text.h"
-#include "lm/rows/rows.h"
+#include "lm/common/json_text.h"
+#include "lm/data/readers/rows.h"
 #include "support/testing.h"
 
 #include <string.h>

@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "lm/json_text.h"
+#include "lm/common/json_text.h"
 
 #include <fnmatch.h>
 #include <string.h>

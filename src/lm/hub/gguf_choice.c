@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "lm/gguf/names.h"
+#include "lm/common/gguf_names.h"
 
 #include <string.h>
 

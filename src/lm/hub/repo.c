@@ -5,8 +5,8 @@
 #include "base/memory.h"
 #include "base/options.h"
 #include "base/text.h"
+#include "lm/common/settings.h"
 #include "lm/hub/download.h"
-#include "lm/settings.h"
 
 #include <stdio.h>
 #include <string.h>

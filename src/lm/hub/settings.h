@@ -2,7 +2,7 @@
 #ifndef PLIANT_LM_HUB_SETTINGS_H
 #define PLIANT_LM_HUB_SETTINGS_H
 
-#include "lm/hub/paths.h"
+#include "lm/common/paths.h"
 
 enum { TOKEN_BYTES = 4096 };
 

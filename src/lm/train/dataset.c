@@ -3,8 +3,7 @@
 
 #include "base/memory.h"
 #include "base/scalar.h"
-#include "lm/chat/eos.h"
-#include "lm/data.h"
+#include "lm/data/data.h"
 
 #include <inttypes.h>
 

@@ -2,7 +2,7 @@
 #ifndef PLIANT_LM_TRAIN_DATASET_H
 #define PLIANT_LM_TRAIN_DATASET_H
 
-#include "lm/model.h"
+#include "lm/models/model.h"
 
 typedef struct {
     size_t start; /* among the set's tokens */

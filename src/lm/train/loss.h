@@ -2,7 +2,7 @@
 #ifndef PLIANT_LM_TRAIN_LOSS_H
 #define PLIANT_LM_TRAIN_LOSS_H
 
-#include "lm/weight_table.h"
+#include "lm/models/weight_table.h"
 #include "pliant_nn.h"
 
 typedef struct {

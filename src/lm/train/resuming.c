@@ -6,8 +6,8 @@
 #include "base/memory.h"
 #include "base/options.h"
 #include "base/tensor.h"
-#include "lm/adapter/adapter.h"
-#include "lm/adapter/files.h"
+#include "lm/load/adapter_files.h"
+#include "lm/models/adapter.h"
 #include "lm/train/run_folder.h"
 #include "lm/train/schedule.h"
 

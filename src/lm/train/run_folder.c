@@ -2,8 +2,8 @@
 #include "lm/train/run_folder.h"
 
 #include "base/file.h"
-#include "lm/hub/paths.h"
-#include "lm/save.h"
+#include "lm/common/paths.h"
+#include "lm/save/save.h"
 
 #include <errno.h>
 #include <fnmatch.h>

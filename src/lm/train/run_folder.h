@@ -2,7 +2,7 @@
 #ifndef PLIANT_LM_TRAIN_RUN_FOLDER_H
 #define PLIANT_LM_TRAIN_RUN_FOLDER_H
 
-#include "lm/model.h"
+#include "lm/models/model.h"
 
 #include <dirent.h>
 #include <limits.h>

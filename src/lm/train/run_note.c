@@ -4,8 +4,8 @@
 
 #include "base/memory.h"
 #include "base/scalar.h"
-#include "lm/arithmetic.h"
-#include "lm/json_text.h"
+#include "lm/common/json_text.h"
+#include "lm/models/arithmetic.h"
 #include "lm/train/kept_options.h"
 
 #include <inttypes.h>

@@ -4,8 +4,8 @@
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/scalar.h"
-#include "lm/adapter/adapter.h"
-#include "lm/arithmetic.h"
+#include "lm/models/adapter.h"
+#include "lm/models/arithmetic.h"
 #include "lm/train/train_options.h"
 
 #include <math.h>

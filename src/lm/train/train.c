@@ -3,12 +3,12 @@
  * With several ranks, whatever can fail on one of them alone is followed by `agree`, so that all
  * leave at the same place. */
 #include "base/options.h"
-#include "lm/adapter/adapter.h"
-#include "lm/arithmetic.h"
-#include "lm/data.h"
-#include "lm/end_tokens.h"
-#include "lm/model_text.h"
-#include "lm/save_folder.h"
+#include "lm/data/data.h"
+#include "lm/load/end_tokens.h"
+#include "lm/load/model_text.h"
+#include "lm/models/adapter.h"
+#include "lm/models/arithmetic.h"
+#include "lm/save/save_folder.h"
 #include "lm/train/divergence.h"
 #include "lm/train/kept_options.h"
 #include "lm/train/resuming.h"

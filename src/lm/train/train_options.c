@@ -3,9 +3,9 @@
 
 #include "base/memory.h"
 #include "base/scalar.h"
-#include "lm/adapter/adapter.h"
-#include "lm/arithmetic.h"
-#include "lm/weight_formats.h"
+#include "lm/models/adapter.h"
+#include "lm/models/arithmetic.h"
+#include "lm/models/weight_formats.h"
 
 #include <float.h>
 #include <inttypes.h>

@@ -1,0 +1,319 @@
+/* Reading the choice of columns, and finding them among an object's fields. */
+#include "lm/data/readers/columns.h"
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "lm/common/json_text.h"
+
+#include <string.h>
+#include <utf8proc.h>
+
+enum { MOST_NAMES = 3 };
+
+/* If a row has several names of one part, the first is read. */
+static const char *const part_names[PART_COUNT][MOST_NAMES] = {
+    [PART_TEXT] = {"text"},
+    [PART_IDS] = {"ids", "input_ids"},
+    [PART_PROMPT] = {"prompt"},
+    [PART_MESSAGES] = {"messages", "conversations", "conversation"},
+    [PART_COMPLETION] = {"completion"},
+    [PART_TOOLS] = {"tools"},
+    [PART_INSTRUCTION] = {"instruction"},
+    [PART_INPUT] = {"input"},
+    [PART_CONTEXT] = {"context"},
+    [PART_OUTPUT] = {"output"},
+    [PART_RESPONSE] = {"response"},
+    [PART_HISTORY] = {"history"},
+    [PART_SYSTEM] = {"system", "system_prompt"},
+    [PART_FUNCTIONS] = {"functions"},
+    [PART_DOCUMENTS] = {"documents"},
+    [PART_KWARGS] = {"chat_template_kwargs"},
+    [PART_LABELS] = {"labels", "label_ids"},
+    [PART_COMPLETION_MASK] = {"completion_mask"},
+    [PART_ASSISTANT_MASKS] = {"assistant_masks", "assistant_mask"},
+    [PART_LOSS_MASK] = {"loss_mask", "response_mask"},
+    [PART_ATTENTION_MASK] = {"attention_mask"},
+    [PART_POSITION_IDS] = {"position_ids"},
+    [PART_SEQ_LENGTHS] = {"seq_lengths"},
+};
+
+/* ---- Names ---- */
+
+static int32_t next_folded(const char **text) {
+    int32_t code = (uint8_t) * *text;
+    ssize_t width = code ? utf8proc_iterate((const uint8_t *)*text, -1, &code) : 0;
+    *text += width < 0 ? 1 : width;
+    return code == 0xA0 || code == '\t' || code == '\n' ? ' ' : utf8proc_tolower(code);
+}
+
+static const char *skip_space(const char *text) {
+    for (const char *next = text; next_folded(&next) == ' ';) text = next;
+    return text;
+}
+
+/* Each row's names meet every known one, and most differ in their first letter. */
+static inline bool differs_at_once(const char *name, const char *wanted) {
+    int first = (uint8_t)*name, other = (uint8_t)*wanted;
+    return first > ' ' && other > ' ' && (first | other) < 0x80 && (first ^ other) & ~0x20;
+}
+
+bool column_is(const char *name, const char *wanted) {
+    name = skip_space(name);
+    for (wanted = skip_space(wanted); *skip_space(wanted);)
+        if (next_folded(&name) != next_folded(&wanted)) return false;
+    return !*skip_space(name);
+}
+
+/* "conversation" is left out, since a column of text may well have that name. */
+static int part_named(const char *name) {
+    for (int part = 0; part < PART_COUNT; part++)
+        for (int i = 0; i < 2 && part_names[part][i]; i++)
+            if (column_is(name, part_names[part][i])) return part;
+    return -1;
+}
+
+static pli_status choose_one(column_names *columns, char *item, int position, int items) {
+    char *equals = strchr(item, '='), *name = equals ? equals + 1 : item;
+    if (equals) *equals = '\0';
+    int part = part_named(item);
+    bool by_name = equals || part == PART_MESSAGES || (part == PART_IDS && items != 2) ||
+                   (part == PART_TOOLS && items > 1) || (part >= 0 && items > 2 && position > 1);
+    if (!by_name && items == 1) part = part == PART_PROMPT ? PART_PROMPT : PART_TEXT;
+    if (!by_name && items > 1)
+        part = position == 0 ? PART_PROMPT : position == 1 ? PART_COMPLETION : -1;
+    if (part < 0 || columns->chosen[part] || !*skip_space(name)) return PLI_ERROR_ARGUMENT;
+    columns->chosen[part] = name;
+    return PLI_OK;
+}
+
+static bool chooses_alpaca(const column_names *columns) {
+    return columns->chosen[PART_INSTRUCTION] || columns->chosen[PART_INPUT];
+}
+
+pli_status columns_choose(column_names *columns, const char *choice, arena *memory) {
+    *columns = (column_names){.any_chosen = choice != NULL};
+    if (!choice) return PLI_OK;
+    char *rest = arena_string(memory, choice);
+    if (!rest) return PLI_ERROR_MEMORY;
+    int items = 1;
+    for (const char *comma = choice; (comma = strchr(comma, ',')); comma++) items++;
+    pli_status status = PLI_OK;
+    for (int position = 0; rest && status == PLI_OK; position++)
+        status = choose_one(columns, strsep(&rest, ","), position, items);
+    bool has_alpaca_part = false;
+    for (int part = PART_INSTRUCTION; part <= PART_HISTORY; part++)
+        has_alpaca_part |= columns->chosen[part] != NULL;
+    if (status == PLI_OK && !(has_alpaca_part && columns->chosen[PART_PROMPT])) return PLI_OK;
+    return FAIL(PLI_ERROR_ARGUMENT,
+                "the columns must be TEXT, or PROMPT,COMPLETION, or pairs such as messages=NAME or "
+                "instruction=NAME,output=NAME; not \"%s\"",
+                choice);
+}
+
+/* The name at `index` that a part is read by, or NULL. A choice of columns decides the kind of
+ * record, and leaves what goes with that kind, such as masks or tools, under its usual name. */
+static const char *name_of(const column_names *columns, int part, int index) {
+    if (index == MOST_NAMES) return NULL;
+    if (columns->chosen[part]) return index ? NULL : columns->chosen[part];
+    if (columns->first_rules && (index || part > PART_TOOLS || columns->any_chosen)) return NULL;
+    const char *name = part_names[part][index];
+    if (!name || !columns->any_chosen) return name;
+    bool is_alpaca = part >= PART_INSTRUCTION && part <= PART_HISTORY;
+    if (part <= PART_COMPLETION || (is_alpaca && !chooses_alpaca(columns))) return NULL;
+    if (part == PART_RESPONSE && columns->chosen[PART_OUTPUT]) return NULL;
+    for (int other = 0; other < PART_COUNT; other++)
+        if (columns->chosen[other] && column_is(columns->chosen[other], name)) return NULL;
+    return name;
+}
+
+static bool makes_record(const char *const present[PART_COUNT]) {
+    return present[PART_TEXT] || present[PART_IDS] || present[PART_PROMPT] ||
+           present[PART_MESSAGES] || present[PART_INSTRUCTION] ||
+           (present[PART_INPUT] && present[PART_OUTPUT]);
+}
+
+/* Fails for a row whose columns, listed in `present`, make no record. */
+static pli_status columns_refuse(const column_names *columns, const char *subject,
+                                 const char *present) {
+    text_buffer wanted = {0};
+    if (!columns->any_chosen)
+        text_add(&wanted, "\"text\" or \"ids\" or \"prompt\" or \"messages\" or \"instruction\"");
+    for (int part = 0; part < PART_COUNT; part++)
+        if (columns->chosen[part])
+            text_printf(&wanted, "%s\"%s\"", wanted.length ? " and " : "", columns->chosen[part]);
+    pli_fail(PLI_ERROR_FORMAT, "%s needs %s, but has %.300s; name the columns to read (--columns)",
+             subject, text_string(&wanted), *present ? present : "nothing");
+    text_free(&wanted);
+    return PLI_ERROR_FORMAT;
+}
+
+pli_status columns_check(const column_names *columns, const char *const *names, size_t count,
+                         bool *is_header) {
+    const char *repeated = NULL, *found[PART_COUNT] = {0}, *name;
+    bool has_chosen = true;
+    for (int part = 0; part < PART_COUNT; part++) {
+        for (int index = 0; !found[part] && (name = name_of(columns, part, index)); index++) {
+            size_t matches = 0;
+            for (size_t i = 0; i < count; i++) matches += column_is(names[i], name);
+            if (matches > 1) repeated = name;
+            if (matches) found[part] = name;
+        }
+        has_chosen &= found[part] || !columns->chosen[part];
+    }
+    *is_header = makes_record(found) && has_chosen;
+    if (*is_header && repeated)
+        return FAIL(PLI_ERROR_FORMAT, "the header has two columns named \"%s\"", repeated);
+    if (*is_header) return PLI_OK;
+    text_buffer present = {0};
+    for (size_t i = 0; i < count; i++) text_printf(&present, "%s\"%s\"", i ? ", " : "", names[i]);
+    pli_status status = columns_refuse(columns, "the header", text_string(&present));
+    text_free(&present);
+    return status;
+}
+
+/* ---- Rows ---- */
+
+static pli_status find_field(json_t *object, const char *wanted, json_t **field) {
+    const char *key, *found = NULL;
+    json_t *value;
+    if ((*field = json_object_get(object, wanted))) return PLI_OK;
+    json_object_foreach(object, key, value) {
+        if (differs_at_once(key, wanted) || !column_is(key, wanted)) continue;
+        if (found)
+            return FAIL(PLI_ERROR_FORMAT, "the record has both \"%s\" and \"%s\"", found, key);
+        found = key;
+        *field = value;
+    }
+    return PLI_OK;
+}
+
+static pli_status refuse_fields(const column_names *columns, json_t *object) {
+    text_buffer present = {0};
+    const char *key;
+    json_t *value;
+    json_object_foreach(object, key, value) {
+        text_printf(&present, "%s\"%s\"%s", present.length ? ", " : "", key,
+                    json_is_null(value) ? " (null)" : "");
+    }
+    pli_status status = columns_refuse(columns, "the record", text_string(&present));
+    text_free(&present);
+    return status;
+}
+
+static bool is_blank(const json_t *value) {
+    const char *text = json_string_value(value);
+    return text && !text[strspn(text, " \t\n")];
+}
+
+static bool is_list(const json_t *value) {
+    const char *text = json_string_value(value);
+    return json_is_array(value) || (text && *skip_space(text) == '[');
+}
+
+/* A blank cell is still the answer to a question. */
+static bool counts(const record_row *row, int part, int index, const json_t *field) {
+    if (!field || json_is_null(field)) return false;
+    if (part == PART_MESSAGES && index > 0) return is_list(field); /* It may be a chat's number. */
+    if (!row->text_cells || !is_blank(field)) return true;
+    return part == PART_COMPLETION ? row->parts[PART_PROMPT] != NULL
+                                   : (part == PART_OUTPUT || part == PART_RESPONSE) &&
+                                         (row->parts[PART_INSTRUCTION] || row->parts[PART_INPUT]);
+}
+
+/* One of 64 bits, which names that column_is takes for the same have in common. */
+static uint64_t name_bit(const char *name) {
+    unsigned sum = 0;
+    for (const unsigned char *at = (const unsigned char *)name; *at; at++) {
+        if (*at >= 0x80) return UINT64_MAX;
+        if (*at > ' ') sum = sum * 3 + (*at | 0x20u);
+    }
+    return (uint64_t)1 << sum % 64;
+}
+
+/* A row has few of the parts, so most are ruled out without a search. */
+static pli_status take_parts(record_row *row, const column_names *columns, json_t *object) {
+    row->whole = json_incref(object);
+    const char *name;
+    json_t *field;
+    uint64_t present = 0;
+    json_object_foreach(object, name, field) present |= name_bit(name);
+    for (int part = 0; part < PART_COUNT; part++)
+        for (int index = 0; !row->parts[part] && (name = name_of(columns, part, index)); index++) {
+            field = NULL;
+            if (present & name_bit(name)) TRY(find_field(object, name, &field));
+            if (!field && columns->chosen[part] && !row->text_cells)
+                return refuse_fields(columns, object);
+            if (!counts(row, part, index, field)) continue;
+            row->parts[part] = json_incref(field);
+            row->names[part] = name;
+        }
+    return PLI_OK;
+}
+
+pli_status row_from_json(record_row *row, const column_names *columns, json_t *value) {
+    if (json_is_string(value) && !columns->any_chosen) {
+        row->parts[PART_TEXT] = json_incref(value);
+        return PLI_OK;
+    }
+    if (!json_is_object(value))
+        return FAIL(PLI_ERROR_FORMAT, "a record must be an object such as {\"text\": ...}, not %s",
+                    json_text_describe(value).text);
+    TRY(take_parts(row, columns, value));
+    return makes_record(row->names) ? PLI_OK : refuse_fields(columns, value);
+}
+
+pli_status row_from_cells(record_row *row, const column_names *columns, json_t *cells,
+                          bool *found) {
+    row->text_cells = true;
+    TRY(take_parts(row, columns, cells));
+    const char *key;
+    json_t *cell;
+    json_object_foreach(cells, key, cell) {
+        if (is_blank(cell) && json_object_set(cells, key, json_null()) != 0) return mem_fail(1);
+    }
+    *found = makes_record(row->names);
+    if (!*found) row_free(row);
+    return PLI_OK;
+}
+
+void row_free(record_row *row) {
+    for (int part = 0; part < PART_COUNT; part++) json_decref(row->parts[part]);
+    json_decref(row->whole);
+    *row = (record_row){0};
+}
+
+const char *row_name(const record_row *row, record_part part) {
+    return row->names[part] ? row->names[part] : part_names[part][0];
+}
+
+void row_set(record_row *row, record_part part, json_t *value) {
+    json_decref(row->parts[part]);
+    row->parts[part] = value;
+}
+
+/* In a cell, numbers may also be written without brackets, and with spaces for commas. */
+pli_status row_parse(record_row *row, record_part part) {
+    const char *text = json_string_value(row->parts[part]);
+    bool numbers = part == PART_IDS || part >= PART_LABELS;
+    if (!text || (numbers && !row->text_cells && !is_list(row->parts[part]))) return PLI_OK;
+    if (is_blank(row->parts[part])) {
+        row_set(row, part, NULL);
+        return PLI_OK;
+    }
+    text_buffer list = {0};
+    if (numbers && !strchr(text, '[')) {
+        for (const char *id = text; *(id += strspn(id, ", \n")); id += strcspn(id, ", \n"))
+            text_printf(&list, "%c%.*s", list.length ? ',' : '[', (int)strcspn(id, ", \n"), id);
+        text_add(&list, "]");
+        text = text_string(&list);
+    }
+    json_error_t error;
+    json_t *value = json_text_parse_record(text, strlen(text), &error);
+    bool failed = list.failed, parsed = value != NULL;
+    text_free(&list);
+    if (parsed) row_set(row, part, json_is_null(value) ? NULL : value);
+    if (failed) return PLI_ERROR_MEMORY;
+    if (parsed) return PLI_OK;
+    TRY(json_had_memory(&error));
+    return FAIL(PLI_ERROR_FORMAT, "\"%s\" is not valid JSON: %s", row_name(row, part), error.text);
+}

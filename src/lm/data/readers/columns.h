@@ -1,0 +1,86 @@
+/* Which column or field of a row plays which part in a record. */
+#ifndef PLIANT_LM_DATA_READERS_COLUMNS_H
+#define PLIANT_LM_DATA_READERS_COLUMNS_H
+
+#include "base/arena.h"
+#include "base/text.h"
+
+#include <jansson.h>
+
+typedef enum {
+    /* Each of the first four makes a kind of record. */
+    PART_TEXT,
+    PART_IDS,
+    PART_PROMPT,
+    PART_MESSAGES,
+    PART_COMPLETION,
+    PART_TOOLS,
+
+    /* Alpaca's and Dolly's. */
+    PART_INSTRUCTION,
+    PART_INPUT,
+    PART_CONTEXT,
+    PART_OUTPUT,
+    PART_RESPONSE,
+    PART_HISTORY,
+
+    /* More of a chat. */
+    PART_SYSTEM,
+    PART_FUNCTIONS,
+    PART_DOCUMENTS,
+    PART_KWARGS,
+
+    /* More of token ids. */
+    PART_LABELS,
+    PART_COMPLETION_MASK,
+    PART_ASSISTANT_MASKS,
+    PART_LOSS_MASK,
+    PART_ATTENTION_MASK,
+    PART_POSITION_IDS,
+    PART_SEQ_LENGTHS,
+    PART_COUNT
+} record_part;
+
+typedef struct {
+    const char *chosen[PART_COUNT]; /* The user's name for a part, or NULL. */
+    bool any_chosen;
+    bool first_rules; /* Only the parts and names of version 1 of the rules are read. */
+} column_names;
+
+/* Starts as {0}. Each value holds a reference, or is NULL. */
+typedef struct {
+    json_t *parts[PART_COUNT];
+    const char *names[PART_COUNT]; /* of the parts that the row has, as it spells them */
+    json_t *whole;
+    bool text_cells;
+} record_row;
+
+/* `choice` is pli_data_options.columns, and may be NULL. */
+pli_status columns_choose(column_names *columns, const char *choice, arena *memory);
+
+/* Letter case, and white space around a name, do not matter. */
+bool column_is(const char *name, const char *wanted);
+
+/* Whether columns with these names make a record; if not, the error says why. *is_header is also
+ * set for names that are a header beyond doubt but are refused, such as two named "text". */
+pli_status columns_check(const column_names *columns, const char *const *names, size_t count,
+                         bool *is_header);
+
+/* Takes the parts from a JSON value. Null fields count as absent. */
+pli_status row_from_json(record_row *row, const column_names *columns, json_t *value);
+
+/* Takes the parts from a table's row, an object of strings. Blank cells count as absent, and
+ * *found is false if that leaves no record. */
+pli_status row_from_cells(record_row *row, const column_names *columns, json_t *cells, bool *found);
+void row_free(record_row *row);
+
+/* The name of a part in this row, for a message. */
+const char *row_name(const record_row *row, record_part part);
+
+/* Replaces a part, taking over the reference. NULL removes it. */
+void row_set(record_row *row, record_part part, json_t *value);
+
+/* For a part that is a list or an object, but may be saved as a string of JSON. */
+pli_status row_parse(record_row *row, record_part part);
+
+#endif

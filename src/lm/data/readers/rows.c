@@ -1,0 +1,233 @@
+/* Going through the files in turn, telling each one's format, and reading plain text. */
+#include "base/file.h"
+#include "lm/data/readers/duckdb.h"
+#include "lm/data/readers/reader.h"
+#include "lm/data/readers/shards.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <unistd.h>
+
+struct row_reader {
+    arena memory;
+    const char *name, *encoding;
+    const column_names *columns;
+    bool chosen;
+    pli_data_format format;
+    shard_list shards;
+    int opened; /* how many of the shards */
+    file_reader file;
+};
+
+static const char standard_input[] = "standard input";
+
+/* ---- Formats ---- */
+
+/* Prose may start with a bracket, but hardly with a bracket and then one of these. A single quote
+ * is from Python's repr, which the parser refuses. */
+static bool looks_like_json(text_source *source, const char *after_bracket) {
+    int first = source_get(source), second = source_skip_space(source);
+    if (second == SOURCE_END) return false;
+    return first == '{' ? strchr("\"'}", second) != NULL
+                        : first == '[' && strchr(after_bracket, second);
+}
+
+static pli_status refuse_headless(file_reader *reader) {
+    source_skip_space(&reader->source);
+    return table_refuse_header(reader);
+}
+
+/* A ".txt" may also be JSON, or what a spreadsheet saves as text. */
+static pli_status guess_format(file_reader *reader, bool json, bool named_text) {
+    if (json) {
+        reader->format = PLI_DATA_JSON;
+        return PLI_OK;
+    }
+    if (shard_ends_in(reader->name, ".yaml .yml .toml .xml .html .htm .rtf .sql"))
+        return FAIL(PLI_ERROR_FORMAT, "files of this kind are not read; convert it to JSON Lines, "
+                                      "or to take each line as a text, say --format text");
+    const char *separators = named_text && !reader->chosen ? "\t" : "\t,;|";
+    bool table;
+    TRY(table_find_header(reader, separators, &table));
+    reader->format = table ? PLI_DATA_CSV : PLI_DATA_TEXT;
+    if (table) return PLI_OK;
+    if (reader->chosen) return refuse_headless(reader);
+    if (!table_is_next(reader, separators)) return PLI_OK;
+    pli_status status = refuse_headless(reader);
+    return FAIL(status, "this looks like a table (if each line is a text, say --format text): %s",
+                pli_last_error());
+}
+
+static pli_status choose_format(file_reader *reader) {
+    text_source *source = &reader->source;
+    pli_data_format named = shard_format(reader->name);
+    bool parquet = parquet_is_file(source->bytes.descriptor);
+    if (parquet) reader->format = PLI_DATA_PARQUET;
+    if (parquet) return PLI_OK;
+    source_place start = source->next;
+    bool empty = source_skip_space(source) == SOURCE_END, found;
+    reader->line = source->next.line + 1;
+    if ((reader->format ? reader->format : named) == PLI_DATA_PARQUET)
+        return FAIL(PLI_ERROR_FORMAT, "the file is not Parquet, or it is cut short");
+    if (empty && shard_is_named_packed(reader->name) && !source->bytes.gzip && !source->bytes.zstd)
+        return FAIL(PLI_ERROR_FORMAT,
+                    "the file is empty, which no packed file is: is it cut short?");
+    if (empty) {
+        reader->format = PLI_DATA_TEXT;
+        return PLI_OK;
+    }
+    bool json = looks_like_json(source, named == PLI_DATA_TEXT ? "{" : "{\"]");
+    source->next = start;
+    if (!reader->format && (!named || named == PLI_DATA_TEXT))
+        return guess_format(reader, json, named == PLI_DATA_TEXT);
+    if (!reader->format) reader->format = named;
+    if (reader->format == PLI_DATA_TEXT && reader->chosen)
+        return FAIL(PLI_ERROR_ARGUMENT, "plain text has no columns to choose");
+    if (reader->format == PLI_DATA_TEXT || reader->format == PLI_DATA_JSON) return PLI_OK;
+    TRY(table_find_header(reader, "\t,;|", &found));
+    return found ? PLI_OK : refuse_headless(reader);
+}
+
+static pli_status text_rows_next(file_reader *reader, file_row *row) {
+    text_source *source = &reader->source;
+    text_buffer *text = &reader->text;
+    while (source_peek(source) != SOURCE_END) {
+        reader->line = source->next.line + 1;
+        text_truncate(text, 0);
+        int byte;
+        while ((byte = source_get(source)) != '\n' && byte != SOURCE_END)
+            TRY(record_append(text, byte));
+        if (byte == SOURCE_END) TRY(source_status(source));
+        if (strspn(text_string(text), " \t\f") == text->length) continue;
+        row->value = json_stringn_nocheck(text->bytes, text->length);
+        return row->value ? PLI_OK : mem_fail(text->length);
+    }
+    return source_status(source);
+}
+
+/* ---- One file ---- */
+
+static pli_status read_row(file_reader *reader, file_row *row) {
+    if (!reader->begun) {
+        reader->source.keeping = true;
+        pli_status status = choose_format(reader);
+        TRY(reader->table.out_of_memory ? mem_fail(reader->text.length) : status);
+        reader->source.keeping = false;
+        reader->begun = true;
+    }
+    switch (reader->format) {
+    case PLI_DATA_JSON: return json_rows_next(reader, row);
+    case PLI_DATA_TEXT: return text_rows_next(reader, row);
+    case PLI_DATA_PARQUET: return parquet_rows_next(reader, row);
+    default: return table_rows_next(reader, row);
+    }
+}
+
+static void report_skipped(const file_reader *reader, skipped_rows *skipped, const char *why) {
+    bool one = skipped->count == 1;
+    if (skipped->count)
+        pli_report(PLI_LOG_WARNING, "%s: skipped %" PRId64 " row%s %s, %s line %" PRId64,
+                   reader->name, skipped->count, one ? "" : "s", why, one ? "on" : "the first on",
+                   skipped->first_line);
+    skipped->count = 0;
+}
+
+static pli_status file_next(file_reader *reader, file_row *row) {
+    pli_status status = read_row(reader, row);
+    if (status == PLI_OK && !row->value) {
+        report_skipped(reader, &reader->repeated_headers, "repeating the header");
+        report_skipped(reader, &reader->empty, "with no text or prompt");
+    }
+    if (status == PLI_OK) return status;
+    json_decref(row->value);
+    row->value = NULL;
+    if (!source_failed(&reader->source)) return status;
+    reader->line = reader->source.next.line + 1;
+    return source_status(&reader->source);
+}
+
+static void file_close(file_reader *reader) {
+    parquet_free(reader->parquet);
+    if (reader->name && reader->name != standard_input && reader->source.bytes.descriptor >= 0)
+        close(reader->source.bytes.descriptor);
+    source_free(&reader->source);
+    text_free(&reader->text);
+    json_decref(reader->table.names);
+    mem_free(reader->table.starts);
+}
+
+/* ---- All the files ---- */
+
+static pli_status open_next(row_reader *reader) {
+    const char *path = reader->shards.items[reader->opened++];
+    bool standard = strcmp(path, "-") == 0;
+    file_close(&reader->file);
+    int descriptor = standard ? STDIN_FILENO : open(path, O_RDONLY | O_CLOEXEC);
+    reader->file =
+        (file_reader){.name = standard ? standard_input : path,
+                      .source = {.bytes.descriptor = descriptor, .encoding = reader->encoding},
+                      .columns = reader->columns,
+                      .chosen = reader->chosen,
+                      .given = reader->format,
+                      .format = reader->format,
+                      .line = 1};
+    return descriptor >= 0 ? PLI_OK : file_fail("read", path);
+}
+
+static pli_status begin(row_reader *reader, const char *const *paths, size_t count,
+                        const pli_data_options *options) {
+    if ((unsigned)options->format > PLI_DATA_UNQUOTED)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "pli_data_options: unknown format %d", options->format);
+    if (options->encoding) {
+        TRY(source_check_encoding(options->encoding));
+        reader->encoding = arena_string(&reader->memory, options->encoding);
+        if (!reader->encoding) return PLI_ERROR_MEMORY;
+    }
+    TRY(shards_list(&reader->shards, paths, count, options, &reader->memory));
+    TRY(open_next(reader));
+    /* This is better learnt before a model is loaded. */
+    if (parquet_is_file(reader->file.source.bytes.descriptor) && duckdb_load() != PLI_OK)
+        return FAIL(pli_last_status(), "%s: %s", reader->file.name, pli_last_error());
+    text_buffer name = {0};
+    text_add(&name, strcmp(paths[0], "-") == 0 ? standard_input : paths[0]);
+    if (count > 1) text_printf(&name, " (with %zu more)", count - 1);
+    reader->name = name.failed ? NULL : arena_string(&reader->memory, text_string(&name));
+    text_free(&name);
+    return reader->name ? PLI_OK : mem_fail(1);
+}
+
+row_reader *rows_open(const char *const *paths, size_t count, const pli_data_options *options,
+                      const column_names *columns) {
+    row_reader *reader = mem_zeroed(1, sizeof *reader);
+    if (!reader) return NULL;
+    reader->columns = columns;
+    reader->chosen = options->columns != NULL;
+    reader->format = options->format;
+    if (begin(reader, paths, count, options) == PLI_OK) return reader;
+    rows_free(reader);
+    return NULL;
+}
+
+pli_status rows_next(row_reader *reader, file_row *row) {
+    *row = (file_row){0};
+    for (;;) {
+        TRY(file_next(&reader->file, row));
+        if (row->value || reader->opened == reader->shards.count) return PLI_OK;
+        TRY(open_next(reader));
+    }
+}
+
+void rows_skip(row_reader *reader) { skip_row(&reader->file, &reader->file.empty); }
+
+row_place rows_place(const row_reader *reader) {
+    return (row_place){reader->file.name, reader->file.line};
+}
+
+const char *rows_name(const row_reader *reader) { return reader->name; }
+
+void rows_free(row_reader *reader) {
+    if (!reader) return;
+    file_close(&reader->file);
+    arena_free(&reader->memory);
+    mem_free(reader);
+}

@@ -1,0 +1,156 @@
+/* CSV and TSV: splitting rows into fields. */
+#include "lm/data/readers/reader.h"
+
+#include <inttypes.h>
+
+enum { HEADER_BYTES = 1 << 20, MOST_FIELDS = 1 << 20 };
+
+#define UNQUOTED_HINT "if quotes are ordinary text in this file, say so (--format unquoted)"
+
+/* ---- One row ---- */
+
+static bool ends_field(const file_reader *reader, int byte) {
+    return byte == SOURCE_END || byte == '\n' || byte == reader->table.separator;
+}
+
+static pli_status keep(file_reader *reader, int byte) {
+    if (reader->source.keeping && reader->text.length >= HEADER_BYTES)
+        return FAIL(PLI_ERROR_FORMAT, "the header is too long");
+    return record_append(&reader->text, byte);
+}
+
+/* After the opening quote. */
+static pli_status read_quoted(file_reader *reader) {
+    text_source *source = &reader->source;
+    table_state *table = &reader->table;
+    for (;;) {
+        TRY(source_copy_plain(source, (char[]){'"', '\n', (char)table->separator, '\0'},
+                              &reader->text));
+        int byte = source_get(source);
+        if (byte == SOURCE_END)
+            return FAIL(PLI_ERROR_FORMAT, "a quoted field is never closed; " UNQUOTED_HINT);
+        if (byte == '"' && source_peek(source) != '"') break;
+        if (byte == '"') table->quoting_in_doubt = false; /* Only quoting doubles a quote. */
+        if (byte == '\n' && !table->quoted_breaks++)
+            table->first_line_fields = table->last_line_fields;
+        if (byte == '\n') table->last_line_fields = 1;
+        table->last_line_fields += byte == table->separator;
+        TRY(keep(reader, byte == '"' ? source_get(source) : byte));
+    }
+    while (source_peek(source) == ' ') source_get(source);
+    if (ends_field(reader, source_peek(source))) return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT, "text follows a field's closing quote; put the whole field in "
+                                  "quotes and double each quote inside it or, " UNQUOTED_HINT);
+}
+
+static pli_status read_field(file_reader *reader) {
+    text_source *source = &reader->source;
+    size_t start = reader->text.length;
+    if (reader->table.padded && start > 0 && source_peek(source) == ' ') source_get(source);
+    while (source_peek(source) == ' ') TRY(keep(reader, source_get(source)));
+    if (source_peek(source) == '"' && reader->format != PLI_DATA_UNQUOTED) {
+        source_get(source);
+        text_truncate(&reader->text, start);
+        TRY(read_quoted(reader));
+    }
+    while (!ends_field(reader, source_peek(source))) {
+        TRY(keep(reader, source_get(source)));
+        TRY(source_copy_plain(source, (char[]){'\n', (char)reader->table.separator, '\0'},
+                              &reader->text));
+    }
+    return keep(reader, '\0');
+}
+
+pli_status table_read_fields(file_reader *reader) {
+    table_state *table = &reader->table;
+    reader->line = reader->source.next.line + 1;
+    text_truncate(&reader->text, 0);
+    table->count = table->first_line_fields = table->last_line_fields = 0;
+    table->quoted_breaks = 0;
+    for (;;) {
+        if (table->count == MOST_FIELDS)
+            return FAIL(PLI_ERROR_FORMAT, "the row has more than %d fields", MOST_FIELDS);
+        if (!mem_reserve(&table->starts, &table->capacity, table->count + 1, sizeof(size_t)))
+            return PLI_ERROR_MEMORY;
+        table->starts[table->count++] = reader->text.length;
+        table->last_line_fields++;
+        TRY(read_field(reader));
+        int end = source_get(&reader->source);
+        if (end == '\n') return PLI_OK;
+        if (end == SOURCE_END) return source_status(&reader->source);
+    }
+}
+
+size_t table_filled_width(const file_reader *reader) {
+    size_t width = reader->table.count;
+    while (width > 0 && table_is_blank(table_field(reader, width - 1))) width--;
+    return width;
+}
+
+/* ---- The rows below the header ---- */
+
+static const char *column_name(const file_reader *reader, size_t index) {
+    return json_string_value(json_array_get(reader->table.names, index));
+}
+
+static pli_status fill_row(const file_reader *reader, file_row *row) {
+    *row = (file_row){json_object(), .text_cells = true};
+    for (size_t i = 0; i < json_array_size(reader->table.names); i++)
+        if (json_object_set_new_nocheck(row->value, column_name(reader, i),
+                                        json_string_nocheck(table_field(reader, i))) != 0)
+            return mem_fail(reader->text.length);
+    return PLI_OK;
+}
+
+/* In one column, only the very same word is taken for the header of a file that was appended. */
+static bool repeats_header(const file_reader *reader) {
+    size_t width = json_array_size(reader->table.names);
+    int (*compare)(const char *, const char *) =
+        width > 1 || !reader->table.rows ? strcasecmp : strcmp;
+    for (size_t i = 0; i < width; i++) {
+        const char *name = column_name(reader, i), *cell = table_field(reader, i);
+        if (compare(name + strspn(name, " "), cell + strspn(cell, " ")) != 0) return false;
+    }
+    return true;
+}
+
+/* A row of several lines may be several rows, which two stray quotes have joined. */
+static pli_status check_quoting(file_reader *reader) {
+    table_state *table = &reader->table;
+    size_t width = json_array_size(table->names);
+    if (!table->quoting_in_doubt || table->first_line_fields < width ||
+        table->last_line_fields < width)
+        return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT,
+                "the quotes are ambiguous: these %" PRId64 " lines are one row if the quotes "
+                "enclose a field (--format csv), and several if they are text (--format unquoted)",
+                table->quoted_breaks + 1);
+}
+
+static pli_status check_width(const file_reader *reader, size_t filled) {
+    const table_state *table = &reader->table;
+    size_t width = json_array_size(table->names);
+    if (filled > table->header_fields || table->count < width)
+        return FAIL(PLI_ERROR_FORMAT,
+                    "the row has %zu field%s and the header %zu; a field with a separator or a "
+                    "line break needs quotes",
+                    table->count, table->count == 1 ? "" : "s", width);
+    if (filled <= width || table->rows) return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT,
+                "the header is ambiguous: line %" PRId64 " names %zu column%s and the row below it "
+                "fills %zu; remove that line if it is a title, or name each column",
+                table->header_line, width, width == 1 ? "" : "s", filled);
+}
+
+pli_status table_rows_next(file_reader *reader, file_row *row) {
+    while (source_peek(&reader->source) != SOURCE_END) {
+        TRY(table_read_fields(reader));
+        TRY(check_quoting(reader));
+        size_t filled = table_filled_width(reader);
+        if (filled == 0) continue;
+        TRY(check_width(reader, filled));
+        if (!repeats_header(reader)) return reader->table.rows++, fill_row(reader, row);
+        skip_row(reader, &reader->repeated_headers);
+    }
+    return source_status(&reader->source);
+}

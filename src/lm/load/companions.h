@@ -1,0 +1,45 @@
+/* The files that go with a model's weights, in memory: its configuration, its tokenizer, its chat
+ * templates and its generation settings. */
+#ifndef PLIANT_LM_LOAD_COMPANIONS_H
+#define PLIANT_LM_LOAD_COMPANIONS_H
+
+#include "lm/common/model_files.h"
+#include "lm/models/provenance.h"
+
+#define MODEL_CONFIG "config.json"
+#define GENERATION_CONFIG "generation_config.json"
+#define TOKENIZER_FILE "tokenizer.json"
+#define TOKENIZER_CONFIG "tokenizer_config.json"
+#define TEMPLATE_FOLDER "additional_chat_templates"
+
+/* Whether a path within a model's folder is that of such a file. */
+bool companions_use_name(const char *name);
+
+/* Reads those of a folder, or those that a GGUF file stands for. Free them even after a failure. */
+pli_status companions_read(companions *set, const char *path);
+void companions_free(companions *set);
+
+/* Reads those of an adapter's folder, where a config.json counts for nothing. */
+pli_status companions_read_adapter(companions *set, const char *folder);
+
+/* Adds to an adapter's files those of its model that they do not stand in for. */
+pli_status companions_inherit(companions *set, const companions *base);
+
+/* Whether the two make the same tokenizer, with the same templates. */
+bool companions_tokenize_alike(const companions *a, const companions *b);
+
+/* NULL if there is none of that name. */
+const pli_file *companions_find(const companions *set, const char *name);
+
+/* Parses a file for editing, so integers stay integers. An absent file gives an empty object. */
+pli_status companions_get_json(const companions *set, const char *name, json_t **object);
+
+/* Adds or replaces a file. Takes the object, which is NULL if memory ran out. */
+pli_status companions_put_json(companions *set, const char *name, json_t *object);
+
+/* Valid until the set changes, which must not be empty. */
+static inline model_files companions_as_files(const companions *set) {
+    return (model_files){set->folder, set->files.items, set->files.count};
+}
+
+#endif

@@ -1,0 +1,144 @@
+/* Loading a model from a folder, a GGUF file or memory, and freeing it. */
+#include "base/memory.h"
+#include "base/options.h"
+#include "lm/load/adapter_files.h"
+#include "lm/load/base_model.h"
+#include "lm/load/model_text.h"
+#include "lm/load/weights.h"
+#include "lm/models/arithmetic.h"
+#include "lm/models/initial_weights.h"
+#include "lm/models/weight_formats.h"
+
+#include <string.h>
+
+static pli_status read_config(pli_model *model, const model_files *files) {
+    TRY(model_files_settings(files, folder_path(&model->memory, files->folder, MODEL_CONFIG),
+                             &model->config_file));
+    return model_config_read(&model->config, &model->config_file, &model->memory);
+}
+
+static pli_status list_weights(pli_model *model, const pli_model_options *options) {
+    weight_request request = {options->weights, options->quantization, options->compute,
+                              options->threads};
+    return weight_table_init(&model->weights, &model->config, request);
+}
+
+static pli_status draw_weights(pli_model *model, const model_origin *origin,
+                               const pli_model_options *options) {
+    TRY(read_config(model, &origin->files));
+    TRY(model_text_load(model, origin));
+    TRY(list_weights(model, options));
+    return initial_weights_fill(&model->weights, &model->config_file, options->seed);
+}
+
+static pli_status copy_weights(pli_model *model, checkpoint *source,
+                               const pli_model_options *options) {
+    weight_loader loader = {source, model->config.family->modules};
+    TRY(weights_check_tying(&loader, &model->config));
+    TRY(list_weights(model, options));
+    return weights_load(&loader, &model->weights);
+}
+
+static pli_status read_weights(pli_model *model, const model_origin *origin,
+                               const pli_model_options *options) {
+    held_error unread;
+    held_error_keep(&unread, read_config(model, &origin->files));
+    if (unread.status != PLI_OK && unread.status != PLI_ERROR_IO) return unread.status;
+    checkpoint source;
+    pli_status status = checkpoint_open(&source, origin, model->config_file.root);
+    /* A folder of GGUF files has no config.json, and its advice matters more than that. */
+    if (unread.status != PLI_OK && status != PLI_ERROR_UNSUPPORTED)
+        status = held_error_raise(&unread);
+    if (status == PLI_OK) status = model_text_load(model, origin);
+    if (status == PLI_OK) status = copy_weights(model, &source, options);
+    checkpoint_close(&source);
+    return status;
+}
+
+/* GGUF's types are a way to store weights, and imply no precision for anything else. */
+static void choose_kv_dtypes(pli_model *model, bool is_gguf, const pli_model_options *options) {
+    const weight_table *table = &model->weights;
+    bool has_gguf_types =
+        weight_formats_have_gguf(table) || (is_gguf && !options->weights && !options->quantization);
+    model->kv.given = options->kv;
+    model->kv.usual = weight_formats_commonest(table) ? PLI_F16 : weight_table_dtype(table);
+    model->kv.for_f32 = has_gguf_types ? PLI_F32 : model->kv.usual;
+}
+
+static pli_status start_from_files(pli_model *model, const model_files *files,
+                                   const pli_model_options *options) {
+    model_origin origin;
+    pli_status status = origin_open(&origin, files);
+    bool is_gguf = origin.gguf != NULL;
+    if (status == PLI_OK)
+        status = (options->from_scratch ? draw_weights : read_weights)(model, &origin, options);
+    origin_close(&origin);
+    TRY(status);
+    choose_kv_dtypes(model, is_gguf, options);
+    return PLI_OK;
+}
+
+static pli_status start_from_memory(pli_model *model, const model_files *files,
+                                    const pli_model_options *options) {
+    for (int i = 0; i < files->held_count && !options->from_scratch; i++)
+        if (strcmp(files->held[i].name, ADAPTER_CONFIG) == 0)
+            return FAIL(PLI_ERROR_UNSUPPORTED,
+                        "%s has an " ADAPTER_CONFIG ", and an adapter is not read from memory",
+                        files->folder);
+    return start_from_files(model, files, options);
+}
+
+static pli_status start_from_disk(pli_model *model, const char *path,
+                                  const pli_model_options *options) {
+    bool adapted = !options->from_scratch && folder_holds(path, ADAPTER_CONFIG);
+    bool is_elsewhere = adapted && base_model_is_elsewhere(path);
+    if (is_elsewhere) TRY(base_model_find(&model->base, &model->memory, path, false));
+    TRY(start_from_files(model, &(model_files){.folder = is_elsewhere ? model->base.path : path},
+                         options));
+    if (!is_elsewhere) TRY(base_model_at(&model->base, &model->memory, path));
+    model->folder = model->base.path;
+    if (options->from_scratch) model_note_change(model);
+    return adapted ? pli_model_load_adapter(model, path) : PLI_OK;
+}
+
+static pli_status start_runner(pli_model *model, const pli_model_options *options) {
+    TRY(arithmetic_apply(model));
+    model->runner = pli_runner_new(
+        &(pli_runner_options){.size = sizeof(pli_runner_options), .threads = options->threads});
+    if (!model->runner) return pli_last_status();
+    return pli_runner_attach(model->runner, model->weights.store);
+}
+
+static pli_status load(pli_model *model, const char *folder, const pli_model_options *given) {
+    pli_model_options options;
+    TRY(options_read(&options, sizeof options, given, "pli_model_options"));
+    TRY(options_read(&model->compile, sizeof model->compile, options.compile,
+                     "pli_compile_options"));
+    model->compile.size = sizeof model->compile;
+    TRY(model_check_formats(&options));
+    if (!folder) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_load: the folder is NULL");
+    const model_files *files = &(model_files){folder, options.files, options.file_count};
+    TRY(model_files_check(files));
+    TRY(files->held ? start_from_memory(model, files, &options)
+                    : start_from_disk(model, folder, &options));
+    return start_runner(model, &options);
+}
+
+pli_model *pli_model_load(const char *folder, const pli_model_options *options) {
+    pli_model *model = mem_zeroed(1, sizeof *model);
+    if (!model || load(model, folder, options) == PLI_OK) return model;
+    pli_model_free(model);
+    return NULL;
+}
+
+void pli_model_free(pli_model *model) {
+    if (!model) return;
+    pli_runner_free(model->runner);
+    pli_program_free(model->program);
+    pli_kv_cache_free(model->cache);
+    weight_table_free(&model->weights);
+    model_text_free(model);
+    settings_close(&model->config_file);
+    arena_free(&model->memory);
+    mem_free(model);
+}

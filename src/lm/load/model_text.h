@@ -1,0 +1,19 @@
+/* A model's tokenizer and generation settings: its folder's, or its adapter's where that has any.
+ */
+#ifndef PLIANT_LM_LOAD_MODEL_TEXT_H
+#define PLIANT_LM_LOAD_MODEL_TEXT_H
+
+#include "lm/load/origin.h"
+#include "lm/models/model.h"
+
+pli_status model_text_load(pli_model *model, const model_origin *origin);
+void model_text_free(pli_model *model);
+
+/* The files as the model uses them now. Free them even after a failure. */
+pli_status model_text_gather(const pli_model *model, companions *set);
+
+/* The tokenizer that a run with a note of version 1 had: that of the model's own folder, from
+ * tokenizer.json alone. NULL if it has none that Pliant can use. The caller frees it. */
+pli_status model_text_first_tokenizer(const pli_model *model, pli_tokenizer **tokenizer);
+
+#endif

@@ -1,0 +1,127 @@
+/* A loaded model: compiling its program when that is first needed, and changing its tensors. */
+#include "lm/models/model.h"
+
+#include "base/options.h"
+#include "base/tensor.h"
+#include "lm/models/arithmetic.h"
+#include "lm/models/step.h"
+#include "lm/models/weight_formats.h"
+
+static pli_status check_dtype(const char *what, pli_dtype dtype) {
+    if (dtype == PLI_NO_DTYPE || dtype == PLI_F32 || dtype_is_half(dtype)) return PLI_OK;
+    return FAIL(PLI_ERROR_ARGUMENT, "pli_model_options: %s must be f32, bf16 or f16, not %s", what,
+                dtype_is_valid(dtype) ? pli_dtype_name(dtype) : "an unknown dtype");
+}
+
+pli_status model_check_formats(const pli_model_options *options) {
+    TRY(check_dtype("weights", options->weights));
+    TRY(check_dtype("kv", options->kv));
+    TRY(weight_formats_check(options->quantization));
+    return arithmetic_check(options->compute);
+}
+
+pli_graph *pli_model_graph(pli_model *model) {
+    if (!model) pli_fail(PLI_ERROR_ARGUMENT, "pli_model_graph: the model is NULL");
+    pli_graph *graph = model ? pli_graph_new() : NULL;
+    if (graph) step_build_graph(graph, model);
+    return graph;
+}
+
+pli_status pli_model_prepare(pli_model *model) {
+    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_prepare: the model is NULL");
+    if (!model->program) {
+        TRY(arithmetic_apply(model));
+        pli_graph *graph = pli_model_graph(model);
+        if (!graph) return pli_last_status();
+        model->program = pli_compile(graph, &model->compile);
+        pli_graph_free(graph);
+    }
+    return model->program ? pli_kv_cache_prepare(model->cache, model->runner, model->program)
+                          : pli_last_status();
+}
+
+pli_status model_check_idle(const pli_model *model, const char *function) {
+    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "%s: the model is NULL", function);
+    if (!model->busy && !model->training) return PLI_OK;
+    return FAIL(PLI_ERROR_ARGUMENT, "%s: the model is %s", function,
+                model->busy ? "generating or scoring" : "being trained");
+}
+
+void model_forget_program(pli_model *model) {
+    pli_program_free(model->program);
+    model->program = NULL;
+}
+
+void model_note_change(pli_model *model) {
+    model->changed = true;
+    model->base = (base_model){0};
+    model->adapter_folder = (struct stat){0};
+}
+
+pli_status model_copy_tensor(pli_model *model, const char *from, const char *to, pli_dtype dtype) {
+    pli_store *store = model->weights.store;
+    pli_tensor tensor;
+    model_forget_program(model);
+    TRY(pli_store_get(store, from, &tensor));
+    pli_status status = pli_store_set(store, to, &tensor, dtype);
+    pli_tensor_free(&tensor);
+    return status;
+}
+
+pli_status model_widen_tensor(pli_model *model, const char *name) {
+    pli_tensor type;
+    pli_weight_info format = {.size = sizeof format};
+    TRY(pli_store_describe(model->weights.store, name, &type));
+    TRY(pli_store_get_weight_info(model->weights.store, name, &format));
+    if (type.dtype == PLI_F32 && !format.quantization) return PLI_OK;
+    return model_copy_tensor(model, name, name, PLI_F32);
+}
+
+pli_status model_widen(pli_model *model) {
+    const weight_table *table = &model->weights;
+    for (int i = 0; i < table->weights.count; i++)
+        TRY(model_widen_tensor(model, table->weights.items[i]->spec.name));
+    model_note_change(model);
+    return PLI_OK;
+}
+
+pli_status model_check_ids(const pli_model *model, const int32_t *ids, size_t count) {
+    int vocabulary = model->config.vocabulary;
+    for (size_t i = 0; i < count; i++)
+        if (ids[i] < 0 || ids[i] >= vocabulary)
+            return FAIL(PLI_ERROR_ARGUMENT,
+                        "the token id %d (at position %zu) is out of range for a vocabulary of %d",
+                        ids[i], i, vocabulary);
+    return PLI_OK;
+}
+
+const pli_tokenizer *pli_model_tokenizer(const pli_model *model) {
+    if (!model) {
+        pli_fail(PLI_ERROR_ARGUMENT, "pli_model_tokenizer: the model is NULL");
+        return NULL;
+    }
+    return held_error_raise(&model->no_tokenizer) == PLI_OK ? model->tokenizer : NULL;
+}
+
+pli_status pli_model_get_info(const pli_model *model, pli_model_info *info) {
+    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_get_info: the model is NULL");
+    pli_kv_cache_info cache = {.size = sizeof cache};
+    TRY(pli_kv_cache_get_info(model->cache, &cache));
+    pli_model_info ours = {
+        .family = model->config.family->model_type,
+        .vocabulary = model->config.vocabulary,
+        .context = model->config.positions,
+        .parameters = weight_table_parameters(&model->weights),
+        .weights = weight_table_dtype(&model->weights),
+        .kv = arithmetic_kv_dtype(model, model->weights.request.compute),
+        .quantization = weight_formats_commonest(&model->weights),
+        .isa = arithmetic_isa(model),
+        .compute = arithmetic_of_layers(model, arithmetic_of(model)),
+        .threads = pli_runner_threads(model->runner),
+        .weight_bytes = pli_store_bytes(model->weights.store),
+        .cache_bytes = cache.bytes,
+        .scratch_bytes = pli_runner_scratch_bytes(model->runner),
+        .adapter_parameters = weight_table_adapter_parameters(&model->weights),
+    };
+    return options_write(info, &ours, sizeof ours, "pli_model_info");
+}

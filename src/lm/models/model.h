@@ -1,0 +1,72 @@
+/* A loaded model, as the rest of this library sees it. */
+#ifndef PLIANT_LM_MODELS_MODEL_H
+#define PLIANT_LM_MODELS_MODEL_H
+
+#include "lm/common/held_error.h"
+#include "lm/models/provenance.h"
+#include "lm/models/weight_table.h"
+#include "pliant_lm.h"
+
+#include <sys/stat.h>
+
+/* Whoever writes to a file or replaces it changes this. */
+typedef struct {
+    int64_t device, inode, size, seconds, nanoseconds;
+} file_stamp;
+
+struct pli_model {
+    arena memory;
+    const char
+        *folder; /* or GGUF file that it came from, as an absolute path; NULL if from memory */
+    model_config config;
+    settings_file config_file;
+    settings_file generation_file; /* has no root if the folder has no generation_config.json */
+    pli_tokenizer *tokenizer;
+    held_error no_tokenizer;             /* why, if there is none */
+    VEC(pli_tokenizer *) old_tokenizers; /* that an adapter's replaced, and a caller may hold */
+    companions adapter_files;            /* over the folder's; empty if no adapter brought any */
+
+    base_model base;            /* where the weights are stored as they are now */
+    bool changed;               /* they are not those of `folder` */
+    bool has_new_end_tokens;    /* generation_file has some that the files lack */
+    struct stat adapter_folder; /* that the adapter came from, and may be saved in again */
+    VEC(file_stamp) own_files;  /* that saving wrote, and so may replace */
+
+    weight_table weights;
+    struct {
+        pli_dtype given, usual, for_f32; /* the caller's, or the defaults: see arithmetic.h */
+    } kv;
+    pli_kv_cache *cache;   /* has no rows unless the model is busy */
+    pli_dtype cache_dtype; /* that it was made for */
+    pli_compile_options compile;
+    pli_program *program; /* NULL until it is needed */
+    pli_runner *runner;
+    bool busy;     /* generating or scoring, so a callback must not begin either */
+    bool training; /* so a callback must not change which weights there are */
+};
+
+/* Refuses a dtype, a quantization or an arithmetic that no model can have. */
+pli_status model_check_formats(const pli_model_options *options);
+
+/* Refuses a model that is NULL, or in a call that has called back. */
+pli_status model_check_idle(const pli_model *model, const char *function);
+
+/* After a change to which weights there are, or to their dtypes. */
+void model_forget_program(pli_model *model);
+
+/* Before the weights are trained or merged with an adapter. */
+void model_note_change(pli_model *model);
+
+/* Copies one tensor of the store over another, decoded if it is quantised, and converted to `dtype`
+ * unless that is PLI_NO_DTYPE. */
+pli_status model_copy_tensor(pli_model *model, const char *from, const char *to, pli_dtype dtype);
+
+/* Makes one tensor of the store f32, decoding it if it is quantised. */
+pli_status model_widen_tensor(pli_model *model, const char *name);
+
+/* Makes every weight f32, decoding the quantised ones, so that they can be changed. */
+pli_status model_widen(pli_model *model);
+
+pli_status model_check_ids(const pli_model *model, const int32_t *ids, size_t count);
+
+#endif

@@ -1,0 +1,105 @@
+/* Building the inference graph, and laying rows out as its flat arguments. */
+#include "lm/models/step.h"
+
+#include "base/memory.h"
+#include "lm/models/arithmetic.h"
+
+enum { IDS, OFFSETS, WANTED, SCORED, TARGETS, INPUTS };
+
+static const struct {
+    const char *name, *type;
+} inputs[INPUTS] = {
+    [IDS] = {"ids", "i64[tokens]"},
+    [OFFSETS] = {"offsets", "i64[offsets]"},
+    [WANTED] = {"logit_tokens", "i64[wanted]"},
+    [SCORED] = {"scored_tokens", "i64[scored]"},
+    [TARGETS] = {"targets", "i64[scored]"},
+};
+
+void step_build_graph(pli_graph *graph, pli_model *model) {
+    pli_value *in[INPUTS];
+    pli_symbol(graph, "offsets", 1, INT64_MAX, 1);
+    for (int i = 0; i < INPUTS; i++) in[i] = pli_input(graph, inputs[i].name, inputs[i].type);
+    pli_dtype kv_dtype = arithmetic_kv_dtype(model, model->weights.request.compute);
+    pli_kv_options cache = {.size = sizeof cache, .dtype = kv_dtype};
+    pli_kv_advance_options rows = {.size = sizeof rows, .offsets = in[OFFSETS]};
+    transformer net = {.graph = graph,
+                       .config = &model->config,
+                       .weights = weight_table_source(&model->weights),
+                       .kv = pli_kv_new(graph, PLI_KV_CALLER_OWNED, &cache),
+                       .arithmetic = arithmetic_of(model),
+                       .kv_dtype = kv_dtype};
+    pli_value *positions = pli_kv_advance(net.kv, in[IDS], 0, &rows);
+    pli_value *hidden = transformer_trunk(&net, in[IDS], positions,
+                                          pli_concat(0, PLI_VALUES(in[WANTED], in[SCORED])));
+    pli_value *wanted = pli_dim(in[WANTED], 0);
+    pli_output(graph, "logits",
+               transformer_logits(&net, pli_narrow(hidden, 0, pli_int(graph, 0), wanted)));
+
+    pli_value *scored =
+        transformer_logits(&net, pli_narrow(hidden, 0, wanted, pli_dim(in[SCORED], 0)));
+    pli_value *targets = pli_unsqueeze(in[TARGETS], 1);
+    pli_output(graph, "logprobs",
+               pli_squeeze(pli_gather_along(pli_log_softmax(scored, 1), 1, targets), 1));
+}
+
+/* The arguments while they are filled, all in the one block of memory that starts with the first.
+ */
+typedef struct {
+    int64_t *row_tokens;
+    int *cache_rows;
+    int64_t *items[INPUTS];
+    int64_t sizes[INPUTS];
+} step_arguments;
+
+static bool allocate(step_arguments *call, const step_row *rows, size_t row_count) {
+    size_t room = row_count + 1; /* enough for any argument */
+    for (size_t r = 0; r < row_count; r++) room += rows[r].count;
+    call->row_tokens = mem_resize(NULL, room, (1 + INPUTS) * sizeof(int64_t) + sizeof(int));
+    if (!call->row_tokens) return false;
+    for (size_t i = 0; i < INPUTS; i++) call->items[i] = call->row_tokens + (1 + i) * room;
+    call->cache_rows = (int *)(call->row_tokens + (1 + INPUTS) * room);
+    return true;
+}
+
+static void push(step_arguments *call, int input, int64_t value) {
+    call->items[input][call->sizes[input]++] = value;
+}
+
+static void add_row(step_arguments *call, const step_row *row) {
+    const int64_t *tokens = &call->sizes[IDS];
+    for (size_t i = 0; i < row->count; i++) {
+        if (row->wants_logprobs) {
+            push(call, SCORED, *tokens);
+            push(call, TARGETS, row->ids[i + 1]);
+        }
+        push(call, IDS, row->ids[i]);
+    }
+    if (row->wants_logits) push(call, WANTED, *tokens - 1);
+    push(call, OFFSETS, *tokens);
+}
+
+pli_status step_run(const pli_model *model, const step_row *rows, size_t row_count,
+                    step_results *results) {
+    step_arguments call = {0};
+    if (!allocate(&call, rows, row_count)) return PLI_ERROR_MEMORY;
+    push(&call, OFFSETS, 0);
+    for (size_t r = 0; r < row_count; r++) {
+        call.cache_rows[r] = rows[r].cache_row;
+        call.row_tokens[r] = (int64_t)rows[r].count;
+        add_row(&call, &rows[r]);
+    }
+
+    pli_tensor in[INPUTS], out[2];
+    for (int i = 0; i < INPUTS; i++)
+        in[i] = (pli_tensor){call.items[i], PLI_I64, 1, &call.sizes[i], NULL};
+    pli_kv_call cached = {.size = sizeof cached,
+                          .count = (int)row_count,
+                          .rows = call.cache_rows,
+                          .row_tokens = call.row_tokens};
+    pli_status status = pli_kv_cache_run(model->cache, &cached, model->runner, model->program,
+                                         INPUTS, in, COUNT_OF(out), out);
+    if (status == PLI_OK) *results = (step_results){.logits = out[0], .logprobs = out[1]};
+    mem_free(call.row_tokens);
+    return status;
+}

@@ -1,0 +1,29 @@
+/* The model's one program, which runs some more tokens of any number of rows: its graph, and the
+ * arguments of one call. Prefill, decoding and scoring differ only in those arguments. */
+#ifndef PLIANT_LM_MODELS_STEP_H
+#define PLIANT_LM_MODELS_STEP_H
+
+#include "lm/models/model.h"
+
+/* Adds the program to an empty graph. */
+void step_build_graph(pli_graph *graph, pli_model *model);
+
+/* One row's part in a call. */
+typedef struct {
+    int cache_row;
+    const int32_t *ids; /* those that follow the cached ones */
+    size_t count;
+    bool wants_logits;   /* of the last token run */
+    bool wants_logprobs; /* of the token that follows each one run */
+} step_row;
+
+typedef struct {
+    pli_tensor logits;   /* f32[rows that want them, vocabulary] */
+    pli_tensor logprobs; /* f32[tokens of the rows that want them] */
+} step_results;
+
+/* Free both results with pli_tensor_free. */
+pli_status step_run(const pli_model *model, const step_row *rows, size_t row_count,
+                    step_results *results);
+
+#endif

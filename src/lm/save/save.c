@@ -1,0 +1,182 @@
+/* Saving a model for transformers, or its adapter for peft, straight from the store. */
+#include "lm/save/save.h"
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "lm/common/paths.h"
+#include "lm/load/adapter_files.h"
+#include "lm/load/base_model.h"
+#include "lm/load/model_text.h"
+#include "lm/load/packed_file.h"
+#include "lm/load/weight_files.h"
+#include "lm/models/adapter.h"
+#include "lm/models/weight_formats.h"
+
+#include <string.h>
+
+/* ---- Settings ---- */
+
+/* transformers infers an unnamed class from config.json, which an adapter's folder lacks. */
+static pli_status name_tokenizer_class(const pli_model *model, companions *files) {
+    const char *usual = model->config.family->absent.tokenizer_class;
+    if (!usual || !companions_find(files, TOKENIZER_CONFIG)) return PLI_OK;
+    json_t *settings;
+    TRY(companions_get_json(files, TOKENIZER_CONFIG, &settings));
+    pli_status status = PLI_OK;
+    if (!settings_value(settings, "tokenizer_class")) {
+        bool named = json_object_set_new(settings, "tokenizer_class", json_string(usual)) == 0;
+        status = companions_put_json(files, TOKENIZER_CONFIG, named ? json_incref(settings) : NULL);
+    }
+    json_decref(settings);
+    return status;
+}
+
+static pli_status update_config(const pli_model *model, companions *files) {
+    json_t *config;
+    TRY(companions_get_json(files, MODEL_CONFIG, &config));
+    pli_dtype dtype = weight_table_dtype(&model->weights);
+    const char *name = dtype == PLI_F32 ? "float32" : dtype == PLI_BF16 ? "bfloat16" : "float16";
+    /* Version 4 of transformers reads the second key. */
+    json_t *changes =
+        json_pack("{ss ss sb si}", "dtype", name, "torch_dtype", name, "tie_word_embeddings",
+                  model->config.tied, "vocab_size", model->config.vocabulary);
+    json_object_del(config, CHECKPOINT_NAME_KEY);
+    if (json_object_update_new(config, changes) == 0)
+        return companions_put_json(files, MODEL_CONFIG, config);
+    json_decref(config);
+    return mem_fail(sizeof(json_t));
+}
+
+/* Gathers every file but the weights, so that a fault in one changes nothing. */
+static pli_status prepare_files(const pli_model *model, const char *folder, companions *files) {
+    TRY(model_text_gather(model, files));
+    if (!adapter_is_present(model))
+        return companions_find(files, MODEL_CONFIG)
+                   ? PLI_OK
+                   : FAIL(PLI_ERROR_IO, "%s no longer has its " MODEL_CONFIG, model->folder);
+    TRY(name_tokenizer_class(model, files));
+    TRY(base_model_leave_hint(&model->base, folder, files));
+    return companions_put_json(files, ADAPTER_CONFIG, adapter_describe(model));
+}
+
+static pli_status write_file(pli_model *model, const char *folder, const pli_file *file) {
+    char path[PATH_MAX];
+    file_draft draft;
+    TRY(path_print(path, "%s/%s", folder, file->name));
+    TRY(path_make_parents(path));
+    TRY(save_reserve_note(model));
+    TRY(file_draft_open(&draft, path));
+    fwrite(file->bytes, 1, file->length, draft.stream);
+    TRY(file_draft_commit(&draft));
+    save_note_file(model, path);
+    return PLI_OK;
+}
+
+/* The last of them makes the folder a model or an adapter, so they follow the weights. */
+static pli_status write_files(pli_model *model, const char *folder, const companions *files) {
+    TRY(save_remove_stale(model, folder, files));
+    const pli_file *config = companions_find(files, MODEL_CONFIG);
+    const pli_file *last =
+        adapter_is_present(model) ? companions_find(files, ADAPTER_CONFIG) : config;
+    for (int i = 0; i < files->files.count; i++) {
+        const pli_file *file = &files->files.items[i];
+        if (file != config && file != last) TRY(write_file(model, folder, file));
+    }
+    return write_file(model, folder, last);
+}
+
+/* ---- Weights ---- */
+
+typedef struct {
+    arena memory;
+    VEC(const char *) names, stored; /* in the file, and in the store */
+    VEC(pli_tensor) views;
+} tensor_list;
+
+static pli_status list_tensor(tensor_list *list, pli_store *store, const char *stored,
+                              const char *name) {
+    const char *copies[] = {arena_string(&list->memory, stored), arena_string(&list->memory, name)};
+    if (!copies[0] || !copies[1] || !VEC_PUSH(&list->memory, &list->stored, copies[0]) ||
+        !VEC_PUSH(&list->memory, &list->names, copies[1]))
+        return PLI_ERROR_MEMORY;
+    pli_tensor view;
+    TRY(pli_store_view(store, stored, &view));
+    if (VEC_PUSH(&list->memory, &list->views, view)) return PLI_OK;
+    pli_store_end_view(store, stored);
+    return PLI_ERROR_MEMORY;
+}
+
+/* peft wants the head's tensors even where they are the embedding's. */
+static pli_status list_adapter(tensor_list *list, const weight_table *table) {
+    adapter_tensor tensor;
+    for (int place = 0; weight_table_next_adapter_tensor(table, &place, &tensor);) {
+        TRY(list_tensor(list, table->store, tensor.stored.text, tensor.key.text));
+        if (!tensor.shared || tensor.part == ADAPTER_COPY) continue;
+        int64_t *layout = ARENA_NEW(&list->memory, int64_t, 4);
+        if (!layout) return PLI_ERROR_MEMORY;
+        memcpy(layout, (int64_t[]){tensor.shape[0], tensor.shape[1], 1, tensor.shape[0]},
+               4 * sizeof *layout);
+        pli_tensor *transposed = &list->views.items[list->views.count - 1];
+        transposed->shape = layout;
+        transposed->strides = layout + 2;
+    }
+    return PLI_OK;
+}
+
+static pli_status list_tensors(tensor_list *list, const weight_table *table, bool adapter) {
+    if (adapter) return list_adapter(list, table);
+    for (int i = 0; i < table->weights.count; i++) {
+        const char *name = table->weights.items[i]->spec.name;
+        TRY(list_tensor(list, table->store, name, name));
+    }
+    return PLI_OK;
+}
+
+static pli_status write_tensors(pli_model *model, const char *folder) {
+    const weight_table *table = &model->weights;
+    bool adapter = adapter_is_present(model);
+    char path[PATH_MAX];
+    TRY(path_print(path, "%s/%s", folder, adapter ? ADAPTER_WEIGHTS : CHECKPOINT_SINGLE));
+    TRY(save_reserve_note(model));
+    tensor_list list = {0};
+    pli_status status = list_tensors(&list, table, adapter);
+    if (status == PLI_OK)
+        status = pli_tensor_file_write(path, list.names.count, list.names.items, list.views.items);
+    for (int i = 0; i < list.views.count; i++)
+        pli_store_end_view(table->store, list.stored.items[i]);
+    arena_free(&list.memory);
+    if (status == PLI_OK) save_note_file(model, path);
+    return status;
+}
+
+/* ---- Saving ---- */
+
+static pli_status write_folder(pli_model *model, const char *folder, bool packed,
+                               companions *files) {
+    TRY(save_make_folder(model, folder));
+    TRY(save_check_folder(model, folder));
+    TRY(prepare_files(model, folder, files));
+    TRY(packed ? packed_file_write(&model->weights, folder, PACKED_PART_BYTES)
+               : write_tensors(model, folder));
+    if (adapter_is_present(model)) return write_files(model, folder, files);
+    /* Only now, since writing decodes quantised weights, and so changes their dtype. */
+    TRY(update_config(model, files));
+    TRY(write_files(model, folder, files));
+    return model->changed ? base_model_at(&model->base, &model->memory, folder) : PLI_OK;
+}
+
+static pli_status save(pli_model *model, const char *folder, bool packed) {
+    companions files = {0};
+    pli_status status = write_folder(model, folder, packed, &files);
+    companions_free(&files);
+    return status;
+}
+
+pli_status pli_model_save(pli_model *model, const char *folder) {
+    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_save: the model is NULL");
+    return save(model, folder, false);
+}
+
+pli_status save_as_held(pli_model *model, const char *folder) {
+    return save(model, folder, weight_formats_commonest(&model->weights) != PLI_QUANTIZATION_NONE);
+}

@@ -1,0 +1,112 @@
+/* Global functions, and the tests of `is`. */
+#include "lm/common/unicode.h"
+#include "lm/text/template/value.h"
+
+#include <time.h>
+
+value call_argument(work *self, const call_arguments *given, size_t position, const char *name) {
+    if (position < given->positional.count) return given->positional.at[position];
+    return value_item(self, given->named, value_text(span_of(name)));
+}
+
+static value range(work *self, const sequence *bounds) {
+    enum { MOST_ITEMS = 100000 }; /* as in Jinja's sandbox */
+    int64_t numbers[3] = {0, 0, 1};
+    if (bounds->count < 1 || bounds->count > 3) WRONG(self, "range takes 1 to 3 arguments");
+    for (size_t i = 0; i < bounds->count; i++)
+        numbers[i + (bounds->count == 1)] = value_expect_integer(self, bounds->at[i]);
+    int64_t next = numbers[0], stop = numbers[1], step = numbers[2];
+    if (!step) WRONG(self, "a range's step is 0");
+    value list = value_empty(self, VALUE_LIST);
+    while (step > 0 ? next < stop : next > stop) {
+        if (list.items->count == MOST_ITEMS)
+            work_fail(self, PLI_ERROR_UNSUPPORTED, "a range is over the limit of %d", MOST_ITEMS);
+        value_push(self, list, value_integer(next));
+        if (__builtin_add_overflow(next, step, &next)) break;
+    }
+    return list;
+}
+
+static value format_now(work *self, span format) {
+    size_t room = 64 + 16 * format.length;
+    char *pattern = WORK_NEW(self, char, format.length + 1), *text = WORK_NEW(self, char, room);
+    memcpy(pattern, format.bytes, format.length);
+    time_t now = time(NULL);
+    struct tm local;
+    size_t length = localtime_r(&now, &local) ? strftime(text, room, pattern, &local) : 0;
+    span result = {text, length};
+    return value_text((span){text, utf8_valid_length(result)});
+}
+
+static void put_all(work *self, value dict, value source) {
+    const sequence *entries = value_entries(self, source).items;
+    for (size_t i = 0; i < entries->count; i++)
+        value_put(self, dict, entries->at[i].items->at[0], entries->at[i].items->at[1]);
+}
+
+value call_function(work *self, span name, const call_arguments *given) {
+    if (span_is(name, "range")) return range(self, &given->positional);
+    if (span_is(name, "strftime_now"))
+        return format_now(self, value_expect_text(self, call_argument(self, given, 0, "format")));
+    if (span_is(name, "raise_exception")) {
+        span message = value_string(self, call_argument(self, given, 0, "message"));
+        WRONG(self, "the template refuses this chat: %.*s", SPAN_SHOWN(message));
+    }
+    if (span_is(name, "joiner")) {
+        value separator = call_argument(self, given, 0, "sep");
+        value joiner =
+            value_pair(self, value_text(span_of("sep")),
+                       value_is_absent(separator) ? value_text(span_of(", ")) : separator);
+        joiner.kind = VALUE_NAMESPACE;
+        joiner.items->joiner = true;
+        return joiner;
+    }
+    if (!span_among(name, "namespace dict")) LACKING(self, "the function", name);
+    value made = value_empty(self, span_is(name, "dict") ? VALUE_DICT : VALUE_NAMESPACE);
+    if (given->positional.count) put_all(self, made, given->positional.at[0]);
+    put_all(self, made, given->named);
+    return made;
+}
+
+#define KIND(name) (1u << VALUE_##name)
+#define COLLECTIONS (KIND(UNDEFINED) | KIND(TEXT) | KIND(LIST) | KIND(DICT))
+
+bool call_test(work *self, span name, value subject, const call_arguments *given) {
+    static const struct {
+        const char *name;
+        unsigned kinds;
+    } of_kind[] = {{"defined", ~KIND(UNDEFINED)},
+                   {"undefined", KIND(UNDEFINED)},
+                   {"none", KIND(NONE)},
+                   {"boolean", KIND(BOOL)},
+                   {"integer", KIND(INTEGER)},
+                   {"float", KIND(REAL)},
+                   {"number", KIND(BOOL) | KIND(INTEGER) | KIND(REAL)},
+                   {"string", KIND(TEXT)},
+                   {"mapping", KIND(DICT)},
+                   {"iterable", COLLECTIONS},
+                   {"sequence", COLLECTIONS},
+                   {"callable", KIND(UNDEFINED) | KIND(MACRO) | KIND(FUNCTION)}};
+    static const char *const operators[][2] = {{"== eq equalto", "=="},
+                                               {"!= ne", "!="},
+                                               {"< lt lessthan", "<"},
+                                               {"<= le", "<="},
+                                               {">= ge", ">="},
+                                               {"> gt greaterthan", ">"},
+                                               {"in", "in"}};
+    value_kind kind = value_is_huge(subject) ? VALUE_INTEGER : subject.kind;
+    for (int i = 0; i < COUNT_OF(of_kind); i++)
+        if (span_is(name, of_kind[i].name)) return of_kind[i].kinds >> kind & 1;
+    if (span_among(name, "true false"))
+        return subject.kind == VALUE_BOOL && subject.integer == span_is(name, "true");
+    value other = call_argument(self, given, 0, "other");
+    for (int i = 0; i < COUNT_OF(operators); i++)
+        if (span_among(name, operators[i][0]))
+            return value_is_true(value_operate(self, span_of(operators[i][1]), subject, other));
+    if (span_is(name, "sameas") && (other.kind == VALUE_NONE || other.kind == VALUE_BOOL))
+        return subject.kind == other.kind && value_equals(self, subject, other);
+    if (!span_among(name, "odd even divisibleby")) LACKING(self, "the test", name);
+    if (!span_is(name, "divisibleby")) other = value_integer(2);
+    value remainder = value_operate(self, span_of("%"), subject, other);
+    return value_equals(self, remainder, value_integer(span_is(name, "odd")));
+}

@@ -1,0 +1,48 @@
+/* The part of Jinja that chat templates use, set up as transformers sets it up. */
+#ifndef PLIANT_LM_TEXT_TEMPLATE_TEMPLATE_H
+#define PLIANT_LM_TEXT_TEMPLATE_TEMPLATE_H
+
+#include "base/arena.h"
+#include "lm/common/span.h"
+
+#include <jansson.h>
+
+/* Starts as {0}. Any number of threads may render one at once. */
+typedef struct {
+    arena memory;
+    const struct syntax *body;
+} parsed_template;
+
+/* Free the arena either way. An error gives the line and the cause. */
+pli_status template_parse(parsed_template *parsed, span source);
+
+/* What a {% generation %} block wrote, or a loop's pass over one of the variable "messages". */
+typedef struct {
+    size_t start, end;
+    int64_t message; /* its index; a block has that of the loop around it, or -1 */
+    bool generated;  /* It is a generation block. */
+} output_region;
+
+/* Starts as {0}. */
+typedef struct {
+    arena memory;
+    span text;
+    VEC(output_region) regions;
+    bool plain_safe; /* Set it first to make `safe` give plain strings, as data_set_rules needs. */
+} rendering;
+
+/* `variables` is an object. Free the arena either way. */
+pli_status template_render(const parsed_template *parsed, json_t *variables, rendering *out);
+
+static inline span span_of_json(const json_t *string) {
+    return (span){json_string_value(string), json_string_length(string)};
+}
+
+typedef struct {
+    char text[48];
+} real_digits;
+
+/* A finite number as Python writes it: the fewest digits that read back the same. */
+real_digits python_real(double real);
+
+#endif

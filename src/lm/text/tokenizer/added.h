@@ -1,0 +1,46 @@
+/* Added tokens: strings that are found in the text before the model sees it. */
+#ifndef PLIANT_LM_TEXT_TOKENIZER_ADDED_H
+#define PLIANT_LM_TEXT_TOKENIZER_ADDED_H
+
+#include "lm/text/tokenizer/bpe.h"
+#include "lm/text/tokenizer/normalizer.h"
+
+typedef struct {
+    span text; /* after normalization, if `normalized` */
+    int32_t id;
+    bool normalized, special, single_word, lstrip, rstrip;
+} added_token;
+
+/* A trie over bytes. */
+typedef struct {
+    struct added_node *roots[256];
+    bool has_tokens;
+} added_set;
+
+/* Starts as {0}. */
+typedef struct {
+    added_set raw, normalized;
+    map by_id, by_content;
+} added_tokens;
+
+/* A flag of an entry that comes from the settings with no id, so that any will do. */
+#define ANY_ID "any id"
+
+pli_status added_load(added_tokens *result, const json_t *root, const bpe_model *model,
+                      const normalizer *normalization, arena *memory);
+
+static inline const added_token *added_with_id(const added_tokens *added, int32_t id) {
+    return map_get(&added->by_id, &id, sizeof id);
+}
+
+/* A walk over a text's added tokens, leftmost and longest first. Starts as {0}. */
+typedef struct {
+    const added_token *token;  /* NULL once the text is used up */
+    size_t gap_start, gap_end; /* the ordinary text before it */
+    size_t taken, searched, space_end;
+    bool skips_special; /* set by the caller, to pass over special tokens */
+} added_match;
+
+void added_next(const added_set *set, span text, added_match *match);
+
+#endif

@@ -1,0 +1,300 @@
+/* Reading a tokenizer's settings, and adding the tokens that they name to its added_tokens. There a
+ * later entry replaces an earlier one of the same text, and keeps its id. */
+#include "lm/text/tokenizer/configure.h"
+
+#include "base/map.h"
+#include "lm/common/json_text.h"
+#include "lm/fields/fields.h"
+#include "lm/text/tokenizer/added.h"
+#include "lm/text/tokenizer/classes.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+
+typedef struct {
+    arena memory;
+    settings_file settings, older, added, config;
+    const tokenizer_class *class;
+    json_t *list;             /* the document's added_tokens */
+    map by_text;              /* to the latest entry of each */
+    map file_ids, file_texts; /* to the entries that it came with */
+    json_t *defaults;         /* the class's tokens */
+    json_t *named;            /* each role's token, as a string or an object */
+    const json_t *more;       /* special tokens with no role */
+} configuration;
+
+static void check_memory(configuration *work, bool had_memory) {
+    if (!had_memory) settings_fail(&work->settings, PLI_ERROR_MEMORY, "out of memory");
+}
+
+/* A token is written as its text, or as an object with that and its flags. */
+static json_t *text_of(const json_t *token) {
+    json_t *text = json_is_object(token) ? json_object_get(token, "content") : (json_t *)token;
+    return json_is_string(text) ? text : NULL;
+}
+
+static json_t *look_up(const map *by_text, const json_t *token) {
+    const json_t *text = text_of(token);
+    return text ? map_get(by_text, json_string_value(text), json_string_length(text)) : NULL;
+}
+
+static void index_token(configuration *work, map *by_text, json_t *token) {
+    const json_t *text = text_of(token);
+    if (text)
+        check_memory(work, map_put(by_text, &work->memory, json_string_value(text),
+                                   json_string_length(text), token));
+}
+
+/* `special` is the default, which also decides that of `normalized`. A negative id is none. */
+static void add_entry(configuration *work, settings_file *source, const char *key,
+                      const json_t *token, bool special, json_int_t id) {
+    static const char *const flags[] = {"single_word", "lstrip", "rstrip", "normalized"};
+    if (!text_of(token)) {
+        settings_fail(source, PLI_ERROR_FORMAT, "%s has %s, which is not a token", key,
+                      json_text_describe(token).text);
+        return;
+    }
+    special |= settings_flag(source, token, "special", false);
+    json_t *entry = json_pack("{sO sb sb sI sb}", "content", text_of(token), "special", special,
+                              "normalized", !special, "id", id < 0 ? 0 : id, ANY_ID, id < 0);
+    int failed = json_array_append_new(work->list, entry);
+    for (int i = 0; !failed && i < COUNT_OF(flags); i++)
+        if (settings_value(token, flags[i]))
+            failed = json_object_set(entry, flags[i],
+                                     json_boolean(settings_flag(source, token, flags[i], false)));
+    check_memory(work, !failed);
+    if (!failed) index_token(work, &work->by_text, entry);
+}
+
+/* ---- Special tokens that the settings name ---- */
+
+static void name_tokens(configuration *work, const json_t *source, bool any_key) {
+    const char *key;
+    json_t *token;
+    json_object_foreach((json_t *)source, key, token) {
+        if ((any_key || fnmatch("*_token", key, 0) == 0) && (text_of(token) || json_is_null(token)))
+            check_memory(work, json_object_set(work->named, key, token) == 0);
+    }
+}
+
+static const json_t *list_of(const json_t *source, const char *key) {
+    const json_t *list = json_object_get(source, key);
+    return json_array_size(list) ? list : NULL;
+}
+
+/* New tokens get their ids in the order of their roles. */
+static void gather_named(configuration *work) {
+    static const char roles[] =
+        "{\"bos_token\": null, \"eos_token\": null, \"unk_token\": null, \"sep_token\": null, "
+        "\"pad_token\": null, \"cls_token\": null, \"mask_token\": null}";
+    work->defaults = json_loads(work->class->special_tokens, 0, NULL);
+    work->named = json_loads(roles, 0, NULL);
+    check_memory(work, json_object_update(work->named, work->defaults) == 0);
+    const json_t *sources[] = {work->settings.root, work->older.root};
+    for (int i = 0; i < COUNT_OF(sources); i++) {
+        name_tokens(work, sources[i], false);
+        name_tokens(work, json_object_get(sources[i], "extra_special_tokens"), true);
+        name_tokens(work, json_object_get(sources[i], "model_specific_special_tokens"), true);
+        if (!work->more) work->more = list_of(sources[i], "extra_special_tokens");
+        if (!work->more) work->more = list_of(sources[i], "additional_special_tokens");
+    }
+}
+
+static void add_special(configuration *work, const char *key, const json_t *token, bool has_role) {
+    if (json_is_null(token)) return;
+    json_t *entry = look_up(&work->by_text, token);
+    if (work->class->resets_special || !entry) {
+        /* An object of tokenizer_config.json says for itself whether it is special. */
+        bool special = work->class->resets_special || !json_object_get(token, "__type");
+        const json_t *text = work->class->resets_special && text_of(token) ? text_of(token) : token;
+        add_entry(work, &work->settings, key, text, special, -1);
+        entry = look_up(&work->by_text, token);
+    }
+    if (!has_role || !entry || json_is_true(json_object_get(entry, "special"))) return;
+    /* With no class to build it anew, an entry of the file stays as it is. */
+    if (!work->class->steps && entry == look_up(&work->file_texts, token)) return;
+    if (!spec_get(entry, "normalized"))
+        check_memory(work, json_object_set(entry, "normalized", json_true()) == 0);
+    check_memory(work, json_object_set(entry, "special", json_true()) == 0);
+}
+
+static void add_named(configuration *work) {
+    const char *key;
+    json_t *token;
+    json_object_foreach(work->named, key, token) add_special(work, key, token, true);
+    const json_t *lists[] = {work->more, list_of(work->older.root, "extra_special_tokens")};
+    for (int i = 0; i < COUNT_OF(lists); i++)
+        for (size_t j = 0; j < json_array_size(lists[i]); j++)
+            add_special(work, "the list of special tokens", json_array_get(lists[i], j), false);
+}
+
+/* ---- Tokens that the settings number ---- */
+
+typedef struct {
+    int32_t id;
+    const char *key;
+    const json_t *value;
+} numbered_token;
+
+static int compare_ids(const void *left, const void *right) {
+    const numbered_token *a = left, *b = right;
+    return (a->id > b->id) - (a->id < b->id);
+}
+
+/* The entries of an object, whose keys or else values are ids, in the order of those. */
+static numbered_token *sort_by_id(configuration *work, settings_file *source, const json_t *object,
+                                  bool ids_are_keys) {
+    numbered_token *tokens = ARENA_NEW(&work->memory, numbered_token, json_object_size(object) + 1);
+    check_memory(work, tokens);
+    if (!tokens) return NULL;
+    size_t count = 0;
+    const char *key;
+    json_t *value;
+    json_object_foreach((json_t *)object, key, value) {
+        char *end;
+        int32_t number;
+        long id = strtol(key, &end, 10);
+        if (ids_are_keys ? end == key || *end : !json_text_int32(value, &number))
+            id = -1;
+        else if (!ids_are_keys)
+            id = number;
+        if (id < 0 || id > MAX_TOKEN_ID) {
+            settings_fail(source, PLI_ERROR_FORMAT,
+                          "the added token \"%.100s\" needs an id from 0 to %d", key, MAX_TOKEN_ID);
+            return NULL;
+        }
+        tokens[count++] = (numbered_token){(int32_t)id, key, value};
+    }
+    qsort(tokens, count, sizeof *tokens, compare_ids);
+    return tokens;
+}
+
+static bool has_same_flags(const json_t *a, const json_t *b) {
+    static const char *const flags[] = {"special", "normalized", "single_word", "lstrip", "rstrip"};
+    for (int i = 0; i < COUNT_OF(flags); i++)
+        if (!json_equal(json_object_get(a, flags[i]), json_object_get(b, flags[i]))) return false;
+    return true;
+}
+
+static void add_decoder(configuration *work, const json_t *decoder) {
+    const char *key = "added_tokens_decoder";
+    if (!json_is_object(decoder))
+        settings_fail(&work->settings, PLI_ERROR_FORMAT, "%s must be an object, not %s", key,
+                      json_text_describe(decoder).text);
+    const numbered_token *token = sort_by_id(work, &work->settings, decoder, true);
+    for (; token && token->key; token++)
+        if (!has_same_flags(look_up(&work->by_text, token->value), token->value))
+            add_entry(work, &work->settings, key, token->value, false, token->id);
+}
+
+/* added_tokens.json has only texts and ids, and yields to tokenizer.json in both. */
+static void add_plain_tokens(configuration *work) {
+    map special = {0};
+    const char *key;
+    json_t *named;
+    json_object_foreach(work->named, key, named) index_token(work, &special, named);
+    for (size_t i = 0; i < json_array_size(work->more); i++)
+        index_token(work, &special, json_array_get(work->more, i));
+    const numbered_token *token = sort_by_id(work, &work->added, work->added.root, false);
+    for (; token && token->key; token++) {
+        json_t *text = json_string(token->key);
+        check_memory(work, text);
+        if (text && !look_up(&work->by_text, text) &&
+            !map_get(&work->file_ids, &token->id, sizeof token->id))
+            add_entry(work, &work->added, token->key, text, look_up(&special, text), token->id);
+        json_decref(text);
+    }
+}
+
+/* ---- The files ---- */
+
+static pli_status open_optional(configuration *work, const model_files *files, const char *name,
+                                settings_file *file) {
+    file->path = folder_path(&work->memory, files->folder, name);
+    if (!file->path) return PLI_ERROR_MEMORY;
+    if (!model_files_have(files, file->path)) return PLI_OK;
+    TRY(model_files_settings(files, file->path, file));
+    return spec_within(file->path, fields_check(&tokenizer_fields, NULL, file->root));
+}
+
+/* A tokenizer is of use without a config.json, and a model reports what is wrong with it. */
+static pli_status open_config(configuration *work, const model_files *files) {
+    const char *path = folder_path(&work->memory, files->folder, "config.json");
+    if (!path || (model_files_have(files, path) &&
+                  model_files_settings(files, path, &work->config) == PLI_ERROR_MEMORY))
+        return PLI_ERROR_MEMORY;
+    return PLI_OK;
+}
+
+static void index_file(configuration *work, json_t *root) {
+    if (!spec_get(root, "added_tokens"))
+        check_memory(work, json_object_set_new(root, "added_tokens", json_array()) == 0);
+    work->list = json_object_get(root, "added_tokens");
+    for (size_t i = 0; i < json_array_size(work->list); i++) {
+        json_t *entry = json_array_get(work->list, i);
+        int32_t id;
+        if (!json_text_int32(json_object_get(entry, "id"), &id)) continue;
+        index_token(work, &work->by_text, entry);
+        index_token(work, &work->file_texts, entry);
+        check_memory(work, map_put(&work->file_ids, &work->memory, &id, sizeof id, entry));
+    }
+}
+
+static void note_extras(configuration *work, tokenizer_extras *extras) {
+    extras->named_tokens = json_object();
+    check_memory(work, extras->named_tokens);
+    const char *key;
+    json_t *token;
+    json_object_foreach(work->named, key, token) {
+        /* A default EOS that the file lacks is no token of the model, so no text may end with it.
+         */
+        bool foreign = strcmp(key, "eos_token") == 0 &&
+                       token == json_object_get(work->defaults, key) &&
+                       !look_up(&work->file_texts, token);
+        if (text_of(token) && !foreign)
+            check_memory(work, json_object_set(extras->named_tokens, key, text_of(token)) == 0);
+    }
+    extras->split_special =
+        settings_flag(&work->settings, work->settings.root, "split_special_tokens", false);
+    extras->adds_bos = extras->infills = work->class->frame == FRAME_BOS;
+}
+
+static pli_status configure(configuration *work, tokenizer_document *document,
+                            const model_files *files, tokenizer_extras *extras) {
+    TRY(open_optional(work, files, "tokenizer_config.json", &work->settings));
+    /* With added_tokens_decoder, transformers reads neither of the older files. */
+    const json_t *decoder = settings_value(work->settings.root, "added_tokens_decoder");
+    if (!decoder) TRY(open_optional(work, files, "special_tokens_map.json", &work->older));
+    if (!decoder) TRY(open_optional(work, files, "added_tokens.json", &work->added));
+    if (!work->settings.root && !work->older.root && !work->added.root) return PLI_OK;
+    TRY(open_config(work, files));
+
+    json_t *root = document->root;
+    index_file(work, root);
+    if (!json_is_array(work->list)) return work->settings.status; /* which loading then refuses */
+    work->class =
+        tokenizer_class_apply(root, document->vocab_count, &work->settings, work->config.root);
+    if (work->class->frame != FRAME_OF_FILE) json_object_del(root, "post_processor");
+    gather_named(work);
+    TRY(work->settings.status);
+    if (decoder) add_decoder(work, decoder);
+    add_plain_tokens(work);
+    TRY(work->added.status);
+    add_named(work);
+    note_extras(work, extras);
+    return work->settings.status;
+}
+
+pli_status tokenizer_configure(tokenizer_document *document, const model_files *files,
+                               tokenizer_extras *extras) {
+    configuration work = {0};
+    pli_status status = configure(&work, document, files, extras);
+    json_decref(work.named);
+    json_decref(work.defaults);
+    settings_close(&work.settings);
+    settings_close(&work.older);
+    settings_close(&work.added);
+    settings_close(&work.config);
+    arena_free(&work.memory);
+    return status;
+}

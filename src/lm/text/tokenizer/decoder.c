@@ -1,0 +1,216 @@
+/* Loading and running decoders. Steps are defined on lists of tokens, and some join tokens, so text
+ * moves between them in parts, each marked with whether it begins a token. */
+#include "lm/text/tokenizer/decoder.h"
+
+#include "lm/common/unicode.h"
+
+#include <stdlib.h>
+
+enum { BYTE_LEVEL, BYTE_FALLBACK, FUSE, METASPACE, REPLACE, STRIP, TYPE_COUNT };
+enum { JOIN_WITH_SPACES = TYPE_COUNT }; /* what a file with no decoder means */
+
+static const char *const type_names[TYPE_COUNT + 1] = {
+    [BYTE_LEVEL] = "ByteLevel",
+    [BYTE_FALLBACK] = "ByteFallback",
+    [FUSE] = "Fuse",
+    [METASPACE] = "Metaspace",
+    [REPLACE] = "Replace",
+    [STRIP] = "Strip",
+};
+
+/* ---- Loading ---- */
+
+static pli_status read_settings(decoder_step *step, arena *memory, const json_t *spec) {
+    switch (step->type) {
+    case METASPACE:
+        TRY(metaspace_load(spec, memory, &step->text, &step->scheme));
+        return pattern_from_literal(&step->pattern, step->text);
+    case REPLACE:
+        TRY(spec_text(spec, "content", memory, &step->text));
+        return pattern_load(&step->pattern, spec, memory);
+    case STRIP:
+        TRY(spec_character(spec, "content", memory, &step->text));
+        TRY(spec_number(spec_get(spec, "start"), "start", &step->strip_start));
+        return spec_number(spec_get(spec, "stop"), "stop", &step->strip_stop);
+    default: return PLI_OK;
+    }
+}
+
+static pli_status read_step(void *target, arena *memory, int type, const json_t *spec) {
+    decoder *steps = target;
+    decoder_step *step = &steps->steps[steps->count++];
+    step->type = type;
+    TRY(read_settings(step, memory, spec));
+    bool reads_bytes = type == BYTE_LEVEL || type == BYTE_FALLBACK;
+    bool needs_whole_tokens = reads_bytes || (type == REPLACE && !step->pattern.is_one_character);
+    if (needs_whole_tokens && steps->joins_tokens)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "it is not supported after a step that joins tokens");
+    steps->joins_tokens |= reads_bytes || type == FUSE;
+    return PLI_OK;
+}
+
+pli_status decoder_load(decoder *result, const json_t *root, arena *memory) {
+    static const spec_section section = {"decoder", "decoders", type_names, read_step};
+    if (!spec_get(root, section.name)) result->steps[result->count++].type = JOIN_WITH_SPACES;
+    return spec_read_steps(root, &section, result, memory);
+}
+
+void decoder_free(decoder *steps) {
+    for (int i = 0; i < steps->count; i++) pattern_free(&steps->steps[i].pattern);
+}
+
+/* ---- Bytes to characters ---- */
+
+/* ByteLevel writes one U+FFFD for a broken character, and ByteFallback one for each byte of it. */
+static void drop_held(const decoder_step *step, decoder_state *state, text_buffer *out) {
+    for (size_t i = 0; i < state->held_length && (i == 0 || step->type == BYTE_FALLBACK); i++)
+        utf8_append(out, 0xFFFD);
+    state->held_length = 0;
+}
+
+static void take_byte(const decoder_step *step, decoder_state *state, char byte, text_buffer *out) {
+    bool whole;
+    state->held[state->held_length++] = byte;
+    size_t good = utf8_prefix((span){state->held, state->held_length}, &whole);
+    if (whole) {
+        text_append(out, state->held, good);
+        state->held_length = 0;
+    } else if (good == 0) {
+        drop_held(step, state, out);
+    } else if (good < state->held_length) {
+        state->held_length = good;
+        drop_held(step, state, out);
+        take_byte(step, state, byte, out);
+    }
+}
+
+/* The byte of a token such as <0xE2>, or -1. */
+static int byte_of_token(span token) {
+    if (token.length != 6 || !span_starts_with(token, span_of("<0x")) || token.bytes[5] != '>')
+        return -1;
+    char digits[] = {token.bytes[3], token.bytes[4], '\0'};
+    return strspn(digits, "0123456789abcdefABCDEF") == 2 ? (int)strtol(digits, NULL, 16) : -1;
+}
+
+/* ---- Running ---- */
+
+static pli_status run_step(decoder_stream *stream, int index, span part, bool begins);
+
+/* Sends what a step wrote to the next one. */
+static pli_status pass_on(decoder_stream *stream, int index, bool begins) {
+    text_buffer *out = &stream->buffers[index];
+    TRY(buffer_status(out));
+    TRY(run_step(stream, index + 1, buffer_span(out), begins));
+    text_truncate(out, 0);
+    return PLI_OK;
+}
+
+/* A run of byte tokens becomes one token. */
+static pli_status run_byte_fallback(decoder_stream *stream, int index, span token) {
+    const decoder_step *step = &stream->steps->steps[index];
+    decoder_state *state = &stream->states[index];
+    int byte = byte_of_token(token);
+    bool was_in_run = state->in_byte_run;
+    state->in_byte_run = byte >= 0;
+    if (byte >= 0) {
+        take_byte(step, state, (char)byte, &stream->buffers[index]);
+        return pass_on(stream, index, !was_in_run);
+    }
+    drop_held(step, state, &stream->buffers[index]);
+    if (was_in_run) TRY(pass_on(stream, index, false));
+    return run_step(stream, index + 1, token, true);
+}
+
+/* Holds back the characters that may turn out to end the token. */
+static void strip(const decoder_step *step, decoder_state *state, span part, text_buffer *out) {
+    for (size_t width; part.length; part = span_from(part, width)) {
+        width = utf8_width(part.bytes[0]);
+        if (!span_starts_with(part, step->text)) {
+            for (; state->held_characters; state->held_characters--) span_append(out, step->text);
+            state->left_to_strip = 0;
+            text_append(out, part.bytes, width);
+        } else if (state->left_to_strip) {
+            state->left_to_strip--;
+        } else if (state->held_characters < step->strip_stop) {
+            state->held_characters++;
+        } else {
+            span_append(out, step->text);
+        }
+    }
+}
+
+static pli_status run_step(decoder_stream *stream, int index, span part, bool begins) {
+    if (index == stream->steps->count) {
+        span_append(&stream->output, part);
+        return buffer_status(&stream->output);
+    }
+    const decoder_step *step = &stream->steps->steps[index];
+    decoder_state *state = &stream->states[index];
+    text_buffer *out = &stream->buffers[index];
+    if (begins) {
+        state->past_first = state->started;
+        state->started = true;
+        state->left_to_strip = step->strip_start;
+        state->held_characters = 0;
+    }
+    bool begins_text = begins && !state->past_first;
+    span replacement = step->text;
+    size_t head;
+    switch (step->type) {
+    case BYTE_FALLBACK: return run_byte_fallback(stream, index, part);
+    case FUSE: return run_step(stream, index + 1, part, begins_text);
+    case BYTE_LEVEL:
+        text_truncate(&stream->bytes, 0);
+        byte_alphabet_read(part, &stream->bytes);
+        TRY(buffer_status(&stream->bytes));
+        for (size_t i = 0; i < stream->bytes.length; i++)
+            take_byte(step, state, stream->bytes.bytes[i], out);
+        return pass_on(stream, index, begins_text);
+    case METASPACE:
+        replacement = span_of(state->past_first || step->scheme == PREPEND_NEVER ? " " : "");
+        /* fall through */
+    case REPLACE:
+        TRY(pattern_replace(&step->pattern, (piece){.text = part}, replacement, &stream->patterns,
+                            out, &head));
+        break;
+    case STRIP: strip(step, state, part, out); break;
+    default:
+        if (!begins_text) text_add(out, " ");
+        span_append(out, part);
+    }
+    return pass_on(stream, index, begins);
+}
+
+static pli_status end_text(decoder_stream *stream) {
+    for (int i = 0; i < stream->steps->count; i++) {
+        if (!stream->states[i].held_length) continue;
+        drop_held(&stream->steps->steps[i], &stream->states[i], &stream->buffers[i]);
+        TRY(pass_on(stream, i, false));
+    }
+    memset(stream->states, 0, sizeof stream->states);
+    return PLI_OK;
+}
+
+static void free_buffers(decoder_stream *stream) {
+    for (int i = 0; i < stream->steps->count; i++) text_free(&stream->buffers[i]);
+    text_free(&stream->bytes);
+    text_free(&stream->output);
+}
+
+pli_status decoder_stream_push(decoder_stream *stream, const span *token) {
+    decoder_state before[MAX_STEPS];
+    size_t state_bytes = (size_t)stream->steps->count * sizeof *before;
+    memcpy(before, stream->states, state_bytes);
+    text_truncate(&stream->output, 0);
+    pli_status status = token ? run_step(stream, 0, *token, true) : end_text(stream);
+    if (status != PLI_OK) {
+        memcpy(stream->states, before, state_bytes);
+        free_buffers(stream);
+    }
+    return status;
+}
+
+void decoder_stream_free(decoder_stream *stream) {
+    free_buffers(stream);
+    pattern_scratch_free(&stream->patterns);
+}

@@ -1,0 +1,17 @@
+/* The one library that links MPI. Pliant carries it as bytes, and loads it only for a job of
+ * several ranks, so Pliant itself runs where there is no MPI. */
+#ifndef PLIANT_NN_DISTRIBUTED_MPI_BRIDGE_H
+#define PLIANT_NN_DISTRIBUTED_MPI_BRIDGE_H
+
+#include "pliant_ranks.h"
+
+/* The bridge links nothing of Pliant's, so it is given pli_fail. */
+typedef pli_status fail_function(pli_status status, const char *format, ...);
+
+/* `handle` is a communicator's, or NULL for all ranks. */
+typedef pli_status bridge_function(const int *handle, fail_function *fail,
+                                   pli_transport *transport);
+
+#define BRIDGE_FUNCTION "pliant_mpi_transport"
+
+#endif

@@ -1,0 +1,198 @@
+/* What a layer asks of a cache: attention through it, or its keys and values to attend to. */
+#include "base/options.h"
+#include "base/tensor.h"
+#include "nn/kv/graph.h"
+
+#include <string.h>
+
+/* Opens a scope for the function's messages. False if the cache cannot be used. */
+static bool enter(const pli_kv *kv, const char *function, const char *layer) {
+    pli_scope_push(kv->graph, "%s%s%s%s", function, layer ? "(" : "", layer ? layer : "",
+                   layer ? ")" : "");
+    if (kv->advances == 0) pli_graph_fail(kv->graph, "call pli_kv_advance first");
+    return pli_graph_status(kv->graph) == PLI_OK;
+}
+
+static kv_layer *find_layer(pli_kv *kv, const char *name) {
+    for (kv_layer *layer = kv->layers; layer; layer = layer->next)
+        if (strcmp(layer->name, name) == 0) return layer;
+    kv_layer *layer = pli_graph_allocate(kv->graph, sizeof *layer + strlen(name) + 1);
+    if (!layer) return NULL;
+    memcpy(layer->name, name, strlen(name));
+    layer->next = kv->layers;
+    return kv->layers = layer;
+}
+
+/* A layer that missed some tokens, or took them twice, would read places that nothing wrote. */
+static kv_layer *take_turn(pli_kv *kv, const char *name) {
+    if (pli_block_depth(kv->graph) != kv->tokens.depth)
+        pli_graph_fail(kv->graph, "a layer must attend in the same loop or condition as its "
+                                  "pli_kv_advance");
+    kv_layer *layer = name && *name ? find_layer(kv, name) : NULL;
+    if (layer && ++layer->advances == kv->advances) return layer;
+    pli_graph_fail(kv->graph, !layer ? "the layer needs a name"
+                              : layer->advances > kv->advances
+                                  ? "this layer has attended since the latest pli_kv_advance; "
+                                    "give each layer a name of its own"
+                                  : "this layer did not attend after an earlier pli_kv_advance");
+    return NULL;
+}
+
+/* q, k or v as a value for each token, with zeros for padding. */
+static pli_value *read_heads(const pli_kv *kv, const char *name, pli_value *x) {
+    const kv_tokens *tokens = &kv->tokens;
+    bool fits = pli_graph_of(x) == kv->graph && pli_rank(x) == tokens->rank + 2 &&
+                dtype_is_real(pli_dtype_of(x));
+    for (int axis = 0; fits && axis < tokens->rank; axis++) {
+        pli_value *same = pli_eq(pli_dim(x, axis), tokens->shape[axis]);
+        fits = pli_prove(same) != PLI_NO;
+        if (fits) pli_require(same, "the tokens of a layer and of pli_kv_advance");
+    }
+    if (fits) return kv_without_padding(tokens, kv_with_rows(tokens, x));
+    return pli_graph_fail(kv->graph,
+                          "%s must be floats, with the %d leading axes that pli_kv_advance was "
+                          "given and then heads and their size",
+                          name, tokens->rank);
+}
+
+/* Rows grow only by tokens that every layer has taken, so a cache never has gaps. */
+static void keep_if_whole(const pli_kv *kv) {
+    for (const kv_layer *layer = kv->layers; layer; layer = layer->next)
+        if (layer->advances != kv->advances) return;
+    if (kv->lengths) pli_write(kv->lengths, kv->tokens.lengths);
+}
+
+static bool append_both(pli_kv *kv, const char *name, const kv_places *places,
+                        pli_value *both[KV_KINDS]) {
+    kv_layer *layer = take_turn(kv, name);
+    for (kv_kind kind = 0; layer && kind < KV_KINDS; kind++)
+        both[kind] = kv_append(kv, layer, kind, places,
+                               read_heads(kv, kind == KV_KEYS ? "k" : "v", both[kind]));
+    keep_if_whole(kv);
+    return layer && both[KV_KEYS] && both[KV_VALUES];
+}
+
+/* ---- Attention ---- */
+
+/* A mask or a bias, with one axis of rows in place of any batch axes. */
+static pli_value *scores_with_rows(const kv_tokens *tokens, pli_value *x) {
+    int batch_rank = tokens->rank - 1;
+    if (pli_rank(x) <= 3 || batch_rank == 0) return x;
+    pli_value *shape[PLI_MAX_RANK];
+    for (int axis = 0; axis < batch_rank + 3; axis++)
+        shape[axis] = axis < batch_rank ? tokens->shape[axis] : pli_dim(x, axis - batch_rank - 3);
+    return kv_with_rows(tokens, pli_expand(x, batch_rank + 3, shape));
+}
+
+/* Dropout counts positions from a table's first column, so each origin needs numbers of its own. */
+static pli_value *key_for_origins(const kv_tokens *tokens, pli_value *key, pli_value *origins) {
+    pli_value *zero = pli_int(pli_graph_of(key), 0);
+    key = pli_cast(key, PLI_I64);
+    key = pli_rank(key) ? pli_flatten(key, 0, -1)
+                        : pli_random_bits(key, pli_arange(zero, tokens->rows));
+    return pli_where(pli_eq(origins, zero), key, pli_random_bits(key, origins));
+}
+
+static pli_value *attend(pli_kv *kv, const char *layer, pli_value *q, pli_value *k, pli_value *v,
+                         const pli_attention_options *given) {
+    const kv_tokens *tokens = &kv->tokens;
+    pli_attention_options options;
+    if (options_read(&options, sizeof options, given, "pli_attention_options") != PLI_OK)
+        return pli_graph_fail(kv->graph, "%s", pli_last_error());
+    if (options.query_offsets || options.key_offsets || options.key_lengths || options.page_table)
+        return pli_graph_fail(kv->graph, "the cache sets offsets, key_lengths and page_table; give "
+                                         "offsets to pli_kv_advance");
+    kv_places places = kv_places_for(kv, options.window);
+    pli_value *both[KV_KINDS] = {k, v};
+    if (!append_both(kv, layer, &places, both)) return NULL;
+
+    options.size = sizeof options;
+    options.causal = true;
+    options.mask = scores_with_rows(tokens, options.mask);
+    options.bias = scores_with_rows(tokens, options.bias);
+    options.query_offsets = tokens->offsets;
+    options.page_table = places.table;
+    if (kv->lifetime != PLI_KV_UNCACHED) options.key_lengths = tokens->ends;
+    if (places.origins) {
+        options.key_lengths = pli_max(pli_sub(tokens->ends, places.origins), pli_int(kv->graph, 0));
+        if (options.dropout_key)
+            options.dropout_key = key_for_origins(tokens, options.dropout_key, places.origins);
+    }
+    pli_value *mixed =
+        pli_attention(read_heads(kv, "q", q), both[KV_KEYS], both[KV_VALUES], &options);
+    return kv_with_batch_axes(tokens, kv_without_padding(tokens, mixed));
+}
+
+pli_value *pli_kv_attention(pli_kv *kv, const char *layer, pli_value *q, pli_value *k, pli_value *v,
+                            const pli_attention_options *options) {
+    if (!kv) return pli_graph_fail(pli_graph_of(q), "pli_kv_attention: the cache is NULL");
+    pli_value *mixed =
+        enter(kv, "pli_kv_attention", layer) ? attend(kv, layer, q, k, v, options) : NULL;
+    pli_scope_pop(kv->graph);
+    return mixed;
+}
+
+/* ---- For attention of the caller's own ---- */
+
+/* Whether a key at one position is seen by some query from `first` up to `end`. */
+static pli_value *is_seen(pli_value *key, pli_value *first, pli_value *end, pli_value *window) {
+    pli_value *earlier = pli_lt(key, end);
+    return window ? pli_and(earlier, pli_lt(pli_sub(first, key), window)) : earlier;
+}
+
+static pli_value *key_positions(const pli_kv *kv, pli_value *window) {
+    pli_graph *graph = kv->graph;
+    const kv_tokens *tokens = &kv->tokens;
+    kv_places places = kv_places_for(kv, window);
+    pli_value *query = pli_unsqueeze(tokens->position, -1);
+    pli_value *key = pli_arange(pli_int(graph, 0), places.count);
+    if (places.origins)
+        key = pli_add(key, pli_unsqueeze(kv_for_each_token(tokens, places.origins), -1));
+    if (kv->lifetime == PLI_KV_UNCACHED && tokens->offsets) /* the keys of all rows, end to end */
+        key = pli_where(pli_eq(pli_unsqueeze(tokens->row, 1), tokens->row), tokens->position,
+                        pli_int(graph, -1));
+    pli_value *seen = is_seen(key, query, pli_add(query, pli_int(graph, 1)), window);
+    if (tokens->real) seen = pli_and(seen, pli_unsqueeze(tokens->real, -1));
+    return kv_with_batch_axes(tokens, pli_where(seen, key, pli_int(graph, -1)));
+}
+
+pli_value *pli_kv_key_positions(pli_kv *kv, pli_value *window) {
+    if (!kv) return NULL;
+    pli_value *positions =
+        enter(kv, "pli_kv_key_positions", NULL) ? key_positions(kv, window) : NULL;
+    pli_scope_pop(kv->graph);
+    return positions;
+}
+
+static void read_history(pli_kv *kv, const char *layer, pli_value *window,
+                         pli_value *both[KV_KINDS]) {
+    const kv_tokens *tokens = &kv->tokens;
+    if (tokens->offsets) pli_graph_fail(kv->graph, "ragged rows have no common axis of keys");
+    kv_places places = kv_places_for(kv, window);
+    if (!append_both(kv, layer, &places, both)) return;
+    pli_value *zero = pli_int(kv->graph, 0), *key = pli_arange(zero, places.count);
+    if (places.origins) key = pli_add(key, pli_unsqueeze(places.origins, 1));
+    pli_value *live =
+        is_seen(key, pli_unsqueeze(tokens->starts, 1), pli_unsqueeze(tokens->lengths, 1), window);
+    live = pli_unsqueeze(pli_unsqueeze(live, -1), -1);
+    for (kv_kind kind = 0; kind < KV_KINDS; kind++) {
+        if (places.table) both[kind] = pli_flatten(pli_gather(both[kind], 0, places.table), 1, 2);
+        both[kind] = kv_with_batch_axes(tokens, pli_where(live, both[kind], zero));
+    }
+}
+
+pli_status pli_kv_history(pli_kv *kv, const char *layer, pli_value *k, pli_value *v,
+                          pli_value *window, pli_value **keys, pli_value **values) {
+    pli_graph *graph = kv ? kv->graph : pli_graph_of(k);
+    pli_value *both[KV_KINDS] = {k, v};
+    if (!kv || !keys || !values) {
+        pli_graph_fail(graph, "pli_kv_history: the cache or a place for a result is NULL");
+    } else {
+        if (enter(kv, "pli_kv_history", layer)) read_history(kv, layer, window, both);
+        pli_scope_pop(graph);
+    }
+    pli_status status = pli_graph_status(graph);
+    if (keys) *keys = status == PLI_OK ? both[KV_KEYS] : NULL;
+    if (values) *values = status == PLI_OK ? both[KV_VALUES] : NULL;
+    return status;
+}

@@ -1,0 +1,109 @@
+/* What a caller-owned cache holds. */
+#ifndef PLIANT_NN_KV_CACHE_H
+#define PLIANT_NN_KV_CACHE_H
+
+#include "pliant_kv.h"
+
+#include "base/map.h"
+#include "nn/kv/layout.h"
+
+/* The pages of the layers that have one window. A page's number is the same in all of them. */
+typedef struct {
+    int64_t window;
+    const char *table_name, *origins_name;
+    size_t page_count; /* the sink included; every tensor has at least as many */
+    bool uneven;       /* some tensor has more, since a resize failed part-way */
+    int32_t *users;    /* how many rows hold each page */
+    int32_t *unused;   /* has room for every page, so that giving one back cannot fail */
+    size_t unused_count;
+    int idle_calls; /* in a row, that left most pages unused */
+} kv_pool;
+
+/* The keys or the values of one layer. */
+typedef struct {
+    const char *name; /* of its state */
+    kv_kind kind;
+    int64_t window;
+    pli_dtype dtype;
+    int64_t heads, size;
+    int pool;
+} kv_tensor;
+
+/* pages[i] holds the tokens from (first + i) * KV_PAGE_TOKENS. */
+typedef struct {
+    int64_t first;
+    int32_t *pages;
+    size_t count, capacity;
+} kv_page_list;
+
+typedef struct {
+    int64_t length;
+    kv_page_list *lists; /* one for each pool; an empty row may have none */
+    bool marked;         /* for the operation in progress; false between them */
+} kv_row;
+
+/* Starts as {0}, which is no layers. */
+typedef struct {
+    arena memory;
+    pli_store *store;
+    VEC(kv_tensor *) tensors;
+    map by_name;
+    VEC(kv_pool) pools;
+} kv_layers;
+
+struct pli_kv_cache {
+    int64_t capacity, rewind_margin;
+    kv_layers layers;
+    kv_row *rows;
+    int row_count;
+    size_t row_capacity;
+    int64_t *arguments; /* the lengths and tables of a call, which the store borrows */
+    size_t argument_capacity;
+};
+
+pli_status kv_cache_check(const pli_kv_cache *cache);
+pli_status kv_cache_check_row(const pli_kv_cache *cache, int row);
+
+/* ---- Layers: kv_layers.c ---- */
+
+/* Fills in the name, kind and window, if `name` is that of a layer's state. */
+bool kv_tensor_from_name(const char *name, kv_tensor *tensor);
+
+/* `source` is "program" or "file". */
+pli_status kv_layers_add(kv_layers *layers, kv_tensor tensor, const char *source);
+pli_status kv_layers_expect(const kv_layers *layers, const kv_tensor *tensor, const char *source);
+pli_status kv_layers_expect_count(const kv_layers *layers, int count, const char *source);
+void kv_layers_free(kv_layers *layers);
+
+int64_t kv_page_bytes(const kv_tensor *tensor);
+
+/* ---- Pages: kv_pages.c ---- */
+
+/* Makes sure that `count` pages are unused, and that the pool's tensors are of one size. */
+pli_status kv_pool_provide(kv_layers *layers, int pool_index, size_t count);
+
+/* Moves the pages in use together, and frees all but `spare` of the others. */
+pli_status kv_pool_compact(pli_kv_cache *cache, int pool_index, size_t spare);
+
+static inline size_t kv_pool_live(const kv_pool *pool) {
+    return pool->page_count - pool->unused_count - 1;
+}
+
+/* A new page for each position up to `length` that has none, and a page of its own for the row's
+ * next token: how many those are, and taking them from pages that were provided. */
+size_t kv_row_pages_needed(const kv_layers *layers, const kv_row *row, int pool, int64_t length);
+pli_status kv_row_extend(kv_layers *layers, kv_row *row, int pool_index, int64_t length);
+
+/* Gives the row its lists of pages, if it has none. */
+pli_status kv_row_open(const kv_layers *layers, kv_row *row);
+
+/* Sets the row's length, and gives back the pages beyond it. */
+void kv_row_truncate(kv_layers *layers, kv_row *row, int64_t length);
+
+/* Gives back the pages that no query from `position` on can see. */
+void kv_row_slide(kv_layers *layers, kv_row *row, int64_t position);
+
+pli_status kv_row_copy(kv_layers *layers, const kv_row *row, kv_row *copy);
+void kv_row_free(kv_layers *layers, kv_row *row);
+
+#endif

@@ -1,0 +1,245 @@
+/* Saving and loading a caller-owned cache. docs/caches.md describes the file, which holds tokens
+ * and not pages: nothing stale from beyond a row's length gets into it. */
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/scalar.h"
+#include "base/tensor.h"
+#include "nn/files/sealed_file.h"
+#include "nn/kv/cache.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <string.h>
+
+#define MODEL KV_PREFIX "model"
+
+static const sealed_format format = {"KV cache file", KV_PREFIX "version", 1};
+
+/* It hashes copies, because a view would take a tensor out of its fast layout for good. */
+static pli_status hash_weights(pli_store *weights, uint64_t *hash) {
+    *hash = 0;
+    for (int i = 0; i < pli_store_count(weights); i++) {
+        const char *name = pli_store_name(weights, i);
+        pli_tensor copy;
+        TRY(pli_store_get(weights, name, &copy));
+        *hash += named_tensor_hash(name, &copy);
+        pli_tensor_free(&copy);
+    }
+    return PLI_OK;
+}
+
+static int64_t first_kept(const kv_row *row, int pool) {
+    return row->lists ? row->lists[pool].first * KV_PAGE_TOKENS : 0;
+}
+
+static int64_t tokens_kept(const pli_kv_cache *cache, int pool) {
+    int64_t count = 0;
+    for (int i = 0; i < cache->row_count; i++)
+        count += cache->rows[i].length - first_kept(&cache->rows[i], pool);
+    return count;
+}
+
+/* Copies between a page and `count` tokens [count, heads, size]. */
+static void copy_tokens(const kv_tensor *tensor, char *page, char *tokens, int64_t count,
+                        bool saving) {
+    int64_t heads = tensor->heads, size = tensor->size;
+    int64_t bytes = (int64_t)pli_dtype_size(tensor->dtype), run = 1;
+    int64_t slot_stride = 1, element_stride = KV_PAGE_TOKENS;
+    if (tensor->kind == KV_VALUES) slot_stride = run = size, element_stride = 1;
+    for (int64_t slot = 0; slot < count; slot++)
+        for (int64_t head = 0; head < heads; head++)
+            for (int64_t element = 0; element < size; element += run, tokens += run * bytes) {
+                char *cell = page + bytes * (head * size * KV_PAGE_TOKENS + slot * slot_stride +
+                                             element * element_stride);
+                memcpy(saving ? tokens : cell, saving ? cell : tokens, (size_t)(run * bytes));
+            }
+}
+
+/* The same for all that the rows keep, end to end. */
+static pli_status copy_rows(const pli_kv_cache *cache, const kv_tensor *tensor, char *tokens,
+                            bool saving) {
+    pli_tensor pages;
+    TRY(pli_store_view(cache->layers.store, tensor->name, &pages));
+    int64_t page_bytes = kv_page_bytes(tensor);
+    for (int index = 0; index < cache->row_count; index++) {
+        const kv_row *row = &cache->rows[index];
+        int64_t left = row->length - first_kept(row, tensor->pool);
+        for (size_t i = 0; left > 0; i++, left -= KV_PAGE_TOKENS) {
+            int64_t count = int_min(left, KV_PAGE_TOKENS);
+            char *page = (char *)pages.data + row->lists[tensor->pool].pages[i] * page_bytes;
+            copy_tokens(tensor, page, tokens, count, saving);
+            tokens += page_bytes / KV_PAGE_TOKENS * count;
+        }
+    }
+    pli_store_end_view(cache->layers.store, tensor->name);
+    return PLI_OK;
+}
+
+/* ---- Saving ---- */
+
+static pli_status list_tensor(contents *all, const pli_kv_cache *cache, const kv_tensor *tensor) {
+    const int64_t sizes[] = {tokens_kept(cache, tensor->pool), tensor->heads, tensor->size};
+    const int64_t *shape = arena_copy(&all->memory, sizes, sizeof sizes);
+    char *tokens = arena_alloc(&all->memory, (size_t)sizes[0] + 1,
+                               (size_t)(kv_page_bytes(tensor) / KV_PAGE_TOKENS));
+    if (!shape || !tokens) return PLI_ERROR_MEMORY;
+    TRY(copy_rows(cache, tensor, tokens, true));
+    return contents_add(all, tensor->name, (pli_tensor){tokens, tensor->dtype, 3, shape, NULL});
+}
+
+static pli_status save(contents *all, const pli_kv_cache *cache, const char *path,
+                       pli_store *weights) {
+    const kv_layers *layers = &cache->layers;
+    uint64_t model;
+    TRY(hash_weights(weights, &model));
+    TRY(contents_add_integer(all, MODEL, (int64_t)model));
+    int64_t *words = ARENA_NEW(&all->memory, int64_t, (size_t)cache->row_count + 1);
+    if (!words) return PLI_ERROR_MEMORY;
+    size_t bytes = (size_t)cache->row_count * sizeof *words;
+    for (int i = 0; i < cache->row_count; i++) words[i] = cache->rows[i].length;
+    TRY(contents_add_words(all, KV_LENGTHS, words, bytes));
+    for (int pool = 0; pool < layers->pools.count; pool++) {
+        for (int i = 0; i < cache->row_count; i++) words[i] = first_kept(&cache->rows[i], pool);
+        TRY(contents_add_words(all, layers->pools.items[pool].origins_name, words, bytes));
+    }
+    for (int i = 0; i < layers->tensors.count; i++)
+        TRY(list_tensor(all, cache, layers->tensors.items[i]));
+    return sealed_write(&format, all, path);
+}
+
+pli_status pli_kv_cache_save(const pli_kv_cache *cache, const char *path, pli_store *weights) {
+    TRY(kv_cache_check(cache));
+    if (!path) return FAIL(PLI_ERROR_ARGUMENT, "the KV cache file's path is NULL");
+    contents all = {0};
+    pli_status status = save(&all, cache, path, weights);
+    arena_free(&all.memory);
+    return status;
+}
+
+/* ---- Loading: into a new cache, which takes the old one's place once it is whole ---- */
+
+static pli_status damaged(const char *name) {
+    return FAIL(PLI_ERROR_FORMAT, "the KV cache file is damaged: %s does not fit the rest", name);
+}
+
+static pli_status check_model(const pli_tensor_file *file, pli_store *weights) {
+    int64_t saved;
+    uint64_t ours;
+    TRY(sealed_read_integer(&format, file, MODEL, &saved));
+    TRY(hash_weights(weights, &ours));
+    if ((uint64_t)saved == ours) return PLI_OK;
+    return FAIL(PLI_ERROR_ARGUMENT,
+                "the file is for another model: its weights have the hash %016" PRIx64
+                ", and these %016" PRIx64,
+                (uint64_t)saved, ours);
+}
+
+static pli_status read_layers(kv_layers *layers, const kv_layers *old,
+                              const pli_tensor_file *file) {
+    for (int i = 0; i < pli_tensor_file_count(file); i++) {
+        kv_tensor tensor;
+        pli_tensor saved;
+        if (!kv_tensor_from_name(pli_tensor_file_name(file, i), &tensor)) continue;
+        TRY(pli_tensor_file_get(file, tensor.name, &saved));
+        if (saved.rank != 3) return damaged(tensor.name);
+        tensor.dtype = saved.dtype;
+        tensor.heads = saved.shape[1];
+        tensor.size = saved.shape[2];
+        if (old->tensors.count > 0) TRY(kv_layers_expect(old, &tensor, "file"));
+        TRY(kv_layers_add(layers, tensor, "file"));
+    }
+    bool both = old->tensors.count > 0 && layers->tensors.count > 0;
+    return both ? kv_layers_expect_count(old, layers->tensors.count, "file") : PLI_OK;
+}
+
+/* Sets where each row's pages of a pool begin, and checks that against the pool's tensors. */
+static pli_status read_origins(pli_kv_cache *cache, const pli_tensor_file *file,
+                               const pli_tensor *lengths, int index) {
+    const kv_pool *pool = &cache->layers.pools.items[index];
+    pli_tensor origins, saved;
+    TRY(sealed_read_words(&format, file, pool->origins_name, cache->row_count, &origins));
+    int64_t tokens = 0;
+    for (int i = 0; i < cache->row_count; i++) {
+        int64_t first = sealed_word(&origins, i), length = sealed_word(lengths, i);
+        int64_t latest = pool->window ? int_max(length - pool->window + 1, 0) : 0;
+        if (first < 0 || first > latest || first % KV_PAGE_TOKENS != 0 ||
+            __builtin_add_overflow(tokens, length - first, &tokens))
+            return damaged(pool->origins_name);
+        TRY(kv_row_open(&cache->layers, &cache->rows[i]));
+        cache->rows[i].lists[index].first = first / KV_PAGE_TOKENS;
+    }
+    for (int i = 0; i < cache->layers.tensors.count; i++) {
+        const kv_tensor *tensor = cache->layers.tensors.items[i];
+        TRY(pli_tensor_file_get(file, tensor->name, &saved));
+        if (tensor->pool == index && saved.shape[0] != tokens) return damaged(tensor->name);
+    }
+    return PLI_OK;
+}
+
+static pli_status take_pages(pli_kv_cache *cache, const pli_tensor *lengths, int pool) {
+    size_t needed = 0;
+    for (int i = 0; i < cache->row_count; i++)
+        needed +=
+            kv_row_pages_needed(&cache->layers, &cache->rows[i], pool, sealed_word(lengths, i));
+    TRY(kv_pool_provide(&cache->layers, pool, needed));
+    for (int i = 0; i < cache->row_count; i++)
+        TRY(kv_row_extend(&cache->layers, &cache->rows[i], pool, sealed_word(lengths, i)));
+    return PLI_OK;
+}
+
+static pli_status read_rows(pli_kv_cache *cache, const pli_tensor_file *file) {
+    pli_tensor lengths;
+    TRY(sealed_read_words(&format, file, KV_LENGTHS, 0, &lengths));
+    if (pli_tensor_count(&lengths) > INT_MAX) return damaged(KV_LENGTHS);
+    TRY(pli_kv_cache_add_rows(cache, (int)pli_tensor_count(&lengths)));
+    for (int i = 0; i < cache->row_count; i++) {
+        int64_t length = sealed_word(&lengths, i);
+        if (length < 0 || (length > 0 && cache->layers.pools.count == 0))
+            return damaged(KV_LENGTHS);
+        if (length > cache->capacity)
+            return FAIL(PLI_ERROR_ARGUMENT,
+                        "row %d has %" PRId64 " tokens, and the KV cache's capacity is %" PRId64, i,
+                        length, cache->capacity);
+    }
+    for (int pool = 0; pool < cache->layers.pools.count; pool++) {
+        TRY(read_origins(cache, file, &lengths, pool));
+        TRY(take_pages(cache, &lengths, pool));
+    }
+    for (int i = 0; i < cache->row_count; i++) cache->rows[i].length = sealed_word(&lengths, i);
+    return PLI_OK;
+}
+
+static pli_status load(pli_kv_cache *cache, const kv_layers *old, const pli_tensor_file *file,
+                       pli_store *weights) {
+    TRY(sealed_check_version(&format, file));
+    TRY(sealed_check_sum(&format, file));
+    TRY(read_layers(&cache->layers, old, file));
+    TRY(check_model(file, weights));
+    TRY(read_rows(cache, file));
+    for (int i = 0; i < cache->layers.tensors.count; i++) {
+        const kv_tensor *tensor = cache->layers.tensors.items[i];
+        pli_tensor saved;
+        TRY(pli_tensor_file_get(file, tensor->name, &saved));
+        TRY(copy_rows(cache, tensor, saved.data, false));
+        pli_tensor_file_evict(file, tensor->name);
+    }
+    return PLI_OK;
+}
+
+pli_status pli_kv_cache_load(pli_kv_cache *cache, const char *path, pli_store *weights) {
+    TRY(kv_cache_check(cache));
+    pli_tensor_file *file = pli_tensor_file_open(path);
+    if (!file) return pli_last_status();
+    pli_kv_cache *loaded =
+        pli_kv_cache_new(&(pli_kv_cache_options){.size = sizeof(pli_kv_cache_options),
+                                                 .capacity = cache->capacity,
+                                                 .rewind_margin = cache->rewind_margin});
+    pli_status status = loaded ? load(loaded, &cache->layers, file, weights) : PLI_ERROR_MEMORY;
+    if (status == PLI_OK) {
+        pli_kv_cache old = *cache;
+        *cache = *loaded;
+        *loaded = old;
+    }
+    pli_kv_cache_free(loaded);
+    return sealed_close(file, path, status);
+}

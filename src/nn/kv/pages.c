@@ -1,0 +1,180 @@
+/* Pools of counted pages, and the lists of them that rows hold. A page that two rows hold is never
+ * written: the row that appends to it takes a copy first. */
+#include "base/error.h"
+#include "base/memory.h"
+#include "base/scalar.h"
+#include "nn/kv/cache.h"
+
+#include <string.h>
+
+/* ---- Pools ---- */
+
+static pli_status resize_tensors(kv_layers *layers, int pool_index, size_t page_count) {
+    layers->pools.items[pool_index].uneven = true;
+    for (int i = 0; i < layers->tensors.count; i++)
+        if (layers->tensors.items[i]->pool == pool_index)
+            TRY(pli_store_resize(layers->store, layers->tensors.items[i]->name,
+                                 (int64_t)page_count));
+    layers->pools.items[pool_index].uneven = false;
+    return PLI_OK;
+}
+
+/* The lowest is lent first, so that a row reads its pages in the order of memory. */
+static void list_unused(kv_pool *pool) {
+    pool->unused_count = 0;
+    for (size_t page = pool->page_count - 1; page > KV_SINK_PAGE; page--)
+        if (pool->users[page] == 0) pool->unused[pool->unused_count++] = (int32_t)page;
+}
+
+static bool resize_list(int32_t **list, size_t count) {
+    int32_t *resized = mem_resize(*list, count, sizeof **list);
+    if (resized) *list = resized;
+    return resized;
+}
+
+pli_status kv_pool_provide(kv_layers *layers, int pool_index, size_t count) {
+    kv_pool *pool = &layers->pools.items[pool_index];
+    if (count <= pool->unused_count)
+        return pool->uneven ? resize_tensors(layers, pool_index, pool->page_count) : PLI_OK;
+    /* An eighth keeps the copying linear, and the unused share small. */
+    size_t missing = count - pool->unused_count, least = pool->page_count / 8;
+    size_t total = pool->page_count + (missing > least ? missing : least);
+    if (total > INT32_MAX)
+        return FAIL(PLI_ERROR_MEMORY, "out of memory: a KV cache cannot have %zu pages", total);
+    TRY(resize_tensors(layers, pool_index, total));
+    pool->uneven = true;
+    if (!resize_list(&pool->users, total) || !resize_list(&pool->unused, total))
+        return PLI_ERROR_MEMORY;
+    memset(pool->users + pool->page_count, 0, (total - pool->page_count) * sizeof *pool->users);
+    pool->page_count = total;
+    pool->uneven = false;
+    list_unused(pool);
+    return PLI_OK;
+}
+
+/* Only a GPU that has failed can make this fail, and then so does the next call. */
+static void copy_page(const kv_layers *layers, int pool, int32_t from, int32_t to) {
+    for (int i = 0; i < layers->tensors.count; i++)
+        if (layers->tensors.items[i]->pool == pool)
+            pli_store_copy_entry(layers->store, layers->tensors.items[i]->name, from, to);
+}
+
+pli_status kv_pool_compact(pli_kv_cache *cache, int pool_index, size_t spare) {
+    kv_pool *pool = &cache->layers.pools.items[pool_index];
+    if (pool->unused_count <= spare) return kv_pool_provide(&cache->layers, pool_index, 0);
+    int32_t total = (int32_t)(kv_pool_live(pool) + spare + 1), vacant = KV_SINK_PAGE + 1;
+    int32_t *moved_to = pool->unused; /* which is listed anew below */
+    for (int32_t page = total; page < (int32_t)pool->page_count; page++) {
+        if (pool->users[page] == 0) continue;
+        while (pool->users[vacant] > 0) vacant++;
+        copy_page(&cache->layers, pool_index, page, vacant);
+        pool->users[vacant] = pool->users[page];
+        moved_to[page] = vacant;
+    }
+    for (int row = 0; row < cache->row_count; row++) {
+        kv_page_list *list = cache->rows[row].lists ? &cache->rows[row].lists[pool_index] : NULL;
+        for (size_t i = 0; list && i < list->count; i++)
+            if (list->pages[i] >= total) list->pages[i] = moved_to[list->pages[i]];
+    }
+    pool->page_count = (size_t)total;
+    list_unused(pool);
+    return resize_tensors(&cache->layers, pool_index, pool->page_count);
+}
+
+static int32_t take(kv_pool *pool) {
+    int32_t page = pool->unused[--pool->unused_count];
+    pool->users[page] = 1;
+    return page;
+}
+
+static void give_back(kv_pool *pool, int32_t page) {
+    if (--pool->users[page] == 0) pool->unused[pool->unused_count++] = page;
+}
+
+/* ---- Rows ---- */
+
+static size_t pages_up_to(const kv_page_list *list, int64_t length) {
+    return (size_t)int_max(ceil_div(length, KV_PAGE_TOKENS) - list->first, 0);
+}
+
+static bool must_copy(const kv_layers *layers, const kv_row *row, int pool, int64_t length) {
+    const kv_page_list *list = &row->lists[pool];
+    return length > row->length && row->length % KV_PAGE_TOKENS != 0 &&
+           layers->pools.items[pool].users[list->pages[list->count - 1]] > 1;
+}
+
+size_t kv_row_pages_needed(const kv_layers *layers, const kv_row *row, int pool, int64_t length) {
+    const kv_page_list *list = &row->lists[pool];
+    return pages_up_to(list, length) - list->count + must_copy(layers, row, pool, length);
+}
+
+pli_status kv_row_extend(kv_layers *layers, kv_row *row, int pool_index, int64_t length) {
+    kv_pool *pool = &layers->pools.items[pool_index];
+    kv_page_list *list = &row->lists[pool_index];
+    size_t count = pages_up_to(list, length);
+    if (!mem_reserve(&list->pages, &list->capacity, count, sizeof *list->pages))
+        return PLI_ERROR_MEMORY;
+    if (must_copy(layers, row, pool_index, length)) {
+        int32_t *last = &list->pages[list->count - 1], shared = *last;
+        *last = take(pool);
+        copy_page(layers, pool_index, shared, *last);
+        give_back(pool, shared);
+    }
+    while (list->count < count) list->pages[list->count++] = take(pool);
+    return PLI_OK;
+}
+
+pli_status kv_row_open(const kv_layers *layers, kv_row *row) {
+    if (!row->lists) row->lists = mem_zeroed((size_t)layers->pools.count, sizeof *row->lists);
+    return row->lists ? PLI_OK : PLI_ERROR_MEMORY;
+}
+
+void kv_row_truncate(kv_layers *layers, kv_row *row, int64_t length) {
+    row->length = length;
+    for (int i = 0; row->lists && i < layers->pools.count; i++) {
+        kv_page_list *list = &row->lists[i];
+        for (size_t kept = pages_up_to(list, length); list->count > kept;)
+            give_back(&layers->pools.items[i], list->pages[--list->count]);
+        if (length == 0) list->first = 0;
+    }
+}
+
+void kv_row_slide(kv_layers *layers, kv_row *row, int64_t position) {
+    for (int i = 0; i < layers->pools.count; i++) {
+        kv_pool *pool = &layers->pools.items[i];
+        kv_page_list *list = &row->lists[i];
+        if (pool->window == 0 || position < pool->window) continue;
+        int64_t gone = (position - pool->window + 1) / KV_PAGE_TOKENS - list->first;
+        if (gone <= 0) continue;
+        for (int64_t page = 0; page < gone; page++) give_back(pool, list->pages[page]);
+        list->first += gone;
+        list->count -= (size_t)gone;
+        memmove(list->pages, list->pages + gone, list->count * sizeof *list->pages);
+    }
+}
+
+pli_status kv_row_copy(kv_layers *layers, const kv_row *row, kv_row *copy) {
+    *copy = (kv_row){.length = row->length};
+    if (row->length == 0) return PLI_OK;
+    TRY(kv_row_open(layers, copy));
+    for (int i = 0; i < layers->pools.count; i++) {
+        const kv_page_list *from = &row->lists[i];
+        kv_page_list *to = &copy->lists[i];
+        if (!mem_reserve(&to->pages, &to->capacity, from->count, sizeof *to->pages)) {
+            kv_row_free(layers, copy);
+            return PLI_ERROR_MEMORY;
+        }
+        for (to->first = from->first; to->count < from->count; to->count++) {
+            to->pages[to->count] = from->pages[to->count];
+            layers->pools.items[i].users[to->pages[to->count]]++;
+        }
+    }
+    return PLI_OK;
+}
+
+void kv_row_free(kv_layers *layers, kv_row *row) {
+    kv_row_truncate(layers, row, 0);
+    for (int i = 0; row->lists && i < layers->pools.count; i++) mem_free(row->lists[i].pages);
+    mem_free(row->lists);
+    *row = (kv_row){0};
+}
