@@ -1,4 +1,5 @@
-/* This list has a file of its own so that tests can link a longer one, with modelled hardware. */
+/* The list of instruction sets. It has a file of its own so that tests can link a longer one, which
+ * includes modelled hardware. */
 #include "kernels/isa.h"
 
 #if defined(__x86_64__)

@@ -1,11 +1,11 @@
-/* Attention's softmax between two products on tiles, which would otherwise take longer than both.
- * A score's lane comes from its position, so the order of a sum is fixed. Part of isa_amx.c. */
+/* Attention's softmax for AMX. With the generic one, it would take longer than QK and PV together.
+ * A score's lane follows from its position, so the order of a sum is fixed. Part of isa_amx.c. */
 
 INLINE bool sees_all_from(const score_row *row, int key) {
     return key >= row->first && key + UNIT_DEPTH <= row->last;
 }
 
-/* Which keys of the step from `key` the row sees. */
+/* Returns a mask of the UNIT_DEPTH keys from `key` that the row sees. */
 INLINE __mmask32 seen_from(const score_row *row, int key) {
     if (sees_all_from(row, key)) return UINT32_MAX;
     int64_t first = int_min(int_max(row->first - key, 0), UNIT_DEPTH),
@@ -13,7 +13,7 @@ INLINE __mmask32 seen_from(const score_row *row, int key) {
     return (__mmask32)(UINT64_MAX << first & ~(UINT64_MAX << last));
 }
 
-/* Leaves the sum of all lanes, or the greatest, in each. */
+/* Leaves the sum of all lanes, or their maximum, in every lane. */
 INLINE __m512 across_lanes(__m512 x, bool sums) {
     FOR_UNROLLED (round, 4) {
         __m512 others = round == 0   ? _mm512_shuffle_f32x4(x, x, 0x4e)
@@ -25,9 +25,9 @@ INLINE __m512 across_lanes(__m512 x, bool sums) {
     return x;
 }
 
-/* e^x for x <= 0 in the `live` lanes, and 0 in the others. A lane whose result is too small to be
- * normal leaves them. The polynomial is the cubic nearest to 2^f for |f| <= 1/2 that is `one` at 0.
- * It is within 1.1e-4, which is a 35th of what rounding to bf16 may lose. */
+/* Computes e^x for x <= 0 in the `live` lanes, and 0 in the others. Lanes whose result is too small
+ * to be normal are removed from `live`. The polynomial is the best cubic fit to 2^f for |f| <= 1/2
+ * that equals `one` at 0. It is within 1.1e-4, a 35th of what rounding to bf16 may lose. */
 INLINE __m512 exponential(__m512 x, __m512 one, __mmask16 *live) {
     const __m512 log2_e = _mm512_set1_ps(1.44269504F), rounder = _mm512_set1_ps(0x1.8p23F);
     const __m512 whole = _mm512_fmadd_ps(x, log2_e, rounder) - rounder,
@@ -42,12 +42,12 @@ INLINE __m512 exponential(__m512 x, __m512 one, __mmask16 *live) {
 
 INLINE __m512 shift_for(float max) { return _mm512_set1_ps(max == -INFINITY ? 0 : max); }
 
-/* Where a row's first step lies in a left operand. */
+/* Returns where a row starts in a packed left operand. */
 INLINE int64_t left_offset(const score_row *all, int row) {
     return row / UNIT_ROWS * unit_left_stride(all->to - all->from) + row % UNIT_ROWS * UNIT_DEPTH;
 }
 
-INLINE void scale_step(float *scores, __mmask32 seen, __m512 scale, __m512 greatest[2]) {
+INLINE void scale_block(float *scores, __mmask32 seen, __m512 scale, __m512 greatest[2]) {
     FOR_UNROLLED (v, 2) {
         __m512 scaled =
             _mm512_mask_mul_ps(_mm512_set1_ps(-INFINITY), (__mmask16)(seen >> v * LANES),
@@ -57,24 +57,25 @@ INLINE void scale_step(float *scores, __mmask32 seen, __m512 scale, __m512 great
     }
 }
 
-/* Scales the scores, masks those that are not seen, and gives the greatest. */
+/* Scales the scores, masks the keys that the row does not see, and returns the maximum. */
 INLINE float scale_scores(const score_row row) {
     const __m512 lowest = _mm512_set1_ps(-INFINITY), scale = _mm512_set1_ps(row.scale);
     __m512 greatest[2] = {lowest, lowest};
     for (int key = row.from; key < row.to; key += UNIT_DEPTH)
-        if (sees_all_from(&row, key)) /* as in most steps, which then need no mask */
-            scale_step(row.scores + key, UINT32_MAX, scale, greatest);
+        if (sees_all_from(&row, key)) /* the usual case, which needs no mask */
+            scale_block(row.scores + key, UINT32_MAX, scale, greatest);
         else
-            scale_step(row.scores + key, seen_from(&row, key), scale, greatest);
+            scale_block(row.scores + key, seen_from(&row, key), scale, greatest);
     return across_lanes(_mm512_max_ps(greatest[0], greatest[1]), false)[0];
 }
 
-/* All maxima come first, so that no row waits for its own. */
-static void softmax(const score_row *rows, int count, uint16_t *weights_left, softmax_part *parts) {
-    for (int r = 0; r < count; r++) parts[r].max = scale_scores(rows[r]);
+/* All rows' maxima are found first, to hide the latency of each reduction. */
+static void softmax(const score_row *rows, int count, uint16_t *weights_left,
+                    softmax_stats *stats) {
+    for (int r = 0; r < count; r++) stats[r].max = scale_scores(rows[r]);
     for (int r = 0; r < count; r++) {
         const score_row row = rows[r];
-        const __m512 shift = shift_for(parts[r].max);
+        const __m512 shift = shift_for(stats[r].max);
         __m512 sum = _mm512_setzero_ps();
         uint16_t *to = weights_left + left_offset(rows, r);
         for (int key = row.from; key < row.to; key += UNIT_DEPTH, to += TILE_ELEMENTS) {
@@ -85,38 +86,38 @@ static void softmax(const score_row *rows, int count, uint16_t *weights_left, so
             sum += weights[0] + weights[1];
             _mm512_storeu_si512(to, round_to_bf16(weights[0], weights[1]));
         }
-        parts[r].sum = across_lanes(sum, true)[0];
+        stats[r].sum = across_lanes(sum, true)[0];
     }
 }
 
-/* What is constant along a row of the backward softmax. */
+/* The values that are constant along a row of the softmax's backward pass. */
 typedef struct {
     score_row row;
     const float *weight_gradients;
-    __m512 scale, shift, one, minus_share;
+    __m512 scale, shift, one, minus_delta;
 } gradient_row;
 
 typedef struct {
     __m512i weights, gradients;
-} gradient_step;
+} gradient_block;
 
-/* A row past the last repeats it, but sees no key. */
+/* A padding row repeats the last real row, but sees no key. */
 INLINE gradient_row gradient_row_of(const unit_softmax_gradient *slice, int r) {
     const int real = (int)int_min(r, slice->count - 1);
-    const float share = slice->shares[real];
+    const float delta = slice->deltas[real];
     score_row row = slice->rows[real];
     if (r != real) row.first = row.last = 0;
-    /* Subtracting a NaN would bring masked keys to life. */
+    /* Subtracting a NaN maximum would give masked keys a NaN weight. */
     const bool has_max = !isnan(*row.given_max);
     return (gradient_row){row,
                           slice->weight_gradients + real * LEFT_STRIDE,
                           _mm512_set1_ps(row.scale),
                           shift_for(has_max ? *row.given_max : -FLT_MAX),
-                          _mm512_set1_ps(has_max && !slice->spoilt[real] ? 1 : NAN),
-                          _mm512_set1_ps(-share * slice->factor)};
+                          _mm512_set1_ps(has_max && !slice->nonfinite[real] ? 1 : NAN),
+                          _mm512_set1_ps(-delta * slice->factor)};
 }
 
-INLINE gradient_step differentiate_step(const gradient_row *g, int key, __m512 factor) {
+INLINE gradient_block differentiate_block(const gradient_row *g, int key, __m512 factor) {
     const __mmask32 seen = seen_from(&g->row, key);
     __m512 weights[2], gradients[2];
     FOR_UNROLLED (v, 2) {
@@ -126,10 +127,10 @@ INLINE gradient_step differentiate_step(const gradient_row *g, int key, __m512 f
             exponential(_mm512_loadu_ps(g->row.scores + at) * g->scale - g->shift, g->one, &live);
         gradients[v] = _mm512_maskz_mul_ps(
             live, weights[v],
-            _mm512_fmadd_ps(_mm512_loadu_ps(g->weight_gradients + at), factor, g->minus_share));
+            _mm512_fmadd_ps(_mm512_loadu_ps(g->weight_gradients + at), factor, g->minus_delta));
     }
-    return (gradient_step){round_to_bf16(weights[0], weights[1]),
-                           round_to_bf16(gradients[0], gradients[1])};
+    return (gradient_block){round_to_bf16(weights[0], weights[1]),
+                            round_to_bf16(gradients[0], gradients[1])};
 }
 
 static void softmax_gradient(const unit_softmax_gradient *given) {
@@ -140,8 +141,8 @@ static void softmax_gradient(const unit_softmax_gradient *given) {
                            lower = gradient_row_of(&slice, r + 1);
         int64_t left = left_offset(slice.rows, r), right = r * PANEL;
         for (int key = upper.row.from; key < upper.row.to; key += UNIT_DEPTH) {
-            gradient_step even = differentiate_step(&upper, key, factor),
-                          odd = differentiate_step(&lower, key, factor);
+            gradient_block even = differentiate_block(&upper, key, factor),
+                           odd = differentiate_block(&lower, key, factor);
             _mm512_storeu_si512(slice.gradients_left + left, even.gradients);
             _mm512_storeu_si512(slice.gradients_left + left + UNIT_DEPTH, odd.gradients);
             store_interleaved(slice.gradients_right + right, even.gradients, odd.gradients);
@@ -152,7 +153,7 @@ static void softmax_gradient(const unit_softmax_gradient *given) {
     }
 }
 
-static void keep_finite(uint16_t *packed, int64_t count) {
+static void zero_nonfinite(uint16_t *packed, int64_t count) {
     enum { EXPONENT = 0x7f80 };
 #pragma omp simd
     for (int64_t i = 0; i < count; i++)

@@ -2,7 +2,7 @@
  * or by a macro for one, since GCC pastes it into the instruction.
  *
  * GCC 12 does not know which memory these instructions read, and would drop or move the stores that
- * fill it. So each stands between barriers. */
+ * fill it. So each has a compiler barrier on both sides. */
 #ifndef PLIANT_KERNELS_AMX_TILES_H
 #define PLIANT_KERNELS_AMX_TILES_H
 
@@ -48,7 +48,8 @@ static inline void tiles_configure_whole(void) {
     tiles_configure(&whole);
 }
 
-/* Linux saves the tiles of a thread that holds them at each switch, and its core cannot sleep. */
+/* While a thread holds the tiles, Linux saves them at each context switch, and its core cannot
+ * sleep. */
 static inline void tiles_release(void) { _tile_release(); }
 
 #endif

@@ -1,7 +1,8 @@
-/* Blocked attention. A task takes a block of queries that share a kv head, so each key is read once
- * for all of them, and each slice of the block visits only the keys that it can see.
+/* Attention's forward pass, tiled as in FlashAttention. A task takes a block of queries that share
+ * a kv head, so each key is read once for all of them. A block is computed in slices of a few
+ * queries, and each slice visits only the keys that it can see.
  *
- * Keys are cut into tiles at fixed positions. Each tile has its own softmax, and tiles are merged
+ * Keys are split into tiles at fixed positions. Each tile has its own softmax, and tiles are merged
  * in order, so a query's bits depend neither on its block nor on which thread took which tile. */
 #include "kernels/attention_job.h"
 #include "kernels/work.h"
@@ -11,14 +12,14 @@
 
 enum {
     BLOCK_QUERIES = 16 * SLICE_ROWS,
-    FEW_QUERIES = 3 * SLICE_ROWS, /* for which a copy of the keys would cost more than it saves */
+    FEW_QUERIES = 3 * SLICE_ROWS, /* up to here, copying the keys costs more than it saves */
     TASKS_PER_THREAD = 4,
-    TASK_MULTIPLY_ADDS = 32 << 10, /* less is not worth a thread's attention */
+    TASK_MULTIPLY_ADDS = 32 << 10, /* less work is not worth waking a thread */
 };
 
 typedef struct {
     partial_results total;
-    float *own; /* what follows is for the unit, or else divided into the rest */
+    float *unit_memory; /* the matrix unit's part, which overlaps the fields below */
     float *keys, *values, *queries, *scores;
     partial_results slice;
 } workspace;
@@ -28,7 +29,7 @@ static int64_t partial_floats(int64_t queries, int64_t value_stride) {
 }
 
 static partial_results partial_at(float *memory, int64_t queries, int64_t value_stride) {
-    return (partial_results){memory, (softmax_part *)(void *)(memory + queries * value_stride)};
+    return (partial_results){memory, (softmax_stats *)(void *)(memory + queries * value_stride)};
 }
 
 int64_t attention_workspace_floats(int64_t head_size) {
@@ -43,7 +44,7 @@ int64_t attention_workspace_floats(int64_t head_size) {
 static workspace thread_workspace(const attention_job *job, int thread) {
     float *memory = workspace_of(job->cpu, thread);
     workspace w = {.total = partial_at(memory, job->block_queries, job->value_stride)};
-    w.scores = w.own = memory + partial_floats(job->block_queries, job->value_stride);
+    w.scores = w.unit_memory = memory + partial_floats(job->block_queries, job->value_stride);
     w.slice = partial_at(w.scores + SLICE_ROWS * LEFT_STRIDE, SLICE_ROWS, job->value_stride);
     w.queries = w.slice.values + partial_floats(SLICE_ROWS, job->value_stride);
     w.keys = w.queries + BLOCK_QUERIES / SLICE_ROWS * slice_floats(job->head_size);
@@ -53,16 +54,17 @@ static workspace thread_workspace(const attention_job *job, int thread) {
 
 /* ---- Rows and blocks ---- */
 
-/* Numbering blocks this way needs no table, at the cost of at most one empty block a row. */
+/* This numbering needs no table of blocks, at the cost of at most one empty block in each row. */
 static int64_t first_block(const attention_job *job, int64_t row) {
     const strided *offsets = optional_operand(job->problem, ATTENTION_QUERY_OFFSETS);
     if (!offsets) return row * ceil_div(job->queries->shape[1] * job->group, job->block_queries);
     return list_entry(offsets, row) * job->group / job->block_queries + row;
 }
 
-/* Heads come in turn, as they lie in a page. Later blocks, which see more keys, come first. */
-static query_block find_block(const attention_job *job, int64_t unit) {
-    int64_t index = unit / job->kv_heads, low = 0, high = job->rows - 1;
+/* A work item is one block for one kv head. Heads vary fastest, as they do in a page. A row's later
+ * blocks see more keys, so they start first. */
+static query_block find_block(const attention_job *job, int64_t item) {
+    int64_t index = item / job->kv_heads, low = 0, high = job->rows - 1;
     while (low < high) {
         int64_t middle = (low + high + 1) / 2;
         if (first_block(job, middle) <= index)
@@ -71,7 +73,7 @@ static query_block find_block(const attention_job *job, int64_t unit) {
             high = middle - 1;
     }
     query_block block = {.row = describe_row(job->problem, low)};
-    block.kv_head = unit % job->kv_heads;
+    block.kv_head = item % job->kv_heads;
     block.first = (first_block(job, low + 1) - 1 - index) * job->block_queries;
     block.count = int_min(job->block_queries, block.row.tokens * job->group - block.first);
     return block;
@@ -82,17 +84,17 @@ static key_range keys_of_block(const attention_job *job, const query_block *bloc
     return visible_keys(job->problem, &block->row, first_query(job, block).token, last);
 }
 
-static tile_place place_of(const attention_job *job, const query_block *block, int64_t tile) {
+static tile_region region_of(const attention_job *job, const query_block *block, int64_t tile) {
     key_range range = {0};
     if (block->count > 0) range = within_tile(keys_of_block(job, block), tile);
-    return (tile_place){job->problem, &block->row, block->kv_head, range};
+    return (tile_region){job->problem, &block->row, block->kv_head, range};
 }
 
 /* ---- One tile of keys ---- */
 
 static void copy_queries(const attention_job *job, const query_block *block, const workspace *w) {
     if (job->unit) {
-        unit_pack_queries(job, block, w->own);
+        unit_pack_queries(job, block, w->unit_memory);
         return;
     }
     attention_query at = first_query(job, block);
@@ -103,12 +105,12 @@ static void copy_queries(const attention_job *job, const query_block *block, con
     }
 }
 
-/* A masked key's zero weight is harmless unless its value is not finite. When that shows, as a NaN,
- * go over the keys again and leave the masked ones out: the others keep their order. */
-static void mix_unmasked(const attention_job *job, const tile_place *place,
-                         const tile_panels *values, const float *weights, float *result) {
+/* A masked key's zero weight is harmless unless its value is not finite. If PV gives a NaN, this
+ * repeats it without the masked keys. The other keys are summed in the same order. */
+static void pv_unmasked(const attention_job *job, const tile_region *region,
+                        const tile_panels *values, const float *weights, float *result) {
     memset(result, 0, (size_t)job->value_size * sizeof *result);
-    for (int64_t key = place->range.begin; key < place->range.end; key++) {
+    for (int64_t key = region->range.begin; key < region->range.end; key++) {
         float weight = weights[key % KEY_TILE];
         if (f32_bits(weight) != f32_bits(-0.0F))
             job->cpu->isa->add_scaled(result, weight, values, (int)(key % KEY_TILE),
@@ -117,68 +119,68 @@ static void mix_unmasked(const attention_job *job, const tile_place *place,
 }
 
 typedef struct {
-    tile_place place;
+    tile_region region;
     tile_panels keys, values;
-    const upcoming_tile *while_scoring, *while_mixing;
+    const prefetch_list *during_qk, *during_pv;
 } tile_work;
 
-/* `query` is the slice's first, and moves past its last. */
+/* `query` starts at the slice's first query, and is moved past its last. */
 static void attend_slice(const attention_job *job, const query_block *slice, attention_query *query,
                          const tile_work *tile, const float *queries, const workspace *w,
                          partial_results out) {
     const isa *set = job->cpu->isa;
-    tile_place place = tile->place;
+    tile_region region = tile->region;
     attention_query each[SLICE_ROWS];
     for (int64_t i = 0; i < slice->count; i++, next_query(job, slice, query)) each[i] = *query;
-    place.range = within_tile(
+    region.range = within_tile(
         visible_keys(job->problem, &slice->row, each[0].token, each[slice->count - 1].token),
-        place.range.begin / KEY_TILE);
-    if (place.range.begin >= place.range.end) {
-        for (int64_t i = 0; i < slice->count; i++) out.parts[i] = (softmax_part){-INFINITY, 0};
+        region.range.begin / KEY_TILE);
+    if (region.range.begin >= region.range.end) {
+        for (int64_t i = 0; i < slice->count; i++) out.stats[i] = (softmax_stats){-INFINITY, 0};
         return;
     }
     slice_product product =
-        product_over(place.range, queries, &tile->keys, job->head_size, w->scores);
-    product.upcoming = tile->while_scoring;
-    set->score[OPERAND_INDEX(tile->keys.dtype)][slice->count](&product);
+        product_over(region.range, queries, &tile->keys, job->head_size, w->scores);
+    product.prefetch = tile->during_qk;
+    set->qk[OPERAND_INDEX(tile->keys.dtype)][slice->count](&product);
     for (int64_t i = 0; i < slice->count; i++) {
         float *scores = w->scores + i * LEFT_STRIDE;
-        out.parts[i] = weigh_scores(set, job->problem, each[i], place.range, scores, NULL);
-        drop_weights(set, job->problem, each[i], place.range, scores);
+        out.stats[i] = scores_to_weights(set, job->problem, each[i], region.range, scores, NULL);
+        drop_weights(set, job->problem, each[i], region.range, scores);
     }
-    product = product_over(place.range, w->scores, &tile->values, job->value_size, out.values);
-    product.upcoming = tile->while_mixing;
-    set->mix[OPERAND_INDEX(tile->values.dtype)][slice->count](&product);
+    product = product_over(region.range, w->scores, &tile->values, job->value_size, out.values);
+    product.prefetch = tile->during_pv;
+    set->pv[OPERAND_INDEX(tile->values.dtype)][slice->count](&product);
     for (int64_t i = 0; i < slice->count; i++)
         if (set->has_nan(out.values + i * job->value_stride, job->value_size))
-            mix_unmasked(job, &place, &tile->values, w->scores + i * LEFT_STRIDE,
-                         out.values + i * job->value_stride);
+            pv_unmasked(job, &region, &tile->values, w->scores + i * LEFT_STRIDE,
+                        out.values + i * job->value_stride);
 }
 
-/* Writes the tile's results to `out`, or with `merges` folds them in. Meanwhile it fetches the keys
- * of `next`. */
-static void attend_tile(const attention_job *job, const query_block *block, const tile_place *place,
-                        const tile_place *next, const workspace *w, partial_results out,
-                        bool merges) {
+/* Writes the tile's results to `out`, or merges them into it if `merges`. Meanwhile it prefetches
+ * the keys of `next`. */
+static void attend_tile(const attention_job *job, const query_block *block,
+                        const tile_region *region, const tile_region *next, const workspace *w,
+                        partial_results out, bool merges) {
     if (job->unit) {
         for (int64_t i = 0; !merges && i < block->count; i++)
-            out.parts[i] = (softmax_part){-INFINITY, 0};
-        unit_attend_tile(job, block, place, next, w->own, out);
+            out.stats[i] = (softmax_stats){-INFINITY, 0};
+        unit_attend_tile(job, block, region, next, w->unit_memory, out);
         return;
     }
     const isa *set = job->cpu->isa;
-    bool often = block->count > FEW_QUERIES;
-    tile_work tile = {.place = *place,
-                      .keys = tile_for_scoring(set, place, ATTENTION_KEYS, often, w->keys),
-                      .values = tile_for_mixing(set, place, ATTENTION_VALUES, often, w->values)};
-    upcoming_tile values = tile_memory(place, ATTENTION_VALUES),
-                  next_keys = tile_memory(next, ATTENTION_KEYS);
+    bool reused = block->count > FEW_QUERIES;
+    tile_work tile = {.region = *region,
+                      .keys = tile_for_qk(set, region, ATTENTION_KEYS, reused, w->keys),
+                      .values = tile_for_pv(set, region, ATTENTION_VALUES, reused, w->values)};
+    prefetch_list values = tile_prefetch_list(region, ATTENTION_VALUES),
+                  next_keys = tile_prefetch_list(next, ATTENTION_KEYS);
     attention_query query = first_query(job, block);
     query_block slice = *block;
     for (int64_t first = 0; first < block->count; first += SLICE_ROWS) {
         slice.count = int_min(SLICE_ROWS, block->count - first);
-        tile.while_scoring = first == 0 ? &values : NULL;
-        tile.while_mixing = first + slice.count == block->count ? &next_keys : NULL;
+        tile.during_qk = first == 0 ? &values : NULL;
+        tile.during_pv = first + slice.count == block->count ? &next_keys : NULL;
         attend_slice(job, &slice, &query, &tile,
                      w->queries + first / SLICE_ROWS * slice_floats(job->head_size), w,
                      merges ? w->slice : from_query(job, out, first));
@@ -188,107 +190,108 @@ static void attend_tile(const attention_job *job, const query_block *block, cons
 
 /* ---- Tasks ---- */
 
-static int64_t unit_count(const attention_job *job) { return job->blocks * job->kv_heads; }
+static int64_t item_count(const attention_job *job) { return job->blocks * job->kv_heads; }
 
-static partial_results shared_results(const attention_job *job, int64_t unit, int64_t tile) {
+static partial_results shared_results(const attention_job *job, int64_t item, int64_t tile) {
     return partial_at(workspace_of(job->cpu, pool_threads(job->cpu->pool)) +
-                          (unit * job->tiles + tile) *
-                              partial_floats(job->most_queries, job->value_stride),
-                      job->most_queries, job->value_stride);
+                          (item * job->tiles + tile) *
+                              partial_floats(job->max_queries, job->value_stride),
+                      job->max_queries, job->value_stride);
 }
 
 static void tile_task(void *context, int64_t task, int thread) {
     const attention_job *job = context;
-    int64_t units = unit_count(job), unit = task % units, tile = task / units;
-    query_block block = find_block(job, unit), following = find_block(job, (task + 1) % units);
-    tile_place place = place_of(job, &block, tile),
-               next = place_of(job, &following, (task + 1) / units);
-    if (place.range.begin >= place.range.end) return;
+    int64_t items = item_count(job), item = task % items, tile = task / items;
+    query_block block = find_block(job, item), following = find_block(job, (task + 1) % items);
+    tile_region region = region_of(job, &block, tile),
+                next = region_of(job, &following, (task + 1) / items);
+    if (region.range.begin >= region.range.end) return;
     workspace w = thread_workspace(job, thread);
     copy_queries(job, &block, &w);
-    attend_tile(job, &block, &place, &next, &w, shared_results(job, unit, tile), false);
+    attend_tile(job, &block, &region, &next, &w, shared_results(job, item, tile), false);
 }
 
-static void write_result(const attention_job *job, attention_query query, partial_results own) {
+static void write_result(const attention_job *job, attention_query query, partial_results totals) {
     float *result = job->problem->results[ATTENTION_RESULT],
           *log_sums = job->problem->results[ATTENTION_LOG_SUMS];
-    int64_t place =
+    int64_t index =
         (query.row->batch * job->queries->shape[1] + query.token) * job->queries->shape[2] +
         query.head;
-    if (log_sums) log_sums[place] = own.parts->max + logf(own.parts->sum);
+    if (log_sums) log_sums[index] = totals.stats->max + logf(totals.stats->sum);
     if (!result) return;
-    result += place * job->value_size;
-    if (own.parts->sum == 0) {
+    result += index * job->value_size;
+    if (totals.stats->sum == 0) {
         memset(result, 0, (size_t)job->value_size * sizeof *result);
         return;
     }
-    job->cpu->isa->scale(result, own.values, 1 / own.parts->sum, job->value_size);
+    job->cpu->isa->scale(result, totals.values, 1 / totals.stats->sum, job->value_size);
 }
 
-static void attend_block(const attention_job *job, const query_block *block, int64_t unit,
+static void attend_block(const attention_job *job, const query_block *block, int64_t item,
                          const workspace *w) {
     key_range all = keys_of_block(job, block);
     if (all.begin >= all.end) return;
     int64_t first = all.begin / KEY_TILE, last = (all.end - 1) / KEY_TILE;
     if (job->tiles) {
         for (int64_t tile = first; tile <= last; tile++)
-            merge_results(job, w->total, shared_results(job, unit, tile), block->count);
+            merge_results(job, w->total, shared_results(job, item, tile), block->count);
         return;
     }
     query_block following = {0};
-    if (unit + 1 < unit_count(job)) following = find_block(job, unit + 1);
+    if (item + 1 < item_count(job)) following = find_block(job, item + 1);
     copy_queries(job, block, w);
     for (int64_t tile = first; tile <= last; tile++) {
-        tile_place place = place_of(job, block, tile),
-                   next = tile < last ? place_of(job, block, tile + 1)
-                                      : place_of(job, &following, first);
-        attend_tile(job, block, &place, &next, w, w->total, tile > first);
+        tile_region region = region_of(job, block, tile),
+                    next = tile < last ? region_of(job, block, tile + 1)
+                                       : region_of(job, &following, first);
+        attend_tile(job, block, &region, &next, w, w->total, tile > first);
     }
 }
 
-static void block_task(void *context, int64_t unit, int thread) {
+static void block_task(void *context, int64_t item, int thread) {
     const attention_job *job = context;
-    query_block block = find_block(job, unit);
+    query_block block = find_block(job, item);
     if (block.count <= 0) return;
     workspace w = thread_workspace(job, thread);
-    for (int64_t i = 0; i < block.count; i++) w.total.parts[i] = (softmax_part){-INFINITY, 0};
-    attend_block(job, &block, unit, &w);
+    for (int64_t i = 0; i < block.count; i++) w.total.stats[i] = (softmax_stats){-INFINITY, 0};
+    attend_block(job, &block, item, &w);
     attention_query query = first_query(job, &block);
     for (int64_t i = 0; i < block.count; i++, next_query(job, &block, &query))
         write_result(job, query, from_query(job, w.total, i));
 }
 
-/* The unit packs each tile once for a block, so its blocks are as large as the threads allow. */
+/* The matrix unit packs each tile once per block, so its blocks are as large as the thread count
+ * allows. */
 static void choose_blocks(attention_job *job) {
     int64_t threads = pool_threads(job->cpu->pool);
     for (job->block_queries = job->unit ? UNIT_BLOCK_QUERIES : BLOCK_QUERIES;;
          job->block_queries /= 2) {
         job->blocks = first_block(job, job->rows);
         if (job->block_queries <= BLOCK_QUERIES || threads == 1 ||
-            unit_count(job) >= TASKS_PER_THREAD * threads)
+            item_count(job) >= TASKS_PER_THREAD * threads)
             return;
     }
 }
 
-/* With too few blocks for the threads, as when decoding one row, tiles become tasks. Says whether
- * the blocks are then still worth sharing out. */
+/* With too few blocks for the threads, as when decoding one row, each tile of keys becomes a task,
+ * as in Flash-Decoding. Returns whether the pass over the blocks is worth running in parallel. */
 static bool plan_tasks(attention_job *job) {
-    int64_t threads = pool_threads(job->cpu->pool), units = unit_count(job), tiles = 0;
-    if (threads == 1 || units >= TASKS_PER_THREAD * threads) return true;
+    int64_t threads = pool_threads(job->cpu->pool), items = item_count(job), tiles = 0;
+    if (threads == 1 || items >= TASKS_PER_THREAD * threads) return true;
     double pairs = 0;
     for (int64_t index = 0; index < job->rows; index++) {
         attention_row row = describe_row(job->problem, index);
         tiles = int_max(tiles, ceil_div(row.keys, KEY_TILE));
-        job->most_queries =
-            int_max(job->most_queries, int_min(row.tokens * job->group, job->block_queries));
+        job->max_queries =
+            int_max(job->max_queries, int_min(row.tokens * job->group, job->block_queries));
         pairs += (double)row.tokens * (double)row.keys;
     }
     double work = (double)(job->queries->shape[2] * (job->head_size + job->value_size));
-    if (tiles <= 1 || units * tiles * partial_floats(job->most_queries, job->value_stride) >
+    if (tiles <= 1 || items * tiles * partial_floats(job->max_queries, job->value_stride) >
                           job->cpu->workspace_floats)
         return pairs * work >= TASK_MULTIPLY_ADDS;
     job->tiles = tiles;
-    return units * tiles * job->most_queries * job->value_size >= TASK_MULTIPLY_ADDS;
+    return items * tiles * job->max_queries * job->value_size >= TASK_MULTIPLY_ADDS;
 }
 
 static void attention_run(const cpu_context *cpu, const kernel_problem *problem) {
@@ -307,12 +310,12 @@ static void attention_run(const cpu_context *cpu, const kernel_problem *problem)
     job.rows = attention_row_count(problem);
     choose_blocks(&job);
 
-    bool shares_blocks = plan_tasks(&job);
-    if (job.tiles) pool_run(cpu->pool, unit_count(&job) * job.tiles, tile_task, &job);
-    if (shares_blocks)
-        pool_run(cpu->pool, unit_count(&job), block_task, &job);
+    bool parallel_blocks = plan_tasks(&job);
+    if (job.tiles) pool_run(cpu->pool, item_count(&job) * job.tiles, tile_task, &job);
+    if (parallel_blocks)
+        pool_run(cpu->pool, item_count(&job), block_task, &job);
     else
-        for (int64_t unit = 0; unit < unit_count(&job); unit++) block_task(&job, unit, 0);
+        for (int64_t item = 0; item < item_count(&job); item++) block_task(&job, item, 0);
 }
 
 const cpu_kernel attention_on_cpu = {attention_run, attention_describe};

@@ -1,6 +1,6 @@
-/* The gradients of attention. Weights are computed again a block at a time, from the forward pass's
- * log sums, so the score matrix never exists. A task owns one kv head of one row, and so adds to
- * its gradients in a fixed order. */
+/* Attention's backward pass, as in FlashAttention. The weights are recomputed a block at a time
+ * from the forward pass's log-sum-exp, so the score matrix is never stored. A task owns one kv head
+ * of one row, and so adds to its gradients in a fixed order. */
 #include "kernels/attention_backward.h"
 #include "kernels/work.h"
 
@@ -29,8 +29,8 @@ static void lay_out(backward_block *b, float *memory) {
     b->cotangents.size = b->problem->operands[ATTENTION_VALUES].shape[3];
     int64_t size = int_max(b->queries.size, b->cotangents.size);
     b->weights = memory;
-    b->slopes = b->weights + BLOCK_FLOATS;
-    b->queries.slices = b->slopes + BLOCK_FLOATS;
+    b->score_gradients = b->weights + BLOCK_FLOATS;
+    b->queries.slices = b->score_gradients + BLOCK_FLOATS;
     b->queries.rows = b->queries.slices + token_floats(size);
     b->cotangents.slices = b->queries.rows + token_floats(size);
     b->cotangents.rows = b->cotangents.slices + token_floats(size);
@@ -47,8 +47,8 @@ static float entry_of(const matrix *m, int64_t row, int64_t column) {
 
 /* ---- Adding coefficients times rows to a gradient ---- */
 
-/* Takes the result of `mix`, or of `mix_transposed`. Masked terms have a zero coefficient, which
- * fails to hide a NaN or an infinity. When one shows, the row is summed again without them. */
+/* Adds the result of `pv` or `pv_transposed` to a gradient. Masked terms have a zero coefficient,
+ * but zero times a NaN or an infinity is NaN. So a row with a NaN is summed again without them. */
 static void add_to_gradient(const backward_block *b, int which, int64_t first, int64_t count,
                             const slice_product *p) {
     const bool by_key = which != ATTENTION_QUERIES;
@@ -78,24 +78,24 @@ static void copy_vectors(const backward_block *b, int which, const token_vectors
                    &(matrix){to->rows, PLI_F32, b->count, to->size, stride, 1});
 }
 
-float share_of(const backward_block *b, int64_t i) {
+float delta_of(const backward_block *b, int64_t i) {
     matrix results = token_rows(b, ATTENTION_GIVEN_RESULT);
     const float *cotangent = b->cotangents.rows + i * round_up(results.columns, PANEL);
     if (results.column_stride == 1)
         return b->set->dot((const float *)results.data + i * results.row_stride, cotangent,
                            results.columns);
-    float share = 0;
-    for (int64_t d = 0; d < results.columns; d++) share += entry_of(&results, i, d) * cotangent[d];
-    return share;
+    float delta = 0;
+    for (int64_t d = 0; d < results.columns; d++) delta += entry_of(&results, i, d) * cotangent[d];
+    return delta;
 }
 
 void differentiate_softmax(const backward_block *b, int64_t i, key_range keys) {
     const kernel_problem *problem = b->problem;
     attention_query query = {&b->row, b->token + i, b->head};
-    float *weights = b->weights + i * LEFT_STRIDE, *slopes = b->slopes + i * LEFT_STRIDE,
-          undropped[KEY_TILE];
+    float *weights = b->weights + i * LEFT_STRIDE,
+          *score_gradients = b->score_gradients + i * LEFT_STRIDE, undropped[KEY_TILE];
     int64_t first = keys.begin % KEY_TILE, count = keys.end - keys.begin;
-    weigh_scores(b->set, problem, query, keys, weights, log_sum_of(b, i));
+    scores_to_weights(b->set, problem, query, keys, weights, log_sum_of(b, i));
     const float *probabilities = weights + first;
     if (optional_operand(problem, ATTENTION_DROPOUT)) {
         probabilities = memcpy(undropped, probabilities, (size_t)count * sizeof(float));
@@ -103,27 +103,27 @@ void differentiate_softmax(const backward_block *b, int64_t i, key_range keys) {
     }
     float scale = *(const float *)problem->operands[ATTENTION_SCALE].data,
           *bias_gradient = problem->results[ATTENTION_BIAS_GRADIENT];
-    b->set->softmax_slopes(slopes + first, weights + first, probabilities, share_of(b, i),
-                           bias_gradient ? 1 : scale, count);
+    b->set->softmax_backward(score_gradients + first, weights + first, probabilities,
+                             delta_of(b, i), bias_gradient ? 1 : scale, count);
     if (!bias_gradient) return;
     const int64_t *shape = problem->operands[ATTENTION_BIAS].shape;
     bias_gradient += ((b->row.batch * shape[1] + b->head) * shape[2] + query.token) * shape[3] +
                      b->row.first_key + keys.begin;
     for (int64_t key = 0; key < count; key++) {
-        bias_gradient[key] = slopes[first + key];
-        slopes[first + key] *= scale;
+        bias_gradient[key] = score_gradients[first + key];
+        score_gradients[first + key] *= scale;
     }
 }
 
-static void score_slice(const backward_block *b, int64_t first, int64_t count, key_range keys,
-                        const token_vectors *left, const tile_panels *right, float *result) {
+static void qk_slice(const backward_block *b, int64_t first, int64_t count, key_range keys,
+                     const token_vectors *left, const tile_panels *right, float *result) {
     slice_product product =
         product_over(keys, left->slices + first / SLICE_ROWS * slice_floats(left->size), right,
                      left->size, result + first * LEFT_STRIDE);
-    b->set->score[OPERAND_INDEX(right->dtype)][count](&product);
+    b->set->qk[OPERAND_INDEX(right->dtype)][count](&product);
 }
 
-/* Slices of keys will read a little way past what these tokens see. */
+/* pv_transposed takes whole slices of keys, so it reads a little beyond what these tokens see. */
 static void clear_margins(float *rows, int64_t count, const slice_product *seen) {
     for (float *row = rows; row < rows + count * LEFT_STRIDE; row += LEFT_STRIDE) {
         memset(row + seen->end, 0, SLICE_ROWS * sizeof *row);
@@ -135,15 +135,15 @@ static void clear_margins(float *rows, int64_t count, const slice_product *seen)
 static void differentiate_tokens(const backward_block *b, int64_t first, int64_t count) {
     key_range keys = seen_by(b, first, count);
     if (keys.begin >= keys.end) return;
-    score_slice(b, first, count, keys, &b->queries, &b->keys_to_score, b->weights);
-    score_slice(b, first, count, keys, &b->cotangents, &b->values_to_score, b->slopes);
+    qk_slice(b, first, count, keys, &b->queries, &b->keys_for_qk, b->weights);
+    qk_slice(b, first, count, keys, &b->cotangents, &b->values_for_qk, b->score_gradients);
     for (int64_t i = first; i < first + count; i++) differentiate_softmax(b, i, keys);
-    slice_product product = product_over(keys, b->slopes + first * LEFT_STRIDE, &b->keys_to_mix,
-                                         b->queries.size, b->sums);
+    slice_product product = product_over(keys, b->score_gradients + first * LEFT_STRIDE,
+                                         &b->keys_for_pv, b->queries.size, b->sums);
     clear_margins(b->weights + first * LEFT_STRIDE, count, &product);
-    clear_margins(b->slopes + first * LEFT_STRIDE, count, &product);
+    clear_margins(b->score_gradients + first * LEFT_STRIDE, count, &product);
     if (!b->problem->results[ATTENTION_QUERIES]) return;
-    b->set->mix[OPERAND_INDEX(b->keys_to_mix.dtype)][count](&product);
+    b->set->pv[OPERAND_INDEX(b->keys_for_pv.dtype)][count](&product);
     add_to_gradient(b, ATTENTION_QUERIES, first, count, &product);
 }
 
@@ -155,11 +155,11 @@ static void differentiate_keys(const backward_block *b, int which, const float *
     key_range all = seen_by(b, 0, b->count);
     for (int64_t key = all.begin; key < all.end; key += SLICE_ROWS) {
         int64_t count = int_min(SLICE_ROWS, all.end - key);
-        /* The tokens that see some of these keys. Both ends only move on. */
+        /* Finds the tokens that see some of these keys. Both bounds only move forward. */
         while (p.begin < b->count && seen_by(b, p.begin, 1).end <= key) p.begin++;
         while (p.end < b->count && seen_by(b, p.end, 1).begin < key + count) p.end++;
         p.left = coefficients + key % KEY_TILE;
-        b->set->mix_transposed(&p);
+        b->set->pv_transposed(&p);
         add_to_gradient(b, which, key, count, &p);
     }
 }
@@ -171,7 +171,7 @@ static void differentiate_block(const backward_block *b) {
     copy_vectors(b, ATTENTION_GIVEN_COTANGENT, &b->cotangents);
     for (int64_t first = 0; first < b->count; first += SLICE_ROWS)
         differentiate_tokens(b, first, int_min(SLICE_ROWS, b->count - first));
-    differentiate_keys(b, ATTENTION_KEYS, b->slopes, &b->queries);
+    differentiate_keys(b, ATTENTION_KEYS, b->score_gradients, &b->queries);
     differentiate_keys(b, ATTENTION_VALUES, b->weights, &b->cotangents);
 }
 
@@ -188,15 +188,15 @@ static void head_task(void *context, int64_t task, int thread) {
     int64_t end = b.row.first_token + b.row.tokens;
     for (b.tile = 0; b.row.tokens > 0 && b.tile * KEY_TILE < b.row.keys; b.tile++) {
         b.token = b.row.first_token;
-        tile_place place = {problem, &b.row, b.kv_head, seen_by(&b, 0, b.row.tokens)};
-        if (place.range.begin >= place.range.end) continue;
+        tile_region region = {problem, &b.row, b.kv_head, seen_by(&b, 0, b.row.tokens)};
+        if (region.range.begin >= region.range.end) continue;
         if (attention_unit(b.set, problem)) {
-            unit_differentiate_tile(&b, &place, workspace_of(job->cpu, thread));
+            unit_differentiate_tile(&b, &region, workspace_of(job->cpu, thread));
             continue;
         }
-        b.keys_to_score = tile_for_scoring(b.set, &place, ATTENTION_KEYS, true, b.buffers[0]);
-        b.keys_to_mix = tile_for_mixing(b.set, &place, ATTENTION_KEYS, true, b.buffers[1]);
-        b.values_to_score = tile_for_scoring(b.set, &place, ATTENTION_VALUES, true, b.buffers[2]);
+        b.keys_for_qk = tile_for_qk(b.set, &region, ATTENTION_KEYS, true, b.buffers[0]);
+        b.keys_for_pv = tile_for_pv(b.set, &region, ATTENTION_KEYS, true, b.buffers[1]);
+        b.values_for_qk = tile_for_qk(b.set, &region, ATTENTION_VALUES, true, b.buffers[2]);
         for (b.head = b.kv_head * group; b.head < (b.kv_head + 1) * group; b.head++)
             for (b.token = b.row.first_token; b.token < end; b.token += BLOCK_TOKENS) {
                 b.count = int_min(BLOCK_TOKENS, end - b.token);

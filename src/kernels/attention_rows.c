@@ -1,4 +1,5 @@
-/* Rows, masks, biases and dropout. */
+/* Finds the tokens and keys of attention's rows, and applies masks, biases and dropout to
+ * scores. */
 #include "kernels/attention_rows.h"
 
 attention_row describe_row(const kernel_problem *problem, int64_t index) {
@@ -54,8 +55,9 @@ score_row masked_scores(const isa *set, const kernel_problem *problem, attention
                        (int)(range.end - base)};
 }
 
-softmax_part weigh_scores(const isa *set, const kernel_problem *problem, attention_query query,
-                          key_range range, float *scores, const float *log_sum) {
+softmax_stats scores_to_weights(const isa *set, const kernel_problem *problem,
+                                attention_query query, key_range range, float *scores,
+                                const float *log_sum) {
     score_row row = masked_scores(set, problem, query, range, scores, log_sum);
     return set->exponentiate(&row);
 }

@@ -1,10 +1,11 @@
-/* What attention's forward and backward kernels share: rows, visibility, and scores to weights. */
+/* What attention's forward and backward kernels share: the rows of a batch, the keys that a token
+ * can see, and the conversion of scores to weights. */
 #ifndef PLIANT_KERNELS_ATTENTION_ROWS_H
 #define PLIANT_KERNELS_ATTENTION_ROWS_H
 
 #include "kernels/kernels.h"
 
-enum { KEY_TILE = DEPTH_BLOCK };
+enum { KEY_TILE = CHUNK_DEPTH };
 
 typedef struct {
     int64_t index, batch;
@@ -12,7 +13,7 @@ typedef struct {
     int64_t first_key, keys;
 } attention_row;
 
-/* Positions within a row. */
+/* A range of key positions within a row. */
 typedef struct {
     int64_t begin, end;
 } key_range;
@@ -28,7 +29,7 @@ static inline int64_t attention_row_count(const kernel_problem *problem) {
 
 attention_row describe_row(const kernel_problem *problem, int64_t index);
 
-/* The keys that the tokens from `first` to `last` can see, between them. */
+/* Returns the keys that at least one of the tokens from `first` to `last` can see. */
 static inline key_range visible_keys(const kernel_problem *problem, const attention_row *row,
                                      int64_t first, int64_t last) {
     if (!problem->attrs[ATTENTION_CAUSAL]) return (key_range){0, row->keys};
@@ -48,12 +49,14 @@ typedef struct {
     int64_t token, head;
 } attention_query;
 
-/* Turns a query's products with a range of keys, at their places in one tile, into weights:
- * exp(score - max), or with `log_sum` exp(score - *log_sum). Masked keys get -0. */
-softmax_part weigh_scores(const isa *set, const kernel_problem *problem, attention_query query,
-                          key_range range, float *scores, const float *log_sum);
+/* Turns a query's scores for a range of keys into weights, in place: exp(score - max), or exp(score
+ * - *log_sum) if that is given. `scores` is indexed by position in the tile. Masked keys get -0. */
+softmax_stats scores_to_weights(const isa *set, const kernel_problem *problem,
+                                attention_query query, key_range range, float *scores,
+                                const float *log_sum);
 
-/* The first half of that: it applies any mask and bias, and says what is left to do. */
+/* The first half of scores_to_weights: applies any mask and bias, and returns the row to
+ * exponentiate. */
 score_row masked_scores(const isa *set, const kernel_problem *problem, attention_query query,
                         key_range range, float *scores, const float *log_sum);
 

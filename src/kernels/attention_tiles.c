@@ -1,27 +1,29 @@
-/* Pages, and packing what cannot be read in place. */
+/* Finds tiles of keys and values in their pages, and packs those that cannot be read in place. */
 #include "kernels/attention_tiles.h"
 
 #include <string.h>
 
-/* Where a key lies in the keys or the values, and how many follow it in memory, itself included. */
-static const char *locate(const tile_place *at, const strided *cache, int64_t key, int64_t *run) {
+/* Returns a key's address in `cache`. `run` receives the number of keys from there to the end of
+ * its page. */
+static const char *locate(const tile_region *at, const strided *cache, int64_t key, int64_t *run) {
     const strided *table = optional_operand(at->problem, ATTENTION_PAGE_TABLE);
     int64_t page = optional_operand(at->problem, ATTENTION_KEY_OFFSETS) ? 0 : at->row->index,
-            place = at->row->first_key + key;
+            slot = at->row->first_key + key;
     if (table) {
         int64_t column = cache->shape[1] == PANEL ? key / PANEL : key / cache->shape[1];
         page = ((const int64_t *)
                     table->data)[at->row->index * table->strides[0] + column * table->strides[1]];
-        place = key - column * cache->shape[1];
+        slot = key - column * cache->shape[1];
     }
-    *run = cache->shape[1] - place;
-    return (const char *)cache->data + (page * cache->strides[0] + place * cache->strides[1] +
-                                        at->kv_head * cache->strides[2]) *
-                                           element_bytes(cache->dtype);
+    *run = cache->shape[1] - slot;
+    return (const char *)cache->data +
+           (page * cache->strides[0] + slot * cache->strides[1] + at->kv_head * cache->strides[2]) *
+               element_bytes(cache->dtype);
 }
 
-/* False if some panel has a break before its end, or with `live_only` before the range's end. */
-static bool find_panels(const tile_place *at, const strided *cache, bool live_only,
+/* Returns false if a page ends within a panel. With `live_only`, keys past the range do not
+ * count. */
+static bool find_panels(const tile_region *at, const strided *cache, bool live_only,
                         const char *panels[TILE_PANELS]) {
     for (int64_t key = at->range.begin / PANEL * PANEL, run; key < at->range.end; key += PANEL) {
         panels[key % KEY_TILE / PANEL] = locate(at, cache, key, &run);
@@ -30,26 +32,26 @@ static bool find_panels(const tile_place *at, const strided *cache, bool live_on
     return true;
 }
 
-static matrix run_from(const tile_place *at, const strided *cache, int64_t key, int64_t most) {
+static matrix run_from(const tile_region *at, const strided *cache, int64_t key, int64_t limit) {
     matrix run = {NULL, cache->dtype, 0, cache->shape[3], cache->strides[1], cache->strides[3]};
     run.data = locate(at, cache, key, &run.rows);
-    run.rows = int_min(int_min(run.rows, most), at->range.end - key);
+    run.rows = int_min(int_min(run.rows, limit), at->range.end - key);
     return run;
 }
 
-tile_panels tile_for_scoring(const isa *set, const tile_place *place, int which, bool often,
-                             float *buffer) {
-    const strided *cache = &place->problem->operands[which];
+tile_panels tile_for_qk(const isa *set, const tile_region *region, int which, bool reused,
+                        float *buffer) {
+    const strided *cache = &region->problem->operands[which];
     tile_panels tile = {.dtype = cache->dtype, .stride = cache->strides[3]};
-    if (cache->strides[1] == 1 && (!often || tile.stride == PANEL) &&
-        find_panels(place, cache, false, tile.panels))
+    if (cache->strides[1] == 1 && (!reused || tile.stride == PANEL) &&
+        find_panels(region, cache, false, tile.panels))
         return tile;
     int64_t floats = PANEL * cache->shape[3];
-    for (int64_t key = place->range.begin; key < place->range.end;) {
-        matrix run = transposed(run_from(place, cache, key, PANEL - key % PANEL));
+    for (int64_t key = region->range.begin; key < region->range.end;) {
+        matrix run = transposed(run_from(region, cache, key, PANEL - key % PANEL));
         float *panel = buffer + key % KEY_TILE / PANEL * floats;
-        /* Whatever lay there might be slow to multiply. */
-        if (run.columns < PANEL && (key == place->range.begin || key % PANEL == 0))
+        /* Stale data in the padding might hold subnormals, which are slow to multiply. */
+        if (run.columns < PANEL && (key == region->range.begin || key % PANEL == 0))
             memset(panel, 0, (size_t)floats * sizeof *panel);
         set->copy(panel + key % PANEL, PANEL, &run);
         key += run.columns;
@@ -66,16 +68,16 @@ tile_panels tile_of_rows(const float *rows, int64_t stride) {
     return tile;
 }
 
-tile_panels tile_for_mixing(const isa *set, const tile_place *place, int which, bool often,
-                            float *buffer) {
-    const strided *cache = &place->problem->operands[which];
+tile_panels tile_for_pv(const isa *set, const tile_region *region, int which, bool reused,
+                        float *buffer) {
+    const strided *cache = &region->problem->operands[which];
     tile_panels tile = {.dtype = cache->dtype, .stride = cache->strides[1]};
     int64_t size = cache->shape[3], stride = round_up(size, PANEL);
-    if (cache->strides[3] == 1 && size == stride && (!often || tile.stride == size) &&
-        find_panels(place, cache, true, tile.panels))
+    if (cache->strides[3] == 1 && size == stride && (!reused || tile.stride == size) &&
+        find_panels(region, cache, true, tile.panels))
         return tile;
-    for (int64_t key = place->range.begin; key < place->range.end;) {
-        matrix run = run_from(place, cache, key, KEY_TILE);
+    for (int64_t key = region->range.begin; key < region->range.end;) {
+        matrix run = run_from(region, cache, key, KEY_TILE);
         float *rows = buffer + key % KEY_TILE * stride;
         if (size < stride) memset(rows, 0, (size_t)(run.rows * stride) * sizeof *rows);
         set->copy(rows, stride, &run);
@@ -84,17 +86,17 @@ tile_panels tile_for_mixing(const isa *set, const tile_place *place, int which, 
     return tile_of_rows(buffer, stride);
 }
 
-upcoming_tile tile_memory(const tile_place *place, int which) {
-    const strided *cache = &place->problem->operands[which];
+prefetch_list tile_prefetch_list(const tile_region *region, int which) {
+    const strided *cache = &region->problem->operands[which];
     const int64_t *strides = cache->strides, size = cache->shape[3];
-    upcoming_tile memory = {0};
-    if (place->range.begin >= place->range.end ||
+    prefetch_list memory = {0};
+    if (region->range.begin >= region->range.end ||
         !((strides[1] == 1 && strides[3] == PANEL) || (strides[3] == 1 && strides[1] == size)))
         return memory;
     memory.bytes = PANEL * size * element_bytes(cache->dtype);
-    for (int64_t key = place->range.begin / PANEL * PANEL, run; key < place->range.end;
+    for (int64_t key = region->range.begin / PANEL * PANEL, run; key < region->range.end;
          key += PANEL)
-        memory.panels[memory.count++] = locate(place, cache, key, &run);
+        memory.panels[memory.count++] = locate(region, cache, key, &run);
     return memory;
 }
 
@@ -113,18 +115,19 @@ void copy_to_slices(const isa *set, float *slices, int64_t first, const matrix *
     }
 }
 
-void find_matrices(const isa *set, const tile_place *place, int which, float *buffer,
+void find_matrices(const isa *set, const tile_region *region, int which, float *buffer,
                    tile_matrices *found) {
-    const strided *cache = &place->problem->operands[which];
+    const strided *cache = &region->problem->operands[which];
     const int64_t size = cache->shape[3];
-    for (int64_t key = from_panel_start(place->range).begin; key < place->range.end; key += PANEL) {
+    for (int64_t key = from_panel_start(region->range).begin; key < region->range.end;
+         key += PANEL) {
         matrix *panel = &found->panels[key % KEY_TILE / PANEL];
-        int64_t count = int_min(PANEL, place->range.end - key);
-        *panel = run_from(place, cache, key, count);
+        int64_t count = int_min(PANEL, region->range.end - key);
+        *panel = run_from(region, cache, key, count);
         if (panel->rows == count) continue;
         float *rows = buffer + key % KEY_TILE * size;
         for (int64_t done = 0; done < count;) {
-            matrix run = run_from(place, cache, key + done, count - done);
+            matrix run = run_from(region, cache, key + done, count - done);
             set->copy(rows + done * size, size, &run);
             done += run.rows;
         }
@@ -132,30 +135,29 @@ void find_matrices(const isa *set, const tile_place *place, int which, float *bu
     }
 }
 
-void pack_for_scoring(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile, int64_t key,
-                      const upcoming_tile *upcoming) {
+void pack_for_qk(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile, int64_t key,
+                 const prefetch_list *prefetch) {
     matrix part = transposed(*panel_at(tile, key));
-    unit->pack_right(to, &part, upcoming);
+    unit->pack_right(to, &part, prefetch);
 }
 
-void pack_for_mixing(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile, int64_t key,
-                     int64_t column, const upcoming_tile *upcoming) {
+void pack_for_pv(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile, int64_t key,
+                 int64_t column, const prefetch_list *prefetch) {
     matrix part = *panel_at(tile, key);
     part.data = (const char *)part.data + column * part.column_stride * element_bytes(part.dtype);
     part.columns = int_min(PANEL, part.columns - column);
-    unit->pack_right(to, &part, upcoming);
+    unit->pack_right(to, &part, prefetch);
 }
 
-void pack_tile_for_scoring(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile,
-                           key_range keys) {
+void pack_tile_for_qk(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile,
+                      key_range keys) {
     for (int64_t key = keys.begin; key < keys.end; key += PANEL)
-        pack_for_scoring(unit, to + scoring_offset(key, panel_at(tile, key)->columns), tile, key,
-                         NULL);
+        pack_for_qk(unit, to + qk_offset(key, panel_at(tile, key)->columns), tile, key, NULL);
 }
 
-void pack_tile_for_mixing(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile,
-                          key_range keys) {
+void pack_tile_for_pv(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile,
+                      key_range keys) {
     for (int64_t key = keys.begin; key < keys.end; key += PANEL)
         for (int64_t column = 0; column < panel_at(tile, key)->columns; column += PANEL)
-            pack_for_mixing(unit, to + mixing_offset(key, column), tile, key, column, NULL);
+            pack_for_pv(unit, to + pv_offset(key, column), tile, key, column, NULL);
 }

@@ -1,41 +1,42 @@
-/* Finding a tile of keys or values, in the forms that the products of `isa` and of its matrix
- * unit read. */
+/* Gives a tile of keys or values in the layouts that the QK and PV microkernels and the matrix unit
+ * read. */
 #ifndef PLIANT_KERNELS_ATTENTION_TILES_H
 #define PLIANT_KERNELS_ATTENTION_TILES_H
 
 #include "kernels/attention_rows.h"
 #include "kernels/matrix_unit.h"
 
-/* Part of one tile of one head. */
+/* A range of keys within one tile of one kv head. */
 typedef struct {
     const kernel_problem *problem;
     const attention_row *row;
     int64_t kv_head;
     key_range range;
-} tile_place;
+} tile_region;
 
 static inline int64_t tile_buffer_floats(int64_t head_size) {
     return KEY_TILE * round_up(head_size, PANEL);
 }
 
-/* The keys or the values (`which`) for `score`, and for `mix`. They are read where they lie if they
- * can be, and otherwise copied to `buffer`; also if they are scattered and will be read `often`. */
-tile_panels tile_for_scoring(const isa *set, const tile_place *place, int which, bool often,
-                             float *buffer);
-tile_panels tile_for_mixing(const isa *set, const tile_place *place, int which, bool often,
-                            float *buffer);
+/* Return the keys or the values (`which`) as the right operand of `qk` or of `pv`. They are read in
+ * place if possible, and otherwise copied to `buffer`. They are also copied if they are not dense
+ * and will be `reused`. */
+tile_panels tile_for_qk(const isa *set, const tile_region *region, int which, bool reused,
+                        float *buffer);
+tile_panels tile_for_pv(const isa *set, const tile_region *region, int which, bool reused,
+                        float *buffer);
 
-/* Their memory, if it is in runs of whole panels; else none. */
-upcoming_tile tile_memory(const tile_place *place, int which);
+/* Returns the tile's memory for prefetching, or an empty list if its panels are not contiguous. */
+prefetch_list tile_prefetch_list(const tile_region *region, int which);
 
-/* Rows of f32, `stride` apart, for `mix`. */
+/* Describes rows of f32 that are `stride` apart as the right operand of `pv`. */
 tile_panels tile_of_rows(const float *rows, int64_t stride);
 
 static inline int64_t slice_floats(int64_t size) {
     return SLICE_ROWS * round_up(size, SLICE_CHUNK);
 }
 
-/* Copies rows to their places, from `first` on, in a series of slices for `score`. */
+/* Copies `rows` into consecutive left operands of `qk`, starting at row `first` of those. */
 void copy_to_slices(const isa *set, float *slices, int64_t first, const matrix *rows);
 
 static inline slice_product product_over(key_range range, const float *left,
@@ -47,25 +48,25 @@ static inline slice_product product_over(key_range range, const float *left,
 
 /* ---- For the matrix unit ---- */
 
-/* The dtypes alone choose it, and never a size. NULL for multiply-adds in f32. */
+/* Returns the matrix unit, or NULL for f32 multiply-adds. The dtypes alone decide, never a size. */
 static inline const matrix_unit *attention_unit(const isa *set, const kernel_problem *problem) {
     for (int i = ATTENTION_QUERIES; i <= ATTENTION_VALUES; i++)
         if (problem->operands[i].dtype != PLI_BF16) return NULL;
     return set->unit;
 }
 
-/* The unit's steps over keys begin at fixed positions, so that chunks change no bit. */
+/* The unit's blocks of keys begin at fixed positions, so that chunked prefill changes no bit. */
 static inline key_range from_panel_start(key_range range) {
     return (key_range){range.begin / PANEL * PANEL, range.end};
 }
 
-/* Each panel of the place as [keys, size], where it lies, or in `buffer` if a page ends within it.
- */
+/* Each panel of a region as a [keys, size] matrix. It is read in place, or from `buffer` if a page
+ * ends within it. */
 typedef struct {
     matrix panels[TILE_PANELS];
 } tile_matrices;
 
-void find_matrices(const isa *set, const tile_place *place, int which, float *buffer,
+void find_matrices(const isa *set, const tile_region *region, int which, float *buffer,
                    tile_matrices *found);
 
 static inline const matrix *panel_at(const tile_matrices *tile, int64_t key) {
@@ -73,28 +74,29 @@ static inline const matrix *panel_at(const tile_matrices *tile, int64_t key) {
 }
 
 /* Packs the panel from `key` as a right operand whose depth is the head size. */
-void pack_for_scoring(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile, int64_t key,
-                      const upcoming_tile *upcoming);
+void pack_for_qk(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile, int64_t key,
+                 const prefetch_list *prefetch);
 
-/* Packs PANEL of its columns as one step of a right operand whose depth is the tile's keys. */
-void pack_for_mixing(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile, int64_t key,
-                     int64_t column, const upcoming_tile *upcoming);
+/* Packs PANEL columns of the panel from `key`, as one block of a right operand whose depth is the
+ * tile's keys. */
+void pack_for_pv(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile, int64_t key,
+                 int64_t column, const prefetch_list *prefetch);
 
-/* These pack every panel of `keys`, each part at its offset below. */
-void pack_tile_for_scoring(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile,
-                           key_range keys);
-void pack_tile_for_mixing(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile,
-                          key_range keys);
+/* These pack every panel of `keys`, at the offsets that qk_offset and pv_offset give. */
+void pack_tile_for_qk(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile,
+                      key_range keys);
+void pack_tile_for_pv(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile,
+                      key_range keys);
 
-static inline int64_t scoring_offset(int64_t key, int64_t size) {
+static inline int64_t qk_offset(int64_t key, int64_t size) {
     return key % KEY_TILE * round_up(size, UNIT_DEPTH);
 }
 
-static inline int64_t mixing_offset(int64_t key, int64_t column) {
+static inline int64_t pv_offset(int64_t key, int64_t column) {
     return column * KEY_TILE + key % KEY_TILE * PANEL;
 }
 
-/* Hands out a workspace in whole cache lines. Without memory, it only counts. */
+/* A bump allocator over a workspace, in whole cache lines. If `memory` is NULL, it only counts. */
 typedef struct {
     float *memory;
     int64_t floats;

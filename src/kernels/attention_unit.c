@@ -1,8 +1,8 @@
 /* One tile of attention on the matrix unit. The heads that share a kv head are rows of one product.
  *
- * A block of several slices packs the tile once, for all of them. A block of one, as in decoding,
- * packs each part into the L1 cache just before its product, while memory brings what comes next.
- * Both multiply the same operands in the same steps. */
+ * A block of several slices packs the tile once, for all of them. A block of one slice, as in
+ * decoding, packs each panel into the L1 cache just before its product, while prefetching what
+ * comes next. Both ways multiply the same operands in the same order. */
 #include "kernels/attention_job.h"
 
 #include "base/memory.h"
@@ -11,8 +11,8 @@
 
 typedef struct {
     uint16_t *queries, *weights, *keys, *values;
-    uint16_t *spare_values; /* one panel of columns, as are the spare sums */
-    float *scores, *mixed, *spare_sums;
+    uint16_t *spare_values; /* for pv_unmasked: one panel of columns, like spare_sums */
+    float *scores, *outputs, *spare_sums;
     float *query_rows, *key_rows, *value_rows; /* for what must be gathered before it is packed */
 } unit_workspace;
 
@@ -25,7 +25,7 @@ static unit_workspace lay_out(workspace_cursor *at, int64_t head_size) {
     w.values = take_bf16(at, KEY_TILE * width);
     w.spare_values = take_bf16(at, KEY_TILE * PANEL);
     w.scores = take_floats(at, UNIT_SLICE_ROWS * LEFT_STRIDE);
-    w.mixed = take_floats(at, UNIT_SLICE_ROWS * width);
+    w.outputs = take_floats(at, UNIT_SLICE_ROWS * width);
     w.spare_sums = take_floats(at, UNIT_ROWS * PANEL);
     w.query_rows = w.key_rows = take_floats(at, int_max(UNIT_BLOCK_QUERIES, KEY_TILE) * width);
     w.value_rows = take_floats(at, KEY_TILE * width);
@@ -58,22 +58,22 @@ void unit_pack_queries(const attention_job *job, const query_block *block, float
     job->unit->pack_left(w.queries, &all);
 }
 
-/* ---- Prefetching, shared out among the calls that take the time ---- */
+/* ---- Prefetching, spread over the calls that pack and multiply ---- */
 
 typedef struct {
-    upcoming_tile part;
+    prefetch_list part;
     int64_t share, rest; /* bytes of each panel */
 } prefetch_plan;
 
-static prefetch_plan plan_prefetch(const tile_place *place, int which, int64_t shares) {
-    prefetch_plan plan = {.part = tile_memory(place, which)};
+static prefetch_plan plan_prefetch(const tile_region *region, int which, int64_t shares) {
+    prefetch_plan plan = {.part = tile_prefetch_list(region, which)};
     plan.rest = plan.part.bytes;
     plan.share = round_up(ceil_div(plan.rest, int_max(shares, 1)), CACHE_LINE);
     plan.part.bytes = 0;
     return plan;
 }
 
-static const upcoming_tile *take_shares(prefetch_plan *plan, int64_t shares) {
+static const prefetch_list *take_shares(prefetch_plan *plan, int64_t shares) {
     if (plan->rest == 0) return NULL;
     for (int i = 0; i < plan->part.count; i++) plan->part.panels[i] += plan->part.bytes;
     plan->part.bytes = int_min(shares * plan->share, plan->rest);
@@ -88,12 +88,12 @@ typedef struct {
     unit_workspace w;
     tile_matrices keys, values;
     bool is_packed;
-    prefetch_plan while_scoring, while_mixing;
+    prefetch_plan during_qk, during_pv;
 } unit_tile;
 
 typedef struct {
     attention_query queries[UNIT_SLICE_ROWS];
-    softmax_part parts[UNIT_SLICE_ROWS];
+    softmax_stats stats[UNIT_SLICE_ROWS];
     int64_t first; /* in the block */
     int count;
     key_range keys; /* from a panel's start */
@@ -101,22 +101,22 @@ typedef struct {
 
 static int64_t depth_of(key_range keys) { return round_up(keys.end - keys.begin, UNIT_DEPTH); }
 
-static void score(unit_tile *t, const unit_slice *s) {
+static void qk(unit_tile *t, const unit_slice *s) {
     const matrix_unit *unit = t->job->unit;
     const int64_t depth = round_up(t->job->head_size, UNIT_DEPTH);
     unit_product product = {s->count, depth, t->w.queries + s->first * depth,
                             unit_left_stride(depth), .result_stride = LEFT_STRIDE};
     for (int64_t key = s->keys.begin; key < s->keys.end; key += PANEL) {
         if (!t->is_packed)
-            pack_for_scoring(unit, t->w.keys, &t->keys, key, take_shares(&t->while_scoring, 1));
-        product.right = t->w.keys + (t->is_packed ? scoring_offset(key, depth) : 0);
+            pack_for_qk(unit, t->w.keys, &t->keys, key, take_shares(&t->during_qk, 1));
+        product.right = t->w.keys + (t->is_packed ? qk_offset(key, depth) : 0);
         product.result = t->w.scores + key % KEY_TILE;
-        product.upcoming = take_shares(&t->while_scoring, 1);
+        product.prefetch = take_shares(&t->during_qk, 1);
         unit->multiply(&product);
     }
 }
 
-static void weigh(const unit_tile *t, unit_slice *s) {
+static void softmax(const unit_tile *t, unit_slice *s) {
     const isa *set = t->job->cpu->isa;
     const kernel_problem *problem = t->job->problem;
     score_row rows[UNIT_SLICE_ROWS];
@@ -124,11 +124,11 @@ static void weigh(const unit_tile *t, unit_slice *s) {
         rows[i] = masked_scores(set, problem, s->queries[i], s->keys, t->w.scores + i * LEFT_STRIDE,
                                 NULL);
     if (dropout_rate(problem) == 0) {
-        t->job->unit->softmax(rows, s->count, t->w.weights, s->parts);
+        t->job->unit->softmax(rows, s->count, t->w.weights, s->stats);
         return;
     }
     for (int i = 0; i < s->count; i++) {
-        s->parts[i] = set->exponentiate(&rows[i]);
+        s->stats[i] = set->exponentiate(&rows[i]);
         drop_weights(set, problem, s->queries[i], s->keys, rows[i].scores);
     }
     t->job->unit->pack_left(t->w.weights,
@@ -140,26 +140,26 @@ static void weigh(const unit_tile *t, unit_slice *s) {
 static void pack_values(unit_tile *t, uint16_t *to, key_range keys, int64_t column,
                         bool prefetches) {
     for (int64_t key = keys.begin; key < keys.end; key += PANEL)
-        pack_for_mixing(t->job->unit, to + (key - keys.begin) * PANEL, &t->values, key, column,
-                        prefetches ? take_shares(&t->while_mixing, 1) : NULL);
+        pack_for_pv(t->job->unit, to + (key - keys.begin) * PANEL, &t->values, key, column,
+                    prefetches ? take_shares(&t->during_pv, 1) : NULL);
 }
 
-static void mix(unit_tile *t, const unit_slice *s) {
+static void pv(unit_tile *t, const unit_slice *s) {
     const int64_t depth = depth_of(s->keys);
     unit_product product = {s->count, depth, t->w.weights, unit_left_stride(depth),
                             .result_stride = t->job->value_stride};
     for (int64_t column = 0; column < t->job->value_size; column += PANEL) {
         if (!t->is_packed) pack_values(t, t->w.values, s->keys, column, true);
-        product.right = t->w.values + (t->is_packed ? mixing_offset(s->keys.begin, column) : 0);
-        product.result = t->w.mixed + column;
-        product.upcoming = take_shares(&t->while_mixing, depth / PANEL);
+        product.right = t->w.values + (t->is_packed ? pv_offset(s->keys.begin, column) : 0);
+        product.result = t->w.outputs + column;
+        product.prefetch = take_shares(&t->during_pv, depth / PANEL);
         t->job->unit->multiply(&product);
     }
 }
 
-/* A zero weight fails to hide a value that is not finite. When a NaN shows, the row is mixed again
- * with zeros for those values, which leaves the order of its sums as it was. */
-static void mix_unmasked(unit_tile *t, const unit_slice *s, int row) {
+/* A zero weight times a value that is not finite gives NaN. This repeats PV for such a row with
+ * those values zeroed, which keeps the order of its sums. */
+static void pv_unmasked(unit_tile *t, const unit_slice *s, int row) {
     const int64_t depth = depth_of(s->keys);
     const uint16_t *group = t->w.weights + row / UNIT_ROWS * unit_left_stride(depth),
                    *own = group + row % UNIT_ROWS * UNIT_DEPTH;
@@ -172,7 +172,7 @@ static void mix_unmasked(unit_tile *t, const unit_slice *s, int row) {
         }
         t->job->unit->multiply(&(unit_product){UNIT_ROWS, depth, group, .right = t->w.spare_values,
                                                t->w.spare_sums, PANEL});
-        memcpy(t->w.mixed + row * t->job->value_stride + column,
+        memcpy(t->w.outputs + row * t->job->value_stride + column,
                t->w.spare_sums + row % UNIT_ROWS * PANEL, PANEL * sizeof(float));
     }
 }
@@ -180,44 +180,44 @@ static void mix_unmasked(unit_tile *t, const unit_slice *s, int row) {
 static void attend_slice(unit_tile *t, unit_slice *s, partial_results out) {
     const isa *set = t->job->cpu->isa;
     const int64_t stride = t->job->value_stride;
-    score(t, s);
-    weigh(t, s);
-    mix(t, s);
-    if (set->has_nan(t->w.mixed, s->count * stride))
+    qk(t, s);
+    softmax(t, s);
+    pv(t, s);
+    if (set->has_nan(t->w.outputs, s->count * stride))
         for (int i = 0; i < s->count; i++)
-            if (!isnan(s->parts[i].sum) && set->has_nan(t->w.mixed + i * stride, stride))
-                mix_unmasked(t, s, i);
+            if (!isnan(s->stats[i].sum) && set->has_nan(t->w.outputs + i * stride, stride))
+                pv_unmasked(t, s, i);
     merge_results(t->job, from_query(t->job, out, s->first),
-                  (partial_results){t->w.mixed, s->parts}, s->count);
+                  (partial_results){t->w.outputs, s->stats}, s->count);
 }
 
 /* ---- The tile ---- */
 
-static void prepare_tile(unit_tile *t, const tile_place *place, const tile_place *next,
+static void prepare_tile(unit_tile *t, const tile_region *region, const tile_region *next,
                          int64_t slices) {
     const attention_job *job = t->job;
-    const key_range keys = from_panel_start(place->range);
+    const key_range keys = from_panel_start(region->range);
     const int64_t panels = depth_of(keys) / PANEL, squares = panels * (job->value_stride / PANEL);
-    find_matrices(job->cpu->isa, place, ATTENTION_KEYS, t->w.key_rows, &t->keys);
-    find_matrices(job->cpu->isa, place, ATTENTION_VALUES, t->w.value_rows, &t->values);
+    find_matrices(job->cpu->isa, region, ATTENTION_KEYS, t->w.key_rows, &t->keys);
+    find_matrices(job->cpu->isa, region, ATTENTION_VALUES, t->w.value_rows, &t->values);
     t->is_packed = slices > 1;
     if (!t->is_packed) {
-        t->while_scoring = plan_prefetch(place, ATTENTION_VALUES, 2 * panels);
-        t->while_mixing = plan_prefetch(next, ATTENTION_KEYS, 2 * squares);
+        t->during_qk = plan_prefetch(region, ATTENTION_VALUES, 2 * panels);
+        t->during_pv = plan_prefetch(next, ATTENTION_KEYS, 2 * squares);
         return;
     }
-    t->while_scoring = plan_prefetch(next, ATTENTION_KEYS, slices * panels);
-    t->while_mixing = plan_prefetch(next, ATTENTION_VALUES, slices * squares);
-    pack_tile_for_scoring(job->unit, t->w.keys, &t->keys, keys);
-    pack_tile_for_mixing(job->unit, t->w.values, &t->values, keys);
+    t->during_qk = plan_prefetch(next, ATTENTION_KEYS, slices * panels);
+    t->during_pv = plan_prefetch(next, ATTENTION_VALUES, slices * squares);
+    pack_tile_for_qk(job->unit, t->w.keys, &t->keys, keys);
+    pack_tile_for_pv(job->unit, t->w.values, &t->values, keys);
 }
 
-void unit_attend_tile(const attention_job *job, const query_block *block, const tile_place *place,
-                      const tile_place *next, float *memory, partial_results out) {
+void unit_attend_tile(const attention_job *job, const query_block *block, const tile_region *region,
+                      const tile_region *next, float *memory, partial_results out) {
     unit_tile t;
     t.job = job;
     t.w = workspace_at(job, memory);
-    prepare_tile(&t, place, next, ceil_div(block->count, UNIT_SLICE_ROWS));
+    prepare_tile(&t, region, next, ceil_div(block->count, UNIT_SLICE_ROWS));
     attention_query query = first_query(job, block);
     unit_slice s;
     job->unit->begin();
@@ -226,7 +226,7 @@ void unit_attend_tile(const attention_job *job, const query_block *block, const 
         for (int i = 0; i < s.count; i++, next_query(job, block, &query)) s.queries[i] = query;
         key_range seen = within_tile(visible_keys(job->problem, &block->row, s.queries[0].token,
                                                   s.queries[s.count - 1].token),
-                                     place->range.begin / KEY_TILE);
+                                     region->range.begin / KEY_TILE);
         s.keys = from_panel_start(seen);
         if (seen.begin < seen.end) attend_slice(&t, &s, out);
     }

@@ -1,11 +1,11 @@
 /* Attention's gradients for one tile of keys, on the matrix unit.
  *
- * The gradients of the keys and the values are summed transposed, as [size, keys]. Weights and
- * their gradients then serve as right operands, and only the far smaller queries and cotangents
- * need transposing.
+ * The gradients of the keys and the values are summed transposed, as [size, keys]. P and dS then
+ * serve as right operands, and only the far smaller queries and cotangents need transposing.
  *
- * A zero coefficient would not hide a NaN or an infinity in a query, a key or a cotangent, so those
- * become zeros. Where one is not masked, its coefficients are NaN instead. */
+ * A masked term's zero coefficient would not cancel a NaN or an infinity in a query, a key or a
+ * cotangent, so those are replaced with zeros. Where such a value is not masked, its coefficients
+ * are NaN, so the NaN still propagates. */
 #include "kernels/attention_backward.h"
 
 #include <math.h>
@@ -16,22 +16,21 @@ enum {
     SPAN_PANEL = SPAN_TOKENS * PANEL,
 };
 
-/* For the keys: queries, and the gradients of the scores. For the values: cotangents and weights.
- */
+/* The state for dK^T = Q^T dS, or for dV^T = dO^T P. The coefficients are dS or P. */
 typedef struct {
-    int operand, factor;    /* whose gradient it is, and what the coefficients multiply */
-    uint16_t *to_score;     /* the tile of that operand */
+    int operand, factor;    /* the operand to differentiate, and the other factor: Q or dO */
+    uint16_t *for_qk;       /* the operand's tile, packed as for QK */
     uint16_t *coefficients; /* for each panel of keys, a right operand over a span's tokens */
     float *sums;            /* [size, LEFT_STRIDE] */
-} key_side;
+} kv_gradient;
 
 typedef struct {
     const matrix_unit *unit;
-    key_side keys, values;
-    uint16_t *keys_to_mix;
-    uint16_t *vectors;         /* a left operand: of a slice, or of a span transposed */
-    uint16_t *score_gradients; /* of a slice, as a left operand */
-    float *weights, *slopes, *cotangents, *query_sums, *gathered;
+    kv_gradient keys, values;
+    uint16_t *keys_for_pv;
+    uint16_t *vectors;          /* a left operand: a slice's Q or dO, or a span's transposed */
+    uint16_t *packed_gradients; /* a slice's dS, as a left operand */
+    float *weights, *score_gradients, *cotangents, *query_sums, *gathered;
 } unit_tile;
 
 static unit_tile lay_out(workspace_cursor *at, int64_t head_size) {
@@ -39,16 +38,16 @@ static unit_tile lay_out(workspace_cursor *at, int64_t head_size) {
     unit_tile t = {.keys = {.operand = ATTENTION_KEYS, ATTENTION_QUERIES},
                    .values = {.operand = ATTENTION_VALUES, ATTENTION_GIVEN_COTANGENT}};
     for (int i = 0; i < 2; i++) {
-        key_side *side = i ? &t.values : &t.keys;
-        side->to_score = take_bf16(at, KEY_TILE * width);
-        side->coefficients = take_bf16(at, TILE_PANELS * SPAN_PANEL);
-        side->sums = take_floats(at, width * LEFT_STRIDE);
+        kv_gradient *kv = i ? &t.values : &t.keys;
+        kv->for_qk = take_bf16(at, KEY_TILE * width);
+        kv->coefficients = take_bf16(at, TILE_PANELS * SPAN_PANEL);
+        kv->sums = take_floats(at, width * LEFT_STRIDE);
     }
-    t.keys_to_mix = take_bf16(at, KEY_TILE * width);
+    t.keys_for_pv = take_bf16(at, KEY_TILE * width);
     t.vectors = take_bf16(at, SPAN_TOKENS * width);
-    t.score_gradients = take_bf16(at, UNIT_SLICE_ROWS * KEY_TILE);
+    t.packed_gradients = take_bf16(at, UNIT_SLICE_ROWS * KEY_TILE);
     t.weights = take_floats(at, UNIT_SLICE_ROWS * LEFT_STRIDE);
-    t.slopes = take_floats(at, UNIT_SLICE_ROWS * LEFT_STRIDE);
+    t.score_gradients = take_floats(at, UNIT_SLICE_ROWS * LEFT_STRIDE);
     t.cotangents = take_floats(at, UNIT_SLICE_ROWS * width);
     t.query_sums = take_floats(at, UNIT_SLICE_ROWS * width);
     t.gathered = take_floats(at, KEY_TILE * width);
@@ -61,32 +60,32 @@ int64_t unit_backward_floats(int64_t head_size) {
     return at.floats;
 }
 
-static int64_t size_of(const backward_block *b, const key_side *side) {
-    return b->problem->operands[side->operand].shape[3];
+static int64_t size_of(const backward_block *b, const kv_gradient *kv) {
+    return b->problem->operands[kv->operand].shape[3];
 }
 
 /* ---- One slice of tokens ---- */
 
-static void score(const unit_tile *t, const backward_block *slice, const key_side *side,
-                  key_range keys, float *result) {
-    const matrix vectors = token_rows(slice, side->factor);
+static void qk(const unit_tile *t, const backward_block *slice, const kv_gradient *kv,
+               key_range keys, float *result) {
+    const matrix vectors = token_rows(slice, kv->factor);
     const int64_t depth = round_up(vectors.columns, UNIT_DEPTH);
     t->unit->pack_left(t->vectors, &vectors);
     for (int64_t key = keys.begin; key < keys.end; key += PANEL)
         t->unit->multiply(&(unit_product){slice->count, depth, t->vectors, unit_left_stride(depth),
-                                          side->to_score + scoring_offset(key, depth),
+                                          kv->for_qk + qk_offset(key, depth),
                                           result + key % KEY_TILE, .result_stride = LEFT_STRIDE});
 }
 
-/* Where the coefficients for a panel of keys lie, from a span's token `first` on. */
+/* Returns where the coefficients for a panel of keys start, for a span's token `first`. */
 static int64_t coefficient_offset(int64_t key, int64_t first) {
     return key % KEY_TILE * SPAN_TOKENS + first * PANEL;
 }
 
-/* Whether a token's cotangent is not finite, which its share then shows. */
-static bool is_spoilt(const backward_block *slice, int64_t i, float share) {
+/* Whether token i's cotangent has a NaN or an infinity. A finite delta rules that out. */
+static bool has_nonfinite_cotangent(const backward_block *slice, int64_t i, float delta) {
     const int64_t size = slice->cotangents.size;
-    for (int64_t d = 0; !isfinite(share) && d < size; d++)
+    for (int64_t d = 0; !isfinite(delta) && d < size; d++)
         if (!isfinite(slice->cotangents.rows[i * round_up(size, PANEL) + d])) return true;
     return false;
 }
@@ -94,19 +93,19 @@ static bool is_spoilt(const backward_block *slice, int64_t i, float share) {
 static void differentiate_fused(const unit_tile *t, const backward_block *slice, int64_t first,
                                 key_range keys) {
     score_row rows[UNIT_SLICE_ROWS];
-    float shares[UNIT_SLICE_ROWS];
-    bool spoilt[UNIT_SLICE_ROWS];
+    float deltas[UNIT_SLICE_ROWS];
+    bool nonfinite[UNIT_SLICE_ROWS];
     for (int64_t i = 0; i < slice->count; i++) {
         rows[i] = masked_scores(slice->set, slice->problem,
                                 (attention_query){&slice->row, slice->token + i, slice->head}, keys,
                                 t->weights + i * LEFT_STRIDE, log_sum_of(slice, i));
-        shares[i] = share_of(slice, i);
-        spoilt[i] = is_spoilt(slice, i, shares[i]);
+        deltas[i] = delta_of(slice, i);
+        nonfinite[i] = has_nonfinite_cotangent(slice, i, deltas[i]);
     }
     const int64_t offset = coefficient_offset(keys.begin, first);
     t->unit->softmax_gradient(&(unit_softmax_gradient){
-        rows, (int)slice->count, t->slopes, shares, spoilt,
-        *(const float *)slice->problem->operands[ATTENTION_SCALE].data, t->score_gradients,
+        rows, (int)slice->count, t->score_gradients, deltas, nonfinite,
+        *(const float *)slice->problem->operands[ATTENTION_SCALE].data, t->packed_gradients,
         t->keys.coefficients + offset, t->values.coefficients + offset, SPAN_PANEL});
 }
 
@@ -116,15 +115,15 @@ static void differentiate_in_f32(const unit_tile *t, const backward_block *slice
     const int64_t start = keys.begin % KEY_TILE, count = keys.end - keys.begin;
     for (int64_t i = 0; i < slice->count; i++) {
         differentiate_softmax(slice, i, keys);
-        if (!is_spoilt(slice, i, share_of(slice, i))) continue;
+        if (!has_nonfinite_cotangent(slice, i, delta_of(slice, i))) continue;
         float *weights = t->weights + i * LEFT_STRIDE + start;
         for (int64_t k = 0; k < count; k++) weights[k] = weights[k] == 0 ? 0 : NAN;
     }
-    matrix part = {t->slopes + start, PLI_F32, slice->count, count, LEFT_STRIDE, 1};
-    t->unit->pack_left(t->score_gradients, &part);
+    matrix part = {t->score_gradients + start, PLI_F32, slice->count, count, LEFT_STRIDE, 1};
+    t->unit->pack_left(t->packed_gradients, &part);
     for (int64_t key = keys.begin; key < keys.end; key += PANEL) {
         part.columns = int_min(PANEL, keys.end - key);
-        part.data = t->slopes + key % KEY_TILE;
+        part.data = t->score_gradients + key % KEY_TILE;
         t->unit->pack_right(t->keys.coefficients + coefficient_offset(key, first), &part, NULL);
         part.data = t->weights + key % KEY_TILE;
         t->unit->pack_right(t->values.coefficients + coefficient_offset(key, first), &part, NULL);
@@ -135,16 +134,17 @@ static void add_to_queries(const unit_tile *t, const backward_block *slice, key_
     const int64_t size = size_of(slice, &t->keys), stride = round_up(size, PANEL),
                   depth = round_up(keys.end - keys.begin, UNIT_DEPTH);
     for (int64_t column = 0; column < size; column += PANEL)
-        t->unit->multiply(&(unit_product){slice->count, depth, t->score_gradients,
+        t->unit->multiply(&(unit_product){slice->count, depth, t->packed_gradients,
                                           unit_left_stride(depth),
-                                          t->keys_to_mix + mixing_offset(keys.begin, column),
+                                          t->keys_for_pv + pv_offset(keys.begin, column),
                                           t->query_sums + column, .result_stride = stride});
     for (int64_t i = 0; i < slice->count; i++)
         slice->set->add(gradient_row(slice, ATTENTION_QUERIES, i), t->query_sums + i * stride,
                         size);
 }
 
-/* The keys, from a panel's start, that the span's slice from `first` sees; else an empty range. */
+/* Returns the keys that the slice at token `first` sees, extended back to the start of a panel, or
+ * an empty range. */
 static key_range seen_by_slice(const backward_block *span, int64_t first) {
     key_range seen = seen_by(span, first, int_min(UNIT_SLICE_ROWS, span->count - first));
     return seen.begin < seen.end ? from_panel_start(seen) : (key_range){0, 0};
@@ -156,8 +156,8 @@ static void differentiate_slice(const unit_tile *t, const backward_block *span, 
     backward_block slice = *span;
     slice.token += first;
     slice.count = int_min(UNIT_SLICE_ROWS, span->count - first);
-    score(t, &slice, &t->keys, keys, t->weights);
-    score(t, &slice, &t->values, keys, t->slopes);
+    qk(t, &slice, &t->keys, keys, t->weights);
+    qk(t, &slice, &t->values, keys, t->score_gradients);
     const matrix cotangents = token_rows(&slice, ATTENTION_GIVEN_COTANGENT);
     slice.set->copy(t->cotangents, round_up(cotangents.columns, PANEL), &cotangents);
     if (dropout_rate(slice.problem) != 0 || slice.problem->results[ATTENTION_BIAS_GRADIENT])
@@ -169,15 +169,15 @@ static void differentiate_slice(const unit_tile *t, const backward_block *span, 
 
 /* ---- A span of tokens ---- */
 
-static void add_to_keys(const unit_tile *t, const backward_block *span, const key_side *side,
+static void add_to_keys(const unit_tile *t, const backward_block *span, const kv_gradient *kv,
                         key_range keys) {
-    if (!span->problem->results[side->operand]) return;
-    const matrix vectors = transposed(token_rows(span, side->factor));
+    if (!span->problem->results[kv->operand]) return;
+    const matrix vectors = transposed(token_rows(span, kv->factor));
     const int64_t left_stride = unit_left_stride(span->count);
     t->unit->pack_left(t->vectors, &vectors);
-    t->unit->keep_finite(t->vectors, ceil_div(vectors.rows, UNIT_ROWS) * left_stride);
+    t->unit->zero_nonfinite(t->vectors, ceil_div(vectors.rows, UNIT_ROWS) * left_stride);
     for (int64_t key = keys.begin; key < keys.end; key += PANEL) {
-        /* The slices that see a panel are neighbours. */
+        /* The slices that see a panel are consecutive. */
         int64_t first = 0, depth = 0;
         for (int64_t token = 0; token < span->count; token += UNIT_SLICE_ROWS) {
             key_range seen = seen_by_slice(span, token);
@@ -187,8 +187,8 @@ static void add_to_keys(const unit_tile *t, const backward_block *span, const ke
         }
         t->unit->multiply(
             &(unit_product){vectors.rows, depth, t->vectors + first * UNIT_ROWS, left_stride,
-                            side->coefficients + coefficient_offset(key, first),
-                            side->sums + key % KEY_TILE, LEFT_STRIDE, .accumulate = true});
+                            kv->coefficients + coefficient_offset(key, first),
+                            kv->sums + key % KEY_TILE, LEFT_STRIDE, .accumulate = true});
     }
 }
 
@@ -203,42 +203,42 @@ static void differentiate_span(const unit_tile *t, const backward_block *span) {
 
 /* ---- The tile ---- */
 
-static void start_side(const unit_tile *t, const backward_block *b, const tile_place *place,
-                       const key_side *side) {
-    const key_range keys = from_panel_start(place->range);
-    const int64_t size = size_of(b, side), depth = round_up(keys.end - keys.begin, PANEL);
+static void start_gradient(const unit_tile *t, const backward_block *b, const tile_region *region,
+                           const kv_gradient *kv) {
+    const key_range keys = from_panel_start(region->range);
+    const int64_t size = size_of(b, kv), depth = round_up(keys.end - keys.begin, PANEL);
     tile_matrices tile;
-    find_matrices(b->set, place, side->operand, t->gathered, &tile);
-    pack_tile_for_scoring(t->unit, side->to_score, &tile, keys);
+    find_matrices(b->set, region, kv->operand, t->gathered, &tile);
+    pack_tile_for_qk(t->unit, kv->for_qk, &tile, keys);
     for (int64_t row = 0; row < round_up(size, UNIT_ROWS); row++)
-        memset(side->sums + row * LEFT_STRIDE + keys.begin % KEY_TILE, 0,
+        memset(kv->sums + row * LEFT_STRIDE + keys.begin % KEY_TILE, 0,
                (size_t)depth * sizeof(float));
-    if (side != &t->keys || !b->problem->results[ATTENTION_QUERIES]) return;
-    pack_tile_for_mixing(t->unit, t->keys_to_mix, &tile, keys);
+    if (kv != &t->keys || !b->problem->results[ATTENTION_QUERIES]) return;
+    pack_tile_for_pv(t->unit, t->keys_for_pv, &tile, keys);
     for (int64_t column = 0; column < size; column += PANEL)
-        t->unit->keep_finite(t->keys_to_mix + mixing_offset(keys.begin, column), depth * PANEL);
+        t->unit->zero_nonfinite(t->keys_for_pv + pv_offset(keys.begin, column), depth * PANEL);
 }
 
-static void finish_side(const backward_block *b, key_range keys, const key_side *side) {
-    if (!b->problem->results[side->operand]) return;
-    const int64_t *shape = b->problem->operands[side->operand].shape;
-    b->set->copy(gradient_row(b, side->operand, keys.begin), shape[2] * shape[3],
-                 &(matrix){side->sums + keys.begin % KEY_TILE, PLI_F32, keys.end - keys.begin,
+static void finish_gradient(const backward_block *b, key_range keys, const kv_gradient *kv) {
+    if (!b->problem->results[kv->operand]) return;
+    const int64_t *shape = b->problem->operands[kv->operand].shape;
+    b->set->copy(gradient_row(b, kv->operand, keys.begin), shape[2] * shape[3],
+                 &(matrix){kv->sums + keys.begin % KEY_TILE, PLI_F32, keys.end - keys.begin,
                            shape[3], 1, LEFT_STRIDE});
 }
 
-void unit_differentiate_tile(const backward_block *b, const tile_place *place, float *memory) {
+void unit_differentiate_tile(const backward_block *b, const tile_region *region, float *memory) {
     const strided *operands = b->problem->operands;
     const int64_t group = operands[ATTENTION_QUERIES].shape[2] / operands[ATTENTION_KEYS].shape[2],
                   end = b->row.first_token + b->row.tokens;
     unit_tile t =
         lay_out(&(workspace_cursor){memory, 0}, int_max(b->queries.size, b->cotangents.size));
     t.unit = b->set->unit;
-    start_side(&t, b, place, &t.keys);
-    start_side(&t, b, place, &t.values);
+    start_gradient(&t, b, region, &t.keys);
+    start_gradient(&t, b, region, &t.values);
     backward_block span = *b;
     span.weights = t.weights;
-    span.slopes = t.slopes;
+    span.score_gradients = t.score_gradients;
     span.cotangents.rows = t.cotangents;
     t.unit->begin();
     for (span.head = b->kv_head * group; span.head < (b->kv_head + 1) * group; span.head++)
@@ -247,6 +247,6 @@ void unit_differentiate_tile(const backward_block *b, const tile_place *place, f
             differentiate_span(&t, &span);
         }
     t.unit->end();
-    finish_side(b, place->range, &t.keys);
-    finish_side(b, place->range, &t.values);
+    finish_gradient(b, region->range, &t.keys);
+    finish_gradient(b, region->range, &t.values);
 }

@@ -2,8 +2,8 @@
 #ifndef PLIANT_KERNELS_AVX512_TRANSPOSE_H
 #define PLIANT_KERNELS_AVX512_TRANSPOSE_H
 
-/* Interleaving row i with row i + 8 rotates the bits of (row, column) by one; four rounds swap
- * them. */
+/* Interleaving row i with row i + 8 rotates the 8-bit index (row, column) by one bit, so four
+ * rounds swap the row and the column. */
 static inline __attribute__((always_inline)) void vec_transpose(__m512 square[16]) {
     const __m512i low = _mm512_setr_epi32(0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
     const __m512i high = _mm512_add_epi32(low, _mm512_set1_epi32(8));

@@ -33,15 +33,15 @@ static float score_token(const chunk *c, int64_t token, float *logits) {
     }
     for (int64_t i = 0; bias && i < c->classes; i++) logits[i] += float_entry(bias, i);
     float chosen = logits[target];
-    softmax_part part =
+    softmax_stats stats =
         c->set->exponentiate(&(score_row){logits, 1, NULL, 0, (int)c->classes, 0, (int)c->classes});
     if (c->wants_gradients) {
         float weight = float_entry(&c->problem->operands[CROSS_ENTROPY_TOKEN_WEIGHTS], token),
-              factor = weight / part.sum;
+              factor = weight / stats.sum;
         c->set->scale(logits, logits, factor, c->classes);
         logits[target] -= weight;
     }
-    return part.max - chosen + logf(part.sum);
+    return stats.max - chosen + logf(stats.sum);
 }
 
 static void score_task(void *context, int64_t task, int thread) {
@@ -73,19 +73,20 @@ static void run_chunk(const cpu_context *cpu, chunk *c) {
                      width,
                      x->strides[0],
                      x->strides[1]};
-    matrix slopes = {c->problem->scratch, PLI_F32, c->count, c->classes, c->stride, 1};
+    matrix logit_gradients = {c->problem->scratch, PLI_F32, c->count, c->classes, c->stride, 1};
     const bool is_bf16 = x->dtype == PLI_BF16 && w->dtype == PLI_BF16;
     matmul_into(cpu, (matmul_problem){strided_matrix(inputs), .right = strided_transpose(w)},
                 c->problem->scratch, c->stride, false);
     c->tasks = int_min(c->count, 1 + c->count * c->classes / TASK_LOGITS);
     pool_run(cpu->pool, c->tasks, score_task, c);
     if (results[CROSS_ENTROPY_INPUT_GRADIENT])
-        matmul_into(cpu, (matmul_problem){strided_matrix(slopes), *w, .allows_bf16 = is_bf16},
+        matmul_into(cpu,
+                    (matmul_problem){strided_matrix(logit_gradients), *w, .allows_bf16 = is_bf16},
                     results[CROSS_ENTROPY_INPUT_GRADIENT] + c->first * width, width, false);
     if (results[CROSS_ENTROPY_WEIGHT_GRADIENT])
         matmul_into(cpu,
-                    (matmul_problem){strided_matrix(transposed(slopes)), strided_matrix(inputs),
-                                     .allows_bf16 = is_bf16},
+                    (matmul_problem){strided_matrix(transposed(logit_gradients)),
+                                     strided_matrix(inputs), .allows_bf16 = is_bf16},
                     results[CROSS_ENTROPY_WEIGHT_GRADIENT], width, c->first > 0);
     if (results[CROSS_ENTROPY_BIAS_GRADIENT])
         pool_run(cpu->pool, ceil_div(c->classes, BIAS_TASK_CLASSES), bias_task, c);
@@ -106,10 +107,11 @@ static void cross_entropy_run(const cpu_context *cpu, const kernel_problem *prob
         memset(results[CROSS_ENTROPY_WEIGHT_GRADIENT], 0,
                (size_t)(c.classes * weight->shape[1]) * sizeof(float));
 
-    int64_t most = int_min(CROSS_ENTROPY_MOST_TOKENS,
-                           int_max(CROSS_ENTROPY_FEWEST_TOKENS, CROSS_ENTROPY_LOGITS / c.stride));
+    int64_t max_tokens =
+        int_min(CROSS_ENTROPY_MOST_TOKENS,
+                int_max(CROSS_ENTROPY_FEWEST_TOKENS, CROSS_ENTROPY_LOGITS / c.stride));
     double total = 0;
-    for (int64_t chunks = ceil_div(tokens, most), index = 0; index < chunks; index++) {
+    for (int64_t chunks = ceil_div(tokens, max_tokens), index = 0; index < chunks; index++) {
         c.first = part_begin(tokens, 1, chunks, index);
         c.count = part_begin(tokens, 1, chunks, index + 1) - c.first;
         run_chunk(cpu, &c);

@@ -1,11 +1,13 @@
-/* Which integer dot products this CPU has. This file is built for the oldest CPU. */
+/* Detects the CPU's integer dot-product instructions. This file is built without their flags, so
+ * that it runs on every CPU. */
 #include "kernels/integer_isa.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <stdatomic.h>
 
-/* Not every compiler's __builtin_cpu_supports knows it, and CPUID is slow in a virtual machine. */
+/* Some compilers' __builtin_cpu_supports lacks AVX-VNNI. The answer is cached, since CPUID is slow
+ * in a virtual machine. */
 bool cpu_has_avx_vnni(void) {
     static atomic_int known = -1;
     unsigned features, unused[3];

@@ -1,4 +1,4 @@
-/* Choosing an instruction set. */
+/* Detects the CPU's features and chooses an instruction set. */
 #include "kernels/isa.h"
 
 #include "base/error.h"
@@ -13,7 +13,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-/* These live here because they must be built for the oldest CPU. */
+/* These tests run on every CPU, so they cannot be in a file that is built with AVX flags. */
 bool cpu_has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
 bool cpu_has_avx512(void) {

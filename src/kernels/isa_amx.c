@@ -12,25 +12,25 @@
 
 enum {
     LANES = 16,
-    SIDE = 32, /* of the squares that operands are packed in: UNIT_DEPTH, and PANEL */
+    SIDE = 32, /* operands are packed in squares of this side: UNIT_DEPTH, and PANEL */
     TILE_ELEMENTS = UNIT_ROWS * UNIT_DEPTH,
-    PAIR_ELEMENTS = 2 * PANEL, /* in two steps of the depth of a right operand */
+    PAIR_ELEMENTS = 2 * PANEL, /* in two interleaved rows of a right operand */
     PAIR_BYTES = 2 * PAIR_ELEMENTS,
-    RESIDENT_BYTES = 32 << 10, /* what can stay in the L1 cache while another operand passes */
+    RESIDENT_BYTES = 32 << 10, /* what can stay in the L1 cache while the other operand streams */
 };
 
-/* ---- Prefetching, spread over the steps of a loop ---- */
+/* ---- Prefetching, spread over the iterations of a loop ---- */
 
 typedef struct {
-    const upcoming_tile *tile;
+    const prefetch_list *tile;
     int64_t done, due, share; /* bytes of each panel */
-} pacer;
+} prefetcher;
 
-INLINE pacer pacer_of(const upcoming_tile *tile, int64_t steps) {
-    return (pacer){tile, 0, 0, tile && steps ? ceil_div(tile->bytes, steps) : 0};
+INLINE prefetcher prefetcher_of(const prefetch_list *tile, int64_t iterations) {
+    return (prefetcher){tile, 0, 0, tile && iterations ? ceil_div(tile->bytes, iterations) : 0};
 }
 
-INLINE void fetch_share(pacer *p) {
+INLINE void prefetch_share(prefetcher *p) {
     if (!p->share) return;
     p->due = int_min(p->due + p->share, p->tile->bytes);
     for (; p->done < p->due; p->done += CACHE_LINE)
@@ -40,7 +40,7 @@ INLINE void fetch_share(pacer *p) {
 
 /* ---- Packing ---- */
 
-/* At most SIDE lines of at most SIDE neighbouring elements. The rest of a square counts as zero. */
+/* At most SIDE lines of at most SIDE contiguous elements. The rest of the square reads as zero. */
 typedef struct {
     const char *data;
     pli_dtype dtype;
@@ -76,7 +76,7 @@ INLINE void interleave_lines(uint16_t *to, square s) {
         store_interleaved(to + line * PANEL, load_line(s, line), load_line(s, line + 1));
 }
 
-/* Takes 16 lines from `first` on, as 16 pairs of elements each. */
+/* Transposes the 16 lines from `first`, treating each as 16 pairs of elements. */
 INLINE void transpose_pairs(uint16_t *to, int64_t stride, square s, int first) {
     __m512 pairs[LANES];
     FOR_UNROLLED (i, LANES) pairs[i] = (__m512)load_line(s, first + i);
@@ -84,9 +84,9 @@ INLINE void transpose_pairs(uint16_t *to, int64_t stride, square s, int first) {
     FOR_UNROLLED (i, LANES) _mm512_storeu_si512(to + i * stride, (__m512i)pairs[i]);
 }
 
-/* What is constant while an operand is packed. */
+/* The parameters that are constant while an operand is packed. */
 typedef struct {
-    bool is_left, along_depth; /* the second says which way the lines of its squares run */
+    bool is_left, along_depth; /* along_depth: whether a square's lines run along the depth */
     pli_dtype dtype;
 } pack_form;
 
@@ -108,7 +108,7 @@ INLINE void pack_square(uint16_t *to, int64_t group_stride, int groups, square s
     }
 }
 
-/* Makes neighbours of elements that are `stride` apart. */
+/* Copies elements that are `stride` apart into contiguous lines. */
 static const char *gather(float *to, const square *s, int count, int64_t stride) {
     for (int line = 0; line < s->lines; line++) {
         const void *from = s->data + line * s->line_bytes;
@@ -122,10 +122,10 @@ static const char *gather(float *to, const square *s, int count, int64_t stride)
 }
 
 /* The rows of `m` are the lines, so its memory is read in order. */
-INLINE void pack_squares(uint16_t *to, matrix m, pack_form form, const upcoming_tile *upcoming) {
+INLINE void pack_squares(uint16_t *to, matrix m, pack_form form, const prefetch_list *prefetch) {
     const int64_t bytes = element_bytes(form.dtype),
                   left_stride = unit_left_stride(form.along_depth ? m.columns : m.rows);
-    pacer ahead = pacer_of(upcoming, ceil_div(m.rows, SIDE) * ceil_div(m.columns, SIDE));
+    prefetcher ahead = prefetcher_of(prefetch, ceil_div(m.rows, SIDE) * ceil_div(m.columns, SIDE));
     for (int64_t row = 0; row < m.rows; row += SIDE)
         for (int64_t column = 0; column < m.columns; column += SIDE) {
             int count = (int)int_min(SIDE, m.columns - column);
@@ -139,7 +139,7 @@ INLINE void pack_squares(uint16_t *to, matrix m, pack_form form, const upcoming_
                 s.data = gather(gathered, &scattered, count, m.column_stride);
                 s.line_bytes = SIDE * sizeof(float);
             }
-            fetch_share(&ahead);
+            prefetch_share(&ahead);
             int64_t k = form.along_depth ? column : row, first = form.along_depth ? row : column;
             if (form.is_left)
                 pack_square(to + first / UNIT_ROWS * left_stride + k * UNIT_ROWS, left_stride,
@@ -150,34 +150,34 @@ INLINE void pack_squares(uint16_t *to, matrix m, pack_form form, const upcoming_
 }
 
 INLINE void pack_as(uint16_t *to, matrix m, bool is_left, bool along_depth,
-                    const upcoming_tile *upcoming) {
+                    const prefetch_list *prefetch) {
     if (m.dtype == PLI_F32)
-        pack_squares(to, m, (pack_form){is_left, along_depth, PLI_F32}, upcoming);
+        pack_squares(to, m, (pack_form){is_left, along_depth, PLI_F32}, prefetch);
     else
-        pack_squares(to, m, (pack_form){is_left, along_depth, PLI_BF16}, upcoming);
+        pack_squares(to, m, (pack_form){is_left, along_depth, PLI_BF16}, prefetch);
 }
 
-INLINE void pack(uint16_t *to, const matrix *from, bool is_left, const upcoming_tile *upcoming) {
+INLINE void pack(uint16_t *to, const matrix *from, bool is_left, const prefetch_list *prefetch) {
     if (from->row_stride == 1 && from->column_stride != 1)
-        pack_as(to, transposed(*from), is_left, !is_left, upcoming);
+        pack_as(to, transposed(*from), is_left, !is_left, prefetch);
     else
-        pack_as(to, *from, is_left, is_left, upcoming);
+        pack_as(to, *from, is_left, is_left, prefetch);
 }
 
 static void pack_left(uint16_t *to, const matrix *from) { pack(to, from, true, NULL); }
 
-static void pack_right(uint16_t *to, const matrix *from, const upcoming_tile *upcoming) {
-    pack(to, from, false, upcoming);
+static void pack_right(uint16_t *to, const matrix *from, const prefetch_list *prefetch) {
+    pack(to, from, false, prefetch);
 }
 
 /* ---- Products. Tiles 0 to 3 hold sums, 4 and 5 the left operand, and 6 and 7 the right. ---- */
 
-#define LOAD_OPERAND(tile, from, stride_bytes, passes) \
-    do {                                               \
-        if (passes)                                    \
-            TILE_LOAD_ONCE(tile, from, stride_bytes);  \
-        else                                           \
-            TILE_LOAD(tile, from, stride_bytes);       \
+#define LOAD_OPERAND(tile, from, stride_bytes, streams) \
+    do {                                                \
+        if (streams)                                    \
+            TILE_LOAD_ONCE(tile, from, stride_bytes);   \
+        else                                            \
+            TILE_LOAD(tile, from, stride_bytes);        \
     } while (0)
 
 #define START_SUMS(low, high, result, stride_bytes, accumulate) \
@@ -197,27 +197,27 @@ static void pack_right(uint16_t *to, const matrix *from, const upcoming_tile *up
         TILE_STORE(high, (result) + LANES, stride_bytes); \
     } while (0)
 
-/* Takes one group of rows, or two. Tiles are not renamed, so a load waits for the last product that
- * read its tile, and each stands as late as it can. */
-INLINE void multiply_groups(const unit_product *p, int64_t row, bool two, bool left_passes,
-                            pacer *ahead) {
+/* Multiplies one group of UNIT_ROWS rows, or two. Tile registers are not renamed, so a load waits
+ * for the last product that read its tile. Each load is therefore placed as late as possible. */
+INLINE void multiply_groups(const unit_product *p, int64_t row, bool two, bool left_streams,
+                            prefetcher *ahead) {
     const int64_t stride = p->result_stride * (int64_t)sizeof(float);
     const uint16_t *left = p->left + row / UNIT_ROWS * p->left_stride, *right = p->right;
     float *result = p->result + row * p->result_stride;
     START_SUMS(0, 1, result, stride, p->accumulate);
     if (two) START_SUMS(2, 3, result + UNIT_ROWS * p->result_stride, stride, p->accumulate);
     for (int64_t k = 0; k < p->depth; k += UNIT_DEPTH) {
-        LOAD_OPERAND(4, left, TILE_ROW_BYTES, left_passes);
-        LOAD_OPERAND(6, right, PAIR_BYTES, !left_passes);
+        LOAD_OPERAND(4, left, TILE_ROW_BYTES, left_streams);
+        LOAD_OPERAND(6, right, PAIR_BYTES, !left_streams);
         _tile_dpbf16ps(0, 4, 6);
-        LOAD_OPERAND(7, right + PANEL, PAIR_BYTES, !left_passes);
+        LOAD_OPERAND(7, right + PANEL, PAIR_BYTES, !left_streams);
         _tile_dpbf16ps(1, 4, 7);
         if (two) {
-            LOAD_OPERAND(5, left + p->left_stride, TILE_ROW_BYTES, left_passes);
+            LOAD_OPERAND(5, left + p->left_stride, TILE_ROW_BYTES, left_streams);
             _tile_dpbf16ps(2, 5, 6);
             _tile_dpbf16ps(3, 5, 7);
         }
-        fetch_share(ahead);
+        prefetch_share(ahead);
         left += TILE_ELEMENTS;
         right += UNIT_DEPTH * PANEL;
     }
@@ -225,44 +225,45 @@ INLINE void multiply_groups(const unit_product *p, int64_t row, bool two, bool l
     if (two) STORE_SUMS(2, 3, result + UNIT_ROWS * p->result_stride, stride);
 }
 
-INLINE void multiply_as(const unit_product *p, bool left_passes) {
-    pacer ahead = pacer_of(p->upcoming, ceil_div(p->rows, 2 * UNIT_ROWS) * (p->depth / UNIT_DEPTH));
+INLINE void multiply_as(const unit_product *p, bool left_streams) {
+    prefetcher ahead =
+        prefetcher_of(p->prefetch, ceil_div(p->rows, 2 * UNIT_ROWS) * (p->depth / UNIT_DEPTH));
     int64_t row = 0;
     for (; row + UNIT_ROWS < p->rows; row += 2 * UNIT_ROWS)
-        multiply_groups(p, row, true, left_passes, &ahead);
-    if (row < p->rows) multiply_groups(p, row, false, left_passes, &ahead);
+        multiply_groups(p, row, true, left_streams, &ahead);
+    if (row < p->rows) multiply_groups(p, row, false, left_streams, &ahead);
 }
 
 /* A small left operand stays in the L1 cache for the next panel. Otherwise the panel stays there
- * while the rows pass. */
+ * while the rows stream through. */
 static void multiply(const unit_product *given) {
-    const unit_product own = *given; /* which no barrier can change */
-    if (own.rows * own.depth * (int64_t)sizeof(uint16_t) > RESIDENT_BYTES)
-        multiply_as(&own, true);
+    const unit_product local = *given; /* a local copy, which no barrier forces to be reloaded */
+    if (local.rows * local.depth * (int64_t)sizeof(uint16_t) > RESIDENT_BYTES)
+        multiply_as(&local, true);
     else
-        multiply_as(&own, false);
+        multiply_as(&local, false);
 }
 
 /* ---- Streaming. Tiles 0 to 5 hold sums, 6 the left operand, and 7 the right. ---- */
 
-enum { STREAMS = 3, AHEAD_BYTES = 2048 };
+enum { STREAMS = 3, PREFETCH_DISTANCE = 2048 };
 
 typedef struct {
     int64_t first, apart;
     int count;
 } panel_set;
 
-typedef uint16_t packed_steps[STREAMS][UNIT_DEPTH * PANEL];
+typedef uint16_t packed_blocks[STREAMS][UNIT_DEPTH * PANEL];
 
-/* Packs some pairs of rows of the step from `k`, in each panel. */
-INLINE void pack_pairs(packed_steps to, const unit_stream *p, panel_set set, int64_t k, int begin,
+/* Packs pairs of rows `begin` to `end` of the depth block at `k`, for each panel of the set. */
+INLINE void pack_pairs(packed_blocks to, const unit_stream *p, panel_set set, int64_t k, int begin,
                        int end) {
     for (int64_t row = 2 * begin; row < 2 * end; row += 2)
         FOR_UNROLLED (s, set.count) {
             const uint16_t *from =
                 p->right + (set.first + s * set.apart) * p->panel_stride + (k + row) * PANEL;
-            __builtin_prefetch((const char *)from + AHEAD_BYTES, 0, 2);
-            __builtin_prefetch((const char *)from + AHEAD_BYTES + CACHE_LINE, 0, 2);
+            __builtin_prefetch((const char *)from + PREFETCH_DISTANCE, 0, 2);
+            __builtin_prefetch((const char *)from + PREFETCH_DISTANCE + CACHE_LINE, 0, 2);
             const __m512i zero = _mm512_setzero_si512();
             store_interleaved(to[s] + row * PANEL,
                               k + row < p->depth ? _mm512_loadu_si512(from) : zero,
@@ -270,25 +271,25 @@ INLINE void pack_pairs(packed_steps to, const unit_stream *p, panel_set set, int
         }
 }
 
-/* Each product follows a share of the next step's packing. So memory is never left idle, and no
+/* Each product follows a share of the next block's packing. So memory is never left idle, and no
  * tile is loaded from stores that have yet to finish. */
-#define STREAM_TILE(tile)                                                                   \
-    if (tile < 2 * set.count) {                                                             \
-        if (k + UNIT_DEPTH < p->depth)                                                      \
-            pack_pairs(steps[!now], p, set, k + UNIT_DEPTH, tile * LANES / (2 * set.count), \
-                       (tile + 1) * LANES / (2 * set.count));                               \
-        TILE_LOAD(7, steps[now][tile / 2] + tile % 2 * PANEL, PAIR_BYTES);                  \
-        _tile_dpbf16ps(tile, 6, 7);                                                         \
+#define STREAM_TILE(tile)                                                                     \
+    if (tile < 2 * set.count) {                                                               \
+        if (k + UNIT_DEPTH < p->depth)                                                        \
+            pack_pairs(buffers[!now], p, set, k + UNIT_DEPTH, tile * LANES / (2 * set.count), \
+                       (tile + 1) * LANES / (2 * set.count));                                 \
+        TILE_LOAD(7, buffers[now][tile / 2] + tile % 2 * PANEL, PAIR_BYTES);                  \
+        _tile_dpbf16ps(tile, 6, 7);                                                           \
     }
 
 INLINE void stream_set(const unit_stream *p, panel_set set) {
-    _Alignas(64) packed_steps steps[2];
+    _Alignas(64) packed_blocks buffers[2];
     const int64_t stride = p->result_stride * (int64_t)sizeof(float), apart = set.apart * PANEL;
     float *result = p->result + set.first * PANEL;
     START_SUMS(0, 1, result, stride, false);
     START_SUMS(2, 3, result, stride, false);
     START_SUMS(4, 5, result, stride, false);
-    pack_pairs(steps[0], p, set, 0, 0, LANES);
+    pack_pairs(buffers[0], p, set, 0, 0, LANES);
     for (int64_t k = 0, now = 0; k < p->depth; k += UNIT_DEPTH, now = !now) {
         TILE_LOAD(6, p->left + k * UNIT_ROWS, TILE_ROW_BYTES);
         STREAM_TILE(0)
@@ -304,14 +305,14 @@ INLINE void stream_set(const unit_stream *p, panel_set set) {
 }
 
 static void stream(const unit_stream *given) {
-    const unit_stream own = *given;
-    const int64_t run = own.panels / STREAMS;
-    for (int64_t i = 0; i < run; i++) stream_set(&own, (panel_set){i, run, STREAMS});
-    if (own.panels % STREAMS == 2) stream_set(&own, (panel_set){run * STREAMS, 1, 2});
-    if (own.panels % STREAMS == 1) stream_set(&own, (panel_set){run * STREAMS, 1, 1});
+    const unit_stream local = *given;
+    const int64_t run = local.panels / STREAMS;
+    for (int64_t i = 0; i < run; i++) stream_set(&local, (panel_set){i, run, STREAMS});
+    if (local.panels % STREAMS == 2) stream_set(&local, (panel_set){run * STREAMS, 1, 2});
+    if (local.panels % STREAMS == 1) stream_set(&local, (panel_set){run * STREAMS, 1, 1});
 }
 
-static double saturate(int64_t steps) {
+static double saturate(int64_t rounds) {
     _Alignas(64) uint16_t operand[TILE_ELEMENTS];
     /* Zeros would draw less power than real work does, and let the clock run faster. */
     for (int i = 0; i < TILE_ELEMENTS; i++)
@@ -321,14 +322,14 @@ static double saturate(int64_t steps) {
     TILE_LOAD(5, operand, TILE_ROW_BYTES);
     TILE_LOAD(6, operand, TILE_ROW_BYTES);
     TILE_LOAD(7, operand, TILE_ROW_BYTES);
-    for (int64_t step = 0; step < steps; step++) {
+    for (int64_t round = 0; round < rounds; round++) {
         _tile_dpbf16ps(0, 4, 6);
         _tile_dpbf16ps(1, 4, 7);
         _tile_dpbf16ps(2, 5, 6);
         _tile_dpbf16ps(3, 5, 7);
     }
     tiles_release();
-    return 2.0 * (2 * UNIT_ROWS) * UNIT_DEPTH * PANEL * (double)steps;
+    return 2.0 * (2 * UNIT_ROWS) * UNIT_DEPTH * PANEL * (double)rounds;
 }
 
 #include "kernels/amx_softmax.h"
@@ -341,5 +342,5 @@ const matrix_unit amx_bf16 = {.begin = tiles_configure_whole,
                               .stream = stream,
                               .softmax = softmax,
                               .softmax_gradient = softmax_gradient,
-                              .keep_finite = keep_finite,
+                              .zero_nonfinite = zero_nonfinite,
                               .saturate = saturate};

@@ -6,8 +6,8 @@
 #define TILE_ROWS 6
 enum { ACCUMULATORS = 16, STRIP_VECTORS = 2 };
 
-/* Left to choose among the three forms of this instruction, and to reorder them, GCC moves sums
- * between registers and spills some. */
+/* When GCC is free to choose among the three forms of this instruction and to reorder them, it
+ * moves sums between registers and spills some. */
 #define vec_accumulate vec_accumulate
 static inline vec vec_accumulate(vec a, vec b, vec c) {
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(c) : "x"(a), "x"(b));

@@ -12,7 +12,7 @@ static inline vec vec_splat(float x) { return _mm256_set1_ps(x); }
 
 static inline vec vec_mul_add(vec a, vec b, vec c) { return _mm256_fmadd_ps(a, b, c); }
 
-/* A broadcast is only a load, so one shuffle widens where an extension and a shift would. */
+/* The broadcast costs only a load, so one shuffle does the work of a zero extension and a shift. */
 static inline vec vec_load_bf16(const uint16_t *x) {
     const __m256i to_top = _mm256_setr_epi16(-1, 0x0100, -1, 0x0302, -1, 0x0504, -1, 0x0706, -1,
                                              0x0908, -1, 0x0b0a, -1, 0x0d0c, -1, 0x0f0e);

@@ -1,11 +1,12 @@
-/* Integer kernels for AVX2, whose products of bytes go to 16 bits. */
+/* Integer kernels for AVX2, which multiplies bytes into 16-bit sums. */
 #include "kernels/isa_avx2_integer.h"
 
 #define DOT DOT_PAIRS
 #define INTEGER_ROWS 2
 enum { INTEGER_VECTORS = 4 };
 
-/* Left to itself, GCC puts off the additions and spills the products, or loads a vector twice. */
+/* Pins a value in a register. Otherwise GCC delays the additions and spills the products, or loads
+ * a vector twice. */
 static inline ivec in_register(ivec sums) {
     __asm__ volatile("" : "+x"(sums));
     return sums;
@@ -16,7 +17,7 @@ static inline ivec ivec_dot(ivec sums, ivec weights, ivec activations) {
         (__m256i)sums, _mm256_maddubs_epi16((__m256i)weights, (__m256i)activations)));
 }
 
-static inline ivec ivec_join(ivec pairs) {
+static inline ivec ivec_add_pairs(ivec pairs) {
     return (ivec)_mm256_madd_epi16((__m256i)pairs, _mm256_set1_epi16(1));
 }
 
@@ -29,7 +30,7 @@ static inline ivec ivec_dot_bytes(ivec sums, ivec weights, ivec activations) {
     const __m256i pairs =
         _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
                              _mm256_sign_epi8((__m256i)activations, (__m256i)weights));
-    return in_register(sums + ivec_join((ivec)pairs));
+    return in_register(sums + ivec_add_pairs((ivec)pairs));
 }
 
 #include "kernels/microkernels_integer.h"

@@ -8,7 +8,7 @@
 
 typedef int32_t ivec __attribute__((vector_size(32)));
 
-/* As a float, this is only a load on every core. */
+/* A broadcast of a float costs only a load on every core, unlike that of an integer. */
 static inline ivec ivec_splat(const void *four_bytes) {
     float bits;
     memcpy(&bits, four_bytes, sizeof bits);
@@ -33,8 +33,8 @@ static inline __attribute__((always_inline)) void ivec_interleave(const char *ro
     }
 }
 
-/* That leaves columns 4i and 16 + 4i in vector i. Crossing halves is slow, so sums may do it last.
- */
+/* ivec_interleave leaves the four columns from 4i and the four from 16 + 4i in vector i. Moving
+ * data between 128-bit lanes is slow, so a kernel may reorder only its final sums. */
 #define ivec_order_columns ivec_order_columns
 static inline __attribute__((always_inline)) void ivec_order_columns(ivec vectors[4]) {
     const __m256i from[] = {(__m256i)vectors[0], (__m256i)vectors[1], (__m256i)vectors[2],

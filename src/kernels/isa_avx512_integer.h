@@ -19,7 +19,7 @@ static inline ivec ivec_lookup(const int8_t table[16], ivec codes) {
                                      (__m512i)codes);
 }
 
-/* Each 16 bytes get a square of four rows by four columns, and then transpose it. */
+/* Each 128-bit lane gathers four rows by four columns, and then transposes them. */
 static inline __attribute__((always_inline)) void ivec_interleave(const char *rows, ivec to[2]) {
     static const int8_t transposed[16] = {0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15};
     const ivec squares = {0, 8, 16, 24, 1, 9, 17, 25, 2, 10, 18, 26, 3, 11, 19, 27};

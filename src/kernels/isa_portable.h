@@ -5,7 +5,7 @@
 #include "base/scalar.h"
 
 #undef PREFERS_SMALL_CODE
-#define PREFERS_SMALL_CODE /* every build has these, and few CPUs run them */
+#define PREFERS_SMALL_CODE /* every build has these kernels, but few CPUs run them */
 
 enum { LANES = 4 };
 typedef float vec __attribute__((vector_size(16)));
@@ -26,7 +26,7 @@ static inline vec vec_load_bf16(const uint16_t *x) {
     return (vec)((words){x[0], x[1], x[2], x[3]} << 16);
 }
 
-/* Inlined, its many instructions would be a third of these kernels. */
+/* If it were inlined, this function would make up a third of these kernels' code. */
 static __attribute__((noinline)) vec vec_load_f16(const uint16_t *x) {
     return (vec){f16_to_f32(x[0]), f16_to_f32(x[1]), f16_to_f32(x[2]), f16_to_f32(x[3])};
 }

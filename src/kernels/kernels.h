@@ -8,15 +8,15 @@
 #include "kernels/kernel_ops.h"
 #include "kernels/quantized.h"
 
-/* An operand. Absent if `data` is NULL. */
+/* An operand of a kernel. It is absent if `data` is NULL. */
 typedef struct {
     void *data;
     pli_dtype dtype;
     int rank;
     int64_t shape[PLI_MAX_RANK], strides[PLI_MAX_RANK];
 
-    /* A matmul's right operand, and a loss's weight, may lie in panels. They cross its last axis or
-     * the one before, and that axis's stride then holds within a panel. */
+    /* A matmul's right operand and a loss's weight may be packed in panels, which split the last
+     * axis or the one before it. That axis's stride then applies within a panel. */
     int64_t panel_stride;
     bool panels_cross_rows;
     weight_format format; /* if not 0, `dtype` is f32 and the strides mean nothing */
@@ -31,7 +31,8 @@ static inline strided strided_matrix(matrix m) {
                      .panel_stride = PANEL * m.column_stride};
 }
 
-/* A matrix with plain strides has panels across either axis, and kernels prefer the columns. */
+/* A matrix with plain strides can be read as panels along either axis. Kernels prefer panels of
+ * columns. */
 static inline strided prefer_column_panels(strided m) {
     if (m.panels_cross_rows && !m.format && m.panel_stride == PANEL * m.strides[0]) {
         m.panels_cross_rows = false;
@@ -66,14 +67,16 @@ static inline float *workspace_of(const cpu_context *cpu, int area) {
     return cpu->workspace + area * cpu->workspace_floats;
 }
 
-/* Where part `index` of `parts` nearly equal parts begins, in whole units. */
+/* Splits `total` into `parts` nearly equal runs of whole units, and returns where run `index`
+ * begins. */
 static inline int64_t part_begin(int64_t total, int64_t unit, int64_t parts, int64_t index) {
     return int_min(total, ceil_div(total, unit) * index / parts * unit);
 }
 
 /* ---- Matmul ---- */
 
-/* Takes each finished block of the product while it is in cache. Rows count across batches. */
+/* Receives each finished block of the product while it is still in cache. Rows are numbered across
+ * batches. */
 typedef void matmul_epilogue(void *context, int64_t row_begin, int64_t row_end,
                              int64_t column_begin, int64_t column_end, const float *block,
                              int64_t block_stride);
@@ -90,11 +93,11 @@ enum { MATMUL_MOST_JOINED = 8 };
 
 int64_t matmul_workspace_floats(void);
 
-/* Products of one left operand. An epilogue may read what an earlier one wrote for the same row and
- * column, if they have as many columns. */
+/* Runs matmuls that share their left operand. An epilogue may read what an earlier one wrote at the
+ * same row and column, provided that both products have the same number of columns. */
 void matmul_run(const cpu_context *cpu, const matmul_problem *problems, int count);
 
-/* One product of matrices, stored or added to row-major memory in place of an epilogue. */
+/* Runs one 2-D matmul without an epilogue, and stores or adds the product to row-major memory. */
 void matmul_into(const cpu_context *cpu, matmul_problem problem, float *result, int64_t stride,
                  bool add);
 
@@ -115,7 +118,7 @@ typedef struct kernel_work kernel_work;
 
 typedef struct {
     void (*run)(const cpu_context *cpu, const kernel_problem *problem);
-    /* Optional. It improves on what kernel_describe has filled in: see kernels/work.h. */
+    /* Optional. It refines the estimate that kernel_describe has filled in: see kernels/work.h. */
     void (*describe)(kernel_work *work, const kernel_problem *problem);
 } cpu_kernel;
 

@@ -1,4 +1,5 @@
-/* Which driver takes a product. That follows from the operands' types, and never from a size. */
+/* Matmul's entry points, which choose a driver. The arithmetic follows from the operands' types,
+ * and never from a size. */
 #include "kernels/matmul.h"
 
 int64_t matmul_workspace_floats(void) {

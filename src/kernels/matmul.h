@@ -35,14 +35,15 @@ static inline matrix submatrix(const strided *operand, int64_t offset, int64_t r
                     operand->strides[operand->rank - 1]};
 }
 
-/* Some rows of the batch at `offset`, over the depth from `from` to `to`. */
+/* Returns some rows of the batch at `offset`, over the depth from `from` to `to`. */
 static inline matrix left_block(const strided *left, int64_t offset, int64_t row, int64_t rows,
                                 int64_t from, int64_t to) {
     const int64_t *strides = left->strides + left->rank - 2;
     return submatrix(left, offset + row * strides[0] + from * strides[1], rows, to - from);
 }
 
-/* Weights times a few rows: fewer are not worth a thread's attention. */
+/* A task gets at least TASK_WEIGHTS weights, counted once for each STREAM_ROWS rows. Less work is
+ * not worth waking a thread. */
 enum { TASK_WEIGHTS = 24 << 10, TASKS_PER_THREAD = 4 };
 
 /* ---- right_operand.c ---- */
@@ -52,27 +53,28 @@ static inline bool is_strided(const strided *right) {
     return !right->format && !right->panels_cross_rows;
 }
 
-/* Whether each panel is [depth, PANEL] floats of some dtype, in one run of memory. */
+/* Whether each panel is a contiguous [depth, PANEL] array of some float dtype. */
 static inline bool has_dense_panels(const strided *right) {
     const int64_t *strides = right->strides + right->rank - 2;
     return is_strided(right) && strides[0] == PANEL && strides[1] == 1;
 }
 
-/* Where the panel with this column starts, in quantised weights whose panels cross the columns. */
+/* Returns the start of the panel that holds `column`, for quantised weights in panels of
+ * columns. */
 static inline const char *quantized_panel(const strided *right, int64_t column) {
     return (const char *)right->data + column / PANEL * panel_bytes(right->format, right->shape[0]);
 }
 
-/* Rows from `k` on of the panel at `column`, up to `end` or as many as have plain strides. Both
- * start at multiples of PANEL. Quantised weights must have panels across the rows, and are
- * widened into `square`. */
+/* Returns the rows from `k` of the panel at `column`, up to `end` or as far as plain strides reach.
+ * `k` and `column` are multiples of PANEL. Quantised weights must be in panels of rows, and are
+ * dequantised into `square`. */
 matrix right_piece(const isa *set, const strided *right, int64_t offset, int64_t k, int64_t end,
                    int64_t column, float square[PANEL * PANEL]);
 
-/* All those rows as f32 [end - k, PANEL], of an operand that is not strided. Rows up to the next
- * multiple of PANEL may be written. */
-void right_widen(const isa *set, const strided *right, int64_t k, int64_t end, int64_t column,
-                 float *to);
+/* Converts rows `k` to `end` of a panel to f32 [end - k, PANEL], for an operand that is not
+ * strided. Rows up to the next multiple of PANEL may be written. */
+void right_to_f32(const isa *set, const strided *right, int64_t k, int64_t end, int64_t column,
+                  float *to);
 
 /* ---- The drivers. No problem is empty, and all have the same left operand. ---- */
 
@@ -80,11 +82,12 @@ void right_widen(const isa *set, const strided *right, int64_t k, int64_t end, i
 int64_t float_matmul_workspace_floats(void);
 void float_matmul_run(const cpu_context *cpu, const matmul_problem *problems, int count);
 
-/* matmul_packed.c: with the left operand packed, for integer dot products or the matrix unit. */
+/* matmul_packed.c: with a packed left operand, for integer dot products or the matrix unit. */
 int64_t packed_matmul_workspace_floats(void);
 void packed_matmul_run(const cpu_context *cpu, const matmul_problem *problems, int count);
 
-/* Equal for problems that can share a packed left operand, and 0 if this driver is not for it. */
+/* Returns a key that is equal for problems that can share a packed left operand, or 0 if the packed
+ * driver does not take the problem. */
 int packed_left_form(const isa *set, const matmul_problem *problem);
 
 #endif

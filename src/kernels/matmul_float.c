@@ -1,21 +1,22 @@
-/* Products in f32 multiply-adds.
+/* The matmul driver for f32 multiply-adds, blocked as in BLIS.
  *
- * A band of rows, small enough to stay near the core, passes over a range of panels and goes to the
- * epilogue. A right operand that is not in panels is packed while the first band passes, and the
- * thread keeps it for the next bands. A few rows instead meet it as it streams from memory. */
+ * An MC block of rows, small enough to stay in the core's own cache, is multiplied by a range of
+ * panels, kc of the depth at a time, and then goes to the epilogue. If the right operand needs
+ * packing, a thread packs it during its first MC block and reuses it for the next ones. A product
+ * of only a few rows streams the right operand from memory instead. */
 #include "kernels/matmul.h"
 #include "kernels/panel.h"
 
 #include <string.h>
 
 enum {
-    BAND_ROWS = 48,
-    GROUP_BANDS = 16, /* that pass over some columns before any passes over the next */
-    TASK_PANELS = 8,
-    REACH_STEPS = 6, /* of the depth that a band takes at once */
-    KEPT_FLOATS = REACH_STEPS * TASK_PANELS * PANEL_BUFFER_FLOATS,
-    LEFT_FLOATS = REACH_STEPS * BAND_ROWS * LEFT_STRIDE,
-    BLOCK_STRIDE = TASK_PANELS * PANEL + 16, /* not a power of two, to spread over cache sets */
+    MC = 48,
+    GROUP_BLOCKS = 16, /* MC blocks that use a range of columns before any moves to the next */
+    NC_PANELS = 8,
+    KC_CHUNKS = 6, /* the most chunks of CHUNK_DEPTH in kc */
+    PACKED_FLOATS = KC_CHUNKS * NC_PANELS * PANEL_BUFFER_FLOATS,
+    LEFT_FLOATS = KC_CHUNKS * MC * LEFT_STRIDE,
+    BLOCK_STRIDE = NC_PANELS * PANEL + 16, /* not a power of two, to spread over cache sets */
 };
 
 typedef struct {
@@ -23,14 +24,14 @@ typedef struct {
     const matmul_problem *problem;
     int64_t rows, depth, columns, batches;
     int64_t row_blocks, column_blocks;
-    int64_t step, reach; /* depth in one pass over a panel, and in one pass of a band */
+    int64_t chunk_depth, kc; /* depth of one microkernel call, and of one packed block */
     bool copies_left, packs_right;
     stream_function *stream; /* or NULL */
-    int64_t *met;            /* for each thread, where its latest columns start; or NULL */
+    int64_t *last_column;    /* for each thread, the first column of its last task; or NULL */
 } matmul_job;
 
 int64_t float_matmul_workspace_floats(void) {
-    return LEFT_FLOATS + KEPT_FLOATS + GROUP_BANDS * BAND_ROWS * BLOCK_STRIDE;
+    return LEFT_FLOATS + PACKED_FLOATS + GROUP_BLOCKS * MC * BLOCK_STRIDE;
 }
 
 typedef struct {
@@ -39,52 +40,55 @@ typedef struct {
     float *copied, *packed, *block;
 } matmul_task;
 
-/* Some of a task's rows, over a reach of the depth. */
+/* At most MC of a task's rows, over at most kc of the depth. */
 typedef struct {
     int64_t row, rows, from, to;
     float *result;
-    bool is_first; /* of its thread to meet these columns, which it fetches and perhaps packs */
-} band;
+    bool is_first; /* whether the thread is new to these columns, and so must fetch or pack them */
+} mc_block;
 
 static matrix left_part(const matmul_job *job, const matmul_task *t, int64_t row, int64_t rows,
                         int64_t from, int64_t to) {
     return left_block(&job->problem->left, t->left_offset, row, rows, from, to);
 }
 
-/* Says where a panel's step of the depth from `k` is, and what comes after it. */
-static void find_right(const matmul_job *job, const matmul_task *t, const band *b, int64_t column,
-                       int64_t k, panel_product *product) {
+/* Points `product` at the chunk of a panel that starts at depth `k`, and at what to prefetch
+ * next. */
+static void find_right(const matmul_job *job, const matmul_task *t, const mc_block *b,
+                       int64_t column, int64_t k, panel_product *product) {
     const strided *right = &job->problem->right;
     int64_t panel_stride = job->problem->right.panel_stride,
             start = t->right_offset + column / PANEL * panel_stride,
             depth_stride = right->strides[right->rank - 2];
-    /* The next columns of a dense transposed matrix are one run, if all their depth is wanted. */
-    product->next_is_run =
+    /* In a dense transposed matrix, the next columns are contiguous if all their depth is used. */
+    product->next_is_contiguous =
         depth_stride == 1 && panel_stride == PANEL * job->depth && b->to - b->from == job->depth;
-    int64_t next = product->next_is_run    ? panel_stride + k * PANEL
-                   : k + job->step < b->to ? (k + job->step) * depth_stride
-                                           : b->from * depth_stride + panel_stride;
-    product->right = submatrix(right, start + k * depth_stride, int_min(job->step, b->to - k),
-                               int_min(PANEL, job->columns - column));
+    int64_t next = product->next_is_contiguous    ? panel_stride + k * PANEL
+                   : k + job->chunk_depth < b->to ? (k + job->chunk_depth) * depth_stride
+                                                  : b->from * depth_stride + panel_stride;
+    product->right =
+        submatrix(right, start + k * depth_stride, int_min(job->chunk_depth, b->to - k),
+                  int_min(PANEL, job->columns - column));
     product->next = element_at(right->data, right->dtype, start + next);
     product->next_row_bytes = PANEL * element_bytes(right->dtype);
 }
 
-/* The same for an operand that the microkernels cannot read as it lies. */
-static void widen_right(const matmul_job *job, int64_t column, int64_t k, int64_t depth,
-                        float *packed, panel_product *product) {
+/* Like find_right, for an operand that the microkernels cannot read in place. */
+static void convert_right(const matmul_job *job, int64_t column, int64_t k, int64_t depth,
+                          float *packed, panel_product *product) {
     const strided *right = &job->problem->right;
-    right_widen(job->cpu->isa, right, k, k + depth, column, packed);
+    right_to_f32(job->cpu->isa, right, k, k + depth, column, packed);
     product->right = (matrix){packed, PLI_F32, depth, PANEL, PANEL, 1};
     if (right->panels_cross_rows) return;
     product->next = quantized_panel(right, column) + panel_bytes(right->format, k + depth);
     product->next_row_bytes = panel_bytes(right->format, BLOCK_SIDE) / BLOCK_SIDE;
 }
 
-static void multiply_band(const matmul_job *job, const matmul_task *t, const band *b) {
-    for (int64_t k = b->from, step = 0; job->copies_left && k < b->to; k += job->step, step++) {
-        matrix part = left_part(job, t, b->row, b->rows, k, int_min(k + job->step, b->to));
-        job->cpu->isa->copy(t->copied + step * b->rows * LEFT_STRIDE, LEFT_STRIDE, &part);
+static void multiply_mc_block(const matmul_job *job, const matmul_task *t, const mc_block *b) {
+    for (int64_t k = b->from, chunk = 0; job->copies_left && k < b->to;
+         k += job->chunk_depth, chunk++) {
+        matrix part = left_part(job, t, b->row, b->rows, k, int_min(k + job->chunk_depth, b->to));
+        job->cpu->isa->copy(t->copied + chunk * b->rows * LEFT_STRIDE, LEFT_STRIDE, &part);
     }
     matrix left = left_part(job, t, b->row, b->rows, 0, job->depth);
     panel_product product = {.rows = b->rows,
@@ -95,17 +99,17 @@ static void multiply_band(const matmul_job *job, const matmul_task *t, const ban
     int64_t panels = ceil_div(t->end_column - t->column, PANEL);
     float *packed = t->packed;
     for (int64_t panel = 0; panel < panels; panel++)
-        for (int64_t k = b->from, step = 0; k < b->to; k += job->step, step++) {
-            int64_t depth = int_min(job->step, b->to - k);
-            product.left = job->copies_left ? t->copied + step * b->rows * LEFT_STRIDE
+        for (int64_t k = b->from, chunk = 0; k < b->to; k += job->chunk_depth, chunk++) {
+            int64_t depth = int_min(job->chunk_depth, b->to - k);
+            product.left = job->copies_left ? t->copied + chunk * b->rows * LEFT_STRIDE
                                             : (const float *)left.data + k;
             if (job->packs_right && !b->is_first) {
                 product.right = (matrix){packed, PLI_F32, depth, PANEL, PANEL, 1};
             } else if (!is_strided(&job->problem->right)) {
-                widen_right(job, t->column + panel * PANEL, k, depth, packed, &product);
+                convert_right(job, t->column + panel * PANEL, k, depth, packed, &product);
             } else {
                 find_right(job, t, b, t->column + panel * PANEL, k, &product);
-                /* Later bands find it in a cache, from which only f32 is slow to come. */
+                /* Later blocks find the panel in a cache, where only f32 needs prefetching. */
                 if (!b->is_first && product.right.dtype != PLI_F32) product.next = NULL;
             }
 
@@ -116,14 +120,14 @@ static void multiply_band(const matmul_job *job, const matmul_task *t, const ban
         }
 }
 
-static void finish(const matmul_job *job, const matmul_task *t, int64_t row, int64_t rows,
-                   int64_t end_column, const float *block, int64_t stride) {
+static void run_epilogue(const matmul_job *job, const matmul_task *t, int64_t row, int64_t rows,
+                         int64_t end_column, const float *block, int64_t stride) {
     row += t->batch * job->rows;
     job->problem->epilogue(job->problem->context, row, row + rows, t->column, end_column, block,
                            stride);
 }
 
-/* Takes the task's whole panels. */
+/* Computes the task's whole panels with a streaming microkernel, and leaves any partial one. */
 static void stream_columns(const matmul_job *job, matmul_task *t) {
     const matmul_problem *problem = job->problem;
     matrix left = left_part(job, t, t->row, t->end_row - t->row, 0, job->depth),
@@ -145,19 +149,19 @@ static void stream_columns(const matmul_job *job, matmul_task *t) {
         product.left_stride = job->depth;
     }
     job->stream(&product);
-    finish(job, t, t->row, left.rows, t->column + right.columns, t->block, STREAM_STRIDE);
+    run_epilogue(job, t, t->row, left.rows, t->column + right.columns, t->block, STREAM_STRIDE);
     t->column += right.columns;
 }
 
-/* Tasks go down a group of rows, then across, so that neighbours share their columns. */
+/* Tasks go down a group of rows and then across, so that consecutive tasks share their columns. */
 static matmul_task find_task(const matmul_job *job, int64_t task, int thread) {
     int64_t in_batch = job->row_blocks * job->column_blocks, tile_rows = job->cpu->isa->tile_rows;
     matmul_task t = {.batch = task / in_batch, .copied = workspace_of(job->cpu, thread)};
     t.packed = t.copied + LEFT_FLOATS;
-    t.block = t.packed + KEPT_FLOATS;
+    t.block = t.packed + PACKED_FLOATS;
     task %= in_batch;
-    int64_t group = task / (GROUP_BANDS * job->column_blocks) * GROUP_BANDS,
-            height = int_min(GROUP_BANDS, job->row_blocks - group);
+    int64_t group = task / (GROUP_BLOCKS * job->column_blocks) * GROUP_BLOCKS,
+            height = int_min(GROUP_BLOCKS, job->row_blocks - group);
     task -= group * job->column_blocks;
     t.row = part_begin(job->rows, tile_rows, job->row_blocks, group + task % height);
     t.end_row = part_begin(job->rows, tile_rows, job->row_blocks, group + task % height + 1);
@@ -168,50 +172,51 @@ static matmul_task find_task(const matmul_job *job, int64_t task, int thread) {
     return t;
 }
 
-static void multiply_block(void *context, int64_t task, int thread) {
+static void multiply_task(void *context, int64_t task, int thread) {
     const matmul_job *job = context;
     matmul_task t = find_task(job, task, thread);
     if (job->stream) stream_columns(job, &t);
     if (t.column == t.end_column) return;
 
-    int64_t rows = t.end_row - t.row, bands = ceil_div(rows, BAND_ROWS),
-            tile_rows = job->cpu->isa->tile_rows, place = t.batch * job->columns + t.column;
-    bool has_met = job->met && job->met[thread] == place;
-    if (job->met && !has_met) job->met[thread] = place;
+    int64_t rows = t.end_row - t.row, blocks = ceil_div(rows, MC),
+            tile_rows = job->cpu->isa->tile_rows, first_column = t.batch * job->columns + t.column;
+    bool same_columns = job->last_column && job->last_column[thread] == first_column;
+    if (job->last_column && !same_columns) job->last_column[thread] = first_column;
     if (job->depth == 0) memset(t.block, 0, (size_t)rows * BLOCK_STRIDE * sizeof(float));
-    band b = {0};
+    mc_block b = {0};
     do {
         b.from = b.to;
-        b.to = int_min(b.from + job->reach, job->depth);
-        for (int64_t i = 0; i < bands; i++) {
-            b.row = t.row + part_begin(rows, tile_rows, bands, i);
-            b.rows = t.row + part_begin(rows, tile_rows, bands, i + 1) - b.row;
+        b.to = int_min(b.from + job->kc, job->depth);
+        for (int64_t i = 0; i < blocks; i++) {
+            b.row = t.row + part_begin(rows, tile_rows, blocks, i);
+            b.rows = t.row + part_begin(rows, tile_rows, blocks, i + 1) - b.row;
             b.result = t.block + (b.row - t.row) * BLOCK_STRIDE;
-            b.is_first = i == 0 && !has_met;
-            multiply_band(job, &t, &b);
+            b.is_first = i == 0 && !same_columns;
+            multiply_mc_block(job, &t, &b);
             if (b.to == job->depth)
-                finish(job, &t, b.row, b.rows, t.end_column, b.result, BLOCK_STRIDE);
+                run_epilogue(job, &t, b.row, b.rows, t.end_column, b.result, BLOCK_STRIDE);
         }
     } while (b.to < job->depth);
 }
 
-static void choose_steps(matmul_job *job) {
-    int64_t steps = int_max(ceil_div(job->depth, DEPTH_BLOCK), 1);
-    job->step = round_up(int_max(ceil_div(job->depth, steps), 1),
-                         is_strided(&job->problem->right) ? 16 : PANEL);
-    job->reach = job->step * (steps <= REACH_STEPS ? steps : REACH_STEPS / 2);
+static void choose_kc(matmul_job *job) {
+    int64_t chunks = int_max(ceil_div(job->depth, CHUNK_DEPTH), 1);
+    job->chunk_depth = round_up(int_max(ceil_div(job->depth, chunks), 1),
+                                is_strided(&job->problem->right) ? 16 : PANEL);
+    job->kc = job->chunk_depth * (chunks <= KC_CHUNKS ? chunks : KC_CHUNKS / 2);
 }
 
-/* A task is one band, unless the depth takes several passes: what is packed then serves only the
- * task that packed it. Tasks are cut finer until threads get equal shares. */
+/* A task is one MC block. If the depth exceeds kc, a packed right operand serves only the task that
+ * packed it, so a task is then a group of blocks. Tasks are split further until the threads get
+ * equal shares. */
 static void choose_blocks(matmul_job *job, int64_t threads) {
     int64_t batches = job->batches, panels = ceil_div(job->columns, PANEL),
             tiles = ceil_div(job->rows, job->cpu->isa->tile_rows);
     double work = (double)batches * (double)ceil_div(job->rows, STREAM_ROWS) * (double)job->depth *
                   (double)job->columns;
-    job->row_blocks = ceil_div(job->rows, BAND_ROWS * (job->depth > job->reach ? GROUP_BANDS : 1));
-    job->column_blocks = ceil_div(panels, job->stream ? STREAM_COLUMNS / PANEL : TASK_PANELS);
-    /* Threads that shared columns would each pack them. */
+    job->row_blocks = ceil_div(job->rows, MC * (job->depth > job->kc ? GROUP_BLOCKS : 1));
+    job->column_blocks = ceil_div(panels, job->stream ? STREAM_COLUMNS / PANEL : NC_PANELS);
+    /* Threads that shared columns would each have to pack them. */
     if (job->packs_right && !job->copies_left && batches == 1 && panels >= 2 * threads)
         job->column_blocks = round_up(job->column_blocks, threads);
     for (;;) {
@@ -229,7 +234,7 @@ static void choose_blocks(matmul_job *job, int64_t threads) {
     }
 }
 
-/* Widening takes turns from the multiply-adds, so several bands should not each repeat it. */
+/* Converting to f32 competes with the multiply-adds, so each MC block should not repeat it. */
 static bool is_worth_packing(const strided *right) {
     return !has_dense_panels(right) || right->dtype != PLI_F32;
 }
@@ -244,7 +249,7 @@ static stream_function *choose_stream(const matmul_job *job) {
     const strided *right = &job->problem->right;
     const int64_t *strides = right->strides + right->rank - 2;
     if (!is_strided(right) || job->rows > STREAM_ROWS || job->depth == 0 ||
-        job->rows * job->depth > KEPT_FLOATS)
+        job->rows * job->depth > PACKED_FLOATS)
         return NULL;
     if (strides[1] == 1)
         return job->cpu->isa->stream_panels[OPERAND_INDEX(right->dtype)][job->rows];
@@ -258,32 +263,34 @@ static matmul_job plan_job(const cpu_context *cpu, const matmul_problem *problem
     matmul_job job = {cpu, problem, size.rows, size.depth, size.columns, .batches = size.batches};
     job.copies_left = !reads_in_place(&problem->left);
     job.stream = choose_stream(&job);
-    job.packs_right = job.rows > BAND_ROWS && is_worth_packing(&problem->right);
-    choose_steps(&job);
+    job.packs_right = job.rows > MC && is_worth_packing(&problem->right);
+    choose_kc(&job);
     choose_blocks(&job, pool_threads(cpu->pool));
     return job;
 }
 
 static void run_alone(matmul_job job) {
-    int64_t met[POOL_MAX_THREADS];
-    if (job.rows > BAND_ROWS && job.depth <= job.reach)
-        job.met = memset(met, -1, (size_t)pool_threads(job.cpu->pool) * sizeof *met);
-    pool_run(job.cpu->pool, job.batches * job.row_blocks * job.column_blocks, multiply_block, &job);
+    int64_t last_column[POOL_MAX_THREADS];
+    if (job.rows > MC && job.depth <= job.kc)
+        job.last_column =
+            memset(last_column, -1, (size_t)pool_threads(job.cpu->pool) * sizeof *last_column);
+    pool_run(job.cpu->pool, job.batches * job.row_blocks * job.column_blocks, multiply_task, &job);
 }
 
-static void multiply_blocks(void *jobs, int64_t task, int thread) {
-    for (matmul_job *job = jobs; job->problem; job++) multiply_block(job, task, thread);
+static void multiply_joined_task(void *jobs, int64_t task, int thread) {
+    for (matmul_job *job = jobs; job->problem; job++) multiply_task(job, task, thread);
 }
 
-/* Products of one band are so short that threads should wait for each other once for all. They are
- * cut alike, so an epilogue may read an earlier one's result. Others have nothing to share. */
+/* Products of a single MC block are so short that they share one parallel region, and so one
+ * barrier. Their columns are split alike, so an epilogue may read an earlier one's result. Larger
+ * products gain nothing from that, and run in turn. */
 void float_matmul_run(const cpu_context *cpu, const matmul_problem *problems, int count) {
     matmul_job jobs[MATMUL_MOST_JOINED + 1];
     int64_t column_blocks = 0;
     bool together = count > 1;
     for (int i = 0; i < count; i++) {
         jobs[i] = plan_job(cpu, &problems[i]);
-        together &= jobs[i].rows <= BAND_ROWS && jobs[i].row_blocks == 1;
+        together &= jobs[i].rows <= MC && jobs[i].row_blocks == 1;
         column_blocks = int_max(column_blocks, jobs[i].column_blocks);
     }
     jobs[count].problem = NULL;
@@ -292,5 +299,5 @@ void float_matmul_run(const cpu_context *cpu, const matmul_problem *problems, in
             jobs[i].column_blocks = column_blocks;
         else
             run_alone(jobs[i]);
-    if (together) pool_run(cpu->pool, jobs->batches * column_blocks, multiply_blocks, jobs);
+    if (together) pool_run(cpu->pool, jobs->batches * column_blocks, multiply_joined_task, jobs);
 }

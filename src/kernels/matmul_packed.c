@@ -1,9 +1,10 @@
-/* Products whose left operand is rounded and packed: to int8 for quantised weights, or to bf16 for
- * the matrix unit. A block of MC rows is packed once, for all threads and all right operands. A
- * task then takes some panels of each, and unpacks KC of a panel's depth at a time into its L1
- * cache.
+/* The matmul driver for a left operand that is converted and packed: to int8 for quantised weights,
+ * or to bf16 for the matrix unit. An mc by kc block of it is packed once, for all threads and all
+ * right operands. Each task then takes some panels of each right operand, and unpacks one chunk of
+ * a panel's depth at a time into its L1 cache.
  *
- * A depth too long for enough packed rows is taken in passes, and the sums wait in between. */
+ * kc is normally the whole depth. If too few rows would then fit, the depth is split into several
+ * passes, and partial sums are kept between them. */
 #include "base/memory.h"
 #include "kernels/integer_isa.h"
 #include "kernels/matmul.h"
@@ -13,22 +14,23 @@
 
 enum {
     MC = 528,                 /* a multiple of every tile's height, as are the next two */
-    FEWEST_MC = 96,           /* for which a pass takes the whole depth */
-    PASS_MC = 240,            /* when it does not */
+    MIN_MC = 96,              /* the depth is split if fewer rows than this would fit */
+    SPLIT_MC = 240,           /* mc when the depth is split */
     NC = 4 * PANEL,           /* columns that go to the epilogue together */
-    FEW_ROWS_NC = 48 * PANEL, /* the same for a product that waits for memory, in long runs */
-    PASS_NC = 1024,           /* columns whose sums wait between passes */
+    FEW_ROWS_NC = 48 * PANEL, /* NC for a memory-bound product, which needs long streams */
+    SPLIT_NC = 1024,          /* NC when the depth is split */
     ROW_PADDING = 16,         /* spreads rows of sums over cache sets */
-    STREAMED_ROWS = 3,        /* for more, it pays to expand quantised weights */
+    STREAMED_ROWS = 3,        /* with more rows, it pays to unpack quantised weights */
     STAGED_DEPTH = 256,
     PACK_TASK_ELEMENTS = 16 << 10,
 
-    /* A thread's workspace, in bytes. Threads that work together use the shared one's first two. */
+    /* The parts of a workspace, in bytes. Threads that work together take the first two from the
+     * shared workspace. */
     LEFT_BYTES = 1280 << 10,
-    WAITING_BYTES = PASS_MC * (PASS_NC + ROW_PADDING) * (int)sizeof(float),
+    PARTIAL_BYTES = SPLIT_MC * (SPLIT_NC + ROW_PADDING) * (int)sizeof(float),
     BLOCK_BYTES = MC * (NC + ROW_PADDING) * (int)sizeof(float),
     RIGHT_BYTES = 32 << 10,
-    EXPANDED_BYTES = 22 << 10, /* of that, which leaves room in L1 for the left operand */
+    UNPACKED_BYTES = 22 << 10, /* the part of RIGHT_BYTES that leaves room in L1 for the left */
 };
 
 typedef enum {
@@ -44,72 +46,72 @@ typedef struct {
     const integer_isa *integers;
     const matmul_problem *problems;
     int count;
-    matmul_sizes size; /* with the columns of the widest */
+    matmul_sizes size; /* `columns` is that of the widest problem */
     engine engine;
-    int64_t tile_rows, left_bytes; /* of a row's block */
-    int64_t mc, kc, pass_depth;
+    int64_t tile_rows, left_bytes; /* left_bytes is the size of one block of one packed row */
+    int64_t mc, chunk_depth, kc;
 
-    /* Who works: the pool, with the shared workspace, or one thread with its own. */
+    /* Either the whole pool runs the job in the shared workspace, or one thread in its own. */
     int threads, area;
 
-    /* The present pass. */
+    /* The current pass. */
     int64_t batch, row, rows, from, to, column, columns;
     int64_t row_parts, column_parts;
 } packed_job;
 
 int64_t packed_matmul_workspace_floats(void) {
-    return (LEFT_BYTES + WAITING_BYTES + BLOCK_BYTES + RIGHT_BYTES) / sizeof(float);
+    return (LEFT_BYTES + PARTIAL_BYTES + BLOCK_BYTES + RIGHT_BYTES) / sizeof(float);
 }
 
-static char *workspace_at(const packed_job *job, int area, int64_t place) {
-    return (char *)workspace_of(job->cpu, area) + place;
+static char *workspace_at(const packed_job *job, int area, int64_t offset) {
+    return (char *)workspace_of(job->cpu, area) + offset;
 }
 
 /* ---- Engines ---- */
 
-/* A few rows have a kernel of their own, which gives the same bits as the one for many. */
+/* A few rows get a streaming kernel, which gives the same bits as the kernel for many rows. */
 static engine engine_for(const isa *set, const matmul_problem *problem) {
     const strided *right = &problem->right;
     const matmul_sizes size = sizes_of(problem);
-    const bool rounds = right->format & FORMAT_INT8_ACTIVATIONS;
+    const bool quantizes = right->format & FORMAT_INT8_ACTIVATIONS;
     if (size.depth == 0) return ENGINE_NONE;
     if (right->format && !right->panels_cross_rows) {
         if (size.rows <= STREAMED_ROWS &&
             size.rows * round_up(size.depth, BLOCK_SIDE) <= LEFT_BYTES / (int64_t)sizeof(float))
-            return rounds ? ENGINE_INTEGER_STREAM : ENGINE_FLOAT_STREAM;
-        return rounds ? ENGINE_INTEGER : ENGINE_NONE;
+            return quantizes ? ENGINE_INTEGER_STREAM : ENGINE_FLOAT_STREAM;
+        return quantizes ? ENGINE_INTEGER : ENGINE_NONE;
     }
     const bool is_bf16 = problem->left.dtype == PLI_BF16 && right->dtype == PLI_BF16;
     if (problem->left.dtype == PLI_F16) return ENGINE_NONE; /* bf16 would lose three of its bits */
-    /* A transposed weight's scales change along the depth, so no integer sum can take it. */
-    return set->unit && (rounds || is_bf16 || problem->allows_bf16) ? ENGINE_UNIT : ENGINE_NONE;
+    /* A transposed weight's scales change along the depth, so integer sums cannot be used. */
+    return set->unit && (quantizes || is_bf16 || problem->allows_bf16) ? ENGINE_UNIT : ENGINE_NONE;
 }
 
 static bool is_integer(engine e) { return e == ENGINE_INTEGER || e == ENGINE_INTEGER_STREAM; }
 static bool is_stream(engine e) { return e == ENGINE_FLOAT_STREAM || e == ENGINE_INTEGER_STREAM; }
 
-/* The engine is in the low bits, and how it rounds above them. */
+/* The low bits hold the engine, and the others the format of the quantised activations. */
 int packed_left_form(const isa *set, const matmul_problem *problem) {
     const engine e = engine_for(set, problem);
     if (!is_integer(e)) return e;
-    return (int)e | integer_isa_of(set)->layout(problem->right.format, is_stream(e)).rounding << 4;
+    return (int)e | integer_isa_of(set)->layout(problem->right.format, is_stream(e)).left_key << 4;
 }
 
 static void describe_engine(packed_job *job) {
     job->engine = engine_for(job->cpu->isa, job->problems);
     job->tile_rows = 1;
     job->left_bytes = BLOCK_SIDE * sizeof(float);
-    job->kc = BLOCK_SIDE;
+    job->chunk_depth = BLOCK_SIDE;
     if (job->engine == ENGINE_UNIT) {
         job->tile_rows = UNIT_ROWS;
         job->left_bytes = UNIT_DEPTH * sizeof(uint16_t);
-        job->kc = RIGHT_BYTES / (PANEL * sizeof(uint16_t));
+        job->chunk_depth = RIGHT_BYTES / (PANEL * sizeof(uint16_t));
     } else if (is_integer(job->engine)) {
         integer_layout layout =
             job->integers->layout(job->problems->right.format, is_stream(job->engine));
         if (!is_stream(job->engine)) job->tile_rows = job->integers->tile_rows;
         job->left_bytes = layout.left_bytes;
-        job->kc = EXPANDED_BYTES / layout.right_bytes * BLOCK_SIDE;
+        job->chunk_depth = UNPACKED_BYTES / layout.right_bytes * BLOCK_SIDE;
     }
 }
 
@@ -129,11 +131,11 @@ static void pack_blocks(const packed_job *job, char *to, const float *row, int64
     if (job->engine == ENGINE_FLOAT_STREAM)
         memcpy(to, row, (size_t)(blocks * job->left_bytes));
     else
-        job->integers->round(to, job->tile_rows * job->left_bytes, row, blocks,
-                             job->problems->right.format, is_stream(job->engine));
+        job->integers->quantize(to, job->tile_rows * job->left_bytes, row, blocks,
+                                job->problems->right.format, is_stream(job->engine));
 }
 
-/* Whole blocks of f32 are read where they lie, and the rest through a padded copy. */
+/* Whole blocks of f32 are read in place, and the rest through a zero-padded copy. */
 static void pack_row(const packed_job *job, char *to, matrix row) {
     const int64_t whole =
         row.dtype == PLI_F32 && row.column_stride == 1 ? row.columns / BLOCK_SIDE : 0;
@@ -175,33 +177,33 @@ static void pack_task(void *context, int64_t task, int thread) {
 
 typedef struct {
     const strided *right;
-    int64_t row, rows, column; /* the row is within the pass */
+    int64_t row, rows, column; /* `row` counts from the start of the pass */
     float *sums;
     int64_t stride;
     char *buffer;
 } panel_task;
 
-/* The bytes after these in a panel are its next ones, or the next panel's first. */
-static void integer_step(const packed_job *job, const panel_task *t, int64_t k, int64_t end) {
+/* Prefetches the bytes that follow: this panel's next chunk, or the next panel's first. */
+static void integer_chunk(const packed_job *job, const panel_task *t, int64_t k, int64_t end) {
     const weight_format format = t->right->format;
     const char *panel = quantized_panel(t->right, t->column);
     const int64_t blocks = ceil_div(end - k, BLOCK_SIDE);
-    job->integers->expand(t->buffer, panel, format, k / BLOCK_SIDE, blocks);
+    job->integers->unpack(t->buffer, panel, format, k / BLOCK_SIDE, blocks);
     job->integers->multiply(&(integer_product){
         format, t->rows, blocks, left_at(job, t->row, k), tile_bytes(job), t->buffer, t->sums,
-        t->stride, k > 0, panel + panel_bytes(format, end), panel_bytes(format, job->kc)});
+        t->stride, k > 0, panel + panel_bytes(format, end), panel_bytes(format, job->chunk_depth)});
 }
 
-static void unit_step(const packed_job *job, const panel_task *t, int64_t k, int64_t end) {
+static void unit_chunk(const packed_job *job, const panel_task *t, int64_t k, int64_t end) {
     const isa *set = job->cpu->isa;
     uint16_t *packed = (uint16_t *)(void *)t->buffer;
     _Alignas(CACHE_LINE) float square[PANEL * PANEL];
-    upcoming_tile next = {.count = 0};
+    prefetch_list next = {.count = 0};
     for (int64_t at = k, offset = batch_offset(t->right, job->batch); at < end;) {
         const matrix piece = right_piece(set, t->right, offset, at, end, t->column, square);
         const int64_t bytes = piece.rows * PANEL * element_bytes(piece.dtype);
         if (has_dense_panels(t->right))
-            next = (upcoming_tile){{(const char *)piece.data + bytes}, 1, bytes};
+            next = (prefetch_list){{(const char *)piece.data + bytes}, 1, bytes};
         /* With few rows, most of the time goes to packing. */
         set->unit->pack_right(packed + (at - k) * PANEL, &piece,
                               next.count && t->rows <= UNIT_ROWS ? &next : NULL);
@@ -213,10 +215,10 @@ static void unit_step(const packed_job *job, const panel_task *t, int64_t k, int
         next.count && t->rows > UNIT_ROWS ? &next : NULL});
 }
 
-/* With one group of rows, bf16 panels meet the unit as they stream from memory. */
+/* With at most UNIT_ROWS rows, the matrix unit can take bf16 panels as they stream from memory. */
 static bool unit_can_stream(const packed_job *job, const panel_task *t) {
-    return job->rows <= UNIT_ROWS && job->pass_depth == job->size.depth &&
-           has_dense_panels(t->right) && t->right->dtype == PLI_BF16;
+    return job->rows <= UNIT_ROWS && job->kc == job->size.depth && has_dense_panels(t->right) &&
+           t->right->dtype == PLI_BF16;
 }
 
 /* ---- Tasks ---- */
@@ -240,12 +242,12 @@ static void multiply_columns(const packed_job *job, panel_task t, int64_t end_co
         t.sums += panels * PANEL;
     }
     for (; t.column < end_column; t.column += PANEL, t.sums += PANEL)
-        for (int64_t k = job->from; k < job->to; k += job->kc)
-            (job->engine == ENGINE_UNIT ? unit_step : integer_step)(job, &t, k,
-                                                                    int_min(k + job->kc, job->to));
+        for (int64_t k = job->from; k < job->to; k += job->chunk_depth)
+            (job->engine == ENGINE_UNIT ? unit_chunk : integer_chunk)(
+                job, &t, k, int_min(k + job->chunk_depth, job->to));
 }
 
-/* Problems that are equally wide are cut alike, so an epilogue may read an earlier one's result. */
+/* Problems of equal width are split alike, so an epilogue may read an earlier one's result. */
 static void multiply_part(const packed_job *job, const matmul_problem *problem, int64_t task,
                           int thread) {
     const int64_t columns = int_min(job->columns, sizes_of(problem).columns - job->column),
@@ -257,15 +259,15 @@ static void multiply_part(const packed_job *job, const matmul_problem *problem, 
                     part_begin(job->rows, job->tile_rows, job->row_parts, row_part),
                     .column =
                         job->column + part_begin(columns, PANEL, job->column_parts, column_part),
-                    .sums = (float *)(void *)workspace_at(job, thread, LEFT_BYTES + WAITING_BYTES),
+                    .sums = (float *)(void *)workspace_at(job, thread, LEFT_BYTES + PARTIAL_BYTES),
                     .stride = width + ROW_PADDING,
-                    .buffer = workspace_at(job, thread, LEFT_BYTES + WAITING_BYTES + BLOCK_BYTES)};
+                    .buffer = workspace_at(job, thread, LEFT_BYTES + PARTIAL_BYTES + BLOCK_BYTES)};
     t.rows = part_begin(job->rows, job->tile_rows, job->row_parts, row_part + 1) - t.row;
     const int64_t row = job->batch * job->size.rows + job->row + t.row;
     for (; t.column < end; t.column += width) {
         const int64_t stop = int_min(t.column + width, end);
-        if (job->pass_depth < job->size.depth) {
-            t.stride = PASS_NC + ROW_PADDING;
+        if (job->kc < job->size.depth) {
+            t.stride = SPLIT_NC + ROW_PADDING;
             t.sums = (float *)(void *)workspace_at(job, job->area, LEFT_BYTES) + t.row * t.stride +
                      (t.column - job->column);
         }
@@ -293,11 +295,12 @@ static void run_tasks(packed_job *job, int64_t count, pool_task *task) {
         for (int64_t i = 0; i < count; i++) task(job, i, job->area);
 }
 
-/* Columns are shared out first, since threads that share them each unpack them. Few rows get one
- * long run of memory for each thread. */
+/* Columns are split before rows, since threads that share columns must each unpack them. With few
+ * rows, each thread gets one long run of memory. */
 static void choose_parts(packed_job *job) {
-    const int64_t panels = ceil_div(job->columns, PANEL), turns = ceil_div(job->rows, STREAM_ROWS);
-    const double work = (double)turns * (double)(job->to - job->from) * (double)job->columns;
+    const int64_t panels = ceil_div(job->columns, PANEL),
+                  row_groups = ceil_div(job->rows, STREAM_ROWS);
+    const double work = (double)row_groups * (double)(job->to - job->from) * (double)job->columns;
     int64_t tasks =
         job->threads * (job->rows > UNIT_ROWS && job->threads > 1 ? TASKS_PER_THREAD : 1);
     if (work < (double)(tasks * TASK_WEIGHTS)) tasks = int_max(1, (int64_t)(work / TASK_WEIGHTS));
@@ -318,14 +321,14 @@ static void run_pass(packed_job *job) {
 static void run_batch(packed_job *job) {
     const matmul_sizes size = job->size;
     const int64_t blocks = ceil_div(size.rows, job->mc),
-                  width = job->pass_depth < size.depth ? PASS_NC : size.columns;
+                  width = job->kc < size.depth ? SPLIT_NC : size.columns;
     for (int64_t block = 0; block < blocks; block++) {
         job->row = part_begin(size.rows, job->tile_rows, blocks, block);
         job->rows = part_begin(size.rows, job->tile_rows, blocks, block + 1) - job->row;
         for (job->column = 0; job->column < size.columns; job->column += width) {
             job->columns = int_min(width, size.columns - job->column);
             for (job->from = 0; job->from < size.depth; job->from = job->to) {
-                job->to = int_min(job->from + job->pass_depth, size.depth);
+                job->to = int_min(job->from + job->kc, size.depth);
                 run_pass(job);
             }
         }
@@ -345,13 +348,15 @@ static void choose_blocks(packed_job *job) {
                   fitting =
                       LEFT_BYTES / (blocks * job->left_bytes) / job->tile_rows * job->tile_rows;
     job->mc = int_min(MC, fitting);
-    job->pass_depth = job->size.depth;
-    if (fitting < int_min(FEWEST_MC, job->size.rows)) {
-        job->mc = PASS_MC;
-        job->pass_depth = LEFT_BYTES / (PASS_MC * job->left_bytes) * BLOCK_SIDE;
+    job->kc = job->size.depth;
+    if (fitting < int_min(MIN_MC, job->size.rows)) {
+        job->mc = SPLIT_MC;
+        job->kc = LEFT_BYTES / (SPLIT_MC * job->left_bytes) * BLOCK_SIDE;
     }
-    const int64_t pass_blocks = ceil_div(job->pass_depth, BLOCK_SIDE); /* in equal steps */
-    job->kc = ceil_div(pass_blocks, ceil_div(pass_blocks, job->kc / BLOCK_SIDE)) * BLOCK_SIDE;
+    /* The chunks of a pass are made equally deep. */
+    const int64_t pass_blocks = ceil_div(job->kc, BLOCK_SIDE);
+    job->chunk_depth =
+        ceil_div(pass_blocks, ceil_div(pass_blocks, job->chunk_depth / BLOCK_SIDE)) * BLOCK_SIDE;
 }
 
 void packed_matmul_run(const cpu_context *cpu, const matmul_problem *problems, int count) {
@@ -365,7 +370,8 @@ void packed_matmul_run(const cpu_context *cpu, const matmul_problem *problems, i
                       .area = threads};
     describe_engine(&job);
     choose_blocks(&job);
-    if (count > 1 && job.pass_depth < job.size.depth) { /* only one's sums have room to wait */
+    /* There is room for the partial sums of only one problem. */
+    if (count > 1 && job.kc < job.size.depth) {
         for (int i = 0; i < count; i++) packed_matmul_run(cpu, &problems[i], 1);
         return;
     }

@@ -1,8 +1,8 @@
-/* A unit that multiplies tiles of bf16 and sums in f32. Both operands are first packed into its
- * layouts, so stored tensors lie the same way on every CPU.
+/* The interface to a matrix unit, such as AMX, which multiplies tiles of bf16 and sums in f32. Both
+ * operands are packed into its layouts at run time, so stored tensors are the same on every CPU.
  *
- * The depth is taken UNIT_DEPTH at a time, in order. An output's bits depend on where those steps
- * begin, but not on the other rows or columns, nor on steps that hold only zeros. */
+ * The depth is consumed in order, in blocks of UNIT_DEPTH. An output's bits depend on where those
+ * blocks begin, but not on the other rows or columns, nor on blocks that hold only zeros. */
 #ifndef PLIANT_KERNELS_MATRIX_UNIT_H
 #define PLIANT_KERNELS_MATRIX_UNIT_H
 
@@ -21,7 +21,7 @@ typedef struct {
     float *result;
     int64_t result_stride;
     bool accumulate;
-    const upcoming_tile *upcoming; /* NULL, or memory to prefetch at an even pace */
+    const prefetch_list *prefetch; /* NULL, or memory to prefetch at an even pace */
 } unit_product;
 
 /* result[UNIT_ROWS, panels * PANEL] = left[UNIT_ROWS, depth] * right, with the bits that `multiply`
@@ -34,25 +34,27 @@ typedef struct {
     int64_t result_stride;
 } unit_stream;
 
-/* Attention's backward softmax, for at most UNIT_SLICE_ROWS rows with a given_max each:
- *   weights = exp(scale * score - max), or NaN for each key that a spoilt row sees
- *   score gradients = factor * weights * (weight gradient - share), and 0 where the weight is */
+/* The softmax's backward pass in attention, for at most UNIT_SLICE_ROWS rows that each have a
+ * given_max. A masked key gets 0 in both results.
+ *   weights (P)          = exp(scale * score - max), or NaN in a row marked `nonfinite`
+ *   score gradients (dS) = factor * weights * (weight gradient - delta) */
 typedef struct {
     const score_row *rows;
     int count;
-    const float *weight_gradients; /* rows like the scores', LEFT_STRIDE apart */
-    const float *shares;
-    const bool *spoilt;
+    const float *weight_gradients; /* dP, in rows LEFT_STRIDE apart like the scores */
+    const float *deltas;
+    const bool *nonfinite;
     float factor;
     uint16_t *gradients_left;
-    /* One step of a right operand for each panel of keys, padded with zeros. */
+    /* For each panel of keys, one depth block of a packed right operand, padded with zeros. */
     uint16_t *gradients_right, *weights_right;
     int64_t panel_stride;
 } unit_softmax_gradient;
 
 /* Packed operands and results are fastest if their rows start on cache lines. */
 struct matrix_unit {
-    /* Around a thread's products, since other libraries in the process configure the unit too. */
+    /* Each thread calls these around its products, since other libraries in the process may
+     * configure the unit too. */
     void (*begin)(void);
     void (*end)(void);
 
@@ -60,28 +62,29 @@ struct matrix_unit {
      *   left:  [rows / UNIT_ROWS, depth / UNIT_DEPTH, UNIT_ROWS, UNIT_DEPTH]
      *   right: [depth / 2, PANEL, 2], from at most PANEL columns */
     void (*pack_left)(uint16_t *to, const matrix *from);
-    void (*pack_right)(uint16_t *to, const matrix *from, const upcoming_tile *upcoming);
+    void (*pack_right)(uint16_t *to, const matrix *from, const prefetch_list *prefetch);
 
     void (*multiply)(const unit_product *product);
 
-    /* For one group of rows, whose speed is that of memory. It follows three runs of neighbouring
-     * panels and prefetches them, so give it many panels at once, best a multiple of three. */
+    /* A memory-bound product of at most UNIT_ROWS rows. It reads and prefetches three streams of
+     * consecutive panels, so give it many panels at once, ideally a multiple of three. */
     void (*stream)(const unit_stream *product);
 
-    /* Attention's softmax, straight into packed operands. Its rows share `from`, a multiple of
-     * UNIT_DEPTH at which those operands start, and `to`. The first is `exponentiate` for at most
-     * UNIT_SLICE_ROWS, but a masked key's weight is +0. */
-    void (*softmax)(const score_row *rows, int count, uint16_t *weights_left, softmax_part *parts);
+    /* Attention's softmax and its backward pass, which write packed operands directly. All rows
+     * have the same `from` and `to`. `from` is a multiple of UNIT_DEPTH, and is where the packed
+     * operands start. `softmax` is like `exponentiate` on up to UNIT_SLICE_ROWS rows, except that a
+     * masked key's weight is +0. */
+    void (*softmax)(const score_row *rows, int count, uint16_t *weights_left, softmax_stats *stats);
     void (*softmax_gradient)(const unit_softmax_gradient *slice);
 
-    /* Makes zeros of the NaNs and infinities of a packed operand. */
-    void (*keep_finite)(uint16_t *packed, int64_t count);
+    /* Replaces the NaNs and infinities of a packed operand with zeros. */
+    void (*zero_nonfinite)(uint16_t *packed, int64_t count);
 
     /* As in `isa`. It needs no `begin`. */
-    double (*saturate)(int64_t steps);
+    double (*saturate)(int64_t rounds);
 };
 
-/* What pack_left leaves between groups of rows. A step of the depth takes UNIT_ROWS elements. */
+/* The elements between groups of UNIT_ROWS rows in the result of pack_left. */
 static inline int64_t unit_left_stride(int64_t depth) {
     return UNIT_ROWS * round_up(depth, UNIT_DEPTH);
 }

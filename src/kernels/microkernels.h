@@ -1,9 +1,12 @@
 /* The functions of an `isa`, written once and built for each instruction set.
  *
- * The including file first defines `vec`, a vector of LANES floats; TILE_ROWS, ACCUMULATORS and the
- * STRIP_VECTORS across a full tile, which its registers allow; and vec_splat, vec_mul_add,
- * vec_load_bf16, vec_load_f16 and vec_transpose. It may define vec_accumulate and
- * vec_max. It then puts MICROKERNELS in its `isa`. */
+ * The including file first defines:
+ *   vec, LANES     a vector of floats, and its length
+ *   TILE_ROWS      the rows of a full register tile (MR)
+ *   STRIP_VECTORS  the vectors across a full register tile
+ *   ACCUMULATORS   the number of vector registers
+ *   vec_splat, vec_mul_add, vec_load_bf16, vec_load_f16 and vec_transpose
+ * It may also define vec_accumulate and vec_max. It then puts MICROKERNELS in its `isa`. */
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "kernels/isa.h"
@@ -12,7 +15,7 @@
 #include <math.h>
 #include <string.h>
 
-/* vec_mul_add, where the result replaces the addend. */
+/* The same as vec_mul_add, for uses where the result replaces the addend. */
 #ifndef vec_accumulate
 #define vec_accumulate vec_mul_add
 #endif
@@ -39,11 +42,11 @@ INLINE float load_one(const void *data, pli_dtype dtype, int64_t index) {
 
 typedef vec tile_sums[TILE_ROWS][PANEL_VECTORS];
 
-/* What is constant in a tile's loop. */
+/* The parameters that are constant in a tile's loop. */
 typedef struct {
     pli_dtype dtype;
     int rows, vectors;
-    int64_t row_step, depth_step; /* in the left operand */
+    int64_t row_stride, depth_stride; /* in the left operand */
 } tile_form;
 
 INLINE void clear_sums(tile_sums sums, tile_form form) {
@@ -56,12 +59,14 @@ INLINE void store_sums(float *result, int64_t stride, tile_sums sums, tile_form 
         FOR_UNROLLED (v, form.vectors) vec_store(result + r * stride + v * LANES, sums[r][v]);
 }
 
-/* The shorter of the two sides is held in registers, while the other goes by. */
-INLINE void add_step(tile_sums sums, tile_form form, const float *left, const char *right) {
+/* Adds one outer product to the tile. The shorter operand stays in registers while the longer is
+ * loaded. */
+INLINE void add_outer_product(tile_sums sums, tile_form form, const float *left,
+                              const char *right) {
     vec factors[TILE_ROWS], weights[PANEL_VECTORS];
     const bool holds_rows = form.rows < form.vectors;
     if (holds_rows)
-        FOR_UNROLLED (r, form.rows) factors[r] = vec_splat(left[r * form.row_step]);
+        FOR_UNROLLED (r, form.rows) factors[r] = vec_splat(left[r * form.row_stride]);
     FOR_UNROLLED (v, form.vectors) {
         weights[v] = vec_load(right, form.dtype, v * LANES);
         if (holds_rows)
@@ -70,24 +75,25 @@ INLINE void add_step(tile_sums sums, tile_form form, const float *left, const ch
     }
     if (holds_rows) return;
     FOR_UNROLLED (r, form.rows) {
-        vec factor = vec_splat(left[r * form.row_step]);
+        vec factor = vec_splat(left[r * form.row_stride]);
         FOR_UNROLLED (v, form.vectors) sums[r][v] = vec_accumulate(factor, weights[v], sums[r][v]);
     }
 }
 
 INLINE void add_products(tile_sums sums, const tile_product *p, pli_dtype dtype, int rows,
                          int vectors, int column, bool prefetches) {
-    const int64_t bytes = element_bytes(dtype), right_step = p->right_stride * bytes;
-    const int64_t ahead = (p->upcoming_step * vectors + PANEL_VECTORS - 1) / PANEL_VECTORS;
+    const int64_t bytes = element_bytes(dtype), right_stride = p->right_stride * bytes;
+    const int64_t ahead = (p->prefetch_stride * vectors + PANEL_VECTORS - 1) / PANEL_VECTORS;
     const char *right = (const char *)p->right + column * bytes,
-               *upcoming =
-                   prefetches ? p->upcoming + column / (vectors * LANES) * p->depth * ahead : NULL;
+               *prefetch =
+                   prefetches ? p->prefetch + column / (vectors * LANES) * p->depth * ahead : NULL;
     UNROLL_FOR_SPEED(4)
-    for (int64_t k = 0, depth = p->depth; k < depth; k++, right += right_step) {
+    for (int64_t k = 0, depth = p->depth; k < depth; k++, right += right_stride) {
         if (prefetches)
             FOR_UNROLLED (line, (vectors * LANES * bytes + 63) / 64)
-                __builtin_prefetch(upcoming + k * ahead + 64 * line, 0, 2);
-        add_step(sums, (tile_form){dtype, rows, vectors, p->left_stride, 1}, p->left + k, right);
+                __builtin_prefetch(prefetch + k * ahead + 64 * line, 0, 2);
+        add_outer_product(sums, (tile_form){dtype, rows, vectors, p->left_stride, 1}, p->left + k,
+                          right);
     }
 }
 
@@ -100,7 +106,7 @@ INLINE void multiply_strip(const tile_product *p, pli_dtype dtype, int rows, int
         FOR_UNROLLED (v, vectors)
             sums[r][v] = p->accumulate ? vec_load(result, PLI_F32, r * result_stride + v * LANES)
                                        : vec_splat(0);
-    if (p->upcoming)
+    if (p->prefetch)
         add_products(sums, p, dtype, rows, vectors, column, true);
     else
         add_products(sums, p, dtype, rows, vectors, column, false);
@@ -118,16 +124,16 @@ INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows) {
         multiply_strip(p, dtype, rows, vectors, column);
 }
 
-/* With constant strides the loop holds little but loads and multiply-adds. That shows on a core
- * that another thread shares, where issuing instructions is the limit. */
+/* With constant strides, the loop holds little but loads and multiply-adds. That matters when
+ * another thread shares the core, since the instruction issue rate is then the limit. */
 INLINE void multiply_tile(const tile_product *p, pli_dtype dtype, int rows) {
-    if (rows < TILE_ROWS || dtype != PLI_F32 || p->right_stride != PANEL || p->upcoming) {
+    if (rows < TILE_ROWS || dtype != PLI_F32 || p->right_stride != PANEL || p->prefetch) {
         multiply(p, dtype, rows);
         return;
     }
     tile_product known = *p;
     known.right_stride = PANEL;
-    known.upcoming = NULL;
+    known.prefetch = NULL;
     if (p->left_stride == LEFT_STRIDE) {
         known.left_stride = LEFT_STRIDE;
         multiply(&known, dtype, rows);
@@ -215,14 +221,14 @@ INLINE vec vec_select(vec_int chosen, vec a, vec b) {
     return (vec)((chosen & (vec_int)a) | (~chosen & (vec_int)b));
 }
 
-/* The second, if either is NaN. */
+/* Returns `b` if either operand is NaN. */
 #ifndef vec_max
 #define vec_max(a, b) vec_select((a) > (b), a, b)
 #endif
 
-/* e^x for x <= 0, where nothing overflows and a weight too small to be normal may as well be zero.
- * The polynomial is the one nearest to 2^f for |f| <= 1/2 that is exact at 0: within 1e-7. */
-INLINE void softmax_weights(vec *x, int count) {
+/* Computes e^x for x <= 0, so nothing overflows. Results too small to be normal become zero. The
+ * polynomial is the best fit to 2^f for |f| <= 1/2 that is exact at 0, and is within 1e-7. */
+INLINE void exp_nonpositive(vec *x, int count) {
     static const float terms[] = {0.00132647273F, 0.00967151299F, 0.0555073358F,
                                   0.240222424F,   0.693147004F,   1};
     const vec rounder = vec_splat(0x1.8p23F + 127);
@@ -236,11 +242,11 @@ INLINE void softmax_weights(vec *x, int count) {
     FOR_UNROLLED (v, count) x[v] *= (vec)((vec_bits)shifted[v] << 23);
 }
 
-/* Several vectors go through each stage together, or the core would wait on one long chain. */
-INLINE void weigh(float *scores, int count, vec shift, vec sums[SUM_LANES / LANES]) {
+/* Several vectors go through each stage together, to hide the latency of the dependency chain. */
+INLINE void exponentiate_vectors(float *scores, int count, vec shift, vec sums[SUM_LANES / LANES]) {
     vec weights[EXP_VECTORS];
     FOR_UNROLLED (v, count) weights[v] = vec_load(scores, PLI_F32, v * LANES) - shift;
-    softmax_weights(weights, count);
+    exp_nonpositive(weights, count);
     FOR_UNROLLED (v, count) {
         vec_bits masked = (vec_bits)(vec_load(scores, PLI_F32, v * LANES) == vec_splat(-INFINITY));
         vec_store(scores + v * LANES, (vec)(((vec_bits)weights[v] & ~masked) | masked << 31));
@@ -248,7 +254,7 @@ INLINE void weigh(float *scores, int count, vec shift, vec sums[SUM_LANES / LANE
     }
 }
 
-/* Scales the scores, masks those outside [first, last), and gives the greatest. */
+/* Scales the scores, masks those outside [first, last), and returns the maximum. */
 INLINE float scale_scores(const score_row *row, int from, int to) {
     const vec lowest = vec_splat(-INFINITY), factor = vec_splat(row->scale);
     const int first = row->first, last = row->last;
@@ -274,43 +280,44 @@ INLINE float scale_scores(const score_row *row, int from, int to) {
     return all[0] > all[1] ? all[0] : all[1];
 }
 
-static softmax_part exponentiate(const score_row *row) {
+static softmax_stats exponentiate(const score_row *row) {
     int from = row->from / SUM_LANES * SUM_LANES, to = (int)round_up(row->to, SUM_LANES);
     float *scores = row->scores, max = scale_scores(row, from, to);
     if (row->given_max) max = *row->given_max;
     const vec shift = vec_splat(max == -INFINITY ? 0 : max);
     vec sums[SUM_LANES / LANES] = {0};
     for (; from + EXP_VECTORS * LANES <= to; from += EXP_VECTORS * LANES)
-        weigh(scores + from, EXP_VECTORS, shift, sums);
-    for (; from < to; from += SUM_LANES) weigh(scores + from, SUM_LANES / LANES, shift, sums);
-    return (softmax_part){max, sum_of_lanes(sums)};
+        exponentiate_vectors(scores + from, EXP_VECTORS, shift, sums);
+    for (; from < to; from += SUM_LANES)
+        exponentiate_vectors(scores + from, SUM_LANES / LANES, shift, sums);
+    return (softmax_stats){max, sum_of_lanes(sums)};
 }
 
 static void drop(float *weights, int64_t count, float rate, int64_t key, int64_t counter) {
-    float boost = rate < 1 ? 1 / (1 - rate) : 0;
+    float rescale = rate < 1 ? 1 / (1 - rate) : 0;
 #pragma omp simd
     for (int64_t i = 0; i < count; i++) {
         float draw = (float)(int32_t)(random_bits(key, wrap_add(counter, i)) & 0xffffff) * 0x1p-24F;
-        weights[i] *= draw >= rate ? boost : 0;
+        weights[i] *= draw >= rate ? rescale : 0;
     }
 }
 
-static void softmax_slopes(float *slopes, const float *dropped, const float *probabilities,
-                           float share, float scale, int64_t count) {
+static void softmax_backward(float *gradients, const float *dropped, const float *probabilities,
+                             float delta, float scale, int64_t count) {
 #pragma omp simd
     for (int64_t i = 0; i < count; i++) {
-        float slope = scale * (dropped[i] * slopes[i] - probabilities[i] * share);
-        slopes[i] = probabilities[i] == 0 ? 0 : slope;
+        float gradient = scale * (dropped[i] * gradients[i] - probabilities[i] * delta);
+        gradients[i] = probabilities[i] == 0 ? 0 : gradient;
     }
 }
 
-static void merge(softmax_part *total, float *total_values, softmax_part part, const float *values,
-                  int64_t count) {
-    bool larger = part.max > total->max;
-    float smaller = exp_f32(larger ? total->max - part.max : part.max - total->max);
+static void merge(softmax_stats *total, float *total_values, softmax_stats stats,
+                  const float *values, int64_t count) {
+    bool larger = stats.max > total->max;
+    float smaller = exp_f32(larger ? total->max - stats.max : stats.max - total->max);
     float old_weight = larger ? smaller : 1, new_weight = larger ? 1 : smaller;
-    total->max = larger ? part.max : total->max;
-    total->sum = mul_add(part.sum, new_weight, total->sum * old_weight);
+    total->max = larger ? stats.max : total->max;
+    total->sum = mul_add(stats.sum, new_weight, total->sum * old_weight);
 #pragma omp simd
     for (int64_t i = 0; i < count; i++)
         total_values[i] = mul_add(values[i], new_weight, total_values[i] * old_weight);
@@ -359,23 +366,23 @@ static float dot(const float *a, const float *b, int64_t count) {
     return total;
 }
 
-static double saturate(int64_t steps) {
+static double saturate(int64_t rounds) {
     static volatile float seed = 0.5F; /* opaque, so that the loop cannot be folded away */
     vec sums[2 * TILE_ROWS], factor = vec_splat(seed), term = vec_splat(seed);
     FOR_UNROLLED (i, 2 * TILE_ROWS) sums[i] = vec_splat(seed);
-    for (int64_t step = 0; step < steps; step++)
+    for (int64_t round = 0; round < rounds; round++)
         FOR_UNROLLED (i, 2 * TILE_ROWS) sums[i] = vec_mul_add(factor, term, sums[i]);
     FOR_UNROLLED (i, 2 * TILE_ROWS) term += sums[i];
-    return term[0] > 0 ? 2.0 * LANES * 2 * TILE_ROWS * (double)steps : 0;
+    return term[0] > 0 ? 2.0 * LANES * 2 * TILE_ROWS * (double)rounds : 0;
 }
 
-#define LIST_BY_ROWS(way, name, dtype, rows) \
-    .way[OPERAND_INDEX(dtype)][rows] = way##_##name##_##rows,
+#define LIST_BY_ROWS(kernel, name, dtype, rows) \
+    .kernel[OPERAND_INDEX(dtype)][rows] = kernel##_##name##_##rows,
 
-#define MICROKERNELS                                                                               \
-    FOR_EACH_HEIGHT(LIST_TILES)                                                                    \
-    FOR_EACH_STREAM(LIST_BY_ROWS)                                                                  \
-    FOR_EACH_SLICE(LIST_BY_ROWS).tile_rows = TILE_ROWS, .mix_transposed = mix_transposed,          \
-    .copy = copy, .exponentiate = exponentiate, .merge = merge, .has_nan = has_nan, .drop = drop,  \
-    .softmax_slopes = softmax_slopes, .add = add, .scale = scale_floats, .add_scaled = add_scaled, \
-    .mask_scores = mask_scores, .dot = dot, .saturate = saturate
+#define MICROKERNELS                                                                              \
+    FOR_EACH_HEIGHT(LIST_TILES)                                                                   \
+    FOR_EACH_STREAM(LIST_BY_ROWS)                                                                 \
+    FOR_EACH_SLICE(LIST_BY_ROWS).tile_rows = TILE_ROWS, .pv_transposed = pv_transposed,           \
+    .copy = copy, .exponentiate = exponentiate, .merge = merge, .has_nan = has_nan, .drop = drop, \
+    .softmax_backward = softmax_backward, .add = add, .scale = scale_floats,                      \
+    .add_scaled = add_scaled, .mask_scores = mask_scores, .dot = dot, .saturate = saturate

@@ -1,20 +1,21 @@
-/* Attention's two products, for a slice of queries against one tile of keys. Part of
+/* Attention's QK and PV microkernels, for a slice of queries against one tile of keys. Part of
  * microkernels.h. */
 
-enum { FETCH_STEPS = 4 };
+enum { PREFETCH_INTERVAL = 4 };
 
-/* Goes round the panels of a tile, since a core reads fastest from several runs of memory. */
+/* Prefetches a tile's panels round-robin, since a core reads fastest from several streams at
+ * once. */
 typedef struct {
     const char *const *first, *const *at, *const *end;
     int64_t done, bytes; /* of each panel */
-} fetcher;
+} prefetcher;
 
-INLINE fetcher fetcher_of(const upcoming_tile *tile) {
-    if (!tile) return (fetcher){0};
-    return (fetcher){tile->panels, tile->panels, tile->panels + tile->count, 0, tile->bytes};
+INLINE prefetcher prefetcher_of(const prefetch_list *tile) {
+    if (!tile) return (prefetcher){0};
+    return (prefetcher){tile->panels, tile->panels, tile->panels + tile->count, 0, tile->bytes};
 }
 
-INLINE void fetch(fetcher *f, int bytes) {
+INLINE void prefetch_some(prefetcher *f, int bytes) {
     if (f->done >= f->bytes) return;
     UNROLL_FOR_SPEED(8)
     for (int line = 0; line < bytes / CACHE_LINE; line++) {
@@ -25,73 +26,73 @@ INLINE void fetch(fetcher *f, int bytes) {
     }
 }
 
-INLINE tile_form form_of(pli_dtype dtype, int rows, int64_t row_step, int64_t depth_step) {
-    return (tile_form){dtype, rows, strip_vectors(rows), row_step, depth_step};
+INLINE tile_form form_of(pli_dtype dtype, int rows, int64_t row_stride, int64_t depth_stride) {
+    return (tile_form){dtype, rows, strip_vectors(rows), row_stride, depth_stride};
 }
 
-/* Fetches as many bytes as it reads. */
-INLINE void add_steps(tile_sums sums, tile_form form, const float *left, const char *right,
-                      int64_t step, int64_t count, fetcher *f) {
-    for (; count >= FETCH_STEPS; count -= FETCH_STEPS) {
-        fetch(f, FETCH_STEPS * form.vectors * LANES * (int)element_bytes(form.dtype));
+/* Adds `count` outer products, and prefetches as many bytes as it reads. */
+INLINE void add_outer_products(tile_sums sums, tile_form form, const float *left, const char *right,
+                               int64_t stride, int64_t count, prefetcher *f) {
+    for (; count >= PREFETCH_INTERVAL; count -= PREFETCH_INTERVAL) {
+        prefetch_some(f, PREFETCH_INTERVAL * form.vectors * LANES * (int)element_bytes(form.dtype));
         UNROLL_FOR_SPEED(4)
-        for (int k = 0; k < FETCH_STEPS; k++, left += form.depth_step, right += step)
-            add_step(sums, form, left, right);
+        for (int k = 0; k < PREFETCH_INTERVAL; k++, left += form.depth_stride, right += stride)
+            add_outer_product(sums, form, left, right);
     }
-    for (; count > 0; count--, left += form.depth_step, right += step)
-        add_step(sums, form, left, right);
+    for (; count > 0; count--, left += form.depth_stride, right += stride)
+        add_outer_product(sums, form, left, right);
 }
 
-INLINE void score(const slice_product *given, pli_dtype dtype, int rows) {
+INLINE void qk(const slice_product *given, pli_dtype dtype, int rows) {
     const slice_product p = *given;
     const tile_form form = form_of(dtype, rows, SLICE_CHUNK, 1);
     const int width = form.vectors * LANES;
-    const int64_t bytes = element_bytes(dtype), step = p.right->stride * bytes;
-    fetcher f = fetcher_of(p.upcoming);
+    const int64_t bytes = element_bytes(dtype), stride = p.right->stride * bytes;
+    prefetcher f = prefetcher_of(p.prefetch);
     for (int key = p.begin / width * width; key < p.end; key += width) {
         tile_sums sums;
         clear_sums(sums, form);
         const char *right = p.right->panels[key / PANEL] + key % PANEL * bytes;
         for (int64_t d = 0; d < p.size; d += SLICE_CHUNK)
-            add_steps(sums, form, p.left + d * SLICE_ROWS, right + d * step, step,
-                      int_min(SLICE_CHUNK, p.size - d), &f);
+            add_outer_products(sums, form, p.left + d * SLICE_ROWS, right + d * stride, stride,
+                               int_min(SLICE_CHUNK, p.size - d), &f);
         store_sums(p.result + key, LEFT_STRIDE, sums, form);
     }
 }
 
-INLINE void mix_as(const slice_product *given, tile_form form) {
+INLINE void pv_as(const slice_product *given, tile_form form) {
     const slice_product p = *given;
-    const int64_t bytes = element_bytes(form.dtype), step = p.right->stride * bytes;
-    fetcher f = fetcher_of(p.upcoming);
+    const int64_t bytes = element_bytes(form.dtype), stride = p.right->stride * bytes;
+    prefetcher f = prefetcher_of(p.prefetch);
     for (int64_t column = 0; column < p.size; column += form.vectors * LANES) {
         tile_sums sums;
         clear_sums(sums, form);
         for (unsigned key = (unsigned)p.begin, count; key < (unsigned)p.end; key += count) {
             count = (unsigned)int_min(PANEL - key % PANEL, (unsigned)p.end - key);
-            add_steps(sums, form, p.left + key * form.depth_step,
-                      p.right->panels[key / PANEL] + key % PANEL * step + column * bytes, step,
-                      count, &f);
+            add_outer_products(sums, form, p.left + key * form.depth_stride,
+                               p.right->panels[key / PANEL] + key % PANEL * stride + column * bytes,
+                               stride, count, &f);
         }
         store_sums(p.result + column, round_up(p.size, PANEL), sums, form);
     }
 }
 
-INLINE void mix(const slice_product *p, pli_dtype dtype, int rows) {
-    mix_as(p, form_of(dtype, rows, LEFT_STRIDE, 1));
+INLINE void pv(const slice_product *p, pli_dtype dtype, int rows) {
+    pv_as(p, form_of(dtype, rows, LEFT_STRIDE, 1));
 }
 
-static void mix_transposed(const slice_product *p) {
-    mix_as(p, form_of(PLI_F32, SLICE_ROWS, 1, LEFT_STRIDE));
+static void pv_transposed(const slice_product *p) {
+    pv_as(p, form_of(PLI_F32, SLICE_ROWS, 1, LEFT_STRIDE));
 }
 
-#define DEFINE_SLICE(way, name, dtype, rows) \
-    static void way##_##name##_##rows(const slice_product *p) { way(p, dtype, rows); }
+#define DEFINE_SLICE(kernel, name, dtype, rows) \
+    static void kernel##_##name##_##rows(const slice_product *p) { kernel(p, dtype, rows); }
 
 #define FOR_EACH_SLICE_OF(X, rows) \
-    X(score, f16, PLI_F16, rows)   \
-    X(mix, f16, PLI_F16, rows)     \
-    X(score, bf16, PLI_BF16, rows) \
-    X(mix, bf16, PLI_BF16, rows) X(score, f32, PLI_F32, rows) X(mix, f32, PLI_F32, rows)
+    X(qk, f16, PLI_F16, rows)      \
+    X(pv, f16, PLI_F16, rows)      \
+    X(qk, bf16, PLI_BF16, rows)    \
+    X(pv, bf16, PLI_BF16, rows) X(qk, f32, PLI_F32, rows) X(pv, f32, PLI_F32, rows)
 #define FOR_EACH_SLICE(X)   \
     FOR_EACH_SLICE_OF(X, 1) \
     FOR_EACH_SLICE_OF(X, 2) \

@@ -1,11 +1,12 @@
 /* The functions of an `integer_isa`, written once and built for each instruction set.
  *
- * The including file first defines the float vectors that microkernels.h needs; `ivec`, as wide a
- * vector of int32; INTEGER_ROWS and INTEGER_VECTORS, the size of a tile; and:
- *   ivec_splat(p)             the four bytes at p, in each lane
- *   ivec_lookup(table, codes) each byte of `codes` as an index into 16 bytes
- *   ivec_interleave(rows, to) [4, PANEL] bytes as [PANEL, 4], if need be with ivec_order_columns
- *   ivec_dot(sums, w, a)      adds the products of bytes to sums, as DOT says
+ * The including file first defines the float vectors that microkernels.h needs; `ivec`, a vector of
+ * int32 of the same width; INTEGER_ROWS and INTEGER_VECTORS, the size of a register tile; and:
+ *   ivec_splat(p)             broadcasts the four bytes at p to each lane
+ *   ivec_lookup(table, codes) uses each byte of `codes` as an index into 16 bytes
+ *   ivec_interleave(rows, to) transposes [4, PANEL] bytes to [PANEL, 4]; if that permutes the
+ *                             columns, ivec_order_columns must put them back in order
+ *   ivec_dot(sums, w, a)      adds the products of bytes to sums, in the way that DOT names
  * It then puts INTEGER_MICROKERNELS in its `integer_isa`. */
 #include "base/memory.h"
 #include "kernels/integer_isa.h"
@@ -14,11 +15,12 @@
 #include <math.h>
 #include <string.h>
 
-/* What DOT may be. */
-#define DOT_SIGNED 1   /* four products of signed bytes go to each int32 */
+/* The values of DOT, which says what ivec_dot does. */
+#define DOT_SIGNED 1   /* each int32 gains four products of signed bytes */
 #define DOT_UNSIGNED 2 /* the same, with unsigned weights */
-/* Two products, with unsigned weights, go to each int16, and ivec_join adds the two halves of each
- * int32. Whole bytes could overflow that, so they go through ivec_dot_bytes or ivec_dot_shorts. */
+/* Each int16 gains two products with unsigned weights, and ivec_add_pairs adds the two halves of
+ * each int32. 8-bit weights could overflow an int16, so they use ivec_dot_bytes or
+ * ivec_dot_shorts. */
 #define DOT_PAIRS 3
 
 #if DOT != DOT_PAIRS
@@ -49,8 +51,8 @@ INLINE vec to_floats(ivec x) { return __builtin_convertvector(x, vec); }
 
 /* ---- Codes ----
  *
- * `f` is a whole format, known at run time. A `kind` is the part of one that shapes the inner loop,
- * as a constant, so that each gets its own code. */
+ * `f` is a whole format, known only at run time. `kind` holds the fields of it that shape the inner
+ * loop. It is a compile-time constant, so each kind gets its own specialised code. */
 
 #define WITH_CONSTANT_KIND(format, function, ...)               \
     do {                                                        \
@@ -73,20 +75,21 @@ INLINE vec to_floats(ivec x) { return __builtin_convertvector(x, vec); }
 /* Whether levels take a whole signed byte. Other codes are small and unsigned. */
 INLINE bool fills_bytes(weight_format f) { return code_bits(f) == 8 || (f & FORMAT_NONLINEAR); }
 
-/* Integer sums are of code - centre. Centring 5 bits keeps a sum of 16 products within an int16. */
+/* Integer sums use code - centre. Centring 5-bit codes keeps a sum of 16 products within an
+ * int16. */
 INLINE int centre_of(weight_format f) {
     return fills_bytes(f) ? 0 : code_bits(f) == 5 ? 16 : zero_code(f);
 }
 
-/* By how much the weights that ivec_dot takes exceed that. */
+/* The bias that is added to centred codes, for instructions that need unsigned weights. */
 INLINE int bias_of(weight_format f) {
     return DOT == DOT_SIGNED ? 0 : DOT == DOT_UNSIGNED && fills_bytes(f) ? 128 : centre_of(f);
 }
 
-/* Such tiles take int16, by Winograd's inner product, which halves the multiplications:
+/* Whether a tile works in int16 with Winograd's inner product, which halves the multiplications:
  *   a0 w0 + a1 w1 = (a0 + w1)(a1 + w0) - a0 a1 - w0 w1
- * The last two terms belong to a row and to a column, and are found once for each. */
-INLINE bool takes_shorts(weight_format f, bool streams) {
+ * The last two terms depend only on the row and on the column, and are computed once for each. */
+INLINE bool uses_winograd(weight_format f, bool streams) {
     return DOT == DOT_PAIRS && fills_bytes(f) && !streams;
 }
 
@@ -96,8 +99,8 @@ INLINE word_vec plane_bits(const char *plane, int first, int count, int to) {
     return words & (((1U << count) - 1) << to) * 0x01010101U;
 }
 
-/* A quad of each column: its codes, or its levels if they fill bytes. 8-bit ones still need
- * ivec_order_columns. */
+/* Loads one quad of each column: its codes, or its levels if they fill bytes. 8-bit codes still
+ * need ivec_order_columns. */
 INLINE void load_quad(weight_format kind, const char *codes, int quad, ivec to[PANEL_VECTORS]) {
     if (code_bits(kind) == 8) {
         ivec_interleave(codes + quad * PLANE_BYTES, to);
@@ -121,7 +124,7 @@ INLINE ivec with_bias(weight_format kind, ivec codes, int bias) {
     return (ivec)((wrapping)codes + (uint8_t)(bias - centre_of(kind)));
 }
 
-/* Bytes 0 and 2 of each lane as int16, or bytes 1 and 3. */
+/* Sign-extends bytes 0 and 2 of each lane to int16, or bytes 1 and 3 if `odd`. */
 INLINE ivec alternate_bytes(ivec bytes, int odd) {
     return (ivec)((short_vec)(odd ? (word_vec)bytes : (word_vec)bytes << 8) >> 8);
 }
@@ -130,20 +133,21 @@ INLINE ivec alternate_bytes(ivec bytes, int odd) {
 
 typedef struct {
     int64_t header, factors, codes;
-} block_places;
+} block_offsets;
 
 typedef struct {
     const char *header, *factors, *codes;
 } block_parts;
 
-INLINE block_places places_of(weight_format f, int64_t b) {
-    return (block_places){header_place(f, b), block_place(f, b),
-                          block_place(f, b) + factor_bytes(f)};
+INLINE block_offsets offsets_of(weight_format f, int64_t b) {
+    return (block_offsets){header_place(f, b), block_place(f, b),
+                           block_place(f, b) + factor_bytes(f)};
 }
 
-/* If GCC could see through these pointers, it would keep each load's own place on the stack. */
-INLINE block_parts parts_at(const char *panel, block_places places) {
-    block_parts at = {panel + places.header, panel + places.factors, panel + places.codes};
+/* The asm hides the pointers' origin. Otherwise GCC keeps a separate address for each load on the
+ * stack. */
+INLINE block_parts parts_at(const char *panel, block_offsets offsets) {
+    block_parts at = {panel + offsets.header, panel + offsets.factors, panel + offsets.codes};
     __asm__("" : "+r"(at.header), "+r"(at.factors), "+r"(at.codes));
     return at;
 }
@@ -157,7 +161,7 @@ INLINE vec header_vector(weight_format f, const char *header, int index) {
     return f & FORMAT_BF16_SCALES ? vec_load_bf16(halves) : vec_load_f16(halves);
 }
 
-/* With `centred`, the offsets suit levels less centre_of(kind). */
+/* With `centred`, the offsets are adjusted for codes from which centre_of(kind) was subtracted. */
 INLINE void load_scales(weight_format kind, weight_format f, block_parts at, bool centred,
                         block_scales *to) {
     const int groups = groups_in_block(kind);
@@ -176,12 +180,12 @@ INLINE void load_scales(weight_format kind, weight_format f, block_parts at, boo
     }
 }
 
-/* ---- Rounding the left operand ---- */
+/* ---- Quantising the left operand ---- */
 
 static integer_layout layout(weight_format f, bool streams) {
-    const int width = takes_shorts(f, streams) ? 2 : 1;
-    return (integer_layout){(int64_t)sizeof(rounded_block) + width * BLOCK_SIDE,
-                            (int64_t)sizeof(expanded_block) + width * BLOCK_QUADS * PLANE_BYTES,
+    const int width = uses_winograd(f, streams) ? 2 : 1;
+    return (integer_layout){(int64_t)sizeof(activation_block) + width * BLOCK_SIDE,
+                            (int64_t)sizeof(unpacked_block) + width * BLOCK_QUADS * PLANE_BYTES,
                             bias_of(f) << 4 | groups_in_block(f) << 2 | width};
 }
 
@@ -196,10 +200,13 @@ INLINE float largest_magnitude(const float *values) {
     return f32_from_bits((uint32_t)largest);
 }
 
-/* Adding 128 makes the codes unsigned, so that a 64-bit word can hold four sums of them. */
-INLINE void find_sums(rounded_block *to, const int8_t codes[BLOCK_SIDE], weight_format f) {
+/* Fills in a block's `sum` and `compensation`. Adding 128 makes the codes unsigned, so that one
+ * 64-bit word can hold four partial sums. */
+INLINE void find_sums(activation_block *to, const int8_t codes[BLOCK_SIDE], weight_format f) {
     const uint64_t alternate = 0x00ff00ff00ff00ffU;
-    uint32_t pairs[2]; /* of each half block: two int16, for the front and the back of its quads */
+    /* For each half of the block, two 16-bit sums: of each quad's first two codes, and of its last
+     * two. */
+    uint32_t pairs[2];
     FOR_UNROLLED (half, 2) {
         uint64_t words[2], sums = 0;
         memcpy(words, codes + half * sizeof words, sizeof words);
@@ -216,39 +223,40 @@ INLINE void find_sums(rounded_block *to, const int8_t codes[BLOCK_SIDE], weight_
         const int32_t shift = 128 * BLOCK_SIDE / 2 / groups,
                       front = (shift - (int32_t)(pair & 0xffff)) * bias_of(f),
                       back = (shift - (int32_t)(pair >> 16)) * bias_of(f);
-        to->starts[g] = DOT == DOT_PAIRS
-                            ? (int32_t)(((uint32_t)front & 0xffff) | (uint32_t)back << 16)
-                            : front + back;
+        to->compensation[g] = DOT == DOT_PAIRS
+                                  ? (int32_t)(((uint32_t)front & 0xffff) | (uint32_t)back << 16)
+                                  : front + back;
     }
 }
 
-/* The even ones of each quad, and then the odd. */
-INLINE void store_shorts(rounded_block *to, const int8_t codes[BLOCK_SIDE]) {
+/* Stores the even codes as int16 and then the odd ones, and subtracts the row's Winograd term. */
+INLINE void store_shorts(activation_block *to, const int8_t codes[BLOCK_SIDE]) {
     for (int at = 0; at < BLOCK_SIDE; at += VECTOR_BYTES) {
         const ivec bytes = ivec_load(codes + at), even = alternate_bytes(bytes, 0),
                    odd = alternate_bytes(bytes, 1), products = ivec_dot_shorts(even, odd);
         memcpy(to->codes + at, &even, sizeof even);
         memcpy(to->codes + BLOCK_SIDE + at, &odd, sizeof odd);
-        FOR_UNROLLED (lane, LANES) to->starts[0] -= products[lane];
+        FOR_UNROLLED (lane, LANES) to->compensation[0] -= products[lane];
     }
 }
 
-static void round_row(char *to, int64_t stride, const float *row, int64_t blocks, weight_format f,
-                      bool streams) {
+static void quantize_row(char *to, int64_t stride, const float *row, int64_t blocks,
+                         weight_format f, bool streams) {
     for (int64_t b = 0; b < blocks; b++, row += BLOCK_SIDE, to += stride) {
-        rounded_block *block = (rounded_block *)(void *)to;
+        activation_block *block = (activation_block *)(void *)to;
         const float largest = largest_magnitude(row);
         int8_t codes[BLOCK_SIDE] = {0};
         block->scale = largest < INFINITY ? 0 : NAN;
         if (largest > 0x1p-119F && largest < INFINITY) { /* else a quotient would not be normal */
             const float inverse = LARGEST_BYTE / largest;
             block->scale = largest / LARGEST_BYTE;
+            /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
 #pragma omp simd
-            for (int k = 0; k < BLOCK_SIDE; k++) /* the sum's low bits are the nearest integer */
+            for (int k = 0; k < BLOCK_SIDE; k++)
                 codes[k] = (int8_t)f32_bits(row[k] * inverse + 0x1.8p23F);
         }
         find_sums(block, codes, f);
-        if (takes_shorts(f, streams))
+        if (uses_winograd(f, streams))
             store_shorts(block, codes);
         else
             memcpy(block->codes, codes, sizeof codes);
@@ -257,87 +265,89 @@ static void round_row(char *to, int64_t stride, const float *row, int64_t blocks
 
 /* ---- Sums ---- */
 
-/* The two steps that round, and so the same in every kernel. */
+/* These two functions do all the floating-point rounding, so every kernel must use them. */
 INLINE vec add_group(weight_format kind, vec total, ivec sums, vec scales,
-                     const rounded_block *left) {
+                     const activation_block *left) {
 #if DOT == DOT_PAIRS
-    if (!fills_bytes(kind)) sums = ivec_join(sums);
+    if (!fills_bytes(kind)) sums = ivec_add_pairs(sums);
 #endif
     total = vec_mul_add(to_floats(sums), scales * vec_splat(left->scale), total);
     return (void)kind, total;
 }
 
-INLINE vec add_offsets(vec total, vec offsets, const rounded_block *left) {
+INLINE vec add_offsets(vec total, vec offsets, const activation_block *left) {
     return vec_mul_add(offsets, vec_splat(left->sum), total);
 }
 
 /* ---- Many rows ---- */
 
-INLINE void expand_codes(weight_format kind, expanded_block *to, const char *codes) {
-    ivec starts[PANEL_VECTORS] = {0};
+INLINE void unpack_codes(weight_format kind, unpacked_block *to, const char *codes) {
+    ivec compensation[PANEL_VECTORS] = {0};
     UNROLL_FOR_SPEED(2)
     for (int quad = 0; quad < BLOCK_QUADS; quad++) {
         ivec weights[PANEL_VECTORS];
         load_quad(kind, codes, quad, weights);
         if (code_bits(kind) == 8) ivec_order_columns(weights);
         FOR_EACH_VECTOR (v) {
-            int8_t *place = to->codes + quad * PLANE_BYTES + v * VECTOR_BYTES;
+            int8_t *plane = to->codes + quad * PLANE_BYTES + v * VECTOR_BYTES;
             ivec ready = with_bias(kind, weights[v], bias_of(kind));
-            if (takes_shorts(kind, false)) {
+            if (uses_winograd(kind, false)) {
                 const ivec odd = alternate_bytes(weights[v], 1);
                 ready = alternate_bytes(weights[v], 0);
-                starts[v] -= ivec_dot_shorts(ready, odd);
-                memcpy(place + BLOCK_QUADS * PLANE_BYTES, &odd, sizeof odd);
+                compensation[v] -= ivec_dot_shorts(ready, odd);
+                memcpy(plane + BLOCK_QUADS * PLANE_BYTES, &odd, sizeof odd);
             }
-            memcpy(place, &ready, sizeof ready);
+            memcpy(plane, &ready, sizeof ready);
         }
     }
-    if (takes_shorts(kind, false))
-        FOR_EACH_VECTOR (v) memcpy(to->starts + v * LANES, &starts[v], sizeof *starts);
+    if (uses_winograd(kind, false))
+        FOR_EACH_VECTOR (v)
+            memcpy(to->compensation + v * LANES, &compensation[v], sizeof *compensation);
 }
 
-INLINE void expand_as(weight_format kind, char *to, const char *panel, weight_format f,
+INLINE void unpack_as(weight_format kind, char *to, const char *panel, weight_format f,
                       int64_t first, int64_t blocks) {
     const int groups = groups_in_block(kind);
     for (int64_t b = first; b < first + blocks; b++, to += layout(kind, false).right_bytes) {
-        expanded_block *expanded = (expanded_block *)(void *)to;
-        const block_parts at = parts_at(panel, places_of(f, b));
-        block_scales found;
-        load_scales(kind, f, at, true, &found);
+        unpacked_block *unpacked = (unpacked_block *)(void *)to;
+        const block_parts at = parts_at(panel, offsets_of(f, b));
+        block_scales scaling;
+        load_scales(kind, f, at, true, &scaling);
         FOR_EACH_VECTOR (v) {
             FOR_UNROLLED (g, groups)
-                store_floats(expanded->scales[g] + v * LANES, found.scales[g][v]);
-            if (has_offsets(kind)) store_floats(expanded->offsets + v * LANES, found.offsets[v]);
+                store_floats(unpacked->scales[g] + v * LANES, scaling.scales[g][v]);
+            if (has_offsets(kind)) store_floats(unpacked->offsets + v * LANES, scaling.offsets[v]);
         }
-        expand_codes(kind, expanded, at.codes);
+        unpack_codes(kind, unpacked, at.codes);
     }
 }
 
-static void expand(char *to, const char *panel, weight_format f, int64_t first, int64_t blocks) {
-    WITH_CONSTANT_KIND(f, expand_as, to, panel, f, first, blocks);
+static void unpack(char *to, const char *panel, weight_format f, int64_t first, int64_t blocks) {
+    WITH_CONSTANT_KIND(f, unpack_as, to, panel, f, first, blocks);
 }
 
-/* Spreads a product's prefetches over its turns. */
+/* Spreads a product's prefetches evenly over the iterations of its loop. */
 typedef struct {
     const char *next, *end;
-    int64_t step;
-} pacer;
+    int64_t stride;
+} prefetcher;
 
-INLINE pacer pacer_for(const integer_product *p, int64_t turns) {
-    return (pacer){p->upcoming, p->upcoming + p->upcoming_bytes,
-                   round_up(ceil_div(p->upcoming_bytes, turns), CACHE_LINE)};
+INLINE prefetcher prefetcher_for(const integer_product *p, int64_t iterations) {
+    return (prefetcher){p->prefetch, p->prefetch + p->prefetch_bytes,
+                        round_up(ceil_div(p->prefetch_bytes, iterations), CACHE_LINE)};
 }
 
-INLINE void prefetch_some(pacer *ahead) {
+INLINE void prefetch_some(prefetcher *ahead) {
     if (ahead->next >= ahead->end) return;
-    for (const char *end = ahead->next + ahead->step; ahead->next < end; ahead->next += CACHE_LINE)
+    for (const char *end = ahead->next + ahead->stride; ahead->next < end;
+         ahead->next += CACHE_LINE)
         __builtin_prefetch(ahead->next, 0, 2);
 }
 
-/* A matrix unit has its own loop for many rows, and leaves the rest to other instructions. */
+/* AMX defines no INTEGER_ROWS: it has its own loop for many rows, and leaves few rows to VNNI. */
 #ifdef INTEGER_ROWS
-INLINE ivec first_sums(weight_format kind, const rounded_block *left, int group) {
-    return bias_of(kind) ? ivec_splat(&left->starts[group]) : (ivec){0};
+INLINE ivec initial_sums(weight_format kind, const activation_block *left, int group) {
+    return bias_of(kind) ? ivec_splat(&left->compensation[group]) : (ivec){0};
 }
 
 INLINE ivec add_dots(weight_format kind, ivec sums, ivec weights, ivec activations) {
@@ -352,6 +362,6 @@ INLINE ivec add_dots(weight_format kind, ivec sums, ivec weights, ivec activatio
 #include "kernels/microkernels_integer_tiles.h"
 #endif
 
-#define INTEGER_MICROKERNELS                                                           \
-    .tile_rows = INTEGER_ROWS, .layout = layout, .round = round_row, .expand = expand, \
+#define INTEGER_MICROKERNELS                                                                 \
+    .tile_rows = INTEGER_ROWS, .layout = layout, .quantize = quantize_row, .unpack = unpack, \
     .multiply = multiply, .stream = stream

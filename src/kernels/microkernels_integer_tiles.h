@@ -1,15 +1,17 @@
-/* A tile of rounded rows times an expanded panel. Part of microkernels_integer.h. */
+/* The integer microkernel: a tile of quantised rows times an unpacked panel. Part of
+ * microkernels_integer.h. */
 
 typedef vec tile_totals[INTEGER_ROWS][INTEGER_VECTORS];
 
 typedef ivec tile_sums[INTEGER_ROWS][INTEGER_VECTORS];
 
-/* One quad, at `weights` and at byte `k` of each row. Both are loaded once, and stay in registers.
- */
-INLINE void add_tile_quad(weight_format kind, tile_sums sums, const rounded_block *const *rows,
+/* Adds the products of the quad at `weights` with the quad at byte `k` of each row. Each operand is
+ * loaded only once. */
+INLINE void add_tile_quad(weight_format kind, tile_sums sums, const activation_block *const *rows,
                           int k, const int8_t *weights) {
-    const int parts = takes_shorts(kind, false) ? 2 : 1;
-    const bool holds_rows = INTEGER_ROWS < INTEGER_VECTORS; /* while the longer side goes by */
+    const int parts = uses_winograd(kind, false) ? 2 : 1;
+    /* The shorter operand stays in registers while the longer is loaded. */
+    const bool holds_rows = INTEGER_ROWS < INTEGER_VECTORS;
     const int outer = holds_rows ? INTEGER_VECTORS : INTEGER_ROWS,
               inner = holds_rows ? INTEGER_ROWS : INTEGER_VECTORS;
     ivec a[INTEGER_ROWS][2], w[INTEGER_VECTORS][2];
@@ -23,7 +25,7 @@ INLINE void add_tile_quad(weight_format kind, tile_sums sums, const rounded_bloc
                     ivec_load(weights + part * BLOCK_QUADS * PLANE_BYTES + v * VECTOR_BYTES);
                 if (parts == 1) w[v][part] = in_register(w[v][part]);
             }
-            if (takes_shorts(kind, false))
+            if (uses_winograd(kind, false))
                 sums[r][v] = in_register(
                     sums[r][v] + ivec_dot_shorts((ivec)((short_vec)a[r][0] + (short_vec)w[v][1]),
                                                  (ivec)((short_vec)a[r][1] + (short_vec)w[v][0])));
@@ -33,17 +35,17 @@ INLINE void add_tile_quad(weight_format kind, tile_sums sums, const rounded_bloc
 }
 
 INLINE void add_tile_group(weight_format kind, tile_totals totals, const char *left,
-                           const expanded_block *right, int column, int group) {
+                           const unpacked_block *right, int column, int group) {
     const int quads = BLOCK_QUADS / groups_in_block(kind);
-    const rounded_block *rows[INTEGER_ROWS];
+    const activation_block *rows[INTEGER_ROWS];
     tile_sums sums;
     FOR_UNROLLED (r, INTEGER_ROWS) {
         rows[r] = (const void *)(left + r * layout(kind, false).left_bytes);
         FOR_UNROLLED (v, INTEGER_VECTORS)
-            sums[r][v] =
-                takes_shorts(kind, false)
-                    ? ivec_splat(rows[r]->starts) + ivec_load(right->starts + column + v * LANES)
-                    : first_sums(kind, rows[r], group);
+            sums[r][v] = uses_winograd(kind, false)
+                             ? ivec_splat(rows[r]->compensation) +
+                                   ivec_load(right->compensation + column + v * LANES)
+                             : initial_sums(kind, rows[r], group);
     }
     UNROLL_FOR_SPEED(8)
     for (int quad = group * quads; quad < (group + 1) * quads; quad++)
@@ -61,11 +63,11 @@ INLINE void add_tile_group(weight_format kind, tile_totals totals, const char *l
 
 INLINE void multiply_as(weight_format kind, const integer_product *given) {
     enum { STRIP = INTEGER_VECTORS * LANES };
-    const integer_product p = *given; /* which no store can change */
+    const integer_product p = *given; /* a local copy, which no store can alias */
     const integer_layout sizes = layout(kind, false);
     const int64_t tiles = ceil_div(p.rows, INTEGER_ROWS);
     const int groups = groups_in_block(kind);
-    pacer ahead = pacer_for(&p, tiles * p.blocks * (PANEL / STRIP));
+    prefetcher ahead = prefetcher_for(&p, tiles * p.blocks * (PANEL / STRIP));
     for (int64_t tile = 0; tile < tiles; tile++)
         for (int column = 0; column < PANEL; column += STRIP) {
             float *result = p.result + tile * INTEGER_ROWS * p.result_stride + column;
@@ -90,7 +92,7 @@ INLINE void multiply_as(weight_format kind, const integer_product *given) {
         }
 }
 
-/* Once expanded, formats differ only in their groups, their offsets and their bias. */
+/* Once unpacked, formats differ only in their groups, their offsets and their bias. */
 static void multiply(const integer_product *p) {
     if (fills_bytes(p->format))
         multiply_as(8, p);

@@ -1,10 +1,10 @@
-/* Products of so few rows that memory sets their speed. A core reads fastest when it follows
- * several long runs of memory at once, so each of these takes turns among some. Part of
- * microkernels.h. */
+/* Microkernels for products of so few rows that memory bandwidth limits them, as in a GEMV. A core
+ * reads fastest from several long sequential streams at once, so each kernel interleaves a few.
+ * Part of microkernels.h. */
 
-enum { TURN_BYTES = 512, AHEAD_BYTES = 512, STREAMS = 3, SPARE_VECTORS = 4 };
+enum { BURST_BYTES = 512, PREFETCH_DISTANCE = 512, STREAMS = 3, SPARE_VECTORS = 4 };
 
-/* ---- The right operand runs along its rows: neighbouring panels make a stream ---- */
+/* ---- A right operand with contiguous rows: consecutive panels form a stream ---- */
 
 typedef struct {
     int64_t first, count, apart;
@@ -14,15 +14,16 @@ INLINE const char *panel_element(const stream_product *p, pli_dtype dtype, int64
     return (const char *)p->right + element * element_bytes(dtype);
 }
 
-/* Widening takes so many instructions that the core cannot see far enough ahead by itself. */
+/* Converting to f32 takes so many instructions that out-of-order execution cannot hide the
+ * loads. */
 INLINE bool needs_prefetch(pli_dtype dtype) { return dtype != PLI_F32; }
 
-INLINE void take_turn(const stream_product *p, pli_dtype dtype, int rows, panel_set set, int64_t k,
-                      int64_t depth) {
+INLINE void multiply_burst(const stream_product *p, pli_dtype dtype, int rows, panel_set set,
+                           int64_t k, int64_t depth) {
     for (int64_t i = 0, panel = set.first; i < set.count; i++, panel += set.apart) {
         int64_t element = panel * p->panel_stride + k * p->right_stride;
         const char *right = panel_element(p, dtype, element);
-        int64_t stride = p->right_stride, step = stride * element_bytes(dtype);
+        int64_t stride = p->right_stride, row_bytes = stride * element_bytes(dtype);
         bool prefetches =
             needs_prefetch(dtype) && (stride == PANEL || strip_vectors(rows) == PANEL_VECTORS);
         multiply(&(tile_product){.depth = depth,
@@ -30,8 +31,8 @@ INLINE void take_turn(const stream_product *p, pli_dtype dtype, int rows, panel_
                                  .left_stride = p->left_stride,
                                  .right = right,
                                  .right_stride = stride,
-                                 .upcoming = prefetches ? right + depth * step : NULL,
-                                 .upcoming_step = step,
+                                 .prefetch = prefetches ? right + depth * row_bytes : NULL,
+                                 .prefetch_stride = row_bytes,
                                  .result = p->result + panel * PANEL,
                                  .result_stride = STREAM_STRIDE,
                                  .accumulate = k > 0},
@@ -39,15 +40,16 @@ INLINE void take_turn(const stream_product *p, pli_dtype dtype, int rows, panel_
     }
 }
 
-INLINE void take_turns(const stream_product *p, pli_dtype dtype, int rows, panel_set set) {
-    const int64_t turn = TURN_BYTES / (PANEL * element_bytes(dtype));
+INLINE void stream_in_bursts(const stream_product *p, pli_dtype dtype, int rows, panel_set set) {
+    const int64_t burst = BURST_BYTES / (PANEL * element_bytes(dtype));
     int64_t k = 0;
-    for (; k + turn <= p->depth; k += turn) take_turn(p, dtype, rows, set, k, turn);
-    for (; k < p->depth; k++) take_turn(p, dtype, rows, set, k, 1);
+    for (; k + burst <= p->depth; k += burst) multiply_burst(p, dtype, rows, set, k, burst);
+    for (; k < p->depth; k++) multiply_burst(p, dtype, rows, set, k, 1);
 }
 
-/* With registers for the sums of all streams, a turn is a single row of a panel. */
-INLINE void take_together(const stream_product *p, pli_dtype dtype, int rows, panel_set set) {
+/* When the sums of all streams fit in registers, the streams alternate after every row of a
+ * panel. */
+INLINE void stream_in_registers(const stream_product *p, pli_dtype dtype, int rows, panel_set set) {
     const tile_form form = {dtype, rows, PANEL_VECTORS, p->left_stride, 1};
     const int64_t row_bytes = PANEL * element_bytes(dtype),
                   apart_bytes = set.apart * p->panel_stride * element_bytes(dtype);
@@ -57,68 +59,71 @@ INLINE void take_together(const stream_product *p, pli_dtype dtype, int rows, pa
     for (int64_t k = 0; k < p->depth; k++, right += row_bytes)
         FOR_UNROLLED (s, STREAMS) {
             if (needs_prefetch(dtype))
-                __builtin_prefetch(right + s * apart_bytes + AHEAD_BYTES, 0, 2);
-            add_step(sums[s], form, p->left + k, right + s * apart_bytes);
+                __builtin_prefetch(right + s * apart_bytes + PREFETCH_DISTANCE, 0, 2);
+            add_outer_product(sums[s], form, p->left + k, right + s * apart_bytes);
         }
     FOR_UNROLLED (s, STREAMS)
         store_sums(p->result + (set.first + s * set.apart) * PANEL, STREAM_STRIDE, sums[s], form);
 }
 
 INLINE void stream_panels(const stream_product *given, pli_dtype dtype, int rows) {
-    const stream_product own = *given, *p = &own; /* which no store can change */
+    const stream_product local = *given, *p = &local; /* a local copy, which no store can alias */
     const bool sums_fit = STREAMS * rows * PANEL_VECTORS + SPARE_VECTORS <= ACCUMULATORS;
-    /* Panels that lie side by side in a plain matrix are one stream for each of its rows. */
+    /* The panels of an unpacked matrix are side by side, so each of its rows is a stream
+     * already. */
     const int64_t panels = p->columns / PANEL,
                   run = p->right_stride == PANEL ? panels / STREAMS : 0;
     for (int64_t i = 0; i <= run; i++) {
         panel_set set = i < run ? (panel_set){i, STREAMS, run}
                                 : (panel_set){run * STREAMS, panels - run * STREAMS, 1};
         if (sums_fit && i < run)
-            take_together(p, dtype, rows, set);
+            stream_in_registers(p, dtype, rows, set);
         else if (set.count > 0)
-            take_turns(p, dtype, rows, set);
+            stream_in_bursts(p, dtype, rows, set);
     }
 }
 
-/* ---- It runs along its columns: each lane has a stream of whole columns ---- */
+/* ---- A right operand with contiguous columns: each lane streams whole columns ---- */
 
 typedef uint32_t vec_bits __attribute__((vector_size(sizeof(vec))));
 
-INLINE void add_column_step(vec sums[STREAM_ROWS], const stream_product *p, int rows, int64_t k,
-                            vec weights) {
+INLINE void add_row_of_columns(vec sums[STREAM_ROWS], const stream_product *p, int rows, int64_t k,
+                               vec weights) {
     FOR_UNROLLED (r, rows)
         sums[r] = vec_mul_add(vec_splat(p->left[r * p->left_stride + k]), weights, sums[r]);
 }
 
-/* bf16 is transposed in pairs, before it is widened. */
+/* bf16 is transposed as 32-bit pairs, before it is converted to f32. */
 INLINE void add_square(vec sums[STREAM_ROWS], const stream_product *p, pli_dtype dtype, int rows,
                        int64_t k, const char *start, int64_t lane_bytes) {
     vec square[LANES];
     FOR_UNROLLED (i, LANES)
         square[i] = vec_load(start + i * lane_bytes, dtype == PLI_BF16 ? PLI_F32 : dtype, 0);
     if (needs_prefetch(dtype))
-        FOR_UNROLLED (i, LANES) __builtin_prefetch(start + i * lane_bytes + AHEAD_BYTES / 2, 0, 2);
+        FOR_UNROLLED (i, LANES)
+            __builtin_prefetch(start + i * lane_bytes + PREFETCH_DISTANCE / 2, 0, 2);
     vec_transpose(square);
     UNROLL_FOR_SPEED(16)
     for (int i = 0; i < LANES; i++) {
-        if (dtype != PLI_BF16) add_column_step(sums, p, rows, k + i, square[i]);
+        if (dtype != PLI_BF16) add_row_of_columns(sums, p, rows, k + i, square[i]);
         if (dtype != PLI_BF16) continue;
-        add_column_step(sums, p, rows, k + 2 * i, (vec)((vec_bits)square[i] << 16));
-        add_column_step(sums, p, rows, k + 2 * i + 1, (vec)((vec_bits)square[i] & 0xffff0000U));
+        add_row_of_columns(sums, p, rows, k + 2 * i, (vec)((vec_bits)square[i] << 16));
+        add_row_of_columns(sums, p, rows, k + 2 * i + 1, (vec)((vec_bits)square[i] & 0xffff0000U));
     }
 }
 
-/* Each of chains * LANES streams has `run` columns, from column `first` on. */
+/* Each of the chains * LANES streams takes `run` consecutive columns, starting at column
+ * `first`. */
 INLINE void stream_runs(const stream_product *p, pli_dtype dtype, int rows, int chains,
                         int64_t first, int64_t run) {
-    const int turn = dtype == PLI_BF16 ? 2 * LANES : LANES;
+    const int burst = dtype == PLI_BF16 ? 2 * LANES : LANES;
     const int64_t bytes = element_bytes(dtype), column_bytes = p->right_stride * bytes,
                   lane_bytes = run * column_bytes, chain_bytes = LANES * lane_bytes;
     for (int64_t column = first; column < first + run; column++) {
         const char *start = (const char *)p->right + column * column_bytes;
         vec sums[2][STREAM_ROWS] = {0};
         int64_t k = 0;
-        for (; k + turn <= p->depth; k += turn) UNROLL_FOR_SPEED(2)
+        for (; k + burst <= p->depth; k += burst) UNROLL_FOR_SPEED(2)
         for (int chain = 0; chain < chains; chain++)
             add_square(sums[chain], p, dtype, rows, k, start + chain * chain_bytes + k * bytes,
                        lane_bytes);
@@ -128,7 +133,7 @@ INLINE void stream_runs(const stream_product *p, pli_dtype dtype, int rows, int 
                 for (int i = 0; i < LANES; i++)
                     weights[i] =
                         load_one(start + chain * chain_bytes + i * lane_bytes, dtype, rest);
-                add_column_step(sums[chain], p, rows, rest, weights);
+                add_row_of_columns(sums[chain], p, rows, rest, weights);
             }
             FOR_UNROLLED (r, rows) {
                 float lanes[LANES];
@@ -141,18 +146,18 @@ INLINE void stream_runs(const stream_product *p, pli_dtype dtype, int rows, int 
 }
 
 INLINE void stream_columns(const stream_product *given, pli_dtype dtype, int rows) {
-    const stream_product own = *given;
-    /* One chain of multiply-adds would be slower than memory. */
+    const stream_product local = *given;
+    /* A single dependency chain of multiply-adds would not keep up with memory. */
     const int chains = rows == 1 && dtype != PLI_F32 ? 2 : 1, streams = chains * LANES;
-    /* Streams that are an odd number of columns apart seldom meet in one set of the cache. */
-    for (int64_t done = 0, all = own.columns / streams, run; done < all; done += run) {
+    /* Streams that are an odd number of columns apart seldom collide in one set of the cache. */
+    for (int64_t done = 0, all = local.columns / streams, run; done < all; done += run) {
         run = (all - done - 1) | 1;
-        stream_runs(&own, dtype, rows, chains, done * streams, run);
+        stream_runs(&local, dtype, rows, chains, done * streams, run);
     }
 }
 
-#define DEFINE_STREAM(way, name, dtype, rows) \
-    static void way##_##name##_##rows(const stream_product *p) { way(p, dtype, rows); }
+#define DEFINE_STREAM(kernel, name, dtype, rows) \
+    static void kernel##_##name##_##rows(const stream_product *p) { kernel(p, dtype, rows); }
 
 #define FOR_EACH_STREAM_OF(X, rows)         \
     X(stream_panels, f16, PLI_F16, rows)    \

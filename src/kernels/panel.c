@@ -1,4 +1,5 @@
-/* A whole panel is read where it lies, and widened in registers. */
+/* Multiplies many rows by one panel. A full panel with contiguous rows is read in place and
+ * converted to f32 in registers; any other is first copied to a buffer. */
 #include "kernels/panel.h"
 
 #include "base/memory.h"
@@ -10,7 +11,7 @@ static bool reads_directly(const matrix *right) {
     return right->column_stride == 1 && right->columns == PANEL;
 }
 
-/* Prefetches one of `parts` shares of a matrix, which has a stride of 1 along rows or columns. */
+/* Prefetches part `part` of `parts` of a matrix, if its rows or its columns are contiguous. */
 static void prefetch_share(matrix m, int64_t part, int64_t parts) {
     if (m.column_stride != 1) m = transposed(m);
     if (m.column_stride != 1) return;
@@ -38,19 +39,20 @@ void panel_multiply(const isa *set, const panel_product *product, float *buffer)
 
     matrix next = *right;
     next.data = product->next;
-    bool is_run = product->next_is_run || (right->row_stride == PANEL && right->column_stride == 1);
-    bool paced = next.data && is_run;
-    tile.upcoming_step = ceil_div(product->next_row_bytes, tiles);
-    for (int64_t left = product->rows, done = 0; done < tiles; done++) {
-        /* Even heights keep every tile efficient. */
-        int64_t rows = done == tiles - 1 ? left : ceil_div(left, tiles - done);
+    bool is_contiguous =
+        product->next_is_contiguous || (right->row_stride == PANEL && right->column_stride == 1);
+    bool paced = next.data && is_contiguous;
+    tile.prefetch_stride = ceil_div(product->next_row_bytes, tiles);
+    for (int64_t remaining = product->rows, done = 0; done < tiles; done++) {
+        /* Tiles get nearly equal heights, since a very short one would be inefficient. */
+        int64_t rows = done == tiles - 1 ? remaining : ceil_div(remaining, tiles - done);
         if (paced)
-            tile.upcoming = (const char *)product->next + done * tile.depth * tile.upcoming_step;
+            tile.prefetch = (const char *)product->next + done * tile.depth * tile.prefetch_stride;
         if (!paced && next.data) prefetch_share(next, done, tiles);
 
         set->multiply[OPERAND_INDEX(direct ? right->dtype : PLI_F32)][rows](&tile);
         tile.left += rows * tile.left_stride;
         tile.result += rows * tile.result_stride;
-        left -= rows;
+        remaining -= rows;
     }
 }

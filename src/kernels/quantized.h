@@ -1,35 +1,40 @@
-/* How quantised weights lie in memory. Generated code embeds this file's text, and may be CUDA C++.
+/* The memory layout of quantised weights. Generated code embeds this file's text, and may be CUDA
+ * C++.
  *
- * A matrix is a row of panels, each with 32 outputs (columns) and all their inputs (the depth). A
- * panel is a run of superblocks, each a header and then its blocks. A block has 32 of the depth.
+ * A matrix is a sequence of panels, each with 32 outputs (columns) and all their inputs (the
+ * depth). A panel is a sequence of superblocks, each a header followed by its blocks. A block
+ * covers 32 inputs. A code is the integer stored for a weight, and its level is the integer it
+ * stands for.
  *
- *   header: scales[32], then perhaps offsets[32], in f16 or bf16
- *   block:  with FORMAT_SUPERBLOCKS, int8 factors[32] for the scales of each group, and perhaps for
- *           the offsets; then the codes
+ *   header: scales[32], then offsets[32] if there are any, in f16 or bf16
+ *   block:  with FORMAT_SUPERBLOCKS, int8 factors[32] for each group's scales, and for the
+ *           offsets if there are any; then the codes
  *   weight = (scale * factor) * level + offset * factor, where both products are exact
  *
- * 8-bit codes are signed, and lie as [depth, 32]. Narrower ones lie in planes of [32, 4] bytes,
- * since dot-product instructions take a quad: four of a column's depth. Each of the first four
- * planes has the low nibbles of two quads, and the other planes have the high bits. */
+ * 8-bit codes are signed, and stored as [depth, 32]. Narrower codes are stored in planes of [32, 4]
+ * bytes, since dot-product instructions take a quad: four consecutive inputs of one column. Each of
+ * the first four planes has the low nibbles of two quads, and the other planes have the high
+ * bits. */
 #ifndef PLIANT_KERNELS_QUANTIZED_H
 #define PLIANT_KERNELS_QUANTIZED_H
 
-#ifndef PLIANT_BASE_SCALAR_H /* which generated code has already */
+#ifndef PLIANT_BASE_SCALAR_H /* generated code embeds that header already */
 #include "base/scalar.h"
 #endif
 
-/* A layout, as a sum of the fields below. 0 stands for floats. Exports hold code that reads it. */
+/* A layout, as the sum of the fields below, or 0 for floats. The code in exports reads these
+ * values. */
 typedef int64_t weight_format;
 
 enum {
     FORMAT_CODE_BITS = 15,            /* 4, 5, 6 or 8 */
     FORMAT_BF16_SCALES = 1 << 4,      /* else f16 */
     FORMAT_OFFSETS = 1 << 5,          /* else a narrow code's level is code - 2^(bits - 1) */
-    FORMAT_SUPERBLOCKS = 1 << 6,      /* of 8 blocks, or fewer at a panel's end; else of one */
-    FORMAT_HALF_GROUPS = 1 << 7,      /* each 16 of a block have their own factor */
+    FORMAT_SUPERBLOCKS = 1 << 6,      /* 8 blocks share a header, or fewer at a panel's end */
+    FORMAT_HALF_GROUPS = 1 << 7,      /* each half of a block has its own factor */
     FORMAT_NONLINEAR = 1 << 8,        /* a code's level is nonlinear_level(code) */
-    FORMAT_INT8_ACTIVATIONS = 1 << 9, /* products round each 32 of a left row to int8 */
-    FORMAT_ID_SHIFT = 16,             /* of its pli_quantization */
+    FORMAT_INT8_ACTIVATIONS = 1 << 9, /* matmuls quantise the left operand to int8, in blocks */
+    FORMAT_ID_SHIFT = 16,             /* the higher bits hold the pli_quantization */
 };
 
 enum {
@@ -50,7 +55,7 @@ SCALAR int superblock_shift(weight_format f) {
 /* The code whose level is zero, if codes are narrow and linear. */
 SCALAR int zero_code(weight_format f) { return has_offsets(f) ? 0 : 1 << (code_bits(f) - 1); }
 
-/* The 16 levels, as signed bytes from the lowest up. */
+/* The 16 nonlinear levels, as signed bytes in ascending order. */
 #define NONLINEAR_LOW 0xf6eaddcfbfad9881U
 #define NONLINEAR_HIGH 0x7159453526190d01U
 
@@ -59,7 +64,7 @@ SCALAR int nonlinear_level(int code) {
     return (int8_t)(eight >> (code % 8 * 8));
 }
 
-/* ---- Places, in bytes from the start of a panel ---- */
+/* ---- Sizes and positions, in bytes from the start of a panel ---- */
 
 SCALAR int64_t header_bytes(weight_format f) { return 2 * BLOCK_SIDE * (1 + has_offsets(f)); }
 
@@ -119,7 +124,7 @@ SCALAR float quantized_weight(const void *data, weight_format f, int64_t depth, 
     return scaled + offset;
 }
 
-/* By an element's index in [outputs / 32, depth rounded up to blocks, 32]. */
+/* Reads a weight by its index in [outputs / 32, depth rounded up to blocks, 32]. */
 SCALAR float quantized_in_panels(const void *data, weight_format f, int64_t panel_stride,
                                  int64_t index) {
     return quantized_weight(data, f, panel_stride / BLOCK_SIDE,
@@ -127,7 +132,7 @@ SCALAR float quantized_in_panels(const void *data, weight_format f, int64_t pane
                             index % panel_stride / BLOCK_SIDE);
 }
 
-/* By its index in [outputs, depth]. */
+/* Reads a weight by its index in [outputs, depth]. */
 SCALAR float quantized_in_rows(const void *data, weight_format f, int64_t depth, int64_t index) {
     return quantized_weight(data, f, depth, index / depth, index % depth);
 }

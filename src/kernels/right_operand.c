@@ -1,4 +1,4 @@
-/* Reading a right operand that is quantised, or whose panels were made for its transpose. */
+/* Reads a right operand that is quantised, or that was packed for its transpose. */
 #include "base/memory.h"
 #include "kernels/integer_isa.h"
 #include "kernels/matmul.h"
@@ -7,7 +7,8 @@ static void prefetch_run(const char *start, int64_t bytes) {
     for (int64_t at = 0; at < bytes; at += CACHE_LINE) __builtin_prefetch(start + at, 0, 2);
 }
 
-/* Its squares are far apart along the depth, and each is followed by that of the next columns. */
+/* Returns a PANEL by PANEL block of a transposed weight. Blocks are far apart along the depth, but
+ * the one for the next columns comes next in memory, so that one is prefetched. */
 static matrix transposed_square(const isa *set, const strided *right, int64_t k, int64_t rows,
                                 int64_t column, float *square) {
     const int64_t columns = int_min(PANEL, right->shape[1] - column);
@@ -38,8 +39,8 @@ matrix right_piece(const isa *set, const strided *right, int64_t offset, int64_t
     return transposed_square(set, right, k, int_min(PANEL, end - k), column, square);
 }
 
-void right_widen(const isa *set, const strided *right, int64_t k, int64_t end, int64_t column,
-                 float *to) {
+void right_to_f32(const isa *set, const strided *right, int64_t k, int64_t end, int64_t column,
+                  float *to) {
     if (!right->panels_cross_rows) {
         integer_isa_of(set)->floats->widen(to, quantized_panel(right, column), right->format,
                                            k / PANEL, ceil_div(end - k, PANEL));

@@ -68,9 +68,9 @@ TEST(a_left_operand_is_rounded_and_padded) {
 }
 
 /* Prefetching must not fault, wherever it points. */
-static const upcoming_tile *perhaps_upcoming(void) {
-    static upcoming_tile nowhere;
-    nowhere = (upcoming_tile){.count = (int)below(TILE_PANELS + 1), .bytes = below(5000)};
+static const prefetch_list *perhaps_prefetch(void) {
+    static prefetch_list nowhere;
+    nowhere = (prefetch_list){.count = (int)below(TILE_PANELS + 1), .bytes = below(5000)};
     for (int i = 0; i < nowhere.count; i++) nowhere.panels[i] = (const char *)&nowhere;
     return below(2) ? &nowhere : NULL;
 }
@@ -81,7 +81,7 @@ TEST(a_right_operand_is_rounded_and_padded) {
                                   below(2) ? PANEL : 1 + below(PANEL));
         int64_t count = round_up(m.rows, UNIT_DEPTH) * PANEL;
         uint16_t *packed = room_for(count);
-        unit->pack_right(packed, &m, perhaps_upcoming());
+        unit->pack_right(packed, &m, perhaps_prefetch());
         for (int64_t i = 0; i < count; i++)
             assert_int_equal(packed[i],
                              rounded_entry(&m, i / (2 * PANEL) * 2 + i % 2, i / 2 % PANEL));
@@ -129,7 +129,7 @@ static void check_product(matrix left, matrix right, bool accumulate) {
     unit->pack_right(packed, &right, NULL);
     unit->begin();
     unit->multiply(&(unit_product){left.rows, depth, packed_left(&left), unit_left_stride(depth),
-                                   packed, after.data, stride, accumulate, perhaps_upcoming()});
+                                   packed, after.data, stride, accumulate, perhaps_prefetch()});
     unit->end();
     for (int64_t i = 0; i < before.count; i++) {
         float expected = ((float *)before.data)[i];

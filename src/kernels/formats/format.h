@@ -1,5 +1,6 @@
 /* The formats of quantised weights. Each has a file here and a row in table.c, and says only how
- * its values are found. Kernels go by the layout in kernels/quantized.h, and name no format. */
+ * its codes and scales are obtained. Kernels follow the layout in kernels/quantized.h, and name no
+ * format. */
 #ifndef PLIANT_KERNELS_FORMATS_FORMAT_H
 #define PLIANT_KERNELS_FORMATS_FORMAT_H
 
@@ -24,15 +25,15 @@ typedef struct {
     const char *name;
     weight_format layout;
 
-    /* Pliant's own formats round floats, which are finite and fill `blocks` blocks. */
+    /* Pliant's own formats quantise floats. The weights are finite, and fill `blocks` blocks. */
     void (*quantize)(superblock *to, const float *weights, int blocks);
 
-    /* GGUF's are read from a file's blocks, each of which is a superblock here. */
+    /* GGUF's formats decode a block of the file, which becomes one superblock here. */
     void (*decode)(superblock *to, const uint8_t *from);
     int gguf_type, gguf_bytes;
 } format_definition;
 
-/* NULL for PLI_QUANTIZATION_NONE, and past the last. */
+/* Returns NULL for PLI_QUANTIZATION_NONE and for an unknown value. */
 const format_definition *format_find(pli_quantization quantization);
 
 static inline pli_quantization quantization_of(weight_format format) {
@@ -62,14 +63,15 @@ static inline uint16_t half_at(const uint8_t *bytes) {
     return (uint16_t)(bytes[0] | bytes[1] << 8);
 }
 
-/* Rounded up, so that no code overflows. */
+/* Rounds a scale up to bf16, so that no code overflows. */
 static inline uint16_t bf16_at_least(float positive) {
     return (uint16_t)((f32_bits(positive) + 0xffff) >> 16);
 }
 
 static inline float nearest_integer(float small) { return small + 0x1.8p23F - 0x1.8p23F; }
 
-/* GGUF keeps `count` codes in the low nibbles of as many bytes, and the next in the high ones. */
+/* GGUF stores `count` codes in the low nibbles of `count` bytes, and the next `count` in the high
+ * nibbles. */
 static inline void split_nibbles(uint8_t *restrict codes, const uint8_t *restrict bytes,
                                  int count) {
 #pragma omp simd
@@ -79,7 +81,8 @@ static inline void split_nibbles(uint8_t *restrict codes, const uint8_t *restric
     }
 }
 
-/* Bit i of four bytes is the fifth bit of code i. The product spreads a nibble over four bytes. */
+/* Bit i of the four bytes at `bits` is the fifth bit of code i. The multiplication spreads a nibble
+ * over four bytes. */
 static inline void add_fifth_bits(uint8_t *codes, const uint8_t *bits) {
     for (size_t quad = 0; quad < BLOCK_QUADS; quad++) {
         uint32_t four;
@@ -89,7 +92,7 @@ static inline void add_fifth_bits(uint8_t *codes, const uint8_t *bits) {
     }
 }
 
-/* q4_k.c: the 16 bytes with which Q4_K and Q5_K begin. */
+/* Decodes the 16 bytes that begin a block of Q4_K or Q5_K. It is defined in q4_k.c. */
 void decode_k_scales(superblock *to, const uint8_t *from);
 
 #endif

@@ -1,5 +1,5 @@
-/* int4: each 32 weights are 16 even levels, with a scale and an offset that are fitted to them.
- * Both are bytes, times a bf16 that 256 weights share: 4.625 bits a weight. */
+/* int4: each block of 32 weights uses 16 evenly spaced levels, with a fitted scale and offset. Each
+ * of those is an int8 factor times a bf16 that 256 weights share: 4.625 bits a weight. */
 #include "kernels/formats/format.h"
 
 #include <math.h>
@@ -10,19 +10,19 @@ typedef struct {
     float scale, offset;
 } grid;
 
-/* A block's weights, moved to [0, 1], and how much each one's error counts. */
+/* A block's weights, normalised to [0, 1], and the importance of each one's error. */
 typedef struct {
     float x[BLOCK_SIDE], importance[BLOCK_SIDE];
     float total, total_x; /* of the importances, and of importance * x */
 } sample;
 
-static inline float code_of(float steps) {
-    steps = steps > 0 ? steps : 0;
-    return nearest_integer(steps < LARGEST_CODE ? steps : LARGEST_CODE);
+static inline float code_of(float level) {
+    level = level > 0 ? level : 0;
+    return nearest_integer(level < LARGEST_CODE ? level : LARGEST_CODE);
 }
 
-/* Takes the codes that `start` gives, and fits a grid to them by least squares. Returns how much of
- * the variance that explains. */
+/* Quantises with the grid `start`, and fits a new grid to those codes by least squares. Returns the
+ * variance that the fit explains. */
 static float refit(const sample *s, grid start, grid *fitted) {
     const float inverse = 1 / start.scale;
     float q = 0, qq = 0, qx = 0;
@@ -40,20 +40,20 @@ static float refit(const sample *s, grid start, grid *fitted) {
     return fitted->scale * covariance;
 }
 
-/* Tries grids that stop short of either extreme, or pass it, by a fraction of a step. */
+/* Tries grids that clip or overshoot each end of the range by a fraction of a level. */
 static grid search(const sample *s) {
     static const float margins[][2] = {{0, 0},     {0.4F, 0},  {0, 0.4F},     {0.4F, 0.4F},
                                        {-0.3F, 0}, {0, -0.3F}, {-0.3F, 0.4F}, {0.4F, -0.3F}};
     grid best = {1.0F / LARGEST_CODE, 0}, tried;
-    float most = 0;
+    float best_explained = 0;
     for (size_t i = 0; i < sizeof margins / sizeof *margins; i++) {
         float scale = 1 / (LARGEST_CODE + margins[i][0] + margins[i][1]),
               explained = refit(s, (grid){scale, margins[i][0] * scale}, &tried);
-        if (explained <= most) continue;
-        most = explained;
+        if (explained <= best_explained) continue;
+        best_explained = explained;
         best = tried;
     }
-    return refit(s, best, &tried) > most ? tried : best;
+    return refit(s, best, &tried) > best_explained ? tried : best;
 }
 
 static grid fit_block(const float *weights) {

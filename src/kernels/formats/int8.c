@@ -1,5 +1,5 @@
-/* int8: each 32 weights are bytes times a bf16 scale, which puts the largest at 127 or just under.
- */
+/* int8: each block of 32 weights is signed bytes times a bf16 scale, which puts the largest
+ * magnitude at 127 or just under. */
 #include "kernels/formats/format.h"
 
 #include <math.h>

@@ -1,5 +1,5 @@
-/* GGUF's IQ4_XS: an f16 scale, a 6-bit factor for 8 blocks (their high bits, then their nibbles),
- * and 256 nibbles as in IQ4_NL. */
+/* GGUF's IQ4_XS: an f16 scale, a 6-bit factor for each of 8 blocks (their high bits, then their low
+ * nibbles), and 256 nibbles as in IQ4_NL. */
 #include "kernels/formats/format.h"
 
 static void decode(superblock *to, const uint8_t *from) {

@@ -1,4 +1,4 @@
-/* Writing a superblock in the layout of kernels/quantized.h. */
+/* Writes superblocks in the layout of kernels/quantized.h, and checks their scales. */
 #include "kernels/formats/format.h"
 
 static void pack_codes(uint8_t *planes, int bits, int64_t column, const uint8_t *codes) {

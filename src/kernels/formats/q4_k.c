@@ -1,4 +1,5 @@
-/* GGUF's Q4_K: an f16 scale and minimum, a 6-bit factor of each for 8 blocks, and 256 nibbles. */
+/* GGUF's Q4_K: an f16 scale and minimum, 6-bit factors of both for each of 8 blocks, and 256
+ * nibbles. */
 #include "kernels/formats/format.h"
 
 /* The first four blocks have a byte for each factor. The last four share four bytes for their low

@@ -1,5 +1,5 @@
-/* GGUF's Q5_K: as Q4_K, with 32 bytes before the nibbles. Bit b of each is a high bit in block b.
- */
+/* GGUF's Q5_K: like Q4_K, with 32 more bytes before the nibbles. Bit b of byte k is the fifth bit
+ * of code k in block b. */
 #include "kernels/formats/format.h"
 
 static void decode(superblock *to, const uint8_t *from) {

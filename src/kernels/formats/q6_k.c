@@ -1,5 +1,5 @@
-/* GGUF's Q6_K: 256 nibbles, 256 pairs of high bits, a signed factor for each 16, and an f16 scale.
- */
+/* GGUF's Q6_K: 256 nibbles, 256 pairs of high bits, a signed factor for each 16 weights, and an f16
+ * scale. */
 #include "kernels/formats/format.h"
 
 static void decode(superblock *to, const uint8_t *from) {
