@@ -89,11 +89,11 @@ static void list_ports(text_buffer *out, const char *title, const plan_port *por
     }
 }
 
-static const char header_start[] = "/* A program exported by Pliant";
+static const char header_opening[] = "/* A program exported by Pliant";
 
 static void write_header(text_buffer *out, const pli_program *plan) {
     const routine *code = &plan->main;
-    text_printf(out, "%s %s, for the instruction set %s.\n *\n", header_start, PLI_VERSION,
+    text_printf(out, "%s %s, for the instruction set %s.\n *\n", header_opening, PLI_VERSION,
                 plan->isa->name);
     text_printf(out, " *   pli_program *program = pli_program_link(&%s);\n", plan->name);
     list_ports(out, "Inputs", code->inputs.items, code->inputs.count);
@@ -109,7 +109,7 @@ static void write_header(text_buffer *out, const pli_program *plan) {
 /* Someone else's build system compiles this, so it guards what decides the results' bits. */
 static void write_source(text_buffer *out, const compilation *c) {
     const char *const *flags = c->plan->isa->compiler_flags;
-    text_printf(out, "%s %s. It runs fastest when built as Pliant builds it:\n *  ", header_start,
+    text_printf(out, "%s %s. It runs fastest when built as Pliant builds it:\n *  ", header_opening,
                 PLI_VERSION);
     toolchain_print_flags(out, flags);
     text_add(out, " */\n#if defined(__FAST_MATH__) || __FINITE_MATH_ONLY__\n"
@@ -136,10 +136,10 @@ static void write_source(text_buffer *out, const compilation *c) {
 static pli_status check_header_is_ours(const char *path) {
     FILE *stream = fopen(path, "rbe");
     if (!stream) return PLI_OK;
-    char start[sizeof header_start] = {0};
+    char start[sizeof header_opening] = {0};
     size_t got = fread(start, 1, sizeof start - 1, stream);
     fclose(stream);
-    if (got == 0 || strcmp(start, header_start) == 0) return PLI_OK;
+    if (got == 0 || strcmp(start, header_opening) == 0) return PLI_OK;
     return FAIL(PLI_ERROR_IO, "the export's header would replace %s, which Pliant did not write",
                 path);
 }

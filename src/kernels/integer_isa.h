@@ -67,8 +67,8 @@ typedef struct {
 /* Kernels for quantised weights in f32 arithmetic. There is one table for each vector width. */
 typedef struct {
     /* Converts `blocks` blocks of a panel, starting at block `first`, to [depth, PANEL]. */
-    void (*widen)(float *to, const char *panel, weight_format format, int64_t first,
-                  int64_t blocks);
+    void (*dequantize)(float *to, const char *panel, weight_format format, int64_t first,
+                       int64_t blocks);
     void (*stream)(const quantized_stream *product);
 } float_kernels;
 

@@ -177,7 +177,7 @@ typedef struct isa {
 
     /* Runs rounds of independent multiply-adds, and returns the number of floating-point
      * operations. Its speed is the peak that benchmarks compare with. */
-    double (*saturate)(int64_t rounds);
+    double (*run_at_peak)(int64_t rounds);
 } isa;
 
 extern const isa isa_portable, isa_avx2, isa_avx512, isa_amx, isa_neon;

@@ -312,7 +312,7 @@ static void stream(const unit_stream *given) {
     if (local.panels % STREAMS == 1) stream_set(&local, (panel_set){run * STREAMS, 1, 1});
 }
 
-static double saturate(int64_t rounds) {
+static double run_at_peak(int64_t rounds) {
     _Alignas(64) uint16_t operand[TILE_ELEMENTS];
     /* Zeros would draw less power than real work does, and let the clock run faster. */
     for (int i = 0; i < TILE_ELEMENTS; i++)
@@ -343,4 +343,4 @@ const matrix_unit amx_bf16 = {.begin = tiles_configure_whole,
                               .softmax = softmax,
                               .softmax_gradient = softmax_gradient,
                               .zero_nonfinite = zero_nonfinite,
-                              .saturate = saturate};
+                              .run_at_peak = run_at_peak};

@@ -35,6 +35,6 @@ static inline ivec ivec_dot_bytes(ivec sums, ivec weights, ivec activations) {
 
 #include "kernels/microkernels_integer.h"
 
-const float_kernels floats_256 = {widen, stream_floats};
+const float_kernels floats_256 = {dequantize, stream_floats};
 
 const integer_isa integer_avx2 = {.name = "avx2", .floats = &floats_256, INTEGER_MICROKERNELS};

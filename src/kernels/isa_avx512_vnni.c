@@ -11,7 +11,7 @@ static inline ivec ivec_dot(ivec sums, ivec weights, ivec activations) {
 
 #include "kernels/microkernels_integer.h"
 
-const float_kernels floats_512 = {widen, stream_floats};
+const float_kernels floats_512 = {dequantize, stream_floats};
 
 const integer_isa integer_avx512_vnni = {.name = "avx512-vnni",
                                          .supported = cpu_has_avx512_vnni,

@@ -38,7 +38,7 @@ static inline ivec ivec_dot(ivec sums, ivec weights, ivec activations) {
 
 #include "kernels/microkernels_integer.h"
 
-const float_kernels floats_neon = {widen, stream_floats};
+const float_kernels floats_neon = {dequantize, stream_floats};
 
 const integer_isa integer_neon_dot = {.name = "neon-dotprod",
                                       .supported = cpu_has_neon_dot,

@@ -45,7 +45,7 @@ static inline ivec ivec_dot(ivec sums, ivec weights, ivec activations) {
 
 #include "kernels/microkernels_integer.h"
 
-const float_kernels floats_portable = {widen, stream_floats};
+const float_kernels floats_portable = {dequantize, stream_floats};
 
 const integer_isa integer_portable = {
     .name = "portable", .floats = &floats_portable, INTEGER_MICROKERNELS};

@@ -89,7 +89,7 @@ typedef struct {
     void *context;
 } matmul_problem;
 
-enum { MATMUL_MOST_JOINED = 8 };
+enum { MATMUL_MAX_JOINED = 8 };
 
 int64_t matmul_workspace_floats(void);
 

@@ -285,7 +285,7 @@ static void multiply_joined_task(void *jobs, int64_t task, int thread) {
  * barrier. Their columns are split alike, so an epilogue may read an earlier one's result. Larger
  * products gain nothing from that, and run in turn. */
 void float_matmul_run(const cpu_context *cpu, const matmul_problem *problems, int count) {
-    matmul_job jobs[MATMUL_MOST_JOINED + 1];
+    matmul_job jobs[MATMUL_MAX_JOINED + 1];
     int64_t column_blocks = 0;
     bool together = count > 1;
     for (int i = 0; i < count; i++) {

@@ -81,7 +81,7 @@ struct matrix_unit {
     void (*zero_nonfinite)(uint16_t *packed, int64_t count);
 
     /* As in `isa`. It needs no `begin`. */
-    double (*saturate)(int64_t rounds);
+    double (*run_at_peak)(int64_t rounds);
 };
 
 /* The elements between groups of UNIT_ROWS rows in the result of pack_left. */

@@ -366,7 +366,7 @@ static float dot(const float *a, const float *b, int64_t count) {
     return total;
 }
 
-static double saturate(int64_t rounds) {
+static double run_at_peak(int64_t rounds) {
     static volatile float seed = 0.5F; /* opaque, so that the loop cannot be folded away */
     vec sums[2 * TILE_ROWS], factor = vec_splat(seed), term = vec_splat(seed);
     FOR_UNROLLED (i, 2 * TILE_ROWS) sums[i] = vec_splat(seed);
@@ -385,4 +385,4 @@ static double saturate(int64_t rounds) {
     FOR_EACH_SLICE(LIST_BY_ROWS).tile_rows = TILE_ROWS, .pv_transposed = pv_transposed,           \
     .copy = copy, .exponentiate = exponentiate, .merge = merge, .has_nan = has_nan, .drop = drop, \
     .softmax_backward = softmax_backward, .add = add, .scale = scale_floats,                      \
-    .add_scaled = add_scaled, .mask_scores = mask_scores, .dot = dot, .saturate = saturate
+    .add_scaled = add_scaled, .mask_scores = mask_scores, .dot = dot, .run_at_peak = run_at_peak

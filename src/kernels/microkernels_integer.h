@@ -140,8 +140,8 @@ typedef struct {
 } block_parts;
 
 INLINE block_offsets offsets_of(weight_format f, int64_t b) {
-    return (block_offsets){header_place(f, b), block_place(f, b),
-                           block_place(f, b) + factor_bytes(f)};
+    return (block_offsets){header_start(f, b), block_start(f, b),
+                           block_start(f, b) + factor_bytes(f)};
 }
 
 /* The asm hides the pointers' origin. Otherwise GCC keeps a separate address for each load on the

@@ -63,8 +63,8 @@ INLINE void dequantize_as(weight_format kind, float *to, const char *panel, weig
                      to + b * BLOCK_SIDE * PANEL);
 }
 
-static inline void widen(float *to, const char *panel, weight_format f, int64_t first,
-                         int64_t blocks) {
+static inline void dequantize(float *to, const char *panel, weight_format f, int64_t first,
+                              int64_t blocks) {
     WITH_CONSTANT_KIND(f, dequantize_as, to, panel, f, first, blocks);
 }
 

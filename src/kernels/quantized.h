@@ -74,17 +74,17 @@ SCALAR int64_t factor_bytes(weight_format f) {
 
 SCALAR int64_t block_bytes(weight_format f) { return factor_bytes(f) + PLANE_BYTES * code_bits(f); }
 
-SCALAR int64_t header_place(weight_format f, int64_t block) {
+SCALAR int64_t header_start(weight_format f, int64_t block) {
     return (block >> superblock_shift(f)) *
            (header_bytes(f) + (block_bytes(f) << superblock_shift(f)));
 }
 
-SCALAR int64_t block_place(weight_format f, int64_t block) {
+SCALAR int64_t block_start(weight_format f, int64_t block) {
     return ((block >> superblock_shift(f)) + 1) * header_bytes(f) + block * block_bytes(f);
 }
 
 SCALAR int64_t panel_bytes(weight_format f, int64_t depth) {
-    return depth ? block_place(f, (depth - 1) / BLOCK_SIDE) + block_bytes(f) : 0;
+    return depth ? block_start(f, (depth - 1) / BLOCK_SIDE) + block_bytes(f) : 0;
 }
 
 /* ---- One weight ---- */
@@ -110,8 +110,8 @@ SCALAR int level_in_block(weight_format f, const uint8_t *codes, int k, int colu
 SCALAR float quantized_weight(const void *data, weight_format f, int64_t depth, int64_t output,
                               int64_t input) {
     const uint8_t *panel = (const uint8_t *)data + output / BLOCK_SIDE * panel_bytes(f, depth),
-                  *header = panel + header_place(f, input / BLOCK_SIDE),
-                  *block = panel + block_place(f, input / BLOCK_SIDE);
+                  *header = panel + header_start(f, input / BLOCK_SIDE),
+                  *block = panel + block_start(f, input / BLOCK_SIDE);
     const int k = (int)(input % BLOCK_SIDE), column = (int)(output % BLOCK_SIDE),
               groups = groups_in_block(f);
     float scale = header_entry(f, header, column);

@@ -22,9 +22,9 @@ static matrix transposed_square(const isa *set, const strided *right, int64_t k,
     }
     const char *panel =
         (const char *)right->data + k / PANEL * panel_bytes(format, right->shape[1]);
-    prefetch_run(panel + block_place(format, column / PANEL) + block_bytes(format),
+    prefetch_run(panel + block_start(format, column / PANEL) + block_bytes(format),
                  header_bytes(format) + block_bytes(format));
-    integer_isa_of(set)->floats->widen(square, panel, format, column / PANEL, 1);
+    integer_isa_of(set)->floats->dequantize(square, panel, format, column / PANEL, 1);
     return (matrix){square, PLI_F32, rows, columns, 1, PANEL};
 }
 
@@ -42,8 +42,8 @@ matrix right_piece(const isa *set, const strided *right, int64_t offset, int64_t
 void right_to_f32(const isa *set, const strided *right, int64_t k, int64_t end, int64_t column,
                   float *to) {
     if (!right->panels_cross_rows) {
-        integer_isa_of(set)->floats->widen(to, quantized_panel(right, column), right->format,
-                                           k / PANEL, ceil_div(end - k, PANEL));
+        integer_isa_of(set)->floats->dequantize(to, quantized_panel(right, column), right->format,
+                                                k / PANEL, ceil_div(end - k, PANEL));
         return;
     }
     _Alignas(CACHE_LINE) float square[PANEL * PANEL];

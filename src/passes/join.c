@@ -69,7 +69,7 @@ void join_matmuls(task_list *s) {
         if (tasks[first]->kind != THUNK_MATMUL) continue;
         for (int position = end;
              position < s->tasks.count && position - end <= FURTHEST_MOVE &&
-             end - first < MATMUL_MOST_JOINED && !task_can_refuse(tasks[position]);
+             end - first < MATMUL_MAX_JOINED && !task_can_refuse(tasks[position]);
              position++) {
             if (!can_join(tasks, first, end, position)) continue;
             task *t = tasks[position];

@@ -43,7 +43,7 @@ static double seconds_for(pli_ceilings *c, pool_task *task) {
 static void multiply_add(void *context, int64_t task, int thread) {
     (void)thread;
     pli_ceilings *c = context;
-    c->results[task] = c->isa->saturate(FMA_ITERATIONS);
+    c->results[task] = c->isa->run_at_peak(FMA_ITERATIONS);
 }
 
 static double rate_of(pli_ceilings *c, pool_task *task) {
@@ -56,7 +56,7 @@ double pli_measure_flops(pli_ceilings *c) { return c ? rate_of(c, multiply_add) 
 static void multiply_tiles(void *context, int64_t task, int thread) {
     (void)thread;
     pli_ceilings *c = context;
-    c->results[task] = c->isa->unit->saturate(UNIT_ITERATIONS);
+    c->results[task] = c->isa->unit->run_at_peak(UNIT_ITERATIONS);
 }
 
 double pli_measure_matrix_flops(pli_ceilings *c) {

@@ -79,8 +79,8 @@ static void run_nest(thunk_run *run) {
 }
 
 static void run_matmuls(const thunk_run *first) {
-    thunk_run runs[MATMUL_MOST_JOINED];
-    matmul_problem problems[MATMUL_MOST_JOINED];
+    thunk_run runs[MATMUL_MAX_JOINED];
+    matmul_problem problems[MATMUL_MAX_JOINED];
     for (int i = 0; i <= first->thunk->joined; i++) {
         runs[i] = *first;
         runs[i].thunk += i;

@@ -181,7 +181,7 @@ static void visit_loop(image_io *io, plan_loop *loop) {
 static void visit_matmul(image_io *io, plan_thunk *thunk) {
     io->damaged |= thunk->view_count != 2;
     if (io->version >= 2) {
-        thunk->joined = within(io, thunk->joined, MATMUL_MOST_JOINED - 1);
+        thunk->joined = within(io, thunk->joined, MATMUL_MAX_JOINED - 1);
     } else if (!io->damaged) {
         plan_view *right = (plan_view *)&thunk->views[1];
         FIELD(right->panel_stride);

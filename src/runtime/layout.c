@@ -98,10 +98,10 @@ static void dequantize(float *destination, const stored_tensor *tensor) {
     for (int64_t column = 0; column < outputs; column += PANEL)
         for (int64_t k = 0; k < depth; k += BLOCK_SIDE) {
             float weights[BLOCK_SIDE * PANEL];
-            floats_portable.widen(weights,
-                                  (const char *)tensor->data +
-                                      column / PANEL * panel_bytes(tensor->format, depth),
-                                  tensor->format, k / BLOCK_SIDE, 1);
+            floats_portable.dequantize(weights,
+                                       (const char *)tensor->data +
+                                           column / PANEL * panel_bytes(tensor->format, depth),
+                                       tensor->format, k / BLOCK_SIDE, 1);
             matrix part = {
                 weights, PLI_F32, int_min(BLOCK_SIDE, depth - k), int_min(PANEL, outputs - column),
                 PANEL,   1};

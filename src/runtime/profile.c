@@ -20,7 +20,7 @@ bool profile_is_on(void) { return callback; }
 
 static void describe_thunk(kernel_work *work, const frame *own, const plan_thunk *thunk,
                            int count) {
-    strided left, rights[MATMUL_MOST_JOINED] = {0};
+    strided left, rights[MATMUL_MAX_JOINED] = {0};
     kernel_problem problem;
     switch (thunk->kind) {
     case THUNK_NEST:

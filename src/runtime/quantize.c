@@ -67,7 +67,7 @@ static bool quantize_panel(const packing *job, uint8_t *panel, int64_t first_out
             for (int column = 0; column < part.rows; column++) {
                 superblock rounded;
                 job->format->quantize(&rounded, weights[column] + at, blocks);
-                superblock_pack(panel + header_place(format, (k + at) / BLOCK_SIDE), format, column,
+                superblock_pack(panel + header_start(format, (k + at) / BLOCK_SIDE), format, column,
                                 &rounded, blocks);
             }
         }
@@ -85,7 +85,7 @@ static bool decode_panel(const packing *job, uint8_t *panel, int64_t first_outpu
             job->format->decode(&decoded, (const uint8_t *)job->source +
                                               ((first_output + column) * count + i) *
                                                   job->format->gguf_bytes);
-            superblock_pack(panel + header_place(format, i * blocks), format, column, &decoded,
+            superblock_pack(panel + header_start(format, i * blocks), format, column, &decoded,
                             blocks);
         }
     return panel_is_finite(panel, format, job->depth);

@@ -185,7 +185,7 @@ TEST(streaming_gives_the_bits_of_packed_products) {
 }
 
 TEST(the_ceiling_counts_four_products_a_step) {
-    assert_true(unit->saturate(3) == 3 * 4 * 2.0 * 16 * 16 * 32);
+    assert_true(unit->run_at_peak(3) == 3 * 4 * 2.0 * 16 * 16 * 32);
 }
 
 int main(void) {

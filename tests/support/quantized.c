@@ -16,7 +16,7 @@ void store_random_weights(pli_store *store, const char *name, const int64_t shap
         data[i] = (uint8_t)(fill < 0 ? random_bits(bytes, i) : fill);
     for (int64_t panel = 0; panel < bytes; panel += size)
         for (int64_t k = 0; k < depth; k += superblock_depth(format)) {
-            uint16_t *halves = (void *)(data + panel + header_place(format, k / BLOCK_SIDE));
+            uint16_t *halves = (void *)(data + panel + header_start(format, k / BLOCK_SIDE));
             for (int64_t i = 0; i < header_bytes(format) / 2; i++) {
                 float scale = (float)(random_bits(panel + k, i) % 1000) * 1e-5F;
                 halves[i] = format & FORMAT_BF16_SCALES ? f32_to_bf16(scale) : f32_to_f16(scale);

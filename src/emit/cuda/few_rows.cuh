@@ -101,9 +101,9 @@ DEVICE packed_floats load_weights(const few_rows_arguments *a, int dtype, int64_
     /* Bytes lie along the columns, so one load brings a vector of them. */
     const char *panel = (const char *)a->right + column / BLOCK_SIDE * panel_bytes(f, a->depth);
     packed_floats weights =
-        load_packed(panel + header_place(f, k / BLOCK_SIDE),
+        load_packed(panel + header_start(f, k / BLOCK_SIDE),
                     f & FORMAT_BF16_SCALES ? OF_BF16 : OF_F16, column % BLOCK_SIDE);
-    const uint64_t bytes = *(const uint64_t *)(panel + block_place(f, k / BLOCK_SIDE) +
+    const uint64_t bytes = *(const uint64_t *)(panel + block_start(f, k / BLOCK_SIDE) +
                                                k % BLOCK_SIDE * BLOCK_SIDE + column % BLOCK_SIDE);
     FOR_UNROLLED (j, PACKED) weights.at[j] *= (float)(int8_t)(bytes >> (8 * j));
     return weights;

@@ -24,7 +24,7 @@ void superblock_pack(uint8_t *header, weight_format format, int column, const su
     if (has_offsets(format)) halves[BLOCK_SIDE + column] = from->offset;
     const int64_t groups = groups_in_block(format);
     for (int64_t b = 0; b < blocks; b++) {
-        uint8_t *block = header + block_place(format, b);
+        uint8_t *block = header + block_start(format, b);
         if (format & FORMAT_SUPERBLOCKS) {
             for (int64_t g = 0; g < groups; g++)
                 block[g * BLOCK_SIDE + column] = (uint8_t)from->scale_factors[b * groups + g];
@@ -40,7 +40,7 @@ bool panel_is_finite(const uint8_t *panel, weight_format format, int64_t depth) 
     const uint16_t exponent = format & FORMAT_BF16_SCALES ? 0x7f80 : 0x7c00;
     uint16_t found = 0;
     for (int64_t k = 0; k < depth; k += superblock_depth(format)) {
-        const uint16_t *halves = (const void *)(panel + header_place(format, k / BLOCK_SIDE));
+        const uint16_t *halves = (const void *)(panel + header_start(format, k / BLOCK_SIDE));
 #pragma omp simd reduction(| : found)
         for (int64_t i = 0; i < header_bytes(format) / 2; i++)
             found |= (halves[i] & exponent) == exponent;
