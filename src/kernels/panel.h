@@ -11,9 +11,8 @@ typedef struct {
     const float *left; /* [rows, depth] */
     int64_t left_stride;
     matrix right;            /* [depth <= CHUNK_DEPTH, columns <= PANEL] */
-    const void *next;        /* the start of the next panel of this shape, to prefetch; or NULL */
-    bool next_is_contiguous; /* whether `next` is one run of bytes, whatever the strides of `right`
-                              */
+    const void *next;        /* the next panel of this shape, to prefetch; or NULL */
+    bool next_is_contiguous; /* `next` is one run of bytes, whatever `right` is like */
     int64_t next_row_bytes;  /* the bytes of such a run for each unit of depth */
 
     float *result; /* [rows, PANEL]: all of it is written, however narrow the panel */
