@@ -1,5 +1,5 @@
-/* What the loops of C and of CUDA C share. Each expression is declared in the outermost block that
- * has its loops. */
+/* Scopes, loops and stores, which the C and the CUDA emitters share. Each expression is declared in
+ * the outermost block in which all its loop variables exist, which hoists invariant code. */
 #include "emit/emitter.h"
 
 #include <stdio.h>
@@ -19,7 +19,7 @@ static void walk(emitter *e, const expr *root, bool *seen,
     if (seen[root->id] || e->declared_at[root->id]) return;
     seen[root->id] = true;
     expr *inputs[SYM_MAX_LOOPS];
-    int count = e->across[root->id] ? 0 : expr_inputs(e->nest, root, inputs);
+    int count = e->per_column[root->id] ? 0 : expr_inputs(e->nest, root, inputs);
     for (int i = 0; i < count; i++) walk(e, inputs[i], seen, visit, context);
     visit(e, root, context);
 }
@@ -88,25 +88,25 @@ void emit_store(emitter *e) {
     char value[sizeof "v2147483647"];
     snprintf(value, sizeof value, "v%d", nest->value->id);
     begin_line(e);
-    text_printf(e->out, "%s *const place = &", memory_type(dtype));
+    text_printf(e->out, "%s *const address = &", memory_type(dtype));
     emit_element(e, nest->target, nest->address);
     text_add(e->out, ";\n");
     if (nest->mode == STORE_RUNNING_SUM)
         emit_map(e, OP_add, dtype_is_real(dtype) ? PLI_F64 : dtype, "total",
                  (const char *[]){"total", value, NULL});
     if (nest->mode != STORE_ADD) {
-        emit_line(e, "*place = %s;", nest->mode == STORE_SET ? value : "total");
+        emit_line(e, "*address = %s;", nest->mode == STORE_SET ? value : "total");
         return;
     }
     begin_line(e);
     text_printf(e->out, "%s total = ", value_type(wide));
-    emit_cast(e, dtype, wide, "*place");
+    emit_cast(e, dtype, wide, "*address");
     text_add(e->out, ", term = ");
     emit_cast(e, dtype, wide, value);
     text_add(e->out, ";\n");
     emit_map(e, OP_add, wide, "total", (const char *[]){"total", "term", NULL});
     begin_line(e);
-    text_add(e->out, "*place = ");
+    text_add(e->out, "*address = ");
     emit_cast(e, wide, dtype, "total");
     text_add(e->out, ";\n");
 }

@@ -1,5 +1,5 @@
-/* A nest's loops in C. Bodies are scalar code under `omp simd`, so one definition of each op serves
- * every vector width, and a loop's tail computes just what its body does. */
+/* Emits a nest's loops as C. Bodies are scalar code under `omp simd`, so one definition of each op
+ * serves every vector width, and a loop's tail computes exactly what its body does. */
 #include "emit/emitter.h"
 
 #include <stdio.h>
@@ -8,10 +8,10 @@
 enum { SUM_LANES = 16, COLUMN_BLOCK = 256, NAME_BYTES = 48 };
 
 static void note_reduction(emitter *e, const expr *x, void *found) {
-    *(bool *)found |= x->kind == EXPR_REDUCE && !e->across[x->id];
+    *(bool *)found |= x->kind == EXPR_REDUCE && !e->per_column[x->id];
 }
 
-/* Whether what is left of `root` is straight-line code, fit for a vector loop. */
+/* Whether the undeclared part of `root` is straight-line code, and so fit for a vector loop. */
 static bool is_flat(emitter *e, const expr *root) {
     bool found = false;
     for_each_needed(e, root, note_reduction, &found);
@@ -28,7 +28,7 @@ static void declare_sums(emitter *e, const expr *x, int count) {
     text_add(e->out, ";\n");
 }
 
-/* sums[at] takes in the body's value, or with `other` another of the sums. */
+/* Emits the update of sums[at] with the body's value, or with sums[other] if `other` is given. */
 static void accumulate(emitter *e, const expr *x, const char *at, const char *other) {
     char sum[NAME_BYTES], term[NAME_BYTES];
     snprintf(sum, sizeof sum, "sums%d[%s]", x->id, at);
@@ -46,8 +46,7 @@ static void emit_reduction_body(emitter *e, const expr *x, uint64_t open, const 
     close_block(e);
 }
 
-/* Term i goes to lane i % SUM_LANES whatever the vector width, and the lanes are added as a tree.
- */
+/* Term i goes to lane i % SUM_LANES at any vector width, and the lanes are added as a tree. */
 static void emit_in_lanes(emitter *e, const expr *x, uint64_t open) {
     const sym *extent = e->nest->loops[x->loop].extent;
     emit_line(e, "{");
@@ -75,7 +74,7 @@ static void emit_in_lanes(emitter *e, const expr *x, uint64_t open) {
 }
 
 static void emit_reduction(emitter *e, const expr *x, uint64_t open) {
-    if (e->across[x->id]) {
+    if (e->per_column[x->id]) {
         emit_line(e, "const %s v%d = sums%d[i%d - block];", value_type(x->dtype), x->id, x->id,
                   e->nest->column);
         return;
@@ -98,17 +97,17 @@ static void emit_value(emitter *e, const expr *x, uint64_t open) {
         emit_declaration(e, x);
 }
 
-/* ---- Reductions down columns: memory runs along the column loop, so that loop goes inside ---- */
+/* ---- Reductions down columns: the column loop is contiguous in memory, so it goes inside ---- */
 
-static bool suits_across(emitter *e, const expr *x) {
+static bool suits_per_column(emitter *e, const expr *x) {
     if (x->kind != EXPR_REDUCE ||
         (x->loops & ~nest_outer_loops(e->nest)) != loop_bit(e->nest->column))
         return false;
     return runs_down_columns(e, x) && is_flat(e, x->args[0]);
 }
 
-static void note_across(emitter *e, const expr *x, void *found) {
-    *(bool *)found |= suits_across(e, x);
+static void note_per_column(emitter *e, const expr *x, void *found) {
+    *(bool *)found |= suits_per_column(e, x);
 }
 
 static void open_columns(emitter *e, const char *begin, const char *end, bool vector) {
@@ -118,9 +117,9 @@ static void open_columns(emitter *e, const char *begin, const char *end, bool ve
     open_block(e);
 }
 
-static void emit_across(emitter *e, const expr *x, void *context) {
+static void emit_per_column(emitter *e, const expr *x, void *context) {
     (void)context;
-    if (!suits_across(e, x)) return;
+    if (!suits_per_column(e, x)) return;
     char at[NAME_BYTES];
     snprintf(at, sizeof at, "i%d - block", e->nest->column);
     uint64_t open = nest_outer_loops(e->nest);
@@ -130,7 +129,7 @@ static void emit_across(emitter *e, const expr *x, void *context) {
     open_columns(e, "block", "block_end", true);
     emit_reduction_body(e, x, open | loop_bit(e->nest->column), at);
     close_block(e);
-    e->across[x->id] = true;
+    e->per_column[x->id] = true;
 }
 
 /* ---- The nest ---- */
@@ -153,13 +152,13 @@ static void emit_row(emitter *e) {
     if (nest->mode == STORE_RUNNING_SUM)
         emit_line(e, "%s total = 0;", dtype_is_real(nest->target->dtype) ? "double" : "int64_t");
     bool blocked = false;
-    for_each_needed(e, NULL, note_across, &blocked);
+    for_each_needed(e, NULL, note_per_column, &blocked);
     if (blocked) {
         emit_line(e, "for (int64_t block = first_column; block < last_column; block += %d) {",
                   COLUMN_BLOCK);
         open_block(e);
         emit_line(e, "const int64_t block_end = int_min(block + %d, last_column);", COLUMN_BLOCK);
-        for_each_needed(e, NULL, emit_across, NULL);
+        for_each_needed(e, NULL, emit_per_column, NULL);
     }
     open_columns(e, blocked ? "block" : "first_column", blocked ? "block_end" : "last_column",
                  !(nest->ordered & loop_bit(nest->column)) && is_flat(e, NULL) &&
@@ -170,7 +169,8 @@ static void emit_row(emitter *e) {
     if (blocked) close_block(e);
 }
 
-/* The outer counters are found from the first row by division, and after that by carrying. */
+/* The outer loops' counters are computed by division for the first row, and then incremented with
+ * carries. */
 static void emit_rows(emitter *e) {
     const loop_nest *nest = e->nest;
     declare(e, NULL, 0);
@@ -197,9 +197,9 @@ static void emit_rows(emitter *e) {
     close_block(e);
 }
 
-/* A load that may be of quantised weights keeps a loop from vectorising, so floats get their own.
- */
-static void emit_for_floats(emitter *e) {
+/* A load that may read quantised weights keeps a loop from vectorising. So this emits a second
+ * version of the nest, which runs when all the buffers hold floats. */
+static void emit_float_version(emitter *e) {
     for (int i = 0; i < e->nest->exprs.count; i++) {
         const buffer *source = e->nest->exprs.items[i]->source;
         if (!source || !format_of(source)) continue;
@@ -215,7 +215,7 @@ static void emit_for_floats(emitter *e) {
     emit_line(e, "return;");
     close_block(e);
     e->assumes_floats = false;
-    memset(e->across, 0, (size_t)e->nest->exprs.count * sizeof *e->across);
+    memset(e->per_column, 0, (size_t)e->nest->exprs.count * sizeof *e->per_column);
 }
 
 void emit_nest(text_buffer *out, text_buffer *scratch, task_list *list, const loop_nest *nest,
@@ -227,12 +227,13 @@ void emit_nest(text_buffer *out, text_buffer *scratch, task_list *list, const lo
                  emit_value,
                  .indent = 1,
                  .declared_at = ARENA_NEW(list->memory, int, nest->exprs.count),
-                 .across = ARENA_NEW(list->memory, bool, nest->exprs.count)};
+                 .per_column = ARENA_NEW(list->memory, bool, nest->exprs.count)};
     text_truncate(scratch, 0);
-    emit_for_floats(&e);
+    emit_float_version(&e);
     emit_rows(&e);
 
-    e.out = out; /* the parameters are known only now, and go first */
+    /* The parameters are known only now, but are declared before the body. */
+    e.out = out;
     for (int i = 0; i < e.buffers.count; i++)
         emit_line(&e, "%s *const b%d = call->addresses[call->buffers[%d]];",
                   memory_type(e.buffers.items[i]->dtype), i, i);

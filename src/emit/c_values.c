@@ -1,4 +1,4 @@
-/* Types, indices and scalar expressions in C. */
+/* Emits types, indices and scalar expressions in C. */
 #include "emit/emitter.h"
 
 #include "base/scalar.h"
@@ -60,7 +60,7 @@ void emit_scalar(emitter *e, pli_dtype dtype, scalar value) {
         text_printf(e->out, "f64_from_bits(0x%" PRIx64 "UL)", f64_bits(value.real));
 }
 
-/* ---- Indices. Whatever no loop changes is computed once a call, and passed in. ---- */
+/* ---- Indices. Loop-invariant parts are computed once per call, and passed in. ---- */
 
 static void emit_parameter(emitter *e, const sym *x) {
     int index = 0;
@@ -93,7 +93,8 @@ static void emit_sum(emitter *e, const sym *x) {
 
 static void emit_with_loops(emitter *e, const sym *x) {
     const expr *from_data = x->kind == SYM_LOOP ? e->nest->loops[x->index].value : NULL;
-    bool plain = x->b && x->a->min >= 0 && x->b->min > 0; /* C's division agrees with ours */
+    /* For such operands, C's division equals floor division. */
+    bool plain = x->b && x->a->min >= 0 && x->b->min > 0;
     switch (x->kind) {
     case SYM_LOOP:
         text_printf(e->out, from_data ? "v%d" : "i%d", from_data ? from_data->id : x->index);
@@ -122,7 +123,7 @@ void emit_sym(emitter *e, const sym *x) {
         emit_with_loops(e, x);
 }
 
-/* Buffers that share memory keep their own names, so that sharing does not change the text. */
+/* Aliases of one buffer keep separate names, so that aliasing does not change the text. */
 static void emit_buffer(emitter *e, buffer *b) {
     int number = 0;
     while (number < e->buffers.count && e->buffers.items[number] != b) number++;
@@ -186,7 +187,7 @@ void emit_map(emitter *e, op_id op, pli_dtype dtype, const char *result,
 void emit_declaration(emitter *e, const expr *x) {
     char own[NAME_BYTES], names[3][NAME_BYTES] = {""};
     snprintf(own, sizeof own, "v%d", x->id);
-    pli_dtype operand_dtype = x->dtype; /* of the last one, which is never a condition */
+    pli_dtype operand_dtype = x->dtype; /* the last operand's, which is never a condition */
     for (int i = 0; i < 3 && x->args[i]; i++) {
         snprintf(names[i], sizeof names[i], "v%d", x->args[i]->id);
         operand_dtype = x->args[i]->dtype;

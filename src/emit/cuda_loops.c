@@ -1,12 +1,13 @@
-/* A nest's loops in CUDA C. The grid shares out items, in one of these ways:
+/* Emits a nest's loops as CUDA C. The work is split into items, in one of the ways below. A team is
+ * a group of threads that cooperate on one item.
  *
- *   elements      A thread takes one. If it needs a reduction, a team of threads does that.
+ *   elements      A thread takes one element, or a team does if it needs a reduction.
  *   vectors       A thread takes VECTOR columns, and loads and stores them at once.
  *   rows          A team does a row's reductions, and then shares out its columns.
  *   running sums  A warp takes a row, and scans WARP columns at a time.
- *   destinations  For scatters whose updates may meet. Each address belongs to one warp, which
- * looks through the updates WARP at a time and makes its own in order. Its lanes take columns if
- * those move together.
+ *   destinations  For scatters whose updates may collide. Each address belongs to one warp, which
+ *                 scans the updates WARP at a time and applies its own in order. If an update
+ *                 covers a row of columns, the warp's lanes take one column each.
  *
  * The host chooses the size of a team at each call: see runtime/cuda/thunks.c. */
 #include "emit/emitter.h"
@@ -19,13 +20,13 @@ enum { COSTLY_BODY = 200, NAME_BYTES = 48 };
 
 typedef struct {
     emitter base;
-    uint64_t item_loops; /* that one item fixes */
-    bool in_team;        /* where the whole team runs the same code */
+    uint64_t item_loops; /* the loops whose counters are fixed within one item */
+    bool in_team;        /* whether the whole team runs the code being emitted */
     bool in_vector, has_product;
     nest_grid grid;
 } cuda_emitter;
 
-/* ---- What the nest is like ---- */
+/* ---- Analysing the nest ---- */
 
 static uint64_t depends_on(const loop_nest *nest, const sym *index) {
     uint64_t loops = 0;
@@ -36,8 +37,8 @@ static uint64_t depends_on(const loop_nest *nest, const sym *index) {
     return loops;
 }
 
-/* For an index that is the column times a constant, plus what no column changes: that constant.
- * Else 0. */
+/* If the index is a constant times the column, plus terms that do not depend on the column, returns
+ * that constant. Otherwise returns 0. */
 static int64_t column_stride(const loop_nest *nest, const sym *index) {
     int64_t stride = 0;
     for (int i = 0; i < index->term_count; i++) {
@@ -49,8 +50,9 @@ static int64_t column_stride(const loop_nest *nest, const sym *index) {
     return stride;
 }
 
-/* A buffer begins on a whole vector, even as one iteration's part of a loop's result. */
-static bool is_vector(const loop_nest *nest, const buffer *b, const sym *index) {
+/* Whether an access can be one aligned vector. A buffer always starts on a vector boundary, even
+ * when it is one iteration's part of a loop's result. */
+static bool is_vector_access(const loop_nest *nest, const buffer *b, const sym *index) {
     bool aligned = b->count->divisor % VECTOR == 0 && index->constant % VECTOR == 0;
     for (int i = 0; aligned && i < index->term_count; i++) {
         sym_term term = index->terms[i];
@@ -70,15 +72,15 @@ static bool suits_vectors(const loop_nest *nest) {
     }
     return cost < COSTLY_BODY && nest->mode == STORE_SET &&
            nest->loops[nest->column].extent->divisor % VECTOR == 0 &&
-           is_vector(nest, nest->target, nest->address);
+           is_vector_access(nest, nest->target, nest->address);
 }
 
-/* As plan_nest.splits_columns. */
+/* Whether columns can run in parallel. This must agree with plan_nest.splits_columns. */
 static bool has_free_columns(const loop_nest *nest) {
     return !(nest->ordered & loop_bit(nest->column)) && !nest_reduces_rows(nest);
 }
 
-/* Its counters would divide by a literal 0, of which compilers warn. */
+/* An empty nest gets no body, since its counters would divide by a literal 0 and draw a warning. */
 static bool never_runs(const loop_nest *nest) {
     bool is_empty = sym_is(nest->loops[nest->column].extent, 0);
     for (int i = 0; i < nest->outer.count; i++)
@@ -122,8 +124,8 @@ static void emit_around_extent(emitter *e, const char *before, int loop, const c
     text_add(e->out, after);
 }
 
-/* Declares those of the outer loops and the column that are in `loops`, from their number in
- * row-major order. */
+/* Declares the counters of the outer and column loops that are in `loops`, by decomposing the
+ * row-major index `number`. */
 static void emit_counters(emitter *e, uint64_t loops, const char *name, const char *number) {
     const loop_nest *nest = e->nest;
     if (loops) emit_line(e, "uint64_t %s = %s;", name, number);
@@ -140,7 +142,7 @@ static void emit_counters(emitter *e, uint64_t loops, const char *name, const ch
     }
 }
 
-/* The row and the outer counters, and the first of the item's `width` columns. */
+/* Declares `row`, the outer counters, and the first of the item's `width` columns. */
 static void emit_element_counters(emitter *e, int width) {
     const loop_nest *nest = e->nest;
     begin_line(e);
@@ -201,7 +203,8 @@ static void emit_team_reduction(cuda_emitter *c, const expr *x, uint64_t open) {
     emit_terms(c, x, open);
 
     open_line(e, "for (int half = team.size / 2; half > 0; half /= 2)");
-    emit_line(e, "const %s other = partner_%s(sum%d, half * team.spread);", type, type, x->id);
+    emit_line(e, "const %s other = shuffle_xor_%s(sum%d, half * team.member_stride);", type, type,
+              x->id);
     accumulate(e, x, "other");
     close_block(e);
     if (!may_be_sliced) return;
@@ -228,16 +231,16 @@ static void emit_reduction(cuda_emitter *c, const expr *x, uint64_t open) {
     emit_line(e, "const %s v%d = sum%d;", value_type(x->dtype), x->id, x->id);
 }
 
-static bool is_loaded_at_once(const loop_nest *nest, const expr *x) {
+static bool is_vector_load(const loop_nest *nest, const expr *x) {
     return x->kind == EXPR_PRODUCT ||
-           (x->kind == EXPR_LOAD && is_vector(nest, x->source, x->index));
+           (x->kind == EXPR_LOAD && is_vector_access(nest, x->source, x->index));
 }
 
 static void emit_value(emitter *e, const expr *x, uint64_t open) {
     cuda_emitter *c = (cuda_emitter *)e;
     if (x->kind == EXPR_REDUCE)
         emit_reduction(c, x, open);
-    else if (c->in_vector && is_loaded_at_once(e->nest, x))
+    else if (c->in_vector && is_vector_load(e->nest, x))
         emit_line(e, "const %s v%d = four%d.at[lane]%s;", value_type(x->dtype), x->id, x->id,
                   x->dtype == PLI_BOOL ? " != 0" : "");
     else if (x->kind != EXPR_PRODUCT)
@@ -254,11 +257,11 @@ static void emit_element_body(emitter *e) {
     emit_store(e);
 }
 
-/* ---- The divisions ---- */
+/* ---- The ways of dividing the work ---- */
 
-static void load_at_once(emitter *e, const expr *x, void *unused) {
+static void emit_vector_load(emitter *e, const expr *x, void *unused) {
     (void)unused;
-    if (!is_loaded_at_once(e->nest, x)) return;
+    if (!is_vector_load(e->nest, x)) return;
     const char *type = memory_type(x->dtype);
     begin_line(e);
     text_printf(e->out, "const four_%s four%d = ", type, x->id);
@@ -277,9 +280,9 @@ static void emit_vectors(cuda_emitter *c) {
     const char *type = memory_type(nest->target->dtype);
     emit_element_counters(e, VECTOR);
     declare(e, NULL, nest_outer_loops(nest));
-    for_each_needed(e, NULL, load_at_once, NULL);
+    for_each_needed(e, NULL, emit_vector_load, NULL);
     begin_line(e);
-    text_printf(e->out, "four_%s stored, *const place = (four_%s *)&", type, type);
+    text_printf(e->out, "four_%s stored, *const address = (four_%s *)&", type, type);
     emit_element(e, nest->target, nest->address);
     text_add(e->out, ";\n");
     open_line(e, "FOR_UNROLLED(lane, VECTOR)");
@@ -289,7 +292,7 @@ static void emit_vectors(cuda_emitter *c) {
     emit_line(e, "stored.at[lane] = v%d;", nest->value->id);
     emit_line(e, "i%d++;", nest->column);
     close_block(e);
-    emit_line(e, "*place = stored;");
+    emit_line(e, "*address = stored;");
 }
 
 static void emit_running_sum(emitter *e) {
@@ -308,7 +311,7 @@ static void emit_running_sum(emitter *e) {
     close_block(e);
 }
 
-/* Every thread of a block reaches every barrier, so spare teams take the last item again. */
+/* Every thread of a block must reach every barrier, so idle teams repeat the last item. */
 static void emit_teams(cuda_emitter *c) {
     emitter *e = &c->base;
     const loop_nest *nest = e->nest;
@@ -316,8 +319,8 @@ static void emit_teams(cuda_emitter *c) {
     emit_line(e, "const thread_team team = team_of(a);");
     open_line(e, "for (int64_t first = (int64_t)blockIdx.x * team.teams; first < a->items; "
                  "first += (int64_t)gridDim.x * team.teams)");
-    emit_line(e, "const int is_active = first + team.place < a->items;");
-    emit_line(e, "const int64_t item = is_active ? first + team.place : a->items - 1;");
+    emit_line(e, "const int is_active = first + team.index < a->items;");
+    emit_line(e, "const int64_t item = is_active ? first + team.index : a->items - 1;");
     if (by_elements) {
         emit_element_counters(e, 1);
     } else {
@@ -411,7 +414,7 @@ static void emit_epilogue_body(cuda_emitter *c) {
     emit_element_body(e);
 }
 
-/* The parameters are known only once the bodies are written, and go first. */
+/* The parameters are known only once the bodies are written, but are declared before them. */
 static void emit_function(emitter *e, const char *head, const char *body, size_t length) {
     text_printf(e->out, "%s {\n", head);
     for (int i = 0; i < e->buffers.count; i++) {
@@ -427,7 +430,7 @@ const sym *emit_cuda_nest(text_buffer *out, text_buffer *scratch, task_list *lis
                           const loop_nest *nest, kernel_parameters *parameters, nest_grid *grid) {
     cuda_emitter c = {{scratch, list, nest, parameters, emit_value, .indent = 1,
                        .declared_at = ARENA_NEW(list->memory, int, nest->exprs.count),
-                       .across = ARENA_NEW(list->memory, bool, nest->exprs.count)},
+                       .per_column = ARENA_NEW(list->memory, bool, nest->exprs.count)},
                       .grid.division = choose_division(nest)};
     bool by_rows = c.grid.division == BY_ROWS || c.grid.division == BY_RUNNING_SUMS;
     c.item_loops = nest_outer_loops(nest) | (by_rows ? 0 : loop_bit(nest->column));
@@ -446,7 +449,7 @@ const sym *emit_cuda_nest(text_buffer *out, text_buffer *scratch, task_list *lis
     c.base.out = out;
     out->failed |= scratch->failed;
     if (out->failed) return longest;
-    emit_function(&c.base, c.grid.reductions ? "NEST(MOST_THREADS)" : "NEST(BLOCK_THREADS)",
+    emit_function(&c.base, c.grid.reductions ? "NEST(MAX_BLOCK_THREADS)" : "NEST(BLOCK_THREADS)",
                   scratch->bytes, kernel_length);
     if (scratch->length > kernel_length)
         emit_function(&c.base, "EPILOGUE", scratch->bytes + kernel_length,

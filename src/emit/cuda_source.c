@@ -1,4 +1,5 @@
-/* The rest of a program's CUDA source: the hand-written kernels in cuda/ that its thunks launch. */
+/* Emits the CUDA source around a program's nests: the hand-written kernels of cuda/ that it needs,
+ * and the dispatch to its epilogues. */
 #include "base/memory.h"
 #include "emit/emit.h"
 #include "runtime/cuda/module.h"
@@ -10,7 +11,7 @@
 #define MEMORY (BIT(copy_bytes) | BIT(gather_elements) | BIT(check_range))
 #define MATRICES (BIT(pack_rows) | BIT(store_product))
 #define FORWARD (BIT(attend) | BIT(merge_splits))
-#define BACKWARD (BIT(find_shares) | BIT(query_gradients) | BIT(key_gradients))
+#define BACKWARD (BIT(find_deltas) | BIT(query_gradients) | BIT(key_gradients))
 #define CROSS_ENTROPY (BIT(score_tokens) | BIT(add_bias_gradient) | BIT(total_loss))
 #define SORT (BIT(make_keys) | BIT(merge_runs))
 #define FEW_ROWS_KERNELS (~(kernel_set)0 << CUDA_FEW_ROWS)
@@ -18,7 +19,7 @@
 static kernel_set kernels_for_matmul(const task *t) {
     const buffer_view *right = &t->views[1];
     const buffer *weight = right->source;
-    /* A GPU keeps floats row-major, so the depth runs along memory if it is their last axis. */
+    /* A GPU keeps floats row-major, so the depth is contiguous if it is their last axis. */
     const sym *depth_stride = right->strides[right->rank - 2];
     bool along =
         weight->panels.axis == NO_AXIS

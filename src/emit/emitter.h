@@ -12,11 +12,11 @@ typedef struct emitter {
     void (*emit_value)(struct emitter *e, const expr *x, uint64_t open); /* declares vN */
     VEC(buffer *) buffers;                                               /* as in `parameters` */
     int indent;
-    bool assumes_floats; /* this code runs only if no buffer is quantised */
+    bool assumes_floats; /* whether the code being emitted runs only if no buffer is quantised */
 
     /* By expression id. Expression N is the C variable vN. */
     int *declared_at; /* the indent of the open block that declares it, or 0 */
-    bool *across;     /* a reduction done for a block of columns at once, into sumsN */
+    bool *per_column; /* whether it is reduced for a block of columns at once, into sumsN */
 } emitter;
 
 /* ---- c_values.c ---- */
@@ -31,11 +31,11 @@ void emit_scalar(emitter *e, pli_dtype dtype, scalar value);
 void emit_element(emitter *e, buffer *b, const sym *index);
 void emit_cast(emitter *e, pli_dtype from, pli_dtype to, const char *value);
 
-/* The statement `result = op(operands)`, with the NULL-terminated operands converted to `dtype`. */
+/* Emits `result = op(operands)`, with the NULL-terminated operands converted to `dtype`. */
 void emit_map(emitter *e, op_id op, pli_dtype dtype, const char *result,
               const char *const *operands);
 
-/* Declares any expression but a reduction, whose inputs are declared already. */
+/* Declares an expression that is not a reduction. Its inputs must be declared already. */
 void emit_declaration(emitter *e, const expr *x);
 
 /* ---- blocks.c ---- */
@@ -44,22 +44,23 @@ void open_block(emitter *e);
 void close_block(emitter *e);
 void open_loop(emitter *e, int loop, const char *start);
 
-/* Visits what `root` needs and is not declared yet, inputs first. With a NULL root: all that the
- * store needs. */
+/* Visits the undeclared expressions that `root` needs, inputs first. A NULL root stands for the
+ * nest's store. */
 void for_each_needed(emitter *e, const expr *root, void (*visit)(emitter *, const expr *, void *),
                      void *context);
 
-/* Declares as much of that as the open loops allow. */
+/* Declares the expressions that `root` needs and that depend only on the loops in `open`. */
 void declare(emitter *e, const expr *root, uint64_t open);
 
 void emit_store(emitter *e);
 
 pli_dtype accumulator_dtype(const expr *x);
 
-/* Whether a reduction's loads mostly run along the column loop, and not along its own. */
+/* Whether a reduction's loads are mostly contiguous along the column loop rather than its own. */
 bool runs_down_columns(emitter *e, const expr *x);
 
-/* For x = where(condition, new, x) in place, with one condition for all: that condition. */
+/* If the nest is an in-place x = where(condition, new, x) with a scalar condition, returns the
+ * condition. Otherwise returns NULL. */
 const expr *update_condition(const loop_nest *nest);
 
 #endif

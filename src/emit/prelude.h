@@ -1,5 +1,5 @@
-/* Generated code starts with scalar.h, kernel_call.h and this. It gives the names that the op table
- * uses their f32 and f64 meanings, without the time that <math.h> would take to read. */
+/* Generated C starts with scalar.h, kernel_call.h and this file, which defines the maths functions
+ * of the op table for f32 and f64. <math.h> would take too long to compile. */
 #define BY_TYPE(x, for_f32, for_f64) _Generic((x), float : (for_f32), default : (for_f64))
 #define FROM_LIBM(name, x) BY_TYPE(x, __builtin_##name##f(x), __builtin_##name(x))
 #define VECTORISED(name, x) BY_TYPE(x, name##_f32(x), __builtin_##name(x))

@@ -1,10 +1,11 @@
-/* What attention's forward and backward kernels share. A block brings tiles of TILE queries and
- * TILE keys into shared memory as f32. One side is its own: a warp has OWNED rows of that. The
- * other side has a row for each lane. Heads wider than a tile go through it in chunks. */
+/* What attention's forward and backward kernels share. A block stages tiles of TILE queries and
+ * TILE keys in shared memory as f32. It owns one of the two tiles, and each warp computes OWNED
+ * rows of that. Each lane takes one row of the other tile. Heads wider than TILE_WIDTH are
+ * processed in chunks. */
 
 enum { WARPS = BLOCK_THREADS / WARP, OWNED = TILE / WARPS, LANE_ELEMENTS = TILE_WIDTH / WARP };
 
-/* Many threads read these many times. */
+/* Copies the arguments to shared memory, since every thread reads them many times. */
 DEVICE const attention_arguments *share_arguments(const attention_arguments *given) {
     if (threadIdx.x < sizeof *given / sizeof(four_int32_t))
         ((four_int32_t *)shared_memory)[threadIdx.x] = ((const four_int32_t *)given)[threadIdx.x];
@@ -53,21 +54,21 @@ DEVICE attention_row row_at(const attention_arguments *a, int64_t index, int64_t
 
 DEVICE int group_of(const attention_arguments *a) { return (int)a->heads / (int)a->kv_heads; }
 
-/* One unit of a kernel's work. */
+/* What a thread block does at one time: a tile of one row and kv head. */
 typedef struct {
     attention_row row;
-    int64_t first; /* of its queries or keys, within the row */
+    int64_t first; /* its first query or key, within the row */
     int64_t chunk; /* the first element of a head that it writes */
     int split;
-} attention_unit;
+} work_item;
 
-/* Ragged row r begins at block offsets[r] * scale / TILE + r, which needs no table and wastes at
- * most one block a row. */
-DEVICE attention_unit unit_at(const attention_arguments *a, int64_t index, int offsets, int scale) {
-    attention_unit unit;
-    unit.split = (int)(index % a->splits);
+/* Ragged row r begins at block offsets[r] * scale / TILE + r. That needs no table of blocks, and
+ * wastes at most one block in each row. */
+DEVICE work_item item_at(const attention_arguments *a, int64_t index, int offsets, int scale) {
+    work_item item;
+    item.split = (int)(index % a->splits);
     index /= a->splits;
-    unit.chunk = index % a->chunks * TILE_WIDTH;
+    item.chunk = index % a->chunks * TILE_WIDTH;
     index /= a->chunks;
     const int64_t block = index / a->kv_heads;
     int64_t row = 0, first_block = 0;
@@ -86,12 +87,12 @@ DEVICE attention_unit unit_at(const attention_arguments *a, int64_t index, int o
         row = block / (a->blocks / a->rows);
         first_block = row * (a->blocks / a->rows);
     }
-    unit.row = row_at(a, row, index % a->kv_heads);
-    unit.first = (block - first_block) * TILE;
-    return unit;
+    item.row = row_at(a, row, index % a->kv_heads);
+    item.first = (block - first_block) * TILE;
+    return item;
 }
 
-DEVICE int64_t unit_count(const attention_arguments *a) {
+DEVICE int64_t item_count(const attention_arguments *a) {
     return a->blocks * a->kv_heads * a->chunks * a->splits;
 }
 
@@ -107,7 +108,7 @@ DEVICE attention_query query_at(const attention_arguments *a, const attention_ro
     return query;
 }
 
-/* Its place in [batch, tokens, heads]. */
+/* Returns the query's row-major index in [batch, tokens, heads]. */
 DEVICE int64_t query_number(const attention_arguments *a, const attention_row *row,
                             attention_query query) {
     return (row->batch * a->tokens + row->first_token + query.token) * a->heads + query.head;
@@ -122,34 +123,34 @@ DEVICE int64_t query_offset(const attention_operand *x, const attention_row *row
 DEVICE int64_t key_offset(const attention_arguments *a, const attention_operand *x,
                           const attention_row *row, int64_t key) {
     const attention_operand *table = &a->operands[ATTENTION_PAGE_TABLE];
-    int64_t page = row->key_batch, place = row->first_key + key;
+    int64_t page = row->key_batch, slot = row->first_key + key;
     if (table->data) {
         page =
             ((const int64_t *)
                  table->data)[row->index * table->strides[0] + key / a->keys * table->strides[1]];
-        place = key % a->keys;
+        slot = key % a->keys;
     }
-    return page * x->strides[0] + place * x->strides[1] + row->kv_head * x->strides[2];
+    return page * x->strides[0] + slot * x->strides[1] + row->kv_head * x->strides[2];
 }
 
 typedef struct {
     int64_t begin, end;
 } key_range;
 
-/* The whole tiles that hold all that a unit's queries can see. */
-DEVICE key_range keys_of_unit(const attention_arguments *a, const attention_unit *unit) {
-    const attention_row *row = &unit->row;
+/* Returns the keys that an item's queries can see, starting at a tile boundary. */
+DEVICE key_range keys_of_item(const attention_arguments *a, const work_item *item) {
+    const attention_row *row = &item->row;
     key_range range = {0, row->keys};
     if (!a->causal) return range;
     const int64_t shift = row->keys - row->tokens + 1;
-    range.end = int_min(row->keys, query_at(a, row, unit->first + TILE - 1).token + shift);
+    range.end = int_min(row->keys, query_at(a, row, item->first + TILE - 1).token + shift);
     if (a->window)
         range.begin =
-            int_max(query_at(a, row, unit->first).token + shift - a->window, 0) / TILE * TILE;
+            int_max(query_at(a, row, item->first).token + shift - a->window, 0) / TILE * TILE;
     return range;
 }
 
-/* ---- Filling tiles. Absent rows are zeros, and so are elements up to a whole vector. ---- */
+/* ---- Staging tiles. Absent rows, and the padding up to a whole vector, are zeros. ---- */
 
 enum { ROW_THREADS = BLOCK_THREADS / TILE, TILE_VECTORS = TILE / PACKED };
 
@@ -162,21 +163,21 @@ DEVICE int staged_row(void) { return (int)threadIdx.x / ROW_THREADS; }
 DEVICE void stage_row(float *tile, int pitch, const attention_operand *x, int is_present,
                       int64_t offset, int width) {
     for (int at = (int)threadIdx.x % ROW_THREADS * PACKED; at < width; at += ROW_THREADS * PACKED) {
-        float *place = tile + staged_row() * pitch + at;
+        float *to = tile + staged_row() * pitch + at;
         if (is_present && x->reading != READ_ALONG_HEAD) {
 #pragma unroll 1
             for (int i = 0; i < PACKED; i++)
-                place[i] = at + i < width
-                               ? load_real(x->data, x->dtype, offset + (at + i) * x->strides[3])
-                               : 0;
+                to[i] = at + i < width
+                            ? load_real(x->data, x->dtype, offset + (at + i) * x->strides[3])
+                            : 0;
             continue;
         }
         packed_floats v = {{0}};
         if (is_present) v = load_packed(x->data, x->dtype, offset + at);
         const four_float low = {{v.at[0], v.at[1], v.at[2], v.at[3]}},
                          high = {{v.at[4], v.at[5], v.at[6], v.at[7]}};
-        ((four_float *)place)[0] = low;
-        ((four_float *)place)[1] = high;
+        ((four_float *)to)[0] = low;
+        ((four_float *)to)[1] = high;
     }
 }
 
@@ -188,7 +189,7 @@ DEVICE void stage_queries(const attention_arguments *a, float *tile, int which,
               query_offset(x, row, query) + chunk * x->strides[3], width_from(size, chunk));
 }
 
-/* A vector along the keys may end in some beyond the row's length, which no query sees. */
+/* A vector along the keys may read past the row's length, but no query sees those keys. */
 DEVICE void stage_keys(const attention_arguments *a, float *tile, int which,
                        const attention_row *row, int64_t first, int64_t size, int64_t chunk) {
     const attention_operand *x = &a->operands[which];
@@ -225,15 +226,15 @@ DEVICE void add_products(float sums[OWNED], const float *own, const float *other
     }
 }
 
-/* The weight of what is masked. It selects its term out, so that a NaN there does no harm. */
+/* A masked key's weight is -0. Its term is skipped, so a NaN in its value does no harm. */
 #define NO_WEIGHT f32_from_bits(0x80000000U)
 
-/* For each of the warp's own rows, elements lane, lane + WARP and so on. */
+/* For each row that the warp owns, a lane holds elements lane, lane + WARP, and so on. */
 typedef struct {
     float at[OWNED][LANE_ELEMENTS];
 } row_sums;
 
-/* Adds the other tile's rows, each times the weights that its lane has. */
+/* Adds the weighted rows of the other tile to `sums`, as in PV. Lane i has the weights of row i. */
 DEVICE void add_weighted(row_sums *sums, four_float weights, const float *other, int pitch,
                          int width) {
     four_float *all =
@@ -273,14 +274,14 @@ DEVICE int64_t score_offset(const attention_operand *x, const attention_row *row
            (row->first_key + key) * x->strides[3];
 }
 
-/* Minus infinity if the query does not see the key. */
+/* Applies the masks and the bias. Returns minus infinity if the query does not see the key. */
 DEVICE float score_of(const attention_arguments *a, const attention_row *row, attention_query query,
                       int64_t key, float scaled) {
     const attention_operand *mask = &a->operands[ATTENTION_MASK],
                             *bias = &a->operands[ATTENTION_BIAS];
-    const int64_t behind = position_of(row, query) - key;
-    if (query.token >= row->tokens || key >= row->keys || (a->causal && behind < 0) ||
-        (a->window && behind >= a->window))
+    const int64_t distance = position_of(row, query) - key;
+    if (query.token >= row->tokens || key >= row->keys || (a->causal && distance < 0) ||
+        (a->window && distance >= a->window))
         return MINUS_INFINITY;
     if (mask->data && !((const uint8_t *)mask->data)[score_offset(mask, row, query, key)])
         return MINUS_INFINITY;

@@ -1,6 +1,6 @@
-/* What all CUDA kernels share. They keep to what C and C++ have in common, so that the tests can
- * run them with a C compiler. Blocks have one dimension and whole warps, and every loop over work
- * strides by the grid, so that any grid gives the same result. */
+/* What all CUDA kernels share. They use only the common subset of C and C++, so that the tests can
+ * run them with a C compiler. Blocks have one dimension and whole warps, and all loops over work
+ * are grid-stride loops, so any grid gives the same result. */
 #include "base/scalar.h"
 #include "kernels/quantized.h"
 #include "runtime/cuda/arguments.h"
@@ -17,7 +17,7 @@
 
 extern __shared__ __align__(16) float shared_memory[];
 
-/* Arguments are read once a call, so they would come from DRAM. */
+/* Arguments are read only once per call, so without a prefetch they would come from DRAM. */
 DEVICE void prefetch_later_arguments(const void *own) {
 #ifdef __CUDA_ARCH__
     if (blockIdx.x == 0 && threadIdx.x < PREFETCHED_LINES)
@@ -47,12 +47,12 @@ DEVICE int64_t grid_threads(void) { return (int64_t)gridDim.x * blockDim.x; }
     for (int64_t i = grid_thread() / WARP; i < (count); i += grid_threads() / WARP)
 #define FOR_UNROLLED(i, count) _Pragma("unroll") for (int i = 0; i < (count); i++)
 
-/* ---- Values of other threads ---- */
+/* ---- Exchanging values between threads ---- */
 
-/* The value of the thread whose index differs by the bit `distance`. From WARP on, the whole block
- * must call it, and have 8 bytes of shared memory for each thread. */
-#define DEFINE_PARTNER(type)                                                     \
-    DEVICE type partner_##type(type value, int distance) {                       \
+/* Returns the value of thread `threadIdx.x ^ distance`. If the distance is WARP or more, the whole
+ * block must call it, and needs 8 bytes of shared memory for each thread. */
+#define DEFINE_SHUFFLE_XOR(type)                                                 \
+    DEVICE type shuffle_xor_##type(type value, int distance) {                   \
         if (distance < WARP) return __shfl_xor_sync(ALL_LANES, value, distance); \
         type *values = (type *)shared_memory;                                    \
         __syncthreads();                                                         \
@@ -60,20 +60,20 @@ DEVICE int64_t grid_threads(void) { return (int64_t)gridDim.x * blockDim.x; }
         __syncthreads();                                                         \
         return values[threadIdx.x ^ distance];                                   \
     }
-DEFINE_PARTNER(int32_t)
-DEFINE_PARTNER(int64_t)
-DEFINE_PARTNER(float)
-DEFINE_PARTNER(double)
+DEFINE_SHUFFLE_XOR(int32_t)
+DEFINE_SHUFFLE_XOR(int64_t)
+DEFINE_SHUFFLE_XOR(float)
+DEFINE_SHUFFLE_XOR(double)
 
-/* Over a warp or a block. The maximum passes over NaN. */
+/* These reduce over `team` threads: a warp or a block. The maximum ignores NaN. */
 DEVICE float team_sum(float x, int team) {
-    for (int distance = team / 2; distance > 0; distance /= 2) x += partner_float(x, distance);
+    for (int distance = team / 2; distance > 0; distance /= 2) x += shuffle_xor_float(x, distance);
     return x;
 }
 
 DEVICE float team_max(float x, int team) {
     for (int distance = team / 2; distance > 0; distance /= 2)
-        x = fmaxf(x, partner_float(x, distance));
+        x = fmaxf(x, shuffle_xor_float(x, distance));
     return x;
 }
 
@@ -108,8 +108,8 @@ DEVICE float load_real(const void *data, int dtype, int64_t index) {
 DEVICE packed_floats load_packed(const void *data, int dtype, int64_t index) {
     packed_floats loaded;
     if (dtype == OF_F32) {
-        const four_float *place = (const four_float *)((const float *)data + index);
-        const four_float low = place[0], high = place[1];
+        const four_float *at = (const four_float *)((const float *)data + index);
+        const four_float low = at[0], high = at[1];
         FOR_UNROLLED (i, VECTOR) {
             loaded.at[i] = low.at[i];
             loaded.at[VECTOR + i] = high.at[i];
@@ -124,7 +124,7 @@ DEVICE packed_floats load_packed(const void *data, int dtype, int64_t index) {
     return loaded;
 }
 
-/* The offset of the element that is number `index` in row-major order. */
+/* Converts a row-major index to an offset in a strided view. */
 DEVICE int64_t offset_in(const axes_view *axes, int64_t index) {
     int64_t offset = 0;
     for (int axis = (int)axes->rank - 1; axis > 0; axis--) {
@@ -134,18 +134,18 @@ DEVICE int64_t offset_in(const axes_view *axes, int64_t index) {
     return offset + index * axes->strides[0];
 }
 
-/* ---- Products: the small planes are added first ---- */
+/* ---- Reading a product. If it has several planes, the smaller ones are added first. ---- */
 
 DEVICE float product_at(const product_view *p, int64_t row, int64_t column) {
-    const float *place = p->data + row * p->planes * p->stride + column;
-    return p->planes == 1 ? *place : place[0] + (place[p->stride] + place[2 * p->stride]);
+    const float *at = p->data + row * p->planes * p->stride + column;
+    return p->planes == 1 ? *at : at[0] + (at[p->stride] + at[2 * p->stride]);
 }
 
 DEVICE four_float four_products_at(const product_view *p, int64_t row, int64_t column) {
-    const four_float *place = (const four_float *)(p->data + row * p->planes * p->stride + column);
-    four_float sum = *place;
+    const four_float *at = (const four_float *)(p->data + row * p->planes * p->stride + column);
+    four_float sum = *at;
     if (p->planes == 1) return sum;
-    const four_float middle = place[p->stride / VECTOR], low = place[2 * p->stride / VECTOR];
+    const four_float middle = at[p->stride / VECTOR], low = at[2 * p->stride / VECTOR];
     FOR_UNROLLED (i, VECTOR) sum.at[i] += middle.at[i] + low.at[i];
     return sum;
 }
@@ -164,20 +164,21 @@ DEVICE int64_t nest_word(const nest_arguments *a, int index) {
     DEVICE void JOIN(epilogue, NUMBER)(const nest_arguments *a, int64_t row, int64_t column, \
                                        float product)
 
-/* A block holds blockDim.x / team items at a time. */
+/* The threads that cooperate on one item. A block has `teams` of them, and this thread is number
+ * `member` of team number `index`. */
 typedef struct {
-    int size, spread, member, place, teams;
+    int size, member_stride, member, index, teams;
 } thread_team;
 
 DEVICE thread_team team_of(const nest_arguments *a) {
     const int thread = (int)threadIdx.x;
-    thread_team team = {a->team, a->spread, thread / a->spread % a->team,
-                        a->spread > 1 ? thread % a->spread : thread / a->team,
+    thread_team team = {a->team, a->member_stride, thread / a->member_stride % a->team,
+                        a->member_stride > 1 ? thread % a->member_stride : thread / a->team,
                         (int)blockDim.x / a->team};
     return team;
 }
 
-/* Turns each lane's term into the sum of all up to it, and returns that plus `*carried`. */
+/* An inclusive scan over the warp's terms, which starts from `*carried` and updates it. */
 #define DEFINE_RUNNING_SUM(type, sum_type)                                                   \
     DEVICE type running_##type(type term, type *carried) {                                   \
         for (int distance = 1; distance < WARP; distance *= 2) {                             \
@@ -191,7 +192,7 @@ DEVICE thread_team team_of(const nest_arguments *a) {
 DEFINE_RUNNING_SUM(int64_t, uint64_t)
 DEFINE_RUNNING_SUM(double, double)
 
-/* Which of a power of two of warps makes the updates of an address. */
+/* Hashes an address to the warp that applies its updates. `warps` is a power of two. */
 DEVICE int owner_of(int64_t address, int warps) {
     return (int)(((uint64_t)address * 0x9e3779b97f4a7c15ULL) >> 40) & (warps - 1);
 }

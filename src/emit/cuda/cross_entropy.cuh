@@ -1,11 +1,12 @@
-/* What lies between the products of a cross-entropy. */
+/* The kernels that run between the matmuls of a fused cross-entropy. */
 
 DEVICE float logit_at(const cross_entropy_arguments *a, const float *logits, int64_t index) {
     return a->bias ? logits[index] + a->bias[index * a->bias_stride] : logits[index];
 }
 
-/* A block finds a token's loss, and leaves the gradient of its weighted loss in its logits. */
-KERNEL(score_tokens, cross_entropy_arguments, MOST_THREADS) {
+/* A block computes one token's loss, and overwrites its logits with the gradient of its weighted
+ * loss. */
+KERNEL(score_tokens, cross_entropy_arguments, MAX_BLOCK_THREADS) {
     const int thread = (int)threadIdx.x, threads = (int)blockDim.x, classes = (int)a->classes;
     for (int64_t i = blockIdx.x; i < a->count; i += gridDim.x) {
         const int64_t token = a->first + i, target = a->targets[token * a->target_stride];
@@ -38,12 +39,12 @@ KERNEL(add_bias_gradient, cross_entropy_arguments, BLOCK_THREADS) {
     }
 }
 
-/* One block. */
+/* It is launched with a single block, so the order of the sum is fixed. */
 KERNEL(total_loss, cross_entropy_arguments, BLOCK_THREADS) {
     double sum = 0;
     FOR_EACH_THREAD (token, a->count)
         sum += (double)a->losses[token] * a->weights[token * a->weight_stride];
     for (int distance = BLOCK_THREADS / 2; distance > 0; distance /= 2)
-        sum += partner_double(sum, distance);
+        sum += shuffle_xor_double(sum, distance);
     if (threadIdx.x == 0) *a->total = (float)sum;
 }

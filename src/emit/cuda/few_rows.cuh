@@ -1,10 +1,10 @@
-/* Matmul for a few rows, which is bound by reading the right operand. A thread has several vectors
- * of it in flight, and uses each for up to FEW_ROWS rows. The host packs any operand whose rows are
- * not whole, aligned vectors. The grid's y counts groups of rows, through all batches. */
+/* Matmul for a few rows, which is bound by reading the right operand. A thread has several loads of
+ * it in flight, and uses each for up to FEW_ROWS rows. The host packs any operand whose rows are
+ * not whole, aligned vectors. blockIdx.y counts groups of rows, across all batches. */
 
 enum { IN_FLIGHT = 4 };
 
-/* Generated: the epilogue with this number, for one element. */
+/* Runs the epilogue with this number on one element. Generated code defines it. */
 #define FINISH_PRODUCT                                                                        \
     static __device__ __noinline__ void finish_product(int epilogue, const nest_arguments *a, \
                                                        int64_t row, int64_t column, float product)
@@ -12,7 +12,7 @@ FINISH_PRODUCT;
 
 typedef struct {
     int64_t left, right; /* offsets */
-    int64_t first_row;   /* through all batches */
+    int64_t first_row;   /* counted across all batches */
     int count;
 } row_group;
 
@@ -37,7 +37,7 @@ DEVICE void finish(const few_rows_arguments *a, int64_t row, int64_t column, flo
         nest->product.data[row * nest->product.stride + column] = product;
 }
 
-/* ---- Memory runs along the depth: a warp takes a column ---- */
+/* ---- The right operand is contiguous along the depth: a warp takes a column ---- */
 
 /* Loads past the end repeat the last vector, so that no branch keeps them from overlapping. */
 DEVICE void add_along(const few_rows_arguments *a, row_group group, int64_t column, int64_t k,
@@ -78,11 +78,11 @@ DEVICE void multiply_along(const few_rows_arguments *a, int left_dtype, int righ
     }
 }
 
-/* ---- Memory runs across the columns: a block takes a strip, and divides the depth ---- */
+/* ---- It is contiguous across the columns: a block takes a strip, and splits the depth ---- */
 
 enum { STRIP_THREADS = STRIP_COLUMNS / PACKED, STRIP_DEPTH = BLOCK_THREADS / STRIP_THREADS };
 
-/* Every program with f32 weights compiles this, so there is one copy of it, as a loop. */
+/* Every program with f32 weights compiles this, so it is neither inlined nor unrolled. */
 static __device__ __noinline__ packed_floats load_narrow_weights(const few_rows_arguments *a,
                                                                  int64_t k, int64_t column) {
     packed_floats weights;
@@ -98,7 +98,7 @@ DEVICE packed_floats load_weights(const few_rows_arguments *a, int dtype, int64_
         return load_packed(a->right, dtype, start + k * a->right_stride + column);
     const weight_format f = a->format;
     if (code_bits(f) < 8) return load_narrow_weights(a, k, column);
-    /* Bytes lie along the columns, so one load brings a vector of them. */
+    /* 8-bit codes are contiguous across the columns, so one load gets a vector of them. */
     const char *panel = (const char *)a->right + column / BLOCK_SIDE * panel_bytes(f, a->depth);
     packed_floats weights =
         load_packed(panel + header_start(f, k / BLOCK_SIDE),
@@ -169,7 +169,7 @@ DEVICE void multiply_across(const few_rows_arguments *a, int left_dtype, int rig
     }
 }
 
-/* Generated code asks for the forms and dtypes that its program has. */
+/* Generated code instantiates these for the forms and dtypes that its program needs. */
 #define ALONG(left, right)                                              \
     KERNEL(along_##left##_##right, few_rows_arguments, ALONG_THREADS) { \
         multiply_along(a, left, right);                                 \

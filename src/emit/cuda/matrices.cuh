@@ -1,6 +1,6 @@
-/* What goes before and after a product: packing an operand, and storing the result. */
+/* The kernels before and after a matmul: packing an operand, and storing the result. */
 
-/* The three bf16 numbers whose sum is x. Cutting, and not rounding, cannot overflow. */
+/* Splits x into three bf16 numbers whose sum is x. It truncates, since rounding could overflow. */
 DEVICE void store_planes(uint16_t *to, int64_t stride, float x) {
     const int is_finite = fabsf(x) < -MINUS_INFINITY;
     FOR_UNROLLED (plane, PLANES) {
@@ -36,7 +36,7 @@ KERNEL(store_product, store_arguments, BLOCK_THREADS) {
     FOR_EACH_THREAD (i, a->rows * a->columns) {
         const int64_t row = i / a->columns, column = i % a->columns;
         const float x = product_at(&a->product, row, column);
-        float *place = a->to + row * a->stride + column;
-        *place = a->adds ? *place + x : x;
+        float *to = a->to + row * a->stride + column;
+        *to = a->adds ? *to + x : x;
     }
 }

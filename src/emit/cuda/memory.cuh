@@ -1,4 +1,4 @@
-/* Copies, fills and checks. They are kernels so that the status word can stop them. */
+/* Copies, fills and range checks. They are kernels so that the status word can cancel them. */
 
 KERNEL(copy_bytes, copy_arguments, BLOCK_THREADS) {
     const copy_arguments c = *a;

@@ -1,5 +1,6 @@
-/* A stable argsort of each row. Entries become unsigned keys that order as they do. Each launch
- * then merges pairs of sorted runs: an entry finds its own place by a search of the other run. */
+/* A stable argsort of each row, by merge sort. Elements first become unsigned keys in the same
+ * order. Each launch then merges pairs of sorted runs: an element finds its new position by a
+ * binary search of the other run. */
 
 DEVICE uint64_t key_of(const void *values, int dtype, int64_t index) {
     const uint64_t sign = (uint64_t)1 << 63;
@@ -14,19 +15,19 @@ DEVICE uint64_t key_of(const void *values, int dtype, int64_t index) {
 
 KERNEL(make_keys, sort_arguments, BLOCK_THREADS) {
     FOR_EACH_THREAD (i, a->count) {
-        const int64_t place = i % a->length;
+        const int64_t position = i % a->length;
         const uint64_t key =
-            key_of(a->values, (int)a->dtype, i / a->length * a->row_stride + place * a->stride);
+            key_of(a->values, (int)a->dtype, i / a->length * a->row_stride + position * a->stride);
         a->new_keys[i] = a->descending ? ~key : key;
-        a->new_places[i] = place;
+        a->new_indices[i] = position;
     }
 }
 
 KERNEL(merge_runs, sort_arguments, BLOCK_THREADS) {
     const int64_t run = a->run;
     FOR_EACH_THREAD (i, a->count) {
-        const int64_t place = i % a->length, own = place & -run, other = own ^ run;
-        const uint64_t *keys = a->keys + (i - place), key = keys[place];
+        const int64_t position = i % a->length, own = position & -run, other = own ^ run;
+        const uint64_t *keys = a->keys + (i - position), key = keys[position];
         int64_t low = other, high = int_min(other + run, a->length);
         while (low < high) {
             const int64_t middle = (low + high) / 2;
@@ -37,6 +38,6 @@ KERNEL(merge_runs, sort_arguments, BLOCK_THREADS) {
         }
         const int64_t to = i - own + int_min(own, other) + (low - other);
         a->new_keys[to] = key;
-        a->new_places[to] = a->places[i];
+        a->new_indices[to] = a->indices[i];
     }
 }

@@ -1,4 +1,5 @@
-/* NVRTC has no standard headers. This is what scalar.h takes from them, and from GCC. */
+/* NVRTC has no standard headers. This file defines what scalar.h needs from them and from GCC's
+ * built-ins. */
 #ifndef PLIANT_CUDA_STDINT_CUH
 #define PLIANT_CUDA_STDINT_CUH
 

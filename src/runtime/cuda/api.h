@@ -43,7 +43,7 @@
     X(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, 7) \
     X(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, 8)
 
-/* Each name, and a type that is passed as it is. */
+/* Each of NVIDIA's types, and a type that is passed in the same way. */
 #define CUDA_TYPES(X) \
     X(CUresult, int) X(CUdevice, int) X(CUdeviceptr, unsigned long long) \
     X(CUdevice_attribute, int) X(CUpointer_attribute, int) X(CUfunction_attribute, int) \
@@ -60,7 +60,7 @@
     X(cublasLtMatmulPreference_t, struct blas_preference *) \
     X(cublasLtMatmulAlgo_t, blas_algorithm) X(cublasLtMatmulHeuristicResult_t, blas_heuristic)
 
-/* The names without _v2 are older interfaces. */
+/* Where a name ends in _v2, the symbol without that suffix is an older interface. */
 #define DRIVER_FUNCTIONS(X) \
     X(CUresult, cuInit, unsigned) \
     X(CUresult, cuDriverGetVersion, int *) \

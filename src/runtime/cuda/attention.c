@@ -1,4 +1,4 @@
-/* The launches of attention and its gradients. None depends on a row's length. */
+/* Records the launches of attention and its gradients. No launch depends on a row's length. */
 #include "kernels/attention_rows.h"
 #include "runtime/cuda/session.h"
 
@@ -10,7 +10,7 @@ _Static_assert(sizeof(attention_arguments) % VECTOR_BYTES == 0 &&
 
 enum { BLOCKS_PER_PROCESSOR = 2 };
 
-/* Whether vectors along an axis are whole and aligned, wherever they begin on the other axes. */
+/* Whether vector loads along `axis` are whole and aligned, at every position on the other axes. */
 static bool has_vectors_along(const strided *x, int axis) {
     for (int other = 0; other < x->rank; other++)
         if (other != axis && x->shape[other] > 1 && x->strides[other] % PACKED) return false;
@@ -54,7 +54,7 @@ static attention_arguments describe(const kernel_problem *problem) {
     return a;
 }
 
-/* As unit_at in attention_tiles.cuh numbers them. */
+/* This must agree with the numbering of item_at in attention_tiles.cuh. */
 static int64_t count_blocks(const attention_arguments *a, int offsets, int64_t entries) {
     return a->operands[offsets].data ? entries / TILE + a->rows : ceil_div(entries, TILE) * a->rows;
 }
@@ -63,11 +63,11 @@ static int64_t query_blocks(const attention_arguments *a) {
     return count_blocks(a, ATTENTION_QUERY_OFFSETS, a->tokens * (a->heads / a->kv_heads));
 }
 
-static void launch_units(cuda_session *s, library_kernel kernel, const attention_arguments *a,
+static void launch_items(cuda_session *s, library_kernel kernel, const attention_arguments *a,
                          int tiles) {
-    int64_t units = a->blocks * a->kv_heads * a->chunks * a->splits;
-    if (units == 0) return;
-    launch_shape shape = shape_for(units * BLOCK_THREADS, BLOCK_THREADS);
+    int64_t items = a->blocks * a->kv_heads * a->chunks * a->splits;
+    if (items == 0) return;
+    launch_shape shape = shape_for(items * BLOCK_THREADS, BLOCK_THREADS);
     shape.shared_bytes =
         (uint32_t)(ATTENTION_FIXED_FLOATS + tiles * TILE * a->pitch) * sizeof(float);
     RECORD(s, kernel, shape, *a);
@@ -81,12 +81,12 @@ void record_attention(cuda_session *s, const kernel_problem *problem) {
     a.blocks = query_blocks(&a);
     a.chunks = chunks_of(a.value_size);
     int64_t to_fill = BLOCKS_PER_PROCESSOR * gpu.processors / (a.blocks * a.kv_heads * a.chunks),
-            tiles = a.operands[ATTENTION_PAGE_TABLE].data ? MOST_SPLITS : ceil_div(a.keys, TILE);
-    a.splits = int_min(power_of_two_from(int_min(to_fill / 2 + 1, tiles)), MOST_SPLITS);
+            tiles = a.operands[ATTENTION_PAGE_TABLE].data ? MAX_SPLITS : ceil_div(a.keys, TILE);
+    a.splits = int_min(next_power_of_two(int_min(to_fill / 2 + 1, tiles)), MAX_SPLITS);
     if (a.splits > 1)
         a.partial =
             session_workspace(s, a.queries * a.splits, (size_t)(2 + a.value_size) * sizeof(float));
-    launch_units(s, CUDA_attend, &a, FORWARD_TILES);
+    launch_items(s, CUDA_attend, &a, FORWARD_TILES);
     if (a.splits > 1)
         RECORD(s, CUDA_merge_splits,
                shape_for(a.queries * round_up(int_max(a.value_size, 1), WARP), BLOCK_THREADS), a);
@@ -102,18 +102,19 @@ static void clear_gradient(cuda_session *s, const kernel_problem *problem, int w
 void record_attention_backward(cuda_session *s, const kernel_problem *problem) {
     attention_arguments a = describe(problem);
     clear_gradient(s, problem, ATTENTION_BIAS_GRADIENT, ATTENTION_BIAS);
-    if (a.queries == 0 || a.operands[ATTENTION_KEY_LENGTHS].data) { /* some keys are no block's */
+    /* Some keys may then be visited by no block. */
+    if (a.queries == 0 || a.operands[ATTENTION_KEY_LENGTHS].data) {
         clear_gradient(s, problem, ATTENTION_KEYS, ATTENTION_KEYS);
         clear_gradient(s, problem, ATTENTION_VALUES, ATTENTION_VALUES);
     }
     if (a.queries == 0 || a.rows == 0) return;
     a.partial = session_workspace(s, a.queries, sizeof(float));
     a.chunks = chunks_of(int_max(a.key_size, a.value_size));
-    RECORD(s, CUDA_find_shares, shape_for(a.queries * WARP, BLOCK_THREADS), a);
+    RECORD(s, CUDA_find_deltas, shape_for(a.queries * WARP, BLOCK_THREADS), a);
     a.blocks = query_blocks(&a);
     if (a.results[ATTENTION_QUERIES] || a.results[ATTENTION_BIAS_GRADIENT])
-        launch_units(s, CUDA_query_gradients, &a, BACKWARD_TILES);
+        launch_items(s, CUDA_query_gradients, &a, BACKWARD_TILES);
     a.blocks = count_blocks(&a, ATTENTION_KEY_OFFSETS, a.keys);
     if (a.results[ATTENTION_KEYS] || a.results[ATTENTION_VALUES])
-        launch_units(s, CUDA_key_gradients, &a, BACKWARD_TILES);
+        launch_items(s, CUDA_key_gradients, &a, BACKWARD_TILES);
 }

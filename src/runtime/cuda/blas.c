@@ -1,11 +1,11 @@
-/* Products by cuBLASLt. It is column-major, so it is asked for the transpose of the result: our
- * right operand is its A, and our left one its B. Sums are in f32, and TF32 is not used. */
+/* Matmuls by cuBLASLt. It is column-major, so it computes the transpose of the result: our right
+ * operand is its A, and our left one its B. Sums are in f32, and TF32 is not used. */
 #include "base/memory.h"
 #include "runtime/cuda/session.h"
 
 #include <string.h>
 
-enum { WORKSPACE_BYTES = 32 << 20 /* what NVIDIA advises for Hopper */, KNOWN_SHAPES = 256 };
+enum { WORKSPACE_BYTES = 32 << 20 /* what NVIDIA advises for Hopper */, CACHED_SHAPES = 256 };
 
 struct blas_session {
     cublasLtHandle_t handle;
@@ -14,7 +14,7 @@ struct blas_session {
     struct {
         product_shape shape;
         blas_algorithm algorithm;
-    } known[KNOWN_SHAPES];
+    } cached[CACHED_SHAPES];
 };
 
 static pli_status blas_status(cublasStatus_t result, const char *call) {
@@ -67,7 +67,7 @@ typedef struct {
     cublasLtMatrixLayout_t a, b, c;
 } descriptors;
 
-/* For a row-major matrix that has these rows and columns, or whose transpose has. */
+/* Describes a row-major matrix of this shape, or one that is stored as its transpose. */
 static pli_status describe_matrix(cublasLtMatrixLayout_t *layout, int64_t dtype, int64_t rows,
                                   int64_t columns, int64_t transposed, int64_t stride,
                                   int64_t batches, int64_t batch_stride) {
@@ -96,7 +96,7 @@ static pli_status describe(descriptors *d, const product_shape *p) {
                            p->rows * p->result_stride);
 }
 
-static void forget(descriptors *d) {
+static void destroy_descriptors(descriptors *d) {
     if (d->a) blas.cublasLtMatrixLayoutDestroy(d->a);
     if (d->b) blas.cublasLtMatrixLayoutDestroy(d->b);
     if (d->c) blas.cublasLtMatrixLayoutDestroy(d->c);
@@ -122,18 +122,18 @@ static pli_status ask_for_algorithm(const struct blas_session *b, const descript
 
 pli_status blas_choose_algorithm(cuda_session *s, blas_product *product) {
     if (!s->blas) TRY(open_blas(s));
-    size_t at = XXH3_64bits(&product->shape, sizeof product->shape) % KNOWN_SHAPES;
-    if (memcmp(&s->blas->known[at].shape, &product->shape, sizeof product->shape) == 0) {
-        product->algorithm = s->blas->known[at].algorithm;
+    size_t at = XXH3_64bits(&product->shape, sizeof product->shape) % CACHED_SHAPES;
+    if (memcmp(&s->blas->cached[at].shape, &product->shape, sizeof product->shape) == 0) {
+        product->algorithm = s->blas->cached[at].algorithm;
         return PLI_OK;
     }
     descriptors d = {0};
     pli_status status = describe(&d, &product->shape);
     if (status == PLI_OK) status = ask_for_algorithm(s->blas, &d, product);
-    forget(&d);
+    destroy_descriptors(&d);
     TRY(status);
-    s->blas->known[at].shape = product->shape;
-    s->blas->known[at].algorithm = product->algorithm;
+    s->blas->cached[at].shape = product->shape;
+    s->blas->cached[at].algorithm = product->algorithm;
     return PLI_OK;
 }
 
@@ -145,6 +145,6 @@ pli_status blas_launch(cuda_session *s, const blas_product *product) {
         status = BLAS(cublasLtMatmul, s->blas->handle, d.operation, &one, product->right, d.a,
                       product->left, d.b, &zero, product->result, d.c, product->result, d.c,
                       &product->algorithm, s->blas->workspace, WORKSPACE_BYTES, s->stream);
-    forget(&d);
+    destroy_descriptors(&d);
     return status;
 }

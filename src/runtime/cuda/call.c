@@ -1,5 +1,5 @@
-/* The CUDA device's calls. Whatever the host has of a call's inputs and states goes over in one
- * copy, and its results and the status word come back in one. */
+/* Runs a call on the CUDA device. The inputs and states that are in host memory are uploaded in one
+ * copy, and the results and the status word are downloaded in one. */
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/tensor.h"
@@ -10,7 +10,7 @@
 #include <stdatomic.h>
 #include <string.h>
 
-enum { LARGE_COPY_BYTES = 1 << 20, MOST_WAITING_LAUNCHES = 2048 };
+enum { LARGE_COPY_BYTES = 1 << 20, MAX_PENDING_LAUNCHES = 2048 };
 
 /* ---- Running thunks ---- */
 
@@ -22,8 +22,8 @@ static pli_status flush(call_stack *stack) {
     return await_launches(s, 0, 0, stack->writes_state);
 }
 
-/* A profile waits for each thunk. So that memory still runs out before the first, the thunks up to
- * the next loop are first recorded for nothing. */
+/* Profiling waits for each thunk in turn. The thunks are first all recorded and discarded, so that
+ * any allocation failure still comes before the first one runs. */
 static pli_status profile_thunks(call_stack *stack, frame *own, const routine *code, int first,
                                  int end) {
     cuda_session *s = session_in(stack);
@@ -62,7 +62,7 @@ static pli_status run(call_stack *stack, frame *own, const routine *code) {
 
 static pli_status place(call_stack *stack, frame *own, const routine *code) {
     cuda_session *s = session_in(stack);
-    if (s->launches.count >= MOST_WAITING_LAUNCHES && !s->was_submitted) TRY(flush(stack));
+    if (s->launches.count >= MAX_PENDING_LAUNCHES && !s->was_submitted) TRY(flush(stack));
     region *scratch = &s->scratch[own - stack->frames];
     TRY(session_reserve(s, scratch, own->slots[code->scratch_bytes]));
     frame_place_in(own, code, scratch->start);
@@ -83,14 +83,14 @@ static pli_status fill(call_stack *stack, void *to, int64_t word, int64_t bytes)
     return session_in(stack)->failure;
 }
 
-/* ---- Where a call's inputs, states and results lie ---- */
+/* ---- Placing a call's inputs, states and results ---- */
 
-/* Those up to RETURNED lie in the session's `ports`, in this order. */
+/* The first three kinds are in the session's `ports`, in this order. */
 typedef enum {
     SENT,
     SENT_AND_RETURNED,
     RETURNED,
-    COPIED, /* from device memory that kernels cannot use as it is, and back if it is assigned */
+    COPIED, /* in device memory that kernels cannot use as it is; copied back if assigned */
     IN_PLACE,
     PLACE_COUNT
 } port_place;
@@ -100,7 +100,7 @@ typedef struct {
     const call_operands *operands;
     frame *own;
     int first_state, first_output, end;
-    int64_t begin[PLACE_COUNT + 1]; /* of each place's bytes */
+    int64_t begin[PLACE_COUNT + 1]; /* where the bytes of each kind begin */
     bool uses_callers_memory;
 } call_layout;
 
@@ -221,7 +221,7 @@ static void record_gather(cuda_session *s, void *to, const pli_tensor *from) {
     RECORD(s, CUDA_gather_elements, shape_for(a.count, BLOCK_THREADS), a);
 }
 
-static pli_status bring_operands(call_layout *c) {
+static pli_status upload_operands(call_layout *c) {
     cuda_session *s = c->s;
     const routine *code = &c->operands->plan->main;
     int64_t temporaries = c->own->slots[code->scratch_bytes], needed, next[PLACE_COUNT];
@@ -256,7 +256,7 @@ static void record_copies_back(const call_layout *c) {
     }
 }
 
-static void hand_over(const call_layout *c) {
+static void copy_to_caller(const call_layout *c) {
     for (int buffer = c->first_state; buffer < c->end; buffer++) {
         int place = c->s->places.items[buffer];
         if (place != SENT_AND_RETURNED && place != RETURNED) continue;
@@ -269,7 +269,7 @@ static void hand_over(const call_layout *c) {
 
 /* ---- The call ---- */
 
-/* The thunks' launches depend on nothing else. */
+/* Hashes the sizes, the addresses and the plan, which together determine a call's launches. */
 static XXH128_hash_t hash_tables(const pli_program *plan, const frame *own) {
     const routine *code = &plan->main;
     size_t buffers = (size_t)first_temporary(code) + (size_t)code->temporary_offsets.count;
@@ -319,7 +319,7 @@ static pli_status call_in_context(call_stack *stack, cuda_session *s,
     TRY(check_sizes_are_on_host(operands));
     TRY(entry_bind(operands->plan, operands->inputs, operands->states, c.own->slots));
     TRY(choose_places(&c));
-    TRY(bring_operands(&c));
+    TRY(upload_operands(&c));
     if (c.uses_callers_memory) {
         TRY(DRIVER(cuEventRecord, s->caller_ready, s->caller_stream));
         TRY(DRIVER(cuStreamWaitEvent, s->stream, s->caller_ready, 0));
@@ -327,7 +327,7 @@ static pli_status call_in_context(call_stack *stack, cuda_session *s,
     TRY(launch_thunks(stack, &c));
     TRY(await_launches(s, (size_t)c.begin[SENT_AND_RETURNED], (size_t)c.begin[COPIED],
                        stack->writes_state));
-    hand_over(&c);
+    copy_to_caller(&c);
     return PLI_OK;
 }
 

@@ -1,4 +1,4 @@
-/* The launches of a cross-entropy and its gradients, a chunk of tokens at a time. */
+/* Records the launches of a cross-entropy and its gradients, a chunk of tokens at a time. */
 #include "runtime/cuda/session.h"
 
 enum { CLASSES_PER_THREAD = 16 };
@@ -12,23 +12,24 @@ static void record_chunk(cuda_session *s, const kernel_problem *problem,
     strided inputs =
                 strided_matrix((matrix){element_at(x->data, x->dtype, a->first * x->strides[0]),
                                         x->dtype, a->count, width, x->strides[0], x->strides[1]}),
-            slopes =
+            logit_gradients =
                 strided_matrix((matrix){a->logits, PLI_F32, a->count, a->classes, a->stride, 1}),
-            flipped_weight = strided_transpose(weight), flipped_slopes = strided_transpose(&slopes);
-    record_matmul_into(s, &inputs, &flipped_weight, a->logits, a->stride, false);
+            transposed_weight = strided_transpose(weight),
+            transposed_gradients = strided_transpose(&logit_gradients);
+    record_matmul_into(s, &inputs, &transposed_weight, a->logits, a->stride, false);
 
-    int threads = (int)int_min(MOST_THREADS,
-                               power_of_two_from(int_max(WARP, a->classes / CLASSES_PER_THREAD)));
+    int threads = (int)int_min(MAX_BLOCK_THREADS,
+                               next_power_of_two(int_max(WARP, a->classes / CLASSES_PER_THREAD)));
     launch_shape shape = shape_for(a->count * threads, threads);
     shape.shared_bytes = (uint32_t)threads * sizeof(int64_t);
     RECORD(s, CUDA_score_tokens, shape, *a);
 
     if (results[CROSS_ENTROPY_INPUT_GRADIENT])
-        record_matmul_into(s, &slopes, weight,
+        record_matmul_into(s, &logit_gradients, weight,
                            results[CROSS_ENTROPY_INPUT_GRADIENT] + a->first * width, width, false);
     if (results[CROSS_ENTROPY_WEIGHT_GRADIENT])
-        record_matmul_into(s, &flipped_slopes, &inputs, results[CROSS_ENTROPY_WEIGHT_GRADIENT],
-                           width, a->first > 0);
+        record_matmul_into(s, &transposed_gradients, &inputs,
+                           results[CROSS_ENTROPY_WEIGHT_GRADIENT], width, a->first > 0);
     if (a->bias_gradient)
         RECORD(s, CUDA_add_bias_gradient, shape_for(a->classes, BLOCK_THREADS), *a);
 }
@@ -61,10 +62,10 @@ void record_cross_entropy(cuda_session *s, const kernel_problem *problem) {
         record_fill(s, results[CROSS_ENTROPY_WEIGHT_GRADIENT], 0,
                     classes * width * (int64_t)sizeof(float));
 
-    int64_t most = int_min(CROSS_ENTROPY_MOST_TOKENS, /* as the scratch allows */
-                           int_max(CROSS_ENTROPY_FEWEST_TOKENS,
-                                   CROSS_ENTROPY_LOGITS / (classes + CROSS_ENTROPY_PADDING)));
-    for (int64_t chunks = ceil_div(tokens, most), i = 0; i < chunks; i++) {
+    int64_t max_tokens = int_min(CROSS_ENTROPY_MOST_TOKENS, /* as the scratch allows */
+                                 int_max(CROSS_ENTROPY_FEWEST_TOKENS,
+                                         CROSS_ENTROPY_LOGITS / (classes + CROSS_ENTROPY_PADDING)));
+    for (int64_t chunks = ceil_div(tokens, max_tokens), i = 0; i < chunks; i++) {
         a.first = part_begin(tokens, 1, chunks, i);
         a.count = part_begin(tokens, 1, chunks, i + 1) - a.first;
         record_chunk(s, problem, &a);

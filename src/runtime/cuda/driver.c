@@ -1,4 +1,4 @@
-/* Opening the driver and cuBLASLt. They stay open, with the context, until the process ends. */
+/* Opens NVIDIA's driver and cuBLASLt. They and the context stay open until the process ends. */
 #include "runtime/cuda/driver.h"
 
 #include "base/fork.h"

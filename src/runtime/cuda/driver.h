@@ -28,14 +28,15 @@ extern gpu_facts gpu;
 
 extern const device cuda_device;
 
-/* Says what is missing, if anything is. Once it has succeeded it does nothing. */
+/* Opens the driver and the GPU, or fails and names what is missing. After a success it does
+ * nothing. */
 pli_status cuda_open(void);
 
-/* Opens lib`stem`.so in a version that suits the driver, and fills a struct of function pointers.
- */
+/* Opens a lib`stem`.so that suits the driver, and fills a struct of function pointers. */
 pli_status cuda_open_library(const char *stem, int count, const char *const *names, void *pointers);
 
-/* Driver calls, and the rest of this folder's functions, go between these. */
+/* Push and pop the GPU's context. Driver calls and this folder's other functions go between
+ * them. */
 pli_status cuda_enter(void);
 void cuda_leave(void);
 
@@ -46,19 +47,19 @@ static inline CUdeviceptr address_of(const void *data) { return (uintptr_t)data;
 
 /* ---- memory.c ---- */
 
-/* Aligned to 256 bytes, and not cleared. A failure returns NULL. */
+/* The memory is aligned to 256 bytes, and not cleared. A failure returns NULL. */
 void *cuda_allocate(size_t bytes);
 void cuda_free(void *block);
 
-/* Which GPU's memory it is: 0 for ours, or ON_HOST. */
+/* cuda_locate returns the number of the GPU that holds `data` (ours is 0), or ON_HOST. */
 enum { ON_HOST = -1 };
 int cuda_locate(const void *data);
 
-/* Gives a result memory on the device. Once freed, that is used again only after `stream`. */
+/* Allocates a result on the device. Once freed, its memory is reused only for the same `stream`. */
 pli_status cuda_allocate_result(pli_tensor *result, pli_dtype dtype, int rank, const int64_t *shape,
                                 CUstream stream);
 
-/* What cuda_device does for stores. These enter the context themselves. */
+/* cuda_device's functions for stores. They enter the context themselves. */
 void *cuda_store_allocate(page_source *pages, size_t bytes, bool may_grow, size_t *room);
 void cuda_store_release(void *block, size_t room);
 pli_status cuda_store_copy(void *to, const void *from, size_t bytes);

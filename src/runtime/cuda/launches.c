@@ -1,5 +1,6 @@
-/* Recording launches, and submitting them: one by one the first time, and as a graph whenever the
- * same ones come again. Sizes and addresses go in one copy beforehand, so they may differ. */
+/* Records launches and submits them: one by one the first time, and as a CUDA graph whenever the
+ * same sequence recurs. Sizes and addresses are uploaded beforehand in one copy, so they may differ
+ * between replays. */
 #include "base/memory.h"
 #include "base/tensor.h"
 #include "runtime/cuda/session.h"
@@ -7,16 +8,16 @@
 #include <string.h>
 
 enum {
-    THREADS_PER_PROCESSOR = 4096, /* twice what one holds */
-    FEWEST_IN_A_GRAPH = 2,
-    MOST_LAUNCHES = (1 << (64 - ORDER_SHIFT)) - 1,
-    NEARBY_BYTES = 32 << 10, /* are copied sooner than a second copy would begin */
+    THREADS_PER_PROCESSOR = 4096, /* twice what an SM holds at once */
+    MIN_GRAPH_LAUNCHES = 2,
+    MAX_LAUNCHES = (1 << (64 - ORDER_SHIFT)) - 1,
+    NEARBY_BYTES = 32 << 10, /* copying this many extra bytes is faster than a second copy */
 };
 
 launch_shape shape_for(int64_t work, int threads) {
-    int64_t most = (int64_t)gpu.processors * THREADS_PER_PROCESSOR / threads;
-    return (launch_shape){(uint32_t)int_min(power_of_two_from(ceil_div(work, threads)), most), 1,
-                          (uint32_t)threads, 0};
+    int64_t max_blocks = (int64_t)gpu.processors * THREADS_PER_PROCESSOR / threads;
+    return (launch_shape){(uint32_t)int_min(next_power_of_two(ceil_div(work, threads)), max_blocks),
+                          1, (uint32_t)threads, 0};
 }
 
 /* ---- Recording ---- */
@@ -31,7 +32,7 @@ void discard_launches(cuda_session *s) {
 static bool add_launch(cuda_session *s, CUfunction function, launch_shape shape) {
     if (s->failure) return false;
     if (s->was_submitted) discard_launches(s);
-    if (s->launches.count == MOST_LAUNCHES || !LIST_RESERVE(s->launches, 1))
+    if (s->launches.count == MAX_LAUNCHES || !LIST_RESERVE(s->launches, 1))
         return !session_fail(s, mem_fail(s->launches.count * sizeof(launch)));
     s->launches.items[s->launches.count++] =
         (launch){function, shape, function ? s->arguments.count : s->products.count};
@@ -84,7 +85,7 @@ static pli_status launch_each(cuda_session *s) {
     return PLI_OK;
 }
 
-/* Nothing runs meanwhile, so after a failure the launches can still go one by one. */
+/* Nothing runs during a capture, so if it fails the kernels can still be launched one by one. */
 static CUgraphExec capture(cuda_session *s) {
     CUgraph graph = NULL;
     CUgraphExec ready = NULL;
@@ -96,7 +97,8 @@ static CUgraphExec capture(cuda_session *s) {
     return ready;
 }
 
-/* All that a graph would hold. A function's handle may be used again by a later program. */
+/* Hashes all that a graph would hold. That includes the plan's identity, since a later program may
+ * reuse a function's handle. */
 static XXH128_hash_t hash_launches(const cuda_session *s) {
     XXH128_hash_t parts[] = {
         XXH3_128bits(s->launches.items, s->launches.count * sizeof(launch)),
@@ -108,20 +110,20 @@ static XXH128_hash_t hash_launches(const cuda_session *s) {
 
 static CUgraphExec graph_for_launches(cuda_session *s) {
     XXH128_hash_t hash = hash_launches(s);
-    known_graph *oldest = s->graphs;
-    for (known_graph *known = s->graphs; known < s->graphs + KNOWN_GRAPHS; known++) {
-        if (known->last_use < oldest->last_use) oldest = known;
-        if (!XXH128_isEqual(known->launches, hash)) continue;
-        known->last_use = ++s->submissions;
-        if (!known->graph && !known->cannot_be_captured && !(known->graph = capture(s))) {
-            known->cannot_be_captured = true;
+    cached_graph *oldest = s->graphs;
+    for (cached_graph *cached = s->graphs; cached < s->graphs + CACHED_GRAPHS; cached++) {
+        if (cached->last_use < oldest->last_use) oldest = cached;
+        if (!XXH128_isEqual(cached->launches, hash)) continue;
+        cached->last_use = ++s->submissions;
+        if (!cached->graph && !cached->cannot_be_captured && !(cached->graph = capture(s))) {
+            cached->cannot_be_captured = true;
             pli_report(PLI_LOG_WARNING, "kernels are launched one by one, and not as a graph: %s",
                        pli_last_error());
         }
-        return known->graph;
+        return cached->graph;
     }
     if (oldest->graph) driver.cuGraphExecDestroy(oldest->graph);
-    *oldest = (known_graph){.launches = hash, .last_use = ++s->submissions};
+    *oldest = (cached_graph){.launches = hash, .last_use = ++s->submissions};
     return NULL;
 }
 
@@ -140,13 +142,14 @@ pli_status submit_launches(cuda_session *s, bool again) {
     if (s->launches.count == 0 || (s->was_submitted && !again)) return PLI_OK;
     if (!again) TRY(send_arguments(s));
     s->was_submitted = true;
-    CUgraphExec graph = s->launches.count >= FEWEST_IN_A_GRAPH ? graph_for_launches(s) : NULL;
+    CUgraphExec graph = s->launches.count >= MIN_GRAPH_LAUNCHES ? graph_for_launches(s) : NULL;
     return graph ? DRIVER(cuGraphLaunch, graph, s->stream) : launch_each(s);
 }
 
 /* ---- Waiting ---- */
 
-/* No later kernel has run, so the entry is as the check saw it. */
+/* Reports a failed check. No later kernel has run, so the bad element is still as the check saw
+ * it. */
 static pli_status refuse(cuda_session *s, uint64_t word, bool writes_state) {
     struct {
         check_arguments check;
@@ -162,7 +165,7 @@ static pli_status refuse(cuda_session *s, uint64_t word, bool writes_state) {
                              failed.check.min, failed.check.limit, writes_state);
 }
 
-static pli_status fetch(cuda_session *s, size_t begin, size_t end) {
+static pli_status download(cuda_session *s, size_t begin, size_t end) {
     return DRIVER(cuMemcpyDtoHAsync_v2, s->ports.host + begin,
                   address_of(s->ports.device.start) + begin, end - begin, s->stream);
 }
@@ -170,8 +173,8 @@ static pli_status fetch(cuda_session *s, size_t begin, size_t end) {
 pli_status await_launches(cuda_session *s, size_t begin, size_t end, bool writes_state) {
     uint64_t word;
     bool together = begin < end && begin <= NEARBY_BYTES;
-    TRY(fetch(s, 0, together ? end : sizeof word));
-    if (begin < end && !together) TRY(fetch(s, begin, end));
+    TRY(download(s, 0, together ? end : sizeof word));
+    if (begin < end && !together) TRY(download(s, begin, end));
     TRY(DRIVER(cuStreamSynchronize, s->stream));
     memcpy(&word, s->ports.host, sizeof word);
     TRY(word == UINT64_MAX ? PLI_OK : refuse(s, word, writes_state));

@@ -1,11 +1,13 @@
-/* Matmul. Few rows go to our own kernels, which run the epilogue as each output is finished. Many
- * go to cuBLASLt, which writes only to the workspace since the status word cannot stop it. Either
- * way, an operand that does not lie in aligned rows of the right dtype is first packed. */
+/* Records the launches of a matmul. A few rows go to our own kernels, which run the epilogue as
+ * each output is finished. Many go to cuBLASLt, which writes only to the workspace, since the
+ * status word cannot cancel it. Either way, an operand that is not in aligned rows of the right
+ * dtype is first packed. */
 #include "runtime/cpu.h"
 #include "runtime/cuda/session.h"
 
-/* Up to this many rows of a small product take less time than cuBLASLt's launches. */
-enum { SEVERAL_ROWS = 16, SMALL_WEIGHTS = 4 << 20, MOST_BATCHES = 65535 };
+/* Up to SEVERAL_ROWS rows of a small product, our kernels take less time than cuBLASLt's
+ * launches. */
+enum { SEVERAL_ROWS = 16, SMALL_WEIGHTS = 4 << 20, MAX_BATCHES = 65535 };
 
 typedef struct {
     const void *data;
@@ -14,7 +16,7 @@ typedef struct {
     weight_format format;
     bool panels_cross_rows;
     int64_t batches;
-    axes_view batch_axes; /* as few as can be, and at least one */
+    axes_view batch_axes; /* merged where possible; there is at least one */
 } matrices;
 
 static matrices matrices_of(const strided *x) {
@@ -43,7 +45,7 @@ static matrices matrices_of(const strided *x) {
 
 static int element_kind(const matrices *m) { return m->format ? OF_QUANTIZED : (int)m->dtype; }
 
-static matrices flipped(matrices m) {
+static matrices transposed_matrices(matrices m) {
     matrices other = m;
     other.rows = m.columns;
     other.columns = m.rows;
@@ -54,7 +56,7 @@ static matrices flipped(matrices m) {
 
 static int64_t batch_stride(const matrices *m) { return m->batch_axes.strides[0]; }
 
-/* Each row begins on a whole vector, and none overlaps the next. */
+/* Whether each row starts on a vector boundary, and none overlaps the next. */
 static bool has_aligned_rows(const matrices *m) {
     return !m->format && m->column_stride == 1 && m->batch_axes.rank == 1 &&
            (m->rows == 1 || (m->row_stride >= m->columns && m->row_stride % PACKED == 0)) &&
@@ -62,7 +64,7 @@ static bool has_aligned_rows(const matrices *m) {
            address_of(m->data) % VECTOR_BYTES == 0;
 }
 
-/* With several planes, each row becomes that many. */
+/* Records a copy into aligned rows of `dtype`. Each row becomes `planes` rows. */
 static matrices packed(cuda_session *s, matrices m, pli_dtype dtype, int planes) {
     pack_arguments a = {.from = m.data,
                         .to_dtype = dtype,
@@ -90,7 +92,7 @@ static matrices packed(cuda_session *s, matrices m, pli_dtype dtype, int planes)
                       .batch_axes = {1, {m.batches}, {rows * a.padded_columns}}};
 }
 
-static product_view room_for_product(cuda_session *s, int64_t rows, int64_t columns, int planes) {
+static product_view allocate_product(cuda_session *s, int64_t rows, int64_t columns, int planes) {
     int64_t stride = round_up(columns, PACKED);
     return (product_view){session_workspace(s, rows * planes, (size_t)stride * sizeof(float)),
                           stride, planes};
@@ -98,22 +100,23 @@ static product_view room_for_product(cuda_session *s, int64_t rows, int64_t colu
 
 /* ---- Many rows ---- */
 
-/* As it is or as its transpose, whichever runs along memory. */
+/* Returns the matrix or its transpose, whichever has contiguous rows, packed if necessary. */
 static matrices for_blas(cuda_session *s, matrices m, pli_dtype dtype, int64_t *transposed,
                          int64_t *stride) {
     *transposed = !m.format && m.column_stride != 1 && m.row_stride == 1;
-    if (*transposed) m = flipped(m);
+    if (*transposed) m = transposed_matrices(m);
     if (m.dtype != dtype || !has_aligned_rows(&m) || m.row_stride > INT32_MAX)
         m = packed(s, m, dtype, 1);
     *stride = m.rows == 1 ? round_up(m.columns, PACKED) : m.row_stride;
     return m;
 }
 
-/* f32 rows meet bf16 weights as three planes of bf16: tensor cores then lose none of their bits. */
+/* For bf16 weights, f32 rows are split into three planes of bf16, so that tensor cores lose none of
+ * their bits. */
 static product_view multiply_many_rows(cuda_session *s, matrices left, matrices right) {
     int planes = left.columns && left.dtype == PLI_F32 && right.dtype == PLI_BF16 ? PLANES : 1;
     int64_t batches = left.batches;
-    product_view product = room_for_product(s, batches * left.rows, right.columns, planes);
+    product_view product = allocate_product(s, batches * left.rows, right.columns, planes);
     if (left.columns == 0) {
         record_fill(s, product.data, 0,
                     batches * left.rows * product.stride * (int64_t)sizeof(float));
@@ -127,8 +130,8 @@ static product_view multiply_many_rows(cuda_session *s, matrices left, matrices 
     right = for_blas(s, right, dtype, &shape.right_transposed, &shape.right_stride);
     shape.left_batch_stride = batch_stride(&left);
     shape.right_batch_stride = batch_stride(&right);
-    for (int64_t first = 0; first < batches && !s->failure; first += MOST_BATCHES) {
-        shape.batches = int_min(MOST_BATCHES, batches - first);
+    for (int64_t first = 0; first < batches && !s->failure; first += MAX_BATCHES) {
+        shape.batches = int_min(MAX_BATCHES, batches - first);
         record_product(
             s, &(blas_product){shape, element_at(left.data, dtype, first * shape.left_batch_stride),
                                element_at(right.data, dtype, first * shape.right_batch_stride),
@@ -164,7 +167,7 @@ static matrices in_whole_vectors(cuda_session *s, matrices m) {
     return has_aligned_rows(&m) && m.columns % PACKED == 0 ? m : packed(s, m, m.dtype, 1);
 }
 
-/* The compiler includes the form that it expects of each product. */
+/* A module has only the form that the compiler expected, which may not be the best one here. */
 static product_form choose_form(const cuda_session *s, const matrices *left,
                                 const matrices *right) {
     product_form best = right->row_stride == 1 && !right->format ? ALONG_DEPTH : ACROSS_COLUMNS;
@@ -182,7 +185,8 @@ static void multiply_few_rows(cuda_session *s, const frame *own, const plan_nest
                             .columns = right.columns,
                             .epilogue = nest->grid.any_reduction ? 0 : nest->kernel};
     left = in_whole_vectors(s, left);
-    if (!right.format) right = in_whole_vectors(s, form == ALONG_DEPTH ? flipped(right) : right);
+    if (!right.format)
+        right = in_whole_vectors(s, form == ALONG_DEPTH ? transposed_matrices(right) : right);
     a.left = left.data;
     a.left_batch_stride = batch_stride(&left);
     a.left_stride = left.row_stride;
@@ -195,10 +199,10 @@ static void multiply_few_rows(cuda_session *s, const frame *own, const plan_nest
         form == ALONG_DEPTH
             ? shape_for(a.columns * WARP, ALONG_THREADS)
             : shape_for(ceil_div(a.columns, STRIP_COLUMNS) * BLOCK_THREADS, BLOCK_THREADS);
-    shape.blocks_y = (uint32_t)int_min(a.batches * ceil_div(a.rows, FEW_ROWS), MOST_GRID_Y);
+    shape.blocks_y = (uint32_t)int_min(a.batches * ceil_div(a.rows, FEW_ROWS), MAX_GRID_Y);
     shape.shared_bytes = form == ALONG_DEPTH ? 0 : STRIP_SHARED_FLOATS * sizeof(float);
     nest_arguments epilogue = {0};
-    if (!a.epilogue) epilogue.product = room_for_product(s, a.batches * a.rows, a.columns, 1);
+    if (!a.epilogue) epilogue.product = allocate_product(s, a.batches * a.rows, a.columns, 1);
     RECORD(s, few_rows_kernel(form, left.dtype, element_kind(&right)), shape, a);
     record_nest_arguments(s, own, nest, &epilogue);
     if (!a.epilogue) record_nest(s, own, nest, a.batches * a.rows, a.columns, epilogue.product);

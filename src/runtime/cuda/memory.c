@@ -8,8 +8,8 @@
 
 enum { SMALLEST_BYTES = 256, GROWTH_BYTES = 1 << 20, KEPT_BYTES = 256 << 20 };
 
-/* ---- Results. Allocating takes longer than most calls, so freed blocks are kept: about as many
- * bytes as were ever in use at once. ---- */
+/* ---- Results. Allocating takes longer than most calls, so freed blocks are cached, up to about
+ * the peak number of bytes in use. ---- */
 
 typedef struct result_block {
     tensor_owner owner;
@@ -25,10 +25,10 @@ static struct {
     size_t used_bytes, peak_bytes;
 } results;
 
-static void keep_unused(size_t most) {
+static void trim_cache(size_t limit) {
     lock_begin_change(&results.lock);
     result_block **link = &results.unused;
-    for (size_t kept = 0; *link && (kept += (*link)->bytes) <= most;) link = &(*link)->next;
+    for (size_t kept = 0; *link && (kept += (*link)->bytes) <= limit;) link = &(*link)->next;
     result_block *rest = *link;
     *link = NULL;
     lock_end_change(&results.lock);
@@ -56,10 +56,10 @@ static result_block *take_block(size_t bytes, CUstream stream) {
     while (*link && ((*link)->bytes != bytes || (*link)->stream != stream)) link = &(*link)->next;
     result_block *block = *link;
     if (block) *link = block->next;
-    size_t most = results.peak_bytes + KEPT_BYTES;
+    size_t limit = results.peak_bytes + KEPT_BYTES;
     lock_end_change(&results.lock);
     if (!block) {
-        keep_unused(most);
+        trim_cache(limit);
         if (!(block = mem_alloc(sizeof *block))) return NULL;
         *block = (result_block){{release_result}, cuda_allocate(bytes), bytes, stream, NULL};
     }
@@ -93,7 +93,7 @@ void *cuda_allocate(size_t bytes) {
     bytes = bytes ? bytes : 1;
     CUresult result = driver.cuMemAlloc_v2(&address, bytes);
     if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-        keep_unused(0);
+        trim_cache(0);
         result = driver.cuMemAlloc_v2(&address, bytes);
     }
     if (result == CUDA_ERROR_OUT_OF_MEMORY)
@@ -126,7 +126,8 @@ static pli_status finish_transfer(pli_status begun) {
     return begun == PLI_OK ? DRIVER(cuStreamSynchronize, gpu.transfers) : begun;
 }
 
-/* A KV cache grows by a few pages at a time, and each new block costs more than a decode step. */
+/* A KV cache grows by a few pages at a time, and an allocation costs more than a decode step. So a
+ * tensor that may grow gets spare room. */
 void *cuda_store_allocate(page_source *pages, size_t bytes, bool may_grow, size_t *room) {
     (void)pages;
     if (cuda_enter() != PLI_OK) return NULL;

@@ -1,4 +1,4 @@
-/* Writing and loading bundles. */
+/* Writes and loads bundles, each of which is a plan and its cubin. */
 #include "runtime/cuda/module.h"
 
 #include "base/memory.h"
@@ -10,7 +10,7 @@
 _Static_assert(CUDA_KERNEL_COUNT <= 64, "a kernel_set has a bit for each");
 _Static_assert(OF_BOOL == (int)PLI_BOOL && OF_I32 == (int)PLI_I32 && OF_I64 == (int)PLI_I64 &&
                    OF_F16 == (int)PLI_F16 && OF_BF16 == (int)PLI_BF16 && OF_F32 == (int)PLI_F32 &&
-                   OF_F64 == (int)PLI_F64 && MOST_AXES == PLI_MAX_RANK,
+                   OF_F64 == (int)PLI_F64 && MAX_AXES == PLI_MAX_RANK,
                "kernels see dtypes and ranks as the host does");
 
 library_kernel few_rows_kernel(product_form form, pli_dtype left, int right) {
@@ -93,7 +93,7 @@ static pli_status find_library_kernel(cuda_module *loaded, library_kernel id) {
                id < CUDA_FEW_ROWS ? names[id] : name));
     if (id != CUDA_attend && id != CUDA_query_gradients && id != CUDA_key_gradients) return PLI_OK;
     return DRIVER(cuFuncSetAttribute, loaded->library[id],
-                  CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, MOST_SHARED_BYTES);
+                  CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, MAX_SHARED_BYTES);
 }
 
 static pli_status load_kernels(cuda_module *loaded, const void *cubin, int nests,
@@ -111,7 +111,8 @@ static pli_status load_kernels(cuda_module *loaded, const void *cubin, int nests
     return PLI_OK;
 }
 
-/* The driver gets an aligned copy, which lives as long as the module: it may load kernels late. */
+/* The driver gets an aligned copy that lives as long as the module, since it may load kernels
+ * lazily. */
 static pli_status load_code(pli_program *plan, const char *cubin, size_t bytes,
                             kernel_set kernels) {
     const void *copy = arena_copy(&plan->memory, cubin, bytes);

@@ -16,14 +16,14 @@ typedef enum {
     CUDA_KERNEL_COUNT = CUDA_FEW_ROWS + PRODUCT_FORMS * LEFT_DTYPES * RIGHT_DTYPES
 } library_kernel;
 
-typedef uint64_t kernel_set; /* a bit for each */
+typedef uint64_t kernel_set; /* a bit for each library_kernel */
 
 static inline kernel_set kernel_bit(library_kernel id) { return (kernel_set)1 << id; }
 
-/* Both are f16, bf16 or f32, or the right one OF_QUANTIZED. */
+/* Each dtype is f16, bf16 or f32. The right one may also be OF_QUANTIZED. */
 library_kernel few_rows_kernel(product_form form, pli_dtype left, int right);
 
-/* For such a kernel, with dtypes as in arguments.h. */
+/* The inverse of few_rows_kernel. The dtypes are those of arguments.h. */
 void few_rows_describe(library_kernel id, product_form *form, int *left, int *right);
 
 bool cuda_has_kernel(kernel_id id);
@@ -32,7 +32,7 @@ bool cuda_has_kernel(kernel_id id);
 typedef struct {
     CUmodule module;
     CUfunction library[CUDA_KERNEL_COUNT]; /* NULL if the program has no use for it */
-    CUfunction nests[];                    /* from kernel 1 on */
+    CUfunction nests[];                    /* generated kernel i is nests[i - 1] */
 } cuda_module;
 
 /* Appends all of a bundle but the cubin, which must follow. */
@@ -40,10 +40,10 @@ void bundle_begin(text_buffer *out, const pli_program *plan, kernel_set kernels)
 
 bool is_bundle(const char *bytes, size_t length);
 
-/* Reads the plan, which cannot run. `origin` begins any error. */
+/* Reads only the plan, which cannot then be run. `origin` begins any error message. */
 pli_program *bundle_inspect(const char *origin, const char *bytes, size_t length);
 
-/* The same, and then loads the cubin. The GPU must be open. */
+/* Reads the plan and loads the cubin. The GPU must be open. */
 pli_program *bundle_load(const char *origin, const char *bytes, size_t length);
 
 #endif

@@ -1,5 +1,5 @@
-/* NVRTC asks the loader for its built-ins by name, and does not look in its own folder. So one that
- * was opened by its path compiles nothing, unless they are open already. */
+/* NVRTC loads its built-ins library by name, and does not look in its own folder. So an NVRTC that
+ * was opened by its path compiles nothing unless that library is open already. */
 #ifndef PLIANT_RUNTIME_CUDA_NVRTC_BUILTINS_H
 #define PLIANT_RUNTIME_CUDA_NVRTC_BUILTINS_H
 
@@ -10,8 +10,8 @@
 #include <stdio.h>
 #include <string.h>
 
-/* Opens, for good, those beside the library that has this function. With none, NVRTC will say so.
- */
+/* Opens the built-ins beside the library that has `function`, and never closes them. If there are
+ * none, NVRTC reports that itself. */
 static inline void open_nvrtc_builtins(const void *function) {
     Dl_info library;
     const char *slash = dladdr(function, &library) ? strrchr(library.dli_fname, '/') : NULL;

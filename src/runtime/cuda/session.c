@@ -1,4 +1,4 @@
-/* A session's life and memory. */
+/* Creates and frees a session, and manages its device memory. */
 #include "runtime/cuda/session.h"
 
 #include "base/memory.h"
@@ -13,7 +13,7 @@ static void free_mirror(mirror *memory) {
 }
 
 static void free_on_device(cuda_session *s) {
-    for (int i = 0; i < KNOWN_GRAPHS; i++)
+    for (int i = 0; i < CACHED_GRAPHS; i++)
         if (s->graphs[i].graph) driver.cuGraphExecDestroy(s->graphs[i].graph);
     blas_close(s->blas);
     session_free_outgrown(s);
@@ -108,7 +108,7 @@ void *session_workspace(cuda_session *s, int64_t count, size_t item_bytes) {
     if (s->failure) return s->ports.device.start;
     size_t start = s->workspace_used;
     s->workspace_used += (size_t)round_up(bytes, DEVICE_ALIGNMENT);
-    /* What the thunk has taken so far must stay, even if no launch uses it yet. */
+    /* The thunk's earlier allocations must stay valid, even if no launch uses them yet. */
     if (start && s->workspace_used > s->workspace.bytes) {
         if (!LIST_RESERVE(s->outgrown, 1)) session_fail(s, PLI_ERROR_MEMORY);
         if (s->failure) return s->ports.device.start;

@@ -1,5 +1,5 @@
-/* What a runner holds on the GPU. A call first records its launches, which allocates all that they
- * need, and only then submits them: so a lack of memory changes nothing. */
+/* A session is what a runner holds on the GPU. A call first records its launches, which allocates
+ * all that they need, and only then submits them. So running out of memory changes nothing. */
 #ifndef PLIANT_RUNTIME_CUDA_SESSION_H
 #define PLIANT_RUNTIME_CUDA_SESSION_H
 
@@ -7,9 +7,9 @@
 
 #include <xxhash.h>
 
-enum { DEVICE_ALIGNMENT = 256, VECTOR_BYTES = 16, KNOWN_GRAPHS = 16, MOST_GRID_Y = 65535 };
+enum { DEVICE_ALIGNMENT = 256, VECTOR_BYTES = 16, CACHED_GRAPHS = 16, MAX_GRID_Y = 65535 };
 
-/* Device memory, and pinned memory of the same size from which it is filled. */
+/* Device memory, and a pinned staging buffer of the same size. */
 typedef struct {
     char *host;
     region device;
@@ -22,10 +22,11 @@ typedef struct {
 typedef struct {
     CUfunction function; /* NULL for a product by cuBLASLt */
     launch_shape shape;
-    size_t arguments; /* where they begin, or the number of the product */
+    size_t arguments; /* their offset in the session's arguments, or the product's index */
 } launch;
 
-/* result = left x right, each a batch of row-major matrices, or for an operand their transposes. */
+/* result = left * right. Each is a batch of row-major matrices, and an operand may be
+ * transposed. */
 typedef struct {
     int64_t dtype, batches, rows, depth, columns;
     int64_t left_stride, left_batch_stride, left_transposed;
@@ -42,10 +43,10 @@ typedef struct {
 
 typedef struct {
     XXH128_hash_t launches;
-    CUgraphExec graph; /* NULL until the launches come a second time */
+    CUgraphExec graph; /* NULL until the same launches are submitted a second time */
     bool cannot_be_captured;
     uint64_t last_use;
-} known_graph;
+} cached_graph;
 
 #define LIST(type)              \
     struct {                    \
@@ -65,26 +66,26 @@ typedef struct {
     pli_status (*allocate_result)(void *context, int index, pli_tensor *result);
     void *allocate_context;
 
-    /* The status word, then the inputs, states and results that the host has. */
+    /* The status word, then the inputs, states and results that the caller has in host memory. */
     mirror ports;
     region scratch[PLI_MAX_NESTING + 1];
     region workspace; /* of one thunk */
     size_t workspace_used;
-    LIST(void *) outgrown; /* blocks that recorded launches may still use */
-    LIST(char) seen;       /* the latest that a loop read */
-    LIST(int) places;      /* of the call's buffers */
+    LIST(void *) outgrown; /* replaced blocks that recorded launches may still use */
+    LIST(char) seen;       /* a host copy of what a loop last read */
+    LIST(int) places;      /* the port_place of each of the call's buffers */
 
-    /* The recording. The first failure stays, and makes the rest do nothing. */
+    /* The recording. Its first failure is sticky: later attempts to record do nothing. */
     const pli_program *plan;
     pli_status failure;
     LIST(launch) launches;
     LIST(char) arguments;
     LIST(blas_product) products;
     bool was_submitted, has_looped;
-    XXH128_hash_t whole_call; /* its tables, if the recording is all of a call; else 0 */
+    XXH128_hash_t whole_call; /* hash_tables, if the recording is a whole call; else 0 */
 
     mirror submitted_arguments;
-    known_graph graphs[KNOWN_GRAPHS];
+    cached_graph graphs[CACHED_GRAPHS];
     uint64_t submissions;
 
     struct blas_session *blas; /* NULL until a product needs it */
@@ -92,17 +93,18 @@ typedef struct {
 
 /* ---- session.c ---- */
 
-/* The stack's session, which it begins if there is none. */
+/* Returns the stack's session, which it creates if there is none. */
 pli_status session_of(call_stack *stack, cuda_session **session);
 
-/* Both lose the contents if they must grow. */
+/* Both lose the memory's contents if it must grow. */
 pli_status session_reserve(cuda_session *s, region *memory, int64_t bytes);
 pli_status session_reserve_mirror(cuda_session *s, mirror *memory, int64_t bytes);
 
-/* Device memory until the thunk ends. After a failure it is not to be used, but is not NULL. */
+/* Returns device memory that lasts until the thunk ends. After a failure the result must not be
+ * used, but is not NULL. */
 void *session_workspace(cuda_session *s, int64_t count, size_t item_bytes);
 
-/* Once the stream is idle and no recorded launch waits. */
+/* Call this only when the stream is idle and no recorded launch is pending. */
 void session_free_outgrown(cuda_session *s);
 
 static inline bool session_fail(cuda_session *s, pli_status status) {
@@ -112,16 +114,16 @@ static inline bool session_fail(cuda_session *s, pli_status status) {
 
 /* ---- launches.c ---- */
 
-static inline int64_t power_of_two_from(int64_t x) {
+static inline int64_t next_power_of_two(int64_t x) {
     return x <= 1 ? 1 : (int64_t)1 << (64 - __builtin_clzll((uint64_t)x - 1));
 }
 
-/* Enough blocks for this many threads, or to fill the GPU. Grids come in few sizes, so that one
- * graph serves many calls. */
+/* Returns enough blocks for `work` threads, or to fill the GPU. Grid sizes are rounded to powers of
+ * two, so that one graph serves many calls. */
 launch_shape shape_for(int64_t work, int threads);
 
-/* Records a launch, and sets the order with which its arguments begin. The second function adds to
- * the latest launch's arguments. */
+/* record_launch also sets the `order` that begins the arguments. record_more appends to the last
+ * launch's arguments. */
 void record_launch(cuda_session *s, CUfunction function, launch_shape shape, const void *arguments,
                    size_t bytes);
 void record_more(cuda_session *s, const void *arguments, size_t bytes);
@@ -132,11 +134,11 @@ static inline const cuda_module *module_of(const cuda_session *s) { return s->pl
 #define RECORD(s, kernel, shape, arguments) \
     record_launch(s, module_of(s)->library[kernel], shape, &(arguments), sizeof(arguments))
 
-/* Sends off what was recorded since the last time, or with `again` what was sent then. */
+/* Submits what was recorded since the last submission, or with `again` repeats that submission. */
 pli_status submit_launches(cuda_session *s, bool again);
 
-/* Waits for the stream, with the bytes of `ports` from `begin` to `end` brought to the host, and
- * refuses the call if a check failed. */
+/* Downloads bytes `begin` to `end` of `ports`, waits for the stream, and refuses the call if a
+ * check failed. */
 pli_status await_launches(cuda_session *s, size_t begin, size_t end, bool writes_state);
 
 /* Forgets the recording, and any failure. */
@@ -148,7 +150,7 @@ void record_thunk(cuda_session *s, const frame *own, const plan_thunk *thunk);
 void record_copy(cuda_session *s, void *to, const void *from, int64_t bytes);
 void record_fill(cuda_session *s, void *to, int64_t word, int64_t bytes);
 
-/* A nest on its own, and its arguments as part of another launch's. */
+/* The first launches a nest on its own. The second appends its arguments to another launch's. */
 void record_nest(cuda_session *s, const frame *own, const plan_nest *nest, int64_t rows,
                  int64_t columns, product_view product);
 void record_nest_arguments(cuda_session *s, const frame *own, const plan_nest *nest,

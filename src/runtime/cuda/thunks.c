@@ -1,4 +1,5 @@
-/* Thunks as launches: the grids of generated nests, and the small kernels. */
+/* Turns thunks into launches: chooses the grids of generated nests, and records the small
+ * kernels. */
 #include "runtime/cpu.h"
 #include "runtime/cuda/session.h"
 
@@ -6,7 +7,7 @@ enum {
     BYTES_PER_THREAD = 16,
     CHECKS_PER_THREAD = 16,
     TERMS_PER_THREAD = 4,
-    TERMS_IN_A_SLICE = 16, /* for each thread, at the least */
+    TERMS_IN_A_SLICE = 16, /* the minimum for each thread */
     UPDATES_PER_WARP = 2,
     WARPS_PER_PROCESSOR = 64,
 };
@@ -28,19 +29,20 @@ static void launch_nest(cuda_session *s, const frame *own, const plan_nest *nest
     record_nest_arguments(s, own, nest, NULL);
 }
 
-/* Teams as large as the work of an item, or as it takes to fill the GPU. */
+/* A team is as large as an item's work allows, but no larger than it takes to fill the GPU. */
 static launch_shape form_teams(nest_arguments *a, int64_t length, bool down_columns) {
     int64_t to_fill = (int64_t)gpu.processors * WARPS_PER_PROCESSOR * WARP / a->items,
-            most = down_columns ? BLOCK_THREADS / int_min(WARP, power_of_two_from(a->items))
-                   : a->items < gpu.processors ? MOST_THREADS
-                                               : BLOCK_THREADS;
+            max_team = down_columns ? BLOCK_THREADS / int_min(WARP, next_power_of_two(a->items))
+                       : a->items < gpu.processors ? MAX_BLOCK_THREADS
+                                                   : BLOCK_THREADS;
     int64_t team =
         int_min(ceil_div(length, TERMS_PER_THREAD), int_max(to_fill, down_columns ? 1 : WARP));
-    a->team = (int32_t)int_min(power_of_two_from(team), most);
+    a->team = (int32_t)int_min(next_power_of_two(team), max_team);
     int threads = (int)int_max(a->team, BLOCK_THREADS);
-    a->spread = down_columns ? threads / a->team : 1;
+    a->member_stride = down_columns ? threads / a->team : 1;
     launch_shape shape = shape_for(a->items * a->team, threads);
-    shape.shared_bytes = a->team * a->spread > WARP ? (uint32_t)threads * sizeof(int64_t) : 0;
+    shape.shared_bytes =
+        a->team * a->member_stride > WARP ? (uint32_t)threads * sizeof(int64_t) : 0;
     return shape;
 }
 
@@ -54,7 +56,7 @@ static void record_reduction(cuda_session *s, const frame *own, const plan_nest 
         int_min(2 * gpu.processors / shape.blocks, reduced / a->team / TERMS_IN_A_SLICE);
     if (nest->grid.reductions == 1 && slices > 1) {
         launch_shape sliced = shape;
-        sliced.blocks_y = (uint32_t)(a->slices = (int32_t)power_of_two_from(slices));
+        sliced.blocks_y = (uint32_t)(a->slices = (int32_t)next_power_of_two(slices));
         a->partials = session_workspace(s, a->items * a->slices, sizeof(int64_t));
         launch_nest(s, own, nest, sliced, a);
         a->merges = true;
@@ -69,15 +71,19 @@ static launch_shape divide_destinations(const frame *own, const plan_nest *nest,
     a->updates = by_rows || nest->splits_columns ? group : group * a->columns;
     a->items = by_rows ? rows / group * ceil_div(a->columns, WARP) : rows * a->columns / a->updates;
     int64_t warps = (int64_t)gpu.processors * WARPS_PER_PROCESSOR;
-    a->team = (int32_t)power_of_two_from(int_min(a->updates / UPDATES_PER_WARP, warps / a->items));
+    a->team = (int32_t)next_power_of_two(int_min(a->updates / UPDATES_PER_WARP, warps / a->items));
     return shape_for(a->items * a->team * WARP, BLOCK_THREADS);
 }
 
 void record_nest(cuda_session *s, const frame *own, const plan_nest *nest, int64_t rows,
                  int64_t columns, product_view product) {
     if (rows == 0 || columns == 0) return;
-    nest_arguments a = {
-        .items = rows, .columns = columns, .team = 1, .spread = 1, .slices = 1, .product = product};
+    nest_arguments a = {.items = rows,
+                        .columns = columns,
+                        .team = 1,
+                        .member_stride = 1,
+                        .slices = 1,
+                        .product = product};
     launch_shape shape;
     switch (nest->grid.division) {
     case BY_DESTINATIONS:
@@ -114,7 +120,7 @@ void record_fill(cuda_session *s, void *to, int64_t word, int64_t bytes) {
     record_bytes(s, (copy_arguments){.to = to, .word = word, .bytes = bytes});
 }
 
-/* What a refusal says goes after the kernel's own arguments. */
+/* The text for a refusal is stored after the kernel's own arguments. */
 static void record_check(cuda_session *s, const frame *own, const plan_thunk *thunk) {
     strided values = {0};
     cpu_resolve(own, thunk->views, &values);
@@ -128,7 +134,7 @@ static void record_check(cuda_session *s, const frame *own, const plan_thunk *th
     record_more(s, &thunk->check.what, sizeof thunk->check.what);
 }
 
-/* ---- Sorting: keys and places go to and fro, and the last places land in the result ---- */
+/* ---- Sorting: passes alternate between two buffers, so that the last writes the result ---- */
 
 static void record_sort(cuda_session *s, const kernel_problem *problem) {
     const strided *x = problem->operands;
@@ -142,12 +148,12 @@ static void record_sort(cuda_session *s, const kernel_problem *problem) {
     if (a.count == 0) return;
     uint64_t *scratch = (uint64_t *)(void *)problem->scratch,
              *keys[] = {scratch, scratch + a.count};
-    int64_t *places[] = {(int64_t *)(void *)problem->results[0], (int64_t *)scratch + 2 * a.count};
-    for (int left = __builtin_ctzll((uint64_t)power_of_two_from(a.length)); left >= 0; left--) {
+    int64_t *indices[] = {(int64_t *)(void *)problem->results[0], (int64_t *)scratch + 2 * a.count};
+    for (int left = __builtin_ctzll((uint64_t)next_power_of_two(a.length)); left >= 0; left--) {
         a.keys = a.new_keys;
-        a.places = a.new_places;
+        a.indices = a.new_indices;
         a.new_keys = keys[left % 2];
-        a.new_places = places[left % 2];
+        a.new_indices = indices[left % 2];
         RECORD(s, a.run ? CUDA_merge_runs : CUDA_make_keys, shape_for(a.count, BLOCK_THREADS), a);
         a.run = a.run ? 2 * a.run : 1;
     }
