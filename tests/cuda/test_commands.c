@@ -1,4 +1,4 @@
-/* --device cuda from outside, against --device cpu. */
+/* The commands with --device cuda, compared with --device cpu. */
 #include "cli/command_runner.h"
 #include "cuda/gpu.h"
 #include "support/tiny_model.h"
@@ -49,7 +49,8 @@ TEST(what_is_missing_is_named_before_the_model_is_read) {
     unsetenv("CUDA_VISIBLE_DEVICES");
 }
 
-/* The stand-in in a folder of its own, beside built-ins that say when they are opened. */
+/* Copies the stand-in to a folder of its own, beside a built-ins library that reports being
+ * opened. */
 TEST(nvrtc_gets_the_builtins_that_lie_beside_it) {
     if (!stand_in()) skip();
     static const char source[] = "#include <stdio.h>\n__attribute__((constructor)) static void "

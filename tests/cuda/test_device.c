@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-/* total += x @ weight, and the rows of the new total at `places`. */
+/* Compiles total += x @ weight, which returns the rows of the new total at `places`. */
 static void compile_update(rig *r, pli_graph *g) {
     pli_value *x = pli_input(g, "x", "f32[n,2]"), *places = pli_input(g, "places", "i64[m]");
     pli_value *total = pli_state(g, "total", "f32[n,2]");
@@ -135,7 +135,7 @@ RIG_TEST(a_state_follows_its_programs_unless_it_is_viewed) {
 
 /* ---- The caller's own device memory ---- */
 
-/* Filled by work that is still waiting in the caller's stream. */
+/* Returns a device tensor whose upload is still pending in the caller's stream. */
 static pli_tensor sent(pli_tensor x, char *to, CUstream stream) {
     size_t bytes = (size_t)pli_tensor_count(&x) * pli_dtype_size(x.dtype);
     assert_ok(DRIVER(cuMemcpyHtoDAsync_v2, address_of(to), x.data, bytes, stream));
@@ -267,7 +267,7 @@ static void note_launch(void *kinds, const pli_kernel_profile *launch) {
     text_printf(kinds, "%s ", launch->kind);
 }
 
-RIG_TEST(a_profile_sees_each_step_once) {
+RIG_TEST(a_profile_sees_each_thunk_once) {
     text_buffer kinds = {0};
     compile_update(r, g);
     rig_set(r, "total", rows_of(r, 2));
@@ -291,6 +291,6 @@ int main(int argc, char **argv) {
         ON(NATIVE, results_lie_in_the_memory_that_the_caller_allocates),
         ON(NATIVE, the_host_refuses_device_memory_and_does_not_touch_it),
         ON(NATIVE, each_device_has_its_own_entry_in_the_cache),
-        ON(NATIVE, a_profile_sees_each_step_once)};
+        ON(NATIVE, a_profile_sees_each_thunk_once)};
     return RUN_ON_GPU(tests, argc, argv);
 }

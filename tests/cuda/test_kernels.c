@@ -1,5 +1,5 @@
-/* Each form of the CUDA kernels against the CPU's, from one compile, at sizes on both sides of
- * where the host changes form. */
+/* Each variant of the CUDA kernels against the CPU's, from one compile, at sizes on both sides of
+ * each threshold at which the host changes variant. */
 #include "cuda/gpu.h"
 #include "gradients/harness.h"
 #include "pliant_nn.h"
@@ -11,12 +11,12 @@ typedef struct {
     pli_runner *runners[2];
     pli_store *stores[2];
     int64_t compiles;
-} contest;
+} device_pair;
 
 enum { CPU, GPU };
 
-static contest contest_new(void) {
-    contest c = {.g = pli_graph_new()};
+static device_pair device_pair_new(void) {
+    device_pair c = {.g = pli_graph_new()};
     for (int side = CPU; side <= GPU; side++) {
         c.stores[side] = pli_store_new();
         c.runners[side] = runner_with(1);
@@ -26,7 +26,7 @@ static contest contest_new(void) {
 }
 
 /* Frees the arguments. */
-static void compare(contest *c, tensors arguments, double tolerance) {
+static void compare(device_pair *c, tensors arguments, double tolerance) {
     if (!c->programs[GPU]) {
         c->programs[CPU] = compile_for(c->g, PLI_BACKEND_INTERPRETER);
         c->programs[GPU] = compile_for(c->g, PLI_BACKEND_NATIVE);
@@ -41,7 +41,7 @@ static void compare(contest *c, tensors arguments, double tolerance) {
     tensors_free(found);
 }
 
-static void contest_free(contest *c) {
+static void device_pair_free(device_pair *c) {
     for (int side = CPU; side <= GPU; side++) {
         pli_program_free(c->programs[side]);
         pli_runner_free(c->runners[side]);
@@ -65,18 +65,18 @@ static void fill_indices(const pli_tensor *x, int64_t limit) {
 /* ---- Generated nests ---- */
 
 TEST(reductions_by_threads_warps_blocks_and_slices) {
-    contest c = contest_new();
+    device_pair c = device_pair_new();
     pli_value *x = typed_input(c.g, PLI_F32, "[n,m]"), *positive = pli_lt(pli_int(c.g, 0), x);
     OUTPUT(pli_sum(x, 0), pli_sum(x, 1), pli_sum(pli_mul(x, x), PLI_ALL_AXES), pli_sum(positive, 0),
            pli_amax(positive, 1), pli_argmax(x, 1), pli_softmax(x, 1), pli_softmax(x, 0),
            pli_layer_norm(x, NULL, NULL, 1e-5), pli_cumsum(x, 1), pli_cumsum(positive, 0));
     FOR_EACH_SIZES (sizes, {1, 1}, {3, 31}, {33, 130}, {140, 5}, {1, 33000}, {4200, 3}, {0, 2})
         compare(&c, arguments_for(c.g, sizes), 1e-5);
-    contest_free(&c);
+    device_pair_free(&c);
 }
 
 TEST(vectors_of_each_dtype) {
-    contest c = contest_new();
+    device_pair c = device_pair_new();
     for (pli_dtype dtype = PLI_BOOL; dtype <= PLI_F64; dtype++) {
         pli_value *x = typed_input(c.g, PLI_F32, "[n,8]"), *row = typed_input(c.g, PLI_F32, "[12]");
         pli_value *stored = pli_cast(pli_floor(pli_mul(x, pli_int(c.g, 3))), dtype);
@@ -84,18 +84,18 @@ TEST(vectors_of_each_dtype) {
         OUTPUT(stored, pli_add(pli_cast(stored, PLI_F32), shifted));
     }
     FOR_EACH_SIZES (sizes, {1}, {0}, {131}) compare(&c, arguments_for(c.g, sizes), 0);
-    contest_free(&c);
+    device_pair_free(&c);
 }
 
 /* The sums are of reals, so their bits show their order. */
 TEST(scatters_keep_their_order) {
-    contest c = contest_new();
-    pli_value *places = typed_input(c.g, PLI_I64, "[n]"), *x = typed_input(c.g, PLI_F32, "[m,w]"),
+    device_pair c = device_pair_new();
+    pli_value *indices = typed_input(c.g, PLI_I64, "[n]"), *x = typed_input(c.g, PLI_F32, "[m,w]"),
               *rows = typed_input(c.g, PLI_F32, "[n,w]"),
               *each = typed_input(c.g, PLI_I32, "[n,w]");
     pli_value *across = pli_transpose(x, 0, 1), *columns = pli_transpose(rows, 0, 1);
-    OUTPUT(pli_index_copy(x, 0, places, rows), pli_index_add(x, 0, places, rows),
-           pli_index_add(across, 1, places, columns), pli_scatter_add(x, 0, each, rows),
+    OUTPUT(pli_index_copy(x, 0, indices, rows), pli_index_add(x, 0, indices, rows),
+           pli_index_add(across, 1, indices, columns), pli_scatter_add(x, 0, each, rows),
            pli_scatter(x, 0, each, rows));
     FOR_EACH_SIZES (sizes, {1, 1, 1}, {0, 2, 3}, {70, 9, 33}, {300, 2, 2}) {
         tensors arguments = arguments_for(c.g, sizes);
@@ -103,11 +103,11 @@ TEST(scatters_keep_their_order) {
         fill_indices(&arguments.items[3], sizes[1]);
         compare(&c, arguments, 0);
     }
-    contest_free(&c);
+    device_pair_free(&c);
 }
 
 TEST(sorts_are_stable) {
-    contest c = contest_new();
+    device_pair c = device_pair_new();
     pli_value *x = typed_input(c.g, PLI_F32, "[n,m]");
     pli_value *coarse = pli_round(pli_mul(x, pli_int(c.g, 2)));
     OUTPUT(pli_argsort(pli_sqrt(x), 1, false),
@@ -116,15 +116,15 @@ TEST(sorts_are_stable) {
         OUTPUT(pli_argsort(pli_cast(coarse, dtype), dtype % 2, dtype > PLI_I64));
     FOR_EACH_SIZES (sizes, {1, 1}, {2, 0}, {3, 64}, {2, 301})
         compare(&c, arguments_for(c.g, sizes), 0);
-    contest_free(&c);
+    device_pair_free(&c);
 }
 
 TEST(an_op_with_no_kernel_here_runs_as_its_definition) {
-    contest c = contest_new();
+    device_pair c = device_pair_new();
     pli_value *x = typed_input(c.g, PLI_F32, "[n,m]");
     OUTPUT(pli_top_k(x, 1, pli_min(pli_dim(x, 1), pli_int(c.g, 5)), true));
     FOR_EACH_SIZES (sizes, {2, 0}, {3, 64}) compare(&c, arguments_for(c.g, sizes), 0);
-    contest_free(&c);
+    device_pair_free(&c);
 }
 
 /* ---- Matmul ---- */
@@ -137,7 +137,7 @@ TEST(products_in_each_dtype_and_layout) {
     static const pli_dtype pairs[][2] = {{PLI_F32, PLI_F32},   {PLI_F32, PLI_BF16},
                                          {PLI_BF16, PLI_BF16}, {PLI_F16, PLI_F16},
                                          {PLI_F32, PLI_F16},   {PLI_BF16, PLI_F32}};
-    contest c = contest_new();
+    device_pair c = device_pair_new();
     for (int i = 0; i < COUNT_OF(pairs); i++) {
         pli_value *a = typed_input(c.g, pairs[i][0], "[m,k]"),
                   *b = typed_input(c.g, pairs[i][1], "[k,n]");
@@ -148,11 +148,11 @@ TEST(products_in_each_dtype_and_layout) {
     FOR_EACH_SIZES (sizes, {1, 1, 1}, {0, 8, 8}, {3, 0, 5}, {2, 8, 0}, {1, 1064, 8}, {4, 520, 24},
                     {5, 33, 17}, {17, 40, 24}, {24, 7, 1}, {19, 1, 9})
         compare(&c, arguments_for(c.g, sizes), 5e-6);
-    contest_free(&c);
+    device_pair_free(&c);
 }
 
 TEST(batches_views_and_epilogues) {
-    contest c = contest_new();
+    device_pair c = device_pair_new();
     pli_value *a = typed_input(c.g, PLI_F32, "[b,2,m,k]"),
               *b = typed_input(c.g, PLI_F32, "[b,2,k,n]"),
               *one = typed_input(c.g, PLI_BF16, "[b,1,k,n]"),
@@ -165,12 +165,12 @@ TEST(batches_views_and_epilogues) {
            pli_mul(pli_softmax(y, 1), pli_linear(pli_neg(x), w, NULL)));
     FOR_EACH_SIZES (sizes, {3, 1, 8, 8}, {2, 18, 16, 8}, {1, 17, 5, 3}, {0, 2, 8, 8})
         compare(&c, arguments_for(c.g, sizes), 5e-6);
-    contest_free(&c);
+    device_pair_free(&c);
 }
 
 TEST(stored_weights_in_int8_and_in_panels) {
     static const char *const names[] = {"int8", "int8 across", "plain"};
-    contest c = contest_new();
+    device_pair c = device_pair_new();
     pli_value *x = typed_input(c.g, PLI_F32, "[m,70]"), *ids = typed_input(c.g, PLI_I64, "[m]");
     float values[70 * 70];
     for (int i = 0; i < COUNT_OF(values); i++) values[i] = (float)arbitrary(0, i);
@@ -194,11 +194,11 @@ TEST(stored_weights_in_int8_and_in_panels) {
         }
         assert_true(pli_store_bytes(c.stores[GPU]) < 2 * (int64_t)sizeof values + 20000);
     }
-    contest_free(&c);
+    device_pair_free(&c);
 }
 
 TEST(each_quantised_format_is_read_as_it_is_packed) {
-    contest c = contest_new();
+    device_pair c = device_pair_new();
     pli_value *x = typed_input(c.g, PLI_F32, "[m,290]"), *ids = typed_input(c.g, PLI_I64, "[m]"),
               *w = pli_state(c.g, "w", "f32[37,290]"), *y = pli_linear(x, w, NULL), *gradient;
     pli_value *loss =
@@ -217,14 +217,15 @@ TEST(each_quantised_format_is_read_as_it_is_packed) {
         compare(&c, arguments, 2e-5);
         assert_int_equal(pli_store_bytes(c.stores[GPU]), bytes);
     }
-    contest_free(&c);
+    device_pair_free(&c);
 }
 
 /* ---- Attention. tests/gradients/test_attention_kernels.c has the forms without pages. ---- */
 
 enum { PAGES, PAGE, WIDTH, HEAD, TOKENS, ROWS };
 
-/* A row takes every key but the last few, which hold NaN. The last row has the other tokens. */
+/* A row uses all but the last one or two of its slots, and the very last holds NaN. Each row has
+ * one token, except the last row, which has the rest. */
 static void fill_rows(const pli_tensor *x, const int64_t *sizes) {
     int64_t keys = sizes[WIDTH] * sizes[PAGE];
     for (int64_t i = 0; i < sizes[ROWS] * sizes[WIDTH]; i++)
@@ -243,7 +244,7 @@ static void fill_rows(const pli_tensor *x, const int64_t *sizes) {
 }
 
 TEST(attention_through_pages) {
-    contest c = contest_new();
+    device_pair c = device_pair_new();
     const char *const symbols[] = {"pages", "page", "width", "d", "n", "r"};
     for (int i = 0; i < COUNT_OF(symbols); i++) pli_symbol(c.g, symbols[i], 1, 1000, 1);
     pli_value *k =
@@ -263,7 +264,7 @@ TEST(attention_through_pages) {
         fill_rows(arguments.items, sizes);
         compare(&c, arguments, 1e-5);
     }
-    contest_free(&c);
+    device_pair_free(&c);
 }
 
 int main(int argc, char **argv) {

@@ -1,4 +1,4 @@
-/* The stand-in does stop at the faults that it is there to find. */
+/* Checks that the stand-in does stop at the faults that it is meant to find. */
 #include "base/file.h"
 #include "base/memory.h"
 #include "cuda/gpu.h"

@@ -128,8 +128,8 @@ static inline uint32_t random_word(void) {
     return (uint32_t)(state >> 32);
 }
 
-/* Magnitudes from 1/8 to 2 with every digit in use, so that the order of a sum shows in its bits.
- */
+/* Magnitudes are from 1/8 to 2, with full mantissas, so that the order of a sum shows in its
+ * bits. */
 static inline array array_random(pli_dtype dtype, int rank, const int64_t *shape) {
     array a = array_zeros(dtype, rank, shape);
     int width = fraction_bits(dtype), sign_bit = dtype == PLI_F32 ? 31 : 15;

@@ -1,4 +1,5 @@
-/* One attention problem: its answer by plain loops, and each way of handing it to Pliant. */
+/* One attention problem: its reference answer by plain loops, and each way of passing it to
+ * Pliant. */
 #ifndef PLIANT_TESTS_KERNELS_ATTENTION_CASE_H
 #define PLIANT_TESTS_KERNELS_ATTENTION_CASE_H
 
@@ -24,33 +25,33 @@ typedef struct {
     pli_dtype query_dtype, cache_dtype; /* f32 by default */
     pli_backend backend;
 
-    /* From with_data. A row's places beyond its keys hold NaN. */
-    int64_t tokens, places;
+    /* with_data fills these in. The slots beyond a row's keys hold NaN. */
+    int64_t tokens, slots;
     array q;          /* [tokens, heads, key_size] */
-    array k, v;       /* [rows, places, kv_heads, key_size or value_size] */
-    array mask, bias; /* [heads, tokens, places] */
+    array k, v;       /* [rows, slots, kv_heads, key_size or value_size] */
+    array mask, bias; /* [heads, tokens, slots] */
 } attention_case;
 
 static inline attention_case with_data(attention_case c) {
     if (!c.query_dtype) c.query_dtype = PLI_F32;
     if (!c.cache_dtype) c.cache_dtype = PLI_F32;
-    c.tokens = c.places = 0;
+    c.tokens = c.slots = 0;
     for (int row = 0; row < c.lengths.rows; row++) {
         c.tokens += c.lengths.queries[row];
-        if (c.lengths.keys[row] > c.places) c.places = c.lengths.keys[row];
+        if (c.lengths.keys[row] > c.slots) c.slots = c.lengths.keys[row];
     }
     head_shape h = c.head;
     c.q = array_random(c.query_dtype, SHAPE(c.tokens, h.heads, h.key_size));
-    c.k = array_nans(c.cache_dtype, SHAPE(c.lengths.rows, c.places, h.kv_heads, h.key_size));
-    c.v = array_nans(c.cache_dtype, SHAPE(c.lengths.rows, c.places, h.kv_heads, h.value_size));
+    c.k = array_nans(c.cache_dtype, SHAPE(c.lengths.rows, c.slots, h.kv_heads, h.key_size));
+    c.v = array_nans(c.cache_dtype, SHAPE(c.lengths.rows, c.slots, h.kv_heads, h.value_size));
     for (int i = 0; i < 2 * c.lengths.rows; i++) {
         const array *cache = i % 2 ? &c.v : &c.k;
         int64_t width = h.kv_heads * cache->shape[3];
         array live = array_random(c.cache_dtype, SHAPE(c.lengths.keys[i / 2], width));
-        array_copy(cache, i / 2 * c.places * width, &live, 0, live.count);
+        array_copy(cache, i / 2 * c.slots * width, &live, 0, live.count);
     }
-    if (c.masked) c.mask = array_zeros(PLI_BOOL, SHAPE(h.heads, c.tokens, c.places));
-    if (c.biased) c.bias = array_random(PLI_F32, SHAPE(h.heads, c.tokens, c.places));
+    if (c.masked) c.mask = array_zeros(PLI_BOOL, SHAPE(h.heads, c.tokens, c.slots));
+    if (c.biased) c.bias = array_random(PLI_F32, SHAPE(h.heads, c.tokens, c.slots));
     for (int64_t i = 0; i < c.mask.count; i++) ((bool *)c.mask.data)[i] = random_word() % 4 != 0;
     for (int64_t i = 0; i < c.bias.count; i++)
         if (random_word() % 5 == 0) ((float *)c.bias.data)[i] = -INFINITY;
@@ -61,12 +62,12 @@ static inline attention_case with_data(attention_case c) {
 
 typedef struct {
     int64_t row, token, position, head;
-} query_place;
+} query_index;
 
-/* -inf for a key that the query does not see. */
-static inline double score_of(const attention_case *c, query_place at, int64_t key,
+/* Returns -inf for a key that the query does not see. */
+static inline double score_of(const attention_case *c, query_index at, int64_t key,
                               const double *query, const double *key_vector) {
-    int64_t entry = (at.head * c->tokens + at.token) * c->places + key;
+    int64_t entry = (at.head * c->tokens + at.token) * c->slots + key;
     double dot = 0, bias = c->biased ? array_get(&c->bias, entry) : 0;
     if ((c->causal && key > at.position) || (c->window && at.position - key >= c->window) ||
         (c->masked && !((bool *)c->mask.data)[entry]) || bias == -INFINITY)
@@ -80,11 +81,11 @@ typedef struct {
     double *scores;
 } wide_operands;
 
-static inline void attend_plainly(const attention_case *c, const wide_operands *wide,
-                                  query_place at, double *result) {
+static inline void attend_reference(const attention_case *c, const wide_operands *wide,
+                                    query_index at, double *result) {
     head_shape h = c->head;
     int64_t keys = c->lengths.keys[at.row],
-            first = at.row * c->places * h.kv_heads + at.head / (h.heads / h.kv_heads);
+            first = at.row * c->slots * h.kv_heads + at.head / (h.heads / h.kv_heads);
     const double *query = wide->q + (at.token * h.heads + at.head) * h.key_size;
     double max = -INFINITY, total = 0;
     for (int64_t key = 0; key < keys; key++) {
@@ -107,14 +108,14 @@ static inline void assert_attention(const attention_case *c, array result) {
     assert_int_equal(result.dtype, c->query_dtype);
     assert_int_equal(result.count, c->tokens * h.heads * h.value_size);
     wide_operands wide = {array_doubles(&c->q), array_doubles(&c->k), array_doubles(&c->v),
-                          array_zeros(PLI_F64, SHAPE(c->places)).data};
+                          array_zeros(PLI_F64, SHAPE(c->slots)).data};
     double *expected = array_zeros(PLI_F64, SHAPE(result.count)).data;
-    for (query_place at = {0}; at.row < c->lengths.rows; at.row++)
+    for (query_index at = {0}; at.row < c->lengths.rows; at.row++)
         for (at.position = c->lengths.keys[at.row] - c->lengths.queries[at.row];
              at.position < c->lengths.keys[at.row]; at.position++, at.token++)
             for (at.head = 0; at.head < h.heads; at.head++)
-                attend_plainly(c, &wide, at,
-                               expected + (at.token * h.heads + at.head) * h.value_size);
+                attend_reference(c, &wide, at,
+                                 expected + (at.token * h.heads + at.head) * h.value_size);
     /* A score's rounding error grows with the scale, and the exponential passes it on. */
     double error = 3e-6 * fmax(1, fabsf(c->scale) * sqrt((double)h.key_size));
     /* A matrix unit rounds weights, which sum to 1, to bf16. Values are below 2. */
@@ -140,8 +141,8 @@ typedef enum {
 
 static inline pli_value *declare_scores(pli_graph *g, const char *name, pli_dtype dtype,
                                         cache_form form) {
-    if (form != DENSE) return declare(pli_input, g, name, dtype, "[h, t, places]");
-    return pli_transpose(declare(pli_input, g, name, dtype, "[h, rows, t, places]"), 0, 1);
+    if (form != DENSE) return declare(pli_input, g, name, dtype, "[h, t, slots]");
+    return pli_transpose(declare(pli_input, g, name, dtype, "[h, rows, t, slots]"), 0, 1);
 }
 
 static inline pli_program *compile_case(const attention_case *c, cache_form form) {
@@ -174,7 +175,7 @@ static inline pli_program *compile_case(const attention_case *c, cache_form form
 
 /* ---- Arguments ---- */
 
-/* Where they stand among a program's arguments, in the forms that have them. */
+/* Positions in a program's arguments, in the forms that have them. */
 enum { QUERY_OFFSETS = 3, KEY_OFFSETS = 4, KEY_LENGTHS = 4, PAGE_TABLE = 5 };
 
 typedef struct {
@@ -189,9 +190,10 @@ static inline array offsets_of(int rows, const int64_t *lengths) {
     return offsets;
 }
 
-/* Rows interleave, and run backwards in memory. Page 0 stays unused: spare entries name it. */
+/* The rows' pages are interleaved, and in reverse order in memory. Page 0 holds no key, and spare
+ * entries point to it. */
 static inline array page_table_of(const attention_case *c, int64_t page_size) {
-    int64_t row_pages = c->places / page_size + 1, next = 1;
+    int64_t row_pages = c->slots / page_size + 1, next = 1;
     array table = array_zeros(PLI_I64, SHAPE(c->lengths.rows, row_pages));
     for (int64_t page = row_pages - 1; page >= 0; page--)
         for (int row = 0; row < c->lengths.rows; row++)
@@ -209,7 +211,7 @@ static inline array paged(const attention_case *c, const array *cache, const arr
         for (int64_t key = 0; key < c->lengths.keys[row]; key++) {
             int64_t page = ((int64_t *)table->data)[row * table->shape[1] + key / page_size];
             array_copy(&pages, (page * page_size + key % page_size) * width, cache,
-                       (row * c->places + key) * width, width);
+                       (row * c->slots + key) * width, width);
         }
     return pages;
 }
@@ -220,31 +222,32 @@ static inline array flattened(const attention_case *c, const array *cache) {
     array flat = array_zeros(cache->dtype,
                              SHAPE(offsets[c->lengths.rows], cache->shape[2], cache->shape[3]));
     for (int row = 0; row < c->lengths.rows; row++)
-        array_copy(&flat, offsets[row] * width, cache, row * c->places * width,
+        array_copy(&flat, offsets[row] * width, cache, row * c->slots * width,
                    c->lengths.keys[row] * width);
     return flat;
 }
 
-/* A mask or a bias over the form's own key places. Where it must not matter, it is true or NaN. */
+/* Lays a mask or a bias out over the form's key slots. Entries that must not matter are true or
+ * NaN. */
 static inline array spread_scores(const attention_case *c, const array *scores, cache_form form,
-                                  int64_t places) {
+                                  int64_t slots) {
     if (form == DENSE)
         return array_reshaped(*scores,
-                              SHAPE(c->head.heads, c->lengths.rows, c->lengths.queries[0], places));
-    array spread = array_nans(scores->dtype, SHAPE(c->head.heads, c->tokens, places));
+                              SHAPE(c->head.heads, c->lengths.rows, c->lengths.queries[0], slots));
+    array spread = array_nans(scores->dtype, SHAPE(c->head.heads, c->tokens, slots));
     if (spread.dtype == PLI_BOOL) memset(spread.data, true, (size_t)spread.count);
     for (int64_t head = 0, line = 0; head < c->head.heads; head++)
         for (int64_t row = 0, first = 0; row < c->lengths.rows; first += c->lengths.keys[row++])
             for (int64_t i = 0; i < c->lengths.queries[row]; i++, line++)
-                array_copy(&spread, line * places + (form == RAGGED ? first : 0), scores,
-                           line * c->places, c->lengths.keys[row]);
+                array_copy(&spread, line * slots + (form == RAGGED ? first : 0), scores,
+                           line * c->slots, c->lengths.keys[row]);
     return spread;
 }
 
 static inline arguments arguments_of(const attention_case *c, cache_form form, int64_t page_size) {
     const row_lengths *lengths = &c->lengths;
     arguments a = {{c->q, c->k, c->v}, 3};
-    int64_t places = c->places;
+    int64_t slots = c->slots;
     if (form == DENSE)
         a.items[0] = array_reshaped(
             c->q, SHAPE(lengths->rows, lengths->queries[0], c->head.heads, c->head.key_size));
@@ -254,14 +257,14 @@ static inline arguments arguments_of(const attention_case *c, cache_form form, i
         a.items[1] = flattened(c, &c->k);
         a.items[2] = flattened(c, &c->v);
         a.items[a.count++] = offsets_of(lengths->rows, lengths->keys);
-        places = a.items[1].shape[0];
+        slots = a.items[1].shape[0];
     }
     if (form >= CONTIGUOUS) a.items[a.count++] = integer_list(lengths->rows, lengths->keys);
     if (form >= PAGED) {
         array table = a.items[a.count++] = page_table_of(c, page_size);
         a.items[1] = paged(c, &c->k, &table, page_size);
         a.items[2] = paged(c, &c->v, &table, page_size);
-        places = table.shape[1] * page_size;
+        slots = table.shape[1] * page_size;
     }
     if (form == FAST_PAGED) {
         a.items[1] = array_permuted(a.items[1], PLI_AXES(0, 2, 3, 1));
@@ -269,8 +272,8 @@ static inline arguments arguments_of(const attention_case *c, cache_form form, i
     }
     if (c->window) a.items[a.count++] = integer_scalar(c->window);
     if (c->scale != 0) a.items[a.count++] = array_of(PLI_F32, &c->scale, 0, NULL);
-    if (c->masked) a.items[a.count++] = spread_scores(c, &c->mask, form, places);
-    if (c->biased) a.items[a.count++] = spread_scores(c, &c->bias, form, places);
+    if (c->masked) a.items[a.count++] = spread_scores(c, &c->mask, form, slots);
+    if (c->biased) a.items[a.count++] = spread_scores(c, &c->bias, form, slots);
     return a;
 }
 

@@ -1,4 +1,4 @@
-/* Running a test file under every instruction set, and each program at several thread counts. */
+/* Runs a test file under every instruction set, and each program at several thread counts. */
 #ifndef PLIANT_TESTS_KERNELS_HARNESS_H
 #define PLIANT_TESTS_KERNELS_HARNESS_H
 
@@ -50,8 +50,8 @@ static inline pli_program *program_for(pli_backend backend, const pli_graph *g) 
     return program;
 }
 
-/* Takes over the graph. Compiling is most of a test's time, so equal graphs share one program,
- * which lasts until the instruction set changes. */
+/* Frees the graph. Compiling is most of a test's time, so equal graphs share one program, which
+ * lasts until the instruction set changes. */
 static inline pli_program *compile_for(pli_backend backend, pli_graph *g, pli_value *result) {
     pli_output(g, "result", result);
     pli_program *program = program_for(backend, g);
@@ -76,7 +76,8 @@ static inline pli_status try_run(int threads, const pli_program *program, array 
     return PLI_OK;
 }
 
-/* The program's result, which must have the same bits at each thread count and need no compile. */
+/* Returns the program's result, which must have the same bits at each thread count and need no
+ * compile. */
 static inline array run(const pli_program *program, int count, const array *inputs) {
     int64_t compiles = pli_compile_count();
     array results[MOST_THREADS] = {{0}};

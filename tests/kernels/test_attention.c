@@ -82,7 +82,7 @@ TEST(queries_and_caches_take_each_dtype) {
                                          {PLI_BF16, PLI_F32},
                                          {PLI_F16, PLI_F16},
                                          {PLI_BF16, PLI_BF16}};
-    /* Values of whole panels are read where they lie, and others are copied. */
+    /* Values that fill whole panels are read in place, and others are copied. */
     for (int run = 0; run < 2 * LENGTH_OF(pairs); run++) {
         int i = run / 2;
         attention_case c = with_data((attention_case){.head = {4, 2, 35, run % 2 ? 64 : 40},
@@ -171,7 +171,7 @@ TEST(the_reference_backend_agrees) {
 
 /* ---- What is not seen has no effect ---- */
 
-static void spoil_key(const attention_case *c, int64_t key, float poison) {
+static void poison_key(const attention_case *c, int64_t key, float poison) {
     for (int i = 0; i < 2; i++) {
         const array *cache = i ? &c->v : &c->k;
         int64_t width = cache->shape[2] * cache->shape[3];
@@ -194,7 +194,7 @@ TEST(masked_keys_may_hold_anything) {
         array clean = attend(&c, DENSE, 0);
         assert_attention(&c, clean);
         for (int key = 0; key < 600; key++)
-            if (hidden[key]) spoil_key(&c, key, key % 2 ? NAN : INFINITY);
+            if (hidden[key]) poison_key(&c, key, key % 2 ? NAN : INFINITY);
         assert_true(same_bits(attend_in_every_form(&c), clean));
         arrays_free();
     }
@@ -205,7 +205,7 @@ TEST(a_nan_reaches_just_the_queries_that_see_it) {
     attention_case c = with_data((attention_case){
         .head = small_heads, .lengths = {1, {TOKENS}, {TOKENS}}, .causal = true, .window = WINDOW});
     array clean = attend(&c, DENSE, 0);
-    spoil_key(&c, BAD_KEY, NAN);
+    poison_key(&c, BAD_KEY, NAN);
     for (cache_form form = DENSE; form <= FAST_PAGED; form++) {
         array result = attend(&c, form, 32);
         for (int64_t i = 0; i < result.count; i++) {
@@ -219,22 +219,23 @@ TEST(a_nan_reaches_just_the_queries_that_see_it) {
 
 /* ---- The same bits, however tokens arrive ---- */
 
-/* Queries [first, first + count) of a row that starts at `token`, with the keys up to theirs. */
+/* Returns queries [first, first + count) of a row that starts at `token`, and the keys that they
+ * can see. */
 static attention_case chunk_of(const attention_case *whole, int row, int64_t token, int64_t first,
                                int64_t count) {
     attention_case c = *whole;
     head_shape h = c.head;
     int64_t seen = c.lengths.keys[row] - c.lengths.queries[row] + first,
-            start = row * c.places * h.kv_heads;
+            start = row * c.slots * h.kv_heads;
     c.lengths = (row_lengths){1, {count}, {seen + count}};
     c.tokens = count;
-    c.places = seen + count;
+    c.slots = seen + count;
     c.q = array_of(c.q.dtype, array_at(&c.q, (token + first) * h.heads * h.key_size),
                    SHAPE(count, h.heads, h.key_size));
     c.k = array_of(c.k.dtype, array_at(&c.k, start * h.key_size),
-                   SHAPE(1, c.places, h.kv_heads, h.key_size));
+                   SHAPE(1, c.slots, h.kv_heads, h.key_size));
     c.v = array_of(c.v.dtype, array_at(&c.v, start * h.value_size),
-                   SHAPE(1, c.places, h.kv_heads, h.value_size));
+                   SHAPE(1, c.slots, h.kv_heads, h.value_size));
     return c;
 }
 
@@ -267,7 +268,7 @@ TEST(prefill_chunks_decoding_and_batches_give_the_same_bits) {
     }
 }
 
-/* ---- Probes: with q = k = 0 and value p at position p, a query gives the mean that it saw ---- */
+/* ---- Probes: with q = k = 0 and v[p] = p, a query gives the mean position that it sees ---- */
 
 static array probe_values(int64_t count) {
     array values = array_zeros(PLI_F32, SHAPE(count, 1, 1));

@@ -10,7 +10,7 @@ static cpu_context cpus[MOST_THREADS];
 
 static int64_t below(int64_t limit) { return random_word() % limit; }
 
-/* One row, whose tokens are the last of its keys. */
+/* A problem of one row, whose queries are aligned with its last keys. */
 typedef struct {
     int64_t tokens, keys, heads, kv_heads, window, dropout_key;
     bool causal;
@@ -24,7 +24,7 @@ static int64_t any_size(void) {
     return sizes[below(LENGTH_OF(sizes) - (below(3) != 0))];
 }
 
-/* Long rows of keys get few tokens, except now and then, when they get few heads. */
+/* Most trials with many keys get few tokens. Every tenth gets many tokens, and few heads. */
 static problem random_problem(int trial) {
     static const int64_t lengths[] = {1, 31, 32, 33, 70, 255, 256, 257, 300, 530};
     const bool large = trial % 10 == 9;
@@ -100,7 +100,7 @@ static outputs both_passes(const cpu_context *cpu, problem *p, unsigned wanted) 
     return out;
 }
 
-/* ---- The definition, with the sizes of its terms, which bound what their rounding can do ---- */
+/* ---- The reference. It also sums its terms' magnitudes, which bound the rounding error. ---- */
 
 typedef struct {
     const double *x[V + 1], *cotangent;
@@ -109,13 +109,13 @@ typedef struct {
 
 static bool sees(const problem *p, int64_t token, int64_t head, int64_t key) {
     int64_t distance = token + p->keys - p->tokens - key,
-            place = (head * p->tokens + token) * p->keys + key;
+            index = (head * p->tokens + token) * p->keys + key;
     return !(p->causal && distance < 0) && !(p->window && distance >= p->window) &&
-           (!p->mask.data || ((bool *)p->mask.data)[place]) &&
-           (!p->x[BIAS].data || array_get(&p->x[BIAS], place) != -INFINITY);
+           (!p->mask.data || ((bool *)p->mask.data)[index]) &&
+           (!p->x[BIAS].data || array_get(&p->x[BIAS], index) != -INFINITY);
 }
 
-static double kept_share(const problem *p, int64_t token, int64_t head, int64_t key) {
+static double dropout_factor(const problem *p, int64_t token, int64_t head, int64_t key) {
     int64_t bits =
         random_bits(p->dropout_key, head * DROPOUT_HEAD_STEP +
                                         (token + p->keys - p->tokens) * DROPOUT_QUERY_STEP + key);
@@ -141,7 +141,7 @@ static void define_query(const problem *p, const definition *d, int64_t token, i
                   kv_head = head / (p->heads / p->kv_heads),
                   line = (head * p->tokens + token) * p->keys;
     const double *q = d->x[Q] + own * n, *cotangent = d->cotangent + own * m;
-    double weights[MOST_KEYS] = {0}, kept[MOST_KEYS], total = 0, share_size = 0;
+    double weights[MOST_KEYS] = {0}, kept[MOST_KEYS], total = 0, delta_size = 0;
     for (int64_t key = 0, at = kv_head; key < p->keys; key++, at += p->kv_heads)
         if (sees(p, token, head, key))
             total += weights[key] = exp(p->scale * dot(q, d->x[K] + at * n, n) +
@@ -149,20 +149,20 @@ static void define_query(const problem *p, const definition *d, int64_t token, i
     for (int64_t key = 0, at = kv_head; key < p->keys; key++, at += p->kv_heads) {
         if (weights[key] == 0) continue;
         weights[key] /= total;
-        kept[key] = weights[key] * kept_share(p, token, head, key);
+        kept[key] = weights[key] * dropout_factor(p, token, head, key);
         add_terms(d, RESULT, own * m, kept[key], kept[key], d->x[V] + at * m, m);
     }
-    const double share = dot(d->sums[RESULT] + own * m, cotangent, m);
+    const double delta = dot(d->sums[RESULT] + own * m, cotangent, m);
     for (int64_t key = 0, at = kv_head; key < p->keys; key++, at += p->kv_heads)
-        if (weights[key] != 0) share_size += fabs(kept[key] * dot(cotangent, d->x[V] + at * m, m));
+        if (weights[key] != 0) delta_size += fabs(kept[key] * dot(cotangent, d->x[V] + at * m, m));
     for (int64_t key = 0, at = kv_head; key < p->keys; key++, at += p->kv_heads) {
         if (weights[key] == 0) continue;
-        double slope = kept[key] * dot(cotangent, d->x[V] + at * m, m) - weights[key] * share,
-               size = fabs(slope) + weights[key] * share_size;
-        add_terms(d, Q, own * n, slope * p->scale, size * p->scale, d->x[K] + at * n, n);
-        add_terms(d, K, at * n, slope * p->scale, size * p->scale, q, n);
+        double gradient = kept[key] * dot(cotangent, d->x[V] + at * m, m) - weights[key] * delta,
+               size = fabs(gradient) + weights[key] * delta_size;
+        add_terms(d, Q, own * n, gradient * p->scale, size * p->scale, d->x[K] + at * n, n);
+        add_terms(d, K, at * n, gradient * p->scale, size * p->scale, q, n);
         add_terms(d, V, at * m, kept[key], kept[key], cotangent, m);
-        if (p->x[BIAS].data) add_terms(d, BIAS, line + key, slope, size, &(double){1}, 1);
+        if (p->x[BIAS].data) add_terms(d, BIAS, line + key, gradient, size, &(double){1}, 1);
     }
 }
 
@@ -244,7 +244,7 @@ static strided list_of(array list) {
     return (strided){list.data, PLI_I64, 1, {list.count}, .strides = {1}};
 }
 
-/* Tokens [first, end) as the ragged rows that `middle` parts them into, over one paged cache. */
+/* Splits tokens [first, end) at `middle` into two ragged rows over one paged cache. */
 static kernel_problem chunks_of(problem *p, int64_t first, int64_t middle, int64_t end) {
     kernel_problem k = operands_of(p);
     const int64_t page_size = below(2) ? 32 : 1 + below(70), pages = ceil_div(p->keys, page_size),
@@ -284,9 +284,9 @@ TEST(chunks_pages_batches_and_decoding_give_the_bits_of_one_pass) {
     }
 }
 
-/* ---- What is not finite ---- */
+/* ---- NaNs and infinities ---- */
 
-static void spoil(const array *x, int64_t index) {
+static void poison(const array *x, int64_t index) {
     static const float poisons[] = {NAN, INFINITY, -INFINITY};
     const int64_t width = x->shape[1] * x->shape[2];
     for (int64_t i = index * width; i < (index + 1) * width; i++)
@@ -305,12 +305,12 @@ TEST(what_is_masked_changes_no_bit) {
             ((bool *)p.mask.data)[i] = i % p.keys % 5 != 1 && i / p.keys % p.tokens % 3 != 1;
         outputs clean = both_passes(&cpus[0], &p, 15);
         for (int i = 0; i < 2; i++) {
-            for (int64_t key = 1; key < p.keys; key += 5) spoil(&p.x[i ? K : V], key);
+            for (int64_t key = 1; key < p.keys; key += 5) poison(&p.x[i ? K : V], key);
             for (int64_t token = 1; token < p.tokens; token += 3)
-                spoil(i ? &p.x[Q] : &p.cotangent, token);
+                poison(i ? &p.x[Q] : &p.cotangent, token);
         }
-        outputs spoilt = both_passes(&cpus[1], &p, 15);
-        assert_same_outputs(&spoilt, &clean);
+        outputs poisoned = both_passes(&cpus[1], &p, 15);
+        assert_same_outputs(&poisoned, &clean);
         arrays_free();
     }
 }
@@ -342,14 +342,14 @@ static void assert_nans(const array *x, int64_t begin, int64_t end) {
 
 TEST(a_nan_reaches_just_what_depends_on_it) {
     enum { TOKENS = 70, WINDOW = 5, BAD = 30, SINCE = BAD - WINDOW + 1, UNTIL = BAD + WINDOW };
-    static const int64_t reach[OUTPUTS][OUTPUTS][2] = {
-        /* by what is spoilt */
+    static const int64_t nan_rows[OUTPUTS][OUTPUTS][2] = {
+        /* For each poisoned input, the rows of each output that must be NaN. */
         [Q] = {{BAD, BAD + 1}, {SINCE, BAD + 1}, {SINCE, BAD + 1}, [RESULT] = {BAD, BAD + 1}},
         [K] = {{BAD, UNTIL}, {SINCE, UNTIL}, {SINCE, UNTIL}, [RESULT] = {BAD, UNTIL}},
         [V] = {{BAD, UNTIL}, {SINCE, UNTIL}, {0, 0}, [RESULT] = {BAD, UNTIL}},
         [RESULT] = {{BAD, BAD + 1}, {SINCE, BAD + 1}, {SINCE, BAD + 1}}};
     for (int run = 0; run < 16; run++) {
-        const int spoilt = run % 4 == BIAS ? RESULT : run % 4;
+        const int poisoned = run % 4 == BIAS ? RESULT : run % 4;
         problem p = {TOKENS,
                      TOKENS,
                      1,
@@ -367,11 +367,11 @@ TEST(a_nan_reaches_just_what_depends_on_it) {
             p.mask = mask;
             p.window = p.causal = 0;
         }
-        const array *x = spoilt == RESULT ? &p.cotangent : &p.x[spoilt];
+        const array *x = poisoned == RESULT ? &p.cotangent : &p.x[poisoned];
         memset(array_at(x, BAD * 8), 0xff, pli_dtype_size(x->dtype));
         outputs out = both_passes(&cpus[0], &p, 7);
         for (int i = 0; i < OUTPUTS; i++)
-            assert_nans(&out.x[i], reach[spoilt][i][0], reach[spoilt][i][1]);
+            assert_nans(&out.x[i], nan_rows[poisoned][i][0], nan_rows[poisoned][i][1]);
         arrays_free();
     }
 }

@@ -9,7 +9,8 @@ typedef struct {
     int64_t rows, depth, columns;
 } sizes;
 
-/* Each has ragged edges; between them they take every path from one row to several blocks. */
+/* These sizes all end in partial tiles. Together they take every path, from one row to several
+ * blocks. */
 static const sizes assorted[] = {{1, 1, 1},     {1, 300, 97},  {5, 33, 32},  {0, 7, 40},
                                  {3, 0, 40},    {3, 40, 0},    {2, 17, 1},   {61, 35, 70},
                                  {13, 257, 65}, {200, 18, 33}, {7, 20, 420}, {50, 1540, 3}};
@@ -27,7 +28,7 @@ static product product_of(const array *a, const array *b) {
                      {a->shape[a->rank - 2], a->shape[a->rank - 1], b->shape[b->rank - 1]}};
 }
 
-/* `error` gets what rounding to f32 along the way may cost: far less than any one term. */
+/* `error` receives a bound on the rounding in f32, which is far less than any one term. */
 static double product_entry(const product *p, int64_t row, int64_t column, double *error) {
     double sum = 0, magnitude = 0;
     for (int64_t k = 0; k < p->size.depth; k++) {
@@ -143,15 +144,17 @@ TEST(a_nan_reaches_only_its_own_row_and_column) {
 
 typedef enum { PLAIN, TRANSPOSED, INSET, EVERY_OTHER, REVERSED, LAYOUTS } layout;
 
-/* What `viewed` turns back into `a`. The entries that it leaves out are NaN. */
+/* The inverse of `viewed`. The elements that the view skips are NaN. */
 static array laid_out(array a, layout how) {
     if (how == TRANSPOSED) return array_permuted(a, PLI_AXES(1, 0));
-    int64_t step = how == EVERY_OTHER ? 2 : 1, margin = how == INSET ? 3 : 0, columns = a.shape[1];
-    array stored = array_nans(a.dtype, SHAPE(a.shape[0] * step + margin, columns * step + margin));
+    int64_t stride = how == EVERY_OTHER ? 2 : 1, margin = how == INSET ? 3 : 0,
+            columns = a.shape[1];
+    array stored =
+        array_nans(a.dtype, SHAPE(a.shape[0] * stride + margin, columns * stride + margin));
     for (int64_t i = 0; i < a.count; i++) {
-        int64_t place =
-            (i / columns * step + margin) * stored.shape[1] + i % columns * step + margin;
-        array_copy(&stored, how == REVERSED ? a.count - 1 - i : place, &a, i, 1);
+        int64_t index =
+            (i / columns * stride + margin) * stored.shape[1] + i % columns * stride + margin;
+        array_copy(&stored, how == REVERSED ? a.count - 1 - i : index, &a, i, 1);
     }
     return stored;
 }
@@ -159,8 +162,8 @@ static array laid_out(array a, layout how) {
 static pli_value *viewed(pli_value *x, layout how) {
     if (how == TRANSPOSED) return pli_transpose(x, 0, 1);
     pli_value *start = how == INSET ? pli_int(pli_graph_of(x), 3) : NULL;
-    int64_t step = how == EVERY_OTHER ? 2 : how == REVERSED ? -1 : 1;
-    return pli_slice(pli_slice(x, 0, start, NULL, step), 1, start, NULL, step);
+    int64_t stride = how == EVERY_OTHER ? 2 : how == REVERSED ? -1 : 1;
+    return pli_slice(pli_slice(x, 0, start, NULL, stride), 1, start, NULL, stride);
 }
 
 static void check_layouts(const pli_program *plain, pli_dtype left, layout left_layout,
@@ -181,7 +184,7 @@ static void check_layouts(const pli_program *plain, pli_dtype left, layout left_
 
 TEST(views_of_either_operand_give_the_same_bits) {
     for (int d = 0; d < LENGTH_OF(dtypes); d++) {
-        pli_dtype left = dtypes[d], right = dtypes[(d + 1) % 3]; /* unlike, for an f32 result */
+        pli_dtype left = dtypes[d], right = dtypes[(d + 1) % 3]; /* different, for an f32 result */
         pli_program *plain = compile_plain(left, right);
         for (layout how = PLAIN; how < LAYOUTS; how++)
             check_layouts(plain, left, how, right, (how + 1 + d) % LAYOUTS);

@@ -10,7 +10,7 @@ static int64_t below(int64_t limit) { return random_word() % limit; }
 
 /* ---- Packing ---- */
 
-/* Any bits at all, but with many ties, NaNs, infinities and denormals. */
+/* Returns random bits, with many ties, NaNs, infinities and denormals. */
 static uint32_t awkward_bits(void) {
     uint32_t bits = random_word();
     if (below(4) == 0) bits = (bits & 0xffff0000) | (0x7fff + (uint32_t)below(3));
@@ -19,11 +19,12 @@ static uint32_t awkward_bits(void) {
     return below(16) ? bits : bits & 0xff800000;
 }
 
-/* It ends where its memory does. */
+/* The matrix has random strides. It ends where its allocation does, so a sanitizer sees any
+ * overrun. */
 static matrix awkward_matrix(pli_dtype dtype, int64_t rows, int64_t columns) {
-    int64_t step = below(4) ? 1 : below(4), gap = below(2) * below(40);
-    matrix m = {NULL, dtype, rows, columns, columns * step + gap, step};
-    if (below(2)) m = (matrix){NULL, dtype, rows, columns, step, rows * step + gap};
+    int64_t stride = below(4) ? 1 : below(4), gap = below(2) * below(40);
+    matrix m = {NULL, dtype, rows, columns, columns * stride + gap, stride};
+    if (below(2)) m = (matrix){NULL, dtype, rows, columns, stride, rows * stride + gap};
     int64_t last = (rows - 1) * m.row_stride + (columns - 1) * m.column_stride;
     array memory = array_zeros(dtype, SHAPE(rows && columns ? last + 1 : 0));
     for (int64_t i = 0; i < memory.count; i++)
@@ -184,7 +185,7 @@ TEST(streaming_gives_the_bits_of_packed_products) {
     }
 }
 
-TEST(the_ceiling_counts_four_products_a_step) {
+TEST(the_peak_loop_counts_four_products_a_round) {
     assert_true(unit->run_at_peak(3) == 3 * 4 * 2.0 * 16 * 16 * 32);
 }
 
@@ -195,7 +196,7 @@ int main(void) {
         cmocka_unit_test(products_are_summed_in_the_stated_order),
         cmocka_unit_test(denormals_count_as_zero),
         cmocka_unit_test(streaming_gives_the_bits_of_packed_products),
-        cmocka_unit_test(the_ceiling_counts_four_products_a_step),
+        cmocka_unit_test(the_peak_loop_counts_four_products_a_round),
     };
     int failures = 0;
     for (const isa *const *set = all_isas; *set; set++) {

@@ -45,7 +45,7 @@ static array product_with(const integer_isa *integers, int threads, strided left
     return result;
 }
 
-/* All the integer instructions that this CPU has within the set must agree. */
+/* Also checks that all the set's integer kernels that this CPU supports agree. */
 static array product(int threads, strided left, strided right) {
     const integer_isa *best = integer_isa_of(isa_select());
     array result = product_with(best, threads, left, right);
@@ -57,7 +57,8 @@ static array product(int threads, strided left, strided right) {
     }
 }
 
-/* The documented rounding: to the nearest of 255 levels that reach the largest of each 32. */
+/* The documented rounding: each block of 32 goes to the nearest of 255 levels, scaled to its
+ * largest magnitude. */
 static const double *rounded_rows(array x) {
     double *values = (double *)array_doubles(&x);
     for (int64_t start = 0, depth = x.shape[1], end; start < x.count; start = end) {
@@ -178,8 +179,8 @@ TEST(unrounded_products_have_the_bits_of_f32_weights_either_way_round) {
     }
 }
 
-/* A matrix unit takes it in bf16, whose two roundings lose up to 2^-8 each. */
-TEST(the_transpose_of_rounding_weights_is_near_their_values) {
+/* A matrix unit rounds both operands to bf16, which loses up to 2^-8 each. */
+TEST(transposed_weights_with_int8_activations_stay_accurate) {
     weights w = random_weights(PLI_QUANTIZATION_Q4_K, PLI_COMPUTE_AUTO, 70, 600, -1);
     for (pli_dtype dtype = PLI_F16; dtype <= PLI_F32; dtype++) {
         array x = array_random(dtype, SHAPE(18, 600));
@@ -199,7 +200,7 @@ int main(void) {
         cmocka_unit_test(a_left_operand_may_have_any_dtype_and_strides),
         cmocka_unit_test(a_value_that_is_not_finite_spoils_only_its_own_row),
         cmocka_unit_test(unrounded_products_have_the_bits_of_f32_weights_either_way_round),
-        cmocka_unit_test(the_transpose_of_rounding_weights_is_near_their_values),
+        cmocka_unit_test(transposed_weights_with_int8_activations_stay_accurate),
     };
     return run_under_each_isa(tests, LENGTH_OF(tests));
 }

@@ -1,4 +1,4 @@
-/* Takes the place of src/kernels/all_isas.c. The model comes last, so only its name chooses it. */
+/* Replaces src/kernels/all_isas.c in tests. The model comes last, so it is chosen only by name. */
 #include "kernels/integer_isa.h"
 
 extern const isa modelled_isa_amx;
@@ -7,8 +7,8 @@ extern const integer_isa modelled_integer_amx, modelled_integer_avx512_vnni,
 
 static isa amx_model;
 
-/* Tests compare all of a set's integer kernels, so this has each modelled kind, and then real AVX2.
- */
+/* Tests compare all of a set's integer kernels, so this list has each modelled kind, and then real
+ * AVX2. */
 static integer_isa models[3];
 static const integer_isa *const integers[] = {models, models + 1, models + 2, &integer_avx2};
 

@@ -1,4 +1,4 @@
-/* The model of the tiles: what it refuses, what it computes, and that hardware agrees. */
+/* The model of AMX's tiles: what it refuses, what it computes, and that hardware agrees. */
 #include "kernels/harness.h"
 #include "model/include/tiles.h"
 #include "runtime/plan.h"
@@ -45,7 +45,7 @@ static void make_mistake(int which) {
     _tile_dpbf16ps(0, 1, 2);
 }
 
-TEST(what_would_fault_does) {
+TEST(the_model_faults_where_the_hardware_would) {
     for (int which = 0; which <= MISTAKES; which++) {
         pid_t child = fork();
         if (child == 0) {
@@ -122,7 +122,7 @@ TEST(amx_gives_the_bits_of_the_model) { compare_with("amx", PLI_BF16); }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(what_would_fault_does),
+        cmocka_unit_test(the_model_faults_where_the_hardware_would),
         cmocka_unit_test(bytes_are_signed_as_the_instruction_says),
         cmocka_unit_test(avx2_gives_the_bits_of_the_model),
         cmocka_unit_test(avx512_gives_the_bits_of_the_model),

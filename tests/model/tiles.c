@@ -1,4 +1,4 @@
-/* Each thread's tiles, and the instructions on them. */
+/* The model of AMX: each thread's tile registers, and the instructions on them. */
 #include <immintrin.h>
 
 #include <signal.h>
@@ -78,7 +78,7 @@ static void check_product(int sums, int left, int right) {
 /* A product touches nothing but the tiles, so sanitizers would only slow it. */
 #define UNCHECKED __attribute__((noinline, no_sanitize("address", "thread", "undefined")))
 
-/* The even and the odd steps each make a chain of multiply-adds from zero. */
+/* The even and the odd positions along the depth each form a chain of multiply-adds from zero. */
 UNCHECKED static void add_bf16_products(tile *c, const tile *a, const tile *b) {
     typedef uint32_t words __attribute__((vector_size(32), aligned(4), may_alias));
     for (int m = 0; m < c->rows; m++)

@@ -1,12 +1,12 @@
-/* cuBLASLt, with the rules of its manual: column-major layouts, and alignments as they were
- * promised when the algorithm was chosen. */
+/* The stand-in for cuBLASLt. It enforces the manual's rules: column-major layouts, and the
+ * alignments that were promised when the algorithm was chosen. */
 #include "base/scalar.h"
 #include "internal.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-enum { A, B, C, D, MATRICES, DEPTH_STEP = 32 };
+enum { A, B, C, D, MATRICES, KC = 32 };
 
 struct blas_handle {
     int unused;
@@ -195,8 +195,8 @@ static void multiply(const product *p, int64_t batch, float *panel) {
     float *result = (float *)p->data[D] + batch * d->batch_stride;
     for (int64_t j = 0; j < d->columns; j++)
         memset(result + j * d->stride, 0, (size_t)d->rows * sizeof(float));
-    for (int64_t first = 0; first < depth_of(p); first += DEPTH_STEP) {
-        int64_t count = int_min(DEPTH_STEP, depth_of(p) - first);
+    for (int64_t first = 0; first < depth_of(p); first += KC) {
+        int64_t count = int_min(KC, depth_of(p) - first);
         for (int64_t i = 0; i < d->rows; i++)
             for (int64_t k = 0; k < count; k++)
                 panel[k * d->rows + i] = entry(p, A, batch, i, first + k);
@@ -219,7 +219,7 @@ static void run_product(const void *arguments) {
         EXPECT((const char *)p->data[i] + span_of(&p->layouts[i]) <= (const char *)p->data[D] ||
                (const char *)p->data[D] + span_of(&p->layouts[D]) <= (const char *)p->data[i]);
     expect_live(p->workspace, p->workspace_bytes, "cuBLASLt's workspace");
-    float *panel = zeroed((size_t)p->layouts[D].rows * DEPTH_STEP * sizeof(float));
+    float *panel = zeroed((size_t)p->layouts[D].rows * KC * sizeof(float));
     for (int64_t batch = 0; batch < p->layouts[D].batches; batch++) multiply(p, batch, panel);
     free(panel);
 }
@@ -243,8 +243,8 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t oper
     EXPECT(workspace_bytes >= chosen.promised.workspace_bytes && (uintptr_t)workspace % 256 == 0);
     for (int i = A; i < MATRICES; i++) {
         const struct blas_layout *m = &p.layouts[i];
-        uint64_t steps = (uint64_t)((m->stride | m->batch_stride) * item_bytes(m));
-        EXPECT(((uintptr_t)p.data[i] | steps) % chosen.promised.alignments[i] == 0);
+        uint64_t strides = (uint64_t)((m->stride | m->batch_stride) * item_bytes(m));
+        EXPECT(((uintptr_t)p.data[i] | strides) % chosen.promised.alignments[i] == 0);
     }
     stand_in.products += !is_capturing();
     stand_in.tensor_core_products += !is_capturing() && a_layout->type != CUDA_R_32F;

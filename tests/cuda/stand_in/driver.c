@@ -1,4 +1,4 @@
-/* The device, its context, and modules. */
+/* The stand-in's device, context and modules. */
 #include "internal.h"
 
 #include <dlfcn.h>
@@ -77,7 +77,8 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
     return CUDA_SUCCESS;
 }
 
-/* The name is part of the program cache's key, so it says all that shapes a cubin. */
+/* The name is part of the program cache's key, so it includes every setting that affects a
+ * cubin. */
 CUresult cuDeviceGetName(char *name, int room, CUdevice device) {
     EXPECT(is_initialised && device == 0);
     snprintf(name, (size_t)room, "stand-in %.8s%s%s", STAND_IN_IDENTITY,

@@ -37,7 +37,7 @@ void expose_device_memory(bool exposed);
 
 /* ---- streams.c ---- */
 
-/* Work is a copy of `bytes` of arguments. */
+/* Queues `run` with a copy of `bytes` of arguments. */
 void enqueue(CUstream stream, void (*run)(const void *arguments), const void *arguments,
              size_t bytes);
 bool is_capturing(void); /* this thread */
@@ -58,7 +58,7 @@ void run_kernel(const kernel_launch *launch);
 
 /* ---- nvrtc.c ---- */
 
-/* A shared library follows it, and then perhaps a real cubin. */
+/* The header is followed by a shared library and, with STAND_IN_NVRTC, a real cubin. */
 typedef struct {
     char magic[8];
     int architecture;

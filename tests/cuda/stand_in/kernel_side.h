@@ -9,8 +9,8 @@ typedef struct {
 extern stand_in_index threadIdx, blockIdx, blockDim, gridDim;
 extern float (*stand_in_shared)[];
 
-/* Waits for the warp, and returns the values that its lanes gave. `line` tells calls apart. */
-const unsigned long long *stand_in_meet(unsigned mask, unsigned long long value, int line);
+/* Waits for the whole warp, and returns each lane's value. `line` identifies the call site. */
+const unsigned long long *stand_in_exchange(unsigned mask, unsigned long long value, int line);
 void stand_in_warp_barrier(unsigned mask, int line);
 void stand_in_barrier(int line);
 void stand_in_access(const volatile void *address, unsigned long bytes, int is_write);
@@ -33,20 +33,21 @@ void stand_in_kernel_fault(const char *what);
 #define __ffs __builtin_ffs
 
 #define STAND_IN_LANE ((int)threadIdx.x % 32)
-#define __shfl_sync(mask, x, lane)                                         \
-    ({                                                                     \
-        union {                                                            \
-            unsigned long long bits;                                       \
-            __typeof__((x) + 0) value;                                     \
-        } word_ = {0};                                                     \
-        word_.value = x;                                                   \
-        word_.bits = stand_in_meet(mask, word_.bits, __LINE__)[(lane)&31]; \
-        word_.value;                                                       \
+#define __shfl_sync(mask, x, lane)                                             \
+    ({                                                                         \
+        union {                                                                \
+            unsigned long long bits;                                           \
+            __typeof__((x) + 0) value;                                         \
+        } word_ = {0};                                                         \
+        word_.value = x;                                                       \
+        word_.bits = stand_in_exchange(mask, word_.bits, __LINE__)[(lane)&31]; \
+        word_.value;                                                           \
     })
 #define __shfl_xor_sync(mask, x, bits) __shfl_sync(mask, x, STAND_IN_LANE ^ (bits))
 #define __shfl_up_sync(mask, x, by) \
     __shfl_sync(mask, x, STAND_IN_LANE - (STAND_IN_LANE >= (by) ? (by) : 0))
-#define __ballot_sync(mask, condition) stand_in_ballot(stand_in_meet(mask, !!(condition), __LINE__))
+#define __ballot_sync(mask, condition) \
+    stand_in_ballot(stand_in_exchange(mask, !!(condition), __LINE__))
 
 __attribute__((no_sanitize("thread"))) static inline unsigned
 stand_in_ballot(const unsigned long long *votes) {

@@ -1,6 +1,6 @@
-/* Running a kernel. Each thread of a block is a coroutine, and a warp runs on alone until it meets
- * a barrier. Every other launch takes blocks, warps and lanes in reverse, so that no order is
- * relied on. */
+/* Runs a kernel. Each thread of a block is a coroutine, and one warp runs until it reaches a
+ * barrier. Every other launch takes blocks, warps and lanes in reverse, to expose any reliance on
+ * their order. */
 #include "internal.h"
 #include "kernel_side.h"
 
@@ -22,20 +22,20 @@ void stand_in_kernel_fault(const char *what) {
 /* ---- Coroutines. swapcontext asks the kernel for the signal mask, which takes far longer. ---- */
 
 #ifdef __x86_64__
-typedef void *place[5];
+typedef void *coroutine[5];
 
-__attribute__((noinline)) static void jump_to(place to) { __builtin_longjmp(to, 1); }
+__attribute__((noinline)) static void jump_to(coroutine to) { __builtin_longjmp(to, 1); }
 
-__attribute__((noinline)) static void switch_to(place from, place to,
+__attribute__((noinline)) static void switch_to(coroutine from, coroutine to,
                                                 const ucontext_t *first_time) {
     if (__builtin_setjmp(from)) return;
     if (first_time) setcontext(first_time);
     jump_to(to);
 }
 #else
-typedef ucontext_t place[1];
+typedef ucontext_t coroutine[1];
 
-static void switch_to(place from, place to, const ucontext_t *first_time) {
+static void switch_to(coroutine from, coroutine to, const ucontext_t *first_time) {
     swapcontext(from, first_time ? first_time : to);
 }
 #endif
@@ -43,21 +43,21 @@ static void switch_to(place from, place to, const ucontext_t *first_time) {
 typedef enum { FINISHED, AT_SHUFFLE, AT_WARP_BARRIER, AT_BARRIER } halt;
 
 typedef struct {
-    place resumption;
+    coroutine saved;
     bool has_begun;
-    int halt_at; /* a halt and a line */
+    int halt_at; /* 4 * line + halt */
     unsigned long long value;
 } thread;
 
 static thread threads[MOST_BLOCK_THREADS];
-static place scheduler;
+static coroutine main_loop;
 static char *stacks;
-static unsigned long long met[LANES];
+static unsigned long long lane_values[LANES];
 
 static void stop(halt why, int line) {
     thread *self = &threads[threadIdx.x];
     self->halt_at = 4 * line + (int)why;
-    switch_to(self->resumption, scheduler, NULL);
+    switch_to(self->saved, main_loop, NULL);
 }
 
 static void thread_main(void) {
@@ -74,14 +74,14 @@ __attribute__((noinline)) static void begin_thread(unsigned index) {
         (stack_t){.ss_sp = stacks + (size_t)index * STACK_BYTES, .ss_size = STACK_BYTES};
     makecontext(&start, thread_main, 0);
     threads[index].has_begun = true;
-    switch_to(scheduler, threads[index].resumption, &start);
+    switch_to(main_loop, threads[index].saved, &start);
 }
 
-const unsigned long long *stand_in_meet(unsigned mask, unsigned long long value, int line) {
+const unsigned long long *stand_in_exchange(unsigned mask, unsigned long long value, int line) {
     if (mask != ~0U) stand_in_kernel_fault("a shuffle of part of a warp");
     threads[threadIdx.x].value = value;
     stop(AT_SHUFFLE, line);
-    return met;
+    return lane_values;
 }
 
 void stand_in_warp_barrier(unsigned mask, int line) {
@@ -95,10 +95,10 @@ void stand_in_barrier(int line) { stop(AT_BARRIER, line); }
 
 enum { SEVERAL = -1 };
 
-/* Uses since the block's latest barrier. */
+/* The reads, or the writes, of one word since the block's last barrier. */
 typedef struct {
     int64_t epoch;
-    int64_t warp_epoch; /* of the latest */
+    int64_t warp_epoch; /* at the latest of them */
     int thread, warp;   /* the only one, or SEVERAL */
 } uses;
 
@@ -141,11 +141,11 @@ void stand_in_access(const volatile void *address, unsigned long bytes, int is_w
         access_shared(at - (uintptr_t)shared, bytes, is_write);
         return;
     }
-    bool is_constant = lies_in(at, &threadIdx, sizeof threadIdx) || address == &stand_in_shared ||
-                       lies_in(at, &blockIdx, sizeof blockIdx) ||
-                       lies_in(at, &blockDim, sizeof blockDim) ||
-                       lies_in(at, &gridDim, sizeof gridDim) || lies_in(at, met, sizeof met) ||
-                       (at >= running->image_begin && at < running->image_end);
+    bool is_constant =
+        lies_in(at, &threadIdx, sizeof threadIdx) || address == &stand_in_shared ||
+        lies_in(at, &blockIdx, sizeof blockIdx) || lies_in(at, &blockDim, sizeof blockDim) ||
+        lies_in(at, &gridDim, sizeof gridDim) || lies_in(at, lane_values, sizeof lane_values) ||
+        (at >= running->image_begin && at < running->image_end);
     if (is_write || !is_constant) expect_live((const void *)address, bytes, running->name);
 }
 
@@ -157,21 +157,21 @@ static unsigned in_order(unsigned index, unsigned count) {
     return is_reversed ? count - 1 - index : index;
 }
 
-/* Returns where it stopped. */
+/* Runs a warp until it finishes or reaches a block-wide barrier, and returns its halt_at. */
 static int run_warp(unsigned warp) {
     thread *lanes = &threads[warp * LANES];
     for (;;) {
         for (unsigned i = 0; i < LANES; i++) {
             threadIdx.x = warp * LANES + in_order(i, LANES);
             if (threads[threadIdx.x].has_begun)
-                switch_to(scheduler, threads[threadIdx.x].resumption, NULL);
+                switch_to(main_loop, threads[threadIdx.x].saved, NULL);
             else
                 begin_thread(threadIdx.x);
         }
         for (int lane = 0; lane < LANES; lane++) {
             if (lanes[lane].halt_at != lanes->halt_at)
                 stand_in_kernel_fault("the lanes of its warp do not all meet");
-            met[lane] = lanes[lane].value;
+            lane_values[lane] = lanes[lane].value;
         }
         halt why = (halt)(lanes->halt_at % 4);
         if (why == FINISHED || why == AT_BARRIER) return lanes->halt_at;

@@ -1,4 +1,5 @@
-/* Device memory is one mapping that is closed while no stream runs. No address is used twice. */
+/* The stand-in's memory. Device memory is one mapping, which is inaccessible unless a stream is
+ * running. No address is used twice. */
 #include "internal.h"
 
 #include <stdlib.h>

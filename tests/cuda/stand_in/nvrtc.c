@@ -1,4 +1,5 @@
-/* NVRTC: the system's C compiler builds the source, with kernel_side.h before it. */
+/* The stand-in for NVRTC: the system's C compiler builds the source, with kernel_side.h before
+ * it. */
 #include "internal.h"
 #include "runtime/cuda/nvrtc_builtins.h"
 
@@ -108,7 +109,7 @@ static void build_real_cubin(nvrtcProgram p, int count, const char *const *given
     char target[48];
     snprintf(target, sizeof target, "--gpu-architecture=sm_%d", architecture);
     for (int i = 0; i < count; i++) options[i] = strstr(given[i], "=sm_") ? target : given[i];
-    options[count++] = "--no-cache"; /* its cache is the driver's, and we are no real one */
+    options[count++] = "--no-cache"; /* its cache needs the real driver */
     nvrtcProgram program;
     size_t log_bytes;
     EXPECT(!real.nvrtcCreateProgram(&program, p->source, p->name, p->header_count, p->header_texts,

@@ -56,7 +56,7 @@ VECTOR(u32x4, uint32_t, 16);  VECTOR(u32x8, uint32_t, 32);  VECTOR(u32x16, uint3
 /* Lane `i` of a vector, seen as `lanes`. */
 #define AT(lanes, x) ((lanes)(x))[i]
 
-/* For what the compiler's own vectors can say at once. */
+/* For an intrinsic that is one expression on the compiler's own vectors. */
 #define WHOLE(type, function, value) \
     static inline type function { return (type)(value); }
 
