@@ -66,12 +66,28 @@ def _path_at(listing: list[tuple[str, Any]], at: int) -> tuple[tuple[Step, ...],
             return tuple(path), True, at
 
 
+def _spell_out_getattr(listing: list[tuple[str, Any]], assigned: set[str]) -> None:
+    """Rewrites `getattr(a.b, "c", None)` and the like as `a.b.c`, which names what it reads."""
+    for at, (op, name) in enumerate(listing):
+        if op != "LOAD_GLOBAL" or name not in ("getattr", "hasattr"):
+            continue
+        root, variable = listing[at + 1]
+        if not root.startswith(("LOAD_GLOBAL", "LOAD_FAST", "LOAD_DEREF")) or variable in assigned:
+            continue
+        end = _path_at(listing, at + 2)[2]
+        rest = [op for op, _ in listing[end : end + 3]]
+        rest = rest[2:] if rest[1] in _CONSTANTS else rest[1:]
+        if listing[end][0] == "LOAD_CONST" and rest[0] in ("PRECALL", "CALL"):
+            listing[at], listing[end] = ("", None), ("LOAD_ATTR", listing[end][1])
+
+
 @functools.lru_cache(maxsize=4096)
 def uses_of(code: types.CodeType) -> Uses:
     """A "variable" is a parameter or an enclosing variable, with the value that it has on entry."""
     listing: list[tuple[str, Any]] = [*_instructions(code), ("", None), ("", None)]
     stores = ("STORE_FAST", "DELETE_FAST", "STORE_DEREF", "DELETE_DEREF")
     assigned = {name for op, name in listing if op.startswith(stores)} - set(code.co_freevars)
+    _spell_out_getattr(listing, assigned)
     paths, at = set(), 0
     while at < len(listing) - 2:
         op, name = listing[at]
@@ -99,5 +115,9 @@ def uses_of(code: types.CodeType) -> Uses:
                 x for x in uses_of(inner).paths if x.root == "variable" and x.name in passed_on
             }
     imports = frozenset(name for op, name in listing if op == "IMPORT_NAME")
-    matches = any(op == "MATCH_CLASS" for op, _ in listing)
-    return Uses(frozenset(paths), imports, matches or not _BY_NAME.isdisjoint(code.co_names))
+    reflects = any(
+        op == "MATCH_CLASS"
+        or (op in (*_ATTRIBUTES, "LOAD_GLOBAL", "LOAD_NAME") and name in _BY_NAME)
+        for op, name in listing
+    )
+    return Uses(frozenset(paths), imports, reflects)

@@ -39,14 +39,18 @@ def turn() -> contextlib.AbstractContextManager[Any]:
 
 
 class _Hook:
-    """Python calls this as each function is entered. A debugger's hook is called too."""
+    """Python calls `function` as each function is entered. A debugger's hook is called too."""
 
     def __init__(self, outside: Outside) -> None:
         self._outside = outside
+        self.function: Any = self._on_call
         self.previous: Any = sys.gettrace()
+        self._ignored: set[int] = set()  # the namespaces of libraries, by id
         self._importer: types.FrameType | None = None
 
-    def __call__(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+    def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if id(frame.f_globals) in self._ignored:
+            return None
         module, code = frame.f_globals.get("__name__") or "", frame.f_code
         if module == "importlib._bootstrap" and not self._importer:
             self._importer = frame
@@ -55,10 +59,12 @@ class _Hook:
                 self._outside.enter(frame, not is_library_name(module))
         elif code is _TAKE_TREES_APART[0] or code is _TAKE_TREES_APART[1]:
             self._outside.reflect_on(frame.f_locals["tree"])
+        elif self.previous is None and module not in (split.__module__, "importlib._bootstrap"):
+            self._ignored.add(id(frame.f_globals))
         if self.previous is None:
             return self._imported if frame is self._importer else None
         local = self.previous(frame, event, argument)
-        sys.settrace(self)  # coverage's puts itself back
+        sys.settrace(self.function)  # coverage's puts itself back
         return self._imported if frame is self._importer else local
 
     def _imported(self, frame: types.FrameType, event: str, argument: Any) -> Any:
@@ -77,15 +83,16 @@ def following(outside: Outside, changes: list[Change]) -> Iterator[None]:
     previous = hook.previous
     try:
         with outside.eager.watching_torch():
-            sys.settrace(hook)
+            sys.settrace(hook.function)
             try:
                 yield
             finally:
-                if sys.gettrace() is hook:
+                if sys.gettrace() is hook.function:
                     sys.settrace(previous)
                 elif sys.gettrace() is not None:
                     outside.tape.unrepeatable = "a debugger took over"
     finally:
+        hook.function = None  # a cycle, which would keep replaced arrays alive
         changes += outside.restore()
         outside.check_states()
 

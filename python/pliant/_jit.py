@@ -79,6 +79,7 @@ class Jit(_native.Dispatcher, Generic[_P]):
         self._misses: list[str] = []
         self._slow_calls = self._compiles = 0
         self._seconds = 0.0
+        self._latest_change = "", 0  # why it was last traced for the outside, and the hits by then
 
     if TYPE_CHECKING:
 
@@ -231,12 +232,10 @@ class Jit(_native.Dispatcher, Generic[_P]):
         reason = old.recording.unrepeatable
         if miss:
             reason = f"{miss.name} has changed; pass what changes as an argument"
-        changes_it = (
-            miss and miss.name in old.recording.written and miss.name in new.recording.written
-        )
+        earlier, self._latest_change = self._latest_change, (reason, self._hits)
         if compiles:
             self._report(reason)
-        elif changes_it or (old.recording.unrepeatable and new.recording.unrepeatable):
+        elif earlier == self._latest_change or (new.recording.unrepeatable and not miss):
             message = f"{self._name} is traced at every call: {reason}"
             warnings.warn(message, RecompileWarning, stacklevel=_depth())
 

@@ -58,6 +58,8 @@ class Outside(Slots):
             self._escape(self.root(value, name))
         else:
             self.admit(cell, placeable=False)
+            if self.tape.steps[cell].check == Check.SAME:  # the call's own is known to be equal
+                self.tape.expect(cell, Check.TYPE, type(value))
             self._escape(self.first_cell(cell))
         self._settle()
 

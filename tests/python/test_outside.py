@@ -62,6 +62,8 @@ class M(Box): |  def g(self): return -self.w | class N(M): |  def g(self): retur
     | m = N(w=w) | def f(x): return x * m.g() => m.w = m.w + 1
 class M: |  def __getattr__(self, name): return p[name] | p = {"a": w} | m = M()
     | def f(x): return x * -m.a => p["a"] = p["a"] + 1
+m = Box(w=w, step=0) | def f(x): return x * getattr(m, "k", 2) * m.w * hasattr(m, "w")
+    => m.w = m.w + 1; m.step += 1
 m = Box(w1=w) | def f(x): return x * -getattr(m, "w" + str(1)) => m.w1 = m.w1 + 1
 m = Box(w=w) | def f(x): return x * -copy.copy(m).w => m.w = m.w + 1
 m = Box(w=w) | def f(x): return x * -Box(inner=m).inner.w => m.w = m.w + 1
@@ -210,7 +212,7 @@ def test_a_static_object_is_read_in_each_call():
     f, first, second = pliant.jit(lambda x, o: x * o.w, static="o"), Options(), Options()
     first.w, second.w = ramp(), -ramp()
     assert [f(ramp(), o).sum() for o in (first, second, first)] == [14, -14, 14]
-    assert f.stats.compiles == 1
+    assert f._hits == 2
 
 
 def test_a_flag_has_a_variant_for_each_value_and_strict_names_it():
@@ -234,7 +236,10 @@ def test_a_flag_has_a_variant_for_each_value_and_strict_names_it():
 def test_a_change_that_leaves_the_program_the_same_does_not_compile():
     p = {"w": ramp(), "step": 0}
     f = pliant.jit(lambda x: x * dict(p)["w"], strict=True)
-    for p["step"] in range(3):
+    for p["step"] in range(2):
+        assert f(ramp()).sum() == 14
+    p["step"] = 2
+    with pytest.warns(RecompileWarning, match=r"every call: p has changed"):
         assert f(ramp()).sum() == 14
     assert f.stats.compiles == 1
 
