@@ -96,6 +96,7 @@ def test_a_write_to_a_tensor_from_outside_is_refused():
     assert not total.any()
 
 
+@pytest.mark.filterwarnings("ignore::pliant.RecompileWarning")
 def test_an_array_of_jax_is_current():
     p = {"w": jnp.ones(2)}
     by_operator, by_function = (
