@@ -71,7 +71,7 @@ install: configure duckdb-if-at-hand
 	cmake --install "$(BUILD)"
 
 demo: all
-	"$(BUILD)/pliant" demo $(wildcard README.md docs/*.md)
+	"$(BUILD)/pliant" demo $(wildcard README.md docs/*.md docs/*/*.md)
 
 test: tests
 	cd "$(BUILD)" && ctest --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_FLAGS)

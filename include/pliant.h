@@ -14,7 +14,7 @@
  * callback and its context. Every *_free accepts NULL.
  *
  * Later releases may add values to enums, and fields to the ends of structs that start with their
- * size or that Pliant owns. docs/formats.md says what stays. */
+ * size or that Pliant owns. docs/reference/formats.md says what stays. */
 #ifndef PLIANT_H
 #define PLIANT_H
 
@@ -124,7 +124,7 @@ PLI_API void pli_scope_push(pli_graph *graph, const char *format, ...) PLI_PRINT
 PLI_API void pli_scope_pop(pli_graph *graph);
 PLI_API pli_value *pli_name(pli_value *x, const char *name);
 
-/* The text form, described in docs/formats.md. Free the text with pli_text_free. */
+/* The text form, described in docs/reference/formats.md. Free the text with pli_text_free. */
 PLI_API char *pli_graph_print(const pli_graph *graph);
 PLI_API pli_graph *pli_graph_parse(const char *text, size_t length);
 PLI_API void pli_text_free(char *text);
@@ -514,7 +514,7 @@ typedef enum {
 typedef enum {
     PLI_DEVICE_DEFAULT, /* PLIANT_DEVICE, else the CPU; with another backend than native, the CPU */
     PLI_DEVICE_CPU,
-    PLI_DEVICE_CUDA, /* the first GPU that the process sees; see docs/cuda.md */
+    PLI_DEVICE_CUDA, /* the first GPU that the process sees; see docs/reference/cuda.md */
 } pli_device;
 
 typedef struct {

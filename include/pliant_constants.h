@@ -1,5 +1,5 @@
 /* Inputs that keep their values from call to call, so that they can be packed or quantised once.
- * docs/graphs.md is the guide. Errors and option structs work as in pliant.h. */
+ * See docs/reference/graphs.md. Errors and option structs work as in pliant.h. */
 #ifndef PLIANT_CONSTANTS_H
 #define PLIANT_CONSTANTS_H
 

@@ -1,5 +1,5 @@
-/* Tensors that stay on the GPU. docs/cuda.md is the guide. To run a program there at all, it is
- * enough to compile it with PLI_DEVICE_CUDA.
+/* Tensors that stay on the GPU. See docs/reference/cuda.md. To run a program there at all,
+ * it is enough to compile it with PLI_DEVICE_CUDA.
  *
  * The inputs of such a program, and the tensors that its stores borrow, may be in device memory,
  * apart from sizes. A call has finished on the device when it returns. Every other tensor that

@@ -1,5 +1,5 @@
 /* Programs that last: the cache on disk, exports, and what a host application controls.
- * docs/deploying.md is the guide. Errors and option structs work as in pliant.h. */
+ * See docs/reference/deploying.md. Errors and option structs work as in pliant.h. */
 #ifndef PLIANT_DEPLOY_H
 #define PLIANT_DEPLOY_H
 

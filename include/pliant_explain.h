@@ -1,5 +1,5 @@
 /* Why a program is slow or large: what the compiler made of a graph, the memory that a call needs,
- * and traces. docs/explain.md is the guide. Errors and option structs work as in pliant.h. */
+ * and traces. See docs/reference/explain.md. Errors and option structs work as in pliant.h. */
 #ifndef PLIANT_EXPLAIN_H
 #define PLIANT_EXPLAIN_H
 

@@ -155,8 +155,8 @@ typedef struct {
 
 PLI_API pli_status pli_kv_cache_get_info(const pli_kv_cache *cache, pli_kv_cache_info *info);
 
-/* All rows, as one file that is written whole or not at all: see docs/caches.md. A hash of
- * `weights` names the model, and loading refuses another. With NULL for both, only the layers'
+/* All rows, as one file that is written whole or not at all: see docs/reference/caches.md. A hash
+ * of `weights` names the model, and loading refuses another. With NULL for both, only the layers'
  * names, types and windows tell models apart. Loading replaces all rows. */
 PLI_API pli_status pli_kv_cache_save(const pli_kv_cache *cache, const char *path,
                                      pli_store *weights);

@@ -130,7 +130,7 @@ typedef struct {
 /* Reads a file, which gzip or zstd may have packed, or a folder of shards, as the records are
  * needed; "-" is standard input. A record is {"text": ...},
  * {"ids": [...]}, {"prompt": ..., "completion": ...} or {"messages": [...]}, or a row with such
- * columns, or has one of the other layouts in docs/records.md. */
+ * columns, or has one of the other layouts in docs/reference/records.md. */
 PLI_API pli_data *pli_data_open(const char *path, const pli_data_options *options);
 
 /* Reads several files, or folders of them, one after another. */
@@ -226,8 +226,8 @@ typedef struct {
     int file_count;
     int : 32; /* programs built with a shorter struct may leave this unset */
 
-    /* How activations are rounded: see docs/precision.md. The default rounds them to int8 for
-     * quantised weights, and to bf16 for bf16 weights if the CPU has a matrix unit. */
+    /* How activations are rounded: see docs/reference/precision.md. The default rounds them to int8
+     * for quantised weights, and to bf16 for bf16 weights if the CPU has a matrix unit. */
     pli_compute compute;
 } pli_model_options;
 
@@ -402,8 +402,8 @@ typedef enum {
     PLI_EARLY_STOPPING_NEVER, /* when no live beam can become better */
 } pli_early_stopping;
 
-/* How to continue a prompt: see docs/generating.md. What is unset follows generation_config.json,
- * else the default given here. Lists are copied, and an empty one turns the file's off. */
+/* How to continue a prompt (docs/reference/generating.md). An unset field follows the model's
+ * generation_config.json, else the default here. Lists are copied; an empty one means none. */
 typedef struct {
     size_t size;
     pli_optional_int max_tokens;          /* 128 */

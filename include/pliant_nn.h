@@ -135,7 +135,7 @@ PLI_API pli_status pli_train_state_get_info(const pli_train_state *state,
 PLI_API pli_status pli_train_state_count_outliers(const pli_train_state *state, double limit,
                                                   int64_t *count);
 
-/* -- Checkpoints: one safetensors file, described in docs/training.md -- */
+/* -- Checkpoints: one safetensors file, described in docs/reference/training.md -- */
 
 /* Writes the file whole or not at all. `note` is any bytes of the caller's, such as the position in
  * the data. Frozen tensors are recorded by type and hash only. Rank 0 writes for all ranks,
@@ -328,8 +328,8 @@ PLI_API pli_status pli_evaluate_loss(pli_step_cache *cache, const pli_train_stat
 
 /* Writes pli_train_step, for batches of all sizes with this one's fields, as pli_export does. The
  * batch's tensors need no data. The fields are the program's inputs; all else is its state, whose
- * present values go to the safetensors file `state_path` unless that is NULL. docs/deploying.md
- * names its states and outputs. */
+ * present values go to the safetensors file `state_path` unless that is NULL.
+ * docs/reference/deploying.md names its states and outputs. */
 PLI_API pli_status pli_export_train_step(const pli_train_state *state,
                                          const pli_objective *objective, const pli_batch *batch,
                                          const char *path, const char *state_path,

@@ -1,5 +1,5 @@
-/* The processes, or ranks, that train one model together. docs/clusters.md is the guide. Errors and
- * option structs work as in pliant.h.
+/* The processes, or ranks, that train one model together. See docs/reference/clusters.md.
+ * Errors and option structs work as in pliant.h.
  *
  * A collective call is made by every rank, in the same order. It succeeds on all of them or on
  * none: if one rank is refused, is in another call, or has freed its communicator, the others get

@@ -1,4 +1,4 @@
-"""Pliant and its peers in turn, on the same workloads. See docs/performance.md."""
+"""Pliant and its peers in turn, on the same workloads. See docs/reference/performance.md."""
 
 import sys
 

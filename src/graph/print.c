@@ -1,4 +1,4 @@
-/* Graphs as text. docs/formats.md describes the form, and parse.c reads it. */
+/* Graphs as text. docs/reference/formats.md describes the form, and parse.c reads it. */
 #include "graph/graph.h"
 
 #include "base/scalar.h"

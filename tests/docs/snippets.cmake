@@ -1,7 +1,7 @@
 # Writes each C block of the README and the docs to snippets/PAGE/HEADING.inc, for test_snippets.c.
 # Under one heading, the first block wins. Functions that begin a block go in HEADING-top.inc.
 
-file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
+file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*/*.md)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${pages})
 set(snippets "")
 foreach(page ${pages})

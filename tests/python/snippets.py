@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 ROOT = pathlib.Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*/*.md"))]
 
 _BLOCK = re.compile(r"^#+ ([^\n]*)$|^```(\w*)\n(.*?)^```$|^\n((?: {4}[^\n]*\n)+)", re.M | re.S)
 

@@ -1,4 +1,4 @@
-/* The limits of docs/formats.md that no other test meets, and the machine's own. */
+/* The limits of docs/reference/formats.md that no other test meets, and the machine's own. */
 #include "support/running.h"
 
 #include "base/file.h"

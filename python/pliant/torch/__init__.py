@@ -1,4 +1,4 @@
-"""Pliant as a backend of torch.compile. See docs/pytorch.md."""
+"""Pliant as a backend of torch.compile. See docs/reference/pytorch.md."""
 
 from . import _version  # noqa: F401 (checks it before any of its internals are imported)
 from ._backend import backend

@@ -7,7 +7,8 @@
 #define FRAME "beside a tokenizer.json, its post_processor decides, as in transformers 5"
 
 static const pli_file_field rows[] = {
-    HONOURED("tokenizer_class", "the class's steps and special tokens; see docs/tokenizers.md"),
+    HONOURED("tokenizer_class",
+             "the class's steps and special tokens; see docs/reference/tokenizers.md"),
     HONOURED("add_prefix_space", "a space before the text, in the classes that read it"),
     HONOURED("legacy", "LlamaTokenizer puts a space after special tokens too"),
     HONOURED("fix_mistral_regex", "mends the rule for words of Mistral's larger tokenizers"),

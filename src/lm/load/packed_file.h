@@ -1,5 +1,5 @@
 /* The weights of a converted model: safetensors files that hold quantised matrices as the store
- * packs them. docs/precision.md describes the format. */
+ * packs them. docs/reference/precision.md describes the format. */
 #ifndef PLIANT_LM_LOAD_PACKED_FILE_H
 #define PLIANT_LM_LOAD_PACKED_FILE_H
 

@@ -1,4 +1,5 @@
-/* Which weights are rounded to what, and storing them so. docs/precision.md gives the rules. */
+/* Which weights are rounded to what, and storing them so. docs/reference/precision.md gives the
+ * rules. */
 #include "lm/models/weight_formats.h"
 
 #include "base/error.h"

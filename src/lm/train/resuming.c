@@ -1,5 +1,5 @@
 /* Recalling a run's adapter, its length and its caller's note. The names of a checkpoint's tensors
- * are those of docs/training.md. */
+ * are those of docs/reference/training.md. */
 #include "lm/train/resuming.h"
 
 #include "base/file.h"

@@ -1,5 +1,5 @@
-/* Saving and loading a caller-owned cache. docs/caches.md describes the file, which holds tokens
- * and not pages: nothing stale from beyond a row's length gets into it. */
+/* Saving and loading a caller-owned cache. docs/reference/caches.md describes the file, which holds
+ * tokens and not pages: nothing stale from beyond a row's length gets into it. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/scalar.h"

@@ -1,4 +1,4 @@
-/* Saving and loading a train state. docs/training.md describes the file.
+/* Saving and loading a train state. docs/reference/training.md describes the file.
  *
  * Both start from one list of the state's tensors: saving writes it, and loading holds the file
  * against it before it copies anything. The file is the same for any number of ranks. */

@@ -52,7 +52,7 @@ EXACT = TORCH.split() + [f"nn.functional.{name}" for name in FUNCTIONAL.split()]
 UNSPECIFIED = RANDOM_OR_EMPTY.split()
 OP_INFOS = {op.full_name: op for op in op_db}
 
-# The fallbacks that docs/pytorch.md gives for these operators, which some samples meet.
+# The fallbacks that docs/reference/pytorch.md gives for these operators, which some samples meet.
 EXPECTED_FALLBACKS = {
     "gather": "no torch.uint8",
     "index_put": "a mask selects",
@@ -178,7 +178,7 @@ def test_every_lowering_is_tested():
 
 
 def test_the_docs_list_the_operators():
-    page = (Path(__file__).parents[3] / "docs/pytorch.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/reference/pytorch.md").read_text()
     lowered, decomposed = (
         set(re.findall(r"`(\w+)`", page.split(f"### {heading}\n")[1].split("\n#")[0]))
         for heading in ("Lowered", "Decomposed")

@@ -33,6 +33,6 @@ def test_the_package_the_docs_and_the_tests_name_the_same_range():
         "optional-dependencies"
     ]
     assert extras["torch"] == [f"torch>={oldest},<{NEWEST[0]}.{NEWEST[1] + 1}"]
-    assert f"PyTorch {oldest} to {newest}" in (ROOT / "docs/pytorch.md").read_text()
+    assert f"PyTorch {oldest} to {newest}" in (ROOT / "docs/reference/pytorch.md").read_text()
     for end, version in ("oldest", oldest), ("newest", newest):
         assert f"torch=={version}.*" in (Path(__file__).parent / f"{end}.txt").read_text()
