@@ -85,18 +85,18 @@ EXPRESSIONS = [
 ]
 
 
-def draw_array(rng, dtype, shape):
+def draw_array(rng, dtype, shape, is_mild):
     if dtype == "bool":
         return np.asarray(rng.random(shape) < 0.5)
     pool = REALS
     if dtype[0] == "i":
         limits = np.iinfo(dtype)
         pool = [n for n in INTS if limits.min <= n <= limits.max] + [limits.min]
-    pool = pool[:6] if rng.random() < 0.5 else pool
+    pool = pool[:6] if rng.random() < 0.5 or is_mild else pool
     return np.asarray(np.array(pool, dtype)[rng.integers(len(pool), size=shape)])
 
 
-def draw_call(rng):
+def draw_call(rng, is_mild):
     def pick(items):
         return items[rng.integers(len(items))]
 
@@ -104,7 +104,7 @@ def draw_call(rng):
     other = pick([dtype] * 6 + DTYPES)
     if "f2" in (dtype, other) and "i" in dtype + other:  # which gives float16, as in PyTorch
         other = dtype
-    x, y = draw_array(rng, dtype, shape), draw_array(rng, other, shape)
+    x, y = (draw_array(rng, each, shape, is_mild) for each in (dtype, other))
     s = pick([*INTS, 2**70, *REALS])
     return x, y, rng.integers(-3, pick([1, 3, 9]), pick([0, 1, 3])), s, int(rng.integers(-2, 4))
 
@@ -142,9 +142,11 @@ def sweep(source, seed, count):
         eval(f"lambda x, y, i, s, k: {source}", globals() | {"xp": xp}) for xp in (np, pliant)
     )
     jitted = pliant.jit(traced), pliant.jit(traced, static=["s", "k"])
+    # What is left when huge terms cancel depends on the order in which BLAS adds them.
+    is_mild = any(name in source for name in ("@", "dot", "einsum", "norm"))
     with warnings.catch_warnings(action="ignore"):
         for number in range(count):
-            call = draw_call(rng)
+            call = draw_call(rng, is_mild)
             is_static = number % 2 or call[3] == 2**70
             wanted, found = outcome(plain, *call), outcome(jitted[is_static], *call)
             if isinstance(found, Exception):
