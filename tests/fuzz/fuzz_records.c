@@ -1,7 +1,7 @@
 /* Records in any layout, for any purpose, in any chat template. A first token is never a target. */
 #include "fuzz/fuzzing.h"
 #include "lm/data/data.h"
-#include "lm/text/template/chat_template.h"
+#include "lm/text/tokenizer/special_tokens.h"
 
 static void read_record(const pli_tokenizer *tokenizer, span json, data_purpose purpose,
                         int rules) {
@@ -24,8 +24,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     if (!tokenizer) tokenizer = pli_tokenizer_load(TEST_DATA "/records");
     REQUIRE(tokenizer);
     span json = {(const char *)bytes, length}, source = second_part(&json, (span){0});
-    parsed_template *used = &tokenizer_chat_template(tokenizer)->usual.parsed, usual = *used,
-                    own = {0};
+    parsed_template *used = &tokenizer_chat_template(tokenizer)->default_source.parsed,
+                    usual = *used, own = {0};
     if (source.length && accepted(template_parse(&own, source))) *used = own;
     for (data_purpose purpose = DATA_TO_READ; purpose <= DATA_TO_LEARN; purpose++)
         read_record(tokenizer, json, purpose, DATA_RULES_VERSION);

@@ -8,7 +8,7 @@
 #include "lm/common/json_text.h"
 #include "lm/common/unicode.h"
 #include "lm/data/layouts/layout.h"
-#include "lm/data/readers/rows.h"
+#include "lm/data/readers/entries.h"
 #include "lm/text/chat/eos.h"
 #include "lm/text/tokenizer/special_tokens.h"
 
@@ -16,14 +16,14 @@
 #include <string.h>
 
 typedef struct {
-    pli_record_kind kind; /* a chat stands for any record in JSON */
+    pli_record_kind kind; /* PLI_RECORD_CHAT stands for any record given as JSON. */
     const char *items;    /* the bytes of the text and of any completion, of the ids, or of JSON */
     size_t count, completion_count;
 } added_record;
 
 struct pli_data {
     arena memory;
-    row_reader *rows; /* NULL for records in memory */
+    entry_reader *reader; /* NULL for records in memory */
     column_names columns;
     VEC(added_record) added;
 
@@ -31,9 +31,9 @@ struct pli_data {
     bool template_as_is;
     pli_optional_int configured_eos;
 
-    int64_t rows_read, records_read;
-    encoded_row row;
-    size_t next_sequence; /* where it starts in a packed row, or 0 if the row is used up */
+    int64_t entries_read, records_read;
+    encoded_entry entry;
+    size_t next_sequence; /* its start in a packed entry, or 0 if the entry is used up */
     pli_record record;
 };
 
@@ -46,8 +46,8 @@ static pli_status open_files(pli_data *data, const char *const *paths, size_t co
     for (size_t i = 0; i < count; i++)
         if (!paths || !paths[i]) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_open: the path is NULL");
     TRY(columns_choose(&data->columns, options.columns, &data->memory));
-    data->rows = rows_open(paths, count, &options, &data->columns);
-    return data->rows ? PLI_OK : pli_last_status();
+    data->reader = entries_open(paths, count, &options, &data->columns);
+    return data->reader ? PLI_OK : pli_last_status();
 }
 
 pli_data *pli_data_open_files(const char *const *paths, size_t count,
@@ -64,17 +64,17 @@ pli_data *pli_data_open(const char *path, const pli_data_options *options) {
 
 void pli_data_free(pli_data *data) {
     if (!data) return;
-    rows_free(data->rows);
+    entries_free(data->reader);
     chat_settings_free(&data->chat);
-    mem_free(data->row.targets.at);
-    mem_free(data->row.starts.at);
-    pli_tokens_free(&data->row.tokens);
+    mem_free(data->entry.targets.at);
+    mem_free(data->entry.starts.at);
+    pli_tokens_free(&data->entry.tokens);
     arena_free(&data->memory);
     mem_free(data);
 }
 
-static pli_status add(pli_data *data, added_record record, const char *completion) {
-    if (!data || data->rows)
+static pli_status add_record(pli_data *data, added_record record, const char *completion) {
+    if (!data || data->reader)
         return FAIL(PLI_ERROR_ARGUMENT, "records can be added only to data from pli_data_new");
     size_t count = record.count + record.completion_count;
     if ((!record.items && record.count) || (!completion && record.completion_count))
@@ -89,25 +89,25 @@ static pli_status add(pli_data *data, added_record record, const char *completio
 }
 
 pli_status pli_data_add_text(pli_data *data, const char *text, size_t length) {
-    return add(data, (added_record){PLI_RECORD_TEXT, text, length, 0}, NULL);
+    return add_record(data, (added_record){PLI_RECORD_TEXT, text, length, 0}, NULL);
 }
 
 pli_status pli_data_add_ids(pli_data *data, const int32_t *ids, size_t count) {
-    return add(data, (added_record){PLI_RECORD_IDS, (const char *)ids, count, 0}, NULL);
+    return add_record(data, (added_record){PLI_RECORD_IDS, (const char *)ids, count, 0}, NULL);
 }
 
 pli_status pli_data_add_completion(pli_data *data, const char *prompt, size_t prompt_length,
                                    const char *completion, size_t completion_length) {
     added_record record = {PLI_RECORD_COMPLETION, prompt, prompt_length, completion_length};
-    return add(data, record, completion);
+    return add_record(data, record, completion);
 }
 
 pli_status pli_data_add_json(pli_data *data, const char *json, size_t length) {
-    return add(data, (added_record){PLI_RECORD_CHAT, json, length, 0}, NULL);
+    return add_record(data, (added_record){PLI_RECORD_CHAT, json, length, 0}, NULL);
 }
 
 pli_status pli_data_set_columns(pli_data *data, const char *columns) {
-    if (!data || data->rows)
+    if (!data || data->reader)
         return FAIL(PLI_ERROR_ARGUMENT, "columns can be set only for data from pli_data_new");
     column_names chosen;
     TRY(columns_choose(&chosen, columns, &data->memory));
@@ -130,7 +130,7 @@ void data_set_configured_eos(pli_data *data, int32_t id) {
     data->configured_eos = (pli_optional_int)PLI_SET(id);
 }
 
-void data_set_rules(pli_data *data, int version) { data->columns.first_rules = version == 1; }
+void data_set_rules(pli_data *data, int version) { data->columns.version1_rules = version == 1; }
 
 static pli_status fill_part(json_t **part, const char *text, size_t length) {
     size_t valid = utf8_valid_length((span){text, length});
@@ -141,56 +141,57 @@ static pli_status fill_part(json_t **part, const char *text, size_t length) {
     return *part ? PLI_OK : mem_fail(length);
 }
 
-static pli_status row_from_memory(record_row *row, const column_names *columns,
-                                  const added_record *added) {
+static pli_status entry_from_memory(entry_fields *entry, const column_names *columns,
+                                    const added_record *added) {
     if (added->kind == PLI_RECORD_TEXT)
-        return fill_part(&row->parts[PART_TEXT], added->items, added->count);
+        return fill_part(&entry->parts[PART_TEXT], added->items, added->count);
     if (added->kind == PLI_RECORD_COMPLETION) {
-        TRY(fill_part(&row->parts[PART_PROMPT], added->items, added->count));
-        return fill_part(&row->parts[PART_COMPLETION], added->items + added->count,
+        TRY(fill_part(&entry->parts[PART_PROMPT], added->items, added->count));
+        return fill_part(&entry->parts[PART_COMPLETION], added->items + added->count,
                          added->completion_count);
     }
     json_error_t error;
     json_t *value = json_text_parse_record(added->items, added->count, &error);
     if (!value) TRY(json_had_memory(&error));
     if (!value) return FAIL(PLI_ERROR_FORMAT, "not valid JSON: %s", error.text);
-    pli_status status = row_from_json(row, columns, value);
+    pli_status status = entry_from_json(entry, columns, value);
     json_decref(value);
     return status;
 }
 
-static pli_status row_from_file(pli_data *data, record_row *row, bool *found) {
-    for (;; rows_skip(data->rows)) {
-        file_row next;
-        TRY(rows_next(data->rows, &next));
+static pli_status entry_from_file(pli_data *data, entry_fields *entry, bool *found) {
+    for (;; entries_skip(data->reader)) {
+        file_entry next;
+        TRY(entries_next(data->reader, &next));
         *found = next.value != NULL;
         if (!*found) return PLI_OK;
-        row_place place = rows_place(data->rows);
+        entry_place place = entries_place(data->reader);
         data->record.file = place.file;
         data->record.line = place.line;
-        pli_status status = next.text_cells ? row_from_cells(row, &data->columns, next.value, found)
-                                            : row_from_json(row, &data->columns, next.value);
+        pli_status status = next.text_cells
+                                ? entry_from_cells(entry, &data->columns, next.value, found)
+                                : entry_from_json(entry, &data->columns, next.value);
         json_decref(next.value);
         if (status != PLI_OK || *found) return status;
     }
 }
 
 static pli_status encode_next(pli_data *data, const record_encoder *encoder, bool *found) {
-    encoded_row *out = &data->row;
+    encoded_entry *out = &data->entry;
     out->tokens.count = 0;
     out->packed = false;
     out->end_token = -1;
-    *found = data->rows_read < data->added.count;
-    const added_record *added = *found ? &data->added.items[data->rows_read] : NULL;
-    record_row row = {0};
+    *found = data->entries_read < data->added.count;
+    const added_record *added = *found ? &data->added.items[data->entries_read] : NULL;
+    entry_fields entry = {0};
     if (added && added->kind == PLI_RECORD_IDS) {
         TRY(pli_tokens_append(&out->tokens, (const int32_t *)added->items, added->count));
-        return token_ids_encode(encoder, &row, out);
+        return token_ids_encode(encoder, &entry, out);
     }
-    pli_status status = added ? row_from_memory(&row, &data->columns, added) : PLI_OK;
-    if (data->rows) status = row_from_file(data, &row, found);
-    if (status == PLI_OK && *found) status = layout_encode(encoder, &row, out);
-    row_free(&row);
+    pli_status status = added ? entry_from_memory(&entry, &data->columns, added) : PLI_OK;
+    if (data->reader) status = entry_from_file(data, &entry, found);
+    if (status == PLI_OK && *found) status = layout_encode(encoder, &entry, out);
+    entry_free(&entry);
     return status;
 }
 
@@ -202,24 +203,25 @@ static pli_status find_eos(const pli_data *data, record_encoder *encoder) {
                          : chat->special_tokens   ? chat->configured_eos
                                                   : -1;
     encoder->eos = configured;
-    if (data->columns.first_rules && !chat->eos_in_settings) return PLI_OK;
+    if (data->columns.version1_rules && !chat->eos_in_settings) return PLI_OK;
     return eos_find(encoder->tokenizer, configured, &encoder->eos);
 }
 
-/* Makes the row's next sequence the record. Nothing comes before a first token to predict it. */
+/* Makes the entry's next sequence the current record. A first token is never a target, since no
+ * token before it could predict it. */
 static void take_sequence(pli_data *data, data_purpose purpose) {
-    encoded_row *row = &data->row;
-    size_t start = data->next_sequence, end = row->packed ? start + 1 : row->tokens.count;
-    while (end < row->tokens.count && !row->starts.at[end]) end++;
-    data->next_sequence = end < row->tokens.count ? end : 0;
+    encoded_entry *entry = &data->entry;
+    size_t start = data->next_sequence, end = entry->packed ? start + 1 : entry->tokens.count;
+    while (end < entry->tokens.count && !entry->starts.at[end]) end++;
+    data->next_sequence = end < entry->tokens.count ? end : 0;
     pli_record *record = &data->record;
     record->index = data->records_read++;
-    record->kind = row->kind;
-    record->ids = start ? row->tokens.ids + start : row->tokens.ids;
+    record->kind = entry->kind;
+    record->ids = start ? entry->tokens.ids + start : entry->tokens.ids;
     record->count = end - start;
-    record->prompt_count = row->packed ? record->count : row->prompt_count;
-    record->targets = purpose == DATA_TO_LEARN ? row->targets.at + start : NULL;
-    if (record->targets) row->targets.at[start] = false;
+    record->prompt_count = entry->packed ? record->count : entry->prompt_count;
+    record->targets = purpose == DATA_TO_LEARN ? entry->targets.at + start : NULL;
+    if (record->targets) entry->targets.at[start] = false;
 }
 
 pli_status data_next(pli_data *data, data_purpose purpose, const pli_tokenizer *tokenizer,
@@ -235,7 +237,7 @@ pli_status data_next(pli_data *data, data_purpose purpose, const pli_tokenizer *
         bool found = false;
         TRY(find_eos(data, &encoder));
         pli_status status = encode_next(data, &encoder, &found);
-        data->rows_read += found;
+        data->entries_read += found;
         if (status != PLI_OK) data->records_read += found;
         if (status != PLI_OK) return data_blame(data, status);
         if (!found) return PLI_OK;
@@ -263,22 +265,22 @@ pli_status pli_data_next_with_targets(pli_data *data, const pli_tokenizer *token
     return next_for_caller(data, DATA_TO_LEARN, tokenizer, record);
 }
 
-int32_t data_end_token(const pli_data *data) { return data->row.end_token; }
+int32_t data_end_token(const pli_data *data) { return data->entry.end_token; }
 
 const char *data_name(const pli_data *data) {
-    return data->rows ? rows_name(data->rows) : "the data";
+    return data->reader ? entries_name(data->reader) : "the data";
 }
 
 void data_warn_if_empty(const pli_data *data) {
-    if (data->rows && data->records_read == 0)
+    if (data->reader && data->records_read == 0)
         pli_report(PLI_LOG_WARNING, "%s has no records", data_name(data));
 }
 
 pli_status data_blame(const pli_data *data, pli_status status) {
-    if (data->rows) {
-        row_place place = rows_place(data->rows);
+    if (data->reader) {
+        entry_place place = entries_place(data->reader);
         return FAIL(status, "%s:%" PRId64 ": %s", place.file, place.line, pli_last_error());
     }
     if (data->added.count == 1) return status;
-    return FAIL(status, "record %" PRId64 ": %s", data->rows_read - 1, pli_last_error());
+    return FAIL(status, "record %" PRId64 ": %s", data->entries_read - 1, pli_last_error());
 }

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "lm/common/json_text.h"
+#include "lm/common/words.h"
 
 #include <fnmatch.h>
 #include <string.h>
@@ -20,20 +21,10 @@ const pli_file_field *pli_file_field_at(size_t index, const char **table) {
     return NULL;
 }
 
-/* Whether `word` is in the space-separated `list`. */
-static bool has_word(const char *list, const char *word) {
-    while (*list) {
-        size_t length = strcspn(list, " ");
-        if (length == strlen(word) && memcmp(list, word, length) == 0) return true;
-        list += length + (list[length] == ' ');
-    }
-    return false;
-}
-
 const pli_file_field *fields_find(const field_table *table, const char *scope, const char *key) {
     for (const pli_file_field *row = table->fields; row < table->fields + table->count; row++)
         if (fnmatch(row->name, key, 0) == 0 &&
-            (!row->scope || (scope && has_word(row->scope, scope))))
+            (!row->scope || (scope && span_among(span_of(scope), row->scope))))
             return row;
     return NULL;
 }
@@ -43,8 +34,9 @@ static bool is_harmless(const pli_file_field *row, const json_t *value) {
         (json_is_object(value) && json_object_size(value) == 0))
         return true;
     if (!row->harmless) return json_is_false(value);
-    return has_word(row->harmless, json_is_string(value) ? json_string_value(value)
-                                                         : json_text_describe(value).text);
+    return span_among(
+        span_of(json_is_string(value) ? json_string_value(value) : json_text_describe(value).text),
+        row->harmless);
 }
 
 pli_status fields_check(const field_table *table, const char *scope, const json_t *object) {

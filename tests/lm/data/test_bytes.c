@@ -2,7 +2,7 @@
 #include "base/file.h"
 #include "lm/data/readers/bytes.h"
 #include "lm/data/readers/duckdb.h"
-#include "support/rows.h"
+#include "support/entries.h"
 #include "support/testing.h"
 
 #include <iconv.h>
@@ -24,7 +24,7 @@ static const char *rows_in(const char *encoding, const char *text, const char *n
     iconv_t converter = iconv_open(encoding, "UTF-8");
     assert_int_equal(iconv(converter, &from, &left, &to, &room), 0);
     iconv_close(converter);
-    return rows_of("a.txt", bytes, sizeof bytes - room, (pli_data_options){.encoding = named});
+    return entries_of("a.txt", bytes, sizeof bytes - room, (pli_data_options){.encoding = named});
 }
 
 TEST(a_mark_or_a_name_gives_the_encoding) {
@@ -42,10 +42,10 @@ TEST(a_mark_or_a_name_gives_the_encoding) {
     assert_string_equal(rows_in("LATIN1", "é", "latin-1"), "1:'é' ");
     assert_string_equal(rows_in("SJIS", "表\n", "shift_jis"), "1:'表' ");
     assert_string_equal(rows_in("CP1258", "ba", "cp1258"), "1:'ba' "); /* which waits for accents */
-    assert_text_has(rows_of("a.txt", BYTES("a\n\x81"), (pli_data_options){.encoding = "cp1252"}),
+    assert_text_has(entries_of("a.txt", BYTES("a\n\x81"), (pli_data_options){.encoding = "cp1252"}),
                     "!a.txt:2: the byte 0x81 is not valid cp1252");
     assert_text_has(
-        rows_of("a.txt", BYTES("\xF4\x90\x80\x80"), (pli_data_options){.encoding = "utf-8"}),
+        entries_of("a.txt", BYTES("\xF4\x90\x80\x80"), (pli_data_options){.encoding = "utf-8"}),
         "!a.txt:1: ");
     static const char *const unknown[] = {"klingon", "", "utf-8//IGNORE"};
     for (int i = 0; i < COUNT_OF(unknown); i++)
@@ -64,17 +64,19 @@ TEST(characters_and_line_ends_may_span_blocks) {
 }
 
 TEST(other_kinds_of_file_are_refused_by_name) {
-    assert_text_has(rows_of("a.xlsx", BYTES("PK\3\4 "), defaults), "a workbook");
-    assert_text_has(rows_of("a.jsonl.xz",
-                            BYTES("\xFD"
-                                  "7zXZ\0"),
-                            defaults),
+    assert_text_has(entries_of("a.xlsx", BYTES("PK\3\4 "), defaults), "a workbook");
+    assert_text_has(entries_of("a.jsonl.xz",
+                               BYTES("\xFD"
+                                     "7zXZ\0"),
+                               defaults),
                     "xz");
-    assert_text_has(rows_of("a.arrow", BYTES("\xFF\xFF\xFF\xFF\x10\0"), defaults), "save_to_disk");
-    assert_text_has(rows_of("a.txt", BYTES("version https://git-lfs"), defaults), "git lfs pull");
-    assert_text_has(rows_of("a.parquet", BYTES("{\"text\": \"a\"}"), defaults), "not Parquet");
-    assert_text_has(rows_of("a.parquet", BYTES(""), defaults), "not Parquet");
-    assert_text_has(rows_of("a.yaml", BYTES("- text: a\n"), defaults), "--format text");
+    assert_text_has(entries_of("a.arrow", BYTES("\xFF\xFF\xFF\xFF\x10\0"), defaults),
+                    "save_to_disk");
+    assert_text_has(entries_of("a.txt", BYTES("version https://git-lfs"), defaults),
+                    "git lfs pull");
+    assert_text_has(entries_of("a.parquet", BYTES("{\"text\": \"a\"}"), defaults), "not Parquet");
+    assert_text_has(entries_of("a.parquet", BYTES(""), defaults), "not Parquet");
+    assert_text_has(entries_of("a.yaml", BYTES("- text: a\n"), defaults), "--format text");
 }
 
 /* ---- Compression ---- */
@@ -104,7 +106,7 @@ static const char *rows_from_pipe(const text_buffer *bytes) {
     assert_true(file_write_all(ends[1], bytes->bytes, bytes->length));
     close(ends[1]);
     dup2(ends[0], STDIN_FILENO);
-    const char *rows = rows_of_files((const char *[]){"-", NULL}, defaults);
+    const char *rows = entries_of_files((const char *[]){"-", NULL}, defaults);
     dup2(saved, STDIN_FILENO);
     close(saved);
     close(ends[0]);
@@ -121,20 +123,20 @@ TEST(packed_files_are_read_whole_or_refused) {
         pack(&file, gzip, "");
         size_t second = file.length;
         pack(&file, gzip, "\"\nb\n");
-        assert_string_equal(rows_of(name, file.bytes, file.length, defaults), rows);
+        assert_string_equal(entries_of(name, file.bytes, file.length, defaults), rows);
         assert_string_equal(rows_from_pipe(&file), rows);
         for (size_t length = 0; length < file.length; length++)
-            assert_text_has(rows_of(name, file.bytes, length, defaults),
+            assert_text_has(entries_of(name, file.bytes, length, defaults),
                             length == first || length == second ? "never closed"
                             : length && length < 4              ? "!"
                                                                 : "cut short");
         text_add(&file, "more");
-        assert_text_has(rows_of(name, file.bytes, file.length, defaults), "damaged");
+        assert_text_has(entries_of(name, file.bytes, file.length, defaults), "damaged");
         file.bytes[file.length - (gzip ? 9 : 5)] ^= 1; /* in the checksum */
-        assert_text_has(rows_of(name, file.bytes, file.length - 4, defaults), "damaged");
+        assert_text_has(entries_of(name, file.bytes, file.length - 4, defaults), "damaged");
         text_free(&file);
     }
-    assert_string_equal(rows_of("a.jsonl.gz", BYTES("\"unpacked\""), defaults), "1:'unpacked' ");
+    assert_string_equal(entries_of("a.jsonl.gz", BYTES("\"unpacked\""), defaults), "1:'unpacked' ");
 }
 
 TEST(packed_files_may_be_many_blocks) {
@@ -148,7 +150,7 @@ TEST(packed_files_may_be_many_blocks) {
         pack(&file, gzip, text.bytes);
         assert_true(file.length > 2 * (size_t)BLOCK_BYTES);
         if (gzip) text_append(&file, "\0\0\0", 3);
-        assert_string_equal(rows_of("a.jsonl", file.bytes, file.length, defaults), wanted.bytes);
+        assert_string_equal(entries_of("a.jsonl", file.bytes, file.length, defaults), wanted.bytes);
         text_free(&file);
     }
     text_free(&text);
@@ -166,15 +168,15 @@ TEST(parquet_gives_the_rows_that_were_saved) {
     assert_ok(file_read(TEST_DATA "/parquet/chats.parquet", &file));
     static const char *const names[] = {"a.parquet", "it's [a]*.parquet", "x=1", "a.jsonl"};
     for (int i = 0; i < COUNT_OF(names); i++)
-        assert_string_equal(rows_of(names[i], file.bytes, file.length, defaults),
+        assert_string_equal(entries_of(names[i], file.bytes, file.length, defaults),
                             "1:{'messages':[{'role':'user','content':'é\\n'}],'note':'a\\\\b\\n'} "
                             "2:{'messages':[{'role':'assistant','calls':[{'id':1,'rate':2.0},{'ID':"
                             "2}]}],'note':null} "
                             "3:{'messages':[],'note':{'bytes':2}} ");
     assert_text_has(rows_from_pipe(&file), "piped");
-    assert_text_has(rows_of("a.parquet", file.bytes, file.length - 1, defaults), "cut short");
+    assert_text_has(entries_of("a.parquet", file.bytes, file.length - 1, defaults), "cut short");
     memset(file.bytes + 4, 0x7F, 40);
-    assert_text_has(rows_of("a.parquet", file.bytes, file.length, defaults),
+    assert_text_has(entries_of("a.parquet", file.bytes, file.length, defaults),
                     "!a.parquet:1: cannot read");
     text_free(&file);
 }

@@ -1,7 +1,7 @@
 /* Folders of shards, and lists of files. */
 #include "base/memory.h"
 #include "base/text.h"
-#include "support/rows.h"
+#include "support/entries.h"
 #include "support/testing.h"
 
 #include <stdio.h>
@@ -32,8 +32,8 @@ static const char *folder_of(const char *names) {
 }
 
 static const char *rows_in_folder(const char *names, pli_data_format format) {
-    return rows_of_files((const char *[]){folder_of(names), NULL},
-                         (pli_data_options){.format = format});
+    return entries_of_files((const char *[]){folder_of(names), NULL},
+                            (pli_data_options){.format = format});
 }
 
 TEST(a_folder_gives_its_shards_in_natural_order) {
@@ -75,17 +75,18 @@ TEST(a_mixed_or_partial_folder_is_refused) {
     char link[512];
     snprintf(link, sizeof link, "%s/again", folder);
     assert_int_equal(symlink(".", link), 0);
-    assert_text_has(rows_of_files((const char *[]){folder, NULL}, (pli_data_options){0}), "a loop");
+    assert_text_has(entries_of_files((const char *[]){folder, NULL}, (pli_data_options){0}),
+                    "a loop");
 }
 
 TEST(named_files_keep_their_order) {
     const pli_data_options defaults = {0};
     folder_of("b.json README.md a.jsonl");
-    assert_string_equal(rows_of_files(paths, defaults), "1:'b.json' 1:'a.jsonl' ");
-    assert_text_has(rows_warnings(), "README.md");
+    assert_string_equal(entries_of_files(paths, defaults), "1:'b.json' 1:'a.jsonl' ");
+    assert_text_has(entries_warnings(), "README.md");
     folder_of("train.json test.json");
-    assert_text_has(rows_of_files(paths, defaults), "!the files are of several splits");
-    assert_string_equal(rows_of_files(paths, (pli_data_options){.mix_splits = true}),
+    assert_text_has(entries_of_files(paths, defaults), "!the files are of several splits");
+    assert_string_equal(entries_of_files(paths, (pli_data_options){.mix_splits = true}),
                         "1:'train.json' 1:'test.json' ");
 }
 
@@ -95,10 +96,11 @@ TEST(each_shard_has_its_own_header_and_is_named_in_errors) {
     testing_write(folder, "2.csv", "", 0);
     testing_write(folder, "3.csv", "text;id\nb;2\nc\n", 14);
     assert_text_has(
-        rows_of_files((const char *[]){folder, NULL}, (pli_data_options){0}),
+        entries_of_files((const char *[]){folder, NULL}, (pli_data_options){0}),
         "2:{'id':'1','text':'a'} 2:{'text':'b','id':'2'} !3.csv:3: the row has 1 field");
-    assert_text_has(rows_of_files((const char *[]){folder, "absent", NULL}, (pli_data_options){0}),
-                    "!cannot read absent");
+    assert_text_has(
+        entries_of_files((const char *[]){folder, "absent", NULL}, (pli_data_options){0}),
+        "!cannot read absent");
 }
 
 int main(void) {

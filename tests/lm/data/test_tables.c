@@ -1,6 +1,6 @@
 /* Headers, quoting, and telling a file's format. */
 #include "base/memory.h"
-#include "support/rows.h"
+#include "support/entries.h"
 #include "support/testing.h"
 
 #include <string.h>
@@ -13,12 +13,12 @@ typedef struct {
 
 static void check(const example *examples, int count) {
     for (const example *each = examples; each < examples + count; each++) {
-        const char *rows = rows_of(each->name, each->text, strlen(each->text),
-                                   (pli_data_options){.format = each->format});
+        const char *entries = entries_of(each->name, each->text, strlen(each->text),
+                                         (pli_data_options){.format = each->format});
         if (strchr(each->wanted, '!'))
-            assert_text_has(rows, each->wanted);
+            assert_text_has(entries, each->wanted);
         else
-            assert_string_equal(rows, each->wanted);
+            assert_string_equal(entries, each->wanted);
     }
 }
 
@@ -42,7 +42,7 @@ TEST(stray_quotes_never_join_rows) {
           CASE("a.tsv", "id\ttext\n1\t\"a\nb\"\n", "2:{'id':'1','text':'a\\nb'} "),
           CASE("a.tsv", "id\ttext\n1\t\"\"\"a\n\tb\"\n", "2:{'id':'1','text':'\\'a\\n\\tb'} "),
           CASE("a.csv", "id,text\n1,\"a\nb,c\"\n", "2:{'id':'1','text':'a\\nb,c'} "));
-    assert_text_has(rows_of("a.tsv", "text\n\"a\" b", 10, (pli_data_options){0}),
+    assert_text_has(entries_of("a.tsv", "text\n\"a\" b", 10, (pli_data_options){0}),
                     "--format unquoted");
 }
 
@@ -74,14 +74,14 @@ TEST(a_row_of_data_is_not_the_header) {
 TEST(rows_keep_their_lines) {
     CHECK(CASE("a.csv", "id,text\n\n1,\"a\nb\"\n,\nid,text\n2,c\n",
                "3:{'id':'1','text':'a\\nb'} 7:{'id':'2','text':'c'} "));
-    assert_text_has(rows_warnings(), "skipped 1 row repeating the header, on line 6");
+    assert_text_has(entries_warnings(), "skipped 1 row repeating the header, on line 6");
     CHECK(CASE("a.json", "[\n\"a\",\n\n\"b\"]", "2:'a' 4:'b' "),
           CASE("a.txt", "\na\r\r\nb", "2:'a' 4:'b' "));
 }
 
 TEST(a_format_is_plain_to_see_or_the_file_is_refused) {
     CHECK(CASE("a", "Well, well\nNo, no\n", "1:'Well, well' 2:'No, no' "));
-    assert_string_equal(rows_warnings(), "");
+    assert_string_equal(entries_warnings(), "");
     CHECK(CASE("a", "One\nWords, text, and so on\nTwo\n",
                "1:'One' 2:'Words, text, and so on' 3:'Two' "),
           CASE("a", "left,right\na,b\n", "!a:1: this looks like a table"),

@@ -1,29 +1,30 @@
-/* Telling a row's layout from its columns, and refusing rows that are made for other training. */
+/* Detects an entry's layout from its columns, and refuses entries made for other kinds of training,
+ * such as DPO. */
 #include "lm/data/layouts/layout.h"
 
 #include "base/error.h"
 #include "lm/common/json_text.h"
+#include "lm/common/words.h"
 #include "lm/fields/fields.h"
 #include "lm/text/chat/messages.h"
-#include "lm/text/template/work.h"
 #include "lm/text/tokenizer/special_tokens.h"
 
 #include <strings.h>
 
-pli_status layout_expect_text(record_row *row, record_part part) {
-    json_t *value = row->parts[part];
+pli_status layout_expect_text(entry_fields *entry, record_part part) {
+    json_t *value = entry->parts[part];
     if (!value || json_is_string(value)) return PLI_OK;
     if (part == PART_TEXT || !is_any_number(value))
-        return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a string, not %s", row_name(row, part),
-                    json_text_describe(value).text);
-    row_set(row, part, number_as_text(value));
-    return row->parts[part] ? PLI_OK : mem_fail(1);
+        return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a string, not %s",
+                    entry_field_name(entry, part), json_text_describe(value).text);
+    entry_set(entry, part, number_as_text(value));
+    return entry->parts[part] ? PLI_OK : mem_fail(1);
 }
 
-/* ---- Rows with the columns of several layouts ----
+/* ---- Entries with the columns of several layouts ----
  *
  * Many data sets keep a column that was made from the others, such as the formatted text of a chat
- * or its first prompt. Leaving such a one out loses nothing. */
+ * or its first prompt. Leaving that column out loses nothing. */
 
 static bool contains(const json_t *whole, const json_t *part) {
     if (!json_is_string(whole) || !json_is_string(part)) return false;
@@ -44,34 +45,35 @@ static bool starts_with_prompt(const json_t *messages, const json_t *prompt) {
     return false;
 }
 
-static pli_status refuse_both(const record_row *row, record_part first, record_part second) {
+static pli_status refuse_both(const entry_fields *entry, record_part first, record_part second) {
     return FAIL(PLI_ERROR_FORMAT,
                 "the record has both \"%s\" and \"%s\"; name the one to read (--columns)",
-                row_name(row, first), row_name(row, second));
+                entry_field_name(entry, first), entry_field_name(entry, second));
 }
 
-static void drop_derived(const record_encoder *encoder, record_row *row) {
-    json_t **parts = row->parts;
+static void drop_derived(const record_encoder *encoder, entry_fields *entry) {
+    json_t **parts = entry->parts;
     const json_t *messages = parts[PART_MESSAGES];
     /* As in TRL, a tokenized data set's ids replace the columns that they were made from. */
-    if (parts[PART_IDS] && strcmp(row_name(row, PART_IDS), "input_ids") == 0)
+    if (parts[PART_IDS] && strcmp(entry_field_name(entry, PART_IDS), "input_ids") == 0)
         for (record_part part = 0; part <= PART_COMPLETION; part++)
-            if (part != PART_IDS) row_set(row, part, NULL);
+            if (part != PART_IDS) entry_set(entry, part, NULL);
     /* The "chosen" of preference data may be the whole chat. */
     if (encoder->purpose != DATA_TO_CONTINUE &&
         starts_with_prompt(parts[PART_COMPLETION], parts[PART_PROMPT]))
-        row_set(row, PART_PROMPT, json_array());
+        entry_set(entry, PART_PROMPT, json_array());
     if (!parts[PART_MESSAGES]) return;
     if (contains(parts[PART_TEXT], content_of(messages, json_array_size(messages) - 1)))
-        row_set(row, PART_TEXT, NULL);
+        entry_set(entry, PART_TEXT, NULL);
     if (encoder->purpose != DATA_TO_CONTINUE && !parts[PART_COMPLETION] &&
         starts_with_prompt(messages, parts[PART_PROMPT]))
-        row_set(row, PART_PROMPT, NULL);
+        entry_set(entry, PART_PROMPT, NULL);
 }
 
 /* Alpaca's own data set has the formatted "text" too, which is what TRL reads. */
-static pli_status is_alpaca(const record_encoder *encoder, const record_row *row, bool *alpaca) {
-    json_t *const *parts = row->parts;
+static pli_status is_alpaca(const record_encoder *encoder, const entry_fields *entry,
+                            bool *alpaca) {
+    json_t *const *parts = entry->parts;
     const json_t *answer = parts[PART_OUTPUT] ? parts[PART_OUTPUT] : parts[PART_RESPONSE];
     *alpaca = !parts[PART_IDS] && !parts[PART_MESSAGES] &&
               (parts[PART_INSTRUCTION] || (parts[PART_INPUT] && parts[PART_OUTPUT]));
@@ -80,95 +82,95 @@ static pli_status is_alpaca(const record_encoder *encoder, const record_row *row
     *alpaca = answer && parts[PART_INSTRUCTION] && !parts[PART_COMPLETION];
     if (!*alpaca) return PLI_OK;
     if (!contains(parts[other], parts[PART_INSTRUCTION]))
-        return refuse_both(row, other, PART_INSTRUCTION);
+        return refuse_both(entry, other, PART_INSTRUCTION);
     *alpaca = encoder->chat->variables || !contains(parts[other], answer) || other == PART_PROMPT;
     return PLI_OK;
 }
 
 /* The part that says which kind of record this is. */
-static pli_status find_kind(const record_row *row, record_part *kind) {
+static pli_status find_kind(const entry_fields *entry, record_part *kind) {
     *kind = PART_COUNT;
     for (record_part part = 0; part < PART_COMPLETION; part++) {
-        if (!row->parts[part]) continue;
-        if (*kind != PART_COUNT) return refuse_both(row, *kind, part);
+        if (!entry->parts[part]) continue;
+        if (*kind != PART_COUNT) return refuse_both(entry, *kind, part);
         *kind = part;
     }
     if (*kind == PART_COUNT) return FAIL(PLI_ERROR_FORMAT, "the record is empty");
-    if (!row->parts[PART_COMPLETION] || *kind == PART_PROMPT) return PLI_OK;
+    if (!entry->parts[PART_COMPLETION] || *kind == PART_PROMPT) return PLI_OK;
     return FAIL(PLI_ERROR_FORMAT, "\"completion\" goes with \"prompt\", not \"%s\"",
-                row_name(row, *kind));
+                entry_field_name(entry, *kind));
 }
 
 /* ---- Choosing ---- */
 
 /* A cell is text unless it is the JSON of a list of messages. */
-static pli_status parse_if_messages(record_row *row, record_part part) {
-    const char *cell = json_string_value(row->parts[part]);
+static pli_status parse_if_messages(entry_fields *entry, record_part part) {
+    const char *cell = json_string_value(entry->parts[part]);
     if (!cell || cell[0] != '[') return PLI_OK;
     json_error_t error;
     json_t *value = json_text_parse_record(cell, strlen(cell), &error);
     if (!value) return json_had_memory(&error);
     const json_t *first = json_array_get(value, 0);
     if (json_object_get(first, "role") || json_object_get(first, "from"))
-        row_set(row, part, value);
+        entry_set(entry, part, value);
     else
         json_decref(value);
     return PLI_OK;
 }
 
-static pli_status parse_lists(const record_encoder *encoder, record_row *row) {
-    TRY(row_parse(row, PART_IDS));
-    TRY(row_parse(row, PART_MESSAGES));
-    if (!row->text_cells || encoder->columns->first_rules) return PLI_OK;
-    TRY(parse_if_messages(row, PART_PROMPT));
-    bool is_chat = json_is_array(row->parts[PART_PROMPT]);
-    return is_chat ? parse_if_messages(row, PART_COMPLETION) : PLI_OK;
+static pli_status parse_lists(const record_encoder *encoder, entry_fields *entry) {
+    TRY(entry_parse(entry, PART_IDS));
+    TRY(entry_parse(entry, PART_MESSAGES));
+    if (!entry->text_cells || encoder->columns->version1_rules) return PLI_OK;
+    TRY(parse_if_messages(entry, PART_PROMPT));
+    bool is_chat = json_is_array(entry->parts[PART_PROMPT]);
+    return is_chat ? parse_if_messages(entry, PART_COMPLETION) : PLI_OK;
 }
 
-/* Any other value of "label" is taken for a class. */
-static bool is_undesired(const json_t *label) {
+/* KTO's data marks a bad answer with a false "label". Any other value is taken for a class. */
+static bool is_undesirable(const json_t *label) {
     const char *cell = json_string_value(label);
     if (cell) return strcasecmp(cell, "false") == 0 || strcmp(cell, "0") == 0;
     return json_is_false(label) || (json_is_number(label) && json_number_value(label) == 0);
 }
 
 /* Naming the columns says that the others are not wanted. */
-static pli_status check_fields(const record_encoder *encoder, const record_row *row,
+static pli_status check_fields(const record_encoder *encoder, const entry_fields *entry,
                                record_part kind) {
-    const json_t *whole = row->whole;
+    const json_t *whole = entry->whole;
     bool learning = encoder->purpose == DATA_TO_LEARN;
-    if (encoder->columns->first_rules || kind == PART_TEXT) return PLI_OK;
+    if (encoder->columns->version1_rules || kind == PART_TEXT) return PLI_OK;
     if (kind == PART_IDS) return learning ? fields_check(&record_fields, "ids", whole) : PLI_OK;
     if (learning) TRY(fields_check(&record_fields, "turns", whole));
     if (encoder->columns->any_chosen) return PLI_OK;
     TRY(fields_check(&record_fields, "media", whole));
     if (encoder->purpose != DATA_TO_CONTINUE) TRY(fields_check(&record_fields, "ranked", whole));
-    if (!learning || !is_undesired(json_object_get(whole, "label"))) return PLI_OK;
+    if (!learning || !is_undesirable(json_object_get(whole, "label"))) return PLI_OK;
     return fields_check(&record_fields, "unpaired", whole);
 }
 
-pli_status layout_encode(const record_encoder *encoder, record_row *row, encoded_row *out) {
-    TRY(parse_lists(encoder, row));
-    if (!encoder->columns->first_rules) drop_derived(encoder, row);
+pli_status layout_encode(const record_encoder *encoder, entry_fields *entry, encoded_entry *out) {
+    TRY(parse_lists(encoder, entry));
+    if (!encoder->columns->version1_rules) drop_derived(encoder, entry);
     bool alpaca, as_chat = encoder->chat->variables != NULL;
-    TRY(is_alpaca(encoder, row, &alpaca));
+    TRY(is_alpaca(encoder, entry, &alpaca));
     if (alpaca) {
         bool has_template =
             encoder->tokenizer && tokenizer_chat_template(encoder->tokenizer)->exists;
-        TRY(alpaca_rewrite(row, as_chat || has_template, encoder->purpose != DATA_TO_CONTINUE));
+        TRY(alpaca_rewrite(entry, as_chat || has_template, encoder->purpose != DATA_TO_CONTINUE));
     }
     record_part kind;
-    TRY(find_kind(row, &kind));
-    TRY(check_fields(encoder, row, kind));
-    if (kind == PART_IDS) return token_ids_encode(encoder, row, out);
+    TRY(find_kind(entry, &kind));
+    TRY(check_fields(encoder, entry, kind));
+    if (kind == PART_IDS) return token_ids_encode(encoder, entry, out);
     as_chat |= kind == PART_MESSAGES;
     for (record_part part = 0; part <= PART_COMPLETION; part++) {
-        bool is_turns = part != PART_TEXT && json_is_array(row->parts[part]);
+        bool is_turns = part != PART_TEXT && json_is_array(entry->parts[part]);
         as_chat |= is_turns;
-        if (!is_turns && part != PART_MESSAGES) TRY(layout_expect_text(row, part));
+        if (!is_turns && part != PART_MESSAGES) TRY(layout_expect_text(entry, part));
     }
     if (!encoder->tokenizer)
         return FAIL(PLI_ERROR_ARGUMENT, "text needs a tokenizer, but %s",
                     encoder->why_no_tokenizer);
-    return as_chat ? conversation_encode(encoder, row, out) : plain_encode(encoder, row, out);
+    return as_chat ? conversation_encode(encoder, entry, out) : plain_encode(encoder, entry, out);
 }

@@ -1,4 +1,4 @@
-/* How a row becomes tokens and targets, in each layout that data sets are published in. */
+/* How an entry becomes tokens and targets, in each layout that data sets are published in. */
 #ifndef PLIANT_LM_DATA_LAYOUTS_LAYOUT_H
 #define PLIANT_LM_DATA_LAYOUTS_LAYOUT_H
 
@@ -6,7 +6,7 @@
 #include "lm/data/readers/columns.h"
 #include "lm/text/chat/turns.h"
 
-/* Starts as {0}. It has variables once it has been read. */
+/* Starts as {0}. `variables` is non-NULL if the caller asked for chats. */
 typedef struct {
     json_t *variables, *system;
 } chat_settings;
@@ -21,39 +21,40 @@ typedef struct {
     int32_t eos; /* -1 if there is none, or if the records are not to be learned */
 } record_encoder;
 
-/* Starts as {0}, and is reused from row to row. */
+/* Starts as {0}, and is reused from one entry to the next. */
 typedef struct {
     pli_record_kind kind;
     pli_tokens tokens;
     size_t prompt_count;
 
-    /* These are set only to learn. */
+    /* These are set only for training. */
     token_flags targets;
-    token_flags starts; /* of the sequences, if the row is packed */
+    token_flags starts; /* marks each sequence's first token, if the entry is packed */
     bool packed;
-    int32_t end_token; /* that the row teaches the model to stop with, or -1 */
-} encoded_row;
+    int32_t end_token; /* the token that teaches the model to stop, or -1 */
+} encoded_entry;
 
-/* Finds the row's layout, and encodes it. The row's parts may change. */
-pli_status layout_encode(const record_encoder *encoder, record_row *row, encoded_row *out);
+/* Detects the entry's layout and encodes it. The entry's parts may change. */
+pli_status layout_encode(const record_encoder *encoder, entry_fields *entry, encoded_entry *out);
 
-/* Makes a number a string, and refuses what is neither. */
-pli_status layout_expect_text(record_row *row, record_part part);
+/* Converts a number to a string, and refuses any other value that is not a string. */
+pli_status layout_expect_text(entry_fields *entry, record_part part);
 
 /* ---- The layouts, a file each ---- */
 
-pli_status token_ids_encode(const record_encoder *encoder, record_row *row, encoded_row *out);
+pli_status token_ids_encode(const record_encoder *encoder, entry_fields *entry, encoded_entry *out);
 
-/* A text, or a prompt with any completion. */
-pli_status plain_encode(const record_encoder *encoder, record_row *row, encoded_row *out);
+/* Encodes a text, or a prompt with an optional completion. */
+pli_status plain_encode(const record_encoder *encoder, entry_fields *entry, encoded_entry *out);
 
-/* Messages, or any of the above as turns. */
-pli_status conversation_encode(const record_encoder *encoder, record_row *row, encoded_row *out);
+/* Encodes messages. A text or a prompt becomes the user's turn. */
+pli_status conversation_encode(const record_encoder *encoder, entry_fields *entry,
+                               encoded_entry *out);
 pli_status chat_settings_read(chat_settings *settings, const pli_chat_options *given);
 void chat_settings_free(chat_settings *settings);
 
-/* Rewrites an instruction and its kin in another layout: as messages if `as_chat` or if the row has
- * a history, and else as a prompt and a completion. */
-pli_status alpaca_rewrite(record_row *row, bool as_chat, bool with_answer);
+/* Rewrites Alpaca's fields in another layout: as messages if `as_chat` or if the entry has a
+ * history, and else as a prompt and a completion. */
+pli_status alpaca_rewrite(entry_fields *entry, bool as_chat, bool with_answer);
 
 #endif

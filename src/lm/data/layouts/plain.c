@@ -12,7 +12,8 @@ static bool same_ids(const int32_t *a, const int32_t *b, size_t count) {
     return count == 0 || memcmp(a, b, count * sizeof *a) == 0;
 }
 
-/* The text's tokens after the BOS that the tokenizer adds, unless the text begins with it. */
+/* Encodes the text after the tokenizer's BOS. In training, a text with its own BOS gets no second
+ * one. */
 static pli_status encode_start(const record_encoder *encoder, span text, pli_tokens *tokens) {
     const pli_tokens *bos = &tokenizer_frame(encoder->tokenizer)->before;
     TRY(pli_tokens_append(tokens, bos->ids, bos->count));
@@ -33,10 +34,10 @@ static pli_status end_with(pli_tokens *tokens, size_t fixed, const int32_t *ids,
     return pli_tokens_append(tokens, ids, count);
 }
 
-/* As in TRL, the completion starts where the joined text's tokens part from the prompt's. So a
- * token that has some of each belongs to the completion. */
+/* As in TRL, the completion starts where the joined text's tokens first differ from the prompt's.
+ * So a token that spans the boundary belongs to the completion. */
 static pli_status encode_joined(const record_encoder *encoder, span prompt, span completion,
-                                encoded_row *out) {
+                                encoded_entry *out) {
     text_buffer joined = {0};
     pli_tokens alone = {0};
     span_append(&joined, prompt);
@@ -55,10 +56,10 @@ static pli_status encode_joined(const record_encoder *encoder, span prompt, span
 }
 
 static pli_status encode_tokens(const record_encoder *encoder, span first, const json_t *completion,
-                                encoded_row *out) {
+                                encoded_entry *out) {
     bool learning = encoder->purpose == DATA_TO_LEARN;
     pli_tokens *tokens = &out->tokens;
-    if (encoder->columns->first_rules || (!learning && !completion)) {
+    if (encoder->columns->version1_rules || (!learning && !completion)) {
         TRY(encode(encoder, first, true, tokens));
         out->prompt_count = tokens->count;
         if (completion) TRY(encode(encoder, span_of_json(completion), false, tokens));
@@ -73,21 +74,21 @@ static pli_status encode_tokens(const record_encoder *encoder, span first, const
     return end_with(tokens, fixed, &encoder->eos, 1);
 }
 
-pli_status plain_encode(const record_encoder *encoder, record_row *row, encoded_row *out) {
-    const json_t *text = row->parts[PART_TEXT], *completion = row->parts[PART_COMPLETION];
+pli_status plain_encode(const record_encoder *encoder, entry_fields *entry, encoded_entry *out) {
+    const json_t *text = entry->parts[PART_TEXT], *completion = entry->parts[PART_COMPLETION];
     bool learning = encoder->purpose == DATA_TO_LEARN;
     out->kind = text ? PLI_RECORD_TEXT : completion ? PLI_RECORD_COMPLETION : PLI_RECORD_PROMPT;
     if (learning && out->kind == PLI_RECORD_PROMPT)
         return FAIL(PLI_ERROR_FORMAT,
                     "the record has a \"%s\" but no \"%s\" to learn; name the columns to read "
                     "(--columns)",
-                    row_name(row, PART_PROMPT), row_name(row, PART_COMPLETION));
+                    entry_field_name(entry, PART_PROMPT), entry_field_name(entry, PART_COMPLETION));
     if (learning && encoder->eos < 0)
         return FAIL(PLI_ERROR_FORMAT,
                     "a text needs an EOS to end it, but the tokenizer has no eos_token, and "
                     "config.json has no eos_token_id within its vocabulary");
     if (encoder->purpose == DATA_TO_CONTINUE) completion = NULL;
-    TRY(encode_tokens(encoder, span_of_json(text ? text : row->parts[PART_PROMPT]), completion,
+    TRY(encode_tokens(encoder, span_of_json(text ? text : entry->parts[PART_PROMPT]), completion,
                       out));
     if (!completion) out->prompt_count = out->tokens.count;
     if (!learning) return PLI_OK;

@@ -7,24 +7,25 @@
 enum { IGNORED_LABEL = -100 };
 
 typedef struct {
-    record_row *row;
-    encoded_row *out;
-    size_t first, end;  /* of the tokens that are not padding */
-    pli_tokens numbers; /* of the latest column that was read */
+    entry_fields *entry;
+    encoded_entry *out;
+    size_t first, end;  /* the range of tokens that are not padding */
+    pli_tokens numbers; /* the latest column that was read */
 } id_reader;
 
 static pli_status refuse_number(const id_reader *reader, record_part part, size_t index,
                                 const char *why) {
-    return FAIL(
-        PLI_ERROR_FORMAT, "\"%s\" has %s at index %zu, which %s", row_name(reader->row, part),
-        json_text_describe(json_array_get(reader->row->parts[part], index)).text, index, why);
+    return FAIL(PLI_ERROR_FORMAT, "\"%s\" has %s at index %zu, which %s",
+                entry_field_name(reader->entry, part),
+                json_text_describe(json_array_get(reader->entry->parts[part], index)).text, index,
+                why);
 }
 
 static pli_status read_list(id_reader *reader, record_part part, pli_tokens *numbers) {
-    const json_t *list = reader->row->parts[part];
+    const json_t *list = reader->entry->parts[part];
     if (!json_is_array(list))
-        return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a list, not %s", row_name(reader->row, part),
-                    json_text_describe(list).text);
+        return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a list, not %s",
+                    entry_field_name(reader->entry, part), json_text_describe(list).text);
     size_t count = json_array_size(list);
     if (!mem_reserve(&numbers->ids, &numbers->capacity, count + 1, sizeof *numbers->ids))
         return PLI_ERROR_MEMORY;
@@ -47,8 +48,8 @@ static pli_status read_column(id_reader *reader, record_part part) {
     TRY(read_list(reader, part, &reader->numbers));
     if (reader->numbers.count == reader->out->tokens.count) return PLI_OK;
     return FAIL(PLI_ERROR_FORMAT, "\"%s\" has %zu items, but \"%s\" has %zu",
-                row_name(reader->row, part), reader->numbers.count, row_name(reader->row, PART_IDS),
-                reader->out->tokens.count);
+                entry_field_name(reader->entry, part), reader->numbers.count,
+                entry_field_name(reader->entry, PART_IDS), reader->out->tokens.count);
 }
 
 static void start_sequence(id_reader *reader, size_t index) {
@@ -57,7 +58,7 @@ static void start_sequence(id_reader *reader, size_t index) {
     reader->out->packed = true;
 }
 
-/* 0 is padding. Axolotl numbers the sequences of a packed row from 1. */
+/* 0 is padding. Axolotl numbers the sequences of a packed entry from 1. */
 static pli_status read_attention_mask(id_reader *reader) {
     TRY(read_column(reader, PART_ATTENTION_MASK));
     const int32_t *mask = reader->numbers.ids;
@@ -66,7 +67,7 @@ static pli_status read_attention_mask(id_reader *reader) {
     for (size_t i = reader->first; i < reader->end; i++) {
         if (mask[i] <= 0)
             return refuse_number(reader, PART_ATTENTION_MASK, i,
-                                 "is not implemented: only the ends of a row can be padding");
+                                 "is not implemented: only the ends of a record can be padding");
         if (i > reader->first && mask[i] != mask[i - 1]) start_sequence(reader, i);
     }
     return PLI_OK;
@@ -82,8 +83,8 @@ static pli_status read_seq_lengths(id_reader *reader) {
         start_sequence(reader, end);
     }
     if (end == reader->end) return PLI_OK;
-    return FAIL(PLI_ERROR_FORMAT, "\"%s\" adds up to %zu, but the row has %zu tokens",
-                row_name(reader->row, PART_SEQ_LENGTHS), end - reader->first,
+    return FAIL(PLI_ERROR_FORMAT, "\"%s\" adds up to %zu, but the record has %zu tokens",
+                entry_field_name(reader->entry, PART_SEQ_LENGTHS), end - reader->first,
                 reader->end - reader->first);
 }
 
@@ -103,7 +104,7 @@ static pli_status read_position_ids(id_reader *reader) {
 /* A sequence's first label is never used, so it may be anything. */
 static pli_status read_labels(id_reader *reader) {
     TRY(read_column(reader, PART_LABELS));
-    encoded_row *out = reader->out;
+    encoded_entry *out = reader->out;
     for (size_t i = reader->first + 1; i < reader->end; i++) {
         int32_t label = reader->numbers.ids[i];
         out->targets.at[i] &= label != IGNORED_LABEL;
@@ -127,7 +128,7 @@ static pli_status read_mask(id_reader *reader, record_part part) {
 
 /* A tokenized chat's last turn ends with a special token, and perhaps a line break. */
 static int32_t find_end_token(const record_encoder *encoder, const id_reader *reader) {
-    const encoded_row *out = reader->out;
+    const encoded_entry *out = reader->out;
     for (size_t i = reader->end; encoder->tokenizer && i > reader->first + 1 && i + 2 > reader->end;
          i--) {
         const added_token *token =
@@ -138,10 +139,10 @@ static int32_t find_end_token(const record_encoder *encoder, const id_reader *re
 }
 
 static pli_status read_targets(const record_encoder *encoder, id_reader *reader) {
-    json_t **parts = reader->row->parts;
+    json_t **parts = reader->entry->parts;
     bool masked = false;
     for (record_part part = PART_LABELS; part <= PART_LOSS_MASK; part++) {
-        TRY(row_parse(reader->row, part));
+        TRY(entry_parse(reader->entry, part));
         if (parts[part]) TRY(part == PART_LABELS ? read_labels(reader) : read_mask(reader, part));
         masked |= parts[part] != NULL;
     }
@@ -149,15 +150,15 @@ static pli_status read_targets(const record_encoder *encoder, id_reader *reader)
     return PLI_OK;
 }
 
-static pli_status read_row(const record_encoder *encoder, id_reader *reader) {
-    json_t **parts = reader->row->parts;
-    encoded_row *out = reader->out;
+static pli_status read_entry(const record_encoder *encoder, id_reader *reader) {
+    json_t **parts = reader->entry->parts;
+    encoded_entry *out = reader->out;
     if (parts[PART_IDS]) TRY(read_list(reader, PART_IDS, &out->tokens));
     reader->end = out->tokens.count;
     TRY(token_flags_fill(&out->starts, out->tokens.count, false));
     TRY(token_flags_fill(&out->targets, out->tokens.count, true));
     for (record_part part = PART_ATTENTION_MASK; part <= PART_SEQ_LENGTHS; part++)
-        TRY(row_parse(reader->row, part));
+        TRY(entry_parse(reader->entry, part));
     if (parts[PART_ATTENTION_MASK]) TRY(read_attention_mask(reader));
     if (parts[PART_SEQ_LENGTHS]) TRY(read_seq_lengths(reader));
     if (parts[PART_POSITION_IDS]) TRY(read_position_ids(reader));
@@ -168,13 +169,14 @@ static pli_status read_row(const record_encoder *encoder, id_reader *reader) {
                                                     : PART_ATTENTION_MASK;
     return FAIL(
         PLI_ERROR_UNSUPPORTED,
-        "\"%s\" packs several sequences into the row, which only training and evaluation read",
-        row_name(reader->row, packer));
+        "\"%s\" packs several sequences into the record, which only training and evaluation read",
+        entry_field_name(reader->entry, packer));
 }
 
-pli_status token_ids_encode(const record_encoder *encoder, record_row *row, encoded_row *out) {
-    id_reader reader = {.row = row, .out = out};
-    pli_status status = read_row(encoder, &reader);
+pli_status token_ids_encode(const record_encoder *encoder, entry_fields *entry,
+                            encoded_entry *out) {
+    id_reader reader = {.entry = entry, .out = out};
+    pli_status status = read_entry(encoder, &reader);
     pli_tokens_free(&reader.numbers);
     TRY(status);
     size_t first = reader.first, count = reader.end - first;

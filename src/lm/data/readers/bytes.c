@@ -1,4 +1,4 @@
-/* Reading a descriptor through zlib or libzstd, as its first bytes ask. */
+/* Reads a descriptor, through zlib or libzstd if its first bytes are their magic number. */
 #include "lm/data/readers/bytes.h"
 
 #include "base/error.h"
@@ -27,7 +27,7 @@ static pli_status begin(byte_stream *stream) {
         TRY(fill_block(stream));
     stream->begun = true;
     span head = {stream->block, stream->end};
-    /* pzstd starts with a frame that is to be skipped. */
+    /* pzstd starts with a skippable frame. */
     if (span_starts_with(head, span_of("\x28\xB5\x2F\xFD")) ||
         span_starts_with(head, span_of("\x50\x2A\x4D\x18"))) {
         if (!(stream->zstd = ZSTD_createDCtx())) return mem_fail(BLOCK_BYTES);
@@ -39,7 +39,7 @@ static pli_status begin(byte_stream *stream) {
     return PLI_OK;
 }
 
-static pli_status unpack_gzip(byte_stream *stream, char *out, size_t room, size_t *count) {
+static pli_status decompress_gzip(byte_stream *stream, char *out, size_t room, size_t *count) {
     z_stream *gzip = stream->gzip;
     if (!stream->mid_member) {
         /* Zeros may pad a member. */
@@ -62,7 +62,7 @@ static pli_status unpack_gzip(byte_stream *stream, char *out, size_t room, size_
     return PLI_OK;
 }
 
-static pli_status unpack_zstd(byte_stream *stream, void *out, size_t room, size_t *count) {
+static pli_status decompress_zstd(byte_stream *stream, void *out, size_t room, size_t *count) {
     if (!stream->mid_member && stream->start == stream->end) return PLI_OK;
     ZSTD_inBuffer input = {stream->block, stream->end, stream->start};
     ZSTD_outBuffer output = {out, room, 0};
@@ -87,8 +87,8 @@ pli_status bytes_read(byte_stream *stream, char *out, size_t room, size_t *count
     *count = 0;
     if (!stream->begun) TRY(begin(stream));
     for (;;) {
-        TRY(stream->gzip   ? unpack_gzip(stream, out, room, count)
-            : stream->zstd ? unpack_zstd(stream, out, room, count)
+        TRY(stream->gzip   ? decompress_gzip(stream, out, room, count)
+            : stream->zstd ? decompress_zstd(stream, out, room, count)
                            : copy(stream, out, room, count));
         if (*count) return PLI_OK;
         if (stream->start < stream->end) continue;

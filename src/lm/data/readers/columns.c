@@ -1,4 +1,4 @@
-/* Reading the choice of columns, and finding them among an object's fields. */
+/* Parses the user's choice of columns, and finds the columns among an entry's fields. */
 #include "lm/data/readers/columns.h"
 
 #include "base/error.h"
@@ -10,7 +10,7 @@
 
 enum { MOST_NAMES = 3 };
 
-/* If a row has several names of one part, the first is read. */
+/* If an entry has several names of one part, the first is read. */
 static const char *const part_names[PART_COUNT][MOST_NAMES] = {
     [PART_TEXT] = {"text"},
     [PART_IDS] = {"ids", "input_ids"},
@@ -49,12 +49,6 @@ static int32_t next_folded(const char **text) {
 static const char *skip_space(const char *text) {
     for (const char *next = text; next_folded(&next) == ' ';) text = next;
     return text;
-}
-
-/* Each row's names meet every known one, and most differ in their first letter. */
-static inline bool differs_at_once(const char *name, const char *wanted) {
-    int first = (uint8_t)*name, other = (uint8_t)*wanted;
-    return first > ' ' && other > ' ' && (first | other) < 0x80 && (first ^ other) & ~0x20;
 }
 
 bool column_is(const char *name, const char *wanted) {
@@ -115,7 +109,7 @@ pli_status columns_choose(column_names *columns, const char *choice, arena *memo
 static const char *name_of(const column_names *columns, int part, int index) {
     if (index == MOST_NAMES) return NULL;
     if (columns->chosen[part]) return index ? NULL : columns->chosen[part];
-    if (columns->first_rules && (index || part > PART_TOOLS || columns->any_chosen)) return NULL;
+    if (columns->version1_rules && (index || part > PART_TOOLS || columns->any_chosen)) return NULL;
     const char *name = part_names[part][index];
     if (!name || !columns->any_chosen) return name;
     bool is_alpaca = part >= PART_INSTRUCTION && part <= PART_HISTORY;
@@ -132,7 +126,7 @@ static bool makes_record(const char *const present[PART_COUNT]) {
            (present[PART_INPUT] && present[PART_OUTPUT]);
 }
 
-/* Fails for a row whose columns, listed in `present`, make no record. */
+/* Fails for an entry whose columns, listed in `present`, make no record. */
 static pli_status columns_refuse(const column_names *columns, const char *subject,
                                  const char *present) {
     text_buffer wanted = {0};
@@ -171,14 +165,14 @@ pli_status columns_check(const column_names *columns, const char *const *names, 
     return status;
 }
 
-/* ---- Rows ---- */
+/* ---- Entries ---- */
 
 static pli_status find_field(json_t *object, const char *wanted, json_t **field) {
     const char *key, *found = NULL;
     json_t *value;
     if ((*field = json_object_get(object, wanted))) return PLI_OK;
     json_object_foreach(object, key, value) {
-        if (differs_at_once(key, wanted) || !column_is(key, wanted)) continue;
+        if (!column_is(key, wanted)) continue;
         if (found)
             return FAIL(PLI_ERROR_FORMAT, "the record has both \"%s\" and \"%s\"", found, key);
         found = key;
@@ -210,17 +204,18 @@ static bool is_list(const json_t *value) {
     return json_is_array(value) || (text && *skip_space(text) == '[');
 }
 
-/* A blank cell is still the answer to a question. */
-static bool counts(const record_row *row, int part, int index, const json_t *field) {
+/* A blank cell counts as absent, unless it is the (empty) answer to a prompt. */
+static bool is_present(const entry_fields *entry, int part, int index, const json_t *field) {
     if (!field || json_is_null(field)) return false;
     if (part == PART_MESSAGES && index > 0) return is_list(field); /* It may be a chat's number. */
-    if (!row->text_cells || !is_blank(field)) return true;
-    return part == PART_COMPLETION ? row->parts[PART_PROMPT] != NULL
-                                   : (part == PART_OUTPUT || part == PART_RESPONSE) &&
-                                         (row->parts[PART_INSTRUCTION] || row->parts[PART_INPUT]);
+    if (!entry->text_cells || !is_blank(field)) return true;
+    return part == PART_COMPLETION
+               ? entry->parts[PART_PROMPT] != NULL
+               : (part == PART_OUTPUT || part == PART_RESPONSE) &&
+                     (entry->parts[PART_INSTRUCTION] || entry->parts[PART_INPUT]);
 }
 
-/* One of 64 bits, which names that column_is takes for the same have in common. */
+/* Hashes a name to one bit of a Bloom filter. Names that column_is finds equal share their bit. */
 static uint64_t name_bit(const char *name) {
     unsigned sum = 0;
     for (const unsigned char *at = (const unsigned char *)name; *at; at++) {
@@ -230,74 +225,75 @@ static uint64_t name_bit(const char *name) {
     return (uint64_t)1 << sum % 64;
 }
 
-/* A row has few of the parts, so most are ruled out without a search. */
-static pli_status take_parts(record_row *row, const column_names *columns, json_t *object) {
-    row->whole = json_incref(object);
+/* An entry has few of the known names, so the filter rules out most without a search. */
+static pli_status take_parts(entry_fields *entry, const column_names *columns, json_t *object) {
+    entry->whole = json_incref(object);
     const char *name;
     json_t *field;
     uint64_t present = 0;
     json_object_foreach(object, name, field) present |= name_bit(name);
     for (int part = 0; part < PART_COUNT; part++)
-        for (int index = 0; !row->parts[part] && (name = name_of(columns, part, index)); index++) {
+        for (int index = 0; !entry->parts[part] && (name = name_of(columns, part, index));
+             index++) {
             field = NULL;
             if (present & name_bit(name)) TRY(find_field(object, name, &field));
-            if (!field && columns->chosen[part] && !row->text_cells)
+            if (!field && columns->chosen[part] && !entry->text_cells)
                 return refuse_fields(columns, object);
-            if (!counts(row, part, index, field)) continue;
-            row->parts[part] = json_incref(field);
-            row->names[part] = name;
+            if (!is_present(entry, part, index, field)) continue;
+            entry->parts[part] = json_incref(field);
+            entry->names[part] = name;
         }
     return PLI_OK;
 }
 
-pli_status row_from_json(record_row *row, const column_names *columns, json_t *value) {
+pli_status entry_from_json(entry_fields *entry, const column_names *columns, json_t *value) {
     if (json_is_string(value) && !columns->any_chosen) {
-        row->parts[PART_TEXT] = json_incref(value);
+        entry->parts[PART_TEXT] = json_incref(value);
         return PLI_OK;
     }
     if (!json_is_object(value))
         return FAIL(PLI_ERROR_FORMAT, "a record must be an object such as {\"text\": ...}, not %s",
                     json_text_describe(value).text);
-    TRY(take_parts(row, columns, value));
-    return makes_record(row->names) ? PLI_OK : refuse_fields(columns, value);
+    TRY(take_parts(entry, columns, value));
+    return makes_record(entry->names) ? PLI_OK : refuse_fields(columns, value);
 }
 
-pli_status row_from_cells(record_row *row, const column_names *columns, json_t *cells,
-                          bool *found) {
-    row->text_cells = true;
-    TRY(take_parts(row, columns, cells));
+pli_status entry_from_cells(entry_fields *entry, const column_names *columns, json_t *cells,
+                            bool *found) {
+    entry->text_cells = true;
+    TRY(take_parts(entry, columns, cells));
     const char *key;
     json_t *cell;
     json_object_foreach(cells, key, cell) {
         if (is_blank(cell) && json_object_set(cells, key, json_null()) != 0) return mem_fail(1);
     }
-    *found = makes_record(row->names);
-    if (!*found) row_free(row);
+    *found = makes_record(entry->names);
+    if (!*found) entry_free(entry);
     return PLI_OK;
 }
 
-void row_free(record_row *row) {
-    for (int part = 0; part < PART_COUNT; part++) json_decref(row->parts[part]);
-    json_decref(row->whole);
-    *row = (record_row){0};
+void entry_free(entry_fields *entry) {
+    for (int part = 0; part < PART_COUNT; part++) json_decref(entry->parts[part]);
+    json_decref(entry->whole);
+    *entry = (entry_fields){0};
 }
 
-const char *row_name(const record_row *row, record_part part) {
-    return row->names[part] ? row->names[part] : part_names[part][0];
+const char *entry_field_name(const entry_fields *entry, record_part part) {
+    return entry->names[part] ? entry->names[part] : part_names[part][0];
 }
 
-void row_set(record_row *row, record_part part, json_t *value) {
-    json_decref(row->parts[part]);
-    row->parts[part] = value;
+void entry_set(entry_fields *entry, record_part part, json_t *value) {
+    json_decref(entry->parts[part]);
+    entry->parts[part] = value;
 }
 
 /* In a cell, numbers may also be written without brackets, and with spaces for commas. */
-pli_status row_parse(record_row *row, record_part part) {
-    const char *text = json_string_value(row->parts[part]);
+pli_status entry_parse(entry_fields *entry, record_part part) {
+    const char *text = json_string_value(entry->parts[part]);
     bool numbers = part == PART_IDS || part >= PART_LABELS;
-    if (!text || (numbers && !row->text_cells && !is_list(row->parts[part]))) return PLI_OK;
-    if (is_blank(row->parts[part])) {
-        row_set(row, part, NULL);
+    if (!text || (numbers && !entry->text_cells && !is_list(entry->parts[part]))) return PLI_OK;
+    if (is_blank(entry->parts[part])) {
+        entry_set(entry, part, NULL);
         return PLI_OK;
     }
     text_buffer list = {0};
@@ -311,9 +307,10 @@ pli_status row_parse(record_row *row, record_part part) {
     json_t *value = json_text_parse_record(text, strlen(text), &error);
     bool failed = list.failed, parsed = value != NULL;
     text_free(&list);
-    if (parsed) row_set(row, part, json_is_null(value) ? NULL : value);
+    if (parsed) entry_set(entry, part, json_is_null(value) ? NULL : value);
     if (failed) return PLI_ERROR_MEMORY;
     if (parsed) return PLI_OK;
     TRY(json_had_memory(&error));
-    return FAIL(PLI_ERROR_FORMAT, "\"%s\" is not valid JSON: %s", row_name(row, part), error.text);
+    return FAIL(PLI_ERROR_FORMAT, "\"%s\" is not valid JSON: %s", entry_field_name(entry, part),
+                error.text);
 }

@@ -1,4 +1,4 @@
-/* Which column or field of a row plays which part in a record. */
+/* Which field of an entry plays which part in a record. */
 #ifndef PLIANT_LM_DATA_READERS_COLUMNS_H
 #define PLIANT_LM_DATA_READERS_COLUMNS_H
 
@@ -16,7 +16,7 @@ typedef enum {
     PART_COMPLETION,
     PART_TOOLS,
 
-    /* Alpaca's and Dolly's. */
+    /* These belong to the layouts of Alpaca and Dolly. */
     PART_INSTRUCTION,
     PART_INPUT,
     PART_CONTEXT,
@@ -24,13 +24,13 @@ typedef enum {
     PART_RESPONSE,
     PART_HISTORY,
 
-    /* More of a chat. */
+    /* These go with a chat. */
     PART_SYSTEM,
     PART_FUNCTIONS,
     PART_DOCUMENTS,
     PART_KWARGS,
 
-    /* More of token ids. */
+    /* These go with token ids. */
     PART_LABELS,
     PART_COMPLETION_MASK,
     PART_ASSISTANT_MASKS,
@@ -44,21 +44,22 @@ typedef enum {
 typedef struct {
     const char *chosen[PART_COUNT]; /* The user's name for a part, or NULL. */
     bool any_chosen;
-    bool first_rules; /* Only the parts and names of version 1 of the rules are read. */
+    bool version1_rules; /* Only the parts and names of version 1 of the rules are read. */
 } column_names;
 
-/* Starts as {0}. Each value holds a reference, or is NULL. */
+/* An entry's fields, by the part that they play. Starts as {0}. Each value holds a reference, or is
+ * NULL. */
 typedef struct {
     json_t *parts[PART_COUNT];
-    const char *names[PART_COUNT]; /* of the parts that the row has, as it spells them */
+    const char *names[PART_COUNT]; /* the field that each part was read from */
     json_t *whole;
     bool text_cells;
-} record_row;
+} entry_fields;
 
 /* `choice` is pli_data_options.columns, and may be NULL. */
 pli_status columns_choose(column_names *columns, const char *choice, arena *memory);
 
-/* Letter case, and white space around a name, do not matter. */
+/* Compares column names, ignoring letter case and surrounding white space. */
 bool column_is(const char *name, const char *wanted);
 
 /* Whether columns with these names make a record; if not, the error says why. *is_header is also
@@ -67,20 +68,21 @@ pli_status columns_check(const column_names *columns, const char *const *names, 
                          bool *is_header);
 
 /* Takes the parts from a JSON value. Null fields count as absent. */
-pli_status row_from_json(record_row *row, const column_names *columns, json_t *value);
+pli_status entry_from_json(entry_fields *entry, const column_names *columns, json_t *value);
 
 /* Takes the parts from a table's row, an object of strings. Blank cells count as absent, and
  * *found is false if that leaves no record. */
-pli_status row_from_cells(record_row *row, const column_names *columns, json_t *cells, bool *found);
-void row_free(record_row *row);
+pli_status entry_from_cells(entry_fields *entry, const column_names *columns, json_t *cells,
+                            bool *found);
+void entry_free(entry_fields *entry);
 
-/* The name of a part in this row, for a message. */
-const char *row_name(const record_row *row, record_part part);
+/* The name of a part in this entry, for error messages. */
+const char *entry_field_name(const entry_fields *entry, record_part part);
 
 /* Replaces a part, taking over the reference. NULL removes it. */
-void row_set(record_row *row, record_part part, json_t *value);
+void entry_set(entry_fields *entry, record_part part, json_t *value);
 
-/* For a part that is a list or an object, but may be saved as a string of JSON. */
-pli_status row_parse(record_row *row, record_part part);
+/* Parses a list or an object that was saved as a string of JSON. Other values stay as they are. */
+pli_status entry_parse(entry_fields *entry, record_part part);
 
 #endif

@@ -17,7 +17,7 @@
 
 struct duckdb_functions duckdb;
 static bool is_open;
-static char obstacle[400]; /* why a library that was found could not be used */
+static char load_error[400]; /* why a library that was found could not be used */
 
 static bool try_library(const char *path) {
     void *library = dlopen(path, RTLD_LAZY | RTLD_LOCAL);
@@ -25,12 +25,12 @@ static bool try_library(const char *path) {
 #define FIND(result, name, parameters) \
     is_open = is_open && (duckdb.name = dlsym(library, "duckdb_" #name));
     DUCKDB_FUNCTIONS(FIND)
-    if (!is_open && strchr(path, '/')) snprintf(obstacle, sizeof obstacle, " (%s)", dlerror());
+    if (!is_open && strchr(path, '/')) snprintf(load_error, sizeof load_error, " (%s)", dlerror());
     return is_open;
 }
 
-/* The extension refers to Python's symbols, though its C API runs no Python. `prefix` is that of
- * the environment, whose bin/python3 leads to the interpreter's own. */
+/* The extension refers to Python's symbols, though its C API runs no Python. `prefix` is the
+ * environment, whose bin/python3 links to the installation that has libpython. */
 static void load_python_symbols(const char *prefix, const char *extension) {
     const char *tag = strstr(extension, ".cpython-3");
     if (!tag || dlsym(RTLD_DEFAULT, "Py_Initialize")) return;
@@ -52,7 +52,7 @@ static bool try_prefix(const char *start, const char *rest) {
     char prefix[PATH_MAX], pattern[2 * PATH_MAX + 64];
     if (!start || *start != '/') return false;
     snprintf(prefix, sizeof prefix, "%s%s", start, rest);
-    struct stat folder; /* Anyone could put a library in one such as /tmp. */
+    struct stat folder; /* Anyone could plant a library in a folder such as /tmp. */
     if (stat(prefix, &folder) != 0 || (folder.st_mode & S_IWOTH)) return false;
     size_t length = 0;
     for (const char *at = prefix; *at; pattern[length++] = *at++)
@@ -86,7 +86,8 @@ static void open_once(void) {
     char path[PATH_MAX];
     const char *named = secure_getenv("PLIANT_DUCKDB");
     if (named && *named) {
-        snprintf(obstacle, sizeof obstacle, " (PLIANT_DUCKDB names %.300s, which lacks it)", named);
+        snprintf(load_error, sizeof load_error, " (PLIANT_DUCKDB names %.300s, which lacks it)",
+                 named);
         try_prefix(realpath(named, path), "");
         return;
     }
@@ -112,5 +113,5 @@ pli_status duckdb_load(void) {
         "Parquet needs DuckDB%s; install it with `make parquet` in Pliant's source, or with "
         "`pip install duckdb` or `conda install -c conda-forge libduckdb` in the active "
         "environment, or put libduckdb.so where the loader looks",
-        obstacle);
+        load_error);
 }

@@ -5,7 +5,7 @@
 
 #include "pliant.h"
 
-/* Every kind of object is a pointer. */
+/* All of DuckDB's handle types are pointers. */
 typedef void *duckdb_handle;
 
 typedef struct {

@@ -2,27 +2,27 @@
 #ifndef PLIANT_LM_DATA_READERS_READER_H
 #define PLIANT_LM_DATA_READERS_READER_H
 
-#include "lm/data/readers/rows.h"
+#include "lm/data/readers/entries.h"
 #include "lm/data/readers/source.h"
 
 typedef struct {
-    size_t *starts; /* of each field in the reader's text, where it ends in a NUL */
+    size_t *starts; /* offsets of the NUL-terminated fields in the reader's text */
     size_t count, capacity;
     int separator; /* 0 for a table of one column */
     bool padded;   /* A space follows each separator. */
 
     bool quoting_in_doubt; /* Files with this separator are often written with no quoting. */
-    size_t first_line_fields, last_line_fields; /* that the row would have if quotes were text */
-    int64_t quoted_breaks;                      /* of lines, in the row */
+    size_t first_line_fields, last_line_fields; /* the counts if quotes were plain text */
+    int64_t quoted_breaks;                      /* line breaks within the row's quotes */
 
-    bool out_of_memory; /* while lines were tried, so that what was found means nothing */
+    bool out_of_memory; /* Memory ran out in the header search, so its result is void. */
     json_t *names;      /* of the columns, without the unnamed ones at the end */
     size_t header_fields;
     int64_t header_line, rows;
 } table_state;
 
 typedef struct {
-    bool is_list; /* The file is lists of records. */
+    bool is_list; /* The file holds one or more lists of entries. */
     bool in_list, after_record;
 } json_state;
 
@@ -36,11 +36,11 @@ typedef struct {
     text_source source;
     const column_names *columns;
     bool chosen;            /* The user named the columns. */
-    pli_data_format given;  /* by the user, or PLI_DATA_DEFAULT */
+    pli_data_format given;  /* the user's choice, or PLI_DATA_DEFAULT */
     pli_data_format format; /* PLI_DATA_DEFAULT until it is known */
 
     bool begun;
-    int64_t line; /* on which the latest row or error begins, from 1 */
+    int64_t line; /* where the latest entry or error begins, from 1 */
     skipped_rows empty, repeated_headers;
     text_buffer text;
     table_state table;
@@ -52,9 +52,9 @@ static inline void skip_row(const file_reader *reader, skipped_rows *skipped) {
     if (!skipped->count++) skipped->first_line = reader->line;
 }
 
-/* ---- json_rows.c ---- */
+/* ---- json_entries.c ---- */
 
-pli_status json_rows_next(file_reader *reader, file_row *row);
+pli_status json_next_entry(file_reader *reader, file_entry *entry);
 
 /* ---- table_rows.c ---- */
 
@@ -70,24 +70,24 @@ static inline bool table_is_blank(const char *cell) { return !cell[strspn(cell, 
 /* How many fields the row has, without the blank ones at its end. */
 size_t table_filled_width(const file_reader *reader);
 
-pli_status table_rows_next(file_reader *reader, file_row *row);
+pli_status table_next_entry(file_reader *reader, file_entry *entry);
 
-/* ---- table_header.c: the source must be keeping what it reads ---- */
+/* ---- table_header.c: these rewind the source, so it must be retaining ---- */
 
 /* Looks for a header in the first lines, split at one of `separators`, and moves past it. If there
- * is none it moves nowhere. */
+ * is no header, the source stays where it was. */
 pli_status table_find_header(file_reader *reader, const char *separators, bool *found);
 
-/* Whether the next lines are names above rows as wide, whatever the names mean. */
+/* Whether the next lines look like any table: a line of names, then rows of the same width. */
 bool table_is_next(file_reader *reader, const char *separators);
 
-/* Says why the next line is no header. */
+/* Fails with the reason why the next line is not a header. */
 pli_status table_refuse_header(file_reader *reader);
 
-/* ---- parquet_rows.c ---- */
+/* ---- parquet.c ---- */
 
 bool parquet_is_file(int descriptor);
-pli_status parquet_rows_next(file_reader *reader, file_row *row);
+pli_status parquet_next_entry(file_reader *reader, file_entry *entry);
 void parquet_free(struct parquet_file *file);
 
 #endif

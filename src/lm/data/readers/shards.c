@@ -15,14 +15,14 @@ enum { DEEPEST_FOLDER = 16, MOST_NAMED = 8 };
 
 #define DIGITS "0123456789"
 
-/* Those that cannot be read are listed too, so that such a shard is refused and not passed over. */
-static const char packed_endings[] = ".gz .gzip .zst .zstd .xz .bz2 .lz4 .zip";
-static const char unread_endings[] = ".feather .xlsx .xls .tar .tgz .avro .orc";
+/* Unsupported formats are listed too, so that such a shard is refused instead of skipped. */
+static const char compressed_extensions[] = ".gz .gzip .zst .zstd .xz .bz2 .lz4 .zip";
+static const char unsupported_extensions[] = ".feather .xlsx .xls .tar .tgz .avro .orc";
 
 /* ---- Names ---- */
 
 /* Whether `word` is in the space-separated `list`, in any letter case. */
-static bool is_among(span word, const char *list) {
+static bool is_listed(span word, const char *list) {
     for (size_t length; *list; list += length + (list[length] == ' ')) {
         length = strcspn(list, " ");
         if (length == word.length && strncasecmp(list, word.bytes, length) == 0) return true;
@@ -30,52 +30,50 @@ static bool is_among(span word, const char *list) {
     return false;
 }
 
-static const char *base_name(const char *path) {
-    const char *slash = strrchr(path, '/');
-    return slash ? slash + 1 : path;
-}
-
-static span last_ending(span name) {
+static span last_extension(span name) {
     const char *dot = memrchr(name.bytes, '.', name.length);
     return span_from(name, dot ? (size_t)(dot - name.bytes) : name.length);
 }
 
-bool shard_is_named_packed(const char *name) {
-    return is_among(last_ending(span_of(name)), packed_endings);
+bool shard_has_compressed_extension(const char *name) {
+    return is_listed(last_extension(span_of(name)), compressed_extensions);
 }
 
-static span unpacked_name(const char *name) {
+static span decompressed_name(const char *name) {
     span whole = span_of(name);
-    if (shard_is_named_packed(name)) whole.length -= last_ending(whole).length;
+    if (shard_has_compressed_extension(name)) whole.length -= last_extension(whole).length;
     return whole;
 }
 
-static span ending_of(const char *path) { return last_ending(unpacked_name(base_name(path))); }
+static span extension_of(const char *path) {
+    return last_extension(decompressed_name(basename(path)));
+}
 
-bool shard_ends_in(const char *name, const char *endings) {
-    return is_among(ending_of(name), endings);
+bool shard_has_extension(const char *name, const char *extensions) {
+    return is_listed(extension_of(name), extensions);
 }
 
 pli_data_format shard_format(const char *name) {
-    static const char *const endings[] = {[PLI_DATA_JSON] = ".jsonl .ndjson .json",
-                                          [PLI_DATA_TEXT] = ".txt .md",
-                                          [PLI_DATA_CSV] = ".csv",
-                                          [PLI_DATA_TSV] = ".tsv",
-                                          [PLI_DATA_PARQUET] = ".parquet .parq .pq"};
-    for (int format = 0; format < COUNT_OF(endings); format++)
-        if (endings[format] && shard_ends_in(name, endings[format])) return (pli_data_format)format;
+    static const char *const extensions[] = {[PLI_DATA_JSON] = ".jsonl .ndjson .json",
+                                             [PLI_DATA_TEXT] = ".txt .md",
+                                             [PLI_DATA_CSV] = ".csv",
+                                             [PLI_DATA_TSV] = ".tsv",
+                                             [PLI_DATA_PARQUET] = ".parquet .parq .pq"};
+    for (int format = 0; format < COUNT_OF(extensions); format++)
+        if (extensions[format] && shard_has_extension(name, extensions[format]))
+            return (pli_data_format)format;
     return PLI_DATA_DEFAULT;
 }
 
 /* Whether the file describes a data set, and is no part of it. */
-static bool is_description(const char *path) {
-    const char *name = base_name(path);
+static bool is_metadata(const char *path) {
+    const char *name = basename(path);
     bool prose = shard_format(name) == PLI_DATA_TEXT || !shard_format(name);
-    if (prose && is_among((span){name, strcspn(name, ".-_")}, "readme")) return true;
-    if (prose && is_among((span){name, strcspn(name, ".")},
-                          "license licence copying notice changelog citation"))
+    if (prose && is_listed((span){name, strcspn(name, ".-_")}, "readme")) return true;
+    if (prose && is_listed((span){name, strcspn(name, ".")},
+                           "license licence copying notice changelog citation"))
         return true;
-    return is_among(
+    return is_listed(
         span_of(name),
         "dataset_info.json dataset_infos.json dataset_dict.json croissant.json requirements.txt");
 }
@@ -95,7 +93,7 @@ static const char *split_named(const char *path, span *folder) {
         span word = {at, 0};
         while (isalpha((uint8_t)at[word.length])) word.length++;
         for (int i = 0; i < COUNT_OF(splits); i++)
-            if (is_among(word, splits[i][1]))
+            if (is_listed(word, splits[i][1]))
                 split = splits[i][0], folder->length = (size_t)(name - path);
         if (*at == '/') name = at + 1;
         at += word.length ? word.length : 1;
@@ -105,7 +103,7 @@ static const char *split_named(const char *path, span *folder) {
 
 /* For "NAME-00002-of-00005.parquet", the length of NAME, and *total = 5. Otherwise 0. */
 static size_t numbered_prefix(const char *path, long *total) {
-    for (const char *dash = base_name(path); (dash = strchr(dash, '-')); dash++) {
+    for (const char *dash = basename(path); (dash = strchr(dash, '-')); dash++) {
         const char *of = dash + 1 + strspn(dash + 1, DIGITS);
         if (of == dash + 1 || strncmp(of, "-of-", 4) != 0 || !isdigit((uint8_t)of[4])) continue;
         *total = strtol(of + 4, NULL, 10);
@@ -134,7 +132,8 @@ static size_t shared_folder(const char *const *paths, int count) {
     return shared;
 }
 
-/* A folder must hold one split. Files that were named may be any but those of rival splits. */
+/* A folder must hold one split. A list of files is refused only if their names show different
+ * splits. */
 static pli_status check_one_split(const char *const *paths, int count, const char *folder) {
     text_buffer splits[MOST_NAMED] = {0}, named = {0};
     size_t shared = shared_folder(paths, count);
@@ -186,7 +185,7 @@ static pli_status visit(shard_list *files, const char *folder, const char *name,
     struct stat info;
     if (stat(path, &info) != 0) return file_fail("read", path);
     if (S_ISDIR(info.st_mode)) return walk(files, path, depth + 1, memory);
-    if (!S_ISREG(info.st_mode) || is_description(name)) return PLI_OK;
+    if (!S_ISREG(info.st_mode) || is_metadata(name)) return PLI_OK;
     return VEC_PUSH(memory, files, path) ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
@@ -203,7 +202,7 @@ static pli_status walk(shard_list *files, const char *folder, int depth, arena *
     return status;
 }
 
-/* Numbers go by their value, whatever zeros lead them, and the rest by byte, in any locale. */
+/* Numbers compare by value and the rest by byte. strverscmp would put 010 before 9. */
 static int compare_naturally(const void *first, const void *second) {
     const char *whole_a = *(const char *const *)first, *whole_b = *(const char *const *)second;
     for (const char *a = whole_a, *b = whole_b; *a || *b;) {
@@ -220,14 +219,17 @@ static int compare_naturally(const void *first, const void *second) {
     return strcmp(whole_a, whole_b);
 }
 
-/* The files of the lowest rank that a folder has are its data. 0 is for a file that never is. */
+/* A folder's data is its files of the lowest rank. Rank 0 is for files that are never data. */
 static int rank_of(const char *path, pli_data_format wanted) {
     pli_data_format format = shard_format(path);
-    if (shard_ends_in(path, ".md")) return wanted == PLI_DATA_TEXT ? 2 : 0;
-    if (wanted) return format == wanted ? 1 : format ? 3 : ending_of(path).length ? 4 : 2;
-    if (shard_ends_in(path, ".arrow"))
-        return 1; /* Its refusal is clearer than that of a mixture. */
-    return format || shard_ends_in(path, unread_endings) || shard_is_named_packed(path) ? 2 : 0;
+    if (shard_has_extension(path, ".md")) return wanted == PLI_DATA_TEXT ? 2 : 0;
+    if (wanted) return format == wanted ? 1 : format ? 3 : extension_of(path).length ? 4 : 2;
+    if (shard_has_extension(path, ".arrow"))
+        return 1; /* The error for Arrow is clearer than the one for mixed formats. */
+    return format || shard_has_extension(path, unsupported_extensions) ||
+                   shard_has_compressed_extension(path)
+               ? 2
+               : 0;
 }
 
 static void keep_data(shard_list *files, pli_data_format wanted) {
@@ -240,13 +242,14 @@ static void keep_data(shard_list *files, pli_data_format wanted) {
     files->count = kept;
 }
 
-static pli_status check_whole(const shard_list *files, const char *folder) {
+static pli_status check_complete(const shard_list *files, const char *folder) {
     const char *first = files->items[0];
     for (int i = 1; i < files->count; i++) {
         const char *path = files->items[i], *before = files->items[i - 1];
-        span ending = ending_of(path), name = unpacked_name(path), other = unpacked_name(before);
-        if (ending.length != ending_of(first).length ||
-            strncasecmp(ending.bytes, ending_of(first).bytes, ending.length) != 0)
+        span extension = extension_of(path), name = decompressed_name(path),
+             other = decompressed_name(before);
+        if (extension.length != extension_of(first).length ||
+            strncasecmp(extension.bytes, extension_of(first).bytes, extension.length) != 0)
             return FAIL(PLI_ERROR_ARGUMENT,
                         "%s is ambiguous: it has files of two kinds, %s and %s; name those to read",
                         folder, first, path);
@@ -260,7 +263,7 @@ static pli_status check_whole(const shard_list *files, const char *folder) {
     if (!numbered_prefix(first, &total) || total == files->count) return PLI_OK;
     return FAIL(PLI_ERROR_ARGUMENT,
                 "%s has %d shard%s, but the name %s says %ld; to read just these, name them",
-                folder, files->count, files->count == 1 ? "" : "s", base_name(first), total);
+                folder, files->count, files->count == 1 ? "" : "s", basename(first), total);
 }
 
 static pli_status add_folder(shard_list *shards, char *folder, pli_data_format wanted,
@@ -275,7 +278,7 @@ static pli_status add_folder(shard_list *shards, char *folder, pli_data_format w
                     "the files, or their format (--format)",
                     folder);
     qsort(files.items, (size_t)files.count, sizeof *files.items, compare_naturally);
-    TRY(check_whole(&files, folder));
+    TRY(check_complete(&files, folder));
     for (int i = 0; i < files.count; i++)
         if (!VEC_PUSH(memory, shards, files.items[i])) return PLI_ERROR_MEMORY;
     return PLI_OK;
@@ -296,12 +299,13 @@ static pli_status add_path(shard_list *shards, const char *given, pli_data_forma
 pli_status shards_list(shard_list *shards, const char *const *paths, size_t count,
                        const pli_data_options *options, arena *memory) {
     if (!count) return FAIL(PLI_ERROR_ARGUMENT, "no data file is named");
-    /* A shell's * brings a data set's descriptions along. Among other prose they may be meant. */
+    /* A shell's * also matches a README and the like. If all the files are prose, they are meant.
+     */
     bool has_data = false;
     for (size_t i = 0; i < count; i++)
-        has_data |= !is_description(paths[i]) && !shard_ends_in(paths[i], ".md");
+        has_data |= !is_metadata(paths[i]) && !shard_has_extension(paths[i], ".md");
     for (size_t i = 0; i < count; i++)
-        if (has_data && is_description(paths[i]))
+        if (has_data && is_metadata(paths[i]))
             pli_report(PLI_LOG_WARNING, "skipped %s, which describes the data", paths[i]);
         else
             TRY(add_path(shards, paths[i], options->format, memory));

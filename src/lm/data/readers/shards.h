@@ -7,15 +7,16 @@
 
 typedef VEC(const char *) shard_list;
 
-/* Lists the files in the order to read them: the paths' own, and within a folder the natural one,
- * with 2 before 10. Fails where they would be a mixture, or part of a data set is missing. */
+/* Lists the files in the order to read them: as given, and within a folder in natural order, with 2
+ * before 10. Fails if they mix splits or formats, or if a shard is missing. */
 pli_status shards_list(shard_list *shards, const char *const *paths, size_t count,
                        const pli_data_options *options, arena *memory);
 
-/* Whether the name has one of these endings, such as ".csv .tsv", before any of compression. */
-bool shard_ends_in(const char *name, const char *endings);
+/* Whether the name has one of these extensions, such as ".csv .tsv", before any ".gz" or the like.
+ */
+bool shard_has_extension(const char *name, const char *extensions);
 
-bool shard_is_named_packed(const char *name);
+bool shard_has_compressed_extension(const char *name);
 
 /* PLI_DATA_DEFAULT if the name says nothing. */
 pli_data_format shard_format(const char *name);

@@ -1,11 +1,11 @@
-/* Decoding a stream, a block at a time. */
+/* Decodes a stream to UTF-8, a block at a time. */
 #include "lm/data/readers/source.h"
 
 #include "lm/common/unicode.h"
 
 #include <errno.h>
 
-/* A byte of some encodings is several characters. */
+/* In some encodings one byte decodes to several characters. */
 enum { HEAD_BYTES = 24, MOST_GROWTH = 16 };
 
 #define BYTES(literal) \
@@ -48,7 +48,7 @@ static pli_status refuse_other_files(span head) {
         {BYTES("BZh91AY&SY"), "compressed with bzip2; unpack it"},
         {BYTES("\x04\x22\x4D\x18"), "compressed with LZ4; unpack it"},
         {BYTES("PAR1\x15"),
-         "Parquet that is cut short, packed or piped: name the whole file itself"},
+         "Parquet that is cut short, compressed or piped: name the whole file itself"},
         {BYTES("ARROW1\0"), "Arrow; save it as Parquet, or pass the table from Python"},
         {BYTES("\xFF\xFF\xFF\xFF"), "Arrow, as save_to_disk writes it; save it with to_parquet, or "
                                     "pass the data set from Python"},
@@ -69,7 +69,7 @@ static pli_status read_more(text_source *source) {
     return PLI_OK;
 }
 
-/* A byte-order mark is surer than a name, which may be meant for another file. */
+/* A byte-order mark overrides the encoding option, which may be meant for another file. */
 static pli_status begin(text_source *source) {
     static const struct {
         span mark;
@@ -93,9 +93,9 @@ static pli_status begin(text_source *source) {
     return source->encoding ? open_converter(source->encoding, &source->converter) : PLI_OK;
 }
 
-/* Keeps what was just decoded, from `start`, with LF for each line end. A mark may start any line,
- * as files get joined. */
-static pli_status tidy(text_source *source, size_t start) {
+/* Converts the line ends after `start` to LF. It also drops a byte-order mark from the start of any
+ * line, since concatenated files have them there. */
+static pli_status normalize_newlines(text_source *source, size_t start) {
     char *text = source->decoded.bytes;
     size_t kept = start, at = start, end = source->decoded.length;
     text[end] = '\0';
@@ -143,7 +143,7 @@ static pli_status decode(text_source *source) {
     }
     memmove(source->raw, from, left);
     source->raw_count = left;
-    TRY(tidy(source, start));
+    TRY(normalize_newlines(source, start));
     if (!invalid && !(left && source->ended)) return PLI_OK;
     return FAIL(PLI_ERROR_FORMAT,
                 "the byte 0x%02x %s valid %s; name the file's encoding, as in --encoding "
@@ -160,7 +160,7 @@ static pli_status decode_more(text_source *source) {
 }
 
 bool source_refill(text_source *source) {
-    if (!source->keeping) source->decoded.length = source->next.offset = 0;
+    if (!source->retaining) source->decoded.length = source->next.offset = 0;
     while (!source->ended && source->next.offset == source->decoded.length) {
         held_error_keep(&source->failure, decode_more(source));
         source->ended |= source->failure.status != PLI_OK;

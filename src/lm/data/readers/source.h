@@ -1,4 +1,4 @@
-/* A stream of text, whichever system wrote it, as valid UTF-8 whose lines end in LF. */
+/* A stream of text in any encoding, converted to valid UTF-8 with LF line ends. */
 #ifndef PLIANT_LM_DATA_READERS_SOURCE_H
 #define PLIANT_LM_DATA_READERS_SOURCE_H
 
@@ -7,7 +7,7 @@
 
 #include <iconv.h>
 
-/* A failure looks like the end, until source_status is asked. */
+/* A failure also gives SOURCE_END, and source_status tells the two apart. */
 enum { SOURCE_END = -1, RECORD_LIMIT_MIB = 256 };
 
 typedef struct {
@@ -26,7 +26,7 @@ typedef struct {
 
     text_buffer decoded;
     source_place next; /* in `decoded`; its line counts from 0 */
-    bool keeping;      /* all that is read, so that `next` may be set to an earlier value */
+    bool retaining;    /* All decoded text is kept, so that `next` can be rewound. */
     held_error failure;
 } text_source;
 
@@ -53,7 +53,7 @@ static inline int source_get(text_source *source) {
 /* Moves past white space, and peeks. */
 int source_skip_space(text_source *source);
 
-/* Whether reading has come to a failure, and that failure. */
+/* A failure counts only once the text before it has been read. */
 bool source_failed(const text_source *source);
 pli_status source_status(const text_source *source);
 
@@ -62,7 +62,7 @@ pli_status record_check_length(size_t length);
 /* Adds a byte to the text of a record, within the limit. */
 pli_status record_append(text_buffer *record, int byte);
 
-/* Adds at once some of the bytes before the next of `stops`, which must include LF. */
+/* Appends the buffered bytes that come before the next of `stops`, which must include LF. */
 pli_status source_copy_plain(text_source *source, const char *stops, text_buffer *record);
 
 #endif

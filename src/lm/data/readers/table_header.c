@@ -20,7 +20,7 @@ typedef struct {
     split_line header;
     int titles;                       /* lines with text above the header */
     int seen;                         /* lines with text so far */
-    source_place block[HEADER_LINES]; /* those since the last blank one */
+    source_place block[HEADER_LINES]; /* the lines since the last blank one */
     int block_lines;
 } header_search;
 
@@ -80,7 +80,7 @@ static pli_status check_names(const file_reader *reader, bool *is_header) {
     return status;
 }
 
-/* ---- Tables whose names mean nothing here ---- */
+/* ---- Tables with unknown column names ---- */
 
 static bool is_name(const char *cell) {
     size_t length = 0;
@@ -144,8 +144,9 @@ static pli_status try_header(file_reader *reader, source_place place, const char
     return PLI_OK;
 }
 
-/* Titles fill fewer cells than a header. One column cannot show that, and may have one title, or
- * notes such as "Exported: May". */
+/* Whether the lines just above this one are rows and not titles. A title fills fewer cells than the
+ * header. That test fails for one column, so there a title is the file's first line, or a note such
+ * as "Exported: May". */
 static bool is_below_rows(const header_search *search, split_line line) {
     if (line.fields == 1 && search->block_lines == 1 && search->seen == 1) return false;
     for (int i = 0; i < search->block_lines; i++) {
@@ -157,7 +158,7 @@ static bool is_below_rows(const header_search *search, split_line line) {
     return false;
 }
 
-/* Where the format is in doubt, a word in the midst of prose is no header. */
+/* While the format is unknown, a column's name in the middle of prose is not a header. */
 static bool is_credible(const header_search *search, split_line line, bool one_column_counts) {
     file_reader *reader = search->reader;
     if (reader->format || reader->chosen) return true;
@@ -173,8 +174,9 @@ static pli_status refuse_two_headers(file_reader *reader, int64_t upper, int64_t
                 lower);
 }
 
-/* Takes the line for the header if none is yet known, or if that now looks like a title. */
-static pli_status consider(header_search *search, split_line line) {
+/* Takes the line as the header if there is none yet, or if the earlier one now looks like a title.
+ */
+static pli_status consider_header(header_search *search, split_line line) {
     split_line known = search->header;
     if (line.filled <= known.filled) return PLI_OK;
     if (is_below_rows(search, line)) {
@@ -194,7 +196,7 @@ static pli_status consider(header_search *search, split_line line) {
     return PLI_OK;
 }
 
-/* A pipe may wait for answers, so the search reads no further than it must. */
+/* The writer of a pipe may be waiting for a result, so the search reads no further than it must. */
 static bool is_settled(const header_search *search) {
     split_line header = search->header;
     if (!header.filled || header.ends_blank) return false;
@@ -214,7 +216,7 @@ static bool renames_a_column(const file_reader *reader) {
     return false;
 }
 
-/* Stays after the header, unless what follows it makes it look like a title after all. */
+/* Refuses a header if the line below suggests that it is a title. The source does not move. */
 static pli_status check_not_title(file_reader *reader, split_line header) {
     source_place rows = reader->source.next;
     bool is_title = header.fields == 1 && header.has_capital && table_is_next(reader, "\t,;|");
@@ -259,7 +261,8 @@ pli_status table_find_header(file_reader *reader, const char *separators, bool *
         source_place place = source->next;
         split_line line;
         TRY(try_header(reader, place, separators, &line));
-        if (line.filled && is_credible(&search, line, separators[1])) TRY(consider(&search, line));
+        if (line.filled && is_credible(&search, line, separators[1]))
+            TRY(consider_header(&search, line));
         if (is_settled(&search)) break;
         source->next = place;
         bool has_text = skip_line(source);

@@ -13,13 +13,13 @@ static bool ends_field(const file_reader *reader, int byte) {
     return byte == SOURCE_END || byte == '\n' || byte == reader->table.separator;
 }
 
-static pli_status keep(file_reader *reader, int byte) {
-    if (reader->source.keeping && reader->text.length >= HEADER_BYTES)
+static pli_status append_to_field(file_reader *reader, int byte) {
+    if (reader->source.retaining && reader->text.length >= HEADER_BYTES)
         return FAIL(PLI_ERROR_FORMAT, "the header is too long");
     return record_append(&reader->text, byte);
 }
 
-/* After the opening quote. */
+/* Reads a quoted field, from just after its opening quote. */
 static pli_status read_quoted(file_reader *reader) {
     text_source *source = &reader->source;
     table_state *table = &reader->table;
@@ -35,7 +35,7 @@ static pli_status read_quoted(file_reader *reader) {
             table->first_line_fields = table->last_line_fields;
         if (byte == '\n') table->last_line_fields = 1;
         table->last_line_fields += byte == table->separator;
-        TRY(keep(reader, byte == '"' ? source_get(source) : byte));
+        TRY(append_to_field(reader, byte == '"' ? source_get(source) : byte));
     }
     while (source_peek(source) == ' ') source_get(source);
     if (ends_field(reader, source_peek(source))) return PLI_OK;
@@ -47,18 +47,18 @@ static pli_status read_field(file_reader *reader) {
     text_source *source = &reader->source;
     size_t start = reader->text.length;
     if (reader->table.padded && start > 0 && source_peek(source) == ' ') source_get(source);
-    while (source_peek(source) == ' ') TRY(keep(reader, source_get(source)));
+    while (source_peek(source) == ' ') TRY(append_to_field(reader, source_get(source)));
     if (source_peek(source) == '"' && reader->format != PLI_DATA_UNQUOTED) {
         source_get(source);
         text_truncate(&reader->text, start);
         TRY(read_quoted(reader));
     }
     while (!ends_field(reader, source_peek(source))) {
-        TRY(keep(reader, source_get(source)));
+        TRY(append_to_field(reader, source_get(source)));
         TRY(source_copy_plain(source, (char[]){'\n', (char)reader->table.separator, '\0'},
                               &reader->text));
     }
-    return keep(reader, '\0');
+    return append_to_field(reader, '\0');
 }
 
 pli_status table_read_fields(file_reader *reader) {
@@ -93,16 +93,17 @@ static const char *column_name(const file_reader *reader, size_t index) {
     return json_string_value(json_array_get(reader->table.names, index));
 }
 
-static pli_status fill_row(const file_reader *reader, file_row *row) {
-    *row = (file_row){json_object(), .text_cells = true};
+static pli_status fill_entry(const file_reader *reader, file_entry *entry) {
+    *entry = (file_entry){json_object(), .text_cells = true};
     for (size_t i = 0; i < json_array_size(reader->table.names); i++)
-        if (json_object_set_new_nocheck(row->value, column_name(reader, i),
+        if (json_object_set_new_nocheck(entry->value, column_name(reader, i),
                                         json_string_nocheck(table_field(reader, i))) != 0)
             return mem_fail(reader->text.length);
     return PLI_OK;
 }
 
-/* In one column, only the very same word is taken for the header of a file that was appended. */
+/* Concatenated files repeat their header. In one column only an exact match counts, as the word may
+ * be data. */
 static bool repeats_header(const file_reader *reader) {
     size_t width = json_array_size(reader->table.names);
     int (*compare)(const char *, const char *) =
@@ -142,14 +143,14 @@ static pli_status check_width(const file_reader *reader, size_t filled) {
                 table->header_line, width, width == 1 ? "" : "s", filled);
 }
 
-pli_status table_rows_next(file_reader *reader, file_row *row) {
+pli_status table_next_entry(file_reader *reader, file_entry *entry) {
     while (source_peek(&reader->source) != SOURCE_END) {
         TRY(table_read_fields(reader));
         TRY(check_quoting(reader));
         size_t filled = table_filled_width(reader);
         if (filled == 0) continue;
         TRY(check_width(reader, filled));
-        if (!repeats_header(reader)) return reader->table.rows++, fill_row(reader, row);
+        if (!repeats_header(reader)) return reader->table.rows++, fill_entry(reader, entry);
         skip_row(reader, &reader->repeated_headers);
     }
     return source_status(&reader->source);

@@ -4,7 +4,7 @@
 
 #include "pliant_lm.h"
 
-/* The tokenizer's eos_token if that is one token, and else `configured`. */
+/* Gives the tokenizer's eos_token if that is one token, and else `configured`. */
 pli_status eos_find(const pli_tokenizer *tokenizer, int32_t configured, int32_t *id);
 
 #endif

@@ -6,7 +6,8 @@
 
 typedef enum { ARGUMENTS_AS_TEXT = 1, NO_CONTENT = 2, CONTENT_IN_PARTS = 4, ALL_FORMS = 7 } form;
 
-/* It stands for each text in a trial. Both Python and JSON would escape it. */
+/* The probe replaces each text in a trial. Python's repr and JSON both escape it, so it survives
+ * only if the template writes the text itself. */
 #define PROBE "\x01\x02\x01"
 
 typedef struct {
@@ -80,7 +81,7 @@ static pli_status reshape_message(reshaping *shape, json_t *message, unsigned fo
     return PLI_OK;
 }
 
-/* Not json_deep_copy, which leaves a key out if it has no memory for it. */
+/* json_deep_copy will not do, as it silently leaves a key out if memory runs out. */
 static json_t *copy_of(json_t *value) {
     if (!json_is_object(value) && !json_is_array(value)) return json_incref(value);
     json_t *copy = json_is_array(value) ? json_array() : json_object(), *item;

@@ -2,8 +2,8 @@
 #include "lm/text/chat/messages.h"
 
 #include "lm/common/json_text.h"
+#include "lm/common/words.h"
 #include "lm/fields/fields.h"
-#include "lm/text/template/work.h"
 
 #include <strings.h>
 
@@ -74,7 +74,7 @@ size_t content_count_parts(const json_t *content) {
     return json_array_size(content);
 }
 
-/* A tool may return a list of anything, but for media. */
+/* A tool may return a list of anything except media. */
 static pli_status check_parts(const json_t *message, const json_t *content) {
     for (size_t i = 0; i < json_array_size(content); i++) {
         const json_t *part = json_array_get(content, i), *type = settings_value(part, "type");
@@ -98,7 +98,8 @@ static pli_status read_content(json_t *message) {
     return check_parts(message, content);
 }
 
-/* As transformers does, since templates know the reasoning by different names. */
+/* Templates read the reasoning under different names, so it is copied to both, as in transformers.
+ */
 static pli_status read_reasoning(json_t *message) {
     static const char *const names[] = {"reasoning_content", "thinking", "reasoning"};
     for (int i = 0; i < COUNT_OF(names); i++) {
@@ -152,7 +153,7 @@ static pli_status read_calls(json_t *message, bool is_call) {
 
 /* ---- Whole messages ---- */
 
-/* A template may have roles of its own, so those are left alone. ShareGPT's are not for templates.
+/* An unknown "role" is kept, since the template may know it. An unknown "from" is refused.
  */
 static pli_status read_role(json_t *message, bool is_sharegpt, bool *is_call) {
     static const struct {
@@ -240,7 +241,7 @@ pli_status message_is_learned(const json_t *message, size_t number, bool *learne
     static const struct {
         const char *key;
         bool leaves_out; /* The mark is true for a turn that is not learned. */
-        bool any_role;   /* Its tool would learn a turn of the user that is marked. */
+        bool any_role;   /* The tool that defines the mark can learn a user's turn. */
     } marks[] = {{"weight", false, false},         {"train", false, true},
                  {"training", false, true},        {"loss", false, false},
                  {"loss_scale", false, false},     {"loss_mask", false, false},

@@ -1,10 +1,10 @@
-/* Each text of a message must be found in its turn, in a place of its own. Templates trim and
- * indent what they write, and put their own marks around reasoning, so white space and the tags of
- * reasoning are left out of the comparison. */
+/* Finds what a template left out of a message. Each of the message's texts must occur in its turn,
+ * without overlapping another. Templates trim and indent what they write, and put their own marks
+ * around reasoning, so white space and the tags of reasoning are left out of the comparison. */
 #include "lm/text/chat/omissions.h"
 
+#include "lm/common/words.h"
 #include "lm/text/chat/messages.h"
-#include "lm/text/template/work.h"
 
 #include <ctype.h>
 
@@ -14,7 +14,7 @@ static const char opening_tag[] = "<think>", closing_tag[] = "</think>";
 
 typedef struct {
     text_buffer turn, sought; /* In the turn, a space marks a byte that is accounted for. */
-    size_t next, reach;       /* the ends of the latest match, and of the furthest */
+    size_t next, furthest;    /* the ends of the latest match, and of the furthest */
     unsigned wanted;
     bool missed;
 } search;
@@ -23,7 +23,7 @@ static bool is_space(char byte) {
     return (unsigned char)byte < 0x80 && isspace((unsigned char)byte);
 }
 
-static void squeeze(text_buffer *out, span text) {
+static void copy_without_space(text_buffer *out, span text) {
     text_truncate(out, 0);
     span_append(out, text);
     size_t length = 0;
@@ -36,7 +36,7 @@ static const char *find(span text, const char *wanted) {
     return memmem(text.bytes, text.length, wanted, strlen(wanted));
 }
 
-static void strike_tags(text_buffer *turn, const char *tag) {
+static void erase_tags(text_buffer *turn, const char *tag) {
     for (span rest = buffer_span(turn); (rest.bytes = find(rest, tag));) {
         size_t at = (size_t)(rest.bytes - turn->bytes);
         memset(turn->bytes + at, ' ', strlen(tag));
@@ -47,7 +47,7 @@ static void strike_tags(text_buffer *turn, const char *tag) {
 /* Texts mostly come in the message's order, so the search starts after the latest. */
 static void look_for(search *self, span text, unsigned kind) {
     if (!(self->wanted & kind) || self->missed) return;
-    squeeze(&self->sought, span_trim(text, TRIM_BOTH));
+    copy_without_space(&self->sought, span_trim(text, TRIM_BOTH));
     span turn = buffer_span(&self->turn), sought = buffer_span(&self->sought);
     if (!sought.length) return;
     const char *found =
@@ -58,7 +58,7 @@ static void look_for(search *self, span text, unsigned kind) {
     size_t at = (size_t)(found - turn.bytes);
     memset(self->turn.bytes + at, ' ', sought.length);
     self->next = at + sought.length;
-    if (self->next > self->reach) self->reach = self->next;
+    if (self->next > self->furthest) self->furthest = self->next;
 }
 
 /* Splits a text at its tags. What comes before a closing one is reasoning. */
@@ -90,9 +90,9 @@ static void look_for_call(search *self, json_t *function) {
 
 static bool has_all(search *self, span turn, const json_t *message, unsigned wanted) {
     *self = (search){.turn = self->turn, .sought = self->sought, .wanted = wanted};
-    squeeze(&self->turn, turn);
-    strike_tags(&self->turn, opening_tag);
-    strike_tags(&self->turn, closing_tag);
+    copy_without_space(&self->turn, turn);
+    erase_tags(&self->turn, opening_tag);
+    erase_tags(&self->turn, closing_tag);
     const json_t *content = json_object_get(message, "content");
     const json_t *calls = json_object_get(message, "tool_calls");
     look_for_text(self, json_object_get(message, "reasoning_content"), REASONING);
@@ -115,7 +115,7 @@ pli_status omission_find(span turn, const json_t *message, const char **omitted,
                : !has_all(&self, turn, message, TEXT | CALLS)          ? "tool calls"
                                                                        : "reasoning";
     *end = 0;
-    for (size_t kept = 0; kept < self.reach; ++*end) kept += !is_space(turn.bytes[*end]);
+    for (size_t kept = 0; kept < self.furthest; ++*end) kept += !is_space(turn.bytes[*end]);
     bool failed = self.turn.failed || self.sought.failed;
     text_free(&self.turn);
     text_free(&self.sought);

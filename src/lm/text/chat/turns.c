@@ -3,18 +3,18 @@
  * turn would not do: some templates write a turn differently once another follows it. */
 #include "lm/text/chat/turns.h"
 
+#include "lm/common/words.h"
 #include "lm/text/chat/messages.h"
 #include "lm/text/chat/omissions.h"
 #include "lm/text/chat/token_offsets.h"
-#include "lm/text/template/work.h"
 #include "lm/text/tokenizer/special_tokens.h"
 
 #define AS_IS_ADVICE "if that is meant, say so (--template-as-is)"
 
 typedef struct {
     bool by_assistant, learned;
-    size_t start, end;               /* of its text, without the header where that is known */
-    size_t first_token, after_token; /* of its targets, without the white space that ends them */
+    size_t start, end;               /* its text, without the header once that is known */
+    size_t first_token, after_token; /* its targets, without trailing white space */
 } chat_turn;
 
 typedef struct {
@@ -22,8 +22,9 @@ typedef struct {
     const chat_source *chat;
     const json_t *messages;
     rendering whole;
-    rendering opening[2]; /* of the turns before the assistant's first, without and with a prompt */
-    chat_turn *turns;     /* one for each message */
+    rendering
+        opening[2];   /* the chat before the first answer, without and with a generation prompt */
+    chat_turn *turns; /* one for each message */
     size_t count;
     bool has_blocks;
     token_offsets offsets;
@@ -41,19 +42,19 @@ static span text_between(const chat_marker *marker, size_t start, size_t end) {
     return (span){marker->whole.text.bytes + start, end - start};
 }
 
-/* Marks the tokens that have some of this text. But unless `exact`, one that only has white space
- * from its end belongs to what follows. `turn` may be NULL. */
+/* Marks the tokens that overlap this text as targets. Unless `exact`, a token that overlaps only
+ * its trailing white space belongs to the next turn. `turn` may be NULL. */
 static pli_status mark(chat_marker *marker, chat_turn *turn, size_t start, size_t end, bool exact) {
     if (start >= end) return PLI_OK;
     size_t trimmed = start + span_trim(text_between(marker, start, end), TRIM_END).length;
-    size_t first, solid, after = 0;
+    size_t first, after_text, after = 0;
     TRY(tokens_before(&marker->offsets, start, false, &first));
-    TRY(tokens_before(&marker->offsets, trimmed, trimmed > start, &solid));
+    TRY(tokens_before(&marker->offsets, trimmed, trimmed > start, &after_text));
     if (trimmed < end) TRY(tokens_before(&marker->offsets, end, exact, &after));
-    for (size_t i = first; i < solid || i < after; i++) marker->flags[i] = true;
+    for (size_t i = first; i < after_text || i < after; i++) marker->flags[i] = true;
     if (!turn || trimmed == start) return PLI_OK;
     turn->first_token = first;
-    turn->after_token = solid;
+    turn->after_token = after_text;
     return PLI_OK;
 }
 
@@ -67,8 +68,8 @@ static pli_status refuse_unknown_turn(const chat_marker *marker, size_t message)
 
 /* ---- Templates that mark the assistant's text ---- */
 
-/* If no block is in a loop over the messages, they are known by their order, given that there is
- * one for each turn. */
+/* If no generation block is in a loop over the messages, blocks are matched to the assistant's
+ * turns in order, provided that their counts agree. */
 static void attribute_blocks(chat_marker *marker) {
     output_region *regions = marker->whole.regions.items;
     size_t blocks = 0, turns = 0, next = 0;
@@ -126,27 +127,27 @@ static pli_status render_first(const chat_marker *marker, size_t count, bool pro
     return status;
 }
 
-/* What the generation prompt adds before the assistant's first turn. Some templates write theirs
- * even when it is not asked for. */
+/* The header is what the generation prompt adds before the assistant's first turn. Some templates
+ * write that prompt even when it is not asked for. */
 static pli_status find_header(chat_marker *marker, size_t first, span *header) {
     for (int prompted = 0; prompted < 2; prompted++)
         TRY(render_first(marker, first ? first : marker->count, prompted,
                          &marker->opening[prompted]));
     const rendering *prompted = &marker->opening[1];
     *header = span_from(prompted->text, common_length(marker->opening[0].text, prompted->text));
-    if (header->length || marker->job->first_rules || !prompted->regions.count) return PLI_OK;
+    if (header->length || marker->job->version1_rules || !prompted->regions.count) return PLI_OK;
     span tail = span_from(prompted->text, prompted->regions.items[prompted->regions.count - 1].end);
     const chat_turn *turn = &marker->turns[first];
     if (span_starts_with(text_between(marker, turn->start, turn->end), tail)) *header = tail;
     return PLI_OK;
 }
 
-/* A prompt may go on where a turn does not, as into an empty block of reasoning. Then they have
- * their first lines in common, and anything after those is chance. But a chat's first turn may have
- * a default system message before its header, and a header may differ in the white space that ends
- * it. */
+/* How much of a turn is its header. The generation prompt may be longer than the turn's header, as
+ * when it opens a block of reasoning; then only their common whole lines count. A chat's first turn
+ * may have a default system message before its header, and the header's trailing white space may
+ * differ from the prompt's. */
 static size_t header_length(const chat_marker *marker, size_t message, span turn, span header) {
-    bool lenient = !marker->job->first_rules;
+    bool lenient = !marker->job->version1_rules;
     span core = span_trim(header, TRIM_START);
     const char *found = memmem(turn.bytes, turn.length, core.bytes, core.length);
     if (found &&
@@ -157,7 +158,7 @@ static size_t header_length(const chat_marker *marker, size_t message, span turn
     size_t needed = lenient ? span_trim(core, TRIM_END).length : core.length;
     const char *line_end = common < needed ? memrchr(core.bytes, '\n', common) : NULL;
     if (line_end) return space + (size_t)(line_end + 1 - core.bytes);
-    /* Many marks begin alike, so a match that ends inside one is chance too. */
+    /* Many tags begin alike, so a match that ends inside a tag is a coincidence. */
     const char *open = lenient && common < needed ? memrchr(core.bytes, '<', common) : NULL;
     if (open && !memchr(open, '>', common - (size_t)(open - core.bytes)))
         common = (size_t)(open - core.bytes);
@@ -191,32 +192,34 @@ static pli_status mark_final_eos(chat_marker *marker) {
 }
 
 static pli_status mark_turns(chat_marker *marker, size_t first) {
-    bool first_rules = marker->job->first_rules;
+    bool version1_rules = marker->job->version1_rules;
     span header;
     TRY(find_header(marker, first, &header));
     for (size_t i = first; i < marker->count; i++) {
         chat_turn *turn = &marker->turns[i];
         if (!turn->by_assistant || !turn->learned) continue;
         span text = text_between(marker, turn->start, turn->end);
-        if (first_rules) turn->end = turn->start + span_trim(text, TRIM_END).length;
+        if (version1_rules) turn->end = turn->start + span_trim(text, TRIM_END).length;
         if (text.length) turn->start += header_length(marker, i, text, header);
         if (!text.length) TRY(find_by_rendering(marker, i));
         if (turn->end < turn->start) turn->end = turn->start;
         TRY(mark(marker, turn, turn->start, turn->end, false));
     }
-    return first_rules ? PLI_OK : mark_final_eos(marker);
+    return version1_rules ? PLI_OK : mark_final_eos(marker);
 }
 
 /* ---- Checking what was written ---- */
 
-/* Not every tokenizer calls its end of a turn special, but then neither are the marks of a call. */
+/* Some tokenizers do not flag their end-of-turn token as special. Any added token then counts,
+ * unless `must_be_special`, which rules out the tags around tool calls. */
 static bool can_end_turn(const chat_marker *marker, int32_t id, bool must_be_special) {
     const added_token *token = tokenizer_added_token(marker->job->tokenizer, id);
     return token &&
            (token->special || (!must_be_special && span_trim(token->text, TRIM_BOTH).length));
 }
 
-/* It is among the targets after the message's own text, which ends at `offset`, or is their last.
+/* Looks for the end-of-turn token among the targets after the message's own text, which ends at
+ * `offset`. The last target is always a candidate.
  */
 static pli_status find_end_token(chat_marker *marker, size_t message, size_t offset, int32_t *id) {
     const chat_turn *turn = &marker->turns[message];
@@ -275,7 +278,7 @@ static pli_status list_turns(chat_marker *marker) {
         const json_t *message = json_array_get(marker->messages, i);
         chat_turn *turn = &marker->turns[i];
         *turn = (chat_turn){.by_assistant = message_is(message, "assistant"), .learned = true};
-        if (marker->job->first_rules) {
+        if (marker->job->version1_rules) {
             answered |= turn->by_assistant;
             continue;
         }
@@ -310,7 +313,7 @@ static pli_status mark_all(chat_marker *marker, int32_t *end_token) {
 static pli_status encode(chat_marker *marker, pli_tokens *tokens, token_flags *targets,
                          int32_t *end_token) {
     const chat_job *job = marker->job;
-    if (!job->first_rules)
+    if (!job->version1_rules)
         TRY(messages_fit_template(marker->chat, job->variables, job->generation_prompt));
     TRY(chat_render(marker->chat, job->variables, job->generation_prompt, &marker->whole));
     span text = marker->whole.text;
@@ -326,9 +329,9 @@ static pli_status encode(chat_marker *marker, pli_tokens *tokens, token_flags *t
 
 pli_status chat_encode(const chat_job *job, pli_tokens *tokens, token_flags *targets,
                        int32_t *end_token) {
-    rendering blank = {.plain_safe = job->first_rules};
+    rendering blank = {.safe_is_plain = job->version1_rules};
     chat_marker marker = {.job = job, .whole = blank, .opening = {blank, blank}};
-    TRY(chat_choose(tokenizer_chat_template(job->tokenizer), job->variables, !job->first_rules,
+    TRY(chat_choose(tokenizer_chat_template(job->tokenizer), job->variables, !job->version1_rules,
                     &marker.chat));
     pli_status status = encode(&marker, tokens, targets, end_token);
     arena_free(&marker.whole.memory);

@@ -16,16 +16,16 @@ typedef struct {
     const pli_tokenizer *tokenizer;
     json_t *variables; /* as for chat_render; the messages may be replaced */
     bool generation_prompt;
-    bool first_rules; /* see data_set_rules */
+    bool version1_rules; /* see data_set_rules */
 
     /* For targets. */
-    size_t prompt_messages; /* None of these first ones is learned. */
+    size_t prompt_messages; /* how many leading messages are never learned */
     int32_t eos;
     bool as_is; /* Accept a template that leaves out part of a turn, or does not end it. */
 } chat_job;
 
-/* Fills empty `tokens`. Unless `targets` is NULL it fills those too, and sets *end_token to the one
- * that ends the last turn that is learned, or to -1. */
+/* Fills `tokens`, which must be empty. Unless `targets` is NULL it fills those too, and sets
+ * *end_token to the token that ends the last learned turn, or to -1. */
 pli_status chat_encode(const chat_job *job, pli_tokens *tokens, token_flags *targets,
                        int32_t *end_token);
 

@@ -8,7 +8,7 @@ static pli_status blame(const chat_source *source, pli_status status) {
     return FAIL(status, "the chat template in %s: %s", source->path, pli_last_error());
 }
 
-/* Keeps any failure but a lack of memory for when the template is needed. */
+/* Postpones a failure until the template is needed, unless memory ran out. */
 static pli_status defer(chat_source *source, pli_status status) {
     held_error_keep(&source->unusable, status);
     return status == PLI_ERROR_MEMORY ? status : PLI_OK;
@@ -57,7 +57,7 @@ static pli_status parse_file(chat_template *chat, chat_source *source, const mod
     return status;
 }
 
-/* One template, a list of named ones, or an object of them. */
+/* The setting is one template, a list of named ones, or an object of them. */
 static const json_t *template_named(const json_t *setting, const char *wanted) {
     const json_t *found = json_is_string(setting) && strcmp(wanted, "default") == 0
                               ? setting
@@ -71,14 +71,14 @@ static const json_t *template_named(const json_t *setting, const char *wanted) {
 }
 
 static pli_status parse_setting(chat_template *chat, const json_t *setting, const char *path) {
-    const json_t *usual = template_named(setting, "default");
+    const json_t *plain = template_named(setting, "default");
     const json_t *for_tools = template_named(setting, "tool_use");
     if (for_tools) TRY(parse(chat, &chat->listed_for_tools, path, span_of_json(for_tools)));
-    if (usual) return parse(chat, &chat->usual, path, span_of_json(usual));
-    chat->usual.path = path;
+    if (plain) return parse(chat, &chat->default_source, path, span_of_json(plain));
+    chat->default_source.path = path;
     pli_status status =
         FAIL(PLI_ERROR_FORMAT, "expected a string, or a list with one named \"default\"");
-    return defer(&chat->usual, blame(&chat->usual, status));
+    return defer(&chat->default_source, blame(&chat->default_source, status));
 }
 
 static pli_status parse_sources(chat_template *chat, const model_files *files, settings_file *older,
@@ -90,9 +90,9 @@ static pli_status parse_sources(chat_template *chat, const model_files *files, s
     TRY(add_special_tokens(chat, settings->root));
     TRY(parse_file(chat, &chat->additional_for_tools, files,
                    "additional_chat_templates/tool_use.jinja"));
-    TRY(parse_file(chat, &chat->usual, files, "chat_template.jinja"));
+    TRY(parse_file(chat, &chat->default_source, files, "chat_template.jinja"));
     const json_t *setting = settings_value(settings->root, "chat_template");
-    if (chat->usual.path) return PLI_OK;
+    if (chat->default_source.path) return PLI_OK;
     if (setting) return parse_setting(chat, setting, settings->path);
     chat->exists = false;
     return FAIL(PLI_ERROR_ARGUMENT,
@@ -108,7 +108,7 @@ pli_status chat_template_load(chat_template *chat, const model_files *files) {
     chat->exists = true;
     chat->configured_eos = -1;
     pli_status status = parse_sources(chat, files, &older, &settings);
-    if (status != PLI_OK) status = defer(&chat->usual, status);
+    if (status != PLI_OK) status = defer(&chat->default_source, status);
     settings_close(&older);
     settings_close(&settings);
     return status;
@@ -116,7 +116,7 @@ pli_status chat_template_load(chat_template *chat, const model_files *files) {
 
 void chat_template_free(chat_template *chat) {
     json_decref(chat->special_tokens);
-    arena_free(&chat->usual.parsed.memory);
+    arena_free(&chat->default_source.parsed.memory);
     arena_free(&chat->listed_for_tools.parsed.memory);
     arena_free(&chat->additional_for_tools.parsed.memory);
     arena_free(&chat->memory);
@@ -127,7 +127,7 @@ pli_status chat_choose(const chat_template *chat, const json_t *given, bool addi
     const chat_source *for_tools = additional && chat->additional_for_tools.path
                                        ? &chat->additional_for_tools
                                        : &chat->listed_for_tools;
-    *source = for_tools->path && settings_value(given, "tools") ? for_tools : &chat->usual;
+    *source = for_tools->path && settings_value(given, "tools") ? for_tools : &chat->default_source;
     TRY(held_error_raise(&(*source)->unusable));
     if (!(*source)->path)
         return FAIL(PLI_ERROR_ARGUMENT, "the tokenizer came with no chat template");

@@ -11,17 +11,16 @@ typedef struct {
     const char *path; /* NULL if there is no such template */
     parsed_template parsed;
     json_t *special_tokens;
-    held_error unusable; /* which matters only once there is a chat for it */
+    held_error unusable; /* This error is raised only when a chat needs the template. */
 } chat_source;
 
-/* Starts as {0}, which is none. */
+/* Starts as {0}, which stands for no template. */
 typedef struct {
     arena memory;
-    chat_source usual, listed_for_tools, additional_for_tools;
+    chat_source default_source, listed_for_tools, additional_for_tools;
     bool exists; /* The folder has a template, though Pliant may be unable to use it. */
     json_t *special_tokens;
-    bool
-        eos_in_settings; /* tokenizer_config.json names it, and not only special_tokens_map.json. */
+    bool eos_in_settings;   /* tokenizer_config.json itself has an eos_token. */
     int32_t configured_eos; /* The EOS that the model's configuration names, or -1. */
 } chat_template;
 

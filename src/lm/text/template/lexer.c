@@ -8,14 +8,14 @@
 #define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_"
 
 typedef struct {
-    work *work;
+    jinja_state *state;
     const char *start, *at; /* the source ends in its only NUL */
     token *tokens;
     size_t count, capacity;
 } lexer;
 
 static void advance(lexer *in, size_t bytes) {
-    for (; bytes > 0; bytes--) in->work->line += *in->at++ == '\n';
+    for (; bytes > 0; bytes--) in->state->line += *in->at++ == '\n';
 }
 
 static bool sees(const lexer *in, const char *text) {
@@ -23,9 +23,9 @@ static bool sees(const lexer *in, const char *text) {
 }
 
 static token *emit(lexer *in, token_kind kind, size_t length) {
-    work_reserve(in->work, &in->tokens, in->count, &in->capacity, in->count + 1, sizeof(token));
+    state_reserve(in->state, &in->tokens, in->count, &in->capacity, in->count + 1, sizeof(token));
     token *added = &in->tokens[in->count++];
-    *added = (token){.kind = kind, .line = in->work->line, .text = {in->at, length}};
+    *added = (token){.kind = kind, .line = in->state->line, .text = {in->at, length}};
     advance(in, length);
     return added;
 }
@@ -41,7 +41,7 @@ static void skip_space(lexer *in) {
 static const char *unescape(lexer *in, const char *at, writer *out) {
     static const char names[] = "abfnrtv\\'\"", meanings[] = "\a\b\f\n\r\t\v\\'\"";
     const char *name = strchr(names, *at);
-    if (name) writer_add(in->work, out, (span){meanings + (name - names), 1});
+    if (name) writer_add(in->state, out, (span){meanings + (name - names), 1});
     if (name || *at == '\n') return at + 1;
     size_t hex = *at == 'x' ? 2 : *at == 'u' ? 4 : *at == 'U' ? 8 : 0;
     char digits[9] = "";
@@ -49,8 +49,8 @@ static const char *unescape(lexer *in, const char *at, writer *out) {
     for (at += hex > 0;
          count < (hex ? hex : 3) && *at && strchr(hex ? DIGITS "abcdefABCDEF" : "01234567", *at);)
         digits[count++] = *at++;
-    if (count < hex) WRONG(in->work, "an escape in a string is cut short");
-    writer_put_character(in->work, out,
+    if (count < hex) FAIL_INVALID(in->state, "an escape in a string is cut short");
+    writer_put_character(in->state, out,
                          count ? (int32_t)strtoll(digits, NULL, hex ? 16 : 8) : '\\');
     return at;
 }
@@ -59,11 +59,11 @@ static void lex_string(lexer *in) {
     writer text = {0};
     const char *at = in->at + 1;
     while (*at != *in->at) {
-        if (!*at || (*at == '\\' && !at[1])) WRONG(in->work, "a string is never closed");
+        if (!*at || (*at == '\\' && !at[1])) FAIL_INVALID(in->state, "a string is never closed");
         if (*at == '\\')
             at = unescape(in, at + 1, &text);
         else
-            writer_add(in->work, &text, (span){at++, 1});
+            writer_add(in->state, &text, (span){at++, 1});
     }
     emit(in, TOKEN_LITERAL, (size_t)(at + 1 - in->at))->literal = value_text(writer_span(&text));
 }
@@ -79,11 +79,11 @@ static void lex_number(lexer *in) {
         length += exponent ? sign + exponent : 0;
     }
     value number = value_parse_number((span){in->at, length});
-    if (number.kind == VALUE_UNDEFINED) WRONG(in->work, "a number is too large");
+    if (number.kind == VALUE_UNDEFINED) FAIL_INVALID(in->state, "a number is too large");
     emit(in, TOKEN_LITERAL, length)->literal = number;
 }
 
-/* Moves past a tag's closing sign, of which `modifier` is the character before. */
+/* Moves past a tag's closing delimiter. `modifier` is the character just before it. */
 static void close_tag(lexer *in, char modifier, bool block) {
     advance(in, 2);
     if (modifier == '-') skip_space(in);
@@ -94,7 +94,7 @@ static void lex_tag(lexer *in, bool block) {
     for (int braces = 0;;) {
         skip_space(in);
         char first = *in->at;
-        if (!first) WRONG(in->work, "a tag is never closed");
+        if (!first) FAIL_INVALID(in->state, "a tag is never closed");
         size_t modified = first == '-' || (first == '+' && block);
         if (braces <= 0 && strncmp(in->at + modified, block ? "%}" : "}}", 2) == 0) {
             emit(in, TOKEN_CLOSE, modified);
@@ -109,21 +109,21 @@ static void lex_tag(lexer *in, bool block) {
         else if (strchr(LETTERS, first))
             emit(in, TOKEN_NAME, strspn(in->at, LETTERS DIGITS));
         else if (span_among((span){in->at, 2}, "== != <= >= // **"))
-            emit(in, TOKEN_SIGN, 2);
+            emit(in, TOKEN_OPERATOR, 2);
         else
-            emit(in, TOKEN_SIGN, utf8_width(first));
+            emit(in, TOKEN_OPERATOR, utf8_width(first));
     }
 }
 
 static void skip_comment(lexer *in) {
     const char *end = strstr(in->at, "#}");
-    if (!end) WRONG(in->work, "a comment is never closed");
+    if (!end) FAIL_INVALID(in->state, "a comment is never closed");
     const char *modifier = end > in->at ? end - 1 : end;
     advance(in, (size_t)(end - in->at));
     close_tag(in, *modifier, true);
 }
 
-/* Where the closing sign is, if this is a tag of that one word. */
+/* If the tag at `at` holds just this word, returns its closing delimiter, and otherwise NULL. */
 static const char *bare_tag_end(const char *at, const char *word) {
     if (strncmp(at, "{%", 2) != 0) return NULL;
     at += 2 + (at[2] == '-' || at[2] == '+');
@@ -135,8 +135,8 @@ static const char *bare_tag_end(const char *at, const char *word) {
     return strncmp(at, "%}", 2) == 0 ? at : NULL;
 }
 
-/* The text up to the next tag, without the white space that the tag takes. In a raw block only its
- * end is a tag. */
+/* Emits the text up to the next tag, without the white space that the tag strips. In a raw block,
+ * only endraw is a tag. */
 static void lex_text(lexer *in, bool raw) {
     const char *tag = in->at;
     while (*tag && !(raw ? bare_tag_end(tag, "endraw") != NULL
@@ -160,16 +160,17 @@ static void lex_raw(lexer *in, const char *end) {
     advance(in, (size_t)(end - in->at));
     close_tag(in, end[-1], false);
     lex_text(in, true);
-    if (!(end = bare_tag_end(in->at, "endraw"))) WRONG(in->work, "a raw block is never closed");
+    if (!(end = bare_tag_end(in->at, "endraw")))
+        FAIL_INVALID(in->state, "a raw block is never closed");
     advance(in, (size_t)(end - in->at));
     close_tag(in, end[-1], true);
 }
 
 /* Jinja reads every kind of line end as LF, and drops one that ends the template. */
-static const char *normalize(work *self, span source) {
+static const char *normalize(jinja_state *state, span source) {
     if (utf8_valid_length(source) < source.length || memchr(source.bytes, 0, source.length))
-        WRONG(self, "the template is not UTF-8 text");
-    char *copy = WORK_NEW(self, char, source.length + 2), *end = copy;
+        FAIL_INVALID(state, "the template is not UTF-8 text");
+    char *copy = STATE_NEW(state, char, source.length + 2), *end = copy;
     for (size_t i = 0; i < source.length; i++) {
         if (source.bytes[i] == '\n' && i > 0 && source.bytes[i - 1] == '\r') continue;
         *end = source.bytes[i];
@@ -179,9 +180,9 @@ static const char *normalize(work *self, span source) {
     return copy;
 }
 
-const token *lex_template(work *self, span source) {
-    lexer in = {.work = self};
-    in.start = in.at = normalize(self, source);
+const token *lex_template(jinja_state *state, span source) {
+    lexer in = {.state = state};
+    in.start = in.at = normalize(state, source);
     for (lex_text(&in, false); *in.at; lex_text(&in, false)) {
         const char *raw = bare_tag_end(in.at, "raw");
         bool comment = sees(&in, "{#"), block = sees(&in, "{%");

@@ -1,4 +1,4 @@
-/* Statements. */
+/* Parses a template's statements. */
 #include "lm/text/template/syntax.h"
 #include "lm/text/template/template.h"
 
@@ -9,7 +9,7 @@ static void close_tag(parser *in) {
     in->next++;
 }
 
-/* From the end of an opening tag to the name in the closing one. */
+/* Parses from the end of an opening tag through the name in the closing tag. */
 static syntax *parse_block(parser *in, const char *ending) {
     close_tag(in);
     syntax *body = parse_body(in, ending);
@@ -17,7 +17,7 @@ static syntax *parse_block(parser *in, const char *ending) {
     return body;
 }
 
-/* A body that a break cannot leave. */
+/* Parses a body in which break and continue cannot reach an outer loop. */
 static syntax *parse_closed_block(parser *in, const char *ending) {
     int loops = in->loops;
     in->loops = 0;
@@ -29,9 +29,9 @@ static syntax *parse_closed_block(parser *in, const char *ending) {
 static syntax *parse_target(parser *in) {
     syntax *node = syntax_new(in, SYNTAX_NAME, NULL, NULL);
     if (parser_take(in, "(")) {
-        work_enter(in->work);
+        state_enter(in->state);
         node = parse_tuple(in, parse_target);
-        work_leave(in->work);
+        state_leave(in->state);
         parser_expect(in, ")");
         return node;
     }
@@ -62,7 +62,8 @@ static syntax *parse_for(parser *in) {
     parser_expect(in, "in");
     node->b = parse_tuple(in, parse_unconditional);
     if (parser_take(in, "if")) node->a->next = parse_expression(in);
-    if (parser_take(in, "recursive")) LACKING(in->work, "the loop option", span_of("recursive"));
+    if (parser_take(in, "recursive"))
+        FAIL_UNIMPLEMENTED(in->state, "the loop option", span_of("recursive"));
     close_tag(in);
     in->loops++;
     node->c = parse_body(in, "else endfor");
@@ -74,7 +75,7 @@ static syntax *parse_for(parser *in) {
     return node;
 }
 
-/* {% set name | filters %} and {% filter filters %} */
+/* Parses the rest of {% set name | filters %} or {% filter filters %}, and its body. */
 static syntax *parse_capture(parser *in, bool filtered, const char *ending) {
     syntax *capture = syntax_new(in, SYNTAX_CAPTURE, NULL, NULL), *node = capture;
     for (; filtered; filtered = parser_take(in, "|")) node = parse_filter(in, node);
@@ -89,7 +90,7 @@ static syntax *parse_set(parser *in) {
     return node;
 }
 
-/* After the opening bracket. */
+/* Parses a macro's parameters, from just after the opening bracket. */
 static syntax *parse_parameters(parser *in) {
     syntax *first = NULL;
     for (syntax **end = &first; !parser_take(in, ")"); end = &(*end)->next) {
@@ -107,7 +108,7 @@ static syntax *parse_macro_body(parser *in, span name, syntax *parameters, const
     node->name = name;
     node->b = parse_closed_block(in, ending);
     for (; word < in->next; word++) {
-        work_spend(in->work, 1);
+        state_use_fuel(in->state, 1);
         node->varargs |= word->kind == TOKEN_NAME && span_is(word->text, "varargs");
         node->kwargs |= word->kind == TOKEN_NAME && span_is(word->text, "kwargs");
     }
@@ -124,7 +125,7 @@ static syntax *parse_macro(parser *in) {
 static syntax *parse_call(parser *in) {
     syntax *parameters = parser_take(in, "(") ? parse_parameters(in) : NULL;
     syntax *call = parse_expression(in);
-    if (call->kind != SYNTAX_CALL) WRONG(in->work, "a call block needs a call");
+    if (call->kind != SYNTAX_CALL) FAIL_INVALID(in->state, "a call block needs a call");
     syntax *caller = parse_macro_body(in, span_of("caller"), parameters, "endcall");
     caller->keyword = caller->name;
     caller->next = call->b;
@@ -145,7 +146,7 @@ static syntax *parse_with(parser *in) {
 }
 
 static syntax *parse_statement(parser *in) {
-    in->work->line = in->next->line;
+    in->state->line = in->next->line;
     span name = parser_name(in);
     if (span_is(name, "if")) return parse_if(in);
     if (span_is(name, "for")) return parse_for(in);
@@ -161,18 +162,19 @@ static syntax *parse_statement(parser *in) {
     if (span_among(name, "break continue") && in->loops)
         return syntax_new(in, span_is(name, "break") ? SYNTAX_BREAK : SYNTAX_CONTINUE, NULL, NULL);
     if (span_starts_with(name, span_of("end")) || span_among(name, "elif else break continue"))
-        WRONG(in->work, "\"%.*s\" is out of place", SPAN_SHOWN(name));
-    LACKING(in->work, "the tag", name);
+        FAIL_INVALID(in->state, "\"%.*s\" is out of place", SPAN_SHOWN(name));
+    FAIL_UNIMPLEMENTED(in->state, "the tag", name);
 }
 
-/* Stops at the name of a tag among `endings`, or with none at the end of the template. */
+/* Stops at the name of a tag among `endings`, or if that list is empty, at the end of the template.
+ */
 static syntax *parse_body(parser *in, const char *endings) {
     syntax *first = NULL;
-    work_enter(in->work);
+    state_enter(in->state);
     for (syntax **end = &first;; end = &(*end)->next) {
         const token *opening = in->next;
         if (opening->kind == TOKEN_END && *endings)
-            WRONG(in->work, "the template ends, but expected one of: %s", endings);
+            FAIL_INVALID(in->state, "the template ends, but expected one of: %s", endings);
         if (opening->kind == TOKEN_END) break;
         in->next++;
         if (opening->kind == TOKEN_TEXT) {
@@ -186,7 +188,7 @@ static syntax *parse_body(parser *in, const char *endings) {
                    : syntax_new(in, SYNTAX_PRINT, parse_tuple(in, parse_expression), NULL);
         close_tag(in);
     }
-    work_leave(in->work);
+    state_leave(in->state);
     return first;
 }
 
@@ -195,13 +197,13 @@ typedef struct {
     span source;
 } parse_job;
 
-static void parse(work *self, void *context) {
+static void parse(jinja_state *state, void *context) {
     parse_job *job = context;
-    parser in = {.work = self, .next = lex_template(self, job->source)};
+    parser in = {.state = state, .next = lex_template(state, job->source)};
     job->parsed->body = parse_body(&in, "");
 }
 
 pli_status template_parse(parsed_template *parsed, span source) {
-    work self = {.memory = &parsed->memory, .line = 1};
-    return work_run(&self, parse, &(parse_job){parsed, source});
+    jinja_state state = {.memory = &parsed->memory, .line = 1};
+    return state_run(&state, parse, &(parse_job){parsed, source});
 }

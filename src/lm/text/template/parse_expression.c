@@ -1,10 +1,10 @@
-/* Expressions, from the loosest operator to the tightest. */
+/* Parses expressions by recursive descent, with Jinja's precedence. */
 #include "lm/text/template/syntax.h"
 
 syntax *syntax_new(parser *in, syntax_kind kind, syntax *a, syntax *b) {
-    syntax *node = WORK_NEW(in->work, syntax, 1);
+    syntax *node = STATE_NEW(in->state, syntax, 1);
     *node = (syntax){.kind = kind, .line = in->next->line, .a = a, .b = b};
-    in->work->line = node->line;
+    in->state->line = node->line;
     return node;
 }
 
@@ -21,7 +21,7 @@ static syntax *constant(parser *in, value literal) {
 }
 
 static bool is_among(const token *given, const char *words) {
-    return (given->kind == TOKEN_NAME || given->kind == TOKEN_SIGN) &&
+    return (given->kind == TOKEN_NAME || given->kind == TOKEN_OPERATOR) &&
            span_among(given->text, words);
 }
 
@@ -32,10 +32,10 @@ bool parser_take(parser *in, const char *word) {
 }
 
 void parser_refuse(parser *in, const char *expected) {
-    in->work->line = in->next->line;
+    in->state->line = in->next->line;
     if (in->next->kind == TOKEN_CLOSE)
-        WRONG(in->work, "expected %s before the tag's end", expected);
-    WRONG(in->work, "expected %s, not \"%.*s\"", expected, SPAN_SHOWN(in->next->text));
+        FAIL_INVALID(in->state, "expected %s before the tag's end", expected);
+    FAIL_INVALID(in->state, "expected %s, not \"%.*s\"", expected, SPAN_SHOWN(in->next->text));
 }
 
 void parser_expect(parser *in, const char *word) {
@@ -47,7 +47,7 @@ span parser_name(parser *in) {
     return in->next++->text;
 }
 
-/* Items up to a closing bracket, which also says what they may be: keywords in a call's. */
+/* Parses items up to `close`. Before ")" they may have keywords, and before "}" they are pairs. */
 static syntax *parse_items(parser *in, const char *close) {
     syntax *first = NULL, **end = &first;
     while (!parser_take(in, close)) {
@@ -83,7 +83,7 @@ static syntax *parse_primary(parser *in) {
     if (in->next->kind == TOKEN_LITERAL) {
         value literal = in->next++->literal;
         while (literal.kind == VALUE_TEXT && in->next->literal.kind == VALUE_TEXT)
-            literal = value_operate(in->work, span_of("+"), literal, in->next++->literal);
+            literal = value_operate(in->state, span_of("+"), literal, in->next++->literal);
         return constant(in, literal);
     }
     if (parser_take(in, "true True")) return constant(in, value_bool(true));
@@ -147,9 +147,9 @@ static syntax *parse_test(parser *in, syntax *subject) {
 static syntax *parse_signed(parser *in) {
     if (!is_among(in->next, "- +")) return parse_postfix(in, parse_primary(in));
     syntax *sign = constant(in, value_integer(is_among(in->next++, "-") ? -1 : 1));
-    work_enter(in->work);
+    state_enter(in->state);
     syntax *operand = parse_signed(in);
-    work_leave(in->work);
+    state_leave(in->state);
     return named(in, SYNTAX_OPERATOR, span_of("sign"), sign, operand);
 }
 
@@ -169,8 +169,8 @@ static syntax *parse_arithmetic(parser *in, int level) {
     if (level == COUNT_OF(levels)) return parse_filtered(in);
     syntax *node = parse_arithmetic(in, level + 1);
     while (is_among(in->next, levels[level])) {
-        span sign = in->next++->text;
-        node = named(in, SYNTAX_OPERATOR, sign, node, parse_arithmetic(in, level + 1));
+        span symbol = in->next++->text;
+        node = named(in, SYNTAX_OPERATOR, symbol, node, parse_arithmetic(in, level + 1));
     }
     return node;
 }
@@ -181,9 +181,9 @@ static syntax *parse_comparison(parser *in) {
         bool negated = is_among(in->next, "not") && is_among(in->next + 1, "in");
         in->next += negated;
         if (!is_among(in->next, "== != < <= > >= in")) return chain ? chain : left;
-        span sign = in->next++->text;
+        span symbol = in->next++->text;
         syntax *right = parse_arithmetic(in, 0);
-        syntax *link = named(in, SYNTAX_OPERATOR, sign, left, right);
+        syntax *link = named(in, SYNTAX_OPERATOR, symbol, left, right);
         if (negated) link = syntax_new(in, SYNTAX_NOT, link, NULL);
         chain = chain ? syntax_new(in, SYNTAX_AND, chain, link) : link;
         left = right;
@@ -191,10 +191,10 @@ static syntax *parse_comparison(parser *in) {
 }
 
 static syntax *parse_not(parser *in) {
-    work_enter(in->work);
+    state_enter(in->state);
     syntax *node = parser_take(in, "not") ? syntax_new(in, SYNTAX_NOT, parse_not(in), NULL)
                                           : parse_comparison(in);
-    work_leave(in->work);
+    state_leave(in->state);
     return node;
 }
 
@@ -211,12 +211,12 @@ syntax *parse_unconditional(parser *in) {
 }
 
 syntax *parse_expression(parser *in) {
-    work_enter(in->work);
+    state_enter(in->state);
     syntax *node = parse_unconditional(in);
     while (parser_take(in, "if")) {
-        node = syntax_new(in, SYNTAX_CHOICE, parse_unconditional(in), node);
+        node = syntax_new(in, SYNTAX_CONDITIONAL, parse_unconditional(in), node);
         if (parser_take(in, "else")) node->c = parse_expression(in);
     }
-    work_leave(in->work);
+    state_leave(in->state);
     return node;
 }

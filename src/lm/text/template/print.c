@@ -10,13 +10,13 @@
 #include <utf8proc.h>
 
 typedef struct {
-    work *work;
+    jinja_state *state;
     writer out;
     const json_style *json; /* NULL for repr */
     int level;
 } printer;
 
-static void put(printer *to, const char *text) { writer_put(to->work, &to->out, text); }
+static void put(printer *to, const char *text) { writer_put(to->state, &to->out, text); }
 
 static void put_code(printer *to, char letter, int digits, int32_t code) {
     char text[16];
@@ -43,7 +43,7 @@ static void print_real(printer *to, double real) {
         return;
     }
     real_digits digits = python_real(real);
-    work_spend(to->work, 8 * strlen(digits.text));
+    state_use_fuel(to->state, 8 * strlen(digits.text));
     put(to, digits.text);
 }
 
@@ -55,7 +55,7 @@ static bool needs_code(const printer *to, int32_t code) {
 
 static void print_quoted(printer *to, span text) {
     static const char controls[] = "\n\r\t\b\f", letters[] = "nrtbf";
-    work_scan(to->work, text.length);
+    state_use_fuel_for_bytes(to->state, text.length);
     bool doubled = to->json ||
                    (memchr(text.bytes, '\'', text.length) && !memchr(text.bytes, '"', text.length));
     const char *quote = doubled ? "\"" : "'";
@@ -65,9 +65,9 @@ static void print_quoted(printer *to, span text) {
         const char *control = code < ' ' ? memchr(controls, code, to->json ? 5 : 3) : NULL;
         if (control || code == '\\' || code == (uint8_t)*quote) {
             put(to, "\\");
-            writer_put_character(to->work, &to->out, control ? letters[control - controls] : code);
+            writer_put_character(to->state, &to->out, control ? letters[control - controls] : code);
         } else if (!needs_code(to, code)) {
-            writer_put_character(to->work, &to->out, code);
+            writer_put_character(to->state, &to->out, code);
         } else if (code < 0x100 && !to->json) {
             put_code(to, 'x', 2, code);
         } else if (code < 0x10000) {
@@ -85,28 +85,28 @@ static void print_quoted(printer *to, span text) {
 static void start_line(printer *to) {
     if (!to->json || !to->json->indent.bytes) return;
     put(to, "\n");
-    for (int i = 0; i < to->level; i++) writer_add(to->work, &to->out, to->json->indent);
+    for (int i = 0; i < to->level; i++) writer_add(to->state, &to->out, to->json->indent);
 }
 
 static void print(printer *to, value v);
 
 static void print_items(printer *to, value v) {
     bool dict = v.kind == VALUE_DICT, tuple = v.items->tuple && !to->json;
-    const sequence *items = dict ? value_entries(to->work, v).items : v.items;
+    const sequence *items = dict ? value_entries(to->state, v).items : v.items;
     if (dict && to->json && to->json->sorted)
-        items = sort_by_keys(to->work, items, value_iterate(to->work, v), false).items;
+        items = sort_by_keys(to->state, items, value_iterate(to->state, v), false).items;
     put(to, dict ? "{" : tuple ? "(" : "[");
     to->level++;
     for (size_t i = 0; i < items->count; i++) {
         value item = items->at[i];
-        if (i) writer_add(to->work, &to->out, to->json ? to->json->comma : span_of(", "));
+        if (i) writer_add(to->state, &to->out, to->json ? to->json->comma : span_of(", "));
         start_line(to);
         if (dict) {
             value key = item.items->at[0];
             if (to->json && key.kind != VALUE_TEXT)
-                key = value_text(value_json(to->work, key, to->json));
+                key = value_text(value_json(to->state, key, to->json));
             print(to, key);
-            writer_add(to->work, &to->out, to->json ? to->json->colon : span_of(": "));
+            writer_add(to->state, &to->out, to->json ? to->json->colon : span_of(": "));
         }
         print(to, dict ? item.items->at[1] : item);
     }
@@ -118,7 +118,7 @@ static void print_items(printer *to, value v) {
 static void print(printer *to, value v) {
     static const char *const truths[2][2] = {{"False", "True"}, {"false", "true"}};
     char digits[24];
-    work_enter(to->work);
+    state_enter(to->state);
     switch (v.kind) {
     case VALUE_NONE: put(to, to->json ? "null" : "None"); break;
     case VALUE_BOOL: put(to, truths[to->json != NULL][v.integer]); break;
@@ -131,19 +131,19 @@ static void print(printer *to, value v) {
     case VALUE_LIST:
     case VALUE_DICT: print_items(to, v); break;
     default:
-        if (v.kind != VALUE_UNDEFINED || to->json) value_refuse(to->work, "printing", v);
+        if (v.kind != VALUE_UNDEFINED || to->json) value_refuse(to->state, "printing", v);
         put(to, "Undefined");
     }
-    work_leave(to->work);
+    state_leave(to->state);
 }
 
-span value_json(work *self, value v, const json_style *style) {
-    printer to = {.work = self, .json = style};
+span value_json(jinja_state *state, value v, const json_style *style) {
+    printer to = {.state = state, .json = style};
     print(&to, v);
     return writer_span(&to.out);
 }
 
-span value_string(work *self, value v) {
+span value_string(jinja_state *state, value v) {
     if (v.kind == VALUE_TEXT) return v.text;
-    return v.kind == VALUE_UNDEFINED ? span_of("") : value_json(self, v, NULL);
+    return v.kind == VALUE_UNDEFINED ? span_of("") : value_json(state, v, NULL);
 }

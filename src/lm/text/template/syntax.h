@@ -9,9 +9,9 @@ typedef enum {
     TOKEN_TEXT,
     TOKEN_PRINT,     /* {{ */
     TOKEN_STATEMENT, /* {% */
-    TOKEN_CLOSE,     /* of either */
+    TOKEN_CLOSE,     /* }} or %} */
     TOKEN_NAME,
-    TOKEN_SIGN,
+    TOKEN_OPERATOR,
     TOKEN_LITERAL,
 } token_kind;
 
@@ -22,28 +22,28 @@ typedef struct {
     value literal;
 } token;
 
-/* The last is TOKEN_END. */
-const token *lex_template(work *self, span source);
+/* The last token is TOKEN_END. */
+const token *lex_template(jinja_state *state, span source);
 
-/* With what each keeps in a, b, c and d. A list is a chain through `next`. */
+/* Each comment lists what the node keeps in a, b, c and d. A list is linked through `next`. */
 typedef enum {
     SYNTAX_LITERAL,
     SYNTAX_NAME,
-    SYNTAX_LIST,      /* items */
-    SYNTAX_TUPLE,     /* items */
-    SYNTAX_DICT,      /* keys and values in turn */
-    SYNTAX_ATTRIBUTE, /* object */
-    SYNTAX_ITEM,      /* object, key */
-    SYNTAX_SLICE,     /* object, start, stop, step */
-    SYNTAX_CALL,      /* callee, arguments */
-    SYNTAX_FILTER,    /* subject, arguments */
-    SYNTAX_TEST,      /* subject, arguments */
-    SYNTAX_NOT,       /* operand */
-    SYNTAX_AND,       /* left, right */
-    SYNTAX_OR,        /* left, right */
-    SYNTAX_OPERATOR,  /* left, right */
-    SYNTAX_CHOICE,    /* condition, value if so, value if not */
-    SYNTAX_CAPTURE,   /* statements, whose output is the value */
+    SYNTAX_LIST,        /* items */
+    SYNTAX_TUPLE,       /* items */
+    SYNTAX_DICT,        /* keys and values in turn */
+    SYNTAX_ATTRIBUTE,   /* object */
+    SYNTAX_ITEM,        /* object, key */
+    SYNTAX_SLICE,       /* object, start, stop, step */
+    SYNTAX_CALL,        /* callee, arguments */
+    SYNTAX_FILTER,      /* subject, arguments */
+    SYNTAX_TEST,        /* subject, arguments */
+    SYNTAX_NOT,         /* operand */
+    SYNTAX_AND,         /* left, right */
+    SYNTAX_OR,          /* left, right */
+    SYNTAX_OPERATOR,    /* left, right */
+    SYNTAX_CONDITIONAL, /* condition, value if so, value if not */
+    SYNTAX_CAPTURE,     /* statements, whose output is the value */
 
     SYNTAX_PRINT,      /* value */
     SYNTAX_IF,         /* condition, statements if so, statements if not */
@@ -60,21 +60,21 @@ typedef struct syntax {
     syntax_kind kind;
     int line;
     span name;    /* also of an operator, attribute, filter or test */
-    span keyword; /* that it is passed by, as an argument; "*" and "**" unpack it */
+    span keyword; /* an argument's keyword, or "*" or "**" to unpack it */
     value literal;
     bool varargs, kwargs; /* A macro that uses these names takes more arguments in them. */
     struct syntax *a, *b, *c, *d, *next;
 } syntax;
 
 typedef struct {
-    work *work;
+    jinja_state *state;
     const token *next;
-    int loops; /* that are open */
+    int loops; /* how many loops are open */
 } parser;
 
 syntax *syntax_new(parser *in, syntax_kind kind, syntax *a, syntax *b);
 
-/* Each moves past a name or a sign, if it is next. */
+/* Each of these consumes a name or an operator, if it comes next. */
 bool parser_take(parser *in, const char *word);
 void parser_expect(parser *in, const char *word);
 span parser_name(parser *in);

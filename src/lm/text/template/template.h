@@ -16,10 +16,10 @@ typedef struct {
 /* Free the arena either way. An error gives the line and the cause. */
 pli_status template_parse(parsed_template *parsed, span source);
 
-/* What a {% generation %} block wrote, or a loop's pass over one of the variable "messages". */
+/* The output of a {% generation %} block, or of a loop's iteration over one of the "messages". */
 typedef struct {
     size_t start, end;
-    int64_t message; /* its index; a block has that of the loop around it, or -1 */
+    int64_t message; /* the index of the message that the enclosing loop is at, or -1 */
     bool generated;  /* It is a generation block. */
 } output_region;
 
@@ -28,7 +28,8 @@ typedef struct {
     arena memory;
     span text;
     VEC(output_region) regions;
-    bool plain_safe; /* Set it first to make `safe` give plain strings, as data_set_rules needs. */
+    bool safe_is_plain; /* An input: `safe` gives plain strings, as version 1 of data_set_rules
+                           needs. */
 } rendering;
 
 /* `variables` is an object. Free the arena either way. */

@@ -1,7 +1,7 @@
-#include "support/rows.h"
+#include "support/entries.h"
 
 #include "lm/common/json_text.h"
-#include "lm/data/readers/rows.h"
+#include "lm/data/readers/entries.h"
 #include "support/testing.h"
 
 #include <string.h>
@@ -13,23 +13,23 @@ static void note_warning(void *context, pli_log_level level, const char *message
     text_printf(&warnings, "%s\n", message);
 }
 
-static void describe(row_reader *reader) {
-    file_row row;
+static void describe(entry_reader *reader) {
+    file_entry entry;
     pli_status status;
-    while ((status = rows_next(reader, &row)) == PLI_OK && row.value) {
-        text_printf(&out, "%d:", (int)rows_place(reader).line);
-        json_text_print(&out, row.value, JSON_ENCODE_ANY | JSON_COMPACT);
+    while ((status = entries_next(reader, &entry)) == PLI_OK && entry.value) {
+        text_printf(&out, "%d:", (int)entries_place(reader).line);
+        json_text_print(&out, entry.value, JSON_ENCODE_ANY | JSON_COMPACT);
         text_add(&out, " ");
-        json_decref(row.value);
+        json_decref(entry.value);
     }
     for (size_t i = 0; i < out.length; i++)
         if (out.bytes[i] == '"') out.bytes[i] = '\'';
-    row_place place = rows_place(reader);
+    entry_place place = entries_place(reader);
     if (status != PLI_OK)
         text_printf(&out, "!%s:%d: %s", basename(place.file), (int)place.line, pli_last_error());
 }
 
-const char *rows_of_files(const char *const *paths, pli_data_options options) {
+const char *entries_of_files(const char *const *paths, pli_data_options options) {
     text_truncate(&out, 0);
     text_truncate(&warnings, 0);
     pli_set_log_callback(note_warning, NULL);
@@ -38,21 +38,22 @@ const char *rows_of_files(const char *const *paths, pli_data_options options) {
     assert_ok(columns_choose(&columns, options.columns, &memory));
     size_t count = 0;
     while (paths[count]) count++;
-    row_reader *reader = rows_open(paths, count, &options, &columns);
+    entry_reader *reader = entries_open(paths, count, &options, &columns);
     if (reader)
         describe(reader);
     else
         text_printf(&out, "!%s", pli_last_error());
-    rows_free(reader);
+    entries_free(reader);
     arena_free(&memory);
     return text_string(&out);
 }
 
-const char *rows_of(const char *name, const void *bytes, size_t length, pli_data_options options) {
+const char *entries_of(const char *name, const void *bytes, size_t length,
+                       pli_data_options options) {
     static const char *folder;
     if (!folder) folder = testing_folder();
-    return rows_of_files((const char *[]){testing_write(folder, name, bytes, length), NULL},
-                         options);
+    return entries_of_files((const char *[]){testing_write(folder, name, bytes, length), NULL},
+                            options);
 }
 
-const char *rows_warnings(void) { return text_string(&warnings); }
+const char *entries_warnings(void) { return text_string(&warnings); }

@@ -1,4 +1,5 @@
-/* Parquet, which DuckDB streams as JSON. The file's types then undo what storing it changed. */
+/* Reads Parquet, which DuckDB streams as JSON. The file's schema then guides the removal of null
+ * padding from structs, and the decoding of binary columns. */
 #include "lm/common/json_text.h"
 #include "lm/common/unicode.h"
 #include "lm/data/readers/duckdb.h"
@@ -16,9 +17,9 @@ typedef struct parquet_file {
     bool ended;
     json_t *names; /* each name in the file's schema, as a key */
 
-    /* A struct is an object of its fields' shapes, a list a list of one, bytes are true, and any
-     * other type is false. */
-    json_t *shape;
+    /* The schema as JSON: a struct is an object of its fields' types, a list is a list of its
+     * item's type, a binary type is true, and any other is false. */
+    json_t *schema;
 } parquet_file;
 
 bool parquet_is_file(int descriptor) {
@@ -107,28 +108,28 @@ static pli_status next_string(parquet_file *file, span *string) {
 
 /* ---- Types ---- */
 
-/* Frees the type. NULL if memory ran out. */
-static json_t *shape_of(duckdb_handle type) {
+/* Converts the type and frees it. Returns NULL if memory ran out. */
+static json_t *schema_of(duckdb_handle type) {
     int kind = duckdb.get_type_id(type);
-    json_t *shape = json_boolean(kind == DUCKDB_TYPE_BLOB);
+    json_t *schema = json_boolean(kind == DUCKDB_TYPE_BLOB);
     if (kind == DUCKDB_TYPE_LIST || kind == DUCKDB_TYPE_ARRAY)
-        shape = json_pack("[o]",
-                          shape_of(kind == DUCKDB_TYPE_LIST ? duckdb.list_type_child_type(type)
-                                                            : duckdb.array_type_child_type(type)));
+        schema = json_pack("[o]", schema_of(kind == DUCKDB_TYPE_LIST
+                                                ? duckdb.list_type_child_type(type)
+                                                : duckdb.array_type_child_type(type)));
     if (kind == DUCKDB_TYPE_STRUCT) {
-        shape = json_object();
-        for (uint64_t i = 0; shape && i < duckdb.struct_type_child_count(type); i++) {
+        schema = json_object();
+        for (uint64_t i = 0; schema && i < duckdb.struct_type_child_count(type); i++) {
             char *name = duckdb.struct_type_child_name(type, i);
-            if (json_object_set_new_nocheck(shape, name,
-                                            shape_of(duckdb.struct_type_child_type(type, i)))) {
-                json_decref(shape);
-                shape = NULL;
+            if (json_object_set_new_nocheck(schema, name,
+                                            schema_of(duckdb.struct_type_child_type(type, i)))) {
+                json_decref(schema);
+                schema = NULL;
             }
             duckdb.free(name);
         }
     }
     duckdb.destroy_logical_type(&type);
-    return shape;
+    return schema;
 }
 
 static pli_status begin(file_reader *reader) {
@@ -144,7 +145,8 @@ static pli_status begin(file_reader *reader) {
             return mem_fail(name.length);
     }
     TRY(query(reader, "SELECT pliant_row FROM read_parquet", "pliant_row LIMIT 0"));
-    if (!(file->shape = shape_of(duckdb.column_logical_type(&file->result, 0)))) return mem_fail(1);
+    if (!(file->schema = schema_of(duckdb.column_logical_type(&file->result, 0))))
+        return mem_fail(1);
     return query(reader, "SELECT to_json(pliant_row)::VARCHAR FROM read_parquet", "pliant_row");
 }
 
@@ -178,31 +180,31 @@ static size_t stored_length(const parquet_file *file, const char *name) {
 
 /* A struct has each field that any row has, with null for those that this row lacked. A row's own
  * null columns are kept. */
-static json_t *restore(const parquet_file *file, json_t *value, const json_t *shape) {
-    if (json_is_true(shape) && json_is_string(value)) return restore_bytes(value);
-    if (!shape || json_typeof(shape) != json_typeof(value) || json_is_boolean(shape))
+static json_t *restore(const parquet_file *file, json_t *value, const json_t *schema) {
+    if (json_is_true(schema) && json_is_string(value)) return restore_bytes(value);
+    if (!schema || json_typeof(schema) != json_typeof(value) || json_is_boolean(schema))
         return json_incref(value);
     json_t *restored = json_is_array(value) ? json_array() : json_object(), *item;
     bool failed = !restored;
     for (size_t i = 0; i < json_array_size(value); i++)
         failed |= json_array_append_new(restored, restore(file, json_array_get(value, i),
-                                                          json_array_get(shape, 0))) != 0;
+                                                          json_array_get(schema, 0))) != 0;
     const char *name;
     json_object_foreach(value, name, item) {
-        if (json_is_null(item) && shape != file->shape) continue;
+        if (json_is_null(item) && schema != file->schema) continue;
         failed |=
             json_object_setn_new_nocheck(restored, name, stored_length(file, name),
-                                         restore(file, item, json_object_get(shape, name))) != 0;
+                                         restore(file, item, json_object_get(schema, name))) != 0;
     }
     if (!failed) return restored;
     json_decref(restored);
     return NULL;
 }
 
-pli_status parquet_rows_next(file_reader *reader, file_row *row) {
+pli_status parquet_next_entry(file_reader *reader, file_entry *entry) {
     if (!reader->parquet) TRY(begin(reader));
     parquet_file *file = reader->parquet;
-    if (!file->shape || !file->result.internal) return refuse("it could not be opened");
+    if (!file->schema || !file->result.internal) return refuse("it could not be opened");
     span text;
     reader->line = file->rows + 1;
     TRY(next_string(file, &text));
@@ -213,9 +215,9 @@ pli_status parquet_rows_next(file_reader *reader, file_row *row) {
     json_t *value = json_text_parse_record(text.bytes, text.length, &error);
     if (!value) TRY(json_had_memory(&error));
     if (!value) return refuse(error.text);
-    row->value = restore(file, value, file->shape);
+    entry->value = restore(file, value, file->schema);
     json_decref(value);
-    return row->value ? PLI_OK : mem_fail(text.length);
+    return entry->value ? PLI_OK : mem_fail(text.length);
 }
 
 void parquet_free(parquet_file *file) {
@@ -226,6 +228,6 @@ void parquet_free(parquet_file *file) {
         duckdb.close(&file->database);
     }
     json_decref(file->names);
-    json_decref(file->shape);
+    json_decref(file->schema);
     mem_free(file);
 }

@@ -1,4 +1,4 @@
-/* Going through the files in turn, telling each one's format, and reading plain text. */
+/* Goes through the files in turn, detects each one's format, and reads plain text. */
 #include "base/file.h"
 #include "lm/data/readers/duckdb.h"
 #include "lm/data/readers/reader.h"
@@ -8,14 +8,14 @@
 #include <inttypes.h>
 #include <unistd.h>
 
-struct row_reader {
+struct entry_reader {
     arena memory;
     const char *name, *encoding;
     const column_names *columns;
     bool chosen;
     pli_data_format format;
     shard_list shards;
-    int opened; /* how many of the shards */
+    int opened; /* how many shards have been opened */
     file_reader file;
 };
 
@@ -43,7 +43,7 @@ static pli_status guess_format(file_reader *reader, bool json, bool named_text) 
         reader->format = PLI_DATA_JSON;
         return PLI_OK;
     }
-    if (shard_ends_in(reader->name, ".yaml .yml .toml .xml .html .htm .rtf .sql"))
+    if (shard_has_extension(reader->name, ".yaml .yml .toml .xml .html .htm .rtf .sql"))
         return FAIL(PLI_ERROR_FORMAT, "files of this kind are not read; convert it to JSON Lines, "
                                       "or to take each line as a text, say --format text");
     const char *separators = named_text && !reader->chosen ? "\t" : "\t,;|";
@@ -69,9 +69,10 @@ static pli_status choose_format(file_reader *reader) {
     reader->line = source->next.line + 1;
     if ((reader->format ? reader->format : named) == PLI_DATA_PARQUET)
         return FAIL(PLI_ERROR_FORMAT, "the file is not Parquet, or it is cut short");
-    if (empty && shard_is_named_packed(reader->name) && !source->bytes.gzip && !source->bytes.zstd)
+    if (empty && shard_has_compressed_extension(reader->name) && !source->bytes.gzip &&
+        !source->bytes.zstd)
         return FAIL(PLI_ERROR_FORMAT,
-                    "the file is empty, which no packed file is: is it cut short?");
+                    "the file is empty, which no compressed file is: is it cut short?");
     if (empty) {
         reader->format = PLI_DATA_TEXT;
         return PLI_OK;
@@ -88,7 +89,7 @@ static pli_status choose_format(file_reader *reader) {
     return found ? PLI_OK : refuse_headless(reader);
 }
 
-static pli_status text_rows_next(file_reader *reader, file_row *row) {
+static pli_status text_next_entry(file_reader *reader, file_entry *entry) {
     text_source *source = &reader->source;
     text_buffer *text = &reader->text;
     while (source_peek(source) != SOURCE_END) {
@@ -99,27 +100,27 @@ static pli_status text_rows_next(file_reader *reader, file_row *row) {
             TRY(record_append(text, byte));
         if (byte == SOURCE_END) TRY(source_status(source));
         if (strspn(text_string(text), " \t\f") == text->length) continue;
-        row->value = json_stringn_nocheck(text->bytes, text->length);
-        return row->value ? PLI_OK : mem_fail(text->length);
+        entry->value = json_stringn_nocheck(text->bytes, text->length);
+        return entry->value ? PLI_OK : mem_fail(text->length);
     }
     return source_status(source);
 }
 
 /* ---- One file ---- */
 
-static pli_status read_row(file_reader *reader, file_row *row) {
+static pli_status read_entry(file_reader *reader, file_entry *entry) {
     if (!reader->begun) {
-        reader->source.keeping = true;
+        reader->source.retaining = true;
         pli_status status = choose_format(reader);
         TRY(reader->table.out_of_memory ? mem_fail(reader->text.length) : status);
-        reader->source.keeping = false;
+        reader->source.retaining = false;
         reader->begun = true;
     }
     switch (reader->format) {
-    case PLI_DATA_JSON: return json_rows_next(reader, row);
-    case PLI_DATA_TEXT: return text_rows_next(reader, row);
-    case PLI_DATA_PARQUET: return parquet_rows_next(reader, row);
-    default: return table_rows_next(reader, row);
+    case PLI_DATA_JSON: return json_next_entry(reader, entry);
+    case PLI_DATA_TEXT: return text_next_entry(reader, entry);
+    case PLI_DATA_PARQUET: return parquet_next_entry(reader, entry);
+    default: return table_next_entry(reader, entry);
     }
 }
 
@@ -132,15 +133,15 @@ static void report_skipped(const file_reader *reader, skipped_rows *skipped, con
     skipped->count = 0;
 }
 
-static pli_status file_next(file_reader *reader, file_row *row) {
-    pli_status status = read_row(reader, row);
-    if (status == PLI_OK && !row->value) {
+static pli_status file_next(file_reader *reader, file_entry *entry) {
+    pli_status status = read_entry(reader, entry);
+    if (status == PLI_OK && !entry->value) {
         report_skipped(reader, &reader->repeated_headers, "repeating the header");
         report_skipped(reader, &reader->empty, "with no text or prompt");
     }
     if (status == PLI_OK) return status;
-    json_decref(row->value);
-    row->value = NULL;
+    json_decref(entry->value);
+    entry->value = NULL;
     if (!source_failed(&reader->source)) return status;
     reader->line = reader->source.next.line + 1;
     return source_status(&reader->source);
@@ -158,7 +159,7 @@ static void file_close(file_reader *reader) {
 
 /* ---- All the files ---- */
 
-static pli_status open_next(row_reader *reader) {
+static pli_status open_next(entry_reader *reader) {
     const char *path = reader->shards.items[reader->opened++];
     bool standard = strcmp(path, "-") == 0;
     file_close(&reader->file);
@@ -174,7 +175,7 @@ static pli_status open_next(row_reader *reader) {
     return descriptor >= 0 ? PLI_OK : file_fail("read", path);
 }
 
-static pli_status begin(row_reader *reader, const char *const *paths, size_t count,
+static pli_status begin(entry_reader *reader, const char *const *paths, size_t count,
                         const pli_data_options *options) {
     if ((unsigned)options->format > PLI_DATA_UNQUOTED)
         return FAIL(PLI_ERROR_UNSUPPORTED, "pli_data_options: unknown format %d", options->format);
@@ -185,7 +186,7 @@ static pli_status begin(row_reader *reader, const char *const *paths, size_t cou
     }
     TRY(shards_list(&reader->shards, paths, count, options, &reader->memory));
     TRY(open_next(reader));
-    /* This is better learnt before a model is loaded. */
+    /* A missing DuckDB is reported now, before the caller spends time loading a model. */
     if (parquet_is_file(reader->file.source.bytes.descriptor) && duckdb_load() != PLI_OK)
         return FAIL(pli_last_status(), "%s: %s", reader->file.name, pli_last_error());
     text_buffer name = {0};
@@ -196,36 +197,36 @@ static pli_status begin(row_reader *reader, const char *const *paths, size_t cou
     return reader->name ? PLI_OK : mem_fail(1);
 }
 
-row_reader *rows_open(const char *const *paths, size_t count, const pli_data_options *options,
-                      const column_names *columns) {
-    row_reader *reader = mem_zeroed(1, sizeof *reader);
+entry_reader *entries_open(const char *const *paths, size_t count, const pli_data_options *options,
+                           const column_names *columns) {
+    entry_reader *reader = mem_zeroed(1, sizeof *reader);
     if (!reader) return NULL;
     reader->columns = columns;
     reader->chosen = options->columns != NULL;
     reader->format = options->format;
     if (begin(reader, paths, count, options) == PLI_OK) return reader;
-    rows_free(reader);
+    entries_free(reader);
     return NULL;
 }
 
-pli_status rows_next(row_reader *reader, file_row *row) {
-    *row = (file_row){0};
+pli_status entries_next(entry_reader *reader, file_entry *entry) {
+    *entry = (file_entry){0};
     for (;;) {
-        TRY(file_next(&reader->file, row));
-        if (row->value || reader->opened == reader->shards.count) return PLI_OK;
+        TRY(file_next(&reader->file, entry));
+        if (entry->value || reader->opened == reader->shards.count) return PLI_OK;
         TRY(open_next(reader));
     }
 }
 
-void rows_skip(row_reader *reader) { skip_row(&reader->file, &reader->file.empty); }
+void entries_skip(entry_reader *reader) { skip_row(&reader->file, &reader->file.empty); }
 
-row_place rows_place(const row_reader *reader) {
-    return (row_place){reader->file.name, reader->file.line};
+entry_place entries_place(const entry_reader *reader) {
+    return (entry_place){reader->file.name, reader->file.line};
 }
 
-const char *rows_name(const row_reader *reader) { return reader->name; }
+const char *entries_name(const entry_reader *reader) { return reader->name; }
 
-void rows_free(row_reader *reader) {
+void entries_free(entry_reader *reader) {
     if (!reader) return;
     file_close(&reader->file);
     arena_free(&reader->memory);

@@ -1,4 +1,4 @@
-/* Splitting JSON into records: one after another, as in JSON Lines, or in a list. */
+/* Splits JSON into entries, which come one after another, as in JSON Lines, or in a list. */
 #include "base/memory.h"
 #include "lm/common/json_text.h"
 #include "lm/data/readers/reader.h"
@@ -18,7 +18,8 @@ static pli_status copy_string(file_reader *reader) {
     }
 }
 
-/* Copies one value. An unfinished one ends where the next plainly begins, for the parser to refuse.
+/* Copies one value. An unfinished value ends where the next clearly begins, and the parser then
+ * refuses it.
  */
 static pli_status copy_value(file_reader *reader) {
     text_truncate(&reader->text, 0);
@@ -35,7 +36,7 @@ static pli_status copy_value(file_reader *reader) {
     return PLI_OK;
 }
 
-/* Moves past the brackets and commas before a record. */
+/* Moves past the brackets and commas before an entry. */
 static pli_status find_value(file_reader *reader, bool *found) {
     json_state *state = &reader->json;
     text_source *source = &reader->source;
@@ -57,7 +58,7 @@ static pli_status find_value(file_reader *reader, bool *found) {
     return source_status(source);
 }
 
-pli_status json_rows_next(file_reader *reader, file_row *row) {
+pli_status json_next_entry(file_reader *reader, file_entry *entry) {
     bool found = false;
     TRY(find_value(reader, &found));
     if (!found) return PLI_OK;
@@ -70,6 +71,6 @@ pli_status json_rows_next(file_reader *reader, file_row *row) {
             reader->line += error.line - 1;
         return FAIL(PLI_ERROR_FORMAT, "not valid JSON: %s", error.text);
     }
-    row->value = value;
+    entry->value = value;
     return PLI_OK;
 }
