@@ -1,4 +1,4 @@
-/* Keys, and finding and keeping a compile's result. */
+/* Computes a compile's cache key, looks it up in the program cache, and stores the result. */
 #include "compile/cache.h"
 
 #include "base/error.h"
@@ -28,8 +28,8 @@ void cache_count_lookups(int64_t *hits, int64_t *misses) {
     *misses = miss_count;
 }
 
-/* Threads are no part of it, since no program depends on their number. */
-static pli_status make_key(cache_slot *place, const compilation *c) {
+/* The thread count is not part of the key, since no program depends on it. */
+static pli_status make_key(cache_location *entry, const compilation *c) {
     char *graph_text = pli_graph_print(c->source);
     if (!graph_text) return pli_last_status();
     text_buffer key = {0};
@@ -40,11 +40,12 @@ static pli_status make_key(cache_slot *place, const compilation *c) {
     pli_status status = key.failed ? mem_fail(key.length) : PLI_OK;
     XXH128_hash_t hash = XXH3_128bits(text_string(&key), key.length);
     text_free(&key);
-    snprintf(place->name, sizeof place->name, "%016" PRIx64 "%016" PRIx64, hash.high64, hash.low64);
+    snprintf(entry->name, sizeof entry->name, "%016" PRIx64 "%016" PRIx64, hash.high64, hash.low64);
     return status;
 }
 
-static pli_status tolerate(pli_status status) {
+/* An unusable cache only slows compiles down, so it gets one warning and is not an error. */
+static pli_status downgrade_to_warning(pli_status status) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
     if (status == PLI_OK || status == PLI_ERROR_MEMORY) return status;
     if (!atomic_flag_test_and_set(&warned))
@@ -52,44 +53,44 @@ static pli_status tolerate(pli_status status) {
     return PLI_OK;
 }
 
-static pli_status load_entry(const cache_slot *place, const compile_target *target,
+static pli_status load_entry(const cache_location *entry, const compile_target *target,
                              pli_program **found) {
     text_buffer library = {0};
     pli_status status = PLI_OK;
-    if (cache_folder_read(&place->folder, place->name, &library)) {
-        *found = target->load(place->name, library.bytes, library.length);
+    if (cache_folder_read(&entry->folder, entry->name, &library)) {
+        *found = target->load(entry->name, library.bytes, library.length);
         if (!*found && pli_last_status() == PLI_ERROR_MEMORY) status = PLI_ERROR_MEMORY;
     }
     if (library.failed) status = mem_fail(library.length);
     text_free(&library);
     if (*found && !host_settings().no_disk_writes)
-        utimensat(place->folder.descriptor, place->name, NULL, 0);
+        utimensat(entry->folder.descriptor, entry->name, NULL, 0);
     return status;
 }
 
-static pli_status look_up(cache_slot *place, const compilation *c, pli_program **found) {
-    TRY(cache_folder_find(&place->folder));
-    if (place->folder.limit == 0) return PLI_OK;
-    TRY(cache_folder_open(&place->folder, false));
-    TRY(make_key(place, c));
-    if (place->folder.descriptor >= 0) TRY(load_entry(place, c->target, found));
+static pli_status look_up(cache_location *entry, const compilation *c, pli_program **found) {
+    TRY(cache_folder_find(&entry->folder));
+    if (entry->folder.limit == 0) return PLI_OK;
+    TRY(cache_folder_open(&entry->folder, false));
+    TRY(make_key(entry, c));
+    if (entry->folder.descriptor >= 0) TRY(load_entry(entry, c->target, found));
     (*(*found ? &hit_count : &miss_count))++;
     return PLI_OK;
 }
 
-pli_status cache_look_up(cache_slot *place, const compilation *c, pli_program **found) {
+pli_status cache_look_up(cache_location *entry, const compilation *c, pli_program **found) {
     *found = NULL;
-    place->name[0] = '\0';
-    pli_status status = look_up(place, c, found);
-    cache_folder_close(&place->folder);
-    return tolerate(status);
+    entry->name[0] = '\0';
+    pli_status status = look_up(entry, c, found);
+    cache_folder_close(&entry->folder);
+    return downgrade_to_warning(status);
 }
 
-pli_status cache_keep(cache_slot *place, const text_buffer *library) {
-    if (!place->name[0]) return PLI_OK;
-    pli_status status = cache_folder_open(&place->folder, true);
-    if (status == PLI_OK) status = cache_folder_write(&place->folder, place->name, library);
-    if (status == PLI_OK) status = cache_folder_trim(&place->folder);
-    cache_folder_close(&place->folder);
-    return tolerate(status);
+pli_status cache_store(cache_location *entry, const text_buffer *library) {
+    if (!entry->name[0]) return PLI_OK;
+    pli_status status = cache_folder_open(&entry->folder, true);
+    if (status == PLI_OK) status = cache_folder_write(&entry->folder, entry->name, library);
+    if (status == PLI_OK) status = cache_folder_trim(&entry->folder);
+    cache_folder_close(&entry->folder);
+    return downgrade_to_warning(status);
 }

@@ -8,8 +8,8 @@
 
 #include <limits.h>
 
-/* An entry's name is its key in hexadecimal. It holds a library or a bundle, then a hash of both.
- */
+/* An entry's name is its key in hexadecimal. The file holds a shared library or a CUDA bundle,
+ * followed by a hash of the name and those bytes. */
 enum { CACHE_KEY_DIGITS = 32 };
 
 typedef struct {
@@ -23,18 +23,20 @@ typedef struct {
 /* Fills in the path and the limit, and opens nothing. */
 pli_status cache_folder_find(cache_folder *folder);
 
-/* Refuses one that another user could write to. Without `create`, a missing one stays closed. */
+/* Refuses a folder that another user could write to. Without `create`, a missing folder is no
+ * error, and the descriptor stays -1. */
 pli_status cache_folder_open(cache_folder *folder, bool create);
 void cache_folder_close(cache_folder *folder);
 
-/* The library in an entry. False if there is none, or it is damaged, or `library` has failed. */
+/* Reads an entry's library. Returns false if the entry is missing or damaged, or memory ran out. */
 bool cache_folder_read(const cache_folder *folder, const char *name, text_buffer *library);
 pli_status cache_folder_write(const cache_folder *folder, const char *name,
                               const text_buffer *library);
 
 /* ---- cache_entries.c ---- */
 
-/* Removes the entries unused for longest until the rest fit, and what killed writers left. */
+/* Evicts the least recently used entries until the rest fit the limit, and removes the partial
+ * files of writers that were killed. */
 pli_status cache_folder_trim(const cache_folder *folder);
 
 /* ---- cache.c: one compile's use of the cache. Only a lack of memory is a failure. ---- */
@@ -42,11 +44,11 @@ pli_status cache_folder_trim(const cache_folder *folder);
 typedef struct {
     cache_folder folder;
     char name[CACHE_KEY_DIGITS + 1]; /* empty if the cache cannot be used */
-} cache_slot;
+} cache_location;
 
 /* Sets *found to the program that this compile would build, or to NULL. */
-pli_status cache_look_up(cache_slot *place, const compilation *c, pli_program **found);
-pli_status cache_keep(cache_slot *place, const text_buffer *library);
+pli_status cache_look_up(cache_location *entry, const compilation *c, pli_program **found);
+pli_status cache_store(cache_location *entry, const text_buffer *library);
 
 void cache_count_lookups(int64_t *hits, int64_t *misses);
 

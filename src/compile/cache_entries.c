@@ -1,5 +1,5 @@
-/* The cache as a whole: listing, trimming and clearing it. A file's time of modification is when it
- * was last used. Other processes may add and remove files at any moment. */
+/* Lists, trims and clears the program cache. An entry's modification time is when it was last used.
+ * Other processes may add and remove files at any moment. */
 #include "compile/cache.h"
 
 #include "base/error.h"
@@ -25,12 +25,12 @@ typedef struct {
     const char *name;
     int64_t bytes;
     struct timespec used;
-    bool is_draft;
+    bool is_partial;
 } cache_file;
 
 typedef struct {
     arena memory;
-    VEC(cache_file) files; /* the latest used first */
+    VEC(cache_file) files; /* most recently used first */
 } listing;
 
 static int latest_first(const void *left, const void *right) {
@@ -42,12 +42,13 @@ static int latest_first(const void *left, const void *right) {
 
 static bool add_if_ours(listing *all, int folder, const char *name) {
     if (strspn(name, "0123456789abcdef") != CACHE_KEY_DIGITS) return true;
-    bool is_draft = fnmatch(".*.partial", name + CACHE_KEY_DIGITS, 0) == 0;
+    bool is_partial = fnmatch(".*.partial", name + CACHE_KEY_DIGITS, 0) == 0;
     struct stat status;
-    if ((name[CACHE_KEY_DIGITS] && !is_draft) ||
+    if ((name[CACHE_KEY_DIGITS] && !is_partial) ||
         fstatat(folder, name, &status, AT_SYMLINK_NOFOLLOW) != 0 || !S_ISREG(status.st_mode))
         return true;
-    cache_file file = {arena_string(&all->memory, name), status.st_size, status.st_mtim, is_draft};
+    cache_file file = {arena_string(&all->memory, name), status.st_size, status.st_mtim,
+                       is_partial};
     return file.name && VEC_PUSH(&all->memory, &all->files, file);
 }
 
@@ -83,8 +84,8 @@ pli_status cache_folder_trim(const cache_folder *folder) {
     int64_t total = 0;
     for (int i = 0; status == PLI_OK && i < all.files.count; i++) {
         const cache_file *file = &all.files.items[i];
-        if (file->is_draft ? time(NULL) - file->used.tv_sec <= ABANDONED_AFTER_SECONDS
-                           : (total += file->bytes) <= folder->limit)
+        if (file->is_partial ? time(NULL) - file->used.tv_sec <= ABANDONED_AFTER_SECONDS
+                             : (total += file->bytes) <= folder->limit)
             continue;
         status = remove_file(folder, file, NULL);
     }
@@ -114,7 +115,7 @@ typedef struct {
 } entry_reader;
 
 static pli_status show_entry(const cache_folder *folder, const cache_file *file, void *context) {
-    if (file->is_draft) return PLI_OK;
+    if (file->is_partial) return PLI_OK;
     text_buffer library = {0}, signature = {0};
     pli_program *plan = cache_folder_read(folder, file->name, &library)
                             ? (is_bundle(library.bytes, library.length)
@@ -148,7 +149,7 @@ pli_status pli_program_cache_clear(void) {
 static pli_status count_file(const cache_folder *folder, const cache_file *file, void *context) {
     (void)folder;
     pli_program_cache_info *info = context;
-    info->entries += !file->is_draft;
+    info->entries += !file->is_partial;
     info->bytes += file->bytes;
     return PLI_OK;
 }

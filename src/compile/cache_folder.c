@@ -1,5 +1,6 @@
-/* Where the cache is, who may write to it, and reading and writing its files. They are reached
- * through the open folder, so the folder that was checked is the one that is used. */
+/* Finds the cache's folder, checks who may write to it, and reads and writes its files. Files are
+ * opened relative to the folder's descriptor, so the folder that was checked is the one that is
+ * used. */
 #include "compile/cache.h"
 
 #include "base/error.h"
@@ -110,24 +111,26 @@ bool cache_folder_read(const cache_folder *folder, const char *name, text_buffer
     return hash == entry_hash(name, library->bytes, library->length);
 }
 
-/* There is no fsync: what a crash spoils fails its check, and is built again. */
+/* No fsync is needed: an entry that a crash damages fails its hash check, and is built again. */
 pli_status cache_folder_write(const cache_folder *folder, const char *name,
                               const text_buffer *library) {
-    static atomic_uint drafts;
-    char draft[CACHE_KEY_DIGITS + 32];
+    static atomic_uint serial;
+    char partial_name[CACHE_KEY_DIGITS + 32];
     int file;
     do {
-        snprintf(draft, sizeof draft, "%s.%d-%u.partial", name, (int)getpid(), drafts++);
-        file = openat(folder->descriptor, draft, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
+        snprintf(partial_name, sizeof partial_name, "%s.%d-%u.partial", name, (int)getpid(),
+                 serial++);
+        file =
+            openat(folder->descriptor, partial_name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600);
     } while (file < 0 && errno == EEXIST);
     if (file < 0) return file_fail("write to", folder->path);
     uint64_t hash = entry_hash(name, library->bytes, library->length);
     bool written = file_write_all(file, library->bytes, library->length) &&
                    file_write_all(file, &hash, sizeof hash);
     if (close(file) == 0 && written &&
-        renameat(folder->descriptor, draft, folder->descriptor, name) == 0)
+        renameat(folder->descriptor, partial_name, folder->descriptor, name) == 0)
         return PLI_OK;
     file_fail("write to", folder->path);
-    unlinkat(folder->descriptor, draft, 0);
+    unlinkat(folder->descriptor, partial_name, 0);
     return PLI_ERROR_IO;
 }

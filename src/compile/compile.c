@@ -24,7 +24,7 @@ static void add_unit(compilation *c, task_list *list, routine *code) {
 }
 
 typedef struct {
-    bool (*has_kernel)(kernel_id id); /* NULL for no kernel at all */
+    bool (*has_kernel)(kernel_id id); /* NULL expands every op that has a definition */
     bool expanded;
 } expansion;
 
@@ -64,7 +64,7 @@ static pli_status fuse_all(compilation *c) {
     return PLI_OK;
 }
 
-static pli_status sign(compilation *c) {
+static pli_status write_signatures(compilation *c) {
     for (int i = 0; i < c->units.count; i++) TRY(write_signature(c, &c->units.items[i]));
     return PLI_OK;
 }
@@ -95,14 +95,14 @@ enum {
     FUSED = NATIVE | 1 << PLI_BACKEND_INTERPRETER
 };
 
-typedef enum { SHOWS_NOTHING, SHOWS_GRAPH, SHOWS_TASKS, SHOWS_CODE } pass_product;
+typedef enum { SHOWS_NOTHING, SHOWS_GRAPH, SHOWS_TASKS, SHOWS_CODE } pass_output;
 
 typedef struct {
     const char *name;
     int backends;
-    pass_product product;
+    pass_output output;
     pli_status (*run)(compilation *c);
-    void (*transform)(task_list *list); /* instead of `run`: for each unit */
+    void (*transform)(task_list *list); /* used instead of `run`, and applied to each unit */
 } pass;
 
 // clang-format off
@@ -112,9 +112,9 @@ static const pass passes[] = {
     {"fuse",      FUSED,             SHOWS_TASKS, .run = fuse_all},
     {"loops",     FUSED,             SHOWS_TASKS, .transform = reshape_loops},
     {"order",     FUSED,             SHOWS_TASKS, .transform = order_tasks},
-    {"in-place",  FUSED,             SHOWS_TASKS, .transform = place_in_place},
+    {"in-place",  FUSED,             SHOWS_TASKS, .transform = coalesce_copies},
     {"join",      FUSED,             SHOWS_TASKS, .transform = join_matmuls},
-    {"signature", FUSED | REFERENCE, SHOWS_NOTHING,  .run = sign},
+    {"signature", FUSED | REFERENCE, SHOWS_NOTHING,  .run = write_signatures},
     {"evaluator", REFERENCE,         SHOWS_NOTHING,  .run = call_evaluator},
     {"plan",      FUSED,             SHOWS_TASKS, .run = lay_out},
     {"emit",      NATIVE,            SHOWS_CODE,     .run = emit},
@@ -124,17 +124,17 @@ static const pass passes[] = {
 
 static pli_status dump(compilation *c, const pass *done, double seconds) {
     text_buffer shown = {0};
-    if (done->product == SHOWS_TASKS) task_list_print(&shown, &c->task_list);
-    if (done->product == SHOWS_CODE) text_add(&shown, text_string(&c->code));
-    char *text = done->product == SHOWS_GRAPH ? pli_graph_print(c->graph) : text_take(&shown);
+    if (done->output == SHOWS_TASKS) task_list_print(&shown, &c->task_list);
+    if (done->output == SHOWS_CODE) text_add(&shown, text_string(&c->code));
+    char *text = done->output == SHOWS_GRAPH ? pli_graph_print(c->graph) : text_take(&shown);
     if (!text) return PLI_ERROR_MEMORY;
     c->options.dump(c->options.dump_context, done->name, seconds, text);
     pli_text_free(text);
     return PLI_OK;
 }
 
-static pli_status run_passes(void *begun) {
-    compilation *c = begun;
+static pli_status run_passes(void *context) {
+    compilation *c = context;
     int backend = 1 << c->options.backend;
     for (const pass *next = passes; next < passes + COUNT_OF(passes); next++) {
         if (!(next->backends & backend)) continue;
@@ -209,19 +209,20 @@ compilation *compilation_new(const pli_graph *graph, const pli_compile_options *
     return NULL;
 }
 
-/* A dump asks to see the passes, so they must run. */
+/* A dump shows the passes at work, so it bypasses the cache. */
 static pli_status load_or_run(compilation *c) {
     if (c->options.backend != PLI_BACKEND_NATIVE || c->options.dump) return compilation_run(c);
-    cache_slot place;
+    cache_location place;
     TRY(cache_look_up(&place, c, &c->loaded));
     if (c->loaded) return PLI_OK;
     TRY(compilation_run(c));
-    return c->loaded ? cache_keep(&place, &c->library) : PLI_OK;
+    return c->loaded ? cache_store(&place, &c->library) : PLI_OK;
 }
 
 static void release(void *finished) { compilation_free(finished); }
 
-/* Frees the compilation, or else hands it to the program. */
+/* Returns the finished program. An interpreted program reads the compilation, so it takes ownership
+ * of it; otherwise the compilation is freed. */
 static pli_program *take_program(compilation *c) {
     pli_program *program = c->loaded;
     if (program) {

@@ -1,4 +1,4 @@
-/* From a plan's nests to a cubin, by NVRTC. */
+/* The CUDA target: emits CUDA C for a plan's loop nests, and compiles it to a cubin with NVRTC. */
 #include "compile/compilation.h"
 
 #include "base/fork.h"
@@ -44,7 +44,7 @@ static pli_status write_cuda_code(compilation *c) {
     return c->code.failed ? mem_fail(c->code.length) : PLI_OK;
 }
 
-/* ---- NVRTC, which is opened when the cache first lacks a program ---- */
+/* ---- NVRTC, which is loaded at the first cache miss ---- */
 
 static struct { NVRTC_FUNCTIONS(FUNCTION_POINTER) } nvrtc;
 
@@ -74,7 +74,8 @@ static pli_status refuse(nvrtcProgram program, nvrtcResult result) {
     return status;
 }
 
-/* As on the CPU, the source alone fixes every rounding. Generated code has unused variables. */
+/* As on the CPU, multiplies and adds are not contracted, so the source fixes every rounding. The
+ * suppressed warnings are about unused variables in generated code. */
 static pli_status append_cubin(nvrtcProgram program, text_buffer *out) {
     char architecture[48];
     snprintf(architecture, sizeof architecture, "--gpu-architecture=sm_%d", gpu.architecture);

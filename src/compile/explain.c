@@ -1,4 +1,5 @@
-/* Running the passes as far as the source, and describing the task list that they leave. */
+/* pli_explain: runs the passes up to code generation, and describes the task list that results. The
+ * user sees each task, and the thunk that it becomes, as a "step". */
 #include "compile/explanation.h"
 
 #include "base/memory.h"
@@ -6,9 +7,9 @@
 
 #include <string.h>
 
-/* ---- Words ---- */
+/* ---- Printable strings ---- */
 
-/* The bytes of the printable character at `text`; 0 for a control character or bad UTF-8. */
+/* The length in bytes of the character at `text`, or 0 for a control character or bad UTF-8. */
 static int printable_length(const unsigned char *text) {
     if (*text < 0x80) return *text >= ' ' && *text != 0x7f;
     int length = *text >= 0xf0 ? 4 : *text >= 0xe0 ? 3 : 2;
@@ -23,8 +24,8 @@ static int printable_length(const unsigned char *text) {
     return valid ? length : 0;
 }
 
-/* Takes what has been written to c->scratch. */
-static const char *keep_words(compilation *c) {
+/* Moves the text in c->scratch to the arena, escaping any byte that is not printable. */
+static const char *keep_printable(compilation *c) {
     text_truncate(&c->kernel, 0);
     for (const unsigned char *at = (const unsigned char *)text_string(&c->scratch); *at;) {
         int length = printable_length(at);
@@ -38,15 +39,15 @@ static const char *keep_words(compilation *c) {
     return arena_string(&c->memory, text_string(&c->kernel));
 }
 
-#define WORDS(c, ...) (text_printf(&(c)->scratch, __VA_ARGS__), keep_words(c))
+#define PRINTABLE(c, ...) (text_printf(&(c)->scratch, __VA_ARGS__), keep_printable(c))
 
 /* ---- Steps ---- */
 
 typedef struct {
     compilation *c;
     const unit *u;
-    const char **port_names; /* for a loop's body: what the routine around it calls them */
-    map writers;             /* from a home to the step that wrote it last */
+    const char **port_names; /* in a loop's body, the enclosing routine's names for its ports */
+    map writers;             /* from a buffer, with aliases resolved, to its last_write */
 } step_namer;
 
 static const plan_port *port_at(const routine *code, int number) {
@@ -69,11 +70,12 @@ static shown_value value_in(step_namer *n, buffer *b, int writer, int nth) {
         known = arena_copy(&n->c->memory, &(last_write){.step = -1}, sizeof *known);
         map_put(&n->writers, &n->c->memory, &root, sizeof(buffer *), known);
         if (root->kind == BUFFER_TEMPORARY)
-            known->name = nth ? WORDS(n->c, "t%d.%d", writer, nth) : WORDS(n->c, "t%d", writer);
+            known->name =
+                nth ? PRINTABLE(n->c, "t%d.%d", writer, nth) : PRINTABLE(n->c, "t%d", writer);
         else if (n->port_names)
             known->name = n->port_names[root->number];
         else
-            known->name = WORDS(n->c, "%s", port_at(n->u->code, root->number)->name);
+            known->name = PRINTABLE(n->c, "%s", port_at(n->u->code, root->number)->name);
     }
     shown_value value = {known->name, root->kind != BUFFER_TEMPORARY && !n->port_names,
                          known->step};
@@ -88,7 +90,7 @@ static void add_value(compilation *c, value_list *list, shown_value value) {
 }
 
 static void add_operations(compilation *c, const loop_nest *nest, const expr *x, bool *seen,
-                           word_list *fused) {
+                           string_list *fused) {
     if (seen[x->id]) return;
     seen[x->id] = true;
     expr *inputs[SYM_MAX_LOOPS];
@@ -99,7 +101,7 @@ static void add_operations(compilation *c, const loop_nest *nest, const expr *x,
     if (x->kind == EXPR_LOAD && count) VEC_PUSH(&c->memory, fused, "gather");
 }
 
-static void list_fused(compilation *c, const loop_nest *nest, word_list *fused) {
+static void list_fused(compilation *c, const loop_nest *nest, string_list *fused) {
     bool *seen = ARENA_NEW(&c->memory, bool, nest->exprs.count);
     expr *indices[SYM_MAX_LOOPS];
     int count = index_inputs(nest, nest->address, indices);
@@ -149,7 +151,7 @@ static const char *size_of_task(compilation *c, const task *t) {
         print_view(out, "", t->views);
         if (t->view_count > 1) print_view(out, " by ", &t->views[1]);
     }
-    return keep_words(c);
+    return keep_printable(c);
 }
 
 static const char *kind_of(const task *t) {
@@ -176,7 +178,7 @@ static void list_body(step_namer *n, const task *t, shown_step *step) {
                                                : t->views[i].source;
         shown_value outer = b && i ? value_in(n, b, -1, 0) : (shown_value){.name = "index"};
         bool is_temporary = b && i && resolve_alias(b)->kind == BUFFER_TEMPORARY;
-        names[i] = is_temporary ? WORDS(n->c, "^%s", outer.name) : outer.name;
+        names[i] = is_temporary ? PRINTABLE(n->c, "^%s", outer.name) : outer.name;
     }
     list_steps(n->c, t->body, names, &step->body);
 }
@@ -202,7 +204,7 @@ static void list_steps(compilation *c, const task_list *list, const char **port_
     }
 }
 
-/* ---- The rest ---- */
+/* ---- Copies of state, entry checks and ports ---- */
 
 static void list_copies(pli_explanation *e) {
     compilation *c = e->compiled;
@@ -222,7 +224,7 @@ static void list_copies(pli_explanation *e) {
         else
             text_printf(&c->scratch, "its old value is still read once step %d begins the new one",
                         from->first_write);
-        VEC_PUSH(&c->memory, &e->copies, keep_words(c));
+        VEC_PUSH(&c->memory, &e->copies, keep_printable(c));
     }
 }
 
@@ -237,7 +239,7 @@ static void list_checks(pli_explanation *e) {
             text_add(&c->scratch, " if ");
             sym_print(&c->scratch, rule->count);
         }
-        VEC_PUSH(&c->memory, &e->checks, WORDS(c, " (%s)", rule->what));
+        VEC_PUSH(&c->memory, &e->checks, PRINTABLE(c, " (%s)", rule->what));
     }
 }
 
@@ -248,7 +250,7 @@ static void list_ports(pli_explanation *e) {
         const plan_port *port = port_at(code, i);
         int group = (i >= code->inputs.count) + (i >= code->inputs.count + code->states.count);
         VEC_PUSH(&c->memory, &e->ports[group],
-                 (shown_port){WORDS(c, "%s", port->name), port->type, port->assigned});
+                 (shown_port){PRINTABLE(c, "%s", port->name), port->type, port->assigned});
     }
 }
 

@@ -1,4 +1,5 @@
-/* Memory as formulas, read back from the code that a call runs to size its scratch. */
+/* A program's memory use, as formulas and at given sizes. The formulas are recovered from the
+ * instructions that a call runs to size its scratch memory. */
 #include "compile/explanation.h"
 
 #include "base/memory.h"
@@ -7,15 +8,15 @@
 #include <inttypes.h>
 #include <string.h>
 
-enum { PART_TERMS = 64, PART_WEIGHT = 1500, MOST_CANDIDATES = 1 << 16 };
+enum { PART_TERMS = 64, PART_WEIGHT = 1500, MAX_CANDIDATES = 1 << 16 };
 
 /* ---- Formulas ---- */
 
-/* A routine's slots, as syms of the program's own symbols. */
+/* Converts a routine's slots back to syms over the main program's symbols. */
 typedef struct {
     compilation *c;
     const routine *code;
-    const sym **values; /* NULL until it is needed */
+    const sym **values; /* by slot; filled in on demand */
 } slot_reader;
 
 static slot_reader reader_of(compilation *c, const routine *code) {
@@ -60,24 +61,24 @@ static void add_slot(const slot_reader *r, slot at, byte_formula *formula) {
     add_part(r->c, formula, read_slot(r, at));
 }
 
-/* Loops of one depth take turns in one frame. Where a maximum would be too long, a sum bounds it.
- */
-static void raise_to(compilation *c, byte_formula *most, const byte_formula *need) {
+/* Loops at the same depth share one frame, which needs the maximum of their sizes. Where that
+ * expression would be too long, their sum is used as an upper bound. */
+static void take_maximum(compilation *c, byte_formula *most, const byte_formula *need) {
     if (most->count == 1 && need->count == 1 && most->items[0]->weight <= PART_WEIGHT)
         most->items[0] = sym_max(&c->graph->syms, most->items[0], need->items[0]);
     else
         for (int i = 0; i < need->count; i++) add_part(c, most, need->items[i]);
 }
 
-/* A body's sizes are taken at its first and its last iteration, since they grow or shrink steadily.
- */
+/* A body's sizes are taken at its first and last iterations, since they are assumed to be monotonic
+ * in the index. */
 static void add_frames(pli_explanation *e, const slot_reader *r, byte_formula *frames) {
     compilation *c = e->compiled;
     sym_pool *pool = &c->graph->syms;
     byte_formula own = {0};
     add_slot(r, r->code->scratch_bytes, &own);
-    raise_to(c, frames, &own);
-    e->widest_head = sym_max(pool, e->widest_head, read_slot(r, r->code->widest_head));
+    take_maximum(c, frames, &own);
+    e->max_head_size = sym_max(pool, e->max_head_size, read_slot(r, r->code->max_head_size));
     for (int i = 0; i < r->code->thunks.count; i++) {
         if (r->code->thunks.items[i].kind != THUNK_LOOP) continue;
         const plan_loop *loop = r->code->thunks.items[i].loop;
@@ -107,7 +108,7 @@ void find_memory_formulas(pli_explanation *e) {
     for (int i = 0; i < top.code->formulas.symbol_count; i++)
         top.values[i] = pool->symbols.items[i];
     byte_formula frames[PLI_MAX_NESTING + 1] = {0};
-    e->widest_head = sym_constant(pool, 0);
+    e->max_head_size = sym_constant(pool, 0);
     add_frames(e, &top, frames);
     for (int depth = 0; depth < COUNT_OF(frames); depth++)
         for (int i = 0; i < frames[depth].count; i++)
@@ -138,7 +139,7 @@ static pli_status set_symbol(call *at, pli_symbol_value given) {
     return PLI_OK;
 }
 
-/* Free at->values, even after a failure. */
+/* The caller frees at->values, even after a failure. */
 static pli_status describe_call(call *at, const pli_call_sizes *given) {
     pli_call_sizes sizes;
     if (!at->e) return FAIL(PLI_ERROR_ARGUMENT, "the explanation is NULL");
@@ -159,11 +160,11 @@ static pli_status describe_call(call *at, const pli_call_sizes *given) {
     return PLI_OK;
 }
 
-/* False if it overflows. */
+/* Evaluates the formulas at the call's sizes. Returns false on overflow. */
 static bool measure(const call *at, pli_memory_need *need) {
     bool overflow = false;
     int64_t *parts[NEEDS] = {&need->inputs, &need->states, &need->outputs, &need->scratch};
-    int64_t head = sym_evaluate(at->e->widest_head, at->values, NULL, &overflow);
+    int64_t head = sym_evaluate(at->e->max_head_size, at->values, NULL, &overflow);
     overflow |= head > INT32_MAX;
     *need =
         (pli_memory_need){.workspace = overflow ? 0
@@ -192,7 +193,7 @@ pli_status pli_explanation_memory(const pli_explanation *explanation, const pli_
     return options_write(need, &found, sizeof found, "pli_memory_need");
 }
 
-/* ---- The largest that fits ---- */
+/* ---- The largest value of a symbol that fits a budget ---- */
 
 static bool holds(const call *at, const graph_requirement *rule, double *slack) {
     bool overflow = false;
@@ -203,7 +204,8 @@ static bool holds(const call *at, const graph_requirement *rule, double *slack) 
            (!overflow && relation_holds(rule->kind, left, right));
 }
 
-/* Whether no larger value can do either: memory grows, and so does a failed check's excess. */
+/* Whether `value` and all larger values are ruled out: memory is over the budget, or an entry check
+ * fails by more than it does at `least`. */
 static bool is_too_large(const call *at, const sym *symbol, int64_t least, int64_t value,
                          int64_t budget) {
     const graph_rules *rules = &at->e->compiled->graph->rules;
@@ -252,7 +254,7 @@ static pli_status search(call *at, const char *name, int64_t budget, int64_t *la
     }
     const graph_requirement *failed = NULL;
     *largest = low - int_mod(low, symbol->divisor);
-    for (int tried = 0; tried < MOST_CANDIDATES && *largest >= least; tried++) {
+    for (int tried = 0; tried < MAX_CANDIDATES && *largest >= least; tried++) {
         at->values[symbol->index] = *largest;
         if (!(failed = first_failure(at))) return PLI_OK;
         *largest -= symbol->divisor;

@@ -16,7 +16,7 @@ static void print_formula(text_buffer *out, const byte_formula *formula) {
     }
 }
 
-/* For the inside of quotes. Graphviz would read "&" as the start of an HTML entity. */
+/* Escapes text for a quoted string. Graphviz would read "&" as the start of an HTML entity. */
 static void add_escaped(text_buffer *out, const char *text, pli_explanation_form form) {
     for (; *text; text++) {
         if (*text == '"' || *text == '\\') text_add(out, "\\");
@@ -51,7 +51,7 @@ static void print_steps(text_buffer *out, const step_list *steps, int indent) {
     }
 }
 
-static void print_lines(text_buffer *out, const char *title, const word_list *lines) {
+static void print_lines(text_buffer *out, const char *title, const string_list *lines) {
     text_printf(out, "%s%s\n", title, lines->count ? "" : ": none");
     for (int i = 0; i < lines->count; i++) text_printf(out, "  %s\n", lines->items[i]);
 }
@@ -108,7 +108,7 @@ static void json_string(text_buffer *out, const char *before, const char *text) 
     text_add(out, "\"");
 }
 
-static void json_words(text_buffer *out, const char *key, const word_list *words) {
+static void json_strings(text_buffer *out, const char *key, const string_list *words) {
     text_printf(out, ",\"%s\":[", key);
     for (int i = 0; i < words->count; i++) json_string(out, i ? "," : "", words->items[i]);
     text_add(out, "]");
@@ -127,7 +127,7 @@ static void json_steps(text_buffer *out, const step_list *steps) {
         json_string(out, i ? ",{\"kind\":" : "{\"kind\":", step->kind);
         json_string(out, ",\"size\":", step->size);
         if (step->kernel != NO_KERNEL) text_printf(out, ",\"kernel\":%d", step->kernel);
-        json_words(out, "fused", &step->fused);
+        json_strings(out, "fused", &step->fused);
         json_values(out, "reads", &step->reads);
         json_values(out, "writes", &step->writes);
         if (step->body.count) json_steps(out, &step->body);
@@ -159,7 +159,7 @@ static void print_json(text_buffer *out, const pli_explanation *e) {
     const pli_program *plan = e->compiled->plan;
     text_printf(out, "{\"isa\":\"%s\",\"kernels\":%d", plan->isa->name, plan->kernel_count);
     json_symbols(out, &e->compiled->graph->syms);
-    json_words(out, "entry_checks", &e->checks);
+    json_strings(out, "entry_checks", &e->checks);
     for (int group = 0; group < PORT_GROUPS; group++) {
         text_printf(out, ",\"%s\":[", group_names[group]);
         for (int i = 0; i < e->ports[group].count; i++) {
@@ -171,7 +171,7 @@ static void print_json(text_buffer *out, const pli_explanation *e) {
         text_add(out, "]");
     }
     json_steps(out, &e->steps);
-    json_words(out, "forced_copies", &e->copies);
+    json_strings(out, "forced_copies", &e->copies);
     for (int kind = 0; kind < NEEDS; kind++) {
         text_printf(out, ",%s\"%s\":\"", kind ? "" : "\"memory\":{", need_names[kind]);
         print_formula(out, &e->needs[kind]);

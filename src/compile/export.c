@@ -53,7 +53,7 @@ static pli_status choose_names(export_job *job) {
     return job->symbol.failed || job->header_path.failed ? mem_fail(strlen(job->path)) : PLI_OK;
 }
 
-/* The CPU need not have it, since nothing runs. */
+/* This CPU need not support the instruction set, since nothing runs here. */
 static pli_status choose_isa(export_job *job) {
     if (!job->options.isa || (job->set = plan_find_isa(job->options.isa))) return PLI_OK;
     text_buffer choices = {0};
@@ -67,7 +67,7 @@ static pli_status choose_isa(export_job *job) {
 
 /* ---- Text ---- */
 
-/* What is left cannot end a comment or a line, or make a trigraph. */
+/* Escapes whatever could end the comment or the line, or form a trigraph. */
 static void add_to_comment(text_buffer *out, const char *text) {
     for (const char *c = text; *c; c++) {
         bool marks_comment = (c[0] == '*' && c[1] == '/') || (c[0] == '/' && c[1] == '*');
@@ -106,7 +106,8 @@ static void write_header(text_buffer *out, const pli_program *plan) {
                 plan->name, plan->name);
 }
 
-/* Someone else's build system compiles this, so it guards what decides the results' bits. */
+/* The user's build system compiles this source, so the source refuses or overrides compiler flags
+ * that would change the results' bits. */
 static void write_source(text_buffer *out, const compilation *c) {
     const char *const *flags = c->plan->isa->compiler_flags;
     text_printf(out, "%s %s. It runs fastest when built as Pliant builds it:\n *  ", header_opening,
@@ -132,7 +133,8 @@ static void write_source(text_buffer *out, const compilation *c) {
 
 /* ---- Files ---- */
 
-/* The caller never named the header, so one that is somebody's own work must not be lost. */
+/* The caller did not name the header file, so a header that Pliant did not write must not be
+ * overwritten. */
 static pli_status check_header_is_ours(const char *path) {
     FILE *stream = fopen(path, "rbe");
     if (!stream) return PLI_OK;
@@ -144,7 +146,7 @@ static pli_status check_header_is_ours(const char *path) {
                 path);
 }
 
-static pli_status draft(file_draft *file, const char *path, const text_buffer *contents) {
+static pli_status write_draft(file_draft *file, const char *path, const text_buffer *contents) {
     if (contents->failed) return mem_fail(contents->length);
     TRY(file_draft_open(file, path));
     fwrite(contents->bytes, 1, contents->length, file->stream);
@@ -153,8 +155,8 @@ static pli_status draft(file_draft *file, const char *path, const text_buffer *c
 
 static pli_status write_files(const export_job *job, const text_buffer *program) {
     file_draft files[2] = {0};
-    pli_status status = draft(&files[0], job->path, program);
-    if (status == PLI_OK) status = draft(&files[1], job->header_path.bytes, &job->header);
+    pli_status status = write_draft(&files[0], job->path, program);
+    if (status == PLI_OK) status = write_draft(&files[1], job->header_path.bytes, &job->header);
     for (int i = 0; i < COUNT_OF(files); i++) {
         if (status == PLI_OK) status = file_draft_commit(&files[i]);
         file_draft_abandon(&files[i]);

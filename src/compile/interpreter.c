@@ -11,7 +11,8 @@ typedef struct {
     int64_t row;
     int64_t variables[SYM_MAX_LOOPS];
 
-    /* A value is reused until one of its loops moves, which does what hoisting does in C. */
+    /* A value is reused until a loop that it depends on advances, which mirrors the hoisting of
+     * loop invariants in generated C. */
     int64_t clock, moved_at[SYM_MAX_LOOPS];
     int64_t computed_at[NEST_MAX_EXPRS];
     scalar values[NEST_MAX_EXPRS];
@@ -25,7 +26,7 @@ static void move(interpreter *in, int loop, int64_t value) {
 }
 
 static int64_t index_of(interpreter *in, const sym *index) {
-    bool overflow = false; /* ruled out when the call began */
+    bool overflow = false; /* the entry checks have ruled it out */
     for (uint64_t rest = index->loops; rest; rest &= rest - 1) {
         const expr *from_data = in->nest->loops[__builtin_ctzll(rest)].value;
         if (from_data) in->variables[__builtin_ctzll(rest)] = value_of(in, from_data).integer;

@@ -1,5 +1,5 @@
-/* From a plan's nests to machine code. Nests with equal text share one function, so thirty layers
- * cost the C compiler what one does. */
+/* The CPU target: emits C for a plan's loop nests, and builds it into a shared library. Nests with
+ * equal text share one function, so thirty layers cost the C compiler no more than one. */
 #include "compile/compilation.h"
 
 #include "base/memory.h"
@@ -62,9 +62,9 @@ static pli_status write_code(compilation *c) {
     return c->code.failed ? mem_fail(c->code.length) : PLI_OK;
 }
 
-/* ---- The plan, in the same file ---- */
+/* ---- The serialised plan, which goes into the same source file ---- */
 
-/* Names from the graph pass through here, and can end neither the string nor the line. */
+/* Every byte is escaped in octal, so no name from the graph can end the string or the line. */
 static void write_string(text_buffer *out, const text_buffer *bytes) {
     enum { BYTES_IN_A_LINE = 24 };
     for (size_t i = 0; i < bytes->length; i++) {
@@ -82,12 +82,12 @@ pli_status write_image(compilation *c) {
     text_printf(out,
                 "\nstatic const struct {\n"
                 "    uint32_t owner_bytes, bytes, type;\n"
-                "    char owner[8], seal[%d], image[%d];\n"
+                "    char owner[8], checksum[%d], image[%d];\n"
                 "} note __attribute__((section(\".note.pliant\"), aligned(4))) = {\n"
                 "    %zu, %zu, %d, \"%s\", {0},",
-                LIBRARY_SEAL_BYTES, (int)round_up((int64_t)image->length, 4),
-                sizeof LIBRARY_NOTE_OWNER, LIBRARY_SEAL_BYTES + image->length, LIBRARY_NOTE_TYPE,
-                LIBRARY_NOTE_OWNER);
+                LIBRARY_CHECKSUM_BYTES, (int)round_up((int64_t)image->length, 4),
+                sizeof LIBRARY_NOTE_OWNER, LIBRARY_CHECKSUM_BYTES + image->length,
+                LIBRARY_NOTE_TYPE, LIBRARY_NOTE_OWNER);
     write_string(out, image);
     text_printf(out,
                 "};\n\n__attribute__((visibility(\"default\"))) const struct pli_exported {\n"
@@ -99,20 +99,22 @@ pli_status write_image(compilation *c) {
     return out->failed || image->failed ? mem_fail(out->length) : PLI_OK;
 }
 
-static pli_status refuse_product(void) {
+static pli_status fail_to_load(void) {
     if (pli_last_status() == PLI_ERROR_MEMORY) return PLI_ERROR_MEMORY;
     return FAIL(PLI_ERROR_COMPILER, "cannot load the compiled code: %s", pli_last_error());
 }
 
-static const char product[] = "the C compiler's output";
+static const char compiler_output[] = "the C compiler's output";
 
 pli_status build_library(compilation *c) {
     TRY(write_image(c));
     TRY(toolchain_build(&c->code, c->plan->isa->compiler_flags, &c->library));
-    return library_seal(product, c->library.bytes, c->library.length) ? refuse_product() : PLI_OK;
+    return library_write_checksum(compiler_output, c->library.bytes, c->library.length)
+               ? fail_to_load()
+               : PLI_OK;
 }
 
-/* With no compiler on the machine, the thunks keep the interpreter. */
+/* With no C compiler on the machine, the loop nests stay interpreted. */
 static pli_status build_code(compilation *c) {
     static atomic_flag warned = ATOMIC_FLAG_INIT;
     if (c->plan->kernel_count == 0) return PLI_OK;
@@ -124,8 +126,8 @@ static pli_status build_code(compilation *c) {
         return PLI_OK;
     }
     TRY(status);
-    c->loaded = library_load(product, c->library.bytes, c->library.length);
-    return c->loaded ? PLI_OK : refuse_product();
+    c->loaded = library_load(compiler_output, c->library.bytes, c->library.length);
+    return c->loaded ? PLI_OK : fail_to_load();
 }
 
 static void print_identity(text_buffer *out, const isa *set) {

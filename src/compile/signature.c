@@ -1,4 +1,5 @@
-/* What a program takes, keeps and returns, and what it checks on entry. */
+/* Writes a routine's signature: its inputs, states and outputs, and the checks that run on
+ * entry. */
 #include "compile/compilation.h"
 
 static const char *keep(compilation *c, const char *string) {
@@ -16,7 +17,8 @@ static const char *keep_sym(compilation *c, const sym *x) {
     return keep_scratch(c);
 }
 
-/* With `bound`, the port binds each symbol that stands alone on an axis and is still unbound. */
+/* If `bound` is given, the port binds each symbol that is the whole size of one of its axes and
+ * that no earlier port binds. */
 static plan_port describe_port(compilation *c, unit *u, const graph_port *declared, bool *bound) {
     const pli_value *value = declared->value;
     print_type(&c->scratch, value);
@@ -103,7 +105,8 @@ static void write_requirement(compilation *c, unit *u, const graph_requirement *
     VEC_PUSH(&c->plan->memory, &u->code->requirements, rule);
 }
 
-/* Computing each size on entry is what catches its overflow before any thunk runs. */
+/* Has the call compute every symbolic attribute on entry, so that an overflow is caught before any
+ * thunk runs. */
 static void guard_sizes(compilation *c, unit *u) {
     graph_order order;
     graph_walk(u->task_list->graph, &c->memory, &order);
@@ -117,7 +120,7 @@ static void guard_sizes(compilation *c, unit *u) {
 pli_status write_signature(compilation *c, unit *u) {
     const pli_graph *graph = u->task_list->graph;
     u->code->formulas.symbol_count = graph->syms.symbols.count;
-    u->code->scratch_bytes = u->code->widest_head = formula_constant(&u->formulas, 0);
+    u->code->scratch_bytes = u->code->max_head_size = formula_constant(&u->formulas, 0);
     text_truncate(&c->scratch, 0);
     TRY(write_ports(c, u));
     for (int i = 0; i < graph->rules.requirements.count; i++)

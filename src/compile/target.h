@@ -13,21 +13,23 @@ typedef struct {
     /* Finds the device and its libraries, or says what is missing. NULL if it is always there. */
     pli_status (*open)(void);
 
-    /* Whether it has a kernel for the op, or else runs its definition. NULL if it has them all. */
+    /* Whether the device has a kernel for the op. If not, the op is expanded to its definition.
+     * NULL means that it has every kernel. */
     bool (*has_kernel)(kernel_id id);
 
     /* The last two passes. `emit` fills the compilation's `code`, and `build` its `library`. */
     pli_status (*emit)(compilation *c);
     pli_status (*build)(compilation *c);
 
-    /* For the program cache: what a built library depends on besides the graph, and loading it. */
+    /* For the program cache: print_identity appends what a built library depends on besides the
+     * graph, and `load` loads a cached library. */
     void (*print_identity)(text_buffer *out, const isa *set);
     pli_program *(*load)(const char *origin, const char *library, size_t bytes);
 } compile_target;
 
 extern const compile_target cpu_target, cuda_target;
 
-/* The one that these options choose, by PLIANT_DEVICE if need be, and opened. NULL on an error. */
+/* Chooses the target from the options or from PLIANT_DEVICE, and opens it. NULL on an error. */
 const compile_target *target_choose(const pli_compile_options *options);
 
 #endif

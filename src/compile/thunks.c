@@ -1,4 +1,5 @@
-/* Tasks as a plan's thunks: syms become slots, and buffers numbers. */
+/* Turns each task into a thunk of the plan. Symbolic sizes become slots in the call's table of
+ * sizes, and buffers become indices into its table of addresses. */
 #include "compile/compilation.h"
 #include "graph/loop.h"
 
@@ -34,7 +35,7 @@ static slot iterations(unit *u, const loop_nest *nest, uint64_t loops) {
     return count;
 }
 
-/* An estimate: the cost of the whole body, times the iterations of its busiest place. */
+/* Estimates a nest's work as the cost of its whole body times its largest iteration count. */
 static slot work_of(unit *u, const loop_nest *nest) {
     uint64_t outer = nest_outer_loops(nest);
     slot most = iterations(u, nest, outer | loop_bit(nest->column));
@@ -72,8 +73,8 @@ static void describe_kernel(unit *u, const task *t, plan_thunk *thunk) {
     for (int i = 0; i < def->result_count; i++) thunk->kernel.results[i] = number_of(t->targets[i]);
     thunk->kernel.scratch = number_of(t->targets[def->result_count]);
     if (def->head_size)
-        u->code->widest_head = formula_apply(&u->formulas, SYM_MAX, u->code->widest_head,
-                                             slot_of(u, def->head_size(t->node)));
+        u->code->max_head_size = formula_apply(&u->formulas, SYM_MAX, u->code->max_head_size,
+                                               slot_of(u, def->head_size(t->node)));
 }
 
 static slot bytes_of(unit *u, const sym *count, pli_dtype dtype) {

@@ -18,7 +18,7 @@
 
 enum { MAX_ARGUMENTS = 48, FILE_NAME_BYTES = 16 };
 
-/* None of these changes a value, and none links code that would change the floating-point mode. */
+/* These flags change no result, and link no code that would change the floating-point mode. */
 static const char *const common_flags[] = {"-std=c11",        "-O2",
                                            "-fopenmp-simd",   "-ffp-contract=off",
                                            "-fno-math-errno", "-fno-trapping-math"};
@@ -41,7 +41,7 @@ void toolchain_print_flags(text_buffer *out, const char *const *flags) {
     while (*flags) text_printf(out, " %s", *flags++);
 }
 
-/* The file that posix_spawnp would start. */
+/* Finds the executable that posix_spawnp would start. */
 static bool find_compiler(char path[PATH_MAX], struct stat *status) {
     const char *name = toolchain_compiler(), *folders = getenv("PATH");
     if (strchr(name, '/')) return realpath(name, path) && stat(path, status) == 0;
@@ -58,15 +58,16 @@ static bool find_compiler(char path[PATH_MAX], struct stat *status) {
 }
 
 void toolchain_print_identity(text_buffer *out) {
-    static const char *const steering[] = {"COMPILER_PATH", "GCC_EXEC_PREFIX", "CPATH",
-                                           "C_INCLUDE_PATH", "CCC_OVERRIDE_OPTIONS"};
+    static const char *const variables[] = {"COMPILER_PATH", "GCC_EXEC_PREFIX", "CPATH",
+                                            "C_INCLUDE_PATH", "CCC_OVERRIDE_OPTIONS"};
     char path[PATH_MAX];
     struct stat status;
     text_printf(out, "\n%s\n", toolchain_compiler());
     if (find_compiler(path, &status))
         text_printf(out, "%s %lld %lld.%ld\n", path, (long long)status.st_size,
                     (long long)status.st_mtim.tv_sec, status.st_mtim.tv_nsec);
-    for (int i = 0; i < COUNT_OF(steering); i++) text_printf(out, "%s\n", setting(steering[i], ""));
+    for (int i = 0; i < COUNT_OF(variables); i++)
+        text_printf(out, "%s\n", setting(variables[i], ""));
 }
 
 static pli_status write_source(const char *path, const text_buffer *source) {
@@ -102,7 +103,9 @@ static int start_compiler(const build_files *files, const char *const *flags, pi
 }
 
 static pli_status await_compiler(const build_files *files, pid_t child) {
-    int status = 0; /* stays so if the host reaps its children itself; loading then tells */
+    /* This stays 0 if the application reaps children itself; a failed build then shows up at
+     * loading. */
+    int status = 0;
     while (waitpid(child, &status, 0) < 0 && errno == EINTR) continue;
     if (WIFEXITED(status) && WEXITSTATUS(status) == 0) return PLI_OK;
     text_buffer log = {0};

@@ -4,16 +4,15 @@
 
 #include "base/text.h"
 
-/* Builds `source` with `flags` (NULL-terminated), and appends the shared library's bytes. If there
- * is no compiler that may be started, that is PLI_ERROR_UNSUPPORTED. */
+/* Builds `source` with `flags` (NULL-terminated), and appends the shared library's bytes. Returns
+ * PLI_ERROR_UNSUPPORTED if there is no compiler, or the application forbids running one. */
 pli_status toolchain_build(const text_buffer *source, const char *const *flags,
                            text_buffer *library);
 
-/* Appends the flags that shape the code of every build, and these, each after a space. */
+/* Appends the code generation flags that every build uses, then `flags`, each after a space. */
 void toolchain_print_flags(text_buffer *out, const char *const *flags);
 
-/* Appends what tells this compiler from another, or from itself before an upgrade, without starting
- * it. */
+/* Appends text that identifies the compiler and changes when it is upgraded, without running it. */
 void toolchain_print_identity(text_buffer *out);
 
 const char *toolchain_compiler(void);

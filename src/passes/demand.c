@@ -1,4 +1,5 @@
-/* Asking for a node's values: an element at a time, or as memory. */
+/* How a consumer asks for a node's values during fusion: element by element inside a loop nest (a
+ * demand), or as a strided view of a buffer (a request). See fuser.h. */
 #include "passes/fuser.h"
 
 buffer *buffer_new(fuser *f, buffer_kind kind, const pli_value *like) {
@@ -81,27 +82,28 @@ expr *demand_element(fuser *f, nest_draft *draft, const pli_value *node, const s
     for (int axis = 0; axis < node->rank; axis++) key.index[axis] = index[axis];
     key.node = node = through_views(node, key.index);
     demand *wanted = map_get(&f->demands, &key, sizeof key);
-    if (wanted) return wanted->place;
+    if (wanted) return wanted->element;
 
     wanted = ARENA_NEW(f->memory, demand, 1);
-    *wanted = (demand){.draft = draft, .place = ARENA_NEW(f->memory, expr, 1)};
-    *wanted->place = (expr){.id = draft->nest->exprs.count, .dtype = node->dtype};
-    for (int axis = 0; axis < node->rank && key.index[axis];
-         axis++) { /* until it is filled in, assume it uses all its index */
+    *wanted = (demand){.draft = draft, .element = ARENA_NEW(f->memory, expr, 1)};
+    *wanted->element = (expr){.id = draft->nest->exprs.count, .dtype = node->dtype};
+    /* Until the expression is filled in, assume that it depends on every loop in its index. */
+    for (int axis = 0; axis < node->rank && key.index[axis]; axis++) {
         wanted->index[axis] = key.index[axis];
-        wanted->place->loops |= key.index[axis]->loops & ~draft->from_data;
+        wanted->element->loops |= key.index[axis]->loops & ~draft->from_data;
         for (uint64_t rest = key.index[axis]->loops & draft->from_data; rest; rest &= rest - 1)
-            wanted->place->loops |= draft->nest->loops[__builtin_ctzll(rest)].value->loops;
+            wanted->element->loops |= draft->nest->loops[__builtin_ctzll(rest)].value->loops;
     }
-    VEC_PUSH(f->memory, &draft->nest->exprs, wanted->place);
+    VEC_PUSH(f->memory, &draft->nest->exprs, wanted->element);
     VEC_PUSH(f->memory, &f->nodes[node->id].demands, wanted);
     map_put(&f->demands, f->memory, &key, sizeof key, wanted);
-    return wanted->place;
+    return wanted->element;
 }
 
 /* ---- Views ---- */
 
-/* Reads `address`, over a loop for each axis, as an offset and strides. */
+/* Splits `address` into an offset and a stride for each of `loops`. Returns false if it is not
+ * affine in them. */
 static bool find_strides(sym_pool *syms, buffer_view *view, const sym *address,
                          const sym *const *loops) {
     for (int axis = 0; axis < view->rank; axis++) {
@@ -115,9 +117,11 @@ static bool find_strides(sym_pool *syms, buffer_view *view, const sym *address,
     return address->loops == 0;
 }
 
+/* If the view is all of the matrix `base`, perhaps transposed, returns the axis of `base` that its
+ * columns run along. Otherwise returns NO_AXIS. */
 static int whole_matrix_axis(const buffer_view *view, const pli_value *base) {
     if (view->rank != 2 || base->rank != 2 || !sym_is(view->offset, 0)) return NO_AXIS;
-    for (int axis = 0; axis < 2; axis++) /* the axis of `base` that the view's columns run along */
+    for (int axis = 0; axis < 2; axis++)
         if (view->shape[1] == base->shape[axis] && view->shape[0] == base->shape[1 - axis] &&
             (sym_is(base->shape[1], 1) || sym_is(view->strides[axis], 1)) &&
             (sym_is(base->shape[0], 1) || view->strides[1 - axis] == base->shape[1]))

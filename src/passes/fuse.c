@@ -1,20 +1,20 @@
-/* The sweep, and its one decision: a node is computed where it is used, unless that would repeat
- * real work. See fuser.h. */
+/* The fusion pass. It makes one decision for each node: compute it inside the loop nests that use
+ * it, unless that would repeat real work. See fuser.h. */
 #include "passes/fuser.h"
 
 #include "base/scalar.h"
 
 enum {
-    CHEAP = 6, /* a cost that is less than storing the value and loading it back */
+    CHEAP = 6, /* up to this cost, recomputing beats a store and a load */
     COSTLY = 1000,
-    MOST_REPEATS = 4, /* of one elementwise op in one nest, as in the three passes of a softmax */
-    MOST_REDUCTIONS = 4,
-    FULL_NEST = 256, /* expressions; keeps the C compiler's time linear in the graph */
-    FULL_LOOPS = SYM_MAX_LOOPS - MOST_REPEATS * PLI_MAX_RANK,
+    MAX_REPEATS = 4, /* how often one nest may repeat an op, as in a softmax's three passes */
+    MAX_REDUCTIONS = 4,
+    FULL_NEST = 256, /* a limit on expressions, which keeps the C compiler's time linear */
+    FULL_LOOPS = SYM_MAX_LOOPS - MAX_REPEATS * PLI_MAX_RANK,
 };
 
 /* Each expression of a full nest may still be filled in, adding up to three more. */
-_Static_assert(4 * FULL_NEST + MOST_REPEATS * (PLI_MAX_RANK + 1) <= NEST_MAX_EXPRS,
+_Static_assert(4 * FULL_NEST + MAX_REPEATS * (PLI_MAX_RANK + 1) <= NEST_MAX_EXPRS,
                "a nest could overflow");
 
 static int cost_from_leaves(const fuser *f, const pli_value *node) {
@@ -26,23 +26,23 @@ static int cost_from_leaves(const fuser *f, const pli_value *node) {
     return (int)int_min(cost, COSTLY);
 }
 
-/* An expression is hoisted to the innermost loop that it uses. It is repeated if some loop around
- * that place does not change it. */
+/* An expression is hoisted to the innermost loop that it depends on. It is computed repeatedly if
+ * it is invariant in some loop that encloses that one. */
 static bool is_repeated(const demand *wanted) {
     uint64_t around = 0;
-    for (uint64_t rest = wanted->place->loops; rest; rest &= rest - 1)
+    for (uint64_t rest = wanted->element->loops; rest; rest &= rest - 1)
         around |= wanted->draft->open_loops[__builtin_ctzll(rest)];
-    return around & ~wanted->place->loops;
+    return around & ~wanted->element->loops;
 }
 
-/* One that uses no loop would be repeated by each thread, and one that feeds a single number would
- * get one thread only. */
-static bool suits_reduction(const pli_value *node, const demand *wanted) {
+/* Whether to inline a reduction. If it depends on no loop, every thread would repeat it; if its
+ * nest has only one element, only one thread would run it. */
+static bool can_inline_reduction(const pli_value *node, const demand *wanted) {
     bool feeds_one_number =
         !wanted->draft->nest->outer.count &&
         sym_is(wanted->draft->nest->loops[wanted->draft->nest->column].extent, 1);
-    return wanted->place->loops && !feeds_one_number && !reads_data_index(node, wanted) &&
-           wanted->draft->reductions < MOST_REDUCTIONS;
+    return wanted->element->loops && !feeds_one_number && !reads_data_index(node, wanted) &&
+           wanted->draft->reductions < MAX_REDUCTIONS;
 }
 
 static bool can_inline(const node_state *state, const pli_value *node) {
@@ -53,11 +53,11 @@ static bool can_inline(const node_state *state, const pli_value *node) {
         const demand *wanted = state->demands.items[i];
         if (wanted->draft->nest->exprs.count > FULL_NEST) return false;
         if (state->cost <= CHEAP) continue;
-        if (i >= (kind == CLASS_REDUCTION ? 1 : MOST_REPEATS) ||
+        if (i >= (kind == CLASS_REDUCTION ? 1 : MAX_REPEATS) ||
             wanted->draft != state->demands.items[0]->draft)
             return false;
         if (is_repeated(wanted) || wanted->draft->nest->loop_count > FULL_LOOPS) return false;
-        if (kind == CLASS_REDUCTION && !suits_reduction(node, wanted)) return false;
+        if (kind == CLASS_REDUCTION && !can_inline_reduction(node, wanted)) return false;
     }
     return true;
 }
@@ -86,13 +86,13 @@ static bool can_be_epilogue(fuser *f, const node_state *state, const pli_value *
 
 static void visit(fuser *f, const pli_value *node) {
     node_state *state = &f->nodes[node->id];
-    for (int i = 0; i < state->output_copies.count; i++)
-        VEC_PUSH(f->memory, &f->task_list->tasks, state->output_copies.items[i]);
+    for (int i = 0; i < state->early_tasks.count; i++)
+        VEC_PUSH(f->memory, &f->task_list->tasks, state->early_tasks.items[i]);
     if (state->results)
         (node->body ? lower_loop : node->op == OP_exchange ? lower_exchange : lower_tuple)(f, node);
     if (!state->memory && state->demands.count == 0) return;
     if (!state->memory && node->op == OP_matmul && can_be_epilogue(f, state, node)) {
-        lower_epilogue(f, node, state->demands.items[0]->draft, state->demands.items[0]->place);
+        lower_epilogue(f, node, state->demands.items[0]->draft, state->demands.items[0]->element);
         return;
     }
     if (def_of(node)->kind == CLASS_SCALAR || (!state->memory && can_inline(state, node))) {
@@ -103,7 +103,7 @@ static void visit(fuser *f, const pli_value *node) {
     }
     if (node->op == OP_state) allow_panels(f, node);
     for (int i = 0; i < state->demands.count; i++) {
-        expr *load = state->demands.items[i]->place;
+        expr *load = state->demands.items[i]->element;
         load->kind = EXPR_LOAD;
         load->source = buffer_of(f, node);
         load->index = address_in(f, node, state->demands.items[i]->index);
@@ -111,15 +111,16 @@ static void visit(fuser *f, const pli_value *node) {
     if (def_of(node)->kind != CLASS_STORED) lower_to_buffer(f, node);
 }
 
-/* A copy that runs as soon as `value` exists. */
+/* Adds a copy of `value` that runs as soon as the value has been computed. */
 static void copy_early(fuser *f, const pli_value *value, buffer *target) {
     task *copy = task_new(f, THUNK_COPY, 1, target);
     f->task_list->tasks.count--;
     node_state *source = &f->nodes[request_row_major(f, copy->views, value)->id];
-    VEC_PUSH(f->memory, &source->output_copies, copy);
+    VEC_PUSH(f->memory, &source->early_tasks, copy);
 }
 
-/* States are overwritten last of all, and from a stand-in if the source is overwritten too. */
+/* States are overwritten at the very end. If the new value is another state that is also assigned,
+ * it is first saved in a temporary. */
 static void add_assignment(fuser *f, const graph_port *state) {
     task *copy = task_new(f, THUNK_COPY, 1, buffer_of(f, state->value));
     const pli_value *source = request_row_major(f, copy->views, state->next);

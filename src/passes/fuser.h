@@ -14,14 +14,15 @@
 typedef struct {
     loop_nest *nest;
     task *owner;
-    uint64_t open_loops[SYM_MAX_LOOPS]; /* those running where each loop's body runs */
+    uint64_t open_loops[SYM_MAX_LOOPS]; /* by loop: the loops that enclose its body */
     int reductions;
     uint64_t from_data; /* the variables that are indices read from data */
 } nest_draft;
 
+/* A nest's need for one element of a node. `element` is the expression that will give it. */
 typedef struct {
     nest_draft *draft;
-    expr *place;
+    expr *element;
     const sym *index[PLI_MAX_RANK];
 } demand;
 
@@ -33,21 +34,21 @@ static inline bool reads_data_index(const pli_value *node, const demand *wanted)
 
 typedef struct {
     buffer_view *view;
-    panel_request panels; /* with NO_AXIS unless the view is this whole matrix, as a weight */
-    int column_axis;      /* of the matrix, along which the view's columns then run */
+    panel_request panels; /* has NO_AXIS unless the view is the whole matrix, used as a weight */
+    int column_axis;      /* the matrix's axis that the view's columns then run along */
 } view_request;
 
-/* Which axis of a view holds a weight's outputs, and so is the one for panels to cross. */
+/* Which axis of a view holds a weight's output features. Panels are cut across that axis. */
 typedef enum { NOT_A_WEIGHT, OUTPUTS_IN_ROWS, OUTPUTS_IN_COLUMNS } weight_role;
 
 typedef struct {
     VEC(demand *) demands;
     VEC(view_request) requests;
-    VEC(task *) output_copies;
-    buffer *memory; /* once it is known to need some */
-    int cost;       /* of computing it from inputs and states alone, saturating */
+    VEC(task *) early_tasks;
+    buffer *memory; /* NULL unless the node is materialised */
+    int cost;       /* of computing it from inputs and states alone, up to COSTLY */
     bool assigned;
-    buffer **results; /* of a tuple: those that are read; NULL if none is */
+    buffer **results; /* for a tuple, the buffers of the results that are read; NULL if none is */
 } node_state;
 
 typedef struct {
@@ -66,14 +67,15 @@ buffer *buffer_of(fuser *f, const pli_value *node);
 const sym *row_major_address(sym_pool *syms, int rank, const sym *const *shape,
                              const sym *const *index);
 
-/* Tasks are added last first. */
+/* Tasks are added in reverse order, since the sweep runs backwards. */
 task *task_new(fuser *f, thunk_kind kind, int view_count, buffer *target);
 
-/* A task with a loop for each axis of `shape`, `column_axis` innermost. Fills `index`. */
+/* Adds a task with a loop for each axis of `shape`, `column_axis` innermost. Fills `index` with the
+ * loop variables. */
 nest_draft *nest_new(fuser *f, buffer *target, int rank, const sym *const *shape, int column_axis,
                      const sym **index);
 
-/* A new variable: a reduction's counter, or with `value` an index read from data. */
+/* Adds a variable to the nest: a reduction's counter or, given `value`, an index read from data. */
 const sym *nest_add_variable(fuser *f, nest_draft *draft, const sym *extent, expr *value,
                              uint64_t around);
 
@@ -85,10 +87,10 @@ const pli_value *request_row_major(fuser *f, buffer_view *view, const pli_value 
 
 /* ---- panels.c ---- */
 
-/* Lets a stored matrix lie in panels, if all that read it can. */
+/* Lets a stored matrix be packed into panels, if all its readers can read that layout. */
 void allow_panels(fuser *f, const pli_value *node);
 
-/* Of an element of the node, in its buffer. */
+/* The offset of one of the node's elements in its buffer. */
 const sym *address_in(fuser *f, const pli_value *node, const sym *const *index);
 
 /* ---- lower.c ---- */
@@ -97,7 +99,7 @@ const sym *address_in(fuser *f, const pli_value *node, const sym *const *index);
 void lower_inline(fuser *f, const pli_value *node, const demand *wanted);
 
 /* Makes the demanding nest the matmul's epilogue. */
-void lower_epilogue(fuser *f, const pli_value *matmul, nest_draft *draft, expr *place);
+void lower_epilogue(fuser *f, const pli_value *matmul, nest_draft *draft, expr *element);
 
 /* Adds the tasks that fill the node's buffer. */
 void lower_to_buffer(fuser *f, const pli_value *node);
@@ -105,7 +107,7 @@ void lower_to_buffer(fuser *f, const pli_value *node);
 /* Adds the task that fills the buffers of those results that are read. */
 void lower_tuple(fuser *f, const pli_value *tuple);
 
-/* Adds the tasks that fill `target` with x, for later ones to update. */
+/* Adds the tasks that initialise `target` to x, for later tasks to update in place. */
 void lower_initial_value(fuser *f, const pli_value *x, buffer *target);
 
 /* ---- lower_loop.c ---- */
@@ -116,7 +118,8 @@ void lower_loop(fuser *f, const pli_value *loop);
 
 void lower_exchange(fuser *f, const pli_value *exchange);
 
-/* Once the tasks are in order: an exchange begins at the commit point, and no offer is sooner. */
+/* Runs once the tasks are in order. It puts the exchange's first task at the commit point, and
+ * moves any earlier offers after it. */
 void begin_exchange(fuser *f);
 
 #endif

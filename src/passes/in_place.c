@@ -1,5 +1,6 @@
-/* Lifetimes, and removing copies: where the two sides of a copy are never both needed, they become
- * one piece of memory. This is what makes a pure graph update its state in place. */
+/* Live ranges and copy coalescing. Where the source and the destination of a copy are never live at
+ * once, one becomes an alias of the other and the copy is removed. This is how a pure graph updates
+ * its state in place. */
 #include "passes/passes.h"
 
 #include <limits.h>
@@ -7,7 +8,8 @@
 static void note_write(buffer *b, int position) {
     if (b->first_write > position) b->first_write = position;
     b->last_write = position;
-    if (b->kind == BUFFER_TEMPORARY) b->last_use = position; /* a state's uses read its old value */
+    /* For a state, last_use is the last read of its old value, so a write does not count. */
+    if (b->kind == BUFFER_TEMPORARY) b->last_use = position;
 }
 
 void find_live_ranges(task_list *list) {
@@ -27,7 +29,8 @@ void find_live_ranges(task_list *list) {
     }
 }
 
-/* Whether the task can write its target over `old`: it reads each element only to replace it. */
+/* Whether the task can write its target over `old`, because it reads each element of `old` only to
+ * compute the one at the same address. */
 static bool can_overwrite(const task *t, const buffer *old) {
     if (t->kind == THUNK_COPY) return true;
     for (int i = 0; i < t->view_count; i++)
@@ -39,15 +42,15 @@ static bool can_overwrite(const task *t, const buffer *old) {
     return true;
 }
 
-static bool can_live_in_state(const task_list *list, const buffer *value, const buffer *state,
-                              int commit) {
+static bool can_alias_state(const task_list *list, const buffer *value, const buffer *state,
+                            int commit) {
     return (value->first_write > commit || state->early_writes) &&
            (state->last_use < value->first_write ||
             (state->last_use == value->first_write &&
              can_overwrite(list->tasks.items[value->first_write], state)));
 }
 
-/* Handles the copies into buffers of one kind. */
+/* Coalesces the copies whose destination is a buffer of this kind. */
 static void coalesce(task_list *list, buffer_kind kind, int commit) {
     for (int position = 0; position < list->tasks.count; position++) {
         const task *t = list->tasks.items[position];
@@ -58,7 +61,7 @@ static void coalesce(task_list *list, buffer_kind kind, int commit) {
             to->alias_of = from;
             from->last_use = to->last_use;
             from->last_write = to->last_write;
-        } else if (kind == BUFFER_STATE ? can_live_in_state(list, from, to, commit)
+        } else if (kind == BUFFER_STATE ? can_alias_state(list, from, to, commit)
                                         : kind == BUFFER_OUTPUT && from->last_write < position) {
             from->alias_of = to;
         } else {
@@ -67,7 +70,7 @@ static void coalesce(task_list *list, buffer_kind kind, int commit) {
     }
 }
 
-void place_in_place(task_list *list) {
+void coalesce_copies(task_list *list) {
     int commit = list->is_body ? -1 : find_commit_point(list);
     find_live_ranges(list);
     coalesce(list, BUFFER_TEMPORARY, commit);

@@ -1,12 +1,13 @@
-/* Joining matmuls that have the same left operand, as those of queries, keys and values do. Each
- * moves up behind the first, and they run as one thunk that rounds and packs the operand once. */
+/* Horizontal fusion of matmuls that have the same left operand, such as the Q, K and V projections.
+ * Each is moved up to follow the first, and they run together, so that the operand is rounded and
+ * packed once. */
 #include "kernels/kernels.h"
 #include "passes/passes.h"
 
 #include <string.h>
 
-/* Moving a matmul further up would keep its result alive for long. */
-enum { FURTHEST_MOVE = 32 };
+/* Moving a matmul up further than this would lengthen its result's live range too much. */
+enum { MAX_MOVE = 32 };
 
 static bool same_view(const buffer_view *a, const buffer_view *b) {
     bool same = a->source == b->source && a->rank == b->rank && a->offset == b->offset;
@@ -36,7 +37,7 @@ static bool same_loop(const loop_nest *a, int in_a, const loop_nest *b, int in_b
     return in_a == in_b && a->loops[in_a].extent == b->loops[in_b].extent;
 }
 
-/* Whether each element of `reader` needs from `writer` only that of its own row and column. */
+/* Whether each element of `reader` reads only the element of `writer` at its own row and column. */
 static bool reads_same_elements(const task *reader, const task *writer) {
     const loop_nest *own = reader->nest, *other = writer->nest;
     bool aligned = own->outer.count == other->outer.count &&
@@ -68,7 +69,7 @@ void join_matmuls(task_list *s) {
         end = first + 1;
         if (tasks[first]->kind != THUNK_MATMUL) continue;
         for (int position = end;
-             position < s->tasks.count && position - end <= FURTHEST_MOVE &&
+             position < s->tasks.count && position - end <= MAX_MOVE &&
              end - first < MATMUL_MAX_JOINED && !task_can_refuse(tasks[position]);
              position++) {
             if (!can_join(tasks, first, end, position)) continue;

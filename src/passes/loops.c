@@ -1,4 +1,5 @@
-/* Reshaping a nest's loops. None of this changes what any element is, or the order of its sums. */
+/* Splits, merges and reorders the loops of a nest. No element's value changes, and neither does the
+ * order of any sum. */
 #include "passes/passes.h"
 
 #include <string.h>
@@ -11,7 +12,7 @@ typedef struct {
     loop_nest *nest;
 } reshaper;
 
-/* The nest's syms: those of its expressions, then its address. */
+/* The nest's i-th index: one for each expression, and then the address of the store. */
 static const sym **index_at(loop_nest *nest, int i) {
     return i < nest->exprs.count ? &nest->exprs.items[i]->index : &nest->address;
 }
@@ -43,7 +44,7 @@ static bool column_is_fixed(const loop_nest *nest) {
     return nest->is_epilogue || nest->mode == STORE_RUNNING_SUM;
 }
 
-/* ---- Splitting: a loop that is divided by c becomes two, the inner of extent c ---- */
+/* ---- Splitting: a loop whose counter is divided by c becomes two, the inner of extent c ---- */
 
 typedef struct {
     const reshaper *r;
@@ -98,7 +99,7 @@ static bool split_once(reshaper *r) {
     return true;
 }
 
-/* ---- Merging: the last outer loop joins the column loop, if nothing tells them apart ---- */
+/* ---- Merging: the last outer loop joins the column loop, if no index uses them separately ---- */
 
 static bool merge_once(reshaper *r) {
     loop_nest *nest = r->nest;
@@ -120,7 +121,7 @@ static bool merge_once(reshaper *r) {
     return true;
 }
 
-/* Threads share out the rows, so loops that are free to run at once go outermost. */
+/* Threads divide the rows among them, so parallel loops go outermost. */
 static void put_ordered_loops_last(loop_nest *nest) {
     int *outer = nest->outer.items;
     for (int i = 1; i < nest->outer.count; i++)

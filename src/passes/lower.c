@@ -1,28 +1,28 @@
-/* Each op as expressions and tasks. */
+/* Lowers each op to the expressions of a loop nest, or to tasks of its own. See fuser.h. */
 #include "passes/fuser.h"
 
 /* ---- Indices ---- */
 
-/* Where a gather or a scatter points, in its first operand. */
-static void indexed_place(fuser *f, nest_draft *draft, const pli_value *node, int first,
-                          const sym *const *index, const sym **place) {
+/* Computes the position in its first operand that a gather reads or a scatter writes. */
+static void indexed_position(fuser *f, nest_draft *draft, const pli_value *node, int first,
+                             const sym *const *index, const sym **position) {
     const pli_value *x = node->args[0];
     for (int axis = 0; axis < x->rank; axis++) {
         const pli_value *indices = node->args[first + axis];
-        place[axis] = affine_value(indices, index);
-        if (!place[axis])
-            place[axis] = nest_add_variable(f, draft, x->shape[axis],
-                                            demand_element(f, draft, indices, index), 0);
+        position[axis] = affine_value(indices, index);
+        if (!position[axis])
+            position[axis] = nest_add_variable(f, draft, x->shape[axis],
+                                               demand_element(f, draft, indices, index), 0);
     }
 }
 
 /* ---- Expressions ---- */
 
 static void lower_scalar(const pli_value *node, const demand *wanted) {
-    wanted->place->kind = node->op == OP_literal ? EXPR_LITERAL : EXPR_INDEX;
-    wanted->place->literal = node->literal;
+    wanted->element->kind = node->op == OP_literal ? EXPR_LITERAL : EXPR_INDEX;
+    wanted->element->literal = node->literal;
     if (node->op != OP_literal)
-        wanted->place->index = node->op == OP_iota ? wanted->index[0] : node->attrs[0];
+        wanted->element->index = node->op == OP_iota ? wanted->index[0] : node->attrs[0];
 }
 
 static void lower_reduction(fuser *f, const pli_value *node, const demand *wanted) {
@@ -30,44 +30,45 @@ static void lower_reduction(fuser *f, const pli_value *node, const demand *wante
     int64_t axis = node->attrs[0]->constant;
     const sym *index[PLI_MAX_RANK];
     wanted->draft->reductions++;
-    wanted->place->kind = EXPR_REDUCE;
-    wanted->place->loop = wanted->draft->nest->loop_count;
+    wanted->element->kind = EXPR_REDUCE;
+    wanted->element->loop = wanted->draft->nest->loop_count;
     const sym *counter =
-        nest_add_variable(f, wanted->draft, x->shape[axis], NULL, wanted->place->loops);
+        nest_add_variable(f, wanted->draft, x->shape[axis], NULL, wanted->element->loops);
     for (int i = 0; i < x->rank; i++)
         index[i] = i == axis ? counter : wanted->index[i - (i > axis)];
-    wanted->place->args[0] = demand_element(f, wanted->draft, x, index);
+    wanted->element->args[0] = demand_element(f, wanted->draft, x, index);
 }
 
-/* Makes `place` stand for another element: a cast to its own dtype. */
+/* Makes the demanded expression equal to an element of `node`, by a cast to the same dtype. */
 static void forward(fuser *f, const demand *wanted, const pli_value *node,
                     const sym *const *index) {
-    wanted->place->kind = EXPR_MAP;
-    wanted->place->op = OP_cast;
-    wanted->place->args[0] = demand_element(f, wanted->draft, node, index);
+    wanted->element->kind = EXPR_MAP;
+    wanted->element->op = OP_cast;
+    wanted->element->args[0] = demand_element(f, wanted->draft, node, index);
 }
 
 void lower_inline(fuser *f, const pli_value *node, const demand *wanted) {
     const sym *source[PLI_MAX_RANK];
-    wanted->place->op = node->op;
+    wanted->element->op = node->op;
     switch (def_of(node)->kind) {
     case CLASS_SCALAR: lower_scalar(node, wanted); break;
     case CLASS_REDUCTION: lower_reduction(f, node, wanted); break;
     case CLASS_VIEW: forward(f, wanted, node, wanted->index); break;
     case CLASS_GATHER:
-        indexed_place(f, wanted->draft, node, 1, wanted->index, source);
+        indexed_position(f, wanted->draft, node, 1, wanted->index, source);
         forward(f, wanted, node->args[0], source);
         break;
     default:
-        wanted->place->kind = EXPR_MAP;
+        wanted->element->kind = EXPR_MAP;
         for (int i = 0; i < node->arg_count; i++)
-            wanted->place->args[i] = demand_element(f, wanted->draft, node->args[i], wanted->index);
+            wanted->element->args[i] =
+                demand_element(f, wanted->draft, node->args[i], wanted->index);
     }
 }
 
-void lower_epilogue(fuser *f, const pli_value *matmul, nest_draft *draft, expr *place) {
+void lower_epilogue(fuser *f, const pli_value *matmul, nest_draft *draft, expr *element) {
     task *t = draft->owner;
-    place->kind = EXPR_PRODUCT;
+    element->kind = EXPR_PRODUCT;
     draft->nest->is_epilogue = true;
     t->kind = THUNK_MATMUL;
     t->view_count = 2;
@@ -84,7 +85,7 @@ static int last_varying_axis(const pli_value *node) {
     return axis;
 }
 
-/* A nest over the node's elements, storing each in its place. */
+/* Adds a nest that loops over the node's elements and stores them in row-major order. */
 static nest_draft *nest_over(fuser *f, const pli_value *node, int column_axis, const sym **index) {
     nest_draft *draft =
         nest_new(f, buffer_of(f, node), node->rank, node->shape, column_axis, index);
@@ -93,16 +94,16 @@ static nest_draft *nest_over(fuser *f, const pli_value *node, int column_axis, c
 }
 
 static void lower_elements(fuser *f, const pli_value *node) {
-    demand root = {.place = ARENA_NEW(f->memory, expr, 1)};
+    demand root = {.element = ARENA_NEW(f->memory, expr, 1)};
     root.draft = nest_over(
         f, node, node->op == OP_matmul ? node->rank - 1 : last_varying_axis(node), root.index);
     loop_nest *nest = root.draft->nest;
-    *root.place = (expr){.dtype = node->dtype};
-    for (int axis = 0; axis < node->rank; axis++) root.place->loops |= root.index[axis]->loops;
-    nest->value = root.place;
-    VEC_PUSH(f->memory, &nest->exprs, root.place);
+    *root.element = (expr){.dtype = node->dtype};
+    for (int axis = 0; axis < node->rank; axis++) root.element->loops |= root.index[axis]->loops;
+    nest->value = root.element;
+    VEC_PUSH(f->memory, &nest->exprs, root.element);
     if (node->op == OP_matmul)
-        lower_epilogue(f, node, root.draft, root.place);
+        lower_epilogue(f, node, root.draft, root.element);
     else
         lower_inline(f, node, &root);
 }
@@ -130,21 +131,23 @@ static void lower_concat(fuser *f, const pli_value *node) {
     }
 }
 
-/* The loops along which two updates may meet: all but those that an axis follows one to one. */
+/* The loops along which two updates may hit the same element. A loop is safe only if some axis of
+ * the position is a one-to-one function of its counter. */
 static uint64_t colliding_loops(fuser *f, const nest_draft *draft, int rank,
-                                const sym *const *place) {
+                                const sym *const *position) {
     uint64_t loops = draft->open_loops[draft->nest->column];
     for (int axis = 0; axis < rank; axis++) {
-        if (__builtin_popcountll(place[axis]->loops) != 1) continue;
-        int loop = __builtin_ctzll(place[axis]->loops);
-        if (follows_one_to_one(f->syms, place[axis],
+        if (__builtin_popcountll(position[axis]->loops) != 1) continue;
+        int loop = __builtin_ctzll(position[axis]->loops);
+        if (follows_one_to_one(f->syms, position[axis],
                                sym_loop(f->syms, loop, draft->nest->loops[loop].extent)))
             loops &= ~loop_bit(loop);
     }
     return loops;
 }
 
-/* A fill, or a copy, which the in-place pass removes where it can. */
+/* A broadcast scalar becomes a fill. Anything else becomes a copy, which the in-place pass removes
+ * where it can. */
 void lower_initial_value(fuser *f, const pli_value *x, buffer *target) {
     const pli_value *source = x;
     while (def_of(source)->kind == CLASS_VIEW) source = source->args[0];
@@ -160,17 +163,18 @@ void lower_initial_value(fuser *f, const pli_value *x, buffer *target) {
 
 static void lower_scatter(fuser *f, const pli_value *node) {
     const pli_value *updates = node->args[1];
-    const sym *index[PLI_MAX_RANK], *place[PLI_MAX_RANK];
+    const sym *index[PLI_MAX_RANK], *position[PLI_MAX_RANK];
     nest_draft *draft = nest_new(f, buffer_of(f, node), updates->rank, updates->shape,
                                  last_varying_axis(updates), index);
     loop_nest *nest = draft->nest;
     nest->mode = node->op == OP_scatter_add ? STORE_ADD : STORE_SET;
     nest->value = demand_element(f, draft, updates, index);
-    indexed_place(f, draft, node, 2, index, place);
-    nest->address = row_major_address(f->syms, node->rank, node->shape, place);
-    nest->ordered = colliding_loops(f, draft, node->rank, place);
+    indexed_position(f, draft, node, 2, index, position);
+    nest->address = row_major_address(f->syms, node->rank, node->shape, position);
+    nest->ordered = colliding_loops(f, draft, node->rank, position);
 
-    /* Updates are finished first: computed here, they might read what is being overwritten. */
+    /* The updates get a buffer of their own. Fused here, they might read elements that the scatter
+     * has already overwritten. */
     while (def_of(updates)->kind == CLASS_VIEW) updates = updates->args[0];
     if (def_of(updates)->kind != CLASS_SCALAR) buffer_of(f, updates);
     lower_initial_value(f, node->args[0], buffer_of(f, node));

@@ -1,5 +1,6 @@
-/* An exchange as tasks. Each value gets a buffer of its own, which the host may write at any time
- * from that value's offer to the finish. So both tasks count as writing it. */
+/* Lowers an exchange (see pli_exchange) to tasks: a begin, an offer of each value to the host, and
+ * a finish. Each value gets its own buffer, which the host may write at any time between the offer
+ * and the finish, so both of those tasks count as writing it. */
 #include "passes/fuser.h"
 
 static task *add_event(fuser *f, const pli_value *exchange, int event, buffer *offered) {
@@ -16,14 +17,14 @@ static task *add_event(fuser *f, const pli_value *exchange, int event, buffer *o
     return t;
 }
 
-/* Like a copy to an output, these run as soon as the value exists. */
+/* Like a copy to an output, the copy and the offer run as soon as the value is computed. */
 static void offer_early(fuser *f, const pli_value *exchange, int index, buffer *offered) {
     task *offer = add_event(f, exchange, index, offered);
     task *copy = task_new(f, THUNK_COPY, 1, offered);
     f->task_list->tasks.count -= 2;
     node_state *source = &f->nodes[request_row_major(f, copy->views, exchange->args[index])->id];
-    VEC_PUSH(f->memory, &source->output_copies, offer);
-    VEC_PUSH(f->memory, &source->output_copies, copy);
+    VEC_PUSH(f->memory, &source->early_tasks, offer);
+    VEC_PUSH(f->memory, &source->early_tasks, copy);
 }
 
 void lower_exchange(fuser *f, const pli_value *exchange) {

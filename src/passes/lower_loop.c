@@ -1,9 +1,10 @@
-/* A loop as one task, with a task list of its own for the body. The body's ports are this
- * task list's buffers, so entering an iteration moves no data. */
+/* Lowers a loop to one task, with a separate task list for its body. The body's ports are buffers
+ * of the enclosing list, so starting an iteration moves no data. */
 #include "graph/loop.h"
 #include "passes/fuser.h"
 
-/* The body may read a weight in panels. If this task list cannot, it gets the row-major strides. */
+/* The body may accept a weight packed in panels. If the enclosing list cannot keep it packed, the
+ * body is given row-major strides. */
 static void request_operand(fuser *f, buffer_view *view, const pli_value *x, const buffer *port) {
     x = request_row_major(f, view, x);
     const int axis = port->panels.axis;

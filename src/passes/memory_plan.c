@@ -1,5 +1,6 @@
-/* Scratch memory as a formula. Temporaries whose lives do not overlap share a bin; a bin is as
- * large as its largest tenant at this call's sizes, and bins lie end to end. */
+/* Buffer assignment for symbolic sizes. Temporaries whose live ranges do not overlap share a bin.
+ * In each call a bin is as large as its largest buffer, and the bins lie end to end in scratch
+ * memory, so every offset is a formula of the call's sizes. */
 #include "passes/passes.h"
 
 #include "base/memory.h"
@@ -8,15 +9,16 @@
 #include <string.h>
 
 typedef struct {
-    VEC(const sym *) sizes;      /* of its tenants, in bytes, each once */
-    VEC(const buffer *) buffers; /* in order of time */
+    VEC(const sym *) sizes;      /* the distinct sizes of its buffers, in bytes */
+    VEC(const buffer *) buffers; /* sorted by live range */
 } bin;
 
 typedef VEC(bin) bin_list;
 
 enum { UNRELATED, BOTH_VARY, SAME_GROWTH, SAME_SIZE };
 
-/* A constant size and a symbolic one are kept apart: the small would deny the large its bin. */
+/* How well two sizes suit one bin. Constant and symbolic sizes never share, since a small buffer
+ * could then keep a large one out of the bin. */
 static int affinity(const sym *a, const sym *b) {
     if (a == b) return SAME_SIZE;
     if (sym_is_constant(a) || sym_is_constant(b))
@@ -24,7 +26,8 @@ static int affinity(const sym *a, const sym *b) {
     return a->terms[0].monomial == b->terms[0].monomial ? SAME_GROWTH : BOTH_VARY;
 }
 
-/* Where `wanted` would stand among the bin's tenants, or -1 if its life overlaps one of theirs. */
+/* The index at which `wanted` belongs among the bin's buffers, or -1 if its live range overlaps one
+ * of theirs. */
 static int insertion_point(const bin *b, const buffer *wanted) {
     int low = 0, high = b->buffers.count;
     while (low < high) {
@@ -64,7 +67,7 @@ typedef struct {
     double bytes;
 } sized_buffer;
 
-/* The large choose first, so that a small temporary with a long life does not hold a large bin. */
+/* Large buffers are assigned first, so that a small, long-lived one does not occupy a large bin. */
 static int larger_first(const void *left, const void *right) {
     const sized_buffer *a = left, *b = right;
     if (a->bytes != b->bytes) return a->bytes < b->bytes ? 1 : -1;

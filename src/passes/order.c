@@ -1,28 +1,29 @@
-/* The order of tasks. The graph's own order stands, with two exceptions: a task that frees at least
- * what it takes runs as soon as it can, so that a weight's gradient is not put off while everything
- * it reads stays alive; and a task that will write over a state waits for the state's other
- * readers, so that no copy is needed. Tasks up to the commit point stay where they are. */
+/* Reorders tasks by list scheduling. The graph's order is kept, with two exceptions. A task that
+ * frees at least as much memory as it allocates runs as soon as it is ready; otherwise a weight's
+ * gradient would be put off while everything that it reads stays live. And a task that will
+ * overwrite a state waits for the state's other readers, so that no copy is needed. Tasks up to the
+ * commit point do not move. */
 #include "passes/passes.h"
 
 #include "base/memory.h"
 
 typedef struct {
-    double bytes;    /* of scratch, at typical sizes */
-    buffer *becomes; /* the state or output that it is copied to */
-    int readers;     /* tasks that have yet to read it */
+    double bytes;        /* of scratch, at typical sizes */
+    buffer *destination; /* the state or output that it is copied to */
+    int readers;         /* tasks that have yet to read it */
     int last_writer, last_reader;
-} buffer_note;
+} buffer_info;
 
 typedef struct {
     VEC(buffer *) reads; /* each once */
-    VEC(int) followers;
-    int waits_for;
-} task_note;
+    VEC(int) successors;
+    int pending_predecessors;
+} task_info;
 
 typedef struct {
     task_list *list;
-    buffer_note *buffers; /* by number */
-    task_note *tasks;     /* by the old position */
+    buffer_info *buffers; /* by number */
+    task_info *tasks;     /* by the old position */
     VEC(int) ready;
 } orderer;
 
@@ -30,30 +31,30 @@ static bool overwrites_state(const task *t) {
     return t->kind == THUNK_COPY && t->targets[0]->kind == BUFFER_STATE;
 }
 
-static void note_buffers(orderer *o) {
+static void describe_buffers(orderer *o) {
     for (int i = 0; i < o->list->buffers.count; i++) {
         buffer *b = o->list->buffers.items[i];
         bool temporary = b->kind == BUFFER_TEMPORARY;
-        o->buffers[i] = (buffer_note){temporary ? typical_bytes(o->list, b) : 0,
+        o->buffers[i] = (buffer_info){temporary ? typical_bytes(o->list, b) : 0,
                                       temporary ? NULL : b, 0, -1, -1};
     }
     for (int position = o->list->tasks.count - 1; position >= 0; position--) {
         const task *t = o->list->tasks.items[position];
-        if (t->kind != THUNK_COPY || !o->buffers[t->targets[0]->number].becomes) continue;
-        buffer_note *source = &o->buffers[t->views->source->number];
-        if (!source->becomes)
-            *source = (buffer_note){0, o->buffers[t->targets[0]->number].becomes, 0, -1, -1};
+        if (t->kind != THUNK_COPY || !o->buffers[t->targets[0]->number].destination) continue;
+        buffer_info *source = &o->buffers[t->views->source->number];
+        if (!source->destination)
+            *source = (buffer_info){0, o->buffers[t->targets[0]->number].destination, 0, -1, -1};
     }
 }
 
-static void follow_writer(orderer *o, const buffer *b, int position) {
+static void add_edge_from_writer(orderer *o, const buffer *b, int position) {
     int writer = o->buffers[b->number].last_writer;
     if (writer < 0) return;
-    VEC_PUSH(o->list->memory, &o->tasks[writer].followers, position);
-    o->tasks[position].waits_for++;
+    VEC_PUSH(o->list->memory, &o->tasks[writer].successors, position);
+    o->tasks[position].pending_predecessors++;
 }
 
-static void note_task(orderer *o, int position) {
+static void add_dependencies(orderer *o, int position) {
     const task *t = o->list->tasks.items[position];
     for (int i = 0; i < task_read_count(t); i++) {
         buffer *b = task_read(t, i);
@@ -61,35 +62,36 @@ static void note_task(orderer *o, int position) {
         o->buffers[b->number].last_reader = position;
         o->buffers[b->number].readers++;
         VEC_PUSH(o->list->memory, &o->tasks[position].reads, b);
-        follow_writer(o, b, position);
+        add_edge_from_writer(o, b, position);
     }
     for (int i = 0; i < t->target_count; i++) {
         if (!t->targets[i]) continue;
-        follow_writer(o, t->targets[i], position);
+        add_edge_from_writer(o, t->targets[i], position);
         o->buffers[t->targets[i]->number].last_writer = position;
     }
-    if (o->tasks[position].waits_for == 0) VEC_PUSH(o->list->memory, &o->ready, position);
+    if (o->tasks[position].pending_predecessors == 0)
+        VEC_PUSH(o->list->memory, &o->ready, position);
 }
 
 typedef enum { MUST_WAIT, CAN_RUN, SHOULD_RUN } urgency;
 
 static urgency urgency_of(const orderer *o, int position) {
     const task *t = o->list->tasks.items[position];
-    const task_note *note = &o->tasks[position];
+    const task_info *info = &o->tasks[position];
     double gain = CACHE_LINE;
     for (int i = 0; i < t->target_count; i++) {
         if (!t->targets[i]) continue;
-        const buffer_note *target = &o->buffers[t->targets[i]->number];
+        const buffer_info *target = &o->buffers[t->targets[i]->number];
         gain -= target->bytes;
-        int others = target->becomes && target->becomes->kind == BUFFER_STATE
-                         ? o->buffers[target->becomes->number].readers
+        int others = target->destination && target->destination->kind == BUFFER_STATE
+                         ? o->buffers[target->destination->number].readers
                          : 0;
-        for (int j = 0; others && j < note->reads.count; j++)
-            others -= note->reads.items[j] == target->becomes;
+        for (int j = 0; others && j < info->reads.count; j++)
+            others -= info->reads.items[j] == target->destination;
         if (others) return MUST_WAIT;
     }
-    for (int i = 0; i < note->reads.count; i++) {
-        const buffer_note *source = &o->buffers[note->reads.items[i]->number];
+    for (int i = 0; i < info->reads.count; i++) {
+        const buffer_info *source = &o->buffers[info->reads.items[i]->number];
         if (source->readers == 1) gain += source->bytes;
     }
     return gain >= 0 ? SHOULD_RUN : CAN_RUN;
@@ -106,23 +108,23 @@ static int take_next(orderer *o) {
     }
     int position = ready[best];
     ready[best] = ready[--o->ready.count];
-    const task_note *note = &o->tasks[position];
-    for (int i = 0; i < note->reads.count; i++) o->buffers[note->reads.items[i]->number].readers--;
-    for (int i = 0; i < note->followers.count; i++)
-        if (--o->tasks[note->followers.items[i]].waits_for == 0)
-            VEC_PUSH(o->list->memory, &o->ready, note->followers.items[i]);
+    const task_info *info = &o->tasks[position];
+    for (int i = 0; i < info->reads.count; i++) o->buffers[info->reads.items[i]->number].readers--;
+    for (int i = 0; i < info->successors.count; i++)
+        if (--o->tasks[info->successors.items[i]].pending_predecessors == 0)
+            VEC_PUSH(o->list->memory, &o->ready, info->successors.items[i]);
     return position;
 }
 
 void order_tasks(task_list *s) {
     orderer o = {s,
-                 ARENA_NEW(s->memory, buffer_note, s->buffers.count),
-                 ARENA_NEW(s->memory, task_note, s->tasks.count),
+                 ARENA_NEW(s->memory, buffer_info, s->buffers.count),
+                 ARENA_NEW(s->memory, task_info, s->tasks.count),
                  {0}};
     int first = find_commit_point(s) + 1, end = s->tasks.count;
     while (end > first && overwrites_state(s->tasks.items[end - 1])) end--;
-    note_buffers(&o);
-    for (int position = first; position < end; position++) note_task(&o, position);
+    describe_buffers(&o);
+    for (int position = first; position < end; position++) add_dependencies(&o, position);
     task **ordered = arena_copy(s->memory, s->tasks.items, (size_t)s->tasks.count * sizeof(task *));
     for (int position = first; o.ready.count; position++)
         ordered[position] = s->tasks.items[take_next(&o)];

@@ -1,8 +1,10 @@
-/* Weights: a stored matrix that only matmuls, losses and gathers read may lie in panels, and may be
- * quantised. Its layout is then symbols that each call fills, so one program serves them all. */
+/* Decides which weights may be packed. A stored matrix that only matmuls, losses and gathers read
+ * may be packed into panels, and may be quantised. Its strides and format are then symbols that
+ * each call binds, so one program serves every layout. */
 #include "passes/fuser.h"
 
-/* Panels are of no use to gathers alone, but a quantised table should stay small. */
+/* A table that only gathers read gains nothing from panels, but it may stay quantised, to save
+ * memory. */
 static panel_request request_of_gathers(const node_state *state, const pli_value *node) {
     for (int i = 0; i < state->demands.count; i++) {
         const demand *wanted = state->demands.items[i];
@@ -11,7 +13,8 @@ static panel_request request_of_gathers(const node_state *state, const pli_value
     return node->dtype == PLI_F32 ? (panel_request){0, .plain_floats = true} : NO_PANELS;
 }
 
-/* Requests are in reverse order, so the earliest reader chooses the axis: the forward pass. */
+/* Finds a layout that all readers accept. Requests are in reverse order, so the earliest reader,
+ * which is the forward pass, chooses the axis. */
 static panel_request common_request(const node_state *state, const pli_value *node) {
     if (node->rank != 2 || state->assigned) return NO_PANELS;
     if (state->requests.count == 0)

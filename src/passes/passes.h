@@ -1,11 +1,11 @@
-/* The passes, in the order in which they run. Those on a task list report a lack of memory through
- * their arena's escape. */
+/* The passes, in the order in which they run. Passes over a task list return no status: if memory
+ * runs out, their arena jumps back to the driver. */
 #ifndef PLIANT_PASSES_PASSES_H
 #define PLIANT_PASSES_PASSES_H
 
 #include "passes/task_list.h"
 
-/* A rewrite for graph_rebuild, which needs no context. */
+/* Simplifies one node. This is a rewrite for graph_rebuild, and ignores `context`. */
 pli_value *simplify_node(void *context, pli_value *node);
 
 /* Fills an empty task list from its graph. */
@@ -14,20 +14,19 @@ void fuse(task_list *list);
 /* Splits and merges loops, so that addresses need no division and inner loops are long. */
 void reshape_loops(task_list *list);
 
-/* Moves tasks so that temporaries die early, and states are read before they are replaced. */
+/* Reorders tasks so that live ranges are short, and states are read before they are overwritten. */
 void order_tasks(task_list *list);
 
-/* Lets values be computed where they are wanted, in a state or an output, and drops their copies.
- */
-void place_in_place(task_list *list);
+/* Removes copies, by computing a value directly in the state or output that it is copied to. */
+void coalesce_copies(task_list *list);
 
-/* Makes one thunk of matmuls that have the same left operand. */
+/* Groups matmuls that have the same left operand, so that they run together. */
 void join_matmuls(task_list *list);
 
 /* Numbers the temporaries, and gives each an offset in the scratch arena. */
 void plan_memory(task_list *list, formula_builder *formulas, routine *code);
 
-/* Sets first_write, last_write and last_use in each buffer's home. */
+/* Sets first_write, last_write and last_use in each buffer that is not an alias. */
 void find_live_ranges(task_list *list);
 
 #endif

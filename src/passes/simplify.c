@@ -1,5 +1,5 @@
-/* Local rewrites, none of which loses precision. Rebuilding the graph also drops dead nodes and
- * merges equal ones. */
+/* Local algebraic rewrites, none of which loses precision. They run while the graph is rebuilt,
+ * which also removes dead nodes and common subexpressions. */
 #include "passes/passes.h"
 
 #include "base/scalar.h"
@@ -41,7 +41,8 @@ static bool widens(const pli_value *x) {
 
 static pli_value *simplify_view(pli_value *node) {
     pli_value *x = node->args[0];
-    if (widens(x)) { /* out past views, where a kernel may absorb it */
+    /* Apply the view before the widening cast, so that a kernel may absorb the cast. */
+    if (widens(x)) {
         pli_value *narrow = node_with_args(node, x->args);
         return narrow ? pli_cast(simplify_view(narrow), node->dtype) : NULL;
     }
@@ -65,15 +66,17 @@ static pli_value *absorb_widening(pli_value *node, int first, int end) {
     return node_with_args(node, args);
 }
 
-/* With three bf16 operands a matrix unit would round the weights, so widened queries stay so. */
+/* With q, k and v all in bf16, a matrix unit would round the attention weights to bf16. So queries
+ * that were widened from bf16 keep their cast. */
 static pli_value *simplify_attention(pli_value *node) {
     const pli_value *q = node->args[ATTENTION_QUERIES];
     bool stays_wide = widens(q) && q->args[0]->dtype == PLI_BF16;
     return absorb_widening(node, stays_wide ? ATTENTION_KEYS : ATTENTION_QUERIES, ATTENTION_SCALE);
 }
 
-/* Threads split a reduction's outputs, and a sum of everything has one. Summing blocks first, in
- * f64, splits it at places that do not depend on the threads. */
+/* Threads split a reduction by its outputs, and a reduction of a whole vector has only one.
+ * Reducing fixed blocks first (sums in f64) makes it parallel, with a result that does not depend
+ * on the thread count. */
 static pli_value *in_blocks(pli_value *node) {
     enum { LARGEST_BLOCK = 8192, SMALLEST_BLOCK = 256, WORTH_THREADS = 64 << 10 };
     pli_value *x = node->args[0];

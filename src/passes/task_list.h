@@ -1,5 +1,6 @@
-/* A program between the graph and the plan: tasks in order, over buffers. Most tasks are loop
- * nests, which say what each element is and leave vectors and threads to the device. */
+/* The intermediate representation between the graph and the plan: an ordered list of tasks that
+ * read and write buffers. Most tasks are loop nests, which say what each element is and leave
+ * vectors and threads to the device. */
 #ifndef PLIANT_PASSES_TASK_LIST_H
 #define PLIANT_PASSES_TASK_LIST_H
 
@@ -11,7 +12,7 @@ enum { NEST_MAX_EXPRS = 2048 };
 
 typedef enum { BUFFER_TEMPORARY, BUFFER_INPUT, BUFFER_STATE, BUFFER_OUTPUT } buffer_kind;
 
-/* Row-major elements, unless it is a state that may lie in panels. */
+/* A buffer holds row-major elements, unless it is a state that may be packed into panels. */
 typedef struct buffer {
     buffer_kind kind;
     pli_dtype dtype;
@@ -22,8 +23,9 @@ typedef struct buffer {
     panel_request panels;
     const sym *layout[LAYOUT_SLOTS], *width;
 
-    struct buffer *alias_of;               /* whose memory it uses, if not its own */
-    int first_write, last_write, last_use; /* task positions; a home's cover its guests' too */
+    struct buffer *alias_of; /* the buffer whose memory this one uses, or NULL */
+    /* The live range, as positions of tasks. It covers the uses of any alias of this buffer too. */
+    int first_write, last_write, last_use;
 } buffer;
 
 /* The buffer's weight_format in each call; NULL if it can never be quantised. */
@@ -31,11 +33,13 @@ static inline const sym *format_of(const buffer *b) {
     return b->panels.axis != NO_AXIS && b->dtype == PLI_F32 ? b->layout[LAYOUT_FORMAT] : NULL;
 }
 
-/* What quantized_in_rows or quantized_in_panels takes, with the index of a gather. */
+/* The stride that quantized_in_rows or quantized_in_panels takes when a gather reads this
+ * buffer. */
 static inline const sym *quantized_stride(const buffer *b) {
     return b->panels.plain_floats ? b->width : b->layout[LAYOUT_BETWEEN_PANELS];
 }
 
+/* The buffer that owns b's memory. */
 static inline buffer *resolve_alias(buffer *b) {
     while (b->alias_of) b = b->alias_of;
     return b;
@@ -60,11 +64,10 @@ typedef struct expr {
     double literal;
     buffer *source;
     int loop;
-    uint64_t loops; /* that its value depends on, looking through indices read from data */
+    uint64_t loops; /* the loops that it depends on, directly or through indices read from data */
 } expr;
 
-/* A variable that syms can mention: a loop's counter or, with a `value`, an index read from data.
- */
+/* A variable in a nest's indices: a loop counter or, with `value`, an index read from data. */
 typedef struct {
     const sym *extent;
     expr *value;
@@ -79,7 +82,7 @@ typedef struct {
     VEC(int) outer;
     int column;
     uint64_t ordered; /* loops whose iterations must not run at once */
-    bool is_epilogue; /* a matmul chooses its rows and columns */
+    bool is_epilogue; /* it runs on each block of a matmul's result */
 
     VEC(expr *) exprs;
     store_mode mode;
@@ -88,7 +91,7 @@ typedef struct {
     expr *value;
 } loop_nest;
 
-/* An operand of a tuned kernel. */
+/* A strided view of a buffer, as an operand of a hand-written kernel. */
 typedef struct {
     buffer *source; /* NULL if absent */
     pli_dtype dtype;
@@ -102,23 +105,24 @@ typedef struct {
     loop_nest *nest;
     int view_count;
     buffer_view *views; /* a copy's source is the first */
-    /* What it writes, with gaps: a loop's results, a kernel's and then its scratch, or one buffer.
-     */
+    /* The buffers that it writes, some of which may be NULL: a loop's results, a kernel's results
+     * followed by its scratch, or else one buffer. */
     int target_count;
     buffer **targets;
     const pli_value *node;
     const graph_check *check;
     struct task_list *body; /* of a loop */
-    int event;              /* of an exchange: as in plan_thunk */
-    int joined;             /* of a matmul: likewise */
+    int event;              /* for an exchange; see plan_thunk */
+    int joined;             /* for a matmul; see plan_thunk */
 } task;
 
 typedef struct task_list {
     pli_graph *graph;
-    arena *memory;         /* has an escape */
+    arena *memory;         /* its allocations never return NULL */
     VEC(buffer *) buffers; /* starts with the inputs, states and outputs */
     VEC(task *) tasks;
-    bool is_body; /* its states are a loop's own copies, so a refusal need not keep them */
+    /* A loop's body updates private copies of its states, which a refusal need not preserve. */
+    bool is_body;
     int state_copies;
     const int64_t *typical; /* a value for each symbol, to compare sizes by */
 } task_list;
@@ -127,21 +131,22 @@ static inline uint64_t loop_bit(int loop) { return (uint64_t)1 << loop; }
 
 uint64_t nest_outer_loops(const loop_nest *nest);
 
-/* What an expression needs first: its operands, and the indices that it reads from data. */
+/* Lists what must be computed before an expression or an index: its operands, and the indices that
+ * it reads from data. Returns their number. */
 int expr_inputs(const loop_nest *nest, const expr *e, expr *inputs[SYM_MAX_LOOPS]);
 int index_inputs(const loop_nest *nest, const sym *index, expr *inputs[SYM_MAX_LOOPS]);
 
 /* Sets `loops` in each expression. */
 void nest_find_dependencies(loop_nest *nest);
 
-/* Whether a reduction is done once a row, and so again for each block of columns. */
+/* Whether the nest has a per-row reduction, which splitting the columns would repeat. */
 bool nest_reduces_rows(const loop_nest *nest);
 
-/* Of the store, and of the loads that move with every loop around it. */
+/* The bytes moved for each element: the store, and the loads that vary with every loop. */
 int nest_element_bytes(const loop_nest *nest);
 
-/* The buffers that a task reads, some perhaps twice or NULL: for (i = 0; i < task_read_count(t);
- * i++). */
+/* task_read(t, i), for i below task_read_count(t), gives the buffers that a task reads. Some may be
+ * NULL or repeated. */
 static inline int task_read_count(const task *t) {
     return t->view_count + (t->nest ? t->nest->exprs.count : 0);
 }
@@ -149,12 +154,13 @@ static inline buffer *task_read(const task *t, int i) {
     return i < t->view_count ? t->views[i].source : t->nest->exprs.items[i - t->view_count]->source;
 }
 
-/* For choices that affect only speed and memory. */
+/* The buffer's size at typical values of the symbols, for heuristics that cannot affect results. */
 double typical_bytes(task_list *list, const buffer *b);
 
 bool task_can_refuse(const task *t);
 
-/* The position of the last task that can refuse the call, or -1. */
+/* The commit point is the position of the last task that can refuse the call, or -1. No state may
+ * be overwritten before it. */
 int find_commit_point(const task_list *list);
 
 void task_list_print(text_buffer *out, const task_list *list);

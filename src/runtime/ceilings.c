@@ -1,5 +1,5 @@
-/* The most that this machine can do: multiply-adds that touch no memory, and reads that do no work.
- */
+/* Measures the machine's roofline: peak FLOP/s, by multiply-adds that touch no memory, and peak
+ * bandwidth, by reads that do no arithmetic. */
 
 #include "base/clock.h"
 #include "base/memory.h"
@@ -21,16 +21,16 @@ enum {
 /* Far beyond the last-level cache, and about the size of a small model's weights. */
 static const size_t READ_BYTES = (size_t)256 << 20;
 
-/* A way of reading is one of these counts of streams for a thread, with or without prefetching. */
+/* An access pattern is one of these numbers of streams per thread, with or without prefetching. */
 static const size_t STREAM_COUNTS[] = {1, 3, 4, 6, 8};
-enum { WAYS = 2 * COUNT_OF(STREAM_COUNTS) };
+enum { PATTERNS = 2 * COUNT_OF(STREAM_COUNTS) };
 
 struct pli_ceilings {
     thread_pool *pool;
     const isa *isa;
     page_source pages;
     char *memory;
-    int way;
+    int pattern;
     double results[POOL_MAX_THREADS];
 };
 
@@ -66,7 +66,7 @@ double pli_measure_matrix_flops(pli_ceilings *c) {
 /* Streams that are a power of two apart would compete for the same banks of memory. */
 static size_t stream_bytes(const pli_ceilings *c) {
     size_t lines =
-        READ_BYTES / CACHE_LINE / (size_t)pool_threads(c->pool) / STREAM_COUNTS[c->way / 2];
+        READ_BYTES / CACHE_LINE / (size_t)pool_threads(c->pool) / STREAM_COUNTS[c->pattern / 2];
     return (lines - lines / 61) * CACHE_LINE;
 }
 
@@ -74,13 +74,13 @@ static size_t stream_bytes(const pli_ceilings *c) {
 static void read_share(void *context, int64_t task, int thread) {
     (void)thread;
     pli_ceilings *c = context;
-    size_t streams = STREAM_COUNTS[c->way / 2], length = stream_bytes(c);
+    size_t streams = STREAM_COUNTS[c->pattern / 2], length = stream_bytes(c);
     const char *start = c->memory + (size_t)task * streams * length;
     uint64_t sum = 0, word;
     for (size_t at = 0; at < length; at += CACHE_LINE)
         for (const char *line = start + at, *end = line + length * streams; line < end;
              line += length) {
-            if (c->way % 2) __builtin_prefetch(line + PREFETCH_BYTES);
+            if (c->pattern % 2) __builtin_prefetch(line + PREFETCH_BYTES);
             sum += *(uint64_t *)memcpy(&word, line, sizeof word);
         }
     c->results[task] = (double)sum;
@@ -90,7 +90,7 @@ double pli_measure_bandwidth(pli_ceilings *c) {
     if (!c) return 0;
     double seconds = 0;
     for (int pass = 0; pass < PASSES; pass++) seconds += seconds_for(c, read_share);
-    size_t bytes = stream_bytes(c) * STREAM_COUNTS[c->way / 2] * (size_t)pool_threads(c->pool);
+    size_t bytes = stream_bytes(c) * STREAM_COUNTS[c->pattern / 2] * (size_t)pool_threads(c->pool);
     return (double)bytes * PASSES / seconds;
 }
 
@@ -98,17 +98,17 @@ static int ascending(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
 
-/* The best way to read differs between CPUs. It is chosen once: the best of several noisy trials in
- * each round would overstate what the machine could do in that round. */
-static void choose_way(pli_ceilings *c) {
-    double seconds[WAYS][TRIALS];
+/* The fastest access pattern differs between CPUs. It is chosen once, because taking the best of
+ * several noisy trials in every measurement would overstate the bandwidth. */
+static void choose_pattern(pli_ceilings *c) {
+    double seconds[PATTERNS][TRIALS];
     for (int trial = 0; trial < TRIALS; trial++)
-        for (c->way = 0; c->way < WAYS; c->way++)
-            seconds[c->way][trial] = seconds_for(c, read_share);
-    c->way = 0;
-    for (int way = 0; way < WAYS; way++) {
-        qsort(seconds[way], TRIALS, sizeof(double), ascending);
-        if (seconds[way][TRIALS / 2] < seconds[c->way][TRIALS / 2]) c->way = way;
+        for (c->pattern = 0; c->pattern < PATTERNS; c->pattern++)
+            seconds[c->pattern][trial] = seconds_for(c, read_share);
+    c->pattern = 0;
+    for (int pattern = 0; pattern < PATTERNS; pattern++) {
+        qsort(seconds[pattern], TRIALS, sizeof(double), ascending);
+        if (seconds[pattern][TRIALS / 2] < seconds[c->pattern][TRIALS / 2]) c->pattern = pattern;
     }
 }
 
@@ -124,7 +124,7 @@ pli_ceilings *pli_ceilings_new(int threads) {
         return NULL;
     }
     memset(c->memory, 1, READ_BYTES);
-    choose_way(c);
+    choose_pattern(c);
     return c;
 }
 

@@ -1,4 +1,4 @@
-/* Running thunks on the CPU, and sharing loops among threads. */
+/* Runs a routine's thunks on the CPU, and divides each loop nest among threads. */
 #include "runtime/cpu.h"
 
 #include "base/clock.h"

@@ -6,7 +6,7 @@
 
 pli_status cpu_run(call_stack *stack, frame *own, const routine *code);
 
-/* A view, or all that a kernel takes, at this call's addresses and sizes. */
+/* These resolve a view, or all of a kernel's arguments, to this call's addresses and sizes. */
 void cpu_resolve(const frame *own, const plan_view *view, strided *operand);
 void cpu_resolve_kernel(const frame *own, const plan_thunk *thunk, kernel_problem *problem);
 

@@ -1,5 +1,5 @@
-/* The CPU as a device. Outside loops, everything that can fail for lack of memory happens before
- * the first thunk. */
+/* The CPU's entry in the table of devices. Outside loops, all memory is allocated before the first
+ * thunk runs, so running out of it changes no state. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/tensor.h"
@@ -9,9 +9,9 @@
 
 #include <string.h>
 
-static void *allocate(page_source *pages, size_t bytes, bool may_grow, size_t *room) {
+static void *allocate(page_source *pages, size_t bytes, bool may_grow, size_t *capacity) {
     (void)may_grow;
-    return pages_alloc(pages, *room = bytes);
+    return pages_alloc(pages, *capacity = bytes);
 }
 
 static pli_status copy(void *to, const void *from, size_t bytes) {

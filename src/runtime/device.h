@@ -1,4 +1,5 @@
-/* What a device does for stores and for calls. The CPU is one (cpu_device.c), and CUDA another. */
+/* The interface that a device implements to hold stored tensors and to run calls. There are two:
+ * the CPU (cpu_device.c) and CUDA (cuda/). */
 #ifndef PLIANT_RUNTIME_DEVICE_H
 #define PLIANT_RUNTIME_DEVICE_H
 
@@ -14,13 +15,15 @@ typedef struct {
 
 struct device {
     pli_device id;
-    bool reads_panels; /* of floats; every device reads those of int8 */
+    /* Whether it reads floats packed in panels; every device reads int8 panels. */
+    bool reads_panels;
 
-    /* ---- Stored tensors. Each of these has finished when it returns. ---- */
+    /* ---- Stored tensors. These functions are synchronous. ---- */
 
-    /* Zeroed memory. `*room` is at least the bytes asked for, and the block may grow to that. */
-    void *(*allocate)(page_source *pages, size_t bytes, bool may_grow, size_t *room);
-    void (*release)(void *block, size_t room);
+    /* Allocates zeroed memory. The block may later grow in place to `*capacity`, which is at least
+     * `bytes`. */
+    void *(*allocate)(page_source *pages, size_t bytes, bool may_grow, size_t *capacity);
+    void (*release)(void *block, size_t capacity);
     /* Either side may be the host's memory. */
     pli_status (*copy)(void *to, const void *from, size_t bytes);
 
@@ -28,22 +31,21 @@ struct device {
 
     /* ---- Calls ---- */
 
-    /* All of a call whose states have been found. */
+    /* Runs a whole call, once the runner has looked up its states. */
     pli_status (*call)(call_stack *stack, const call_operands *operands);
 
-    /* For loops, within a call: finding room for a body's temporaries, running it, and what comes
-     * between its iterations. `read` gives memory that the host can read until the next of these.
-     */
+    /* These serve loops within a call. `place` allocates a body's temporaries, and `run` runs the
+     * body once. `read` makes device memory readable by the host, until the next of these calls.
+     * `fill` zeroes `bytes` bytes or, if `word` is not 0, stores that one 8-byte word. */
     pli_status (*place)(call_stack *stack, frame *own, const routine *code);
     pli_status (*run)(call_stack *stack, frame *own, const routine *code);
     pli_status (*read)(call_stack *stack, const void *from, int64_t bytes, const void **seen);
-    pli_status (*fill)(call_stack *stack, void *to, int64_t word,
-                       int64_t bytes); /* 0, or 8 bytes */
+    pli_status (*fill)(call_stack *stack, void *to, int64_t word, int64_t bytes);
 };
 
 extern const device cpu_device;
 
-/* The GPU, from when a program has opened it; else NULL. */
+/* The GPU once a program has opened it, and NULL before that. */
 extern const device *_Atomic opened_gpu;
 
 /* placement.c: refuses a GPU's memory, which the host would fault on. */
@@ -54,7 +56,7 @@ pli_status run_loop(const device *on, call_stack *stack, frame *outer, const pla
 
 call_stack *runner_stack(pli_runner *runner);
 
-/* Whether an input lies in a state that the call assigns. */
+/* Whether this memory overlaps a state that the call assigns. */
 bool call_overwrites(const call_operands *operands, const void *data, size_t bytes);
 
 #endif

@@ -1,4 +1,4 @@
-/* Entry checks, and their messages. */
+/* Binds a call's symbols from its arguments, runs the entry checks, and words their errors. */
 #include "runtime/entry.h"
 
 #include "base/error.h"

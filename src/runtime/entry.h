@@ -11,7 +11,7 @@ pli_status entry_check_kind(const plan_port *port, pli_dtype dtype, int rank, co
 pli_status entry_bind(const pli_program *plan, const pli_tensor *inputs,
                       stored_tensor *const *states, int64_t *slots);
 
-/* The two parts of that which a loop's body needs too, once its symbols are bound. */
+/* The two parts of entry_bind that a loop's body also needs, once its symbols are bound. */
 pli_status entry_fill_slots(const routine *code, int64_t *slots);
 pli_status entry_check_requirements(const routine *code, const int64_t *slots, bool writes_state);
 

@@ -1,4 +1,4 @@
-/* The thunks of an exchange, which call the runner's handler. */
+/* Runs the thunks of an exchange (see pli_exchange), each of which calls the runner's handler. */
 #include "runtime/cpu.h"
 
 pli_status cpu_exchange(const pli_exchange_handler *host, const frame *own,

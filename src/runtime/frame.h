@@ -1,5 +1,5 @@
-/* The tables and the scratch memory of a call: one frame for the program, and one for each depth of
- * its loops. They grow geometrically, and keep no values between calls. */
+/* The tables and the scratch memory of a call: one frame for the program, and one for each nesting
+ * depth of its loops. They grow geometrically, and keep no values between calls. */
 #ifndef PLIANT_RUNTIME_FRAME_H
 #define PLIANT_RUNTIME_FRAME_H
 
@@ -19,7 +19,8 @@ typedef struct {
     region scratch;
 } frame;
 
-/* What a runner holds on a device other than the CPU begins with this. */
+/* A runner's state on a device other than the CPU. Each device's own struct begins with this
+ * one. */
 typedef struct device_session {
     int64_t scratch_bytes;
     void (*close)(struct device_session *session);
@@ -27,7 +28,7 @@ typedef struct device_session {
 
 typedef struct {
     cpu_context cpu;
-    bool writes_state; /* for messages */
+    bool writes_state; /* only affects the wording of errors */
     pli_exchange_handler exchange;
     page_source pages;
     region workspace;
@@ -35,14 +36,14 @@ typedef struct {
     frame frames[PLI_MAX_NESTING + 1];
 } call_stack;
 
-/* Makes room in the tables. */
+/* Grows the frame's tables of slots and addresses to fit the routine. */
 pli_status frame_reserve(frame *own, const routine *code);
 
-/* Once the slots are filled: finds room for the temporaries, `extra` bytes after them, and the
- * kernels' workspace. */
+/* Allocates the temporaries, `extra` bytes after them, and the kernels' workspace. The slots must
+ * have been filled. */
 pli_status frame_place(call_stack *stack, frame *own, const routine *code, int64_t extra);
 
-/* The first of those alone, in memory that the caller has found. */
+/* Sets the temporaries' addresses within scratch memory that the caller has allocated. */
 void frame_place_in(frame *own, const routine *code, char *scratch);
 
 /* The shape of a result, once the slots are filled. */

@@ -1,6 +1,6 @@
-/* One walk over a plan both writes and reads its image: a version, then integers of variable length
- * and strings, in the order below. A field that is added after a release needs a new IMAGE_VERSION,
- * and is visited only `if (io->version >= that)`. */
+/* Serialises and deserialises plans. One traversal does both, so they cannot disagree. An image is
+ * a version, then varints and strings in the order below. A field that is added after a release
+ * needs a new IMAGE_VERSION, and is visited only `if (io->version >= that)`. */
 #include "runtime/image.h"
 
 #include "base/clock.h"
@@ -13,16 +13,16 @@
 typedef struct {
     text_buffer *out; /* NULL when reading */
     const unsigned char *next, *end;
-    arena *memory; /* has an escape */
+    arena *memory; /* its allocations never return NULL */
     int64_t version;
     bool has_grids;
     int depth;
-    bool damaged; /* from then on, everything reads as zero */
+    bool damaged; /* once this is set, everything reads as zero */
 } image_io;
 
 /* ---- Values ---- */
 
-/* Seven bits a byte, the low ones first, with the sign in bit 0. */
+/* A zigzag varint: seven bits a byte, the low ones first, with the sign in bit 0. */
 static int64_t integer(image_io *io, int64_t value) {
     uint64_t bits = 0;
     if (io->out) {
@@ -45,7 +45,7 @@ static int within(image_io *io, int64_t value, int64_t most) {
     return io->damaged ? 0 : (int)value;
 }
 
-/* Each item takes a byte or more. */
+/* Each item takes at least a byte, so a valid count is at most the number of bytes left. */
 static int length(image_io *io, int64_t count) {
     return within(io, count, io->out ? 0 : int_min(io->end - io->next - 1, INT32_MAX));
 }
@@ -63,7 +63,7 @@ static void string(image_io *io, const char **text) {
     }
 }
 
-/* The items behind a pointer, which reading first allocates. */
+/* Returns the array that `*pointer` points to. When reading, it is allocated first. */
 static void *items(image_io *io, void *pointer, int count, size_t item_bytes) {
     void *found;
     memcpy(&found, pointer, sizeof found);
@@ -81,9 +81,9 @@ static void *items(image_io *io, void *pointer, int count, size_t item_bytes) {
          item < item##_end; item++)
 #define EACH_OF(type, item, vec) EACH(type, item, (vec).items, (vec).count)
 
-/* With its count, so that the array can grow between releases. */
-static void array(image_io *io, int32_t *values, int used, int room) {
-    for (int i = 0, count = within(io, used, room); i < count; i++) FIELD(values[i]);
+/* The count is stored too, so that the array can grow between releases. */
+static void array(image_io *io, int32_t *values, int used, int capacity) {
+    for (int i = 0, count = within(io, used, capacity); i < count; i++) FIELD(values[i]);
 }
 
 /* ---- Plans ---- */
@@ -242,7 +242,7 @@ static void visit_routine(image_io *io, routine *code) {
     EACH_OF(plan_port, port, code->outputs) visit_port(io, port);
     EACH_OF(slot, offset, code->temporary_offsets) FIELD(*offset);
     FIELD(code->scratch_bytes);
-    FIELD(code->widest_head);
+    FIELD(code->max_head_size);
     EACH_OF(plan_thunk, thunk, code->thunks) visit_thunk(io, thunk);
 }
 

@@ -1,11 +1,12 @@
-/* A plan as bytes, which is how it travels with its generated code. */
+/* An image is a serialised plan. It is embedded in the program's generated code. */
 #ifndef PLIANT_RUNTIME_IMAGE_H
 #define PLIANT_RUNTIME_IMAGE_H
 
 #include "runtime/plan.h"
 
-/* It covers all that an export relies on: the image, the numbers of the enums in it, the operands
- * of kernels, kernel_call and the stored layouts. Every released version must stay readable. */
+/* The version covers all that an export relies on: the image's fields, the values of the enums in
+ * it, the operands of kernels, kernel_call and the stored layouts. Every released version must stay
+ * readable. */
 enum { IMAGE_VERSION = 2 };
 
 /* Generated code defines one of these. The layout never changes. */
@@ -18,7 +19,8 @@ struct pli_exported {
 /* Appends the image of a plan whose nests have been emitted. */
 void image_write(text_buffer *out, const pli_program *plan);
 
-/* A program that this CPU can run once it is linked. `origin` begins any error. */
+/* Reads a plan, which can run once image_link has given it its kernels. Errors start with
+ * `origin`. */
 pli_program *image_read(const char *origin, const device *on, const void *image, size_t bytes);
 
 void image_link(pli_program *plan, kernel_function *const *kernels);

@@ -5,13 +5,13 @@
 #include <stdint.h>
 
 typedef struct {
-    /* The call's tables, and which of their entries this thunk uses. One function so serves every
-     * thunk of its form. */
+    /* The call's tables, and the indices of the entries that this thunk uses. The indirection lets
+     * one function serve every thunk with the same loop nest. */
     void *const *addresses;
     const int64_t *slots;
     const int32_t *buffers, *sizes;
 
-    /* What to compute: never empty. Rows count through all loops but the innermost. */
+    /* The range to compute, which is never empty. Rows enumerate all loops but the innermost. */
     int64_t row_begin, row_end, column_begin, column_end;
 
     /* For a matmul's epilogue: the product at those rows and columns. */

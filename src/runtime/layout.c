@@ -1,4 +1,5 @@
-/* Packing a stored matrix into panels for matmul, in place of its plain copy. */
+/* Converts a stored matrix between row-major order and the packed panels that matmul reads. The new
+ * layout replaces the old one. */
 #include "runtime/store.h"
 
 #include "kernels/formats/format.h"
@@ -6,7 +7,7 @@
 
 #include <string.h>
 
-enum { DISCARD_BYTES = 4 << 20, SQUARE = 32 };
+enum { DISCARD_BYTES = 4 << 20, TILE = 32 };
 
 static void strides_for(const int64_t shape[2], int stored_axis, int axis, int64_t strides[3]) {
     int64_t along[2] = {shape[1], 1};
@@ -25,13 +26,14 @@ void layout_describe(const stored_tensor *tensor, panel_request wanted, int64_t 
 }
 
 typedef union {
-    uint16_t halves[SQUARE * SQUARE];
-    uint32_t words[SQUARE * SQUARE];
-} square;
+    uint16_t halves[TILE * TILE];
+    uint32_t words[TILE * TILE];
+} tile;
 
-/* Interleaving an array's two halves rotates the bits of each index by one, and it vectorises. */
-static void interleave(square *restrict to, const square *restrict from, int64_t item) {
-    enum { HALF = SQUARE * SQUARE / 2 };
+/* A perfect shuffle, which rotates the bits of each index by one. Five of them transpose a tile,
+ * and they vectorise. */
+static void interleave(tile *restrict to, const tile *restrict from, int64_t item) {
+    enum { HALF = TILE * TILE / 2 };
     if (item == 2) {
 #pragma omp simd
         for (int64_t i = 0; i < HALF; i++) {
@@ -47,47 +49,47 @@ static void interleave(square *restrict to, const square *restrict from, int64_t
     }
 }
 
-/* In either layout, one of a square's two axes has a stride of 1. */
+/* In either layout, one of a tile's two axes has a stride of 1. */
 static inline __attribute__((always_inline)) void
-copy_square(char *to, const int64_t to_strides[3], const char *from, const int64_t from_strides[3],
-            int64_t width, int64_t depth, int64_t item) {
-    if (width < SQUARE || depth < SQUARE) {
+copy_tile(char *to, const int64_t to_strides[3], const char *from, const int64_t from_strides[3],
+          int64_t width, int64_t depth, int64_t item) {
+    if (width < TILE || depth < TILE) {
         for (int64_t k = 0; k < depth; k++)
             for (int64_t j = 0; j < width; j++)
                 memcpy(to + (j * to_strides[1] + k * to_strides[2]) * item,
                        from + (j * from_strides[1] + k * from_strides[2]) * item, (size_t)item);
         return;
     }
-    square squares[2];
-    const int64_t run = SQUARE * item;
-    int turns = 0;
-    for (int64_t i = 0; i < SQUARE; i++)
-        memcpy((char *)squares + i * run, from + i * from_strides[1] * from_strides[2] * item,
+    tile tiles[2];
+    const int64_t run = TILE * item;
+    int rounds = 0;
+    for (int64_t i = 0; i < TILE; i++)
+        memcpy((char *)tiles + i * run, from + i * from_strides[1] * from_strides[2] * item,
                (size_t)run);
     if ((to_strides[1] == 1) != (from_strides[1] == 1))
-        for (; 1 << turns < SQUARE; turns++)
-            interleave(&squares[(turns + 1) % 2], &squares[turns % 2], item);
-    for (int64_t i = 0; i < SQUARE; i++)
-        memcpy(to + i * to_strides[1] * to_strides[2] * item, (char *)&squares[turns % 2] + i * run,
+        for (; 1 << rounds < TILE; rounds++)
+            interleave(&tiles[(rounds + 1) % 2], &tiles[rounds % 2], item);
+    for (int64_t i = 0; i < TILE; i++)
+        memcpy(to + i * to_strides[1] * to_strides[2] * item, (char *)&tiles[rounds % 2] + i * run,
                (size_t)run);
 }
 
-/* Copies rows [row, row + SQUARE) of a matrix between the plain layout and panels across `axis`. */
-static void copy_band(const stored_tensor *source, void *destination, int destination_axis,
-                      int axis, int64_t row) {
+/* Copies rows [row, row + TILE) of a matrix between row-major order and panels across `axis`. */
+static void copy_row_block(const stored_tensor *source, void *destination, int destination_axis,
+                           int axis, int64_t row) {
     int64_t from[3], to[3], item = (int64_t)pli_dtype_size(source->dtype);
     strides_for(source->shape, source->panel_axis, axis, from);
     strides_for(source->shape, destination_axis, axis, to);
-    for (int64_t column = 0; column < source->shape[1]; column += SQUARE) {
+    for (int64_t column = 0; column < source->shape[1]; column += TILE) {
         int64_t panel = (axis ? column : row) / PANEL, k = axis ? row : column;
         int64_t width = int_min(PANEL, source->shape[axis] - panel * PANEL),
-                depth = int_min(SQUARE, source->shape[1 - axis] - k);
+                depth = int_min(TILE, source->shape[1 - axis] - k);
         char *target = (char *)destination + (panel * to[0] + k * to[2]) * item;
         const char *origin = (const char *)source->data + (panel * from[0] + k * from[2]) * item;
         if (item == 2)
-            copy_square(target, to, origin, from, width, depth, 2);
+            copy_tile(target, to, origin, from, width, depth, 2);
         else
-            copy_square(target, to, origin, from, width, depth, 4);
+            copy_tile(target, to, origin, from, width, depth, 4);
     }
 }
 
@@ -120,19 +122,19 @@ void layout_read(const stored_tensor *tensor, void *destination) {
         if (tensor->bytes) memcpy(destination, tensor->data, tensor->bytes);
         return;
     }
-    for (int64_t row = 0; row < tensor->shape[0]; row += SQUARE)
-        copy_band(tensor, destination, NO_AXIS, tensor->panel_axis, row);
+    for (int64_t row = 0; row < tensor->shape[0]; row += TILE)
+        copy_row_block(tensor, destination, NO_AXIS, tensor->panel_axis, row);
 }
 
-/* Gives the plain copy back as it goes, so that the matrix never exists twice. */
+/* Frees the row-major pages as they are packed, so that the matrix never exists twice. */
 static void pack(const stored_tensor *tensor, void *destination, int axis) {
     size_t row_bytes = (size_t)tensor->shape[1] * pli_dtype_size(tensor->dtype), discarded = 0;
-    for (int64_t row = 0; row < tensor->shape[0]; row += SQUARE) {
+    for (int64_t row = 0; row < tensor->shape[0]; row += TILE) {
         if ((size_t)row * row_bytes >= discarded + DISCARD_BYTES) {
             discarded = (size_t)row * row_bytes;
             pages_discard(tensor->data, discarded);
         }
-        copy_band(tensor, destination, axis, axis, row);
+        copy_row_block(tensor, destination, axis, axis, row);
     }
 }
 
@@ -142,13 +144,14 @@ bool layout_suits(const stored_tensor *tensor, panel_request wanted) {
                (!wanted.only_int8 || quantization_of(tensor->format) == PLI_QUANTIZATION_INT8);
     const int axis = wanted.plain_floats ? NO_AXIS : wanted.axis;
     if (tensor->panel_axis != NO_AXIS) return tensor->panel_axis == axis;
-    return axis == NO_AXIS || tensor->borrowed || tensor->settled || tensor->shape[axis] < PANEL;
+    return axis == NO_AXIS || tensor->borrowed || tensor->stays_row_major ||
+           tensor->shape[axis] < PANEL;
 }
 
-void layout_note_decoding(pli_store *store, const stored_tensor *tensor) {
-    if (store->first_decoded.name) return;
-    store->first_decoded =
-        (decoding_note){tensor->name, quantization_of(tensor->format), tensor->decoded != NULL};
+void layout_note_dequantization(pli_store *store, const stored_tensor *tensor) {
+    if (store->first_dequantized.name) return;
+    store->first_dequantized = (dequantization_note){tensor->name, quantization_of(tensor->format),
+                                                     tensor->dequantized != NULL};
 }
 
 pli_status layout_adapt(pli_store *store, stored_tensor *tensor, panel_request wanted) {
@@ -165,14 +168,14 @@ pli_status layout_adapt(pli_store *store, stored_tensor *tensor, panel_request w
         layout_read(tensor, data);
     else
         pack(tensor, data, panel_axis);
-    pages_free(tensor->data, tensor->room);
+    pages_free(tensor->data, tensor->capacity);
     tensor->data = data;
-    tensor->bytes = tensor->room = bytes;
+    tensor->bytes = tensor->capacity = bytes;
     tensor->panel_axis = unpacking ? NO_AXIS : panel_axis;
-    if (tensor->format) layout_note_decoding(store, tensor);
-    placement_drop_decoded(tensor);
+    if (tensor->format) layout_note_dequantization(store, tensor);
+    placement_drop_dequantized(tensor);
     tensor->format = 0;
-    tensor->settled = unpacking;
+    tensor->stays_row_major = unpacking;
     store->version++;
     return PLI_OK;
 }

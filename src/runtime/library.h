@@ -1,6 +1,6 @@
-/* A program as a shared library: its functions, and an ELF note with its image and a seal. The seal
- * is a checksum of all that the system loads, so it survives `strip`. None of this may change,
- * since it is how any release tells a damaged file from a newer one. */
+/* A compiled program as a shared library. It holds the kernels, and an ELF note with a checksum and
+ * the plan's image. The checksum covers only the loaded segments, so it survives `strip`. This
+ * layout must never change, since it is how any release tells a damaged file from a newer one. */
 #ifndef PLIANT_RUNTIME_LIBRARY_H
 #define PLIANT_RUNTIME_LIBRARY_H
 
@@ -9,18 +9,18 @@
 #define LIBRARY_NOTE_OWNER "Pliant"
 enum {
     LIBRARY_NOTE_TYPE = 1,
-    LIBRARY_SEAL_BYTES = 8
-}; /* the note holds the seal, then the image */
+    LIBRARY_CHECKSUM_BYTES = 8
+}; /* the note holds the checksum, then the image */
 
-/* In all of these, `origin` begins any error. */
+/* Error messages from these functions start with `origin`. */
 
-/* Fills in the seal of a library that was just built. */
-pli_status library_seal(const char *origin, char *bytes, size_t length);
+/* Fills in the checksum of a library that was just built. */
+pli_status library_write_checksum(const char *origin, char *bytes, size_t length);
 
-/* Checks a library and reads its plan, which cannot run. None of its code is loaded. */
+/* Checks a library and reads its plan. No code is loaded, so the plan cannot run. */
 pli_program *library_inspect(const char *origin, const char *bytes, size_t length);
 
-/* The same, and then loads those very bytes. */
+/* Checks a library, then loads the very bytes that were checked. */
 pli_program *library_load(const char *origin, const char *bytes, size_t length);
 
 #endif

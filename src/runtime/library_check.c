@@ -1,4 +1,4 @@
-/* Finding the note in a library's bytes, and checking its seal. */
+/* Finds Pliant's ELF note in a library's bytes, and writes or verifies its checksum. */
 #include "runtime/library.h"
 
 #include "base/error.h"
@@ -20,7 +20,7 @@ typedef struct {
     const char *origin, *bytes;
     size_t length;
     Elf64_Ehdr header;
-    size_t seal, image_bytes; /* the seal's offset; the image follows it */
+    size_t checksum_at, image_bytes; /* the checksum's offset; the image follows it */
 } library_file;
 
 static bool holds(const library_file *file, uint64_t offset, uint64_t bytes) {
@@ -42,10 +42,10 @@ static void search_notes(library_file *file, const Elf64_Phdr *segment) {
         memcpy(&note, file->bytes + at, sizeof note);
         int64_t contents = at + round_up((int64_t)sizeof note + note.n_namesz, alignment);
         if (contents + note.n_descsz <= end && note.n_type == LIBRARY_NOTE_TYPE &&
-            note.n_namesz == sizeof LIBRARY_NOTE_OWNER && note.n_descsz >= LIBRARY_SEAL_BYTES &&
+            note.n_namesz == sizeof LIBRARY_NOTE_OWNER && note.n_descsz >= LIBRARY_CHECKSUM_BYTES &&
             memcmp(file->bytes + at + sizeof note, LIBRARY_NOTE_OWNER, note.n_namesz) == 0) {
-            file->seal = (size_t)contents;
-            file->image_bytes = note.n_descsz - LIBRARY_SEAL_BYTES;
+            file->checksum_at = (size_t)contents;
+            file->image_bytes = note.n_descsz - LIBRARY_CHECKSUM_BYTES;
         }
         at = contents + round_up(note.n_descsz, alignment);
     }
@@ -72,7 +72,7 @@ static pli_status find_note(library_file *file) {
         if (!holds(file, segment.p_offset, segment.p_filesz)) return refuse_as_short(file);
         if (segment.p_type == PT_NOTE) search_notes(file, &segment);
     }
-    if (file->seal) return PLI_OK;
+    if (file->checksum_at) return PLI_OK;
     return FAIL(PLI_ERROR_FORMAT,
                 "%s is not an exported program: it is a library or a program of another kind",
                 file->origin);
@@ -82,26 +82,26 @@ static uint64_t hash_range(const library_file *file, int64_t begin, int64_t end,
     return begin < end ? XXH64(file->bytes + begin, (size_t)(end - begin), seed) : seed;
 }
 
-static uint64_t seal_of(const library_file *file) {
+static uint64_t checksum_of(const library_file *file) {
     Elf64_Ehdr header = file->header;
     header.e_shoff = header.e_shentsize = header.e_shnum = header.e_shstrndx = 0;
     uint64_t hash = XXH64(&header, sizeof header, 0);
-    int64_t seal = (int64_t)file->seal;
+    int64_t checksum_at = (int64_t)file->checksum_at;
     for (int i = 0; i < header.e_phnum; i++) {
         Elf64_Phdr segment = segment_of(file, i);
         if (segment.p_type != PT_LOAD) continue;
         int64_t begin = int_max((int64_t)segment.p_offset, sizeof header),
                 end = (int64_t)(segment.p_offset + segment.p_filesz);
-        hash = hash_range(file, begin, int_min(end, seal), hash);
-        hash = hash_range(file, int_max(begin, seal + LIBRARY_SEAL_BYTES), end, hash);
+        hash = hash_range(file, begin, int_min(end, checksum_at), hash);
+        hash = hash_range(file, int_max(begin, checksum_at + LIBRARY_CHECKSUM_BYTES), end, hash);
     }
     return hash;
 }
 
-pli_status library_seal(const char *origin, char *bytes, size_t length) {
+pli_status library_write_checksum(const char *origin, char *bytes, size_t length) {
     library_file file = {.origin = origin, .bytes = bytes, .length = length};
     TRY(find_note(&file));
-    memcpy(bytes + file.seal, &(uint64_t){seal_of(&file)}, LIBRARY_SEAL_BYTES);
+    memcpy(bytes + file.checksum_at, &(uint64_t){checksum_of(&file)}, LIBRARY_CHECKSUM_BYTES);
     return PLI_OK;
 }
 
@@ -111,7 +111,8 @@ static const char *machine_name(int machine) {
 
 static pli_status check(library_file *file) {
     TRY(find_note(file));
-    if (memcmp(file->bytes + file->seal, &(uint64_t){seal_of(file)}, LIBRARY_SEAL_BYTES) != 0)
+    if (memcmp(file->bytes + file->checksum_at, &(uint64_t){checksum_of(file)},
+               LIBRARY_CHECKSUM_BYTES) != 0)
         return FAIL(PLI_ERROR_FORMAT, "%s is damaged: its checksum does not match", file->origin);
     if (THIS_MACHINE != EM_NONE && file->header.e_machine != THIS_MACHINE)
         return FAIL(PLI_ERROR_UNSUPPORTED, "%s was built for %s, and this machine is %s",
@@ -122,6 +123,6 @@ static pli_status check(library_file *file) {
 pli_program *library_inspect(const char *origin, const char *bytes, size_t length) {
     library_file file = {.origin = origin, .bytes = bytes, .length = length};
     if (check(&file) != PLI_OK) return NULL;
-    return image_read(origin, &cpu_device, bytes + file.seal + LIBRARY_SEAL_BYTES,
+    return image_read(origin, &cpu_device, bytes + file.checksum_at + LIBRARY_CHECKSUM_BYTES,
                       file.image_bytes);
 }

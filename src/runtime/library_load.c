@@ -1,5 +1,5 @@
-/* Loading a library from a private copy of the bytes that were checked, so that its file may then
- * be replaced or removed, and may lie where programs are not allowed. */
+/* Loads a library from a private copy of the bytes that were checked. Its file may then be replaced
+ * or removed, and may be on a `noexec` mount. */
 #include "runtime/library.h"
 
 #include "base/clock.h"

@@ -1,5 +1,5 @@
-/* Running a loop. An iteration enters the body as a call enters a program: it fills the table of
- * sizes, which may depend on the index, and checks the requirements. */
+/* Runs a loop on any device. Each iteration enters the body as a call enters a program: it fills
+ * the table of sizes, which may depend on the index, and checks the requirements. */
 #include "base/error.h"
 #include "runtime/device.h"
 #include "runtime/entry.h"

@@ -1,5 +1,6 @@
-/* Which device holds a stored tensor. It moves to that of its reader, so it exists once. A borrowed
- * or viewed tensor stays where it is, and a GPU copies it for each call if that is the host. */
+/* Moves stored tensors between devices. A tensor moves to the device of the program that reads it,
+ * so it exists only once. A borrowed or viewed tensor stays where it is; if that is the host, a GPU
+ * copies it in for each call. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "runtime/device.h"
@@ -32,21 +33,21 @@ bool placement_suits(const stored_tensor *tensor, const device *on, panel_reques
            (tensor->device == on || !may_move(tensor));
 }
 
-/* Gives the tensor a new block of `bytes`, which begins as the old one does. */
+/* Moves the tensor to a new block of `bytes` on `to`, and copies as much of its data as fits. */
 static pli_status move(pli_store *store, stored_tensor *tensor, const device *to, size_t bytes) {
-    size_t room, kept = bytes < tensor->bytes ? bytes : tensor->bytes;
-    void *data = to->allocate(&store->pages, bytes, bytes > tensor->bytes, &room);
+    size_t capacity, kept = bytes < tensor->bytes ? bytes : tensor->bytes;
+    void *data = to->allocate(&store->pages, bytes, bytes > tensor->bytes, &capacity);
     if (!data) return pli_last_status();
     pli_status status = (to == &cpu_device ? tensor->device : to)->copy(data, tensor->data, kept);
     if (status != PLI_OK) {
-        to->release(data, room);
+        to->release(data, capacity);
         return status;
     }
-    tensor->device->release(tensor->data, tensor->room);
+    tensor->device->release(tensor->data, tensor->capacity);
     tensor->device = to;
     tensor->data = data;
     tensor->bytes = bytes;
-    tensor->room = room;
+    tensor->capacity = capacity;
     store->version++;
     return PLI_OK;
 }
@@ -69,18 +70,18 @@ pli_status placement_adapt(pli_store *store, stored_tensor *tensor, const device
 stored_tensor *placement_choose(stored_tensor *tensor, const plan_port *port) {
     bool needs_copy = (tensor->format & FORMAT_INT8_ACTIVATIONS) && !port->assigned &&
                       !layout_suits(tensor, port->panels);
-    return needs_copy ? tensor->decoded : tensor;
+    return needs_copy ? tensor->dequantized : tensor;
 }
 
-void placement_drop_decoded(stored_tensor *tensor) {
-    stored_tensor *copy = tensor->decoded;
-    if (copy && copy->data) copy->device->release(copy->data, copy->room);
+void placement_drop_dequantized(stored_tensor *tensor) {
+    stored_tensor *copy = tensor->dequantized;
+    if (copy && copy->data) copy->device->release(copy->data, copy->capacity);
     mem_free(copy);
-    tensor->decoded = NULL;
+    tensor->dequantized = NULL;
 }
 
-pli_status placement_add_decoded(pli_store *store, stored_tensor *tensor) {
-    stored_tensor *copy = tensor->decoded = mem_zeroed(1, sizeof *copy);
+pli_status placement_add_dequantized(pli_store *store, stored_tensor *tensor) {
+    stored_tensor *copy = tensor->dequantized = mem_zeroed(1, sizeof *copy);
     pli_status status =
         copy ? store_describe(copy, tensor->name, PLI_F32, 2, tensor->shape) : PLI_ERROR_MEMORY;
     if (status == PLI_OK) {
@@ -89,15 +90,15 @@ pli_status placement_add_decoded(pli_store *store, stored_tensor *tensor) {
         status = copy->data ? placement_read(tensor, copy->data) : PLI_ERROR_MEMORY;
     }
     if (status == PLI_OK)
-        layout_note_decoding(store, tensor);
+        layout_note_dequantization(store, tensor);
     else
-        placement_drop_decoded(tensor);
+        placement_drop_dequantized(tensor);
     store->version++;
     return status;
 }
 
 pli_status placement_resize(pli_store *store, stored_tensor *tensor, size_t bytes) {
-    if (bytes < tensor->bytes || bytes > tensor->room)
+    if (bytes < tensor->bytes || bytes > tensor->capacity)
         return move(store, tensor, tensor->device, bytes);
     tensor->bytes = bytes;
     store->version++;

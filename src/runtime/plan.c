@@ -1,4 +1,4 @@
-/* The life of a program, apart from compiling it. */
+/* Creates, frees and describes programs, and keeps the counters of compiles. */
 #include "runtime/plan.h"
 
 #include "base/clock.h"

@@ -1,7 +1,8 @@
-/* A compiled program: all that the runtime knows of it. Sizes are slots in a table that each call
- * fills from its arguments; buffers are entries in a table of addresses.
+/* A plan is all that the runtime knows of a compiled program: lists of thunks, each of which runs a
+ * loop nest, a kernel, a copy or the like. A size is a slot in a table that each call fills from
+ * its arguments, and a buffer is an index into a table of addresses.
  *
- * Generated code carries its plan as bytes, so each field here needs its line in image.c. */
+ * Generated code embeds its plan in serialised form, so each field here needs a line in image.c. */
 #ifndef PLIANT_RUNTIME_PLAN_H
 #define PLIANT_RUNTIME_PLAN_H
 
@@ -19,8 +20,9 @@ typedef struct {
     int64_t min, max, divisor;
 } plan_symbol;
 
-/* How a matrix lies: three strides in elements, its weight_format, and whether its panels cross the
- * other axis than the program asked for. Only a program that allows that has the last slot. */
+/* The slots that give a weight's layout in a call: three strides in elements, its weight_format,
+ * and whether its panels cross the opposite axis from the one requested. The last slot exists only
+ * if the request has `either_axis`. */
 enum {
     LAYOUT_BETWEEN_PANELS,
     LAYOUT_WITHIN_PANEL,
@@ -34,10 +36,10 @@ enum {
  * [N, K] has `axis` 0, and lies as [N / 32, K, 32]. The forward product reads it as [K, N], with
  * panels across the columns; the backward one reads it as [N, K], with panels across the rows. */
 typedef struct {
-    int axis;          /* that panels should cross, or NO_AXIS */
-    bool either_axis;  /* quantised panels may cross the other too */
-    bool plain_floats; /* floats must stay row-major, and gathers index it as if it were */
-    bool only_int8;    /* of all quantised formats, as in exports of version 1 */
+    int axis;          /* the axis that panels should cross, or NO_AXIS */
+    bool either_axis;  /* quantised panels may cross the other axis instead */
+    bool plain_floats; /* floats must stay row-major, and gathers use row-major indices */
+    bool only_int8; /* the only quantised format that it reads is int8, as in version 1 exports */
 } panel_request;
 
 #define NO_PANELS ((panel_request){.axis = NO_AXIS})
@@ -46,17 +48,17 @@ static inline int layout_slot_count(panel_request request) {
     return request.axis == NO_AXIS ? 0 : LAYOUT_SLOTS - !request.either_axis;
 }
 
-/* An input, a state or an output. */
+/* A port is an input, a state or an output of a routine. */
 typedef struct {
     const char *name, *type;
     pli_dtype dtype;
     int rank;
     slot shape[PLI_MAX_RANK];
     uint32_t binding_axes; /* bit i: axis i gives the symbol in shape[i] its value */
-    slot symbol;           /* the one that this scalar gives its value, or NO_SLOT */
+    slot symbol;           /* the symbol that this scalar input binds, or NO_SLOT */
 
     panel_request panels;
-    slot layout; /* the first of those that say how it lies in this call */
+    slot layout; /* the first of its LAYOUT_* slots */
 
     bool assigned;
 } plan_port;
@@ -64,7 +66,7 @@ typedef struct {
 typedef struct {
     relation kind;
     slot left, right;
-    slot count; /* the requirement is void when this is 0 */
+    slot count; /* the requirement is skipped when this is 0 */
     const char *what, *left_text, *right_text;
     VEC(slot) symbols;
 } plan_requirement;
@@ -77,7 +79,7 @@ typedef struct {
     slot panel_stride, panels_cross_rows, format; /* as in `strided`; each may be NO_SLOT */
 } plan_view;
 
-/* What a GPU's threads share out: see emit/cuda_loops.c. */
+/* How a nest is divided into work items for a GPU's threads: see emit/cuda_loops.c. */
 typedef enum {
     BY_ELEMENTS,
     BY_VECTORS,
@@ -89,10 +91,10 @@ typedef enum {
 
 typedef struct {
     nest_division division;
-    int reductions; /* that an item's threads do together */
+    int reductions; /* how many reductions a work item's threads do together */
     bool any_reduction;
-    bool down_columns; /* in those, memory runs from one item to the next */
-    slot reduced;      /* the longest of them */
+    bool down_columns; /* in those reductions, neighbouring items read neighbouring memory */
+    slot reduced;      /* the length of the longest of those reductions */
 } nest_grid;
 
 typedef struct {
@@ -112,23 +114,25 @@ typedef struct {
 typedef struct routine routine;
 typedef struct device device;
 
-/* Where a port of a loop's body lies in the routine around it. */
+/* Connects a port of a loop's body to a buffer of the enclosing routine. */
 typedef struct {
     int buffer;        /* NO_BUFFER for a size */
-    slot stride_bytes; /* how far it moves with the index: 0, except for an output */
+    slot stride_bytes; /* how far the address advances in each iteration; 0 except for an output */
 } port_link;
 
 typedef struct {
     slot inner, outer;
 } size_link;
 
-/* Slots and buffers are those of the routine around the loop. The body's slot 0 is the index. */
+/* The slots and buffers here belong to the enclosing routine. The body's slot 0 is the loop's
+ * index. */
 typedef struct {
     const routine *body;
     const port_link *ports;
     VEC(size_link) sizes;
     slot bound, flag_count;
-    int count, flags; /* either may be NO_BUFFER */
+    int count, flags; /* buffers with the trip count and the stop flags, or NO_BUFFER */
+    /* The buffer that receives the number of iterations that ran. */
     int iterations;
     bool reversed;
 } plan_loop;
@@ -152,7 +156,9 @@ typedef struct {
     const plan_view *views;
     plan_nest nest; /* the loops, or a matmul's epilogue */
     union {
-        int joined; /* of a matmul: how many after it share its left operand, and may run with it */
+        /* For a matmul: how many of the thunks after it share its left operand, and may run with
+         * it. */
+        int joined;
         struct {
             kernel_id id;
             slot attrs[KERNEL_MAX_ATTRS];
@@ -172,19 +178,21 @@ typedef struct {
             const void *context;
         } call;
         const plan_loop *loop;
-        int event; /* of an exchange: its beginning, its finish, or the index of the view's value */
+        /* For an exchange: EXCHANGE_BEGIN, EXCHANGE_FINISH, or the index of the value that is
+         * offered. */
+        int event;
     };
 } plan_thunk;
 
-/* A program's own thunks, or a loop's. Buffers are numbered: inputs, states, outputs, then
- * temporaries. */
+/* The code of the main program, or of a loop's body. Its buffers are numbered in this order:
+ * inputs, states, outputs, temporaries. */
 struct routine {
-    VEC(plan_symbol) symbols; /* the compiler's own have no name */
+    VEC(plan_symbol) symbols; /* those that the compiler added have no name */
     formula_code formulas;
     VEC(plan_requirement) requirements;
     VEC(plan_port) inputs, states, outputs;
     VEC(slot) temporary_offsets;
-    slot scratch_bytes, widest_head;
+    slot scratch_bytes, max_head_size;
     VEC(plan_thunk) thunks;
 };
 
@@ -213,17 +221,20 @@ static inline int first_temporary(const routine *code) {
 
 pli_program *plan_new(void);
 
-/* Counts a program that was built or loaded since `start`, unless it is NULL. Returns it. */
+/* Adds `plan`, unless it is NULL, to the count of compiles, with the time since `start`. Returns
+ * `plan`. */
 pli_program *plan_count(pli_program *plan, double start);
 
-/* Of those that this build holds, whatever the CPU; NULL if none has the name. */
+/* Finds an instruction set of this build by name, even one that this CPU lacks. NULL if there is
+ * none. */
 const isa *plan_find_isa(const char *name);
 
-/* "(x: f32[n]) -> (y: f32[n])" */
+/* Appends a signature such as "(x: f32[n]) -> (y: f32[n])". */
 void plan_print_signature(text_buffer *out, const pli_program *plan);
 
-/* frame.c: the kernels' workspace of each thread, and once more for what they share. */
-int64_t frame_workspace_floats(int64_t widest_head);
+/* frame.c: the size of one thread's kernel workspace. A call allocates one for each thread, and one
+ * more that the threads share. */
+int64_t frame_workspace_floats(int64_t max_head_size);
 
 /* The error for a value that fails a check. */
 pli_status plan_refuse_value(const char *what, int64_t value, int64_t position, int64_t min,

@@ -6,7 +6,8 @@
 
 bool profile_is_on(void);
 
-/* `count` thunks ran as one from `start`, by clock_seconds, and have just ended. */
+/* Reports that `count` thunks from `index` have just run together. They began at `start`, a time
+ * from clock_seconds. */
 void profile_thunk(const call_stack *stack, const frame *own, const routine *code, int index,
                    int count, double start);
 

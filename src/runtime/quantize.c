@@ -1,4 +1,5 @@
-/* Quantised weights in a store: packing them, and the public functions for that. */
+/* Puts quantised weights in a store: by quantising floats, by converting GGUF blocks, or by copying
+ * panels that are already packed. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/options.h"
@@ -21,7 +22,7 @@ typedef struct packing {
     stored_tensor tensor;
     int64_t outputs, depth;
 
-    /* Fills a panel, and says whether what it read was finite. */
+    /* Fills one panel. Returns false if the source has a value that is not finite. */
     bool (*fill)(const struct packing *job, uint8_t *panel, int64_t first_output);
     const char *source;
     matrix floats; /* [outputs, depth], for quantize_panel */
@@ -34,7 +35,8 @@ static int64_t bytes_of_panel(const packing *job) {
 
 /* ---- Panels. Their memory starts as zeros, which pad the last one. ---- */
 
-/* The kernels widen and transpose quickest, but read neither f64 nor misaligned data. */
+/* The kernels' copy is the fastest way to widen and transpose, but it reads neither f64 nor
+ * misaligned data. */
 static bool read_floats(const isa *set, float to[PANEL][SUPERBLOCK_DEPTH], matrix part) {
     if (part.columns % BLOCK_SIDE) memset(to, 0, sizeof(float[PANEL][SUPERBLOCK_DEPTH]));
     if (part.dtype != PLI_F64 && (uintptr_t)part.data % pli_dtype_size(part.dtype) == 0)
@@ -149,7 +151,7 @@ static pli_status begin(packing *job, pli_store *store, const char *name, const 
     job->tensor.format = job->format->layout |
                          (weight_format)options.quantization << FORMAT_ID_SHIFT |
                          (options.compute == PLI_COMPUTE_F32 ? 0 : FORMAT_INT8_ACTIVATIONS);
-    job->tensor.bytes = job->tensor.room =
+    job->tensor.bytes = job->tensor.capacity =
         (size_t)(ceil_div(job->outputs, PANEL) * bytes_of_panel(job));
     return PLI_OK;
 }

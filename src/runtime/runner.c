@@ -1,5 +1,5 @@
-/* A call, from arguments to results. Outside loops, everything that can fail for lack of memory
- * happens before the first thunk. */
+/* The runner: it looks up a program's states in the attached stores, and hands the call to the
+ * program's device. */
 #include "base/error.h"
 #include "base/host.h"
 #include "base/memory.h"
@@ -126,8 +126,9 @@ static bool is_bound(const pli_runner *runner, const pli_program *plan) {
     return runner->bound_program == plan->identity;
 }
 
-/* The caller holds the read locks. This lets go of them while it writes, so that no thread waits
- * for one store while it holds another. */
+/* Converts a state to the layout and the device that a port needs. The caller holds the read locks.
+ * They are released during the change, so that no thread waits for one store while it holds
+ * another. */
 static pli_status adapt_state(const pli_runner *runner, pli_store *store, const device *on,
                               const plan_port *port) {
     unlock_stores(runner);
@@ -135,7 +136,7 @@ static pli_status adapt_state(const pli_runner *runner, pli_store *store, const 
     stored_tensor *tensor = store_find(store, port->name);
     pli_status status = entry_check_kind(port, tensor->dtype, tensor->rank, tensor->shape);
     if (status == PLI_OK && !placement_choose(tensor, port))
-        status = placement_add_decoded(store, tensor);
+        status = placement_add_dequantized(store, tensor);
     if (status == PLI_OK)
         status = placement_adapt(store, placement_choose(tensor, port), on, port->panels);
     store_end_change(store);
@@ -164,7 +165,7 @@ static bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes
            (uintptr_t)b < (uintptr_t)a + a_bytes;
 }
 
-/* Only borrowing can put two states in one place. */
+/* Only borrowed tensors can alias each other. */
 static pli_status check_sharing(const pli_runner *runner, const pli_program *plan) {
     const plan_port *ports = plan->main.states.items;
     for (int i = 0; plan->writes_state && i < plan->main.states.count; i++)
@@ -180,7 +181,8 @@ static pli_status check_sharing(const pli_runner *runner, const pli_program *pla
     return PLI_OK;
 }
 
-/* Repeats until one look at the stores finds nothing to change. */
+/* Adapting a state releases the locks, so this repeats until a whole pass finds no store
+ * changed. */
 static pli_status bind_states(pli_runner *runner, const pli_program *plan) {
     while (!is_bound(runner, plan)) {
         runner->bound_program = 0;

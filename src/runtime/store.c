@@ -1,4 +1,4 @@
-/* The store's public functions. */
+/* The store's public functions, which add, read, resize and list its named tensors. */
 #include "runtime/store.h"
 
 #include "base/error.h"
@@ -13,20 +13,21 @@
 pli_store *pli_store_new(void) { return mem_zeroed(1, sizeof(pli_store)); }
 
 void store_end_change(pli_store *store) {
-    decoding_note decoded = store->has_warned ? (decoding_note){0} : store->first_decoded;
-    store->has_warned |= decoded.name != NULL;
+    dequantization_note dequantized =
+        store->has_warned ? (dequantization_note){0} : store->first_dequantized;
+    store->has_warned |= dequantized.name != NULL;
     lock_end_change(&store->lock);
-    if (decoded.name)
+    if (dequantized.name)
         pli_report(
             PLI_LOG_WARNING,
             "%s is needed in another layout, so it is now held in f32 %s %s; others may follow",
-            decoded.name, decoded.is_copy ? "as well as" : "and not",
-            pli_quantization_name(decoded.quantization));
+            dequantized.name, dequantized.is_copy ? "as well as" : "and not",
+            pli_quantization_name(dequantized.quantization));
 }
 
 static void release(stored_tensor *tensor) {
-    placement_drop_decoded(tensor);
-    if (tensor->data && !tensor->borrowed) tensor->device->release(tensor->data, tensor->room);
+    placement_drop_dequantized(tensor);
+    if (tensor->data && !tensor->borrowed) tensor->device->release(tensor->data, tensor->capacity);
 }
 
 void pli_store_free(pli_store *store) {
@@ -58,7 +59,7 @@ pli_status store_describe(stored_tensor *tensor, const char *name, pli_dtype dty
                               .rank = rank,
                               .device = &cpu_device,
                               .bytes = (size_t)bytes,
-                              .room = (size_t)bytes,
+                              .capacity = (size_t)bytes,
                               .panel_axis = NO_AXIS};
     if (rank) memcpy(tensor->shape, shape, (size_t)rank * sizeof *shape);
     return PLI_OK;
@@ -73,7 +74,8 @@ static stored_tensor *new_entry(pli_store *store, const char *name) {
     return NULL;
 }
 
-/* Takes the tensor over, or releases it on failure. The caller holds the write lock. */
+/* Takes ownership of the tensor's memory, and frees it on failure. The caller holds the write
+ * lock. */
 static pli_status install(pli_store *store, const char *name, stored_tensor *tensor) {
     stored_tensor *entry = store_find(store, name);
     if (!entry) entry = new_entry(store, name);
@@ -134,7 +136,7 @@ pli_status pli_store_zeros(pli_store *store, const char *name, pli_dtype dtype, 
 
 pli_status pli_store_borrow(pli_store *store, const char *name, const pli_tensor *tensor) {
     int64_t bytes;
-    stored_tensor loan;
+    stored_tensor borrowed;
     TRY(store_check_arguments(store, name));
     TRY(tensor_bytes(name, tensor, &bytes));
     if (bytes && !tensor_is_plain(tensor))
@@ -142,10 +144,10 @@ pli_status pli_store_borrow(pli_store *store, const char *name, const pli_tensor
             PLI_ERROR_ARGUMENT,
             "%s: only a row-major, aligned tensor can be borrowed; copy it with pli_store_set",
             name);
-    TRY(store_describe(&loan, name, tensor->dtype, tensor->rank, tensor->shape));
-    loan.data = tensor->data;
-    loan.borrowed = true;
-    return add(store, name, &loan, NULL);
+    TRY(store_describe(&borrowed, name, tensor->dtype, tensor->rank, tensor->shape));
+    borrowed.data = tensor->data;
+    borrowed.borrowed = true;
+    return add(store, name, &borrowed, NULL);
 }
 
 static pli_status resize(pli_store *store, const char *name, int64_t size) {
@@ -162,7 +164,7 @@ static pli_status resize(pli_store *store, const char *name, int64_t size) {
     TRY(placement_resize(store, old, resized.bytes));
     old->shape[0] = size;
     old->views = 0;
-    old->settled = false;
+    old->stays_row_major = false;
     return PLI_OK;
 }
 
@@ -224,7 +226,7 @@ static pli_status expose(pli_store *store, const char *name, bool with_data, pli
         *view = (pli_tensor){with_data ? tensor->data : NULL, tensor->dtype, tensor->rank,
                              tensor->shape, NULL};
     if (status == PLI_OK && with_data) {
-        tensor->settled = true;
+        tensor->stays_row_major = true;
         tensor->views += tensor->views < INT_MAX;
     }
     if (with_data)
@@ -281,7 +283,7 @@ int64_t pli_store_bytes(pli_store *store) {
     lock_to_read(&store->lock);
     for (int i = 0; i < store->tensors.count; i++)
         for (const stored_tensor *tensor = store->tensors.items[i]; tensor;
-             tensor = tensor->decoded)
+             tensor = tensor->dequantized)
             bytes += tensor->bytes;
     lock_release(&store->lock);
     return (int64_t)bytes;

@@ -1,4 +1,4 @@
-/* Named tensors, and how they lie in memory. */
+/* The store's internals: named tensors, each with the device that holds it and its layout. */
 #ifndef PLIANT_RUNTIME_STORE_H
 #define PLIANT_RUNTIME_STORE_H
 
@@ -13,25 +13,27 @@ typedef struct stored_tensor {
     pli_dtype dtype;
     int rank;
     int64_t shape[PLI_MAX_RANK];
-    const device *device; /* that holds it; the CPU for a borrowed one, wherever that lies */
+    const device *device; /* the device that holds it; always the CPU for a borrowed tensor */
     void *data;
-    size_t bytes, room;
-    int views;      /* that have not ended */
-    int panel_axis; /* NO_AXIS: row-major. Else [size of that axis / PANEL, the other axis, PANEL].
-                     */
+    size_t bytes, capacity;
+    int views; /* how many views from pli_store_view are open */
+    /* NO_AXIS means row-major. Otherwise the layout is [size of this axis / PANEL, size of the
+     * other axis, PANEL]. */
+    int panel_axis;
     weight_format format; /* if not 0, its panels are quantised, and it reads as f32 */
-    /* Or NULL: an f32 copy for programs that cannot read these weights. Weights that round their
-     * activations are not replaced by it, since that would change other programs' results. */
-    struct stored_tensor *decoded;
+    /* An f32 copy for programs that cannot read the quantised layout, or NULL. It is made only for
+     * weights that also quantise their activations, since replacing those would change other
+     * programs' results. */
+    struct stored_tensor *dequantized;
     bool borrowed;
-    bool settled; /* viewed, or programs disagree about its layout: it stays row-major */
+    bool stays_row_major; /* it has been viewed, or programs disagree about its layout */
 } stored_tensor;
 
 typedef struct {
     const char *name;
     pli_quantization quantization;
     bool is_copy;
-} decoding_note;
+} dequantization_note;
 
 struct pli_store {
     /* A running program reads under this lock; whatever moves or replaces a tensor writes. */
@@ -41,7 +43,8 @@ struct pli_store {
     map by_name;
     VEC(stored_tensor *) tensors;
     page_source pages;
-    decoding_note first_decoded; /* which is worth one warning */
+    dequantization_note
+        first_dequantized; /* the first tensor that had to be dequantised, for one warning */
     bool has_warned;
 };
 
@@ -56,7 +59,8 @@ pli_status store_missing(const char *name);
 pli_status store_describe(stored_tensor *tensor, const char *name, pli_dtype dtype, int rank,
                           const int64_t *shape);
 
-/* Gives the tensor zeros, and adds it unless `fill` fails. That may be NULL, and holds no lock. */
+/* Allocates zeros for the tensor, calls `fill` (if not NULL) with no lock held, and adds the tensor
+ * unless that fails. */
 pli_status store_add_filled(pli_store *store, const char *name, stored_tensor *tensor,
                             pli_status (*fill)(void *context), void *context);
 
@@ -65,20 +69,22 @@ pli_status choose_threads(int *threads);
 
 /* ---- Devices (placement.c). To change a tensor, the caller holds the write lock. ---- */
 
-/* Whether the tensor lies as well as it can for a reader on a device that wants these panels. */
+/* Whether the tensor already has the best device and layout for a reader on `on` that wants these
+ * panels. placement_adapt makes that so. */
 bool placement_suits(const stored_tensor *tensor, const device *on, panel_request wanted);
 pli_status placement_adapt(pli_store *store, stored_tensor *tensor, const device *on,
                            panel_request wanted);
 
-/* The tensor that a program's port reads: this one or its decoded copy, which may not exist yet. */
+/* The tensor that a port should read: this one, or its dequantised copy. NULL if that copy is
+ * needed and has not been made. */
 stored_tensor *placement_choose(stored_tensor *tensor, const plan_port *port);
-pli_status placement_add_decoded(pli_store *store, stored_tensor *tensor);
-void placement_drop_decoded(stored_tensor *tensor);
+pli_status placement_add_dequantized(pli_store *store, stored_tensor *tensor);
+void placement_drop_dequantized(stored_tensor *tensor);
 
-/* The device whose memory it is in, even if it is borrowed. */
+/* The device whose memory really holds the tensor, even a borrowed one. */
 const device *placement_holder(const stored_tensor *tensor);
 
-/* Changes the size in bytes, with zeros for what is new. */
+/* Changes the size in bytes. New bytes are zero. */
 pli_status placement_resize(pli_store *store, stored_tensor *tensor, size_t bytes);
 
 /* Writes the elements to the host's memory, in row-major order. */
@@ -89,12 +95,12 @@ pli_status placement_read(const stored_tensor *tensor, void *destination);
 /* Whether the tensor is laid out as well as it can be for a reader that wants these panels. */
 bool layout_suits(const stored_tensor *tensor, panel_request wanted);
 
-/* Makes it so. The caller holds the write lock. */
+/* Converts the tensor so that layout_suits holds. The caller holds the write lock. */
 pli_status layout_adapt(pli_store *store, stored_tensor *tensor, panel_request wanted);
 
-void layout_note_decoding(pli_store *store, const stored_tensor *tensor);
+void layout_note_dequantization(pli_store *store, const stored_tensor *tensor);
 
-/* What plan_port.layout describes. */
+/* Fills a port's LAYOUT_* slots with the tensor's current layout. */
 void layout_describe(const stored_tensor *tensor, panel_request wanted, int64_t *layout);
 
 /* Writes the elements in row-major order. */

@@ -1,4 +1,5 @@
-/* Launches as complete events of the Trace Event format. No text in them is the user's. */
+/* Writes kernel launches as "complete" events in Chrome's Trace Event format. No string in them
+ * comes from the user, so none needs escaping. */
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
@@ -33,7 +34,8 @@ static long long nanoseconds_at(const pli_trace *trace, double time) {
     return time > trace->start ? (long long)((time - trace->start) * 1e9) : 0;
 }
 
-/* Times are in microseconds, written from integers to keep the locale out. */
+/* Times are in microseconds. They are printed from integers, so that the locale's decimal separator
+ * cannot appear. */
 void pli_trace_add(void *trace, const pli_kernel_profile *launch) {
     if (!trace || !launch) return;
     long long start = nanoseconds_at(trace, launch->start),

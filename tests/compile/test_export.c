@@ -164,7 +164,7 @@ static void assert_not_loaded(const char *bytes, size_t length, pli_status statu
 static char *image_in(char *bytes, size_t length) {
     char *owner = memmem(bytes, length, LIBRARY_NOTE_OWNER, sizeof LIBRARY_NOTE_OWNER);
     assert_non_null(owner);
-    return owner + 8 + LIBRARY_SEAL_BYTES;
+    return owner + 8 + LIBRARY_CHECKSUM_BYTES;
 }
 
 RIG_TEST(a_damaged_foreign_or_newer_file_is_told_apart) {
@@ -182,16 +182,16 @@ RIG_TEST(a_damaged_foreign_or_newer_file_is_told_apart) {
     char *image = image_in(bytes, length);
     *image = 2 * (IMAGE_VERSION + 1);
     assert_not_loaded(bytes, length, PLI_ERROR_FORMAT, "is damaged: its checksum");
-    assert_ok(library_seal("", bytes, length));
+    assert_ok(library_write_checksum("", bytes, length));
     assert_not_loaded(bytes, length, PLI_ERROR_UNSUPPORTED, "from a newer release");
 
     *image = 2 * IMAGE_VERSION;
     *(char *)memmem(image, 32, "portable", 8) = 's';
-    assert_ok(library_seal("", bytes, length));
+    assert_ok(library_write_checksum("", bytes, length));
     assert_not_loaded(bytes, length, PLI_ERROR_UNSUPPORTED, "sortable, which this CPU lacks");
 
     bytes[offsetof(Elf64_Ehdr, e_machine)] = EM_S390;
-    assert_ok(library_seal("", bytes, length));
+    assert_ok(library_write_checksum("", bytes, length));
     assert_not_loaded(bytes, length, PLI_ERROR_UNSUPPORTED, "was built for another processor");
 }
 
