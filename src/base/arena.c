@@ -13,13 +13,13 @@ struct arena_block {
     _Alignas(ALIGNMENT) char bytes[];
 };
 
-static void *exhausted(arena *memory, size_t bytes) {
+static void *out_of_memory(arena *memory, size_t bytes) {
     mem_fail(bytes);
     if (memory->escape) longjmp(*memory->escape, 1);
     return NULL;
 }
 
-static void *fenced(char *start, size_t used, size_t room) {
+static void *poison_padding(char *start, size_t used, size_t room) {
     if (room > used) ASAN_POISON_MEMORY_REGION(start + used, room - used);
     return start;
 }
@@ -27,19 +27,19 @@ static void *fenced(char *start, size_t used, size_t room) {
 void *arena_alloc(arena *memory, size_t count, size_t item_bytes) {
     size_t bytes;
     if (__builtin_mul_overflow(count, item_bytes, &bytes) || bytes > SIZE_MAX / 2)
-        return exhausted(memory, SIZE_MAX);
+        return out_of_memory(memory, SIZE_MAX);
     bytes = bytes ? (bytes + POISONING + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT : ALIGNMENT;
     if (bytes > memory->left) {
         size_t room = bytes > BLOCK_BYTES ? bytes : BLOCK_BYTES;
         struct arena_block *block = mem_zeroed(1, sizeof *block + room);
-        if (!block) return exhausted(memory, room);
+        if (!block) return out_of_memory(memory, room);
         block->previous = memory->blocks;
         memory->blocks = block;
-        if (room == bytes) return fenced(block->bytes, count * item_bytes, bytes);
+        if (room == bytes) return poison_padding(block->bytes, count * item_bytes, bytes);
         memory->next = block->bytes;
         memory->left = room;
     }
-    void *result = fenced(memory->next, count * item_bytes, bytes);
+    void *result = poison_padding(memory->next, count * item_bytes, bytes);
     memory->next += bytes;
     memory->left -= bytes;
     return result;
@@ -64,7 +64,7 @@ void arena_free(arena *memory) {
 
 bool arena_grow(arena *memory, void *items_pointer, int count, int *capacity, size_t item_bytes) {
     if (count < *capacity) return true;
-    if (count > INT32_MAX / 2) return exhausted(memory, SIZE_MAX) != NULL;
+    if (count > INT32_MAX / 2) return out_of_memory(memory, SIZE_MAX) != NULL;
     int grown = count ? 2 * count : FIRST_CAPACITY;
     void *old, *items = arena_alloc(memory, (size_t)grown, item_bytes);
     if (!items) return false;

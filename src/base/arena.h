@@ -6,8 +6,8 @@
 
 #include <setjmp.h>
 
-/* Starts as {0}. With `escape` set, a failed allocation jumps there and does not return NULL: the
- * compiler's passes own nothing but arena memory, so they need not check. */
+/* Initialise with {0}. If `escape` is set, a failed allocation longjmps there instead of returning
+ * NULL. The compiler's passes own nothing but arena memory, so they then need no checks. */
 typedef struct {
     struct arena_block *blocks;
     char *next;

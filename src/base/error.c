@@ -9,16 +9,16 @@ static _Thread_local pli_status last_status;
 static pli_log_callback *log_callback;
 static void *log_context;
 
-/* The length of the control character that starts `text`, or 0. Lines and tabs do no harm. */
+/* The length of the control character that starts `text`, or 0. Newlines and tabs are harmless. */
 static int control_bytes(const unsigned char *text) {
     if (text[0] == 0xc2 && text[1] >= 0x80 && text[1] < 0xa0) return 2;
     return (text[0] < ' ' && text[0] != '\n' && text[0] != '\t') || text[0] == 0x7f;
 }
 
-/* Messages quote users' files, whose escape sequences a terminal would obey. */
+/* Escapes control characters, since messages quote users' files and a terminal would obey them. */
 static PLI_PRINTF(2, 0) void format_message(char *out, const char *format, va_list arguments) {
     enum { ESCAPE_BYTES = sizeof "\\x1b" };
-    char raw[ERROR_MESSAGE_BYTES]; /* apart, since an argument may be `out` */
+    char raw[ERROR_MESSAGE_BYTES]; /* a separate buffer, since an argument may be `out` */
     vsnprintf(raw, sizeof raw, format, arguments);
     const char *end = out + ERROR_MESSAGE_BYTES - ESCAPE_BYTES;
     for (const unsigned char *c = (const unsigned char *)raw; *c && out <= end; c++) {

@@ -1,4 +1,4 @@
-/* Failing, for code inside the library. */
+/* Macros that report and propagate errors inside the library. */
 #ifndef PLIANT_BASE_ERROR_H
 #define PLIANT_BASE_ERROR_H
 

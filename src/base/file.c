@@ -72,7 +72,8 @@ static void forget(file_draft *draft) {
     *draft = (file_draft){0};
 }
 
-/* Where a step is not allowed, the file stays less open than the old one. */
+/* If the owner, the group or the ACL cannot be copied, the new file gets narrower permissions than
+ * the old one, never wider. */
 static void copy_permissions(int descriptor, const char *path, const struct stat *old) {
     static const char acl_name[] = "system.posix_acl_access";
     char acl[4096];
@@ -80,7 +81,7 @@ static void copy_permissions(int descriptor, const char *path, const struct stat
     bool has_acl = acl_bytes >= 0 || errno == ERANGE;
     bool same_group = fchown(descriptor, old->st_uid, old->st_gid) == 0 ||
                       fchown(descriptor, (uid_t)-1, old->st_gid) == 0;
-    fremovexattr(descriptor, acl_name); /* which the folder may have passed on */
+    fremovexattr(descriptor, acl_name); /* an ACL may have been inherited from the folder */
     if (same_group && acl_bytes > 0 &&
         fsetxattr(descriptor, acl_name, acl, (size_t)acl_bytes, 0) == 0)
         return;

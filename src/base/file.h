@@ -15,10 +15,11 @@ static inline bool file_is_same(const struct stat *a, const struct stat *b) {
 pli_status file_read(const char *path, text_buffer *contents);
 pli_status file_read_within(const char *path, int most_mib, text_buffer *contents);
 
-/* A file that appears under its name whole, or not at all. Write to `stream`, then commit or
- * abandon; commit reports any earlier write error. It has the permissions of the file that it
- * replaces. A link is itself replaced, since its target may be shared, as in the hub's cache. A
- * pipe or a device is written directly, and then there is no `temporary_path`. */
+/* An atomic write: the file appears under its name whole, or not at all. Write to `stream`, then
+ * commit or abandon; commit reports any earlier write error. The file keeps the permissions of the
+ * one that it replaces. A symbolic link is replaced and not followed, since its target may be
+ * shared, as in the hub's cache. A pipe or a device is written directly, with no
+ * `temporary_path`. */
 typedef struct {
     FILE *stream;
     char *path, *temporary_path;
@@ -31,7 +32,8 @@ void file_draft_abandon(file_draft *draft);
 /* False, with errno set, unless all the bytes were written. */
 bool file_write_all(int descriptor, const void *bytes, size_t length);
 
-/* "$TMPDIR/pliant-XXXXXX", for mkstemp or mkdtemp. No program takes it for an option. */
+/* Writes "$TMPDIR/pliant-XXXXXX", for mkstemp or mkdtemp. The path never starts with "-", so no
+ * program can mistake it for an option. */
 void file_temporary_pattern(char *path, size_t room);
 
 /* Sets the thread's error from errno: "cannot read PATH: No such file or directory". */

@@ -1,4 +1,5 @@
-/* A child lacks the threads that held its locks, so it makes each lock anew at its first use. */
+/* Fork-safe locks. A child process lacks the threads that held its locks, so it reinitialises each
+ * lock at its first use. */
 #include "base/fork.h"
 
 static unsigned generation = 1;

@@ -5,10 +5,11 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
-/* Differs between a process and its children, from the first call on. It is never 0. */
+/* A number that differs between a process and any child forked after the first call. It is never
+ * 0. */
 unsigned fork_generation(void);
 
-/* A lock for readers and writers, which is free in a new child. Starts as {0}. */
+/* A read-write lock that is unlocked in a new child process. Initialise with {0}. */
 typedef struct {
     pthread_rwlock_t lock;
     atomic_uint generation;
@@ -18,8 +19,9 @@ void lock_to_read(fork_safe_lock *lock);
 void lock_to_write(fork_safe_lock *lock);
 void lock_release(fork_safe_lock *lock);
 
-/* The same for a writer whose work no child may see half done: fork() waits for it. The host may
- * hold locks of its own while it forks, so the writer must not call back, nor log. */
+/* A write lock for a change that no child may see half done: fork() waits for it to end. The
+ * application may hold its own locks while it forks, so the writer must not call back into it or
+ * log. */
 void lock_begin_change(fork_safe_lock *lock);
 void lock_end_change(fork_safe_lock *lock);
 

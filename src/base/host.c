@@ -1,4 +1,4 @@
-/* Keeping the host application's settings, and calling its allocator. */
+/* Keeps the host application's settings, and calls its allocator. */
 #include "base/host.h"
 
 #include "base/error.h"
@@ -39,7 +39,7 @@ pli_status pli_host_set(const pli_host_options *options) {
     pli_host_options wanted;
     TRY(options_read(&wanted, sizeof wanted, options, "pli_host_options"));
     TRY(check(&wanted));
-    if (wanted.cache_folder) /* which may be our own copy */
+    if (wanted.cache_folder) /* it may point to our own copy, hence memmove */
         wanted.cache_folder =
             memmove(cache_folder, wanted.cache_folder, strlen(wanted.cache_folder) + 1);
     settings = wanted;

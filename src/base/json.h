@@ -1,4 +1,4 @@
-/* Parsing with jansson, which takes a failed allocation for bad syntax. */
+/* A wrapper for jansson's parser, which would report a failed allocation as a syntax error. */
 #ifndef PLIANT_BASE_JSON_H
 #define PLIANT_BASE_JSON_H
 
@@ -7,7 +7,7 @@
 #include <errno.h>
 #include <jansson.h>
 
-/* json_loadb. An error with no text means that memory ran out. */
+/* Like json_loadb, except that an error with no text means that memory ran out. */
 static inline json_t *json_parse(const char *text, size_t length, size_t flags,
                                  json_error_t *error) {
     errno = 0;

@@ -25,7 +25,7 @@ static const char *read_line(char line[LINE_BYTES], const char *path, const char
     return found + strlen(marker);
 }
 
-/* A file of each cgroup. In version 1 each controller has a tree of its own. */
+/* A control file that each cgroup has. In cgroup v1, each controller has a tree of its own. */
 typedef struct {
     const char *marker, *tree, *file;
 } cgroup_setting;
@@ -34,7 +34,8 @@ typedef struct {
     ((cgroup_setting){":" controller ":", "/" controller, controller "." file})
 #define CGROUP_V2(file) ((cgroup_setting){"0::", "", file})
 
-/* The least that any group from ours up to the root sets. A quota counts in whole periods. */
+/* The lowest limit of any cgroup from ours up to the root. A "quota period" pair counts as the
+ * quota divided by the period, rounded up. */
 static int64_t cgroup_limit(const char *root, cgroup_setting setting) {
     char own[LINE_BYTES], line[LINE_BYTES], path[PATH_MAX], *end;
     snprintf(path, sizeof path, "%s/proc/self/cgroup", root);

@@ -4,8 +4,8 @@
 
 #include "pliant.h"
 
-/* Bytes of memory and swap, within the limits of the process's cgroup. `root` is "", or for tests a
- * folder with a proc and a sys of its own. */
+/* Bytes of memory and swap, within the limits of the process's cgroup. `root` is "", except that
+ * tests pass a folder with a fake proc and sys. */
 int64_t machine_memory(const char *root);
 
 #endif

@@ -1,4 +1,4 @@
-/* Open addressing with linear probing. */
+/* The hash map, which uses open addressing with linear probing. */
 #include "base/map.h"
 
 #include <string.h>

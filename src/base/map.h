@@ -4,7 +4,7 @@
 
 #include "base/arena.h"
 
-/* Starts as {0}. */
+/* Initialise with {0}. */
 typedef struct {
     struct map_entry *entries;
     size_t count, capacity;

@@ -1,4 +1,4 @@
-/* Mapping files of weights. */
+/* Maps weight files into memory, and recognises files that are often mistaken for them. */
 #include "base/mapping.h"
 
 #include "base/error.h"
@@ -40,7 +40,8 @@ void mapping_close(mapping *file) {
 
 void mapping_evict(const mapping *file, size_t begin, size_t end) {
     if (!file->is_mapped || begin == end) return;
-    /* Reading may have mapped whole huge pages. Neighbours in them go too, until they are read. */
+    /* Reading may have mapped whole huge pages, so the range is widened to them. Neighbouring bytes
+     * are evicted too, and fault back in when they are read. */
     const size_t huge = 2 << 20;
     begin = begin / huge * huge;
     end = (end + huge - 1) / huge * huge;

@@ -4,7 +4,7 @@
 
 #include "pliant.h"
 
-/* Starts as {0}, or with bytes that the caller holds, which are then left alone. */
+/* Initialise with {0}, or with bytes that the caller owns, which are never unmapped or evicted. */
 typedef struct {
     const char *bytes;
     size_t length;
@@ -14,11 +14,11 @@ typedef struct {
 pli_status mapping_open(mapping *file, const char *path);
 void mapping_close(mapping *file);
 
-/* Gives back the memory that reading these bytes took. They may be read again. */
+/* Drops these bytes from resident memory. They can still be read. */
 void mapping_evict(const mapping *file, size_t begin, size_t end);
 
-/* "it is a zip archive" or the like, if the file begins as one that is often mistaken for weights
- * does. Else `otherwise`. */
+/* Returns a phrase such as "it is a zip archive" if the file starts like a format that is often
+ * mistaken for weights, and `otherwise` if not. */
 const char *mapping_other_format(const mapping *file, const char *otherwise);
 
 #endif

@@ -1,4 +1,4 @@
-/* Heap memory, with one place that refuses a request. */
+/* Heap allocation, which checks each request against the memory that the process may use. */
 #include "base/memory.h"
 
 #include "base/error.h"

@@ -1,4 +1,4 @@
-/* Copying size-prefixed structs in and out. */
+/* Copies size-prefixed public structs to and from the library's own versions of them. */
 #include "base/options.h"
 
 #include "base/error.h"

@@ -1,4 +1,4 @@
-/* Anonymous mappings, with huge pages where the system allows. */
+/* Allocates tensors from anonymous mappings, with huge pages where the system allows. */
 #include "base/pages.h"
 
 #include "base/host.h"
@@ -9,7 +9,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-enum { GUARD_BYTES = POISONING ? 256 : 1 }; /* so that an empty block is a block too */
+enum { GUARD_BYTES = POISONING ? 256 : 1 }; /* so that an empty block has its own address */
 enum { RESERVATION_BYTES = 64 << 20, SMALL_PAGES_BYTES = 2 << 20 };
 
 static size_t page_bytes(void) { return (size_t)sysconf(_SC_PAGESIZE); }
@@ -30,7 +30,8 @@ static bool reserve(page_source *source, size_t needed) {
     return true;
 }
 
-/* The host's own pointer is kept just before the block. */
+/* Allocates from the application's allocator. The pointer that it returned is saved just before the
+ * aligned block. */
 static void *from_host(size_t bytes) {
     char *given = mem_zeroed(1, bytes + page_bytes() + sizeof given);
     if (!given) return NULL;

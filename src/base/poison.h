@@ -1,4 +1,5 @@
-/* Shows AddressSanitizer where the blocks that Pliant cuts from larger ones end. */
+/* AddressSanitizer's poisoning macros, which mark the ends of blocks that are cut from larger ones.
+ * In other builds they do nothing. */
 #ifndef PLIANT_BASE_POISON_H
 #define PLIANT_BASE_POISON_H
 

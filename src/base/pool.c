@@ -1,4 +1,5 @@
-/* Workers spin briefly between jobs, since a decode step is hundreds of short ones, then sleep. */
+/* The thread pool. Between jobs a worker spins briefly before it sleeps, since a decode step is
+ * hundreds of short jobs. */
 #include "base/pool.h"
 
 #include "base/clock.h"
@@ -18,27 +19,27 @@ enum { SPINS_PER_YIELD = 512 };
 static const double SPIN_SECONDS = 500e-6;
 
 typedef struct {
-    _Atomic int64_t next; /* of this thread's share */
+    _Atomic int64_t next; /* the next task of this thread's share */
     int64_t end;
     thread_pool *pool;
     pthread_t handle;
-    char apart[2 * CACHE_LINE];
+    char padding[2 * CACHE_LINE];
 } pool_member;
 
 struct thread_pool {
     int threads, started; /* `started` counts the caller */
     unsigned forks;       /* fork_generation when the workers started */
-    char apart[CACHE_LINE];
+    char padding[CACHE_LINE];
     atomic_uint job; /* odd while a job is open */
     atomic_int working, sleeping;
     atomic_bool stopping;
     pool_task *task;
     void *context;
-    char apart_again[CACHE_LINE];
+    char more_padding[CACHE_LINE];
     pool_member members[];
 };
 
-/* Returns true now and then, after offering the core to whoever else wants it. */
+/* One round of a spin wait. Every SPINS_PER_YIELD rounds it yields the core, and returns true. */
 static bool spin(unsigned *spins) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -82,7 +83,7 @@ static void *worker(void *argument) {
         if (job % 2 == 0) continue;
         pool->working++;
         if (pool->job == job)
-            work(pool, (int)(self - pool->members)); /* else it closed meanwhile */
+            work(pool, (int)(self - pool->members)); /* unless it has closed meanwhile */
         pool->working--;
     }
     return NULL;
@@ -96,7 +97,7 @@ static void advance(thread_pool *pool, unsigned jobs) {
 static void start_workers(thread_pool *pool) {
     pool->forks = fork_generation();
     pool->working = pool->sleeping = 0;
-    sigset_t all, before; /* signals stay the host's business */
+    sigset_t all, before; /* workers block all signals, which belong to the application */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (pool->started = 1; pool->started < pool->threads; pool->started++) {
@@ -143,6 +144,7 @@ void pool_run(thread_pool *pool, int64_t count, pool_task *task, void *context) 
     }
     advance(pool, 1);
     work(pool, 0);
-    pool->job++; /* every task is taken, so the job is done when those inside have left */
+    /* Close the job. Every task has been taken, so it is done when no worker is still inside. */
+    pool->job++;
     for (unsigned spins = 0; pool->working;) spin(&spins);
 }

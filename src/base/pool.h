@@ -1,5 +1,5 @@
-/* The parallel-for. The caller works too, and can finish a job alone, so a worker that loses its
- * core, fails to start, or is lost to fork() only costs speed. */
+/* A parallel for loop with work stealing. The caller works too and can finish a job alone, so a
+ * worker that is descheduled, fails to start, or is lost to fork() only costs speed. */
 #ifndef PLIANT_BASE_POOL_H
 #define PLIANT_BASE_POOL_H
 

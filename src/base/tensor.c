@@ -104,7 +104,7 @@ pli_status shape_bytes(const char *name, pli_dtype dtype, int rank, const int64_
     if (rank < 0 || rank > PLI_MAX_RANK)
         return FAIL(PLI_ERROR_ARGUMENT, "%s: rank %d is outside 0 to %d", name, rank, PLI_MAX_RANK);
     if (rank > 0 && !shape) return FAIL(PLI_ERROR_ARGUMENT, "%s: the shape is NULL", name);
-    int64_t span = (int64_t)dtypes[dtype].size; /* ignoring empty axes, so that strides fit too */
+    int64_t span = (int64_t)dtypes[dtype].size; /* skips empty axes, so that strides fit too */
     bool empty = false;
     for (int axis = 0; axis < rank; axis++) {
         if (shape[axis] < 0)
@@ -125,8 +125,9 @@ pli_status tensor_bytes(const char *name, const pli_tensor *tensor, int64_t *byt
     return PLI_OK;
 }
 
-/* How many leading axes are left once the row-major tail, of `run` elements, is taken off. */
-static int scattered_axes(const pli_tensor *tensor, int64_t *run) {
+/* Splits a tensor into leading strided axes and a contiguous tail. Returns the number of leading
+ * axes, and sets *run to the number of elements in the tail. */
+static int strided_axes(const pli_tensor *tensor, int64_t *run) {
     int axes = tensor->rank;
     for (*run = 1; axes > 0; *run *= tensor->shape[--axes])
         if (tensor->strides && tensor->shape[axes - 1] != 1 && tensor->strides[axes - 1] != *run)
@@ -137,7 +138,7 @@ static int scattered_axes(const pli_tensor *tensor, int64_t *run) {
 bool tensor_is_plain(const pli_tensor *tensor) {
     int64_t run;
     return ((uintptr_t)tensor->data & (dtypes[tensor->dtype].size - 1)) == 0 &&
-           scattered_axes(tensor, &run) == 0;
+           strided_axes(tensor, &run) == 0;
 }
 
 static inline void convert(void *to, pli_dtype to_dtype, const void *from, pli_dtype from_dtype,
@@ -147,7 +148,8 @@ static inline void convert(void *to, pli_dtype to_dtype, const void *from, pli_d
 
 static void copy_run(void *to, pli_dtype to_dtype, const void *from, pli_dtype from_dtype,
                      int64_t count) {
-    /* Loading a model spends its time in the first three; constant dtypes let them vectorise. */
+    /* Loading a model mostly takes the first three cases, whose constant dtypes let them
+     * vectorise. */
     if (to_dtype == from_dtype)
         memcpy(to, from, (size_t)count * dtypes[to_dtype].size);
     else if (from_dtype == PLI_BF16 && to_dtype == PLI_F32)
@@ -161,7 +163,7 @@ static void copy_run(void *to, pli_dtype to_dtype, const void *from, pli_dtype f
 
 void tensor_copy(void *destination, pli_dtype dtype, const pli_tensor *source) {
     int64_t count = pli_tensor_count(source), run, offset = 0, index[PLI_MAX_RANK] = {0};
-    int axes = scattered_axes(source, &run);
+    int axes = strided_axes(source, &run);
     for (int64_t done = 0; done < count; done += run) {
         copy_run((char *)destination + done * (int64_t)dtypes[dtype].size, dtype,
                  (const char *)source->data + offset * (int64_t)dtypes[source->dtype].size,
@@ -177,7 +179,8 @@ void tensor_copy(void *destination, pli_dtype dtype, const pli_tensor *source) {
     }
 }
 
-/* A tensor that Pliant returns has its shape in one of these, and by default its data after it. */
+/* The header of a tensor that Pliant returns. It holds the shape, and the data follows it unless
+ * `owner` holds the data. */
 typedef struct {
     tensor_owner *owner;
     int64_t shape[];

@@ -24,14 +24,14 @@ void scalar_store(void *data, pli_dtype dtype, int64_t index, scalar value);
 /* Converts, and rounds or wraps to what `to` can hold. */
 scalar scalar_cast(scalar value, pli_dtype from, pli_dtype to);
 
-/* Checks a dtype and shape, and gives their bytes. `name` begins any error. */
+/* Checks a dtype and a shape, and computes the size in bytes. Error messages start with `name`. */
 pli_status shape_bytes(const char *name, pli_dtype dtype, int rank, const int64_t *shape,
                        int64_t *bytes);
 
 /* The same for a caller's tensor, which must also have data unless it is empty. */
 pli_status tensor_bytes(const char *name, const pli_tensor *tensor, int64_t *bytes);
 
-/* Row-major and aligned, so that kernels can read it where it is. */
+/* Whether the tensor is row-major and aligned, so that kernels can read it in place. */
 bool tensor_is_plain(const pli_tensor *tensor);
 
 /* Writes the elements in row-major order, converted to `dtype`. */
@@ -40,7 +40,7 @@ void tensor_copy(void *destination, pli_dtype dtype, const pli_tensor *source);
 /* Allocates shape and data together, for pli_tensor_free. The data is not initialised. */
 pli_status tensor_allocate(pli_tensor *tensor, pli_dtype dtype, int rank, const int64_t *shape);
 
-/* The same for data that lies elsewhere, which pli_tensor_free gives to `owner`. */
+/* Like tensor_allocate, but for existing data. pli_tensor_free then calls owner->release. */
 typedef struct tensor_owner {
     void (*release)(struct tensor_owner *owner);
 } tensor_owner;

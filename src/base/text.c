@@ -1,4 +1,4 @@
-/* Building strings. */
+/* Appends bytes and formatted text to a growing string. */
 #include "base/text.h"
 
 #include "base/memory.h"

@@ -6,7 +6,7 @@
 
 #include <stdarg.h>
 
-/* Starts as {0}. */
+/* Initialise with {0}. */
 typedef struct {
     char *bytes;
     size_t length, capacity;
@@ -22,7 +22,8 @@ void text_truncate(text_buffer *out, size_t length);
 /* The text so far, NUL-terminated and never NULL. */
 const char *text_string(const text_buffer *out);
 
-/* Hands the bytes to the caller, for mem_free. NULL, with the thread's error set, if it failed. */
+/* Hands the bytes to the caller, who frees them with mem_free. If memory ran out, returns NULL and
+ * sets the thread's error. */
 char *text_take(text_buffer *out);
 void text_free(text_buffer *out);
 

@@ -1,4 +1,5 @@
-/* Turns the matrices among a graph's constant inputs into states, which a store packs. */
+/* Rewrites a graph so that the matrices among its constant inputs become states, which a store can
+ * then pack or quantise as weights. */
 #include "pliant_constants.h"
 
 #include "base/memory.h"
@@ -20,7 +21,8 @@ struct pli_constants {
     arena memory;
     map by_name;
     pli_constant_options options;
-    bool rounds_activations; /* to bf16, which a graph does; a store rounds them to int8 */
+    /* The graph rounds them to bf16; rounding to int8 is up to the store. */
+    bool rounds_activations;
     pli_graph *graph;
 };
 
@@ -32,14 +34,15 @@ static bool has_format(const pli_constants *constants) {
     return constants->options.dtype || constants->options.quantization;
 }
 
-/* ---- Readers ---- */
+/* ---- Rewriting the ops that read a constant ---- */
 
-/* An operand that is a whole constant matrix, once for each entry of its batch axes. */
+/* An operand that is a whole constant matrix, perhaps transposed, cast or broadcast over batch
+ * axes. */
 typedef struct {
     constant *source; /* NULL if the operand is anything else */
     const pli_value *input;
     bool transposed;
-    pli_dtype dtype; /* the narrowest that its values have passed through */
+    pli_dtype dtype; /* the narrowest dtype that its values pass through */
 } matrix_use;
 
 static bool holds_exactly(pli_dtype wide, pli_dtype narrow) {
@@ -57,7 +60,7 @@ static matrix_use use_of(const pli_constants *constants, const pli_value *operan
     for (; x->op == OP_cast; x = through_views(x->args[0], index)) {
         pli_dtype from = x->args[0]->dtype;
         bool widens = holds_exactly(x->dtype, from);
-        /* A store rounds once, which can differ from rounding twice. */
+        /* The store would round only once, which can differ from the graph's rounding twice. */
         if (!dtype_is_real(from) || (rounded && !widens)) return (matrix_use){0};
         rounded |= !widens;
         if (!rounded) dtype = from;
@@ -72,9 +75,10 @@ static matrix_use use_of(const pli_constants *constants, const pli_value *operan
     return (matrix_use){0};
 }
 
-/* The stored matrix, with its axes as the reader has them; NULL if that must read the input. The
- * first reader chooses the format. `output_axis` is one of the reader's own two. */
-static pli_value *stored(const pli_constants *constants, matrix_use use, int output_axis) {
+/* Returns the state that replaces the operand, transposed as the op needs it, or NULL if the op
+ * must keep reading the input. The first op to read a constant chooses its format. `output_axis` is
+ * an axis of the operand as the op sees it. */
+static pli_value *state_for(const pli_constants *constants, matrix_use use, int output_axis) {
     if (!use.source) return NULL;
     const pli_constant_options *options = &constants->options;
     pli_constant_info *info = &use.source->info;
@@ -93,7 +97,7 @@ static pli_value *stored(const pli_constants *constants, matrix_use use, int out
     return use.transposed ? pli_transpose(state, 0, 1) : state;
 }
 
-static pli_value *flipped(pli_value *x) { return pli_transpose(x, -1, -2); }
+static pli_value *transpose_matrix(pli_value *x) { return pli_transpose(x, -1, -2); }
 
 static pli_value *product(const pli_constants *constants, pli_value *x, pli_value *weight) {
     bool are_bf16 = pli_dtype_of(x) == PLI_BF16 && pli_dtype_of(weight) == PLI_BF16;
@@ -101,14 +105,15 @@ static pli_value *product(const pli_constants *constants, pli_value *x, pli_valu
                                                      : pli_matmul(widened(x), widened(weight));
 }
 
-/* Only a right operand can be packed, so a constant on the left changes sides. */
+/* Only a right operand can be packed, so a constant on the left is moved: AB = (B'A')'. */
 static pli_value *rewrite_matmul(const pli_constants *constants, pli_value *node) {
     pli_value *const *args = node->args;
-    pli_value *right = stored(constants, use_of(constants, args[1]), 1),
-              *left = right ? NULL : stored(constants, use_of(constants, args[0]), 0);
+    pli_value *right = state_for(constants, use_of(constants, args[1]), 1),
+              *left = right ? NULL : state_for(constants, use_of(constants, args[0]), 0);
     if (!left && !right) return node;
     return broadcast_to(right ? product(constants, args[0], right)
-                              : flipped(product(constants, flipped(args[1]), flipped(left))),
+                              : transpose_matrix(product(constants, transpose_matrix(args[1]),
+                                                         transpose_matrix(left))),
                         node->rank, node->shape);
 }
 
@@ -117,7 +122,7 @@ static pli_value *rewrite_loss(const pli_constants *constants, pli_value *node) 
     memcpy(args, node->args, sizeof args);
     if (node->dtype == PLI_F64) return node;
     args[CROSS_ENTROPY_WEIGHT] =
-        stored(constants, use_of(constants, args[CROSS_ENTROPY_WEIGHT]), 0);
+        state_for(constants, use_of(constants, args[CROSS_ENTROPY_WEIGHT]), 0);
     if (!args[CROSS_ENTROPY_WEIGHT]) return node;
     for (int i = CROSS_ENTROPY_INPUT; constants->rounds_activations && i <= CROSS_ENTROPY_WEIGHT;
          i++)
@@ -125,7 +130,8 @@ static pli_value *rewrite_loss(const pli_constants *constants, pli_value *node) 
     return node_with_args(node, args);
 }
 
-/* A copy of the same values would make no gather faster. A packed table gives only its rows. */
+/* A gather gains only if the table gets a smaller format, and can read only whole rows of a packed
+ * one. */
 static pli_value *rewrite_gather(const pli_constants *constants, pli_value *node) {
     if (!has_format(constants) || node->args[0]->rank != 2) return node;
     const sym *index[PLI_MAX_RANK] = {NULL};
@@ -135,7 +141,7 @@ static pli_value *rewrite_gather(const pli_constants *constants, pli_value *node
          picks_columns = !affine_value(node->args[2], index);
     matrix_use use = use_of(constants, node->args[0]);
     if (picks_rows == picks_columns || picks_columns != use.transposed) return node;
-    pli_value *args[] = {stored(constants, use, picks_columns), node->args[1], node->args[2]};
+    pli_value *args[] = {state_for(constants, use, picks_columns), node->args[1], node->args[2]};
     return args[0] ? pli_cast(node_with_args(node, args), node->dtype) : node;
 }
 
@@ -186,7 +192,7 @@ static pli_status drop_unread_inputs(pli_constants *constants, arena *scratch) {
     return PLI_OK;
 }
 
-/* ---- The object ---- */
+/* ---- Options, and the public functions ---- */
 
 static pli_status read_options(pli_constants *constants, const pli_constant_options *given) {
     pli_constant_options *o = &constants->options;

@@ -51,7 +51,7 @@ static pli_status find_header(npy_file *file) {
 
 static const char *skip_spaces(const char *text) { return text + strspn(text, " \t\n"); }
 
-/* What follows a key and its colon, or "". */
+/* The text after `key` and its colon in the header, or "" if the key is missing. */
 static const char *value_of(const npy_file *file, const char *key) {
     const char *found = strstr(file->header.bytes, key);
     found = found ? strchr(found, ':') : NULL;

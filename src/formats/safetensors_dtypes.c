@@ -1,4 +1,5 @@
-/* The format's dtypes. Those that Pliant lacks are listed so that their sizes can be checked. */
+/* The table of safetensors dtypes. It includes dtypes that Pliant lacks, so that their tensors'
+ * sizes can be checked. */
 #include "formats/safetensors.h"
 
 #include "base/memory.h"

@@ -81,7 +81,7 @@ static bool is_list_of_sizes(const json_t *list) {
 
 static pli_status check_length(const pli_tensor_file *file, const file_entry *entry,
                                int element_bits) {
-    int64_t bits = element_bits; /* ignoring empty axes, so that strides fit too */
+    int64_t bits = element_bits; /* empty axes are skipped, so that strides cannot overflow */
     bool empty = false;
     for (int axis = 0; axis < entry->rank; axis++) {
         if (entry->shape[axis] == 0)

@@ -1,4 +1,4 @@
-/* Following an index through views, and integer tensors that are formulas of their index. */
+/* Maps an index through views, and recognises integer tensors that are affine in their index. */
 #include "graph/graph.h"
 
 #include "base/scalar.h"
@@ -9,7 +9,7 @@ const pli_value *through_views(const pli_value *node, const sym **index) {
     for (; def_of(node)->kind == CLASS_VIEW; node = node->args[0]) {
         const sym *source[PLI_MAX_RANK] = {NULL};
         def_of(node)->source_index(node, index, source);
-        for (int axis = 0; axis < PLI_MAX_RANK; axis++) /* the starts of slices add up */
+        for (int axis = 0; axis < PLI_MAX_RANK; axis++) /* chained slices add up to long offsets */
             index[axis] = source[axis] ? sym_abbreviate(syms_of(node), source[axis]) : NULL;
     }
     return node;
@@ -36,9 +36,9 @@ const sym *affine_value(const pli_value *node, const sym *const *index) {
     return formula_at(node, index, AFFINE_DEPTH);
 }
 
-bool follows_one_to_one(sym_pool *syms, const sym *place, const sym *counter) {
+bool follows_one_to_one(sym_pool *syms, const sym *position, const sym *counter) {
     const sym *stride, *start;
-    return counter->kind == SYM_LOOP && place->loops == counter->loops &&
-           sym_isolate(syms, place, counter, &stride, &start) && !start->loops &&
+    return counter->kind == SYM_LOOP && position->loops == counter->loops &&
+           sym_isolate(syms, position, counter, &stride, &start) && !start->loops &&
            sym_is_constant(stride);
 }

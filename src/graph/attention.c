@@ -1,12 +1,12 @@
-/* Attention and its backward op: their rules, gradients and constructor. The operands are listed in
- * kernels/kernel_ops.h. */
+/* Attention and its backward op: shape inference, gradients and the constructor. The operands are
+ * listed in kernels/kernel_ops.h. */
 #include "graph/attention.h"
 
 #include "base/options.h"
 
 #include <string.h>
 
-/* ---- The rule ---- */
+/* ---- Shape inference ---- */
 
 static bool check_kinds(pli_graph *g, pli_value *const *args, pli_dtype dtype) {
     for (int i = ATTENTION_QUERIES; i <= ATTENTION_VALUES; i++)
@@ -42,7 +42,7 @@ static bool check_heads(pli_graph *g, pli_value *const *args) {
         !graph_require(g, q->shape[2], RELATION_MULTIPLE, k->shape[2], NULL))
         return graph_reject(g, "%s heads do not divide among %s kv heads",
                             graph_show(g, q->shape[2]), graph_show(g, k->shape[2]));
-    const sym *scores[] = {q->shape[0], q->shape[2], q->shape[1], key_places(args)};
+    const sym *scores[] = {q->shape[0], q->shape[2], q->shape[1], key_capacity(args)};
     for (int i = ATTENTION_MASK; i <= ATTENTION_BIAS; i++)
         for (int axis = 0; args[i] && axis < 4; axis++)
             if (!graph_unify(g, args[i]->shape[axis], scores[axis],
@@ -91,7 +91,7 @@ static bool check_rows(pli_graph *g, pli_value *const *args) {
     if (table && !graph_bound(table, zero, k->shape[0], "page")) return false;
     return !lengths ||
            (graph_unify(g, rows, lengths->shape[0], "the numbers of rows") &&
-            graph_bound(lengths, zero, sym_plus(syms, key_places(args), 1), "key length"));
+            graph_bound(lengths, zero, sym_plus(syms, key_capacity(args), 1), "key length"));
 }
 
 static bool infer_attention(pli_value *node) {
@@ -119,7 +119,8 @@ static int operand_of_gradient(int which) {
     return which == ATTENTION_BIAS_GRADIENT ? ATTENTION_BIAS : which;
 }
 
-/* Rows may share pages, which the backward kernel's tasks may not. */
+/* Paged attention is differentiated through its definition. Rows may share pages, and the backward
+ * kernel's threads would then write the same gradients. */
 static pli_value *attention_gradient(gradient_request *request) {
     pli_value *tuple = request->node, *args[ATTENTION_BACKWARD_OPERANDS];
     memcpy(args, tuple->args, ATTENTION_OPERANDS * sizeof(pli_value *));
@@ -193,8 +194,7 @@ static pli_value *define_attention_backward(pli_value *tuple, int which) {
 static pli_value *attention_backward_gradient(gradient_request *request) {
     bool unread =
         request->operand == ATTENTION_GIVEN_RESULT || request->operand == ATTENTION_GIVEN_LOG_SUMS;
-    return unread ? NULL
-                  : gradient_of_definition(request); /* the definition computes those again */
+    return unread ? NULL : gradient_of_definition(request); /* the definition recomputes both */
 }
 
 const op_def op_attention_backward = {KERNEL_OP_DEF(attention_backward),
@@ -207,7 +207,7 @@ const op_def op_attention_backward = {KERNEL_OP_DEF(attention_backward),
 
 /* ---- The constructor ---- */
 
-/* Makes one axis of all but the last three. */
+/* Flattens all but the last three axes into one batch axis. */
 static pli_value *with_one_batch_axis(pli_value *x) {
     return pli_rank(x) == 3 ? pli_unsqueeze(x, 0) : pli_flatten(x, 0, -4);
 }
@@ -217,7 +217,7 @@ static pli_value *as_scores(pli_value *x, const pli_value *q, pli_value *const *
     memcpy(shape, q->shape, sizeof shape);
     shape[q->rank - 3] = q->shape[q->rank - 2];
     shape[q->rank - 2] = q->shape[q->rank - 3];
-    shape[q->rank - 1] = key_places(args);
+    shape[q->rank - 1] = key_capacity(args);
     return with_one_batch_axis(broadcast_to(x, q->rank, shape));
 }
 

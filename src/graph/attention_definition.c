@@ -1,5 +1,6 @@
-/* Attention in plain ops: its reference, its f64 form, and the gradient where the kernel has none.
- * Each token gets its own copy of its row's keys, which is slow and easy to trust. */
+/* Attention written in primitive ops. This is its reference, its f64 implementation, and the source
+ * of any gradient that the backward kernel lacks. Each token gets its own copy of its row's keys,
+ * which is slow but easy to trust. */
 #include "graph/attention.h"
 
 #include <math.h>
@@ -16,22 +17,22 @@ pli_value *row_lengths(pli_value *offsets) {
     return pli_sub(all_but_first(offsets), all_but_last(offsets));
 }
 
-const sym *key_places(pli_value *const *args) {
+const sym *key_capacity(pli_value *const *args) {
     const pli_value *k = args[ATTENTION_KEYS], *table = args[ATTENTION_PAGE_TABLE];
     return table ? sym_mul(syms_of(k), table->shape[1], k->shape[1]) : k->shape[1];
 }
 
 typedef struct {
-    pli_value *row, *position, *length; /* [tokens, 1]: its row, its own position, its row's keys */
+    pli_value *row, *position, *length; /* [tokens, 1]: each token's row, position and key count */
     pli_value *first_key;               /* [tokens, 1], with key offsets */
-    pli_value *key;                     /* [1, places]: a key's position */
+    pli_value *key;                     /* [1, keys]: each key's position */
 } token_layout;
 
 static token_layout lay_out_tokens(pli_graph *g, pli_value *const *args) {
     pli_value *q = args[ATTENTION_QUERIES], *offsets = args[ATTENTION_QUERY_OFFSETS],
               *key_offsets = args[ATTENTION_KEY_OFFSETS];
     pli_value *token = iota_along(g, 2, 0, sym_mul(&g->syms, q->shape[0], q->shape[1])), *row_end;
-    token_layout layout = {.key = iota_along(g, 2, 1, key_places(args)),
+    token_layout layout = {.key = iota_along(g, 2, 1, key_capacity(args)),
                            .length = pli_dim(args[ATTENTION_KEYS], 1)};
     if (offsets) {
         layout.row = pli_unsqueeze(pli_sum(pli_le(all_but_first(offsets), token), 1), 1);
@@ -49,7 +50,7 @@ static token_layout lay_out_tokens(pli_graph *g, pli_value *const *args) {
     return layout;
 }
 
-/* [tokens, places, heads, d] */
+/* Gathers the keys or values of each token's row, as [tokens, keys, heads, d]. */
 static pli_value *keys_by_token(pli_value *const *args, const token_layout *layout,
                                 pli_value *cache) {
     pli_graph *g = cache->graph;
@@ -64,7 +65,7 @@ static pli_value *keys_by_token(pli_value *const *args, const token_layout *layo
     return widened(pli_gather(cache, 2, kv_head));
 }
 
-/* [batch, heads, tokens, places] as [batch * tokens, places, heads] */
+/* Rearranges [batch, heads, tokens, keys] as [batch * tokens, keys, heads]. */
 static pli_value *by_token(pli_value *scores) {
     return pli_flatten(pli_permute(scores, PLI_AXES(0, 2, 3, 1)), 0, 1);
 }
@@ -96,7 +97,8 @@ static pli_value *dropout_bits(pli_value *const *args, const token_layout *layou
     return pli_random_bits(keys, pli_add(pli_unsqueeze(pairs, 2), heads));
 }
 
-/* Masked operands are selected out before they are multiplied, so that gradients are clean too. */
+/* Masked operands are zeroed before they are multiplied, so that no NaN in them reaches a
+ * gradient. */
 static pli_value *selected(pli_value *wanted, pli_value *vectors) {
     return pli_where(pli_unsqueeze(wanted, 3), vectors, pli_int(pli_graph_of(vectors), 0));
 }
@@ -112,7 +114,7 @@ pli_value *define_attention(pli_value *tuple, int which) {
     pli_value *keys = selected(visible, keys_by_token(args, &layout, args[ATTENTION_KEYS]));
     pli_value *scores = pli_mul(pli_sum(pli_mul(queries, keys), 3), args[ATTENTION_SCALE]);
     if (args[ATTENTION_BIAS]) scores = pli_add(scores, by_token(args[ATTENTION_BIAS]));
-    scores = pli_where(visible, scores, lowest); /* [tokens, places, heads] */
+    scores = pli_where(visible, scores, lowest); /* [tokens, keys, heads] */
 
     pli_value *open = pli_ne(scores, lowest), *max = pli_stop_gradient(pli_amax(scores, 1));
     pli_value *weights = pli_where(

@@ -1,4 +1,4 @@
-/* Beginning and ending blocks: loops, and conditions. See loop.h. */
+/* Begins and ends blocks, which are loops and ifs under construction. See loop.h. */
 #include "graph/loop.h"
 
 bool block_is_open(const pli_graph *graph, const graph_block *block) {
@@ -92,7 +92,7 @@ pli_value *block_end(pli_graph *graph) {
     for (int i = 0; i < block->collections.count; i++)
         variable_start(block->collections.items[i].stack,
                        result_of(loop, stack_result(loop->body, i)));
-    if (block->must_run) /* a check that always passes, and needs the loop */
+    if (block->must_run) /* this check always passes, but keeps the loop from being dead code */
         graph_add_check(graph, (graph_check){iterations, sym_constant(&graph->syms, 0),
                                              sym_constant(&graph->syms, INT64_MAX), "steps"});
     return graph_failed(graph) ? NULL : iterations;

@@ -1,4 +1,4 @@
-/* Joining tensors, and padding. */
+/* The concat op, and padding, which is built on it. */
 #include "graph/graph.h"
 
 #include <string.h>
@@ -47,7 +47,8 @@ const op_def op_concat = {"concat",
                           .element = concat_element,
                           .gradient = concat_gradient};
 
-/* A long sum of sizes takes a name, by way of a slice of the whole. */
+/* If the sum of the sizes is long, it is abbreviated by taking a full-length slice of the
+ * result. */
 static pli_value *join_group(pli_graph *g, int axis, int count, pli_value *const *parts) {
     pli_value *whole = node_of(OP_concat, count, parts, ATTRS(sym_constant(&g->syms, axis)));
     if (!whole || !sym_is_long(whole->shape[axis])) return whole;
@@ -55,7 +56,7 @@ static pli_value *join_group(pli_graph *g, int axis, int count, pli_value *const
                       size_value(g, sym_abbreviate(&g->syms, whole->shape[axis])));
 }
 
-/* How many of the parts, and at least two, to join before their sizes' sum gets too long. */
+/* How many parts (at least two) can be joined before the sum of their sizes gets too long. */
 static int group_size(pli_graph *g, int axis, int count, pli_value *const *parts) {
     const sym *sum = sym_constant(&g->syms, 0);
     for (int i = 0; i < count; i++) {

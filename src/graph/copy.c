@@ -1,4 +1,4 @@
-/* Copying nodes, their sizes and their rules. */
+/* Copies nodes into another graph, with their sizes, requirements and checks. See copy.h. */
 #include "graph/copy.h"
 
 copier copier_new(const pli_graph *source, pli_graph *target, arena *memory) {
@@ -9,7 +9,7 @@ copier copier_new(const pli_graph *source, pli_graph *target, arena *memory) {
                     .copies = ARENA_NEW(memory, pli_value *, source->node_count)};
 }
 
-static bool finishes(arena *memory, void (*work)(void *, arena *), void *context) {
+static bool run_with_escape(arena *memory, void (*work)(void *, arena *), void *context) {
     jmp_buf escape;
     memory->escape = &escape;
     bool finished = setjmp(escape) == 0;
@@ -21,7 +21,7 @@ static bool finishes(arena *memory, void (*work)(void *, arena *), void *context
 void with_scratch_arena(pli_graph *graph, void (*work)(void *context, arena *memory),
                         void *context) {
     arena memory = {0};
-    if (!finishes(&memory, work, context)) graph_out_of_memory(graph);
+    if (!run_with_escape(&memory, work, context)) graph_out_of_memory(graph);
     arena_free(&memory);
 }
 
@@ -85,7 +85,7 @@ static bool is_result_of(const copier *c, const pli_value *node, const pli_value
     return node->op == OP_result && node->args[0] == tuple && is_needed(c, node);
 }
 
-/* The loop gets no copy: each of its results does. */
+/* Replays a loop. The loop's node gets no entry in `copies`, but each of its results does. */
 static void replay(copier *c, const node_list *nodes, int position) {
     const pli_value *loop = nodes->items[position];
     pli_value **results = ARENA_NEW(c->memory, pli_value *, result_count_of(loop));

@@ -66,18 +66,18 @@ static pli_value *define_cross_entropy(pli_value *tuple, int which) {
     pli_value *logits = pli_matmul(x, pli_transpose(weight, 0, 1)),
               *targets = pli_unsqueeze(args[CROSS_ENTROPY_TARGETS], 1);
     if (args[CROSS_ENTROPY_BIAS]) logits = pli_add(logits, args[CROSS_ENTROPY_BIAS]);
-    pli_value *logs = pli_log_softmax(logits, 1),
+    pli_value *log_probabilities = pli_log_softmax(logits, 1),
               *chosen = pli_eq(targets, pli_arange(zero, pli_dim(weight, 0)));
-    pli_value *losses = pli_neg(pli_sum(pli_where(chosen, logs, zero), 1));
-    pli_value *slopes = pli_mul(pli_sub(pli_exp(logs), chosen),
-                                pli_unsqueeze(args[CROSS_ENTROPY_TOKEN_WEIGHTS], 1));
-    slopes = pli_where(pli_lt(targets, zero), zero, slopes);
+    pli_value *losses = pli_neg(pli_sum(pli_where(chosen, log_probabilities, zero), 1));
+    pli_value *logit_gradients = pli_mul(pli_sub(pli_exp(log_probabilities), chosen),
+                                         pli_unsqueeze(args[CROSS_ENTROPY_TOKEN_WEIGHTS], 1));
+    logit_gradients = pli_where(pli_lt(targets, zero), zero, logit_gradients);
     switch (which) {
     case CROSS_ENTROPY_TOTAL: return pli_sum(pli_mul(losses, args[CROSS_ENTROPY_TOKEN_WEIGHTS]), 0);
     case CROSS_ENTROPY_LOSSES: return losses;
-    case CROSS_ENTROPY_INPUT_GRADIENT: return pli_matmul(slopes, weight);
-    case CROSS_ENTROPY_WEIGHT_GRADIENT: return pli_matmul(pli_transpose(slopes, 0, 1), x);
-    default: return pli_sum(slopes, 0);
+    case CROSS_ENTROPY_INPUT_GRADIENT: return pli_matmul(logit_gradients, weight);
+    case CROSS_ENTROPY_WEIGHT_GRADIENT: return pli_matmul(pli_transpose(logit_gradients, 0, 1), x);
+    default: return pli_sum(logit_gradients, 0);
     }
 }
 
@@ -107,13 +107,13 @@ pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *
     for (int axis = 0; axis < targets->rank; axis++)
         if (!graph_unify(g, x->shape[axis], targets->shape[axis], "sizes")) return NULL;
     pli_dtype dtype = promote_values(PLI_VALUES(x, weight)) == PLI_F64 ? PLI_F64 : PLI_F32;
-    pli_value *zero = pli_int(g, 0), *left_out = pli_lt(targets, zero);
+    pli_value *zero = pli_int(g, 0), *ignored = pli_lt(targets, zero);
     const sym *tokens = count_of(targets);
-    /* Selected out: a product would keep a NaN. */
-    x = pli_where(pli_unsqueeze(left_out, -1), zero, x);
+    /* Ignored tokens are zeroed by `where`, since multiplying by a weight of 0 would keep a NaN. */
+    x = pli_where(pli_unsqueeze(ignored, -1), zero, x);
     token_weights =
         broadcast_to(token_weights ? token_weights : pli_int(g, 1), targets->rank, targets->shape);
-    token_weights = pli_where(reshape_to(left_out, ATTRS(tokens)), zero,
+    token_weights = pli_where(reshape_to(ignored, ATTRS(tokens)), zero,
                               pli_cast(reshape_to(token_weights, ATTRS(tokens)), dtype));
     if (!x) return NULL;
 

@@ -1,4 +1,4 @@
-/* Running a graph as written. */
+/* The reference evaluator, which runs a graph node by node with no optimisation. See evaluate.h. */
 #include "graph/evaluate.h"
 
 #include "graph/loop.h"
@@ -26,7 +26,7 @@ typedef struct {
     const pli_graph *graph;
     const int64_t *symbols;
     arena memory;
-    pli_tensor *values; /* by id; a loop's data is the list of its results' */
+    pli_tensor *values; /* by id; for a loop, `data` is an array of its results' addresses */
     bool overflow, writes_state;
 } evaluation;
 
@@ -40,7 +40,7 @@ static int64_t *values_of(evaluation *e, int count, const sym *const *syms) {
     return values;
 }
 
-/* Gives a node its tensor: `data`, or new memory. */
+/* Sets a node's tensor to `data` or, if that is NULL, to new memory. */
 static pli_status place(evaluation *e, const pli_value *node, void *data) {
     int64_t bytes, *shape = values_of(e, node->rank, node->shape);
     if (!shape) return PLI_ERROR_MEMORY;
@@ -85,8 +85,7 @@ static pli_status run_check(evaluation *e, const graph_check *check) {
     return PLI_OK;
 }
 
-/* A state that is overwritten is read from a copy, since another's next value may be its old one.
- */
+/* An assigned state is read from a copy, since its old value may be another state's new value. */
 static pli_status place_state(evaluation *e, const graph_port *state, void *data) {
     TRY(place(e, state->value, state->next ? NULL : data));
     pli_tensor stored = e->values[state->value->id];
@@ -126,7 +125,7 @@ static pli_status evaluate(evaluation *e, void *const *addresses) {
 
 /* ---- Loops ---- */
 
-/* The runner does this for the whole graph, before the evaluator begins. */
+/* Checks a body's requirements. The runner checks the main graph's before the evaluator starts. */
 static pli_status check_requirements(evaluation *e) {
     for (int i = 0; i < e->graph->rules.requirements.count; i++) {
         const graph_requirement *rule = &e->graph->rules.requirements.items[i];

@@ -1,4 +1,5 @@
-/* exchange(values...): result i is value i, as the host leaves it. */
+/* The exchange op, which lends values to the host in the middle of a call. Result i is operand i,
+ * with whatever changes the host has made to it. */
 #include "graph/graph.h"
 
 static bool infer_exchange(pli_value *node) {

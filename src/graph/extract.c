@@ -1,4 +1,5 @@
-/* Moving a block's nodes to a graph of their own. What they use from outside becomes its ports. */
+/* Outlines a finished block into a graph of its own, the loop's body. Whatever the block uses from
+ * outside becomes a port of the body. */
 #include "graph/copy.h"
 
 #include <stdio.h>
@@ -12,7 +13,8 @@ typedef struct {
     pli_value *loop;
 } extraction;
 
-/* Some outer nodes are better made again inside: they take no memory, or hide a weight's layout. */
+/* Whether a node is copied into the body instead of being passed to it. Scalars are copied since
+ * they take no memory, and views since they would hide a weight's layout from the body. */
 static bool goes_inside(const void *context, const pli_value *node) {
     const graph_block *block = context;
     if (def_of(node)->kind == CLASS_STORED) return false;
@@ -22,7 +24,7 @@ static bool goes_inside(const void *context, const pli_value *node) {
             (node->op == OP_cast && def_of(node->args[0])->kind == CLASS_SCALAR));
 }
 
-/* An index has no name of its own, so it takes one that neither graph uses. */
+/* A loop's index has no declared name, so it is given one that neither graph uses. */
 static const sym *add_size_input(extraction *e, const char *name, bool is_index, int64_t min,
                                  int64_t max, int64_t divisor) {
     pli_graph *body = e->copier.target;

@@ -1,4 +1,4 @@
-/* A graph's life, scopes, and errors in the user's names. */
+/* Creates and frees graphs, and words their errors with the user's names for scopes and values. */
 #include "graph/graph.h"
 
 #include "base/memory.h"

@@ -1,4 +1,5 @@
-/* Graphs and their nodes. A node is made once: asking again gives the same pointer. */
+/* Graphs and their nodes. Nodes are interned: building the same node twice gives the same
+ * pointer. */
 #ifndef PLIANT_GRAPH_GRAPH_H
 #define PLIANT_GRAPH_GRAPH_H
 
@@ -24,35 +25,36 @@ struct pli_value {
     double literal;
     pli_graph *body; /* of a loop */
 
-    graph_block *block;     /* whose end it does not outlive; NULL for none */
-    pli_value *replacement; /* what stands for it in that block's body, or NULL */
+    graph_block *block;     /* the block that it can be used in, or NULL for anywhere */
+    pli_value *replacement; /* the node that replaces it when that block ends, or NULL */
 
-    bool weak; /* made of sizes and literals alone, so it yields to any tensor's dtype */
+    /* Weakly typed, as in JAX: made only of sizes and literals, so it takes any tensor's dtype. */
+    bool weak;
     const char *name;
 };
 
-/* Each group has its own names. */
+/* A port is an input, a state or an output of a graph. Each group has its own namespace. */
 typedef enum { PORT_INPUT, PORT_STATE, PORT_OUTPUT, PORT_GROUPS } port_group;
 
 typedef struct {
     const char *name;
     pli_value *value;
-    const sym *symbol;      /* of an input that is a size */
-    pli_value *next;        /* of a state that is assigned */
-    pli_variable *variable; /* that assigns it, or NULL */
+    const sym *symbol;      /* for an input that is a size */
+    pli_value *next;        /* the new value of a state that is assigned */
+    pli_variable *variable; /* the variable that assigns the state, or NULL */
     bool early_writes;
 } graph_port;
 
-/* Checked when a call begins. */
+/* A condition on sizes that could not be proved, and is checked when a call begins. */
 typedef struct {
     relation kind;
     const sym *left, *right;
-    const sym *count; /* void when this is 0 */
+    const sym *count; /* the requirement is skipped when this is 0 */
     const char *what;
 } graph_requirement;
 
-/* Each element of `value` is in [min, limit). Checks run in order, each before any node that was
- * made after it, so an indexing op needs no edge to its check. */
+/* A bounds check on data: each element of `value` must be in [min, limit). Checks run in order,
+ * each before any node that was made after it, so an indexing op needs no edge to its check. */
 typedef struct {
     pli_value *value;
     const sym *min, *limit;
@@ -72,7 +74,7 @@ struct pli_graph {
     int node_count;
     VEC(graph_port *) inputs, states, outputs;
     graph_rules rules;
-    graph_block *block; /* the innermost that is open */
+    graph_block *block; /* the innermost open block */
     VEC(pli_graph *) bodies;
 
     /* For messages: the scopes, and the public constructor that is running. */
@@ -111,20 +113,20 @@ static inline bool passes_gradients(const pli_value *node) {
 pli_graph *operation_begin(const char *name, int count, pli_value *const *operands);
 void operation_end(pli_graph *const *graph);
 
-/* Notices a failure of the graph's syms too. */
+/* Whether the graph has an error, including one in its pool of syms. */
 bool graph_failed(pli_graph *graph);
 
-/* pli_graph_status, and no block is open. */
+/* Like pli_graph_status, but a block that is still open is an error too. */
 pli_status graph_check_whole(const pli_graph *graph);
 
-/* NULL if the graph can use x here; else why not, to follow x's name in a message. */
+/* NULL if x can be used here. Otherwise a reason, worded to follow x's name in a message. */
 const char *why_unusable(const pli_graph *graph, const pli_value *x);
 
 /* These record the graph's first error. They return false. */
 bool graph_reject(pli_graph *graph, const char *format, ...) PLI_PRINTF(2, 3);
 bool graph_out_of_memory(pli_graph *graph);
 
-/* Text that lives as long as the graph; never NULL. */
+/* These return text for messages. It lives as long as the graph, and is never NULL. */
 const char *graph_show(pli_graph *graph, const sym *x);
 const char *graph_context(pli_graph *graph); /* "block3/mlp: matmul(h)" */
 void print_type_with(text_buffer *out, const pli_value *x, sym_printer *print_size);
@@ -135,7 +137,7 @@ void print_real(text_buffer *out, double value);
 
 /* ---- Nodes (node.c) ---- */
 
-/* Checks a draft with its op's rule, and interns it. NULL on failure. */
+/* Infers the type of `draft`, and returns the interned node that equals it. NULL on failure. */
 pli_value *node_make(pli_value draft);
 
 #define ATTRS(...) PLI_LIST_OF(const sym *, __VA_ARGS__)
@@ -145,7 +147,7 @@ pli_value *node_of(op_id op, int arg_count, pli_value *const *args, int attr_cou
 pli_value *node_with_args(const pli_value *node, pli_value *const *args);
 void node_copy_type(pli_value *node, const pli_value *source);
 
-/* For rules: x is absent, or has this dtype and rank. */
+/* For shape inference: checks that x is absent, or has this dtype and rank. */
 bool expect_operand(pli_graph *graph, const pli_value *x, const char *name, pli_dtype dtype,
                     int rank);
 
@@ -159,8 +161,8 @@ int axis_attr(pli_value *node, int index, int rank);
 
 /* ---- Walks (walk.c) ---- */
 
-/* The nodes that the checks, outputs and assignments need, operands first, in an order that depends
- * only on the graph's structure. The check i can run once check_ends[i] of them are done. */
+/* A topological order of the nodes that the checks, outputs and assignments need. It depends only
+ * on the graph's structure. Check i can run once the first check_ends[i] nodes are done. */
 typedef struct {
     node_list nodes;
     int *check_ends;
@@ -168,7 +170,7 @@ typedef struct {
 
 bool graph_walk(const pli_graph *graph, arena *memory, graph_order *order);
 
-/* The same for a part of a graph. The walk does not look behind a node that fails `enters`. */
+/* Orders a part of a graph. The walk skips the operands of any node for which `enters` is false. */
 typedef struct {
     node_list ports, results;
     const graph_rules *rules;
@@ -179,7 +181,7 @@ typedef struct {
 bool graph_walk_part(const pli_graph *graph, arena *memory, const graph_part *part,
                      graph_order *order);
 
-/* The same for what `roots` need, leaving out nodes made before `first_id`. */
+/* Orders the nodes that `roots` need, leaving out those made before `first_id`. */
 bool graph_walk_from(arena *memory, int count, pli_value *const *roots, int first_id,
                      node_list *nodes);
 
@@ -195,8 +197,9 @@ const sym *size_of(pli_graph *graph, const pli_value *value, const char *role);
 bool sizes_of(pli_graph *graph, int count, pli_value *const *values, const sym **sizes);
 bool require_sizes(pli_graph *graph, int count, const sym *const *sizes); /* none is negative */
 
-/* Does nothing if proved, returns false if disproved, and otherwise adds an entry check. A NULL
- * count means always. The caller words the rejection. */
+/* Requires a relation between sizes. It does nothing if that is proved, returns false if it is
+ * disproved, and otherwise adds an entry check. The check is skipped in calls where `count`, if
+ * given, is 0. On false, the caller reports the error. */
 bool graph_require(pli_graph *graph, const sym *left, relation kind, const sym *right,
                    const sym *count);
 bool graph_add_requirement(pli_graph *graph, graph_requirement rule);
@@ -210,18 +213,19 @@ bool graph_add_check(pli_graph *graph, graph_check check);
 
 /* ---- Indices (affine.c) ---- */
 
-/* The node under any views, and the index into it. */
+/* Returns the node under any views, and rewrites `index` into an index of that node. */
 const pli_value *through_views(const pli_value *node, const sym **index);
 
-/* An element as a sym, if it is made of iota and sizes alone; else NULL. */
+/* The node's element at `index` as a sym, or NULL unless it is computed only from iota and
+ * sizes. */
 const sym *affine_value(const pli_value *node, const sym *const *index);
 
-/* Whether `place` differs for each value of a loop's counter, whatever other loops do. */
-bool follows_one_to_one(sym_pool *syms, const sym *place, const sym *counter);
+/* Whether `position` is a one-to-one function of a loop's counter, and depends on no other loop. */
+bool follows_one_to_one(sym_pool *syms, const sym *position, const sym *counter);
 
 /* ---- Blocks (block.c) ---- */
 
-bool block_is_open(const pli_graph *graph, const graph_block *block); /* NULL always is */
+bool block_is_open(const pli_graph *graph, const graph_block *block); /* true for NULL */
 graph_rules *open_rules(pli_graph *graph); /* the innermost block's, or else the graph's */
 void keep_open_blocks(pli_graph *graph);   /* makes them run even if nothing uses their results */
 
@@ -242,14 +246,15 @@ bool broadcast_shape(int count, pli_value *const *values, int *rank, const sym *
 bool broadcast_shapes(pli_graph *graph, int *rank, const sym **shape, int other_rank,
                       const sym *const *other);
 
-/* For rules: each operand from `first` on is a scalar or has `shape`, which may become simpler. */
+/* For shape inference: checks that each operand from `first` on is a scalar or has `shape`. Sizes
+ * in `shape` may be replaced by simpler equal ones. */
 bool unify_operands(pli_value *node, int first, int *rank, const sym **shape);
 
 pli_dtype promote_values(int count, pli_value *const *values);
 pli_value *widened(pli_value *x);   /* 16-bit floats as f32 */
-bool kernels_read(pli_dtype dtype); /* matmul and attention take it as it is */
+bool kernels_read(pli_dtype dtype); /* whether matmul and attention read it without a cast */
 
-bool check_dropout_rate(const pli_value *rate); /* where it is a literal */
+bool check_dropout_rate(const pli_value *rate); /* checks it only if it is a literal */
 pli_value *dropout_by(pli_value *x, pli_value *rate, pli_value *bits);
 pli_value *zeros_like(pli_value *x);
 pli_value *barrier_of(pli_value *x, pli_value *after); /* always a new node */
@@ -267,8 +272,8 @@ pli_status parse_type(sym_pool *syms, const char **cursor, bool declare, pli_val
 
 /* ---- Rebuilding (rebuild.c) ---- */
 
-/* A copy of what the graph needs. `rewrite`, if given, sees each copied node and returns what
- * should stand for it. NULL, with the thread's error set, on failure. */
+/* Copies a graph, without its dead nodes. `rewrite`, if given, sees each copied node and returns
+ * its replacement. On failure, returns NULL and sets the thread's error. */
 typedef struct {
     pli_value *(*apply)(void *context, pli_value *node);
     void *context;

@@ -1,5 +1,5 @@
-/* Reading and writing by index. There is one op for each, with an index tensor for every axis; the
- * familiar forms pass iota for the axes that they leave alone. */
+/* Gather and scatter. Each op takes an index tensor for every axis; the public forms, such as
+ * pli_gather and pli_index_add, pass iota for the axes that they do not index. */
 #include "graph/graph.h"
 
 /* ---- gather(x, indices...), scatter(x, updates, indices...) ---- */
@@ -80,7 +80,8 @@ static void evaluate_scatter(const op_call *call) {
     }
 }
 
-/* Whether each axis of the updates is followed one to one by some index. */
+/* Whether no two updates hit the same element, because for each axis of the updates some index is a
+ * one-to-one function of that axis. */
 static bool never_collides(const pli_value *scatter) {
     const pli_value *updates = scatter->args[1];
     const sym *index[PLI_MAX_RANK];
@@ -90,10 +91,10 @@ static bool never_collides(const pli_value *scatter) {
         colliding |= index[axis]->loops;
     }
     for (int i = 2; i < scatter->arg_count; i++) {
-        const sym *place = affine_value(scatter->args[i], index);
-        for (int axis = 0; place && axis < updates->rank; axis++)
-            if (follows_one_to_one(syms_of(scatter), place, index[axis]))
-                colliding &= ~place->loops;
+        const sym *position = affine_value(scatter->args[i], index);
+        for (int axis = 0; position && axis < updates->rank; axis++)
+            if (follows_one_to_one(syms_of(scatter), position, index[axis]))
+                colliding &= ~position->loops;
     }
     return !colliding;
 }
@@ -108,7 +109,7 @@ static pli_value *scatter_gradient(gradient_request *request) {
                     : pli_scatter_nd(request->cotangent, x->rank, indices, zero);
     pli_value *reached = pli_gather_nd(request->cotangent, x->rank, indices);
     if (adds || never_collides(request->node)) return reached;
-    /* Scattering the updates' own numbers shows which were overwritten by later ones. */
+    /* Scattering each update's serial number shows which updates were overwritten by later ones. */
     pli_value *numbers =
         reshape_to(iota_of(x->graph, count_of(updates)), updates->rank, updates->shape);
     pli_value *winners =

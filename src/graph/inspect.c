@@ -1,4 +1,4 @@
-/* What a tracer needs, which follows one example call while it builds a graph for all of them. */
+/* Hooks for tracers, which run one example call while they build a graph for all sizes. */
 #include "graph/graph.h"
 
 #include "base/memory.h"
@@ -21,7 +21,7 @@ bool pli_evaluate_size(const pli_value *size, int count, const int64_t *symbols,
     if (!values) return false;
     bool *bound = (bool *)(values + syms->symbols.count);
     for (int i = 0, used = 0; symbols && i < syms->symbols.count && used < count; i++) {
-        bound[i] = syms->symbols.items[i]->declared; /* unlike a loop's index */
+        bound[i] = syms->symbols.items[i]->declared; /* a loop's index is not */
         if (bound[i]) values[i] = symbols[used++];
     }
     bool failed = sym_any_atom(size->attrs[0], is_unbound, bound);

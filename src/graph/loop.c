@@ -1,4 +1,5 @@
-/* The loop op: its rule, and the types of its results. See loop.h. */
+/* The loop op: checks of its operands against its body, and the types of its results. See
+ * loop.h. */
 #include "graph/loop.h"
 
 #include "base/memory.h"
@@ -43,7 +44,7 @@ static const sym *outer_size(const pli_value *loop, const sym *size) {
     return outer;
 }
 
-/* ---- The rule ---- */
+/* ---- Shape inference ---- */
 
 static bool in_range(pli_graph *g, const sym *low, const sym *high, const sym *symbol) {
     sym_pool *syms = &g->syms;
@@ -124,7 +125,7 @@ static bool loop_result_type(const pli_value *loop, int which, pli_value *result
 
 static bool infer_loop(pli_value *loop) {
     pli_graph *g = loop->graph;
-    loop->dtype = PLI_F32; /* so that gradients look inside */
+    loop->dtype = PLI_F32; /* a float dtype makes autodiff visit the loop */
     if (!loop->body) return graph_reject(g, "a loop needs a body");
     if (loop->arg_count != body_port_count(loop->body))
         return graph_reject(g, "the loop has %d operands, and its body %d inputs and states",

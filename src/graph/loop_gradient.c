@@ -1,17 +1,17 @@
-/* The gradient of a loop is a loop over the same iterations in the other direction. Each iteration
- * computes the body again, from what was carried into it, and takes the cotangents back through
- * that.
+/* The gradient of a loop is a loop over the same iterations in reverse. Each iteration recomputes
+ * the body from the values that were carried into it, and backpropagates through that.
  *
- * The forward loop stacks what it carries. For a state that it only scatters into, like a cache, it
- * stacks just the entries that were replaced, and the backward loop undoes the updates in turn. */
+ * For this the forward loop stacks its carried values. If it only scatters into a state, such as a
+ * cache, it stacks just the entries that were overwritten, and the backward loop undoes the
+ * updates. */
 #include "graph/copy.h"
 
 typedef struct {
     const graph_port *port;
-    bool flows;              /* gradients pass through it */
-    bool is_undone;          /* and not stacked whole */
-    pli_value *stack;        /* of its entering values */
-    pli_variable *cotangent; /* of a carried value; or the sum so far, for one from outside */
+    bool has_gradient;       /* gradients pass through it */
+    bool is_undone;          /* its history is kept as an undo log, and not as a stack */
+    pli_value *stack;        /* its value at the start of each iteration */
+    pli_variable *cotangent; /* a carried value's cotangent, or an outer value's running sum */
     pli_variable *restored;  /* its value after the iteration, if it is undone */
     pli_value *placeholder;
 } port_plan;
@@ -23,11 +23,11 @@ typedef struct {
     arena *memory;
     graph_order order;
     port_plan *ports;
-    pli_value **replaced; /* by a scatter's id: the stack of the entries that it replaced */
+    pli_value **replaced; /* by a scatter's id: the stack of the entries that it overwrote */
     pli_value *iteration;
-} reversal;
+} backward_loop;
 
-/* ---- Which ports matter ---- */
+/* ---- Which ports need gradients ---- */
 
 static void mark_dependents(const node_list *nodes, bool for_gradients, bool *marked) {
     for (int i = 0; i < nodes->count; i++) {
@@ -37,7 +37,7 @@ static void mark_dependents(const node_list *nodes, bool for_gradients, bool *ma
     }
 }
 
-static void find_flows(reversal *r) {
+static void find_ports_with_gradients(backward_loop *r) {
     const pli_graph *body = r->body;
     bool *useful = ARENA_NEW(r->memory, bool, body->node_count),
          *active = ARENA_NEW(r->memory, bool, body->node_count);
@@ -60,7 +60,7 @@ static void find_flows(reversal *r) {
     }
     for (int i = 1; i < r->loop->arg_count; i++) {
         const pli_value *x = r->ports[i].port->value;
-        r->ports[i].flows = dtype_is_real(x->dtype) && useful[x->id] && active[x->id];
+        r->ports[i].has_gradient = dtype_is_real(x->dtype) && useful[x->id] && active[x->id];
     }
 }
 
@@ -70,7 +70,9 @@ static bool is_scatter(const pli_value *x) {
     return x->op == OP_scatter || x->op == OP_scatter_add;
 }
 
-/* `changing`, if given, marks values that the backward loop has only after undoing. */
+/* Whether the body only scatters into the state, so that its updates can be undone. `changing`, if
+ * given, marks values that are known only after undoing, which the scatters' indices must not
+ * be. */
 static bool can_undo(const pli_graph *body, const graph_port *state, const bool *changing) {
     const pli_value *link = state->next;
     bool scatters = false;
@@ -86,7 +88,7 @@ static bool can_undo(const pli_graph *body, const graph_port *state, const bool 
     return scatters && link == state->value;
 }
 
-static void keep_history(reversal *r) {
+static void keep_history(backward_loop *r) {
     bool *changing = ARENA_NEW(r->memory, bool, r->body->node_count);
     r->replaced = ARENA_NEW(r->memory, pli_value *, r->body->node_count);
     for (int i = 1; i < r->loop->arg_count; i++)
@@ -107,33 +109,34 @@ static void keep_history(reversal *r) {
 
 /* ---- The backward loop ---- */
 
-static void make_variables(reversal *r) {
+static void make_variables(backward_loop *r) {
     for (int i = 1; i < r->loop->arg_count; i++) {
         port_plan *p = &r->ports[i];
         pli_value *last = p->port->next ? result_of(r->loop, final_result(r->body, i)) : NULL;
         if (p->is_undone) p->restored = variable_make(r->graph, last);
-        if (!p->flows) continue;
+        if (!p->has_gradient) continue;
         pli_value *given = last ? r->cotangents[final_result(r->body, i)] : NULL,
                   *like = last ? last : widened(r->loop->args[i]);
         if (like) p->cotangent = variable_make(r->graph, given ? given : zeros_like(like));
     }
 }
 
-static pli_value *at_iteration(const reversal *r, pli_value *stack) {
+static pli_value *at_iteration(const backward_loop *r, pli_value *stack) {
     return pli_squeeze(pli_narrow(stack, 0, r->iteration, pli_int(r->graph, 1)), 0);
 }
 
 /* Placeholders keep the paths through each port apart until the gradients are built. */
-static void bind_ports(reversal *r, copier *c) {
+static void bind_ports(backward_loop *r, copier *c) {
     for (int i = 1; i < r->loop->arg_count; i++) {
         port_plan *p = &r->ports[i];
         pli_value **copy = &c->copies[p->port->value->id];
         if (p->stack) *copy = at_iteration(r, p->stack);
-        if (p->flows || p->is_undone) *copy = p->placeholder = placeholder_like(r->graph, *copy);
+        if (p->has_gradient || p->is_undone)
+            *copy = p->placeholder = placeholder_like(r->graph, *copy);
     }
 }
 
-static void take_cotangents_back(reversal *r, const copier *c, int stacks) {
+static void backpropagate(backward_loop *r, const copier *c, int stacks) {
     node_list outputs = {0}, seeds = {0}, targets = {0};
     for (int i = 0; i < stacks; i++) {
         pli_value *cotangent = r->cotangents[stack_result(r->body, i)];
@@ -142,10 +145,9 @@ static void take_cotangents_back(reversal *r, const copier *c, int stacks) {
         VEC_PUSH(r->memory, &seeds, at_iteration(r, cotangent));
     }
     for (port_plan *p = r->ports + 1; p < r->ports + r->loop->arg_count; p++) {
-        if (!p->flows) continue;
+        if (!p->has_gradient) continue;
         VEC_PUSH(r->memory, &targets, p->placeholder);
-        /* A sum that starts from the earlier iterations' lets a gather's gradient be added in
-         * place. */
+        /* Seeding with the earlier iterations' sum lets a gather's gradient be added in place. */
         if (!p->port->next && dtype_is_half(p->port->value->dtype)) continue;
         VEC_PUSH(r->memory, &outputs, p->port->next ? copy_of(c, p->port->next) : p->placeholder);
         VEC_PUSH(r->memory, &seeds, pli_read(p->cotangent));
@@ -154,15 +156,16 @@ static void take_cotangents_back(reversal *r, const copier *c, int stacks) {
     if (pli_vjp(outputs.count, outputs.items, seeds.items, targets.count, targets.items, found))
         return;
     for (port_plan *p = r->ports + 1; p < r->ports + r->loop->arg_count; p++) {
-        if (!p->flows) continue;
+        if (!p->has_gradient) continue;
         pli_value *sum = pli_read(p->cotangent), *term = *found++;
         pli_write(p->cotangent,
                   pli_dtype_of(sum) == term->dtype ? term : pli_add(sum, widened(term)));
     }
 }
 
-/* Each update is not made again: its result is what remains when the later ones are undone. */
-static pli_value *undo_updates(const reversal *r, const copier *c, const port_plan *p) {
+/* The updates are not recomputed. The result of each is what remains once the later ones are
+ * undone. */
+static pli_value *undo_updates(const backward_loop *r, const copier *c, const port_plan *p) {
     pli_value *x = pli_read(p->restored), *indices[PLI_MAX_RANK];
     for (const pli_value *link = p->port->next; x && link != p->port->value; link = link->args[0]) {
         pli_value *copy = copy_of(c, link);
@@ -176,18 +179,18 @@ static pli_value *undo_updates(const reversal *r, const copier *c, const port_pl
     return x;
 }
 
-static void reverse(void *context, arena *memory) {
-    reversal *r = context;
+static void build_backward_loop(void *context, arena *memory) {
+    backward_loop *r = context;
     pli_value *loop = r->loop;
     int stacks = r->body->outputs.count;
     r->memory = memory;
     r->ports = ARENA_NEW(memory, port_plan, loop->arg_count);
     for (int i = 0; i < loop->arg_count; i++) r->ports[i].port = body_port(r->body, i);
     graph_walk(r->body, memory, &r->order);
-    find_flows(r);
-    bool any_flows = false;
-    for (int i = 1; i < loop->arg_count; i++) any_flows |= r->ports[i].flows;
-    if (!any_flows) return;
+    find_ports_with_gradients(r);
+    bool any_gradient = false;
+    for (int i = 1; i < loop->arg_count; i++) any_gradient |= r->ports[i].has_gradient;
+    if (!any_gradient) return;
     keep_history(r);
     make_variables(r);
 
@@ -200,7 +203,7 @@ static void reverse(void *context, arena *memory) {
     copier c = body_copier(r->body, loop->args, index, r->graph, memory);
     bind_ports(r, &c);
     copy_nodes(&c, &r->order, NULL);
-    take_cotangents_back(r, &c, stacks);
+    backpropagate(r, &c, stacks);
     for (int i = 1; i < loop->arg_count && !graph_failed(r->graph); i++) {
         const port_plan *p = &r->ports[i];
         if (!p->placeholder) continue;
@@ -210,14 +213,14 @@ static void reverse(void *context, arena *memory) {
     }
     if (!block_end(r->graph)) return;
     for (int i = 1; i < loop->arg_count; i++)
-        if (r->ports[i].flows && r->wanted[i]) r->terms[i] = pli_read(r->ports[i].cotangent);
+        if (r->ports[i].has_gradient && r->wanted[i]) r->terms[i] = pli_read(r->ports[i].cotangent);
 }
 
 void loop_gradient(pli_value *loop, pli_value *const *cotangents, const bool *wanted,
                    pli_value **terms) {
-    reversal r = {loop, cotangents, terms, wanted, loop->graph, .body = loop->body};
+    backward_loop r = {loop, cotangents, terms, wanted, loop->graph, .body = loop->body};
     if (!sym_is(loop->attrs[LOOP_BOUND], 0)) {
-        with_scratch_arena(loop->graph, reverse, &r);
+        with_scratch_arena(loop->graph, build_backward_loop, &r);
         return;
     }
     for (int i = r.body->inputs.count; i < loop->arg_count; i++)

@@ -45,15 +45,15 @@ static scalar map_element(const op_call *call, const int64_t *index) {
     return map_apply(node->op, node->args[node->arg_count - 1]->dtype, operands);
 }
 
-/* Steps around a pole by the operand: selecting the result would leave NaN in second derivatives.
- */
+/* Avoids a singularity by replacing the operand. Masking the result instead would leave NaN in
+ * second derivatives. */
 static pli_value *one_if(pli_value *at_pole, pli_value *x) {
     return pli_where(at_pole, pli_int(pli_graph_of(x), 1), x);
 }
 
-static pli_value *slope_of_power(pli_value *base, pli_value *exponent) {
+static pli_value *power_derivative(pli_value *base, pli_value *exponent) {
     pli_graph *g = base->graph;
-    double power; /* folded here, so that the slope of a square or a cube needs no call to pow */
+    double power; /* a literal exponent is folded, so that a square's derivative needs no pow */
     if (literal_of(exponent->op == OP_cast ? exponent->args[0] : exponent, &power))
         return pli_mul(exponent, pli_pow(base, pli_float(g, power == 0 ? 0 : power - 1)));
     pli_value *flat = pli_eq(exponent, pli_int(g, 0)),
@@ -62,8 +62,8 @@ static pli_value *slope_of_power(pli_value *base, pli_value *exponent) {
                    pli_pow(one_if(pli_and(flat, tiny), base), pli_sub(exponent, pli_int(g, 1))));
 }
 
-/* For min and max: nothing for the operand that lost, and half for each on a tie. */
-static pli_value *share_unless(pli_value *lost, pli_value *a, pli_value *b, pli_value *dy) {
+/* The gradient of min and max: zero for the operand that lost, and half for each on a tie. */
+static pli_value *extremum_gradient(pli_value *lost, pli_value *a, pli_value *b, pli_value *dy) {
     pli_graph *g = dy->graph;
     return pli_where(lost, pli_int(g, 0),
                      pli_where(pli_eq(a, b), pli_mul(dy, pli_float(g, 0.5)), dy));
@@ -165,7 +165,7 @@ const op_def op_cast = {"cast",
                         .gradient = map_gradient,
                         .cost = 1};
 
-/* A cast that leaves a weak value weak. */
+/* A cast that keeps a weakly typed value weak. */
 static pli_value *convert(pli_value *x, pli_dtype dtype) {
     OPERATION(g, "cast", x);
     if (x->dtype == dtype) return x;
@@ -174,7 +174,7 @@ static pli_value *convert(pli_value *x, pli_dtype dtype) {
         (pli_value){.graph = g, .op = OP_cast, .dtype = dtype, .arg_count = 1, .args = &x});
 }
 
-/* Behind a marker, a literal that was asked to be f64 no longer yields to other dtypes. */
+/* A weak value that is cast to f64 must stay f64, so stop_gradient is used to make it strong. */
 pli_value *pli_cast(pli_value *x, pli_dtype dtype) {
     x = convert(x, dtype);
     return x && x->weak && dtype == PLI_F64 ? node_of(OP_stop_gradient, PLI_VALUES(x), 0, NULL) : x;
@@ -195,8 +195,8 @@ static pli_dtype promote(pli_dtype a, pli_dtype b) {
     return a > b ? a : b;
 }
 
-/* Tensors decide. Scalars count only if they are of a higher category (bool, integer, real), and
- * sizes and literals count less still. */
+/* Tensors decide the dtype. Scalars matter only if they are of a higher category (bool < integer <
+ * real), and weak values only if they are higher than both. */
 pli_dtype promote_values(int count, pli_value *const *values) {
     enum { TENSORS, SCALARS, WEAK, TIERS };
     pli_dtype tiers[TIERS] = {PLI_NO_DTYPE}, result = PLI_NO_DTYPE;

@@ -1,4 +1,4 @@
-/* Ops that give their first operand unchanged, and speak to autodiff or to the order of work. */
+/* Identity ops, which return their first operand and only affect autodiff or the order of work. */
 #include "graph/graph.h"
 
 #include <string.h>
@@ -36,8 +36,8 @@ const op_def op_recompute = {"recompute",
                              .source_index = marker_source,
                              .gradient = marker_gradient};
 
-/* barrier(x, after; tag): what is built on it is not merged with what is built on x, and is not
- * begun before `after`. */
+/* barrier(x, after; tag) is an optimisation barrier: nodes built on it are not merged with equal
+ * nodes built on x, and are not computed before `after`. */
 const op_def op_barrier = {"barrier",
                            CLASS_VIEW,
                            2,

@@ -33,18 +33,18 @@ static scalar matmul_element(const op_call *call, const int64_t *index) {
     return (scalar){.real = sum};
 }
 
-static pli_value *flipped(pli_value *x) { return pli_transpose(x, -1, -2); }
+static pli_value *transpose_matrix(pli_value *x) { return pli_transpose(x, -1, -2); }
 
-static bool is_flipped(const pli_value *x) {
+static bool is_transposed(const pli_value *x) {
     return x->op == OP_permute && sym_is(x->attrs[x->rank - 1], x->rank - 2);
 }
 
 static bool is_stored(const pli_value *x) {
-    return (is_flipped(x) ? x->args[0] : x)->op == OP_state;
+    return (is_transposed(x) ? x->args[0] : x)->op == OP_state;
 }
 
-/* A transposed operand, such as a linear layer's weight, gets its gradient in the layout of what it
- * transposes, so that the two transposes cancel. A stored weight stays on the right, where it is
+/* A transposed operand, such as a linear layer's weight, gets its gradient as the transpose of a
+ * product, so that the two transposes cancel. A stored weight stays on the right, where it can be
  * read packed. */
 static pli_value *matmul_gradient(gradient_request *request) {
     pli_value *const *args = request->node->args;
@@ -52,11 +52,12 @@ static pli_value *matmul_gradient(gradient_request *request) {
         args[0]->dtype == PLI_BF16 && args[1]->dtype == PLI_BF16 ? pli_matmul_bf16 : pli_matmul;
     pli_value *cotangent =
         product == pli_matmul ? request->cotangent : pli_cast(request->cotangent, PLI_BF16);
-    pli_value *left = request->operand ? flipped(args[0]) : cotangent,
-              *right = request->operand ? cotangent : flipped(args[1]);
+    pli_value *left = request->operand ? transpose_matrix(args[0]) : cotangent,
+              *right = request->operand ? cotangent : transpose_matrix(args[1]);
     const bool swaps =
-        is_flipped(args[request->operand]) && (request->operand || !is_stored(args[1]));
-    return swaps ? flipped(product(flipped(right), flipped(left))) : product(left, right);
+        is_transposed(args[request->operand]) && (request->operand || !is_stored(args[1]));
+    return swaps ? transpose_matrix(product(transpose_matrix(right), transpose_matrix(left)))
+                 : product(left, right);
 }
 
 const op_def op_matmul = {"matmul",
@@ -78,7 +79,7 @@ static pli_value *multiply(pli_value *a, pli_value *b, pli_dtype dtype) {
     pli_graph *g = a->graph;
     if (!graph_unify(g, a->shape[a->rank - 1], b->shape[b->rank - 2], "inner sizes")) return NULL;
     const sym *shape[PLI_MAX_RANK];
-    if (a->rank > 2 && b->rank == 2) { /* one tall product reads b once */
+    if (a->rank > 2 && b->rank == 2) { /* folding the batch into rows reads b only once */
         memcpy(shape, a->shape, sizeof shape);
         shape[a->rank - 1] = b->shape[1];
         return reshape_to(multiply(pli_flatten(a, 0, -2), b, dtype), a->rank, shape);
@@ -114,15 +115,15 @@ pli_value *pli_matmul(pli_value *a, pli_value *b) {
 }
 
 /* Casting before a transpose reads along memory, and lets a gradient's transposes cancel. */
-static pli_value *rounded(pli_value *x) {
+static pli_value *to_bf16(pli_value *x) {
     if (x->dtype == PLI_BF16) return x;
     if (x->op != OP_permute) return pli_cast(x, PLI_BF16);
-    pli_value *inner = rounded(x->args[0]);
+    pli_value *inner = to_bf16(x->args[0]);
     return inner ? node_with_args(x, &inner) : NULL;
 }
 
 pli_value *pli_matmul_bf16(pli_value *a, pli_value *b) {
     OPERATION(g, "matmul_bf16", a, b);
-    pli_value *left = rounded(a), *right = rounded(b);
+    pli_value *left = to_bf16(a), *right = to_bf16(b);
     return multiply_any_rank(left, right, PLI_BF16);
 }

@@ -1,11 +1,11 @@
-/* Making nodes. */
+/* Makes nodes: checks their operands, infers their types, and interns them. */
 #include "graph/graph.h"
 
 #include "base/scalar.h"
 
 #include <string.h>
 
-enum { MOST_NODES = 4000000 };
+enum { MAX_NODES = 4000000 };
 
 const op_def *const op_table[OP_COUNT] = {
 #define MAP(name, ...) &op_##name,
@@ -50,8 +50,8 @@ static bool needs_block(void *context, const sym *atom) {
     return atom->kind == SYM_SYMBOL ? !atom->declared : atom->divides;
 }
 
-/* Literals outlive the block that made them, and so do sizes that neither use its index nor rely on
- * its check of a divisor. */
+/* The block that a new node is confined to. Literals can be used after their block ends, and so can
+ * sizes that neither use its index nor rely on its check that a divisor is not zero. */
 static graph_block *block_for(const pli_value *node) {
     graph_block *block = node->graph->block;
     if (!block || node->op == OP_literal) return NULL;
@@ -60,8 +60,8 @@ static graph_block *block_for(const pli_value *node) {
 
 static pli_value *create(pli_value draft, const text_buffer *key) {
     pli_graph *graph = draft.graph;
-    if (graph->node_count >= MOST_NODES) {
-        graph_reject(graph, "the graph is over the limit of %d values; use a loop", MOST_NODES);
+    if (graph->node_count >= MAX_NODES) {
+        graph_reject(graph, "the graph is over the limit of %d values; use a loop", MAX_NODES);
         return NULL;
     }
     if (!def_of(&draft)->infer(&draft) || graph_failed(graph)) return NULL;

@@ -1,4 +1,4 @@
-/* What is known about each op. */
+/* The table of ops: each op's shape inference, reference implementation and gradient rule. */
 #ifndef PLIANT_GRAPH_OP_H
 #define PLIANT_GRAPH_OP_H
 
@@ -22,7 +22,7 @@ typedef enum {
     CLASS_VIEW,
     CLASS_REDUCTION,
     CLASS_GATHER,
-    CLASS_KERNEL, /* has thunks of its own */
+    CLASS_KERNEL, /* is never inlined into a consumer's loop nest */
 } op_class;
 
 /* The dtypes that an elementwise op computes in. Other operands are promoted first. */
@@ -47,12 +47,14 @@ typedef struct {
     const pli_tensor *result;
 } op_call;
 
-/* What one operand gets of a result's cotangent. */
+/* Asks an op's rule for one operand's gradient, given the cotangent of one result. */
 typedef struct {
     pli_value *node, *cotangent;
     int operand;
-    int result;     /* which, if the node is a tuple */
-    pli_value *sum; /* of the operand's other terms, or NULL; a rule that includes it clears this */
+    int result; /* which result, if the node is a tuple */
+    /* The operand's gradient so far, or NULL. A rule that adds it into its answer sets this to
+     * NULL. */
+    pli_value *sum;
 } gradient_request;
 
 typedef struct {
@@ -65,16 +67,18 @@ typedef struct {
      * type. False after graph_reject. Untrusted text reaches this, so it assumes nothing. */
     bool (*infer)(pli_value *node);
 
-    /* The reference, unless the op is a tuple: an element, or the whole result. */
+    /* The reference implementation, unless the op is a tuple. An op has one of these: `element`
+     * gives one element, and `evaluate` the whole result. */
     scalar (*element)(const op_call *call, const int64_t *index);
     void (*evaluate)(const op_call *call);
 
-    /* An answer of NULL means zero. With no rule the gradient is that of the definition, or zero.
-     */
+    /* The gradient rule, which returns NULL for zero. An op with no rule is differentiated through
+     * its definition, or else has a zero gradient. */
     pli_value *(*gradient)(gradient_request *request);
 
-    /* For tuples. Each result has a definition in other ops, which is its reference, and its
-     * implementation in f64; in f32 a kernel computes them. A loop has its body instead. */
+    /* For tuples, the ops with several results. `define` gives each result in other ops, which is
+     * its reference and its f64 implementation; in f32 a kernel computes them. A loop has its body
+     * instead. */
     int result_count; /* see result_count_of */
     bool (*result_type)(const pli_value *tuple, int which, pli_value *result);
     pli_value *(*define)(pli_value *tuple, int which);
@@ -82,10 +86,10 @@ typedef struct {
     /* For the ops in kernels/kernel_ops.h. All but the first are optional. */
     kernel_id kernel;
     const sym *(*scratch)(const pli_value *tuple);   /* in elements of the tuple's dtype */
-    const sym *(*head_size)(const pli_value *tuple); /* which sizes each thread's workspace */
+    const sym *(*head_size)(const pli_value *tuple); /* determines each thread's workspace */
     uint64_t weight_args; /* bit i: operand i is a weight [outputs, depth] that may lie in panels */
 
-    /* For views: which element of the operand stands at `index`. */
+    /* For views: maps `index` to the index of the same element in the operand. */
     void (*source_index)(const pli_value *node, const sym *const *index, const sym **source);
 
     /* For MAP rows. */
@@ -104,7 +108,7 @@ typedef struct {
 #define OP(name) extern const op_def op_##name;
 #include "graph/ops.def"
 
-/* Begins the op_def of an op in kernels/kernel_ops.h with what that list says of it. */
+/* Starts an op's op_def with the fields that its row in kernels/kernel_ops.h gives. */
 #define KERNEL_OP_DEF(op)                                                                          \
     .name = #op, .kind = CLASS_KERNEL, .arity = op##_operand_count, .attr_count = op##_attr_count, \
     .result_count = op##_result_count, .kernel = KERNEL_##op
@@ -128,7 +132,7 @@ scalar reduction_identity(op_id op, pli_dtype dtype);
 int64_t flat_index(const pli_tensor *tensor, const int64_t *index);
 scalar element_of(const pli_tensor *tensor, const int64_t *index);
 
-/* Steps to the next index in row-major order. */
+/* Advances to the next index in row-major order. */
 void next_index(const pli_tensor *tensor, int64_t *index);
 
 #endif

@@ -1,5 +1,5 @@
-/* Reading a graph's text form. Every node goes through its op's rule again, so text can describe no
- * graph that the constructors would refuse. */
+/* Parses a graph's text form. Every node goes through shape inference again, so text cannot
+ * describe a graph that the constructors would refuse. */
 #include "graph/loop.h"
 
 #include "base/memory.h"
@@ -10,9 +10,9 @@
 #include <string.h>
 
 typedef struct {
-    pli_graph *graph; /* the innermost that has not ended */
+    pli_graph *graph; /* the graph or body that is being read */
     map values;       /* by label */
-    pli_graph *body;  /* that has just ended, for the next statement to take */
+    pli_graph *body;  /* a body that has just ended, for the loop on the next line */
     struct {
         pli_graph *graph;
         map values;
@@ -324,7 +324,7 @@ static pli_status read_version(parser *p) {
 
 static bool at_line_end(parser *p) { return sees(p, "#") || !*p->at; }
 
-/* Cuts a line off, with its LF, CRLF or CR. */
+/* Terminates the next line in place, and moves *rest past its LF, CRLF or CR. */
 static const char *next_line(char **rest) {
     char *line = *rest, *end = line + strcspn(line, "\r\n");
     *rest = end + (*end != '\0') + (strncmp(end, "\r\n", 2) == 0);

@@ -1,4 +1,4 @@
-/* Graphs as text. docs/reference/formats.md describes the form, and parse.c reads it. */
+/* Prints a graph's text form. docs/reference/formats.md describes it, and parse.c reads it. */
 #include "graph/graph.h"
 
 #include "base/scalar.h"
@@ -9,7 +9,7 @@
 
 typedef struct {
     text_buffer out;
-    int *numbers; /* by id: the place in the walk, which is the same for equal graphs */
+    int *numbers; /* by id: the position in topological order, which equal graphs share */
     bool has_names;
 } printer;
 
@@ -20,7 +20,7 @@ static void print_string(text_buffer *out, const char *string) {
     text_add(out, "\"");
 }
 
-/* Hexadecimal is exact, and writing it by hand keeps the locale out. */
+/* Hexadecimal is exact, and formatting it here keeps it independent of the locale. */
 void print_real(text_buffer *out, double value) {
     text_add(out, signbit(value) ? "-" : "");
     if (!isfinite(value) || value == 0) {

@@ -1,4 +1,4 @@
-/* Copying a graph node by node: the frame of every graph-to-graph pass. */
+/* Copies a graph node by node, rewriting each. Every graph-to-graph pass is built on this. */
 #include "graph/copy.h"
 
 #include "base/memory.h"
@@ -9,7 +9,7 @@ typedef struct {
     const pli_graph *source;
     pli_graph *copy;
     node_rewrite rewrite;
-    const int64_t *const *fixed; /* by symbol: its value from now on, or NULL */
+    const int64_t *const *fixed; /* by symbol: the value to specialise it to, or NULL */
 } rebuild_request;
 
 static void copy_symbols(copier *c, const rebuild_request *r) {

@@ -65,7 +65,7 @@ static pli_value *reduction_gradient(gradient_request *request) {
     pli_value *spread = pli_unsqueeze(request->cotangent, axis);
     if (node->op == OP_sum) return broadcast_to(spread, x->rank, x->shape);
     if (node->op == OP_prod) return pli_mul(spread, product_of_others(x, axis));
-    pli_value *won = pli_eq(x, pli_unsqueeze(node, axis)); /* ties share */
+    pli_value *won = pli_eq(x, pli_unsqueeze(node, axis)); /* tied elements share the gradient */
     return pli_where(won, pli_div(spread, pli_unsqueeze(pli_sum(won, axis), axis)),
                      pli_int(x->graph, 0));
 }
@@ -115,7 +115,7 @@ const op_def op_cumsum = {"cumsum",
 
 /* ---- Constructors ---- */
 
-/* With PLI_ALL_AXES, flattens x and names its one axis. */
+/* Resolves *axis. For PLI_ALL_AXES it flattens x, and sets *axis to 0. */
 static pli_value *select_axis(pli_value *x, int *axis) {
     if (*axis != PLI_ALL_AXES) return resolve_axis(x->graph, x->rank, axis) ? x : NULL;
     *axis = 0;

@@ -1,5 +1,5 @@
-/* Building a loop's body again, as a block of the graph around it. There a rewrite sees the real
- * operands, constants reach inside, and the block's end keeps only what is used. */
+/* Replays a loop: builds its body again, as a block of the enclosing graph. There a rewrite sees
+ * the real operands, constants propagate into the body, and ending the block drops dead code. */
 #include "graph/copy.h"
 
 copier body_copier(const pli_graph *body, pli_value *const *operands, const sym *index,
@@ -45,7 +45,8 @@ static bool *find_needed(const pli_value *loop, const node_list *nodes, pli_valu
     return needed;
 }
 
-/* Sizes that rule a loop out may well be ones that its body would refuse. */
+/* Gives the results of a loop that never runs, without building its body, which might reject the
+ * sizes that made the loop empty. */
 static void skip_loop(const copier *outer, const pli_value *loop, pli_value *const *operands,
                       pli_value **results) {
     pli_value *zero = pli_int(outer->target, 0);

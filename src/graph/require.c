@@ -1,4 +1,5 @@
-/* What a graph needs to be true of its sizes and indices: proved now, or checked at each call. */
+/* Requirements on a graph's sizes, and bounds on its indices. Each is proved while the graph is
+ * built if possible, and otherwise checked in every call. */
 #include "graph/graph.h"
 
 #include <string.h>
@@ -18,7 +19,7 @@ static pli_proof prove(sym_pool *syms, const sym *left, relation kind, const sym
     return nonzero == PLI_YES ? sym_prove_eq(syms, sym_mod(syms, left, right), zero) : nonzero;
 }
 
-/* Whether the graph has seen this key before; it has from now on. */
+/* Whether this key has been seen before in the open block. A new key is recorded. */
 static bool is_repeat(pli_graph *graph, const void *key, size_t bytes) {
     map *known = &open_rules(graph)->known;
     if (map_get(known, key, bytes)) return true;
@@ -169,7 +170,8 @@ bool graph_bound(pli_value *x, const sym *min, const sym *limit, const char *nou
     if (graph_failed(graph)) return false;
     value_range range = range_of(x, RANGE_DEPTH);
     const sym *end = range.min && range.max ? sym_plus(syms, range.max, 1) : NULL;
-    if (syms->status == PLI_ERROR_ARGUMENT) { /* the ends overflow, so they say nothing */
+    /* The bounds overflow, so treat the range as unknown. */
+    if (syms->status == PLI_ERROR_ARGUMENT) {
         syms->status = PLI_OK;
         end = NULL;
     }
@@ -192,7 +194,7 @@ bool graph_bound(pli_value *x, const sym *min, const sym *limit, const char *nou
     return added;
 }
 
-/* ---- The public face ---- */
+/* ---- The public functions ---- */
 
 pli_proof pli_prove(const pli_value *condition) {
     if (!condition || condition->op != OP_size) return PLI_UNKNOWN;

@@ -1,4 +1,4 @@
-/* The order of each row of a matrix, whole or only its start. */
+/* The argsort and top_k ops, which give the sorted order of each row of a matrix, or its start. */
 #include "graph/graph.h"
 
 #include <string.h>
@@ -27,7 +27,7 @@ static pli_value *is_less(pli_value *a, pli_value *b) {
     return pli_or(pli_lt(a, b), pli_and(pli_eq(a, a), pli_ne(b, b)));
 }
 
-/* An entry's place is the number of those that go before it. */
+/* An entry's rank is the number of entries that sort before it. */
 static pli_value *define_argsort(pli_value *tuple, int which) {
     (void)which;
     pli_graph *g = tuple->graph;

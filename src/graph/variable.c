@@ -1,5 +1,5 @@
-/* Variables: names for values that blocks may replace. A block that touches one gets a binding of
- * its own, which becomes a state of its body. */
+/* Variables, which carry values through loops and ifs. A block that uses a variable gets its own
+ * binding of it, which becomes a state of the block's body. */
 #include "graph/loop.h"
 
 static binding *push_binding(pli_variable *variable, graph_block *block, pli_value *value) {
@@ -49,7 +49,7 @@ pli_variable *pli_variable_new(pli_value *initial) {
     return initial ? variable_make(g, initial) : NULL;
 }
 
-/* ---- Making a value again, in an outer block ---- */
+/* ---- Hoisting a value into an outer block ---- */
 
 static bool is_closed_index(void *graph, const sym *atom) {
     const pli_graph *g = graph;

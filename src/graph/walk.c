@@ -1,4 +1,4 @@
-/* Putting nodes in order, operands first. There is no recursion, since a graph may be very deep. */
+/* Sorts nodes topologically. There is no recursion, since a graph may be very deep. */
 #include "graph/graph.h"
 
 typedef struct {
@@ -36,8 +36,8 @@ static bool reads_what_it_replaces(const pli_value *gather, const pli_value *sca
     return true;
 }
 
-/* A result that saves the entries which a scatter replaces goes first, or the scatter would have to
- * work on a copy. */
+/* If a result gathers the entries that a scatter overwrites, it is put before the scatter, which
+ * can then work in place. */
 static void add_node(walker *w, pli_value *node) {
     bool scatters = node->op == OP_scatter || node->op == OP_scatter_add;
     for (int i = 0; scatters && w->part && i < w->part->results.count; i++) {

@@ -1,8 +1,9 @@
-/* Names for long sizes. A size that is used twice in the next one doubles as a tree with each step,
- * as in x = concat(x, x[-1:]). Behind a name it is one node, so such a chain grows linearly. */
+/* Abbreviates long sizes with names, like let-bindings. In a chain such as x = concat(x, x[-1:]),
+ * each size uses the previous one twice, so its tree would double with every link. A name counts as
+ * one node, so the chain grows linearly. */
 #include "sym/intern.h"
 
-/* Far below the pool's limits, so that there is room to add and multiply a few such sizes. */
+/* These are far below the pool's limits, to leave room to add and multiply a few such sizes. */
 enum { LONG_WEIGHT = 64, LONG_TERMS = 32 };
 
 bool sym_is_long(const sym *x) { return x->weight > LONG_WEIGHT || x->term_count > LONG_TERMS; }
@@ -35,7 +36,7 @@ const sym *sym_name(sym_pool *pool, const sym *x) {
     name->symbol_count = set.symbols.count;
     name->index = pool->names.count - 1;
     name->last_name = pool->names.count;
-    /* Later proofs could not afford to unfold the whole chain for this. */
+    /* Prove the sign now, since later proofs cannot afford to unfold the whole chain of names. */
     if (x->min < 0 && sym_prove_le(pool, sym_constant(pool, 0), x) == PLI_YES) name->min = 0;
     return name;
 }

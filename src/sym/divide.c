@@ -1,4 +1,4 @@
-/* Floor division and remainders. */
+/* Simplifies floor divisions and remainders of symbolic integers. */
 #include "sym/intern.h"
 
 #include "base/scalar.h"
@@ -47,7 +47,7 @@ static bool is_remainder(sym_pool *pool, const sym *x, const sym *b) {
 
 static division divide(sym_pool *pool, const sym *a, const sym *b);
 
-/* No term of `a` is a multiple of the constant b. */
+/* Divides by the constant b, once no term of `a` is a multiple of it. */
 static division divide_by_constant(sym_pool *pool, const sym *a, const sym *b) {
     int64_t d = b->constant;
     for (int i = 0; i < a->term_count; i++) { /* (g*u + v) // (g*e) is u // e, if 0 <= v < g */
@@ -93,7 +93,7 @@ static division divide(sym_pool *pool, const sym *a, const sym *b) {
         rest = divide(pool, whole.remainder, b);
     else
         rest = (division){sym_intern(pool, SYM_FLOOR_DIV, a, b), sym_intern(pool, SYM_MOD, a, b)};
-    if (sym_is_constant(rest.quotient)) /* its range pinned it */
+    if (sym_is_constant(rest.quotient)) /* range analysis found its value */
         rest.remainder = sym_sub(pool, whole.remainder, sym_mul(pool, rest.quotient, b));
     return (division){sym_add(pool, whole.quotient, rest.quotient), rest.remainder};
 }

@@ -1,4 +1,4 @@
-/* Building and running formulas. */
+/* Compiles syms to straight-line code, sharing common subexpressions, and runs that code. */
 #include "sym/formula.h"
 
 static slot append(formula_builder *builder, formula_instruction instruction) {

@@ -19,7 +19,7 @@ typedef struct {
     VEC(formula_instruction) instructions;
 } formula_code;
 
-/* Its arenas must have an escape, since nothing here reports a lack of memory. */
+/* Both arenas must have `escape` set, since these functions do not check for failed allocations. */
 typedef struct {
     formula_code *result;
     arena *result_memory, *memory;

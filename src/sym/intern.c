@@ -1,4 +1,4 @@
-/* The canonical form: interning, and sums and products. */
+/* Keeps syms in canonical form: interning (hash-consing), and sums and products of polynomials. */
 #include "sym/intern.h"
 
 #include "base/error.h"
@@ -101,7 +101,7 @@ const sym *sym_symbol(sym_pool *pool, const char *name, int64_t min, int64_t max
     if (!x || !x->name || !VEC_PUSH(pool->memory, &pool->symbols, x) ||
         (name && !map_put(&pool->by_name, pool->memory, name, strlen(name), x)))
         return give_up(pool, NULL);
-    if (min == max) { /* a call still binds it, but arithmetic sees the number */
+    if (min == max) { /* a call still binds the symbol, but arithmetic sees a constant */
         x->constant = min;
         x->term_count = 0;
     }
@@ -139,8 +139,9 @@ static void accumulate(sym_pool *pool, int64_t *total, int64_t a, int64_t b) {
     if (__builtin_add_overflow(*total, (__int128)a * b, total)) give_up(pool, "overflows 64 bits");
 }
 
-/* The first term that is not before `monomial`. Terms mostly arrive in order. */
-static int place_of(const sym_builder *sum, const sym *monomial) {
+/* The index of the first term that does not sort before `monomial`. The search probes the last term
+ * first, since terms mostly arrive in order. */
+static int lower_bound(const sym_builder *sum, const sym *monomial) {
     int low = 0, high = sum->count;
     for (int probe = high - 1; low < high; probe = (low + high) / 2)
         if (sym_order(sum->terms[probe].monomial, monomial) < 0)
@@ -156,7 +157,7 @@ void sym_builder_add(sym_builder *sum, int64_t coefficient, int64_t factor, cons
         accumulate(sum->pool, &sum->constant, coefficient, factor);
         return;
     }
-    int at = place_of(sum, monomial);
+    int at = lower_bound(sum, monomial);
     if (at == sum->count || sum->terms[at].monomial != monomial) {
         if (sum->count == SYM_MAX_TERMS) {
             give_up(sum->pool, "has too many terms");

@@ -1,4 +1,4 @@
-/* Making syms with no simplification: for the other files of this folder. */
+/* Constructors that do not simplify, for use inside src/sym only. */
 #ifndef PLIANT_SYM_INTERN_H
 #define PLIANT_SYM_INTERN_H
 
@@ -9,7 +9,7 @@ enum { SYM_MAX_TERMS = 128, SYM_MAX_WEIGHT = 4096 };
 /* Walks recurse, and evaluating keeps a value for each name, so the stack bounds these. */
 enum { SYM_MAX_DEPTH = 16384, SYM_MAX_NAMES = 8192 };
 
-/* A sum being collected. Starts as {.pool = ...}. */
+/* A sum being collected. Initialise with {.pool = ...}. */
 typedef struct {
     sym_pool *pool;
     int64_t constant;
@@ -24,7 +24,8 @@ const sym *sym_builder_finish(sym_builder *sum);
 /* An atom or a product, whose operands are already in canonical form. */
 const sym *sym_intern(sym_pool *pool, sym_kind kind, const sym *a, const sym *b);
 
-/* Monomials, with NULL for 1. The quotient is false if `divisor` has a factor that `m` lacks. */
+/* Multiply and divide monomials, with NULL for 1. sym_monomial_quotient returns false if `divisor`
+ * has a factor that `m` lacks. */
 const sym *sym_monomial_product(sym_pool *pool, const sym *a, const sym *b);
 bool sym_monomial_quotient(sym_pool *pool, const sym *m, const sym *divisor, const sym **quotient);
 

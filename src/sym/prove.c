@@ -1,9 +1,10 @@
-/* Proofs, and the atoms that they decide: comparisons, min and max.
+/* Proves inequalities, and uses the proofs to simplify comparisons, min and max.
  *
- * To show x >= 0, replace one atom at a time by its worst case until ranges settle the matter. */
+ * To show x >= 0, replace one atom at a time by its worst case, until x's range decides it. */
 #include "sym/intern.h"
 
-/* A name's definition leads to the names before it, and the first few say what there is to know. */
+/* Limits on one proof. A name's definition refers to earlier names, and unfolding more than a few
+ * of them rarely helps. */
 enum { PROOF_FUEL = 64, PROOF_UNFOLDINGS = 3 };
 
 typedef struct {
@@ -13,7 +14,8 @@ typedef struct {
 
 static bool is_nonnegative(prover *p, const sym *x);
 
-/* An atom goes before those inside it or its definition, and a loop before a symbol. */
+/* The order of elimination: an atom goes before the atoms inside it or inside its definition, and a
+ * loop variable before a symbol. */
 static bool goes_before(const sym *a, const sym *b) {
     if (a->last_name != b->last_name) return a->last_name > b->last_name;
     if (a->weight != b->weight) return a->weight > b->weight;
@@ -78,7 +80,7 @@ static bool is_nonnegative(prover *p, const sym *x) {
            holds_at(p, rest, factor, sym_constant(p->pool, end));
 }
 
-/* An attempt that grew too large is no proof, and no error. */
+/* If an expression grew too large during a proof, the proof fails, but that is not an error. */
 static bool conclude(sym_pool *pool, bool proved) {
     proved &= pool->status == PLI_OK;
     if (pool->status != PLI_ERROR_MEMORY) pool->status = PLI_OK;
@@ -93,7 +95,7 @@ static bool proves(sym_pool *pool, const sym *a, int64_t gap, const sym *b) {
     return conclude(pool, is_nonnegative(&p, sym_plus(pool, sym_sub(pool, b, a), -gap)));
 }
 
-/* As with 2*n and 2*m + 1. */
+/* Whether a and b differ modulo some constant, as 2*n and 2*m + 1 do. */
 static bool remainders_differ(sym_pool *pool, const sym *a, const sym *b) {
     if (pool->status != PLI_OK) return false;
     const sym *difference = sym_sub(pool, a, b);
@@ -149,30 +151,31 @@ const sym *sym_ne(sym_pool *pool, const sym *a, const sym *b) {
 }
 
 /* Whether `kind` (min or max) of a and b is always a. */
-static bool prevails(sym_pool *pool, sym_kind kind, const sym *a, const sym *b) {
+static bool dominates(sym_pool *pool, sym_kind kind, const sym *a, const sym *b) {
     return kind == SYM_MIN ? proves(pool, a, 0, b) : proves(pool, b, 0, a);
 }
 
-/* In max(max(p, q) + k, other), q is idle if other >= q + k. Dropping it keeps repeated slicing
- * from nesting ever deeper. */
-static const sym *drop_idle_operand(sym_pool *pool, sym_kind kind, const sym *x, const sym *other) {
+/* In max(max(p, q) + k, other), q is redundant if other >= q + k. Dropping it keeps repeated
+ * slicing from nesting ever deeper. */
+static const sym *drop_redundant_operand(sym_pool *pool, sym_kind kind, const sym *x,
+                                         const sym *other) {
     for (int i = 0; i < x->term_count; i++) {
         const sym *inner = x->terms[i].monomial;
         if (inner->kind != kind || x->terms[i].coefficient != 1) continue;
         const sym *rest = sym_sub(pool, x, inner);
         const sym *first = sym_add(pool, rest, inner->a), *second = sym_add(pool, rest, inner->b);
-        if (prevails(pool, kind, other, first)) return second;
-        if (prevails(pool, kind, other, second)) return first;
+        if (dominates(pool, kind, other, first)) return second;
+        if (dominates(pool, kind, other, second)) return first;
     }
     return x;
 }
 
 static const sym *extremum(sym_pool *pool, sym_kind kind, const sym *a, const sym *b) {
-    if (a == b || prevails(pool, kind, a, b)) return a;
-    if (prevails(pool, kind, b, a)) return b;
-    const sym *lean_a = drop_idle_operand(pool, kind, a, b);
-    const sym *lean_b = drop_idle_operand(pool, kind, b, lean_a);
-    if (lean_a != a || lean_b != b) return extremum(pool, kind, lean_a, lean_b);
+    if (a == b || dominates(pool, kind, a, b)) return a;
+    if (dominates(pool, kind, b, a)) return b;
+    const sym *simpler_a = drop_redundant_operand(pool, kind, a, b);
+    const sym *simpler_b = drop_redundant_operand(pool, kind, b, simpler_a);
+    if (simpler_a != a || simpler_b != b) return extremum(pool, kind, simpler_a, simpler_b);
     return sym_order(a, b) > 0 ? sym_intern(pool, kind, a, b) : sym_intern(pool, kind, b, a);
 }
 

@@ -1,4 +1,4 @@
-/* Ranges and divisors, by interval arithmetic. */
+/* Derives each sym's range by interval arithmetic, and a known divisor by gcds. */
 #include "sym/intern.h"
 
 #include "base/scalar.h"

@@ -1,8 +1,9 @@
-/* Symbolic integers: interned sums of products, so equal forms are equal pointers.
+/* Symbolic integers, or "syms". They are interned sums of products, so equal forms are equal
+ * pointers.
  *
- * Division rounds down, as in Python. Rewrites assume that no divisor is zero: whoever divides
- * makes sure of that. A constructor never returns NULL. If memory runs out, or a result is too
- * large, it returns zero and sets the pool's `status`, which its owner checks. */
+ * Division rounds down, as in Python. Rewrites assume that no divisor is zero, which the caller
+ * must ensure. A constructor never returns NULL. If memory runs out, or a result is too large, it
+ * returns zero and sets the pool's `status`, which the pool's owner checks. */
 #ifndef PLIANT_SYM_SYM_H
 #define PLIANT_SYM_SYM_H
 
@@ -24,7 +25,7 @@ typedef enum {
     SYM_MAX,
     SYM_NONNEGATIVE, /* a >= 0, as 0 or 1 */
     SYM_IS_ZERO,
-    SYM_NAME, /* stands for the long size `a`, which has no loop variable */
+    SYM_NAME, /* abbreviates the long size `a`, which has no loop variable */
 } sym_kind;
 
 typedef struct sym sym;
@@ -40,7 +41,7 @@ struct sym {
     const sym *a, *b;
     int index; /* of a symbol, a loop or a name */
     const char *name;
-    bool declared; /* a symbol that can be looked up: the user's, and not the compiler's own */
+    bool declared; /* the user declared this symbol, so it can be looked up by name */
 
     /* Every kind can be read as constant + terms. */
     int64_t constant;
@@ -50,18 +51,18 @@ struct sym {
     int64_t min, max;    /* INT64_MIN and INT64_MAX mean unbounded */
     int64_t divisor;     /* the value is a multiple of this; 0 for the constant 0 */
     uint64_t loops;      /* bit i: depends on loop i */
-    int weight;          /* nodes in its tree, where a name is one */
-    int unfolded_weight; /* the same with names unfolded, which saturates */
+    int weight;          /* the number of nodes in its tree; a name counts as one */
+    int unfolded_weight; /* likewise with names unfolded; it saturates */
     int depth;           /* of its tree, with names unfolded */
     int last_name;       /* 1 + the highest index of a name in it, or 0 */
-    bool divides;        /* somewhere by a divisor that is not constant */
+    bool divides;        /* it contains a division by something that is not constant */
 
     /* The symbols that a name depends on. */
     const sym *const *symbols;
     int symbol_count;
 };
 
-/* Starts as {.memory = ...}. */
+/* Initialise with {.memory = ...}. */
 typedef struct {
     arena *memory;
     map interned, by_name;
@@ -100,7 +101,7 @@ const sym *sym_lt(sym_pool *pool, const sym *a, const sym *b);
 const sym *sym_eq(sym_pool *pool, const sym *a, const sym *b);
 const sym *sym_ne(sym_pool *pool, const sym *a, const sym *b);
 
-/* Any of these by its kind. The two comparisons with 0 ignore b. */
+/* Calls the constructor for `kind`. SYM_NONNEGATIVE and SYM_IS_ZERO ignore b. */
 const sym *sym_combine(sym_pool *pool, sym_kind kind, const sym *a, const sym *b);
 
 /* a / b if b divides it term by term, else NULL. */
@@ -110,14 +111,14 @@ const sym *sym_exact_quotient(sym_pool *pool, const sym *a, const sym *b);
 
 bool sym_is_long(const sym *x);
 
-/* x, with a name in place of its terms that have no loop variable, if those are long. Whoever
- * computes a size from an earlier one that may be long calls this on the result. */
+/* Returns x with its loop-free terms replaced by a name, if they are long. Call this on any size
+ * that is computed from an earlier size that may be long. */
 const sym *sym_abbreviate(sym_pool *pool, const sym *x);
 
 /* A name for x, however short it is. */
 const sym *sym_name(sym_pool *pool, const sym *x);
 
-/* Whether it depends on declared symbols alone, so that its definition can be written down. */
+/* Whether the name depends only on declared symbols, so that its definition can be printed. */
 bool sym_name_is_declared(const sym *name);
 
 /* ---- Questions ---- */
@@ -130,13 +131,12 @@ static inline bool sym_is(const sym *x, int64_t value) {
 pli_proof sym_prove_le(sym_pool *pool, const sym *a, const sym *b);
 pli_proof sym_prove_eq(sym_pool *pool, const sym *a, const sym *b);
 
-/* Writes x as *rest + *factor * atom, where neither has `atom` as a factor; false if it is squared.
- */
+/* Splits x into *rest + *factor * atom, where neither part has `atom` as a factor. Returns false if
+ * x has a higher power of `atom`. */
 bool sym_isolate(sym_pool *pool, const sym *x, const sym *atom, const sym **factor,
                  const sym **rest);
 
-/* The factors of a monomial: for (m = monomial; m; m = sym_other_factors(m)) sym_first_factor(m).
- */
+/* A monomial is a linked list of atoms: these give its head, and its tail or NULL. */
 static inline const sym *sym_first_factor(const sym *m) {
     return m->kind == SYM_PRODUCT ? m->a : m;
 }
@@ -151,8 +151,8 @@ bool sym_any_atom(const sym *x, bool (*visit)(void *context, const sym *atom), v
 /* ---- Rewriting ---- */
 
 /* Rebuilds x in `pool`, with each symbol and loop variable replaced by what `leaf` returns. `names`
- * remembers the results for the names of x's pool, by index, and starts as NULLs. With no such
- * array, names stay as they are. */
+ * memoises the result for each name of x's pool, by index, and starts as NULLs. If `names` is NULL,
+ * names are left as they are. */
 const sym *sym_rewrite(sym_pool *pool, const sym *x, const sym **names,
                        const sym *(*leaf)(void *context, const sym *atom), void *context);
 const sym *sym_replace_loop(sym_pool *pool, const sym *x, int index, const sym *value);
@@ -166,13 +166,13 @@ const sym *sym_recombine(sym_pool *pool, const sym *x);
 int64_t sym_apply(sym_kind kind, int64_t a, int64_t b, bool *overflow);
 int64_t sym_evaluate(const sym *x, const int64_t *symbols, const int64_t *loops, bool *overflow);
 
-/* Python's syntax. Names are written as $0, $1 and so on: by the first, only if x would otherwise
- * be too long to read. */
+/* These print in Python's syntax. sym_print_with_names writes names as $0, $1 and so on. sym_print
+ * writes their definitions instead, unless x would be too long to read. */
 typedef void sym_printer(text_buffer *out, const sym *x);
 sym_printer sym_print, sym_print_with_names;
 
-/* Reads an expression at *cursor and moves past it. New names become symbols of 0 or more if
- * `declare` is set. NULL, with the thread's error set, on bad text. */
+/* Parses an expression at *cursor and moves past it. If `declare` is set, unknown identifiers
+ * become new non-negative symbols. On bad text, returns NULL and sets the thread's error. */
 const sym *sym_parse(sym_pool *pool, const char **cursor, bool declare);
 
 /* The length of the identifier at `string`; 0 if there is none. */

@@ -1,4 +1,4 @@
-/* Syms as text, in Python's syntax. */
+/* Prints and parses syms, in Python's syntax. */
 #include "sym/intern.h"
 
 #include "base/error.h"
@@ -29,7 +29,7 @@ static bool is_division(const sym *x) { return x->kind == SYM_FLOOR_DIV || x->ki
 
 static void print_term(const printer *p, int64_t coefficient, const sym *monomial, bool first) {
     text_buffer *out = p->out;
-    bool subtracted = coefficient < 0 && coefficient != INT64_MIN; /* which has no negation */
+    bool subtracted = coefficient < 0 && coefficient != INT64_MIN; /* INT64_MIN cannot be negated */
     int64_t shown = subtracted ? -coefficient : coefficient;
     text_add(out, subtracted ? (first ? "-" : " - ") : (first ? "" : " + "));
     if (shown != 1 || !monomial) text_printf(out, "%" PRId64 "%s", shown, monomial ? "*" : "");

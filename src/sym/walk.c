@@ -114,7 +114,7 @@ static int64_t evaluate(evaluation *e, const sym *x) {
     return sum;
 }
 
-/* Apart, so that only sizes with names pay for the table. */
+/* This is a separate function so that only sizes with names pay for the table on the stack. */
 static __attribute__((noinline)) int64_t evaluate_with_names(evaluation *e, const sym *x) {
     name_value names[SYM_MAX_NAMES];
     e->names = memset(names, 0, (size_t)x->last_name * sizeof *names);
