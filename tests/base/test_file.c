@@ -13,7 +13,7 @@ static mode_t mode_of(const char *path) {
     return about.st_mode;
 }
 
-/* Gives the mode that the draft had before anything was written to it. */
+/* Replaces the file, and returns the mode that its temporary had before anything was written. */
 static mode_t replace(const char *path) {
     file_draft draft;
     assert_ok(file_draft_open(&draft, path));
@@ -43,7 +43,7 @@ TEST(a_replaced_file_keeps_its_mode_whatever_the_umask) {
     assert_int_equal(replace(tiny_path(folder, "other")), S_IFREG | 0644);
 }
 
-TEST(a_link_gives_way_and_its_target_is_untouched) {
+TEST(a_link_is_replaced_and_its_target_is_untouched) {
     const char *folder = testing_folder(), *blob = testing_write(folder, "blob", "old", 3);
     const char *link = tiny_path(folder, "link");
     assert_int_equal(chmod(blob, 0600), 0);
@@ -69,7 +69,7 @@ int main(void) {
     umask(022);
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_replaced_file_keeps_its_mode_whatever_the_umask),
-        cmocka_unit_test(a_link_gives_way_and_its_target_is_untouched),
+        cmocka_unit_test(a_link_is_replaced_and_its_target_is_untouched),
         cmocka_unit_test(a_pipe_is_written_to_and_stays),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -12,7 +12,7 @@ enum { MOST_THREADS = 7, MOST_TASKS = 100, HANG_SECONDS = 120 };
 
 typedef struct {
     int threads;
-    int runs[MOST_TASKS]; /* plain, so that ThreadSanitizer checks the pool's ordering */
+    int runs[MOST_TASKS]; /* not atomic, so that ThreadSanitizer checks the pool's ordering */
     atomic_int busy[MOST_THREADS], faults;
 } tally;
 
@@ -43,7 +43,7 @@ typedef struct {
     atomic_int arrived, threads_seen, taking_signals;
 } meeting;
 
-/* Finishes only if all the tasks run at once. */
+/* A barrier: it finishes only if all the tasks run at once. */
 static void meet(void *context, int64_t index, int thread) {
     (void)index;
     meeting *m = context;

@@ -1,4 +1,4 @@
-/* The program cache. The compiler here is a script that counts its starts. */
+/* The program cache. The C compiler here is a script that counts how often it is run. */
 #include "support/running.h"
 
 #include "base/file.h"
@@ -86,7 +86,7 @@ static int builds_for(rig *r, double factor) {
     return builds() - before;
 }
 
-/* A process warns once, so a test of a warning needs one of its own. */
+/* A process warns only once, so each test of a warning needs its own process. */
 static pid_t start_child(rig *r, bool (*check)(const pli_graph *graph)) {
     const pli_graph *graph = scaling(r, 2, PLI_F32);
     pid_t child = fork();
@@ -158,7 +158,7 @@ RIG_TEST(a_cached_program_keeps_its_own_names_and_ranges) {
     assert_int_equal(builds(), 2);
 }
 
-RIG_TEST(a_spoilt_entry_costs_one_rebuild) {
+RIG_TEST(a_damaged_entry_costs_one_rebuild) {
     begin_with_no_cache();
     builds_for(r, 3);
     text_buffer other = {0}, entry = {0};
@@ -203,7 +203,7 @@ RIG_TEST(what_others_can_write_is_not_trusted) {
     assert_int_equal(builds(), 4);
 }
 
-/* The library fits in a file, and its entry does not. */
+/* With this limit on file size, the library can be written but its cache entry cannot. */
 static rlim_t entry_bytes;
 
 static bool is_killed_while_writing(const pli_graph *graph) {
@@ -239,7 +239,7 @@ RIG_TEST(writers_may_race_run_out_of_room_or_be_killed) {
     assert_int_not_equal(access(abandoned, F_OK), 0);
 }
 
-RIG_TEST(the_entry_unused_for_longest_makes_room) {
+RIG_TEST(the_least_recently_used_entry_is_evicted) {
     begin_with_no_cache();
     builds_for(r, 2);
     char limit[32];
@@ -331,11 +331,11 @@ int main(void) {
         ON(NATIVE, a_later_process_starts_no_compiler),
         ON(NATIVE, one_change_gives_the_result_of_an_empty_cache),
         ON(NATIVE, a_cached_program_keeps_its_own_names_and_ranges),
-        ON(NATIVE, a_spoilt_entry_costs_one_rebuild),
+        ON(NATIVE, a_damaged_entry_costs_one_rebuild),
         ON(NATIVE, a_folder_that_cannot_be_used_gives_one_warning),
         ON(NATIVE, what_others_can_write_is_not_trusted),
         ON(NATIVE, writers_may_race_run_out_of_room_or_be_killed),
-        ON(NATIVE, the_entry_unused_for_longest_makes_room),
+        ON(NATIVE, the_least_recently_used_entry_is_evicted),
         ON(NATIVE, listing_and_clearing_touch_only_entries),
         ON(NATIVE, a_host_can_forbid_compiling_and_still_use_the_cache),
         ON(NATIVE, each_allocation_of_a_hit_may_fail),

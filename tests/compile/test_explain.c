@@ -70,7 +70,7 @@ RIG_TEST(names_stay_text) {
     json_decref(root);
 }
 
-/* The printed formula, read back, at n and m. */
+/* Parses the printed formula, and evaluates it at n and m. */
 static int64_t formula_at(rig *r, const pli_graph *g, int64_t n, int64_t m) {
     json_t *root = json_loads(shown(r, g, PLI_EXPLAIN_JSON), 0, NULL);
     const char *text =
@@ -99,8 +99,8 @@ static void assert_predicts(rig *r, const pli_graph *g, pli_store *store, int64_
     pli_explanation *e = pli_explain(g);
     pli_memory_need need = {.size = sizeof need};
     assert_ok(pli_explanation_memory(e, SIZES({"n", n}, {"m", m}), &need));
-    /* The formula counts a branch that is not taken, and a frame that grows takes half as much
-     * again. */
+    /* The formula counts a branch even if it is not taken, and a frame that grows may overshoot by
+     * half. */
     if (g->bodies.count)
         assert_in_range(pli_runner_scratch_bytes(runner), 0, need.scratch * 3 / 2);
     else

@@ -262,8 +262,8 @@ RIG_TEST(a_refused_export_writes_nothing) {
     assert_int_not_equal(access(path, F_OK), 0);
 }
 
-/* Each kind of step, each kernel, and weights in panels. */
-static void build_every_step(pli_graph *g) {
+/* A graph with each kind of thunk, each kernel, and weights in panels. */
+static void build_every_thunk(pli_graph *g) {
     pli_value *ids = pli_input(g, "ids", "i64[n]"), *w = pli_state(g, "w", "f32[40,8]");
     pli_value *x = pli_mul(pli_gather(w, 0, ids), pli_float(g, 0.125)), *gradient = NULL;
     pli_value *heads = pli_unsqueeze(x, 1), *seen = pli_state(g, "seen", "i64[3]");
@@ -305,7 +305,7 @@ static void check_version_1(rig *r, pli_program *exported, pli_program *referenc
 /* If this fails, the change has broken exports that users hold: give it a new IMAGE_VERSION, and
  * keep the old one working. NEW_EXPORT=versionN.c writes the file for a new version. */
 RIG_TEST(version_1_still_runs) {
-    build_every_step(g);
+    build_every_thunk(g);
     if (getenv("NEW_EXPORT"))
         assert_ok(pli_export(g, getenv("NEW_EXPORT"), OPTIONS(.isa = "portable")));
     pli_program *reference = rig_compile(r, g);
@@ -319,7 +319,7 @@ RIG_TEST(version_1_still_runs) {
     assert_ok(pli_store_set_int8(r->store, "w", &w, 0));
     check_version_1(r, exported, reference, PLI_QUANTIZATION_INT8);
 
-    /* Its code would read any other format as int8, so those are decoded for it. */
+    /* Version 1 would read any other format as int8, so such weights are dequantised for it. */
     pli_weight_options int4 = {.size = sizeof int4, .quantization = PLI_QUANTIZATION_INT4};
     assert_ok(pli_store_quantize(r->store, "w", &w, &int4));
     check_version_1(r, exported, reference, PLI_QUANTIZATION_INT4);

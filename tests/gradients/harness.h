@@ -18,7 +18,7 @@
 typedef struct {
     int count;
     pli_tensor *items;
-    int64_t (*shapes)[PLI_MAX_RANK]; /* of arguments; results own theirs */
+    int64_t (*shapes)[PLI_MAX_RANK]; /* the arguments' shapes; results own theirs */
 } tensors;
 
 static inline double get(const pli_tensor *x, int64_t index) {
@@ -29,7 +29,7 @@ static inline void set(const pli_tensor *x, int64_t index, double value) {
     scalar_store(x->data, x->dtype, index, scalar_cast((scalar){.real = value}, PLI_F64, x->dtype));
 }
 
-/* Of either sign, from 0.25 to 1.25 in size, and exact in f32. */
+/* An arbitrary number of either sign, from 0.25 to 1.25 in magnitude, that is exact in f32. */
 static inline double arbitrary(int64_t seed, int64_t index) {
     int64_t bits = random_bits(seed, index);
     return (0.25 + ldexp((double)(bits & 0xfffff), -20)) * (bits & 0x100000 ? 1 : -1);
@@ -124,7 +124,7 @@ static inline tensors run_once(const pli_graph *g, pli_backend backend, tensors 
     return results;
 }
 
-/* Within `tolerance` of the largest expected value, or of 1. A NaN is never close. */
+/* The tolerance is relative to the largest expected value, or to 1. A NaN is never close. */
 static inline void assert_close(const pli_tensor *x, const double *expected, double tolerance,
                                 const char *what) {
     double scale = 1;

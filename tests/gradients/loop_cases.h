@@ -26,7 +26,7 @@ static inline pli_value *recurrence(pli_value *inputs, pli_value *weight, pli_va
     return joined(pli_read(all), pli_read(h));
 }
 
-/* Rows grow until they pass a mark, each at its own step. */
+/* Rows grow until they pass a threshold, each in a different iteration. */
 static inline pli_value *until_large(pli_value *rows, pli_value *growth, pli_value *bound) {
     pli_variable *x = pli_variable_new(rows),
                  *done = pli_variable_new(pli_lt(pli_sum(rows, 1), int_like(rows, 0)));
@@ -76,22 +76,22 @@ static inline pli_value *cached_steps(pli_value *inputs, pli_value *initial) {
     return joined(pli_read(h), pli_read(cache));
 }
 
-/* Writes twice a step into a ring, at places that repeat, and reads it before, between and after.
- */
+/* Each iteration writes twice into a ring buffer, at indices that repeat, and reads it before,
+ * between and after. */
 static inline pli_value *overwriting(pli_value *ring, pli_value *pair, pli_value *bound) {
     pli_variable *x = pli_variable_new(ring);
     pli_value *step = pli_loop_begin(bound, NULL), *before = pli_read(x);
-    pli_value *places =
+    pli_value *some_indices =
         pli_mod(pli_arange(step, pli_add(step, int_like(ring, 2))), pli_dim(ring, 0));
     pli_value *between =
-        pli_index_copy(before, 0, places, pli_mul(pair, pli_cos(pli_sum(before, 0))));
+        pli_index_copy(before, 0, some_indices, pli_mul(pair, pli_cos(pli_sum(before, 0))));
     pli_write(x, pli_index_add(between, 0, int_like(ring, 0), pli_sin(pli_sum(between, 0))));
     pli_variable *all = pli_collect(pli_prod(pli_read(x), 0));
     pli_loop_end(pli_graph_of(ring));
     return joined(pli_read(all), pli_read(x));
 }
 
-/* The place of the update depends on what is updated, so it cannot be undone. */
+/* The update's index depends on the state that it updates, so it cannot be undone. */
 static inline pli_value *scattering_by_value(pli_value *values, pli_value *factor,
                                              pli_value *bound) {
     pli_variable *x = pli_variable_new(values);

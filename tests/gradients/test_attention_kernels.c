@@ -16,7 +16,7 @@ typedef struct {
 
 /* ---- The graph and its arguments ---- */
 
-/* Counted through the whole batch. */
+/* The index of a row's first token within the whole batch. */
 static int first_token(const problem *p, int row) {
     return row ? first_token(p, row - 1) + p->tokens[p->ragged ? row - 1 : 0] : 0;
 }

@@ -26,7 +26,7 @@ static const int64_t size_pairs[][SIZE_INPUTS] = {{4, 2}, {0, 3}, {1, 1}, {2, 0}
 /* ---- Building a case ---- */
 
 /* `count` indices from 0 to `last`. They are squares, so some repeat and some never come. */
-static pli_value *places(pli_value *count, pli_value *last) {
+static pli_value *some_indices(pli_value *count, pli_value *last) {
     pli_value *steps = pli_arange(pli_int(count->graph, 0), count);
     return pli_mod(pli_mul(steps, steps), pli_add(last, pli_int(count->graph, 1)));
 }
@@ -38,7 +38,7 @@ static pli_value *list_of(int count, pli_value **entries) {
 
 #define INT(value) pli_int(n->graph, value)
 #define REAL(value) pli_float(n->graph, value)
-#define PLACES places
+#define INDICES some_indices
 #define LIST(...) list_of(PLI_VALUES(__VA_ARGS__))
 #define ATTEND(q, k, v, ...) \
     pli_attention(q, k, v, &(pli_attention_options){sizeof(pli_attention_options), __VA_ARGS__})

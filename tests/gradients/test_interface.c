@@ -25,7 +25,7 @@ static void assert_maps(pli_graph *g, int count, const double *numbers) {
 
 /* ---- Gradients ---- */
 
-TEST(a_product_sums_over_its_outputs) {
+TEST(a_vjp_sums_over_its_outputs) {
     pli_graph *g = pli_graph_new();
     pli_value *x = pli_input(g, "x", "f64[2]"), *square = pli_mul(x, x), *gradient;
     pli_value *cotangents[] = {pli_input(g, "c", "f32[2]"), pli_float(g, 0.1), pli_int(g, 100),
@@ -53,7 +53,7 @@ TEST(a_value_may_lie_inside_a_recomputed_block) {
     assert_maps(g, NUMBERS(2, /* gives */ 4, 32, 2, 2));
 }
 
-TEST(nothing_passes_a_stop) {
+TEST(nothing_passes_stop_gradient) {
     pli_graph *g = pli_graph_new();
     pli_value *x = pli_input(g, "x", "f32[2]"), *stopped = pli_stop_gradient(pli_mul(x, x));
     output_gradients(total(pli_mul(stopped, x)), PLI_VALUES(x, stopped));
@@ -68,7 +68,7 @@ TEST(ties_share_equally) {
     assert_maps(g, NUMBERS(7, 7, 1, 7, 7, /* gives */ 0.25, 0.25, 0, 0.25, 0.25));
 }
 
-TEST(powers_of_zero_have_finite_slopes) {
+TEST(powers_of_zero_have_finite_gradients) {
     pli_graph *g = pli_graph_new();
     pli_value *base = pli_input(g, "base", "f32[3]"), *exponent = pli_input(g, "power", "f32[3]");
     output_gradients(total(pli_pow(base, exponent)), PLI_VALUES(base, exponent));
@@ -294,12 +294,12 @@ TEST(impossible_specialisations_are_refused) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(a_product_sums_over_its_outputs),
+        cmocka_unit_test(a_vjp_sums_over_its_outputs),
         cmocka_unit_test(values_may_be_intermediate_repeated_or_the_loss),
         cmocka_unit_test(a_value_may_lie_inside_a_recomputed_block),
-        cmocka_unit_test(nothing_passes_a_stop),
+        cmocka_unit_test(nothing_passes_stop_gradient),
         cmocka_unit_test(ties_share_equally),
-        cmocka_unit_test(powers_of_zero_have_finite_slopes),
+        cmocka_unit_test(powers_of_zero_have_finite_gradients),
         cmocka_unit_test(a_gradient_has_the_dtype_of_its_value),
         cmocka_unit_test(a_token_weight_keeps_its_precision),
         cmocka_unit_test(a_masked_nan_reaches_no_result_or_gradient),

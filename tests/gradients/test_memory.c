@@ -51,7 +51,7 @@ TEST(cross_entropy_keeps_the_logits_of_one_chunk) {
     pli_graph_free(g);
 }
 
-/* In small ops, so that nothing is recomputed unless a test asks for it. */
+/* GELU in primitive ops, so that nothing is recomputed unless a test asks for it. */
 static pli_value *spelled_out_gelu(pli_value *x) {
     pli_graph *g = x->graph;
     pli_value *rise = pli_add(pli_mul(pli_mul(x, x), pli_float(g, 0.044715)), pli_float(g, 1));

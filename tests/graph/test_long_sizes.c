@@ -33,7 +33,7 @@ static pli_value *repeat(pli_value *x, const bounds *round, int count) {
     return x;
 }
 
-/* The same on 0, 1, ..., n - 1. Returns the length. */
+/* Applies the same rounds to 0, 1, ..., n - 1 in plain C, and returns the length. */
 static int64_t repeat_by_hand(int64_t n, const bounds *round, int count, int64_t *x) {
     for (int64_t i = 0; i < n; i++) x[i] = i;
     for (int i = 0; i < count; i++) {

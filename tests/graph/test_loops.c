@@ -56,7 +56,7 @@ static void build_halving(pli_graph *g) {
     pli_value *half = pli_mul(pli_read(x), pli_float(g, 0.5));
     pli_write_rows(x, half);
     pli_write_rows(lengths, pli_add(pli_read(lengths), INT(1)));
-    /* This is false again in a row's next step, which must not revive it. */
+    /* This is false again in a row's next iteration, but the row must stay finished. */
     pli_write(done, pli_and(pli_lt(half, INT(1)), pli_ge(half, pli_float(g, 0.5))));
     pli_variable *halves = pli_collect(half);
     pli_output(g, "steps", pli_loop_end(g));
@@ -179,7 +179,7 @@ static void build_appending(pli_graph *g, bool early) {
     pli_loop_end(g);
 }
 
-RIG_TEST(a_step_that_is_refused_leaves_the_state_as_it_was) {
+RIG_TEST(a_refused_iteration_leaves_the_state_as_it_was) {
     build_appending(g, false);
     rig_compile(r, g);
     rig_set(r, "table", F32S(5, 6));
@@ -227,8 +227,8 @@ RIG_TEST(a_body_reads_weights_in_any_layout) {
     }
 }
 
-/* Training through n steps of a cache of n rows needs memory in proportion to n. */
-RIG_TEST(the_gradient_keeps_no_copy_of_a_cache_for_each_step) {
+/* Training through n iterations over a cache of n rows needs memory in proportion to n. */
+RIG_TEST(the_gradient_keeps_no_copy_of_a_cache_for_each_iteration) {
     enum { STEPS = 256, WIDTH = 64 };
     pli_value *x = pli_input(g, "x", "f32[n,64]"), *n = pli_dim(x, 0), *gradient;
     pli_variable *cache = pli_variable_new(pli_mul(x, INT(0))),
@@ -247,7 +247,8 @@ RIG_TEST(the_gradient_keeps_no_copy_of_a_cache_for_each_step) {
     assert_true(pli_runner_scratch_bytes(r->runner) < 12 * STEPS * WIDTH * (int64_t)sizeof(float));
 }
 
-/* A check that needs the update must not hold back the saving of what the update replaces. */
+/* The overwritten entries must be saved before the update, even if a check needs the update
+ * early. */
 RIG_TEST(a_differentiated_loop_still_updates_in_place) {
     enum { CAPACITY = 1 << 20 };
     pli_value *x = pli_input(g, "x", "f32[n]"), *size = pli_size(g, "size", 1, INT64_MAX),
@@ -364,10 +365,10 @@ int main(int argc, char **argv) {
         ON_EACH_BACKEND(a_requirement_holds_in_a_block_with_no_results),
         ON(INTERPRETER, specializing_drops_a_block_that_its_sizes_rule_out),
         ON_EACH_BACKEND(variables_change_at_once_and_nest),
-        ON_EACH_BACKEND(a_step_that_is_refused_leaves_the_state_as_it_was),
+        ON_EACH_BACKEND(a_refused_iteration_leaves_the_state_as_it_was),
         ON(NATIVE, early_writes_need_no_copy),
         ON_EACH_BACKEND(a_body_reads_weights_in_any_layout),
-        ON(NATIVE, the_gradient_keeps_no_copy_of_a_cache_for_each_step),
+        ON(NATIVE, the_gradient_keeps_no_copy_of_a_cache_for_each_iteration),
         ON(NATIVE, a_differentiated_loop_still_updates_in_place),
         ON(INTERPRETER, gradients_of_bf16_weights_are_summed_in_f32),
         ON(INTERPRETER, nothing_leaves_a_block_but_through_a_variable),

@@ -80,7 +80,7 @@ RIG_TEST(a_reshape_checks_that_it_divides) {
     assert_refused(RUN(r, rig_counting(r, PLI_F32, SHAPE(3, 6))), "18 does not divide by 4");
 }
 
-RIG_TEST(sizes_that_were_equal_by_accident_may_part) {
+RIG_TEST(sizes_that_were_equal_by_accident_may_differ) {
     pli_value *q = pli_input(g, "q", "f32[n,4]"), *k = pli_input(g, "k", "f32[m,4]");
     pli_output(g, "scores", pli_matmul(q, pli_transpose(k, 0, 1)));
     rig_compile(r, g);
@@ -163,7 +163,7 @@ int main(void) {
         ON_EACH_BACKEND(slices_clamp_to_a_short_axis),
         ON_EACH_BACKEND(a_range_is_exact_and_its_length_is_proved),
         ON_EACH_BACKEND(a_reshape_checks_that_it_divides),
-        ON_EACH_BACKEND(sizes_that_were_equal_by_accident_may_part),
+        ON_EACH_BACKEND(sizes_that_were_equal_by_accident_may_differ),
         ON_EACH_BACKEND(inputs_may_have_any_strides),
         ON_EACH_BACKEND(a_shifted_state_reads_its_old_value),
         ON_EACH_BACKEND(a_float_argument_is_not_baked_in),

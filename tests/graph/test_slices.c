@@ -9,7 +9,7 @@ enum { LONGEST = 6, OMITTED = 1000 };
 static const int64_t steps[] = {1,  2,  3,  7,  1 << 30,    INT64_MAX,
                                 -1, -2, -3, -7, -(1 << 30), -INT64_MAX};
 
-/* As the language reference words slice.indices. */
+/* Clamps a bound as Python's slice.indices does. */
 static int64_t clamped(int64_t bound, int64_t length, int64_t step, bool is_start) {
     int64_t lowest = step > 0 ? 0 : -1, highest = lowest + length;
     if (bound == OMITTED) return is_start == (step > 0) ? lowest : highest;

@@ -1,4 +1,4 @@
-/* What the passes make of common graphs: how many steps, kernels and bytes of scratch. */
+/* What the passes make of common graphs: how many thunks, kernels and bytes of scratch. */
 #include "pliant_nn.h"
 #include "support/running.h"
 
@@ -17,7 +17,7 @@ static pli_value *weight(pli_value *x, const char *name, const char *type) {
     return pli_state(pli_graph_of(x), name, type);
 }
 
-RIG_TEST(row_reductions_are_one_step) {
+RIG_TEST(row_reductions_are_one_thunk) {
     assert_int_equal(steps_for(r, pli_softmax(rows(r), -1)), 1);
     assert_int_equal(steps_for(r, pli_argmax(pli_tanh(rows(r)), -1)), 1);
     pli_value *x = rows(r);
@@ -26,7 +26,7 @@ RIG_TEST(row_reductions_are_one_step) {
                      1);
 }
 
-RIG_TEST(views_and_gathers_cost_no_step) {
+RIG_TEST(views_and_gathers_cost_no_thunk) {
     pli_value *x = pli_slice(pli_transpose(pli_exp(rows(r)), 0, 1), 1, NULL, NULL, -2);
     assert_int_equal(steps_for(r, pli_sum(pli_flatten(x, 0, 1), 0)), 1);
     pli_value *places = pli_mod(pli_input(g, "places", "i64[n]"), pli_int(g, 9));
@@ -126,8 +126,8 @@ RIG_TEST(each_pass_can_be_dumped_and_names_stay_out_of_code) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        ON(INTERPRETER, row_reductions_are_one_step),
-        ON(INTERPRETER, views_and_gathers_cost_no_step),
+        ON(INTERPRETER, row_reductions_are_one_thunk),
+        ON(INTERPRETER, views_and_gathers_cost_no_thunk),
         ON(INTERPRETER, a_matmul_takes_its_readers_as_an_epilogue),
         ON(INTERPRETER, costly_work_is_not_repeated_by_a_broadcast),
         ON(NATIVE, sums_of_whole_tensors_share_kernels),

@@ -1,4 +1,4 @@
-/* Matmuls of one left operand run as one, and give the bits that they give apart. */
+/* Matmuls with the same left operand run together, and give the same bits as they do separately. */
 #include "pliant_nn.h"
 #include "support/quantized.h"
 #include "support/running.h"

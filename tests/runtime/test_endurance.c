@@ -77,7 +77,7 @@ static void *call_repeatedly(void *context) {
     return NULL;
 }
 
-/* They start before the weights are packed, and so race to pack them. */
+/* The threads start before the weights are packed, and so race to pack them. */
 RIG_TEST(eight_threads_get_the_bits_of_one) {
     build_layer(r, g);
     caller callers[CALLERS];

@@ -1,4 +1,5 @@
-/* The limits of docs/reference/formats.md that no other test meets, and the machine's own. */
+/* The limits in docs/reference/formats.md that no other test reaches, and the machine's memory
+ * limit. */
 #include "support/running.h"
 
 #include "base/file.h"
@@ -55,7 +56,7 @@ RIG_TEST(tensors_that_only_together_are_too_large_are_refused) {
     assert_ok(pli_store_zeros(r->store, "c", PLI_BOOL, SHAPE(share)));
 }
 
-RIG_TEST(so_is_a_call_with_too_much_scratch_or_too_many_results) {
+RIG_TEST(a_call_with_too_much_scratch_or_too_many_results_is_refused) {
     int64_t words = machine_memory("") / (int64_t)sizeof(int64_t);
     pli_value *zero = pli_int(g, 0), *n = pli_size(g, "n", 0, INT64_MAX);
     pli_value *sorted = pli_argsort(pli_arange(zero, pli_size(g, "m", 0, INT64_MAX)), 0, true);
@@ -69,7 +70,7 @@ RIG_TEST(so_is_a_call_with_too_much_scratch_or_too_many_results) {
     assert_output(r, 2, "i64[2] 0 -1");
 }
 
-TEST(so_is_a_model_of_many_small_weights) {
+TEST(too_many_small_weights_are_refused) {
     char config[200];
     int64_t mlp_width = machine_memory("") / (100 * 3 * 1024 * (int64_t)sizeof(float)) * 2;
     snprintf(config, sizeof config,
@@ -111,8 +112,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_tightest_cgroup_limits_memory),
         ON(INTERPRETER, tensors_that_only_together_are_too_large_are_refused),
-        ON(INTERPRETER, so_is_a_call_with_too_much_scratch_or_too_many_results),
-        cmocka_unit_test(so_is_a_model_of_many_small_weights),
+        ON(INTERPRETER, a_call_with_too_much_scratch_or_too_many_results_is_refused),
+        cmocka_unit_test(too_many_small_weights_are_refused),
         cmocka_unit_test(large_files_are_refused_unread),
         ON(INTERPRETER, a_graph_has_at_most_four_million_values),
     };

@@ -93,8 +93,8 @@ static bool grows_arena(size_t room, int64_t allocations, pli_status *status) {
     return grew;
 }
 
-/* An arena asks the heap rarely, so this moves the end of its block through all that a graph
- * stores. The more room there is, the later the request for the next block comes. */
+/* An arena rarely allocates from the heap, so this sweeps the end of its block across everything
+ * that a graph stores. The more room there is, the later the next block is requested. */
 TEST(wherever_a_graphs_arena_runs_out) {
     pli_status status = PLI_ERROR_MEMORY;
     int64_t allocations = 0;

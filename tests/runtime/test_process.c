@@ -1,4 +1,5 @@
-/* Living in a host's process: fork, threads, the floating-point mode and the system's compiler. */
+/* Running inside an application's process: fork, threads, the floating-point mode and the system's
+ * compiler. */
 #include "support/running.h"
 
 #include "base/scalar.h"
@@ -117,7 +118,7 @@ static void *call_repeatedly(void *context) {
     return right ? context : NULL;
 }
 
-/* The weight is packed, unpacked and replaced while they run. */
+/* The weight is packed, unpacked and replaced while the threads run. */
 RIG_TEST(threads_share_programs_and_a_store) {
     product products[] = {make_product(r, g, true), make_product(r, rig_graph(r), false)};
     pthread_t callers[CALLERS];

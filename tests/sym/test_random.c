@@ -117,7 +117,7 @@ static expression operand(world *w) {
     return draw(w, 0, 2) ? pick(w) : constant(w, draw(w, -6, 12));
 }
 
-/* Now and then an address, as reshapes make them, since those have the most rewrites. */
+/* Some expressions are addresses such as reshapes make, since those have the most rewrites. */
 static expression random_expression(world *w) {
     expression a = draw(w, 0, 9) ? pick(w) : operand(w);
     expression b = operand(w);
@@ -181,7 +181,8 @@ static void check_proof(const world *w, pli_proof proof, operation op, const exp
     }
 }
 
-/* The hardest false claim is the one that only just fails, so each pair is also shifted to that. */
+/* The hardest false claim is one that only just fails, so each pair is also shifted until it
+ * does. */
 static void check_proofs(world *w, const expression *a) {
     expression b = operand(w);
     check_proof(w, sym_prove_le(&w->pool, a->form, b.form), LE, a, &b);
