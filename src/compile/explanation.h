@@ -47,7 +47,7 @@ struct pli_explanation {
     const sym *max_head_size;
 };
 
-/* explain_memory.c: fills `needs` and `widest_head`. */
+/* explain_memory.c: fills `needs` and `max_head_size`. */
 void find_memory_formulas(pli_explanation *e);
 
 #endif

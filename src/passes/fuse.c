@@ -149,12 +149,15 @@ static void add_ports(fuser *f, const pli_graph *graph) {
         if (graph->states.items[i]->next) add_assignment(f, graph->states.items[i]);
 }
 
-void fuse(task_list *s) {
-    const pli_graph *graph = s->graph;
-    fuser f = {
-        s, s->memory, &s->graph->syms, ARENA_NEW(s->memory, node_state, graph->node_count), {0}};
+void fuse(task_list *list) {
+    const pli_graph *graph = list->graph;
+    fuser f = {list,
+               list->memory,
+               &list->graph->syms,
+               ARENA_NEW(list->memory, node_state, graph->node_count),
+               {0}};
     graph_order order;
-    graph_walk(graph, s->memory, &order);
+    graph_walk(graph, list->memory, &order);
     for (int i = 0; i < order.nodes.count; i++)
         f.nodes[order.nodes.items[i]->id].cost = cost_from_leaves(&f, order.nodes.items[i]);
     add_ports(&f, graph);
@@ -166,12 +169,12 @@ void fuse(task_list *s) {
         }
         visit(&f, order.nodes.items[i]);
     }
-    for (int i = 0, j = s->tasks.count - 1; i < j; i++, j--) {
-        task *early = s->tasks.items[j];
-        s->tasks.items[j] = s->tasks.items[i];
-        s->tasks.items[i] = early;
+    for (int i = 0, j = list->tasks.count - 1; i < j; i++, j--) {
+        task *early = list->tasks.items[j];
+        list->tasks.items[j] = list->tasks.items[i];
+        list->tasks.items[i] = early;
     }
     begin_exchange(&f);
-    for (int i = 0; i < s->tasks.count; i++)
-        if (s->tasks.items[i]->nest) nest_find_dependencies(s->tasks.items[i]->nest);
+    for (int i = 0; i < list->tasks.count; i++)
+        if (list->tasks.items[i]->nest) nest_find_dependencies(list->tasks.items[i]->nest);
 }

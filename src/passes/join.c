@@ -63,13 +63,13 @@ static bool can_join(task *const *tasks, int first, int end, int position) {
     return true;
 }
 
-void join_matmuls(task_list *s) {
-    task **tasks = s->tasks.items;
-    for (int first = 0, end; first < s->tasks.count; first = end) {
+void join_matmuls(task_list *list) {
+    task **tasks = list->tasks.items;
+    for (int first = 0, end; first < list->tasks.count; first = end) {
         end = first + 1;
         if (tasks[first]->kind != THUNK_MATMUL) continue;
         for (int position = end;
-             position < s->tasks.count && position - end <= MAX_MOVE &&
+             position < list->tasks.count && position - end <= MAX_MOVE &&
              end - first < MATMUL_MAX_JOINED && !task_can_refuse(tasks[position]);
              position++) {
             if (!can_join(tasks, first, end, position)) continue;

@@ -134,9 +134,9 @@ static void put_ordered_loops_last(loop_nest *nest) {
         }
 }
 
-void reshape_loops(task_list *s) {
-    for (int i = 0; i < s->tasks.count; i++) {
-        reshaper r = {s, &s->graph->syms, s->tasks.items[i]->nest};
+void reshape_loops(task_list *list) {
+    for (int i = 0; i < list->tasks.count; i++) {
+        reshaper r = {list, &list->graph->syms, list->tasks.items[i]->nest};
         if (!r.nest) continue;
         while (split_once(&r)) continue;
         while (merge_once(&r)) continue;

@@ -39,23 +39,24 @@ void lower_exchange(fuser *f, const pli_value *exchange) {
 }
 
 void begin_exchange(fuser *f) {
-    task_list *s = f->task_list;
+    task_list *list = f->task_list;
     const pli_value *exchange = NULL;
-    int commit = find_commit_point(s), count = s->tasks.count;
+    int commit = find_commit_point(list), count = list->tasks.count;
     for (int position = 0; position < count; position++) {
-        const task *t = s->tasks.items[position];
+        const task *t = list->tasks.items[position];
         if (t->kind != THUNK_EXCHANGE || t->event != EXCHANGE_FINISH) continue;
-        if (s->is_body || position < commit || exchange)
-            graph_reject(s->graph, "a graph can have one exchange, after all its loops and checks");
+        if (list->is_body || position < commit || exchange)
+            graph_reject(list->graph,
+                         "a graph can have one exchange, after all its loops and checks");
         exchange = t->node;
     }
     if (!exchange) return;
-    task **before = arena_copy(f->memory, s->tasks.items, (size_t)count * sizeof(task *));
-    s->tasks.count = 0;
+    task **before = arena_copy(f->memory, list->tasks.items, (size_t)count * sizeof(task *));
+    list->tasks.count = 0;
     for (int i = 0; i <= commit; i++)
-        if (before[i]->kind != THUNK_EXCHANGE) VEC_PUSH(f->memory, &s->tasks, before[i]);
+        if (before[i]->kind != THUNK_EXCHANGE) VEC_PUSH(f->memory, &list->tasks, before[i]);
     add_event(f, exchange, EXCHANGE_BEGIN, NULL);
     for (int i = 0; i < count; i++)
         if (i > commit || before[i]->kind == THUNK_EXCHANGE)
-            VEC_PUSH(f->memory, &s->tasks, before[i]);
+            VEC_PUSH(f->memory, &list->tasks, before[i]);
 }

@@ -86,24 +86,24 @@ static slot size_of_bin(formula_builder *formulas, const bin *b) {
                          formula_apply(formulas, SYM_FLOOR_DIV, padded, line), line);
 }
 
-void plan_memory(task_list *s, formula_builder *formulas, routine *code) {
+void plan_memory(task_list *list, formula_builder *formulas, routine *code) {
     bin_list bins = {0};
-    int first = s->graph->inputs.count + s->graph->states.count + s->graph->outputs.count;
-    find_live_ranges(s);
-    sized_buffer *by_size = ARENA_NEW(s->memory, sized_buffer, s->buffers.count);
+    int first = list->graph->inputs.count + list->graph->states.count + list->graph->outputs.count;
+    find_live_ranges(list);
+    sized_buffer *by_size = ARENA_NEW(list->memory, sized_buffer, list->buffers.count);
     size_t count = 0;
-    for (int i = first; i < s->buffers.count; i++) {
-        buffer *b = s->buffers.items[i];
+    for (int i = first; i < list->buffers.count; i++) {
+        buffer *b = list->buffers.items[i];
         if (!b->alias_of && b->last_write >= 0)
-            by_size[count++] = (sized_buffer){b, typical_bytes(s, b)};
+            by_size[count++] = (sized_buffer){b, typical_bytes(list, b)};
     }
     qsort(by_size, count, sizeof *by_size, larger_first);
     for (size_t i = 0; i < count; i++) {
         buffer *b = by_size[i].temporary;
-        b->number =
-            first +
-            choose_bin(s->memory, &bins,
-                       sym_times(&s->graph->syms, b->count, (int64_t)pli_dtype_size(b->dtype)), b);
+        b->number = first + choose_bin(list->memory, &bins,
+                                       sym_times(&list->graph->syms, b->count,
+                                                 (int64_t)pli_dtype_size(b->dtype)),
+                                       b);
     }
     code->scratch_bytes = formula_constant(formulas, 0);
     for (int i = 0; i < bins.count; i++) {

@@ -116,18 +116,19 @@ static int take_next(orderer *o) {
     return position;
 }
 
-void order_tasks(task_list *s) {
-    orderer o = {s,
-                 ARENA_NEW(s->memory, buffer_info, s->buffers.count),
-                 ARENA_NEW(s->memory, task_info, s->tasks.count),
+void order_tasks(task_list *list) {
+    orderer o = {list,
+                 ARENA_NEW(list->memory, buffer_info, list->buffers.count),
+                 ARENA_NEW(list->memory, task_info, list->tasks.count),
                  {0}};
-    int first = find_commit_point(s) + 1, end = s->tasks.count;
-    while (end > first && overwrites_state(s->tasks.items[end - 1])) end--;
+    int first = find_commit_point(list) + 1, end = list->tasks.count;
+    while (end > first && overwrites_state(list->tasks.items[end - 1])) end--;
     describe_buffers(&o);
     for (int position = first; position < end; position++) add_dependencies(&o, position);
-    task **ordered = arena_copy(s->memory, s->tasks.items, (size_t)s->tasks.count * sizeof(task *));
+    task **ordered =
+        arena_copy(list->memory, list->tasks.items, (size_t)list->tasks.count * sizeof(task *));
     for (int position = first; o.ready.count; position++)
-        ordered[position] = s->tasks.items[take_next(&o)];
-    s->tasks.items = ordered;
-    s->tasks.capacity = s->tasks.count;
+        ordered[position] = list->tasks.items[take_next(&o)];
+    list->tasks.items = ordered;
+    list->tasks.capacity = list->tasks.count;
 }

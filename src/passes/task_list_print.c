@@ -49,10 +49,10 @@ static void print_nest(text_buffer *out, const loop_nest *nest) {
     text_printf(out, " %s v%d\n", stores[nest->mode], nest->value->id);
 }
 
-void task_list_print(text_buffer *out, const task_list *s) {
+void task_list_print(text_buffer *out, const task_list *list) {
     static const char *const kinds[] = {"loops", "matmul", "kernel", "copy", "check"};
-    for (int i = 0; i < s->tasks.count; i++) {
-        const task *t = s->tasks.items[i];
+    for (int i = 0; i < list->tasks.count; i++) {
+        const task *t = list->tasks.items[i];
         text_add(out, t->node ? def_of(t->node)->name : kinds[t->kind]);
         for (int v = 0; v < t->view_count; v++) {
             if (!t->views[v].source) continue;

@@ -81,10 +81,10 @@ static inline pli_value *cached_steps(pli_value *inputs, pli_value *initial) {
 static inline pli_value *overwriting(pli_value *ring, pli_value *pair, pli_value *bound) {
     pli_variable *x = pli_variable_new(ring);
     pli_value *step = pli_loop_begin(bound, NULL), *before = pli_read(x);
-    pli_value *some_indices =
+    pli_value *indices =
         pli_mod(pli_arange(step, pli_add(step, int_like(ring, 2))), pli_dim(ring, 0));
     pli_value *between =
-        pli_index_copy(before, 0, some_indices, pli_mul(pair, pli_cos(pli_sum(before, 0))));
+        pli_index_copy(before, 0, indices, pli_mul(pair, pli_cos(pli_sum(before, 0))));
     pli_write(x, pli_index_add(between, 0, int_like(ring, 0), pli_sin(pli_sum(between, 0))));
     pli_variable *all = pli_collect(pli_prod(pli_read(x), 0));
     pli_loop_end(pli_graph_of(ring));

@@ -8,7 +8,7 @@ typedef struct {
     pli_tensor lent[2];
     int64_t counts[2];
     const float *watched;
-    float seen[2]; /* there, at each offer */
+    float seen[2]; /* the value of *watched at each offer */
 } host;
 
 static pli_status note(host *h, char event) {
