@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from pliant._c import decode, lib, own
+from pliant._binding.c import decode, lib, own
 
 from . import chart, generate_contests, kv_update, matmul, overhead, report, rollout, runner, train
 from .contest import Contest, EntrantError, Settings

@@ -2,7 +2,7 @@
  * pattern, repeats its reads from outside, and lets its program check dtypes, sizes and guards,
  * since a refusal changes nothing. When no route takes the call, it goes to the subclass's `_miss`.
  *
- * pliant._tree builds patterns and templates, which are tuples that begin with a kind. */
+ * pliant._tracing.tree builds patterns and templates, which are tuples that begin with a kind. */
 #include "native.h"
 
 _Thread_local bool is_tracing;

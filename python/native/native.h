@@ -30,7 +30,7 @@ typedef struct {
     PyObject *capsule;
 } array_view;
 
-extern PyObject *adapt_hook, *resolve_hook; /* see pliant._interop */
+extern PyObject *adapt_hook, *resolve_hook; /* see pliant._binding.interop */
 
 /* A CUDA stream, and the library whose current one it is, or NULL for the legacy default stream. */
 typedef struct {

@@ -6,7 +6,7 @@
 
 #include <stdlib.h>
 
-/* pliant._graph.Role has the same numbers. */
+/* pliant._binding.graph.Role has the same numbers. */
 typedef enum { ROLE_ARRAY, ROLE_INT, ROLE_FLOAT, ROLE_UPDATED } role;
 
 typedef struct {
@@ -28,7 +28,7 @@ typedef struct {
     pli_store *loans; /* for updated arguments; a call takes it, so others meanwhile make theirs */
     int exclusive;    /* refuses an updated argument that overlaps another argument */
     PyObject *wrap;
-    PyObject *allocate; /* makes a result on the GPU and its address, as in _interop.py; or None */
+    PyObject *allocate; /* makes a result on the GPU and its address, as in interop.py; or None */
     const dl_exchange *exchange;
 } program;
 

@@ -1,10 +1,11 @@
 /* Reads: what a traced function read from outside, as steps that each call repeats. A step puts one
- * object in its cell, and checks that the trace still holds for it. pliant._reads writes them. */
+ * object in its cell, and checks that the trace still holds for it.
+ * pliant._tracing.reads writes them. */
 #include "native.h"
 
 #include <math.h>
 
-/* pliant._reads.Op and Check have the same numbers. */
+/* pliant._tracing.reads.Op and Check have the same numbers. */
 typedef enum { OP_GIVEN, OP_CONSTANT, OP_ITEM, OP_ATTRIBUTE, OP_CALL } step_op;
 typedef enum {
     CHECK_NONE,

@@ -4,13 +4,25 @@ import importlib
 from typing import Any
 
 from . import lm, nn, optim, random
-from ._annotations import Constant, Dim, Static
-from ._array import Array
-from ._autodiff import grad, recompute, value_and_grad, vjp
-from ._buckets import bucket_for, choose_buckets, pad_records, pad_to
-from ._c import version as _version
-from ._control import cond, scan, while_loop
-from ._creation import (
+from ._binding.c import version as _version
+from ._binding.formats import CpuInfo, cpu_info
+from ._calls.kv import KVCache
+from ._calls.stats import stats
+from ._calls.store import Store, StoredTensor
+from ._errors import (
+    ArgumentError,
+    CompilerError,
+    DeviceError,
+    Error,
+    FileError,
+    FormatError,
+    GuardError,
+    OutOfMemoryError,
+    RecompileWarning,
+    TracingError,
+    UnsupportedError,
+)
+from ._numpy.creation import (
     arange,
     array,
     eye,
@@ -24,7 +36,7 @@ from ._creation import (
     zeros,
     zeros_like,
 )
-from ._elementwise import (
+from ._numpy.elementwise import (
     abs,
     add,
     astype,
@@ -86,28 +98,9 @@ from ._elementwise import (
     trunc,
     where,
 )
-from ._errors import (
-    ArgumentError,
-    CompilerError,
-    DeviceError,
-    Error,
-    FileError,
-    FormatError,
-    GuardError,
-    OutOfMemoryError,
-    RecompileWarning,
-    TracingError,
-    UnsupportedError,
-)
-from ._formats import CpuInfo, cpu_info
-from ._indexing import add_at, put_along_axis, take, take_along_axis
-from ._jit import Jit, JitStats, jit
-from ._kv import KVCache
-from ._objective import Step, current_step
-from ._operands import asarray
-from ._products import dot, einsum, matmul, matmul_bf16, outer, tensordot
-from ._ranks import Communicator, world
-from ._reductions import (
+from ._numpy.indexing import add_at, put_along_axis, take, take_along_axis
+from ._numpy.products import dot, einsum, matmul, matmul_bf16, outer, tensordot
+from ._numpy.reductions import (
     all,
     any,
     argmax,
@@ -126,7 +119,7 @@ from ._reductions import (
     sum,
     var,
 )
-from ._shapes import (
+from ._numpy.shapes import (
     broadcast_to,
     concatenate,
     diff,
@@ -147,10 +140,17 @@ from ._shapes import (
     transpose,
     vstack,
 )
-from ._stats import stats
-from ._store import Store, StoredTensor
-from ._train import StepCache, StepResult, TrainState
-from ._tree import tree_leaves, tree_map
+from ._tracing.annotations import Constant, Dim, Static
+from ._tracing.array import Array
+from ._tracing.operands import asarray
+from ._tracing.tree import tree_leaves, tree_map
+from ._training.buckets import bucket_for, choose_buckets, pad_records, pad_to
+from ._training.objective import Step, current_step
+from ._training.ranks import Communicator, world
+from ._training.train import StepCache, StepResult, TrainState
+from ._transforms.autodiff import grad, recompute, value_and_grad, vjp
+from ._transforms.control import cond, scan, while_loop
+from ._transforms.jit import Jit, JitStats, jit
 
 __version__ = _version()
 

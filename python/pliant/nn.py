@@ -9,11 +9,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from ._array import Array, size_of
-from ._elementwise import where
-from ._indexing import take_along_axis
-from ._operands import apply, asarray, expanded, optional_value, stretched, value_of
-from ._trace import current
+from ._numpy.elementwise import where
+from ._numpy.indexing import take_along_axis
+from ._tracing.array import Array, size_of
+from ._tracing.operands import apply, asarray, expanded, optional_value, stretched, value_of
+from ._tracing.trace import current
 
 __all__ = [
     "Embedding",

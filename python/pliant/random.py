@@ -5,9 +5,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._array import Array, sizes_of
-from ._elementwise import elementwise
-from ._operands import apply, asarray, optional_value
+from ._numpy.elementwise import elementwise
+from ._tracing.array import Array, sizes_of
+from ._tracing.operands import apply, asarray, optional_value
 
 __all__ = ["categorical", "fold_in", "normal", "uniform"]
 

@@ -18,7 +18,7 @@ import transformers
 from conftest import PROGRAM
 
 import pliant
-from pliant._c import check, ffi, lib
+from pliant._binding.c import check, ffi, lib
 from pliant.lm._text import data_of
 
 TEMPLATE = (

@@ -4,7 +4,7 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from pliant._graph import Graph
+from pliant._binding.graph import Graph
 
 settings.register_profile(
     "default",

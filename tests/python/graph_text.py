@@ -2,7 +2,7 @@
 
 import re
 
-from pliant._graph import Graph
+from pliant._binding.graph import Graph
 
 _NODE = re.compile(r"^(%\d+) = (\w+)\(([^;)]*).*? : (\w+)", re.M)
 _OPERANDS = {"matmul": 2, "attention": 3, "attention_backward": 3}

@@ -13,7 +13,8 @@ from graph_text import kernel_operands, record_graphs, states
 from ml_dtypes import bfloat16
 
 import pliant
-from pliant import _constants, nn
+from pliant import nn
+from pliant._calls.constants import Constants
 
 rng = np.random.default_rng(0)
 
@@ -40,13 +41,13 @@ def assert_close(found, wanted):
 @pytest.fixture(autouse=True)
 def packed(monkeypatch, caplog):
     """The name of each argument that is copied. None may be unpacked again, which is logged."""
-    names, copy = [], _constants.Constants._copy
+    names, copy = [], Constants._copy
 
     def note_and_copy(self, array, name, *rest):
         names.append(name)
         return copy(self, array, name, *rest)
 
-    monkeypatch.setattr(_constants.Constants, "_copy", note_and_copy)
+    monkeypatch.setattr(Constants, "_copy", note_and_copy)
     yield names
     assert not [x for x in caplog.get_records("call") if x.levelno >= logging.WARNING]
 

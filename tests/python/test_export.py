@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import pliant
-from pliant._c import check, encode, ffi, lib, own
+from pliant._binding.c import check, encode, ffi, lib, own
+from pliant._calls.store import adopted, tensor_of
 from pliant._native import Buffer
-from pliant._store import adopted, tensor_of
 
 
 def run_export(path, state, *inputs):

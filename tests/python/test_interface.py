@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import pliant
-from pliant._c import ffi, lib
+from pliant._binding.c import ffi, lib
 
 ROOT = pathlib.Path(__file__).parents[2]
 RECORD = ROOT / "tests/data/interface.txt"

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import pliant
-from pliant._graph import Graph
-from pliant._interop import NUMPY_DTYPES, to_numpy
+from pliant._binding.graph import Graph
+from pliant._binding.interop import NUMPY_DTYPES, to_numpy
 
 
 def doubling(dtype="f32", shape=("n",), wrap=to_numpy):

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self, TypedDict, Unpack
 
-from .._c import (
+from .._binding.c import (
     Turn,
     check,
     choice,

@@ -9,7 +9,7 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from .._c import (
+from .._binding.c import (
     Callbacks,
     Turn,
     check,
@@ -25,10 +25,10 @@ from .._c import (
     read_info,
     sized,
 )
-from .._interop import dtype_name
-from .._ranks import Communicator, before_collective, several, turn_of
-from .._store import Path, path_of
-from .._train import OUTCOMES
+from .._binding.interop import dtype_name
+from .._calls.store import Path, path_of
+from .._training.ranks import Communicator, before_collective, several, turn_of
+from .._training.train import OUTCOMES
 from ._generator import Generator, Sampling, add_result, request_options
 from ._text import Records, Tokenizer, data_of, resolve, text_at
 from ._training import BATCHINGS, OPTIMIZERS, SCHEDULES, TrainProgress, given, signals_deferred

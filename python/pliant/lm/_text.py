@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Protocol
 
-from .._c import check, encode, ffi, lib, own, sized
+from .._binding.c import check, encode, ffi, lib, own, sized
 from .._errors import ArgumentError
 from ._tables import json_of, rows_of
 

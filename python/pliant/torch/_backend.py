@@ -14,7 +14,7 @@ from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
-from .._stats import count
+from .._calls.stats import count
 from ._assignments import return_views_of_inputs
 from ._attention import attention_kept_whole
 from ._constants import find_constants

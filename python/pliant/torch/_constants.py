@@ -11,7 +11,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.utils.checkpoint import CheckpointPolicy
 
-from .._constants import Precision
+from .._calls.constants import Precision
 from ._nodes import aten, is_view
 
 Selection = bool | str | Collection[str] | Callable[[str, torch.Tensor], bool]

@@ -10,8 +10,8 @@ from torch import fx
 from torch.utils._pytree import tree_leaves
 
 from .. import ArgumentError
-from .._constants import Precision
-from .._stats import count
+from .._calls.constants import Precision
+from .._calls.stats import count
 from ._assignments import hoist_assignments
 from ._attention import share_repeated_heads
 from ._constants import ConstantInputs, Selection

@@ -8,9 +8,9 @@ import torch
 from torch import fx
 from torch.utils._pytree import tree_leaves
 
-from .._constants import with_constants
+from .._binding.graph import Graph, Value
+from .._calls.constants import with_constants
 from .._errors import ArgumentError
-from .._graph import Graph, Value
 from ._constants import ConstantInputs
 from ._errors import as_in_eager
 from ._glue import Glue

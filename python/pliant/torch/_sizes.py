@@ -10,7 +10,7 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy import functions
 
-from .._graph import Graph, Value
+from .._binding.graph import Graph, Value
 from ._errors import DIVISION_BY_ZERO
 from ._glue import Glue
 from ._lowerings.registry import Size, Unsupported

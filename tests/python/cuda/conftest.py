@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pliant._graph import Graph
-from pliant._interop import dtype_name, to_numpy
+from pliant._binding.graph import Graph
+from pliant._binding.interop import dtype_name, to_numpy
 
 
 def _copy(x, dtype, to_gpu):

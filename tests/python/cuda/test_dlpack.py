@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import pliant
-from pliant import _graph
-from pliant._interop import NUMPY_DTYPES
+from pliant._binding.interop import NUMPY_DTYPES
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 CUDA, LEGACY_STREAM = 2, 1
@@ -111,7 +110,7 @@ def test_results_lie_in_arrays_of_the_callers_library(monkeypatch, to_gpu, to_ho
 
     totals, inputs = to_gpu(X), [to_gpu(X[:rows]) for rows in (2, 0, 1)]
     with monkeypatch.context() as patch:
-        patch.setattr(_graph, "gpu_allocator_for", lambda wrap: wrap and allocate)
+        patch.setattr("pliant._binding.graph.gpu_allocator_for", lambda wrap: wrap and allocate)
         doubled, rows, flags = f(totals, inputs[0])
     assert (doubled, rows, flags) == (made[0], 2, made[1])
     np.testing.assert_array_equal(to_host(doubled), X * 2)

@@ -7,8 +7,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import pliant
-from pliant._graph import Graph
-from pliant._interop import gpu_allocator_for, wrapper_for
+from pliant._binding.graph import Graph
+from pliant._binding.interop import gpu_allocator_for, wrapper_for
 from pliant.torch._partition import Options, compile_graph
 
 aten = torch.ops.aten

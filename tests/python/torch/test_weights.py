@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import pliant
 import pliant.torch
-from pliant import _constants
+from pliant._calls.constants import Constants
 
 
 def jit(function, **options):
@@ -35,13 +35,13 @@ def quantised(weight, quantization):
 @pytest.fixture(autouse=True)
 def packed(usage, monkeypatch, caplog):
     """The name of each tensor that is copied. None may be unpacked again, which is logged."""
-    names, make_copy = [], _constants.Constants._copy
+    names, make_copy = [], Constants._copy
 
     def note_and_copy(self, array, name, *rest):
         names.append(name)
         return make_copy(self, array, name, *rest)
 
-    monkeypatch.setattr(_constants.Constants, "_copy", note_and_copy)
+    monkeypatch.setattr(Constants, "_copy", note_and_copy)
     yield names
     records = caplog.get_records("call")
     assert not [x for x in records if x.name == "pliant" and x.levelno >= logging.WARNING]

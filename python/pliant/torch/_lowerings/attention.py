@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..._graph import Value
+from ..._binding.graph import Value
 from .. import _attention  # noqa: F401 (defines the operators)
 from .registry import Builder, lowers
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..._graph import Value
+from ..._binding.graph import Value
 from .registry import Builder, Operand, Size, Unsupported, is_real, lowers
 
 _SIGNIFICANT_BITS = {"bf16": 8, "f16": 11}

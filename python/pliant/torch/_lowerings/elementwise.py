@@ -7,7 +7,7 @@ from typing import Any
 from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as Promotion
 from torch._prims_common import elementwise_dtypes
 
-from ..._graph import Value
+from ..._binding.graph import Value
 from .._errors import DIVISION_BY_ZERO
 from .registry import DTYPES, Builder, Operand, Unsupported, is_real, lowers
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..._graph import Value
+from ..._binding.graph import Value
 from .._layout import memory_order
 from .registry import Builder, Operand, Patch, Size, Unsupported, axis_of, lowers
 from .views import constant_step, from_start, selected, slice_start, sliced

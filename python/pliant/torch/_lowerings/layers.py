@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..._graph import Value
+from ..._binding.graph import Value
 from .elementwise import log1p
 from .reductions import axes_of, mean_of, reduce
 from .registry import Builder, Operand, Size, lowers, widened

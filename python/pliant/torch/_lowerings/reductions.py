@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..._graph import Value
+from ..._binding.graph import Value
 from .registry import Builder, Operand, axis_of, lowers
 
 Dims = int | Sequence[int] | None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from ..._graph import Graph, Value
+from ..._binding.graph import Graph, Value
 from .._errors import FLAG
 from .._layout import inverse
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..._graph import Value
+from ..._binding.graph import Value
 from .registry import Builder, Operand, Size, Unsupported, axis_of, lowers
 
 

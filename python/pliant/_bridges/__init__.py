@@ -1,0 +1,1 @@
+"""A jitted function as a differentiable operation of PyTorch or JAX."""

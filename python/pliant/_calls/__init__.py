@@ -1,0 +1,1 @@
+"""Calls of compiled programs: their arguments, state, constants and results."""

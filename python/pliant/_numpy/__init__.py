@@ -1,0 +1,1 @@
+"""NumPy's functions, and Python's max, min and len, on traced arrays."""

@@ -1,0 +1,411 @@
+"""NumPy's elementwise functions. On numbers alone they give a number."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from .._binding.graph import INT64_MAX, INT64_MIN, Value
+from .._binding.interop import dtype_name
+from .._tracing.array import REALS, Array, Scalar, is_number
+from .._tracing.numbers import LIMITS, check_fits, refuse_unless
+from .._tracing.operands import (
+    apply,
+    asarray,
+    broadcastable,
+    plain,
+    promoted,
+    scalar_value,
+    value_of,
+    within_64_bits,
+)
+from .._tracing.trace import Example, Trace, current, user_line
+
+_GIVE_REALS = {"div", "pow", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid"}
+
+# What each op does to the example call's numbers, and how to write it.
+_ON_NUMBERS: dict[str, tuple[Callable[..., Any], str]] = {
+    "add": (np.add, "{} + {}"),
+    "sub": (np.subtract, "{} - {}"),
+    "mul": (np.multiply, "{} * {}"),
+    "div": (np.divide, "{} / {}"),
+    "floor_div": (np.floor_divide, "{} // {}"),
+    "mod": (np.remainder, "{} % {}"),
+    "pow": (np.float_power, "{} ** {}"),
+    "eq": (np.equal, "{} == {}"),
+    "ne": (np.not_equal, "{} != {}"),
+    "lt": (np.less, "{} < {}"),
+    "le": (np.less_equal, "{} <= {}"),
+    "gt": (np.greater, "{} > {}"),
+    "ge": (np.greater_equal, "{} >= {}"),
+    "and": (np.bitwise_and, "{} & {}"),
+    "or": (np.bitwise_or, "{} | {}"),
+    "xor": (np.bitwise_xor, "{} ^ {}"),
+    "not": (np.invert, "~{}"),
+    "neg": (np.negative, "-{}"),
+    "min": (np.minimum, "min({}, {})"),
+    "max": (np.maximum, "max({}, {})"),
+    "where": (np.where, "where({}, {}, {})"),
+    "erf": (math.erf, "erf({})"),
+    "rsqrt": (lambda x: 1 / np.sqrt(x), "rsqrt({})"),
+    "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), "sigmoid({})"),
+}
+_LONGEST_TEXT = 200
+
+
+def _on_numbers(trace: Trace, op: str, numbers: Sequence[Any]) -> Any:
+    function, form = _ON_NUMBERS.get(op) or (getattr(np, op), op + "({})")
+    if op in _GIVE_REALS or any(isinstance(x, float) for x in numbers):
+        numbers = [within_64_bits(x) for x in numbers]
+    values = [scalar_value(trace, x) for x in numbers]
+    if op in _GIVE_REALS or any(x.dtype in REALS for x in values):
+        first = int(op == "where")
+        values[first:] = [trace.op("cast", x, "f64") for x in values[first:]]
+    result = trace.op(op, *values)
+    if result.constant is not None:
+        return bool(result.constant) if result.dtype == "bool" else result.constant
+    known: list[tuple[Example | None, Any]] = [(None, None)]  # else shared parts are redone
+
+    def compute(example: Example) -> Any:
+        latest, found = known[0]
+        if latest is not example:
+            items = [x.evaluate(example) if isinstance(x, Scalar) else x for x in numbers]
+            if result.dtype != "bool":
+                items = [x + 0 if isinstance(x, bool) else x for x in items]
+            with np.errstate(all="ignore"):
+                found = None if None in items else function(*items)
+            known[0] = example, found
+        return found
+
+    texts = [x.text if isinstance(x, Scalar) else repr(x) for x in numbers]
+    text = form.format(*(f"({t})" if " " in t and result.dtype != "bool" else t for t in texts))
+    if result.size_text is not None and result.dtype != "bool":
+        text = result.size_text
+    return Scalar(trace, result, text[:_LONGEST_TEXT], compute)
+
+
+def elementwise(op: str, *operands: Any) -> Array:
+    trace, items = current(), [plain(x) for x in operands]
+    if all(map(is_number, items)):
+        result: Array = _on_numbers(trace, op, items)
+        return result
+    return apply(op, *broadcastable(trace, promoted(trace, items, op != "div")))
+
+
+def _comparison(op: str) -> Callable[[Any, Any], Array]:
+    """An integer is compared by its value, whatever the other side's dtype can hold."""
+
+    def compare(a: Any, b: Any) -> Array:
+        items = [x if is_number(x) else asarray(x) for x in map(plain, (a, b))]
+        integers = [x for x in items if not is_number(x) and x.value.dtype in LIMITS]
+        if any(type(x) is int and not INT64_MIN <= x <= INT64_MAX for x in items):
+            beyond = [type(x) is int and abs(x) > 2**62 for x in items]
+            if not any(map(is_real, items)):
+                items = [
+                    math.inf * (1 if x > 0 else -1) if far else x
+                    for x, far in zip(items, beyond, strict=True)
+                ]
+        if integers and any(map(is_real, items)):
+            items = [asarray(x, "f64") for x in items]
+        elif integers and not all(_fits_32_bits(x) for x in items):
+            items = [x if is_number(x) else asarray(x, "i64") for x in items]
+        return elementwise(op, *items)
+
+    return compare
+
+
+def _fits_32_bits(x: Any) -> bool:
+    if is_number(x):
+        return not isinstance(x, Scalar) and LIMITS["i32"][0] <= x <= LIMITS["i32"][1]
+    return bool(x.value.dtype != "i64")
+
+
+def _unary(op: str) -> Callable[[Any], Array]:
+    return lambda x: elementwise(op, x)
+
+
+def _binary(op: str) -> Callable[[Any, Any], Array]:
+    return lambda a, b: elementwise(op, a, b)
+
+
+def _arithmetic(op: str, on_bools: str) -> Callable[[Any, Any], Array]:
+    def function(a: Any, b: Any) -> Array:
+        is_logical = not (is_number(a) and is_number(b)) and _is_bool(a) and _is_bool(b)
+        return elementwise(on_bools if is_logical else op, a, b)
+
+    return function
+
+
+def _is_bool(x: Any) -> bool:
+    return isinstance(x, bool) if is_number(x) else value_of(x).dtype == "bool"
+
+
+def is_real(x: Any) -> bool:
+    return isinstance(x, float) if is_number(x) else value_of(x).dtype in REALS
+
+
+def _truth(x: Any) -> Any:
+    return x if _is_bool(x) else not_equal(x, 0)
+
+
+negative, abs, sign, invert = map(_unary, ("neg", "abs", "sign", "not"))
+floor, ceil, sqrt, rsqrt = map(_unary, ("floor", "ceil", "sqrt", "rsqrt"))
+exp, log, sin, cos = map(_unary, ("exp", "log", "sin", "cos"))
+tanh, erf, sigmoid = map(_unary, ("tanh", "erf", "sigmoid"))
+add, multiply = _arithmetic("add", "or"), _arithmetic("mul", "and")
+minimum, maximum = _arithmetic("min", "and"), _arithmetic("max", "or")
+subtract, divide, floor_divide, remainder = map(_binary, ("sub", "div", "floor_div", "mod"))
+equal, not_equal, less, less_equal = map(_comparison, ("eq", "ne", "lt", "le"))
+greater, greater_equal = map(_comparison, ("gt", "ge"))
+bitwise_and, bitwise_or, bitwise_xor = map(_binary, ("and", "or", "xor"))
+
+
+def _check_power(base: Any, exponent: Any) -> None:
+    """Where Python has no float for an answer."""
+    if (exponent >= 0) is not True:
+        refuse_unless(
+            logical_not((base == 0) & (exponent < 0)), ZeroDivisionError, "a negative power of zero"
+        )
+    if (exponent % 1 == 0) is not True and (base >= 0) is not True:
+        refuse_unless(
+            logical_not((base < 0) & (exponent % 1 > 0)), ValueError, "a power is complex"
+        )
+
+
+def shift_left(x: Array, bits: Any) -> Any:
+    if is_number(x):
+        return x * (1 << bits)
+    if not 0 <= _shift_count(x, bits) < 8 * x.itemsize:
+        return x * 0
+    return x * (1 << bits // 2) * (1 << bits - bits // 2) if bits < 63 else x * INT64_MIN
+
+
+def shift_right(x: Array, bits: Any) -> Any:
+    if is_number(x):
+        return x // (1 << bits)
+    if 0 <= _shift_count(x, bits) < 8 * x.itemsize - 1:
+        return x // (1 << bits)
+    return -asarray(x < 0, x.dtype)
+
+
+def _shift_count(x: Array, bits: Any) -> int:
+    if x.value.dtype not in LIMITS:
+        raise TypeError(f"{user_line()}: {x!r} cannot be shifted")
+    check_fits(x.trace, operator.index(bits), x.value.dtype)
+    return operator.index(bits)
+
+
+def power(base: Any, exponent: Any) -> Array:
+    base, exponent = plain(base), plain(exponent)
+    if is_real(base) or is_real(exponent):
+        if is_number(base) and is_number(exponent):
+            _check_power(base, exponent)
+        return elementwise("pow", base, exponent)
+    if not is_number(exponent):  # an exponent has 63 bits
+        bits = asarray(exponent)
+        base = add(base, bits * 0)
+        result: Array = base * 0 + 1
+        current().op("check", bits.value, 0, 2**63 - 1, "an integer's exponent")
+        for _ in range(63):
+            result = where(bits % 2 == 1, multiply(result, base), result)
+            base, bits = multiply(base, base), bits // 2
+        return result
+    count = int(exponent)
+    check_fits(current(), count, "i64")
+    if count < 0:
+        if not is_number(base):
+            raise ValueError(f"{user_line()}: integers have no negative powers; convert to floats")
+        return power(base, float(count))
+    if count < 2:
+        return add(multiply(base, count), 1 - count)
+    half = power(base, count // 2)
+    return half * half * base if count % 2 else half * half
+
+
+def where(condition: Any, a: Any, b: Any) -> Array:
+    """`a` where the condition holds, and `b` elsewhere."""
+    trace, items = current(), [_truth(plain(condition)), plain(a), plain(b)]
+    if all(map(is_number, items)):
+        return elementwise("where", *items)
+    values = promoted(trace, items[:1]) + promoted(trace, items[1:])
+    return apply("where", *broadcastable(trace, values))
+
+
+def logical_and(a: Any, b: Any) -> Array:
+    return bitwise_and(_truth(a), _truth(b))
+
+
+def logical_or(a: Any, b: Any) -> Array:
+    return bitwise_or(_truth(a), _truth(b))
+
+
+def logical_xor(a: Any, b: Any) -> Array:
+    return bitwise_xor(_truth(a), _truth(b))
+
+
+def logical_not(x: Any) -> Array:
+    return equal(x, False)
+
+
+def round(x: Any, decimals: int = 0) -> Array:
+    """Halves go to the even neighbour."""
+    if not decimals or (decimals > 0 and not is_real(x)):
+        return elementwise("round", x)
+    if not (is_real(x) or is_number(x)):
+        return asarray(round(asarray(x, "f64"), decimals), asarray(x).dtype)
+    if decimals < 0:
+        return elementwise("round", divide(x, 10.0**-decimals)) * 10.0**-decimals
+    return elementwise("round", multiply(x, 10.0**decimals)) / 10.0**decimals
+
+
+def trunc(x: Any) -> Array:
+    return where(less(x, 0), ceil(x), floor(x))
+
+
+def _bounded(extreme: Any, number: Any, limit: int) -> Any:
+    if isinstance(number, Scalar):
+        return elementwise(extreme.__name__, number, limit)
+    return extreme(number, limit)
+
+
+def clip(x: Any, min: Any = None, max: Any = None) -> Array:
+    x, min, max = map(plain, (x, min, max))
+    if not is_number(x) and (limits := LIMITS.get(value_of(x).dtype)):
+        # A bound that no element can pass has no effect, even if the dtype cannot hold it.
+        min = _bounded(builtins.max, min, limits[0]) if isinstance(min, int) else min
+        max = _bounded(builtins.min, max, limits[1]) if isinstance(max, int) else max
+    x = x if min is None else maximum(x, min)
+    return copy(x) if max is None else minimum(x, max)
+
+
+def square(x: Any) -> Array:
+    return multiply(x, x)
+
+
+def reciprocal(x: Any) -> Array:
+    if not (is_real(x) or is_number(x)):
+        raise TypeError(f"{user_line()}: NumPy truncates the reciprocal of an integer; write 1 / x")
+    return divide(1, x)
+
+
+def _in_floats(function: Callable[..., Array]) -> Callable[..., Array]:
+    """For a function of several steps: integers must not wrap, nor 16 bits round, in between."""
+
+    @functools.wraps(function)
+    def widened(*operands: Any) -> Array:
+        items = [x if is_number(x) else asarray(x) for x in map(plain, operands)]
+        if all(map(is_number, items)):
+            return function(*(x * 1.0 for x in items))
+        total = functools.reduce(add, items)
+        dtype = total.value.dtype if is_real(total) else "f32"
+        wide = "f64" if dtype == "f64" else "f32"
+        return asarray(function(*(asarray(x, wide) for x in items)), dtype)
+
+    return widened
+
+
+@_in_floats
+def tan(x: Any) -> Array:
+    return sin(x) / cos(x)
+
+
+def _half_exp(x: Any) -> Array:
+    """exp(x) / 2, which is finite for a little longer than exp(x)."""
+    root = exp(x / 2)
+    return root / 2 * root
+
+
+@_in_floats
+def sinh(x: Any) -> Array:
+    near = (expm1(x) - expm1(-x)) / 2
+    return where(abs(x) < 1, near, _half_exp(x) - _half_exp(-x))
+
+
+@_in_floats
+def cosh(x: Any) -> Array:
+    return _half_exp(x) + _half_exp(-x)
+
+
+def exp2(x: Any) -> Array:
+    return elementwise("pow", 2.0, x)
+
+
+def log2(x: Any) -> Array:
+    return log(x) / math.log(2)
+
+
+def log10(x: Any) -> Array:
+    return log(x) / math.log(10)
+
+
+@_in_floats
+def log1p(x: Any) -> Array:
+    """Corrects log(1 + x) by what rounding the sum lost."""
+    total = add(x, 1.0)
+    lost = where(isfinite(total) & (total > 0), x - (total - 1), 0)
+    return log(total) + lost / where(total > 0, total, 1)
+
+
+@_in_floats
+def expm1(x: Any) -> Array:
+    half = tanh(clip(x, -1, 1) / 2)  # near 0, exp(x) - 1 would cancel
+    return where(abs(x) < 1, 2 * half / (1 - half), exp(x) - 1)
+
+
+@_in_floats
+def logaddexp(a: Any, b: Any) -> Array:
+    gap = where(equal(a, b), 0, abs(subtract(a, b)))  # equal infinities have no difference
+    return maximum(a, b) + log1p(exp(-gap))
+
+
+def isnan(x: Any) -> Array:
+    return not_equal(x, x)
+
+
+def isinf(x: Any) -> Array:
+    return equal(abs(x), math.inf)
+
+
+def isfinite(x: Any) -> Array:
+    return less(abs(x), math.inf)
+
+
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Array:
+    a, b = (x if is_number(x) or is_real(x) else asarray(x, "f64") for x in map(plain, (a, b)))
+    is_near = less_equal(abs(subtract(a, b)), atol + rtol * abs(b))
+    return bitwise_or(equal(a, b), bitwise_and(isfinite(b), is_near))
+
+
+def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+    array = asarray(x)
+    if not is_real(array):
+        return array.copy()
+    largest = float(np.nextafter(*np.array([math.inf, 0], array.dtype)))
+    high, low = largest if posinf is None else posinf, -largest if neginf is None else neginf
+    finite = where(array == math.inf, high, where(array == -math.inf, low, array))
+    return where(isnan(array), nan, finite)
+
+
+def astype(x: Any, dtype: Any, *, copy: bool = True) -> Array:
+    """A float becomes an integer by truncation, saturating; NaN becomes 0."""
+    array = asarray(x, dtype_name(dtype))
+    return array.copy() if copy else array
+
+
+def copy(x: Any) -> Array:
+    return x if is_number(x) else Array(current(), value_of(x))
+
+
+def stop_gradient(x: Any) -> Array:
+    return apply("stop_gradient", value_of(x))
+
+
+def as_real(x: Any) -> Value:
+    value = value_of(x)
+    return value if value.dtype in REALS else current().op("cast", value, "f32")

@@ -1,0 +1,261 @@
+"""NumPy's indexing, for reading and for writing."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from .._binding.graph import Value
+from .._errors import TracingError
+from .._tracing.array import REALS, Array, Scalar, View, is_number, size_of
+from .._tracing.operands import (
+    apply,
+    asarray,
+    broadcast_shape,
+    broadcastable,
+    cast_to,
+    expanded,
+    plain,
+)
+from .._tracing.trace import Trace, user_line
+from .elementwise import where
+
+_WHOLE = slice(None)
+
+
+def _is_whole(item: Any) -> bool:
+    return isinstance(item, slice) and item.start is item.stop is item.step is None
+
+
+def _items_of(key: Any) -> list[Any]:
+    """Each is None, Ellipsis, a slice, an int or an Array."""
+    items = [plain(item) for item in (key if isinstance(key, tuple) else [key])]
+    is_basic = [x is None or x is Ellipsis or isinstance(x, slice) or is_number(x) for x in items]
+    return [x if basic else asarray(x) for x, basic in zip(items, is_basic, strict=True)]
+
+
+def _is_tensor(item: Any) -> bool:
+    return isinstance(item, Array) and not isinstance(item, Scalar)
+
+
+def _is_mask(item: Any) -> bool:
+    return _is_tensor(item) and item.value.dtype == "bool"
+
+
+def _spelled_out(x: Array, items: list[Any]) -> list[Any]:
+    """With an item for every axis."""
+    for item in items:
+        if _is_mask(item) or isinstance(item, bool):
+            raise TracingError(
+                f"{user_line()}: a mask would select a size that depends on data; use pliant.where"
+            )
+        if isinstance(item, float) or (_is_tensor(item) and item.value.dtype in REALS):
+            raise IndexError(f"{user_line()}: {item!r} is not an integer, so it cannot index")
+    gaps = [i for i, item in enumerate(items) if item is Ellipsis]
+    missing = x.ndim - sum(item is not None and item is not Ellipsis for item in items)
+    if missing < 0 or len(gaps) > 1:
+        raise IndexError(f"{user_line()}: too many indices for {x!r}")
+    gap = gaps[0] if gaps else len(items)
+    return items[:gap] + [_WHOLE] * missing + items[gap + 1 :]
+
+
+def _from_the_end(trace: Trace, index: Value | int, size: Value | int) -> Value:
+    """An index that is too low stays as it is, for the error to name."""
+    op = trace.op
+    wrapped = op("add", index, size)
+    return op("where", op("and", op("lt", index, 0), op("ge", wrapped, 0)), wrapped, index)
+
+
+def _wrapped(trace: Trace, index: Value | int, size: Value | int) -> Value:
+    """The same for an index that is a size, and stays one."""
+    return trace.op("lt", index, 0) * size + index
+
+
+def _sliced_index(
+    trace: Trace, index: Value, start: Value | int | None, step: int, size: Value | int
+) -> Value:
+    """Where an element of a slice is along the whole axis."""
+    last = trace.op("sub", size, 1)
+    if start is None:
+        first = trace.graph.literal(0) if step > 0 else last
+    else:
+        first = trace.op(
+            "max" if step > 0 else "min", _wrapped(trace, start, size), 0 if step > 0 else last
+        )
+    moved = index if step == 1 else index * step
+    return moved if first.constant == 0 else moved + first
+
+
+def _basic_view(x: Array, items: Sequence[Any]) -> Array:
+    trace = x.trace
+    if all(map(_is_whole, items)):
+        return x
+    steps: list[Any] = []
+    for item in items:
+        if isinstance(item, slice):
+            bounds = [
+                None if bound is None else size_of(bound) for bound in (item.start, item.stop)
+            ]
+            steps.append((*bounds, 1 if item.step is None else operator.index(item.step)))
+        else:
+            steps.append(None if item is None else size_of(item))
+
+    def select(value: Value) -> Value:
+        axis = 0
+        for step in steps:
+            if step is None:
+                value = trace.op("unsqueeze", value, axis)
+            elif isinstance(step, tuple):
+                value = trace.op("slice", value, axis, *step)
+            else:
+                index = _wrapped(trace, step, value.shape[axis])
+                value = trace.op("squeeze", trace.op("narrow", value, axis, index, 1), axis)
+                continue
+            axis += 1
+        return value
+
+    def locate(indices: list[Value]) -> list[Value]:
+        pending, sizes, found = iter(indices), iter(x.value.shape), []
+        for step in steps:
+            if step is None:
+                next(pending)
+            elif isinstance(step, tuple):
+                found.append(_sliced_index(trace, next(pending), step[0], step[2], next(sizes)))
+            else:
+                found.append(_wrapped(trace, step, next(sizes)))
+        return found
+
+    def strides(whole: list[Any]) -> list[Any]:
+        pending = iter(whole)
+        each = [(step, 0 if step is None else next(pending)) for step in steps]
+        return [s * (step[2] if step else 1) for step, s in each if isinstance(step, tuple | None)]
+
+    return Array(trace, select(x.value), View(x, select, None, locate, strides))
+
+
+def _positions(trace: Trace, size: Value | int, axes_after: int) -> Value:
+    return trace.op("reshape", trace.op("arange", 0, size), [size] + [1] * axes_after)
+
+
+def _coordinates(x: Array, key: list[Any]) -> tuple[Array, list[Value] | None]:
+    """A view for the basic part of a key, and for the rest an index into each of its axes."""
+    trace, items = x.trace, _spelled_out(x, key)
+    if not any(map(_is_tensor, items)):
+        return _basic_view(x, items), None
+    is_index = [is_number(item) or _is_tensor(item) for item in items]
+    view = _basic_view(x, [_WHOLE if i else item for i, item in zip(is_index, items, strict=True)])
+    sizes = view.value.shape
+    axes = [axis for axis, flag in enumerate(is_index) if flag]
+    indices = broadcastable(trace, [asarray(items[axis]).value for axis in axes])
+    index_rank = max(index.rank for index in indices)
+
+    # The indices' axes stand where the indices did if those are neighbours, and else first.
+    places = [i for i, item in enumerate(key) if is_number(item) or _is_tensor(item)]
+    place = axes[0] if places[-1] - places[0] == len(places) - 1 else 0
+    others = [axis for axis in range(view.ndim) if axis not in axes]
+    coordinates = {
+        axis: _positions(trace, sizes[axis], len(others) - 1 - i + index_rank * (i < place))
+        for i, axis in enumerate(others)
+    }
+    for axis, index in zip(axes, indices, strict=True):
+        if index not in trace.natural:
+            index = _from_the_end(trace, trace.op("cast", index, "i64"), sizes[axis])
+        coordinates[axis] = trace.op("reshape", index, [*index.shape] + [1] * (len(others) - place))
+    return view, [coordinates[axis] for axis in range(view.ndim)]
+
+
+def getitem(x: Array, key: Any) -> Array:
+    x, items = asarray(x), _items_of(key)
+    view, coordinates = _coordinates(x, items)
+    if coordinates is not None:
+        return apply("gather_nd", view.value, coordinates)
+    is_element = view.ndim == 0 and not any(item is Ellipsis for item in items)
+    return Array(x.trace, view.value) if is_element else view
+
+
+def scatter_through(
+    view: Array, indices: list[Value] | None, updates: Value, op: str = "scatter_nd"
+) -> None:
+    """Writes at these indices of a view, or at all, straight into the array that it shows."""
+    trace, sizes = view.trace, view.value.shape
+    if indices is None:
+        indices = [_positions(trace, size, len(sizes) - 1 - i) for i, size in enumerate(sizes)]
+    elif view.view():  # one that is outside the view may be inside the whole
+        for index, size in zip(indices, sizes, strict=True):
+            trace.op("check", index, 0, size, f"{user_line()}: index")
+    while not view.frozen and (shows := view.view()):
+        with trace.building():
+            indices = shows.locate(indices)
+        view = shows.parent
+    whole = view.value if view.ndim else trace.op("unsqueeze", view.value, 0)
+    spread = [
+        trace.op("expand", index, list(updates.shape))
+        for index in indices or [trace.graph.literal(0)]
+    ]
+    written = whole if view.frozen else trace.op(op, whole, spread, updates)
+    view.write(written if view.ndim else trace.op("squeeze", written, 0))
+
+
+def _fitted(x: Array, updates: Any, shape: Sequence[Any]) -> Value:
+    trace = x.trace
+    value = cast_to(updates, x.value.dtype)
+    if value.rank > len(shape):  # NumPy lets leading axes of size 1 go
+        value = expanded(trace, value, [1] * (value.rank - len(shape)) + list(shape))
+        value = trace.op("reshape", value, list(shape))
+    # A single row stretched over no rows is how a full cache would lose a token unnoticed.
+    return expanded(trace, value, shape, into_empty=False)
+
+
+def setitem(x: Array, key: Any, updates: Any) -> None:
+    items = _items_of(key)
+    if len(items) == 1 and _is_mask(items[0]):
+        mask = items[0]
+        filler = _fitted(x, updates, x.value.shape[mask.ndim :])
+        leading = expanded(x.trace, mask.value, x.value.shape[: mask.ndim])
+        spread = Array(x.trace, leading)[(..., *[None] * filler.rank)]
+        x.write(where(spread, Array(x.trace, filler), x).value)
+        return
+    view, coordinates = _coordinates(x, items)
+    if coordinates is not None:
+        shape = broadcast_shape(x.trace, [index.shape for index in coordinates])
+        scatter_through(view, coordinates, _fitted(x, updates, shape))
+    elif not (isinstance(updates, Array) and updates.value is view.value):  # as after x[i] += y
+        view.write(_fitted(x, updates, view.value.shape))
+
+
+def take(x: Any, indices: Any, axis: int | None = None) -> Array:
+    array = asarray(x)
+    if axis is None:
+        array, axis = array.ravel(), 0
+    return array[(*[_WHOLE] * normalize_axis_index(axis, array.ndim), asarray(indices))]
+
+
+def _key_along(x: Array, indices: Any, axis: int) -> tuple[Array, ...]:
+    index, axis = asarray(indices), normalize_axis_index(axis, x.ndim)
+    if index.ndim != x.ndim:
+        raise ValueError(f"{user_line()}: {index!r} must have the rank of {x!r}")
+    grids = [_positions(x.trace, size, x.ndim - 1 - i) for i, size in enumerate(x.value.shape)]
+    x.trace.natural.update(grids)
+    return tuple(index if i == axis else Array(x.trace, grid) for i, grid in enumerate(grids))
+
+
+def take_along_axis(x: Any, indices: Any, axis: int = -1) -> Array:
+    array = asarray(x)
+    return array[_key_along(array, indices, axis)]
+
+
+def put_along_axis(x: Array, indices: Any, values: Any, axis: int) -> None:
+    x[_key_along(x, indices, axis)] = values
+
+
+def add_at(x: Array, key: Any, updates: Any) -> None:
+    """x[key] += updates in place, where an index that repeats adds each time: numpy.add.at."""
+    view, coordinates = _coordinates(x, _items_of(key))
+    if coordinates is None:
+        view += updates
+        return
+    shape = broadcast_shape(x.trace, [index.shape for index in coordinates])
+    scatter_through(view, coordinates, _fitted(x, updates, shape), "scatter_add_nd")

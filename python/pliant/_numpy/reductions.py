@@ -1,0 +1,160 @@
+"""NumPy's reductions. `axis` is None for all, an int, or a tuple of ints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from .._binding.graph import ALL_AXES
+from .._binding.interop import dtype_name
+from .._tracing.array import REALS, Array
+from .._tracing.numbers import LIMITS, refuse_unless
+from .._tracing.operands import apply, asarray
+from .._tracing.trace import current, user_line
+from .elementwise import (
+    as_real,
+    divide,
+    exp,
+    isfinite,
+    log,
+    maximum,
+    minimum,
+    sqrt,
+    stop_gradient,
+    where,
+)
+from .indexing import take_along_axis
+
+Axes = int | Sequence[int] | None
+
+
+def _axes_of(x: Array, axis: Axes) -> list[int]:
+    return sorted(range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim))
+
+
+def _reduce(op: str, x: Array, axis: Axes, keepdims: bool) -> Array:
+    trace, value, axes = x.trace, x.value, _axes_of(x, axis)
+    if len(axes) == x.ndim:
+        result = trace.op(op, value, ALL_AXES)
+    elif not axes:
+        result = trace.op(op, trace.op("unsqueeze", value, 0), 0)
+    else:  # as one axis, in the place of the first
+        rest = [i for i in range(x.ndim) if i not in axes]
+        gathered = trace.op("permute", value, rest[: axes[0]] + axes + rest[axes[0] :])
+        result = trace.op(
+            op, trace.op("flatten", gathered, axes[0], axes[0] + len(axes) - 1), axes[0]
+        )
+    if keepdims:
+        result = trace.op(
+            "reshape", result, [1 if i in axes else s for i, s in enumerate(value.shape)]
+        )
+    return Array(trace, result)
+
+
+def sum(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    return asarray(_reduce("sum", asarray(x, dtype), axis, keepdims), dtype)
+
+
+def prod(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    return asarray(_reduce("prod", asarray(x, dtype), axis, keepdims), dtype)
+
+
+def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    if dtype is not None and dtype_name(dtype) not in REALS:
+        raise TypeError(f"{user_line()}: a mean is a float, and cannot be {dtype}")
+    array = asarray(x, dtype)
+    if array.value.dtype in LIMITS:  # whose sum float32 cannot hold
+        return asarray(_reduce("mean", asarray(array, "f64"), axis, keepdims), "f32")
+    return _reduce("mean", Array(current(), as_real(array)), axis, keepdims)
+
+
+def _extreme(name: str, op: str, x: Any, axis: Axes, keepdims: bool, initial: Any = None) -> Array:
+    array = asarray(x)
+    for i in _axes_of(array, axis) if initial is None else ():
+        refuse_unless(array.shape[i] > 0, ValueError, f"{name} of nothing")
+    result = _reduce(op, array, axis, keepdims)
+    if initial is None:
+        return result
+    return (maximum if name == "max" else minimum)(result, asarray(initial, array.dtype))
+
+
+def max(x: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None) -> Array:
+    """An empty axis is refused, unless there is an `initial` value."""
+    return _extreme("max", "amax", x, axis, keepdims, initial)
+
+
+def min(x: Any, axis: Axes = None, *, keepdims: bool = False, initial: Any = None) -> Array:
+    return _extreme("min", "amin", x, axis, keepdims, initial)
+
+
+def argmax(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    return _extreme("argmax", "argmax", x, axis, keepdims)
+
+
+def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Array:
+    return _extreme("argmin", "argmin", x, axis, keepdims)
+
+
+def count_nonzero(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return sum(asarray(x, bool), axis, keepdims=keepdims)
+
+
+def any(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return count_nonzero(x, axis, keepdims=keepdims) > 0
+
+
+def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    return ~any(~asarray(x, bool), axis, keepdims=keepdims)
+
+
+def var(x: Any, axis: Axes = None, *, ddof: Any = 0, keepdims: bool = False) -> Array:
+    array = asarray(x)
+    dtype = as_real(array).dtype
+    array = (
+        array if array.value.dtype in REALS else asarray(array, "f64")
+    )  # which keeps differences
+    centred = array - mean(array, axis, keepdims=True)
+    count: int = math.prod(array.shape[i] for i in _axes_of(array, axis))
+    total = sum(centred * centred, axis, keepdims=keepdims)
+    return asarray(divide(total, maximum(count - ddof, 0)), dtype)
+
+
+def std(x: Any, axis: Axes = None, *, ddof: Any = 0, keepdims: bool = False) -> Array:
+    return sqrt(var(x, axis, ddof=ddof, keepdims=keepdims))
+
+
+def norm(x: Any, *, axis: Axes = None, keepdims: bool = False) -> Array:
+    """The square root of the sum of squares."""
+    array = Array(current(), as_real(x))
+    return sqrt(sum(array * array, axis, keepdims=keepdims))
+
+
+def logsumexp(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
+    peak = _reduce("amax", asarray(x), axis, keepdims=True)
+    shift = stop_gradient(where(isfinite(peak), peak, 0))
+    total = log(sum(exp(x - shift), axis, keepdims=True)) + shift
+    return asarray(total if keepdims else total.squeeze(tuple(_axes_of(total, axis))))
+
+
+def _along(x: Any, axis: int | None) -> tuple[Array, int]:
+    array = asarray(x)
+    return (array.ravel(), 0) if axis is None else (array, normalize_axis_index(axis, array.ndim))
+
+
+def cumsum(x: Any, axis: int | None = None) -> Array:
+    array, axis = _along(x, axis)
+    return apply("cumsum", array.value, axis)
+
+
+def argsort(x: Any, axis: int | None = -1, *, descending: bool = False) -> Array:
+    """Stable, with NaN last."""
+    array, axis = _along(x, axis)
+    return apply("argsort", array.value, axis, bool(descending))
+
+
+def sort(x: Any, axis: int | None = -1, *, descending: bool = False) -> Array:
+    array, axis = _along(x, axis)
+    return take_along_axis(array, argsort(array, axis, descending=descending), axis)

@@ -1,0 +1,1 @@
+"""Recording what a traced function reads and writes outside its arguments."""

@@ -1,0 +1,114 @@
+"""Running a function that is being traced so that all its dealings with the outside are noted."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+from .._errors import Error
+from .._tracing.stand_in import Unfollowable
+from .._tracing.tree import leaves_like, split
+from .libraries import is_library_name, reads_objects
+from .lookups import Outside
+from .slots import Change
+
+_T = TypeVar("_T")
+
+_TAKE_TREES_APART = (split.__code__, leaves_like.__code__)
+
+
+class _Turn:
+    lock = threading.RLock()
+
+
+def _unlock() -> None:
+    _Turn.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_unlock)
+
+
+def turn() -> contextlib.AbstractContextManager[Any]:
+    """One thread traces at a time, since it puts stand-ins where others may look."""
+    return _Turn.lock
+
+
+class _Hook:
+    """Python calls `function` as each function is entered. A debugger's hook is called too."""
+
+    def __init__(self, outside: Outside) -> None:
+        self._outside = outside
+        self.function: Any = self._on_call
+        self.previous: Any = sys.gettrace()
+        self._ignored: set[int] = set()  # the namespaces of libraries, by id
+        self._importer: types.FrameType | None = None
+
+    def _on_call(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        if id(frame.f_globals) in self._ignored:
+            return None
+        module, code = frame.f_globals.get("__name__") or "", frame.f_code
+        if module == "importlib._bootstrap" and not self._importer:
+            self._importer = frame
+        elif not is_library_name(module) or reads_objects(module):
+            if not self._importer:
+                self._outside.enter(frame, not is_library_name(module))
+        elif code is _TAKE_TREES_APART[0] or code is _TAKE_TREES_APART[1]:
+            self._outside.reflect_on(frame.f_locals["tree"])
+        elif self.previous is None and module not in (split.__module__, "importlib._bootstrap"):
+            self._ignored.add(id(frame.f_globals))
+        if self.previous is None:
+            return self._imported if frame is self._importer else None
+        local = self.previous(frame, event, argument)
+        sys.settrace(self.function)  # coverage's puts itself back
+        return self._imported if frame is self._importer else local
+
+    def _imported(self, frame: types.FrameType, event: str, argument: Any) -> Any:
+        """What a module does as it loads happens once, traced or not."""
+        if event == "return":
+            self._importer = None
+            if isinstance(argument, types.ModuleType):
+                self._outside.add_module(argument.__name__, {})
+        return self._imported
+
+
+@contextlib.contextmanager
+def following(outside: Outside, changes: list[Change]) -> Iterator[None]:
+    """Afterwards the outside is as it was, and `changes` has what the function wrote there."""
+    hook = _Hook(outside)
+    previous = hook.previous
+    try:
+        with outside.eager.watching_torch():
+            sys.settrace(hook.function)
+            try:
+                yield
+            finally:
+                if sys.gettrace() is hook.function:
+                    sys.settrace(previous)
+                elif sys.gettrace() is not None:
+                    outside.tape.unrepeatable = "a debugger took over"
+    finally:
+        hook.function = None  # a cycle, which would keep replaced arrays alive
+        changes += outside.restore()
+        outside.check_states()
+
+
+def attempt(record: Callable[[Outside], _T]) -> _T:
+    """Some code takes only a real array. Then the function is traced again, with no stand-ins."""
+    torch = sys.modules.get("torch")
+    if torch and "torch._dynamo" in sys.modules:
+        record = torch.compiler.disable(record)
+    with turn():
+        outside = Outside(follows_arrays=True)
+        try:
+            recorded = record(outside)
+            if not (outside.tests_types and outside.has_stand_ins):
+                return recorded
+        except (Exception, Unfollowable) as error:
+            if isinstance(error, Error) or not outside.has_stand_ins:
+                raise
+        return record(Outside(follows_arrays=False))

@@ -1,0 +1,1 @@
+"""Training: objectives, optimizer state, batches and ranks."""

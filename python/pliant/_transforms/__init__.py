@@ -1,0 +1,1 @@
+"""Functions that take functions: jit, gradients, loops and conditions."""
