@@ -29,6 +29,7 @@ struct pli_data {
 
     chat_settings chat;
     bool template_as_is;
+    int64_t date;
     pli_optional_int configured_eos;
 
     int64_t entries_read, records_read;
@@ -132,6 +133,8 @@ void data_set_configured_eos(pli_data *data, int32_t id) {
 
 void data_set_rules(pli_data *data, int version) { data->columns.version1_rules = version == 1; }
 
+void data_set_date(pli_data *data, int64_t date) { data->date = date; }
+
 static pli_status fill_part(json_t **part, const char *text, size_t length) {
     size_t valid = utf8_valid_length((span){text, length});
     if (valid < length)
@@ -231,7 +234,8 @@ pli_status data_next(pli_data *data, data_purpose purpose, const pli_tokenizer *
                               .purpose = purpose,
                               .columns = &data->columns,
                               .chat = &data->chat,
-                              .template_as_is = data->template_as_is};
+                              .template_as_is = data->template_as_is,
+                              .date = data->date};
     *record = NULL;
     if (!data->next_sequence) {
         bool found = false;

@@ -22,6 +22,9 @@ int32_t data_end_token(const pli_data *data);
 enum { DATA_RULES_VERSION = 2 };
 void data_set_rules(pli_data *data, int version);
 
+/* Fixes the template_date that chat templates see. By default they see the present. */
+void data_set_date(pli_data *data, int64_t date);
+
 /* The name of the data's file, for error messages. */
 const char *data_name(const pli_data *data);
 

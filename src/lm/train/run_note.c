@@ -6,11 +6,13 @@
 #include "base/scalar.h"
 #include "lm/common/json_text.h"
 #include "lm/models/arithmetic.h"
+#include "lm/text/tokenizer/special_tokens.h"
 #include "lm/train/kept_options.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #define ARITHMETIC "the arithmetic"
 #define ADAPTER "the adapter"
@@ -94,6 +96,14 @@ static bool put_buckets(json_t *note, const pli_train_options *options) {
     return whole;
 }
 
+/* A template that prints the date would give other tokens on another day. Other runs leave the date
+ * out, so that equal runs write equal checkpoints. */
+static bool put_date(json_t *note, const run_facts *run) {
+    const pli_tokenizer *tokenizer = run->model->tokenizer;
+    return !tokenizer || !chat_template_reads_date(tokenizer_chat_template(tokenizer)) ||
+           json_object_set_new(note, "date", json_integer(run->date)) == 0;
+}
+
 /* What a resumed run is free to change, but the ranks of one run are not. */
 static bool put_call(json_t *note, const run_facts *run) {
     return put_data(note, "the held-out data", run->held_out) &&
@@ -112,7 +122,7 @@ static json_t *describe(const run_facts *run, bool for_ranks) {
         whole = json_object_set_new(note, note_section_names[i], json_object()) == 0;
     if (whole && put_weights(note, table) && put_adapter(note, table, run->rules) &&
         put_config(note, run->model) && put_data(note, "the data", run->data) &&
-        kept_options_write(note, options) && put_buckets(note, options) &&
+        kept_options_write(note, options) && put_buckets(note, options) && put_date(note, run) &&
         put_arithmetic(note, run->model, options->compute) && (!for_ranks || put_call(note, run)))
         return note;
     json_decref(note);
@@ -165,6 +175,7 @@ static pli_status complete(saved_note *saved) {
     saved->rules = json_integer_value(json_object_get(note, "rules")) > RUN_RULES_FIRST
                        ? RUN_RULES_LATEST
                        : RUN_RULES_FIRST;
+    saved->date = json_integer_value(json_object_get(note, "date"));
     saved->options.note = json_string_value(json_object_get(note, "caller"));
     return PLI_OK;
 }
@@ -214,6 +225,10 @@ pli_status saved_note_read(saved_note *saved, const char *checkpoint_path) {
     if (!text) return pli_last_status();
     pli_status status = saved_note_parse(saved, checkpoint_path, text, length);
     pli_text_free(text);
+    /* A note of version 1 has no date, and the time of its last save is the best guess. */
+    struct stat file;
+    if (!saved->date && stat(checkpoint_path, &file) == 0)
+        saved->date = template_date(file.st_mtime);
     return status;
 }
 

@@ -15,6 +15,7 @@ typedef struct {
     const dataset *data, *held_out; /* the second may be empty */
     const pli_train_options *options;
     run_rules rules;
+    int64_t date; /* the template_date on which the run began */
 } run_facts;
 
 /* A checkpoint's note, read. Starts as {0}, which stands for a new run. */
@@ -22,6 +23,7 @@ typedef struct {
     const char *path;
     json_t *root;
     run_rules rules;
+    int64_t date;                /* as in run_facts */
     pli_train_options options;   /* those that it has, and its arithmetic */
     pli_adapter_options adapter; /* of rank 0 if it has none, and names no module */
     int64_t *buckets;

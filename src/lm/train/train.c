@@ -9,6 +9,7 @@
 #include "lm/models/adapter.h"
 #include "lm/models/arithmetic.h"
 #include "lm/save/save_folder.h"
+#include "lm/text/template/template.h"
 #include "lm/train/divergence.h"
 #include "lm/train/kept_options.h"
 #include "lm/train/resuming.h"
@@ -28,6 +29,7 @@ typedef struct {
     run_folder folder;
     saved_note resumed;
     run_rules rules;
+    int64_t date;
     text_buffer note;
     train_stepper stepper;
     divergence_watch watch;
@@ -46,7 +48,8 @@ static bool writes_files(const train_run *run) {
 }
 
 static run_facts facts_of(const train_run *run) {
-    return (run_facts){run->model, &run->data, &run->held_out, &run->options, run->rules};
+    return (run_facts){run->model,    &run->data, &run->held_out,
+                       &run->options, run->rules, run->date};
 }
 
 /* Settles what the caller left to a resumed run. */
@@ -58,6 +61,7 @@ static pli_status recall(train_run *run) {
     TRY(saved_note_read(&run->resumed, run_folder_resumed(&run->folder)));
     kept_options_recall(options, &run->resumed.options);
     run->rules = run->resumed.rules;
+    run->date = run->resumed.date;
     if (run->rules == RUN_RULES_FIRST) resuming_drop_adapter_beside(run->model);
     return PLI_OK;
 }
@@ -75,6 +79,7 @@ static pli_status adapt(train_run *run) {
 static pli_status read_records(const train_run *run, dataset *set, pli_data *data,
                                length_limit limit) {
     const pli_model *model = run->model;
+    data_set_date(data, run->date);
     if (run->rules != RUN_RULES_FIRST)
         return dataset_read(set, model, model->tokenizer, data, limit);
     data_set_rules(data, 1);
@@ -116,6 +121,9 @@ static pli_status take_folder(train_run *run) {
 
 /* Everything that can be refused, before the weights or any file are changed. */
 static pli_status check(train_run *run, pli_data *data) {
+    run->date = template_date(time(NULL));
+    if (pli_communicator_ranks(run->options.communicator) > 1)
+        TRY(pli_communicator_broadcast(run->options.communicator, 0, &run->date, sizeof run->date));
     TRY(agree(run, read_inputs(run, data)));
     run_facts facts = facts_of(run);
     TRY(run_note_compare_ranks(&facts));

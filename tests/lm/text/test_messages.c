@@ -63,7 +63,7 @@ TEST(each_template_gets_a_form_that_it_can_write) {
         {LOOP("{{ m.content if m.content is string }}<end>"), CHAT(ASK "," ANSWER_WITH(PARTS)),
          " u:q<end>a:[xy<end>]"},
         {LOOP("{% for p in m.content %}{{ p.text }};{% endfor %}<end>"),
-         CHAT(ASK "," ANSWER_WITH(PARTS)), " u:;<end>a:[x;y;<end>]"},
+         CHAT("{'role': 'user', " PARTS "}," ANSWER_WITH(PARTS)), " u:x;y;<end>a:[x;y;<end>]"},
         {PLAIN, CHAT(ASK "," ANSWER_WITH("'content': null")), " u:q<end>a:[<end>]"},
         {LOOP("{{ m.content + '<end>' }}"), CHAT(ASK "," ANSWER_WITH("'content': null")),
          " u:q<end>a:[<end>]"},
@@ -156,6 +156,39 @@ TEST(a_template_may_not_lose_targets_unless_that_is_meant) {
     ASSERT_LEARNS(cases);
     const chat_case meant[] = {{cases[0].template, cases[0].record, " u:q<end>a:[A<end>]"},
                                {cases[1].template, cases[1].record, " u:qa:[a]"}};
+    assert_chats(meant, COUNT_OF(meant), (reading){.purpose = DATA_TO_LEARN, .as_is = true});
+}
+
+#define SYSTEM(text) "{'role': 'system', 'content': '" text "'}"
+#define RESULT(text) "{'role': 'tool', 'content': '" text "'}"
+#define ONLY_IF(condition) \
+    "{% for m in messages if " condition " %}{{ m.role[0] }}:{{ m.content }}<end>{% endfor %}"
+
+TEST(a_template_may_not_lose_what_an_answer_depends_on) {
+    static const chat_case cases[] = {
+        /* As in Mistral's, the system message is written only before a final question. */
+        {"{% for m in messages[1:] %}{{ messages[0].content if loop.last and m.role == 'user' }}"
+         "{{ m.content }}<end>{% endfor %}",
+         CHAT(SYSTEM("a") "," ASK "," ANSWER), "!leaves out message 1, whose role is \"system\""},
+        {ONLY_IF("m.role != 'tool'"), CHAT(ASK "," ANSWER "," RESULT("r") "," ANSWER),
+         "!leaves out message 3"},
+        {ONLY_IF("m.role != 'user'"), CHAT("{'role': 'user', " PARTS "}," ANSWER),
+         "!leaves out message 1"},
+        /* As in Gemma 4's, a tool's result is written inside the assistant's turn. */
+        {"{% for m in messages %}{% if m.role != 'tool' %}{{ m.content }}{{ loop.nextitem.content "
+         "if "
+         "loop.nextitem and loop.nextitem.role == 'tool' }}<end>{% endif %}{% endfor %}",
+         CHAT(ASK "," ANSWER "," RESULT("r") "," ANSWER), "!cannot tell which text is message 3"},
+        /* These messages are escaped, moved, blank or after the last answer. */
+        {LOOP("{{ m.content | tojson if m.role == 'tool' else m.content }}<end>"),
+         CHAT(RESULT("r\\nr") "," ANSWER), " t:'r\\nr'<end>a:[a<end>]"},
+        {"{{ messages[0].content | upper }}" ONLY_IF(
+             "m.role != 'system'") "{{ 'a:' if add_generation_prompt }}",
+         CHAT(SYSTEM("s") "," ASK "," ANSWER), " Su:q<end>a:[a<end>]"},
+        {ONLY_IF("m.role == 'assistant'"), CHAT(SYSTEM(" ") "," ANSWER "," ASK), " [a:a<end>]"},
+    };
+    ASSERT_LEARNS(cases);
+    const chat_case meant[] = {{cases[0].template, cases[0].record, " q<end>[a<end>]"}};
     assert_chats(meant, COUNT_OF(meant), (reading){.purpose = DATA_TO_LEARN, .as_is = true});
 }
 
@@ -262,6 +295,7 @@ int main(void) {
         cmocka_unit_test(a_record_has_tools_documents_and_variables),
         cmocka_unit_test(the_additional_template_is_for_chats_with_tools),
         cmocka_unit_test(a_template_may_not_lose_targets_unless_that_is_meant),
+        cmocka_unit_test(a_template_may_not_lose_what_an_answer_depends_on),
         cmocka_unit_test(a_header_is_told_from_what_only_looks_like_it),
         cmocka_unit_test(finding_tokens_by_offset_is_exact_and_linear),
         cmocka_unit_test(a_chat_may_have_thousands_of_messages),

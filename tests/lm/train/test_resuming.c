@@ -5,7 +5,9 @@
 #include "support/tiny_model.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #define RECORDS tiny_records(TINY_LENGTHS(4, 9, 2, 7, 5))
@@ -92,6 +94,33 @@ TEST(a_resumed_run_has_its_own_options_and_adapter) {
         assert_true(has_adapter == (kind != WHOLE));
         pli_text_free(note);
     }
+}
+
+static tiny_run train_chat_in(const char *zone, const char *base, pli_train_options options) {
+    static const char chat[] =
+        "{\"prompt\": \"q\", \"completion\": [{\"role\": \"assistant\", \"content\": \"a\"}]}";
+    setenv("TZ", zone, true);
+    tzset();
+    pli_data *data = pli_data_new();
+    assert_ok(pli_data_add_json(data, chat, strlen(chat)));
+    tiny_run run = train_on(base, data, options, 1);
+    unsetenv("TZ");
+    tzset();
+    return run;
+}
+
+/* The two time zones are a day apart. */
+TEST(a_resumed_run_keeps_the_date_that_its_template_prints) {
+    static const char template[] = "{{ strftime_now('%A') | lower }}"
+                                   "{% for m in messages %}{{ m.content }}<eos>{% endfor %}";
+    const char *base = tiny_model_write((tiny_model){0}), *folder = testing_folder();
+    testing_write(base, "chat_template.jinja", template, strlen(template));
+    pli_train_options options = TINY_OPTIONS(.steps = PLI_SET(3));
+    tiny_run today = train_chat_in("EAST-12", base, options);
+    options.folder = folder;
+    tiny_run yesterday = train_chat_in("WEST+12", base, options);
+    assert_true(yesterday.status == PLI_OK && today.steps[0].loss != yesterday.steps[0].loss);
+    for (int i = 0; i < 2; i++) assert_ok(train_chat_in("EAST-12", base, RESUME()).status);
 }
 
 TEST(a_zero_that_is_given_is_no_absence) {
@@ -245,6 +274,7 @@ TEST(moments_that_overflow_are_divergence) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_resumed_run_has_its_own_options_and_adapter),
+        cmocka_unit_test(a_resumed_run_keeps_the_date_that_its_template_prints),
         cmocka_unit_test(a_zero_that_is_given_is_no_absence),
         cmocka_unit_test(a_refused_run_leaves_the_model_without_its_adapter),
         cmocka_unit_test(a_run_that_fails_saves_its_steps),

@@ -149,6 +149,7 @@ pli_status conversation_encode(const record_encoder *encoder, entry_fields *entr
     chat_job job = {.tokenizer = encoder->tokenizer,
                     .variables = json_object(),
                     .generation_prompt = encoder->purpose == DATA_TO_CONTINUE || !answered,
+                    .date = encoder->date,
                     .eos = encoder->eos,
                     .as_is = encoder->template_as_is || encoder->columns->version1_rules,
                     .version1_rules = encoder->columns->version1_rules};

@@ -18,7 +18,8 @@ typedef struct {
     const column_names *columns;
     const chat_settings *chat;
     bool template_as_is;
-    int32_t eos; /* -1 if there is none, or if the records are not to be learned */
+    int64_t date; /* see data_set_date */
+    int32_t eos;  /* -1 if there is none, or if the records are not to be learned */
 } record_encoder;
 
 /* Starts as {0}, and is reused from one entry to the next. */

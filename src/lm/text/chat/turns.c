@@ -3,11 +3,15 @@
  * turn would not do: some templates write a turn differently once another follows it. */
 #include "lm/text/chat/turns.h"
 
+#include "lm/common/json_text.h"
 #include "lm/common/words.h"
+#include "lm/text/chat/context_check.h"
 #include "lm/text/chat/messages.h"
 #include "lm/text/chat/omissions.h"
 #include "lm/text/chat/token_offsets.h"
 #include "lm/text/tokenizer/special_tokens.h"
+
+#include <inttypes.h>
 
 #define AS_IS_ADVICE "if that is meant, say so (--template-as-is)"
 
@@ -21,6 +25,7 @@ typedef struct {
     const chat_job *job;
     const chat_source *chat;
     const json_t *messages;
+    rendering blank; /* Each rendering starts as a copy of this. */
     rendering whole;
     rendering
         opening[2];   /* the chat before the first answer, without and with a generation prompt */
@@ -116,15 +121,13 @@ static size_t common_length(span a, span b) {
 
 static pli_status render_first(const chat_marker *marker, size_t count, bool prompted,
                                rendering *out) {
-    json_t *given = json_object(), *messages = json_array();
-    bool made = json_object_update(given, marker->job->variables) == 0 &&
-                json_object_set(given, "messages", messages) == 0;
-    for (size_t i = 0; made && i < count; i++)
-        made = json_array_append(messages, json_array_get(marker->messages, i)) == 0;
-    pli_status status = made ? chat_render(marker->chat, given, prompted, out) : mem_fail(1);
-    json_decref(messages);
-    json_decref(given);
-    return status;
+    json_t *messages = json_array();
+    for (size_t i = 0; i < count; i++) {
+        if (json_array_append(messages, json_array_get(marker->messages, i)) == 0) continue;
+        json_decref(messages);
+        return mem_fail(1);
+    }
+    return chat_render_messages(marker->chat, marker->job->variables, messages, prompted, out);
 }
 
 /* The header is what the generation prompt adds before the assistant's first turn. Some templates
@@ -170,7 +173,7 @@ static size_t header_length(const chat_marker *marker, size_t message, span turn
 static pli_status find_by_rendering(chat_marker *marker, size_t message) {
     enum { MOST_MESSAGES = 1024 }; /* Each turn costs a pass over all those before it. */
     if (message == 0 || marker->count > MOST_MESSAGES) return refuse_unknown_turn(marker, message);
-    rendering before = {0}, through = {0};
+    rendering before = marker->blank, through = marker->blank;
     pli_status status = render_first(marker, message, true, &before);
     if (status == PLI_OK) status = render_first(marker, message + 1, false, &through);
     if (status == PLI_OK && !span_starts_with(marker->whole.text, through.text))
@@ -268,6 +271,23 @@ static pli_status check_turn(chat_marker *marker, size_t message, int32_t *end_t
         marker->chat->path, message + 1);
 }
 
+/* Only the messages before the last learned turn can change what is learned. */
+static pli_status check_context(const chat_marker *marker, size_t last_learned) {
+    context_faults faults;
+    TRY(context_check(marker->chat, marker->job, &marker->whole, last_learned, &faults));
+    if (faults.omitted >= 0)
+        return FAIL(
+            PLI_ERROR_UNSUPPORTED,
+            "the chat template in %s leaves out message %" PRId64 ", whose role is %s, so the "
+            "answers would be learned without it; " AS_IS_ADVICE,
+            marker->chat->path, faults.omitted + 1,
+            json_text_describe(
+                json_object_get(json_array_get(marker->messages, (size_t)faults.omitted), "role"))
+                .text);
+    if (faults.within_answer < 0 || marker->has_blocks) return PLI_OK;
+    return refuse_unknown_turn(marker, (size_t)faults.within_answer);
+}
+
 /* ---- The whole chat ---- */
 
 static pli_status list_turns(chat_marker *marker) {
@@ -304,10 +324,13 @@ static pli_status mark_all(chat_marker *marker, int32_t *end_token) {
     while (!marker->turns[first].by_assistant) first++;
     TRY(marker->has_blocks ? mark_blocks(marker, first) : mark_turns(marker, first));
     *end_token = -1;
-    for (size_t i = first; i < marker->count; i++)
-        if (marker->turns[i].by_assistant && marker->turns[i].learned)
-            TRY(check_turn(marker, i, end_token));
-    return PLI_OK;
+    size_t last_learned = 0;
+    for (size_t i = first; i < marker->count; i++) {
+        if (!marker->turns[i].by_assistant || !marker->turns[i].learned) continue;
+        TRY(check_turn(marker, i, end_token));
+        last_learned = i;
+    }
+    return marker->job->as_is ? PLI_OK : check_context(marker, last_learned);
 }
 
 static pli_status encode(chat_marker *marker, pli_tokens *tokens, token_flags *targets,
@@ -329,8 +352,10 @@ static pli_status encode(chat_marker *marker, pli_tokens *tokens, token_flags *t
 
 pli_status chat_encode(const chat_job *job, pli_tokens *tokens, token_flags *targets,
                        int32_t *end_token) {
-    rendering blank = {.safe_is_plain = job->version1_rules};
-    chat_marker marker = {.job = job, .whole = blank, .opening = {blank, blank}};
+    /* The renderings of one chat are compared with each other, so they must share a date. */
+    rendering blank = {.safe_is_plain = job->version1_rules,
+                       .date = job->date ? job->date : template_date(time(NULL))};
+    chat_marker marker = {.job = job, .blank = blank, .whole = blank, .opening = {blank, blank}};
     TRY(chat_choose(tokenizer_chat_template(job->tokenizer), job->variables, !job->version1_rules,
                     &marker.chat));
     pli_status status = encode(&marker, tokens, targets, end_token);

@@ -17,6 +17,7 @@ typedef struct {
     json_t *variables; /* as for chat_render; the messages may be replaced */
     bool generation_prompt;
     bool version1_rules; /* see data_set_rules */
+    int64_t date;        /* see data_set_date */
 
     /* For targets. */
     size_t prompt_messages; /* how many leading messages are never learned */

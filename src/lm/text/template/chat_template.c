@@ -149,3 +149,14 @@ pli_status chat_render(const chat_source *source, json_t *given, bool generation
     json_decref(variables);
     return status;
 }
+
+pli_status chat_render_messages(const chat_source *source, json_t *given, json_t *messages,
+                                bool generation_prompt, rendering *out) {
+    json_t *variables = json_object();
+    bool made = json_object_update(variables, given) == 0 &&
+                json_object_set(variables, "messages", messages) == 0;
+    pli_status status = made ? chat_render(source, variables, generation_prompt, out) : mem_fail(1);
+    json_decref(messages);
+    json_decref(variables);
+    return status;
+}

@@ -28,6 +28,11 @@ typedef struct {
 pli_status chat_template_load(chat_template *chat, const model_files *files);
 void chat_template_free(chat_template *chat);
 
+static inline bool chat_template_reads_date(const chat_template *chat) {
+    return chat->default_source.parsed.reads_date || chat->listed_for_tools.parsed.reads_date ||
+           chat->additional_for_tools.parsed.reads_date;
+}
+
 /* The template that transformers would choose for these variables. Those in
  * additional_chat_templates/ count only if `additional`. */
 pli_status chat_choose(const chat_template *chat, const json_t *given, bool additional,
@@ -36,5 +41,9 @@ pli_status chat_choose(const chat_template *chat, const json_t *given, bool addi
 /* `given` has "messages", and any other variables. Free the rendering's arena either way. */
 pli_status chat_render(const chat_source *source, json_t *given, bool generation_prompt,
                        rendering *out);
+
+/* Does the same with other messages in place of those in `given`, and takes their reference. */
+pli_status chat_render_messages(const chat_source *source, json_t *given, json_t *messages,
+                                bool generation_prompt, rendering *out);
 
 #endif

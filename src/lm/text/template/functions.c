@@ -1,5 +1,6 @@
 /* Global functions, and the tests of `is`. */
 #include "lm/common/unicode.h"
+#include "lm/text/template/template.h"
 #include "lm/text/template/value.h"
 
 #include <time.h>
@@ -28,13 +29,18 @@ static value range(jinja_state *state, const sequence *bounds) {
     return list;
 }
 
+int64_t template_date(time_t moment) {
+    struct tm local;
+    return localtime_r(&moment, &local) ? moment + local.tm_gmtoff : moment;
+}
+
 static value format_now(jinja_state *state, span format) {
     size_t room = 64 + 16 * format.length;
     char *pattern = STATE_NEW(state, char, format.length + 1), *text = STATE_NEW(state, char, room);
     memcpy(pattern, format.bytes, format.length);
-    time_t now = time(NULL);
+    time_t date = state->date ? state->date : template_date(time(NULL));
     struct tm local;
-    size_t length = localtime_r(&now, &local) ? strftime(text, room, pattern, &local) : 0;
+    size_t length = gmtime_r(&date, &local) ? strftime(text, room, pattern, &local) : 0;
     span result = {text, length};
     return value_text((span){text, utf8_valid_length(result)});
 }

@@ -205,5 +205,7 @@ static void parse(jinja_state *state, void *context) {
 
 pli_status template_parse(parsed_template *parsed, span source) {
     jinja_state state = {.memory = &parsed->memory, .line = 1};
+    parsed->reads_date =
+        memmem(source.bytes, source.length, "strftime_now", strlen("strftime_now"));
     return state_run(&state, parse, &(parse_job){parsed, source});
 }

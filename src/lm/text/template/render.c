@@ -345,7 +345,8 @@ static void render(jinja_state *state, void *context) {
 }
 
 pli_status template_render(const parsed_template *parsed, json_t *variables, rendering *out) {
-    jinja_state state = {.memory = &out->memory, .line = 1, .safe_is_plain = out->safe_is_plain};
+    jinja_state state = {
+        .memory = &out->memory, .line = 1, .safe_is_plain = out->safe_is_plain, .date = out->date};
     renderer run = {
         .state = &state, .parsed = parsed, .variables = variables, .result = out, .message = -1};
     return state_run(&state, render, &run);

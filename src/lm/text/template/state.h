@@ -11,6 +11,7 @@ typedef struct {
     int line, depth;
     size_t fuel, bytes; /* used so far; fuel counts operations, to bound the running time */
     bool safe_is_plain; /* see rendering */
+    int64_t date;       /* see rendering */
 } jinja_state;
 
 /* Runs `job`, and gives the status of its failure if it has one. */

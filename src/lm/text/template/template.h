@@ -6,11 +6,13 @@
 #include "lm/common/span.h"
 
 #include <jansson.h>
+#include <time.h>
 
 /* Starts as {0}. Any number of threads may render one at once. */
 typedef struct {
     arena memory;
     const struct syntax *body;
+    bool reads_date; /* The source mentions strftime_now. */
 } parsed_template;
 
 /* Free the arena either way. An error gives the line and the cause. */
@@ -30,7 +32,12 @@ typedef struct {
     VEC(output_region) regions;
     bool safe_is_plain; /* An input: `safe` gives plain strings, as version 1 of data_set_rules
                            needs. */
+    int64_t date; /* An input: the template_date that strftime_now gives, or 0 for the present. */
 } rendering;
+
+/* The local date and time of a moment, as seconds since 1970. It reads the same in any time zone.
+ */
+int64_t template_date(time_t moment);
 
 /* `variables` is an object. Free the arena either way. */
 pli_status template_render(const parsed_template *parsed, json_t *variables, rendering *out);
