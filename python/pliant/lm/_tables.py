@@ -14,13 +14,13 @@ from .._errors import ArgumentError
 
 
 def _is(value: object, module: str, *classes: str) -> bool:
-    """A library that was never imported has made no objects."""
+    """An isinstance that imports nothing: a library that is not loaded has made no objects."""
     loaded = sys.modules.get(module)
     return any(isinstance(value, getattr(loaded, name, ())) for name in classes)
 
 
 def _unpadded(value: Any, kind: Any = None, *, json_is_text: bool = False) -> Any:
-    """Arrow gives a struct each field that any row has, with None for those that this row lacked.
+    """Drops the None fields with which Arrow pads a struct to the fields of all rows.
 
     `kind` is the value's Arrow type, if that is known. A value of the JSON type is not padded.
     """
@@ -86,7 +86,7 @@ def _arrow_rows(table: Any) -> Iterator[Any]:
 
 
 def rows_of(records: Any) -> Iterable[Any]:
-    """Iterating over some tables would give their columns, or the names of those."""
+    """The rows of a table, since plain iteration gives some tables' columns or column names."""
     if _is(records, "datasets", "DatasetDict", "IterableDatasetDict"):
         splits = ", ".join(map(str, records))
         raise ArgumentError(f"choose one split of the {type(records).__name__}: {splits}")
@@ -111,7 +111,7 @@ def _is_missing(value: object) -> bool:
 
 
 def _plain(value: Any) -> Any:
-    """For json.dumps, a value that it does not know, much as Parquet would give it."""
+    """Converts a value that json.dumps does not know, much as reading it from Parquet would."""
     if _is_missing(value):
         return None
     if isinstance(value, Mapping):

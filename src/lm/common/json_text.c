@@ -22,7 +22,7 @@ json_t *json_text_parse(const char *text, size_t length, size_t flags, json_erro
 /* The depth of a message's fields, within a record and its list. */
 enum { DEEPEST_MISSING_VALUE = 3 };
 
-/* How Python's JSON spells the number, if jansson cannot hold it. Otherwise it has no bytes. */
+/* If jansson cannot hold the number, returns how Python's JSON spells it, and else a NULL span. */
 static span exact_spelling(span word) {
     if (span_is(word, "NaN") || span_is(word, "Infinity") || span_is(word, "-Infinity"))
         return word;
@@ -96,7 +96,7 @@ static int append_to(const char *bytes, size_t length, void *out) {
     return 0;
 }
 
-/* Not json_dumps, which leaves a key out if it has no memory for it. */
+/* json_dumps will not do, as it silently leaves a key out if memory runs out. */
 void json_text_print(text_buffer *out, const json_t *value, size_t flags) {
     if (!value || json_dump_callback(value, append_to, out, flags) != 0) out->failed = true;
 }

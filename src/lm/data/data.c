@@ -162,7 +162,22 @@ static pli_status entry_from_memory(entry_fields *entry, const column_names *col
     return status;
 }
 
-static pli_status entry_from_file(pli_data *data, entry_fields *entry, bool *found) {
+/* Skipping a row is no loss, unless it has an answer. Merged cells in a spreadsheet leave such
+ * rows. */
+static pli_status check_skippable(const record_encoder *encoder, const entry_fields *entry) {
+    static const record_part answers[] = {PART_COMPLETION, PART_OUTPUT, PART_RESPONSE};
+    if (encoder->purpose == DATA_TO_CONTINUE || encoder->columns->version1_rules) return PLI_OK;
+    for (int i = 0; i < COUNT_OF(answers); i++)
+        if (entry->parts[answers[i]] && !json_object_get(entry->whole, "text"))
+            return FAIL(
+                PLI_ERROR_FORMAT,
+                "the row fills \"%s\" but its prompt is blank; fill that in, or remove the row",
+                entry_field_name(entry, answers[i]));
+    return PLI_OK;
+}
+
+static pli_status entry_from_file(pli_data *data, const record_encoder *encoder,
+                                  entry_fields *entry, bool *found) {
     for (;; entries_skip(data->reader)) {
         file_entry next;
         TRY(entries_next(data->reader, &next));
@@ -176,6 +191,8 @@ static pli_status entry_from_file(pli_data *data, entry_fields *entry, bool *fou
                                 : entry_from_json(entry, &data->columns, next.value);
         json_decref(next.value);
         if (status != PLI_OK || *found) return status;
+        TRY(check_skippable(encoder, entry));
+        entry_free(entry);
     }
 }
 
@@ -192,7 +209,7 @@ static pli_status encode_next(pli_data *data, const record_encoder *encoder, boo
         return token_ids_encode(encoder, &entry, out);
     }
     pli_status status = added ? entry_from_memory(&entry, &data->columns, added) : PLI_OK;
-    if (data->reader) status = entry_from_file(data, &entry, found);
+    if (data->reader) status = entry_from_file(data, encoder, &entry, found);
     if (status == PLI_OK && *found) status = layout_encode(encoder, &entry, out);
     entry_free(&entry);
     return status;

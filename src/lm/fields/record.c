@@ -1,10 +1,13 @@
-/* The fields of a data record. A scope says when a row counts: see check_fields in
+/* The fields of a data record. A scope says when a field is checked: see check_fields in
  * layouts/layout.c. The scope "kwargs" is for the keys of a record's chat_template_kwargs. */
 #include "lm/fields/fields.h"
 
 #define NAME_COLUMNS "; to leave it out, name the columns to read with --columns"
 #define PREFERENCES \
     "training on preferences; to learn the chosen answers, use --columns prompt,chosen"
+#define OTHER_MASK \
+    "an unknown mask; if 1 marks a target, use --columns ids=input_ids,loss_mask=NAME"
+#define BY_POSITION "targets chosen by position; use labels or completion_mask"
 #define ARGUMENT "an argument of apply_chat_template, and no variable of the template"
 
 static const pli_file_field rows[] = {
@@ -35,9 +38,10 @@ static const pli_file_field rows[] = {
     HONOURED("completion_mask", "0 marks an id that is no target"),
     HONOURED("assistant_masks", "0 marks an id that is no target"),
     HONOURED("assistant_mask", "another name for assistant_masks"),
+    HONOURED("assistant_tokens_mask", "another name for assistant_masks"),
     HONOURED("attention_mask", "0 marks padding, which is removed"),
-    HONOURED("seq_lengths", "the sequences of a packed row, each of which becomes a record"),
-    HONOURED("position_ids", "each 0 starts a sequence of a packed row"),
+    HONOURED("seq_lengths", "the sequences of a packed record, each of which becomes a record"),
+    HONOURED("position_ids", "each 0 starts a sequence of a packed record"),
     HONOURED("response_mask", "another name for loss_mask"),
     REFUSED("loss_mask", "a mask beside messages; give each message a \"weight\"",
             .scope = "turns"),
@@ -48,13 +52,17 @@ static const pli_file_field rows[] = {
     REFUSED("loss_scale", "a weight for each token", .scope = "ids turns", .harmless = "1"),
     REFUSED("cu_seq*", "packing by offsets; use seq_lengths or position_ids", .scope = "ids"),
     REFUSED("pixel_values*", "images", .scope = "ids"),
+    NO_EFFECT("special_tokens_mask", "only masked language models use it"),
+    REFUSED("*mask*", OTHER_MASK, .scope = "unmasked_ids"),
+    REFUSED("prompt_len*", BY_POSITION, .scope = "unmasked_ids", .harmless = "0"),
+    REFUSED("answer_start*", BY_POSITION, .scope = "unmasked_ids", .harmless = "0"),
     NO_EFFECT("token_type_ids", "TRL does not pass it to the model"),
     NO_EFFECT("parallel_tool_calls", "it tells OpenAI's servers what to allow"),
 
     REFUSED("chosen", PREFERENCES, .scope = "ranked"),
     REFUSED("rejected", PREFERENCES, .scope = "ranked"),
     REFUSED("completions", "a completion in graded steps", .scope = "ranked"),
-    REFUSED("label", "an answer to learn to avoid; remove such rows", .scope = "unpaired",
+    REFUSED("label", "an answer to learn to avoid; remove such records", .scope = "unpaired",
             .harmless = "true"),
     REFUSED("image", "images" NAME_COLUMNS, .scope = "media"),
     REFUSED("images", "images" NAME_COLUMNS, .scope = "media"),

@@ -53,6 +53,7 @@ TEST(a_completion_is_tokenized_with_its_prompt) {
         {"{'prompt': 7, 'completion': -0.1}", "<s> 7[-0.1</s>]"},
         {"{'prompt': 'n=', 'completion': 12345678901234567890}",
          "<s> n=[12345678901234567890</s>]"},
+        {"{'prompt': 'n=', 'completion': '1', 'text': 'Say n=1.'}", "<s> n=[1</s>]"},
         {"{'prompt': 'q', 'completion': true}", "!\"completion\" must be a string, not true"},
         {"{'prompt': 'q', 'response': 'a'}", "!no \"completion\" to learn"},
     };
@@ -72,6 +73,11 @@ TEST(masks_choose_the_targets) {
         {IDS("'attention_mask': [0, 0, 0, 0]"), ""},
         {IDS("'completion_mask': [0, 0, 1, 1], 'assistant_masks': [0, 1, 1, 0]"), "ab[c]d"},
         {IDS("'loss_mask': [false, true, 0.0, 1.0]"), "a[b]c[d]"},
+        {IDS("'label': [-100, -100, 72, -100]"), "ab[c]d"},
+        {IDS("'assistant_tokens_mask': [0, 0, 1, 0], 'mask': [1, 1, 0, 1]"), "ab[c]d"},
+        {IDS("'label': 0, 'special_tokens_mask': [1, 0, 0, 0]"), "a[bcd]"},
+        {IDS("'target_mask': [0, 0, 1, 0]"), "!target_mask is a list"},
+        {IDS("'prompt_length': 2"), "!prompt_length is 2"},
         {IDS("'seq_lengths': [2, 2]"), "a[b]|c[d]"},
         {IDS("'position_ids': [0, 0, 1, 2], 'labels': [-100, -100, -100, 73]"), "a|bc[d]"},
         {IDS("'attention_mask': [1, 2, 2, 0]"), "a|b[c]"},
@@ -87,6 +93,11 @@ TEST(masks_choose_the_targets) {
         {"{'text': 'a', 'labels': [3], 'label': 0}", "<s>[ a</s>]"},
     };
     ASSERT_CASES(LEARN(), cases);
+    assert_reads(LEARN(.columns = "ids=input_ids,loss_mask=mask"), IDS("'mask': [0, 0, 1, 0]"),
+                 "ab[c]d");
+    assert_reads(LEARN(.file = "a.csv"), "input_ids,labels\n'[70 71\n 72]',[-100 -100   72]\n",
+                 "ab[c]");
+    assert_reads(LEARN(.file = "a.csv"), "input_ids\n[70 ... 72]\n", "!not valid JSON");
     assert_reads(LEARN(.columns = "ids=input_ids"), cases[0].record, "ab[c]d");
     assert_reads(LEARN(.file = "a.csv"), "input_ids,labels\n70 71 72,'[-100, -100, 72]'\n",
                  "ab[c]");
@@ -112,6 +123,11 @@ TEST(published_layouts_give_the_same_chat) {
         "{'instruction': 'q', 'input': '', 'output': 'a', 'history': []}",
         "{'instruction': 'q', 'context': null, 'response': 'a', 'prompt': '### q'}",
         "{'input': 'q', 'output': 'a'}",
+        "{'input': [" ASK "], 'output': 'a'}",
+        "{'instruction': 'q', 'output': 'a', 'text': ''}",
+        "{'conversations': {'from': ['human', 'gpt'], 'value': ['q', 'a']}}",
+        CHAT("{'role': 'prompter', 'content': 'q'}, {'role': 'bot', 'content': 'a'}"),
+        "{'messages': [" ASK "," ANSWER "], 'chosen': [" ASK "," ANSWER "], 'rejected': [" ASK "]}",
         "{'prompt': [" ASK "], 'completion': [" ANSWER "], 'label': true}",
         "{'prompt': [" ASK "], 'completion': 'a'}",
         "{'prompt': 'q', 'completion': [" ANSWER "], 'label': 'a class'}",
@@ -138,7 +154,9 @@ TEST(all_of_an_instruction_is_read) {
         {"{'instruction': 'q', 'output': 'a', 'response': 'b'}",
          "!both \"output\" and \"response\""},
         {"{'instruction': 'q', 'output': 'a', 'history': ['b']}", "!item 1 of \"history\""},
-        {"{'instruction': 'q', 'answer': 'a'}", "!no \"assistant\" turn"},
+        {"{'instruction': 'q', 'answer': 'a'}", "!no \"output\" to learn"},
+        {"{'system': [{'text': 's'}], 'messages': [" ASK "," ANSWER "]}",
+         "<s>S:s<end>\nU:q<end>\nA:[a<end>\n]"},
     };
     ASSERT_CASES(LEARN(), cases);
     assert_reads(CONTINUE, cases[1].record, "<s>S:s<end>\nU:b<end>\nA:c<end>\nU:q<end>\nA:");
@@ -149,7 +167,26 @@ TEST(all_of_an_instruction_is_read) {
     assert_reads(base, cases[1].record, "!has no chat template");
 }
 
-TEST(rows_for_other_training_are_refused) {
+TEST(a_table_neither_loses_an_answer_nor_misreads_a_chat) {
+    assert_reads(LEARN(.file = "a.csv"), "prompt,completion\nq,a\n,b\n",
+                 "!a.csv:3: the row fills \"completion\"");
+    assert_reads(LEARN(.file = "a.csv"), "instruction,output\n,b\n", "!its prompt is blank");
+    assert_reads(LEARN(.file = "a.csv"), "id,prompt,completion\n1,,\n2,q,a\n", "<s> q[a</s>]");
+    assert_reads((reading){.tokenizer = chatty, .purpose = DATA_TO_CONTINUE, .file = "a.csv"},
+                 "prompt,completion\n,b\nq,a\n", "<s> q");
+
+    static const char *const tables[] = {"messages\n[{'role': 'user'}]\n",
+                                         "prompt\n[{'role': 'user'}]\n"};
+    for (int i = 0; i < COUNT_OF(tables); i++) {
+        pli_data *data = pli_data_open(
+            testing_write(testing_folder(), "a.csv", tables[i], strlen(tables[i])), NULL);
+        assert_int_equal(pli_data_next(data, chatty, &(const pli_record *){0}), PLI_ERROR_FORMAT);
+        assert_error_has("is in Python's syntax");
+        pli_data_free(data);
+    }
+}
+
+TEST(records_for_other_training_are_refused) {
     static const record_case cases[] = {
         {"{'prompt': 'q', 'chosen': 'a', 'rejected': 'b'}", "!--columns prompt,chosen"},
         {"{'messages': [" ASK "," ANSWER "], 'rejected': [" ANSWER "]}", "!rejected is a list"},
@@ -240,7 +277,8 @@ int main(void) {
         cmocka_unit_test(padding_is_neither_scored_nor_continued),
         cmocka_unit_test(published_layouts_give_the_same_chat),
         cmocka_unit_test(all_of_an_instruction_is_read),
-        cmocka_unit_test(rows_for_other_training_are_refused),
+        cmocka_unit_test(a_table_neither_loses_an_answer_nor_misreads_a_chat),
+        cmocka_unit_test(records_for_other_training_are_refused),
         cmocka_unit_test(the_first_rules_give_what_the_first_release_trained_on),
         cmocka_unit_test(training_learns_only_the_marked_ids),
         cmocka_unit_test(a_data_set_lists_its_end_tokens),

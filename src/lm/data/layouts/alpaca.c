@@ -73,6 +73,12 @@ static pli_status add_history(entry_fields *entry) {
 }
 
 pli_status alpaca_rewrite(entry_fields *entry, bool as_chat, bool with_answer) {
+    /* An "input" that is a list of messages is the prompt as it stands. */
+    if (json_is_array(entry->parts[PART_INPUT]) && !entry->parts[PART_INSTRUCTION] &&
+        !entry->parts[PART_CONTEXT] && !entry->parts[PART_HISTORY]) {
+        entry_set(entry, PART_PROMPT, json_incref(entry->parts[PART_INPUT]));
+        return take_answer(entry);
+    }
     for (record_part part = PART_INSTRUCTION; part <= PART_CONTEXT; part++)
         TRY(layout_expect_text(entry, part));
     TRY(layout_expect_text(entry, PART_SYSTEM));

@@ -51,9 +51,10 @@ static pli_status add_turns(const record_encoder *encoder, json_t *messages,
 
 /* A system message in the chat overrides the entry's "system", which overrides the option. */
 static pli_status add_system(const record_encoder *encoder, json_t *messages, entry_fields *entry) {
-    TRY(layout_expect_text(entry, PART_SYSTEM));
+    bool in_parts = content_count_parts(entry->parts[PART_SYSTEM]) > 0;
+    if (!in_parts) TRY(layout_expect_text(entry, PART_SYSTEM));
     json_t *own = entry->parts[PART_SYSTEM];
-    json_t *system = json_string_length(own) ? own : encoder->chat->system;
+    json_t *system = in_parts || json_string_length(own) ? own : encoder->chat->system;
     const json_t *first = json_array_get(messages, 0);
     if (!system || !first || message_is(first, "system")) return PLI_OK;
     json_t *message = json_pack("{ss sO}", "role", "system", "content", system);

@@ -58,6 +58,12 @@ static void drop_derived(const record_encoder *encoder, entry_fields *entry) {
     if (parts[PART_IDS] && strcmp(entry_field_name(entry, PART_IDS), "input_ids") == 0)
         for (record_part part = 0; part <= PART_COMPLETION; part++)
             if (part != PART_IDS) entry_set(entry, part, NULL);
+    /* A "text" beside another layout may be empty, or the prompt and the completion joined. */
+    bool is_empty = json_is_string(parts[PART_TEXT]) && !json_string_length(parts[PART_TEXT]);
+    if (is_empty ? parts[PART_PROMPT] || messages || parts[PART_INSTRUCTION]
+                 : contains(parts[PART_TEXT], parts[PART_PROMPT]) &&
+                       contains(parts[PART_TEXT], parts[PART_COMPLETION]))
+        entry_set(entry, PART_TEXT, NULL);
     /* The "chosen" of preference data may be the whole chat. */
     if (encoder->purpose != DATA_TO_CONTINUE &&
         starts_with_prompt(parts[PART_COMPLETION], parts[PART_PROMPT]))
@@ -107,6 +113,8 @@ static pli_status find_kind(const entry_fields *entry, record_part *kind) {
 static pli_status parse_if_messages(entry_fields *entry, record_part part) {
     const char *cell = json_string_value(entry->parts[part]);
     if (!cell || cell[0] != '[') return PLI_OK;
+    if (strncmp(cell, "[{'", 3) == 0 && (strstr(cell, "'role': ") || strstr(cell, "'from': ")))
+        return entry_parse(entry, part); /* It refuses Python's syntax by name. */
     json_error_t error;
     json_t *value = json_text_parse_record(cell, strlen(cell), &error);
     if (!value) return json_had_memory(&error);
@@ -121,6 +129,7 @@ static pli_status parse_if_messages(entry_fields *entry, record_part part) {
 static pli_status parse_lists(const record_encoder *encoder, entry_fields *entry) {
     TRY(entry_parse(entry, PART_IDS));
     TRY(entry_parse(entry, PART_MESSAGES));
+    TRY(entry_transpose(entry, PART_MESSAGES));
     if (!entry->text_cells || encoder->columns->version1_rules) return PLI_OK;
     TRY(parse_if_messages(entry, PART_PROMPT));
     bool is_chat = json_is_array(entry->parts[PART_PROMPT]);
@@ -134,17 +143,29 @@ static bool is_undesirable(const json_t *label) {
     return json_is_false(label) || (json_is_number(label) && json_number_value(label) == 0);
 }
 
+static bool has_mask(const entry_fields *entry) {
+    for (record_part part = PART_LABELS; part <= PART_LOSS_MASK; part++)
+        if (entry->parts[part]) return true;
+    return false;
+}
+
 /* Naming the columns says that the others are not wanted. */
 static pli_status check_fields(const record_encoder *encoder, const entry_fields *entry,
                                record_part kind) {
     const json_t *whole = entry->whole;
     bool learning = encoder->purpose == DATA_TO_LEARN;
     if (encoder->columns->version1_rules || kind == PART_TEXT) return PLI_OK;
-    if (kind == PART_IDS) return learning ? fields_check(&record_fields, "ids", whole) : PLI_OK;
+    if (kind == PART_IDS && !learning) return PLI_OK;
+    if (kind == PART_IDS && !has_mask(entry) && !encoder->columns->any_chosen)
+        TRY(fields_check(&record_fields, "unmasked_ids", whole));
+    if (kind == PART_IDS) return fields_check(&record_fields, "ids", whole);
     if (learning) TRY(fields_check(&record_fields, "turns", whole));
     if (encoder->columns->any_chosen) return PLI_OK;
     TRY(fields_check(&record_fields, "media", whole));
-    if (encoder->purpose != DATA_TO_CONTINUE) TRY(fields_check(&record_fields, "ranked", whole));
+    /* Some preference data repeats the chosen chat as "messages", for fine-tuning. */
+    if (encoder->purpose != DATA_TO_CONTINUE &&
+        !json_equal(entry->parts[PART_MESSAGES], json_object_get(whole, "chosen")))
+        TRY(fields_check(&record_fields, "ranked", whole));
     if (!learning || !is_undesirable(json_object_get(whole, "label"))) return PLI_OK;
     return fields_check(&record_fields, "unpaired", whole);
 }
@@ -154,6 +175,12 @@ pli_status layout_encode(const record_encoder *encoder, entry_fields *entry, enc
     if (!encoder->columns->version1_rules) drop_derived(encoder, entry);
     bool alpaca, as_chat = encoder->chat->variables != NULL;
     TRY(is_alpaca(encoder, entry, &alpaca));
+    if (alpaca && encoder->purpose == DATA_TO_LEARN && !entry->parts[PART_OUTPUT] &&
+        !entry->parts[PART_RESPONSE] && !entry->parts[PART_COMPLETION])
+        return FAIL(PLI_ERROR_FORMAT,
+                    "the record has an \"%s\" but no \"output\" to learn; name the "
+                    "columns to read (--columns instruction=NAME,output=NAME)",
+                    entry_field_name(entry, PART_INSTRUCTION));
     if (alpaca) {
         bool has_template =
             encoder->tokenizer && tokenizer_chat_template(encoder->tokenizer)->exists;

@@ -28,9 +28,9 @@ static const char *const part_names[PART_COUNT][MOST_NAMES] = {
     [PART_FUNCTIONS] = {"functions"},
     [PART_DOCUMENTS] = {"documents"},
     [PART_KWARGS] = {"chat_template_kwargs"},
-    [PART_LABELS] = {"labels", "label_ids"},
+    [PART_LABELS] = {"labels", "label_ids", "label"},
     [PART_COMPLETION_MASK] = {"completion_mask"},
-    [PART_ASSISTANT_MASKS] = {"assistant_masks", "assistant_mask"},
+    [PART_ASSISTANT_MASKS] = {"assistant_masks", "assistant_mask", "assistant_tokens_mask"},
     [PART_LOSS_MASK] = {"loss_mask", "response_mask"},
     [PART_ATTENTION_MASK] = {"attention_mask"},
     [PART_POSITION_IDS] = {"position_ids"},
@@ -58,13 +58,15 @@ bool column_is(const char *name, const char *wanted) {
     return !*skip_space(name);
 }
 
-/* "conversation" is left out, since a column of text may well have that name. */
+/* Third names are left out, since a column of text may well be named "conversation" or "label". */
 static int part_named(const char *name) {
     for (int part = 0; part < PART_COUNT; part++)
         for (int i = 0; i < 2 && part_names[part][i]; i++)
             if (column_is(name, part_names[part][i])) return part;
     return -1;
 }
+
+bool column_is_known(const char *name) { return part_named(name) >= 0; }
 
 static pli_status choose_one(column_names *columns, char *item, int position, int items) {
     char *equals = strchr(item, '='), *name = equals ? equals + 1 : item;
@@ -167,12 +169,19 @@ pli_status columns_check(const column_names *columns, const char *const *names, 
 
 /* ---- Entries ---- */
 
+/* A quick test for names that differ in their first letter, which spares most calls of column_is.
+ */
+static bool initials_differ(const char *name, const char *wanted) {
+    int first = (uint8_t)*name, other = (uint8_t)*wanted;
+    return first > ' ' && other > ' ' && (first | other) < 0x80 && (first ^ other) & ~0x20;
+}
+
 static pli_status find_field(json_t *object, const char *wanted, json_t **field) {
     const char *key, *found = NULL;
     json_t *value;
     if ((*field = json_object_get(object, wanted))) return PLI_OK;
     json_object_foreach(object, key, value) {
-        if (!column_is(key, wanted)) continue;
+        if (initials_differ(key, wanted) || !column_is(key, wanted)) continue;
         if (found)
             return FAIL(PLI_ERROR_FORMAT, "the record has both \"%s\" and \"%s\"", found, key);
         found = key;
@@ -204,10 +213,39 @@ static bool is_list(const json_t *value) {
     return json_is_array(value) || (text && *skip_space(text) == '[');
 }
 
+/* `datasets` stores a Sequence of dicts as a dict of lists. */
+static bool is_object_of_lists(const json_t *value) {
+    const char *key;
+    json_t *list, *first = NULL;
+    json_object_foreach((json_t *)value, key, list) {
+        if (!first) first = list;
+        if (!json_is_array(list) || json_array_size(list) != json_array_size(first)) return false;
+    }
+    return first != NULL;
+}
+
+pli_status entry_transpose(entry_fields *entry, record_part part) {
+    json_t *columns = entry->parts[part], *list;
+    if (!is_object_of_lists(columns)) return PLI_OK;
+    json_t *objects = json_array();
+    bool failed = !objects;
+    const char *key;
+    json_object_foreach(columns, key, list) {
+        for (size_t i = 0; i < json_array_size(list) && !failed; i++)
+            failed =
+                (i == json_array_size(objects) && json_array_append_new(objects, json_object())) ||
+                json_object_set_nocheck(json_array_get(objects, i), key, json_array_get(list, i));
+    }
+    entry_set(entry, part, objects);
+    return failed ? mem_fail(1) : PLI_OK;
+}
+
 /* A blank cell counts as absent, unless it is the (empty) answer to a prompt. */
 static bool is_present(const entry_fields *entry, int part, int index, const json_t *field) {
     if (!field || json_is_null(field)) return false;
-    if (part == PART_MESSAGES && index > 0) return is_list(field); /* It may be a chat's number. */
+    /* These names are also used for a chat's number and for a class. */
+    if (part == PART_MESSAGES && index > 0) return is_list(field) || is_object_of_lists(field);
+    if (part == PART_LABELS && index == 2) return is_list(field);
     if (!entry->text_cells || !is_blank(field)) return true;
     return part == PART_COMPLETION
                ? entry->parts[PART_PROMPT] != NULL
@@ -268,7 +306,6 @@ pli_status entry_from_cells(entry_fields *entry, const column_names *columns, js
         if (is_blank(cell) && json_object_set(cells, key, json_null()) != 0) return mem_fail(1);
     }
     *found = makes_record(entry->names);
-    if (!*found) entry_free(entry);
     return PLI_OK;
 }
 
@@ -287,7 +324,8 @@ void entry_set(entry_fields *entry, record_part part, json_t *value) {
     entry->parts[part] = value;
 }
 
-/* In a cell, numbers may also be written without brackets, and with spaces for commas. */
+/* In a cell, numbers may also be written without brackets, and with spaces for commas as NumPy
+ * prints them. */
 pli_status entry_parse(entry_fields *entry, record_part part) {
     const char *text = json_string_value(entry->parts[part]);
     bool numbers = part == PART_IDS || part >= PART_LABELS;
@@ -296,10 +334,18 @@ pli_status entry_parse(entry_fields *entry, record_part part) {
         entry_set(entry, part, NULL);
         return PLI_OK;
     }
+    if (strncmp(text, "[{'", 3) == 0 || strncmp(text, "{'", 2) == 0)
+        return FAIL(
+            PLI_ERROR_FORMAT,
+            "\"%s\" is in Python's syntax, as to_csv writes it, and not JSON; save the data "
+            "with to_json or to_parquet",
+            entry_field_name(entry, part));
     text_buffer list = {0};
-    if (numbers && !strchr(text, '[')) {
-        for (const char *id = text; *(id += strspn(id, ", \n")); id += strcspn(id, ", \n"))
-            text_printf(&list, "%c%.*s", list.length ? ',' : '[', (int)strcspn(id, ", \n"), id);
+    if (numbers && !(strchr(text, '[') && strchr(text, ','))) {
+        static const char gaps[] = "[], \n";
+        text_add(&list, "[");
+        for (const char *id = text; *(id += strspn(id, gaps)); id += strcspn(id, gaps))
+            text_printf(&list, "%s%.*s", list.length > 1 ? "," : "", (int)strcspn(id, gaps), id);
         text_add(&list, "]");
         text = text_string(&list);
     }

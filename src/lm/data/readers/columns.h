@@ -62,6 +62,9 @@ pli_status columns_choose(column_names *columns, const char *choice, arena *memo
 /* Compares column names, ignoring letter case and surrounding white space. */
 bool column_is(const char *name, const char *wanted);
 
+/* Whether some layout reads a column of this name. */
+bool column_is_known(const char *name);
+
 /* Whether columns with these names make a record; if not, the error says why. *is_header is also
  * set for names that are a header beyond doubt but are refused, such as two named "text". */
 pli_status columns_check(const column_names *columns, const char *const *names, size_t count,
@@ -70,8 +73,8 @@ pli_status columns_check(const column_names *columns, const char *const *names, 
 /* Takes the parts from a JSON value. Null fields count as absent. */
 pli_status entry_from_json(entry_fields *entry, const column_names *columns, json_t *value);
 
-/* Takes the parts from a table's row, an object of strings. Blank cells count as absent, and
- * *found is false if that leaves no record. */
+/* Takes the parts from a table's row, an object of strings. Blank cells count as absent, and *found
+ * is false if that leaves no record. Free the entry either way. */
 pli_status entry_from_cells(entry_fields *entry, const column_names *columns, json_t *cells,
                             bool *found);
 void entry_free(entry_fields *entry);
@@ -84,5 +87,8 @@ void entry_set(entry_fields *entry, record_part part, json_t *value);
 
 /* Parses a list or an object that was saved as a string of JSON. Other values stay as they are. */
 pli_status entry_parse(entry_fields *entry, record_part part);
+
+/* Turns an object of equally long lists into a list of objects. Other values stay as they are. */
+pli_status entry_transpose(entry_fields *entry, record_part part);
 
 #endif

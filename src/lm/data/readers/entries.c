@@ -4,6 +4,7 @@
 #include "lm/data/readers/reader.h"
 #include "lm/data/readers/shards.h"
 
+#include <ctype.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <unistd.h>
@@ -37,6 +38,17 @@ static pli_status refuse_headless(file_reader *reader) {
     return table_refuse_header(reader);
 }
 
+/* Whether the first line is words joined by commas or semicolons with no spaces, unlike prose. */
+static bool starts_with_names(file_reader *reader) {
+    text_source *source = &reader->source;
+    source_place start = source->next;
+    int separators = 0, byte;
+    while ((byte = source_get(source)) > 0 && (isalnum(byte) || strchr("_\",;", byte)))
+        separators += byte == ',' || byte == ';';
+    source->next = start;
+    return separators && byte == '\n';
+}
+
 /* A ".txt" may also be JSON, or what a spreadsheet saves as text. */
 static pli_status guess_format(file_reader *reader, bool json, bool named_text) {
     if (json) {
@@ -48,7 +60,7 @@ static pli_status guess_format(file_reader *reader, bool json, bool named_text) 
                                       "or to take each line as a text, say --format text");
     const char *separators = named_text && !reader->chosen ? "\t" : "\t,;|";
     bool table;
-    TRY(table_find_header(reader, separators, &table));
+    TRY(table_find_header(reader, starts_with_names(reader) ? "\t,;|" : separators, &table));
     reader->format = table ? PLI_DATA_CSV : PLI_DATA_TEXT;
     if (table) return PLI_OK;
     if (reader->chosen) return refuse_headless(reader);
@@ -77,6 +89,7 @@ static pli_status choose_format(file_reader *reader) {
         reader->format = PLI_DATA_TEXT;
         return PLI_OK;
     }
+    if (named != PLI_DATA_TEXT) table_skip_fence(source);
     bool json = looks_like_json(source, named == PLI_DATA_TEXT ? "{" : "{\"]");
     source->next = start;
     if (!reader->format && (!named || named == PLI_DATA_TEXT))

@@ -44,8 +44,8 @@ static pli_status find_value(file_reader *reader, bool *found) {
         int byte = source_skip_space(source);
         if (byte == SOURCE_END) break;
         reader->line = source->next.line + 1;
-        if (byte == '[' && !state->in_list && (state->is_list || !reader->text.length))
-            *state = (json_state){.is_list = true, .in_list = true};
+        if (byte == '[' && !state->in_list && (state->lists || !reader->text.length))
+            *state = (json_state){.lists = state->lists + 1, .in_list = true};
         else if (byte == ']' && state->in_list)
             state->in_list = false;
         else if (byte == ',' && state->after_record)
@@ -62,6 +62,10 @@ pli_status json_next_entry(file_reader *reader, file_entry *entry) {
     bool found = false;
     TRY(find_value(reader, &found));
     if (!found) return PLI_OK;
+    if (reader->json.lists > 1 && reader->json.in_list && source_peek(&reader->source) == '"')
+        return FAIL(PLI_ERROR_FORMAT,
+                    "several lists of strings are ambiguous; if each list is one record, "
+                    "make it an object such as {\"prompt\": ..., \"completion\": ...}");
     TRY(copy_value(reader));
     json_error_t error;
     json_t *value = json_text_parse_record(reader->text.bytes, reader->text.length, &error);

@@ -19,10 +19,13 @@ typedef struct {
     json_t *names;      /* of the columns, without the unnamed ones at the end */
     size_t header_fields;
     int64_t header_line, rows;
+    bool has_title;     /* Lines with text come before the header. */
+    bool fenced;        /* The header is inside a Markdown code fence. */
+    int64_t fence_line; /* where that fence closed, or 0 */
 } table_state;
 
 typedef struct {
-    bool is_list; /* The file holds one or more lists of entries. */
+    int64_t lists; /* how many lists of entries have begun */
     bool in_list, after_record;
 } json_state;
 
@@ -57,6 +60,9 @@ static inline void skip_row(const file_reader *reader, skipped_rows *skipped) {
 pli_status json_next_entry(file_reader *reader, file_entry *entry);
 
 /* ---- table_rows.c ---- */
+
+/* If the next line starts with three backticks, as a Markdown code fence does, moves past it. */
+bool table_skip_fence(text_source *source);
 
 /* Splits the next row at the table's separator. */
 pli_status table_read_fields(file_reader *reader);

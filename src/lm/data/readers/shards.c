@@ -83,15 +83,18 @@ static bool is_metadata(const char *path) {
 /* The split that a word of the path names, the last if several do, or NULL. *folder gets the part
  * of the path above that word. */
 static const char *split_named(const char *path, span *folder) {
-    static const char *const splits[][2] = {{"train", "train training"},
-                                            {"validation", "validation valid val dev"},
-                                            {"test", "test testing"},
-                                            {"eval", "eval evaluation"}};
+    static const char *const splits[][2] = {
+        {"train", "train training trainset"},
+        {"validation", "validation valid val dev valset validset devset"},
+        {"test", "test testing testset holdout heldout"},
+        {"eval", "eval evaluation evalset"}};
     const char *split = NULL, *name = path;
     *folder = (span){path, 0};
     for (const char *at = path; *at;) {
         span word = {at, 0};
-        while (isalpha((uint8_t)at[word.length])) word.length++;
+        /* A capital after a small letter starts a word, as in "TestData". */
+        while (isupper((uint8_t)at[word.length])) word.length++;
+        while (islower((uint8_t)at[word.length])) word.length++;
         for (int i = 0; i < COUNT_OF(splits); i++)
             if (is_listed(word, splits[i][1]))
                 split = splits[i][0], folder->length = (size_t)(name - path);

@@ -1,5 +1,6 @@
 /* Finding a table's header and separator, below any titles. A title, or a row of data, may happen
  * to hold a column's name too. */
+#include "lm/common/words.h"
 #include "lm/data/readers/reader.h"
 
 #include <ctype.h>
@@ -22,6 +23,7 @@ typedef struct {
     int seen;                         /* lines with text so far */
     source_place block[HEADER_LINES]; /* the lines since the last blank one */
     int block_lines;
+    bool in_fence, header_in_fence;
 } header_search;
 
 /* ---- Lines ---- */
@@ -145,15 +147,15 @@ static pli_status try_header(file_reader *reader, source_place place, const char
 }
 
 /* Whether the lines just above this one are rows and not titles. A title fills fewer cells than the
- * header. That test fails for one column, so there a title is the file's first line, or a note such
- * as "Exported: May". */
+ * header. That test fails for one column, so there a title is the file's first line, or a note of
+ * several words such as "Exported: May". */
 static bool is_below_rows(const header_search *search, split_line line) {
     if (line.fields == 1 && search->block_lines == 1 && search->seen == 1) return false;
     for (int i = 0; i < search->block_lines; i++) {
         if (split_at(search->reader, search->block[i], line.separator).filled < line.filled)
             continue;
         const char *first = table_field(search->reader, 0);
-        if (line.fields > 1 || (*first != '#' && !strchr(first, ':'))) return true;
+        if (line.fields > 1 || (*first != '#' && !strpbrk(first, ": "))) return true;
     }
     return false;
 }
@@ -193,6 +195,7 @@ static pli_status consider_header(header_search *search, split_line line) {
     }
     search->header = line;
     search->titles = search->seen;
+    search->header_in_fence = search->in_fence;
     return PLI_OK;
 }
 
@@ -216,13 +219,27 @@ static bool renames_a_column(const file_reader *reader) {
     return false;
 }
 
+/* Whether the reader's fields are too like names for a row of data: two of them are common names of
+ * columns, or the only one is. A repeat of the header does not count. */
+static bool has_common_names(const file_reader *reader) {
+    size_t common = 0, repeated = 0, count = reader->table.count;
+    for (size_t i = 0; i < count; i++) {
+        const char *cell = table_field(reader, i);
+        const char *name = json_string_value(json_array_get(reader->table.names, i));
+        common += column_is_known(cell) || span_among(span_of(cell), "id index label source");
+        repeated += name && column_is(cell, name);
+    }
+    return common >= (count > 1 ? 2 : 1) && repeated < json_array_size(reader->table.names);
+}
+
 /* Refuses a header if the line below suggests that it is a title. The source does not move. */
 static pli_status check_not_title(file_reader *reader, split_line header) {
     source_place rows = reader->source.next;
     bool is_title = header.fields == 1 && header.has_capital && table_is_next(reader, "\t,;|");
     split_line below = split_next(reader, header.separator);
-    if (!is_title && header.fields > 1 && below.fields && !below.has_number &&
-        renames_a_column(reader) && check_names(reader, &is_title) == PLI_ERROR_MEMORY)
+    if (!is_title && below.fields && (header.fields > 1 || below.fields == 1) &&
+        !below.has_number && (renames_a_column(reader) || has_common_names(reader)) &&
+        check_names(reader, &is_title) == PLI_ERROR_MEMORY)
         return PLI_ERROR_MEMORY;
     reader->source.next = rows;
     return is_title ? refuse_two_headers(reader, header.place.line + 1, below.place.line + 1)
@@ -258,6 +275,11 @@ pli_status table_find_header(file_reader *reader, const char *separators, bool *
     source_place start = source->next;
     header_search search = {.reader = reader};
     for (int i = 0; i < HEADER_LINES && source_peek(source) != SOURCE_END; i++) {
+        if (table_skip_fence(source)) {
+            search.in_fence = !search.in_fence;
+            search.block_lines = 0;
+            continue;
+        }
         source_place place = source->next;
         split_line line;
         TRY(try_header(reader, place, separators, &line));
@@ -274,6 +296,8 @@ pli_status table_find_header(file_reader *reader, const char *separators, bool *
     *found = search.header.filled > 0;
     if (!*found) return PLI_OK;
     TRY(take_header(reader, search.header));
+    reader->table.has_title = search.titles > 0;
+    reader->table.fenced = search.header_in_fence;
     if (search.titles)
         pli_report(PLI_LOG_WARNING, "%s: skipped %d line%s above the header", reader->name,
                    search.titles, search.titles == 1 ? "" : "s");

@@ -1,11 +1,27 @@
 /* CSV and TSV: splitting rows into fields. */
 #include "lm/data/readers/reader.h"
 
+#include <ctype.h>
 #include <inttypes.h>
 
-enum { HEADER_BYTES = 1 << 20, MOST_FIELDS = 1 << 20 };
+enum { HEADER_BYTES = 1 << 20, MOST_FIELDS = 1 << 20, LONGEST_LANGUAGE = 16 };
 
 #define UNQUOTED_HINT "if quotes are ordinary text in this file, say so (--format unquoted)"
+
+bool table_skip_fence(text_source *source) {
+    if (source_peek(source) != '`') return false;
+    bool was_retaining = source->retaining;
+    source->retaining = true;
+    source_place start = source->next;
+    int backticks = 0, byte;
+    while ((byte = source_get(source)) == '`') backticks++;
+    for (int i = 0; i < LONGEST_LANGUAGE && byte > 0 && (isalpha(byte) || byte == ' '); i++)
+        byte = source_get(source);
+    bool is_fence = backticks >= 3 && (byte == '\n' || byte == SOURCE_END);
+    if (!is_fence) source->next = start;
+    source->retaining = was_retaining;
+    return is_fence;
+}
 
 /* ---- One row ---- */
 
@@ -30,7 +46,8 @@ static pli_status read_quoted(file_reader *reader) {
         if (byte == SOURCE_END)
             return FAIL(PLI_ERROR_FORMAT, "a quoted field is never closed; " UNQUOTED_HINT);
         if (byte == '"' && source_peek(source) != '"') break;
-        if (byte == '"') table->quoting_in_doubt = false; /* Only quoting doubles a quote. */
+        /* Quoting doubles a quote. On a later line, two quotes may be another row's text. */
+        if (byte == '"' && !table->quoted_breaks) table->quoting_in_doubt = false;
         if (byte == '\n' && !table->quoted_breaks++)
             table->first_line_fields = table->last_line_fields;
         if (byte == '\n') table->last_line_fields = 1;
@@ -143,12 +160,44 @@ static pli_status check_width(const file_reader *reader, size_t filled) {
                 table->header_line, width, width == 1 ? "" : "s", filled);
 }
 
+/* Whether the row is the rule below a Markdown table's header, such as |---|:-:|. */
+static bool is_markdown_rule(const file_reader *reader) {
+    if (reader->table.separator != '|' || reader->table.rows) return false;
+    for (size_t i = 0; i < reader->table.count; i++)
+        if (table_field(reader, i)[strspn(table_field(reader, i), " -:")]) return false;
+    return memmem(reader->text.bytes, reader->text.length, "--", 2);
+}
+
+/* Refuses text around a table that would otherwise be read as a row. */
+static pli_status check_is_data(const file_reader *reader) {
+    const table_state *table = &reader->table;
+    if (table->fence_line)
+        return FAIL(PLI_ERROR_FORMAT,
+                    "text follows the Markdown fence that ends the table on line %" PRId64
+                    "; remove the fences, and any text that is not a row",
+                    table->fence_line);
+    if (is_markdown_rule(reader))
+        return FAIL(PLI_ERROR_FORMAT,
+                    "this is a Markdown table, which is not read; save it as CSV");
+    if (table->separator || !table->has_title || !table->rows || !repeats_header(reader))
+        return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT,
+                "the header is repeated here, and the line above may be a title or "
+                "a row; remove the titles");
+}
+
 pli_status table_next_entry(file_reader *reader, file_entry *entry) {
     while (source_peek(&reader->source) != SOURCE_END) {
+        int64_t line = reader->source.next.line + 1;
+        if (reader->table.fenced && table_skip_fence(&reader->source)) {
+            if (!reader->table.fence_line) reader->table.fence_line = line;
+            continue;
+        }
         TRY(table_read_fields(reader));
         TRY(check_quoting(reader));
         size_t filled = table_filled_width(reader);
         if (filled == 0) continue;
+        TRY(check_is_data(reader));
         TRY(check_width(reader, filled));
         if (!repeats_header(reader)) return reader->table.rows++, fill_entry(reader, entry);
         skip_row(reader, &reader->repeated_headers);

@@ -80,8 +80,8 @@ static pli_status check_parts(const json_t *message, const json_t *content) {
         const json_t *part = json_array_get(content, i), *type = settings_value(part, "type");
         if (part_text_key(part)) continue;
         const char *name = json_string_value(type);
-        const pli_file_field *row = name ? fields_find(&message_fields, "part", name) : NULL;
-        if (message_is(message, "tool") && !(row && row->use == PLI_FIELD_REFUSED)) continue;
+        const pli_file_field *field = name ? fields_find(&message_fields, "part", name) : NULL;
+        if (message_is(message, "tool") && !(field && field->use == PLI_FIELD_REFUSED)) continue;
         return FAIL(
             PLI_ERROR_UNSUPPORTED,
             "part %zu of its content is %s, but only {\"type\": \"text\", \"text\": ...} is read",
@@ -166,6 +166,10 @@ static pli_status read_role(json_t *message, bool is_sharegpt, bool *is_call) {
                  {"human", "user", false},
                  {"gpt", "assistant", false},
                  {"model", "assistant", false},
+                 {"ai", "assistant", false},
+                 {"bot", "assistant", false},
+                 {"chatbot", "assistant", false},
+                 {"prompter", "user", false},
                  {"function", "tool", false},
                  {"function_call", "assistant", false},
                  {"function_response", "tool", false},
