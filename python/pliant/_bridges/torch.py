@@ -16,7 +16,12 @@ from .._calls.variant import Variant
 
 def _are_plain(tensors: Sequence[Any]) -> bool:
     """Whether their memory is all that a call needs of them."""
-    records = sys.modules["torch"].is_grad_enabled()
+    torch = sys.modules["torch"]
+    records, forward_ad = torch.is_grad_enabled(), torch.autograd.forward_ad
+    if forward_ad._current_level >= 0 and any(
+        forward_ad.unpack_dual(x).tangent is not None for x in tensors
+    ):
+        raise NotImplementedError("a tensor has a tangent, and Pliant has no forward-mode AD")
     for tensor in tensors:  # noqa: SIM110 (a generator is slower)
         if (records and tensor.requires_grad) or tensor.is_neg():
             return False

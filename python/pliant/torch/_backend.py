@@ -22,6 +22,7 @@ from ._decompositions import checked_one_hot, composite_replaced, decompositions
 from ._nodes import aten
 from ._partition import Options, compile_graph
 from ._size_one import guard_sizes_of_one
+from ._unguarded import checked
 
 
 def read_options(given: Mapping[str, Any] | None) -> Options:
@@ -85,4 +86,4 @@ def backend(
     with tracing_settings(module, chosen):
         compiled: Callable[..., Any] = compiler(module, example_inputs)
     count("traces")
-    return compiled
+    return checked(compiled, module, example_inputs)

@@ -1,4 +1,4 @@
-"""Finds copies that eager may not make, where a write would show the difference.
+"""What Dynamo's graph writes, and the copies in it that a write would tell from views.
 
 reshape and contiguous copy only if the strides leave no choice. Size-oblivious tracing copies
 whenever it cannot tell, though a size of 1, or a slice that takes everything, gives eager a view.
@@ -35,6 +35,13 @@ def _written_by(node: fx.Node) -> set[StorageWeakRef]:
         operands = operands[:1]
     targets = [x for x in operands if result is None or x is result]
     return _memory([x for x in targets if x.is_inference() or x._version])
+
+
+def written_inputs(graph: fx.Graph) -> set[int]:
+    """The places of the inputs that Dynamo's graph may write."""
+    written = {memory for node in graph.nodes for memory in _written_by(node)}
+    inputs = graph.find_nodes(op="placeholder")
+    return {place for place, node in enumerate(inputs) if written & _memory(_tensors([node]))}
 
 
 def copy_that_matters(graph: fx.Graph) -> fx.Node | None:

@@ -113,9 +113,8 @@ def _storage_is_known(node: fx.Node) -> bool:
     return fills_storage(example(node)) and base_of(node).target in LOWERINGS
 
 
-def _report(node: fx.Node, reason: str) -> None:
+def report_fallback(name: str, reason: str) -> None:
     count("fallback_ops")
-    name = operator_name(node)
     if name not in _warned:
         _warned.add(name)
         warnings.warn(f"pliant: {name} runs in PyTorch: {reason}", FallbackWarning, stacklevel=1)
@@ -158,7 +157,7 @@ class _Partition:
             elif is_assignment(node) and base_of(node.args[1]) in self._left:
                 self._leave_to_pytorch(node)  # a program for the copy alone would gain nothing
             elif reason := self._refusal(node) or self._lower(node):
-                _report(node, reason)
+                report_fallback(operator_name(node), reason)
                 self._leave_to_pytorch(node)
         return Compiled(self._glue.finish(), self._programs)
 

@@ -63,7 +63,7 @@ class Program:
     def __init__(self, seed, statements=6):
         self._random = random.Random(seed)
         self._layout = self._random.choice(["plain", *LAYOUTS])
-        self.may_copy = False
+        self.may_copy, self.trains = False, seed % 4 == 3
         self._lines, self._tensors, self._results = [], ["x", "y"], []
         while len(self._lines) < statements:
             self._try_a_statement()
@@ -76,7 +76,9 @@ class Program:
         self.function = names["function"]
 
     def arguments(self, n, m, length, k):
-        return LAYOUTS[self._layout](n, m), numbers(length), k
+        """The vector is a copy of `weight`, which with `trains` gets a gradient."""
+        self.weight = numbers(length).requires_grad_(self.trains)
+        return LAYOUTS[self._layout](n, m), self.weight.clone(), k
 
     def calls(self, count):
         """The numbers for `arguments`, in any order: one usual call, one with a 0, one with a 1."""

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from agreement import agree, interpreted, with_torch_compile
 from torch import tensor
 from torch._dynamo.exc import TorchRuntimeError
+from torch.autograd import forward_ad
 
 import pliant.torch
 
@@ -97,3 +98,14 @@ def test_every_call_is_refused(usage, name):
 
 def test_nothing_divided_by_zero_and_floats_are_no_error(usage):
     agree(lambda x, y: (x[1:] // y, x / y, x.float() // y, x[1:].any()), (INTS[:1], tensor(0)))
+
+
+def test_a_tangent_is_carried_or_refused(usage):
+    functions = [compiler(lambda x: x * 2) for compiler in (interpreted, pliant.jit)]
+    for function in functions:
+        function(FLOATS)
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(FLOATS, FLOATS + 1)
+        assert forward_ad.unpack_dual(functions[0](dual)).tangent.equal(FLOATS * 2 + 2)
+        with pytest.raises(NotImplementedError, match="tangent"):
+            functions[1](dual)

@@ -18,8 +18,14 @@ def whole(tensor):
     return tensor if tensor._base is None else tensor._base
 
 
+def gradient(results, weight):
+    parts = [x.sin().sum() for x in results if isinstance(x, torch.Tensor)]
+    return torch.autograd.grad(sum(parts, weight.sum()), weight)
+
+
 def check_call(program, compiled, numbers):
-    ours, theirs = program.arguments(*numbers), program.arguments(*numbers)
+    ours, our_weight = program.arguments(*numbers), program.weight
+    theirs, their_weight = program.arguments(*numbers), program.weight
     try:
         expected = program.function(*theirs)
     except (RuntimeError, IndexError, TypeError, ZeroDivisionError):
@@ -27,10 +33,16 @@ def check_call(program, compiled, numbers):
             with pytest.raises((RuntimeError, IndexError, TypeError, ZeroDivisionError)):
                 compiled(*ours)
         return
+    try:
+        wanted = gradient(expected, their_weight) if program.trains else None
+    except RuntimeError:  # it writes over what its backward pass needs
+        return
     results = compiled(*ours)
     memory = [[whole(x) for x in arguments[:2]] for arguments in (ours, theirs)]
     assert_close((results, memory[0]), (expected, memory[1]), equal_nan=True, rtol=1e-4, atol=1e-4)
-    if not program.may_copy:
+    if program.trains:
+        assert_close(gradient(results, our_weight), wanted, equal_nan=True, rtol=1e-3, atol=1e-3)
+    elif not program.may_copy:
         for tensor in memory[0] + memory[1]:
             tensor += 100
         assert_close(results, expected, equal_nan=True, rtol=1e-4, atol=1e-4)

@@ -1,8 +1,8 @@
-"""Results that are views of an argument which the function also writes."""
+"""Results and arguments that share memory with an argument which the function writes."""
 
 import pytest
 import torch
-from agreement import agree, with_dynamic_compile
+from agreement import agree, with_dynamic_compile, with_torch_compile
 from torch.testing import assert_close
 
 import pliant.torch
@@ -54,3 +54,24 @@ def test_a_view_of_a_cache_does_not_copy_it(usage):
 
     agree(function, *[(torch.randn(9, 2), torch.randn(n, 2), at) for n, at in [(3, 2), (1, 5)]])
     assert {(p.info["outputs"], p.info["state_copies"]) for p in usage.programs} == {(0, 0)}
+
+
+@pytest.mark.filterwarnings("ignore::pliant.torch.FallbackWarning")
+@pytest.mark.parametrize("starts", [(4, 2, 1), (2, 1, 4)], ids=str)
+@pytest.mark.parametrize("compiler", [with_torch_compile, pliant.torch.jit])
+def test_arguments_may_overlap_in_one_call_and_not_in_another(usage, compiler, starts):
+    def function(written, read):
+        written += 1
+        return read * 2
+
+    compiled = compiler(function)
+    for start in starts:
+        ours, theirs = torch.arange(9.0), torch.arange(9.0)
+        result = compiled(ours[:3], ours[start : start + 3])
+        assert_close((result, ours), (function(theirs[:3], theirs[start : start + 3]), theirs))
+
+
+def test_parts_of_one_tensor_that_lie_apart_cause_no_fallback(usage):
+    calls = [(torch.ones(3), torch.ones(3)), tuple(torch.randn(2, 3))]
+    agree(lambda written, read: written.add_(read) * 2, *calls)
+    assert usage.fallback_ops == 0
