@@ -1,4 +1,4 @@
-/* The command line: which options there are, and what was given. */
+/* What was given on the command line. */
 #ifndef PLIANT_CLI_ARGUMENTS_H
 #define PLIANT_CLI_ARGUMENTS_H
 
@@ -63,8 +63,6 @@ static inline bool is(const char *word, const char *wanted) {
 /* Reads the words after the command's name. False means wrong usage: see pli_last_error(). */
 bool arguments_parse(arguments *given, unsigned command, int count, char **words);
 void arguments_free(arguments *given);
-
-void arguments_print_help(unsigned command, FILE *out);
 
 /* The quantization that a value of --weights names, if it is no dtype. */
 pli_quantization arguments_quantization(const char *weights);

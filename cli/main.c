@@ -2,6 +2,7 @@
  */
 #include "commands.h"
 #include "console.h"
+#include "options.h"
 #include "outputs.h"
 #include "profile.h"
 
@@ -77,7 +78,7 @@ static void print_help(const command *chosen) {
     printf("Usage: pliant %s %s [OPTIONS]\n\n%s.\n%s\nOptions, with their defaults:\n",
            chosen->name, chosen->inputs, chosen->purpose,
            strstr(chosen->inputs, "MODEL") ? about_models : "");
-    arguments_print_help(chosen->id, stdout);
+    options_print_help(chosen->id, stdout);
     if (*chosen->note) printf("\n%s", chosen->note);
 }
 
@@ -97,7 +98,7 @@ static int finish(pli_status status) {
     return FAILED;
 }
 
-static int carry_out(const command *chosen, const arguments *given) {
+static int execute(const command *chosen, const arguments *given) {
     bool prints = pli_communicator_rank(given->ranks) == 0;
     if (given->help) {
         if (prints) print_help(chosen);
@@ -125,7 +126,7 @@ static int run(const command *chosen, int count, char **words) {
     bool parsed = arguments_parse(&given, chosen->id, count, words);
     given.ranks = ranks;
     if (pli_communicator_agree(ranks, parsed ? PLI_OK : PLI_ERROR_ARGUMENT) == PLI_OK)
-        outcome = carry_out(chosen, &given);
+        outcome = execute(chosen, &given);
     else
         console_say("%s (see `pliant %s --help`)", pli_last_error(), chosen->name);
     arguments_free(&given);

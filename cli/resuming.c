@@ -23,7 +23,7 @@ static const struct {
     {"template-as-is", FLAG, offsetof(arguments, template_as_is)},
 };
 
-pli_status resuming_recall(arguments *given, json_t **saved, bool *has_adapter) {
+pli_status resuming_restore(arguments *given, json_t **saved, bool *has_adapter) {
     char *note = pli_train_note(given->out, has_adapter);
     if (!note) return pli_last_status();
     *saved = json_loads(note, 0, NULL); /* another program's note has none of these */

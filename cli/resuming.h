@@ -8,7 +8,7 @@
 #include <jansson.h>
 
 /* Fills in those that were not given, with texts that *saved owns. */
-pli_status resuming_recall(arguments *given, json_t **saved, bool *has_adapter);
+pli_status resuming_restore(arguments *given, json_t **saved, bool *has_adapter);
 
 /* The note, for free(). NULL on failure. */
 char *resuming_note(const arguments *given);

@@ -154,7 +154,7 @@ static void choose_weights(arguments *given, bool resumes_adapter) {
 /* Completes the arguments, and gives the run's note. NULL on failure. */
 static char *settle(arguments *given, json_t **saved) {
     bool resumes_adapter = false;
-    if (given->resume && resuming_recall(given, saved, &resumes_adapter) != PLI_OK) return NULL;
+    if (given->resume && resuming_restore(given, saved, &resumes_adapter) != PLI_OK) return NULL;
     if (!given->threads.set) given->threads.value = pli_communicator_threads(given->ranks);
     choose_weights(given, resumes_adapter);
     return resuming_note(given);

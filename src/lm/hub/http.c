@@ -14,7 +14,7 @@
 #include <time.h>
 
 enum { MOST_REDIRECTS = 10, MOST_RETRIES = 5 };
-enum { HASTY_SECONDS = 3, LONGEST_BACKOFF_SECONDS = 8, LONGEST_WAIT_SECONDS = 300 };
+enum { FAIL_FAST_SECONDS = 3, LONGEST_BACKOFF_SECONDS = 8, LONGEST_WAIT_SECONDS = 300 };
 
 typedef struct {
     const http_request *request;
@@ -141,7 +141,7 @@ static pli_status open_client(http_client *client) {
 static void set_time_limits(CURL *curl, const hub_settings *settings, const http_request *request) {
     bool download = request->purpose == HTTP_DOWNLOAD;
     double seconds = download ? settings->stall_timeout : settings->lookup_timeout;
-    if (request->in_haste && seconds > HASTY_SECONDS) seconds = HASTY_SECONDS;
+    if (request->fail_fast && seconds > FAIL_FAST_SECONDS) seconds = FAIL_FAST_SECONDS;
     long milliseconds = (long)(seconds * 1000) + 1;
     libcurl.easy_setopt(curl, download ? CURLOPT_CONNECTTIMEOUT_MS : CURLOPT_TIMEOUT_MS,
                         milliseconds);
@@ -195,14 +195,14 @@ static pli_status send_hop(http_client *client, const http_request *request, con
     libcurl.easy_setopt(client->curl, CURLOPT_ERRORBUFFER, NULL);
     TRY(hop.received);
     if (code != CURLE_OK) {
-        reply->retries = request->in_haste ? 0 : retries_for_error(client, code);
+        reply->retries = request->fail_fast ? 0 : retries_for_error(client, code);
         return FAIL(PLI_ERROR_IO, "%s %s: %s",
                     reply->status ? "lost the connection to" : "cannot reach", origin,
                     detail[0] ? detail : libcurl.easy_strerror(code));
     }
     client->has_answered = true;
     if (reply->status < 400) return PLI_OK;
-    reply->retries = request->in_haste ? 0 : retries_for_status(reply->status);
+    reply->retries = request->fail_fast ? 0 : retries_for_status(reply->status);
     return FAIL(PLI_ERROR_IO, "%s answered with HTTP status %d", origin, reply->status);
 }
 

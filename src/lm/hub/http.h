@@ -34,7 +34,7 @@ typedef enum {
 typedef struct {
     http_purpose purpose;
     const char *url; /* under the endpoint */
-    bool in_haste;   /* there is a fallback: wait briefly, and never try again */
+    bool fail_fast;  /* there is a fallback: wait briefly, and never try again */
     int64_t offset;  /* of the first byte wanted */
     /* Takes a piece of a 200 or 206 reply. A failure ends the request with that error. */
     pli_status (*receive)(void *context, const http_reply *reply, const char *bytes, size_t length);

@@ -109,13 +109,13 @@ static pli_status ask(hub_repo *repo, const http_request *request, http_reply *r
     }
 }
 
-pli_status repo_find_commit(hub_repo *repo, const char *file, bool in_haste, commit_id *commit,
+pli_status repo_find_commit(hub_repo *repo, const char *file, bool fail_fast, commit_id *commit,
                             bool *found) {
     char *url = file_url(repo, repo->options.revision, file);
     if (!url) return PLI_ERROR_MEMORY;
     http_reply reply;
     pli_status status =
-        ask(repo, &(http_request){.purpose = HTTP_ASK_COMMIT, .url = url, .in_haste = in_haste},
+        ask(repo, &(http_request){.purpose = HTTP_ASK_COMMIT, .url = url, .fail_fast = fail_fast},
             &reply);
     mem_free(url);
     TRY(status);
@@ -137,11 +137,11 @@ static pli_status receive_listing(void *text, const http_reply *reply, const cha
     return listing->failed ? mem_fail(length) : PLI_OK;
 }
 
-static pli_status download_listing(hub_repo *repo, const char *url, bool in_haste,
+static pli_status download_listing(hub_repo *repo, const char *url, bool fail_fast,
                                    text_buffer *listing) {
     http_request request = {.purpose = HTTP_DOWNLOAD,
                             .url = url,
-                            .in_haste = in_haste,
+                            .fail_fast = fail_fast,
                             .receive = receive_listing,
                             .context = listing};
     http_reply reply;
@@ -167,14 +167,14 @@ static pli_status read_listing(settings_file *listing, commit_id *commit, file_l
     return listing->status;
 }
 
-pli_status repo_list(hub_repo *repo, const char *revision, bool in_haste, commit_id *commit,
+pli_status repo_list(hub_repo *repo, const char *revision, bool fail_fast, commit_id *commit,
                      file_list *files) {
     text_buffer url = {0}, text = {0};
     settings_file listing = {0};
     text_printf(&url, "%s/api/models/%s/revision/", repo->settings.endpoint, repo->name);
     add_escaped(&url, revision, ".");
     pli_status status =
-        url.failed ? mem_fail(url.length) : download_listing(repo, url.bytes, in_haste, &text);
+        url.failed ? mem_fail(url.length) : download_listing(repo, url.bytes, fail_fast, &text);
     if (status == PLI_OK)
         status =
             settings_parse(&listing, "the hub's list of files", text_string(&text), text.length);
@@ -213,11 +213,11 @@ static pli_status store(hub_repo *repo, const commit_id *commit, const remote_fi
     return status;
 }
 
-static pli_status fetch(hub_repo *repo, const commit_id *commit, remote_file *file, bool in_haste,
+static pli_status fetch(hub_repo *repo, const commit_id *commit, remote_file *file, bool fail_fast,
                         bool *found) {
     http_reply reply;
     TRY(ask(repo,
-            &(http_request){.purpose = HTTP_ASK_METADATA, .url = file->url, .in_haste = in_haste},
+            &(http_request){.purpose = HTTP_ASK_METADATA, .url = file->url, .fail_fast = fail_fast},
             &reply));
     *found = !means_no_such_file(&reply);
     if (!*found) {
@@ -231,12 +231,12 @@ static pli_status fetch(hub_repo *repo, const commit_id *commit, remote_file *fi
     return status;
 }
 
-pli_status repo_fetch(hub_repo *repo, const commit_id *commit, const char *file, bool in_haste,
+pli_status repo_fetch(hub_repo *repo, const commit_id *commit, const char *file, bool fail_fast,
                       bool *found) {
     char *url = file_url(repo, commit->digits, file);
     if (!url) return PLI_ERROR_MEMORY;
     pli_status status =
-        fetch(repo, commit, &(remote_file){.name = file, .url = url}, in_haste, found);
+        fetch(repo, commit, &(remote_file){.name = file, .url = url}, fail_fast, found);
     mem_free(url);
     return status == PLI_OK ? PLI_OK : FAIL(status, "%s: %s", file, pli_last_error());
 }

@@ -22,15 +22,15 @@ void repo_close(hub_repo *repo);
 
 /* Asks the hub about `file` at the revision. A mirror names no commit for a file that it lacks,
  * and then *found is false. */
-pli_status repo_find_commit(hub_repo *repo, const char *file, bool in_haste, commit_id *commit,
+pli_status repo_find_commit(hub_repo *repo, const char *file, bool fail_fast, commit_id *commit,
                             bool *found);
 
 /* Asks the hub which commit the revision is, and which files that has. */
-pli_status repo_list(hub_repo *repo, const char *revision, bool in_haste, commit_id *commit,
+pli_status repo_list(hub_repo *repo, const char *revision, bool fail_fast, commit_id *commit,
                      file_list *files);
 
 /* Puts a file in the commit's snapshot. If the hub has none, notes that and clears *found. */
-pli_status repo_fetch(hub_repo *repo, const commit_id *commit, const char *file, bool in_haste,
+pli_status repo_fetch(hub_repo *repo, const commit_id *commit, const char *file, bool fail_fast,
                       bool *found);
 
 #endif

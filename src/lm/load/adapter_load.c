@@ -24,5 +24,5 @@ pli_status adapter_load(pli_model *model, const char *folder) {
     if (status == PLI_OK) status = peft_config_read(&model->weights, &config);
     if (status == PLI_OK) status = load_tensors(model, folder);
     settings_close(&config);
-    return adapter_conclude(model, status);
+    return adapter_keep_or_remove(model, status);
 }

@@ -38,7 +38,7 @@ bool base_model_is_elsewhere(const char *folder) {
     if (!folder_holds(folder, ADAPTER_CONFIG)) return false;
     char absolute[PATH_MAX];
     snapshot_name on_hub;
-    return !checkpoint_is_in(folder) ||
+    return !weight_files_are_in(folder) ||
            (realpath(folder, absolute) && snapshot_name_read(absolute, &on_hub) && !*on_hub.file);
 }
 
@@ -125,7 +125,7 @@ static const char *skip_dots(const char *path) {
 
 /* A relative name holds only in the current folder. The hint is that name after some "../", and
  * never any other path, since an adapter is published with all its files. */
-pli_status base_model_leave_hint(const base_model *base, const char *folder, companions *set) {
+pli_status base_model_leave_hint(const base_model *base, const char *folder, aux_files *set) {
     struct stat wanted, found;
     snapshot_name on_hub;
     char absolute[PATH_MAX], way[PATH_MAX], next[PATH_MAX];
@@ -140,7 +140,7 @@ pli_status base_model_leave_hint(const base_model *base, const char *folder, com
         TRY(path_print(next, "../%s", way));
         memcpy(way, next, sizeof way);
     }
-    return companions_put_json(
+    return aux_files_put_json(
         set, BASE_MODEL_HINT,
         json_pack("{si ss ss}", "version", HINT_VERSION, "name", base->name, "path", way));
 }

@@ -2,7 +2,7 @@
 #ifndef PLIANT_LM_LOAD_BASE_MODEL_H
 #define PLIANT_LM_LOAD_BASE_MODEL_H
 
-#include "lm/load/companions.h"
+#include "lm/load/aux_files.h"
 
 /* Says where the model is from the adapter's folder, which its name may not. */
 #define BASE_MODEL_HINT "pliant_base.json"
@@ -20,6 +20,6 @@ bool base_model_is_elsewhere(const char *folder);
 bool base_model_describe(const base_model *base, json_t *config);
 
 /* Adds BASE_MODEL_HINT to the files for an adapter's folder, if that is of use. */
-pli_status base_model_leave_hint(const base_model *base, const char *folder, companions *set);
+pli_status base_model_leave_hint(const base_model *base, const char *folder, aux_files *set);
 
 #endif

@@ -5,7 +5,7 @@
 #include "base/memory.h"
 #include "lm/common/json_text.h"
 #include "lm/fields/fields.h"
-#include "lm/load/companions.h"
+#include "lm/load/aux_files.h"
 
 #define KEY "eos_token_id"
 
@@ -78,12 +78,12 @@ pli_status end_tokens_add(pli_model *model, const int32_t *ids, int count) {
 }
 
 /* The files are parsed anew, since the model's own copy has every integer as a real. */
-pli_status end_tokens_write(const pli_model *model, companions *files) {
+pli_status end_tokens_write(const pli_model *model, aux_files *files) {
     if (!model->has_new_end_tokens) return PLI_OK;
-    bool has_file = companions_find(files, GENERATION_CONFIG) != NULL;
+    bool has_file = aux_files_find(files, GENERATION_CONFIG) != NULL;
     json_t *source;
-    TRY(companions_get_json(files, has_file ? GENERATION_CONFIG : MODEL_CONFIG, &source));
+    TRY(aux_files_get_json(files, has_file ? GENERATION_CONFIG : MODEL_CONFIG, &source));
     json_t *settings = settings_with(has_file ? source : NULL, source, list_present(model));
     json_decref(source);
-    return companions_put_json(files, GENERATION_CONFIG, settings);
+    return aux_files_put_json(files, GENERATION_CONFIG, settings);
 }

@@ -8,6 +8,6 @@
 pli_status end_tokens_add(pli_model *model, const int32_t *ids, int count);
 
 /* Puts the model's end tokens in the generation_config.json of its files, if any were added. */
-pli_status end_tokens_write(const pli_model *model, companions *files);
+pli_status end_tokens_write(const pli_model *model, aux_files *files);
 
 #endif

@@ -23,15 +23,15 @@ static pli_status list_weights(pli_model *model, const pli_model_options *option
     return weight_table_init(&model->weights, &model->config, request);
 }
 
-static pli_status draw_weights(pli_model *model, const model_origin *origin,
+static pli_status draw_weights(pli_model *model, const folder_view *view,
                                const pli_model_options *options) {
-    TRY(read_config(model, &origin->files));
-    TRY(model_text_load(model, origin));
+    TRY(read_config(model, &view->files));
+    TRY(model_text_load(model, view));
     TRY(list_weights(model, options));
     return initial_weights_fill(&model->weights, &model->config_file, options->seed);
 }
 
-static pli_status copy_weights(pli_model *model, checkpoint *source,
+static pli_status copy_weights(pli_model *model, weight_files *source,
                                const pli_model_options *options) {
     weight_loader loader = {source, model->config.family->modules};
     TRY(weights_check_tying(&loader, &model->config));
@@ -39,19 +39,19 @@ static pli_status copy_weights(pli_model *model, checkpoint *source,
     return weights_load(&loader, &model->weights);
 }
 
-static pli_status read_weights(pli_model *model, const model_origin *origin,
+static pli_status read_weights(pli_model *model, const folder_view *view,
                                const pli_model_options *options) {
     held_error unread;
-    held_error_keep(&unread, read_config(model, &origin->files));
+    held_error_keep(&unread, read_config(model, &view->files));
     if (unread.status != PLI_OK && unread.status != PLI_ERROR_IO) return unread.status;
-    checkpoint source;
-    pli_status status = checkpoint_open(&source, origin, model->config_file.root);
+    weight_files source;
+    pli_status status = weight_files_open(&source, view, model->config_file.root);
     /* A folder of GGUF files has no config.json, and its advice matters more than that. */
     if (unread.status != PLI_OK && status != PLI_ERROR_UNSUPPORTED)
         status = held_error_raise(&unread);
-    if (status == PLI_OK) status = model_text_load(model, origin);
+    if (status == PLI_OK) status = model_text_load(model, view);
     if (status == PLI_OK) status = copy_weights(model, &source, options);
-    checkpoint_close(&source);
+    weight_files_close(&source);
     return status;
 }
 
@@ -67,12 +67,12 @@ static void choose_kv_dtypes(pli_model *model, bool is_gguf, const pli_model_opt
 
 static pli_status start_from_files(pli_model *model, const model_files *files,
                                    const pli_model_options *options) {
-    model_origin origin;
-    pli_status status = origin_open(&origin, files);
-    bool is_gguf = origin.gguf != NULL;
+    folder_view view;
+    pli_status status = folder_view_open(&view, files);
+    bool is_gguf = view.gguf != NULL;
     if (status == PLI_OK)
-        status = (options->from_scratch ? draw_weights : read_weights)(model, &origin, options);
-    origin_close(&origin);
+        status = (options->from_scratch ? draw_weights : read_weights)(model, &view, options);
+    folder_view_close(&view);
     TRY(status);
     choose_kv_dtypes(model, is_gguf, options);
     return PLI_OK;

@@ -22,20 +22,20 @@ static pli_status read_optional(arena *memory, const model_files *files, const c
     return model_files_have(files, path) ? model_files_settings(files, path, file) : PLI_OK;
 }
 
-static pli_status read_tokenizer(arena *memory, const model_origin *origin, text_parts *parts) {
-    const model_files *files = &origin->files;
+static pli_status read_tokenizer(arena *memory, const folder_view *view, text_parts *parts) {
+    const model_files *files = &view->files;
     const char *path = folder_path(memory, files->folder, TOKENIZER_FILE);
     if (!path) return PLI_ERROR_MEMORY;
     if (!model_files_have(files, path)) {
         held_error_keep(&parts->no_tokenizer,
-                        origin->gguf
-                            ? gguf_model_check_tokenizer(origin->gguf)
+                        view->gguf
+                            ? gguf_model_check_tokenizer(view->gguf)
                             : FAIL(PLI_ERROR_IO, "%s has no " TOKENIZER_FILE, files->folder));
         return PLI_OK;
     }
     /* A GGUF file says all that there is to say of its tokens. */
     parts->tokenizer = tokenizer_with_configured_eos(
-        tokenizer_load_file(files, TOKENIZER_FILE, !origin->gguf), files);
+        tokenizer_load_file(files, TOKENIZER_FILE, !view->gguf), files);
     if (parts->tokenizer) return PLI_OK;
     if (pli_last_status() != PLI_ERROR_UNSUPPORTED) return pli_last_status();
     held_error_keep(&parts->no_tokenizer, PLI_ERROR_UNSUPPORTED);
@@ -60,11 +60,11 @@ static void install(pli_model *model, text_parts *parts) {
     *parts = (text_parts){0};
 }
 
-pli_status model_text_load(pli_model *model, const model_origin *origin) {
+pli_status model_text_load(pli_model *model, const folder_view *view) {
     text_parts parts = {0};
     pli_status status =
-        read_optional(&model->memory, &origin->files, GENERATION_CONFIG, &parts.generation_file);
-    if (status == PLI_OK) status = read_tokenizer(&model->memory, origin, &parts);
+        read_optional(&model->memory, &view->files, GENERATION_CONFIG, &parts.generation_file);
+    if (status == PLI_OK) status = read_tokenizer(&model->memory, view, &parts);
     if (status == PLI_OK) install(model, &parts);
     free_parts(&parts);
     return status;
@@ -75,48 +75,48 @@ void model_text_free(pli_model *model) {
         pli_tokenizer_free(model->old_tokenizers.items[i]);
     pli_tokenizer_free(model->tokenizer);
     settings_close(&model->generation_file);
-    companions_free(&model->adapter_files);
+    aux_files_free(&model->adapter_files);
 }
 
-pli_status model_text_gather(const pli_model *model, companions *set) {
-    const companions *held = &model->adapter_files;
+pli_status model_text_gather(const pli_model *model, aux_files *set) {
+    const aux_files *held = &model->adapter_files;
     if (!held->files.count && !model->folder) return PLI_OK;
     if (held->files.count) set->folder = held->folder;
-    TRY(held->files.count ? companions_inherit(set, held) : companions_read(set, model->folder));
+    TRY(held->files.count ? aux_files_inherit(set, held) : aux_files_read(set, model->folder));
     return end_tokens_write(model, set);
 }
 
 pli_status model_text_first_tokenizer(const pli_model *model, pli_tokenizer **tokenizer) {
     *tokenizer = NULL;
-    companions set = {0};
-    pli_status status = model->folder ? companions_read(&set, model->folder) : PLI_OK;
-    if (status == PLI_OK && companions_find(&set, TOKENIZER_FILE)) {
-        model_files files = companions_as_files(&set);
+    aux_files set = {0};
+    pli_status status = model->folder ? aux_files_read(&set, model->folder) : PLI_OK;
+    if (status == PLI_OK && aux_files_find(&set, TOKENIZER_FILE)) {
+        model_files files = aux_files_as_files(&set);
         *tokenizer = tokenizer_load_unconfigured(&files);
         if (!*tokenizer && pli_last_status() != PLI_ERROR_UNSUPPORTED) status = pli_last_status();
     }
-    companions_free(&set);
+    aux_files_free(&set);
     return status;
 }
 
 /* ---- An adapter's own ---- */
 
-static pli_status read_adapter_parts(pli_model *model, const char *folder, companions *own,
+static pli_status read_adapter_parts(pli_model *model, const char *folder, aux_files *own,
                                      text_parts *parts) {
-    TRY(companions_read_adapter(own, folder));
+    TRY(aux_files_read_adapter(own, folder));
     if (!own->files.count) return PLI_OK;
-    companions base = {0};
+    aux_files base = {0};
     pli_status status = model_text_gather(model, &base);
-    if (status == PLI_OK) status = companions_inherit(own, &base);
-    bool keeps_tokenizer = companions_tokenize_alike(own, &base);
-    companions_free(&base);
+    if (status == PLI_OK) status = aux_files_inherit(own, &base);
+    bool keeps_tokenizer = aux_files_tokenize_alike(own, &base);
+    aux_files_free(&base);
     TRY(status);
-    model_origin origin = {.files = companions_as_files(own)};
-    TRY(read_optional(&model->memory, &origin.files, GENERATION_CONFIG, &parts->generation_file));
-    return keeps_tokenizer ? PLI_OK : read_tokenizer(&model->memory, &origin, parts);
+    folder_view view = {.files = aux_files_as_files(own)};
+    TRY(read_optional(&model->memory, &view.files, GENERATION_CONFIG, &parts->generation_file));
+    return keeps_tokenizer ? PLI_OK : read_tokenizer(&model->memory, &view, parts);
 }
 
-static pli_status adapt(pli_model *model, const char *folder, companions *own, text_parts *parts) {
+static pli_status adapt(pli_model *model, const char *folder, aux_files *own, text_parts *parts) {
     TRY(read_adapter_parts(model, folder, own, parts));
     /* Room for the old tokenizer is made first, since nothing may fail once the adapter is in. */
     if (!VEC_PUSH(&model->memory, &model->old_tokenizers, NULL)) return PLI_ERROR_MEMORY;
@@ -125,57 +125,57 @@ static pli_status adapt(pli_model *model, const char *folder, companions *own, t
     install(model, parts);
     if (model->tokenizer != old) model->old_tokenizers.items[model->old_tokenizers.count - 1] = old;
     if (own->files.count) {
-        companions_free(&model->adapter_files);
+        aux_files_free(&model->adapter_files);
         model->adapter_files = *own;
-        *own = (companions){0};
+        *own = (aux_files){0};
     }
     if (stat(folder, &model->adapter_folder) != 0) model->adapter_folder = (struct stat){0};
     return PLI_OK;
 }
 
 pli_status pli_model_load_adapter(pli_model *model, const char *folder) {
-    TRY(adapter_check_vacant(model, "pli_model_load_adapter"));
+    TRY(adapter_check_absent(model, "pli_model_load_adapter"));
     if (!folder) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_load_adapter: the folder is NULL");
-    companions own = {0};
+    aux_files own = {0};
     text_parts parts = {0};
     pli_status status = adapt(model, folder, &own, &parts);
     free_parts(&parts);
-    companions_free(&own);
+    aux_files_free(&own);
     return status;
 }
 
 /* ---- A tokenizer with no model ---- */
 
 /* Makes the set that of the adapter in `folder`, on the model whose files it had. */
-static pli_status lay_over(companions *set, const char *folder) {
-    companions base = *set;
-    *set = (companions){0};
-    pli_status status = companions_read_adapter(set, folder);
-    if (status == PLI_OK) status = companions_inherit(set, &base);
-    companions_free(&base);
+static pli_status lay_over(aux_files *set, const char *folder) {
+    aux_files base = *set;
+    *set = (aux_files){0};
+    pli_status status = aux_files_read_adapter(set, folder);
+    if (status == PLI_OK) status = aux_files_inherit(set, &base);
+    aux_files_free(&base);
     return status;
 }
 
-static pli_status gather_without_model(companions *set, const char *path) {
-    if (!base_model_is_elsewhere(path)) return companions_read(set, path);
+static pli_status gather_without_model(aux_files *set, const char *path) {
+    if (!base_model_is_elsewhere(path)) return aux_files_read(set, path);
     base_model base;
     pli_status status = base_model_find(&base, &set->memory, path, true);
-    if (status == PLI_OK) status = companions_read(set, base.path);
+    if (status == PLI_OK) status = aux_files_read(set, base.path);
     /* An adapter with a tokenizer of its own can do without a model that is out of reach. */
     if (status != PLI_OK && (status != PLI_ERROR_IO || !folder_holds(path, TOKENIZER_FILE)))
         return status;
     return lay_over(set, path);
 }
 
-static pli_status load_adapted(companions *set, const char *path, const char *adapter,
+static pli_status load_adapted(aux_files *set, const char *path, const char *adapter,
                                text_parts *parts) {
     if (adapter && !folder_holds(adapter, ADAPTER_CONFIG))
         return FAIL(PLI_ERROR_IO, "%s has no " ADAPTER_CONFIG, adapter);
     TRY(gather_without_model(set, path));
     if (adapter) TRY(lay_over(set, adapter));
-    if (!companions_find(set, TOKENIZER_FILE))
+    if (!aux_files_find(set, TOKENIZER_FILE))
         return FAIL(PLI_ERROR_IO, "%s has no " TOKENIZER_FILE, set->folder);
-    TRY(read_tokenizer(&set->memory, &(model_origin){.files = companions_as_files(set)}, parts));
+    TRY(read_tokenizer(&set->memory, &(folder_view){.files = aux_files_as_files(set)}, parts));
     return held_error_raise(&parts->no_tokenizer);
 }
 
@@ -184,7 +184,7 @@ pli_tokenizer *pli_tokenizer_load_adapted(const char *path, const char *adapter)
         pli_fail(PLI_ERROR_ARGUMENT, "pli_tokenizer_load_adapted: the path is NULL");
         return NULL;
     }
-    companions set = {0};
+    aux_files set = {0};
     text_parts parts = {0};
     pli_tokenizer *tokenizer = NULL;
     if (load_adapted(&set, path, adapter, &parts) == PLI_OK) {
@@ -192,6 +192,6 @@ pli_tokenizer *pli_tokenizer_load_adapted(const char *path, const char *adapter)
         parts.tokenizer = NULL;
     }
     free_parts(&parts);
-    companions_free(&set);
+    aux_files_free(&set);
     return tokenizer;
 }

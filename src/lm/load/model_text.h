@@ -3,14 +3,14 @@
 #ifndef PLIANT_LM_LOAD_MODEL_TEXT_H
 #define PLIANT_LM_LOAD_MODEL_TEXT_H
 
-#include "lm/load/origin.h"
+#include "lm/load/folder_view.h"
 #include "lm/models/model.h"
 
-pli_status model_text_load(pli_model *model, const model_origin *origin);
+pli_status model_text_load(pli_model *model, const folder_view *view);
 void model_text_free(pli_model *model);
 
 /* The files as the model uses them now. Free them even after a failure. */
-pli_status model_text_gather(const pli_model *model, companions *set);
+pli_status model_text_gather(const pli_model *model, aux_files *set);
 
 /* The tokenizer that a run with a note of version 1 had: that of the model's own folder, from
  * tokenizer.json alone. NULL if it has none that Pliant can use. The caller frees it. */

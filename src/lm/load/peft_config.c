@@ -147,7 +147,7 @@ static void read_lora(const weight_table *table, settings_file *file, model_weig
 /* A bias follows its module's other weight in the table. */
 static void read_weight(const weight_table *table, settings_file *file, model_weight *weight) {
     const char *bias = weight->spec.role == WEIGHT_BIAS ? table->peft.bias : NULL;
-    if (lists(file, "modules_to_save", adapter_names_holder, weight->spec.module) ||
+    if (lists(file, "modules_to_save", adapter_names_ancestor, weight->spec.module) ||
         (bias && (strcmp(bias, "all") == 0 || weight_table_main(table, weight)->lora.rank)))
         weight->copy = COPY_TRAINED;
     else if (weight->spec.rank == 2 && is_target(table, file, weight))

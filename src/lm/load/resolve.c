@@ -10,7 +10,7 @@
 #include "lm/hub/gguf_choice.h"
 #include "lm/hub/repo.h"
 #include "lm/load/adapter_files.h"
-#include "lm/load/companions.h"
+#include "lm/load/aux_files.h"
 #include "lm/load/gguf/gguf_model.h"
 #include "lm/load/weight_files.h"
 
@@ -32,7 +32,7 @@ typedef struct {
     const char *gguf; /* the one of them that is the model, or NULL for the folder */
 } snapshot;
 
-static bool holds(const snapshot *model, const char *file) {
+static bool is_in_cache(const snapshot *model, const char *file) {
     return cache_has_file(&model->repo->cache, &model->commit, file);
 }
 
@@ -44,14 +44,14 @@ static bool is_cached_already(const snapshot *model) {
     return model->fallback && strcmp(model->fallback->digits, model->commit.digits) == 0;
 }
 
-static pli_status obtain(const snapshot *model, const char *file, bool *found) {
-    *found = holds(model, file);
+static pli_status fetch(const snapshot *model, const char *file, bool *found) {
+    *found = is_in_cache(model, file);
     if (*found || !model->may_download || absence_of(model, file) == ABSENCE_CERTAIN) return PLI_OK;
     return repo_fetch(model->repo, &model->commit, file, is_cached_already(model), found);
 }
 
-static pli_status obtain_optional(const snapshot *model, const char *file) {
-    return obtain(model, file, &(bool){false});
+static pli_status fetch_optional(const snapshot *model, const char *file) {
+    return fetch(model, file, &(bool){false});
 }
 
 static pli_status lacks(const snapshot *model, const char *what) {
@@ -60,17 +60,17 @@ static pli_status lacks(const snapshot *model, const char *what) {
 }
 
 /* Asks whatever the cache has noted, since the alternative is to fail. */
-static pli_status obtain_required(const snapshot *model, const char *file) {
-    bool found = holds(model, file);
+static pli_status fetch_required(const snapshot *model, const char *file) {
+    bool found = is_in_cache(model, file);
     if (!found && model->may_download)
         TRY(repo_fetch(model->repo, &model->commit, file, false, &found));
     return found ? PLI_OK : lacks(model, file);
 }
 
-static pli_status list_files(snapshot *model, const char *revision, bool in_haste) {
+static pli_status list_files(snapshot *model, const char *revision, bool fail_fast) {
     if (model->is_listed) return PLI_OK;
     TRY(model->may_download
-            ? repo_list(model->repo, revision, in_haste, &model->commit, &model->files)
+            ? repo_list(model->repo, revision, fail_fast, &model->commit, &model->files)
             : cache_list(&model->repo->cache, &model->commit, &model->files));
     model->is_listed = true;
     return PLI_OK;
@@ -78,8 +78,8 @@ static pli_status list_files(snapshot *model, const char *revision, bool in_hast
 
 /* ---- A model's folder ---- */
 
-static pli_status obtain_listed_shards(const snapshot *model, const char *index,
-                                       json_t *weight_map) {
+static pli_status fetch_listed_shards(const snapshot *model, const char *index,
+                                      json_t *weight_map) {
     if (json_object_size(weight_map) == 0)
         return FAIL(PLI_ERROR_FORMAT, "%s has no weight_map", index);
     const char *tensor;
@@ -91,105 +91,105 @@ static pli_status obtain_listed_shards(const snapshot *model, const char *index,
                         index, tensor, shard ? shard : "something");
     }
     json_object_foreach(weight_map, tensor, value) {
-        TRY(obtain_required(model, json_string_value(value)));
+        TRY(fetch_required(model, json_string_value(value)));
     }
     return PLI_OK;
 }
 
-static pli_status obtain_shards(const snapshot *model, const char *name) {
+static pli_status fetch_shards(const snapshot *model, const char *name) {
     char path[PATH_MAX];
     TRY(cache_file_path(&model->repo->cache, &model->commit, name, path));
     settings_file index;
     pli_status status = settings_open(&index, path);
     if (status == PLI_OK)
-        status = obtain_listed_shards(model, name, json_object_get(index.root, "weight_map"));
+        status = fetch_listed_shards(model, name, json_object_get(index.root, "weight_map"));
     settings_close(&index);
     return status;
 }
 
-static pli_status obtain_weights_for(const snapshot *model, const json_t *config) {
+static pli_status fetch_weights_for(const snapshot *model, const json_t *config) {
     const char *named;
     bool found, is_index;
-    TRY(checkpoint_named_file(config, &named, &is_index));
+    TRY(weight_files_named_by(config, &named, &is_index));
     if (named) {
-        TRY(obtain_required(model, named));
-        return is_index ? obtain_shards(model, named) : PLI_OK;
+        TRY(fetch_required(model, named));
+        return is_index ? fetch_shards(model, named) : PLI_OK;
     }
-    TRY(obtain(model, CHECKPOINT_SINGLE, &found));
+    TRY(fetch(model, WEIGHTS_SINGLE, &found));
     if (found) return PLI_OK;
-    TRY(obtain(model, CHECKPOINT_INDEX, &found));
-    if (found) return obtain_shards(model, CHECKPOINT_INDEX);
-    if (!model->may_download) return lacks(model, CHECKPOINT_SINGLE);
-    return FAIL(PLI_ERROR_UNSUPPORTED, "the model has no safetensors weights (" CHECKPOINT_SINGLE
-                                       " or " CHECKPOINT_INDEX "). To convert .bin weights, "
+    TRY(fetch(model, WEIGHTS_INDEX, &found));
+    if (found) return fetch_shards(model, WEIGHTS_INDEX);
+    if (!model->may_download) return lacks(model, WEIGHTS_SINGLE);
+    return FAIL(PLI_ERROR_UNSUPPORTED, "the model has no safetensors weights (" WEIGHTS_SINGLE
+                                       " or " WEIGHTS_INDEX "). To convert .bin weights, "
                                        "load the model in transformers and call save_pretrained");
 }
 
 /* A config.json that cannot be parsed is left for loading to explain. */
-static pli_status obtain_weights(const snapshot *model) {
+static pli_status fetch_weights(const snapshot *model) {
     char path[PATH_MAX];
     TRY(cache_file_path(&model->repo->cache, &model->commit, MODEL_CONFIG, path));
     settings_file config;
     pli_status status = settings_open(&config, path);
-    if (status != PLI_ERROR_MEMORY) status = obtain_weights_for(model, config.root);
+    if (status != PLI_ERROR_MEMORY) status = fetch_weights_for(model, config.root);
     settings_close(&config);
     return status;
 }
 
 /* Only a listing shows them all, and a mirror may have none. The one that Pliant uses is asked for
  * by name, and last, so that an answer about it means that the listing has been tried. */
-static pli_status obtain_templates(snapshot *model) {
-    if (!model->may_download || holds(model, TOOL_TEMPLATE)) return PLI_OK;
+static pli_status fetch_templates(snapshot *model) {
+    if (!model->may_download || is_in_cache(model, TOOL_TEMPLATE)) return PLI_OK;
     if (absence_of(model, TOOL_TEMPLATE) == ABSENCE_UNKNOWN &&
         list_files(model, model->commit.digits, true) == PLI_ERROR_MEMORY)
         return PLI_ERROR_MEMORY;
     for (int i = 0; i < model->files.names.count; i++) {
         const char *name = model->files.names.items[i];
-        if (strchr(name, '/') && companions_use_name(name) && strcmp(name, TOOL_TEMPLATE) != 0)
-            TRY(obtain_optional(model, name));
+        if (strchr(name, '/') && aux_files_use_name(name) && strcmp(name, TOOL_TEMPLATE) != 0)
+            TRY(fetch_optional(model, name));
     }
-    return obtain_optional(model, TOOL_TEMPLATE);
+    return fetch_optional(model, TOOL_TEMPLATE);
 }
 
 /* Its model is fetched when it is loaded. Without a tokenizer.json, the older files show whether
  * that model's will do. */
-static pli_status obtain_adapter(const snapshot *model) {
-    if (!holds(model, TOKENIZER_FILE)) {
-        TRY(obtain_optional(model, "vocab.json"));
-        TRY(obtain_optional(model, "tokenizer.model"));
+static pli_status fetch_adapter(const snapshot *model) {
+    if (!is_in_cache(model, TOKENIZER_FILE)) {
+        TRY(fetch_optional(model, "vocab.json"));
+        TRY(fetch_optional(model, "tokenizer.model"));
     }
-    return model->repo->options.skip_weights ? PLI_OK : obtain_required(model, ADAPTER_WEIGHTS);
+    return model->repo->options.skip_weights ? PLI_OK : fetch_required(model, ADAPTER_WEIGHTS);
 }
 
 /* Weights come last, so that a snapshot that has them is not missing a small file. */
-static pli_status obtain_folder(snapshot *model) {
+static pli_status fetch_folder(snapshot *model) {
     static const char *const optional[] = {GENERATION_CONFIG,         TOKENIZER_CONFIG,
                                            "special_tokens_map.json", "added_tokens.json",
                                            "chat_template.jinja",     TOKENIZER_FILE};
     bool skip_weights = model->repo->options.skip_weights, is_adapter = false;
-    if (!model->ignores_adapter) TRY(obtain(model, ADAPTER_CONFIG, &is_adapter));
-    TRY((skip_weights || is_adapter ? obtain_optional : obtain_required)(model, MODEL_CONFIG));
-    for (int i = 0; i < COUNT_OF(optional); i++) TRY(obtain_optional(model, optional[i]));
-    TRY(obtain_templates(model));
-    if (is_adapter) return obtain_adapter(model);
-    if (!skip_weights) return obtain_weights(model);
-    return holds(model, TOKENIZER_FILE) ||
-                   (absence_of(model, TOKENIZER_FILE) && holds(model, MODEL_CONFIG))
+    if (!model->ignores_adapter) TRY(fetch(model, ADAPTER_CONFIG, &is_adapter));
+    TRY((skip_weights || is_adapter ? fetch_optional : fetch_required)(model, MODEL_CONFIG));
+    for (int i = 0; i < COUNT_OF(optional); i++) TRY(fetch_optional(model, optional[i]));
+    TRY(fetch_templates(model));
+    if (is_adapter) return fetch_adapter(model);
+    if (!skip_weights) return fetch_weights(model);
+    return is_in_cache(model, TOKENIZER_FILE) ||
+                   (absence_of(model, TOKENIZER_FILE) && is_in_cache(model, MODEL_CONFIG))
                ? PLI_OK
                : lacks(model, TOKENIZER_FILE);
 }
 
 /* ---- GGUF files ---- */
 
-static pli_status obtain_gguf(snapshot *model) {
+static pli_status fetch_gguf(snapshot *model) {
     TRY(list_files(model, model->commit.digits, false));
     TRY(gguf_choose(&model->files, model->tag, model->may_download ? "model" : "cached copy",
                     &model->gguf));
     int parts = gguf_name_parse(model->gguf).parts;
-    if (!parts) return obtain_required(model, model->gguf);
+    if (!parts) return fetch_required(model, model->gguf);
     for (int part = 1; part <= parts; part++) {
         const char *name = gguf_name_of_part(&model->files.memory, model->gguf, part);
-        TRY(name ? obtain_required(model, name) : PLI_ERROR_MEMORY);
+        TRY(name ? fetch_required(model, name) : PLI_ERROR_MEMORY);
     }
     return PLI_OK;
 }
@@ -198,59 +198,59 @@ static pli_status obtain_gguf(snapshot *model) {
  * must not make a cached GGUF file stand for it. */
 static bool lacks_folder(const snapshot *model) {
     return absence_of(model, MODEL_CONFIG) ||
-           (absence_of(model, CHECKPOINT_SINGLE) && absence_of(model, CHECKPOINT_INDEX));
+           (absence_of(model, WEIGHTS_SINGLE) && absence_of(model, WEIGHTS_INDEX));
 }
 
 /* After the search for a folder has failed. If there are no GGUF files, that failure stands. */
-static pli_status look_for_gguf(snapshot *model, const char *revision, bool in_haste) {
+static pli_status look_for_gguf(snapshot *model, const char *revision, bool fail_fast) {
     held_error no_folder;
     held_error_keep(&no_folder, pli_last_status());
-    pli_status status = list_files(model, revision, in_haste);
+    pli_status status = list_files(model, revision, fail_fast);
     if (status == PLI_ERROR_MEMORY) return status;
     return status == PLI_OK && gguf_is_among(&model->files) ? PLI_OK : held_error_raise(&no_folder);
 }
 
 /* ---- Finding the model ---- */
 
-static pli_status obtain_model(snapshot *model) {
+static pli_status fetch_model(snapshot *model) {
     if (!model->tag) {
-        pli_status status = obtain_folder(model);
+        pli_status status = fetch_folder(model);
         if (status == PLI_OK || status == PLI_ERROR_MEMORY || !lacks_folder(model)) return status;
         TRY(look_for_gguf(model, model->commit.digits, false));
     }
-    return obtain_gguf(model);
+    return fetch_gguf(model);
 }
 
 static pli_status find_in_cache(snapshot *model) {
     const hub_repo *repo = model->repo;
     if (commit_parse(repo->options.revision, &model->commit) ||
         cache_read_ref(&repo->cache, repo->options.revision, &model->commit))
-        return obtain_model(model);
+        return fetch_model(model);
     return FAIL(PLI_ERROR_IO, "there is no such folder, and %s has no copy of revision %s",
                 repo->settings.cache, repo->options.revision);
 }
 
-static pli_status find_commit(snapshot *model, bool in_haste) {
+static pli_status find_commit(snapshot *model, bool fail_fast) {
     hub_repo *repo = model->repo;
-    if (model->tag) return list_files(model, repo->options.revision, in_haste);
+    if (model->tag) return list_files(model, repo->options.revision, fail_fast);
     bool found = false;
     if (repo->options.skip_weights)
-        TRY(repo_find_commit(repo, TOKENIZER_FILE, in_haste, &model->commit, &found));
-    if (!found) TRY(repo_find_commit(repo, MODEL_CONFIG, in_haste, &model->commit, &found));
-    if (!found) TRY(repo_find_commit(repo, ADAPTER_CONFIG, in_haste, &model->commit, &found));
+        TRY(repo_find_commit(repo, TOKENIZER_FILE, fail_fast, &model->commit, &found));
+    if (!found) TRY(repo_find_commit(repo, MODEL_CONFIG, fail_fast, &model->commit, &found));
+    if (!found) TRY(repo_find_commit(repo, ADAPTER_CONFIG, fail_fast, &model->commit, &found));
     if (found) return PLI_OK;
     pli_fail(PLI_ERROR_IO,
              "there is no such folder, and the hub has no such model with a " MODEL_CONFIG
              " at revision %s",
              repo->options.revision);
-    return look_for_gguf(model, repo->options.revision, in_haste);
+    return look_for_gguf(model, repo->options.revision, fail_fast);
 }
 
-static pli_status find_on_hub(snapshot *model, bool in_haste) {
+static pli_status find_on_hub(snapshot *model, bool fail_fast) {
     const hub_repo *repo = model->repo;
-    if (commit_parse(repo->options.revision, &model->commit)) return obtain_model(model);
-    TRY(find_commit(model, in_haste));
-    TRY(obtain_model(model));
+    if (commit_parse(repo->options.revision, &model->commit)) return fetch_model(model);
+    TRY(find_commit(model, fail_fast));
+    TRY(fetch_model(model));
     /* The ref moves last, so that an interrupted update leaves the old snapshot in use. */
     return cache_write_ref(&repo->cache, repo->options.revision, &model->commit);
 }
@@ -262,7 +262,7 @@ static pli_status path_of(const snapshot *model, char path[static PATH_MAX]) {
 }
 
 /* After a failure. What the hub has replaced, withdrawn or closed to this user must not run. */
-static bool cache_will_do(const snapshot *latest) {
+static bool may_fall_back(const snapshot *latest) {
     if (*latest->commit.digits) return is_cached_already(latest) && !latest->repo->download_failed;
     return !latest->repo->was_refused;
 }
@@ -280,7 +280,7 @@ static pli_status choose_snapshot(snapshot *cached, snapshot *latest, char path[
         pli_status status = find_on_hub(latest, is_cached);
         if (status == PLI_OK) return path_of(latest, path);
         if (!is_cached || status == PLI_ERROR_MEMORY) return status;
-        if (!cache_will_do(latest))
+        if (!may_fall_back(latest))
             return FAIL(status, "%s; HF_HUB_OFFLINE=1 runs the cached copy", pli_last_error());
         pli_report(PLI_LOG_WARNING, "%s: %s; using the cached copy", repo->name, pli_last_error());
     }

@@ -6,7 +6,7 @@
 #include "lm/common/json_text.h"
 #include "lm/common/paths.h"
 #include "lm/common/settings.h"
-#include "lm/load/companions.h"
+#include "lm/load/aux_files.h"
 #include "lm/load/packed_file.h"
 
 #include <dirent.h>
@@ -16,22 +16,22 @@
 #include <string.h>
 #include <unistd.h>
 
-static pli_tensor_file *open_file(checkpoint *source, const char *path) {
-    pli_tensor_file *file = model_files_tensors(source->origin, path);
+static pli_tensor_file *open_file(weight_files *source, const char *path) {
+    pli_tensor_file *file = model_files_tensors(source->model, path);
     if (!file || VEC_PUSH(&source->memory, &source->files, file)) return file;
     pli_tensor_file_free(file);
     return NULL;
 }
 
-static pli_status add_tensor(checkpoint *source, const checkpoint_tensor *where, const char *name) {
-    checkpoint_tensor *earlier = checkpoint_find(source, name);
+static pli_status add_tensor(weight_files *source, const file_tensor *where, const char *name) {
+    file_tensor *earlier = weight_files_find(source, name);
     if (earlier) {
         const char *kept = earlier->name;
         *earlier = *where;
         earlier->name = kept;
         return PLI_OK;
     }
-    checkpoint_tensor *tensor = arena_copy(&source->memory, where, sizeof *where);
+    file_tensor *tensor = arena_copy(&source->memory, where, sizeof *where);
     if (!tensor) return PLI_ERROR_MEMORY;
     tensor->name = arena_string(&source->memory, name);
     bool added = tensor->name && VEC_PUSH(&source->memory, &source->tensors, tensor) &&
@@ -39,9 +39,9 @@ static pli_status add_tensor(checkpoint *source, const checkpoint_tensor *where,
     return added ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
-static pli_status open_single(checkpoint *source, const char *name) {
+static pli_status open_single(weight_files *source, const char *name) {
     const char *path = folder_path(&source->memory, source->folder, name);
-    checkpoint_tensor where = {.path = path, .file = path ? open_file(source, path) : NULL};
+    file_tensor where = {.path = path, .file = path ? open_file(source, path) : NULL};
     if (!where.file) return pli_last_status();
     for (int i = 0; i < pli_tensor_file_count(where.file); i++)
         TRY(add_tensor(source, &where, pli_tensor_file_name(where.file, i)));
@@ -54,7 +54,7 @@ static int by_name(const void *a, const void *b) {
 
 /* As in transformers, the index only names the files. All their tensors count, and of two with one
  * name the one in the later file. */
-static pli_status open_shards(checkpoint *source, const settings_file *index) {
+static pli_status open_shards(weight_files *source, const settings_file *index) {
     json_t *weight_map = json_object_get(index->root, "weight_map"), *value;
     if (json_object_size(weight_map) == 0)
         return FAIL(PLI_ERROR_FORMAT, "%s: weight_map is missing", index->path);
@@ -75,21 +75,21 @@ static pli_status open_shards(checkpoint *source, const settings_file *index) {
     return PLI_OK;
 }
 
-static pli_status open_index(checkpoint *source, const char *name) {
+static pli_status open_index(weight_files *source, const char *name) {
     settings_file index;
     pli_status status = model_files_settings(
-        source->origin, folder_path(&source->memory, source->folder, name), &index);
+        source->model, folder_path(&source->memory, source->folder, name), &index);
     if (status == PLI_OK) status = open_shards(source, &index);
     settings_close(&index);
     return status;
 }
 
-static pli_status open_packed(checkpoint *source) {
+static pli_status open_packed(weight_files *source) {
     source->packed = true;
     for (int number = 1, parts = 1; number <= parts; number++) {
         char name[64];
         snprintf(name, sizeof name, PACKED_PART, number);
-        checkpoint_tensor where = {.path = folder_path(&source->memory, source->folder, name)};
+        file_tensor where = {.path = folder_path(&source->memory, source->folder, name)};
         where.file = where.path ? open_file(source, where.path) : NULL;
         if (!where.file) return pli_last_status();
         TRY(packed_file_check(where.file, where.path, &parts));
@@ -101,11 +101,10 @@ static pli_status open_packed(checkpoint *source) {
     return PLI_OK;
 }
 
-static pli_status open_gguf(checkpoint *source) {
+static pli_status open_gguf(weight_files *source) {
     for (int i = 0; i < gguf_model_weight_count(source->gguf); i++) {
         const gguf_weight *weight = gguf_model_weight(source->gguf, i);
-        TRY(add_tensor(source, &(checkpoint_tensor){.path = weight->path, .index = i},
-                       weight->name));
+        TRY(add_tensor(source, &(file_tensor){.path = weight->path, .index = i}, weight->name));
     }
     return PLI_OK;
 }
@@ -120,8 +119,8 @@ static bool folder_has(const char *folder, const char *pattern) {
     return found;
 }
 
-static pli_status explain_missing_weights(const model_files *origin) {
-    const char *folder = origin->folder;
+static pli_status explain_missing_weights(const model_files *model) {
+    const char *folder = model->folder;
     static const struct {
         const char *pattern;
         pli_status status;
@@ -137,25 +136,24 @@ static pli_status explain_missing_weights(const model_files *origin) {
         {"*.gguf", PLI_ERROR_UNSUPPORTED,
          "for a GGUF model, give the path of the .gguf file itself"},
     };
-    for (int i = 0; !origin->held && i < COUNT_OF(others); i++)
+    for (int i = 0; !model->held && i < COUNT_OF(others); i++)
         if (folder_has(folder, others[i].pattern))
-            return FAIL(others[i].status, "%s has no %s; %s", folder, CHECKPOINT_SINGLE,
+            return FAIL(others[i].status, "%s has no %s; %s", folder, WEIGHTS_SINGLE,
                         others[i].advice);
-    return FAIL(PLI_ERROR_IO, "%s has neither %s nor %s", folder, CHECKPOINT_SINGLE,
-                CHECKPOINT_INDEX);
+    return FAIL(PLI_ERROR_IO, "%s has neither %s nor %s", folder, WEIGHTS_SINGLE, WEIGHTS_INDEX);
 }
 
 static const char *const weight_patterns[] = {
     "model.safetensors",    "model.safetensors.index.json", "model-*.safetensors",
     "packed-*.safetensors", "pytorch_model*.bin",           "pytorch_model.bin.index.json"};
 
-bool checkpoint_uses_name(const char *name) {
+bool weight_files_use_name(const char *name) {
     for (int i = 0; i < COUNT_OF(weight_patterns); i++)
         if (fnmatch(weight_patterns[i], name, 0) == 0) return true;
     return false;
 }
 
-bool checkpoint_is_in(const char *folder) {
+bool weight_files_are_in(const char *folder) {
     char path[PATH_MAX];
     if (path_print(path, "%s/" MODEL_CONFIG, folder) != PLI_OK || !path_exists(path)) return false;
     for (int i = 0; i < COUNT_OF(weight_patterns); i++)
@@ -163,61 +161,60 @@ bool checkpoint_is_in(const char *folder) {
     /* A file that cannot be read is left for loading to explain. */
     settings_file config;
     bool names_weights =
-        settings_open(&config, path) != PLI_OK || settings_value(config.root, CHECKPOINT_NAME_KEY);
+        settings_open(&config, path) != PLI_OK || settings_value(config.root, WEIGHTS_NAME_KEY);
     settings_close(&config);
     return names_weights;
 }
 
-pli_status checkpoint_named_file(const json_t *config, const char **name, bool *is_index) {
-    const json_t *value = settings_value(config, CHECKPOINT_NAME_KEY);
+pli_status weight_files_named_by(const json_t *config, const char **name, bool *is_index) {
+    const json_t *value = settings_value(config, WEIGHTS_NAME_KEY);
     *name = json_string_value(value);
     *is_index = *name && fnmatch("*.safetensors.index.json", *name, 0) == 0;
     if (!value || (*name && path_stays_inside(*name) &&
                    (*is_index || fnmatch("*.safetensors", *name, 0) == 0)))
         return PLI_OK;
     return FAIL(PLI_ERROR_FORMAT,
-                MODEL_CONFIG ": " CHECKPOINT_NAME_KEY
+                MODEL_CONFIG ": " WEIGHTS_NAME_KEY
                              " must be a safetensors file or index in the folder, not %s",
                 json_text_describe(value).text);
 }
 
 /* A link whose target is gone counts only where nothing else would, so that reading it says so. */
-static bool has_file(const checkpoint *source, const char *name, bool even_broken) {
+static bool has_file(const weight_files *source, const char *name, bool even_broken) {
     char path[PATH_MAX];
     return path_print(path, "%s/%s", source->folder, name) == PLI_OK &&
-           model_files_have(source->origin, path) &&
-           (even_broken || source->origin->held || access(path, F_OK) == 0);
+           model_files_have(source->model, path) &&
+           (even_broken || source->model->held || access(path, F_OK) == 0);
 }
 
-pli_status checkpoint_open(checkpoint *source, const model_origin *given, const json_t *config) {
+pli_status weight_files_open(weight_files *source, const folder_view *given, const json_t *config) {
     *source =
-        (checkpoint){.origin = &given->files, .gguf = given->gguf, .folder = given->files.folder};
+        (weight_files){.model = &given->files, .gguf = given->gguf, .folder = given->files.folder};
     if (source->gguf) return open_gguf(source);
     const char *named;
     bool is_index;
-    pli_status status = checkpoint_named_file(config, &named, &is_index);
+    pli_status status = weight_files_named_by(config, &named, &is_index);
     if (status != PLI_OK) return FAIL(status, "%s/%s", source->folder, pli_last_error());
     if (named) return is_index ? open_index(source, named) : open_single(source, named);
-    bool has_index = has_file(source, CHECKPOINT_INDEX, true);
-    if (has_file(source, CHECKPOINT_SINGLE, !has_index))
-        return open_single(source, CHECKPOINT_SINGLE);
-    if (has_index) return open_index(source, CHECKPOINT_INDEX);
+    bool has_index = has_file(source, WEIGHTS_INDEX, true);
+    if (has_file(source, WEIGHTS_SINGLE, !has_index)) return open_single(source, WEIGHTS_SINGLE);
+    if (has_index) return open_index(source, WEIGHTS_INDEX);
     return has_file(source, PACKED_FIRST_PART, true) ? open_packed(source)
-                                                     : explain_missing_weights(source->origin);
+                                                     : explain_missing_weights(source->model);
 }
 
-void checkpoint_close(checkpoint *source) {
+void weight_files_close(weight_files *source) {
     for (int i = 0; i < source->files.count; i++) pli_tensor_file_free(source->files.items[i]);
     arena_free(&source->memory);
-    *source = (checkpoint){0};
+    *source = (weight_files){0};
 }
 
-checkpoint_tensor *checkpoint_find(const checkpoint *source, const char *name) {
+file_tensor *weight_files_find(const weight_files *source, const char *name) {
     return map_get(&source->by_name, name, strlen(name));
 }
 
-pli_status checkpoint_describe(const checkpoint *source, checkpoint_tensor *tensor,
-                               weight_values *values) {
+pli_status weight_files_describe(const weight_files *source, file_tensor *tensor,
+                                 weight_values *values) {
     if (source->packed)
         return packed_file_describe(tensor->file, tensor->path, tensor->name, tensor->shape,
                                     values);
@@ -235,9 +232,9 @@ pli_status checkpoint_describe(const checkpoint *source, checkpoint_tensor *tens
     return PLI_OK;
 }
 
-pli_status checkpoint_read(const checkpoint *source, checkpoint_tensor *tensor,
-                           weight_values *values) {
-    TRY(checkpoint_describe(source, tensor, values));
+pli_status weight_files_read(const weight_files *source, file_tensor *tensor,
+                             weight_values *values) {
+    TRY(weight_files_describe(source, tensor, values));
     if (source->packed) return packed_file_verify(tensor->file, tensor->path, tensor->name, values);
     if (!source->gguf) return PLI_OK;
     const void *data;
@@ -246,7 +243,7 @@ pli_status checkpoint_read(const checkpoint *source, checkpoint_tensor *tensor,
     return PLI_OK;
 }
 
-void checkpoint_evict(const checkpoint *source, const checkpoint_tensor *tensor) {
+void weight_files_evict(const weight_files *source, const file_tensor *tensor) {
     if (source->gguf)
         gguf_model_evict(source->gguf, tensor->index);
     else

@@ -1,4 +1,4 @@
-/* Matching a model's weights with the tensors of a checkpoint, and loading them. */
+/* Matching a model's weights with the tensors of its files, and loading them. */
 #include "lm/load/weights.h"
 
 #include "base/error.h"
@@ -24,13 +24,13 @@ static weight_name weight_of(const char *module) {
 }
 
 /* Files may have the family's prefix or lack it, and so may `name`. */
-static checkpoint_tensor *find(const weight_loader *loader, const char *name) {
+static file_tensor *find(const weight_loader *loader, const char *name) {
     size_t prefix = strlen(loader->modules->base);
     if (strncmp(name, loader->modules->base, prefix) == 0) name += prefix;
     char full[2 * WEIGHT_NAME_BYTES];
     snprintf(full, sizeof full, "%s%s", loader->modules->base, name);
-    checkpoint_tensor *tensor = checkpoint_find(loader->source, full);
-    return tensor ? tensor : checkpoint_find(loader->source, name);
+    file_tensor *tensor = weight_files_find(loader->source, full);
+    return tensor ? tensor : weight_files_find(loader->source, name);
 }
 
 static bool has_shape(const pli_tensor *tensor, int rank, const int64_t *shape) {
@@ -49,24 +49,23 @@ static bool hold_same_values(const weight_values *x, const weight_values *y) {
     return true;
 }
 
-static pli_status compare(const checkpoint *source, checkpoint_tensor *a, checkpoint_tensor *b,
-                          bool *equal) {
+static pli_status compare(const weight_files *source, file_tensor *a, file_tensor *b, bool *equal) {
     weight_values x, y;
-    TRY(checkpoint_read(source, a, &x));
-    TRY(checkpoint_read(source, b, &y));
+    TRY(weight_files_read(source, a, &x));
+    TRY(weight_files_read(source, b, &y));
     *equal = hold_same_values(&x, &y);
-    checkpoint_evict(source, a);
-    checkpoint_evict(source, b);
+    weight_files_evict(source, a);
+    weight_files_evict(source, b);
     return PLI_OK;
 }
 
 pli_status weights_check_tying(const weight_loader *loader, model_config *config) {
     weight_name name = weight_of(loader->modules->token_embedding);
-    checkpoint_tensor *embedding = find(loader, name.text);
-    checkpoint_tensor *head = find(loader, weight_of(loader->modules->head).text);
+    file_tensor *embedding = find(loader, name.text);
+    file_tensor *head = find(loader, weight_of(loader->modules->head).text);
     if (!config->tied || !head) return PLI_OK;
     if (!embedding) {
-        checkpoint *source = loader->source;
+        weight_files *source = loader->source;
         bool put = map_put(&source->by_name, &source->memory, name.text, strlen(name.text), head);
         return put ? PLI_OK : PLI_ERROR_MEMORY;
     }
@@ -92,14 +91,14 @@ pli_status weights_check_tensor(const char *path, const char *name, const pli_te
 static pli_status claim(const weight_loader *loader, const weight_table *table,
                         model_weight *weight, double *bytes) {
     const weight_spec *spec = &weight->spec;
-    checkpoint_tensor *tensor = find(loader, spec->name);
+    file_tensor *tensor = find(loader, spec->name);
     if (!tensor)
         return FAIL(PLI_ERROR_FORMAT, "%s: the weights lack the tensor %s%s",
                     loader->source->folder, spec->name,
                     spec->role == WEIGHT_HEAD ? ", and config.json does not set tie_word_embeddings"
                                               : "");
     weight_values values;
-    TRY(checkpoint_describe(loader->source, tensor, &values));
+    TRY(weight_files_describe(loader->source, tensor, &values));
     tensor->weight = weight;
     TRY(weights_check_tensor(tensor->path, tensor->name, &values.tensor,
                              loader->source->gguf ? "the metadata implies" : "config.json implies",
@@ -107,7 +106,7 @@ static pli_status claim(const weight_loader *loader, const weight_table *table,
     if (values.quantization && spec->rank != 2)
         return FAIL(PLI_ERROR_UNSUPPORTED, "%s: %s is %s, and only a matrix may be quantised",
                     tensor->path, tensor->name, pli_quantization_name(values.quantization));
-    *bytes += weight_formats_room(table, weight, &values);
+    *bytes += weight_formats_bytes(table, weight, &values);
     return PLI_OK;
 }
 
@@ -126,7 +125,7 @@ static bool is_in_used_module(const weight_loader *loader, const char *name) {
     for (const char *dot = name; (dot = strchr(dot + 1, '.')) && dot - name < WEIGHT_NAME_BYTES;) {
         char sibling[2 * WEIGHT_NAME_BYTES];
         snprintf(sibling, sizeof sibling, "%.*s.weight", (int)(dot - name), name);
-        const checkpoint_tensor *tensor = find(loader, sibling);
+        const file_tensor *tensor = find(loader, sibling);
         if ((tensor && tensor->weight) || strcmp(sibling, head.text) == 0) return true;
     }
     return false;
@@ -135,11 +134,11 @@ static bool is_in_used_module(const weight_loader *loader, const char *name) {
 /* Another head, or blocks that the configuration leaves out, are no part of the model. A bias, a
  * scale or a factor of a layer that runs is, and the layer would be wrong without it. */
 static pli_status check_leftovers(const weight_loader *loader) {
-    const checkpoint *source = loader->source;
+    const weight_files *source = loader->source;
     const char *first = NULL;
     int count = 0;
     for (int i = 0; i < source->tensors.count; i++) {
-        const checkpoint_tensor *tensor = source->tensors.items[i];
+        const file_tensor *tensor = source->tensors.items[i];
         if (tensor->weight || is_redundant(tensor->name) || !*tensor->name) continue;
         if (is_in_used_module(loader, tensor->name))
             return FAIL(PLI_ERROR_FORMAT,
@@ -155,7 +154,7 @@ static pli_status check_leftovers(const weight_loader *loader) {
 }
 
 static int64_t elements_to_load(const void *item) {
-    const checkpoint_tensor *tensor = *(checkpoint_tensor *const *)item;
+    const file_tensor *tensor = *(file_tensor *const *)item;
     return tensor->weight ? weight_elements(tensor->weight) : 0;
 }
 
@@ -166,8 +165,8 @@ static int largest_first(const void *a, const void *b) {
 
 static pli_status find_final_gain(const weight_loader *loader, weight_table *table) {
     weight_values gains;
-    checkpoint_tensor *norm = find(loader, weight_of(loader->modules->final_norm).text);
-    TRY(checkpoint_read(loader->source, norm, &gains));
+    file_tensor *norm = find(loader, weight_of(loader->modules->final_norm).text);
+    TRY(weight_files_read(loader->source, norm, &gains));
     for (int64_t i = 0; i < gains.tensor.shape[0]; i++)
         table->final_gain = fmax(table->final_gain,
                                  fabs(scalar_load(gains.tensor.data, gains.tensor.dtype, i).real));
@@ -175,24 +174,24 @@ static pli_status find_final_gain(const weight_loader *loader, weight_table *tab
 }
 
 pli_status weights_load(const weight_loader *loader, weight_table *table) {
-    checkpoint *source = loader->source;
+    weight_files *source = loader->source;
     double bytes = 0;
     for (int i = 0; i < table->weights.count; i++)
         TRY(claim(loader, table, table->weights.items[i], &bytes));
     TRY(check_leftovers(loader));
-    TRY(weight_formats_admit(table, bytes));
+    TRY(weight_formats_check_fit(table, bytes));
     TRY(find_final_gain(loader, table));
     /* A tensor is in memory twice while it is copied, which matters least at the start. */
-    qsort(source->tensors.items, (size_t)source->tensors.count, sizeof(checkpoint_tensor *),
+    qsort(source->tensors.items, (size_t)source->tensors.count, sizeof(file_tensor *),
           largest_first);
     for (int i = 0; i < source->tensors.count; i++) {
-        checkpoint_tensor *tensor = source->tensors.items[i];
+        file_tensor *tensor = source->tensors.items[i];
         if (!tensor->weight) continue;
         weight_values values;
-        TRY(checkpoint_read(source, tensor, &values));
+        TRY(weight_files_read(source, tensor, &values));
         pli_status status = weight_formats_fill(table, tensor->weight, &values);
         if (status != PLI_OK) return FAIL(status, "%s: %s", tensor->path, pli_last_error());
-        checkpoint_evict(source, tensor);
+        weight_files_evict(source, tensor);
     }
     return PLI_OK;
 }

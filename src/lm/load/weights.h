@@ -1,4 +1,4 @@
-/* A checkpoint's tensors as a model's weights. */
+/* Loading the tensors of a model's files as its weights. */
 #ifndef PLIANT_LM_LOAD_WEIGHTS_H
 #define PLIANT_LM_LOAD_WEIGHTS_H
 
@@ -6,7 +6,7 @@
 #include "lm/models/weight_table.h"
 
 typedef struct {
-    checkpoint *source;
+    weight_files *source;
     const family_modules *modules;
 } weight_loader;
 

@@ -9,7 +9,7 @@
 
 enum { DEFAULT_RANK = 8 };
 
-pli_status adapter_check_vacant(const pli_model *model, const char *function) {
+pli_status adapter_check_absent(const pli_model *model, const char *function) {
     TRY(model_check_idle(model, function));
     if (!adapter_is_present(model)) return PLI_OK;
     return FAIL(PLI_ERROR_ARGUMENT, "the model has an adapter already, and cannot take another");
@@ -34,7 +34,7 @@ void adapter_remove(pli_model *model) {
     model->config.vocabulary = (int)weight_table_embedding(table)->spec.shape[0];
 }
 
-pli_status adapter_conclude(pli_model *model, pli_status status) {
+pli_status adapter_keep_or_remove(pli_model *model, pli_status status) {
     if (status == PLI_OK)
         model_forget_program(model);
     else
@@ -52,7 +52,7 @@ bool adapter_names_module(const char *target, size_t length, const char *module)
     return ends_name(target, length, module, strlen(module));
 }
 
-bool adapter_names_holder(const char *target, size_t length, const char *module) {
+bool adapter_names_ancestor(const char *target, size_t length, const char *module) {
     for (const char *dot = module; (dot = strchr(dot, '.')); dot++)
         if (ends_name(target, length, module, (size_t)(dot - module))) return true;
     return adapter_names_module(target, length, module);
@@ -112,7 +112,7 @@ static pli_status mark_saved(weight_table *table, const char *name, size_t lengt
     bool found = false;
     for (int i = 0; i < table->uses.count; i++) {
         model_weight *weight = table->uses.items[i];
-        if (!adapter_names_holder(name, length, weight->spec.module)) continue;
+        if (!adapter_names_ancestor(name, length, weight->spec.module)) continue;
         weight->copy = COPY_TRAINED;
         found = true;
     }
@@ -174,12 +174,12 @@ static pli_status add(pli_model *model, const pli_adapter_options *options) {
 pli_status pli_model_add_adapter(pli_model *model, const pli_adapter_options *options) {
     pli_adapter_options ours;
     TRY(options_read(&ours, sizeof ours, options, "pli_adapter_options"));
-    TRY(adapter_check_vacant(model, "pli_model_add_adapter"));
+    TRY(adapter_check_absent(model, "pli_model_add_adapter"));
     if (ours.rank < 0 || ours.alpha < 0 || !isfinite(ours.alpha))
         return FAIL(PLI_ERROR_ARGUMENT, "an adapter's rank (%d) and alpha (%g) must be above 0",
                     ours.rank, ours.alpha);
     if (!(ours.dropout >= 0 && ours.dropout < 1))
         return FAIL(PLI_ERROR_ARGUMENT, "an adapter's dropout must be from 0 to below 1, not %g",
                     ours.dropout);
-    return adapter_conclude(model, add(model, &ours));
+    return adapter_keep_or_remove(model, add(model, &ours));
 }

@@ -9,7 +9,7 @@ static inline bool adapter_is_present(const pli_model *model) {
 }
 
 /* Refuses a model that is in use, or has an adapter already. */
-pli_status adapter_check_vacant(const pli_model *model, const char *function);
+pli_status adapter_check_absent(const pli_model *model, const char *function);
 
 lora_settings adapter_settings(int rank, double alpha, bool rank_stabilized);
 
@@ -18,13 +18,13 @@ void adapter_remove(pli_model *model);
 
 /* Ends an attempt to add an adapter: keeps it if `status` is PLI_OK, and else removes what there is
  * of it. Returns `status`. */
-pli_status adapter_conclude(pli_model *model, pli_status status);
+pli_status adapter_keep_or_remove(pli_model *model, pli_status status);
 
 /* Whether a module's name is `target`, or ends with a dot and `target`. */
 bool adapter_names_module(const char *target, size_t length, const char *module);
 
 /* The same for the module or any that holds it, as "mlp" holds "mlp.up_proj". */
-bool adapter_names_holder(const char *target, size_t length, const char *module);
+bool adapter_names_ancestor(const char *target, size_t length, const char *module);
 
 /* What ensure_weight_tying does to a tied embedding and head. If one has a trained copy they share
  * it, and else if one has LoRA they share that. */

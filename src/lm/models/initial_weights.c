@@ -50,9 +50,9 @@ pli_status initial_weights_fill(weight_table *table, settings_file *config_file,
     TRY(config_file->status);
     double bytes = 0;
     for (int i = 0; i < table->weights.count; i++)
-        bytes += weight_formats_room(table, table->weights.items[i],
-                                     &(weight_values){.tensor.dtype = PLI_F32});
-    TRY(weight_formats_admit(table, bytes));
+        bytes += weight_formats_bytes(table, table->weights.items[i],
+                                      &(weight_values){.tensor.dtype = PLI_F32});
+    TRY(weight_formats_check_fit(table, bytes));
     for (int i = 0; i < table->weights.count; i++) {
         model_weight *weight = table->weights.items[i];
         pli_tensor values;

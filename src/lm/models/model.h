@@ -24,7 +24,7 @@ struct pli_model {
     pli_tokenizer *tokenizer;
     held_error no_tokenizer;             /* why, if there is none */
     VEC(pli_tokenizer *) old_tokenizers; /* that an adapter's replaced, and a caller may hold */
-    companions adapter_files;            /* over the folder's; empty if no adapter brought any */
+    aux_files adapter_files;             /* over the folder's; empty if no adapter brought any */
 
     base_model base;            /* where the weights are stored as they are now */
     bool changed;               /* they are not those of `folder` */

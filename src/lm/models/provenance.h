@@ -16,6 +16,6 @@ typedef struct {
     arena memory;
     const char *folder; /* only a name in messages */
     VEC(pli_file) files;
-} companions;
+} aux_files;
 
 #endif

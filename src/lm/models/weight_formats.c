@@ -76,8 +76,8 @@ static weight_format choose(const weight_table *table, const model_weight *weigh
     return (weight_format){.dtype = dtype};
 }
 
-double weight_formats_room(const weight_table *table, const model_weight *weight,
-                           const weight_values *values) {
+double weight_formats_bytes(const weight_table *table, const model_weight *weight,
+                            const weight_values *values) {
     weight_values type = *values;
     type.tensor.data = NULL;
     weight_format format = choose(table, weight, &type);
@@ -86,7 +86,7 @@ double weight_formats_room(const weight_table *table, const model_weight *weight
                                                   : (double)pli_dtype_size(format.dtype));
 }
 
-pli_status weight_formats_admit(const weight_table *table, double bytes) {
+pli_status weight_formats_check_fit(const weight_table *table, double bytes) {
     size_t wanted = (size_t)fmin(bytes, 0x1p63);
     if (mem_fits(wanted)) return PLI_OK;
     mem_fail(wanted);

@@ -9,11 +9,11 @@
 pli_status weight_formats_check(pli_quantization quantization);
 
 /* About the memory that a weight will take. The values need no data. */
-double weight_formats_room(const weight_table *table, const model_weight *weight,
-                           const weight_values *values);
+double weight_formats_bytes(const weight_table *table, const model_weight *weight,
+                            const weight_values *values);
 
 /* Refuses weights that would not fit in memory, before the first is filled. */
-pli_status weight_formats_admit(const weight_table *table, double bytes);
+pli_status weight_formats_check_fit(const weight_table *table, double bytes);
 
 /* Gives a weight its first values, in the format that table->request asks for. */
 pli_status weight_formats_fill(weight_table *table, model_weight *weight,

@@ -5,7 +5,7 @@
 #include "base/options.h"
 #include "lm/common/paths.h"
 #include "lm/load/adapter_files.h"
-#include "lm/load/companions.h"
+#include "lm/load/aux_files.h"
 #include "lm/models/adapter.h"
 #include "lm/save/save.h"
 

@@ -17,46 +17,46 @@
 /* ---- Settings ---- */
 
 /* transformers infers an unnamed class from config.json, which an adapter's folder lacks. */
-static pli_status name_tokenizer_class(const pli_model *model, companions *files) {
+static pli_status name_tokenizer_class(const pli_model *model, aux_files *files) {
     const char *usual = model->config.family->absent.tokenizer_class;
-    if (!usual || !companions_find(files, TOKENIZER_CONFIG)) return PLI_OK;
+    if (!usual || !aux_files_find(files, TOKENIZER_CONFIG)) return PLI_OK;
     json_t *settings;
-    TRY(companions_get_json(files, TOKENIZER_CONFIG, &settings));
+    TRY(aux_files_get_json(files, TOKENIZER_CONFIG, &settings));
     pli_status status = PLI_OK;
     if (!settings_value(settings, "tokenizer_class")) {
         bool named = json_object_set_new(settings, "tokenizer_class", json_string(usual)) == 0;
-        status = companions_put_json(files, TOKENIZER_CONFIG, named ? json_incref(settings) : NULL);
+        status = aux_files_put_json(files, TOKENIZER_CONFIG, named ? json_incref(settings) : NULL);
     }
     json_decref(settings);
     return status;
 }
 
-static pli_status update_config(const pli_model *model, companions *files) {
+static pli_status update_config(const pli_model *model, aux_files *files) {
     json_t *config;
-    TRY(companions_get_json(files, MODEL_CONFIG, &config));
+    TRY(aux_files_get_json(files, MODEL_CONFIG, &config));
     pli_dtype dtype = weight_table_dtype(&model->weights);
     const char *name = dtype == PLI_F32 ? "float32" : dtype == PLI_BF16 ? "bfloat16" : "float16";
     /* Version 4 of transformers reads the second key. */
     json_t *changes =
         json_pack("{ss ss sb si}", "dtype", name, "torch_dtype", name, "tie_word_embeddings",
                   model->config.tied, "vocab_size", model->config.vocabulary);
-    json_object_del(config, CHECKPOINT_NAME_KEY);
+    json_object_del(config, WEIGHTS_NAME_KEY);
     if (json_object_update_new(config, changes) == 0)
-        return companions_put_json(files, MODEL_CONFIG, config);
+        return aux_files_put_json(files, MODEL_CONFIG, config);
     json_decref(config);
     return mem_fail(sizeof(json_t));
 }
 
 /* Gathers every file but the weights, so that a fault in one changes nothing. */
-static pli_status prepare_files(const pli_model *model, const char *folder, companions *files) {
+static pli_status prepare_files(const pli_model *model, const char *folder, aux_files *files) {
     TRY(model_text_gather(model, files));
     if (!adapter_is_present(model))
-        return companions_find(files, MODEL_CONFIG)
+        return aux_files_find(files, MODEL_CONFIG)
                    ? PLI_OK
                    : FAIL(PLI_ERROR_IO, "%s no longer has its " MODEL_CONFIG, model->folder);
     TRY(name_tokenizer_class(model, files));
     TRY(base_model_leave_hint(&model->base, folder, files));
-    return companions_put_json(files, ADAPTER_CONFIG, adapter_describe(model));
+    return aux_files_put_json(files, ADAPTER_CONFIG, adapter_describe(model));
 }
 
 static pli_status write_file(pli_model *model, const char *folder, const pli_file *file) {
@@ -73,11 +73,11 @@ static pli_status write_file(pli_model *model, const char *folder, const pli_fil
 }
 
 /* The last of them makes the folder a model or an adapter, so they follow the weights. */
-static pli_status write_files(pli_model *model, const char *folder, const companions *files) {
+static pli_status write_files(pli_model *model, const char *folder, const aux_files *files) {
     TRY(save_remove_stale(model, folder, files));
-    const pli_file *config = companions_find(files, MODEL_CONFIG);
+    const pli_file *config = aux_files_find(files, MODEL_CONFIG);
     const pli_file *last =
-        adapter_is_present(model) ? companions_find(files, ADAPTER_CONFIG) : config;
+        adapter_is_present(model) ? aux_files_find(files, ADAPTER_CONFIG) : config;
     for (int i = 0; i < files->files.count; i++) {
         const pli_file *file = &files->files.items[i];
         if (file != config && file != last) TRY(write_file(model, folder, file));
@@ -136,7 +136,7 @@ static pli_status write_tensors(pli_model *model, const char *folder) {
     const weight_table *table = &model->weights;
     bool adapter = adapter_is_present(model);
     char path[PATH_MAX];
-    TRY(path_print(path, "%s/%s", folder, adapter ? ADAPTER_WEIGHTS : CHECKPOINT_SINGLE));
+    TRY(path_print(path, "%s/%s", folder, adapter ? ADAPTER_WEIGHTS : WEIGHTS_SINGLE));
     TRY(save_reserve_note(model));
     tensor_list list = {0};
     pli_status status = list_tensors(&list, table, adapter);
@@ -152,7 +152,7 @@ static pli_status write_tensors(pli_model *model, const char *folder) {
 /* ---- Saving ---- */
 
 static pli_status write_folder(pli_model *model, const char *folder, bool packed,
-                               companions *files) {
+                               aux_files *files) {
     TRY(save_make_folder(model, folder));
     TRY(save_check_folder(model, folder));
     TRY(prepare_files(model, folder, files));
@@ -166,9 +166,9 @@ static pli_status write_folder(pli_model *model, const char *folder, bool packed
 }
 
 static pli_status save(pli_model *model, const char *folder, bool packed) {
-    companions files = {0};
+    aux_files files = {0};
     pli_status status = write_folder(model, folder, packed, &files);
-    companions_free(&files);
+    aux_files_free(&files);
     return status;
 }
 

@@ -16,12 +16,12 @@
 #include <unistd.h>
 
 static bool is_weights(const char *name) {
-    return checkpoint_uses_name(name) || fnmatch("adapter_model.*", name, 0) == 0;
+    return weight_files_use_name(name) || fnmatch("adapter_model.*", name, 0) == 0;
 }
 
 bool save_uses_name(const char *name) {
     if (fnmatch("*.partial", name, 0) == 0) return false;
-    return is_weights(name) || companions_use_name(name) || strcmp(name, ADAPTER_CONFIG) == 0 ||
+    return is_weights(name) || aux_files_use_name(name) || strcmp(name, ADAPTER_CONFIG) == 0 ||
            strcmp(name, BASE_MODEL_HINT) == 0 || strcmp(name, TEMPLATE_FOLDER) == 0;
 }
 
@@ -122,7 +122,7 @@ static const occupant *find_obstacle(const pli_model *model, const char *folder,
     const occupant *foreign = NULL;
     for (const occupant *file = list->files.items; file < list->files.items + list->files.count;
          file++) {
-        bool is_whole = checkpoint_uses_name(file->name);
+        bool is_whole = weight_files_use_name(file->name);
         bool is_own = file->is_own || (came_from_here && !is_whole);
         bool is_rival = !adapter && strcmp(file->name, ADAPTER_CONFIG) == 0;
         if (!is_own && (is_weights(file->name) || is_rival)) return file;
@@ -150,7 +150,7 @@ pli_status save_adopt_folder(pli_model *model, const char *folder) {
     occupants list = {0};
     pli_status status = list_within(&list, model, folder, "");
     for (int i = 0; status == PLI_OK && i < list.files.count; i++)
-        if (!companions_use_name(list.files.items[i].name) &&
+        if (!aux_files_use_name(list.files.items[i].name) &&
             (status = save_reserve_note(model)) == PLI_OK)
             save_note_file(model, list.files.items[i].path);
     arena_free(&list.memory);
@@ -158,14 +158,13 @@ pli_status save_adopt_folder(pli_model *model, const char *folder) {
 }
 
 /* Weights that an adapter is saved beside are its model, and stay. */
-static bool is_stale(const pli_model *model, const char *name, const companions *written) {
-    if (companions_find(written, name)) return false;
+static bool is_stale(const pli_model *model, const char *name, const aux_files *written) {
+    if (aux_files_find(written, name)) return false;
     if (adapter_is_present(model)) return !is_weights(name) && strcmp(name, MODEL_CONFIG) != 0;
-    return !checkpoint_uses_name(name);
+    return !weight_files_use_name(name);
 }
 
-pli_status save_remove_stale(const pli_model *model, const char *folder,
-                             const companions *written) {
+pli_status save_remove_stale(const pli_model *model, const char *folder, const aux_files *written) {
     occupants list = {0};
     pli_status status = list_within(&list, model, folder, "");
     for (int i = 0; status == PLI_OK && i < list.files.count; i++) {

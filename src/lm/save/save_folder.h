@@ -24,6 +24,6 @@ void save_note_file(pli_model *model, const char *path);
 
 /* Removes the model's earlier files that the save under way does not write, and a loader would
  * read with it. */
-pli_status save_remove_stale(const pli_model *model, const char *folder, const companions *written);
+pli_status save_remove_stale(const pli_model *model, const char *folder, const aux_files *written);
 
 #endif

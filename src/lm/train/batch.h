@@ -4,7 +4,7 @@
 #define PLIANT_LM_TRAIN_BATCH_H
 
 #include "lm/train/dataset.h"
-#include "lm/train/schedule.h"
+#include "lm/train/epoch_order.h"
 
 typedef enum {
     FIELD_IDS,

@@ -18,15 +18,15 @@ static pli_status count_outliers(const divergence_watch *watch, int64_t *count) 
 }
 
 pli_status divergence_begin(divergence_watch *watch, train_stepper *stepper, const dataset *data,
-                            train_schedule *schedule) {
-    *watch = (divergence_watch){.stepper = stepper, .data = data, .schedule = schedule};
+                            epoch_order *order) {
+    *watch = (divergence_watch){.stepper = stepper, .data = data, .order = order};
     return count_outliers(watch, &watch->outliers);
 }
 
 /* A trial that cannot run, say for lack of memory, is no reason to lose the run. */
 static bool fails_its_trial(divergence_watch *watch) {
     pli_step_result result = {.size = sizeof result};
-    record_list records = train_schedule_step(watch->schedule, watch->last_update - 1);
+    record_list records = epoch_order_of_step(watch->order, watch->last_update - 1);
     if (train_stepper_try(watch->stepper, watch->data, records, &result) != PLI_OK) return false;
     /* A norm whose sum of squares overflows gives zeros, and so a finite loss with no gradient. */
     bool is_dead = watch->had_gradient && result.gradient_norm == 0 && result.loss > 1;

@@ -7,7 +7,7 @@
 typedef struct {
     train_stepper *stepper;
     const dataset *data;
-    train_schedule *schedule;
+    epoch_order *order;
     int64_t outliers;     /* that the state had to begin with */
     int64_t last_update;  /* the step that made it, from 1; 0 if this call has made none */
     int64_t last_checked; /* such a step too */
@@ -18,7 +18,7 @@ typedef struct {
 
 /* Each of these is collective. The last two fail, and set `diverged`, if the run has diverged. */
 pli_status divergence_begin(divergence_watch *watch, train_stepper *stepper, const dataset *data,
-                            train_schedule *schedule);
+                            epoch_order *order);
 
 /* Costs nothing unless the step was not finite. */
 pli_status divergence_check_step(divergence_watch *watch, const pli_train_progress *step);

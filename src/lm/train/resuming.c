@@ -85,12 +85,6 @@ static pli_status read_first(pli_tensor_file *file, const char *name, pli_dtype 
     return PLI_OK;
 }
 
-static bool fits(const train_schedule *schedule, int64_t done, double last_rate) {
-    if (done > schedule->steps) return false;
-    return done <= 0 ||
-           fabs(train_schedule_rate(schedule, done - 1) - last_rate) <= 1e-8 * last_rate;
-}
-
 pli_status resuming_check_length(const saved_note *saved, int64_t records) {
     pli_train_options own = saved->options;
     if (own.steps.set || own.epochs || own.batch_size < 1 || own.accumulate < 1) return PLI_OK;
@@ -102,16 +96,16 @@ pli_status resuming_check_length(const saved_note *saved, int64_t records) {
     pli_tensor_file_free(file);
     TRY(status);
 
-    train_schedule schedule;
     own.epochs = 1;
-    status = train_schedule_init(&schedule, &own, records);
-    if (status == PLI_OK && !fits(&schedule, done.integer, rate.real))
-        status = FAIL(PLI_ERROR_ARGUMENT,
-                      "%s is at step %" PRId64 " of a run that was not one epoch long, and does "
-                      "not record its length; give the steps or epochs again",
-                      saved->path, done.integer);
-    train_schedule_free(&schedule);
-    return status;
+    int64_t steps = schedule_steps(&own, records);
+    if (done.integer <= 0 ||
+        (done.integer <= steps &&
+         fabs(schedule_rate(&own, done.integer - 1, steps) - rate.real) <= 1e-8 * rate.real))
+        return PLI_OK;
+    return FAIL(PLI_ERROR_ARGUMENT,
+                "%s is at step %" PRId64 " of a run that was not one epoch long, and does not "
+                "record its length; give the steps or epochs again",
+                saved->path, done.integer);
 }
 
 char *pli_train_note(const char *folder, bool *has_adapter) {

@@ -70,7 +70,7 @@ pli_status run_folder_find(run_folder *folder, const char *path, bool resume) {
 }
 
 /* Moving it keeps its permissions, and leaves one whole checkpoint at every moment. */
-pli_status run_folder_make_room(const run_folder *folder) {
+pli_status run_folder_prepare_save(const run_folder *folder) {
     TRY(path_make_parents(folder->checkpoint_path));
     if (!path_exists(folder->former_path)) return PLI_OK;
     bool failed = path_exists(folder->checkpoint_path)

@@ -29,6 +29,6 @@ pli_status run_folder_open(run_folder *folder, const pli_model *model, const cha
 void run_folder_close(run_folder *folder);
 
 /* Before each save: makes the checkpoint's folder, and moves one there from the former place. */
-pli_status run_folder_make_room(const run_folder *folder);
+pli_status run_folder_prepare_save(const run_folder *folder);
 
 #endif

@@ -7,7 +7,7 @@
 #include "lm/common/json_text.h"
 #include "lm/models/arithmetic.h"
 #include "lm/text/tokenizer/special_tokens.h"
-#include "lm/train/kept_options.h"
+#include "lm/train/stored_options.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -91,7 +91,7 @@ static bool put_buckets(json_t *note, const pli_train_options *options) {
     for (int i = 0; i < options->bucket_count; i++)
         text_printf(&list, "%s%" PRId64, i ? "," : "", options->buckets[i]);
     bool whole = !list.failed &&
-                 note_put(note, NOTE_COURSE, BUCKETS, "%s", list.length ? list.bytes : "auto");
+                 note_put(note, NOTE_OTHER, BUCKETS, "%s", list.length ? list.bytes : "auto");
     text_free(&list);
     return whole;
 }
@@ -107,8 +107,8 @@ static bool put_date(json_t *note, const run_facts *run) {
 /* What a resumed run is free to change, but the ranks of one run are not. */
 static bool put_call(json_t *note, const run_facts *run) {
     return put_data(note, "the held-out data", run->held_out) &&
-           note_put(note, NOTE_COURSE, "saving", "%s", run->options->folder ? "on" : "off") &&
-           note_put(note, NOTE_COURSE, "resuming", "%s", run->options->resume ? "on" : "off");
+           note_put(note, NOTE_OTHER, "saving", "%s", run->options->folder ? "on" : "off") &&
+           note_put(note, NOTE_OTHER, "resuming", "%s", run->options->resume ? "on" : "off");
 }
 
 /* NULL if memory ran out. */
@@ -122,7 +122,7 @@ static json_t *describe(const run_facts *run, bool for_ranks) {
         whole = json_object_set_new(note, note_section_names[i], json_object()) == 0;
     if (whole && put_weights(note, table) && put_adapter(note, table, run->rules) &&
         put_config(note, run->model) && put_data(note, "the data", run->data) &&
-        kept_options_write(note, options) && put_buckets(note, options) && put_date(note, run) &&
+        stored_options_write(note, options) && put_buckets(note, options) && put_date(note, run) &&
         put_arithmetic(note, run->model, options->compute) && (!for_ranks || put_call(note, run)))
         return note;
     json_decref(note);
@@ -153,7 +153,7 @@ static pli_status check_kind(const saved_note *saved) {
                     "%s is from a newer release: its note is version %lld, and Pliant %s reads "
                     "up to version %d",
                     saved->path, version, PLI_VERSION, NOTE_VERSION);
-    for (int section = 0; section < NOTE_COURSE; section++)
+    for (int section = 0; section < NOTE_OTHER; section++)
         if (!json_is_object(note_entries(saved->root, section)))
             return FAIL(PLI_ERROR_FORMAT, "%s is not the checkpoint of a language model's training",
                         saved->path);
@@ -196,7 +196,7 @@ static void read_adapter(saved_note *saved) {
 }
 
 static pli_status read_buckets(saved_note *saved) {
-    const char *list = entry_of(saved->root, NOTE_COURSE, BUCKETS);
+    const char *list = entry_of(saved->root, NOTE_OTHER, BUCKETS);
     if (!list) return PLI_OK;
     saved->options.buckets = saved->buckets = mem_zeroed(strlen(list) + 1, sizeof *saved->buckets);
     if (!saved->buckets) return PLI_ERROR_MEMORY;
@@ -213,7 +213,7 @@ pli_status saved_note_parse(saved_note *saved, const char *checkpoint_path, cons
     *saved = (saved_note){.path = checkpoint_path, .root = json_parse(text, length, 0, &error)};
     if (!saved->root) TRY(json_had_memory(&error));
     TRY(check_kind(saved));
-    TRY(kept_options_read(saved->root, checkpoint_path, &saved->options));
+    TRY(stored_options_read(saved->root, checkpoint_path, &saved->options));
     TRY(complete(saved));
     read_adapter(saved);
     return read_buckets(saved);
@@ -260,7 +260,7 @@ static pli_status compare_with_saved(const json_t *ours, const saved_note *saved
 pli_status run_note_compare(const run_facts *run, const saved_note *saved) {
     json_t *ours = describe(run, false);
     pli_status status = ours ? PLI_OK : mem_fail(sizeof *ours);
-    for (int section = 0; section < NOTE_COURSE && status == PLI_OK; section++)
+    for (int section = 0; section < NOTE_OTHER && status == PLI_OK; section++)
         status = compare_with_saved(ours, saved, section);
     json_decref(ours);
     return status;

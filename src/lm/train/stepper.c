@@ -74,8 +74,9 @@ static pli_status set_up(train_stepper *stepper, pli_model *model,
     stepper->cache = stepper->objective ? pli_step_cache_new(&cache) : NULL;
     stepper->state = stepper->cache ? pli_train_state_new(&state) : NULL;
     if (!stepper->state) return pli_last_status();
-    TRY(dealer_init(&stepper->dealer, &model->config, pli_communicator_rank(options->communicator),
-                    pli_communicator_ranks(options->communicator)));
+    TRY(load_balancer_init(&stepper->balancer, &model->config,
+                           pli_communicator_rank(options->communicator),
+                           pli_communicator_ranks(options->communicator)));
     return add_parameters(stepper->state, model,
                           model->weights.peft.freezes_b && !stepper->ignores_file_settings);
 }
@@ -88,7 +89,7 @@ pli_status train_stepper_init(train_stepper *stepper, pli_model *model,
 }
 
 void train_stepper_free(train_stepper *stepper) {
-    dealer_free(&stepper->dealer);
+    load_balancer_free(&stepper->balancer);
     token_batch_free(&stepper->batch);
     pli_step_cache_free(stepper->cache);
     pli_train_state_free(stepper->state);
@@ -126,9 +127,9 @@ pli_status train_stepper_use_buckets(train_stepper *stepper, const dataset *set,
 static pli_status lay_out(train_stepper *stepper, const dataset *set, record_list batch,
                           bool padded) {
     int64_t rows = int_min(stepper->options->batch_size, (int64_t)set->count);
-    if (padded) rows = ceil_div(rows, stepper->dealer.ranks);
+    if (padded) rows = ceil_div(rows, stepper->balancer.ranks);
     record_list records;
-    TRY(dealer_deal(&stepper->dealer, set, batch, rows, &records));
+    TRY(load_balancer_assign(&stepper->balancer, set, batch, rows, &records));
     if (!padded) return token_batch_pack(&stepper->batch, set, records);
     int64_t bucket =
         pli_bucket_for(stepper->bucket_count, stepper->buckets, longest_of(set, records));
@@ -139,10 +140,10 @@ static pli_status lay_out(train_stepper *stepper, const dataset *set, record_lis
 /* ---- Steps ---- */
 
 /* Runs every batch but the last, and lays that one out. */
-static pli_status lead_up(train_stepper *stepper, const dataset *set, record_list records,
-                          double rate) {
+static pli_status accumulate_all_but_last(train_stepper *stepper, const dataset *set,
+                                          record_list records, double rate) {
     TRY(pli_train_state_set(stepper->state, PLI_ALL_GROUPS, PLI_LEARNING_RATE, rate));
-    dealer_restart(&stepper->dealer);
+    load_balancer_restart(&stepper->balancer);
     for (;;) {
         TRY(lay_out(stepper, set, record_list_take(&records, stepper->options->batch_size),
                     stepper->bucket_count > 0));
@@ -163,7 +164,7 @@ pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record
                               pli_train_progress *progress) {
     double start = working_seconds(stepper);
     pli_step_result result = {.size = sizeof result};
-    pli_status status = lead_up(stepper, set, records, progress->learning_rate);
+    pli_status status = accumulate_all_but_last(stepper, set, records, progress->learning_rate);
     status = status == PLI_OK ? pli_train_step(stepper->cache, stepper->state, stepper->objective,
                                                &stepper->batch.batch, &result)
                               : pli_communicator_agree(stepper->options->communicator, status);
@@ -190,7 +191,7 @@ static bool has_targets(const dataset *set, record_list records) {
 
 pli_status train_stepper_try(train_stepper *stepper, const dataset *set, record_list records,
                              pli_step_result *result) {
-    dealer_restart(&stepper->dealer);
+    load_balancer_restart(&stepper->balancer);
     for (bool found = false; !found;) {
         record_list batch = record_list_take(&records, stepper->options->batch_size);
         TRY(lay_out(stepper, set, batch, stepper->bucket_count > 0));
@@ -207,7 +208,7 @@ enum { LOSS_SUM, TARGETS, SUMS };
 
 static pli_status evaluate_records(train_stepper *stepper, const dataset *set, record_list records,
                                    double sums[SUMS]) {
-    dealer_restart(&stepper->dealer);
+    load_balancer_restart(&stepper->balancer);
     while (records.count > 0 && !train_should_stop(stepper->options)) {
         pli_step_result result = {.size = sizeof result};
         TRY(lay_out(stepper, set, record_list_take(&records, stepper->options->batch_size), false));

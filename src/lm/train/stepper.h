@@ -4,7 +4,7 @@
 #define PLIANT_LM_TRAIN_STEPPER_H
 
 #include "lm/train/batch.h"
-#include "lm/train/dealer.h"
+#include "lm/train/load_balancer.h"
 #include "lm/train/loss.h"
 
 enum { AUTOMATIC_BUCKETS = 4 };
@@ -17,7 +17,7 @@ typedef struct {
     pli_objective *objective;
     pli_train_state *state;
     pli_step_cache *cache;
-    dealer dealer;
+    load_balancer balancer;
     token_batch batch;
     int bucket_count; /* 0 for ragged batches */
     const int64_t *buckets;

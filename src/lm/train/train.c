@@ -1,176 +1,58 @@
-/* A training run from start to end: check, resume, take steps, evaluate and save.
- *
- * With several ranks, whatever can fail on one of them alone is followed by `agree`, so that all
- * leave at the same place. */
+/* The training loop: it takes steps, evaluates, saves, and keeps what it can after a failure. */
 #include "base/options.h"
-#include "lm/data/data.h"
 #include "lm/load/end_tokens.h"
-#include "lm/load/model_text.h"
 #include "lm/models/adapter.h"
 #include "lm/models/arithmetic.h"
 #include "lm/save/save_folder.h"
-#include "lm/text/template/template.h"
-#include "lm/train/divergence.h"
-#include "lm/train/kept_options.h"
-#include "lm/train/resuming.h"
-#include "lm/train/run_folder.h"
-#include "lm/train/run_note.h"
-#include "lm/train/stepper.h"
+#include "lm/train/run.h"
+#include "lm/train/schedule.h"
 #include "lm/train/train_options.h"
 
 #include <inttypes.h>
 #include <math.h>
-
-typedef struct {
-    pli_model *model;
-    pli_train_options options;
-    dataset data, held_out;
-    train_schedule schedule;
-    run_folder folder;
-    saved_note resumed;
-    run_rules rules;
-    int64_t date;
-    text_buffer note;
-    train_stepper stepper;
-    divergence_watch watch;
-    int64_t first_step; /* of this call, from 0 */
-    int64_t saved_step; /* that this call saved last, or -1 */
-    bool added_adapter, save_failed;
-    pli_train_summary summary;
-} train_run;
-
-static pli_status agree(const train_run *run, pli_status status) {
-    return pli_communicator_agree(run->options.communicator, status);
-}
-
-static bool writes_files(const train_run *run) {
-    return run->options.folder && pli_communicator_rank(run->options.communicator) == 0;
-}
-
-static run_facts facts_of(const train_run *run) {
-    return (run_facts){run->model,    &run->data, &run->held_out,
-                       &run->options, run->rules, run->date};
-}
-
-/* Settles what the caller left to a resumed run. */
-static pli_status recall(train_run *run) {
-    pli_train_options *options = &run->options;
-    if (!options->folder) return PLI_OK;
-    TRY(run_folder_find(&run->folder, options->folder, options->resume));
-    if (!options->resume) return PLI_OK;
-    TRY(saved_note_read(&run->resumed, run_folder_resumed(&run->folder)));
-    kept_options_recall(options, &run->resumed.options);
-    run->rules = run->resumed.rules;
-    run->date = run->resumed.date;
-    if (run->rules == RUN_RULES_FIRST) resuming_drop_adapter_beside(run->model);
-    return PLI_OK;
-}
-
-static pli_status adapt(train_run *run) {
-    bool had_adapter = adapter_is_present(run->model);
-    if (run->resumed.root)
-        TRY(resuming_adapt(run->model, &run->options, &run->resumed));
-    else if (run->options.adapter)
-        TRY(pli_model_add_adapter(run->model, run->options.adapter));
-    run->added_adapter = !had_adapter && adapter_is_present(run->model);
-    return PLI_OK;
-}
-
-static pli_status read_records(const train_run *run, dataset *set, pli_data *data,
-                               length_limit limit) {
-    const pli_model *model = run->model;
-    data_set_date(data, run->date);
-    if (run->rules != RUN_RULES_FIRST)
-        return dataset_read(set, model, model->tokenizer, data, limit);
-    data_set_rules(data, 1);
-    pli_tokenizer *tokenizer;
-    TRY(model_text_first_tokenizer(model, &tokenizer));
-    pli_status status = dataset_read(set, model, tokenizer, data, limit);
-    pli_tokenizer_free(tokenizer);
-    return status;
-}
-
-static pli_status read_inputs(train_run *run, pli_data *data) {
-    const pli_train_options *options = &run->options;
-    length_limit limit;
-    TRY(recall(run));
-    TRY(adapt(run));
-    run->model->training = true;
-    bool has_length = options->steps.set || options->epochs;
-    TRY(train_options_complete(&run->options, &limit, run->model));
-    TRY(read_records(run, &run->data, data, limit));
-    if (options->held_out) TRY(read_records(run, &run->held_out, options->held_out, limit));
-    run->summary.records = (int64_t)run->data.count;
-    TRY(dataset_count_lengths(&run->data, &run->summary.distinct_lengths));
-    if (options->resume && !has_length)
-        TRY(resuming_check_length(&run->resumed, run->summary.records));
-    train_options_settle_compute(&run->options, run->model, run->resumed.options.compute);
-    return train_schedule_init(&run->schedule, options, run->summary.records);
-}
-
-static pli_status take_folder(train_run *run) {
-    const pli_train_options *options = &run->options;
-    if (!writes_files(run)) return PLI_OK;
-    run_facts facts = facts_of(run);
-    TRY(run_note_write(&run->note, &facts));
-    TRY(run_folder_open(&run->folder, run->model, options->folder, options->resume));
-    if (!options->resume) return PLI_OK;
-    TRY(run_note_compare(&facts, &run->resumed));
-    return save_adopt_folder(run->model, options->folder);
-}
-
-/* Everything that can be refused, before the weights or any file are changed. */
-static pli_status check(train_run *run, pli_data *data) {
-    run->date = template_date(time(NULL));
-    if (pli_communicator_ranks(run->options.communicator) > 1)
-        TRY(pli_communicator_broadcast(run->options.communicator, 0, &run->date, sizeof run->date));
-    TRY(agree(run, read_inputs(run, data)));
-    run_facts facts = facts_of(run);
-    TRY(run_note_compare_ranks(&facts));
-    return agree(run, take_folder(run));
-}
 
 static pli_status start(train_run *run) {
     const pli_train_options *options = &run->options;
     train_options_warn_of_decoding(run->model);
     run->stepper.ignores_file_settings = run->rules == RUN_RULES_FIRST;
     TRY(train_stepper_init(&run->stepper, run->model, options, run->resumed.path));
-    TRY(agree(run, end_tokens_add(run->model, run->data.end_tokens, run->data.end_token_count)));
-    TRY(divergence_begin(&run->watch, &run->stepper, &run->data, &run->schedule));
+    TRY(run_agree(run,
+                  end_tokens_add(run->model, run->data.end_tokens, run->data.end_token_count)));
+    TRY(divergence_begin(&run->watch, &run->stepper, &run->data, &run->order));
     run->summary.isa = arithmetic_isa(run->model);
     run->summary.compute = arithmetic_of_layers(run->model, options->compute);
     pli_train_state_info state = {.size = sizeof state};
     TRY(pli_train_state_get_info(run->stepper.state, &state));
     run->summary.steps = run->first_step = state.steps;
-    if (options->resume && state.steps >= run->schedule.steps)
+    if (options->resume && state.steps >= run->steps)
         pli_report(PLI_LOG_WARNING, "%s is at step %" PRId64 " of %" PRId64 ", so none is left",
-                   run->resumed.path, state.steps, run->schedule.steps);
+                   run->resumed.path, state.steps, run->steps);
     if (options->batching == PLI_BATCHING_RAGGED) return PLI_OK;
-    return agree(run, train_stepper_use_buckets(&run->stepper, &run->data,
-                                                train_schedule_epoch(&run->schedule, 0)));
+    return run_agree(run, train_stepper_use_buckets(&run->stepper, &run->data,
+                                                    epoch_order_of_epoch(&run->order, 0)));
 }
 
 static pli_status evaluate(train_run *run) {
     const pli_train_options *options = &run->options;
     if (!options->held_out) return PLI_OK;
     TRY(train_stepper_evaluate(&run->stepper, &run->held_out, &run->summary.eval_loss));
-    if (!options->on_evaluation || train_should_stop(options)) return agree(run, PLI_OK);
-    return agree(run, options->on_evaluation(options->callback_context, run->summary.steps,
-                                             run->summary.eval_loss));
+    if (!options->on_evaluation || train_should_stop(options)) return run_agree(run, PLI_OK);
+    return run_agree(run, options->on_evaluation(options->callback_context, run->summary.steps,
+                                                 run->summary.eval_loss));
 }
 
 static pli_status save_model(const train_run *run) {
-    return writes_files(run) ? pli_model_save(run->model, run->options.folder) : PLI_OK;
+    return run_writes_files(run) ? pli_model_save(run->model, run->options.folder) : PLI_OK;
 }
 
 /* The checkpoint goes first and needs no other file, so a kill between the files loses nothing. */
 static pli_status write_files(train_run *run) {
     if (!run->options.folder || run->saved_step == run->summary.steps) return PLI_OK;
-    TRY(agree(run, writes_files(run) ? run_folder_make_room(&run->folder) : PLI_OK));
+    TRY(run_agree(run, run_writes_files(run) ? run_folder_prepare_save(&run->folder) : PLI_OK));
     TRY(pli_train_state_save(run->stepper.state, run->folder.checkpoint_path, run->note.bytes,
                              run->note.length));
     run->saved_step = run->summary.steps;
-    return run->options.merge ? PLI_OK : agree(run, save_model(run));
+    return run->options.merge ? PLI_OK : run_agree(run, save_model(run));
 }
 
 static pli_status save(train_run *run) {
@@ -205,23 +87,23 @@ static pli_status ask_to_stop(const train_run *run, bool *stops) {
 }
 
 static pli_status take_steps(train_run *run) {
-    int64_t every = run->options.save_every, last = run->schedule.steps;
+    int64_t every = run->options.save_every, last = run->steps;
     bool stops = false;
     for (int64_t done = run->summary.steps; done < last; done++) {
         TRY(ask_to_stop(run, &stops));
         if (stops) break;
         pli_train_progress progress = {.step = done + 1,
                                        .steps = last,
-                                       .learning_rate = train_schedule_rate(&run->schedule, done)};
-        pli_status status = train_stepper_step(
-            &run->stepper, &run->data, train_schedule_step(&run->schedule, done), &progress);
+                                       .learning_rate = schedule_rate(&run->options, done, last)};
+        pli_status status = train_stepper_step(&run->stepper, &run->data,
+                                               epoch_order_of_step(&run->order, done), &progress);
         if (status != PLI_OK) {
             /* The Ctrl-C that asks to stop also ends a C compiler that is at work on a new bucket.
              */
             TRY(ask_to_stop(run, &stops));
             return stops ? PLI_OK : status;
         }
-        TRY(agree(run, report_step(run, &progress)));
+        TRY(run_agree(run, report_step(run, &progress)));
         TRY(divergence_check_step(&run->watch, &progress));
         if (!every || progress.step % every != 0 || progress.step == last) continue;
         if (!divergence_is_stuck(&run->watch)) TRY(save(run));
@@ -235,7 +117,7 @@ static pli_status measure(train_run *run) {
     pli_step_cache_info cache = {.size = sizeof cache};
     TRY(pli_train_state_get_info(run->stepper.state, &state));
     TRY(pli_step_cache_get_info(run->stepper.cache, &cache));
-    run->summary.stopped = run->summary.steps < run->schedule.steps;
+    run->summary.stopped = run->summary.steps < run->steps;
     run->summary.padding_share = cache.padding_share;
     run->summary.trained_parameters = state.trained_elements;
     run->summary.state_bytes = state.bytes;
@@ -260,14 +142,14 @@ static pli_status merge(train_run *run) {
     run->model->training = false;
     train_stepper_free(&run->stepper);
     pli_status status = pli_model_merge_adapter(run->model);
-    return agree(run, status == PLI_OK ? save_model(run) : status);
+    return run_agree(run, status == PLI_OK ? save_model(run) : status);
 }
 
 /* A failed step changes nothing, unless a device or a transport broke in the middle of it. */
 static bool is_worth_saving(const train_run *run, pli_status failure) {
     return run->options.folder && run->summary.steps > run->first_step && !run->save_failed &&
            !run->watch.diverged &&
-           agree(run, failure == PLI_ERROR_DEVICE ? failure : PLI_OK) == PLI_OK;
+           run_agree(run, failure == PLI_ERROR_DEVICE ? failure : PLI_OK) == PLI_OK;
 }
 
 /* Saves what can be saved after a failure, and adds to its message what the folder holds. */
@@ -283,10 +165,11 @@ static pli_status salvage(train_run *run, pli_status status) {
                 failure.message, run->options.folder, saved);
 }
 
-static pli_status carry_out(train_run *run, pli_data *data) {
-    pli_status status = check(run, data);
+static pli_status execute(train_run *run, pli_data *data) {
+    pli_status status = run_prepare(run, data);
     if (status == PLI_OK) status = start(run);
-    if (status != PLI_OK) return run->added_adapter ? adapter_conclude(run->model, status) : status;
+    if (status != PLI_OK)
+        return run->added_adapter ? adapter_keep_or_remove(run->model, status) : status;
     status = train(run);
     return status == PLI_OK ? merge(run) : salvage(run, status);
 }
@@ -306,15 +189,15 @@ pli_status pli_train(pli_model *model, pli_data *data, const pli_train_options *
                      .saved_step = -1,
                      .summary = {.initial_eval_loss = NAN, .eval_loss = NAN}};
     TRY(options_read(&run.options, sizeof run.options, options, "pli_train_options"));
-    TRY(agree(&run, check_call(&run, data, summary)));
+    TRY(run_agree(&run, check_call(&run, data, summary)));
 
-    pli_status status = carry_out(&run, data);
+    pli_status status = execute(&run, data);
     model->training = false;
     train_stepper_free(&run.stepper);
     saved_note_free(&run.resumed);
     run_folder_close(&run.folder);
     text_free(&run.note);
-    train_schedule_free(&run.schedule);
+    epoch_order_free(&run.order);
     dataset_free(&run.held_out);
     dataset_free(&run.data);
 

@@ -1,5 +1,5 @@
 /* Training a language model on several ranks, which here are threads, against one process. */
-#include "lm/train/dealer.h"
+#include "lm/train/load_balancer.h"
 #include "support/testing.h"
 #include "support/thread_ranks.h"
 #include "support/tiny_model.h"
@@ -151,7 +151,8 @@ TEST(all_ranks_see_that_a_run_diverged) {
 }
 
 /* The tokens that each rank of two gets, if attention costs nothing. */
-static void assert_dealt(int count, const int *tokens, int64_t most_rows, int first, int second) {
+static void assert_balanced(int count, const int *tokens, int64_t most_rows, int first,
+                            int second) {
     dataset_record records[8];
     int64_t indices[8];
     for (int i = 0; i < count; i++) {
@@ -160,25 +161,25 @@ static void assert_dealt(int count, const int *tokens, int64_t most_rows, int fi
     }
     pli_model *model = tiny_model_open(model_folder);
     for (int rank = 0; rank < 2; rank++) {
-        dealer d;
+        load_balancer balancer;
         record_list share;
-        assert_ok(dealer_init(&d, &model->config, rank, 2));
-        d.pair_cost = 0;
-        assert_ok(dealer_deal(&d, &(dataset){.records = records}, (record_list){indices, count},
-                              most_rows, &share));
+        assert_ok(load_balancer_init(&balancer, &model->config, rank, 2));
+        balancer.pair_cost = 0;
+        assert_ok(load_balancer_assign(&balancer, &(dataset){.records = records},
+                                       (record_list){indices, count}, most_rows, &share));
         int sum = 0;
         for (int64_t i = 0; i < share.count; i++) sum += tokens[share.indices[i]];
         assert_int_equal(sum, rank ? second : first);
-        dealer_free(&d);
+        load_balancer_free(&balancer);
     }
     pli_model_free(model);
 }
 
-TEST(rows_are_dealt_by_cost) {
-    assert_dealt(TINY_LENGTHS(10, 10, 40, 10, 10), 5, 40, 40);
-    assert_dealt(TINY_LENGTHS(10, 10, 40, 10, 10), 3, 50, 30);
-    assert_dealt(TINY_LENGTHS(3, 3, 2, 2, 2), 5, 6, 6); /* the greedy deal is 7 and 5 */
-    assert_dealt(TINY_LENGTHS(7), 1, 7, 0);
+TEST(rows_are_balanced_by_cost) {
+    assert_balanced(TINY_LENGTHS(10, 10, 40, 10, 10), 5, 40, 40);
+    assert_balanced(TINY_LENGTHS(10, 10, 40, 10, 10), 3, 50, 30);
+    assert_balanced(TINY_LENGTHS(3, 3, 2, 2, 2), 5, 6, 6); /* the greedy deal is 7 and 5 */
+    assert_balanced(TINY_LENGTHS(7), 1, 7, 0);
 }
 
 int main(void) {
@@ -187,7 +188,7 @@ int main(void) {
         cmocka_unit_test(one_rank_stops_all_and_another_number_resumes),
         cmocka_unit_test(a_disagreement_or_an_error_ends_the_run_on_all_ranks),
         cmocka_unit_test(all_ranks_see_that_a_run_diverged),
-        cmocka_unit_test(rows_are_dealt_by_cost),
+        cmocka_unit_test(rows_are_balanced_by_cost),
     };
     model_folder = tiny_model_write((tiny_model){0});
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,11 +1,11 @@
 /* Gathering the files beside a model's weights, and laying an adapter's over its model's. */
-#include "lm/load/companions.h"
+#include "lm/load/aux_files.h"
 
 #include "base/file.h"
 #include "base/memory.h"
 #include "lm/common/json_text.h"
 #include "lm/common/paths.h"
-#include "lm/load/origin.h"
+#include "lm/load/folder_view.h"
 
 #include <dirent.h>
 #include <fnmatch.h>
@@ -36,32 +36,32 @@ static file_kind kind_of(const char *name) {
     return KINDS;
 }
 
-bool companions_use_name(const char *name) { return kind_of(name) != KINDS; }
+bool aux_files_use_name(const char *name) { return kind_of(name) != KINDS; }
 
-const pli_file *companions_find(const companions *set, const char *name) {
+const pli_file *aux_files_find(const aux_files *set, const char *name) {
     for (int i = 0; i < set->files.count; i++)
         if (strcmp(set->files.items[i].name, name) == 0) return &set->files.items[i];
     return NULL;
 }
 
-static pli_status put(companions *set, const char *name, const void *bytes, size_t length) {
+static pli_status put(aux_files *set, const char *name, const void *bytes, size_t length) {
     char *copy = ARENA_NEW(&set->memory, char, length + 1);
     pli_file file = {arena_string(&set->memory, name), copy, length};
     if (!copy || !file.name) return PLI_ERROR_MEMORY;
     if (length) memcpy(copy, bytes, length);
-    pli_file *old = (pli_file *)companions_find(set, name);
+    pli_file *old = (pli_file *)aux_files_find(set, name);
     if (old) *old = file;
     return old || VEC_PUSH(&set->memory, &set->files, file) ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
-void companions_free(companions *set) {
+void aux_files_free(aux_files *set) {
     arena_free(&set->memory);
-    *set = (companions){0};
+    *set = (aux_files){0};
 }
 
 /* ---- Reading ---- */
 
-static pli_status read_file(companions *set, const char *name) {
+static pli_status read_file(aux_files *set, const char *name) {
     char path[PATH_MAX];
     TRY(path_print(path, "%s/%s", set->folder, name));
     if (!path_exists(path)) return PLI_OK;
@@ -72,7 +72,7 @@ static pli_status read_file(companions *set, const char *name) {
     return status;
 }
 
-static pli_status read_templates(companions *set) {
+static pli_status read_templates(aux_files *set) {
     char path[PATH_MAX];
     TRY(path_print(path, "%s/" TEMPLATE_FOLDER, set->folder));
     DIR *listing = opendir(path);
@@ -80,13 +80,13 @@ static pli_status read_templates(companions *set) {
     pli_status status = PLI_OK;
     for (const struct dirent *entry; status == PLI_OK && (entry = readdir(listing));) {
         status = path_print(path, TEMPLATE_FOLDER "/%s", entry->d_name);
-        if (status == PLI_OK && companions_use_name(path)) status = read_file(set, path);
+        if (status == PLI_OK && aux_files_use_name(path)) status = read_file(set, path);
     }
     closedir(listing);
     return status;
 }
 
-static pli_status read_files(companions *set, const model_files *files, bool with_config) {
+static pli_status read_files(aux_files *set, const model_files *files, bool with_config) {
     set->folder = arena_string(&set->memory, files->folder);
     if (!set->folder) return PLI_ERROR_MEMORY;
     for (int i = 0; i < files->held_count; i++)
@@ -100,15 +100,15 @@ static pli_status read_files(companions *set, const model_files *files, bool wit
     return read_templates(set);
 }
 
-pli_status companions_read(companions *set, const char *path) {
-    model_origin origin;
-    pli_status status = origin_open(&origin, &(model_files){.folder = path});
-    if (status == PLI_OK) status = read_files(set, &origin.files, true);
-    origin_close(&origin);
+pli_status aux_files_read(aux_files *set, const char *path) {
+    folder_view view;
+    pli_status status = folder_view_open(&view, &(model_files){.folder = path});
+    if (status == PLI_OK) status = read_files(set, &view.files, true);
+    folder_view_close(&view);
     return status;
 }
 
-pli_status companions_read_adapter(companions *set, const char *folder) {
+pli_status aux_files_read_adapter(aux_files *set, const char *folder) {
     return read_files(set, &(model_files){.folder = folder}, false);
 }
 
@@ -134,8 +134,8 @@ static bool restore_integers(json_t *container) {
     return true;
 }
 
-pli_status companions_get_json(const companions *set, const char *name, json_t **object) {
-    const pli_file *file = companions_find(set, name);
+pli_status aux_files_get_json(const aux_files *set, const char *name, json_t **object) {
+    const pli_file *file = aux_files_find(set, name);
     const char *text = file ? file->bytes : "{}";
     size_t length = file ? file->length : strlen(text), mark = json_text_mark_bytes(text, length);
     json_error_t error;
@@ -155,7 +155,7 @@ pli_status companions_get_json(const companions *set, const char *name, json_t *
     return status;
 }
 
-pli_status companions_put_json(companions *set, const char *name, json_t *object) {
+pli_status aux_files_put_json(aux_files *set, const char *name, json_t *object) {
     text_buffer text = {0};
     json_text_print(&text, object, JSON_INDENT(2));
     text_add(&text, "\n");
@@ -173,15 +173,15 @@ static bool are_equal(const pli_file *a, const pli_file *b) {
 }
 
 /* Whether the set has files of this kind that the other lacks, or has otherwise. */
-static bool adds_to(const companions *set, const companions *other, file_kind kind) {
+static bool adds_to(const aux_files *set, const aux_files *other, file_kind kind) {
     for (const pli_file *file = set->files.items; file < set->files.items + set->files.count;
          file++)
-        if (kind_of(file->name) == kind && !are_equal(file, companions_find(other, file->name)))
+        if (kind_of(file->name) == kind && !are_equal(file, aux_files_find(other, file->name)))
             return true;
     return false;
 }
 
-bool companions_tokenize_alike(const companions *a, const companions *b) {
+bool aux_files_tokenize_alike(const aux_files *a, const aux_files *b) {
     for (file_kind kind = VOCABULARY; kind < KINDS; kind++)
         if (adds_to(a, b, kind) || adds_to(b, a, kind)) return false;
     return true;
@@ -189,14 +189,14 @@ bool companions_tokenize_alike(const companions *a, const companions *b) {
 
 /* An adapter may have only the files of a slow tokenizer. The model's tokenizer.json then serves,
  * unless they show another vocabulary. */
-static pli_status has_own_vocabulary(const companions *set, const companions *base, bool *own) {
-    const pli_file *ours = companions_find(set, "tokenizer.model"),
-                   *theirs = companions_find(base, "tokenizer.model");
-    *own = companions_find(set, TOKENIZER_FILE) || (ours && theirs && !are_equal(ours, theirs));
-    if (*own || !companions_find(set, "vocab.json")) return PLI_OK;
+static pli_status has_own_vocabulary(const aux_files *set, const aux_files *base, bool *own) {
+    const pli_file *ours = aux_files_find(set, "tokenizer.model"),
+                   *theirs = aux_files_find(base, "tokenizer.model");
+    *own = aux_files_find(set, TOKENIZER_FILE) || (ours && theirs && !are_equal(ours, theirs));
+    if (*own || !aux_files_find(set, "vocab.json")) return PLI_OK;
     json_t *tokens = NULL, *tokenizer = NULL;
-    pli_status status = companions_get_json(set, "vocab.json", &tokens);
-    if (status == PLI_OK) status = companions_get_json(base, TOKENIZER_FILE, &tokenizer);
+    pli_status status = aux_files_get_json(set, "vocab.json", &tokens);
+    if (status == PLI_OK) status = aux_files_get_json(base, TOKENIZER_FILE, &tokenizer);
     *own = !json_equal(tokens, json_object_get(json_object_get(tokenizer, "model"), "vocab"));
     json_decref(tokens);
     json_decref(tokenizer);
@@ -205,11 +205,11 @@ static pli_status has_own_vocabulary(const companions *set, const companions *ba
 
 /* With the model's vocabulary come the settings that the adapter leaves unsaid, and with its
  * template the key that may hold it. */
-static pli_status inherit_keys(companions *set, const companions *base, json_t *settings,
+static pli_status inherit_keys(aux_files *set, const aux_files *base, json_t *settings,
                                const bool own[static KINDS]) {
     if (!own[TOKENS] || (own[VOCABULARY] && own[TEMPLATES])) return PLI_OK;
     json_t *theirs, *value;
-    TRY(companions_get_json(base, TOKENIZER_CONFIG, &theirs));
+    TRY(aux_files_get_json(base, TOKENIZER_CONFIG, &theirs));
     bool changed = false, whole = true;
     const char *key;
     json_object_foreach(theirs, key, value) {
@@ -222,22 +222,22 @@ static pli_status inherit_keys(companions *set, const companions *base, json_t *
     }
     json_decref(theirs);
     if (!changed) return PLI_OK;
-    return companions_put_json(set, TOKENIZER_CONFIG, whole ? json_incref(settings) : NULL);
+    return aux_files_put_json(set, TOKENIZER_CONFIG, whole ? json_incref(settings) : NULL);
 }
 
-pli_status companions_inherit(companions *set, const companions *base) {
-    bool own[KINDS] = {[TOKENS] = companions_find(set, TOKENIZER_CONFIG) != NULL};
+pli_status aux_files_inherit(aux_files *set, const aux_files *base) {
+    bool own[KINDS] = {[TOKENS] = aux_files_find(set, TOKENIZER_CONFIG) != NULL};
     TRY(has_own_vocabulary(set, base, &own[VOCABULARY]));
     json_t *settings;
-    TRY(companions_get_json(set, TOKENIZER_CONFIG, &settings));
+    TRY(aux_files_get_json(set, TOKENIZER_CONFIG, &settings));
     own[TEMPLATES] = settings_value(settings, "chat_template") ||
-                     companions_find(set, "chat_template.jinja") ||
-                     companions_find(set, TEMPLATE_FOLDER "/default.jinja");
+                     aux_files_find(set, "chat_template.jinja") ||
+                     aux_files_find(set, TEMPLATE_FOLDER "/default.jinja");
     pli_status status = inherit_keys(set, base, settings, own);
     json_decref(settings);
     for (int i = 0; status == PLI_OK && i < base->files.count; i++) {
         const pli_file *file = &base->files.items[i];
-        if (!own[kind_of(file->name)] && !companions_find(set, file->name))
+        if (!own[kind_of(file->name)] && !aux_files_find(set, file->name))
             status = put(set, file->name, file->bytes, file->length);
     }
     return status;

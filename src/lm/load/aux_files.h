@@ -1,7 +1,7 @@
 /* The files that go with a model's weights, in memory: its configuration, its tokenizer, its chat
  * templates and its generation settings. */
-#ifndef PLIANT_LM_LOAD_COMPANIONS_H
-#define PLIANT_LM_LOAD_COMPANIONS_H
+#ifndef PLIANT_LM_LOAD_AUX_FILES_H
+#define PLIANT_LM_LOAD_AUX_FILES_H
 
 #include "lm/common/model_files.h"
 #include "lm/models/provenance.h"
@@ -13,32 +13,32 @@
 #define TEMPLATE_FOLDER "additional_chat_templates"
 
 /* Whether a path within a model's folder is that of such a file. */
-bool companions_use_name(const char *name);
+bool aux_files_use_name(const char *name);
 
 /* Reads those of a folder, or those that a GGUF file stands for. Free them even after a failure. */
-pli_status companions_read(companions *set, const char *path);
-void companions_free(companions *set);
+pli_status aux_files_read(aux_files *set, const char *path);
+void aux_files_free(aux_files *set);
 
 /* Reads those of an adapter's folder, where a config.json counts for nothing. */
-pli_status companions_read_adapter(companions *set, const char *folder);
+pli_status aux_files_read_adapter(aux_files *set, const char *folder);
 
 /* Adds to an adapter's files those of its model that they do not stand in for. */
-pli_status companions_inherit(companions *set, const companions *base);
+pli_status aux_files_inherit(aux_files *set, const aux_files *base);
 
 /* Whether the two make the same tokenizer, with the same templates. */
-bool companions_tokenize_alike(const companions *a, const companions *b);
+bool aux_files_tokenize_alike(const aux_files *a, const aux_files *b);
 
 /* NULL if there is none of that name. */
-const pli_file *companions_find(const companions *set, const char *name);
+const pli_file *aux_files_find(const aux_files *set, const char *name);
 
 /* Parses a file for editing, so integers stay integers. An absent file gives an empty object. */
-pli_status companions_get_json(const companions *set, const char *name, json_t **object);
+pli_status aux_files_get_json(const aux_files *set, const char *name, json_t **object);
 
 /* Adds or replaces a file. Takes the object, which is NULL if memory ran out. */
-pli_status companions_put_json(companions *set, const char *name, json_t *object);
+pli_status aux_files_put_json(aux_files *set, const char *name, json_t *object);
 
 /* Valid until the set changes, which must not be empty. */
-static inline model_files companions_as_files(const companions *set) {
+static inline model_files aux_files_as_files(const aux_files *set) {
     return (model_files){set->folder, set->files.items, set->files.count};
 }
 

@@ -1,13 +1,13 @@
 /* The training options that a run's note keeps, each as a named text in one of its sections. */
-#ifndef PLIANT_LM_TRAIN_KEPT_OPTIONS_H
-#define PLIANT_LM_TRAIN_KEPT_OPTIONS_H
+#ifndef PLIANT_LM_TRAIN_STORED_OPTIONS_H
+#define PLIANT_LM_TRAIN_STORED_OPTIONS_H
 
 #include "base/json.h"
 #include "pliant_lm.h"
 
 /* On resuming, a change to the first two is refused, one to the third is worth a warning, and one
  * to the last is neither. */
-typedef enum { NOTE_WEIGHTS, NOTE_FIXED, NOTE_FREE, NOTE_COURSE, NOTE_SECTIONS } note_section;
+typedef enum { NOTE_WEIGHTS, NOTE_FIXED, NOTE_FREE, NOTE_OTHER, NOTE_SECTIONS } note_section;
 
 extern const char *const note_section_names[NOTE_SECTIONS];
 
@@ -25,12 +25,12 @@ bool note_put_real(json_t *note, note_section section, const char *name, double 
 /* False unless the whole text is a number. */
 bool note_read_real(const char *text, size_t length, double *value);
 
-bool kept_options_write(json_t *note, const pli_train_options *options);
+bool stored_options_write(json_t *note, const pli_train_options *options);
 
 /* Options that the note lacks stay as they are. `path` is for messages. */
-pli_status kept_options_read(const json_t *note, const char *path, pli_train_options *options);
+pli_status stored_options_read(const json_t *note, const char *path, pli_train_options *options);
 
 /* Gives each option that the caller left out the value that it has in `own`. */
-void kept_options_recall(pli_train_options *options, const pli_train_options *own);
+void stored_options_restore(pli_train_options *options, const pli_train_options *own);
 
 #endif

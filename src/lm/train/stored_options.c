@@ -1,6 +1,6 @@
 /* One table drives writing an option, reading it back and recalling it. Its names and words are
  * stored in checkpoints, so they never change. */
-#include "lm/train/kept_options.h"
+#include "lm/train/stored_options.h"
 
 #include "base/memory.h"
 
@@ -11,7 +11,7 @@
 
 #define UNSET "unset"
 
-const char *const note_section_names[NOTE_SECTIONS] = {"weights", "fixed", "free", "course"};
+const char *const note_section_names[NOTE_SECTIONS] = {"weights", "fixed", "free", "other"};
 
 typedef enum { FLAG, CHOICE, INT, INT64, UINT64, REAL, OPTIONAL_INT, OPTIONAL_REAL } option_kind;
 
@@ -22,12 +22,12 @@ typedef struct {
     size_t offset, size;
     unsigned given;       /* the bit that tells its zero from its absence */
     const char *words[3]; /* for the values of a flag or a choice */
-} kept_option;
+} stored_option;
 
 #define AT(field) offsetof(pli_train_options, field), sizeof(((pli_train_options *)0)->field)
 
 /* clang-format off */
-static const kept_option kept_options[] = {
+static const stored_option stored_options[] = {
     {"the batch size",     NOTE_FIXED,  INT,           AT(batch_size), 0, {0}},
     {"accumulation",       NOTE_FIXED,  INT,           AT(accumulate), 0, {0}},
     {"shuffling",          NOTE_FIXED,  FLAG,          AT(keep_order), PLI_GIVEN_KEEP_ORDER,
@@ -44,17 +44,17 @@ static const kept_option kept_options[] = {
     {"clipping",           NOTE_FREE,   OPTIONAL_REAL, AT(clip_norm), 0, {0}},
     {"momentum",           NOTE_FREE,   OPTIONAL_REAL, AT(momentum), 0, {0}},
     {"dropout",            NOTE_FREE,   OPTIONAL_REAL, AT(dropout), 0, {0}},
-    {"the last step",      NOTE_COURSE, OPTIONAL_INT,  AT(steps), 0, {0}},
-    {"the last epoch",     NOTE_COURSE, INT,           AT(epochs), 0, {0}},
-    {"the maximum length", NOTE_COURSE, INT64,         AT(max_length), 0, {0}},
-    {"truncating",         NOTE_COURSE, FLAG,          AT(truncate), PLI_GIVEN_TRUNCATE,
+    {"the last step",      NOTE_OTHER, OPTIONAL_INT,  AT(steps), 0, {0}},
+    {"the last epoch",     NOTE_OTHER, INT,           AT(epochs), 0, {0}},
+    {"the maximum length", NOTE_OTHER, INT64,         AT(max_length), 0, {0}},
+    {"truncating",         NOTE_OTHER, FLAG,          AT(truncate), PLI_GIVEN_TRUNCATE,
      {"off", "on"}},
-    {"batching",           NOTE_COURSE, CHOICE,        AT(batching), PLI_GIVEN_BATCHING,
+    {"batching",           NOTE_OTHER, CHOICE,        AT(batching), PLI_GIVEN_BATCHING,
      {"ragged", "in buckets"}},
-    {"recomputing",        NOTE_COURSE, FLAG,          AT(recompute), PLI_GIVEN_RECOMPUTE,
+    {"recomputing",        NOTE_OTHER, FLAG,          AT(recompute), PLI_GIVEN_RECOMPUTE,
      {"off", "on"}},
-    {"the save interval",  NOTE_COURSE, INT64,         AT(save_every), 0, {0}},
-    {"sharding",           NOTE_COURSE, FLAG,          AT(shard_optimizer), PLI_GIVEN_SHARD_OPTIMIZER,
+    {"the save interval",  NOTE_OTHER, INT64,         AT(save_every), 0, {0}},
+    {"sharding",           NOTE_OTHER, FLAG,          AT(shard_optimizer), PLI_GIVEN_SHARD_OPTIMIZER,
      {"off", "on"}},
 };
 /* clang-format on */
@@ -70,13 +70,13 @@ typedef union {
     pli_optional_real optional_real;
 } option_value;
 
-static option_value value_of(const kept_option *option, const pli_train_options *options) {
+static option_value value_of(const stored_option *option, const pli_train_options *options) {
     option_value value = {.optional_int = {0}};
     memcpy(&value, (const char *)options + option->offset, option->size);
     return value;
 }
 
-static void assign(const kept_option *option, pli_train_options *options, option_value value) {
+static void assign(const stored_option *option, pli_train_options *options, option_value value) {
     memcpy((char *)options + option->offset, &value, option->size);
 }
 
@@ -97,7 +97,7 @@ bool note_put_real(json_t *note, note_section section, const char *name, double 
     return note_put(note, section, name, "%s", text);
 }
 
-static bool write_option(json_t *note, const kept_option *option, option_value value) {
+static bool write_option(json_t *note, const stored_option *option, option_value value) {
     const char *name = option->name;
     note_section section = option->section;
     switch (option->kind) {
@@ -117,9 +117,9 @@ static bool write_option(json_t *note, const kept_option *option, option_value v
     return note_put(note, section, name, UNSET);
 }
 
-bool kept_options_write(json_t *note, const pli_train_options *options) {
-    for (int i = 0; i < COUNT_OF(kept_options); i++)
-        if (!write_option(note, &kept_options[i], value_of(&kept_options[i], options)))
+bool stored_options_write(json_t *note, const pli_train_options *options) {
+    for (int i = 0; i < COUNT_OF(stored_options); i++)
+        if (!write_option(note, &stored_options[i], value_of(&stored_options[i], options)))
             return false;
     return true;
 }
@@ -138,7 +138,7 @@ bool note_read_real(const char *text, size_t length, double *value) {
     return is_number;
 }
 
-static bool read_word(const kept_option *option, const char *text, option_value *value) {
+static bool read_word(const stored_option *option, const char *text, option_value *value) {
     for (int i = 0; i < COUNT_OF(option->words) && option->words[i]; i++) {
         if (strcmp(text, option->words[i]) != 0) continue;
         *value = option->kind == FLAG ? (option_value){.flag = i} : (option_value){.number = i};
@@ -158,7 +158,7 @@ static bool read_whole(option_kind kind, const char *text, option_value *value) 
     return true;
 }
 
-static bool read_option(const kept_option *option, const char *text, option_value *value) {
+static bool read_option(const stored_option *option, const char *text, option_value *value) {
     *value = (option_value){.optional_int = {0}};
     if (option->kind >= OPTIONAL_INT && strcmp(text, UNSET) == 0) return true;
     switch (option->kind) {
@@ -172,9 +172,9 @@ static bool read_option(const kept_option *option, const char *text, option_valu
     }
 }
 
-pli_status kept_options_read(const json_t *note, const char *path, pli_train_options *options) {
-    for (int i = 0; i < COUNT_OF(kept_options); i++) {
-        const kept_option *option = &kept_options[i];
+pli_status stored_options_read(const json_t *note, const char *path, pli_train_options *options) {
+    for (int i = 0; i < COUNT_OF(stored_options); i++) {
+        const stored_option *option = &stored_options[i];
         const json_t *entry = json_object_get(note_entries(note, option->section), option->name);
         option_value value;
         if (!entry) continue;
@@ -187,7 +187,7 @@ pli_status kept_options_read(const json_t *note, const char *path, pli_train_opt
 
 /* ---- Recalling ---- */
 
-static bool is_given(const kept_option *option, const pli_train_options *options) {
+static bool is_given(const stored_option *option, const pli_train_options *options) {
     option_value value = value_of(option, options);
     if (options->given & option->given) return true;
     switch (option->kind) {
@@ -201,11 +201,11 @@ static bool is_given(const kept_option *option, const pli_train_options *options
     }
 }
 
-void kept_options_recall(pli_train_options *options, const pli_train_options *own) {
+void stored_options_restore(pli_train_options *options, const pli_train_options *own) {
     const pli_train_options given = *options;
-    for (int i = 0; i < COUNT_OF(kept_options); i++)
-        if (!is_given(&kept_options[i], &given))
-            assign(&kept_options[i], options, value_of(&kept_options[i], own));
+    for (int i = 0; i < COUNT_OF(stored_options); i++)
+        if (!is_given(&stored_options[i], &given))
+            assign(&stored_options[i], options, value_of(&stored_options[i], own));
 
     /* Some options go together. */
     if (given.steps.set || given.epochs) {
