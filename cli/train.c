@@ -135,18 +135,21 @@ static pli_status train(pli_model *model, pli_data *data, pli_data *held_out,
                     summary.steps, given->out);
 }
 
-static bool names_an_adapter(const char *model) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/adapter_config.json", model);
+/* A name that cannot be resolved is left for loading to explain. */
+static bool names_an_adapter(const arguments *given) {
+    char path[PATH_MAX], *folder = inputs_find_model(given);
+    snprintf(path, sizeof path, "%s/adapter_config.json", folder ? folder : given->model);
+    pli_text_free(folder);
     return access(path, F_OK) == 0;
 }
 
 static void choose_weights(arguments *given, bool resumes_adapter) {
-    if (names_an_adapter(given->model)) {
-        if (!given->weights && !given->lora.set) given->weights = "f32";
-    } else if (!given->lora.set && !given->adapter && !resumes_adapter) {
-        if (given->weights && !is(given->weights, "f32"))
-            pli_report(PLI_LOG_WARNING, "--weights is for frozen weights; trained ones are f32");
+    if (given->lora.set || is(given->weights, "f32")) return;
+    bool is_frozen = given->adapter || resumes_adapter;
+    if (!given->weights) {
+        if (!is_frozen || (!given->adapter && names_an_adapter(given))) given->weights = "f32";
+    } else if (!is_frozen && !names_an_adapter(given)) {
+        pli_report(PLI_LOG_WARNING, "--weights is for frozen weights; trained ones are f32");
         given->weights = "f32";
     }
 }

@@ -246,6 +246,10 @@ PLI_API pli_status pli_model_prepare(pli_model *model);
  * Quantised weights that it writes become f32 first. */
 PLI_API pli_status pli_model_save(pli_model *model, const char *folder);
 
+/* The same, but another model or adapter in the folder is replaced, with its shards and tokenizer.
+ * Other files stay. The folder that the model came from and the hub's cache are still refused. */
+PLI_API pli_status pli_model_save_over(pli_model *model, const char *folder);
+
 /* Loads `source` with these options, and saves it as it is then held, to load with the same bits.
  * Quantised weights stay packed, in files that only Pliant reads. `folder` must be new or empty,
  * and gets the whole model or none. */

@@ -59,6 +59,28 @@ def test_it_evaluates_the_targets_alone(model):
     assert model.evaluate([{"prompt": "bees", "completion": " 21 sea"}])["targets"] < len(ids)
 
 
+def test_a_script_that_runs_again_overwrites_its_output(blank, tmp_path):
+    first, second = (pliant.lm.load(blank, from_scratch=True, seed=seed) for seed in (1, 2))
+    first.save(tmp_path)
+    with pytest.raises(pliant.ArgumentError, match="overwrite=True"):
+        second.save(tmp_path)
+    second.save(tmp_path, overwrite=True)
+    assert pliant.lm.load(tmp_path).score(TEXT).tobytes() == second.score(TEXT).tobytes()
+
+
+def test_a_resumed_model_shows_the_tokenizer_of_its_adapter(model, tmp_path):
+    model.save(tmp_path / "base")
+    first = pliant.lm.load(tmp_path / "base")
+    first.add_adapter(2)
+    first.train([[1, 2, 3]], steps=0, folder=tmp_path / "run")
+    other = TOKENIZER.with_name("byte_fallback.json")
+    shutil.copy(other, tmp_path / "run/tokenizer.json")
+    resumed = pliant.lm.load(tmp_path / "base")
+    resumed.train([[1, 2, 3]], folder=tmp_path / "run", resume=True)
+    wanted = pliant.lm.load(tmp_path / "run").tokenizer.encode(TEXT)
+    assert resumed.tokenizer.encode(TEXT) == wanted != model.tokenizer.encode(TEXT)
+
+
 def test_it_scores_saves_and_adapts(model, tmp_path):
     scores = model.score(TEXT)
     assert len(scores) == len(model.tokenizer.encode(TEXT)) - 1 and (scores > -0.2).all()

@@ -165,9 +165,11 @@ class Model:
         """Compiles now, and not at the first call."""
         self._call(lib.pli_model_prepare)
 
-    def save(self, folder: Path) -> None:
-        """Writes a folder for transformers; of a model with an adapter, that alone, for peft."""
-        self._call(lib.pli_model_save, path_of(folder))
+    def save(self, folder: Path, *, overwrite: bool = False) -> None:
+        """Writes a folder for transformers, or if the model has an adapter, only that, for peft.
+        Another model or adapter in the folder is refused, unless `overwrite` lets it be replaced.
+        """
+        self._call(lib.pli_model_save_over if overwrite else lib.pli_model_save, path_of(folder))
 
     def add_adapter(
         self,
@@ -418,5 +420,9 @@ class Model:
                 lambda: bool(signals) or callbacks.error is not None,
                 True,
             )
-            callbacks.finish(lib.pli_train(self._pointer, data, options, summary))
+            try:
+                callbacks.finish(lib.pli_train(self._pointer, data, options, summary))
+            finally:
+                if resume:  # The run's adapter may have brought its own tokenizer.
+                    self._view_tokenizer()
         return fields_of(summary)

@@ -60,6 +60,9 @@ static const pli_file_field rows[] = {
     HONOURED("layer_types", "the layers that have the window", .scope = "mistral " QWEN),
     HONOURED("use_sliding_window", "turns the window on", .scope = QWEN),
     HONOURED("max_window_layers", "the first layer with the window", .scope = QWEN),
+    HONOURED("sliding_window", "only transformers' cache has it, so generating past it is refused",
+             .scope = "gpt2 llama"),
+    HONOURED("layer_types", "whether that cache has the window", .scope = "gpt2 llama"),
     NO_EFFECT("pretraining_tp", "transformers no longer reads it", .scope = "llama"),
 
     /* RoPE. */
@@ -90,8 +93,6 @@ static const pli_file_field rows[] = {
     NO_EFFECT("attention_dropout", "GPT-2 has attn_pdrop"),
     NO_EFFECT("head_dim", "GPT-2 derives it"),
     NO_EFFECT("rope_*", "GPT-2 learns its positions"),
-    NO_EFFECT("sliding_window", "this family's attention sees every key"),
-    NO_EFFECT("layer_types", "this family's layers are all alike"),
     NO_EFFECT("mlp_layer_types", "these families have one kind of MLP"),
     NO_EFFECT("number_of_conv_states", "these families have no convolution"),
     NO_EFFECT("pad_token_id", "nothing is padded"),

@@ -75,10 +75,25 @@ static pli_status check_prompt(size_t count, const generation_rules *rules) {
                 count, rules->max_tokens);
 }
 
+static pli_status check_window(const model_config *config, int64_t given,
+                               const generation_rules *rules) {
+    int64_t most = rules->max_tokens - (rules->max_includes_prompt ? given : 0);
+    if (most > rules->context - given) most = rules->context - given;
+    /* The first new token comes from the prompt's forward pass, and the last is never run. */
+    if (!config->stray_window || most < 2 || given + most - 1 <= config->stray_window)
+        return PLI_OK;
+    return FAIL(PLI_ERROR_UNSUPPORTED,
+                "%" PRId64 " tokens would pass config.json's sliding_window of %d, which "
+                "transformers applies to a %s model only while it decodes; generate fewer, or "
+                "remove that key",
+                given + most, config->stray_window, config->family->model_type);
+}
+
 static pli_status begin(pli_generator *generator, request_job *request) {
     const pli_model *model = generator->batch.model;
     batch_job *job = &request->base;
     TRY(check_prompt(job->given, &request->rules));
+    TRY(check_window(&model->config, (int64_t)job->given, &request->rules));
     int count = job->width > 1 ? request->rules.sequences : 1;
     request->outputs = mem_zeroed((size_t)count, sizeof *request->outputs);
     if (!request->outputs) return PLI_ERROR_MEMORY;

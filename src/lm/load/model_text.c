@@ -47,9 +47,15 @@ static void free_parts(text_parts *parts) {
     settings_close(&parts->generation_file);
 }
 
+/* Makes room to keep the old tokenizer, so that `install` cannot fail. */
+static pli_status reserve(pli_model *model) {
+    return VEC_PUSH(&model->memory, &model->old_tokenizers, NULL) ? PLI_OK : PLI_ERROR_MEMORY;
+}
+
 /* Moves the parts that were read into the model. */
 static void install(pli_model *model, text_parts *parts) {
     if (parts->tokenizer || parts->no_tokenizer.status != PLI_OK) {
+        model->old_tokenizers.items[model->old_tokenizers.count - 1] = model->tokenizer;
         model->tokenizer = parts->tokenizer;
         model->no_tokenizer = parts->no_tokenizer;
     }
@@ -65,7 +71,12 @@ pli_status model_text_load(pli_model *model, const folder_view *view) {
     pli_status status =
         read_optional(&model->memory, &view->files, GENERATION_CONFIG, &parts.generation_file);
     if (status == PLI_OK) status = read_tokenizer(&model->memory, view, &parts);
-    if (status == PLI_OK) install(model, &parts);
+    if (status == PLI_OK) status = reserve(model);
+    if (status == PLI_OK) {
+        settings_close(&model->generation_file);
+        model->generation_file = (settings_file){0};
+        install(model, &parts);
+    }
     free_parts(&parts);
     return status;
 }
@@ -118,12 +129,9 @@ static pli_status read_adapter_parts(pli_model *model, const char *folder, aux_f
 
 static pli_status adapt(pli_model *model, const char *folder, aux_files *own, text_parts *parts) {
     TRY(read_adapter_parts(model, folder, own, parts));
-    /* Room for the old tokenizer is made first, since nothing may fail once the adapter is in. */
-    if (!VEC_PUSH(&model->memory, &model->old_tokenizers, NULL)) return PLI_ERROR_MEMORY;
+    TRY(reserve(model));
     TRY(adapter_load(model, folder));
-    pli_tokenizer *old = model->tokenizer;
     install(model, parts);
-    if (model->tokenizer != old) model->old_tokenizers.items[model->old_tokenizers.count - 1] = old;
     if (own->files.count) {
         aux_files_free(&model->adapter_files);
         model->adapter_files = *own;
@@ -141,6 +149,16 @@ pli_status pli_model_load_adapter(pli_model *model, const char *folder) {
     pli_status status = adapt(model, folder, &own, &parts);
     free_parts(&parts);
     aux_files_free(&own);
+    return status;
+}
+
+pli_status model_text_revert(pli_model *model) {
+    if (!model->adapter_files.files.count || !model->folder) return PLI_OK;
+    folder_view view;
+    pli_status status = folder_view_open(&view, &(model_files){.folder = model->folder});
+    if (status == PLI_OK) status = model_text_load(model, &view);
+    folder_view_close(&view);
+    if (status == PLI_OK) aux_files_free(&model->adapter_files);
     return status;
 }
 

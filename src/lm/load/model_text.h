@@ -9,6 +9,9 @@
 pli_status model_text_load(pli_model *model, const folder_view *view);
 void model_text_free(pli_model *model);
 
+/* Goes back from an adapter's tokenizer and settings to those of the model's own folder. */
+pli_status model_text_revert(pli_model *model);
+
 /* The files as the model uses them now. Free them even after a failure. */
 pli_status model_text_gather(const pli_model *model, aux_files *set);
 

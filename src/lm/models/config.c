@@ -139,10 +139,23 @@ static bool layer_type_slides(settings_file *file, const json_t *type) {
     return false;
 }
 
+static int read_stray_window(const settings_file *file) {
+    const json_t *types = settings_value(file->root, "layer_types");
+    bool slides = !types;
+    for (size_t i = 0; i < json_array_size(types); i++) {
+        const char *name = json_string_value(json_array_get(types, i));
+        slides |= name && strcmp(name, "sliding_attention") == 0;
+    }
+    int32_t window;
+    bool is_given = json_text_int32(json_object_get(file->root, "sliding_window"), &window);
+    return slides && is_given && window > 0 ? window : 0;
+}
+
 static void read_windows(model_config *config, settings_file *file) {
     const json_t *root = file->root;
     window_rule rule = config->family->window;
     bool gated = rule == WINDOW_IF_ENABLED;
+    if (rule == WINDOW_NEVER) config->stray_window = read_stray_window(file);
     if (rule == WINDOW_NEVER || json_is_null(json_object_get(root, "sliding_window")) ||
         (gated && !settings_flag(file, root, "use_sliding_window", false)))
         return;

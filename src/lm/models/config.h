@@ -19,6 +19,10 @@ typedef struct {
     int vocabulary, positions;
     int width, mlp_width, layer_count, heads, kv_heads, head_size;
     int padding_id; /* the embedding's row that lookups do not train, or -1 */
+    /* The sliding_window of a family that has none, or 0. transformers ignores it in a forward
+     * pass, but its cache drops older keys all the same, so generating past it has no one right
+     * result. */
+    int stray_window;
     double epsilon;
     activation_function *activation;
     bool tied, qkv_bias, out_bias, mlp_bias;

@@ -16,33 +16,36 @@ typedef struct {
 
 struct pli_model {
     arena memory;
-    const char
-        *folder; /* or GGUF file that it came from, as an absolute path; NULL if from memory */
+    const char *folder; /* the absolute path of its folder or GGUF file; NULL if from memory */
     model_config config;
     settings_file config_file;
     settings_file generation_file; /* has no root if the folder has no generation_config.json */
     pli_tokenizer *tokenizer;
     held_error no_tokenizer;             /* why, if there is none */
-    VEC(pli_tokenizer *) old_tokenizers; /* that an adapter's replaced, and a caller may hold */
-    aux_files adapter_files;             /* over the folder's; empty if no adapter brought any */
+    VEC(pli_tokenizer *) old_tokenizers; /* replaced ones, which a caller may still hold */
+    aux_files adapter_files; /* used in place of the folder's; empty if no adapter brought any */
 
     base_model base;            /* where the weights are stored as they are now */
-    bool changed;               /* they are not those of `folder` */
-    bool has_new_end_tokens;    /* generation_file has some that the files lack */
-    struct stat adapter_folder; /* that the adapter came from, and may be saved in again */
-    VEC(file_stamp) own_files;  /* that saving wrote, and so may replace */
+    VEC(file_stamp) own_files;  /* the files that saving wrote, and so may replace */
+    struct stat adapter_folder; /* where the adapter came from, and may be saved again */
+    /* Where the run under way has saved. It may replace its result there whatever the stamps say,
+     * since a resumed run has none, and some network file systems change them. */
+    struct stat run_folder;
 
     weight_table weights;
     struct {
         pli_dtype given, usual, for_f32; /* the caller's, or the defaults: see arithmetic.h */
     } kv;
+    pli_dtype cache_dtype; /* what `cache` was made for */
     pli_kv_cache *cache;   /* has no rows unless the model is busy */
-    pli_dtype cache_dtype; /* that it was made for */
     pli_compile_options compile;
     pli_program *program; /* NULL until it is needed */
     pli_runner *runner;
-    bool busy;     /* generating or scoring, so a callback must not begin either */
-    bool training; /* so a callback must not change which weights there are */
+
+    bool changed;            /* the weights are no longer those of `folder` */
+    bool has_new_end_tokens; /* generation_file has some that the files lack */
+    bool busy;               /* generating or scoring, so a callback must not begin either */
+    bool training;           /* in pli_train, so a callback must not add or remove weights */
 };
 
 /* Refuses a dtype, a quantization or an arithmetic that no model can have. */

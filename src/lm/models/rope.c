@@ -150,8 +150,9 @@ double rope_settings_read(settings_file *file, model_config *config) {
     type = settings_string(file, rope.parameters, "rope_type", type);
     for (int i = 0; i < COUNT_OF(scalings); i++)
         if (strcmp(scalings[i].type, type) == 0) return scalings[i].apply(&rope);
-    settings_fail(file, PLI_ERROR_UNSUPPORTED,
-                  "the rope_type \"%s\" is not implemented; Pliant has linear, llama3 and yarn",
-                  type);
+    settings_fail(
+        file, PLI_ERROR_UNSUPPORTED,
+        "the rope_type \"%s\" is not implemented; Pliant has linear, llama3, longrope and yarn",
+        type);
     return 1;
 }

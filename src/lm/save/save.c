@@ -72,9 +72,8 @@ static pli_status write_file(pli_model *model, const char *folder, const pli_fil
     return PLI_OK;
 }
 
-/* The last of them makes the folder a model or an adapter, so they follow the weights. */
+/* The configuration goes last, since it is what makes the folder a model or an adapter. */
 static pli_status write_files(pli_model *model, const char *folder, const aux_files *files) {
-    TRY(save_remove_stale(model, folder, files));
     const pli_file *config = aux_files_find(files, MODEL_CONFIG);
     const pli_file *last =
         adapter_is_present(model) ? aux_files_find(files, ADAPTER_CONFIG) : config;
@@ -151,32 +150,51 @@ static pli_status write_tensors(pli_model *model, const char *folder) {
 
 /* ---- Saving ---- */
 
-static pli_status write_folder(pli_model *model, const char *folder, bool packed,
+typedef struct {
+    bool packed, overwrite;
+} save_mode;
+
+static pli_status write_folder(pli_model *model, const char *folder, save_mode mode,
                                aux_files *files) {
+    bool adapter = adapter_is_present(model);
     TRY(save_make_folder(model, folder));
-    TRY(save_check_folder(model, folder));
+    pli_status status = save_check_folder(model, folder, adapter);
+    bool is_taken = status == PLI_ERROR_ARGUMENT;
+    if (is_taken && !mode.overwrite)
+        return FAIL(status,
+                    "%s; save to another folder, or replace it with overwrite=True "
+                    "(pli_model_save_over in C)",
+                    pli_last_error());
+    if (!is_taken) TRY(status);
     TRY(prepare_files(model, folder, files));
-    TRY(packed ? packed_file_write(&model->weights, folder, PACKED_PART_BYTES)
-               : write_tensors(model, folder));
-    if (adapter_is_present(model)) return write_files(model, folder, files);
-    /* Only now, since writing decodes quantised weights, and so changes their dtype. */
-    TRY(update_config(model, files));
+    TRY(mode.packed ? packed_file_write(&model->weights, folder, PACKED_PART_BYTES)
+                    : write_tensors(model, folder));
+    /* This follows the writing, which decodes quantised weights and so changes their dtype. */
+    if (!adapter) TRY(update_config(model, files));
+    TRY(save_remove_stale(model, folder, files, is_taken));
     TRY(write_files(model, folder, files));
-    return model->changed ? base_model_at(&model->base, &model->memory, folder) : PLI_OK;
+    return !adapter && model->changed ? base_model_at(&model->base, &model->memory, folder)
+                                      : PLI_OK;
 }
 
-static pli_status save(pli_model *model, const char *folder, bool packed) {
+static pli_status save(pli_model *model, const char *folder, save_mode mode) {
     aux_files files = {0};
-    pli_status status = write_folder(model, folder, packed, &files);
+    pli_status status = write_folder(model, folder, mode, &files);
     aux_files_free(&files);
     return status;
 }
 
 pli_status pli_model_save(pli_model *model, const char *folder) {
     if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_save: the model is NULL");
-    return save(model, folder, false);
+    return save(model, folder, (save_mode){0});
+}
+
+pli_status pli_model_save_over(pli_model *model, const char *folder) {
+    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_save_over: the model is NULL");
+    return save(model, folder, (save_mode){.overwrite = true});
 }
 
 pli_status save_as_held(pli_model *model, const char *folder) {
-    return save(model, folder, weight_formats_commonest(&model->weights) != PLI_QUANTIZATION_NONE);
+    bool packed = weight_formats_commonest(&model->weights) != PLI_QUANTIZATION_NONE;
+    return save(model, folder, (save_mode){.packed = packed});
 }

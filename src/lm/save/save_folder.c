@@ -80,14 +80,14 @@ static bool is_own_file(const pli_model *model, const char *path) {
 typedef struct {
     const char *name, *path;
     bool is_own;
-} occupant;
+} folder_file;
 
 typedef struct {
     arena memory;
-    VEC(occupant) files;
-} occupants;
+    VEC(folder_file) files;
+} folder_listing;
 
-static pli_status list_within(occupants *list, const pli_model *model, const char *folder,
+static pli_status list_within(folder_listing *list, const pli_model *model, const char *folder,
                               const char *inner) {
     const char *place = folder_path(&list->memory, folder, inner);
     if (!place) return PLI_ERROR_MEMORY;
@@ -95,8 +95,8 @@ static pli_status list_within(occupants *list, const pli_model *model, const cha
     if (!listing) return file_fail("open", place);
     pli_status status = PLI_OK;
     for (const struct dirent *entry; status == PLI_OK && (entry = readdir(listing));) {
-        occupant file = {folder_path(&list->memory, inner, entry->d_name),
-                         folder_path(&list->memory, place, entry->d_name), false};
+        folder_file file = {folder_path(&list->memory, inner, entry->d_name),
+                            folder_path(&list->memory, place, entry->d_name), false};
         if (!file.name || !file.path) {
             status = PLI_ERROR_MEMORY;
         } else if (strcmp(file.name, TEMPLATE_FOLDER) == 0) {
@@ -110,66 +110,79 @@ static pli_status list_within(occupants *list, const pli_model *model, const cha
     return status;
 }
 
+/* Whether the folder's own weights are those that the model's adapter goes on. */
+static bool may_hold_base(const pli_model *model, const struct stat *folder) {
+    return !model->changed || is_folder(model->base.path, folder);
+}
+
+/* Whether this is a file that every save of this kind writes. */
+static bool is_main_file(const char *name, bool as_adapter) {
+    if (!as_adapter) return strcmp(name, WEIGHTS_SINGLE) == 0;
+    return strcmp(name, ADAPTER_WEIGHTS) == 0 || strcmp(name, ADAPTER_CONFIG) == 0;
+}
+
 /* Settings that were edited or added since the model saved its weights there do not make the
  * folder another's. An adapter must not land beside weights that have been trained since. */
-static const occupant *find_obstacle(const pli_model *model, const char *folder,
-                                     const occupants *list) {
+static const folder_file *find_obstacle(const pli_model *model, const char *folder,
+                                        const folder_listing *list, bool as_adapter) {
     struct stat target = {0};
     stat(folder, &target);
-    bool adapter = adapter_is_present(model), has_own_weights = false;
-    bool came_from_here = adapter && file_is_same(&model->adapter_folder, &target);
-    bool holds_base = !model->changed || is_folder(model->base.path, &target);
-    const occupant *foreign = NULL;
-    for (const occupant *file = list->files.items; file < list->files.items + list->files.count;
-         file++) {
+    bool came_from_here = as_adapter && file_is_same(&model->adapter_folder, &target);
+    bool is_runs = file_is_same(&model->run_folder, &target), is_ours = is_runs;
+    const folder_file *foreign = NULL;
+    for (int i = 0; i < list->files.count; i++) {
+        const folder_file *file = &list->files.items[i];
         bool is_whole = weight_files_use_name(file->name);
-        bool is_own = file->is_own || (came_from_here && !is_whole);
-        bool is_rival = !adapter && strcmp(file->name, ADAPTER_CONFIG) == 0;
-        if (!is_own && (is_weights(file->name) || is_rival)) return file;
-        if (adapter && is_whole && !holds_base) return file;
-        has_own_weights |= is_weights(file->name);
+        bool is_own = file->is_own || (came_from_here && !is_whole) ||
+                      (is_runs && is_main_file(file->name, as_adapter));
+        bool would_apply = !as_adapter && strcmp(file->name, ADAPTER_CONFIG) == 0;
+        if (!is_own && (is_weights(file->name) || would_apply)) return file;
+        if (as_adapter && is_whole && !may_hold_base(model, &target)) return file;
+        is_ours |= is_weights(file->name);
         if (!is_own) foreign = file;
     }
-    return has_own_weights ? NULL : foreign;
+    return is_ours ? NULL : foreign;
 }
 
-pli_status save_check_folder(const pli_model *model, const char *folder) {
-    occupants list = {0};
+pli_status save_check_folder(const pli_model *model, const char *folder, bool as_adapter) {
+    folder_listing list = {0};
     pli_status status = list_within(&list, model, folder, "");
-    const occupant *obstacle = status == PLI_OK ? find_obstacle(model, folder, &list) : NULL;
+    const folder_file *obstacle =
+        status == PLI_OK ? find_obstacle(model, folder, &list, as_adapter) : NULL;
     if (obstacle)
-        status = FAIL(PLI_ERROR_ARGUMENT,
-                      "%s already holds %s, which is not this model's; save to another folder, or "
-                      "remove that one first",
-                      folder, obstacle->name);
+        status = FAIL(PLI_ERROR_ARGUMENT, "%s already holds %s, which is not this model's", folder,
+                      obstacle->name);
     arena_free(&list.memory);
     return status;
 }
 
-pli_status save_adopt_folder(pli_model *model, const char *folder) {
-    occupants list = {0};
-    pli_status status = list_within(&list, model, folder, "");
-    for (int i = 0; status == PLI_OK && i < list.files.count; i++)
-        if (!aux_files_use_name(list.files.items[i].name) &&
-            (status = save_reserve_note(model)) == PLI_OK)
-            save_note_file(model, list.files.items[i].path);
-    arena_free(&list.memory);
-    return status;
+/* The weights that an adapter goes on stay beside it, and so does a config.json with no weights,
+ * which may be any program's. */
+static bool keeps_whole_model(const pli_model *model, const char *folder,
+                              const folder_listing *list) {
+    struct stat target = {0};
+    stat(folder, &target);
+    for (int i = 0; i < list->files.count; i++) {
+        const folder_file *file = &list->files.items[i];
+        if (weight_files_use_name(file->name) && !(file->is_own && may_hold_base(model, &target)))
+            return false;
+    }
+    return true;
 }
 
-/* Weights that an adapter is saved beside are its model, and stay. */
-static bool is_stale(const pli_model *model, const char *name, const aux_files *written) {
-    if (aux_files_find(written, name)) return false;
-    if (adapter_is_present(model)) return !is_weights(name) && strcmp(name, MODEL_CONFIG) != 0;
-    return !weight_files_use_name(name);
-}
-
-pli_status save_remove_stale(const pli_model *model, const char *folder, const aux_files *written) {
-    occupants list = {0};
+pli_status save_remove_stale(const pli_model *model, const char *folder, const aux_files *written,
+                             bool foreign_too) {
+    folder_listing list = {0};
     pli_status status = list_within(&list, model, folder, "");
+    bool adapter = adapter_is_present(model);
+    bool keeps_whole = adapter && keeps_whole_model(model, folder, &list);
     for (int i = 0; status == PLI_OK && i < list.files.count; i++) {
-        const occupant *file = &list.files.items[i];
-        if (file->is_own && is_stale(model, file->name, written) && unlink(file->path) != 0)
+        const folder_file *file = &list.files.items[i];
+        bool is_whole = weight_files_use_name(file->name) || strcmp(file->name, MODEL_CONFIG) == 0;
+        bool stays = is_whole && adapter
+                         ? keeps_whole
+                         : aux_files_find(written, file->name) || is_main_file(file->name, adapter);
+        if (!stays && (file->is_own || foreign_too) && unlink(file->path) != 0)
             status = file_fail("remove", file->path);
     }
     arena_free(&list.memory);

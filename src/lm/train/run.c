@@ -73,6 +73,10 @@ static pli_status read_inputs(train_run *run, pli_data *data) {
     return epoch_order_init(&run->order, options, run->summary.records);
 }
 
+void run_claim_folder(const train_run *run) {
+    fstat(dirfd(run->folder.listing), &run->model->run_folder);
+}
+
 static pli_status take_folder(train_run *run) {
     const pli_train_options *options = &run->options;
     if (!run_writes_files(run)) return PLI_OK;
@@ -81,7 +85,11 @@ static pli_status take_folder(train_run *run) {
     TRY(run_folder_open(&run->folder, run->model, options->folder, options->resume));
     if (!options->resume) return PLI_OK;
     TRY(run_note_compare(&facts, &run->resumed));
-    return save_adopt_folder(run->model, options->folder);
+    run_claim_folder(run);
+    bool as_adapter = adapter_is_present(run->model) && !options->merge;
+    pli_status status = save_check_folder(run->model, options->folder, as_adapter);
+    if (status != PLI_ERROR_ARGUMENT) return status;
+    return FAIL(status, "%s; move it out of the run's folder to resume", pli_last_error());
 }
 
 pli_status run_prepare(train_run *run, pli_data *data) {

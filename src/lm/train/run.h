@@ -40,4 +40,7 @@ static inline bool run_writes_files(const train_run *run) {
  * Whatever can be refused is refused here, before the weights or any file are changed. */
 pli_status run_prepare(train_run *run, pli_data *data);
 
+/* Lets the model replace the result in the run's folder, until pli_train returns. */
+void run_claim_folder(const train_run *run);
+
 #endif

@@ -1,9 +1,9 @@
 /* The training loop: it takes steps, evaluates, saves, and keeps what it can after a failure. */
 #include "base/options.h"
 #include "lm/load/end_tokens.h"
+#include "lm/load/model_text.h"
 #include "lm/models/adapter.h"
 #include "lm/models/arithmetic.h"
-#include "lm/save/save_folder.h"
 #include "lm/train/run.h"
 #include "lm/train/schedule.h"
 #include "lm/train/train_options.h"
@@ -16,6 +16,8 @@ static pli_status start(train_run *run) {
     train_options_warn_of_decoding(run->model);
     run->stepper.ignores_file_settings = run->rules == RUN_RULES_FIRST;
     TRY(train_stepper_init(&run->stepper, run->model, options, run->resumed.path));
+    /* Such a run never read an adapter's tokenizer, so its result must not be saved with that. */
+    if (run->rules == RUN_RULES_FIRST) TRY(run_agree(run, model_text_revert(run->model)));
     TRY(run_agree(run,
                   end_tokens_add(run->model, run->data.end_tokens, run->data.end_token_count)));
     TRY(divergence_begin(&run->watch, &run->stepper, &run->data, &run->order));
@@ -42,7 +44,10 @@ static pli_status evaluate(train_run *run) {
 }
 
 static pli_status save_model(const train_run *run) {
-    return run_writes_files(run) ? pli_model_save(run->model, run->options.folder) : PLI_OK;
+    if (!run_writes_files(run)) return PLI_OK;
+    TRY(pli_model_save(run->model, run->options.folder));
+    run_claim_folder(run);
+    return PLI_OK;
 }
 
 /* The checkpoint goes first and needs no other file, so a kill between the files loses nothing. */
@@ -193,6 +198,7 @@ pli_status pli_train(pli_model *model, pli_data *data, const pli_train_options *
 
     pli_status status = execute(&run, data);
     model->training = false;
+    model->run_folder = (struct stat){0};
     train_stepper_free(&run.stepper);
     saved_note_free(&run.resumed);
     run_folder_close(&run.folder);

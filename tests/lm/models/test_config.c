@@ -2,6 +2,7 @@
 #include "lm/models/config.h"
 #include "pliant_nn.h"
 #include "support/testing.h"
+#include "support/tiny_model.h"
 
 #include <math.h>
 #include <string.h>
@@ -190,6 +191,25 @@ TEST(refusals_name_the_setting) {
     }
 }
 
+static pli_status generate(const char *config, int64_t tokens) {
+    pli_model *model = tiny_model_open(tiny_model_write((tiny_model){.config = config}));
+    pli_data *data = tiny_records(TINY_LENGTHS(3));
+    pli_generate_options options = {.size = sizeof options, .max_tokens = PLI_SET(tokens)};
+    pli_status status = pli_generate(model, data, &options, NULL);
+    pli_data_free(data);
+    pli_model_free(model);
+    return status;
+}
+
+TEST(a_llama_does_not_generate_past_a_sliding_window) {
+    assert_ok(generate("{\"sliding_window\": 5}", 3));
+    assert_int_equal(generate("{\"sliding_window\": 5}", 4), PLI_ERROR_UNSUPPORTED);
+    assert_error_has("sliding_window of 5");
+    assert_ok(generate("{\"sliding_window\": 2}", 1));
+    assert_ok(generate("{\"sliding_window\": 128}", 200));
+    assert_ok(generate("{\"sliding_window\": 5, \"layer_types\": [\"full_attention\"]}", 4));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(head_size_is_given_or_derived),
@@ -202,6 +222,7 @@ int main(void) {
         cmocka_unit_test(llama3_and_yarn_slow_the_low_frequencies),
         cmocka_unit_test(longrope_divides_each_frequency),
         cmocka_unit_test(refusals_name_the_setting),
+        cmocka_unit_test(a_llama_does_not_generate_past_a_sliding_window),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);
     arena_free(&memory);

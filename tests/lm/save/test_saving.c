@@ -125,6 +125,48 @@ TEST(converting_keeps_further_templates) {
     assert_true(holds(folder, "additional_chat_templates/rag.jinja"));
 }
 
+TEST(saving_over_leaves_no_part_of_the_old_model) {
+    const char *source = tiny_model_write((tiny_model){0});
+    const char *folder =
+        tiny_model_write((tiny_model){.sharded = true, .generation_config = "{\"top_k\": 1}"});
+    testing_write(folder, "notes.txt", "", 0);
+    testing_write(folder, "model-00001-of-00002.safetensors", "", 0);
+    for (int round = 0; round < 4; round++) {
+        bool adapted = round == 1 || round == 2;
+        pli_model *model = tiny_model_open(source);
+        if (adapted) assert_ok(pli_model_add_adapter(model, NULL));
+        train(model);
+        assert_refused(model, folder);
+        assert_error_has("overwrite=True");
+        assert_ok(pli_model_save_over(model, folder));
+        assert_loads_as(folder, model);
+        assert_int_equal(holds(folder, "adapter_config.json"), adapted);
+        assert_int_equal(holds(folder, "config.json"), !adapted);
+        assert_int_equal(holds(folder, "model.safetensors"), !adapted);
+        assert_false(holds(folder, "model.safetensors.index.json") ||
+                     holds(folder, "model-00001-of-00002.safetensors") ||
+                     holds(folder, "generation_config.json"));
+        assert_ok(pli_model_save(model, folder));
+        assert_int_equal(pli_model_save_over(model, source), PLI_ERROR_ARGUMENT);
+        pli_model_free(model);
+    }
+    assert_true(holds(folder, "notes.txt"));
+}
+
+TEST(saving_an_adapter_over_another_keeps_its_base) {
+    const char *folder = testing_folder();
+    pli_model *model = tiny_model_open(tiny_model_write((tiny_model){0}));
+    train(model);
+    assert_ok(pli_model_save(model, folder));
+    testing_write(folder, "adapter_model.bin", "", 0);
+    assert_ok(pli_model_add_adapter(model, NULL));
+    train(model);
+    assert_ok(pli_model_save_over(model, folder));
+    assert_loads_as(folder, model);
+    assert_false(holds(folder, "adapter_model.bin"));
+    pli_model_free(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(another_models_folder_is_refused),
@@ -132,6 +174,8 @@ int main(void) {
         cmocka_unit_test(a_merged_model_leaves_no_adapter_to_be_applied_again),
         cmocka_unit_test(an_adapter_names_only_the_weights_that_it_was_trained_on),
         cmocka_unit_test(converting_keeps_further_templates),
+        cmocka_unit_test(saving_over_leaves_no_part_of_the_old_model),
+        cmocka_unit_test(saving_an_adapter_over_another_keeps_its_base),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -14,6 +14,7 @@ static const char *model_folder;
 typedef struct {
     pli_train_options options;
     bool lora;
+    const pli_adapter_options *adapter;
     int stop_after; /* on the last rank alone */
     tiny_run run;   /* of rank 0 */
 } job;
@@ -22,7 +23,7 @@ static void train_rank(pli_communicator *ranks, void *context) {
     job *work = context;
     int rank = pli_communicator_rank(ranks);
     pli_model *model = tiny_model_open(model_folder);
-    if (work->lora) assert_ok(pli_model_add_adapter(model, NULL));
+    if (work->lora) assert_ok(pli_model_add_adapter(model, work->adapter));
     pli_train_options options = work->options;
     options.communicator = ranks;
     options.held_out = tiny_records(TINY_LENGTHS(4, 6, 3, 8, 5));
@@ -72,6 +73,13 @@ TEST(ranks_give_the_losses_and_weights_of_one_process) {
     assert_like_one_process(
         2, (job){.options = SGD(.batch_size = 5, .batching = PLI_BATCHING_BUCKETS)});
     assert_like_one_process(3, (job){.options = SGD(.batch_size = 4, .merge = true), .lora = true});
+    const pli_adapter_options on_head = {.size = sizeof on_head,
+                                         .targets = "lm_head,embed_tokens",
+                                         .modules_to_save = "norm,mlp",
+                                         .dropout = 0.2};
+    assert_like_one_process(3, (job){.options = SGD(.batch_size = 2, .shard_optimizer = true),
+                                     .lora = true,
+                                     .adapter = &on_head});
 }
 
 TEST(one_rank_stops_all_and_another_number_resumes) {
@@ -178,7 +186,7 @@ static void assert_balanced(int count, const int *tokens, int64_t most_rows, int
 TEST(rows_are_balanced_by_cost) {
     assert_balanced(TINY_LENGTHS(10, 10, 40, 10, 10), 5, 40, 40);
     assert_balanced(TINY_LENGTHS(10, 10, 40, 10, 10), 3, 50, 30);
-    assert_balanced(TINY_LENGTHS(3, 3, 2, 2, 2), 5, 6, 6); /* the greedy deal is 7 and 5 */
+    assert_balanced(TINY_LENGTHS(3, 3, 2, 2, 2), 5, 6, 6); /* the greedy choice is 7 and 5 */
     assert_balanced(TINY_LENGTHS(7), 1, 7, 0);
 }
 

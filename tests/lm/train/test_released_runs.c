@@ -8,6 +8,7 @@
 
 #include <jansson.h>
 #include <math.h>
+#include <unistd.h>
 
 #define RUNS TEST_DATA "/runs"
 
@@ -106,6 +107,25 @@ TEST(what_such_a_note_lacks_is_asked_for) {
     assert_error_has("give the steps or epochs again");
 }
 
+TEST(such_a_run_is_saved_with_the_tokenizer_that_it_was_trained_with) {
+    const char *adapter = testing_folder(), *base = LLAMA;
+    copy_into(adapter, RUNS "/adapter", "adapter_config.json");
+    copy_into(adapter, RUNS "/adapter", "adapter_model.safetensors");
+    copy_into(adapter, tiny_model_write((tiny_model){0}), "tokenizer.json");
+    testing_write(adapter, "chat_template.jinja", "", 0);
+    assert_resumes(RUNS "/adapter_further", base, adapter, TINY_OPTIONS(.steps = PLI_SET(7)));
+
+    pli_train_options options = {.steps = PLI_SET(3), .folder = saved_run(RUNS "/adapter_further")};
+    assert_ok(resume(base, adapter, options, 0).status);
+    text_buffer saved = {0}, used = {0};
+    assert_ok(file_read(tiny_path(options.folder, "tokenizer.json"), &saved));
+    assert_ok(file_read(tiny_path(base, "tokenizer.json"), &used));
+    assert_string_equal(saved.bytes, used.bytes);
+    assert_int_equal(access(tiny_path(options.folder, "chat_template.jinja"), F_OK), -1);
+    text_free(&saved);
+    text_free(&used);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_whole_model_resumes),
@@ -113,6 +133,7 @@ int main(void) {
         cmocka_unit_test(a_run_with_dropout_of_its_own_resumes),
         cmocka_unit_test(an_adapter_beside_the_model_was_no_part_of_such_a_run),
         cmocka_unit_test(what_such_a_note_lacks_is_asked_for),
+        cmocka_unit_test(such_a_run_is_saved_with_the_tokenizer_that_it_was_trained_with),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -271,6 +271,46 @@ TEST(moments_that_overflow_are_divergence) {
     assert_error_has("some weights or moments");
 }
 
+/* The adapter would be applied to weights that hold it already, or be deleted as stale. */
+TEST(a_run_does_not_resume_over_what_was_saved_in_its_folder_since) {
+    for (int adapted = 0; adapted <= 1; adapted++) {
+        const char *folder = testing_folder();
+        pli_model *model = tiny_model_open(llama);
+        pli_train_options options = {.steps = PLI_SET(2), .folder = folder};
+        options.adapter = adapted ? &adapter : NULL;
+        assert_ok(tiny_train(model, RECORDS, options, 1).status);
+        assert_ok(adapted ? pli_model_merge_adapter(model) : pli_model_add_adapter(model, NULL));
+        assert_ok(pli_model_save(model, folder));
+        pli_model_free(model);
+        tiny_run run = train(RESUME(), 0);
+        assert_int_equal(run.status, PLI_ERROR_ARGUMENT);
+        assert_int_equal(run.count, 0);
+        assert_error_has(adapted ? "holds model.safetensors" : "holds adapter_");
+    }
+}
+
+static pli_status touch_weights(void *folder, const pli_train_progress *progress) {
+    if (progress->step > 2) testing_write(folder, "model.safetensors", "", 0);
+    return PLI_OK;
+}
+
+TEST(a_run_saves_again_though_its_weights_were_deleted_or_touched) {
+    const char *folder = testing_folder();
+    assert_ok(
+        train(TINY_OPTIONS(.steps = PLI_SET(3), .save_every = 1, .folder = folder), 1).status);
+    assert_int_equal(unlink(tiny_path(folder, "model.safetensors")), 0);
+    pli_model *model = tiny_model_open(llama);
+    pli_data *data = RECORDS;
+    pli_train_options options = RESUME(.size = sizeof options, .on_step = touch_weights,
+                                       .callback_context = (void *)folder);
+    assert_ok(pli_train(model, data, &options, NULL));
+    pli_model_free(tiny_model_open(folder));
+    testing_write(folder, "model.safetensors", "another's", 9);
+    assert_int_equal(pli_model_save(model, folder), PLI_ERROR_ARGUMENT);
+    pli_data_free(data);
+    pli_model_free(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_resumed_run_has_its_own_options_and_adapter),
@@ -281,6 +321,8 @@ int main(void) {
         cmocka_unit_test(a_run_that_diverges_leaves_its_last_good_save),
         cmocka_unit_test(a_bad_batch_is_skipped_but_not_every_batch),
         cmocka_unit_test(moments_that_overflow_are_divergence),
+        cmocka_unit_test(a_run_does_not_resume_over_what_was_saved_in_its_folder_since),
+        cmocka_unit_test(a_run_saves_again_though_its_weights_were_deleted_or_touched),
     };
     llama = tiny_model_write((tiny_model){0});
     return cmocka_run_group_tests(tests, NULL, NULL);
