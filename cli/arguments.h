@@ -28,7 +28,7 @@ typedef struct {
     const char *revision, *adapter_revision;
     const char *text, *ids, *data;    /* exactly one is given */
     file_list data_files, eval_files; /* of which `data` and `eval` are the first */
-    file_list *open_list;             /* that a bare word would join */
+    file_list *open_list;             /* the list that a bare word would join */
     const char *format, *encoding, *columns, *system, *chat_variables;
     const char *weights, *compute, *kv, *device, *adapter;
     pli_optional_int threads, chunk, batch_size, context, max_tokens, top_k, seed, beams;

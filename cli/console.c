@@ -12,7 +12,7 @@
 
 enum { SMALLEST_SHOWN_BYTES = 100000 }; /* smaller files arrive at once */
 
-/* The download on show. */
+/* The download whose progress is being shown. */
 static struct {
     char file[256];
     int mark;      /* how far it was when last shown */

@@ -4,7 +4,7 @@
 
 #include "pliant.h"
 
-/* Sends standard output on its way, and fails if any write to it has. */
+/* Flushes standard output, and fails if any write to it has. */
 pli_status console_flush(void);
 
 /* As "1,2,3". */
@@ -13,8 +13,8 @@ void console_print_ids(const int32_t *ids, size_t count);
 /* A JSON string, or null for NULL. */
 pli_status console_print_json_string(const char *text, size_t length);
 
-/* Names from a user's file, which may be any bytes. One that is not UTF-8 is cut down to ASCII in
- * JSON, and control characters never reach a terminal. */
+/* These print names from a user's file, which may be any bytes. A name that is not UTF-8 is cut
+ * down to ASCII in JSON, and control characters never reach a terminal. */
 void console_print_json_name(const char *name);
 void console_print_plain(const char *name);
 

@@ -7,7 +7,8 @@
 /* Whether a word names such a file, and not a model. "-" is standard input. */
 bool graph_file_is_named(const char *word);
 
-/* The one given in place of a model. Refuses an export, and options that only a model has. */
+/* Reads the graph that was given in place of a model. Refuses an export, and options that only a
+ * model has. */
 pli_graph *graph_file_read(const arguments *given);
 
 /* Compiles a graph, or loads an export. */

@@ -109,7 +109,7 @@ pli_model_options inputs_model_options(const arguments *given) {
                                .seed = (uint64_t)given->seed.value};
 }
 
-/* Loading applies one that is in the model's own folder. */
+/* Loading a model applies an adapter that is in its folder. */
 static bool has_adapter(const pli_model *model) {
     pli_model_info info = {.size = sizeof info};
     return pli_model_get_info(model, &info) == PLI_OK && info.adapter_parameters > 0;

@@ -25,7 +25,7 @@ static void note_request(int number) {
     raise(number);
 }
 
-/* Both the terminal and the shell may send it, and neither is in a hurry. */
+/* Both the terminal and the shell may send SIGHUP, so a second one does not end the program. */
 static void note_hangup(int number) {
     (void)number;
     hung_up = true;

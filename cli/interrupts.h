@@ -4,10 +4,11 @@
 
 #include <stdbool.h>
 
-/* From now on SIGINT, SIGTERM and SIGHUP only ask. An ignored SIGHUP, as under nohup, stays so. */
+/* From now on SIGINT, SIGTERM and SIGHUP only set a flag. An ignored SIGHUP, as under nohup, stays
+ * so. */
 void interrupts_catch(void);
 
-/* Whether one has come since then, or the pipe or terminal of stdout or stderr has closed. */
+/* Whether such a signal has come, or the pipe or terminal of stdout or stderr has closed. */
 bool interrupts_ask_to_stop(void);
 
 #endif

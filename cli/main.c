@@ -82,7 +82,7 @@ static void print_help(const command *chosen) {
     if (*chosen->note) printf("\n%s", chosen->note);
 }
 
-/* It says what is missing before any model is fetched. */
+/* A missing device is reported before any model is fetched. */
 static pli_status choose_device(const arguments *given) {
     if (!given->device) return PLI_OK;
     if (is(given->device, "cuda") && given->program)
@@ -116,7 +116,7 @@ static int execute(const command *chosen, const arguments *given) {
     return outcome;
 }
 
-/* The ranks meet first, so that wrong usage too is told once. */
+/* The ranks connect before the arguments are parsed, so that wrong usage is reported only once. */
 static int run(const command *chosen, int count, char **words) {
     pli_communicator *ranks = chosen->id == TRAIN ? pli_communicator_world() : NULL;
     if (chosen->id == TRAIN && !ranks) return finish(pli_last_status());

@@ -1,5 +1,6 @@
-/* Launches are added up by kind and form. Sizes that vary from call to call would give each launch
- * a row of its own, so a form's first size counts only by its power of four. */
+/* The table of --profile, which adds launches up by kind and form. Sizes that vary from call to
+ * call would give each launch a row of its own, so a form's first size counts only by its power of
+ * four. */
 #include "profile.h"
 
 #include "pliant_explain.h"

@@ -1,4 +1,5 @@
-/* The note is a JSON object, with a text for each option that was given. */
+/* Writing and reading the command's note, which is a JSON object with a text for each option that
+ * was given. */
 #include "resuming.h"
 
 #include <stdlib.h>

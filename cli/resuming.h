@@ -7,7 +7,7 @@
 
 #include <jansson.h>
 
-/* Fills in those that were not given, with texts that *saved owns. */
+/* Fills in the options that were not given, with texts that *saved owns. */
 pli_status resuming_restore(arguments *given, json_t **saved, bool *has_adapter);
 
 /* The note, for free(). NULL on failure. */

@@ -17,7 +17,7 @@ pli_status summary_print_evaluation(const pli_model *model, const pli_throughput
 typedef struct {
     const arguments *given;
     bool sampled;
-    uint64_t seed; /* of the first, if so */
+    uint64_t seed; /* of the first result, if they were sampled */
 } generation_output;
 
 /* The same for generating, with the rates of prefill and decode. */

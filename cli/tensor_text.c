@@ -1,4 +1,5 @@
-/* Numbers pass through i64 or f64, and a store converts them. */
+/* Reading and printing tensors as text. Numbers pass through i64 or f64, and a store converts them.
+ */
 #include "tensor_text.h"
 
 #include "console.h"

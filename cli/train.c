@@ -47,7 +47,7 @@ static pli_status show_evaluation(void *context, int64_t step, double loss) {
     return PLI_OK;
 }
 
-static unsigned given_zeros(const arguments *given) {
+static unsigned given_flags(const arguments *given) {
     return (given->seed.set ? PLI_GIVEN_SEED : 0) | (given->optimizer ? PLI_GIVEN_OPTIMIZER : 0) |
            (given->weight_decay.set ? PLI_GIVEN_WEIGHT_DECAY : 0) |
            (given->schedule ? PLI_GIVEN_SCHEDULE : 0) | (given->warmup.set ? PLI_GIVEN_WARMUP : 0) |
@@ -94,7 +94,7 @@ static pli_train_options options_of(const arguments *given) {
         .on_step = show_step,
         .on_evaluation = show_evaluation,
         .should_stop = was_interrupted,
-        .given = given_zeros(given),
+        .given = given_flags(given),
     };
 }
 

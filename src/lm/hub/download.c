@@ -94,7 +94,7 @@ static pli_status receive_rest(http_client *client, transfer *job) {
         pli_status status = http_send(client, &request, &reply);
         if (reply.status == 416) return FAIL(PLI_ERROR_FORMAT, "the server refused to resume");
         if (status != PLI_OK && reply.retries == 0) return status;
-        if (job->done > furthest) { /* a link that keeps breaking is fine while it gets somewhere */
+        if (job->done > furthest) { /* a connection may keep breaking while it makes progress */
             furthest = job->done;
             failures = 0;
         } else if (status == PLI_OK) {

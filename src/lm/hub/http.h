@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     int status;       /* 0 if nothing came back */
-    int retries;      /* how often a failure of this kind is worth trying again */
+    int retries;      /* how many retries a failure of this kind deserves */
     int wait_seconds; /* what the server asked for, or -1 */
 
     /* Strings are empty, and numbers -1, where the header is missing. */

@@ -12,8 +12,8 @@ typedef struct {
     hub_settings settings;
     repo_cache cache;
     http_client client;
-    bool was_refused;     /* by the hub itself, which is an answer and not an outage */
-    bool download_failed; /* of a file that the hub has */
+    bool was_refused;     /* the hub itself said no, so this is not an outage */
+    bool download_failed; /* the hub has the file, but fetching it failed */
 } hub_repo;
 
 /* `name` and the revision must outlive it. Sends no request. */

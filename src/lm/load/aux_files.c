@@ -29,7 +29,7 @@ static const struct {
     {"chat_template.json", TEMPLATES}, {TEMPLATE_FOLDER "/*.jinja", TEMPLATES},
 };
 
-/* KINDS if it is of none. */
+/* Gives KINDS for a name that is no auxiliary file's. */
 static file_kind kind_of(const char *name) {
     for (int i = 0; i < COUNT_OF(known); i++)
         if (fnmatch(known[i].pattern, name, FNM_PATHNAME) == 0) return known[i].kind;
@@ -172,7 +172,7 @@ static bool are_equal(const pli_file *a, const pli_file *b) {
     return a && b && a->length == b->length && memcmp(a->bytes, b->bytes, a->length) == 0;
 }
 
-/* Whether the set has files of this kind that the other lacks, or has otherwise. */
+/* Whether the set has files of this kind that the other lacks, or holds with other contents. */
 static bool adds_to(const aux_files *set, const aux_files *other, file_kind kind) {
     for (const pli_file *file = set->files.items; file < set->files.items + set->files.count;
          file++)
@@ -203,8 +203,8 @@ static pli_status has_own_vocabulary(const aux_files *set, const aux_files *base
     return status;
 }
 
-/* With the model's vocabulary come the settings that the adapter leaves unsaid, and with its
- * template the key that may hold it. */
+/* An adapter that uses its base's vocabulary inherits the tokenizer settings that it lacks. An
+ * adapter that uses its base's template inherits the key chat_template. */
 static pli_status inherit_keys(aux_files *set, const aux_files *base, json_t *settings,
                                const bool own[static KINDS]) {
     if (!own[TOKENS] || (own[VOCABULARY] && own[TEMPLATES])) return PLI_OK;

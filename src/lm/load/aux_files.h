@@ -1,5 +1,5 @@
-/* The files that go with a model's weights, in memory: its configuration, its tokenizer, its chat
- * templates and its generation settings. */
+/* A model's auxiliary files, which are all but its weights, in memory: its configuration, its
+ * tokenizer, its chat templates and its generation settings. */
 #ifndef PLIANT_LM_LOAD_AUX_FILES_H
 #define PLIANT_LM_LOAD_AUX_FILES_H
 
@@ -15,14 +15,14 @@
 /* Whether a path within a model's folder is that of such a file. */
 bool aux_files_use_name(const char *name);
 
-/* Reads those of a folder, or those that a GGUF file stands for. Free them even after a failure. */
+/* Reads a folder's files, or makes them from a GGUF file. Free the set even after a failure. */
 pli_status aux_files_read(aux_files *set, const char *path);
 void aux_files_free(aux_files *set);
 
-/* Reads those of an adapter's folder, where a config.json counts for nothing. */
+/* Reads the files in an adapter's folder, except for any config.json. */
 pli_status aux_files_read_adapter(aux_files *set, const char *folder);
 
-/* Adds to an adapter's files those of its model that they do not stand in for. */
+/* Adds to an adapter's set each file of its base model that the adapter does not replace. */
 pli_status aux_files_inherit(aux_files *set, const aux_files *base);
 
 /* Whether the two make the same tokenizer, with the same templates. */
@@ -37,7 +37,7 @@ pli_status aux_files_get_json(const aux_files *set, const char *name, json_t **o
 /* Adds or replaces a file. Takes the object, which is NULL if memory ran out. */
 pli_status aux_files_put_json(aux_files *set, const char *name, json_t *object);
 
-/* Valid until the set changes, which must not be empty. */
+/* The set must not be empty. The result is valid until the set changes. */
 static inline model_files aux_files_as_files(const aux_files *set) {
     return (model_files){set->folder, set->files.items, set->files.count};
 }

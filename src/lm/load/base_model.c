@@ -1,4 +1,4 @@
-/* From an adapter to its model, and back. */
+/* Finding an adapter's base model, and recording it when the adapter is saved. */
 #include "lm/load/base_model.h"
 
 #include "base/file.h"

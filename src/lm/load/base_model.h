@@ -4,10 +4,11 @@
 
 #include "lm/load/aux_files.h"
 
-/* Says where the model is from the adapter's folder, which its name may not. */
+/* This file gives the path from an adapter's folder to its base model. The name in peft's settings
+ * may be relative to some other folder. */
 #define BASE_MODEL_HINT "pliant_base.json"
 
-/* Each puts its strings in `memory`. */
+/* Describes the model at a path, or the one that an adapter names. Strings go in `memory`. */
 pli_status base_model_at(base_model *base, arena *memory, const char *path);
 pli_status base_model_find(base_model *base, arena *memory, const char *adapter_folder,
                            bool skip_weights);

@@ -1,5 +1,6 @@
-/* They go in generation_config.json. Where a folder has that file, transformers reads no setting of
- * generation from config.json, not even one that the file lacks. */
+/* Adding end tokens to a model. They go in generation_config.json: where a folder has that file,
+ * transformers reads no setting of generation from config.json, not even one that the file lacks.
+ */
 #include "lm/load/end_tokens.h"
 
 #include "base/memory.h"
@@ -52,7 +53,7 @@ static json_t *settings_with(json_t *generation, json_t *config, json_t *list) {
         if (generation || is_for_generation(key))
             failed |= json_object_set(settings, key, value) != 0;
     }
-    /* It lets version 4 of transformers go back to config.json. */
+    /* With this key, version 4 of transformers would go back to config.json. */
     json_object_del(settings, "_from_model_config");
     if (json_object_set_new(settings, KEY, list) == 0 && !failed) return settings;
     json_decref(settings);

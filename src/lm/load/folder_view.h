@@ -1,4 +1,4 @@
-/* Where a model comes from, a folder or a GGUF file, seen as the files of a folder. */
+/* A model's folder, or a GGUF file presented as the files that its folder would have. */
 #ifndef PLIANT_LM_LOAD_FOLDER_VIEW_H
 #define PLIANT_LM_LOAD_FOLDER_VIEW_H
 

@@ -46,7 +46,7 @@ static pli_status read_weights(pli_model *model, const folder_view *view,
     if (unread.status != PLI_OK && unread.status != PLI_ERROR_IO) return unread.status;
     weight_files source;
     pli_status status = weight_files_open(&source, view, model->config_file.root);
-    /* A folder of GGUF files has no config.json, and its advice matters more than that. */
+    /* A folder of GGUF files has no config.json, and advice on those files helps more. */
     if (unread.status != PLI_OK && status != PLI_ERROR_UNSUPPORTED)
         status = held_error_raise(&unread);
     if (status == PLI_OK) status = model_text_load(model, view);

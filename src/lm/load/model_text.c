@@ -110,7 +110,7 @@ pli_status model_text_first_tokenizer(const pli_model *model, pli_tokenizer **to
     return status;
 }
 
-/* ---- An adapter's own ---- */
+/* ---- An adapter's own tokenizer and settings ---- */
 
 static pli_status read_adapter_parts(pli_model *model, const char *folder, aux_files *own,
                                      text_parts *parts) {
@@ -164,7 +164,7 @@ pli_status model_text_revert(pli_model *model) {
 
 /* ---- A tokenizer with no model ---- */
 
-/* Makes the set that of the adapter in `folder`, on the model whose files it had. */
+/* Replaces a base model's files with those of the adapter in `folder`, where it has any. */
 static pli_status lay_over(aux_files *set, const char *folder) {
     aux_files base = *set;
     *set = (aux_files){0};

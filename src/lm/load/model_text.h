@@ -15,8 +15,9 @@ pli_status model_text_revert(pli_model *model);
 /* The files as the model uses them now. Free them even after a failure. */
 pli_status model_text_gather(const pli_model *model, aux_files *set);
 
-/* The tokenizer that a run with a note of version 1 had: that of the model's own folder, from
- * tokenizer.json alone. NULL if it has none that Pliant can use. The caller frees it. */
+/* The tokenizer as the first release made it, for resuming that release's runs: from the
+ * tokenizer.json of the model's own folder alone. NULL if it has none that Pliant can use. The
+ * caller frees it. */
 pli_status model_text_first_tokenizer(const pli_model *model, pli_tokenizer **tokenizer);
 
 #endif

@@ -117,7 +117,7 @@ static bool is_transpose(const pli_tensor *a, const pli_tensor *b) {
     return true;
 }
 
-/* Factors that have come apart, as they do in peft when they are cast, stay as they were trained.
+/* peft unties shared factors when it casts them. Factors that differ are therefore kept apart.
  */
 static pli_status check_shared_factors(const tensor_reader *reader) {
     bool *shares = &reader->table->peft.head_shares_factors;
@@ -181,8 +181,8 @@ static pli_status drop_if_unchanged(const tensor_reader *reader, model_weight *w
     return PLI_OK;
 }
 
-/* A sample that includes the last values, where the rows of new tokens are. It is the same in any
- * dtype that holds them. */
+/* Hashes a sample that includes the last values, where the rows of new tokens are. The hash is the
+ * same in any dtype that holds those values. */
 static uint64_t fingerprint_of(const pli_tensor *tensor) {
     enum { SAMPLES = 1024 };
     int64_t count = pli_tensor_count(tensor), fingerprint = 0;
@@ -194,8 +194,9 @@ static uint64_t fingerprint_of(const pli_tensor *tensor) {
 static pli_status store_tensor(const tensor_reader *reader, const adapter_tensor *tensor) {
     const char *key = tensor->key.text;
     if (!pli_tensor_file_has(reader->file, key))
-        return may_be_absent(reader->table, tensor) ? adapter_copy_base(reader->model, tensor)
-                                                    : PLI_OK; /* the file has it as the other's */
+        return may_be_absent(reader->table, tensor)
+                   ? adapter_copy_base(reader->model, tensor)
+                   : PLI_OK; /* it is shared, under the other key */
     if (tensor->shared && pli_tensor_file_has(reader->file, tensor->stored.text)) return PLI_OK;
     pli_tensor view;
     TRY(pli_tensor_file_get(reader->file, key, &view));

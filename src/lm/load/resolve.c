@@ -28,7 +28,7 @@ typedef struct {
     const commit_id *fallback; /* a commit that the cache has a usable copy of, or NULL */
     const char *tag;           /* what follows the colon in ORG/NAME:TAG, or NULL */
     bool is_listed;
-    file_list files;  /* the hub's, or if it may not download the cache's */
+    file_list files;  /* the hub's list, or the cache's if downloads are off */
     const char *gguf; /* the one of them that is the model, or NULL for the folder */
 } snapshot;
 
@@ -59,7 +59,7 @@ static pli_status lacks(const snapshot *model, const char *what) {
                 what);
 }
 
-/* Asks whatever the cache has noted, since the alternative is to fail. */
+/* Asks the hub even if the cache has noted the file as absent, since the alternative is to fail. */
 static pli_status fetch_required(const snapshot *model, const char *file) {
     bool found = is_in_cache(model, file);
     if (!found && model->may_download)
@@ -136,8 +136,9 @@ static pli_status fetch_weights(const snapshot *model) {
     return status;
 }
 
-/* Only a listing shows them all, and a mirror may have none. The one that Pliant uses is asked for
- * by name, and last, so that an answer about it means that the listing has been tried. */
+/* Only a listing shows all the extra chat templates, and a mirror may offer no listing. The
+ * template for tools is asked for by name, and last, so a cached answer about it means that the
+ * listing has been tried. */
 static pli_status fetch_templates(snapshot *model) {
     if (!model->may_download || is_in_cache(model, TOOL_TEMPLATE)) return PLI_OK;
     if (absence_of(model, TOOL_TEMPLATE) == ABSENCE_UNKNOWN &&
@@ -151,8 +152,8 @@ static pli_status fetch_templates(snapshot *model) {
     return fetch_optional(model, TOOL_TEMPLATE);
 }
 
-/* Its model is fetched when it is loaded. Without a tokenizer.json, the older files show whether
- * that model's will do. */
+/* The base model is fetched when the adapter is loaded. If the adapter has no tokenizer.json, the
+ * files of its slow tokenizer show whether the base's tokenizer fits. */
 static pli_status fetch_adapter(const snapshot *model) {
     if (!is_in_cache(model, TOKENIZER_FILE)) {
         TRY(fetch_optional(model, "vocab.json"));
@@ -201,7 +202,7 @@ static bool lacks_folder(const snapshot *model) {
            (absence_of(model, WEIGHTS_SINGLE) && absence_of(model, WEIGHTS_INDEX));
 }
 
-/* After the search for a folder has failed. If there are no GGUF files, that failure stands. */
+/* Follows a failed search for a model's folder. If there are no GGUF files, that failure stands. */
 static pli_status look_for_gguf(snapshot *model, const char *revision, bool fail_fast) {
     held_error no_folder;
     held_error_keep(&no_folder, pli_last_status());
@@ -261,7 +262,8 @@ static pli_status path_of(const snapshot *model, char path[static PATH_MAX]) {
                        : cache_snapshot_path(cache, &model->commit, path);
 }
 
-/* After a failure. What the hub has replaced, withdrawn or closed to this user must not run. */
+/* Whether the cached copy may be used after a request has failed. A model that the hub has
+ * replaced, withdrawn or closed to this user must not run. */
 static bool may_fall_back(const snapshot *latest) {
     if (*latest->commit.digits) return is_cached_already(latest) && !latest->repo->download_failed;
     return !latest->repo->was_refused;

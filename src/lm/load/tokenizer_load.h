@@ -1,4 +1,4 @@
-/* A tokenizer's part in the files of a model. */
+/* What a tokenizer takes from its model's configuration. */
 #ifndef PLIANT_LM_LOAD_TOKENIZER_LOAD_H
 #define PLIANT_LM_LOAD_TOKENIZER_LOAD_H
 

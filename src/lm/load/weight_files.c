@@ -179,7 +179,7 @@ pli_status weight_files_named_by(const json_t *config, const char **name, bool *
                 json_text_describe(value).text);
 }
 
-/* A link whose target is gone counts only where nothing else would, so that reading it says so. */
+/* A broken link counts only if there are no other weights, so that the error then names it. */
 static bool has_file(const weight_files *source, const char *name, bool even_broken) {
     char path[PATH_MAX];
     return path_print(path, "%s/%s", source->folder, name) == PLI_OK &&

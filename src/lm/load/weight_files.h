@@ -12,10 +12,10 @@
 
 typedef struct {
     const char *name, *path;
-    pli_tensor_file *file;       /* NULL in a GGUF model, */
-    int index;                   /* where it has this number */
+    pli_tensor_file *file;       /* NULL in a GGUF model */
+    int index;                   /* its number in a GGUF model */
     int64_t shape[2];            /* of a packed matrix */
-    struct model_weight *weight; /* the one that it holds, once that is known */
+    struct model_weight *weight; /* the model's weight that it fills, once that is known */
 } file_tensor;
 
 typedef struct {
@@ -32,8 +32,7 @@ typedef struct {
 /* Whether a file of this name holds or lists a whole model's weights. */
 bool weight_files_use_name(const char *name);
 
-/* Whether a folder has a config.json and weights for it, be they of a kind that Pliant reads or
- * not. */
+/* Whether a folder has a config.json and weights for it, even of a kind that Pliant cannot read. */
 bool weight_files_are_in(const char *folder);
 
 /* Gives the file that config.json names in place of the usual ones, or NULL. */

@@ -19,7 +19,7 @@ lora_settings adapter_settings(int rank, double alpha, bool rank_stabilized) {
     return (lora_settings){rank, alpha, alpha / (rank_stabilized ? sqrt(rank) : rank)};
 }
 
-/* A store forgets no name, but an empty tensor takes no room. */
+/* A store cannot remove a name, so the tensors are emptied instead. */
 void adapter_remove(pli_model *model) {
     weight_table *table = &model->weights;
     adapter_tensor tensor;
@@ -87,7 +87,8 @@ pli_status adapter_widen(pli_model *model) {
 
 /* ---- New adapters ---- */
 
-/* Names those of one block and those outside the blocks, of at least this rank. */
+/* The message lists the modules of one block and those outside the blocks, where their weights have
+ * at least `rank` axes. */
 static pli_status refuse_name(const weight_table *table, const char *what, const char *name,
                               size_t length, int rank) {
     const family_modules *modules = table->config->family->modules;
@@ -158,7 +159,8 @@ static pli_status add(pli_model *model, const pli_adapter_options *options) {
     table->peft.dropout = options->dropout;
     if (options->modules_to_save && *options->modules_to_save)
         TRY(mark_each(table, options->modules_to_save, mark_saved, options));
-    /* First for the copies, so that LoRA on one of two modules that share a copy is refused. */
+    /* The copies are tied first, so that LoRA on one of two modules that share a copy is refused.
+     */
     if (options->ensure_weight_tying) adapter_tie(table);
     TRY(mark_each(table, options->targets ? options->targets : "all-linear", mark_target, options));
     if (options->ensure_weight_tying) adapter_tie(table);

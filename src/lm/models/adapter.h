@@ -23,7 +23,7 @@ pli_status adapter_keep_or_remove(pli_model *model, pli_status status);
 /* Whether a module's name is `target`, or ends with a dot and `target`. */
 bool adapter_names_module(const char *target, size_t length, const char *module);
 
-/* The same for the module or any that holds it, as "mlp" holds "mlp.up_proj". */
+/* The same for the module or any of its ancestors, as "mlp" is of "mlp.up_proj". */
 bool adapter_names_ancestor(const char *target, size_t length, const char *module);
 
 /* What ensure_weight_tying does to a tied embedding and head. If one has a trained copy they share

@@ -34,8 +34,9 @@ static void add_tile(const pli_tensor *sum, float scale, int rank, strided_matri
     }
 }
 
-/* Taking the views is all that can fail, and they last, so a second call cannot. */
-static pli_status add_factors(weight_table *table, model_weight *weight, bool for_real) {
+/* Only taking the views can fail, and only the first time. So after a dry run of every weight, the
+ * real run cannot fail halfway. */
+static pli_status add_factors(weight_table *table, model_weight *weight, bool apply) {
     bool shared = weight_adapter_tensor(table, weight, LORA_A).shared;
     model_weight *owner = shared ? weight_table_embedding(table) : weight;
     pli_tensor sum, a, b;
@@ -43,7 +44,7 @@ static pli_status add_factors(weight_table *table, model_weight *weight, bool fo
     pli_store_end_view(table->store, weight->spec.name); /* no program runs meanwhile */
     TRY(pli_store_view(table->store, weight_adapter_tensor(table, owner, LORA_A).stored.text, &a));
     TRY(pli_store_view(table->store, weight_adapter_tensor(table, owner, LORA_B).stored.text, &b));
-    if (!for_real) return PLI_OK;
+    if (!apply) return PLI_OK;
     int rank = owner->lora.rank;
     int64_t in = a.shape[1];
     strided_matrix left = {b.data, rank, 1}, right = {a.data, in, 1};
@@ -73,8 +74,8 @@ static pli_status absorb(pli_model *model, model_weight *weight) {
     return PLI_OK;
 }
 
-/* Unties the head if it must, and puts the adapter's copies in the place of the weights. No step
- * of this changes what the model computes, so a failure loses nothing. */
+/* Unties the head if it must, and puts the adapter's copies in the place of the weights. None of
+ * this changes what the model computes, so a failure loses nothing. */
 static pli_status absorb_copies(pli_model *model) {
     weight_table *table = &model->weights;
     model_weight *head = weight_table_head(table);
@@ -90,10 +91,10 @@ static pli_status absorb_copies(pli_model *model) {
     return PLI_OK;
 }
 
-static pli_status add_all_factors(weight_table *table, bool for_real) {
+static pli_status add_all_factors(weight_table *table, bool apply) {
     for (int i = 0; i < table->weights.count; i++)
         if (table->weights.items[i]->lora.rank)
-            TRY(add_factors(table, table->weights.items[i], for_real));
+            TRY(add_factors(table, table->weights.items[i], apply));
     return PLI_OK;
 }
 
@@ -126,8 +127,8 @@ static pli_status merge_and_store(pli_model *model, model_weight *weight) {
 
 pli_status adapter_merge_as(pli_model *model, const pli_model_options *wanted) {
     weight_table *table = &model->weights;
-    /* An adapter's changes are often below a step of bf16, so rounding must be asked for. What a
-     * quantization leaves as floats keeps its dtype, as in any quantised model. */
+    /* An adapter's changes are often smaller than bf16 can resolve, so rounding must be asked for.
+     * What a quantization leaves as floats keeps its dtype, as in any quantised model. */
     pli_dtype usual = wanted->quantization ? weight_table_dtype(table) : PLI_F32;
     table->request.dtype = wanted->weights ? wanted->weights : usual;
     table->request.quantization = wanted->quantization;

@@ -16,7 +16,7 @@ static inline pli_compute arithmetic_of(const pli_model *model) {
     return arithmetic_for(model, model->weights.request.compute);
 }
 
-/* The dtype of keys and values that it gives. */
+/* The dtype of keys and values that asking for `compute` gives. */
 pli_dtype arithmetic_kv_dtype(const pli_model *model, pli_compute compute);
 
 /* "int8", "f32" or "bf16". Exports' labels and runs' notes hold these words. */
@@ -25,7 +25,7 @@ const char *arithmetic_name(pli_compute arithmetic);
 /* The word for the model's linear layers in that arithmetic. */
 const char *arithmetic_of_layers(const pli_model *model, pli_compute arithmetic);
 
-/* The instruction set that it runs on, or "cuda". */
+/* The instruction set that the model runs on, or "cuda". */
 const char *arithmetic_isa(const pli_model *model);
 
 /* Brings the weights and the cache into line with weights.request.compute. */

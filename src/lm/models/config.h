@@ -30,7 +30,8 @@ typedef struct {
     float *frequencies; /* RoPE's, [head_size / 2]; NULL where positions are learned */
 } model_config;
 
-/* Fails the file for a key of `object`, itself or a part of it, that the table of fields refuses.
+/* Fails the file if the table of fields refuses a key of `object`, which is the file's root or an
+ * object within it.
  */
 void model_config_check_fields(settings_file *file, const char *scope, const json_t *object);
 

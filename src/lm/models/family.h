@@ -35,7 +35,7 @@ typedef struct {
     bool layer_norm;        /* with a bias, in place of RMS norm */
     bool head_norms;        /* of q and k, before RoPE */
     bool transposed_linear; /* a block's weights are [in, out] */
-    bool residual_init;     /* the layers that end a block's halves start smaller with depth */
+    bool residual_init;     /* the projections into the residual stream start smaller */
     bool padding_row;       /* looking up pad_token_id gives the embedding no gradient */
     bias_rule qkv_bias, out_bias, mlp_bias;
     window_rule window;

@@ -18,7 +18,7 @@ static int64_t key_for(uint64_t seed, const char *name) {
 /* In (0, 1), from the low 23 bits. */
 static float unit(uint64_t bits) { return ((float)(bits & 0x7fffff) + 0.5F) * 0x1p-23F; }
 
-/* Box and Muller's transform makes two at a time. */
+/* The Box-Muller transform makes two values at a time. */
 static void draw_normal(float *values, int64_t count, int64_t key, float deviation) {
     for (int64_t i = 0; i < count; i += 2) {
         uint64_t bits = (uint64_t)random_bits(key, i);
@@ -66,8 +66,9 @@ pli_status initial_weights_fill(weight_table *table, settings_file *config_file,
     return PLI_OK;
 }
 
-/* One factor is zero, so that the adapter changes nothing yet. As in peft, that is B, or for an
- * embedding A. The other is uniform, or for an embedding that shares nothing normal. */
+/* One factor is zero, so that the adapter changes nothing yet. As in peft, that is B for a linear
+ * layer and A for an embedding. The other factor is uniform, except that it is normal for an
+ * embedding that does not share it with the head. */
 pli_status initial_weights_factor(weight_table *table, const adapter_tensor *factor,
                                   uint64_t seed) {
     weight_role role = factor->weight->spec.role;

@@ -9,7 +9,7 @@
 
 #include <sys/stat.h>
 
-/* Whoever writes to a file or replaces it changes this. */
+/* Identifies one version of a file: writing to the file or replacing it changes its stamp. */
 typedef struct {
     int64_t device, inode, size, seconds, nanoseconds;
 } file_stamp;
@@ -51,13 +51,13 @@ struct pli_model {
 /* Refuses a dtype, a quantization or an arithmetic that no model can have. */
 pli_status model_check_formats(const pli_model_options *options);
 
-/* Refuses a model that is NULL, or in a call that has called back. */
+/* Refuses a model that is NULL, or that a callback has reached in the middle of another call. */
 pli_status model_check_idle(const pli_model *model, const char *function);
 
-/* After a change to which weights there are, or to their dtypes. */
+/* Call it after weights are added or removed, or change their dtypes. */
 void model_forget_program(pli_model *model);
 
-/* Before the weights are trained or merged with an adapter. */
+/* Call it before the weights are trained or merged with an adapter. */
 void model_note_change(pli_model *model);
 
 /* Copies one tensor of the store over another, decoded if it is quantised, and converted to `dtype`

@@ -11,7 +11,7 @@ typedef struct {
     const char *path; /* of the folder or the GGUF file, absolute */
 } base_model;
 
-/* The files that go with a model's weights, in memory. Starts as {0}. */
+/* A model's configuration, tokenizer, templates and generation settings. Starts as {0}. */
 typedef struct {
     arena memory;
     const char *folder; /* only a name in messages */

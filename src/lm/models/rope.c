@@ -19,7 +19,8 @@ static double parameter(const rope_settings *rope, const char *key, double fallb
     return settings_real(rope->file, rope->parameters, key, fallback, FLT_MIN);
 }
 
-/* The context that the model was first trained on. Here the top of the file counts for more. */
+/* The context that the model was first trained on. For this key, the top level of the file wins
+ * over the RoPE parameters. */
 static double original_positions(const rope_settings *rope) {
     const char *key = "original_max_position_embeddings";
     return settings_real(rope->file, rope->file->root, key,
@@ -133,7 +134,7 @@ static const json_t *find_parameters(settings_file *file) {
 
 double rope_settings_read(settings_file *file, model_config *config) {
     rope_settings rope = {.file = file, .parameters = find_parameters(file), .config = config};
-    /* It may also stand at the top of the file, where it counts for less. */
+    /* rope_theta may also be at the top level of the file, but the RoPE parameters win. */
     rope.theta = parameter(&rope, "rope_theta",
                            settings_real(file, file->root, "rope_theta", 10000, FLT_MIN));
     model_config_check_fields(file, "rope", rope.parameters);

@@ -11,7 +11,8 @@
 
 enum { FINGERPRINT_SAMPLES = 1024 };
 
-/* For the few matrices whose rounding costs most. The head's goes straight into the logits. */
+/* The format of the few matrices whose rounding costs most. The head's error goes straight into the
+ * logits. */
 #define FINE_FORMAT PLI_QUANTIZATION_INT8
 
 typedef struct {
@@ -57,7 +58,8 @@ static weight_format choose(const weight_table *table, const model_weight *weigh
     pli_quantization asked = request->quantization;
     pli_dtype saved = values->tensor.dtype;
     pli_dtype dtype = request->dtype ? request->dtype : dtype_is_half(saved) ? saved : PLI_F32;
-    /* Values that several heads share are small, and each of those heads takes in their error. */
+    /* With grouped-query attention the value projection is small, and its error reaches several
+     * heads. */
     if (asked && weight->spec.role == WEIGHT_VALUES &&
         table->config->kv_heads < table->config->heads)
         return (weight_format){.quantization = FINE_FORMAT};

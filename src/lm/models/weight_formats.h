@@ -8,7 +8,7 @@
 /* Refuses a quantization that weights cannot be rounded to. */
 pli_status weight_formats_check(pli_quantization quantization);
 
-/* About the memory that a weight will take. The values need no data. */
+/* Roughly the bytes that a weight will take. The values need no data. */
 double weight_formats_bytes(const weight_table *table, const model_weight *weight,
                             const weight_values *values);
 

@@ -20,7 +20,7 @@ typedef enum {
     COPY_TRAINED, /* by peft's modules_to_save or bias */
 } weight_copy;
 
-/* What holds for a whole adapter. */
+/* The settings that apply to a whole adapter. */
 typedef struct {
     double dropout;
     bool rank_stabilized; /* the scales are alpha over the rank's root, not the rank */
@@ -51,12 +51,12 @@ typedef struct {
     arena memory;
     const model_config *config;
     VEC(model_weight *) weights; /* the token embedding is first */
-    VEC(model_weight *) uses;    /* the same, and a tied head, which an adapter may treat apart */
+    VEC(model_weight *) uses;    /* `weights` plus a tied head, which may be adapted alone */
     map by_name;                 /* of the uses */
     pli_store *store;
     weight_request request;
-    double final_gain;   /* the largest of the final norm's; set it before filling, if known */
-    bool came_quantized; /* some weight did, whatever it is now */
+    double final_gain;   /* the final norm's largest; if known, set it before filling */
+    bool came_quantized; /* some weight was quantised in its file */
     bool incomplete;     /* memory ran out while the weights were listed */
     peft_settings peft;
 } weight_table;
@@ -117,7 +117,7 @@ typedef struct {
     int rank;
     int64_t shape[2];
     tensor_name stored; /* the key, unless the tensor is `shared` */
-    bool shared;        /* it is the embedding's: the copy as it is, or a factor transposed */
+    bool shared;        /* the head uses the embedding's copy, or its factor transposed */
 } adapter_tensor;
 
 static inline bool adapter_tensor_is_frozen(const adapter_tensor *tensor, bool freezes_b) {

@@ -6,7 +6,7 @@
 #include <math.h>
 #include <string.h>
 
-/* Takes the value. */
+/* Takes ownership of the value. */
 static bool put(json_t *object, const char *key, json_t *value) {
     return json_object_set_new(object, key, value) == 0;
 }
@@ -73,7 +73,8 @@ static bool add_sizes(json_t *config, const weight_table *table) {
     return true;
 }
 
-/* Only those that differ from peft's defaults, since its older versions lack some of them. */
+/* Writes only the settings that differ from peft's defaults, since its older versions lack some of
+ * them. */
 static bool add_training(json_t *config, const weight_table *table) {
     const peft_settings *peft = &table->peft;
     bool ties =

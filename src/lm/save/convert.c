@@ -89,7 +89,7 @@ static pli_status commit_draft(folder_draft *folder) {
     for (const char *name; status == PLI_OK && (name = next_name(listing));)
         if (strcmp(name, MODEL_CONFIG) != 0) status = move_file(folder, name);
     closedir(listing);
-    /* Last, since no folder is a model without it. */
+    /* config.json goes last, since no folder is a model without it. */
     return status == PLI_OK ? move_file(folder, MODEL_CONFIG) : status;
 }
 

@@ -69,7 +69,7 @@ void save_note_file(pli_model *model, const char *path) {
     model->own_files.items[model->own_files.count++] = stamp_of(path);
 }
 
-/* The latest come first, since a run saves in one folder again and again. */
+/* The search starts with the latest files, since a run saves in one folder again and again. */
 static bool is_own_file(const pli_model *model, const char *path) {
     file_stamp stamp = stamp_of(path);
     for (int i = model->own_files.count - 1; i >= 0; i--)

@@ -1,4 +1,4 @@
-/* Records laid out as the fields of a training batch: flat tokens, and offsets that part the rows.
+/* Records laid out as the fields of a training batch: flat tokens, and each row's offset.
  */
 #ifndef PLIANT_LM_TRAIN_BATCH_H
 #define PLIANT_LM_TRAIN_BATCH_H
@@ -27,10 +27,11 @@ typedef struct {
     size_t capacity;
 } token_batch;
 
-/* Only the tokens that some target follows. */
+/* A ragged batch. It leaves out each record's last token, and records with no targets. */
 pli_status token_batch_pack(token_batch *out, const dataset *set, record_list records);
 
-/* Exactly `rows` rows of `bucket` tokens, under a key that gives this shape its own program. */
+/* A padded batch of exactly `rows` rows of `bucket` tokens, under a key that gives this shape its
+ * own program. */
 pli_status token_batch_pad(token_batch *out, const dataset *set, record_list records, int64_t rows,
                            int64_t bucket);
 

@@ -1,5 +1,6 @@
-/* A step's loss is that from before its update, so no step vouches for the weights that it leaves.
- * They are tried on a batch of the latest update, which gave finite numbers then. */
+/* Checking a run for divergence. A step reports the loss from before its update, which says nothing
+ * of the new weights. So they are tried on a batch of the latest update, which gave finite numbers
+ * before. */
 #include "lm/train/divergence.h"
 
 #include <inttypes.h>

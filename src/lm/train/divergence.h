@@ -8,10 +8,10 @@ typedef struct {
     train_stepper *stepper;
     const dataset *data;
     epoch_order *order;
-    int64_t outliers;     /* that the state had to begin with */
-    int64_t last_update;  /* the step that made it, from 1; 0 if this call has made none */
-    int64_t last_checked; /* such a step too */
-    int64_t not_finite;   /* steps */
+    int64_t outliers;     /* huge or non-finite values that the state began with */
+    int64_t last_update;  /* the last step that applied an update, from 1; 0 if none has */
+    int64_t last_checked; /* `last_update` when the state was last checked */
+    int64_t not_finite;   /* how many steps were not finite */
     bool had_gradient;    /* at the last update */
     bool diverged;
 } divergence_watch;

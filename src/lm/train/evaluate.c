@@ -17,7 +17,7 @@ typedef struct {
 
 typedef struct {
     batch_job base;
-    pli_record_loss result; /* likewise */
+    pli_record_loss result; /* its loss too is a sum until it is delivered */
     bool is_target[];
 } evaluation_job;
 

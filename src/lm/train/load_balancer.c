@@ -1,5 +1,6 @@
-/* The costliest row goes first, each to the rank with the least work. With few rows to a rank that
- * can be well off the best deal, so the busiest rank then trades rows while it gains by that. */
+/* Longest-processing-time-first balancing: rows go in order of cost, each to the rank with the
+ * least work. With few rows per rank that can be far from the best, so the busiest rank then swaps
+ * rows for as long as that lowers its load. */
 #include "lm/train/load_balancer.h"
 
 #include "base/memory.h"

@@ -1,5 +1,5 @@
-/* Dealing the rows of a batch out to the ranks, so that they finish together. Every rank works out
- * the same deal, and keeps its own share. */
+/* Assigning the rows of a batch to the ranks, so that they finish together. Every rank works out
+ * the same assignment, and keeps its own share. */
 #ifndef PLIANT_LM_TRAIN_LOAD_BALANCER_H
 #define PLIANT_LM_TRAIN_LOAD_BALANCER_H
 
@@ -33,7 +33,7 @@ void load_balancer_free(load_balancer *self);
 /* Until this is called, each batch makes up for the unevenness of those before. */
 void load_balancer_restart(load_balancer *self);
 
-/* No rank gets more than `most_rows`. The share is valid until the next deal. */
+/* No rank gets more than `most_rows`. The share is valid until the next call. */
 pli_status load_balancer_assign(load_balancer *self, const dataset *set, record_list batch,
                                 int64_t most_rows, record_list *share);
 

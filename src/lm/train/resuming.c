@@ -1,4 +1,4 @@
-/* Recalling a run's adapter, its length and its caller's note. The names of a checkpoint's tensors
+/* Restoring a run's adapter, its length and its caller's note. The names of a checkpoint's tensors
  * are those of docs/reference/training.md. */
 #include "lm/train/resuming.h"
 
@@ -37,7 +37,7 @@ static pli_status list_modules(text_buffer *names, const weight_table *table, ad
     return names->failed ? mem_fail(names->length) : PLI_OK;
 }
 
-/* Its values come with the state. */
+/* The adapter's values are loaded later, with the rest of the checkpoint. */
 static pli_status add_adapter(pli_model *model, const pli_train_options *options,
                               const saved_note *saved) {
     pli_adapter_options adapter;

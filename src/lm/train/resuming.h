@@ -4,7 +4,7 @@
 
 #include "lm/train/run_note.h"
 
-/* Under the first rules, an adapter in the model's own folder was no part of the model. */
+/* Removes an adapter that came from the model's own folder, which the first release ignored. */
 void resuming_drop_adapter_beside(pli_model *model);
 
 /* Gives a model the adapter that the options ask for, with the run's own settings where they give

@@ -16,7 +16,7 @@ static run_facts facts_of(const train_run *run) {
                        &run->options, run->rules, run->date};
 }
 
-/* Settles what the caller left to a resumed run. */
+/* Takes the options that the caller left out from the run that is being resumed. */
 static pli_status restore_options(train_run *run) {
     pli_train_options *options = &run->options;
     if (!options->folder) return PLI_OK;

@@ -22,8 +22,8 @@ typedef struct {
     text_buffer note;
     train_stepper stepper;
     divergence_watch watch;
-    int64_t first_step; /* of this call, from 0 */
-    int64_t saved_step; /* that this call saved last, or -1 */
+    int64_t first_step; /* where this call began, from 0 */
+    int64_t saved_step; /* the last step that this call saved, or -1 */
     bool added_adapter, save_failed;
     pli_train_summary summary;
 } train_run;

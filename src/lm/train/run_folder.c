@@ -52,7 +52,7 @@ static pli_status try_writing(const char *path) {
     return PLI_OK;
 }
 
-static pli_status survey(const run_folder *folder, const char *path, bool resume) {
+static pli_status check_and_clean(const run_folder *folder, const char *path, bool resume) {
     char inner[PATH_MAX];
     TRY(path_print(inner, "%s/" CHECKPOINT_FOLDER, path));
     if (!resume) TRY(refuse_leftovers(folder, path));
@@ -87,7 +87,7 @@ pli_status run_folder_open(run_folder *folder, const pli_model *model, const cha
     /* Some file systems have no locks, which is no reason not to train. */
     if (flock(dirfd(folder->listing), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK)
         return FAIL(PLI_ERROR_IO, "another run is saving to %s", path);
-    return survey(folder, path, resume);
+    return check_and_clean(folder, path, resume);
 }
 
 void run_folder_close(run_folder *folder) {

@@ -22,8 +22,9 @@ static inline const char *run_folder_resumed(const run_folder *folder) {
     return path_exists(folder->checkpoint_path) ? folder->checkpoint_path : folder->former_path;
 }
 
-/* Then, to save: refuses a folder that cannot be written or is another run's, and unless resuming,
- * one with anything that saving would replace. Close it even after a failure. */
+/* Locks the folder, after run_folder_find. Refuses a folder that cannot be written or is another
+ * run's, and unless resuming, one with anything that saving would replace. Close it even after a
+ * failure. */
 pli_status run_folder_open(run_folder *folder, const pli_model *model, const char *path,
                            bool resume);
 void run_folder_close(run_folder *folder);

@@ -1,5 +1,6 @@
-/* A note has sections of named strings, which are compared, and shown in messages. A note is stored
- * in checkpoints, so to change a name, a wording or a fingerprint takes a new NOTE_VERSION. */
+/* Writing, reading and comparing run notes. A note has sections of named strings, which are
+ * compared, and shown in messages. A note is stored in checkpoints, so to change a name, a wording
+ * or a fingerprint takes a new NOTE_VERSION. */
 #include "lm/train/run_note.h"
 
 #include "base/memory.h"
@@ -129,7 +130,7 @@ static json_t *describe(const run_facts *run, bool for_ranks) {
     return NULL;
 }
 
-/* Takes the note. */
+/* Takes ownership of the note. */
 static pli_status print(text_buffer *text, json_t *note) {
     json_text_print(text, note, JSON_COMPACT);
     json_decref(note);
@@ -160,7 +161,8 @@ static pli_status check_kind(const saved_note *saved) {
     return PLI_OK;
 }
 
-/* Version 1 names no arithmetic, since all its runs were in f32, and a momentum for any optimizer.
+/* Version 1 names no arithmetic, since all its runs were in f32. It also names a momentum for
+ * optimizers that have none.
  */
 static pli_status complete(saved_note *saved) {
     json_t *note = saved->root;
@@ -180,7 +182,8 @@ static pli_status complete(saved_note *saved) {
     return PLI_OK;
 }
 
-/* What cannot be read stays 0, and then differs from the note. Version 1 has only a short alpha. */
+/* A value that cannot be read stays 0, and the comparison then refuses it. Version 1 has alpha only
+ * in the summary, with six digits. */
 static void read_adapter(saved_note *saved) {
     static const char start[] = "of rank ";
     const char *summary = entry_of(saved->root, NOTE_FIXED, ADAPTER),

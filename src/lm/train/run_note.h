@@ -24,8 +24,8 @@ typedef struct {
     json_t *root;
     run_rules rules;
     int64_t date;                /* as in run_facts */
-    pli_train_options options;   /* those that it has, and its arithmetic */
-    pli_adapter_options adapter; /* of rank 0 if it has none, and names no module */
+    pli_train_options options;   /* the stored ones, and `compute` */
+    pli_adapter_options adapter; /* rank 0 means none; the modules are not filled in */
     int64_t *buckets;
 } saved_note;
 

@@ -123,7 +123,7 @@ pli_status train_stepper_use_buckets(train_stepper *stepper, const dataset *set,
     return status;
 }
 
-/* Padded batches all have the same rows, so there a rank can take no more than an even share. */
+/* Padded batches all have the same number of rows, so a rank can take only an even share of one. */
 static pli_status lay_out(train_stepper *stepper, const dataset *set, record_list batch,
                           bool padded) {
     int64_t rows = int_min(stepper->options->batch_size, (int64_t)set->count);

@@ -32,8 +32,8 @@ void train_stepper_free(train_stepper *stepper);
 /* Takes the options' buckets, or else those that best fit the batches of an epoch. */
 pli_status train_stepper_use_buckets(train_stepper *stepper, const dataset *set, record_list epoch);
 
-/* One update at progress->learning_rate, which fills in what it measures. A failure changes
- * nothing.
+/* Makes one update at progress->learning_rate, and fills in the rest of `progress`. A failure
+ * changes nothing.
  */
 pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record_list records,
                               pli_train_progress *progress);

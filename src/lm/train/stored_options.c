@@ -1,4 +1,4 @@
-/* One table drives writing an option, reading it back and recalling it. Its names and words are
+/* One table drives writing an option, reading it back and restoring it. Its names and words are
  * stored in checkpoints, so they never change. */
 #include "lm/train/stored_options.h"
 
@@ -185,7 +185,7 @@ pli_status stored_options_read(const json_t *note, const char *path, pli_train_o
     return PLI_OK;
 }
 
-/* ---- Recalling ---- */
+/* ---- Restoring ---- */
 
 static bool is_given(const stored_option *option, const pli_train_options *options) {
     option_value value = value_of(option, options);

@@ -5,8 +5,8 @@
 #include "base/json.h"
 #include "pliant_lm.h"
 
-/* On resuming, a change to the first two is refused, one to the third is worth a warning, and one
- * to the last is neither. */
+/* On resuming, a change in NOTE_WEIGHTS or NOTE_FIXED is refused, a change in NOTE_FREE gives a
+ * warning, and a change in NOTE_OTHER is accepted. */
 typedef enum { NOTE_WEIGHTS, NOTE_FIXED, NOTE_FREE, NOTE_OTHER, NOTE_SECTIONS } note_section;
 
 extern const char *const note_section_names[NOTE_SECTIONS];
@@ -19,7 +19,7 @@ static inline json_t *note_entries(const json_t *note, note_section section) {
 PLI_PRINTF(4, 5)
 bool note_put(json_t *note, note_section section, const char *name, const char *format, ...);
 
-/* With as many digits as it takes to read it back. */
+/* Writes as many digits as it takes to read the value back. */
 bool note_put_real(json_t *note, note_section section, const char *name, double value);
 
 /* False unless the whole text is a number. */

@@ -141,7 +141,7 @@ static pli_status train(train_run *run) {
     return measure(run);
 }
 
-/* It frees the state first, since the merged weights need room. */
+/* The optimizer's state is freed first, since the merged weights need room. */
 static pli_status merge(train_run *run) {
     if (!run->options.merge) return PLI_OK;
     run->model->training = false;
@@ -158,7 +158,7 @@ static bool is_worth_saving(const train_run *run, pli_status failure) {
 }
 
 /* Saves what can be saved after a failure, and adds to its message what the folder holds. */
-static pli_status salvage(train_run *run, pli_status status) {
+static pli_status save_after_failure(train_run *run, pli_status status) {
     held_error failure;
     held_error_keep(&failure, status);
     if (is_worth_saving(run, status) && (save(run) != PLI_OK || merge(run) != PLI_OK))
@@ -176,7 +176,7 @@ static pli_status execute(train_run *run, pli_data *data) {
     if (status != PLI_OK)
         return run->added_adapter ? adapter_keep_or_remove(run->model, status) : status;
     status = train(run);
-    return status == PLI_OK ? merge(run) : salvage(run, status);
+    return status == PLI_OK ? merge(run) : save_after_failure(run, status);
 }
 
 static pli_status check_call(const train_run *run, const pli_data *data,

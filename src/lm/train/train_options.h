@@ -17,8 +17,9 @@ void train_options_settle_compute(pli_train_options *options, const pli_model *m
 /* Says so if training will decode quantised weights. */
 void train_options_warn_of_decoding(const pli_model *model);
 
-/* The rates of config.json and of the adapter. The option `dropout` replaces the first, and if it
- * is 0 the second too. A run under RUN_RULES_FIRST `ignores_file_settings`. */
+/* The rates of config.json and of the adapter. The option `dropout` replaces config.json's rates,
+ * and if it is 0 the adapter's too. `ignores_file_settings` is for runs under RUN_RULES_FIRST,
+ * which have only the option's rate. */
 dropout_rates train_options_dropout(const pli_train_options *options, const pli_model *model,
                                     bool ignores_file_settings);
 
