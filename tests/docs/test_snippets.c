@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 TEST(the_readme) {
-#include "README/pliant.inc"
+#include "README/your-own-programs.inc"
     assert_made(append);
     pli_program_info info = {.size = sizeof info};
     assert_ok(pli_program_get_info(append, &info));
@@ -20,7 +20,7 @@ TEST(the_readme) {
 }
 
 TEST(graphs) {
-#include "graphs/build-compile-run.inc"
+#include "write-a-graph/keep-state-between-calls.inc"
     assert_int_equal(length, 3);
     pli_runner_free(runner);
     pli_store_free(store);

@@ -31,7 +31,7 @@ strip -o stripped.so "$lib/libpliant_runtime.so"
 [ "$(wc -c <stripped.so)" -lt 1000000 ] || fail "the stripped runtime is 1 MB or more"
 
 # The first program of the docs.
-cc -x c "$1/snippets/getting-started/a-first-program-in-c.inc" $(pkg-config --cflags --libs pliant-core)
+cc -x c "$1/snippets/write-a-graph/a-first-program.inc" $(pkg-config --cflags --libs pliant-core)
 expect "the first program" "$(./a.out | tr '\n' ' ')" "1 0.5 0.25 "
 
 # An exported model, with no compiler, no cache and no libcurl.

@@ -6,6 +6,7 @@ import pathlib
 import re
 import shlex
 import shutil
+import string
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -20,17 +21,26 @@ import pliant
 from pliant import nn
 
 MODELS = ["MODEL", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}<bos>{% endfor %}"
-TEMPLATE += "{% if add_generation_prompt %}assistant: {% endif %}"
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+SPECIAL_TOKENS = {"eos_token": "<|im_end|>", "additional_special_tokens": ["<|im_start|>"]}
 
 
 @pytest.fixture(scope="module")
 def model_folder(tmp_path_factory):
     blank, folder = tmp_path_factory.mktemp("blank"), tmp_path_factory.mktemp("model")
-    shutil.copy(ROOT / "tests/data/tokenizers/byte_level.json", blank / "tokenizer.json")
+    tokenizer = json.loads((ROOT / "tests/data/tokenizers/byte_level.json").read_text("utf-8"))
+    tokenizer |= {"added_tokens": [], "post_processor": None}
+    vocabulary = tokenizer["model"]["vocab"]
+    for character in string.ascii_letters + string.punctuation:
+        vocabulary.setdefault(character, len(vocabulary))
+    (blank / "tokenizer.json").write_text(json.dumps(tokenizer))
     config = {"model_type": "llama", "vocab_size": 3200, "eos_token_id": 299, "hidden_size": 8}
     config |= {"intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     (blank / "config.json").write_text(json.dumps(config))
+    (blank / "tokenizer_config.json").write_text(json.dumps(SPECIAL_TOKENS))
     (blank / "chat_template.jinja").write_text(TEMPLATE)
     pliant.lm.load(blank, from_scratch=True).save(folder)
     return folder
@@ -42,6 +52,7 @@ def here(model_folder, tmp_path, monkeypatch):
     for name in MODELS:
         shutil.copytree(model_folder, tmp_path / name)
     shutil.copytree(ROOT / "tests/docs/graphs", tmp_path, dirs_exist_ok=True)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     for name in "notes", "train", "held-out":
         (tmp_path / f"{name}.jsonl").write_text('{"text": "bees 21"}\n{"text": "sea"}\n')
     turns = [{"role": "user", "content": "bees"}, {"role": "assistant", "content": "sea"}]
@@ -64,12 +75,25 @@ def test_each_block_has_a_test():
     assert len(PYTHON) == sum(page.read_text("utf-8").count("```python") for page in PAGES)
 
 
-@runs("python: Python")
+@runs("jit-a-function: Update a cache in place")
 def test_first_program(request):
     before = pliant.stats()["compiles"]
     found = run(request)
     assert found["seen"] == 1025 and found["cache"].sum() == 1025 * 64
     assert pliant.stats()["compiles"] == before + 1
+
+
+@runs("jit-a-function: Keep sizes symbolic")
+def test_symbolic_sizes(request):
+    found = run(request, pliant=pliant, np=np)
+    assert (found["short"], found["long"]) == pytest.approx((1.5, 10))
+
+
+@runs("deploy: Your own function")
+def test_deploying(request, here):
+    run(request)
+    assert (here / "project.h").exists()
+    run_commands(DEPLOYING)  # they use what the block wrote
 
 
 @runs("python: Annotations")
@@ -137,11 +161,11 @@ def batches():
     return [(np.eye(n, 16, dtype="f4"), np.arange(n) % 4) for n in (3, 5)]
 
 
-@runs("python-models: Training")
+@runs("train-on-variable-lengths: A ragged batch")
 def test_training(request, here):
-    found = run(request, pliant=pliant, nn=nn, batches=batches())
-    assert found["state"].info["updates"] == 2 and found["state"].cache.info["misses"] == 1
-    assert found["predict"](batches()[0][0]).shape == (3,) and (here / "run.safetensors").exists()
+    found = run(request)
+    assert found["state"].info["updates"] == 40 and found["state"].cache.info["misses"] == 1
+    assert found["result"].loss < 0.05 and (here / "run.safetensors").exists()
 
 
 @runs("python-models: KV caches")
@@ -178,8 +202,10 @@ def test_ranks(request, here):
 
 # ---- Commands ----
 
-SYNOPSIS = re.compile(r"\[OPTIONS\]|\[list|FILE\.\.\.")
+SYNOPSIS = re.compile(r"\[OPTIONS\]|\[list|\[TABLE\]|FILE\.\.\.")
 COMMAND = re.compile(r"(\$ )?((?:mpirun|srun) .*? )?(?:build/)?(pliant (?!graph)[a-z]+\b.*)")
+HERE_DOCUMENT = re.compile(r"^(?:\$ )?cat > (\S+) <<'EOF'\n(.*?)^EOF$", re.M | re.S)
+DEPLOYING = ROOT / "docs/guides/deploy.md"
 
 
 def commands_of(page):
@@ -201,26 +227,37 @@ def launcher_here(launcher):
     return [ROOT / "scripts/mpirun-here.sh", *launcher.split()[1:]]
 
 
-def without_isa(text):
-    return re.sub(r"for (portable|avx2|avx512|amx|neon)", "", text)
+def comparable(output):
+    """Leaves out what depends on the CPU, or on the real model's vocabulary."""
+    output = re.sub(r"for (portable|avx2|avx512|amx|neon)", "", output)
+    return re.sub(r"tokens \d+  targets \d+", "", output)
 
 
-@pytest.mark.parametrize("page", [x for x in PAGES if any(commands_of(x))], ids=lambda x: x.stem)
-def test_commands(page, here):
+def run_commands(page):
+    for block in blocks_of(page):
+        for name, text in HERE_DOCUMENT.findall(block.text):
+            pathlib.Path(name).write_text(text)
     for command in commands_of(page):
-        words = shlex.split(command.words, comments=True)
-        if "cuda" in words:  # it needs a GPU
-            continue
-        done = subprocess.run(
-            launcher_here(command.launcher) + words, input="bees\n", capture_output=True, text=True
-        )
+        words = launcher_here(command.launcher) + shlex.split(command.words, comments=True)
+        done = subprocess.run(words, input="bees\n", capture_output=True, text=True)
         assert done.returncode == 0, f"{command.words}\n{done.stderr}"
         if command.output is not None:
-            assert without_isa(done.stdout) == without_isa(command.output)
+            assert comparable(done.stdout) == comparable(command.output)
+
+
+@pytest.mark.parametrize(
+    "page", [x for x in PAGES if x != DEPLOYING and any(commands_of(x))], ids=lambda x: x.stem
+)
+def test_commands(page, here, monkeypatch):
+    # Interpreting so small a model is quicker than compiling it. An export needs the compiler.
+    if page.stem not in ("README", "deploying"):
+        monkeypatch.setenv("PLIANT_CC", "no-compiler")
+    run_commands(page)
 
 
 def test_make_targets_exist():
-    targets = set(re.findall(r"^([\w-]+):", (ROOT / "Makefile").read_text(), flags=re.M))
+    rules = re.findall(r"^([\w -]+):", (ROOT / "Makefile").read_text(), flags=re.M)
+    targets = set(" ".join(rules).split())
     text = "".join(page.read_text("utf-8") for page in PAGES)
     named = set(re.findall(r"(?:^ {4}|`)make ([a-z][\w-]*)", text, flags=re.M))
     assert "test" in named and named <= targets

@@ -1,6 +1,5 @@
 """The Python in the README and the docs that needs PyTorch."""
 
-import numpy as np
 import torch
 from snippets import NEED_TORCH, covered_by, run, runs
 
@@ -12,24 +11,15 @@ def test_each_block_has_a_test():
     assert covered_by(globals()) == NEED_TORCH
 
 
-def run_on_a_layer(request, usage):
-    layer, x = torch.nn.Linear(4, 2), torch.ones(3, 4)
-    found = run(request, pliant=pliant, torch=torch, model=layer)
-    with torch.no_grad():
-        torch.testing.assert_close(found["model"](x), layer(x))
-    assert usage.compiles == 1
-    return found
-
-
-@runs("README: Pliant")
+@runs("README: From PyTorch")
 def test_the_readme(request, usage):
-    append, cache = run_on_a_layer(request, usage)["append"], np.zeros(4, "f4")
-    assert append(np.ones(2, "f4"), 1, cache) == 3 and cache.tolist() == [0, 1, 1, 0]
+    assert run(request)["y"].shape == (500, 64) and usage.compiles == 1
 
 
-@runs("pytorch: PyTorch")
-def test_the_two_ways(request, usage):
-    run_on_a_layer(request, usage)
+@runs("speed-up-pytorch: Compile a model")
+def test_the_guide(request, usage):
+    run(request)  # the block compares its results with eager's
+    assert (usage.compiles, usage.fallback_ops) == (1, 0)
 
 
 @runs("pytorch: One compile")
