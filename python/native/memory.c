@@ -7,6 +7,8 @@
 #include <fcntl.h>
 #include <linux/userfaultfd.h>
 #include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <sys/ioctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -92,8 +94,25 @@ static struct uffdio_range range_of(const memory *self) {
     return (struct uffdio_range){self->first_page, self->pages_end - self->first_page};
 }
 
+/* Another process or a device writes a shared mapping without touching our page tables. */
+static bool is_private(const memory *self) {
+    FILE *maps = fopen("/proc/self/maps", "re");
+    if (!maps) return false;
+    bool is_shared = false;
+    char *line = NULL;
+    for (size_t capacity = 0; !is_shared && getline(&line, &capacity, maps) > 0;) {
+        char *rest; /* A line begins "start-end rwxs" or "start-end rwxp". */
+        uintptr_t start = strtoul(line, &rest, 16), end = strtoul(rest + 1, &rest, 16);
+        if (start >= self->pages_end) break;
+        is_shared = end > self->first_page && rest[4] == 's';
+    }
+    free(line);
+    (void)fclose(maps);
+    return !is_shared;
+}
+
 static void track(memory *self) {
-    if (self->first_page == self->pages_end || !can_track()) return;
+    if (self->first_page == self->pages_end || !can_track() || !is_private(self)) return;
     /* Protecting the pages anew would hide a write that another has yet to see. */
     for (memory *other = tracked, *next; other; other = next) {
         next = other->next;

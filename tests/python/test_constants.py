@@ -4,6 +4,7 @@ import concurrent.futures
 import gc
 import itertools
 import logging
+import mmap
 import os
 from typing import Any
 
@@ -194,6 +195,19 @@ def test_a_write_by_the_system_or_in_a_child_is_seen(tmp_path, packed):
         os._exit(0 if is_kept and f(x, w).sum() == w.size + 2 else 1)
     assert os.waitpid(child, 0)[1] == 0
     assert f(x, w).sum() == w.size + 1 and len(packed) == 2
+
+
+def test_a_write_to_shared_memory_by_another_process_is_seen(packed):
+    f, x = pliant.jit(linear, constant="w"), np.ones((1, 200), "f4")
+    memory = mmap.mmap(-1, 300 * 200 * 4)
+    w = np.frombuffer(memory, "f4").reshape(300, 200)
+    w[...] = 1
+    assert f(x, w).sum() == f(x, w).sum() == w.size
+    if (child := os.fork()) == 0:
+        np.frombuffer(memory, "f4")[151 * 200 + 7] = 2
+        os._exit(0)
+    os.waitpid(child, 0)
+    assert f(x, w).sum() == f(x, w).sum() == w.size + 1 and len(packed) == 2
 
 
 def test_a_copy_dies_with_its_array():

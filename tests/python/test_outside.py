@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import functools
 import gc
 import os
 import sys
@@ -82,6 +83,14 @@ m = types.ModuleType("m"); exec("def g(): return -v", vars(m)); m.v = w | f = la
     => m.v = m.v + 1
 @contextlib.contextmanager | def g(): yield -w | def f(x): |  with g() as v: return x * v => w += 1
 p = collections.ChainMap({"w": w}) | def f(x): return x * -p["w"] => p["w"] = p["w"] + 1
+g = functools.cache(lambda n: ramp(n)) | def f(x): return x * (g(1) * 2) + g(n=2) => g(1)[0] += 1
+g = functools.lru_cache(lambda: w * 2) | def f(x): return x * g() => w += 1
+g = functools.lru_cache(lambda: (w * 2, 1)) | f = lambda x: x * -g()[0] => w += 1; g.cache_clear()
+class M: g = functools.cache(lambda self: ramp()) | m = M() | def f(x): return x * -m.g()
+    => m.g()[0] += 1
+def f(x): text = f"{w} {w.shape}"; return x * w => w += 1
+m = Box(w=w, step=0) | def f(x): "{:.2f}".format(1); return x * (lambda m: m.w)(m) => m.step += 1
+m = types.SimpleNamespace(w=w, step=0) | f = lambda x: x * (lambda m: m.w)(m) => m.step += 1
 """
 
 OTHER_CHANGES = """
@@ -125,6 +134,23 @@ c = [itertools.count()] | def f(x): return [x * next(i) for i in c] => pass
 rng = np.random.default_rng(0) | def f(x): return x + rng.normal(size=3) => pass
 rng = random.Random(0) | def f(x): return x + rng.random() => pass
 c = itertools.count() | def f(x): return x * next(c) => pass
+k = 1 | g = functools.cache(lambda: k); g() | def f(x): return x * g() => k += 1; g.cache_clear()
+class M: g = staticmethod(functools.cache(ramp)) | def f(x): return x * -M().g() => M.g()[0] += 1
+g = functools.cache(ramp) | def f(x): return x * g(x.shape[0]) => g(3)[0] += 1
+c = Box(k=1) | def f(x): return x * int("{0.k}".format(c)) => c.k += 1
+c = Box(k=1); text = "{c.k}" | def f(x): return x * int(text.format(c=c)) => c.k += 1
+c = types.SimpleNamespace(k=1); d = copy.copy(c) | def f(x): return x if c == d else -x => c.k += 1
+c = types.SimpleNamespace(k=1) | def f(x): return x * len(f"{c}") => c.k *= 10
+c, d = [1], [1] | def f(x): return x if c is d else -x => d = c
+v = ramp() | def f(x): return x if v is w else -x => v = w
+c, d = {"k": 1}, {"k": 1} | def f(x): c["k"] = 5; return x * d["k"] => c["k"] = 1; d = c
+def f(x): return x * abs(-2) => abs = lambda _: 7
+def f(x): return x * max(1, 2) => max = min
+class M: k = 1 | class N: k = 2 | m = M() | def f(x): return x * m.k => m.__class__ = N
+class M: __mul__ = lambda _, x: x | m = M() | def f(x): return m * x => M.__mul__ = lambda _, x: -x
+from concurrent.futures import ThreadPoolExecutor | k = 1 | def f(x):
+    |  with ThreadPoolExecutor(1) as pool: return x * pool.submit(lambda: k).result() => k += 1
+c = np.ones((200, 200), "f4", order="F") | def f(x): return x * np.asarray(c).sum() => c[99, 9] += 9
 """
 
 WRITES = """
@@ -347,6 +373,30 @@ def test_a_write_that_cannot_be_repeated_is_refused_by_name_and_changes_nothing(
     with pytest.raises(TracingError, match=r"m\.w"):
         pliant.jit(f)(ramp())
     assert m.w is w and w.tolist() == [1, 2, 3] and m.calls == 0
+
+
+@pytest.mark.parametrize("use", [lambda a, b: a.update(k=b["k"] + 1), lambda a, b: a is b])
+def test_an_argument_with_an_alias_is_refused_where_that_matters(use):
+    p, q = {"k": ramp()}, {"k": ramp()}
+    twice, outside = pliant.jit(use), pliant.jit(lambda a: use(a, q))
+    assert not twice(p, q) and not outside(p)
+    before = q["k"]
+    for call in lambda: twice(q, q), lambda: outside(q):
+        with pytest.raises(TracingError, match="a dict argument is written or compared"):
+            call()
+    assert q["k"] is before
+
+
+def test_a_large_array_that_is_handed_out_is_traced_once():
+    table = np.ones(1 << 15, "f4")
+    f = pliant.jit(lambda x: x * np.asarray(table).sum())
+    assert [f(1.0) for _ in range(3)] == [table.size] * 3 and f._hits == 2
+
+
+def test_a_cache_keeps_no_traced_value():
+    table = functools.cache(lambda: pliant.arange(3))
+    for _ in range(2):
+        assert pliant.jit(lambda x: x * table())(ramp()).tolist() == [0, 2, 6]
 
 
 def test_a_call_that_is_refused_writes_nothing():

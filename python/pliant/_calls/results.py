@@ -4,8 +4,6 @@ template that native/dispatcher.c fills in."""
 from __future__ import annotations
 
 import functools
-import gc
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,9 +11,11 @@ import numpy as np
 
 from .._binding.interop import is_array
 from .._errors import TracingError
-from .._outside.libraries import is_users
-from .._outside.lookups import Outside
-from .._outside.slots import Change, are_same, refill
+from .._outside.aliasing import require_distinct
+from .._outside.containers import are_same, refill
+from .._outside.frames import Outside
+from .._outside.objects import held_types
+from .._outside.slots import Change
 from .._tracing.array import Array, Scalar
 from .._tracing.operands import asarray
 from .._tracing.reads import Op, is_atom
@@ -88,6 +88,12 @@ class Results:
             if not are_same(before, now := _contents(self._parts[place]))
         ]
         self.written = [change.name for change in changes]
+        holders = [change.holder for change in changes]
+        compared = set(map(id, self._outside.compared))
+        holders += [self.cell_for(i) for i in self._before if id(self._parts[i]) in compared]
+        kinds = {type(self._parts[place]) for place, cell in self.given.items() if cell in holders}
+        arguments = [self.cell_for(i) for i in self._before if type(self._parts[i]) in kinds]
+        self.distinct = require_distinct(self._outside, holders, arguments)
         result = self._node(returned, "")
         writes = [
             (
@@ -139,20 +145,3 @@ class Results:
         if not earlier:
             self.arrays.append(x)
         return Kind.LEAF, earlier[0] if earlier else len(self.arrays) - 1
-
-
-def held_types(x: Any, seen: set[int]) -> set[type]:
-    """Of all that an object holds, as far as that is not `seen`, or inside a library's objects."""
-    kinds, pending = set(), [x]
-    while pending:
-        x = pending.pop()
-        if id(x) in seen or is_atom(x):
-            continue
-        seen.add(id(x))
-        kinds.add(type(x))
-        is_plain = type(x).__module__ in ("builtins", "types", "collections", "functools")
-        if isinstance(x, types.FunctionType):
-            pending += x.__closure__ or ()
-        elif (is_plain or is_users(type(x))) and not isinstance(x, type | types.ModuleType):
-            pending += gc.get_referents(x)
-    return kinds

@@ -14,7 +14,7 @@ from .._errors import ArgumentError, TracingError
 from .._native import Buffer
 from .._numpy.symbolic_builtins import call_traced
 from .._outside.following import attempt, following
-from .._outside.lookups import Outside
+from .._outside.frames import Outside
 from .._outside.slots import Change
 from .._tracing.array import Array, Scalar
 from .._tracing.operands import is_jax_tracer
@@ -62,7 +62,7 @@ class Recording:
         self.updated = [
             i for i, before in self.arrays.items() if self.leaves[i].value is not before
         ]
-        self.written = results.written
+        self.written, self.distinct = results.written, results.distinct
         self.unrepeatable = outside.tape.unrepeatable
         self.cells = outside.tape.values
         self.reads = outside.tape.finish([*trace.captured, *cells_in(self.template)])
@@ -95,6 +95,7 @@ class Variant:
         call.cells, recording.cells = recording.cells, []
         for place, cell in recording.given.items():
             call.cells[cell] = call.parts[place]
+        recording.distinct.refuse_aliases(call.cells)
         self._outside_types = types_of(self.captured(call))
         for i in recording.updated:
             state = graph.make_inout(layout.forms[i].path, recording.arrays[i])

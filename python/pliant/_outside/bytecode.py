@@ -7,6 +7,8 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
+import re
 import types
 from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
@@ -15,9 +17,11 @@ _ATTRIBUTES = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 _CONSTANTS = ("LOAD_CONST", "LOAD_SMALL_INT")
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "attrgetter", "methodcaller"}
 _BY_NAME |= {"__dict__", "__getattribute__", "__setattr__", "__reduce_ex__", "format_map"}
+_BY_VALUE = {"str", "repr", "format", "eq", "ne", "index", "count"}
+_FIELD_WITH_ATTRIBUTE = re.compile(r"\{[^{}:!]*\.")
 
 
-class Step(NamedTuple):
+class Access(NamedTuple):
     is_attribute: bool
     key: Any
 
@@ -25,14 +29,17 @@ class Step(NamedTuple):
 class Use(NamedTuple):
     root: Literal["global", "variable", "unknown"]
     name: str
-    path: tuple[Step, ...]
+    path: tuple[Access, ...]
     writes: bool  # to the end of the path
 
 
 class Uses(NamedTuple):
     paths: frozenset[Use]
     imports: frozenset[str]
+    compared: frozenset[str]  # the variables that are operands of `is`
     reflects: bool  # it may read attributes whose names it computes
+    tests_identity: bool  # it may use `is` on two objects
+    tests_values: bool  # it may compare two objects, or turn one into text
 
 
 def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
@@ -49,16 +56,16 @@ def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
             yield x.opname, x.argval
 
 
-def _path_at(listing: list[tuple[str, Any]], at: int) -> tuple[tuple[Step, ...], bool, int]:
-    """The steps from an instruction on, whether the last is written, and where they end."""
+def _path_at(listing: list[tuple[str, Any]], at: int) -> tuple[tuple[Access, ...], bool, int]:
+    """The accesses from an instruction on, whether the last is written, and where they end."""
     path = []
     while True:
         (op, argument), (then, _) = listing[at : at + 2]
         if op in (*_ATTRIBUTES, "STORE_ATTR", "DELETE_ATTR"):
-            path.append(Step(True, argument))
+            path.append(Access(True, argument))
             at += 1
         elif op in _CONSTANTS and then.endswith("_SUBSCR") and type(argument) in (int, str):
-            path.append(Step(False, argument))
+            path.append(Access(False, argument))
             at, op = at + 2, then
         else:
             return tuple(path), False, at
@@ -102,7 +109,7 @@ def uses_of(code: types.CodeType) -> Uses:
             path, writes, end = _path_at(listing, at)
             paths.add(Use("unknown", "", path, writes))
         elif op == "IMPORT_FROM":
-            paths.add(Use("unknown", "", (Step(True, name),), False))
+            paths.add(Use("unknown", "", (Access(True, name),), False))
         elif op in ("STORE_GLOBAL", "DELETE_GLOBAL"):
             paths.add(Use("global", name, (), True))
         elif op in ("STORE_DEREF", "DELETE_DEREF") and name in code.co_freevars:
@@ -115,9 +122,31 @@ def uses_of(code: types.CodeType) -> Uses:
                 x for x in uses_of(inner).paths if x.root == "variable" and x.name in passed_on
             }
     imports = frozenset(name for op, name in listing if op == "IMPORT_NAME")
-    reflects = any(
-        op == "MATCH_CLASS"
-        or (op in (*_ATTRIBUTES, "LOAD_GLOBAL", "LOAD_NAME") and name in _BY_NAME)
-        for op, name in listing
+    return Uses(
+        frozenset(paths), imports, frozenset(_operands_of_is(listing)), *_hidden_reads(listing)
     )
-    return Uses(frozenset(paths), imports, reflects)
+
+
+def _operands_of_is(listing: list[tuple[str, Any]]) -> Iterator[str]:
+    for at, (op, _) in enumerate(listing):
+        if op == "IS_OP" and listing[at - 1][0] not in _CONSTANTS:
+            loads = ("LOAD_FAST", "LOAD_DEREF")
+            yield from (name for op, name in listing[at - 2 : at] if op.startswith(loads))
+
+
+def _hidden_reads(listing: list[tuple[str, Any]]) -> tuple[bool, bool, bool]:
+    """The flags of Uses, for reads that happen in C and so appear in no path."""
+    reflects = tests_identity = tests_values = False
+    for (before, operand), (op, argument) in itertools.pairwise([("", None), *listing]):
+        name = argument if op in (*_ATTRIBUTES, "LOAD_GLOBAL", "LOAD_NAME") else None
+        follows_constant = before in (*_CONSTANTS, "LOAD_COMMON_CONSTANT")
+        reflects |= op == "MATCH_CLASS" or name in _BY_NAME
+        if name == "format" and op in _ATTRIBUTES:
+            reflects |= not follows_constant or bool(_FIELD_WITH_ATTRIBUTE.search(str(operand)))
+        tests_identity |= name in ("id", "is_", "is_not") or (
+            op == "IS_OP" and not follows_constant
+        )
+        compares = op == "CONTAINS_OP" or (op == "COMPARE_OP" and argument in ("==", "!="))
+        tests_values |= name in _BY_VALUE or op.startswith("FORMAT_")
+        tests_values |= compares and not follows_constant
+    return reflects, tests_identity, tests_values

@@ -70,6 +70,10 @@ class Eager:
             return x._cell if x._eager is self else None
         return self.tensors.get(id(x))
 
+    @property
+    def is_recording(self) -> bool:
+        return self.tape is not None and not self._paused and self.thread == threading.get_ident()
+
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """For Pliant's own looks at a tensor."""
@@ -136,11 +140,11 @@ class Eager:
 
     def expose(self, cell: int) -> None:
         """Its memory is handed out, and what is then computed from it cannot be followed."""
-        if cell not in self._exposed or cell not in self.roots:  # a result may have been written
+        if cell not in self.roots or not isinstance(self._tape.values[cell], np.ndarray):
+            self._tape.pin(cell)  # each time, since a result may have been written in between
+        elif cell not in self._exposed:
             self._exposed.add(cell)
-            self._tape.pin(cell)
-            if cell in self.roots and isinstance(self._tape.values[cell], np.ndarray):
-                self._tape.expect(cell, Check.SAME, self._tape.values[cell])
+            self._tape.pin_array(cell)
 
     # ---- PyTorch ----
 
@@ -203,7 +207,7 @@ class Eager:
         except Unfollowable:
             tape.unrepeatable = f"it uses the result of {name} on {tape.names[cell]}"
             return result
-        tape.steps[cell].optional = function == torch.Tensor.T.__get__
+        tape.operations[cell].optional = function == torch.Tensor.T.__get__
         return shown
 
 

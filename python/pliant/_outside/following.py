@@ -13,13 +13,16 @@ from typing import Any, TypeVar
 from .._errors import Error
 from .._tracing.stand_in import Unfollowable
 from .._tracing.tree import leaves_like, split
+from .frames import Outside
 from .libraries import is_library_name, reads_objects
-from .lookups import Outside
 from .slots import Change
 
 _T = TypeVar("_T")
 
 _TAKE_TREES_APART = (split.__code__, leaves_like.__code__)
+# The hook sees only its own thread.
+_STARTS_THREADS = {"threading": "start", "concurrent.futures.thread": "submit"}
+_NEVER_IGNORED = (split.__module__, "importlib._bootstrap", *_STARTS_THREADS)
 
 
 class _Turn:
@@ -52,6 +55,8 @@ class _Hook:
         if id(frame.f_globals) in self._ignored:
             return None
         module, code = frame.f_globals.get("__name__") or "", frame.f_code
+        if not self._importer and _STARTS_THREADS.get(module) == code.co_name:
+            self._outside.tape.unrepeatable = "it runs code in another thread"
         if module == "importlib._bootstrap" and not self._importer:
             self._importer = frame
         elif not is_library_name(module) or reads_objects(module):
@@ -59,7 +64,7 @@ class _Hook:
                 self._outside.enter(frame, not is_library_name(module))
         elif code is _TAKE_TREES_APART[0] or code is _TAKE_TREES_APART[1]:
             self._outside.reflect_on(frame.f_locals["tree"])
-        elif self.previous is None and module not in (split.__module__, "importlib._bootstrap"):
+        elif self.previous is None and module not in _NEVER_IGNORED:
             self._ignored.add(id(frame.f_globals))
         if self.previous is None:
             return self._imported if frame is self._importer else None

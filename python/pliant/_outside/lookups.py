@@ -1,51 +1,56 @@
-"""Finding all that a traced function reads from outside its arguments, as it runs.
+"""Following paths such as `config.sizes["width"]` through the real objects, onto the tape.
 
-Just before a function's body runs, each path in its code is followed through the real objects, and
-every lookup on the way becomes a step of the tape. An object at the end of a path has escaped: code
-may do anything with it. All items of such a container count as read, and of an instance every
-attribute that any running code names."""
+Every lookup on the way becomes an operation of the tape. The object at the end of a path has
+escaped, as in escape analysis: code may do anything with it. So all items of such a container count
+as read, and so does every attribute of such an instance that any running code names."""
 
 from __future__ import annotations
 
-import builtins
 import functools
 import gc
 import operator
 import os
-import sys
 import time
 import types
 from typing import Any
 
+from .._binding.interop import is_array
 from .._numpy.symbolic_builtins import SYMBOLIC_BUILTINS
+from .._tracing.array import Array, Scalar
 from .._tracing.reads import MISSING, Check, Op, is_atom
-from .._tracing.stand_in import original
-from .bytecode import Step, Use, uses_of
+from .._tracing.stand_in import StandIn, mapped, original
+from .bytecode import Access, Use, uses_of
 from .libraries import is_library, is_users
+from .memoized import cached_results, call_with_keywords, is_memoized
 from .objects import (
     attributes_of,
     contents_reader,
     has_dict,
+    held_types,
     is_iterator,
     owner_of,
     random_state_of,
 )
-from .slots import Slots, cached_results
+from .slots import Slots
 
-Path = tuple[Step, ...]
+Path = tuple[Access, ...]
 
 _CONTAINERS = (dict, list, tuple)
 
 
-class Outside(Slots):
+class Lookups(Slots):
     def __init__(self, follows_arrays: bool) -> None:
         super().__init__(follows_arrays)
         self._pending: list[int] = []  # cells that have escaped
         self._escaped: set[int] = set()
         self._instances: list[int] = []
-        self._floating: dict[str, set[tuple[Path, bool]]] = {}  # by their first attribute
+        self._unrooted: dict[str, set[tuple[Path, bool]]] = {}  # by their first attribute
         self._reflects = self.calls_next = False
-        self.tests_types = False  # in a way that a stand-in would fail
+        self._tests_values = False
+        self._in_memoized = False
+        self._memoized: dict[Any, Any] = {}  # by function and arguments, what the call gave
+        self._special_methods: dict[types.CodeType, tuple[type, str]] = {}
+        self._typed: set[int] = set()  # the instances whose class is checked
         self._iterators: list[int] = []
         self._reflected: set[int] = set()
         self._entered: set[Any] = set()
@@ -58,7 +63,9 @@ class Outside(Slots):
             self._escape(self.root(value, name))
         else:
             self.admit(cell, placeable=False)
-            if self.tape.steps[cell].check == Check.SAME:  # the call's own is known to be equal
+            if (
+                self.tape.operations[cell].check == Check.SAME
+            ):  # the call's own is known to be equal
                 self.tape.expect(cell, Check.TYPE, type(value))
             self._escape(self.first_cell(cell))
         self._settle()
@@ -70,81 +77,11 @@ class Outside(Slots):
             self._open_attributes(cell)
             self._settle()
 
-    # ---- Code that is about to run ----
-
-    def enter(self, frame: types.FrameType, is_users_code: bool) -> None:
-        code, variables = frame.f_code, frame.f_locals
-        count = code.co_argcount + code.co_kwonlyargcount
-        passed = [variables.get(name) for name in code.co_varnames[:count]]
-        known = [self.known[id(x)] for x in passed if id(x) in self.known]
-        if not (known or is_users_code):
-            return
-        uses = uses_of(code)
-        if (code, id(frame.f_globals)) not in self._entered:
-            self._entered.add((code, id(frame.f_globals)))
-            self._enter_first(code, frame.f_globals if is_users_code else None)
-        for cell in known:
-            self._escape(cell)
-            if uses.reflects and not is_users_code:
-                self._open_attributes(cell)
-        variables = frame.f_locals
-        for use in uses.paths:
-            if use.root == "variable" and (use.path or not use.writes):
-                self._read_local(variables.get(use.name), use)
-        self._settle()
-        frame.f_locals  # noqa: B018 (else Python 3.11 would put enclosing variables back as they were)
-
-    def _read_local(self, value: Any, use: Use) -> None:
-        if id(value) in self.known:
-            self._follow(self.known[id(value)], use.path, use.writes)
-        elif use.path and is_users(type(value)):  # the function has made it, but not its class
-            kind = self.root(type(value), type(value).__name__)
-            self._escape(kind)
-            if use.path[0].is_attribute and not (use.writes and len(use.path) == 1):
-                self._try_path(kind, use.path, use.writes)
-
-    def _enter_first(self, code: types.CodeType, namespace: dict[str, Any] | None) -> None:
-        uses = uses_of(code)
-        for use in uses.paths:
-            is_ours = use.root == "global" and self._read_global(namespace, use)
-            if use.root != "global" or is_ours:
-                self._float(use.path[use.root != "unknown" :], use.writes)
-        if namespace is None:
-            return
-        for function in self._functions.get(code, ()):
-            self._read_function(function)
-        for name in uses.imports:
-            self.add_module(name, namespace)
-        if uses.reflects:
-            self._start_reflecting()
-        self.calls_next |= "next" in code.co_names
-        self.tests_types |= {"type", "ndarray"} <= set(code.co_names)
-
     def _start_reflecting(self) -> None:
         if not self._reflects:
             self._reflects = True
             for cell in list(self._instances):
                 self._open_attributes(cell)
-
-    def add_module(self, name: str, namespace: dict[str, Any]) -> None:
-        """One that is imported inside a function, perhaps from its own package."""
-        for prefix in name, name.partition(".")[0], f"{namespace.get('__package__')}.{name}":
-            if module := sys.modules.get(prefix.rstrip(".")):
-                self._escape(self.root(module, module.__name__))
-        self._settle()
-
-    def _read_global(self, namespace: dict[str, Any] | None, use: Use) -> bool:
-        """Returns whether it is the user's."""
-        if namespace is None:
-            return False
-        value = namespace.get(use.name, MISSING)
-        if value is MISSING and use.name == "globals":
-            self.tape.unrepeatable = "it calls globals()"
-        is_builtin = value is MISSING and not use.writes and hasattr(builtins, use.name)
-        if is_builtin or value is SYMBOLIC_BUILTINS.get(use.name, self):
-            return value is MISSING
-        self._read_variable(self.root(namespace, ""), Op.ITEM, use.name, use)
-        return not is_library(value)
 
     def _read_variable(self, holder: int, op: Op, key: str, use: Use) -> None:
         is_write = use.writes and not use.path
@@ -164,10 +101,10 @@ class Outside(Slots):
 
     # ---- Paths ----
 
-    def _float(self, path: Path, writes: bool) -> None:
+    def _add_unrooted(self, path: Path, writes: bool) -> None:
         """For attributes of what cannot be told from the code: any instance may be meant."""
-        for start, step in enumerate(path):
-            known = self._floating.setdefault(step.key, set()) if step.is_attribute else None
+        for start, access in enumerate(path):
+            known = self._unrooted.setdefault(access.key, set()) if access.is_attribute else None
             if known is not None and (path[start:], writes) not in known:
                 known.add((path[start:], writes))
                 for cell in list(self._instances):
@@ -180,15 +117,15 @@ class Outside(Slots):
             self._follow(cell, path, writes)
 
     def _follow(self, cell: int, path: Path, writes: bool) -> None:
-        for i, step in enumerate(path):
+        for i, access in enumerate(path):
             value = self.tape.values[cell]
             if is_atom(value) or cell in self.eager.roots:
                 return
-            if type(value) is list and step == (True, "append"):
+            if type(value) is list and access == (True, "append"):
                 self.note_appends(cell)
                 return
-            read = self._attribute if step.is_attribute else self._item
-            found = read(cell, step.key, writes and i == len(path) - 1)
+            read = self._attribute if access.is_attribute else self._item
+            found = read(cell, access.key, writes and i == len(path) - 1)
             if found is None:
                 break
             cell = found
@@ -237,6 +174,9 @@ class Outside(Slots):
             if writes or self.tape.values[found] is not MISSING:
                 return found
         if owner and is_users(owner):
+            if cell not in self._typed:  # since __class__ can be assigned
+                self._typed.add(cell)
+                self.tape.pin(cell, type)
             kind = self.root(type(value), self.tape.names[cell])
             return self._class_attribute(kind, type(value), owner, key, False)
         return None
@@ -246,12 +186,12 @@ class Outside(Slots):
     ) -> int | None:
         member, name = vars(owner).get(key) if owner else None, f"{self.tape.names[cell]}.{key}"
         is_code = isinstance(member, types.FunctionType | staticmethod | classmethod | property)
+        is_code |= is_memoized(member)
         if owner is None or (hasattr(type(member), "__get__") and not is_code):
             return None
         found = self.slot(self.root(owner, owner.__name__), Op.ATTRIBUTE, key, name, writes=writes)
-        if owner is not kind and not isinstance(
-            member, classmethod
-        ):  # which may come to have one of its own
+        if owner is not kind and not isinstance(member, classmethod):
+            # The subclass may gain an attribute of its own later.
             inherited = self.tape.add(Op.ATTRIBUTE, (cell,), key, self.tape.values[found], name)
             self.tape.expect(inherited, Check.ALIAS, found)
         if is_code:
@@ -297,8 +237,8 @@ class Outside(Slots):
         elif isinstance(value, functools.partial):
             for key in "func", "args", "keywords":
                 self._escape(self.slot(cell, Op.ATTRIBUTE, key, f"{name}.{key}"))
-        elif isinstance(value, functools._lru_cache_wrapper):
-            self._add_cached(value, name)
+        elif is_memoized(value):
+            self._add_memoized(cell, value, name)
         if type(value) in _CONTAINERS or is_library(value):
             return
         if (wrapped := attributes_of(value).get("__wrapped__")) is not None:
@@ -307,11 +247,12 @@ class Outside(Slots):
             return
         self._add_class(value if isinstance(value, type) else type(value))
         if callable(value) and is_users(type(value)):
-            self._follow(cell, (Step(True, "__call__"),), False)
+            self._follow(cell, (Access(True, "__call__"),), False)
         self._instances.append(cell)
-        if self._reflects or type(value).__module__ == "numpy":  # whose code is not followed
+        is_compared = self._tests_values and isinstance(value, types.SimpleNamespace)
+        if self._reflects or is_compared or type(value).__module__ == "numpy":  # C code reads these
             self._open_attributes(cell)
-        for paths in list(self._floating.values()):
+        for paths in list(self._unrooted.values()):
             for path, writes in list(paths):
                 self._try_path(cell, path, writes)
 
@@ -329,7 +270,7 @@ class Outside(Slots):
             names += ["__dict__"] * has_dict(value)
         for name in names:
             if name == "__dict__" or not (name.startswith("__") or name in SYMBOLIC_BUILTINS):
-                self._follow(cell, (Step(True, name),), False)
+                self._follow(cell, (Access(True, name),), False)
 
     def _add_class(self, kind: type) -> None:
         """Operators and properties run methods that no code names."""
@@ -343,7 +284,9 @@ class Outside(Slots):
                     for x in member, *(getattr(member, part, None) for part in parts):
                         if isinstance(x, types.FunctionType):
                             self._add_function(x, name)
-                        elif x is member and is_users(type(x)):
+                            if x is member and name.startswith("__"):
+                                self._special_methods[x.__code__] = owner, name
+                        elif is_users(type(x)) if x is member else is_memoized(x):
                             self._escape(self.root(x, name))
 
     def _add_function(self, function: types.FunctionType, name: str) -> None:
@@ -374,9 +317,46 @@ class Outside(Slots):
         elif not isinstance(owner, types.ModuleType):
             self._escape(self.root(original(owner), name))
 
-    def _add_cached(self, function: Any, name: str) -> None:
-        """It may return an object with no code run."""
+    def _add_memoized(self, cell: int, function: Any, name: str) -> None:
+        """Where no proxy can take the function's place, any result in its cache may be read."""
+        if cell in self._shown:
+            return
         self.caches.append(function)
+        self.misses.append((function, function.cache_info().misses, name))
         for x in cached_results(function):
-            if isinstance(x, dict | list | types.SimpleNamespace) or is_users(type(x)):
+            is_container = isinstance(x, dict | list | tuple | types.SimpleNamespace)
+            if is_container or is_array(x) or is_users(type(x)):
                 self._escape(self.root(x, f"{name}()"))
+
+    def _call_memoized(self, cell: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The call becomes a lookup on the tape, so what the function's body reads is not noted."""
+        tape, function = self.tape, self.tape.values[cell]
+        if not self.eager.is_recording:
+            return function(*args, **kwargs)
+        names = tuple(kwargs)
+        given = [
+            x if id(x) in self.known else mapped(_concrete, x) for x in (*args, *kwargs.values())
+        ]
+        with self.eager.paused():
+            self._in_memoized = True
+            try:
+                result = call_with_keywords(names, function, *given)
+                key = cell, names, *given, *map(type, given)
+                if key in self._memoized:
+                    return self._memoized[key]
+            finally:
+                self._in_memoized = False
+        if held_types([result, given], set(self.known)) & {Array, Scalar, StandIn}:
+            self.caches.append(function)
+            return result
+        operands = [self.known[id(x)] if id(x) in self.known else tape.constant(x) for x in given]
+        call = functools.partial(call_with_keywords, names)
+        found = tape.add(Op.CALL, (cell, *operands), call, result, f"{tape.names[cell]}()")
+        shown = self._memoized[key] = self.admit(found, placeable=True)
+        self._escape(self.first_cell(found))
+        self._settle()
+        return shown
+
+
+def _concrete(x: Any) -> Any:
+    return x.item() if isinstance(x, Scalar) else x

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import gc
 import io
 import random
 import sys
@@ -16,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from .._tracing.reads import contents_of
+from .._tracing.reads import contents_of, is_atom
 from .libraries import is_users
 
 # How to see into objects that keep their state in C.
@@ -79,3 +80,20 @@ def owner_of(value: Any, name: str) -> type | None:
 
 def has_dict(value: Any) -> bool:
     return _may_have_dict(value) and type(getattr(value, "__dict__", None)) is dict
+
+
+def held_types(x: Any, seen: set[int]) -> set[type]:
+    """The types of all that an object holds, but for what is `seen` or in a library's objects."""
+    kinds, pending = set(), [x]
+    while pending:
+        x = pending.pop()
+        if id(x) in seen or is_atom(x):
+            continue
+        seen.add(id(x))
+        kinds.add(type(x))
+        is_plain = type(x).__module__ in ("builtins", "types", "collections", "functools")
+        if isinstance(x, types.FunctionType):
+            pending += x.__closure__ or ()
+        elif (is_plain or is_users(type(x))) and not isinstance(x, type | types.ModuleType):
+            pending += gc.get_referents(x)
+    return kinds

@@ -5,11 +5,10 @@ what it wrote is known as a list of changes, which each call then makes."""
 
 from __future__ import annotations
 
+import abc
 import collections
 import dataclasses
 import functools
-import gc
-import operator
 import types
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,73 +18,13 @@ import numpy as np
 
 from .._binding.interop import is_array, is_torch
 from .._errors import TracingError
-from .._tracing.array import Array
+from .._tracing.array import Array, Scalar
 from .._tracing.reads import MISSING, Check, Op, Tape, contents_of, is_atom
 from .._tracing.stand_in import StandIn, original, takes_stand_in
+from .containers import are_same, get, items_of, put, refill
 from .eager import Eager, write_refused
-
-
-def _get(holder: Any, op: Op, key: Any) -> Any:
-    if op == Op.ITEM and isinstance(holder, dict):
-        return dict.get(holder, key, MISSING)
-    if op == Op.ITEM:
-        return _items(holder)[key] if type(holder) not in (list, tuple) else holder[key]
-    try:
-        return getattr(holder, key)
-    except (AttributeError, ValueError):  # the latter for a closure's empty cell
-        return MISSING
-
-
-def _items(container: Any) -> Any:
-    """A copy, made without a subclass's code."""
-    if isinstance(container, dict):
-        return dict(dict.items(container))
-    return list((list if isinstance(container, list) else tuple).__iter__(container))
-
-
-def put(holder: Any, op: Op, key: Any, value: Any) -> None:
-    """Sets or deletes, with none of the code that the function's own write has already run."""
-    if op == Op.ITEM:
-        kinds = collections.OrderedDict, dict, list
-        base: Any = next(kind for kind in kinds if isinstance(holder, kind))
-        write, delete = base.__setitem__, base.__delitem__
-    elif isinstance(holder, functools.partial) and key == "args":
-        holder.__setstate__((holder.func, value, holder.keywords, vars(holder)))  # type: ignore[attr-defined]
-        return
-    else:
-        base = type if isinstance(holder, type) else object
-        write, delete = base.__setattr__, base.__delattr__
-    if value is not MISSING:
-        write(holder, key, value)
-    elif _get(holder, op, key) is not MISSING:
-        delete(holder, key)
-
-
-def refill(container: Any, items: Any) -> None:
-    """Gives a list or a dict these items, or a dataclass these attributes."""
-    if isinstance(container, list):
-        list.__setitem__(container, slice(None), items)
-    elif isinstance(container, dict):
-        for key in [] if list(container) == list(items) else list(container):
-            put(container, Op.ITEM, key, MISSING)
-        for key, item in items.items():
-            put(container, Op.ITEM, key, item)
-    else:
-        for key in [*getattr(container, "__dict__", ()), *items]:
-            put(container, Op.ATTRIBUTE, key, items.get(key, MISSING))
-
-
-def are_same(before: Any, now: Any) -> bool:
-    """Whether two lists, or two dicts, have the very same items."""
-    if isinstance(before, dict):
-        return list(before) == list(now) and are_same(list(before.values()), list(now.values()))
-    return len(before) == len(now) and all(map(operator.is_, before, now))
-
-
-def cached_results(function: Any) -> list[Any]:
-    """Those of a function under functools.lru_cache, among other things that it holds."""
-    held = gc.get_referents(function)
-    return [x for part in held for x in (part.values() if type(part) is dict else [part])]
+from .memoized import Proxy, cached_results, takes_proxy
+from .objects import held_types
 
 
 @dataclass
@@ -110,13 +49,13 @@ def _setter(op: Op, key: Any) -> Callable[[Any, Any], None]:
     return lambda holder, value: put(holder, op, key, value)
 
 
-def _is_replaceable(value: Any) -> bool:
+def is_replaceable(value: Any) -> bool:
     """Whether another object with the same contents would do as well."""
     kinds = dict, list, tuple, types.SimpleNamespace, types.MethodType, functools.partial
     return isinstance(value, kinds) or dataclasses.is_dataclass(type(value))
 
 
-class Slots:
+class Slots(abc.ABC):
     def __init__(self, follows_arrays: bool) -> None:
         self.tape = Tape()
         self.eager = Eager(self.tape)
@@ -124,13 +63,14 @@ class Slots:
         self.has_stand_ins = False
         self.follows_arrays = follows_arrays
         self._shown: dict[int, Any] = {}  # by cell, where that is not the object itself
-        self._slots: dict[tuple[int, Op, Any], _Slot] = {}
+        self.slots: dict[tuple[int, Op, Any], _Slot] = {}
         self._keys: dict[int, list[Any]] = collections.defaultdict(list)  # of items with slots
-        self._opened: dict[int, Any] = {}  # by cell, a container's items as the function finds them
-        self._lengths: dict[int, int] = {}  # of lists that are appended to
+        self.opened: dict[int, Any] = {}  # by cell, a container's items as the function finds them
+        self.lengths: dict[int, int] = {}  # of lists that are appended to
         self._copies: dict[int, Any] = {}  # of arrays that have no stand-in
         self.caches: list[Any] = []  # functions under functools.lru_cache
-        self._watched: list[tuple[Callable[[], Any], Any, str]] = []
+        self.misses: list[tuple[Any, int, str]] = []  # of those caches that have no proxy
+        self.watched: list[tuple[Callable[[], Any], Any, str]] = []
 
     # ---- Reading ----
 
@@ -140,15 +80,15 @@ class Slots:
     def root(self, value: Any, name: str) -> int:
         """The cell of an object that is the same in every call."""
         value = original(value)
-        if id(value) in self.known and not _is_replaceable(value):
+        if id(value) in self.known and not is_replaceable(value):
             return self.known[id(value)]
-        if (-1, Op.CONSTANT, id(value)) not in self._slots:
+        if (-1, Op.CONSTANT, id(value)) not in self.slots:
             is_new = id(value) not in self.known
             cell = self.tape.constant(value, name)
-            self._slots[-1, Op.CONSTANT, id(value)] = _Slot(cell, None, value)
+            self.slots[-1, Op.CONSTANT, id(value)] = _Slot(cell, None, value)
             self.admit(cell, placeable=False)
-            self.tape.steps[cell].optional = is_new
-        return self.first_cell(self._slots[-1, Op.CONSTANT, id(value)].cell)
+            self.tape.operations[cell].optional = is_new
+        return self.first_cell(self.slots[-1, Op.CONSTANT, id(value)].cell)
 
     def admit(self, cell: int, placeable: bool) -> Any:
         """Gives a new cell its check, and returns what the function should find in its place."""
@@ -175,7 +115,11 @@ class Slots:
                 self._pin_arrays(cell)
         elif isinstance(value, tuple):
             self._admit_tuple(cell, value, placeable)
-        elif not _is_replaceable(value):
+        elif placeable and takes_proxy(value):
+            tape.expect(cell, Check.SAME, value)
+            self._shown[cell] = Proxy(value, functools.partial(self._call_memoized, cell))
+            self.known[id(self._shown[cell])] = cell
+        elif not is_replaceable(value):
             is_method = isinstance(value, types.BuiltinFunctionType | types.MethodWrapperType)
             tape.expect(cell, Check.EQUAL if is_method else Check.SAME, value)
             if not isinstance(value, np.ndarray | type) and _is_buffer(value):
@@ -183,12 +127,15 @@ class Slots:
                 tape.pin(cell, _bytes_of)
         return self._shown.get(cell, value)
 
+    @abc.abstractmethod
+    def _call_memoized(self, cell: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+
     def _admit_tuple(self, cell: int, value: tuple[Any, ...], placeable: bool) -> None:
         """It cannot take stand-ins, so the function gets another."""
         placeable &= not hasattr(value, "__dict__") and (
             type(value) is tuple or hasattr(value, "_make")
         )
-        for i, item in enumerate(_items(value)):
+        for i, item in enumerate(items_of(value)):
             if not is_atom(item):
                 self.slot(
                     cell,
@@ -198,8 +145,8 @@ class Slots:
                     placeable=placeable,
                 )
         self.open(cell)
-        if not are_same(_items(value), self._opened[cell]) and placeable:
-            self._shown[cell] = tuple.__new__(type(value), self._opened[cell])
+        if not are_same(items_of(value), self.opened[cell]) and placeable:
+            self._shown[cell] = tuple.__new__(type(value), self.opened[cell])
             self.known[id(self._shown[cell])] = cell
 
     def _pin_arrays(self, cell: int) -> None:
@@ -213,23 +160,24 @@ class Slots:
             self.tape.pin(cell)
         elif cell not in self._copies:
             self.tape.expect(cell, Check.SAME, value)  # the program may hold a view of it
-            if not isinstance(value, np.ndarray):
-                return
-            self.tape.pin(cell)
-            self._copies[cell] = value.copy() if value.flags.writeable else None
+            if isinstance(value, np.ndarray):
+                self.tape.pin_array(cell)
+                self._copies[cell] = value.copy() if value.flags.writeable else None
 
     def slot(
         self, holder: int, op: Op, key: Any, name: str, writes: bool = False, placeable: bool = True
     ) -> int:
         """The first cell of the object in a place."""
-        slot = self._slots.get((holder, op, key))
+        slot = self.slots.get((holder, op, key))
         if slot is None:
             container = self.tape.values[holder]
             found = self._found(holder, op, key)
             cell = self.tape.add(op, (holder,), key, original(found), name)
-            slot = self._slots[holder, op, key] = _Slot(cell, container, found)
+            slot = self.slots[holder, op, key] = _Slot(cell, container, found)
             self._keys[holder] += [key] * (op == Op.ITEM)
             placeable &= not isinstance(container, types.MethodType) and holder not in self._copies
+            # A class may hold a descriptor, such as a staticmethod, that gives another object.
+            placeable &= not isinstance(container, type) or vars(container).get(key) is found
             shown = self.admit(cell, placeable)
             if shown is not self.tape.values[cell] and placeable:
                 slot.shown = shown
@@ -241,8 +189,8 @@ class Slots:
 
     def _found(self, holder: int, op: Op, key: Any) -> Any:
         """What was there before the function wrote to it."""
-        return _get(
-            self._opened.get(holder, self.tape.values[holder])
+        return get(
+            self.opened.get(holder, self.tape.values[holder])
             if op == Op.ITEM
             else self.tape.values[holder],
             op,
@@ -251,28 +199,28 @@ class Slots:
 
     def _show(self, holder: int, op: Op, key: Any, found: Any, shown: Any) -> None:
         container = self.tape.values[holder]
-        if op == Op.ITEM and holder in self._opened:
-            self._opened[holder][key] = shown
-        if _get(container, op, key) is found:
+        if op == Op.ITEM and holder in self.opened:
+            self.opened[holder][key] = shown
+        if get(container, op, key) is found:
             put(container, op, key, shown)
 
     def open(self, cell: int) -> list[int]:
         """Reads all items of a dict, a list or a tuple. Gives the cells of all but atoms."""
         value, name = self.tape.values[cell], self.tape.names[cell]
         is_dict = isinstance(value, dict)
-        if cell not in self._opened:
-            items = _items(value)
+        if cell not in self.opened:
+            items = items_of(value)
             if is_dict:
                 for key in self._keys[cell]:
-                    put(items, Op.ITEM, key, self._slots[cell, Op.ITEM, key].shown)
+                    put(items, Op.ITEM, key, self.slots[cell, Op.ITEM, key].shown)
             elif isinstance(value, tuple):
-                slots = (self._slots.get((cell, Op.ITEM, i)) for i in range(len(items)))
+                slots = (self.slots.get((cell, Op.ITEM, i)) for i in range(len(items)))
                 items = [slot.shown if slot else x for slot, x in zip(slots, items, strict=True)]
             else:
-                del items[self._lengths.pop(cell, len(items)) :]
-            self._opened[cell] = items
+                del items[self.lengths.pop(cell, len(items)) :]
+            self.opened[cell] = items
             self._expect_items(cell, items)
-        items = self._opened[cell]
+        items = self.opened[cell]
         pairs = list(items.items() if is_dict else enumerate(items))
         keys = [self.root(key, name) for key, _ in pairs if not is_atom(key)]
         return keys + [
@@ -311,12 +259,12 @@ class Slots:
         return found
 
     def note_appends(self, cell: int) -> None:
-        if cell not in self._opened:
-            self._lengths.setdefault(cell, len(self.tape.values[cell]))
+        if cell not in self.opened:
+            self.lengths.setdefault(cell, len(self.tape.values[cell]))
 
     def watch(self, state: Callable[[], Any], reason: str) -> None:
         """For a change that can neither be undone nor be made again, except by the function."""
-        self._watched.append((state, state(), reason))
+        self.watched.append((state, state(), reason))
 
     # ---- When the function has returned ----
 
@@ -324,33 +272,34 @@ class Slots:
         tape, changes = self.tape, list[Change]()
         self.eager.tape = None
         for cache in self.caches:
-            if any(type(x) is StandIn for x in cached_results(cache)):
+            held = held_types(cached_results(cache), set(self.known))
+            if held & {StandIn, Array, Scalar}:
                 cache.cache_clear()
-        for (holder, op, key), slot in self._slots.items():
-            is_opened = op == Op.ITEM and holder in self._opened
-            if slot.is_written and not is_opened:
-                now = _get(slot.holder, op, key)
+        for (holder, op, key), slot in self.slots.items():
+            isopened = op == Op.ITEM and holder in self.opened
+            if slot.is_written and not isopened:
+                now = get(slot.holder, op, key)
                 if now is not slot.shown:
                     changes.append(Change(tape.names[slot.cell], holder, _setter(op, key), now))
                     put(slot.holder, op, key, slot.shown)
                     if not slot.is_read and self.first_cell(slot.cell) == slot.cell:
-                        tape.steps[slot.cell].optional = True
-        for cell, before in self._opened.items():
+                        tape.operations[slot.cell].optional = True
+        for cell, before in self.opened.items():
             changes += self._restore_items(cell, before)
-        for cell, length in self._lengths.items():
+        for cell, length in self.lengths.items():
             if added := tape.values[cell][length:]:
                 changes.append(Change(tape.names[cell], cell, list.extend, added))
                 del tape.values[cell][length:]
-        for (_, op, key), slot in self._slots.items():
+        for (_, op, key), slot in self.slots.items():
             is_fixed = op == Op.CONSTANT or (op == Op.ITEM and isinstance(slot.holder, tuple))
             was_replaced = not is_fixed and slot.shown is not tape.values[slot.cell]
-            if was_replaced and _get(slot.holder, op, key) is slot.shown:
+            if was_replaced and get(slot.holder, op, key) is slot.shown:
                 put(slot.holder, op, key, tape.values[slot.cell])
         return changes
 
     def _restore_items(self, cell: int, before: Any) -> list[Change]:
         container, name = self.tape.values[cell], self.tape.names[cell]
-        now = _items(container)
+        now = items_of(container)
         if isinstance(container, tuple) or are_same(before, now):
             return []
         refill(container, before)
@@ -363,9 +312,12 @@ class Slots:
             if copy is not None and contents_of(copy) != contents_of(array):
                 array[...] = copy
                 raise write_refused(self.tape.names[cell])
-        for state, before, reason in self._watched:
+        for state, before, reason in self.watched:
             if state() != before:
                 self.tape.unrepeatable = reason
+        for cache, before, name in self.misses:  # the next trace finds the new results there
+            if cache.cache_info().misses > before:
+                self.tape.unrepeatable = f"it adds to the cache of {name}"
 
 
 def _is_buffer(value: Any) -> bool:

@@ -118,7 +118,7 @@ class Array:
         elif view.restore:
             view.parent.write(view.restore(value))
         else:
-            function_named("._numpy.indexing.scatter_through")(self, None, value)
+            function_named("_numpy.indexing.scatter_through")(self, None, value)
 
     # ---- What is known while tracing ----
 
@@ -212,8 +212,8 @@ class Array:
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
     __neg__, __pos__, __abs__, __invert__ = map(_method, ("negative", "copy", "abs", "invert"))
     __getitem__, __setitem__ = (
-        _method("._numpy.indexing.getitem"),
-        _method("._numpy.indexing.setitem"),
+        _method("_numpy.indexing.getitem"),
+        _method("_numpy.indexing.setitem"),
     )
 
     sum, prod, mean, var, std = map(_method, ("sum", "prod", "mean", "var", "std"))
@@ -224,10 +224,10 @@ class Array:
     take, repeat = _method("take"), _method("repeat")
 
     def __lshift__(self, bits: int) -> Any:
-        return function_named("._numpy.elementwise.shift_left")(self, bits)
+        return function_named("_numpy.elementwise.shift_left")(self, bits)
 
     def __rshift__(self, bits: int) -> Any:
-        return function_named("._numpy.elementwise.shift_right")(self, bits)
+        return function_named("_numpy.elementwise.shift_right")(self, bits)
 
     def __copy__(self) -> Array:
         return self.copy()
@@ -267,7 +267,7 @@ def _dividing(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
 
     def divide(a: Any, b: Any) -> Any:
         if is_number(a) and is_number(b) and not any(isinstance(x, np.generic) for x in (a, b)):
-            function_named("._tracing.numbers.refuse_unless")(
+            function_named("_tracing.numbers.refuse_unless")(
                 b != 0, ZeroDivisionError, "division by zero"
             )
         return function_named(name)(a, b)

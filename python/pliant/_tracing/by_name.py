@@ -1,6 +1,7 @@
 """Finding Pliant's functions by their names, or by NumPy's."""
 
-import importlib
+import operator
+import sys
 from typing import Any
 
 from .._errors import TracingError
@@ -8,9 +9,8 @@ from .trace import user_line
 
 
 def function_named(name: str) -> Any:
-    """The functions build on this module, so it finds them late."""
-    module, _, function = name.rpartition(".")
-    return getattr(importlib.import_module(module or ".", "pliant"), function)
+    """The functions import this module, so it looks them up in the package at each use."""
+    return operator.attrgetter(name)(sys.modules["pliant"])
 
 
 _NUMPY_NAMES = {"absolute": "abs", "rint": "round", "amax": "max", "amin": "min"}
@@ -22,8 +22,8 @@ _NUMPY_KEYWORDS = {"a_min": "min", "a_max": "max", "kind": "", "stable": "", "op
 def numpy_function(name: str) -> Any:
     name = _NUMPY_NAMES.get(name, name)
     try:
-        function = function_named(name.removeprefix("linalg."))
-    except (AttributeError, ImportError):
+        function = getattr(sys.modules["pliant"], name.removeprefix("linalg."))
+    except AttributeError:
         raise TracingError(f"{user_line()}: numpy.{name} cannot be traced") from None
 
     def call(*args: Any, **kwargs: Any) -> Any:

@@ -1,12 +1,13 @@
-"""All that a trace took from outside, as steps that each call repeats in native/reads.c.
+"""All that a trace read from outside, as a tape that each call replays in native/reads.c.
 
-A step looks up an item or an attribute, or calls a function, and keeps the result in its cell. Its
-check says what the trace relies on. An array's cell is passed to the program, so that it is current
-at each call; a number, which was compiled in, must be equal."""
+An operation of the tape looks up an item or an attribute, or calls a function, and keeps the result
+in a numbered cell. Its check says what the trace relies on. The program gets the array in a cell
+at each call, so the array is always current; a number was compiled in, and so must be equal."""
 
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,6 +17,8 @@ import numpy as np
 from .. import _native
 
 MISSING: Any = object()
+
+_FEWEST_TRACKED = 64 << 10  # fewer bytes are hashed sooner than their pages are checked
 
 _ATOMS = (type(None), type(...), bool, int, float, complex, str, bytes, range)
 
@@ -53,8 +56,13 @@ def contents_of(array: Any) -> tuple[Any, ...]:
     return np.shape(array), plain.dtype, _native.digest(data), mask
 
 
+def _tracked_state(memory: Any, array: Any) -> tuple[Any, ...]:
+    """Changes when `contents_of` does, but reads the array only if its pages were written."""
+    return array.shape, array.strides, array.dtype, memory.has_changed(_native.page_faults())
+
+
 @dataclass
-class _Step:
+class _Operation:
     op: Op
     operands: tuple[int, ...]
     key: Any
@@ -64,23 +72,23 @@ class _Step:
 
 
 class Tape:
-    """The steps, while a function is traced."""
+    """The operations, while a function is traced."""
 
     def __init__(self) -> None:
-        self.steps: list[_Step] = []
+        self.operations: list[_Operation] = []
         self.values: list[Any] = []  # of each cell, in the call that is traced
         self.names: list[str] = []
         self.unrepeatable = ""  # why the trace holds for this call alone
 
     def add(self, op: Op, operands: tuple[int, ...], key: Any, value: Any, name: str) -> int:
-        self.steps.append(_Step(op, operands, key))
+        self.operations.append(_Operation(op, operands, key))
         self.values.append(value)
         self.names.append(name)
-        return len(self.steps) - 1
+        return len(self.operations) - 1
 
     def constant(self, value: Any, name: str = "") -> int:
         cell = self.add(Op.CONSTANT, (), value, value, name)
-        self.steps[cell].optional = True
+        self.operations[cell].optional = True
         return cell
 
     def call(self, function: Callable[..., Any], cell: int) -> int:
@@ -88,11 +96,11 @@ class Tape:
 
     def transpose_of(self, cell: int) -> int | None:
         """The cell whose `.T` this is."""
-        step = self.steps[cell]
-        return step.operands[0] if step.optional and step.op == Op.CALL else None
+        operation = self.operations[cell]
+        return operation.operands[0] if operation.optional and operation.op == Op.CALL else None
 
     def expect(self, cell: int, check: Check, expected: Any = None) -> None:
-        self.steps[cell].check, self.steps[cell].expected = check, expected
+        self.operations[cell].check, self.operations[cell].expected = check, expected
 
     def pin(self, cell: int, function: Callable[[Any], Any] = contents_of) -> int:
         """Has each call check that a function of a cell gives what it does now."""
@@ -100,14 +108,34 @@ class Tape:
         self.expect(found, Check.EQUAL, self.values[found])
         return found
 
+    def pin_array(self, cell: int) -> None:
+        """Has each call check that a cell has this very NumPy array, with the same elements."""
+        array = self.values[cell]
+        self.expect(cell, Check.SAME, array)
+        if type(array) is np.ndarray and array.flags.forc and array.nbytes >= _FEWEST_TRACKED:
+            memory = _native.Memory(array.reshape(-1, order="A").view(np.bool_), "", True)
+            self.pin(cell, functools.partial(_tracked_state, memory))
+        else:
+            self.pin(cell)
+
     def finish(self, used: Collection[int]) -> Reads:
-        needed, steps = set(used), []
-        for cell, step in reversed(list(enumerate(self.steps))):
-            if step.optional and cell not in needed:
-                step = _Step(Op.CONSTANT, (), None)
-            needed.update(step.operands, [step.expected] if step.check == Check.ALIAS else [])
-            steps.append((step.op, step.operands, step.key, step.check, step.expected))
-        return Reads(tuple(steps[::-1]), self.names)
+        needed, operations = set(used), []
+        for cell, operation in reversed(list(enumerate(self.operations))):
+            if operation.optional and cell not in needed:
+                operation = _Operation(Op.CONSTANT, (), None)
+            needed.update(
+                operation.operands, [operation.expected] if operation.check == Check.ALIAS else []
+            )
+            operations.append(
+                (
+                    operation.op,
+                    operation.operands,
+                    operation.key,
+                    operation.check,
+                    operation.expected,
+                )
+            )
+        return Reads(tuple(operations[::-1]), self.names)
 
 
 class Miss(NamedTuple):
@@ -121,16 +149,20 @@ def types_of(arrays: Iterable[Any]) -> list[tuple[str, tuple[int, ...], bool]]:
 
 
 class Reads:
-    def __init__(self, steps: tuple[tuple[Any, ...], ...], names: list[str]) -> None:
-        self.native, self.names, self._steps = _native.Reads(steps, MISSING), names, steps
+    def __init__(self, operations: tuple[tuple[Any, ...], ...], names: list[str]) -> None:
+        self.native, self.names, self._operations = (
+            _native.Reads(operations, MISSING),
+            names,
+            operations,
+        )
 
     def replay(
         self, given: dict[int, Any], arrays: list[int], types: list[Any]
     ) -> list[Any] | Miss:
         """The cells for a call. Those listed in `arrays` must have these `types_of`."""
         cells = self.native.replay(given)
-        if len(cells) < len(self._steps):
-            check = self._steps[len(cells)][3]
+        if len(cells) < len(self._operations):
+            check = self._operations[len(cells)][3]
             return Miss(self.names[len(cells)].removesuffix("."), check != Check.SAME)
         for cell, then, now in zip(arrays, types, types_of(cells[i] for i in arrays), strict=True):
             if then != now:

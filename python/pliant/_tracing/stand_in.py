@@ -84,8 +84,7 @@ class StandIn:
         eager: Eager = self._eager
         if eager.tape and eager.thread != threading.get_ident():
             eager.tape.unrepeatable = f"another thread read {eager.tape.names[self._cell]}"
-            return False
-        return eager.tape is not None and not eager._paused
+        return eager.is_recording
 
     def _run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_followed():
@@ -110,7 +109,7 @@ class StandIn:
             return functools.partial(self._method, name)
         found = self._run(operator.attrgetter(name), self)
         if name == "T" and type(found) is StandIn:
-            self._eager._tape.steps[found._cell].optional = True
+            self._eager._tape.operations[found._cell].optional = True
         return found
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -168,6 +167,9 @@ class StandIn:
     def __str__(self) -> str:
         return str(self._array)
 
+    def __format__(self, spec: str) -> Any:
+        return self._run(format, self, spec) if spec else format(self._array)
+
 
 def _forwarded(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda self, *args: self._run(function, self, *args)
@@ -193,7 +195,7 @@ for _name in (*IN_PLACE, "divmod"):
 for _name in IN_PLACE:
     setattr(StandIn, f"__i{_name}__", _operator(_name, in_place=True))
 for _function in (
-    *(abs, bool, int, float, complex, len, hash, round, format, copy.copy),
+    *(abs, bool, int, float, complex, len, hash, round, copy.copy),
     *(operator.neg, operator.pos, operator.invert, operator.index, operator.contains),
 ):
     setattr(StandIn, f"__{_function.__name__}__", _forwarded(_function))

@@ -11,14 +11,15 @@ import numpy as np
 from .._binding.c import Callbacks, encode, ffi, lib, own, sized
 from .._binding.graph import INT64_MAX, INT64_MIN, Graph, Value, type_text
 from .._calls.call import Call, Signature
-from .._calls.results import Results, build, cells_in, held_types
+from .._calls.results import Results, build, cells_in
 from .._calls.stats import count
 from .._calls.store import tensor_of
 from .._errors import ArgumentError, TracingError
 from .._native import Buffer
 from .._numpy.symbolic_builtins import call_traced
 from .._outside.following import attempt, following, turn
-from .._outside.lookups import Outside
+from .._outside.frames import Outside
+from .._outside.objects import held_types
 from .._outside.slots import Change
 from .._tracing.array import Array, Scalar
 from .._tracing.operands import asarray, optional_value

@@ -10,6 +10,7 @@ from typing import Any
 from .._binding.graph import Value, type_text
 from .._binding.interop import is_array
 from .._numpy.symbolic_builtins import call_traced
+from .._outside.bodies import refusing_writes
 from .._tracing.array import Array, Scalar, is_number, size_of
 from .._tracing.operands import asarray
 from .._tracing.trace import Block, Trace, current, user_line
@@ -21,10 +22,11 @@ def _is_data(x: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _inside(trace: Trace, bound: Value | int) -> Iterator[None]:
+def _inside(trace: Trace, bound: Value | int, *functions: Any) -> Iterator[None]:
     trace.blocks.append(Block(bound))
     try:
-        yield
+        with refusing_writes(trace.outside, functions):
+            yield
     finally:
         trace.blocks.pop()
 
@@ -107,7 +109,7 @@ def scan(
     flags = None if until is None else _truth(call_traced(until, carry.read()))
     finished = None if flags is None else _new_variable(flags)
     index = Scalar(trace, trace.op("loop_begin", bound, finished), "the loop's index")
-    with _inside(trace, bound):
+    with _inside(trace, bound, body, until):
         step = index if xs is None else tree_map(lambda x: x[index].copy(), sequences)
         result = call_traced(body, carry.read(), step)
         if not (isinstance(result, tuple) and len(result) == 2):
@@ -153,12 +155,12 @@ def cond(
         return trace.op("variable_beside", anchor, zeros)
 
     trace.op("if", flag)
-    with _inside(trace, 1):
+    with _inside(trace, 1, if_true):
         first = branch(if_true)
         results = _Variables(trace, first, "result", make)
         results.write(first)
     trace.op("else")
-    with _inside(trace, 1):
+    with _inside(trace, 1, if_false):
         results.write(branch(if_false))
     trace.op("if_end")
     return results.read()
