@@ -88,6 +88,7 @@ g = functools.lru_cache(lambda: w * 2) | def f(x): return x * g() => w += 1
 g = functools.lru_cache(lambda: (w * 2, 1)) | f = lambda x: x * -g()[0] => w += 1; g.cache_clear()
 class M: g = functools.cache(lambda self: ramp()) | m = M() | def f(x): return x * -m.g()
     => m.g()[0] += 1
+s = np.array([3, 1]) | def f(x): return x.reshape(s) * w => w += 1
 def f(x): text = f"{w} {w.shape}"; return x * w => w += 1
 m = Box(w=w, step=0) | def f(x): "{:.2f}".format(1); return x * (lambda m: m.w)(m) => m.step += 1
 m = types.SimpleNamespace(w=w, step=0) | f = lambda x: x * (lambda m: m.w)(m) => m.step += 1

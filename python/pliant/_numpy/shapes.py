@@ -8,6 +8,7 @@ import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .._binding.graph import Value
@@ -53,7 +54,7 @@ def _reshaped(
 def reshape(x: Any, shape: Any) -> Array:
     """One size may be -1. The result is a view where NumPy's is."""
     array = asarray(x)
-    given = shape if isinstance(shape, Sequence) else [shape]
+    given = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
     known = array.trace.example
     sizes = [  # an int argument may be the -1
         -1 if isinstance(size, Value) and known.size(size) is not None and item == -1 else size

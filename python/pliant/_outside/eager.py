@@ -175,7 +175,8 @@ class Eager:
     def run_torch(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         operands = leaves((args, kwargs))
         name = getattr(function, "__name__", "")
-        if self._paused or name == "__repr__" or any(type(x) is Array for x in operands):
+        prints = name == "__repr__" or (name == "__format__" and args[1] == "")
+        if self._paused or prints or any(type(x) is Array for x in operands):
             return function(*args, **kwargs)
         torch, tape = sys.modules["torch"], self._tape
         for x in operands:

@@ -13,7 +13,7 @@ from typing import Any
 
 from .._numpy.symbolic_builtins import SYMBOLIC_BUILTINS
 from .._tracing.reads import MISSING, Check, Op
-from .bytecode import Use, uses_of
+from .bytecode import Access, Use, uses_of
 from .libraries import is_library, is_users
 from .lookups import Lookups
 
@@ -38,6 +38,9 @@ class Outside(Lookups):
         known = [self.known[id(x)] for x in passed if id(x) in self.known]
         if not (known or is_users_code):
             return
+        if known and not is_users_code and code.co_qualname == "Module.__getattr__":
+            self._read_torch_member(known[0], passed[1])
+            return
         uses = uses_of(code)
         if (code, id(frame.f_globals)) not in self._entered:
             self._entered.add((code, id(frame.f_globals)))
@@ -53,6 +56,12 @@ class Outside(Lookups):
                 self._read_local(variables.get(use.name), use)
         self._settle()
         frame.f_locals  # noqa: B018 (else Python 3.11 would put enclosing variables back as they were)
+
+    def _read_torch_member(self, module: int, name: Any) -> None:
+        """PyTorch finds it through `__dict__`, which would make every attribute count as read."""
+        for table in "_parameters", "_buffers", "_modules":
+            self._follow(module, (Access(True, table), Access(False, name)), False)
+        self._settle()
 
     def _read_local(self, value: Any, use: Use) -> None:
         if id(value) in self.known:

@@ -14,7 +14,7 @@ _STANDARD = os.path.dirname(os.__file__) + os.sep
 
 # What these do with an object has no bearing on a result.
 _INERT = {"abc", "contextlib", "enum", "importlib", "inspect", "logging", "threading", "typing"}
-_INERT |= {"warnings", "re"}
+_INERT |= {"annotationlib", "warnings", "re"}
 
 
 @functools.cache

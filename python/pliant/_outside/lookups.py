@@ -28,6 +28,7 @@ from .objects import (
     has_dict,
     held_types,
     is_iterator,
+    is_read_by_c,
     owner_of,
     random_state_of,
 )
@@ -250,7 +251,7 @@ class Lookups(Slots):
             self._follow(cell, (Access(True, "__call__"),), False)
         self._instances.append(cell)
         is_compared = self._tests_values and isinstance(value, types.SimpleNamespace)
-        if self._reflects or is_compared or type(value).__module__ == "numpy":  # C code reads these
+        if self._reflects or is_compared or is_read_by_c(value):
             self._open_attributes(cell)
         for paths in list(self._unrooted.values()):
             for path, writes in list(paths):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextvars
+import dataclasses
 import gc
 import io
 import random
@@ -62,6 +63,14 @@ def is_iterator(value: Any) -> bool:
     return isinstance(value, Iterator) and not (
         is_users(type(value)) or isinstance(value, io.IOBase)
     )
+
+
+def is_read_by_c(value: Any) -> bool:
+    """Whether a library's C code reads its attributes, as JAX does for a registered dataclass."""
+    if type(value).__module__ == "numpy":
+        return True
+    jax = sys.modules.get("jax")
+    return bool(jax and dataclasses.is_dataclass(value) and not jax.tree_util.all_leaves([value]))
 
 
 def _may_have_dict(value: Any) -> bool:

@@ -122,12 +122,14 @@ class Objective:
         for form in self.layout.forms:
             if form.kind == "object":
                 raise ArgumentError(f"{form.path}: a batch holds only arrays and numbers")
-        self._rehearsal, self._given, self._writes, outside = attempt(self._rehearse)
+        self._rehearsal, results, self._writes, outside = attempt(self._rehearse)
+        self._given = results.given
         tape, captured = outside.tape, self._rehearsal.captured
         self._reads = tape.finish([*captured, *cells_in(self._writes)])
         self._is_repeatable, call.cells = not tape.unrepeatable, tape.values
         for place, cell in self._given.items():
             call.cells[cell] = call.parts[place]
+        results.distinct.refuse_aliases(call.cells)
         self._outside_types = types_of(call.cells[cell] for cell in captured)
         self.exported = False
         """If so, arrays from outside become state."""
@@ -158,11 +160,11 @@ class Objective:
     def write_outside(self, call: Call) -> None:
         build(self._writes, (), call.cells)
 
-    def _rehearse(self, outside: Outside) -> tuple[Trace, dict[int, int], Node, Outside]:
+    def _rehearse(self, outside: Outside) -> tuple[Trace, Results, Node, Outside]:
         trace = Trace(Graph(), self._example)
         value, results, writes = self._record(trace, outside)
         trace.graph.output(value)
-        return trace, results.given, writes, outside
+        return trace, results, writes, outside
 
     def _build(self, step: Any, _: Any) -> Any:
         trace = Trace(_StepGraph(step), self._example)

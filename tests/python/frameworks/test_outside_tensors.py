@@ -34,6 +34,8 @@ def twins(source, change):
         ("def f(x): return x @ m[0].weight.T", "m[0].weight = torch.nn.Parameter(-m[0].weight)"),
         ("def f(x): return x * m(w)", "m[0].bias.add_(1)"),
         ("def f(x): return x * sum(p.sum() for p in m.parameters())", "m[0].bias.data += 1"),
+        ("m[0].n = 0\ndef f(x): return x * m[0].bias", "m[0].n += 1; m[0].bias.data += 1"),
+        ("def f(x): text = f'{w}'; return x * w", "w.add_(1)"),
     ],
 )
 def test_a_tensor_is_current_with_no_second_trace(source, change):
@@ -106,3 +108,15 @@ def test_an_array_of_jax_is_current():
         p["w"] = jnp.full(2, sign, "float32")
         assert by_function(np.ones(2, "f4"))[0] == -by_operator(np.ones(2, "f4"))[0] == sign
     assert by_operator._hits == 2
+
+
+def test_a_dataclass_that_jax_flattens_is_current():
+    source = """
+    import jax
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass
+    class Params: w: object
+    p = Params(jax.numpy.ones(3))
+    def f(x): return x * jax.tree.leaves(p)[0]
+    """
+    assert run_twins(source, "p.w = p.w + 1")[1] == 0
