@@ -21,7 +21,7 @@ typedef enum {
 enum {
     ROUTE_ARGS,
     ROUTE_KEYWORDS,
-    ROUTE_OMITTED, /* the pattern of the next */
+    ROUTE_OMITTED, /* the pattern of ROUTE_DEFAULTS */
     ROUTE_DEFAULTS,
     ROUTE_ARITY,
     ROUTE_READS,
@@ -161,14 +161,14 @@ static PyObject *run_route(PyObject *route, const frame *f, Py_ssize_t arity) {
     return built;
 }
 
-/* NULL with no exception if the route does not take the call. */
+/* Returns NULL with no exception if the route does not take the call. */
 static PyObject *try_route(PyObject *route, PyObject *args, PyObject *keywords) {
     PyObject *reads = ITEM(route, ROUTE_READS), *few[FEW] = {NULL}, *result = NULL;
-    Py_ssize_t arity = INDEX(route, ROUTE_ARITY), steps = reads_count(reads), count = arity + steps;
+    Py_ssize_t arity = INDEX(route, ROUTE_ARITY), cells = reads_count(reads), count = arity + cells;
     PyObject **objects = count <= FEW ? few : PyMem_Calloc((size_t)count, sizeof(PyObject *));
     if (!objects) return PyErr_NoMemory();
     frame f = {objects, objects + arity};
-    if (match_call(route, args, keywords, &f) && reads_replay(reads, f.cells) == steps)
+    if (match_call(route, args, keywords, &f) && reads_replay(reads, f.cells) == cells)
         result = run_route(route, &f, arity);
     for (Py_ssize_t i = 0; i < count; i++) Py_XDECREF(objects[i]);
     if (objects != few) PyMem_Free(objects);

@@ -1,6 +1,5 @@
-/* A number that changes when an array moves or changes its layout, and when most of its elements
- * change. It reads a few of them, so a warm call can afford it for each constant. And one that
- * reads all. */
+/* Hashes of arrays. `fingerprint` changes when an array moves, changes its layout, or changes most
+ * of its elements; it reads only a few, so a warm call can afford it. `digest` reads every byte. */
 #include "native.h"
 
 #include <string.h>

@@ -34,7 +34,7 @@ typedef struct memory {
     uintptr_t start, first_page, pages_end, end;
     uint64_t edges_hash, pages_hash;
     long faults; /* the process's count when the pages were last found unwritten */
-    int hashes;  /* where the pages are not tracked */
+    int hashes;  /* whether to hash where the pages cannot be tracked */
     bool was_tracked, has_changed;
 } memory;
 
@@ -51,7 +51,7 @@ static void forget(memory *self) {
     self->link = NULL;
 }
 
-/* The descriptors are of the parent's memory. */
+/* The inherited descriptors refer to the parent's memory. */
 static void reset_in_child(void) {
     while (tracked) forget(tracked);
     if (fault_handler >= 0) close(fault_handler);
@@ -113,7 +113,7 @@ static bool is_private(const memory *self) {
 
 static void track(memory *self) {
     if (self->first_page == self->pages_end || !can_track() || !is_private(self)) return;
-    /* Protecting the pages anew would hide a write that another has yet to see. */
+    /* Protecting the pages anew would hide a write that an overlapping Memory has yet to see. */
     for (memory *other = tracked, *next; other; other = next) {
         next = other->next;
         if (overlap(self, other) && !is_unwritten(other)) forget(other);
@@ -151,7 +151,7 @@ static uint64_t hash_of(uintptr_t start, uintptr_t end, uint64_t seed) {
     return XXH3_64bits_withSeed((const void *)start, end - start, seed); // NOLINT(*-int-to-ptr)
 }
 
-/* These share their pages with other data. */
+/* The bytes at both ends share their pages with other data, so they are always hashed. */
 static uint64_t hash_of_edges(const memory *self) {
     return hash_of(self->pages_end, self->end, hash_of(self->start, self->first_page, 0));
 }

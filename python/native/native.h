@@ -53,7 +53,7 @@ bool view_is_plain(const array_view *view); /* row-major and aligned */
 bool views_overlap(const array_view *a, const array_view *b);
 void view_transfer(const array_view *view, char *plain, bool into_view);
 
-/* NULL, and no exception, if the type has none. */
+/* Returns the type's DLPack exchange API, or NULL with no exception if it has none. */
 const dl_exchange *exchange_of(PyObject *type);
 
 typedef struct {
@@ -86,19 +86,20 @@ PyObject *adopt_tensor(pli_tensor *tensor, bool on_gpu, const dl_exchange *excha
 
 extern PyType_Spec program_spec;
 
-/* A tuple of results. With `refused`, a refusal sets that flag and not an exception. */
+/* Returns a tuple of results. With `refused`, a refusal sets that flag and not an exception. */
 PyObject *program_run(PyObject *object, PyObject *const *arguments, bool *refused);
 
 /* ---- reads.c ---- */
 
 extern PyType_Spec reads_spec;
 
-/* Equal and of one type. It sets 0.0 apart from -0.0, and NaN is NaN. */
+/* Whether two objects are equal and of one type. 0.0 differs from -0.0, and NaN equals NaN. */
 bool same_value(PyObject *a, PyObject *b);
 
 Py_ssize_t reads_count(PyObject *object);
 
-/* Fills the cells that are NULL, and returns how many steps passed. The caller frees all cells. */
+/* Fills the cells that are NULL, and returns how many operations passed. The caller frees all
+ * cells. */
 Py_ssize_t reads_replay(PyObject *object, PyObject **cells);
 
 /* ---- dispatcher.c ---- */

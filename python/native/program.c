@@ -25,7 +25,7 @@ typedef struct {
     const char *is_number;    /* for each output */
     const char *stays_on_gpu; /* likewise; NULL if it takes no arrays there either */
     pli_store **stores;
-    pli_store *loans; /* for updated arguments; a call takes it, so others meanwhile make theirs */
+    pli_store *loans; /* holds updated arguments; a concurrent call makes its own */
     int exclusive;    /* refuses an updated argument that overlaps another argument */
     PyObject *wrap;
     PyObject *allocate; /* makes a result on the GPU and its address, as in interop.py; or None */
@@ -243,8 +243,8 @@ static PyObject *results_of(const program *self, const call *c) {
     return results;
 }
 
-/* A dispatcher has a route for the host's arrays and one for the GPU's, so there a program for the
- * GPU refuses a call with none. */
+/* A dispatcher has separate routes for host and GPU arrays, so a routed GPU program refuses a call
+ * that has no GPU array. */
 static pli_status check_devices(const program *self, const operand *operands, bool is_routed) {
     for (Py_ssize_t i = 0; i < self->arity; i++)
         if (operands[i].view.on_gpu)

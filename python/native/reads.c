@@ -1,12 +1,12 @@
-/* Reads: what a traced function read from outside, as steps that each call repeats. A step puts one
- * object in its cell, and checks that the trace still holds for it.
- * pliant._tracing.reads writes them. */
+/* Reads: replays the tape of what a traced function read from outside. Each operation puts one
+ * object in its cell, and checks that the trace still holds for it. pliant._tracing.reads writes
+ * the tape. */
 #include "native.h"
 
 #include <math.h>
 
 /* pliant._tracing.reads.Op and Check have the same numbers. */
-typedef enum { OP_GIVEN, OP_CONSTANT, OP_ITEM, OP_ATTRIBUTE, OP_CALL } step_op;
+typedef enum { OP_GIVEN, OP_CONSTANT, OP_ITEM, OP_ATTRIBUTE, OP_CALL } opcode;
 typedef enum {
     CHECK_NONE,
     CHECK_SAME,
@@ -14,21 +14,21 @@ typedef enum {
     CHECK_TYPE,
     CHECK_ALIAS,
     CHECK_ITEMS
-} step_check;
+} check_kind;
 
 typedef struct {
-    step_op op;
-    step_check check;
+    opcode op;
+    check_kind check;
     Py_ssize_t source;
     PyObject *key, *operands, *expected; /* kept alive by `parts` */
-} step;
+} operation;
 
 typedef struct {
     PyObject ob_base;
     PyObject *parts;   /* the constructor's arguments */
     PyObject *missing; /* stands for what is unbound, and in CHECK_ITEMS for anything */
     Py_ssize_t count;
-    step *steps;
+    operation *operations;
 } reads;
 
 bool same_value(PyObject *a, PyObject *b) {
@@ -39,9 +39,9 @@ bool same_value(PyObject *a, PyObject *b) {
     return (x == y || (isnan(x) && isnan(y))) && !signbit(x) == !signbit(y);
 }
 
-/* ---- One step ---- */
+/* ---- One operation ---- */
 
-static PyObject *call_step(const step *s, PyObject *const *cells) {
+static PyObject *run_call(const operation *s, PyObject *const *cells) {
     PyObject *args = PyTuple_New(PyTuple_Size(s->operands));
     for (Py_ssize_t i = 0; args && i < PyTuple_Size(args); i++)
         PyTuple_SetItem(args, i,
@@ -51,7 +51,7 @@ static PyObject *call_step(const step *s, PyObject *const *cells) {
     return result;
 }
 
-/* Goes round a subclass's __getitem__, which might add the item. */
+/* Bypasses a subclass's __getitem__, which might add the item. */
 static PyObject *item_of(PyObject *holder, PyObject *key, PyObject *missing) {
     if (PyDict_Check(holder)) {
         PyObject *item = PyDict_GetItemWithError(holder, key);
@@ -73,11 +73,11 @@ static PyObject *attribute_of(PyObject *holder, PyObject *name, PyObject *missin
     return Py_NewRef(missing);
 }
 
-static PyObject *read_step(const reads *self, const step *s, PyObject *const *cells) {
+static PyObject *run_operation(const reads *self, const operation *s, PyObject *const *cells) {
     switch (s->op) {
     case OP_ITEM: return item_of(cells[s->source], s->key, self->missing);
     case OP_ATTRIBUTE: return attribute_of(cells[s->source], s->key, self->missing);
-    case OP_CALL: return call_step(s, cells);
+    case OP_CALL: return run_call(s, cells);
     default: return Py_NewRef(s->key);
     }
 }
@@ -108,7 +108,8 @@ static bool items_fit(const reads *self, PyObject *expected, PyObject *object) {
     return true;
 }
 
-static bool passes(const reads *self, const step *s, PyObject *object, PyObject *const *cells) {
+static bool passes(const reads *self, const operation *s, PyObject *object,
+                   PyObject *const *cells) {
     switch (s->check) {
     case CHECK_SAME: return object == s->expected;
     case CHECK_EQUAL: return same_value(object, s->expected);
@@ -119,15 +120,15 @@ static bool passes(const reads *self, const step *s, PyObject *object, PyObject 
     }
 }
 
-/* ---- All of them ---- */
+/* ---- The whole tape ---- */
 
 Py_ssize_t reads_count(PyObject *object) { return ((reads *)object)->count; }
 
 Py_ssize_t reads_replay(PyObject *object, PyObject **cells) {
     const reads *self = (reads *)object;
     for (Py_ssize_t i = 0; i < self->count; i++) {
-        const step *s = &self->steps[i];
-        if (!cells[i]) cells[i] = read_step(self, s, cells);
+        const operation *s = &self->operations[i];
+        if (!cells[i]) cells[i] = run_operation(self, s, cells);
         if (cells[i] && passes(self, s, cells[i], cells)) continue;
         /* Tracing again raises the error anew, if the function still meets it. */
         if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception)) PyErr_Clear();
@@ -157,14 +158,15 @@ static PyObject *replay_method(PyObject *self, PyObject *given) {
 /* ---- The type ---- */
 
 static bool read_parts(reads *self) {
-    PyObject *steps;
-    if (!PyArg_ParseTuple(self->parts, "O!O", &PyTuple_Type, &steps, &self->missing)) return false;
-    self->count = PyTuple_Size(steps);
-    self->steps = PyMem_New(step, (size_t)self->count);
-    if (!self->steps) return PyErr_NoMemory();
+    PyObject *operations;
+    if (!PyArg_ParseTuple(self->parts, "O!O", &PyTuple_Type, &operations, &self->missing))
+        return false;
+    self->count = PyTuple_Size(operations);
+    self->operations = PyMem_New(operation, (size_t)self->count);
+    if (!self->operations) return PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < self->count; i++) {
-        step *s = &self->steps[i];
-        if (!PyArg_ParseTuple(PyTuple_GetItem(steps, i), "iO!OiO", &s->op, &PyTuple_Type,
+        operation *s = &self->operations[i];
+        if (!PyArg_ParseTuple(PyTuple_GetItem(operations, i), "iO!OiO", &s->op, &PyTuple_Type,
                               &s->operands, &s->key, &s->check, &s->expected))
             return false;
         s->source =
@@ -190,7 +192,7 @@ static int reads_traverse(PyObject *self, visitproc visit, void *arg) {
 
 static void reads_free(PyObject *self) {
     PyObject_GC_UnTrack(self);
-    PyMem_Free(((reads *)self)->steps);
+    PyMem_Free(((reads *)self)->operations);
     Py_XDECREF(((reads *)self)->parts);
     free_instance(self);
 }

@@ -54,7 +54,7 @@ static bool open_capsule(array_view *view, PyObject *capsule) {
     if (PyCapsule_IsValid(capsule, "dltensor_versioned"))
         return read_managed(view, PyCapsule_GetPointer(capsule, "dltensor_versioned"));
     const dl_legacy *legacy = PyCapsule_GetPointer(capsule, "dltensor");
-    view->read_only = true; /* it cannot say otherwise */
+    view->read_only = true; /* a legacy capsule has no flag for this */
     return legacy && read_dlpack(view, &legacy->tensor);
 }
 
@@ -92,7 +92,7 @@ const dl_exchange *exchange_of(PyObject *type) {
     return found;
 }
 
-/* An exchange orders no work, so it serves on the GPU only for the reader's own library. */
+/* The exchange API synchronises no streams, so on the GPU it serves only the reader's library. */
 static bool open_directly(array_view *view, PyObject *object, gpu_stream reader) {
     if (PyObject_CheckBuffer(object)) return open_buffer(view, object);
     const dl_exchange *exchange = exchange_of((PyObject *)Py_TYPE(object));

@@ -21,7 +21,7 @@ struct pli_constants {
     arena memory;
     map by_name;
     pli_constant_options options;
-    /* The graph rounds them to bf16; rounding to int8 is up to the store. */
+    /* The graph rounds activations to bf16; rounding to int8 is up to the store. */
     bool rounds_activations;
     pli_graph *graph;
 };

@@ -21,5 +21,5 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 @pytest.fixture
 def interpreted(monkeypatch):
-    """For tests of many graphs: the same passes and loops, without waiting for the C compiler."""
+    """Runs the same passes and loops with no C compiler, for tests that build many graphs."""
     monkeypatch.setattr(Graph, "build", functools.partialmethod(Graph.build, "interpreter"))

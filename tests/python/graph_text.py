@@ -21,7 +21,8 @@ def record_graphs(monkeypatch):
 
 
 def kernel_operands(text):
-    """For each such op, its name and the dtypes of the operands that it multiplies."""
+    """For each matmul and attention op, its name and the dtypes of the operands that it
+    multiplies."""
     nodes = _NODE.findall(text)
     dtypes = {name: dtype for name, _, _, dtype in nodes}
     return [

@@ -11,7 +11,7 @@ RIGHT = np.arange(8.0)
 
 
 class FakeWorker:
-    """One whose seconds are None outlasts any limit, and otherwise takes 1000."""
+    """A worker whose seconds are None outlasts any limit, and takes 1000 without one."""
 
     def __init__(self, entrant, _compiled):
         self.entrant = entrant

@@ -12,7 +12,7 @@ rng = np.random.default_rng(0)
 
 
 def slopes(function, x):
-    """By central differences."""
+    """The gradient by central differences."""
     steps = 1e-6 * np.eye(x.size).reshape(-1, *x.shape)
     return np.reshape([(function(x + h) - function(x - h)) / 2e-6 for h in steps], x.shape)
 

@@ -83,7 +83,7 @@ def test_creation_with_symbolic_sizes():
 
 
 def strided(draw, shape):
-    """Distinct numbers, in any order of axes and with any steps."""
+    """Distinct numbers, in any order of axes and with any strides."""
     order = draw(st.permutations(range(len(shape))))
     steps = [draw(st.sampled_from([1, 1, 2, -1, -3])) for _ in shape]
     outer = [shape[axis] * abs(step) for axis, step in zip(order, steps, strict=True)]

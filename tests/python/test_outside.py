@@ -20,7 +20,8 @@ pytestmark = pytest.mark.usefixtures("interpreted")
 
 
 def cases(text):
-    """Each is a program, and after "=>" what is done between calls. A "|" begins a new line."""
+    """Each case is a program, and after "=>" what is done between calls. A "|" begins a new
+    line."""
     return [
         pytest.param(*(part.strip().replace(" | ", "\n") for part in line.split("=>")), id=line)
         for line in text.replace("\n    ", " ").strip().splitlines()

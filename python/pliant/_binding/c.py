@@ -51,7 +51,7 @@ def check(status: int) -> None:
 
 
 def own(pointer: Any, free: Callable[[Any], None]) -> Any:
-    """What a constructor returned, freed with its last reference. Raises if that was NULL."""
+    """Frees what a constructor returned with its last reference. Raises if it returned NULL."""
     if not pointer:
         raise last_error()
     return ffi.gc(pointer, free)
@@ -113,8 +113,8 @@ def dtype_code(dtype: str) -> int:
 
 
 class Callbacks:
-    """Python functions for C to call. The first exception from any of them, Ctrl-C included, makes
-    it return its value for failure, and `finish` raises it."""
+    """Python functions for C to call. A function that raises, even for Ctrl-C, returns its value
+    for failure, and `finish` raises the first such exception."""
 
     def __init__(self) -> None:
         self.error: BaseException | None = None
@@ -134,16 +134,16 @@ class Callbacks:
         check(status)
 
 
-class Turn:
-    """For an object that takes one call at a time. Other threads wait for theirs."""
+class CallLock:
+    """Lets an object take one call at a time. Other threads wait, and reentry is refused."""
 
     def __init__(self, what: str) -> None:
         self._what, self._lock = what, threading.RLock()
         self._in_call = self._abandoned = False
-        _turns[id(self)] = self
+        _call_locks[id(self)] = self
 
     @contextlib.contextmanager
-    def taken(self) -> Iterator[None]:
+    def held(self) -> Iterator[None]:
         if self._abandoned:
             raise RuntimeError(f"{self._what} was in use when this process was forked")
         with self._lock:
@@ -165,19 +165,19 @@ class Turn:
             self._in_call = True
 
 
-_turns = weakref.WeakValueDictionary[int, Turn]()
+_call_locks = weakref.WeakValueDictionary[int, CallLock]()
 
 
-def _abandon_turns() -> None:
-    """A child has only the thread that forked, so a lock that it cannot take now stays taken."""
-    for turn in list(_turns.values()):
-        if turn._lock.acquire(blocking=False):
-            turn._lock.release()
+def _abandon_locks() -> None:
+    """A child has only the thread that forked, so a lock that is held now is never released."""
+    for lock in list(_call_locks.values()):
+        if lock._lock.acquire(blocking=False):
+            lock._lock.release()
         else:
-            turn._abandoned = True
+            lock._abandoned = True
 
 
-os.register_at_fork(after_in_child=_abandon_turns)
+os.register_at_fork(after_in_child=_abandon_locks)
 
 
 def _log(_: Any, level: int, message: Any) -> None:

@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 _T = TypeVar("_T")
 
 
-class remembered(Generic[_T]):
+class cached_attribute(Generic[_T]):
     def __init__(self, compute: Callable[[Any], _T]) -> None:
         self._compute = compute
 

@@ -16,7 +16,7 @@ def compute_name(code: int) -> str:
 
 
 def quantizations() -> dict[str, int]:
-    """The code of each, by name."""
+    """The code of each quantisation, by name."""
     names = itertools.takewhile(bool, map(lib.pli_quantization_name, itertools.count(1)))
     return {decode(name): code for code, name in enumerate(names, 1)}
 

@@ -24,7 +24,7 @@ from .c import (
     read_info,
     sized,
 )
-from .cached import remembered
+from .cached import cached_attribute
 from .interop import gpu_allocator_for
 
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
@@ -63,7 +63,7 @@ class Value:
         self.dtype = decode(lib.pli_dtype_name(lib.pli_dtype_of(pointer)))
         self.rank: int = lib.pli_rank(pointer)
 
-    @remembered
+    @cached_attribute
     def shape(self) -> tuple[Any, ...]:
         """An int where a size is constant, and a Value elsewhere."""
         sizes = [self.graph.op("dim", self, axis) for axis in range(self.rank)]
@@ -74,7 +74,7 @@ class Value:
         result = ffi.new("int64_t *")
         return result[0] if lib.pli_constant_size(self.pointer, result) else None
 
-    @remembered
+    @cached_attribute
     def size_text(self) -> str | None:
         """A size as it is written in a type; None for any other value."""
         text = lib.pli_size_text(self.pointer)
@@ -134,7 +134,7 @@ class Graph:
         self.pointer = pointer or own(lib.pli_graph_new(), lib.pli_graph_free)
         self.ops = _Ops(self)
         self.parameters: dict[str, Role] = {}
-        self.stores: list[Any] = []  # pointers to those in which its program finds other state
+        self.stores: list[Any] = []  # pointers to the stores in which its program finds state
         self.row_major: set[str] = set()  # arguments that are refused in any other layout
         self._is_number = bytearray()
         self._values: dict[Any, Value] = {}
@@ -199,7 +199,7 @@ class Graph:
 
     @contextlib.contextmanager
     def scope(self, text: str) -> Iterator[None]:
-        """Begins the messages of what is built inside, whether it fails now or at a call."""
+        """Prefixes the errors of what is built inside, whether it fails now or at a call."""
         lib.pli_scope_push(self.pointer, b"%s", ffi.new("char[]", encode(text)))
         try:
             yield
@@ -231,7 +231,7 @@ class Graph:
         return self._declare(name, Role.UPDATED, self.op("state", name, type_text(dtype, shape)))
 
     def make_inout(self, name: str, value: Value) -> Value:
-        """The same for an argument that began as an input."""
+        """Turns an input into an argument that `assign` updates in place."""
         self.parameters[name] = Role.UPDATED
         return self.value("input_to_state", value)
 
@@ -276,7 +276,7 @@ class Graph:
         return self.rewritten(own(pointer, lib.pli_graph_free))
 
     def rewritten(self, pointer: Any) -> Graph:
-        """For a copy that the library has made of this graph."""
+        """Wraps a copy that the library has made of this graph."""
         copy = Graph(pointer)
         copy.parameters, copy.stores, copy._is_number = (
             self.parameters,

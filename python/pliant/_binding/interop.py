@@ -56,7 +56,7 @@ def is_array(value: object) -> bool:
 
 
 def check_subclass(array: Any, name: str) -> None:
-    """A traced function has plain arrays, so it cannot stand for one with arithmetic of its own."""
+    """Refuses a subclass with arithmetic of its own, since a traced function has plain arrays."""
     kind = type(array)
     if isinstance(array, np.ndarray):
         base, hooks = np.ndarray, ["__array_ufunc__", "__array_function__", "__mul__"]
@@ -72,7 +72,7 @@ def check_subclass(array: Any, name: str) -> None:
 
 
 def resolve(array: Any, name: str) -> Any:
-    """An array whose memory has its values."""
+    """Returns an array whose memory holds its values, with no lazy negation and no mask."""
     if type(array) is np.ndarray:
         return array
     if is_torch(array):
@@ -84,8 +84,8 @@ def resolve(array: Any, name: str) -> Any:
 
 
 def adapt(value: Any, name: str, stream: int) -> tuple[Any, bool]:
-    """A capsule or a buffer for an array, and whether its f16 stands for bf16. One on the GPU is
-    ready for this CUDA stream."""
+    """A capsule or a buffer for an array, and whether its f16 stands for bf16. An array on the GPU
+    is made ready for this CUDA stream."""
     if isinstance(value, np.ndarray | np.generic):
         array = np.asarray(value)
         if array.dtype == _BF16:
@@ -116,8 +116,8 @@ def to_numpy(buffer: Buffer) -> np.ndarray[Any, Any]:
 
 
 def wrapper_for(library: str, on_gpu: bool = False) -> Callable[[Buffer], Any]:
-    """What turns a result into an array of "numpy", "torch" or "jax", without a copy. On the
-    GPU, where NumPy has none, it stays an object with DLPack."""
+    """The function that turns a result into an array of "numpy", "torch" or "jax", without a copy.
+    NumPy has no GPU arrays, so there the result stays an object with DLPack."""
     wrap: Callable[[Buffer], Any] = to_numpy
     if library == "torch":
         torch = sys.modules["torch"]
@@ -132,8 +132,8 @@ def wrapper_for(library: str, on_gpu: bool = False) -> Callable[[Buffer], Any]:
 
 
 def gpu_allocator_for(wrap: Any) -> Callable[[tuple[int, ...], str], tuple[Any, int]] | None:
-    """What makes a result on the GPU, and its address, from a shape and a dtype. PyTorch's
-    record_stream protects only the memory of PyTorch's own allocator."""
+    """A function that allocates a GPU result of a shape and a dtype, and also gives its address.
+    PyTorch's record_stream protects only the memory of PyTorch's own allocator."""
     torch = sys.modules.get("torch")
     if torch is None or wrap not in (torch.Tensor, torch.from_dlpack):
         return None

@@ -15,7 +15,7 @@ from .._calls.variant import Variant
 
 
 def _are_plain(tensors: Sequence[Any]) -> bool:
-    """Whether their memory is all that a call needs of them."""
+    """Whether a call needs nothing of these tensors but their memory."""
     torch = sys.modules["torch"]
     records, forward_ad = torch.is_grad_enabled(), torch.autograd.forward_ad
     if forward_ad._current_level >= 0 and any(
@@ -36,7 +36,7 @@ def records_gradients(arguments: Sequence[Any]) -> bool:
 
 
 def hooks(arguments: Sequence[Any], updated: Sequence[int]) -> tuple[Any, Any]:
-    """For a route: it leaves calls that need gradients alone, and tells autograd what it wrote."""
+    """A route's hooks. One declines calls that need gradients, and one tells autograd of writes."""
     tensors = tuple(i for i, x in enumerate(arguments) if is_torch(x))
     written = tuple(i for i in updated if i in tensors)
     admit = (_are_plain, tensors) if tensors else None

@@ -1,5 +1,5 @@
 """One call of a jitted function, taken apart: what is symbolic, what is compiled in, and which
-numbers it has. Only a call that the dispatcher has no route for comes here."""
+numbers it has. Only a call that the dispatcher cannot match comes here."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from .._binding.cached import remembered
+from .._binding.cached import cached_attribute
 from .._binding.graph import INT64_MAX, INT64_MIN, Program, Value, type_text
 from .._binding.interop import check_subclass, dtype_name, is_array, is_jax, is_torch
 from .._errors import ArgumentError, TracingError
@@ -52,16 +52,16 @@ class PerCall(abc.ABC):
     @property
     @abc.abstractmethod
     def _setting(self) -> Any:
-        """What is compiled in."""
+        """The setting that is compiled in."""
 
     @classmethod
     @abc.abstractmethod
     def _declare(cls, trace: Trace, setting: Any) -> PerCall:
-        """What the traced function receives."""
+        """Makes the object that the traced function receives."""
 
     @abc.abstractmethod
     def _needs(self) -> Value:
-        """Of that one, once traced: the size that `_run` is to be told."""
+        """The size to pass to `_run`. Ask the object from `_declare`, after tracing."""
 
     @abc.abstractmethod
     def _run(self, program: Program, size: int, arguments: Sequence[Any]) -> tuple[Any, ...]: ...
@@ -227,7 +227,7 @@ class Call:
         self._given = set(bound.arguments)
         bound.apply_defaults()
         self.example = Example()
-        self.on_gpu = False  # some array is
+        self.on_gpu = False  # whether any array is
         self._cache_path = ""
         self._symbols: dict[str, tuple[str, int, int, int]] = {}
         self._reserved = {"min", "max"} | {
@@ -247,7 +247,7 @@ class Call:
             self.values += [leaf.value for leaf in leaves]
         self.layout = Layout(tuple(structures), tuple(forms), tuple(self._symbols.values()))
 
-    @remembered
+    @cached_attribute
     def parts(self) -> list[Any]:
         return self.layout.parts(self._trees.values())
 
@@ -347,7 +347,7 @@ class Call:
     # ---- For routes ----
 
     def library(self, captured: list[Any]) -> str:
-        """Whose arrays the results are."""
+        """The library whose array type the results get."""
         for arrays in self.values, captured:
             for x in arrays:
                 if is_torch(x) or is_jax(x):
@@ -355,7 +355,7 @@ class Call:
         return "numpy"
 
     def patterns(self, positions: dict[int, int], cells: dict[int, int]) -> tuple[Any, ...]:
-        """For args and kwargs like these, and for the defaults that go with them, which follow.
+        """The patterns for these args, kwargs and omitted parameters, followed by the defaults.
         `positions` says where among the program's arguments a leaf goes, and `cells` which cell
         gets a part."""
         leaves: Iterator[Node] = (

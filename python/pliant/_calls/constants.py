@@ -67,36 +67,37 @@ class Format(NamedTuple):
         return f"{name} with outputs along axis {self.output_axis}"
 
 
-class _Batch:
-    """A store of copies that were made together. None joins it later."""
+class _Group:
+    """A store of copies that were made together. No copy is added to it later."""
 
     _numbers = itertools.count()
 
     def __init__(self, states: Sequence[str]) -> None:
         self.pointer = own(lib.pli_store_new(), lib.pli_store_free)
         self.states = frozenset(states)
-        _batches.add(self)
-        # A runner takes a state from the first store that has its name. A store of one hides
-        # nothing that a call wants, and a later store usually has what replaces part of an earlier.
+        _groups.add(self)
+        # A runner takes a state from the first store that has its name. Stores of one copy go
+        # first, since they shadow nothing else. Newer stores go next, since they usually replace
+        # part of an older one.
         self.rank = len(states) > 1, -next(self._numbers)
 
 
-_batches: weakref.WeakSet[_Batch] = weakref.WeakSet()
+_groups: weakref.WeakSet[_Group] = weakref.WeakSet()
 
 
 def stored_bytes() -> int:
-    return sum(lib.pli_store_bytes(batch.pointer) for batch in list(_batches))
+    return sum(lib.pli_store_bytes(group.pointer) for group in list(_groups))
 
 
-def _empty(batch: _Batch, state: str) -> None:
-    lib.pli_store_zeros(batch.pointer, encode(state), lib.PLI_F32, 1, [0])
+def _empty(group: _Group, state: str) -> None:
+    lib.pli_store_zeros(group.pointer, encode(state), lib.PLI_F32, 1, [0])
 
 
 class _Copy:
-    def __init__(self, array: Any, watch: Watch, batch: _Batch, state: str) -> None:
-        self.array, self.watch, self.batch = weakref.ref(array), watch, batch
+    def __init__(self, array: Any, watch: Watch, group: _Group, state: str) -> None:
+        self.array, self.watch, self.group = weakref.ref(array), watch, group
         self.holders: weakref.WeakSet[Constants] = weakref.WeakSet()
-        weakref.finalize(self, _empty, batch, state).atexit = False
+        weakref.finalize(self, _empty, group, state).atexit = False
 
     def is_of(self, array: Any, faults: int) -> bool:
         return self.array() is array and not self.watch.sees_change(array, faults)
@@ -123,7 +124,7 @@ class Constants:
             lib.pli_constants_new(graph.pointer, len(names), names, precision.options(known)),
             lib.pli_constants_free,
         )
-        self.formats: dict[str, Format] = {}  # of those that are stored
+        self.formats: dict[str, Format] = {}  # of the constants that are stored
         dropped = set()
         for name, dtype in dtypes.items():
             info = sized("pli_constant_info")
@@ -167,7 +168,8 @@ class Constants:
         copy = held[0] if held else _copies.get(key)
         if copy and copy.is_of(array, faults):
             return copy if held else self._hold(array, form, copy)
-        for holder in list(copy.holders if copy else ()):  # so that it goes before the next comes
+        # Free the old copy before a new one is made.
+        for holder in list(copy.holders if copy else ()):
             holder._drop(key)
         return None
 
@@ -189,38 +191,38 @@ class Constants:
     def _complete(self, copies: list[_Copy | None], arguments: Sequence[Any]) -> list[Any]:
         """Makes the copies that are missing, and gives the stores in their order of attachment."""
 
-        def batches() -> list[_Batch]:
-            return sorted({copy.batch for copy in copies if copy}, key=lambda batch: batch.rank)
+        def groups() -> list[_Group]:
+            return sorted({copy.group for copy in copies if copy}, key=lambda group: group.rank)
 
         def make(indices: list[int]) -> None:
-            batch = _Batch([self._stored[i][2].state for i in indices])
+            group = _Group([self._stored[i][2].state for i in indices])
             for i in indices:
                 place, name, form = self._stored[i]
-                copies[i] = self._copy(arguments[place], name, form, batch)
+                copies[i] = self._copy(arguments[place], name, form, group)
 
         if missing := [i for i, copy in enumerate(copies) if not copy]:
             make(missing)
-        order = batches()
+        order = groups()
         for i, (copy, (_, _, form)) in enumerate(zip(copies, self._stored, strict=True)):
-            if copy and next(x for x in order if form.state in x.states) is not copy.batch:
-                make([i])  # another array's copy hides it
+            if copy and next(x for x in order if form.state in x.states) is not copy.group:
+                make([i])  # another array's copy shadows it
                 self._links.clear()
-        return [batch.pointer for batch in batches()]
+        return [group.pointer for group in groups()]
 
-    def _copy(self, array: Any, name: str, form: Format, batch: _Batch) -> _Copy:
+    def _copy(self, array: Any, name: str, form: Format, group: _Group) -> _Copy:
         buffer = Buffer(array, name)
         if buffer.on_gpu:
             raise ArgumentError(f"{name}: is constant, and packed from the host, but is on the GPU")
         watch = Watch(array, name)
-        check(lib.pli_constants_set(self._pointer, batch.pointer, encode(name), tensor_of(buffer)))
-        copy = _copies[id(array), form] = _Copy(array, watch, batch, form.state)
+        check(lib.pli_constants_set(self._pointer, group.pointer, encode(name), tensor_of(buffer)))
+        copy = _copies[id(array), form] = _Copy(array, watch, group, form.state)
         return self._hold(array, form, copy)
 
 
 def with_constants(
     graph: Graph, dtypes: Mapping[str, str], precision: Precision, axes: dict[str, int]
 ) -> Graph | Constants:
-    """What to build and link: the graph itself, if it would store none of them."""
+    """Returns what to build and link, which is the graph itself if no constant is stored."""
     constants = Constants(graph, dtypes, precision, axes) if dtypes else None
     return constants if constants and constants.formats else graph
 

@@ -12,12 +12,12 @@ from .variant import Variant
 
 
 def state_path_of(path: Path) -> str:
-    """Not plain ".safetensors": beside "model.so", that may well be the user's own weights."""
+    """The suffix is not plain ".safetensors", since "model.safetensors" may be the user's own."""
     return os.path.splitext(path)[0] + ".state.safetensors"
 
 
 def export(variant: Variant, call: Call, path: Path, isa: str | None) -> None:
-    """Uses up the variant, whose arrays from outside become state."""
+    """Turns the variant's outside arrays into state, so the variant is of no use afterwards."""
     trace, recording = variant.trace, variant.recording
     if recording.written or recording.unrepeatable:
         reason = recording.unrepeatable or f"it writes {recording.written[0]}"

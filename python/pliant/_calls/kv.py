@@ -8,7 +8,18 @@ from typing import Any, Self
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from .._binding.c import Turn, address, check, ffi, last_error, lib, own, positive, read_info, sized
+from .._binding.c import (
+    CallLock,
+    address,
+    check,
+    ffi,
+    last_error,
+    lib,
+    own,
+    positive,
+    read_info,
+    sized,
+)
 from .._binding.graph import Program, Value
 from .._binding.interop import dtype_name
 from .._errors import TracingError
@@ -56,7 +67,7 @@ class KVCache(PerCall):
             **positive(capacity=capacity),
         )
         self._pointer = own(lib.pli_kv_cache_new(options), lib.pli_kv_cache_free)
-        self._turn = Turn("a KVCache")
+        self._call_lock = CallLock("a KVCache")
 
     def _begin(self, trace: Trace, lifetime: int, capacity: Value | int | None = None) -> None:
         self._trace, self._appended = trace, trace.graph.literal(0)
@@ -89,7 +100,7 @@ class KVCache(PerCall):
         chosen = self._selection
         rows = None if chosen is None else ffi.new("int[]", chosen)
         call = sized("pli_kv_call", tokens=tokens, rows=rows, count=len(chosen or ()))
-        with self._turn.taken():
+        with self._call_lock.held():
             return program.run_with_cache(address(self._pointer), address(call), tuple(arguments))
 
     def select(self, rows: Sequence[int]) -> Self:
@@ -117,7 +128,7 @@ class KVCache(PerCall):
         positions = self._op("advance", value, axis, options)
         most = value.shape[normalize_axis_index(axis, value.rank)]
         for block in self._trace.blocks:
-            most = self._trace.op("mul", most, block.most_steps)
+            most = self._trace.op("mul", most, block.max_iterations)
         self._appended += most
         return Array(self._trace, positions)
 
@@ -175,7 +186,7 @@ class KVCache(PerCall):
     def _ask(self, question: Callable[[Any], Any]) -> Any:
         if self._kv is not None or active():
             raise TracingError(f"{user_line()}: a KVCache's rows are managed between calls")
-        with self._turn.taken():
+        with self._call_lock.held():
             return question(self._pointer)
 
     def _do(self, function: Callable[..., int], *arguments: Any) -> None:
@@ -183,7 +194,7 @@ class KVCache(PerCall):
 
     @property
     def lengths(self) -> list[int]:
-        """Of all rows. A row's length is its next position."""
+        """The length of each row, which is also its next position."""
 
         def read(cache: Any) -> list[int]:
             return [lib.pli_kv_cache_length(cache, i) for i in range(lib.pli_kv_cache_rows(cache))]

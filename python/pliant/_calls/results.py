@@ -26,7 +26,7 @@ from .call import Layout
 
 
 def build(node: Node, results: Sequence[Any], cells: Sequence[Any]) -> Any:
-    """As the dispatcher does."""
+    """Fills in a template, as native/dispatcher.c does."""
     if node[0] == Kind.CALL:
         return node[1](tuple([build(child, results, cells) for child in node[2]]))
     if node[0] == Kind.STATIC:
@@ -54,8 +54,9 @@ def _contents(container: Any) -> Any:
 
 
 class Results:
-    """Made before the function runs. `parts` are those of the arguments that it gets, and `own`
-    are those of them that the caller never sees, such as the dict of **kwargs."""
+    """Builds the template. Make it before the function runs. `parts` are the leaves and containers
+    of the function's arguments, and `own` lists the parts that the caller never sees, such as the
+    dict of **kwargs."""
 
     def __init__(self, trace: Trace, outside: Outside, parts: list[Any], own: list[Any]) -> None:
         self._trace, self._outside, self._parts = trace, outside, parts

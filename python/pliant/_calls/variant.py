@@ -27,8 +27,8 @@ from .stats import count
 
 
 class Recording:
-    """One run of the function on symbolic arguments. It leaves the graph without results, and the
-    outside as it was."""
+    """One run of the function on symbolic arguments. It adds no outputs to the graph, and leaves
+    the outside as it was."""
 
     def __init__(
         self,
@@ -142,7 +142,7 @@ class Variant:
         self._pullbacks: dict[tuple[tuple[int, ...], str], Callable[..., tuple[Any, ...]]] = {}
 
     def miss(self, call: Call) -> Miss | None:
-        """What has changed outside. If nothing has, the call gets its cells."""
+        """Returns what has changed outside. If nothing has, it fills in the call's cells."""
         recording = self.recording
         given = {cell: call.parts[place] for place, cell in recording.given.items()}
         found = recording.reads.replay(given, self.trace.captured, self._outside_types)
@@ -169,7 +169,7 @@ class Variant:
         return key(self) == key(other) and self.graph.text() == other.graph.text()
 
     def compile(self, twin: Variant | None) -> None:
-        """A twin has the same program, which then serves both."""
+        """`twin` is a variant with the same program, whose code is then shared."""
         if twin:
             self._code, self._linker, self._axes = twin._code, twin._linker, twin._axes
             self._pullbacks = twin._pullbacks
@@ -216,13 +216,13 @@ class Variant:
         return run
 
     def arguments(self, call: Call) -> list[Any]:
-        """The program's."""
+        """The arguments to pass to the program."""
         ordered = [call.values[i] for i in sorted(self.positions, key=self.positions.__getitem__)]
         first = self._arity - len(self.trace.captured)
         return ordered[:first] + self.captured(call) + ordered[first:]
 
     def route(self, call: Call) -> tuple[Any, ...]:
-        """Its first items, up to the program: see native/dispatcher.c."""
+        """The items of a route that precede the program: see native/dispatcher.c."""
         recording, captured = self.recording, self.trace.captured
         feeds = enumerate(captured, self._arity - len(captured))
         return (
@@ -288,7 +288,7 @@ class Variant:
             self._pullbacks[wanted, library] = linker.link(code, wrap, on_gpu=self._on_gpu)
         return self._pullbacks[wanted, library]
 
-    # ---- In words ----
+    # ---- For `explain` ----
 
     def explain(self) -> list[str]:
         example, pinned = self.trace.example, {str(k): v for k, v in self.trace.pinned().items()}

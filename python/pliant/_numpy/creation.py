@@ -55,7 +55,7 @@ def arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> Ar
         return asarray(start + arange(-((start - stop) // step)) * step, dtype)
     value = trace.op("arange", size_of(start), size_of(stop))
     if trace.graph.prove(trace.op("ge", size_of(start), 0)):
-        trace.natural.add(value)
+        trace.non_negative.add(value)
     return asarray(Array(trace, value), dtype)
 
 

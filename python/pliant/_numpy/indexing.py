@@ -31,7 +31,7 @@ def _is_whole(item: Any) -> bool:
 
 
 def _items_of(key: Any) -> list[Any]:
-    """Each is None, Ellipsis, a slice, an int or an Array."""
+    """The items of a key. Each is None, Ellipsis, a slice, an int or an Array."""
     items = [plain(item) for item in (key if isinstance(key, tuple) else [key])]
     is_basic = [x is None or x is Ellipsis or isinstance(x, slice) or is_number(x) for x in items]
     return [x if basic else asarray(x) for x, basic in zip(items, is_basic, strict=True)]
@@ -45,8 +45,8 @@ def _is_mask(item: Any) -> bool:
     return _is_tensor(item) and item.value.dtype == "bool"
 
 
-def _spelled_out(x: Array, items: list[Any]) -> list[Any]:
-    """With an item for every axis."""
+def _expanded_key(x: Array, items: list[Any]) -> list[Any]:
+    """Expands a key to have an item for every axis."""
     for item in items:
         if _is_mask(item) or isinstance(item, bool):
             raise TracingError(
@@ -63,29 +63,29 @@ def _spelled_out(x: Array, items: list[Any]) -> list[Any]:
 
 
 def _from_the_end(trace: Trace, index: Value | int, size: Value | int) -> Value:
-    """An index that is too low stays as it is, for the error to name."""
+    """Wraps a negative index. An index below -size is kept, so that the error can name it."""
     op = trace.op
     wrapped = op("add", index, size)
     return op("where", op("and", op("lt", index, 0), op("ge", wrapped, 0)), wrapped, index)
 
 
 def _wrapped(trace: Trace, index: Value | int, size: Value | int) -> Value:
-    """The same for an index that is a size, and stays one."""
+    """Wraps a negative index that is a symbolic size, so that the result is a size too."""
     return trace.op("lt", index, 0) * size + index
 
 
 def _sliced_index(
-    trace: Trace, index: Value, start: Value | int | None, step: int, size: Value | int
+    trace: Trace, index: Value, start: Value | int | None, stride: int, size: Value | int
 ) -> Value:
     """Where an element of a slice is along the whole axis."""
     last = trace.op("sub", size, 1)
     if start is None:
-        first = trace.graph.literal(0) if step > 0 else last
+        first = trace.graph.literal(0) if stride > 0 else last
     else:
         first = trace.op(
-            "max" if step > 0 else "min", _wrapped(trace, start, size), 0 if step > 0 else last
+            "max" if stride > 0 else "min", _wrapped(trace, start, size), 0 if stride > 0 else last
         )
-    moved = index if step == 1 else index * step
+    moved = index if stride == 1 else index * stride
     return moved if first.constant == 0 else moved + first
 
 
@@ -93,25 +93,25 @@ def _basic_view(x: Array, items: Sequence[Any]) -> Array:
     trace = x.trace
     if all(map(_is_whole, items)):
         return x
-    steps: list[Any] = []
+    selectors: list[Any] = []  # each is None, an index, or a slice's start, stop and stride
     for item in items:
         if isinstance(item, slice):
             bounds = [
                 None if bound is None else size_of(bound) for bound in (item.start, item.stop)
             ]
-            steps.append((*bounds, 1 if item.step is None else operator.index(item.step)))
+            selectors.append((*bounds, 1 if item.step is None else operator.index(item.step)))
         else:
-            steps.append(None if item is None else size_of(item))
+            selectors.append(None if item is None else size_of(item))
 
     def select(value: Value) -> Value:
         axis = 0
-        for step in steps:
-            if step is None:
+        for selector in selectors:
+            if selector is None:
                 value = trace.op("unsqueeze", value, axis)
-            elif isinstance(step, tuple):
-                value = trace.op("slice", value, axis, *step)
+            elif isinstance(selector, tuple):
+                value = trace.op("slice", value, axis, *selector)
             else:
-                index = _wrapped(trace, step, value.shape[axis])
+                index = _wrapped(trace, selector, value.shape[axis])
                 value = trace.op("squeeze", trace.op("narrow", value, axis, index, 1), axis)
                 continue
             axis += 1
@@ -119,19 +119,25 @@ def _basic_view(x: Array, items: Sequence[Any]) -> Array:
 
     def locate(indices: list[Value]) -> list[Value]:
         pending, sizes, found = iter(indices), iter(x.value.shape), []
-        for step in steps:
-            if step is None:
+        for selector in selectors:
+            if selector is None:
                 next(pending)
-            elif isinstance(step, tuple):
-                found.append(_sliced_index(trace, next(pending), step[0], step[2], next(sizes)))
+            elif isinstance(selector, tuple):
+                found.append(
+                    _sliced_index(trace, next(pending), selector[0], selector[2], next(sizes))
+                )
             else:
-                found.append(_wrapped(trace, step, next(sizes)))
+                found.append(_wrapped(trace, selector, next(sizes)))
         return found
 
     def strides(whole: list[Any]) -> list[Any]:
         pending = iter(whole)
-        each = [(step, 0 if step is None else next(pending)) for step in steps]
-        return [s * (step[2] if step else 1) for step, s in each if isinstance(step, tuple | None)]
+        each = [(selector, 0 if selector is None else next(pending)) for selector in selectors]
+        return [
+            s * (selector[2] if selector else 1)
+            for selector, s in each
+            if isinstance(selector, tuple | None)
+        ]
 
     return Array(trace, select(x.value), View(x, select, None, locate, strides))
 
@@ -142,7 +148,7 @@ def _positions(trace: Trace, size: Value | int, axes_after: int) -> Value:
 
 def _coordinates(x: Array, key: list[Any]) -> tuple[Array, list[Value] | None]:
     """A view for the basic part of a key, and for the rest an index into each of its axes."""
-    trace, items = x.trace, _spelled_out(x, key)
+    trace, items = x.trace, _expanded_key(x, key)
     if not any(map(_is_tensor, items)):
         return _basic_view(x, items), None
     is_index = [is_number(item) or _is_tensor(item) for item in items]
@@ -161,7 +167,7 @@ def _coordinates(x: Array, key: list[Any]) -> tuple[Array, list[Value] | None]:
         for i, axis in enumerate(others)
     }
     for axis, index in zip(axes, indices, strict=True):
-        if index not in trace.natural:
+        if index not in trace.non_negative:
             index = _from_the_end(trace, trace.op("cast", index, "i64"), sizes[axis])
         coordinates[axis] = trace.op("reshape", index, [*index.shape] + [1] * (len(others) - place))
     return view, [coordinates[axis] for axis in range(view.ndim)]
@@ -179,17 +185,17 @@ def getitem(x: Array, key: Any) -> Array:
 def scatter_through(
     view: Array, indices: list[Value] | None, updates: Value, op: str = "scatter_nd"
 ) -> None:
-    """Writes at these indices of a view, or at all, straight into the array that it shows."""
+    """Writes at these indices of a view, or at all, straight into the array that it aliases."""
     trace, sizes = view.trace, view.value.shape
     if indices is None:
         indices = [_positions(trace, size, len(sizes) - 1 - i) for i, size in enumerate(sizes)]
-    elif view.view():  # one that is outside the view may be inside the whole
+    elif view.view():  # an index outside the view may still be inside its parent
         for index, size in zip(indices, sizes, strict=True):
             trace.op("check", index, 0, size, f"{user_line()}: index")
-    while not view.frozen and (shows := view.view()):
+    while not view.frozen and (alias := view.view()):
         with trace.building():
-            indices = shows.locate(indices)
-        view = shows.parent
+            indices = alias.locate(indices)
+        view = alias.parent
     whole = view.value if view.ndim else trace.op("unsqueeze", view.value, 0)
     spread = [
         trace.op("expand", index, list(updates.shape))
@@ -199,13 +205,13 @@ def scatter_through(
     view.write(written if view.ndim else trace.op("squeeze", written, 0))
 
 
-def _fitted(x: Array, updates: Any, shape: Sequence[Any]) -> Value:
+def _broadcast_updates(x: Array, updates: Any, shape: Sequence[Any]) -> Value:
     trace = x.trace
     value = cast_to(updates, x.value.dtype)
     if value.rank > len(shape):  # NumPy lets leading axes of size 1 go
         value = expanded(trace, value, [1] * (value.rank - len(shape)) + list(shape))
         value = trace.op("reshape", value, list(shape))
-    # A single row stretched over no rows is how a full cache would lose a token unnoticed.
+    # Broadcasting one row into no rows is refused, or a full cache would lose a token unnoticed.
     return expanded(trace, value, shape, into_empty=False)
 
 
@@ -213,7 +219,7 @@ def setitem(x: Array, key: Any, updates: Any) -> None:
     items = _items_of(key)
     if len(items) == 1 and _is_mask(items[0]):
         mask = items[0]
-        filler = _fitted(x, updates, x.value.shape[mask.ndim :])
+        filler = _broadcast_updates(x, updates, x.value.shape[mask.ndim :])
         leading = expanded(x.trace, mask.value, x.value.shape[: mask.ndim])
         spread = Array(x.trace, leading)[(..., *[None] * filler.rank)]
         x.write(where(spread, Array(x.trace, filler), x).value)
@@ -221,9 +227,9 @@ def setitem(x: Array, key: Any, updates: Any) -> None:
     view, coordinates = _coordinates(x, items)
     if coordinates is not None:
         shape = broadcast_shape(x.trace, [index.shape for index in coordinates])
-        scatter_through(view, coordinates, _fitted(x, updates, shape))
+        scatter_through(view, coordinates, _broadcast_updates(x, updates, shape))
     elif not (isinstance(updates, Array) and updates.value is view.value):  # as after x[i] += y
-        view.write(_fitted(x, updates, view.value.shape))
+        view.write(_broadcast_updates(x, updates, view.value.shape))
 
 
 def take(x: Any, indices: Any, axis: int | None = None) -> Array:
@@ -238,7 +244,7 @@ def _key_along(x: Array, indices: Any, axis: int) -> tuple[Array, ...]:
     if index.ndim != x.ndim:
         raise ValueError(f"{user_line()}: {index!r} must have the rank of {x!r}")
     grids = [_positions(x.trace, size, x.ndim - 1 - i) for i, size in enumerate(x.value.shape)]
-    x.trace.natural.update(grids)
+    x.trace.non_negative.update(grids)
     return tuple(index if i == axis else Array(x.trace, grid) for i, grid in enumerate(grids))
 
 
@@ -258,4 +264,4 @@ def add_at(x: Array, key: Any, updates: Any) -> None:
         view += updates
         return
     shape = broadcast_shape(x.trace, [index.shape for index in coordinates])
-    scatter_through(view, coordinates, _fitted(x, updates, shape), "scatter_add_nd")
+    scatter_through(view, coordinates, _broadcast_updates(x, updates, shape), "scatter_add_nd")

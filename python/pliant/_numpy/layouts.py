@@ -1,6 +1,6 @@
 """Whether NumPy's reshape gives a view or a copy, which depends on an array's strides.
 
-It is asked only once a write would show the difference, so other functions get no guard."""
+The question arises only once a write would show the difference, so other functions get no guard."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ def row_major(shape: Sequence[Any]) -> list[Any]:
 
 
 def _strides_of(x: Array) -> list[Any]:
-    """In elements. An argument's are taken to be row-major, and any other call is refused."""
+    """The strides in elements. An argument is taken to be row-major, and any other is refused."""
     if view := x.view():
         return view.strides(_strides_of(view.parent))
     if x.port:
@@ -38,7 +38,7 @@ def _runs(shape: Sequence[Any], strides: Sequence[Any]) -> list[tuple[Any, Any]]
 def reshaped_strides(
     before: Sequence[Any], strides: Sequence[Any], after: Sequence[Any]
 ) -> list[Any] | None:
-    """None if an axis of the new shape would cross from one run into another."""
+    """The strides of a reshaped view, or None if a new axis would span two runs."""
     runs, covered, found = _runs(before, strides) or [(1, 1)], 1, []
     for size in after[::-1]:
         if len(runs) > 1 and covered == runs[0][0]:
@@ -80,5 +80,5 @@ def ravel_is_view(x: Array) -> bool:
 
 
 def _is_row_major(x: Array, strides: Sequence[Any]) -> bool:
-    """At every size."""
+    """Whether the strides are row-major at every size."""
     return all((a == b) is True for a, b in zip(strides, row_major(x.shape), strict=True))

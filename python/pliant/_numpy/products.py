@@ -57,7 +57,7 @@ def _labels(text: str, hidden: int) -> list[str]:
 
 
 def _arranged(term: Term, labels: list[str]) -> Array:
-    """Summed over its other labels, and in this order."""
+    """The term with its axes in the order of `labels`, and summed over its other labels."""
     x, own = term
     unwanted = tuple(axis for axis, label in enumerate(own) if label not in labels)
     kept = [label for label in own if label in labels]

@@ -22,7 +22,7 @@ from .layouts import ravel_is_view, reshape_is_view, reshaped_strides, row_major
 def _reshaped(
     x: Array, sizes: Sequence[Value | int], is_view: Callable[[Any], bool] | None = None
 ) -> Array:
-    """`is_view` takes the new shape."""
+    """`is_view` says, given the new shape, whether NumPy would make a view."""
     trace, before = x.trace, list(x.value.shape)
     value = trace.op("reshape", x.value, list(sizes))
     shape = Array(trace, value).shape
@@ -122,7 +122,7 @@ def broadcast_to(x: Any, shape: Any) -> Array:
         return [0] * (len(sizes) - len(kept)) + kept
 
     result = Array(array.trace, select(array.value), View(array, select, None, list, strides))
-    result.frozen = "it is a broadcast. Write to a copy"  # so nothing is ever located in it
+    result.frozen = "it is a broadcast. Write to a copy"  # so `locate` never runs
     return result
 
 

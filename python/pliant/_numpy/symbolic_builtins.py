@@ -1,5 +1,5 @@
-"""Python forces a bool inside max and min, and an int from len. While a function is traced, those
-names in its module stand for versions that keep symbols, and that otherwise do the same."""
+"""Versions of max, min and len that keep sizes symbolic. Python's own force a bool or an int, so
+these replace them in a function's module while it is traced."""
 
 from __future__ import annotations
 

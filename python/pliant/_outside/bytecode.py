@@ -43,7 +43,7 @@ class Uses(NamedTuple):
 
 
 def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
-    """With a break before each target of a jump, and fused instructions taken apart."""
+    """The instructions, with a blank before each jump target, and with fused ones taken apart."""
     for x in dis.get_instructions(code):
         if x.is_jump_target:
             yield "", None

@@ -29,7 +29,7 @@ def items_of(container: Any) -> Any:
 
 
 def put(holder: Any, op: Op, key: Any, value: Any) -> None:
-    """Sets or deletes, with none of the code that the function's own write has already run."""
+    """Sets or deletes, without rerunning the hooks that the function's own write has run."""
     if op == Op.ITEM:
         kinds = collections.OrderedDict, dict, list
         base: Any = next(kind for kind in kinds if isinstance(holder, kind))

@@ -1,5 +1,5 @@
-"""What NumPy, JAX and PyTorch compute from outside arrays while a function is traced. It becomes
-steps of the tape, so that each call computes it from the current arrays, as plain Python would.
+"""Recording what NumPy, JAX and PyTorch compute from outside arrays while a function is traced.
+Each call replays it from the tape on the current arrays, as plain Python would.
 
 PyTorch reports its operations to a mode. The others have no such hook, so the function gets a
 StandIn for each of their arrays."""
@@ -76,7 +76,7 @@ class Eager:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """For Pliant's own looks at a tensor."""
+        """Stops recording, as when Pliant itself inspects a tensor."""
         before, self._paused = self._paused, True
         try:
             yield
@@ -111,7 +111,7 @@ class Eager:
                 return _Operand(len(cells) - 1)
             if isinstance(x, Scalar):
                 return x.item()
-            x = original(x)  # one of the function's own may be changed later
+            x = original(x)  # the function may change its own array later
             return x.clone() if is_torch(x) else copy.copy(x) if isinstance(x, np.ndarray) else x
 
         args, kwargs = mapped(operand, call)
@@ -125,7 +125,7 @@ class Eager:
     # ---- NumPy and JAX ----
 
     def run(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Only earlier results can be written: any other write fails, and changes nothing."""
+        """Runs and records a call. Only earlier results are writable, so any other write fails."""
 
         def passed(x: Any) -> Any:
             if isinstance(x, Scalar):
@@ -139,7 +139,7 @@ class Eager:
             return self._shown(self._record(function, (args, kwargs), result))
 
     def expose(self, cell: int) -> None:
-        """Its memory is handed out, and what is then computed from it cannot be followed."""
+        """Pins an array whose memory is handed out, since its further use cannot be followed."""
         if cell not in self.roots or not isinstance(self._tape.values[cell], np.ndarray):
             self._tape.pin(cell)  # each time, since a result may have been written in between
         elif cell not in self._exposed:
@@ -187,7 +187,7 @@ class Eager:
         for target in filter(is_torch, leaves(_written(name, args, kwargs))) if follows else ():
             self._check_write(target)
         generator = kwargs.get("generator") or torch.default_generator
-        # One that the function has seeded gives the same at each call. See Outside for others.
+        # A generator that the function seeds repeats at each call. Outside watches the others.
         state = generator.get_state() if follows or generator is torch.default_generator else None
         given, named = mapped(original, (args, kwargs))
         result = function(*given, **named)

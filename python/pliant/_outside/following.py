@@ -1,4 +1,4 @@
-"""Running a function that is being traced so that all its dealings with the outside are noted."""
+"""Running a function under sys.settrace, to record all that it reads and writes outside."""
 
 from __future__ import annotations
 
@@ -25,20 +25,20 @@ _STARTS_THREADS = {"threading": "start", "concurrent.futures.thread": "submit"}
 _NEVER_IGNORED = (split.__module__, "importlib._bootstrap", *_STARTS_THREADS)
 
 
-class _Turn:
+class _Tracing:
     lock = threading.RLock()
 
 
 def _unlock() -> None:
-    _Turn.lock = threading.RLock()
+    _Tracing.lock = threading.RLock()
 
 
 os.register_at_fork(after_in_child=_unlock)
 
 
-def turn() -> contextlib.AbstractContextManager[Any]:
-    """One thread traces at a time, since it puts stand-ins where others may look."""
-    return _Turn.lock
+def tracing_lock() -> contextlib.AbstractContextManager[Any]:
+    """One thread traces at a time, since tracing puts stand-ins where other threads may look."""
+    return _Tracing.lock
 
 
 class _Hook:
@@ -69,7 +69,7 @@ class _Hook:
         if self.previous is None:
             return self._imported if frame is self._importer else None
         local = self.previous(frame, event, argument)
-        sys.settrace(self.function)  # coverage's puts itself back
+        sys.settrace(self.function)  # coverage's hook reinstalls itself
         return self._imported if frame is self._importer else local
 
     def _imported(self, frame: types.FrameType, event: str, argument: Any) -> Any:
@@ -107,7 +107,7 @@ def attempt(record: Callable[[Outside], _T]) -> _T:
     torch = sys.modules.get("torch")
     if torch and "torch._dynamo" in sys.modules:
         record = torch.compiler.disable(record)
-    with turn():
+    with tracing_lock():
         outside = Outside(follows_arrays=True)
         try:
             recorded = record(outside)

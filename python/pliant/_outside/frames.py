@@ -99,14 +99,14 @@ class Outside(Lookups):
         self.tests_types |= {"type", "ndarray"} <= set(code.co_names)
 
     def add_module(self, name: str, namespace: dict[str, Any]) -> None:
-        """One that is imported inside a function, perhaps from its own package."""
+        """Notes a module that a function imports, perhaps from its own package."""
         for prefix in name, name.partition(".")[0], f"{namespace.get('__package__')}.{name}":
             if module := sys.modules.get(prefix.rstrip(".")):
                 self._escape(self.root(module, module.__name__))
         self._settle()
 
     def _read_global(self, namespace: dict[str, Any] | None, use: Use) -> bool:
-        """Returns whether it is the user's."""
+        """Reads a global, and returns whether its value is the user's."""
         if namespace is None:
             return False
         value = namespace.get(use.name, MISSING)

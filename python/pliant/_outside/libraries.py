@@ -1,4 +1,4 @@
-"""Telling a user's code, whose variables may change, from a library's, whose own do not."""
+"""Telling a user's code from a library's. A library's own variables are taken to be fixed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _LIBRARIES = {"pliant", "numpy", "ml_dtypes", "torch", "jax", "jaxlib", "cffi"}
 _IS_DEFINED_IN_PYTHON = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _STANDARD = os.path.dirname(os.__file__) + os.sep
 
-# What these do with an object has no bearing on a result.
+# What these modules do with an object does not affect a result.
 _INERT = {"abc", "contextlib", "enum", "importlib", "inspect", "logging", "threading", "typing"}
 _INERT |= {"annotationlib", "warnings", "re"}
 
@@ -42,7 +42,7 @@ def is_users(x: type | types.FunctionType) -> bool:
 
 
 def is_library(x: Any) -> bool:
-    """Whether it is a library's module, class or function, or an object of no bearing."""
+    """Whether x is a library's module, class or function, or an object that affects no result."""
     if isinstance(x, types.ModuleType):
         return is_library_name(x.__name__)
     if isinstance(x, type | types.FunctionType):

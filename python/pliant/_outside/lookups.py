@@ -59,7 +59,7 @@ class Lookups(Slots):
         self._classes: set[type] = set()
 
     def add_root(self, value: Any, name: str, cell: int | None = None) -> None:
-        """The function itself, or in a given cell an argument that is compiled in."""
+        """Starts from the function itself, or from a static argument in the given cell."""
         if cell is None:
             self._escape(self.root(value, name))
         else:
@@ -72,7 +72,7 @@ class Lookups(Slots):
         self._settle()
 
     def reflect_on(self, value: Any) -> None:
-        """All of its attributes are about to be read."""
+        """Notes that all attributes of an object are about to be read."""
         if (cell := self.known.get(id(value))) is not None:
             self._escape(cell)
             self._open_attributes(cell)
@@ -103,7 +103,7 @@ class Lookups(Slots):
     # ---- Paths ----
 
     def _add_unrooted(self, path: Path, writes: bool) -> None:
-        """For attributes of what cannot be told from the code: any instance may be meant."""
+        """Tries a path on every escaped instance, since the code does not show which is meant."""
         for start, access in enumerate(path):
             known = self._unrooted.setdefault(access.key, set()) if access.is_attribute else None
             if known is not None and (path[start:], writes) not in known:
@@ -141,7 +141,7 @@ class Lookups(Slots):
         self.tape.unrepeatable = f"it takes items from {self.tape.names[iterator]}"
 
     def _item(self, cell: int, key: Any, writes: bool) -> int | None:
-        """None if the lookup runs code."""
+        """The cell of an item, or None if the lookup runs code."""
         value = self.tape.values[cell]
         if type(value) in (list, tuple):
             is_plain = type(key) is int and -len(value) <= key < len(value) and not writes
@@ -274,7 +274,7 @@ class Lookups(Slots):
                 self._follow(cell, (Access(True, name),), False)
 
     def _add_class(self, kind: type) -> None:
-        """Operators and properties run methods that no code names."""
+        """Notes all methods, since operators and properties run methods that no code names."""
         for owner in kind.__mro__:
             if owner not in self._classes and is_users(owner):
                 self._classes.add(owner)

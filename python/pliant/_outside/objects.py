@@ -59,7 +59,7 @@ def contents_reader(value: Any) -> Any:
 
 
 def is_iterator(value: Any) -> bool:
-    """Of those whose state is out of sight. A file is most likely written, as by `print`."""
+    """Whether it is an iterator with hidden state. A file is taken to be written, as by `print`."""
     return isinstance(value, Iterator) and not (
         is_users(type(value)) or isinstance(value, io.IOBase)
     )

@@ -1,7 +1,7 @@
 """The places outside a traced function that it reads or writes: variables, attributes and items.
 
-While it runs, those with an array hold a stand-in. Afterwards all are put back as they were, and
-what it wrote is known as a list of changes, which each call then makes."""
+While the function runs, each place with an array holds a stand-in. Afterwards every place is
+restored, and the function's writes become a list of changes, which each call then makes."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class _Slot:
 
 
 class Change(NamedTuple):
-    """Calling `make` with the object in the cell `holder` and with `value` brings it about."""
+    """A write to the outside. It is made by `make(the object in the cell holder, value)`."""
 
     name: str
     holder: int
@@ -131,7 +131,7 @@ class Slots(abc.ABC):
     def _call_memoized(self, cell: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
 
     def _admit_tuple(self, cell: int, value: tuple[Any, ...], placeable: bool) -> None:
-        """It cannot take stand-ins, so the function gets another."""
+        """A tuple cannot be given stand-ins in place, so the function gets a new tuple."""
         placeable &= not hasattr(value, "__dict__") and (
             type(value) is tuple or hasattr(value, "_make")
         )
@@ -150,7 +150,7 @@ class Slots(abc.ABC):
             self.known[id(self._shown[cell])] = cell
 
     def _pin_arrays(self, cell: int) -> None:
-        """What is computed from these cannot be followed, so any change counts."""
+        """Makes any change to these arrays a miss, since their use cannot be followed."""
         value = self.tape.values[cell]
         if isinstance(value, tuple):
             for item in value:
@@ -242,9 +242,9 @@ class Slots(abc.ABC):
             self.tape.pin(cell, tuple)
 
     def read_state(self, cell: int, contents: Callable[[Any], Any]) -> int:
-        """For an object that only a function can see into. Gives the cell of what that returns."""
+        """Reads an object through its `contents` function, and gives the cell of the result."""
         value, found = self.tape.values[cell], self.tape.call(contents, cell)
-        self._copies[found] = None  # a stand-in in there would be lost
+        self._copies[found] = None  # a stand-in in this copy would have no effect
         self.admit(found, placeable=False)
 
         def state() -> Any:
@@ -263,7 +263,7 @@ class Slots(abc.ABC):
             self.lengths.setdefault(cell, len(self.tape.values[cell]))
 
     def watch(self, state: Callable[[], Any], reason: str) -> None:
-        """For a change that can neither be undone nor be made again, except by the function."""
+        """Watches state that only the function can change. A change makes each call trace again."""
         self.watched.append((state, state(), reason))
 
     # ---- When the function has returned ----

@@ -37,7 +37,7 @@ def _operator(name: str, reflected: bool = False) -> Callable[[Array, Any], Arra
 
 
 def _stored(result: Any, target: Array) -> Array:
-    """For x += y and `out`, which narrow a result but do not change its kind."""
+    """Stores as x += y and `out` do: they narrow a result, but do not change its kind."""
     kinds = [
         2 if dtype in REALS else int(dtype != "bool")
         for dtype in (function_named("asarray")(x).value.dtype for x in (result, target))
@@ -49,26 +49,26 @@ def _stored(result: Any, target: Array) -> Array:
 
 
 def _operators(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
-    """For x + y, y + x and x += y."""
+    """The methods for x + y, y + x and x += y."""
 
     def update(self: Array, other: Any) -> Array:
         result: Array = function_named(name)(self, other)
         if isinstance(self, Scalar) or (self.ndim == 0 and not self.root.name):
-            return result  # where NumPy has a scalar, which cannot change
+            return result  # NumPy has a scalar here, which is immutable
         return _stored(result, self)
 
     return _operator(name), _operator(name, reflected=True), update
 
 
 class View(NamedTuple):
-    """How an array shows elements of another, so that a write to either is seen in both."""
+    """How an array aliases elements of another, so that a write to either is seen in both."""
 
     parent: Array
     select: Callable[[Value], Value]
-    restore: Callable[[Value], Value] | None  # the inverse, if it shows each element once
+    restore: Callable[[Value], Value] | None  # the inverse, if the view has each element once
     locate: Callable[[list[Value]], list[Value]]  # from an index for each axis, to the parent's
     strides: Callable[[list[Any]], list[Any]]  # as they would be in NumPy, from the parent's
-    holds: Callable[[], bool] | None = None  # if NumPy might have made a copy
+    holds: Callable[[], bool] | None = None  # tells a view from a copy, if that is in doubt
 
 
 class Array:
@@ -82,26 +82,26 @@ class Array:
     def __init__(
         self, trace: Trace, value: Value, view: View | None = None, outermost: bool = False
     ) -> None:
-        self.trace, self.shows, self._value = trace, view, value
+        self.trace, self.alias, self._value = trace, view, value
         self._shown = view.parent.value if view else None
-        self._block = [] if outermost else trace.blocks[-1:]  # the only one that may write it
+        self._block = [] if outermost else trace.blocks[-1:]  # the only block that may write it
         self.name = ""  # of an argument or a state
         self.port = ""  # of an argument: its name in the graph
         self.frozen = ""  # why it cannot be written
 
     @property
     def root(self) -> Array:
-        return self.shows.parent.root if self.shows else self
+        return self.alias.parent.root if self.alias else self
 
     def view(self) -> View | None:
-        """As `shows`, once it is settled whether this is a view."""
-        if self.shows and self.shows.holds:
-            self.shows = self.shows._replace(holds=None) if self.shows.holds() else None
-        return self.shows
+        """Returns `alias`, after settling whether NumPy would have made a view or a copy."""
+        if self.alias and self.alias.holds:
+            self.alias = self.alias._replace(holds=None) if self.alias.holds() else None
+        return self.alias
 
     @property
     def value(self) -> Value:
-        if self.shows and self.shows.parent.value is not self._shown and (view := self.view()):
+        if self.alias and self.alias.parent.value is not self._shown and (view := self.view()):
             self._shown = view.parent.value
             self._value = view.select(self._shown)
         return self._value
@@ -160,7 +160,7 @@ class Array:
     def __iter__(self) -> Iterator[Array]:
         return iter([self[i] for i in range(len(self))])
 
-    # ---- What is not ----
+    # ---- What is known only when the program runs ----
 
     def _unknown(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise TracingError(
@@ -263,7 +263,7 @@ class Array:
 
 
 def _dividing(name: str) -> tuple[Callable[[Array, Any], Array], ...]:
-    """For Python's numbers, which unlike arrays cannot be divided by zero."""
+    """Division of Python's numbers, which unlike that of arrays raises for a zero."""
 
     def divide(a: Any, b: Any) -> Any:
         if is_number(a) and is_number(b) and not any(isinstance(x, np.generic) for x in (a, b)):
@@ -392,7 +392,7 @@ class Scalar(Array):
 
 
 def is_number(x: object) -> bool:
-    """True of a Scalar too."""
+    """A Scalar counts as a number too."""
     return isinstance(x, Number)
 
 

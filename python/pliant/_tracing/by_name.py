@@ -15,7 +15,7 @@ def function_named(name: str) -> Any:
 
 _NUMPY_NAMES = {"absolute": "abs", "rint": "round", "amax": "max", "amin": "min"}
 _NUMPY_NAMES |= {"add.at": "add_at", "empty_like": "zeros_like", "around": "round"}
-# Those that become "" choose among ways to the same result.
+# The keywords that map to "" are dropped, since they do not affect the result.
 _NUMPY_KEYWORDS = {"a_min": "min", "a_max": "max", "kind": "", "stable": "", "optimize": ""}
 
 

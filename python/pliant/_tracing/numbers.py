@@ -1,4 +1,4 @@
-"""Python's numbers among arrays: one that a dtype cannot hold is refused, and never wrapped."""
+"""Range checks for Python's numbers, so that a dtype never wraps a number that it cannot hold."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ LIMITS = {"i32": (-(2**31), 2**31 - 1), "i64": (-(2**63), 2**63 - 1)}
 
 
 def refuse_unless(condition: Any, error: type[Exception], message: str) -> None:
-    """Raises `error` if that is known now, and else has the program refuse such calls."""
+    """Raises `error` if the condition is false now, or has the program check it at each call."""
     if not isinstance(condition, Array):
         if not condition:
             raise error(f"{user_line()}: {message}")
@@ -27,7 +27,7 @@ def refuse_unless(condition: Any, error: type[Exception], message: str) -> None:
 
 
 def check_fits(trace: Trace, number: Any, dtype: str) -> None:
-    """For a number, or an int64 value of rank 0, that is about to become this dtype."""
+    """Checks a number, or an int64 value of rank 0, that is about to become this dtype."""
     if dtype not in LIMITS or isinstance(number, bool):
         return
     low, high = LIMITS[dtype]

@@ -38,7 +38,7 @@ def is_jax_tracer(x: object) -> bool:
 
 
 def _watch(trace: Trace, array: Any) -> None:
-    """The program reads the array when it runs, so it would miss what it held in between."""
+    """Refuses a later write to the array, since the program reads only its final contents."""
 
     def state() -> Any:
         if is_torch(array):
@@ -87,10 +87,11 @@ def _outside_array(trace: Trace, x: Any) -> Array:
     cell = eager.cell_of(x)
     if cell is None:
         cell = trace.outside.known.get(id(original(x)), trace.memo.get(id(original(x))))
-    if cell is None:  # the function has made it, or it is out of reach of the reads
+    if cell is None:  # the function has made it, or the tape cannot reach it
         cell = trace.memo[id(original(x))] = tape.constant(original(x))
     flips = False
-    while (source := tape.transpose_of(cell)) is not None:  # which then costs a call nothing
+    # Transposing in the graph costs a call nothing.
+    while (source := tape.transpose_of(cell)) is not None:
         cell, flips = source, not flips
     if ("captured", cell) not in trace.memo:
         with eager.paused():
@@ -167,7 +168,7 @@ def within_64_bits(number: Any) -> Any:
 
 
 def cast_to(x: Any, dtype: str) -> Value:
-    """What is stored for a number or an array."""
+    """The value that a number or an array becomes when it is stored as this dtype."""
     trace, x = current(), plain(x)
     if is_number(x):
         return number_as(trace, x, dtype)
@@ -179,7 +180,7 @@ def value_of(x: Any) -> Value:
 
 
 def optional_value(x: Any) -> Value | None:
-    """For an option: a number stays as exact as it is."""
+    """The value of an optional operand. A number keeps its full precision."""
     x = plain(x)
     return None if x is None else scalar_value(current(), x) if is_number(x) else value_of(x)
 
@@ -190,8 +191,8 @@ def apply(name: str, *arguments: Any) -> Array:
 
 
 def promoted(trace: Trace, operands: Sequence[Any], exact: bool = True) -> list[Value]:
-    """Values in which a float argument yields to arrays' dtypes, as a literal does. An int that
-    yields to integers must fit them, if the result is `exact`."""
+    """Promotes operands. Python's numbers are weakly typed: they take the arrays' dtypes. If the
+    result is `exact`, an int must fit the integer dtype that it takes."""
     items = [x if is_number(x) else value_of(x) for x in map(plain, operands)]
     dtypes = {x.dtype for x in items if isinstance(x, Value)}
     if exact and dtypes.isdisjoint(REALS) and not any(isinstance(x, float) for x in items):
@@ -217,8 +218,8 @@ def _example_of(trace: Trace, size: Value | int) -> int | None:
 
 
 def stretched(trace: Trace, x: Value, targets: Sequence[Any], into_empty: bool = True) -> Value:
-    """Only a literal 1 broadcasts. A symbol that must, in the example, is guarded and made one.
-    Any other is taken to equal its target, which the operation then requires."""
+    """Only a literal 1 broadcasts, so a symbol that broadcasts in the example gets a guard and
+    becomes 1. Any other symbol is taken to equal its target, which the operation then requires."""
     shape = list(x.shape)
     for back, (size, target) in enumerate(zip(x.shape[::-1], targets[::-1], strict=False), 1):
         if size == target or size == 1 or target is None:

@@ -41,7 +41,7 @@ class Check(enum.IntEnum):
 
 
 def is_atom(x: Any) -> bool:
-    """Whether it cannot change, and any equal one would do as well."""
+    """Whether an object is immutable, so that any equal object would do as well."""
     kind = type(x)
     if issubclass(kind, np.generic | np.dtype):
         return not issubclass(kind, np.floating | np.void)
@@ -49,7 +49,7 @@ def is_atom(x: Any) -> bool:
 
 
 def contents_of(array: Any) -> tuple[Any, ...]:
-    """Equal for NumPy arrays with equal elements."""
+    """A digest that is equal for NumPy arrays with equal elements."""
     plain = np.ascontiguousarray(array)
     data = plain.tobytes() if plain.dtype.hasobject else plain.reshape(-1).view(np.uint8)
     mask = np.ma.getmask(array).tobytes() if hasattr(array, "mask") else None
@@ -140,7 +140,7 @@ class Tape:
 
 class Miss(NamedTuple):
     name: str  # of what has changed
-    may_return: bool  # as a flag may, and an object that has been replaced will not
+    may_return: bool  # the old value may come back, as a flag's does
 
 
 def types_of(arrays: Iterable[Any]) -> list[tuple[str, tuple[int, ...], bool]]:
@@ -159,7 +159,7 @@ class Reads:
     def replay(
         self, given: dict[int, Any], arrays: list[int], types: list[Any]
     ) -> list[Any] | Miss:
-        """The cells for a call. Those listed in `arrays` must have these `types_of`."""
+        """The cells for a call. The cells listed in `arrays` must have these `types`."""
         cells = self.native.replay(given)
         if len(cells) < len(self._operations):
             check = self._operations[len(cells)][3]

@@ -1,4 +1,4 @@
-"""What a traced function finds in place of an outside array of NumPy or JAX."""
+"""StandIn: the proxy that a traced function finds in place of an outside NumPy or JAX array."""
 
 from __future__ import annotations
 
@@ -93,7 +93,7 @@ class StandIn:
         return function(*given, **named)
 
     def _traced(self) -> Array:
-        from .operands import asarray  # which builds on this module
+        from .operands import asarray  # late, since operands imports this module
 
         return asarray(self)
 
@@ -140,7 +140,7 @@ class StandIn:
     def __array_ufunc__(self, ufunc: Any, method: str, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(x, Array) for x in leaves((args, kwargs))):
             return NotImplemented
-        if method == "at" and self._is_followed():  # it writes even to what is read-only
+        if method == "at" and self._is_followed():  # ufunc.at ignores the read-only flag
             raise Unfollowable
         return self._run(ufunc if method == "__call__" else getattr(ufunc, method), *args, **kwargs)
 

@@ -38,17 +38,15 @@ def user_line() -> str:
 
 @dataclass
 class Example:
-    """The numbers of one call."""
+    """The sizes and the numeric arguments of one call."""
 
     symbols: dict[str, int] = field(default_factory=dict)  # in the order of their declaration
     reals: dict[str, float] = field(default_factory=dict)
-    sources: dict[str, str] = field(
-        default_factory=dict
-    )  # of each name, as the user would write it
+    sources: dict[str, str] = field(default_factory=dict)  # each name as the user would write it
     _array: Any = None
 
     def size(self, size: Value) -> int | None:
-        """None if it depends on more than the call's arguments."""
+        """Evaluates a size. Returns None if it depends on more than the call's arguments."""
         if self._array is None:
             self._array = ffi.new("int64_t[]", list(self.symbols.values()))
         result = ffi.new("int64_t *")
@@ -85,7 +83,7 @@ class Requirement(NamedTuple):
 class Block:
     """A loop or a branch that is being built."""
 
-    most_steps: Value | int
+    max_iterations: Value | int
 
 
 class _Current(threading.local):
@@ -106,9 +104,11 @@ def current() -> Trace:
 
 
 def _recording_gradients() -> contextlib.AbstractContextManager[Any]:
-    """A view of a PyTorch weight that is made now must pass gradients on in any later call."""
+    """A view of a PyTorch weight that is made in tracing must pass gradients on in any later
+    call."""
     torch = sys.modules.get("torch")
-    return torch.inference_mode(False) if torch else contextlib.nullcontext()  # and enables them
+    # Which also enables gradients.
+    return torch.inference_mode(False) if torch else contextlib.nullcontext()
 
 
 class Trace:
@@ -123,7 +123,7 @@ class Trace:
         self.memo: dict[Any, Any] = {}  # what stands for an object from outside
         self.finishers: list[Callable[[], None]] = []  # to run when the function has returned
         self.blocks: list[Block] = []  # the loops and branches being built
-        self.natural: set[Value] = set()  # indices that are never negative
+        self.non_negative: set[Value] = set()  # indices that are never negative
         self.writes_state = False
         self.constants: dict[Value, Any] = {}  # the Precision of each constant argument
 
@@ -141,7 +141,8 @@ class Trace:
 
     @contextlib.contextmanager
     def building(self) -> Iterator[Graph]:
-        """Errors from inside, now or at a later call, begin with the user's line."""
+        """Makes the errors of what is built inside, now or at a call, begin with the user's
+        line."""
         if _current.trace is not self:
             raise TracingError("this value has outlived the tracing of its function")
         try:
@@ -189,7 +190,7 @@ class Trace:
         with self.activated():
             for finisher in self.finishers:
                 finisher()
-        # Whatever holds arrays from outside goes, so that those that are replaced can be freed.
+        # Drop all references to outside arrays, so that an array that is replaced can be freed.
         self.outside, self.finishers = None, []
 
     def assume(self, text: str, holds: Callable[[Example], bool]) -> None:
@@ -200,7 +201,7 @@ class Trace:
         return next((guard for guard in self.guards.values() if not guard.holds(example)), None)
 
     def assume_equal(self, a: Value | int, b: Value | int) -> None:
-        """The same for two sizes."""
+        """Notes a guard that two sizes are equal."""
         equal = self.op("eq", a, b)
         if self.graph.prove(equal) is None and self.example.size(equal):
             self.assume(f"{a} == {b}", lambda example: bool(example.size(equal)))

@@ -45,7 +45,7 @@ class Structure(NamedTuple):
             built = self.container()
             built.update(zip(self.keys, items, strict=True))
             return built
-        instance = object.__new__(self.container)  # __post_init__ has already had its turn
+        instance = object.__new__(self.container)  # __post_init__ must not run a second time
         for name, item in zip(self.keys, items, strict=True):
             object.__setattr__(instance, name, item)
         return instance
@@ -72,8 +72,8 @@ class Structure(NamedTuple):
         yield tree
 
     def pattern(self, leaves: Iterator[Node], cells: Iterator[int | None]) -> Node:
-        """What the dispatcher matches an argument against. `cells` has for each of the parts the
-        cell that gets it, if any."""
+        """The pattern that the dispatcher matches an argument against. `cells` names, for each of
+        the parts, the cell that receives it, if any."""
         if self.kind == Kind.LEAF:
             node = next(leaves)
         else:
@@ -83,7 +83,7 @@ class Structure(NamedTuple):
         return node if cell is None else (Kind.KEEP, node, cell)
 
     def template(self, children: Iterable[Node]) -> Node:
-        """What the dispatcher builds this container from."""
+        """The template from which the dispatcher builds this container."""
         is_plain = self.container in (tuple, list)
         return Kind.CALL, self.container if is_plain else self._assemble, tuple(children)
 

@@ -48,7 +48,8 @@ def pad_to(x: Any, sizes: Sequence[int | None], fill: float = 0) -> tuple[Any, A
 def pad_records(
     records: Sequence[Any], sizes: Sequence[int | None], fill: float = 0
 ) -> tuple[Any, Any]:
-    """The same for arrays of different shapes, stacked along a new first axis of size sizes[0]."""
+    """As `pad_to`, for arrays of different shapes, stacked along a new first axis of size
+    sizes[0]."""
     buffers = [Buffer(record, f"records[{i}]") for i, record in enumerate(records)]
     tensors = [tensor_of(buffer)[0] for buffer in buffers]
     rank = 1 + max((len(buffer.shape) for buffer in buffers), default=0)

@@ -17,7 +17,7 @@ from .._calls.store import tensor_of
 from .._errors import ArgumentError, TracingError
 from .._native import Buffer
 from .._numpy.symbolic_builtins import call_traced
-from .._outside.following import attempt, following, turn
+from .._outside.following import attempt, following, tracing_lock
 from .._outside.frames import Outside
 from .._outside.objects import held_types
 from .._outside.slots import Change
@@ -70,9 +70,9 @@ class Step:
         self.training = training
         """False in `TrainState.evaluate`."""
 
-    def _tell(self, name: str, *arguments: Any) -> Any:
+    def _step_op(self, name: str, *arguments: Any) -> Any:
         graph = self._trace.graph
-        if not isinstance(graph, _StepGraph):  # a rehearsal, whose text must show all of the step
+        if not isinstance(graph, _StepGraph):  # the text of a dry run must show all of the step
             for x in arguments:
                 if isinstance(x, Value):
                     graph.output(x)
@@ -80,7 +80,7 @@ class Step:
         return self._trace.op(f"step_{name}", graph.step, *arguments)
 
     def _key(self, name: str) -> Array:
-        key = self._tell(name)
+        key = self._step_op(name)
         return Array(self._trace, self._trace.op("state", name, "i64") if key is None else key)
 
     @property
@@ -90,13 +90,13 @@ class Step:
 
     @property
     def key(self) -> Array:
-        """One that stays the same throughout a step. Folded with records' numbers, it gives keys
-        that do not depend on the batching."""
+        """A random key that stays the same throughout a step. Folded with records' numbers, it
+        gives keys that do not depend on the batching."""
         return self._key("key")
 
     def statistic(self, name: str, x: Any) -> None:
         """Returns an array in the step's result."""
-        self._tell("statistic", name, asarray(x).value)
+        self._step_op("statistic", name, asarray(x).value)
 
 
 def current_step() -> Step:
@@ -110,8 +110,8 @@ def current_step() -> Step:
 class Objective:
     """A loss for one layout of batches, under one set of guards.
 
-    The library wants all fields before it asks for a graph. So the loss is first traced on a graph
-    of its own, which shows what it reads from outside and what it assumes.
+    The library wants all fields before it asks for a graph. So the loss is first traced in a dry
+    run, which shows what it reads from outside and what it assumes.
     """
 
     def __init__(
@@ -122,9 +122,9 @@ class Objective:
         for form in self.layout.forms:
             if form.kind == "object":
                 raise ArgumentError(f"{form.path}: a batch holds only arrays and numbers")
-        self._rehearsal, results, self._writes, outside = attempt(self._rehearse)
+        self._dry_run, results, self._writes, outside = attempt(self._trace_dry)
         self._given = results.given
-        tape, captured = outside.tape, self._rehearsal.captured
+        tape, captured = outside.tape, self._dry_run.captured
         self._reads = tape.finish([*captured, *cells_in(self._writes)])
         self._is_repeatable, call.cells = not tape.unrepeatable, tape.values
         for place, cell in self._given.items():
@@ -132,35 +132,35 @@ class Objective:
         results.distinct.refuse_aliases(call.cells)
         self._outside_types = types_of(call.cells[cell] for cell in captured)
         self.exported = False
-        """If so, arrays from outside become state."""
+        """In an export, arrays from outside become state."""
         self.callbacks = Callbacks()
         build = self.callbacks.wrap("pli_loss_function", self._build, ffi.NULL)
         self.pointer = own(lib.pli_objective_new(build, ffi.NULL), lib.pli_objective_free)
 
     def takes(self, call: Call) -> bool:
-        """If so, the call gets its cells."""
-        rehearsal = self._rehearsal
-        if self.layout != call.layout or rehearsal.broken_guard(call.example):
+        """Whether this objective holds for a call. If so, it fills in the call's cells."""
+        dry_run = self._dry_run
+        if self.layout != call.layout or dry_run.broken_guard(call.example):
             return False
         given = {cell: call.parts[place] for place, cell in self._given.items()}
-        found = self._reads.replay(given, rehearsal.captured, self._outside_types)
+        found = self._reads.replay(given, dry_run.captured, self._outside_types)
         if isinstance(found, Miss) or not self._is_repeatable:
             return False
         call.cells = found
         return True
 
     def share_programs(self, others: Sequence[Objective]) -> None:
-        """With one that differs only in how it reads the outside."""
-        text = self._rehearsal.graph.text()
+        """Reuses the programs of an objective that differs only in how it reads the outside."""
+        text = self._dry_run.graph.text()
         for other in others:
-            if other.layout == self.layout and other._rehearsal.graph.text() == text:
+            if other.layout == self.layout and other._dry_run.graph.text() == text:
                 self.pointer, self.callbacks = other.pointer, other.callbacks
                 return
 
     def write_outside(self, call: Call) -> None:
         build(self._writes, (), call.cells)
 
-    def _rehearse(self, outside: Outside) -> tuple[Trace, Results, Node, Outside]:
+    def _trace_dry(self, outside: Outside) -> tuple[Trace, Results, Node, Outside]:
         trace = Trace(Graph(), self._example)
         value, results, writes = self._record(trace, outside)
         trace.graph.output(value)
@@ -168,7 +168,7 @@ class Objective:
 
     def _build(self, step: Any, _: Any) -> Any:
         trace = Trace(_StepGraph(step), self._example)
-        with turn():
+        with tracing_lock():
             loss, _, _ = self._record(trace, Outside(self._follows_arrays))
         if self.exported:
             for name, value in zip(trace.captured_names, trace.captured_values, strict=True):
@@ -215,10 +215,10 @@ class Objective:
             if results.arrays:
                 raise TracingError("a batch is read-only. Write to a copy of its list or dict")
             total, targets = result if isinstance(result, tuple) else (result, 1)
-            step._tell("set_targets", optional_value(targets))
+            step._step_op("set_targets", optional_value(targets))
             for array, before in changeable:
                 if array.value is not before:
-                    step._tell("update", array.name, array.value)
+                    step._step_op("update", array.name, array.value)
             value = asarray(total).value
         if trace.graph.stores:
             raise TracingError("a loss cannot read a Store; make its tensors frozen parameters")
@@ -229,9 +229,7 @@ class Objective:
         """The arrays that the loss reads from outside."""
         return {
             name: call.cells[cell]
-            for name, cell in zip(
-                self._rehearsal.captured_names, self._rehearsal.captured, strict=True
-            )
+            for name, cell in zip(self._dry_run.captured_names, self._dry_run.captured, strict=True)
         }
 
     def batch(self, call: Call) -> tuple[Any, list[Any]]:
@@ -249,5 +247,5 @@ class Objective:
 
 
 def signature_of_batch(loss: Callable[..., Any]) -> Signature:
-    """That of the loss's parameters after the first."""
+    """The signature of the loss's parameters after the first."""
     return Signature(functools.partial(loss, None))

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .._binding.c import Turn, check, ffi, last_error, lib
+from .._binding.c import CallLock, check, ffi, last_error, lib
 from .._errors import ArgumentError
 
 _open: list[Communicator] = []
@@ -32,7 +32,7 @@ class Communicator:
     def _adopt(self, pointer: Any) -> Communicator:
         if not pointer:
             raise last_error()
-        self._pointer, self._turn = pointer, Turn("a Communicator")
+        self._pointer, self._call_lock = pointer, CallLock("a Communicator")
         self.rank: int = lib.pli_communicator_rank(pointer)
         self.ranks: int = lib.pli_communicator_ranks(pointer)
         self.threads: int | None = lib.pli_communicator_threads(pointer) or None
@@ -41,8 +41,8 @@ class Communicator:
         return self
 
     @contextlib.contextmanager
-    def _taken(self) -> Iterator[None]:
-        with self._turn.taken():
+    def _held(self) -> Iterator[None]:
+        with self._call_lock.held():
             if not self._pointer:
                 raise RuntimeError("the Communicator was closed as the process began to exit")
             yield
@@ -60,7 +60,7 @@ class Communicator:
 
     def sum(self, values: Any) -> Any:
         """A number or an array, summed over the ranks in float64. Collective."""
-        with self._taken():
+        with self._held():
             with self._before_collective():
                 sums = np.array(values, np.float64, order="C")
             data = ffi.cast("double *", sums.ctypes.data)
@@ -78,16 +78,16 @@ def world() -> Communicator:
     return Communicator.__new__(Communicator)._adopt(lib.pli_communicator_world())
 
 
-def several(communicator: Communicator | None) -> Communicator | None:
-    """None for a process alone, whose calls need not take turns."""
+def unless_alone(communicator: Communicator | None) -> Communicator | None:
+    """The communicator, or None for a single process, which needs no collective calls."""
     if communicator is not None and not isinstance(communicator, Communicator):
         kind = type(communicator).__name__
         raise ArgumentError(f"communicator: expected a pliant.Communicator, got {kind}")
     return communicator if communicator and communicator.ranks > 1 else None
 
 
-def turn_of(ranks: Communicator | None) -> contextlib.AbstractContextManager[None]:
-    return ranks._taken() if ranks else contextlib.nullcontext()
+def lock_of(ranks: Communicator | None) -> contextlib.AbstractContextManager[None]:
+    return ranks._held() if ranks else contextlib.nullcontext()
 
 
 def before_collective(ranks: Communicator | None) -> contextlib.AbstractContextManager[None]:

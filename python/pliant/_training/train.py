@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .._binding.c import (
-    Turn,
+    CallLock,
     check,
     choice,
     compile_options,
@@ -34,7 +34,7 @@ from .._errors import ArgumentError
 from .._tracing.tree import flatten
 from ..optim import SGD, AdamW
 from .objective import Objective, Parameter, Skeleton, signature_of_batch
-from .ranks import Communicator, before_collective, several, turn_of
+from .ranks import Communicator, before_collective, lock_of, unless_alone
 from .tying import Tied, refuse_overlaps, tie
 
 Loss = Callable[..., Any]
@@ -91,7 +91,7 @@ class StepCache:
     can serve any number of states and losses.
 
     By default one program takes batches of all shapes. With `per_shape` there is one for each
-    shape, for batches padded to buckets. The one unused for longest makes room.
+    shape, for batches padded to buckets. The least recently used program is evicted.
     """
 
     def __init__(
@@ -112,13 +112,13 @@ class StepCache:
             compile=compiling,
         )
         self._pointer = own(lib.pli_step_cache_new(options), lib.pli_step_cache_free)
-        self._turn, self._capacity = Turn("a StepCache"), max(capacity, 64)
+        self._call_lock, self._capacity = CallLock("a StepCache"), max(capacity, 64)
         self._known: dict[Any, tuple[Signature, list[Objective]]] = {}
 
     @property
     def info(self) -> dict[str, Any]:
         """Programs held, hits, misses and their causes: see pli_step_cache_info."""
-        with self._turn.taken():
+        with self._call_lock.held():
             return read_info("pli_step_cache_info", lib.pli_step_cache_get_info, self._pointer)
 
     def _objective(
@@ -148,13 +148,13 @@ def _selects(selection: Selection, name: str, array: Any) -> bool:
 
 
 def _is_frozen_in_torch(array: Any) -> bool:
-    """Only a Parameter tells: no entry of a state_dict() needs a gradient."""
+    """Only a Parameter's flag counts, since no entry of a state_dict() requires a gradient."""
     is_parameter = is_torch(array) and isinstance(array, sys.modules["torch"].nn.Parameter)
     return is_parameter and not array.requires_grad
 
 
 def _role_of(tied: Tied, frozen: Selection, model_state: Selection) -> int:
-    """What is said of one of its names holds for all."""
+    """The role of a parameter. Selecting any one of its tied names selects them all."""
     if any(_selects(model_state, *entry) for entry in tied.entries):
         return int(lib.PLI_MODEL_STATE)
     stays = any(_selects(frozen, name, x) or _is_frozen_in_torch(x) for name, x in tied.entries)
@@ -210,7 +210,7 @@ class TrainState(Resource):
     ) -> None:
         optimizers = optimizer if isinstance(optimizer, Sequence) else [optimizer or AdamW()]
         kind = _optimizer_kind(optimizers)
-        ranks = self._ranks = several(communicator)
+        ranks = self._ranks = unless_alone(communicator)
         options = sized(
             "pli_train_state_options",
             optimizer=kind,
@@ -219,7 +219,7 @@ class TrainState(Resource):
             shard_optimizer=shard_optimizer,
         )
         self._pointer = own(lib.pli_train_state_new(options), lib.pli_train_state_free)
-        self._turn = Turn("a TrainState")
+        self._call_lock = CallLock("a TrainState")
         self._store = Store._viewing(lib.pli_train_state_store(self._pointer), self._pointer)
         self.cache = cache or StepCache(threads=ranks.threads if ranks else None)
 
@@ -275,21 +275,21 @@ class TrainState(Resource):
         return self._skeleton.build(lambda parameter: self._store[parameter.name])
 
     def gradient(self, name: str) -> Any:
-        """Of the mean loss, before clipping: for the step in progress, or else the latest one."""
+        """The gradient of the mean loss before clipping, in the current or else the latest step."""
         copy = ffi.new("pli_tensor *")
-        with self._turn.taken():
+        with self._call_lock.held():
             check(lib.pli_train_state_gradient(self._pointer, encode(name), copy))
         return adopted(copy)
 
     @property
     def info(self) -> dict[str, Any]:
         """Counts of steps and of bytes: see pli_train_state_info."""
-        with self._turn.taken():
+        with self._call_lock.held():
             return read_info("pli_train_state_info", lib.pli_train_state_get_info, self._pointer)
 
     def set(self, *, group: int | None = None, **hyperparameters: float) -> None:
         """Sets `learning_rate`, `clip_norm` and the like, for one optimizer of the list or all."""
-        with self._turn.taken():
+        with self._call_lock.held():
             for name, value in hyperparameters.items():
                 which = choice("hyperparameter", name, _HYPERPARAMETERS)
                 where = lib.PLI_ALL_GROUPS if group is None else group
@@ -298,21 +298,21 @@ class TrainState(Resource):
     def get(self, name: str, *, group: int = 0) -> float:
         which, value = choice("hyperparameter", name, _HYPERPARAMETERS), ffi.new("double *")
         where = lib.PLI_ALL_GROUPS if name == "clip_norm" else group
-        with self._turn.taken():
+        with self._call_lock.held():
             check(lib.pli_train_state_get(self._pointer, where, which, value))
         return float(value[0])
 
     # ---- Steps ----
 
     @contextlib.contextmanager
-    def _turns(self) -> Iterator[None]:
-        with self._turn.taken(), self.cache._turn.taken(), turn_of(self._ranks):
+    def _call_locks(self) -> Iterator[None]:
+        with self._call_lock.held(), self.cache._call_lock.held(), lock_of(self._ranks):
             yield
 
     def _run(
         self, function: Any, loss: Loss, args: Any, kwargs: Any, last: Any, training: bool = True
     ) -> Any:
-        with self._turns():
+        with self._call_locks():
             with before_collective(self._ranks if function == lib.pli_train_step else None):
                 objective, call = self.cache._objective(
                     loss, self._skeleton, training, args, kwargs
@@ -351,12 +351,12 @@ class TrainState(Resource):
     def apply(self) -> StepResult:
         """Updates the parameters from the gradients accumulated."""
         result = sized("pli_step_result")
-        with self._turns():
+        with self._call_locks():
             check(lib.pli_apply_gradients(self.cache._pointer, self._pointer, result))
             return _result_of(result)
 
     def discard_gradients(self) -> None:
-        with self._turn.taken():
+        with self._call_lock.held():
             lib.pli_train_state_discard_gradients(self._pointer)
 
     def export(self, path: Path, loss: Loss, /, *args: Any, isa: str | None = None) -> None:
@@ -365,7 +365,7 @@ class TrainState(Resource):
         state_path = state_path_of(path)
         text = None if isa is None else ffi.new("char[]", encode(isa))
         options = sized("pli_export_options", isa=text)
-        with self._turn.taken():
+        with self._call_lock.held():
             call = Call(signature_of_batch(loss), args, {})
             objective = Objective(loss, self._skeleton, call, training=True)
             objective.exported = True
@@ -381,7 +381,7 @@ class TrainState(Resource):
 
     def save(self, path: Path, note: bytes = b"") -> None:
         """Writes one file, whole or not at all. `note` is yours, say the position in the data."""
-        with self._turn.taken(), turn_of(self._ranks):
+        with self._call_lock.held(), lock_of(self._ranks):
             with before_collective(self._ranks):
                 arguments = path_of(path), ffi.from_buffer(note), len(note)
             check(lib.pli_train_state_save(self._pointer, *arguments))
@@ -390,7 +390,7 @@ class TrainState(Resource):
         """Restores everything, hyperparameters too, and returns the note. The state must tie and
         freeze the same entries as the one that was saved."""
         length = ffi.new("size_t *")
-        with self._turn.taken(), turn_of(self._ranks):
+        with self._call_lock.held(), lock_of(self._ranks):
             with before_collective(self._ranks):
                 note = own(lib.pli_checkpoint_note(path_of(path), length), lib.pli_text_free)
             check(lib.pli_train_state_load(self._pointer, path_of(path)))

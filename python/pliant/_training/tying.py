@@ -27,14 +27,16 @@ class Tied:
 
 
 def _footprint(array: Any, buffer: Buffer) -> np.ndarray[Any, Any] | None:
-    """An array at the same addresses, which may be a GPU's, so it is never read. None where memory
-    says nothing: JAX's arrays are values, which share it as they please."""
+    """A NumPy array at the same addresses. It is never read, since they may be a GPU's. Returns
+    None where addresses say nothing, as JAX's immutable arrays share memory freely."""
     if is_jax(array) or 0 in buffer.shape:
         return None
     size = NUMPY_DTYPES[buffer.dtype].itemsize
     tensor = tensor_of(buffer)
-    steps = tuple(tensor.strides[i] * size for i in range(tensor.rank)) if tensor.strides else None
-    layout = {"shape": buffer.shape, "strides": steps, "typestr": f"|V{size}", "version": 3}
+    strides = (
+        tuple(tensor.strides[i] * size for i in range(tensor.rank)) if tensor.strides else None
+    )
+    layout = {"shape": buffer.shape, "strides": strides, "typestr": f"|V{size}", "version": 3}
     place = {"data": (address(tensor.data), True)}
     return np.asarray(SimpleNamespace(__array_interface__=layout | place))
 
@@ -42,8 +44,8 @@ def _footprint(array: Any, buffer: Buffer) -> np.ndarray[Any, Any] | None:
 def _identity(array: Any, tied: Tied) -> Hashable:
     if (x := tied.footprint) is None:
         return id(array)
-    steps = tuple(step for step, size in zip(x.strides, x.shape, strict=True) if size > 1)
-    return x.ctypes.data, tied.buffer.dtype, x.shape, steps
+    strides = tuple(stride for stride, size in zip(x.strides, x.shape, strict=True) if size > 1)
+    return x.ctypes.data, tied.buffer.dtype, x.shape, strides
 
 
 def tie(entries: Iterable[tuple[str, Any]]) -> list[Tied]:
@@ -60,13 +62,13 @@ def tie(entries: Iterable[tuple[str, Any]]) -> list[Tied]:
 
 
 def _bounds(x: np.ndarray[Any, Any]) -> tuple[int, int]:
-    spans = [step * (size - 1) for step, size in zip(x.strides, x.shape, strict=True)]
+    spans = [stride * (size - 1) for stride, size in zip(x.strides, x.shape, strict=True)]
     low = x.ctypes.data + sum(span for span in spans if span < 0)
     return low, low + sum(map(abs, spans)) + x.itemsize
 
 
 def refuse_overlaps(ties: Sequence[Tied], changes: Sequence[bool]) -> None:
-    """A change to one of two such arrays would have to reach a part of the other."""
+    """Refuses arrays that overlap in part, since a change to one would have to reach the other."""
     spans = [(*_bounds(x.footprint), i) for i, x in enumerate(ties) if x.footprint is not None]
     reaching: list[tuple[int, int]] = []  # the end and the index of those that began earlier
     for low, high, i in sorted(spans):

@@ -27,7 +27,7 @@ def _real_value(x: Any) -> Value | None:
 
 
 def _like(model: Any, value: Value) -> Array:
-    """A number for a number."""
+    """Wraps a value as a Scalar if the model is a number, and else as an Array."""
     trace, model = current(), plain(model)
     return (
         Scalar(trace, value, "a number with a gradient")
@@ -36,7 +36,7 @@ def _like(model: Any, value: Value) -> Array:
     )
 
 
-def _stand_in(leaf: Leaf, value: Value) -> Array:
+def _primal_for(leaf: Leaf, value: Value) -> Array:
     x = plain(leaf.value)
     if isinstance(x, Scalar):
         return Scalar(x.trace, value, x.text, x.evaluate)
@@ -54,7 +54,7 @@ def vjp(function: Callable[..., Any], *primals: Any, has_aux: bool = False) -> t
     leaves, structure = flatten(primals)
     reals = [None if leaf.static else _real_value(leaf.value) for leaf in leaves]
     targets = {i: trace.op("distinct", x) for i, x in enumerate(reals) if x is not None}
-    passed = [_stand_in(x, targets[i]) if i in targets else x.value for i, x in enumerate(leaves)]
+    passed = [_primal_for(x, targets[i]) if i in targets else x.value for i, x in enumerate(leaves)]
     result = call_traced(function, *structure.build(passed))
     for i, target in targets.items():
         if passed[i].value is not target:
@@ -117,9 +117,8 @@ def value_and_grad(
         if not (is_number(loss) or getattr(loss, "ndim", None) == 0):
             raise TypeError(f"a gradient needs a scalar result, not {loss!r}")
         gradients = pull_back(1.0)
-        return (loss, *aux) if has_aux else loss, gradients[0] if isinstance(
-            argnums, int
-        ) else gradients
+        value = (loss, *aux) if has_aux else loss
+        return value, gradients[0] if isinstance(argnums, int) else gradients
 
     return jit(differentiated)
 

@@ -1,5 +1,5 @@
 """Loops and conditions that are part of the program. A body is traced once, whatever the number of
-steps, and gradients pass through the steps that run."""
+iterations, and gradients pass through the iterations that run."""
 
 from __future__ import annotations
 
@@ -51,7 +51,7 @@ class _Variables:
         return self._structure.build(found.get(i, x.value) for i, x in enumerate(self._leaves))
 
     def write(self, tree: Any, row_axes: int | None = None) -> None:
-        """With `row_axes`, what has that many axes stays as it is in rows that have finished."""
+        """With `row_axes`, an array of at least that rank is left unchanged in finished rows."""
         given = leaves_like(self._structure, tree, f"{user_line()}: {self._what}")
         for i, (leaf, x) in enumerate(zip(self._leaves, given, strict=True)):
             model = self._types.get(i)
@@ -87,13 +87,13 @@ def scan(
     until: Callable[[Any], Any] | None = None,
 ) -> tuple[Any, Any]:
     """Runs `carry, y = body(carry, x)` for each x along the first axis of the arrays in `xs`; with
-    no `xs`, for each x in range(length). Returns the last carry, and each step's y, stacked.
+    no `xs`, for each x in range(length). Returns the last carry, and each iteration's y, stacked.
 
     The carry is a tree that keeps its dtypes and shapes. The body may write to it in place.
 
     `until(carry)` gives a flag, or one for each row, and the loop ends once all are set. A row that
-    has finished keeps its carry and has zeros for y, as do all rows in steps that do not run. Each
-    array of the carry and of y then begins with the flags' axes, or has fewer axes.
+    has finished keeps its carry and has zeros for y, as do all rows in iterations that do not run.
+    Each array of the carry and of y then begins with the flags' axes, or has fewer axes.
     """
     trace = current()
     sequences = tree_map(asarray, xs)
@@ -110,8 +110,8 @@ def scan(
     finished = None if flags is None else _new_variable(flags)
     index = Scalar(trace, trace.op("loop_begin", bound, finished), "the loop's index")
     with _inside(trace, bound, body, until):
-        step = index if xs is None else tree_map(lambda x: x[index].copy(), sequences)
-        result = call_traced(body, carry.read(), step)
+        item = index if xs is None else tree_map(lambda x: x[index].copy(), sequences)
+        result = call_traced(body, carry.read(), item)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError(f"{user_line()}: the body of a scan must return a pair: carry, y")
         ys = _Variables(trace, result[1], "y", lambda y: trace.op("collect", y))
@@ -131,10 +131,10 @@ def while_loop(
     def until(carry: Any) -> Array:
         return ~asarray(call_traced(condition, carry), bool)
 
-    def step(carry: Any, _: Any) -> tuple[Any, None]:
+    def iteration(carry: Any, _: Any) -> tuple[Any, None]:
         return call_traced(body, carry), None
 
-    return scan(step, init, length=max_steps, until=until)[0]
+    return scan(iteration, init, length=max_steps, until=until)[0]
 
 
 def cond(

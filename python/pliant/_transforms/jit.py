@@ -1,4 +1,5 @@
-"""pliant.jit. A warm call stays in native/dispatcher.c; this is what happens when it cannot."""
+"""pliant.jit. A warm call stays in native/dispatcher.c, which matches it against routes: cached
+patterns of arguments, each with its program. This module takes the calls that match no route."""
 
 from __future__ import annotations
 
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, overload
 
 from .. import _native
-from .._binding.cached import remembered
+from .._binding.cached import cached_attribute
 from .._binding.interop import is_array
 from .._bridges import jax as jax_bridge
 from .._bridges import torch as torch_bridge
@@ -25,7 +26,7 @@ from .._calls.store import Path
 from .._calls.variant import Variant
 from .._errors import ArgumentError, GuardError, RecompileWarning, TracingError, UnsupportedError
 from .._numpy.symbolic_builtins import call_traced
-from .._outside.following import turn
+from .._outside.following import tracing_lock
 from .._tracing.array import Array, is_number
 from .._tracing.operands import is_jax_tracer
 from .._tracing.reads import Miss
@@ -96,8 +97,8 @@ class Jit(_native.Dispatcher, Generic[_P]):
     def __repr__(self) -> str:
         return f"<pliant.jit of {self._name}>"
 
-    @remembered
-    def _signature(self) -> Signature:  # late, since annotations may name what is defined later
+    @cached_attribute
+    def _signature(self) -> Signature:  # lazy, since annotations may name later definitions
         return Signature(self._function, self._static, self._constant)
 
     @property
@@ -201,7 +202,7 @@ class Jit(_native.Dispatcher, Generic[_P]):
         return next((v for v in repeatable if not v.miss(call)), None)
 
     def _variant_for(self, call: Call) -> Variant:
-        # A child process has a lock of its own: a thread that it lacks may hold the parent's.
+        # Each process has its own lock, since a fork may copy a lock that another thread holds.
         return self._find(call) or self._compile(
             call, self._locks.setdefault(os.getpid(), threading.RLock())
         )
@@ -209,7 +210,7 @@ class Jit(_native.Dispatcher, Generic[_P]):
     def _compile(self, call: Call, lock: threading.RLock) -> Variant:
         with lock:
             start = time.perf_counter()
-            with turn():
+            with tracing_lock():
                 if found := self._find(call):
                     return found
                 alike = self._alike(call)
@@ -230,7 +231,7 @@ class Jit(_native.Dispatcher, Generic[_P]):
             return variant
 
     def _report_change(self, new: Variant, old: Variant, miss: Miss | None, compiles: bool) -> None:
-        """For a call that is traced again because of something outside."""
+        """Reports a call that is traced again because of something outside."""
         reason = old.recording.unrepeatable
         if miss:
             reason = f"{miss.name} has changed; pass what changes as an argument"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Self, TypedDict, Unpack
 
 from .._binding.c import (
-    Turn,
+    CallLock,
     check,
     choice,
     decode,
@@ -120,7 +120,7 @@ def add_result(results: list[Any], result: Any) -> None:
 
 @dataclass(frozen=True)
 class Update:
-    """What is new of a request. The last update of each sequence has a result or an error."""
+    """A request's new output. The last update of each sequence has a result or an error."""
 
     request: int
     ids: list[int]
@@ -144,9 +144,11 @@ def _update_of(news: Any) -> Update:
 class Generator:
     """Made by `Model.generator`. Iterating over it takes steps until no request is left."""
 
-    def __init__(self, model: Any, turn: Turn, tokenizer: Tokenizer | None, options: Any) -> None:
-        self._turn, self._tokenizer = turn, tokenizer
-        with turn.taken():
+    def __init__(
+        self, model: Any, lock: CallLock, tokenizer: Tokenizer | None, options: Any
+    ) -> None:
+        self._call_lock, self._tokenizer = lock, tokenizer
+        with lock.held():
             pointer = self._pointer = lib.pli_generator_new(model, options)
         if not pointer:
             raise last_error()
@@ -154,7 +156,7 @@ class Generator:
         self._free.atexit = False
 
     def close(self) -> None:
-        with self._turn.taken():
+        with self._call_lock.held():
             self._free()
 
     def __enter__(self) -> Self:
@@ -176,18 +178,18 @@ class Generator:
             prompt = self._tokenizer.encode(prompt)
         ids, request = [operator.index(token) for token in prompt], ffi.new("int64_t *")
         options, _held = request_options(sampling)
-        with self._turn.taken():
+        with self._call_lock.held():
             check(lib.pli_generator_submit(self._open(), ids, len(ids), options, request))
         return int(request[0])
 
     def cancel(self, request: int) -> None:
-        with self._turn.taken():
+        with self._call_lock.held():
             check(lib.pli_generator_cancel(self._open(), request))
 
     def step(self) -> list[Update]:
         """One call of the model: a token for each decoding request, and a chunk of prompts."""
         updates = []
-        with self._turn.taken():
+        with self._call_lock.held():
             check(lib.pli_generator_step(self._open()))
             while news := lib.pli_generator_next_update(self._pointer):
                 updates.append(_update_of(news))
@@ -203,5 +205,5 @@ class Generator:
     @property
     def info(self) -> dict[str, Any]:
         """See pli_generator_info."""
-        with self._turn.taken():
+        with self._call_lock.held():
             return read_info("pli_generator_info", lib.pli_generator_get_info, self._open())

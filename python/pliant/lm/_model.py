@@ -11,7 +11,7 @@ import numpy as np
 
 from .._binding.c import (
     Callbacks,
-    Turn,
+    CallLock,
     check,
     choice,
     compile_options,
@@ -27,7 +27,7 @@ from .._binding.c import (
 )
 from .._binding.interop import dtype_name
 from .._calls.store import Path, path_of
-from .._training.ranks import Communicator, before_collective, several, turn_of
+from .._training.ranks import Communicator, before_collective, lock_of, unless_alone
 from .._training.train import OUTCOMES
 from ._generator import Generator, Sampling, add_result, request_options
 from ._text import Records, Tokenizer, data_of, resolve, text_at
@@ -140,7 +140,7 @@ class Model:
     """Weights, one compiled program, threads and a KV cache. Only `load` makes one."""
 
     def __init__(self, pointer: Any) -> None:
-        self._pointer, self._turn = pointer, Turn("a Model")
+        self._pointer, self._call_lock = pointer, CallLock("a Model")
         self._view_tokenizer()
         self.throughput: dict[str, Any] = {}
         """Tokens and seconds of the latest call to generate or score."""
@@ -150,12 +150,12 @@ class Model:
         self.tokenizer = Tokenizer._viewing(found, self._pointer) if found else None
 
     def _call(self, function: Callable[..., int], *arguments: Any) -> None:
-        with self._turn.taken():
+        with self._call_lock.held():
             check(function(self._pointer, *arguments))
 
     @property
     def info(self) -> dict[str, Any]:
-        with self._turn.taken():
+        with self._call_lock.held():
             info = read_info("pli_model_info", lib.pli_model_get_info, self._pointer)
         quantization = lib.pli_quantization_name(info["quantization"])
         info["quantization"] = decode(quantization) if quantization else None
@@ -213,7 +213,7 @@ class Model:
         """One result for a lone text, and else a list."""
         data = data_of([records] if isinstance(records, str) else records)
         throughput = sized("pli_throughput")
-        with self._turn.taken():
+        with self._call_lock.held():
             callbacks.finish(function(self._pointer, data, options, throughput))
         self.throughput = fields_of(throughput)
         return results[0] if isinstance(records, str) else results
@@ -225,7 +225,7 @@ class Model:
         options = sized(
             "pli_generator_options", **positive(batch_size=batch_size, chunk=chunk, context=context)
         )
-        return Generator(self._pointer, self._turn, self.tokenizer, options)
+        return Generator(self._pointer, self._call_lock, self.tokenizer, options)
 
     def generate(
         self,
@@ -356,10 +356,10 @@ class Model:
         With a `communicator`, every rank makes this call with the same records and options, and
         runs its share of each batch.
         """
-        ranks = several(communicator)
+        ranks = unless_alone(communicator)
         kind = None if optimizer is None else choice("optimizer", optimizer, OPTIMIZERS)
         batching = "buckets" if buckets else batching
-        with turn_of(ranks), before_collective(ranks):
+        with lock_of(ranks), before_collective(ranks):
             data, evaluated = data_of(records), None if held_out is None else data_of(held_out)
         sizes, destination = ffi.new("int64_t[]", list(buckets)), _string(folder)
         options = sized(
@@ -396,7 +396,7 @@ class Model:
 
         def tell(callback: Callable[..., object] | None, *news: Any) -> None:
             if callback and not callbacks.error:
-                with self._turn.lent(), ranks._turn.lent() if ranks else nullcontext():
+                with self._call_lock.lent(), ranks._call_lock.lent() if ranks else nullcontext():
                     callback(*news)
 
         def take_step(progress: Any) -> None:
@@ -412,7 +412,11 @@ class Model:
             lambda *news: tell(on_evaluation, *news),
             lib.PLI_OK,
         )
-        with self._turn.taken(), turn_of(ranks), signals_deferred(folder is not None) as signals:
+        with (
+            self._call_lock.held(),
+            lock_of(ranks),
+            signals_deferred(folder is not None) as signals,
+        ):
             _set_callback(
                 options,
                 "should_stop",
