@@ -8,6 +8,7 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define WRONG(...) (pli_fail(PLI_ERROR_ARGUMENT, __VA_ARGS__), false)
 
@@ -129,6 +130,12 @@ static bool parse_option(arguments *given, unsigned command, char ***words, char
     return set(given, spec, attached ? attached : *(*words)++);
 }
 
+bool arguments_has_adapter(const char *folder) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/adapter_config.json", folder);
+    return access(path, F_OK) == 0;
+}
+
 static bool check_training(const arguments *given) {
     bool adapted = given->lora.set || given->adapter;
     if (!given->data) return WRONG("--data FILE is missing");
@@ -144,7 +151,9 @@ static bool check_training(const arguments *given) {
         return WRONG("--modules-to-save and --ensure-weight-tying need --lora");
     if (given->lora_dropout.value > 0 && given->dropout.set && given->dropout.value == 0)
         return WRONG("--dropout 0 turns all dropout off, and does not go with --lora-dropout");
-    if (given->merge && !adapted && !given->resume)
+    /* A hub name may be an adapter's too, which only loading shows. */
+    if (given->merge && !adapted && !given->resume && access(given->model, F_OK) == 0 &&
+        !arguments_has_adapter(given->model))
         return WRONG("--merge needs --lora or --adapter");
     if (given->momentum.set && !is(given->optimizer, "sgd") && (given->optimizer || !given->resume))
         return WRONG("--momentum needs --optimizer sgd");

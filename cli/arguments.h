@@ -64,6 +64,9 @@ static inline bool is(const char *word, const char *wanted) {
 bool arguments_parse(arguments *given, unsigned command, int count, char **words);
 void arguments_free(arguments *given);
 
+/* Whether a folder that was given as MODEL holds an adapter. */
+bool arguments_has_adapter(const char *folder);
+
 /* The quantization that a value of --weights names, if it is no dtype. */
 pli_quantization arguments_quantization(const char *weights);
 

@@ -8,7 +8,6 @@
 #include "summary.h"
 
 #include <inttypes.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -137,10 +136,10 @@ static pli_status train(pli_model *model, pli_data *data, pli_data *held_out,
 
 /* A name that cannot be resolved is left for loading to explain. */
 static bool names_an_adapter(const arguments *given) {
-    char path[PATH_MAX], *folder = inputs_find_model(given);
-    snprintf(path, sizeof path, "%s/adapter_config.json", folder ? folder : given->model);
+    char *folder = inputs_find_model(given);
+    bool found = folder && arguments_has_adapter(folder);
     pli_text_free(folder);
-    return access(path, F_OK) == 0;
+    return found;
 }
 
 static void choose_weights(arguments *given, bool resumes_adapter) {

@@ -207,6 +207,18 @@ static int write_inputs(void **state) {
     return setenv("HF_HUB_OFFLINE", "1", true);
 }
 
+TEST(an_adapter_as_the_model_merges_and_is_needed_to_resume) {
+    const char *adapter = testing_folder(), *merged = testing_folder();
+    assert_int_equal(run(TRAIN(adapter, "--lora=2", "--steps=0")), 0);
+    testing_write(adapter, "chat_template.jinja", "", 0);
+#define MERGE(from, ...) PLIANT("train", from, "--data", data, "--out", merged, __VA_ARGS__)
+    assert_int_equal(MERGE(adapter, "--merge", "--steps=0"), 0);
+    assert_int_equal(access(tiny_path(merged, "model.safetensors"), F_OK), 0);
+    assert_fails(MERGE(model, "--resume"), 1, "was given, and is now not given");
+    assert_int_equal(MERGE(adapter, "--resume"), 0);
+    assert_int_equal(access(tiny_path(merged, "chat_template.jinja"), F_OK), 0);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(wrong_usage_is_status_2),
@@ -218,6 +230,7 @@ int main(void) {
         cmocka_unit_test(a_run_that_diverges_is_status_1),
         cmocka_unit_test(resuming_needs_only_the_files),
         cmocka_unit_test(the_demo_counts_lengths_and_compiles),
+        cmocka_unit_test(an_adapter_as_the_model_merges_and_is_needed_to_resume),
     };
     int failed = cmocka_run_group_tests(tests, write_inputs, NULL);
     text_free(&out);

@@ -1,7 +1,8 @@
 """Language models from Hugging Face folders and GGUF files: load, generate, score and train."""
 
 from ._generator import Generation, Generator, Sampling, Update
-from ._model import Model, convert, load, merge
+from ._loading import convert, load, merge
+from ._model import Model
 from ._text import Data, Example, Tokenizer
 from ._training import TrainProgress
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from itertools import count
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -14,18 +13,14 @@ from .._binding.c import (
     CallLock,
     check,
     choice,
-    compile_options,
     decode,
-    dtype_code,
     ffi,
     fields_of,
     lib,
-    own,
     positive,
     read_info,
     sized,
 )
-from .._binding.interop import dtype_name
 from .._calls.store import Path, path_of
 from .._training.ranks import Communicator, before_collective, lock_of, unless_alone
 from .._training.train import OUTCOMES
@@ -33,7 +28,7 @@ from ._generator import Generator, Sampling, add_result, request_options
 from ._text import Records, Tokenizer, data_of, resolve, text_at
 from ._training import BATCHINGS, OPTIMIZERS, SCHEDULES, TrainProgress, given, signals_deferred
 
-_COMPUTES = {name: getattr(lib, f"PLI_COMPUTE_{name.upper()}") for name in ("auto", "f32", "bf16")}
+COMPUTES = {name: getattr(lib, f"PLI_COMPUTE_{name.upper()}") for name in ("auto", "f32", "bf16")}
 
 
 Compute = Literal["auto", "f32", "bf16"]
@@ -53,87 +48,6 @@ def _set_callback(
     """`function` takes the C arguments after the context. Returning None means PLI_OK."""
     ctype = dict(ffi.typeof(options).item.fields)[name].type
     setattr(options, name, callbacks.wrap(ctype, lambda _, *args: function(*args) or 0, on_failure))
-
-
-def _weight_fields(weights: Any) -> dict[str, int]:
-    """The fields of pli_model_options for a dtype, or for the name of a quantization."""
-    if weights is None:
-        return {}
-    for code in count(1):
-        if not (name := lib.pli_quantization_name(code)):
-            break
-        if isinstance(weights, str) and weights == decode(name):
-            return {"quantization": code}
-    return {"weights": dtype_code(dtype_name(weights))}
-
-
-def load(
-    name: Path,
-    *,
-    revision: str | None = None,
-    weights: Any = None,
-    compute: Compute = "auto",
-    kv: Any = None,
-    threads: int | None = None,
-    device: str | None = None,
-    from_scratch: bool = False,
-    seed: int = 0,
-) -> Model:
-    """A model from a Hugging Face folder, a GGUF file, or the hub by name. `weights` and `kv` are
-    dtypes, and `weights` may be "int8" or "int4". With `compute="f32"` no activation is rounded.
-    `device` is "cpu" or "cuda". With `from_scratch` its weights start at random."""
-    folder = resolve(name, revision, skip_weights=from_scratch)
-    compiling = compile_options(device)
-    options = sized(
-        "pli_model_options",
-        compile=compiling,
-        **_weight_fields(weights),
-        compute=choice("compute", compute, _COMPUTES),
-        kv=None if kv is None else dtype_code(dtype_name(kv)),
-        threads=threads,
-        from_scratch=from_scratch,
-        seed=seed,
-    )
-    return Model(own(lib.pli_model_load(folder, options), lib.pli_model_free))
-
-
-def convert(
-    name: Path,
-    folder: Path,
-    *,
-    revision: str | None = None,
-    weights: Any = None,
-    threads: int | None = None,
-    from_scratch: bool = False,
-    seed: int = 0,
-) -> None:
-    """Saves a model as `load` holds it with these options, in a new or empty folder. Quantised
-    weights stay packed, so that loading the folder need not round them again."""
-    source = resolve(name, revision, skip_weights=from_scratch)
-    options = sized(
-        "pli_model_options",
-        **_weight_fields(weights),
-        threads=threads,
-        from_scratch=from_scratch,
-        seed=seed,
-    )
-    check(lib.pli_convert(source, path_of(folder), options))
-
-
-def merge(
-    name: Path,
-    folder: Path,
-    *,
-    adapter: Path | None = None,
-    revision: str | None = None,
-    weights: Any = None,
-    threads: int | None = None,
-) -> None:
-    """Saves a whole model in a new or empty folder: the adapter `name` added to its model, or
-    `adapter` added to the model `name`. The sums are f32, unless `weights` rounds them."""
-    options = sized("pli_model_options", **_weight_fields(weights), threads=threads)
-    added = ffi.NULL if adapter is None else resolve(adapter, None)
-    check(lib.pli_merge(resolve(name, revision), added, path_of(folder), options))
 
 
 class Model:
@@ -384,7 +298,7 @@ class Model:
             momentum=_optional(momentum),
             clip_norm=_optional(clip_norm),
             dropout=_optional(dropout),
-            compute=choice("compute", compute, _COMPUTES),
+            compute=choice("compute", compute, COMPUTES),
             bucket_count=len(buckets),
             buckets=sizes if buckets else None,
             held_out=evaluated,

@@ -74,6 +74,13 @@ static bool put_adapter(json_t *note, const weight_table *table, run_rules rules
                                                         (int64_t)table->peft.frozen_fingerprint));
 }
 
+/* A run that merges saves no adapter, so only the adapter's own folder has these files. */
+static bool put_adapter_files(json_t *note, const run_facts *run) {
+    return !run->options->merge || run->rules == RUN_RULES_FIRST ||
+           note_put(note, NOTE_FIXED, "an adapter's folder with a tokenizer or settings", "%s",
+                    run->model->adapter_files.files.count ? "given" : "not given");
+}
+
 static bool put_arithmetic(json_t *note, const pli_model *model, pli_compute arithmetic) {
     return note_put(note, NOTE_FIXED, ARITHMETIC, "%s", arithmetic_name(arithmetic)) &&
            (arithmetic == PLI_COMPUTE_F32 ||
@@ -122,8 +129,9 @@ static json_t *describe(const run_facts *run, bool for_ranks) {
     for (int i = 0; whole && i < NOTE_SECTIONS; i++)
         whole = json_object_set_new(note, note_section_names[i], json_object()) == 0;
     if (whole && put_weights(note, table) && put_adapter(note, table, run->rules) &&
-        put_config(note, run->model) && put_data(note, "the data", run->data) &&
-        stored_options_write(note, options) && put_buckets(note, options) && put_date(note, run) &&
+        put_adapter_files(note, run) && put_config(note, run->model) &&
+        put_data(note, "the data", run->data) && stored_options_write(note, options) &&
+        put_buckets(note, options) && put_date(note, run) &&
         put_arithmetic(note, run->model, options->compute) && (!for_ranks || put_call(note, run)))
         return note;
     json_decref(note);
