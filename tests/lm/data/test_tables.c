@@ -78,7 +78,8 @@ TEST(markdown_around_a_table_is_no_row) {
           CASE("a.csv", "text\n```\n", "2:{'text':'```'} "),
           CASE("a.md", "```\n{\"a\"}\n```\n", "1:'```' 2:'{\\'a\\'}' 3:'```' "),
           CASE("a.csv", "```\ntext\na\n```\nEnjoy\n", "!a.csv:5: text follows the Markdown fence"),
-          CASE("a", "```json\n{\"text\": \"a\"}\n```\n", "!a:1: not valid JSON"),
+          CASE("a", "```json\n{\"text\": \"a\"}\n```\n", "2:{'text':'a'} "),
+          CASE("a.json", "```\n[\"a\"]\n```\nEnjoy", "!a.json:4: not valid JSON"),
           CASE("a", "| id | text |\n|---|:-:|\n| 1 | a |\n", "!a:2: this is a Markdown table"));
 }
 

@@ -89,7 +89,7 @@ static pli_status choose_format(file_reader *reader) {
         reader->format = PLI_DATA_TEXT;
         return PLI_OK;
     }
-    if (named != PLI_DATA_TEXT) table_skip_fence(source);
+    if (named != PLI_DATA_TEXT) source_skip_fence(source);
     bool json = looks_like_json(source, named == PLI_DATA_TEXT ? "{" : "{\"]");
     source->next = start;
     if (!reader->format && (!named || named == PLI_DATA_TEXT))

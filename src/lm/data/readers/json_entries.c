@@ -36,12 +36,14 @@ static pli_status copy_value(file_reader *reader) {
     return PLI_OK;
 }
 
-/* Moves past the brackets and commas before an entry. */
+/* Moves past the brackets, commas and Markdown code fences before an entry. */
 static pli_status find_value(file_reader *reader, bool *found) {
     json_state *state = &reader->json;
     text_source *source = &reader->source;
     for (;; source_get(source)) {
-        int byte = source_skip_space(source);
+        int byte;
+        do byte = source_skip_space(source);
+        while (!state->in_list && source_skip_fence(source));
         if (byte == SOURCE_END) break;
         reader->line = source->next.line + 1;
         if (byte == '[' && !state->in_list && (state->lists || !reader->text.length))

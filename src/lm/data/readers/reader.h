@@ -61,9 +61,6 @@ pli_status json_next_entry(file_reader *reader, file_entry *entry);
 
 /* ---- table_rows.c ---- */
 
-/* If the next line starts with three backticks, as a Markdown code fence does, moves past it. */
-bool table_skip_fence(text_source *source);
-
 /* Splits the next row at the table's separator. */
 pli_status table_read_fields(file_reader *reader);
 

@@ -3,10 +3,14 @@
 
 #include "lm/common/unicode.h"
 
+#include <ctype.h>
 #include <errno.h>
 
 /* In some encodings one byte decodes to several characters. */
 enum { HEAD_BYTES = 24, MOST_GROWTH = 16 };
+
+/* A code fence may name a language, as in ```json. */
+enum { LONGEST_LANGUAGE = 16 };
 
 #define BYTES(literal) \
     { literal, sizeof(literal) - 1 }
@@ -178,6 +182,21 @@ int source_skip_space(text_source *source) {
     int byte;
     while ((byte = source_peek(source)) == ' ' || byte == '\t' || byte == '\n') source_get(source);
     return byte;
+}
+
+bool source_skip_fence(text_source *source) {
+    if (source_peek(source) != '`') return false;
+    bool was_retaining = source->retaining;
+    source->retaining = true;
+    source_place start = source->next;
+    int backticks = 0, byte;
+    while ((byte = source_get(source)) == '`') backticks++;
+    for (int i = 0; i < LONGEST_LANGUAGE && byte > 0 && (isalpha(byte) || byte == ' '); i++)
+        byte = source_get(source);
+    bool is_fence = backticks >= 3 && (byte == '\n' || byte == SOURCE_END);
+    if (!is_fence) source->next = start;
+    source->retaining = was_retaining;
+    return is_fence;
 }
 
 bool source_failed(const text_source *source) {

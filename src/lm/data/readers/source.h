@@ -53,6 +53,9 @@ static inline int source_get(text_source *source) {
 /* Moves past white space, and peeks. */
 int source_skip_space(text_source *source);
 
+/* If the next line is a Markdown code fence, moves past it and returns true. */
+bool source_skip_fence(text_source *source);
+
 /* A failure counts only once the text before it has been read. */
 bool source_failed(const text_source *source);
 pli_status source_status(const text_source *source);

@@ -227,7 +227,7 @@ static bool has_common_names(const file_reader *reader) {
         const char *cell = table_field(reader, i);
         const char *name = json_string_value(json_array_get(reader->table.names, i));
         common += column_is_known(cell) || span_among(span_of(cell), "id index label source");
-        repeated += name && column_is(cell, name);
+        repeated += name && column_is(name, cell);
     }
     return common >= (count > 1 ? 2 : 1) && repeated < json_array_size(reader->table.names);
 }
@@ -275,7 +275,7 @@ pli_status table_find_header(file_reader *reader, const char *separators, bool *
     source_place start = source->next;
     header_search search = {.reader = reader};
     for (int i = 0; i < HEADER_LINES && source_peek(source) != SOURCE_END; i++) {
-        if (table_skip_fence(source)) {
+        if (source_skip_fence(source)) {
             search.in_fence = !search.in_fence;
             search.block_lines = 0;
             continue;

@@ -1,27 +1,11 @@
 /* CSV and TSV: splitting rows into fields. */
 #include "lm/data/readers/reader.h"
 
-#include <ctype.h>
 #include <inttypes.h>
 
-enum { HEADER_BYTES = 1 << 20, MOST_FIELDS = 1 << 20, LONGEST_LANGUAGE = 16 };
+enum { HEADER_BYTES = 1 << 20, MOST_FIELDS = 1 << 20 };
 
 #define UNQUOTED_HINT "if quotes are ordinary text in this file, say so (--format unquoted)"
-
-bool table_skip_fence(text_source *source) {
-    if (source_peek(source) != '`') return false;
-    bool was_retaining = source->retaining;
-    source->retaining = true;
-    source_place start = source->next;
-    int backticks = 0, byte;
-    while ((byte = source_get(source)) == '`') backticks++;
-    for (int i = 0; i < LONGEST_LANGUAGE && byte > 0 && (isalpha(byte) || byte == ' '); i++)
-        byte = source_get(source);
-    bool is_fence = backticks >= 3 && (byte == '\n' || byte == SOURCE_END);
-    if (!is_fence) source->next = start;
-    source->retaining = was_retaining;
-    return is_fence;
-}
 
 /* ---- One row ---- */
 
@@ -189,7 +173,7 @@ static pli_status check_is_data(const file_reader *reader) {
 pli_status table_next_entry(file_reader *reader, file_entry *entry) {
     while (source_peek(&reader->source) != SOURCE_END) {
         int64_t line = reader->source.next.line + 1;
-        if (reader->table.fenced && table_skip_fence(&reader->source)) {
+        if (reader->table.fenced && source_skip_fence(&reader->source)) {
             if (!reader->table.fence_line) reader->table.fence_line = line;
             continue;
         }
