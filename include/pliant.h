@@ -423,6 +423,29 @@ PLI_API pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
 PLI_API pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *bias,
                                             pli_value *targets, pli_value *token_weights);
 
+/* Each token's log softmax(...)[target], as [...], or 0 where its target is negative. The first
+ * runs the kernel of pli_linear_cross_entropy, and the second takes logits [..., classes]. On one
+ * CPU, all three get the same bits from the same f32 logits. */
+PLI_API pli_value *pli_linear_log_probs(pli_value *x, pli_value *weight, pli_value *bias,
+                                        pli_value *targets);
+PLI_API pli_value *pli_log_probs(pli_value *logits, pli_value *targets);
+
+/* Each is a scalar or has an entry for each row, and NULL is off. They apply in this order. */
+typedef struct {
+    size_t size;
+    pli_value *temperature; /* 0 takes the first of the greatest logits */
+    pli_value *top_k;       /* keeps the k greatest, and any tied with them; 0 keeps all */
+    pli_value *top_p;       /* keeps the fewest of the greatest that have this probability */
+    pli_value *min_p;       /* keeps those with at least this share of the greatest probability */
+    pli_value *typical_p;   /* as top_p, from the surprisal nearest the entropy outwards */
+} pli_sample_options;
+
+/* Draws a class for each row of logits [..., classes], as i64[...]. `key` is an integer scalar, or
+ * has an entry for each row, whose draw then does not depend on its place in the batch. In a loop,
+ * pli_random_bits(key, index) gives each step a key. A row that holds NaN, or whose greatest logit
+ * is not finite, gives what pli_argmax does. */
+PLI_API pli_value *pli_sample(pli_value *logits, pli_value *key, const pli_sample_options *options);
+
 /* -- Variables, loops and conditions --
  *
  * A block is built once, between its beginning and its end, and may use any value made before it.
@@ -734,6 +757,30 @@ PLI_API pli_status pli_prepare(pli_runner *runner, const pli_program *program);
  * caller's: free each with pli_tensor_free. A refused call returns none and changes no state. */
 PLI_API pli_status pli_run(pli_runner *runner, const pli_program *program, int input_count,
                            const pli_tensor *inputs, int output_count, pli_tensor *outputs);
+
+/* ---- One row of logits, on the host ----------------------------------------------------------
+ *
+ * A decoding loop on the host can run the CPU kernels' own routines, with no program. They refuse
+ * logits that hold NaN, or whose greatest is not finite. `scratch` is aligned as a float is, and
+ * has pli_row_scratch_bytes. */
+
+PLI_API size_t pli_row_scratch_bytes(int classes);
+
+/* As pli_sample_options, but that 0 turns each filter off. */
+typedef struct {
+    size_t size;
+    float temperature; /* 0 is greedy */
+    float min_p;
+    int64_t top_k;
+    double top_p, typical_p;
+} pli_sampling;
+
+/* Chooses the class that pli_sample does when its uniform number, in [0, 1), is `draw`. */
+PLI_API pli_status pli_sample_row(const float *logits, int classes, const pli_sampling *sampling,
+                                  double draw, void *scratch, int *choice);
+
+/* Replaces each logit with its class's log-probability, with the bits of pli_log_probs. */
+PLI_API pli_status pli_log_softmax_row(float *logits, int classes, void *scratch);
 
 /* ---- Profiles -------------------------------------------------------------------------------- */
 

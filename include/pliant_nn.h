@@ -26,19 +26,6 @@ PLI_API pli_value *pli_silu(pli_value *x);
 PLI_API pli_value *pli_gelu(pli_value *x);      /* the exact form, with erf */
 PLI_API pli_value *pli_gelu_tanh(pli_value *x); /* the approximation that GPT-2 uses */
 
-/* Each is a scalar or has an entry for each row, and NULL is off. They apply in this order. */
-typedef struct {
-    size_t size;
-    pli_value *temperature; /* 0 takes the first of the greatest logits */
-    pli_value *top_k;       /* keeps the k greatest, and any tied with them; 0 keeps all */
-    pli_value *top_p;       /* keeps the fewest of the greatest that have this probability */
-} pli_sample_options;
-
-/* Draws a class for each row of logits [..., classes], as i64[...]. `key` is an integer scalar, or
- * has an entry for each row, whose draw then does not depend on its place in the batch. In a loop,
- * pli_random_bits(key, index) gives each step a key. */
-PLI_API pli_value *pli_sample(pli_value *logits, pli_value *key, const pli_sample_options *options);
-
 /* ---- Train states ----------------------------------------------------------------------------
  *
  * The one copy of parameters, model state, gradients, optimizer state, counters and the random

@@ -32,13 +32,21 @@ def normal(key: Any, shape: Any = (), dtype: Any = "f32", *, counter: Any = 0) -
 
 
 def categorical(
-    key: Any, logits: Any, *, temperature: Any = None, top_k: Any = None, top_p: Any = None
+    key: Any,
+    logits: Any,
+    *,
+    temperature: Any = None,
+    top_k: Any = None,
+    top_p: Any = None,
+    min_p: Any = None,
+    typical_p: Any = None,
 ) -> Array:
     """An index into the last axis, drawn with the probabilities softmax(logits / temperature).
 
     The key and each option are scalars, or have an entry for each row. A temperature of 0 is
-    greedy, and a top_k of 0 keeps all.
+    greedy, and a top_k of 0 keeps all. The options apply in the order that they are listed.
     """
     given = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    given |= {"min_p": min_p, "typical_p": typical_p}
     options = {name: optional_value(x) for name, x in given.items()}
     return apply("sample", asarray(logits).value, optional_value(key), options)

@@ -1,6 +1,8 @@
 /* An output projection fused with its cross-entropy. The operands and results are listed in
  * kernels/kernel_ops.h; the gradients are results of the op itself. */
-#include "graph/graph.h"
+#include "graph/logits.h"
+
+#include <string.h>
 
 static bool infer_cross_entropy(pli_value *node) {
     pli_graph *g = node->graph;
@@ -17,11 +19,8 @@ static bool infer_cross_entropy(pli_value *node) {
         !expect_operand(g, bias, "bias", node->dtype, 1) ||
         !expect_operand(g, args[CROSS_ENTROPY_TOKEN_WEIGHTS], "token_weights", node->dtype, 1))
         return false;
-    if (!graph_require(g, sym_constant(&g->syms, 1), RELATION_LE, weight->shape[0], NULL) ||
-        !graph_require(g, weight->shape[0], RELATION_LE, sym_constant(&g->syms, INT32_MAX / 2),
-                       NULL))
-        return graph_reject(g, "there must be from 1 to %d classes", INT32_MAX / 2);
-    return graph_unify(g, x->shape[1], weight->shape[1], "the widths of x and the weight") &&
+    return require_classes(g, weight->shape[0]) &&
+           graph_unify(g, x->shape[1], weight->shape[1], "the widths of x and the weight") &&
            graph_unify(g, x->shape[0], args[CROSS_ENTROPY_TARGETS]->shape[0],
                        "the numbers of tokens and targets") &&
            graph_unify(g, x->shape[0], args[CROSS_ENTROPY_TOKEN_WEIGHTS]->shape[0],
@@ -81,12 +80,23 @@ static pli_value *define_cross_entropy(pli_value *tuple, int which) {
     }
 }
 
+/* The op's result that is the total's gradient for an operand. */
+static pli_value *gradient_result(pli_value *tuple, int operand) {
+    int which = 0;
+    while (which < CROSS_ENTROPY_RESULTS && operand_like[which] != operand) which++;
+    return result_of(tuple, which);
+}
+
 static pli_value *cross_entropy_gradient(gradient_request *request) {
-    for (int which = 0; request->result == CROSS_ENTROPY_TOTAL && which < CROSS_ENTROPY_RESULTS;
-         which++)
-        if (operand_like[which] == request->operand)
-            return pli_mul(result_of(request->node, which), request->cotangent);
-    return gradient_of_definition(request);
+    if (request->result == CROSS_ENTROPY_TOTAL)
+        return pli_mul(gradient_result(request->node, request->operand), request->cotangent);
+    if (request->result != CROSS_ENTROPY_LOSSES) return gradient_of_definition(request);
+    if (request->operand == CROSS_ENTROPY_TOKEN_WEIGHTS) return NULL;
+    /* The losses' gradient is the total's, with their cotangents as the token weights. */
+    pli_value *args[CROSS_ENTROPY_OPERANDS];
+    memcpy(args, request->node->args, sizeof args);
+    args[CROSS_ENTROPY_TOKEN_WEIGHTS] = request->cotangent;
+    return gradient_result(node_with_args(request->node, args), request->operand);
 }
 
 const op_def op_cross_entropy = {KERNEL_OP_DEF(cross_entropy),
@@ -98,14 +108,12 @@ const op_def op_cross_entropy = {KERNEL_OP_DEF(cross_entropy),
                                  .scratch = cross_entropy_scratch,
                                  .weight_args = 1U << CROSS_ENTROPY_WEIGHT};
 
-pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *bias,
-                                    pli_value *targets, pli_value *token_weights) {
-    OPERATION(g, "linear_cross_entropy", x, weight, targets);
-    if (x->rank == 0 || targets->rank != x->rank - 1 || !dtype_is_integer(targets->dtype))
-        return pli_graph_fail(
-            g, "the targets must be integers, with the shape of x but for its last axis");
-    for (int axis = 0; axis < targets->rank; axis++)
-        if (!graph_unify(g, x->shape[axis], targets->shape[axis], "sizes")) return NULL;
+/* ---- The constructors ---- */
+
+static pli_value *cross_entropy_of(pli_graph *g, pli_value *x, pli_value *weight, pli_value *bias,
+                                   pli_value *targets, pli_value *token_weights) {
+    pli_value *flat_targets = flatten_targets(x, targets);
+    if (!flat_targets) return NULL;
     pli_dtype dtype = promote_values(PLI_VALUES(x, weight)) == PLI_F64 ? PLI_F64 : PLI_F32;
     pli_value *zero = pli_int(g, 0), *ignored = pli_lt(targets, zero);
     const sym *tokens = count_of(targets);
@@ -121,10 +129,23 @@ pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *
     args[CROSS_ENTROPY_INPUT] =
         reshape_to(dtype == PLI_F64 ? pli_cast(x, dtype) : x, ATTRS(tokens, x->shape[x->rank - 1]));
     args[CROSS_ENTROPY_WEIGHT] = dtype == PLI_F64 ? pli_cast(weight, dtype) : weight;
-    args[CROSS_ENTROPY_TARGETS] =
-        reshape_to(pli_max(pli_cast(targets, PLI_I64), pli_int(g, -1)), ATTRS(tokens));
+    args[CROSS_ENTROPY_TARGETS] = flat_targets;
     args[CROSS_ENTROPY_TOKEN_WEIGHTS] = token_weights;
     args[CROSS_ENTROPY_BIAS] = pli_cast(bias, dtype);
-    return result_of(node_of(OP_cross_entropy, CROSS_ENTROPY_OPERANDS, args, 0, NULL),
+    return node_of(OP_cross_entropy, CROSS_ENTROPY_OPERANDS, args, 0, NULL);
+}
+
+pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *bias,
+                                    pli_value *targets, pli_value *token_weights) {
+    OPERATION(g, "linear_cross_entropy", x, weight, targets);
+    return result_of(cross_entropy_of(g, x, weight, bias, targets, token_weights),
                      CROSS_ENTROPY_TOTAL);
+}
+
+pli_value *pli_linear_log_probs(pli_value *x, pli_value *weight, pli_value *bias,
+                                pli_value *targets) {
+    OPERATION(g, "linear_log_probs", x, weight, targets);
+    pli_value *losses =
+        result_of(cross_entropy_of(g, x, weight, bias, targets, NULL), CROSS_ENTROPY_LOSSES);
+    return reshape_to(pli_sub(pli_int(g, 0), losses), targets->rank, targets->shape);
 }

@@ -136,7 +136,9 @@ static value_range range_of(const pli_value *x, int depth) {
         if (!range.min || !range.max || range.min->min <= 0) return (value_range){0};
         return (value_range){sym_constant(syms, 0), sym_plus(syms, range.max, -1), false};
     case OP_result:
-        if (x->args[0]->op != OP_argsort && x->args[0]->op != OP_top_k) return range;
+        if (x->args[0]->op != OP_argsort && x->args[0]->op != OP_top_k &&
+            x->args[0]->op != OP_sample)
+            return range;
         return (value_range){sym_constant(syms, 0),
                              sym_plus(syms, x->args[0]->args[0]->shape[1], -1),
                              x->args[0]->op == OP_argsort};

@@ -1,10 +1,9 @@
 /* An output projection, its cross-entropy and their gradients, a chunk of tokens at a time. The
  * loss is a sum, so its gradients need nothing from the backward pass but a factor: they are
  * computed here, while a chunk's logits exist, and no product is done twice. */
-#include "kernels/kernels.h"
+#include "kernels/logits.h"
 #include "kernels/work.h"
 
-#include <math.h>
 #include <string.h>
 
 enum { TASK_LOGITS = 32 << 10, BIAS_TASK_CLASSES = 1024 };
@@ -18,30 +17,25 @@ typedef struct {
     float losses[CROSS_ENTROPY_MOST_TOKENS];
 } chunk;
 
-static float float_entry(const strided *list, int64_t index) {
-    return ((const float *)list->data)[index * list->strides[0]];
-}
-
 /* Returns a token's loss, and leaves the gradient of its weighted loss in place of its logits. */
 static float score_token(const chunk *c, int64_t token, float *logits) {
     const strided *targets = &c->problem->operands[CROSS_ENTROPY_TARGETS],
                   *bias = optional_operand(c->problem, CROSS_ENTROPY_BIAS);
-    int64_t target = ((const int64_t *)targets->data)[token * targets->strides[0]];
+    int64_t target = integer_entry(targets, token);
     if (target < 0) {
         memset(logits, 0, (size_t)c->classes * sizeof *logits);
         return 0;
     }
     for (int64_t i = 0; bias && i < c->classes; i++) logits[i] += float_entry(bias, i);
     float chosen = logits[target];
-    softmax_stats stats =
-        c->set->exponentiate(&(score_row){logits, 1, NULL, 0, (int)c->classes, 0, (int)c->classes});
+    softmax_normalizer normalizer = exponentiate_logits(c->set, logits, (int)c->classes);
     if (c->wants_gradients) {
         float weight = float_entry(&c->problem->operands[CROSS_ENTROPY_TOKEN_WEIGHTS], token),
-              factor = weight / stats.sum;
+              factor = weight / normalizer.sum;
         c->set->scale(logits, logits, factor, c->classes);
         logits[target] -= weight;
     }
-    return stats.max - chosen + logf(stats.sum);
+    return class_loss(normalizer, chosen);
 }
 
 static void score_task(void *context, int64_t task, int thread) {

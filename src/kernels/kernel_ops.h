@@ -15,7 +15,9 @@
     X(attention_backward, ATTENTION_BACKWARD_OPERANDS, ATTENTION_ATTRS, ATTENTION_GRADIENTS) \
     X(cross_entropy,      CROSS_ENTROPY_OPERANDS,      0,               CROSS_ENTROPY_RESULTS) \
     X(argsort,            1,                           SORT_ATTRS,      1) \
-    X(top_k,              1,                           TOP_K_ATTRS,     1)
+    X(top_k,              1,                           TOP_K_ATTRS,     1) \
+    X(sample,             SAMPLE_OPERANDS,             0,               1) \
+    X(log_probs,          LOG_PROBS_OPERANDS,          0,               1)
 // clang-format on
 
 /* ---- Attention ---- */
@@ -93,6 +95,31 @@ enum { SORT_SCRATCH_WORDS = 3 }; /* of 64 bits, for each entry */
 
 /* top_k gives only the first entries of that order, as [rows, count]. Its scratch is as large. */
 enum { TOP_K_COUNT = SORT_ATTRS, TOP_K_ATTRS };
+
+/* ---- Rows of logits ---- */
+
+/* The result is i64 [rows]. */
+enum {
+    SAMPLE_LOGITS,      /* f32 [rows, classes] */
+    SAMPLE_DRAWS,       /* f32 [rows], in [0, 1) */
+    SAMPLE_TEMPERATURE, /* f32 [rows]; this and the rest are optional */
+    SAMPLE_TOP_K,       /* i64 [rows] */
+    SAMPLE_TOP_P,       /* f32 [rows], as are the next two */
+    SAMPLE_MIN_P,
+    SAMPLE_TYPICAL_P,
+    SAMPLE_OPERANDS,
+};
+
+/* The result is [rows], and 0 where there is no target. */
+enum {
+    LOG_PROBS_LOGITS,  /* f32 [rows, classes] */
+    LOG_PROBS_TARGETS, /* i64 [rows]; -1 for none */
+    LOG_PROBS_OPERANDS,
+};
+
+/* Each task's scratch holds a few arrays as long as a row, and then some padding. */
+enum { LOGITS_MAX_TASKS = 32, LOGITS_SCRATCH_ROWS = 3, LOGITS_PADDING = CROSS_ENTROPY_PADDING };
+enum { MAX_CLASSES = INT32_MAX / 2 };
 
 /* ---- What follows from the list ---- */
 

@@ -117,8 +117,8 @@ static pli_value *rewrite(pli_value *node) {
     case OP_attention:
     case OP_attention_backward: return simplify_attention(node);
     case OP_result:
-        return node->dtype == PLI_F64 && args[0]->op != OP_exchange ? expand_definition(node)
-                                                                    : node;
+        return args[0]->dtype == PLI_F64 && args[0]->op != OP_exchange ? expand_definition(node)
+                                                                       : node;
     default: return node;
     }
 }

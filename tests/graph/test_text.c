@@ -110,6 +110,8 @@ static void build_every_op(pli_graph *g) {
     emit(pli_reshape(x, PLI_VALUES(pli_int(g, -1), pli_max(n, three))));
     emit(pli_gather(s, 0, pli_argmax(pli_narrow(x, 1, pli_int(g, 1), three), 1)));
     emit(pli_top_k(x, 1, three, true));
+    emit(pli_sample(x, shift, &(pli_sample_options){sizeof(pli_sample_options), .top_k = three}));
+    emit(pli_log_probs(x, ids));
     emit(pli_index_add(s, 0, ids, x));
     assert_ok(pli_exchange(1, &x, &x));
     emit(pli_assign(s, pli_index_copy(s, 0, ids, x)));

@@ -113,11 +113,9 @@ static pli_tokens copy_ids(rule_reader *reader, const char *name, const pli_toke
 
 /* ---- How tokens are chosen ---- */
 
-static sampling_rules read_sampling(rule_reader *reader) {
+static pli_sampling read_sampling(rule_reader *reader) {
     const pli_request_options *options = reader->options;
-    sampling_rules rules = {.top_p = 1, .typical_p = 1};
-    rules.penalty = (float)read_real(reader, "repetition_penalty", options->repetition_penalty, 1,
-                                     FLT_MIN, FLT_MAX);
+    pli_sampling rules = {.size = sizeof rules};
     bool asked = options->temperature.set || options->top_k.set || options->top_p.set ||
                  options->min_p.set || options->typical_p.set;
     if (!asked && (options->beams > 1 ||
@@ -131,7 +129,8 @@ static sampling_rules read_sampling(rule_reader *reader) {
     json_t *settings = reader->file.root;
     if (rules.temperature == 0) reader->file.root = NULL;
     rules.top_k = read_count(reader, "top_k", options->top_k, "top_k", DEFAULT_TOP_K);
-    rules.top_p = read_share(reader, "top_p", options->top_p, 0);
+    /* A top_p of 0 keeps one token, but the core takes 0 to mean that the filter is off. */
+    rules.top_p = fmax(read_share(reader, "top_p", options->top_p, 0), FLT_MIN);
     rules.min_p = (float)read_real(reader, "min_p", options->min_p, 0, 0, 1);
     rules.typical_p = read_share(reader, "typical_p", options->typical_p, FLT_MIN);
     reader->file.root = settings;
@@ -297,7 +296,10 @@ pli_status generation_rules_read(generation_rules *rules, const pli_model *model
     /* Before there was a generation_config.json, its settings were in config.json. */
     settings_file file = model->generation_file.root ? model->generation_file : model->config_file;
     rule_reader reader = {model, options, file, memory};
-    *rules = (generation_rules){.context = context, .sampling = read_sampling(&reader)};
+    *rules = (generation_rules){.context = context};
+    rules->repetition_penalty = (float)read_real(&reader, "repetition_penalty",
+                                                 options->repetition_penalty, 1, FLT_MIN, FLT_MAX);
+    rules->sampling = read_sampling(&reader);
     read_search(rules, &reader);
     read_ending(rules, &reader);
     read_bans(rules, &reader);

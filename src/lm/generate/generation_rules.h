@@ -8,7 +8,8 @@
 #include "lm/models/model.h"
 
 typedef struct {
-    sampling_rules sampling;
+    float repetition_penalty; /* 1 for none */
+    pli_sampling sampling;
     uint64_t seed; /* the caller's, or a new one if they sample */
     token_bans bans;
     int beams, sequences;

@@ -25,13 +25,15 @@ typedef struct {
 /* ---- A request in the batch ---- */
 
 static pli_status sample(token_sampler *sampler, request_job *request, float *logits) {
-    const sampling_rules *rules = &request->rules.sampling;
+    const generation_rules *rules = &request->rules;
     pli_tokens *row = request->base.rows;
-    token_sampler_penalize(sampler, logits, rules->penalty, row->ids, row->count);
-    token_bans_apply(&request->rules.bans, logits, sampler->vocabulary, row, request->base.given);
+    token_sampler_penalize(sampler, logits, rules->repetition_penalty, row->ids, row->count);
+    token_bans_apply(&rules->bans, logits, sampler->vocabulary, row, request->base.given);
     double draw = token_sampler_draw(request->seed, request->outputs->count);
-    int32_t id = token_sampler_choose(sampler, logits, rules, draw);
-    if (id >= 0) return pli_tokens_append(row, &id, 1);
+    int32_t id;
+    pli_status status =
+        pli_sample_row(logits, sampler->vocabulary, &rules->sampling, draw, sampler->scratch, &id);
+    if (status == PLI_OK) return pli_tokens_append(row, &id, 1);
     return token_sampler_has_no_choice(sampler, logits) ? token_bans_fail(row->count)
                                                         : token_sampler_fail(row->count);
 }

@@ -11,8 +11,7 @@
 enum {
     DEFAULT_BATCH_SIZE = 16,
     DEFAULT_CHUNK = 512,
-    STEP_TOKENS = 512,      /* given tokens in one step, unless the chunk is larger */
-    STEP_LOGITS = 16 << 20, /* in one step of scoring, which has a vocabulary of them per token */
+    STEP_TOKENS = 512, /* given tokens in one step, unless the chunk is larger */
 };
 
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
@@ -207,8 +206,7 @@ size_t batch_prompt_tokens(int chunk) { return chunk > STEP_TOKENS ? (size_t)chu
 
 static size_t step_budget(const scheduler *batch) {
     size_t budget = batch_prompt_tokens(batch->limits.chunk);
-    size_t scored = (size_t)(STEP_LOGITS / batch->model->config.vocabulary) + 1;
-    return batch->kind->scoring ? smaller(budget, scored) : budget;
+    return batch->kind->scoring ? smaller(budget, step_max_scored_tokens(batch->model)) : budget;
 }
 
 static pli_status plan_prompts(scheduler *batch, bool *all_done) {

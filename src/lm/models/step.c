@@ -35,16 +35,20 @@ void step_build_graph(pli_graph *graph, pli_model *model) {
     pli_value *wanted = pli_dim(in[WANTED], 0);
     pli_output(graph, "logits",
                transformer_logits(&net, pli_narrow(hidden, 0, pli_int(graph, 0), wanted)));
-
-    pli_value *scored =
-        transformer_logits(&net, pli_narrow(hidden, 0, wanted, pli_dim(in[SCORED], 0)));
-    pli_value *targets = pli_unsqueeze(in[TARGETS], 1);
-    pli_output(graph, "logprobs",
-               pli_squeeze(pli_gather_along(pli_log_softmax(scored, 1), 1, targets), 1));
+    pli_value *scored = pli_narrow(hidden, 0, wanted, pli_dim(in[SCORED], 0));
+    pli_output(graph, "logprobs", transformer_log_probs(&net, scored, in[TARGETS]));
 }
 
-/* The arguments while they are filled, all in the one block of memory that starts with the first.
- */
+/* The fused loss bounds its own memory. A head with LoRA holds the logits of every scored token,
+ * and so may an export, since older ones do. */
+size_t step_max_scored_tokens(const pli_model *model) {
+    enum { MAX_LOGITS = 16 << 20 };
+    bool holds_logits =
+        weight_table_head(&model->weights)->lora.rank || *pli_program_label(model->program);
+    return holds_logits ? (size_t)(MAX_LOGITS / model->config.vocabulary) + 1 : SIZE_MAX;
+}
+
+/* The arguments of one call. They share one block of memory, which starts at `row_tokens`. */
 typedef struct {
     int64_t *row_tokens;
     int *cache_rows;

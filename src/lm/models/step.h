@@ -22,6 +22,9 @@ typedef struct {
     pli_tensor logprobs; /* f32[tokens of the rows that want them] */
 } step_results;
 
+/* The most tokens whose log-probabilities one call should ask for, to bound its memory. */
+size_t step_max_scored_tokens(const pli_model *model);
+
 /* Free both results with pli_tensor_free. */
 pli_status step_run(const pli_model *model, const step_row *rows, size_t row_count,
                     step_results *results);

@@ -271,22 +271,30 @@ pli_value *transformer_logits(const transformer *net, pli_value *hidden) {
     return adapt(net, &spec, x, multiply(net, x, &spec, false));
 }
 
-static pli_value *cross_entropy(const transformer *net, pli_value *logits, pli_value *targets) {
-    pli_value *zero = pli_int(net->graph, 0), *wanted = pli_unsqueeze(targets, 1);
-    pli_value *counts = pli_ge(wanted, zero);
-    pli_value *logs = pli_log_softmax(pli_where(counts, logits, zero), 1);
-    pli_value *chosen = pli_gather_along(logs, 1, pli_max(wanted, zero));
-    return pli_neg(pli_sum(pli_sum(pli_where(counts, chosen, zero), 1), 0));
+/* Gives the operands of the fused loss, or false if the head has LoRA: the kernel takes one matrix,
+ * and adding the factors to it would unpack the head. */
+static bool fuse_head(const transformer *net, pli_value *hidden, pli_value **x,
+                      pli_value **weight) {
+    weight_spec spec = head(net);
+    if (find_lora(net, &spec, &(lora_values){0})) return false;
+    *x = final_norm(net, hidden);
+    *weight = declare(net, spec);
+    if (runs_in_bf16(net, &spec))
+        *x = pli_cast(*x, PLI_BF16), *weight = pli_cast(*weight, PLI_BF16);
+    return true;
+}
+
+pli_value *transformer_log_probs(const transformer *net, pli_value *hidden, pli_value *targets) {
+    pli_value *x, *weight;
+    if (fuse_head(net, hidden, &x, &weight)) return pli_linear_log_probs(x, weight, NULL, targets);
+    return pli_log_probs(transformer_logits(net, hidden), targets);
 }
 
 pli_value *transformer_loss(const transformer *net, pli_value *hidden, pli_value *targets) {
-    weight_spec spec = head(net);
-    /* The fused loss takes one matrix, and adding the factors to it would unpack the head. */
-    if (find_lora(net, &spec, &(lora_values){0}))
-        return cross_entropy(net, transformer_logits(net, hidden), targets);
-    pli_value *x = final_norm(net, hidden), *weight = declare(net, spec);
-    if (runs_in_bf16(net, &spec)) x = pli_cast(x, PLI_BF16), weight = pli_cast(weight, PLI_BF16);
-    return pli_linear_cross_entropy(x, weight, NULL, targets, NULL);
+    pli_value *x, *weight;
+    if (fuse_head(net, hidden, &x, &weight))
+        return pli_linear_cross_entropy(x, weight, NULL, targets, NULL);
+    return pli_neg(pli_sum(transformer_log_probs(net, hidden, targets), 0));
 }
 
 pli_status transformer_store_constants(const model_config *config, pli_store *store) {

@@ -68,9 +68,10 @@ typedef struct {
 pli_value *transformer_trunk(const transformer *net, pli_value *ids, pli_value *positions,
                              pli_value *kept);
 
-/* For any rows of the trunk's result: f32[rows, vocabulary], and the sum of their cross-entropies.
- */
+/* These take any rows of the trunk's result. They give the logits as f32[rows, vocabulary], each
+ * target's log-probability as f32[rows], and the sum of the targets' cross-entropies. */
 pli_value *transformer_logits(const transformer *net, pli_value *hidden);
+pli_value *transformer_log_probs(const transformer *net, pli_value *hidden, pli_value *targets);
 pli_value *transformer_loss(const transformer *net, pli_value *hidden, pli_value *targets);
 
 /* Stores the state that the graph reads beside its weights, if there is any, under this name. */

@@ -3,7 +3,6 @@
 
 #include "base/scalar.h"
 #include "base/tensor.h"
-#include "pliant_nn.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -106,8 +105,8 @@ RIG_TEST(one_key_gives_each_row_its_own_draw) {
 
 RIG_TEST(a_row_with_a_key_draws_the_same_anywhere) {
     pli_value *keys = pli_input(g, "keys", "i64[rows]");
-    pli_sample_options options = {sizeof options, pli_input(g, "temperatures", "f32[rows]"), NULL,
-                                  NULL};
+    pli_sample_options options = {sizeof options,
+                                  .temperature = pli_input(g, "temperatures", "f32[rows]")};
     pli_value *logits =
         pli_full(pli_int(g, 0), PLI_F32, PLI_VALUES(pli_dim(keys, 0), pli_int(g, 1000)));
     pli_output(g, "draws", pli_sample(logits, keys, &options));
@@ -122,6 +121,70 @@ RIG_TEST(a_row_with_a_key_draws_the_same_anywhere) {
     assert_error_has("one entry for each row");
 }
 
+/* Each setting cycles through its values at its own pace, so the rows have many combinations. */
+static pli_value *cycle(pli_value *rows, int period, double step) {
+    pli_graph *g = pli_graph_of(rows);
+    pli_value *phase = pli_mod(pli_arange(pli_int(g, 0), rows), pli_int(g, period));
+    return pli_mul(pli_cast(phase, PLI_F32), pli_float(g, step));
+}
+
+RIG_TEST(the_kernel_draws_what_the_definition_does) {
+    enum { ROWS = 420, WIDTH = 9 };
+    pli_value *logits = pli_transpose(pli_input(g, "x", "f32[classes,rows]"), 0, 1);
+    pli_value *rows = pli_dim(logits, 0), *key = pli_int(g, 5);
+    pli_sample_options options = {.size = sizeof options,
+                                  .temperature = cycle(rows, 3, 2.5),
+                                  .top_k = pli_cast(cycle(rows, 4, 3), PLI_I64),
+                                  .top_p = cycle(rows, 5, 0.31),
+                                  .min_p = cycle(rows, 2, 0.3),
+                                  .typical_p = cycle(rows, 7, 0.23)};
+    pli_output(g, "filtered", pli_sample(logits, key, &options));
+    pli_output(g, "plain", pli_sample(logits, key, NULL));
+    pli_output(g, "wide", pli_sample(pli_cast(logits, PLI_F64), key, &options));
+    pli_tensor x = rig_noise(r, 1, PLI_F32, SHAPE(WIDTH, ROWS)), expected[2];
+    float *values = x.data;
+    for (int i = 0; i < WIDTH * ROWS; i += 2) values[i] += 0.37F; /* the rest have many ties */
+    for (int i = 0; i < WIDTH; i++) values[i * ROWS + 1] = values[i * ROWS + 10 + i] = -INFINITY;
+    values[3 * ROWS + 2] = NAN;
+    values[5 * ROWS + 4] = INFINITY;
+
+    r->backend = PLI_BACKEND_REFERENCE;
+    rig_compile(r, g);
+    assert_ok(RUN(r, x));
+    for (int i = 0; i < 2; i++) expected[i] = rig_copy(r, r->outputs[i]);
+    r->backend = PLI_BACKEND_INTERPRETER;
+    rig_compile(r, g);
+    assert_ok(RUN(r, x));
+    for (int i = 0; i < 3; i++) {
+        assert_string_equal(rig_show(r, r->outputs[i]), rig_show(r, expected[i % 2]));
+        assert_true(number_at(r->outputs[i], 1) == 0 && number_at(r->outputs[i], 2) == 3 &&
+                    number_at(r->outputs[i], 4) == 5);
+    }
+    assert_ok(RUN(r, rig_counting(r, PLI_F32, SHAPE(1, 0))));
+    assert_output(r, 0, "i64[0]");
+}
+
+RIG_TEST(the_host_draws_what_the_op_does) {
+    enum { ROWS = 70, WIDTH = 600 };
+    pli_value *logits = pli_input(g, "x", "f32[rows,classes]"), *key = pli_int(g, 5);
+    pli_sample_options options = {sizeof options,     pli_float(g, 4),     pli_int(g, 400),
+                                  pli_float(g, 0.75), pli_float(g, 0.125), pli_float(g, 0.5)};
+    pli_output(g, "classes", pli_sample(logits, key, &options));
+    pli_output(g, "draws", pli_random_uniform(key, pli_int(g, 0), PLI_VALUES(pli_dim(logits, 0))));
+    rig_compile(r, g);
+    pli_tensor x = rig_noise(r, 1, PLI_F32, SHAPE(ROWS, WIDTH));
+    assert_ok(RUN(r, x));
+    const pli_sampling same = {sizeof same,   .temperature = 4, .top_k = 400,
+                               .top_p = 0.75, .min_p = 0.125F,  .typical_p = 0.5};
+    void *scratch = arena_alloc(&r->memory, 1, pli_row_scratch_bytes(WIDTH));
+    for (int64_t row = 0; row < ROWS; row++) {
+        int choice;
+        assert_ok(pli_sample_row((float *)x.data + row * WIDTH, WIDTH, &same,
+                                 number_at(r->outputs[1], row), scratch, &choice));
+        assert_true(choice == number_at(r->outputs[0], row));
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_EACH_BACKEND(ties_keep_their_order_and_nan_is_the_greatest),
@@ -129,6 +192,8 @@ int main(void) {
         ON(NATIVE, draws_follow_the_options_in_a_loop),
         ON(NATIVE, one_key_gives_each_row_its_own_draw),
         ON_EACH_BACKEND(a_row_with_a_key_draws_the_same_anywhere),
+        ON(INTERPRETER, the_kernel_draws_what_the_definition_does),
+        ON(INTERPRETER, the_host_draws_what_the_op_does),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
