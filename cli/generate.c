@@ -49,7 +49,7 @@ static pli_early_stopping early_stopping_of(const char *word) {
                                : PLI_EARLY_STOPPING_FALSE;
 }
 
-/* `lists` has the suppressed tokens, and then the bad words. */
+/* `lists` holds the suppressed tokens, and then the bad words. */
 static pli_request_options request_of(const arguments *given, const pli_tokens *lists) {
     return (pli_request_options){
         .size = sizeof(pli_request_options),

@@ -1,6 +1,7 @@
-/* Each step ranks every one-token extension of the live beams by its sum of log-probabilities.
- * Those among the first `width` that end become results, ranked by that sum over a power of their
- * length; the first `width` that do not end live on. */
+/* Beam search. Each step ranks every one-token extension of the live beams by its sum of
+ * log-probabilities. An extension that ends and is among the best `width` becomes a result, ranked
+ * by that sum divided by a power of its length. The best `width` that do not end are the next
+ * beams. */
 #include "lm/generate/beams.h"
 
 #include "base/memory.h"
@@ -11,11 +12,11 @@
 
 typedef struct {
     double score;
-    int beam; /* that it extends, or of a result its place in `finished` */
+    int beam; /* the beam that it extends; for a result, its index in `finished` */
     int32_t id;
 } extension;
 
-/* The best so far, in falling order; of equals, the earlier is first. */
+/* The best extensions so far, by descending score. Ties keep their order. */
 typedef struct {
     extension *items;
     int count, capacity;
@@ -33,7 +34,7 @@ struct beam_search {
 beam_search *beam_search_new(const generation_rules *rules) {
     beam_search *search = mem_zeroed(1, sizeof *search);
     if (!search) return NULL;
-    /* Enough that `width` live on, even if every beam has each end token among its likeliest. */
+    /* Rank enough extensions that `width` remain, even if every beam ranks every end token. */
     size_t width = (size_t)rules->beams, each = rules->eos.count > 1 ? rules->eos.count + 1 : 2;
     size_t ranked = each < INT32_MAX / width ? each * width : INT32_MAX;
     arena *memory = &search->memory;
@@ -94,7 +95,7 @@ static pli_status rank_extensions(beam_search *search, const batch_job *job, tok
     return PLI_OK;
 }
 
-static pli_status spell_out(const batch_job *job, extension item, pli_tokens *row) {
+static pli_status copy_extended_row(const batch_job *job, extension item, pli_tokens *row) {
     row->count = 0;
     TRY(pli_tokens_append(row, job->rows[item.beam].ids, job->rows[item.beam].count));
     return pli_tokens_append(row, &item.id, 1);
@@ -122,7 +123,7 @@ static double final_score(const beam_search *search, double sum, int64_t length)
     return sum / pow((double)length, search->rules->length_penalty);
 }
 
-/* Takes the row, if it is among the best so far. */
+/* Swaps the row into the results, if it is among the best so far. */
 static void offer_result(beam_search *search, double score, pli_tokens *row) {
     ranking *results = &search->results;
     if (score <= threshold(results)) return;
@@ -132,7 +133,8 @@ static void offer_result(beam_search *search, double score, pli_tokens *row) {
     exchange(&search->finished[place], row);
 }
 
-/* Whether the best live beam, which has `length` new tokens, is given up for the results. */
+/* Whether the search can stop, because the best live beam, which has `length` new tokens, is not
+ * expected to beat the results. */
 static bool is_over(const beam_search *search, size_t given, int64_t length) {
     const generation_rules *rules = search->rules;
     if (search->results.count < rules->beams) return false;
@@ -165,7 +167,7 @@ pli_status beam_search_step(beam_search *search, scheduler *batch, batch_job *jo
         extension item = search->extensions.items[i];
         pli_tokens *row = &search->next_rows[live];
         bool ended;
-        TRY(spell_out(job, item, row));
+        TRY(copy_extended_row(job, item, row));
         TRY(has_ended(search, batch->model, job->given, row, &ended));
         if (!ended) {
             search->scores[live] = (float)item.score;

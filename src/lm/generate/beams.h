@@ -7,7 +7,7 @@
 
 typedef struct beam_search beam_search;
 
-/* The rules must outlive it. */
+/* The rules must outlive the search. */
 beam_search *beam_search_new(const generation_rules *rules);
 void beam_search_free(beam_search *search);
 

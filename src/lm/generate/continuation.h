@@ -9,12 +9,13 @@ typedef struct {
     size_t given, count;          /* tokens of the prompt, and after it */
     pli_detokenizer *detokenizer; /* NULL with no tokenizer */
     text_buffer text;
-    size_t clear; /* bytes of the text that are no part of a stop string */
+    size_t clear; /* bytes of the text that cannot be part of a stop string */
     bool ended;
     pli_stop_reason stop;
 } continuation;
 
-/* It may have ended already. Free it even after a failure. `tokenizer` may be NULL. */
+/* The continuation may end at once, if it has no room. Free it even after a failure. `tokenizer`
+ * may be NULL. */
 pli_status continuation_start(continuation *self, const generation_rules *rules,
                               const pli_tokenizer *tokenizer, const int32_t *prompt, size_t given);
 pli_status continuation_extend(continuation *self, const int32_t *ids, size_t count);

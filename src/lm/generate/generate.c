@@ -28,7 +28,7 @@ static pli_status deliver(void *context, batch_job *job) {
         pli_generation result = *update->result;
         result.file = job->file, result.line = job->line;
         TRY(options->on_result(options->callback_context, &result));
-    } while (job->finished && !generator_job_is_spent(job));
+    } while (job->finished && !generator_job_is_drained(job));
     return PLI_OK;
 }
 

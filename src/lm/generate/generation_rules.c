@@ -56,7 +56,7 @@ static double read_real(rule_reader *reader, const char *key, pli_optional_real 
     return fallback;
 }
 
-/* A share of the probability. In a file, transformers takes one above 1 for all of it. */
+/* Reads a share of the probability. In a file, a value above 1 keeps all, as in transformers. */
 static double read_share(rule_reader *reader, const char *key, pli_optional_real option,
                          double min) {
     return read_real(reader, key, option, 1, min, option.set ? 1 : INFINITY);
@@ -85,7 +85,7 @@ static const json_t *item(const json_t *value, size_t index) {
     return json_is_array(value) ? json_array_get(value, index) : value;
 }
 
-/* It leaves room for one more. */
+/* The result has room for one more id. */
 static pli_tokens read_ids(rule_reader *reader, const char *key, const json_t *value) {
     pli_tokens tokens = {.ids = allocate(reader, item_count(value), sizeof(int32_t))};
     for (; tokens.ids && tokens.count < item_count(value); tokens.count++)

@@ -1,4 +1,5 @@
-/* How to generate: the caller's options, over generation_config.json, over the defaults. */
+/* The rules of one request. The caller's options override generation_config.json, which overrides
+ * the defaults. */
 #ifndef PLIANT_LM_GENERATE_GENERATION_RULES_H
 #define PLIANT_LM_GENERATE_GENERATION_RULES_H
 
@@ -10,7 +11,7 @@
 typedef struct {
     float repetition_penalty; /* 1 for none */
     pli_sampling sampling;
-    uint64_t seed; /* the caller's, or a new one if they sample */
+    uint64_t seed; /* the caller's, or a random one for sampling */
     token_bans bans;
     int beams, sequences;
     double length_penalty;

@@ -12,14 +12,14 @@
 typedef struct {
     batch_job base;
     generation_rules rules;
-    arena memory; /* of the rules, in the request's last job */
+    arena memory; /* holds the rules; only the request's last job has it */
     uint64_t seed;
-    int sequence;        /* that its first output is, of its request's */
+    int sequence;        /* the index of its first output among the request's sequences */
     beam_search *search; /* NULL for one beam */
     continuation *outputs;
     int output_count, reported_outputs;
     size_t reported_tokens, reported_bytes; /* of the next output */
-    bool listed;                            /* in the generator's `requests` */
+    bool listed;                            /* whether it is in the generator's `requests` */
 } request_job;
 
 /* ---- A request in the batch ---- */
@@ -119,7 +119,7 @@ static batch_job *earlier_sibling(const batch_job *job) {
     return previous && previous->more_follow ? previous : NULL;
 }
 
-/* Removes a job, and those of its request that are before it. */
+/* Removes a job, and the earlier jobs of the same request. */
 static void remove_up_to(pli_generator *generator, batch_job *job) {
     for (batch_job *earlier; (earlier = earlier_sibling(job));)
         scheduler_remove(&generator->batch, earlier);
@@ -148,12 +148,12 @@ pli_status generator_add(pli_generator *generator, int64_t index, const int32_t 
         }
         if (memory && !job->more_follow) request->memory = *memory;
         scheduler_add(batch, job);
-        if (job->finished && i == 0) job_list_add(&generator->news, job);
+        if (job->finished && i == 0) job_list_add(&generator->updated, job);
     }
     return PLI_OK;
 }
 
-bool generator_job_is_spent(const batch_job *job) {
+bool generator_job_is_drained(const batch_job *job) {
     const request_job *request = (const request_job *)job;
     return job->failure.status != PLI_OK || request->reported_outputs == request->output_count;
 }
@@ -197,7 +197,7 @@ const pli_request_update *generator_update(pli_generator *generator, batch_job *
 pli_generator *generator_new(pli_model *model, batch_limits limits) {
     static const job_kind generating = {.advance = advance, .release = release};
     pli_generator *generator = mem_zeroed(1, sizeof *generator);
-    if (generator) generator->news.kind = LIST_NEWS;
+    if (generator) generator->updated.kind = LIST_UPDATED;
     if (generator && scheduler_start(&generator->batch, model, limits, &generating) == PLI_OK &&
         token_sampler_init(&generator->sampler, model->config.vocabulary, &generator->memory) ==
             PLI_OK)
@@ -240,12 +240,12 @@ static pli_status enter(pli_generator *generator) {
     generator->delivered = NULL;
     if (!job) return PLI_OK;
     if (job->failure.status != PLI_OK) job = find_request(generator, job->index);
-    if (job->more_follow) job_list_add(&generator->news, job->links[LIST_ALL].next);
+    if (job->more_follow) job_list_add(&generator->updated, job->links[LIST_ALL].next);
     remove_up_to(generator, job);
     return PLI_OK;
 }
 
-/* It leaves the latest update alone, so that its tokens can be the next prompt. */
+/* Submitting keeps the latest update valid, so that its tokens can be the next prompt. */
 pli_status pli_generator_submit(pli_generator *generator, const int32_t *ids, size_t count,
                                 const pli_request_options *options, int64_t *request) {
     if (!generator || (count > 0 && !ids))
@@ -278,11 +278,11 @@ pli_status pli_generator_step(pli_generator *generator) {
     TRY(enter(generator));
     scheduler *batch = &generator->batch;
     TRY(scheduler_step(batch));
-    /* Taken by age, each job goes to the end of the list. */
+    /* In order of arrival, each job is appended to the list with no search. */
     if (batch->part_count > 0)
         qsort(batch->owners, batch->part_count, sizeof(batch_job *), compare_arrivals);
     for (size_t i = 0; i < batch->part_count; i++)
-        if (!earlier_sibling(batch->owners[i])) job_list_add(&generator->news, batch->owners[i]);
+        if (!earlier_sibling(batch->owners[i])) job_list_add(&generator->updated, batch->owners[i]);
     return PLI_OK;
 }
 
@@ -299,11 +299,11 @@ pli_status pli_generator_cancel(pli_generator *generator, int64_t request) {
 
 const pli_request_update *pli_generator_next_update(pli_generator *generator) {
     if (enter(generator) != PLI_OK) return NULL;
-    for (batch_job *job; (job = generator->news.first); job_unlink(job, LIST_NEWS)) {
+    for (batch_job *job; (job = generator->updated.first); job_unlink(job, LIST_UPDATED)) {
         const request_job *request = (const request_job *)job;
         if (!job->finished && request->outputs->count == request->reported_tokens) continue;
         const pli_request_update *update = generator_update(generator, job);
-        if (generator_job_is_spent(job)) generator->delivered = job;
+        if (generator_job_is_drained(job)) generator->delivered = job;
         return update;
     }
     return NULL;

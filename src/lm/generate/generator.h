@@ -6,32 +6,32 @@
 #include "lm/generate/scheduler.h"
 
 struct pli_generator {
-    scheduler batch; /* first, so that a job finds the rest from it */
+    scheduler batch; /* first, so that a job's callbacks can cast it to the generator */
     arena memory;
     token_sampler sampler;
     int64_t submitted;
     bool warned_of_no_text;
-    void *requests; /* a search tree of each request's last job, by its index */
-    job_list news;  /* the jobs that may have an update */
+    void *requests;   /* a search tree of each request's last job, by its index */
+    job_list updated; /* the jobs that may have an update */
 
-    /* What the caller was last given, and the job that this ended, if any. */
+    /* The caller's latest update, and the job that it ended, if any. */
     pli_request_update update;
     pli_generation result;
     batch_job *delivered;
 };
 
-/* The limits have been resolved. */
+/* The limits must have been through batch_limits_resolve. */
 pli_generator *generator_new(pli_model *model, batch_limits limits);
 
-/* Adds a request: a job for each sequence that it samples, with seeds from `seed` up, or else one
- * job. Its rules point into `memory`, which it takes over if it succeeds, or with NULL
- * into what outlives it. */
+/* Adds a request as one job for each sampled sequence, with seeds from `seed` up, or as one job for
+ * a beam search. On success the request owns `memory`, which its rules point into. If `memory` is
+ * NULL, what the rules point to must outlive the request. */
 pli_status generator_add(pli_generator *generator, int64_t index, const int32_t *ids, size_t count,
                          const generation_rules *rules, arena *memory, uint64_t seed);
 
-/* What is new of a job, which may be nothing. It is valid until the generator's next call. A search
- * gives one of its results at a time, and the job is spent once it has given them all. */
+/* Reports a job's new output, which may be empty. The update is valid until the generator's next
+ * call. A beam search reports one result for each call, until the job is drained. */
 const pli_request_update *generator_update(pli_generator *generator, batch_job *job);
-bool generator_job_is_spent(const batch_job *job);
+bool generator_job_is_drained(const batch_job *job);
 
 #endif

@@ -11,46 +11,47 @@ typedef struct batch_job batch_job;
 typedef enum {
     LIST_ALL,
     LIST_STAGE,   /* waiting, prefilling or decoding */
-    LIST_WAITERS, /* for the prefix that another job is computing */
-    LIST_NEWS,
+    LIST_WAITERS, /* waiting for a prefix that another job is computing */
+    LIST_UPDATED, /* may have an update to report */
     LIST_KINDS
 } job_list_kind;
 
-/* Jobs in the order of their arrival. It starts with only its kind set, and must not move. */
+/* A list of jobs in their order of arrival. A new list has only its kind set, and must not move. */
 typedef struct {
     job_list_kind kind;
     batch_job *first, *last;
     int count;
 } job_list;
 
-/* The start of a kind's own struct, which comes from mem_zeroed. */
+/* Each job_kind has its own struct, which begins with this one and comes from mem_zeroed. */
 struct batch_job {
     int64_t index;    /* of its record or request */
     bool more_follow; /* the next job to arrive has the same index */
     int64_t arrival;
-    const char *file; /* and line, of its record */
+    const char *file; /* with `line`, where its record is */
     int64_t line;
     struct {
         job_list *list;
         batch_job *previous, *next;
     } links[LIST_KINDS];
 
-    pli_tokens *rows; /* the tokens of each of its rows, of which beams have several */
+    pli_tokens *rows; /* the tokens of each row; only a beam search has several */
     int width;        /* how many rows it has */
-    int active;       /* how many of them run: one until the given tokens have, and none at rest */
+    int active;       /* how many rows run: one during prefill, and none outside the batch */
     int *cache_rows;  /* of the active rows, with room for twice the width */
-    size_t given;     /* tokens that it came with */
+    size_t given;     /* the length of its prompt, or of the text to score */
     size_t cached;    /* tokens of each row that have been run */
     bool finished;
-    held_error failure; /* that finished it */
+    held_error failure; /* the error that finished it, if any */
 
-    batch_job *donor; /* an older job, which has yet to run the start of this one */
-    size_t shared;    /* how many tokens that is */
-    job_list waiters; /* the jobs whose donor this is */
-    bool indexed;     /* whether others can find its prompt */
+    batch_job *source; /* an older job that has yet to compute this one's prefix */
+    size_t hit_tokens; /* the length of that prefix */
+    job_list waiters;  /* the jobs whose source is this one */
+    bool indexed;      /* whether its prompt is in the prefix cache's index */
 };
 
-/* Moves a job into the list, from any other of that kind. Its place is sought from the end. */
+/* Moves a job into the list, from any other of that kind. The search for its place starts at the
+ * end, where a new job belongs. */
 void job_list_add(job_list *list, batch_job *job);
 
 /* Takes a job out of its list of this kind, if it is in one. */

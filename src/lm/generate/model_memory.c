@@ -8,7 +8,7 @@
 
 #include <inttypes.h>
 
-/* A cache holds whole pages of this many tokens, and one page more that is no row's. */
+/* A cache holds whole pages of this many tokens, and one extra page for padding. */
 enum { PAGE_TOKENS = 32 };
 
 typedef struct {
@@ -30,7 +30,7 @@ static double cache_bytes(const estimate *e) {
            (double)pli_dtype_size(dtype);
 }
 
-/* At the largest step that such a batch takes: a full share of prompts, beside rows that decode. */
+/* Measures the batch's largest step: a full budget of prefill tokens, plus rows that decode. */
 static pli_status measure(const estimate *e, pli_memory_need *need) {
     int64_t rows = e->sizes.rows, chunk = e->sizes.chunk;
     int64_t tokens = int_min(rows * int_min(e->sizes.length, chunk),

@@ -3,7 +3,7 @@
 
 #include "base/options.h"
 
-/* False at the end of the data, or at a record that is refused. */
+/* Returns false at the end of the data, or at a record that is refused. */
 static bool add_next(const scheduler *batch, pli_data *data, const record_handler *handler,
                      held_error *refusal) {
     const pli_record *record;
@@ -33,8 +33,8 @@ static pli_status deliver(scheduler *batch, const record_handler *handler) {
     return PLI_OK;
 }
 
-/* A refusal waits for the records before it, so that the output does not depend on the batch size.
- */
+/* A refusal is raised only after the earlier records are delivered, so that the output does not
+ * depend on the batch size. */
 static pli_status run_all(scheduler *batch, pli_data *data, const record_handler *handler) {
     held_error refusal = {0};
     for (bool more = true; more || batch->all.first;) {

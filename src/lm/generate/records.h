@@ -1,5 +1,4 @@
-/* Feeds a scheduler the records of some data as it has room, and delivers results in their order.
- */
+/* Feeds records to a scheduler as it has room, and delivers their results in order. */
 #ifndef PLIANT_LM_GENERATE_RECORDS_H
 #define PLIANT_LM_GENERATE_RECORDS_H
 
@@ -12,7 +11,7 @@ typedef struct {
     /* Adds the record's jobs. */
     pli_status (*add)(void *context, const pli_record *record);
 
-    /* Hands on what there is of the oldest job: after each step, and lastly when it is finished. */
+    /* Delivers the oldest job's output so far. It is called after each step. */
     pli_status (*deliver)(void *context, batch_job *job);
 
     data_purpose purpose;

@@ -1,9 +1,9 @@
-/* Admitting jobs, planning a step, and handing out its results. */
+/* Admitting jobs, planning a step, and dispatching its results. */
 #include "lm/generate/scheduler.h"
 
 #include "base/clock.h"
 #include "base/memory.h"
-#include "lm/generate/prefixes.h"
+#include "lm/generate/prefix_cache.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -11,7 +11,7 @@
 enum {
     DEFAULT_BATCH_SIZE = 16,
     DEFAULT_CHUNK = 512,
-    STEP_TOKENS = 512, /* given tokens in one step, unless the chunk is larger */
+    STEP_TOKENS = 512, /* prefill tokens in one step, unless the chunk is larger */
 };
 
 static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
@@ -47,10 +47,10 @@ pli_status scheduler_start(scheduler *batch, pli_model *model, batch_limits limi
                          .waiting.kind = LIST_STAGE,
                          .prefilling.kind = LIST_STAGE,
                          .decoding.kind = LIST_STAGE,
-                         .orphans.kind = LIST_WAITERS,
-                         .departed = {.rows = &batch->departed_tokens,
+                         .pending_lookups.kind = LIST_WAITERS,
+                         .retained = {.rows = &batch->retained_tokens,
                                       .width = 1,
-                                      .cache_rows = &batch->departed_row,
+                                      .cache_rows = &batch->retained_row,
                                       .waiters.kind = LIST_WAITERS}};
     if (model->busy) return FAIL(PLI_ERROR_ARGUMENT, "the model is already generating or scoring");
     TRY(pli_model_prepare(model));
@@ -63,12 +63,12 @@ pli_status scheduler_start(scheduler *batch, pli_model *model, batch_limits limi
 void scheduler_end(scheduler *batch) {
     if (!batch->model) return;
     while (batch->all.last) {
-        prefix_forget(batch, batch->all.last);
+        prefix_cache_remove(batch, batch->all.last);
         scheduler_free_job(batch, batch->all.last);
     }
     for (int row = pli_kv_cache_rows(batch->model->cache); row > 0; row--)
         pli_kv_cache_drop_row(batch->model->cache, row - 1);
-    pli_tokens_free(&batch->departed_tokens);
+    pli_tokens_free(&batch->retained_tokens);
     mem_free(batch->spare_rows);
     mem_free(batch->parts);
     mem_free(batch->owners);
@@ -78,7 +78,7 @@ void scheduler_end(scheduler *batch) {
 
 /* ---- Rows of the cache ---- */
 
-static pli_status take_row(scheduler *batch, int *row) {
+static pli_status allocate_row(scheduler *batch, int *row) {
     if (batch->spare_count > 0) {
         *row = batch->spare_rows[--batch->spare_count];
         return PLI_OK;
@@ -89,7 +89,7 @@ static pli_status take_row(scheduler *batch, int *row) {
     return pli_kv_cache_add_rows(batch->model->cache, 1);
 }
 
-static void give_back_rows(scheduler *batch, const int *rows, int count) {
+static void free_rows(scheduler *batch, const int *rows, int count) {
     for (int i = 0; i < count; i++) {
         pli_kv_cache_reset(batch->model->cache, rows[i]);
         batch->spare_rows[batch->spare_count++] = rows[i];
@@ -100,17 +100,17 @@ pli_status scheduler_branch(scheduler *batch, batch_job *job, int count, const i
     int *children = job->cache_rows + job->width, taken = 0;
     pli_status status = PLI_OK;
     while (status == PLI_OK && taken < count) {
-        status = take_row(batch, &children[taken]);
+        status = allocate_row(batch, &children[taken]);
         if (status != PLI_OK) break;
         status = pli_kv_cache_fork(batch->model->cache, job->cache_rows[parents[taken]],
                                    children[taken]);
         taken++;
     }
     if (status != PLI_OK) {
-        give_back_rows(batch, children, taken);
+        free_rows(batch, children, taken);
         return status;
     }
-    give_back_rows(batch, job->cache_rows, job->active);
+    free_rows(batch, job->cache_rows, job->active);
     memcpy(job->cache_rows, children, (size_t)count * sizeof *children);
     job->active = count;
     return PLI_OK;
@@ -156,21 +156,21 @@ void scheduler_add(scheduler *batch, batch_job *job) {
 }
 
 static pli_status admit(scheduler *batch) {
-    while (batch->orphans.first) prefix_find(batch, batch->orphans.first);
+    while (batch->pending_lookups.first) prefix_cache_lookup(batch, batch->pending_lookups.first);
     while (batch->waiting.first && scheduler_running(batch) < batch->limits.batch_size) {
         batch_job *job = batch->waiting.first;
-        TRY(take_row(batch, job->cache_rows));
+        TRY(allocate_row(batch, job->cache_rows));
         job->active = 1;
         job_list_add(&batch->prefilling, job);
-        prefix_find(batch, job);
+        prefix_cache_lookup(batch, job);
     }
     return PLI_OK;
 }
 
 static void leave(scheduler *batch, batch_job *job) {
-    prefix_keep(batch, job);
-    prefix_forget(batch, job);
-    give_back_rows(batch, job->cache_rows, job->active);
+    prefix_cache_retain(batch, job);
+    prefix_cache_remove(batch, job);
+    free_rows(batch, job->cache_rows, job->active);
     job->active = 0;
     job_unlink(job, LIST_STAGE);
 }
@@ -215,7 +215,8 @@ static pli_status plan_prompts(scheduler *batch, bool *all_done) {
     for (*all_done = true; job && budget > 0; job = job->links[LIST_STAGE].next) {
         /* Nothing follows a scored record's last token, so that one is never run. */
         size_t left = job->given - job->cached - batch->kind->scoring;
-        size_t count = job->donor ? 0 : smaller(left, smaller(budget, (size_t)batch->limits.chunk));
+        size_t count =
+            job->source ? 0 : smaller(left, smaller(budget, (size_t)batch->limits.chunk));
         if (count > 0) TRY(add_parts(batch, job, count));
         budget -= count;
         *all_done &= count == left;
@@ -234,8 +235,8 @@ static pli_status plan(scheduler *batch) {
     return PLI_OK;
 }
 
-/* Returns how many of the step's tokens were given ones. */
-static int64_t hand_out(scheduler *batch, const step_results *results) {
+/* Passes each job its results. Returns how many of the step's tokens were prefill. */
+static int64_t dispatch_results(scheduler *batch, const step_results *results) {
     bool scoring = batch->kind->scoring;
     float *values = scoring ? results->logprobs.data : results->logits.data;
     int64_t given = 0;
@@ -246,7 +247,7 @@ static int64_t hand_out(scheduler *batch, const step_results *results) {
         i += (size_t)job->active;
         if (!is_decoding(job)) given += (int64_t)part->count;
         job->cached += part->count;
-        prefix_hand_over(batch, job);
+        prefix_cache_wake_waiters(batch, job);
         if (!part->wants_logits && !part->wants_logprobs) continue;
         held_error_keep(&job->failure, batch->kind->advance(batch, job, values, count));
         job->finished |= job->failure.status != PLI_OK;
@@ -283,7 +284,7 @@ pli_status scheduler_step(scheduler *batch) {
     if (batch->part_count == 0) return PLI_OK;
     step_results results;
     TRY(step_run(batch->model, batch->parts, batch->part_count, &results));
-    int64_t prefilled = hand_out(batch, &results);
+    int64_t prefilled = dispatch_results(batch, &results);
     pli_tensor_free(&results.logits);
     pli_tensor_free(&results.logprobs);
     move_on(batch);

@@ -11,8 +11,8 @@ typedef struct {
 
 pli_status stop_strings_check(const stop_strings *stops);
 
-/* Moves *clear, before which no stop string begins, as far on as the text so far allows. If it
- * then stands at a whole stop string, cuts the text there and returns true. */
+/* No stop string begins before the offset *clear, and this advances it as far as the text allows.
+ * If a whole stop string begins there, it truncates the text and returns true. */
 bool stop_strings_scan(const stop_strings *stops, text_buffer *text, size_t *clear);
 
 #endif

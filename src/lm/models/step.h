@@ -5,13 +5,13 @@
 
 #include "lm/models/model.h"
 
-/* Adds the program to an empty graph. */
+/* Builds the program in an empty graph. */
 void step_build_graph(pli_graph *graph, pli_model *model);
 
 /* One row's part in a call. */
 typedef struct {
     int cache_row;
-    const int32_t *ids; /* those that follow the cached ones */
+    const int32_t *ids; /* the tokens that follow the cached ones */
     size_t count;
     bool wants_logits;   /* of the last token run */
     bool wants_logprobs; /* of the token that follows each one run */

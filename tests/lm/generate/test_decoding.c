@@ -271,7 +271,7 @@ TEST(a_request_finds_its_prefix_without_meeting_every_other) {
         while (pli_generator_next_update(generator)) results++;
     }
     assert_int_equal(generator->batch.throughput.prefill_tokens, FAMILIES * COMMON + ROWS);
-    assert_in_range(generator->batch.donors_considered, ROWS, ROWS * DEPTH);
+    assert_in_range(generator->batch.prefix_probes, ROWS, ROWS * DEPTH);
     pli_generator_free(generator);
     pli_model_free(model);
 }
