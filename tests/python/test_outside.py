@@ -384,9 +384,23 @@ def test_an_argument_with_an_alias_is_refused_where_that_matters(use):
     assert not twice(p, q) and not outside(p)
     before = q["k"]
     for call in lambda: twice(q, q), lambda: outside(q):
-        with pytest.raises(TracingError, match="a dict argument is written or compared"):
+        with pytest.raises(TracingError, match=r"argument \(dict\) is written or compared"):
             call()
     assert q["k"] is before
+
+
+def test_an_updated_argument_that_is_also_computed_from_outside_is_refused():
+    w = ramp()
+
+    @pliant.jit
+    def f(x):
+        x += 1
+        return x * (w * 2)
+
+    assert [f(ramp()).sum() for _ in range(2)] == [40, 40] and f._hits == 1
+    with pytest.raises(TracingError, match="read from outside"):
+        f(w)
+    assert w.tolist() == [1, 2, 3]
 
 
 def test_a_large_array_that_is_handed_out_is_traced_once():

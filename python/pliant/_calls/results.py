@@ -11,7 +11,7 @@ import numpy as np
 
 from .._binding.interop import is_array
 from .._errors import TracingError
-from .._outside.aliasing import require_distinct
+from .._outside.aliasing import Distinct, checked, eager_sources, require_distinct
 from .._outside.containers import are_same, refill
 from .._outside.frames import Outside
 from .._outside.objects import held_types
@@ -66,6 +66,7 @@ class Results:
         self._before = {
             i: _contents(parts[i]) for i in self._places.values() if split(parts[i])[0].kind
         }
+        self._values = {i: x.value for i, x in enumerate(parts) if type(x) is Array}
         self.arrays: list[Array] = []  # that the program computes
         self.given: dict[int, int] = {}  # the cell of each part that is needed
 
@@ -89,12 +90,7 @@ class Results:
             if not are_same(before, now := _contents(self._parts[place]))
         ]
         self.written = [change.name for change in changes]
-        holders = [change.holder for change in changes]
-        compared = set(map(id, self._outside.compared))
-        holders += [self.cell_for(i) for i in self._before if id(self._parts[i]) in compared]
-        kinds = {type(self._parts[place]) for place, cell in self.given.items() if cell in holders}
-        arguments = [self.cell_for(i) for i in self._before if type(self._parts[i]) in kinds]
-        self.distinct = require_distinct(self._outside, holders, arguments)
+        self.distinct = self._check_aliases([change.holder for change in changes])
         result = self._node(returned, "")
         writes = [
             (
@@ -105,6 +101,19 @@ class Results:
             for change in changes
         ]
         return (Kind.CALL, _last, (*writes, result)) if writes else result
+
+    def _check_aliases(self, holders: list[int]) -> list[Distinct]:
+        """`holders` has the cells of the containers that the function writes."""
+        outside, parts = self._outside, self._parts
+        compared = set(map(id, outside.compared))
+        holders += [self.cell_for(i) for i in self._before if id(parts[i]) in compared]
+        kinds = {type(parts[place]) for place, cell in self.given.items() if cell in holders}
+        arguments = [self.cell_for(i) for i in self._before if type(parts[i]) in kinds]
+        found = [require_distinct(outside, holders, arguments)]
+        if sources := eager_sources(outside):
+            updated = [i for i, before in self._values.items() if parts[i].value is not before]
+            found.append(checked(outside.tape, list(map(self.cell_for, updated)), sources))
+        return found
 
     def _node(self, x: Any, target: str) -> Node:
         """`target` names the place that x is written to, unless it is returned."""

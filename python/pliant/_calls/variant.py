@@ -95,7 +95,8 @@ class Variant:
         call.cells, recording.cells = recording.cells, []
         for place, cell in recording.given.items():
             call.cells[cell] = call.parts[place]
-        recording.distinct.refuse_aliases(call.cells)
+        for distinct in recording.distinct:
+            distinct.refuse_aliases(call.cells)
         self._outside_types = types_of(self.captured(call))
         for i in recording.updated:
             state = graph.make_inout(layout.forms[i].path, recording.arrays[i])

@@ -30,8 +30,8 @@ class Distinct(NamedTuple):
         for x in objects[: len(self.unique)]:
             if sum(x is other for other in objects) > 1:
                 raise TracingError(
-                    f"a {type(x).__name__} argument is written or compared with `is`, but is also "
-                    "passed a second time or read from outside; use it by one name only"
+                    f"an argument ({type(x).__name__}) is written or compared with `is`, but is "
+                    "also passed a second time or read from outside; use it by one name only"
                 )
 
 
@@ -62,8 +62,19 @@ def require_distinct(outside: Outside, sensitive: list[int], arguments: list[int
         for cell in dict.fromkeys(candidates + arguments)
         if cell not in unique and type(tape.values[cell]) in kinds
     ]
-    if len(unique) + len(others) > 1:
+    distinct = checked(tape, list(unique), others)
+    return distinct if arguments else Distinct([], [])
+
+
+def eager_sources(outside: Outside) -> list[int]:
+    """The outside arrays that the tape computes from, which it does before the program writes."""
+    calls = [x for x in outside.tape.operations if x.op == Op.CALL and x.check == Check.TYPE]
+    return sorted({cell for call in calls for cell in call.operands} & outside.eager.roots)
+
+
+def checked(tape: Tape, unique: list[int], others: list[int]) -> Distinct:
+    if unique and len(unique) + len(others) > 1:
         check = functools.partial(_have_no_alias, len(unique))
         cell = tape.add(Op.CALL, (*unique, *others), check, True, "the aliasing of its variables")
         tape.expect(cell, Check.EQUAL, True)
-    return Distinct(list(unique), others) if arguments else Distinct([], [])
+    return Distinct(unique, others)

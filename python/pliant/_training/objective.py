@@ -129,7 +129,8 @@ class Objective:
         self._is_repeatable, call.cells = not tape.unrepeatable, tape.values
         for place, cell in self._given.items():
             call.cells[cell] = call.parts[place]
-        results.distinct.refuse_aliases(call.cells)
+        for distinct in results.distinct:
+            distinct.refuse_aliases(call.cells)
         self._outside_types = types_of(call.cells[cell] for cell in captured)
         self.exported = False
         """In an export, arrays from outside become state."""
