@@ -42,8 +42,8 @@ static void use(pli_kv_cache *cache, const char *path) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
-    const char *path = sealed_scratch_file(&(sealed_format){"", "pliant/kv/version", 1}, NULL,
-                                           (span){(const char *)bytes, length});
+    const char *path = checksummed_scratch_file(&(checksummed_format){"", "pliant/kv/version", 1},
+                                                NULL, (span){(const char *)bytes, length});
     if (!path) return 0;
     pli_kv_cache *cache = CACHE(.rows = 2);
     if (accepted(pli_kv_cache_load(cache, path, NULL)))

@@ -39,9 +39,9 @@ static void use(pli_train_state *state, const char *path) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
-    const char *path = sealed_scratch_file(&(sealed_format){"", "pliant/version", 1},
-                                           TEST_DATA "/checkpoints/version1.safetensors",
-                                           (span){(const char *)bytes, length});
+    const char *path = checksummed_scratch_file(&(checksummed_format){"", "pliant/version", 1},
+                                                TEST_DATA "/checkpoints/version1.safetensors",
+                                                (span){(const char *)bytes, length});
     if (!path) return 0;
     size_t note_length;
     char *note = pli_checkpoint_note(path, &note_length);

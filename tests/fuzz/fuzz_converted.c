@@ -8,8 +8,8 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     const char *path =
-        sealed_scratch_file(&(sealed_format){"", "pliant/version", 1}, STORED PACKED_FIRST_PART,
-                            (span){(const char *)bytes, length});
+        checksummed_scratch_file(&(checksummed_format){"", "pliant/version", 1},
+                                 STORED PACKED_FIRST_PART, (span){(const char *)bytes, length});
     if (!path) return 0;
     text_buffer config = {0}, part = {0};
     REQUIRE(file_read(STORED "config.json", &config) == PLI_OK && file_read(path, &part) == PLI_OK);

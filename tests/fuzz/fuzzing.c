@@ -59,7 +59,7 @@ void read_all(const pli_tensor *tensor) {
     for (int64_t i = 0; i < bytes; i++) (void)((const volatile uint8_t *)tensor->data)[i];
 }
 
-static void remove_tensor(contents *all, const char *name) {
+static void remove_tensor(tensor_list *all, const char *name) {
     for (int i = all->names.count - 1; i >= 0; i--) {
         if (strcmp(all->names.items[i], name) != 0) continue;
         all->names.items[i] = all->names.items[--all->names.count];
@@ -67,7 +67,7 @@ static void remove_tensor(contents *all, const char *name) {
     }
 }
 
-static void apply_edit(contents *all, char *line) {
+static void apply_edit(tensor_list *all, char *line) {
     const char *name = strsep(&line, " "), *dtype = strsep(&line, " ");
     char *sizes = strsep(&line, " ");
     remove_tensor(all, name);
@@ -88,25 +88,26 @@ static void apply_edit(contents *all, char *line) {
         if (tensor.dtype != PLI_I64) element = (pli_tensor){.data = &real, .dtype = PLI_F64};
         tensor_copy((char *)tensor.data + i * pli_dtype_size(tensor.dtype), tensor.dtype, &element);
     }
-    REQUIRE(contents_add(all, name, tensor) == PLI_OK);
+    REQUIRE(tensor_list_add(all, name, tensor) == PLI_OK);
 }
 
-const char *sealed_scratch_file(const sealed_format *format, const char *base, span edits) {
-    contents all = {0};
+const char *checksummed_scratch_file(const checksummed_format *format, const char *base,
+                                     span edits) {
+    tensor_list all = {0};
     pli_tensor_file *file = base ? pli_tensor_file_open(base) : NULL;
     REQUIRE(file || !base);
     for (int i = 0; i < pli_tensor_file_count(file); i++) {
         pli_tensor tensor;
         const char *name = pli_tensor_file_name(file, i);
         REQUIRE(pli_tensor_file_get(file, name, &tensor) == PLI_OK);
-        REQUIRE(contents_add(&all, name, tensor) == PLI_OK);
+        REQUIRE(tensor_list_add(&all, name, tensor) == PLI_OK);
     }
     char *lines = memcpy(ARENA_NEW(&all.memory, char, edits.length + 1), edits.bytes, edits.length);
     while (lines) apply_edit(&all, strsep(&lines, "\n"));
     remove_tensor(&all, "pliant/checksum");
     remove_tensor(&all, format->version_name);
     const char *path = scratch_file(span_of(""));
-    if (!accepted(sealed_write(format, &all, path))) path = NULL;
+    if (!accepted(checksummed_write(format, &all, path))) path = NULL;
     pli_tensor_file_free(file);
     arena_free(&all.memory);
     return path;

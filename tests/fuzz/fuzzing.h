@@ -4,7 +4,7 @@
 #define PLIANT_TESTS_FUZZING_H
 
 #include "lm/common/span.h"
-#include "nn/files/sealed_file.h"
+#include "nn/files/checksummed_file.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length);
 
@@ -24,10 +24,10 @@ const char *scratch_file(span text);
 /* Reads each byte, for the sanitizer to see. */
 void read_all(const pli_tensor *tensor);
 
-/* Makes the scratch file a sealed one with a right checksum, which no mutation of bytes would find.
- * It has the tensors of `base`, unless that is NULL. Each line of `edits` sets one, as in
- * "name i64 2x3 7 8", where missing elements are 0, or removes one, as in "name". NULL if no file
- * can hold them. */
-const char *sealed_scratch_file(const sealed_format *format, const char *base, span edits);
+/* Makes the scratch file one with a right checksum, which no mutation of bytes would find. It has
+ * the tensors of `base`, unless that is NULL. Each line of `edits` sets one, as in "name i64 2x3 7
+ * 8", where missing elements are 0, or removes one, as in "name". NULL if no file can hold them. */
+const char *checksummed_scratch_file(const checksummed_format *format, const char *base,
+                                     span edits);
 
 #endif

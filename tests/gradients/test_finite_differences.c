@@ -139,11 +139,11 @@ static tensors finite_differences(const gradient_case *row, int order, const int
     pli_program *program = compile_for(built.graph, PLI_BACKEND_REFERENCE);
     pli_runner *runner = runner_with(1);
     tensors arguments = case_arguments(row, built.graph, sizes),
-            slopes = zeros_shaped_like(operand_count(row), arguments.items + SIZE_INPUTS);
-    for (int i = 0; i < slopes.count; i++)
-        for (int64_t j = 0; j < pli_tensor_count(&slopes.items[i]); j++) {
+            gradients = zeros_shaped_like(operand_count(row), arguments.items + SIZE_INPUTS);
+    for (int i = 0; i < gradients.count; i++)
+        for (int64_t j = 0; j < pli_tensor_count(&gradients.items[i]); j++) {
             double *element = (double *)arguments.items[SIZE_INPUTS + i].data + j;
-            set(&slopes.items[i], j,
+            set(&gradients.items[i], j,
                 (loss_with(runner, program, arguments, element, step) -
                  loss_with(runner, program, arguments, element, -step)) /
                     (2 * step));
@@ -152,7 +152,7 @@ static tensors finite_differences(const gradient_case *row, int order, const int
     pli_runner_free(runner);
     pli_program_free(program);
     pli_graph_free(built.graph);
-    return slopes;
+    return gradients;
 }
 
 static void assert_gives(const gradient_case *row, const pli_graph *g, pli_backend backend,

@@ -172,7 +172,7 @@ static inline uint64_t fingerprint(const pli_train_state *state) {
         const parameter *item = &state->parameters.items[i];
         hash = hash_stored(hash, state->store, item->name);
         hash = hash_stored(hash, state->private_store, item->gradient);
-        for (int m = 0; m < MOST_MOMENTS; m++)
+        for (int m = 0; m < MAX_MOMENTS; m++)
             hash = hash_stored(hash, state->private_store, item->moments[m]);
     }
     return hash;

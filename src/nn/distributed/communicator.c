@@ -1,4 +1,4 @@
-/* Collective calls, made of a transport's messages. */
+/* Collective operations, built on a transport's point-to-point messages. */
 #include "nn/distributed/communicator.h"
 
 #include "base/error.h"
@@ -15,21 +15,22 @@
 #include <unistd.h>
 #include <xxhash.h>
 
+/* What each rank sends to all the others at the start of a collective call. */
 typedef struct {
     int32_t call, status;
-    uint64_t message; /* a hash, if it is a failure */
-    uint64_t digests[MOST_FACTS];
+    uint64_t message; /* a hash of the error message, after a failure */
+    uint64_t digests[MAX_INVARIANTS];
 } ballot;
 
 enum { NOBODY = -1 };
 
 struct pli_communicator {
     pli_transport transport;
-    pid_t process; /* a forked child is no rank */
+    pid_t process; /* a forked child does not count as this rank */
     int threads;
     int departed; /* the first rank that has left, or NOBODY */
     bool broken;
-    char fault[ERROR_MESSAGE_BYTES]; /* of the transport */
+    char fault[ERROR_MESSAGE_BYTES]; /* the transport's error message */
     ballot ballots[];
 };
 
@@ -81,16 +82,16 @@ void ranks_receive(pli_communicator *ranks, int from, void *bytes, size_t length
                      ranks->transport.receive(ranks->transport.context, from, bytes, length));
 }
 
-void ranks_spread(pli_communicator *ranks, int from, void *bytes, size_t length) {
+void ranks_broadcast(pli_communicator *ranks, int from, void *bytes, size_t length) {
     int own = ranks->transport.rank, count = ranks->transport.ranks;
     if (from != own) ranks_receive(ranks, from, bytes, length);
     for (int i = 1; from == own && i < count; i++)
         ranks_send(ranks, (own + i) % count, bytes, length);
 }
 
-void ranks_gather(pli_communicator *ranks, void *items, size_t item_bytes) {
+void ranks_all_gather(pli_communicator *ranks, void *items, size_t item_bytes) {
     for (int from = 0; from < ranks->transport.ranks; from++)
-        ranks_spread(ranks, from, (char *)items + (size_t)from * item_bytes, item_bytes);
+        ranks_broadcast(ranks, from, (char *)items + (size_t)from * item_bytes, item_bytes);
 }
 
 pli_status ranks_progress(pli_communicator *ranks, bool wait, bool *done) {
@@ -105,7 +106,7 @@ pli_status ranks_wait(pli_communicator *ranks) { return ranks_progress(ranks, tr
 
 /* ---- Votes ---- */
 
-/* A message that every rank has for itself needs no rank's name. */
+/* Fails with the error of rank `first`, and names that rank unless all have the same error. */
 static pli_status share_failure(pli_communicator *ranks, int first) {
     const ballot *failed = &ranks->ballots[first];
     bool unanimous = true;
@@ -115,29 +116,30 @@ static pli_status share_failure(pli_communicator *ranks, int first) {
     char message[ERROR_MESSAGE_BYTES] = {0};
     snprintf(message, sizeof message, "%s", pli_last_error());
     if (unanimous) return pli_fail((pli_status)failed->status, "%s", message);
-    ranks_spread(ranks, first, message, sizeof message);
+    ranks_broadcast(ranks, first, message, sizeof message);
     TRY(ranks_wait(ranks));
     return pli_fail((pli_status)failed->status, "rank %d: %s", first, message);
 }
 
-static pli_status compare_ballots(const pli_communicator *ranks, int fact_count,
-                                  const shared_fact *facts) {
+static pli_status compare_ballots(const pli_communicator *ranks, int invariant_count,
+                                  const invariant *invariants) {
     const ballot *ballots = ranks->ballots;
     for (int i = 1; i < ranks->transport.ranks; i++)
         if (ballots[i].call != ballots->call)
             return FAIL(PLI_ERROR_ARGUMENT, "rank 0 is %s while rank %d is %s",
                         call_names[(unsigned)ballots->call % CALL_COUNT], i,
                         call_names[(unsigned)ballots[i].call % CALL_COUNT]);
-    for (int fact = 0; fact < fact_count; fact++)
+    for (int which = 0; which < invariant_count; which++)
         for (int i = 1; i < ranks->transport.ranks; i++)
-            if (ballots[i].digests[fact] != ballots->digests[fact])
-                return FAIL(PLI_ERROR_ARGUMENT, "ranks 0 and %d differ in %s", i, facts[fact].what);
+            if (ballots[i].digests[which] != ballots->digests[which])
+                return FAIL(PLI_ERROR_ARGUMENT, "ranks 0 and %d differ in %s", i,
+                            invariants[which].what);
     return PLI_OK;
 }
 
 static pli_status cast_ballots(pli_communicator *ranks, ballot own) {
     ranks->ballots[ranks->transport.rank] = own;
-    ranks_gather(ranks, ranks->ballots, sizeof own);
+    ranks_all_gather(ranks, ranks->ballots, sizeof own);
     TRY(ranks_wait(ranks));
     for (int i = ranks->transport.ranks - 1; i >= 0; i--)
         if (ranks->ballots[i].call == CALL_LEAVE) ranks->departed = i;
@@ -145,13 +147,13 @@ static pli_status cast_ballots(pli_communicator *ranks, ballot own) {
 }
 
 pli_status ranks_vote(pli_communicator *ranks, collective_call call, pli_status status,
-                      int fact_count, const shared_fact *facts) {
+                      int invariant_count, const invariant *invariants) {
     if (pli_communicator_ranks(ranks) == 1) return status;
     if (ranks->process != getpid())
         return FAIL(PLI_ERROR_ARGUMENT, "a forked process cannot speak for rank %d",
                     ranks->transport.rank);
     ballot own = {call, status, status == PLI_OK ? 0 : hash_text(pli_last_error()), {0}};
-    for (int i = 0; i < fact_count; i++) own.digests[i] = facts[i].digest;
+    for (int i = 0; i < invariant_count; i++) own.digests[i] = invariants[i].digest;
     if (ranks->departed == NOBODY) TRY(cast_ballots(ranks, own));
     if (ranks->departed != NOBODY)
         return status != PLI_OK ? status
@@ -159,7 +161,7 @@ pli_status ranks_vote(pli_communicator *ranks, collective_call call, pli_status 
                                        ranks->departed, ranks->transport.rank, call_names[call]);
     for (int i = 0; i < ranks->transport.ranks; i++)
         if (ranks->ballots[i].status != PLI_OK) return share_failure(ranks, i);
-    return compare_ballots(ranks, fact_count, facts);
+    return compare_ballots(ranks, invariant_count, invariants);
 }
 
 pli_status pli_communicator_agree(pli_communicator *communicator, pli_status status) {
@@ -170,7 +172,7 @@ pli_status pli_communicator_agree(pli_communicator *communicator, pli_status sta
 
 static pli_status add_up(pli_communicator *ranks, size_t count, double *values, double *all) {
     memcpy(all + (size_t)ranks->transport.rank * count, values, count * sizeof *values);
-    ranks_gather(ranks, all, count * sizeof *all);
+    ranks_all_gather(ranks, all, count * sizeof *all);
     TRY(ranks_wait(ranks));
     memcpy(values, all, count * sizeof *values);
     for (size_t rank = 1; rank < (size_t)ranks->transport.ranks; rank++)
@@ -188,7 +190,7 @@ pli_status pli_communicator_sum(pli_communicator *communicator, int count, doubl
     else if (ranks > 1 && count && !(all = mem_resize(NULL, ranks * (size_t)count, sizeof *all)))
         status = PLI_ERROR_MEMORY;
     status = ranks_vote(communicator, CALL_SUM, status,
-                        FACTS({"how many values they sum", (uint64_t)count}));
+                        INVARIANTS({"how many values they sum", (uint64_t)count}));
     if (status == PLI_OK && all) status = add_up(communicator, (size_t)count, values, all);
     mem_free(all);
     return status;
@@ -201,37 +203,37 @@ pli_status pli_communicator_broadcast(pli_communicator *communicator, int from, 
     if (from < 0 || from >= ranks)
         status = FAIL(PLI_ERROR_ARGUMENT, "rank %d is outside 0 to %d", from, ranks - 1);
     if (length && !bytes) status = FAIL(PLI_ERROR_ARGUMENT, "the bytes to broadcast are NULL");
-    TRY(ranks_vote(
-        communicator, CALL_BROADCAST, status,
-        FACTS({"which rank broadcasts", (uint64_t)from}, {"the length of a broadcast", length})));
+    TRY(ranks_vote(communicator, CALL_BROADCAST, status,
+                   INVARIANTS({"which rank broadcasts", (uint64_t)from},
+                              {"the length of a broadcast", length})));
     if (ranks == 1) return PLI_OK;
-    ranks_spread(communicator, from, bytes, length);
+    ranks_broadcast(communicator, from, bytes, length);
     return ranks_wait(communicator);
 }
 
 /* ---- Joining and leaving ---- */
 
-/* The same for ranks that may use the same CPUs of one machine. */
-static uint64_t place_of_process(void) {
+/* A hash that is equal for ranks that may use the same CPUs of one machine. */
+static uint64_t hash_of_affinity(void) {
     struct {
         char machine[256];
         cpu_set_t cpus;
-    } place = {0};
-    gethostname(place.machine, sizeof place.machine);
-    sched_getaffinity(0, sizeof place.cpus, &place.cpus);
-    return XXH3_64bits(&place, sizeof place);
+    } affinity = {0};
+    gethostname(affinity.machine, sizeof affinity.machine);
+    sched_getaffinity(0, sizeof affinity.cpus, &affinity.cpus);
+    return XXH3_64bits(&affinity, sizeof affinity);
 }
 
 static pli_status join(pli_communicator *ranks) {
-    enum { RELEASE, PLACE };
+    enum { RELEASE, AFFINITY };
     ballot own = {CALL_JOIN,
-                  .digests = {[RELEASE] = hash_text(PLI_VERSION), [PLACE] = place_of_process()}};
+                  .digests = {[RELEASE] = hash_text(PLI_VERSION), [AFFINITY] = hash_of_affinity()}};
     TRY(cast_ballots(ranks, own));
     int sharing = 0;
     for (int i = 0; i < ranks->transport.ranks; i++)
-        sharing += ranks->ballots[i].digests[PLACE] == own.digests[PLACE];
+        sharing += ranks->ballots[i].digests[AFFINITY] == own.digests[AFFINITY];
     if (sharing > 1) ranks->threads = (int)int_max(1, available_cpus() / sharing);
-    return compare_ballots(ranks, FACTS({"their release of Pliant", own.digests[RELEASE]}));
+    return compare_ballots(ranks, INVARIANTS({"their release of Pliant", own.digests[RELEASE]}));
 }
 
 static pli_status check_transport(const pli_transport *transport) {

@@ -16,7 +16,7 @@ __asm__(".pushsection .rodata\n"
         ".popsection");
 __attribute__((visibility("hidden"))) extern const char mpi_bridge_start[], mpi_bridge_end[];
 
-/* It stays loaded, since MPI cannot be unloaded. */
+/* The bridge library stays loaded, since MPI cannot be unloaded. */
 static pli_status open_transport(const int *handle, pli_transport *transport) {
     static void *library;
     size_t bytes = (uintptr_t)mpi_bridge_end - (uintptr_t)mpi_bridge_start;
@@ -42,7 +42,8 @@ static pli_status open_transport(const int *handle, pli_transport *transport) {
 
 enum { SOME_RANKS = -1 };
 
-/* How many ranks the environment speaks of. Some launchers tell a rank only its own number. */
+/* The number of ranks that the launcher's environment variables give, or SOME_RANKS, since some
+ * launchers tell a rank only its own number. */
 static long launched_ranks(void) {
     static const char *const counts[] = {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE",
                                          "SLURM_STEP_NUM_TASKS"};

@@ -1,4 +1,4 @@
-/* What a layer asks of a cache: attention through it, or its keys and values to attend to. */
+/* Attention through a KV cache, and access to the cached keys and values for custom attention. */
 #include "base/options.h"
 #include "base/tensor.h"
 #include "nn/kv/graph.h"
@@ -23,8 +23,9 @@ static kv_layer *find_layer(pli_kv *kv, const char *name) {
     return kv->layers = layer;
 }
 
-/* A layer that missed some tokens, or took them twice, would read places that nothing wrote. */
-static kv_layer *take_turn(pli_kv *kv, const char *name) {
+/* Checks that a layer attends once after each pli_kv_advance. If it missed some tokens, or appended
+ * them twice, it would read slots that nothing wrote. */
+static kv_layer *claim_layer(pli_kv *kv, const char *name) {
     if (pli_block_depth(kv->graph) != kv->tokens.depth)
         pli_graph_fail(kv->graph, "a layer must attend in the same loop or condition as its "
                                   "pli_kv_advance");
@@ -38,7 +39,7 @@ static kv_layer *take_turn(pli_kv *kv, const char *name) {
     return NULL;
 }
 
-/* q, k or v as a value for each token, with zeros for padding. */
+/* Checks q, k or v, and returns it as a per-token value with zeros for padding. */
 static pli_value *read_heads(const pli_kv *kv, const char *name, pli_value *x) {
     const kv_tokens *tokens = &kv->tokens;
     bool fits = pli_graph_of(x) == kv->graph && pli_rank(x) == tokens->rank + 2 &&
@@ -55,26 +56,26 @@ static pli_value *read_heads(const pli_kv *kv, const char *name, pli_value *x) {
                           name, tokens->rank);
 }
 
-/* Rows grow only by tokens that every layer has taken, so a cache never has gaps. */
-static void keep_if_whole(const pli_kv *kv) {
+/* Rows grow only once every layer has appended the new tokens, so a cache never has gaps. */
+static void commit_if_complete(const pli_kv *kv) {
     for (const kv_layer *layer = kv->layers; layer; layer = layer->next)
         if (layer->advances != kv->advances) return;
     if (kv->lengths) pli_write(kv->lengths, kv->tokens.lengths);
 }
 
-static bool append_both(pli_kv *kv, const char *name, const kv_places *places,
+static bool append_both(pli_kv *kv, const char *name, const kv_slots *slots,
                         pli_value *both[KV_KINDS]) {
-    kv_layer *layer = take_turn(kv, name);
+    kv_layer *layer = claim_layer(kv, name);
     for (kv_kind kind = 0; layer && kind < KV_KINDS; kind++)
-        both[kind] = kv_append(kv, layer, kind, places,
+        both[kind] = kv_append(kv, layer, kind, slots,
                                read_heads(kv, kind == KV_KEYS ? "k" : "v", both[kind]));
-    keep_if_whole(kv);
+    commit_if_complete(kv);
     return layer && both[KV_KEYS] && both[KV_VALUES];
 }
 
 /* ---- Attention ---- */
 
-/* A mask or a bias, with one axis of rows in place of any batch axes. */
+/* Flattens the batch axes of a mask or a bias into one axis of rows. */
 static pli_value *scores_with_rows(const kv_tokens *tokens, pli_value *x) {
     int batch_rank = tokens->rank - 1;
     if (pli_rank(x) <= 3 || batch_rank == 0) return x;
@@ -84,7 +85,8 @@ static pli_value *scores_with_rows(const kv_tokens *tokens, pli_value *x) {
     return kv_with_rows(tokens, pli_expand(x, batch_rank + 3, shape));
 }
 
-/* Dropout counts positions from a table's first column, so each origin needs numbers of its own. */
+/* Dropout numbers the keys from a page table's first column, so a table that starts at another
+ * origin needs another random key. */
 static pli_value *key_for_origins(const kv_tokens *tokens, pli_value *key, pli_value *origins) {
     pli_value *zero = pli_int(pli_graph_of(key), 0);
     key = pli_cast(key, PLI_I64);
@@ -102,34 +104,34 @@ static pli_value *attend(pli_kv *kv, const char *layer, pli_value *q, pli_value 
     if (options.query_offsets || options.key_offsets || options.key_lengths || options.page_table)
         return pli_graph_fail(kv->graph, "the cache sets offsets, key_lengths and page_table; give "
                                          "offsets to pli_kv_advance");
-    kv_places places = kv_places_for(kv, options.window);
+    kv_slots slots = kv_slots_for(kv, options.window);
     pli_value *both[KV_KINDS] = {k, v};
-    if (!append_both(kv, layer, &places, both)) return NULL;
+    if (!append_both(kv, layer, &slots, both)) return NULL;
 
     options.size = sizeof options;
     options.causal = true;
     options.mask = scores_with_rows(tokens, options.mask);
     options.bias = scores_with_rows(tokens, options.bias);
     options.query_offsets = tokens->offsets;
-    options.page_table = places.table;
+    options.page_table = slots.table;
     if (kv->lifetime != PLI_KV_UNCACHED) options.key_lengths = tokens->ends;
-    if (places.origins) {
-        options.key_lengths = pli_max(pli_sub(tokens->ends, places.origins), pli_int(kv->graph, 0));
+    if (slots.origins) {
+        options.key_lengths = pli_max(pli_sub(tokens->ends, slots.origins), pli_int(kv->graph, 0));
         if (options.dropout_key)
-            options.dropout_key = key_for_origins(tokens, options.dropout_key, places.origins);
+            options.dropout_key = key_for_origins(tokens, options.dropout_key, slots.origins);
     }
-    pli_value *mixed =
+    pli_value *attended =
         pli_attention(read_heads(kv, "q", q), both[KV_KEYS], both[KV_VALUES], &options);
-    return kv_with_batch_axes(tokens, kv_without_padding(tokens, mixed));
+    return kv_with_batch_axes(tokens, kv_without_padding(tokens, attended));
 }
 
 pli_value *pli_kv_attention(pli_kv *kv, const char *layer, pli_value *q, pli_value *k, pli_value *v,
                             const pli_attention_options *options) {
     if (!kv) return pli_graph_fail(pli_graph_of(q), "pli_kv_attention: the cache is NULL");
-    pli_value *mixed =
+    pli_value *attended =
         enter(kv, "pli_kv_attention", layer) ? attend(kv, layer, q, k, v, options) : NULL;
     pli_scope_pop(kv->graph);
-    return mixed;
+    return attended;
 }
 
 /* ---- For attention of the caller's own ---- */
@@ -143,11 +145,11 @@ static pli_value *is_seen(pli_value *key, pli_value *first, pli_value *end, pli_
 static pli_value *key_positions(const pli_kv *kv, pli_value *window) {
     pli_graph *graph = kv->graph;
     const kv_tokens *tokens = &kv->tokens;
-    kv_places places = kv_places_for(kv, window);
+    kv_slots slots = kv_slots_for(kv, window);
     pli_value *query = pli_unsqueeze(tokens->position, -1);
-    pli_value *key = pli_arange(pli_int(graph, 0), places.count);
-    if (places.origins)
-        key = pli_add(key, pli_unsqueeze(kv_for_each_token(tokens, places.origins), -1));
+    pli_value *key = pli_arange(pli_int(graph, 0), slots.count);
+    if (slots.origins)
+        key = pli_add(key, pli_unsqueeze(kv_for_each_token(tokens, slots.origins), -1));
     if (kv->lifetime == PLI_KV_UNCACHED && tokens->offsets) /* the keys of all rows, end to end */
         key = pli_where(pli_eq(pli_unsqueeze(tokens->row, 1), tokens->row), tokens->position,
                         pli_int(graph, -1));
@@ -168,15 +170,15 @@ static void read_history(pli_kv *kv, const char *layer, pli_value *window,
                          pli_value *both[KV_KINDS]) {
     const kv_tokens *tokens = &kv->tokens;
     if (tokens->offsets) pli_graph_fail(kv->graph, "ragged rows have no common axis of keys");
-    kv_places places = kv_places_for(kv, window);
-    if (!append_both(kv, layer, &places, both)) return;
-    pli_value *zero = pli_int(kv->graph, 0), *key = pli_arange(zero, places.count);
-    if (places.origins) key = pli_add(key, pli_unsqueeze(places.origins, 1));
+    kv_slots slots = kv_slots_for(kv, window);
+    if (!append_both(kv, layer, &slots, both)) return;
+    pli_value *zero = pli_int(kv->graph, 0), *key = pli_arange(zero, slots.count);
+    if (slots.origins) key = pli_add(key, pli_unsqueeze(slots.origins, 1));
     pli_value *live =
         is_seen(key, pli_unsqueeze(tokens->starts, 1), pli_unsqueeze(tokens->lengths, 1), window);
     live = pli_unsqueeze(pli_unsqueeze(live, -1), -1);
     for (kv_kind kind = 0; kind < KV_KINDS; kind++) {
-        if (places.table) both[kind] = pli_flatten(pli_gather(both[kind], 0, places.table), 1, 2);
+        if (slots.table) both[kind] = pli_flatten(pli_gather(both[kind], 0, slots.table), 1, 2);
         both[kind] = kv_with_batch_axes(tokens, pli_where(live, both[kind], zero));
     }
 }

@@ -1,4 +1,4 @@
-/* A caller-owned cache's life, and the operations on its rows. */
+/* Creating and freeing a caller-owned cache, and the operations on its rows. */
 #include "nn/kv/cache.h"
 
 #include "base/error.h"
@@ -10,8 +10,8 @@
 #include <limits.h>
 #include <string.h>
 
-/* Far beyond any use, and far from overflow. */
-#define MOST_TOKENS (INT64_C(1) << 48)
+/* This is more than any real use needs, and small enough that no size overflows. */
+#define MAX_CAPACITY (INT64_C(1) << 48)
 
 static pli_status start(pli_kv_cache *cache, const pli_kv_cache_options *given) {
     pli_kv_cache_options options;
@@ -21,7 +21,7 @@ static pli_status start(pli_kv_cache *cache, const pli_kv_cache_options *given) 
                     "a KV cache's capacity (%" PRId64 ") and rewind_margin (%" PRId64
                     ") must be 0 or more",
                     options.capacity, options.rewind_margin);
-    cache->capacity = options.capacity ? int_min(options.capacity, MOST_TOKENS) : MOST_TOKENS;
+    cache->capacity = options.capacity ? int_min(options.capacity, MAX_CAPACITY) : MAX_CAPACITY;
     cache->rewind_margin = options.rewind_margin;
     return pli_kv_cache_add_rows(cache, options.rows);
 }
@@ -64,7 +64,7 @@ int64_t pli_kv_cache_length(const pli_kv_cache *cache, int row) {
 pli_status pli_kv_cache_reset(pli_kv_cache *cache, int row) {
     TRY(row == PLI_ALL_ROWS ? kv_cache_check(cache) : kv_cache_check_row(cache, row));
     if (row != PLI_ALL_ROWS) kv_row_free(&cache->layers, &cache->rows[row]);
-    /* Last first, so that the first row is lent the lowest pages again. */
+    /* Rows are freed in reverse, so that the first row gets the lowest pages again. */
     for (int i = cache->row_count - 1; row == PLI_ALL_ROWS && i >= 0; i--)
         kv_row_free(&cache->layers, &cache->rows[i]);
     return PLI_OK;
@@ -132,7 +132,8 @@ pli_status pli_kv_cache_fork(pli_kv_cache *cache, int row, int into) {
     return status;
 }
 
-/* A row's first use moves it, and marks both sides. Only its further uses cost a copy. */
+/* The first use of a source row moves it, and marks both the old and the new row so that neither is
+ * freed. Only further uses cost a copy. */
 static pli_status gather_rows(pli_kv_cache *cache, int count, const int *sources, kv_row *rows) {
     for (int i = 0; i < count; i++) {
         kv_row *source = &cache->rows[sources[i]];

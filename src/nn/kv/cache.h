@@ -1,4 +1,4 @@
-/* What a caller-owned cache holds. */
+/* The internals of a caller-owned cache: a paged KV cache with reference-counted pages. */
 #ifndef PLIANT_NN_KV_CACHE_H
 #define PLIANT_NN_KV_CACHE_H
 
@@ -7,21 +7,21 @@
 #include "base/map.h"
 #include "nn/kv/layout.h"
 
-/* The pages of the layers that have one window. A page's number is the same in all of them. */
+/* The pages of all layers with the same window. A page has the same number in each of them. */
 typedef struct {
     int64_t window;
     const char *table_name, *origins_name;
-    size_t page_count; /* the sink included; every tensor has at least as many */
-    bool uneven;       /* some tensor has more, since a resize failed part-way */
-    int32_t *users;    /* how many rows hold each page */
-    int32_t *unused;   /* has room for every page, so that giving one back cannot fail */
+    size_t page_count;   /* includes the null page; every tensor has at least this many */
+    bool uneven;         /* some tensor has more, since a resize failed part-way */
+    int32_t *ref_counts; /* how many rows hold each page */
+    int32_t *unused;     /* the free list, with room for every page so that freeing cannot fail */
     size_t unused_count;
-    int idle_calls; /* in a row, that left most pages unused */
+    int idle_calls; /* consecutive calls that left most pages unused */
 } kv_pool;
 
 /* The keys or the values of one layer. */
 typedef struct {
-    const char *name; /* of its state */
+    const char *name; /* the name of its state tensor */
     kv_kind kind;
     int64_t window;
     pli_dtype dtype;
@@ -64,7 +64,7 @@ struct pli_kv_cache {
 pli_status kv_cache_check(const pli_kv_cache *cache);
 pli_status kv_cache_check_row(const pli_kv_cache *cache, int row);
 
-/* ---- Layers: kv_layers.c ---- */
+/* ---- Layers: layers.c ---- */
 
 /* Fills in the name, kind and window, if `name` is that of a layer's state. */
 bool kv_tensor_from_name(const char *name, kv_tensor *tensor);
@@ -77,10 +77,10 @@ void kv_layers_free(kv_layers *layers);
 
 int64_t kv_page_bytes(const kv_tensor *tensor);
 
-/* ---- Pages: kv_pages.c ---- */
+/* ---- Pages: pages.c ---- */
 
 /* Makes sure that `count` pages are unused, and that the pool's tensors are of one size. */
-pli_status kv_pool_provide(kv_layers *layers, int pool_index, size_t count);
+pli_status kv_pool_reserve(kv_layers *layers, int pool_index, size_t count);
 
 /* Moves the pages in use together, and frees all but `spare` of the others. */
 pli_status kv_pool_compact(pli_kv_cache *cache, int pool_index, size_t spare);
@@ -89,8 +89,9 @@ static inline size_t kv_pool_live(const kv_pool *pool) {
     return pool->page_count - pool->unused_count - 1;
 }
 
-/* A new page for each position up to `length` that has none, and a page of its own for the row's
- * next token: how many those are, and taking them from pages that were provided. */
+/* To grow to `length`, a row needs pages for its new positions, and a private copy of its last page
+ * if that is shared. The first function counts them. The second takes them from the pages that
+ * kv_pool_reserve set aside. */
 size_t kv_row_pages_needed(const kv_layers *layers, const kv_row *row, int pool, int64_t length);
 pli_status kv_row_extend(kv_layers *layers, kv_row *row, int pool_index, int64_t length);
 

@@ -4,7 +4,7 @@
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "base/tensor.h"
-#include "nn/files/sealed_file.h"
+#include "nn/files/checksummed_file.h"
 #include "nn/kv/cache.h"
 
 #include <inttypes.h>
@@ -13,9 +13,9 @@
 
 #define MODEL KV_PREFIX "model"
 
-static const sealed_format format = {"KV cache file", KV_PREFIX "version", 1};
+static const checksummed_format format = {"KV cache file", KV_PREFIX "version", 1};
 
-/* It hashes copies, because a view would take a tensor out of its fast layout for good. */
+/* Hashes copies of the weights, because a view would unpack a tensor permanently. */
 static pli_status hash_weights(pli_store *weights, uint64_t *hash) {
     *hash = 0;
     for (int i = 0; i < pli_store_count(weights); i++) {
@@ -55,7 +55,7 @@ static void copy_tokens(const kv_tensor *tensor, char *page, char *tokens, int64
             }
 }
 
-/* The same for all that the rows keep, end to end. */
+/* Copies between the pages and the tokens of all rows, which lie end to end. */
 static pli_status copy_rows(const pli_kv_cache *cache, const kv_tensor *tensor, char *tokens,
                             bool saving) {
     pli_tensor pages;
@@ -77,40 +77,41 @@ static pli_status copy_rows(const pli_kv_cache *cache, const kv_tensor *tensor, 
 
 /* ---- Saving ---- */
 
-static pli_status list_tensor(contents *all, const pli_kv_cache *cache, const kv_tensor *tensor) {
+static pli_status list_tensor(tensor_list *all, const pli_kv_cache *cache,
+                              const kv_tensor *tensor) {
     const int64_t sizes[] = {tokens_kept(cache, tensor->pool), tensor->heads, tensor->size};
     const int64_t *shape = arena_copy(&all->memory, sizes, sizeof sizes);
     char *tokens = arena_alloc(&all->memory, (size_t)sizes[0] + 1,
                                (size_t)(kv_page_bytes(tensor) / KV_PAGE_TOKENS));
     if (!shape || !tokens) return PLI_ERROR_MEMORY;
     TRY(copy_rows(cache, tensor, tokens, true));
-    return contents_add(all, tensor->name, (pli_tensor){tokens, tensor->dtype, 3, shape, NULL});
+    return tensor_list_add(all, tensor->name, (pli_tensor){tokens, tensor->dtype, 3, shape, NULL});
 }
 
-static pli_status save(contents *all, const pli_kv_cache *cache, const char *path,
+static pli_status save(tensor_list *all, const pli_kv_cache *cache, const char *path,
                        pli_store *weights) {
     const kv_layers *layers = &cache->layers;
     uint64_t model;
     TRY(hash_weights(weights, &model));
-    TRY(contents_add_integer(all, MODEL, (int64_t)model));
+    TRY(tensor_list_add_integer(all, MODEL, (int64_t)model));
     int64_t *words = ARENA_NEW(&all->memory, int64_t, (size_t)cache->row_count + 1);
     if (!words) return PLI_ERROR_MEMORY;
     size_t bytes = (size_t)cache->row_count * sizeof *words;
     for (int i = 0; i < cache->row_count; i++) words[i] = cache->rows[i].length;
-    TRY(contents_add_words(all, KV_LENGTHS, words, bytes));
+    TRY(tensor_list_add_words(all, KV_LENGTHS, words, bytes));
     for (int pool = 0; pool < layers->pools.count; pool++) {
         for (int i = 0; i < cache->row_count; i++) words[i] = first_kept(&cache->rows[i], pool);
-        TRY(contents_add_words(all, layers->pools.items[pool].origins_name, words, bytes));
+        TRY(tensor_list_add_words(all, layers->pools.items[pool].origins_name, words, bytes));
     }
     for (int i = 0; i < layers->tensors.count; i++)
         TRY(list_tensor(all, cache, layers->tensors.items[i]));
-    return sealed_write(&format, all, path);
+    return checksummed_write(&format, all, path);
 }
 
 pli_status pli_kv_cache_save(const pli_kv_cache *cache, const char *path, pli_store *weights) {
     TRY(kv_cache_check(cache));
     if (!path) return FAIL(PLI_ERROR_ARGUMENT, "the KV cache file's path is NULL");
-    contents all = {0};
+    tensor_list all = {0};
     pli_status status = save(&all, cache, path, weights);
     arena_free(&all.memory);
     return status;
@@ -125,7 +126,7 @@ static pli_status damaged(const char *name) {
 static pli_status check_model(const pli_tensor_file *file, pli_store *weights) {
     int64_t saved;
     uint64_t ours;
-    TRY(sealed_read_integer(&format, file, MODEL, &saved));
+    TRY(checksummed_read_integer(&format, file, MODEL, &saved));
     TRY(hash_weights(weights, &ours));
     if ((uint64_t)saved == ours) return PLI_OK;
     return FAIL(PLI_ERROR_ARGUMENT,
@@ -157,10 +158,10 @@ static pli_status read_origins(pli_kv_cache *cache, const pli_tensor_file *file,
                                const pli_tensor *lengths, int index) {
     const kv_pool *pool = &cache->layers.pools.items[index];
     pli_tensor origins, saved;
-    TRY(sealed_read_words(&format, file, pool->origins_name, cache->row_count, &origins));
+    TRY(checksummed_read_words(&format, file, pool->origins_name, cache->row_count, &origins));
     int64_t tokens = 0;
     for (int i = 0; i < cache->row_count; i++) {
-        int64_t first = sealed_word(&origins, i), length = sealed_word(lengths, i);
+        int64_t first = word_at(&origins, i), length = word_at(lengths, i);
         int64_t latest = pool->window ? int_max(length - pool->window + 1, 0) : 0;
         if (first < 0 || first > latest || first % KV_PAGE_TOKENS != 0 ||
             __builtin_add_overflow(tokens, length - first, &tokens))
@@ -179,21 +180,20 @@ static pli_status read_origins(pli_kv_cache *cache, const pli_tensor_file *file,
 static pli_status take_pages(pli_kv_cache *cache, const pli_tensor *lengths, int pool) {
     size_t needed = 0;
     for (int i = 0; i < cache->row_count; i++)
-        needed +=
-            kv_row_pages_needed(&cache->layers, &cache->rows[i], pool, sealed_word(lengths, i));
-    TRY(kv_pool_provide(&cache->layers, pool, needed));
+        needed += kv_row_pages_needed(&cache->layers, &cache->rows[i], pool, word_at(lengths, i));
+    TRY(kv_pool_reserve(&cache->layers, pool, needed));
     for (int i = 0; i < cache->row_count; i++)
-        TRY(kv_row_extend(&cache->layers, &cache->rows[i], pool, sealed_word(lengths, i)));
+        TRY(kv_row_extend(&cache->layers, &cache->rows[i], pool, word_at(lengths, i)));
     return PLI_OK;
 }
 
 static pli_status read_rows(pli_kv_cache *cache, const pli_tensor_file *file) {
     pli_tensor lengths;
-    TRY(sealed_read_words(&format, file, KV_LENGTHS, 0, &lengths));
+    TRY(checksummed_read_words(&format, file, KV_LENGTHS, 0, &lengths));
     if (pli_tensor_count(&lengths) > INT_MAX) return damaged(KV_LENGTHS);
     TRY(pli_kv_cache_add_rows(cache, (int)pli_tensor_count(&lengths)));
     for (int i = 0; i < cache->row_count; i++) {
-        int64_t length = sealed_word(&lengths, i);
+        int64_t length = word_at(&lengths, i);
         if (length < 0 || (length > 0 && cache->layers.pools.count == 0))
             return damaged(KV_LENGTHS);
         if (length > cache->capacity)
@@ -205,14 +205,14 @@ static pli_status read_rows(pli_kv_cache *cache, const pli_tensor_file *file) {
         TRY(read_origins(cache, file, &lengths, pool));
         TRY(take_pages(cache, &lengths, pool));
     }
-    for (int i = 0; i < cache->row_count; i++) cache->rows[i].length = sealed_word(&lengths, i);
+    for (int i = 0; i < cache->row_count; i++) cache->rows[i].length = word_at(&lengths, i);
     return PLI_OK;
 }
 
 static pli_status load(pli_kv_cache *cache, const kv_layers *old, const pli_tensor_file *file,
                        pli_store *weights) {
-    TRY(sealed_check_version(&format, file));
-    TRY(sealed_check_sum(&format, file));
+    TRY(checksummed_check_version(&format, file));
+    TRY(checksummed_verify(&format, file));
     TRY(read_layers(&cache->layers, old, file));
     TRY(check_model(file, weights));
     TRY(read_rows(cache, file));
@@ -241,5 +241,5 @@ pli_status pli_kv_cache_load(pli_kv_cache *cache, const char *path, pli_store *w
         *loaded = old;
     }
     pli_kv_cache_free(loaded);
-    return sealed_close(file, path, status);
+    return checksummed_close(file, path, status);
 }

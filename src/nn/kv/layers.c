@@ -9,8 +9,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A file with no tokens takes no room to claim any width, and each layer gets a page at once. */
-enum { WIDEST_TOKEN = 1 << 20 };
+/* Each layer gets a page at once, so without a limit a tiny file with no tokens could claim any
+ * amount of memory. */
+enum { MAX_TOKEN_WIDTH = 1 << 20 };
 
 static const char *after(const char *string, const char *prefix) {
     return string && strncmp(string, prefix, strlen(prefix)) == 0 ? string + strlen(prefix) : NULL;
@@ -54,11 +55,11 @@ pli_status kv_layers_add(kv_layers *layers, kv_tensor tensor, const char *source
         tensor.size < 1)
         return FAIL(PLI_ERROR_FORMAT, "the %s's %s is not a layer of a KV cache", source,
                     tensor.name);
-    if (tensor.heads > WIDEST_TOKEN / tensor.size)
+    if (tensor.heads > MAX_TOKEN_WIDTH / tensor.size)
         return FAIL(PLI_ERROR_UNSUPPORTED,
                     "the %s's %s has %" PRId64 " heads of size %" PRId64
                     ", and a KV cache holds at most %d numbers for a token",
-                    source, tensor.name, tensor.heads, tensor.size, WIDEST_TOKEN);
+                    source, tensor.name, tensor.heads, tensor.size, MAX_TOKEN_WIDTH);
     if (!layers->store) layers->store = pli_store_new();
     if (!layers->store) return PLI_ERROR_MEMORY;
     TRY(find_pool(layers, tensor.window, &tensor.pool));
@@ -103,7 +104,7 @@ pli_status kv_layers_expect_count(const kv_layers *layers, int count, const char
 
 void kv_layers_free(kv_layers *layers) {
     for (int i = 0; i < layers->pools.count; i++) {
-        mem_free(layers->pools.items[i].users);
+        mem_free(layers->pools.items[i].ref_counts);
         mem_free(layers->pools.items[i].unused);
     }
     pli_store_free(layers->store);

@@ -1,4 +1,4 @@
-/* The states through which a program and a caller-owned cache meet. */
+/* The names and layouts of the state tensors that a program shares with a caller-owned cache. */
 #ifndef PLIANT_NN_KV_LAYOUT_H
 #define PLIANT_NN_KV_LAYOUT_H
 
@@ -8,8 +8,9 @@
 #define KV_LENGTHS KV_PREFIX "lengths"
 #define KV_LIMITS KV_PREFIX "limits"
 
-/* Layers with the same window (0 for none) share a table of pages, i64[rows, width], whose first
- * column is for the position in i64[rows]. The window ends each name. */
+/* Layers with the same window (0 for none) share a page table, i64[rows, width]. Its origins,
+ * i64[rows], are the positions at which each row's first column begins. The window is appended to
+ * both names. */
 #define KV_TABLE KV_PREFIX "table/"
 #define KV_ORIGINS KV_PREFIX "origins/"
 
@@ -20,10 +21,11 @@ static inline const char *kv_kind_name(kv_kind kind) { return kind == KV_KEYS ? 
 
 enum {
     KV_PAGE_TOKENS = 32,
-    KV_SINK_PAGE = 0, /* is no row's: it takes padding, and fills the gaps of a table */
-    /* Attention sums keys in tiles of this many, so a table that starts at a multiple of it gives
-     * the bits of one that starts at 0. */
-    KV_ORIGIN_STEP = 256,
+    /* Belongs to no row: padding is written to it, and unused table entries name it. */
+    KV_NULL_PAGE = 0,
+    /* Attention sums keys in tiles of this many, so a table whose origin is a multiple of it gives
+     * bit-identical results to one that starts at 0. */
+    KV_ORIGIN_ALIGNMENT = 256,
 };
 
 enum { KV_PAGE, KV_SLOT, KV_HEAD, KV_ELEMENT, KV_AXES };

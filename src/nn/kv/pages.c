@@ -1,5 +1,5 @@
-/* Pools of counted pages, and the lists of them that rows hold. A page that two rows hold is never
- * written: the row that appends to it takes a copy first. */
+/* Pools of reference-counted pages, and each row's list of pages. Shared pages are copy-on-write: a
+ * row copies one before it appends to it. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/scalar.h"
@@ -19,11 +19,11 @@ static pli_status resize_tensors(kv_layers *layers, int pool_index, size_t page_
     return PLI_OK;
 }
 
-/* The lowest is lent first, so that a row reads its pages in the order of memory. */
-static void list_unused(kv_pool *pool) {
+/* Rebuilds the free list. The lowest page is taken first, so that a row reads memory in order. */
+static void rebuild_free_list(kv_pool *pool) {
     pool->unused_count = 0;
-    for (size_t page = pool->page_count - 1; page > KV_SINK_PAGE; page--)
-        if (pool->users[page] == 0) pool->unused[pool->unused_count++] = (int32_t)page;
+    for (size_t page = pool->page_count - 1; page > KV_NULL_PAGE; page--)
+        if (pool->ref_counts[page] == 0) pool->unused[pool->unused_count++] = (int32_t)page;
 }
 
 static bool resize_list(int32_t **list, size_t count) {
@@ -32,23 +32,24 @@ static bool resize_list(int32_t **list, size_t count) {
     return resized;
 }
 
-pli_status kv_pool_provide(kv_layers *layers, int pool_index, size_t count) {
+pli_status kv_pool_reserve(kv_layers *layers, int pool_index, size_t count) {
     kv_pool *pool = &layers->pools.items[pool_index];
     if (count <= pool->unused_count)
         return pool->uneven ? resize_tensors(layers, pool_index, pool->page_count) : PLI_OK;
-    /* An eighth keeps the copying linear, and the unused share small. */
+    /* Growing by at least an eighth keeps the total copying linear, and wastes little. */
     size_t missing = count - pool->unused_count, least = pool->page_count / 8;
     size_t total = pool->page_count + (missing > least ? missing : least);
     if (total > INT32_MAX)
         return FAIL(PLI_ERROR_MEMORY, "out of memory: a KV cache cannot have %zu pages", total);
     TRY(resize_tensors(layers, pool_index, total));
     pool->uneven = true;
-    if (!resize_list(&pool->users, total) || !resize_list(&pool->unused, total))
+    if (!resize_list(&pool->ref_counts, total) || !resize_list(&pool->unused, total))
         return PLI_ERROR_MEMORY;
-    memset(pool->users + pool->page_count, 0, (total - pool->page_count) * sizeof *pool->users);
+    memset(pool->ref_counts + pool->page_count, 0,
+           (total - pool->page_count) * sizeof *pool->ref_counts);
     pool->page_count = total;
     pool->uneven = false;
-    list_unused(pool);
+    rebuild_free_list(pool);
     return PLI_OK;
 }
 
@@ -61,14 +62,14 @@ static void copy_page(const kv_layers *layers, int pool, int32_t from, int32_t t
 
 pli_status kv_pool_compact(pli_kv_cache *cache, int pool_index, size_t spare) {
     kv_pool *pool = &cache->layers.pools.items[pool_index];
-    if (pool->unused_count <= spare) return kv_pool_provide(&cache->layers, pool_index, 0);
-    int32_t total = (int32_t)(kv_pool_live(pool) + spare + 1), vacant = KV_SINK_PAGE + 1;
-    int32_t *moved_to = pool->unused; /* which is listed anew below */
+    if (pool->unused_count <= spare) return kv_pool_reserve(&cache->layers, pool_index, 0);
+    int32_t total = (int32_t)(kv_pool_live(pool) + spare + 1), vacant = KV_NULL_PAGE + 1;
+    int32_t *moved_to = pool->unused; /* borrows the free list, which is rebuilt below */
     for (int32_t page = total; page < (int32_t)pool->page_count; page++) {
-        if (pool->users[page] == 0) continue;
-        while (pool->users[vacant] > 0) vacant++;
+        if (pool->ref_counts[page] == 0) continue;
+        while (pool->ref_counts[vacant] > 0) vacant++;
         copy_page(&cache->layers, pool_index, page, vacant);
-        pool->users[vacant] = pool->users[page];
+        pool->ref_counts[vacant] = pool->ref_counts[page];
         moved_to[page] = vacant;
     }
     for (int row = 0; row < cache->row_count; row++) {
@@ -77,18 +78,18 @@ pli_status kv_pool_compact(pli_kv_cache *cache, int pool_index, size_t spare) {
             if (list->pages[i] >= total) list->pages[i] = moved_to[list->pages[i]];
     }
     pool->page_count = (size_t)total;
-    list_unused(pool);
+    rebuild_free_list(pool);
     return resize_tensors(&cache->layers, pool_index, pool->page_count);
 }
 
 static int32_t take(kv_pool *pool) {
     int32_t page = pool->unused[--pool->unused_count];
-    pool->users[page] = 1;
+    pool->ref_counts[page] = 1;
     return page;
 }
 
 static void give_back(kv_pool *pool, int32_t page) {
-    if (--pool->users[page] == 0) pool->unused[pool->unused_count++] = page;
+    if (--pool->ref_counts[page] == 0) pool->unused[pool->unused_count++] = page;
 }
 
 /* ---- Rows ---- */
@@ -100,7 +101,7 @@ static size_t pages_up_to(const kv_page_list *list, int64_t length) {
 static bool must_copy(const kv_layers *layers, const kv_row *row, int pool, int64_t length) {
     const kv_page_list *list = &row->lists[pool];
     return length > row->length && row->length % KV_PAGE_TOKENS != 0 &&
-           layers->pools.items[pool].users[list->pages[list->count - 1]] > 1;
+           layers->pools.items[pool].ref_counts[list->pages[list->count - 1]] > 1;
 }
 
 size_t kv_row_pages_needed(const kv_layers *layers, const kv_row *row, int pool, int64_t length) {
@@ -166,7 +167,7 @@ pli_status kv_row_copy(kv_layers *layers, const kv_row *row, kv_row *copy) {
         }
         for (to->first = from->first; to->count < from->count; to->count++) {
             to->pages[to->count] = from->pages[to->count];
-            layers->pools.items[i].users[to->pages[to->count]]++;
+            layers->pools.items[i].ref_counts[to->pages[to->count]]++;
         }
     }
     return PLI_OK;

@@ -1,5 +1,6 @@
-/* A call on a caller-owned cache: reserve pages, lend the program its tables, and only if it
- * succeeds take the new lengths. Until then it has written nothing that a row can see. */
+/* Running a program on a caller-owned cache: reserve pages, pass the page tables to the program,
+ * and commit the new lengths if it succeeds. Until then, its writes are beyond the rows'
+ * lengths. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/options.h"
@@ -10,12 +11,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A pool shrinks once it has been this many times too large, for this many calls. */
+/* A pool shrinks once it has been OVERSIZE times too large for PATIENCE calls in a row. */
 enum { OVERSIZE = 4, PATIENCE = 16 };
 
 /* ---- The program's layers ---- */
 
-/* `type` is as "bf16[pages,3,64,32]". */
+/* Parses a type such as "bf16[pages,3,64,32]". */
 static void read_type(const char *type, kv_tensor *tensor) {
     char dtype[8] = "";
     size_t length = strcspn(type, "[");
@@ -28,7 +29,7 @@ static void read_type(const char *type, kv_tensor *tensor) {
     tensor->size = shape[kv_stored_axes(tensor->kind)[KV_ELEMENT]];
 }
 
-static pli_status meet_program(kv_layers *layers, const pli_program *program) {
+static pli_status match_layers(kv_layers *layers, const pli_program *program) {
     pli_program_info info = {.size = sizeof info};
     TRY(pli_program_get_info(program, &info));
     bool is_first = layers->tensors.count == 0;
@@ -103,17 +104,17 @@ static pli_status reserve(pli_kv_cache *cache, const pli_kv_call *call, int inde
     size_t wanted = kv_pool_live(pool) + needed + 1;
     pool->idle_calls = pool->page_count > OVERSIZE * wanted ? pool->idle_calls + 1 : 0;
     if (pool->idle_calls >= PATIENCE) TRY(kv_pool_compact(cache, index, needed + wanted / 2));
-    TRY(kv_pool_provide(&cache->layers, index, needed));
+    TRY(kv_pool_reserve(&cache->layers, index, needed));
     for (int i = 0; i < call->count; i++)
         TRY(kv_row_extend(&cache->layers, row_of(cache, call, i), index, limit_of(cache, call, i)));
     return PLI_OK;
 }
 
-/* ---- Its lengths and tables ---- */
+/* ---- The call's lengths and page tables ---- */
 
 /* The columns of a row's table before its first page. */
 static size_t gap_of(const kv_page_list *list) {
-    return (size_t)(list->first % (KV_ORIGIN_STEP / KV_PAGE_TOKENS));
+    return (size_t)(list->first % (KV_ORIGIN_ALIGNMENT / KV_PAGE_TOKENS));
 }
 
 static size_t table_width(const pli_kv_cache *cache, const pli_kv_call *call, int pool) {
@@ -125,7 +126,7 @@ static size_t table_width(const pli_kv_cache *cache, const pli_kv_call *call, in
     return width;
 }
 
-/* A vector of one entry for each row, or with a width a matrix. */
+/* Lets the store borrow a vector of `rows` entries, or a matrix if `width` is not 0. */
 static pli_status lend(pli_kv_cache *cache, const char *name, int64_t *data, int rows,
                        size_t width) {
     int64_t shape[] = {rows, (int64_t)width};
@@ -143,7 +144,7 @@ static pli_status lend_table(pli_kv_cache *cache, const pli_kv_call *call, int i
         origins[i] = (list->first - (int64_t)gap) * KV_PAGE_TOKENS;
         for (size_t column = 0; column < width; column++)
             *entry++ = column >= gap && column - gap < list->count ? list->pages[column - gap]
-                                                                   : KV_SINK_PAGE;
+                                                                   : KV_NULL_PAGE;
     }
     *next = entry;
     const kv_pool *pool = &cache->layers.pools.items[index];
@@ -176,7 +177,7 @@ static pli_status lend_arguments(pli_kv_cache *cache, const pli_kv_call *call) {
 
 static pli_status begin(pli_kv_cache *cache, const pli_kv_call *call, pli_runner *runner,
                         const pli_program *program) {
-    TRY(meet_program(&cache->layers, program));
+    TRY(match_layers(&cache->layers, program));
     for (int pool = 0; pool < cache->layers.pools.count; pool++) TRY(reserve(cache, call, pool));
     TRY(lend_arguments(cache, call));
     return pli_runner_attach(runner, cache->layers.store);

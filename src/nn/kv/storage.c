@@ -1,5 +1,5 @@
 /* A layer's keys and values in a graph. A call-scoped cache gives each row one page of its whole
- * capacity, and a caller-owned one goes through a table. */
+ * capacity, and a caller-owned one uses a page table. */
 #include "nn/kv/graph.h"
 
 #include <inttypes.h>
@@ -13,32 +13,31 @@ static pli_value *window_state(pli_graph *graph, const char *prefix, int64_t win
     return pli_state(graph, name, type);
 }
 
-static kv_places owned_places(const pli_kv *kv, pli_value *window) {
+static kv_slots owned_slots(const pli_kv *kv, pli_value *window) {
     pli_graph *graph = kv->graph;
     const kv_tokens *tokens = &kv->tokens;
-    kv_places places = {0};
-    if (!pli_constant_size(window, &places.window) || places.window < 0) places.window = 0;
+    kv_slots slots = {0};
+    if (!pli_constant_size(window, &slots.window) || slots.window < 0) slots.window = 0;
     char type[64];
-    snprintf(type, sizeof type, "i64[kv_rows, kv_width_%" PRId64 "]", places.window);
-    places.table = window_state(graph, KV_TABLE, places.window, type);
-    if (places.window)
-        places.origins = window_state(graph, KV_ORIGINS, places.window, "i64[kv_rows]");
+    snprintf(type, sizeof type, "i64[kv_rows, kv_width_%" PRId64 "]", slots.window);
+    slots.table = window_state(graph, KV_TABLE, slots.window, type);
+    if (slots.window) slots.origins = window_state(graph, KV_ORIGINS, slots.window, "i64[kv_rows]");
     pli_value *page_tokens = pli_int(graph, KV_PAGE_TOKENS);
     if (tokens->counted) { /* the caller reserves no pages for padding */
         pli_value *most = pli_add(tokens->shape[tokens->rank - 1], page_tokens);
-        places.table = pli_pad(places.table, 1, pli_int(graph, 0), pli_floor_div(most, page_tokens),
-                               pli_int(graph, KV_SINK_PAGE));
+        slots.table = pli_pad(slots.table, 1, pli_int(graph, 0), pli_floor_div(most, page_tokens),
+                              pli_int(graph, KV_NULL_PAGE));
     }
-    places.count = pli_mul(pli_dim(places.table, 1), page_tokens);
-    return places;
+    slots.count = pli_mul(pli_dim(slots.table, 1), page_tokens);
+    return slots;
 }
 
-kv_places kv_places_for(const pli_kv *kv, pli_value *window) {
+kv_slots kv_slots_for(const pli_kv *kv, pli_value *window) {
     const kv_tokens *tokens = &kv->tokens;
-    if (kv->lifetime == PLI_KV_CALLER_OWNED) return owned_places(kv, window);
-    return (kv_places){.count = kv->lifetime == PLI_KV_CALL_SCOPED
-                                    ? kv->capacity
-                                    : tokens->shape[tokens->rank - 1]};
+    if (kv->lifetime == PLI_KV_CALLER_OWNED) return owned_slots(kv, window);
+    return (kv_slots){.count = kv->lifetime == PLI_KV_CALL_SCOPED
+                                   ? kv->capacity
+                                   : tokens->shape[tokens->rank - 1]};
 }
 
 /* The index tensors that put x [tokens..., heads, size] at each token's page and slot. */
@@ -52,8 +51,8 @@ static void index_tokens(kv_kind kind, pli_value *x, pli_value *page, pli_value 
     indices[axis[KV_ELEMENT]] = pli_arange(zero, pli_dim(x, -1));
 }
 
-/* Each place is written once, so adding to zeros does it, and has a cheaper gradient than
- * overwriting. Padding adds zero to the row's first place. */
+/* Each slot is written once, so a scatter-add into zeros stores it, and has a cheaper gradient than
+ * a scatter. Padding adds zero to the row's first slot. */
 static pli_value *append_scoped(const pli_kv *kv, kv_layer *layer, kv_kind kind, pli_value *x) {
     const kv_tokens *tokens = &kv->tokens;
     const int *axis = kv_stored_axes(kind);
@@ -91,32 +90,32 @@ static pli_value *declare_pages(const pli_kv *kv, const kv_layer *layer, kv_kind
     return pli_state(kv->graph, name, type);
 }
 
-_Static_assert(KV_SINK_PAGE == 0, "padding is sent to the sink by zeroing its page");
+_Static_assert(KV_NULL_PAGE == 0, "padding is sent to the null page by zeroing its number");
 
 /* pli_kv_advance has checked that the rows have room, so these writes are beyond their lengths and
  * in pages that they do not share. */
 static pli_value *append_owned(const pli_kv *kv, kv_layer *layer, kv_kind kind,
-                               const kv_places *places, pli_value *x) {
+                               const kv_slots *slots, pli_value *x) {
     pli_graph *graph = kv->graph;
     const kv_tokens *tokens = &kv->tokens;
     pli_value *place = tokens->position, *page_tokens = pli_int(graph, KV_PAGE_TOKENS);
-    if (places->origins) place = pli_sub(place, kv_for_each_token(tokens, places->origins));
+    if (slots->origins) place = pli_sub(place, kv_for_each_token(tokens, slots->origins));
     pli_value *column = kv_without_padding(tokens, pli_floor_div(place, page_tokens));
-    pli_value *page = pli_gather_nd(places->table, PLI_VALUES(tokens->row, column));
+    pli_value *page = pli_gather_nd(slots->table, PLI_VALUES(tokens->row, column));
     pli_value *indices[KV_AXES];
     index_tokens(kind, x, kv_without_padding(tokens, page), pli_mod(place, page_tokens), indices);
-    pli_value *state = declare_pages(kv, layer, kind, places->window, x);
+    pli_value *state = declare_pages(kv, layer, kind, slots->window, x);
     pli_allow_early_writes(state);
     pli_variable *pages = pli_state_variable(state);
     pli_write(pages, pli_scatter_nd(pli_read(pages), KV_AXES, indices, x));
     return pli_read(pages);
 }
 
-pli_value *kv_append(const pli_kv *kv, kv_layer *layer, kv_kind kind, const kv_places *places,
+pli_value *kv_append(const pli_kv *kv, kv_layer *layer, kv_kind kind, const kv_slots *slots,
                      pli_value *x) {
     if (kv->dtype) x = pli_cast(x, kv->dtype);
     if (!x || kv->lifetime == PLI_KV_UNCACHED) return x;
-    pli_value *stored = places->table ? append_owned(kv, layer, kind, places, x)
-                                      : append_scoped(kv, layer, kind, x);
+    pli_value *stored =
+        slots->table ? append_owned(kv, layer, kind, slots, x) : append_scoped(kv, layer, kind, x);
     return pli_permute(stored, KV_AXES, kv_stored_axes(kind));
 }

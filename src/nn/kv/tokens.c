@@ -1,4 +1,4 @@
-/* Starting a cache in a graph, and working out where new tokens stand. */
+/* Creating a cache in a graph, and computing the positions of new tokens. */
 #include "base/options.h"
 #include "base/tensor.h"
 #include "nn/kv/graph.h"
@@ -58,15 +58,15 @@ pli_value *kv_without_padding(const kv_tokens *tokens, pli_value *x) {
     return pli_where(real, x, pli_int(pli_graph_of(x), 0));
 }
 
-/* x, which broadcasts to the batch axes, as [rows]. */
+/* Broadcasts x to the batch axes, and flattens it to [rows]. */
 static pli_value *for_each_row(const kv_tokens *tokens, pli_value *x) {
     if (!tokens->offsets) x = pli_expand(x, tokens->rank - 1, tokens->shape);
     return tokens->offsets ? pli_expand(x, 1, &tokens->rows) : pli_reshape(x, 1, &tokens->rows);
 }
 
-/* ---- Rows and tokens. Each gives a token's index in its row, and sets the rows' token counts ----
- */
+/* ---- Rows and tokens ---- */
 
+/* Both layouts return each token's index in its row, and set `given` to the rows' token counts. */
 static pli_value *lay_out_dense(pli_graph *graph, kv_tokens *tokens, pli_value **given) {
     pli_value *zero = pli_int(graph, 0);
     tokens->rows = pli_int(graph, 1);
@@ -104,8 +104,8 @@ static pli_value *checked_counts(const pli_kv *kv, pli_value *counts, pli_value 
     return counts;
 }
 
-/* How many tokens of each row are real, or NULL for all. A loop with one flag runs no step in
- * which it is set. */
+/* How many tokens of each row are real, or NULL for all. A scalar `finished` flag can be ignored,
+ * since no iteration runs once it is set. */
 static pli_value *real_counts(const pli_kv *kv, pli_value *counts, pli_value *given) {
     const kv_tokens *tokens = &kv->tokens;
     if (counts) counts = checked_counts(kv, counts, given);

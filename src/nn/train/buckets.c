@@ -6,7 +6,7 @@
  *     total[k][j] = min over i < j of total[k-1][i] + (records[j] - records[i]) * length[j]
  *
  * Each i is a line in length[j], and both slopes and queries come in order, so the lower envelope
- * of the lines gives a whole row in linear time. */
+ * of the lines (the convex hull trick) gives each total[k] in linear time. */
 #include "pliant_nn.h"
 
 #include "base/arena.h"
@@ -15,7 +15,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* Entry 0 stands for no records. */
+/* The distinct lengths in order, with cumulative counts of records. Entry 0 stands for none. */
 typedef struct {
     int32_t count;
     int64_t *length, *records;
@@ -54,7 +54,7 @@ static bool hides(const histogram *h, const int64_t *previous, int32_t a, int32_
            (__int128)(previous[b] - previous[a]) * (h->records[c] - h->records[a]);
 }
 
-/* The totals with one more bucket, and where the bucket before the last ends in each. */
+/* Computes the totals with one more bucket. cuts[j] is where the second-to-last bucket ends. */
 static void add_bucket(const histogram *h, const int64_t *previous, int64_t *totals, int32_t *cuts,
                        int32_t *lines) {
     int32_t first = 0, end = 0;
@@ -69,17 +69,18 @@ static void add_bucket(const histogram *h, const int64_t *previous, int64_t *tot
     }
 }
 
-/* For fewer buckets than there are distinct lengths, so that each one is used. */
+/* Needs fewer buckets than there are distinct lengths, so that every bucket is used. */
 static pli_status choose(arena *memory, const histogram *h, int count, int64_t *buckets) {
-    size_t row = (size_t)h->count + 1;
-    int64_t *totals = ARENA_NEW(memory, int64_t, 2 * row);
-    int32_t *lines = ARENA_NEW(memory, int32_t, row);
-    int32_t *cuts = ARENA_NEW(memory, int32_t, (size_t)count * row);
+    size_t stride = (size_t)h->count + 1;
+    int64_t *totals = ARENA_NEW(memory, int64_t, 2 * stride);
+    int32_t *lines = ARENA_NEW(memory, int32_t, stride);
+    int32_t *cuts = ARENA_NEW(memory, int32_t, (size_t)count * stride);
     if (!totals || !lines || !cuts) return PLI_ERROR_MEMORY;
     for (int32_t j = 1; j <= h->count; j++) totals[j] = h->records[j] * h->length[j];
     for (size_t k = 1; k < (size_t)count; k++)
-        add_bucket(h, totals + (k - 1) % 2 * row, totals + k % 2 * row, cuts + k * row, lines);
-    for (int32_t k = count - 1, j = h->count; k >= 0; j = cuts[(size_t)k-- * row + (size_t)j])
+        add_bucket(h, totals + (k - 1) % 2 * stride, totals + k % 2 * stride, cuts + k * stride,
+                   lines);
+    for (int32_t k = count - 1, j = h->count; k >= 0; j = cuts[(size_t)k-- * stride + (size_t)j])
         buckets[k] = h->length[j];
     return PLI_OK;
 }

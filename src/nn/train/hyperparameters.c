@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-/* Each is 0 or more, and below its limit. */
+/* A valid value is 0 or more, and below its limit. */
 static const struct {
     const char *name;
     double initial, limit;

@@ -113,7 +113,8 @@ pli_value *step_counter(pli_step *step, counter_id which) {
     return pli_state(step->graph, def->name, pli_dtype_name(def->dtype));
 }
 
-/* Micro-batches have streams 0 and up of the step's own key, and the whole step has stream -1. */
+/* Derives a random key from the seed, the step's number and a stream. Micro-batches use streams 0
+ * and up, and the step as a whole uses -1. */
 static pli_value *key_of_stream(pli_step *step, pli_value *stream) {
     pli_value *seed = step_counter(step, COUNTER_SEED);
     return pli_random_bits(pli_random_bits(seed, step_counter(step, COUNTER_STEPS)), stream);

@@ -1,6 +1,6 @@
-/* AdamW and SGD, as PyTorch defines them. Scalars are worked out in f64 and depend on the group
- * alone, so the graph holds them once. Weights read the assigned moments, so that each tensor's
- * update is one loop in place. */
+/* AdamW and SGD, as PyTorch defines them. Scalars are computed in f64 and depend only on the group,
+ * so the graph holds each once. A weight's update reads the moments as assigned, which lets it all
+ * fuse into one in-place loop. */
 #include "nn/train/optimizer.h"
 
 #include "base/memory.h"
@@ -19,7 +19,7 @@ static pli_value *apply_adamw(const tensor_update *u) {
     pli_value *step_size = pli_div(rate, one_minus(pli_pow(beta1, u->number)));
     pli_value *correction = pli_rsqrt(one_minus(pli_pow(beta2, u->number)));
 
-    /* Each moment scales the sum for itself, so that the gradient is never a tensor of its own. */
+    /* Each moment scales the gradient sum itself, so the scaled gradient is never materialised. */
     pli_value *term = scaled(u->gradient_sum, pli_mul(u->scale, one_minus(beta1)));
     pli_value *root = scaled(u->gradient_sum, pli_mul(u->scale, pli_sqrt(one_minus(beta2))));
     pli_value *m = u->moments[0], *v = u->moments[1];

@@ -74,7 +74,7 @@ static void copy_to_corner(const pli_tensor *destination, const pli_tensor *sour
     }
 }
 
-/* A record's part of the mask: one true, stretched over the axes that are padded. */
+/* A record's part of the mask: a single true, broadcast over the axes that are padded. */
 static pli_tensor real_part(const padding_job *job, const pli_tensor *record, int64_t *shape) {
     static const bool yes = true;
     static const int64_t no_strides[PLI_MAX_RANK];
@@ -107,7 +107,7 @@ static pli_status pad(const padding_job *job, double fill, pli_tensor *padded, p
         return FAIL(PLI_ERROR_ARGUMENT,
                     "padding needs a tensor, sizes, and a place for the result");
     for (int i = 0; i < job->count; i++) TRY(check_record(job, i));
-    pli_tensor data, real; /* the results may take the place of the arguments */
+    pli_tensor data, real; /* `padded` and `mask` may alias the inputs */
     TRY(make_padded(job, false, fill, &data));
     pli_status status = mask ? make_padded(job, true, 0, &real) : PLI_OK;
     if (status != PLI_OK) {

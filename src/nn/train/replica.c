@@ -1,7 +1,8 @@
-/* Summing gradients over the ranks while the backward pass runs.
+/* All-reducing gradients over the ranks, overlapped with the backward pass.
  *
- * Transfers go in rounds, the same on every rank whatever its program. Round k brings in the terms
- * of group k, and sends out the sums of group k - 1. It begins once that group is complete here. */
+ * Gradients are put in groups, like the buckets of PyTorch's DDP. Transfers go in rounds, which are
+ * the same on every rank whatever its program. Round k reduce-scatters group k and all-gathers the
+ * sums of group k - 1. It begins once this rank has computed all of group k. */
 #include "nn/train/replica.h"
 
 #include "base/error.h"
@@ -16,28 +17,28 @@ enum { GROUP_BYTES = 2 << 20, BLOCK = 2048, LANES = 8 };
 typedef struct {
     const parameter *item;
     char *data;  /* NULL until it is offered */
-    char *terms; /* the others', of this rank's part, each rank's together */
-} lent_gradient;
+    char *terms; /* the other ranks' contributions to this rank's part, rank after rank */
+} exchanged_gradient;
 
 struct replica {
     const pli_train_state *state;
 
-    /* These follow from the parameters. */
+    /* These depend only on the parameters. */
     arena memory;
     int planned;  /* how many parameters the state had */
     bool checked; /* the ranks' values have been found equal */
-    VEC(lent_gradient) gradients;
+    VEC(exchanged_gradient) gradients;
     VEC(int) group_ends;
     char **stored;                 /* by parameter: its data, if the ranks will share it */
     double (*totals)[TOTAL_COUNT]; /* by rank */
 
-    /* Of one call. */
+    /* These describe the call in progress. */
     uint64_t values; /* a hash of the parameters, until they are checked */
-    int64_t steps;   /* before it */
+    int64_t steps;   /* the count of steps before the call */
     bool ends_step, voted, agreed, in_flight;
     int round;
     double squares;
-    double *lent_totals[TOTAL_COUNT];
+    double *local_totals[TOTAL_COUNT];
 };
 
 replica *replica_new(void) { return mem_zeroed(1, sizeof(replica)); }
@@ -84,8 +85,8 @@ static int group_begin(const replica *r, int group) {
     return group ? r->group_ends.items[group - 1] : 0;
 }
 
-#define EACH_IN_GROUP(gradient, r, group)                                        \
-    for (lent_gradient *gradient = (r)->gradients.items + group_begin(r, group); \
+#define EACH_IN_GROUP(gradient, r, group)                                             \
+    for (exchanged_gradient *gradient = (r)->gradients.items + group_begin(r, group); \
          gradient < (r)->gradients.items + (r)->group_ends.items[group]; gradient++)
 
 static pli_status form_groups(replica *r) {
@@ -97,14 +98,14 @@ static pli_status form_groups(replica *r) {
             if (!VEC_PUSH(&r->memory, &r->group_ends, r->gradients.count)) return PLI_ERROR_MEMORY;
             bytes = 0;
         }
-        if (!VEC_PUSH(&r->memory, &r->gradients, (lent_gradient){.item = item}))
+        if (!VEC_PUSH(&r->memory, &r->gradients, (exchanged_gradient){.item = item}))
             return PLI_ERROR_MEMORY;
         bytes += bytes_in(item, item->elements);
     }
     return VEC_PUSH(&r->memory, &r->group_ends, r->gradients.count) ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
-/* One group's terms are in at a time, so all groups share their room. */
+/* Only one group's terms are received at a time, so all groups share one buffer. */
 static pli_status make_room_for_terms(replica *r) {
     size_t most = 0;
     for (int group = 0; group < r->group_ends.count; group++) {
@@ -147,7 +148,7 @@ static void add_to(pli_dtype dtype, void *sums, const void *terms, int64_t count
     }
 }
 
-/* In f64, where no finite f32 overflows. */
+/* Sums in f64, where the square of a finite f32 cannot overflow. */
 static double squares_of(pli_dtype dtype, const void *data, int64_t count) {
     const float *narrow = data;
     const double *wide = data;
@@ -163,8 +164,8 @@ static double squares_of(pli_dtype dtype, const void *data, int64_t count) {
     return sum;
 }
 
-/* A block at a time, so that it stays in cache from its first term to its squares. */
-static void add_terms(replica *r, const lent_gradient *gradient) {
+/* Works a block at a time, so that the sums are still in cache when they are squared. */
+static void add_terms(replica *r, const exchanged_gradient *gradient) {
     const parameter *item = gradient->item;
     element_range own = part_of_rank(r->state, item, own_rank(r->state));
     for (int64_t done = 0; done < own.count; done += BLOCK) {
@@ -179,7 +180,7 @@ static void add_terms(replica *r, const lent_gradient *gradient) {
 
 /* ---- Rounds ---- */
 
-static void trade_terms(const replica *r, const lent_gradient *gradient) {
+static void begin_reduce_scatter(const replica *r, const exchanged_gradient *gradient) {
     const parameter *item = gradient->item;
     size_t bytes = own_bytes(r, item);
     for (int i = 1; i < rank_count(r->state); i++) {
@@ -192,18 +193,18 @@ static void trade_terms(const replica *r, const lent_gradient *gradient) {
     }
 }
 
-static void spread_parts(const pli_train_state *state, const parameter *item, char *data) {
+static void begin_all_gather(const pli_train_state *state, const parameter *item, char *data) {
     for (int from = 0; from < rank_count(state); from++) {
         element_range part = part_of_rank(state, item, from);
-        ranks_spread(state->communicator, from, data + bytes_in(item, part.first),
-                     bytes_in(item, part.count));
+        ranks_broadcast(state->communicator, from, data + bytes_in(item, part.first),
+                        bytes_in(item, part.count));
     }
 }
 
 static bool is_last_round(const replica *r) { return r->round == r->group_ends.count; }
 
 static bool can_begin_round(const replica *r) {
-    if (is_last_round(r)) return r->lent_totals[TOTAL_LOSS] && r->lent_totals[TOTAL_TARGETS];
+    if (is_last_round(r)) return r->local_totals[TOTAL_LOSS] && r->local_totals[TOTAL_TARGETS];
     EACH_IN_GROUP(gradient, r, r->round) {
         if (!gradient->data) return false;
     }
@@ -212,20 +213,20 @@ static bool can_begin_round(const replica *r) {
 
 static void begin_round(replica *r) {
     if (r->round > 0 && !r->state->sharded) {
-        EACH_IN_GROUP(sum, r, r->round - 1) spread_parts(r->state, sum->item, sum->data);
+        EACH_IN_GROUP(sum, r, r->round - 1) begin_all_gather(r->state, sum->item, sum->data);
     }
     if (!is_last_round(r)) {
-        EACH_IN_GROUP(gradient, r, r->round) trade_terms(r, gradient);
+        EACH_IN_GROUP(gradient, r, r->round) begin_reduce_scatter(r, gradient);
         return;
     }
     double *own = r->totals[own_rank(r->state)];
-    own[TOTAL_LOSS] = *r->lent_totals[TOTAL_LOSS];
-    own[TOTAL_TARGETS] = *r->lent_totals[TOTAL_TARGETS];
+    own[TOTAL_LOSS] = *r->local_totals[TOTAL_LOSS];
+    own[TOTAL_TARGETS] = *r->local_totals[TOTAL_TARGETS];
     own[TOTAL_SQUARES] = r->squares;
-    ranks_gather(r->state->communicator, r->totals, sizeof *r->totals);
+    ranks_all_gather(r->state->communicator, r->totals, sizeof *r->totals);
 }
 
-/* Takes as many rounds as it can. */
+/* Runs rounds until one must wait for a gradient or a transfer. */
 static pli_status advance(replica *r, bool wait) {
     while (r->round <= r->group_ends.count && (r->in_flight || can_begin_round(r))) {
         bool done = false;
@@ -239,7 +240,7 @@ static pli_status advance(replica *r, bool wait) {
     return PLI_OK;
 }
 
-/* ---- The handler: a micro-batch that does not end the step stays on its own rank ---- */
+/* ---- The exchange handler: ranks communicate only in a step's last micro-batch ---- */
 
 static pli_status begin(void *context) {
     replica *r = context;
@@ -256,25 +257,25 @@ static pli_status offer(void *context, int index, const pli_tensor *value) {
     replica *r = context;
     int total = index - r->gradients.count;
     if (total < 0) {
-        lent_gradient *gradient = &r->gradients.items[index];
+        exchanged_gradient *gradient = &r->gradients.items[index];
         gradient->data = value->data;
         if (!r->ends_step)
             r->squares += squares_of(value->dtype, value->data, gradient->item->elements);
     } else if (total < TOTAL_COUNT) {
-        r->lent_totals[total] = value->data;
+        r->local_totals[total] = value->data;
     }
     return r->ends_step ? advance(r, false) : PLI_OK;
 }
 
 static pli_status finish(void *context) {
     replica *r = context;
-    *r->lent_totals[TOTAL_SQUARES] = r->squares;
+    *r->local_totals[TOTAL_SQUARES] = r->squares;
     if (!r->ends_step) return PLI_OK;
     TRY(advance(r, true));
     for (int which = 0; which < TOTAL_COUNT; which++) {
         double sum = 0;
         for (int rank = 0; rank < rank_count(r->state); rank++) sum += r->totals[rank][which];
-        *r->lent_totals[which] = sum;
+        *r->local_totals[which] = sum;
     }
     return PLI_OK;
 }
@@ -287,7 +288,7 @@ pli_status replica_vote(const pli_train_state *state, collective_call call, pli_
     size_t used = (size_t)state->group_count * sizeof state->hyperparameters[0];
     return ranks_vote(
         state->communicator, call, status,
-        FACTS(
+        INVARIANTS(
             {"their optimizer, or in sharding it", 2 * (uint64_t)state->optimizer + state->sharded},
             {"their parameters' names, types, roles or groups", state->structure.low64},
             {"their parameters' values", call == CALL_STEP ? state->replica->values : 0},
@@ -296,8 +297,9 @@ pli_status replica_vote(const pli_train_state *state, collective_call call, pli_
             {"how many steps they have taken", XXH3_64bits(counts, sizeof counts)}));
 }
 
-/* Of a copy, because a view would take a frozen tensor out of its fast layout for good. Model state
- * is left out: micro-batches may have changed it already. */
+/* Hashes the parameters, so that the ranks can compare them. A frozen tensor is copied, because a
+ * view would unpack it permanently. Model state is left out, since micro-batches may have changed
+ * it already. */
 static pli_status hash_values(replica *r) {
     r->values = 0;
     for (int i = 0; i < r->state->parameters.count; i++) {
@@ -339,12 +341,13 @@ pli_status replica_prepare(const pli_train_state *state, bool ends_step,
     r->round = 0;
     r->squares = 0;
     for (int i = 0; i < r->gradients.count; i++) r->gradients.items[i].data = NULL;
-    memset(r->lent_totals, 0, sizeof r->lent_totals);
+    memset(r->local_totals, 0, sizeof r->local_totals);
     *handler = (pli_exchange_handler){sizeof *handler, begin, offer, finish, r};
     return PLI_OK;
 }
 
-/* Model state cannot be summed, so all take that of the first rank that had targets. */
+/* All-gathers sharded weights. Model state cannot be summed, so it is broadcast from the first rank
+ * that had targets. */
 static pli_status share_parameters(const replica *r, bool applied) {
     const pli_train_state *state = r->state;
     int source = rank_count(state) - 1;
@@ -353,9 +356,10 @@ static pli_status share_parameters(const replica *r, bool applied) {
     for (int i = 0; i < state->parameters.count; i++) {
         const parameter *item = &state->parameters.items[i];
         if (item->role == PLI_MODEL_STATE)
-            ranks_spread(state->communicator, source, r->stored[i], bytes_in(item, item->elements));
+            ranks_broadcast(state->communicator, source, r->stored[i],
+                            bytes_in(item, item->elements));
         else if (item->role == PLI_TRAINED && state->sharded && applied)
-            spread_parts(state, item, r->stored[i]);
+            begin_all_gather(state, item, r->stored[i]);
     }
     return ranks_wait(state->communicator);
 }

@@ -1,33 +1,35 @@
-/* A train state as one rank's copy, which each step keeps equal to the others'.
+/* Data parallelism: each rank has a replica of the train state, and each step keeps them equal.
  *
- * Each gradient is cut into one part for each rank. A rank receives the others' terms of its own
- * parts, and adds them in a fixed order. It then sends the sums to all; or, with a sharded
- * optimizer, updates those parts of the weights and sends them. */
+ * Each gradient is cut into one part for each rank. A rank receives the other ranks' terms of its
+ * own parts, and adds them in a fixed order (a reduce-scatter). It then sends the sums to all (an
+ * all-gather). With a sharded optimizer, it updates its parts of the weights and sends those
+ * instead. */
 #ifndef PLIANT_NN_TRAIN_REPLICA_H
 #define PLIANT_NN_TRAIN_REPLICA_H
 
 #include "nn/distributed/communicator.h"
 #include "nn/train/train_state.h"
 
-/* A step's program exchanges the gradients, from the last parameter's to the first's, which is how
- * the backward pass tends to finish them. These f64 scalars follow. */
+/* A step's program exchanges the gradients from the last parameter to the first, the order in which
+ * the backward pass tends to finish them. It then exchanges these f64 scalars. */
 enum { TOTAL_LOSS, TOTAL_TARGETS, TOTAL_SQUARES /* of all gradients */, TOTAL_COUNT };
 
-/* In row-major order. */
+/* A range of a tensor's elements, in row-major order. */
 typedef struct {
     int64_t first, count;
 } element_range;
 
 element_range part_of_rank(const pli_train_state *state, const parameter *item, int rank);
 
-/* What this rank updates, and has moments for. */
+/* The elements that this rank updates, and has moments for. */
 element_range updated_part(const pli_train_state *state, const parameter *item);
 
-/* Before the program of a step runs: gives the handler for its exchange. */
+/* Call this before a step's program runs. It fills in the handler for the program's exchange. */
 pli_status replica_prepare(const pli_train_state *state, bool ends_step,
                            pli_exchange_handler *handler);
 
-/* After every call that ends a step, however far it got. Returns the status of all ranks. */
+/* Call this after every attempt to end a step, even a failed one. Returns the status that the ranks
+ * agree on. */
 pli_status replica_conclude(pli_train_state *state, pli_status status, bool applied);
 
 replica *replica_new(void);

@@ -1,4 +1,5 @@
-/* Moments go to rank 0 in pieces, in the order of the parameters and then of the ranks. */
+/* Saving and restoring a sharded optimizer. Moments are sent to rank 0 in pieces, ordered by
+ * parameter and then by rank. */
 #include "nn/train/shards.h"
 
 #include "base/error.h"
@@ -16,7 +17,7 @@ enum { PIECE_BYTES = 4 << 20 };
 
 typedef struct {
     const pli_train_state *state;
-    file_draft file; /* this and the piece are rank 0's */
+    file_draft file; /* only rank 0 uses the file and the piece */
     char *piece;
 } spool;
 
@@ -48,7 +49,7 @@ static pli_status fill(spool *to) {
     const pli_train_state *state = to->state;
     for (int i = 0; i < state->parameters.count; i++) {
         const parameter *item = &state->parameters.items[i];
-        for (int m = 0; m < MOST_MOMENTS && item->moments[m]; m++)
+        for (int m = 0; m < MAX_MOMENTS && item->moments[m]; m++)
             for (int from = 0; from < pli_communicator_ranks(state->communicator); from++)
                 TRY(pass_part(to, item, item->moments[m], from));
     }
@@ -71,7 +72,7 @@ static pli_status map_file(gathered_shards *whole, const file_draft *file) {
 }
 
 pli_status shards_gather(gathered_shards *whole, const pli_train_state *state, const char *path,
-                         contents *all) {
+                         tensor_list *all) {
     spool to = {.state = state};
     bool writes = pli_communicator_rank(state->communicator) == 0;
     pli_status status = writes ? file_draft_open(&to.file, path) : PLI_OK;
@@ -102,7 +103,7 @@ void shards_restore(const pli_train_state *state, const pli_tensor_file *file) {
         const parameter *item = &state->parameters.items[i];
         element_range part = updated_part(state, item);
         size_t element_bytes = pli_dtype_size(item->dtype);
-        for (int m = 0; part.count && m < MOST_MOMENTS && item->moments[m]; m++) {
+        for (int m = 0; part.count && m < MAX_MOMENTS && item->moments[m]; m++) {
             pli_tensor saved;
             pli_tensor_file_get(file, item->moments[m], &saved);
             memcpy(own_part(state, item->moments[m]),

@@ -1,4 +1,4 @@
-/* A step: what is asked for, the graph while it is built, and the program that it becomes. */
+/* The three forms of a step: the request, the graph while it is built, and the compiled program. */
 #ifndef PLIANT_NN_TRAIN_STEP_H
 #define PLIANT_NN_TRAIN_STEP_H
 
@@ -15,7 +15,7 @@ typedef struct {
     const pli_train_state *state;
     const pli_objective *objective; /* NULL for PLI_PROGRAM_APPLY, whose batch is empty */
     pli_batch batch;
-    bool exported; /* then its only inputs are fields, and its settings are state */
+    bool exported; /* if so, its only inputs are fields, and hyperparameters are state */
 } step_request;
 
 /* Checks a call's arguments, and gathers them. */
@@ -25,7 +25,7 @@ pli_status step_request_fill(step_request *request, const pli_train_state *state
 
 #define ENDS_STEP RESERVED "ends_step"
 
-/* "pliant/learning_rate/0" in the arena, or NULL. */
+/* Returns a name such as "pliant/learning_rate/0" in the arena, or NULL if memory ran out. */
 const char *hyperparameter_port(arena *memory, int group, pli_hyperparameter which);
 
 /* Where a program's input comes from at each call. */

@@ -102,7 +102,7 @@ static void evict_oldest(pli_step_cache *cache) {
     step_cache_remove(cache, oldest);
 }
 
-/* Takes the key over if it succeeds. Nothing is evicted for a program that fails to compile. */
+/* Takes ownership of the key on success. Nothing is evicted for a program that fails to compile. */
 static pli_status add_entry(pli_step_cache *cache, const step_request *request, step_key *key,
                             key_match nearest, cache_entry **entry) {
     if (!mem_reserve(&cache->entries, &cache->entry_capacity, cache->entry_count + 1,

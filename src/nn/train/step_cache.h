@@ -40,7 +40,7 @@ pli_status step_cache_find(pli_step_cache *cache, const step_request *request, c
 
 void step_cache_remove(pli_step_cache *cache, cache_entry *entry);
 
-/* Takes over a list from mem_alloc and its tensors, and frees the previous ones. */
+/* Takes ownership of a list from mem_alloc and of its tensors, and frees the previous ones. */
 void step_cache_keep_statistics(pli_step_cache *cache, int count, pli_field *statistics);
 
 #endif

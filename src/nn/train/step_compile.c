@@ -1,4 +1,4 @@
-/* From a request to its program. */
+/* Compiling a step request into a program. */
 #include "base/error.h"
 #include "nn/train/step.h"
 

@@ -1,41 +1,41 @@
-/* A training step as an export, and all that it works on as a file of tensors. */
+/* Exporting a training step as a program, and its state as a safetensors file. */
 #include "base/error.h"
 #include "base/memory.h"
-#include "nn/files/sealed_file.h"
+#include "nn/files/checksummed_file.h"
 #include "nn/train/optimizer.h"
 #include "nn/train/step_key.h"
 
 #include <string.h>
 
 typedef struct {
-    contents all;
+    tensor_list all;
     VEC(pli_tensor) copies;
 } state_file;
 
-/* A frozen tensor is copied, because a view would take it out of its fast layout for good. */
+/* A frozen tensor is copied, because a view would unpack it permanently. */
 static pli_status list_stored(state_file *file, pli_store *store, const char *name, bool frozen) {
     pli_tensor tensor;
     TRY(frozen ? pli_store_get(store, name, &tensor)
-               : contents_view(&file->all, store, name, &tensor));
+               : tensor_list_view(&file->all, store, name, &tensor));
     if (frozen && !VEC_PUSH(&file->all.memory, &file->copies, tensor)) {
         pli_tensor_free(&tensor);
         return PLI_ERROR_MEMORY;
     }
-    return contents_add(&file->all, name, tensor);
+    return tensor_list_add(&file->all, name, tensor);
 }
 
-static pli_status list_settings(contents *all, const pli_train_state *state) {
+static pli_status list_settings(tensor_list *all, const pli_train_state *state) {
     static const bool ends_step = true;
     for (int group = 0; group < state->group_count; group++)
         for (int which = 0; which < HYPERPARAMETER_COUNT; which++) {
             if (which == PLI_CLIP_NORM ? group > 0 : !optimizer_of(state->optimizer)->reads[which])
                 continue;
             const double *value = &state->hyperparameters[group][which];
-            TRY(contents_add(all, hyperparameter_port(&all->memory, group, which),
-                             (pli_tensor){.data = (void *)value, .dtype = PLI_F64}));
+            TRY(tensor_list_add(all, hyperparameter_port(&all->memory, group, which),
+                                (pli_tensor){.data = (void *)value, .dtype = PLI_F64}));
         }
-    return contents_add(all, ENDS_STEP,
-                        (pli_tensor){.data = (void *)&ends_step, .dtype = PLI_BOOL});
+    return tensor_list_add(all, ENDS_STEP,
+                           (pli_tensor){.data = (void *)&ends_step, .dtype = PLI_BOOL});
 }
 
 static pli_status list_state(state_file *file, const pli_train_state *state) {
@@ -43,7 +43,7 @@ static pli_status list_state(state_file *file, const pli_train_state *state) {
         const parameter *item = &state->parameters.items[i];
         TRY(list_stored(file, state->store, item->name, item->role == PLI_FROZEN));
         if (item->gradient) TRY(list_stored(file, state->private_store, item->gradient, false));
-        for (int m = 0; m < MOST_MOMENTS && item->moments[m]; m++)
+        for (int m = 0; m < MAX_MOMENTS && item->moments[m]; m++)
             TRY(list_stored(file, state->private_store, item->moments[m], false));
     }
     for (int i = 0; i < COUNTER_COUNT; i++)
@@ -58,7 +58,7 @@ static pli_status write_state(const pli_train_state *state, const char *path) {
         status = pli_tensor_file_write(path, file.all.names.count, file.all.names.items,
                                        file.all.tensors.items);
     for (int i = 0; i < file.copies.count; i++) pli_tensor_free(&file.copies.items[i]);
-    contents_free(&file.all);
+    tensor_list_free(&file.all);
     return status;
 }
 

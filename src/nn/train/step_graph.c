@@ -1,4 +1,4 @@
-/* The graph around a loss: accumulate gradients, judge them, and update.
+/* The graph around a loss: accumulate gradients, check that they are finite, and update.
  *
  * Whether a call begins a step and whether it ends one are inputs, so that one program serves every
  * micro-batch. */
@@ -108,7 +108,7 @@ static trained_tensors declare_trained(pli_step *step) {
     return trained;
 }
 
-/* Selecting the old sum out, where multiplying by 0 would not, also clears a NaN. */
+/* Drops the old sum with a select, since multiplying by 0 would keep a NaN. */
 static pli_value *accumulate(pli_value *begins, pli_value *sum, pli_value *term) {
     return pli_add(zero_if(begins, sum), term);
 }
@@ -125,7 +125,7 @@ static tally accumulate_batch(pli_step *step, trained_tensors *trained, pli_valu
     return tally_of(step, loss);
 }
 
-/* In f64, where no finite f32 gradient overflows. */
+/* Sums in f64, where the square of a finite f32 cannot overflow. */
 static pli_value *squares_of_gradients(pli_step *step, const trained_tensors *trained) {
     pli_value *squares = real(step, 0);
     for (int i = 0; i < trained->count; i++) {
@@ -135,8 +135,8 @@ static pli_value *squares_of_gradients(pli_step *step, const trained_tensors *tr
     return squares;
 }
 
-/* Hands the sums to replica.c, which also gives the squares. Updates of model state go along only
- * so that their loops come before the exchange. */
+/* All-reduces the sums through replica.c, and returns the gradients' sum of squares. Updates of
+ * model state join the exchange only to make their loops run before it. */
 static pli_value *sum_over_ranks(pli_step *step, trained_tensors *trained, tally *sums) {
     int count = trained->count + TOTAL_COUNT + step->updates.count;
     pli_value **values = ARENA_NEW(&step->memory, pli_value *, count);

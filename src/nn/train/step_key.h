@@ -10,7 +10,7 @@ typedef struct {
     XXH128_hash_t state;
     uint64_t objective;
     pli_step_program kind;
-    bool named;         /* by the user: it then stands for the fields too */
+    bool named;         /* the user gave a key, which then stands for the fields too */
     text_buffer fields; /* "mask: bool[_,_], x: f32[_,_,_]" */
     text_buffer shapes; /* the same with sizes, or the user's key; empty for a symbolic program */
 } step_key;

@@ -48,7 +48,7 @@ static pli_status run_on_state(pli_runner *runner, step_call *call, const compil
     return status;
 }
 
-/* Takes the outputs over. */
+/* Takes ownership of the outputs. */
 static pli_step_result read_outputs(const compiled_step *step, pli_tensor *outputs,
                                     pli_field *statistics) {
     int count = step->statistics.count;

@@ -1,4 +1,4 @@
-/* A train state's life, and its parameters. */
+/* Creating and freeing a train state, and adding its parameters. */
 #include "nn/train/train_state.h"
 
 #include "base/error.h"
@@ -139,8 +139,8 @@ static pli_status add_private(pli_train_state *state, const char *prefix, const 
 
 static pli_status add_training_tensors(pli_train_state *state, parameter *added,
                                        const pli_tensor *type) {
-    static const char *const prefixes[MOST_MOMENTS] = {RESERVED "first_moment/",
-                                                       RESERVED "second_moment/"};
+    static const char *const prefixes[MAX_MOMENTS] = {RESERVED "first_moment/",
+                                                      RESERVED "second_moment/"};
     if (!dtype_is_real(type->dtype))
         return FAIL(PLI_ERROR_ARGUMENT, "%s: %s cannot be trained; freeze it", added->name,
                     added->type);
@@ -150,19 +150,21 @@ static pli_status add_training_tensors(pli_train_state *state, parameter *added,
     const pli_tensor *moment = state->sharded ? &shard : type;
     added->moment_type = type_name(&state->memory, moment);
     if (!added->moment_type) return PLI_ERROR_MEMORY;
-    for (int i = 0; i < MOST_MOMENTS && i < optimizer_of(state->optimizer)->moments; i++)
+    for (int i = 0; i < MAX_MOMENTS && i < optimizer_of(state->optimizer)->moments; i++)
         TRY(add_private(state, prefixes[i], added->name, moment, &added->moments[i]));
     return PLI_OK;
 }
 
-static pli_status place(pli_store *store, const parameter *added, const pli_tensor *initial) {
+static pli_status store_parameter(pli_store *store, const parameter *added,
+                                  const pli_tensor *initial) {
     pli_tensor view;
     if (initial) TRY(pli_store_set(store, added->name, initial, added->dtype));
     if (added->role != PLI_TRAINED) return PLI_OK;
     /* Viewing keeps it row-major, so that generating between steps does not pack it each time. */
     TRY(pli_store_view(store, added->name, &view));
-    pli_store_end_view(store, added->name); /* no program runs before its last use */
-    return view.dtype == added->dtype ? PLI_OK : place(store, added, &view);
+    /* `view` stays usable below, as no program runs meanwhile. */
+    pli_store_end_view(store, added->name);
+    return view.dtype == added->dtype ? PLI_OK : store_parameter(store, added, &view);
 }
 
 static void extend_structure(pli_train_state *state, const parameter *added) {
@@ -199,7 +201,7 @@ pli_status pli_train_state_add(pli_train_state *state, const char *name, const p
     if (trained) TRY(add_training_tensors(state, &added, &type));
     if (!VEC_PUSH(&state->memory, &state->parameters, added)) return PLI_ERROR_MEMORY;
     /* The user's store changes last, since that cannot be taken back. */
-    pli_status status = place(state->store, &added, initial);
+    pli_status status = store_parameter(state->store, &added, initial);
     if (status == PLI_OK)
         extend_structure(state, &added);
     else

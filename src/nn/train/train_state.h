@@ -8,10 +8,10 @@
 
 #include <xxhash.h>
 
-/* Begins every name that is not the user's: in stores, among ports, and in checkpoints. */
+/* The prefix of Pliant's own names in stores, in a program's ports, and in checkpoints. */
 #define RESERVED "pliant/"
 
-enum { HYPERPARAMETER_COUNT = PLI_CLIP_NORM + 1, MOST_MOMENTS = 2 };
+enum { HYPERPARAMETER_COUNT = PLI_CLIP_NORM + 1, MAX_MOMENTS = 2 };
 
 typedef struct {
     const char *name;
@@ -20,8 +20,8 @@ typedef struct {
     int group;
     pli_dtype dtype;
     int64_t elements;
-    const char *gradient, *moments[MOST_MOMENTS]; /* if trained: names in the private store */
-    const char *moment_type;                      /* a vector, if the optimizer is sharded */
+    const char *gradient, *moments[MAX_MOMENTS]; /* if trained: names in the private store */
+    const char *moment_type;                     /* a vector, if the optimizer is sharded */
 } parameter;
 
 /* Scalars of the private store. The gradients and the last two are sums over the micro-batches of
@@ -57,11 +57,11 @@ struct pli_train_state {
     arena memory;
     VEC(parameter) parameters;
     int group_count;                        /* one more than the highest group in use */
-    XXH128_hash_t structure;                /* of all that a program depends on */
+    XXH128_hash_t structure;                /* a hash of all that a program depends on */
     counter_value *counters[COUNTER_COUNT]; /* views of the private store */
     double hyperparameters[PLI_MAX_GROUPS][HYPERPARAMETER_COUNT]; /* the clip norm is group 0's */
 
-    /* NULL, NULL and false for a process alone. */
+    /* These are all zero unless there are several ranks. */
     pli_communicator *communicator;
     replica *replica;
     bool sharded;
@@ -72,10 +72,10 @@ pli_status state_check(const pli_train_state *state);
 /* NULL, with the thread's error set, if there is none of that name. */
 const parameter *state_parameter(const pli_train_state *state, const char *name);
 
-/* "first" + "second" in the arena, or NULL. */
+/* Concatenates two names in the arena. Returns NULL if memory ran out. */
 const char *joined_name(arena *memory, const char *first, const char *second);
 
-/* "f32[2,3]" in the arena, or NULL. */
+/* Returns a type such as "f32[2,3]" in the arena, or NULL if memory ran out. */
 const char *type_name(arena *memory, const pli_tensor *tensor);
 
 void hyperparameters_reset(pli_train_state *state);

@@ -1,4 +1,4 @@
-/* Train states on several ranks, which here are threads, against one process. */
+/* Train states on several ranks, which here are threads, compared with a single rank. */
 #include "nn/fixtures.h"
 #include "support/thread_ranks.h"
 
@@ -309,7 +309,7 @@ static void start_apart(pli_communicator *ranks, void *context) {
     trainer_free(&t);
 }
 
-TEST(ranks_that_start_apart_are_refused) { thread_ranks_run(2, start_apart, NULL); }
+TEST(ranks_that_start_with_different_states_are_refused) { thread_ranks_run(2, start_apart, NULL); }
 
 static void overflow_on_one(pli_communicator *ranks, void *context) {
     (void)context;
@@ -355,7 +355,7 @@ static void lose_touch(pli_communicator *ranks, void *sends) {
     trainer_free(&t);
 }
 
-TEST(a_rank_that_goes_is_an_error_and_not_a_hang) {
+TEST(a_rank_that_leaves_is_an_error_and_not_a_hang) {
     thread_ranks_run(3, leave_early, NULL);
     for (int sends = 0; sends < 9; sends++) thread_ranks_run(2, lose_touch, &sends);
 }
@@ -473,9 +473,9 @@ int main(void) {
         cmocka_unit_test(gradients_travel_while_the_backward_pass_runs),
         cmocka_unit_test(ranks_may_loop_for_different_lengths),
         cmocka_unit_test(a_refusal_on_one_rank_changes_nothing_on_any),
-        cmocka_unit_test(ranks_that_start_apart_are_refused),
+        cmocka_unit_test(ranks_that_start_with_different_states_are_refused),
         cmocka_unit_test(one_infinite_loss_skips_the_step_on_all),
-        cmocka_unit_test(a_rank_that_goes_is_an_error_and_not_a_hang),
+        cmocka_unit_test(a_rank_that_leaves_is_an_error_and_not_a_hang),
         cmocka_unit_test(a_checkpoint_resumes_on_any_number_of_ranks),
         cmocka_unit_test(a_step_saved_half_way_counts_once),
         cmocka_unit_test(any_allocation_may_fail_on_one_rank),

@@ -108,7 +108,7 @@ RIG_TEST(a_rewind_is_right_or_refused) {
     pli_kv_cache_free(roomy);
 }
 
-/* A call does no work beyond the places of its table, so a bound on those is one on its time. */
+/* A call does no work beyond the slots of its page table, so bounding those bounds its time. */
 RIG_TEST(a_window_runs_for_any_length_in_flat_memory) {
     enum { WINDOW = 256 };
     pli_value *x = pli_input(g, "x", "f32[rows, n]");

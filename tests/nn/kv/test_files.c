@@ -1,6 +1,6 @@
 /* Saved caches: the stored format, other models, and damage. */
 #include "base/file.h"
-#include "nn/files/sealed_file.h"
+#include "nn/files/checksummed_file.h"
 #include "nn/kv_fixtures.h"
 
 #include <string.h>
@@ -62,15 +62,16 @@ RIG_TEST(another_model_is_refused) {
 
 /* One layer of one token, with a right checksum. */
 static const char *forge(int version, int64_t length, int64_t origin) {
-    contents all = {0};
+    tensor_list all = {0};
     pli_tensor token = viewed(F32S(7), SHAPE(1, 1, 1), NULL);
     const char *path = new_path();
-    assert_ok(contents_add(&all, "pliant/kv/keys/0/layer", token));
-    assert_ok(contents_add(&all, "pliant/kv/values/0/layer", token));
-    assert_ok(contents_add_words(&all, "pliant/kv/lengths", &length, sizeof length));
-    assert_ok(contents_add_words(&all, "pliant/kv/origins/0", &origin, sizeof origin));
-    assert_ok(contents_add_integer(&all, "pliant/kv/model", 0));
-    assert_ok(sealed_write(&(sealed_format){"", "pliant/kv/version", version}, &all, path));
+    assert_ok(tensor_list_add(&all, "pliant/kv/keys/0/layer", token));
+    assert_ok(tensor_list_add(&all, "pliant/kv/values/0/layer", token));
+    assert_ok(tensor_list_add_words(&all, "pliant/kv/lengths", &length, sizeof length));
+    assert_ok(tensor_list_add_words(&all, "pliant/kv/origins/0", &origin, sizeof origin));
+    assert_ok(tensor_list_add_integer(&all, "pliant/kv/model", 0));
+    assert_ok(
+        checksummed_write(&(checksummed_format){"", "pliant/kv/version", version}, &all, path));
     arena_free(&all.memory);
     return path;
 }

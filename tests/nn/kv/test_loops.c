@@ -23,7 +23,7 @@ static pli_value *step_by_step(pli_kv *kv, pli_value *x, pli_value *lengths) {
     return pli_permute(pli_read(all), PLI_AXES(1, 2, 0));
 }
 
-/* Rows of 6 places, which hold NaN beyond their lengths. */
+/* Rows of 6 slots, which hold NaN beyond their lengths. */
 static pli_tensor padded_noise(rig *r, pli_tensor lengths) {
     pli_tensor x = rig_noise(r, 1, PLI_F32, SHAPE(lengths.shape[0], lengths.shape[1], 6));
     for (int64_t i = 0; i < pli_tensor_count(&x); i++)
@@ -48,7 +48,7 @@ static void check_against_one_pass(rig *r, pli_graph *g, pli_dtype dtype) {
         pli_tensor values = padded_noise(r, cases[i]);
         assert_ok(RUN(r, values, cases[i]));
         assert_true(same_tensors(r->outputs[0], r->outputs[2]));
-        /* The waves of a NaN give that place itself a NaN, and no other. */
+        /* A NaN in the padding gets a NaN gradient of its own, but must not affect any other. */
         for (int64_t place = 0; place < pli_tensor_count(&values); place++)
             if (isnan(number_at(values, place)))
                 ((float *)r->outputs[1].data)[place] = ((float *)r->outputs[3].data)[place] = 0;

@@ -33,7 +33,8 @@ typedef struct {
     int group;
 } model_tensor;
 
-/* `change` replaces the tensor of its name, removes it if it has no dtype, or is one more. */
+/* `change` replaces the tensor of its name, or is added if there is none. With no dtype it removes
+ * that tensor. */
 static pli_train_state *changed_model(pli_optimizer optimizer, int64_t seed, model_tensor change) {
     const model_tensor tensors[] = {{"w", FLOATS(1, 2), PLI_TRAINED, 0},
                                     {"bias", FLOATS(0.5F), PLI_TRAINED, 1},

@@ -139,7 +139,7 @@ static pli_value *projection_loss(pli_step *step, void *context) {
     return pli_sum(pli_mul(y, y), PLI_ALL_AXES);
 }
 
-TEST(weights_train_where_they_lie_and_serve_between_steps) {
+TEST(weights_train_in_place_and_serve_between_steps) {
     static float values[SIDE * SIDE];
     for (int i = 0; i < SIDE * SIDE; i++) values[i] = sinf((float)i * (float)i) / 8;
     pli_tensor matrix = {values, PLI_F32, 2, (int64_t[]){SIDE, SIDE}, NULL};
@@ -219,13 +219,28 @@ TEST(bad_parameters_and_hyperparameters_are_refused) {
     trainer_free(&t);
 }
 
+static void outliers_are_the_trained_values_beyond_a_limit(void **unused) {
+    (void)unused;
+    pli_train_state *state = new_state(PLI_ADAMW, 0.05);
+    assert_ok(add_as(state, "w", FLOATS(1, -2, 3, NAN, -INFINITY), PLI_TRAINED, 0));
+    assert_ok(add_as(state, "frozen", FLOATS(NAN), PLI_FROZEN, 0));
+    int64_t count;
+    assert_ok(pli_train_state_count_outliers(state, 2, &count));
+    assert_int_equal(count, 3);
+    assert_ok(pli_train_state_count_outliers(state, INFINITY, &count));
+    assert_int_equal(count, 2);
+    assert_refused(pli_train_state_count_outliers(state, NAN, &count), "limit must be 0 or more");
+    pli_train_state_free(state);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(optimizers_follow_their_definitions),
         cmocka_unit_test(a_rate_costs_no_compile_in_any_bucket),
         cmocka_unit_test(a_bf16_weight_is_trained_as_its_f32_master),
-        cmocka_unit_test(weights_train_where_they_lie_and_serve_between_steps),
+        cmocka_unit_test(weights_train_in_place_and_serve_between_steps),
         cmocka_unit_test(bad_parameters_and_hyperparameters_are_refused),
+        cmocka_unit_test(outliers_are_the_trained_values_beyond_a_limit),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

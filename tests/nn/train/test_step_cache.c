@@ -137,7 +137,7 @@ TEST(warming_up_compiles_and_runs_nothing) {
     trainer_free(&t);
 }
 
-TEST(the_program_unused_for_longest_is_evicted) {
+TEST(the_least_recently_used_program_is_evicted) {
     trainer t = new_trainer(PLI_SGD, 0.1, product_loss);
     use_cache(&t, PLI_BACKEND_INTERPRETER, PLI_CACHE_PER_SHAPE, 2);
     const int64_t lengths[] = {1, 2, 1, 3, 1, 2}, misses[] = {1, 2, 2, 3, 3, 4};
@@ -187,7 +187,7 @@ static void cycle_through_shapes(pli_backend backend, int64_t longest) {
     trainer_free(&t);
 }
 
-TEST(resources_level_off_when_shapes_outnumber_the_room) {
+TEST(resources_level_off_when_shapes_exceed_the_capacity) {
     cycle_through_shapes(PLI_BACKEND_INTERPRETER, LONGEST);
     cycle_through_shapes(PLI_BACKEND_NATIVE, 6); /* only it loads code, and it compiles slowly */
 }
@@ -200,8 +200,8 @@ int main(void) {
         cmocka_unit_test(states_share_a_program_only_if_their_structure_is_the_same),
         cmocka_unit_test(a_batch_that_does_not_fit_its_key_is_refused),
         cmocka_unit_test(warming_up_compiles_and_runs_nothing),
-        cmocka_unit_test(the_program_unused_for_longest_is_evicted),
-        cmocka_unit_test(resources_level_off_when_shapes_outnumber_the_room),
+        cmocka_unit_test(the_least_recently_used_program_is_evicted),
+        cmocka_unit_test(resources_level_off_when_shapes_exceed_the_capacity),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -37,7 +37,7 @@ static void *stored(pli_store *store, const char *name) {
     return view.data;
 }
 
-TEST(it_goes_on_with_the_bits_of_the_train_state) {
+TEST(an_exported_step_continues_training_bit_for_bit) {
     trainer t = new_trainer(PLI_ADAMW, 0.1, noisy_loss);
     use_cache(&t, PLI_BACKEND_NATIVE, PLI_CACHE_SYMBOLIC, 0);
     assert_ok(add_as(t.state, "b", FLOATS(0.5), PLI_TRAINED, 1));
@@ -91,6 +91,6 @@ TEST(it_goes_on_with_the_bits_of_the_train_state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(it_goes_on_with_the_bits_of_the_train_state)};
+        cmocka_unit_test(an_exported_step_continues_training_bit_for_bit)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

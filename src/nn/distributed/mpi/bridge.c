@@ -10,7 +10,7 @@ enum { LONGEST_MESSAGE = 1 << 30, NAP_NANOSECONDS = 200000 };
 static const double SPIN_SECONDS = 0.1;
 
 typedef struct {
-    MPI_Comm ranks; /* a duplicate, so that no message is the application's */
+    MPI_Comm ranks; /* a duplicate, to keep our messages apart from the application's */
     MPI_Request *requests;
     int *finished;
     int count, capacity;
@@ -101,7 +101,8 @@ static bool has_ended(void) {
     return ended;
 }
 
-/* After a failure the others may never come, and a rank that just exits ends the whole job. */
+/* After a failure this skips MPI_Finalize, which would wait for ranks that may never call it.
+ * Exiting without it ends the whole job. */
 static void close_link(void *context) {
     mpi_link *link = context;
     open_links--;

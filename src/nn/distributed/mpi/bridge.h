@@ -1,5 +1,5 @@
-/* The one library that links MPI. Pliant carries it as bytes, and loads it only for a job of
- * several ranks, so Pliant itself runs where there is no MPI. */
+/* The only library that links MPI. It is embedded in Pliant and loaded only for a job of several
+ * ranks, so Pliant itself runs where there is no MPI. */
 #ifndef PLIANT_NN_DISTRIBUTED_MPI_BRIDGE_H
 #define PLIANT_NN_DISTRIBUTED_MPI_BRIDGE_H
 
@@ -8,7 +8,7 @@
 /* The bridge links nothing of Pliant's, so it is given pli_fail. */
 typedef pli_status fail_function(pli_status status, const char *format, ...);
 
-/* `handle` is a communicator's, or NULL for all ranks. */
+/* `handle` points to a communicator's Fortran handle, or is NULL for MPI_COMM_WORLD. */
 typedef pli_status bridge_function(const int *handle, fail_function *fail,
                                    pli_transport *transport);
 
