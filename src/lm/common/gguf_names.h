@@ -9,12 +9,12 @@ typedef struct {
     int part, parts; /* from 1; both are 0 unless the name is that of a part */
 } gguf_name;
 
-/* Whether it ends in .gguf, in either case. */
+/* Whether the name ends in .gguf, in upper or lower case. */
 bool gguf_name_has_suffix(const char *name);
 
 gguf_name gguf_name_parse(const char *name);
 
-/* From the name of one part, that of another. NULL if memory ran out. */
+/* Given the name of one part, returns the name of another, or NULL if memory ran out. */
 const char *gguf_name_of_part(arena *memory, const char *name, int part);
 
 #endif

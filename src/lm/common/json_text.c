@@ -16,10 +16,11 @@ json_t *json_text_parse(const char *text, size_t length, size_t flags, json_erro
                       error);
 }
 
-/* A noncharacter, which Unicode keeps for a program's own use. */
+/* The key that marks an exact number. It is a noncharacter, which Unicode reserves for a program's
+ * own use. */
 #define EXACT_KEY "\xEF\xB7\x90"
 
-/* The depth of a message's fields, within a record and its list. */
+/* NaN means a missing value down to the depth of a message's fields: record, list, message. */
 enum { DEEPEST_MISSING_VALUE = 3 };
 
 /* If jansson cannot hold the number, returns how Python's JSON spells it, and else a NULL span. */

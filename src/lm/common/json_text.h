@@ -12,17 +12,17 @@ size_t json_text_mark_bytes(const char *text, size_t length);
  * have no bound. */
 json_t *json_text_parse(const char *text, size_t length, size_t flags, json_error_t *error);
 
-/* For a record: it may hold NUL but no key twice, and numbers stay what they are in Python. Down to
- * the depth of a message's fields, NaN is how pandas writes a missing value, and is read as null.
- */
+/* Parses a record. Strings may hold NUL, a key may not repeat, and numbers keep the value that they
+ * have in Python. Down to the depth of a message's fields, NaN is read as null, since that is how
+ * pandas writes a missing value. */
 json_t *json_text_parse_record(const char *text, size_t length, json_error_t *error);
 
-/* A record's number that jansson cannot hold is an object with one reserved key. For such a value
- * this gives the digits of an integer beyond 64 bits, "Infinity", "-Infinity" or "NaN", and for any
- * other NULL. */
+/* A number that jansson cannot hold is parsed as an object with one reserved key. For such a value
+ * this returns the digits of an integer beyond 64 bits, "Infinity", "-Infinity" or "NaN". For any
+ * other value it returns NULL. */
 const char *json_text_exact_number(const json_t *value);
 
-/* Appends a value. NULL stands for one that memory ran out for. */
+/* Appends a value. A NULL value counts as a failed allocation. */
 void json_text_print(text_buffer *out, const json_t *value, size_t flags);
 
 /* False unless the value is a whole number that fits. */

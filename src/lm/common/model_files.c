@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-/* NULL, with an error, if it was not given. */
+/* Finds a file in memory. Returns NULL, with an error, if the caller did not supply it. */
 static const pli_file *find(const model_files *files, const char *path) {
     const char *name = path + strlen(files->folder);
     name += *name == '/';

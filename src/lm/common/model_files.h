@@ -19,7 +19,7 @@ pli_status model_files_read(const model_files *files, const char *path, text_buf
 pli_status model_files_settings(const model_files *files, const char *path, settings_file *file);
 pli_tensor_file *model_files_tensors(const model_files *files, const char *path);
 
-/* Refuses a list of held files with a gap in it. */
+/* Refuses a list of files in memory if a name or its bytes are missing. */
 pli_status model_files_check(const model_files *files);
 
 #endif

@@ -9,10 +9,11 @@
 pli_status path_print(char path[static PATH_MAX], const char *format, ...) PLI_PRINTF(2, 3);
 pli_status path_make_parents(const char *path);
 
-/* Relative, and without empty, "." or ".." parts, so that it cannot leave its folder. */
+/* Whether a path is relative and has no empty, "." or ".." parts, so that it cannot leave its
+ * folder. */
 bool path_stays_inside(const char *path);
 
-/* NAME or OWNER/NAME, by the hub's rules. */
+/* Whether `name` is NAME or OWNER/NAME, by the hub's rules. */
 bool is_repo_name(const char *name);
 
 enum { COMMIT_DIGITS = 40 };
@@ -26,10 +27,10 @@ typedef struct {
 /* False for any other path. */
 bool snapshot_name_read(const char *absolute_path, snapshot_name *name);
 
-/* Exactly this many lower-case hexadecimal digits. */
+/* Whether `text` is exactly this many lower-case hexadecimal digits. */
 bool is_hex(const char *text, size_t digits);
 
-/* Only letters, digits, '-' and '_', and at least one. */
+/* Whether `text` is not empty, and has only letters, digits, '-' and '_'. */
 bool is_plain_word(const char *text);
 
 #endif

@@ -7,8 +7,8 @@
 
 #include <string.h>
 
-/* The most steps in a normalizer, pre-tokenizer, post-processor or decoder. */
-enum { MAX_STEPS = 32 };
+/* The most stages in a normalizer, pre-tokenizer, post-processor or decoder. */
+enum { MAX_STAGES = 32 };
 
 typedef struct {
     const char *bytes;
@@ -41,8 +41,8 @@ static inline pli_status buffer_status(const text_buffer *buffer) {
     return PLI_ERROR_MEMORY;
 }
 
-/* Part of the text being encoded. Its first `head` bytes stem from the input's first character,
- * which is all that Metaspace's "first" scheme needs to know of offsets. */
+/* Part of the text being encoded. Its first `head` bytes came from the first character of the whole
+ * input. Metaspace's "first" scheme needs to know that, and nothing else needs offsets. */
 typedef struct {
     span text;
     size_t head;

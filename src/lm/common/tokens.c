@@ -10,7 +10,7 @@ pli_status pli_tokens_append(pli_tokens *tokens, const int32_t *ids, size_t coun
         return FAIL(PLI_ERROR_ARGUMENT, "pli_tokens_append: %s is NULL", tokens ? "ids" : "tokens");
     if (!count) return PLI_OK;
     if (count > SIZE_MAX / sizeof *ids - tokens->count) return mem_fail(SIZE_MAX);
-    /* The ids may be part of this list, which growing moves. */
+    /* The ids may point into this list, which moves when it grows. */
     size_t own_index = ((uintptr_t)ids - (uintptr_t)tokens->ids) / sizeof *ids;
     if (!mem_reserve(&tokens->ids, &tokens->capacity, tokens->count + count, sizeof *ids))
         return PLI_ERROR_MEMORY;

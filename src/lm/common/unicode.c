@@ -156,7 +156,7 @@ void unicode_normalize(span text, unicode_form form, text_buffer *out) {
     mem_free(list.codes);
 }
 
-/* ---- The byte alphabet: printable Latin-1 stands for itself, the rest follows from U+0100 ---- */
+/* ---- The byte alphabet: printable Latin-1 is itself, and other bytes map from U+0100 up ---- */
 
 enum { FOR_NUL = 0x100, FOR_DELETE = 0x121, FOR_SOFT_HYPHEN = 0x143, SOFT_HYPHEN = 0xAD };
 

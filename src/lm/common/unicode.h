@@ -4,8 +4,8 @@
 
 #include "lm/common/span.h"
 
-/* How many bytes at the start of nonempty text can begin a character (0 if none can), and whether
- * they make all of it. */
+/* Returns how many bytes at the start of nonempty text are a valid prefix of a character (0 if none
+ * are). `whole` says whether they complete it. */
 size_t utf8_prefix(span text, bool *whole);
 
 /* The offset of the first invalid character, or the length. */
@@ -17,7 +17,7 @@ static inline size_t utf8_width(char first) {
     return byte < 0x80 ? 1 : byte < 0xE0 ? 2 : byte < 0xF0 ? 3 : 4;
 }
 
-/* Reads the character at *offset, and steps over it. */
+/* Reads the character at *offset, and moves past it. */
 static inline int32_t utf8_next(span text, size_t *offset) {
     const uint8_t *bytes = (const uint8_t *)text.bytes + *offset;
     size_t width = utf8_width((char)bytes[0]);
@@ -27,7 +27,7 @@ static inline int32_t utf8_next(span text, size_t *offset) {
     return code;
 }
 
-/* Steps back over the character before *offset, and reads it. */
+/* Moves back over the character before *offset, and reads it. */
 static inline int32_t utf8_previous(span text, size_t *offset) {
     do --*offset;
     while ((text.bytes[*offset] & 0xC0) == 0x80);

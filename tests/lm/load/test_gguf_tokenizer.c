@@ -129,7 +129,7 @@ TEST(a_tokenizer_that_cannot_be_run_is_refused_by_name) {
     text_free(&base);
 }
 
-/* Each run of a letter can be cut anywhere, so its merges grow as the cube of the longest. */
+/* A run of one letter can be cut anywhere, so the merges' bytes grow as the cube of the longest. */
 TEST(a_vocabulary_cannot_imply_endless_merges) {
     text_buffer text = {0};
     char run[512];

@@ -115,7 +115,7 @@ TEST(added_tokens) {
                "abcababc", "11 1 3 2");
 }
 
-#define NORMALIZER(step) WITH("'normalizer':{'type':" step "}")
+#define NORMALIZER(stage) WITH("'normalizer':{'type':" stage "}")
 
 TEST(normalizers) {
     assert_ids(NORMALIZER("'NFD'"), "áｂ", "0");
@@ -126,8 +126,8 @@ TEST(normalizers) {
 }
 
 /* Metaspace then puts "_" (10) before each part, which shows the cuts. */
-#define MARKED(step)                                                 \
-    WITH("'pre_tokenizer':{'type':'Sequence','pretokenizers':[" step \
+#define MARKED(stage)                                                 \
+    WITH("'pre_tokenizer':{'type':'Sequence','pretokenizers':[" stage \
          ",{'type':'Metaspace','replacement':'_','split':false}]}")
 #define AT_DASH(rest) MARKED("{'type':'Split','pattern':{'String':'-'},'behavior':" rest "}")
 
@@ -309,7 +309,7 @@ TEST(special_and_unknown_ids_give_no_text) {
     assert_stream(BYTE_LEVEL, "||||€|<a tool>|", 10, 24, 11, INT32_MAX, 12, 25);
 }
 
-#define DECODER(steps) WITH("'decoder':{'type':'Sequence','decoders':[" steps "]}")
+#define DECODER(stages) WITH("'decoder':{'type':'Sequence','decoders':[" stages "]}")
 
 TEST(decoders) {
     assert_stream(BYTE_FALLBACK, "|ab| ab||ab|", 1, 10, 10, FINISH, 10);
@@ -413,7 +413,7 @@ TEST(damage_anywhere_is_survived) {
 
 /* ---- Running out of memory ---- */
 
-/* Checks that a call failed just if its allocation did, and says whether it did. */
+/* Checks that a call failed if and only if its allocation did, and says whether it did. */
 static bool ran_out(bool succeeded) {
     bool allocation_failed = mem_fail_after(-1) < 0;
     assert_true(succeeded != allocation_failed);

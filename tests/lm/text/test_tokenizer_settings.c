@@ -11,13 +11,13 @@ static void put(const char *folder, const char *name, const char *text) {
 }
 
 /* Its tokens: <unk> 0, <s> 1, the marker 6, "ab" 9, the marker with "ab" 10, and 13 in all. */
-static const char *folder_with(const char *settings, const char *older, const char *added) {
+static const char *folder_with(const char *settings, const char *tokens_map, const char *added) {
     const char *folder = testing_folder();
     assert_int_equal(
         symlink(TEST_DATA "/tokenizers/byte_fallback.json", tiny_path(folder, "tokenizer.json")),
         0);
     put(folder, "tokenizer_config.json", settings);
-    put(folder, "special_tokens_map.json", older);
+    put(folder, "special_tokens_map.json", tokens_map);
     put(folder, "added_tokens.json", added);
     return folder;
 }
@@ -45,7 +45,7 @@ static void assert_round_trip(const pli_tokenizer *tokenizer, const char *text,
 
 TEST(each_setting_changes_ids_and_text) {
     static const struct {
-        const char *settings, *older, *added, *text, *wanted;
+        const char *settings, *tokens_map, *added, *text, *wanted;
     } cases[] = {
         {"{\"legacy\": false}", .text = "ab<s>ab", "1 10 1 10 ab ab"},
         {LLAMA "\"legacy\": true}", .text = "ab<s>ab", "1 10 1 10 ab ab"},
@@ -62,7 +62,7 @@ TEST(each_setting_changes_ids_and_text) {
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         pli_tokenizer *tokenizer =
-            pli_tokenizer_load(folder_with(cases[i].settings, cases[i].older, cases[i].added));
+            pli_tokenizer_load(folder_with(cases[i].settings, cases[i].tokens_map, cases[i].added));
         assert_round_trip(tokenizer, cases[i].text, cases[i].wanted);
         pli_tokenizer_free(tokenizer);
     }
@@ -78,6 +78,9 @@ TEST(wrong_settings_are_refused_with_their_file) {
         {LLAMA "\"legacy\": \"no\"}", NULL, NULL, "legacy must be true or false"},
         {"{\"auto_map\": [\"a.B\", null]}", NULL, NULL, "tokenizer_config.json: auto_map"},
         {NULL, "[]", NULL, "special_tokens_map.json: expected a JSON object"},
+        {NULL, "{\"additional_special_tokens\": [3]}", NULL, "special_tokens_map.json: the list"},
+        {"{}", "{\"pad_token\": {\"content\": \"<p>\", \"lstrip\": 1}}", NULL,
+         "special_tokens_map.json: lstrip"},
         {NULL, NULL, "{\"<n>\": -1}", "added_tokens.json: the added token \"<n>\""},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
@@ -94,7 +97,7 @@ TEST(wrong_settings_are_refused_with_their_file) {
     pli_tokenizer_free(tokenizer);
 }
 
-TEST(a_model_has_the_settings_and_a_first_run_does_not) {
+TEST(a_model_has_the_settings_but_a_version_1_run_does_not) {
     const char *folder = tiny_model_write((tiny_model){0});
     put(folder, "tokenizer_config.json", "{\"split_special_tokens\": true, \"pad_token\": \"zz\"}");
     pli_model *model = tiny_model_open(folder);
@@ -118,7 +121,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_setting_changes_ids_and_text),
         cmocka_unit_test(wrong_settings_are_refused_with_their_file),
-        cmocka_unit_test(a_model_has_the_settings_and_a_first_run_does_not),
+        cmocka_unit_test(a_model_has_the_settings_but_a_version_1_run_does_not),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,4 +1,5 @@
-/* From the keys ARCHITECTURE.* and the tensors that are present to the settings of config.json. */
+/* Translating a GGUF file's ARCHITECTURE.* keys, and the tensors that it has, into a
+ * config.json. */
 #include "lm/load/gguf/architecture.h"
 
 #include "base/error.h"
@@ -16,7 +17,7 @@ static const transformers_model mistral = {"mistral", "MistralForCausalLM"};
 
 enum { GPT2, LLAMA, QWEN2, QWEN3 };
 
-/* GGUF's names for these are transformers' too. Mistral's files are of the architecture llama. */
+/* GGUF and transformers use the same names for these. Mistral's files say llama. */
 static const transformers_model architectures[] = {
     [GPT2] = {"gpt2", "GPT2LMHeadModel"},
     [LLAMA] = {"llama", "LlamaForCausalLM"},
@@ -35,7 +36,7 @@ typedef struct {
 
 /* ---- Reading and writing settings ---- */
 
-/* The whole key, until the next call. It then counts as read. */
+/* Returns "ARCHITECTURE.ending", valid until the next call, and marks that key as read. */
 static const char *key(translation *work, const char *ending) {
     snprintf(work->key, sizeof work->key, "%s.%s", architectures[work->architecture].model_type,
              ending);
@@ -63,7 +64,7 @@ static void check_memory(translation *work, bool had_memory) {
         work->metadata->status = mem_fail(sizeof(json_t));
 }
 
-/* Takes over the value. A NULL name is a setting that the family lacks. */
+/* Takes ownership of the value. A NULL name means that the family has no such setting. */
 static void put(translation *work, const char *name, json_t *value) {
     if (name)
         check_memory(work, json_object_set_new(work->config, name, value) == 0);
@@ -75,7 +76,7 @@ static bool has_tensor(const translation *work, const char *name) {
     return gguf_parts_find(work->parts, name) != NULL;
 }
 
-/* Refuses a size that Pliant implements only one value of. */
+/* Refuses a size unless it has the one value that Pliant implements. */
 static void require_size(translation *work, const char *ending, int value, const char *reason) {
     int stated = size(work, ending, value);
     if (stated != value)
@@ -85,7 +86,7 @@ static void require_size(translation *work, const char *ending, int value, const
 
 /* ---- RoPE ---- */
 
-/* The list of `count` divisors: the file's, if it has any, times `factor`. */
+/* Returns RoPE's `count` frequency divisors: `factor` times the file's own, if it has any. */
 static json_t *frequency_divisors(translation *work, int count, double factor) {
     const gguf_tensor *tensor = gguf_parts_find(work->parts, GGUF_ROPE_FACTORS);
     if (tensor && (tensor->type.quantization || tensor->type.dtype != PLI_F32 ||

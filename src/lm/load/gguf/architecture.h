@@ -12,8 +12,8 @@ typedef struct {
     bool interleaved_rope; /* a head's rows of q and k are in the order 0, n/2, 1, n/2 + 1, ... */
 } gguf_architecture;
 
-/* Refuses what is no language model, and each setting that Pliant does not implement. Release the
- * config either way. */
+/* Refuses a file that is not a language model, and any setting that Pliant does not implement.
+ * Release the config even after a failure. */
 pli_status gguf_architecture_read(gguf_architecture *result, gguf_parts *parts);
 
 #endif

@@ -10,7 +10,7 @@
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "numbers are used as the file has them");
 
-enum { MOST_KEYS = 1 << 16, MOST_TENSORS = 1 << 16, LONGEST_NAME = 1024, HEADER_LIMIT_MIB = 256 };
+enum { MAX_KEYS = 1 << 16, MAX_TENSORS = 1 << 16, LONGEST_NAME = 1024, HEADER_LIMIT_MIB = 256 };
 enum { USUAL_ALIGNMENT = 32, LEAST_TENSOR_ENTRY_BYTES = 24 };
 
 #define DAMAGED(file, format, ...) \
@@ -18,7 +18,7 @@ enum { USUAL_ALIGNMENT = 32, LEAST_TENSOR_ENTRY_BYTES = 24 };
 
 /* ---- Values ---- */
 
-/* A string takes at least the bytes of its length. */
+/* A string's entry is its minimum size: that of its length field. */
 static const size_t value_bytes[GGUF_VALUE_TYPES] = {
     [GGUF_U8] = 1,  [GGUF_I8] = 1,  [GGUF_U16] = 2, [GGUF_I16] = 2,
     [GGUF_U32] = 4, [GGUF_I32] = 4, [GGUF_F32] = 4, [GGUF_BOOL] = 1,
@@ -121,7 +121,7 @@ static pli_status read_values(cursor *in, gguf_value_type type, uint64_t count, 
     return PLI_OK;
 }
 
-/* Of a key or a tensor. It becomes the cursor's place. */
+/* Reads the name of a key or a tensor, which later messages then mention. */
 static pli_status read_name(cursor *in, const char *list, const char **name) {
     gguf_array one;
     size_t start = in->offset;
@@ -160,12 +160,12 @@ static pli_status read_version(cursor *in) {
                 version);
 }
 
-static pli_status read_count(cursor *in, const char *what, int most, int *count) {
+static pli_status read_count(cursor *in, const char *what, int max, int *count) {
     uint64_t stated;
     TRY(read_unsigned(in, GGUF_U64, &stated));
-    if (stated > (uint64_t)most)
+    if (stated > (uint64_t)max)
         return FAIL(PLI_ERROR_UNSUPPORTED, "%s claims %" PRIu64 " %s, and the limit is %d",
-                    in->file->path, stated, what, most);
+                    in->file->path, stated, what, max);
     *count = (int)stated;
     return PLI_OK;
 }
@@ -215,11 +215,11 @@ static pli_status read_shape(cursor *in, gguf_tensor *tensor) {
         return DAMAGED(in->file, "tensor %s has rank %" PRIu64 ", and the limit is %d",
                        tensor->name, rank, GGUF_MAX_RANK);
     tensor->rank = (int)rank;
-    int64_t most_bytes = sizeof(float); /* ignoring empty axes, so that any product fits */
+    int64_t max_bytes = sizeof(float); /* ignoring empty axes, so that any product fits */
     for (int axis = 0; axis < GGUF_MAX_RANK; axis++) {
         uint64_t size = 1;
         if (axis < tensor->rank) TRY(read_unsigned(in, GGUF_U64, &size));
-        if (size && __builtin_mul_overflow(most_bytes, size, &most_bytes))
+        if (size && __builtin_mul_overflow(max_bytes, size, &max_bytes))
             return DAMAGED(in->file, "the shape of tensor %s is too large", tensor->name);
         tensor->sizes[axis] = (int64_t)size;
     }
@@ -250,7 +250,7 @@ static pli_status read_tensor(cursor *in, gguf_tensor *tensor) {
     return PLI_OK;
 }
 
-static int compare_places(const void *first, const void *second) {
+static int compare_offsets(const void *first, const void *second) {
     const gguf_tensor *a = first, *b = second;
     if (a->begin != b->begin) return a->begin < b->begin ? -1 : 1;
     if (a->bytes != b->bytes) return a->bytes < b->bytes ? -1 : 1;
@@ -262,7 +262,8 @@ static size_t round_up(size_t bytes, size_t alignment) {
 }
 
 /* Nothing but padding may lie between the tensors or after them, which catches a wrong type or
- * shape. After a tensor of a type that Pliant lacks there is no telling. */
+ * shape. The size of a tensor of an unsupported type is unknown, so the gap after it is not
+ * checked. */
 static pli_status place_tensors(gguf_file *file, size_t alignment) {
     size_t data_start = round_up(file->header_bytes, alignment), end = data_start;
     size_t length = file->contents.length;
@@ -303,7 +304,7 @@ static pli_status read_tensors(cursor *in, int count) {
     if (!file->tensors) return PLI_ERROR_MEMORY;
     while (file->tensor_count < count) TRY(read_tensor(in, &file->tensors[file->tensor_count++]));
     file->header_bytes = in->offset;
-    qsort(file->tensors, (size_t)count, sizeof *file->tensors, compare_places);
+    qsort(file->tensors, (size_t)count, sizeof *file->tensors, compare_offsets);
     return place_tensors(file, (size_t)alignment);
 }
 
@@ -311,8 +312,8 @@ pli_status gguf_file_parse(gguf_file *file, arena *memory) {
     cursor in = {.file = file, .memory = memory, .place = "the header"};
     int tensors, keys;
     TRY(read_version(&in));
-    TRY(read_count(&in, "tensors", MOST_TENSORS, &tensors));
-    TRY(read_count(&in, "keys", MOST_KEYS, &keys));
+    TRY(read_count(&in, "tensors", MAX_TENSORS, &tensors));
+    TRY(read_count(&in, "keys", MAX_KEYS, &keys));
     file->metadata = (settings_file){.root = json_object(), .path = file->path};
     if (!file->metadata.root) return mem_fail(sizeof(json_t));
     for (int i = 0; i < keys; i++) TRY(read_key(&in));

@@ -59,17 +59,17 @@ struct gguf_file {
 };
 
 /* Reads the header of a file whose path and contents are set, and checks that its tensors fill the
- * rest. The file must not move afterwards. Close it either way. */
+ * rest. The file must not move afterwards. Close it even after a failure. */
 pli_status gguf_file_parse(gguf_file *file, arena *memory);
 void gguf_file_close(gguf_file *file);
 
-/* An array of strings, or else of numbers. If the key is absent it has no items. Any other value
- * is a mistake in the metadata. */
+/* Finds an array of strings or of numbers. If the key is absent, the array is empty. Any other
+ * value sets an error in the metadata's status. */
 gguf_array gguf_file_array(gguf_file *file, const char *key, bool of_strings);
 
 double gguf_array_number(gguf_array numbers, size_t index);
 
-/* Takes the first string off an array that has one. */
+/* Removes and returns the first string of an array that is not empty. */
 span gguf_array_take(gguf_array *strings);
 
 #endif

@@ -32,7 +32,7 @@ static void write_ends(const gguf_vocabulary *vocabulary, text_buffer *out) {
     text_add(out, count ? "]" : "null");
 }
 
-/* Those that Pliant lacks are passed on too, for generating to refuse where they matter. */
+/* Settings that Pliant lacks are written too, so that generation refuses them where they matter. */
 static void write_sampling(gguf_file *file, text_buffer *out) {
     static const struct {
         const char *key, *name;

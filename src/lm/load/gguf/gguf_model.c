@@ -17,7 +17,7 @@ struct gguf_model {
     pli_file held[4];
     model_files files;
     gguf_matches matches;
-    char **copies; /* by weight: its bytes in another order than the file's, while it is read */
+    char **copies; /* for each weight being read: its reordered or realigned copy, or NULL */
 };
 
 /* ---- Opening ---- */
@@ -104,8 +104,8 @@ const gguf_weight *gguf_model_weight(const gguf_model *model, int index) {
 
 /* ---- Reading ---- */
 
-/* llama.cpp's RoPE turns neighbours in a head, and transformers' its two halves. Whole rows move,
- * so blocks stay as they are. */
+/* llama.cpp's RoPE rotates adjacent pairs in a head, while transformers' pairs its two halves. Only
+ * whole rows move, so quantised blocks stay intact. */
 static void separate_halves(char *to, const char *from, const gguf_match *match) {
     size_t rows = (size_t)match->weight.shape[0], row_bytes = match->weight.bytes / rows;
     size_t head = (size_t)match->interleaved_head;
@@ -115,7 +115,7 @@ static void separate_halves(char *to, const char *from, const gguf_match *match)
     }
 }
 
-/* In strips of the source's rows, which stay in the cache from one column to the next. */
+/* Works in strips of the source's rows, which stay in the cache from one column to the next. */
 static void transpose(char *to, const char *from, const gguf_weight *weight) {
     enum { STRIP = 16 };
     size_t columns = (size_t)weight->shape[0], rows = (size_t)weight->shape[1];
@@ -138,7 +138,7 @@ pli_status gguf_model_read(gguf_model *model, int index, const void **data) {
     bool is_transposed = weight->output_axis == 1 && !weight->quantization;
     bool is_aligned = (uintptr_t)stored % pli_dtype_size(weight->dtype) == 0;
     if (!model->copies[index] && (match->interleaved_head || is_transposed || !is_aligned)) {
-        page_source source = {0}; /* pages, as malloc might keep the memory once it is freed */
+        page_source source = {0}; /* mapped, since malloc might keep the memory once it is freed */
         char *copy = model->copies[index] = pages_alloc(&source, weight->bytes);
         page_source_close(&source);
         if (!copy) return PLI_ERROR_MEMORY;

@@ -19,12 +19,12 @@ typedef struct {
     size_t bytes;
 } gguf_weight;
 
-/* Whether `origin` is a GGUF model: a path that is no folder and is named *.gguf or begins as such
- * a file does, or held files of which one is named *.gguf. */
+/* Whether `origin` is a GGUF model: a file that is named *.gguf or starts with GGUF's magic, or
+ * files in memory of which one is named *.gguf. */
 bool gguf_model_recognize(const model_files *origin);
 
 /* Maps the file, and the other parts if it is split. Refuses a tensor that the model has no use
- * for. Held files must outlive the result. */
+ * for. Files in memory must outlive the result. */
 gguf_model *gguf_model_open(const model_files *origin);
 void gguf_model_free(gguf_model *model);
 

@@ -81,8 +81,8 @@ static pli_status cut_piece(cutter *work, int id, double score) {
     return metadata->status;
 }
 
-/* A file made from a tokenizer.json has one score for all its pieces. Their order tells the rank.
- */
+/* A file converted from a tokenizer.json has the same score for every piece. The order of the
+ * pieces then gives their rank. */
 static bool scores_differ(const gguf_vocabulary *vocabulary, gguf_array scores) {
     for (size_t id = 0, last = SIZE_MAX; id < scores.count; id++) {
         if (vocabulary->tokens[id].type != TOKEN_NORMAL) continue;

@@ -6,11 +6,11 @@
 
 typedef void merge_visitor(void *context, span left, span right);
 
-/* Those that the file lists. */
+/* Visits the merges that the file lists. */
 pli_status gguf_merges_listed(const gguf_vocabulary *vocabulary, merge_visitor *visit,
                               void *context);
 
-/* Those that the scores of a SentencePiece vocabulary imply. */
+/* Visits the merges that the scores of a SentencePiece vocabulary imply. */
 pli_status gguf_merges_from_scores(const gguf_vocabulary *vocabulary, merge_visitor *visit,
                                    void *context);
 

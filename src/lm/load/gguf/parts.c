@@ -17,7 +17,8 @@ static pli_status open_file(gguf_parts *parts, const model_files *origin, const 
     return FAIL(PLI_ERROR_IO, "%s is not among the files in memory", file->path);
 }
 
-/* The path, or the name of a held file. All the GGUF files that are held must make one model. */
+/* Chooses the path, or the name of a file in memory. All GGUF files in memory must be parts of one
+ * model. */
 static pli_status choose_name(const model_files *origin, const char **name) {
     *name = origin->held ? NULL : origin->folder;
     for (int i = 0; origin->held && i < origin->held_count; i++) {
@@ -41,9 +42,9 @@ static pli_status read_split_keys(gguf_file *file, split_keys *keys) {
     settings_file *metadata = &file->metadata;
     *keys = (split_keys){1, 1, file->tensor_count};
     int parts = settings_int(metadata, metadata->root, "split.count", 0, 0);
-    if (parts > GGUF_MOST_PARTS)
+    if (parts > GGUF_MAX_PARTS)
         settings_fail(metadata, PLI_ERROR_UNSUPPORTED, "split.count is %d, and the limit is %d",
-                      parts, GGUF_MOST_PARTS);
+                      parts, GGUF_MAX_PARTS);
     if (parts <= 1) return metadata->status;
     int before = settings_int(metadata, metadata->root, "split.no", -1, 0);
     if (before >= parts)

@@ -5,7 +5,7 @@
 #include "lm/common/model_files.h"
 #include "lm/load/gguf/file.h"
 
-enum { GGUF_MOST_PARTS = 4096 };
+enum { GGUF_MAX_PARTS = 4096 };
 
 typedef struct {
     arena memory;
@@ -16,7 +16,7 @@ typedef struct {
     map tensors; /* by name */
 } gguf_parts;
 
-/* `origin` is the path of any part, or held files. Close the parts either way. */
+/* `origin` is the path of any part, or files in memory. Close the parts even after a failure. */
 pli_status gguf_parts_open(gguf_parts *parts, const model_files *origin);
 void gguf_parts_close(gguf_parts *parts);
 

@@ -6,7 +6,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-/* The types that are no pli_quantization. */
+/* The types that have no pli_quantization: floats, and those that Pliant lacks. */
 static const struct {
     const char *name;
     pli_dtype dtype;

@@ -13,7 +13,7 @@ typedef struct {
 
 gguf_tensor_type gguf_tensor_type_of(uint32_t number);
 
-/* Appends "F32, F16, ...": those that Pliant has. */
+/* Appends the names of the supported types: "F32, F16, ...". */
 void gguf_tensor_type_list(text_buffer *out);
 
 #endif

@@ -13,7 +13,7 @@ typedef struct {
     const char *name;        /* NULL if the model lacks it */
     int64_t outputs, inputs; /* a norm has no inputs */
     bool bias;
-    bool rotated; /* RoPE turns its outputs */
+    bool rotated; /* RoPE rotates its outputs */
 } module;
 
 typedef struct {
@@ -42,7 +42,7 @@ static pli_status check_type(const gguf_tensor *tensor, bool is_matrix) {
     return PLI_ERROR_UNSUPPORTED;
 }
 
-/* In GGUF's order, as its tools show a shape. */
+/* Prints the sizes innermost first, as GGUF's tools do. */
 static void print_sizes(text_buffer *out, int rank, const int64_t *sizes) {
     text_add(out, "[");
     for (int i = 0; i < rank; i++) text_printf(out, "%s%" PRId64, i ? ", " : "", sizes[i]);

@@ -6,7 +6,7 @@
 #include "lm/common/unicode.h"
 #include "lm/load/gguf/merges.h"
 #include "lm/load/gguf/parts.h"
-#include "lm/load/gguf/word_rules.h"
+#include "lm/load/gguf/pretokenizers.h"
 
 #define SPACE_MARK "\"\u2581\""
 #define BYTE_LEVEL                                                                     \
@@ -16,7 +16,7 @@
 typedef struct {
     const gguf_vocabulary *vocabulary;
     settings_file *metadata;
-    const word_rule *rule; /* NULL for SentencePiece */
+    const gguf_pretokenizer *pretokenizer; /* NULL for SentencePiece */
     text_buffer *out;
 } writer;
 
@@ -75,16 +75,17 @@ static void write_normalizer(const writer *work) {
     refuse_if_set(work, TOKENIZER_KEY("remove_extra_whitespaces"));
     refuse_if_set(work, TOKENIZER_KEY("normalizer.lowercase"));
     refuse_if_set(work, TOKENIZER_KEY("normalizer.strip_accents"));
-    bool nfc = flag(work, TOKENIZER_KEY("normalizer.nfc"), work->rule && work->rule->nfc);
+    bool nfc =
+        flag(work, TOKENIZER_KEY("normalizer.nfc"), work->pretokenizer && work->pretokenizer->nfc);
     text_printf(work->out, "\"normalizer\": %s,\n", nfc ? "{\"type\": \"NFC\"}" : "null");
 }
 
 static void write_byte_level_stages(const writer *work) {
     refuse_if_set(work, TOKENIZER_KEY("add_space_prefix"));
     text_add(work->out, "\"pre_tokenizer\": {\"type\": \"Sequence\", \"pretokenizers\": [");
-    for (int i = 0; i < MOST_WORD_PATTERNS && work->rule->patterns[i]; i++) {
+    for (int i = 0; i < MAX_SPLIT_PATTERNS && work->pretokenizer->patterns[i]; i++) {
         text_add(work->out, "{\"type\": \"Split\", \"pattern\": {\"Regex\": ");
-        quote(work->out, span_of(work->rule->patterns[i]));
+        quote(work->out, span_of(work->pretokenizer->patterns[i]));
         text_add(work->out, "}, \"behavior\": \"Isolated\", \"invert\": false}, ");
     }
     text_add(work->out, BYTE_LEVEL "]},\n\"decoder\": " BYTE_LEVEL ",\n");
@@ -118,7 +119,7 @@ static int id_to_add(const writer *work, const char *key, bool usually, int id) 
     return flag(work, key, usually) ? id : -1;
 }
 
-static void write_frame(text_buffer *out, const char *text, const int ids[2]) {
+static void write_template_items(text_buffer *out, const char *text, const int ids[2]) {
     const char *const format = "{\"%s\": {\"id\": \"%s\", \"type_id\": 0}}";
     for (int i = 0; i < 3; i++) {
         if (i != 1 && ids[i / 2] < 0) continue;
@@ -131,14 +132,14 @@ static void write_frame(text_buffer *out, const char *text, const int ids[2]) {
 static void write_post_processor(const writer *work) {
     const gguf_vocabulary *vocabulary = work->vocabulary;
     text_buffer *out = work->out;
-    bool usually_bos = !work->rule || work->rule->add_bos;
+    bool usually_bos = !work->pretokenizer || work->pretokenizer->add_bos;
     int ids[2] = {id_to_add(work, TOKENIZER_KEY("add_bos_token"), usually_bos, vocabulary->bos)};
     ids[1] = id_to_add(work, TOKENIZER_KEY("add_eos_token"), false, vocabulary->eos);
     text_add(out, "\"post_processor\": {\"type\": \"TemplateProcessing\", \"single\": [");
-    write_frame(out, "A", ids);
+    write_template_items(out, "A", ids);
     text_add(out, "], \"pair\": [");
-    write_frame(out, "A", ids);
-    write_frame(out, "B", ids);
+    write_template_items(out, "A", ids);
+    write_template_items(out, "B", ids);
     text_add(out, "], \"special_tokens\": {");
     for (int i = 0; i < 2; i++) {
         if (ids[i] < 0) continue;
@@ -163,17 +164,17 @@ static void write_merge(void *out, span left, span right) {
     text_add(out, "]");
 }
 
-/* Unused tokens only pad the list to the embedding's size. No text gives them, and they give none.
- */
+/* Unused tokens only pad the list to the embedding's size. They are left out, so they are never
+ * encoded and decode to nothing. */
 static pli_status write_model(const writer *work) {
     const gguf_vocabulary *vocabulary = work->vocabulary;
     text_buffer *out = work->out;
     text_printf(out,
                 "\"model\": {\"type\": \"BPE\", \"byte_fallback\": %s, \"fuse_unk\": %s, "
                 "\"ignore_merges\": %s, ",
-                boolean(!work->rule), boolean(!work->rule),
-                boolean(work->rule && work->rule->ignore_merges));
-    if (!work->rule && vocabulary->unknown >= 0) {
+                boolean(!work->pretokenizer), boolean(!work->pretokenizer),
+                boolean(work->pretokenizer && work->pretokenizer->ignore_merges));
+    if (!work->pretokenizer && vocabulary->unknown >= 0) {
         text_add(out, "\"unk_token\": ");
         quote(out, vocabulary->tokens[vocabulary->unknown].text);
         text_add(out, ", ");
@@ -188,7 +189,8 @@ static pli_status write_model(const writer *work) {
         text_printf(out, ":%d", id);
     }
     text_add(out, "},\n\"merges\": [");
-    TRY((work->rule ? gguf_merges_listed : gguf_merges_from_scores)(vocabulary, write_merge, out));
+    TRY((work->pretokenizer ? gguf_merges_listed : gguf_merges_from_scores)(vocabulary, write_merge,
+                                                                            out));
     text_add(out, "]}");
     return PLI_OK;
 }
@@ -199,7 +201,7 @@ static bool fits_settings(span text) {
     return utf8_valid_length(text) == text.length && !memchr(text.bytes, '\0', text.length);
 }
 
-/* Its bytes are NULL if the file has none. */
+/* The result's bytes are NULL if the file has no such template. */
 static span read_template(const writer *work, const char *key) {
     const json_t *value = json_object_get(work->metadata->root, key);
     if (!value) return (span){0};
@@ -242,7 +244,7 @@ static void write_settings(const writer *work, text_buffer *out) {
 
 /* ---- Both files ---- */
 
-static pli_status choose_rule(writer *work) {
+static pli_status choose_pretokenizer(writer *work) {
     const char *kind = work->vocabulary->kind;
     if (strcmp(kind, "none") == 0)
         return FAIL(PLI_ERROR_IO, "%s has no tokenizer", work->metadata->path);
@@ -253,10 +255,10 @@ static pli_status choose_rule(writer *work) {
                       kind);
     const char *name =
         settings_string(work->metadata, work->metadata->root, TOKENIZER_KEY("pre"), "default");
-    work->rule = word_rule_find(name);
-    if (work->rule) return work->metadata->status;
+    work->pretokenizer = gguf_pretokenizer_find(name);
+    if (work->pretokenizer) return work->metadata->status;
     text_buffer known = {0};
-    word_rule_list(&known);
+    gguf_pretokenizer_list(&known);
     settings_fail(work->metadata, PLI_ERROR_UNSUPPORTED,
                   "the pre-tokenizer \"%.100s\" is not implemented; Pliant has %s", name,
                   text_string(&known));
@@ -278,12 +280,12 @@ static pli_status check_tokens(const writer *work) {
 pli_status gguf_tokenizer_files_write(gguf_tokenizer_files *files,
                                       const gguf_vocabulary *vocabulary) {
     writer work = {vocabulary, &vocabulary->file->metadata, .out = &files->tokenizer};
-    TRY(choose_rule(&work));
+    TRY(choose_pretokenizer(&work));
     TRY(check_tokens(&work));
     text_add(work.out, "{\"version\": \"1.0\",\n");
     write_added_tokens(&work);
     write_normalizer(&work);
-    (work.rule ? write_byte_level_stages : write_sentencepiece_stages)(&work);
+    (work.pretokenizer ? write_byte_level_stages : write_sentencepiece_stages)(&work);
     write_post_processor(&work);
     write_settings(&work, &files->settings);
     TRY(work.metadata->status);

@@ -9,7 +9,8 @@ typedef struct {
     text_buffer tokenizer, settings; /* tokenizer.json and tokenizer_config.json */
 } gguf_tokenizer_files;
 
-/* Fails if there is no tokenizer, or one that Pliant cannot run. Free the files either way. */
+/* Fails if there is no tokenizer, or one that Pliant cannot run. Free the files even after a
+ * failure. */
 pli_status gguf_tokenizer_files_write(gguf_tokenizer_files *files,
                                       const gguf_vocabulary *vocabulary);
 

@@ -29,7 +29,7 @@ typedef struct {
     int bos, eos, eot, eom, unknown, padding; /* each is -1 if there is none */
 } gguf_vocabulary;
 
-/* Free the vocabulary either way. */
+/* Free the vocabulary even after a failure. */
 pli_status gguf_vocabulary_read(gguf_vocabulary *vocabulary, gguf_file *file);
 void gguf_vocabulary_free(gguf_vocabulary *vocabulary);
 

@@ -141,7 +141,8 @@ void added_next(const added_set *set, span text, added_match *match) {
         if (!token || (token->special && match->skips_special) ||
             (token->single_word && touches_word(text, start, end)))
             continue;
-        /* The search goes on inside white space that a token took, so remember where that ends. */
+        /* The search resumes inside white space that a token stripped. Remembering where that ends
+         * avoids scanning it again. */
         if (token->rstrip && end > match->space_end)
             match->space_end = unicode_skip_space(text, end);
         if (token->rstrip) end = match->space_end;

@@ -23,7 +23,7 @@ typedef struct {
     map by_id, by_content;
 } added_tokens;
 
-/* A flag of an entry that comes from the settings with no id, so that any will do. */
+/* This key marks an entry that the settings added without an id, so no id is wrong for it. */
 #define ANY_ID "any id"
 
 pli_status added_load(added_tokens *result, const json_t *root, const bpe_model *model,
@@ -33,7 +33,7 @@ static inline const added_token *added_with_id(const added_tokens *added, int32_
     return map_get(&added->by_id, &id, sizeof id);
 }
 
-/* A walk over a text's added tokens, leftmost and longest first. Starts as {0}. */
+/* An iterator over a text's added tokens, leftmost and longest first. Starts as {0}. */
 typedef struct {
     const added_token *token;  /* NULL once the text is used up */
     size_t gap_start, gap_end; /* the ordinary text before it */

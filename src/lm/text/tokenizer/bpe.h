@@ -25,7 +25,7 @@ typedef struct {
     uint32_t rank_count;
     /* Bit b of row a: some merge joins a token that ends in byte a to one that starts with b. */
     uint8_t joinable[256][256 / 8];
-    int32_t letter_ids[BYTE_ALPHABET_END]; /* spares the commonest characters a hash */
+    int32_t letter_ids[BYTE_ALPHABET_END]; /* saves a hash lookup for the commonest characters */
     int32_t byte_ids[256];                 /* all NO_TOKEN without byte fallback */
     span unknown_text; /* may be outside the vocabulary, which matters only once it is needed */
     int32_t unknown_id;

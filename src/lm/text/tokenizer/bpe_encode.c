@@ -21,8 +21,8 @@ static bool has_byte_tokens(const bpe_model *model, span letter) {
     return true;
 }
 
-/* Writes at most one id for each byte of the word. As in `tokenizers`, an unknown token waits for
- * the next character of the vocabulary, and so follows any byte tokens in between. */
+/* Writes at most one id for each byte of the word. As in `tokenizers`, an unknown token is deferred
+ * until the next character that is in the vocabulary, and so follows any byte tokens in between. */
 static pli_status spell(const bpe_model *model, span word, int32_t *ids, size_t *count) {
     bool unknown_waits = false;
     size_t used = 0;
@@ -53,7 +53,7 @@ static pli_status spell(const bpe_model *model, span word, int32_t *ids, size_t 
 
 /* ---- Merging ---- */
 
-static pli_status offer_pair(const bpe_model *model, bpe_scratch *scratch, int32_t position) {
+static pli_status enqueue_pair(const bpe_model *model, bpe_scratch *scratch, int32_t position) {
     symbol *left = &scratch->symbols[position];
     left->rank = 0;
     if (left->next < 0) return PLI_OK;
@@ -67,18 +67,18 @@ static pli_status offer_pair(const bpe_model *model, bpe_scratch *scratch, int32
 static pli_status merge_symbols(const bpe_model *model, bpe_scratch *scratch, int32_t count) {
     symbol *symbols = scratch->symbols;
     TRY(merge_queue_start(&scratch->queue, (size_t)count, model->rank_count));
-    for (int32_t i = 0; i < count; i++) TRY(offer_pair(model, scratch, i));
+    for (int32_t i = 0; i < count; i++) TRY(enqueue_pair(model, scratch, i));
     uint32_t rank;
     for (int32_t position; merge_queue_pop(&scratch->queue, &rank, &position);) {
         symbol *left = &symbols[position];
-        if (left->rank != rank) continue; /* the pair changed after it was offered */
+        if (left->rank != rank) continue; /* the pair changed after it was queued */
         symbol *right = &symbols[left->next];
         right->rank = 0;
         left->id = left->merged;
         left->next = right->next;
         if (left->next >= 0) symbols[left->next].previous = position;
-        if (left->previous >= 0) TRY(offer_pair(model, scratch, left->previous));
-        TRY(offer_pair(model, scratch, position));
+        if (left->previous >= 0) TRY(enqueue_pair(model, scratch, left->previous));
+        TRY(enqueue_pair(model, scratch, position));
     }
     return PLI_OK;
 }

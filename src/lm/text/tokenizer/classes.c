@@ -1,8 +1,8 @@
-/* Choosing a tokenizer's class, and rewriting its steps.
+/* Choosing a tokenizer's class, and rewriting its stages.
  *
- * A class's steps replace those of the file only if the file's are of the same kind, or if the
- * settings ask for a prefix that the file does not give. A file with steps of its own was trained
- * with them; transformers 5 drops them, but for a list of models. */
+ * A class's stages replace those of the file only if the file's are of the same kind, or if the
+ * settings ask for a prefix that the file does not give. If a file has other stages, its model was
+ * trained with them, so they stay. transformers 5 drops them, except for a list of models. */
 #include "lm/text/tokenizer/classes.h"
 
 #include "lm/common/json_text.h"
@@ -48,12 +48,12 @@ static const tokenizer_class classes[] = {
                .byte_level = true, .resets_special = true},
     [LLAMA] = {"LlamaTokenizer", SENTENCEPIECE, "{" LLAMA_TOKENS "}", .reads_legacy = true},
     {"GPTNeoXTokenizer", BYTE_LEVEL(NFC, "{"), "{" GPT_TOKENS ", \"pad_token\": \"<|padding|>\"}",
-     .byte_level = true, .frame = FRAME_NONE},
+     .byte_level = true, .postprocessing = POSTPROCESS_NONE},
     {"CodeLlamaTokenizer", SENTENCEPIECE,
      "{" LLAMA_TOKENS ", \"prefix_token\": \"\\u2581<PRE>\", \"middle_token\": \"\\u2581<MID>\","
      "\"suffix_token\": \"\\u2581<SUF>\", \"eot_token\": \"\\u2581<EOT>\","
      "\"fill_token\": \"<FILL_ME>\"}",
-     .keeps_unk = true, .frame = FRAME_BOS},
+     .keeps_unk = true, .postprocessing = POSTPROCESS_BOS},
 };
 
 static bool is(const json_t *value, const char *word) {
@@ -64,34 +64,36 @@ static bool is(const json_t *value, const char *word) {
 
 typedef struct {
     bool byte_level, sentencepiece, nfc;
-    bool others; /* steps of neither kind */
+    bool others; /* stages of neither kind */
     prepend_scheme prefix;
-} file_steps;
+} file_stages;
 
-static void survey(const json_t *step, file_steps *found) {
-    const json_t *type = spec_get(step, "type"), *list = spec_get(step, "normalizers");
+static void inspect_stages(const json_t *stage, file_stages *found) {
+    const json_t *type = spec_get(stage, "type"), *list = spec_get(stage, "normalizers");
     if (is(type, "Sequence")) {
-        if (!list) list = spec_get(step, "pretokenizers");
-        for (size_t i = 0; i < json_array_size(list); i++) survey(json_array_get(list, i), found);
+        if (!list) list = spec_get(stage, "pretokenizers");
+        for (size_t i = 0; i < json_array_size(list); i++)
+            inspect_stages(json_array_get(list, i), found);
         return;
     }
     bool byte_level = is(type, "ByteLevel"), prepends = is(type, "Prepend");
     bool metaspace = is(type, "Metaspace"), nfc = is(type, "NFC");
     bool marks =
-        metaspace || (is(type, "Replace") && is(spec_get(step, "content"), "\xE2\x96\x81"));
+        metaspace || (is(type, "Replace") && is(spec_get(stage, "content"), "\xE2\x96\x81"));
     found->byte_level |= byte_level;
     found->sentencepiece |= marks;
     found->nfc |= nfc;
-    found->others |= step && !byte_level && !marks && !prepends && !nfc;
-    const json_t *scheme = spec_get(step, "prepend_scheme");
+    found->others |= stage && !byte_level && !marks && !prepends && !nfc;
+    const json_t *scheme = spec_get(stage, "prepend_scheme");
     if ((byte_level || metaspace || prepends) &&
-        !json_is_false(spec_get(step, "add_prefix_space")) && !is(scheme, "never"))
+        !json_is_false(spec_get(stage, "add_prefix_space")) && !is(scheme, "never"))
         found->prefix = is(scheme, "first") ? PREPEND_FIRST : PREPEND_ALWAYS;
 }
 
-static bool is_of_class(const file_steps *file, const tokenizer_class *class) {
+/* Whether the file's stages are of the same kind as the class's. */
+static bool is_of_class(const file_stages *file, const tokenizer_class *class) {
     return !file->others && file->byte_level == class->byte_level &&
-           file->sentencepiece != class->byte_level && (!file->nfc || strstr(class->steps, "NFC"));
+           file->sentencepiece != class->byte_level && (!file->nfc || strstr(class->stages, "NFC"));
 }
 
 /* ---- What the settings ask for ---- */
@@ -106,9 +108,10 @@ static const tokenizer_class *class_named(const char *name) {
     return &classes[OTHER];
 }
 
-/* `named` may be NULL. transformers trusts neither Mistral's folders nor Qwen2's to name theirs. */
+/* `named` is the class that the settings name, or NULL. As in transformers, that name is ignored
+ * for Mistral and Qwen2 models. */
 static const tokenizer_class *choose(const tokenizer_class *named, const json_t *family,
-                                     const file_steps *file) {
+                                     const file_stages *file) {
     if (is(family, "mistral")) return &classes[GENERIC];
     if (is(family, "qwen2") || (!named && is(family, "qwen3"))) return &classes[QWEN2];
     if (!named) return &classes[is(family, "gpt2") ? GPT2 : GENERIC];
@@ -128,33 +131,34 @@ static prepend_scheme wanted_prefix(const tokenizer_class *class, settings_file 
 
 /* ---- Rewriting the file ---- */
 
-static json_t *last_step(const json_t *section, const char *list_name) {
+static json_t *last_stage(const json_t *section, const char *list_name) {
     const json_t *list = json_object_get(section, list_name);
     return json_array_get(list, json_array_size(list) - 1);
 }
 
 static bool rebuild(json_t *root, const tokenizer_class *class, prepend_scheme prefix) {
-    json_t *steps = json_loads(class->steps, 0, NULL), *model = json_object_get(root, "model");
-    json_t *marking = last_step(json_object_get(steps, "pre_tokenizer"), "pretokenizers");
+    json_t *stages = json_loads(class->stages, 0, NULL), *model = json_object_get(root, "model");
+    json_t *prefix_stage = last_stage(json_object_get(stages, "pre_tokenizer"), "pretokenizers");
     json_t *options = json_pack("{sb sb sn sn sn sn}", "byte_fallback", !class->byte_level,
                                 "fuse_unk", !class->byte_level, "ignore_merges", "dropout",
                                 "continuing_subword_prefix", "end_of_word_suffix");
     int failed =
-        json_object_set(marking, "add_prefix_space", json_boolean(prefix != PREPEND_NEVER));
+        json_object_set(prefix_stage, "add_prefix_space", json_boolean(prefix != PREPEND_NEVER));
     if (prefix == PREPEND_FIRST)
-        failed |= json_object_set_new(marking, "prepend_scheme", json_string("first"));
+        failed |= json_object_set_new(prefix_stage, "prepend_scheme", json_string("first"));
     if (prefix == PREPEND_NEVER && class->reads_legacy)
-        failed |= json_object_set_new(last_step(json_object_get(steps, "decoder"), "decoders"),
+        failed |= json_object_set_new(last_stage(json_object_get(stages, "decoder"), "decoders"),
                                       "start", json_integer(0));
     if (!class->keeps_unk) json_object_del(model, "unk_token");
     if (json_is_object(model)) failed |= json_object_update(model, options);
-    failed |= json_object_update(root, steps);
+    failed |= json_object_update(root, stages);
     json_decref(options);
-    json_decref(steps);
+    json_decref(stages);
     return !failed;
 }
 
-/* Mistral's larger tokenizers were published with a wrong rule for words, which this mends. */
+/* Mistral's larger tokenizers were published with a wrong pre-tokenizer pattern. This replaces it
+ * if the settings ask. */
 static void fix_mistral_regex(json_t *root, size_t vocabulary, settings_file *settings,
                               const json_t *config) {
     static const char words[] =
@@ -179,9 +183,9 @@ static void fix_mistral_regex(json_t *root, size_t vocabulary, settings_file *se
 
 const tokenizer_class *tokenizer_class_apply(json_t *root, size_t vocabulary,
                                              settings_file *settings, const json_t *config) {
-    file_steps file = {.prefix = PREPEND_NEVER};
-    survey(spec_get(root, "normalizer"), &file);
-    survey(spec_get(root, "pre_tokenizer"), &file);
+    file_stages file = {.prefix = PREPEND_NEVER};
+    inspect_stages(spec_get(root, "normalizer"), &file);
+    inspect_stages(spec_get(root, "pre_tokenizer"), &file);
     const char *key = "tokenizer_class", *in_config = json_string_value(spec_get(config, key));
     const char *name = settings_string(settings, settings->root, key, in_config ? in_config : "");
     const tokenizer_class *named = *name ? class_named(name) : NULL;
@@ -193,9 +197,10 @@ const tokenizer_class *tokenizer_class_apply(json_t *root, size_t vocabulary,
                       "%.100s is not implemented",
                       json_text_describe(space).text, name);
     fix_mistral_regex(root, vocabulary, settings, config);
-    if (!class->steps) return class;
+    if (!class->stages) return class;
     prepend_scheme prefix = wanted_prefix(class, settings);
     bool asked = space || (class->reads_legacy && settings_value(settings->root, "legacy"));
+    /* The file's stages are kept below, unless the settings ask for another prefix. */
     if (!asked || prefix == file.prefix) {
         if (named == &classes[GENERIC]) return named;
         if (!is_of_class(&file, class)) return class;

@@ -1,5 +1,5 @@
-/* Reading a tokenizer's settings, and adding the tokens that they name to its added_tokens. There a
- * later entry replaces an earlier one of the same text, and keeps its id. */
+/* Reading a tokenizer's settings, and adding the tokens that they name to its added_tokens. In that
+ * list a later entry replaces an earlier one of the same text, and keeps its id. */
 #include "lm/text/tokenizer/configure.h"
 
 #include "base/map.h"
@@ -13,14 +13,14 @@
 
 typedef struct {
     arena memory;
-    settings_file settings, older, added, config;
+    settings_file settings, tokens_map, added, config;
     const tokenizer_class *class;
-    json_t *list;             /* the document's added_tokens */
-    map by_text;              /* to the latest entry of each */
-    map file_ids, file_texts; /* to the entries that it came with */
-    json_t *defaults;         /* the class's tokens */
-    json_t *named;            /* each role's token, as a string or an object */
-    const json_t *more;       /* special tokens with no role */
+    json_t *list;               /* the document's added_tokens */
+    map by_text;                /* each text's latest entry */
+    map file_ids, file_texts;   /* the entries that tokenizer.json came with */
+    json_t *defaults;           /* the class's tokens */
+    json_t *named;              /* each role's token, as a string or an object */
+    const json_t *extra_tokens; /* special tokens with no role */
 } configuration;
 
 static void check_memory(configuration *work, bool had_memory) {
@@ -45,7 +45,8 @@ static void index_token(configuration *work, map *by_text, json_t *token) {
                                    json_string_length(text), token));
 }
 
-/* `special` is the default, which also decides that of `normalized`. A negative id is none. */
+/* Appends a token to added_tokens. It is special if it says so or `special` is set, and by default
+ * only other tokens are normalized. A negative `id` means that it has none. */
 static void add_entry(configuration *work, settings_file *source, const char *key,
                       const json_t *token, bool special, json_int_t id) {
     static const char *const flags[] = {"single_word", "lstrip", "rstrip", "normalized"};
@@ -90,42 +91,57 @@ static void gather_named(configuration *work) {
     work->defaults = json_loads(work->class->special_tokens, 0, NULL);
     work->named = json_loads(roles, 0, NULL);
     check_memory(work, json_object_update(work->named, work->defaults) == 0);
-    const json_t *sources[] = {work->settings.root, work->older.root};
+    const json_t *sources[] = {work->settings.root, work->tokens_map.root};
     for (int i = 0; i < COUNT_OF(sources); i++) {
         name_tokens(work, sources[i], false);
         name_tokens(work, json_object_get(sources[i], "extra_special_tokens"), true);
         name_tokens(work, json_object_get(sources[i], "model_specific_special_tokens"), true);
-        if (!work->more) work->more = list_of(sources[i], "extra_special_tokens");
-        if (!work->more) work->more = list_of(sources[i], "additional_special_tokens");
+        if (!work->extra_tokens) work->extra_tokens = list_of(sources[i], "extra_special_tokens");
+        if (!work->extra_tokens)
+            work->extra_tokens = list_of(sources[i], "additional_special_tokens");
     }
 }
 
-static void add_special(configuration *work, const char *key, const json_t *token, bool has_role) {
+static void add_special(configuration *work, settings_file *source, const char *key,
+                        const json_t *token, bool has_role) {
     if (json_is_null(token)) return;
     json_t *entry = look_up(&work->by_text, token);
     if (work->class->resets_special || !entry) {
-        /* An object of tokenizer_config.json says for itself whether it is special. */
+        /* A token saved as an AddedToken object, with "__type", has its own "special" flag. */
         bool special = work->class->resets_special || !json_object_get(token, "__type");
         const json_t *text = work->class->resets_special && text_of(token) ? text_of(token) : token;
-        add_entry(work, &work->settings, key, text, special, -1);
+        add_entry(work, source, key, text, special, -1);
         entry = look_up(&work->by_text, token);
     }
     if (!has_role || !entry || json_is_true(json_object_get(entry, "special"))) return;
-    /* With no class to build it anew, an entry of the file stays as it is. */
-    if (!work->class->steps && entry == look_up(&work->file_texts, token)) return;
+    /* Unless a class rebuilds the tokenizer, an entry of tokenizer.json keeps its flags. */
+    if (!work->class->stages && entry == look_up(&work->file_texts, token)) return;
     if (!spec_get(entry, "normalized"))
         check_memory(work, json_object_set(entry, "normalized", json_true()) == 0);
     check_memory(work, json_object_set(entry, "special", json_true()) == 0);
 }
 
+/* The file to name in a message about the value of `key`. */
+static settings_file *source_of(configuration *work, const char *key, const json_t *value) {
+    bool in_map = value == json_object_get(work->tokens_map.root, key);
+    return in_map ? &work->tokens_map : &work->settings;
+}
+
+static void add_special_list(configuration *work, const json_t *list) {
+    settings_file *source = source_of(work, "extra_special_tokens", list);
+    if (source == &work->settings) source = source_of(work, "additional_special_tokens", list);
+    for (size_t i = 0; i < json_array_size(list); i++)
+        add_special(work, source, "the list of special tokens", json_array_get(list, i), false);
+}
+
 static void add_named(configuration *work) {
     const char *key;
     json_t *token;
-    json_object_foreach(work->named, key, token) add_special(work, key, token, true);
-    const json_t *lists[] = {work->more, list_of(work->older.root, "extra_special_tokens")};
-    for (int i = 0; i < COUNT_OF(lists); i++)
-        for (size_t j = 0; j < json_array_size(lists[i]); j++)
-            add_special(work, "the list of special tokens", json_array_get(lists[i], j), false);
+    json_object_foreach(work->named, key, token) {
+        add_special(work, source_of(work, key, token), key, token, true);
+    }
+    add_special_list(work, work->extra_tokens);
+    add_special_list(work, list_of(work->tokens_map.root, "extra_special_tokens"));
 }
 
 /* ---- Tokens that the settings number ---- */
@@ -141,7 +157,8 @@ static int compare_ids(const void *left, const void *right) {
     return (a->id > b->id) - (a->id < b->id);
 }
 
-/* The entries of an object, whose keys or else values are ids, in the order of those. */
+/* Sorts an object's entries by id, where either the keys or the values are ids. The list ends with
+ * a NULL key. */
 static numbered_token *sort_by_id(configuration *work, settings_file *source, const json_t *object,
                                   bool ids_are_keys) {
     numbered_token *tokens = ARENA_NEW(&work->memory, numbered_token, json_object_size(object) + 1);
@@ -176,7 +193,7 @@ static bool has_same_flags(const json_t *a, const json_t *b) {
     return true;
 }
 
-static void add_decoder(configuration *work, const json_t *decoder) {
+static void add_tokens_by_id(configuration *work, const json_t *decoder) {
     const char *key = "added_tokens_decoder";
     if (!json_is_object(decoder))
         settings_fail(&work->settings, PLI_ERROR_FORMAT, "%s must be an object, not %s", key,
@@ -187,14 +204,14 @@ static void add_decoder(configuration *work, const json_t *decoder) {
             add_entry(work, &work->settings, key, token->value, false, token->id);
 }
 
-/* added_tokens.json has only texts and ids, and yields to tokenizer.json in both. */
+/* added_tokens.json has only texts and ids. An entry is skipped if tokenizer.json has either. */
 static void add_plain_tokens(configuration *work) {
     map special = {0};
     const char *key;
     json_t *named;
     json_object_foreach(work->named, key, named) index_token(work, &special, named);
-    for (size_t i = 0; i < json_array_size(work->more); i++)
-        index_token(work, &special, json_array_get(work->more, i));
+    for (size_t i = 0; i < json_array_size(work->extra_tokens); i++)
+        index_token(work, &special, json_array_get(work->extra_tokens, i));
     const numbered_token *token = sort_by_id(work, &work->added, work->added.root, false);
     for (; token && token->key; token++) {
         json_t *text = json_string(token->key);
@@ -217,7 +234,8 @@ static pli_status open_optional(configuration *work, const model_files *files, c
     return spec_within(file->path, fields_check(&tokenizer_fields, NULL, file->root));
 }
 
-/* A tokenizer is of use without a config.json, and a model reports what is wrong with it. */
+/* A tokenizer works without config.json, so only running out of memory is an error here. Loading
+ * the model reports the others. */
 static pli_status open_config(configuration *work, const model_files *files) {
     const char *path = folder_path(&work->memory, files->folder, "config.json");
     if (!path || (model_files_have(files, path) &&
@@ -246,8 +264,8 @@ static void note_extras(configuration *work, tokenizer_extras *extras) {
     const char *key;
     json_t *token;
     json_object_foreach(work->named, key, token) {
-        /* A default EOS that the file lacks is no token of the model, so no text may end with it.
-         */
+        /* If the file lacks the class's default EOS, the model does not know that token, so it must
+         * not be used to end a text. */
         bool foreign = strcmp(key, "eos_token") == 0 &&
                        token == json_object_get(work->defaults, key) &&
                        !look_up(&work->file_texts, token);
@@ -256,31 +274,32 @@ static void note_extras(configuration *work, tokenizer_extras *extras) {
     }
     extras->split_special =
         settings_flag(&work->settings, work->settings.root, "split_special_tokens", false);
-    extras->adds_bos = extras->infills = work->class->frame == FRAME_BOS;
+    extras->adds_bos = extras->infills = work->class->postprocessing == POSTPROCESS_BOS;
 }
 
 static pli_status configure(configuration *work, tokenizer_document *document,
                             const model_files *files, tokenizer_extras *extras) {
     TRY(open_optional(work, files, "tokenizer_config.json", &work->settings));
-    /* With added_tokens_decoder, transformers reads neither of the older files. */
+    /* With added_tokens_decoder, transformers reads neither of the two older files. */
     const json_t *decoder = settings_value(work->settings.root, "added_tokens_decoder");
-    if (!decoder) TRY(open_optional(work, files, "special_tokens_map.json", &work->older));
+    if (!decoder) TRY(open_optional(work, files, "special_tokens_map.json", &work->tokens_map));
     if (!decoder) TRY(open_optional(work, files, "added_tokens.json", &work->added));
-    if (!work->settings.root && !work->older.root && !work->added.root) return PLI_OK;
+    if (!work->settings.root && !work->tokens_map.root && !work->added.root) return PLI_OK;
     TRY(open_config(work, files));
 
     json_t *root = document->root;
     index_file(work, root);
-    if (!json_is_array(work->list)) return work->settings.status; /* which loading then refuses */
+    if (!json_is_array(work->list)) return work->settings.status; /* loading refuses it later */
     work->class =
         tokenizer_class_apply(root, document->vocab_count, &work->settings, work->config.root);
-    if (work->class->frame != FRAME_OF_FILE) json_object_del(root, "post_processor");
+    if (work->class->postprocessing != POSTPROCESS_AS_FILE) json_object_del(root, "post_processor");
     gather_named(work);
     TRY(work->settings.status);
-    if (decoder) add_decoder(work, decoder);
+    if (decoder) add_tokens_by_id(work, decoder);
     add_plain_tokens(work);
     TRY(work->added.status);
     add_named(work);
+    TRY(work->tokens_map.status);
     note_extras(work, extras);
     return work->settings.status;
 }
@@ -292,7 +311,7 @@ pli_status tokenizer_configure(tokenizer_document *document, const model_files *
     json_decref(work.named);
     json_decref(work.defaults);
     settings_close(&work.settings);
-    settings_close(&work.older);
+    settings_close(&work.tokens_map);
     settings_close(&work.added);
     settings_close(&work.config);
     arena_free(&work.memory);

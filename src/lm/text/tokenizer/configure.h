@@ -10,11 +10,11 @@
 typedef struct {
     json_t *named_tokens; /* the texts of "eos_token" and the like, for the caller to free */
     bool split_special;   /* the text of a special token is ordinary text */
-    bool adds_bos;        /* in place of the file's post-processor, which is then gone */
-    bool infills;         /* "fill_token" would rearrange a text */
+    bool adds_bos;        /* BOS replaces the file's post-processor */
+    bool infills;         /* "fill_token" asks for infilling, so a text that has it is refused */
 } tokenizer_extras;
 
-/* Edits the document by those of the three files that there are. Messages name the file. */
+/* Applies whichever of the three files exist to the document. Messages name the file. */
 pli_status tokenizer_configure(tokenizer_document *document, const model_files *files,
                                tokenizer_extras *extras);
 

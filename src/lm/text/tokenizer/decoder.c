@@ -1,5 +1,5 @@
-/* Loading and running decoders. Steps are defined on lists of tokens, and some join tokens, so text
- * moves between them in parts, each marked with whether it begins a token. */
+/* Loading and running decoders. Stages are defined on lists of tokens, and some join tokens, so
+ * text moves between them in parts, each marked with whether it begins a token. */
 #include "lm/text/tokenizer/decoder.h"
 
 #include "lm/common/unicode.h"
@@ -20,55 +20,56 @@ static const char *const type_names[TYPE_COUNT + 1] = {
 
 /* ---- Loading ---- */
 
-static pli_status read_settings(decoder_step *step, arena *memory, const json_t *spec) {
-    switch (step->type) {
+static pli_status read_settings(decoder_stage *stage, arena *memory, const json_t *spec) {
+    switch (stage->type) {
     case METASPACE:
-        TRY(metaspace_load(spec, memory, &step->text, &step->scheme));
-        return pattern_from_literal(&step->pattern, step->text);
+        TRY(metaspace_load(spec, memory, &stage->text, &stage->scheme));
+        return pattern_from_literal(&stage->pattern, stage->text);
     case REPLACE:
-        TRY(spec_text(spec, "content", memory, &step->text));
-        return pattern_load(&step->pattern, spec, memory);
+        TRY(spec_text(spec, "content", memory, &stage->text));
+        return pattern_load(&stage->pattern, spec, memory);
     case STRIP:
-        TRY(spec_character(spec, "content", memory, &step->text));
-        TRY(spec_number(spec_get(spec, "start"), "start", &step->strip_start));
-        return spec_number(spec_get(spec, "stop"), "stop", &step->strip_stop);
+        TRY(spec_character(spec, "content", memory, &stage->text));
+        TRY(spec_number(spec_get(spec, "start"), "start", &stage->strip_start));
+        return spec_number(spec_get(spec, "stop"), "stop", &stage->strip_stop);
     default: return PLI_OK;
     }
 }
 
-static pli_status read_step(void *target, arena *memory, int type, const json_t *spec) {
-    decoder *steps = target;
-    decoder_step *step = &steps->steps[steps->count++];
-    step->type = type;
-    TRY(read_settings(step, memory, spec));
+static pli_status read_stage(void *target, arena *memory, int type, const json_t *spec) {
+    decoder *stages = target;
+    decoder_stage *stage = &stages->stages[stages->count++];
+    stage->type = type;
+    TRY(read_settings(stage, memory, spec));
     bool reads_bytes = type == BYTE_LEVEL || type == BYTE_FALLBACK;
-    bool needs_whole_tokens = reads_bytes || (type == REPLACE && !step->pattern.is_one_character);
-    if (needs_whole_tokens && steps->joins_tokens)
-        return FAIL(PLI_ERROR_UNSUPPORTED, "it is not supported after a step that joins tokens");
-    steps->joins_tokens |= reads_bytes || type == FUSE;
+    bool needs_whole_tokens = reads_bytes || (type == REPLACE && !stage->pattern.is_one_character);
+    if (needs_whole_tokens && stages->joins_tokens)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "it is not supported after a stage that joins tokens");
+    stages->joins_tokens |= reads_bytes || type == FUSE;
     return PLI_OK;
 }
 
 pli_status decoder_load(decoder *result, const json_t *root, arena *memory) {
-    static const spec_section section = {"decoder", "decoders", type_names, read_step};
-    if (!spec_get(root, section.name)) result->steps[result->count++].type = JOIN_WITH_SPACES;
-    return spec_read_steps(root, &section, result, memory);
+    static const spec_section section = {"decoder", "decoders", type_names, read_stage};
+    if (!spec_get(root, section.name)) result->stages[result->count++].type = JOIN_WITH_SPACES;
+    return spec_read_stages(root, &section, result, memory);
 }
 
-void decoder_free(decoder *steps) {
-    for (int i = 0; i < steps->count; i++) pattern_free(&steps->steps[i].pattern);
+void decoder_free(decoder *stages) {
+    for (int i = 0; i < stages->count; i++) pattern_free(&stages->stages[i].pattern);
 }
 
 /* ---- Bytes to characters ---- */
 
 /* ByteLevel writes one U+FFFD for a broken character, and ByteFallback one for each byte of it. */
-static void drop_held(const decoder_step *step, decoder_state *state, text_buffer *out) {
-    for (size_t i = 0; i < state->held_length && (i == 0 || step->type == BYTE_FALLBACK); i++)
+static void drop_held(const decoder_stage *stage, decoder_state *state, text_buffer *out) {
+    for (size_t i = 0; i < state->held_length && (i == 0 || stage->type == BYTE_FALLBACK); i++)
         utf8_append(out, 0xFFFD);
     state->held_length = 0;
 }
 
-static void take_byte(const decoder_step *step, decoder_state *state, char byte, text_buffer *out) {
+static void take_byte(const decoder_stage *stage, decoder_state *state, char byte,
+                      text_buffer *out) {
     bool whole;
     state->held[state->held_length++] = byte;
     size_t good = utf8_prefix((span){state->held, state->held_length}, &whole);
@@ -76,11 +77,11 @@ static void take_byte(const decoder_step *step, decoder_state *state, char byte,
         text_append(out, state->held, good);
         state->held_length = 0;
     } else if (good == 0) {
-        drop_held(step, state, out);
+        drop_held(stage, state, out);
     } else if (good < state->held_length) {
         state->held_length = good;
-        drop_held(step, state, out);
-        take_byte(step, state, byte, out);
+        drop_held(stage, state, out);
+        take_byte(stage, state, byte, out);
     }
 }
 
@@ -94,86 +95,86 @@ static int byte_of_token(span token) {
 
 /* ---- Running ---- */
 
-static pli_status run_step(decoder_stream *stream, int index, span part, bool begins);
+static pli_status run_stage(decoder_stream *stream, int index, span part, bool begins);
 
-/* Sends what a step wrote to the next one. */
+/* Sends what a stage wrote to the next one. */
 static pli_status pass_on(decoder_stream *stream, int index, bool begins) {
     text_buffer *out = &stream->buffers[index];
     TRY(buffer_status(out));
-    TRY(run_step(stream, index + 1, buffer_span(out), begins));
+    TRY(run_stage(stream, index + 1, buffer_span(out), begins));
     text_truncate(out, 0);
     return PLI_OK;
 }
 
 /* A run of byte tokens becomes one token. */
 static pli_status run_byte_fallback(decoder_stream *stream, int index, span token) {
-    const decoder_step *step = &stream->steps->steps[index];
+    const decoder_stage *stage = &stream->stages->stages[index];
     decoder_state *state = &stream->states[index];
     int byte = byte_of_token(token);
     bool was_in_run = state->in_byte_run;
     state->in_byte_run = byte >= 0;
     if (byte >= 0) {
-        take_byte(step, state, (char)byte, &stream->buffers[index]);
+        take_byte(stage, state, (char)byte, &stream->buffers[index]);
         return pass_on(stream, index, !was_in_run);
     }
-    drop_held(step, state, &stream->buffers[index]);
+    drop_held(stage, state, &stream->buffers[index]);
     if (was_in_run) TRY(pass_on(stream, index, false));
-    return run_step(stream, index + 1, token, true);
+    return run_stage(stream, index + 1, token, true);
 }
 
 /* Holds back the characters that may turn out to end the token. */
-static void strip(const decoder_step *step, decoder_state *state, span part, text_buffer *out) {
+static void strip(const decoder_stage *stage, decoder_state *state, span part, text_buffer *out) {
     for (size_t width; part.length; part = span_from(part, width)) {
         width = utf8_width(part.bytes[0]);
-        if (!span_starts_with(part, step->text)) {
-            for (; state->held_characters; state->held_characters--) span_append(out, step->text);
+        if (!span_starts_with(part, stage->text)) {
+            for (; state->held_characters; state->held_characters--) span_append(out, stage->text);
             state->left_to_strip = 0;
             text_append(out, part.bytes, width);
         } else if (state->left_to_strip) {
             state->left_to_strip--;
-        } else if (state->held_characters < step->strip_stop) {
+        } else if (state->held_characters < stage->strip_stop) {
             state->held_characters++;
         } else {
-            span_append(out, step->text);
+            span_append(out, stage->text);
         }
     }
 }
 
-static pli_status run_step(decoder_stream *stream, int index, span part, bool begins) {
-    if (index == stream->steps->count) {
+static pli_status run_stage(decoder_stream *stream, int index, span part, bool begins) {
+    if (index == stream->stages->count) {
         span_append(&stream->output, part);
         return buffer_status(&stream->output);
     }
-    const decoder_step *step = &stream->steps->steps[index];
+    const decoder_stage *stage = &stream->stages->stages[index];
     decoder_state *state = &stream->states[index];
     text_buffer *out = &stream->buffers[index];
     if (begins) {
         state->past_first = state->started;
         state->started = true;
-        state->left_to_strip = step->strip_start;
+        state->left_to_strip = stage->strip_start;
         state->held_characters = 0;
     }
     bool begins_text = begins && !state->past_first;
-    span replacement = step->text;
+    span replacement = stage->text;
     size_t head;
-    switch (step->type) {
+    switch (stage->type) {
     case BYTE_FALLBACK: return run_byte_fallback(stream, index, part);
-    case FUSE: return run_step(stream, index + 1, part, begins_text);
+    case FUSE: return run_stage(stream, index + 1, part, begins_text);
     case BYTE_LEVEL:
         text_truncate(&stream->bytes, 0);
         byte_alphabet_read(part, &stream->bytes);
         TRY(buffer_status(&stream->bytes));
         for (size_t i = 0; i < stream->bytes.length; i++)
-            take_byte(step, state, stream->bytes.bytes[i], out);
+            take_byte(stage, state, stream->bytes.bytes[i], out);
         return pass_on(stream, index, begins_text);
     case METASPACE:
-        replacement = span_of(state->past_first || step->scheme == PREPEND_NEVER ? " " : "");
+        replacement = span_of(state->past_first || stage->scheme == PREPEND_NEVER ? " " : "");
         /* fall through */
     case REPLACE:
-        TRY(pattern_replace(&step->pattern, (piece){.text = part}, replacement, &stream->patterns,
+        TRY(pattern_replace(&stage->pattern, (piece){.text = part}, replacement, &stream->patterns,
                             out, &head));
         break;
-    case STRIP: strip(step, state, part, out); break;
+    case STRIP: strip(stage, state, part, out); break;
     default:
         if (!begins_text) text_add(out, " ");
         span_append(out, part);
@@ -182,9 +183,9 @@ static pli_status run_step(decoder_stream *stream, int index, span part, bool be
 }
 
 static pli_status end_text(decoder_stream *stream) {
-    for (int i = 0; i < stream->steps->count; i++) {
+    for (int i = 0; i < stream->stages->count; i++) {
         if (!stream->states[i].held_length) continue;
-        drop_held(&stream->steps->steps[i], &stream->states[i], &stream->buffers[i]);
+        drop_held(&stream->stages->stages[i], &stream->states[i], &stream->buffers[i]);
         TRY(pass_on(stream, i, false));
     }
     memset(stream->states, 0, sizeof stream->states);
@@ -192,17 +193,17 @@ static pli_status end_text(decoder_stream *stream) {
 }
 
 static void free_buffers(decoder_stream *stream) {
-    for (int i = 0; i < stream->steps->count; i++) text_free(&stream->buffers[i]);
+    for (int i = 0; i < stream->stages->count; i++) text_free(&stream->buffers[i]);
     text_free(&stream->bytes);
     text_free(&stream->output);
 }
 
 pli_status decoder_stream_push(decoder_stream *stream, const span *token) {
-    decoder_state before[MAX_STEPS];
-    size_t state_bytes = (size_t)stream->steps->count * sizeof *before;
+    decoder_state before[MAX_STAGES];
+    size_t state_bytes = (size_t)stream->stages->count * sizeof *before;
     memcpy(before, stream->states, state_bytes);
     text_truncate(&stream->output, 0);
-    pli_status status = token ? run_step(stream, 0, *token, true) : end_text(stream);
+    pli_status status = token ? run_stage(stream, 0, *token, true) : end_text(stream);
     if (status != PLI_OK) {
         memcpy(stream->states, before, state_bytes);
         free_buffers(stream);

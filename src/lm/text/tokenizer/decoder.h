@@ -1,4 +1,4 @@
-/* The decoder: steps that turn tokens back into text, run here on one token at a time. */
+/* The decoder: stages that turn tokens back into text, run here on one token at a time. */
 #ifndef PLIANT_LM_TEXT_TOKENIZER_DECODER_H
 #define PLIANT_LM_TEXT_TOKENIZER_DECODER_H
 
@@ -10,19 +10,19 @@ typedef struct {
     pattern pattern; /* Replace */
     prepend_scheme scheme;
     int32_t strip_start, strip_stop;
-} decoder_step;
+} decoder_stage;
 
 /* Starts as {0}. */
 typedef struct {
-    decoder_step steps[MAX_STEPS];
+    decoder_stage stages[MAX_STAGES];
     int count;
-    bool joins_tokens; /* so that later steps see a token in several parts */
+    bool joins_tokens; /* later stages then see a token in several parts */
 } decoder;
 
 pli_status decoder_load(decoder *result, const json_t *root, arena *memory);
-void decoder_free(decoder *steps);
+void decoder_free(decoder *stages);
 
-/* What a step remembers between tokens. */
+/* What a stage remembers between tokens. */
 typedef struct {
     bool started, past_first; /* whether one token has begun, and whether two have */
     bool in_byte_run;
@@ -31,11 +31,11 @@ typedef struct {
     int32_t left_to_strip, held_characters;
 } decoder_state;
 
-/* One text being decoded. All but `steps` starts as {0}. */
+/* One text being decoded. All but `stages` starts as {0}. */
 typedef struct {
-    const decoder *steps;
-    decoder_state states[MAX_STEPS];
-    text_buffer buffers[MAX_STEPS], bytes, output;
+    const decoder *stages;
+    decoder_state states[MAX_STAGES];
+    text_buffer buffers[MAX_STAGES], bytes, output;
     pattern_scratch patterns;
 } decoder_stream;
 

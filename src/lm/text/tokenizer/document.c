@@ -137,7 +137,7 @@ static pli_status scan_table(scanner *in, bool is_vocab, tokenizer_document *doc
 
 /* ---- The rest ---- */
 
-/* Steps over a string whose opening quote was read. Its mistakes are left for jansson to find. */
+/* Skips a string whose opening quote was read. Its mistakes are left for jansson to find. */
 static span skip_string(scanner *in) {
     const char *start = in->next;
     while (in->next < in->end && *in->next != '"')
@@ -147,8 +147,9 @@ static span skip_string(scanner *in) {
     return raw;
 }
 
-/* Copies the file to `rest`, each table's entries replaced by as many line breaks as they held. */
-static pli_status lift_tables(scanner *in, tokenizer_document *document, text_buffer *rest) {
+/* Scans the vocabulary and the merges, and copies everything else to `rest`. Their line breaks are
+ * kept, so that jansson's line numbers stay right. */
+static pli_status extract_tables(scanner *in, tokenizer_document *document, text_buffer *rest) {
     const char *copied = in->next;
     span key = {"", 0};
     bool in_model = false;
@@ -188,7 +189,7 @@ pli_status tokenizer_document_parse(tokenizer_document *document, text_buffer *f
     span byte_order_mark = span_of("\xEF\xBB\xBF");
     if (span_starts_with(buffer_span(file), byte_order_mark)) in.next += byte_order_mark.length;
     text_buffer rest = {0};
-    pli_status status = lift_tables(&in, document, &rest);
+    pli_status status = extract_tables(&in, document, &rest);
     if (status == PLI_OK) status = parse_rest(buffer_span(&rest), document);
     text_free(&rest);
     return status;

@@ -4,17 +4,17 @@
 
 #include "lm/common/model_files.h"
 
-/* The tokenizer.json of some files, as the settings among them change it. */
+/* Loads tokenizer.json, as changed by the settings files beside it. */
 pli_tokenizer *tokenizer_load_configured(const model_files *files);
 
-/* The same from tokenizer.json alone. A run with a note of version 1 was trained on these ids, so
- * it resumes with this tokenizer: see model_text_first_tokenizer. */
+/* Loads tokenizer.json alone. A run with a note of version 1 was trained on these ids, so it
+ * resumes with this tokenizer: see model_text_first_tokenizer. */
 pli_tokenizer *tokenizer_load_unconfigured(const model_files *files);
 
-/* Either of those, for a file of any name. */
+/* Does either of the above for a file of any name. */
 pli_tokenizer *tokenizer_load_file(const model_files *files, const char *name, bool configured);
 
-/* From the text of a tokenizer.json, which it frees. Only chat templates come from the files. */
+/* Loads the text of a tokenizer.json, and frees it. Only chat templates are read from the files. */
 pli_tokenizer *tokenizer_load_text(text_buffer *file, const model_files *templates);
 
 #endif

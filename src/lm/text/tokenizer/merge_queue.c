@@ -1,13 +1,15 @@
-/* A short word uses a binary heap. A long one sweeps through a list for each rank, which takes
- * linear time, and needs the heap only for a pair whose rank the sweep has reached already. */
+/* A priority queue of merges. A short word uses a binary heap. A long word uses a bucket queue,
+ * with a list for each rank, which a sweep visits in linear time. It needs the heap only for a pair
+ * whose rank the sweep has reached already. */
 #include "lm/text/tokenizer/merge_queue.h"
 
 #include "base/memory.h"
 
 #include <stdlib.h>
 
-/* A sweep visits every rank, so it pays only for a word that is not much shorter than that. */
-enum { SHORTEST_SWEPT_WORD = 256, MOST_RANKS_PER_SYMBOL = 8 };
+/* A sweep visits every rank, so it pays only if the word is not much shorter than the list of
+ * ranks. */
+enum { SHORTEST_SWEPT_WORD = 256, MAX_RANKS_PER_SYMBOL = 8 };
 
 static void sift_up(uint64_t *keys, size_t hole, uint64_t key) {
     for (; hole > 0 && keys[(hole - 1) / 2] > key; hole = (hole - 1) / 2)
@@ -15,7 +17,8 @@ static void sift_up(uint64_t *keys, size_t hole, uint64_t key) {
     keys[hole] = key;
 }
 
-/* Sinks the hole all the way first, which needs no branch on the keys. */
+/* Pops the least key. Moving the hole down to a leaf before sifting up avoids a branch on the
+ * keys. */
 static uint64_t take_least(merge_keys *heap) {
     uint64_t *keys = heap->keys, least = keys[0];
     size_t count = --heap->count, hole = 0;
@@ -32,7 +35,7 @@ static int compare_keys(const void *a, const void *b) {
     return (first > second) - (first < second);
 }
 
-/* A list is in order already, unless several merges make one of its tokens. */
+/* A list is in order already, unless several merges produce the same token of its pair. */
 static void put_in_order(merge_keys *list) {
     for (size_t i = 1; i < list->count; i++)
         if (list->keys[i] < list->keys[i - 1]) {
@@ -65,7 +68,7 @@ static const uint64_t *peek_sweep(merge_queue *queue) {
 }
 
 pli_status merge_queue_start(merge_queue *queue, size_t word_length, uint32_t rank_count) {
-    if (word_length < SHORTEST_SWEPT_WORD || word_length < rank_count / MOST_RANKS_PER_SYMBOL)
+    if (word_length < SHORTEST_SWEPT_WORD || word_length < rank_count / MAX_RANKS_PER_SYMBOL)
         return PLI_OK;
     *queue = (merge_queue){.heap = queue->heap, .rank_count = rank_count};
     queue->by_rank = mem_zeroed((size_t)rank_count + 1, sizeof *queue->by_rank);

@@ -4,7 +4,7 @@
 
 #include "pliant.h"
 
-/* Each key is a rank above a position. */
+/* Each key has a rank in its high 32 bits, and a position in its low 32. */
 typedef struct {
     uint64_t *keys;
     size_t count, capacity;

@@ -1,4 +1,4 @@
-/* The normalizer: steps that rewrite text before it is split into words. */
+/* The normalizer: stages that rewrite text before it is split into words. */
 #ifndef PLIANT_LM_TEXT_TOKENIZER_NORMALIZER_H
 #define PLIANT_LM_TEXT_TOKENIZER_NORMALIZER_H
 
@@ -9,19 +9,19 @@ typedef struct {
     span text;       /* Prepend, Replace */
     pattern pattern; /* Replace */
     bool strip_left, strip_right;
-} normalizer_step;
+} normalizer_stage;
 
 /* Starts as {0}. */
 typedef struct {
-    normalizer_step steps[MAX_STEPS];
+    normalizer_stage stages[MAX_STAGES];
     int count;
 } normalizer;
 
 pli_status normalizer_load(normalizer *result, const json_t *root, arena *memory);
-void normalizer_free(normalizer *steps);
+void normalizer_free(normalizer *stages);
 
 /* Rewrites *text, which may then point into either of the buffers. */
-pli_status normalizer_run(const normalizer *steps, piece *text, text_buffer buffers[2],
+pli_status normalizer_run(const normalizer *stages, piece *text, text_buffer buffers[2],
                           pattern_scratch *scratch);
 
 #endif

@@ -38,8 +38,8 @@ pli_status pattern_from_pcre2(pattern *result, const char *source) {
     return compile(result, span_of(source), PCRE2_UCP);
 }
 
-pli_status pattern_load(pattern *result, const json_t *step, arena *memory) {
-    const json_t *spec = spec_get(step, "pattern");
+pli_status pattern_load(pattern *result, const json_t *stage, arena *memory) {
+    const json_t *spec = spec_get(stage, "pattern");
     span source;
     if (spec_get(spec, "String")) {
         TRY(spec_text(spec, "String", memory, &source));
@@ -82,7 +82,7 @@ static pli_status search(const pattern *compiled, span text, size_t from, patter
     if (!scratch->context) scratch->context = pcre2_match_context_create(NULL);
     if (!scratch->match || !scratch->context)
         return fail_with_code(PCRE2_ERROR_NOMEMORY, "match the tokenizer's pattern");
-    /* Enough for any sane pattern on any text, and still an end to exponential backtracking. */
+    /* This limit is enough for any sane pattern on any text, but stops exponential backtracking. */
     uint64_t steps = BASE_MATCH_STEPS + MATCH_STEPS_PER_BYTE * (uint64_t)text.length;
     uint32_t limit = steps < UINT32_MAX ? (uint32_t)steps : UINT32_MAX;
     pcre2_set_match_limit(scratch->context, limit);
@@ -123,7 +123,7 @@ pli_status pattern_replace(const pattern *compiled, piece input, span replacemen
         if (gap.head) *head = out->length + gap.head;
         span_append(out, gap.text);
         if (match.found) span_append(out, replacement);
-        /* A replacement stems from the last character of its match. */
+        /* A replacement is in the head only if its whole match is. */
         if (match.found && input.head && match.end <= input.head) *head = out->length;
     } while (match.found);
     return buffer_status(out);

@@ -17,8 +17,8 @@ typedef struct {
 pli_status pattern_from_literal(pattern *result, span literal);
 pli_status pattern_from_pcre2(pattern *result, const char *source);
 
-/* Reads a step's "pattern": {"String": ...} or {"Regex": ...}. */
-pli_status pattern_load(pattern *result, const json_t *step, arena *memory);
+/* Reads a stage's "pattern": {"String": ...} or {"Regex": ...}. */
+pli_status pattern_load(pattern *result, const json_t *stage, arena *memory);
 void pattern_free(pattern *compiled);
 
 /* Working memory that one thread uses for any pattern. Starts as {0}. */
@@ -31,7 +31,7 @@ typedef struct {
 
 void pattern_scratch_free(pattern_scratch *scratch);
 
-/* A walk over the matches in valid UTF-8. Starts as {0}. */
+/* An iterator over the matches in valid UTF-8. Starts as {0}. */
 typedef struct {
     size_t start, end;
     bool found;
@@ -41,7 +41,8 @@ typedef struct {
 pli_status pattern_next(const pattern *compiled, span text, pattern_scratch *scratch,
                         pattern_match *match);
 
-/* Appends the text with every match replaced, and gives the result's head. */
+/* Appends the text with every match replaced, and sets the length of the result's head (see
+ * `piece`). */
 pli_status pattern_replace(const pattern *compiled, piece input, span replacement,
                            pattern_scratch *scratch, text_buffer *out, size_t *head);
 

@@ -47,11 +47,11 @@ static pli_status read_template(postprocessor *frame, arena *memory, const json_
     return FAIL(PLI_ERROR_UNSUPPORTED, "\"single\" must hold the text once, not %d times", texts);
 }
 
-static pli_status read_step(void *target, arena *memory, int type, const json_t *spec) {
+static pli_status read_stage(void *target, arena *memory, int type, const json_t *spec) {
     postprocessor *frame = target;
     if (type == BYTE_LEVEL) return PLI_OK; /* it changes only offsets */
     if (frame->has_template)
-        return FAIL(PLI_ERROR_UNSUPPORTED, "a second step that adds tokens is not supported");
+        return FAIL(PLI_ERROR_UNSUPPORTED, "a second stage that adds tokens is not supported");
     frame->has_template = true;
     if (type == TEMPLATE) return read_template(frame, memory, spec);
     TRY(append_id(json_array_get(spec_get(spec, "cls"), 1), "cls[1]", &frame->before));
@@ -59,8 +59,8 @@ static pli_status read_step(void *target, arena *memory, int type, const json_t 
 }
 
 pli_status postprocessor_load(postprocessor *result, const json_t *root, arena *memory) {
-    static const spec_section section = {"post_processor", "processors", type_names, read_step};
-    return spec_read_steps(root, &section, result, memory);
+    static const spec_section section = {"post_processor", "processors", type_names, read_stage};
+    return spec_read_stages(root, &section, result, memory);
 }
 
 void postprocessor_free(postprocessor *frame) {

@@ -74,31 +74,31 @@ typedef struct {
     const spec_section *section;
     void *target;
     arena *memory;
-    int steps;
-} step_walk;
+    int stages;
+} stage_walk;
 
-static pli_status walk_steps(step_walk *walk, const json_t *step, int depth) {
+static pli_status walk_stages(stage_walk *walk, const json_t *stage, int depth) {
     const spec_section *section = walk->section;
-    if (span_is(string_span(spec_get(step, "type")), "Sequence")) {
+    if (span_is(string_span(spec_get(stage, "type")), "Sequence")) {
         if (depth == MAX_SEQUENCE_DEPTH)
             return FAIL(PLI_ERROR_UNSUPPORTED, "sequences nest more than %d deep", depth);
         const json_t *list;
-        TRY(spec_list(step, section->list_name, &list));
+        TRY(spec_list(stage, section->list_name, &list));
         for (size_t i = 0; i < json_array_size(list); i++)
-            TRY(walk_steps(walk, json_array_get(list, i), depth + 1));
+            TRY(walk_stages(walk, json_array_get(list, i), depth + 1));
         return PLI_OK;
     }
-    if (++walk->steps > MAX_STEPS)
-        return FAIL(PLI_ERROR_UNSUPPORTED, "there are more than %d steps", MAX_STEPS);
+    if (++walk->stages > MAX_STAGES)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "there are more than %d stages", MAX_STAGES);
     int type;
-    TRY(spec_choice(step, "type", section->types, -1, &type));
+    TRY(spec_choice(stage, "type", section->types, -1, &type));
     return spec_within(section->types[type],
-                       section->read_step(walk->target, walk->memory, type, step));
+                       section->read_stage(walk->target, walk->memory, type, stage));
 }
 
-pli_status spec_read_steps(const json_t *root, const spec_section *section, void *target,
-                           arena *memory) {
-    const json_t *step = spec_get(root, section->name);
-    step_walk walk = {.section = section, .target = target, .memory = memory};
-    return step ? spec_within(section->name, walk_steps(&walk, step, 0)) : PLI_OK;
+pli_status spec_read_stages(const json_t *root, const spec_section *section, void *target,
+                            arena *memory) {
+    const json_t *stage = spec_get(root, section->name);
+    stage_walk walk = {.section = section, .target = target, .memory = memory};
+    return stage ? spec_within(section->name, walk_stages(&walk, stage, 0)) : PLI_OK;
 }

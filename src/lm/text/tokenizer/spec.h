@@ -30,15 +30,15 @@ pli_status spec_choice(const json_t *object, const char *name, const char *const
 /* Puts "place: " before the message of a failure. */
 pli_status spec_within(const char *place, pli_status status);
 
-/* A section of the file that holds one step, or a Sequence of them. */
+/* A section of the file that holds one stage, or a Sequence of them. */
 typedef struct {
     const char *name, *list_name;
     const char *const *types; /* ends with NULL */
-    pli_status (*read_step)(void *target, arena *memory, int type, const json_t *step);
+    pli_status (*read_stage)(void *target, arena *memory, int type, const json_t *stage);
 } spec_section;
 
-/* Calls read_step for each step in order, at most MAX_STEPS times. */
-pli_status spec_read_steps(const json_t *root, const spec_section *section, void *target,
-                           arena *memory);
+/* Calls read_stage for each stage in order, at most MAX_STAGES times. */
+pli_status spec_read_stages(const json_t *root, const spec_section *section, void *target,
+                            arena *memory);
 
 #endif

@@ -70,7 +70,7 @@ static pli_tokenizer *load(const char *path, text_buffer *file, pli_status statu
     return tokenizer;
 }
 
-/* Frees the tokenizer if that fails. */
+/* Frees the tokenizer if the template fails to load. */
 static pli_tokenizer *add_chat_template(pli_tokenizer *tokenizer, const model_files *files) {
     if (!tokenizer) return NULL;
     pli_status status = chat_template_load(&tokenizer->chat, files);
@@ -150,7 +150,7 @@ void pli_tokenizer_free(pli_tokenizer *tokenizer) {
 
 /* ---- Encoding ---- */
 
-/* All that one call writes to, which leaves the tokenizer free to be shared. */
+/* Everything that one call writes to is here, so that threads can share the tokenizer. */
 typedef struct {
     const pli_tokenizer *tokenizer;
     pli_tokens *tokens;
@@ -209,7 +209,7 @@ pli_status pli_tokenizer_encode(const pli_tokenizer *tokenizer, const char *text
                     SPAN_SHOWN(fill));
     encoding call = {.tokenizer = tokenizer,
                      .tokens = tokens,
-                     .splitter = {.steps = &tokenizer->pretokenizer,
+                     .splitter = {.stages = &tokenizer->pretokenizer,
                                   .patterns = &call.patterns,
                                   .take_word = encode_word,
                                   .context = &call}};
@@ -239,7 +239,7 @@ pli_detokenizer *pli_detokenizer_new(const pli_tokenizer *tokenizer) {
     pli_detokenizer *detokenizer = mem_zeroed(1, sizeof *detokenizer);
     if (!detokenizer) return NULL;
     detokenizer->tokenizer = tokenizer;
-    detokenizer->stream.steps = &tokenizer->decoder;
+    detokenizer->stream.stages = &tokenizer->decoder;
     return detokenizer;
 }
 

@@ -1,5 +1,5 @@
 /* The table of pre-tokenizers, with the patterns of the original models' tokenizer.json. */
-#include "lm/load/gguf/word_rules.h"
+#include "lm/load/gguf/pretokenizers.h"
 
 #include "base/memory.h"
 
@@ -24,7 +24,7 @@
     LEAD UPPER "*" LOWER "+" ending "|" LEAD UPPER "+" LOWER "*" ending "|" number "|" SYMBOLS \
                "[\\r\\n/]*|" LINE_ENDS "|" SPACES
 
-static const word_rule rules[] = {
+static const gguf_pretokenizer rules[] = {
     {.names = {"gpt-2", "phi-2"}, .patterns = {GPT2_WORDS}},
     {.names = {"olmo", "mpt"}, .patterns = {GPT2_WORDS}, .nfc = true},
     {.names = {"smollm", "starcoder", "refact"}, .patterns = {DIGIT, GPT2_WORDS}},
@@ -47,15 +47,15 @@ static const word_rule rules[] = {
      .patterns = {"[\\p{P}$+<=>^~|]+", GPT2_WORDS, DIGIT "+", "[0-9][0-9][0-9]"}},
 };
 
-const word_rule *word_rule_find(const char *name) {
-    for (const word_rule *rule = rules; rule < rules + COUNT_OF(rules); rule++)
+const gguf_pretokenizer *gguf_pretokenizer_find(const char *name) {
+    for (const gguf_pretokenizer *rule = rules; rule < rules + COUNT_OF(rules); rule++)
         for (int i = 0; i < COUNT_OF(rule->names) && rule->names[i]; i++)
             if (strcmp(rule->names[i], name) == 0) return rule;
     return NULL;
 }
 
-void word_rule_list(text_buffer *out) {
-    for (const word_rule *rule = rules; rule < rules + COUNT_OF(rules); rule++)
+void gguf_pretokenizer_list(text_buffer *out) {
+    for (const gguf_pretokenizer *rule = rules; rule < rules + COUNT_OF(rules); rule++)
         for (int i = 0; i < COUNT_OF(rule->names) && rule->names[i]; i++)
             text_printf(out, "%s%s", i || rule > rules ? ", " : "", rule->names[i]);
 }
