@@ -1,5 +1,6 @@
-/* The benchmarks. Machines are noisy, so each round measures the ceilings and then the workload,
- * and a result is the median over rounds of their ratio. */
+/* The benchmarks. Machines are noisy, so each round measures the machine's ceilings (its peak
+ * FLOP/s and bandwidth) and then the workload. A result is the median of their ratio over
+ * rounds. */
 #ifndef PLIANT_BENCH_BENCH_H
 #define PLIANT_BENCH_BENCH_H
 
@@ -14,8 +15,8 @@ enum { MAX_ROUNDS = 99 };
 
 typedef struct {
     int threads, rounds;
-    /* Each of these is NULL for the workload's own default. The last two are lists with commas. */
-    const char *shape; /* a file of bench/shapes, without its ending */
+    /* Each is NULL for the workload's default. `weights` and `only` are comma-separated lists. */
+    const char *shape; /* a file of bench/shapes, without ".json" */
     const char *model; /* a folder or a GGUF file, in place of a shape */
     const char *weights, *only;
     pli_compute compute;
@@ -35,7 +36,8 @@ static inline void must(bool ok) {
 /* A runner with this store, which may be NULL. */
 pli_runner *runner_with(const bench_options *options, pli_store *store);
 
-/* Fills a new f32 or bf16 matrix of the store with noise of about the size that training gives. */
+/* Fills a new f32 or bf16 matrix of the store with noise of about the magnitude of trained
+ * weights. */
 void store_noise(pli_store *store, const char *name, pli_dtype dtype, int64_t rows,
                  int64_t columns);
 
@@ -50,7 +52,7 @@ int64_t call(pli_runner *runner, const pli_program *program, int count, const pl
 
 /* ---- report.c: each figure is printed, and kept for the JSON file ---- */
 
-/* A value in each round and, for a rate, what the ceiling would have allowed in that round. */
+/* A measurement from each round and, for a rate, the ceiling's bound on it in that round. */
 typedef struct {
     int count;
     double values[MAX_ROUNDS], limits[MAX_ROUNDS];
@@ -61,7 +63,7 @@ void series_add(series *s, double value, double limit);
 void report_begin(const bench_options *options);
 void report_section(const char *format, ...) PLI_PRINTF(1, 2);
 
-/* A target of 0 is none. A rate's is the least share of the ceiling, and a cost's is its most. */
+/* A rate's target is its minimum share of the ceiling, and a cost's is its maximum. 0 is none. */
 void report_rate(const char *name, const series *s, const char *unit, const char *ceiling,
                  double target);
 void report_costs(const char *name, const series *s, const char *unit, double target);
@@ -77,13 +79,13 @@ void report_profile_end(const bench_options *options);
 
 typedef struct {
     char name[16];                 /* empty for a model's weights as they are stored */
-    pli_dtype dtype;               /* none for those, or if quantised */
+    pli_dtype dtype;               /* PLI_NO_DTYPE for weights as stored, or quantised */
     pli_quantization quantization; /* of most matrices */
     bool from_gguf;                /* the type is one that only a GGUF file gives */
     bool mixed;                    /* some matrices have more bits, as in Q4_K_M */
 } precision;
 
-/* Takes the first name off a list with commas. False at its end. An unknown name is fatal. */
+/* Takes the first name off a comma-separated list. False at its end. An unknown name is fatal. */
 bool precision_next(const char **list, precision *kind);
 
 /* The list that the command line asks for, or else `usual`. */
@@ -114,8 +116,8 @@ typedef struct {
     int threads;
 } model_source;
 
-/* --model, or else a model with random weights and `depth` times the layers of --shape, or of
- * `usual_shape`. That is written once, in the scratch folder. */
+/* Returns the model of --model, or else one with random weights, which is written once to the
+ * scratch folder. Its shape is --shape or `usual_shape`, with `depth` times as many layers. */
 model_source model_prepare(const bench_options *options, const char *usual_shape, int depth,
                            const precision *kind);
 
@@ -137,10 +139,10 @@ typedef struct {
 
 model_sizes model_sizes_of(const pli_model *model);
 
-/* For a token that sees `depth` keys, and of whose kind a share needs logits. */
+/* The mean FLOPs for a token that sees `depth` keys, if this share of the tokens need logits. */
 double forward_flops(const model_sizes *sizes, double depth, double logits_share);
 
-/* Free them with mem_free. */
+/* Free the ids with mem_free. */
 int32_t *random_ids(const model_sizes *sizes, int seed, int count);
 
 /* Records of random ids. */
@@ -175,7 +177,8 @@ typedef struct {
 fresh_result fresh_process_run(const fresh_job *job);
 void fresh_process_main(void);
 
-/* Against the job's live cache, and its GGUF file or else its loaded weights. */
+/* Reports peak memory against a target: the job's KV cache plus its GGUF file, or plus its loaded
+ * weights for a folder. */
 void report_peak_memory(const fresh_job *job, const fresh_result *result);
 
 /* ---- Workloads ---- */
@@ -190,7 +193,7 @@ void bench_fine_tune(const bench_options *options);
 void bench_scaling(const bench_options *options);
 void bench_memory(const bench_options *options);
 
-/* Whether --only names a measure or, without that option, `usually`. */
+/* Whether --only names this measure. Without that option it returns `usually`. */
 bool measure_chosen(const bench_options *options, const char *name, bool usually);
 
 #endif

@@ -18,7 +18,8 @@ static pli_generator *generator_for(const subject *s, int chunk) {
     return generator;
 }
 
-/* With no prompt remembered, and all of them in one step, so that each later step has every row. */
+/* Uses a new generator, so the prefix cache is empty. All prompts are prefilled in one step, so
+ * that every decode step has all the rows. */
 static pli_throughput generate_afresh(const subject *s, requests wanted) {
     pli_generator *generator = generator_for(s, ROWS * MEAN_DEPTH);
     pli_throughput done = generate(generator, &s->sizes, wanted);
@@ -38,7 +39,8 @@ static double arithmetic_rate(const subject *s) {
     return s->arithmetic.measure(s->options->machine);
 }
 
-/* Products of integers, and those on a matrix unit, have targets only against peers. */
+/* The FMA ceiling gives no target for integer or matrix-unit products. Their targets are set
+ * against peers. */
 static bool runs_on_fma(const subject *s) {
     return !s->sizes.quantized && !s->arithmetic.is_matrix_unit;
 }
@@ -58,7 +60,7 @@ static void measure_prefill(const subject *s) {
     report_profile_end(s->options);
 }
 
-/* The generator remembers the prompt, so it is computed only before the first round. */
+/* The prompt stays in the prefix cache, so it is computed only before the first round. */
 static void measure_decode(const subject *s, const char *name, int depth) {
     series rates = {0};
     double bytes = s->sizes.read_bytes + s->sizes.cache_bytes * (depth + DECODE / 2.0);
@@ -108,7 +110,7 @@ static void measure(const bench_options *options, const model_source *source) {
     if (measure_chosen(options, "prefill", true)) measure_prefill(&s);
     if (measure_chosen(options, "decode", true)) measure_decode(&s, "decode", 1);
     if (measure_chosen(options, "decode-512", true)) measure_decode(&s, "decode at 512", PREFILL);
-    /* These two are mostly their long prompts. */
+    /* These two measures spend most of their time on long prompts, so they do not always run. */
     bool slow = options->long_run || (s.sizes.dtype == PLI_BF16 && !s.sizes.quantized);
     if (measure_chosen(options, "decode-4096", slow)) measure_decode(&s, "decode at 4096", DEEP);
     if (measure_chosen(options, "rows", slow))

@@ -50,7 +50,7 @@ typedef struct {
     const char *json;
 } command_line;
 
-/* Whether a list with commas has the name that `word` starts with. */
+/* Whether a comma-separated list has `word`, which ends at a comma or a NUL. */
 static bool list_has(const char *list, const char *word) {
     size_t length = strcspn(word, ",");
     for (; list; list = strchr(list, ',')) {
@@ -87,11 +87,11 @@ static bool read_compute(const char *name, bench_options *options) {
     return false;
 }
 
-static bool read_count(const char *text, int *count, int most) {
+static bool read_count(const char *text, int *count, int max) {
     char *end;
     long value = strtol(text, &end, 10);
     *count = (int)value;
-    return !*end && value >= 1 && value <= most;
+    return !*end && value >= 1 && value <= max;
 }
 
 static bool read_option(command_line *line, const char *name, const char *value) {

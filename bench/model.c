@@ -127,7 +127,8 @@ model_sizes model_sizes_of(const pli_model *model) {
 }
 
 double forward_flops(const model_sizes *sizes, double depth, double logits_share) {
-    /* After the last layer's keys and values, only the tokens that need logits need anything. */
+    /* Every token needs the last layer's keys and values. Only those that need logits need the rest
+     * of that layer. */
     double layer = 2 * sizes->layer_weights / sizes->layers + 4.0 * sizes->query_width * depth,
            for_all = 4.0 * sizes->width * sizes->kv_width;
     return (sizes->layers - 1) * layer + for_all +

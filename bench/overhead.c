@@ -8,7 +8,7 @@
 #include <math.h>
 #include <stdio.h>
 
-enum { WIDTH = 256, HEADS = 4, MLP = 512, MOST_TOKENS = 200, LAYERS = 4, FACTOR = 10 };
+enum { WIDTH = 256, HEADS = 4, MLP = 512, MAX_TOKENS = 200, LAYERS = 4, FACTOR = 10 };
 enum { TRIVIAL_CALLS = 500000, TURNS = 100 };
 
 static double seconds_per_call(pli_runner *runner, const pli_program *program, pli_tensor input,
@@ -51,10 +51,10 @@ static pli_graph *transformer(pli_store *store, int layers, pli_value **tokens) 
     return g;
 }
 
-/* The two programs take many short turns, since the difference sought is below the noise. */
+/* The two programs alternate in many short turns, since their difference is below the noise. */
 static void measure_symbolic(const bench_options *options, pli_runner *runner, pli_store *store) {
-    static const int64_t lengths[] = {1, 13, MOST_TOKENS};
-    static float values[MOST_TOKENS * WIDTH];
+    static const int64_t lengths[] = {1, 13, MAX_TOKENS};
+    static float values[MAX_TOKENS * WIDTH];
     for (int i = 0; i < COUNT_OF(values); i++) values[i] = sinf((float)i);
     pli_value *tokens;
     pli_graph *g = transformer(store, LAYERS, &tokens);

@@ -14,9 +14,9 @@ enum { VALUE_U32 = 4, VALUE_F32 = 6, VALUE_STRING = 8 };
 static const float WEIGHT_DEVIATION = 0.02F;
 
 static const struct {
-    int scale_at;    /* the offset of a block's f16 scale */
-    float deviation; /* of a random block's weights, with a scale of 1 */
-    float centring;  /* the f16 after the scale, over the scale, for a mean of 0; or 0 if none */
+    int scale_at;              /* the offset of a block's f16 scale */
+    float deviation;           /* of a random block's weights, with a scale of 1 */
+    float centring;            /* the f16 after the scale, as a multiple of it, that gives mean 0 */
     pli_quantization fallback; /* llama.cpp's choice for rows that are not whole blocks */
 } formats[] = {
     [PLI_QUANTIZATION_Q8_0] = {0, 74, 0, PLI_QUANTIZATION_NONE},
@@ -34,7 +34,7 @@ static const struct {
 typedef struct {
     char name[NAME_BYTES];
     int64_t rows, columns;         /* a norm's gains are one row */
-    pli_quantization quantization; /* none for those */
+    pli_quantization quantization; /* none for a norm */
     pli_quantization_info blocks;
 } tensor;
 
@@ -70,7 +70,7 @@ static pli_quantization_info blocks_of(pli_quantization quantization) {
     return info;
 }
 
-/* A layer of -1 is none. */
+/* `layer` is -1 for a tensor outside the layers. */
 static tensor describe(int layer, const char *name, int rows, int columns, pli_quantization type) {
     while (columns % blocks_of(type).block_weights) type = formats[type].fallback;
     tensor t = {.rows = rows, .columns = columns, .quantization = type, .blocks = blocks_of(type)};
@@ -83,7 +83,7 @@ static tensor describe(int layer, const char *name, int rows, int columns, pli_q
     return t;
 }
 
-enum { MOST_IN_LAYER = 11, OUTSIDE_LAYERS = 2 };
+enum { MAX_IN_LAYER = 11, OUTSIDE_LAYERS = 2 };
 
 /* Q4_K_M has Q6_K for the head, and for the values and the MLP's output in the first and last
  * eighths of the layers, and in each third one between. */
@@ -177,7 +177,8 @@ static void put_directory(FILE *out, const tensor *list, int count) {
     }
 }
 
-/* A type with no minimum has levels that lean one way, which a random sign cancels. */
+/* A type without a minimum has asymmetric levels, so its scales get random signs to make the mean
+ * 0. */
 static void set_scales(uint8_t *row, const tensor *t) {
     float scale = WEIGHT_DEVIATION / formats[t->quantization].deviation;
     float centring = formats[t->quantization].centring;
@@ -207,7 +208,7 @@ static void put_rows(FILE *out, const tensor *t, uint64_t *counter) {
 
 void random_gguf_write(const char *path, json_t *shape, const precision *kind) {
     settings s = settings_of(shape);
-    tensor *list = mem_zeroed(OUTSIDE_LAYERS + MOST_IN_LAYER * (size_t)s.layers, sizeof *list);
+    tensor *list = mem_zeroed(OUTSIDE_LAYERS + MAX_IN_LAYER * (size_t)s.layers, sizeof *list);
     must(list);
     int count = list_tensors(list, &s, kind);
     FILE *out = fopen(path, "wb");

@@ -38,7 +38,7 @@ static pli_value *decode(const builder *b, pli_kv *kv, pli_value *x) {
     return norm(x);
 }
 
-/* Every step samples, but a row takes exactly `last` of them, so that timings can be compared. */
+/* Every step samples a token, but a row always takes `last` steps, so that timings compare. */
 static pli_program *compile_rollout(pli_store *store) {
     builder b = {pli_graph_new(), store};
     pli_graph *g = b.graph;

@@ -1,5 +1,6 @@
-/* Ten times the prompt, the batch and the layers. Time should grow as the arithmetic does, so the
- * share of the ceiling should hold; memory should grow as the weights and the live cache do. */
+/* The scaling workload: ten times the prompt, the batch and the layers. Time should grow as the
+ * arithmetic does, so the share of the ceiling should hold; memory should grow as the weights and
+ * the live cache do. */
 #include "bench.h"
 
 #include "base/memory.h"

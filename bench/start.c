@@ -1,5 +1,5 @@
-/* From the start of a process to its first token, with the model's file in the page cache; and the
- * peak memory of a process that prefills 512 tokens and decodes 64. */
+/* The start workload: the time from a process's start to its first token, with the model's file in
+ * the page cache, and the peak memory of a process that prefills 512 tokens and decodes 64. */
 #include "bench.h"
 
 static void empty_program_cache(fresh_job *job) {

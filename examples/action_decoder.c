@@ -103,7 +103,7 @@ static actions act(const decoder *d, pli_value *h, pli_value *tokens) {
                      pli_squeeze(pli_gather_along(all, -1, pli_unsqueeze(tokens, -1)), -1), NULL};
 }
 
-/* [steps,a,b,1,...] as [a,b,steps,...] */
+/* Turns [steps,a,b,1,...] into [a,b,steps,...]. */
 static pli_value *by_row(pli_variable *collected) {
     return pli_squeeze(pli_transpose(pli_read(collected), 0, 3), 0);
 }
@@ -156,7 +156,8 @@ static float *draw_queries(int64_t tasks, int64_t tries) {
     return queries[0];
 }
 
-/* REINFORCE for the lengths, against a task's other tries. The levels have their own gradient. */
+/* Lengths are trained by REINFORCE, with the mean reward of a task's tries as the baseline. Levels
+ * are differentiable, so they are trained directly. */
 static pli_value *loss_of(const decoder *d, pli_value *query, actions a, pli_value **rewards) {
     pli_value *wanted = pli_add(pli_argmax(pli_narrow(query, 2, INT(1), INT(LONGEST)), 2), INT(1));
     pli_value *levels = pli_squeeze(pli_narrow(a.vectors, 3, INT(0), INT(1)), 3);
@@ -243,7 +244,7 @@ static pli_program *compile_decoder(pli_dtype dtype, bool scores) {
     return compile(g);
 }
 
-/* Frees `others`. */
+/* Whether two sets of actions are exactly equal. Frees `others`. */
 static bool agree(const pli_tensor *tensors, pli_tensor *others) {
     bool equal = true;
     for (int i = 0; i < PARTS; i++) {
@@ -288,7 +289,7 @@ static void check_rollouts(pli_runner *runner, pli_dtype dtype) {
     pli_program_free(scorer);
 }
 
-/* The actions and gradients of one step with no dropout, then the query and the weights. */
+/* Saves the actions and gradients of one step with no dropout, then the query and the weights. */
 static void save_step(pli_runner *runner, pli_store *store, const char *path) {
     enum { SOURCES = WEIGHTS + 1, RESULTS = PARTS + SOURCES };
     pli_graph *g = pli_graph_new();

@@ -1,4 +1,4 @@
-"""Pliant and its peers in turn, on the same workloads. See docs/reference/performance.md."""
+"""Compares Pliant with other tools, its peers. See docs/reference/performance.md."""
 
 import sys
 

@@ -11,7 +11,7 @@ EAGER = "PyTorch eager"
 INDUCTOR = "torch.compile"
 BACKEND = "torch.compile on Pliant"
 
-# Seconds, once for each round. What comes before the first is its untimed preparation.
+# Yields the seconds of each round. Preparation before the first round is not timed.
 Timings = Generator[float, None, None]
 
 
@@ -23,8 +23,8 @@ class EntrantError(Exception):
 class Settings:
     threads: int
     shape: str
-    weights: Sequence[str]  # none for the workload's own
-    only: Sequence[str]  # measures; likewise
+    weights: Sequence[str]  # empty for the workload's default
+    only: Sequence[str]  # the measures to run; empty for the default
     matrix_unit: bool
     long: bool
     files: Path  # where models and peers' compiled code are kept between runs
@@ -43,7 +43,7 @@ class Entry:
 @dataclass(frozen=True)
 class Expectation:
     outputs: dict[str, Any]
-    tolerance: float  # of the difference from those, as a share of their spread
+    tolerance: float  # on the RMS difference, as a share of the outputs' standard deviation
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Entrant:
     measures: Sequence[str] | None = None  # default: all
     slow: bool = False  # it compiles for minutes
     stoppable: bool = False  # on some CPUs it is too slow to wait for: see runner.Patience
-    # Makes its files, and says what it should give. Default: what the first entrant gave.
+    # Makes its files, and returns its expected outputs. Default: the first entrant's outputs.
     prepare: Callable[[], Expectation] | None = None
     tolerance: float | None = None  # for that default, in place of the contest's
 
@@ -93,7 +93,7 @@ class Contest:
     measures: Sequence[Measure]
     tolerance: float  # of the outputs' difference from the first entrant's: see Expectation
     arguments: dict[str, Any] = field(default_factory=dict)  # for every entrant
-    first_call: Sequence[Target] = ()  # with one of these, peers get no compiled code to reuse
+    first_call: Sequence[Target] = ()  # if any, peers get no compiled code to reuse
     memory: Sequence[Target] = ()
 
 

@@ -28,7 +28,7 @@ class Decoder(Protocol):
 
 
 class OneRowDecoder(Decoder):
-    """One whose `step` takes any number of one row's tokens, and adds them to `length`."""
+    """A decoder of one row. Its `step` takes any number of tokens, and adds them to `length`."""
 
     length = prompt_length = 0
 
@@ -107,7 +107,7 @@ def with_pliant(folder: Path, path: Path, weights: str | None) -> Entry:
 
     def decode(prompts: list[list[int]]) -> Timings:
         """All prompts go in one step, so that the timed steps have every row. A lone prompt is
-        computed once, since the generator remembers it."""
+        computed once, since it stays in the prefix cache."""
         chunk = sum(map(len, prompts)) if len(prompts) > 1 else None
         with model.generator(chunk=chunk) as batch:
 

@@ -23,7 +23,7 @@ from .contest import (
     pytorch_entrants,
 )
 from .generate import CHECKED_STEPS, DEEP, EMPTY, MIDDLE, PREFILL, ROWS, tokens_in
-from .models import gguf_path, made_apart, model_folder, read_config
+from .models import gguf_path, make_in_subprocess, model_folder, read_config
 from .rounding import Rounding
 from .runner import difference
 
@@ -40,7 +40,7 @@ MEASURES = dict(
 
 @dataclass(frozen=True)
 class Precision:
-    """The last two are targets without a matrix unit, and with one."""
+    """`prefill` and `decode` are target speed-ups: without a matrix unit, and with one."""
 
     file_types: list[str]  # llama.cpp's
     bits: int
@@ -49,11 +49,11 @@ class Precision:
     decode: tuple[float, float]
 
 
-# A tolerance is a share of the spread of log-probabilities, by which unrelated outputs differ 1.4
-# times. Rounding to f16, to bf16, or to int8 in blocks errs by about 0.02%, 0.17% and 0.7%. Errors
-# add as a random walk: over a layer's dozen roundings, since each layer adds only its share of the
-# residual stream, and for floats over some 60 of the stream itself. Each tolerance allows at least
-# twice that: 0.17%, 1.4% and 2.4%.
+# A tolerance is a share of the log-probabilities' standard deviation. Unrelated outputs differ by
+# 1.4 on that scale. One rounding to f16, to bf16, or to int8 in blocks errs by about 0.02%, 0.17%
+# or 0.7%. Errors add as a random walk. Each layer adds only its share of the residual stream, so
+# all layers count as one layer's dozen roundings; floats also round the stream some 60 times. That
+# comes to 0.17%, 1.4% and 2.4%, and each tolerance allows at least twice as much.
 PRECISIONS = {
     "f32": Precision(["F32"], 32, 0.005, (1.2, 1.2), (1, 1)),
     "bf16": Precision(["BF16"], 16, 0.03, (1.4, 2.5), (1.3, 1.3)),
@@ -70,11 +70,11 @@ OWN_FORMAT_MARGIN = 1.25
 def reference(folder: Path, weights: Path | Rounding | None = None) -> Any:
     name = weights.name if isinstance(weights, Path) else weights or "exact"
     path = folder.parent / f"logprobs-{name}.npy"
-    return np.load(made_apart(path, "reference.write", folder, weights))
+    return np.load(make_in_subprocess(path, "reference.write", folder, weights))
 
 
 @dataclass(frozen=True)
-class Field:
+class Lineup:
     """The entrants for one model at one precision. Their files are made only if they take part."""
 
     settings: Settings
@@ -88,7 +88,7 @@ class Field:
 
     def expect_of_file(self, file_type: str, first: int = 0) -> Expectation:
         path = gguf_path(self.folder, file_type)
-        made_apart(path, "gguf_files.write", self.folder, file_type)
+        make_in_subprocess(path, "gguf_files.write", self.folder, file_type)
         return self.expect(path if file_type in QUANTISED_FILES else None, first)
 
     def expect_of_own_format(self) -> Expectation:
@@ -123,7 +123,7 @@ class Field:
         path = self.folder.parent / f"{peer}-{kind}"
 
         def prepare() -> Expectation:
-            made_apart(path, f"generate_{peer}.write", self.folder, kind)
+            make_in_subprocess(path, f"generate_{peer}.write", self.folder, kind)
             return self.expect(kind if isinstance(kind, Rounding) else None, -CHECKED_STEPS)
 
         arguments = {"path": path, "threads": self.settings.threads, **more}
@@ -159,33 +159,33 @@ class Field:
         return [eager, *compiled] if self.weights == "f32" or self.settings.long else [eager]
 
 
-def contest(field: Field, chosen: list[str]) -> Contest:
+def contest(lineup: Lineup, chosen: list[str]) -> Contest:
     """Pliant's own format races every peer, and Pliant on a file races llama.cpp on that file."""
-    settings, precision, own = field.settings, field.precision, field.weights in chosen
+    settings, precision, own = lineup.settings, lineup.precision, lineup.weights in chosen
     files = [file_type for file_type in precision.file_types if file_type in chosen]
-    entrants = [field.pliant()] if own else []
-    entrants += map(field.pliant_on, files)
+    entrants = [lineup.pliant()] if own else []
+    entrants += map(lineup.pliant_on, files)
     for file_type in precision.file_types if own else files:
-        entrants += field.llama_cpp(file_type)
+        entrants += lineup.llama_cpp(file_type)
     if own:
-        entrants += field.graph_peers() + field.pytorch()
+        entrants += lineup.graph_peers() + lineup.pytorch()
 
-    names = [*SHORT, DEEP, ROWS] if settings.long or field.weights == "bf16" else SHORT
+    names = [*SHORT, DEEP, ROWS] if settings.long or lineup.weights == "bf16" else SHORT
     measures = []
     for name in [MEASURES[key] for key in settings.only if key in MEASURES] or names:
         factors = {PREFILL: precision.prefill, ROWS: (1, 1)}.get(name, precision.decode)
         factor = factors[settings.matrix_unit]
         targets = [Target(factor), Target(1, [EAGER, INDUCTOR], BACKEND)]
         for file_type in files:
-            rivals = [entrant.name for entrant in field.llama_cpp(file_type)]
-            targets.append(Target(factor, rivals, field.pliant_on(file_type).name))
+            rivals = [entrant.name for entrant in lineup.llama_cpp(file_type)]
+            targets.append(Target(factor, rivals, lineup.pliant_on(file_type).name))
         measures.append(Measure(name, "tokens/s", tokens_in(name), targets))
-    name = f"generate, {settings.shape}, {field.weights}"
-    return Contest(name, entrants, measures, precision.tolerance, {"folder": field.folder})
+    name = f"generate, {settings.shape}, {lineup.weights}"
+    return Contest(name, entrants, measures, precision.tolerance, {"folder": lineup.folder})
 
 
 def contests(settings: Settings) -> Iterator[Contest]:
     folder, chosen = model_folder(settings.files, settings.shape), settings.weights or WEIGHTS
     for weights, precision in PRECISIONS.items():
         if {weights, *precision.file_types} & {*chosen}:
-            yield contest(Field(settings, folder, weights, precision), list(chosen))
+            yield contest(Lineup(settings, folder, weights, precision), list(chosen))

@@ -69,7 +69,7 @@ class Builder:
                 qkv[i] = self.reshape(heads, 1, -1, len(matrices[i]))
         else:
             qkv = [self.linear(x, np.concatenate(matrices)), "", ""]
-        seen = self.node(
+        attended = self.node(
             "GroupQueryAttention",
             *(*qkv, f"past.k{layer}", f"past.v{layer}", "last", "length", *rotations),
             more=(f"present.k{layer}", f"present.v{layer}"),
@@ -78,7 +78,7 @@ class Builder:
             kv_num_heads=config.kv_heads,
             do_rotary=1,
         )
-        return self.linear(seen, self.weight(f"{prefix}.o_proj"))
+        return self.linear(attended, self.weight(f"{prefix}.o_proj"))
 
     def mlp(self, x: str, layer: int) -> str:
         gate, up, down = (
@@ -95,8 +95,8 @@ class Builder:
         x = self.node("Gather", self.constant(table), "ids")
         h = self.norm(x, "layers.0.input_layernorm")
         for i in range(config.layers):
-            seen = self.attention(h, i, rotations)
-            x, h = self.add_and_norm(x, seen, f"layers.{i}.post_attention_layernorm")
+            attended = self.attention(h, i, rotations)
+            x, h = self.add_and_norm(x, attended, f"layers.{i}.post_attention_layernorm")
             following = f"layers.{i + 1}.input_layernorm" if i + 1 < config.layers else "norm"
             x, h = self.add_and_norm(x, self.mlp(h, i), following)
         return self.linear(self.node("Gather", h, self.constant(np.array(-1)), axis=1), table)

@@ -115,9 +115,9 @@ class Builder:
         queries = self.rotated(heads("q", config.heads), *rotations)
         keys = self.cached(self.rotated(heads("k", config.kv_heads), *rotations), f"k{layer}")
         values = self.cached(heads("v", config.kv_heads), f"v{layer}")
-        seen = op.scaled_dot_product_attention(queries, keys, values, causal=True)
+        attended = op.scaled_dot_product_attention(queries, keys, values, causal=True)
         width = config.heads * config.head_size
-        flat = op.reshape(op.transpose(seen, integers(0, 2, 1, 3)), integers(0, 0, width), True)
+        flat = op.reshape(op.transpose(attended, integers(0, 2, 1, 3)), integers(0, 0, width), True)
         return self.linear(flat, f"{prefix}.o_proj")
 
     def mlp(self, x: Any, layer: int) -> Any:
@@ -151,9 +151,9 @@ class OpenVino(OneRowDecoder):
         # Fused with its cache, attention also gives the keys and the values. Otherwise each step
         # would copy the cache, and this would be no fair peer.
         fused = sum(
-            step.get_rt_info()["layerType"].astype(str) == "ScaledDotProductAttention"
-            and step.get_output_size() == 3
-            for step in self.model.get_runtime_model().get_ops()
+            node.get_rt_info()["layerType"].astype(str) == "ScaledDotProductAttention"
+            and node.get_output_size() == 3
+            for node in self.model.get_runtime_model().get_ops()
         )
         if fused != layers:
             sys.exit(f"OpenVINO fused attention with its cache in {fused} of {layers} layers")

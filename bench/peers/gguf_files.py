@@ -9,7 +9,7 @@ import gguf
 import llama_cpp as llama
 import numpy as np
 
-from .models import Config, gguf_path, made, read_config, read_weights
+from .models import Config, gguf_path, make_once, read_config, read_weights
 
 FLOAT_TYPES = ("F32", "BF16")
 LOG_ERROR = 4
@@ -50,12 +50,12 @@ def gguf_names(config: Config) -> Any:
     return gguf.get_tensor_name_map(gguf.MODEL_ARCH[config.family.upper()], config.layers)
 
 
-def relaid(config: Config, name: str, array: Any, to_gguf: bool) -> Any:
+def convert_layout(config: Config, name: str, array: Any, to_gguf: bool) -> Any:
     """From transformers' layout to llama.cpp's, or back."""
     if config.family == "gpt2" and name.startswith("blk."):
         return np.ascontiguousarray(array.T)
     if config.family == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
-        # Its RoPE turns neighbours, where transformers' turns the two halves of a head.
+        # llama.cpp's RoPE rotates adjacent pairs, and transformers' pairs the halves of a head.
         head = (2, config.head_size // 2) if to_gguf else (config.head_size // 2, 2)
         return array.reshape(-1, *head, config.width).swapaxes(1, 2).reshape(array.shape)
     return array
@@ -67,7 +67,7 @@ def write_floats(path: Path, folder: Path, file_type: str) -> None:
     describe(writer, config)
     for source, array in read_weights(folder):
         name = names.get_name(source, try_suffixes=(".weight", ".bias"))
-        array = relaid(config, name, array, to_gguf=True)
+        array = convert_layout(config, name, array, to_gguf=True)
         if array.ndim == 2 and name != "position_embd.weight":
             writer.add_tensor(name, gguf.quantize(array, kind), raw_dtype=kind)
         else:
@@ -81,7 +81,7 @@ def write_floats(path: Path, folder: Path, file_type: str) -> None:
 def write(path: Path, folder: Path, file_type: str) -> None:
     if file_type in FLOAT_TYPES:
         return write_floats(path, folder, file_type)
-    source = made(gguf_path(folder, "BF16"), lambda path: write_floats(path, folder, "BF16"))
+    source = make_once(gguf_path(folder, "BF16"), lambda path: write_floats(path, folder, "BF16"))
     start_llama_cpp()
     options = llama.llama_model_quantize_default_params()
     options.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{file_type}")
@@ -96,5 +96,5 @@ def decoded_weights(path: Path, folder: Path) -> dict[str, Any]:
     for source, _ in read_weights(folder):
         tensor = tensors[names.get_name(source, try_suffixes=(".weight", ".bias"))]
         array = np.array(gguf.dequantize(tensor.data, tensor.tensor_type))
-        weights[source] = relaid(config, tensor.name, array, to_gguf=False)
+        weights[source] = convert_layout(config, tensor.name, array, to_gguf=False)
     return weights

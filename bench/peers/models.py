@@ -21,7 +21,7 @@ from .contest import EntrantError
 SHAPES = Path(__file__).resolve().parent.parent / "shapes"
 
 
-def made(path: Path, make: Callable[[Path], object]) -> Path:
+def make_once(path: Path, make: Callable[[Path], object]) -> Path:
     """Makes a file or a folder unless it exists. It appears whole or not at all."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -32,7 +32,7 @@ def made(path: Path, make: Callable[[Path], object]) -> Path:
 
 
 def named(function: str) -> Any:
-    """The "module.function" of this package."""
+    """Imports "module.function" from this package."""
     module, name = function.rsplit(".", 1)
     return getattr(importlib.import_module(f".{module}", __package__), name)
 
@@ -41,9 +41,9 @@ def call_named(function: str, *arguments: Any) -> None:
     named(function)(*arguments)
 
 
-def made_apart(path: Path, function: str, *arguments: Any) -> Path:
-    """As `made`, by `function(path, *arguments)` in a process of its own. No peer's library, or
-    its threads, then stays in the runner, and no entrant's peak memory counts the work."""
+def make_in_subprocess(path: Path, function: str, *arguments: Any) -> Path:
+    """As `make_once`, but runs `function(path, *arguments)` in a subprocess. That keeps peers'
+    libraries and threads out of the runner, and the work out of every entrant's peak memory."""
 
     def make(draft: Path) -> None:
         print(f"making {path}", file=sys.stderr)
@@ -54,7 +54,7 @@ def made_apart(path: Path, function: str, *arguments: Any) -> Path:
         if process.exitcode:
             raise EntrantError(f"making {path} ended with status {process.exitcode}")
 
-    return made(path, make)
+    return make_once(path, make)
 
 
 def gguf_path(folder: Path, file_type: str) -> Path:
@@ -70,7 +70,7 @@ def model_folder(files: Path, shape: str) -> Path:
         pliant.lm.load(folder.parent, from_scratch=True, weights="bf16").save(folder)
 
     digest = hashlib.sha256(config.read_bytes()).hexdigest()[:8]
-    return made(files / f"{shape}-{digest}" / "model", make)
+    return make_once(files / f"{shape}-{digest}" / "model", make)
 
 
 @dataclass(frozen=True)

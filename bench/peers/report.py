@@ -12,7 +12,7 @@ SCALES = {"ms": 1e3, "us": 1e6}
 
 
 def ratio(theirs: Sequence[float], ours: Sequence[float]) -> dict[str, float]:
-    """Of the times in each round that both took part in."""
+    """Their time over ours, in the rounds that both took part in."""
     ratios = [a / b for a, b in zip(theirs, ours, strict=False)]
     return {"median": statistics.median(ratios), "least": min(ratios), "most": max(ratios)}
 
@@ -48,9 +48,8 @@ def judge(contest: Contest, entrants: dict[str, Any]) -> list[dict[str, Any]]:
 
     verdicts = [verdict(m.name, target, m.sweep) for m in contest.measures for target in m.targets]
     verdicts += [verdict(FIRST_CALL, target) for target in contest.first_call]
-    if any(
-        facts["seconds"] for facts in entrants.values()
-    ):  # or else nobody has met the largest inputs
+    # Peak memory means little unless the timed inputs, which are the largest, have been run.
+    if any(facts["seconds"] for facts in entrants.values()):
         verdicts += [verdict(MEMORY, target) for target in contest.memory]
     return [found for found in verdicts if found]
 

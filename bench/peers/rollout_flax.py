@@ -27,8 +27,8 @@ def enter() -> Entry:
             for i in range(LAYERS):
                 params = {n: {"kernel": weights[f"{n}{i}"].reshape(s)} for n, s in KERNELS.items()}
                 variables = {"params": params, **caches[i]}
-                seen, caches[i] = attention.apply(variables, norm(x), mutable=["cache"])
-                x += seen
+                attended, caches[i] = attention.apply(variables, norm(x), mutable=["cache"])
+                x += attended
                 x += linen.gelu(norm(x) @ weights[f"up{i}"]) @ weights[f"down{i}"]
             x = norm(x)
             logits = x[:, 0] @ weights["stop"]

@@ -1,5 +1,5 @@
-"""Runs a contest. Each entrant has a process of its own, so that its threads and its peak memory
-are its own, and is stopped between its turns, so that no idle pool spins during another's."""
+"""Runs a contest. Each entrant has its own process, so that its peak memory is measured alone. The
+process is paused between turns, so that no idle thread pool spins during another entrant's turn."""
 
 import math
 import multiprocessing
@@ -135,7 +135,7 @@ def compiled_folder(kept: Path | None) -> Iterator[Path]:
 
 class Patience:
     """Stops a stoppable peer once a request has taken `seconds`, and also several times what it
-    took another peer. One that could be the fastest at that request is thus never stopped."""
+    took another peer. A peer that could be the fastest at that request is never stopped."""
 
     def __init__(self, seconds: float) -> None:
         self.seconds = seconds
@@ -156,7 +156,7 @@ class Patience:
 
 
 def contenders(measure: Measure, seconds: dict[str, float]) -> set[str]:
-    """Those who, after one round, may yet be the fastest rival of a target, or cost little."""
+    """The entrants worth more rounds: quick ones, and any that may be a target's fastest rival."""
     found = {name for name, taken in seconds.items() if taken < SHORT_TURN_SECONDS}
     for target in measure.targets:
         if target.subject in seconds and (rivals := target.rivals_among(seconds)):
@@ -232,8 +232,8 @@ class Race:
 
 
 def run(contest: Contest, rounds: int, kept: Path | None, patience: float) -> dict[str, Any]:
-    """Facts about each entrant, and its seconds for each measure. One that fails to start, or
-    whose outputs are not as expected, is not timed. `kept` holds peers' compiled code."""
+    """Facts about each entrant, and its seconds for each measure. An entrant that fails to start,
+    or whose outputs are not as expected, is not timed. `kept` holds peers' compiled code."""
     with ExitStack() as stack:
         race = Race(contest, Patience(patience), stack)
         for entrant in contest.entrants:
@@ -242,7 +242,7 @@ def run(contest: Contest, rounds: int, kept: Path | None, patience: float) -> di
             except TooSlowError as error:
                 race.stopped.append(str(error))
             except EntrantError as error:
-                if not race.workers and not entrant.prepare:  # the others would be checked by it
+                if not race.workers and not entrant.prepare:  # its outputs are the reference
                     raise
                 race.failures.append(str(error))
         for measure in contest.measures if rounds else ():

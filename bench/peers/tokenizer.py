@@ -29,7 +29,7 @@ Encoder = Callable[[list[str]], list[list[int]]]
 
 
 def filled(text: str) -> str:
-    """A megabyte of it."""
+    """Repeats or cuts the text to one megabyte."""
     data = text.encode()
     return (data * (MEGABYTE // len(data) + 1))[:MEGABYTE].decode(errors="ignore")
 
@@ -68,14 +68,14 @@ def trained(folder: Path, texts: dict[str, list[str]]) -> Iterator[tuple[str, st
             special_tokens=[f"<0x{byte:02X}>" for byte in range(256) if tokenizer is spaced],
         )
         tokenizer.train_from_iterator(texts["prose"] + texts["code"], trainer)
-        if tokenizer is spaced:  # which learns from words, but is given the text whole
+        if tokenizer is spaced:  # it is trained on words, but encodes the text unsplit
             tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
         tokenizer.save(str(folder / name))
         yield name, str(folder / name)
 
 
 def encoders(path: str) -> tuple[Encoder, Encoder]:
-    """The peer's is its fastest call, which tracks no offsets."""
+    """The peer uses its fastest call, which tracks no offsets."""
     ours, theirs = pliant.lm.Tokenizer(path), Tokenizer.from_file(path)
     return (
         lambda texts: [ours.encode(text) for text in texts],

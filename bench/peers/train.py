@@ -23,7 +23,7 @@ from .contest import (
     pytorch_entrants,
     seconds_for,
 )
-from .models import made, model_folder, pliant_compiles, random_ids
+from .models import make_once, model_folder, pliant_compiles, random_ids
 
 ROWS, EPOCH_BATCHES, FINE_TUNING_BATCHES, LEARNING_RATE, RANK = 8, 40, 3, 5e-5, 8
 SORTED, JAX_PADDED, JAX_BUCKETS = "PyTorch eager, sorted", "JAX", "JAX, power-of-two buckets"
@@ -33,7 +33,7 @@ KINDS = {"full": "full", "lora": "LoRA"}
 # round away part of a rate that is no multiple of their spacing. An adapter needs a larger rate,
 # for the loss to fall by more than bf16's noise.
 FINE_TUNING_RATES = {"full": 2**-12, "lora": 2**-9}
-# Of a batch's loss, and of its fall after an update, which is a small difference of two losses.
+# These apply to a batch's loss and to its fall after an update, a small difference of two losses.
 # bf16 moves a gradient by a few percent, and rounding the weights to 4 bits by tens of percent.
 TOLERANCES = {"f32": 2e-3, "bf16": 0.05, "quantised": 0.3}
 
@@ -63,8 +63,8 @@ def batched(rows: Rows) -> list[Rows]:
 
 
 def entry(train: Callable[[Rows], list[float]], rows: Rows, sort: bool = False) -> Entry:
-    """`train` gives each batch's loss. One batch is checked twice over, since the fall of its loss
-    shows the gradients and the update."""
+    """`train` gives each batch's loss. The check trains on one batch twice, since the fall in its
+    loss depends on the gradients and the update."""
 
     def outputs() -> dict[str, list[float]]:
         losses = train(rows[:ROWS] * 2)
@@ -146,7 +146,7 @@ def fine_tuning_contests(settings: Settings) -> Iterator[Contest]:
         model.save(path)
 
     for kind in [key for key in settings.only if key in KINDS] or KINDS:
-        adapter = made(folder.parent / "adapter", save_adapter) if kind == "lora" else None
+        adapter = make_once(folder.parent / "adapter", save_adapter) if kind == "lora" else None
         arguments: dict[str, Any] = {
             "folder": folder,
             "adapter": adapter,
@@ -158,12 +158,12 @@ def fine_tuning_contests(settings: Settings) -> Iterator[Contest]:
             for weights in ("int8", "int4")
             if adapter and weights in chosen
         ]
-        fields = {"f32": [ours(PLIANT, "f32"), SORTED_F32]} if "f32" in chosen else {}
+        lineups = {"f32": [ours(PLIANT, "f32"), SORTED_F32]} if "f32" in chosen else {}
         if "bf16" in chosen:
-            fields["bf16"] = [ours(PLIANT, "bf16"), *quantised, SORTED_F32, SORTED_BF16]
+            lineups["bf16"] = [ours(PLIANT, "bf16"), *quantised, SORTED_F32, SORTED_BF16]
         elif quantised:
-            fields["quantised"] = quantised
-        for weights, entrants in fields.items():
+            lineups["quantised"] = quantised
+        for weights, entrants in lineups.items():
             factor = 1.5 if weights == "f32" else 4 if settings.matrix_unit else 2
             name = f"fine-tune, {settings.shape}, {weights}, {KINDS[kind]}"
             measures = [measure(FINE_TUNING_BATCHES, [Target(factor)])]

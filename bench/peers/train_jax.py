@@ -35,8 +35,8 @@ def logits_of(config: Config, weights: Any, ids: Any) -> Any:
             linear(h, f"{layer}.self_attn.{name}_proj").reshape(*ids.shape, -1, config.head_size)
             for name in "qkv"
         )
-        seen = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
-        x += linear(seen.reshape(*ids.shape, -1), f"{layer}.self_attn.o_proj")
+        attended = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
+        x += linear(attended.reshape(*ids.shape, -1), f"{layer}.self_attn.o_proj")
         h = norm(x, f"{layer}.post_attention_layernorm")
         h = jax.nn.silu(linear(h, f"{layer}.mlp.gate_proj")) * linear(h, f"{layer}.mlp.up_proj")
         x += linear(h, f"{layer}.mlp.down_proj")
