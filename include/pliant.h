@@ -129,8 +129,8 @@ PLI_API char *pli_graph_print(const pli_graph *graph);
 PLI_API pli_graph *pli_graph_parse(const char *text, size_t length);
 PLI_API void pli_text_free(char *text);
 
-/* A copy in which each of these sizes is a constant, so that its program takes no other value.
- * A size that is more than a symbol is passed over. */
+/* A copy in which each of these sizes is a constant, so that its program takes no other value. A
+ * size that is an expression, and not a single symbol, is ignored. */
 PLI_API pli_graph *pli_graph_specialize(const pli_graph *graph, int count, pli_value *const *sizes,
                                         const int64_t *values);
 
@@ -163,8 +163,8 @@ PLI_API pli_value *pli_state(pli_graph *graph, const char *name, const char *typ
 PLI_API pli_value *pli_assign(pli_value *state, pli_value *next);
 
 /* Lets a call write `state` before all its checks have passed, which saves a copy where a check or
- * a loop needs the update. For writes that do no harm if the call is then refused, like those
- * beyond a cache's length. */
+ * a loop needs the update. Use it only for writes that do no harm if the call is then refused, like
+ * those beyond a cache's length. */
 PLI_API void pli_allow_early_writes(pli_value *state);
 
 /* The next result of the program. */
@@ -196,7 +196,7 @@ PLI_API pli_proof pli_prove(const pli_value *condition);
 PLI_API void pli_require(pli_value *condition, const char *what);
 
 /* Refuses each call in which an entry of the integer tensor x is outside [min, limit), two sizes.
- * The message is `what`, then the entry. */
+ * The message is `what`, followed by the entry's value. */
 PLI_API void pli_check(pli_value *x, pli_value *min, pli_value *limit, const char *what);
 
 /* -- For tracers, which follow one example call while they build a graph for all of them -- */
@@ -282,7 +282,8 @@ PLI_API pli_value *pli_cast(pli_value *x, pli_dtype dtype);
 PLI_API pli_value *pli_sum(pli_value *x, int axis); /* bool and integers give i64 */
 PLI_API pli_value *pli_prod(pli_value *x, int axis);
 PLI_API pli_value *pli_mean(pli_value *x, int axis);
-PLI_API pli_value *pli_amax(pli_value *x, int axis); /* of nothing: the dtype's lowest value */
+/* Of an empty axis: the dtype's lowest value. */
+PLI_API pli_value *pli_amax(pli_value *x, int axis);
 PLI_API pli_value *pli_amin(pli_value *x, int axis);
 PLI_API pli_value *pli_argmax(pli_value *x, int axis); /* the first on a tie; NaN wins */
 PLI_API pli_value *pli_argmin(pli_value *x, int axis);
@@ -450,7 +451,8 @@ PLI_API pli_value *pli_sample(pli_value *logits, pli_value *key, const pli_sampl
  *
  * A block is built once, between its beginning and its end, and may use any value made before it.
  * Its own values end with it: what must outlive it goes through a variable, or pli_collect. Its
- * requirements and index checks apply to the steps that run. Gradients pass through those steps. */
+ * requirements and index checks apply only to the iterations or the branch that run, and gradients
+ * pass through those. */
 
 #define PLI_MAX_NESTING 16
 
@@ -459,32 +461,34 @@ typedef struct pli_variable pli_variable;
 
 PLI_API pli_variable *pli_variable_new(pli_value *initial);
 
-/* As if it had been made together with `other`, outside the blocks begun since: for a layer that
- * first learns its shapes in a loop. Of those blocks, `initial` may use no index or variable. */
+/* Makes a variable as if it had been made together with `other`, outside any blocks begun since.
+ * This is for a layer that first learns its shapes inside a loop. `initial` must not use an index
+ * or a variable of those blocks. */
 PLI_API pli_variable *pli_variable_beside(pli_variable *other, pli_value *initial);
 
-/* The state's one variable, whose last value is assigned to it. */
+/* The variable that stands for a state. Its final value is assigned to the state. */
 PLI_API pli_variable *pli_state_variable(pli_value *state);
 
 PLI_API pli_value *pli_read(pli_variable *variable);
 PLI_API void pli_write(pli_variable *variable, pli_value *x);
 
-/* Begins a loop of at most `bound` steps, and gives the step's index. Both are sizes.
- * `finished` is NULL, or a bool variable of any shape, with a flag for each row. A flag that a step
- * leaves set stays set, and once all are set no more steps run. */
+/* Begins a loop of at most `bound` iterations, and gives the iteration's index. Both are sizes.
+ * `finished` is NULL, or a bool variable of any shape, with a flag for each row. A flag that an
+ * iteration leaves set stays set, and the loop ends once all are set. */
 PLI_API pli_value *pli_loop_begin(pli_value *bound, pli_variable *finished);
 
-/* Gives the number of steps taken, an i64 scalar. */
+/* Ends the loop, and gives the number of iterations that ran, an i64 scalar. */
 PLI_API pli_value *pli_loop_end(pli_graph *graph);
 
-/* The innermost loop's flags as this step began. NULL, with no error, if it has none. */
+/* The innermost loop's flags as this iteration began. NULL, with no error, if it has none. */
 PLI_API pli_value *pli_loop_finished(pli_graph *graph);
 
 /* pli_write for the rows that had not finished. x is a scalar, or begins with the flags' axes. */
 PLI_API void pli_write_rows(pli_variable *variable, pli_value *x);
 
-/* After the loop, it holds the x of every step: [bound, ...], with zeros for steps not taken and
- * for rows that had finished. x is a scalar, or begins with the flags' axes. */
+/* After the loop, the variable holds the x of every iteration: [bound, ...], with zeros for
+ * iterations that did not run and for rows that had finished. x is a scalar, or begins with the
+ * flags' axes. */
 PLI_API pli_variable *pli_collect(pli_value *x);
 
 /* Only the branch that a bool scalar chooses runs. pli_else is optional. */
@@ -498,7 +502,7 @@ PLI_API int pli_block_depth(const pli_graph *graph);
 /* -- Gradients: more values of the same graph -- */
 
 /* Sets gradients[i] to the gradient of the real scalar `loss` with respect to values[i]: any real
- * values, inputs and states among them. One that the loss does not depend on gets zeros. */
+ * values, inputs and states among them. A value that the loss does not depend on gets zeros. */
 PLI_API pli_status pli_gradients(pli_value *loss, int count, pli_value *const *values,
                                  pli_value **gradients);
 
@@ -510,17 +514,18 @@ PLI_API pli_status pli_vjp(int output_count, pli_value *const *outputs,
 /* x, with no gradient passing through. */
 PLI_API pli_value *pli_stop_gradient(pli_value *x);
 
-/* x as a new value: a gradient with respect to it leaves out what is built on x directly. */
+/* x as a new value. A gradient with respect to it counts only its own uses, not those of x. */
 PLI_API pli_value *pli_distinct(pli_value *x);
 
-/* y, marked so that gradients compute again what lies between `inputs` and y, and do not keep it:
- * less memory, for the time of a second forward pass over that block. */
+/* Gradient checkpointing: returns y, marked so that gradients recompute the values between `inputs`
+ * and y and do not keep them. It saves memory, and costs a second forward pass there. */
 PLI_API pli_value *pli_recompute(pli_value *y, int count, pli_value *const *inputs);
 
 /* -- Exchanges: the host's turn in the middle of a call, say to sum over machines -- */
 
-/* Lends the values to the runner's pli_exchange_handler, and sets results[i] to values[i] as that
- * leaves it. No gradient passes. A graph can have one exchange, after all its loops and checks. */
+/* Lends the values to the runner's pli_exchange_handler, and sets results[i] to values[i] as the
+ * handler leaves it. No gradient passes. A graph can have one exchange, after all its loops and
+ * checks. */
 PLI_API pli_status pli_exchange(int count, pli_value *const *values, pli_value **results);
 
 /* ---- Programs -------------------------------------------------------------------------------- */
@@ -567,7 +572,8 @@ PLI_API pli_status pli_program_get_info(const pli_program *program, pli_program_
 PLI_API pli_status pli_program_state(const pli_program *program, int index, const char **name,
                                      const char **type);
 
-/* Programs that were built, or loaded from the cache or an export, since the process began. */
+/* How many programs were built, or loaded from the cache or an export, since the process began, and
+ * how long that took. */
 PLI_API int64_t pli_compile_count(void);
 PLI_API double pli_compile_seconds(void);
 
@@ -577,7 +583,7 @@ PLI_API const char *pli_isa(void);
 /* Whether that set has a matrix unit, on which bf16 products are several times as fast as f32. */
 PLI_API bool pli_has_matrix_unit(void);
 
-/* Its instructions for quantised weights, such as "avx512-vnni". NULL as for pli_isa. */
+/* The instructions used for quantised weights, such as "avx512-vnni". NULL as for pli_isa. */
 PLI_API const char *pli_integer_isa(void);
 
 /* ---- Stores ----------------------------------------------------------------------------------
@@ -610,7 +616,7 @@ PLI_API pli_status pli_store_get(pli_store *store, const char *name, pli_tensor 
 PLI_API pli_status pli_store_describe(pli_store *store, const char *name, pli_tensor *type);
 
 /* The stored tensor itself, to read or write between calls, until the view ends. From then on the
- * tensor stays row-major, which is slower than panels for a matmul of few rows. */
+ * tensor stays row-major, which is slower than the packed layout for a matmul of few rows. */
 PLI_API pli_status pli_store_view(pli_store *store, const char *name, pli_tensor *view);
 
 /* A viewed tensor stays in the host's memory, so a GPU must copy it at each call. This ends one
@@ -630,8 +636,8 @@ PLI_API int64_t pli_store_bytes(pli_store *store);
 
 /* -- Quantised weights --
  *
- * To graphs such a matrix is f32, with the rounded values. It is read as it is packed by pli_matmul
- * (as the right operand, transposed or not), by gathers of its outputs and by
+ * To a graph, a quantised matrix is f32 and holds the rounded values. It is read in its packed form
+ * by pli_matmul (as the right operand, transposed or not), by gathers of its outputs and by
  * pli_linear_cross_entropy. For any other use it is decoded to f32, with a warning: in place if it
  * is assigned, viewed or has PLI_COMPUTE_F32, and otherwise as a copy. */
 
@@ -664,7 +670,7 @@ typedef struct {
 PLI_API pli_status pli_quantization_get_info(pli_quantization quantization,
                                              pli_quantization_info *info);
 
-/* How the activations that meet a weight are rounded. */
+/* How the activations that are multiplied by a weight are rounded. */
 typedef enum {
     PLI_COMPUTE_AUTO, /* as its format allows: for a quantised one, each 32 of a row to int8 */
     PLI_COMPUTE_F32,  /* never */
@@ -676,7 +682,7 @@ typedef struct {
     pli_quantization quantization;
     int output_axis; /* 0 for a weight of pli_linear, and 1 for the right operand of pli_matmul */
     pli_compute compute;
-    int threads; /* that pack it; default: as for a runner */
+    int threads; /* for packing it; default: as for a runner */
 } pli_weight_options;
 
 /* Rounds a matrix of floats to int8 or int4. */
@@ -687,8 +693,7 @@ PLI_API pli_status pli_store_quantize(pli_store *store, const char *name, const 
 PLI_API pli_status pli_store_set_int8(pli_store *store, const char *name, const pli_tensor *weight,
                                       int output_axis);
 
-/* Copies in the blocks of a GGUF type, which lie an output after another, and keeps their values.
- */
+/* Copies in the blocks of a GGUF type, stored output by output, and keeps their exact values. */
 PLI_API pli_status pli_store_set_blocks(pli_store *store, const char *name, const int64_t shape[2],
                                         const void *data, size_t bytes,
                                         const pli_weight_options *options);
@@ -704,7 +709,7 @@ typedef struct {
 PLI_API pli_status pli_store_get_weight_info(pli_store *store, const char *name,
                                              pli_weight_info *info);
 
-/* A quantised matrix's bytes as they are packed, which is the same on every CPU: to save it. */
+/* These save and restore a quantised matrix's packed bytes, which are the same on every CPU. */
 PLI_API pli_status pli_store_get_packed(pli_store *store, const char *name, void *data,
                                         size_t bytes);
 PLI_API pli_status pli_store_set_packed(pli_store *store, const char *name, const int64_t shape[2],
@@ -736,17 +741,17 @@ PLI_API void pli_runner_detach(pli_runner *runner, pli_store *store);
  * states changed, and the handler must be done with all values. */
 typedef struct {
     size_t size;
-    /* Once nothing else can refuse the call, and before any state is written. */
+    /* Called once nothing else can refuse the call, and before any state is written. */
     pli_status (*begin)(void *context);
-    /* For each value, as a vector, once it is complete: in any order, while others are still being
-     * computed. The handler may read and write its data until `finish` returns, but `*value` itself
-     * lasts only for this call. */
+    /* Called with each value, as a vector, once it is complete. Values come in any order, while
+     * others are still being computed. The handler may read and write its data until `finish`
+     * returns, but `*value` itself lasts only for this call. */
     pli_status (*offer)(void *context, int index, const pli_tensor *value);
     pli_status (*finish)(void *context);
     void *context;
 } pli_exchange_handler;
 
-/* With none, and on PLI_BACKEND_REFERENCE, an exchange changes no value. NULL removes it. */
+/* An exchange changes no value with no handler, or on PLI_BACKEND_REFERENCE. NULL removes it. */
 PLI_API pli_status pli_runner_set_exchange_handler(pli_runner *runner,
                                                    const pli_exchange_handler *handler);
 
@@ -787,21 +792,22 @@ PLI_API pli_status pli_log_softmax_row(float *logits, int classes, void *scratch
 /* One kernel launch. Its strings are valid during the callback. */
 typedef struct {
     size_t size;
-    const char *kind; /* "matmul", "attention", "fused", ...; a "loop" spans its steps' launches */
+    const char *kind; /* "matmul", "attention", "fused", ...; a "loop" spans its body's launches */
     const char *form; /* its sizes and dtype, in words */
-    int step, depth;  /* its place in the program or in a loop's body; how many loops are around */
+    int step, depth;  /* its index in the program or loop body; the number of enclosing loops */
     double start, seconds; /* by CLOCK_MONOTONIC */
-    double flops, bytes;   /* that it needs at the least; 0 if that is not known */
+    double flops, bytes;   /* the minimum that it needs; 0 if that is not known */
 } pli_kernel_profile;
 
 typedef void pli_profile_callback(void *context, const pli_kernel_profile *launch);
 
-/* It is called after each launch of any program, on the thread that runs the program. NULL turns
- * it off. Set it while no program runs. */
+/* The callback is called after each launch of any program, on the thread that runs the program.
+ * NULL turns it off. Set it while no program runs. */
 PLI_API void pli_set_profile_callback(pli_profile_callback *callback, void *context);
 
-/* The most that this machine can do now, to compare a profile with. It holds 256 MiB, and each
- * measurement takes about a tenth of a second. 0 threads means the default, as for a runner. */
+/* Measures this machine's peak arithmetic and bandwidth (its roofline), to compare a profile with.
+ * It holds 256 MiB, and each measurement takes about a tenth of a second. 0 threads means the
+ * default, as for a runner. */
 typedef struct pli_ceilings pli_ceilings;
 
 PLI_API pli_ceilings *pli_ceilings_new(int threads);
@@ -809,7 +815,7 @@ PLI_API void pli_ceilings_free(pli_ceilings *ceilings);
 PLI_API double pli_measure_flops(pli_ceilings *ceilings);     /* of multiply-adds in registers */
 PLI_API double pli_measure_bandwidth(pli_ceilings *ceilings); /* bytes read from memory a second */
 
-/* Of the matrix unit, on bf16 tiles in its registers. 0 if there is none. */
+/* The matrix unit's FLOP/s, on bf16 tiles in its registers. 0 if there is none. */
 PLI_API double pli_measure_matrix_flops(pli_ceilings *ceilings);
 
 /* ---- safetensors and npy files --------------------------------------------------------------- */

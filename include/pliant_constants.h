@@ -15,8 +15,8 @@ typedef struct pli_constants pli_constants;
 
 typedef struct {
     size_t size;
-    /* One of these at most. With neither, a matrix keeps the values that its matmuls read: one that
-     * they read through a cast to bf16 is stored as bf16. */
+    /* Set at most one of these. With neither, a matrix keeps the values that its matmuls read: if
+     * they read it through a cast to bf16, it is stored as bf16. */
     pli_dtype dtype;               /* f32, f16 or bf16 */
     pli_quantization quantization; /* int8 or int4 */
 
@@ -44,8 +44,9 @@ PLI_API const pli_graph *pli_constants_graph(const pli_constants *constants);
 typedef struct {
     size_t size;
     bool is_input; /* calls still pass it */
-    const char
-        *state; /* valid as long as `constants`; if NULL, it is not stored, and the rest is 0 */
+    /* The state's name, valid as long as `constants`. If NULL, it is not stored and the rest is 0.
+     */
+    const char *state;
     pli_dtype dtype;
     pli_quantization quantization;
     int output_axis; /* this and `compute` are 0 unless it is quantised */

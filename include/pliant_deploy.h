@@ -1,5 +1,5 @@
-/* Programs that last: the cache on disk, exports, and what a host application controls.
- * See docs/reference/deploying.md. Errors and option structs work as in pliant.h. */
+/* Keeping compiled programs: the cache on disk, exports, and what a host application controls. See
+ * docs/reference/deploying.md. Errors and option structs work as in pliant.h. */
 #ifndef PLIANT_DEPLOY_H
 #define PLIANT_DEPLOY_H
 
@@ -16,15 +16,15 @@ extern "C" {
 typedef struct {
     size_t size;
 
-    /* Gives all of Pliant's own memory, tensors included. It works as realloc does, in any thread,
-     * and frees the block when `bytes` is 0. */
+    /* Allocates all of Pliant's own memory, tensors included. It works as realloc does, in any
+     * thread, and frees the block when `bytes` is 0. */
     void *(*reallocate)(void *context, void *block, size_t bytes);
     void *allocator_context;
 
     int threads; /* for a runner that is given no number; it overrides PLIANT_THREADS */
 
-    /* With either, a program that is not in the cache is interpreted, with one warning. The second
-     * also refuses saving, exporting and downloading. */
+    /* With either, a program that is not in the cache is interpreted, with one warning.
+     * no_disk_writes also refuses saving, exporting and downloading. */
     bool no_subprocesses, no_disk_writes;
 
     const char *cache_folder; /* overrides PLIANT_CACHE_DIR; it is copied */
@@ -44,7 +44,7 @@ PLI_API void *pli_reallocate(void *block, size_t bytes);
  * pli_compile keeps what the C compiler builds in a folder private to the user, and loads it from
  * there in any later process. A fault in the cache costs a rebuild, and a warning at most. */
 
-/* Pliant owns it. */
+/* An entry of the cache. Pliant owns the struct. */
 typedef struct {
     const char *name;      /* of its file */
     const char *signature; /* "(x: f32[n]) -> (y: f32[n])"; NULL if this release cannot use it */
@@ -52,7 +52,7 @@ typedef struct {
     int64_t last_used; /* in seconds since 1970 */
 } pli_cache_entry;
 
-/* Calls `each`, the latest used first. An entry is valid until that returns. */
+/* Calls `each` on every entry, most recently used first. An entry is valid during that call. */
 PLI_API pli_status pli_program_cache_list(void (*each)(void *context, const pli_cache_entry *entry),
                                           void *context);
 
@@ -79,7 +79,7 @@ PLI_API pli_status pli_program_cache_get_info(pli_program_cache_info *info);
 typedef struct {
     size_t size;
     const char *name;  /* the header declares NAME_program; default: made from the path */
-    const char *isa;   /* that it needs, as in PLIANT_ISA; default: the one in use */
+    const char *isa;   /* the CPU that it needs, as in PLIANT_ISA; default: the one in use */
     const char *label; /* any text, for pli_program_label */
 } pli_export_options;
 
@@ -89,14 +89,15 @@ PLI_API pli_status pli_export(const pli_graph *graph, const char *path,
                               const pli_export_options *options);
 
 /* Loads an exported shared library. Before any of its code runs, it is refused if it is damaged or
- * no export (PLI_ERROR_FORMAT), or of a newer format or for another CPU (PLI_ERROR_UNSUPPORTED). */
+ * not an export (PLI_ERROR_FORMAT), or of a newer format or for another CPU
+ * (PLI_ERROR_UNSUPPORTED). */
 PLI_API pli_program *pli_program_load(const char *path);
 PLI_API pli_program *pli_program_load_bytes(const void *bytes, size_t length);
 
 /* What an export's header declares. Its fields are private. */
 typedef struct pli_exported pli_exported;
 
-/* The same for an export that is linked into the application. */
+/* pli_program_load, for an export that is linked into the application. */
 PLI_API pli_program *pli_program_link(const pli_exported *exported);
 
 /* These strings are valid as long as the program. The label is "" if it has none. */

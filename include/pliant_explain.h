@@ -9,8 +9,8 @@
 extern "C" {
 #endif
 
-/* It outlives its graph. Making one starts no C compiler, and counts as no compile. One call at a
- * time. */
+/* An explanation outlives its graph. Making one starts no C compiler, and counts as no compile. One
+ * call at a time. */
 typedef struct pli_explanation pli_explanation;
 
 PLI_API pli_explanation *pli_explain(const pli_graph *graph);

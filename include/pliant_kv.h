@@ -24,8 +24,8 @@ extern "C" {
 typedef struct pli_kv pli_kv;
 
 typedef enum {
-    /* Empty whenever the program reaches pli_kv_new, and gone after the call. Make it before a
-     * loop to use it in all the steps. Gradients pass through it. */
+    /* Empty whenever the program reaches pli_kv_new, and gone after the call. Make it before a loop
+     * to use it in every iteration. Gradients pass through it. */
     PLI_KV_CALL_SCOPED,
     /* The pli_kv_cache that is given to pli_kv_cache_run. A graph has at most one. */
     PLI_KV_CALLER_OWNED,
@@ -36,7 +36,7 @@ typedef enum {
 typedef struct {
     size_t size;
     pli_value *capacity; /* a size: the most tokens of a row, padding included; call-scoped only */
-    pli_dtype dtype;     /* that keys and values are rounded to; default: their own */
+    pli_dtype dtype;     /* keys and values are rounded to this; default: their own dtype */
 } pli_kv_options;
 
 PLI_API pli_kv *pli_kv_new(pli_graph *graph, pli_kv_lifetime lifetime,
@@ -52,8 +52,8 @@ typedef struct {
  * x is used, [batch..., tokens, ...], where `token_axis` is the axis of the tokens. Each layer must
  * then attend once, in the same loop or condition; until all have, the rows do not grow.
  *
- * Padding is not kept, has position 0, and attends to give zeros. In a loop, so are the tokens of
- * rows that have finished. */
+ * Padding is not kept, its position is 0, and its attention gives zeros. In a loop, the tokens of
+ * rows that have finished count as padding. */
 PLI_API pli_value *pli_kv_advance(pli_kv *kv, pli_value *x, int token_axis,
                                   const pli_kv_advance_options *options);
 
@@ -69,7 +69,7 @@ PLI_API pli_value *pli_kv_key_positions(pli_kv *kv, pli_value *window);
 
 /* In place of pli_kv_attention, for attention written in other ops: keeps k and v, and gives a copy
  * of the layer's keys and values, [batch..., keys, heads, size], in the order of
- * pli_kv_key_positions. Unused places are zero. Not for ragged rows. */
+ * pli_kv_key_positions. Unused slots are zero. Not for ragged rows. */
 PLI_API pli_status pli_kv_history(pli_kv *kv, const char *layer, pli_value *k, pli_value *v,
                                   pli_value *window, pli_value **keys, pli_value **values);
 
@@ -85,7 +85,8 @@ typedef struct {
     size_t size;
     int rows;         /* at first, all empty; default 0 */
     int64_t capacity; /* the most tokens of a row; default: no limit. It takes no memory */
-    /* A layer with a window keeps enough to rewind a row's latest call, and this many tokens. */
+    /* A layer with a window keeps enough to undo a row's latest call, or to rewind this many
+     * tokens, whichever is more. */
     int64_t rewind_margin;
 } pli_kv_cache_options;
 
@@ -98,7 +99,7 @@ typedef struct {
     int count;       /* of rows; default: all of the cache's, if `rows` is NULL */
     const int *rows; /* each at most once; default: 0, 1, 2 and so on */
     /* The most tokens that the call appends to a row: a number for each, or else one for all. A row
-     * grows by what the program does append, which a loop that ends early makes fewer. */
+     * grows by what the program actually appends, which is less if a loop ends early. */
     const int64_t *row_tokens;
     int64_t tokens;
 } pli_kv_call;
@@ -125,8 +126,9 @@ PLI_API int64_t pli_kv_cache_length(const pli_kv_cache *cache, int row);
 /* Empties one row, or PLI_ALL_ROWS. */
 PLI_API pli_status pli_kv_cache_reset(pli_kv_cache *cache, int row);
 
-/* Keeps a row's first `length` tokens: 0, or from its rewind limit to its length. The limit is 0
- * until a window has moved on; -1, with an error, for no such row. */
+/* Keeps a row's first `length` tokens. That must be 0, or between the row's rewind limit and its
+ * length. The limit is 0 until a sliding window has dropped tokens. For a row that does not exist
+ * it is -1, with an error. */
 PLI_API pli_status pli_kv_cache_rewind(pli_kv_cache *cache, int row, int64_t length);
 PLI_API int64_t pli_kv_cache_rewind_limit(const pli_kv_cache *cache, int row);
 
@@ -142,7 +144,8 @@ PLI_API pli_status pli_kv_cache_reorder(pli_kv_cache *cache, int count, const in
 
 /* -- Memory and files -- */
 
-/* Gives unused pages back to the system now. Calls do that when most have long been unused. */
+/* Gives unused pages back to the system now. Otherwise a call does that once most pages have long
+ * been unused. */
 PLI_API pli_status pli_kv_cache_trim(pli_kv_cache *cache);
 
 typedef struct {
@@ -155,9 +158,9 @@ typedef struct {
 
 PLI_API pli_status pli_kv_cache_get_info(const pli_kv_cache *cache, pli_kv_cache_info *info);
 
-/* All rows, as one file that is written whole or not at all: see docs/reference/caches.md. A hash
- * of `weights` names the model, and loading refuses another. With NULL for both, only the layers'
- * names, types and windows tell models apart. Loading replaces all rows. */
+/* Saves all rows as one file, written whole or not at all: see docs/reference/caches.md. A hash of
+ * `weights` identifies the model, and loading refuses another. If both calls get NULL, only the
+ * layers' names, types and windows tell models apart. Loading replaces all rows. */
 PLI_API pli_status pli_kv_cache_save(const pli_kv_cache *cache, const char *path,
                                      pli_store *weights);
 PLI_API pli_status pli_kv_cache_load(pli_kv_cache *cache, const char *path, pli_store *weights);

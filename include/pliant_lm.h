@@ -17,7 +17,7 @@ typedef struct {
     size_t size;
     const char *revision; /* a branch, tag or commit; default "main" */
     bool skip_weights;    /* fetch only the configuration and the tokenizer */
-    /* Called as a file downloads, lastly with done == total. */
+    /* Called as a file downloads, the last time with done == total. */
     void (*progress)(void *context, const char *file, int64_t done, int64_t total);
     void *progress_context;
 } pli_hub_options;
@@ -122,15 +122,16 @@ typedef struct {
     /* The columns or fields to read, if they have other names than below: "body" for a text,
      * "question,answer" for a prompt and its completion, or pairs such as "messages=dialog". */
     const char *columns;
-    /* Of text with no byte-order mark, as iconv names it: "windows-1252". NULL is UTF-8. */
+    /* The encoding of text with no byte-order mark, as iconv names it: "windows-1252". NULL is
+     * UTF-8. */
     const char *encoding;
-    bool mix_splits; /* Several paths may be of different splits, such as train and test. */
+    bool mix_splits; /* allow paths of different splits, such as train and test */
 } pli_data_options;
 
-/* Reads a file, which gzip or zstd may have packed, or a folder of shards, as the records are
- * needed; "-" is standard input. A record is {"text": ...},
- * {"ids": [...]}, {"prompt": ..., "completion": ...} or {"messages": [...]}, or a row with such
- * columns, or has one of the other layouts in docs/reference/records.md. */
+/* Reads a file, which gzip or zstd may have compressed, or a folder of shards, as the records are
+ * needed; "-" is standard input. A record is {"text": ...}, {"ids": [...]}, {"prompt": ...,
+ * "completion": ...} or {"messages": [...]}, or a row with such columns, or has one of the other
+ * layouts in docs/reference/records.md. */
 PLI_API pli_data *pli_data_open(const char *path, const pli_data_options *options);
 
 /* Reads several files, or folders of them, one after another. */
@@ -152,7 +153,7 @@ PLI_API pli_status pli_data_set_columns(pli_data *data, const char *columns);
 
 typedef struct {
     size_t size;
-    const char *system;    /* the first message of each chat that has no such one of its own */
+    const char *system;    /* the system message for each chat that has none of its own */
     const char *variables; /* for the template, as in "{\"enable_thinking\": false}" */
 } pli_chat_options;
 
@@ -161,7 +162,8 @@ typedef struct {
 PLI_API pli_status pli_data_set_chat(pli_data *data, const pli_chat_options *options);
 
 /* Training refuses a chat if the template leaves out part of a turn to learn, such as its
- * reasoning, or writes no end-of-turn token. This says that what the template writes is meant. */
+ * reasoning, or writes no end-of-turn token. After this call it accepts whatever the template
+ * writes. */
 PLI_API pli_status pli_data_take_template_as_is(pli_data *data);
 
 PLI_API void pli_data_free(pli_data *data);
@@ -174,7 +176,7 @@ typedef enum {
     PLI_RECORD_CHAT,
 } pli_record_kind;
 
-/* Pliant owns records, results and reports of progress, and later releases may lengthen them. */
+/* Pliant owns records, results and reports of progress, and later releases may add fields. */
 typedef struct {
     int64_t index; /* from 0 */
     const int32_t *ids;
@@ -214,7 +216,7 @@ typedef struct {
     int threads;       /* default: as for a runner */
     const pli_compile_options *compile;
     bool from_scratch; /* read no weights: start them at random, as transformers does */
-    uint64_t seed;     /* of those */
+    uint64_t seed;     /* for from_scratch */
 
     /* Rounds the matrices to int8 or int4. `weights` is then for the tensors that stay floats. With
      * quantised weights, from here or from the files, `kv` is f16 by default. */
@@ -232,7 +234,8 @@ typedef struct {
 } pli_model_options;
 
 /* Loads a Hugging Face folder, a GGUF file or what pli_convert wrote, such as pli_hub_resolve
- * gives. An adapter in the folder is applied: to the model beside it, else to the one it names. */
+ * gives. An adapter in the folder is applied to the model beside it, or else to the one that it
+ * names. */
 PLI_API pli_model *pli_model_load(const char *folder, const pli_model_options *options);
 PLI_API void pli_model_free(pli_model *model);
 
@@ -285,8 +288,8 @@ PLI_API pli_status pli_model_export(pli_model *model, const char *path,
                                     const pli_export_options *options);
 
 /* Generates and scores with such an export, so that nothing compiles. One that was made for another
- * configuration or other dtypes is refused. The model takes the program, even then. With
- * PLI_COMPUTE_AUTO it also takes the arithmetic that the export was made with. NULL passes on
+ * configuration or other dtypes is refused. The model takes ownership of the program even then.
+ * With PLI_COMPUTE_AUTO it also adopts the arithmetic that the export was made with. NULL passes on
  * the latest error: pli_model_use_program(model, pli_program_load(path)). */
 PLI_API pli_status pli_model_use_program(pli_model *model, pli_program *program);
 
@@ -315,7 +318,7 @@ typedef struct {
     size_t size;
     int rank;     /* default 8 */
     double alpha; /* default: the rank */
-    /* Ends of the names of linear layers, embeddings or the head, as in "q_proj,mlp.up_proj".
+    /* Suffixes of the names of linear layers, embeddings or the head, as in "q_proj,mlp.up_proj".
      * Default: "all-linear", which is the blocks' linear layers. */
     const char *targets;
     uint64_t seed;
@@ -329,8 +332,9 @@ typedef struct {
 /* A new adapter, which changes no result until it is trained. */
 PLI_API pli_status pli_model_add_adapter(pli_model *model, const pli_adapter_options *options);
 
-/* One that peft or pli_model_save wrote. The folder's tokenizer, chat template and generation
- * settings replace the model's, so ask pli_model_tokenizer again. The old one stays valid. */
+/* Loads an adapter that peft or pli_model_save wrote. The folder's tokenizer, chat template and
+ * generation settings replace the model's, so ask pli_model_tokenizer again. The old one stays
+ * valid. */
 PLI_API pli_status pli_model_load_adapter(pli_model *model, const char *folder);
 
 /* Makes the weights f32, quantised ones too, adds the adapter to them, and removes it. A tied head
@@ -388,10 +392,10 @@ typedef struct {
     const char *text; /* without special tokens or the stop string; NULL with no tokenizer */
     size_t text_length;
     pli_stop_reason stop;
-    uint64_t seed; /* if it was sampled, the one that gives these tokens for its prompt alone */
+    uint64_t seed; /* if sampled, the seed that reproduces these tokens from the prompt alone */
     bool sampled;
     int sequence, sequences; /* which of the record's results this is, from 0, and of how many */
-    const char *file;        /* and line: as in pli_record */
+    const char *file;        /* these two as in pli_record */
     int64_t line;
 } pli_generation;
 
@@ -474,7 +478,7 @@ typedef struct {
     int64_t index;
     const float *logprobs; /* the natural log of the probability of each token but the first */
     size_t count;
-    const char *file; /* and line: as in pli_record */
+    const char *file; /* these two as in pli_record */
     int64_t line;
 } pli_scores;
 
@@ -543,7 +547,7 @@ PLI_API pli_status pli_generator_submit(pli_generator *generator, const int32_t 
                                         const pli_request_options *options, int64_t *request);
 
 /* One call of the model, if any request is unfinished: a token for each that is decoding, and a
- * chunk of the prompts. A step that fails may be taken again. */
+ * chunk of the prompts. A step that fails may be retried. */
 PLI_API pli_status pli_generator_step(pli_generator *generator);
 
 /* Forgets a request, which gives no more updates. It is refused once it has given its last. */
@@ -556,21 +560,22 @@ typedef struct {
     const char *text; /* likewise, in whole characters, with no NUL at the end */
     size_t text_length;
 
-    /* The last update of each sequence has one of these. A failure ends the request, and no other.
-     */
+    /* The last update of each sequence has a result or an error. A failure ends only its own
+     * request. */
     const pli_generation *result;
     const char *error;
     pli_status status;
     int64_t sequence; /* from 0: a request's updates are for one sequence after another */
 } pli_request_update;
 
-/* News of the oldest request that has any, or NULL. It is valid until the generator's next call. */
+/* The next update of the oldest request that has one, or NULL. It is valid until the generator's
+ * next call. */
 PLI_API const pli_request_update *pli_generator_next_update(pli_generator *generator);
 
 typedef struct {
     size_t size;
-    int running, waiting;  /* samples and searches; with neither, a step does nothing */
-    int64_t shared_tokens; /* of prompts, taken from another request and not computed */
+    int running, waiting;  /* sequences and beam searches; if both are 0, a step does nothing */
+    int64_t shared_tokens; /* prompt tokens that came from the prefix cache */
     int64_t prefill_tokens, decode_tokens; /* these four as in pli_throughput */
     double prefill_seconds, decode_seconds;
 } pli_generator_info;
@@ -579,12 +584,12 @@ PLI_API pli_status pli_generator_get_info(const pli_generator *generator, pli_ge
 
 /* ---- Training --------------------------------------------------------------------------------
  *
- * Trains the model's adapter if it has one, and else all its weights, which become f32. They change
- * where they are, so a callback may generate, score or save. Every token of a record but the first
- * is a target, except in a prompt; a text or a completion gets an EOS as its last target. A chat's
- * targets are the assistant's turns. Under an adapter, quantised weights stay packed. */
+ * Trains the model's adapter if it has one, and else all its weights, which become f32. They are
+ * updated in place, so a callback may generate, score or save. Every token of a record but the
+ * first is a target, except in a prompt; a text or a completion gets an EOS as its last target. A
+ * chat's targets are the assistant's turns. Under an adapter, quantised weights stay packed. */
 
-/* After the warm-up, the last two fall to zero at the last step's end. */
+/* After the warm-up, the linear and cosine rates fall to zero at the end of the last step. */
 typedef enum { PLI_SCHEDULE_CONSTANT, PLI_SCHEDULE_LINEAR, PLI_SCHEDULE_COSINE } pli_schedule;
 
 typedef enum {
@@ -599,10 +604,10 @@ typedef struct {
     double learning_rate, gradient_norm;
     int64_t tokens;        /* targets */
     int64_t record_tokens; /* all tokens of the step's records */
-    double seconds;        /* compiling aside */
+    double seconds;        /* not counting compiles */
 } pli_train_progress;
 
-/* The options for which zero is a value. A resumed run takes a zero for its own value, unless the
+/* The options for which zero is a value. When a run resumes, a zero means "as before" unless the
  * option's bit is in `given`. */
 typedef enum {
     PLI_GIVEN_KEEP_ORDER = 0x1,
@@ -648,8 +653,8 @@ typedef struct {
 
     pli_data *held_out; /* evaluated before the first step, at each save and at the end */
 
-    /* Receives what pli_model_save writes, and a checkpoint. NULL saves nothing. One that is in use
-     * is refused, except to resume. */
+    /* Receives what pli_model_save writes, and a checkpoint. NULL saves nothing. A folder that is
+     * in use is refused, except to resume. */
     const char *folder;
     int64_t save_every; /* steps; default: only at the end */
     bool resume;        /* from the folder's checkpoint, with its options as the defaults */
@@ -664,8 +669,8 @@ typedef struct {
     void *callback_context;
 
     /* With several ranks the call is collective. Each gives the same model, data and options, and
-     * runs its share of each batch. Each has its callbacks called, and one's wish to stop stops
-     * all. Rank 0 alone writes to the folder, but all read it to resume. */
+     * runs its share of each batch. Callbacks are called on every rank, and if one rank asks to
+     * stop, all do. Rank 0 alone writes to the folder, but all read it to resume. */
     pli_communicator *communicator;
 
     /* PLI_COMPUTE_BF16 is mixed precision. Default: the model's, and where that is the default too,
@@ -674,8 +679,8 @@ typedef struct {
 
     unsigned given; /* bits of pli_given_option */
 
-    /* A new adapter to train, as from pli_model_add_adapter. A resumed run needs none: it gives a
-     * model with no adapter its own, and fills in what this one leaves out. */
+    /* A new adapter to train, as from pli_model_add_adapter. A resumed run needs none: it adds the
+     * saved adapter to a model that has none, and fills in any options left out here. */
     const pli_adapter_options *adapter;
 
     const char *note; /* any UTF-8 of the caller's, which the checkpoint keeps */
@@ -689,7 +694,7 @@ typedef struct {
     /* Sums over this call's steps: see pli_train_progress. */
     int64_t tokens, record_tokens;
     double seconds;
-    int64_t skipped_steps;               /* that made no update */
+    int64_t skipped_steps;               /* steps that made no update */
     double initial_eval_loss, eval_loss; /* NaN if not measured */
     double padding_share;
     int64_t trained_parameters;

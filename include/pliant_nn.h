@@ -28,8 +28,8 @@ PLI_API pli_value *pli_gelu_tanh(pli_value *x); /* the approximation that GPT-2 
 
 /* ---- Train states ----------------------------------------------------------------------------
  *
- * The one copy of parameters, model state, gradients, optimizer state, counters and the random
- * seed. It holds no code. One call at a time. */
+ * A train state holds the one copy of parameters, model state, gradients, optimizer state, counters
+ * and the random seed. It holds no code. One call at a time. */
 
 typedef struct pli_train_state pli_train_state;
 
@@ -40,7 +40,7 @@ typedef struct {
     size_t size;
     pli_optimizer optimizer;
     uint64_t seed;
-    pli_store *store; /* where parameters lie; it must outlive the state. Default: a new store */
+    pli_store *store; /* holds the parameters, and must outlive the state. Default: a new store */
 
     /* With several ranks, each has an equal state and batches of its own. A step then sums over all
      * of them, and pli_train_step, pli_apply_gradients, saving and loading are collective. The
@@ -96,8 +96,8 @@ PLI_API pli_status pli_train_state_get(const pli_train_state *state, int group,
                                        pli_hyperparameter which, double *value);
 
 /* The gradient of the mean loss, before clipping: of the step in progress, or else of the latest
- * one. Until a step ends it is this rank's own; after that, a sharded optimizer has none to give.
- * Free it with pli_tensor_free. */
+ * one. Until a step ends it covers only this rank's batches. After that, a sharded optimizer
+ * refuses the call, since no rank has the whole gradient. Free it with pli_tensor_free. */
 PLI_API pli_status pli_train_state_gradient(const pli_train_state *state, const char *name,
                                             pli_tensor *copy);
 
@@ -117,8 +117,9 @@ typedef struct {
 PLI_API pli_status pli_train_state_get_info(const pli_train_state *state,
                                             pli_train_state_info *info);
 
-/* How many trained values are NaN or above `limit` in magnitude, and how many of this rank's
- * moments are not finite. A step's outcome says nothing of the values that its update leaves. */
+/* Counts the trained values that are not finite or exceed `limit` (0 or more) in magnitude, plus
+ * this rank's moments that are not finite. A step's outcome covers only its loss and gradients, not
+ * the values that its update produces. */
 PLI_API pli_status pli_train_state_count_outliers(const pli_train_state *state, double limit,
                                                   int64_t *count);
 
@@ -131,7 +132,7 @@ PLI_API pli_status pli_train_state_save(const pli_train_state *state, const char
                                         const void *note, size_t note_length);
 
 /* Restores everything, hyperparameters too, into a state with the same parameters and optimizer.
- * The number of ranks may differ. Each reads the file. */
+ * The number of ranks may differ. Every rank reads the file. */
 PLI_API pli_status pli_train_state_load(pli_train_state *state, const char *path);
 
 /* A checkpoint's note, with a NUL after it. Free it with pli_text_free. `length` may be NULL. */
@@ -166,9 +167,9 @@ PLI_API pli_value *pli_step_size_field(pli_step *step, const char *name, int64_t
 /* A tensor of the state, of any role. pli_state with its name and type gives the same value. */
 PLI_API pli_value *pli_step_parameter(pli_step *step, const char *name);
 
-/* Random keys. The first differs for each micro-batch and rank. The second is the same throughout
- * a step: pli_random_bits of it and records' numbers gives keys that do not depend on the batching.
- */
+/* Random keys. The batch key differs for each micro-batch and rank. The step key is the same
+ * throughout a step, so combining it with each record's number, by pli_random_bits, gives keys that
+ * do not depend on the batching. */
 PLI_API pli_value *pli_step_batch_key(pli_step *step);
 PLI_API pli_value *pli_step_key(pli_step *step);
 
@@ -178,8 +179,8 @@ PLI_API void pli_step_set_targets(pli_step *step, pli_value *count);
 /* A tensor to return in the step's result. */
 PLI_API void pli_step_statistic(pli_step *step, const char *name, pli_value *x);
 
-/* The next value of some model state. It is withheld in evaluation, from a batch with no targets,
- * and once the step's loss or gradients are not finite. */
+/* The next value of some model state. The update is skipped in evaluation, for a batch with no
+ * targets, and once the step's loss or gradients are not finite. */
 PLI_API void pli_step_update(pli_step *step, const char *name, pli_value *next);
 
 /* ---- Batches --------------------------------------------------------------------------------- */
@@ -198,7 +199,7 @@ typedef struct {
     /* Names the batch's program, which is specialised on the shapes of the first batch with this
      * key, and refuses any other. Default: the cache's own rule. */
     const char *key;
-    int64_t positions, padding; /* for the cache's statistics: how many of these are padding */
+    int64_t positions, padding; /* for the cache's statistics: all positions, and the padded ones */
 } pli_batch;
 
 #define PLI_KEEP_SIZE (-1)
@@ -213,7 +214,7 @@ PLI_API pli_status pli_pad_tensor(const pli_tensor *x, const int64_t *sizes, dou
 PLI_API pli_status pli_pad_records(int count, const pli_tensor *records, const int64_t *sizes,
                                    double fill, pli_tensor *padded, pli_tensor *mask);
 
-/* The `limit` or fewer bucket sizes, ascending, that pad these lengths least in total. */
+/* Chooses at most `limit` bucket sizes, ascending, that minimise these lengths' total padding. */
 PLI_API pli_status pli_choose_buckets(size_t length_count, const int64_t *lengths, int limit,
                                       int64_t *buckets, int *bucket_count);
 
@@ -235,7 +236,7 @@ typedef enum {
 typedef struct {
     size_t size;
     pli_cache_mode mode;
-    int capacity; /* in programs; the one unused for longest makes room. Default 64 */
+    int capacity; /* in programs; the least recently used is evicted. Default 64 */
     int threads;  /* default: as for a runner */
     const pli_compile_options *compile;
 } pli_step_cache_options;
@@ -283,7 +284,7 @@ typedef enum {
     PLI_STEP_APPLIED,
     PLI_STEP_COMPUTED,   /* accumulated or evaluated, as asked */
     PLI_STEP_NO_TARGETS, /* the step ended with no update */
-    PLI_STEP_NOT_FINITE, /* the loss or a gradient is not, so this step makes no update */
+    PLI_STEP_NOT_FINITE, /* the loss or a gradient is NaN or infinite, so there is no update */
 } pli_step_outcome;
 
 typedef struct {
@@ -301,7 +302,7 @@ PLI_API pli_status pli_train_step(pli_step_cache *cache, pli_train_state *state,
                                   const pli_objective *objective, const pli_batch *batch,
                                   pli_step_result *result);
 
-/* Its two halves. */
+/* The two halves of pli_train_step: accumulate a batch's gradients, and end the step. */
 PLI_API pli_status pli_compute_gradients(pli_step_cache *cache, pli_train_state *state,
                                          const pli_objective *objective, const pli_batch *batch,
                                          pli_step_result *result);

@@ -13,8 +13,8 @@
 extern "C" {
 #endif
 
-/* One call at a time, and over MPI one for all the process's communicators. Wherever one is taken,
- * NULL stands for this process alone. */
+/* Make one call at a time on a communicator, and with MPI one at a time over all those of the
+ * process. A NULL communicator stands for this process alone. */
 typedef struct pli_communicator pli_communicator;
 
 /* All the ranks that mpirun or srun started. Collective. With no launcher, or with PLIANT_MPI=0, it
@@ -26,16 +26,17 @@ PLI_API pli_communicator *pli_communicator_world(void);
  * makes a duplicate: free the result before MPI_Finalize. */
 PLI_API pli_communicator *pli_communicator_from_mpi(int handle);
 
-/* Anything else that carries bytes between ranks. Messages from one rank to another arrive in the
- * order in which they were begun, and are never empty. A function that fails calls pli_fail, and
- * gives up every transfer. */
+/* A custom way to carry bytes between ranks, in place of MPI. Messages from one rank to another
+ * arrive in the order in which they were begun, and are never empty. A function that fails calls
+ * pli_fail, and abandons every transfer. */
 typedef struct {
     size_t size;
     int rank, ranks;
-    /* These begin a transfer, and do not wait. The bytes are its own until `progress` says done. */
+    /* These begin a transfer, and do not wait. It may use the bytes until `progress` says done. */
     pli_status (*send)(void *context, int to, const void *bytes, size_t length);
     pli_status (*receive)(void *context, int from, void *bytes, size_t length);
-    /* Moves transfers on, and says whether all are done. With `wait` it returns when they are. */
+    /* Advances the transfers, and says whether all are done. With `wait` it returns when they
+     * are. */
     pli_status (*progress)(void *context, bool wait, bool *done);
     void (*close)(void *context); /* may be NULL */
     void *context;
@@ -51,16 +52,17 @@ PLI_API void pli_communicator_free(pli_communicator *communicator);
 PLI_API int pli_communicator_rank(const pli_communicator *communicator); /* from 0 */
 PLI_API int pli_communicator_ranks(const pli_communicator *communicator);
 
-/* For a runner, model or step cache: this rank's share of the CPUs, if other ranks may use the same
- * ones. 0, the default, if they may not, or if PLIANT_THREADS or pli_host_set has chosen. */
+/* A thread count for a runner, model or step cache: this rank's share of the CPUs that it has in
+ * common with other ranks. It is 0, which means the default, if no CPUs are shared, or if
+ * PLIANT_THREADS or pli_host_set has chosen a count. */
 PLI_API int pli_communicator_threads(const pli_communicator *communicator);
 
-/* Whether the transport has failed. A rank's errors are then its own, and the others may wait. */
+/* Whether the transport has failed. Errors are then no longer shared, and other ranks may hang. */
 PLI_API bool pli_communicator_is_broken(const pli_communicator *communicator);
 
-/* Collective: PLI_OK if every rank gives that, and else the status and message of the first that
- * does not. A rank that cannot make its next collective call gives its failure here in place of
- * it, and that call is refused on the others. */
+/* Collective: PLI_OK if every rank passes that, and else the status and message of the first that
+ * does not. A rank that cannot make its next collective call passes its failure here instead, and
+ * that call then fails on the others. */
 PLI_API pli_status pli_communicator_agree(pli_communicator *communicator, pli_status status);
 
 /* Collective: each value becomes its sum over the ranks, with the same bits on all. */
