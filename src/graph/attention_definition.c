@@ -90,9 +90,9 @@ static pli_value *visible_keys(pli_value *node, const token_layout *layout) {
 static pli_value *dropout_bits(pli_value *const *args, const token_layout *layout) {
     pli_graph *g = args[ATTENTION_QUERIES]->graph;
     pli_value *heads =
-        pli_mul(iota_of(g, args[ATTENTION_QUERIES]->shape[2]), pli_int(g, DROPOUT_HEAD_STEP));
+        pli_mul(iota_of(g, args[ATTENTION_QUERIES]->shape[2]), pli_int(g, DROPOUT_HEAD_STRIDE));
     pli_value *pairs =
-        pli_add(pli_mul(layout->position, pli_int(g, DROPOUT_QUERY_STEP)), layout->key);
+        pli_add(pli_mul(layout->position, pli_int(g, DROPOUT_QUERY_STRIDE)), layout->key);
     pli_value *keys = pli_unsqueeze(pli_gather(args[ATTENTION_DROPOUT_KEYS], 0, layout->row), 2);
     return pli_random_bits(keys, pli_add(pli_unsqueeze(pairs, 2), heads));
 }

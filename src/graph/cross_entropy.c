@@ -51,10 +51,10 @@ static const sym *cross_entropy_scratch(const pli_value *tuple) {
     const sym *stride =
         sym_plus(syms, tuple->args[CROSS_ENTROPY_WEIGHT]->shape[0], CROSS_ENTROPY_PADDING);
     const sym *tokens = sym_min(syms, tuple->args[CROSS_ENTROPY_INPUT]->shape[0],
-                                sym_constant(syms, CROSS_ENTROPY_MOST_TOKENS));
+                                sym_constant(syms, CROSS_ENTROPY_MAX_TOKENS));
     return sym_min(syms, sym_mul(syms, tokens, stride),
                    sym_max(syms, sym_constant(syms, CROSS_ENTROPY_LOGITS),
-                           sym_times(syms, stride, CROSS_ENTROPY_FEWEST_TOKENS)));
+                           sym_times(syms, stride, CROSS_ENTROPY_MIN_TOKENS)));
 }
 
 static pli_value *define_cross_entropy(pli_value *tuple, int which) {

@@ -67,8 +67,8 @@ void drop_weights(const isa *set, const kernel_problem *problem, attention_query
     if (dropout_rate(problem) == 0) return;
     const attention_row *row = query.row;
     int64_t position = query.token - row->first_token + row->keys - row->tokens;
-    int64_t counter =
-        wrap_add(wrap_mul(query.head, DROPOUT_HEAD_STEP), wrap_mul(position, DROPOUT_QUERY_STEP));
+    int64_t counter = wrap_add(wrap_mul(query.head, DROPOUT_HEAD_STRIDE),
+                               wrap_mul(position, DROPOUT_QUERY_STRIDE));
     set->drop(weights + range.begin % KEY_TILE, range.end - range.begin, dropout_rate(problem),
               list_entry(&problem->operands[ATTENTION_DROPOUT_KEYS], row->index),
               wrap_add(counter, range.begin));

@@ -14,7 +14,7 @@ typedef struct {
     int64_t first, count; /* the chunk's tokens */
     int64_t classes, stride, tasks;
     bool wants_gradients;
-    float losses[CROSS_ENTROPY_MOST_TOKENS];
+    float losses[CROSS_ENTROPY_MAX_TOKENS];
 } chunk;
 
 /* Returns a token's loss, and leaves the gradient of its weighted loss in place of its logits. */
@@ -102,8 +102,8 @@ static void cross_entropy_run(const cpu_context *cpu, const kernel_problem *prob
                (size_t)(c.classes * weight->shape[1]) * sizeof(float));
 
     int64_t max_tokens =
-        int_min(CROSS_ENTROPY_MOST_TOKENS,
-                int_max(CROSS_ENTROPY_FEWEST_TOKENS, CROSS_ENTROPY_LOGITS / c.stride));
+        int_min(CROSS_ENTROPY_MAX_TOKENS,
+                int_max(CROSS_ENTROPY_MIN_TOKENS, CROSS_ENTROPY_LOGITS / c.stride));
     double total = 0;
     for (int64_t chunks = ceil_div(tokens, max_tokens), index = 0; index < chunks; index++) {
         c.first = part_begin(tokens, 1, chunks, index);

@@ -47,8 +47,8 @@ enum {
 };
 
 /* A weight's random counter is its key's position, plus these times its head and query position. */
-#define DROPOUT_HEAD_STEP ((int64_t)1 << 48)
-#define DROPOUT_QUERY_STEP ((int64_t)1 << 24)
+#define DROPOUT_HEAD_STRIDE ((int64_t)1 << 48)
+#define DROPOUT_QUERY_STRIDE ((int64_t)1 << 24)
 
 /* The backward kernel takes the same, but for a page table, and three more. Its results are the
  * gradients of q, k, v and the bias. */
@@ -83,8 +83,8 @@ enum {
 /* Its scratch holds a chunk's logits, in padded rows: about CROSS_ENTROPY_LOGITS, within limits. */
 enum {
     CROSS_ENTROPY_LOGITS = 16 << 20,
-    CROSS_ENTROPY_FEWEST_TOKENS = 96,
-    CROSS_ENTROPY_MOST_TOKENS = 768,
+    CROSS_ENTROPY_MIN_TOKENS = 96,
+    CROSS_ENTROPY_MAX_TOKENS = 768,
     CROSS_ENTROPY_PADDING = 16
 };
 

@@ -115,7 +115,7 @@ static bool sees(query at, int key) {
 static double dropout_factor(query at, int key) {
     int64_t bits =
         random_bits((int64_t)get(&at.x[DROPOUT_KEYS], at.row),
-                    at.head * DROPOUT_HEAD_STEP + position_of(at) * DROPOUT_QUERY_STEP + key);
+                    at.head * DROPOUT_HEAD_STRIDE + position_of(at) * DROPOUT_QUERY_STRIDE + key);
     return ldexp((double)(bits & 0xffffff), -24) >= at.p->dropout ? 1 / (1 - at.p->dropout) : 0;
 }
 

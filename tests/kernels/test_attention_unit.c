@@ -117,8 +117,8 @@ static bool sees(const problem *p, int64_t token, int64_t head, int64_t key) {
 
 static double dropout_factor(const problem *p, int64_t token, int64_t head, int64_t key) {
     int64_t bits =
-        random_bits(p->dropout_key, head * DROPOUT_HEAD_STEP +
-                                        (token + p->keys - p->tokens) * DROPOUT_QUERY_STEP + key);
+        random_bits(p->dropout_key, head * DROPOUT_HEAD_STRIDE +
+                                        (token + p->keys - p->tokens) * DROPOUT_QUERY_STRIDE + key);
     return 0x1p-24 * (double)(bits & 0xffffff) >= p->dropout ? 1 / (1.0 - p->dropout) : 0;
 }
 

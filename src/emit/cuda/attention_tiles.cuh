@@ -294,8 +294,8 @@ DEVICE float score_of(const attention_arguments *a, const attention_row *row, at
 DEVICE float dropout_factor(const attention_arguments *a, const attention_row *row,
                             attention_query query, int64_t key, float rate) {
     if (rate == 0) return 1;
-    const int64_t counter = wrap_add(wrap_mul(query.head, DROPOUT_HEAD_STEP),
-                                     wrap_mul(position_of(row, query), DROPOUT_QUERY_STEP)),
+    const int64_t counter = wrap_add(wrap_mul(query.head, DROPOUT_HEAD_STRIDE),
+                                     wrap_mul(position_of(row, query), DROPOUT_QUERY_STRIDE)),
                   bits = random_bits(entry_of(a, ATTENTION_DROPOUT_KEYS, row->index),
                                      wrap_add(counter, key));
     return rate < 1 && (float)(int32_t)(bits & 0xffffff) * 0x1p-24F >= rate ? 1 / (1 - rate) : 0;

@@ -62,8 +62,8 @@ void record_cross_entropy(cuda_session *s, const kernel_problem *problem) {
         record_fill(s, results[CROSS_ENTROPY_WEIGHT_GRADIENT], 0,
                     classes * width * (int64_t)sizeof(float));
 
-    int64_t max_tokens = int_min(CROSS_ENTROPY_MOST_TOKENS, /* as the scratch allows */
-                                 int_max(CROSS_ENTROPY_FEWEST_TOKENS,
+    int64_t max_tokens = int_min(CROSS_ENTROPY_MAX_TOKENS, /* as the scratch allows */
+                                 int_max(CROSS_ENTROPY_MIN_TOKENS,
                                          CROSS_ENTROPY_LOGITS / (classes + CROSS_ENTROPY_PADDING)));
     for (int64_t chunks = ceil_div(tokens, max_tokens), i = 0; i < chunks; i++) {
         a.first = part_begin(tokens, 1, chunks, i);
