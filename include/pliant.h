@@ -199,32 +199,6 @@ PLI_API void pli_require(pli_value *condition, const char *what);
  * The message is `what`, followed by the entry's value. */
 PLI_API void pli_check(pli_value *x, pli_value *min, pli_value *limit, const char *what);
 
-/* -- For tracers, which follow one example call while they build a graph for all of them -- */
-
-/* A size as it is written in a type, valid as long as its graph. NULL for any other value. */
-PLI_API const char *pli_size_text(const pli_value *x);
-
-/* A size's value, given those of the first `count` symbols, in the order of their declaration.
- * False if it needs another symbol, overflows, or is not a size. */
-PLI_API bool pli_evaluate_size(const pli_value *size, int count, const int64_t *symbols,
-                               int64_t *value);
-
-/* What each call checks at entry: `left relation right`, unless `count` is 0. All are sizes. */
-typedef struct {
-    size_t size;
-    const char *what;
-    pli_value *left;
-    const char *relation; /* "==", "!=", "<=" or "multiple_of" */
-    pli_value *right, *count;
-} pli_requirement;
-
-/* Operations and pli_require append to this list. What it gives is valid as long as the graph. */
-PLI_API int pli_requirement_count(const pli_graph *graph);
-PLI_API pli_status pli_requirement_get(pli_graph *graph, int index, pli_requirement *requirement);
-
-/* Makes an input the state of the same name, so that it can be assigned. Later inputs move up. */
-PLI_API pli_value *pli_input_to_state(pli_value *input);
-
 /* -- Elementwise --
  *
  * Shapes broadcast from the right, and only a literal 1 stretches. Mixed dtypes promote as in

@@ -26,6 +26,13 @@ PLI_API pli_value *pli_silu(pli_value *x);
 PLI_API pli_value *pli_gelu(pli_value *x);      /* the exact form, with erf */
 PLI_API pli_value *pli_gelu_tanh(pli_value *x); /* the approximation that GPT-2 uses */
 
+/* [..., classes], with a 1 where an id of [...] names the class. `classes` is a size. */
+PLI_API pli_value *pli_one_hot(pli_value *ids, pli_value *classes, pli_dtype dtype);
+
+/* -log softmax(logits)[target] for each token, and 0 for one whose target is negative. The logits
+ * are [..., classes]. After a linear layer, pli_linear_cross_entropy needs far less memory. */
+PLI_API pli_value *pli_cross_entropy(pli_value *logits, pli_value *targets);
+
 /* ---- Train states ----------------------------------------------------------------------------
  *
  * A train state holds the one copy of parameters, model state, gradients, optimizer state, counters

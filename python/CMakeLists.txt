@@ -8,7 +8,8 @@ else()
   set(package ${CMAKE_CURRENT_SOURCE_DIR}/pliant)
 endif()
 
-set(headers pliant.h pliant_cuda.h pliant_deploy.h pliant_explain.h pliant_kv.h pliant_ranks.h pliant_nn.h
+set(headers pliant.h pliant_math.h fronts/tracing.h
+            pliant_cuda.h pliant_deploy.h pliant_explain.h pliant_kv.h pliant_ranks.h pliant_nn.h
             pliant_constants.h pliant_lm.h)
 list(TRANSFORM headers PREPEND ${PROJECT_SOURCE_DIR}/include/)
 add_custom_command(OUTPUT ${package}/_ffi.py DEPENDS generate_ffi.py ${headers}

@@ -10,7 +10,7 @@ from pathlib import Path
 CORE_LAYERS = ["base", "sym", "formats", "kernels", "runtime", "graph", "passes", "emit", "compile"]
 CORE_LAYERS += ["constants"]
 CORE_HEADERS = [f"include/pliant{part}.h" for part in ("", "_cuda", "_deploy", "_explain")]
-CORE_HEADERS += ["include/pliant_constants.h"]
+CORE_HEADERS += ["include/pliant_constants.h", "include/pliant_math.h", "include/fronts"]
 
 # These see the core as a user does, apart from the containers and helpers in src/base.
 NN_HEADERS = [*CORE_HEADERS, *(f"include/pliant_{name}.h" for name in ("kv", "ranks", "nn"))]

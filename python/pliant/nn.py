@@ -9,8 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ._numpy.elementwise import where
-from ._numpy.indexing import take_along_axis
+from ._binding.interop import dtype_name
 from ._tracing.array import Array, size_of
 from ._tracing.operands import apply, asarray, expanded, optional_value, stretched, value_of
 from ._tracing.trace import current
@@ -152,14 +151,12 @@ def attention(
 
 
 def one_hot(ids: Any, classes: Any, dtype: Any = "f32") -> Array:
-    return (asarray(ids)[..., None] == apply("arange", 0, size_of(classes))).astype(dtype)
+    return apply("one_hot", value_of(ids), size_of(classes), dtype_name(dtype))
 
 
 def cross_entropy(logits: Any, targets: Any) -> Array:
     """-log softmax(logits)[target] for each token; 0 for one whose target is negative."""
-    wanted = asarray(targets)[..., None]
-    scores = log_softmax(where(wanted >= 0, logits, 0))
-    return where(wanted >= 0, -take_along_axis(scores, wanted.clip(0), -1), 0)[..., 0]
+    return apply("cross_entropy", value_of(logits), value_of(targets))
 
 
 def linear_cross_entropy(

@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "base/options.h"
+#include "fronts/tracing.h"
 
 #include <string.h>
 

@@ -1,5 +1,6 @@
 /* First and second derivatives of every op, against central differences in f64. */
 #include "gradients/harness.h"
+#include "pliant_math.h"
 
 #include "gradients/loop_cases.h"
 #include "pliant_nn.h"

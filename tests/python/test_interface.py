@@ -83,7 +83,11 @@ def command_lines():
 
 
 def present_lines():
-    return {*c_lines(), *python_lines(), *command_lines()}
+    """The package binds the fronts' own headers too, which promise nothing."""
+    headers = " ".join(path.read_text() for path in (ROOT / "include").glob("*.h"))
+    public = set(re.findall(r"\w+", headers))
+    in_c = (x for x in c_lines() if re.search(r"pli_\w+", x, re.IGNORECASE)[0] in public)
+    return {*in_c, *python_lines(), *command_lines()}
 
 
 def faults(released, present):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import builtins
-import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -28,6 +27,7 @@ from .._tracing.operands import (
 from .._tracing.trace import Example, Trace, current, user_line
 
 _GIVE_REALS = {"div", "pow", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid"}
+_GIVE_REALS |= {"tan", "sinh", "cosh", "exp2", "log2", "log10", "log1p", "expm1", "logaddexp"}
 
 # What each op does to the example call's numbers, and how to write it.
 _ON_NUMBERS: dict[str, tuple[Callable[..., Any], str]] = {
@@ -265,7 +265,7 @@ def round(x: Any, decimals: int = 0) -> Array:
 
 
 def trunc(x: Any) -> Array:
-    return where(less(x, 0), ceil(x), floor(x))
+    return elementwise("trunc", x)
 
 
 def _bounded(extreme: Any, number: Any, limit: int) -> Any:
@@ -294,86 +294,52 @@ def reciprocal(x: Any) -> Array:
     return divide(1, x)
 
 
-def _in_floats(function: Callable[..., Array]) -> Callable[..., Array]:
-    """For a function of several steps: integers must not wrap, nor 16 bits round, in between."""
-
-    @functools.wraps(function)
-    def widened(*operands: Any) -> Array:
-        items = [x if is_number(x) else asarray(x) for x in map(plain, operands)]
-        if all(map(is_number, items)):
-            return function(*(x * 1.0 for x in items))
-        total = functools.reduce(add, items)
-        dtype = total.value.dtype if is_real(total) else "f32"
-        wide = "f64" if dtype == "f64" else "f32"
-        return asarray(function(*(asarray(x, wide) for x in items)), dtype)
-
-    return widened
-
-
-@_in_floats
 def tan(x: Any) -> Array:
-    return sin(x) / cos(x)
+    return elementwise("tan", x)
 
 
-def _half_exp(x: Any) -> Array:
-    """exp(x) / 2, which is finite for a little longer than exp(x)."""
-    root = exp(x / 2)
-    return root / 2 * root
-
-
-@_in_floats
 def sinh(x: Any) -> Array:
-    near = (expm1(x) - expm1(-x)) / 2
-    return where(abs(x) < 1, near, _half_exp(x) - _half_exp(-x))
+    return elementwise("sinh", x)
 
 
-@_in_floats
 def cosh(x: Any) -> Array:
-    return _half_exp(x) + _half_exp(-x)
+    return elementwise("cosh", x)
 
 
 def exp2(x: Any) -> Array:
-    return elementwise("pow", 2.0, x)
+    return elementwise("exp2", x)
 
 
 def log2(x: Any) -> Array:
-    return log(x) / math.log(2)
+    return elementwise("log2", x)
 
 
 def log10(x: Any) -> Array:
-    return log(x) / math.log(10)
+    return elementwise("log10", x)
 
 
-@_in_floats
 def log1p(x: Any) -> Array:
-    """Corrects log(1 + x) by what rounding the sum lost."""
-    total = add(x, 1.0)
-    lost = where(isfinite(total) & (total > 0), x - (total - 1), 0)
-    return log(total) + lost / where(total > 0, total, 1)
+    return elementwise("log1p", x)
 
 
-@_in_floats
 def expm1(x: Any) -> Array:
-    half = tanh(clip(x, -1, 1) / 2)  # near 0, exp(x) - 1 would cancel
-    return where(abs(x) < 1, 2 * half / (1 - half), exp(x) - 1)
-
-
-@_in_floats
-def logaddexp(a: Any, b: Any) -> Array:
-    gap = where(equal(a, b), 0, abs(subtract(a, b)))  # equal infinities have no difference
-    return maximum(a, b) + log1p(exp(-gap))
+    return elementwise("expm1", x)
 
 
 def isnan(x: Any) -> Array:
-    return not_equal(x, x)
+    return elementwise("isnan", x)
 
 
 def isinf(x: Any) -> Array:
-    return equal(abs(x), math.inf)
+    return elementwise("isinf", x)
 
 
 def isfinite(x: Any) -> Array:
-    return less(abs(x), math.inf)
+    return elementwise("isfinite", x)
+
+
+def logaddexp(a: Any, b: Any) -> Array:
+    return elementwise("logaddexp", a, b)
 
 
 def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Array:

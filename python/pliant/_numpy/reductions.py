@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,19 +11,13 @@ from .._binding.graph import ALL_AXES
 from .._binding.interop import dtype_name
 from .._tracing.array import REALS, Array
 from .._tracing.numbers import LIMITS, refuse_unless
-from .._tracing.operands import apply, asarray
+from .._tracing.operands import apply, asarray, value_of
 from .._tracing.trace import current, user_line
 from .elementwise import (
     as_real,
-    divide,
-    exp,
-    isfinite,
-    log,
     maximum,
     minimum,
     sqrt,
-    stop_gradient,
-    where,
 )
 from .indexing import take_along_axis
 
@@ -35,17 +28,17 @@ def _axes_of(x: Array, axis: Axes) -> list[int]:
     return sorted(range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim))
 
 
-def _reduce(op: str, x: Array, axis: Axes, keepdims: bool) -> Array:
+def _reduce(op: str, x: Array, axis: Axes, keepdims: bool, *more: Any) -> Array:
     trace, value, axes = x.trace, x.value, _axes_of(x, axis)
     if len(axes) == x.ndim:
-        result = trace.op(op, value, ALL_AXES)
+        result = trace.op(op, value, ALL_AXES, *more)
     elif not axes:
-        result = trace.op(op, trace.op("unsqueeze", value, 0), 0)
+        result = trace.op(op, trace.op("unsqueeze", value, 0), 0, *more)
     else:  # as one axis, in the place of the first
         rest = [i for i in range(x.ndim) if i not in axes]
         gathered = trace.op("permute", value, rest[: axes[0]] + axes + rest[axes[0] :])
         result = trace.op(
-            op, trace.op("flatten", gathered, axes[0], axes[0] + len(axes) - 1), axes[0]
+            op, trace.op("flatten", gathered, axes[0], axes[0] + len(axes) - 1), axes[0], *more
         )
     if keepdims:
         result = trace.op(
@@ -111,15 +104,7 @@ def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
 
 
 def var(x: Any, axis: Axes = None, *, ddof: Any = 0, keepdims: bool = False) -> Array:
-    array = asarray(x)
-    dtype = as_real(array).dtype
-    array = (
-        array if array.value.dtype in REALS else asarray(array, "f64")
-    )  # which keeps differences
-    centred = array - mean(array, axis, keepdims=True)
-    count: int = math.prod(array.shape[i] for i in _axes_of(array, axis))
-    total = sum(centred * centred, axis, keepdims=keepdims)
-    return asarray(divide(total, maximum(count - ddof, 0)), dtype)
+    return _reduce("variance", asarray(x), axis, keepdims, value_of(ddof))
 
 
 def std(x: Any, axis: Axes = None, *, ddof: Any = 0, keepdims: bool = False) -> Array:
@@ -133,10 +118,7 @@ def norm(x: Any, *, axis: Axes = None, keepdims: bool = False) -> Array:
 
 
 def logsumexp(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    peak = _reduce("amax", asarray(x), axis, keepdims=True)
-    shift = stop_gradient(where(isfinite(peak), peak, 0))
-    total = log(sum(exp(x - shift), axis, keepdims=True)) + shift
-    return asarray(total if keepdims else total.squeeze(tuple(_axes_of(total, axis))))
+    return _reduce("logsumexp", asarray(x), axis, keepdims)
 
 
 def _along(x: Any, axis: int | None) -> tuple[Array, int]:

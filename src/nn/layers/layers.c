@@ -1,4 +1,4 @@
-/* Linear layers and activations. */
+/* Linear layers, activations and the cross-entropy of given logits. */
 #include "pliant_nn.h"
 
 #include <math.h>
@@ -58,4 +58,24 @@ pli_value *pli_linear(pli_value *x, pli_value *weight, pli_value *bias) {
     }
     pli_value *product = pli_matmul(x, columns);
     return bias ? pli_add(product, bias) : product;
+}
+
+pli_value *pli_one_hot(pli_value *ids, pli_value *classes, pli_dtype dtype) {
+    pli_value *all = pli_arange(pli_int(pli_graph_of(ids), 0), classes);
+    return pli_cast(pli_eq(pli_unsqueeze(ids, -1), all), dtype);
+}
+
+/* The logits of a token that is left out are replaced first, so that a NaN there reaches no
+ * gradient. */
+pli_value *pli_cross_entropy(pli_value *logits, pli_value *targets) {
+    pli_value *zero = pli_int(pli_graph_of(logits), 0), *wanted = pli_unsqueeze(targets, -1);
+    pli_value *counts = pli_ge(wanted, zero);
+    pli_value *scores = pli_log_softmax(pli_where(counts, logits, zero), -1);
+    pli_value *sizes[PLI_MAX_RANK];
+    int rank = pli_rank(scores);
+    for (int axis = 0; axis < rank; axis++)
+        sizes[axis] = axis < rank - 1 ? pli_dim(scores, axis) : pli_int(pli_graph_of(scores), 1);
+    wanted = pli_expand(wanted, rank, sizes); /* A gather does not broadcast its indices. */
+    pli_value *losses = pli_neg(pli_gather_along(scores, -1, pli_max(wanted, zero)));
+    return pli_squeeze(pli_where(counts, losses, zero), -1);
 }

@@ -24,47 +24,21 @@ def _op(name: str) -> Callable[..., Any]:
     return lambda ops, *operands: getattr(ops, name)(*operands)
 
 
-def _trunc(ops: Any, x: Value) -> Any:
-    return ops.where(x < 0, ops.ceil(x), ops.floor(x))
-
-
-# These two cancel the rounding of 1 + x and of exp(x) by dividing it out again.
-def log1p(ops: Any, x: Value) -> Any:
-    u = x + 1
-    return ops.where(u.eq(1) | u.eq(math.inf), x, ops.log(u) * (x / (u - 1)))
-
-
-def _expm1(ops: Any, x: Value) -> Any:
-    u = ops.exp(x)
-    return ops.where(u.eq(1), x, ops.where(abs(x) < 1, (u - 1) * (x / ops.log(u)), u - 1))
-
-
-def _fmod(ops: Any, x: Value, y: Value) -> Any:
-    remainder = abs(x) % abs(y)
-    return ops.where(x < 0, -remainder, remainder)
-
-
 def _silu_backward(ops: Any, gradient: Value, x: Value) -> Any:
     gate = ops.sigmoid(x)
     return gradient * gate * (1 + x * (1 - gate))
 
 
 _PLIANTS_OWN = "neg abs floor ceil round sqrt rsqrt exp log sin cos tanh erf sigmoid"
+_PLIANTS_OWN += " trunc log1p expm1 log2 log10 exp2 tan"
 for _name in _PLIANTS_OWN.split():
     formula(_name, _op(_name))
 formula("mul.Tensor mul.Scalar", _op("mul"))
 formula("div.Tensor div.Scalar", _op("div"))
 formula("minimum clamp_max.Tensor", _op("min"))
 formula("maximum clamp_min.Tensor", _op("max"))
-formula("trunc", _trunc)
-formula("log1p", log1p)
-formula("expm1", _expm1)
 formula("sign sgn", lambda ops, x: ops.where(x.eq(x), ops.sign(x), 0))
 formula("reciprocal", lambda ops, x: 1 / x)
-formula("log2", lambda ops, x: ops.log(ops.cast(x, "f64")) / math.log(2))
-formula("log10", lambda ops, x: ops.log(ops.cast(x, "f64")) / math.log(10))
-formula("exp2", lambda ops, x: ops.pow(2, x))
-formula("tan", lambda ops, x: ops.sin(x) / ops.cos(x))
 formula("prims::fma", lambda ops, x, y, z: x * y + z)
 formula("relu", lambda ops, x: ops.max(x, 0))
 formula("silu", lambda ops, x: x * ops.sigmoid(x))
@@ -108,7 +82,7 @@ def remainder(b: Builder, x: Operand, y: Operand) -> Value:
 
 @lowers("fmod.Tensor", "fmod.Scalar")
 def fmod(b: Builder, x: Operand, y: Operand) -> Any:
-    return _fmod(b.ops, b.wide(x), _divisor(b, y))
+    return b.ops.fmod(b.wide(x), _divisor(b, y))
 
 
 @lowers("floor_divide", "div.Tensor_mode", "div.Scalar_mode")
@@ -119,8 +93,8 @@ def divide(b: Builder, x: Operand, y: Operand, *, rounding_mode: str | None = "f
     if rounding_mode is None:
         return x / y
     if is_real(b.dtype):
-        return _trunc(b.ops, b.cast(x / y, b.dtype))
-    return (x - _fmod(b.ops, x, y)) // y
+        return b.ops.trunc(b.cast(x / y, b.dtype))
+    return (x - b.ops.fmod(x, y)) // y
 
 
 @lowers("pow.Tensor_Scalar", "pow.Tensor_Tensor", "pow.Scalar")
@@ -219,10 +193,10 @@ def logical_not(b: Builder, x: Value) -> Value:
 
 
 @lowers("isnan")
-def isnan(b: Builder, x: Value) -> Value:
-    return x.ne(x)
+def isnan(b: Builder, x: Value) -> Any:
+    return b.ops.isnan(x)
 
 
 @lowers("isinf")
-def isinf(b: Builder, x: Value) -> Operand:
-    return is_real(x.dtype) and abs(x).eq(math.inf)
+def isinf(b: Builder, x: Value) -> Any:
+    return b.ops.isinf(x)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._binding.graph import Value
-from .elementwise import log1p
 from .reductions import axes_of, mean_of, reduce
 from .registry import Builder, Operand, Size, lowers, widened
 
@@ -119,7 +118,7 @@ def binary_cross_entropy(
     x, target = b.wide(x), b.wide(target)
     for name, p in ("input", x), ("target", target):
         b.refuse_where(~((p >= 0) & (p <= 1)), f"all elements of {name} should be between 0 and 1")
-    of_no, of_yes = (b.ops.max(log, _LEAST_LOG) for log in (log1p(b.ops, -x), b.ops.log(x)))
+    of_no, of_yes = (b.ops.max(log, _LEAST_LOG) for log in (b.ops.log1p(-x), b.ops.log(x)))
     losses = ((target - 1) * of_no - target * of_yes) * b.wide(1 if weight is None else weight)
     if reduction == _NO_REDUCTION:
         return losses
