@@ -141,7 +141,7 @@ gpu-prefix:
 	scripts/gpu-prefix.sh "$(GPU_PREFIX)"
 
 gpu-check:
-	@cmake -S . -B "$(BUILD)/gpu" -DPLIANT_CORE_ONLY=ON -DCMAKE_BUILD_TYPE=Release \
+	@cmake -S . -B "$(BUILD)/gpu" -DPLIANT_GPU_CHECK=ON -DCMAKE_BUILD_TYPE=Release \
 	    -DCMAKE_PREFIX_PATH="$(abspath $(GPU_PREFIX))" >/dev/null
 	@MAKEFLAGS=-s cmake --build "$(BUILD)/gpu" --parallel $(JOBS)
 	"$(PYTHON)" bench/gpu/check.py "$(BUILD)/gpu" $(GPU_FLAGS)

@@ -30,6 +30,7 @@ TARGETS = {"kv-update prefill": 1.0, "kv-update step": 1.0, "generate decode": 1
 SANITIZED = [
     ("memcheck", "cuda_kernels", "*"),
     ("memcheck", "cuda_llama", "*"),
+    ("memcheck", "cuda_state", "*"),
     ("racecheck", "cuda_kernels", "reductions*"),
     ("racecheck", "cuda_kernels", "attention*"),
     ("synccheck", "cuda_kernels", "reductions*"),
@@ -76,7 +77,7 @@ class Check:
         self.run("the tests", *ctest, "--parallel", jobs, *tier)
 
     def test_python(self) -> None:
-        """Only if this Python has the package: building that needs more than the core does."""
+        """Only if this Python has the package: building that needs more than the libraries do."""
         if self.rehearses or not all(map(importlib.util.find_spec, ("pliant", "pytest"))):
             print("The Python package is not installed here, so its tests are left out.")
             return

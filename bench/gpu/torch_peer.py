@@ -7,6 +7,7 @@ Usage: torch_peer.py kv-update|prefill|decode|train FOLDER cuda|cpu
 import json
 import math
 import os
+import re
 import statistics
 import sys
 import time
@@ -24,6 +25,14 @@ DTYPES = {"BF16": "bfloat16", "F32": "float32", "F64": "float64", "I32": "int32"
 Tensors = dict[str, torch.Tensor]
 # A distance from Pliant's results, and for each measure a function and how many units it runs.
 Prepared = tuple[float, dict[str, tuple[Callable[[], Any], int]]]
+
+
+def workload() -> str:
+    return "generate" if sys.argv[1] in ("prefill", "decode") else sys.argv[1]
+
+
+def model_folder() -> Path:
+    return Path(sys.argv[2], workload())
 
 
 def load(path: Path) -> Tensors:
@@ -79,23 +88,34 @@ def kv_update(weights: Tensors, results: Tensors) -> Prepared:
     return distance(cache, results["cache"]), measures
 
 
-class Llama(torch.nn.Module):  # type: ignore[misc, unused-ignore]
-    """That of llama.c, with a static cache of `capacity` tokens if that is not 0."""
+def short_name(name: str) -> str:
+    """As "3_q" for "model.layers.3.self_attn.q_proj.weight"."""
+    name = re.sub(r"model\.|layers\.|self_attn\.|mlp\.|_proj|\.weight", "", name)
+    return name.replace(".", "_")
 
-    def __init__(self, weights: Tensors, heads: int, capacity: int) -> None:
+
+class Llama(torch.nn.Module):  # type: ignore[misc, unused-ignore]
+    """With a static cache of `capacity` tokens if that is not 0."""
+
+    def __init__(self, weights: Tensors, capacity: int) -> None:
         super().__init__()
-        self.layers = sum(name.endswith(".q") for name in weights)
-        self.size = weights["embedding"].shape[1] // heads
-        self.weights = torch.nn.ParameterDict({k.replace(".", "_"): x for k, x in weights.items()})
-        steps = torch.arange(self.size // 2, device=DEVICE) * (-math.log(10000) / (self.size // 2))
-        self.register_buffer("frequencies", steps.exp())
+        config = json.loads((model_folder() / "config.json").read_bytes())
+        self.layers = config["num_hidden_layers"]
+        self.size = config["hidden_size"] // config["num_attention_heads"]
+        self.epsilon = config.get("rms_norm_eps", 1e-6)
+        self.weights = torch.nn.ParameterDict({short_name(k): x for k, x in weights.items()})
+        rate = -math.log(config.get("rope_theta", 10000)) / (self.size // 2)
+        self.register_buffer(
+            "frequencies", (torch.arange(self.size // 2, device=DEVICE) * rate).exp()
+        )
         self.register_buffer("places", torch.arange(capacity, device=DEVICE))
-        shape = (1, weights["0.k"].shape[0] // self.size, capacity, self.size)
+        keys = self.weights["0_k"].detach()
+        shape = (1, keys.shape[0] // self.size, capacity, self.size)
         for i in range(2 * self.layers):
-            self.register_buffer(f"cache{i}", weights["0.k"].new_zeros(shape))
+            self.register_buffer(f"cache{i}", keys.new_zeros(shape))
 
     def norm(self, x: torch.Tensor, name: str) -> torch.Tensor:
-        return functional.rms_norm(x, x.shape[-1:], self.weights[name], 1e-5)
+        return functional.rms_norm(x, x.shape[-1:], self.weights[name], self.epsilon)
 
     def linear(self, x: torch.Tensor, name: str) -> torch.Tensor:
         return functional.linear(x, self.weights[name])
@@ -120,39 +140,49 @@ class Llama(torch.nn.Module):  # type: ignore[misc, unused-ignore]
         mixed = functional.scaled_dot_product_attention(
             q, k, v, mask, is_causal=mask is None, enable_gqa=bool(q.shape[1] != k.shape[1])
         )
-        return self.linear(mixed.transpose(1, 2).flatten(2), f"{layer}_out")
+        return self.linear(mixed.transpose(1, 2).flatten(2), f"{layer}_o")
 
     def forward(self, ids: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-        x = functional.embedding(ids, self.weights["embedding"])
+        x = functional.embedding(ids, self.weights["embed_tokens"])
         for i in range(self.layers):
-            x = x + self.attend(self.norm(x, f"{i}_attention_norm"), i, positions)
-            h = self.norm(x, f"{i}_mlp_norm")
+            x = x + self.attend(self.norm(x, f"{i}_input_layernorm"), i, positions)
+            h = self.norm(x, f"{i}_post_attention_layernorm")
             h = functional.silu(self.linear(h, f"{i}_gate")) * self.linear(h, f"{i}_up")
             x = x + self.linear(h, f"{i}_down")
         last = x[:, -1] if self.places.shape[0] else x
-        return self.linear(self.norm(last, "final_norm"), "embedding")
+        return self.linear(self.norm(last, "norm"), "embed_tokens")
 
 
 def generator(weights: Tensors, results: Tensors) -> tuple[Llama, torch.Tensor, torch.Tensor]:
     torch.set_grad_enabled(False)
     prompt = results["prompt"][None]
-    model = Llama(weights, int(results["heads"]), prompt.shape[1] + len(results["continuation"]))
+    model = Llama(weights, prompt.shape[1] + len(results["continuation"]))
     for buffer in model.buffers():
         torch._dynamo.mark_static_address(buffer)
     return model, prompt, torch.arange(prompt.shape[1], device=DEVICE)
 
 
+def distance_of_scores(logits: torch.Tensor, results: Tensors, first: int) -> float:
+    """Compares the log-probabilities of the generated tokens, from the `first` on. They count from
+    that of a uniform guess, so that a wrong model is far away."""
+    tokens = results["continuation"][first : first + len(logits), None]
+    theirs = logits.float().log_softmax(-1).gather(1, tokens)
+    ours = results["logprobs"][len(results["prompt"]) - 1 + first :][: len(logits)]
+    uniform = -math.log(logits.shape[1])
+    return distance(ours - uniform, theirs - uniform)
+
+
 def prefill(weights: Tensors, results: Tensors) -> Prepared:
     model, prompt, positions = generator(weights, results)
     run = compiled(model, mode="reduce-overhead")
-    found = distance(run(prompt, positions), results["first logits"])
+    found = distance_of_scores(run(prompt, positions), results, 0)
     return found, {"prefill": (lambda: run(prompt, positions), 1)}
 
 
 def decode(weights: Tensors, results: Tensors) -> Prepared:
     model, prompt, positions = generator(weights, results)
     model(prompt, positions)
-    tokens = [x.clone() for x in results["continuation"].view(-1, 1, 1)]
+    tokens = [x.clone() for x in results["continuation"][:-1].view(-1, 1, 1)]
     places = [torch.tensor([prompt.shape[1] + i], device=DEVICE) for i in range(len(tokens))]
 
     def step(token: torch.Tensor, place: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -160,9 +190,10 @@ def decode(weights: Tensors, results: Tensors) -> Prepared:
         return logits, logits.argmax(-1, keepdim=True)
 
     run = compiled(step, mode="reduce-overhead")
+    logits = []
     for token, place in zip(tokens, places, strict=True):
         torch.compiler.cudagraph_mark_step_begin()
-        logits = run(token, place)[0].clone()
+        logits.append(run(token, place)[0].clone())
 
     def steps() -> None:
         """The tokens stay on the device, so the host never waits."""
@@ -171,11 +202,11 @@ def decode(weights: Tensors, results: Tensors) -> Prepared:
             torch.compiler.cudagraph_mark_step_begin()
             token = run(token, place)[1].clone()
 
-    return distance(logits, results["last logits"]), {"decode": (steps, len(places))}
+    return distance_of_scores(torch.cat(logits), results, 1), {"decode": (steps, len(places))}
 
 
 def train(weights: Tensors, results: Tensors) -> Prepared:
-    model = Llama(weights, int(results["heads"]), 0)
+    model = Llama(weights, 0)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0, fused=True)
     batches = []
     for lengths in results["lengths"]:
@@ -215,10 +246,9 @@ def seconds_for(function: Callable[[], Any]) -> float:
 
 def main(name: str, folder: str) -> None:
     prepare = {"kv-update": kv_update, "prefill": prefill, "decode": decode, "train": train}[name]
-    workload = "generate" if name in ("prefill", "decode") else name
-    weights, results = (
-        load(Path(folder, f"{workload}.{part}.safetensors")) for part in ("weights", "results")
-    )
+    own_weights = Path(folder, f"{name}.weights.safetensors")
+    weights = load(own_weights if name == "kv-update" else model_folder() / "model.safetensors")
+    results = load(Path(folder, f"{workload()}.results.safetensors"))
     reports = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever the compilers print
     start = time.perf_counter()

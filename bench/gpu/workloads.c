@@ -3,9 +3,10 @@
  *
  * Usage: gpu_workloads kv-update|generate|train FOLDER [small] */
 #include "base/clock.h"
+#include "base/file.h"
 #include "base/scalar.h"
-#include "llama.h"
 #include "pliant_cuda.h"
+#include "pliant_lm.h"
 
 #include <limits.h>
 #include <stdio.h>
@@ -63,6 +64,17 @@ static void draw_ids(int64_t *ids, int64_t count, int64_t vocabulary) {
 
 /* ---- kv-update ---- */
 
+static void store_noise(pli_store *store, const char *name, int64_t rows, int64_t columns) {
+    float *values = malloc((size_t)(rows * columns) * sizeof *values);
+    need(values);
+    for (int64_t i = 0; i < rows * columns; i++)
+        values[i] = 0.1F * (float)(int32_t)random_bits(rows, i) * 0x1p-31F;
+    need(!pli_store_set(store, name,
+                        &(pli_tensor){values, PLI_F32, 2, (int64_t[]){rows, columns}, NULL},
+                        PLI_BF16));
+    free(values);
+}
+
 static pli_value *stored(pli_graph *g, pli_store *store, const char *name) {
     pli_tensor x;
     char type[64];
@@ -97,13 +109,16 @@ static void update(pli_runner *runner, const pli_program *program, int64_t *ids,
     for (int i = 0; i < 3; i++) pli_tensor_free(&results[i]);
 }
 
-static void kv_update(pli_runner *runner, pli_store *store, pli_store *results) {
+static void kv_update(pli_store *results) {
     enum { STEPS = 32 };
+    pli_store *store = pli_store_new();
+    pli_runner *runner = pli_runner_new(NULL);
+    need(store && runner && !pli_runner_attach(runner, store));
     int64_t vocabulary = is_small ? 50 : 50000, width = is_small ? 16 : 5120,
             prompt = is_small ? 20 : 1024, ids[MOST_TOKENS], count = prompt + STEPS;
     draw_ids(ids, count, vocabulary);
-    need(!random_tensor(store, "table", PLI_BF16, vocabulary, width, 0.1F) &&
-         !random_tensor(store, "projection", PLI_BF16, 1024, width, 0.1F));
+    store_noise(store, "table", vocabulary, width);
+    store_noise(store, "projection", 1024, width);
     save(store, "weights");
     need(!pli_store_zeros(store, "cache", PLI_BF16, 4, (int64_t[]){1, 8, 1056, 128}));
     pli_program *program = compile_update(store);
@@ -122,117 +137,140 @@ static void kv_update(pli_runner *runner, pli_store *store, pli_store *results) 
     need(!pli_store_view(store, "cache", &cache));
     keep(results, "cache", cache);
     keep(results, "ids", vector_of(ids, &count));
+    pli_store_end_view(store, "cache");
     pli_program_free(program);
+    pli_runner_free(runner);
+    pli_store_free(store);
+}
+
+/* ---- Language models ---- */
+
+/* A model of this shape with random weights. It is saved for the peer, in a folder named after the
+ * workload. */
+static pli_model *random_model(const char *shape, pli_dtype dtype) {
+    char path[PATH_MAX];
+    text_buffer config = {0};
+    snprintf(path, sizeof path, "%s/%s.json", BENCH_SHAPES, is_small ? "tiny" : shape);
+    need(!file_read(path, &config));
+    snprintf(path, sizeof path, "%s/config.json", folder);
+    FILE *copy = fopen(path, "w");
+    need((copy && fputs(config.bytes, copy) >= 0 && fclose(copy) == 0) ||
+         !file_fail("write", path));
+    text_free(&config);
+    pli_model_options options = {.size = sizeof options, .weights = dtype, .from_scratch = true};
+    pli_model *model = pli_model_load(folder, &options);
+    snprintf(path, sizeof path, "%s/%s", folder, workload);
+    need(model && !pli_model_save(model, path));
+    return model;
+}
+
+static void draw_tokens(const pli_model *model, int64_t *ids, int64_t count) {
+    pli_model_info info = {.size = sizeof info};
+    need(!pli_model_get_info(model, &info));
+    draw_ids(ids, count, info.vocabulary);
+}
+
+/* Each record is the start of `ids`. */
+static pli_data *records_of(const int64_t *ids, int64_t count, const int64_t *lengths) {
+    pli_data *data = pli_data_new();
+    int32_t narrow[MOST_TOKENS];
+    for (int64_t record = 0; record < count; record++) {
+        for (int64_t i = 0; i < lengths[record]; i++) narrow[i] = (int32_t)ids[i];
+        need(!pli_data_add_ids(data, narrow, (size_t)lengths[record]));
+    }
+    return data;
 }
 
 /* ---- generate ---- */
 
-/* Sets the id after these. With `results`, it keeps the logits under that name. */
-static void append(pli_kv_cache *cache, pli_runner *runner, const pli_program *program,
-                   int64_t *ids, int64_t count, pli_store *results, const char *name) {
-    pli_tensor inputs[] = {vector_of(ids, &count),
-                           vector_of((int64_t[]){0, count}, (int64_t[]){2})},
-               outputs[2];
-    need(!pli_kv_cache_run(cache, &(pli_kv_call){.size = sizeof(pli_kv_call), .tokens = count},
-                           runner, program, 2, inputs, 2, outputs));
-    ids[count] = *(const int64_t *)outputs[1].data;
-    if (results) keep(results, name, outputs[0]);
-    for (int i = 0; i < 2; i++) pli_tensor_free(&outputs[i]);
+static pli_status take_tokens(void *context, const pli_generation *result) {
+    for (size_t i = 0; i < result->count; i++) ((int64_t *)context)[i] = result->ids[i];
+    return PLI_OK;
 }
 
-static const llama small_llama = {64, 32, 2, 4, 2, 48, PLI_F32};
-
-static void keep_shape(pli_store *results, const llama *shape) {
-    keep(results, "heads", (pli_tensor){.data = (void *)&shape->heads, .dtype = PLI_I32});
+static pli_status keep_logprobs(void *results, const pli_scores *scores) {
+    keep(results, "logprobs",
+         (pli_tensor){(void *)scores->logprobs, PLI_F32, 1, &(int64_t){(int64_t)scores->count},
+                      NULL});
+    return PLI_OK;
 }
 
-static void generate(pli_runner *runner, pli_store *store, pli_store *results) {
-    llama shape = is_small ? small_llama : (llama){49152, 576, 30, 9, 3, 1536, PLI_BF16};
-    shape.dtype = PLI_BF16;
+static void generate(pli_store *results) {
+    pli_model *model = random_model("smollm2", PLI_BF16);
     int64_t prompt = is_small ? 20 : 512, steps = is_small ? 3 : 64, ids[MOST_TOKENS],
-            count = prompt + steps;
-    draw_ids(ids, prompt, shape.vocabulary);
-    need(!llama_fill(&shape, store));
-    save(store, "weights");
-    pli_program *program = llama_compile_decoder(&shape, NULL);
-    pli_kv_cache *cache =
-        pli_kv_cache_new(&(pli_kv_cache_options){.size = sizeof(pli_kv_cache_options), .rows = 1});
-    need(program && cache);
+            count = prompt + steps + 1;
+    draw_tokens(model, ids, prompt);
+    pli_generate_options options = {.size = sizeof options,
+                                    .max_tokens = PLI_SET(steps + 1),
+                                    .ignore_eos = true,
+                                    .on_result = take_tokens,
+                                    .callback_context = ids + prompt};
     double prefill[MOST_ROUNDS], decode[MOST_ROUNDS];
     for (int round = 0; round < rounds; round++) {
-        need(!pli_kv_cache_reset(cache, 0));
-        double start = clock_seconds();
-        append(cache, runner, program, ids, prompt, round ? NULL : results, "first logits");
-        prefill[round] = clock_seconds() - start;
-        for (int64_t at = prompt; at < count; at++)
-            append(cache, runner, program, ids + at, 1, round ? NULL : results, "last logits");
-        decode[round] = (clock_seconds() - start - prefill[round]) / (double)steps;
+        pli_data *data = records_of(ids, 1, &prompt);
+        pli_throughput done = {.size = sizeof done};
+        need(!pli_generate(model, data, &options, &done));
+        prefill[round] = done.prefill_seconds;
+        decode[round] = done.decode_seconds / (double)done.decode_tokens;
+        pli_data_free(data);
     }
     print_median("prefill", prefill);
     print_median("decode", decode);
     keep(results, "prompt", vector_of(ids, &prompt));
-    keep(results, "continuation", vector_of(ids + prompt, &steps));
-    keep_shape(results, &shape);
-    pli_kv_cache_free(cache);
-    pli_program_free(program);
+    keep(results, "continuation", vector_of(ids + prompt, &(int64_t){steps + 1}));
+    pli_data *whole = records_of(ids, 1, &count);
+    need(!pli_score(model, whole,
+                    &(pli_score_options){.size = sizeof(pli_score_options),
+                                         .on_result = keep_logprobs,
+                                         .callback_context = results},
+                    NULL));
+    pli_data_free(whole);
+    pli_model_free(model);
 }
 
-/* ---- train: each row is a beginning of the same ids ---- */
+/* ---- train: each round is an epoch ---- */
 
 static const int64_t all_lengths[] = {
 #include "train_lengths.inc"
 };
 
-static double train_step(pli_step_cache *cache, pli_train_state *state,
-                         const pli_objective *objective, const int64_t *text,
-                         const int64_t *lengths) {
-    static int64_t ids[MOST_TOKENS], targets[MOST_TOKENS];
-    int64_t offsets[BATCH_ROWS + 1] = {0}, *tokens = &offsets[BATCH_ROWS];
-    for (int row = 0; row < BATCH_ROWS; row++) {
-        offsets[row + 1] = offsets[row] + lengths[row];
-        for (int64_t i = 0; i < lengths[row]; i++) {
-            ids[offsets[row] + i] = text[i];
-            targets[offsets[row] + i] = i + 1 < lengths[row] ? text[i + 1] : -1;
-        }
-    }
-    pli_batch batch = {.size = sizeof batch,
-                       PLI_FIELDS({"ids", vector_of(ids, tokens)},
-                                  {"targets", vector_of(targets, tokens)},
-                                  {"offsets", vector_of(offsets, (int64_t[]){BATCH_ROWS + 1})})};
-    pli_step_result result = {.size = sizeof result};
-    need(!pli_train_step(cache, state, objective, &batch, &result));
-    return result.loss;
+enum { LENGTHS = sizeof all_lengths / sizeof *all_lengths, LONGEST = 512 };
+
+typedef struct {
+    int64_t steps; /* in an epoch */
+    double seconds[MOST_ROUNDS], losses[LENGTHS / BATCH_ROWS];
+} training_log;
+
+static pli_status log_step(void *context, const pli_train_progress *progress) {
+    training_log *log = context;
+    log->seconds[(progress->step - 1) / log->steps] += progress->seconds / (double)log->steps;
+    if (progress->step <= log->steps) log->losses[progress->step - 1] = progress->loss;
+    return PLI_OK;
 }
 
-static void train(pli_store *store, pli_store *results) {
-    enum { LENGTHS = sizeof all_lengths / sizeof *all_lengths, LONGEST = 512 };
-    llama shape = is_small ? small_llama : (llama){4096, 256, 4, 4, 4, 768, PLI_F32};
-    int64_t text[LONGEST], lengths[LENGTHS], steps = is_small ? 3 : LENGTHS / BATCH_ROWS;
+static void train(pli_store *results) {
+    pli_model *model = random_model("small", PLI_F32);
+    training_log log = {.steps = is_small ? 3 : LENGTHS / BATCH_ROWS};
+    int64_t text[LONGEST], lengths[LENGTHS];
     for (int i = 0; i < LENGTHS; i++)
         lengths[i] = is_small ? 2 + all_lengths[i] % 5 : all_lengths[i];
-    draw_ids(text, LONGEST, shape.vocabulary);
-    need(!llama_fill(&shape, store));
-    save(store, "weights");
-    pli_train_state *state = llama_train_state(store);
-    pli_objective *objective = pli_objective_new(llama_loss, &shape);
-    pli_step_cache *cache = pli_step_cache_new(NULL);
-    need(state && objective && cache);
-    double seconds[MOST_ROUNDS], losses[LENGTHS / BATCH_ROWS];
-    for (int round = 0; round < rounds; round++) {
-        double start = clock_seconds();
-        for (int64_t step = 0; step < steps; step++)
-            losses[step] = train_step(cache, state, objective, text, lengths + step * BATCH_ROWS);
-        seconds[round] = (clock_seconds() - start) / (double)steps;
-        if (round == 0) keep(results, "losses", (pli_tensor){losses, PLI_F64, 1, &steps, NULL});
-    }
-    print_median("step", seconds);
+    draw_tokens(model, text, LONGEST);
+    pli_data *data = records_of(text, log.steps * BATCH_ROWS, lengths);
+    pli_train_options options = {.size = sizeof options,
+                                 .epochs = rounds,
+                                 .batch_size = BATCH_ROWS,
+                                 .keep_order = true,
+                                 .learning_rate = PLI_SET(1e-3),
+                                 .on_step = log_step,
+                                 .callback_context = &log};
+    need(!pli_train(model, data, &options, NULL));
+    print_median("step", log.seconds);
+    keep(results, "losses", (pli_tensor){log.losses, PLI_F64, 1, &log.steps, NULL});
     keep(results, "text", vector_of(text, (int64_t[]){LONGEST}));
     keep(results, "lengths",
-         (pli_tensor){lengths, PLI_I64, 2, (int64_t[]){steps, BATCH_ROWS}, NULL});
-    keep_shape(results, &shape);
-    pli_step_cache_free(cache);
-    pli_objective_free(objective);
-    pli_train_state_free(state);
+         (pli_tensor){lengths, PLI_I64, 2, (int64_t[]){log.steps, BATCH_ROWS}, NULL});
+    pli_data_free(data);
+    pli_model_free(model);
 }
 
 int main(int argc, char **argv) {
@@ -245,19 +283,15 @@ int main(int argc, char **argv) {
     is_small = argc > 3;
     rounds = is_small ? 2 : MOST_ROUNDS;
     setenv("PLIANT_DEVICE", "cuda", 1);
-    pli_store *store = pli_store_new(), *results = pli_store_new();
-    pli_runner *runner = pli_runner_new(NULL);
-    need(store && results && runner && !pli_runner_attach(runner, store));
+    pli_store *results = pli_store_new();
+    need(results);
     printf("{");
-    if (strcmp(workload, "train") == 0)
-        train(store, results);
-    else
-        (strcmp(workload, "generate") == 0 ? generate : kv_update)(runner, store, results);
+    (strcmp(workload, "train") == 0      ? train
+     : strcmp(workload, "generate") == 0 ? generate
+                                         : kv_update)(results);
     save(results, "results");
     printf("\"compiles\": %d, \"compile seconds\": %.3f, \"device\": \"%s\"}\n",
            (int)pli_compile_count(), pli_compile_seconds(), pli_cuda_name());
-    pli_runner_free(runner);
-    pli_store_free(store);
     pli_store_free(results);
     return 0;
 }

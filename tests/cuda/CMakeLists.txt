@@ -1,5 +1,5 @@
 # The tests of the CUDA device: those here, and suites from other folders with CUDA as the default
-# device. They run on the stand-in, or with PLIANT_CORE_ONLY on whatever the loader finds.
+# device. They run on the stand-in, or with PLIANT_GPU_CHECK on whatever the loader finds.
 
 set(tests ${PROJECT_SOURCE_DIR}/tests)
 set(stand_in_folder ${PROJECT_BINARY_DIR}/tests/stand_in)
@@ -7,13 +7,14 @@ add_subdirectory(stand_in)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 
 set(environment PLIANT_DEVICE=cuda PLIANT_CACHE_DIR=${PROJECT_BINARY_DIR}/tests/cache)
-if(PLIANT_CORE_ONLY)
+if(PLIANT_GPU_CHECK)
   add_library(test_support STATIC ${tests}/support/random_graph.c ${tests}/support/running.c
-                                  ${tests}/support/quantized.c ${tests}/support/testing.c)
+                                  ${tests}/support/quantized.c ${tests}/support/testing.c
+                                  ${tests}/support/tiny_model.c)
   target_include_directories(test_support PUBLIC ${tests} ${PROJECT_SOURCE_DIR}/src)
-  target_compile_definitions(test_support PUBLIC BUILD_DIR="${PROJECT_BINARY_DIR}")
-  link_installed(test_support cmocka)
-  target_link_libraries(test_support PUBLIC pliant Threads::Threads)
+  target_compile_definitions(test_support PUBLIC BUILD_DIR="${PROJECT_BINARY_DIR}" TEST_DATA="${tests}/data")
+  link_installed(test_support cmocka cmocka.h)
+  target_link_libraries(test_support PUBLIC pliant_lm Threads::Threads)
 else()
   list(APPEND environment LD_LIBRARY_PATH=${stand_in_folder})
 endif()
@@ -53,19 +54,17 @@ cuda_test(tests/gradients/test_cross_entropy_kernel.c SLOW)
 cuda_test(tests/graph/test_loops.c SLOW)
 cuda_test(tests/runtime/test_state.c SLOW)
 cuda_test(tests/cuda/test_llama.c NVRTC)
+cuda_test(tests/cuda/test_state.c)
 cuda_test(tests/cuda/test_kernels.c NVRTC)
 cuda_test(tests/cuda/test_device.c NVRTC)
-if(NOT PLIANT_CORE_ONLY)
+if(NOT PLIANT_GPU_CHECK)
   cuda_test(tests/cuda/test_strictness.c)
   cuda_test(tests/cuda/test_commands.c)
   add_dependencies(cuda_commands pliant_cli)
 endif()
 
-add_library(gpu_llama STATIC ${PROJECT_SOURCE_DIR}/bench/gpu/llama.c)
-target_include_directories(gpu_llama PUBLIC ${PROJECT_SOURCE_DIR}/bench ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(gpu_llama PUBLIC pliant)
-target_link_libraries(cuda_llama PRIVATE gpu_llama)
-
 add_executable(gpu_workloads ${PROJECT_SOURCE_DIR}/bench/gpu/workloads.c)
-target_link_libraries(gpu_workloads PRIVATE gpu_llama)
+target_include_directories(gpu_workloads PRIVATE ${PROJECT_SOURCE_DIR}/bench ${PROJECT_SOURCE_DIR}/src)
+target_compile_definitions(gpu_workloads PRIVATE BENCH_SHAPES="${PROJECT_SOURCE_DIR}/bench/shapes")
+target_link_libraries(gpu_workloads PRIVATE pliant_lm)
 set_target_properties(gpu_workloads PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})

@@ -1,84 +1,70 @@
 /* A tiny Llama decodes and trains on the CUDA device as on the CPU, each with one compile. */
 #include "cuda/gpu.h"
-#include "gpu/llama.h"
-#include "gradients/harness.h"
+#include "support/tiny_model.h"
 
-enum { CPU, GPU, MOST_TOKENS = 64, STEPS = 20 };
+#include <math.h>
 
-static pli_compile_options options_for(int side) {
-    return (pli_compile_options){.size = sizeof(pli_compile_options),
-                                 .backend =
-                                     side == GPU ? PLI_BACKEND_NATIVE : PLI_BACKEND_INTERPRETER};
+enum { CPU, GPU, STEPS = 20 };
+
+static const char *folder;
+
+static pli_model *model_on(int side) {
+    if (!folder)
+        folder = tiny_model_write((tiny_model){.config = "{\"max_position_embeddings\": 256}"});
+    pli_model *model = side == GPU ? pli_model_load(folder, NULL) : tiny_model_open(folder);
+    assert_non_null(model);
+    return model;
 }
 
-static pli_tensor vector_of(int64_t *values, const int64_t *count) {
-    return (pli_tensor){values, PLI_I64, 1, count, NULL};
+TEST(scores_are_those_of_the_cpu) {
+    tiny_scores scores[2];
+    for (int side = CPU; side <= GPU; side++) {
+        pli_model *model = model_on(side);
+        int64_t compiles = pli_compile_count();
+        scores[side] = tiny_score(model, tiny_records(TINY_LENGTHS(35, 2, 7)), 2, 16);
+        assert_int_equal(pli_compile_count(), compiles + 1);
+        pli_model_free(model);
+    }
+    assert_true(tiny_difference(&scores[GPU], &scores[CPU]) < 2e-5);
 }
 
 /* ---- Decoding ---- */
 
-static const llama decoder_shape = {40, 16, 2, 2, 1, 24, PLI_F32};
-
-typedef struct {
-    pli_store *store;
-    pli_runner *runner;
-    pli_program *program;
-    pli_kv_cache *cache;
-} decoder;
-
-static decoder decoder_new(int side) {
-    pli_compile_options options = options_for(side);
-    decoder d = {
-        pli_store_new(), runner_with(1), llama_compile_decoder(&decoder_shape, &options),
-        pli_kv_cache_new(&(pli_kv_cache_options){.size = sizeof(pli_kv_cache_options), .rows = 1})};
-    assert_made(d.program);
-    assert_ok(llama_fill(&decoder_shape, d.store));
-    assert_ok(pli_runner_attach(d.runner, d.store));
-    return d;
-}
-
-static void decoder_free(decoder *d) {
-    pli_kv_cache_free(d->cache);
-    pli_program_free(d->program);
-    pli_runner_free(d->runner);
-    pli_store_free(d->store);
-}
-
-/* Gives each of the first rows its number of tokens, which count up from `first_id`. */
-static pli_status append(decoder *d, int64_t first_id, int rows, const int64_t *tokens,
-                         pli_tensor *results) {
-    int64_t ids[MOST_TOKENS], offsets[4] = {0}, count = rows + 1;
-    for (int row = 0; row < rows; row++) offsets[row + 1] = offsets[row] + tokens[row];
-    for (int64_t i = 0; i < offsets[rows]; i++) ids[i] = first_id + i % 7;
-    return pli_kv_cache_run(
-        d->cache, &(pli_kv_call){.size = sizeof(pli_kv_call), .count = rows, .row_tokens = tokens},
-        d->runner, d->program, 2,
-        (pli_tensor[]){vector_of(ids, &offsets[rows]), vector_of(offsets, &count)}, 2, results);
-}
-
-/* Returns the first row's next token. */
-static int64_t append_to_both(decoder *both, int64_t first_id, int rows, const int64_t *tokens) {
-    pli_tensor results[2][2];
+static void submit(pli_generator *const both[2], size_t count) {
+    int32_t ids[128];
+    for (size_t i = 0; i < count; i++) ids[i] = (int32_t)(3 + i % 7);
+    pli_request_options options = {.size = sizeof options, .ignore_eos = true};
     for (int side = CPU; side <= GPU; side++)
-        assert_ok(append(&both[side], first_id, rows, tokens, results[side]));
-    assert_all_close((tensors){2, results[GPU], NULL}, (tensors){2, results[CPU], NULL}, 2e-5);
-    int64_t next = (int64_t)get(&results[GPU][1], 0);
-    for (int i = 0; i < 4; i++) pli_tensor_free(&results[i / 2][i % 2]);
-    return next;
+        assert_ok(pli_generator_submit(both[side], ids, count, &options, NULL));
 }
 
-#define TOKENS(...) PLI_LIST_OF(int64_t, __VA_ARGS__)
+static void take_steps(pli_generator *const both[2], int count) {
+    for (int step = 0; step < count; step++) {
+        const pli_request_update *updates[2];
+        for (int side = CPU; side <= GPU; side++) {
+            assert_ok(pli_generator_step(both[side]));
+            updates[side] = pli_generator_next_update(both[side]);
+            assert_true(updates[side] && updates[side]->count == 1);
+        }
+        assert_int_equal(updates[GPU]->ids[0], updates[CPU]->ids[0]);
+    }
+}
 
 TEST(a_decode_step_is_one_graph_at_every_length) {
-    decoder both[] = {decoder_new(CPU), decoder_new(GPU)};
-    int64_t compiles = pli_compile_count(), next = append_to_both(both, 3, TOKENS(58));
-    for (int step = 0; step < 2; step++) next = append_to_both(both, next, TOKENS(1));
+    pli_model *models[] = {model_on(CPU), model_on(GPU)};
+    pli_generator *both[] = {pli_generator_new(models[CPU], NULL),
+                             pli_generator_new(models[GPU], NULL)};
+    submit(both, 58);
+    take_steps(both, 3);
+    int64_t compiles = pli_compile_count();
     stand_in_controls before = stand_in() ? *stand_in() : (stand_in_controls){0};
-    for (int step = 0; step < 8; step++) next = append_to_both(both, next, TOKENS(1));
-    append_to_both(both, 0, TOKENS(58));
+    take_steps(both, 8);
+    for (int side = CPU; side <= GPU; side++) assert_ok(pli_generator_cancel(both[side], 0));
+    submit(both, 126);
+    take_steps(both, 1);
     stand_in_controls between = stand_in() ? *stand_in() : before;
-    for (int step = 0; step < 4; step++) next = append_to_both(both, next, TOKENS(1));
-    if (stand_in()) { /* the cache has gained pages and moved, and its table has grown */
+    take_steps(both, 4);
+    if (stand_in()) { /* The cache has gained pages and moved, and its table has grown. */
         assert_int_equal(stand_in()->kernel_launches, between.kernel_launches);
         assert_int_equal(stand_in()->graphs, between.graphs);
         assert_int_equal(stand_in()->graph_launches, between.graph_launches + 4);
@@ -86,88 +72,43 @@ TEST(a_decode_step_is_one_graph_at_every_length) {
         assert_true(stand_in()->copied_bytes - between.copied_bytes < 4 * (32 << 10));
     }
     assert_int_equal(pli_compile_count(), compiles);
-    for (int side = CPU; side <= GPU; side++) decoder_free(&both[side]);
-}
-
-TEST(rows_fork_survive_a_refusal_and_come_back_from_a_file) {
-    decoder both[] = {decoder_new(CPU), decoder_new(GPU)};
-    const char *path = testing_write(testing_folder(), "cache", "", 0);
-    pli_tensor results[2];
-    append_to_both(both, 5, TOKENS(35));
-    for (int side = CPU; side <= GPU; side++) assert_ok(pli_kv_cache_fork(both[side].cache, 0, 1));
-    append_to_both(both, 9, TOKENS(1, 6));
-    assert_int_equal(append(&both[GPU], 38, TOKENS(2, 2), results), PLI_ERROR_ARGUMENT);
-    assert_error_has("40 (entry 2) is outside [0, 40)", "nothing was written");
-    append_to_both(both, 1, TOKENS(1, 1));
-    assert_ok(pli_kv_cache_save(both[GPU].cache, path, both[GPU].store));
-    assert_ok(pli_kv_cache_load(both[GPU].cache, path, both[GPU].store));
-    append_to_both(both, 2, TOKENS(2, 1));
-    for (int side = CPU; side <= GPU; side++) decoder_free(&both[side]);
+    for (int side = CPU; side <= GPU; side++) {
+        pli_generator_free(both[side]);
+        pli_model_free(models[side]);
+    }
 }
 
 /* ---- Training ---- */
 
-static llama trainer_shape = {24, 16, 1, 2, 1, 24, PLI_F32};
-
-/* Each row counts upwards, which a model can learn. */
-static double train_step(pli_step_cache *cache, pli_train_state *state,
-                         const pli_objective *objective, int step) {
-    int64_t ids[MOST_TOKENS], targets[MOST_TOKENS], count = 3;
-    int64_t offsets[] = {0, 2 + step % 3, 5 + step * 7 % 32};
-    for (int64_t i = 0; i < offsets[2]; i++) {
-        ids[i] = (step + i) % trainer_shape.vocabulary;
-        targets[i] = i + 1 == offsets[1] ? -1 : (ids[i] + 1) % trainer_shape.vocabulary;
-    }
-    pli_batch batch = {.size = sizeof batch,
-                       PLI_FIELDS({"ids", vector_of(ids, &offsets[2])},
-                                  {"targets", vector_of(targets, &offsets[2])},
-                                  {"offsets", vector_of(offsets, &count)})};
-    pli_step_result result = {.size = sizeof result};
-    assert_ok(pli_train_step(cache, state, objective, &batch, &result));
-    assert_int_equal(result.outcome, PLI_STEP_APPLIED);
-    return result.loss;
+static tiny_run train(int side, int stop_after, const char *out, bool resume) {
+    pli_model *model = model_on(side);
+    tiny_run run =
+        tiny_train(model, tiny_records(TINY_LENGTHS(5, 33, 2, 12)),
+                   TINY_OPTIONS(.steps = PLI_SET(STEPS), .batch_size = 2,
+                                .learning_rate = PLI_SET(1e-2), .folder = out, .resume = resume),
+                   stop_after);
+    assert_ok(run.status);
+    assert_int_equal(run.compiles, 1);
+    pli_model_free(model);
+    return run;
 }
 
-static void train(int side, double losses[STEPS]) {
-    pli_compile_options options = options_for(side);
-    pli_store *store = pli_store_new();
-    assert_ok(llama_fill(&trainer_shape, store));
-    pli_train_state *state = llama_train_state(store);
-    assert_ok(pli_train_state_set(state, PLI_ALL_GROUPS, PLI_LEARNING_RATE, 1e-2));
-    pli_objective *objective = pli_objective_new(llama_loss, &trainer_shape);
-    pli_step_cache *cache = pli_step_cache_new(&(pli_step_cache_options){
-        .size = sizeof(pli_step_cache_options), .threads = 1, .compile = &options});
-    const char *path = testing_write(testing_folder(), "checkpoint", "", 0);
-    int64_t compiles = pli_compile_count(), live = stand_in() ? stand_in()->live_bytes : 0;
-    for (int step = 0; step < STEPS; step++) {
-        losses[step] = train_step(cache, state, objective, step);
-        if (step != STEPS / 2) continue;
-        assert_ok(pli_train_state_save(state, path, NULL, 0));
-        assert_ok(pli_train_state_load(state, path));
+TEST(twenty_training_steps_with_a_checkpoint_follow_the_cpu) {
+    const char *out = testing_folder();
+    tiny_run wanted = train(CPU, 0, NULL, false), first = train(GPU, STEPS / 2, out, false),
+             second = train(GPU, 0, out, true);
+    assert_int_equal(first.count + second.count, STEPS);
+    for (int i = 0; i < STEPS; i++) {
+        double loss = (i < first.count ? first.steps[i] : second.steps[i - first.count]).loss;
+        assert_true(fabs(loss / wanted.steps[i].loss - 1) < 1e-4);
     }
-    assert_int_equal(pli_compile_count(), compiles + 1);
-    pli_step_cache_free(cache);
-    pli_train_state_info info = {.size = sizeof info};
-    assert_ok(pli_train_state_get_info(state, &info));
-    if (side == GPU && stand_in()) /* one copy, which has gone back after the checkpoint */
-        assert_int_equal(stand_in()->live_bytes - live, info.bytes);
-    pli_objective_free(objective);
-    pli_train_state_free(state);
-    pli_store_free(store);
-}
-
-TEST(twenty_training_steps_follow_the_cpu) {
-    double losses[2][STEPS];
-    for (int side = CPU; side <= GPU; side++) train(side, losses[side]);
-    assert_close(&(pli_tensor){losses[GPU], PLI_F64, 1, SIZES(STEPS), NULL}, losses[CPU], 1e-4,
-                 "losses");
-    assert_true(losses[GPU][STEPS - 1] < 0.8 * losses[GPU][0]);
+    assert_true(wanted.steps[STEPS - 1].loss < 0.8 * wanted.steps[0].loss);
 }
 
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(scores_are_those_of_the_cpu),
         cmocka_unit_test(a_decode_step_is_one_graph_at_every_length),
-        cmocka_unit_test(rows_fork_survive_a_refusal_and_come_back_from_a_file),
-        cmocka_unit_test(twenty_training_steps_follow_the_cpu)};
+        cmocka_unit_test(twenty_training_steps_with_a_checkpoint_follow_the_cpu)};
     return RUN_ON_GPU(tests, argc, argv);
 }
