@@ -3,7 +3,7 @@
 #   make              builds build/pliant
 #   make install      installs the command, libraries and headers under PREFIX (/usr/local)
 #   make demo         trains a small language model on the docs, and lets it write
-#   make test         runs the C tests: no Python and no network
+#   make test         runs the C tests, which need no PyTorch and no models
 #   make parquet      installs DuckDB, which reads Parquet; `make` does if it finds Python and pip
 #   make wheel        builds the Python package's wheel, in build/dist
 #   make test-python  tests that wheel in a Python environment of its own, with no PyTorch

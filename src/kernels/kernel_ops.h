@@ -126,13 +126,6 @@ enum { MAX_CLASSES = INT32_MAX / 2 };
 #define KERNEL_ID(name, ...) KERNEL_##name,
 typedef enum { KERNEL_OPS(KERNEL_ID) KERNEL_COUNT } kernel_id;
 
-typedef struct {
-    const char *name;
-    int operands, attrs, results;
-} kernel_signature;
-
-extern const kernel_signature kernel_signatures[KERNEL_COUNT];
-
 /* A union is as large as its largest member, which gives the most that any op has. */
 #define OPERAND_ROOM(name, operands, attrs, results) char name[(operands) + 1];
 #define ATTR_ROOM(name, operands, attrs, results) char name[(attrs) + 1];

@@ -114,6 +114,13 @@ static inline const strided *optional_operand(const kernel_problem *problem, int
     return problem->operands[which].data ? &problem->operands[which] : NULL;
 }
 
+typedef struct {
+    const char *name;
+    int operands, attrs, results;
+} kernel_signature;
+
+extern const kernel_signature kernel_signatures[KERNEL_COUNT];
+
 typedef struct kernel_work kernel_work;
 
 typedef struct {
