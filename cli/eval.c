@@ -8,12 +8,9 @@
 #include <unistd.h>
 
 static pli_status print_json(void *context, const pli_record_loss *result) {
-    (void)context;
     printf("{\"targets\":%" PRId64 ",\"loss\":", result->targets);
     console_print_json_float((float)result->loss);
-    fputs(",\"file\":", stdout);
-    console_print_json_name(result->file);
-    printf(",\"line\":%" PRId64, result->line);
+    inputs_print_place(context, result->file, result->line);
     puts("}");
     return console_flush();
 }
@@ -32,6 +29,7 @@ static pli_status evaluate(pli_model *model, pli_data *data, const arguments *gi
         .context = given->context.value,
         .truncate = given->truncate,
         .on_result = given->json ? print_json : show_progress,
+        .callback_context = (void *)given,
     };
     pli_evaluation total = {.size = sizeof total};
     pli_throughput work = {.size = sizeof work};

@@ -107,7 +107,7 @@ static const option options[] = {
     {"merge", "", TRAIN, FLAG, AT(merge), 0, 0, "save a whole model, with the adapter added in"},
     {"eval", "FILE...", TRAIN, FILES, AT(eval_files), 0, 0,
      "held-out records to measure the loss on"},
-    {"save-every", "N", TRAIN, INTEGER, AT(save_every), 1, INT_MAX, "steps (only at the end)"},
+    {"save-every", "N", TRAIN, INTEGER, AT(save_every), 1, INT_MAX, "steps (every 15 minutes)"},
     {"resume", "", TRAIN, FLAG, AT(resume), 0, 0,
      "go on with the run in DIR, and with its options"},
     {"out", "FILE", EXPORT, STRING, AT(out), 0, 0,

@@ -656,7 +656,7 @@ typedef struct {
     /* Receives what pli_model_save writes, and a checkpoint. NULL saves nothing. A folder that is
      * in use is refused, except to resume. */
     const char *folder;
-    int64_t save_every; /* steps; default: only at the end */
+    int64_t save_every; /* steps; default: by save_seconds, and at the end */
     bool resume;        /* from the folder's checkpoint, with its options as the defaults */
     bool merge;         /* end with pli_model_merge_adapter, and save the model, not the adapter */
 
@@ -684,6 +684,10 @@ typedef struct {
     const pli_adapter_options *adapter;
 
     const char *note; /* any UTF-8 of the caller's, which the checkpoint keeps */
+
+    /* Without save_every, the run saves once this long has passed since it last did. Default 900.
+     */
+    double save_seconds;
 } pli_train_options;
 
 typedef struct {

@@ -17,11 +17,11 @@ NN_HEADERS = [*CORE_HEADERS, *(f"include/pliant_{name}.h" for name in ("kv", "ra
 LIBRARY_HEADERS = {"nn": NN_HEADERS, "lm": [*NN_HEADERS, "include/pliant_lm.h"]}
 
 # Within a library, too, each folder may use those before it.
-LIBRARY_LAYERS = {
-    "nn": "files layers kv distributed/mpi distributed train".split(),
-    "lm": """common fields text/template text/tokenizer text/chat hub data/readers data/layouts data
-        models load/gguf load save generate train""".split(),
-}
+NN_LAYERS = ["files", "layers", "kv", "distributed/mpi", "distributed", "train"]
+LM_LAYERS = ["common", "fields", "text/template", "text/tokenizer", "text/chat", "hub"]
+LM_LAYERS += ["data/readers", "data/layouts", "data", "models", "load/gguf", "load", "save"]
+LM_LAYERS += ["generate", "train"]
+LIBRARY_LAYERS = {"nn": NN_LAYERS, "lm": LM_LAYERS}
 
 PUBLIC_API_ONLY = ["include", "cli", "examples"]
 

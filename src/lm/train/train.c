@@ -1,4 +1,5 @@
 /* The training loop: it takes steps, evaluates, saves, and keeps what it can after a failure. */
+#include "base/clock.h"
 #include "base/options.h"
 #include "lm/load/end_tokens.h"
 #include "lm/load/model_text.h"
@@ -91,8 +92,23 @@ static pli_status ask_to_stop(const train_run *run, bool *stops) {
     return PLI_OK;
 }
 
+/* A run that is killed, as mpirun kills its ranks after Ctrl-C, loses only the time since a save.
+ * Ranks' clocks differ, so the save is due once any of them says so. */
+static pli_status is_save_due(const train_run *run, double since, bool *due) {
+    enum { DEFAULT_SAVE_SECONDS = 900 };
+    const pli_train_options *options = &run->options;
+    *due = options->save_every && run->summary.steps % options->save_every == 0;
+    if (options->save_every || !options->folder) return PLI_OK;
+    double votes = clock_seconds() - since >=
+                   (options->save_seconds ? options->save_seconds : DEFAULT_SAVE_SECONDS);
+    TRY(pli_communicator_sum(options->communicator, 1, &votes));
+    *due = votes > 0;
+    return PLI_OK;
+}
+
 static pli_status take_steps(train_run *run) {
-    int64_t every = run->options.save_every, last = run->steps;
+    int64_t last = run->steps;
+    double last_save = clock_seconds();
     bool stops = false;
     for (int64_t done = run->summary.steps; done < last; done++) {
         TRY(ask_to_stop(run, &stops));
@@ -110,9 +126,12 @@ static pli_status take_steps(train_run *run) {
         }
         TRY(run_agree(run, report_step(run, &progress)));
         TRY(divergence_check_step(&run->watch, &progress));
-        if (!every || progress.step % every != 0 || progress.step == last) continue;
+        bool due;
+        TRY(is_save_due(run, last_save, &due));
+        if (!due || progress.step == last) continue;
         if (!divergence_is_stuck(&run->watch)) TRY(save(run));
         TRY(evaluate(run));
+        last_save = clock_seconds();
     }
     return PLI_OK;
 }

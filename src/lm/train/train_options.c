@@ -45,6 +45,7 @@ static pli_status check_ranges(const pli_train_options *options) {
         {"batching", options->batching, PLI_BATCHING_BUCKETS},
         {"bucket_count", options->bucket_count, INT32_MAX},
         {"max_length", (double)options->max_length, INT32_MAX},
+        {"save_seconds", options->save_seconds, FLT_MAX},
         {"save_every", (double)options->save_every, INT32_MAX},
     };
     for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)

@@ -186,6 +186,34 @@ TEST(a_run_that_fails_saves_its_steps) {
 
 /* ---- Divergence ---- */
 
+static pli_status note_saved_model(void *context, const pli_train_progress *progress) {
+    const char **folder = context;
+    if (progress->step == 2 && access(tiny_path(*folder, "checkpoint/run.state"), F_OK) == 0)
+        *folder = NULL;
+    return PLI_OK;
+}
+
+static bool saves_before_its_end(double save_seconds) {
+    const char *folder = testing_folder();
+    pli_model *model = tiny_model_open(llama);
+    pli_data *data = RECORDS;
+    pli_train_options options = {.size = sizeof options,
+                                 .steps = PLI_SET(2),
+                                 .folder = folder,
+                                 .save_seconds = save_seconds,
+                                 .on_step = note_saved_model,
+                                 .callback_context = &folder};
+    assert_ok(pli_train(model, data, &options, NULL));
+    pli_data_free(data);
+    pli_model_free(model);
+    return folder == NULL;
+}
+
+TEST(a_long_run_saves_unasked) {
+    assert_true(saves_before_its_end(1e-9));
+    assert_false(saves_before_its_end(1e9));
+}
+
 TEST(a_run_that_diverges_leaves_its_last_good_save) {
     static const struct {
         pli_optimizer optimizer;
@@ -318,6 +346,7 @@ int main(void) {
         cmocka_unit_test(a_zero_that_is_given_is_no_absence),
         cmocka_unit_test(a_refused_run_leaves_the_model_without_its_adapter),
         cmocka_unit_test(a_run_that_fails_saves_its_steps),
+        cmocka_unit_test(a_long_run_saves_unasked),
         cmocka_unit_test(a_run_that_diverges_leaves_its_last_good_save),
         cmocka_unit_test(a_bad_batch_is_skipped_but_not_every_batch),
         cmocka_unit_test(moments_that_overflow_are_divergence),
