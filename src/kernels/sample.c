@@ -2,6 +2,7 @@
  * temperature, top-k, top-p, min-p, typical-p, and the draw walks what is left in class order. */
 #include "kernels/logits.h"
 #include "kernels/top_k.h"
+#include "kernels/unrolling.h"
 
 #include <float.h>
 #include <string.h>
@@ -34,12 +35,11 @@ typedef struct {
     double above; /* the weight of the candidates with greater keys */
 } cutoff;
 
-/* Finds where the candidates' weights, or with NULL their count, first reach `target`. This is a
- * radix select: each pass fixes the next digit of the key from a histogram. Few candidates get
- * narrow digits, so that the histogram does not cost more than they do. */
-static cutoff find_cutoff(const float *logits, const float *weights, int count, double target) {
-    enum { WIDE_DIGIT = 11, NARROW_DIGIT = 4, FEW_CANDIDATES = 256 };
-    const int bits = count <= FEW_CANDIDATES ? NARROW_DIGIT : WIDE_DIGIT;
+enum { WIDE_DIGIT = 11, NARROW_DIGIT = 4, FEW_CANDIDATES = 256 };
+
+/* Each pass fixes the next `bits` of the key from a histogram. */
+INLINE cutoff radix_select(const float *logits, const float *weights, int count, double target,
+                           int bits) {
     double bins[1 << WIDE_DIGIT];
     cutoff cut = {0};
     for (int known = 0; known < 32; known += bits) {
@@ -47,7 +47,7 @@ static cutoff find_cutoff(const float *logits, const float *weights, int count, 
         uint32_t known_mask = ~(UINT32_MAX >> known);
         memset(bins, 0, sizeof *bins << bits);
         for (int i = 0; i < count; i++) {
-            uint32_t key = f32_sort_key(logits[i]);
+            uint32_t key = f32_number_key(logits[i]);
             if ((key & known_mask) == cut.key)
                 bins[(key & ~known_mask) >> shift] += weights ? weights[i] : 1;
         }
@@ -59,6 +59,13 @@ static cutoff find_cutoff(const float *logits, const float *weights, int count, 
     return cut;
 }
 
+/* Finds where the candidates' weights, or with NULL their count, first reach `target`. Few
+ * candidates get narrow digits, so that the histogram does not cost more than they do. */
+static cutoff find_cutoff(const float *logits, const float *weights, int count, double target) {
+    return count <= FEW_CANDIDATES ? radix_select(logits, weights, count, target, NARROW_DIGIT)
+                                   : radix_select(logits, weights, count, target, WIDE_DIGIT);
+}
+
 /* The key of the k-th greatest logit. The heap takes one pass, but slows down as k grows. */
 static uint32_t kth_key(const float *logits, int count, int64_t k) {
     enum { MAX_HEAP = 256 };
@@ -67,7 +74,7 @@ static uint32_t kth_key(const float *logits, int count, int64_t k) {
     int64_t indices[MAX_HEAP];
     const strided row = strided_matrix((matrix){logits, PLI_F32, 1, count, count, 1});
     top_k_select(&row, 0, k, true, (top_k_heap){keys, indices});
-    return f32_sort_key(logits[indices[0]]);
+    return f32_number_key(logits[indices[0]]);
 }
 
 /* Copies the k greatest logits, and any equal to the last, with their ids. Returns their count. */
@@ -75,7 +82,7 @@ static int keep_top_k(const float *logits, int count, int64_t k, float *kept_log
     uint32_t least = k > 0 && k < count ? kth_key(logits, count, k) : 0;
     int kept = 0;
     for (int i = 0; i < count; i++) {
-        if (f32_sort_key(logits[i]) < least) continue;
+        if (f32_number_key(logits[i]) < least) continue;
         kept_logits[kept] = logits[i];
         ids[kept++] = i;
     }
@@ -93,7 +100,7 @@ static void keep_top_p(const float *logits, float *weights, int count, double p)
     double target = p * total_of(weights, count);
     cutoff cut = find_cutoff(logits, weights, count, target);
     for (int i = 0; i < count; i++) {
-        uint32_t key = f32_sort_key(logits[i]);
+        uint32_t key = f32_number_key(logits[i]);
         if (key == cut.key && (cut.above < target || cut.above == 0))
             cut.above += weights[i];
         else if (key <= cut.key)
@@ -117,7 +124,7 @@ static void keep_typical(float *logits, float *weights, int count, double p) {
     for (int i = 0; i < count; i++) logits[i] = (float)-fabs(logits[i] - mean);
     uint32_t least = find_cutoff(logits, weights, count, p * total).key;
     for (int i = 0; i < count; i++)
-        if (f32_sort_key(logits[i]) < least) weights[i] = 0;
+        if (f32_number_key(logits[i]) < least) weights[i] = 0;
 }
 
 static bool is_on(double share) { return share > 0 && share < 1; }

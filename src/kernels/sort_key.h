@@ -11,10 +11,13 @@ static inline uint64_t ordered_bits(uint64_t bits, uint64_t sign) {
     return bits ^ (bits & sign ? sign | (sign - 1) : sign);
 }
 
-/* Adding zero makes -0 and +0 one key. */
-static inline uint32_t f32_sort_key(float x) {
-    return isnan(x) ? UINT32_MAX : (uint32_t)ordered_bits(f32_bits(x + 0.0F), 1U << 31);
+/* The key of a float that is not NaN. Adding zero makes -0 and +0 one key. */
+static inline uint32_t f32_number_key(float x) {
+    uint32_t bits = f32_bits(x + 0.0F);
+    return bits ^ ((0U - (bits >> 31)) | 0x80000000U);
 }
+
+static inline uint32_t f32_sort_key(float x) { return isnan(x) ? UINT32_MAX : f32_number_key(x); }
 
 /* Of one entry of a matrix. A narrow float fills only the low bytes. */
 static inline uint64_t sort_key(const strided *x, int64_t row, int64_t column) {

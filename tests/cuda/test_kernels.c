@@ -123,6 +123,9 @@ TEST(an_op_with_no_kernel_here_runs_as_its_definition) {
     device_pair c = device_pair_new();
     pli_value *x = typed_input(c.g, PLI_F32, "[n,m]");
     OUTPUT(pli_top_k(x, 1, pli_min(pli_dim(x, 1), pli_int(c.g, 5)), true));
+    pli_value *logits = typed_input(c.g, PLI_F32, "[n,9]"), *share = pli_float(c.g, 0.8);
+    pli_sample_options options = {sizeof options, .top_p = share, .typical_p = share};
+    OUTPUT(pli_sample(logits, pli_int(c.g, 3), &options));
     FOR_EACH_SIZES (sizes, {2, 0}, {3, 64}) compare(&c, arguments_for(c.g, sizes), 0);
     device_pair_free(&c);
 }

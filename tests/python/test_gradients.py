@@ -141,3 +141,14 @@ def test_random_numbers_follow_their_keys():
     long, short, other = draw(1, 4000), draw(1, 5), draw(2, 5)
     np.testing.assert_allclose([x.mean() for x in long], [0.5, 0.75, 0.75], atol=0.03)
     assert long[0][:5].tolist() == short[0].tolist() != other[0].tolist()
+
+
+def test_categorical_takes_min_p_and_typical_p():
+    logits = np.tile(np.log(np.float32([0.1, 0.4, 0.3, 0.2])), (200, 1))
+
+    @pliant.jit
+    def draw(x):
+        sample = pliant.random.categorical
+        return sample(1, x, min_p=0.6), sample(1, x, typical_p=0.45)
+
+    assert [set(classes.tolist()) for classes in draw(logits)] == [{1, 2}, {2, 3}]
