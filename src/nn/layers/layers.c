@@ -65,17 +65,8 @@ pli_value *pli_one_hot(pli_value *ids, pli_value *classes, pli_dtype dtype) {
     return pli_cast(pli_eq(pli_unsqueeze(ids, -1), all), dtype);
 }
 
-/* The logits of a token that is left out are replaced first, so that a NaN there reaches no
- * gradient. */
 pli_value *pli_cross_entropy(pli_value *logits, pli_value *targets) {
-    pli_value *zero = pli_int(pli_graph_of(logits), 0), *wanted = pli_unsqueeze(targets, -1);
-    pli_value *counts = pli_ge(wanted, zero);
-    pli_value *scores = pli_log_softmax(pli_where(counts, logits, zero), -1);
-    pli_value *sizes[PLI_MAX_RANK];
-    int rank = pli_rank(scores);
-    for (int axis = 0; axis < rank; axis++)
-        sizes[axis] = axis < rank - 1 ? pli_dim(scores, axis) : pli_int(pli_graph_of(scores), 1);
-    wanted = pli_expand(wanted, rank, sizes); /* A gather does not broadcast its indices. */
-    pli_value *losses = pli_neg(pli_gather_along(scores, -1, pli_max(wanted, zero)));
-    return pli_squeeze(pli_where(counts, losses, zero), -1);
+    pli_value *losses = pli_sub(pli_int(pli_graph_of(logits), 0), pli_log_probs(logits, targets));
+    pli_dtype dtype = pli_dtype_of(logits);
+    return dtype == PLI_F16 || dtype == PLI_BF16 ? pli_cast(losses, dtype) : losses;
 }
