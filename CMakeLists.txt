@@ -110,6 +110,14 @@ elseif(PLIANT_FUZZ)
   set_property(SOURCE ${isa_sources} APPEND PROPERTY COMPILE_OPTIONS -O0 -fno-sanitize=undefined,fuzzer-no-link)
 endif()
 
+# The runtime uses only a few of these files' functions, and this lets the linker drop the others.
+file(GLOB shared_sources src/base/*.c src/sym/*.c)
+set_property(SOURCE ${shared_sources} APPEND PROPERTY COMPILE_OPTIONS -ffunction-sections)
+
+# These run once for each file, and every runtime carries them.
+file(GLOB cold_sources src/formats/*.c src/runtime/image.c src/runtime/library_*.c)
+set_property(SOURCE ${cold_sources} APPEND PROPERTY COMPILE_OPTIONS -Os)
+
 include(cmake/identity.cmake)
 add_library(pliant STATIC ${core_sources} ${source_identity})
 target_include_directories(pliant PUBLIC include PRIVATE src ${CMAKE_BINARY_DIR}/generated)
