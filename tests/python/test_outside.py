@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import gc
 import os
+import signal
 import sys
 import types
 import weakref
@@ -453,6 +454,55 @@ def test_threads_trace_and_call_with_one_weight():
     p["w"] = -p["w"]
     for k, (own, sums) in enumerate(done):
         assert set(sums) == {42 + 6 * k} and own(ramp()).sum() == 6 * k - 14
+
+
+counts = {}
+
+
+def test_what_the_collector_runs_during_a_trace_is_not_repeated():
+    counts.update(collections=0, finalized=0)
+
+    class Garbage:
+        def __del__(self):
+            counts["finalized"] += 1
+
+    def count(phase, _):
+        counts["collections"] += phase == "stop"
+
+    f = pliant.jit(lambda x: x + 0 * gc.collect())
+    garbage = Garbage()
+    garbage.cycle = garbage
+    gc.disable()
+    gc.callbacks.append(count)
+    try:
+        del garbage
+        for _ in range(3):
+            f(ramp())
+    finally:
+        gc.callbacks.remove(count)
+        gc.enable()
+    assert (counts["collections"], counts["finalized"]) == (1, 1)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_signal_handled_during_a_trace_is_handled_once(packed):
+    counts.update(signals=0)
+
+    def handle(number, frame):
+        counts["signals"] += 1
+
+    def body(x):
+        signal.raise_signal(signal.SIGUSR1)
+        return x + 1
+
+    f = pliant.jit(body)
+    before = signal.signal(signal.SIGUSR1, (lambda *all: handle(*all)) if packed else handle)
+    try:
+        for _ in range(3):
+            f(ramp())
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert counts["signals"] == 1
 
 
 def test_a_debuggers_hook_sees_the_function_and_stays():
