@@ -14,8 +14,9 @@ typedef struct {
     pli_program_info info;
     pli_store *inputs, *states;
     pli_runner *runner;
-    const char **names;  /* of the outputs, then of the states */
-    pli_tensor *tensors; /* the same, then the inputs */
+    pli_tensor_file *replaced; /* the input that --save-state names, if any */
+    const char **names;        /* of the outputs */
+    pli_tensor *tensors;       /* the outputs, then the inputs */
 } call;
 
 /* An input or a state, counting through both. */
@@ -53,10 +54,10 @@ static pli_status set_from_word(port p, const char *word) {
     return status;
 }
 
-static pli_status set_from_file(const call *c, const char *path) {
+static pli_status set_from_file(call *c, const char *path) {
     pli_tensor_file *file = pli_tensor_file_open(path);
     pli_status status = file ? PLI_OK : pli_last_status();
-    int used = 0, states = 0;
+    int used = 0;
     for (int i = 0; status == PLI_OK && i < port_count(c); i++) {
         port p = port_at(c, i);
         pli_tensor view;
@@ -65,20 +66,21 @@ static pli_status set_from_file(const call *c, const char *path) {
         if (status == PLI_OK) status = pli_store_set(p.store, p.name, &view, PLI_NO_DTYPE);
         pli_tensor_file_evict(file, p.name);
         used++;
-        states += i >= c->info.inputs;
     }
-    if (status == PLI_OK && states < pli_tensor_file_count(file) &&
-        outputs_same_file(path, c->given->save_state))
-        status = pli_fail(PLI_ERROR_ARGUMENT,
-                          "--save-state %s would overwrite the input %s, which holds more than "
-                          "states; choose another file",
-                          c->given->save_state, path);
     if (status == PLI_OK && !used) console_say("%s has none of the inputs and states", path);
-    pli_tensor_file_free(file);
-    return status;
+    if (status != PLI_OK || c->replaced || !outputs_same_file(path, c->given->save_state)) {
+        pli_tensor_file_free(file);
+        return status;
+    }
+    c->replaced = file;
+    if (used && !pli_tensor_file_has(file, "pliant/checksum")) return PLI_OK;
+    return pli_fail(PLI_ERROR_ARGUMENT,
+                    "--save-state %s would overwrite the input %s, which %s; choose another file",
+                    c->given->save_state, path,
+                    used ? "is a checkpoint or a saved cache" : "the program does not use");
 }
 
-static pli_status take_word(const call *c, const char *word) {
+static pli_status take_word(call *c, const char *word) {
     for (int i = 0; i < port_count(c); i++) {
         port p = port_at(c, i);
         size_t length = strlen(p.name);
@@ -96,16 +98,14 @@ static pli_status take_word(const call *c, const char *word) {
 static pli_status gather_tensors(call *c) {
     for (int i = 0; i < c->given->files.count; i++)
         if (take_word(c, c->given->files.items[i]) != PLI_OK) return pli_last_status();
-    pli_tensor *inputs = c->tensors + c->info.outputs + c->info.states;
+    pli_tensor *inputs = c->tensors + c->info.outputs;
     for (int i = 0; i < port_count(c); i++) {
         port p = port_at(c, i);
         if (!pli_store_has(p.store, p.name))
             return pli_fail(PLI_ERROR_ARGUMENT,
                             "%s (%s) has no value; give %s=FILE.npy, or a safetensors file with it",
                             p.name, p.type, p.name);
-        if (i >= c->info.inputs)
-            c->names[c->info.outputs + i - c->info.inputs] = p.name;
-        else if (pli_store_view(p.store, p.name, &inputs[i]) != PLI_OK)
+        if (i < c->info.inputs && pli_store_view(p.store, p.name, &inputs[i]) != PLI_OK)
             return pli_last_status();
     }
     for (int i = 0; i < c->info.outputs; i++) pli_program_output(c->program, i, &c->names[i], NULL);
@@ -129,19 +129,40 @@ static pli_status print_output(const call *c, int index) {
     return PLI_OK;
 }
 
+/* `names` and `tensors` have room for the states and for all of the replaced file, whose other
+ * tensors stay as they were. */
+static pli_status write_states(const call *c, const char **names, pli_tensor *tensors) {
+    int count = 0;
+    for (; count < c->info.states; count++) {
+        pli_program_state(c->program, count, &names[count], NULL);
+        if (pli_store_view(c->states, names[count], &tensors[count])) return pli_last_status();
+    }
+    for (int i = 0; c->replaced && i < pli_tensor_file_count(c->replaced); i++) {
+        names[count] = pli_tensor_file_name(c->replaced, i);
+        if (pli_store_has(c->states, names[count])) continue;
+        if (pli_tensor_file_get(c->replaced, names[count], &tensors[count]))
+            return pli_last_status();
+        count++;
+    }
+    return pli_tensor_file_write(c->given->save_state, count, names, tensors);
+}
+
 static pli_status write_files(const call *c) {
     const char *out = c->given->out;
-    int first_state = c->info.outputs;
-    if (out &&
-        (ends_with(out, ".npy") ? pli_npy_write(out, c->tensors)
-                                : pli_tensor_file_write(out, first_state, c->names, c->tensors)))
+    if (out && (ends_with(out, ".npy")
+                    ? pli_npy_write(out, c->tensors)
+                    : pli_tensor_file_write(out, c->info.outputs, c->names, c->tensors)))
         return pli_last_status();
     if (!c->given->save_state) return PLI_OK;
-    for (int i = first_state; i < first_state + c->info.states; i++)
-        if (pli_store_view(c->states, c->names[i], &c->tensors[i]) != PLI_OK)
-            return pli_last_status();
-    return pli_tensor_file_write(c->given->save_state, c->info.states, c->names + first_state,
-                                 c->tensors + first_state);
+    size_t room = 1 + (size_t)c->info.states;
+    if (c->replaced) room += (size_t)pli_tensor_file_count(c->replaced);
+    const char **names = calloc(room, sizeof *names);
+    pli_tensor *tensors = calloc(room, sizeof *tensors);
+    pli_status status = names && tensors ? write_states(c, names, tensors)
+                                         : pli_fail(PLI_ERROR_MEMORY, "out of memory");
+    free(names);
+    free(tensors);
+    return status;
 }
 
 static pli_status run_and_report(call *c) {
@@ -151,8 +172,8 @@ static pli_status run_and_report(call *c) {
                         "an npy file holds one tensor, and there are %d outputs; use .safetensors",
                         info->outputs);
     if (gather_tensors(c) || pli_runner_attach(c->runner, c->states) ||
-        pli_run(c->runner, c->program, info->inputs, c->tensors + info->outputs + info->states,
-                info->outputs, c->tensors) ||
+        pli_run(c->runner, c->program, info->inputs, c->tensors + info->outputs, info->outputs,
+                c->tensors) ||
         write_files(c))
         return pli_last_status();
     for (int i = 0; i < info->outputs; i++)
@@ -172,7 +193,7 @@ static pli_status prepare(call *c) {
         pli_program_get_info(c->program, &c->info) || !(c->inputs = pli_store_new()) ||
         !(c->states = pli_store_new()) || !(c->runner = pli_runner_new(&options)))
         return pli_last_status();
-    size_t count = (size_t)c->info.outputs + (size_t)port_count(c) + 1;
+    size_t count = (size_t)c->info.outputs + (size_t)c->info.inputs + 1;
     c->names = calloc(count, sizeof *c->names);
     c->tensors = calloc(count, sizeof *c->tensors);
     return c->names && c->tensors ? PLI_OK : pli_fail(PLI_ERROR_MEMORY, "out of memory");
@@ -185,6 +206,7 @@ pli_status command_run(const arguments *given) {
     for (int i = 0; c.tensors && i < c.info.outputs; i++) pli_tensor_free(&c.tensors[i]);
     free(c.names);
     free(c.tensors);
+    pli_tensor_file_free(c.replaced);
     pli_runner_free(c.runner);
     pli_store_free(c.inputs);
     pli_store_free(c.states);

@@ -79,7 +79,11 @@ TEST(run_and_export_spare_their_inputs) {
     assert_spares("graph.txt", COMMAND("run", "graph.txt", "both", "--save-state", "graph.txt"));
     assert_spares("x.npy", COMMAND("run", "graph.txt", "x=x.npy", "state", "--out", "x.npy"));
     assert_spares("state", COMMAND("run", "graph.txt", "x=1", "state", "--out", "state"));
-    assert_spares("both", COMMAND("run", "graph.txt", "both", "--save-state", "both"));
+    assert_ok(
+        pli_tensor_file_write("summed", 2, (const char *[]){"total", "pliant/checksum"}, values));
+    assert_spares("summed", COMMAND("run", "graph.txt", "x=1", "summed", "--save-state", "summed"));
+    assert_prints(PLIANT("run", "graph.txt", "both", "--save-state", "both"), "y: f32[] = 3\n");
+    assert_prints(PLIANT("run", "graph.txt", "both"), "y: f32[] = 5\n");
     assert_fails(PLIANT("run", "graph.txt", "both", "--out", "new", "--save-state", "./new"), 1,
                  "--out and --save-state both name");
     assert_prints(PLIANT("run", "graph.txt", "x=1", "state", "--save-state", "state"),
