@@ -98,6 +98,7 @@ static int64_t evaluate(evaluation *e, const sym *x) {
     if (x->kind == SYM_SYMBOL) return e->symbols[x->index];
     if (x->kind == SYM_LOOP) return e->loops[x->index];
     if (x->kind == SYM_NAME) {
+        /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): a size with a name has the table. */
         if (!e->names[x->index].known) e->names[x->index] = (name_value){evaluate(e, x->a), true};
         return e->names[x->index].value;
     }

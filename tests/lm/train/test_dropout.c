@@ -101,8 +101,8 @@ TEST(a_rate_out_of_range_is_refused_by_name) {
     }
 }
 
-static bool same_tensor(const char *first, const char *second, const char *name) {
-    const char *folders[] = {first, second};
+static bool same_tensor(const char *a, const char *b, const char *name) {
+    const char *folders[] = {a, b};
     pli_tensor_file *files[2];
     pli_tensor views[2];
     for (int i = 0; i < 2; i++) {
