@@ -67,7 +67,7 @@ class _Hook:
 
     @contextlib.contextmanager
     def ignoring_collections(self) -> Iterator[None]:
-        """Finalizers and the collector's callbacks interrupt the function, and are no part of it."""
+        """Finalizers and gc.callbacks may run at any time, unrelated to the trace."""
 
         def start(phase: str, info: dict[str, int]) -> None:
             if phase == "start":

@@ -42,23 +42,23 @@ TEST(each_kind_is_trained_saved_loaded_and_merged) {
          2 * (12 + 128) + 32 * 12 + 2 * 12, true},
     };
     for (int i = 0; i < COUNT_OF(kinds); i++) {
-        const char *folder = testing_folder(), *out = testing_folder();
+        const char *adapter = testing_folder(), *merged = testing_folder();
         tiny_scores base = last_probe(load(kinds[i].source, WITH(0)));
         pli_model *model = adapted(load(kinds[i].source, WITH(0)), kinds[i].options);
         assert_same_bits(tiny_probe(model), base);
         assert_int_equal(info_of(model).adapter_parameters, kinds[i].parameters);
-        tiny_run run = train(model, TINY_OPTIONS(.folder = folder), 0);
+        tiny_run run = train(model, TINY_OPTIONS(.folder = adapter), 0);
         assert_int_equal(run.summary.trained_parameters, kinds[i].parameters);
         tiny_scores trained = tiny_probe(model);
         assert_true(distance(trained, base) > 0.01);
-        assert_same_bits(last_probe(load(folder, WITH(0))), trained);
+        assert_same_bits(last_probe(load(adapter, WITH(0))), trained);
 
         assert_ok(pli_model_merge_adapter(model));
         assert_int_equal(model->config.tied, kinds[i].stays_tied);
         tiny_scores in_memory = last_probe(model);
         assert_true(distance(in_memory, trained) < 2e-5);
-        assert_ok(pli_merge(folder, NULL, out, NULL));
-        assert_same_bits(last_probe(load(out, WITH(0))), in_memory);
+        assert_ok(pli_merge(adapter, NULL, merged, NULL));
+        assert_same_bits(last_probe(load(merged, WITH(0))), in_memory);
     }
 }
 
@@ -85,18 +85,18 @@ TEST(a_head_with_dropout_has_the_same_losses_padded_and_resumed) {
 }
 
 TEST(a_quantised_base_stays_packed_and_merges_to_f32) {
-    const char *folder = testing_folder(), *packed = testing_folder(), *out = testing_folder();
+    const char *adapter = testing_folder(), *packed = testing_folder(), *merged = testing_folder();
     assert_ok(pli_convert(tied, packed, &WITH(sizeof(pli_model_options), INT4)));
     pli_model *model = adapted(load(packed, WITH(.compute = PLI_COMPUTE_F32, .kv = PLI_F32)),
                                ADAPTER(.targets = "lm_head", .modules_to_save = "0.mlp.up_proj"));
-    train(model, TINY_OPTIONS(.folder = folder), 0);
+    train(model, TINY_OPTIONS(.folder = adapter), 0);
     for (int i = 0; i < model->weights.weights.count; i++) {
         const model_weight *weight = model->weights.weights.items[i];
         if (weight_is_adaptable(weight))
             assert_true(weight_formats_of(&model->weights, &weight->spec).quantization);
     }
-    assert_ok(pli_merge(packed, folder, out, NULL));
-    pli_model *whole = load(out, WITH(0));
+    assert_ok(pli_merge(packed, adapter, merged, NULL));
+    pli_model *whole = load(merged, WITH(0));
     assert_true(info_of(whole).weights == PLI_F32 && !info_of(whole).quantization);
     assert_true(distance(last_probe(whole), last_probe(model)) < 2e-5);
 }
