@@ -14,7 +14,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     json_t *variables = json_text_parse_record(json.bytes, json.length, &(json_error_t){0});
     parsed_template parsed = {0};
     rendering result = {0};
-    if (json_is_object(variables) && accepted(template_parse(&parsed, source)) &&
+    if (json_text_is_object(variables) && accepted(template_parse(&parsed, source)) &&
         accepted(template_render(&parsed, variables, &result))) {
         REQUIRE(utf8_valid_length(result.text) == result.text.length);
         for (int i = 0; i < result.regions.count; i++) {

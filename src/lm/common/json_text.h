@@ -22,6 +22,11 @@ json_t *json_text_parse_record(const char *text, size_t length, json_error_t *er
  * other value it returns NULL. */
 const char *json_text_exact_number(const json_t *value);
 
+/* Unlike json_is_object, this is false for such a number. */
+static inline bool json_text_is_object(const json_t *json) {
+    return json_is_object(json) && !json_text_exact_number(json);
+}
+
 /* Appends a value. A NULL value counts as a failed allocation. */
 void json_text_print(text_buffer *out, const json_t *value, size_t flags);
 

@@ -18,7 +18,7 @@ pli_status chat_settings_read(chat_settings *settings, const pli_chat_options *g
     chat_settings read = {json_text_parse_record(variables, strlen(variables), &error), NULL};
     if (!read.variables) TRY(json_had_memory(&error));
     read.system = json_string_nocheck(options.system);
-    pli_status status = !json_is_object(read.variables)
+    pli_status status = !json_text_is_object(read.variables)
                             ? FAIL(PLI_ERROR_ARGUMENT, "the chat's variables must be a JSON object")
                         : options.system && !read.system ? mem_fail(system.length)
                                                          : PLI_OK;
