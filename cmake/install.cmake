@@ -5,7 +5,7 @@ include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
 file(GLOB public_headers CONFIGURE_DEPENDS include/*.h)
-set(lm_headers ${PROJECT_SOURCE_DIR}/include/pliant_lm.h)
+file(GLOB lm_headers CONFIGURE_DEPENDS include/pliant_lm*.h)
 set(core_headers ${public_headers})
 list(REMOVE_ITEM core_headers ${lm_headers})
 

@@ -11,6 +11,7 @@ CORE_LAYERS = ["base", "sym", "formats", "kernels", "runtime", "graph", "passes"
 CORE_LAYERS += ["constants"]
 CORE_HEADERS = [f"include/pliant{part}.h" for part in ("", "_cuda", "_deploy", "_explain")]
 CORE_HEADERS += ["include/pliant_constants.h", "include/pliant_math.h", "include/fronts"]
+CORE_HEADERS += ["include/pliant_recurrent.h"]
 
 # These see the core as a user does, apart from the containers and helpers in src/base.
 NN_HEADERS = [*CORE_HEADERS, *(f"include/pliant_{name}.h" for name in ("kv", "ranks", "nn"))]
@@ -19,8 +20,9 @@ LIBRARY_HEADERS = {"nn": NN_HEADERS, "lm": [*NN_HEADERS, "include/pliant_lm.h"]}
 # Within a library, too, each folder may use those before it.
 NN_LAYERS = ["files", "layers", "kv", "distributed/mpi", "distributed", "train"]
 LM_LAYERS = ["common", "fields", "text/template", "text/tokenizer", "text/chat", "hub"]
-LM_LAYERS += ["data/readers", "data/layouts", "data", "models", "load/gguf", "load", "save"]
-LM_LAYERS += ["generate", "train"]
+LM_LAYERS += ["data/readers", "data/layouts", "data", "models", "models/families"]
+LM_LAYERS += ["load/gguf", "load", "save"]
+LM_LAYERS += ["generate", "encode", "train"]
 LIBRARY_LAYERS = {"nn": NN_LAYERS, "lm": LM_LAYERS}
 
 PUBLIC_API_ONLY = ["include", "cli", "examples"]

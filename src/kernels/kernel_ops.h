@@ -4,6 +4,8 @@
 #ifndef PLIANT_KERNELS_KERNEL_OPS_H
 #define PLIANT_KERNELS_KERNEL_OPS_H
 
+#include "kernels/recurrent_ops.h"
+
 #include <stdint.h>
 
 /* A row needs op_NAME in src/graph and NAME_on_cpu in this folder. Exports store an op's place in
@@ -17,7 +19,8 @@
     X(argsort,            1,                           SORT_ATTRS,      1) \
     X(top_k,              1,                           TOP_K_ATTRS,     1) \
     X(sample,             SAMPLE_OPERANDS,             0,               1) \
-    X(log_probs,          LOG_PROBS_OPERANDS,          0,               1)
+    X(log_probs,          LOG_PROBS_OPERANDS,          0,               1) \
+    RECURRENT_OPS(X)
 // clang-format on
 
 /* ---- Attention ---- */

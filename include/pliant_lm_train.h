@@ -1,0 +1,151 @@
+/* Fine-tuning and training from scratch. Part of pliant_lm.h. */
+#ifndef PLIANT_LM_TRAIN_H
+#define PLIANT_LM_TRAIN_H
+
+#include "pliant_lm_generate.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* ---- Training --------------------------------------------------------------------------------
+ *
+ * Trains the model's adapter if it has one, and else all its weights, which become f32. They are
+ * updated in place, so a callback may generate, score or save. Every token of a record but the
+ * first is a target, except in a prompt; a text or a completion gets an EOS as its last target. A
+ * chat's targets are the assistant's turns. Under an adapter, quantised weights stay packed. */
+
+/* After the warm-up, the linear and cosine rates fall to zero at the end of the last step. */
+typedef enum { PLI_SCHEDULE_CONSTANT, PLI_SCHEDULE_LINEAR, PLI_SCHEDULE_COSINE } pli_schedule;
+
+typedef enum {
+    PLI_BATCHING_RAGGED,  /* no padding, and one program */
+    PLI_BATCHING_BUCKETS, /* rows padded to a bucket, with a program for each; the same losses */
+} pli_batching;
+
+typedef struct {
+    int64_t step, steps; /* this one, from 1, and the last */
+    pli_step_outcome outcome;
+    double loss; /* the mean over the step's targets, before the update; NaN with none */
+    double learning_rate, gradient_norm;
+    int64_t tokens;        /* targets */
+    int64_t record_tokens; /* all tokens of the step's records */
+    double seconds;        /* not counting compiles */
+} pli_train_progress;
+
+/* The options for which zero is a value. When a run resumes, a zero means "as before" unless the
+ * option's bit is in `given`. */
+typedef enum {
+    PLI_GIVEN_KEEP_ORDER = 0x1,
+    PLI_GIVEN_SEED = 0x2,
+    PLI_GIVEN_OPTIMIZER = 0x4,
+    PLI_GIVEN_WEIGHT_DECAY = 0x8,
+    PLI_GIVEN_SCHEDULE = 0x10,
+    PLI_GIVEN_WARMUP = 0x20,
+    PLI_GIVEN_RECOMPUTE = 0x40,
+    PLI_GIVEN_BATCHING = 0x80,
+    PLI_GIVEN_BUCKETS = 0x100,
+    PLI_GIVEN_TRUNCATE = 0x200,
+    PLI_GIVEN_MERGE = 0x400,
+    PLI_GIVEN_SHARD_OPTIMIZER = 0x800,
+    PLI_GIVEN_ADAPTER_DROPOUT = 0x1000,
+} pli_given_option;
+
+/* NOLINTNEXTLINE(clang-analyzer-optin.performance.Padding): released fields keep their places */
+typedef struct {
+    size_t size;
+    pli_optional_int steps; /* in all, resumed ones included; or else: */
+    int epochs;             /* default 1 */
+    int batch_size;         /* records run at once; default 8 */
+    int accumulate;         /* batches in a step; default 1 */
+    bool keep_order;        /* do not shuffle the records for each epoch */
+    uint64_t seed;          /* of shuffling and dropout */
+
+    pli_optimizer optimizer;
+    pli_optional_real learning_rate; /* 5e-5 */
+    pli_optional_real clip_norm;     /* 1; 0 is off */
+    pli_optional_real momentum;      /* 0.9, for PLI_SGD_MOMENTUM */
+    double weight_decay;             /* of matrices only */
+    pli_schedule schedule;
+    int64_t warmup;            /* steps over which the rate rises from zero */
+    pli_optional_real dropout; /* replaces config.json's rates; 0 turns off the adapter's too */
+    bool recompute; /* keep one tensor for each block, and run blocks again for their gradients */
+
+    pli_batching batching;
+    int bucket_count;
+    const int64_t *buckets; /* default: the four that pad least */
+    int64_t max_length;     /* of a record; default: the model's context, or the largest bucket */
+    bool truncate;          /* cut a longer record's end off, and do not refuse it */
+
+    pli_data *held_out; /* evaluated before the first step, at each save and at the end */
+
+    /* Receives what pli_model_save writes, and a checkpoint. NULL saves nothing. A folder that is
+     * in use is refused, except to resume. */
+    const char *folder;
+    int64_t save_every; /* steps; default: by save_seconds, and at the end */
+    bool resume;        /* from the folder's checkpoint, with its options as the defaults */
+    bool merge;         /* end with pli_model_merge_adapter, and save the model, not the adapter */
+
+    bool shard_optimizer; /* over the communicator's ranks: see pli_train_state_options */
+
+    /* Each may be NULL. A status other than PLI_OK saves, and ends the call. */
+    pli_status (*on_step)(void *context, const pli_train_progress *progress);
+    pli_status (*on_evaluation)(void *context, int64_t step, double loss);
+    bool (*should_stop)(void *context); /* asked between steps; true saves, and returns PLI_OK */
+    void *callback_context;
+
+    /* With several ranks the call is collective. Each gives the same model, data and options, and
+     * runs its share of each batch. Callbacks are called on every rank, and if one rank asks to
+     * stop, all do. Rank 0 alone writes to the folder, but all read it to resume. */
+    pli_communicator *communicator;
+
+    /* PLI_COMPUTE_BF16 is mixed precision. Default: the model's, and where that is the default too,
+     * a resumed run's own. The model keeps it afterwards. */
+    pli_compute compute;
+
+    unsigned given; /* bits of pli_given_option */
+
+    /* A new adapter to train, as from pli_model_add_adapter. A resumed run needs none: it adds the
+     * saved adapter to a model that has none, and fills in any options left out here. */
+    const pli_adapter_options *adapter;
+
+    const char *note; /* any UTF-8 of the caller's, which the checkpoint keeps */
+
+    /* Without save_every, the run saves once this long has passed since it last did. Default 900.
+     */
+    double save_seconds;
+} pli_train_options;
+
+typedef struct {
+    size_t size;
+    int64_t records, distinct_lengths;
+    int64_t steps; /* taken so far, resumed ones included */
+    bool stopped;  /* before the last one, by should_stop */
+    /* Sums over this call's steps: see pli_train_progress. */
+    int64_t tokens, record_tokens;
+    double seconds;
+    int64_t skipped_steps;               /* steps that made no update */
+    double initial_eval_loss, eval_loss; /* NaN if not measured */
+    double padding_share;
+    int64_t trained_parameters;
+    int64_t state_bytes; /* on this rank: weights, gradients and the optimizer's moments */
+    int64_t scratch_bytes;
+    int64_t optimizer_bytes; /* the moments alone */
+    int ranks;
+    const char *isa, *compute; /* as in pli_model_info */
+} pli_train_summary;
+
+/* Reads and checks every record before it changes the model or any file. A run that fails later
+ * saves the steps that it took. One that diverges fails and saves no more, and the model in memory
+ * is then of no use. `summary` may be NULL. */
+PLI_API pli_status pli_train(pli_model *model, pli_data *data, const pli_train_options *options,
+                             pli_train_summary *summary);
+
+/* The `note` of the run that is saved in a folder, or "", for pli_text_free: what a program needs
+ * to open the model and the data as before. `has_adapter` may be NULL. */
+PLI_API char *pli_train_note(const char *folder, bool *has_adapter);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
