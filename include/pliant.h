@@ -348,6 +348,22 @@ PLI_API pli_value *pli_matmul(pli_value *a, pli_value *b);
  */
 PLI_API pli_value *pli_matmul_bf16(pli_value *a, pli_value *b);
 
+/* Multiplies each group of rows by its own matrix, as a mixture of experts does. x is [rows, in],
+ * and group g has rows offsets[g] to offsets[g + 1]. `weights` is [groups * out, in]: the groups'
+ * matrices one after another, each [out, in] like a linear layer's. The result is f32[rows, out], or
+ * f64 if an operand is. Offsets start at 0 and never fall, and rows past the last give zeros. Only
+ * the weights of groups that have rows are read, and a row has the bits that pli_matmul gives it, or
+ * pli_matmul_bf16 if both operands are bf16. */
+PLI_API pli_value *pli_grouped_matmul(pli_value *x, pli_value *weights, pli_value *offsets);
+
+/* Sorts the entries of an integer tensor into groups, of which there are `groups`, a size. With the
+ * entries numbered in row-major order, `order` [entries] lists those of group 0, then those of group
+ * 1 and so on, each group in ascending order. `offsets` [groups + 1] says where in it each group
+ * begins, and `inverse`, with the shape of `indices`, where each entry is. All three are i64, and
+ * any of the pointers may be NULL. */
+PLI_API pli_status pli_group_by(pli_value *indices, pli_value *groups, pli_value **order,
+                                pli_value **offsets, pli_value **inverse);
+
 PLI_API pli_value *pli_softmax(pli_value *x, int axis);
 PLI_API pli_value *pli_log_softmax(pli_value *x, int axis);
 
@@ -362,7 +378,7 @@ PLI_API pli_value *pli_rope(pli_value *x, pli_value *positions, pli_value *frequ
 typedef struct {
     size_t size;
     bool causal;       /* a row's last query lines up with its last key */
-    pli_value *window; /* a size; with causal: how many keys a query sees, its own included */
+    pli_value *window; /* a size: a query sees only keys less than this many positions from it */
     pli_value *scale;  /* a scalar; default 1/sqrt(d) */
     pli_value *mask;   /* bool, true to attend; broadcasts to [..., heads, queries, keys] */
     pli_value *bias;   /* added to the scaled scores; broadcasts likewise */
@@ -381,6 +397,13 @@ typedef struct {
      * on positions within it, and not on its place in the batch. */
     pli_value *dropout;     /* a scalar rate */
     pli_value *dropout_key; /* an integer scalar, or [rows] */
+
+    /* A scalar above 0. A scaled score s becomes soft_cap * tanh(s / soft_cap), before any bias. */
+    pli_value *soft_cap;
+
+    /* [heads, 2 * reach + 1], added to the scores. Entry reach + i is for a key i positions after
+     * the query in its row, and keys beyond the reach take the first or the last entry. */
+    pli_value *position_bias;
 } pli_attention_options;
 
 /* q is [..., queries, heads, d], k [..., keys, kv heads, d] and v [..., keys, kv heads, dv]. The

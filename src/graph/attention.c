@@ -254,6 +254,8 @@ pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
     pli_attention_options o;
     if (options_read(&o, sizeof o, options, "pli_attention_options") != PLI_OK)
         return pli_graph_fail(g, "%s", pli_last_error());
+    if (o.soft_cap || o.position_bias)
+        return pli_graph_fail(g, "soft_cap and position_bias are not implemented yet");
     const sym *window = o.window ? size_of(g, o.window, "the window") : sym_constant(&g->syms, 0);
     if (!window || !check_batch_axes(g, q, k, v, &o)) return NULL;
     if (o.window && !graph_require(g, sym_constant(&g->syms, 1), RELATION_LE, window, NULL))
