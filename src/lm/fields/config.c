@@ -2,13 +2,20 @@
  * rope_parameters and rope_scaling. */
 #include "lm/fields/fields.h"
 
-#define ROTARY "llama mistral qwen2 qwen3"
+#define ROTARY                                                                                   \
+    "llama mistral qwen2 qwen3 gemma2 gemma3_text granite olmo2 phi3 smollm3 mixtral qwen3_moe " \
+    "lfm2 qwen3_5_text"
 #define QWEN "qwen2 qwen3"
 
 static const pli_file_field rows[] = {
+#include "lm/fields/config_decoders.def"
+#include "lm/fields/config_encoders.def"
+#include "lm/fields/config_experts.def"
+#include "lm/fields/config_recurrent.def"
+
     /* Which model it is. */
     HONOURED("model_type", "the family"),
-    HONOURED("architectures", "must be a language model or its body, and no classifier"),
+    HONOURED("architectures", "the head: a language model's, a classifier's, or none"),
     HONOURED("transformers_weights", "the safetensors file or index to load"),
     REFUSED("auto_map", "the model's own Python code; remove the key to run it as its model_type"),
     REFUSED("configuration_files", "other settings for some versions of transformers"),
@@ -70,8 +77,8 @@ static const pli_file_field rows[] = {
     HONOURED("rope_scaling", "the older name, which wins", .scope = ROTARY),
     HONOURED("rope_theta", "the base of the frequencies", .scope = ROTARY " rope"),
     HONOURED("original_max_position_embeddings", "before scaling", .scope = ROTARY " rope"),
-    REFUSED("partial_rotary_factor", "RoPE on part of a head", .scope = ROTARY " rope",
-            .harmless = "1"),
+    REFUSED("partial_rotary_factor", "RoPE on part of a head", .scope = ROTARY, .harmless = "1"),
+    HONOURED("partial_rotary_factor", "as at the top level", .scope = "rope"),
     REFUSED("rope_interleaved", "RoPE on neighbouring pairs"),
     HONOURED("rope_type", "default, linear, llama3, yarn or longrope", .scope = "rope"),
     HONOURED("type", "the older name of rope_type", .scope = "rope"),
@@ -85,7 +92,7 @@ static const pli_file_field rows[] = {
     HONOURED("mscale_all_dim", "of yarn", .scope = "rope"),
     HONOURED("truncate", "of yarn", .scope = "rope"),
     HONOURED("short_factor", "of longrope", .scope = "rope"),
-    HONOURED("long_factor", "of longrope; must equal short_factor", .scope = "rope"),
+    HONOURED("long_factor", "of longrope, for records past the original context", .scope = "rope"),
     REFUSED("*_attention", "RoPE by layer type", .scope = "rope"),
     NO_EFFECT("mrope_section", "only models of images read it", .scope = "rope"),
 

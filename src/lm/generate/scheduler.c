@@ -25,7 +25,7 @@ pli_status batch_limits_resolve(batch_limits *limits, const pli_model *model) {
                     "batch_size (%d), chunk (%d) and context (%" PRId64 ") must be from 0 to %d",
                     limits->batch_size, limits->chunk, limits->context, INT32_MAX);
     if (limits->context > config->positions) {
-        if (!config->frequencies)
+        if (model_config_limits_positions(config))
             return FAIL(PLI_ERROR_ARGUMENT,
                         "a context of %" PRId64 " is more than the model's %d positions (%s)",
                         limits->context, config->positions, key);
@@ -195,6 +195,7 @@ static pli_status add_parts(scheduler *batch, batch_job *job, size_t count) {
             .cache_row = job->cache_rows[i],
             .ids = job->rows[i].ids + job->cached,
             .count = count,
+            .record_length = job->rows[i].count,
             .wants_logits = job->cached + count == job->rows[i].count,
             .wants_logprobs = batch->kind->scoring,
         };

@@ -112,7 +112,7 @@ static bool is_target(const weight_table *table, settings_file *file, const mode
     if (!selects_layer(file, &weight->spec)) return false;
     if (!targets) return is_usual_target(table->config->family->modules, module);
     if (json_is_string(targets) && strcasecmp(json_string_value(targets), "all-linear") == 0)
-        return weight_is_adaptable(weight);
+        return weight_is_linear(weight);
     return selects(file, key, adapter_names_module, module);
 }
 
@@ -150,7 +150,7 @@ static void read_weight(const weight_table *table, settings_file *file, model_we
     if (lists(file, "modules_to_save", adapter_names_ancestor, weight->spec.module) ||
         (bias && (strcmp(bias, "all") == 0 || weight_table_main(table, weight)->lora.rank)))
         weight->copy = COPY_TRAINED;
-    else if (weight->spec.rank == 2 && is_target(table, file, weight))
+    else if (weight_takes_lora(weight) && is_target(table, file, weight))
         read_lora(table, file, weight);
 }
 

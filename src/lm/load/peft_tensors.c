@@ -153,7 +153,8 @@ static pli_status check_shared_copy(const tensor_reader *reader) {
 static pli_status check_vocabulary(const tensor_reader *reader) {
     int64_t base = reader->embedding->spec.shape[0];
     int vocabulary = reader->table->config->vocabulary;
-    if (vocabulary == base || (reader->embedding->copy && reader->head->copy)) return PLI_OK;
+    bool head_follows = reader->head->copy || reader->table->config->task != TASK_LANGUAGE_MODEL;
+    if (vocabulary == base || (reader->embedding->copy && head_follows)) return PLI_OK;
     return FAIL(PLI_ERROR_FORMAT,
                 "%s resizes the vocabulary from %" PRId64 " to %d tokens, but lacks the resized %s",
                 reader->path, base, vocabulary,

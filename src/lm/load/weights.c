@@ -60,9 +60,11 @@ static pli_status compare(const weight_files *source, file_tensor *a, file_tenso
 }
 
 pli_status weights_check_tying(const weight_loader *loader, model_config *config) {
+    if (config->task != TASK_LANGUAGE_MODEL) return PLI_OK;
     weight_name name = weight_of(loader->modules->token_embedding);
     file_tensor *embedding = find(loader, name.text);
     file_tensor *head = find(loader, weight_of(loader->modules->head).text);
+    if (!config->tied && !head && config->may_lack_head) config->task = TASK_TRUNK;
     if (!config->tied || !head) return PLI_OK;
     if (!embedding) {
         weight_files *source = loader->source;
@@ -121,7 +123,7 @@ static bool is_redundant(const char *name) {
 
 /* Whether a tensor's name lies within that of a module whose weight the model uses. */
 static bool is_in_used_module(const weight_loader *loader, const char *name) {
-    weight_name head = weight_of(loader->modules->head);
+    weight_name head = weight_of(loader->modules->head ? loader->modules->head : "");
     for (const char *dot = name; (dot = strchr(dot + 1, '.')) && dot - name < WEIGHT_NAME_BYTES;) {
         char sibling[2 * WEIGHT_NAME_BYTES];
         snprintf(sibling, sizeof sibling, "%.*s.weight", (int)(dot - name), name);
@@ -164,12 +166,16 @@ static int largest_first(const void *a, const void *b) {
 }
 
 static pli_status find_final_gain(const weight_loader *loader, weight_table *table) {
+    if (table->config->task != TASK_LANGUAGE_MODEL) return PLI_OK;
+    double offset = table->config->family->norm == NORM_RMS_FROM_ONE;
     weight_values gains;
     file_tensor *norm = find(loader, weight_of(loader->modules->final_norm).text);
     TRY(weight_files_read(loader->source, norm, &gains));
     for (int64_t i = 0; i < gains.tensor.shape[0]; i++)
-        table->final_gain = fmax(table->final_gain,
-                                 fabs(scalar_load(gains.tensor.data, gains.tensor.dtype, i).real));
+        table->final_gain =
+            fmax(table->final_gain,
+                 fabs(offset + scalar_load(gains.tensor.data, gains.tensor.dtype, i).real));
+    table->final_gain *= table->config->logit_scale;
     return PLI_OK;
 }
 

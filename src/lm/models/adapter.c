@@ -87,18 +87,18 @@ pli_status adapter_widen(pli_model *model) {
 
 /* ---- New adapters ---- */
 
-/* The message lists the modules of one block and those outside the blocks, where their weights have
- * at least `rank` axes. */
+/* The message lists the modules of one block and those outside the blocks. */
 static pli_status refuse_name(const weight_table *table, const char *what, const char *name,
-                              size_t length, int rank) {
-    const family_modules *modules = table->config->family->modules;
+                              size_t length, bool for_lora) {
+    const char *base = table->config->family->modules->base;
     text_buffer known = {0};
     for (int i = 0; i < table->uses.count; i++) {
         const weight_spec *spec = &table->uses.items[i]->spec;
-        if (spec->layer > 0 || spec->role == WEIGHT_BIAS || spec->rank < rank) continue;
-        const char *end = spec->role == WEIGHT_HEAD ? spec->module
-                          : spec->layer == NO_LAYER ? spec->module + strlen(modules->base)
-                                                    : strstr(spec->module, ".0.") + strlen(".0.");
+        if (spec->layer > 0 || spec->role == WEIGHT_BIAS) continue;
+        if (for_lora && !weight_takes_lora(table->uses.items[i])) continue;
+        const char *end = spec->module;
+        if (strncmp(end, base, strlen(base)) == 0) end += strlen(base);
+        if (spec->layer == 0) end = strstr(end, ".0.") + strlen(".0.");
         text_printf(&known, "%s%s", known.length ? ", " : "", end);
     }
     pli_fail(PLI_ERROR_ARGUMENT, "the %s \"%.*s\" is none of this model's, which are %s", what,
@@ -117,7 +117,7 @@ static pli_status mark_saved(weight_table *table, const char *name, size_t lengt
         weight->copy = COPY_TRAINED;
         found = true;
     }
-    return found ? PLI_OK : refuse_name(table, "module to save", name, length, 1);
+    return found ? PLI_OK : refuse_name(table, "module to save", name, length, false);
 }
 
 static pli_status mark_target(weight_table *table, const char *name, size_t length,
@@ -126,15 +126,15 @@ static pli_status mark_target(weight_table *table, const char *name, size_t leng
     bool all = adapter_names_module(name, length, "all-linear");
     for (int i = 0; i < table->uses.count; i++) {
         model_weight *weight = table->uses.items[i];
-        bool is_named = all ? weight_is_adaptable(weight)
+        bool is_named = all ? weight_is_linear(weight)
                             : adapter_names_module(name, length, weight->spec.module);
-        if (!is_named || weight->spec.rank != 2) continue;
+        if (!is_named || !weight_takes_lora(weight)) continue;
         named++;
         if (weight->copy) continue;
         weight->lora = adapter_settings(rank, options->alpha ? options->alpha : rank, false);
         marked++;
     }
-    if (!named) return refuse_name(table, "LoRA target", name, length, 2);
+    if (!named) return refuse_name(table, "LoRA target", name, length, true);
     if (marked) return PLI_OK;
     return FAIL(PLI_ERROR_ARGUMENT,
                 "the LoRA target \"%.*s\" is a module to save, and a module cannot be both",

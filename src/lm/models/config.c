@@ -5,14 +5,15 @@
 #include "base/memory.h"
 #include "lm/common/json_text.h"
 #include "lm/fields/fields.h"
-#include "lm/models/rope.h"
+#include "lm/models/blocks.h"
 #include "pliant_nn.h"
 
+#include <ctype.h>
 #include <fnmatch.h>
 #include <math.h>
 #include <string.h>
 
-enum { MOST_LAYERS = 4096, QWEN_FULL_LAYERS = 28 };
+enum { MOST_LAYERS = 4096 };
 
 static const struct {
     const char *name;
@@ -46,29 +47,67 @@ void model_config_check_fields(settings_file *file, const char *scope, const jso
     if (status != PLI_OK) settings_fail(file, status, "%s", pli_last_error());
 }
 
-/* A body with no head, such as GPT2Model, is a language model too if its embeddings are tied. */
-static bool is_language_model(const model_family *family, const char *architecture) {
-    static const char *const patterns[] = {"*ForCausalLM", "*LMHead*", "*DoubleHeadsModel"};
-    for (int i = 0; i < COUNT_OF(patterns); i++)
-        if (fnmatch(patterns[i], architecture, 0) == 0) return true;
-    size_t length = strlen(family->model_type);
-    return strncasecmp(architecture, family->model_type, length) == 0 &&
-           strcmp(architecture + length, "Model") == 0;
+void *model_config_allocate(model_config *config, settings_file *file, size_t bytes) {
+    void *block = ARENA_NEW(config->memory, max_align_t, bytes / sizeof(max_align_t) + 1);
+    if (!block && file->status == PLI_OK) file->status = PLI_ERROR_MEMORY;
+    return block;
 }
 
-static void check_architectures(const model_family *family, settings_file *file) {
+/* ---- The task ---- */
+
+static bool matches_any(const char *name, const char *const *patterns, int count) {
+    for (int i = 0; i < count; i++)
+        if (fnmatch(patterns[i], name, 0) == 0) return true;
+    return false;
+}
+
+/* Whether a class is the family's body with no head, as GPT2Model and XLMRobertaModel are. */
+static bool is_body(const model_family *family, const char *architecture) {
+    for (const char *letter = family->model_type; *letter; letter++) {
+        while (*architecture == '_') architecture++;
+        if (isalnum(*letter) && tolower((unsigned char)*architecture++) != *letter) return false;
+    }
+    return strcmp(architecture, "Model") == 0;
+}
+
+/* A decoder's body is a language model too if its embeddings are tied. An encoder's other heads
+ * are left out, as sentence-transformers leaves them out. */
+static bool find_task(const model_family *family, const char *architecture, model_task *task) {
+    static const char *const language_models[] = {"*ForCausalLM", "*LMHead*", "*DoubleHeadsModel"};
+    static const char *const encoders[] = {"*ForMaskedLM", "*ForPreTraining",
+                                           "*ForTokenClassification", "*ForQuestionAnswering"};
+    if (fnmatch("*ForSequenceClassification", architecture, 0) == 0) {
+        *task = TASK_CLASSIFIER;
+        return family->classify != NULL;
+    }
+    *task = family->encoder ? TASK_TRUNK : TASK_LANGUAGE_MODEL;
+    if (is_body(family, architecture)) return true;
+    return family->encoder ? matches_any(architecture, encoders, COUNT_OF(encoders))
+                           : matches_any(architecture, language_models, COUNT_OF(language_models));
+}
+
+static void read_task(model_config *config, settings_file *file) {
     const json_t *names = json_object_get(file->root, "architectures");
     const char *name = NULL;
+    config->task = config->family->encoder ? TASK_TRUNK : TASK_LANGUAGE_MODEL;
     for (size_t i = 0; i < json_array_size(names); i++) {
         name = json_string_value(json_array_get(names, i));
-        if (name && is_language_model(family, name)) return;
+        if (name && find_task(config->family, name, &config->task)) {
+            config->may_lack_head = is_body(config->family, name);
+            return;
+        }
     }
     if (name)
-        settings_fail(file, PLI_ERROR_UNSUPPORTED,
-                      "architectures has %s, which is not implemented; Pliant runs causal language "
-                      "models",
+        settings_fail(file, PLI_ERROR_UNSUPPORTED, "architectures has %s, which is not implemented",
                       name);
 }
+
+static int read_labels(settings_file *file) {
+    size_t named = json_object_size(settings_value(file->root, "id2label"));
+    return settings_int(file, file->root, "num_labels", named ? (int)named : 2, 1);
+}
+
+/* ---- Sizes ---- */
 
 /* transformers takes the usual name of a size in place of a family's own. */
 static const char *size_key(const settings_file *file, const char *own, const char *usual) {
@@ -116,77 +155,24 @@ static void check_sizes(const model_config *config, settings_file *file) {
                       config->head_size, MOST_HEAD_SIZE);
 }
 
-static activation_function *read_activation(const model_family *family, settings_file *file) {
-    const char *key = family->keys->activation;
-    const char *name = settings_string(file, file->root, key, family->absent.activation);
+/* ---- The rest ---- */
+
+activation_function *model_config_activation(settings_file *file, const char *key,
+                                             const char *absent) {
+    const char *name = settings_string(file, file->root, key, absent);
     for (int i = 0; i < COUNT_OF(activations); i++)
         if (strcmp(activations[i].name, name) == 0) return activations[i].function;
     settings_fail(file, PLI_ERROR_UNSUPPORTED, "%s \"%s\" is not implemented", key, name);
     return NULL;
 }
 
-static bool read_bias(settings_file *file, bias_rule rule, const char *key) {
-    if (rule == BIAS_IF_CONFIGURED) return settings_flag(file, file->root, key, false);
-    return rule == BIAS_ALWAYS;
-}
-
-static bool layer_type_slides(settings_file *file, const json_t *type) {
-    const char *name = json_is_string(type) ? json_string_value(type) : "";
-    if (strcmp(name, "sliding_attention") == 0) return true;
-    if (strcmp(name, "full_attention") != 0)
-        settings_fail(file, PLI_ERROR_UNSUPPORTED, "layer_types has %s, which is not implemented",
-                      json_text_describe(type).text);
-    return false;
-}
-
-static int read_stray_window(const settings_file *file) {
-    const json_t *types = settings_value(file->root, "layer_types");
-    bool slides = !types;
-    for (size_t i = 0; i < json_array_size(types); i++) {
-        const char *name = json_string_value(json_array_get(types, i));
-        slides |= name && strcmp(name, "sliding_attention") == 0;
-    }
-    int32_t window;
-    bool is_given = json_text_int32(json_object_get(file->root, "sliding_window"), &window);
-    return slides && is_given && window > 0 ? window : 0;
-}
-
-static void read_windows(model_config *config, settings_file *file) {
-    const json_t *root = file->root;
-    window_rule rule = config->family->window;
-    bool gated = rule == WINDOW_IF_ENABLED;
-    if (rule == WINDOW_NEVER) config->stray_window = read_stray_window(file);
-    if (rule == WINDOW_NEVER || json_is_null(json_object_get(root, "sliding_window")) ||
-        (gated && !settings_flag(file, root, "use_sliding_window", false)))
-        return;
-    int window = settings_int(file, root, "sliding_window", config->family->absent.window, 1);
-    int first = gated ? settings_int(file, root, "max_window_layers", QWEN_FULL_LAYERS, 0) : 0;
-    const json_t *types = settings_value(root, "layer_types");
-    if (types && json_array_size(types) != (size_t)config->layer_count) {
-        settings_fail(file, PLI_ERROR_FORMAT, "layer_types must list %d layers, not %zu",
-                      config->layer_count, json_array_size(types));
-        return;
-    }
-    for (int i = 0; i < config->layer_count; i++)
-        if (types ? layer_type_slides(file, json_array_get(types, (size_t)i)) : i >= first)
-            config->layers[i].window = window;
-}
-
-static void read_scales(model_config *config, settings_file *file, double rope_gain) {
-    const family_keys *keys = config->family->keys;
-    double scale = rope_gain * rope_gain; /* it multiplies both q and k */
-    if (settings_flag(file, file->root, keys->scale_by_head_size, true))
-        scale /= sqrt(config->head_size);
-    bool by_layer = settings_flag(file, file->root, keys->scale_by_layer, false);
-    for (int i = 0; i < config->layer_count; i++)
-        config->layers[i].scale = by_layer ? scale / (i + 1) : scale;
-}
-
 /* As an index in Python, a negative id counts from the end. */
 static int read_padding_id(const model_config *config, const settings_file *file) {
-    int32_t id;
-    if (!config->family->padding_row ||
-        !json_text_int32(json_object_get(file->root, "pad_token_id"), &id))
+    const model_family *family = config->family;
+    const json_t *given = json_object_get(file->root, "pad_token_id");
+    int32_t id = family->absent.padding_id;
+    if (!family->padding_row ||
+        !(given ? json_text_int32(given, &id) : family->absent.has_padding_id))
         return -1;
     if (id < 0) id += config->vocabulary;
     return id >= 0 && id < config->vocabulary ? id : -1;
@@ -194,33 +180,32 @@ static int read_padding_id(const model_config *config, const settings_file *file
 
 pli_status model_config_read(model_config *config, settings_file *file, arena *memory) {
     const model_family *family = read_family(file);
-    *config = (model_config){.family = family};
+    *config = (model_config){.family = family,
+                             .memory = memory,
+                             .embedding_scale = 1,
+                             .residual_scale = 1,
+                             .logit_scale = 1};
     if (!family) return file->status;
     model_config_check_fields(file, family->model_type, file->root);
-    check_architectures(family, file);
+    read_task(config, file);
     read_sizes(config, file);
     check_sizes(config, file);
     TRY(file->status);
 
-    config->epsilon =
-        settings_real(file, file->root, family->keys->epsilon, family->absent.epsilon, 0);
+    const family_keys *keys = family->keys;
+    config->epsilon = settings_real(file, file->root, keys->epsilon, family->absent.epsilon, 0);
     config->padding_id = read_padding_id(config, file);
-    config->activation = read_activation(family, file);
-    config->tied = settings_flag(file, file->root, "tie_word_embeddings", family->absent.tied);
-    config->qkv_bias = read_bias(file, family->qkv_bias, "attention_bias");
-    config->out_bias = read_bias(file, family->out_bias, "attention_bias");
-    config->mlp_bias = read_bias(file, family->mlp_bias, "mlp_bias");
+    config->activation = model_config_activation(file, keys->activation, family->absent.activation);
+    if (config->task == TASK_CLASSIFIER) config->labels = read_labels(file);
+    if (config->task == TASK_LANGUAGE_MODEL)
+        config->tied = settings_flag(file, file->root, "tie_word_embeddings", family->absent.tied);
 
-    double rope_gain = 1;
-    if (!family->modules->position_embedding) {
-        config->frequencies = ARENA_NEW(memory, float, config->head_size / 2 + 1);
-        if (!config->frequencies) return PLI_ERROR_MEMORY;
-        rope_gain = rope_settings_read(file, config);
-    }
     config->layers = ARENA_NEW(memory, layer_config, config->layer_count);
     if (!config->layers) return PLI_ERROR_MEMORY;
-    read_windows(config, file);
-    read_scales(config, file, rope_gain);
+    for (int i = 0; i < config->layer_count; i++)
+        config->layers[i] =
+            (layer_config){attention_block, mlp_block, .scale = 1 / sqrt(config->head_size)};
+    family->configure(config, file);
     return file->status;
 }
 

@@ -1,49 +1,75 @@
-/* What sets the model families apart: their structure, their names and their defaults. */
+/* A model family: the names and defaults of one architecture, and how it sets up the shared blocks.
+ * Each is one file in families/. */
 #ifndef PLIANT_LM_MODELS_FAMILY_H
 #define PLIANT_LM_MODELS_FAMILY_H
 
 #include "base/text.h"
+#include "lm/common/settings.h"
 
-/* Module names. A NULL module is one that the family lacks. */
+typedef struct model_config model_config;
+typedef struct network network;
+
+/* The norms of one half of a layer: on the block's input, on its result, and on the sum of the two
+ * that the next half reads. */
 typedef struct {
-    const char *base; /* begins every name but the head's; files may leave it out */
-    const char *token_embedding, *position_embedding, *blocks, *final_norm, *head;
-    /* Within a block: */
-    const char *attention_norm, *qkv, *q, *k, *v, *q_norm, *k_norm, *attention_out;
-    const char *mlp_norm, *gate, *up, *down;
+    const char *before, *after, *of_sum;
+} norm_modules;
+
+/* Module names, as transformers has them. A NULL module is one that the family lacks, so the names
+ * also say how a layer is built. */
+typedef struct {
+    const char *base; /* begins every name but those of the heads; files may leave it out */
+    const char *token_embedding, *position_embedding, *type_embedding, *embedding_norm;
+    const char *blocks, *final_norm, *head;
+    /* Within a layer. `qkv` and `gate_up` are several projections in one matrix. */
+    norm_modules mixer_norms, mlp_norms;
+    const char *qkv, *q, *k, *v, *q_norm, *k_norm, *attention_out;
+    const char *gate_up, *gate, *up, *down;
+    struct {
+        const char *router, *list, *gate, *up, *down; /* expert i has LIST.i.GATE and so on */
+    } experts;
 } family_modules;
 
 /* Keys of config.json. A NULL key is one that the family ignores. */
 typedef struct {
     const char *width, *layers, *heads, *kv_heads, *head_size, *mlp_width, *positions;
-    const char *epsilon, *activation, *scale_by_head_size, *scale_by_layer;
-    const char *attention_dropout, *embedding_dropout, *residual_dropout;
+    const char *epsilon, *activation;
 } family_keys;
 
-typedef enum { BIAS_NEVER, BIAS_ALWAYS, BIAS_IF_CONFIGURED } bias_rule;
-
 typedef enum {
-    WINDOW_NEVER,
-    WINDOW_IF_GIVEN,  /* by sliding_window */
-    WINDOW_IF_ENABLED /* by use_sliding_window, from layer max_window_layers on */
-} window_rule;
+    NORM_RMS,
+    NORM_RMS_FROM_ONE, /* the gain is one plus the weight */
+    NORM_LAYER,        /* with a bias if model_config.norm_bias is set */
+} norm_kind;
 
 typedef struct {
     const char *model_type;
     const family_modules *modules;
     const family_keys *keys;
-    bool layer_norm;        /* with a bias, in place of RMS norm */
-    bool head_norms;        /* of q and k, before RoPE */
-    bool transposed_linear; /* a block's weights are [in, out] */
+    norm_kind norm;
+    bool encoder;           /* tokens attend in both directions, so it cannot generate */
+    bool transposed_linear; /* a layer's matrices are [in, out] */
     bool residual_init;     /* the projections into the residual stream start smaller */
     bool padding_row;       /* looking up pad_token_id gives the embedding no gradient */
-    bias_rule qkv_bias, out_bias, mlp_bias;
-    window_rule window;
+
+    /* Reads what `keys` do not cover. Until then every layer is full attention and a dense MLP,
+     * with no biases and no RoPE. Failures go to the file's status. */
+    void (*configure)(model_config *config, settings_file *file);
+
+    /* The first layer's input, f32[tokens, width]. NULL is trunk_embed. */
+    pli_value *(*embed)(const network *net);
+
+    /* The head of a sequence classifier: f32[rows, labels] from the first token of each row of the
+     * trunk's result, or from all tokens if model_config.classifies_all_tokens is set. NULL if the
+     * family has none. */
+    pli_value *(*classify)(const network *net, pli_value *hidden);
 
     /* The values of absent keys. Zero means "derive it", "none" or "required". */
     struct {
         int kv_heads, head_size, mlp_ratio, positions, window, eos;
-        double epsilon, dropout;
+        bool has_padding_id;
+        int padding_id;
+        double epsilon, rope_theta;
         const char *activation, *tokenizer_class;
         bool tied;
     } absent;
@@ -52,7 +78,7 @@ typedef struct {
 /* NULL if there is none of that model_type. */
 const model_family *family_find(const char *model_type);
 
-/* Appends "gpt2, llama, ...". */
+/* Appends "bert, gpt2, ...". */
 void family_list(text_buffer *out);
 
 #endif

@@ -34,7 +34,8 @@ static void draw_weight(float *values, const model_weight *weight, const model_c
     weight_role role = weight->spec.role;
     int64_t count = weight_elements(weight);
     if (role == WEIGHT_GAIN || role == WEIGHT_BIAS) {
-        for (int64_t i = 0; i < count; i++) values[i] = role == WEIGHT_GAIN ? 1 : 0;
+        bool is_one = role == WEIGHT_GAIN && config->family->norm != NORM_RMS_FROM_ONE;
+        for (int64_t i = 0; i < count; i++) values[i] = is_one;
         return;
     }
     if (role == WEIGHT_RESIDUAL && config->family->residual_init)
@@ -45,6 +46,17 @@ static void draw_weight(float *values, const model_weight *weight, const model_c
                (size_t)config->width * sizeof *values);
 }
 
+pli_status initial_weights_draw(weight_table *table, model_weight *weight, uint64_t seed,
+                                double deviation) {
+    pli_tensor values;
+    TRY(tensor_allocate(&values, PLI_F32, weight->spec.rank, weight->spec.shape));
+    draw_weight(values.data, weight, table->config, seed, deviation);
+    weight_values drawn = weight_values_of(values);
+    pli_status status = weight_formats_fill(table, weight, &drawn);
+    pli_tensor_free(&values);
+    return status;
+}
+
 pli_status initial_weights_fill(weight_table *table, settings_file *config_file, uint64_t seed) {
     double deviation = settings_real(config_file, config_file->root, "initializer_range", 0.02, 0);
     TRY(config_file->status);
@@ -53,16 +65,8 @@ pli_status initial_weights_fill(weight_table *table, settings_file *config_file,
         bytes += weight_formats_bytes(table, table->weights.items[i],
                                       &(weight_values){.tensor.dtype = PLI_F32});
     TRY(weight_formats_check_fit(table, bytes));
-    for (int i = 0; i < table->weights.count; i++) {
-        model_weight *weight = table->weights.items[i];
-        pli_tensor values;
-        TRY(tensor_allocate(&values, PLI_F32, weight->spec.rank, weight->spec.shape));
-        draw_weight(values.data, weight, table->config, seed, deviation);
-        weight_values drawn = weight_values_of(values);
-        pli_status status = weight_formats_fill(table, weight, &drawn);
-        pli_tensor_free(&values);
-        TRY(status);
-    }
+    for (int i = 0; i < table->weights.count; i++)
+        TRY(initial_weights_draw(table, table->weights.items[i], seed, deviation));
     return PLI_OK;
 }
 
@@ -72,7 +76,7 @@ pli_status initial_weights_fill(weight_table *table, settings_file *config_file,
 pli_status initial_weights_factor(weight_table *table, const adapter_tensor *factor,
                                   uint64_t seed) {
     weight_role role = factor->weight->spec.role;
-    bool embeds = role == WEIGHT_TOKENS || role == WEIGHT_POSITIONS;
+    bool embeds = weight_is_looked_up(factor->weight);
     const char *name = factor->stored.text;
     if (factor->part == (embeds ? LORA_A : LORA_B))
         return pli_store_zeros(table->store, name, PLI_F32, 2, factor->shape);

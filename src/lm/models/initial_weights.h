@@ -4,6 +4,9 @@
 
 #include "lm/models/weight_table.h"
 
+pli_status initial_weights_draw(weight_table *table, model_weight *weight, uint64_t seed,
+                                double deviation);
+
 /* Fills every weight of the table. */
 pli_status initial_weights_fill(weight_table *table, settings_file *config_file, uint64_t seed);
 

@@ -20,9 +20,27 @@ pli_status model_check_formats(const pli_model_options *options) {
     return arithmetic_check(options->compute);
 }
 
+network model_network(pli_model *model, pli_graph *graph) {
+    return (network){.graph = graph,
+                     .config = &model->config,
+                     .weights = weight_table_source(&model->weights),
+                     .arithmetic = arithmetic_of(model),
+                     .kv_dtype = arithmetic_kv_dtype(model, model->weights.request.compute)};
+}
+
+pli_status model_check_language_model(const pli_model *model) {
+    const model_config *config = &model->config;
+    if (config->task == TASK_LANGUAGE_MODEL) return PLI_OK;
+    return FAIL(PLI_ERROR_UNSUPPORTED, "this %s model %s, so it cannot predict tokens; it can %s",
+                config->family->model_type,
+                config->family->encoder ? "is an encoder" : "has no lm_head",
+                config->task == TASK_CLASSIFIER ? "classify, rerank or embed" : "embed");
+}
+
 pli_graph *pli_model_graph(pli_model *model) {
     if (!model) pli_fail(PLI_ERROR_ARGUMENT, "pli_model_graph: the model is NULL");
-    pli_graph *graph = model ? pli_graph_new() : NULL;
+    pli_graph *graph =
+        model && model_check_language_model(model) == PLI_OK ? pli_graph_new() : NULL;
     if (graph) step_build_graph(graph, model);
     return graph;
 }

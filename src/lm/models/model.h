@@ -54,6 +54,12 @@ pli_status model_check_formats(const pli_model_options *options);
 /* Refuses a model that is NULL, or that a callback has reached in the middle of another call. */
 pli_status model_check_idle(const pli_model *model, const char *function);
 
+/* Refuses a model that has no head for the next token. */
+pli_status model_check_language_model(const pli_model *model);
+
+/* A network over the model's weights as they are now, for inference. It is yet to be started. */
+network model_network(pli_model *model, pli_graph *graph);
+
 /* Call it after weights are added or removed, or change their dtypes. */
 void model_forget_program(pli_model *model);
 

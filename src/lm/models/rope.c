@@ -5,14 +5,29 @@
 
 #include <float.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 typedef struct {
     settings_file *file;
     const json_t *parameters; /* may be NULL */
-    const model_config *config;
+    model_config *config;
+    rope_table *table;
     double theta;
 } rope_settings;
+
+/* Exports hold the states' names. */
+static rope_table *add_table(model_config *config, settings_file *file, int size) {
+    rope_table *table = model_config_allocate(config, file, sizeof *table);
+    float *frequencies = model_config_allocate(config, file, (size_t)size / 2 * sizeof(float));
+    if (!table || !frequencies) return NULL;
+    *table = (rope_table){.count = size / 2, .frequencies = frequencies};
+    snprintf(table->name, sizeof table->name,
+             config->ropes.count ? "rope.frequencies.%d" : "rope.frequencies", config->ropes.count);
+    if (VEC_PUSH(config->memory, &config->ropes, table)) return table;
+    file->status = PLI_ERROR_MEMORY;
+    return NULL;
+}
 
 /* A positive parameter, required if `fallback` is 0. */
 static double parameter(const rope_settings *rope, const char *key, double fallback) {
@@ -40,8 +55,7 @@ static double scale_nothing(const rope_settings *rope) {
 
 static double scale_linear(const rope_settings *rope) {
     double factor = parameter(rope, "factor", 0);
-    for (int i = 0; i < rope->config->head_size / 2; i++)
-        slow_down(&rope->config->frequencies[i], 1, factor);
+    for (int i = 0; i < rope->table->count; i++) slow_down(&rope->table->frequencies[i], 1, factor);
     return 1;
 }
 
@@ -49,8 +63,8 @@ static double scale_llama3(const rope_settings *rope) {
     double factor = parameter(rope, "factor", 0), positions = original_positions(rope);
     double low = parameter(rope, "low_freq_factor", 0);
     double high = parameter(rope, "high_freq_factor", 0);
-    for (int i = 0; i < rope->config->head_size / 2; i++) {
-        float *frequency = &rope->config->frequencies[i];
+    for (int i = 0; i < rope->table->count; i++) {
+        float *frequency = &rope->table->frequencies[i];
         double turns = positions * *frequency / (2 * M_PI);
         slow_down(frequency,
                   turns < low     ? 1
@@ -63,7 +77,7 @@ static double scale_llama3(const rope_settings *rope) {
 
 /* The index of the frequency that makes this many turns over the original context. */
 static double index_of_turns(const rope_settings *rope, double turns) {
-    return rope->config->head_size * log(original_positions(rope) / (2 * M_PI * turns)) /
+    return 2 * rope->table->count * log(original_positions(rope) / (2 * M_PI * turns)) /
            (2 * log(rope->theta));
 }
 
@@ -82,32 +96,47 @@ static double scale_yarn(const rope_settings *rope) {
     double high = index_of_turns(rope, parameter(rope, "beta_slow", 1));
     bool truncate = settings_flag(rope->file, rope->parameters, "truncate", true);
     low = fmax(truncate ? floor(low) : low, 0);
-    high = fmin(truncate ? ceil(high) : high, config->head_size - 1);
+    high = fmin(truncate ? ceil(high) : high, 2 * rope->table->count - 1);
     double span = high == low ? 0.001 : high - low;
-    for (int i = 0; i < config->head_size / 2; i++)
-        slow_down(&config->frequencies[i], (i - low) / span, factor);
+    for (int i = 0; i < rope->table->count; i++)
+        slow_down(&rope->table->frequencies[i], (i - low) / span, factor);
     return yarn_gain(rope, factor);
 }
 
-/* A divisor for each frequency. Where the two lists differ, transformers picks one by the length of
- * the input, so that a token's logits would depend on the tokens after it. */
-static double scale_each(const rope_settings *rope) {
-    const json_t *factors = settings_value(rope->parameters, "short_factor");
-    int count = rope->config->head_size / 2;
-    if (!json_equal(factors, settings_value(rope->parameters, "long_factor")))
-        settings_fail(rope->file, PLI_ERROR_UNSUPPORTED,
-                      "the rope_type \"longrope\" is implemented only with a long_factor that "
-                      "equals short_factor");
-    bool valid = json_array_size(factors) == (size_t)count;
-    for (int i = 0; valid && i < count; i++) {
+static void divide_each(const rope_settings *rope, const char *key, rope_table *table) {
+    const json_t *factors = settings_value(rope->parameters, key);
+    bool valid = json_array_size(factors) == (size_t)table->count;
+    for (int i = 0; valid && i < table->count; i++) {
         double factor = json_number_value(json_array_get(factors, (size_t)i));
         valid = factor >= FLT_MIN;
-        if (valid) slow_down(&rope->config->frequencies[i], 1, factor);
+        if (valid) slow_down(&table->frequencies[i], 1, factor);
     }
     if (!valid)
-        settings_fail(rope->file, PLI_ERROR_FORMAT, "short_factor must list %d positive numbers",
-                      count);
+        settings_fail(rope->file, PLI_ERROR_FORMAT, "%s must list %d positive numbers", key,
+                      table->count);
+}
+
+static void add_long_table(const rope_settings *rope, double original) {
+    int after = (int)fmin(original, INT32_MAX), count = rope->table->count;
+    if (rope->config->long_after && rope->config->long_after != after)
+        settings_fail(rope->file, PLI_ERROR_UNSUPPORTED,
+                      "longrope with two values of original_max_position_embeddings is not "
+                      "implemented");
+    rope_table *table = add_table(rope->config, rope->file, 2 * count);
+    if (!table) return;
+    memcpy(table->frequencies, rope->table->frequencies, (size_t)count * sizeof(float));
+    divide_each(rope, "long_factor", table);
+    rope->table->for_long_records = table;
+    rope->config->long_after = after;
+}
+
+/* A divisor for each frequency, from one list for short records and another for long ones. */
+static double scale_each(const rope_settings *rope) {
     double original = original_positions(rope);
+    if (!json_equal(settings_value(rope->parameters, "short_factor"),
+                    settings_value(rope->parameters, "long_factor")))
+        add_long_table(rope, original);
+    divide_each(rope, "short_factor", rope->table);
     double stretch = parameter(rope, "factor", rope->config->positions / original);
     return parameter(rope, "attention_factor",
                      stretch > 1 && original > 1 ? sqrt(1 + log(stretch) / log(original)) : 1);
@@ -121,7 +150,7 @@ static const struct {
     {"longrope", scale_each},   {"yarn", scale_yarn},
 };
 
-static const json_t *find_parameters(settings_file *file) {
+const json_t *rope_parameters(settings_file *file) {
     static const char *const keys[] = {"rope_scaling", "rope_parameters"};
     for (int i = 0; i < COUNT_OF(keys); i++) {
         const json_t *value = settings_value(file->root, keys[i]);
@@ -132,28 +161,52 @@ static const json_t *find_parameters(settings_file *file) {
     return NULL;
 }
 
-double rope_settings_read(settings_file *file, model_config *config) {
-    rope_settings rope = {.file = file, .parameters = find_parameters(file), .config = config};
-    /* rope_theta may also be at the top level of the file, but the RoPE parameters win. */
-    rope.theta = parameter(&rope, "rope_theta",
-                           settings_real(file, file->root, "rope_theta", 10000, FLT_MIN));
-    model_config_check_fields(file, "rope", rope.parameters);
-    if (config->head_size % 2 != 0)
-        settings_fail(file, PLI_ERROR_FORMAT, "RoPE needs an even head size, not %d",
-                      config->head_size);
+static int read_rotated_size(const rope_settings *rope, double usual) {
+    static const char key[] = "partial_rotary_factor";
+    double share = settings_real(rope->file, rope->file->root, key, usual ? usual : 1, 0);
+    share = settings_real(rope->file, rope->parameters, key, share, 0);
+    if (!usual && share != 1)
+        settings_fail(rope->file, PLI_ERROR_UNSUPPORTED,
+                      "%s is %g, which is not implemented (this family rotates whole heads)", key,
+                      share);
+    if (share > 1) settings_fail(rope->file, PLI_ERROR_FORMAT, "%s is %g, above 1", key, share);
+    int size = (int)(rope->config->head_size * fmin(share, 1));
+    if (size % 2 != 0 || size == 0)
+        settings_fail(rope->file, PLI_ERROR_FORMAT, "RoPE needs an even %s, not %d",
+                      share == 1 ? "head size" : "part of a head", size);
+    return size;
+}
 
-    /* In f32, as the models were trained: far positions magnify any other rounding. */
-    for (int i = 0; i < config->head_size / 2; i++)
-        config->frequencies[i] =
-            1 / powf((float)rope.theta, (float)(2 * i) / (float)config->head_size);
-
-    const char *type = settings_string(file, rope.parameters, "type", "default");
-    type = settings_string(file, rope.parameters, "rope_type", type);
+static double apply_scaling(const rope_settings *rope) {
+    const char *type = settings_string(rope->file, rope->parameters, "type", "default");
+    type = settings_string(rope->file, rope->parameters, "rope_type", type);
     for (int i = 0; i < COUNT_OF(scalings); i++)
-        if (strcmp(scalings[i].type, type) == 0) return scalings[i].apply(&rope);
+        if (strcmp(scalings[i].type, type) == 0) return scalings[i].apply(rope);
     settings_fail(
-        file, PLI_ERROR_UNSUPPORTED,
+        rope->file, PLI_ERROR_UNSUPPORTED,
         "the rope_type \"%s\" is not implemented; Pliant has linear, llama3, longrope and yarn",
         type);
     return 1;
+}
+
+const rope_table *rope_read(model_config *config, settings_file *file, const json_t *parameters,
+                            double theta, double share) {
+    rope_settings rope = {.file = file, .parameters = parameters, .config = config};
+    rope.theta = parameter(&rope, "rope_theta", theta);
+    model_config_check_fields(file, "rope", parameters);
+    int size = read_rotated_size(&rope, share);
+    rope.table = file->status == PLI_OK ? add_table(config, file, size) : NULL;
+    if (!rope.table) return NULL;
+    /* In f32, as the models were trained: far positions magnify any other rounding. */
+    for (int i = 0; i < rope.table->count; i++)
+        rope.table->frequencies[i] = 1 / powf((float)rope.theta, (float)(2 * i) / (float)size);
+    rope.table->gain = apply_scaling(&rope);
+    return rope.table;
+}
+
+void rope_read_for_all(model_config *config, settings_file *file, double share) {
+    double usual = config->family->absent.rope_theta ? config->family->absent.rope_theta : 10000;
+    double theta = settings_real(file, file->root, "rope_theta", usual, FLT_MIN);
+    const rope_table *table = rope_read(config, file, rope_parameters(file), theta, share);
+    for (int i = 0; i < config->layer_count; i++) config->layers[i].rope = table;
 }

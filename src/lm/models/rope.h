@@ -4,7 +4,15 @@
 
 #include "lm/models/config.h"
 
-/* Fills config->frequencies, and returns the factor by which the rotation lengthens a vector. */
-double rope_settings_read(settings_file *file, model_config *config);
+/* rope_scaling, or else rope_parameters. NULL if both are empty. */
+const json_t *rope_parameters(settings_file *file);
+
+/* Adds a table to the configuration. `theta` and `share`, the part of a head that is rotated, hold
+ * unless the parameters have their own; with a share of 0 they must not. NULL fails the file. */
+const rope_table *rope_read(model_config *config, settings_file *file, const json_t *parameters,
+                            double theta, double share);
+
+/* Gives every layer the one table that the file describes, with `share` as above. */
+void rope_read_for_all(model_config *config, settings_file *file, double share);
 
 #endif

@@ -2,9 +2,9 @@
 #include "lm/models/step.h"
 
 #include "base/memory.h"
-#include "lm/models/arithmetic.h"
+#include "lm/models/heads.h"
 
-enum { IDS, OFFSETS, WANTED, SCORED, TARGETS, INPUTS };
+enum { IDS, OFFSETS, WANTED, SCORED, TARGETS, LENGTHS, INPUTS };
 
 static const struct {
     const char *name, *type;
@@ -14,37 +14,36 @@ static const struct {
     [WANTED] = {"logit_tokens", "i64[wanted]"},
     [SCORED] = {"scored_tokens", "i64[scored]"},
     [TARGETS] = {"targets", "i64[scored]"},
+    [LENGTHS] = {"record_lengths", "i64[tokens]"},
 };
 
-void step_build_graph(pli_graph *graph, pli_model *model) {
-    pli_value *in[INPUTS];
-    pli_symbol(graph, "offsets", 1, INT64_MAX, 1);
-    for (int i = 0; i < INPUTS; i++) in[i] = pli_input(graph, inputs[i].name, inputs[i].type);
-    pli_dtype kv_dtype = arithmetic_kv_dtype(model, model->weights.request.compute);
-    pli_kv_options cache = {.size = sizeof cache, .dtype = kv_dtype};
-    pli_kv_advance_options rows = {.size = sizeof rows, .offsets = in[OFFSETS]};
-    transformer net = {.graph = graph,
-                       .config = &model->config,
-                       .weights = weight_table_source(&model->weights),
-                       .kv = pli_kv_new(graph, PLI_KV_CALLER_OWNED, &cache),
-                       .arithmetic = arithmetic_of(model),
-                       .kv_dtype = kv_dtype};
-    pli_value *positions = pli_kv_advance(net.kv, in[IDS], 0, &rows);
-    pli_value *hidden = transformer_trunk(&net, in[IDS], positions,
-                                          pli_concat(0, PLI_VALUES(in[WANTED], in[SCORED])));
-    pli_value *wanted = pli_dim(in[WANTED], 0);
-    pli_output(graph, "logits",
-               transformer_logits(&net, pli_narrow(hidden, 0, pli_int(graph, 0), wanted)));
-    pli_value *scored = pli_narrow(hidden, 0, wanted, pli_dim(in[SCORED], 0));
-    pli_output(graph, "logprobs", transformer_log_probs(&net, scored, in[TARGETS]));
+static int input_count(const pli_model *model) {
+    return model->config.long_after ? INPUTS : LENGTHS;
 }
 
-/* The fused loss bounds its own memory. A head with LoRA holds the logits of every scored token,
- * and so may an export, since older ones do. */
+void step_build_graph(pli_graph *graph, pli_model *model) {
+    pli_value *in[INPUTS] = {0};
+    pli_symbol(graph, "offsets", 1, INT64_MAX, 1);
+    for (int i = 0; i < input_count(model); i++)
+        in[i] = pli_input(graph, inputs[i].name, inputs[i].type);
+    network net = model_network(model, graph);
+    network_start(&net, PLI_KV_CALLER_OWNED, in[IDS], in[OFFSETS]);
+    net.lengths = in[LENGTHS];
+    pli_value *hidden = trunk_layers(&net, pli_concat(0, PLI_VALUES(in[WANTED], in[SCORED])));
+    pli_value *wanted = pli_dim(in[WANTED], 0);
+    pli_output(graph, "logits",
+               head_logits(&net, pli_narrow(hidden, 0, pli_int(graph, 0), wanted)));
+    pli_value *scored = pli_narrow(hidden, 0, wanted, pli_dim(in[SCORED], 0));
+    pli_output(graph, "logprobs", head_log_probs(&net, scored, in[TARGETS]));
+}
+
+/* The fused loss bounds its own memory. A head with LoRA or a soft cap holds the logits of every
+ * scored token, and so may an export, since older ones do. */
 size_t step_max_scored_tokens(const pli_model *model) {
     enum { MAX_LOGITS = 16 << 20 };
-    bool holds_logits =
-        weight_table_head(&model->weights)->lora.rank || *pli_program_label(model->program);
+    bool holds_logits = model->config.logit_soft_cap ||
+                        weight_table_head(&model->weights)->lora.rank ||
+                        *pli_program_label(model->program);
     return holds_logits ? (size_t)(MAX_LOGITS / model->config.vocabulary) + 1 : SIZE_MAX;
 }
 
@@ -78,6 +77,7 @@ static void add_row(step_arguments *call, const step_row *row) {
             push(call, TARGETS, row->ids[i + 1]);
         }
         push(call, IDS, row->ids[i]);
+        push(call, LENGTHS, (int64_t)row->record_length);
     }
     if (row->wants_logits) push(call, WANTED, *tokens - 1);
     push(call, OFFSETS, *tokens);
@@ -102,7 +102,7 @@ pli_status step_run(const pli_model *model, const step_row *rows, size_t row_cou
                           .rows = call.cache_rows,
                           .row_tokens = call.row_tokens};
     pli_status status = pli_kv_cache_run(model->cache, &cached, model->runner, model->program,
-                                         INPUTS, in, COUNT_OF(out), out);
+                                         input_count(model), in, COUNT_OF(out), out);
     if (status == PLI_OK) *results = (step_results){.logits = out[0], .logprobs = out[1]};
     mem_free(call.row_tokens);
     return status;

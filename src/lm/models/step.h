@@ -13,7 +13,9 @@ typedef struct {
     int cache_row;
     const int32_t *ids; /* the tokens that follow the cached ones */
     size_t count;
-    bool wants_logits;   /* of the last token run */
+    size_t
+        record_length; /* all its tokens that are known, run or not: see model_config.long_after */
+    bool wants_logits; /* of the last token run */
     bool wants_logprobs; /* of the token that follows each one run */
 } step_row;
 

@@ -3,16 +3,20 @@
 
 #include "base/error.h"
 #include "base/memory.h"
+#include "lm/models/heads.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
 static pli_value *state(pli_graph *graph, const char *name, pli_dtype dtype, int rank,
-                        const int64_t shape[2]) {
-    char type[64];
-    snprintf(type, sizeof type, rank == 2 ? "%s[%" PRId64 ",%" PRId64 "]" : "%s[%" PRId64 "]",
-             pli_dtype_name(dtype), shape[0], shape[1]);
+                        const int64_t *shape) {
+    char type[128];
+    int length = snprintf(type, sizeof type, "%s[", pli_dtype_name(dtype));
+    for (int axis = 0; axis < rank; axis++)
+        length += snprintf(type + length, sizeof type - (size_t)length, "%s%" PRId64,
+                           axis ? "," : "", shape[axis]);
+    snprintf(type + length, sizeof type - (size_t)length, "]");
     return pli_state(graph, name, type);
 }
 
@@ -30,6 +34,7 @@ static bool add_weight(weight_table *table, const weight_spec *spec) {
     model_weight *weight = ARENA_NEW(&table->memory, model_weight, 1);
     if (!weight) return false;
     weight->spec = *spec;
+    if (spec->role == WEIGHT_HEAD) table->head = weight;
     return VEC_PUSH(&table->memory, &table->uses, weight) &&
            (is_tied_head(table, spec) || VEC_PUSH(&table->memory, &table->weights, weight)) &&
            map_put(&table->by_name, &table->memory, spec->name, strlen(spec->name), weight);
@@ -44,24 +49,47 @@ static pli_value *list_weight(void *context, pli_graph *graph, const weight_spec
     return state(graph, spec->name, PLI_F32, spec->rank, spec->shape);
 }
 
+static bool has_no_lora(void *context, pli_graph *graph, const weight_spec *spec,
+                        lora_values *lora) {
+    (void)context, (void)graph, (void)spec, (void)lora;
+    return false;
+}
+
+pli_status weight_table_extend(weight_table *table, network_builder *build, const void *context) {
+    pli_graph *graph = pli_graph_new();
+    if (!graph) return pli_last_status();
+    network net = {.graph = graph,
+                   .config = table->config,
+                   .weights = weight_table_source(table),
+                   .arithmetic = PLI_COMPUTE_F32};
+    net.weights.declare = list_weight;
+    net.weights.declare_lora = has_no_lora;
+    pli_symbol(graph, "offsets", 1, INT64_MAX, 1);
+    pli_value *ids = pli_input(graph, "ids", "i64[tokens]");
+    network_start(&net, PLI_KV_UNCACHED, ids, pli_input(graph, "offsets", "i64[offsets]"));
+    build(&net, context);
+    pli_status status = pli_graph_status(graph);
+    pli_graph_free(graph);
+    return table->incomplete ? mem_fail(sizeof(model_weight)) : status;
+}
+
+static void build_task(const network *net, const void *context) {
+    (void)context;
+    switch (net->config->task) {
+    case TASK_LANGUAGE_MODEL: head_logits(net, trunk_layers(net, NULL)); break;
+    case TASK_TRUNK: trunk_hidden_states(net, NULL); break;
+    case TASK_CLASSIFIER: head_classify(net); break;
+    }
+}
+
 pli_status weight_table_init(weight_table *table, const model_config *config,
                              weight_request request) {
     *table = (weight_table){.config = config, .store = pli_store_new(), .request = request};
-    pli_graph *graph = table->store ? pli_graph_new() : NULL;
-    if (!graph) return pli_last_status();
-    transformer net = {.graph = graph,
-                       .config = config,
-                       .weights = weight_table_source(table),
-                       .kv = pli_kv_new(graph, PLI_KV_UNCACHED, NULL),
-                       .arithmetic = PLI_COMPUTE_F32};
-    net.weights.declare = list_weight;
-    pli_value *ids = pli_input(graph, "ids", "i32[tokens]");
-    transformer_logits(&net,
-                       transformer_trunk(&net, ids, pli_kv_advance(net.kv, ids, 0, NULL), NULL));
-    pli_status status = pli_graph_status(graph);
-    pli_graph_free(graph);
-    if (table->incomplete) return mem_fail(sizeof(model_weight));
-    return status == PLI_OK ? transformer_store_constants(config, table->store) : status;
+    table->head = table->store ? ARENA_NEW(&table->memory, model_weight, 1) : NULL;
+    if (!table->head) return PLI_ERROR_MEMORY;
+    table->head->spec.role = WEIGHT_HEAD;
+    TRY(weight_table_extend(table, build_task, NULL));
+    return trunk_store_constants(config, table->store);
 }
 
 void weight_table_free(weight_table *table) {
@@ -78,8 +106,12 @@ pli_dtype weight_table_dtype(const weight_table *table) {
     return type.dtype;
 }
 
+static int64_t elements_of(int rank, const int64_t *shape) {
+    return pli_tensor_count(&(pli_tensor){.rank = rank, .shape = shape});
+}
+
 int64_t weight_elements(const model_weight *weight) {
-    return weight->spec.shape[0] * (weight->spec.rank == 2 ? weight->spec.shape[1] : 1);
+    return elements_of(weight->spec.rank, weight->spec.shape);
 }
 
 int64_t weight_table_parameters(const weight_table *table) {
@@ -94,7 +126,7 @@ int64_t weight_table_adapter_parameters(const weight_table *table) {
     adapter_tensor tensor;
     for (int place = 0; weight_table_next_adapter_tensor(table, &place, &tensor);)
         if (!tensor.shared && (tensor.part != ADAPTER_COPY || tensor.weight->copy == COPY_TRAINED))
-            count += tensor.shape[0] * (tensor.rank == 2 ? tensor.shape[1] : 1);
+            count += elements_of(tensor.rank, tensor.shape);
     return count;
 }
 
@@ -103,7 +135,8 @@ int64_t weight_table_adapter_parameters(const weight_table *table) {
 const model_weight *weight_table_main(const weight_table *table, const model_weight *weight) {
     weight_spec spec;
     snprintf(spec.name, sizeof spec.name, "%s.weight", weight->spec.module);
-    return find(table, &spec);
+    const model_weight *found = find(table, &spec);
+    return found ? found : weight;
 }
 
 static tensor_name key_of(const weight_table *table, const model_weight *weight,
@@ -112,7 +145,7 @@ static tensor_name key_of(const weight_table *table, const model_weight *weight,
     const char *inner = "", *end = spec->name + strlen(spec->module);
     if (part == ADAPTER_COPY)
         inner = weight_table_main(table, weight)->lora.rank ? ".base_layer" : "";
-    else if (spec->role == WEIGHT_TOKENS || spec->role == WEIGHT_POSITIONS)
+    else if (weight_is_looked_up(weight))
         end = part == LORA_A ? ".lora_embedding_A" : ".lora_embedding_B";
     else
         inner = part == LORA_A ? ".lora_A" : ".lora_B";
@@ -125,7 +158,7 @@ adapter_tensor weight_adapter_tensor(const weight_table *table, model_weight *we
                                      adapter_part part) {
     const weight_spec *spec = &weight->spec;
     adapter_tensor tensor = {weight, part, key_of(table, weight, part), spec->rank,
-                             .shape = {spec->shape[0], spec->shape[1]}};
+                             .shape = {spec->shape[0], spec->shape[1], spec->shape[2]}};
     /* The adapter may have resized the vocabulary, while the spec stays that of the base. */
     if (spec->role == WEIGHT_TOKENS || spec->role == WEIGHT_HEAD)
         tensor.shape[0] = table->config->vocabulary;
@@ -154,6 +187,13 @@ bool weight_table_next_adapter_tensor(const weight_table *table, int *place,
         return true;
     }
     return false;
+}
+
+tensor_name weight_part_name(const weight_spec *stack, int expert) {
+    tensor_name name;
+    snprintf(name.text, sizeof name.text, "%.*s%d.%s", stack->number_at, stack->name, expert,
+             stack->name + stack->number_at);
+    return name;
 }
 
 const char *weight_base_name(const weight_table *table, const model_weight *weight) {

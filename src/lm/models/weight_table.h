@@ -4,7 +4,7 @@
 #define PLIANT_LM_MODELS_WEIGHT_TABLE_H
 
 #include "base/map.h"
-#include "lm/models/transformer.h"
+#include "lm/models/network.h"
 
 /* LoRA adds `scale` times B [out, rank] times A [rank, in] to a weight. An embedding's inputs are
  * its rows. */
@@ -53,6 +53,7 @@ typedef struct {
     VEC(model_weight *) weights; /* the token embedding is first */
     VEC(model_weight *) uses;    /* `weights` plus a tied head, which may be adapted alone */
     map by_name;                 /* of the uses */
+    model_weight *head;          /* a language model's; in any other, a weight with no name */
     pli_store *store;
     weight_request request;
     double final_gain;   /* the final norm's largest; if known, set it before filling */
@@ -64,6 +65,11 @@ typedef struct {
 /* Lists the weights, which are yet to be filled. Free the table even after a failure. */
 pli_status weight_table_init(weight_table *table, const model_config *config,
                              weight_request request);
+/* Adds the weights that `build` reads and the table lacks, which are yet to be filled. It gets a
+ * network that has been started, in a graph that is then thrown away. */
+typedef void network_builder(const network *net, const void *context);
+pli_status weight_table_extend(weight_table *table, network_builder *build, const void *context);
+
 void weight_table_free(weight_table *table);
 
 /* The token embedding's dtype, which stands for that of the model. */
@@ -76,9 +82,27 @@ int64_t weight_table_adapter_parameters(const weight_table *table); /* 0 with no
 /* Reads the store's tensors, in the dtypes that they have when the graph is built. */
 weight_source weight_table_source(weight_table *table);
 
+/* Whether it is one of the layers' large matrices, which quantising is for. */
 static inline bool weight_is_adaptable(const model_weight *weight) {
     weight_role role = weight->spec.role;
-    return role == WEIGHT_LINEAR || role == WEIGHT_RESIDUAL || role == WEIGHT_VALUES;
+    return role == WEIGHT_LINEAR || role == WEIGHT_RESIDUAL || role == WEIGHT_VALUES ||
+           role == WEIGHT_EXPERTS;
+}
+
+/* Whether "all-linear" names it. */
+static inline bool weight_is_linear(const model_weight *weight) {
+    weight_role role = weight->spec.role;
+    return role == WEIGHT_DENSE || (role != WEIGHT_EXPERTS && weight_is_adaptable(weight));
+}
+
+static inline bool weight_is_looked_up(const model_weight *weight) {
+    return weight->spec.role == WEIGHT_TOKENS || weight->spec.role == WEIGHT_POSITIONS;
+}
+
+static inline bool weight_takes_lora(const model_weight *weight) {
+    weight_role role = weight->spec.role;
+    return weight_is_linear(weight) || weight_is_looked_up(weight) || role == WEIGHT_HEAD ||
+           role == WEIGHT_OUTPUT;
 }
 
 static inline bool weight_is_head(const weight_table *table, const model_weight *weight) {
@@ -89,17 +113,15 @@ static inline model_weight *weight_table_embedding(const weight_table *table) {
     return table->uses.items[0];
 }
 
-static inline model_weight *weight_table_head(const weight_table *table) {
-    return table->uses.items[table->uses.count - 1];
-}
+static inline model_weight *weight_table_head(const weight_table *table) { return table->head; }
 
-/* The matrix or gain of the module that a weight belongs to. */
+/* The matrix or gain of the module that a weight belongs to, or else the weight itself. */
 const model_weight *weight_table_main(const weight_table *table, const model_weight *weight);
 
 /* Whether a matrix is held as [in, out]. */
 static inline bool weight_is_transposed(const weight_table *table, const model_weight *weight) {
     return weight_is_adaptable(weight) ? table->config->family->transposed_linear
-                                       : weight->spec.role != WEIGHT_HEAD;
+                                       : weight_is_looked_up(weight);
 }
 
 /* ---- An adapter's tensors ---- */
@@ -115,7 +137,7 @@ typedef struct {
     adapter_part part;
     tensor_name key; /* in peft's file, where it has this shape */
     int rank;
-    int64_t shape[2];
+    int64_t shape[WEIGHT_MAX_RANK];
     tensor_name stored; /* the key, unless the tensor is `shared` */
     bool shared;        /* the head uses the embedding's copy, or its factor transposed */
 } adapter_tensor;
@@ -132,6 +154,9 @@ adapter_tensor weight_adapter_tensor(const weight_table *table, model_weight *we
 /* Gives each tensor that the adapter has in turn, from a `place` of 0. False after the last. */
 bool weight_table_next_adapter_tensor(const weight_table *table, int *place,
                                       adapter_tensor *tensor);
+
+/* The name in a file of one expert's part of a stack. */
+tensor_name weight_part_name(const weight_spec *stack, int expert);
 
 /* Where the store has a weight: with no regard to an adapter, and as graphs read it. */
 const char *weight_base_name(const weight_table *table, const model_weight *weight);

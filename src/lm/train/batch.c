@@ -14,6 +14,7 @@ static const struct {
     [FIELD_TARGETS] = {"targets", "i32[targets]"},
     [FIELD_ROW_RECORDS] = {"row_records", "i32[rows]"},
     [FIELD_TOKEN_RECORDS] = {"token_records", "i32[tokens]"},
+    [FIELD_LENGTHS] = {"lengths", "i32[tokens]"},
     [FIELD_PREDICTORS] = {"predictors", "i32[targets]"},
 };
 
@@ -46,7 +47,9 @@ static pli_status begin(token_batch *out, int64_t rows, int64_t tokens, int fiel
     return PLI_OK;
 }
 
-static void push_token(token_batch *out, int64_t record, int32_t id, int32_t position) {
+static void push_token(token_batch *out, int64_t record, int32_t length, int32_t id,
+                       int32_t position) {
+    push(out, FIELD_LENGTHS, length);
     push(out, FIELD_IDS, id);
     push(out, FIELD_POSITIONS, position);
     push(out, FIELD_TOKEN_RECORDS, record);
@@ -75,7 +78,7 @@ pli_status token_batch_pack(token_batch *out, const dataset *set, record_list re
                 push(out, FIELD_PREDICTORS, out->sizes[FIELD_IDS]);
                 push(out, FIELD_TARGETS, ids[position + 1]);
             }
-            push_token(out, records.indices[row], ids[position], position);
+            push_token(out, records.indices[row], record->length, ids[position], position);
         }
         end_row(out, records.indices[row]);
     }
@@ -94,7 +97,7 @@ pli_status token_batch_pad(token_batch *out, const dataset *set, record_list rec
         for (int32_t position = 0; position < bucket; position++) {
             bool real = position < record->length;
             bool predicts = dataset_is_target(set, record, position + 1);
-            push_token(out, index, real ? ids[position] : 0, real ? position : 0);
+            push_token(out, index, record->length, real ? ids[position] : 0, real ? position : 0);
             push(out, FIELD_TARGETS, predicts ? ids[position + 1] : -1);
         }
         end_row(out, index);

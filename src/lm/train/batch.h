@@ -13,6 +13,7 @@ typedef enum {
     FIELD_TARGETS,       /* negative for none */
     FIELD_ROW_RECORDS,   /* the index in the data set, which keys dropout */
     FIELD_TOKEN_RECORDS, /* the same for each token */
+    FIELD_LENGTHS,       /* of each token's record */
     FIELD_PREDICTORS, /* which token predicts each target; padded batches have a target for all */
     FIELD_COUNT
 } batch_field;

@@ -10,16 +10,30 @@
 
 enum { FEW_ROWS = 16 };
 
-pli_status load_balancer_init(load_balancer *self, const model_config *config, int rank,
-                              int ranks) {
-    double queries = (double)config->heads * config->head_size;
-    double keys = (double)config->kv_heads * config->head_size;
-    double mlp = (config->family->modules->gate ? 3.0 : 2.0) * config->mlp_width;
-    double layers = config->layer_count * (2 * queries + 2 * keys + mlp);
-    *self =
-        (load_balancer){rank, ranks, .token_cost = config->width * (layers + config->vocabulary),
-                        .pair_cost = 2 * queries * config->layer_count,
-                        .loads = mem_zeroed((size_t)ranks, sizeof *self->loads)};
+/* Multiply-adds for each token: one for each weight that it meets. */
+static double token_cost(const weight_table *table) {
+    double cost = 0;
+    for (int i = 0; i < table->uses.count; i++) {
+        const model_weight *weight = table->uses.items[i];
+        double share =
+            weight->spec.stacked ? (double)table->config->experts.active / weight->spec.stacked : 1;
+        if (weight->spec.rank == 2 && !weight_is_looked_up(weight))
+            cost += share * (double)weight_elements(weight);
+    }
+    return fmax(cost, 1);
+}
+
+/* Multiply-adds for each pair of a query and a key. */
+static double pair_cost(const model_config *config) {
+    double cost = 0;
+    for (int i = 0; i < config->layer_count; i++)
+        if (!config->layers[i].is_recurrent) cost += 2.0 * config->heads * config->head_size;
+    return cost;
+}
+
+pli_status load_balancer_init(load_balancer *self, const weight_table *table, int rank, int ranks) {
+    *self = (load_balancer){rank, ranks, token_cost(table), pair_cost(table->config),
+                            .loads = mem_zeroed((size_t)ranks, sizeof *self->loads)};
     return self->loads ? PLI_OK : PLI_ERROR_MEMORY;
 }
 

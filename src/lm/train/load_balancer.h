@@ -27,7 +27,7 @@ typedef struct {
 } load_balancer;
 
 /* Free it even after a failure. */
-pli_status load_balancer_init(load_balancer *self, const model_config *config, int rank, int ranks);
+pli_status load_balancer_init(load_balancer *self, const weight_table *table, int rank, int ranks);
 void load_balancer_free(load_balancer *self);
 
 /* Until this is called, each batch makes up for the unevenness of those before. */

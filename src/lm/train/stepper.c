@@ -23,14 +23,14 @@ static pli_status add_parameters(pli_train_state *state, pli_model *model, bool 
     pli_parameter_role role = adapter_is_present(model) ? PLI_FROZEN : PLI_TRAINED;
     for (int i = 0; i < table->weights.count; i++) {
         const model_weight *weight = table->weights.items[i];
-        TRY(add(state, weight->spec.name, role, weight->spec.rank == 2 ? MATRICES : VECTORS));
+        TRY(add(state, weight->spec.name, role, weight->spec.rank >= 2 ? MATRICES : VECTORS));
     }
     adapter_tensor tensor;
     for (int place = 0; weight_table_next_adapter_tensor(table, &place, &tensor);) {
         bool is_frozen = adapter_tensor_is_frozen(&tensor, freezes_b);
         if (!tensor.shared)
             TRY(add(state, tensor.stored.text, is_frozen ? PLI_FROZEN : PLI_TRAINED,
-                    tensor.rank == 2 ? MATRICES : VECTORS));
+                    tensor.rank >= 2 ? MATRICES : VECTORS));
     }
     return PLI_OK;
 }
@@ -74,7 +74,7 @@ static pli_status set_up(train_stepper *stepper, pli_model *model,
     stepper->cache = stepper->objective ? pli_step_cache_new(&cache) : NULL;
     stepper->state = stepper->cache ? pli_train_state_new(&state) : NULL;
     if (!stepper->state) return pli_last_status();
-    TRY(load_balancer_init(&stepper->balancer, &model->config,
+    TRY(load_balancer_init(&stepper->balancer, &model->weights,
                            pli_communicator_rank(options->communicator),
                            pli_communicator_ranks(options->communicator)));
     return add_parameters(stepper->state, model,

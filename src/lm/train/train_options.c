@@ -79,24 +79,23 @@ static pli_status check_combination(const pli_train_options *options, const pli_
 }
 
 /* A family has no dropout where it has no key for one. */
-static double rate_at(const char *key, pli_optional_real option, const pli_model *model) {
-    if (!key) return 0;
+static double rate_of(dropout_setting setting, pli_optional_real option, const pli_model *model) {
+    if (!setting.key) return 0;
     if (option.set) return option.value;
-    const json_t *value = json_object_get(model->config_file.root, key);
-    if (!value) return model->config.family->absent.dropout;
+    const json_t *value = json_object_get(model->config_file.root, setting.key);
+    if (!value) return setting.absent;
     return json_is_number(value) || json_is_null(value) ? json_number_value(value) : NAN;
 }
 
 dropout_rates train_options_dropout(const pli_train_options *options, const pli_model *model,
                                     bool ignores_file_settings) {
-    const family_keys *keys = model->config.family->keys;
     pli_optional_real option = options->dropout;
     option.set |= ignores_file_settings;
     bool spares_lora = ignores_file_settings || (option.set && option.value == 0);
-    return (dropout_rates){.attention = rate_at(keys->attention_dropout, option, model),
-                           .embedding = rate_at(keys->embedding_dropout, option, model),
-                           .residual = rate_at(keys->residual_dropout, option, model),
-                           .lora = spares_lora ? 0 : model->weights.peft.dropout};
+    dropout_rates rates = {.at[DROP_LORA] = spares_lora ? 0 : model->weights.peft.dropout};
+    for (int place = 0; place < DROP_LORA; place++)
+        rates.at[place] = rate_of(model->config.dropout[place], option, model);
+    return rates;
 }
 
 static pli_status check_rate(const char *file, const char *key, double rate) {
@@ -106,19 +105,16 @@ static pli_status check_rate(const char *file, const char *key, double rate) {
 }
 
 static pli_status check_dropout(const pli_train_options *options, const pli_model *model) {
-    const family_keys *keys = model->config.family->keys;
-    const char *path = model->config_file.path;
     dropout_rates rates = train_options_dropout(options, model, false);
-    TRY(check_rate(path, keys->attention_dropout, rates.attention));
-    TRY(check_rate(path, keys->embedding_dropout, rates.embedding));
-    TRY(check_rate(path, keys->residual_dropout, rates.residual));
-    return check_rate("adapter_config.json", "lora_dropout", rates.lora);
+    for (int place = 0; place < DROP_LORA; place++)
+        TRY(check_rate(model->config_file.path, model->config.dropout[place].key, rates.at[place]));
+    return check_rate("adapter_config.json", "lora_dropout", rates.at[DROP_LORA]);
 }
 
 static pli_status find_limit(length_limit *limit, const pli_train_options *options,
                              const model_config *config) {
     *limit = (length_limit){config->positions, "the model's context", options->truncate};
-    if (options->max_length > config->positions && !config->frequencies)
+    if (options->max_length > config->positions && model_config_limits_positions(config))
         return FAIL(PLI_ERROR_ARGUMENT,
                     "a maximum length of %" PRId64 " is more than the model's %d positions (%s)",
                     options->max_length, config->positions, config->family->keys->positions);
@@ -138,6 +134,10 @@ static pli_status find_limit(length_limit *limit, const pli_train_options *optio
 
 pli_status train_options_complete(pli_train_options *options, length_limit *limit,
                                   const pli_model *model) {
+    TRY(model_check_language_model(model));
+    if (model->config.untrainable)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "%s: training with %s is not implemented; turn it off",
+                    model->config_file.path, model->config.untrainable);
     fill_defaults(options);
     TRY(check_ranges(options));
     TRY(arithmetic_check(options->compute));

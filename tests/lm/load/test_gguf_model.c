@@ -101,9 +101,9 @@ TEST(rope_is_scaled_as_the_file_says) {
         char edits[512];
         snprintf(edits, sizeof edits, "llama.rope.freq_base f32 256\n%s", cases[i].edits);
         model_config config = config_of(edits, &memory);
-        assert_float_equal(config.frequencies[0] * cases[i].first, 1, 1e-6);
-        assert_float_equal(config.frequencies[7] * cases[i].last * 128, 1, 1e-6);
-        assert_float_equal(sqrt(config.layers[0].scale * 4), cases[i].gain, 1e-6);
+        assert_float_equal(config.layers[0].rope->frequencies[0] * cases[i].first, 1, 1e-6);
+        assert_float_equal(config.layers[0].rope->frequencies[7] * cases[i].last * 128, 1, 1e-6);
+        assert_float_equal(config.layers[0].rope->gain, cases[i].gain, 1e-6);
     }
     arena_free(&memory);
 }

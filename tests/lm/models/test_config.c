@@ -92,7 +92,7 @@ TEST(a_language_model_has_many_names) {
 TEST(gpt2_has_its_own_keys) {
     assert_int_equal(read_config("gpt2", "\"num_attention_heads\": 2").head_size, 6);
     model_config config = read_config("gpt2", "\"n_inner\": null");
-    assert_true(config.tied && !config.frequencies && config.activation == pli_gelu_tanh);
+    assert_true(config.tied && !config.layers[0].rope && config.activation == pli_gelu_tanh);
     assert_int_equal(config.mlp_width, 48);
     assert_int_equal(config.positions, 1024);
     assert_true(config.layers[1].scale == 0.5);
@@ -103,7 +103,7 @@ TEST(gpt2_has_its_own_keys) {
 
 /* The head size is 8. */
 static void assert_frequencies(const char *keys, double a, double b, double c, double d) {
-    const float *found = read_config("llama", keys).frequencies;
+    const float *found = read_config("llama", keys).layers[0].rope->frequencies;
     double wanted[] = {a, b, c, d};
     for (int i = 0; i < 4; i++) assert_true(fabs(found[i] / wanted[i] - 1) < 1e-6);
 }
@@ -134,8 +134,8 @@ TEST(llama3_and_yarn_slow_the_low_frequencies) {
     const char *yarn = "\"rope_scaling\": {\"rope_type\": \"yarn\", \"factor\": 4, "
                        "\"original_max_position_embeddings\": 1024}";
     assert_frequencies(yarn, 1, 0.075, 0.005, 0.00025);
-    double scale = read_config("llama", yarn).layers[0].scale;
-    assert_true(fabs(scale - pow(1 + 0.1 * log(4), 2) / sqrt(8)) < 1e-12);
+    double gain = read_config("llama", yarn).layers[0].rope->gain;
+    assert_true(fabs(gain - (1 + 0.1 * log(4))) < 1e-12);
 }
 
 TEST(longrope_divides_each_frequency) {
@@ -143,14 +143,14 @@ TEST(longrope_divides_each_frequency) {
                        "\"short_factor\": [1, 2, 4, 5], \"long_factor\": [1, 2, 4, 5], "
                        "\"original_max_position_embeddings\": 16}";
     assert_frequencies(keys, 1, 0.05, 0.0025, 0.0002);
-    assert_true(fabs(read_config("llama", keys).layers[0].scale - 1.5 / sqrt(8)) < 1e-12);
+    assert_true(fabs(read_config("llama", keys).layers[0].rope->gain - sqrt(1.5)) < 1e-12);
 }
 
 TEST(refusals_name_the_setting) {
     static const struct {
         const char *family, *keys, *message;
     } cases[] = {
-        {"bert", "\"architectures\": [\"BertModel\"]", "BertModel (model_type \"bert\")"},
+        {"t5", "\"architectures\": [\"T5Model\"]", "T5Model (model_type \"t5\")"},
         {"llama", "\"model_type\": null", "model_type is missing"},
         {"llama", "\"hidden_size\": null", "hidden_size is missing"},
         {"llama", "\"hidden_size\": \"12\"", "hidden_size must be a whole number"},
@@ -166,7 +166,7 @@ TEST(refusals_name_the_setting) {
         {"llama", "\"rope_scaling\": {\"type\": \"linear\"}", "factor is missing"},
         {"llama",
          "\"rope_scaling\": {\"type\": \"longrope\", \"short_factor\": [1], \"long_factor\": [2]}",
-         "only with a long_factor that equals short_factor"},
+         "long_factor must list 4 positive numbers"},
         {"llama", "\"rope_parameters\": {\"full_attention\": {\"factor\": 2}}", "by layer type"},
         {"llama", "\"partial_rotary_factor\": 0.5", "partial_rotary_factor"},
         {"llama", "\"quantization_config\": {\"bits\": 4}", "quantization_config"},

@@ -37,6 +37,14 @@ static double last_loss(pli_model *model, pli_train_options options) {
     return train(model, options).steps[1].loss;
 }
 
+static dropout_rates gpt2_rates(double attention, double embedding, double residual, double lora) {
+    return (dropout_rates){{[DROP_ATTENTION] = attention,
+                            [DROP_EMBEDDING] = embedding,
+                            [DROP_MIXER] = residual,
+                            [DROP_MLP] = residual,
+                            [DROP_LORA] = lora}};
+}
+
 static void assert_rates(const pli_model *model, pli_train_options options, bool ignores_files,
                          dropout_rates wanted) {
     dropout_rates found = train_options_dropout(&options, model, ignores_files);
@@ -45,17 +53,17 @@ static void assert_rates(const pli_model *model, pli_train_options options, bool
 
 TEST(the_option_replaces_the_rates_of_the_files) {
     pli_model *model = with_lora(open_with("gpt2", "{\"attn_pdrop\": 0.3, \"embd_pdrop\": 0}"), .4);
-    assert_rates(model, TINY_OPTIONS(0), false, (dropout_rates){0.3, 0, 0.1, 0.4});
+    assert_rates(model, TINY_OPTIONS(0), false, gpt2_rates(0.3, 0, 0.1, 0.4));
     assert_rates(model, TINY_OPTIONS(.dropout = PLI_SET(0)), false, (dropout_rates){0});
     pli_train_options half = {.dropout = PLI_SET(0.5)};
-    assert_rates(model, half, false, (dropout_rates){0.5, 0.5, 0.5, 0.4});
-    assert_rates(model, half, true, (dropout_rates){0.5, 0.5, 0.5, 0});
+    assert_rates(model, half, false, gpt2_rates(0.5, 0.5, 0.5, 0.4));
+    assert_rates(model, half, true, gpt2_rates(0.5, 0.5, 0.5, 0));
     assert_rates(model, TINY_OPTIONS(0), true, (dropout_rates){0});
     pli_model_free(model);
 
     model = open_with("qwen3", "{\"attention_dropout\": 0.2, \"resid_pdrop\": 0.3}");
-    assert_rates(model, TINY_OPTIONS(0), false, (dropout_rates){.attention = 0.2});
-    assert_rates(model, half, false, (dropout_rates){.attention = 0.5});
+    assert_rates(model, TINY_OPTIONS(0), false, (dropout_rates){.at[DROP_ATTENTION] = 0.2});
+    assert_rates(model, half, false, (dropout_rates){.at[DROP_ATTENTION] = 0.5});
     pli_model_free(model);
 }
 
@@ -126,7 +134,7 @@ TEST(mica_keeps_b_frozen_and_its_settings_are_saved) {
 
     train(tiny_model_open(start), TINY_OPTIONS(.folder = second, .weight_decay = 0.1));
     pli_model *model = tiny_model_open(second);
-    assert_rates(model, TINY_OPTIONS(0), false, (dropout_rates){.lora = 0.25});
+    assert_rates(model, TINY_OPTIONS(0), false, (dropout_rates){.at[DROP_LORA] = 0.25});
     train(model, TINY_OPTIONS(.folder = third));
 #define LAYER "base_model.model.model.layers.1.mlp.up_proj"
     assert_true(same_tensor(start, third, LAYER ".lora_B.weight"));

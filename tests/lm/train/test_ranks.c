@@ -171,7 +171,7 @@ static void assert_balanced(int count, const int *tokens, int64_t most_rows, int
     for (int rank = 0; rank < 2; rank++) {
         load_balancer balancer;
         record_list share;
-        assert_ok(load_balancer_init(&balancer, &model->config, rank, 2));
+        assert_ok(load_balancer_init(&balancer, &model->weights, rank, 2));
         balancer.pair_cost = 0;
         assert_ok(load_balancer_assign(&balancer, &(dataset){.records = records},
                                        (record_list){indices, count}, most_rows, &share));

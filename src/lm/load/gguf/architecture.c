@@ -230,15 +230,15 @@ static void translate_model(translation *work) {
     put(work, keys->width, json_integer(width));
     put(work, keys->layers, json_integer(size(work, "block_count", -1)));
     put(work, keys->mlp_width, json_integer(size(work, "feed_forward_length", -1)));
-    const char *epsilon =
-        family->layer_norm ? "attention.layer_norm_epsilon" : "attention.layer_norm_rms_epsilon";
+    const char *epsilon = family->norm == NORM_LAYER ? "attention.layer_norm_epsilon"
+                                                     : "attention.layer_norm_rms_epsilon";
     put(work, keys->epsilon, json_real(real(work, epsilon, -1)));
     translate_heads(work, family, width, positions);
     put(work, "vocab_size", json_integer(vocabulary_size(work)));
     put(work, "tie_word_embeddings", json_boolean(!has_tensor(work, "output.weight")));
-    if (family->qkv_bias == BIAS_IF_CONFIGURED)
+    if (work->architecture != GPT2)
         put(work, "attention_bias", json_boolean(has_tensor(work, "blk.0.attn_q.bias")));
-    if (family->mlp_bias == BIAS_IF_CONFIGURED)
+    if (work->architecture != GPT2)
         put(work, "mlp_bias", json_boolean(has_tensor(work, "blk.0.ffn_up.bias")));
 }
 

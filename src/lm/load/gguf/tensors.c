@@ -105,15 +105,15 @@ static pli_status match_blocks(matcher *work, const model_config *config) {
     int64_t width = config->width, mlp = config->mlp_width, head = config->head_size;
     int64_t q = config->heads * head, kv = config->kv_heads * head;
     const module modules[] = {
-        {"attn_norm", names->attention_norm, width, .bias = family->layer_norm},
+        {"attn_norm", names->mixer_norms.before, width, .bias = config->norm_bias},
         {"attn_qkv", names->qkv, q + 2 * kv, width, .bias = config->qkv_bias},
         {"attn_q", names->q, q, width, config->qkv_bias, .rotated = true},
         {"attn_k", names->k, kv, width, config->qkv_bias, .rotated = true},
         {"attn_v", names->v, kv, width, .bias = config->qkv_bias},
-        {"attn_q_norm", family->head_norms ? names->q_norm : NULL, .outputs = head},
-        {"attn_k_norm", family->head_norms ? names->k_norm : NULL, .outputs = head},
+        {"attn_q_norm", names->q_norm, .outputs = head},
+        {"attn_k_norm", names->k_norm, .outputs = head},
         {"attn_output", names->attention_out, width, q, .bias = config->out_bias},
-        {"ffn_norm", names->mlp_norm, width, .bias = family->layer_norm},
+        {"ffn_norm", names->mlp_norms.before, width, .bias = config->norm_bias},
         {"ffn_gate", names->gate, mlp, width, .bias = config->mlp_bias},
         {"ffn_up", names->up, mlp, width, .bias = config->mlp_bias},
         {"ffn_down", names->down, width, mlp, .bias = config->mlp_bias},
@@ -132,7 +132,7 @@ static pli_status refuse_leftovers(const matcher *work, const model_config *conf
         const gguf_file *file = work->parts->files[part];
         for (int i = 0; i < file->tensor_count; i++) {
             const char *name = file->tensors[i].name;
-            if (config->frequencies && strcmp(name, GGUF_ROPE_FACTORS) == 0) continue;
+            if (config->ropes.count && strcmp(name, GGUF_ROPE_FACTORS) == 0) continue;
             if (!map_get(&work->used, name, strlen(name)))
                 return FAIL(PLI_ERROR_UNSUPPORTED,
                             "%s: the tensor %s has no place in a %s model of %d layers", file->path,
@@ -150,7 +150,7 @@ pli_status gguf_tensors_match(gguf_matches *matches, gguf_parts *parts, const mo
     const module ends[] = {
         {"token_embd", names->token_embedding, config->vocabulary, .inputs = width},
         {"position_embd", names->position_embedding, config->positions, .inputs = width},
-        {"output_norm", names->final_norm, width, .bias = config->family->layer_norm},
+        {"output_norm", names->final_norm, width, .bias = config->norm_bias},
     };
     const module head = {"output", config->tied ? NULL : names->head, config->vocabulary,
                          .inputs = width};
