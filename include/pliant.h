@@ -350,17 +350,17 @@ PLI_API pli_value *pli_matmul_bf16(pli_value *a, pli_value *b);
 
 /* Multiplies each group of rows by its own matrix, as a mixture of experts does. x is [rows, in],
  * and group g has rows offsets[g] to offsets[g + 1]. `weights` is [groups * out, in]: the groups'
- * matrices one after another, each [out, in] like a linear layer's. The result is f32[rows, out], or
- * f64 if an operand is. Offsets start at 0 and never fall, and rows past the last give zeros. Only
- * the weights of groups that have rows are read, and a row has the bits that pli_matmul gives it, or
- * pli_matmul_bf16 if both operands are bf16. */
+ * matrices one after another, each [out, in] like a linear layer's. The result is f32[rows, out],
+ * or f64 if an operand is. Offsets start at 0 and never fall, and rows past the last give zeros.
+ * Only the weights of groups that have rows are read, and a row has the bits that pli_matmul gives
+ * it, or pli_matmul_bf16 if both operands are bf16. */
 PLI_API pli_value *pli_grouped_matmul(pli_value *x, pli_value *weights, pli_value *offsets);
 
 /* Sorts the entries of an integer tensor into groups, of which there are `groups`, a size. With the
- * entries numbered in row-major order, `order` [entries] lists those of group 0, then those of group
- * 1 and so on, each group in ascending order. `offsets` [groups + 1] says where in it each group
- * begins, and `inverse`, with the shape of `indices`, where each entry is. All three are i64, and
- * any of the pointers may be NULL. */
+ * entries numbered in row-major order, `order` [entries] lists those of group 0, then those of
+ * group 1 and so on, each group in ascending order. `offsets` [groups + 1] says where in it each
+ * group begins, and `inverse`, with the shape of `indices`, where each entry is. All three are i64,
+ * and any of the pointers may be NULL. */
 PLI_API pli_status pli_group_by(pli_value *indices, pli_value *groups, pli_value **order,
                                 pli_value **offsets, pli_value **inverse);
 
@@ -845,6 +845,15 @@ PLI_API pli_status pli_tensor_file_write(const char *path, int count, const char
 /* NumPy's format. Reading gives a row-major copy, for pli_tensor_free. bf16 is written as f32. */
 PLI_API pli_status pli_npy_read(const char *path, pli_tensor *tensor);
 PLI_API pli_status pli_npy_write(const char *path, const pli_tensor *tensor);
+
+/* Writes an f32 matrix a row at a time, to a file that can seek. It appears under its name whole
+ * when it is committed, or not at all. Free the writer either way. */
+typedef struct pli_npy_writer pli_npy_writer;
+
+PLI_API pli_npy_writer *pli_npy_writer_open(const char *path, int64_t columns);
+PLI_API pli_status pli_npy_writer_add(pli_npy_writer *writer, const float *row);
+PLI_API pli_status pli_npy_writer_commit(pli_npy_writer *writer);
+PLI_API void pli_npy_writer_free(pli_npy_writer *writer);
 
 #ifdef __cplusplus
 }

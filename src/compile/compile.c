@@ -24,7 +24,7 @@ static void add_unit(compilation *c, task_list *list, routine *code) {
 }
 
 typedef struct {
-    bool (*has_kernel)(kernel_id id); /* NULL expands every op that has a definition */
+    bool (*has_kernel)(kernel_id id, int result); /* NULL expands every op that has a definition */
     bool expanded;
 } expansion;
 
@@ -32,14 +32,15 @@ static pli_value *expand_node(void *context, pli_value *node) {
     expansion *e = context;
     const op_def *def = node->op == OP_result ? def_of(node->args[0]) : NULL;
     if (!def || !def->define) return node;
-    if (e->has_kernel && (node->args[0]->op == OP_exchange || e->has_kernel(def->kernel)))
+    if (e->has_kernel && (node->args[0]->op == OP_exchange ||
+                          e->has_kernel(def->kernel, (int)node->attrs[0]->constant)))
         return node;
     e->expanded = true;
     return expand_definition(node);
 }
 
 /* A definition may itself use an op that has no kernel, so this repeats until none is left. */
-static pli_status expand(compilation *c, bool (*has_kernel)(kernel_id id)) {
+static pli_status expand(compilation *c, bool (*has_kernel)(kernel_id id, int result)) {
     for (expansion e = {has_kernel, true}; e.expanded;) {
         e.expanded = false;
         TRY(rebuild(c, (node_rewrite){expand_node, &e}));

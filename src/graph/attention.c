@@ -4,6 +4,7 @@
 
 #include "base/options.h"
 
+#include <math.h>
 #include <string.h>
 
 /* ---- Shape inference ---- */
@@ -25,6 +26,8 @@ static bool check_kinds(pli_graph *g, pli_value *const *args, pli_dtype dtype) {
     return expect_operand(g, args[ATTENTION_DROPOUT], "dropout", dtype, 0) &&
            expect_operand(g, args[ATTENTION_DROPOUT_KEYS], "dropout_key", PLI_I64, 1) &&
            expect_operand(g, args[ATTENTION_SCALE], "scale", dtype, 0) &&
+           expect_operand(g, args[ATTENTION_SOFT_CAP], "soft_cap", dtype, 0) &&
+           expect_operand(g, args[ATTENTION_POSITION_BIAS], "position_bias", dtype, 3) &&
            expect_operand(g, args[ATTENTION_MASK], "mask", PLI_BOOL, 4) &&
            expect_operand(g, args[ATTENTION_BIAS], "bias", dtype, 4) &&
            expect_operand(g, args[ATTENTION_QUERY_OFFSETS], "query_offsets", PLI_I64, 1) &&
@@ -94,17 +97,26 @@ static bool check_rows(pli_graph *g, pli_value *const *args) {
             graph_bound(lengths, zero, sym_plus(syms, key_capacity(args), 1), "key length"));
 }
 
+static bool check_position_bias(pli_graph *g, pli_value *const *args) {
+    const pli_value *table = args[ATTENTION_POSITION_BIAS];
+    if (!table) return true;
+    if (!graph_require(g, sym_plus(&g->syms, table->shape[2], 1), RELATION_MULTIPLE,
+                       sym_constant(&g->syms, 2), NULL))
+        return graph_reject(g, "position_bias needs an odd number of entries for a head, not %s",
+                            graph_show(g, table->shape[2]));
+    return graph_unify(g, table->shape[0], row_count(args), "the numbers of rows") &&
+           graph_unify(g, table->shape[1], args[ATTENTION_QUERIES]->shape[2],
+                       "the numbers of heads of position_bias and q");
+}
+
 static bool infer_attention(pli_value *node) {
     pli_graph *g = node->graph;
     pli_value *const *args = node->args;
     const sym *causal = node->attrs[ATTENTION_CAUSAL], *window = node->attrs[ATTENTION_WINDOW];
     node->dtype = args[ATTENTION_QUERIES]->dtype == PLI_F64 ? PLI_F64 : PLI_F32;
-    if (!sym_is(causal, 1) && !(sym_is(causal, 0) && sym_is(window, 0)))
-        return graph_reject(g, "a window needs causal attention");
-    if (!check_kinds(g, args, node->dtype) || !check_heads(g, args) || !check_rows(g, args))
-        return false;
-
-    return require_sizes(g, 1, &window);
+    if (!sym_is(causal, 0) && !sym_is(causal, 1)) return graph_reject(g, "causal must be 0 or 1");
+    return check_kinds(g, args, node->dtype) && check_heads(g, args) && check_rows(g, args) &&
+           check_position_bias(g, args) && require_sizes(g, 1, &window);
 }
 
 static bool attention_result_type(const pli_value *tuple, int which, pli_value *result) {
@@ -115,10 +127,6 @@ static bool attention_result_type(const pli_value *tuple, int which, pli_value *
     return true;
 }
 
-static int operand_of_gradient(int which) {
-    return which == ATTENTION_BIAS_GRADIENT ? ATTENTION_BIAS : which;
-}
-
 /* Paged attention is differentiated through its definition. Rows may share pages, and the backward
  * kernel's threads would then write the same gradients. */
 static pli_value *attention_gradient(gradient_request *request) {
@@ -126,7 +134,7 @@ static pli_value *attention_gradient(gradient_request *request) {
     memcpy(args, tuple->args, ATTENTION_OPERANDS * sizeof(pli_value *));
     for (int which = 0; which < ATTENTION_GRADIENTS; which++) {
         if (request->result != ATTENTION_RESULT || args[ATTENTION_PAGE_TABLE] ||
-            request->operand != operand_of_gradient(which))
+            request->operand != ATTENTION_OPERAND_OF(which))
             continue;
         args[ATTENTION_GIVEN_RESULT] = result_of(tuple, ATTENTION_RESULT);
         args[ATTENTION_GIVEN_LOG_SUMS] = result_of(tuple, ATTENTION_LOG_SUMS);
@@ -147,6 +155,8 @@ static const sym *head_size(const pli_value *tuple) {
 
 const op_def op_attention = {KERNEL_OP_DEF(attention),
                              .optional_args = OPTIONAL_OPERANDS,
+                             .first_omitted = ATTENTION_SOFT_CAP,
+                             .omitted_count = ATTENTION_LATER_OPERANDS,
                              .infer = infer_attention,
                              .gradient = attention_gradient,
                              .result_type = attention_result_type,
@@ -175,7 +185,7 @@ static bool infer_attention_backward(pli_value *node) {
 }
 
 static bool attention_backward_result_type(const pli_value *tuple, int which, pli_value *result) {
-    const pli_value *like = tuple->args[operand_of_gradient(which)];
+    const pli_value *like = tuple->args[ATTENTION_OPERAND_OF(which)];
     if (!like) return graph_reject(tuple->graph, "there is no bias to have a gradient");
     node_copy_type(result, like);
     result->dtype = tuple->dtype;
@@ -187,7 +197,8 @@ static pli_value *define_attention_backward(pli_value *tuple, int which) {
     for (int i = 0; i < ATTENTION_OPERANDS; i++) args[i] = widened(tuple->args[i]);
     gradient_request request = {
         node_of(OP_attention, ATTENTION_OPERANDS, args, ATTENTION_ATTRS, tuple->attrs),
-        tuple->args[ATTENTION_GIVEN_COTANGENT], operand_of_gradient(which), ATTENTION_RESULT, NULL};
+        tuple->args[ATTENTION_GIVEN_COTANGENT], ATTENTION_OPERAND_OF(which), ATTENTION_RESULT,
+        NULL};
     return request.node ? gradient_of_definition(&request) : NULL;
 }
 
@@ -199,6 +210,8 @@ static pli_value *attention_backward_gradient(gradient_request *request) {
 
 const op_def op_attention_backward = {KERNEL_OP_DEF(attention_backward),
                                       .optional_args = OPTIONAL_OPERANDS,
+                                      .first_omitted = ATTENTION_SOFT_CAP,
+                                      .omitted_count = ATTENTION_LATER_OPERANDS,
                                       .infer = infer_attention_backward,
                                       .gradient = attention_backward_gradient,
                                       .result_type = attention_backward_result_type,
@@ -230,6 +243,23 @@ static pli_value *key_for_each_row(pli_value *key, pli_value *const *args) {
     return pli_random_bits(key, iota_of(key->graph, row_count(args)));
 }
 
+/* Each row gets its own view of the table, so that no two threads add to one gradient. */
+static pli_value *table_for_each_row(pli_value *table, pli_value *const *args) {
+    if (!table) return NULL;
+    return broadcast_to(table, ATTRS(row_count(args), table->shape[0], table->shape[1]));
+}
+
+static bool check_score_options(pli_graph *g, const pli_attention_options *o) {
+    double cap;
+    if (o->bias && o->bias->dtype == PLI_BOOL)
+        return graph_reject(g, "the bias is bool: pass it as the mask");
+    if (o->position_bias && (o->position_bias->rank != 2 || o->position_bias->dtype == PLI_BOOL))
+        return graph_reject(g, "position_bias must be numbers, as [heads, 2 * reach + 1]");
+    if (o->soft_cap && literal_of(o->soft_cap, &cap) && !(cap > 0 && isfinite(cap)))
+        return graph_reject(g, "soft_cap must be finite and above 0, not %g", cap);
+    return check_dropout_rate(o->dropout);
+}
+
 static bool check_batch_axes(pli_graph *g, const pli_value *q, const pli_value *k,
                              const pli_value *v, const pli_attention_options *o) {
     if (q->rank < 3 || k->rank < 3 || v->rank != k->rank)
@@ -254,8 +284,6 @@ pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
     pli_attention_options o;
     if (options_read(&o, sizeof o, options, "pli_attention_options") != PLI_OK)
         return pli_graph_fail(g, "%s", pli_last_error());
-    if (o.soft_cap || o.position_bias)
-        return pli_graph_fail(g, "soft_cap and position_bias are not implemented yet");
     const sym *window = o.window ? size_of(g, o.window, "the window") : sym_constant(&g->syms, 0);
     if (!window || !check_batch_axes(g, q, k, v, &o)) return NULL;
     if (o.window && !graph_require(g, sym_constant(&g->syms, 1), RELATION_LE, window, NULL))
@@ -263,9 +291,7 @@ pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
 
     if (!dtype_is_real(q->dtype) || !dtype_is_real(k->dtype) || !dtype_is_real(v->dtype))
         return pli_graph_fail(g, "q, k and v must be floats");
-    if (o.bias && o.bias->dtype == PLI_BOOL)
-        return pli_graph_fail(g, "the bias is bool: pass it as the mask");
-    if (!check_dropout_rate(o.dropout)) return NULL;
+    if (!check_score_options(g, &o)) return NULL;
 
     pli_dtype dtype = promote_values(PLI_VALUES(q, k, v)) == PLI_F64 ? PLI_F64 : PLI_F32;
     pli_value *args[ATTENTION_OPERANDS] = {q, k, v};
@@ -284,6 +310,8 @@ pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
     args[ATTENTION_BIAS] = as_scores(pli_cast(o.bias, dtype), q, args);
     args[ATTENTION_DROPOUT] = pli_cast(o.dropout, dtype);
     args[ATTENTION_DROPOUT_KEYS] = key_for_each_row(as_i64(o.dropout_key), args);
+    args[ATTENTION_SOFT_CAP] = pli_cast(o.soft_cap, dtype);
+    args[ATTENTION_POSITION_BIAS] = table_for_each_row(pli_cast(o.position_bias, dtype), args);
     pli_value *result = result_of(node_of(OP_attention, ATTENTION_OPERANDS, args,
                                           ATTRS(sym_constant(&g->syms, o.causal), window)),
                                   ATTENTION_RESULT);

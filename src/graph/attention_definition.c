@@ -70,20 +70,36 @@ static pli_value *by_token(pli_value *scores) {
     return pli_flatten(pli_permute(scores, PLI_AXES(0, 2, 3, 1)), 0, 1);
 }
 
+/* Gives each pair's entry of the position bias, as [tokens, keys, heads]. */
+static pli_value *position_bias(pli_value *table, const token_layout *layout) {
+    pli_graph *g = table->graph;
+    pli_value *last = pli_sub(pli_dim(table, 2), pli_int(g, 1)),
+              *entry = pli_add(pli_sub(layout->key, layout->position),
+                               pli_floor_div(last, pli_int(g, 2)));
+    entry = pli_min(pli_max(entry, pli_int(g, 0)), last);
+    return pli_gather_nd(table, PLI_VALUES(pli_unsqueeze(layout->row, 2),
+                                           iota_of(g, table->shape[1]), pli_unsqueeze(entry, 2)));
+}
+
 static pli_value *visible_keys(pli_value *node, const token_layout *layout) {
     pli_graph *g = node->graph;
     pli_value *window = size_value(g, node->attrs[ATTENTION_WINDOW]), *zero = pli_int(g, 0),
               *distance = pli_sub(layout->position, layout->key);
     pli_value *visible = pli_and(pli_ge(layout->key, zero), pli_lt(layout->key, layout->length));
     if (sym_is(node->attrs[ATTENTION_CAUSAL], 1))
-        visible = pli_and(visible, pli_and(pli_ge(distance, zero),
-                                           pli_or(pli_lt(distance, window), pli_eq(window, zero))));
+        visible = pli_and(visible, pli_ge(distance, zero));
+    if (!sym_is(node->attrs[ATTENTION_WINDOW], 0))
+        visible = pli_and(visible, pli_or(pli_lt(pli_abs(distance), window), pli_eq(window, zero)));
     visible = pli_unsqueeze(visible, 2);
     if (node->args[ATTENTION_MASK])
         visible = pli_and(visible, by_token(node->args[ATTENTION_MASK]));
     if (node->args[ATTENTION_BIAS])
         visible =
             pli_and(visible, pli_ne(by_token(node->args[ATTENTION_BIAS]), pli_float(g, -INFINITY)));
+    if (node->args[ATTENTION_POSITION_BIAS])
+        visible =
+            pli_and(visible, pli_ne(position_bias(node->args[ATTENTION_POSITION_BIAS], layout),
+                                    pli_float(g, -INFINITY)));
     return visible;
 }
 
@@ -113,6 +129,9 @@ pli_value *define_attention(pli_value *tuple, int which) {
         selected(visible, pli_unsqueeze(pli_flatten(widened(args[ATTENTION_QUERIES]), 0, 1), 1));
     pli_value *keys = selected(visible, keys_by_token(args, &layout, args[ATTENTION_KEYS]));
     pli_value *scores = pli_mul(pli_sum(pli_mul(queries, keys), 3), args[ATTENTION_SCALE]);
+    pli_value *cap = args[ATTENTION_SOFT_CAP], *table = args[ATTENTION_POSITION_BIAS];
+    if (cap) scores = pli_mul(pli_tanh(pli_div(scores, cap)), cap);
+    if (table) scores = pli_add(scores, position_bias(table, &layout));
     if (args[ATTENTION_BIAS]) scores = pli_add(scores, by_token(args[ATTENTION_BIAS]));
     scores = pli_where(visible, scores, lowest); /* [tokens, keys, heads] */
 

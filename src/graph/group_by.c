@@ -10,6 +10,7 @@ pli_status pli_group_by(pli_value *indices, pli_value *groups, pli_value **order
     pli_value *counts = pli_index_add(pli_full(zero, PLI_I64, 1, &groups), 0, flat, one);
     if (order) *order = sorted;
     if (offsets) *offsets = pli_pad(pli_cumsum(counts, 0), 0, one, zero, zero);
-    if (inverse) *inverse = reshape_to(pli_argsort(sorted, 0, false), indices->rank, indices->shape);
+    if (inverse)
+        *inverse = reshape_to(pli_argsort(sorted, 0, false), indices->rank, indices->shape);
     return pli_graph_status(g);
 }

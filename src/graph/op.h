@@ -63,6 +63,10 @@ typedef struct {
     int arity, attr_count;
     uint64_t optional_args; /* bit i: operand i may be NULL */
 
+    /* Optional operands that the text form leaves out if all are absent, as it did before the op
+     * gained them. */
+    int first_omitted, omitted_count;
+
     /* Checks the operands and attributes, adds the requirements that they bring, and fills in the
      * type. False after graph_reject. Untrusted text reaches this, so it assumes nothing. */
     bool (*infer)(pli_value *node);

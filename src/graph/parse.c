@@ -200,10 +200,18 @@ static pli_status read_operands(parser *p, pli_value *draft, const sym **attrs) 
         if (!take(p, "_")) TRY(read_value(p, &arg));
         if (!VEC_PUSH(&p->memory, &args, arg)) return PLI_ERROR_MEMORY;
     }
+    const op_def *def = def_of(draft);
+    if (def->omitted_count && args.count == def->arity - def->omitted_count)
+        while (args.count < def->arity) {
+            if (!VEC_PUSH(&p->memory, &args, NULL)) return PLI_ERROR_MEMORY;
+            for (int i = args.count - 1; i > def->first_omitted; i--)
+                args.items[i] = args.items[i - 1];
+            args.items[def->first_omitted] = NULL;
+        }
     draft->args = args.items;
     draft->arg_count = args.count;
     if (draft->op == OP_literal) return read_real(p, &draft->literal);
-    if (def_of(draft)->kind == CLASS_STORED) return PLI_OK;
+    if (def->kind == CLASS_STORED) return PLI_OK;
     for (bool more = args.count ? take(p, ";") : !sees(p, ")"); more; more = take(p, ",")) {
         if (draft->attr_count == NODE_MAX_ATTRS)
             return FAIL(PLI_ERROR_FORMAT, "too many attributes");

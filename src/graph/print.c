@@ -47,11 +47,19 @@ static void print_sym(printer *p, const char *before, const sym *x) {
 
 static void print_loop_body(printer *p, const pli_graph *body);
 
+static void print_operands(printer *p, const pli_value *node) {
+    const int first = def_of(node)->first_omitted, end = first + def_of(node)->omitted_count;
+    bool omits = true;
+    for (int i = first; i < end; i++) omits &= !node->args[i];
+    for (int i = 0; i < node->arg_count; i++)
+        if (!omits || i < first || i >= end) print_value(p, i ? ", " : "", node->args[i]);
+}
+
 static void print_node(printer *p, const pli_value *node) {
     if (node->body) print_loop_body(p, node->body);
     print_value(p, "", node);
     text_printf(&p->out, " = %s(", def_of(node)->name);
-    for (int i = 0; i < node->arg_count; i++) print_value(p, i ? ", " : "", node->args[i]);
+    print_operands(p, node);
     for (int i = 0; i < node->attr_count; i++)
         print_sym(p, i ? ", " : node->arg_count ? "; " : "", node->attrs[i]);
     if (node->op == OP_literal) print_real(&p->out, node->literal);

@@ -89,30 +89,68 @@ float delta_of(const backward_block *b, int64_t i) {
     return delta;
 }
 
+static void store_bias_gradient(const kernel_problem *problem, attention_query query,
+                                key_range keys, const float *gradients) {
+    const int64_t *shape = problem->operands[ATTENTION_BIAS].shape;
+    memcpy(problem->results[ATTENTION_BIAS_GRADIENT] +
+               ((query.row->batch * shape[1] + query.head) * shape[2] + query.token) * shape[3] +
+               query.row->first_key + keys.begin,
+           gradients, (size_t)(keys.end - keys.begin) * sizeof *gradients);
+}
+
+static void add_to_position_gradient(const backward_block *b, attention_query query, key_range keys,
+                                     const float *gradients) {
+    const int64_t *shape = b->problem->operands[ATTENTION_POSITION_BIAS].shape;
+    float *entries = b->problem->results[ATTENTION_POSITION_GRADIENT] +
+                     (b->row.index * shape[1] + b->head) * shape[2];
+    bias_run runs[BIAS_RUNS];
+    for (int i = 0, count = find_bias_runs(b->problem, query, keys, runs); i < count; i++) {
+        const float *terms = gradients + (runs[i].keys.begin - keys.begin);
+        const int64_t length = runs[i].keys.end - runs[i].keys.begin;
+        if (runs[i].step) {
+            b->set->add(entries + runs[i].entry, terms, length);
+            continue;
+        }
+        float sum = 0;
+#pragma omp simd reduction(+ : sum)
+        for (int64_t key = 0; key < length; key++) sum += terms[key];
+        entries[runs[i].entry] += sum;
+    }
+}
+
+/* A masked key's gradient stays 0, although its tanh may be NaN. */
+static void differentiate_soft_cap(float *gradients, const float *tanhs, int64_t count) {
+#pragma omp simd
+    for (int64_t key = 0; key < count; key++) {
+        const float gradient = gradients[key] * (1 - tanhs[key] * tanhs[key]);
+        gradients[key] = gradients[key] == 0 ? 0 : gradient;
+    }
+}
+
 void differentiate_softmax(const backward_block *b, int64_t i, key_range keys) {
     const kernel_problem *problem = b->problem;
-    attention_query query = {&b->row, b->token + i, b->head};
+    const attention_query query = {&b->row, b->token + i, b->head};
+    const int64_t first = keys.begin % KEY_TILE, count = keys.end - keys.begin;
+    const bool is_capped = optional_operand(problem, ATTENTION_SOFT_CAP);
     float *weights = b->weights + i * LEFT_STRIDE,
-          *score_gradients = b->score_gradients + i * LEFT_STRIDE, undropped[KEY_TILE];
-    int64_t first = keys.begin % KEY_TILE, count = keys.end - keys.begin;
+          *gradients = b->score_gradients + i * LEFT_STRIDE + first, undropped[KEY_TILE],
+          tanhs[KEY_TILE];
+    if (is_capped) b->set->scaled_tanh(tanhs, weights + first, soft_cap_factor(problem), count);
     scores_to_weights(b->set, problem, query, keys, weights, log_sum_of(b, i));
-    const float *probabilities = weights + first;
+    const float *probabilities = weights + first, scale = scalar_operand(problem, ATTENTION_SCALE);
     if (optional_operand(problem, ATTENTION_DROPOUT)) {
         probabilities = memcpy(undropped, probabilities, (size_t)count * sizeof(float));
         drop_weights(b->set, problem, query, keys, weights);
     }
-    float scale = *(const float *)problem->operands[ATTENTION_SCALE].data,
-          *bias_gradient = problem->results[ATTENTION_BIAS_GRADIENT];
-    b->set->softmax_backward(score_gradients + first, weights + first, probabilities,
-                             delta_of(b, i), bias_gradient ? 1 : scale, count);
-    if (!bias_gradient) return;
-    const int64_t *shape = problem->operands[ATTENTION_BIAS].shape;
-    bias_gradient += ((b->row.batch * shape[1] + b->head) * shape[2] + query.token) * shape[3] +
-                     b->row.first_key + keys.begin;
-    for (int64_t key = 0; key < count; key++) {
-        bias_gradient[key] = score_gradients[first + key];
-        score_gradients[first + key] *= scale;
-    }
+    b->set->softmax_backward(gradients, weights + first, probabilities, delta_of(b, i),
+                             needs_score_gradients(problem) ? 1 : scale, count);
+    if (!needs_score_gradients(problem)) return;
+    if (problem->results[ATTENTION_BIAS_GRADIENT])
+        store_bias_gradient(problem, query, keys, gradients);
+    if (problem->results[ATTENTION_POSITION_GRADIENT])
+        add_to_position_gradient(b, query, keys, gradients);
+    if (is_capped) differentiate_soft_cap(gradients, tanhs, count);
+    b->set->scale(gradients, gradients, scale, count);
 }
 
 static void qk_slice(const backward_block *b, int64_t first, int64_t count, key_range keys,
@@ -211,10 +249,10 @@ static void clear_task(void *context, int64_t task, int thread) {
     int64_t parts = pool_threads(job->cpu->pool);
     for (int i = 0; i < ATTENTION_GRADIENTS; i++) {
         if (!job->problem->results[i]) continue;
-        const int64_t *shape =
-            job->problem->operands[i == ATTENTION_BIAS_GRADIENT ? ATTENTION_BIAS : i].shape;
-        int64_t count = shape[0] * shape[1] * shape[2] * shape[3],
-                first = part_begin(count, PANEL, parts, task);
+        const strided *like = &job->problem->operands[ATTENTION_OPERAND_OF(i)];
+        int64_t count = 1;
+        for (int axis = 0; axis < like->rank; axis++) count *= like->shape[axis];
+        const int64_t first = part_begin(count, PANEL, parts, task);
         memset(job->problem->results[i] + first, 0,
                (size_t)(part_begin(count, PANEL, parts, task + 1) - first) * sizeof(float));
     }

@@ -71,6 +71,13 @@ static inline const float *log_sum_of(const backward_block *b, int64_t i) {
  * `cotangents.rows`. */
 float delta_of(const backward_block *b, int64_t i);
 
+/* Whether anything needs the gradients of the final scores, before they become those of QK. */
+static inline bool needs_score_gradients(const kernel_problem *problem) {
+    return problem->results[ATTENTION_BIAS_GRADIENT] ||
+           problem->results[ATTENTION_POSITION_GRADIENT] ||
+           optional_operand(problem, ATTENTION_SOFT_CAP);
+}
+
 /* For token i, turns the scores in `weights` into P, and the dP in `score_gradients` into dS. */
 void differentiate_softmax(const backward_block *b, int64_t i, key_range keys);
 

@@ -1,5 +1,5 @@
-/* Finds the tokens and keys of attention's rows, and applies masks, biases and dropout to
- * scores. */
+/* Finds the tokens and keys of attention's rows, and applies soft caps, masks, biases and
+ * dropout to scores. */
 #include "kernels/attention_rows.h"
 
 attention_row describe_row(const kernel_problem *problem, int64_t index) {
@@ -31,6 +31,34 @@ static const void *entries_for(const strided *x, attention_query query, int64_t 
                           (query.row->first_key + key) * x->strides[3]);
 }
 
+int find_bias_runs(const kernel_problem *problem, attention_query query, key_range range,
+                   bias_run runs[BIAS_RUNS]) {
+    const int64_t width = problem->operands[ATTENTION_POSITION_BIAS].shape[2],
+                  first = position_in_row(query.row, query.token) - width / 2,
+                  edges[BIAS_RUNS + 1] = {range.begin, first, first + width, range.end};
+    int count = 0;
+    for (int i = 0; i < BIAS_RUNS; i++) {
+        const key_range keys = {int_max(edges[i], range.begin), int_min(edges[i + 1], range.end)};
+        if (keys.begin < keys.end)
+            runs[count++] =
+                (bias_run){keys, int_min(int_max(keys.begin - first, 0), width - 1), i == 1};
+    }
+    return count;
+}
+
+static void add_position_bias(const isa *set, const kernel_problem *problem, attention_query query,
+                              key_range range, float *scores, float scale) {
+    const strided *table = &problem->operands[ATTENTION_POSITION_BIAS];
+    const float *entries = (const float *)table->data + query.row->index * table->strides[0] +
+                           query.head * table->strides[1];
+    bias_run runs[BIAS_RUNS];
+    for (int i = 0, count = find_bias_runs(problem, query, range, runs); i < count; i++)
+        set->mask_scores(scores + runs[i].keys.begin % KEY_TILE,
+                         runs[i].keys.end - runs[i].keys.begin, scale,
+                         &(score_masks){.bias = entries + runs[i].entry * table->strides[2],
+                                        .bias_stride = runs[i].step * table->strides[2]});
+}
+
 score_row masked_scores(const isa *set, const kernel_problem *problem, attention_query query,
                         key_range range, float *scores, const float *log_sum) {
     const strided *mask = &problem->operands[ATTENTION_MASK],
@@ -38,9 +66,17 @@ score_row masked_scores(const isa *set, const kernel_problem *problem, attention
     int64_t tile = range.begin / KEY_TILE, base = tile * KEY_TILE;
     key_range own = within_tile(visible_keys(problem, query.row, query.token, query.token), tile);
     if (own.begin >= own.end) own = (key_range){base, base};
-    float scale = *(const float *)problem->operands[ATTENTION_SCALE].data;
+    float scale = scalar_operand(problem, ATTENTION_SCALE), *seen = scores + (own.begin - base);
+    if (optional_operand(problem, ATTENTION_SOFT_CAP)) {
+        set->scaled_tanh(seen, seen, soft_cap_factor(problem), own.end - own.begin);
+        scale = scalar_operand(problem, ATTENTION_SOFT_CAP);
+    }
+    if (optional_operand(problem, ATTENTION_POSITION_BIAS)) {
+        add_position_bias(set, problem, query, own, scores, scale);
+        scale = 1;
+    }
     if (mask->data || bias->data) {
-        set->mask_scores(scores + (own.begin - base), own.end - own.begin, scale,
+        set->mask_scores(seen, own.end - own.begin, scale,
                          &(score_masks){entries_for(mask, query, own.begin),
                                         entries_for(bias, query, own.begin), mask->strides[3],
                                         bias->strides[3]});
@@ -66,9 +102,8 @@ void drop_weights(const isa *set, const kernel_problem *problem, attention_query
                   key_range range, float *weights) {
     if (dropout_rate(problem) == 0) return;
     const attention_row *row = query.row;
-    int64_t position = query.token - row->first_token + row->keys - row->tokens;
     int64_t counter = wrap_add(wrap_mul(query.head, DROPOUT_HEAD_STRIDE),
-                               wrap_mul(position, DROPOUT_QUERY_STRIDE));
+                               wrap_mul(position_in_row(row, query.token), DROPOUT_QUERY_STRIDE));
     set->drop(weights + range.begin % KEY_TILE, range.end - range.begin, dropout_rate(problem),
               list_entry(&problem->operands[ATTENTION_DROPOUT_KEYS], row->index),
               wrap_add(counter, range.begin));

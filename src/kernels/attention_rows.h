@@ -29,14 +29,20 @@ static inline int64_t attention_row_count(const kernel_problem *problem) {
 
 attention_row describe_row(const kernel_problem *problem, int64_t index);
 
+/* A token's position among its row's keys. It is negative if the row has too few of those. */
+static inline int64_t position_in_row(const attention_row *row, int64_t token) {
+    return token - row->first_token + row->keys - row->tokens;
+}
+
 /* Returns the keys that at least one of the tokens from `first` to `last` can see. */
 static inline key_range visible_keys(const kernel_problem *problem, const attention_row *row,
                                      int64_t first, int64_t last) {
-    if (!problem->attrs[ATTENTION_CAUSAL]) return (key_range){0, row->keys};
-    int64_t shift = row->keys - row->tokens - row->first_token + 1,
-            window = problem->attrs[ATTENTION_WINDOW];
-    return (key_range){window ? int_max(int_max(first + shift, 0) - window, 0) : 0,
-                       int_max(last + shift, 0)};
+    const int64_t given = problem->attrs[ATTENTION_WINDOW], widest = row->keys + row->tokens,
+                  window = given ? int_min(given, widest) : widest,
+                  end =
+                      position_in_row(row, last) + (problem->attrs[ATTENTION_CAUSAL] ? 1 : window);
+    return (key_range){int_max(position_in_row(row, first) + 1 - window, 0),
+                       int_min(int_max(end, 0), row->keys)};
 }
 
 static inline key_range within_tile(key_range range, int64_t tile) {
@@ -49,20 +55,43 @@ typedef struct {
     int64_t token, head;
 } attention_query;
 
+/* Keys whose position biases are `step` apart in a head's table, from `entry` on. */
+typedef struct {
+    key_range keys;
+    int64_t entry, step;
+} bias_run;
+
+enum { BIAS_RUNS = 3 };
+
+/* Splits a range into the keys before the table's reach, within it and after it. Returns the number
+ * of runs, none of which is empty. */
+int find_bias_runs(const kernel_problem *problem, attention_query query, key_range range,
+                   bias_run runs[BIAS_RUNS]);
+
+/* An absent operand gives 0. */
+static inline float scalar_operand(const kernel_problem *problem, int which) {
+    const float *value = problem->operands[which].data;
+    return value ? *value : 0;
+}
+
+/* The soft cap is this factor, a tanh, and then the cap as the scale. */
+static inline float soft_cap_factor(const kernel_problem *problem) {
+    return scalar_operand(problem, ATTENTION_SCALE) / scalar_operand(problem, ATTENTION_SOFT_CAP);
+}
+
 /* Turns a query's scores for a range of keys into weights, in place: exp(score - max), or exp(score
  * - *log_sum) if that is given. `scores` is indexed by position in the tile. Masked keys get -0. */
 softmax_stats scores_to_weights(const isa *set, const kernel_problem *problem,
                                 attention_query query, key_range range, float *scores,
                                 const float *log_sum);
 
-/* The first half of scores_to_weights: applies any mask and bias, and returns the row to
- * exponentiate. */
+/* The first half of scores_to_weights: applies any soft cap, mask and biases, and returns the row
+ * to exponentiate. */
 score_row masked_scores(const isa *set, const kernel_problem *problem, attention_query query,
                         key_range range, float *scores, const float *log_sum);
 
 static inline float dropout_rate(const kernel_problem *problem) {
-    const float *rate = problem->operands[ATTENTION_DROPOUT].data;
-    return rate ? *rate : 0;
+    return scalar_operand(problem, ATTENTION_DROPOUT);
 }
 
 /* Applies dropout to weights, if there is any. */

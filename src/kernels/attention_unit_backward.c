@@ -105,11 +105,11 @@ static void differentiate_fused(const unit_tile *t, const backward_block *slice,
     const int64_t offset = coefficient_offset(keys.begin, first);
     t->unit->softmax_gradient(&(unit_softmax_gradient){
         rows, (int)slice->count, t->score_gradients, deltas, nonfinite,
-        *(const float *)slice->problem->operands[ATTENTION_SCALE].data, t->packed_gradients,
+        scalar_operand(slice->problem, ATTENTION_SCALE), t->packed_gradients,
         t->keys.coefficients + offset, t->values.coefficients + offset, SPAN_PANEL});
 }
 
-/* Dropout and the gradient of a bias need the weights in f32. */
+/* Dropout, a soft cap and the gradient of a bias need the weights in f32. */
 static void differentiate_in_f32(const unit_tile *t, const backward_block *slice, int64_t first,
                                  key_range keys) {
     const int64_t start = keys.begin % KEY_TILE, count = keys.end - keys.begin;
@@ -160,7 +160,7 @@ static void differentiate_slice(const unit_tile *t, const backward_block *span, 
     qk(t, &slice, &t->values, keys, t->score_gradients);
     const matrix cotangents = token_rows(&slice, ATTENTION_GIVEN_COTANGENT);
     slice.set->copy(t->cotangents, round_up(cotangents.columns, PANEL), &cotangents);
-    if (dropout_rate(slice.problem) != 0 || slice.problem->results[ATTENTION_BIAS_GRADIENT])
+    if (dropout_rate(slice.problem) != 0 || needs_score_gradients(slice.problem))
         differentiate_in_f32(t, &slice, first, keys);
     else
         differentiate_fused(t, &slice, first, keys);

@@ -151,6 +151,9 @@ typedef struct isa {
     /* scores = scores * scale + bias, or -inf where the mask or the bias rules a key out. */
     void (*mask_scores)(float *scores, int64_t count, float scale, const score_masks *masks);
 
+    /* result = tanh(factor * values), for a soft cap. The two may be the same array. */
+    void (*scaled_tanh)(float *result, const float *values, float factor, int64_t count);
+
     softmax_stats (*exponentiate)(const score_row *row);
 
     /* Dropout: weight i is kept if the random number for counter + i is at least `rate`. */

@@ -38,8 +38,13 @@ enum {
     ATTENTION_PAGE_TABLE,    /* i64 [rows, pages of a row] */
     ATTENTION_DROPOUT,       /* f32 scalar */
     ATTENTION_DROPOUT_KEYS,  /* i64 [rows] */
+    ATTENTION_SOFT_CAP,      /* f32 scalar */
+    ATTENTION_POSITION_BIAS, /* f32 [rows, heads, 2 * reach + 1] */
     ATTENTION_OPERANDS,
 };
+
+/* Graph text and exports may leave out this many operands, from the soft cap on. */
+enum { ATTENTION_LATER_OPERANDS = ATTENTION_OPERANDS - ATTENTION_SOFT_CAP };
 
 enum { ATTENTION_CAUSAL, ATTENTION_WINDOW /* 0 for none */, ATTENTION_ATTRS };
 
@@ -54,14 +59,22 @@ enum {
 #define DROPOUT_QUERY_STRIDE ((int64_t)1 << 24)
 
 /* The backward kernel takes the same, but for a page table, and three more. Its results are the
- * gradients of q, k, v and the bias. */
+ * gradients of q, k, v and the two biases. */
 enum {
     ATTENTION_GIVEN_RESULT = ATTENTION_OPERANDS,
     ATTENTION_GIVEN_LOG_SUMS,
     ATTENTION_GIVEN_COTANGENT,
     ATTENTION_BACKWARD_OPERANDS
 };
-enum { ATTENTION_BIAS_GRADIENT = ATTENTION_VALUES + 1, ATTENTION_GRADIENTS };
+enum {
+    ATTENTION_BIAS_GRADIENT = ATTENTION_VALUES + 1,
+    ATTENTION_POSITION_GRADIENT,
+    ATTENTION_GRADIENTS
+};
+#define ATTENTION_OPERAND_OF(gradient)                                     \
+    ((gradient) == ATTENTION_BIAS_GRADIENT       ? ATTENTION_BIAS          \
+     : (gradient) == ATTENTION_POSITION_GRADIENT ? ATTENTION_POSITION_BIAS \
+                                                 : (gradient))
 
 /* ---- Cross-entropy ---- */
 

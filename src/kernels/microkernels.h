@@ -345,6 +345,11 @@ static void scale_floats(float *result, const float *values, float factor, int64
     for (int64_t i = 0; i < count; i++) result[i] = values[i] * factor;
 }
 
+static void scaled_tanh(float *result, const float *values, float factor, int64_t count) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; i++) result[i] = tanh_f32(values[i] * factor);
+}
+
 static void add_scaled(float *totals, float weight, const tile_panels *values, int key,
                        int64_t count) {
     for (int64_t i = 0; i < count; i += LANES)
@@ -385,4 +390,5 @@ static double run_at_peak(int64_t rounds) {
     FOR_EACH_SLICE(LIST_BY_ROWS).tile_rows = TILE_ROWS, .pv_transposed = pv_transposed,           \
     .copy = copy, .exponentiate = exponentiate, .merge = merge, .has_nan = has_nan, .drop = drop, \
     .softmax_backward = softmax_backward, .add = add, .scale = scale_floats,                      \
-    .add_scaled = add_scaled, .mask_scores = mask_scores, .dot = dot, .run_at_peak = run_at_peak
+    .scaled_tanh = scaled_tanh, .add_scaled = add_scaled, .mask_scores = mask_scores, .dot = dot, \
+    .run_at_peak = run_at_peak

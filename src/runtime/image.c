@@ -189,6 +189,28 @@ static void visit_matmul(image_io *io, plan_thunk *thunk) {
     }
 }
 
+/* An earlier release's attention has fewer operands, and its backward kernel one result fewer. */
+static void extend_attention(image_io *io, plan_thunk *thunk) {
+    const int count = kernel_signatures[thunk->kernel.id].operands;
+    if (thunk->view_count != count - ATTENTION_LATER_OPERANDS) return;
+    plan_view *views = ARENA_NEW(io->memory, plan_view, count);
+    for (int i = 0; i < count; i++)
+        views[i] = i < ATTENTION_SOFT_CAP   ? thunk->views[i]
+                   : i < ATTENTION_OPERANDS ? (plan_view){.buffer = NO_BUFFER}
+                                            : thunk->views[i - ATTENTION_LATER_OPERANDS];
+    thunk->views = views;
+    thunk->view_count = count;
+    thunk->kernel.results[ATTENTION_POSITION_GRADIENT] = NO_BUFFER;
+}
+
+static void visit_kernel(image_io *io, plan_thunk *thunk) {
+    const kernel_id id = thunk->kernel.id = within(io, thunk->kernel.id, KERNEL_COUNT - 1);
+    array(io, thunk->kernel.attrs, kernel_signatures[id].attrs, KERNEL_MAX_ATTRS);
+    array(io, thunk->kernel.results, kernel_signatures[id].results, KERNEL_MAX_RESULTS);
+    FIELD(thunk->kernel.scratch);
+    if (id == KERNEL_attention || id == KERNEL_attention_backward) extend_attention(io, thunk);
+}
+
 static void visit_thunk(image_io *io, plan_thunk *thunk) {
     FIELD(thunk->kind);
     EACH(plan_view, view, thunk->views, thunk->view_count) visit_view(io, view);
@@ -196,13 +218,7 @@ static void visit_thunk(image_io *io, plan_thunk *thunk) {
     switch (thunk->kind) {
     case THUNK_NEST: return;
     case THUNK_MATMUL: visit_matmul(io, thunk); return;
-    case THUNK_KERNEL:
-        thunk->kernel.id = within(io, thunk->kernel.id, KERNEL_COUNT - 1);
-        array(io, thunk->kernel.attrs, kernel_signatures[thunk->kernel.id].attrs, KERNEL_MAX_ATTRS);
-        array(io, thunk->kernel.results, kernel_signatures[thunk->kernel.id].results,
-              KERNEL_MAX_RESULTS);
-        FIELD(thunk->kernel.scratch);
-        return;
+    case THUNK_KERNEL: visit_kernel(io, thunk); return;
     case THUNK_COPY:
         FIELD(thunk->copy.from);
         FIELD(thunk->copy.to);

@@ -3,14 +3,16 @@
 #include "gradients/harness.h"
 
 enum { MOST_ROWS = 4, MOST_KEYS = 600 };
-enum { Q, K, V, BIAS, COTANGENT, MASK, QUERY_OFFSETS, KEY_OFFSETS, KEY_LENGTHS, DROPOUT_KEYS };
-enum { RESULT = BIAS + 1 }; /* after the four gradients */
+enum { Q, K, V, BIAS, TABLE, COTANGENT, MASK };
+enum { QUERY_OFFSETS = MASK + 1, KEY_OFFSETS, KEY_LENGTHS, DROPOUT_KEYS };
+enum { RESULT = TABLE + 1 }; /* after the five gradients */
 
 typedef struct {
     int rows, tokens[MOST_ROWS], keys[MOST_ROWS]; /* a batch has the sizes of its first row */
     int heads, kv_heads, d, dv, window;
     bool ragged, causal, masked, biased;
-    double dropout;
+    double dropout, soft_cap;
+    int table_width; /* of the position bias; 0 for none */
     pli_dtype dtype;
 } problem;
 
@@ -29,11 +31,12 @@ static pli_graph *graph_for(const problem *p) {
     pli_graph *g = pli_graph_new();
     pli_dtype dtype = p->dtype ? p->dtype : PLI_F32;
     /* Gradients are of the widened operands, so that they are not rounded to 16 bits. */
-    pli_value *x[BIAS + 1];
+    pli_value *x[TABLE + 1];
     x[Q] = pli_cast(typed_input(g, dtype, "[b,n,h,d]"), PLI_F32);
     x[K] = pli_cast(typed_input(g, dtype, "[b,m,kv,d]"), PLI_F32);
     x[V] = pli_cast(typed_input(g, dtype, "[b,m,kv,dv]"), PLI_F32);
     x[BIAS] = typed_input(g, PLI_F32, "[b,h,n,m]");
+    x[TABLE] = typed_input(g, PLI_F32, "[h,w]");
     pli_value *cotangent = typed_input(g, PLI_F32, "[b,n,h,dv]");
     pli_value *mask = typed_input(g, PLI_BOOL, "[b,h,n,m]");
     pli_value *query_offsets = typed_input(g, PLI_I64, "[r+1]");
@@ -54,7 +57,9 @@ static pli_graph *graph_for(const problem *p) {
                                      .key_offsets = p->ragged ? key_offsets : NULL,
                                      .key_lengths = p->ragged ? NULL : key_lengths,
                                      .dropout = p->dropout ? pli_float(g, p->dropout) : NULL,
-                                     .dropout_key = p->dropout ? dropout_keys : NULL};
+                                     .dropout_key = p->dropout ? dropout_keys : NULL,
+                                     .soft_cap = p->soft_cap ? pli_float(g, p->soft_cap) : NULL,
+                                     .position_bias = p->table_width ? x[TABLE] : NULL};
     pli_value *y = pli_attention(own[Q], own[K], own[V], &options), *results[RESULT + 1];
     results[RESULT] = p->ragged ? pli_unsqueeze(y, 0) : y;
     assert_ok(pli_vjp(1, &results[RESULT], &cotangent, COUNT_OF(x), x, results));
@@ -65,7 +70,8 @@ static pli_graph *graph_for(const problem *p) {
 static tensors problem_arguments(const problem *p, const pli_graph *g) {
     int batch = p->ragged ? 1 : p->rows;
     tensors x = arguments_for(g, SIZES(batch, first_token(p, p->rows) / batch, p->heads, p->d,
-                                       first_key(p, p->rows) / batch, p->kv_heads, p->dv, p->rows));
+                                       first_key(p, p->rows) / batch, p->kv_heads, p->dv,
+                                       p->table_width, p->rows));
     for (int row = 0; row < p->rows; row++) {
         set(&x.items[QUERY_OFFSETS], row + 1, first_token(p, row + 1));
         set(&x.items[KEY_OFFSETS], row + 1, first_key(p, row + 1));
@@ -108,8 +114,14 @@ static int64_t score_place(query at, int key) {
 
 static bool sees(query at, int key) {
     int distance = position_of(at) - key;
-    if (at.p->causal && (distance < 0 || (at.p->window && distance >= at.p->window))) return false;
+    if ((at.p->causal && distance < 0) || (at.p->window && abs(distance) >= at.p->window))
+        return false;
     return !at.p->masked || get(&at.x[MASK], score_place(at, key)) != 0;
+}
+
+static int64_t table_place(query at, int key) {
+    const int width = at.p->table_width;
+    return at.head * width + int_min(int_max(key - position_of(at) + width / 2, 0), width - 1);
 }
 
 static double dropout_factor(query at, int key) {
@@ -135,11 +147,17 @@ static void add_vector(const pli_tensor *sum, int64_t sum_vector, double factor,
 static void add_query(query at, const pli_tensor *results) {
     const pli_tensor *x = at.x;
     int64_t own = query_vector(at);
-    double weights[MOST_KEYS] = {0}, sum = 0, scale = 1 / sqrt(at.p->d);
+    double weights[MOST_KEYS] = {0}, tanhs[MOST_KEYS] = {0}, sum = 0, scale = 1 / sqrt(at.p->d);
     for (int key = 0; key < at.p->keys[at.row]; key++) {
         if (!sees(at, key)) continue;
-        weights[key] = exp(scale * dot(&x[Q], own, &x[K], key_vector(at, key)) +
-                           (at.p->biased ? get(&x[BIAS], score_place(at, key)) : 0));
+        double score = scale * dot(&x[Q], own, &x[K], key_vector(at, key));
+        if (at.p->soft_cap) {
+            tanhs[key] = tanh(score / at.p->soft_cap);
+            score = at.p->soft_cap * tanhs[key];
+        }
+        if (at.p->biased) score += get(&x[BIAS], score_place(at, key));
+        if (at.p->table_width) score += get(&x[TABLE], table_place(at, key));
+        weights[key] = exp(score);
         sum += weights[key];
     }
     for (int key = 0; key < at.p->keys[at.row]; key++)
@@ -152,8 +170,10 @@ static void add_query(query at, const pli_tensor *results) {
         int64_t other = key_vector(at, key);
         double probability = weights[key] / sum, kept = probability * dropout_factor(at, key),
                slope = kept * dot(&x[COTANGENT], own, &x[V], other) - probability * share;
-        add_vector(&results[Q], own, slope * scale, &x[K], other);
-        add_vector(&results[K], other, slope * scale, &x[Q], own);
+        const double factor = slope * scale * (1 - tanhs[key] * tanhs[key]);
+        add_vector(&results[Q], own, factor, &x[K], other);
+        add_vector(&results[K], other, factor, &x[Q], own);
+        if (at.p->table_width) ((double *)results[TABLE].data)[table_place(at, key)] += slope;
         add_vector(&results[V], other, kept, &x[COTANGENT], own);
         if (at.p->biased) set(&results[BIAS], score_place(at, key), slope);
     }
@@ -198,6 +218,27 @@ TEST(batches_with_key_lengths) {
 TEST(windows_across_tiles) {
     check((problem){1, {200}, {530}, 2, 1, 5, 4, .causal = true, .window = 70});
     check((problem){1, {260}, {260}, 1, 1, 5, 4, .causal = true, .window = 1});
+}
+
+TEST(windows_on_both_sides) {
+    check((problem){2, {290, 40}, {290, 9}, 2, 1, 5, 4, .ragged = true, .window = 20});
+    check((problem){2, {50}, {530, 270}, 1, 1, 3, 4, .window = 1});
+}
+
+TEST(soft_caps_and_position_biases) {
+    check((problem){2, {50, 9}, {259, 9}, 2, 1, 5, 4, .ragged = true, .soft_cap = 0.5});
+    check((problem){3, {40, 0, 7}, {270, 3, 5}, 4, 2, 3, 2, .ragged = true, .table_width = 41});
+    check((problem){2,
+                    {30},
+                    {30, 20},
+                    2,
+                    2,
+                    4,
+                    4,
+                    .causal = true,
+                    .biased = true,
+                    .soft_cap = 0.25,
+                    .table_width = 1});
 }
 
 TEST(masks_and_biases) {
@@ -251,7 +292,7 @@ static void hide(const problem *p, const pli_tensor *x, double filler) {
                 }
 }
 
-TEST(what_is_masked_has_no_effect) {
+static void check_hiding(double soft_cap, int table_width) {
     problem p = {2,
                  {30},
                  {260, 17},
@@ -262,7 +303,9 @@ TEST(what_is_masked_has_no_effect) {
                  .causal = true,
                  .masked = true,
                  .biased = true,
-                 .dropout = 0.25};
+                 .dropout = 0.25,
+                 soft_cap,
+                 table_width};
     pli_graph *g = graph_for(&p);
     tensors arguments = problem_arguments(&p, g);
     hide(&p, arguments.items, 1);
@@ -278,6 +321,11 @@ TEST(what_is_masked_has_no_effect) {
     tensors_free(arguments);
     tensors_free(expected);
     pli_graph_free(g);
+}
+
+TEST(what_is_masked_has_no_effect) {
+    check_hiding(0, 0);
+    check_hiding(0.5, 9);
 }
 
 TEST(a_row_does_not_depend_on_its_place_in_the_batch) {
@@ -335,6 +383,8 @@ int main(void) {
         cmocka_unit_test(rows_at_the_edges_of_blocks),
         cmocka_unit_test(batches_with_key_lengths),
         cmocka_unit_test(windows_across_tiles),
+        cmocka_unit_test(windows_on_both_sides),
+        cmocka_unit_test(soft_caps_and_position_biases),
         cmocka_unit_test(masks_and_biases),
         cmocka_unit_test(dropout_is_the_same_forward_and_backward),
         cmocka_unit_test(operands_of_16_bits),

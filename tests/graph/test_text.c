@@ -70,6 +70,10 @@ static void emit_attention(pli_graph *g, pli_value *x) {
                                 .key_lengths = pli_unsqueeze(n, 0),
                                 .page_table = pli_unsqueeze(pli_arange(pli_int(g, 0), n), 0)};
     emit(pli_attention(q, pages, pages, &o));
+    pli_value *table = pli_expand(pli_sum(column, 0), PLI_VALUES(two, pli_int(g, 3))), *gradient;
+    o = (pli_attention_options){sizeof o, .window = two, .soft_cap = two, .position_bias = table};
+    assert_ok(pli_vjp(1, (pli_value *[]){pli_attention(q, q, q, &o)}, &q, 1, &table, &gradient));
+    emit(gradient);
 }
 
 static void emit_gradient(pli_value *x, pli_value *weight, pli_value *ids) {

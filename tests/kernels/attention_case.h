@@ -22,6 +22,8 @@ typedef struct {
     bool causal, masked, biased;
     int64_t window;                     /* 0 for none */
     float scale;                        /* 0 for the default */
+    float soft_cap;                     /* 0 for none */
+    int64_t table_width;                /* of the position bias; 0 for none */
     pli_dtype query_dtype, cache_dtype; /* f32 by default */
     pli_backend backend;
 
@@ -30,6 +32,7 @@ typedef struct {
     array q;          /* [tokens, heads, key_size] */
     array k, v;       /* [rows, slots, kv_heads, key_size or value_size] */
     array mask, bias; /* [heads, tokens, slots] */
+    array table;      /* [heads, table_width] */
 } attention_case;
 
 static inline attention_case with_data(attention_case c) {
@@ -52,6 +55,8 @@ static inline attention_case with_data(attention_case c) {
     }
     if (c.masked) c.mask = array_zeros(PLI_BOOL, SHAPE(h.heads, c.tokens, c.slots));
     if (c.biased) c.bias = array_random(PLI_F32, SHAPE(h.heads, c.tokens, c.slots));
+    if (c.table_width) c.table = array_random(PLI_F32, SHAPE(h.heads, c.table_width));
+    if (c.table_width > 3) ((float *)c.table.data)[1] = -INFINITY;
     for (int64_t i = 0; i < c.mask.count; i++) ((bool *)c.mask.data)[i] = random_word() % 4 != 0;
     for (int64_t i = 0; i < c.bias.count; i++)
         if (random_word() % 5 == 0) ((float *)c.bias.data)[i] = -INFINITY;
@@ -69,11 +74,19 @@ static inline double score_of(const attention_case *c, query_index at, int64_t k
                               const double *query, const double *key_vector) {
     int64_t entry = (at.head * c->tokens + at.token) * c->slots + key;
     double dot = 0, bias = c->biased ? array_get(&c->bias, entry) : 0;
-    if ((c->causal && key > at.position) || (c->window && at.position - key >= c->window) ||
+    if (c->table_width) {
+        const int64_t reach = c->table_width / 2, offset = key - at.position;
+        bias += array_get(&c->table, at.head * c->table_width + reach +
+                                         (offset < -reach  ? -reach
+                                          : offset > reach ? reach
+                                                           : offset));
+    }
+    if ((c->causal && key > at.position) || (c->window && llabs(at.position - key) >= c->window) ||
         (c->masked && !((bool *)c->mask.data)[entry]) || bias == -INFINITY)
         return -INFINITY;
     for (int64_t d = 0; d < c->head.key_size; d++) dot += query[d] * key_vector[d];
-    return dot * (c->scale != 0 ? c->scale : 1 / sqrt(fmax((double)c->head.key_size, 1))) + bias;
+    dot *= c->scale != 0 ? c->scale : 1 / sqrt(fmax((double)c->head.key_size, 1));
+    return (c->soft_cap != 0 ? c->soft_cap * tanh(dot / c->soft_cap) : dot) + bias;
 }
 
 typedef struct {
@@ -170,6 +183,8 @@ static inline pli_program *compile_case(const attention_case *c, cache_form form
     if (c->scale != 0) options.scale = pli_input(g, "scale", "f32");
     if (c->masked) options.mask = declare_scores(g, "mask", PLI_BOOL, form);
     if (c->biased) options.bias = declare_scores(g, "bias", PLI_F32, form);
+    if (c->soft_cap != 0) options.soft_cap = pli_input(g, "soft_cap", "f32");
+    if (c->table_width) options.position_bias = pli_input(g, "table", "f32[h, width]");
     return compile_for(c->backend, g, pli_attention(q, k, v, &options));
 }
 
@@ -274,6 +289,8 @@ static inline arguments arguments_of(const attention_case *c, cache_form form, i
     if (c->scale != 0) a.items[a.count++] = array_of(PLI_F32, &c->scale, 0, NULL);
     if (c->masked) a.items[a.count++] = spread_scores(c, &c->mask, form, slots);
     if (c->biased) a.items[a.count++] = spread_scores(c, &c->bias, form, slots);
+    if (c->soft_cap != 0) a.items[a.count++] = array_of(PLI_F32, &c->soft_cap, 0, NULL);
+    if (c->table_width) a.items[a.count++] = c->table;
     return a;
 }
 

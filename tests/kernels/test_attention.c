@@ -121,18 +121,20 @@ TEST(weights_are_rounded_only_for_bf16_operands_on_a_matrix_unit) {
 
 TEST(a_window_limits_what_a_query_sees) {
     static const int64_t windows[] = {1, 2, 31, 32, 33, 255, 256, 257, INT64_MAX};
-    for (int i = 0; i < LENGTH_OF(windows); i++)
+    for (int i = 0; i < 2 * LENGTH_OF(windows); i++)
         check((attention_case){.head = small_heads,
                                .lengths = {4, {40, 1, 30, 6}, {40, 600, 530, 2}},
-                               .causal = true,
-                               .window = windows[i]});
+                               .causal = i % 2,
+                               .window = windows[i / 2]});
+    check((attention_case){.head = {1, 1, 4, 4}, .lengths = {1, {600}, {600}}, .window = 65});
 }
 
 TEST(masks_and_biases_apply_alone_and_together) {
     static const attention_case kinds[] = {
         {.masked = true},
         {.biased = true, .scale = -0.4F},
-        {.masked = true, .biased = true, .causal = true, .window = 40}};
+        {.masked = true, .biased = true, .causal = true, .window = 40},
+        {.biased = true, .soft_cap = 0.75F, .table_width = 25}};
     for (int i = 0; i < LENGTH_OF(kinds); i++) {
         attention_case c = kinds[i];
         c.head = small_heads;
@@ -152,7 +154,8 @@ TEST(the_reference_backend_agrees) {
     static const attention_case kinds[] = {
         {.cache_dtype = PLI_BF16},
         {.causal = true, .scale = 0.7F},
-        {.masked = true, .biased = true, .causal = true, .window = 3}};
+        {.masked = true, .biased = true, .causal = true, .window = 3},
+        {.window = 4, .soft_cap = 0.75F, .table_width = 5}};
     static const row_lengths lengths[] = {
         {2, {3, 3}, {5, 5}}, {5, {2, 0, 4, 1, 0}, {6, 3, 2, 0, 0}}, {1, {2}, {0}}, {0}};
     for (int i = 0; i < LENGTH_OF(kinds); i++) {
@@ -246,6 +249,8 @@ TEST(prefill_chunks_decoding_and_batches_give_the_same_bits) {
                                                       .lengths = {3, {37, 1, 520}, {37, 300, 520}},
                                                       .causal = true,
                                                       .window = window,
+                                                      .soft_cap = window ? 2 : 0,
+                                                      .table_width = window ? 77 : 0,
                                                       .cache_dtype = PLI_BF16});
         array batched = attend(&c, RAGGED, 0);
         assert_attention(&c, batched);
@@ -377,6 +382,28 @@ static void check_refusals(pli_backend backend) {
                    "page -1");
 }
 
+TEST(bad_soft_caps_and_position_biases_are_refused) {
+    static const struct {
+        double cap;
+        const char *table, *message;
+    } cases[] = {{0, "f32[2, 3]", "soft_cap must be finite and above 0, not 0"},
+                 {INFINITY, "f32[2, 3]", "not inf"},
+                 {1, "f32[2, 4]", "an odd number of entries for a head, not 4"},
+                 {1, "f32[3]", "[heads, 2 * reach + 1]"},
+                 {1, "f32[3, 3]", "heads of position_bias and q differ (3 and 2)"}};
+    for (int i = 0; i < LENGTH_OF(cases); i++) {
+        pli_graph *g = pli_graph_new();
+        pli_value *x = pli_input(g, "x", "f32[t, 2, 4]");
+        pli_attention_options options = {.size = sizeof options,
+                                         .soft_cap = pli_float(g, cases[i].cap),
+                                         .position_bias = pli_input(g, "table", cases[i].table)};
+        assert_null(pli_attention(x, x, x, &options));
+        assert_int_equal(pli_graph_status(g), PLI_ERROR_ARGUMENT);
+        assert_error_has(cases[i].message);
+        pli_graph_free(g);
+    }
+}
+
 TEST(bad_offsets_lengths_and_pages_are_refused) {
     check_refusals(PLI_BACKEND_NATIVE);
     check_refusals(PLI_BACKEND_REFERENCE);
@@ -399,6 +426,7 @@ int main(void) {
         cmocka_unit_test(a_probe_ignores_keys_beyond_a_shortened_length),
         cmocka_unit_test(a_probe_stays_within_its_packed_row),
         cmocka_unit_test(a_masked_nan_is_ignored_and_a_fully_masked_query_gives_zero),
+        cmocka_unit_test(bad_soft_caps_and_position_biases_are_refused),
         cmocka_unit_test(bad_offsets_lengths_and_pages_are_refused),
     };
     return run_under_each_isa(tests, LENGTH_OF(tests));

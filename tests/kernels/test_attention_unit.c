@@ -14,9 +14,9 @@ static int64_t below(int64_t limit) { return random_word() % limit; }
 typedef struct {
     int64_t tokens, keys, heads, kv_heads, window, dropout_key;
     bool causal;
-    float scale, dropout;
+    float scale, dropout, soft_cap;
     array x[BIAS + 1], mask; /* [tokens or keys, heads, size], and [heads, tokens, keys] */
-    array cotangent;
+    array cotangent, table;
 } problem;
 
 static int64_t any_size(void) {
@@ -35,7 +35,7 @@ static problem random_problem(int trial) {
                  .dropout_key = trial};
     p.tokens = large ? 257 + below(40) : 1 + below(p.keys > 70 ? 20 : p.keys + 3);
     p.heads = p.kv_heads * (1 + (large ? trial / 10 % 2 : below(4)));
-    p.window = p.causal && below(3) == 0 ? 1 + below(below(2) ? 40 : 300) : 0;
+    p.window = below(3) == 0 ? 1 + below(below(2) ? 40 : 300) : 0;
     const int64_t size = large ? 9 : any_size(), value_size = large ? 34 : any_size();
     p.scale = (below(4) ? 1.0F : -3.0F) / sqrtf((float)size);
     p.x[Q] = array_random(PLI_BF16, SHAPE(p.tokens, p.heads, size));
@@ -48,6 +48,8 @@ static problem random_problem(int trial) {
         if (below(6) == 0) ((float *)p.x[BIAS].data)[i] = -INFINITY;
     if (below(4) == 0) p.mask = array_zeros(PLI_BOOL, SHAPE(p.heads, p.tokens, p.keys));
     for (int64_t i = 0; i < p.mask.count; i++) ((bool *)p.mask.data)[i] = below(4) != 0;
+    if (below(4) == 0) p.soft_cap = 0.5F * (float)(1 + below(4));
+    if (below(4) == 0) p.table = array_random(PLI_F32, SHAPE(p.heads, 2 * below(40) + 1));
     return p;
 }
 
@@ -67,6 +69,12 @@ static kernel_problem operands_of(problem *p) {
     k.operands[ATTENTION_SCALE].data = &p->scale;
     k.operands[ATTENTION_DROPOUT].data = &p->dropout;
     k.operands[ATTENTION_DROPOUT_KEYS].data = &p->dropout_key;
+    k.operands[ATTENTION_SOFT_CAP].data = p->soft_cap != 0 ? &p->soft_cap : NULL;
+    k.operands[ATTENTION_POSITION_BIAS] = (strided){p->table.data,
+                                                    PLI_F32,
+                                                    3,
+                                                    {1, p->heads, p->table.shape[1]},
+                                                    .strides = {0, p->table.shape[1], 1}};
     return k;
 }
 
@@ -110,7 +118,7 @@ typedef struct {
 static bool sees(const problem *p, int64_t token, int64_t head, int64_t key) {
     int64_t distance = token + p->keys - p->tokens - key,
             index = (head * p->tokens + token) * p->keys + key;
-    return !(p->causal && distance < 0) && !(p->window && distance >= p->window) &&
+    return !(p->causal && distance < 0) && !(p->window && llabs(distance) >= p->window) &&
            (!p->mask.data || ((bool *)p->mask.data)[index]) &&
            (!p->x[BIAS].data || array_get(&p->x[BIAS], index) != -INFINITY);
 }
@@ -136,16 +144,29 @@ static void add_terms(const definition *d, int which, int64_t at, double factor,
     }
 }
 
+static double biases_of(const problem *p, int64_t token, int64_t head, int64_t key) {
+    const int64_t width = p->table.shape[1],
+                  entry = key - (token + p->keys - p->tokens) + width / 2;
+    double sum = 0;
+    if (p->x[BIAS].data) sum += array_get(&p->x[BIAS], (head * p->tokens + token) * p->keys + key);
+    if (p->table.data)
+        sum += array_get(&p->table, head * width + int_min(int_max(entry, 0), width - 1));
+    return sum;
+}
+
 static void define_query(const problem *p, const definition *d, int64_t token, int64_t head) {
     const int64_t n = p->x[K].shape[2], m = p->x[V].shape[2], own = token * p->heads + head,
                   kv_head = head / (p->heads / p->kv_heads),
                   line = (head * p->tokens + token) * p->keys;
     const double *q = d->x[Q] + own * n, *cotangent = d->cotangent + own * m;
-    double weights[MOST_KEYS] = {0}, kept[MOST_KEYS], total = 0, delta_size = 0;
-    for (int64_t key = 0, at = kv_head; key < p->keys; key++, at += p->kv_heads)
-        if (sees(p, token, head, key))
-            total += weights[key] = exp(p->scale * dot(q, d->x[K] + at * n, n) +
-                                        (p->x[BIAS].data ? array_get(&p->x[BIAS], line + key) : 0));
+    double weights[MOST_KEYS] = {0}, kept[MOST_KEYS], tanhs[MOST_KEYS], total = 0, delta_size = 0;
+    for (int64_t key = 0, at = kv_head; key < p->keys; key++, at += p->kv_heads) {
+        if (!sees(p, token, head, key)) continue;
+        const double scaled = p->scale * dot(q, d->x[K] + at * n, n);
+        tanhs[key] = p->soft_cap != 0 ? tanh(scaled / p->soft_cap) : 0;
+        total += weights[key] = exp((p->soft_cap != 0 ? p->soft_cap * tanhs[key] : scaled) +
+                                    biases_of(p, token, head, key));
+    }
     for (int64_t key = 0, at = kv_head; key < p->keys; key++, at += p->kv_heads) {
         if (weights[key] == 0) continue;
         weights[key] /= total;
@@ -159,8 +180,9 @@ static void define_query(const problem *p, const definition *d, int64_t token, i
         if (weights[key] == 0) continue;
         double gradient = kept[key] * dot(cotangent, d->x[V] + at * m, m) - weights[key] * delta,
                size = fabs(gradient) + weights[key] * delta_size;
-        add_terms(d, Q, own * n, gradient * p->scale, size * p->scale, d->x[K] + at * n, n);
-        add_terms(d, K, at * n, gradient * p->scale, size * p->scale, q, n);
+        const double factor = p->scale * (1 - tanhs[key] * tanhs[key]);
+        add_terms(d, Q, own * n, gradient * factor, size * factor, d->x[K] + at * n, n);
+        add_terms(d, K, at * n, gradient * factor, size * factor, q, n);
         add_terms(d, V, at * m, kept[key], kept[key], cotangent, m);
         if (p->x[BIAS].data) add_terms(d, BIAS, line + key, gradient, size, &(double){1}, 1);
     }
@@ -269,8 +291,11 @@ static kernel_problem chunks_of(problem *p, int64_t first, int64_t middle, int64
 TEST(chunks_pages_batches_and_decoding_give_the_bits_of_one_pass) {
     for (int trial = 0; trial < 60; trial++) {
         problem p = random_problem(trial);
-        if (!p.causal || p.tokens > p.keys)
-            p.dropout = 0; /* chunks would not know their positions */
+        if (!p.causal || p.tokens > p.keys) { /* chunks would not know their positions */
+            p.dropout = 0;
+            p.table.data = NULL;
+            if (!p.causal) p.window = 0;
+        }
         outputs whole = forward(&cpus[0], operands_of(&p));
         for (int64_t first = 0, end; first < p.tokens; first = end) {
             end = int_min(p.tokens, first + 1 + (below(3) ? below(p.tokens) : 0));

@@ -63,9 +63,9 @@ DEVICE void multiply_tiles(const attention_arguments *a, const tile_pair *pair, 
     } while (chunk != kept);
 }
 
-/* A weight after dropout (P), and the gradient of its score (dS). */
+/* A weight after dropout (P), and the gradient of its score before and after the soft cap (dS). */
 typedef struct {
-    float weight, ds;
+    float weight, ds, capped_ds;
 } score_gradient;
 
 DEVICE score_gradient differentiate(const attention_arguments *a, const attention_row *row,
@@ -73,13 +73,18 @@ DEVICE score_gradient differentiate(const attention_arguments *a, const attentio
                                     float rate) {
     const attention_operand *log_sums = &a->operands[ATTENTION_GIVEN_LOG_SUMS];
     const float score = score_of(a, row, query, key, scaled);
-    score_gradient gradient = {NO_WEIGHT, NO_WEIGHT};
+    score_gradient gradient = {NO_WEIGHT, NO_WEIGHT, NO_WEIGHT};
     if (score == MINUS_INFINITY) return gradient;
     const float probability =
         expf(score - ((const float *)log_sums->data)[query_offset(log_sums, row, query)]);
     if (probability == 0) return gradient;
     gradient.weight = probability * dropout_factor(a, row, query, key, rate);
-    gradient.ds = gradient.weight * dp - probability * a->partial[query_number(a, row, query)];
+    gradient.ds = gradient.capped_ds =
+        gradient.weight * dp - probability * a->partial[query_number(a, row, query)];
+    if (has(a, ATTENTION_SOFT_CAP)) {
+        const float bounded = tanh(scaled / scalar_of(a, ATTENTION_SOFT_CAP));
+        gradient.ds *= 1 - bounded * bounded;
+    }
     return gradient;
 }
 
@@ -99,13 +104,14 @@ DEVICE void differentiate_queries(const attention_arguments *a, const work_item 
         four_float gradients = {{0}};
         multiply_tiles(a, &pair, first == range.begin, item->chunk, scores, gradients.at);
         FOR_UNROLLED (j, OWNED) {
-            gradients.at[j] =
-                differentiate(a, row, queries[j], key, scores[j] * scale, gradients.at[j], rate).ds;
-            if (bias_gradient && gradients.at[j] != 0)
+            const score_gradient gradient =
+                differentiate(a, row, queries[j], key, scores[j] * scale, gradients.at[j], rate);
+            gradients.at[j] = gradient.ds;
+            if (bias_gradient && gradient.capped_ds != 0)
                 bias_gradient[((row->batch * a->heads + queries[j].head) * a->tokens +
                                row->first_token + queries[j].token) *
                                   a->mask_keys +
-                              row->first_key + key] = gradients.at[j];
+                              row->first_key + key] = gradient.capped_ds;
         }
         add_weighted(&sums, gradients, tile_at(a, KEY_TILE), (int)a->pitch, width);
     }
@@ -141,7 +147,8 @@ DEVICE void differentiate_keys(const attention_arguments *a, const work_item *it
     const attention_row *row = &item->row;
     const float scale = scalar_of(a, ATTENTION_SCALE), rate = scalar_of(a, ATTENTION_DROPOUT);
     const int64_t aligned = item->first + row->tokens - row->keys; /* aligned with the first key */
-    const int64_t begin = a->causal ? int_max(aligned, 0) * group_of(a) : 0,
+    const int64_t earliest = a->causal ? aligned : a->window ? aligned - a->window + 1 : 0;
+    const int64_t begin = int_max(earliest, 0) * group_of(a),
                   end =
                       (a->window ? int_min(row->tokens, aligned + TILE + a->window) : row->tokens) *
                       group_of(a);

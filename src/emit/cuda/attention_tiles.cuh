@@ -141,9 +141,10 @@ typedef struct {
 DEVICE key_range keys_of_item(const attention_arguments *a, const work_item *item) {
     const attention_row *row = &item->row;
     key_range range = {0, row->keys};
-    if (!a->causal) return range;
     const int64_t shift = row->keys - row->tokens + 1;
-    range.end = int_min(row->keys, query_at(a, row, item->first + TILE - 1).token + shift);
+    if (a->causal || a->window)
+        range.end = int_min(row->keys, query_at(a, row, item->first + TILE - 1).token + shift +
+                                           (a->causal ? 0 : a->window - 1));
     if (a->window)
         range.begin =
             int_max(query_at(a, row, item->first).token + shift - a->window, 0) / TILE * TILE;
@@ -274,20 +275,38 @@ DEVICE int64_t score_offset(const attention_operand *x, const attention_row *row
            (row->first_key + key) * x->strides[3];
 }
 
-/* Applies the masks and the bias. Returns minus infinity if the query does not see the key. */
+DEVICE float capped(const attention_arguments *a, float scaled) {
+    const float cap = scalar_of(a, ATTENTION_SOFT_CAP);
+    return has(a, ATTENTION_SOFT_CAP) ? cap * tanh(scaled / cap) : scaled;
+}
+
+DEVICE float with_bias(float score, float term) {
+    return term == MINUS_INFINITY ? term : score + term;
+}
+
+/* Applies the soft cap, the masks and the biases. Returns minus infinity if the query does not see
+ * the key. */
 DEVICE float score_of(const attention_arguments *a, const attention_row *row, attention_query query,
                       int64_t key, float scaled) {
     const attention_operand *mask = &a->operands[ATTENTION_MASK],
-                            *bias = &a->operands[ATTENTION_BIAS];
+                            *bias = &a->operands[ATTENTION_BIAS],
+                            *table = &a->operands[ATTENTION_POSITION_BIAS];
     const int64_t distance = position_of(row, query) - key;
     if (query.token >= row->tokens || key >= row->keys || (a->causal && distance < 0) ||
-        (a->window && distance >= a->window))
+        (a->window && int_max(distance, -distance) >= a->window))
         return MINUS_INFINITY;
     if (mask->data && !((const uint8_t *)mask->data)[score_offset(mask, row, query, key)])
         return MINUS_INFINITY;
-    if (!bias->data) return scaled;
-    const float term = ((const float *)bias->data)[score_offset(bias, row, query, key)];
-    return term == MINUS_INFINITY ? term : scaled + term;
+    float score = capped(a, scaled);
+    if (table->data) {
+        const int64_t entry = a->reach - int_min(int_max(distance, -a->reach), a->reach);
+        score = with_bias(
+            score, ((const float *)
+                        table->data)[row->index * table->strides[0] +
+                                     query.head * table->strides[1] + entry * table->strides[2]]);
+    }
+    if (!bias->data) return score;
+    return with_bias(score, ((const float *)bias->data)[score_offset(bias, row, query, key)]);
 }
 
 /* What dropout multiplies a weight by. */

@@ -145,7 +145,7 @@ typedef struct {
     uint64_t order;
     int64_t rows, queries; /* `queries` is batch * tokens * heads */
     int64_t tokens, heads, kv_heads, keys, mask_keys, key_size, value_size;
-    int64_t causal, window;
+    int64_t causal, window, reach;
     int64_t blocks, chunks, splits; /* there are blocks * chunks * splits * kv_heads items */
     int64_t pitch;                  /* of a tile's rows in shared memory */
     float *results[ATTENTION_GRADIENTS];

@@ -46,6 +46,7 @@ static attention_arguments describe(const kernel_problem *problem) {
                              .value_size = v[3],
                              .causal = problem->attrs[ATTENTION_CAUSAL],
                              .window = int_min(problem->attrs[ATTENTION_WINDOW], INT64_MAX / 4),
+                             .reach = problem->operands[ATTENTION_POSITION_BIAS].shape[2] / 2,
                              .splits = 1};
     a.pitch = round_up(int_min(int_max(a.key_size, a.value_size), TILE_WIDTH), PACKED) + VECTOR;
     for (int i = 0; i < ATTENTION_BACKWARD_OPERANDS; i++)

@@ -166,7 +166,11 @@ static void (*const kernels[KERNEL_COUNT])(cuda_session *, const kernel_problem 
     [KERNEL_cross_entropy] = record_cross_entropy,
     [KERNEL_argsort] = record_sort};
 
-bool cuda_has_kernel(kernel_id id) { return kernels[id]; }
+/* Many blocks would add to each entry of a position bias's gradient, in no fixed order. */
+bool cuda_has_kernel(kernel_id id, int result) {
+    return kernels[id] &&
+           !(id == KERNEL_attention_backward && result == ATTENTION_POSITION_GRADIENT);
+}
 
 static void record_kernel(cuda_session *s, const frame *own, const plan_thunk *thunk) {
     kernel_problem problem = {0};
