@@ -154,8 +154,21 @@ class Example:
     targets: list[bool]
 
 
+@dataclass(frozen=True)
+class Tokenized:
+    """An encoder's input. `full_length` is the number of ids before truncation."""
+
+    ids: list[int]
+    type_ids: list[int]
+    full_length: int
+
+
+def _list_of(tokens: Any) -> list[int]:
+    return list(ffi.unpack(tokens.ids, tokens.count)) if tokens.count else []
+
+
 class Tokenizer:
-    """From a tokenizer.json, a folder that holds one, or the name of a model on the hub."""
+    """From a tokenizer.json or vocab.txt, a folder that holds one, or a model on the hub."""
 
     def __init__(self, name: str | os.PathLike[str], *, revision: str | None = None) -> None:
         path = encode(os.fspath(name)) if os.path.isfile(name) else resolve(name, revision, True)
@@ -172,9 +185,42 @@ class Tokenizer:
         data, tokens = text.encode(), ffi.new("pli_tokens *")
         try:
             check(lib.pli_tokenizer_encode(self._pointer, data, len(data), post_process, tokens))
-            return list(ffi.unpack(tokens.ids, tokens.count)) if tokens.count else []
+            return _list_of(tokens)
         finally:
             lib.pli_tokens_free(tokens)
+
+    def encode_pair(
+        self,
+        first: str,
+        second: str | None = None,
+        *,
+        max_length: int | None = None,
+        lowercase: bool = False,
+        post_process: bool = True,
+    ) -> Tokenized:
+        """One text or two, as an encoder takes them: see pli_pair_options."""
+        if max_length is not None and max_length < 1:
+            raise ArgumentError(f"max_length must be at least 1, not {max_length}")
+        options = sized(
+            "pli_pair_options",
+            max_length=max_length or 0,
+            lowercase=lowercase,
+            no_post_process=not post_process,
+        )
+        data, other = first.encode(), b"" if second is None else second.encode()
+        texts = data, len(data), ffi.NULL if second is None else other, len(other)
+        ids, types, length = ffi.new("pli_tokens *"), ffi.new("pli_tokens *"), ffi.new("size_t *")
+        try:
+            check(lib.pli_tokenizer_encode_pair(self._pointer, *texts, options, ids, types, length))
+            return Tokenized(_list_of(ids), _list_of(types), length[0])
+        finally:
+            lib.pli_tokens_free(ids)
+            lib.pli_tokens_free(types)
+
+    @property
+    def max_length(self) -> int | None:
+        """The `model_max_length` of the tokenizer's settings."""
+        return int(lib.pli_tokenizer_max_length(self._pointer)) or None
 
     def render_chat(
         self,

@@ -20,8 +20,20 @@ size_t utf8_prefix(span text, bool *whole) {
     return good;
 }
 
+static bool is_ascii(char byte) { return (uint8_t)byte < 0x80; }
+
+size_t utf8_ascii_length(span text) {
+    size_t length = 0;
+    for (uint64_t word; length + sizeof word <= text.length; length += sizeof word) {
+        memcpy(&word, text.bytes + length, sizeof word);
+        if (word & 0x8080808080808080U) break;
+    }
+    while (length < text.length && is_ascii(text.bytes[length])) length++;
+    return length;
+}
+
 size_t utf8_valid_length(span text) {
-    size_t offset = 0;
+    size_t offset = utf8_ascii_length(text);
     while (offset < text.length) {
         bool whole;
         size_t width = utf8_prefix(span_from(text, offset), &whole);
@@ -51,25 +63,40 @@ bool unicode_is_word(int32_t code) {
            category == UTF8PROC_CATEGORY_PC || enclosed_letter || joiner;
 }
 
-static bool is_space(int32_t code) {
-    return within(code, '\t', '\r') || code == 0x85 ||
+bool unicode_is_wide_space(int32_t code) {
+    return code == 0x85 ||
            within((int32_t)utf8proc_category(code), UTF8PROC_CATEGORY_ZS, UTF8PROC_CATEGORY_ZP);
 }
 
 size_t unicode_skip_space(span text, size_t offset) {
-    for (size_t next = offset; next < text.length && is_space(utf8_next(text, &next));)
+    for (size_t next = offset; next < text.length && unicode_is_space(utf8_next(text, &next));)
         offset = next;
     return offset;
 }
 
 size_t unicode_skip_space_back(span text, size_t offset, size_t limit) {
-    for (size_t next = offset; next > limit && is_space(utf8_previous(text, &next));) offset = next;
+    for (size_t next = offset; next > limit && unicode_is_space(utf8_previous(text, &next));)
+        offset = next;
     return offset;
+}
+
+static void append_lowercase_ascii(span text, text_buffer *out) {
+    span_append(out, text);
+    if (out->failed) return;
+    for (char *letter = out->bytes + out->length - text.length, *end = letter + text.length;
+         letter < end; letter++)
+        *letter = (char)(within(*letter, 'A', 'Z') ? *letter - 'A' + 'a' : *letter);
 }
 
 void unicode_lowercase(span text, text_buffer *out) {
     enum { DOTTED_CAPITAL_I = 0x130, DOT_ABOVE = 0x307 }; /* the one letter that becomes two */
     for (size_t offset = 0; offset < text.length;) {
+        span ascii = {text.bytes + offset, utf8_ascii_length(span_from(text, offset))};
+        if (ascii.length) {
+            append_lowercase_ascii(ascii, out);
+            offset += ascii.length;
+            continue;
+        }
         int32_t code = utf8_next(text, &offset);
         utf8_append(out, utf8proc_tolower(code));
         if (code == DOTTED_CAPITAL_I) utf8_append(out, DOT_ABOVE);
@@ -134,8 +161,6 @@ static void append_codes(code_list *list, unicode_form form, text_buffer *out) {
         for (utf8proc_ssize_t i = 0; i < count; i++) utf8_append(out, codes[i]);
     }
 }
-
-static bool is_ascii(char byte) { return (uint8_t)byte < 0x80; }
 
 void unicode_normalize(span text, unicode_form form, text_buffer *out) {
     code_list list = {0};

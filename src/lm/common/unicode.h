@@ -8,6 +8,9 @@
  * are). `whole` says whether they complete it. */
 size_t utf8_prefix(span text, bool *whole);
 
+/* How many bytes at the start of the text are ASCII. */
+size_t utf8_ascii_length(span text);
+
 /* The offset of the first invalid character, or the length. */
 size_t utf8_valid_length(span text);
 
@@ -39,6 +42,13 @@ void utf8_append(text_buffer *out, int32_t code);
 
 /* Whether a character is a \w as UTS #18 defines it. */
 bool unicode_is_word(int32_t code);
+
+/* Whether a character is white space. The first is for those beyond ASCII. */
+bool unicode_is_wide_space(int32_t code);
+static inline bool unicode_is_space(int32_t code) {
+    return code < 0x80 ? code == ' ' || (code >= '\t' && code <= '\r')
+                       : unicode_is_wide_space(code);
+}
 
 /* Where the white space that starts at `offset` ends, and where the white space that ends at
  * `offset` starts, going back no further than `limit`. */

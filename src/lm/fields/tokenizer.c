@@ -4,6 +4,7 @@
 
 #define PADDING "nothing is padded or cut unless an option asks for it"
 #define OVERRIDDEN "transformers takes it from the folder, whatever this says"
+#define UNREAD "transformers 5 does not read it"
 #define FRAME "beside a tokenizer.json, its post_processor decides, as in transformers 5"
 
 static const pli_file_field rows[] = {
@@ -17,6 +18,16 @@ static const pli_file_field rows[] = {
     HONOURED("additional_special_tokens", "special tokens, added if they are new"),
     HONOURED("extra_special_tokens", "special tokens, added if they are new"),
     HONOURED("model_specific_special_tokens", "special tokens, added if they are new"),
+    HONOURED("extra_ids", "how many sentinel tokens T5Tokenizer has"),
+    HONOURED("do_lower_case", "WordPiece's classes put the text in lower case"),
+    HONOURED("strip_accents", "WordPiece's classes drop accents; by default, with do_lower_case"),
+    HONOURED("tokenize_chinese_chars", "WordPiece's classes make each CJK ideograph a word"),
+    HONOURED("model_max_length", "the longest input of an encoder"),
+    HONOURED("max_len", "the older name of model_max_length"),
+    HONOURED("truncation_side", "the end of a text that is cut when an option asks for it"),
+    HONOURED("model_input_names", "token types are all 0 unless it has token_type_ids"),
+    HONOURED("clean_up_tokenization_spaces",
+             "decoding drops spaces before punctuation, except for BPE"),
     HONOURED("chat_template", "renders chats"),
     NO_EFFECT("add_bos_token", FRAME),
     NO_EFFECT("add_eos_token", FRAME),
@@ -30,23 +41,23 @@ static const pli_file_field rows[] = {
     REFUSED("sanitize_control_tokens", "special tokens in messages as ordinary text"),
     REFUSED("clean_up_tokenization_spaces_for_bpe_*", "dropping spaces before punctuation"),
 
-    NO_EFFECT("clean_up_tokenization_spaces", "transformers ignores it for BPE, as here"),
     NO_EFFECT("chat_control_tokens", "it needs sanitize_control_tokens"),
     NO_EFFECT("use_default_system_prompt", "only a chat template adds a system prompt"),
     NO_EFFECT("response_template", "it parses answers, and changes no token"),
     NO_EFFECT("response_schema", "it parses answers, and changes no token"),
     NO_EFFECT("errors", "bytes that are not UTF-8 always decode as U+FFFD"),
     NO_EFFECT("trim_offsets", "it changes only offsets"),
-    NO_EFFECT("model_max_length", PADDING),
-    NO_EFFECT("max_len*", PADDING),
+    NO_EFFECT("max_length", PADDING),
     NO_EFFECT("stride", PADDING),
     NO_EFFECT("*truncation*", PADDING),
     NO_EFFECT("*padding*", PADDING),
     NO_EFFECT("pad_to_multiple_of", PADDING),
     NO_EFFECT("pad_token_type_id", PADDING),
-    NO_EFFECT("model_input_names", "it names what comes with the ids"),
     NO_EFFECT("processor_class", "it is for images and sound"),
-    NO_EFFECT("unk_id", "it is for Unigram models"),
+    NO_EFFECT("do_basic_tokenize", UNREAD),
+    NO_EFFECT("never_split", UNREAD),
+    NO_EFFECT("sp_model_kwargs", UNREAD),
+    NO_EFFECT("unk_id", "that of the class or of tokenizer.json is used"),
     NO_EFFECT("vocab", "that of tokenizer.json is used"),
     NO_EFFECT("merges", "those of tokenizer.json are used"),
     NO_EFFECT("*_file", OVERRIDDEN),

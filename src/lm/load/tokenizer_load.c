@@ -59,7 +59,8 @@ pli_tokenizer *pli_tokenizer_load(const char *path) {
     if (gguf_model_recognize(&(model_files){.folder = path})) return load_gguf(path);
     if (base_model_is_elsewhere(path)) return pli_tokenizer_load_adapted(path, NULL);
     struct stat about;
-    if (stat(path, &about) == 0 && S_ISDIR(about.st_mode)) return load_file(path, TOKENIZER_FILE);
+    if (stat(path, &about) == 0 && S_ISDIR(about.st_mode))
+        return load_file(path, tokenizer_file_name(&(model_files){.folder = path}));
     /* The settings beside a file are those of the folder's tokenizer.json, and of no other. */
     const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
     text_buffer folder = {0};

@@ -371,11 +371,11 @@ TEST(damaged_files_name_the_cause) {
 }
 
 TEST(unimplemented_settings_are_refused_by_name) {
-    assert_unsupported("{'model':{'type':'Unigram','vocab':[['a',-1.5]]}}", "Unigram");
+    assert_unsupported("{'model':{'type':'WordLevel','vocab':{'a':0}}}", "WordLevel");
     assert_unsupported("{'model':{'vocab':{'a':99999999999},'merges':[]}}", "above 4194303");
     assert_unsupported("{" MODEL("'merges':[],'dropout':0.1") "}", "dropout");
     assert_unsupported("{" MODEL("'merges':[],'end_of_word_suffix':'</w>'") "}", "end_of_word");
-    assert_unsupported(NORMALIZER("'Precompiled'"), "normalizer: type \"Precompiled\"");
+    assert_unsupported(NORMALIZER("'Nmt'"), "normalizer: type \"Nmt\"");
     assert_unsupported(MARKED("{'type':'UnicodeScripts'}"), "UnicodeScripts");
     assert_unsupported(AT_DASH("'Sideways'"), "behavior \"Sideways\"");
     assert_unsupported(MARKED(SPLIT("a{1,3}+")), "{1,3}+ is not supported");

@@ -1,8 +1,7 @@
 /* Loading added tokens, and finding them in text. */
 #include "lm/text/tokenizer/added.h"
 
-/* Bounds the work at each position of a text. */
-enum { MAX_ADDED_BYTES = 4096 };
+#include "lm/common/unicode.h"
 
 typedef struct added_node {
     struct added_node *child, *sibling;
@@ -13,7 +12,7 @@ typedef struct added_node {
 /* ---- Loading ---- */
 
 typedef struct {
-    const bpe_model *model;
+    const token_vocab *vocab;
     const normalizer *normalization;
     arena *memory;
     map by_content;
@@ -23,6 +22,10 @@ typedef struct {
 } added_loader;
 
 static pli_status insert(added_set *set, const added_token *token, arena *memory) {
+    if (token->text.length > MAX_SEARCHED_BYTES)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "token %d is longer than %d bytes", token->id,
+                    MAX_SEARCHED_BYTES);
+    if (!token->text.length) return PLI_OK;
     added_node **link = &set->roots[(uint8_t)token->text.bytes[0]];
     for (size_t i = 0; i < token->text.length; i++, link = &(*link)->child) {
         while (*link && (*link)->byte != token->text.bytes[i]) link = &(*link)->sibling;
@@ -53,7 +56,7 @@ static pli_status read_token(added_loader *loader, const json_t *spec, added_tok
     span text = token->text;
     if (!text.length) return PLI_OK;
     added_token *earlier = map_get(&loader->by_content, text.bytes, text.length);
-    token->id = earlier ? earlier->id : bpe_find(loader->model, text);
+    token->id = earlier ? earlier->id : vocab_find(loader->vocab, text);
     if (token->id == NO_TOKEN) token->id = loader->next_id++;
     if (earlier) earlier->text.length = 0;
     if (token->id != stated_id && !json_is_true(spec_get(spec, ANY_ID)))
@@ -63,22 +66,26 @@ static pli_status read_token(added_loader *loader, const json_t *spec, added_tok
     return stored ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
+static pli_status normalize(added_loader *loader, bool lowercase, added_token *token) {
+    piece normal = {.text = token->text};
+    TRY(normalizer_run(loader->normalization, lowercase, &normal, loader->buffers,
+                       &loader->patterns));
+    token->text = normal.text;
+    token->text.bytes = arena_copy(loader->memory, normal.text.bytes, normal.text.length);
+    return token->text.bytes ? PLI_OK : PLI_ERROR_MEMORY;
+}
+
 static pli_status index_token(added_loader *loader, added_token *token, added_tokens *result) {
     if (!token->text.length) return PLI_OK;
-    if (token->normalized) {
-        piece normal = {.text = token->text};
-        TRY(normalizer_run(loader->normalization, &normal, loader->buffers, &loader->patterns));
-        token->text = normal.text;
-        token->text.bytes = arena_copy(loader->memory, normal.text.bytes, normal.text.length);
-        if (!token->text.bytes) return PLI_ERROR_MEMORY;
-    }
-    if (token->text.length > MAX_ADDED_BYTES)
-        return FAIL(PLI_ERROR_UNSUPPORTED, "token %d is longer than %d bytes", token->id,
-                    MAX_ADDED_BYTES);
     if (!map_put(&result->by_id, loader->memory, &token->id, sizeof token->id, token))
         return PLI_ERROR_MEMORY;
-    if (!token->text.length) return PLI_OK;
-    return insert(token->normalized ? &result->normalized : &result->raw, token, loader->memory);
+    if (!token->normalized) return insert(&result->raw, token, loader->memory);
+    added_token *lowered = arena_copy(loader->memory, token, sizeof *token);
+    if (!lowered) return PLI_ERROR_MEMORY;
+    TRY(normalize(loader, false, token));
+    TRY(insert(&result->normalized, token, loader->memory));
+    TRY(normalize(loader, true, lowered));
+    return insert(&result->lowered, lowered, loader->memory);
 }
 
 static pli_status read_tokens(added_loader *loader, const json_t *list, added_tokens *result) {
@@ -93,15 +100,13 @@ static pli_status read_tokens(added_loader *loader, const json_t *list, added_to
     return PLI_OK;
 }
 
-pli_status added_load(added_tokens *result, const json_t *root, const bpe_model *model,
+pli_status added_load(added_tokens *result, const json_t *root, const token_vocab *vocab,
                       const normalizer *normalization, arena *memory) {
     if (!spec_get(root, "added_tokens")) return PLI_OK;
     const json_t *list;
     TRY(spec_list(root, "added_tokens", &list));
-    added_loader loader = {.model = model,
-                           .normalization = normalization,
-                           .memory = memory,
-                           .next_id = (int32_t)model->by_text.count};
+    added_loader loader = {
+        .vocab = vocab, .normalization = normalization, .memory = memory, .next_id = vocab->size};
     pli_status status = read_tokens(&loader, list, result);
     result->by_content = loader.by_content;
     text_free(&loader.buffers[0]);

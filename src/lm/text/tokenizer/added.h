@@ -2,8 +2,8 @@
 #ifndef PLIANT_LM_TEXT_TOKENIZER_ADDED_H
 #define PLIANT_LM_TEXT_TOKENIZER_ADDED_H
 
-#include "lm/text/tokenizer/bpe.h"
 #include "lm/text/tokenizer/normalizer.h"
+#include "lm/text/tokenizer/vocab.h"
 
 typedef struct {
     span text; /* after normalization, if `normalized` */
@@ -20,13 +20,14 @@ typedef struct {
 /* Starts as {0}. */
 typedef struct {
     added_set raw, normalized;
+    added_set lowered; /* `normalized`, for a text that is put in lower case first */
     map by_id, by_content;
 } added_tokens;
 
 /* This key marks an entry that the settings added without an id, so no id is wrong for it. */
 #define ANY_ID "any id"
 
-pli_status added_load(added_tokens *result, const json_t *root, const bpe_model *model,
+pli_status added_load(added_tokens *result, const json_t *root, const token_vocab *vocab,
                       const normalizer *normalization, arena *memory);
 
 static inline const added_token *added_with_id(const added_tokens *added, int32_t id) {

@@ -2,13 +2,10 @@
 #ifndef PLIANT_LM_TEXT_TOKENIZER_BPE_H
 #define PLIANT_LM_TEXT_TOKENIZER_BPE_H
 
-#include "base/map.h"
 #include "lm/common/unicode.h"
-#include "lm/text/tokenizer/document.h"
 #include "lm/text/tokenizer/merge_queue.h"
+#include "lm/text/tokenizer/vocab.h"
 #include "pliant_lm.h"
-
-enum { NO_TOKEN = -1 };
 
 /* A slot of a hash table keyed by the pair. Ranks start at 1, and a free slot has rank 0. */
 typedef struct {
@@ -17,27 +14,21 @@ typedef struct {
 } bpe_merge;
 
 typedef struct {
-    span *texts; /* by id; an unused id has NULL bytes */
-    int32_t id_count;
-    map by_text; /* to elements of `texts` */
+    const token_vocab *vocab;
     bpe_merge *merges;
     int merge_bits;
     uint32_t rank_count;
     /* Bit b of row a: some merge joins a token that ends in byte a to one that starts with b. */
     uint8_t joinable[256][256 / 8];
     int32_t letter_ids[BYTE_ALPHABET_END]; /* saves a hash lookup for the commonest characters */
-    int32_t byte_ids[256];                 /* all NO_TOKEN without byte fallback */
+    byte_tokens bytes;
     span unknown_text; /* may be outside the vocabulary, which matters only once it is needed */
     int32_t unknown_id;
     bool fuse_unknown, ignore_merges;
 } bpe_model;
 
-pli_status bpe_load(bpe_model *model, const tokenizer_document *document, arena *memory);
-
-static inline int32_t bpe_find(const bpe_model *model, span text) {
-    const span *found = map_get(&model->by_text, text.bytes, text.length);
-    return found ? (int32_t)(found - model->texts) : NO_TOKEN;
-}
+pli_status bpe_load(bpe_model *model, const token_vocab *vocab, const tokenizer_document *document,
+                    arena *memory);
 
 /* The pair's slot, or the free one where it belongs. */
 static inline bpe_merge *bpe_merge_slot(const bpe_model *model, int32_t left, int32_t right) {

@@ -15,12 +15,6 @@ void bpe_scratch_free(bpe_scratch *scratch) {
 
 /* ---- Spelling ---- */
 
-static bool has_byte_tokens(const bpe_model *model, span letter) {
-    for (size_t i = 0; i < letter.length; i++)
-        if (model->byte_ids[(uint8_t)letter.bytes[i]] == NO_TOKEN) return false;
-    return true;
-}
-
 /* Writes at most one id for each byte of the word. As in `tokenizers`, an unknown token is deferred
  * until the next character that is in the vocabulary, and so follows any byte tokens in between. */
 static pli_status spell(const bpe_model *model, span word, int32_t *ids, size_t *count) {
@@ -29,14 +23,15 @@ static pli_status spell(const bpe_model *model, span word, int32_t *ids, size_t 
     for (size_t start = 0, end = 0; start < word.length; start = end) {
         int32_t code = utf8_next(word, &end);
         span letter = {word.bytes + start, end - start};
-        int32_t id = code < BYTE_ALPHABET_END ? model->letter_ids[code] : bpe_find(model, letter);
+        int32_t id =
+            code < BYTE_ALPHABET_END ? model->letter_ids[code] : vocab_find(model->vocab, letter);
         if (id != NO_TOKEN) {
             if (unknown_waits) ids[used++] = model->unknown_id;
             unknown_waits = false;
             ids[used++] = id;
-        } else if (has_byte_tokens(model, letter)) {
+        } else if (byte_tokens_spell(&model->bytes, letter)) {
             for (size_t i = start; i < end; i++)
-                ids[used++] = model->byte_ids[(uint8_t)word.bytes[i]];
+                ids[used++] = model->bytes.ids[(uint8_t)word.bytes[i]];
         } else if (model->unknown_id != NO_TOKEN) {
             if (unknown_waits && !model->fuse_unknown) ids[used++] = model->unknown_id;
             unknown_waits = true;
@@ -100,14 +95,14 @@ static pli_status merge_run(const bpe_model *model, const int32_t *ids, size_t c
 }
 
 static bool may_join(const bpe_model *model, int32_t left, int32_t right) {
-    span before = model->texts[left];
+    span before = model->vocab->texts[left];
     uint8_t last = (uint8_t)before.bytes[before.length - 1];
-    uint8_t first = (uint8_t)model->texts[right].bytes[0];
+    uint8_t first = (uint8_t)model->vocab->texts[right].bytes[0];
     return model->joinable[last][first / 8] >> first % 8 & 1;
 }
 
 pli_status bpe_encode(const bpe_model *model, span word, bpe_scratch *scratch, pli_tokens *tokens) {
-    int32_t whole = model->ignore_merges ? bpe_find(model, word) : NO_TOKEN;
+    int32_t whole = model->ignore_merges ? vocab_find(model->vocab, word) : NO_TOKEN;
     if (whole != NO_TOKEN) return pli_tokens_append(tokens, &whole, 1);
     if (!mem_reserve(&tokens->ids, &tokens->capacity, tokens->count + word.length, sizeof whole))
         return PLI_ERROR_MEMORY;

@@ -6,9 +6,9 @@
 #include "lm/common/json_text.h"
 #include "lm/fields/fields.h"
 #include "lm/text/tokenizer/added.h"
-#include "lm/text/tokenizer/classes.h"
 
 #include <fnmatch.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 typedef struct {
@@ -134,6 +134,23 @@ static void add_special_list(configuration *work, const json_t *list) {
         add_special(work, source, "the list of special tokens", json_array_get(list, i), false);
 }
 
+/* T5's sentinel tokens stand in for a list of special tokens. */
+static void add_extra_ids(configuration *work) {
+    enum { MAX_EXTRA_IDS = 1 << 16 };
+    const char *key = "extra_ids";
+    int count = settings_int(&work->settings, work->settings.root, key, work->class->extra_ids, 0);
+    if (count > MAX_EXTRA_IDS)
+        settings_fail(&work->settings, PLI_ERROR_UNSUPPORTED, "%s is above %d", key, MAX_EXTRA_IDS);
+    for (int i = 0; i < count && work->settings.status == PLI_OK; i++) {
+        char name[sizeof "<extra_id_2147483647>"];
+        snprintf(name, sizeof name, "<extra_id_%d>", i);
+        json_t *token = json_string(name);
+        check_memory(work, token);
+        if (token) add_special(work, &work->settings, key, token, false);
+        json_decref(token);
+    }
+}
+
 static void add_named(configuration *work) {
     const char *key;
     json_t *token;
@@ -141,6 +158,7 @@ static void add_named(configuration *work) {
         add_special(work, source_of(work, key, token), key, token, true);
     }
     add_special_list(work, work->extra_tokens);
+    if (work->class->extra_ids && !work->extra_tokens) add_extra_ids(work);
     add_special_list(work, list_of(work->tokens_map.root, "extra_special_tokens"));
 }
 
@@ -274,7 +292,47 @@ static void note_extras(configuration *work, tokenizer_extras *extras) {
     }
     extras->split_special =
         settings_flag(&work->settings, work->settings.root, "split_special_tokens", false);
-    extras->adds_bos = extras->infills = work->class->postprocessing == POSTPROCESS_BOS;
+    extras->cleans_up =
+        json_is_true(settings_value(work->settings.root, "clean_up_tokenization_spaces"));
+    extras->class = work->class;
+}
+
+/* Notes what a model's input has, and how it is cut. */
+static void note_inputs(settings_file *settings, tokenizer_extras *extras) {
+    const json_t *names = settings_value(settings->root, "model_input_names");
+    extras->hides_types = names || !extras->class->gives_types;
+    for (size_t i = 0; i < json_array_size(names); i++) {
+        const char *name = json_string_value(json_array_get(names, i));
+        if (name && strcmp(name, "token_type_ids") == 0) extras->hides_types = false;
+    }
+    const char *key = "truncation_side";
+    const char *side =
+        settings_string(settings, settings->root, key, extras->truncates_left ? "left" : "right");
+    extras->truncates_left = strcmp(side, "left") == 0;
+    if (!extras->truncates_left && strcmp(side, "right") != 0)
+        settings_fail(settings, PLI_ERROR_FORMAT,
+                      "%s must be \"left\" or \"right\", not \"%.100s\"", key, side);
+    /* transformers writes 1e30 for no limit. */
+    const json_t *limit = json_object_get(settings->root, "model_max_length");
+    int32_t length;
+    if (json_text_int32(limit ? limit : json_object_get(settings->root, "max_len"), &length) &&
+        length > 0)
+        extras->max_length = (size_t)length;
+}
+
+/* The class's model and post-processor are built from the named tokens. */
+static void apply_named(configuration *work, json_t *root) {
+    const tokenizer_class *class = work->class;
+    const char *unknown = class->model == MODEL_WORDPIECE ? "unk_token" : NULL;
+    const char *needed[] = {unknown, class->closing, class->closing ? class->opening : NULL};
+    for (int i = 0; i < COUNT_OF(needed); i++)
+        if (needed[i] && !json_string_length(text_of(json_object_get(work->named, needed[i]))))
+            settings_fail(&work->settings, PLI_ERROR_UNSUPPORTED, "%s is empty, and %s needs it",
+                          needed[i], class->name);
+    if (unknown)
+        check_memory(work, json_object_set(json_object_get(root, "model"), unknown,
+                                           text_of(json_object_get(work->named, unknown))) == 0);
+    if (class->shape) json_object_del(root, "post_processor");
 }
 
 static pli_status configure(configuration *work, tokenizer_document *document,
@@ -284,16 +342,17 @@ static pli_status configure(configuration *work, tokenizer_document *document,
     const json_t *decoder = settings_value(work->settings.root, "added_tokens_decoder");
     if (!decoder) TRY(open_optional(work, files, "special_tokens_map.json", &work->tokens_map));
     if (!decoder) TRY(open_optional(work, files, "added_tokens.json", &work->added));
-    if (!work->settings.root && !work->tokens_map.root && !work->added.root) return PLI_OK;
+    if (!work->settings.root && !work->tokens_map.root && !work->added.root &&
+        !document->lacks_stages)
+        return PLI_OK;
     TRY(open_config(work, files));
 
     json_t *root = document->root;
     index_file(work, root);
     if (!json_is_array(work->list)) return work->settings.status; /* loading refuses it later */
-    work->class =
-        tokenizer_class_apply(root, document->vocab_count, &work->settings, work->config.root);
-    if (work->class->postprocessing != POSTPROCESS_AS_FILE) json_object_del(root, "post_processor");
+    work->class = tokenizer_class_apply(document, &work->settings, work->config.root);
     gather_named(work);
+    apply_named(work, root);
     TRY(work->settings.status);
     if (decoder) add_tokens_by_id(work, decoder);
     add_plain_tokens(work);
@@ -301,6 +360,7 @@ static pli_status configure(configuration *work, tokenizer_document *document,
     add_named(work);
     TRY(work->tokens_map.status);
     note_extras(work, extras);
+    note_inputs(&work->settings, extras);
     return work->settings.status;
 }
 

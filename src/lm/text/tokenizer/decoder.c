@@ -6,8 +6,9 @@
 
 #include <stdlib.h>
 
-enum { BYTE_LEVEL, BYTE_FALLBACK, FUSE, METASPACE, REPLACE, STRIP, TYPE_COUNT };
-enum { JOIN_WITH_SPACES = TYPE_COUNT }; /* what a file with no decoder means */
+enum { BYTE_LEVEL, BYTE_FALLBACK, FUSE, METASPACE, REPLACE, STRIP, WORDPIECE, TYPE_COUNT };
+enum { JOIN_WITH_SPACES = TYPE_COUNT };   /* what a file with no decoder means */
+enum { CLEAN_UP = JOIN_WITH_SPACES + 1 }; /* applies one cleanup rule across tokens */
 
 static const char *const type_names[TYPE_COUNT + 1] = {
     [BYTE_LEVEL] = "ByteLevel",
@@ -16,6 +17,7 @@ static const char *const type_names[TYPE_COUNT + 1] = {
     [METASPACE] = "Metaspace",
     [REPLACE] = "Replace",
     [STRIP] = "Strip",
+    [WORDPIECE] = "WordPiece",
 };
 
 /* ---- Loading ---- */
@@ -32,6 +34,9 @@ static pli_status read_settings(decoder_stage *stage, arena *memory, const json_
         TRY(spec_character(spec, "content", memory, &stage->text));
         TRY(spec_number(spec_get(spec, "start"), "start", &stage->strip_start));
         return spec_number(spec_get(spec, "stop"), "stop", &stage->strip_stop);
+    case WORDPIECE:
+        TRY(spec_flag(spec, "cleanup", true, &stage->cleans_up));
+        return spec_text(spec, "prefix", memory, &stage->text);
     default: return PLI_OK;
     }
 }
@@ -42,17 +47,22 @@ static pli_status read_stage(void *target, arena *memory, int type, const json_t
     stage->type = type;
     TRY(read_settings(stage, memory, spec));
     bool reads_bytes = type == BYTE_LEVEL || type == BYTE_FALLBACK;
-    bool needs_whole_tokens = reads_bytes || (type == REPLACE && !stage->pattern.is_one_character);
+    bool needs_whole_tokens =
+        reads_bytes || type == WORDPIECE || (type == REPLACE && !stage->pattern.is_one_character);
     if (needs_whole_tokens && stages->joins_tokens)
         return FAIL(PLI_ERROR_UNSUPPORTED, "it is not supported after a stage that joins tokens");
     stages->joins_tokens |= reads_bytes || type == FUSE;
     return PLI_OK;
 }
 
-pli_status decoder_load(decoder *result, const json_t *root, arena *memory) {
+pli_status decoder_load(decoder *result, const json_t *root, bool cleans_up, arena *memory) {
     static const spec_section section = {"decoder", "decoders", type_names, read_stage};
     if (!spec_get(root, section.name)) result->stages[result->count++].type = JOIN_WITH_SPACES;
-    return spec_read_stages(root, &section, result, memory);
+    TRY(spec_read_stages(root, &section, result, memory));
+    for (int i = 0; cleans_up && i < CLEANUP_RULES; i++)
+        if (!cleanup_rules[i].only_in_wordpiece)
+            result->stages[result->count++] = (decoder_stage){CLEAN_UP, .rule = &cleanup_rules[i]};
+    return PLI_OK;
 }
 
 void decoder_free(decoder *stages) {
@@ -140,6 +150,25 @@ static void strip(const decoder_stage *stage, decoder_state *state, span part, t
     }
 }
 
+/* A token with the prefix continues a word, and any other starts one. */
+static void join_wordpiece(const decoder_stage *stage, span token, bool is_first,
+                           text_buffer *out) {
+    bool continues = !is_first && span_starts_with(token, stage->text);
+    if (!is_first && !continues) text_add(out, " ");
+    span_append(out, continues ? span_from(token, stage->text.length) : token);
+    for (int i = 0; stage->cleans_up && i < CLEANUP_RULES; i++)
+        cleanup_apply(&cleanup_rules[i], out);
+}
+
+static void clean_up(const decoder_stage *stage, decoder_state *state, span part,
+                     text_buffer *out) {
+    text_append(out, state->held, state->held_length);
+    span_append(out, part);
+    state->held_length = cleanup_apply(stage->rule, out);
+    memcpy(state->held, text_string(out) + out->length - state->held_length, state->held_length);
+    text_truncate(out, out->length - state->held_length);
+}
+
 static pli_status run_stage(decoder_stream *stream, int index, span part, bool begins) {
     if (index == stream->stages->count) {
         span_append(&stream->output, part);
@@ -175,6 +204,8 @@ static pli_status run_stage(decoder_stream *stream, int index, span part, bool b
                             out, &head));
         break;
     case STRIP: strip(stage, state, part, out); break;
+    case WORDPIECE: join_wordpiece(stage, part, begins_text, out); break;
+    case CLEAN_UP: clean_up(stage, state, part, out); break;
     default:
         if (!begins_text) text_add(out, " ");
         span_append(out, part);
@@ -184,8 +215,13 @@ static pli_status run_stage(decoder_stream *stream, int index, span part, bool b
 
 static pli_status end_text(decoder_stream *stream) {
     for (int i = 0; i < stream->stages->count; i++) {
-        if (!stream->states[i].held_length) continue;
-        drop_held(&stream->stages->stages[i], &stream->states[i], &stream->buffers[i]);
+        const decoder_stage *stage = &stream->stages->stages[i];
+        decoder_state *state = &stream->states[i];
+        if (!state->held_length) continue;
+        if (stage->type == CLEAN_UP)
+            text_append(&stream->buffers[i], state->held, state->held_length);
+        else
+            drop_held(stage, state, &stream->buffers[i]);
         TRY(pass_on(stream, i, false));
     }
     memset(stream->states, 0, sizeof stream->states);
@@ -199,7 +235,7 @@ static void free_buffers(decoder_stream *stream) {
 }
 
 pli_status decoder_stream_push(decoder_stream *stream, const span *token) {
-    decoder_state before[MAX_STAGES];
+    decoder_state before[MAX_DECODER_STAGES];
     size_t state_bytes = (size_t)stream->stages->count * sizeof *before;
     memcpy(before, stream->states, state_bytes);
     text_truncate(&stream->output, 0);

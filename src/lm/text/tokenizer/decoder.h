@@ -2,31 +2,37 @@
 #ifndef PLIANT_LM_TEXT_TOKENIZER_DECODER_H
 #define PLIANT_LM_TEXT_TOKENIZER_DECODER_H
 
+#include "lm/text/tokenizer/cleanup.h"
 #include "lm/text/tokenizer/pretokenizer.h"
 
 typedef struct {
     int type;
-    span text;       /* Replace's content, Metaspace's marker or Strip's character */
+    span text; /* Replace's content, Metaspace's marker, Strip's character or WordPiece's prefix */
     pattern pattern; /* Replace */
     prepend_scheme scheme;
     int32_t strip_start, strip_stop;
+    bool cleans_up; /* WordPiece */
+    const cleanup_rule *rule;
 } decoder_stage;
+
+enum { MAX_DECODER_STAGES = MAX_STAGES + CLEANUP_RULES };
 
 /* Starts as {0}. */
 typedef struct {
-    decoder_stage stages[MAX_STAGES];
+    decoder_stage stages[MAX_DECODER_STAGES];
     int count;
     bool joins_tokens; /* later stages then see a token in several parts */
 } decoder;
 
-pli_status decoder_load(decoder *result, const json_t *root, arena *memory);
+/* `cleans_up` is transformers' clean_up_tokenization_spaces, which follows the file's stages. */
+pli_status decoder_load(decoder *result, const json_t *root, bool cleans_up, arena *memory);
 void decoder_free(decoder *stages);
 
 /* What a stage remembers between tokens. */
 typedef struct {
     bool started, past_first; /* whether one token has begun, and whether two have */
     bool in_byte_run;
-    char held[4]; /* the start of a character */
+    char held[4]; /* the start of a character, or of what a cleanup rule replaces */
     size_t held_length;
     int32_t left_to_strip, held_characters;
 } decoder_state;
@@ -34,8 +40,8 @@ typedef struct {
 /* One text being decoded. All but `stages` starts as {0}. */
 typedef struct {
     const decoder *stages;
-    decoder_state states[MAX_STAGES];
-    text_buffer buffers[MAX_STAGES], bytes, output;
+    decoder_state states[MAX_DECODER_STAGES];
+    text_buffer buffers[MAX_DECODER_STAGES], bytes, output;
     pattern_scratch patterns;
 } decoder_stream;
 

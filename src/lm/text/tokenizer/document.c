@@ -82,24 +82,81 @@ static pli_status scan_string(scanner *in, span *string) {
     return PLI_OK;
 }
 
+/* ---- Numbers ---- */
+
+static bool at_digit(const scanner *in) { return *in->next >= '0' && *in->next <= '9'; }
+
+/* Digits that do not fit in 64 bits are dropped. */
+static pli_status scan_digits(scanner *in, bool is_fraction, decimal_number *number) {
+    if (!at_digit(in)) return expected(in, "a score");
+    for (bool fits = true; at_digit(in); in->next++) {
+        uint64_t digit = (uint64_t)(*in->next - '0');
+        fits = fits && number->digits <= (UINT64_MAX - digit) / 10;
+        if (fits) number->digits = 10 * number->digits + digit;
+        if (fits && is_fraction) number->exponent--;
+        if (!fits && !is_fraction) number->exponent++;
+    }
+    return PLI_OK;
+}
+
+static pli_status scan_score(scanner *in, decimal_number *number) {
+    enum { MAX_EXPONENT = 999 };
+    number->negative = take(in, '-');
+    TRY(scan_digits(in, false, number));
+    if (*in->next == '.') {
+        in->next++;
+        TRY(scan_digits(in, true, number));
+    }
+    if (*in->next != 'e' && *in->next != 'E') return PLI_OK;
+    char sign = *++in->next;
+    in->next += sign == '-' || sign == '+';
+    decimal_number power = {0};
+    TRY(scan_digits(in, false, &power));
+    if (power.digits > MAX_EXPONENT) return expected(in, "a smaller exponent");
+    number->exponent += sign == '-' ? -(int32_t)power.digits : (int32_t)power.digits;
+    return PLI_OK;
+}
+
 /* ---- The tables ---- */
+
+static pli_status add_token(tokenizer_document *document, vocab_entry entry) {
+    if (!mem_reserve(&document->vocab, &document->vocab_capacity, document->vocab_count + 1,
+                     sizeof entry))
+        return PLI_ERROR_MEMORY;
+    document->vocab[document->vocab_count++] = entry;
+    return PLI_OK;
+}
+
+/* In a list, a token's id is its position. */
+static pli_status add_next_token(tokenizer_document *document, vocab_entry entry) {
+    if (document->vocab_count > MAX_TOKEN_ID)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "there are more than %d tokens", MAX_TOKEN_ID + 1);
+    entry.id = (int32_t)document->vocab_count;
+    return add_token(document, entry);
+}
+
+static pli_status scan_scored_entry(scanner *in, tokenizer_document *document) {
+    vocab_entry entry = {0};
+    if (!take(in, '[')) return expected(in, "a token and its score");
+    TRY(scan_string(in, &entry.text));
+    if (!take(in, ',')) return expected(in, "a token and its score");
+    TRY(scan_score(in, &entry.score));
+    if (!take(in, ']')) return expected(in, "a token and its score");
+    return add_next_token(document, entry);
+}
 
 static pli_status scan_vocab_entry(scanner *in, tokenizer_document *document) {
     vocab_entry entry = {0};
     TRY(scan_string(in, &entry.text));
     if (!take(in, ':')) return expected(in, "':'");
     if (peek(in) < '0' || *in->next > '9') return expected(in, "a token id");
-    for (; *in->next >= '0' && *in->next <= '9'; in->next++) {
+    for (; at_digit(in); in->next++) {
         entry.id = 10 * entry.id + (*in->next - '0');
         if (entry.id > MAX_TOKEN_ID)
             return FAIL(PLI_ERROR_UNSUPPORTED, "line %zu: the id of \"%.*s\" is above %d", in->line,
                         SPAN_SHOWN(entry.text), MAX_TOKEN_ID);
     }
-    if (!mem_reserve(&document->vocab, &document->vocab_capacity, document->vocab_count + 1,
-                     sizeof entry))
-        return PLI_ERROR_MEMORY;
-    document->vocab[document->vocab_count++] = entry;
-    return PLI_OK;
+    return add_token(document, entry);
 }
 
 static pli_status scan_merge_entry(scanner *in, tokenizer_document *document) {
@@ -127,12 +184,18 @@ static pli_status scan_merge_entry(scanner *in, tokenizer_document *document) {
 }
 
 /* Starts after the opening bracket, and stops at the closing one. */
-static pli_status scan_table(scanner *in, bool is_vocab, tokenizer_document *document) {
-    char closer = is_vocab ? '}' : ']';
+static pli_status scan_table(scanner *in, bool is_vocab, bool is_list,
+                             tokenizer_document *document) {
+    char closer = is_list ? ']' : '}';
+    if (is_vocab && document->vocab_count) return FAIL(PLI_ERROR_FORMAT, "it appears twice");
+    if (is_vocab) document->has_scores = is_list;
     if (peek(in) == closer) return PLI_OK;
-    do TRY(is_vocab ? scan_vocab_entry(in, document) : scan_merge_entry(in, document));
+    do
+        TRY((!is_vocab ? scan_merge_entry
+             : is_list ? scan_scored_entry
+                       : scan_vocab_entry)(in, document));
     while (take(in, ','));
-    return peek(in) == closer ? PLI_OK : expected(in, is_vocab ? "',' or '}'" : "',' or ']'");
+    return peek(in) == closer ? PLI_OK : expected(in, is_list ? "',' or ']'" : "',' or '}'");
 }
 
 /* ---- The rest ---- */
@@ -159,11 +222,12 @@ static pli_status extract_tables(scanner *in, tokenizer_document *document, text
         if (c == '}' || c == ']') depth--;
         if (c != '{' && c != '[') continue;
         if (++depth == 2) in_model = c == '{' && span_is(key, "model");
-        if (depth != 3 || !in_model || !span_is(key, c == '{' ? "vocab" : "merges")) continue;
+        bool is_vocab = span_is(key, "vocab"), is_merges = c == '[' && span_is(key, "merges");
+        if (depth != 3 || !in_model || !(is_vocab || is_merges)) continue;
         text_append(rest, copied, (size_t)(in->next - copied));
         size_t line = in->line;
-        TRY(spec_within(c == '{' ? "model: vocab" : "model: merges",
-                        scan_table(in, c == '{', document)));
+        TRY(spec_within(is_vocab ? "model: vocab" : "model: merges",
+                        scan_table(in, is_vocab, c == '[', document)));
         for (; line < in->line; line++) text_append(rest, "\n", 1);
         copied = in->next;
     }
@@ -181,10 +245,15 @@ static pli_status parse_rest(span rest, tokenizer_document *document) {
     return FAIL(PLI_ERROR_FORMAT, "line %d: invalid JSON: %s", error.line, error.text);
 }
 
+static pli_status check_text(span text) {
+    if (!text.length) return FAIL(PLI_ERROR_FORMAT, "the file is empty");
+    size_t valid = utf8_valid_length(text);
+    return valid == text.length ? PLI_OK
+                                : FAIL(PLI_ERROR_FORMAT, "invalid UTF-8 at byte %zu", valid);
+}
+
 pli_status tokenizer_document_parse(tokenizer_document *document, text_buffer *file) {
-    if (!file->length) return FAIL(PLI_ERROR_FORMAT, "the file is empty");
-    size_t valid = utf8_valid_length(buffer_span(file));
-    if (valid < file->length) return FAIL(PLI_ERROR_FORMAT, "invalid UTF-8 at byte %zu", valid);
+    TRY(check_text(buffer_span(file)));
     scanner in = {file->bytes, file->bytes + file->length, 1};
     span byte_order_mark = span_of("\xEF\xBB\xBF");
     if (span_starts_with(buffer_span(file), byte_order_mark)) in.next += byte_order_mark.length;
@@ -193,6 +262,22 @@ pli_status tokenizer_document_parse(tokenizer_document *document, text_buffer *f
     if (status == PLI_OK) status = parse_rest(buffer_span(&rest), document);
     text_free(&rest);
     return status;
+}
+
+/* As in `tokenizers`, white space at the end of a line is no part of its token. */
+pli_status tokenizer_document_parse_lines(tokenizer_document *document, const text_buffer *file) {
+    span rest = buffer_span(file);
+    TRY(check_text(rest));
+    while (rest.length) {
+        const char *end = memchr(rest.bytes, '\n', rest.length);
+        size_t length = end ? (size_t)(end + 1 - rest.bytes) : rest.length;
+        span token = {rest.bytes, unicode_skip_space_back(rest, length, 0)};
+        TRY(add_next_token(document, (vocab_entry){.text = token}));
+        rest = span_from(rest, length);
+    }
+    document->lacks_stages = true;
+    document->root = json_pack("{s{ss}}", "model", "type", "WordPiece");
+    return document->root ? PLI_OK : mem_fail(sizeof *document->root);
 }
 
 void tokenizer_document_free(tokenizer_document *document) {

@@ -2,8 +2,23 @@
 #include "lm/text/tokenizer/normalizer.h"
 
 #include "lm/common/unicode.h"
+#include "lm/text/tokenizer/bert_text.h"
 
-enum { NFC, NFD, NFKC, NFKD, LOWERCASE, PREPEND, REPLACE, STRIP, TYPE_COUNT };
+enum {
+    NFC,
+    NFD,
+    NFKC,
+    NFKD,
+    LOWERCASE,
+    PREPEND,
+    REPLACE,
+    STRIP,
+    STRIP_ACCENTS,
+    PRECOMPILED,
+    BERT,
+    TYPE_COUNT
+};
+enum { BERT_CLEAN = TYPE_COUNT, BERT_IDEOGRAPHS, BERT_ACCENTS }; /* parts of a BertNormalizer */
 
 static const char *const type_names[TYPE_COUNT + 1] = {
     [NFC] = "NFC",
@@ -14,13 +29,44 @@ static const char *const type_names[TYPE_COUNT + 1] = {
     [PREPEND] = "Prepend",
     [REPLACE] = "Replace",
     [STRIP] = "Strip",
+    [STRIP_ACCENTS] = "StripAccents",
+    [PRECOMPILED] = "Precompiled",
+    [BERT] = "BertNormalizer",
 };
+
+static pli_status read_bert(normalizer *stages, const json_t *spec) {
+    static const int types[BERT_STAGES] = {BERT_CLEAN, BERT_IDEOGRAPHS, NFD, BERT_ACCENTS,
+                                           LOWERCASE};
+    bool clean, ideographs, lowercase, accents;
+    TRY(spec_flag(spec, "clean_text", true, &clean));
+    TRY(spec_flag(spec, "handle_chinese_chars", true, &ideographs));
+    TRY(spec_flag(spec, "lowercase", true, &lowercase));
+    TRY(spec_flag(spec, "strip_accents", lowercase, &accents));
+    const bool wanted[BERT_STAGES] = {clean, ideographs, accents, accents, lowercase};
+    for (int i = 0; i < BERT_STAGES; i++)
+        if (wanted[i]) stages->stages[stages->count++].type = types[i];
+    return PLI_OK;
+}
+
+static pli_status read_precompiled(normalizer_stage *stage, arena *memory, const json_t *spec) {
+    const char *name = "precompiled_charsmap";
+    const json_t *text = spec_get(spec, name);
+    if (!json_is_string(text)) return FAIL(PLI_ERROR_FORMAT, "\"%s\" must be a string", name);
+    charsmap *rules = ARENA_NEW(memory, charsmap, 1);
+    if (!rules) return PLI_ERROR_MEMORY;
+    stage->rules = rules;
+    span base64 = {json_string_value(text), json_string_length(text)};
+    return spec_within(name, charsmap_load(rules, base64, memory));
+}
 
 static pli_status read_stage(void *target, arena *memory, int type, const json_t *spec) {
     normalizer *stages = target;
+    if (type == BERT) return read_bert(stages, spec);
+    stages->has_lowercase |= type == LOWERCASE;
     normalizer_stage *stage = &stages->stages[stages->count++];
     stage->type = type;
     switch (type) {
+    case PRECOMPILED: return read_precompiled(stage, memory, spec);
     case PREPEND: return spec_text(spec, "prepend", memory, &stage->text);
     case REPLACE:
         TRY(spec_text(spec, "content", memory, &stage->text));
@@ -47,16 +93,27 @@ static void rewrite(const normalizer_stage *stage, span text, text_buffer *out) 
     int type = stage->type;
     text_truncate(out, 0);
     if (!text.length) return;
-    if (type == PREPEND) {
+    switch (type) {
+    case PREPEND:
         span_append(out, stage->text);
         span_append(out, text);
-    } else if (type == LOWERCASE) {
-        unicode_lowercase(text, out);
-    } else {
-        unicode_form form = {.compose = type == NFC || type == NFKC,
-                             .compatibility = type == NFKC || type == NFKD};
-        unicode_normalize(text, form, out);
+        break;
+    case LOWERCASE: unicode_lowercase(text, out); break;
+    case STRIP_ACCENTS: bert_drop_marks(text, out); break;
+    case PRECOMPILED: charsmap_apply(stage->rules, text, out); break;
+    case BERT_CLEAN: bert_clean(text, out); break;
+    case BERT_IDEOGRAPHS: bert_space_ideographs(text, out); break;
+    case BERT_ACCENTS: bert_drop_nonspacing_marks(text, out); break;
+    default:
+        unicode_normalize(text,
+                          (unicode_form){.compose = type == NFC || type == NFKC,
+                                         .compatibility = type == NFKC || type == NFKD},
+                          out);
     }
+}
+
+static bool keeps_ascii(int type) {
+    return type <= NFKD || type == STRIP_ACCENTS || type == BERT_IDEOGRAPHS || type == BERT_ACCENTS;
 }
 
 static piece strip(const normalizer_stage *stage, piece input) {
@@ -72,10 +129,13 @@ static size_t whole_head(span text, size_t head) {
     return head < text.length ? head : text.length;
 }
 
-pli_status normalizer_run(const normalizer *stages, piece *text, text_buffer buffers[2],
-                          pattern_scratch *scratch) {
-    for (int i = 0, turn = 0; i < stages->count; i++) {
-        const normalizer_stage *stage = &stages->stages[i];
+pli_status normalizer_run(const normalizer *stages, bool lowercase, piece *text,
+                          text_buffer buffers[2], pattern_scratch *scratch) {
+    static const normalizer_stage lowering = {.type = LOWERCASE};
+    for (int i = lowercase && !stages->has_lowercase ? -1 : 0, turn = 0; i < stages->count; i++) {
+        const normalizer_stage *stage = i < 0 ? &lowering : &stages->stages[i];
+        if (keeps_ascii(stage->type) && utf8_ascii_length(text->text) == text->text.length)
+            continue;
         if (stage->type == STRIP) {
             *text = strip(stage, *text);
             continue;

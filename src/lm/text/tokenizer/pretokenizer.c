@@ -3,6 +3,7 @@
 #include "lm/text/tokenizer/pretokenizer.h"
 
 #include "lm/common/unicode.h"
+#include "lm/text/tokenizer/bert_text.h"
 #include "lm/text/tokenizer/oniguruma.h"
 
 enum {
@@ -13,6 +14,7 @@ enum {
     PUNCTUATION,
     WHITESPACE,
     WHITESPACE_SPLIT,
+    BERT,
     TYPE_COUNT
 };
 
@@ -24,6 +26,7 @@ static const char *const type_names[TYPE_COUNT + 1] = {
     [PUNCTUATION] = "Punctuation",
     [WHITESPACE] = "Whitespace",
     [WHITESPACE_SPLIT] = "WhitespaceSplit",
+    [BERT] = "BertPreTokenizer",
 };
 
 /* What becomes of a delimiter. */
@@ -93,8 +96,9 @@ static pli_status read_stage(void *target, arena *memory, int type, const json_t
         return pattern_from_pcre2(&stage->pattern, "[" CLASS_JOINED_WORD "]+"
                                                    "|[^" CLASS_JOINED_WORD CLASS_SPACE "]+");
     default:
-        stage->behavior = REMOVED;
-        return pattern_from_pcre2(&stage->pattern, "[" CLASS_SPACE "]+");
+        stage->split_spaces = true;
+        stage->split_punctuation = type == BERT;
+        return PLI_OK;
     }
 }
 
@@ -187,10 +191,20 @@ static pli_status split(word_splitter *splitter, int index, piece input) {
     return close_part(splitter, index, input, &part);
 }
 
+static pli_status split_at_spaces(word_splitter *splitter, int index, piece input) {
+    bool split_punctuation = splitter->stages->stages[index].split_punctuation;
+    for (size_t start = 0, end; start < input.text.length; start = end) {
+        end = bert_next_word(input.text, &start, split_punctuation);
+        TRY(run_stage(splitter, index + 1, piece_slice(input, start, end)));
+    }
+    return PLI_OK;
+}
+
 static pli_status run_stage(word_splitter *splitter, int index, piece input) {
     if (!input.text.length) return PLI_OK;
     if (index == splitter->stages->count) return splitter->take_word(splitter->context, input.text);
     const pretokenizer_stage *stage = &splitter->stages->stages[index];
+    if (stage->split_spaces) return split_at_spaces(splitter, index, input);
     if (stage->marker.length) {
         input = mark_spaces(stage, input, &splitter->marked[index]);
         TRY(buffer_status(&splitter->marked[index]));

@@ -10,11 +10,12 @@ typedef enum { PREPEND_ALWAYS, PREPEND_FIRST, PREPEND_NEVER } prepend_scheme;
 pli_status metaspace_load(const json_t *spec, arena *memory, span *marker, prepend_scheme *scheme);
 
 /* Every type of stage does some of these, in this order: write each space as a marker, prefix the
- * marker, split at a pattern, and spell the parts in the byte alphabet. */
+ * marker, split at white space or a pattern, and spell the parts in the byte alphabet. */
 typedef struct {
     span marker; /* if empty, spaces stay and nothing is prefixed */
     prepend_scheme scheme;
-    pattern pattern; /* if not compiled, the text is not split */
+    bool split_spaces, split_punctuation;
+    pattern pattern; /* if not compiled, it does not split the text */
     int behavior;
     bool invert, spell_bytes;
 } pretokenizer_stage;

@@ -1,12 +1,15 @@
 /* The public tokenizer: loads the stages of a tokenizer.json, and runs them in order. */
 #include "base/file.h"
+#include "base/options.h"
+#include "lm/common/paths.h"
 #include "lm/text/template/chat_template.h"
 #include "lm/text/tokenizer/added.h"
 #include "lm/text/tokenizer/configure.h"
 #include "lm/text/tokenizer/decoder.h"
 #include "lm/text/tokenizer/loading.h"
-#include "lm/text/tokenizer/postprocessor.h"
+#include "lm/text/tokenizer/pairs.h"
 #include "lm/text/tokenizer/special_tokens.h"
+#include "lm/text/tokenizer/token_model.h"
 
 enum { MAX_FILE_MIB = 512 };
 
@@ -15,7 +18,7 @@ struct pli_tokenizer {
     added_tokens added;
     normalizer normalizer;
     pretokenizer pretokenizer;
-    bpe_model model;
+    token_model model;
     postprocessor postprocessor;
     decoder decoder;
     chat_template chat;
@@ -24,16 +27,32 @@ struct pli_tokenizer {
 
 /* ---- Loading ---- */
 
-/* "truncation" and "padding" are left unread, as transformers turns both off unless asked. */
+static span named_token(const pli_tokenizer *tokenizer, const char *role) {
+    const json_t *text = json_object_get(tokenizer->extras.named_tokens, role);
+    return (span){json_string_value(text), json_string_length(text)};
+}
+
+static int32_t named_id(const pli_tokenizer *tokenizer, const char *role) {
+    return role ? tokenizer_added_id(tokenizer, named_token(tokenizer, role)) : NO_TOKEN;
+}
+
 static pli_status load_stages(pli_tokenizer *tokenizer, const tokenizer_document *document) {
     const json_t *root = document->root;
+    const tokenizer_class *class = tokenizer->extras.class;
+    token_model *model = &tokenizer->model;
     arena *memory = &tokenizer->memory;
-    TRY(spec_within("model", bpe_load(&tokenizer->model, document, memory)));
+    TRY(spec_within("model", token_model_load(model, document, memory)));
     TRY(normalizer_load(&tokenizer->normalizer, root, memory));
-    TRY(added_load(&tokenizer->added, root, &tokenizer->model, &tokenizer->normalizer, memory));
+    TRY(added_load(&tokenizer->added, root, &model->vocab, &tokenizer->normalizer, memory));
     TRY(pretokenizer_load(&tokenizer->pretokenizer, root, memory));
-    TRY(postprocessor_load(&tokenizer->postprocessor, root, memory));
-    return decoder_load(&tokenizer->decoder, root, memory);
+    if (class && class->shape)
+        TRY(postprocessor_from_shape(&tokenizer->postprocessor, class->shape,
+                                     named_id(tokenizer, class->opening),
+                                     named_id(tokenizer, class->closing)));
+    else
+        TRY(postprocessor_load(&tokenizer->postprocessor, root, memory));
+    bool cleans_up = tokenizer->extras.cleans_up && model->type != MODEL_BPE;
+    return decoder_load(&tokenizer->decoder, root, cleans_up, memory);
 }
 
 static pli_status check_length(const char *path, uint64_t bytes) {
@@ -41,27 +60,26 @@ static pli_status check_length(const char *path, uint64_t bytes) {
     return FAIL(PLI_ERROR_UNSUPPORTED, "%s: the file is larger than %d MiB", path, MAX_FILE_MIB);
 }
 
-static span named_token(const pli_tokenizer *tokenizer, const char *role) {
-    const json_t *text = json_object_get(tokenizer->extras.named_tokens, role);
-    return (span){json_string_value(text), json_string_length(text)};
-}
-
+/* Of the file's "truncation" and "padding", transformers keeps only the side to truncate. */
 static pli_status read_document(pli_tokenizer *tokenizer, const char *path, text_buffer *file,
-                                tokenizer_document *document, const model_files *settings) {
-    TRY(spec_within(path, tokenizer_document_parse(document, file)));
+                                bool is_lines, tokenizer_document *document,
+                                const model_files *settings) {
+    TRY(spec_within(path, is_lines ? tokenizer_document_parse_lines(document, file)
+                                   : tokenizer_document_parse(document, file)));
+    const char *side =
+        json_string_value(spec_get(spec_get(document->root, "truncation"), "direction"));
+    tokenizer->extras.truncates_left = side && strcmp(side, "Left") == 0;
     if (settings) TRY(tokenizer_configure(document, settings, &tokenizer->extras));
-    TRY(spec_within(path, load_stages(tokenizer, document)));
-    int32_t bos = tokenizer_added_id(tokenizer, named_token(tokenizer, "bos_token"));
-    if (!tokenizer->extras.adds_bos || bos == NO_TOKEN) return PLI_OK;
-    return pli_tokens_append(&tokenizer->postprocessor.before, &bos, 1);
+    return spec_within(path, load_stages(tokenizer, document));
 }
 
-/* Frees the file. `settings` may be NULL. */
-static pli_tokenizer *load(const char *path, text_buffer *file, pli_status status,
+/* Frees the file. `settings` may be NULL, unless the file `is_lines` of a vocab.txt. */
+static pli_tokenizer *load(const char *path, text_buffer *file, bool is_lines, pli_status status,
                            const model_files *settings) {
     tokenizer_document document = {0};
     pli_tokenizer *tokenizer = status == PLI_OK ? mem_zeroed(1, sizeof *tokenizer) : NULL;
-    if (tokenizer && read_document(tokenizer, path, file, &document, settings) != PLI_OK) {
+    if (tokenizer &&
+        read_document(tokenizer, path, file, is_lines, &document, settings) != PLI_OK) {
         pli_tokenizer_free(tokenizer);
         tokenizer = NULL;
     }
@@ -90,13 +108,26 @@ pli_tokenizer *tokenizer_load_file(const model_files *files, const char *name, b
                         : files->held ? model_files_read(files, path, &file)
                                       : file_read_within(path, MAX_FILE_MIB, &file);
     if (status == PLI_OK) status = check_length(path, file.length);
-    pli_tokenizer *tokenizer = load(path, &file, status, configured ? files : NULL);
+    bool is_lines = strcmp(name, VOCAB_LINES_FILE) == 0;
+    pli_tokenizer *tokenizer =
+        load(path, &file, is_lines, status, configured || is_lines ? files : NULL);
     arena_free(&memory);
     return add_chat_template(tokenizer, files);
 }
 
+static bool has_file(const model_files *files, const char *name) {
+    char path[PATH_MAX];
+    return path_print(path, "%s/%s", files->folder, name) == PLI_OK &&
+           model_files_have(files, path);
+}
+
+const char *tokenizer_file_name(const model_files *files) {
+    bool only_lines = !has_file(files, "tokenizer.json") && has_file(files, VOCAB_LINES_FILE);
+    return only_lines ? VOCAB_LINES_FILE : "tokenizer.json";
+}
+
 pli_tokenizer *tokenizer_load_configured(const model_files *files) {
-    return tokenizer_load_file(files, "tokenizer.json", true);
+    return tokenizer_load_file(files, tokenizer_file_name(files), true);
 }
 
 pli_tokenizer *tokenizer_load_unconfigured(const model_files *files) {
@@ -104,7 +135,8 @@ pli_tokenizer *tokenizer_load_unconfigured(const model_files *files) {
 }
 
 pli_tokenizer *tokenizer_load_text(text_buffer *file, const model_files *templates) {
-    return add_chat_template(load(templates->folder, file, buffer_status(file), NULL), templates);
+    return add_chat_template(load(templates->folder, file, false, buffer_status(file), NULL),
+                             templates);
 }
 
 pli_tokenizer *pli_tokenizer_load_bytes(const char *name, const void *bytes, size_t length) {
@@ -115,7 +147,7 @@ pli_tokenizer *pli_tokenizer_load_bytes(const char *name, const void *bytes, siz
     if (check_length(name, length) != PLI_OK) return NULL;
     text_buffer file = {0};
     text_append(&file, bytes, length);
-    return load(name, &file, buffer_status(&file), NULL);
+    return load(name, &file, false, buffer_status(&file), NULL);
 }
 
 chat_template *tokenizer_chat_template(const pli_tokenizer *tokenizer) {
@@ -134,6 +166,10 @@ int32_t tokenizer_added_id(const pli_tokenizer *tokenizer, span text) {
 
 const postprocessor *tokenizer_frame(const pli_tokenizer *tokenizer) {
     return &tokenizer->postprocessor;
+}
+
+size_t pli_tokenizer_max_length(const pli_tokenizer *tokenizer) {
+    return tokenizer ? tokenizer->extras.max_length : 0;
 }
 
 void pli_tokenizer_free(pli_tokenizer *tokenizer) {
@@ -157,12 +193,13 @@ typedef struct {
     text_buffer normalized[2];
     pattern_scratch patterns;
     word_splitter splitter;
-    bpe_scratch merging;
+    token_model_scratch scratch;
+    bool lowercase;
 } encoding;
 
 static pli_status encode_word(void *context, span word) {
     encoding *call = context;
-    return bpe_encode(&call->tokenizer->model, word, &call->merging, call->tokens);
+    return token_model_encode(&call->tokenizer->model, word, &call->scratch, call->tokens);
 }
 
 static pli_status encode_around(encoding *call, const added_set *set, piece text,
@@ -180,16 +217,55 @@ static pli_status encode_normalized(encoding *call, piece text) {
 }
 
 static pli_status encode_raw(encoding *call, piece text) {
-    TRY(normalizer_run(&call->tokenizer->normalizer, &text, call->normalized, &call->patterns));
-    return encode_around(call, &call->tokenizer->added.normalized, text, encode_normalized);
+    const added_tokens *added = &call->tokenizer->added;
+    TRY(normalizer_run(&call->tokenizer->normalizer, call->lowercase, &text, call->normalized,
+                       &call->patterns));
+    return encode_around(call, call->lowercase ? &added->lowered : &added->normalized, text,
+                         encode_normalized);
 }
 
-static pli_status encode_text(encoding *call, span text, bool post_process) {
-    const postprocessor *frame = &call->tokenizer->postprocessor;
-    piece whole = {text, text.length ? utf8_width(text.bytes[0]) : 0};
-    if (post_process) TRY(pli_tokens_append(call->tokens, frame->before.ids, frame->before.count));
-    TRY(encode_around(call, &call->tokenizer->added.raw, whole, encode_raw));
-    if (post_process) TRY(pli_tokens_append(call->tokens, frame->after.ids, frame->after.count));
+static pli_status check_text(const pli_tokenizer *tokenizer, span text) {
+    size_t valid = utf8_valid_length(text);
+    if (valid < text.length)
+        return FAIL(PLI_ERROR_FORMAT, "the text has invalid UTF-8 at byte %zu (0x%02X)", valid,
+                    (uint8_t)text.bytes[valid]);
+    const tokenizer_class *class = tokenizer->extras.class;
+    span fill = class && class->infills ? named_token(tokenizer, "fill_token") : (span){0};
+    if (fill.length && memmem(text.bytes, text.length, fill.bytes, fill.length))
+        return FAIL(PLI_ERROR_UNSUPPORTED,
+                    "the text has the fill_token %.*s, and infilling is not implemented",
+                    SPAN_SHOWN(fill));
+    return PLI_OK;
+}
+
+/* Appends the ids of a text, with no post-processing. A failure may leave some of them. */
+static pli_status encode_text(const pli_tokenizer *tokenizer, span text, bool lowercase,
+                              pli_tokens *tokens) {
+    if (!text.length) return PLI_OK;
+    TRY(check_text(tokenizer, text));
+    encoding call = {.tokenizer = tokenizer,
+                     .tokens = tokens,
+                     .splitter = {.stages = &tokenizer->pretokenizer,
+                                  .patterns = &call.patterns,
+                                  .take_word = encode_word,
+                                  .context = &call},
+                     .lowercase = lowercase};
+    piece whole = {text, utf8_width(text.bytes[0])};
+    pli_status status = encode_around(&call, &tokenizer->added.raw, whole, encode_raw);
+    text_free(&call.normalized[0]);
+    text_free(&call.normalized[1]);
+    pattern_scratch_free(&call.patterns);
+    word_splitter_free(&call.splitter);
+    token_model_scratch_free(&call.scratch);
+    return status;
+}
+
+static pli_status encode_framed(const pli_tokenizer *tokenizer, span text, bool post_process,
+                                pli_tokens *tokens) {
+    const postprocessor *frame = &tokenizer->postprocessor;
+    if (post_process) TRY(pli_tokens_append(tokens, frame->before.ids, frame->before.count));
+    TRY(encode_text(tokenizer, text, false, tokens));
+    if (post_process) TRY(pli_tokens_append(tokens, frame->after.ids, frame->after.count));
     return PLI_OK;
 }
 
@@ -197,29 +273,38 @@ pli_status pli_tokenizer_encode(const pli_tokenizer *tokenizer, const char *text
                                 bool post_process, pli_tokens *tokens) {
     if (!tokenizer || !tokens || (length && !text))
         return FAIL(PLI_ERROR_ARGUMENT, "pli_tokenizer_encode: an argument is NULL");
-    span input = {length ? text : "", length};
-    size_t valid = utf8_valid_length(input), count_before = tokens->count;
-    if (valid < length)
-        return FAIL(PLI_ERROR_FORMAT, "the text has invalid UTF-8 at byte %zu (0x%02X)", valid,
-                    (uint8_t)input.bytes[valid]);
-    span fill = tokenizer->extras.infills ? named_token(tokenizer, "fill_token") : (span){0};
-    if (fill.length && memmem(input.bytes, length, fill.bytes, fill.length))
-        return FAIL(PLI_ERROR_UNSUPPORTED,
-                    "the text has the fill_token %.*s, and infilling is not implemented",
-                    SPAN_SHOWN(fill));
-    encoding call = {.tokenizer = tokenizer,
-                     .tokens = tokens,
-                     .splitter = {.stages = &tokenizer->pretokenizer,
-                                  .patterns = &call.patterns,
-                                  .take_word = encode_word,
-                                  .context = &call}};
-    pli_status status = encode_text(&call, input, post_process);
+    size_t count_before = tokens->count;
+    pli_status status = encode_framed(tokenizer, (span){text, length}, post_process, tokens);
     if (status != PLI_OK) tokens->count = count_before;
-    text_free(&call.normalized[0]);
-    text_free(&call.normalized[1]);
-    pattern_scratch_free(&call.patterns);
-    word_splitter_free(&call.splitter);
-    bpe_scratch_free(&call.merging);
+    return status;
+}
+
+pli_status pli_tokenizer_encode_pair(const pli_tokenizer *tokenizer, const char *first,
+                                     size_t first_length, const char *second, size_t second_length,
+                                     const pli_pair_options *options, pli_tokens *ids,
+                                     pli_tokens *types, size_t *full_length) {
+    if (!tokenizer || !ids || (first_length && !first) || (second_length && !second))
+        return FAIL(PLI_ERROR_ARGUMENT, "pli_tokenizer_encode_pair: an argument is NULL");
+    if (ids == types)
+        return FAIL(PLI_ERROR_ARGUMENT, "pli_tokenizer_encode_pair: ids and types are one list");
+    pli_pair_options asked;
+    TRY(options_read(&asked, sizeof asked, options, "pli_pair_options"));
+    pair_layout layout = {.items = second ? &tokenizer->postprocessor.pair
+                                          : &tokenizer->postprocessor.single,
+                          .max_length = asked.max_length,
+                          .omits_special = asked.no_post_process,
+                          .truncates_left = tokenizer->extras.truncates_left,
+                          .hides_types = tokenizer->extras.hides_types};
+    pli_tokens texts[2] = {0};
+    pli_status status =
+        encode_text(tokenizer, (span){first, first_length}, asked.lowercase, &texts[0]);
+    if (status == PLI_OK)
+        status =
+            spec_within("the second text", encode_text(tokenizer, (span){second, second_length},
+                                                       asked.lowercase, &texts[1]));
+    if (status == PLI_OK) status = pair_append(&layout, texts, ids, types, full_length);
+    pli_tokens_free(&texts[0]);
+    pli_tokens_free(&texts[1]);
     return status;
 }
 
@@ -257,8 +342,8 @@ void pli_detokenizer_free(pli_detokenizer *detokenizer) {
 static const span *text_of_id(const pli_tokenizer *tokenizer, int32_t id, bool keep_special) {
     const added_token *added = added_with_id(&tokenizer->added, id);
     if (added) return added->special && !keep_special ? NULL : &added->text;
-    const bpe_model *model = &tokenizer->model;
-    return id < model->id_count && model->texts[id].bytes ? &model->texts[id] : NULL;
+    const token_vocab *vocab = &tokenizer->model.vocab;
+    return id < vocab->id_count && vocab->texts[id].bytes ? &vocab->texts[id] : NULL;
 }
 
 static pli_status decode(decoder_stream *stream, const span *token, const char **text,
