@@ -92,6 +92,9 @@ typedef struct {
     const sym *(*scratch)(const pli_value *tuple);   /* in elements of the tuple's dtype */
     const sym *(*head_size)(const pli_value *tuple); /* determines each thread's workspace */
     uint64_t weight_args; /* bit i: operand i is a weight [outputs, depth] that may lie in panels */
+    /* Bit i, for one i at most: the last result starts as operand i, and the kernel updates it in
+     * place. The kernel gets that operand in row-major order. */
+    uint64_t updated_args;
 
     /* For views: maps `index` to the index of the same element in the operand. */
     void (*source_index)(const pli_value *node, const sym *const *index, const sym **source);

@@ -124,6 +124,7 @@ typedef struct {
 
 typedef struct matrix_unit matrix_unit;
 typedef struct integer_isa integer_isa;
+typedef struct scan_kernels scan_kernels;
 
 typedef struct isa {
     const char *name;
@@ -181,6 +182,8 @@ typedef struct isa {
     /* Runs rounds of independent multiply-adds, and returns the number of floating-point
      * operations. Its speed is the peak that benchmarks compare with. */
     double (*run_at_peak)(int64_t rounds);
+
+    const scan_kernels *scan;
 } isa;
 
 extern const isa isa_portable, isa_avx2, isa_avx512, isa_amx, isa_neon;

@@ -161,6 +161,7 @@ INLINE void multiply_tile(const tile_product *p, pli_dtype dtype, int rows) {
 FOR_EACH_HEIGHT(DEFINE_TILES)
 
 #include "kernels/microkernels_attention.h"
+#include "kernels/microkernels_scan.h"
 #include "kernels/microkernels_stream.h"
 
 /* ---- Copying to f32 ---- */
@@ -391,4 +392,4 @@ static double run_at_peak(int64_t rounds) {
     .copy = copy, .exponentiate = exponentiate, .merge = merge, .has_nan = has_nan, .drop = drop, \
     .softmax_backward = softmax_backward, .add = add, .scale = scale_floats,                      \
     .scaled_tanh = scaled_tanh, .add_scaled = add_scaled, .mask_scores = mask_scores, .dot = dot, \
-    .run_at_peak = run_at_peak
+    .run_at_peak = run_at_peak, .scan = &scan_microkernels

@@ -187,6 +187,17 @@ static void lower_result(fuser *f, const pli_value *node) {
     tuple->results[node->attrs[0]->constant] = buffer_of(f, node);
 }
 
+/* As for a scatter, the in-place pass removes the copy where it can. */
+static void request_updated(fuser *f, buffer_view *view, const pli_value *x, buffer *result) {
+    if (!result) {
+        request_row_major(f, view, x);
+        return;
+    }
+    const sym *zero = sym_constant(f->syms, 0), *one = sym_constant(f->syms, 1);
+    *view = (buffer_view){result, x->dtype, 1, zero, {count_of(x)}, .strides = {one}};
+    lower_initial_value(f, x, result);
+}
+
 void lower_tuple(fuser *f, const pli_value *tuple) {
     task *t = task_new(f, THUNK_KERNEL, tuple->arg_count, NULL);
     t->node = tuple;
@@ -199,7 +210,9 @@ void lower_tuple(fuser *f, const pli_value *tuple) {
         t->targets[def->result_count]->count = def->scratch(tuple);
     }
     for (int i = 0; i < tuple->arg_count; i++)
-        if (tuple->args[i])
+        if (tuple->args[i] && def->updated_args >> i & 1)
+            request_updated(f, &t->views[i], tuple->args[i], t->targets[def->result_count - 1]);
+        else if (tuple->args[i])
             request_view(f, &t->views[i], tuple->args[i],
                          def->weight_args >> i & 1 ? OUTPUTS_IN_ROWS : NOT_A_WEIGHT);
 }

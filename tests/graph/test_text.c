@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/scalar.h"
 #include "graph/graph.h"
+#include "pliant_recurrent.h"
 
 #include <math.h>
 #include <stdio.h>
@@ -85,6 +86,13 @@ static void emit_gradient(pli_value *x, pli_value *weight, pli_value *ids) {
     emit(gradient);
 }
 
+static void emit_linear_attention(pli_value *x) {
+    pli_value *heads = pli_unsqueeze(x, 1), *gradient;
+    pli_value *y = pli_linear_attention(heads, heads, heads, NULL, NULL);
+    assert_ok(pli_gradients(pli_sum(pli_mul(y, y), PLI_ALL_AXES), PLI_VALUES(x), &gradient));
+    emit(gradient);
+}
+
 static void emit_loop(pli_graph *g, pli_value *x, pli_value *weight) {
     pli_variable *sum = pli_variable_new(x), *large = pli_variable_new(pli_lt(x, x));
     pli_value *step = pli_loop_begin(pli_dim(x, 0), large), *gradient;
@@ -108,6 +116,7 @@ static void build_every_op(pli_graph *g) {
     emit_attention(g, x);
     emit_gradient(x, s, ids);
     emit_loop(g, x, s);
+    emit_linear_attention(x);
     emit(pli_lt(pli_mod(shift, three), pli_floor_div(n, three)));
     emit(pli_cumsum(pli_slice(x, 0, shift, NULL, -2), 0));
     emit(pli_pad(pli_matmul(x, pli_transpose(s, 0, 1)), 1, n, three, pli_float(g, -INFINITY)));
