@@ -21,7 +21,7 @@ LIBRARY_HEADERS = {"nn": NN_HEADERS, "lm": [*NN_HEADERS, "include/pliant_lm.h"]}
 NN_LAYERS = ["files", "layers", "kv", "distributed/mpi", "distributed", "train"]
 LM_LAYERS = ["common", "fields", "text/template", "text/tokenizer", "text/chat", "hub"]
 LM_LAYERS += ["data/readers", "data/layouts", "data", "models", "models/families"]
-LM_LAYERS += ["load/gguf", "load", "save"]
+LM_LAYERS += ["load/gguf", "load/gguf/architectures", "load", "save"]
 LM_LAYERS += ["generate", "encode", "train"]
 LIBRARY_LAYERS = {"nn": NN_LAYERS, "lm": LM_LAYERS}
 

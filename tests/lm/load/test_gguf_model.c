@@ -113,12 +113,12 @@ TEST(what_would_change_the_result_is_refused_by_name) {
         const char *edits, *message;
         bool is_damage;
     } cases[] = {
-        {"general.architecture str gemma2\n", "\"gemma2\" is not supported; Pliant runs gpt2,",
+        {"general.architecture str falcon\n", "\"falcon\" is not supported; Pliant runs gpt2,",
          false},
         {"general.architecture str clip\n", "mmproj", false},
         {"general.type str adapter\n", "LoRA adapter", false},
         {"general.type str imatrix\n", "imatrix", false},
-        {"llama.expert_count u32 8\n", "llama.expert_count is 8", false},
+        {"llama.expert_count u32 8\n", "llama.expert_count (8)", false},
         {"llama.attention.causal bool 0\n", "llama.attention.causal", false},
         {"llama.attention.value_length u32 8\n", "llama.attention.value_length", false},
         {"llama.rope.dimension_count u32 8\n", "llama.rope.dimension_count is 8, not 16", false},

@@ -1,19 +1,49 @@
-/* A GGUF model's architecture, as transformers' config.json would give it. */
+/* One of GGUF's architectures: how its keys become a config.json, and how its tensors differ from
+ * the weights of transformers' model. Each is one file in architectures/. */
 #ifndef PLIANT_LM_LOAD_GGUF_ARCHITECTURE_H
 #define PLIANT_LM_LOAD_GGUF_ARCHITECTURE_H
 
-#include "lm/load/gguf/parts.h"
+#include "lm/load/gguf/translation.h"
 
-/* A divisor for each of RoPE's frequencies. It is a setting, though it is stored as a tensor. */
-#define GGUF_ROPE_FACTORS "rope_freqs.weight"
+/* Where the file has this row or column of a weight. It must be a permutation. */
+typedef int64_t gguf_order(const model_config *config, int64_t index);
+
+/* How a tensor differs from its weight. Members may be NULL. */
+typedef struct {
+    gguf_order *row;                /* of the first axis, and so also of a vector's elements */
+    gguf_order *column;             /* of a matrix */
+    double (*value)(double stored); /* a norm's is "minus one" in a family of NORM_RMS_FROM_ONE */
+} gguf_fixup;
+
+/* Both names lack the prefix of the model or the layer. They are those of a module, such as
+ * "conv.in_proj" and "shortconv.in_proj", or of one tensor, such as "linear_attn.A_log" and
+ * "ssm_a". */
+typedef struct {
+    const char *name;
+    const char *gguf_name; /* NULL for the usual name of that member of family_modules */
+    gguf_fixup fixup;
+} gguf_module;
 
 typedef struct {
-    json_t *config;
-    bool interleaved_rope; /* a head's rows of q and k are in the order 0, n/2, 1, n/2 + 1, ... */
+    const char *name; /* general.architecture */
+    /* Reads the keys, and calls gguf_translate_sizes. Any key that it leaves unread is refused. */
+    void (*translate)(gguf_translation *work);
+    /* Those that family_modules lacks or that differ from the usual, up to one with no name. It may
+     * be NULL. */
+    const gguf_module *modules;
 } gguf_architecture;
+
+/* Queries and keys of an architecture whose RoPE rotates adjacent pairs. */
+extern const gguf_module gguf_interleaved_heads[];
+
+typedef struct {
+    const gguf_architecture *architecture;
+    json_t *config;
+    int draft_layers; /* follow the model's layers, and only speculative decoding reads them */
+} gguf_settings;
 
 /* Refuses a file that is not a language model, and any setting that Pliant does not implement.
  * Release the config even after a failure. */
-pli_status gguf_architecture_read(gguf_architecture *result, gguf_parts *parts);
+pli_status gguf_architecture_read(gguf_settings *result, gguf_parts *parts);
 
 #endif

@@ -6,7 +6,7 @@
 #include "lm/common/json_text.h"
 #include "lm/load/gguf/architecture.h"
 #include "lm/load/gguf/generation.h"
-#include "lm/load/gguf/tensors.h"
+#include "lm/load/gguf/layout.h"
 #include "lm/load/gguf/tokenizer_files.h"
 
 struct gguf_model {
@@ -16,6 +16,7 @@ struct gguf_model {
     held_error no_tokenizer;
     pli_file held[4];
     model_files files;
+    model_config described; /* by `config`, for the matches */
     gguf_matches matches;
     char **copies; /* for each weight being read: its reordered or realigned copy, or NULL */
 };
@@ -27,16 +28,14 @@ static void hold(gguf_model *model, const char *name, const text_buffer *text) {
 }
 
 /* The settings are read as any config.json is, so that one place knows a model's weights. */
-static pli_status match_weights(gguf_model *model, const gguf_architecture *architecture,
-                                int token_count) {
-    settings_file settings = {.root = architecture->config, .path = model->parts.path};
-    model_config config;
-    TRY(model_config_read(&config, &settings, &model->parts.memory));
-    TRY(gguf_tensors_match(&model->matches, &model->parts, &config,
-                           architecture->interleaved_rope));
-    if (token_count > config.vocabulary)
+static pli_status match_weights(gguf_model *model, const gguf_settings *settings, int token_count) {
+    settings_file file = {.root = settings->config, .path = model->parts.path};
+    model_config *config = &model->described;
+    TRY(model_config_read(config, &file, &model->parts.memory));
+    TRY(gguf_tensors_match(&model->matches, &model->parts, config, settings));
+    if (token_count > config->vocabulary)
         return FAIL(PLI_ERROR_FORMAT, "%s has %d tokens, but token_embd.weight has %d rows",
-                    model->parts.path, token_count, config.vocabulary);
+                    model->parts.path, token_count, config->vocabulary);
     model->copies = ARENA_NEW(&model->parts.memory, char *, model->matches.count);
     return model->copies ? PLI_OK : PLI_ERROR_MEMORY;
 }
@@ -59,13 +58,13 @@ static pli_status write_files(gguf_model *model, json_t *config,
 
 static pli_status describe(gguf_model *model) {
     gguf_file *first = model->parts.files[0];
-    gguf_architecture architecture;
+    gguf_settings settings;
     gguf_vocabulary vocabulary = {0};
-    pli_status status = gguf_architecture_read(&architecture, &model->parts);
+    pli_status status = gguf_architecture_read(&settings, &model->parts);
     if (status == PLI_OK) status = gguf_vocabulary_read(&vocabulary, first);
-    if (status == PLI_OK) status = match_weights(model, &architecture, vocabulary.count);
-    if (status == PLI_OK) status = write_files(model, architecture.config, &vocabulary);
-    json_decref(architecture.config);
+    if (status == PLI_OK) status = match_weights(model, &settings, vocabulary.count);
+    if (status == PLI_OK) status = write_files(model, settings.config, &vocabulary);
+    json_decref(settings.config);
     gguf_vocabulary_free(&vocabulary);
     mapping_evict(&first->contents, 0, first->header_bytes);
     return status;
@@ -104,29 +103,6 @@ const gguf_weight *gguf_model_weight(const gguf_model *model, int index) {
 
 /* ---- Reading ---- */
 
-/* llama.cpp's RoPE rotates adjacent pairs in a head, while transformers' pairs its two halves. Only
- * whole rows move, so quantised blocks stay intact. */
-static void separate_halves(char *to, const char *from, const gguf_match *match) {
-    size_t rows = (size_t)match->weight.shape[0], row_bytes = match->weight.bytes / rows;
-    size_t head = (size_t)match->interleaved_head;
-    for (size_t row = 0; row < rows; row++) {
-        size_t within = row % head, place = row - within + within % 2 * (head / 2) + within / 2;
-        memcpy(to + place * row_bytes, from + row * row_bytes, row_bytes);
-    }
-}
-
-/* Works in strips of the source's rows, which stay in the cache from one column to the next. */
-static void transpose(char *to, const char *from, const gguf_weight *weight) {
-    enum { STRIP = 16 };
-    size_t columns = (size_t)weight->shape[0], rows = (size_t)weight->shape[1];
-    size_t bytes = pli_dtype_size(weight->dtype);
-    for (size_t first = 0; first < rows; first += STRIP)
-        for (size_t column = 0; column < columns; column++)
-            for (size_t row = first; row < first + STRIP && row < rows; row++)
-                memcpy(to + (column * rows + row) * bytes, from + (row * columns + column) * bytes,
-                       bytes);
-}
-
 static void evict_tensor(const gguf_tensor *tensor) {
     mapping_evict(&tensor->file->contents, tensor->begin, tensor->begin + tensor->bytes);
 }
@@ -135,19 +111,16 @@ pli_status gguf_model_read(gguf_model *model, int index, const void **data) {
     const gguf_match *match = &model->matches.items[index];
     const gguf_weight *weight = &match->weight;
     const char *stored = match->tensor->file->contents.bytes + match->tensor->begin;
-    bool is_transposed = weight->output_axis == 1 && !weight->quantization;
-    bool is_aligned = (uintptr_t)stored % pli_dtype_size(weight->dtype) == 0;
-    if (!model->copies[index] && (match->interleaved_head || is_transposed || !is_aligned)) {
+    if (!model->copies[index] && gguf_layout_needs_copy(match)) {
         page_source source = {0}; /* mapped, since malloc might keep the memory once it is freed */
         char *copy = model->copies[index] = pages_alloc(&source, weight->bytes);
         page_source_close(&source);
         if (!copy) return PLI_ERROR_MEMORY;
-        if (match->interleaved_head)
-            separate_halves(copy, stored, match);
-        else if (is_transposed)
-            transpose(copy, stored, weight);
-        else
-            memcpy(copy, stored, weight->bytes);
+        pli_status status = gguf_layout_copy(match, copy);
+        if (status != PLI_OK) {
+            gguf_model_evict(model, index);
+            return status;
+        }
         evict_tensor(match->tensor);
     }
     *data = model->copies[index] ? model->copies[index] : stored;

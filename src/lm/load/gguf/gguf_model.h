@@ -12,7 +12,7 @@ typedef struct {
     const char *gguf_name; /* for messages, as is the path */
     const char *path;
     int rank;
-    int64_t shape[2];              /* as the model declares it */
+    int64_t shape[3];              /* as the model declares it */
     pli_quantization quantization; /* none for a tensor of floats */
     pli_dtype dtype;               /* f32, f16 or bf16; f32 for a quantised tensor */
     int output_axis;               /* for pli_store_set_blocks */

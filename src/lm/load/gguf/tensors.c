@@ -2,31 +2,105 @@
 #include "lm/load/gguf/tensors.h"
 
 #include "base/error.h"
-#include "lm/load/gguf/architecture.h"
+#include "lm/load/gguf/layout.h"
+#include "lm/models/weight_table.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 
-enum { NAME_BYTES = 128 };
-
-typedef struct {
-    const char *gguf_name;
-    const char *name;        /* NULL if the model lacks it */
-    int64_t outputs, inputs; /* a norm has no inputs */
-    bool bias;
-    bool rotated; /* RoPE rotates its outputs */
-} module;
-
-typedef struct {
-    char gguf[NAME_BYTES], own[NAME_BYTES];
-    bool transposed; /* the model declares the matrices here as [inputs, outputs] */
-} name_prefix;
+enum { NAME_BYTES = 2 * WEIGHT_NAME_BYTES };
 
 typedef struct {
     gguf_parts *parts;
     gguf_matches *matches;
-    int interleaved_head;
+    const model_config *config;
+    const gguf_settings *settings;
     map used;
 } matcher;
+
+/* ---- Names ---- */
+
+/* What follows `module` in a weight's name: ".weight", ".bias" or nothing. NULL if it is another
+ * module's. */
+static const char *ending_after(const char *name, const char *module) {
+    if (!module || strncmp(name, module, strlen(module)) != 0) return NULL;
+    const char *ending = name + strlen(module);
+    return !*ending || strcmp(ending, ".weight") == 0 || strcmp(ending, ".bias") == 0 ? ending
+                                                                                      : NULL;
+}
+
+/* A weight's name without the prefixes of the model and the layer. */
+static const char *local_name(const family_modules *names, const weight_spec *spec) {
+    char prefix[NAME_BYTES];
+    int length = spec->layer < 0 ? snprintf(prefix, sizeof prefix, "%s", names->base)
+                                 : snprintf(prefix, sizeof prefix, "%s%s.%d.", names->base,
+                                            names->blocks, spec->layer);
+    return spec->name + (strncmp(spec->name, prefix, (size_t)length) == 0 ? length : 0);
+}
+
+/* A module with no name if the weight is in none of family_modules. */
+static gguf_module usual_module(const family_modules *names, const char *name, bool is_stack) {
+    const gguf_module stacks[] = {
+        {names->experts.gate, .gguf_name = "ffn_gate_exps"},
+        {names->experts.up, .gguf_name = "ffn_up_exps"},
+        {names->experts.down, .gguf_name = "ffn_down_exps"},
+    };
+    const gguf_module others[] = {
+        {names->token_embedding, .gguf_name = "token_embd"},
+        {names->position_embedding, .gguf_name = "position_embd"},
+        {names->final_norm, .gguf_name = "output_norm"},
+        {names->head, .gguf_name = "output"},
+        {names->mixer_norms.before, .gguf_name = "attn_norm"},
+        {names->mixer_norms.after, .gguf_name = "post_attention_norm"},
+        {names->mlp_norms.before, .gguf_name = "ffn_norm"},
+        {names->mlp_norms.after, .gguf_name = "post_ffw_norm"},
+        {names->qkv, .gguf_name = "attn_qkv"},
+        {names->q, .gguf_name = "attn_q"},
+        {names->k, .gguf_name = "attn_k"},
+        {names->v, .gguf_name = "attn_v"},
+        {names->q_norm, .gguf_name = "attn_q_norm"},
+        {names->k_norm, .gguf_name = "attn_k_norm"},
+        {names->attention_out, .gguf_name = "attn_output"},
+        {names->gate_up, .gguf_name = "ffn_up"},
+        {names->gate, .gguf_name = "ffn_gate"},
+        {names->up, .gguf_name = "ffn_up"},
+        {names->down, .gguf_name = "ffn_down"},
+        {names->experts.router, .gguf_name = "ffn_gate_inp"},
+    };
+    const gguf_module *modules = is_stack ? stacks : others;
+    for (int i = 0; i < (is_stack ? COUNT_OF(stacks) : COUNT_OF(others)); i++)
+        if (ending_after(name, modules[i].name)) return modules[i];
+    return (gguf_module){0};
+}
+
+static double minus_one(double stored) { return stored - 1; }
+
+/* Finds the weight's tensor, and how that differs from it. */
+static pli_status find_tensor(const matcher *work, const weight_spec *spec, gguf_match *match) {
+    const model_family *family = work->config->family;
+    const char *name =
+        spec->stacked ? spec->name + spec->number_at : local_name(family->modules, spec);
+    gguf_module module = usual_module(family->modules, name, spec->stacked);
+    for (const gguf_module *own = work->settings->architecture->modules; own && own->name; own++) {
+        if (!ending_after(name, own->name)) continue;
+        match->fixup = own->fixup;
+        if (own->gguf_name) module = *own;
+    }
+    if (!module.name)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "%s: the architecture has no tensor for the weight %s",
+                    work->parts->path, spec->name);
+    if (spec->role == WEIGHT_GAIN && family->norm == NORM_RMS_FROM_ONE && !match->fixup.value)
+        match->fixup.value = minus_one;
+    char full[NAME_BYTES];
+    int length = spec->layer < 0 ? 0 : snprintf(full, sizeof full, "blk.%d.", spec->layer);
+    snprintf(full + length, sizeof full - (size_t)length, "%s%s", module.gguf_name,
+             ending_after(name, module.name));
+    match->tensor = gguf_parts_find(work->parts, full);
+    if (match->tensor) return PLI_OK;
+    return FAIL(PLI_ERROR_FORMAT, "%s: the model lacks the tensor %s", work->parts->path, full);
+}
+
+/* ---- Types and shapes ---- */
 
 static pli_status check_type(const gguf_tensor *tensor, bool is_matrix) {
     if (tensor->type.quantization && !is_matrix)
@@ -49,90 +123,74 @@ static void print_sizes(text_buffer *out, int rank, const int64_t *sizes) {
     text_add(out, "]");
 }
 
-static pli_status check_shape(const gguf_tensor *tensor, int64_t outputs, int64_t inputs) {
-    int64_t sizes[GGUF_MAX_RANK] = {inputs ? inputs : outputs, inputs ? outputs : 1, 1, 1};
+/* Gives the sizes that the weight's tensor has, and returns their number. GGUF leaves out the one
+ * input channel of a convolution's taps. */
+static int sizes_in_file(const weight_spec *spec, bool is_transposed, int64_t *sizes) {
+    int rank = 0;
+    for (int i = 0; i < spec->rank; i++) {
+        int axis = is_transposed ? i : spec->rank - 1 - i;
+        if (spec->rank != 3 || axis != 1 || spec->shape[1] != 1) sizes[rank++] = spec->shape[axis];
+    }
+    if (!spec->stacked) return rank;
+    sizes[rank - 1] /= spec->stacked;
+    sizes[rank] = spec->stacked;
+    return rank + 1;
+}
+
+static pli_status check_shape(const gguf_tensor *tensor, const weight_spec *spec,
+                              bool is_transposed) {
+    int64_t sizes[GGUF_MAX_RANK] = {1, 1, 1, 1};
+    int rank = sizes_in_file(spec, is_transposed, sizes);
     if (memcmp(tensor->sizes, sizes, sizeof sizes) == 0) return PLI_OK;
     text_buffer shapes = {0};
     print_sizes(&shapes, tensor->rank, tensor->sizes);
     text_add(&shapes, ", but the metadata implies ");
-    print_sizes(&shapes, inputs ? 2 : 1, sizes);
+    print_sizes(&shapes, rank, sizes);
     pli_fail(PLI_ERROR_FORMAT, "%s: tensor %s has the shape %s", tensor->file->path, tensor->name,
              text_string(&shapes));
     text_free(&shapes);
     return PLI_ERROR_FORMAT;
 }
 
-static pli_status match_tensor(matcher *work, const name_prefix *prefix, const module *owner,
-                               bool is_bias) {
+/* ---- Matching ---- */
+
+static pli_status match_weight(matcher *work, const model_weight *weight) {
+    const weight_spec *spec = &weight->spec;
     arena *memory = &work->parts->memory;
-    const char *kind = is_bias ? "bias" : "weight";
-    char name[2 * NAME_BYTES];
-    snprintf(name, sizeof name, "%s%s.%s", prefix->gguf, owner->gguf_name, kind);
-    const gguf_tensor *tensor = gguf_parts_find(work->parts, name);
-    if (!tensor)
-        return FAIL(PLI_ERROR_FORMAT, "%s: the model lacks the tensor %s", work->parts->path, name);
-    int64_t outputs = owner->outputs, inputs = is_bias ? 0 : owner->inputs;
-    TRY(check_type(tensor, inputs != 0));
-    TRY(check_shape(tensor, outputs, inputs));
-    if (!map_put(&work->used, memory, name, strlen(name), work)) return PLI_ERROR_MEMORY;
-    snprintf(name, sizeof name, "%s%s.%s", prefix->own, owner->name, kind);
-    bool transposed = inputs && prefix->transposed;
-    gguf_weight weight = {.name = arena_string(memory, name),
-                          .gguf_name = tensor->name,
-                          .path = tensor->file->path,
-                          .rank = inputs ? 2 : 1,
-                          .shape = {transposed ? inputs : outputs, transposed ? outputs : inputs},
-                          .quantization = tensor->type.quantization,
-                          .dtype = tensor->type.dtype,
-                          .output_axis = transposed,
-                          .bytes = tensor->bytes};
-    gguf_match match = {weight, tensor, owner->rotated ? work->interleaved_head : 0};
-    return weight.name && VEC_PUSH(memory, work->matches, match) ? PLI_OK : PLI_ERROR_MEMORY;
+    gguf_match match = {.config = work->config};
+    TRY(find_tensor(work, spec, &match));
+    const gguf_tensor *tensor = match.tensor;
+    bool is_transposed = weight_is_adaptable(weight) && work->config->family->transposed_linear;
+    TRY(check_type(tensor, spec->rank == 2));
+    TRY(check_shape(tensor, spec, is_transposed));
+    match.weight = (gguf_weight){.name = arena_string(memory, spec->name),
+                                 .gguf_name = tensor->name,
+                                 .path = tensor->file->path,
+                                 .rank = spec->rank,
+                                 .output_axis = is_transposed};
+    memcpy(match.weight.shape, spec->shape, sizeof spec->shape);
+    gguf_layout_choose_type(&match);
+    return match.weight.name &&
+                   map_put(&work->used, memory, tensor->name, strlen(tensor->name), work) &&
+                   VEC_PUSH(memory, work->matches, match)
+               ? PLI_OK
+               : PLI_ERROR_MEMORY;
 }
 
-static pli_status match_modules(matcher *work, const name_prefix *prefix, const module *modules,
-                                int count) {
-    for (const module *each = modules; each < modules + count; each++) {
-        if (each->name) TRY(match_tensor(work, prefix, each, false));
-        if (each->name && each->bias) TRY(match_tensor(work, prefix, each, true));
-    }
-    return PLI_OK;
+static bool is_of_draft_layer(const matcher *work, const char *name) {
+    if (strncmp(name, "blk.", strlen("blk.")) != 0) return false;
+    long layer = strtol(name + strlen("blk."), NULL, 10), first = work->config->layer_count;
+    return layer >= first && layer - first < work->settings->draft_layers;
 }
 
-static pli_status match_blocks(matcher *work, const model_config *config) {
-    const model_family *family = config->family;
-    const family_modules *names = family->modules;
-    int64_t width = config->width, mlp = config->mlp_width, head = config->head_size;
-    int64_t q = config->heads * head, kv = config->kv_heads * head;
-    const module modules[] = {
-        {"attn_norm", names->mixer_norms.before, width, .bias = config->norm_bias},
-        {"attn_qkv", names->qkv, q + 2 * kv, width, .bias = config->qkv_bias},
-        {"attn_q", names->q, q, width, config->qkv_bias, .rotated = true},
-        {"attn_k", names->k, kv, width, config->qkv_bias, .rotated = true},
-        {"attn_v", names->v, kv, width, .bias = config->qkv_bias},
-        {"attn_q_norm", names->q_norm, .outputs = head},
-        {"attn_k_norm", names->k_norm, .outputs = head},
-        {"attn_output", names->attention_out, width, q, .bias = config->out_bias},
-        {"ffn_norm", names->mlp_norms.before, width, .bias = config->norm_bias},
-        {"ffn_gate", names->gate, mlp, width, .bias = config->mlp_bias},
-        {"ffn_up", names->up, mlp, width, .bias = config->mlp_bias},
-        {"ffn_down", names->down, width, mlp, .bias = config->mlp_bias},
-    };
-    name_prefix prefix = {.transposed = family->transposed_linear};
-    for (int i = 0; i < config->layer_count; i++) {
-        snprintf(prefix.gguf, sizeof prefix.gguf, "blk.%d.", i);
-        snprintf(prefix.own, sizeof prefix.own, "%s%s.%d.", names->base, names->blocks, i);
-        TRY(match_modules(work, &prefix, modules, COUNT_OF(modules)));
-    }
-    return PLI_OK;
-}
-
-static pli_status refuse_leftovers(const matcher *work, const model_config *config) {
+static pli_status refuse_leftovers(const matcher *work) {
+    const model_config *config = work->config;
     for (int part = 0; part < work->parts->count; part++) {
         const gguf_file *file = work->parts->files[part];
         for (int i = 0; i < file->tensor_count; i++) {
             const char *name = file->tensors[i].name;
-            if (config->ropes.count && strcmp(name, GGUF_ROPE_FACTORS) == 0) continue;
+            if (config->ropes.count && gguf_describes_rope(name)) continue;
+            if (is_of_draft_layer(work, name)) continue;
             if (!map_get(&work->used, name, strlen(name)))
                 return FAIL(PLI_ERROR_UNSUPPORTED,
                             "%s: the tensor %s has no place in a %s model of %d layers", file->path,
@@ -143,21 +201,15 @@ static pli_status refuse_leftovers(const matcher *work, const model_config *conf
 }
 
 pli_status gguf_tensors_match(gguf_matches *matches, gguf_parts *parts, const model_config *config,
-                              bool interleaved_rope) {
-    matcher work = {parts, matches, .interleaved_head = interleaved_rope ? config->head_size : 0};
-    const family_modules *names = config->family->modules;
-    int64_t width = config->width;
-    const module ends[] = {
-        {"token_embd", names->token_embedding, config->vocabulary, .inputs = width},
-        {"position_embd", names->position_embedding, config->positions, .inputs = width},
-        {"output_norm", names->final_norm, width, .bias = config->norm_bias},
-    };
-    const module head = {"output", config->tied ? NULL : names->head, config->vocabulary,
-                         .inputs = width};
-    name_prefix base = {0};
-    snprintf(base.own, sizeof base.own, "%s", names->base);
-    TRY(match_modules(&work, &base, ends, COUNT_OF(ends)));
-    TRY(match_blocks(&work, config));
-    TRY(match_modules(&work, &(name_prefix){0}, &head, 1));
-    return refuse_leftovers(&work, config);
+                              const gguf_settings *settings) {
+    matcher work = {parts, matches, config, .settings = settings};
+    weight_table table;
+    pli_status status = weight_table_init(&table, config, (weight_request){0});
+    if (status != PLI_OK && status != PLI_ERROR_MEMORY)
+        status = FAIL(PLI_ERROR_FORMAT, "%s: the metadata describes no model: %s", parts->path,
+                      pli_last_error());
+    for (int i = 0; status == PLI_OK && i < table.weights.count; i++)
+        status = match_weight(&work, table.weights.items[i]);
+    weight_table_free(&table);
+    return status == PLI_OK ? refuse_leftovers(&work) : status;
 }
