@@ -91,6 +91,7 @@ static pli_status check_tensors(tensor_reader *reader) {
     }
     for (int i = 0; i < pli_tensor_file_count(reader->file); i++) {
         const char *key = pli_tensor_file_name(reader->file, i);
+        if (reader->table->config->wrapper && multimodal_is_other_part(key)) continue;
         if (!map_get(&reader->expected, key, strlen(key)) && !(saves_modules && is_redundant(key)))
             return FAIL(PLI_ERROR_UNSUPPORTED,
                         "%s: %s is no LoRA factor of a targeted module, nor a weight of this model",

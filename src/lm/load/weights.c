@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "base/tensor.h"
+#include "lm/load/stacks.h"
 #include "lm/models/weight_formats.h"
 
 #include <fnmatch.h>
@@ -23,14 +24,36 @@ static weight_name weight_of(const char *module) {
     return name;
 }
 
-/* Files may have the family's prefix or lack it, and so may `name`. */
-static file_tensor *find(const weight_loader *loader, const char *name) {
+/* Files may have the family's prefix, lack it, or have that of a multimodal model. */
+static file_tensor *find_under_any_prefix(const weight_loader *loader, const char *name) {
+    const char *prefixes[] = {loader->modules->base, "", "model.language_model.",
+                              "language_model.model.", "language_model."};
+    file_tensor *tensor = NULL;
+    for (int i = 0; !tensor && i < COUNT_OF(prefixes); i++) {
+        char full[4 * WEIGHT_NAME_BYTES];
+        snprintf(full, sizeof full, "%s%s", prefixes[i], name);
+        tensor = weight_files_find(loader->source, full);
+    }
+    return tensor;
+}
+
+file_tensor *weights_find(const weight_loader *loader, const char *name) {
+    /* transformers renames these as it loads, so files have either spelling. */
+    static const char *const spellings[][2] = {{"LayerNorm.weight", "LayerNorm.gamma"},
+                                               {"LayerNorm.bias", "LayerNorm.beta"},
+                                               {".block_sparse_moe.", ".mlp."}};
     size_t prefix = strlen(loader->modules->base);
     if (strncmp(name, loader->modules->base, prefix) == 0) name += prefix;
-    char full[2 * WEIGHT_NAME_BYTES];
-    snprintf(full, sizeof full, "%s%s", loader->modules->base, name);
-    file_tensor *tensor = weight_files_find(loader->source, full);
-    return tensor ? tensor : weight_files_find(loader->source, name);
+    file_tensor *tensor = find_under_any_prefix(loader, name);
+    for (int i = 0; !tensor && i < COUNT_OF(spellings); i++) {
+        const char *found = strstr(name, spellings[i][0]);
+        if (!found) continue;
+        char other[3 * WEIGHT_NAME_BYTES];
+        snprintf(other, sizeof other, "%.*s%s%s", (int)(found - name), name, spellings[i][1],
+                 found + strlen(spellings[i][0]));
+        tensor = find_under_any_prefix(loader, other);
+    }
+    return tensor;
 }
 
 static bool has_shape(const pli_tensor *tensor, int rank, const int64_t *shape) {
@@ -62,8 +85,8 @@ static pli_status compare(const weight_files *source, file_tensor *a, file_tenso
 pli_status weights_check_tying(const weight_loader *loader, model_config *config) {
     if (config->task != TASK_LANGUAGE_MODEL) return PLI_OK;
     weight_name name = weight_of(loader->modules->token_embedding);
-    file_tensor *embedding = find(loader, name.text);
-    file_tensor *head = find(loader, weight_of(loader->modules->head).text);
+    file_tensor *embedding = weights_find(loader, name.text);
+    file_tensor *head = weights_find(loader, weight_of(loader->modules->head).text);
     if (!config->tied && !head && config->may_lack_head) config->task = TASK_TRUNK;
     if (!config->tied || !head) return PLI_OK;
     if (!embedding) {
@@ -89,36 +112,48 @@ pli_status weights_check_tensor(const char *path, const char *name, const pli_te
     return PLI_ERROR_FORMAT;
 }
 
-/* Adds the memory that the weight will take to *bytes. */
-static pli_status claim(const weight_loader *loader, const weight_table *table,
-                        model_weight *weight, double *bytes) {
+/* Checks the weight's tensor, and marks it as used. Gives the values' type. */
+static pli_status claim(const weight_loader *loader, model_weight *weight, weight_values *values) {
     const weight_spec *spec = &weight->spec;
-    file_tensor *tensor = find(loader, spec->name);
+    file_tensor *tensor = weights_find(loader, spec->name);
+    if (!tensor && spec->stacked) return stack_claim(loader, weight, values);
     if (!tensor)
         return FAIL(PLI_ERROR_FORMAT, "%s: the weights lack the tensor %s%s",
                     loader->source->folder, spec->name,
                     spec->role == WEIGHT_HEAD ? ", and config.json does not set tie_word_embeddings"
                                               : "");
-    weight_values values;
-    TRY(weight_files_describe(loader->source, tensor, &values));
+    TRY(weight_files_describe(loader->source, tensor, values));
     tensor->weight = weight;
-    TRY(weights_check_tensor(tensor->path, tensor->name, &values.tensor,
+    TRY(weights_check_tensor(tensor->path, tensor->name, &values->tensor,
                              loader->source->gguf ? "the metadata implies" : "config.json implies",
                              spec->rank, spec->shape));
-    if (values.quantization && spec->rank != 2)
+    if (values->quantization && spec->rank != 2)
         return FAIL(PLI_ERROR_UNSUPPORTED, "%s: %s is %s, and only a matrix may be quantised",
-                    tensor->path, tensor->name, pli_quantization_name(values.quantization));
-    *bytes += weight_formats_bytes(table, weight, &values);
+                    tensor->path, tensor->name, pli_quantization_name(values->quantization));
     return PLI_OK;
+}
+
+static bool matches_any(const char *name, const char *const *patterns, int count) {
+    for (int i = 0; i < count; i++)
+        if (fnmatch(patterns[i], name, 0) == 0) return true;
+    return false;
 }
 
 /* What transformers used to save beside the weights, and the copy of a tied head. */
 static bool is_redundant(const char *name) {
-    static const char *const patterns[] = {"*.attn.bias", "*.attn.masked_bias",
-                                           "*rotary_emb.inv_freq", "lm_head.weight"};
-    for (int i = 0; i < COUNT_OF(patterns); i++)
-        if (fnmatch(patterns[i], name, 0) == 0) return true;
-    return false;
+    static const char *const patterns[] = {
+        "*.attn.bias",    "*.attn.masked_bias",       "*rotary_emb.inv_freq",
+        "lm_head.weight", "*embeddings.position_ids", "language_model.lm_head.weight"};
+    return matches_any(name, patterns, COUNT_OF(patterns));
+}
+
+/* An encoder's pooler and pretraining heads, and the parts of a multimodal model that are not its
+ * text model, are left out as a matter of course. */
+static bool is_for_another_task(const model_config *config, const char *name) {
+    static const char *const of_encoders[] = {"*pooler.*", "cls.*",  "lm_head.*",
+                                              "vocab_*",   "head.*", "decoder.*"};
+    return (config->family->encoder && matches_any(name, of_encoders, COUNT_OF(of_encoders))) ||
+           (config->wrapper && multimodal_is_other_part(name));
 }
 
 /* Whether a tensor's name lies within that of a module whose weight the model uses. */
@@ -127,7 +162,7 @@ static bool is_in_used_module(const weight_loader *loader, const char *name) {
     for (const char *dot = name; (dot = strchr(dot + 1, '.')) && dot - name < WEIGHT_NAME_BYTES;) {
         char sibling[2 * WEIGHT_NAME_BYTES];
         snprintf(sibling, sizeof sibling, "%.*s.weight", (int)(dot - name), name);
-        const file_tensor *tensor = find(loader, sibling);
+        const file_tensor *tensor = weights_find(loader, sibling);
         if ((tensor && tensor->weight) || strcmp(sibling, head.text) == 0) return true;
     }
     return false;
@@ -135,13 +170,14 @@ static bool is_in_used_module(const weight_loader *loader, const char *name) {
 
 /* Another head, or blocks that the configuration leaves out, are no part of the model. A bias, a
  * scale or a factor of a layer that runs is, and the layer would be wrong without it. */
-static pli_status check_leftovers(const weight_loader *loader) {
+static pli_status check_leftovers(const weight_loader *loader, const model_config *config) {
     const weight_files *source = loader->source;
     const char *first = NULL;
     int count = 0;
     for (int i = 0; i < source->tensors.count; i++) {
         const file_tensor *tensor = source->tensors.items[i];
         if (tensor->weight || is_redundant(tensor->name) || !*tensor->name) continue;
+        if (is_for_another_task(config, tensor->name)) continue;
         if (is_in_used_module(loader, tensor->name))
             return FAIL(PLI_ERROR_FORMAT,
                         "%s: config.json has no use for %s, and its layer would compute something "
@@ -155,13 +191,9 @@ static pli_status check_leftovers(const weight_loader *loader) {
     return PLI_OK;
 }
 
-static int64_t elements_to_load(const void *item) {
-    const file_tensor *tensor = *(file_tensor *const *)item;
-    return tensor->weight ? weight_elements(tensor->weight) : 0;
-}
-
 static int largest_first(const void *a, const void *b) {
-    int64_t x = elements_to_load(a), y = elements_to_load(b);
+    int64_t x = weight_elements(*(model_weight *const *)a);
+    int64_t y = weight_elements(*(model_weight *const *)b);
     return (x < y) - (x > y);
 }
 
@@ -169,7 +201,7 @@ static pli_status find_final_gain(const weight_loader *loader, weight_table *tab
     if (table->config->task != TASK_LANGUAGE_MODEL) return PLI_OK;
     double offset = table->config->family->norm == NORM_RMS_FROM_ONE;
     weight_values gains;
-    file_tensor *norm = find(loader, weight_of(loader->modules->final_norm).text);
+    file_tensor *norm = weights_find(loader, weight_of(loader->modules->final_norm).text);
     TRY(weight_files_read(loader->source, norm, &gains));
     for (int64_t i = 0; i < gains.tensor.shape[0]; i++)
         table->final_gain =
@@ -179,25 +211,35 @@ static pli_status find_final_gain(const weight_loader *loader, weight_table *tab
     return PLI_OK;
 }
 
+pli_status weights_load_one(const weight_loader *loader, weight_table *table,
+                            model_weight *weight) {
+    file_tensor *tensor = weights_find(loader, weight->spec.name);
+    if (!tensor && weight->spec.stacked) return stack_fill(loader, table, weight);
+    weight_values values;
+    TRY(claim(loader, weight, &values));
+    TRY(weight_files_read(loader->source, tensor, &values));
+    pli_status status = weight_formats_fill(table, weight, &values);
+    if (status != PLI_OK) return FAIL(status, "%s: %s", tensor->path, pli_last_error());
+    weight_files_evict(loader->source, tensor);
+    return PLI_OK;
+}
+
 pli_status weights_load(const weight_loader *loader, weight_table *table) {
-    weight_files *source = loader->source;
     double bytes = 0;
-    for (int i = 0; i < table->weights.count; i++)
-        TRY(claim(loader, table, table->weights.items[i], &bytes));
-    TRY(check_leftovers(loader));
+    size_t count = (size_t)table->weights.count;
+    for (size_t i = 0; i < count; i++) {
+        weight_values type;
+        TRY(claim(loader, table->weights.items[i], &type));
+        bytes += weight_formats_bytes(table, table->weights.items[i], &type);
+    }
+    TRY(check_leftovers(loader, table->config));
     TRY(weight_formats_check_fit(table, bytes));
     TRY(find_final_gain(loader, table));
     /* A tensor is in memory twice while it is copied, which matters least at the start. */
-    qsort(source->tensors.items, (size_t)source->tensors.count, sizeof(file_tensor *),
-          largest_first);
-    for (int i = 0; i < source->tensors.count; i++) {
-        file_tensor *tensor = source->tensors.items[i];
-        if (!tensor->weight) continue;
-        weight_values values;
-        TRY(weight_files_read(source, tensor, &values));
-        pli_status status = weight_formats_fill(table, tensor->weight, &values);
-        if (status != PLI_OK) return FAIL(status, "%s: %s", tensor->path, pli_last_error());
-        weight_files_evict(source, tensor);
-    }
+    model_weight **order =
+        arena_copy(&loader->source->memory, table->weights.items, count * sizeof(model_weight *));
+    if (!order) return PLI_ERROR_MEMORY;
+    qsort(order, count, sizeof(model_weight *), largest_first);
+    for (size_t i = 0; i < count; i++) TRY(weights_load_one(loader, table, order[i]));
     return PLI_OK;
 }

@@ -90,7 +90,7 @@ pli_status adapter_widen(pli_model *model) {
 /* The message lists the modules of one block and those outside the blocks. */
 static pli_status refuse_name(const weight_table *table, const char *what, const char *name,
                               size_t length, bool for_lora) {
-    const char *base = table->config->family->modules->base;
+    const char *base = network_module_base(table->config);
     text_buffer known = {0};
     for (int i = 0; i < table->uses.count; i++) {
         const weight_spec *spec = &table->uses.items[i]->spec;

@@ -123,15 +123,18 @@ static int read_size(settings_file *file, const char *key, int absent, int deriv
 static void read_sizes(model_config *config, settings_file *file) {
     const model_family *family = config->family;
     const family_keys *keys = family->keys;
-    config->vocabulary = read_size(file, "vocab_size", 0, 0);
+    config->vocabulary = read_size(file, "vocab_size", family->absent.vocabulary, 0);
     config->positions = read_size(file, size_key(file, keys->positions, "max_position_embeddings"),
                                   family->absent.positions, 0);
-    config->width = read_size(file, size_key(file, keys->width, "hidden_size"), 0, 0);
-    config->layer_count = read_size(file, size_key(file, keys->layers, "num_hidden_layers"), 0, 0);
-    config->heads = read_size(file, size_key(file, keys->heads, "num_attention_heads"), 0, 0);
+    config->width =
+        read_size(file, size_key(file, keys->width, "hidden_size"), family->absent.width, 0);
+    config->layer_count = read_size(file, size_key(file, keys->layers, "num_hidden_layers"),
+                                    family->absent.layers, 0);
+    config->heads = read_size(file, size_key(file, keys->heads, "num_attention_heads"),
+                              family->absent.heads, 0);
     int64_t mlp_width = (int64_t)family->absent.mlp_ratio * config->width;
-    config->mlp_width =
-        read_size(file, keys->mlp_width, 0, (int)fmin((double)mlp_width, INT32_MAX));
+    config->mlp_width = read_size(file, keys->mlp_width, family->absent.mlp_width,
+                                  (int)fmin((double)mlp_width, INT32_MAX));
     config->kv_heads = read_size(file, keys->kv_heads, family->absent.kv_heads, config->heads);
     int head_size = config->width / config->heads;
     config->head_size = keys->head_size
@@ -179,8 +182,10 @@ static int read_padding_id(const model_config *config, const settings_file *file
 }
 
 pli_status model_config_read(model_config *config, settings_file *file, arena *memory) {
+    const multimodal_wrapper *wrapper = multimodal_unwrap(file);
     const model_family *family = read_family(file);
     *config = (model_config){.family = family,
+                             .wrapper = wrapper,
                              .memory = memory,
                              .embedding_scale = 1,
                              .residual_scale = 1,
@@ -217,6 +222,7 @@ static int32_t first_listed(const json_t *root) {
 
 int32_t eos_configured(const json_t *config, const json_t *generation) {
     int32_t id = first_listed(config);
+    if (id < 0) id = first_listed(json_object_get(config, "text_config"));
     if (id < 0) id = first_listed(generation);
     const char *type = json_string_value(json_object_get(config, "model_type"));
     const model_family *family = type ? family_find(type) : NULL;

@@ -3,6 +3,7 @@
 #define PLIANT_LM_MODELS_CONFIG_H
 
 #include "lm/models/family.h"
+#include "lm/models/multimodal.h"
 
 enum { MOST_HEAD_SIZE = 1 << 16 };
 
@@ -51,6 +52,7 @@ typedef struct {
 
 struct model_config {
     const model_family *family;
+    const multimodal_wrapper *wrapper; /* of which this is the text part, or NULL */
     arena *memory;
     model_task task;
     bool may_lack_head; /* it is then TASK_TRUNK */
@@ -85,7 +87,7 @@ struct model_config {
     void *own; /* the family's further settings, in `memory` */
 };
 
-/* The arrays are put in `memory`. */
+/* The arrays are put in `memory`. A multimodal file becomes that of its text part. */
 pli_status model_config_read(model_config *config, settings_file *file, arena *memory);
 
 /* Whether the model has no weights for positions past config->positions. */

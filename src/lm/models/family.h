@@ -66,6 +66,7 @@ typedef struct {
 
     /* The values of absent keys. Zero means "derive it", "none" or "required". */
     struct {
+        int vocabulary, width, layers, heads, mlp_width;
         int kv_heads, head_size, mlp_ratio, positions, window, eos;
         bool has_padding_id;
         int padding_id;

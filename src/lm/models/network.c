@@ -52,6 +52,12 @@ pli_value *times(pli_value *x, double factor) {
 
 /* ---- Weights ---- */
 
+const char *network_module_base(const model_config *config) {
+    if (config->task == TASK_TRUNK) return "";
+    return config->wrapper && config->wrapper->module_base ? config->wrapper->module_base
+                                                           : config->family->modules->base;
+}
+
 weight_spec network_describe(const network *net, int layer, const char *module, weight_role role,
                              int64_t rows, int64_t columns) {
     const family_modules *modules = net->config->family->modules;
@@ -59,13 +65,15 @@ weight_spec network_describe(const network *net, int layer, const char *module, 
                           .layer = layer < 0 ? NO_LAYER : layer,
                           .rank = columns ? 2 : 1,
                           .shape = {rows, columns}};
-    const char *base = layer == IN_HEAD ? "" : modules->base;
+    char path[WEIGHT_NAME_BYTES];
     if (layer < 0)
-        snprintf(weight.module, sizeof weight.module, "%s%s", base, module);
+        snprintf(path, sizeof path, "%s", module);
     else
-        snprintf(weight.module, sizeof weight.module, "%s%s.%d.%s", base, modules->blocks, layer,
-                 module);
-    snprintf(weight.name, sizeof weight.name, "%s.%s", weight.module,
+        snprintf(path, sizeof path, "%s.%d.%s", modules->blocks, layer, module);
+    bool in_base = layer != IN_HEAD;
+    snprintf(weight.module, sizeof weight.module, "%s%.72s",
+             in_base ? network_module_base(net->config) : "", path);
+    snprintf(weight.name, sizeof weight.name, "%s%.72s.%s", in_base ? modules->base : "", path,
              role == WEIGHT_BIAS ? "bias" : "weight");
     return weight;
 }
@@ -77,7 +85,8 @@ pli_value *network_declare(const network *net, weight_spec weight) {
 pli_value *network_parameter(const network *net, int layer, const char *module, const char *name,
                              int rank, const int64_t *shape) {
     weight_spec weight = network_describe(net, layer, module, WEIGHT_PARAMETER, 0, 0);
-    snprintf(weight.name, sizeof weight.name, "%s.%.14s", weight.module, name);
+    char *ending = strrchr(weight.name, '.') + 1;
+    snprintf(ending, sizeof weight.name - (size_t)(ending - weight.name), "%s", name);
     weight.rank = rank;
     memcpy(weight.shape, shape, (size_t)rank * sizeof *shape);
     return pli_cast(network_declare(net, weight), PLI_F32);

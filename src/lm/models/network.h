@@ -28,8 +28,8 @@ typedef enum {
 } weight_role;
 
 typedef struct {
-    char module[WEIGHT_NAME_BYTES];    /* as transformers names it */
-    char name[WEIGHT_NAME_BYTES + 16]; /* the same, with ".weight", ".bias" or another ending */
+    char module[WEIGHT_NAME_BYTES];    /* its name in PyTorch, by which an adapter knows it */
+    char name[WEIGHT_NAME_BYTES + 16]; /* in files, ending in ".weight", ".bias" or the like */
     weight_role role;
     int layer, rank;
     int64_t shape[WEIGHT_MAX_RANK];
@@ -81,6 +81,9 @@ struct network {
 void network_start(network *net, pli_kv_lifetime lifetime, pli_value *ids, pli_value *offsets);
 
 /* ---- Weights. `layer` is a layer's number, NO_LAYER or IN_HEAD. ---- */
+
+/* What begins the names of the base model's modules, in the class that transformers loads. */
+const char *network_module_base(const model_config *config);
 
 /* MODULE.weight, or MODULE.bias. It is a matrix, or with no columns a vector. */
 weight_spec network_describe(const network *net, int layer, const char *module, weight_role role,

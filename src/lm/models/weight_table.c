@@ -132,9 +132,15 @@ int64_t weight_table_adapter_parameters(const weight_table *table) {
 
 /* ---- An adapter's tensors ---- */
 
+static const char *ending_of(const weight_spec *spec) {
+    const char *dot = strrchr(spec->name, '.');
+    return dot ? dot : spec->name + strlen(spec->name);
+}
+
 const model_weight *weight_table_main(const weight_table *table, const model_weight *weight) {
     weight_spec spec;
-    snprintf(spec.name, sizeof spec.name, "%s.weight", weight->spec.module);
+    snprintf(spec.name, sizeof spec.name, "%.*s.weight",
+             (int)(ending_of(&weight->spec) - weight->spec.name), weight->spec.name);
     const model_weight *found = find(table, &spec);
     return found ? found : weight;
 }
@@ -142,7 +148,7 @@ const model_weight *weight_table_main(const weight_table *table, const model_wei
 static tensor_name key_of(const weight_table *table, const model_weight *weight,
                           adapter_part part) {
     const weight_spec *spec = &weight->spec;
-    const char *inner = "", *end = spec->name + strlen(spec->module);
+    const char *inner = "", *end = ending_of(spec);
     if (part == ADAPTER_COPY)
         inner = weight_table_main(table, weight)->lora.rank ? ".base_layer" : "";
     else if (weight_is_looked_up(weight))

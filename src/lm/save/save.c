@@ -34,6 +34,9 @@ static pli_status name_tokenizer_class(const pli_model *model, aux_files *files)
 static pli_status update_config(const pli_model *model, aux_files *files) {
     json_t *config;
     TRY(aux_files_get_json(files, MODEL_CONFIG, &config));
+    settings_file text_part = {.root = config, .path = MODEL_CONFIG};
+    multimodal_unwrap(&text_part);
+    config = text_part.root;
     pli_dtype dtype = weight_table_dtype(&model->weights);
     const char *name = dtype == PLI_F32 ? "float32" : dtype == PLI_BF16 ? "bfloat16" : "float16";
     /* Version 4 of transformers reads the second key. */
@@ -41,7 +44,7 @@ static pli_status update_config(const pli_model *model, aux_files *files) {
         json_pack("{ss ss sb si}", "dtype", name, "torch_dtype", name, "tie_word_embeddings",
                   model->config.tied, "vocab_size", model->config.vocabulary);
     json_object_del(config, WEIGHTS_NAME_KEY);
-    if (json_object_update_new(config, changes) == 0)
+    if (json_object_update_new(config, changes) == 0 && text_part.status == PLI_OK)
         return aux_files_put_json(files, MODEL_CONFIG, config);
     json_decref(config);
     return mem_fail(sizeof(json_t));
@@ -122,11 +125,28 @@ static pli_status list_adapter(tensor_list *list, const weight_table *table) {
     return PLI_OK;
 }
 
+/* Files have a tensor for each expert. Each is a part of its own view of the stack. */
+static pli_status list_experts(tensor_list *list, pli_store *store, const weight_spec *stack) {
+    int64_t *shape = ARENA_NEW(&list->memory, int64_t, 2);
+    if (!shape) return PLI_ERROR_MEMORY;
+    shape[0] = stack->shape[0] / stack->stacked;
+    shape[1] = stack->shape[1];
+    for (int expert = 0; expert < stack->stacked; expert++) {
+        TRY(list_tensor(list, store, stack->name, weight_part_name(stack, expert).text));
+        pli_tensor *part = &list->views.items[list->views.count - 1];
+        part->data = (char *)part->data +
+                     (size_t)(expert * shape[0] * shape[1]) * pli_dtype_size(part->dtype);
+        part->shape = shape;
+    }
+    return PLI_OK;
+}
+
 static pli_status list_tensors(tensor_list *list, const weight_table *table, bool adapter) {
     if (adapter) return list_adapter(list, table);
     for (int i = 0; i < table->weights.count; i++) {
-        const char *name = table->weights.items[i]->spec.name;
-        TRY(list_tensor(list, table->store, name, name));
+        const weight_spec *spec = &table->weights.items[i]->spec;
+        TRY(spec->stacked ? list_experts(list, table->store, spec)
+                          : list_tensor(list, table->store, spec->name, spec->name));
     }
     return PLI_OK;
 }
