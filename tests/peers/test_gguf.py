@@ -18,6 +18,7 @@ from transformers import (
     LlamaTokenizer,
     PreTrainedTokenizerFast,
     Qwen2Tokenizer,
+    Qwen3_5Tokenizer,
 )
 from transformers.tokenization_utils_base import generate_merges
 
@@ -224,7 +225,10 @@ def train_without_words(pre_tokenizer, **options):
     return json.loads(tokenizer.to_str())["model"]
 
 
-@pytest.mark.parametrize(("pre", "kind"), [("gpt-2", GPT2Tokenizer), ("qwen2", Qwen2Tokenizer)])
+@pytest.mark.parametrize(
+    ("pre", "kind"),
+    [("gpt-2", GPT2Tokenizer), ("qwen2", Qwen2Tokenizer), ("qwen35", Qwen3_5Tokenizer)],
+)
 def test_byte_level_tokenizer(pre, kind, tmp_path):
     spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     model = train_without_words(spelling, initial_alphabet=spelling.alphabet())

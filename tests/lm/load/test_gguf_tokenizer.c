@@ -63,6 +63,26 @@ TEST(the_pre_tokenizer_is_the_named_one) {
     check_text(byte_level, " a<think>é", PLI_LIST_OF(int32_t, 9, 5, 10, 11, 12, 13));
 }
 
+TEST(newer_pre_tokenizers) {
+    assert_ids(byte_level, "tokenizer.ggml.pre str lfm2\n", "aaa1112", 9, 8, 0, 0, 0, 1);
+    /* "Ì" and "±" spell the combining mark U+0331. */
+#define MARKED(name)                                                         \
+    "tokenizer.ggml.pre str " name                                           \
+    "\ntokenizer.ggml.tokens str[] a|Ì|±|aÌ\ntokenizer.ggml.token_type\n" \
+    "tokenizer.ggml.merges str[] a Ì\ntokenizer.ggml.bos_token_id\ntokenizer.ggml.eos_token_id\n"
+    assert_ids(byte_level, MARKED("qwen2"), "a\u0331", 0, 1, 2);
+    assert_ids(byte_level, MARKED("qwen35"), "a\u0331", 3, 2);
+}
+
+TEST(the_architecture_implies_what_the_file_leaves_out) {
+#define SMAUG "tokenizer.ggml.pre str smaug-bpe\n"
+    assert_ids(byte_level, SMAUG, "aaa", 3, 3, 3);
+    assert_ids(byte_level, SMAUG "general.architecture str smollm3\n", "aaa", 8);
+#define PHI3 "general.architecture str phi3\n"
+    assert_ids(sentencepiece, "", " a</s>\nb<s>\nc", 1, 4, 5, 2, 3, 6, 1, 3, 7);
+    assert_ids(sentencepiece, PHI3, " a</s>\nb<s>\nc", 1, 10, 5, 2, 4, 6, 1, 4, 3, 7);
+}
+
 TEST(bos_and_eos_are_added_as_the_file_says) {
     assert_ids(byte_level, "tokenizer.ggml.add_bos_token bool 1\n", "a", 9, 3);
     assert_ids(byte_level, "tokenizer.ggml.add_eos_token bool 1\n", "a", 3, 9);
@@ -144,6 +164,8 @@ TEST(a_vocabulary_cannot_imply_endless_merges) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_pre_tokenizer_is_the_named_one),
+        cmocka_unit_test(newer_pre_tokenizers),
+        cmocka_unit_test(the_architecture_implies_what_the_file_leaves_out),
         cmocka_unit_test(bos_and_eos_are_added_as_the_file_says),
         cmocka_unit_test(sentencepiece_merges_by_score),
         cmocka_unit_test(the_chat_template_gets_the_special_tokens),

@@ -19,6 +19,11 @@
 #define GPT4_WORDS(number) \
     "(?i:" ENDINGS ")|" LEAD "\\p{L}+|" number "|" SYMBOLS "[\\r\\n]*|" LINE_ENDS "|" SPACES
 
+/* Combining marks stay with their letters. */
+#define QWEN35_WORDS                                  \
+    "(?i:" ENDINGS ")|" LEAD "[\\p{L}\\p{M}]+|" DIGIT \
+    "| ?[^\\s\\p{L}\\p{M}\\p{N}]+[\\r\\n]*|" LINE_ENDS "|" SPACES
+
 /* A capital letter starts a new word. */
 #define CASED_WORDS(ending, number)                                                            \
     LEAD UPPER "*" LOWER "+" ending "|" LEAD UPPER "+" LOWER "*" ending "|" number "|" SYMBOLS \
@@ -28,12 +33,13 @@ static const gguf_pretokenizer rules[] = {
     {.names = {"gpt-2", "phi-2"}, .patterns = {GPT2_WORDS}},
     {.names = {"olmo", "mpt"}, .patterns = {GPT2_WORDS}, .nfc = true},
     {.names = {"smollm", "starcoder", "refact"}, .patterns = {DIGIT, GPT2_WORDS}},
-    {.names = {"llama-bpe", "llama3", "llama-v3"},
+    {.names = {"llama-bpe", "llama3", "llama-v3", "lfm2"},
      .patterns = {GPT4_WORDS(DIGIT "{1,3}")},
      .ignore_merges = true,
      .add_bos = true},
     {.names = {"dbrx", "smaug-bpe"}, .patterns = {GPT4_WORDS(DIGIT "{1,3}")}},
     {.names = {"qwen2", "deepseek-r1-qwen"}, .patterns = {GPT4_WORDS(DIGIT)}, .nfc = true},
+    {.names = {"qwen35"}, .patterns = {QWEN35_WORDS}, .nfc = true},
     {.names = {"tekken", "pixtral"},
      .patterns = {CASED_WORDS("", DIGIT)},
      .ignore_merges = true,

@@ -7,7 +7,7 @@
 enum { MAX_SPLIT_PATTERNS = 5 };
 
 typedef struct {
-    const char *names[3];                     /* values of tokenizer.ggml.pre */
+    const char *names[4];                     /* values of tokenizer.ggml.pre */
     const char *patterns[MAX_SPLIT_PATTERNS]; /* each splits the parts that the one before left */
     bool nfc;                                 /* the original tokenizer applies NFC */
     bool ignore_merges; /* a word that is in the vocabulary skips the merges */

@@ -4,11 +4,14 @@
 
 #include "base/error.h"
 #include "lm/common/unicode.h"
+#include "lm/common/words.h"
 #include "lm/load/gguf/merges.h"
 #include "lm/load/gguf/parts.h"
 #include "lm/load/gguf/pretokenizers.h"
 
 #define SPACE_MARK "\"\u2581\""
+#define NFC "{\"type\": \"NFC\"}"
+#define PREPEND "{\"type\": \"Prepend\", \"prepend\": " SPACE_MARK "}"
 #define BYTE_LEVEL                                                                     \
     "{\"type\": \"ByteLevel\", \"add_prefix_space\": false, \"trim_offsets\": false, " \
     "\"use_regex\": false}"
@@ -52,6 +55,30 @@ static void refuse_if_set(const writer *work, const char *key) {
         settings_fail(work->metadata, PLI_ERROR_UNSUPPORTED, "%s is not implemented", key);
 }
 
+/* ---- What the metadata does not record, and the architecture implies ---- */
+
+static bool is_architecture(const writer *work, const char *name) {
+    const char *found =
+        json_string_value(json_object_get(work->metadata->root, "general.architecture"));
+    return found && strcmp(found, name) == 0;
+}
+
+/* Phi-3 puts a space before the text and after every added token. */
+static bool is_phi3(const writer *work) {
+    return !work->pretokenizer && is_architecture(work, "phi3");
+}
+
+/* Its added tokens, all but three, take the white space that follows them. */
+static bool strips_right(const writer *work, span token) {
+    return is_phi3(work) && !span_among(token, "<unk> <s> <|endoftext|>");
+}
+
+/* SmolLM3 has Llama 3's tokenizer, under the name of a pre-tokenizer that uses every merge. */
+static bool ignores_merges(const writer *work) {
+    return work->pretokenizer &&
+           (work->pretokenizer->ignore_merges || is_architecture(work, "smollm3"));
+}
+
 /* ---- The stages around the model ---- */
 
 static void write_added_tokens(const writer *work) {
@@ -64,9 +91,9 @@ static void write_added_tokens(const writer *work) {
         text_printf(work->out, "\n{\"id\": %d, \"content\": ", id);
         quote(work->out, token->text);
         text_printf(work->out,
-                    ", \"single_word\": false, \"lstrip\": false, \"rstrip\": false, "
+                    ", \"single_word\": false, \"lstrip\": false, \"rstrip\": %s, "
                     "\"normalized\": false, \"special\": %s}",
-                    boolean(special));
+                    boolean(strips_right(work, token->text)), boolean(special));
     }
     text_add(work->out, "],\n");
 }
@@ -77,7 +104,13 @@ static void write_normalizer(const writer *work) {
     refuse_if_set(work, TOKENIZER_KEY("normalizer.strip_accents"));
     bool nfc =
         flag(work, TOKENIZER_KEY("normalizer.nfc"), work->pretokenizer && work->pretokenizer->nfc);
-    text_printf(work->out, "\"normalizer\": %s,\n", nfc ? "{\"type\": \"NFC\"}" : "null");
+    bool prepends = is_phi3(work) && flag(work, TOKENIZER_KEY("add_space_prefix"), true);
+    text_add(work->out, "\"normalizer\": ");
+    if (nfc && prepends)
+        text_add(work->out, "{\"type\": \"Sequence\", \"normalizers\": [" NFC ", " PREPEND "]}");
+    else
+        text_add(work->out, nfc ? NFC : prepends ? PREPEND : "null");
+    text_add(work->out, ",\n");
 }
 
 static void write_byte_level_stages(const writer *work) {
@@ -173,7 +206,7 @@ static pli_status write_model(const writer *work) {
                 "\"model\": {\"type\": \"BPE\", \"byte_fallback\": %s, \"fuse_unk\": %s, "
                 "\"ignore_merges\": %s, ",
                 boolean(!work->pretokenizer), boolean(!work->pretokenizer),
-                boolean(work->pretokenizer && work->pretokenizer->ignore_merges));
+                boolean(ignores_merges(work)));
     if (!work->pretokenizer && vocabulary->unknown >= 0) {
         text_add(out, "\"unk_token\": ");
         quote(out, vocabulary->tokens[vocabulary->unknown].text);
