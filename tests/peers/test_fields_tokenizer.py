@@ -17,7 +17,8 @@ from tokenizers import Regex, Tokenizer, decoders, models, normalizers, processo
 from tokenizers import pre_tokenizers as pre
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, TokenizersBackend
 
-CLASSES = ["GPT2", "Qwen2", "Llama", "GPTNeoX", "CodeLlama"]
+CLASSES = ["GPT2", "Qwen2", "Llama", "GPTNeoX", "CodeLlama", "Qwen3_5", "Roberta"]
+OTHER_CLASSES = ["Gemma", "Bert", "MPNet", "XLMRoberta", "T5"]
 TEXTS = [text.removeprefix("<s>") for text in SAMPLES]  # a record would keep only one BOS
 TEXTS += [" a<new> b <pad>c<extra> <img>d<unk> <|padding|>", "a <s> b<s>c NEW new  12"]
 
@@ -39,7 +40,7 @@ def test_the_table_has_the_fields_of_transformers(field_table):
     readers = [base.__init__, base._from_pretrained, backend.__init__]
     known = {key for reader in readers for key in keys_read_by(reader)}
     known |= set(base.SPECIAL_TOKENS_ATTRIBUTES)
-    for name in CLASSES:
+    for name in CLASSES + OTHER_CLASSES:
         known |= set(inspect.signature(getattr(transformers, name + "Tokenizer")).parameters)
     known = {key for key in known if not key.startswith("_")} - {"kwargs", "tokenizer"}
     assert {"split_special_tokens", "legacy", "added_tokens_decoder"} <= known
@@ -148,6 +149,11 @@ def test_classes_and_their_settings(name, documents, tmp_path):
             True,
         ),
         ("llama", "bytes", {"tokenizer_class": "LlamaTokenizerFast", "legacy": False}, False),
+        ("qwen3_moe", "bytes", {}, True),
+        ("qwen3_5", "bytes", {"tokenizer_class": "Qwen2Tokenizer"}, True),
+        ("olmo2", "bytes", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, False),
+        ("phi3", "prepend", {"tokenizer_class": "LlamaTokenizer", "legacy": False}, False),
+        ("gemma2", "prepend", {}, True),
         ("llama", "prepend", {"legacy": False}, False),
         ("mistral", "prepend", {"tokenizer_class": "LlamaTokenizer", "legacy": False}, False),
         ("llama", "digits", {"tokenizer_class": "GPT2Tokenizer", "add_prefix_space": True}, True),
@@ -227,7 +233,7 @@ def test_steps_that_the_class_lacks_are_kept(tmp_path):
 def test_refused_fields_are_refused_by_name(field_table, documents, tmp_path):
     names = [row["name"] for row in field_table("tokenizer") if row["use"] == "refused"]
     cases = [{name.replace("*", "x"): True} for name in names]
-    cases.append({"add_prefix_space": True, "tokenizer_class": "RobertaTokenizer"})
+    cases.append({"add_prefix_space": True, "tokenizer_class": "CohereTokenizer"})
     for settings in cases:
         words = [PROGRAM, "tokenize", write(tmp_path, documents["bytes"], settings), "--text=a"]
         done = subprocess.run(words, capture_output=True, text=True, check=False)

@@ -283,8 +283,8 @@ static void note_extras(configuration *work, tokenizer_extras *extras) {
     json_t *token;
     json_object_foreach(work->named, key, token) {
         /* If the file lacks the class's default EOS, the model does not know that token, so it must
-         * not be used to end a text. */
-        bool foreign = strcmp(key, "eos_token") == 0 &&
+         * not be used to end a text, unless the class itself closes each text with a token. */
+        bool foreign = strcmp(key, "eos_token") == 0 && !work->class->closing &&
                        token == json_object_get(work->defaults, key) &&
                        !look_up(&work->file_texts, token);
         if (text_of(token) && !foreign)
