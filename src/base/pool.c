@@ -127,10 +127,10 @@ void pool_free(thread_pool *pool) {
     mem_free(pool);
 }
 
-int pool_threads(const thread_pool *pool) { return pool->threads; }
+int pool_threads(const thread_pool *pool) { return pool ? pool->threads : 1; }
 
 void pool_run(thread_pool *pool, int64_t count, pool_task *task, void *context) {
-    if (count <= 1 || pool->threads == 1) {
+    if (count <= 1 || pool_threads(pool) == 1) {
         for (int64_t index = 0; index < count; index++) task(context, index, 0);
         return;
     }

@@ -15,6 +15,8 @@ typedef void pool_task(void *context, int64_t index, int thread);
 /* Workers start with the first job that can use them. */
 thread_pool *pool_new(int threads);
 void pool_free(thread_pool *pool);
+
+/* Here and below, NULL is the calling thread alone. With it, a task can call a parallel kernel. */
 int pool_threads(const thread_pool *pool);
 
 /* Runs tasks 0 to count - 1. Each thread starts on a contiguous share, then helps the others. */

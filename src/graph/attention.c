@@ -3,6 +3,7 @@
 #include "graph/attention.h"
 
 #include "base/options.h"
+#include "graph/ragged.h"
 
 #include <math.h>
 #include <string.h>
@@ -54,26 +55,14 @@ static bool check_heads(pli_graph *g, pli_value *const *args) {
     return graph_unify(g, q->shape[3], k->shape[3], "the head sizes of q and k");
 }
 
-/* Offsets start at 0, never fall, and end at the number of tokens. */
 static bool check_offsets(pli_graph *g, pli_value *offsets, const pli_value *tokens) {
-    sym_pool *syms = &g->syms;
-    const sym *zero = sym_constant(syms, 0), *one = sym_constant(syms, 1),
-              *count = tokens->shape[1], *limit = sym_plus(syms, count, 1);
-    if (!graph_require(g, one, RELATION_LE, offsets->shape[0], NULL))
-        return graph_reject(g, "offsets need one entry more than there are rows");
-    pli_value *last = size_value(g, sym_plus(syms, offsets->shape[0], -1));
-    return graph_unify(g, tokens->shape[0], one, "the batch size and 1") &&
-           graph_bound(offsets, zero, limit, "offset") &&
-           graph_bound(pli_narrow(offsets, 0, pli_int(g, 0), pli_int(g, 1)), zero, one,
-                       "first offset") &&
-           graph_bound(pli_narrow(offsets, 0, last, pli_int(g, 1)), count, limit, "last offset") &&
-           graph_bound(row_lengths(offsets), zero, limit, "row length");
+    return graph_unify(g, tokens->shape[0], sym_constant(&g->syms, 1), "the batch size and 1") &&
+           check_row_offsets(offsets, tokens->shape[1]);
 }
 
 static const sym *row_count(pli_value *const *args) {
     const pli_value *offsets = args[ATTENTION_QUERY_OFFSETS];
-    return pli_rank(offsets) == 1 ? sym_plus(syms_of(offsets), offsets->shape[0], -1)
-                                  : args[ATTENTION_QUERIES]->shape[0];
+    return pli_rank(offsets) == 1 ? rows_between(offsets) : args[ATTENTION_QUERIES]->shape[0];
 }
 
 static bool check_rows(pli_graph *g, pli_value *const *args) {

@@ -92,6 +92,7 @@ typedef struct {
     const sym *(*scratch)(const pli_value *tuple);   /* in elements of the tuple's dtype */
     const sym *(*head_size)(const pli_value *tuple); /* determines each thread's workspace */
     uint64_t weight_args; /* bit i: operand i is a weight [outputs, depth] that may lie in panels */
+    bool slices_weights;  /* it takes some of their outputs, so panels must not cross the depth */
     /* Bit i, for one i at most: the last result starts as operand i, and the kernel updates it in
      * place. The kernel gets that operand in row-major order. */
     uint64_t updated_args;

@@ -110,6 +110,25 @@ static value_range range_of_choice(const pli_value *x, int depth) {
                          false};
 }
 
+static value_range range_of_quotient(const pli_value *x, int depth) {
+    const value_range a = unwrapped_range_of(x->args[0], depth),
+                      b = unwrapped_range_of(x->args[1], depth);
+    if (!a.min || !a.max || !b.min || b.min != b.max || b.min->min <= 0) return (value_range){0};
+    return (value_range){sym_floor_div(syms_of(x), a.min, b.min),
+                         sym_floor_div(syms_of(x), a.max, b.min), false};
+}
+
+/* These results are positions along the last axis of their op's first operand. */
+static value_range range_of_result(const pli_value *x) {
+    const pli_value *tuple = x->args[0];
+    const bool permutes = tuple->op == OP_argsort ||
+                          (tuple->op == OP_group_by && !sym_is(x->attrs[0], GROUP_BY_OFFSETS));
+    if (!permutes && tuple->op != OP_top_k && tuple->op != OP_sample) return (value_range){0};
+    const pli_value *operand = tuple->args[0];
+    return (value_range){sym_constant(syms_of(x), 0),
+                         sym_plus(syms_of(x), operand->shape[operand->rank - 1], -1), permutes};
+}
+
 static value_range range_of(const pli_value *x, int depth) {
     sym_pool *syms = syms_of(x);
     value_range range = {0};
@@ -135,13 +154,8 @@ static value_range range_of(const pli_value *x, int depth) {
         range = unwrapped_range_of(x->args[1], depth);
         if (!range.min || !range.max || range.min->min <= 0) return (value_range){0};
         return (value_range){sym_constant(syms, 0), sym_plus(syms, range.max, -1), false};
-    case OP_result:
-        if (x->args[0]->op != OP_argsort && x->args[0]->op != OP_top_k &&
-            x->args[0]->op != OP_sample)
-            return range;
-        return (value_range){sym_constant(syms, 0),
-                             sym_plus(syms, x->args[0]->args[0]->shape[1], -1),
-                             x->args[0]->op == OP_argsort};
+    case OP_floor_div: return range_of_quotient(x, depth);
+    case OP_result: return range_of_result(x);
     case OP_amin:
     case OP_amax:
         if (x->args[0]->shape[x->attrs[0]->constant]->min > 0)

@@ -20,6 +20,9 @@
     X(top_k,              1,                           TOP_K_ATTRS,     1) \
     X(sample,             SAMPLE_OPERANDS,             0,               1) \
     X(log_probs,          LOG_PROBS_OPERANDS,          0,               1) \
+    X(group_by,           1,                           GROUP_BY_ATTRS,  GROUP_BY_RESULTS) \
+    X(grouped_matmul,     GROUPED_OPERANDS,            GROUPED_ATTRS,   1) \
+    X(grouped_outer,      GROUPED_OPERANDS,            0,               1) \
     RECURRENT_OPS(X)
 // clang-format on
 
@@ -136,6 +139,24 @@ enum {
 /* Each task's scratch holds a few arrays as long as a row, and then some padding. */
 enum { LOGITS_MAX_TASKS = 32, LOGITS_SCRATCH_ROWS = 3, LOGITS_PADDING = CROSS_ENTROPY_PADDING };
 enum { MAX_CLASSES = INT32_MAX / 2 };
+
+/* ---- Groups ---- */
+
+/* The operand is i64 [entries]. The results are i64, and the scratch is as long as the offsets. */
+enum { GROUP_BY_GROUPS, GROUP_BY_ATTRS };
+enum {
+    GROUP_BY_ORDER,   /* [entries] */
+    GROUP_BY_OFFSETS, /* [groups + 1] */
+    GROUP_BY_INVERSE, /* [entries] */
+    GROUP_BY_RESULTS,
+};
+
+/*                             left         right               result
+ *   grouped_matmul            [rows, in]   [groups * out, in]  [rows, out]
+ *   grouped_matmul, backward  [rows, out]  [groups * out, in]  [rows, in]
+ *   grouped_outer             [rows, out]  [rows, in]          [groups * out, in] */
+enum { GROUPED_LEFT, GROUPED_RIGHT, GROUPED_OFFSETS /* i64 [groups + 1] */, GROUPED_OPERANDS };
+enum { GROUPED_BACKWARD, GROUPED_ATTRS };
 
 /* ---- What follows from the list ---- */
 

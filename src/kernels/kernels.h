@@ -20,6 +20,10 @@ typedef struct {
     int64_t panel_stride;
     bool panels_cross_rows;
     weight_format format; /* if not 0, `dtype` is f32 and the strides mean nothing */
+
+    /* For a window of a matrix whose panels cross rows: the rows of its first panel that come
+     * before it, and the columns of the matrix that are outside it. */
+    int64_t skipped_rows, skipped_columns;
 } strided;
 
 static inline strided strided_matrix(matrix m) {
@@ -49,7 +53,7 @@ static inline strided strided_transpose(const strided *m) {
                                           {m->strides[1], m->strides[0]},
                                           m->panel_stride,
                                           !m->panels_cross_rows,
-                                          m->format});
+                                          .format = m->format});
 }
 
 static inline void *element_at(const void *data, pli_dtype dtype, int64_t index) {
@@ -65,6 +69,12 @@ typedef struct {
 
 static inline float *workspace_of(const cpu_context *cpu, int area) {
     return cpu->workspace + area * cpu->workspace_floats;
+}
+
+/* What a task needs to run a parallel kernel on its own thread. That thread's area serves as the
+ * shared one too, so a kernel must keep the two apart within an area, as matmul does. */
+static inline cpu_context cpu_of_thread(const cpu_context *cpu, int thread) {
+    return (cpu_context){.isa = cpu->isa, .workspace = workspace_of(cpu, thread)};
 }
 
 /* Splits `total` into `parts` nearly equal runs of whole units, and returns where run `index`

@@ -65,6 +65,16 @@ static inline const char *quantized_panel(const strided *right, int64_t column) 
     return (const char *)right->data + column / PANEL * panel_bytes(right->format, right->shape[0]);
 }
 
+/* A window's first column is a multiple of this. */
+static inline int64_t right_window_unit(const strided *right) {
+    return right->panels_cross_rows ? PANEL << superblock_shift(right->format) : PANEL;
+}
+
+/* Returns part of a matrix as a right operand, without a copy. Quantised panels of columns must
+ * keep all their rows. */
+strided right_window(const strided *right, int64_t row, int64_t rows, int64_t column,
+                     int64_t columns);
+
 /* Returns the rows from `k` of the panel at `column`, up to `end` or as far as plain strides reach.
  * `k` and `column` are multiples of PANEL. Quantised weights must be in panels of rows, and are
  * dequantised into `square`. */

@@ -147,8 +147,8 @@ void request_view(fuser *f, buffer_view *view, const pli_value *node, weight_rol
     const int axis = role == NOT_A_WEIGHT ? NO_AXIS : whole_matrix_axis(view, base);
     view_request request = {view, NO_PANELS, axis};
     if (axis != NO_AXIS)
-        request.panels =
-            (panel_request){role == OUTPUTS_IN_ROWS ? 1 - axis : axis, .either_axis = true};
+        request.panels = (panel_request){role == OUTPUTS_IN_COLUMNS ? axis : 1 - axis,
+                                         .either_axis = role != SLICED_OUTPUTS_IN_ROWS};
     VEC_PUSH(f->memory, &f->nodes[base->id].requests, request);
 }
 

@@ -38,8 +38,14 @@ typedef struct {
     int column_axis;      /* the matrix's axis that the view's columns then run along */
 } view_request;
 
-/* Which axis of a view holds a weight's output features. Panels are cut across that axis. */
-typedef enum { NOT_A_WEIGHT, OUTPUTS_IN_ROWS, OUTPUTS_IN_COLUMNS } weight_role;
+/* Which axis of a view holds a weight's output features. Panels are cut across that axis. Quantised
+ * panels that cross the other axis are accepted too, unless the reader slices the outputs. */
+typedef enum {
+    NOT_A_WEIGHT,
+    OUTPUTS_IN_ROWS,
+    OUTPUTS_IN_COLUMNS,
+    SLICED_OUTPUTS_IN_ROWS
+} weight_role;
 
 typedef struct {
     VEC(demand *) demands;

@@ -202,6 +202,7 @@ void lower_tuple(fuser *f, const pli_value *tuple) {
     task *t = task_new(f, THUNK_KERNEL, tuple->arg_count, NULL);
     t->node = tuple;
     const op_def *def = def_of(tuple);
+    const weight_role weights = def->slices_weights ? SLICED_OUTPUTS_IN_ROWS : OUTPUTS_IN_ROWS;
     t->target_count = def->result_count + 1;
     t->targets = ARENA_NEW(f->memory, buffer *, t->target_count);
     for (int i = 0; i < def->result_count; i++) t->targets[i] = f->nodes[tuple->id].results[i];
@@ -214,7 +215,7 @@ void lower_tuple(fuser *f, const pli_value *tuple) {
             request_updated(f, &t->views[i], tuple->args[i], t->targets[def->result_count - 1]);
         else if (tuple->args[i])
             request_view(f, &t->views[i], tuple->args[i],
-                         def->weight_args >> i & 1 ? OUTPUTS_IN_ROWS : NOT_A_WEIGHT);
+                         def->weight_args >> i & 1 ? weights : NOT_A_WEIGHT);
 }
 
 void lower_to_buffer(fuser *f, const pli_value *node) {

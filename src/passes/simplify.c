@@ -113,6 +113,8 @@ static pli_value *rewrite(pli_value *node) {
         return is_constant(args[0], 1) ? args[1] : is_constant(args[0], 0) ? args[2] : node;
     case OP_cast: return widens(args[0]) ? pli_cast(args[0]->args[0], node->dtype) : node;
     case OP_matmul:
+    case OP_grouped_matmul:
+    case OP_grouped_outer:
     case OP_cross_entropy: return absorb_widening(node, 0, 2);
     case OP_attention:
     case OP_attention_backward: return simplify_attention(node);

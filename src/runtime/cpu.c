@@ -34,6 +34,7 @@ void cpu_resolve(const frame *own, const plan_view *view, strided *operand) {
     operand->panel_stride = view->panel_stride != NO_SLOT ? own->slots[view->panel_stride]
                             : view->rank                  ? PANEL * operand->strides[view->rank - 1]
                                                           : 0;
+    operand->skipped_rows = operand->skipped_columns = 0;
     operand->format = view->format == NO_SLOT ? 0 : own->slots[view->format];
     operand->panels_cross_rows =
         view->panels_cross_rows != NO_SLOT && own->slots[view->panels_cross_rows];

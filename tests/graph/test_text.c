@@ -93,6 +93,15 @@ static void emit_linear_attention(pli_value *x) {
     emit(gradient);
 }
 
+static void emit_groups(pli_value *x, pli_value *weight, pli_value *ids) {
+    pli_value *three = pli_int(x->graph, 3), *order, *offsets, *gradients[2];
+    assert_ok(pli_group_by(pli_mod(ids, three), three, &order, &offsets, NULL));
+    pli_value *y = pli_grouped_matmul(pli_gather(x, 0, order), weight, offsets);
+    assert_ok(pli_vjp(1, &y, &y, PLI_VALUES(x, weight), gradients));
+    emit(gradients[0]);
+    emit(gradients[1]);
+}
+
 static void emit_loop(pli_graph *g, pli_value *x, pli_value *weight) {
     pli_variable *sum = pli_variable_new(x), *large = pli_variable_new(pli_lt(x, x));
     pli_value *step = pli_loop_begin(pli_dim(x, 0), large), *gradient;
@@ -115,6 +124,7 @@ static void build_every_op(pli_graph *g) {
     emit_table_ops(x, ids);
     emit_attention(g, x);
     emit_gradient(x, s, ids);
+    emit_groups(x, s, ids);
     emit_loop(g, x, s);
     emit_linear_attention(x);
     emit(pli_lt(pli_mod(shift, three), pli_floor_div(n, three)));
