@@ -40,6 +40,9 @@ INLINE void scan_step_with(scan_step s, bool outputs, bool projects) {
         add_scan_row(row, s.key, i, update);
         if (outputs) add_scan_row(output, s.query, i, row);
         if (projects) add_scan_row(projection, s.next_key, i, row);
+        if (!projects && s.prefetch.data)
+            for (size_t at = 0; at < sizeof row; at += CACHE_LINE)
+                __builtin_prefetch((char *)(s.prefetch.data + i * s.prefetch.stride) + at, 0, 2);
         store_scan_row(s.to.data + i * s.to.stride, row);
     }
     if (s.output) store_scan_row(s.output, output);

@@ -4,6 +4,7 @@
 
 #include "base/memory.h"
 #include "kernels/logits.h"
+#include "kernels/unrolling.h"
 #include "kernels/work.h"
 
 #include <inttypes.h>
@@ -25,6 +26,7 @@ block_scan scan_of(const cpu_context *cpu, const kernel_problem *problem, int64_
     return (block_scan){.isa = cpu->isa,
                         .operands = problem->operands,
                         .sizes = sizes,
+                        .row = row,
                         .begin = integer_entry(&problem->operands[SCAN_OFFSETS], row),
                         .end = integer_entry(&problem->operands[SCAN_OFFSETS], row + 1),
                         .key_head = head / (sizes.heads / sizes.key_heads),
@@ -44,16 +46,14 @@ void scan_load_columns(const block_scan *s, int operand, int64_t token, float *c
         for (int64_t j = 0; j < s->width; j++) columns[j] = source[j * stride];
 }
 
-state_block scan_load_block(const block_scan *s, const strided *states, int64_t slot,
-                            float *memory) {
+state_block scan_pack(const block_scan *s, const float *data, int64_t row_stride,
+                      int64_t column_stride, float *memory) {
     const state_block block = packed_block(s, memory);
-    if (!states || s->width < block.stride)
+    if (!data || s->width < block.stride)
         memset(memory, 0, (size_t)(s->sizes.dk * block.stride) * sizeof *memory);
-    if (states)
+    if (data)
         s->isa->copy(memory, block.stride,
-                     &(matrix){head_at(states, slot, s->head) + s->column * states->strides[3],
-                               PLI_F32, s->sizes.dk, s->width, states->strides[2],
-                               states->strides[3]});
+                     &(matrix){data, PLI_F32, s->sizes.dk, s->width, row_stride, column_stride});
     return block;
 }
 
@@ -76,13 +76,14 @@ void scan_start(block_scan *s, int64_t token, state_block state) {
         s->isa->scan->project(s->projection, key_head_at(s, SCAN_KEYS, token), state, s->sizes.dk);
 }
 
-static void prefetch_floats(const float *data, int64_t stride, int64_t count) {
+/* These are inlined by force, since GCC drops a call to a function that only prefetches. */
+INLINE void prefetch_floats(const float *data, int64_t stride, int64_t count) {
     for (int64_t i = 0; stride == 1 && i < count; i += CACHE_LINE / sizeof(float))
         __builtin_prefetch(data + i);
 }
 
 /* A head's tokens lie too far apart for the hardware to prefetch them. */
-static void prefetch_token(const block_scan *s, int64_t token) {
+INLINE void prefetch_token(const block_scan *s, int64_t token) {
     const strided *v = &s->operands[SCAN_VALUES];
     for (int operand = SCAN_QUERIES; operand <= SCAN_KEYS; operand++) {
         const scan_vector x = key_head_at(s, operand, token);
@@ -104,7 +105,8 @@ void scan_advance(block_scan *s, int64_t token, state_block from, state_block to
     s->isa->scan->step(&(scan_step){s->sizes.dk, from, to, decay, key_head_at(s, SCAN_KEYS, token),
                                     key_head_at(s, SCAN_QUERIES, token),
                                     key_head_at(s, SCAN_KEYS, token + projects), update, output,
-                                    projects ? s->projection : NULL});
+                                    projects ? s->projection : NULL,
+                                    token + 1 == s->end ? s->prefetch : (state_block){0}});
 }
 
 /* ---- Threads ---- */
@@ -142,53 +144,67 @@ static int64_t slot_of(const kernel_problem *problem, int operand, int64_t row) 
     return slots ? integer_entry(slots, row) : row;
 }
 
+/* The block of the row's first state, where it lies. Its data is NULL if the row starts from 0. */
+static state_block stored_block(const block_scan *s, const kernel_problem *problem) {
+    float *states = problem->operands[SCAN_STATES].data;
+    const int64_t slot = states ? slot_of(problem, SCAN_READ_SLOTS, s->row) : -1;
+    return slot >= 0 ? block_in(s, states, slot) : (state_block){0};
+}
+
 /* The first token reads a whole block where it lies, and the last writes it where it belongs, so
  * decoding copies nothing. In between it is packed, to spread over the sets of the L1 cache. */
-static void scan_block(block_scan *s, const kernel_problem *problem, int64_t row, float *scratch) {
-    float *states = problem->operands[SCAN_STATES].data, *outputs = problem->results[SCAN_OUTPUTS],
-          *final = problem->results[SCAN_FINAL_STATES], output[SCAN_MAX_COLUMNS];
-    const int64_t read = states ? slot_of(problem, SCAN_READ_SLOTS, row) : -1,
-                  write = final ? slot_of(problem, SCAN_WRITE_SLOTS, row) : -1;
+static void scan_block(block_scan *s, const kernel_problem *problem, float *scratch) {
+    float *outputs = problem->results[SCAN_OUTPUTS], *final = problem->results[SCAN_FINAL_STATES],
+          output[SCAN_MAX_COLUMNS];
+    const int64_t write = final ? slot_of(problem, SCAN_WRITE_SLOTS, s->row) : -1;
     const scan_sizes n = s->sizes;
     const bool is_whole = s->width == s->isa->scan->columns;
-    const strided pool = {states, .strides = {n.heads * n.dk * n.dv, n.dk * n.dv, n.dv, 1}};
-    state_block state = read >= 0 && is_whole
-                            ? block_in(s, states, read)
-                            : scan_load_block(s, read >= 0 ? &pool : NULL, read, scratch);
+    state_block state = stored_block(s, problem);
+    if (!state.data || !is_whole) state = scan_pack(s, state.data, state.stride, 1, scratch);
     if (s->begin < s->end) scan_start(s, s->begin, state);
     for (int64_t token = s->begin; token < s->end; token++) {
         const state_block next = token + 1 == s->end && write >= 0 && is_whole
                                      ? block_in(s, final, write)
                                      : packed_block(s, scratch);
-        scan_advance(s, token, state, next, output);
+        float *result = outputs ? outputs + (token * n.heads + s->head) * n.dv + s->column : NULL;
+        if (result) prefetch_floats(result, 1, s->width);
+        scan_advance(s, token, state, next, is_whole ? result : output);
+        if (result && !is_whole) memcpy(result, output, (size_t)s->width * sizeof *output);
         state = next;
-        if (outputs)
-            memcpy(outputs + (token * n.heads + s->head) * n.dv + s->column, output,
-                   (size_t)s->width * sizeof *output);
     }
     if (write >= 0) scan_store_block(s, final, write, state);
 }
 
-static void scan_part(const cpu_context *cpu, const kernel_problem *problem, int64_t task,
-                      int64_t tasks, float *scratch) {
+/* Blocks are numbered by head, then row, then column, so that equal runs of them are about equal
+ * work even if the rows differ in length. */
+static block_scan nth_scan(const cpu_context *cpu, const kernel_problem *problem, int64_t index) {
     const scan_sizes n = scan_sizes_of(problem);
-    const int64_t parts = tasks / (n.rows * n.heads), part = task % parts,
-                  row = task / parts / n.heads, columns = cpu->isa->scan->columns;
-    for (int64_t column = part_begin(n.dv, columns, parts, part);
-         column < part_begin(n.dv, columns, parts, part + 1); column += columns) {
-        block_scan s = scan_of(cpu, problem, row, task / parts % n.heads, column);
-        scan_block(&s, problem, row, scratch);
+    const int64_t columns = cpu->isa->scan->columns, across = ceil_div(n.dv, columns);
+    return scan_of(cpu, problem, index / across % n.rows, index / across / n.rows,
+                   index % across * columns);
+}
+
+static int64_t block_count(const cpu_context *cpu, const kernel_problem *problem) {
+    const scan_sizes n = scan_sizes_of(problem);
+    return n.heads * n.rows * ceil_div(n.dv, cpu->isa->scan->columns);
+}
+
+static void scan_blocks(const cpu_context *cpu, const kernel_problem *problem, int64_t task,
+                        int64_t tasks, float *scratch) {
+    const int64_t count = block_count(cpu, problem), end = part_begin(count, 1, tasks, task + 1);
+    for (int64_t index = part_begin(count, 1, tasks, task); index < end; index++) {
+        block_scan s = nth_scan(cpu, problem, index);
+        if (index + 1 < end) {
+            const block_scan next = nth_scan(cpu, problem, index + 1);
+            s.prefetch = stored_block(&next, problem);
+        }
+        scan_block(&s, problem, scratch);
     }
 }
 
-/* A head's columns are split among threads only if there are too few heads to go round. */
 static void scan_run(const cpu_context *cpu, const kernel_problem *problem) {
-    const scan_sizes n = scan_sizes_of(problem);
-    const int64_t heads = n.rows * n.heads;
-    if (heads == 0) return;
-    const int64_t parts = int_min(ceil_div(n.dv, cpu->isa->scan->columns),
-                                  ceil_div(TASKS_PER_THREAD * pool_threads(cpu->pool), heads));
-    scan_run_tasks(cpu, problem, heads * parts, 1, scan_part);
+    const int64_t tasks = (int64_t)TASKS_PER_THREAD * pool_threads(cpu->pool);
+    scan_run_tasks(cpu, problem, int_min(tasks, block_count(cpu, problem)), 1, scan_blocks);
 }
 
 void scan_describe(kernel_work *work, const kernel_problem *problem) {

@@ -17,8 +17,9 @@ typedef struct {
     const strided *operands;
     scan_sizes sizes;
     int64_t begin, end; /* the row's tokens */
-    int64_t key_head, head;
+    int64_t row, key_head, head;
     int64_t column, width; /* a block that is narrower than the microkernels' is padded with 0 */
+    state_block prefetch;  /* what the thread will read after the last token, if that is known */
 
     float projection[SCAN_MAX_COLUMNS]; /* the next token's key times the state */
     float residual[SCAN_MAX_COLUMNS];   /* the last token's value, less what the state recalled */
@@ -48,9 +49,9 @@ static inline state_block packed_block(const block_scan *s, float *memory) {
 /* The block's columns of a token, in an operand that has the shape of the values. */
 void scan_load_columns(const block_scan *s, int operand, int64_t token, float *columns);
 
-/* Packs the block of states[slot], or zeros if `states` is absent. */
-state_block scan_load_block(const block_scan *s, const strided *states, int64_t slot,
-                            float *memory);
+/* Packs a block that starts at `data`, or zeros if that is NULL. */
+state_block scan_pack(const block_scan *s, const float *data, int64_t row_stride,
+                      int64_t column_stride, float *memory);
 
 /* Copies a block to its place in row-major states. */
 void scan_store_block(const block_scan *s, float *states, int64_t slot, state_block block);

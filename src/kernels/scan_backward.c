@@ -23,10 +23,16 @@ static state_block nth_block(const backward_scan *b, float *blocks, int64_t inde
     return packed_block(&b->scan, blocks + index * b->block_floats);
 }
 
+/* Packs the block of an operand that has the shape of the states, or zeros if it is NULL. */
+static state_block pack_operand(const block_scan *s, const strided *x, float *memory) {
+    if (!x) return scan_pack(s, NULL, 0, 0, memory);
+    return scan_pack(s, head_at(x, s->row, s->head) + s->column * x->strides[3], x->strides[2],
+                     x->strides[3], memory);
+}
+
 static state_block state_before_chunk(const backward_scan *b, int64_t chunk) {
     return chunk > 0 ? nth_block(b, b->checkpoints, chunk - 1)
-                     : scan_load_block(&b->scan, optional_operand(b->problem, SCAN_STATES), b->row,
-                                       b->states);
+                     : pack_operand(&b->scan, optional_operand(b->problem, SCAN_STATES), b->states);
 }
 
 static void keep_checkpoints(backward_scan *b, int64_t chunks) {
@@ -106,7 +112,7 @@ static void take_block_back(backward_scan *b) {
     const block_scan *s = &b->scan;
     const bool from_final = b->problem->attrs[SCAN_COTANGENT_OF] == SCAN_FINAL_STATES;
     const state_block gradient =
-        scan_load_block(s, from_final ? &s->operands[SCAN_COTANGENT] : NULL, b->row, b->gradient);
+        pack_operand(s, from_final ? &s->operands[SCAN_COTANGENT] : NULL, b->gradient);
     const int64_t chunks = ceil_div(s->end - s->begin, SCAN_CHUNK);
     if (chunks > 1) keep_checkpoints(b, chunks);
     if (chunks > 0)

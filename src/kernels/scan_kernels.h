@@ -25,6 +25,7 @@ typedef struct {
     scan_vector key, query, next_key;
     const float *update;
     float *output, *projection; /* either may be NULL */
+    state_block prefetch; /* its data may be NULL, and it is ignored if there is a projection */
 } scan_step;
 
 /* One token of the backward pass. `gradient` is that of the state after the token, and becomes that
