@@ -183,6 +183,9 @@ static bool check_complete(const arguments *given, unsigned command) {
     if ((given->system || given->chat_variables) && !given->chat)
         return WRONG("--system and --chat-variables need --chat");
     if (given->chat && given->ids) return WRONG("--ids are used as given, and not with --chat");
+    if (given->prompt && given->prompt_name)
+        return WRONG("give --prompt or --prompt-name, not both");
+    if (command == RERANK && given->text && !given->query) return WRONG("--query TEXT is missing");
     if (command == TRAIN) return check_training(given);
     if (command == EVAL) return given->data || WRONG("--data FILE is missing");
     int inputs = (given->text != NULL) + (given->ids != NULL) + (given->data != NULL);

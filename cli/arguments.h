@@ -11,6 +11,7 @@
 enum { GENERATE = 1, SCORE = 2, TOKENIZE = 4, TRAIN = 8, DEMO = 16 };
 enum { EXPLAIN = 32, EXPORT = 64, RUN = 128, CACHE = 256, CONVERT = 512 };
 enum { FIELDS = 1024, EVAL = 2048, MERGE = 4096 };
+enum { EMBED = 8192, RERANK = 16384, CLASSIFY = 32768, ENCODING = EMBED | RERANK | CLASSIFY };
 
 typedef struct {
     const char **items;
@@ -38,6 +39,11 @@ typedef struct {
     const char *suppress_tokens, *early_stopping;
     string_list stops, bad_words, files;
     bool json, profile, help, ignore_eos, chat, template_as_is, targets;
+
+    /* Encoding. */
+    const char *query, *prompt, *prompt_name;
+    pli_optional_int batch_tokens, dimensions;
+    bool normalize;
 
     /* Training. */
     const char *out, *eval, *optimizer, *schedule, *batching, *buckets, *lora_targets;

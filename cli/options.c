@@ -4,7 +4,8 @@
 #include <float.h>
 #include <limits.h>
 
-enum { RUNNING = GENERATE | SCORE | EVAL, LOADING = RUNNING | TRAIN, NAMING = LOADING | TOKENIZE };
+enum { RUNNING = GENERATE | SCORE | EVAL, LOADING = RUNNING | TRAIN | ENCODING };
+enum { NAMING = LOADING | TOKENIZE, CHATTING = NAMING & ~ENCODING };
 enum { COMPILING = EXPLAIN | EXPORT, ALL = ~0U >> 1 };
 
 /* options_list_weight_choices adds the quantizations. */
@@ -14,20 +15,34 @@ static char weight_choices[128] = "f32|bf16|f16";
 
 static const option options[] = {
     {"prompt", "TEXT", GENERATE, STRING, AT(text), 0, 0, "the text to continue"},
-    {"text", "TEXT", SCORE | TOKENIZE, STRING, AT(text), 0, 0, "one text"},
-    {"ids", "1,2,3", GENERATE | SCORE, ID_LIST, AT(ids), 0, 0, "token ids, used exactly as given"},
+    {"query", "TEXT", RERANK, STRING, AT(query), 0, 0, "what each text is scored for"},
+    {"text", "TEXT", SCORE | TOKENIZE | ENCODING, STRING, AT(text), 0, 0, "one text"},
+    {"ids", "1,2,3", GENERATE | SCORE | ENCODING, ID_LIST, AT(ids), 0, 0,
+     "token ids, used exactly as given"},
     {"data", "FILE...", NAMING, FILES, AT(data_files), 0, 0,
      "files of records, or a folder; - is standard input"},
     {"format", "json|jsonl|parquet|text|csv|tsv|unquoted", NAMING, CHOICE, AT(format), 0, 0,
      "of the files (by their names and starts)"},
     {"encoding", "NAME", NAMING, STRING, AT(encoding), 0, 0,
      "of text with no byte-order mark (utf-8)"},
-    {"columns", "PROMPT,COMPLETION", NAMING, STRING, AT(columns), 0, 0,
+    {"columns", "PROMPT,COMPLETION", CHATTING, STRING, AT(columns), 0, 0,
      "the two columns to read, or the one of text"},
-    {"chat", "", NAMING, FLAG, AT(chat), 0, 0,
+    {"columns", "NAME", EMBED, STRING, AT(columns), 0, 0, "the column of text to read"},
+    {"columns", "TEXT,PAIR", RERANK | CLASSIFY, STRING, AT(columns), 0, 0,
+     "the column of text to read, or the two of a pair"},
+    {"out", "FILE.npy", ENCODING, STRING, AT(out), 0, 0,
+     "write the results as a matrix, and do not print them"},
+    {"prompt", "TEXT", ENCODING, STRING, AT(prompt), 0, 0,
+     "put this before each input (the model's default prompt)"},
+    {"prompt-name", "NAME", EMBED | RERANK, STRING, AT(prompt_name), 0, 0,
+     "or one of the model's prompts, such as query"},
+    {"dimensions", "N", EMBED, INTEGER, AT(dimensions), 1, INT_MAX,
+     "keep only the first N values (the model's)"},
+    {"normalize", "", EMBED, FLAG, AT(normalize), 0, 0, "then scale each embedding to length 1"},
+    {"chat", "", CHATTING, FLAG, AT(chat), 0, 0,
      "put texts and prompts in the model's chat template"},
-    {"system", "TEXT", NAMING, STRING, AT(system), 0, 0, "the system message of each chat"},
-    {"chat-variables", "JSON", NAMING, STRING, AT(chat_variables), 0, 0,
+    {"system", "TEXT", CHATTING, STRING, AT(system), 0, 0, "the system message of each chat"},
+    {"chat-variables", "JSON", CHATTING, STRING, AT(chat_variables), 0, 0,
      "more variables for the template"},
     {"targets", "", TOKENIZE, FLAG, AT(targets), 0, 0, "show which tokens training learns"},
     {"template-as-is", "", TOKENIZE | TRAIN | EVAL, FLAG, AT(template_as_is), 0, 0,
@@ -86,9 +101,9 @@ static const option options[] = {
      "of all that is random (0)"},
     {"batching", "ragged|buckets", TRAIN, CHOICE, AT(batching), 0, 0, "buckets pads rows (ragged)"},
     {"buckets", "64,128|auto", TRAIN, BUCKET_LIST, AT(buckets), 0, 0, "lengths to pad to (auto)"},
-    {"max-length", "N", TRAIN, INTEGER, AT(max_length), 1, INT_MAX,
+    {"max-length", "N", TRAIN | ENCODING, INTEGER, AT(max_length), 1, INT_MAX,
      "most tokens of a record (the model's)"},
-    {"truncate", "", TRAIN | EVAL, FLAG, AT(truncate), 0, 0,
+    {"truncate", "", TRAIN | EVAL | ENCODING, FLAG, AT(truncate), 0, 0,
      "cut longer records, and do not refuse them"},
     {"recompute", "", TRAIN, FLAG, AT(recompute), 0, 0, "save memory by running each block twice"},
     {"shard-optimizer", "", TRAIN, FLAG, AT(shard_optimizer), 0, 0,
@@ -147,6 +162,10 @@ static const option options[] = {
      "where it runs (PLIANT_DEVICE, else cpu)"},
     {"batch-size", "ROWS", RUNNING, INTEGER, AT(batch_size), 1, INT_MAX,
      "most records at once (16)"},
+    {"batch-size", "ROWS", ENCODING, INTEGER, AT(batch_size), 1, INT_MAX,
+     "most records in a step (no limit)"},
+    {"batch-tokens", "N", ENCODING, INTEGER, AT(batch_tokens), 1, INT_MAX,
+     "most tokens in a step (1024, or 256 for each thread)"},
     {"chunk", "N", RUNNING | EXPLAIN, INTEGER, AT(chunk), 1, INT_MAX,
      "most tokens of a record per step (512)"},
     {"threads", "N", ALL & ~(CACHE | FIELDS), INTEGER, AT(threads), 1, INT_MAX,

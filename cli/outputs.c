@@ -112,7 +112,7 @@ pli_status outputs_check(const arguments *given, unsigned command) {
                         {.option = "trace", .path = given->trace}};
     for (output *out = outputs; out < outputs + sizeof outputs / sizeof *outputs; out++) {
         /* Where --out is a folder, saving checks what it holds. */
-        if (!out->path || (out == outputs && !(command & (RUN | EXPORT)))) continue;
+        if (!out->path || (out == outputs && !(command & (RUN | EXPORT | ENCODING)))) continue;
         if (check_output(out, given, command) != PLI_OK) return pli_last_status();
         if (out->exists && !S_ISREG(out->file.st_mode)) continue;
         for (const output *other = outputs; other < out; other++)

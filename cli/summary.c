@@ -81,6 +81,12 @@ pli_status summary_print_scoring(const pli_model *model, const pli_throughput *w
     return summarize(model, work, false, NULL, NULL, json);
 }
 
+pli_status summary_print_encoding(const pli_model *model, const pli_throughput *work, bool json) {
+    if (json) return summary_print_scoring(model, work, true);
+    say_summary("encoded", work->prefill_tokens, work->prefill_seconds, "");
+    return PLI_OK;
+}
+
 pli_status summary_print_evaluation(const pli_model *model, const pli_throughput *work,
                                     const pli_evaluation *total, bool json) {
     return summarize(model, work, false, NULL, total, json);

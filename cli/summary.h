@@ -13,6 +13,8 @@ pli_status summary_print_scoring(const pli_model *model, const pli_throughput *w
 pli_status summary_print_evaluation(const pli_model *model, const pli_throughput *work,
                                     const pli_evaluation *total, bool json);
 
+pli_status summary_print_encoding(const pli_model *model, const pli_throughput *work, bool json);
+
 /* What has been printed of generated results. */
 typedef struct {
     const arguments *given;

@@ -1,9 +1,10 @@
-/* Language models: Hugging Face folders, GGUF files, tokenizers, generation, scoring and training.
- * Link pliant_lm. Errors and option structs work as in pliant.h. */
+/* Language models: Hugging Face folders, GGUF files, tokenizers, generation, embeddings and
+ * training. Link pliant_lm. Errors and option structs work as in pliant.h. */
 #ifndef PLIANT_LM_H
 #define PLIANT_LM_H
 
 #include "pliant_lm_data.h"
+#include "pliant_lm_encode.h"
 #include "pliant_lm_generate.h"
 #include "pliant_lm_model.h"
 #include "pliant_lm_tokenizer.h"

@@ -1,4 +1,4 @@
-/* The records to generate from, score, tokenize or train on. Part of pliant_lm.h. */
+/* The records to generate from, score, encode, tokenize or train on. Part of pliant_lm.h. */
 #ifndef PLIANT_LM_DATA_H
 #define PLIANT_LM_DATA_H
 
@@ -50,6 +50,10 @@ PLI_API pli_status pli_data_add_ids(pli_data *data, const int32_t *ids, size_t c
 PLI_API pli_status pli_data_add_completion(pli_data *data, const char *prompt, size_t prompt_length,
                                            const char *completion, size_t completion_length);
 
+/* Two texts that an encoder takes together, such as a query and a passage. */
+PLI_API pli_status pli_data_add_pair(pli_data *data, const char *text, size_t length,
+                                     const char *pair, size_t pair_length);
+
 /* Any record, as a line of JSON Lines. */
 PLI_API pli_status pli_data_add_json(pli_data *data, const char *json, size_t length);
 
@@ -70,6 +74,10 @@ PLI_API pli_status pli_data_set_chat(pli_data *data, const pli_chat_options *opt
  * reasoning, or writes no end-of-turn token. After this call it accepts whatever the template
  * writes. */
 PLI_API pli_status pli_data_take_template_as_is(pli_data *data);
+
+/* About how much has been read, from 0 to 1, for a progress bar. It is -1 if that is not known, as
+ * for a pipe. */
+PLI_API double pli_data_share_read(const pli_data *data);
 
 PLI_API void pli_data_free(pli_data *data);
 

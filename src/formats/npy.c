@@ -135,7 +135,8 @@ pli_status pli_npy_read(const char *path, pli_tensor *tensor) {
     return status;
 }
 
-static void write_header(FILE *stream, const pli_tensor *array) {
+/* With no `width`, the header is as short as it can be. */
+static void write_header(FILE *stream, const pli_tensor *array, int width) {
     char text[128 + PLI_MAX_RANK * 24];
     int length = sprintf(text, "{'descr': '%c%s', 'fortran_order': False, 'shape': (",
                          array->dtype == PLI_BOOL ? '|' : '<', type_codes[array->dtype]);
@@ -143,7 +144,7 @@ static void write_header(FILE *stream, const pli_tensor *array) {
         length += sprintf(text + length, "%" PRId64 ",", array->shape[axis]);
     length += sprintf(text + length, ")}");
     enum { BEFORE = MAGIC_BYTES + 4 };
-    int padded = (BEFORE + length + ALIGNMENT) / ALIGNMENT * ALIGNMENT - BEFORE;
+    int padded = (width ? width : (BEFORE + length + ALIGNMENT) / ALIGNMENT * ALIGNMENT) - BEFORE;
     fprintf(stream, "%s%c%c%c%c%-*s\n", MAGIC, 1, 0, padded % 256, padded / 256, padded - 1, text);
 }
 
@@ -158,11 +159,64 @@ pli_status pli_npy_write(const char *path, const pli_tensor *tensor) {
     file_draft file;
     pli_status status = file_draft_open(&file, path);
     if (status == PLI_OK) {
-        write_header(file.stream, &plain);
+        write_header(file.stream, &plain, 0);
         fwrite(plain.data, pli_dtype_size(plain.dtype), (size_t)pli_tensor_count(&plain),
                file.stream);
         status = file_draft_commit(&file);
     }
     pli_tensor_free(&plain);
     return status;
+}
+
+/* The header has room for any number of rows, and is written again once that is known. */
+struct pli_npy_writer {
+    file_draft file;
+    int64_t shape[2];
+};
+
+static pli_status rewrite_header(pli_npy_writer *writer) {
+    if (fseek(writer->file.stream, 0, SEEK_SET) != 0) return file_fail("write", writer->file.path);
+    pli_tensor matrix = {.dtype = PLI_F32, .rank = 2, .shape = writer->shape};
+    write_header(writer->file.stream, &matrix, 2 * ALIGNMENT);
+    return PLI_OK;
+}
+
+static pli_status open_writer(pli_npy_writer *writer, const char *path, int64_t columns) {
+    if (!path || columns < 0)
+        return FAIL(PLI_ERROR_ARGUMENT, "pli_npy_writer_open: no path, or negative columns");
+    writer->shape[1] = columns;
+    TRY(file_draft_open(&writer->file, path));
+    if (ftell(writer->file.stream) == 0) return rewrite_header(writer);
+    return FAIL(PLI_ERROR_IO, "cannot write %s: an npy file cannot be streamed to a pipe", path);
+}
+
+pli_npy_writer *pli_npy_writer_open(const char *path, int64_t columns) {
+    pli_npy_writer *writer = mem_zeroed(1, sizeof *writer);
+    if (!writer || open_writer(writer, path, columns) == PLI_OK) return writer;
+    pli_npy_writer_free(writer);
+    return NULL;
+}
+
+static pli_status check_open(const pli_npy_writer *writer) {
+    if (writer && writer->file.stream) return PLI_OK;
+    return FAIL(PLI_ERROR_ARGUMENT, "the npy writer is NULL, or has been committed");
+}
+
+pli_status pli_npy_writer_add(pli_npy_writer *writer, const float *row) {
+    TRY(check_open(writer));
+    if (!row) return FAIL(PLI_ERROR_ARGUMENT, "pli_npy_writer_add: the row is NULL");
+    fwrite(row, sizeof *row, (size_t)writer->shape[1], writer->file.stream);
+    writer->shape[0]++;
+    return ferror(writer->file.stream) ? file_fail("write", writer->file.path) : PLI_OK;
+}
+
+pli_status pli_npy_writer_commit(pli_npy_writer *writer) {
+    TRY(check_open(writer));
+    TRY(rewrite_header(writer));
+    return file_draft_commit(&writer->file);
+}
+
+void pli_npy_writer_free(pli_npy_writer *writer) {
+    if (writer) file_draft_abandon(&writer->file);
+    mem_free(writer);
 }

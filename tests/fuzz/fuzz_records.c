@@ -18,6 +18,20 @@ static void read_record(const pli_tokenizer *tokenizer, span json, data_purpose 
     pli_data_free(data);
 }
 
+static void read_texts(span json, text_shape shape) {
+    pli_data *data = pli_data_new();
+    REQUIRE(pli_data_add_json(data, json.bytes, json.length) == PLI_OK);
+    text_record record;
+    if (accepted(data_next_texts(data, shape, &record, &(bool){0}))) {
+        size_t count = text_record_count(&record);
+        REQUIRE(shape == TEXTS_TO_MATCH ? count >= 2 : count <= 1 + (shape != TEXTS_ONE));
+        REQUIRE(!record.types.count || record.types.count == record.ids.count);
+        text_record_label_number(&record, &(double){0});
+        text_record_free(&record);
+    }
+    pli_data_free(data);
+}
+
 /* A second part is the template. */
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     static pli_tokenizer *tokenizer;
@@ -30,6 +44,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     for (data_purpose purpose = DATA_TO_READ; purpose <= DATA_TO_LEARN; purpose++)
         read_record(tokenizer, json, purpose, DATA_RULES_VERSION);
     read_record(tokenizer, json, DATA_TO_LEARN, 1);
+    for (text_shape shape = TEXTS_ONE; shape <= TEXTS_TO_MATCH; shape++) read_texts(json, shape);
     *used = usual;
     arena_free(&own.memory);
     return 0;

@@ -1,18 +1,22 @@
-"""Language models from Hugging Face folders and GGUF files: load, generate, score and train."""
+"""Language models from Hugging Face folders and GGUF files: load, generate, embed and train."""
 
+from ._encoding import Classification, EncodeOptions
 from ._generator import Generation, Generator, Sampling, Update
 from ._loading import convert, load, merge
 from ._model import Model
-from ._text import Data, Example, Tokenizer
+from ._text import Data, Example, Tokenized, Tokenizer
 from ._training import TrainProgress
 
 __all__ = [
+    "Classification",
     "Data",
+    "EncodeOptions",
     "Example",
     "Generation",
     "Generator",
     "Model",
     "Sampling",
+    "Tokenized",
     "Tokenizer",
     "TrainProgress",
     "Update",

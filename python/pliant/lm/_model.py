@@ -24,6 +24,7 @@ from .._binding.c import (
 from .._calls.store import Path, path_of
 from .._training.ranks import Communicator, before_collective, lock_of, unless_alone
 from .._training.train import OUTCOMES
+from ._encoding import Encoding
 from ._generator import Generator, Sampling, add_result, request_options
 from ._text import Records, Tokenizer, data_of, resolve, text_at
 from ._training import BATCHINGS, OPTIMIZERS, SCHEDULES, TrainProgress, given, signals_deferred
@@ -50,14 +51,14 @@ def _set_callback(
     setattr(options, name, callbacks.wrap(ctype, lambda _, *args: function(*args) or 0, on_failure))
 
 
-class Model:
+class Model(Encoding):
     """Weights, one compiled program, threads and a KV cache. Only `load` makes one."""
 
     def __init__(self, pointer: Any) -> None:
         self._pointer, self._call_lock = pointer, CallLock("a Model")
         self._view_tokenizer()
         self.throughput: dict[str, Any] = {}
-        """Tokens and seconds of the latest call to generate or score."""
+        """Tokens and seconds of the latest call that ran records."""
 
     def _view_tokenizer(self) -> None:
         found = lib.pli_model_tokenizer(self._pointer)

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/options.h"
+#include "lm/common/held_error.h"
 #include "lm/common/json_text.h"
 #include "lm/common/unicode.h"
 #include "lm/data/layouts/layout.h"
@@ -25,6 +26,10 @@ struct pli_data {
     arena memory;
     entry_reader *reader; /* NULL for records in memory */
     column_names columns;
+    text_columns text_columns;
+    /* A choice of columns may suit only decoders or only encoders, and reading shows which it is.
+     */
+    held_error not_for_decoders, not_for_encoders;
     VEC(added_record) added;
 
     chat_settings chat;
@@ -40,13 +45,29 @@ struct pli_data {
 
 pli_data *pli_data_new(void) { return mem_zeroed(1, sizeof(pli_data)); }
 
+static pli_status choose_columns(pli_data *data, const char *choice) {
+    column_names columns;
+    text_columns texts;
+    held_error encoders, decoders;
+    held_error_keep(&encoders, text_columns_choose(&texts, choice, &data->memory));
+    held_error_keep(&decoders, columns_choose(&columns, choice, &data->memory));
+    if (encoders.status == PLI_ERROR_MEMORY) return held_error_raise(&encoders);
+    if (decoders.status == PLI_ERROR_MEMORY || (decoders.status && encoders.status))
+        return decoders.status;
+    data->columns = columns;
+    data->text_columns = texts;
+    data->not_for_decoders = decoders;
+    data->not_for_encoders = encoders;
+    return PLI_OK;
+}
+
 static pli_status open_files(pli_data *data, const char *const *paths, size_t count,
                              const pli_data_options *given) {
     pli_data_options options;
     TRY(options_read(&options, sizeof options, given, "pli_data_options"));
     for (size_t i = 0; i < count; i++)
         if (!paths || !paths[i]) return FAIL(PLI_ERROR_ARGUMENT, "pli_data_open: the path is NULL");
-    TRY(columns_choose(&data->columns, options.columns, &data->memory));
+    TRY(choose_columns(data, options.columns));
     data->reader = entries_open(paths, count, &options, &data->columns);
     return data->reader ? PLI_OK : pli_last_status();
 }
@@ -110,10 +131,7 @@ pli_status pli_data_add_json(pli_data *data, const char *json, size_t length) {
 pli_status pli_data_set_columns(pli_data *data, const char *columns) {
     if (!data || data->reader)
         return FAIL(PLI_ERROR_ARGUMENT, "columns can be set only for data from pli_data_new");
-    column_names chosen;
-    TRY(columns_choose(&chosen, columns, &data->memory));
-    data->columns = chosen;
-    return PLI_OK;
+    return choose_columns(data, columns);
 }
 
 pli_status pli_data_set_chat(pli_data *data, const pli_chat_options *options) {
@@ -144,6 +162,30 @@ static pli_status fill_part(json_t **part, const char *text, size_t length) {
     return *part ? PLI_OK : mem_fail(length);
 }
 
+pli_status pli_data_add_pair(pli_data *data, const char *text, size_t length, const char *pair,
+                             size_t pair_length) {
+    if ((!text && length) || (!pair && pair_length))
+        return FAIL(PLI_ERROR_ARGUMENT, "pli_data_add_pair: a text is NULL");
+    json_t *first = NULL, *second = NULL;
+    pli_status status = fill_part(&first, text ? text : "", length);
+    if (status == PLI_OK) status = fill_part(&second, pair ? pair : "", pair_length);
+    json_t *record = json_pack("{s:o,s:o}", "text", first, "text_pair", second);
+    text_buffer line = {0};
+    if (status == PLI_OK) json_text_print(&line, record, 0);
+    if (status == PLI_OK) status = buffer_status(&line);
+    if (status == PLI_OK) status = pli_data_add_json(data, line.bytes, line.length);
+    text_free(&line);
+    json_decref(record);
+    return status;
+}
+
+static pli_status parse_added(const added_record *added, json_t **value) {
+    json_error_t error;
+    if ((*value = json_text_parse_record(added->items, added->count, &error))) return PLI_OK;
+    TRY(json_had_memory(&error));
+    return FAIL(PLI_ERROR_FORMAT, "not valid JSON: %s", error.text);
+}
+
 static pli_status entry_from_memory(entry_fields *entry, const column_names *columns,
                                     const added_record *added) {
     if (added->kind == PLI_RECORD_TEXT)
@@ -153,10 +195,8 @@ static pli_status entry_from_memory(entry_fields *entry, const column_names *col
         return fill_part(&entry->parts[PART_COMPLETION], added->items + added->count,
                          added->completion_count);
     }
-    json_error_t error;
-    json_t *value = json_text_parse_record(added->items, added->count, &error);
-    if (!value) TRY(json_had_memory(&error));
-    if (!value) return FAIL(PLI_ERROR_FORMAT, "not valid JSON: %s", error.text);
+    json_t *value;
+    TRY(parse_added(added, &value));
     pli_status status = entry_from_json(entry, columns, value);
     json_decref(value);
     return status;
@@ -254,6 +294,7 @@ pli_status data_next(pli_data *data, data_purpose purpose, const pli_tokenizer *
                               .template_as_is = data->template_as_is,
                               .date = data->date};
     *record = NULL;
+    TRY(held_error_raise(&data->not_for_decoders));
     if (!data->next_sequence) {
         bool found = false;
         TRY(find_eos(data, &encoder));
@@ -286,6 +327,64 @@ pli_status pli_data_next_with_targets(pli_data *data, const pli_tokenizer *token
     return next_for_caller(data, DATA_TO_LEARN, tokenizer, record);
 }
 
+static pli_status texts_from_memory(const pli_data *data, const added_record *added,
+                                    text_shape shape, text_record *record) {
+    if (added->kind == PLI_RECORD_IDS)
+        return texts_from_ids(record, shape, (const int32_t *)added->items, added->count);
+    if (added->kind == PLI_RECORD_COMPLETION)
+        return FAIL(PLI_ERROR_FORMAT, "an encoder takes a text or a pair, and not a completion");
+    json_t *value;
+    TRY(added->kind == PLI_RECORD_TEXT ? fill_part(&value, added->items, added->count)
+                                       : parse_added(added, &value));
+    pli_status status = texts_from_entry(record, &data->text_columns, shape, value, false);
+    json_decref(value);
+    return status;
+}
+
+static pli_status read_texts(pli_data *data, text_shape shape, text_record *record, bool *found) {
+    *found = data->entries_read < data->added.count;
+    if (*found)
+        return texts_from_memory(data, &data->added.items[data->entries_read], shape, record);
+    if (!data->reader) return PLI_OK;
+    file_entry next;
+    TRY(entries_next(data->reader, &next));
+    *found = next.value != NULL;
+    if (!*found) return PLI_OK;
+    entry_place place = entries_place(data->reader);
+    record->file = place.file;
+    record->line = place.line;
+    pli_status status =
+        texts_from_entry(record, &data->text_columns, shape, next.value, next.text_cells);
+    json_decref(next.value);
+    return status;
+}
+
+pli_status data_next_texts(pli_data *data, text_shape shape, text_record *record, bool *found) {
+    *record = (text_record){.index = data->records_read};
+    *found = false;
+    TRY(held_error_raise(&data->not_for_encoders));
+    if (data->chat.variables)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "the data is set to be chats, which no encoder takes");
+    data->columns.of_encoder = &data->text_columns;
+    pli_status status = read_texts(data, shape, record, found);
+    data->entries_read += *found;
+    data->records_read += *found;
+    if (status == PLI_OK) return PLI_OK;
+    *found = false;
+    text_record_free(record);
+    return data_blame(data, status);
+}
+
+double pli_data_share_read(const pli_data *data) {
+    if (!data) return -1;
+    if (data->reader) return entries_share_read(data->reader);
+    return data->added.count ? (double)data->entries_read / data->added.count : 1;
+}
+
+bool data_would_wait(const pli_data *data) {
+    return data->reader && entries_would_wait(data->reader);
+}
+
 int32_t data_end_token(const pli_data *data) { return data->entry.end_token; }
 
 const char *data_name(const pli_data *data) {
@@ -297,11 +396,15 @@ void data_warn_if_empty(const pli_data *data) {
         pli_report(PLI_LOG_WARNING, "%s has no records", data_name(data));
 }
 
-pli_status data_blame(const pli_data *data, pli_status status) {
-    if (data->reader) {
-        entry_place place = entries_place(data->reader);
-        return FAIL(status, "%s:%" PRId64 ": %s", place.file, place.line, pli_last_error());
-    }
+pli_status data_blame_record(const pli_data *data, const text_record *record, pli_status status) {
+    if (record->file)
+        return FAIL(status, "%s:%" PRId64 ": %s", record->file, record->line, pli_last_error());
     if (data->added.count == 1) return status;
-    return FAIL(status, "record %" PRId64 ": %s", data->entries_read - 1, pli_last_error());
+    return FAIL(status, "record %" PRId64 ": %s", record->index, pli_last_error());
+}
+
+pli_status data_blame(const pli_data *data, pli_status status) {
+    entry_place place = data->reader ? entries_place(data->reader) : (entry_place){0};
+    text_record latest = {.index = data->entries_read - 1, .file = place.file, .line = place.line};
+    return data_blame_record(data, &latest, status);
 }

@@ -3,12 +3,19 @@
 #define PLIANT_LM_DATA_DATA_H
 
 #include "lm/data/layouts/purpose.h"
+#include "lm/data/layouts/texts.h"
 #include "pliant_lm.h"
 
 /* Like pli_data_next. `why_no_tokenizer` explains the error if a record is text and `tokenizer` is
  * NULL. */
 pli_status data_next(pli_data *data, data_purpose purpose, const pli_tokenizer *tokenizer,
                      const char *why_no_tokenizer, const pli_record **record);
+
+/* The next record for an encoder, which the caller frees. *found is false at the end. */
+pli_status data_next_texts(pli_data *data, text_shape shape, text_record *record, bool *found);
+
+/* Whether the next record may be long in coming, since a pipe has nothing more for now. */
+bool data_would_wait(const pli_data *data);
 
 /* Sets the EOS that training appends if the tokenizer names none; -1 is no EOS. By default it comes
  * from the configuration beside the tokenizer. */
@@ -33,5 +40,8 @@ void data_warn_if_empty(const pli_data *data);
 
 /* Prefixes the thread's error with the latest record's file and line, and returns `status`. */
 pli_status data_blame(const pli_data *data, pli_status status);
+
+/* The same for an earlier record. */
+pli_status data_blame_record(const pli_data *data, const text_record *record, pli_status status);
 
 #endif

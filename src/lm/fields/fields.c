@@ -9,8 +9,9 @@
 #include <fnmatch.h>
 #include <string.h>
 
-static const field_table *const tables[] = {&config_fields,  &generation_fields, &tokenizer_fields,
-                                            &adapter_fields, &record_fields,     &message_fields};
+static const field_table *const tables[] = {&config_fields,   &generation_fields, &tokenizer_fields,
+                                            &sentence_fields, &adapter_fields,    &record_fields,
+                                            &message_fields};
 
 const pli_file_field *pli_file_field_at(size_t index, const char **table) {
     for (int i = 0; i < COUNT_OF(tables); index -= tables[i++]->count) {

@@ -27,7 +27,7 @@ typedef struct {
     { name, rows, sizeof(rows) / sizeof *(rows) }
 
 extern const field_table config_fields, generation_fields, tokenizer_fields, adapter_fields,
-    record_fields, message_fields;
+    sentence_fields, record_fields, message_fields;
 
 /* The row for a key, or NULL. Rows with a scope count only if it has the word `scope`, which may
  * be NULL. */

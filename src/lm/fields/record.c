@@ -18,6 +18,11 @@ static const pli_file_field rows[] = {
     HONOURED("ids", "token ids"),
     HONOURED("input_ids", "token ids, which replace any text beside them"),
 
+    HONOURED("text_pair", "the second text for an encoder; other usual names are read too"),
+    HONOURED("anchor", "a text to train an embedder on"),
+    HONOURED("positive", "a text that matches the anchor"),
+    HONOURED("negative*", "texts that do not"),
+
     HONOURED("conversations", "ShareGPT's messages"),
     HONOURED("conversation", "messages, if it is a list"),
     HONOURED("instruction", "Alpaca's turn of the user"),
@@ -56,7 +61,7 @@ static const pli_file_field rows[] = {
     REFUSED("*mask*", OTHER_MASK, .scope = "unmasked_ids"),
     REFUSED("prompt_len*", BY_POSITION, .scope = "unmasked_ids", .harmless = "0"),
     REFUSED("answer_start*", BY_POSITION, .scope = "unmasked_ids", .harmless = "0"),
-    NO_EFFECT("token_type_ids", "TRL does not pass it to the model"),
+    HONOURED("token_type_ids", "which text of a pair each id is from, for an encoder"),
     NO_EFFECT("parallel_tool_calls", "it tells OpenAI's servers what to allow"),
 
     REFUSED("chosen", PREFERENCES, .scope = "ranked"),

@@ -4,6 +4,7 @@
 #include "lm/load/adapter_files.h"
 #include "lm/load/base_model.h"
 #include "lm/load/model_text.h"
+#include "lm/load/sentence_files.h"
 #include "lm/load/weights.h"
 #include "lm/models/arithmetic.h"
 #include "lm/models/initial_weights.h"
@@ -17,29 +18,46 @@ static pli_status read_config(pli_model *model, const model_files *files) {
     return model_config_read(&model->config, &model->config_file, &model->memory);
 }
 
-static pli_status list_weights(pli_model *model, const pli_model_options *options) {
-    weight_request request = {options->weights, options->quantization, options->compute,
-                              options->threads};
-    return weight_table_init(&model->weights, &model->config, request);
+static void build_sentence(const network *net, const void *sentence) {
+    sentence_embed(net, sentence, NULL);
 }
 
-static pli_status draw_weights(pli_model *model, const folder_view *view,
+/* `top` is the folder that may have a modules.json. */
+static pli_status list_weights(pli_model *model, const model_files *top, bool needs_module_files,
+                               const pli_model_options *options) {
+    TRY(sentence_files_read(&model->sentence, &model->config, &model->config_file, top,
+                            needs_module_files));
+    weight_request request = {options->weights, options->quantization, options->compute,
+                              options->threads};
+    TRY(weight_table_init(&model->weights, &model->config, request));
+    if (!model->sentence.modules.count) return PLI_OK;
+    return weight_table_extend(&model->weights, build_sentence, &model->sentence);
+}
+
+static pli_status draw_weights(pli_model *model, const folder_view *view, const model_files *top,
                                const pli_model_options *options) {
     TRY(read_config(model, &view->files));
     TRY(model_text_load(model, view));
-    TRY(list_weights(model, options));
+    TRY(list_weights(model, top, false, options));
     return initial_weights_fill(&model->weights, &model->config_file, options->seed);
 }
 
-static pli_status copy_weights(pli_model *model, weight_files *source,
+/* A converted model's files have the weights of its modules too. */
+static pli_status copy_weights(pli_model *model, weight_files *source, const model_files *top,
                                const pli_model_options *options) {
     weight_loader loader = {source, model->config.family->modules};
     TRY(weights_check_tying(&loader, &model->config));
-    TRY(list_weights(model, options));
+    bool has_module_files = !source->packed || strcmp(top->folder, source->folder) != 0;
+    TRY(list_weights(model, top, has_module_files, options));
+    for (int i = 0; has_module_files && i < model->sentence.modules.count; i++) {
+        const sentence_module *module = &model->sentence.modules.items[i];
+        if (sentence_module_has_weights(module))
+            TRY(weight_files_add_module(source, top, module->folder));
+    }
     return weights_load(&loader, &model->weights);
 }
 
-static pli_status read_weights(pli_model *model, const folder_view *view,
+static pli_status read_weights(pli_model *model, const folder_view *view, const model_files *top,
                                const pli_model_options *options) {
     held_error unread;
     held_error_keep(&unread, read_config(model, &view->files));
@@ -50,7 +68,7 @@ static pli_status read_weights(pli_model *model, const folder_view *view,
     if (unread.status != PLI_OK && status != PLI_ERROR_UNSUPPORTED)
         status = held_error_raise(&unread);
     if (status == PLI_OK) status = model_text_load(model, view);
-    if (status == PLI_OK) status = copy_weights(model, &source, options);
+    if (status == PLI_OK) status = copy_weights(model, &source, top, options);
     weight_files_close(&source);
     return status;
 }
@@ -66,12 +84,13 @@ static void choose_kv_dtypes(pli_model *model, bool is_gguf, const pli_model_opt
 }
 
 static pli_status start_from_files(pli_model *model, const model_files *files,
-                                   const pli_model_options *options) {
+                                   const model_files *top, const pli_model_options *options) {
     folder_view view;
     pli_status status = folder_view_open(&view, files);
     bool is_gguf = view.gguf != NULL;
     if (status == PLI_OK)
-        status = (options->from_scratch ? draw_weights : read_weights)(model, &view, options);
+        status = (options->from_scratch ? draw_weights : read_weights)(
+            model, &view, is_gguf && top->folder == files->folder ? &view.files : top, options);
     folder_view_close(&view);
     TRY(status);
     choose_kv_dtypes(model, is_gguf, options);
@@ -85,7 +104,22 @@ static pli_status start_from_memory(pli_model *model, const model_files *files,
             return FAIL(PLI_ERROR_UNSUPPORTED,
                         "%s has an " ADAPTER_CONFIG ", and an adapter is not read from memory",
                         files->folder);
-    return start_from_files(model, files, options);
+    return start_from_files(model, files, files, options);
+}
+
+/* The first releases of sentence-transformers kept the model itself in a folder of its own. */
+static pli_status find_trunk(pli_model *model, const char *folder, const char **trunk) {
+    module_list modules;
+    pli_status status =
+        sentence_files_list(&(model_files){.folder = folder}, &model->memory, &modules);
+    if (status == PLI_ERROR_MEMORY) return status;
+    *trunk = folder;
+    if (status == PLI_OK && modules.count && *modules.items[0].folder) {
+        const char *inner = folder_path(&model->memory, folder, modules.items[0].folder);
+        if (!inner) return PLI_ERROR_MEMORY;
+        if (folder_holds(inner, MODEL_CONFIG)) *trunk = inner;
+    }
+    return PLI_OK;
 }
 
 static pli_status start_from_disk(pli_model *model, const char *path,
@@ -93,10 +127,14 @@ static pli_status start_from_disk(pli_model *model, const char *path,
     bool adapted = !options->from_scratch && folder_holds(path, ADAPTER_CONFIG);
     bool is_elsewhere = adapted && base_model_is_elsewhere(path);
     if (is_elsewhere) TRY(base_model_find(&model->base, &model->memory, path, false));
-    TRY(start_from_files(model, &(model_files){.folder = is_elsewhere ? model->base.path : path},
+    const char *whole = is_elsewhere ? model->base.path : path, *trunk;
+    const char *top = folder_holds(path, SENTENCE_MODULES) ? path : whole;
+    TRY(find_trunk(model, whole, &trunk));
+    TRY(start_from_files(model, &(model_files){.folder = trunk}, &(model_files){.folder = top},
                          options));
     if (!is_elsewhere) TRY(base_model_at(&model->base, &model->memory, path));
     model->folder = model->base.path;
+    if (trunk != whole) TRY(find_trunk(model, model->base.path, &model->folder));
     if (options->from_scratch) model_note_change(model);
     return adapted ? pli_model_load_adapter(model, path) : PLI_OK;
 }
@@ -134,7 +172,7 @@ pli_model *pli_model_load(const char *folder, const pli_model_options *options) 
 void pli_model_free(pli_model *model) {
     if (!model) return;
     pli_runner_free(model->runner);
-    pli_program_free(model->program);
+    model_forget_program(model);
     pli_kv_cache_free(model->cache);
     weight_table_free(&model->weights);
     model_text_free(model);

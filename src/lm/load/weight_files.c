@@ -16,8 +16,9 @@
 #include <string.h>
 #include <unistd.h>
 
-static pli_tensor_file *open_file(weight_files *source, const char *path) {
-    pli_tensor_file *file = model_files_tensors(source->model, path);
+static pli_tensor_file *open_file(weight_files *source, const model_files *files,
+                                  const char *path) {
+    pli_tensor_file *file = path ? model_files_tensors(files, path) : NULL;
     if (!file || VEC_PUSH(&source->memory, &source->files, file)) return file;
     pli_tensor_file_free(file);
     return NULL;
@@ -41,10 +42,25 @@ static pli_status add_tensor(weight_files *source, const file_tensor *where, con
 
 static pli_status open_single(weight_files *source, const char *name) {
     const char *path = folder_path(&source->memory, source->folder, name);
-    file_tensor where = {.path = path, .file = path ? open_file(source, path) : NULL};
+    file_tensor where = {.path = path, .file = open_file(source, source->model, path)};
     if (!where.file) return pli_last_status();
     for (int i = 0; i < pli_tensor_file_count(where.file); i++)
         TRY(add_tensor(source, &where, pli_tensor_file_name(where.file, i)));
+    return PLI_OK;
+}
+
+pli_status weight_files_add_module(weight_files *source, const model_files *files,
+                                   const char *folder) {
+    char name[PATH_MAX];
+    TRY(path_print(name, "%s/" WEIGHTS_SINGLE, folder));
+    const char *path = folder_path(&source->memory, files->folder, name);
+    file_tensor where = {
+        .path = path, .prefix = strlen(folder) + 1, .file = open_file(source, files, path)};
+    if (!where.file) return pli_last_status();
+    for (int i = 0; i < pli_tensor_file_count(where.file); i++) {
+        TRY(path_print(name, "%s.%s", folder, pli_tensor_file_name(where.file, i)));
+        TRY(add_tensor(source, &where, name));
+    }
     return PLI_OK;
 }
 
@@ -90,7 +106,7 @@ static pli_status open_packed(weight_files *source) {
         char name[64];
         snprintf(name, sizeof name, PACKED_PART, number);
         file_tensor where = {.path = folder_path(&source->memory, source->folder, name)};
-        where.file = where.path ? open_file(source, where.path) : NULL;
+        where.file = open_file(source, source->model, where.path);
         if (!where.file) return pli_last_status();
         TRY(packed_file_check(where.file, where.path, &parts));
         for (int i = 0; i < pli_tensor_file_count(where.file); i++) {
@@ -227,7 +243,7 @@ pli_status weight_files_describe(const weight_files *source, file_tensor *tensor
         return PLI_OK;
     }
     pli_tensor view;
-    TRY(pli_tensor_file_get(tensor->file, tensor->name, &view));
+    TRY(pli_tensor_file_get(tensor->file, tensor->name + tensor->prefix, &view));
     *values = weight_values_of(view);
     return PLI_OK;
 }
@@ -247,5 +263,5 @@ void weight_files_evict(const weight_files *source, const file_tensor *tensor) {
     if (source->gguf)
         gguf_model_evict(source->gguf, tensor->index);
     else
-        pli_tensor_file_evict(tensor->file, tensor->name);
+        pli_tensor_file_evict(tensor->file, tensor->name + tensor->prefix);
 }

@@ -12,6 +12,7 @@
 
 typedef struct {
     const char *name, *path;
+    size_t prefix;               /* the bytes of the name that its file leaves out */
     pli_tensor_file *file;       /* NULL in a GGUF model */
     int index;                   /* its number in a GGUF model */
     int64_t shape[2];            /* of a packed matrix */
@@ -40,6 +41,11 @@ pli_status weight_files_named_by(const json_t *config, const char **name, bool *
 
 /* Opens the files that transformers would. `config` may be NULL. Close it even after a failure. */
 pli_status weight_files_open(weight_files *source, const folder_view *given, const json_t *config);
+
+/* Adds the tensors in a module's own folder within `files`, each named FOLDER.NAME. */
+pli_status weight_files_add_module(weight_files *source, const model_files *files,
+                                   const char *folder);
+
 void weight_files_close(weight_files *source);
 
 /* NULL if there is none of that name. */

@@ -68,6 +68,10 @@ pli_status model_check_idle(const pli_model *model, const char *function) {
 void model_forget_program(pli_model *model) {
     pli_program_free(model->program);
     model->program = NULL;
+    for (encoder_head head = 0; head < ENCODER_HEADS; head++) {
+        pli_program_free(model->encoder_programs[head]);
+        model->encoder_programs[head] = NULL;
+    }
 }
 
 void model_note_change(pli_model *model) {

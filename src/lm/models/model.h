@@ -4,6 +4,7 @@
 
 #include "lm/common/held_error.h"
 #include "lm/models/provenance.h"
+#include "lm/models/sentence.h"
 #include "lm/models/weight_table.h"
 #include "pliant_lm.h"
 
@@ -14,10 +15,14 @@ typedef struct {
     int64_t device, inode, size, seconds, nanoseconds;
 } file_stamp;
 
+/* What gives one result for a whole row. Every model has the first. */
+typedef enum { HEAD_POOLING, HEAD_CLASSIFIER, ENCODER_HEADS } encoder_head;
+
 struct pli_model {
     arena memory;
     const char *folder; /* the absolute path of its folder or GGUF file; NULL if from memory */
     model_config config;
+    sentence_config sentence;
     settings_file config_file;
     settings_file generation_file; /* has no root if the folder has no generation_config.json */
     pli_tokenizer *tokenizer;
@@ -39,12 +44,13 @@ struct pli_model {
     pli_dtype cache_dtype; /* what `cache` was made for */
     pli_kv_cache *cache;   /* has no rows unless the model is busy */
     pli_compile_options compile;
-    pli_program *program; /* NULL until it is needed */
+    pli_program *program;                         /* NULL until it is needed */
+    pli_program *encoder_programs[ENCODER_HEADS]; /* likewise */
     pli_runner *runner;
 
     bool changed;            /* the weights are no longer those of `folder` */
     bool has_new_end_tokens; /* generation_file has some that the files lack */
-    bool busy;               /* generating or scoring, so a callback must not begin either */
+    bool busy;               /* running records, so a callback must not begin to run others */
     bool training;           /* in pli_train, so a callback must not add or remove weights */
 };
 

@@ -8,7 +8,7 @@
 #include <fts.h>
 #include <string.h>
 
-/* Shards, templates and a run's checkpoint may be one folder down. */
+/* Shards, templates, modules and a run's checkpoint may be one folder down. */
 enum { DEEPEST_LEVEL = 2 };
 
 static bool leads_to(const char *path, const struct stat *file) {
@@ -20,7 +20,7 @@ static bool leads_to(const char *path, const struct stat *file) {
 static bool is_model_name(const char *name) {
     return save_uses_name(name) || fnmatch("*.safetensors", name, 0) == 0 ||
            fnmatch("*.safetensors.index.json", name, 0) == 0 ||
-           fnmatch("checkpoint/*", name, 0) == 0;
+           fnmatch("*/" MODEL_CONFIG, name, 0) == 0 || fnmatch("checkpoint/*", name, 0) == 0;
 }
 
 /* A file that is not there yet would be read the next time, or be written by a save. */

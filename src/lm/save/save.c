@@ -11,6 +11,7 @@
 #include "lm/load/weight_files.h"
 #include "lm/models/adapter.h"
 #include "lm/models/weight_formats.h"
+#include "lm/save/sentence_save.h"
 
 #include <string.h>
 
@@ -53,6 +54,7 @@ static pli_status update_config(const pli_model *model, aux_files *files) {
 /* Gathers every file but the weights, so that a fault in one changes nothing. */
 static pli_status prepare_files(const pli_model *model, const char *folder, aux_files *files) {
     TRY(model_text_gather(model, files));
+    TRY(sentence_save_gather(model, files));
     if (!adapter_is_present(model))
         return aux_files_find(files, MODEL_CONFIG)
                    ? PLI_OK
@@ -141,24 +143,33 @@ static pli_status list_experts(tensor_list *list, pli_store *store, const weight
     return PLI_OK;
 }
 
-static pli_status list_tensors(tensor_list *list, const weight_table *table, bool adapter) {
-    if (adapter) return list_adapter(list, table);
+static pli_status list_tensors(tensor_list *list, const pli_model *model,
+                               const sentence_module *module) {
+    const weight_table *table = &model->weights;
+    if (!module && adapter_is_present(model)) return list_adapter(list, table);
     for (int i = 0; i < table->weights.count; i++) {
         const weight_spec *spec = &table->weights.items[i]->spec;
+        if (sentence_module_of(&model->sentence, spec->name) != module) continue;
+        const char *in_file = spec->name + (module ? strlen(module->folder) + 1 : 0);
         TRY(spec->stacked ? list_experts(list, table->store, spec)
-                          : list_tensor(list, table->store, spec->name, spec->name));
+                          : list_tensor(list, table->store, spec->name, in_file));
     }
     return PLI_OK;
 }
 
-static pli_status write_tensors(pli_model *model, const char *folder) {
+/* The file of a module of sentence-transformers, or if that is NULL, the model's or the adapter's.
+ */
+static pli_status write_tensor_file(pli_model *model, const char *folder,
+                                    const sentence_module *module) {
     const weight_table *table = &model->weights;
-    bool adapter = adapter_is_present(model);
     char path[PATH_MAX];
-    TRY(path_print(path, "%s/%s", folder, adapter ? ADAPTER_WEIGHTS : WEIGHTS_SINGLE));
+    TRY(module ? path_print(path, "%s/%s/" WEIGHTS_SINGLE, folder, module->folder)
+               : path_print(path, "%s/%s", folder,
+                            adapter_is_present(model) ? ADAPTER_WEIGHTS : WEIGHTS_SINGLE));
+    TRY(path_make_parents(path));
     TRY(save_reserve_note(model));
     tensor_list list = {0};
-    pli_status status = list_tensors(&list, table, adapter);
+    pli_status status = list_tensors(&list, model, module);
     if (status == PLI_OK)
         status = pli_tensor_file_write(path, list.names.count, list.names.items, list.views.items);
     for (int i = 0; i < list.views.count; i++)
@@ -166,6 +177,14 @@ static pli_status write_tensors(pli_model *model, const char *folder) {
     arena_free(&list.memory);
     if (status == PLI_OK) save_note_file(model, path);
     return status;
+}
+
+static pli_status write_tensors(pli_model *model, const char *folder) {
+    for (int i = 0; i < model->sentence.modules.count; i++) {
+        const sentence_module *module = &model->sentence.modules.items[i];
+        if (sentence_module_has_weights(module)) TRY(write_tensor_file(model, folder, module));
+    }
+    return write_tensor_file(model, folder, NULL);
 }
 
 /* ---- Saving ---- */

@@ -6,6 +6,7 @@
 #include "lm/common/paths.h"
 #include "lm/load/adapter_files.h"
 #include "lm/load/base_model.h"
+#include "lm/load/sentence_files.h"
 #include "lm/load/weight_files.h"
 #include "lm/models/adapter.h"
 
@@ -21,8 +22,9 @@ static bool is_weights(const char *name) {
 
 bool save_uses_name(const char *name) {
     if (fnmatch("*.partial", name, 0) == 0) return false;
-    return is_weights(name) || aux_files_use_name(name) || strcmp(name, ADAPTER_CONFIG) == 0 ||
-           strcmp(name, BASE_MODEL_HINT) == 0 || strcmp(name, TEMPLATE_FOLDER) == 0;
+    return is_weights(name) || aux_files_use_name(name) || sentence_files_use_name(name) ||
+           strcmp(name, ADAPTER_CONFIG) == 0 || strcmp(name, BASE_MODEL_HINT) == 0 ||
+           strcmp(name, TEMPLATE_FOLDER) == 0;
 }
 
 static bool is_folder(const char *path, const struct stat *folder) {

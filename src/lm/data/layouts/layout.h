@@ -27,6 +27,7 @@ typedef struct {
     pli_record_kind kind;
     pli_tokens tokens;
     size_t prompt_count;
+    pli_tokens types; /* the token_type_ids of ids for an encoder, if the entry has them */
 
     /* These are set only for training. */
     token_flags targets;

@@ -150,6 +150,14 @@ static pli_status read_targets(const record_encoder *encoder, id_reader *reader)
     return PLI_OK;
 }
 
+static pli_status read_token_types(id_reader *reader) {
+    TRY(entry_parse(reader->entry, PART_TOKEN_TYPES));
+    if (!reader->entry->parts[PART_TOKEN_TYPES]) return PLI_OK;
+    TRY(read_column(reader, PART_TOKEN_TYPES));
+    return pli_tokens_append(&reader->out->types, reader->numbers.ids + reader->first,
+                             reader->end - reader->first);
+}
+
 static pli_status read_entry(const record_encoder *encoder, id_reader *reader) {
     json_t **parts = reader->entry->parts;
     encoded_entry *out = reader->out;
@@ -163,6 +171,7 @@ static pli_status read_entry(const record_encoder *encoder, id_reader *reader) {
     if (parts[PART_SEQ_LENGTHS]) TRY(read_seq_lengths(reader));
     if (parts[PART_POSITION_IDS]) TRY(read_position_ids(reader));
     if (encoder->purpose == DATA_TO_LEARN) return read_targets(encoder, reader);
+    if (encoder->purpose == DATA_TO_ENCODE) TRY(read_token_types(reader));
     if (!out->packed) return PLI_OK;
     record_part packer = parts[PART_SEQ_LENGTHS]    ? PART_SEQ_LENGTHS
                          : parts[PART_POSITION_IDS] ? PART_POSITION_IDS

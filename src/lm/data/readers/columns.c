@@ -32,6 +32,7 @@ static const char *const part_names[PART_COUNT][MOST_NAMES] = {
     [PART_COMPLETION_MASK] = {"completion_mask"},
     [PART_ASSISTANT_MASKS] = {"assistant_masks", "assistant_mask", "assistant_tokens_mask"},
     [PART_LOSS_MASK] = {"loss_mask", "response_mask"},
+    [PART_TOKEN_TYPES] = {"token_type_ids"},
     [PART_ATTENTION_MASK] = {"attention_mask"},
     [PART_POSITION_IDS] = {"position_ids"},
     [PART_SEQ_LENGTHS] = {"seq_lengths"},

@@ -35,6 +35,7 @@ typedef enum {
     PART_COMPLETION_MASK,
     PART_ASSISTANT_MASKS,
     PART_LOSS_MASK,
+    PART_TOKEN_TYPES,
     PART_ATTENTION_MASK,
     PART_POSITION_IDS,
     PART_SEQ_LENGTHS,
@@ -45,6 +46,7 @@ typedef struct {
     const char *chosen[PART_COUNT]; /* The user's name for a part, or NULL. */
     bool any_chosen;
     bool version1_rules; /* Only the parts and names of version 1 of the rules are read. */
+    const struct text_columns *of_encoder; /* If it is not NULL, it applies in place of these. */
 } column_names;
 
 /* An entry's fields, by the part that they play. Starts as {0}. Each value holds a reference, or is

@@ -7,6 +7,8 @@
 #include <ctype.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <math.h>
+#include <poll.h>
 #include <unistd.h>
 
 struct entry_reader {
@@ -235,6 +237,28 @@ void entries_skip(entry_reader *reader) { skip_row(&reader->file, &reader->file.
 
 entry_place entries_place(const entry_reader *reader) {
     return (entry_place){reader->file.name, reader->file.line};
+}
+
+/* Each shard counts alike, whatever its size. */
+double entries_share_read(const entry_reader *reader) {
+    const text_source *source = &reader->file.source;
+    struct stat file;
+    off_t offset = lseek(source->bytes.descriptor, 0, SEEK_CUR);
+    if (offset < 0 || fstat(source->bytes.descriptor, &file) != 0 || !S_ISREG(file.st_mode))
+        return -1;
+    if (reader->file.parquet && reader->shards.count == 1) return -1;
+    double used = (double)offset - (double)(source->bytes.end - source->bytes.start);
+    if (!source->bytes.gzip && !source->bytes.zstd)
+        used -= (double)(source->decoded.length - source->next.offset);
+    double within = file.st_size ? fmin(fmax(used / (double)file.st_size, 0), 1) : 1;
+    return (reader->opened - 1 + within) / reader->shards.count;
+}
+
+bool entries_would_wait(const entry_reader *reader) {
+    const text_source *source = &reader->file.source;
+    const char *left = text_string(&source->decoded) + source->next.offset;
+    if (source->bytes.start < source->bytes.end || left[strspn(left, " \t\n,")]) return false;
+    return poll(&(struct pollfd){.fd = source->bytes.descriptor, .events = POLLIN}, 1, 0) == 0;
 }
 
 const char *entries_name(const entry_reader *reader) { return reader->name; }

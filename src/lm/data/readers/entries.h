@@ -32,6 +32,12 @@ void entries_skip(entry_reader *reader);
 
 entry_place entries_place(const entry_reader *reader);
 
+/* About how much of the files has been read, from 0 to 1, or -1 if that is not known. */
+double entries_share_read(const entry_reader *reader);
+
+/* Whether all that a pipe has given is used up, so that the next entry may be long in coming. */
+bool entries_would_wait(const entry_reader *reader);
+
 /* A name for all the paths together, for error messages. */
 const char *entries_name(const entry_reader *reader);
 

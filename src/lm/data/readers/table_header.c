@@ -2,6 +2,7 @@
  * to hold a column's name too. */
 #include "lm/common/words.h"
 #include "lm/data/readers/reader.h"
+#include "lm/data/readers/text_columns.h"
 
 #include <ctype.h>
 #include <inttypes.h>
@@ -77,7 +78,12 @@ static pli_status check_names(const file_reader *reader, bool *is_header) {
     *is_header = false;
     if (!names) return PLI_ERROR_MEMORY;
     for (size_t i = 0; i < count; i++) names[i] = table_field(reader, i);
-    pli_status status = columns_check(reader->columns, names, count, is_header);
+    const text_columns *of_encoder = reader->columns->of_encoder;
+    text_columns found;
+    pli_status status = of_encoder
+                            ? text_columns_find(of_encoder, names, count, "the header", &found)
+                            : columns_check(reader->columns, names, count, is_header);
+    if (of_encoder) *is_header = text_columns_make_record(&found);
     mem_free(names);
     return status;
 }

@@ -1,24 +1,14 @@
 /* BERT: an encoder with learned positions and token types, and a norm after each sum. */
-#include "lm/models/network.h"
+#include "lm/models/families/bert.h"
 
-static const family_modules modules = {
-    .base = "bert.",
-    .token_embedding = "embeddings.word_embeddings",
-    .position_embedding = "embeddings.position_embeddings",
-    .type_embedding = "embeddings.token_type_embeddings",
-    .embedding_norm = "embeddings.LayerNorm",
-    .blocks = "encoder.layer",
-    .q = "attention.self.query",
-    .k = "attention.self.key",
-    .v = "attention.self.value",
-    .attention_out = "attention.output.dense",
-    .mixer_norms.of_sum = "attention.output.LayerNorm",
-    .up = "intermediate.dense",
-    .down = "output.dense",
-    .mlp_norms.of_sum = "output.LayerNorm",
-};
+static const family_modules modules = {.base = "bert.",
+                                       .blocks = "encoder.layer",
+                                       BERT_EMBEDDINGS,
+                                       BERT_TYPES,
+                                       BERT_ATTENTION,
+                                       BERT_MLP};
 
-static const family_keys keys = {
+const family_keys bert_keys = {
     .width = "hidden_size",
     .layers = "num_hidden_layers",
     .heads = "num_attention_heads",
@@ -28,15 +18,20 @@ static const family_keys keys = {
     .activation = "hidden_act",
 };
 
-static void configure(model_config *config, settings_file *file) {
+void bert_configure_layers(model_config *config, settings_file *file) {
+    (void)file;
     config->qkv_bias = config->out_bias = config->mlp_bias = config->norm_bias = true;
-    config->token_types = settings_int(file, file->root, "type_vocab_size", 2, 1);
     dropout_setting hidden = {"hidden_dropout_prob", 0.1}, *dropout = config->dropout;
     dropout[DROP_ATTENTION] = (dropout_setting){"attention_probs_dropout_prob", 0.1};
     dropout[DROP_EMBEDDING] = dropout[DROP_MIXER] = dropout[DROP_MLP] = hidden;
     dropout[DROP_CLASSIFIER] = hidden;
+}
+
+void bert_configure(model_config *config, settings_file *file) {
+    bert_configure_layers(config, file);
+    config->token_types = settings_int(file, file->root, "type_vocab_size", 2, 1);
     if (settings_value(file->root, "classifier_dropout"))
-        dropout[DROP_CLASSIFIER].key = "classifier_dropout";
+        config->dropout[DROP_CLASSIFIER].key = "classifier_dropout";
 }
 
 static pli_value *classify(const network *net, pli_value *first) {
@@ -50,14 +45,8 @@ static pli_value *classify(const network *net, pli_value *first) {
 const model_family family_bert = {
     .model_type = "bert",
     .modules = &modules,
-    .keys = &keys,
-    .norm = NORM_LAYER,
-    .encoder = true,
-    .padding_row = true,
-    .configure = configure,
+    .keys = &bert_keys,
+    .configure = bert_configure,
     .classify = classify,
-    .absent.positions = 512,
-    .absent.has_padding_id = true,
-    .absent.epsilon = 1e-12,
-    .absent.activation = "gelu",
+    LIKE_BERT,
 };
