@@ -83,6 +83,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set_source_files_properties(src/kernels/isa_avx2.c src/kernels/isa_avx2_integer.c
                               PROPERTIES COMPILE_OPTIONS "${avx2_flags}")
   set_source_files_properties(src/kernels/isa_avx512.c PROPERTIES COMPILE_OPTIONS "${avx512_flags}")
+  set_property(SOURCE src/kernels/isa_avx512_bf16.c src/kernels/isa_avx512_bf16_operands.c
+               PROPERTY COMPILE_OPTIONS ${avx512_flags} -mavx512bf16)
   set(amx_flags ${avx512_flags} -mavx512bf16 -mamx-tile -mamx-bf16 -mamx-int8)
   set_source_files_properties(src/kernels/isa_amx.c src/kernels/isa_amx_int8.c
                               PROPERTIES COMPILE_OPTIONS "${amx_flags}")

@@ -91,6 +91,9 @@ bool precision_next(const char **list, precision *kind);
 /* The list that the command line asks for, or else `usual`. */
 const char *precisions_chosen(const bench_options *options, const char *usual);
 
+/* AMX has targets of its own. On any other CPU, products are set against the FMA rate. */
+bool runs_on_amx(void);
+
 /* The fastest arithmetic that products can use. */
 typedef struct {
     const char *name;

@@ -73,7 +73,7 @@ static void measure_decode(const subject *s, const char *name, int depth) {
         series_add(&rates, rate, (before + pli_measure_bandwidth(s->options->machine)) / 2 / bytes);
     }
     pli_generator_free(generator);
-    double target = bits_per_weight(s) >= 8 ? 0.85 : pli_has_matrix_unit() ? 0.75 : 0.7;
+    double target = bits_per_weight(s) >= 8 ? 0.85 : runs_on_amx() ? 0.75 : 0.7;
     report_rate(name, &rates, "tokens/s", "bandwidth", target);
     report_profile_end(s->options);
 }

@@ -36,8 +36,10 @@ const char *precisions_chosen(const bench_options *options, const char *usual) {
     return options->weights ? options->weights : options->model ? "" : usual;
 }
 
+bool runs_on_amx(void) { return strcmp(pli_isa(), "amx") == 0; }
+
 arithmetic_ceiling ceiling_for(const char *compute) {
-    if (strcmp(compute, "f32") != 0 && pli_has_matrix_unit())
+    if (strcmp(compute, "f32") != 0 && runs_on_amx())
         return (arithmetic_ceiling){"matrix unit's rate", pli_measure_matrix_flops, true};
     return (arithmetic_ceiling){"FMA rate", pli_measure_flops, false};
 }

@@ -577,7 +577,7 @@ PLI_API double pli_compile_seconds(void);
 /* The instruction set in use: the CPU's best, or PLIANT_ISA. NULL if that cannot be used. */
 PLI_API const char *pli_isa(void);
 
-/* Whether that set has a matrix unit, on which bf16 products are several times as fast as f32. */
+/* Whether that set has a matrix unit (AMX or AVX512-BF16), for products of bf16. */
 PLI_API bool pli_has_matrix_unit(void);
 
 /* The instructions used for quantised weights, such as "avx512-vnni". NULL as for pli_isa. */

@@ -93,7 +93,7 @@ def main() -> None:
         shape=arguments.shape,
         weights=arguments.weights,
         only=arguments.only,
-        matrix_unit=bool(lib.pli_has_matrix_unit()),
+        matrix_unit=decode(lib.pli_isa()) == "amx",
         long=arguments.long,
         files=files,
     )

@@ -22,23 +22,26 @@ bool cpu_has_avx512(void) {
            __builtin_cpu_supports("avx512bw");
 }
 
+bool cpu_has_avx512_bf16(void) { return cpu_has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+
+/* AMD's cores issue vdpbf16ps as often as a multiply-add, so it does twice the work. Intel's issue
+ * it at most half as often. */
+bool cpu_has_fast_avx512_bf16(void) { return __builtin_cpu_is("amd"); }
+
 static bool amx_is_usable;
 
 static void ask_for_amx(void) {
     enum {
         AMX_BF16_TILE_INT8 = 1 << 22 | 1 << 24 | 1 << 25, /* CPUID leaf 7, EDX */
-        AVX512_BF16 = 1 << 5,                             /* its subleaf 1, EAX */
         TILE_CONFIG_STATE = 17,
         TILE_DATA_STATE = 18,
         TILE_STATES = 1 << TILE_CONFIG_STATE | 1 << TILE_DATA_STATE, /* in XCR0 */
         REQUEST_STATE_PERMISSION = 0x1023,
     };
     unsigned eax, ebx, ecx, edx;
-    if (!cpu_has_avx512() || !__builtin_cpu_supports("avx512vnni")) return;
+    if (!cpu_has_avx512_bf16() || !__builtin_cpu_supports("avx512vnni")) return;
     __cpuid_count(7, 0, eax, ebx, ecx, edx);
     if ((edx & AMX_BF16_TILE_INT8) != AMX_BF16_TILE_INT8) return;
-    __cpuid_count(7, 1, eax, ebx, ecx, edx);
-    if (!(eax & AVX512_BF16)) return;
     __asm__("xgetbv" : "=a"(eax), "=d"(edx) : "c"(0));
     amx_is_usable = (eax & TILE_STATES) == TILE_STATES &&
                     syscall(SYS_arch_prctl, REQUEST_STATE_PERMISSION, TILE_DATA_STATE) == 0;
@@ -54,11 +57,14 @@ bool cpu_has_amx(void) {
 
 static bool runs_here(const isa *set) { return !set->supported || set->supported(); }
 
+static bool is_wanted(const isa *set, const char *name) {
+    return name && *name ? strcmp(name, set->name) == 0 : !set->pays || set->pays();
+}
+
 const isa *isa_select(void) {
     const char *wanted = getenv("PLIANT_ISA");
     for (const isa *const *set = all_isas; *set; set++)
-        if ((!wanted || !*wanted || strcmp(wanted, (*set)->name) == 0) && runs_here(*set))
-            return *set;
+        if (is_wanted(*set, wanted) && runs_here(*set)) return *set;
     text_buffer choices = {0};
     for (const isa *const *set = all_isas; *set; set++)
         if (runs_here(*set))

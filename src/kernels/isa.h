@@ -128,12 +128,13 @@ typedef struct scan_kernels scan_kernels;
 
 typedef struct isa {
     const char *name;
-    bool (*supported)(void);           /* NULL if every CPU is supported */
+    bool (*supported)(void); /* NULL if every CPU is supported */
+    bool (*pays)(void);      /* where false, only PLIANT_ISA chooses the set; NULL means always */
     const char *const *compiler_flags; /* for generated code; ends with NULL */
     const matrix_unit *unit;           /* or NULL */
     /* Best first. The last one needs nothing beyond this instruction set. */
     const integer_isa *const *integers;
-    /* If there is a unit, this is the set without it, which runs the same generated code. */
+    /* If there is a unit, this is the next best set, which runs the same generated code. */
     const struct isa *without_unit;
     int tile_rows;
     void (*multiply[OPERAND_DTYPES][MAX_TILE_ROWS + 1])(const tile_product *product);
@@ -186,9 +187,11 @@ typedef struct isa {
     const scan_kernels *scan;
 } isa;
 
-extern const isa isa_portable, isa_avx2, isa_avx512, isa_amx, isa_neon;
+extern const isa isa_portable, isa_avx2, isa_avx512, isa_avx512_bf16, isa_amx, isa_neon;
 bool cpu_has_avx2(void);
 bool cpu_has_avx512(void);
+bool cpu_has_avx512_bf16(void);
+bool cpu_has_fast_avx512_bf16(void);
 bool cpu_has_amx(void); /* for bf16 and int8; the first call asks Linux for the tiles */
 
 /* The instruction sets in this build, best first. The list ends with NULL. */

@@ -1,174 +1,10 @@
 /* The matrix unit of x86-64 with AMX: eight tiles, each of 16 rows of 32 bf16 or 16 floats. */
-#include <immintrin.h>
+#include "kernels/isa_avx512_bf16.h"
 
-#include "base/memory.h"
 #include "kernels/amx_tiles.h"
-#include "kernels/avx512_transpose.h"
-#include "kernels/matrix_unit.h"
-#include "kernels/unrolling.h"
 
-#include <float.h>
-#include <math.h>
-
-enum {
-    LANES = 16,
-    SIDE = 32, /* operands are packed in squares of this side: UNIT_DEPTH, and PANEL */
-    TILE_ELEMENTS = UNIT_ROWS * UNIT_DEPTH,
-    PAIR_ELEMENTS = 2 * PANEL, /* in two interleaved rows of a right operand */
-    PAIR_BYTES = 2 * PAIR_ELEMENTS,
-    RESIDENT_BYTES = 32 << 10, /* what can stay in the L1 cache while the other operand streams */
-};
-
-/* ---- Prefetching, spread over the iterations of a loop ---- */
-
-typedef struct {
-    const prefetch_list *tile;
-    int64_t done, due, share; /* bytes of each panel */
-} prefetcher;
-
-INLINE prefetcher prefetcher_of(const prefetch_list *tile, int64_t iterations) {
-    return (prefetcher){tile, 0, 0, tile && iterations ? ceil_div(tile->bytes, iterations) : 0};
-}
-
-INLINE void prefetch_share(prefetcher *p) {
-    if (!p->share) return;
-    p->due = int_min(p->due + p->share, p->tile->bytes);
-    for (; p->done < p->due; p->done += CACHE_LINE)
-        for (int i = 0; i < p->tile->count; i++)
-            __builtin_prefetch(p->tile->panels[i] + p->done, 0, 2);
-}
-
-/* ---- Packing ---- */
-
-/* At most SIDE lines of at most SIDE contiguous elements. The rest of the square reads as zero. */
-typedef struct {
-    const char *data;
-    pli_dtype dtype;
-    int64_t line_bytes;
-    int lines;
-    __mmask32 elements;
-} square;
-
-INLINE __m512i round_to_bf16(__m512 low, __m512 high) {
-    return (__m512i)_mm512_cvtne2ps_pbh(high, low);
-}
-
-INLINE __m512i load_line(square s, int line) {
-    if (line >= s.lines) return _mm512_setzero_si512();
-    const char *at = s.data + line * s.line_bytes;
-    if (s.dtype == PLI_BF16) return _mm512_maskz_loadu_epi16(s.elements, at);
-    return round_to_bf16(_mm512_maskz_loadu_ps((__mmask16)s.elements, at),
-                         _mm512_maskz_loadu_ps((__mmask16)(s.elements >> LANES), at + 64));
-}
-
-INLINE void store_interleaved(uint16_t *to, __m512i even, __m512i odd) {
-    static const uint16_t order[PAIR_ELEMENTS] = {
-        0,  32, 1,  33, 2,  34, 3,  35, 4,  36, 5,  37, 6,  38, 7,  39, 8,  40, 9,  41, 10, 42,
-        11, 43, 12, 44, 13, 45, 14, 46, 15, 47, 16, 48, 17, 49, 18, 50, 19, 51, 20, 52, 21, 53,
-        22, 54, 23, 55, 24, 56, 25, 57, 26, 58, 27, 59, 28, 60, 29, 61, 30, 62, 31, 63};
-    for (int i = 0; i < PAIR_ELEMENTS; i += SIDE)
-        _mm512_storeu_si512(to + i,
-                            _mm512_permutex2var_epi16(even, _mm512_loadu_si512(order + i), odd));
-}
-
-INLINE void interleave_lines(uint16_t *to, square s) {
-    for (int line = 0; line < SIDE; line += 2)
-        store_interleaved(to + line * PANEL, load_line(s, line), load_line(s, line + 1));
-}
-
-/* Transposes the 16 lines from `first`, treating each as 16 pairs of elements. */
-INLINE void transpose_pairs(uint16_t *to, int64_t stride, square s, int first) {
-    __m512 pairs[LANES];
-    FOR_UNROLLED (i, LANES) pairs[i] = (__m512)load_line(s, first + i);
-    vec_transpose(pairs);
-    FOR_UNROLLED (i, LANES) _mm512_storeu_si512(to + i * stride, (__m512i)pairs[i]);
-}
-
-/* The parameters that are constant while an operand is packed. */
-typedef struct {
-    bool is_left, along_depth; /* along_depth: whether a square's lines run along the depth */
-    pli_dtype dtype;
-} pack_form;
-
-INLINE void pack_square(uint16_t *to, int64_t group_stride, int groups, square s, pack_form form) {
-    _Alignas(64) uint16_t interleaved[SIDE * SIDE];
-    if (!form.along_depth) interleave_lines(form.is_left ? interleaved : to, s);
-    if (!form.along_depth && !form.is_left) return;
-    for (int group = 0; group < groups; group++, to += group_stride) {
-        if (!form.along_depth)
-            transpose_pairs(to, UNIT_DEPTH,
-                            (square){(const char *)(interleaved + group * SIDE), PLI_BF16,
-                                     PAIR_BYTES, LANES, UINT32_MAX},
-                            0);
-        else if (!form.is_left)
-            transpose_pairs(to, PAIR_ELEMENTS, s, group * LANES);
-        else
-            for (int row = 0; row < UNIT_ROWS; row++)
-                _mm512_storeu_si512(to + row * UNIT_DEPTH, load_line(s, group * UNIT_ROWS + row));
-    }
-}
-
-/* Copies elements that are `stride` apart into contiguous lines. */
-static const char *gather(float *to, const square *s, int count, int64_t stride) {
-    for (int line = 0; line < s->lines; line++) {
-        const void *from = s->data + line * s->line_bytes;
-        for (int i = 0; i < count; i++)
-            if (s->dtype == PLI_F32)
-                to[line * SIDE + i] = ((const float *)from)[i * stride];
-            else
-                ((uint16_t *)(to + line * SIDE))[i] = ((const uint16_t *)from)[i * stride];
-    }
-    return (const char *)to;
-}
-
-/* The rows of `m` are the lines, so its memory is read in order. */
-INLINE void pack_squares(uint16_t *to, matrix m, pack_form form, const prefetch_list *prefetch) {
-    const int64_t bytes = element_bytes(form.dtype),
-                  left_stride = unit_left_stride(form.along_depth ? m.columns : m.rows);
-    prefetcher ahead = prefetcher_of(prefetch, ceil_div(m.rows, SIDE) * ceil_div(m.columns, SIDE));
-    for (int64_t row = 0; row < m.rows; row += SIDE)
-        for (int64_t column = 0; column < m.columns; column += SIDE) {
-            int count = (int)int_min(SIDE, m.columns - column);
-            square s = {(const char *)m.data +
-                            (row * m.row_stride + column * m.column_stride) * bytes,
-                        form.dtype, m.row_stride * bytes, (int)int_min(SIDE, m.rows - row),
-                        UINT32_MAX >> (SIDE - count)};
-            _Alignas(64) float gathered[SIDE * SIDE];
-            if (m.column_stride != 1) {
-                const square scattered = s;
-                s.data = gather(gathered, &scattered, count, m.column_stride);
-                s.line_bytes = SIDE * sizeof(float);
-            }
-            prefetch_share(&ahead);
-            int64_t k = form.along_depth ? column : row, first = form.along_depth ? row : column;
-            if (form.is_left)
-                pack_square(to + first / UNIT_ROWS * left_stride + k * UNIT_ROWS, left_stride,
-                            (form.along_depth ? s.lines : count) > UNIT_ROWS ? 2 : 1, s, form);
-            else
-                pack_square(to + k * PANEL, SIDE, 2, s, form);
-        }
-}
-
-INLINE void pack_as(uint16_t *to, matrix m, bool is_left, bool along_depth,
-                    const prefetch_list *prefetch) {
-    if (m.dtype == PLI_F32)
-        pack_squares(to, m, (pack_form){is_left, along_depth, PLI_F32}, prefetch);
-    else
-        pack_squares(to, m, (pack_form){is_left, along_depth, PLI_BF16}, prefetch);
-}
-
-INLINE void pack(uint16_t *to, const matrix *from, bool is_left, const prefetch_list *prefetch) {
-    if (from->row_stride == 1 && from->column_stride != 1)
-        pack_as(to, transposed(*from), is_left, !is_left, prefetch);
-    else
-        pack_as(to, *from, is_left, is_left, prefetch);
-}
-
-static void pack_left(uint16_t *to, const matrix *from) { pack(to, from, true, NULL); }
-
-static void pack_right(uint16_t *to, const matrix *from, const prefetch_list *prefetch) {
-    pack(to, from, false, prefetch);
-}
+/* What can stay in the L1 cache while the other operand streams. */
+enum { RESIDENT_BYTES = 32 << 10 };
 
 /* ---- Products. Tiles 0 to 3 hold sums, 4 and 5 the left operand, and 6 and 7 the right. ---- */
 
@@ -332,15 +168,9 @@ static double run_at_peak(int64_t rounds) {
     return 2.0 * (2 * UNIT_ROWS) * UNIT_DEPTH * PANEL * (double)rounds;
 }
 
-#include "kernels/amx_softmax.h"
-
 const matrix_unit amx_bf16 = {.begin = tiles_configure_whole,
                               .end = tiles_release,
-                              .pack_left = pack_left,
-                              .pack_right = pack_right,
                               .multiply = multiply,
                               .stream = stream,
-                              .softmax = softmax,
-                              .softmax_gradient = softmax_gradient,
-                              .zero_nonfinite = zero_nonfinite,
-                              .run_at_peak = run_at_peak};
+                              .run_at_peak = run_at_peak,
+                              BF16_OPERANDS};

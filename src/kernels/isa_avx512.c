@@ -24,10 +24,19 @@ const isa isa_avx512 = {.name = "avx512",
                         .integers = integers + 1,
                         MICROKERNELS};
 
+const isa isa_avx512_bf16 = {.name = "avx512-bf16",
+                             .supported = cpu_has_avx512_bf16,
+                             .pays = cpu_has_fast_avx512_bf16,
+                             .compiler_flags = flags,
+                             .unit = &avx512_bf16,
+                             .without_unit = &isa_avx512,
+                             .integers = integers + 1,
+                             MICROKERNELS};
+
 const isa isa_amx = {.name = "amx",
                      .supported = cpu_has_amx,
                      .compiler_flags = flags,
                      .unit = &amx_bf16,
-                     .without_unit = &isa_avx512,
+                     .without_unit = &isa_avx512_bf16,
                      .integers = integers,
                      MICROKERNELS};

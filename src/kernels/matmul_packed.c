@@ -236,8 +236,8 @@ static void multiply_columns(const packed_job *job, panel_task t, int64_t end_co
         const matrix first = right_piece(job->cpu->isa, t.right, batch_offset(t.right, job->batch),
                                          0, job->size.depth, t.column, NULL);
         job->cpu->isa->unit->stream(&(unit_stream){
-            job->size.depth, panels, (const uint16_t *)(void *)left_at(job, t.row, 0), first.data,
-            t.right->panel_stride, t.sums, t.stride});
+            t.rows, job->size.depth, panels, (const uint16_t *)(void *)left_at(job, t.row, 0),
+            first.data, t.right->panel_stride, t.sums, t.stride});
         t.column += panels * PANEL;
         t.sums += panels * PANEL;
     }

@@ -1,5 +1,6 @@
-/* The interface to a matrix unit, such as AMX, which multiplies tiles of bf16 and sums in f32. Both
- * operands are packed into its layouts at run time, so stored tensors are the same on every CPU.
+/* The interface to a matrix unit: instructions that multiply bf16 faster than f32, and sum in f32.
+ * Those are AMX's, or AVX512-BF16's. Both operands are packed into the unit's layouts at run time,
+ * so stored tensors are the same on every CPU.
  *
  * The depth is consumed in order, in blocks of UNIT_DEPTH. An output's bits depend on where those
  * blocks begin, but not on the other rows or columns, nor on blocks that hold only zeros. */
@@ -12,7 +13,7 @@
 enum { UNIT_ROWS = 16, UNIT_DEPTH = 32, UNIT_SLICE_ROWS = 2 * UNIT_ROWS };
 
 /* result[rows, PANEL] = (accumulate ? result : 0) + left[rows, depth] * right[depth, PANEL].
- * The result's rows are read and written in whole groups of UNIT_ROWS. */
+ * A unit may read and write the result's rows in whole groups of UNIT_ROWS. */
 typedef struct {
     int64_t rows, depth; /* the depth is a multiple of UNIT_DEPTH */
     const uint16_t *left;
@@ -24,9 +25,10 @@ typedef struct {
     const prefetch_list *prefetch; /* NULL, or memory to prefetch at an even pace */
 } unit_product;
 
-/* result[UNIT_ROWS, panels * PANEL] = left[UNIT_ROWS, depth] * right, with the bits that `multiply`
- * gives. Only `left` is packed: `right` is bf16 in whole panels of [depth, PANEL]. */
+/* result[rows, panels * PANEL] = left[rows, depth] * right, with the bits that `multiply` gives.
+ * Only `left` is packed: `right` is bf16 in whole panels of [depth, PANEL]. */
 typedef struct {
+    int64_t rows;          /* from 1 to UNIT_ROWS, all of which may be written */
     int64_t depth, panels; /* any depth */
     const uint16_t *left, *right;
     int64_t panel_stride;
@@ -66,8 +68,8 @@ struct matrix_unit {
 
     void (*multiply)(const unit_product *product);
 
-    /* A memory-bound product of at most UNIT_ROWS rows. It reads and prefetches three streams of
-     * consecutive panels, so give it many panels at once, ideally a multiple of three. */
+    /* A memory-bound product of at most UNIT_ROWS rows. It reads and prefetches streams of
+     * consecutive panels, so give it many panels at once. */
     void (*stream)(const unit_stream *product);
 
     /* Attention's softmax and its backward pass, which write packed operands directly. All rows
@@ -89,6 +91,6 @@ static inline int64_t unit_left_stride(int64_t depth) {
     return UNIT_ROWS * round_up(depth, UNIT_DEPTH);
 }
 
-extern const matrix_unit amx_bf16;
+extern const matrix_unit amx_bf16, avx512_bf16;
 
 #endif

@@ -284,7 +284,7 @@ void image_write(text_buffer *out, const pli_program *plan) {
 
 static pli_status choose_isa(const char *origin, pli_program *plan, const char *name) {
     plan->isa = plan_find_isa(name);
-    if (plan->isa && plan->isa->without_unit && !plan->isa->supported()) {
+    while (plan->isa && plan->isa->without_unit && !plan->isa->supported()) {
         plan->isa = plan->isa->without_unit;
         name = plan->isa->name;
     }

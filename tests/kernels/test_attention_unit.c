@@ -416,6 +416,7 @@ int main(void) {
     float *workspace = memset(malloc(bytes), 0xff, bytes); /* NaNs, in case any is read */
     int failures = 0;
     for (const isa *const *set = all_isas; *set; set++) {
+        setenv("PLIANT_ISA", (*set)->name, 1);
         if (!(*set)->unit || !(*set)->supported()) continue;
         for (int i = 0; i < MOST_THREADS; i++)
             cpus[i] = (cpu_context){*set, pool_new(i + 1), workspace, floats};

@@ -5,6 +5,7 @@
 enum { UNTOUCHED = 0xffff, MARGIN = 64 };
 
 static const matrix_unit *unit;
+static bool is_amx;
 
 static int64_t below(int64_t limit) { return random_word() % limit; }
 
@@ -95,15 +96,19 @@ TEST(a_right_operand_is_rounded_and_padded) {
 
 static float flushed(float x) { return fpclassify(x) == FP_SUBNORMAL ? copysignf(0, x) : x; }
 
+/* AMX sums the even and the odd positions of a block apart. AVX512-BF16 has one chain, in which
+ * each odd position comes before the even one below it. */
 static float by_definition(float sum, const matrix *left, int64_t row, const matrix *right,
                            int64_t column) {
     for (int64_t first = 0; first < left->columns; first += UNIT_DEPTH) {
         float chains[2] = {0, 0};
-        for (int64_t k = first; k < first + UNIT_DEPTH; k++)
-            chains[k % 2] =
-                flushed(fmaf(flushed(bf16_to_f32(rounded_entry(left, row, k))),
-                             flushed(bf16_to_f32(rounded_entry(right, k, column))), chains[k % 2]));
-        sum = flushed(sum + flushed(chains[0] + chains[1]));
+        for (int64_t i = first; i < first + UNIT_DEPTH; i++) {
+            const int64_t k = i ^ 1;
+            float *chain = is_amx ? &chains[k % 2] : &sum;
+            *chain = flushed(fmaf(flushed(bf16_to_f32(rounded_entry(left, row, k))),
+                                  flushed(bf16_to_f32(rounded_entry(right, k, column))), *chain));
+        }
+        if (is_amx) sum = flushed(sum + flushed(chains[0] + chains[1]));
     }
     return sum;
 }
@@ -134,7 +139,7 @@ static void check_product(matrix left, matrix right, bool accumulate) {
     unit->end();
     for (int64_t i = 0; i < before.count; i++) {
         float expected = ((float *)before.data)[i];
-        if (i / stride < before.shape[0] - 1 && i % stride < PANEL)
+        if (i / stride < (is_amx ? before.shape[0] - 1 : left.rows) && i % stride < PANEL)
             expected =
                 by_definition(accumulate ? expected : 0, &left, i / stride, &right, i % stride);
         assert_int_equal(((uint32_t *)after.data)[i], f32_bits(expected));
@@ -159,14 +164,15 @@ TEST(denormals_count_as_zero) {
 
 TEST(streaming_gives_the_bits_of_packed_products) {
     for (int trial = 0; trial < 60; trial++) {
-        int64_t panels = trial % 12, depth = trial < 12 ? 32 * below(3) : below(110),
+        int64_t panels = trial % 12,
+                depth = trial < 12 ? 32 * below(3) : below(trial % 4 ? 110 : 400),
                 panel_rows = depth + below(3), stride = panels * PANEL + 5;
         matrix left = random_matrix(1 + below(UNIT_ROWS), depth, 3),
                all = random_matrix(panels * panel_rows, PANEL, 3);
         float *result = array_zeros(PLI_F32, SHAPE(UNIT_ROWS, stride)).data;
         unit->begin();
-        unit->stream(&(unit_stream){depth, panels, packed_left(&left), all.data, panel_rows * PANEL,
-                                    result, stride});
+        unit->stream(&(unit_stream){left.rows, depth, panels, packed_left(&left), all.data,
+                                    panel_rows * PANEL, result, stride});
         unit->end();
         for (int64_t i = 0; i < left.rows * stride; i++) {
             int64_t panel = i % stride / PANEL;
@@ -185,8 +191,8 @@ TEST(streaming_gives_the_bits_of_packed_products) {
     }
 }
 
-TEST(the_peak_loop_counts_four_products_a_round) {
-    assert_true(unit->run_at_peak(3) == 3 * 4 * 2.0 * 16 * 16 * 32);
+TEST(the_peak_loop_counts_the_sums_in_registers) {
+    assert_true(unit->run_at_peak(3) == 3 * 2.0 * (is_amx ? 32 : 8) * UNIT_DEPTH * PANEL);
 }
 
 int main(void) {
@@ -196,11 +202,13 @@ int main(void) {
         cmocka_unit_test(products_are_summed_in_the_stated_order),
         cmocka_unit_test(denormals_count_as_zero),
         cmocka_unit_test(streaming_gives_the_bits_of_packed_products),
-        cmocka_unit_test(the_peak_loop_counts_four_products_a_round),
+        cmocka_unit_test(the_peak_loop_counts_the_sums_in_registers),
     };
     int failures = 0;
     for (const isa *const *set = all_isas; *set; set++) {
         unit = (*set)->unit;
+        is_amx = strncmp((*set)->name, "amx", 3) == 0;
+        setenv("PLIANT_ISA", (*set)->name, 1);
         if (unit && (*set)->supported())
             failures += cmocka_run_group_tests_name((*set)->name, tests, NULL, NULL);
     }

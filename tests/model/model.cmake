@@ -1,9 +1,12 @@
 # The kernels for AVX-512 and AMX, built again over a model of their instructions: see
-# include/immintrin.h. Every test links a list of instruction sets that ends with "amx-model".
-set(modelled_sources isa_amx.c isa_amx_int8.c isa_avx512.c isa_avx512_vnni.c isa_avx_vnni.c)
+# include/immintrin.h. Every test links a list of instruction sets that ends with the models.
+set(modelled_sources isa_amx.c isa_amx_int8.c isa_avx512.c isa_avx512_bf16.c
+                     isa_avx512_bf16_operands.c isa_avx512_vnni.c isa_avx_vnni.c)
 
 # What those files export. Each becomes modelled_NAME.
-set(modelled_names amx_bf16 isa_amx isa_avx512 floats_512 integer_amx integer_avx512_vnni integer_avx_vnni)
+set(modelled_names amx_bf16 isa_amx isa_avx512 floats_512 integer_amx integer_avx512_vnni integer_avx_vnni
+                   avx512_bf16 isa_avx512_bf16 bf16_pack_left bf16_pack_right bf16_softmax
+                   bf16_softmax_gradient bf16_zero_nonfinite)
 
 list(TRANSFORM modelled_sources PREPEND ${PROJECT_SOURCE_DIR}/src/kernels/)
 list(TRANSFORM modelled_names REPLACE "^(.+)$" "\\1=modelled_\\1")

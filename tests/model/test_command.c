@@ -25,11 +25,11 @@ static json_t *scores_under(const char *set, const char *folder, const char *chu
     return scores;
 }
 
-TEST(a_bf16_model_has_one_answer_near_that_in_f32) {
+static void assert_one_answer_near_that_in_f32(const char *set) {
     const char *folder = tiny_model_write((tiny_model){.dtype = PLI_BF16});
     json_t *plain = scores_under("avx2", folder, "--chunk=64", "--threads=1"),
-           *whole = scores_under("amx-model", folder, "--chunk=64", "--threads=1"),
-           *decoded = scores_under("amx-model", folder, "--chunk=1", "--threads=2");
+           *whole = scores_under(set, folder, "--chunk=64", "--threads=1"),
+           *decoded = scores_under(set, folder, "--chunk=1", "--threads=2");
     assert_true(json_equal(whole, decoded));
     double error = 0;
     for (size_t i = 0; i < json_array_size(plain); i++)
@@ -40,6 +40,11 @@ TEST(a_bf16_model_has_one_answer_near_that_in_f32) {
     json_decref(plain);
     json_decref(whole);
     json_decref(decoded);
+}
+
+TEST(a_bf16_model_has_one_answer_near_that_in_f32) {
+    assert_one_answer_near_that_in_f32("amx-model");
+    assert_one_answer_near_that_in_f32("avx512-bf16-model");
 }
 
 int main(void) {

@@ -1,4 +1,4 @@
-/* The model of AMX's tiles: what it refuses, what it computes, and that hardware agrees. */
+/* The modelled instructions: what AMX's refuse, what they compute, and that hardware agrees. */
 #include "kernels/harness.h"
 #include "model/include/tiles.h"
 #include "runtime/plan.h"
@@ -106,27 +106,33 @@ static array results_under(const char *set, pli_dtype dtype, const array x[3]) {
     return results;
 }
 
-static void compare_with(const char *set, pli_dtype dtype) {
-    if (!plan_find_isa(set)->supported()) skip();
-    const array x[] = {array_random(dtype, SHAPE(270, 4, 40)),
-                       array_random(dtype, SHAPE(270, 2, 40)), array_random(dtype, SHAPE(40, 40))};
-    assert_true(same_bits(results_under(set, dtype, x), results_under("amx-model", dtype, x)));
+/* Compares each of these sets that the CPU has with its model. The f32 kernels sum in one order,
+ * however wide their vectors, so every CPU that runs the model has at least one. */
+TEST(hardware_gives_the_bits_of_the_model) {
+    static const struct {
+        const char *set, *model;
+        pli_dtype dtype;
+    } pairs[] = {{"avx2", "amx-model", PLI_F32},
+                 {"avx512", "amx-model", PLI_F32},
+                 {"avx512-bf16", "avx512-bf16-model", PLI_BF16},
+                 {"amx", "amx-model", PLI_BF16}};
+    for (size_t i = 0; i < sizeof pairs / sizeof *pairs; i++) {
+        if (!plan_find_isa(pairs[i].set)->supported()) continue;
+        const pli_dtype dtype = pairs[i].dtype;
+        const array x[] = {array_random(dtype, SHAPE(270, 4, 40)),
+                           array_random(dtype, SHAPE(270, 2, 40)),
+                           array_random(dtype, SHAPE(40, 40))};
+        if (!same_bits(results_under(pairs[i].set, dtype, x),
+                       results_under(pairs[i].model, dtype, x)))
+            fail_msg("%s differs from its model", pairs[i].set);
+    }
 }
-
-/* The f32 kernels sum in one order, however wide their vectors. */
-TEST(avx2_gives_the_bits_of_the_model) { compare_with("avx2", PLI_F32); }
-
-TEST(avx512_gives_the_bits_of_the_model) { compare_with("avx512", PLI_F32); }
-
-TEST(amx_gives_the_bits_of_the_model) { compare_with("amx", PLI_BF16); }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_model_faults_where_the_hardware_would),
         cmocka_unit_test(bytes_are_signed_as_the_instruction_says),
-        cmocka_unit_test(avx2_gives_the_bits_of_the_model),
-        cmocka_unit_test(avx512_gives_the_bits_of_the_model),
-        cmocka_unit_test(amx_gives_the_bits_of_the_model),
+        cmocka_unit_test(hardware_gives_the_bits_of_the_model),
     };
     return isa_avx2.supported() ? cmocka_run_group_tests(tests, harness_start, harness_stop) : 0;
 }

@@ -229,7 +229,7 @@ def launcher_here(launcher):
 
 def comparable(output):
     """Leaves out what depends on the CPU, or on the real model's vocabulary."""
-    output = re.sub(r"for (portable|avx2|avx512|amx|neon)", "", output)
+    output = re.sub(r"for (portable|avx2|avx512-bf16|avx512|amx|neon)", "", output)
     return re.sub(r"tokens \d+  targets \d+", "", output)
 
 

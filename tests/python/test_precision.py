@@ -135,4 +135,4 @@ def test_cpu_info_follows_the_instruction_set():
     found = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True)
     assert found.stdout == b"portable False\n"
     info = pliant.cpu_info()
-    assert info.has_matrix_unit == (info.isa == "amx") and info.integer_isa
+    assert info.has_matrix_unit == (info.isa in ("amx", "avx512-bf16")) and info.integer_isa

@@ -25,7 +25,7 @@ def quantizations() -> dict[str, int]:
 class CpuInfo:
     isa: str  # such as "avx512"
     integer_isa: str  # the instructions for quantised weights, such as "avx512-vnni"
-    has_matrix_unit: bool  # on which products of bf16 are several times as fast as those of f32
+    has_matrix_unit: bool  # on which products of bf16 are at least twice as fast as those of f32
 
 
 def cpu_info() -> CpuInfo:

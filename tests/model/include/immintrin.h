@@ -129,7 +129,8 @@ WHOLE(__m512, _mm512_add_ps(__m512 a, __m512 b), a + b)
 LANEWISE(__m512, __m512, _mm512_max_ps(__m512 a, __m512 b), a[i] > b[i] ? a[i] : b[i])
 LANEWISE(__m512, __m512, _mm512_mask_mul_ps(__m512 others, __mmask16 k, __m512 a, __m512 b), k >> i & 1 ? a[i] * b[i] : others[i])
 LANEWISE(__m512, __m512, _mm512_maskz_mul_ps(__mmask16 k, __m512 a, __m512 b), k >> i & 1 ? a[i] * b[i] : 0)
-LANEWISE(__m512, __m512, _mm512_maskz_scalef_ps(__mmask16 k, __m512 a, __m512 b), k >> i & 1 ? a[i] * exp2(floor((double)b[i])) : 0)
+/* An infinite exponent overrides even a NaN. */
+LANEWISE(__m512, __m512, _mm512_maskz_scalef_ps(__mmask16 k, __m512 a, __m512 b), k >> i & 1 ? (isnan(a[i]) && isinf(b[i]) ? 1 : a[i]) * exp2(floor((double)b[i])) : 0)
 #define _mm512_mask_cmp_ps_mask(k, a, b, predicate) (__mmask16)((k) & ( \
     _mm256_movemask_ps(_mm256_cmp_ps((model_halves){a}.half[0], (model_halves){b}.half[0], predicate)) | \
     _mm256_movemask_ps(_mm256_cmp_ps((model_halves){a}.half[1], (model_halves){b}.half[1], predicate)) << 8))
@@ -141,6 +142,19 @@ static inline __attribute__((always_inline)) __m512 _mm512_fmadd_ps(__m512 a, __
     z.half[0] = _mm256_fmadd_ps(x.half[0], y.half[0], z.half[0]);
     z.half[1] = _mm256_fmadd_ps(x.half[1], y.half[1], z.half[1]);
     return z.whole;
+}
+
+static inline __m512 model_flush(__m512 x) {
+    return (__m512)((u32x16)x & ((u32x16)(((u32x16)x & 0x7f800000) != 0) | 0x80000000));
+}
+
+/* The odd product is added first. Denormals count as zero, in the operands and in each sum. */
+MODEL __m512 _mm512_dpbf16_ps(__m512 sums, __m512bh a, __m512bh b) {
+    for (int shift = 0; shift <= 16; shift += 16)
+        sums = _mm512_fmadd_ps(model_flush((__m512)((u32x16)a << shift & 0xffff0000)),
+                               model_flush((__m512)((u32x16)b << shift & 0xffff0000)),
+                               model_flush(sums));
+    return model_flush(sums);
 }
 
 #endif

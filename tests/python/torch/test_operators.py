@@ -92,7 +92,7 @@ def check_samples(name):
     parts = [cases[start : start + 50] for start in range(0, len(cases), 50)]
     # These tolerances are for f32 softmax weights. AMX rounds those of bf16 attention, which
     # test_attention.py and tests/kernels/test_attention_unit.c check by their own bounds.
-    rounds = name.endswith("dot_product_attention") and pliant.cpu_info().isa == "amx"
+    rounds = name.endswith("dot_product_attention") and pliant.cpu_info().has_matrix_unit
     with mock.patch.dict(os.environ, {"PLIANT_ISA": "avx512"} if rounds else {}):
         return set().union(*(check_without_fallback([name], part) for part in parts))
 

@@ -1,5 +1,6 @@
-/* Attention's softmax for AMX. With the generic one, it would take longer than QK and PV together.
- * A score's lane follows from its position, so the order of a sum is fixed. Part of isa_amx.c. */
+/* Attention's softmax for a matrix unit. With the generic one, it would take longer than QK and PV
+ * together. A score's lane follows from its position, so the order of a sum is fixed. Part of
+ * isa_avx512_bf16_operands.c. */
 
 INLINE bool sees_all_from(const score_row *row, int key) {
     return key >= row->first && key + UNIT_DEPTH <= row->last;
@@ -27,15 +28,15 @@ INLINE __m512 across_lanes(__m512 x, bool sums) {
 
 /* Computes e^x for x <= 0 in the `live` lanes, and 0 in the others. Lanes whose result is too small
  * to be normal are removed from `live`. The polynomial is the best cubic fit to 2^f for |f| <= 1/2
- * that equals `one` at 0. It is within 1.1e-4, a 35th of what rounding to bf16 may lose. */
-INLINE __m512 exponential(__m512 x, __m512 one, __mmask16 *live) {
+ * that is exact at 0. It is within 1.1e-4, a 35th of what rounding to bf16 may lose. */
+INLINE __m512 exponential(__m512 x, __mmask16 *live) {
     const __m512 log2_e = _mm512_set1_ps(1.44269504F), rounder = _mm512_set1_ps(0x1.8p23F);
     const __m512 whole = _mm512_fmadd_ps(x, log2_e, rounder) - rounder,
                  fraction = _mm512_fmadd_ps(x, log2_e, -whole);
     __m512 power =
         _mm512_fmadd_ps(_mm512_set1_ps(0.0550089516F), fraction, _mm512_set1_ps(0.242211014F));
     power = _mm512_fmadd_ps(power, fraction, _mm512_set1_ps(0.693282902F));
-    power = _mm512_fmadd_ps(power, fraction, one);
+    power = _mm512_fmadd_ps(power, fraction, _mm512_set1_ps(1));
     *live = _mm512_mask_cmp_ps_mask(*live, whole, _mm512_set1_ps(-125), _CMP_NLT_UQ);
     return _mm512_maskz_scalef_ps(*live, power, whole);
 }
@@ -82,7 +83,7 @@ static void softmax(const score_row *rows, int count, uint16_t *weights_left,
             __m512 weights[2];
             FOR_UNROLLED (v, 2)
                 weights[v] = exponential(_mm512_loadu_ps(row.scores + key + v * LANES) - shift,
-                                         _mm512_set1_ps(1), &(__mmask16){UINT16_MAX});
+                                         &(__mmask16){UINT16_MAX});
             sum += weights[0] + weights[1];
             _mm512_storeu_si512(to, round_to_bf16(weights[0], weights[1]));
         }
@@ -94,7 +95,8 @@ static void softmax(const score_row *rows, int count, uint16_t *weights_left,
 typedef struct {
     score_row row;
     const float *weight_gradients;
-    __m512 scale, shift, one, minus_delta;
+    __m512 scale, shift, minus_delta;
+    __m512 one; /* or NaN, for a row whose weights must be NaN */
 } gradient_row;
 
 typedef struct {
@@ -113,8 +115,8 @@ INLINE gradient_row gradient_row_of(const unit_softmax_gradient *slice, int r) {
                           slice->weight_gradients + real * LEFT_STRIDE,
                           _mm512_set1_ps(row.scale),
                           shift_for(has_max ? *row.given_max : -FLT_MAX),
-                          _mm512_set1_ps(has_max && !slice->nonfinite[real] ? 1 : NAN),
-                          _mm512_set1_ps(-delta * slice->factor)};
+                          _mm512_set1_ps(-delta * slice->factor),
+                          _mm512_set1_ps(has_max && !slice->nonfinite[real] ? 1 : NAN)};
 }
 
 INLINE gradient_block differentiate_block(const gradient_row *g, int key, __m512 factor) {
@@ -123,8 +125,8 @@ INLINE gradient_block differentiate_block(const gradient_row *g, int key, __m512
     FOR_UNROLLED (v, 2) {
         const int at = key + v * LANES;
         __mmask16 live = (__mmask16)(seen >> v * LANES);
-        weights[v] =
-            exponential(_mm512_loadu_ps(g->row.scores + at) * g->scale - g->shift, g->one, &live);
+        weights[v] = exponential(_mm512_loadu_ps(g->row.scores + at) * g->scale - g->shift, &live);
+        weights[v] = _mm512_maskz_mul_ps(live, weights[v], g->one);
         gradients[v] = _mm512_maskz_mul_ps(
             live, weights[v],
             _mm512_fmadd_ps(_mm512_loadu_ps(g->weight_gradients + at), factor, g->minus_delta));

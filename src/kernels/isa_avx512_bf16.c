@@ -1,0 +1,141 @@
+/* A matrix unit made of AVX512-BF16's vdpbf16ps, which adds two products to each of 16 sums: that
+ * of an odd position along the depth, and then that of the even position before it. Each addition
+ * rounds as a multiply-add does, and denormals count as zero. */
+#include "kernels/isa_avx512_bf16.h"
+
+#include <string.h>
+
+enum {
+    TILE_ROWS = 8, /* 16 sums cover the instruction's latency, which is 6 cycles on two pipes */
+    BLOCK_PAIRS = UNIT_DEPTH / 2,
+    STREAM_DEPTH = 128, /* a stream is multiplied this much at a time, while the next is fetched */
+};
+
+/* At most TILE_ROWS rows within one group of a left operand, times a panel. */
+typedef struct {
+    int64_t depth; /* a multiple of UNIT_DEPTH */
+    const uint16_t *left, *right;
+    float *result;
+    int64_t result_stride;
+    bool accumulate;
+    prefetcher *ahead;   /* with a packed panel */
+    const char *next;    /* with a panel as it is stored: memory to prefetch, ... */
+    int64_t next_stride; /* ... and how many bytes of it for each pair of rows */
+} tile;
+
+INLINE __m512 add_pairs(__m512 sums, __m512i left, __m512i right) {
+    return _mm512_dpbf16_ps(sums, (__m512bh)left, (__m512bh)right);
+}
+
+INLINE void add_outer_product(__m512 sums[TILE_ROWS][2], int rows, const uint16_t *left,
+                              const uint16_t *right, bool is_packed) {
+    const __m512i loaded[2] = {_mm512_loadu_si512(right), _mm512_loadu_si512(right + PANEL)};
+    __m512i weights[2];
+    FOR_UNROLLED (v, 2)
+        weights[v] = is_packed ? loaded[v] : interleave_rows(loaded[0], loaded[1], v);
+    FOR_UNROLLED (r, rows) {
+        int32_t pair;
+        memcpy(&pair, left + r * UNIT_DEPTH, sizeof pair);
+        FOR_UNROLLED (v, 2) sums[r][v] = add_pairs(sums[r][v], _mm512_set1_epi32(pair), weights[v]);
+    }
+}
+
+INLINE void multiply_rows(tile t, int rows, bool is_packed) {
+    __m512 sums[TILE_ROWS][2];
+    FOR_UNROLLED (r, rows)
+        FOR_UNROLLED (v, 2)
+            sums[r][v] = t.accumulate ? _mm512_loadu_ps(t.result + r * t.result_stride + v * LANES)
+                                      : _mm512_setzero_ps();
+    for (int64_t k = 0; k < t.depth; k += UNIT_DEPTH, t.left += TILE_ELEMENTS) {
+        if (is_packed) prefetch_share(t.ahead);
+        UNROLL_FOR_SPEED(4)
+        for (int pair = 0; pair < BLOCK_PAIRS; pair++, t.right += PAIR_ELEMENTS) {
+            if (is_packed) __builtin_prefetch(t.left + TILE_ELEMENTS + pair / 2 * UNIT_DEPTH);
+            if (!is_packed) {
+                __builtin_prefetch(t.next, 0, 2);
+                __builtin_prefetch(t.next + t.next_stride / 2, 0, 2);
+                t.next += t.next_stride;
+            }
+            add_outer_product(sums, rows, t.left + 2 * pair, t.right, is_packed);
+        }
+    }
+    FOR_UNROLLED (r, rows)
+        FOR_UNROLLED (v, 2)
+            _mm512_storeu_ps(t.result + r * t.result_stride + v * LANES, sums[r][v]);
+}
+
+#define DEFINE_TILES(rows)                                                      \
+    static void packed_##rows(const tile *t) { multiply_rows(*t, rows, true); } \
+    static void stored_##rows(const tile *t) { multiply_rows(*t, rows, false); }
+#define LIST_TILES(rows) [rows] = {stored_##rows, packed_##rows},
+#define FOR_EACH_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8)
+
+FOR_EACH_HEIGHT(DEFINE_TILES)
+
+/* Multiplies one group of at most UNIT_ROWS rows, in two nearly equal tiles if it needs two. */
+static void multiply_group(tile t, int64_t rows, bool is_packed) {
+    static void (*const kernels[][2])(const tile *) = {FOR_EACH_HEIGHT(LIST_TILES)};
+    const int64_t first = rows > TILE_ROWS ? rows / 2 : 0;
+    t.next_stride = first ? PAIR_BYTES / 2 : PAIR_BYTES;
+    if (first) {
+        kernels[first][is_packed](&t);
+        t.left += first * UNIT_DEPTH;
+        t.result += first * t.result_stride;
+        if (!is_packed) t.next += t.depth / 2 * t.next_stride;
+    }
+    kernels[rows - first][is_packed](&t);
+}
+
+static void multiply(const unit_product *p) {
+    prefetcher ahead =
+        prefetcher_of(p->prefetch, ceil_div(p->rows, TILE_ROWS) * (p->depth / UNIT_DEPTH));
+    for (int64_t row = 0; row < p->rows; row += UNIT_ROWS)
+        multiply_group((tile){p->depth, p->left + row / UNIT_ROWS * p->left_stride, p->right,
+                              p->result + row * p->result_stride, p->result_stride, p->accumulate,
+                              .ahead = &ahead},
+                       int_min(UNIT_ROWS, p->rows - row), true);
+}
+
+/* Pairs of rows are interleaved in registers, which pipes other than the multipliers do. */
+static void stream(const unit_stream *p) {
+    const int64_t whole = p->depth / UNIT_DEPTH * UNIT_DEPTH;
+    for (int64_t panel = 0; panel < p->panels; panel++) {
+        const uint16_t *right = p->right + panel * p->panel_stride;
+        float *result = p->result + panel * PANEL;
+        for (int64_t k = 0; k < whole; k += STREAM_DEPTH)
+            multiply_group((tile){int_min(STREAM_DEPTH, whole - k), p->left + k * UNIT_ROWS,
+                                  right + k * PANEL, result, p->result_stride, k > 0,
+                                  .next = (const char *)(right + (k + STREAM_DEPTH) * PANEL)},
+                           p->rows, false);
+        if (whole == p->depth && whole > 0) continue;
+        _Alignas(CACHE_LINE) uint16_t rest[UNIT_DEPTH * PANEL];
+        bf16_pack_right(
+            rest, &(matrix){right + whole * PANEL, PLI_BF16, p->depth - whole, PANEL, PANEL, 1},
+            NULL);
+        multiply(&(unit_product){p->rows, round_up(p->depth - whole, UNIT_DEPTH),
+                                 p->left + whole * UNIT_ROWS, .right = rest, result,
+                                 p->result_stride, .accumulate = whole > 0});
+    }
+}
+
+static double run_at_peak(int64_t rounds) {
+    enum { SUMS = 2 * TILE_ROWS };
+    static volatile int32_t seed = 0x3f55bf33; /* opaque, so that the loop cannot be folded away */
+    __m512 sums[SUMS];
+    const __m512i operand = _mm512_set1_epi32(seed);
+    FOR_UNROLLED (i, SUMS) sums[i] = (__m512)_mm512_set1_epi32(seed);
+    for (int64_t round = 0; round < rounds * BLOCK_PAIRS; round++)
+        FOR_UNROLLED (i, SUMS) sums[i] = add_pairs(sums[i], operand, operand);
+    float total = 0;
+    FOR_UNROLLED (i, SUMS) total += sums[i][0];
+    return total > 0 ? 2.0 * TILE_ROWS * UNIT_DEPTH * PANEL * (double)rounds : 0;
+}
+
+static void needs_no_setup(void) {}
+
+const matrix_unit avx512_bf16 = {.begin = needs_no_setup,
+                                 .end = needs_no_setup,
+                                 .multiply = multiply,
+                                 .stream = stream,
+                                 .run_at_peak = run_at_peak,
+                                 BF16_OPERANDS};
