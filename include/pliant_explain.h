@@ -26,6 +26,10 @@ typedef enum {
 /* Free the text with pli_text_free. */
 PLI_API char *pli_explanation_print(const pli_explanation *explanation, pli_explanation_form form);
 
+/* As pli_program_state, but false, with no error, past the last state. */
+PLI_API bool pli_explanation_state(const pli_explanation *explanation, int index, const char **name,
+                                   const char **type);
+
 /* ---- Memory ---------------------------------------------------------------------------------- */
 
 typedef struct {

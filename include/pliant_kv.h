@@ -1,9 +1,11 @@
-/* KV caches for any attention, built on pliant.h. Errors and option structs work as they do there.
+/* Caches of keys and values for any attention, and of each row's state for recurrent layers. They
+ * are built on pliant.h, and errors and option structs work as they do there.
  *
  * In a graph:
  *   1. Choose a lifetime.         pli_kv_new
  *   2. Announce the new tokens.   pli_kv_advance, which gives their positions
- *   3. Attend, in each layer.     pli_kv_attention
+ *   3. Run each layer.            pli_kv_attention, pli_kv_causal_conv, pli_kv_linear_attention,
+ *                                 or pli_kv_state and pli_kv_set_state
  *
  * Between calls, if the caller owns the cache:
  *   pli_kv_cache_new, pli_kv_cache_run, pli_kv_cache_reset, _rewind, _fork, _reorder, _save */
@@ -11,6 +13,8 @@
 #define PLIANT_KV_H
 
 #include "pliant.h"
+#include "pliant_explain.h"
+#include "pliant_recurrent.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -50,10 +54,10 @@ typedef struct {
 
 /* Appends tokens to every row, and gives their positions: i64[batch..., tokens]. Only the shape of
  * x is used, [batch..., tokens, ...], where `token_axis` is the axis of the tokens. Each layer must
- * then attend once, in the same loop or condition; until all have, the rows do not grow.
+ * then run once, in the same loop or condition; until all have, the rows do not grow.
  *
- * Padding is not kept, its position is 0, and its attention gives zeros. In a loop, the tokens of
- * rows that have finished count as padding. */
+ * Padding is not kept, its position is 0, and the layers here give zeros for it. In a loop, the
+ * tokens of rows that have finished count as padding. */
 PLI_API pli_value *pli_kv_advance(pli_kv *kv, pli_value *x, int token_axis,
                                   const pli_kv_advance_options *options);
 
@@ -73,11 +77,34 @@ PLI_API pli_value *pli_kv_key_positions(pli_kv *kv, pli_value *window);
 PLI_API pli_status pli_kv_history(pli_kv *kv, const char *layer, pli_value *k, pli_value *v,
                                   pli_value *window, pli_value **keys, pli_value **values);
 
+/* -- Recurrent layers --
+ *
+ * Such a layer keeps one state of a fixed size for each row. States are never rounded. */
+
+/* Begins a layer of your own, and gives each row's state before the new tokens: [batch...,
+ * shape...], or [rows, shape...] if ragged. An empty row has zeros. The shape is constant. A layer
+ * with several states gives each a name. */
+PLI_API pli_value *pli_kv_state(pli_kv *kv, const char *layer, pli_dtype dtype, int rank,
+                                pli_value *const *shape);
+
+/* Ends that layer, with each row's state after its real tokens. A row that has none keeps its
+ * state, whatever `next` holds for it. */
+PLI_API pli_status pli_kv_set_state(pli_kv *kv, const char *layer, pli_value *next);
+
+/* pli_causal_conv of x [batch..., tokens, channels], with the history in the cache. */
+PLI_API pli_value *pli_kv_causal_conv(pli_kv *kv, const char *layer, pli_value *x, pli_value *taps);
+
+/* pli_linear_attention of q, k and v [batch..., tokens, heads, size], with the states in the cache.
+ * Set only log_decay and beta, which broadcast to [batch..., tokens, value heads]. */
+PLI_API pli_value *pli_kv_linear_attention(pli_kv *kv, const char *layer, pli_value *q,
+                                           pli_value *k, pli_value *v,
+                                           const pli_linear_attention_options *options);
+
 /* ---- Caller-owned caches ---------------------------------------------------------------------
  *
- * A list of rows, each with its own length, in pages that rows may share. It takes its layers from
- * the first program or file that it meets, and refuses any with other layers. Nothing here
- * compiles. One call at a time. */
+ * A list of rows, each with its own length, in pages and states that rows may share. It takes its
+ * layers from the first program or file that it meets, and refuses any with other layers. Nothing
+ * here compiles. One call at a time. */
 
 typedef struct pli_kv_cache pli_kv_cache;
 
@@ -119,7 +146,7 @@ PLI_API int pli_kv_cache_rows(const pli_kv_cache *cache);
 /* A row's count of tokens, which is its next position. -1, with an error, for no such row. */
 PLI_API int64_t pli_kv_cache_length(const pli_kv_cache *cache, int row);
 
-/* -- None of these reads or writes a key or a value -- */
+/* -- None of these reads or writes a key, a value or a state -- */
 
 #define PLI_ALL_ROWS (-1)
 
@@ -128,9 +155,21 @@ PLI_API pli_status pli_kv_cache_reset(pli_kv_cache *cache, int row);
 
 /* Keeps a row's first `length` tokens. That must be 0, or between the row's rewind limit and its
  * length. The limit is 0 until a sliding window has dropped tokens. For a row that does not exist
- * it is -1, with an error. */
+ * it is -1, with an error.
+ *
+ * With recurrent layers a row can go back only to a snapshot, and loses the later ones. Its limit
+ * is its first snapshot, or with none its length. */
 PLI_API pli_status pli_kv_cache_rewind(pli_kv_cache *cache, int row, int64_t length);
 PLI_API int64_t pli_kv_cache_rewind_limit(const pli_kv_cache *cache, int row);
+
+/* The greatest length, up to `most`, that a row can rewind to. -1, with an error, as above. */
+PLI_API int64_t pli_kv_cache_rewind_point(const pli_kv_cache *cache, int row, int64_t most);
+
+/* Keeps a row's present states, so that it can rewind to this length. Its forks can too. A snapshot
+ * lasts until it is dropped, or a sliding window has passed it. Neither call does anything without
+ * recurrent layers, and dropping a snapshot that is not there does nothing. */
+PLI_API pli_status pli_kv_cache_snapshot(pli_kv_cache *cache, int row);
+PLI_API pli_status pli_kv_cache_drop_snapshot(pli_kv_cache *cache, int row, int64_t length);
 
 /* Adds empty rows at the end; removes a row, so that later ones move down by one. */
 PLI_API pli_status pli_kv_cache_add_rows(pli_kv_cache *cache, int count);
@@ -151,12 +190,26 @@ PLI_API pli_status pli_kv_cache_trim(pli_kv_cache *cache);
 typedef struct {
     size_t size;
     int layers;
-    int64_t tokens;     /* the sum of the rows' lengths */
-    int64_t live_bytes; /* of the pages that rows hold; a shared one counts once */
-    int64_t bytes;      /* of all pages */
+    int64_t tokens;       /* the sum of the rows' lengths */
+    int64_t live_bytes;   /* of the pages and states that rows hold; a shared one counts once */
+    int64_t bytes;        /* of all pages and states */
+    int64_t state_bytes;  /* of one row's states, or one snapshot */
+    int recurrent_layers; /* how many of `layers` keep a state */
 } pli_kv_cache_info;
 
 PLI_API pli_status pli_kv_cache_get_info(const pli_kv_cache *cache, pli_kv_cache_info *info);
+
+typedef struct {
+    size_t size;
+    int64_t rows, length; /* the tokens of each row */
+    int64_t chunk;        /* the most tokens that a call appends to a row; default: `length` */
+    int snapshots;        /* of each row */
+} pli_kv_sizes;
+
+/* The most bytes that a cache holds during a call of the explained program, if no rows share any
+ * and it has no rewind_margin. */
+PLI_API pli_status pli_kv_cache_bytes(const pli_explanation *explanation, const pli_kv_sizes *sizes,
+                                      int64_t *bytes);
 
 /* Saves all rows as one file, written whole or not at all: see docs/reference/caches.md. A hash of
  * `weights` identifies the model, and loading refuses another. If both calls get NULL, only the

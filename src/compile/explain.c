@@ -278,6 +278,12 @@ pli_explanation *pli_explain(const pli_graph *graph) {
     return NULL;
 }
 
+bool pli_explanation_state(const pli_explanation *explanation, int index, const char **name,
+                           const char **type) {
+    return explanation && index >= 0 && index < explanation->ports[PORT_STATE].count &&
+           pli_program_state(explanation->compiled->plan, index, name, type) == PLI_OK;
+}
+
 void pli_explanation_free(pli_explanation *explanation) {
     if (explanation) compilation_free(explanation->compiled);
     mem_free(explanation);

@@ -106,6 +106,37 @@ RIG_TEST(a_cache_in_a_loop) {
     assert_output(r, 0, "f32[1,1,1] 1.5");
 }
 
+#include "caches/recurrent-layers-top.inc"
+
+/* Leaves the rig with the block's program, and gives a cache of one row for it. */
+static pli_kv_cache *averaged(rig *r, pli_graph *g) {
+    pli_value *x = pli_input(g, "x", "f32[rows, n, 1]"), *rate = pli_float(g, 0.5);
+    pli_kv_lifetime lifetime = PLI_KV_CALLER_OWNED;
+#include "caches/recurrent-layers.inc"
+    rig_compile(r, g);
+    return pli_kv_cache_new(&(pli_kv_cache_options){sizeof(pli_kv_cache_options), .rows = 1});
+}
+
+static void average(rig *r, pli_kv_cache *cache, pli_tensor values) {
+    pli_kv_call call = {sizeof call, .tokens = values.shape[0]};
+    pli_tensor x = viewed(values, SHAPE(1, call.tokens, 1), NULL);
+    pli_tensor_free(r->outputs);
+    assert_ok(pli_kv_cache_run(cache, &call, r->runner, r->program, 1, &x, 1, r->outputs));
+}
+
+RIG_TEST(a_recurrent_layer_and_its_snapshot) {
+    pli_kv_cache *cache = averaged(r, g);
+    average(r, cache, F32S(4, 6));
+    assert_output(r, 0, "f32[1,2,1] 2 4");
+    int64_t common = 3;
+#define ask_a_question(cache) average(r, cache, F32S(100, 200))
+#include "caches/snapshots.inc"
+    assert_int_equal(kept, 2);
+    average(r, cache, F32S(8));
+    assert_output(r, 0, "f32[1,1,1] 6");
+    pli_kv_cache_free(cache);
+}
+
 /* With `ragged` it takes two rows and their offsets; without, the first token of x. */
 static pli_program *cached_program(rig *r, bool ragged) {
     pli_graph *g = rig_graph(r);
@@ -196,6 +227,7 @@ int main(void) {
         ON(INTERPRETER, stopping_early),
         ON(INTERPRETER, conditions),
         ON(INTERPRETER, a_cache_in_a_loop),
+        ON(INTERPRETER, a_recurrent_layer_and_its_snapshot),
         ON(INTERPRETER, a_cache_between_calls),
         ON(INTERPRETER, training),
         cmocka_unit_test(ranks),

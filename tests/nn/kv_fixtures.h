@@ -32,6 +32,13 @@ static inline pli_value *probe(pli_kv *kv, const char *layer, pli_value *x, int6
     return pli_squeeze(pli_squeeze(mean, -1), -1);
 }
 
+/* A recurrent layer on x [batch..., tokens]: the sum of each row's values so far. */
+static inline pli_value *running_sum(pli_kv *kv, const char *layer, pli_value *x) {
+    pli_value *before = pli_kv_state(kv, layer, pli_dtype_of(x), 0, NULL);
+    pli_kv_set_state(kv, layer, pli_add(before, pli_sum(x, -1)));
+    return pli_add(pli_unsqueeze(before, -1), pli_cumsum(x, -1));
+}
+
 /* f32[rows, n] -> means and positions. */
 static inline pli_program *probe_program(rig *r, const char *layer, int64_t window) {
     pli_graph *g = rig_graph(r);

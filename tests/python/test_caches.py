@@ -128,3 +128,32 @@ def test_a_cache_may_stand_anywhere_among_the_arguments(arrange):
 def test_a_second_cache_is_refused_by_name():
     with pytest.raises(pliant.ArgumentError, match=r"caches\[1\]: a call takes one KVCache"):
         pliant.jit(lambda caches: 0)([KVCache(), KVCache()])
+
+
+def recurrent(x, cache):
+    cache.advance(x)
+    before = cache.state("sum", [2])
+    cache.set_state("sum", before + x.sum(1))
+    sums = before[:, None] + x.cumsum(1)
+    changes = cache.causal_conv("conv", sums, np.float32([[-1, 1], [-1, 1]]))[..., None, :]
+    ones = changes * 0 + 1
+    return cache.linear_attention("scan", ones, ones, changes, log_decay=np.log(0.5))[..., 0, :]
+
+
+def test_recurrent_layers_keep_their_states_and_rewind_to_a_snapshot():
+    x = np.arange(10, dtype=np.float32).reshape(1, 5, 2)
+    wanted = 2 * np.stack([sum(x[:, s] / 2 ** (t - s) for s in range(t + 1)) for t in range(5)], 1)
+    whole = pliant.jit(lambda x: recurrent(x, KVCache.uncached()))(x)
+    np.testing.assert_allclose(whole, wanted, rtol=1e-6)
+
+    run, cache = pliant.jit(recurrent), KVCache()
+    assert np.array_equal(run(x[:, :2], cache), whole[:, :2])
+    cache.snapshot(0)
+    run(-x, cache)
+    with pytest.raises(pliant.ArgumentError, match="snapshot"):
+        cache.rewind(0, 4)
+    cache.rewind(0, cache.rewind_point(0, 4))
+    assert np.array_equal(run(x[:, 2:], cache), whole[:, 2:])
+    cache.drop_snapshot(0, 2)
+    assert cache.rewind_point(0, 4) == 0 and run.stats.compiles == 1
+    assert cache.info["recurrent_layers"] == 3 and cache.info["state_bytes"] == 4 * (2 + 2 + 4)

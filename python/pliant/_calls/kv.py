@@ -1,4 +1,4 @@
-"""KVCache: keys and values for any attention, kept by the caller or for the length of one call."""
+"""KVCache: keys, values and recurrent states, kept by the caller or for the length of one call."""
 
 from __future__ import annotations
 
@@ -38,8 +38,9 @@ def _checked(number: int) -> int:
 
 
 class KVCache(PerCall):
-    """Model code calls `advance` once for new tokens, and then `attention` in each layer. It is the
-    same for each of a cache's three lifetimes:
+    """Model code calls `advance` once for new tokens, and then in each layer `attention`,
+    `causal_conv`, `linear_attention`, or `state` and `set_state`. It is the same for each of a
+    cache's three lifetimes:
 
     - Made outside a traced function, a cache is the caller's. Pass it as an argument. It has `rows`
       sequences of their own lengths, in pages that rows may share. `capacity` limits a row, and
@@ -145,6 +146,8 @@ class KVCache(PerCall):
         bias: Any = None,
         dropout: Any = None,
         dropout_key: Any = None,
+        soft_cap: Any = None,
+        position_bias: Any = None,
     ) -> Array:
         """Keeps k and v under the layer's name, and gives causal attention of q over that layer's
         keys so far. All three are [batch..., tokens, heads, size]. For a mask or a bias, see
@@ -159,6 +162,8 @@ class KVCache(PerCall):
             bias=bias,
             dropout=dropout,
             dropout_key=dropout_key,
+            soft_cap=soft_cap,
+            position_bias=position_bias,
         )
         return Array(
             current(), self._op("attention", str(layer), queries, value_of(k), value_of(v), options)
@@ -180,6 +185,31 @@ class KVCache(PerCall):
         size = None if window is None else size_of(window)
         self._op("history", str(layer), value_of(k), value_of(v), size, found, found + 1)
         return Array(trace, trace.graph.wrap(found[0])), Array(trace, trace.graph.wrap(found[1]))
+
+    def state(self, layer: str | int, shape: Sequence[Any], dtype: Any = "float32") -> Array:
+        """Begins a recurrent layer of your own, and gives each row's state before the new tokens:
+        [batch..., *shape], or [rows, *shape] if ragged. An empty row has zeros."""
+        sizes = [size_of(size) for size in shape]
+        return Array(current(), self._op("state", str(layer), dtype_name(dtype), sizes))
+
+    def set_state(self, layer: str | int, state: Any) -> None:
+        """Ends that layer, with each row's state after its real tokens. A row that has none keeps
+        its state."""
+        self._op("set_state", str(layer), value_of(state))
+
+    def causal_conv(self, layer: str | int, x: Any, taps: Any) -> Array:
+        """The depthwise causal convolution of x [batch..., tokens, channels] with taps [channels,
+        width], which goes on from the layer's earlier tokens."""
+        return Array(current(), self._op("causal_conv", str(layer), value_of(x), value_of(taps)))
+
+    def linear_attention(
+        self, layer: str | int, q: Any, k: Any, v: Any, *, log_decay: Any = None, beta: Any = None
+    ) -> Array:
+        """`pliant.nn.linear_attention` of q, k and v [batch..., tokens, heads, size], which goes on
+        from the layer's state. The gates broadcast to [batch..., tokens, value heads]."""
+        operands = value_of(q), value_of(k), value_of(v)
+        gates = {"log_decay": optional_value(log_decay), "beta": optional_value(beta)}
+        return Array(current(), self._op("linear_attention", str(layer), *operands, gates))
 
     # ---- Between calls. None of this compiles. ----
 
@@ -203,7 +233,7 @@ class KVCache(PerCall):
 
     @property
     def info(self) -> dict[str, int]:
-        """`layers`, `tokens`, `live_bytes` and `bytes`."""
+        """`layers`, `recurrent_layers`, `tokens`, `live_bytes`, `bytes` and `state_bytes`."""
         return dict(
             self._ask(
                 lambda cache: read_info("pli_kv_cache_info", lib.pli_kv_cache_get_info, cache)
@@ -217,11 +247,23 @@ class KVCache(PerCall):
         self._do(lib.pli_kv_cache_reset, lib.PLI_ALL_ROWS if row is None else row)
 
     def rewind(self, row: int, length: int) -> None:
-        """Keeps a row's first tokens: none, or at least `rewind_limit(row)`."""
+        """Keeps a row's first tokens: none, or at least `rewind_limit(row)`. With recurrent
+        layers, the length must be that of a snapshot."""
         self._do(lib.pli_kv_cache_rewind, row, length)
 
     def rewind_limit(self, row: int) -> int:
         return _checked(self._ask(lambda cache: lib.pli_kv_cache_rewind_limit(cache, row)))
+
+    def rewind_point(self, row: int, most: int) -> int:
+        """The greatest length, up to `most`, that a row can rewind to."""
+        return _checked(self._ask(lambda cache: lib.pli_kv_cache_rewind_point(cache, row, most)))
+
+    def snapshot(self, row: int) -> None:
+        """Keeps a row's recurrent states, so that it can rewind to its present length."""
+        self._do(lib.pli_kv_cache_snapshot, row)
+
+    def drop_snapshot(self, row: int, length: int) -> None:
+        self._do(lib.pli_kv_cache_drop_snapshot, row, length)
 
     def add_rows(self, count: int = 1) -> None:
         self._do(lib.pli_kv_cache_add_rows, count)

@@ -83,10 +83,10 @@ pli_status checksummed_check_version(const checksummed_format *format,
                                      const pli_tensor_file *file) {
     int64_t version;
     TRY(checksummed_read_integer(format, file, format->version_name, &version));
-    if (version == format->version) return PLI_OK;
+    if (version >= 1 && version <= format->version) return PLI_OK;
     return FAIL(PLI_ERROR_UNSUPPORTED,
-                "the %s has version %" PRId64 ", and Pliant %s reads version %d", format->noun,
-                version, PLI_VERSION, format->version);
+                "the %s has version %" PRId64 ", and Pliant %s reads up to version %d",
+                format->noun, version, PLI_VERSION, format->version);
 }
 
 pli_status checksummed_verify(const checksummed_format *format, const pli_tensor_file *file) {

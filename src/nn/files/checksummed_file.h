@@ -9,7 +9,7 @@
 typedef struct {
     const char *noun; /* what messages call such a file */
     const char *version_name;
-    int version;
+    int version; /* the one that is written; earlier ones are read too */
 } checksummed_format;
 
 typedef struct {

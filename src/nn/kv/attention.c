@@ -1,75 +1,14 @@
 /* Attention through a KV cache, and access to the cached keys and values for custom attention. */
 #include "base/options.h"
-#include "base/tensor.h"
 #include "nn/kv/graph.h"
 
-#include <string.h>
-
-/* Opens a scope for the function's messages. False if the cache cannot be used. */
-static bool enter(const pli_kv *kv, const char *function, const char *layer) {
-    pli_scope_push(kv->graph, "%s%s%s%s", function, layer ? "(" : "", layer ? layer : "",
-                   layer ? ")" : "");
-    if (kv->advances == 0) pli_graph_fail(kv->graph, "call pli_kv_advance first");
-    return pli_graph_status(kv->graph) == PLI_OK;
-}
-
-static kv_layer *find_layer(pli_kv *kv, const char *name) {
-    for (kv_layer *layer = kv->layers; layer; layer = layer->next)
-        if (strcmp(layer->name, name) == 0) return layer;
-    kv_layer *layer = pli_graph_allocate(kv->graph, sizeof *layer + strlen(name) + 1);
-    if (!layer) return NULL;
-    memcpy(layer->name, name, strlen(name));
-    layer->next = kv->layers;
-    return kv->layers = layer;
-}
-
-/* Checks that a layer attends once after each pli_kv_advance. If it missed some tokens, or appended
- * them twice, it would read slots that nothing wrote. */
-static kv_layer *claim_layer(pli_kv *kv, const char *name) {
-    if (pli_block_depth(kv->graph) != kv->tokens.depth)
-        pli_graph_fail(kv->graph, "a layer must attend in the same loop or condition as its "
-                                  "pli_kv_advance");
-    kv_layer *layer = name && *name ? find_layer(kv, name) : NULL;
-    if (layer && ++layer->advances == kv->advances) return layer;
-    pli_graph_fail(kv->graph, !layer ? "the layer needs a name"
-                              : layer->advances > kv->advances
-                                  ? "this layer has attended since the latest pli_kv_advance; "
-                                    "give each layer a name of its own"
-                                  : "this layer did not attend after an earlier pli_kv_advance");
-    return NULL;
-}
-
-/* Checks q, k or v, and returns it as a per-token value with zeros for padding. */
-static pli_value *read_heads(const pli_kv *kv, const char *name, pli_value *x) {
-    const kv_tokens *tokens = &kv->tokens;
-    bool fits = pli_graph_of(x) == kv->graph && pli_rank(x) == tokens->rank + 2 &&
-                dtype_is_real(pli_dtype_of(x));
-    for (int axis = 0; fits && axis < tokens->rank; axis++) {
-        pli_value *same = pli_eq(pli_dim(x, axis), tokens->shape[axis]);
-        fits = pli_prove(same) != PLI_NO;
-        if (fits) pli_require(same, "the tokens of a layer and of pli_kv_advance");
-    }
-    if (fits) return kv_without_padding(tokens, kv_with_rows(tokens, x));
-    return pli_graph_fail(kv->graph,
-                          "%s must be floats, with the %d leading axes that pli_kv_advance was "
-                          "given and then heads and their size",
-                          name, tokens->rank);
-}
-
-/* Rows grow only once every layer has appended the new tokens, so a cache never has gaps. */
-static void commit_if_complete(const pli_kv *kv) {
-    for (const kv_layer *layer = kv->layers; layer; layer = layer->next)
-        if (layer->advances != kv->advances) return;
-    if (kv->lengths) pli_write(kv->lengths, kv->tokens.lengths);
-}
-
 static bool append_both(pli_kv *kv, const char *name, const kv_slots *slots,
-                        pli_value *both[KV_KINDS]) {
-    kv_layer *layer = claim_layer(kv, name);
-    for (kv_kind kind = 0; layer && kind < KV_KINDS; kind++)
+                        pli_value *both[KV_ATTENTION_KINDS]) {
+    kv_layer *layer = kv_claim_layer(kv, name, false);
+    for (kv_kind kind = 0; layer && kind <= KV_VALUES; kind++)
         both[kind] = kv_append(kv, layer, kind, slots,
-                               read_heads(kv, kind == KV_KEYS ? "k" : "v", both[kind]));
-    commit_if_complete(kv);
+                               kv_read_tokens(kv, kind == KV_KEYS ? "k" : "v", both[kind], 2));
+    kv_commit_if_complete(kv);
     return layer && both[KV_KEYS] && both[KV_VALUES];
 }
 
@@ -105,7 +44,7 @@ static pli_value *attend(pli_kv *kv, const char *layer, pli_value *q, pli_value 
         return pli_graph_fail(kv->graph, "the cache sets offsets, key_lengths and page_table; give "
                                          "offsets to pli_kv_advance");
     kv_slots slots = kv_slots_for(kv, options.window);
-    pli_value *both[KV_KINDS] = {k, v};
+    pli_value *both[KV_ATTENTION_KINDS] = {k, v};
     if (!append_both(kv, layer, &slots, both)) return NULL;
 
     options.size = sizeof options;
@@ -121,7 +60,7 @@ static pli_value *attend(pli_kv *kv, const char *layer, pli_value *q, pli_value 
             options.dropout_key = key_for_origins(tokens, options.dropout_key, slots.origins);
     }
     pli_value *attended =
-        pli_attention(read_heads(kv, "q", q), both[KV_KEYS], both[KV_VALUES], &options);
+        pli_attention(kv_read_tokens(kv, "q", q, 2), both[KV_KEYS], both[KV_VALUES], &options);
     return kv_with_batch_axes(tokens, kv_without_padding(tokens, attended));
 }
 
@@ -129,7 +68,7 @@ pli_value *pli_kv_attention(pli_kv *kv, const char *layer, pli_value *q, pli_val
                             const pli_attention_options *options) {
     if (!kv) return pli_graph_fail(pli_graph_of(q), "pli_kv_attention: the cache is NULL");
     pli_value *attended =
-        enter(kv, "pli_kv_attention", layer) ? attend(kv, layer, q, k, v, options) : NULL;
+        kv_enter(kv, "pli_kv_attention", layer) ? attend(kv, layer, q, k, v, options) : NULL;
     pli_scope_pop(kv->graph);
     return attended;
 }
@@ -161,13 +100,13 @@ static pli_value *key_positions(const pli_kv *kv, pli_value *window) {
 pli_value *pli_kv_key_positions(pli_kv *kv, pli_value *window) {
     if (!kv) return NULL;
     pli_value *positions =
-        enter(kv, "pli_kv_key_positions", NULL) ? key_positions(kv, window) : NULL;
+        kv_enter(kv, "pli_kv_key_positions", NULL) ? key_positions(kv, window) : NULL;
     pli_scope_pop(kv->graph);
     return positions;
 }
 
 static void read_history(pli_kv *kv, const char *layer, pli_value *window,
-                         pli_value *both[KV_KINDS]) {
+                         pli_value *both[KV_ATTENTION_KINDS]) {
     const kv_tokens *tokens = &kv->tokens;
     if (tokens->offsets) pli_graph_fail(kv->graph, "ragged rows have no common axis of keys");
     kv_slots slots = kv_slots_for(kv, window);
@@ -177,7 +116,7 @@ static void read_history(pli_kv *kv, const char *layer, pli_value *window,
     pli_value *live =
         is_seen(key, pli_unsqueeze(tokens->starts, 1), pli_unsqueeze(tokens->lengths, 1), window);
     live = pli_unsqueeze(pli_unsqueeze(live, -1), -1);
-    for (kv_kind kind = 0; kind < KV_KINDS; kind++) {
+    for (kv_kind kind = 0; kind <= KV_VALUES; kind++) {
         if (slots.table) both[kind] = pli_flatten(pli_gather(both[kind], 0, slots.table), 1, 2);
         both[kind] = kv_with_batch_axes(tokens, pli_where(live, both[kind], zero));
     }
@@ -186,11 +125,11 @@ static void read_history(pli_kv *kv, const char *layer, pli_value *window,
 pli_status pli_kv_history(pli_kv *kv, const char *layer, pli_value *k, pli_value *v,
                           pli_value *window, pli_value **keys, pli_value **values) {
     pli_graph *graph = kv ? kv->graph : pli_graph_of(k);
-    pli_value *both[KV_KINDS] = {k, v};
+    pli_value *both[KV_ATTENTION_KINDS] = {k, v};
     if (!kv || !keys || !values) {
         pli_graph_fail(graph, "pli_kv_history: the cache or a place for a result is NULL");
     } else {
-        if (enter(kv, "pli_kv_history", layer)) read_history(kv, layer, window, both);
+        if (kv_enter(kv, "pli_kv_history", layer)) read_history(kv, layer, window, both);
         pli_scope_pop(graph);
     }
     pli_status status = pli_graph_status(graph);

@@ -72,13 +72,17 @@ pli_status pli_kv_cache_reset(pli_kv_cache *cache, int row) {
 
 int64_t pli_kv_cache_rewind_limit(const pli_kv_cache *cache, int row) {
     if (kv_cache_check_row(cache, row) != PLI_OK) return -1;
-    const kv_page_list *lists = cache->rows[row].lists;
-    int64_t limit = 0;
-    for (int i = 0; lists && i < cache->layers.pools.count; i++)
-        if (lists[i].first > 0)
-            limit = int_max(limit, lists[i].first * KV_PAGE_TOKENS +
-                                       cache->layers.pools.items[i].window - 1);
-    return limit;
+    const kv_row *own = &cache->rows[row];
+    if (!kv_has_states(&cache->layers)) return kv_row_window_limit(&cache->layers, own);
+    return own->snapshot_count > 0 ? own->snapshots[0] : own->length;
+}
+
+int64_t pli_kv_cache_rewind_point(const pli_kv_cache *cache, int row, int64_t most) {
+    if (kv_cache_check_row(cache, row) != PLI_OK) return -1;
+    const kv_row *own = &cache->rows[row];
+    if (most >= own->length) return own->length;
+    if (most < pli_kv_cache_rewind_limit(cache, row)) return 0;
+    return kv_has_states(&cache->layers) ? own->snapshots[kv_snapshots_up_to(own, most) - 1] : most;
 }
 
 pli_status pli_kv_cache_rewind(pli_kv_cache *cache, int row, int64_t length) {
@@ -88,12 +92,34 @@ pli_status pli_kv_cache_rewind(pli_kv_cache *cache, int row, int64_t length) {
         return FAIL(PLI_ERROR_ARGUMENT,
                     "cannot rewind row %d of the KV cache to %" PRId64 " tokens: it has %" PRId64,
                     row, length, cache->rows[row].length);
-    if (length > 0 && length < limit)
+    int64_t nearest = pli_kv_cache_rewind_point(cache, row, length);
+    if (nearest != length && kv_has_states(&cache->layers))
+        return FAIL(PLI_ERROR_ARGUMENT,
+                    "cannot rewind row %d of the KV cache to %" PRId64
+                    " tokens: recurrent layers go back only to a snapshot or to 0, and the nearest "
+                    "such length below is %" PRId64,
+                    row, length, nearest);
+    if (nearest != length)
         return FAIL(PLI_ERROR_ARGUMENT,
                     "cannot rewind row %d of the KV cache to %" PRId64
                     " tokens: its window has moved on, and allows no fewer than %" PRId64,
                     row, length, limit);
     kv_row_truncate(&cache->layers, &cache->rows[row], length);
+    return PLI_OK;
+}
+
+pli_status pli_kv_cache_snapshot(pli_kv_cache *cache, int row) {
+    TRY(kv_cache_check_row(cache, row));
+    bool has_state = kv_has_states(&cache->layers) && cache->rows[row].length > 0;
+    return has_state ? kv_snapshot_add(&cache->layers, &cache->rows[row]) : PLI_OK;
+}
+
+pli_status pli_kv_cache_drop_snapshot(pli_kv_cache *cache, int row, int64_t length) {
+    TRY(kv_cache_check_row(cache, row));
+    kv_row *own = &cache->rows[row];
+    size_t count = kv_snapshots_up_to(own, length);
+    if (count > 0 && own->snapshots[count - 1] == length)
+        kv_snapshot_drop(&cache->layers, own, count - 1);
     return PLI_OK;
 }
 
@@ -185,13 +211,15 @@ pli_status pli_kv_cache_trim(pli_kv_cache *cache) {
 pli_status pli_kv_cache_get_info(const pli_kv_cache *cache, pli_kv_cache_info *info) {
     TRY(kv_cache_check(cache));
     const kv_layers *layers = &cache->layers;
-    pli_kv_cache_info ours = {.layers = layers->tensors.count / KV_KINDS};
+    pli_kv_cache_info ours = {.layers = kv_layer_count(layers->counts),
+                              .recurrent_layers = layers->counts[KV_STATES]};
     for (int row = 0; row < cache->row_count; row++) ours.tokens += cache->rows[row].length;
     for (int i = 0; i < layers->tensors.count; i++) {
         const kv_tensor *tensor = layers->tensors.items[i];
         const kv_pool *pool = &layers->pools.items[tensor->pool];
         ours.live_bytes += kv_page_bytes(tensor) * (int64_t)kv_pool_live(pool);
         ours.bytes += kv_page_bytes(tensor) * (int64_t)pool->page_count;
+        if (tensor->kind == KV_STATES) ours.state_bytes += kv_page_bytes(tensor);
     }
     return options_write(info, &ours, sizeof ours, "pli_kv_cache_info");
 }

@@ -26,8 +26,10 @@ typedef struct {
 
 typedef struct kv_layer {
     struct kv_layer *next;
-    int advances;                   /* how many calls of pli_kv_advance it has attended after */
+    int advances;                   /* how many calls of pli_kv_advance it has run after */
     pli_variable *stored[KV_KINDS]; /* if call-scoped */
+    pli_value *old_state;           /* [rows, ...], from pli_kv_state until pli_kv_set_state */
+    bool recurrent;
     char name[];
 } kv_layer;
 
@@ -44,6 +46,23 @@ struct pli_kv {
     kv_tokens tokens;
     kv_layer *layers;
 };
+
+/* Opens a scope for the function's messages. False if the cache cannot be used. */
+bool kv_enter(const pli_kv *kv, const char *function, const char *layer);
+
+/* NULL, with no error, if the cache has no such layer. */
+kv_layer *kv_find_layer(const pli_kv *kv, const char *name);
+
+/* Checks that a layer runs once after each pli_kv_advance. If it missed some tokens, or appended
+ * them twice, it would read slots that nothing wrote. */
+kv_layer *kv_claim_layer(pli_kv *kv, const char *name, bool recurrent);
+
+/* Rows grow only once every layer has taken the new tokens, so a cache never has gaps. */
+void kv_commit_if_complete(const pli_kv *kv);
+
+/* Checks that x is floats with the tokens' axes and `trailing` more, and returns it as a per-token
+ * value with zeros for padding. */
+pli_value *kv_read_tokens(const pli_kv *kv, const char *name, pli_value *x, int trailing);
 
 /* The slots that hold the rows' keys, for all layers with the same window. */
 typedef struct {

@@ -14,14 +14,25 @@
 #define KV_TABLE KV_PREFIX "table/"
 #define KV_ORIGINS KV_PREFIX "origins/"
 
-/* A layer's pages are KV_PREFIX "keys/WINDOW/LAYER" and KV_PREFIX "values/WINDOW/LAYER". */
-typedef enum { KV_KEYS, KV_VALUES, KV_KINDS } kv_kind;
+/* The states of all recurrent layers are pools, [pages, ...], in which a page is one row's state. A
+ * call reads a row's state from one page and writes it to another, so that a refusal leaves the
+ * first intact. This table, i64[rows, 3], has both, and the row's length when the call began. */
+#define KV_STATE_TABLE KV_PREFIX "state_table"
+enum { KV_OLD_STATE, KV_NEW_STATE, KV_OLD_LENGTH, KV_STATE_COLUMNS };
 
-static inline const char *kv_kind_name(kv_kind kind) { return kind == KV_KEYS ? "keys" : "values"; }
+/* An attention layer's pages are KV_PREFIX "keys/WINDOW/LAYER" and KV_PREFIX "values/WINDOW/LAYER",
+ * and a recurrent layer's are KV_PREFIX "states/LAYER". */
+typedef enum { KV_KEYS, KV_VALUES, KV_STATES, KV_KINDS } kv_kind;
+enum { KV_ATTENTION_KINDS = KV_STATES };
+
+static inline const char *kv_kind_name(kv_kind kind) {
+    return kind == KV_KEYS ? "keys" : kind == KV_VALUES ? "values" : "states";
+}
 
 enum {
     KV_PAGE_TOKENS = 32,
-    /* Belongs to no row: padding is written to it, and unused table entries name it. */
+    /* Belongs to no row: padding is written to it, and unused table entries name it. Among states
+     * it is never written, and holds the zeros that an empty row reads. */
     KV_NULL_PAGE = 0,
     /* Attention sums keys in tiles of this many, so a table whose origin is a multiple of it gives
      * bit-identical results to one that starts at 0. */
@@ -32,7 +43,7 @@ enum { KV_PAGE, KV_SLOT, KV_HEAD, KV_ELEMENT, KV_AXES };
 
 /* Where each axis is stored. These are the layouts that attention reads fastest. */
 static inline const int *kv_stored_axes(kv_kind kind) {
-    static const int axes[KV_KINDS][KV_AXES] = {
+    static const int axes[KV_ATTENTION_KINDS][KV_AXES] = {
         [KV_KEYS] = {[KV_PAGE] = 0, [KV_HEAD] = 1, [KV_ELEMENT] = 2, [KV_SLOT] = 3},
         [KV_VALUES] = {[KV_PAGE] = 0, [KV_HEAD] = 1, [KV_SLOT] = 2, [KV_ELEMENT] = 3},
     };

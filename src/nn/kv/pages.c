@@ -82,14 +82,20 @@ pli_status kv_pool_compact(pli_kv_cache *cache, int pool_index, size_t spare) {
     return resize_tensors(&cache->layers, pool_index, pool->page_count);
 }
 
-static int32_t take(kv_pool *pool) {
+int32_t kv_page_take(kv_pool *pool) {
     int32_t page = pool->unused[--pool->unused_count];
     pool->ref_counts[page] = 1;
     return page;
 }
 
-static void give_back(kv_pool *pool, int32_t page) {
-    if (--pool->ref_counts[page] == 0) pool->unused[pool->unused_count++] = page;
+int32_t kv_page_share(kv_pool *pool, int32_t page) {
+    if (page != KV_NULL_PAGE) pool->ref_counts[page]++;
+    return page;
+}
+
+void kv_page_give_back(kv_pool *pool, int32_t page) {
+    if (page != KV_NULL_PAGE && --pool->ref_counts[page] == 0)
+        pool->unused[pool->unused_count++] = page;
 }
 
 /* ---- Rows ---- */
@@ -105,23 +111,25 @@ static bool must_copy(const kv_layers *layers, const kv_row *row, int pool, int6
 }
 
 size_t kv_row_pages_needed(const kv_layers *layers, const kv_row *row, int pool, int64_t length) {
+    if (layers->pools.items[pool].window == KV_RECURRENT) return 1;
     const kv_page_list *list = &row->lists[pool];
     return pages_up_to(list, length) - list->count + must_copy(layers, row, pool, length);
 }
 
 pli_status kv_row_extend(kv_layers *layers, kv_row *row, int pool_index, int64_t length) {
     kv_pool *pool = &layers->pools.items[pool_index];
+    if (pool->window == KV_RECURRENT) return kv_states_extend(layers, row);
     kv_page_list *list = &row->lists[pool_index];
     size_t count = pages_up_to(list, length);
     if (!mem_reserve(&list->pages, &list->capacity, count, sizeof *list->pages))
         return PLI_ERROR_MEMORY;
     if (must_copy(layers, row, pool_index, length)) {
         int32_t *last = &list->pages[list->count - 1], shared = *last;
-        *last = take(pool);
+        *last = kv_page_take(pool);
         copy_page(layers, pool_index, shared, *last);
-        give_back(pool, shared);
+        kv_page_give_back(pool, shared);
     }
-    while (list->count < count) list->pages[list->count++] = take(pool);
+    while (list->count < count) list->pages[list->count++] = kv_page_take(pool);
     return PLI_OK;
 }
 
@@ -131,11 +139,13 @@ pli_status kv_row_open(const kv_layers *layers, kv_row *row) {
 }
 
 void kv_row_truncate(kv_layers *layers, kv_row *row, int64_t length) {
+    if (row->lists && kv_has_states(layers)) kv_states_truncate(layers, row, length);
     row->length = length;
     for (int i = 0; row->lists && i < layers->pools.count; i++) {
+        if (layers->pools.items[i].window == KV_RECURRENT) continue;
         kv_page_list *list = &row->lists[i];
         for (size_t kept = pages_up_to(list, length); list->count > kept;)
-            give_back(&layers->pools.items[i], list->pages[--list->count]);
+            kv_page_give_back(&layers->pools.items[i], list->pages[--list->count]);
         if (length == 0) list->first = 0;
     }
 }
@@ -144,32 +154,55 @@ void kv_row_slide(kv_layers *layers, kv_row *row, int64_t position) {
     for (int i = 0; i < layers->pools.count; i++) {
         kv_pool *pool = &layers->pools.items[i];
         kv_page_list *list = &row->lists[i];
-        if (pool->window == 0 || position < pool->window) continue;
+        if (pool->window <= 0 || position < pool->window) continue;
         int64_t gone = (position - pool->window + 1) / KV_PAGE_TOKENS - list->first;
         if (gone <= 0) continue;
-        for (int64_t page = 0; page < gone; page++) give_back(pool, list->pages[page]);
+        for (int64_t page = 0; page < gone; page++) kv_page_give_back(pool, list->pages[page]);
         list->first += gone;
         list->count -= (size_t)gone;
         memmove(list->pages, list->pages + gone, list->count * sizeof *list->pages);
     }
+    while (row->snapshot_count > 0 && row->snapshots[0] < kv_row_window_limit(layers, row))
+        kv_snapshot_drop(layers, row, 0);
+}
+
+int64_t kv_row_window_limit(const kv_layers *layers, const kv_row *row) {
+    int64_t limit = 0;
+    for (int i = 0; row->lists && i < layers->pools.count; i++)
+        if (row->lists[i].first > 0)
+            limit = int_max(limit, row->lists[i].first * KV_PAGE_TOKENS +
+                                       layers->pools.items[i].window - 1);
+    return limit;
+}
+
+/* Makes room in an empty row for a copy of `row`. */
+static bool reserve_like(const kv_layers *layers, const kv_row *row, kv_row *copy) {
+    if (kv_row_open(layers, copy) != PLI_OK) return false;
+    for (int i = 0; i < layers->pools.count; i++) {
+        kv_page_list *list = &copy->lists[i];
+        if (!mem_reserve(&list->pages, &list->capacity, row->lists[i].count, sizeof *list->pages))
+            return false;
+    }
+    return mem_reserve(&copy->snapshots, &copy->snapshot_capacity, row->snapshot_count,
+                       sizeof *copy->snapshots);
 }
 
 pli_status kv_row_copy(kv_layers *layers, const kv_row *row, kv_row *copy) {
-    *copy = (kv_row){.length = row->length};
+    *copy = (kv_row){0};
     if (row->length == 0) return PLI_OK;
-    TRY(kv_row_open(layers, copy));
+    if (!reserve_like(layers, row, copy)) {
+        kv_row_free(layers, copy);
+        return PLI_ERROR_MEMORY;
+    }
+    copy->length = row->length;
     for (int i = 0; i < layers->pools.count; i++) {
         const kv_page_list *from = &row->lists[i];
         kv_page_list *to = &copy->lists[i];
-        if (!mem_reserve(&to->pages, &to->capacity, from->count, sizeof *to->pages)) {
-            kv_row_free(layers, copy);
-            return PLI_ERROR_MEMORY;
-        }
-        for (to->first = from->first; to->count < from->count; to->count++) {
-            to->pages[to->count] = from->pages[to->count];
-            layers->pools.items[i].ref_counts[to->pages[to->count]]++;
-        }
+        for (to->first = from->first; to->count < from->count; to->count++)
+            to->pages[to->count] = kv_page_share(&layers->pools.items[i], from->pages[to->count]);
     }
+    for (; copy->snapshot_count < row->snapshot_count; copy->snapshot_count++)
+        copy->snapshots[copy->snapshot_count] = row->snapshots[copy->snapshot_count];
     return PLI_OK;
 }
 
@@ -177,5 +210,6 @@ void kv_row_free(kv_layers *layers, kv_row *row) {
     kv_row_truncate(layers, row, 0);
     for (int i = 0; row->lists && i < layers->pools.count; i++) mem_free(row->lists[i].pages);
     mem_free(row->lists);
+    mem_free(row->snapshots);
     *row = (kv_row){0};
 }

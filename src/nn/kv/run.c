@@ -1,6 +1,6 @@
 /* Running a program on a caller-owned cache: reserve pages, pass the page tables to the program,
  * and commit the new lengths if it succeeds. Until then, its writes are beyond the rows'
- * lengths. */
+ * lengths, or in states that no row has yet. */
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/options.h"
@@ -8,43 +8,28 @@
 #include "nn/kv/cache.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
-#include <string.h>
 
 /* A pool shrinks once it has been OVERSIZE times too large for PATIENCE calls in a row. */
 enum { OVERSIZE = 4, PATIENCE = 16 };
 
 /* ---- The program's layers ---- */
 
-/* Parses a type such as "bf16[pages,3,64,32]". */
-static void read_type(const char *type, kv_tensor *tensor) {
-    char dtype[8] = "";
-    size_t length = strcspn(type, "[");
-    if (length < sizeof dtype) memcpy(dtype, type, length);
-    int64_t shape[KV_AXES] = {0};
-    for (int axis = 1; axis < KV_AXES && (type = strchr(type, ',')); axis++)
-        shape[axis] = strtoll(++type, NULL, 10);
-    tensor->dtype = pli_dtype_from_name(dtype);
-    tensor->heads = shape[kv_stored_axes(tensor->kind)[KV_HEAD]];
-    tensor->size = shape[kv_stored_axes(tensor->kind)[KV_ELEMENT]];
-}
-
 static pli_status match_layers(kv_layers *layers, const pli_program *program) {
     pli_program_info info = {.size = sizeof info};
     TRY(pli_program_get_info(program, &info));
     bool is_first = layers->tensors.count == 0;
-    int count = 0;
+    int counts[KV_KINDS] = {0};
     for (int i = 0; i < info.states; i++) {
         const char *name, *type;
         kv_tensor tensor;
         TRY(pli_program_state(program, i, &name, &type));
         if (!kv_tensor_from_name(name, &tensor)) continue;
-        read_type(type, &tensor);
+        kv_tensor_read_type(type, &tensor);
         TRY(is_first ? kv_layers_add(layers, tensor, "program")
                      : kv_layers_expect(layers, &tensor, "program"));
-        count++;
+        counts[tensor.kind]++;
     }
-    if (count > 0) return kv_layers_expect_count(layers, count, "program");
+    if (kv_layer_count(counts) > 0) return kv_layers_expect_counts(layers, counts, "program");
     return FAIL(PLI_ERROR_ARGUMENT,
                 "no layer of the program uses a PLI_KV_CALLER_OWNED cache; call it with pli_run");
 }
@@ -118,6 +103,7 @@ static size_t gap_of(const kv_page_list *list) {
 }
 
 static size_t table_width(const pli_kv_cache *cache, const pli_kv_call *call, int pool) {
+    if (cache->layers.pools.items[pool].window == KV_RECURRENT) return KV_STATE_COLUMNS;
     size_t width = 1;
     for (int i = 0; i < call->count; i++) {
         const kv_page_list *list = &row_of(cache, call, i)->lists[pool];
@@ -134,8 +120,22 @@ static pli_status lend(pli_kv_cache *cache, const char *name, int64_t *data, int
                             &(pli_tensor){data, PLI_I64, width ? 2 : 1, shape, NULL});
 }
 
+static pli_status lend_state_table(pli_kv_cache *cache, const pli_kv_call *call, int64_t **next) {
+    int64_t *table = *next;
+    for (int i = 0; i < call->count; i++, *next += KV_STATE_COLUMNS) {
+        const kv_row *row = row_of(cache, call, i);
+        const int32_t *pages = row->lists[cache->layers.state_pool].pages;
+        (*next)[KV_OLD_STATE] = pages[KV_OLD_STATE];
+        (*next)[KV_NEW_STATE] = pages[KV_NEW_STATE];
+        (*next)[KV_OLD_LENGTH] = row->length;
+    }
+    return lend(cache, KV_STATE_TABLE, table, call->count, KV_STATE_COLUMNS);
+}
+
 static pli_status lend_table(pli_kv_cache *cache, const pli_kv_call *call, int index,
                              int64_t **next) {
+    const kv_pool *pool = &cache->layers.pools.items[index];
+    if (pool->window == KV_RECURRENT) return lend_state_table(cache, call, next);
     size_t width = table_width(cache, call, index);
     int64_t *origins = *next, *table = origins + call->count, *entry = table;
     for (int i = 0; i < call->count; i++) {
@@ -147,7 +147,6 @@ static pli_status lend_table(pli_kv_cache *cache, const pli_kv_call *call, int i
                                                                    : KV_NULL_PAGE;
     }
     *next = entry;
-    const kv_pool *pool = &cache->layers.pools.items[index];
     TRY(lend(cache, pool->origins_name, origins, call->count, 0));
     return lend(cache, pool->table_name, table, call->count, width);
 }

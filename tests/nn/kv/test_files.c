@@ -83,8 +83,8 @@ RIG_TEST(damage_is_refused) {
     assert_ok(pli_kv_cache_reset(cache, 0));
     assert_ok(feed_positions(r, cache, 0, 2));
 
-    assert_int_equal(pli_kv_cache_load(cache, forge(2, 1, 0), NULL), PLI_ERROR_UNSUPPORTED);
-    assert_error_has("version 2");
+    assert_int_equal(pli_kv_cache_load(cache, forge(3, 1, 0), NULL), PLI_ERROR_UNSUPPORTED);
+    assert_error_has("version 3");
     assert_int_equal(pli_kv_cache_load(cache, forge(1, 1000, 0), NULL), PLI_ERROR_FORMAT);
     assert_int_equal(pli_kv_cache_load(cache, forge(1, -1, 0), NULL), PLI_ERROR_FORMAT);
     assert_int_equal(pli_kv_cache_load(cache, forge(1, 33, 32), NULL), PLI_ERROR_FORMAT);

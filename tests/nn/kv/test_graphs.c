@@ -205,7 +205,7 @@ RIG_TEST(mistakes_are_named) {
     assert_fails(probe(kv, "a", x, 0), "pli_kv_attention(a)", "a name of its own");
     kv = advanced(r, PLI_KV_CALL_SCOPED, "f32[n]", &x);
     assert_made(pli_kv_advance(kv, x, 0, NULL));
-    assert_fails(probe(kv, "a", x, 0), "did not attend");
+    assert_fails(probe(kv, "a", x, 0), "did not run");
     kv = advanced(r, PLI_KV_UNCACHED, "f32[n]", &x);
     assert_fails(pli_kv_advance(kv, x, 0, NULL), "only once");
     kv = advanced(r, PLI_KV_CALL_SCOPED, "f32[n]", &x);

@@ -1,0 +1,37 @@
+/* The memory that a caller-owned cache will take, from the layers that a program declares. */
+#include "base/error.h"
+#include "base/options.h"
+#include "nn/kv/cache.h"
+
+#include <math.h>
+
+static double pages_of_a_row(const kv_tensor *tensor, const pli_kv_sizes *sizes) {
+    /* During a call, a row has its old state and its new one. */
+    if (tensor->kind == KV_STATES) return 2.0 + sizes->snapshots;
+    double kept = (double)sizes->length;
+    if (tensor->window && sizes->chunk)
+        kept = fmin(kept, (double)tensor->window + (double)sizes->chunk + KV_PAGE_TOKENS);
+    return ceil(kept / KV_PAGE_TOKENS);
+}
+
+pli_status pli_kv_cache_bytes(const pli_explanation *explanation, const pli_kv_sizes *sizes,
+                              int64_t *bytes) {
+    pli_kv_sizes chosen;
+    TRY(options_read(&chosen, sizeof chosen, sizes, "pli_kv_sizes"));
+    if (!explanation || !bytes)
+        return FAIL(PLI_ERROR_ARGUMENT, "the explanation or the place for the result is NULL");
+    if (chosen.rows < 0 || chosen.length < 0 || chosen.chunk < 0 || chosen.snapshots < 0)
+        return FAIL(PLI_ERROR_ARGUMENT, "every field of pli_kv_sizes must be 0 or more");
+    double total = 0;
+    const char *name, *type;
+    for (int i = 0; pli_explanation_state(explanation, i, &name, &type); i++) {
+        kv_tensor tensor;
+        if (!kv_tensor_from_name(name, &tensor)) continue;
+        kv_tensor_read_type(type, &tensor);
+        TRY(kv_tensor_check(&tensor, "program"));
+        double pages = (double)chosen.rows * pages_of_a_row(&tensor, &chosen) + 1;
+        total += pages * (double)kv_page_bytes(&tensor);
+    }
+    *bytes = (int64_t)fmin(total, 0x1p62);
+    return PLI_OK;
+}
