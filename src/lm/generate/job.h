@@ -41,13 +41,16 @@ struct batch_job {
     int *cache_rows;  /* of the active rows, with room for twice the width */
     size_t given;     /* the length of its prompt, or of the text to score */
     size_t cached;    /* tokens of each row that have been run */
+    bool is_long;     /* they were run as part of a long record: see model_config.long_after */
     bool finished;
     held_error failure; /* the error that finished it, if any */
 
-    batch_job *source; /* an older job that has yet to compute this one's prefix */
-    size_t hit_tokens; /* the length of that prefix */
-    job_list waiters;  /* the jobs whose source is this one */
-    bool indexed;      /* whether its prompt is in the prefix cache's index */
+    batch_job *source;    /* an older job that has yet to compute this one's prefix */
+    size_t hit_tokens;    /* the length of that prefix */
+    size_t branch_point;  /* where its prompt parts from the most similar other one */
+    size_t last_snapshot; /* the length of its latest snapshot or hit */
+    job_list waiters;     /* the jobs whose source is this one */
+    bool indexed;         /* whether its prompt is in the prefix cache's index */
 };
 
 /* Moves a job into the list, from any other of that kind. The search for its place starts at the

@@ -3,32 +3,15 @@
 #include "base/memory.h"
 #include "base/options.h"
 #include "base/scalar.h"
-#include "lm/generate/scheduler.h"
-#include "lm/models/arithmetic.h"
+#include "lm/generate/prefix_cache.h"
 
 #include <inttypes.h>
-
-/* A cache holds whole pages of this many tokens, and one extra page for padding. */
-enum { PAGE_TOKENS = 32 };
 
 typedef struct {
     pli_model *model;
     pli_explanation *explanation;
     pli_model_sizes sizes;
 } estimate;
-
-static double cache_bytes(const estimate *e) {
-    const model_config *config = &e->model->config;
-    double pages = 0;
-    for (int i = 0; i < config->layer_count; i++) {
-        int64_t kept = e->sizes.length, window = config->layers[i].window;
-        if (window) kept = int_min(kept, window + e->sizes.chunk + PAGE_TOKENS);
-        pages += (double)e->sizes.rows * (double)ceil_div(kept, PAGE_TOKENS) + 1;
-    }
-    pli_dtype dtype = arithmetic_kv_dtype(e->model, e->model->weights.request.compute);
-    return pages * PAGE_TOKENS * 2 * config->kv_heads * config->head_size *
-           (double)pli_dtype_size(dtype);
-}
 
 /* Measures the batch's largest step: a full budget of prefill tokens, plus rows that decode. */
 static pli_status measure(const estimate *e, pli_memory_need *need) {
@@ -41,9 +24,10 @@ static pli_status measure(const estimate *e, pli_memory_need *need) {
                            pli_runner_threads(e->model->runner)};
     *need = (pli_memory_need){.size = sizeof *need};
     TRY(pli_explanation_memory(e->explanation, &call, need));
-    double cache = cache_bytes(e);
-    int64_t states =
-        pli_store_bytes(e->model->weights.store) + (int64_t)(cache < 0x1p62 ? cache : 0x1p62);
+    pli_kv_sizes held = {sizeof held, rows, e->sizes.length, chunk, PREFIX_SNAPSHOTS};
+    int64_t states;
+    TRY(pli_kv_cache_bytes(e->explanation, &held, &states));
+    states += pli_store_bytes(e->model->weights.store);
     need->total += states - need->states;
     need->states = states;
     return PLI_OK;
@@ -51,6 +35,7 @@ static pli_status measure(const estimate *e, pli_memory_need *need) {
 
 static pli_status begin(estimate *e, const pli_model_sizes *sizes, int unknowns) {
     if (!e->model) return FAIL(PLI_ERROR_ARGUMENT, "the model is NULL");
+    TRY(model_check_language_model(e->model));
     pli_model_sizes *own = &e->sizes;
     TRY(options_read(own, sizeof *own, sizes, "pli_model_sizes"));
     if (own->rows < 0 || own->rows > INT32_MAX || !own->rows + !own->length != unknowns)

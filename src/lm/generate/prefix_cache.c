@@ -5,6 +5,8 @@
  * prefix is a prompt's neighbour in that order, so a search for the prompt visits it. */
 #include "lm/generate/prefix_cache.h"
 
+#include "base/memory.h"
+
 #include <search.h>
 
 /* A shorter hit is not worth the step that a job may have to wait for it. */
@@ -16,8 +18,11 @@ static size_t shareable_tokens(const batch_job *job) {
     return job->width == 1 && job->cached > job->given ? job->cached : job->given;
 }
 
-static bool can_rewind(const scheduler *batch, const batch_job *source, size_t length) {
-    return pli_kv_cache_rewind_limit(batch->model->cache, *source->cache_rows) <= (int64_t)length;
+/* How many of its first `common` tokens a source can give, now or once it has computed them. */
+static size_t available_tokens(const scheduler *batch, const batch_job *source, size_t common) {
+    if (source->cached < common) return common;
+    return (size_t)pli_kv_cache_rewind_point(batch->model->cache, *source->cache_rows,
+                                             (int64_t)common);
 }
 
 static size_t common_tokens(const batch_job *a, const batch_job *b, size_t most) {
@@ -40,12 +45,14 @@ static void probe(scheduler *batch, batch_job *job, batch_job *source) {
     batch->prefix_probes++;
     size_t most = shareable_tokens(source) < job->given ? shareable_tokens(source) : job->given - 1;
     size_t common = common_tokens(job, source, most);
-    if (common <= job->hit_tokens) return;
+    if (common <= job->hit_tokens || source->is_long != job->is_long) return;
+    if (common > job->branch_point) job->branch_point = common;
     /* If the source is itself waiting for these tokens, the job waits for the same origin. */
     while (source->source && source->hit_tokens >= common) source = source->source;
-    if (source->arrival > job->arrival || !can_rewind(batch, source, common)) return;
+    size_t hit = available_tokens(batch, source, common);
+    if (source->arrival > job->arrival || hit <= job->hit_tokens) return;
     job->source = source;
-    job->hit_tokens = common;
+    job->hit_tokens = hit;
 }
 
 typedef struct {
@@ -69,12 +76,13 @@ static void take_hit(scheduler *batch, batch_job *job) {
     const batch_job *source = job->source;
     if (source->cached < job->hit_tokens) return;
     stop_waiting(job);
-    if (!can_rewind(batch, source, job->hit_tokens) ||
+    size_t hit = available_tokens(batch, source, job->hit_tokens);
+    if (hit <= job->cached ||
         pli_kv_cache_fork(cache, *source->cache_rows, *job->cache_rows) != PLI_OK)
         return;
-    pli_kv_cache_rewind(cache, *job->cache_rows, (int64_t)job->hit_tokens);
-    batch->shared_tokens += (int64_t)(job->hit_tokens - job->cached);
-    job->cached = job->hit_tokens;
+    pli_kv_cache_rewind(cache, *job->cache_rows, (int64_t)hit);
+    batch->shared_tokens += (int64_t)(hit - job->cached);
+    job->cached = job->last_snapshot = hit;
 }
 
 void prefix_cache_lookup(scheduler *batch, batch_job *job) {
@@ -89,12 +97,68 @@ void prefix_cache_lookup(scheduler *batch, batch_job *job) {
     take_hit(batch, job);
 }
 
-void prefix_cache_wake_waiters(scheduler *batch, const batch_job *source) {
-    for (batch_job *job = source->waiters.first, *next; job; job = next) {
-        next = job->links[LIST_WAITERS].next;
-        take_hit(batch, job);
+/* ---- Snapshots ---- */
+
+/* A server's prompt takes snapshots this far before its end. The next turn of a chat often renders
+ * the last few tokens differently, and another question replaces a few dozen. Each costs a step. A
+ * run over records takes none, since nothing says that a record will be continued. */
+static const size_t TAILS[] = {8, 64};
+
+static bool expects_more_turns(const scheduler *batch) { return !batch->limits.prompts_first; }
+
+static bool is_worth_a_snapshot(const batch_job *job, size_t length) {
+    return length > job->cached && length >= job->last_snapshot + MIN_HIT_TOKENS;
+}
+
+static size_t nearer_stop(const batch_job *job, size_t stop, size_t other) {
+    return is_worth_a_snapshot(job, other) && other < stop ? other : stop;
+}
+
+size_t prefix_cache_next_stop(const scheduler *batch, const batch_job *job) {
+    if (!batch->recurrent || batch->kind->scoring) return SIZE_MAX;
+    size_t stop = nearer_stop(job, SIZE_MAX, job->branch_point);
+    for (int i = 0; expects_more_turns(batch) && i < COUNT_OF(TAILS); i++)
+        if (job->given > TAILS[i]) stop = nearer_stop(job, stop, job->given - TAILS[i]);
+    for (const batch_job *waiter = job->waiters.first; waiter;
+         waiter = waiter->links[LIST_WAITERS].next)
+        if (waiter->hit_tokens > job->cached && waiter->hit_tokens < stop)
+            stop = waiter->hit_tokens;
+    return stop;
+}
+
+/* Past the limit, the older snapshot that is nearest its predecessor goes, since it saves least. */
+static void take_snapshot(pli_kv_cache *cache, int row) {
+    pli_kv_cache_snapshot(cache, row);
+    int64_t at = pli_kv_cache_rewind_point(cache, row, pli_kv_cache_length(cache, row) - 1);
+    int64_t least_gap = INT64_MAX, least_useful = 0;
+    int count = 1;
+    for (int64_t before; at > 0; at = before, count++) {
+        before = pli_kv_cache_rewind_point(cache, row, at - 1);
+        if (at - before < least_gap) least_gap = at - before, least_useful = at;
+    }
+    if (count > PREFIX_SNAPSHOTS) pli_kv_cache_drop_snapshot(cache, row, least_useful);
+}
+
+/* A server also takes one where a chunk ends anyway, since that costs no step. */
+static bool is_snapshot_due(const scheduler *batch, const batch_job *job, size_t length) {
+    if (!batch->recurrent || length > job->given) return false;
+    return length == prefix_cache_next_stop(batch, job) ||
+           (expects_more_turns(batch) && is_worth_a_snapshot(job, length));
+}
+
+void prefix_cache_advance(scheduler *batch, batch_job *job, size_t count) {
+    if (is_snapshot_due(batch, job, job->cached + count)) {
+        take_snapshot(batch->model->cache, *job->cache_rows);
+        job->last_snapshot = job->cached + count;
+    }
+    job->cached += count;
+    for (batch_job *waiter = job->waiters.first, *next; waiter; waiter = next) {
+        next = waiter->links[LIST_WAITERS].next;
+        take_hit(batch, waiter);
     }
 }
+
+/* ---- Leaving ---- */
 
 void prefix_cache_retain(scheduler *batch, const batch_job *job) {
     batch_job *retained = &batch->retained;
@@ -104,6 +168,7 @@ void prefix_cache_retain(scheduler *batch, const batch_job *job) {
     bool kept =
         pli_tokens_append(retained->rows, job->rows->ids, count) == PLI_OK &&
         pli_kv_cache_fork(batch->model->cache, *job->cache_rows, *retained->cache_rows) == PLI_OK;
+    retained->is_long = job->is_long;
     retained->given = retained->cached = kept ? count : 0;
 }
 

@@ -53,7 +53,11 @@ pli_status scheduler_start(scheduler *batch, pli_model *model, batch_limits limi
                                       .cache_rows = &batch->retained_row,
                                       .waiters.kind = LIST_WAITERS}};
     if (model->busy) return FAIL(PLI_ERROR_ARGUMENT, "the model is already generating or scoring");
+    TRY(model_check_language_model(model));
     TRY(pli_model_prepare(model));
+    pli_kv_cache_info cache = {.size = sizeof cache};
+    TRY(pli_kv_cache_get_info(model->cache, &cache));
+    batch->recurrent = cache.recurrent_layers > 0;
     TRY(pli_kv_cache_add_rows(model->cache, 1));
     batch->model = model;
     model->busy = true;
@@ -125,6 +129,10 @@ static pli_status check_tokens(const scheduler *batch, const int32_t *ids, size_
     return model_check_ids(batch->model, ids, count);
 }
 
+static bool is_long(const scheduler *batch, size_t tokens) {
+    return batch->model->config.long_after && tokens > (size_t)batch->model->config.long_after;
+}
+
 batch_job *scheduler_new_job(scheduler *batch, size_t bytes, int width, const int32_t *ids,
                              size_t count) {
     batch_job *job = check_tokens(batch, ids, count) == PLI_OK ? mem_zeroed(1, bytes) : NULL;
@@ -133,6 +141,7 @@ batch_job *scheduler_new_job(scheduler *batch, size_t bytes, int width, const in
     job->width = job->rows ? width : 0;
     job->cache_rows = mem_zeroed(2 * (size_t)width, sizeof *job->cache_rows);
     job->given = count;
+    job->is_long = is_long(batch, count);
     job->waiters.kind = LIST_WAITERS;
     if (job->rows && job->cache_rows && pli_tokens_append(job->rows, ids, count) == PLI_OK)
         return job;
@@ -182,7 +191,9 @@ void scheduler_remove(scheduler *batch, batch_job *job) {
 
 /* ---- One step ---- */
 
-static bool is_decoding(const batch_job *job) { return job->cached >= job->given; }
+static bool is_decoding(const batch_job *job) {
+    return job->cached >= job->given && job->cached + 1 == job->rows->count;
+}
 
 static pli_status add_parts(scheduler *batch, batch_job *job, size_t count) {
     size_t needed = batch->part_count + (size_t)job->active;
@@ -215,11 +226,12 @@ static pli_status plan_prompts(scheduler *batch, bool *all_done) {
     batch_job *job = batch->prefilling.first;
     for (*all_done = true; job && budget > 0; job = job->links[LIST_STAGE].next) {
         /* Nothing follows a scored record's last token, so that one is never run. */
-        size_t left = job->given - job->cached - batch->kind->scoring;
-        size_t count =
-            job->source ? 0 : smaller(left, smaller(budget, (size_t)batch->limits.chunk));
+        size_t left = job->rows->count - job->cached - batch->kind->scoring;
+        size_t rows = (size_t)job->active, share = (budget + rows - 1) / rows;
+        size_t count = job->source ? 0 : smaller(left, smaller(share, (size_t)batch->limits.chunk));
+        count = smaller(count, prefix_cache_next_stop(batch, job) - job->cached);
         if (count > 0) TRY(add_parts(batch, job, count));
-        budget -= count;
+        budget -= smaller(budget, count * rows);
         *all_done &= count == left;
     }
     *all_done &= !job;
@@ -246,9 +258,8 @@ static int64_t dispatch_results(scheduler *batch, const step_results *results) {
         batch_job *job = batch->owners[i];
         size_t count = scoring ? part->count : (size_t)job->active;
         i += (size_t)job->active;
-        if (!is_decoding(job)) given += (int64_t)part->count;
-        job->cached += part->count;
-        prefix_cache_wake_waiters(batch, job);
+        if (!is_decoding(job)) given += (int64_t)part->count * job->active;
+        prefix_cache_advance(batch, job, part->count);
         if (!part->wants_logits && !part->wants_logprobs) continue;
         held_error_keep(&job->failure, batch->kind->advance(batch, job, values, count));
         job->finished |= job->failure.status != PLI_OK;
@@ -257,12 +268,23 @@ static int64_t dispatch_results(scheduler *batch, const step_results *results) {
     return given;
 }
 
+/* A record that has become long needs other keys for all its tokens, so it is prefilled again. */
+static void restart_as_long(scheduler *batch, batch_job *job) {
+    for (int i = 0; i < job->active; i++)
+        pli_kv_cache_reset(batch->model->cache, job->cache_rows[i]);
+    job->cached = job->last_snapshot = 0;
+    job->is_long = true;
+    job_list_add(&batch->prefilling, job);
+}
+
 /* Moves each job of the step on to its next stage. */
 static void move_on(scheduler *batch) {
     for (size_t i = 0; i < batch->part_count; i++) {
         batch_job *job = batch->owners[i];
         if (job->finished && job->active)
             leave(batch, job);
+        else if (!job->finished && job->is_long != is_long(batch, job->rows->count))
+            restart_as_long(batch, job);
         else if (!job->finished && is_decoding(job))
             job_list_add(&batch->decoding, job);
     }

@@ -45,6 +45,7 @@ struct scheduler {
 
     void *prompts; /* the prefix cache's index of the running jobs: see prefix_cache.c */
     int64_t prefix_probes;
+    bool recurrent; /* the model has recurrent layers, so a prefix must end at a snapshot */
     job_list pending_lookups; /* jobs whose source left; they look again before the next step */
 
     /* The last job to leave keeps its tokens in a cache row, as a prefix for later jobs. */

@@ -133,6 +133,31 @@ TEST(batched_equals_alone_with_rotary_positions_and_a_window) {
         (tiny_model){.family = "qwen3", .dtype = PLI_BF16, .config = WINDOW_OF_9});
 }
 
+#define LONG_AFTER_20                                                                             \
+    "{\"rope_scaling\": {\"rope_type\": \"longrope\", \"original_max_position_embeddings\": 20, " \
+    "\"short_factor\": [1, 1, 1], \"long_factor\": [3, 5, 9]}}"
+
+TEST(batched_equals_alone_where_long_records_have_other_frequencies) {
+    assert_batching_changes_nothing((tiny_model){.config = LONG_AFTER_20});
+}
+
+TEST(a_record_that_becomes_long_goes_on_as_a_new_prompt_would) {
+    pli_model *model = tiny_model_open(tiny_model_write((tiny_model){.config = LONG_AFTER_20}));
+    const pli_request_options *one = REQUEST(.max_tokens = PLI_SET(1), .ignore_eos = true);
+    for (int own = 0; own < 6; own++) {
+        token_row row = prompt(0, 0, own, 17);
+        server s = serve(model, 1, 6);
+        submit(&s, row, REQUEST(.max_tokens = PLI_SET(10), .ignore_eos = true));
+        assert_int_equal(finish(&s).prefill_tokens, 17 + 21);
+        for (size_t i = 0; i < 10; i++) {
+            int32_t id = s.outputs[0].ids[i];
+            assert_as_alone(model, row, one, &(token_row){{id}, 1, true});
+            row.ids[row.count++] = id;
+        }
+    }
+    pli_model_free(model);
+}
+
 static pli_model *small_model(void) { return tiny_model_open(tiny_model_write((tiny_model){0})); }
 
 TEST(a_common_prefix_is_computed_once) {
@@ -288,6 +313,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(batched_equals_alone_with_learned_positions),
         cmocka_unit_test(batched_equals_alone_with_rotary_positions_and_a_window),
+        cmocka_unit_test(batched_equals_alone_where_long_records_have_other_frequencies),
+        cmocka_unit_test(a_record_that_becomes_long_goes_on_as_a_new_prompt_would),
         cmocka_unit_test(a_common_prefix_is_computed_once),
         cmocka_unit_test(cancelling_a_request_harms_no_other),
         cmocka_unit_test(a_long_prompt_does_not_hold_up_decoding),
