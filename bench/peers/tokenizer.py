@@ -7,6 +7,7 @@ Both use one thread, and the times are the process's CPU time. Run it as
 import argparse
 import os
 import random
+import shutil
 import statistics
 import tempfile
 import time
@@ -21,6 +22,7 @@ import pliant.lm
 
 MEGABYTE = 1 << 20
 PUBLISHED = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+PUBLISHED += ["sentence-transformers/all-MiniLM-L6-v2", "FacebookAI/xlm-roberta-base"]
 ROOT = Path(__file__).parents[2]
 # Letters with one leading mark, single digits, runs of marks, and white space.
 WORDS = r"(?i:'[stmd]|'re|'ve|'ll)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -76,7 +78,11 @@ def trained(folder: Path, texts: dict[str, list[str]]) -> Iterator[tuple[str, st
 
 def encoders(path: str) -> tuple[Encoder, Encoder]:
     """The peer uses its fastest call, which tracks no offsets."""
-    ours, theirs = pliant.lm.Tokenizer(path), Tokenizer.from_file(path)
+    with tempfile.TemporaryDirectory() as folder:  # away from the settings, which the peer ignores
+        ours = pliant.lm.Tokenizer(shutil.copy(path, folder))
+    theirs = Tokenizer.from_file(path)
+    theirs.no_truncation()
+    theirs.no_padding()
     return (
         lambda texts: [ours.encode(text) for text in texts],
         lambda texts: [found.ids for found in theirs.encode_batch_fast(texts)],
@@ -108,7 +114,7 @@ def compare(name: str, path: str, all_texts: dict[str, list[str]], rounds: int) 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench.peers.tokenizer", description=__doc__)
-    parser.add_argument("names", nargs="*", help="default: two published, and two trained here")
+    parser.add_argument("names", nargs="*", help="default: four published, and two trained here")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"

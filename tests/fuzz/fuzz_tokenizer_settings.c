@@ -1,5 +1,6 @@
 /* The settings beside a tokenizer.json: a tokenizer that loads with them can encode. The parts of
- * an input are the files below, in order. */
+ * an input are the files below, in order; the first is a vocab.txt unless it starts with a brace.
+ */
 #include "fuzz/fuzzing.h"
 #include "lm/text/tokenizer/loading.h"
 
@@ -14,6 +15,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
         rest = second_part(&part, (span){0});
         held[count] = (pli_file){names[count], part.bytes, part.length};
     }
+    if (length && bytes[0] != '{') held[0].name = VOCAB_LINES_FILE;
     pli_tokenizer *tokenizer = tokenizer_load_configured(&(model_files){"input", held, count});
     if (!made(tokenizer)) return 0;
     span text = span_of("<s> ab  <pad>a<new> 12");

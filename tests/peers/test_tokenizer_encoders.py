@@ -90,7 +90,6 @@ def test_published_file(name, tmp_path):
         "sentence-transformers/all-mpnet-base-v2",
         "dslim/bert-base-NER",
         "FacebookAI/roberta-base",
-        "FacebookAI/xlm-roberta-base",
         "google-t5/t5-small",
     ],
 )
@@ -200,7 +199,7 @@ def test_bert_classes_each_character_as_tokenizers_does(tmp_path):
 
 
 CLASS_CASES = [
-    ("bert", {}),
+    ("bert", None),
     ("bert", {"do_lower_case": False, "tokenize_chinese_chars": False, "max_len": 9}),
     ("bert", {"strip_accents": False, "truncation_side": "left", "unk_token": "<unk>"}),
     ("bert", {"do_lower_case": False, "strip_accents": True, "cls_token": "<new>"}),
@@ -223,7 +222,8 @@ def test_wordpiece_classes(only_lines, tmp_path):
         tokenizer.save(str(tmp_path / "tokenizer.json"))
     for family, settings in CLASS_CASES:
         (tmp_path / "config.json").write_text(json.dumps({"model_type": family}))
-        (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+        if settings:
+            (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
         assert_as_transformers(tmp_path)
 
 
@@ -231,6 +231,7 @@ def test_wordpiece_classes(only_lines, tmp_path):
     ("family", "settings"),
     [
         ("xlm-roberta", {"add_prefix_space": False, "clean_up_tokenization_spaces": True}),
+        ("xlm-roberta", {"bos_token": "[CLS]"}),
         ("t5", {"extra_ids": 8, "add_prefix_space": False}),
         ("bert", {"tokenizer_class": "PreTrainedTokenizerFast"}),
         ("modernbert", {"tokenizer_class": "T5Tokenizer", "model_input_names": ["token_type_ids"]}),

@@ -335,6 +335,14 @@ static void apply_named(configuration *work, json_t *root) {
     if (class->shape) json_object_del(root, "post_processor");
 }
 
+/* With no settings, a BPE file is used as it is. Any other gets the class of its model_type. */
+static bool has_class(const configuration *work, const tokenizer_document *document) {
+    if (work->settings.root || work->tokens_map.root || work->added.root || document->lacks_stages)
+        return true;
+    token_model_type type;
+    return work->config.root && token_model_type_of(document, &type) == PLI_OK && type != MODEL_BPE;
+}
+
 static pli_status configure(configuration *work, tokenizer_document *document,
                             const model_files *files, tokenizer_extras *extras) {
     TRY(open_optional(work, files, "tokenizer_config.json", &work->settings));
@@ -342,10 +350,8 @@ static pli_status configure(configuration *work, tokenizer_document *document,
     const json_t *decoder = settings_value(work->settings.root, "added_tokens_decoder");
     if (!decoder) TRY(open_optional(work, files, "special_tokens_map.json", &work->tokens_map));
     if (!decoder) TRY(open_optional(work, files, "added_tokens.json", &work->added));
-    if (!work->settings.root && !work->tokens_map.root && !work->added.root &&
-        !document->lacks_stages)
-        return PLI_OK;
     TRY(open_config(work, files));
+    if (!has_class(work, document)) return PLI_OK;
 
     json_t *root = document->root;
     index_file(work, root);
