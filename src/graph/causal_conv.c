@@ -83,7 +83,7 @@ pli_value *pli_causal_conv(pli_value *x, pli_value *taps, pli_value *offsets, pl
         return pli_graph_fail(g, "the width must be 1 or more");
     pli_value *tokens = pli_dim(x, 0), *kept = pli_sub(pli_dim(taps, 1), pli_int(g, 1));
     offsets = tokens ? offsets_or_one_row(offsets, tokens) : NULL;
-    if (!graph_unify(g, x->shape[1], taps->shape[0], "the channels of x and taps") ||
+    if (!offsets || !graph_unify(g, x->shape[1], taps->shape[0], "the channels of x and taps") ||
         !check_row_offsets(offsets, x->shape[0]) ||
         (history && !check_history(g, history, taps, offsets)))
         return NULL;

@@ -4,7 +4,6 @@
 #include "graph/attention.h"
 
 bool check_row_offsets(pli_value *offsets, const sym *tokens) {
-    if (!offsets) return false;
     pli_graph *g = offsets->graph;
     const sym *zero = sym_constant(&g->syms, 0), *one = sym_constant(&g->syms, 1),
               *limit = sym_plus(&g->syms, tokens, 1);

@@ -2,9 +2,7 @@
  * split of tokens, rows or columns changes a bit. */
 #include "kernels/scan.h"
 
-#include "base/memory.h"
 #include "kernels/logits.h"
-#include "kernels/unrolling.h"
 #include "kernels/work.h"
 
 #include <inttypes.h>
@@ -76,21 +74,12 @@ void scan_start(block_scan *s, int64_t token, state_block state) {
         s->isa->scan->project(s->projection, key_head_at(s, SCAN_KEYS, token), state, s->sizes.dk);
 }
 
-/* These are inlined by force, since GCC drops a call to a function that only prefetches. */
-INLINE void prefetch_floats(const float *data, int64_t stride, int64_t count) {
-    for (int64_t i = 0; stride == 1 && i < count; i += CACHE_LINE / sizeof(float))
-        __builtin_prefetch(data + i);
-}
-
-/* A head's tokens lie too far apart for the hardware to prefetch them. */
 INLINE void prefetch_token(const block_scan *s, int64_t token) {
-    const strided *v = &s->operands[SCAN_VALUES];
     for (int operand = SCAN_QUERIES; operand <= SCAN_KEYS; operand++) {
         const scan_vector x = key_head_at(s, operand, token);
         prefetch_floats(x.data, x.stride, s->sizes.dk);
     }
-    prefetch_floats(head_at(v, token, s->head) + s->column * v->strides[2], v->strides[2],
-                    s->width);
+    prefetch_columns(s, SCAN_VALUES, token);
 }
 
 void scan_advance(block_scan *s, int64_t token, state_block from, state_block to, float *output) {
@@ -167,7 +156,7 @@ static void scan_block(block_scan *s, const kernel_problem *problem, float *scra
                                      ? block_in(s, final, write)
                                      : packed_block(s, scratch);
         float *result = outputs ? outputs + (token * n.heads + s->head) * n.dv + s->column : NULL;
-        if (result) prefetch_floats(result, 1, s->width);
+        prefetch_floats(result, 1, s->width);
         scan_advance(s, token, state, next, is_whole ? result : output);
         if (result && !is_whole) memcpy(result, output, (size_t)s->width * sizeof *output);
         state = next;

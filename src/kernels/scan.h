@@ -3,8 +3,10 @@
 #ifndef PLIANT_KERNELS_SCAN_H
 #define PLIANT_KERNELS_SCAN_H
 
+#include "base/memory.h"
 #include "kernels/kernels.h"
 #include "kernels/scan_kernels.h"
+#include "kernels/unrolling.h"
 
 typedef struct {
     int64_t rows, key_heads, heads, dk, dv;
@@ -44,6 +46,19 @@ static inline float gate_at(const block_scan *s, int operand, int64_t token) {
 
 static inline state_block packed_block(const block_scan *s, float *memory) {
     return (state_block){memory, s->isa->scan->columns};
+}
+
+/* A head's tokens lie too far apart for the hardware to prefetch them. These are inlined by force,
+ * since GCC drops a call to a function that only prefetches. */
+INLINE void prefetch_floats(const float *data, int64_t stride, int64_t count) {
+    for (int64_t i = 0; data && stride == 1 && i < count; i += CACHE_LINE / sizeof(float))
+        __builtin_prefetch(data + i);
+}
+
+INLINE void prefetch_columns(const block_scan *s, int operand, int64_t token) {
+    const strided *x = &s->operands[operand];
+    prefetch_floats(head_at(x, token, s->head) + s->column * x->strides[2], x->strides[2],
+                    s->width);
 }
 
 /* The block's columns of a token, in an operand that has the shape of the values. */

@@ -62,6 +62,16 @@ static float dot_of(const isa *set, scan_vector a, scan_vector b, int64_t count)
     return sum;
 }
 
+INLINE void prefetch_gradients(const backward_scan *b, int64_t token) {
+    const block_scan *s = &b->scan;
+    const float *dv = gradient_at(b, SCAN_VALUES, token, s->head);
+    if (dv) prefetch_floats(dv + s->column, 1, s->width);
+    for (int operand = SCAN_QUERIES; operand <= SCAN_KEYS; operand++)
+        prefetch_floats(gradient_at(b, operand, token, s->key_head), 1, s->sizes.dk);
+    if (b->problem->attrs[SCAN_COTANGENT_OF] == SCAN_OUTPUTS)
+        prefetch_columns(s, SCAN_COTANGENT, token);
+}
+
 static void take_token_back(backward_scan *b, int64_t token, const float *state,
                             const float *residual) {
     const block_scan *s = &b->scan;
@@ -104,8 +114,10 @@ static void take_chunk_back(backward_scan *b, int64_t chunk) {
         scan_advance(s, first + i, states[i], states[i + 1], NULL);
         memcpy(b->residuals[i], s->residual, sizeof s->residual);
     }
-    for (int64_t i = count - 1; i >= 0; i--)
+    for (int64_t i = count - 1; i >= 0; i--) {
+        prefetch_gradients(b, int_max(first + i - 1, s->begin));
         take_token_back(b, first + i, states[i].data, b->residuals[i]);
+    }
 }
 
 static void take_block_back(backward_scan *b) {
