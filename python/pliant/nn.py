@@ -9,6 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from ._binding.c import ffi
 from ._binding.interop import dtype_name
 from ._tracing.array import Array, size_of
 from ._tracing.operands import apply, asarray, expanded, optional_value, stretched, value_of
@@ -20,12 +21,14 @@ __all__ = [
     "Linear",
     "RMSNorm",
     "attention",
+    "causal_conv",
     "cross_entropy",
     "dropout",
     "embedding",
     "gelu",
     "layer_norm",
     "linear",
+    "linear_attention",
     "linear_cross_entropy",
     "log_softmax",
     "one_hot",
@@ -121,6 +124,8 @@ def attention(
     scale: Any = None,
     mask: Any = None,
     bias: Any = None,
+    soft_cap: Any = None,
+    position_bias: Any = None,
     query_offsets: Any = None,
     key_offsets: Any = None,
     key_lengths: Any = None,
@@ -130,8 +135,12 @@ def attention(
 ) -> Array:
     """q is [..., queries, heads, d], and k and v are [..., keys, kv heads, d]. `mask` (true to
     attend) and `bias` broadcast to [..., heads, queries, keys]. With `causal`, the last query lines
-    up with the last key. Masked keys have no effect, even if they hold NaN. See pliant.h for ragged
-    rows and paged caches."""
+    up with the last key. Masked keys have no effect, even if they hold NaN.
+
+    A query sees only keys less than `window` positions from it. A scaled score s becomes
+    soft_cap * tanh(s / soft_cap), before any bias. Entry reach + i of `position_bias`
+    [heads, 2 * reach + 1] is added for a key i positions after the query, and farther keys take the
+    first or the last. See pliant.h for ragged rows and paged caches."""
     queries, keys = value_of(q), value_of(k)
     key_count = keys.shape[-3:-2] if page_table is None else [None]
     options = _attention_options(
@@ -140,6 +149,8 @@ def attention(
         scale=scale,
         mask=mask,
         bias=bias,
+        soft_cap=soft_cap,
+        position_bias=position_bias,
         query_offsets=query_offsets,
         key_offsets=key_offsets,
         key_lengths=key_lengths,
@@ -148,6 +159,57 @@ def attention(
         dropout_key=dropout_key,
     )
     return apply("attention", queries, keys, value_of(v), options | {"causal": bool(causal)})
+
+
+def _apply_recurrent(name: str, *arguments: Any) -> tuple[Array, Array]:
+    """For a constructor whose last parameter receives the state that continues each row."""
+    state = ffi.new("pli_value **")
+    result = apply(name, *arguments, state)
+    return result, Array(result.trace, result.trace.graph.wrap(state[0]))
+
+
+def causal_conv(
+    x: Any, taps: Any, *, offsets: Any = None, history: Any = None
+) -> tuple[Array, Array]:
+    """A depthwise convolution of x [tokens, channels] with taps [channels, width]. The last tap
+    meets the token itself. Row r has tokens offsets[r] to offsets[r + 1], and by default there is
+    one row. `history` [rows, width - 1, channels] holds the inputs before each row, which are
+    otherwise zeros. Gives the result, and the history that continues each row."""
+    return _apply_recurrent("causal_conv", *map(optional_value, (x, taps, offsets, history)))
+
+
+def linear_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    log_decay: Any = None,
+    beta: Any = None,
+    offsets: Any = None,
+    states: Any = None,
+    read_slots: Any = None,
+    write_slots: Any = None,
+) -> tuple[Array, Array]:
+    """Gated linear attention and, with `beta`, the gated delta rule.
+
+    q and k are [tokens, key heads, dk], v is [tokens, heads, dv], and `log_decay` and `beta`
+    broadcast to [tokens, heads]. Each head of a row starts from its S in `states`
+    [rows, heads, dk, dv], or from zeros. For each token,
+
+        S *= exp(log_decay);  S += outer(k, beta * (v - k @ S));  result = q @ S
+
+    Without `beta` it adds outer(k, v). Gives the results and the final states. See
+    docs/reference/recurrent.md for ragged rows and pools of states."""
+    values = value_of(v)
+    options = {
+        "offsets": optional_value(offsets),
+        "states": optional_value(states),
+        "read_slots": optional_value(read_slots),
+        "write_slots": optional_value(write_slots),
+    }
+    for name, gate in ("log_decay", optional_value(log_decay)), ("beta", optional_value(beta)):
+        options[name] = None if gate is None else stretched(current(), gate, values.shape[:2])
+    return _apply_recurrent("linear_attention", value_of(q), value_of(k), values, options)
 
 
 def one_hot(ids: Any, classes: Any, dtype: Any = "f32") -> Array:

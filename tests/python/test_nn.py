@@ -1,0 +1,67 @@
+"""The recurrent ops and attention's options, against NumPy."""
+
+import numpy as np
+import pytest
+
+import pliant
+from pliant import nn
+
+pytestmark = pytest.mark.usefixtures("interpreted")
+
+rng = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return rng.standard_normal(shape, np.float32)
+
+
+def test_attention_with_a_soft_cap_a_window_on_both_sides_and_a_position_bias():
+    @pliant.jit
+    def attend(q, k, v, table):
+        return nn.attention(q, k, v, scale=1, soft_cap=1.5, window=4, position_bias=table)
+
+    q, k, v, table = normal(7, 2, 3), normal(7, 2, 3), normal(7, 2, 5), normal(2, 5)
+    after = np.arange(7) - np.arange(7)[:, None]
+    scores = 1.5 * np.tanh(np.einsum("qhd,khd->hqk", q, k) / 1.5) + table[:, after.clip(-2, 2) + 2]
+    weights = np.exp(scores) * (abs(after) < 4)
+    expected = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+    np.testing.assert_allclose(attend(q, k, v, table), expected, atol=1e-5)
+
+
+def test_a_convolution_continues_from_its_history_with_one_compile():
+    convolve = pliant.jit(lambda x, taps, h: nn.causal_conv(x, taps, history=h), strict=True)
+    x, taps, history, parts = normal(9, 1), normal(1, 4), np.zeros((1, 3, 1), "f4"), []
+    for chunk in np.split(x, [1, 1, 3]):
+        y, history = convolve(chunk, taps, history)
+        parts.append(y)
+    expected = np.convolve(x[:, 0], taps[0, ::-1])[:9]
+    np.testing.assert_allclose(np.concatenate(parts)[:, 0], expected, atol=1e-5)
+    np.testing.assert_array_equal(history[0], x[-3:])
+
+
+def test_linear_attention_with_a_decay_for_each_head_is_retention():
+    retain = pliant.jit(lambda q, k, v, rate: nn.linear_attention(q, k, v, log_decay=rate))
+    q, k, v, rate = normal(6, 2, 3), normal(6, 2, 3), normal(6, 2, 4), np.float32([-0.1, -0.7])
+    age = np.arange(6)[:, None] - np.arange(6)
+    kept = np.exp(rate[:, None, None] * age) * (age >= 0)
+    y, states = retain(q, k, v, rate)
+    np.testing.assert_allclose(y, np.einsum("qhd,khd,hqk,khe->qhe", q, k, kept, v), atol=1e-5)
+    np.testing.assert_allclose(
+        states[0], np.einsum("khd,hk,khe->hde", k, kept[:, -1], v), atol=1e-5
+    )
+
+
+def test_the_delta_rule_replaces_a_value_in_its_slot_of_a_pool():
+    @pliant.jit
+    def remember(pool, key, value, read, write):
+        y, pool[...] = nn.linear_attention(
+            key, key, value, beta=1, states=pool, read_slots=read, write_slots=write
+        )
+        return y
+
+    pool, key = np.ones((3, 1, 2, 1), "f4"), np.float32([[[0, 1]]])
+    assert remember(pool, key, np.float32([[[5]]]), np.array([0]), np.array([2])).item() == 5
+    remember(pool, key, np.float32([[[7]]]), np.array([-1]), np.array([1]))
+    assert pool[:, 0, :, 0].tolist() == [[1, 1], [0, 7], [1, 5]]
+    with pytest.raises(pliant.ArgumentError, match="slot 3"):
+        remember(pool, key, key[..., :1], np.array([0]), np.array([3]))
