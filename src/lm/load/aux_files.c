@@ -6,6 +6,7 @@
 #include "lm/common/json_text.h"
 #include "lm/common/paths.h"
 #include "lm/load/folder_view.h"
+#include "lm/text/tokenizer/loading.h"
 
 #include <dirent.h>
 #include <fnmatch.h>
@@ -21,12 +22,19 @@ static const struct {
     const char *pattern;
     file_kind kind;
 } known[] = {
-    {MODEL_CONFIG, SETTINGS},          {GENERATION_CONFIG, SETTINGS},
-    {TOKENIZER_FILE, VOCABULARY},      {"vocab.json", VOCABULARY},
-    {"merges.txt", VOCABULARY},        {"tokenizer.model", VOCABULARY},
-    {TOKENIZER_CONFIG, TOKENS},        {"special_tokens_map.json", TOKENS},
-    {"added_tokens.json", TOKENS},     {"chat_template.jinja", TEMPLATES},
-    {"chat_template.json", TEMPLATES}, {TEMPLATE_FOLDER "/*.jinja", TEMPLATES},
+    {MODEL_CONFIG, SETTINGS},
+    {GENERATION_CONFIG, SETTINGS},
+    {TOKENIZER_FILE, VOCABULARY},
+    {"vocab.json", VOCABULARY},
+    {"merges.txt", VOCABULARY},
+    {"tokenizer.model", VOCABULARY},
+    {VOCAB_LINES_FILE, VOCABULARY},
+    {TOKENIZER_CONFIG, TOKENS},
+    {"special_tokens_map.json", TOKENS},
+    {"added_tokens.json", TOKENS},
+    {"chat_template.jinja", TEMPLATES},
+    {"chat_template.json", TEMPLATES},
+    {TEMPLATE_FOLDER "/*.jinja", TEMPLATES},
 };
 
 /* Gives KINDS for a name that is no auxiliary file's. */
@@ -192,7 +200,9 @@ bool aux_files_tokenize_alike(const aux_files *a, const aux_files *b) {
 static pli_status has_own_vocabulary(const aux_files *set, const aux_files *base, bool *own) {
     const pli_file *ours = aux_files_find(set, "tokenizer.model"),
                    *theirs = aux_files_find(base, "tokenizer.model");
-    *own = aux_files_find(set, TOKENIZER_FILE) || (ours && theirs && !are_equal(ours, theirs));
+    const pli_file *lines = aux_files_find(set, VOCAB_LINES_FILE);
+    *own = aux_files_find(set, TOKENIZER_FILE) || (ours && theirs && !are_equal(ours, theirs)) ||
+           (lines && !are_equal(lines, aux_files_find(base, VOCAB_LINES_FILE)));
     if (*own || !aux_files_find(set, "vocab.json")) return PLI_OK;
     json_t *tokens = NULL, *tokenizer = NULL;
     pli_status status = aux_files_get_json(set, "vocab.json", &tokens);

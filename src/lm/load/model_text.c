@@ -24,7 +24,7 @@ static pli_status read_optional(arena *memory, const model_files *files, const c
 
 static pli_status read_tokenizer(arena *memory, const folder_view *view, text_parts *parts) {
     const model_files *files = &view->files;
-    const char *path = folder_path(memory, files->folder, TOKENIZER_FILE);
+    const char *name = tokenizer_file_name(files), *path = folder_path(memory, files->folder, name);
     if (!path) return PLI_ERROR_MEMORY;
     if (!model_files_have(files, path)) {
         held_error_keep(&parts->no_tokenizer,
@@ -34,8 +34,8 @@ static pli_status read_tokenizer(arena *memory, const folder_view *view, text_pa
         return PLI_OK;
     }
     /* A GGUF file says all that there is to say of its tokens. */
-    parts->tokenizer = tokenizer_with_configured_eos(
-        tokenizer_load_file(files, TOKENIZER_FILE, !view->gguf), files);
+    parts->tokenizer =
+        tokenizer_with_configured_eos(tokenizer_load_file(files, name, !view->gguf), files);
     if (parts->tokenizer) return PLI_OK;
     if (pli_last_status() != PLI_ERROR_UNSUPPORTED) return pli_last_status();
     held_error_keep(&parts->no_tokenizer, PLI_ERROR_UNSUPPORTED);
@@ -191,7 +191,7 @@ static pli_status load_adapted(aux_files *set, const char *path, const char *ada
         return FAIL(PLI_ERROR_IO, "%s has no " ADAPTER_CONFIG, adapter);
     TRY(gather_without_model(set, path));
     if (adapter) TRY(lay_over(set, adapter));
-    if (!aux_files_find(set, TOKENIZER_FILE))
+    if (!aux_files_find(set, TOKENIZER_FILE) && !aux_files_find(set, VOCAB_LINES_FILE))
         return FAIL(PLI_ERROR_IO, "%s has no " TOKENIZER_FILE, set->folder);
     TRY(read_tokenizer(&set->memory, &(folder_view){.files = aux_files_as_files(set)}, parts));
     return held_error_raise(&parts->no_tokenizer);

@@ -12,7 +12,9 @@
 #include "lm/load/adapter_files.h"
 #include "lm/load/aux_files.h"
 #include "lm/load/gguf/gguf_model.h"
+#include "lm/load/sentence_files.h"
 #include "lm/load/weight_files.h"
+#include "lm/text/tokenizer/loading.h"
 
 #include <errno.h>
 #include <string.h>
@@ -152,6 +154,17 @@ static pli_status fetch_templates(snapshot *model) {
     return fetch_optional(model, TOOL_TEMPLATE);
 }
 
+static pli_status fetch_for_sentence(const void *model, const char *file, bool *found) {
+    return fetch(model, file, found);
+}
+
+static pli_status fetch_sentence_files(const snapshot *model) {
+    char folder[PATH_MAX];
+    TRY(cache_snapshot_path(&model->repo->cache, &model->commit, folder));
+    return sentence_files_fetch(folder, !model->repo->options.skip_weights, fetch_for_sentence,
+                                model);
+}
+
 /* The base model is fetched when the adapter is loaded. If the adapter has no tokenizer.json, the
  * files of its slow tokenizer show whether the base's tokenizer fits. */
 static pli_status fetch_adapter(const snapshot *model) {
@@ -171,6 +184,8 @@ static pli_status fetch_folder(snapshot *model) {
     if (!model->ignores_adapter) TRY(fetch(model, ADAPTER_CONFIG, &is_adapter));
     TRY((skip_weights || is_adapter ? fetch_optional : fetch_required)(model, MODEL_CONFIG));
     for (int i = 0; i < COUNT_OF(optional); i++) TRY(fetch_optional(model, optional[i]));
+    if (!is_in_cache(model, TOKENIZER_FILE)) TRY(fetch_optional(model, VOCAB_LINES_FILE));
+    TRY(fetch_sentence_files(model));
     TRY(fetch_templates(model));
     if (is_adapter) return fetch_adapter(model);
     if (!skip_weights) return fetch_weights(model);
