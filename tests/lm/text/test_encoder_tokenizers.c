@@ -5,10 +5,12 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "pliant_lm.h"
+#include "support/tiny_model.h"
 
 #include <nettle/base64.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 /* ---- Making tokenizers. JSON is written with ' for ". ---- */
 
@@ -90,6 +92,33 @@ TEST(the_settings_choose_the_normalizer) {
     assert_refused(lines, "{'sep_token':null}", "sep_token is empty");
     assert_refused(lines, "{'truncation_side':'middle'}", "truncation_side");
     assert_refused("a\n\xFF", NULL, "vocab.txt: invalid UTF-8 at byte 2");
+}
+
+static void assert_framed(const pli_tokenizer *tokenizer, const char *ids) {
+    assert_made(tokenizer);
+    pli_tokens tokens = {0};
+    assert_ok(pli_tokenizer_encode(tokenizer, "a", 1, true, &tokens));
+    assert_tokens(&tokens, ids);
+    pli_tokens_free(&tokens);
+}
+
+TEST(a_model_saves_its_vocab_txt_and_an_adapter_may_replace_it) {
+    const char *folder = tiny_model_write((tiny_model){0}), *saved = testing_folder();
+    assert_int_equal(unlink(tiny_path(folder, "tokenizer.json")), 0);
+    put(folder, "vocab.txt", lines);
+    put(folder, "tokenizer_config.json", "{'tokenizer_class':'BertTokenizer'}");
+    pli_model *model = tiny_model_open(folder);
+    assert_framed(pli_model_tokenizer(model), "2 5 3");
+    assert_ok(pli_model_save(model, saved));
+    pli_model_free(model);
+
+    const char *adapter = folder_with("a\n[SEP]\n[CLS]", "{'tokenizer_class':'BertTokenizer'}");
+    put(adapter, "adapter_config.json", "{}");
+    for (int adapted = 0; adapted < 2; adapted++) {
+        pli_tokenizer *tokenizer = pli_tokenizer_load_adapted(saved, adapted ? adapter : NULL);
+        assert_framed(tokenizer, adapted ? "2 0 1" : "2 5 3");
+        pli_tokenizer_free(tokenizer);
+    }
 }
 
 static void assert_decoded(const char *file, const char *settings, const char *expected, int count,
@@ -369,6 +398,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(wordpiece_takes_the_longest_token_or_gives_up_the_word),
         cmocka_unit_test(the_settings_choose_the_normalizer),
+        cmocka_unit_test(a_model_saves_its_vocab_txt_and_an_adapter_may_replace_it),
         cmocka_unit_test(decoding_joins_words_and_cleans_up),
         cmocka_unit_test(unigram_finds_the_best_cut),
         cmocka_unit_test(damaged_models_name_the_cause),
