@@ -117,16 +117,17 @@ static pli_value *rewrite_matmul(const pli_constants *constants, pli_value *node
                         node->rank, node->shape);
 }
 
-static pli_value *rewrite_loss(const pli_constants *constants, pli_value *node) {
-    pli_value *args[CROSS_ENTROPY_OPERANDS];
-    memcpy(args, node->args, sizeof args);
+/* For a kernel that multiplies its first operand by the weight that is operand `weight`. */
+static pli_value *rewrite_kernel(const pli_constants *constants, pli_value *node, int weight) {
+    pli_value *args[KERNEL_MAX_OPERANDS];
+    memcpy(args, node->args, (size_t)node->arg_count * sizeof(pli_value *));
     if (node->dtype == PLI_F64) return node;
-    args[CROSS_ENTROPY_WEIGHT] =
-        state_for(constants, use_of(constants, args[CROSS_ENTROPY_WEIGHT]), 0);
-    if (!args[CROSS_ENTROPY_WEIGHT]) return node;
-    for (int i = CROSS_ENTROPY_INPUT; constants->rounds_activations && i <= CROSS_ENTROPY_WEIGHT;
-         i++)
-        args[i] = pli_cast(args[i], PLI_BF16);
+    args[weight] = state_for(constants, use_of(constants, node->args[weight]), 0);
+    if (!args[weight]) return node;
+    if (constants->rounds_activations) {
+        args[0] = pli_cast(args[0], PLI_BF16);
+        args[weight] = pli_cast(args[weight], PLI_BF16);
+    }
     return node_with_args(node, args);
 }
 
@@ -148,7 +149,8 @@ static pli_value *rewrite_gather(const pli_constants *constants, pli_value *node
 static pli_value *rewrite(void *constants, pli_value *node) {
     switch (node->op) {
     case OP_matmul: return rewrite_matmul(constants, node);
-    case OP_cross_entropy: return rewrite_loss(constants, node);
+    case OP_cross_entropy: return rewrite_kernel(constants, node, CROSS_ENTROPY_WEIGHT);
+    case OP_grouped_matmul: return rewrite_kernel(constants, node, GROUPED_RIGHT);
     case OP_gather: return rewrite_gather(constants, node);
     default: return node;
     }

@@ -223,6 +223,25 @@ TEST(each_quantised_format_is_read_as_it_is_packed) {
     device_pair_free(&c);
 }
 
+TEST(experts_run_as_their_definitions) {
+    device_pair c = device_pair_new();
+    pli_value *x = typed_input(c.g, PLI_F32, "[m,40]"), *k = pli_int(c.g, 2), *order, *offsets,
+              *inverse, *operands[] = {x, pli_state(c.g, "w", "f32[35,40]")}, *gradients[2];
+    pli_value *chosen = pli_top_k(typed_input(c.g, PLI_F32, "[m,5]"), 1, k, true);
+    assert_ok(pli_group_by(chosen, pli_int(c.g, 5), &order, &offsets, &inverse));
+    pli_value *sorted = pli_gather(x, 0, pli_floor_div(order, k)),
+              *y = pli_gather(pli_grouped_matmul(sorted, operands[1], offsets), 0, inverse);
+    assert_ok(pli_vjp(1, &y, &y, COUNT_OF(operands), operands, gradients));
+    OUTPUT(offsets, y, gradients[0], gradients[1]);
+    pli_weight_options q4_k = {.quantization = PLI_QUANTIZATION_Q4_K, .compute = PLI_COMPUTE_F32};
+    for (int side = CPU; side <= GPU; side++)
+        store_random_weights(c.stores[side], "w", SIZES(35, 40), q4_k, -1);
+    const int64_t bytes = pli_store_bytes(c.stores[GPU]);
+    FOR_EACH_SIZES (sizes, {0}, {1}, {6}) compare(&c, arguments_for(c.g, sizes), 2e-5);
+    assert_int_equal(pli_store_bytes(c.stores[GPU]), bytes);
+    device_pair_free(&c);
+}
+
 /* ---- Attention. tests/gradients/test_attention_kernels.c has the forms without pages. ---- */
 
 enum { PAGES, PAGE, WIDTH, HEAD, TOKENS, ROWS };
@@ -261,6 +280,10 @@ TEST(attention_through_pages) {
     OUTPUT(pli_attention(q, k, v, &options));
     options.window = pli_int(c.g, 37);
     OUTPUT(pli_attention(q, k, v, &options));
+    options.causal = false;
+    options.soft_cap = pli_float(c.g, 0.5);
+    options.position_bias = typed_input(c.g, PLI_F32, "[6,9]");
+    OUTPUT(pli_attention(q, k, v, &options));
     FOR_EACH_SIZES (sizes, {34, 32, 34, 8, 1, 1}, {7, 32, 2, 64, 16, 3}, {12, 7, 6, 5, 45, 2},
                     {3, 8, 3, 136, 2, 1}, {70, 2, 1, 8, 70, 70}) {
         tensors arguments = arguments_for(c.g, sizes);
@@ -281,6 +304,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(batches_views_and_epilogues),
         cmocka_unit_test(stored_weights_in_int8_and_in_panels),
         cmocka_unit_test(each_quantised_format_is_read_as_it_is_packed),
+        cmocka_unit_test(experts_run_as_their_definitions),
         cmocka_unit_test(attention_through_pages)};
     return RUN_ON_GPU(tests, argc, argv);
 }
