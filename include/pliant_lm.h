@@ -3,6 +3,7 @@
 #ifndef PLIANT_LM_H
 #define PLIANT_LM_H
 
+#include "pliant_lm_custom.h"
 #include "pliant_lm_data.h"
 #include "pliant_lm_encode.h"
 #include "pliant_lm_generate.h"

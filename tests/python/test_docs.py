@@ -89,6 +89,11 @@ def test_symbolic_sizes(request):
     assert (found["short"], found["long"]) == pytest.approx((1.5, 10))
 
 
+@runs("write-a-model: Define it")
+def test_own_model(request, here):
+    assert run(request)["small"].info["quantization"] == "int8"
+
+
 @runs("deploy: Your own function")
 def test_deploying(request, here):
     run(request)

@@ -1,5 +1,6 @@
 """Language models from Hugging Face folders and GGUF files: load, generate, embed and train."""
 
+from ._custom import ModelStep, define
 from ._encoding import Classification, EncodeOptions
 from ._generator import Generation, Generator, Sampling, Update
 from ._loading import convert, load, merge
@@ -15,12 +16,14 @@ __all__ = [
     "Generation",
     "Generator",
     "Model",
+    "ModelStep",
     "Sampling",
     "Tokenized",
     "Tokenizer",
     "TrainProgress",
     "Update",
     "convert",
+    "define",
     "load",
     "merge",
 ]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from itertools import count
 from typing import Any
 
@@ -34,6 +36,30 @@ def _weight_fields(weights: Any) -> dict[str, int]:
     return {"weights": dtype_code(dtype_name(weights))}
 
 
+@contextmanager
+def model_options(
+    weights: Any,
+    compute: Compute,
+    kv: Any,
+    threads: int | None,
+    device: str | None,
+    from_scratch: bool,
+    seed: int,
+) -> Iterator[Any]:
+    """A pli_model_options, which is valid within the block."""
+    compiling = compile_options(device)
+    yield sized(
+        "pli_model_options",
+        compile=compiling,
+        **_weight_fields(weights),
+        compute=choice("compute", compute, COMPUTES),
+        kv=None if kv is None else dtype_code(dtype_name(kv)),
+        threads=threads,
+        from_scratch=from_scratch,
+        seed=seed,
+    )
+
+
 def load(
     name: Path,
     *,
@@ -50,18 +76,8 @@ def load(
     dtypes, and `weights` may be "int8" or "int4". With `compute="f32"` no activation is rounded.
     `device` is "cpu" or "cuda". With `from_scratch` its weights start at random."""
     folder = resolve(name, revision, skip_weights=from_scratch)
-    compiling = compile_options(device)
-    options = sized(
-        "pli_model_options",
-        compile=compiling,
-        **_weight_fields(weights),
-        compute=choice("compute", compute, COMPUTES),
-        kv=None if kv is None else dtype_code(dtype_name(kv)),
-        threads=threads,
-        from_scratch=from_scratch,
-        seed=seed,
-    )
-    return Model(own(lib.pli_model_load(folder, options), lib.pli_model_free))
+    with model_options(weights, compute, kv, threads, device, from_scratch, seed) as options:
+        return Model(own(lib.pli_model_load(folder, options), lib.pli_model_free))
 
 
 def convert(

@@ -3,16 +3,19 @@
 #include "base/options.h"
 #include "lm/load/adapter_files.h"
 #include "lm/load/base_model.h"
+#include "lm/load/defined.h"
 #include "lm/load/model_text.h"
 #include "lm/load/sentence_files.h"
 #include "lm/load/weights.h"
 #include "lm/models/arithmetic.h"
+#include "lm/models/custom.h"
 #include "lm/models/initial_weights.h"
 #include "lm/models/weight_formats.h"
 
 #include <string.h>
 
 static pli_status read_config(pli_model *model, const model_files *files) {
+    if (custom_definition(&model->config)) return defined_read_settings(model, files);
     TRY(model_files_settings(files, folder_path(&model->memory, files->folder, MODEL_CONFIG),
                              &model->config_file));
     return model_config_read(&model->config, &model->config_file, &model->memory);
@@ -165,6 +168,28 @@ static pli_status load(pli_model *model, const char *folder, const pli_model_opt
 pli_model *pli_model_load(const char *folder, const pli_model_options *options) {
     pli_model *model = mem_zeroed(1, sizeof *model);
     if (!model || load(model, folder, options) == PLI_OK) return model;
+    pli_model_free(model);
+    return NULL;
+}
+
+static pli_status define(pli_model *model, const pli_model_definition *definition,
+                         const char *folder, const pli_model_options *given) {
+    static const pli_file no_settings = {MODEL_CONFIG, "{}", 2};
+    pli_model_options options;
+    TRY(options_read(&options, sizeof options, given, "pli_model_options"));
+    options.size = sizeof options;
+    TRY(custom_config_make(&model->config, definition, &model->memory));
+    if (!folder && !options.from_scratch)
+        return FAIL(PLI_ERROR_ARGUMENT, "a model needs a folder with its weights, or from_scratch");
+    if (!folder && !options.files) options.files = &no_settings, options.file_count = 1;
+    TRY(load(model, folder ? folder : "the definition", &options));
+    return defined_add_eos(model);
+}
+
+pli_model *pli_model_define(const pli_model_definition *definition, const char *folder,
+                            const pli_model_options *options) {
+    pli_model *model = mem_zeroed(1, sizeof *model);
+    if (!model || define(model, definition, folder, options) == PLI_OK) return model;
     pli_model_free(model);
     return NULL;
 }

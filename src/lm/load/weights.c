@@ -83,7 +83,7 @@ static pli_status compare(const weight_files *source, file_tensor *a, file_tenso
 }
 
 pli_status weights_check_tying(const weight_loader *loader, model_config *config) {
-    if (config->task != TASK_LANGUAGE_MODEL) return PLI_OK;
+    if (config->task != TASK_LANGUAGE_MODEL || !loader->modules->head) return PLI_OK;
     weight_name name = weight_of(loader->modules->token_embedding);
     file_tensor *embedding = weights_find(loader, name.text);
     file_tensor *head = weights_find(loader, weight_of(loader->modules->head).text);
@@ -141,9 +141,9 @@ static bool matches_any(const char *name, const char *const *patterns, int count
 
 /* What transformers used to save beside the weights, and the copy of a tied head. */
 static bool is_redundant(const char *name) {
-    static const char *const patterns[] = {
-        "*.attn.bias",    "*.attn.masked_bias",       "*rotary_emb.inv_freq",
-        "lm_head.weight", "*embeddings.position_ids", "language_model.lm_head.weight"};
+    static const char *const patterns[] = {"*.attn.bias", "*.attn.masked_bias",
+                                           "*rotary_emb.inv_freq", "lm_head.weight",
+                                           "*embeddings.position_ids"};
     return matches_any(name, patterns, COUNT_OF(patterns));
 }
 
@@ -172,11 +172,14 @@ static bool is_in_used_module(const weight_loader *loader, const char *name) {
  * scale or a factor of a layer that runs is, and the layer would be wrong without it. */
 static pli_status check_leftovers(const weight_loader *loader, const model_config *config) {
     const weight_files *source = loader->source;
+    const file_tensor *tied_head =
+        config->tied ? weights_find(loader, weight_of(loader->modules->head).text) : NULL;
     const char *first = NULL;
     int count = 0;
     for (int i = 0; i < source->tensors.count; i++) {
         const file_tensor *tensor = source->tensors.items[i];
-        if (tensor->weight || is_redundant(tensor->name) || !*tensor->name) continue;
+        if (tensor->weight || is_redundant(tensor->name) || tensor == tied_head || !*tensor->name)
+            continue;
         if (is_for_another_task(config, tensor->name)) continue;
         if (is_in_used_module(loader, tensor->name))
             return FAIL(PLI_ERROR_FORMAT,
@@ -198,7 +201,7 @@ static int largest_first(const void *a, const void *b) {
 }
 
 static pli_status find_final_gain(const weight_loader *loader, weight_table *table) {
-    if (table->config->task != TASK_LANGUAGE_MODEL) return PLI_OK;
+    if (table->config->task != TASK_LANGUAGE_MODEL || !loader->modules->final_norm) return PLI_OK;
     double offset = table->config->family->norm == NORM_RMS_FROM_ONE;
     weight_values gains;
     file_tensor *norm = weights_find(loader, weight_of(loader->modules->final_norm).text);

@@ -7,6 +7,7 @@ static pli_value *head_input(const network *net, pli_value *hidden) {
 
 pli_value *head_logits(const network *net, pli_value *hidden) {
     const model_config *config = net->config;
+    if (!config->family->modules->head) return hidden;
     pli_value *logits = network_linear(net, IN_HEAD, config->family->modules->head, WEIGHT_HEAD,
                                        head_input(net, hidden), config->vocabulary, false);
     double cap = config->logit_soft_cap;
@@ -17,6 +18,7 @@ pli_value *head_logits(const network *net, pli_value *hidden) {
  * adapter's factors to the matrix would unpack it. */
 static bool fuse_head(const network *net, pli_value *hidden, pli_value **x, pli_value **weight) {
     const model_config *config = net->config;
+    if (!config->family->modules->head) return false;
     weight_spec spec = network_describe(net, IN_HEAD, config->family->modules->head, WEIGHT_HEAD,
                                         config->vocabulary, config->width);
     if (config->logit_soft_cap || network_has_lora(net, &spec)) return false;

@@ -50,6 +50,7 @@ pli_value *trunk_layers(const network *net, pli_value *kept) {
     int layers = net->config->layer_count;
     pli_value *x = (family->embed ? family->embed : trunk_embed)(net);
     x = network_drop(net, DROP_EMBEDDING, 0, x);
+    if (layers == 0) return only_tokens(kept, x);
     for (int layer = 0; x && layer < layers; layer++) {
         pli_scope_push(net->graph, "%s.%d", family->modules->blocks, layer);
         pli_value *input = x;

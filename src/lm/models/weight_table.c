@@ -42,7 +42,10 @@ static bool add_weight(weight_table *table, const weight_spec *spec) {
 
 static pli_value *list_weight(void *context, pli_graph *graph, const weight_spec *spec) {
     weight_table *table = context;
-    if (!find(table, spec) && !add_weight(table, spec)) {
+    const model_weight *known = find(table, spec);
+    if (known && memcmp(known->spec.shape, spec->shape, sizeof spec->shape) != 0)
+        return pli_graph_fail(graph, "the weight %s is read with two shapes", spec->name);
+    if (!known && !add_weight(table, spec)) {
         table->incomplete = true;
         return pli_graph_fail(graph, "%s", pli_last_error());
     }
@@ -217,7 +220,9 @@ tensor_name weight_current_name(const weight_table *table, model_weight *weight)
 
 static pli_value *declare_stored(void *context, pli_graph *graph, const weight_spec *spec) {
     const weight_table *table = context;
-    tensor_name name = weight_current_name(table, find(table, spec));
+    model_weight *weight = find(table, spec);
+    if (!weight) return pli_graph_fail(graph, "the model had no weight %s at first", spec->name);
+    tensor_name name = weight_current_name(table, weight);
     pli_tensor type;
     if (pli_store_describe(table->store, name.text, &type) != PLI_OK)
         return pli_graph_fail(graph, "%s", pli_last_error());
@@ -227,8 +232,9 @@ static pli_value *declare_stored(void *context, pli_graph *graph, const weight_s
 static bool is_quantized(void *context, const weight_spec *spec) {
     const weight_table *table = context;
     pli_weight_info info = {.size = sizeof info};
-    pli_store_get_weight_info(table->store, weight_current_name(table, find(table, spec)).text,
-                              &info);
+    model_weight *weight = find(table, spec);
+    if (weight)
+        pli_store_get_weight_info(table->store, weight_current_name(table, weight).text, &info);
     return info.quantization != PLI_QUANTIZATION_NONE;
 }
 

@@ -18,6 +18,8 @@ static bool is_saved(const model_weight *weight) { return weight->copy == COPY_T
 
 /* The last part of the name, if every module that ends so passes the test, and else all of it. */
 static const char *short_name(const weight_table *table, const char *module, weight_test *test) {
+    /* The layers of a multimodal model's other parts may have the same names. */
+    if (table->config->wrapper) return module;
     const char *dot = strrchr(module, '.'), *last = dot ? dot + 1 : module;
     for (int i = 0; i < table->uses.count; i++) {
         const model_weight *other = table->uses.items[i];

@@ -10,6 +10,7 @@
 #include "lm/load/packed_file.h"
 #include "lm/load/weight_files.h"
 #include "lm/models/adapter.h"
+#include "lm/models/custom.h"
 #include "lm/models/weight_formats.h"
 #include "lm/save/sentence_save.h"
 
@@ -56,7 +57,7 @@ static pli_status prepare_files(const pli_model *model, const char *folder, aux_
     TRY(model_text_gather(model, files));
     TRY(sentence_save_gather(model, files));
     if (!adapter_is_present(model))
-        return aux_files_find(files, MODEL_CONFIG)
+        return aux_files_find(files, MODEL_CONFIG) || custom_definition(&model->config)
                    ? PLI_OK
                    : FAIL(PLI_ERROR_IO, "%s no longer has its " MODEL_CONFIG, model->folder);
     TRY(name_tokenizer_class(model, files));

@@ -9,6 +9,7 @@
 #include "lm/load/sentence_files.h"
 #include "lm/load/weight_files.h"
 #include "lm/models/adapter.h"
+#include "lm/models/custom.h"
 
 #include <dirent.h>
 #include <fnmatch.h>
@@ -34,7 +35,7 @@ static bool is_folder(const char *path, const struct stat *folder) {
 
 pli_status save_make_folder(const pli_model *model, const char *folder) {
     if (!folder || !*folder) return FAIL(PLI_ERROR_ARGUMENT, "the folder to save in has no name");
-    if (!model->folder)
+    if (!model->folder && !custom_definition(&model->config))
         return FAIL(PLI_ERROR_UNSUPPORTED, "a model that was loaded from memory cannot be saved");
     TRY(host_allow_write("save in", folder));
     char inside[PATH_MAX], absolute[PATH_MAX];
