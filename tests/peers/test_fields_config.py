@@ -20,7 +20,10 @@ from transformers import (
 )
 from transformers.models.auto import auto_factory
 
-FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3"]
+FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"]
+FAMILIES += ["gemma2", "gemma3_text", "granite", "olmo2", "phi3", "smollm3"]
+RECURRENT = ["lfm2", "qwen3_5_text"]
+ENCODERS = ["bert", "distilbert", "modernbert", "mpnet", "roberta", "xlm-roberta"]
 SIZES = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIZES |= {"intermediate_size": 8, "num_key_value_heads": 2, "initializer_range": 0.5}
 SIZES |= {"bos_token_id": 1, "eos_token_id": 2}
@@ -39,12 +42,20 @@ def keys_read_by(*modules):
     return {key for module in modules for key in READ.findall(inspect.getsource(module))}
 
 
+def fields_of(kind):
+    return {field.name for field in dataclasses.fields(kind)} | set(kind.attribute_map)
+
+
 def keys_of(family):
     config = AutoConfig.for_model(family)
     kind = type(config)
     model = inspect.getmodule(transformers.MODEL_FOR_CAUSAL_LM_MAPPING[kind])
-    fields = {field.name for field in dataclasses.fields(kind)} | set(kind.attribute_map)
-    read = keys_read_by(model, modeling_utils, masking_utils, cache_utils, modeling_rope_utils)
+    fields = fields_of(kind)
+    read = keys_read_by(model)
+    for other in vars(inspect.getmodule(kind)).values():
+        if inspect.isclass(other) and other.__module__ == kind.__module__:
+            read -= fields_of(other)  # the same file may have a multimodal model
+    read |= keys_read_by(modeling_utils, masking_utils, cache_utils, modeling_rope_utils)
     read |= set(re.findall(r'hasattr\(config, "(\w+)"', inspect.getsource(auto_factory)))
     # Methods, and attributes of the class, are not in the file.
     read = {key for key in read if not key.startswith("_") and not hasattr(kind, key)}
@@ -69,7 +80,7 @@ def test_every_parameter_of_rope_has_a_row(field_table):
 
 def test_the_families_are_those_of_the_table(field_table):
     scopes = {word for row in field_table("config") for word in (row.get("scope") or "").split()}
-    assert scopes == {*FAMILIES, "rope"}
+    assert scopes == {*FAMILIES, *RECURRENT, *ENCODERS, "rope"}
 
 
 WITHOUT_EFFECT = {

@@ -4,11 +4,12 @@ import json
 import random
 
 import gguf
-import numpy as np
 import pytest
 import torch
 from conftest import run_program
+from decoder_checks import randomized
 from gguf import GGMLQuantizationType as Type
+from gguf_models import TYPES, finish, write_gguf
 from test_tokenizer import SAMPLES, random_texts
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import (
@@ -23,74 +24,7 @@ from transformers import (
 from transformers.tokenization_utils_base import generate_merges
 
 VOCABULARY = 75
-DEVIATION = 0.06
 EXACT = ["--compute", "f32", "--kv", "f32"]
-
-# The types that the package cannot round to. Each has its f16 scales at these bytes of a block, in
-# a ratio that centres the weights.
-RANDOM_BLOCKS = {
-    Type.Q4_K: {0: 1.0, 2: 7.5},
-    Type.Q5_K: {0: 1.0, 2: 15.5},
-    Type.Q6_K: {208: 1.0},
-    Type.IQ4_NL: {0: 1.0},
-    Type.IQ4_XS: {0: 1.0},
-}
-ROUNDED = [Type.F32, Type.F16, Type.BF16, Type.Q8_0, Type.Q4_0, Type.Q4_1, Type.Q5_0, Type.Q5_1]
-TYPES = ROUNDED + list(RANDOM_BLOCKS)
-
-
-def encode(shape, kind, rng):
-    """A random matrix as a file holds it, a row after another."""
-    if kind in ROUNDED:
-        return gguf.quantize(rng.normal(0, DEVIATION, shape).astype(np.float32), kind)
-    weights, size = gguf.GGML_QUANT_SIZES[kind]
-    blocks = rng.integers(0, 256, (shape[0] * shape[1] // weights, size), dtype=np.uint8)
-    spread = rng.uniform(0.5, 1.5, (len(blocks), 1))
-
-    def scaled(scale):
-        for at, ratio in RANDOM_BLOCKS[kind].items():
-            blocks[:, at : at + 2] = (scale * ratio * spread).astype(np.float16).view(np.uint8)
-        return blocks.reshape(shape[0], -1)
-
-    return scaled(DEVIATION / gguf.dequantize(scaled(1), kind).std())
-
-
-def interleave(rows, head_size):
-    halves = rows.reshape(-1, 2, head_size // 2, *rows.shape[1:])
-    return np.ascontiguousarray(halves.swapaxes(1, 2)).reshape(rows.shape)
-
-
-def finish(writer):
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
-
-def write_settings(writer, config):
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_head_count(config.num_attention_heads)
-    if config.model_type == "gpt2":
-        writer.add_feed_forward_length(config.n_inner)
-        writer.add_layer_norm_eps(config.layer_norm_epsilon)
-        return
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(config.head_dim)
-    writer.add_value_length(config.head_dim)
-    if config.model_type == "mistral":
-        writer.add_sliding_window(config.sliding_window)
-    rope = config.rope_parameters
-    writer.add_rope_freq_base(rope["rope_theta"])
-    if rope["rope_type"] in ("linear", "yarn"):
-        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(rope["factor"])
-    if rope["rope_type"] == "yarn":
-        writer.add_rope_scaling_orig_ctx_len(rope["original_max_position_embeddings"])
-        writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
 
 
 def write_model(path, family, kinds, settings=None, **options):
@@ -104,31 +38,8 @@ def write_model(path, family, kinds, settings=None, **options):
     config = AutoConfig.for_model(
         family, **sizes | (settings or {}), bos_token_id=1, eos_token_id=2
     )
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
-    architecture = "llama" if family == "mistral" else family
-    writer = gguf.GGUFWriter(path, architecture, **options)
-    write_settings(writer, config)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 2)
-    rng = np.random.default_rng(0)
-    for index, (name, weight) in enumerate(model.named_parameters()):
-        values = weight.detach().numpy()
-        if ".c_" in name:  # GPT-2 keeps these as [inputs, outputs]
-            values = values.T
-        if values.ndim == 2:
-            kind = kinds[index % len(kinds)]
-            stored = encode(values.shape, kind, rng)
-        else:
-            kind = Type.F32
-            stored = rng.normal(name.endswith("weight"), 0.2, values.shape).astype(np.float32)
-        values[...] = gguf.dequantize(stored, kind)
-        if architecture == "llama" and ("q_proj" in name or "k_proj" in name):
-            stored = interleave(stored, config.head_dim)
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), stored, raw_dtype=kind)
-    if family == "llama" and config.rope_parameters["rope_type"] == "llama3":
-        plain = config.rope_parameters["rope_theta"] ** -np.arange(0, 1, 2 / config.head_dim)
-        factors = plain / model.model.rotary_emb.inv_freq.numpy()
-        writer.add_tensor("rope_freqs.weight", factors.astype(np.float32))
-    finish(writer)
+    model = randomized(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+    write_gguf(path, model, kinds, **options)
     return model
 
 
@@ -154,6 +65,9 @@ ARCHITECTURES = {
     "mistral": {"sliding_window": 7, "head_dim": 128},
     "qwen2": stretched("yarn", beta_fast=4.0, **ORIGINAL),
     "qwen3": {"head_dim": 128, "tie_word_embeddings": True, "rms_norm_eps": 0.01},
+    "mixtral": {"num_local_experts": 3, "intermediate_size": 256},
+    "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 256}
+    | {"norm_topk_prob": True},
 }
 
 

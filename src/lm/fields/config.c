@@ -6,6 +6,7 @@
     "llama mistral qwen2 qwen3 gemma2 gemma3_text granite olmo2 phi3 smollm3 mixtral qwen3_moe " \
     "lfm2 qwen3_5_text"
 #define QWEN "qwen2 qwen3"
+#define WINDOWLESS "gpt2 llama granite olmo2"
 
 static const pli_file_field rows[] = {
 #include "lm/fields/config_decoders.def"
@@ -68,8 +69,8 @@ static const pli_file_field rows[] = {
     HONOURED("use_sliding_window", "turns the window on", .scope = QWEN),
     HONOURED("max_window_layers", "the first layer with the window", .scope = QWEN),
     HONOURED("sliding_window", "only transformers' cache has it, so generating past it is refused",
-             .scope = "gpt2 llama"),
-    HONOURED("layer_types", "whether that cache has the window", .scope = "gpt2 llama"),
+             .scope = WINDOWLESS),
+    HONOURED("layer_types", "whether that cache has the window", .scope = WINDOWLESS),
     NO_EFFECT("pretraining_tp", "transformers no longer reads it", .scope = "llama"),
 
     /* RoPE. */

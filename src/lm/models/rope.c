@@ -10,7 +10,7 @@
 
 typedef struct {
     settings_file *file;
-    const json_t *parameters; /* may be NULL */
+    const json_t *parameters, *top_level; /* either may be NULL */
     model_config *config;
     rope_table *table;
     double theta;
@@ -38,7 +38,7 @@ static double parameter(const rope_settings *rope, const char *key, double fallb
  * over the RoPE parameters. */
 static double original_positions(const rope_settings *rope) {
     const char *key = "original_max_position_embeddings";
-    return settings_real(rope->file, rope->file->root, key,
+    return settings_real(rope->file, rope->top_level, key,
                          parameter(rope, key, rope->config->positions), 1);
 }
 
@@ -150,15 +150,21 @@ static const struct {
     {"longrope", scale_each},   {"yarn", scale_yarn},
 };
 
+static json_t *read_object(settings_file *file, const json_t *outer, const char *key) {
+    json_t *value = settings_value(outer, key);
+    if (value && !json_is_object(value))
+        settings_fail(file, PLI_ERROR_FORMAT, "%s must be an object", key);
+    return json_object_size(value) > 0 ? value : NULL;
+}
+
 const json_t *rope_parameters(settings_file *file) {
-    static const char *const keys[] = {"rope_scaling", "rope_parameters"};
-    for (int i = 0; i < COUNT_OF(keys); i++) {
-        const json_t *value = settings_value(file->root, keys[i]);
-        if (value && !json_is_object(value))
-            settings_fail(file, PLI_ERROR_FORMAT, "%s must be an object", keys[i]);
-        if (json_object_size(value) > 0) return value;
-    }
-    return NULL;
+    const json_t *older = read_object(file, file->root, "rope_scaling");
+    return older ? older : read_object(file, file->root, "rope_parameters");
+}
+
+const char *rope_type(settings_file *file, const json_t *parameters) {
+    const char *older = settings_string(file, parameters, "type", "default");
+    return settings_string(file, parameters, "rope_type", older);
 }
 
 static int read_rotated_size(const rope_settings *rope, double usual) {
@@ -178,8 +184,7 @@ static int read_rotated_size(const rope_settings *rope, double usual) {
 }
 
 static double apply_scaling(const rope_settings *rope) {
-    const char *type = settings_string(rope->file, rope->parameters, "type", "default");
-    type = settings_string(rope->file, rope->parameters, "rope_type", type);
+    const char *type = rope_type(rope->file, rope->parameters);
     for (int i = 0; i < COUNT_OF(scalings); i++)
         if (strcmp(scalings[i].type, type) == 0) return scalings[i].apply(rope);
     settings_fail(
@@ -189,19 +194,51 @@ static double apply_scaling(const rope_settings *rope) {
     return 1;
 }
 
-const rope_table *rope_read(model_config *config, settings_file *file, const json_t *parameters,
-                            double theta, double share) {
-    rope_settings rope = {.file = file, .parameters = parameters, .config = config};
+static const rope_table *read_table(rope_settings rope, double theta, double share) {
+    settings_file *file = rope.file;
     rope.theta = parameter(&rope, "rope_theta", theta);
-    model_config_check_fields(file, "rope", parameters);
+    model_config_check_fields(file, "rope", rope.parameters);
     int size = read_rotated_size(&rope, share);
-    rope.table = file->status == PLI_OK ? add_table(config, file, size) : NULL;
+    rope.table = file->status == PLI_OK ? add_table(rope.config, file, size) : NULL;
     if (!rope.table) return NULL;
     /* In f32, as the models were trained: far positions magnify any other rounding. */
     for (int i = 0; i < rope.table->count; i++)
         rope.table->frequencies[i] = 1 / powf((float)rope.theta, (float)(2 * i) / (float)size);
     rope.table->gain = apply_scaling(&rope);
     return rope.table;
+}
+
+const rope_table *rope_read(model_config *config, settings_file *file, const json_t *parameters,
+                            double theta, double share) {
+    return read_table((rope_settings){file, parameters, file->root, .config = config}, theta,
+                      share);
+}
+
+/* transformers 5 would ignore a scaling in either of these forms, which transformers 4 applies or
+ * which other families have. */
+static void refuse_ignored_scaling(settings_file *file, const json_t *by_type,
+                                   const json_t *scaling) {
+    if (by_type && !json_object_get(by_type, "full_attention") &&
+        !json_object_get(by_type, "sliding_attention"))
+        settings_fail(file, PLI_ERROR_UNSUPPORTED,
+                      "rope_parameters must have an object for each type of layer in this family");
+    if (!settings_value(scaling, "rope_type") && strcmp(rope_type(file, scaling), "default") != 0)
+        settings_fail(file, PLI_ERROR_UNSUPPORTED,
+                      "rope_scaling must have rope_type, and not only type, in this family");
+}
+
+const rope_table *rope_read_for_type(model_config *config, settings_file *file,
+                                     const char *layer_type, bool is_scaled, double theta) {
+    const json_t *by_type = read_object(file, file->root, "rope_parameters");
+    json_t *own = read_object(file, by_type, layer_type), *merged = json_object();
+    json_t *scaling = is_scaled ? read_object(file, file->root, "rope_scaling") : NULL;
+    refuse_ignored_scaling(file, by_type, scaling);
+    bool had_memory = merged && (!own || json_object_update(merged, own) == 0) &&
+                      (!scaling || json_object_update(merged, scaling) == 0);
+    if (!had_memory && file->status == PLI_OK) file->status = mem_fail(sizeof(json_t));
+    const rope_table *table = read_table((rope_settings){file, merged, .config = config}, theta, 0);
+    json_decref(merged);
+    return table;
 }
 
 void rope_read_for_all(model_config *config, settings_file *file, double share) {

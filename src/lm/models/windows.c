@@ -31,9 +31,17 @@ bool layer_type_is(const model_config *config, settings_file *file, int layer, c
     return false;
 }
 
+void window_set(model_config *config, settings_file *file, int layer, int window, bool absent) {
+    if (!layer_type_is(config, file, layer, SLIDING, absent)) return;
+    if (!window)
+        settings_fail(file, PLI_ERROR_FORMAT,
+                      "layer %d has " SLIDING ", but there is no sliding_window", layer);
+    config->layers[layer].window = window;
+}
+
 void windows_set_from(model_config *config, settings_file *file, int window, int first) {
     for (int i = 0; window && i < config->layer_count; i++)
-        if (layer_type_is(config, file, i, SLIDING, i >= first)) config->layers[i].window = window;
+        window_set(config, file, i, window, i >= first);
 }
 
 void windows_note_stray(model_config *config, const settings_file *file) {

@@ -12,6 +12,10 @@ int window_read(const model_config *config, settings_file *file);
 bool layer_type_is(const model_config *config, settings_file *file, int layer, const char *other,
                    bool absent);
 
+/* Gives the window to one layer if layer_types says so, or else if `absent` does. Such a layer
+ * fails the file if the window is 0. */
+void window_set(model_config *config, settings_file *file, int layer, int window, bool absent);
+
 /* Gives the window to the layers that layer_types says, or else to those from `first` on. */
 void windows_set_from(model_config *config, settings_file *file, int window, int first);
 

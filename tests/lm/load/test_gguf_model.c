@@ -118,7 +118,7 @@ TEST(what_would_change_the_result_is_refused_by_name) {
         {"general.architecture str clip\n", "mmproj", false},
         {"general.type str adapter\n", "LoRA adapter", false},
         {"general.type str imatrix\n", "imatrix", false},
-        {"llama.expert_count u32 8\n", "llama.expert_count (8)", false},
+        {"llama.expert_shared_count u32 8\n", "llama.expert_shared_count (8)", false},
         {"llama.attention.causal bool 0\n", "llama.attention.causal", false},
         {"llama.attention.value_length u32 8\n", "llama.attention.value_length", false},
         {"llama.rope.dimension_count u32 8\n", "llama.rope.dimension_count is 8, not 16", false},

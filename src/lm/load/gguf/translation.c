@@ -161,12 +161,13 @@ void gguf_translate_sizes(gguf_translation *work, const char *model_type, const 
     work->positions = gguf_size(work, "context_length", -1);
     work->width = gguf_size(work, "embedding_length", -1);
     read_layers(work);
+    work->mlp_width = size_in_layers(work, "feed_forward_length", -1);
     gguf_put(work, "model_type", json_string(model_type));
     gguf_put(work, "architectures", json_pack("[s]", class_name));
     gguf_put(work, keys->positions, json_integer(work->positions));
     gguf_put(work, keys->width, json_integer(work->width));
     gguf_put(work, keys->layers, json_integer(work->layers));
-    gguf_put(work, keys->mlp_width, json_integer(size_in_layers(work, "feed_forward_length", -1)));
+    gguf_put(work, keys->mlp_width, json_integer(work->mlp_width));
     const char *epsilon = family->norm == NORM_LAYER ? "attention.layer_norm_epsilon"
                                                      : "attention.layer_norm_rms_epsilon";
     gguf_put(work, keys->epsilon, json_real(gguf_real(work, epsilon, -1)));

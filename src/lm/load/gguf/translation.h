@@ -15,7 +15,8 @@ typedef struct {
     json_t *config;
     json_t *unread; /* the architecture's keys that nothing has asked for */
     char key[128];  /* the last one asked for */
-    int positions, width, layers, draft_layers, heads, head_size; /* by gguf_translate_sizes */
+    /* gguf_translate_sizes sets these. */
+    int positions, width, mlp_width, layers, draft_layers, heads, head_size;
 } gguf_translation;
 
 /* ---- Reading. An `ending` is a key without its "ARCHITECTURE.". ---- */

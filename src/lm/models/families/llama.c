@@ -3,17 +3,7 @@
 
 const family_modules llama_modules = {LLAMA_ENDS, LLAMA_NORMS, LLAMA_ATTENTION, LLAMA_MLP};
 
-const family_keys llama_keys = {
-    .width = "hidden_size",
-    .layers = "num_hidden_layers",
-    .heads = "num_attention_heads",
-    .kv_heads = "num_key_value_heads",
-    .head_size = "head_dim",
-    .mlp_width = "intermediate_size",
-    .positions = "max_position_embeddings",
-    .epsilon = "rms_norm_eps",
-    .activation = "hidden_act",
-};
+const family_keys llama_keys = {LLAMA_SIZES, .activation = "hidden_act"};
 
 void llama_configure_attention(model_config *config, settings_file *file) {
     config->dropout[DROP_ATTENTION].key = "attention_dropout";

@@ -17,6 +17,13 @@
 #define LLAMA_HEAD_NORMS .q_norm = "self_attn.q_norm", .k_norm = "self_attn.k_norm"
 #define LLAMA_MLP .gate = "mlp.gate_proj", .up = "mlp.up_proj", .down = "mlp.down_proj"
 
+/* The members of a family_keys, but for the activation. */
+#define LLAMA_SIZES                                                                               \
+    .width = "hidden_size", .layers = "num_hidden_layers", .heads = "num_attention_heads",        \
+    .kv_heads = "num_key_value_heads", .head_size = "head_dim", .mlp_width = "intermediate_size", \
+    .positions = "max_position_embeddings", .epsilon = "rms_norm_eps"
+
+extern const model_family family_llama;
 extern const family_modules llama_modules;
 extern const family_keys llama_keys;
 

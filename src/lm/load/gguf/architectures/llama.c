@@ -13,11 +13,19 @@ const gguf_module gguf_interleaved_heads[] = {
     {0},
 };
 
+static void translate_mixtral(gguf_translation *work) {
+    gguf_translate_like_llama(work, "mixtral", "MixtralForCausalLM");
+    gguf_put(work, "num_local_experts", json_integer(gguf_size(work, "expert_count", -1)));
+    gguf_put(work, "num_experts_per_tok", json_integer(gguf_size(work, "expert_used_count", -1)));
+}
+
 static void translate(gguf_translation *work) {
     int positions = gguf_size(work, "context_length", -1);
     int window = gguf_size(work, GGUF_WINDOW, positions);
     if (window < positions) gguf_put(work, "sliding_window", json_integer(window));
-    if (window < positions)
+    if (gguf_size(work, "expert_count", 0))
+        translate_mixtral(work);
+    else if (window < positions)
         gguf_translate_like_llama(work, "mistral", "MistralForCausalLM");
     else if (gguf_has_tensor(work, "blk.0.attn_q.bias") &&
              !gguf_has_tensor(work, "blk.0.attn_output.bias"))
