@@ -98,6 +98,7 @@ from ._numpy.elementwise import (
     trunc,
     where,
 )
+from ._numpy.groups import group_by, grouped_matmul
 from ._numpy.indexing import add_at, put_along_axis, take, take_along_axis
 from ._numpy.products import dot, einsum, matmul, matmul_bf16, outer, tensordot
 from ._numpy.reductions import (
@@ -229,6 +230,8 @@ __all__ = [
     "grad",
     "greater",
     "greater_equal",
+    "group_by",
+    "grouped_matmul",
     "hstack",
     "invert",
     "isclose",

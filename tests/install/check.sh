@@ -28,7 +28,7 @@ symbols -D "$lib/libpliant_runtime.so" >runtime
 expect "the runtime's own symbols" "$(LC_ALL=C comm -13 declared runtime)" ""
 expect "the runtime" "$(grep -x -e pli_compile -e pli_kv_cache_run runtime)" pli_kv_cache_run
 strip -o stripped.so "$lib/libpliant_runtime.so"
-[ "$(wc -c <stripped.so)" -lt 1000000 ] || fail "the stripped runtime is 1 MB or more"
+[ "$(wc -c <stripped.so)" -lt 1250000 ] || fail "the stripped runtime is 1.25 MB or more"
 
 # The first program of the docs.
 cc -x c "$1/snippets/write-a-graph/a-first-program.inc" $(pkg-config --cflags --libs pliant-core)

@@ -23,7 +23,7 @@ def group_by(indices: Any, groups: Any) -> tuple[Array, Array, Array]:
 
 
 def grouped_matmul(x: Any, weights: Any, offsets: Any) -> Array:
-    """Multiplies x[offsets[g]:offsets[g + 1]] by the transpose of group g's matrix. x is [rows, in],
-    `weights` is the matrices one after another, [groups * out, in], and the result is [rows, out] in
-    f32, or f64 if an operand is. Rows past the last offset give zeros."""
+    """Multiplies x[offsets[g]:offsets[g + 1]] by the transpose of group g's matrix. x is
+    [rows, in], and `weights` is the matrices one after another, [groups * out, in]. The result is
+    [rows, out] in f32, or f64 if an operand is. Rows past the last offset give zeros."""
     return apply("grouped_matmul", value_of(x), value_of(weights), value_of(offsets))
