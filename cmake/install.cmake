@@ -46,7 +46,7 @@ set(core_objects $<TARGET_OBJECTS:pliant>)
 
 # All that an export needs: no graphs, no compiler and no CUDA.
 set(runtime_files "/src/(base|sym|formats|kernels|kernels/formats|runtime)/[^/]*$")
-set(cache_files "/src/nn/(kv/(cache|file|layers|pages|run)|files/checksummed_file)\\.c")
+set(cache_files "/src/nn/(kv/(cache|file|layers|pages|run|states)|files/checksummed_file)\\.c")
 pliant_library(pliant_runtime runtime HEADERS ${core_headers} NEEDS ${CORE_DEPS_LDFLAGS}
                OBJECTS "$<FILTER:${core_objects},INCLUDE,${runtime_files}|${cache_files}>")
 pliant_library(pliant core HEADERS ${core_headers} NEEDS ${CORE_DEPS_LDFLAGS} OBJECTS ${core_objects})
