@@ -133,7 +133,8 @@ class Encoding:
         """The label and the logits of a text, or of each text or pair of texts."""
         struct, _held = _options_of(options)
         logits = self._encode(lib.PLI_TASK_CLASSIFY, lib.pli_classify, records, struct)
-        return Classification(np.array(self.labels)[logits.argmax(-1)], logits)
+        labels = np.array(self.labels)[logits.argmax(-1)]
+        return Classification(labels if logits.ndim > 1 else str(labels), logits)
 
     @property
     def labels(self) -> list[str]:

@@ -28,18 +28,18 @@ static pli_status choose_head(encoding_call *call) {
     const model_config *config = &call->model->config;
     const sentence_config *sentence = &call->model->sentence;
     TRY(held_error_raise(&sentence->unusable));
-    bool scores_by_pooling = sentence->kind == SAVED_AS_CROSS_ENCODER && sentence->pooling.count;
-    bool pools =
-        call->task == PLI_TASK_EMBED || (call->task == PLI_TASK_RERANK && scores_by_pooling);
-    call->head = pools ? HEAD_POOLING : HEAD_CLASSIFIER;
-    call->count = (size_t)(pools ? sentence->width : config->labels);
+    bool by_modules = call->task == PLI_TASK_EMBED ||
+                      (call->task == PLI_TASK_RERANK && sentence->kind == SAVED_AS_CROSS_ENCODER &&
+                       sentence->width);
+    call->head = by_modules && sentence->pooling.count ? HEAD_POOLING : HEAD_CLASSIFIER;
+    call->count = (size_t)(by_modules ? sentence->width : config->labels);
     if (call->task == PLI_TASK_EMBED && sentence->kind == SAVED_AS_CROSS_ENCODER)
         return FAIL(PLI_ERROR_ARGUMENT,
                     "the model is a CrossEncoder, which reranks and does not embed");
     if (call->task == PLI_TASK_RERANK && sentence->kind == SAVED_AS_EMBEDDER)
         return FAIL(PLI_ERROR_ARGUMENT,
                     "the model is a SentenceTransformer, which embeds and does not rerank");
-    if (pools || config->task == TASK_CLASSIFIER) return PLI_OK;
+    if (by_modules || config->task == TASK_CLASSIFIER) return PLI_OK;
     return FAIL(PLI_ERROR_ARGUMENT,
                 "the model has no head to %s with: none of config.json's "
                 "architectures ends in ForSequenceClassification",

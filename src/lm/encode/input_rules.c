@@ -21,12 +21,16 @@ static json_t *message_of(const input_rules *rules, const char *role, span text)
                      text.bytes, text.length);
 }
 
-/* The prompt is the system's message. */
-static pli_status render_chat(const input_rules *rules, span prompt, span text, text_buffer *out) {
-    json_t *user = message_of(rules, "user", text);
-    json_t *chat = prompt.length ? json_pack("{s:[o,o]}", "messages",
-                                             message_of(rules, "system", prompt), user)
-                                 : json_pack("{s:[o]}", "messages", user);
+/* The prompt is the system's message. The texts of a pair have roles of their own. */
+static pli_status render_chat(const input_rules *rules, span prompt, span first, const span *second,
+                              text_buffer *out) {
+    json_t *messages = json_array();
+    bool failed =
+        prompt.length && json_array_append_new(messages, message_of(rules, "system", prompt));
+    failed |= json_array_append_new(messages, message_of(rules, second ? "query" : "user", first));
+    failed |= second && json_array_append_new(messages, message_of(rules, "document", *second));
+    json_t *chat = failed ? NULL : json_pack("{s:O}", "messages", messages);
+    json_decref(messages);
     text_buffer json = {0};
     json_text_print(&json, chat, 0);
     json_decref(chat);
@@ -51,10 +55,11 @@ static pli_status tokenize(const input_rules *rules, span prompt, span first, co
     text_buffer joined = {0};
     pli_status status = PLI_OK;
     if (rules->chat != CHAT_NEVER)
-        status = render_chat(rules, prompt, first, &joined);
+        status = render_chat(rules, prompt, first, second, &joined);
     else if (prompt.length)
         span_append(&joined, prompt), span_append(&joined, first);
     if (rules->chat != CHAT_NEVER || prompt.length) first = buffer_span(&joined);
+    if (rules->chat != CHAT_NEVER) second = NULL;
     if (status == PLI_OK) status = buffer_status(&joined);
     row->ids.count = row->types.count = 0;
     if (status == PLI_OK)
@@ -94,9 +99,6 @@ pli_status input_from_texts(const input_rules *rules, span first, const span *se
     if (!rules->model->tokenizer)
         return FAIL(PLI_ERROR_ARGUMENT, "text needs a tokenizer, but %s",
                     rules->model->no_tokenizer.message);
-    if (second && rules->chat != CHAT_NEVER)
-        return FAIL(PLI_ERROR_UNSUPPORTED, "the model puts its texts in a chat template, which is "
-                                           "not implemented for a pair");
     size_t full_length;
     TRY(tokenize(rules, rules->prompt, first, second, row, &full_length));
     row->prompt_length = rules->prompt_length;
@@ -184,12 +186,29 @@ static pli_status measure_prompt(input_rules *rules, encoder_row *row) {
     return PLI_OK;
 }
 
+/* A template for chats alone leaves out the roles that it does not know. */
+static pli_status check_template_takes_pairs(const input_rules *rules) {
+    span query = span_of("the-query"), document = span_of("the-document");
+    text_buffer text = {0};
+    pli_status status = render_chat(rules, span_of(""), query, &document, &text);
+    if (status == PLI_OK) status = buffer_status(&text);
+    if (status == PLI_OK &&
+        !(strstr(text_string(&text), query.bytes) && strstr(text_string(&text), document.bytes)))
+        status = FAIL(PLI_ERROR_UNSUPPORTED,
+                      "the model's chat template does not write messages with the "
+                      "roles \"query\" and \"document\", so it cannot rerank");
+    text_free(&text);
+    return status;
+}
+
 /* The ending is what two chats with different texts have in common. */
-static pli_status find_chat_ending(input_rules *rules, encoder_row rows[static 2]) {
+static pli_status find_chat_ending(input_rules *rules, bool of_pairs, encoder_row rows[static 2]) {
     input_rules whole = *rules;
     whole.truncate = false;
-    TRY(tokenize(&whole, rules->prompt, span_of("0"), NULL, &rows[0], NULL));
-    TRY(tokenize(&whole, rules->prompt, span_of("1 2 3 4"), NULL, &rows[1], NULL));
+    const span texts[] = {span_of("0"), span_of("1 2 3 4")};
+    for (int i = 0; i < COUNT_OF(texts); i++)
+        TRY(tokenize(&whole, rules->prompt.length ? texts[i] : rules->prompt, texts[i],
+                     of_pairs ? &texts[i] : NULL, &rows[i], NULL));
     const pli_tokens *a = &rows[0].ids, *b = &rows[1].ids;
     size_t same = 0, shorter = a->count < b->count ? a->count : b->count;
     while (same < shorter && a->ids[a->count - 1 - same] == b->ids[b->count - 1 - same]) same++;
@@ -207,9 +226,12 @@ pli_status input_rules_start(input_rules *rules, const pli_model *model, pli_enc
     if (task != PLI_TASK_CLASSIFY &&
         (sentence->chat != CHAT_IF_TEMPLATE || tokenizer_chat_template(model->tokenizer)->exists))
         rules->chat = sentence->chat;
+    bool of_pairs = task == PLI_TASK_RERANK;
+    if (rules->chat != CHAT_NEVER && of_pairs) TRY(check_template_takes_pairs(rules));
     encoder_row rows[2] = {0};
     pli_status status = PLI_OK;
-    if (rules->chat != CHAT_NEVER && rules->truncate) status = find_chat_ending(rules, rows);
+    if (rules->chat != CHAT_NEVER && rules->truncate)
+        status = find_chat_ending(rules, of_pairs, rows);
     if (rules->chat == CHAT_NEVER && rules->prompt.length) status = measure_prompt(rules, rows);
     for (int i = 0; i < COUNT_OF(rows); i++) encoder_row_free(&rows[i]);
     return status;

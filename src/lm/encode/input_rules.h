@@ -25,7 +25,8 @@ pli_status input_rules_start(input_rules *rules, const pli_model *model, pli_enc
                              const pli_encode_options *options);
 void input_rules_free(input_rules *rules);
 
-/* These replace the row's contents. `second` is NULL unless the texts are a pair. */
+/* These replace the row's contents. `second` is NULL unless the texts are a pair, which
+ * those for an embedder are not. */
 pli_status input_from_texts(const input_rules *rules, span first, const span *second,
                             encoder_row *row, bool *truncated);
 

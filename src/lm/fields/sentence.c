@@ -9,6 +9,7 @@
 static const pli_file_field rows[] = {
     HONOURED("Transformer", "the model itself, which comes first", .scope = "modules"),
     HONOURED("Pooling", "from the tokens' vectors to one; it comes second", .scope = "modules"),
+    HONOURED("LogitScore", "a language model's score; it comes second", .scope = "modules"),
     HONOURED("Dense", "a linear layer and an activation", .scope = "modules"),
     HONOURED("LayerNorm", "of the text's vector", .scope = "modules"),
     HONOURED("Normalize", "to a length of 1", .scope = "modules"),
@@ -26,11 +27,11 @@ static const pli_file_field rows[] = {
 
     HONOURED("max_seq_length", "the most tokens of a text", .scope = "Transformer"),
     HONOURED("do_lower_case", "lowers the text before it is tokenized", .scope = "Transformer"),
-    HONOURED("transformer_task", "feature-extraction or sequence-classification",
+    HONOURED("transformer_task", "feature-extraction, sequence-classification or text-generation",
              .scope = "Transformer"),
     HONOURED("modality_config", "whether a text is put in the chat template",
              .scope = "Transformer"),
-    HONOURED("module_output_name", "token_embeddings or scores", .scope = "Transformer"),
+    HONOURED("module_output_name", "the usual one for that task", .scope = "Transformer"),
     NO_EFFECT("unpad_inputs", "nothing is ever padded", .scope = "Transformer"),
     NO_EFFECT("backend", "loading replaces it", .scope = "Transformer"),
     REFUSED("query_*", LATE_INTERACTION, .scope = "Transformer"),
@@ -64,6 +65,11 @@ static const pli_file_field rows[] = {
     REFUSED("module_output_name", ONE_STREAM, .scope = "Normalize",
             .harmless = "sentence_embedding"),
     NO_EFFECT("*", "sentence-transformers ignores other keys too", .scope = "Dense Normalize"),
+
+    HONOURED("true_token_id", "the token whose logit is the score", .scope = "LogitScore"),
+    HONOURED("false_token_id", "the token whose logit is subtracted", .scope = "LogitScore"),
+    REFUSED("module_input_name", "other logits than the model's", .scope = "LogitScore",
+            .harmless = "causal_logits"),
 
     HONOURED("dimension", "the width of the vector", .scope = "LayerNorm"),
     HONOURED("dropout", "its rate", .scope = "Dropout"),

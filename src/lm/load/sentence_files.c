@@ -210,21 +210,34 @@ static void read_model_config(folder_reader *reader, settings_file *file) {
 
 /* ---- The modules ---- */
 
+typedef enum { TRUNK_CLASSIFIES, TRUNK_GENERATES, TRUNK_GIVES_STATES } trunk_task;
+
+/* What the model returns for each task, and the name under which the next module gets it. */
+static const struct {
+    const char *name, *result, *output;
+} trunk_tasks[] = {
+    [TRUNK_CLASSIFIES] = {"sequence-classification", "logits", "scores"},
+    [TRUNK_GENERATES] = {"text-generation", "logits", "causal_logits"},
+    [TRUNK_GIVES_STATES] = {"feature-extraction", "last_hidden_state", "token_embeddings"}};
+
 static void read_transformer(folder_reader *reader, settings_file *file) {
     sentence_config *sentence = reader->sentence;
     const json_t *root = file->root;
     if (settings_value(root, "max_seq_length"))
         sentence->max_length = settings_int(file, root, "max_seq_length", 0, 1);
     sentence->lowercase = settings_flag(file, root, "do_lower_case", false);
-    const char *task = settings_string(file, root, "transformer_task", "");
-    bool scores = reader->ends_in_scores = strcmp(task, "sequence-classification") == 0;
-    if (!scores) expect_string(file, root, "transformer_task", "feature-extraction");
-    expect_string(file, root, "module_output_name", scores ? "scores" : "token_embeddings");
+    const char *name = settings_string(file, root, "transformer_task", "");
+    trunk_task task = TRUNK_CLASSIFIES;
+    while (task < TRUNK_GIVES_STATES && strcmp(name, trunk_tasks[task].name) != 0) task++;
+    reader->ends_in_scores = task == TRUNK_CLASSIFIES;
+    sentence->scores_by_token = task == TRUNK_GENERATES;
+    expect_string(file, root, "transformer_task", trunk_tasks[task].name);
+    expect_string(file, root, "module_output_name", trunk_tasks[task].output);
     const json_t *modalities = object_at(file, root, "modality_config");
     const json_t *message = object_at(file, modalities, "message");
     const json_t *used = message ? message : object_at(file, modalities, "text");
     expect_string(file, used, "method", "forward");
-    expect_string(file, used, "method_output_name", scores ? "logits" : "last_hidden_state");
+    expect_string(file, used, "method_output_name", trunk_tasks[task].result);
     if (!message) return;
     bool structured = strcmp(settings_string(file, message, "format", ""), "structured") == 0;
     sentence->chat = structured ? CHAT_STRUCTURED : CHAT_FLAT;
@@ -269,6 +282,22 @@ static void read_pooling(folder_reader *reader, settings_file *file) {
             add_pooling(reader, file, mode);
     if (!reader->sentence->pooling.count) add_pooling(reader, file, POOL_MEAN);
     reader->sentence->skips_prompt = !settings_flag(file, file->root, "include_prompt", true);
+}
+
+static void read_logit_score(folder_reader *reader, settings_file *file) {
+    sentence_config *sentence = reader->sentence;
+    int vocabulary = reader->config->vocabulary;
+    sentence->true_token = settings_int(file, file->root, "true_token_id", -1, 0);
+    sentence->false_token = settings_value(file->root, "false_token_id")
+                                ? settings_int(file, file->root, "false_token_id", -1, 0)
+                                : -1;
+    if (sentence->true_token >= vocabulary || sentence->false_token >= vocabulary)
+        settings_fail(file, PLI_ERROR_FORMAT, "its ids must be below the vocab_size of %d",
+                      vocabulary);
+    if (reader->config->task != TASK_LANGUAGE_MODEL)
+        settings_fail(file, PLI_ERROR_FORMAT, "the model has no lm_head to give these logits");
+    sentence->width = 1;
+    reader->ends_in_scores = true;
 }
 
 static sentence_module *latest_module(const folder_reader *reader) {
@@ -379,8 +408,10 @@ static pli_status read_module(folder_reader *reader, listed_module listed, int i
         return read_trunk_config(reader, listed.folder);
     if (index == 0 || reader->ends_in_scores) return refuse_module(reader, listed, index);
     if (index > 1) return read_later_module(reader, listed, index);
-    if (strcmp(listed.type, "Pooling") != 0) return refuse_module(reader, listed, index);
-    return read_module_config(reader, listed, true, read_pooling);
+    bool by_token = reader->sentence->scores_by_token;
+    if (strcmp(listed.type, by_token ? "LogitScore" : "Pooling") != 0)
+        return refuse_module(reader, listed, index);
+    return read_module_config(reader, listed, true, by_token ? read_logit_score : read_pooling);
 }
 
 static pli_status read_modules(folder_reader *reader, module_list modules) {
@@ -411,11 +442,11 @@ static void read_score_activation(folder_reader *reader, settings_file *file) {
     const char *key = "activation_fn";
     if (!json_object_get(holder, key))
         holder = file->root, key = "sbert_ce_default_activation_function";
-    bool pools = sentence->kind == SAVED_AS_CROSS_ENCODER && sentence->pooling.count;
+    bool has_scorer = sentence->kind == SAVED_AS_CROSS_ENCODER && sentence->width;
     if (settings_value(holder, key))
         sentence->score_activation =
             activation_named(file, key, settings_string(file, holder, key, ""));
-    else if ((pools ? sentence->width : reader->config->labels) == 1)
+    else if ((has_scorer ? sentence->width : reader->config->labels) == 1)
         sentence->score_activation = pli_sigmoid;
 }
 

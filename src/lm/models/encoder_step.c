@@ -23,17 +23,26 @@ encoder_head encoder_usual_head(const pli_model *model) {
     return model->config.task == TASK_CLASSIFIER && !lists_pooling ? HEAD_CLASSIFIER : HEAD_POOLING;
 }
 
-void encoder_step_build_graph(pli_graph *graph, pli_model *model, encoder_head head) {
+static pli_value *score_by_token(const network *net, const sentence_config *sentence) {
+    pli_value *one = pli_int(net->graph, 1);
+    pli_value *lasts = pli_sub(pli_slice(net->offsets, 0, one, NULL, 1), one);
+    pli_value *logits = head_logits(net, trunk_layers(net, lasts));
+    pli_value *score = columns_of(logits, sentence->true_token, 1);
+    if (sentence->false_token < 0) return score;
+    return pli_sub(score, columns_of(logits, sentence->false_token, 1));
+}
+
+static void build_graph(pli_graph *graph, pli_model *model, encoder_head head) {
     pli_value *in[INPUTS];
     pli_symbol(graph, "rows", 0, INT32_MAX, 1);
     for (int i = 0; i < INPUTS; i++) in[i] = pli_input(graph, inputs[i].name, inputs[i].type);
     network net = model_network(model, graph);
     net.types = in[TYPES];
     network_start(&net, PLI_KV_UNCACHED, in[IDS], in[OFFSETS]);
-    pli_value *values = head == HEAD_CLASSIFIER
-                            ? head_classify(&net)
-                            : sentence_embed(&net, &model->sentence, in[PROMPT_LENGTHS]);
     const sentence_config *sentence = &model->sentence;
+    pli_value *values = head == HEAD_POOLING ? sentence_embed(&net, sentence, in[PROMPT_LENGTHS])
+                        : sentence->scores_by_token ? score_by_token(&net, sentence)
+                                                    : head_classify(&net);
     bool gives_scores = head == HEAD_CLASSIFIER || sentence->kind == SAVED_AS_CROSS_ENCODER;
     pli_value *scores = gives_scores ? values : columns_of(values, 0, 0);
     pli_output(graph, head == HEAD_CLASSIFIER ? "logits" : "embeddings", values);
@@ -48,7 +57,7 @@ pli_status encoder_step_prepare(pli_model *model, encoder_head head) {
         TRY(arithmetic_apply(model));
         pli_graph *graph = pli_graph_new();
         if (!graph) return pli_last_status();
-        encoder_step_build_graph(graph, model, head);
+        build_graph(graph, model, head);
         *program = pli_compile(graph, &model->compile);
         pli_graph_free(graph);
     }

@@ -7,10 +7,7 @@
 /* The head that a model is published for. */
 encoder_head encoder_usual_head(const pli_model *model);
 
-/* Builds the program in an empty graph. */
-void encoder_step_build_graph(pli_graph *graph, pli_model *model, encoder_head head);
-
-/* Compiles it, unless that has been done. */
+/* Compiles a head's program, unless that has been done. */
 pli_status encoder_step_prepare(pli_model *model, encoder_head head);
 
 /* Starts as {0}. */

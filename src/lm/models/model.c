@@ -4,6 +4,7 @@
 #include "base/options.h"
 #include "base/tensor.h"
 #include "lm/models/arithmetic.h"
+#include "lm/models/encoder_step.h"
 #include "lm/models/step.h"
 #include "lm/models/weight_formats.h"
 
@@ -47,6 +48,8 @@ pli_graph *pli_model_graph(pli_model *model) {
 
 pli_status pli_model_prepare(pli_model *model) {
     if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_prepare: the model is NULL");
+    if (model->config.task != TASK_LANGUAGE_MODEL)
+        return encoder_step_prepare(model, encoder_usual_head(model));
     if (!model->program) {
         TRY(arithmetic_apply(model));
         pli_graph *graph = pli_model_graph(model);

@@ -52,10 +52,14 @@ typedef struct {
     VEC(named_prompt) prompts;
     const char *default_prompt; /* its text, or NULL */
 
-    VEC(pooling_mode) pooling; /* joined end to end; none if a classifier's head gives the scores */
+    VEC(pooling_mode) pooling; /* joined end to end; none if the model's head gives the scores */
     bool skips_prompt;
     VEC(sentence_module) modules;
-    int width;                             /* of the last module's result */
+    int width; /* of the last module's result; 0 if none follows the model */
+    /* A language model may score by its next token: the logit of one, less that of another. */
+    bool scores_by_token;
+    int true_token, false_token; /* the second is -1 for none */
+
     int truncate_dim;                      /* 0 for all */
     activation_function *score_activation; /* a reranker's; NULL for none */
     VEC(const char *) labels;              /* the names of a classifier's */

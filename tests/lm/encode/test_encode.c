@@ -21,6 +21,8 @@ static void check_one_answer(const char *folder, pli_encoder_task task, pli_mode
     pli_model *model = pli_model_load(folder, &loading);
     assert_made(model);
     int64_t compiles = pli_compile_count();
+    assert_ok(pli_model_prepare(model));
+    assert_int_equal(pli_compile_count() - compiles, 1);
     encodings whole = run_task(model, task, NULL, mixed_rows(0, ALL), OPTIONS(0));
     assert_true(whole.values[0][0] != whole.values[1][0]);
     assert_same_bits(run_task(model, task, NULL, mixed_rows(0, ALL), OPTIONS(.batch_size = 1)),

@@ -183,6 +183,32 @@ TEST(a_download_fills_the_standard_cache) {
     assert_int_equal(warnings, 0);
 }
 
+TEST(an_embedder_comes_with_its_modules) {
+    put_text("modules.json",
+             "[{\"path\": \"\", \"type\": \"sentence_transformers.models.Transformer\"},"
+             " {\"path\": \"1_Pooling\", \"type\": \"sentence_transformers.models.Pooling\"},"
+             " {\"path\": \"2_Dense\", \"type\": \"sentence_transformers.models.Dense\"}]");
+    put_text("config_sentence_transformers.json", "{ }");
+    put_text("sentence_roberta_config.json", "{  }");
+    put_text("1_Pooling/config.json", "{   }");
+    put_text("2_Dense/config.json", "{    }");
+    put_text("2_Dense/" WEIGHTS, "dense");
+    options.skip_weights = true;
+    assert_made(resolve(MOCK_REPO));
+    assert_int_equal(mock_hub_count(&hub, WEIGHTS), 0);
+    options.skip_weights = false;
+    assert_resolves();
+    forget_requests();
+    assert_resolves();
+    assert_int_equal(requests(), 1);
+
+    hub.commit = SECOND_COMMIT;
+    put_text("modules.json",
+             "[{\"path\": \"\", \"type\": \"A\"}, {\"path\": \"../up\", \"type\": \"B\"}]");
+    assert_made(resolve(MOCK_REPO));
+    assert_int_equal(mock_hub_count(&hub, "up/"), 0);
+}
+
 TEST(the_cache_is_where_the_environment_says) {
     static const char *const places[][3] = {
         {"XDG_CACHE_HOME", "~/x", "x/huggingface/hub"},
@@ -602,6 +628,7 @@ int main(void) {
         HUB_TEST(paths_never_reach_the_network),
         HUB_TEST(refusals_say_why_and_are_not_retried),
         HUB_TEST(a_download_fills_the_standard_cache),
+        HUB_TEST(an_embedder_comes_with_its_modules),
         HUB_TEST(the_cache_is_where_the_environment_says),
         HUB_TEST(a_cached_model_costs_one_request_and_a_commit_none),
         HUB_TEST(a_revision_may_have_slashes),
