@@ -64,6 +64,10 @@ typedef struct {
      * family has none. */
     pli_value *(*classify)(const network *net, pli_value *hidden);
 
+    /* Starts an element of a WEIGHT_PARAMETER from a number in (0, 1). If this is NULL or gives
+     * false, the weight starts as a matrix does. */
+    bool (*draw)(const char *name, float uniform, float *value);
+
     /* The values of absent keys. Zero means "derive it", "none" or "required". */
     struct {
         int vocabulary, width, layers, heads, mlp_width;

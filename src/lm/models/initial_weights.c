@@ -29,6 +29,15 @@ static void draw_normal(float *values, int64_t count, int64_t key, float deviati
     }
 }
 
+static bool draw_by_family(float *values, const model_weight *weight, const model_family *family,
+                           int64_t key) {
+    if (weight->spec.role != WEIGHT_PARAMETER || !family->draw) return false;
+    for (int64_t i = 0; i < weight_elements(weight); i++)
+        if (!family->draw(weight->spec.name, unit((uint64_t)random_bits(key, i)), &values[i]))
+            return false;
+    return true;
+}
+
 static void draw_weight(float *values, const model_weight *weight, const model_config *config,
                         uint64_t seed, double deviation) {
     weight_role role = weight->spec.role;
@@ -40,7 +49,9 @@ static void draw_weight(float *values, const model_weight *weight, const model_c
     }
     if (role == WEIGHT_RESIDUAL && config->family->residual_init)
         deviation /= sqrt(2.0 * config->layer_count);
-    draw_normal(values, count, key_for(seed, weight->spec.name), (float)deviation);
+    int64_t key = key_for(seed, weight->spec.name);
+    if (draw_by_family(values, weight, config->family, key)) return;
+    draw_normal(values, count, key, (float)deviation);
     if (role == WEIGHT_TOKENS && config->padding_id >= 0)
         memset(values + (int64_t)config->padding_id * config->width, 0,
                (size_t)config->width * sizeof *values);

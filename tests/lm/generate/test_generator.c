@@ -104,8 +104,7 @@ static pli_request_options mixed_options(int i) {
                     .beams = i % 8 ? 1 : 3);
 }
 
-static void assert_batching_changes_nothing(tiny_model spec) {
-    pli_model *model = pli_model_load(tiny_model_write(spec), NULL);
+static void assert_batching_changes_nothing_in(pli_model *model) {
     assert_made(model);
     int64_t compiles = pli_compile_count();
     server s = serve(model, 12, 20);
@@ -122,6 +121,10 @@ static void assert_batching_changes_nothing(tiny_model spec) {
     }
     assert_int_equal(pli_compile_count(), compiles + 1);
     pli_model_free(model);
+}
+
+static void assert_batching_changes_nothing(tiny_model spec) {
+    assert_batching_changes_nothing_in(pli_model_load(tiny_model_write(spec), NULL));
 }
 
 TEST(batched_equals_alone_with_learned_positions) {
@@ -309,6 +312,84 @@ TEST(a_window_decodes_twenty_times_its_size_in_flat_memory) {
     pli_model_free(model);
 }
 
+/* ---- Recurrent layers ---- */
+
+#define DELTA_NET(first_layer)                                                                    \
+    "{\"layer_types\": [\"" first_layer "\", \"linear_attention\"], \"initializer_range\": 0.5, " \
+    "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": 2, \"linear_key_head_dim\": 5, "    \
+    "\"linear_value_head_dim\": 3, \"partial_rotary_factor\": 1}"
+
+enum { STATE_BYTES = (3 * (2 * 5 + 2 * 3) + 2 * 5 * 3) * sizeof(float) }; /* of one such layer */
+
+static pli_model *recurrent_model(const char *config, pli_backend backend) {
+    pli_compile_options compile = {.size = sizeof compile, .backend = backend};
+    pli_model_options options = {.size = sizeof options, .from_scratch = true, .compile = &compile};
+    pli_model *model = pli_model_load(
+        tiny_model_write((tiny_model){.family = "qwen3_5_text", .config = config}), &options);
+    assert_made(model);
+    return model;
+}
+
+TEST(batched_equals_alone_with_recurrent_layers) {
+    assert_batching_changes_nothing_in(
+        recurrent_model(DELTA_NET("full_attention"), PLI_BACKEND_NATIVE));
+}
+
+#define FEW_TOKENS REQUEST(.max_tokens = PLI_SET(4), .ignore_eos = true)
+
+/* Runs one request to its end, and gives how many of its tokens were reused. */
+static int64_t ask(server *s, token_row row) {
+    int64_t before = info_of(s).shared_tokens;
+    submit(s, row, FEW_TOKENS);
+    do step(s);
+    while (info_of(s).running > 0);
+    return info_of(s).shared_tokens - before;
+}
+
+TEST(a_system_prompt_is_reused_from_snapshots) {
+    pli_model *model = recurrent_model(DELTA_NET("linear_attention"), PLI_BACKEND_INTERPRETER);
+    server s = serve(model, 5, 0);
+    for (int i = 0; i < 5; i++) submit(&s, prompt(0, 40, i, 60), FEW_TOKENS);
+    assert_int_equal(finish(&s).shared_tokens, 4 * 40);
+    assert_as_alone(model, prompt(0, 40, 4, 60), FEW_TOKENS, &s.outputs[4]);
+
+    /* The second has only the snapshot 64 tokens before the first one's end. */
+    s = serve(model, 1, 0);
+    static const int reused[] = {0, 36, 70, 70};
+    for (int i = 0; i < 4; i++) assert_int_equal(ask(&s, prompt(0, 70, i, 100)), reused[i]);
+    finish(&s);
+    for (int i = 1; i < 3; i++)
+        assert_as_alone(model, prompt(0, 70, i, 100), FEW_TOKENS, &s.outputs[i]);
+    pli_model_free(model);
+}
+
+/* Odd turns keep the whole reply. Even ones replace it, and the last three tokens before it. */
+TEST(a_chat_is_reused_in_bounded_memory) {
+    pli_model *model = recurrent_model(DELTA_NET("linear_attention"), PLI_BACKEND_INTERPRETER);
+    server s = serve(model, 1, 0);
+    token_row chat = prompt(0, 0, 0, 20);
+    assert_int_equal(ask(&s, chat), 0);
+    int turns = 7;
+    for (int turn = 1; turn < turns; turn++) {
+        size_t asked = chat.count;
+        for (int i = 0; turn % 2 && i < 4; i++) chat.ids[chat.count++] = s.outputs[turn - 1].ids[i];
+        if (turn % 2 == 0) chat.ids[asked - 3] = (chat.ids[asked - 3] + 1) % TINY_VOCABULARY;
+        for (int i = 0; i < 15; i++) chat.ids[chat.count++] = (turn + 5 * i) % TINY_VOCABULARY;
+        assert_int_equal(ask(&s, chat), turn % 2 ? asked + 3 : asked - 8);
+    }
+    pli_model_info info = {.size = sizeof info};
+    assert_ok(pli_model_get_info(model, &info));
+    pli_memory_need need = {.size = sizeof need};
+    assert_ok(
+        pli_model_memory(model, &(pli_model_sizes){sizeof(pli_model_sizes), 1, 128, 0}, &need));
+    assert_int_equal(need.states - info.weight_bytes, (1 + 2 + 3) * 2 * STATE_BYTES);
+    /* The request that finished last keeps its state and its snapshots too. */
+    assert_true(info.cache_bytes <= (1 + 2 + 3 + 1 + 3) * 2 * STATE_BYTES);
+    finish(&s);
+    assert_as_alone(model, chat, FEW_TOKENS, &s.outputs[turns - 1]);
+    pli_model_free(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(batched_equals_alone_with_learned_positions),
@@ -322,6 +403,9 @@ int main(void) {
         cmocka_unit_test(bad_requests_are_refused_and_the_model_is_taken),
         cmocka_unit_test(a_failed_allocation_spoils_no_result),
         cmocka_unit_test(a_window_decodes_twenty_times_its_size_in_flat_memory),
+        cmocka_unit_test(batched_equals_alone_with_recurrent_layers),
+        cmocka_unit_test(a_system_prompt_is_reused_from_snapshots),
+        cmocka_unit_test(a_chat_is_reused_in_bounded_memory),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
