@@ -16,9 +16,9 @@ INLINE void store_scan_row(float *data, scan_row row) {
     FOR_UNROLLED (v, SCAN_VECTORS) vec_store(data + v * LANES, row[v]);
 }
 
-INLINE void add_scan_row(scan_row sums, scan_vector factors, int64_t i, scan_row row) {
+INLINE void add_scan_row(scan_row sums, scan_vector factors, int64_t i, scan_row terms) {
     const vec factor = vec_splat(factors.data[i * factors.stride]);
-    FOR_UNROLLED (v, SCAN_VECTORS) sums[v] = vec_mul_add(factor, row[v], sums[v]);
+    FOR_UNROLLED (v, SCAN_VECTORS) sums[v] = vec_mul_add(factor, terms[v], sums[v]);
 }
 
 static void scan_project(float *projection, scan_vector key, state_block state, int64_t depth) {

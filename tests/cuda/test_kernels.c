@@ -3,6 +3,7 @@
 #include "cuda/gpu.h"
 #include "gradients/harness.h"
 #include "pliant_nn.h"
+#include "pliant_recurrent.h"
 #include "support/quantized.h"
 
 typedef struct {
@@ -293,6 +294,30 @@ TEST(attention_through_pages) {
     device_pair_free(&c);
 }
 
+TEST(a_recurrent_layer_with_a_pool_of_states) {
+    device_pair c = device_pair_new();
+    pli_value *x = typed_input(c.g, PLI_F32, "[n,6]"), *zero = pli_int(c.g, 0), *history, *pool;
+    pli_value *offsets = typed_input(c.g, PLI_I64, "[3]"),
+              *taps = typed_input(c.g, PLI_F32, "[6,2]");
+    pli_value *mixed = pli_causal_conv(x, taps, offsets, NULL, &history),
+              *heads =
+                  pli_unflatten(pli_tanh(mixed), 1, PLI_VALUES(pli_int(c.g, 2), pli_int(c.g, 3)));
+    pli_linear_attention_options options = {sizeof options, .log_decay = pli_float(c.g, -0.5),
+                                            .beta = pli_float(c.g, 0.25), .offsets = offsets};
+    output_gradients(total(pli_linear_attention(heads, heads, heads, &options, NULL)), 1, &x);
+    options.states = typed_input(c.g, PLI_F32, "[3,2,3,3]");
+    options.read_slots = pli_arange(pli_int(c.g, -1), pli_int(c.g, 1));
+    options.write_slots = pli_sub(pli_int(c.g, 2), pli_arange(zero, pli_int(c.g, 2)));
+    pli_value *y = pli_linear_attention(heads, heads, heads, &options, &pool);
+    OUTPUT(y, pool, history);
+    FOR_EACH_SIZES (sizes, {0}, {1}, {5}) {
+        tensors arguments = arguments_for(c.g, sizes);
+        for (int i = 0; i < 3; i++) set(&arguments.items[1], i, (double)(sizes[0] * i / 2));
+        compare(&c, arguments, 1e-5);
+    }
+    device_pair_free(&c);
+}
+
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reductions_by_threads_warps_blocks_and_slices),
@@ -305,6 +330,7 @@ int main(int argc, char **argv) {
         cmocka_unit_test(stored_weights_in_int8_and_in_panels),
         cmocka_unit_test(each_quantised_format_is_read_as_it_is_packed),
         cmocka_unit_test(experts_run_as_their_definitions),
+        cmocka_unit_test(a_recurrent_layer_with_a_pool_of_states),
         cmocka_unit_test(attention_through_pages)};
     return RUN_ON_GPU(tests, argc, argv);
 }
