@@ -21,7 +21,7 @@ from transformers import (
 from transformers.models.auto import auto_factory
 
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"]
-FAMILIES += ["gemma2", "gemma3_text", "granite", "olmo2", "phi3", "smollm3"]
+FAMILIES += ["gemma2", "gemma3_text", "granite", "granitemoehybrid", "olmo2", "phi3", "smollm3"]
 RECURRENT = ["lfm2", "qwen3_5_text"]
 ENCODERS = ["bert", "distilbert", "modernbert", "mpnet", "roberta", "xlm-roberta"]
 SIZES = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}

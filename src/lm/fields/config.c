@@ -4,7 +4,7 @@
 
 #define ROTARY                                                                                   \
     "llama mistral qwen2 qwen3 gemma2 gemma3_text granite olmo2 phi3 smollm3 mixtral qwen3_moe " \
-    "lfm2 qwen3_5_text"
+    "granitemoehybrid lfm2 qwen3_5_text"
 #define QWEN "qwen2 qwen3"
 #define WINDOWLESS "gpt2 llama granite olmo2"
 

@@ -89,6 +89,14 @@ TEST(phi3s_original_context_is_that_of_the_top_level) {
     assert_null(config.dropout[DROP_EMBEDDING].key);
 }
 
+#define ONE_LAYER "'num_hidden_layers': 1, 'layer_types': "
+
+TEST(granite_4_has_rope_only_if_it_says_so) {
+    const char *keys = ONE_LAYER "['attention'], 'num_local_experts': 0";
+    model_config config = read_config("granitemoehybrid", keys);
+    assert_true(!config.layers[0].rope && config.mlp_width == 1024);
+}
+
 TEST(what_is_wrong_or_not_implemented_is_refused_by_name) {
     static const char *const cases[][3] = {
         {"gemma2", "'use_bidirectional_attention': true", "use_bidirectional_attention"},
@@ -104,6 +112,9 @@ TEST(what_is_wrong_or_not_implemented_is_refused_by_name) {
         {"gemma3_text", "'rope_scaling': {'rope_type': 'dynamic'}", "dynamic"},
         {"gemma3_text", "'partial_rotary_factor': 0.5", "partial_rotary_factor"},
         {"granite", "'logits_scaling': 0", "logits_scaling"},
+        {"granitemoehybrid", "'num_local_experts': 0", "every layer is Mamba"},
+        {"granitemoehybrid", ONE_LAYER "['mamba'], 'num_local_experts': 0", "layer_types has"},
+        {"granitemoehybrid", ONE_LAYER "['attention']", "num_local_experts is 8"},
         {"phi3", "'partial_rotary_factor': 0.1", "even part of a head, not 9"},
         {"phi3", "'rope_scaling': {'type': 'su'}", "_factor must list 48"},
         {"smollm3", "'no_rope_layers': [1, 0]", "no_rope_layers"},
@@ -121,6 +132,7 @@ int main(void) {
         cmocka_unit_test(absent_keys_have_the_defaults_of_transformers),
         cmocka_unit_test(layers_follow_each_familys_pattern),
         cmocka_unit_test(phi3s_original_context_is_that_of_the_top_level),
+        cmocka_unit_test(granite_4_has_rope_only_if_it_says_so),
         cmocka_unit_test(what_is_wrong_or_not_implemented_is_refused_by_name),
     };
     int failed = cmocka_run_group_tests(tests, NULL, NULL);

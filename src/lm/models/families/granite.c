@@ -7,8 +7,7 @@ static double multiplier(settings_file *file, const char *key) {
     return settings_real(file, file->root, key, 1, FLT_MIN);
 }
 
-static void configure(model_config *config, settings_file *file) {
-    family_llama.configure(config, file);
+void granite_configure_multipliers(model_config *config, settings_file *file) {
     config->embedding_scale = multiplier(file, "embedding_multiplier");
     config->residual_scale = multiplier(file, "residual_multiplier");
     config->logit_scale = 1 / multiplier(file, "logits_scaling");
@@ -16,17 +15,14 @@ static void configure(model_config *config, settings_file *file) {
     for (int i = 0; i < config->layer_count; i++) config->layers[i].scale = scale;
 }
 
+static void configure(model_config *config, settings_file *file) {
+    family_llama.configure(config, file);
+    granite_configure_multipliers(config, file);
+}
+
 const model_family family_granite = {
     .model_type = "granite",
     .modules = &llama_modules,
     .configure = configure,
-    LIKE_LLAMA,
-    .absent.vocabulary = 32000,
-    .absent.width = 4096,
-    .absent.mlp_width = 11008,
-    .absent.layers = 32,
-    .absent.heads = 32,
-    .absent.epsilon = 1e-6,
-    .absent.positions = 2048,
-    .absent.eos = 2,
+    LIKE_GRANITE,
 };

@@ -29,6 +29,10 @@ extern const family_keys llama_keys;
 
 /* Members of a model_family. */
 #define LIKE_LLAMA .keys = &llama_keys, .padding_row = true, .absent.activation = "silu"
+#define LIKE_GRANITE                                                                         \
+    LIKE_LLAMA, .absent.vocabulary = 32000, .absent.width = 4096, .absent.mlp_width = 11008, \
+                .absent.layers = 32, .absent.heads = 32, .absent.epsilon = 1e-6,             \
+                .absent.positions = 2048, .absent.eos = 2
 
 /* RoPE on whole heads in every layer, and attention's dropout. */
 void llama_configure_attention(model_config *config, settings_file *file);
@@ -38,5 +42,8 @@ void qwen_configure_attention(model_config *config, settings_file *file);
 
 /* attention_bias, for all four projections. */
 void llama_configure_bias(model_config *config, settings_file *file);
+
+/* Granite's scales of the embeddings, the scores, what a block adds and the logits. */
+void granite_configure_multipliers(model_config *config, settings_file *file);
 
 #endif
