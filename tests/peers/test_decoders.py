@@ -23,6 +23,8 @@ EXACT = {"rms_norm_eps": 2**-6}
 GEMMA = {"head_dim": 10, "query_pre_attn_scalar": 10, "sliding_window": 9}
 LINEAR = {"rope_type": "linear", "factor": 3.0}
 FACTORS = {"short_factor": [1.0, 1.5, 2.0], "long_factor": [1.25, 4.0, 9.0]}
+GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.125}
+GRANITE |= {"residual_multiplier": 0.375, "logits_scaling": 0.75}
 MODELS = {
     "gemma2": GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
     "gemma3_text": GEMMA
@@ -33,8 +35,7 @@ MODELS = {
             "sliding_attention": {"rope_type": "default", "rope_theta": 20.0},
         }
     },
-    "granite": {"embedding_multiplier": 3.0, "attention_multiplier": 0.125, "mlp_bias": True}
-    | {"residual_multiplier": 0.375, "logits_scaling": 0.75, "tie_word_embeddings": True},
+    "granite": GRANITE | {"mlp_bias": True, "tie_word_embeddings": True},
     "olmo2": {"head_dim": 14, "attention_bias": True},
     "phi3": {"sliding_window": 45, "original_max_position_embeddings": 32, "intermediate_size": 37}
     | rope("longrope", partial_rotary_factor=0.5, attention_factor=1.25, **FACTORS),
@@ -77,6 +78,22 @@ def test_quantized_weights(family, weights, tmp_path, score_error):
     rounded, options = load_whole(decoded), ["--weights", weights, "--compute=f32", "--kv=f32"]
     assert largest_gap(rounded, model) > 1e-3
     assert score_error(source, rounded, random_rows(70, 9), *options) < 1e-4
+
+
+def test_granite_4_of_attention_alone(tmp_path, score_error):
+    settings = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "mamba_n_heads": 4}
+    settings |= {"shared_intermediate_size": 37, "position_embedding_type": "rope"}
+    model = tiny_decoder("granitemoehybrid", GRANITE | settings)
+    model.save_pretrained(tmp_path)
+    assert score_error(tmp_path, model, random_rows(70, 9)) < 1e-4
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_a_gguf_model_is_saved_for_transformers(family, tmp_path):
+    model = make_model(family)
+    write_gguf(tmp_path / "x.gguf", model)
+    subprocess.run([PROGRAM, "convert", tmp_path / "x.gguf", "--out", tmp_path / "out"], check=True)
+    assert largest_gap(load_whole(tmp_path / "out"), model) < 1e-4
 
 
 ABSENT = object()

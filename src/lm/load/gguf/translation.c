@@ -173,6 +173,8 @@ void gguf_translate_sizes(gguf_translation *work, const char *model_type, const 
     gguf_put(work, keys->epsilon, json_real(gguf_real(work, epsilon, -1)));
     translate_heads(work, keys);
     gguf_put(work, "vocab_size", json_integer(vocabulary));
+    /* transformers refuses a family's usual padding token if the vocabulary lacks it. */
+    if (family->absent.padding_id >= vocabulary) gguf_put(work, "pad_token_id", json_null());
     gguf_put(work, "tie_word_embeddings", json_boolean(!gguf_has_tensor(work, "output.weight")));
 }
 
