@@ -4,6 +4,7 @@
 
 #include "gradients/loop_cases.h"
 #include "pliant_nn.h"
+#include "pliant_recurrent.h"
 
 enum { MOST_OPERANDS = 4, SIZE_INPUTS = 2 };
 
