@@ -392,9 +392,11 @@ static const char *const trunk_configs[] = {
     SENTENCE_TRUNK_CONFIG, "sentence_roberta_config.json", "sentence_distilbert_config.json",
     "sentence_camembert_config.json", "sentence_xlm-roberta_config.json"};
 
-/* It is saved at the top of the folder, as the model is. */
+/* It is beside the model's config.json, and both are saved at the top of the folder. */
 static pli_status read_trunk_config(folder_reader *reader, const char *folder) {
-    const char *path = NULL;
+    const char *path = path_within(reader, folder, "config.json");
+    if (!path) return PLI_ERROR_MEMORY;
+    if (!model_files_have(reader->files, path)) folder = "";
     for (int i = 0; i < COUNT_OF(trunk_configs); i++)
         if (!(path = path_within(reader, folder, trunk_configs[i])) ||
             model_files_have(reader->files, path))
@@ -468,6 +470,10 @@ static void read_labels(folder_reader *reader, settings_file *file) {
 }
 
 static pli_status read_folder(folder_reader *reader, settings_file config_file) {
+    const model_config *config = reader->config;
+    if (config->task == TASK_LANGUAGE_MODEL && !config->family->modules->head)
+        return FAIL(PLI_ERROR_UNSUPPORTED, "the model's forward function gives logits, so it has "
+                                           "no hidden states to pool; give it a `head`");
     module_list modules;
     TRY(keep_file(reader, path_within(reader, "", SENTENCE_MODULES), SENTENCE_MODULES,
                   &(const pli_file *){0}));

@@ -132,6 +132,24 @@ TEST(the_model_may_be_in_a_folder_of_its_own) {
     assert_same_bits(embed_in(saved, RECORDS("a b c"), OPTIONS(.truncate = true)), wanted);
 }
 
+static pli_value *give_logits(const pli_model_step *step, pli_value *x, void *context) {
+    (void)context;
+    return pli_model_linear(step, "out", x, 3, false);
+}
+
+TEST(a_custom_model_that_gives_logits_has_nothing_to_pool) {
+    pli_model_definition definition = {sizeof definition,    .vocabulary = 3,
+                                       .width = 8,           .context = 4,
+                                       .embedding = "embed", .forward = give_logits};
+    pli_model_options options = {sizeof options, .from_scratch = true};
+    pli_model *model = pli_model_define(&definition, NULL, &options);
+    assert_made(model);
+    assert_int_equal(embed(model, RECORDS("{'ids': [1]}"), OPTIONS(0)).status,
+                     PLI_ERROR_UNSUPPORTED);
+    assert_error_has("no hidden states to pool");
+    pli_model_free(model);
+}
+
 TEST(a_reranker_has_the_activation_that_its_files_name) {
     tiny_encoder spec = {.classifier = true,
                          .config = "'num_labels': 1, 'sbert_ce_default_activation_function': "
@@ -239,6 +257,7 @@ int main(void) {
         cmocka_unit_test(pooling_may_leave_the_prompt_out),
         cmocka_unit_test(a_saved_or_converted_model_keeps_its_modules),
         cmocka_unit_test(the_model_may_be_in_a_folder_of_its_own),
+        cmocka_unit_test(a_custom_model_that_gives_logits_has_nothing_to_pool),
         cmocka_unit_test(a_reranker_has_the_activation_that_its_files_name),
         cmocka_unit_test(what_is_not_implemented_is_refused_by_name),
         cmocka_unit_test(a_decoder_scores_whatever_its_modules_are),
