@@ -295,6 +295,16 @@ def test_a_language_model_may_score_by_its_next_token(pliant, tmp_path):
     assert b"so it cannot rerank" in subprocess.run(words, capture_output=True, check=False).stderr
 
 
+@pytest.mark.parametrize(("family", "settings"), [("qwen3", QWEN), ("gpt2", {})])
+def test_a_decoder_classifies_by_its_last_token_that_is_no_padding(
+    pliant, tmp_path, family, settings
+):
+    kind = AutoModelForSequenceClassification
+    model = write_tiny(tmp_path, family, kind, num_labels=3, pad_token_id=1, **settings)
+    records = [{"ids": ids} for ids in ([5, 1, 6], [1, 1], [7, 8, 1, 1], [1], [9])]
+    assert_close(column(pliant("classify", tmp_path, records), "logits"), logits_of(model, records))
+
+
 # ---- Published models, fetched by name ----
 
 PROSE = [

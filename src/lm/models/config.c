@@ -78,7 +78,7 @@ static bool find_task(const model_family *family, const char *architecture, mode
                                            "*ForTokenClassification", "*ForQuestionAnswering"};
     if (fnmatch("*ForSequenceClassification", architecture, 0) == 0) {
         *task = TASK_CLASSIFIER;
-        return family->classify != NULL;
+        return true;
     }
     *task = family->encoder ? TASK_TRUNK : TASK_LANGUAGE_MODEL;
     if (is_body(family, architecture)) return true;
@@ -202,6 +202,8 @@ pli_status model_config_read(model_config *config, settings_file *file, arena *m
     config->padding_id = read_padding_id(config, file);
     config->activation = model_config_activation(file, keys->activation, family->absent.activation);
     if (config->task == TASK_CLASSIFIER) config->labels = read_labels(file);
+    if (!json_text_int32(json_object_get(file->root, "pad_token_id"), &config->unclassified_id))
+        config->unclassified_id = config->padding_id;
     if (config->task == TASK_LANGUAGE_MODEL)
         config->tied = settings_flag(file, file->root, "tie_word_embeddings", family->absent.tied);
 

@@ -58,6 +58,7 @@ struct model_config {
     bool may_lack_head; /* it is then TASK_TRUNK */
     int labels;         /* of a classifier */
     bool classifies_all_tokens;
+    int32_t unclassified_id; /* the padding that a decoder's classifier passes over, or -1 */
 
     int vocabulary, positions, token_types;
     int width, mlp_width, layer_count, heads, kv_heads, head_size;

@@ -60,8 +60,8 @@ typedef struct {
     pli_value *(*embed)(const network *net);
 
     /* The head of a sequence classifier: f32[rows, labels] from the first token of each row of the
-     * trunk's result, or from all tokens if model_config.classifies_all_tokens is set. NULL if the
-     * family has none. */
+     * trunk's result, or from all tokens if model_config.classifies_all_tokens is set. NULL is
+     * decoder_classify. */
     pli_value *(*classify)(const network *net, pli_value *hidden);
 
     /* Starts an element of a WEIGHT_PARAMETER from a number in (0, 1). If this is NULL or gives

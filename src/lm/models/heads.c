@@ -1,6 +1,8 @@
 /* The heads of language models and of classifiers. */
 #include "lm/models/heads.h"
 
+#include "lm/models/decoder_classifier.h"
+
 static pli_value *head_input(const network *net, pli_value *hidden) {
     return times(trunk_final_norm(net, hidden), net->config->logit_scale);
 }
@@ -44,6 +46,7 @@ pli_value *head_loss(const network *net, pli_value *hidden, pli_value *targets) 
 
 pli_value *head_classify(const network *net) {
     const model_config *config = net->config;
+    if (!config->family->classify) return decoder_classify(net);
     pli_value *firsts = pli_slice(net->offsets, 0, NULL, pli_int(net->graph, -1), 1);
     if (config->classifies_all_tokens) firsts = NULL;
     pli_value *hidden = net->token_keys ? only_tokens(firsts, trunk_hidden_states(net, NULL))
