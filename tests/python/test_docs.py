@@ -101,6 +101,14 @@ def test_deploying(request, here):
     run_commands(DEPLOYING)  # they use what the block wrote
 
 
+@runs("recurrent: A layer that prefills and decodes")
+def test_a_recurrent_layer(request):
+    before = pliant.stats()["compiles"]
+    found = run(request)
+    assert found["last"].any() and found["last"].tobytes() == found["whole"][49:].tobytes()
+    assert pliant.stats()["compiles"] == before + 1
+
+
 @runs("python: Annotations")
 def test_annotations(request):
     f = run(request, pliant=pliant, Annotated=Annotated, Any=Any)["f"]
