@@ -173,23 +173,27 @@ SCALAR float log_f32(float x) {
     return ((x > 0) & (x < __builtin_inff())) ? result : special;
 }
 
-/* Taylor's series near zero; beyond, Abramowitz and Stegun's formula 7.1.26. */
+/* erf(a) = 1 - 2^(a q(a)), where q is a minimax fit up to 4, from which erf rounds to 1. The power
+ * is split as 2^n (1 + f r(f)) with another such fit, so that small results keep their digits. */
 SCALAR float erf_f32(float x) {
-    float square = x * x;
-    float near = mul_add(square, -1.0F / 75600, 1.0F / 9360);
-    near = mul_add(square, near, -1.0F / 1320);
-    near = mul_add(square, near, 1.0F / 216);
-    near = mul_add(square, near, -1.0F / 42);
-    near = mul_add(square, near, 1.0F / 10);
-    near = mul_add(square, near, -1.0F / 3);
-    near = mul_add(square, near, 1.0F) * 1.12837917F * x;
-    float t = 1.0F / mul_add(__builtin_fabsf(x), 0.3275911F, 1.0F);
-    float far = mul_add(t, 1.061405429F, -1.453152027F);
-    far = mul_add(t, far, 1.421413741F);
-    far = mul_add(t, far, -0.284496736F);
-    far = mul_add(t, far, 0.254829592F);
-    far = __builtin_copysignf(mul_add(-t * far, exp_f32(-square), 1.0F), x);
-    return square < 0.64F ? near : far;
+    const float rounder = 0x1.8p23F + 127; /* the sum's low bits are the biased exponent of 2^n */
+    float a = __builtin_fabsf(x);
+    a = a > 4.0F ? 4.0F : a;
+    float q = mul_add(a, -5.87237203e-5F, 5.49627138e-4F);
+    q = mul_add(a, q, -1.80577075e-3F);
+    q = mul_add(a, q, -2.96953523e-4F);
+    q = mul_add(a, q, 2.7875467e-2F);
+    q = mul_add(a, q, -0.148329885F);
+    q = mul_add(a, q, -0.918443456F);
+    q = mul_add(a, q, -1.62790709F);
+    float shifted = mul_add(a, q, rounder), f = mul_add(a, q, rounder - shifted);
+    float r = mul_add(f, 1.54035297e-4F, 1.33907458e-3F);
+    r = mul_add(f, r, 9.61823749e-3F);
+    r = mul_add(f, r, 5.55035741e-2F);
+    r = mul_add(f, r, 0.240226498F);
+    r = mul_add(f, r, 0.693147188F);
+    float power = f32_from_bits(f32_bits(shifted) << 23);
+    return __builtin_copysignf(mul_add(f * r, power, power - 1.0F), x);
 }
 
 #endif
