@@ -46,6 +46,18 @@ RIG_TEST(constant_inputs) {
     pli_program_free(program);
 }
 
+/* Entry i of x is i, and the router is zeros, so a token averages experts 0 and 1. */
+RIG_TEST(experts_of_a_mixture) {
+#include "graphs/experts.inc"
+    rig_compile(r, g);
+    assert_ok(pli_store_zeros(r->store, "router", PLI_F32, SHAPE(64, 8)));
+    rig_set(r, "experts", rig_counting(r, PLI_F32, SHAPE(8 * 96, 64)));
+    assert_ok(RUN(r, rig_counting(r, PLI_F32, SHAPE(1, 64))));
+    double expected = 0;
+    for (int i = 0; i < 64; i++) expected += i * (i + 96 * 64 / 2);
+    assert_true(number_at(r->outputs[0], 0) == expected);
+}
+
 RIG_TEST(a_scan) {
 #include "loops/a-scan.inc"
     rig_compile(r, g);
@@ -223,6 +235,7 @@ int main(void) {
         cmocka_unit_test(graphs),
         ON(INTERPRETER, quantised_weights),
         ON(INTERPRETER, constant_inputs),
+        ON(INTERPRETER, experts_of_a_mixture),
         ON(INTERPRETER, a_scan),
         ON(INTERPRETER, stopping_early),
         ON(INTERPRETER, conditions),
