@@ -8,11 +8,11 @@ import gguf
 import pytest
 import torch
 from conftest import PROGRAM, run_program
-from peft import AutoPeftModelForCausalLM, PeftModel
+from decoder_checks import check_full_training, check_lora, largest_gap
+from gguf_models import finish
 from test_fields_config import keys_of, row_for
-from test_gguf import finish
 from test_models import SHARED, random_rows
-from test_training import Recipe, load_whole, mixed_records, reference_steps, save_with_tokenizer
+from test_training import load_whole
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 SIZES = SHARED | {"hidden_size": 42, "intermediate_size": 50, "num_hidden_layers": 3}
@@ -163,41 +163,14 @@ def test_the_text_part_of_a_multimodal_checkpoint(tmp_path, score_error):
 # ---- Training ----
 
 
-def assert_follows(steps, model, rows, recipe):
-    wanted = [step["loss"] for step in reference_steps(model, rows, recipe)]
-    assert [step["loss"] for step in steps] == pytest.approx(wanted, abs=1e-3)
-    assert wanted[-1] < wanted[0] - 0.1
-
-
-def assert_same_logits(found, wanted):
-    ids = torch.tensor(random_rows(50))
-    assert (found(ids).logits - wanted(ids).logits).abs().max() < 1e-3
-
-
 @pytest.mark.parametrize("name", ["lfm2-options", "qwen3_5_text"])
-def test_full_training(name, tmp_path, train):
-    records, rows = mixed_records(9)
-    source, out = save_with_tokenizer(make_model(name), tmp_path / "source"), tmp_path / "out"
-    recipe = Recipe(lr=5e-4, weight_decay=0.3, batch_size=3)
-    steps, summary = train(source, records, out, *recipe.options())
-    assert summary["compiles"] == 1
-    model = load_whole(source)
-    assert_follows(steps, model, rows, recipe)
-    assert_same_logits(load_whole(out), model)
+def test_full_training(name, tmp_path):
+    check_full_training(make_model(name), tmp_path)
 
 
-def test_lora(tmp_path, train, score_error):
-    records, rows = mixed_records(9)
-    model = make_model("qwen3_5_text", num_hidden_layers=2)
-    source = save_with_tokenizer(model, tmp_path / "source")
-    recipe = Recipe(lr=3e-3, batch_size=3)
-    train(source, records, tmp_path / "start", "--lora=4", "--steps=0")
-    steps, _ = train(source, records, tmp_path / "adapter", "--lora=4", *recipe.options())
-    model = PeftModel.from_pretrained(load_whole(source), tmp_path / "start", is_trainable=True)
-    assert_follows(steps, model.eval(), rows, recipe)
-    loaded = AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter")
-    assert_same_logits(loaded, model)
-    assert score_error(source, loaded, random_rows(50), "--adapter", tmp_path / "adapter") < 1e-4
+@pytest.mark.parametrize("name", FAMILIES)
+def test_lora(name, tmp_path):
+    check_lora(make_model(name, num_hidden_layers=2), tmp_path)
 
 
 def test_weights_from_scratch(tmp_path, train):
@@ -229,6 +202,10 @@ def test_rounded_weights(name, weights, tmp_path, pliant, score_error):
     assert 1e-4 < score_error(tmp_path, model, rows, option) < 0.5
     whole = pliant("score", tmp_path, records_of(rows), option)
     assert pliant("score", tmp_path, records_of(rows), option, "--chunk=1") == whole
+
+
+# Newer files have each of these pairs as one matrix.
+MERGED = {"attn_qkv_gate": ["attn_qkv", "attn_gate"], "ssm_beta_alpha": ["ssm_beta", "ssm_alpha"]}
 
 
 def as_in_gguf(config, key, weight):
@@ -287,15 +264,20 @@ def test_gguf(name, kind, tmp_path, score_error):
     writer = gguf.GGUFWriter(path, architecture)
     write_settings(writer, model.config)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], 3)
+    tensors = {}
     for key, parameter in model.named_parameters():
         weight, own = parameter.data, kind if parameter.dim() == 2 else kind.F32
         weight[:] = torch.from_numpy(gguf.dequantize(gguf.quantize(weight.numpy(), own), own))
         stored = weight if name == "lfm2" else as_in_gguf(model.config, key, weight)
-        stored = stored[:, 0] if stored.dim() == 3 else stored
         tensor = names.get_name(key.replace("dt_bias", "dt_proj.bias"), (".weight", ".bias"))
-        writer.add_tensor(tensor, gguf.quantize(stored.contiguous().numpy(), own), raw_dtype=own)
+        tensors[tensor] = (stored[:, 0] if stored.dim() == 3 else stored).contiguous(), own
+    for merged, parts in MERGED.items() if name != "lfm2" else ():  # in the first layer alone
+        halves = [tensors.pop(f"blk.0.{part}.weight")[0] for part in parts]
+        tensors[f"blk.0.{merged}.weight"] = torch.cat(halves), kind
+    for tensor, (stored, own) in tensors.items():
+        writer.add_tensor(tensor, gguf.quantize(stored.numpy(), own), raw_dtype=own)
     finish(writer)
     assert score_error(path, model, random_rows(50, 9), "--compute=f32", "--kv=f32") < 1e-4
 
     run_program("train", path, [{"ids": [1, 2]}], "--out", tmp_path / "out", "--steps=0")
-    assert_same_logits(load_whole(tmp_path / "out"), model)
+    assert largest_gap(load_whole(tmp_path / "out"), model) < 1e-4

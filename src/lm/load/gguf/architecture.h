@@ -15,6 +15,13 @@ typedef struct {
     double (*value)(double stored); /* a norm's is "minus one" in a family of NORM_RMS_FROM_ONE */
 } gguf_fixup;
 
+/* A matrix that some files have in place of two, with one's rows below the other's. */
+typedef struct {
+    const char *gguf_name;
+    int64_t (*rows)(const model_config *config);
+    bool is_lower; /* which of the two the module is */
+} gguf_merged;
+
 /* Both names lack the prefix of the model or the layer. They are those of a module, such as
  * "conv.in_proj" and "shortconv.in_proj", or of one tensor, such as "linear_attn.A_log" and
  * "ssm_a". */
@@ -22,6 +29,7 @@ typedef struct {
     const char *name;
     const char *gguf_name; /* NULL for the usual name of that member of family_modules */
     gguf_fixup fixup;
+    gguf_merged merged;
 } gguf_module;
 
 typedef struct {

@@ -75,6 +75,31 @@ static gguf_module usual_module(const family_modules *names, const char *name, b
 
 static double minus_one(double stored) { return stored - 1; }
 
+static void name_in_file(char full[NAME_BYTES], int layer, const char *module, const char *ending) {
+    int length = layer < 0 ? 0 : snprintf(full, NAME_BYTES, "blk.%d.", layer);
+    snprintf(full + length, NAME_BYTES - (size_t)length, "%s%s", module, ending);
+}
+
+/* Describes a weight's rows of a merged matrix as a tensor of their own, if the file has one. */
+static pli_status find_in_merged(const matcher *work, const weight_spec *spec, gguf_merged merged,
+                                 const gguf_tensor **found) {
+    char name[NAME_BYTES];
+    name_in_file(name, spec->layer, merged.gguf_name, ".weight");
+    const gguf_tensor *whole = gguf_parts_find(work->parts, name);
+    if (!whole) return PLI_OK;
+    int64_t rows = merged.rows(work->config);
+    if (whole->sizes[1] != rows)
+        return FAIL(PLI_ERROR_FORMAT,
+                    "%s: tensor %s has %" PRId64 " rows, but the metadata implies %" PRId64,
+                    whole->file->path, name, whole->sizes[1], rows);
+    gguf_tensor part = *whole;
+    part.sizes[1] = spec->shape[0];
+    part.bytes = whole->bytes / (size_t)rows * (size_t)spec->shape[0];
+    if (merged.is_lower) part.begin += whole->bytes - part.bytes;
+    *found = arena_copy(&work->parts->memory, &part, sizeof part);
+    return *found ? PLI_OK : PLI_ERROR_MEMORY;
+}
+
 /* Finds the weight's tensor, and how that differs from it. */
 static pli_status find_tensor(const matcher *work, const weight_spec *spec, gguf_match *match) {
     const model_family *family = work->config->family;
@@ -92,10 +117,9 @@ static pli_status find_tensor(const matcher *work, const weight_spec *spec, gguf
     if (spec->role == WEIGHT_GAIN && family->norm == NORM_RMS_FROM_ONE && !match->fixup.value)
         match->fixup.value = minus_one;
     char full[NAME_BYTES];
-    int length = spec->layer < 0 ? 0 : snprintf(full, sizeof full, "blk.%d.", spec->layer);
-    snprintf(full + length, sizeof full - (size_t)length, "%s%s", module.gguf_name,
-             ending_after(name, module.name));
-    match->tensor = gguf_parts_find(work->parts, full);
+    name_in_file(full, spec->layer, module.gguf_name, ending_after(name, module.name));
+    if (module.merged.gguf_name) TRY(find_in_merged(work, spec, module.merged, &match->tensor));
+    if (!match->tensor) match->tensor = gguf_parts_find(work->parts, full);
     if (match->tensor) return PLI_OK;
     return FAIL(PLI_ERROR_FORMAT, "%s: the model lacks the tensor %s", work->parts->path, full);
 }

@@ -24,19 +24,41 @@ static int64_t channel(const model_config *config, int64_t index) {
     return index < first ? index : first + value_element(config, index - first);
 }
 
+static int64_t qkv_and_gate_rows(const model_config *config) {
+    const recurrent_settings *own = config->own;
+    return 2 *
+           ((int64_t)own->key_heads * own->key_size + (int64_t)own->value_heads * own->value_size);
+}
+
+static int64_t beta_and_alpha_rows(const model_config *config) {
+    return 2 * (int64_t)((const recurrent_settings *)config->own)->value_heads;
+}
+
 static double log_of_negation(double stored) { return log(-stored); }
 
 static const gguf_module modules[] = {
     {"post_attention_layernorm", .gguf_name = "post_attention_norm"},
-    {"linear_attn.in_proj_qkv", "attn_qkv", {.row = channel}},
-    {"linear_attn.in_proj_z", "attn_gate", {.row = value_element}},
-    {"linear_attn.in_proj_a", "ssm_alpha", {.row = value_head}},
-    {"linear_attn.in_proj_b", "ssm_beta", {.row = value_head}},
-    {"linear_attn.conv1d", "ssm_conv1d", {.row = channel}},
-    {"linear_attn.dt_bias", "ssm_dt.bias", {.row = value_head}},
-    {"linear_attn.A_log", "ssm_a", {.row = value_head, .value = log_of_negation}},
+    {"linear_attn.in_proj_qkv",
+     "attn_qkv",
+     {.row = channel},
+     {"attn_qkv_gate", qkv_and_gate_rows, false}},
+    {"linear_attn.in_proj_z",
+     "attn_gate",
+     {.row = value_element},
+     {"attn_qkv_gate", qkv_and_gate_rows, true}},
+    {"linear_attn.in_proj_a",
+     "ssm_alpha",
+     {.row = value_head},
+     {"ssm_beta_alpha", beta_and_alpha_rows, true}},
+    {"linear_attn.in_proj_b",
+     "ssm_beta",
+     {.row = value_head},
+     {"ssm_beta_alpha", beta_and_alpha_rows, false}},
+    {"linear_attn.conv1d", "ssm_conv1d", .fixup = {.row = channel}},
+    {"linear_attn.dt_bias", "ssm_dt.bias", .fixup = {.row = value_head}},
+    {"linear_attn.A_log", "ssm_a", .fixup = {.row = value_head, .value = log_of_negation}},
     {"linear_attn.norm", .gguf_name = "ssm_norm"},
-    {"linear_attn.out_proj", "ssm_out", {.column = value_element}},
+    {"linear_attn.out_proj", "ssm_out", .fixup = {.column = value_element}},
     {0},
 };
 
