@@ -1,13 +1,12 @@
-/* modules.json, the settings of each module, and the prompts. */
+/* The settings of each module, and the prompts. */
 #include "lm/load/sentence_files.h"
 
 #include "lm/common/json_text.h"
-#include "lm/common/paths.h"
-#include "lm/common/words.h"
+#include "lm/common/span.h"
 #include "lm/fields/fields.h"
 #include "pliant_nn.h"
 
-enum { MOST_MODULES = 64, LONGEST_FOLDER = 48, MOST_LABELS = 1 << 20 };
+enum { MOST_POOLING_MODES = 64, MOST_LABELS = 1 << 20 };
 
 typedef struct {
     const model_files *files;
@@ -23,62 +22,6 @@ typedef void settings_reader(folder_reader *reader, settings_file *file);
 
 static void check_memory(settings_file *file, bool had_memory) {
     if (!had_memory) settings_fail(file, PLI_ERROR_MEMORY, "out of memory");
-}
-
-bool sentence_files_use_name(const char *name) {
-    return span_among(span_of(name),
-                      SENTENCE_MODULES " " SENTENCE_MODEL_CONFIG " " SENTENCE_TRUNK_CONFIG);
-}
-
-/* ---- modules.json ---- */
-
-static const char *class_name(const char *path, const char *package) {
-    return span_starts_with(span_of(path), span_of(package)) ? strrchr(path, '.') + 1 : path;
-}
-
-static void list_module(settings_file *file, const json_t *entry, arena *memory,
-                        module_list *modules) {
-    const char *type = settings_string(file, entry, "type", NULL);
-    const char *folder = settings_string(file, entry, "path", NULL);
-    if (*folder && (!is_plain_word(folder) || strlen(folder) > LONGEST_FOLDER))
-        settings_fail(
-            file, PLI_ERROR_UNSUPPORTED,
-            "the path \"%.100s\" must be one folder, of up to %d letters, digits, - and _", folder,
-            LONGEST_FOLDER);
-    for (int i = 0; i < modules->count; i++)
-        if (*folder && strcmp(modules->items[i].folder, folder) == 0)
-            settings_fail(file, PLI_ERROR_FORMAT, "two modules have the path \"%s\"", folder);
-    listed_module module = {arena_string(memory, class_name(type, "sentence_transformers.")),
-                            arena_string(memory, folder)};
-    check_memory(file, module.type && module.folder && VEC_PUSH(memory, modules, module));
-}
-
-static pli_status parse_list(const char *path, span text, arena *memory, module_list *modules) {
-    json_error_t error;
-    settings_file file = {json_text_parse(text.bytes, text.length, 0, &error), path, PLI_OK};
-    if (!file.root) TRY(json_had_memory(&error));
-    if (!file.root)
-        return FAIL(PLI_ERROR_FORMAT, "%s:%d: not valid JSON: %s", path, error.line, error.text);
-    size_t count = json_array_size(file.root);
-    if (count == 0 || count > MOST_MODULES)
-        settings_fail(&file, PLI_ERROR_FORMAT, "it must be a list of 1 to %d modules",
-                      MOST_MODULES);
-    for (size_t i = 0; i < count && file.status == PLI_OK; i++)
-        list_module(&file, json_array_get(file.root, i), memory, modules);
-    settings_close(&file);
-    return file.status;
-}
-
-pli_status sentence_files_list(const model_files *files, arena *memory, module_list *modules) {
-    *modules = (module_list){0};
-    const char *path = folder_path(memory, files->folder, SENTENCE_MODULES);
-    if (!path) return PLI_ERROR_MEMORY;
-    if (!model_files_have(files, path)) return PLI_OK;
-    text_buffer text = {0};
-    pli_status status = model_files_read(files, path, &text);
-    if (status == PLI_OK) status = parse_list(path, buffer_span(&text), memory, modules);
-    text_free(&text);
-    return status;
 }
 
 /* ---- Files of settings ---- */
@@ -117,7 +60,7 @@ static pli_status read_settings(folder_reader *reader, const char *path, const c
                                 const char *scope, bool required, settings_reader *read) {
     const pli_file *kept;
     TRY(keep_file(reader, path, saved, &kept));
-    if (!kept && required) return FAIL(PLI_ERROR_IO, "%s is missing", path);
+    if (!kept && required) return FAIL(PLI_ERROR_FORMAT, "%s is missing", path);
     settings_file file;
     pli_status status =
         settings_parse(&file, path, kept ? kept->bytes : "{}", kept ? kept->length : 2);
@@ -135,7 +78,7 @@ static activation_function *activation_named(settings_file *file, const char *ke
         activation_function *function;
     } known[] = {{"Identity", NULL}, {"Tanh", pli_tanh}, {"Sigmoid", pli_sigmoid},
                  {"ReLU", pli_relu}, {"GELU", pli_gelu}, {"SiLU", pli_silu}};
-    const char *own = class_name(name, "torch.nn.");
+    const char *own = python_class_name(name, "torch.nn.");
     for (int i = 0; own != name && i < COUNT_OF(known); i++)
         if (strcmp(own, known[i].name) == 0) return known[i].function;
     settings_fail(file, PLI_ERROR_UNSUPPORTED,
@@ -254,7 +197,7 @@ static const char *const pooling_names[POOLING_MODES][2] = {
 
 static void add_pooling(folder_reader *reader, settings_file *file, pooling_mode mode) {
     sentence_config *sentence = reader->sentence;
-    if (sentence->pooling.count == MOST_MODULES ||
+    if (sentence->pooling.count == MOST_POOLING_MODES ||
         __builtin_add_overflow(sentence->width, reader->config->width, &sentence->width))
         settings_fail(file, PLI_ERROR_UNSUPPORTED, "pooling_mode lists too many modes");
     else
@@ -387,18 +330,13 @@ static pli_status read_later_module(folder_reader *reader, listed_module listed,
     return refuse_module(reader, listed, index);
 }
 
-/* The first releases named this file after the model's family. */
-static const char *const trunk_configs[] = {
-    SENTENCE_TRUNK_CONFIG, "sentence_roberta_config.json", "sentence_distilbert_config.json",
-    "sentence_camembert_config.json", "sentence_xlm-roberta_config.json"};
-
 /* It is beside the model's config.json, and both are saved at the top of the folder. */
 static pli_status read_trunk_config(folder_reader *reader, const char *folder) {
     const char *path = path_within(reader, folder, "config.json");
     if (!path) return PLI_ERROR_MEMORY;
     if (!model_files_have(reader->files, path)) folder = "";
-    for (int i = 0; i < COUNT_OF(trunk_configs); i++)
-        if (!(path = path_within(reader, folder, trunk_configs[i])) ||
+    for (int i = 0; i < TRUNK_CONFIG_NAMES; i++)
+        if (!(path = path_within(reader, folder, sentence_trunk_configs[i])) ||
             model_files_have(reader->files, path))
             break;
     return read_settings(reader, path, SENTENCE_TRUNK_CONFIG, "Transformer", false,
@@ -497,37 +435,4 @@ pli_status sentence_files_read(sentence_config *sentence, const model_config *co
     held_error_keep(&sentence->unusable, status);
     if (status != PLI_OK) sentence->modules.count = sentence->pooling.count = 0;
     return status == PLI_ERROR_MEMORY ? status : PLI_OK;
-}
-
-/* ---- Downloading ---- */
-
-static pli_status fetch_module(listed_module listed, bool with_weights, file_fetcher *fetch,
-                               const void *context) {
-    char name[PATH_MAX];
-    bool found = false;
-    if (!*listed.folder) return PLI_OK;
-    TRY(path_print(name, "%s/config.json", listed.folder));
-    TRY(fetch(context, name, &found));
-    if (!with_weights || !span_among(span_of(listed.type), "Dense LayerNorm")) return PLI_OK;
-    TRY(path_print(name, "%s/model.safetensors", listed.folder));
-    return fetch(context, name, &found);
-}
-
-pli_status sentence_files_fetch(const char *folder, bool with_weights, file_fetcher *fetch,
-                                const void *context) {
-    bool found = false;
-    TRY(fetch(context, SENTENCE_MODULES, &found));
-    if (!found) return PLI_OK;
-    TRY(fetch(context, SENTENCE_MODEL_CONFIG, &found));
-    found = false;
-    for (int i = 0; !found && i < COUNT_OF(trunk_configs); i++)
-        TRY(fetch(context, trunk_configs[i], &found));
-    arena memory = {0};
-    module_list modules;
-    pli_status status = sentence_files_list(&(model_files){.folder = folder}, &memory, &modules);
-    if (status != PLI_OK && status != PLI_ERROR_MEMORY) status = PLI_OK, modules.count = 0;
-    for (int i = 1; status == PLI_OK && i < modules.count; i++)
-        status = fetch_module(modules.items[i], with_weights, fetch, context);
-    arena_free(&memory);
-    return status;
 }

@@ -115,20 +115,20 @@ TEST(a_saved_or_converted_model_keeps_its_modules) {
 }
 
 TEST(the_model_may_be_in_a_folder_of_its_own) {
-    const char *folder = testing_folder(), *saved = testing_folder();
+    const char *source = testing_folder(), *saved = testing_folder();
     const char *inner = tiny_encoder_write(ENCODER(0));
     tiny_encoder_put(inner, TRUNK, "{'max_seq_length': 4}");
-    assert_int_equal(symlink(inner, tiny_path(folder, "0_Transformer")), 0);
-    tiny_encoder_put(folder, "config.json", "{'__version__': '1.0'}");
-    tiny_encoder_put(folder, POOLING, "{'pooling_mode_cls_token': true}");
+    assert_int_equal(symlink(inner, tiny_path(source, "0_Transformer")), 0);
+    tiny_encoder_put(source, "config.json", "{'__version__': '1.0'}");
+    tiny_encoder_put(source, POOLING, "{'pooling_mode_cls_token': true}");
     tiny_encoder_put(
-        folder, "modules.json",
+        source, "modules.json",
         "[{'path': '0_Transformer', 'type': 'sentence_transformers.models.Transformer'},"
         " {'path': '1_Pooling', 'type': 'sentence_transformers.models.Pooling'}]");
     encodings wanted =
         embed_in(with_pooling("{'pooling_mode': 'cls'}"), RECORDS("a b"), OPTIONS(0));
-    assert_same_bits(embed_in(folder, RECORDS("a b c"), OPTIONS(.truncate = true)), wanted);
-    assert_ok(pli_convert(folder, saved, NULL));
+    assert_same_bits(embed_in(source, RECORDS("a b c"), OPTIONS(.truncate = true)), wanted);
+    assert_ok(pli_convert(source, saved, NULL));
     assert_same_bits(embed_in(saved, RECORDS("a b c"), OPTIONS(.truncate = true)), wanted);
 }
 
