@@ -21,6 +21,8 @@ import pliant
 from pliant import nn
 
 MODELS = ["MODEL", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
+ENCODERS = ["sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"]
+ENCODERS += ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -46,11 +48,24 @@ def model_folder(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def encoder_folder(model_folder, tmp_path_factory):
+    blank, folder = tmp_path_factory.mktemp("blank"), tmp_path_factory.mktemp("encoder")
+    shutil.copy(model_folder / "tokenizer.json", blank)
+    config = json.loads((model_folder / "config.json").read_text()) | {"model_type": "bert"}
+    config |= {"architectures": ["BertForSequenceClassification"], "num_labels": 1}
+    (blank / "config.json").write_text(json.dumps(config))
+    pliant.lm.load(blank, from_scratch=True).save(folder)
+    return folder
+
+
 @pytest.fixture
-def here(model_folder, tmp_path, monkeypatch):
+def here(model_folder, encoder_folder, tmp_path, monkeypatch):
     """A working folder with the files that the docs speak of."""
     for name in MODELS:
         shutil.copytree(model_folder, tmp_path / name)
+    for name in ENCODERS:
+        shutil.copytree(encoder_folder, tmp_path / name)
     shutil.copytree(ROOT / "tests/docs/graphs", tmp_path, dirs_exist_ok=True)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     for name in "notes", "train", "held-out":
@@ -201,6 +216,14 @@ def test_language_models(request, here):
     found = run(request, pliant=pliant, pathlib=pathlib)
     assert len(found["results"]) == 2 and (found["logprobs"] < 0).all()
     assert (here / "tuned/adapter_model.safetensors").exists()
+
+
+@runs("embed-and-rerank: Search from Python")
+def test_searching(request, here, monkeypatch):
+    monkeypatch.setenv("PLIANT_CC", "no-compiler")
+    found = run(request)
+    assert found["vectors"].shape == (3, 8) and found["scores"].shape == (2,)
+    assert found["best"] in found["passages"]
 
 
 @runs("clusters: From Python")
