@@ -173,8 +173,8 @@ static void attend_tile(const attention_job *job, const query_block *block,
     tile_work tile = {.region = *region,
                       .keys = tile_for_qk(set, region, ATTENTION_KEYS, reused, w->keys),
                       .values = tile_for_pv(set, region, ATTENTION_VALUES, reused, w->values)};
-    prefetch_list values = tile_prefetch_list(region, ATTENTION_VALUES),
-                  next_keys = tile_prefetch_list(next, ATTENTION_KEYS);
+    prefetch_list values = tile_prefetch_list(set, region, ATTENTION_VALUES),
+                  next_keys = tile_prefetch_list(set, next, ATTENTION_KEYS);
     attention_query query = first_query(job, block);
     query_block slice = *block;
     for (int64_t first = 0; first < block->count; first += SLICE_ROWS) {

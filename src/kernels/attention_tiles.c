@@ -86,10 +86,10 @@ tile_panels tile_for_pv(const isa *set, const tile_region *region, int which, bo
     return tile_of_rows(buffer, stride);
 }
 
-prefetch_list tile_prefetch_list(const tile_region *region, int which) {
+prefetch_list tile_prefetch_list(const isa *set, const tile_region *region, int which) {
     const strided *cache = &region->problem->operands[which];
     const int64_t *strides = cache->strides, size = cache->shape[3];
-    prefetch_list memory = {0};
+    prefetch_list memory = {.in_order = prefers_one_stream(set)};
     if (region->range.begin >= region->range.end ||
         !((strides[1] == 1 && strides[3] == PANEL) || (strides[3] == 1 && strides[1] == size)))
         return memory;

@@ -27,7 +27,7 @@ tile_panels tile_for_pv(const isa *set, const tile_region *region, int which, bo
                         float *buffer);
 
 /* Returns the tile's memory for prefetching, or an empty list if its panels are not contiguous. */
-prefetch_list tile_prefetch_list(const tile_region *region, int which);
+prefetch_list tile_prefetch_list(const isa *set, const tile_region *region, int which);
 
 /* Describes rows of f32 that are `stride` apart as the right operand of `pv`. */
 tile_panels tile_of_rows(const float *rows, int64_t stride);

@@ -1,8 +1,9 @@
 /* One tile of attention on the matrix unit. The heads that share a kv head are rows of one product.
  *
  * A block of several slices packs the tile once, for all of them. A block of one slice, as in
- * decoding, packs each panel into the L1 cache just before its product, while prefetching what
- * comes next. Both ways multiply the same operands in the same order. */
+ * decoding, reads each panel in place if the unit can, or else packs it into the L1 cache just
+ * before its product, while prefetching what comes next. All ways multiply the same operands in the
+ * same order. */
 #include "kernels/attention_job.h"
 
 #include "base/memory.h"
@@ -61,23 +62,27 @@ void unit_pack_queries(const attention_job *job, const query_block *block, float
 /* ---- Prefetching, spread over the calls that pack and multiply ---- */
 
 typedef struct {
-    prefetch_list part;
-    int64_t share, rest; /* bytes of each panel */
+    prefetch_list all, part;
+    int64_t share, done; /* bytes of each panel or, in order, of all together */
 } prefetch_plan;
 
-static prefetch_plan plan_prefetch(const tile_region *region, int which, int64_t shares) {
-    prefetch_plan plan = {.part = tile_prefetch_list(region, which)};
-    plan.rest = plan.part.bytes;
-    plan.share = round_up(ceil_div(plan.rest, int_max(shares, 1)), CACHE_LINE);
-    plan.part.bytes = 0;
+static prefetch_plan plan_prefetch(const isa *set, const tile_region *region, int which,
+                                   int64_t shares) {
+    prefetch_plan plan = {.all = tile_prefetch_list(set, region, which)};
+    const int64_t bytes = plan.all.bytes * (plan.all.in_order ? plan.all.count : 1);
+    plan.share = round_up(ceil_div(bytes, int_max(shares, 1)), CACHE_LINE);
     return plan;
 }
 
 static const prefetch_list *take_shares(prefetch_plan *plan, int64_t shares) {
-    if (plan->rest == 0) return NULL;
-    for (int i = 0; i < plan->part.count; i++) plan->part.panels[i] += plan->part.bytes;
-    plan->part.bytes = int_min(shares * plan->share, plan->rest);
-    plan->rest -= plan->part.bytes;
+    const prefetch_list *all = &plan->all;
+    if (plan->done >= all->bytes * (all->in_order ? all->count : 1)) return NULL;
+    const int64_t first = plan->done / all->bytes, start = plan->done % all->bytes;
+    plan->part.count = all->in_order ? 1 : all->count;
+    for (int i = 0; i < plan->part.count; i++)
+        plan->part.panels[i] = all->panels[first + i] + start;
+    plan->part.bytes = int_min(shares * plan->share, all->bytes - start);
+    plan->done += plan->part.bytes;
     return &plan->part;
 }
 
@@ -101,16 +106,30 @@ typedef struct {
 
 static int64_t depth_of(key_range keys) { return round_up(keys.end - keys.begin, UNIT_DEPTH); }
 
+/* Whether the unit can take `right` as it is, in whole panels and blocks. */
+static bool reads_in_place(const unit_tile *t, const matrix *right) {
+    return !t->is_packed && t->job->unit->multiply_in_place && right->dtype == PLI_BF16 &&
+           right->column_stride == 1 && right->row_stride != 0 && right->rows % UNIT_DEPTH == 0 &&
+           right->columns % PANEL == 0;
+}
+
 static void qk(unit_tile *t, const unit_slice *s) {
     const matrix_unit *unit = t->job->unit;
     const int64_t depth = round_up(t->job->head_size, UNIT_DEPTH);
     unit_product product = {s->count, depth, t->w.queries + s->first * depth,
                             unit_left_stride(depth), .result_stride = LEFT_STRIDE};
     for (int64_t key = s->keys.begin; key < s->keys.end; key += PANEL) {
+        const matrix keys = transposed(*panel_at(&t->keys, key));
+        product.result = t->w.scores + key % KEY_TILE;
+        if (reads_in_place(t, &keys)) {
+            product.right = keys.data;
+            product.prefetch = take_shares(&t->during_qk, 2);
+            unit->multiply_in_place(&product, keys.row_stride);
+            continue;
+        }
         if (!t->is_packed)
             pack_for_qk(unit, t->w.keys, &t->keys, key, take_shares(&t->during_qk, 1));
         product.right = t->w.keys + (t->is_packed ? qk_offset(key, depth) : 0);
-        product.result = t->w.scores + key % KEY_TILE;
         product.prefetch = take_shares(&t->during_qk, 1);
         unit->multiply(&product);
     }
@@ -145,14 +164,28 @@ static void pack_values(unit_tile *t, uint16_t *to, key_range keys, int64_t colu
 }
 
 static void pv(unit_tile *t, const unit_slice *s) {
-    const int64_t depth = depth_of(s->keys);
-    unit_product product = {s->count, depth, t->w.weights, unit_left_stride(depth),
+    unit_product product = {s->count, UNIT_DEPTH, t->w.weights, unit_left_stride(depth_of(s->keys)),
                             .result_stride = t->job->value_stride};
+    key_range rest = s->keys;
+    for (; rest.begin < rest.end && reads_in_place(t, panel_at(&t->values, rest.begin));
+         rest.begin += PANEL) {
+        const matrix *values = panel_at(&t->values, rest.begin);
+        for (int64_t column = 0; column < t->job->value_size; column += PANEL) {
+            product.right = (const uint16_t *)values->data + column;
+            product.result = t->w.outputs + column;
+            product.prefetch = take_shares(&t->during_pv, 2);
+            t->job->unit->multiply_in_place(&product, values->row_stride);
+        }
+        product.left += UNIT_ROWS * UNIT_DEPTH;
+        product.accumulate = true;
+    }
+    if (rest.begin >= rest.end) return;
+    product.depth = depth_of(rest);
     for (int64_t column = 0; column < t->job->value_size; column += PANEL) {
-        if (!t->is_packed) pack_values(t, t->w.values, s->keys, column, true);
-        product.right = t->w.values + (t->is_packed ? pv_offset(s->keys.begin, column) : 0);
+        if (!t->is_packed) pack_values(t, t->w.values, rest, column, true);
+        product.right = t->w.values + (t->is_packed ? pv_offset(rest.begin, column) : 0);
         product.result = t->w.outputs + column;
-        product.prefetch = take_shares(&t->during_pv, depth / PANEL);
+        product.prefetch = take_shares(&t->during_pv, product.depth / PANEL);
         t->job->unit->multiply(&product);
     }
 }
@@ -202,12 +235,12 @@ static void prepare_tile(unit_tile *t, const tile_region *region, const tile_reg
     find_matrices(job->cpu->isa, region, ATTENTION_VALUES, t->w.value_rows, &t->values);
     t->is_packed = slices > 1;
     if (!t->is_packed) {
-        t->during_qk = plan_prefetch(region, ATTENTION_VALUES, 2 * panels);
-        t->during_pv = plan_prefetch(next, ATTENTION_KEYS, 2 * squares);
+        t->during_qk = plan_prefetch(job->cpu->isa, region, ATTENTION_VALUES, 2 * panels);
+        t->during_pv = plan_prefetch(job->cpu->isa, next, ATTENTION_KEYS, 2 * squares);
         return;
     }
-    t->during_qk = plan_prefetch(next, ATTENTION_KEYS, slices * panels);
-    t->during_pv = plan_prefetch(next, ATTENTION_VALUES, slices * squares);
+    t->during_qk = plan_prefetch(job->cpu->isa, next, ATTENTION_KEYS, slices * panels);
+    t->during_pv = plan_prefetch(job->cpu->isa, next, ATTENTION_VALUES, slices * squares);
     pack_tile_for_qk(job->unit, t->w.keys, &t->keys, keys);
     pack_tile_for_pv(job->unit, t->w.values, &t->values, keys);
 }

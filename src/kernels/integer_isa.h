@@ -53,7 +53,8 @@ typedef struct {
     int64_t prefetch_bytes;
 } integer_product;
 
-/* result[rows, panels * PANEL] = a few rows times whole panels, as they stream from memory. */
+/* result[rows, panels * PANEL] = at most STREAM_ROWS rows times whole panels, as they stream from
+ * memory. */
 typedef struct {
     weight_format format;
     int64_t rows, depth, panels;
@@ -62,6 +63,7 @@ typedef struct {
     const char *right;
     float *result;
     int64_t result_stride;
+    bool one_stream; /* what the set's prefers_one_stream says */
 } quantized_stream;
 
 /* Kernels for quantised weights in f32 arithmetic. There is one table for each vector width. */

@@ -10,6 +10,7 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -27,6 +28,20 @@ bool cpu_has_avx512_bf16(void) { return cpu_has_avx512() && __builtin_cpu_suppor
 /* AMD's cores issue vdpbf16ps as often as a multiply-add, so it does twice the work. Intel's issue
  * it at most half as often. */
 bool cpu_has_fast_avx512_bf16(void) { return __builtin_cpu_is("amd"); }
+
+/* Zen 5 reads half as fast again that way. Earlier Zens and Intel's cores are faster with several
+ * streams. The answer is cached, since CPUID is slow in a virtual machine. */
+bool cpu_prefers_one_stream(void) {
+    enum { ZEN_5 = 0x1a };
+    static atomic_int known = -1;
+    if (known < 0) {
+        unsigned version, unused[3];
+        __cpuid(1, version, unused[0], unused[1], unused[2]);
+        const unsigned family = (version >> 8 & 15) + (version >> 20 & 255);
+        known = __builtin_cpu_is("amd") && family >= ZEN_5;
+    }
+    return known;
+}
 
 static bool amx_is_usable;
 

@@ -52,7 +52,8 @@ typedef struct {
     const void *right;
     int64_t right_stride; /* along the axis whose stride is not 1 */
     int64_t panel_stride;
-    float *result; /* rows are STREAM_STRIDE apart */
+    float *result;   /* rows are STREAM_STRIDE apart */
+    bool one_stream; /* what the set's prefers_one_stream says */
 } stream_product;
 
 typedef void stream_function(const stream_product *product);
@@ -69,6 +70,7 @@ typedef struct {
     const char *panels[TILE_PANELS];
     int count;
     int64_t bytes; /* of each panel */
+    bool in_order; /* one panel after another, and not a little of each in turn */
 } prefetch_list;
 
 /* One of attention's two products, for a slice of queries and keys `begin` to `end` of a tile.
@@ -136,6 +138,9 @@ typedef struct isa {
     const integer_isa *const *integers;
     /* If there is a unit, this is the next best set, which runs the same generated code. */
     const struct isa *without_unit;
+    /* Whether a core reads memory faster from one stream that is prefetched far ahead than from
+     * several at once. NULL means no. */
+    bool (*prefers_one_stream)(void);
     int tile_rows;
     void (*multiply[OPERAND_DTYPES][MAX_TILE_ROWS + 1])(const tile_product *product);
 
@@ -187,11 +192,16 @@ typedef struct isa {
     const scan_kernels *scan;
 } isa;
 
+static inline bool prefers_one_stream(const isa *set) {
+    return set->prefers_one_stream && set->prefers_one_stream();
+}
+
 extern const isa isa_portable, isa_avx2, isa_avx512, isa_avx512_bf16, isa_amx, isa_neon;
 bool cpu_has_avx2(void);
 bool cpu_has_avx512(void);
 bool cpu_has_avx512_bf16(void);
 bool cpu_has_fast_avx512_bf16(void);
+bool cpu_prefers_one_stream(void);
 bool cpu_has_amx(void); /* for bf16 and int8; the first call asks Linux for the tiles */
 
 /* The instruction sets in this build, best first. The list ends with NULL. */

@@ -40,6 +40,7 @@ static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES
 
 const isa isa_avx2 = {.name = "avx2",
                       .supported = cpu_has_avx2,
+                      .prefers_one_stream = cpu_prefers_one_stream,
                       .integers = (const integer_isa *const[]){&integer_avx_vnni, &integer_avx2},
                       .compiler_flags = (const char *const[]){"-mavx2", "-mfma", "-mf16c", NULL},
                       MICROKERNELS};

@@ -21,6 +21,7 @@ static const integer_isa *const integers[] = {&integer_amx, &integer_avx512_vnni
 const isa isa_avx512 = {.name = "avx512",
                         .supported = cpu_has_avx512,
                         .compiler_flags = flags,
+                        .prefers_one_stream = cpu_prefers_one_stream,
                         .integers = integers + 1,
                         MICROKERNELS};
 
@@ -28,6 +29,7 @@ const isa isa_avx512_bf16 = {.name = "avx512-bf16",
                              .supported = cpu_has_avx512_bf16,
                              .pays = cpu_has_fast_avx512_bf16,
                              .compiler_flags = flags,
+                             .prefers_one_stream = cpu_prefers_one_stream,
                              .unit = &avx512_bf16,
                              .without_unit = &isa_avx512,
                              .integers = integers + 1,

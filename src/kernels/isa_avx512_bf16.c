@@ -3,6 +3,8 @@
  * rounds as a multiply-add does, and denormals count as zero. */
 #include "kernels/isa_avx512_bf16.h"
 
+#include "kernels/read_ahead.h"
+
 #include <string.h>
 
 enum {
@@ -15,21 +17,24 @@ enum {
 typedef struct {
     int64_t depth; /* a multiple of UNIT_DEPTH */
     const uint16_t *left, *right;
+    int64_t right_stride; /* between rows, or 0 if the panel is packed */
     float *result;
     int64_t result_stride;
     bool accumulate;
-    prefetcher *ahead;   /* with a packed panel */
-    const char *next;    /* with a panel as it is stored: memory to prefetch, ... */
-    int64_t next_stride; /* ... and how many bytes of it for each pair of rows */
+    prefetcher *ahead;
+    /* Only with a panel that is not packed: each pair of rows prefetches `next_bytes` of `next`. */
+    const char *next;
+    int64_t next_bytes;
 } tile;
 
 INLINE __m512 add_pairs(__m512 sums, __m512i left, __m512i right) {
     return _mm512_dpbf16_ps(sums, (__m512bh)left, (__m512bh)right);
 }
 
+/* Rows that are not packed are interleaved on the way, by other pipes than those that multiply. */
 INLINE void add_outer_product(__m512 sums[TILE_ROWS][2], int rows, const uint16_t *left,
-                              const uint16_t *right, bool is_packed) {
-    const __m512i loaded[2] = {_mm512_loadu_si512(right), _mm512_loadu_si512(right + PANEL)};
+                              const uint16_t *right, int64_t stride, bool is_packed) {
+    const __m512i loaded[2] = {_mm512_loadu_si512(right), _mm512_loadu_si512(right + stride)};
     __m512i weights[2];
     FOR_UNROLLED (v, 2)
         weights[v] = is_packed ? loaded[v] : interleave_rows(loaded[0], loaded[1], v);
@@ -41,22 +46,24 @@ INLINE void add_outer_product(__m512 sums[TILE_ROWS][2], int rows, const uint16_
 }
 
 INLINE void multiply_rows(tile t, int rows, bool is_packed) {
+    const int64_t stride = is_packed ? PANEL : t.right_stride;
     __m512 sums[TILE_ROWS][2];
     FOR_UNROLLED (r, rows)
         FOR_UNROLLED (v, 2)
             sums[r][v] = t.accumulate ? _mm512_loadu_ps(t.result + r * t.result_stride + v * LANES)
                                       : _mm512_setzero_ps();
     for (int64_t k = 0; k < t.depth; k += UNIT_DEPTH, t.left += TILE_ELEMENTS) {
-        if (is_packed) prefetch_share(t.ahead);
-        UNROLL_FOR_SPEED(4)
-        for (int pair = 0; pair < BLOCK_PAIRS; pair++, t.right += PAIR_ELEMENTS) {
-            if (is_packed) __builtin_prefetch(t.left + TILE_ELEMENTS + pair / 2 * UNIT_DEPTH);
-            if (!is_packed) {
-                __builtin_prefetch(t.next, 0, 2);
-                __builtin_prefetch(t.next + t.next_stride / 2, 0, 2);
-                t.next += t.next_stride;
+        prefetch_share(t.ahead);
+        UNROLL_FOR_SPEED(2)
+        for (int pair = 0; pair < BLOCK_PAIRS; pair++, t.right += 2 * stride) {
+            if (is_packed) {
+                __builtin_prefetch(t.left + TILE_ELEMENTS + pair * LANES);
+            } else {
+                __builtin_prefetch(t.next);
+                __builtin_prefetch(t.next + t.next_bytes / 2);
+                t.next += t.next_bytes;
             }
-            add_outer_product(sums, rows, t.left + 2 * pair, t.right, is_packed);
+            add_outer_product(sums, rows, t.left + 2 * pair, t.right, stride, is_packed);
         }
     }
     FOR_UNROLLED (r, rows)
@@ -66,47 +73,57 @@ INLINE void multiply_rows(tile t, int rows, bool is_packed) {
 
 #define DEFINE_TILES(rows)                                                      \
     static void packed_##rows(const tile *t) { multiply_rows(*t, rows, true); } \
-    static void stored_##rows(const tile *t) { multiply_rows(*t, rows, false); }
-#define LIST_TILES(rows) [rows] = {stored_##rows, packed_##rows},
+    static void in_place_##rows(const tile *t) { multiply_rows(*t, rows, false); }
+#define LIST_TILES(rows) [rows] = {in_place_##rows, packed_##rows},
 #define FOR_EACH_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6) X(7) X(8)
 
 FOR_EACH_HEIGHT(DEFINE_TILES)
 
 /* Multiplies one group of at most UNIT_ROWS rows, in two nearly equal tiles if it needs two. */
-static void multiply_group(tile t, int64_t rows, bool is_packed) {
+INLINE void multiply_group(tile *t, int64_t rows) {
     static void (*const kernels[][2])(const tile *) = {FOR_EACH_HEIGHT(LIST_TILES)};
     const int64_t first = rows > TILE_ROWS ? rows / 2 : 0;
-    t.next_stride = first ? PAIR_BYTES / 2 : PAIR_BYTES;
     if (first) {
-        kernels[first][is_packed](&t);
-        t.left += first * UNIT_DEPTH;
-        t.result += first * t.result_stride;
-        if (!is_packed) t.next += t.depth / 2 * t.next_stride;
+        t->next_bytes /= 2;
+        kernels[first][!t->right_stride](t);
+        t->left += first * UNIT_DEPTH;
+        t->result += first * t->result_stride;
+        t->next += t->depth / 2 * t->next_bytes;
     }
-    kernels[rows - first][is_packed](&t);
+    kernels[rows - first][!t->right_stride](t);
 }
 
-static void multiply(const unit_product *p) {
-    prefetcher ahead =
-        prefetcher_of(p->prefetch, ceil_div(p->rows, TILE_ROWS) * (p->depth / UNIT_DEPTH));
+static void multiply_in_place(const unit_product *p, int64_t stride) {
+    /* One run as long as the panel is prefetched evenly, by the loop over pairs. */
+    const prefetch_list *list = p->prefetch;
+    const bool is_even = stride && list && list->count == 1 && list->bytes == p->depth * CACHE_LINE;
+    prefetcher ahead = prefetcher_of(is_even ? NULL : list,
+                                     ceil_div(p->rows, TILE_ROWS) * (p->depth / UNIT_DEPTH));
     for (int64_t row = 0; row < p->rows; row += UNIT_ROWS)
-        multiply_group((tile){p->depth, p->left + row / UNIT_ROWS * p->left_stride, p->right,
-                              p->result + row * p->result_stride, p->result_stride, p->accumulate,
-                              .ahead = &ahead},
-                       int_min(UNIT_ROWS, p->rows - row), true);
+        multiply_group(
+            &(tile){p->depth, p->left + row / UNIT_ROWS * p->left_stride, p->right, stride,
+                    p->result + row * p->result_stride, p->result_stride, p->accumulate, &ahead,
+                    is_even ? list->panels[0] : (const char *)p->right, is_even ? PAIR_BYTES : 0},
+            int_min(UNIT_ROWS, p->rows - row));
 }
 
-/* Pairs of rows are interleaved in registers, which pipes other than the multipliers do. */
+static void multiply(const unit_product *p) { multiply_in_place(p, 0); }
+
 static void stream(const unit_stream *p) {
     const int64_t whole = p->depth / UNIT_DEPTH * UNIT_DEPTH;
+    const uint16_t *end = p->right + p->panels * p->panel_stride;
+    read_ahead_of(&(read_ahead){(const char *)p->right, .bytes = 2 * (end - p->right)}, 0);
     for (int64_t panel = 0; panel < p->panels; panel++) {
         const uint16_t *right = p->right + panel * p->panel_stride;
         float *result = p->result + panel * PANEL;
-        for (int64_t k = 0; k < whole; k += STREAM_DEPTH)
-            multiply_group((tile){int_min(STREAM_DEPTH, whole - k), p->left + k * UNIT_ROWS,
-                                  right + k * PANEL, result, p->result_stride, k > 0,
-                                  .next = (const char *)(right + (k + STREAM_DEPTH) * PANEL)},
-                           p->rows, false);
+        for (int64_t k = 0; k < whole; k += STREAM_DEPTH) {
+            const uint16_t *part = right + k * PANEL;
+            const int64_t distance = 2 * (end - part) > READ_AHEAD_BYTES ? READ_AHEAD_BYTES : 0;
+            multiply_group(&(tile){int_min(STREAM_DEPTH, whole - k), p->left + k * UNIT_ROWS, part,
+                                   PANEL, result, p->result_stride, k > 0, &(prefetcher){0},
+                                   (const char *)part + distance, PAIR_BYTES},
+                           p->rows);
+        }
         if (whole == p->depth && whole > 0) continue;
         _Alignas(CACHE_LINE) uint16_t rest[UNIT_DEPTH * PANEL];
         bf16_pack_right(
@@ -136,6 +153,7 @@ static void needs_no_setup(void) {}
 const matrix_unit avx512_bf16 = {.begin = needs_no_setup,
                                  .end = needs_no_setup,
                                  .multiply = multiply,
+                                 .multiply_in_place = multiply_in_place,
                                  .stream = stream,
                                  .run_at_peak = run_at_peak,
                                  BF16_OPERANDS};

@@ -141,7 +141,8 @@ static void stream_columns(const matmul_job *job, matmul_task *t) {
                               right.data,
                               right.column_stride == 1 ? right.row_stride : right.column_stride,
                               problem->right.panel_stride,
-                              t->block};
+                              t->block,
+                              prefers_one_stream(job->cpu->isa)};
     if (right.columns == 0) return;
     if (left.dtype != PLI_F32 || left.column_stride != 1) {
         job->cpu->isa->copy(t->packed, job->depth, &left);

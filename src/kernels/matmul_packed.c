@@ -203,7 +203,7 @@ static void unit_chunk(const packed_job *job, const panel_task *t, int64_t k, in
         const matrix piece = right_piece(set, t->right, offset, at, end, t->column, square);
         const int64_t bytes = piece.rows * PANEL * element_bytes(piece.dtype);
         if (has_dense_panels(t->right))
-            next = (prefetch_list){{(const char *)piece.data + bytes}, 1, bytes};
+            next = (prefetch_list){{(const char *)piece.data + bytes}, 1, .bytes = bytes};
         /* With few rows, most of the time goes to packing. */
         set->unit->pack_right(packed + (at - k) * PANEL, &piece,
                               next.count && t->rows <= UNIT_ROWS ? &next : NULL);
@@ -228,7 +228,8 @@ static void multiply_columns(const packed_job *job, panel_task t, int64_t end_co
         (is_integer(job->engine) ? job->integers->stream : job->integers->floats->stream)(
             &(quantized_stream){t.right->format, t.rows, job->size.depth,
                                 ceil_div(end_column - t.column, PANEL), left_at(job, t.row, 0),
-                                quantized_panel(t.right, t.column), t.sums, t.stride});
+                                quantized_panel(t.right, t.column), t.sums, t.stride,
+                                prefers_one_stream(job->cpu->isa)});
         return;
     }
     if (job->engine == ENGINE_UNIT && unit_can_stream(job, &t)) {

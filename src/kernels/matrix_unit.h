@@ -68,6 +68,10 @@ struct matrix_unit {
 
     void (*multiply)(const unit_product *product);
 
+    /* The same with the same bits, for a right operand that is not packed: bf16 rows of PANEL,
+     * `stride` apart. NULL if the unit cannot read those. */
+    void (*multiply_in_place)(const unit_product *product, int64_t stride);
+
     /* A memory-bound product of at most UNIT_ROWS rows. It reads and prefetches streams of
      * consecutive panels, so give it many panels at once. */
     void (*stream)(const unit_stream *product);

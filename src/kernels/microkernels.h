@@ -10,6 +10,7 @@
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "kernels/isa.h"
+#include "kernels/read_ahead.h"
 #include "kernels/unrolling.h"
 
 #include <math.h>

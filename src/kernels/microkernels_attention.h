@@ -3,20 +3,29 @@
 
 enum { PREFETCH_INTERVAL = 4 };
 
-/* Prefetches a tile's panels round-robin, since a core reads fastest from several streams at
- * once. */
+/* Prefetches a tile's panels in order, or round-robin for a core that reads fastest from several
+ * streams at once. */
 typedef struct {
     const char *const *first, *const *at, *const *end;
-    int64_t done, bytes; /* of each panel */
+    int64_t done, bytes; /* of the current panel */
+    bool in_order;
 } prefetcher;
 
 INLINE prefetcher prefetcher_of(const prefetch_list *tile) {
     if (!tile) return (prefetcher){0};
-    return (prefetcher){tile->panels, tile->panels, tile->panels + tile->count, 0, tile->bytes};
+    return (prefetcher){tile->panels, tile->panels,  tile->panels + tile->count, 0,
+                        tile->bytes,  tile->in_order};
 }
 
 INLINE void prefetch_some(prefetcher *f, int bytes) {
     if (f->done >= f->bytes) return;
+    if (f->in_order) {
+        FOR_UNROLLED (line, bytes / CACHE_LINE)
+            __builtin_prefetch(*f->at + f->done + line * CACHE_LINE, 0, 2);
+        f->done += bytes;
+        if (f->done >= f->bytes && ++f->at < f->end) f->done = 0;
+        return;
+    }
     UNROLL_FOR_SPEED(8)
     for (int line = 0; line < bytes / CACHE_LINE; line++) {
         __builtin_prefetch(*f->at + f->done, 0, 2);

@@ -10,9 +10,11 @@
  * It then puts INTEGER_MICROKERNELS in its `integer_isa`. */
 #include "base/memory.h"
 #include "kernels/integer_isa.h"
+#include "kernels/read_ahead.h"
 #include "kernels/unrolling.h"
 
 #include <math.h>
+
 #include <string.h>
 
 /* The values of DOT, which says what ivec_dot does. */
@@ -189,10 +191,10 @@ static integer_layout layout(weight_format f, bool streams) {
                             bias_of(f) << 4 | groups_in_block(f) << 2 | width};
 }
 
-/* Magnitudes compare as integers, and NaN is then the largest. */
+/* Magnitudes compare as integers, and NaN is then the largest. The compiler vectorises this loop
+ * unasked, whereas for `omp simd reduction` GCC would combine the lanes one by one. */
 INLINE float largest_magnitude(const float *values) {
     int32_t largest = 0;
-#pragma omp simd reduction(max : largest)
     for (int k = 0; k < BLOCK_SIDE; k++) {
         int32_t magnitude = (int32_t)(f32_bits(values[k]) & 0x7fffffffU);
         largest = magnitude > largest ? magnitude : largest;
@@ -202,7 +204,7 @@ INLINE float largest_magnitude(const float *values) {
 
 /* Fills in a block's `sum` and `compensation`. Adding 128 makes the codes unsigned, so that one
  * 64-bit word can hold four partial sums. */
-INLINE void find_sums(activation_block *to, const int8_t codes[BLOCK_SIDE], weight_format f) {
+INLINE void find_sums(activation_block *to, const int8_t codes[BLOCK_SIDE], int groups, int bias) {
     const uint64_t alternate = 0x00ff00ff00ff00ffU;
     /* For each half of the block, two 16-bit sums: of each quad's first two codes, and of its last
      * two. */
@@ -218,11 +220,11 @@ INLINE void find_sums(activation_block *to, const int8_t codes[BLOCK_SIDE], weig
     }
     const uint32_t whole = pairs[0] + pairs[1];
     to->sum = to->scale * (float)((int32_t)((whole & 0xffff) + (whole >> 16)) - 128 * BLOCK_SIDE);
-    for (int g = 0, groups = groups_in_block(f); g < groups; g++) {
+    FOR_UNROLLED (g, groups) {
         const uint32_t pair = groups == 1 ? whole : pairs[g];
         const int32_t shift = 128 * BLOCK_SIDE / 2 / groups,
-                      front = (shift - (int32_t)(pair & 0xffff)) * bias_of(f),
-                      back = (shift - (int32_t)(pair >> 16)) * bias_of(f);
+                      front = (shift - (int32_t)(pair & 0xffff)) * bias,
+                      back = (shift - (int32_t)(pair >> 16)) * bias;
         to->compensation[g] = DOT == DOT_PAIRS
                                   ? (int32_t)(((uint32_t)front & 0xffff) | (uint32_t)back << 16)
                                   : front + back;
@@ -240,26 +242,44 @@ INLINE void store_shorts(activation_block *to, const int8_t codes[BLOCK_SIDE]) {
     }
 }
 
+/* Sets a block's scale, and returns what its values are multiplied by, or 0 if its codes are 0. */
+INLINE float choose_scale(activation_block *block, const float *values) {
+    const float largest = largest_magnitude(values);
+    const bool is_usual = largest > 0x1p-119F && largest < INFINITY; /* quotients are normal */
+    block->scale = is_usual ? largest / LARGEST_BYTE : largest < INFINITY ? 0 : NAN;
+    return is_usual ? LARGEST_BYTE / largest : 0;
+}
+
+/* Each stage is a long chain of dependent instructions, so several blocks go through it together.
+ */
 static void quantize_row(char *to, int64_t stride, const float *row, int64_t blocks,
                          weight_format f, bool streams) {
-    for (int64_t b = 0; b < blocks; b++, row += BLOCK_SIDE, to += stride) {
-        activation_block *block = (activation_block *)(void *)to;
-        const float largest = largest_magnitude(row);
-        int8_t codes[BLOCK_SIDE] = {0};
-        block->scale = largest < INFINITY ? 0 : NAN;
-        if (largest > 0x1p-119F && largest < INFINITY) { /* else a quotient would not be normal */
-            const float inverse = LARGEST_BYTE / largest;
-            block->scale = largest / LARGEST_BYTE;
+    enum { BATCH = 8 };
+    const int bias = bias_of(f);
+    for (; blocks > 0; blocks -= BATCH, row += BATCH * BLOCK_SIDE, to += BATCH * stride) {
+        const int64_t count = int_min(BATCH, blocks);
+        float inverses[BATCH];
+        _Alignas(CACHE_LINE) int8_t codes[BATCH][BLOCK_SIDE];
+        for (int64_t b = 0; b < count; b++)
+            inverses[b] = choose_scale((void *)(to + b * stride), row + b * BLOCK_SIDE);
+        for (int64_t b = 0; b < count; b++) {
             /* Adding 1.5 * 2^23 leaves the nearest integer in the low bits. */
 #pragma omp simd
             for (int k = 0; k < BLOCK_SIDE; k++)
-                codes[k] = (int8_t)f32_bits(row[k] * inverse + 0x1.8p23F);
+                codes[b][k] = (int8_t)f32_bits(row[b * BLOCK_SIDE + k] * inverses[b] + 0x1.8p23F);
+            if (inverses[b] == 0) memset(codes[b], 0, BLOCK_SIDE);
         }
-        find_sums(block, codes, f);
-        if (uses_winograd(f, streams))
-            store_shorts(block, codes);
-        else
-            memcpy(block->codes, codes, sizeof codes);
+        for (int64_t b = 0; b < count; b++) {
+            activation_block *block = (void *)(to + b * stride);
+            if (groups_in_block(f) == 1)
+                find_sums(block, codes[b], 1, bias);
+            else
+                find_sums(block, codes[b], 2, bias);
+            if (uses_winograd(f, streams))
+                store_shorts(block, codes[b]);
+            else
+                memcpy(block->codes, codes[b], BLOCK_SIDE);
+        }
     }
 }
 

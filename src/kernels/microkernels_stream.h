@@ -1,6 +1,6 @@
-/* Microkernels for products of so few rows that memory bandwidth limits them, as in a GEMV. A core
- * reads fastest from several long sequential streams at once, so each kernel interleaves a few.
- * Part of microkernels.h. */
+/* Microkernels for products of so few rows that memory bandwidth limits them, as in a GEMV. Most
+ * cores read fastest from several long sequential streams at once, so each kernel interleaves a
+ * few. Part of microkernels.h. */
 
 enum { BURST_BYTES = 512, PREFETCH_DISTANCE = 512, STREAMS = 3, SPARE_VECTORS = 4 };
 
@@ -19,11 +19,12 @@ INLINE const char *panel_element(const stream_product *p, pli_dtype dtype, int64
 INLINE bool needs_prefetch(pli_dtype dtype) { return dtype != PLI_F32; }
 
 INLINE void multiply_burst(const stream_product *p, pli_dtype dtype, int rows, panel_set set,
-                           int64_t k, int64_t depth) {
+                           int64_t k, int64_t depth, read_ahead *ahead) {
     for (int64_t i = 0, panel = set.first; i < set.count; i++, panel += set.apart) {
         int64_t element = panel * p->panel_stride + k * p->right_stride;
         const char *right = panel_element(p, dtype, element);
         int64_t stride = p->right_stride, row_bytes = stride * element_bytes(dtype);
+        read_ahead_of(ahead, element * element_bytes(dtype));
         bool prefetches =
             needs_prefetch(dtype) && (stride == PANEL || strip_vectors(rows) == PANEL_VECTORS);
         multiply(&(tile_product){.depth = depth,
@@ -40,11 +41,12 @@ INLINE void multiply_burst(const stream_product *p, pli_dtype dtype, int rows, p
     }
 }
 
-INLINE void stream_in_bursts(const stream_product *p, pli_dtype dtype, int rows, panel_set set) {
+INLINE void stream_in_bursts(const stream_product *p, pli_dtype dtype, int rows, panel_set set,
+                             read_ahead *ahead) {
     const int64_t burst = BURST_BYTES / (PANEL * element_bytes(dtype));
     int64_t k = 0;
-    for (; k + burst <= p->depth; k += burst) multiply_burst(p, dtype, rows, set, k, burst);
-    for (; k < p->depth; k++) multiply_burst(p, dtype, rows, set, k, 1);
+    for (; k + burst <= p->depth; k += burst) multiply_burst(p, dtype, rows, set, k, burst, ahead);
+    for (; k < p->depth; k++) multiply_burst(p, dtype, rows, set, k, 1, ahead);
 }
 
 /* When the sums of all streams fit in registers, the streams alternate after every row of a
@@ -71,15 +73,18 @@ INLINE void stream_panels(const stream_product *given, pli_dtype dtype, int rows
     const bool sums_fit = STREAMS * rows * PANEL_VECTORS + SPARE_VECTORS <= ACCUMULATORS;
     /* The panels of an unpacked matrix are side by side, so each of its rows is a stream
      * already. */
-    const int64_t panels = p->columns / PANEL,
-                  run = p->right_stride == PANEL ? panels / STREAMS : 0;
+    const bool is_dense = p->right_stride == PANEL, alone = is_dense && p->one_stream;
+    const int64_t panels = p->columns / PANEL, streams = alone ? 1 : STREAMS,
+                  run = is_dense ? panels / streams : 0;
+    read_ahead ahead = {p->right,
+                        .bytes = alone ? panels * p->panel_stride * element_bytes(dtype) : 0};
     for (int64_t i = 0; i <= run; i++) {
-        panel_set set = i < run ? (panel_set){i, STREAMS, run}
-                                : (panel_set){run * STREAMS, panels - run * STREAMS, 1};
-        if (sums_fit && i < run)
+        panel_set set = i < run ? (panel_set){i, streams, run}
+                                : (panel_set){run * streams, panels - run * streams, 1};
+        if (sums_fit && !alone && i < run)
             stream_in_registers(p, dtype, rows, set);
         else if (set.count > 0)
-            stream_in_bursts(p, dtype, rows, set);
+            stream_in_bursts(p, dtype, rows, set, &ahead);
     }
 }
 

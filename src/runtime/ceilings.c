@@ -13,7 +13,7 @@
 enum {
     FMA_ITERATIONS = 16 << 20,
     UNIT_ITERATIONS = 2 << 20,
-    PREFETCH_BYTES = 2048,
+    PREFETCH_BYTES = 8192, /* shared among the streams */
     PASSES = 8,
     TRIALS = 5
 };
@@ -74,13 +74,14 @@ static size_t stream_bytes(const pli_ceilings *c) {
 static void read_share(void *context, int64_t task, int thread) {
     (void)thread;
     pli_ceilings *c = context;
-    size_t streams = STREAM_COUNTS[c->pattern / 2], length = stream_bytes(c);
+    size_t streams = STREAM_COUNTS[c->pattern / 2], length = stream_bytes(c),
+           ahead = PREFETCH_BYTES / streams;
     const char *start = c->memory + (size_t)task * streams * length;
     uint64_t sum = 0, word;
     for (size_t at = 0; at < length; at += CACHE_LINE)
         for (const char *line = start + at, *end = line + length * streams; line < end;
              line += length) {
-            if (c->pattern % 2) __builtin_prefetch(line + PREFETCH_BYTES);
+            if (c->pattern % 2) __builtin_prefetch(line + ahead);
             sum += *(uint64_t *)memcpy(&word, line, sizeof word);
         }
     c->results[task] = (double)sum;

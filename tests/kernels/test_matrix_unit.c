@@ -191,6 +191,24 @@ TEST(streaming_gives_the_bits_of_packed_products) {
     }
 }
 
+TEST(a_panel_in_place_gives_the_bits_of_a_packed_one) {
+    for (int64_t rows = 1; rows <= 36; rows++) {
+        const int64_t depth = UNIT_DEPTH * (1 + below(3)), stride = PANEL + below(40);
+        const matrix left = random_matrix(rows, depth, 3), right = random_matrix(depth, stride, 3);
+        const float *before = array_random(PLI_F32, SHAPE(rows, PANEL)).data;
+        float *after = array_of(PLI_F32, before, SHAPE(rows, PANEL)).data;
+        const unit_product product = {
+            rows,  depth, packed_left(&left), unit_left_stride(depth), right.data,
+            after, PANEL, rows % 2,           perhaps_prefetch()};
+        unit->multiply_in_place(&product, stride);
+        for (int64_t i = 0; i < rows * PANEL; i++)
+            assert_int_equal(f32_bits(after[i]),
+                             f32_bits(by_definition(rows % 2 ? before[i] : 0, &left, i / PANEL,
+                                                    &right, i % PANEL)));
+        arrays_free();
+    }
+}
+
 TEST(the_peak_loop_counts_the_sums_in_registers) {
     assert_true(unit->run_at_peak(3) == 3 * 2.0 * (is_amx ? 32 : 8) * UNIT_DEPTH * PANEL);
 }
@@ -204,13 +222,17 @@ int main(void) {
         cmocka_unit_test(streaming_gives_the_bits_of_packed_products),
         cmocka_unit_test(the_peak_loop_counts_the_sums_in_registers),
     };
+    const struct CMUnitTest in_place[] = {
+        cmocka_unit_test(a_panel_in_place_gives_the_bits_of_a_packed_one)};
     int failures = 0;
     for (const isa *const *set = all_isas; *set; set++) {
         unit = (*set)->unit;
         is_amx = strncmp((*set)->name, "amx", 3) == 0;
         setenv("PLIANT_ISA", (*set)->name, 1);
-        if (unit && (*set)->supported())
-            failures += cmocka_run_group_tests_name((*set)->name, tests, NULL, NULL);
+        if (!unit || !(*set)->supported()) continue;
+        failures += cmocka_run_group_tests_name((*set)->name, tests, NULL, NULL);
+        if (unit->multiply_in_place)
+            failures += cmocka_run_group_tests_name((*set)->name, in_place, NULL, NULL);
     }
     return failures;
 }

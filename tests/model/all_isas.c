@@ -22,12 +22,16 @@ static bool bf16_model_is_named(void) {
 static integer_isa models[3];
 static const integer_isa *const integers[] = {models, models + 1, models + 2, &integer_avx2};
 
+/* So that every CPU tests both ways of reading. */
+static bool reads_unlike_the_cpu(void) { return !cpu_prefers_one_stream(); }
+
 __attribute__((constructor)) static void describe_model(void) {
     amx_model = modelled_isa_amx;
     amx_model.name = "amx-model";
     amx_model.supported = isa_avx2.supported;
     amx_model.compiler_flags = isa_avx2.compiler_flags;
     amx_model.integers = integers;
+    amx_model.prefers_one_stream = reads_unlike_the_cpu;
     bf16_model = amx_model;
     bf16_model.name = "avx512-bf16-model";
     bf16_model.supported = bf16_model_is_named;
