@@ -55,6 +55,17 @@ static pli_value *simplify_view(pli_value *node) {
     return pli_permute(x->args[0], node->rank, axes);
 }
 
+/* An epilogue must have its product's shape, so a cast to 16 bits goes before a split of an axis,
+ * such as that of a projection into heads. */
+static pli_value *simplify_cast(pli_value *node) {
+    const pli_value *x = node->args[0];
+    if (widens(x)) return pli_cast(x->args[0], node->dtype);
+    if (!dtype_is_half(node->dtype) || x->op != OP_reshape || x->rank <= x->args[0]->rank)
+        return node;
+    pli_value *narrow = pli_cast(x->args[0], node->dtype);
+    return narrow ? reshape_to(narrow, x->rank, x->shape) : NULL;
+}
+
 /* The kernels widen 16-bit operands themselves, reading half the bytes. */
 static pli_value *absorb_widening(pli_value *node, int first, int end) {
     pli_value *args[KERNEL_MAX_OPERANDS];
@@ -111,7 +122,7 @@ static pli_value *rewrite(pli_value *node) {
     case OP_neg: return args[0]->op == OP_neg ? args[0]->args[0] : node;
     case OP_where:
         return is_constant(args[0], 1) ? args[1] : is_constant(args[0], 0) ? args[2] : node;
-    case OP_cast: return widens(args[0]) ? pli_cast(args[0]->args[0], node->dtype) : node;
+    case OP_cast: return simplify_cast(node);
     case OP_matmul:
     case OP_grouped_matmul:
     case OP_grouped_outer:

@@ -40,6 +40,11 @@ RIG_TEST(a_matmul_takes_its_readers_as_an_epilogue) {
     pli_value *hidden =
         pli_gelu(pli_linear(x, weight(x, "w", "bf16[64,64]"), weight(x, "bias", "bf16[64]")));
     assert_int_equal(steps_for(r, pli_cast(pli_add(hidden, x), PLI_BF16)), 1);
+    x = rows(r);
+    pli_graph *graph = pli_graph_of(x);
+    pli_value *heads = pli_unflatten(pli_linear(x, weight(x, "w", "f32[64,64]"), NULL), -1,
+                                     PLI_VALUES(pli_int(graph, 2), pli_int(graph, 32)));
+    assert_int_equal(steps_for(r, pli_cast(heads, PLI_BF16)), 1);
 }
 
 RIG_TEST(costly_work_is_not_repeated_by_a_broadcast) {
