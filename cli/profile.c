@@ -6,6 +6,7 @@
 #include "pliant_explain.h"
 
 #include <math.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -19,6 +20,8 @@ typedef struct {
 
 static profile_row rows[MOST_ROWS];
 static int row_count;
+static double busy_seconds, latest_end; /* the first is the time in which any kernel ran */
+static pthread_mutex_t rows_lock = PTHREAD_MUTEX_INITIALIZER;
 static pli_trace *trace;
 
 static void write_label(char *label, size_t room, const pli_kernel_profile *launch) {
@@ -38,6 +41,7 @@ static void add_launch(void *context, const pli_kernel_profile *launch) {
     if (strcmp(launch->kind, "loop") == 0) return;
     char label[sizeof rows->label];
     write_label(label, sizeof label, launch);
+    pthread_mutex_lock(&rows_lock);
     profile_row *row = rows;
     while (row < rows + row_count && strcmp(row->label, label) != 0) row++;
     if (row == rows + MOST_ROWS)
@@ -48,11 +52,16 @@ static void add_launch(void *context, const pli_kernel_profile *launch) {
     row->flops += launch->flops;
     row->bytes += launch->bytes;
     row->launches++;
+    double end = fmax(launch->start + launch->seconds, latest_end);
+    busy_seconds += end - fmax(launch->start, latest_end);
+    latest_end = end;
+    pthread_mutex_unlock(&rows_lock);
 }
 
 void profile_begin(void) {
     memset(rows, 0, sizeof rows);
     row_count = 0;
+    busy_seconds = 0;
     pli_set_profile_callback(add_launch, NULL);
 }
 
@@ -69,6 +78,9 @@ void profile_end(FILE *out, int threads) {
     pli_ceilings_free(machine);
     qsort(rows, (size_t)row_count, sizeof *rows, slower_first);
     for (int i = 0; i < row_count; i++) total += rows[i].seconds;
+    /* Calls on several threads at once divide the machine's time among them. */
+    for (int i = 0; i < row_count; i++) rows[i].seconds *= busy_seconds / total;
+    total = busy_seconds;
     fprintf(out, "kernels took %.3f s; ceilings: %.0f GFLOP/s, %.1f GB/s\n", total, flops / 1e9,
             bandwidth / 1e9);
     fprintf(out, "%6s %9s %9s %8s %7s %8s  %s\n", "time", "launches", "us each", "GFLOP/s", "GB/s",

@@ -64,8 +64,8 @@ pli_status encoder_step_prepare(pli_model *model, encoder_head head) {
     return *program ? pli_prepare(model->runner, *program) : pli_last_status();
 }
 
-pli_status encoder_step_run(const pli_model *model, encoder_head head, const encoder_row *rows,
-                            size_t row_count, encoder_results *results) {
+pli_status encoder_step_run(const pli_model *model, pli_runner *runner, encoder_head head,
+                            const encoder_row *rows, size_t row_count, encoder_results *results) {
     size_t room = row_count + 1; /* enough for any argument */
     for (size_t r = 0; r < row_count; r++) room += rows[r].ids.count;
     int64_t *block = mem_zeroed(room, INPUTS * sizeof *block), *items[INPUTS], tokens = 0;
@@ -85,7 +85,7 @@ pli_status encoder_step_run(const pli_model *model, encoder_head head, const enc
     pli_tensor in[INPUTS], out[2];
     for (int i = 0; i < INPUTS; i++) in[i] = (pli_tensor){items[i], PLI_I64, 1, &sizes[i], NULL};
     pli_status status =
-        pli_run(model->runner, model->encoder_programs[head], INPUTS, in, COUNT_OF(out), out);
+        pli_run(runner, model->encoder_programs[head], INPUTS, in, COUNT_OF(out), out);
     if (status == PLI_OK) *results = (encoder_results){.values = out[0], .scores = out[1]};
     mem_free(block);
     return status;

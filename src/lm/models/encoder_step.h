@@ -21,8 +21,9 @@ typedef struct {
     pli_tensor values, scores;
 } encoder_results;
 
-/* No row may be empty. Free both results with pli_tensor_free. */
-pli_status encoder_step_run(const pli_model *model, encoder_head head, const encoder_row *rows,
-                            size_t row_count, encoder_results *results);
+/* The runner has the model's store attached. No row may be empty. Free both results with
+ * pli_tensor_free. */
+pli_status encoder_step_run(const pli_model *model, pli_runner *runner, encoder_head head,
+                            const encoder_row *rows, size_t row_count, encoder_results *results);
 
 #endif

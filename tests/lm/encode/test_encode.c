@@ -2,6 +2,8 @@
 #include "base/memory.h"
 #include "lm/encode/encoding.h"
 
+#include <pthread.h>
+
 static const int lengths[] = {1, 2, 38, 3, 16, 17, 15, 1, 31, 32, 33, 7, 4, 5, 8, 9, 38, 38, 2, 24};
 
 static pli_data *mixed_rows(int first, int count) {
@@ -217,6 +219,44 @@ TEST(a_callback_ends_the_call_and_cannot_begin_another) {
     pli_model_free(model);
 }
 
+enum { LAST_WANTED = 10 };
+
+typedef struct {
+    pthread_t caller;
+    int64_t count;
+} arrivals;
+
+static pli_status take_some(void *context, const pli_encoding *result) {
+    arrivals *seen = context;
+    assert_true(pthread_equal(pthread_self(), seen->caller));
+    assert_int_equal(result->index, seen->count++);
+    return result->index < LAST_WANTED ? PLI_OK : pli_fail(PLI_ERROR_ARGUMENT, "enough");
+}
+
+TEST(with_a_step_on_each_thread_results_reach_the_caller_in_order_until_it_stops) {
+    pli_model_options loading = {.size = sizeof loading, .threads = 3};
+    pli_model *model = pli_model_load(tiny_encoder_write(ENCODER(0)), &loading);
+    assert_made(model);
+    pli_data *data = mixed_rows(0, COUNT_OF(lengths));
+    arrivals seen = {.caller = pthread_self()};
+    pli_encode_options options = {sizeof options, .batch_size = 1, .on_result = take_some,
+                                  .callback_context = &seen};
+    assert_int_equal(pli_embed(model, data, &options, NULL), PLI_ERROR_ARGUMENT);
+    assert_error_has("enough");
+    assert_int_equal(seen.count, LAST_WANTED + 1);
+    pli_data_free(data);
+
+    encodings wanted = embed(model, mixed_rows(0, 4), OPTIONS(0));
+    for (int64_t allowed = 0, left = -1; left < 0; allowed++) {
+        data = mixed_rows(0, 4);
+        mem_fail_after(allowed);
+        encodings got = embed(model, data, OPTIONS(.batch_size = 1));
+        left = mem_fail_after(-1);
+        if (got.status != PLI_ERROR_MEMORY) assert_same_bits(got, wanted);
+    }
+    pli_model_free(model);
+}
+
 TEST(any_allocation_may_fail) {
     const char *folder = tiny_encoder_write(
         ENCODER(.modules = "Pooling Dense",
@@ -256,6 +296,8 @@ int main(void) {
         cmocka_unit_test(a_decoder_embeds_and_still_scores),
         cmocka_unit_test(bad_records_and_options_are_refused_by_name),
         cmocka_unit_test(a_callback_ends_the_call_and_cannot_begin_another),
+        cmocka_unit_test(
+            with_a_step_on_each_thread_results_reach_the_caller_in_order_until_it_stops),
         cmocka_unit_test(any_allocation_may_fail),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
