@@ -63,9 +63,10 @@ void series_add(series *s, double value, double limit);
 void report_begin(const bench_options *options);
 void report_section(const char *format, ...) PLI_PRINTF(1, 2);
 
-/* A rate's target is its minimum share of the ceiling, and a cost's is its maximum. 0 is none. */
-void report_rate(const char *name, const series *s, const char *unit, const char *ceiling,
-                 double target);
+/* A rate's target is its minimum share of the ceiling, and a cost's is its maximum. 0 is none. The
+ * first function returns the median share. */
+double report_rate(const char *name, const series *s, const char *unit, const char *ceiling,
+                   double target);
 void report_costs(const char *name, const series *s, const char *unit, double target);
 void report_cost(const char *name, double value, const char *unit, double target);
 
@@ -109,6 +110,38 @@ arithmetic_ceiling ceiling_for(const char *compute);
 /* A Llama or a Qwen3 with a tied head, no tokenizer, and random blocks for its matrices. */
 void random_gguf_write(const char *path, json_t *shape, const precision *kind);
 
+/* ---- sizes.c ---- */
+
+typedef struct {
+    int layers, query_width, kv_width, vocabulary;
+    int full_layers, window_layers, window; /* of those with attention */
+    int last_layer_keys;                    /* the most that a query sees there */
+    double parameters, weight_bytes;        /* as the loaded model holds them */
+    double dense_bytes, expert_bytes;       /* of the layers' matrices and the head */
+    double active_share;                    /* of the experts, for one token */
+    double used_weights;                    /* by a token that needs logits */
+    double logit_weights;                   /* those that other tokens do without */
+    double state_bytes;                     /* of one row, in all recurrent layers */
+    pli_dtype dtype, kv_dtype;
+    bool quantized;
+} model_sizes;
+
+model_sizes model_sizes_of(pli_model *model);
+
+/* Some tokens of a row, by their places in it from 1. Both ends are included. */
+typedef struct {
+    int first, last;
+} depths;
+
+/* The mean FLOPs for these tokens, if this share of them need logits. */
+double forward_flops(const model_sizes *sizes, depths at, double logits_share);
+
+/* The mean bytes of keys, values and recurrent state that these tokens read. */
+double cache_bytes(const model_sizes *sizes, depths at);
+
+/* The bytes of weights that one step reads to decode this many rows. */
+double weight_bytes_read(const model_sizes *sizes, int rows);
+
 /* ---- model.c ---- */
 
 /* A model on disk, and how to load it. */
@@ -129,21 +162,6 @@ const char *scratch_folder(void);
 
 pli_model *model_load(const model_source *source);
 arithmetic_ceiling model_ceiling(const pli_model *model);
-
-typedef struct {
-    int width, layers, query_width, kv_width, vocabulary;
-    double parameters, layer_weights; /* the second counts the matrices of all layers */
-    double weight_bytes;              /* as the loaded model holds them */
-    double read_bytes, read_weights;  /* what a decoding step reads of those */
-    double cache_bytes;               /* for each token */
-    pli_dtype dtype;
-    bool quantized;
-} model_sizes;
-
-model_sizes model_sizes_of(const pli_model *model);
-
-/* The mean FLOPs for a token that sees `depth` keys, if this share of the tokens need logits. */
-double forward_flops(const model_sizes *sizes, double depth, double logits_share);
 
 /* Free the ids with mem_free. */
 int32_t *random_ids(const model_sizes *sizes, int seed, int count);
@@ -188,6 +206,7 @@ void report_peak_memory(const fresh_job *job, const fresh_result *result);
 
 void bench_kv_update(const bench_options *options);
 void bench_generate(const bench_options *options);
+void bench_families(const bench_options *options);
 void bench_start(const bench_options *options);
 void bench_train(const bench_options *options);
 void bench_rollout(const bench_options *options);

@@ -90,8 +90,10 @@ void fresh_process_main(void) {
 void report_peak_memory(const fresh_job *job, const fresh_result *result) {
     struct stat file;
     must(stat(job->source.path, &file) == 0 || !file_fail("read", job->source.path));
-    double tokens = (double)(result->done.prefill_tokens + result->done.decode_tokens);
-    double weights = result->sizes.weight_bytes, cache = result->sizes.cache_bytes * tokens;
+    int rows = job->wanted.rows;
+    int length = (int)((result->done.prefill_tokens + result->done.decode_tokens) / rows);
+    double weights = result->sizes.weight_bytes;
+    double cache = rows * cache_bytes(&result->sizes, (depths){length, length});
     double allowed = 1.15 * (weights + cache);
     if (S_ISREG(file.st_mode)) {
         report_cost("file", (double)file.st_size / 1e6, "MB", 0);

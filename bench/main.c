@@ -17,7 +17,7 @@ static const struct {
     {"start", bench_start, true, false},         {"train", bench_train, true, true},
     {"rollout", bench_rollout, true, false},     {"overhead", bench_overhead, true, false},
     {"fine-tune", bench_fine_tune, false, true}, {"scaling", bench_scaling, false, false},
-    {"memory", bench_memory, false, false},
+    {"memory", bench_memory, false, false},      {"families", bench_families, false, true},
 };
 
 static const char measures[] = "prefill,decode,decode-512,decode-4096,rows,full,lora";

@@ -1,10 +1,9 @@
-/* The models that are measured: their files, their sizes, and requests to them. */
+/* The models that are measured: their files, and requests to them. */
 #include "bench.h"
 
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/scalar.h"
-#include "lm/models/model.h"
 
 #include <ftw.h>
 #include <stdlib.h>
@@ -96,43 +95,6 @@ arithmetic_ceiling model_ceiling(const pli_model *model) {
     pli_model_info info = {.size = sizeof info};
     must(!pli_model_get_info(model, &info));
     return ceiling_for(info.compute);
-}
-
-model_sizes model_sizes_of(const pli_model *model) {
-    const model_config *config = &model->config;
-    pli_model_info info = {.size = sizeof info};
-    must(!pli_model_get_info(model, &info));
-    model_sizes sizes = {.width = config->width,
-                         .layers = config->layer_count,
-                         .query_width = config->heads * config->head_size,
-                         .kv_width = config->kv_heads * config->head_size,
-                         .vocabulary = config->vocabulary,
-                         .parameters = (double)info.parameters,
-                         .weight_bytes = (double)info.weight_bytes,
-                         .dtype = info.weights};
-    sizes.cache_bytes = 2.0 * sizes.layers * sizes.kv_width * (double)pli_dtype_size(info.kv);
-    const weight_table *table = &model->weights;
-    for (int i = 0; i < table->weights.count; i++) {
-        const model_weight *weight = table->weights.items[i];
-        bool in_layer = weight_is_adaptable(weight);
-        if (!in_layer && !weight_is_head(table, weight)) continue;
-        pli_weight_info held = {.size = sizeof held};
-        must(!pli_store_get_weight_info(table->store, weight->spec.name, &held));
-        sizes.read_bytes += (double)held.bytes;
-        sizes.read_weights += (double)weight_elements(weight);
-        sizes.layer_weights += in_layer ? (double)weight_elements(weight) : 0;
-        sizes.quantized |= held.quantization != PLI_QUANTIZATION_NONE;
-    }
-    return sizes;
-}
-
-double forward_flops(const model_sizes *sizes, double depth, double logits_share) {
-    /* Every token needs the last layer's keys and values. Only those that need logits need the rest
-     * of that layer. */
-    double layer = 2 * sizes->layer_weights / sizes->layers + 4.0 * sizes->query_width * depth,
-           for_all = 4.0 * sizes->width * sizes->kv_width;
-    return (sizes->layers - 1) * layer + for_all +
-           (layer - for_all + 2.0 * sizes->vocabulary * sizes->width) * logits_share;
 }
 
 int32_t *random_ids(const model_sizes *sizes, int seed, int count) {

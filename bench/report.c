@@ -79,9 +79,9 @@ static void end_figure(json_t *figure, double target, bool met) {
     printf("\n");
 }
 
-void report_rate(const char *name, const series *s, const char *unit, const char *ceiling,
-                 double target) {
-    if (!s->count) return;
+double report_rate(const char *name, const series *s, const char *unit, const char *ceiling,
+                   double target) {
+    if (!s->count) return 0;
     double shares[MAX_ROUNDS];
     for (int i = 0; i < s->count; i++) shares[i] = s->values[i] / s->limits[i];
     spread share = spread_of(shares, s->count);
@@ -95,6 +95,7 @@ void report_rate(const char *name, const series *s, const char *unit, const char
         printf(" (one round)");
     if (target) printf(" target %.0f%%", 100 * target);
     end_figure(figure, target, share.median >= target);
+    return share.median;
 }
 
 void report_costs(const char *name, const series *s, const char *unit, double target) {

@@ -11,19 +11,21 @@ static void measure(const bench_options *options, const char *name, const fresh_
     pli_model *model = model_load(&job->source);
     arithmetic_ceiling arithmetic = model_ceiling(model);
     pli_model_free(model);
-    double prompt = job->wanted.shortest, before = arithmetic.measure(options->machine);
+    int prompt = job->wanted.shortest;
+    depths decoded = {prompt + 1, prompt + STEPS};
+    double before = arithmetic.measure(options->machine);
     fresh_result result = fresh_process_run(job);
     pli_throughput done = result.done;
     const model_sizes *sizes = &result.sizes;
-    double bandwidth = pli_measure_bandwidth(options->machine), depth = prompt + STEPS / 2.0;
+    double bandwidth = pli_measure_bandwidth(options->machine);
     double flops = (before + arithmetic.measure(options->machine)) / 2;
-    double bytes = sizes->read_bytes + sizes->cache_bytes * depth;
+    double bytes = weight_bytes_read(sizes, 1) + cache_bytes(sizes, decoded);
     bool lone = job->wanted.rows == 1;
     series prefill = {0}, decode = {0};
     series_add(&prefill, (double)done.prefill_tokens / done.prefill_seconds,
-               flops / forward_flops(sizes, (prompt + 1) / 2, 1 / prompt));
+               flops / forward_flops(sizes, (depths){1, prompt}, 1.0 / prompt));
     series_add(&decode, (double)done.decode_tokens / done.decode_seconds,
-               lone ? bandwidth / bytes : flops / forward_flops(sizes, depth, 1));
+               lone ? bandwidth / bytes : flops / forward_flops(sizes, decoded, 1));
 
     report_section("scaling, %s, %s: %d layers, prompts %d x %d", job->source.label, name,
                    sizes->layers, job->wanted.rows, job->wanted.shortest);

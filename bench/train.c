@@ -15,8 +15,8 @@ static const int lengths[] = {
 static double needed_flops(const model_sizes *sizes, int records, bool frozen) {
     double flops = 0;
     for (int i = 0; i < records; i++)
-        flops += (lengths[i] - 1) * (3 * forward_flops(sizes, lengths[i] / 2.0, 1) -
-                                     (frozen ? forward_flops(sizes, 0, 1) : 0));
+        flops += (lengths[i] - 1) * (3 * forward_flops(sizes, (depths){1, lengths[i] - 1}, 1) -
+                                     (frozen ? 2 * sizes->used_weights : 0));
     return flops;
 }
 
