@@ -11,14 +11,27 @@ from typing import Any
 
 from pliant._binding.c import decode, lib, own
 
-from . import chart, generate_contests, kv_update, matmul, overhead, report, rollout, runner, train
+from . import (
+    chart,
+    embed_contests,
+    generate_contests,
+    kv_update,
+    matmul,
+    overhead,
+    report,
+    rollout,
+    runner,
+    train,
+)
 from .contest import Contest, EntrantError, Settings
+from .embed_contests import ENCODERS
 from .generate_contests import MEASURES, WEIGHTS
 from .models import SHAPES
 
 WORKLOADS: dict[str, Callable[[Settings], Iterator[Contest]]] = {
     "kv-update": kv_update.contests,
     "generate": generate_contests.contests,
+    "embed": embed_contests.contests,
     "train": train.contests,
     "rollout": rollout.contests,
     "overhead": overhead.contests,
@@ -26,7 +39,7 @@ WORKLOADS: dict[str, Callable[[Settings], Iterator[Contest]]] = {
     "fine-tune": train.fine_tuning_contests,
 }
 PEERS = ["eager", "inductor", "backend", "autocast", "jax", "jax-padded"]
-PEERS += ["llama.cpp", "onnx", "openvino", "blas"]
+PEERS += ["llama.cpp", "onnx", "openvino", "ctranslate2", "blas"]
 PARTS = [*MEASURES, *train.KINDS]
 CACHE_HOME = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 
@@ -49,6 +62,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--weights", type=some_of(WEIGHTS), default=[], help=f"some of {','.join(WEIGHTS)}")
     add("--only", type=some_of(PARTS), default=[], help=f"some of {','.join(PARTS)}")
     add("--shape", choices=shapes, default="smollm2", help="of generate and fine-tune")
+    add("--encoders", type=some_of([*ENCODERS]), default=["minilm"], help=", ".join(ENCODERS))
     add("--threads", type=int, default=cpus)
     add("--rounds", type=int, default=3, help="0 checks outputs and fills the caches")
     add("--patience", type=float, default=30, help="seconds that a hopelessly slow peer is given")
@@ -73,6 +87,7 @@ def prepare_environment(threads: int) -> None:
         "JAX_PLATFORMS": "cpu",
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "HF_HUB_OFFLINE": "1",
+        "HF_HUB_DISABLE_TELEMETRY": "1",
         "ORT_DISABLE_TELEMETRY": "1",
     }
 
@@ -91,6 +106,7 @@ def main() -> None:
     settings = Settings(
         threads=threads,
         shape=arguments.shape,
+        encoders=arguments.encoders,
         weights=arguments.weights,
         only=arguments.only,
         matrix_unit=decode(lib.pli_isa()) == "amx",

@@ -23,6 +23,7 @@ class EntrantError(Exception):
 class Settings:
     threads: int
     shape: str
+    encoders: Sequence[str]
     weights: Sequence[str]  # empty for the workload's default
     only: Sequence[str]  # the measures to run; empty for the default
     matrix_unit: bool

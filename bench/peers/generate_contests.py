@@ -133,7 +133,7 @@ class Lineup:
     def graph_peers(self) -> list[Entrant]:
         """OpenVINO has the groups that its own compressor gives by default."""
         bits, openvino = self.precision.bits, partial(self.built, peer="openvino")
-        if read_config(self.folder).family == "gpt2":
+        if read_config(self.folder).family not in ("llama", "qwen3"):
             return []
         if bits == 16:
             return [openvino("OpenVINO", kind="bf16")]
@@ -148,7 +148,8 @@ class Lineup:
         ]
 
     def pytorch(self) -> list[Entrant]:
-        if self.precision.bits <= 8:
+        """Its decoder rewinds by cropping the cache, which a recurrent layer does not allow."""
+        if self.precision.bits <= 8 or read_config(self.folder).family in ("lfm2", "qwen3_5_text"):
             return []
         prepare = partial(self.expect, first=-CHECKED_STEPS)
         eager, *compiled = (

@@ -70,16 +70,17 @@ class LlamaCpp:
         return np.ctypeslib.as_array(logits, (len(rows), self.vocabulary))
 
     def prefill(self, prompts: list[list[int]]) -> Any:
-        self.prompt_lengths = [len(prompt) for prompt in prompts]
+        self.prompts = prompts
         return self.run(prompts)
 
     def step(self, tokens: list[int]) -> Any:
         return self.run([[token] for token in tokens])
 
     def rewind(self) -> None:
-        self.lengths = list(self.prompt_lengths)
-        for row, length in enumerate(self.lengths):
-            llama.llama_memory_seq_rm(llama.llama_get_memory(self.context), row, length, -1)
+        self.lengths, memory = list(map(len, self.prompts)), llama.llama_get_memory(self.context)
+        if not all(llama.llama_memory_seq_rm(memory, *row, -1) for row in enumerate(self.lengths)):
+            self.reset(*self.sizes)  # a recurrent state cannot go back
+            self.run(self.prompts)
 
 
 def enter(folder: Path, path: Path, threads: int, flash: bool) -> Entry:

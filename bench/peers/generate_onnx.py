@@ -11,29 +11,18 @@ import onnxruntime
 from .contest import Entry
 from .generate import OneRowDecoder, peer_entry
 from .models import read_config, read_weights
+from .onnx_graph import FUSED, Graph, session
 from .rounding import Rounding, nibbles
 
-FUSED = "com.microsoft"
 
-
-class Builder:
+class Builder(Graph):
     def __init__(self, folder: Path, weights: str | Rounding) -> None:
+        super().__init__()
         self.config, self.weights = read_config(folder), dict(read_weights(folder))
         self.format = weights
-        self.nodes: list[Any] = []
-        self.constants: list[Any] = []
-
-    def constant(self, array: Any) -> str:
-        self.constants.append(onnx.numpy_helper.from_array(array, f"c{len(self.constants)}"))
-        return str(self.constants[-1].name)
 
     def weight(self, module: str) -> Any:
         return self.weights[f"model.{module}.weight"]
-
-    def node(self, kind: str, *inputs: str, more: tuple[str, ...] = (), **attributes: Any) -> str:
-        name = f"v{len(self.nodes)}"
-        self.nodes.append(onnx.helper.make_node(kind, inputs, [name, *more], **attributes))
-        return name
 
     def linear(self, x: str, matrix: Any) -> str:
         if isinstance(self.format, str):
@@ -110,10 +99,7 @@ class Builder:
             shape = [1, config.kv_heads, "capacity", config.head_size]
             inputs.append(value(f"past.{name}", types.FLOAT, shape))
             outputs.append(value(f"present.{name}", types.FLOAT, shape))
-        graph = onnx.helper.make_graph(self.nodes, "decoder", inputs, outputs)
-        versions = [onnx.helper.make_opsetid("", 21), onnx.helper.make_opsetid(FUSED, 1)]
-        model = onnx.helper.make_model(graph, opset_imports=versions, ir_version=10)
-        model.graph.initializer.extend(self.constants)
+        model = self.finish(inputs, outputs)
         folder.mkdir()
         onnx.save(model, folder / "model.onnx", save_as_external_data=True, location="weights")
 
@@ -128,11 +114,7 @@ def cache_names(layers: int) -> list[str]:
 
 class OnnxRuntime(OneRowDecoder):
     def __init__(self, path: Path, config: Any, threads: int) -> None:
-        onnxruntime.disable_telemetry_events()
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads = threads
-        self.session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        self.config = config
+        self.session, self.config = session(path, threads), config
 
     def reset(self, rows: int, capacity: int) -> None:
         self.binding, self.length, config = self.session.io_binding(), 0, self.config

@@ -1,9 +1,10 @@
-"""Model folders with random weights, made once from the configurations in bench/shapes."""
+"""Model folders, made once: with random weights from bench/shapes, or from the hub."""
 
 import hashlib
 import importlib
 import json
 import multiprocessing
+import os
 import shutil
 import sys
 import tempfile
@@ -73,6 +74,18 @@ def model_folder(files: Path, shape: str) -> Path:
     return make_once(files / f"{shape}-{digest}" / "model", make)
 
 
+def download(folder: Path, name: str) -> None:
+    os.environ.pop("HF_HUB_OFFLINE", None)  # which only the entrants need
+    from huggingface_hub import snapshot_download
+
+    wanted = ["*.json", "vocab.txt", "model.safetensors"]
+    shutil.copytree(snapshot_download(name, allow_patterns=wanted), folder)
+
+
+def hub_folder(files: Path, name: str) -> Path:
+    return make_in_subprocess(files / name.split("/")[1] / "model", "models.download", name)
+
+
 @dataclass(frozen=True)
 class Config:
     family: str
@@ -86,6 +99,7 @@ class Config:
     head_size: int
     epsilon: float
     rope_base: float
+    keys: dict[str, Any]  # all of config.json
 
 
 def read_config(folder: Path) -> Config:
@@ -103,8 +117,9 @@ def read_config(folder: Path) -> Config:
         heads=heads,
         kv_heads=keys.get("num_key_value_heads", heads),
         head_size=keys.get("head_dim", width // heads),
-        epsilon=1e-5 if keys["model_type"] == "gpt2" else keys.get("rms_norm_eps", 1e-6),
+        epsilon=1e-5 if keys["model_type"] in ("gpt2", "lfm2") else keys.get("rms_norm_eps", 1e-6),
         rope_base=keys.get("rope_theta", 10000.0),
+        keys=keys,
     )
 
 

@@ -25,9 +25,9 @@ def graphs() -> int:
     return int(counters["stats"]["unique_graphs"])
 
 
-def load_model(folder: Path, weights: str) -> Any:
+def load_model(folder: Path, weights: str, kind: str = "AutoModelForCausalLM") -> Any:
     import transformers
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPES[weights])
+    return getattr(transformers, kind).from_pretrained(folder, dtype=DTYPES[weights])
