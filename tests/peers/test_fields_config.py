@@ -22,7 +22,7 @@ from transformers.models.auto import auto_factory
 
 FAMILIES = ["gpt2", "llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"]
 FAMILIES += ["gemma2", "gemma3_text", "granite", "granitemoehybrid", "olmo2", "phi3", "smollm3"]
-RECURRENT = ["lfm2", "qwen3_5_text"]
+FAMILIES += ["lfm2", "qwen3_5_text"]
 ENCODERS = ["bert", "distilbert", "modernbert", "mpnet", "roberta", "xlm-roberta"]
 SIZES = {"vocab_size": 32, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
 SIZES |= {"intermediate_size": 8, "num_key_value_heads": 2, "initializer_range": 0.5}
@@ -56,6 +56,9 @@ def keys_of(family):
         if inspect.isclass(other) and other.__module__ == kind.__module__:
             read -= fields_of(other)  # the same file may have a multimodal model
     read |= keys_read_by(modeling_utils, masking_utils, cache_utils, modeling_rope_utils)
+    if family == "qwen3_5_text":  # its file has the vision model too
+        others = [vars(AutoConfig.for_model(name)) for name in ("qwen3_5", "qwen3_5_vision")]
+        read -= {key for other in others for key in other} - set(vars(config))
     read |= set(re.findall(r'hasattr\(config, "(\w+)"', inspect.getsource(auto_factory)))
     # Methods, and attributes of the class, are not in the file.
     read = {key for key in read if not key.startswith("_") and not hasattr(kind, key)}
@@ -80,7 +83,7 @@ def test_every_parameter_of_rope_has_a_row(field_table):
 
 def test_the_families_are_those_of_the_table(field_table):
     scopes = {word for row in field_table("config") for word in (row.get("scope") or "").split()}
-    assert scopes == {*FAMILIES, *RECURRENT, *ENCODERS, "rope"}
+    assert scopes == {*FAMILIES, *ENCODERS, "rope"}
 
 
 WITHOUT_EFFECT = {

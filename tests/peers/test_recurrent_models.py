@@ -10,7 +10,6 @@ import torch
 from conftest import PROGRAM, run_program
 from decoder_checks import check_full_training, check_lora, largest_gap
 from gguf_models import finish
-from test_fields_config import keys_of, row_for
 from test_models import SHARED, random_rows
 from test_training import load_whole
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
@@ -120,15 +119,6 @@ def test_older_and_absent_keys(name, changes, removed, tmp_path, score_error):
     make_model(name).save_pretrained(tmp_path)
     edit_config(tmp_path, changes | {"tie_word_embeddings": False}, removed)
     assert score_error(tmp_path, load_whole(tmp_path), random_rows(40)) < 1e-4
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_every_field_has_a_row(field_table, family):
-    """One file of transformers has Qwen3.5's text model and its vision model."""
-    vision = {*vars(AutoConfig.for_model("qwen3_5_vision")), *vars(AutoConfig.for_model("qwen3_5"))}
-    keys = keys_of(family) - (vision - set(vars(AutoConfig.for_model(family))))
-    rows = field_table("config")
-    assert sorted(key for key in keys if not row_for(rows, family, key)) == []
 
 
 @pytest.mark.parametrize(
