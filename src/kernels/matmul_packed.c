@@ -1,7 +1,8 @@
 /* The matmul driver for a left operand that is converted and packed: to int8 for quantised weights,
  * or to bf16 for the matrix unit. An mc by kc block of it is packed once, for all threads and all
  * right operands. Each task then takes some panels of each right operand, and unpacks one chunk of
- * a panel's depth at a time into its L1 cache.
+ * a panel's depth at a time into its L1 cache. With many rows, each thread instead packs and
+ * multiplies blocks of its own.
  *
  * kc is normally the whole depth. If too few rows would then fit, the depth is split into several
  * passes, and partial sums are kept between them. */
@@ -16,6 +17,8 @@ enum {
     MC = 528,                 /* a multiple of every tile's height, as are the next two */
     MIN_MC = 96,              /* the depth is split if fewer rows than this would fit */
     SPLIT_MC = 240,           /* mc when the depth is split */
+    OWN_MC = 256,             /* the most rows in a block that one thread takes alone */
+    MIN_OWN_MC = 192,         /* with fewer rows for each thread, they share every block */
     NC = 4 * PANEL,           /* columns that go to the epilogue together */
     FEW_ROWS_NC = 48 * PANEL, /* NC for a memory-bound product, which needs long streams */
     SPLIT_NC = 1024,          /* NC when the depth is split */
@@ -49,7 +52,7 @@ typedef struct {
     matmul_sizes size; /* `columns` is that of the widest problem */
     engine engine;
     int64_t tile_rows, left_bytes; /* left_bytes is the size of one block of one packed row */
-    int64_t mc, chunk_depth, kc;
+    int64_t mc, chunk_depth, kc, row_blocks;
 
     /* Either the whole pool runs the job in the shared workspace, or one thread in its own. */
     int threads, area;
@@ -302,8 +305,9 @@ static void choose_parts(packed_job *job) {
     const int64_t panels = ceil_div(job->columns, PANEL),
                   row_groups = ceil_div(job->rows, STREAM_ROWS);
     const double work = (double)row_groups * (double)(job->to - job->from) * (double)job->columns;
-    int64_t tasks =
-        job->threads * (job->rows > UNIT_ROWS && job->threads > 1 ? TASKS_PER_THREAD : 1);
+    int64_t tasks = job->rows > UNIT_ROWS && job->threads > 1
+                        ? int_max(job->threads * (int64_t)TASKS_PER_THREAD, job->columns / NC)
+                        : job->threads;
     if (work < (double)(tasks * TASK_WEIGHTS)) tasks = int_max(1, (int64_t)(work / TASK_WEIGHTS));
     if (tasks > job->threads) tasks -= tasks % job->threads;
     job->row_parts = int_min(ceil_div(tasks, panels), ceil_div(job->rows, job->tile_rows));
@@ -319,29 +323,63 @@ static void run_pass(packed_job *job) {
     run_tasks(job, job->row_parts * job->column_parts, multiply_task);
 }
 
-static void run_batch(packed_job *job) {
+/* Row blocks are numbered across batches. */
+static void select_row_block(packed_job *job, int64_t index) {
+    const int64_t block = index % job->row_blocks, rows = job->size.rows;
+    job->batch = index / job->row_blocks;
+    job->row = part_begin(rows, job->tile_rows, job->row_blocks, block);
+    job->rows = part_begin(rows, job->tile_rows, job->row_blocks, block + 1) - job->row;
+}
+
+static void run_row_block(packed_job *job) {
     const matmul_sizes size = job->size;
-    const int64_t blocks = ceil_div(size.rows, job->mc),
-                  width = job->kc < size.depth ? SPLIT_NC : size.columns;
-    for (int64_t block = 0; block < blocks; block++) {
-        job->row = part_begin(size.rows, job->tile_rows, blocks, block);
-        job->rows = part_begin(size.rows, job->tile_rows, blocks, block + 1) - job->row;
-        for (job->column = 0; job->column < size.columns; job->column += width) {
-            job->columns = int_min(width, size.columns - job->column);
-            for (job->from = 0; job->from < size.depth; job->from = job->to) {
-                job->to = int_min(job->from + job->kc, size.depth);
-                run_pass(job);
-            }
+    const int64_t width = job->kc < size.depth ? SPLIT_NC : size.columns;
+    for (job->column = 0; job->column < size.columns; job->column += width) {
+        job->columns = int_min(width, size.columns - job->column);
+        for (job->from = 0; job->from < size.depth; job->from = job->to) {
+            job->to = int_min(job->from + job->kc, size.depth);
+            run_pass(job);
         }
     }
 }
 
-static void batch_task(void *context, int64_t batch, int thread) {
-    packed_job job = *(const packed_job *)context;
-    job.batch = batch;
+/* ---- Row blocks that each thread packs for itself ---- */
+
+typedef struct {
+    packed_job job;
+    int64_t parts;                    /* of the columns */
+    int64_t packed[POOL_MAX_THREADS]; /* the block in each thread's workspace, or -1 */
+} own_blocks;
+
+static void own_block_task(void *context, int64_t task, int thread) {
+    own_blocks *own = context;
+    packed_job job = own->job;
+    const int64_t block = task / own->parts;
     job.threads = 1;
     job.area = thread;
-    run_batch(&job);
+    select_row_block(&job, block);
+    if (own->parts == 1) {
+        run_row_block(&job);
+        return;
+    }
+    job.columns = job.size.columns;
+    job.to = job.size.depth;
+    job.row_parts = 1;
+    job.column_parts = own->parts;
+    if (own->packed[thread] != block) pack_task(&job, 0, thread);
+    own->packed[thread] = block;
+    multiply_task(&job, task % own->parts, thread);
+}
+
+/* A block's columns are several tasks, so that a thread that is ahead can help one that is not. */
+static void run_own_blocks(const packed_job *job) {
+    own_blocks own;
+    own.job = *job;
+    own.parts = job->kc < job->size.depth || job->size.rows < MIN_OWN_MC
+                    ? 1
+                    : ceil_div(job->size.columns, NC);
+    memset(own.packed, -1, (size_t)job->threads * sizeof *own.packed);
+    pool_run(job->cpu->pool, job->size.batches * job->row_blocks * own.parts, own_block_task, &own);
 }
 
 static void choose_blocks(packed_job *job) {
@@ -358,6 +396,15 @@ static void choose_blocks(packed_job *job) {
     const int64_t pass_blocks = ceil_div(job->kc, BLOCK_SIDE);
     job->chunk_depth =
         ceil_div(pass_blocks, ceil_div(pass_blocks, job->chunk_depth / BLOCK_SIDE)) * BLOCK_SIDE;
+}
+
+/* Whether each thread should take whole blocks of rows. What it packs then stays in its own cache,
+ * and it waits for no other. It must unpack every panel itself, though, and AMX multiplies too fast
+ * to repay that. */
+static bool should_split_rows(const packed_job *job) {
+    const bool has_tiles = job->engine == ENGINE_UNIT ? !job->cpu->isa->unit->multiply_in_place
+                                                      : job->integers->begin != NULL;
+    return !has_tiles && job->threads > 1 && job->size.rows >= job->threads * (int64_t)MIN_OWN_MC;
 }
 
 void packed_matmul_run(const cpu_context *cpu, const matmul_problem *problems, int count) {
@@ -378,8 +425,16 @@ void packed_matmul_run(const cpu_context *cpu, const matmul_problem *problems, i
     }
     for (int i = 1; i < count; i++)
         job.size.columns = int_max(job.size.columns, sizes_of(&problems[i]).columns);
-    if (job.size.batches > 1 && job.size.batches >= threads)
-        pool_run(cpu->pool, job.size.batches, batch_task, &job);
-    else
-        for (; job.batch < job.size.batches; job.batch++) run_batch(&job);
+    const bool splits_rows = should_split_rows(&job);
+    job.row_blocks = splits_rows
+                         ? round_up(ceil_div(job.size.rows, int_min(job.mc, OWN_MC)), threads)
+                         : ceil_div(job.size.rows, job.mc);
+    if (splits_rows || (job.size.batches > 1 && job.size.batches >= threads)) {
+        run_own_blocks(&job);
+        return;
+    }
+    for (int64_t block = 0; block < job.size.batches * job.row_blocks; block++) {
+        select_row_block(&job, block);
+        run_row_block(&job);
+    }
 }

@@ -182,10 +182,14 @@ INLINE void copy_as(float *to, int64_t stride, matrix m, pli_dtype dtype) {
             for (; c < columns_done; c += LANES)
                 vec_store(row + c, vec_load(m.data, dtype, start + c));
         }
-    } else if (m.row_stride == 1) {
-        rows_done = m.rows / LANES * LANES;
-        for (int64_t c = 0; c < columns_done; c += LANES)
-            for (int64_t r = 0; r < rows_done; r += LANES) {
+    } else if (m.row_stride == 1 && m.rows >= LANES && m.columns >= LANES) {
+        /* The last square along each axis overlaps the one before it. */
+        rows_done = m.rows;
+        columns_done = m.columns;
+        for (int64_t column = 0; column < m.columns; column += LANES)
+            for (int64_t row = 0; row < m.rows; row += LANES) {
+                const int64_t r = int_min(row, m.rows - LANES),
+                              c = int_min(column, m.columns - LANES);
                 vec square[LANES];
                 FOR_UNROLLED (i, LANES)
                     square[i] = vec_load(m.data, dtype, (c + i) * m.column_stride + r);

@@ -112,6 +112,7 @@ TEST(a_row_is_rounded_by_blocks_and_has_the_same_bits_among_any_others) {
 
 TEST(large_products_are_cut_into_blocks_and_passes) {
     check_rounded_product(PLI_QUANTIZATION_INT4, 541, 33, 70);
+    check_rounded_product(PLI_QUANTIZATION_INT8, 1094, 5, 270); /* threads take rows of their own */
     check_rounded_product(PLI_QUANTIZATION_Q6_K, 5, 40, 4200);
     check_rounded_product(PLI_QUANTIZATION_Q4_K, 90, 11000, 3);
     check_rounded_product(PLI_QUANTIZATION_INT8, 4, 330000, 2);
