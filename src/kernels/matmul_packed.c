@@ -118,6 +118,12 @@ static void describe_engine(packed_job *job) {
     }
 }
 
+/* Whether the products run on AMX, which is several times as fast as any vector instructions. */
+static bool uses_tile_registers(const packed_job *job) {
+    return job->engine == ENGINE_UNIT ? !job->cpu->isa->unit->multiply_in_place
+                                      : job->integers->begin != NULL;
+}
+
 /* ---- The left operand: [tiles, blocks, tile_rows] ---- */
 
 static int64_t tile_bytes(const packed_job *job) {
@@ -299,15 +305,21 @@ static void run_tasks(packed_job *job, int64_t count, pool_task *task) {
         for (int64_t i = 0; i < count; i++) task(job, i, job->area);
 }
 
-/* Columns are split before rows, since threads that share columns must each unpack them. With few
- * rows, each thread gets one long run of memory. */
+/* Memory bounds a product of few rows, so each thread gets one long run of it. With more rows,
+ * smaller tasks let a thread that is ahead help the others. */
+static int64_t wanted_tasks(const packed_job *job) {
+    if (job->threads == 1 || job->rows <= (uses_tile_registers(job) ? UNIT_ROWS : STREAM_ROWS))
+        return job->threads;
+    return int_max(job->threads * (int64_t)TASKS_PER_THREAD,
+                   job->rows > UNIT_ROWS ? job->columns / NC : 0);
+}
+
+/* Columns are split before rows, since threads that share columns must each unpack them. */
 static void choose_parts(packed_job *job) {
     const int64_t panels = ceil_div(job->columns, PANEL),
                   row_groups = ceil_div(job->rows, STREAM_ROWS);
     const double work = (double)row_groups * (double)(job->to - job->from) * (double)job->columns;
-    int64_t tasks = job->rows > UNIT_ROWS && job->threads > 1
-                        ? int_max(job->threads * (int64_t)TASKS_PER_THREAD, job->columns / NC)
-                        : job->threads;
+    int64_t tasks = wanted_tasks(job);
     if (work < (double)(tasks * TASK_WEIGHTS)) tasks = int_max(1, (int64_t)(work / TASK_WEIGHTS));
     if (tasks > job->threads) tasks -= tasks % job->threads;
     job->row_parts = int_min(ceil_div(tasks, panels), ceil_div(job->rows, job->tile_rows));
@@ -402,9 +414,8 @@ static void choose_blocks(packed_job *job) {
  * and it waits for no other. It must unpack every panel itself, though, and AMX multiplies too fast
  * to repay that. */
 static bool should_split_rows(const packed_job *job) {
-    const bool has_tiles = job->engine == ENGINE_UNIT ? !job->cpu->isa->unit->multiply_in_place
-                                                      : job->integers->begin != NULL;
-    return !has_tiles && job->threads > 1 && job->size.rows >= job->threads * (int64_t)MIN_OWN_MC;
+    return !uses_tile_registers(job) && job->threads > 1 &&
+           job->size.rows >= job->threads * (int64_t)MIN_OWN_MC;
 }
 
 void packed_matmul_run(const cpu_context *cpu, const matmul_problem *problems, int count) {
