@@ -50,7 +50,8 @@ typedef struct {
     pli_optional_int steps, epochs, accumulate, warmup, max_length, lora, save_every;
     pli_optional_real learning_rate, momentum, weight_decay, clip, dropout, lora_alpha;
     pli_optional_real lora_dropout;
-    const char *modules_to_save;
+    const char *modules_to_save, *task, *problem_type, *query_prompt, *document_prompt;
+    pli_optional_real scale;
     bool ensure_weight_tying;
     bool no_shuffle, truncate, recompute, from_scratch, merge, resume, shard_optimizer;
     pli_communicator *ranks; /* that the command runs on, or NULL */

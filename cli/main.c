@@ -41,6 +41,7 @@ static const command commands[] = {
      "Turn text into token ids, or show the targets of training", ""},
     {"train", TRAIN, command_train, "MODEL --data FILE --out DIR",
      "Fine-tune a model, or train one from scratch",
+     "Labels train an encoder to classify, and anchors with positives train any model to embed.\n"
      "Ctrl-C ends the step and saves. --resume then goes on, with the same options.\n"
      "Under mpirun the ranks share each batch, and train one model.\n"},
     {"convert", CONVERT, command_convert, "MODEL --out DIR",

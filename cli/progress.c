@@ -27,15 +27,16 @@ void progress_meter_add(progress_meter *meter, const pli_train_progress *step) {
     meter->seconds += step->seconds;
     meter->unshown.seconds += step->seconds;
     meter->unshown.tokens += step->tokens;
-    if (step->tokens) meter->unshown.loss_sum += step->loss * (double)step->tokens;
+    meter->unshown.targets += step->targets;
+    if (step->targets) meter->unshown.loss_sum += step->loss * (double)step->targets;
     bool last = step->step == step->steps;
     if (meter->steps > 1 && !last && meter->unshown.seconds < meter->interval) return;
 
-    double tokens = (double)meter->unshown.tokens;
+    double tokens = (double)meter->unshown.tokens, targets = (double)meter->unshown.targets;
     double left = meter->seconds / (double)meter->steps * (double)(step->steps - step->step);
     char line[160];
     snprintf(line, sizeof line, "step %" PRId64 "/%" PRId64 "  loss %.4f  %.0f tokens/s  %s",
-             step->step, step->steps, tokens ? meter->unshown.loss_sum / tokens : NAN,
+             step->step, step->steps, targets ? meter->unshown.loss_sum / targets : NAN,
              tokens / meter->unshown.seconds, show_time_left(left).text);
     (last ? console_say : console_status)("%s", line);
     memset(&meter->unshown, 0, sizeof meter->unshown);

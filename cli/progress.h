@@ -10,7 +10,7 @@ typedef struct {
     int64_t steps; /* seen so far */
     double seconds;
     struct {
-        int64_t tokens;
+        int64_t tokens, targets;
         double loss_sum, seconds;
     } unshown;
 } progress_meter;

@@ -4,6 +4,7 @@
 #include "console.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
 
 static double rate(int64_t tokens, double seconds) {
@@ -113,5 +114,9 @@ void summary_print_training(const pli_train_summary *run, bool evaluated, bool j
     printf(",\"ranks\":%d,\"optimizer_bytes\":%" PRId64, run->ranks, run->optimizer_bytes);
     if (evaluated) print_loss("initial_eval_loss", run->initial_eval_loss);
     if (evaluated) print_loss("eval_loss", run->eval_loss);
+    if (!isnan(run->initial_eval_accuracy)) {
+        print_loss("initial_eval_accuracy", run->initial_eval_accuracy);
+        print_loss("eval_accuracy", run->eval_accuracy);
+    }
     end_json(run->isa, run->compute, run->state_bytes, run->scratch_bytes);
 }

@@ -46,6 +46,12 @@ static pli_status show_evaluation(void *context, int64_t step, double loss) {
     return PLI_OK;
 }
 
+static pli_status show_accuracy(void *context, int64_t step, double accuracy) {
+    (void)context;
+    console_say("held-out accuracy at step %" PRId64 ": %.4f", step, accuracy);
+    return PLI_OK;
+}
+
 static unsigned given_flags(const arguments *given) {
     return (given->seed.set ? PLI_GIVEN_SEED : 0) | (given->optimizer ? PLI_GIVEN_OPTIMIZER : 0) |
            (given->weight_decay.set ? PLI_GIVEN_WEIGHT_DECAY : 0) |
@@ -94,6 +100,18 @@ static pli_train_options options_of(const arguments *given) {
         .on_evaluation = show_evaluation,
         .should_stop = was_interrupted,
         .given = given_flags(given),
+        .task = is(given->task, "lm")         ? PLI_TRAIN_LANGUAGE_MODEL
+                : is(given->task, "classify") ? PLI_TRAIN_CLASSIFIER
+                : is(given->task, "embed")    ? PLI_TRAIN_EMBEDDER
+                                              : PLI_TRAIN_AUTO,
+        .problem_type = is(given->problem_type, "single-label")  ? PLI_PROBLEM_SINGLE_LABEL
+                        : is(given->problem_type, "multi-label") ? PLI_PROBLEM_MULTI_LABEL
+                        : is(given->problem_type, "regression")  ? PLI_PROBLEM_REGRESSION
+                                                                 : PLI_PROBLEM_AUTO,
+        .scale = given->scale.value,
+        .query_prompt = given->query_prompt,
+        .document_prompt = given->document_prompt,
+        .on_accuracy = show_accuracy,
     };
 }
 

@@ -13,7 +13,27 @@ extern "C" {
  * Trains the model's adapter if it has one, and else all its weights, which become f32. They are
  * updated in place, so a callback may generate, score or save. Every token of a record but the
  * first is a target, except in a prompt; a text or a completion gets an EOS as its last target. A
- * chat's targets are the assistant's turns. Under an adapter, quantised weights stay packed. */
+ * chat's targets are the assistant's turns. Under an adapter, quantised weights stay packed.
+ *
+ * For a classifier or an embedder, each record is one target. docs/reference/fine-tuning.md has
+ * their rules. */
+
+typedef enum {
+    /* An embedder if the first record has a "positive". Else a language model if the model is one,
+     * a classifier if the record has a label, and an embedder if it is a pair. */
+    PLI_TRAIN_AUTO,
+    PLI_TRAIN_LANGUAGE_MODEL,
+    PLI_TRAIN_CLASSIFIER, /* a model with no such head gets one, for the labels of the data */
+    PLI_TRAIN_EMBEDDER,   /* sentence-transformers' MultipleNegativesRankingLoss */
+} pli_train_task;
+
+/* A classifier's loss, as transformers' problem_type names it. */
+typedef enum {
+    PLI_PROBLEM_AUTO,         /* the model's, or else by the labels */
+    PLI_PROBLEM_SINGLE_LABEL, /* cross-entropy */
+    PLI_PROBLEM_MULTI_LABEL,  /* binary cross-entropy for each label */
+    PLI_PROBLEM_REGRESSION,   /* squared error */
+} pli_problem_type;
 
 /* After the warm-up, the linear and cosine rates fall to zero at the end of the last step. */
 typedef enum { PLI_SCHEDULE_CONSTANT, PLI_SCHEDULE_LINEAR, PLI_SCHEDULE_COSINE } pli_schedule;
@@ -28,9 +48,10 @@ typedef struct {
     pli_step_outcome outcome;
     double loss; /* the mean over the step's targets, before the update; NaN with none */
     double learning_rate, gradient_norm;
-    int64_t tokens;        /* targets */
+    int64_t tokens;        /* a language model's targets, and else the same as record_tokens */
     int64_t record_tokens; /* all tokens of the step's records */
     double seconds;        /* not counting compiles */
+    int64_t targets;
 } pli_train_progress;
 
 /* The options for which zero is a value. When a run resumes, a zero means "as before" unless the
@@ -114,6 +135,18 @@ typedef struct {
     /* Without save_every, the run saves once this long has passed since it last did. Default 900.
      */
     double save_seconds;
+
+    pli_train_task task;
+    pli_problem_type problem_type; /* of a classifier */
+
+    /* These three are an embedder's. The cosines are multiplied by `scale`; default 20. The prompts
+     * go before anchors and before the other texts; default: the folder's. "" is no prompt. */
+    double scale;
+    const char *query_prompt, *document_prompt;
+
+    /* Follows on_evaluation where the task has an accuracy, as all have but language models and
+     * regression. It is the share of the records that get the right label, labels or positive. */
+    pli_status (*on_accuracy)(void *context, int64_t step, double accuracy);
 } pli_train_options;
 
 typedef struct {
@@ -132,7 +165,8 @@ typedef struct {
     int64_t scratch_bytes;
     int64_t optimizer_bytes; /* the moments alone */
     int ranks;
-    const char *isa, *compute; /* as in pli_model_info */
+    const char *isa, *compute;                   /* as in pli_model_info */
+    double initial_eval_accuracy, eval_accuracy; /* NaN if not measured */
 } pli_train_summary;
 
 /* Reads and checks every record before it changes the model or any file. A run that fails later

@@ -21,8 +21,9 @@ import pliant
 from pliant import nn
 
 MODELS = ["MODEL", "openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"]
-ENCODERS = ["sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"]
-ENCODERS += ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
+ENCODERS = ["sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilbert-base-uncased"]
+CLASSIFIERS = ["cross-encoder/ms-marco-MiniLM-L6-v2"]
+CLASSIFIERS += ["distilbert/distilbert-base-uncased-finetuned-sst-2-english"]
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -64,8 +65,11 @@ def here(model_folder, encoder_folder, tmp_path, monkeypatch):
     """A working folder with the files that the docs speak of."""
     for name in MODELS:
         shutil.copytree(model_folder, tmp_path / name)
-    for name in ENCODERS:
+    for name in CLASSIFIERS:
         shutil.copytree(encoder_folder, tmp_path / name)
+    for name in ENCODERS:
+        config = shutil.copytree(encoder_folder, tmp_path / name) / "config.json"
+        config.write_text(config.read_text().replace("ForSequenceClassification", "Model"))
     shutil.copytree(ROOT / "tests/docs/graphs", tmp_path, dirs_exist_ok=True)
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     for name in "notes", "train", "held-out":

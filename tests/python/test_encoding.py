@@ -76,3 +76,30 @@ def test_one_label_gives_one_score_for_each_text(tmp_path):
     np.testing.assert_allclose(scores, 1 / (1 + np.exp(-logits[:, 0])), rtol=1e-5)
     np.testing.assert_array_equal(model.rerank(None, [("sea", text) for text in TEXTS]), scores)
     assert model.rerank("sea", TEXTS[0]) == scores[0]
+
+
+def test_training_gives_an_adapted_encoder_a_head_or_makes_it_an_embedder(tmp_path, monkeypatch):
+    monkeypatch.setenv("PLIANT_CC", "no-compiler")
+    tiny(tmp_path, ["unused"])
+    config = tmp_path / "config.json"
+    config.write_text(config.read_text().replace("ForSequenceClassification", "Model"))
+    pliant.lm.load(tmp_path, from_scratch=True).save(tmp_path / "base")
+    model, seen = pliant.lm.load(tmp_path / "base"), []
+    model.add_adapter(2)
+    records = [{"text": text, "label": label} for text, label in zip(TEXTS, "bab", strict=True)]
+    options = {"steps": 40, "learning_rate": 0.05, "dropout": 0}
+    summary = model.train(
+        records, held_out=records, on_accuracy=lambda *news: seen.append(news), **options
+    )
+    assert seen[-1] == (40, 1) and summary["eval_accuracy"] == 1
+    assert model.labels == ["a", "b"] and list(model.classify(TEXTS).label) == list("bab")
+    model.save(tmp_path / "adapter")
+    again = pliant.lm.load(tmp_path / "adapter")
+    np.testing.assert_array_equal(again.classify(TEXTS).logits, model.classify(TEXTS).logits)
+
+    model = pliant.lm.load(tmp_path / "base")
+    pairs = [{"anchor": "bees", "positive": "21 sea"}, {"anchor": "sea", "positive": "bees 21"}]
+    summary = model.train(pairs, task="embed", scale=5, query_prompt="", held_out=pairs, **options)
+    assert summary["eval_loss"] < summary["initial_eval_loss"] / 2
+    with pytest.raises(pliant.ArgumentError, match="problem type is for a classifier"):
+        model.train(pairs, problem_type="regression")

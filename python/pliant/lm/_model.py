@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Literal, Unpack
 
 import numpy as np
@@ -27,7 +28,16 @@ from .._training.train import OUTCOMES
 from ._encoding import Encoding
 from ._generator import Generator, Sampling, add_result, request_options
 from ._text import Records, Tokenizer, data_of, resolve, text_at
-from ._training import BATCHINGS, OPTIMIZERS, SCHEDULES, TrainProgress, given, signals_deferred
+from ._training import (
+    BATCHINGS,
+    OPTIMIZERS,
+    PROBLEM_TYPES,
+    SCHEDULES,
+    TASKS,
+    TrainProgress,
+    given,
+    signals_deferred,
+)
 
 COMPUTES = {name: getattr(lib, f"PLI_COMPUTE_{name.upper()}") for name in ("auto", "f32", "bf16")}
 
@@ -226,6 +236,11 @@ class Model(Encoding):
         self,
         records: Records,
         *,
+        task: Literal["lm", "classify", "embed"] | None = None,
+        problem_type: Literal["single-label", "multi-label", "regression"] | None = None,
+        scale: float | None = None,
+        query_prompt: str | None = None,
+        document_prompt: str | None = None,
         steps: int | None = None,
         epochs: int | None = None,
         batch_size: int | None = None,
@@ -255,9 +270,13 @@ class Model(Encoding):
         shard_optimizer: bool | None = None,
         on_step: Callable[[TrainProgress], object] | None = None,
         on_evaluation: Callable[[int, float], object] | None = None,
+        on_accuracy: Callable[[int, float], object] | None = None,
     ) -> dict[str, Any]:
         """Trains the adapter if there is one, and else all weights. Returns a summary: see
         pli_train_summary.
+
+        Records with a "label" train an encoder as a classifier, and records with an "anchor" and a
+        "positive" train any model as an embedder. `task` overrides that.
 
         `compute="bf16"` is mixed precision, and "auto" is the model's own arithmetic.
 
@@ -277,11 +296,16 @@ class Model(Encoding):
         with lock_of(ranks), before_collective(ranks):
             data, evaluated = data_of(records), None if held_out is None else data_of(held_out)
         sizes, destination = ffi.new("int64_t[]", list(buckets)), _string(folder)
+        prompts = _string(query_prompt), _string(document_prompt)
         options = sized(
             "pli_train_options",
+            task=None if task is None else choice("task", task, TASKS),
+            problem_type=problem_type and choice("problem_type", problem_type, PROBLEM_TYPES),
+            query_prompt=prompts[0],
+            document_prompt=prompts[1],
             steps=_optional(steps),
             **positive(epochs=epochs, batch_size=batch_size, accumulate=accumulate),
-            **positive(max_length=max_length, save_every=save_every),
+            **positive(max_length=max_length, save_every=save_every, scale=scale),
             **given(
                 keep_order=None if shuffle is None else not shuffle,
                 seed=seed,
@@ -320,13 +344,8 @@ class Model(Encoding):
             tell(on_step, TrainProgress(**numbers))
 
         _set_callback(options, "on_step", callbacks, take_step, lib.PLI_OK)
-        _set_callback(
-            options,
-            "on_evaluation",
-            callbacks,
-            lambda *news: tell(on_evaluation, *news),
-            lib.PLI_OK,
-        )
+        for name, callback in (("on_evaluation", on_evaluation), ("on_accuracy", on_accuracy)):
+            _set_callback(options, name, callbacks, partial(tell, callback), lib.PLI_OK)
         with (
             self._call_lock.held(),
             lock_of(ranks),

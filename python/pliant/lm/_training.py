@@ -15,6 +15,16 @@ SCHEDULES = {
 }
 BATCHINGS = {"ragged": lib.PLI_BATCHING_RAGGED, "buckets": lib.PLI_BATCHING_BUCKETS}
 OPTIMIZERS = {"adamw": lib.PLI_ADAMW, "sgd": lib.PLI_SGD}
+TASKS = {
+    "lm": lib.PLI_TRAIN_LANGUAGE_MODEL,
+    "classify": lib.PLI_TRAIN_CLASSIFIER,
+    "embed": lib.PLI_TRAIN_EMBEDDER,
+}
+PROBLEM_TYPES = {
+    "single-label": lib.PLI_PROBLEM_SINGLE_LABEL,
+    "multi-label": lib.PLI_PROBLEM_MULTI_LABEL,
+    "regression": lib.PLI_PROBLEM_REGRESSION,
+}
 
 
 @dataclass(frozen=True)
@@ -25,9 +35,10 @@ class TrainProgress:
     loss: float  # the mean over the step's targets, before the update
     learning_rate: float
     gradient_norm: float
-    tokens: int  # targets
+    tokens: int  # a language model's targets, and else the same as record_tokens
     record_tokens: int
     seconds: float
+    targets: int = 0
 
 
 def given(**options: Any) -> dict[str, Any]:

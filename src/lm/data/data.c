@@ -37,6 +37,7 @@ struct pli_data {
     int64_t date;
     pli_optional_int configured_eos;
 
+    file_entry peeked; /* the reader's latest entry, if it is yet to be used */
     int64_t entries_read, records_read;
     encoded_entry entry;
     size_t next_sequence; /* its start in a packed entry, or 0 if the entry is used up */
@@ -86,6 +87,7 @@ pli_data *pli_data_open(const char *path, const pli_data_options *options) {
 
 void pli_data_free(pli_data *data) {
     if (!data) return;
+    json_decref(data->peeked.value);
     entries_free(data->reader);
     chat_settings_free(&data->chat);
     mem_free(data->entry.targets.at);
@@ -216,11 +218,17 @@ static pli_status check_skippable(const record_encoder *encoder, const entry_fie
     return PLI_OK;
 }
 
+static pli_status next_entry(pli_data *data, file_entry *next) {
+    *next = data->peeked;
+    data->peeked = (file_entry){0};
+    return next->value ? PLI_OK : entries_next(data->reader, next);
+}
+
 static pli_status entry_from_file(pli_data *data, const record_encoder *encoder,
                                   entry_fields *entry, bool *found) {
     for (;; entries_skip(data->reader)) {
         file_entry next;
-        TRY(entries_next(data->reader, &next));
+        TRY(next_entry(data, &next));
         *found = next.value != NULL;
         if (!*found) return PLI_OK;
         entry_place place = entries_place(data->reader);
@@ -347,7 +355,7 @@ static pli_status read_texts(pli_data *data, text_shape shape, text_record *reco
         return texts_from_memory(data, &data->added.items[data->entries_read], shape, record);
     if (!data->reader) return PLI_OK;
     file_entry next;
-    TRY(entries_next(data->reader, &next));
+    TRY(next_entry(data, &next));
     *found = next.value != NULL;
     if (!*found) return PLI_OK;
     entry_place place = entries_place(data->reader);
@@ -373,6 +381,62 @@ pli_status data_next_texts(pli_data *data, text_shape shape, text_record *record
     *found = false;
     text_record_free(record);
     return data_blame(data, status);
+}
+
+/* The value is NULL for a record in memory that is no object. Reading it reports any mistake. */
+static pli_status peek_value(pli_data *data, json_t **value) {
+    *value = NULL;
+    if (data->reader) {
+        pli_status status = data->peeked.value ? PLI_OK : entries_next(data->reader, &data->peeked);
+        *value = json_incref(data->peeked.value);
+        return status == PLI_OK ? status : data_blame(data, status);
+    }
+    if (data->entries_read == data->added.count) return PLI_OK;
+    const added_record *added = &data->added.items[data->entries_read];
+    bool failed = added->kind == PLI_RECORD_CHAT && parse_added(added, value) == PLI_ERROR_MEMORY;
+    return failed ? PLI_ERROR_MEMORY : PLI_OK;
+}
+
+static pli_status outline_object(const pli_data *data, json_t *object, bool for_decoder,
+                                 record_outline *outline) {
+    const char **names = mem_zeroed(json_object_size(object) + 1, sizeof *names), *name;
+    if (!names) return PLI_ERROR_MEMORY;
+    size_t count = 0;
+    json_t *value;
+    json_object_foreach(object, name, value) {
+        if (!json_is_null(value)) names[count++] = name;
+    }
+    text_columns found;
+    text_columns_find(&data->text_columns, names, count, "the record", &found);
+    *outline = (record_outline){text_columns_make_record(&found), found.of[ROLE_PAIR] != NULL,
+                                found.of[ROLE_LABEL] != NULL, false};
+    if (data->text_columns.of[ROLE_PAIR])
+        outline->has_positive =
+            data->not_for_decoders.status && outline->has_pair && !outline->has_label;
+    else if (!data->text_columns.of[ROLE_LABEL] && text_columns_are_matches(names, count))
+        outline->has_positive = outline->has_pair;
+    bool suits_decoder = false;
+    if (for_decoder && outline->has_positive && !data->not_for_decoders.status)
+        columns_check(&data->columns, names, count, &suits_decoder);
+    outline->has_positive &= !suits_decoder;
+    mem_free(names);
+    return PLI_OK;
+}
+
+pli_status data_peek(pli_data *data, bool for_decoder, record_outline *outline) {
+    *outline = (record_outline){0};
+    if (for_decoder && (data->not_for_encoders.status || data->chat.variables)) return PLI_OK;
+    TRY(held_error_raise(&data->not_for_encoders));
+    if (!for_decoder || data->not_for_decoders.status)
+        data->columns.of_encoder = &data->text_columns;
+    data->columns.takes_matches = for_decoder && !data->columns.any_chosen;
+    json_t *value;
+    pli_status status = peek_value(data, &value);
+    data->columns.takes_matches = false;
+    outline->has_text = value || data->entries_read < data->added.count;
+    if (json_is_object(value)) status = outline_object(data, value, for_decoder, outline);
+    json_decref(value);
+    return status;
 }
 
 double pli_data_share_read(const pli_data *data) {

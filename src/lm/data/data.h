@@ -14,6 +14,17 @@ pli_status data_next(pli_data *data, data_purpose purpose, const pli_tokenizer *
 /* The next record for an encoder, which the caller frees. *found is false at the end. */
 pli_status data_next_texts(pli_data *data, text_shape shape, text_record *record, bool *found);
 
+/* All false if there is no record, or none that an encoder takes. */
+typedef struct {
+    bool has_text; /* or ids */
+    bool has_pair, has_label;
+    bool has_positive; /* it is an anchor and a positive beyond doubt */
+} record_outline;
+
+/* Looks at the next record, and leaves it to be read. `for_decoder` keeps data_next possible, and
+ * gives only has_positive, for a record that data_next would refuse. */
+pli_status data_peek(pli_data *data, bool for_decoder, record_outline *outline);
+
 /* Whether the next record may be long in coming, since a pipe has nothing more for now. */
 bool data_would_wait(const pli_data *data);
 

@@ -21,7 +21,8 @@ static const pli_file_field rows[] = {
     HONOURED("ensure_weight_tying", "a tied embedding and head share their copy or factors"),
     HONOURED("lora_dropout", "in training, on the input of each linear layer's adapter"),
 
-    REFUSED("task_type", "only causal language models are run", .harmless = "CAUSAL_LM"),
+    REFUSED("task_type", "only language models, sequence classifiers and embedders are run",
+            .harmless = "CAUSAL_LM SEQ_CLS FEATURE_EXTRACTION"),
     REFUSED("init_lora_weights",
             "starts such as PiSSA, OLoRA and LoftQ also change the model's own weights",
             .harmless = "true false gaussian eva orthogonal nora mica"),

@@ -113,7 +113,7 @@ static const pli_file_field rows[] = {
     HONOURED("id2label", "the names of a classifier's labels"),
     NO_EFFECT("label2id", "of a classifier"),
     HONOURED("num_labels", "how many labels a classifier has"),
-    NO_EFFECT("problem_type", "of a classifier"),
+    HONOURED("problem_type", "a classifier's loss in training"),
     NO_EFFECT("classifier_dropout", "of a classifier"),
     NO_EFFECT("hidden_dropout", "of a classifier"),
     NO_EFFECT("use_cache", "the same result, computed otherwise"),

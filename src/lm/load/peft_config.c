@@ -144,10 +144,16 @@ static void read_lora(const weight_table *table, settings_file *file, model_weig
     weight->lora = adapter_settings(rank, alpha, table->peft.rank_stabilized);
 }
 
+bool peft_config_has_task(const settings_file *file, const char *task_type) {
+    const char *given = json_string_value(json_object_get(file->root, "task_type"));
+    return given && strcmp(given, task_type) == 0;
+}
+
 /* A bias follows its module's other weight in the table. */
 static void read_weight(const weight_table *table, settings_file *file, model_weight *weight) {
     const char *bias = weight->spec.role == WEIGHT_BIAS ? table->peft.bias : NULL;
     if (lists(file, "modules_to_save", adapter_names_ancestor, weight->spec.module) ||
+        (peft_config_has_task(file, "SEQ_CLS") && adapter_classifier_layer(weight->spec.module)) ||
         (bias && (strcmp(bias, "all") == 0 || weight_table_main(table, weight)->lora.rank)))
         weight->copy = COPY_TRAINED;
     else if (weight_takes_lora(weight) && is_target(table, file, weight))

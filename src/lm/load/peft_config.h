@@ -7,4 +7,6 @@
 /* Marks each weight that the file targets or trains whole, or refuses a setting by name. */
 pli_status peft_config_read(weight_table *table, settings_file *file);
 
+bool peft_config_has_task(const settings_file *file, const char *task_type);
+
 #endif

@@ -1,6 +1,7 @@
 /* Loading an adapter's tensors: every one is checked before any is copied. */
 #include "lm/load/peft_tensors.h"
 
+#include "base/memory.h"
 #include "base/scalar.h"
 #include "base/tensor.h"
 #include "lm/load/adapter_files.h"
@@ -82,6 +83,12 @@ static bool is_redundant(const char *key) {
     return strstr(key, ".modules_to_save.") || strstr(key, ".original_module.");
 }
 
+/* An embedder does not use its encoder's pooler. */
+static bool is_of_unused_part(const model_config *config, const char *key) {
+    return (config->wrapper && multimodal_is_other_part(key)) ||
+           (config->task == TASK_TRUNK && strstr(key, ".pooler.dense."));
+}
+
 static pli_status check_tensors(tensor_reader *reader) {
     bool saves_modules = false;
     adapter_tensor tensor;
@@ -91,7 +98,7 @@ static pli_status check_tensors(tensor_reader *reader) {
     }
     for (int i = 0; i < pli_tensor_file_count(reader->file); i++) {
         const char *key = pli_tensor_file_name(reader->file, i);
-        if (reader->table->config->wrapper && multimodal_is_other_part(key)) continue;
+        if (is_of_unused_part(reader->table->config, key)) continue;
         if (!map_get(&reader->expected, key, strlen(key)) && !(saves_modules && is_redundant(key)))
             return FAIL(PLI_ERROR_UNSUPPORTED,
                         "%s: %s is no LoRA factor of a targeted module, nor a weight of this model",
@@ -243,4 +250,24 @@ pli_status peft_tensors_read(pli_model *model, const char *path) {
     pli_tensor_file_free(reader.file);
     arena_free(&reader.memory);
     return status;
+}
+
+pli_status peft_tensors_count_labels(const char *path, int *labels) {
+    static const char *const keys[] = {"base_model.model.classifier.weight",
+                                       "base_model.model.classifier.out_proj.weight",
+                                       "base_model.model.score.weight"};
+    pli_tensor_file *file = pli_tensor_file_open(path);
+    if (!file) return pli_last_status();
+    const char *key = keys[0];
+    for (int i = 1; i < COUNT_OF(keys); i++)
+        if (pli_tensor_file_has(file, keys[i])) key = keys[i];
+    pli_tensor view = {0};
+    pli_status status =
+        pli_tensor_file_has(file, key) ? pli_tensor_file_get(file, key, &view) : PLI_OK;
+    bool is_matrix = view.rank == 2 && view.shape[0] >= 1 && view.shape[0] <= INT32_MAX;
+    *labels = is_matrix ? (int)view.shape[0] : 0;
+    pli_tensor_file_free(file);
+    if (status != PLI_OK || is_matrix) return status;
+    return FAIL(PLI_ERROR_FORMAT,
+                "%s has no classifier's last layer, which its task_type SEQ_CLS needs", path);
 }

@@ -168,6 +168,7 @@ static pli_status fetch_sentence_files(const snapshot *model) {
 /* The base model is fetched when the adapter is loaded. If the adapter has no tokenizer.json, the
  * files of its slow tokenizer show whether the base's tokenizer fits. */
 static pli_status fetch_adapter(const snapshot *model) {
+    TRY(fetch_optional(model, ADAPTER_LABELS));
     if (!is_in_cache(model, TOKENIZER_FILE)) {
         TRY(fetch_optional(model, "vocab.json"));
         TRY(fetch_optional(model, "tokenizer.model"));

@@ -1,6 +1,7 @@
 /* What all adapters share, and making a new one. */
 #include "lm/models/adapter.h"
 
+#include "base/memory.h"
 #include "base/options.h"
 #include "lm/models/initial_weights.h"
 
@@ -56,6 +57,13 @@ bool adapter_names_ancestor(const char *target, size_t length, const char *modul
     for (const char *dot = module; (dot = strchr(dot, '.')); dot++)
         if (ends_name(target, length, module, (size_t)(dot - module))) return true;
     return adapter_names_module(target, length, module);
+}
+
+const char *adapter_classifier_layer(const char *module) {
+    static const char *const layers[] = {"classifier", "pre_classifier", "score"};
+    for (int i = 0; i < COUNT_OF(layers); i++)
+        if (adapter_names_ancestor(layers[i], strlen(layers[i]), module)) return layers[i];
+    return NULL;
 }
 
 void adapter_tie(weight_table *table) {
@@ -157,6 +165,11 @@ static pli_status mark_each(weight_table *table, const char *names, mark_functio
 static pli_status add(pli_model *model, const pli_adapter_options *options) {
     weight_table *table = &model->weights;
     table->peft.dropout = options->dropout;
+    for (int i = 0; model->config.task == TASK_CLASSIFIER && i < table->uses.count; i++) {
+        model_weight *weight = table->uses.items[i];
+        if (weight->is_drawn || adapter_classifier_layer(weight->spec.module))
+            weight->copy = COPY_TRAINED;
+    }
     if (options->modules_to_save && *options->modules_to_save)
         TRY(mark_each(table, options->modules_to_save, mark_saved, options));
     /* The copies are tied first, so that LoRA on one of two modules that share a copy is refused.

@@ -26,6 +26,10 @@ bool adapter_names_module(const char *target, size_t length, const char *module)
 /* The same for the module or any of its ancestors, as "mlp" is of "mlp.up_proj". */
 bool adapter_names_ancestor(const char *target, size_t length, const char *module);
 
+/* The name of the classifier's layer that holds this module, or NULL. Under the task type SEQ_CLS,
+ * peft trains a whole copy of each such layer. */
+const char *adapter_classifier_layer(const char *module);
+
 /* What ensure_weight_tying does to a tied embedding and head. If one has a trained copy they share
  * it, and else if one has LoRA they share that. */
 void adapter_tie(weight_table *table);

@@ -18,11 +18,18 @@ typedef struct {
 /* What gives one result for a whole row. Every model has the first. */
 typedef enum { HEAD_POOLING, HEAD_CLASSIFIER, ENCODER_HEADS } encoder_head;
 
+/* Whether the head is no longer the one that config.json describes: see load/new_task.h. */
+typedef struct {
+    bool changed;
+    pli_problem_type problem_type;
+} retasked_settings;
+
 struct pli_model {
     arena memory;
     const char *folder; /* the absolute path of its folder or GGUF file; NULL if from memory */
     model_config config;
     sentence_config sentence;
+    retasked_settings retasked;
     settings_file config_file;
     settings_file generation_file; /* has no root if the folder has no generation_config.json */
     pli_tokenizer *tokenizer;

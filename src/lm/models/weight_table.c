@@ -34,6 +34,7 @@ static bool add_weight(weight_table *table, const weight_spec *spec) {
     model_weight *weight = ARENA_NEW(&table->memory, model_weight, 1);
     if (!weight) return false;
     weight->spec = *spec;
+    memcpy(weight->first_module, spec->module, sizeof spec->module);
     if (spec->role == WEIGHT_HEAD) table->head = weight;
     return VEC_PUSH(&table->memory, &table->uses, weight) &&
            (is_tied_head(table, spec) || VEC_PUSH(&table->memory, &table->weights, weight)) &&
@@ -148,7 +149,7 @@ const model_weight *weight_table_main(const weight_table *table, const model_wei
     return found ? found : weight;
 }
 
-static tensor_name key_of(const weight_table *table, const model_weight *weight,
+static tensor_name key_of(const weight_table *table, const model_weight *weight, const char *module,
                           adapter_part part) {
     const weight_spec *spec = &weight->spec;
     const char *inner = "", *end = ending_of(spec);
@@ -159,14 +160,14 @@ static tensor_name key_of(const weight_table *table, const model_weight *weight,
     else
         inner = part == LORA_A ? ".lora_A" : ".lora_B";
     tensor_name key;
-    snprintf(key.text, sizeof key.text, "base_model.model.%s%s%.24s", spec->module, inner, end);
+    snprintf(key.text, sizeof key.text, "base_model.model.%s%s%.24s", module, inner, end);
     return key;
 }
 
 adapter_tensor weight_adapter_tensor(const weight_table *table, model_weight *weight,
                                      adapter_part part) {
     const weight_spec *spec = &weight->spec;
-    adapter_tensor tensor = {weight, part, key_of(table, weight, part), spec->rank,
+    adapter_tensor tensor = {weight, part, key_of(table, weight, spec->module, part), spec->rank,
                              .shape = {spec->shape[0], spec->shape[1], spec->shape[2]}};
     /* The adapter may have resized the vocabulary, while the spec stays that of the base. */
     if (spec->role == WEIGHT_TOKENS || spec->role == WEIGHT_HEAD)
@@ -181,8 +182,8 @@ adapter_tensor weight_adapter_tensor(const weight_table *table, model_weight *we
     tensor.shared = spec->role == WEIGHT_HEAD &&
                     (part == ADAPTER_COPY ? peft->head_shares_copy : peft->head_shares_factors);
     adapter_part mirror = part == LORA_A ? LORA_B : part == LORA_B ? LORA_A : part;
-    tensor.stored =
-        tensor.shared ? key_of(table, weight_table_embedding(table), mirror) : tensor.key;
+    const model_weight *owner = tensor.shared ? weight_table_embedding(table) : weight;
+    tensor.stored = key_of(table, owner, owner->first_module, tensor.shared ? mirror : part);
     return tensor;
 }
 

@@ -37,6 +37,9 @@ typedef struct model_weight {
     int64_t fingerprint; /* of a sample of its first values, which tells one model from another */
     lora_settings lora;
     weight_copy copy;
+    bool is_drawn; /* it is of a new head, and no file of the model has it */
+    /* The spec's module follows the model's task. An adapter's tensors stay under this name. */
+    char first_module[WEIGHT_NAME_BYTES];
 } model_weight;
 
 /* How the caller wants the weights held. With no dtype and no quantization, as they were saved. */
@@ -138,7 +141,7 @@ typedef struct {
     tensor_name key; /* in peft's file, where it has this shape */
     int rank;
     int64_t shape[WEIGHT_MAX_RANK];
-    tensor_name stored; /* the key, unless the tensor is `shared` */
+    tensor_name stored; /* the key, unless the tensor is `shared` or the task has changed */
     bool shared;        /* the head uses the embedding's copy, or its factor transposed */
 } adapter_tensor;
 

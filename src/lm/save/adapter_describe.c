@@ -18,9 +18,14 @@ static bool is_saved(const model_weight *weight) { return weight->copy == COPY_T
 
 /* The last part of the name, if every module that ends so passes the test, and else all of it. */
 static const char *short_name(const weight_table *table, const char *module, weight_test *test) {
+    /* peft saves a classifier's layer as one module, and no part of it may be named again. */
+    const char *layer = test == is_saved ? adapter_classifier_layer(module) : NULL;
+    if (layer) return layer;
     /* The layers of a multimodal model's other parts may have the same names. */
     if (table->config->wrapper) return module;
     const char *dot = strrchr(module, '.'), *last = dot ? dot + 1 : module;
+    /* So may an encoder's pooler, which an embedder leaves out. */
+    if (table->config->task == TASK_TRUNK && strcmp(last, "dense") == 0) return module;
     for (int i = 0; i < table->uses.count; i++) {
         const model_weight *other = table->uses.items[i];
         if (other->spec.role != WEIGHT_BIAS && !test(other) &&
@@ -87,10 +92,21 @@ static bool add_training(json_t *config, const weight_table *table) {
            (!ties || put(config, "ensure_weight_tying", json_true()));
 }
 
+/* SEQ_CLS says that the adapter has the classifier's layers, so one that lacks them has no type. */
+static const char *task_type_of(const weight_table *table) {
+    if (table->config->task != TASK_CLASSIFIER)
+        return table->config->task == TASK_TRUNK ? "FEATURE_EXTRACTION" : "CAUSAL_LM";
+    for (int i = 0; i < table->uses.count; i++)
+        if (adapter_classifier_layer(table->uses.items[i]->spec.module) &&
+            !is_saved(table->uses.items[i]))
+            return NULL;
+    return "SEQ_CLS";
+}
+
 json_t *adapter_describe(const pli_model *model) {
     const weight_table *table = &model->weights;
     json_t *config =
-        json_pack("{ss ss sb sb s{} s{}}", "peft_type", "LORA", "task_type", "CAUSAL_LM",
+        json_pack("{ss ss? sb sb s{} s{}}", "peft_type", "LORA", "task_type", task_type_of(table),
                   "fan_in_fan_out", model->config.family->transposed_linear, "use_rslora",
                   table->peft.rank_stabilized, "rank_pattern", "alpha_pattern");
     bool whole = config && base_model_describe(&model->base, config);

@@ -7,6 +7,7 @@
 #include "lm/load/adapter_files.h"
 #include "lm/load/base_model.h"
 #include "lm/load/model_text.h"
+#include "lm/load/new_task.h"
 #include "lm/load/packed_file.h"
 #include "lm/load/weight_files.h"
 #include "lm/models/adapter.h"
@@ -33,6 +34,25 @@ static pli_status name_tokenizer_class(const pli_model *model, aux_files *files)
     return status;
 }
 
+/* The class that transformers has for the head. False if memory ran out. */
+static bool describe_head(const pli_model *model, json_t *config) {
+    const char *stem = new_task_class_stem(model->config.family);
+    bool classifies = model->config.task == TASK_CLASSIFIER;
+    const char *ending = classifies ? "ForSequenceClassification" : "Model";
+    if (stem && json_object_set_new(config, "architectures", json_pack("[s+]", stem, ending)) != 0)
+        return false;
+    if (classifies) json_object_del(config, "num_labels");
+    return !classifies || classifier_describe(model, config);
+}
+
+static pli_status put_labels(const pli_model *model, aux_files *files) {
+    json_t *labels = json_pack("{si}", "version", ADAPTER_LABELS_VERSION);
+    if (classifier_describe(model, labels))
+        return aux_files_put_json(files, ADAPTER_LABELS, labels);
+    json_decref(labels);
+    return mem_fail(sizeof(json_t));
+}
+
 static pli_status update_config(const pli_model *model, aux_files *files) {
     json_t *config;
     TRY(aux_files_get_json(files, MODEL_CONFIG, &config));
@@ -46,7 +66,8 @@ static pli_status update_config(const pli_model *model, aux_files *files) {
         json_pack("{ss ss sb si}", "dtype", name, "torch_dtype", name, "tie_word_embeddings",
                   model->config.tied, "vocab_size", model->config.vocabulary);
     json_object_del(config, WEIGHTS_NAME_KEY);
-    if (json_object_update_new(config, changes) == 0 && text_part.status == PLI_OK)
+    if (json_object_update_new(config, changes) == 0 && text_part.status == PLI_OK &&
+        (!model->retasked.changed || describe_head(model, config)))
         return aux_files_put_json(files, MODEL_CONFIG, config);
     json_decref(config);
     return mem_fail(sizeof(json_t));
@@ -61,6 +82,7 @@ static pli_status prepare_files(const pli_model *model, const char *folder, aux_
                    ? PLI_OK
                    : FAIL(PLI_ERROR_IO, "%s no longer has its " MODEL_CONFIG, model->folder);
     TRY(name_tokenizer_class(model, files));
+    if (model->config.task == TASK_CLASSIFIER) TRY(put_labels(model, files));
     TRY(base_model_leave_hint(&model->base, folder, files));
     return aux_files_put_json(files, ADAPTER_CONFIG, adapter_describe(model));
 }

@@ -25,7 +25,7 @@ bool save_uses_name(const char *name) {
     if (fnmatch("*.partial", name, 0) == 0) return false;
     return is_weights(name) || aux_files_use_name(name) || sentence_files_use_name(name) ||
            strcmp(name, ADAPTER_CONFIG) == 0 || strcmp(name, BASE_MODEL_HINT) == 0 ||
-           strcmp(name, TEMPLATE_FOLDER) == 0;
+           strcmp(name, ADAPTER_LABELS) == 0 || strcmp(name, TEMPLATE_FOLDER) == 0;
 }
 
 static bool is_folder(const char *path, const struct stat *folder) {

@@ -4,6 +4,7 @@
 #include "base/memory.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 static const struct {
     const char *name, *type;
@@ -16,11 +17,21 @@ static const struct {
     [FIELD_TOKEN_RECORDS] = {"token_records", "i32[tokens]"},
     [FIELD_LENGTHS] = {"lengths", "i32[tokens]"},
     [FIELD_PREDICTORS] = {"predictors", "i32[targets]"},
+    [FIELD_TYPES] = {"token_type_ids", "i32[tokens]"},
+    [FIELD_PROMPT_LENGTHS] = {"prompt_lengths", "i32[rows]"},
+    [FIELD_DOCUMENTS] = {"documents", "i32[documents]"},
+    [FIELD_VALUES] = {"values", NULL},
 };
 
 pli_value *token_batch_field(pli_step *step, batch_field field) {
     const char *name = fields[field].name;
     return pli_step_has_field(step, name) ? pli_step_field(step, name, fields[field].type) : NULL;
+}
+
+pli_value *token_batch_values(pli_step *step, int width) {
+    char type[32];
+    snprintf(type, sizeof type, "f32[targets,%d]", width);
+    return pli_step_field(step, fields[FIELD_VALUES].name, type);
 }
 
 static void push(token_batch *out, batch_field field, int64_t value) {
@@ -69,7 +80,7 @@ pli_status token_batch_pack(token_batch *out, const dataset *set, record_list re
     int64_t tokens = 0;
     for (int64_t row = 0; row < records.count; row++)
         tokens += tokens_to_run(&set->records[records.indices[row]]);
-    TRY(begin(out, records.count, tokens, FIELD_COUNT));
+    TRY(begin(out, records.count, tokens, FIELD_TYPES));
     for (int64_t row = 0; row < records.count; row++) {
         const dataset_record *record = &set->records[records.indices[row]];
         const int32_t *ids = set->tokens.ids + record->start;
@@ -83,6 +94,52 @@ pli_status token_batch_pack(token_batch *out, const dataset *set, record_list re
         end_row(out, records.indices[row]);
     }
     return PLI_OK;
+}
+
+static void push_texts(token_batch *out, const dataset *set, const dataset_record *record) {
+    size_t token = record->start;
+    for (int32_t index = record->first_row; index < record->first_row + record->rows; index++) {
+        const dataset_row *row = &set->rows[index];
+        push(out, index == record->first_row ? FIELD_PREDICTORS : FIELD_DOCUMENTS,
+             out->sizes[FIELD_ROW_RECORDS]);
+        push(out, FIELD_PROMPT_LENGTHS, row->prompt_length);
+        for (int32_t position = 0; position < row->length; position++, token++) {
+            push_token(out, index, row->length, set->tokens.ids[token], position);
+            push(out, FIELD_TYPES, set->types.ids[token]);
+        }
+        end_row(out, index);
+    }
+}
+
+static pli_status fill_values(token_batch *out, const dataset *set, record_list records) {
+    size_t width = (size_t)set->label_width, count = (size_t)records.count * width;
+    if (!mem_reserve(&out->values, &out->value_capacity, count + 1, sizeof *out->values))
+        return PLI_ERROR_MEMORY;
+    memset(out->values, 0, count * sizeof *out->values);
+    for (size_t row = 0; row < (size_t)records.count; row++) {
+        const dataset_record *record = &set->records[records.indices[row]];
+        const dataset_label *labels = set->labels + record->first_label;
+        for (int32_t i = 0; i < record->labels; i++)
+            out->values[row * width + (size_t)labels[i].index] = labels[i].value;
+    }
+    out->value_shape[0] = records.count;
+    out->value_shape[1] = set->label_width;
+    out->fields[FIELD_VALUES].tensor =
+        (pli_tensor){out->values, PLI_F32, 2, out->value_shape, NULL};
+    return PLI_OK;
+}
+
+pli_status token_batch_pack_texts(token_batch *out, const dataset *set, record_list records) {
+    int64_t tokens = 0; /* no row is empty, so there are no more rows than this */
+    for (int64_t i = 0; i < records.count; i++) tokens += set->records[records.indices[i]].length;
+    TRY(begin(out, records.count, tokens, set->label_width ? FIELD_COUNT : FIELD_VALUES));
+    for (int64_t i = 0; i < records.count; i++) {
+        const dataset_record *record = &set->records[records.indices[i]];
+        push(out, FIELD_TARGETS,
+             record->labels ? set->labels[record->first_label].index : out->sizes[FIELD_DOCUMENTS]);
+        push_texts(out, set, record);
+    }
+    return set->label_width ? fill_values(out, set, records) : PLI_OK;
 }
 
 /* Padding comes last in its row, where causal attention keeps it from every real token. */
@@ -110,5 +167,6 @@ pli_status token_batch_pad(token_batch *out, const dataset *set, record_list rec
 
 void token_batch_free(token_batch *out) {
     mem_free(out->block);
+    mem_free(out->values);
     *out = (token_batch){0};
 }

@@ -15,6 +15,12 @@ typedef enum {
     FIELD_TOKEN_RECORDS, /* the same for each token */
     FIELD_LENGTHS,       /* of each token's record */
     FIELD_PREDICTORS, /* which token predicts each target; padded batches have a target for all */
+    /* Only batches of texts have the rest. Their predictors are rows, and their targets are classes
+     * or places among the documents. Dropout is keyed by rows, and not by records. */
+    FIELD_TYPES,
+    FIELD_PROMPT_LENGTHS,
+    FIELD_DOCUMENTS, /* the rows that are positives or negatives */
+    FIELD_VALUES,    /* what a record's outputs should be, where it has no one class */
     FIELD_COUNT
 } batch_field;
 
@@ -26,10 +32,16 @@ typedef struct {
     char key[32];
     int32_t *block;
     size_t capacity;
+    float *values;
+    size_t value_capacity;
+    int64_t value_shape[2];
 } token_batch;
 
 /* A ragged batch. It leaves out each record's last token, and records with no targets. */
 pli_status token_batch_pack(token_batch *out, const dataset *set, record_list records);
+
+/* A ragged batch of a classifier's or an embedder's records. */
+pli_status token_batch_pack_texts(token_batch *out, const dataset *set, record_list records);
 
 /* A padded batch of exactly `rows` rows of `bucket` tokens, under a key that gives this shape its
  * own program. */
@@ -40,5 +52,8 @@ void token_batch_free(token_batch *out);
 
 /* A field in a step's graph, or NULL if the batch lacks it. */
 pli_value *token_batch_field(pli_step *step, batch_field field);
+
+/* FIELD_VALUES, as f32[targets, width]. */
+pli_value *token_batch_values(pli_step *step, int width);
 
 #endif

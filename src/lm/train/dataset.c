@@ -46,7 +46,7 @@ static pli_status add_record(dataset_reader *reader, const pli_record *record) {
         !mem_reserve(&set->is_target, &set->flag_capacity, set->tokens.count + 1, sizeof(bool)))
         return PLI_ERROR_MEMORY;
     dataset_record *added = &set->records[set->count++];
-    *added = (dataset_record){start, (int32_t)length, 0};
+    *added = (dataset_record){.start = start, .length = (int32_t)length};
     set->fingerprint = random_bits(set->fingerprint, length);
     int32_t end_token = data_end_token(reader->data);
     for (size_t i = start; i < set->tokens.count; i++) {
@@ -92,6 +92,9 @@ void dataset_free(dataset *set) {
     pli_tokens_free(&set->tokens);
     mem_free(set->is_target);
     mem_free(set->records);
+    pli_tokens_free(&set->types);
+    mem_free(set->rows);
+    mem_free(set->labels);
     *set = (dataset){0};
 }
 

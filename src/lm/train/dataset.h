@@ -8,7 +8,19 @@ typedef struct {
     size_t start; /* among the set's tokens */
     int32_t length;
     int32_t targets;
+    /* A classifier's record is one row and its labels. An embedder's is a row for each text. */
+    int32_t first_row, rows, labels;
+    size_t first_label;
 } dataset_record;
+
+typedef struct {
+    int32_t length, prompt_length;
+} dataset_row;
+
+typedef struct {
+    int32_t index;
+    float value;
+} dataset_label;
 
 enum { DATASET_MOST_END_TOKENS = 8 };
 
@@ -24,6 +36,13 @@ typedef struct {
     /* The tokens that its targets end texts and turns with, in the order of first use. */
     int32_t end_tokens[DATASET_MOST_END_TOKENS];
     int end_token_count;
+
+    /* A classifier or an embedder has these in place of `is_target`. */
+    pli_tokens types;
+    dataset_row *rows;
+    dataset_label *labels;
+    size_t row_count, row_capacity, label_count, label_capacity;
+    int label_width; /* the values that a record's labels stand for; 0 if it has one class */
 } dataset;
 
 typedef struct {

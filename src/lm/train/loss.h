@@ -1,19 +1,18 @@
-/* The loss of predicting each next token. */
+/* The loss of each task. */
 #ifndef PLIANT_LM_TRAIN_LOSS_H
 #define PLIANT_LM_TRAIN_LOSS_H
 
-#include "lm/models/weight_table.h"
+#include "lm/models/model.h"
 #include "pliant_nn.h"
 
 typedef struct {
-    weight_table *weights;
-    pli_compute arithmetic;
-    pli_dtype kv_dtype;
+    pli_model *model;
+    const pli_train_options *options;
     dropout_rates dropout;
-    bool recompute;
-} next_token_model;
+} loss_definition;
 
-/* A pli_loss_function over a token_batch, whose context is a next_token_model. */
-pli_value *next_token_loss(pli_step *step, void *context);
+/* A pli_loss_function over a token_batch, whose context is a loss_definition. Where the task has
+ * an accuracy, an evaluation's one statistic is the f32 count of the targets that it gets right. */
+pli_value *task_loss(pli_step *step, void *context);
 
 #endif

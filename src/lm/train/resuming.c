@@ -30,7 +30,8 @@ static pli_status list_modules(text_buffer *names, const weight_table *table, ad
     if (!file) return pli_last_status();
     for (int i = 0; i < table->uses.count; i++) {
         model_weight *weight = table->uses.items[i];
-        if (pli_tensor_file_has(file, weight_adapter_tensor(table, weight, part).key.text))
+        adapter_tensor tensor = weight_adapter_tensor(table, weight, part);
+        if (!tensor.shared && pli_tensor_file_has(file, tensor.stored.text))
             text_printf(names, "%s%s", names->length ? "," : "", weight->spec.module);
     }
     pli_tensor_file_free(file);

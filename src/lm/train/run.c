@@ -9,6 +9,7 @@
 #include "lm/train/resuming.h"
 #include "lm/train/schedule.h"
 #include "lm/train/stored_options.h"
+#include "lm/train/task.h"
 #include "lm/train/train_options.h"
 
 static run_facts facts_of(const train_run *run) {
@@ -26,7 +27,9 @@ static pli_status restore_options(train_run *run) {
     stored_options_restore(options, &run->resumed.options);
     run->rules = run->resumed.rules;
     run->date = run->resumed.date;
-    if (run->rules == RUN_RULES_FIRST) resuming_drop_adapter_beside(run->model);
+    if (run->rules != RUN_RULES_FIRST) return PLI_OK;
+    resuming_drop_adapter_beside(run->model);
+    if (!options->task) options->task = PLI_TRAIN_LANGUAGE_MODEL;
     return PLI_OK;
 }
 
@@ -54,6 +57,15 @@ static pli_status read_records(const train_run *run, dataset *set, pli_data *dat
     return status;
 }
 
+static pli_status read_data(train_run *run, pli_data *data, length_limit limit) {
+    pli_train_options *options = &run->options;
+    TRY(train_task_choose(options, run->model, data));
+    if (options->task != PLI_TRAIN_LANGUAGE_MODEL)
+        return train_task_read_texts(options, run->model, data, &run->data, &run->held_out);
+    TRY(read_records(run, &run->data, data, limit));
+    return options->held_out ? read_records(run, &run->held_out, options->held_out, limit) : PLI_OK;
+}
+
 static pli_status read_inputs(train_run *run, pli_data *data) {
     const pli_train_options *options = &run->options;
     length_limit limit;
@@ -62,8 +74,7 @@ static pli_status read_inputs(train_run *run, pli_data *data) {
     run->model->training = true;
     bool has_length = options->steps.set || options->epochs;
     TRY(train_options_complete(&run->options, &limit, run->model));
-    TRY(read_records(run, &run->data, data, limit));
-    if (options->held_out) TRY(read_records(run, &run->held_out, options->held_out, limit));
+    TRY(read_data(run, data, limit));
     run->summary.records = (int64_t)run->data.count;
     TRY(dataset_count_lengths(&run->data, &run->summary.distinct_lengths));
     if (options->resume && !has_length)

@@ -112,6 +112,13 @@ static bool put_date(json_t *note, const run_facts *run) {
            json_object_set_new(note, "date", json_integer(run->date)) == 0;
 }
 
+/* An embedder's negatives are the records that share a rank. */
+static bool put_ranks(json_t *note, const pli_train_options *options) {
+    return options->task != PLI_TRAIN_EMBEDDER ||
+           note_put(note, NOTE_FREE, "the number of ranks that split each batch's negatives", "%d",
+                    pli_communicator_ranks(options->communicator));
+}
+
 /* What a resumed run is free to change, but the ranks of one run are not. */
 static bool put_call(json_t *note, const run_facts *run) {
     return put_data(note, "the held-out data", run->held_out) &&
@@ -131,7 +138,7 @@ static json_t *describe(const run_facts *run, bool for_ranks) {
     if (whole && put_weights(note, table) && put_adapter(note, table, run->rules) &&
         put_adapter_files(note, run) && put_config(note, run->model) &&
         put_data(note, "the data", run->data) && stored_options_write(note, options) &&
-        put_buckets(note, options) && put_date(note, run) &&
+        put_buckets(note, options) && put_ranks(note, options) && put_date(note, run) &&
         put_arithmetic(note, run->model, options->compute) && (!for_ranks || put_call(note, run)))
         return note;
     json_decref(note);

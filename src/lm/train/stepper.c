@@ -6,6 +6,7 @@
 #include "base/scalar.h"
 #include "lm/models/adapter.h"
 #include "lm/models/arithmetic.h"
+#include "lm/save/sentence_save.h"
 #include "lm/train/train_options.h"
 
 #include <math.h>
@@ -18,12 +19,23 @@ static pli_status add(pli_train_state *state, const char *name, pli_parameter_ro
     return pli_train_state_add(state, name, NULL, &options);
 }
 
-static pli_status add_parameters(pli_train_state *state, pli_model *model, bool freezes_b) {
+/* A weight that the loss never reads would otherwise decay, and take memory for its moments. */
+static bool is_unused(const pli_model *model, const weight_spec *spec, pli_train_task task) {
+    if (task == PLI_TRAIN_EMBEDDER) return spec->role == WEIGHT_HEAD;
+    return task == PLI_TRAIN_CLASSIFIER && sentence_module_of(&model->sentence, spec->name);
+}
+
+static pli_status add_parameters(pli_train_state *state, pli_model *model, pli_train_task task,
+                                 bool freezes_b) {
     const weight_table *table = &model->weights;
-    pli_parameter_role role = adapter_is_present(model) ? PLI_FROZEN : PLI_TRAINED;
+    bool adapted = adapter_is_present(model);
     for (int i = 0; i < table->weights.count; i++) {
         const model_weight *weight = table->weights.items[i];
-        TRY(add(state, weight->spec.name, role, weight->spec.rank >= 2 ? MATRICES : VECTORS));
+        /* Only the adapter's copy of a new head is read, and a resumed run draws the head anew. */
+        if (weight->is_drawn && weight->copy) continue;
+        bool is_frozen = adapted || is_unused(model, &weight->spec, task);
+        TRY(add(state, weight->spec.name, is_frozen ? PLI_FROZEN : PLI_TRAINED,
+                weight->spec.rank >= 2 ? MATRICES : VECTORS));
     }
     adapter_tensor tensor;
     for (int place = 0; weight_table_next_adapter_tensor(table, &place, &tensor);) {
@@ -67,17 +79,16 @@ static pli_status set_up(train_stepper *stepper, pli_model *model,
                                     .compile = &model->compile};
     stepper->options = options;
     TRY(prepare_model(model, options->compute));
-    stepper->definition = (next_token_model){
-        &model->weights, options->compute, model->cache_dtype,
-        train_options_dropout(options, model, stepper->ignores_file_settings), options->recompute};
-    stepper->objective = pli_objective_new(next_token_loss, &stepper->definition);
+    stepper->definition = (loss_definition){
+        model, options, train_options_dropout(options, model, stepper->ignores_file_settings)};
+    stepper->objective = pli_objective_new(task_loss, &stepper->definition);
     stepper->cache = stepper->objective ? pli_step_cache_new(&cache) : NULL;
     stepper->state = stepper->cache ? pli_train_state_new(&state) : NULL;
     if (!stepper->state) return pli_last_status();
     TRY(load_balancer_init(&stepper->balancer, &model->weights,
                            pli_communicator_rank(options->communicator),
                            pli_communicator_ranks(options->communicator)));
-    return add_parameters(stepper->state, model,
+    return add_parameters(stepper->state, model, options->task,
                           model->weights.peft.freezes_b && !stepper->ignores_file_settings);
 }
 
@@ -123,13 +134,24 @@ pli_status train_stepper_use_buckets(train_stepper *stepper, const dataset *set,
     return status;
 }
 
+/* Records that run together are each other's negatives, so their lengths must not choose them. */
+static record_list even_share(const load_balancer *balancer, record_list batch) {
+    int64_t start = ceil_div(batch.count * balancer->rank, balancer->ranks);
+    int64_t end = ceil_div(batch.count * (balancer->rank + 1), balancer->ranks);
+    return (record_list){batch.indices + start, end - start};
+}
+
 /* Padded batches all have the same number of rows, so a rank can take only an even share of one. */
 static pli_status lay_out(train_stepper *stepper, const dataset *set, record_list batch,
                           bool padded) {
     int64_t rows = int_min(stepper->options->batch_size, (int64_t)set->count);
     if (padded) rows = ceil_div(rows, stepper->balancer.ranks);
-    record_list records;
-    TRY(load_balancer_assign(&stepper->balancer, set, batch, rows, &records));
+    pli_train_task task = stepper->options->task;
+    record_list records = even_share(&stepper->balancer, batch);
+    if (task != PLI_TRAIN_EMBEDDER)
+        TRY(load_balancer_assign(&stepper->balancer, set, batch, rows, &records));
+    if (task != PLI_TRAIN_LANGUAGE_MODEL)
+        return token_batch_pack_texts(&stepper->batch, set, records);
     if (!padded) return token_batch_pack(&stepper->batch, set, records);
     int64_t bucket =
         pli_bucket_for(stepper->bucket_count, stepper->buckets, longest_of(set, records));
@@ -176,9 +198,11 @@ pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record
     progress->loss = result.outcome == PLI_STEP_NO_TARGETS ? NAN : result.loss;
     progress->gradient_norm = result.gradient_norm;
     for (int64_t i = 0; i < records.count; i++) {
-        progress->tokens += set->records[records.indices[i]].targets;
+        progress->targets += set->records[records.indices[i]].targets;
         progress->record_tokens += set->records[records.indices[i]].length;
     }
+    bool predicts_tokens = stepper->options->task == PLI_TRAIN_LANGUAGE_MODEL;
+    progress->tokens = predicts_tokens ? progress->targets : progress->record_tokens;
     progress->seconds = working_seconds(stepper) - start;
     return PLI_OK;
 }
@@ -204,7 +228,7 @@ pli_status train_stepper_try(train_stepper *stepper, const dataset *set, record_
     return status;
 }
 
-enum { LOSS_SUM, TARGETS, SUMS };
+enum { LOSS_SUM, TARGETS, RIGHT, SUMS };
 
 static pli_status evaluate_records(train_stepper *stepper, const dataset *set, record_list records,
                                    double sums[SUMS]) {
@@ -217,12 +241,15 @@ static pli_status evaluate_records(train_stepper *stepper, const dataset *set, r
                               &stepper->batch.batch, &result));
         sums[LOSS_SUM] += result.batch_loss * result.batch_targets;
         sums[TARGETS] += result.batch_targets;
+        sums[RIGHT] +=
+            result.statistic_count ? *(const float *)result.statistics->tensor.data : NAN;
     }
-    if (records.count) sums[LOSS_SUM] = NAN;
+    if (records.count) sums[LOSS_SUM] = sums[RIGHT] = NAN;
     return PLI_OK;
 }
 
-pli_status train_stepper_evaluate(train_stepper *stepper, const dataset *set, double *loss) {
+pli_status train_stepper_evaluate(train_stepper *stepper, const dataset *set, double *loss,
+                                  double *accuracy) {
     double sums[SUMS] = {0};
     int64_t *indices = mem_resize(NULL, set->count, sizeof *indices);
     for (size_t i = 0; indices && i < set->count; i++) indices[i] = (int64_t)i;
@@ -233,5 +260,6 @@ pli_status train_stepper_evaluate(train_stepper *stepper, const dataset *set, do
     TRY(pli_communicator_agree(stepper->options->communicator, status));
     TRY(pli_communicator_sum(stepper->options->communicator, SUMS, sums));
     *loss = sums[LOSS_SUM] / sums[TARGETS];
+    *accuracy = sums[RIGHT] / sums[TARGETS];
     return PLI_OK;
 }

@@ -13,7 +13,7 @@ enum { AUTOMATIC_BUCKETS = 4 };
 typedef struct {
     const pli_train_options *options;
     bool ignores_file_settings; /* see train_options_dropout */
-    next_token_model definition;
+    loss_definition definition;
     pli_objective *objective;
     pli_train_state *state;
     pli_step_cache *cache;
@@ -43,8 +43,10 @@ pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record
 pli_status train_stepper_try(train_stepper *stepper, const dataset *set, record_list records,
                              pli_step_result *result);
 
-/* The mean loss over all targets, with no dropout; NaN if should_stop cut it short. */
-pli_status train_stepper_evaluate(train_stepper *stepper, const dataset *set, double *loss);
+/* The mean loss and the accuracy over all targets, with no dropout. Both are NaN if should_stop cut
+ * it short, and the accuracy is if the task has none. */
+pli_status train_stepper_evaluate(train_stepper *stepper, const dataset *set, double *loss,
+                                  double *accuracy);
 
 static inline bool train_should_stop(const pli_train_options *options) {
     return options->should_stop && options->should_stop(options->callback_context);

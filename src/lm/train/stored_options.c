@@ -13,7 +13,17 @@
 
 const char *const note_section_names[NOTE_SECTIONS] = {"weights", "fixed", "free", "other"};
 
-typedef enum { FLAG, CHOICE, INT, INT64, UINT64, REAL, OPTIONAL_INT, OPTIONAL_REAL } option_kind;
+typedef enum {
+    FLAG,
+    CHOICE,
+    INT,
+    INT64,
+    UINT64,
+    REAL,
+    TEXT,
+    OPTIONAL_INT,
+    OPTIONAL_REAL
+} option_kind;
 
 typedef struct {
     const char *name;
@@ -21,13 +31,20 @@ typedef struct {
     option_kind kind;
     size_t offset, size;
     unsigned given;       /* the bit that tells its zero from its absence */
-    const char *words[3]; /* for the values of a flag or a choice */
+    const char *words[4]; /* for the values of a flag or a choice */
 } stored_option;
 
 #define AT(field) offsetof(pli_train_options, field), sizeof(((pli_train_options *)0)->field)
 
 /* clang-format off */
 static const stored_option stored_options[] = {
+    {"the task",           NOTE_FIXED,  CHOICE,        AT(task), 0,
+     {"unknown", "a language model", "a classifier", "an embedder"}},
+    {"the problem type",   NOTE_FIXED,  CHOICE,        AT(problem_type), 0,
+     {"none", "single-label", "multi-label", "regression"}},
+    {"the query prompt",   NOTE_FIXED,  TEXT,          AT(query_prompt), 0, {0}},
+    {"the document prompt", NOTE_FIXED, TEXT,          AT(document_prompt), 0, {0}},
+    {"the scale",          NOTE_FREE,   REAL,          AT(scale), 0, {0}},
     {"the batch size",     NOTE_FIXED,  INT,           AT(batch_size), 0, {0}},
     {"accumulation",       NOTE_FIXED,  INT,           AT(accumulate), 0, {0}},
     {"shuffling",          NOTE_FIXED,  FLAG,          AT(keep_order), PLI_GIVEN_KEEP_ORDER,
@@ -66,6 +83,7 @@ typedef union {
     int64_t integer;
     uint64_t natural;
     double real;
+    const char *text; /* read from a note, it lasts as long as that */
     pli_optional_int optional_int;
     pli_optional_real optional_real;
 } option_value;
@@ -107,6 +125,7 @@ static bool write_option(json_t *note, const stored_option *option, option_value
     case INT64: return note_put(note, section, name, "%" PRId64, value.integer);
     case UINT64: return note_put(note, section, name, "%" PRIu64, value.natural);
     case REAL: return note_put_real(note, section, name, value.real);
+    case TEXT: return !value.text || note_put(note, section, name, "%s", value.text);
     case OPTIONAL_INT:
         if (!value.optional_int.set) break;
         return note_put(note, section, name, "%" PRId64, value.optional_int.value);
@@ -164,6 +183,7 @@ static bool read_option(const stored_option *option, const char *text, option_va
     switch (option->kind) {
     case FLAG:
     case CHOICE: return read_word(option, text, value);
+    case TEXT: value->text = text; return true;
     case REAL: return note_read_real(text, strlen(text), &value->real);
     case OPTIONAL_REAL:
         value->optional_real.set = true;
@@ -195,6 +215,7 @@ static bool is_given(const stored_option *option, const pli_train_options *optio
     case CHOICE:
     case INT: return value.number != 0;
     case REAL: return value.real != 0;
+    case TEXT: return value.text != NULL;
     case OPTIONAL_INT: return value.optional_int.set;
     case OPTIONAL_REAL: return value.optional_real.set;
     default: return value.natural != 0;

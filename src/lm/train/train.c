@@ -3,6 +3,7 @@
 #include "base/options.h"
 #include "lm/load/end_tokens.h"
 #include "lm/load/model_text.h"
+#include "lm/load/new_task.h"
 #include "lm/models/adapter.h"
 #include "lm/models/arithmetic.h"
 #include "lm/train/run.h"
@@ -35,13 +36,23 @@ static pli_status start(train_run *run) {
                                                     epoch_order_of_epoch(&run->order, 0)));
 }
 
+static pli_status report_evaluation(const pli_train_options *options,
+                                    const pli_train_summary *summary) {
+    bool tells_accuracy = options->on_accuracy && !isnan(summary->eval_accuracy);
+    if (!(options->on_evaluation || tells_accuracy) || train_should_stop(options)) return PLI_OK;
+    void *context = options->callback_context;
+    if (options->on_evaluation)
+        TRY(options->on_evaluation(context, summary->steps, summary->eval_loss));
+    return tells_accuracy ? options->on_accuracy(context, summary->steps, summary->eval_accuracy)
+                          : PLI_OK;
+}
+
 static pli_status evaluate(train_run *run) {
     const pli_train_options *options = &run->options;
     if (!options->held_out) return PLI_OK;
-    TRY(train_stepper_evaluate(&run->stepper, &run->held_out, &run->summary.eval_loss));
-    if (!options->on_evaluation || train_should_stop(options)) return run_agree(run, PLI_OK);
-    return run_agree(run, options->on_evaluation(options->callback_context, run->summary.steps,
-                                                 run->summary.eval_loss));
+    TRY(train_stepper_evaluate(&run->stepper, &run->held_out, &run->summary.eval_loss,
+                               &run->summary.eval_accuracy));
+    return run_agree(run, report_evaluation(options, &run->summary));
 }
 
 static pli_status save_model(const train_run *run) {
@@ -75,7 +86,7 @@ static pli_status report_step(train_run *run, const pli_train_progress *progress
     summary->record_tokens += progress->record_tokens;
     summary->seconds += progress->seconds;
     summary->skipped_steps += progress->outcome != PLI_STEP_APPLIED;
-    summary->eval_loss = NAN;
+    summary->eval_loss = summary->eval_accuracy = NAN;
     if (progress->outcome == PLI_STEP_NOT_FINITE)
         pli_report(PLI_LOG_WARNING,
                    "step %" PRId64 " made no update: its loss or gradient is not finite",
@@ -154,6 +165,7 @@ static pli_status measure(train_run *run) {
 static pli_status train(train_run *run) {
     TRY(evaluate(run));
     run->summary.initial_eval_loss = run->summary.eval_loss;
+    run->summary.initial_eval_accuracy = run->summary.eval_accuracy;
     TRY(take_steps(run));
     TRY(save(run));
     if (isnan(run->summary.eval_loss)) TRY(evaluate(run));
@@ -190,10 +202,14 @@ static pli_status save_after_failure(train_run *run, pli_status status) {
 }
 
 static pli_status execute(train_run *run, pli_data *data) {
+    task_snapshot before = task_snapshot_take(run->model);
     pli_status status = run_prepare(run, data);
     if (status == PLI_OK) status = start(run);
-    if (status != PLI_OK)
-        return run->added_adapter ? adapter_keep_or_remove(run->model, status) : status;
+    if (status != PLI_OK) {
+        if (run->added_adapter) adapter_keep_or_remove(run->model, status);
+        task_snapshot_restore(run->model, &before);
+        return status;
+    }
     status = train(run);
     return status == PLI_OK ? merge(run) : save_after_failure(run, status);
 }
@@ -211,7 +227,10 @@ pli_status pli_train(pli_model *model, pli_data *data, const pli_train_options *
     train_run run = {.model = model,
                      .rules = RUN_RULES_LATEST,
                      .saved_step = -1,
-                     .summary = {.initial_eval_loss = NAN, .eval_loss = NAN}};
+                     .summary = {.initial_eval_loss = NAN,
+                                 .eval_loss = NAN,
+                                 .initial_eval_accuracy = NAN,
+                                 .eval_accuracy = NAN}};
     TRY(options_read(&run.options, sizeof run.options, options, "pli_train_options"));
     TRY(run_agree(&run, check_call(&run, data, summary)));
 

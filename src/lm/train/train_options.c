@@ -47,6 +47,9 @@ static pli_status check_ranges(const pli_train_options *options) {
         {"max_length", (double)options->max_length, INT32_MAX},
         {"save_seconds", options->save_seconds, FLT_MAX},
         {"save_every", (double)options->save_every, INT32_MAX},
+        {"task", options->task, PLI_TRAIN_EMBEDDER},
+        {"problem_type", options->problem_type, PLI_PROBLEM_REGRESSION},
+        {"scale", options->scale, FLT_MAX},
     };
     for (size_t i = 0; i < sizeof numbers / sizeof *numbers; i++)
         if (!(numbers[i].value >= 0 && numbers[i].value <= numbers[i].max))
@@ -134,7 +137,6 @@ static pli_status find_limit(length_limit *limit, const pli_train_options *optio
 
 pli_status train_options_complete(pli_train_options *options, length_limit *limit,
                                   const pli_model *model) {
-    TRY(model_check_language_model(model));
     if (model->config.untrainable)
         return FAIL(PLI_ERROR_UNSUPPORTED, "%s: training with %s is not implemented; turn it off",
                     model->config_file.path, model->config.untrainable);

@@ -47,6 +47,7 @@ typedef struct {
     bool any_chosen;
     bool version1_rules; /* Only the parts and names of version 1 of the rules are read. */
     const struct text_columns *of_encoder; /* If it is not NULL, it applies in place of these. */
+    bool takes_matches; /* A header of anchors and positives is one too, if these find none. */
 } column_names;
 
 /* An entry's fields, by the part that they play. Starts as {0}. Each value holds a reference, or is

@@ -84,6 +84,8 @@ static pli_status check_names(const file_reader *reader, bool *is_header) {
                             ? text_columns_find(of_encoder, names, count, "the header", &found)
                             : columns_check(reader->columns, names, count, is_header);
     if (of_encoder) *is_header = text_columns_make_record(&found);
+    if (!*is_header && reader->columns->takes_matches && text_columns_are_matches(names, count))
+        *is_header = true, status = PLI_OK;
     mem_free(names);
     return status;
 }

@@ -111,6 +111,12 @@ static void find_usual_texts(name_list list, text_columns *found) {
     if (!found->of[ROLE_PAIR]) found->of[ROLE_TEXT] = find_any(list, singles);
 }
 
+bool text_columns_are_matches(const char *const *names, size_t count) {
+    text_columns found = {0};
+    find_usual_texts((name_list){names, count}, &found);
+    return found.of[ROLE_PAIR] && column_is(found.of[ROLE_PAIR], "positive");
+}
+
 static pli_status refuse(const text_columns *chosen, name_list list, const char *subject) {
     text_buffer wanted = {0}, present = {0};
     for (int role = 0; role < ROLE_COUNT; role++)

@@ -24,6 +24,9 @@ static inline bool text_columns_make_record(const text_columns *found) {
     return found->of[ROLE_TEXT] || found->of[ROLE_IDS];
 }
 
+/* Whether the usual names of an anchor and of a positive are among these. */
+bool text_columns_are_matches(const char *const *names, size_t count);
+
 /* Whether a column holds negatives. A record may have several: negative_1, negative_2 and so on. */
 bool text_columns_is_negative(const text_columns *chosen, const char *name);
 
