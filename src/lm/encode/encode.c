@@ -110,20 +110,23 @@ static pli_status deliver(void *context, pli_encoding *result, float *values) {
 static pli_status run(encoding_call *call, pli_model *model, const span *query, pli_data *data,
                       pli_throughput *work) {
     const pli_encode_options *options = &call->options;
-    int usual_tokens = BATCH_TOKENS_PER_THREAD * pli_runner_threads(model->runner);
+    int threads = pli_runner_threads(model->runner);
+    int usual_tokens = BATCH_TOKENS_PER_THREAD * threads;
     if (usual_tokens < LEAST_BATCH_TOKENS) usual_tokens = LEAST_BATCH_TOKENS;
-    stream_plan plan = {.rules = &call->rules,
-                        .query = query,
-                        .shape = call->task == PLI_TASK_CLASSIFY         ? TEXTS_ONE_OR_PAIR
-                                 : call->task == PLI_TASK_EMBED || query ? TEXTS_ONE
-                                                                         : TEXTS_PAIR,
-                        .head = call->head,
-                        .wants_scores = call->task == PLI_TASK_RERANK,
-                        .batch_size = options->batch_size ? (size_t)options->batch_size : SIZE_MAX,
-                        .batch_tokens =
-                            (size_t)(options->batch_tokens ? options->batch_tokens : usual_tokens),
-                        .deliver = deliver,
-                        .context = call};
+    stream_plan plan = {
+        .rules = &call->rules,
+        .query = query,
+        .shape = call->task == PLI_TASK_CLASSIFY         ? TEXTS_ONE_OR_PAIR
+                 : call->task == PLI_TASK_EMBED || query ? TEXTS_ONE
+                                                         : TEXTS_PAIR,
+        .head = call->head,
+        .wants_scores = call->task == PLI_TASK_RERANK,
+        .batch_size = options->batch_size ? (size_t)options->batch_size : SIZE_MAX,
+        .batch_tokens = (size_t)(options->batch_tokens ? options->batch_tokens : usual_tokens),
+        .thread_tokens = (size_t)(options->batch_tokens ? options->batch_tokens / threads
+                                                        : BATCH_TOKENS_PER_THREAD),
+        .deliver = deliver,
+        .context = call};
     return stream_run(model, data, &plan, work);
 }
 

@@ -205,18 +205,17 @@ static bool suits_one_thread(const pli_model *model) {
     return weights <= MOST_WEIGHTS_ALONE && strcmp(arithmetic_isa(model), "cuda") != 0;
 }
 
-/* Lists the steps from `first`, as many for each thread. The threads divide batch_tokens. */
+/* Lists the steps from `first`, as many for each thread. */
 static pli_status list_steps(step_queue *queue, size_t first) {
     const stream *self = queue->self;
-    size_t threads = (size_t)pool_threads(self->pool);
     for (size_t end; first < self->count; first = end) {
-        end = step_end(self, first, self->plan->batch_tokens / threads);
+        end = step_end(self, first, self->plan->thread_tokens);
         if (should_wait(self, end) || self->rows[first].ids.count > LONGEST_ROW_ALONE) break;
         if (!mem_reserve(&queue->steps, &queue->capacity, queue->count + 1, sizeof *queue->steps))
             return PLI_ERROR_MEMORY;
         queue->steps[queue->count++] = (step){.first = first, .end = end};
     }
-    queue->count -= queue->count % threads;
+    queue->count -= queue->count % (size_t)pool_threads(self->pool);
     return PLI_OK;
 }
 

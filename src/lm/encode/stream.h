@@ -12,6 +12,7 @@ typedef struct {
     encoder_head head;
     bool wants_scores;
     size_t batch_size, batch_tokens;
+    size_t thread_tokens; /* the most in a step that one thread runs alone */
 
     /* Receives each result in turn. It may change the values, which are result->values. */
     pli_status (*deliver)(void *context, pli_encoding *result, float *values);
