@@ -35,6 +35,22 @@ static bool is_repeated(const demand *wanted) {
     return around & ~wanted->element->loops;
 }
 
+/* It is also repeated if its loops run more often than it has elements, as when its index is a
+ * loop's variable divided by the size of a head. */
+static bool is_revisited(fuser *f, const pli_value *node, const demand *wanted) {
+    bool divides = false;
+    for (int axis = 0; axis < node->rank; axis++) {
+        const sym *index = wanted->index[axis];
+        divides |= index->loops && (index->kind == SYM_FLOOR_DIV || index->kind == SYM_MOD);
+    }
+    if (!divides) return false;
+    const sym *visits = sym_constant(f->syms, 1);
+    for (uint64_t rest = wanted->element->loops; rest; rest &= rest - 1)
+        visits = sym_mul(f->syms, visits, wanted->draft->nest->loops[__builtin_ctzll(rest)].extent);
+    return sym_prove_le(f->syms, sym_times(f->syms, count_of(node), MAX_REPEATS), visits) ==
+           PLI_YES;
+}
+
 /* Whether to inline a reduction. If it depends on no loop, every thread would repeat it; if its
  * nest has only one element, only one thread would run it. */
 static bool can_inline_reduction(const pli_value *node, const demand *wanted) {
@@ -45,7 +61,7 @@ static bool can_inline_reduction(const pli_value *node, const demand *wanted) {
            wanted->draft->reductions < MAX_REDUCTIONS;
 }
 
-static bool can_inline(const node_state *state, const pli_value *node) {
+static bool can_inline(fuser *f, const node_state *state, const pli_value *node) {
     op_class kind = def_of(node)->kind;
     if (kind == CLASS_SCALAR) return true;
     if (kind == CLASS_KERNEL) return false;
@@ -57,6 +73,7 @@ static bool can_inline(const node_state *state, const pli_value *node) {
             wanted->draft != state->demands.items[0]->draft)
             return false;
         if (is_repeated(wanted) || wanted->draft->nest->loop_count > FULL_LOOPS) return false;
+        if (is_revisited(f, node, wanted)) return false;
         if (kind == CLASS_REDUCTION && !can_inline_reduction(node, wanted)) return false;
     }
     return true;
@@ -95,7 +112,7 @@ static void visit(fuser *f, const pli_value *node) {
         lower_epilogue(f, node, state->demands.items[0]->draft, state->demands.items[0]->element);
         return;
     }
-    if (def_of(node)->kind == CLASS_SCALAR || (!state->memory && can_inline(state, node))) {
+    if (def_of(node)->kind == CLASS_SCALAR || (!state->memory && can_inline(f, state, node))) {
         for (int i = 0; i < state->demands.count; i++)
             lower_inline(f, node, state->demands.items[i]);
         if (state->memory) lower_to_buffer(f, node);

@@ -55,13 +55,12 @@ static pli_value *simplify_view(pli_value *node) {
     return pli_permute(x->args[0], node->rank, axes);
 }
 
-/* An epilogue must have its product's shape, so a cast to 16 bits goes before a split of an axis,
- * such as that of a projection into heads. */
+/* A cast to 16 bits goes before a reshape, so that its nest has the shape of what it computes. It
+ * can then be an epilogue before a split into heads, or hoist a head's norm before a merge. */
 static pli_value *simplify_cast(pli_value *node) {
     const pli_value *x = node->args[0];
     if (widens(x)) return pli_cast(x->args[0], node->dtype);
-    if (!dtype_is_half(node->dtype) || x->op != OP_reshape || x->rank <= x->args[0]->rank)
-        return node;
+    if (!dtype_is_half(node->dtype) || x->op != OP_reshape) return node;
     pli_value *narrow = pli_cast(x->args[0], node->dtype);
     return narrow ? reshape_to(narrow, x->rank, x->shape) : NULL;
 }

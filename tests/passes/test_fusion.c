@@ -54,6 +54,15 @@ RIG_TEST(costly_work_is_not_repeated_by_a_broadcast) {
     assert_int_equal(steps_for(r, pli_sub(x, pli_mean(x, 0))), 2);
 }
 
+RIG_TEST(the_norm_of_a_head_is_not_repeated_for_each_of_its_elements) {
+    for (int casts = 0; casts < 2; casts++) {
+        pli_value *x = pli_input(rig_graph(r), "x", "f32[n,4,16]");
+        pli_value *flat = pli_flatten(pli_rms_norm(x, NULL, 1e-5), 1, 2);
+        flat = casts ? pli_cast(flat, PLI_BF16) : pli_add(flat, weight(x, "bias", "f32[64]"));
+        assert_int_equal(steps_for(r, flat), casts ? 1 : 2);
+    }
+}
+
 RIG_TEST(sums_of_whole_tensors_share_kernels) {
     enum { TENSORS = 12 };
     pli_value *total = pli_float(g, 0);
@@ -135,6 +144,7 @@ int main(void) {
         ON(INTERPRETER, views_and_gathers_cost_no_thunk),
         ON(INTERPRETER, a_matmul_takes_its_readers_as_an_epilogue),
         ON(INTERPRETER, costly_work_is_not_repeated_by_a_broadcast),
+        ON(INTERPRETER, the_norm_of_a_head_is_not_repeated_for_each_of_its_elements),
         ON(NATIVE, sums_of_whole_tensors_share_kernels),
         ON(NATIVE, depth_adds_no_kernels_and_no_scratch),
         ON(NATIVE, a_very_long_chain_is_cut_into_kernels),
