@@ -24,6 +24,7 @@ enum {
     SPLIT_NC = 1024,          /* NC when the depth is split */
     ROW_PADDING = 16,         /* spreads rows of sums over cache sets */
     STREAMED_ROWS = 3,        /* with more rows, it pays to unpack quantised weights */
+    IN_PLACE_ROWS = 128,      /* and with more than these, to pack bf16 ones */
     STAGED_DEPTH = 256,
     PACK_TASK_ELEMENTS = 16 << 10,
 
@@ -203,25 +204,43 @@ static void integer_chunk(const packed_job *job, const panel_task *t, int64_t k,
         t->stride, k > 0, panel + panel_bytes(format, end), panel_bytes(format, job->chunk_depth)});
 }
 
+/* Whether the unit reads a piece of bf16 panel faster as it is than after packing it. */
+static bool unit_reads_in_place(const matrix_unit *unit, const panel_task *t, const matrix *piece) {
+    return unit->multiply_in_place && t->rows <= IN_PLACE_ROWS && has_dense_panels(t->right) &&
+           piece->dtype == PLI_BF16 && piece->columns == PANEL && piece->rows % UNIT_DEPTH == 0;
+}
+
 static void unit_chunk(const packed_job *job, const panel_task *t, int64_t k, int64_t end) {
     const isa *set = job->cpu->isa;
     uint16_t *packed = (uint16_t *)(void *)t->buffer;
     _Alignas(CACHE_LINE) float square[PANEL * PANEL];
     prefetch_list next = {.count = 0};
+    unit_product product = {t->rows,
+                            round_up(end - k, UNIT_DEPTH),
+                            (const uint16_t *)(void *)left_at(job, t->row, k),
+                            tile_bytes(job) / (int64_t)sizeof(uint16_t),
+                            packed,
+                            t->sums,
+                            t->stride,
+                            k > 0,
+                            &next};
     for (int64_t at = k, offset = batch_offset(t->right, job->batch); at < end;) {
         const matrix piece = right_piece(set, t->right, offset, at, end, t->column, square);
         const int64_t bytes = piece.rows * PANEL * element_bytes(piece.dtype);
         if (has_dense_panels(t->right))
             next = (prefetch_list){{(const char *)piece.data + bytes}, 1, .bytes = bytes};
+        if (unit_reads_in_place(set->unit, t, &piece)) { /* and so the piece is the whole chunk */
+            product.right = piece.data;
+            set->unit->multiply_in_place(&product, PANEL);
+            return;
+        }
         /* With few rows, most of the time goes to packing. */
         set->unit->pack_right(packed + (at - k) * PANEL, &piece,
                               next.count && t->rows <= UNIT_ROWS ? &next : NULL);
         at += piece.rows;
     }
-    set->unit->multiply(&(unit_product){
-        t->rows, round_up(end - k, UNIT_DEPTH), (const uint16_t *)(void *)left_at(job, t->row, k),
-        tile_bytes(job) / (int64_t)sizeof(uint16_t), packed, t->sums, t->stride, k > 0,
-        next.count && t->rows > UNIT_ROWS ? &next : NULL});
+    if (!next.count || t->rows <= UNIT_ROWS) product.prefetch = NULL;
+    set->unit->multiply(&product);
 }
 
 /* With at most UNIT_ROWS rows, the matrix unit can take bf16 panels as they stream from memory. */
@@ -322,7 +341,8 @@ static void choose_parts(packed_job *job) {
     int64_t tasks = wanted_tasks(job);
     if (work < (double)(tasks * TASK_WEIGHTS)) tasks = int_max(1, (int64_t)(work / TASK_WEIGHTS));
     if (tasks > job->threads) tasks -= tasks % job->threads;
-    job->row_parts = int_min(ceil_div(tasks, panels), ceil_div(job->rows, job->tile_rows));
+    job->row_parts =
+        int_max(1, int_min(ceil_div(tasks, panels), ceil_div(job->rows, job->tile_rows)));
     job->column_parts = int_min(ceil_div(tasks, job->row_parts), panels);
 }
 

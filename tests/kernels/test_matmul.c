@@ -301,6 +301,32 @@ TEST(owned_and_borrowed_weights_give_the_bits_of_an_input) {
     }
 }
 
+/* As the rows grow, a matrix unit streams the panels, reads them in place, packs them, and then
+ * gives each thread rows of its own. */
+TEST(a_row_of_bf16_has_the_same_bits_however_a_stored_weight_is_read) {
+    enum { ROWS = 390, DEPTH = 550, COLUMNS = 135 };
+    static const int64_t counts[] = {1, 7, 16, 17, 43, 129};
+    const array x = array_random(PLI_BF16, SHAPE(ROWS, DEPTH)),
+                weight = array_random(PLI_BF16, SHAPE(DEPTH, COLUMNS));
+    pli_graph *g = pli_graph_new();
+    pli_program *program = compile(
+        g, pli_matmul_bf16(pli_input(g, "x", "bf16[m, 550]"), pli_state(g, "w", "bf16[550, 135]")));
+    store_weight(&weight, false);
+    const array whole = run(program, ARRAYS(x));
+    for (int i = 0; i < LENGTH_OF(counts); i++) {
+        const int64_t first = ROWS - counts[i];
+        const array some = array_of(PLI_BF16, array_at(&x, first * DEPTH), SHAPE(counts[i], DEPTH)),
+                    part = run(program, ARRAYS(some));
+        if (counts[i] <= 7) {
+            product expected = product_of(&some, &weight);
+            assert_product_at(&part, 0, &expected);
+        }
+        if (!array_is_part_of(&part, &whole, first * COLUMNS))
+            fail_msg("%d rows have other bits alone", (int)counts[i]);
+    }
+    arrays_free();
+}
+
 TEST(programs_may_read_one_weight_along_different_axes) {
     pli_program *programs[] = {compile_with_weight(PLI_BF16, "[70, 45]", PLAIN),
                                compile_with_weight(PLI_BF16, "[70, 45]", TRANSPOSED)};
@@ -434,6 +460,7 @@ int main(void) {
         cmocka_unit_test(batch_axes_broadcast),
         cmocka_unit_test(a_batch_times_one_matrix_has_the_bits_of_its_rows),
         cmocka_unit_test(owned_and_borrowed_weights_give_the_bits_of_an_input),
+        cmocka_unit_test(a_row_of_bf16_has_the_same_bits_however_a_stored_weight_is_read),
         cmocka_unit_test(programs_may_read_one_weight_along_different_axes),
         cmocka_unit_test(a_stored_weight_may_change_its_first_size),
         cmocka_unit_test(a_tied_weight_is_both_gathered_and_multiplied),
