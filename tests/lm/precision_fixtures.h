@@ -101,8 +101,10 @@ static inline pli_model *load_quantized(const char *wide, pli_quantization type,
  * goes back to the default. *place starts as 0. */
 static inline bool next_isa(int *place) {
     while (all_isas[*place]) {
-        setenv("PLIANT_ISA", all_isas[(*place)++]->name, 1);
-        if (pli_isa()) return true;
+        const isa *set = all_isas[(*place)++];
+        if (set->supported && !set->supported()) continue;
+        setenv("PLIANT_ISA", set->name, 1);
+        return true;
     }
     unsetenv("PLIANT_ISA");
     return false;
