@@ -66,7 +66,8 @@ def write(path: Path, _task: Task, folder: Path, weights: str) -> None:
 
     path.mkdir()
     if weights == "f32":
-        return onnx.save(Builder(folder).model(), path / "model.onnx")
+        onnx.save(Builder(folder).model(), path / "model.onnx")
+        return
     logging.disable(logging.WARNING)  # it advises the fusions that this graph already has
     quantize_dynamic(
         Builder(folder).model(),

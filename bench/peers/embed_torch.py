@@ -20,7 +20,7 @@ def write_reference(path: Path, task: Task, folder: Path) -> None:
     np.save(path, [(x if task.reranks else x.mean(0)).numpy() for x in results])
 
 
-class Trunk(torch.nn.Module):
+class Trunk(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, folder: Path, weights: str) -> None:
         super().__init__()
         self.bert = pytorch.load_model(folder, weights, "AutoModel").eval().requires_grad_(False)
