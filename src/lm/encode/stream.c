@@ -29,8 +29,7 @@ typedef struct {
     pli_data *data;
     thread_pool *pool;
     pli_throughput *work;
-    bool runs_alone;                       /* each thread may run steps of its own, ... */
-    pli_runner *runners[POOL_MAX_THREADS]; /* ... on a runner that is made when it first does */
+    bool runs_alone; /* each thread may run steps of its own */
 
     waiting_record *records;
     encoder_row *rows; /* one for each record */
@@ -219,11 +218,15 @@ static pli_status list_steps(step_queue *queue, size_t first) {
     return PLI_OK;
 }
 
-static pli_status start_runners(stream *self) {
-    for (int i = 0; i < pool_threads(self->pool) && !self->runners[i]; i++) {
+static pli_status start_runners(pli_model *model) {
+    while (model->thread_runners.count < pli_runner_threads(model->runner)) {
         pli_runner_options options = {.size = sizeof options, .threads = 1};
-        if (!(self->runners[i] = pli_runner_new(&options))) return pli_last_status();
-        TRY(pli_runner_attach(self->runners[i], self->model->weights.store));
+        pli_runner *runner = pli_runner_new(&options);
+        if (!runner || pli_runner_attach(runner, model->weights.store) != PLI_OK ||
+            !VEC_PUSH(&model->memory, &model->thread_runners, runner)) {
+            pli_runner_free(runner);
+            return pli_last_status();
+        }
     }
     return PLI_OK;
 }
@@ -239,9 +242,10 @@ static void finish_done_steps(step_queue *queue) {
 static void queue_task(void *context, int64_t task, int thread) {
     (void)task;
     step_queue *queue = context;
+    pli_runner *runner = queue->self->model->thread_runners.items[thread];
     for (size_t index; (index = queue->next++) < queue->count;) {
         step *one = &queue->steps[index];
-        one->is_done = compute(queue->self, queue->self->runners[thread], one) == PLI_OK;
+        one->is_done = compute(queue->self, runner, one) == PLI_OK;
         if (!one->is_done) queue->next = queue->count;
         if (thread == 0) finish_done_steps(queue);
     }
@@ -252,7 +256,7 @@ static void queue_task(void *context, int64_t task, int thread) {
 static pli_status run_steps_alone(stream *self, size_t *first) {
     step_queue queue = {.self = self};
     queue.status = list_steps(&queue, *first);
-    if (queue.status == PLI_OK && queue.count) queue.status = start_runners(self);
+    if (queue.status == PLI_OK && queue.count) queue.status = start_runners(self->model);
     if (queue.status == PLI_OK && queue.count) {
         double start = clock_seconds();
         pool_run(self->pool, pool_threads(self->pool), queue_task, &queue);
@@ -307,7 +311,6 @@ pli_status stream_run(pli_model *model, pli_data *data, const stream_plan *plan,
     drop(&self, 0, self.count);
     mem_free(self.records);
     mem_free(self.rows);
-    for (int i = 0; i < pool_threads(self.pool); i++) pli_runner_free(self.runners[i]);
     pool_free(self.pool);
     return status;
 }

@@ -197,6 +197,8 @@ pli_model *pli_model_define(const pli_model_definition *definition, const char *
 void pli_model_free(pli_model *model) {
     if (!model) return;
     pli_runner_free(model->runner);
+    for (int i = 0; i < model->thread_runners.count; i++)
+        pli_runner_free(model->thread_runners.items[i]);
     model_forget_program(model);
     pli_kv_cache_free(model->cache);
     weight_table_free(&model->weights);

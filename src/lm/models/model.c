@@ -128,6 +128,13 @@ const pli_tokenizer *pli_model_tokenizer(const pli_model *model) {
     return held_error_raise(&model->no_tokenizer) == PLI_OK ? model->tokenizer : NULL;
 }
 
+static int64_t scratch_bytes(const pli_model *model) {
+    int64_t bytes = pli_runner_scratch_bytes(model->runner);
+    for (int i = 0; i < model->thread_runners.count; i++)
+        bytes += pli_runner_scratch_bytes(model->thread_runners.items[i]);
+    return bytes;
+}
+
 pli_status pli_model_get_info(const pli_model *model, pli_model_info *info) {
     if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_get_info: the model is NULL");
     pli_kv_cache_info cache = {.size = sizeof cache};
@@ -145,7 +152,7 @@ pli_status pli_model_get_info(const pli_model *model, pli_model_info *info) {
         .threads = pli_runner_threads(model->runner),
         .weight_bytes = pli_store_bytes(model->weights.store),
         .cache_bytes = cache.bytes,
-        .scratch_bytes = pli_runner_scratch_bytes(model->runner),
+        .scratch_bytes = scratch_bytes(model),
         .adapter_parameters = weight_table_adapter_parameters(&model->weights),
     };
     return options_write(info, &ours, sizeof ours, "pli_model_info");

@@ -54,6 +54,7 @@ struct pli_model {
     pli_program *program;                         /* NULL until it is needed */
     pli_program *encoder_programs[ENCODER_HEADS]; /* likewise */
     pli_runner *runner;
+    VEC(pli_runner *) thread_runners; /* of one thread each, for steps that run side by side */
 
     bool changed;            /* the weights are no longer those of `folder` */
     bool has_new_end_tokens; /* generation_file has some that the files lack */
