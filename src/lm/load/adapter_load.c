@@ -28,7 +28,7 @@ static pli_status take_task(pli_model *model, settings_file *config, const char 
     char path[PATH_MAX];
     int labels;
     TRY(find_tensors(folder, path));
-    TRY(peft_tensors_count_labels(path, &labels));
+    TRY(peft_tensors_count_labels(path, model->config.width, &labels));
     TRY(new_task_drop_heads(model));
     return new_task_add_classifier(model, labels, 0);
 }

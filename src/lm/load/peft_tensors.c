@@ -252,7 +252,7 @@ pli_status peft_tensors_read(pli_model *model, const char *path) {
     return status;
 }
 
-pli_status peft_tensors_count_labels(const char *path, int *labels) {
+pli_status peft_tensors_count_labels(const char *path, int width, int *labels) {
     static const char *const keys[] = {"base_model.model.classifier.weight",
                                        "base_model.model.classifier.out_proj.weight",
                                        "base_model.model.score.weight"};
@@ -264,10 +264,12 @@ pli_status peft_tensors_count_labels(const char *path, int *labels) {
     pli_tensor view = {0};
     pli_status status =
         pli_tensor_file_has(file, key) ? pli_tensor_file_get(file, key, &view) : PLI_OK;
-    bool is_matrix = view.rank == 2 && view.shape[0] >= 1 && view.shape[0] <= INT32_MAX;
+    bool is_matrix = view.rank == 2 && view.shape[0] >= 1 && view.shape[0] <= INT32_MAX &&
+                     view.shape[1] == width;
     *labels = is_matrix ? (int)view.shape[0] : 0;
     pli_tensor_file_free(file);
     if (status != PLI_OK || is_matrix) return status;
     return FAIL(PLI_ERROR_FORMAT,
-                "%s has no classifier's last layer, which its task_type SEQ_CLS needs", path);
+                "%s has no classifier's last layer of %d inputs, which its task_type SEQ_CLS needs",
+                path, width);
 }

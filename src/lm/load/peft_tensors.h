@@ -8,7 +8,7 @@
  * vocabulary. After a failure, remove what there is of the adapter. */
 pli_status peft_tensors_read(pli_model *model, const char *path);
 
-/* The outputs of the classifier's last layer, as the file has it. */
-pli_status peft_tensors_count_labels(const char *path, int *labels);
+/* The outputs of the classifier's last layer, as the file has it for a model of this width. */
+pli_status peft_tensors_count_labels(const char *path, int width, int *labels);
 
 #endif
