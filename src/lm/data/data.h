@@ -22,7 +22,7 @@ typedef struct {
 } record_outline;
 
 /* Looks at the next record, and leaves it to be read. `for_decoder` keeps data_next possible, and
- * gives only has_positive, for a record that data_next would refuse. */
+ * sets has_positive only for a record that data_next would refuse. */
 pli_status data_peek(pli_data *data, bool for_decoder, record_outline *outline);
 
 /* Whether the next record may be long in coming, since a pipe has nothing more for now. */

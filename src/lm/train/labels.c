@@ -7,6 +7,7 @@
 #include "lm/data/data.h"
 #include "lm/load/new_task.h"
 
+#include <ctype.h>
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -143,6 +144,46 @@ static pli_status collect_names(label_scheme *scheme, const text_record *records
     return PLI_OK;
 }
 
+/* Whether a name is a number with a decimal comma. */
+static bool has_decimal_comma(const char *name) {
+    const char *comma = name ? name + strspn(name, "-0123456789") : "";
+    return *comma == ',' && comma > name && is_whole_number(comma + 1);
+}
+
+/* One "n/a" among real numbers would otherwise make a class of each. */
+static pli_status check_are_classes(const pli_data *data, const text_record *records, size_t count,
+                                    label_survey all) {
+    for (const text_record *record = records; record < records + count; record++) {
+        if (!isnan(number_of(record->label))) continue;
+        if (!all.any_real && !has_decimal_comma(json_string_value(record->label))) continue;
+        pli_fail(PLI_ERROR_FORMAT,
+                 "the labels look like real numbers, but %s is not one; correct it, or take them "
+                 "all as names (--problem-type single-label)",
+                 json_text_describe(record->label).text);
+        return data_blame_record(data, record, PLI_ERROR_FORMAT);
+    }
+    return PLI_OK;
+}
+
+/* Such names may be meant to differ, as "US" and "us" are, but more often one is mistyped. */
+static pli_status warn_of_near_twins(label_scheme *scheme, const pli_data *data) {
+    map seen = {0};
+    for (int i = 0; i < scheme->names.count; i++) {
+        char *key = arena_string(&scheme->memory, scheme->names.items[i]);
+        if (!key) return PLI_ERROR_MEMORY;
+        size_t length = 0;
+        for (const char *byte = key; *byte; byte++)
+            if (!isspace((uint8_t)*byte)) key[length++] = (char)tolower((uint8_t)*byte);
+        const char **twin = map_get(&seen, key, length);
+        if (twin)
+            pli_report(PLI_LOG_WARNING, "%s: \"%.100s\" and \"%.100s\" are taken as two labels",
+                       data_name(data), *twin, scheme->names.items[i]);
+        if (!map_put(&seen, &scheme->memory, key, length, &scheme->names.items[i]))
+            return PLI_ERROR_MEMORY;
+    }
+    return PLI_OK;
+}
+
 pli_status label_scheme_make(label_scheme *scheme, const pli_model *model, pli_problem_type problem,
                              const pli_data *data, const text_record *records, size_t count) {
     int labels = model->config.task == TASK_CLASSIFIER ? model->config.labels : 0;
@@ -151,7 +192,10 @@ pli_status label_scheme_make(label_scheme *scheme, const pli_model *model, pli_p
     scheme->problem = problem ? problem : usual_problem(all, labels);
     scheme->dense = is_dense(all, scheme->problem, item_count(records->label));
     for (int i = 0; i < labels; i++) TRY(add_name(scheme, model->sentence.labels.items[i]));
+    if (!labels && !problem && scheme->problem == PLI_PROBLEM_SINGLE_LABEL)
+        TRY(check_are_classes(data, records, count, all));
     if (!labels) TRY(collect_names(scheme, records, count));
+    if (!labels) TRY(warn_of_near_twins(scheme, data));
     scheme->indexed = true;
     for (int i = scheme->names.count - 1; i >= 0; i--) {
         const char **name = &scheme->names.items[i];

@@ -19,14 +19,16 @@ static pli_status infer(pli_train_task *task, const pli_model *model, pli_data *
     bool generates = model->config.task == TASK_LANGUAGE_MODEL;
     record_outline first;
     TRY(data_peek(data, generates, &first));
-    if (first.has_positive)
+    bool has_head = model->config.task == TASK_CLASSIFIER;
+    bool matches = first.has_positive
+                       ? !(has_head && first.has_label)
+                       : first.has_pair && !first.has_label && !generates && !has_head;
+    if (matches)
         *task = PLI_TRAIN_EMBEDDER;
     else if (generates)
         *task = PLI_TRAIN_LANGUAGE_MODEL;
-    else if (first.has_label || !first.has_text || model->config.task == TASK_CLASSIFIER)
+    else if (first.has_label || !first.has_text || has_head)
         *task = PLI_TRAIN_CLASSIFIER;
-    else if (first.has_pair)
-        *task = PLI_TRAIN_EMBEDDER;
     else
         return FAIL(PLI_ERROR_ARGUMENT,
                     "%s: this %s model cannot predict tokens, so its records need a \"label\", or "

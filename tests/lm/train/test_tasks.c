@@ -168,6 +168,8 @@ TEST(records_and_options_that_do_not_fit_are_refused_and_change_nothing) {
         {"text\na\n", "need a \"label\", or an \"anchor\" and a \"positive\"", {0}},
         {"text,label\na,x\nb,\n", "data.csv:3: the record has no \"label\"", {0}},
         {"text,label\na,x\nb,x\n", "only the label \"x\"", {.adapter = &lora}},
+        {"text,label\na,0.5\nb,n/a\n", "data.csv:3: the labels look like real numbers", {0}},
+        {"text;label\na;1\nb;0,5\n", "but \"0,5\" is not one", {0}},
         {"{'text': 'a', 'label': {}}", "data.jsonl:1: a label must be a name or a", {0}},
         {"{'text': 'a', 'label': [0.5, 2]}", "must be a number from 0 to 1, not 2", {0}},
         {"{'text': 'a', 'label': [0.5, 1]}\n{'text': 'a', 'label': [1]}",
@@ -202,7 +204,8 @@ TEST(a_head_keeps_its_labels) {
         "data.csv:3: the label \"perhaps\" is none of the model's 3, which are \"no\", ");
     assert_refused(model, "text,label\na,3\n", TINY_OPTIONS(0), "the label \"3\" is none");
     assert_refused(model, MATCHES, TINY_OPTIONS(0), "the model is a classifier");
-    const char *texts[] = {"text,label\na,yes\nb c,no\n", "text,label\na,2\nb c,0\n"};
+    const char *texts[] = {"query,positive,label\na,d,yes\nb c,e,no\n",
+                           "text,text_pair,label\na,d,2\nb c,e,0\n"};
     tiny_run runs[2];
     for (int i = 0; i < 2; i++) {
         runs[i] = tiny_train(model, data_of(texts[i]),
