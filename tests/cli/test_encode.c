@@ -113,6 +113,20 @@ TEST(wrong_usage_and_the_wrong_model_are_named) {
     assert_fails(PLIANT("generate", embedder, "--prompt", "a"), 1, "is an encoder");
 }
 
+TEST(an_encoder_is_explained_but_not_exported) {
+    assert_int_equal(PLIANT("explain", embedder, "--json", "--context", "8"), 0);
+    assert_true(summary_number("outputs_bytes") == 4 * TINY_ENCODER_WIDTH);
+    double one = summary_number("scratch_bytes");
+    assert_int_equal(PLIANT("explain", embedder, "--json", "--context", "8", "--batch-size", "50"),
+                     0);
+    assert_true(summary_number("scratch_bytes") > 10 * one);
+    assert_int_equal(PLIANT("explain", classifier, "--json", "--context", "40", "--budget", "8M"),
+                     0);
+    assert_in_range(summary_number("largest"), 2, (8 << 20) / (40 * 4 * TINY_ENCODER_WIDTH));
+    const char *path = testing_write(testing_folder(), "out.c", "", 0);
+    assert_fails(PLIANT("export", embedder, "--out", path), 1, "exporting an encoder");
+}
+
 /* A command whose standard input and output are pipes. */
 typedef struct {
     pid_t id;
@@ -211,6 +225,7 @@ int main(void) {
         cmocka_unit_test(a_refusal_leaves_the_old_file_and_no_other),
         cmocka_unit_test(rerank_and_classify_print_their_keys),
         cmocka_unit_test(wrong_usage_and_the_wrong_model_are_named),
+        cmocka_unit_test(an_encoder_is_explained_but_not_exported),
         cmocka_unit_test(a_pipe_gets_each_answer_before_it_gives_the_next_text),
         cmocka_unit_test(an_interrupt_or_a_pipe_gets_no_npy_file),
         cmocka_unit_test(a_hundred_thousand_texts_take_no_more_memory_than_a_thousand),

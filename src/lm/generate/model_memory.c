@@ -13,8 +13,23 @@ typedef struct {
     pli_model_sizes sizes;
 } estimate;
 
+/* An encoder has no cache, and runs all its rows whole in one step. */
+static pli_status measure_encoder(const estimate *e, pli_memory_need *need) {
+    const pli_symbol_value symbols[] = {{"tokens", e->sizes.rows * e->sizes.length},
+                                        {"rows", e->sizes.rows}};
+    pli_call_sizes call = {sizeof call, COUNT_OF(symbols), symbols,
+                           pli_runner_threads(e->model->runner)};
+    TRY(pli_explanation_memory(e->explanation, &call, need));
+    int64_t states = pli_store_bytes(e->model->weights.store);
+    need->total += states - need->states;
+    need->states = states;
+    return PLI_OK;
+}
+
 /* Measures the batch's largest step: a full budget of prefill tokens, plus rows that decode. */
 static pli_status measure(const estimate *e, pli_memory_need *need) {
+    *need = (pli_memory_need){.size = sizeof *need};
+    if (e->model->config.task != TASK_LANGUAGE_MODEL) return measure_encoder(e, need);
     int64_t rows = e->sizes.rows, chunk = e->sizes.chunk;
     int64_t tokens = int_min(rows * int_min(e->sizes.length, chunk),
                              (int64_t)batch_prompt_tokens(e->sizes.chunk) + rows - 1);
@@ -22,7 +37,6 @@ static pli_status measure(const estimate *e, pli_memory_need *need) {
         {"tokens", tokens}, {"offsets", rows + 1}, {"wanted", rows}, {"kv_rows", rows}};
     pli_call_sizes call = {sizeof call, COUNT_OF(symbols), symbols,
                            pli_runner_threads(e->model->runner)};
-    *need = (pli_memory_need){.size = sizeof *need};
     TRY(pli_explanation_memory(e->explanation, &call, need));
     pli_kv_sizes held = {sizeof held, rows, e->sizes.length, chunk, PREFIX_SNAPSHOTS};
     int64_t states;
@@ -35,7 +49,6 @@ static pli_status measure(const estimate *e, pli_memory_need *need) {
 
 static pli_status begin(estimate *e, const pli_model_sizes *sizes, int unknowns) {
     if (!e->model) return FAIL(PLI_ERROR_ARGUMENT, "the model is NULL");
-    TRY(model_check_language_model(e->model));
     pli_model_sizes *own = &e->sizes;
     TRY(options_read(own, sizeof *own, sizes, "pli_model_sizes"));
     if (own->rows < 0 || own->rows > INT32_MAX || !own->rows + !own->length != unknowns)

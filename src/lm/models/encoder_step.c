@@ -32,7 +32,7 @@ static pli_value *score_by_token(const network *net, const sentence_config *sent
     return pli_sub(score, columns_of(logits, sentence->false_token, 1));
 }
 
-static void build_graph(pli_graph *graph, pli_model *model, encoder_head head) {
+void encoder_step_build_graph(pli_graph *graph, pli_model *model, encoder_head head) {
     pli_value *in[INPUTS];
     pli_symbol(graph, "rows", 0, INT32_MAX, 1);
     for (int i = 0; i < INPUTS; i++) in[i] = pli_input(graph, inputs[i].name, inputs[i].type);
@@ -57,7 +57,7 @@ pli_status encoder_step_prepare(pli_model *model, encoder_head head) {
         TRY(arithmetic_apply(model));
         pli_graph *graph = pli_graph_new();
         if (!graph) return pli_last_status();
-        build_graph(graph, model, head);
+        encoder_step_build_graph(graph, model, head);
         *program = pli_compile(graph, &model->compile);
         pli_graph_free(graph);
     }

@@ -7,7 +7,10 @@
 /* The head that a model is published for. */
 encoder_head encoder_usual_head(const pli_model *model);
 
-/* Compiles a head's program, unless that has been done. */
+/* Builds a head's program in an empty graph. Its symbols are `tokens` and `rows`. */
+void encoder_step_build_graph(pli_graph *graph, pli_model *model, encoder_head head);
+
+/* Compiles it, unless that has been done. */
 pli_status encoder_step_prepare(pli_model *model, encoder_head head);
 
 /* Starts as {0}. */

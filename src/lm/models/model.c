@@ -40,9 +40,11 @@ pli_status model_check_language_model(const pli_model *model) {
 
 pli_graph *pli_model_graph(pli_model *model) {
     if (!model) pli_fail(PLI_ERROR_ARGUMENT, "pli_model_graph: the model is NULL");
-    pli_graph *graph =
-        model && model_check_language_model(model) == PLI_OK ? pli_graph_new() : NULL;
-    if (graph) step_build_graph(graph, model);
+    bool encodes = model && model->config.task != TASK_LANGUAGE_MODEL;
+    if (encodes && held_error_raise(&model->sentence.unusable) != PLI_OK) return NULL;
+    pli_graph *graph = model ? pli_graph_new() : NULL;
+    if (graph && encodes) encoder_step_build_graph(graph, model, encoder_usual_head(model));
+    if (graph && !encodes) step_build_graph(graph, model);
     return graph;
 }
 

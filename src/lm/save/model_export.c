@@ -57,6 +57,9 @@ static char *label_of(const pli_model *model, pli_compute compute) {
 pli_status pli_model_export(pli_model *model, const char *path, const pli_export_options *options) {
     pli_export_options chosen;
     TRY(model_check_idle(model, "pli_model_export"));
+    if (model->config.task != TASK_LANGUAGE_MODEL)
+        return FAIL(PLI_ERROR_UNSUPPORTED,
+                    "exporting an encoder or a classifier is not implemented");
     TRY(options_read(&chosen, sizeof chosen, options, "pli_export_options"));
     if (chosen.label) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_export writes its own label");
     if (pli_model_has_file(model->folder, path, false))
