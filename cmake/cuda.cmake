@@ -3,7 +3,7 @@
 file(GLOB kernel_files CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR}/src ${PROJECT_SOURCE_DIR}/src/emit/cuda/*.cuh)
 set(header_names "")
 set(header_texts "")
-foreach(header base/scalar.h kernels/kernel_ops.h kernels/recurrent_ops.h kernels/quantized.h
+foreach(header base/scalar.h kernels/kernel_ops.h kernels/quantized.h
                runtime/cuda/arguments.h ${kernel_files})
   file(READ ${PROJECT_SOURCE_DIR}/src/${header} bytes HEX)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/${header})

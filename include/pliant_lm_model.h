@@ -87,7 +87,8 @@ typedef struct {
 PLI_API pli_model *pli_model_load(const char *folder, const pli_model_options *options);
 PLI_API void pli_model_free(pli_model *model);
 
-/* Compiles the program that generates and scores, which the first such call does otherwise. */
+/* Compiles the program that generates and scores, or an encoder's, which the first such call does
+ * otherwise. */
 PLI_API pli_status pli_model_prepare(pli_model *model);
 
 /* Writes the weights as they are now, the configuration and the tokenizer's files to a folder, made

@@ -20,7 +20,7 @@ LIBRARY_HEADERS = {"nn": NN_HEADERS, "lm": [*NN_HEADERS, "include/pliant_lm.h"]}
 # Within a library, too, each folder may use those before it.
 NN_LAYERS = ["files", "layers", "kv", "distributed/mpi", "distributed", "train"]
 LM_LAYERS = ["common", "fields", "text/template", "text/tokenizer", "text/chat", "hub"]
-LM_LAYERS += ["data/readers", "data/layouts", "data", "models", "models/families"]
+LM_LAYERS += ["data/readers", "data/layouts", "data", "network", "network/families", "models"]
 LM_LAYERS += ["load/gguf", "load/gguf/architectures", "load", "save"]
 LM_LAYERS += ["generate", "encode", "train"]
 LIBRARY_LAYERS = {"nn": NN_LAYERS, "lm": LM_LAYERS}

@@ -1,5 +1,5 @@
 /* Linear attention and its backward op: shape inference, gradients and the constructor. The
- * operands are listed in kernels/recurrent_ops.h. */
+ * operands are listed in kernels/kernel_ops.h. */
 #include "graph/linear_attention.h"
 
 #include "base/memory.h"

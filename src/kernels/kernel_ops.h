@@ -4,8 +4,6 @@
 #ifndef PLIANT_KERNELS_KERNEL_OPS_H
 #define PLIANT_KERNELS_KERNEL_OPS_H
 
-#include "kernels/recurrent_ops.h"
-
 #include <stdint.h>
 
 /* A row needs op_NAME in src/graph and NAME_on_cpu in this folder. Exports store an op's place in
@@ -23,7 +21,8 @@
     X(group_by,           1,                           GROUP_BY_ATTRS,  GROUP_BY_RESULTS) \
     X(grouped_matmul,     GROUPED_OPERANDS,            GROUPED_ATTRS,   1) \
     X(grouped_outer,      GROUPED_OPERANDS,            0,               1) \
-    RECURRENT_OPS(X)
+    X(linear_attention,   SCAN_OPERANDS,               0,               SCAN_RESULTS) \
+    X(linear_attention_backward, SCAN_BACKWARD_OPERANDS, SCAN_BACKWARD_ATTRS, SCAN_GRADIENTS)
 // clang-format on
 
 /* ---- Attention ---- */
@@ -157,6 +156,43 @@ enum {
  *   grouped_outer             [rows, out]  [rows, in]          [groups * out, in] */
 enum { GROUPED_LEFT, GROUPED_RIGHT, GROUPED_OFFSETS /* i64 [groups + 1] */, GROUPED_OPERANDS };
 enum { GROUPED_BACKWARD, GROUPED_ATTRS };
+
+/* ---- Linear attention, whose kernels are scans over each row's tokens ---- */
+
+enum {
+    SCAN_QUERIES,     /* [tokens, key heads, dk] */
+    SCAN_KEYS,        /* the same shape */
+    SCAN_VALUES,      /* [tokens, heads, dv] */
+    SCAN_DECAY,       /* [tokens, heads]: the factor, not its logarithm */
+    SCAN_BETA,        /* the same shape; optional */
+    SCAN_STATES,      /* [rows or slots, heads, dk, dv]; optional, and updated in place */
+    SCAN_OFFSETS,     /* i64 [rows + 1] */
+    SCAN_READ_SLOTS,  /* i64 [rows], with -1 for none; optional, together with the next */
+    SCAN_WRITE_SLOTS, /* likewise */
+    SCAN_OPERANDS,
+};
+
+enum {
+    SCAN_OUTPUTS,      /* [tokens, heads, dv] */
+    SCAN_FINAL_STATES, /* [rows or slots, heads, dk, dv] */
+    SCAN_RESULTS,
+};
+
+/* The backward kernel takes no slots, but the cotangent of the result that its attribute names. Its
+ * results are the gradients of the operands up to the states. */
+enum { SCAN_COTANGENT = SCAN_OFFSETS + 1, SCAN_BACKWARD_OPERANDS };
+enum { SCAN_COTANGENT_OF, SCAN_BACKWARD_ATTRS };
+enum { SCAN_GRADIENTS = SCAN_STATES + 1 };
+
+/* Scratch memory is counted in blocks of [dk, SCAN_MAX_COLUMNS]. Each worker has one block, or in
+ * the backward kernel SCAN_BACKWARD_BLOCKS, of which there is also one for each key head and
+ * SCAN_CHUNK tokens. */
+enum {
+    SCAN_MAX_COLUMNS = 64,
+    SCAN_MAX_WORKERS = 64,
+    SCAN_CHUNK = 16,
+    SCAN_BACKWARD_BLOCKS = SCAN_CHUNK + 2,
+};
 
 /* ---- What follows from the list ---- */
 

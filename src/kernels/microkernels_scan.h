@@ -1,5 +1,5 @@
 /* The microkernels that kernels/scan_kernels.h declares. This is part of microkernels.h. */
-#include "kernels/recurrent_ops.h"
+#include "kernels/kernel_ops.h"
 #include "kernels/scan_kernels.h"
 
 /* Four vectors give enough independent sums to hide the latency of a multiply-add. */

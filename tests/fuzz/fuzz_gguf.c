@@ -4,7 +4,7 @@
 
 #include "lm/load/gguf/file.h"
 #include "lm/load/gguf/gguf_model.h"
-#include "lm/models/config.h"
+#include "lm/network/config.h"
 #include "support/gguf_text.h"
 
 static void read_files(const gguf_model *model) {

@@ -5,7 +5,7 @@
 
 #include "lm/data/layouts/texts.h"
 #include "lm/models/encoder_step.h"
-#include "lm/models/sentence.h"
+#include "lm/network/sentence.h"
 
 /* Once it is started, any number of threads may use it at once. */
 typedef struct {

@@ -4,7 +4,7 @@
 #include "base/memory.h"
 #include "lm/load/aux_files.h"
 #include "lm/load/end_tokens.h"
-#include "lm/models/custom.h"
+#include "lm/network/custom.h"
 
 pli_status defined_read_settings(pli_model *model, const model_files *files) {
     settings_file *file = &model->config_file;

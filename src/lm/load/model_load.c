@@ -8,9 +8,9 @@
 #include "lm/load/sentence_files.h"
 #include "lm/load/weights.h"
 #include "lm/models/arithmetic.h"
-#include "lm/models/custom.h"
 #include "lm/models/initial_weights.h"
 #include "lm/models/weight_formats.h"
+#include "lm/network/custom.h"
 
 #include <string.h>
 

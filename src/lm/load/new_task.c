@@ -5,8 +5,8 @@
 #include "lm/load/sentence_files.h"
 #include "lm/load/weights.h"
 #include "lm/models/adapter.h"
-#include "lm/models/heads.h"
 #include "lm/models/initial_weights.h"
+#include "lm/network/heads.h"
 #include "lm/text/tokenizer/special_tokens.h"
 
 #include <stdio.h>

@@ -3,7 +3,7 @@
 #define PLIANT_LM_LOAD_SENTENCE_FILES_H
 
 #include "lm/load/module_list.h"
-#include "lm/models/sentence.h"
+#include "lm/network/sentence.h"
 
 /* Fills an empty `sentence` from the folder's files, or else as sentence-transformers sets up a
  * plain folder. `config_file` is config.json. `needs_weights` asks that each module with weights

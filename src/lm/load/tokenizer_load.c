@@ -4,7 +4,7 @@
 #include "lm/load/base_model.h"
 #include "lm/load/gguf/gguf_model.h"
 #include "lm/load/gguf/tokenizer_files.h"
-#include "lm/models/config.h"
+#include "lm/network/config.h"
 #include "lm/text/tokenizer/loading.h"
 #include "lm/text/tokenizer/special_tokens.h"
 

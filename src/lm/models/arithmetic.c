@@ -27,7 +27,7 @@ static bool multiplies_only_bf16(const weight_table *table) {
         pli_tensor type = {0};
         pli_store_describe(table->store, weight->spec.name, &type);
         if (type.dtype != PLI_BF16 &&
-            (weight_is_adaptable(weight) || weight_is_head(table, weight)))
+            (weight_is_layer_matrix(weight) || weight_is_head(table, weight)))
             return false;
     }
     return true;

@@ -3,8 +3,8 @@
 
 #include "base/memory.h"
 #include "lm/models/arithmetic.h"
-#include "lm/models/heads.h"
-#include "lm/models/sentence.h"
+#include "lm/network/heads.h"
+#include "lm/network/sentence.h"
 
 enum { IDS, TYPES, OFFSETS, PROMPT_LENGTHS, INPUTS };
 

@@ -4,8 +4,8 @@
 
 #include "lm/common/held_error.h"
 #include "lm/models/provenance.h"
-#include "lm/models/sentence.h"
 #include "lm/models/weight_table.h"
+#include "lm/network/sentence.h"
 #include "pliant_lm.h"
 
 #include <sys/stat.h>

@@ -2,7 +2,7 @@
 #include "lm/models/step.h"
 
 #include "base/memory.h"
-#include "lm/models/heads.h"
+#include "lm/network/heads.h"
 
 enum { IDS, OFFSETS, WANTED, SCORED, TARGETS, LENGTHS, INPUTS };
 

@@ -63,7 +63,7 @@ static weight_format choose(const weight_table *table, const model_weight *weigh
     if (asked && weight->spec.role == WEIGHT_VALUES &&
         table->config->kv_heads < table->config->heads)
         return (weight_format){.quantization = FINE_FORMAT};
-    if (asked && weight_is_adaptable(weight)) return (weight_format){.quantization = asked};
+    if (asked && weight_is_layer_matrix(weight)) return (weight_format){.quantization = asked};
     /* Rounding an embedding or a head a second time would lose more, and save little. */
     if (values->quantization && (asked || !request->dtype))
         return (weight_format){.quantization = values->quantization};
@@ -104,7 +104,7 @@ static pli_weight_options options_for(const weight_table *table, const model_wei
     return (pli_weight_options){
         .size = sizeof(pli_weight_options),
         .quantization = quantization,
-        .output_axis = weight_is_adaptable(weight) && table->config->family->transposed_linear,
+        .output_axis = weight_is_layer_matrix(weight) && table->config->family->transposed_linear,
         .compute = table->request.compute == PLI_COMPUTE_F32 ? PLI_COMPUTE_F32 : PLI_COMPUTE_AUTO,
         .threads = table->request.threads};
 }
@@ -162,7 +162,7 @@ static int64_t elements_in(const weight_table *table, pli_quantization quantizat
     for (int i = 0; i < table->weights.count; i++) {
         const model_weight *weight = table->weights.items[i];
         if (weight_formats_of(table, &weight->spec).quantization == quantization)
-            count += weight_is_adaptable(weight) ? weight_elements(weight) : 1;
+            count += weight_is_layer_matrix(weight) ? weight_elements(weight) : 1;
     }
     return count;
 }

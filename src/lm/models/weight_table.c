@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 #include "base/memory.h"
-#include "lm/models/heads.h"
+#include "lm/network/heads.h"
 
 #include <inttypes.h>
 #include <stdio.h>

@@ -4,7 +4,7 @@
 #define PLIANT_LM_MODELS_WEIGHT_TABLE_H
 
 #include "base/map.h"
-#include "lm/models/network.h"
+#include "lm/network/network.h"
 
 /* LoRA adds `scale` times B [out, rank] times A [rank, in] to a weight. An embedding's inputs are
  * its rows. */
@@ -86,7 +86,7 @@ int64_t weight_table_adapter_parameters(const weight_table *table); /* 0 with no
 weight_source weight_table_source(weight_table *table);
 
 /* Whether it is one of the layers' large matrices, which quantising is for. */
-static inline bool weight_is_adaptable(const model_weight *weight) {
+static inline bool weight_is_layer_matrix(const model_weight *weight) {
     weight_role role = weight->spec.role;
     return role == WEIGHT_LINEAR || role == WEIGHT_RESIDUAL || role == WEIGHT_VALUES ||
            role == WEIGHT_EXPERTS;
@@ -95,7 +95,7 @@ static inline bool weight_is_adaptable(const model_weight *weight) {
 /* Whether "all-linear" names it. */
 static inline bool weight_is_linear(const model_weight *weight) {
     weight_role role = weight->spec.role;
-    return role == WEIGHT_DENSE || (role != WEIGHT_EXPERTS && weight_is_adaptable(weight));
+    return role == WEIGHT_DENSE || (role != WEIGHT_EXPERTS && weight_is_layer_matrix(weight));
 }
 
 static inline bool weight_is_looked_up(const model_weight *weight) {
@@ -123,8 +123,8 @@ const model_weight *weight_table_main(const weight_table *table, const model_wei
 
 /* Whether a matrix is held as [in, out]. */
 static inline bool weight_is_transposed(const weight_table *table, const model_weight *weight) {
-    return weight_is_adaptable(weight) ? table->config->family->transposed_linear
-                                       : weight_is_looked_up(weight);
+    return weight_is_layer_matrix(weight) ? table->config->family->transposed_linear
+                                          : weight_is_looked_up(weight);
 }
 
 /* ---- An adapter's tensors ---- */

@@ -11,8 +11,8 @@
 #include "lm/load/packed_file.h"
 #include "lm/load/weight_files.h"
 #include "lm/models/adapter.h"
-#include "lm/models/custom.h"
 #include "lm/models/weight_formats.h"
+#include "lm/network/custom.h"
 #include "lm/save/sentence_save.h"
 
 #include <string.h>

@@ -9,7 +9,7 @@
 #include "lm/load/sentence_files.h"
 #include "lm/load/weight_files.h"
 #include "lm/models/adapter.h"
-#include "lm/models/custom.h"
+#include "lm/network/custom.h"
 
 #include <dirent.h>
 #include <fnmatch.h>

@@ -1,7 +1,7 @@
 /* A model over whole rows with no cache, and what each task makes of its result. */
 #include "lm/train/loss.h"
 
-#include "lm/models/heads.h"
+#include "lm/network/heads.h"
 #include "lm/train/batch.h"
 
 #include <math.h>

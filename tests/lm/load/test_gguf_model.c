@@ -3,7 +3,7 @@
 #include "base/memory.h"
 #include "lm/generate/generation_rules.h"
 #include "lm/load/gguf/gguf_model.h"
-#include "lm/models/config.h"
+#include "lm/network/config.h"
 #include "support/gguf_text.h"
 #include "support/testing.h"
 #include "support/tiny_model.h"

@@ -92,7 +92,7 @@ TEST(a_quantised_base_stays_packed_and_merges_to_f32) {
     train(model, TINY_OPTIONS(.folder = adapter), 0);
     for (int i = 0; i < model->weights.weights.count; i++) {
         const model_weight *weight = model->weights.weights.items[i];
-        if (weight_is_adaptable(weight))
+        if (weight_is_layer_matrix(weight))
             assert_true(weight_formats_of(&model->weights, &weight->spec).quantization);
     }
     assert_ok(pli_merge(packed, adapter, merged, NULL));

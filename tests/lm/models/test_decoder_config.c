@@ -1,6 +1,6 @@
 /* config.json of Gemma, Phi-3, Granite, OLMo 2 and SmolLM3: their defaults, and what is refused. */
 #include "base/memory.h"
-#include "lm/models/config.h"
+#include "lm/network/config.h"
 #include "pliant_nn.h"
 #include "support/testing.h"
 

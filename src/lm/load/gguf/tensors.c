@@ -184,7 +184,7 @@ static pli_status match_weight(matcher *work, const model_weight *weight) {
     gguf_match match = {.config = work->config};
     TRY(find_tensor(work, spec, &match));
     const gguf_tensor *tensor = match.tensor;
-    bool is_transposed = weight_is_adaptable(weight) && work->config->family->transposed_linear;
+    bool is_transposed = weight_is_layer_matrix(weight) && work->config->family->transposed_linear;
     TRY(check_type(tensor, spec->rank == 2));
     TRY(check_shape(tensor, spec, is_transposed));
     match.weight = (gguf_weight){.name = arena_string(memory, spec->name),

@@ -4,7 +4,7 @@
 #define PLIANT_LM_LOAD_GGUF_TRANSLATION_H
 
 #include "lm/load/gguf/parts.h"
-#include "lm/models/config.h"
+#include "lm/network/config.h"
 
 #define GGUF_WINDOW "attention.sliding_window"
 

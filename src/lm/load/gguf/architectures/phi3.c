@@ -1,6 +1,6 @@
 /* GGUF's phi3. */
 #include "lm/load/gguf/architecture.h"
-#include "lm/models/rope.h"
+#include "lm/network/rope.h"
 
 static void translate(gguf_translation *work) {
     gguf_translate_sizes(work, "phi3", "Phi3ForCausalLM");

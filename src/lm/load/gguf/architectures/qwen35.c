@@ -1,6 +1,6 @@
 /* GGUF's qwen35, which is the text model of Qwen3.5. */
 #include "lm/load/gguf/architecture.h"
-#include "lm/models/recurrent_blocks.h"
+#include "lm/network/recurrent_blocks.h"
 
 #include <math.h>
 

@@ -1,0 +1,57 @@
+/* The heads of language models and of classifiers. */
+#include "lm/network/heads.h"
+
+#include "lm/network/decoder_classifier.h"
+
+static pli_value *head_input(const network *net, pli_value *hidden) {
+    return times(trunk_final_norm(net, hidden), net->config->logit_scale);
+}
+
+pli_value *head_logits(const network *net, pli_value *hidden) {
+    const model_config *config = net->config;
+    if (!config->family->modules->head) return hidden;
+    pli_value *logits = network_linear(net, IN_HEAD, config->family->modules->head, WEIGHT_HEAD,
+                                       head_input(net, hidden), config->vocabulary, false);
+    double cap = config->logit_soft_cap;
+    return cap ? times(pli_tanh(times(logits, 1 / cap)), cap) : logits;
+}
+
+/* Gives the operands of the fused loss, or false if the logits are more than one product. Adding an
+ * adapter's factors to the matrix would unpack it. */
+static bool fuse_head(const network *net, pli_value *hidden, pli_value **x, pli_value **weight) {
+    const model_config *config = net->config;
+    if (!config->family->modules->head) return false;
+    weight_spec spec = network_describe(net, IN_HEAD, config->family->modules->head, WEIGHT_HEAD,
+                                        config->vocabulary, config->width);
+    if (config->logit_soft_cap || network_has_lora(net, &spec)) return false;
+    *x = head_input(net, hidden);
+    *weight = network_declare(net, spec);
+    if (network_runs_in_bf16(net, &spec))
+        *x = pli_cast(*x, PLI_BF16), *weight = pli_cast(*weight, PLI_BF16);
+    return true;
+}
+
+pli_value *head_log_probs(const network *net, pli_value *hidden, pli_value *targets) {
+    pli_value *x, *weight;
+    if (fuse_head(net, hidden, &x, &weight)) return pli_linear_log_probs(x, weight, NULL, targets);
+    return pli_log_probs(head_logits(net, hidden), targets);
+}
+
+pli_value *head_loss(const network *net, pli_value *hidden, pli_value *targets) {
+    pli_value *x, *weight;
+    if (fuse_head(net, hidden, &x, &weight))
+        return pli_linear_cross_entropy(x, weight, NULL, targets, NULL);
+    return pli_neg(pli_sum(head_log_probs(net, hidden, targets), 0));
+}
+
+pli_value *head_classify(const network *net) {
+    const model_config *config = net->config;
+    if (!config->family->classify) return decoder_classify(net);
+    pli_value *firsts = pli_slice(net->offsets, 0, NULL, pli_int(net->graph, -1), 1);
+    if (config->classifies_all_tokens) firsts = NULL;
+    pli_value *hidden = net->token_keys ? only_tokens(firsts, trunk_hidden_states(net, NULL))
+                                        : trunk_hidden_states(net, firsts);
+    network by_row = *net; /* whose dropout has a key for each row */
+    by_row.token_keys = net->row_keys;
+    return config->family->classify(&by_row, hidden);
+}
