@@ -322,7 +322,7 @@ LONG = "Tides, timetables and tickets for every crossing of the sound. " * 50
     ("name", "texts"),
     [
         ("sentence-transformers/all-MiniLM-L6-v2", [*PROSE, LONG]),
-        ("FacebookAI/xlm-roberta-base", PROSE),
+        pytest.param("FacebookAI/xlm-roberta-base", PROSE, marks=pytest.mark.long),
     ],
     ids=["MiniLM", "XLM-R"],
 )

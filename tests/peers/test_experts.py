@@ -94,6 +94,8 @@ VISION |= {"num_attention_heads": 2, "patch_size": 14}
 WRAPPERS = {
     "mistral3": {"text_config": SHARED | LLAMA | {"model_type": "mistral"}}
     | {"vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False},
+    "gemma3": {"text_config": SHARED | LLAMA | {"head_dim": 8, "final_logit_softcapping": 2.0}}
+    | {"vision_config": VISION, "mm_tokens_per_image": 4},
 }
 
 

@@ -58,6 +58,7 @@ def perplexity(pliant):
     return measure
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", MODELS)
 def test_bf16_and_int8_keep_the_perplexity(name, perplexity, record_property):
     exact = perplexity(name, "--weights=f32")
@@ -68,6 +69,7 @@ def test_bf16_and_int8_keep_the_perplexity(name, perplexity, record_property):
     assert int8 != 1 and abs(int8 - 1) < 0.01
 
 
+@pytest.mark.long
 def test_int4_loses_no_more_than_q4_0(tmp_path, perplexity, record_property):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ratio = perplexity(name, "--weights=int4") / perplexity(save_rounded_as_q4_0(name, tmp_path))
