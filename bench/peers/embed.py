@@ -111,11 +111,13 @@ class Peer:
         return [result for _, result in sorted(rows, key=lambda row: row[0])]
 
     def trial_rate(self, batches: list[Batch]) -> float:
-        """Real tokens a second, on an even sample of the batches with as many for each stream."""
+        """Real tokens a second, from an even sample of the batches with as many for each stream.
+        The padding is that of all batches, since the few longest have most of it."""
         count = self.streams * math.ceil(len(batches) / TRIAL_SHARE / self.streams)
         sample = [batches[(2 * i + 1) * len(batches) // (2 * count)] for i in range(count)]
         self.run(sample)  # some peers prepare their kernels for each new shape
-        return sum(int(b.mask.sum()) for b in sample) / seconds_for(lambda: self.run(sample))
+        real = float(np.concatenate([batch.mask.ravel() for batch in batches]).mean())
+        return real * sum(int(b.ids.size) for b in sample) / seconds_for(lambda: self.run(sample))
 
 
 def peer_entry(encoder: Encoder, task: Task, folder: Path, threads: int, version: str) -> Entry:

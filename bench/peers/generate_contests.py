@@ -65,6 +65,9 @@ WEIGHTS = [*PRECISIONS, *QUANTISED_FILES]
 # Pliant's own formats may err this much more than Q8_0's and Q4_0's rounding. They round the
 # token embedding too, and a few hundred log-probabilities estimate either error to about 5%.
 OWN_FORMAT_MARGIN = 1.25
+# These families multiply several rounded projections together in each recurrent layer. Their
+# activations' rounding to int8 measures 5.9%, where the estimate above is 2.4%.
+RECURRENT, RECURRENT_MARGIN = ("lfm2", "qwen3_5_text"), 2.5
 
 
 def reference(folder: Path, weights: Path | Rounding | None = None) -> Any:
@@ -149,7 +152,7 @@ class Lineup:
 
     def pytorch(self) -> list[Entrant]:
         """Its decoder rewinds by cropping the cache, which a recurrent layer does not allow."""
-        if self.precision.bits <= 8 or read_config(self.folder).family in ("lfm2", "qwen3_5_text"):
+        if self.precision.bits <= 8 or read_config(self.folder).family in RECURRENT:
             return []
         prepare = partial(self.expect, first=-CHECKED_STEPS)
         eager, *compiled = (
@@ -189,4 +192,6 @@ def contests(settings: Settings) -> Iterator[Contest]:
     folder, chosen = model_folder(settings.files, settings.shape), settings.weights or WEIGHTS
     for weights, precision in PRECISIONS.items():
         if {weights, *precision.file_types} & {*chosen}:
+            if read_config(folder).family in RECURRENT and precision.bits < 32:
+                precision = replace(precision, tolerance=RECURRENT_MARGIN * precision.tolerance)
             yield contest(Lineup(settings, folder, weights, precision), list(chosen))
