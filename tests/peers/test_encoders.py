@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from conftest import PROGRAM
+from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.cross_encoder.modules import LogitScore
@@ -328,6 +329,45 @@ LONG = "Tides, timetables and tickets for every crossing of the sound. " * 50
 )
 def test_a_published_embedder(pliant, name, texts):
     assert_embeds_alike(pliant, name, texts=texts)
+
+
+def write_pooling(folder, mode):
+    listed = [("", "Transformer"), ("1_Pooling", "Pooling")]
+    entries = [
+        {"idx": i, "name": str(i), "path": path, "type": f"sentence_transformers.models.{kind}"}
+        for i, (path, kind) in enumerate(listed)
+    ]
+    (folder / "modules.json").write_text(json.dumps(entries))
+    (folder / "1_Pooling").mkdir()
+    edit(folder / "1_Pooling/config.json", word_embedding_dimension=30, pooling_mode=mode)
+
+
+def test_an_untied_embedder_needs_no_head_whatever_its_class(pliant, tmp_path):
+    write_tiny(tmp_path, "qwen3", num_key_value_heads=1, head_dim=4, tie_word_embeddings=False)
+    edit(tmp_path / "config.json", architectures=["Qwen3ForCausalLM"])
+    write_pooling(tmp_path, "lasttoken")
+    assert_embeds_alike(pliant, tmp_path)
+
+
+def test_an_adapters_pooling_replaces_the_models(pliant, tmp_path):
+    settings = LoraConfig(
+        target_modules=["query"], task_type="FEATURE_EXTRACTION", init_lora_weights=False
+    )
+    model = get_peft_model(write_tiny(tmp_path / "base"), settings).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    write_pooling(tmp_path / "adapter", "cls")
+    ids = [2, 9, 7, 3]
+    (result,) = pliant(
+        "embed", tmp_path / "base", [{"ids": ids}], "--adapter", tmp_path / "adapter"
+    )
+    wanted = model(input_ids=torch.tensor([ids])).last_hidden_state[0, 0]
+    assert_close(np.array(result["embedding"]), wanted.detach().numpy())
+
+
+def test_a_converted_encoder_claims_no_head_that_it_lacks(tmp_path):
+    write_tiny(tmp_path / "tagger", kind=transformers.AutoModelForTokenClassification)
+    subprocess.run([PROGRAM, "convert", tmp_path / "tagger", "--out", tmp_path / "out"], check=True)
+    assert AutoConfig.from_pretrained(tmp_path / "out").architectures == ["BertModel"]
 
 
 def test_a_published_reranker(pliant):

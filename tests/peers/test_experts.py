@@ -1,13 +1,12 @@
-"""Mixtures of experts, and the text parts of multimodal checkpoints, against transformers."""
-
-import json
+"""Mixtures of experts, against transformers."""
 
 import pytest
 import torch
+from decoder_checks import randomized
 from peft import PeftModel
 from test_models import LLAMA, SHARED, random_rows
 from test_training import Recipe, follow, load_whole, mixed_records, save_with_tokenizer
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import AutoConfig, AutoModelForCausalLM
 
 __all__ = ["follow"]
 
@@ -18,14 +17,6 @@ MODELS = {
     | {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [1]}
     | {"attention_bias": True, "use_sliding_window": True, "sliding_window": 11},
 }
-
-
-def randomized(model):
-    torch.manual_seed(0)
-    with torch.no_grad():
-        for key, weight in model.named_parameters():
-            weight.normal_(1.0 if weight.dim() == 1 and key.endswith("weight") else 0.0, 0.2)
-    return model.eval()
 
 
 def make_model(family, **changes):
@@ -89,30 +80,9 @@ def test_settings_of_training_are_refused_by_name(key, tmp_path, train):
         train(tmp_path / "source", [{"ids": [1, 2, 3]}], tmp_path / "out")
 
 
-VISION = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "image_size": 28}
-VISION |= {"num_attention_heads": 2, "patch_size": 14}
-WRAPPERS = {
-    "mistral3": {"text_config": SHARED | LLAMA | {"model_type": "mistral"}}
-    | {"vision_config": VISION | {"model_type": "pixtral"}, "tie_word_embeddings": False},
-    "gemma3": {"text_config": SHARED | LLAMA | {"head_dim": 8, "final_logit_softcapping": 2.0}}
-    | {"vision_config": VISION, "mm_tokens_per_image": 4},
-}
-
-
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-def test_the_text_part_of_a_multimodal_model(wrapper, tmp_path, score_error, train):
-    config = AutoConfig.for_model(wrapper, image_token_index=999, **WRAPPERS[wrapper])
-    model, rows = randomized(AutoModelForImageTextToText.from_config(config)), random_rows(40, 7)
-    for original_names in (True, False):
-        model.save_pretrained(tmp_path / "source", save_original_format=original_names)
-        assert score_error(tmp_path / "source", model, rows) < 1e-4
-
-    records, ids = [{"ids": row} for row in rows], torch.tensor(rows[:1])
-    options = ["--lora", 2, "--steps", 2, "--lr", 0.05]
-    train(tmp_path / "source", records, tmp_path / "adapter", *options)
-    train(tmp_path / "source", records, tmp_path / "merged", *options, "--merge")
-    assert "vision_config" not in json.loads((tmp_path / "merged" / "config.json").read_text())
-    before, merged = model(ids).logits, load_whole(tmp_path / "merged")(ids).logits
-    assert (merged - before).abs().max() > 0.1
-    adapted = PeftModel.from_pretrained(model, tmp_path / "adapter")
-    assert (adapted(input_ids=ids).logits - merged).abs().max() < 1e-3
+@pytest.mark.parametrize("module", ["gate", "experts"])
+def test_an_adapter_holds_no_experts(module, tmp_path, train):
+    make_model("mixtral").save_pretrained(tmp_path / "source")
+    options = ["--lora", 2, "--modules-to-save", module]
+    with pytest.raises(AssertionError, match="experts or their router"):
+        train(tmp_path / "source", [{"ids": [1, 2, 3]}], tmp_path / "out", *options)

@@ -4,7 +4,10 @@
 #include "lm/load/new_task.h"
 #include "lm/load/peft_config.h"
 #include "lm/load/peft_tensors.h"
+#include "lm/load/sentence_files.h"
 #include "lm/models/adapter.h"
+
+#include <string.h>
 
 static pli_status find_tensors(const char *folder, char path[static PATH_MAX]) {
     if (!folder_holds(folder, ADAPTER_WEIGHTS) && folder_holds(folder, "adapter_model.bin"))
@@ -61,10 +64,49 @@ static pli_status load_labels(pli_model *model, const char *folder) {
     return status;
 }
 
+/* An adapter for a multimodal checkpoint was made on the whole of it, or on its text part. */
+static pli_status take_names(pli_model *model, const char *folder) {
+    if (!model->config.wrapper || model->config.task != TASK_LANGUAGE_MODEL) return PLI_OK;
+    char path[PATH_MAX];
+    TRY(find_tensors(folder, path));
+    pli_tensor_file *file = pli_tensor_file_open(path);
+    if (!file) return pli_last_status();
+    bool wrapped = false;
+    for (int i = 0; i < pli_tensor_file_count(file); i++)
+        wrapped |= strstr(pli_tensor_file_name(file, i), WRAPPED_BASE) != NULL;
+    pli_tensor_file_free(file);
+    new_task_name_modules(model, wrapped);
+    return PLI_OK;
+}
+
+static bool has_module_weights(const sentence_config *sentence) {
+    for (int i = 0; i < sentence->modules.count; i++)
+        if (sentence_module_has_weights(&sentence->modules.items[i])) return true;
+    return false;
+}
+
+/* The adapter's pooling and prompts replace the model's. Modules with weights load only with it. */
+static pli_status take_sentence_files(pli_model *model, const char *folder) {
+    const char *own = model->sentence.folder;
+    if (!folder_holds(folder, SENTENCE_MODULES) || (own && strcmp(own, folder) == 0)) return PLI_OK;
+    sentence_config sentence = {0};
+    TRY(sentence_files_read(&sentence, &model->config, &model->config_file,
+                            &(model_files){.folder = folder}, true));
+    if (has_module_weights(&sentence) || has_module_weights(&model->sentence))
+        return FAIL(PLI_ERROR_UNSUPPORTED,
+                    "%s has a " SENTENCE_MODULES ", and it or the model has Dense or LayerNorm "
+                    "modules; give the adapter's folder as the model",
+                    folder);
+    model->sentence = sentence;
+    return PLI_OK;
+}
+
 static pli_status load(pli_model *model, settings_file *config, const char *folder) {
     char path[PATH_MAX];
     model_task former = model->config.task;
     TRY(take_task(model, config, folder));
+    TRY(take_names(model, folder));
+    TRY(take_sentence_files(model, folder));
     TRY(peft_config_read(&model->weights, config));
     TRY(find_tensors(folder, path));
     TRY(peft_tensors_read(model, path));

@@ -49,6 +49,9 @@ static pli_status draw_weights(pli_model *model, const folder_view *view, const 
 static pli_status copy_weights(pli_model *model, weight_files *source, const model_files *top,
                                const pli_model_options *options) {
     weight_loader loader = {source, model->config.family->modules};
+    const char *modules = folder_path(&model->memory, top->folder, SENTENCE_MODULES);
+    if (!modules) return PLI_ERROR_MEMORY;
+    model->config.may_lack_head |= model_files_have(top, modules);
     TRY(weights_check_tying(&loader, &model->config));
     bool has_module_files = !source->packed || strcmp(top->folder, source->folder) != 0;
     TRY(list_weights(model, top, has_module_files, options));

@@ -20,9 +20,10 @@ static bool is_in_base(const model_config *config, const weight_spec *spec) {
 
 /* A class with a head has the base model as a member, whose name then begins those of its modules.
  */
-static void set_task(pli_model *model, model_task task) {
+static void set_class(pli_model *model, model_task task, bool generates_wrapped) {
     size_t former = strlen(network_module_base(&model->config));
     model->config.task = task;
+    model->config.generates_wrapped = generates_wrapped;
     for (int i = 0; i < model->weights.uses.count; i++) {
         weight_spec *spec = &model->weights.uses.items[i]->spec, old = *spec;
         if (is_in_base(&model->config, spec))
@@ -32,12 +33,23 @@ static void set_task(pli_model *model, model_task task) {
     model_forget_program(model);
 }
 
+static void set_task(pli_model *model, model_task task) {
+    set_class(model, task, model->config.generates_wrapped);
+}
+
+void new_task_name_modules(pli_model *model, bool wrapped) {
+    set_class(model, model->config.task, wrapped);
+}
+
 task_snapshot task_snapshot_take(const pli_model *model) {
     return (task_snapshot){model->config, model->sentence, model->weights, model->retasked};
 }
 
 void task_snapshot_restore(pli_model *model, const task_snapshot *snapshot) {
-    if (model->config.task != snapshot->config.task) set_task(model, snapshot->config.task);
+    const model_config *former = &snapshot->config;
+    if (model->config.task != former->task ||
+        model->config.generates_wrapped != former->generates_wrapped)
+        set_class(model, former->task, former->generates_wrapped);
     if (model->weights.uses.items != snapshot->weights.uses.items) model_forget_program(model);
     model->config.labels = snapshot->config.labels;
     model->config.tied = snapshot->config.tied;

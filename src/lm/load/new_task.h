@@ -16,6 +16,9 @@ typedef struct {
 task_snapshot task_snapshot_take(const pli_model *model);
 void task_snapshot_restore(pli_model *model, const task_snapshot *snapshot);
 
+/* Names a multimodal language model's modules as its wrapper does, or as the text part alone. */
+void new_task_name_modules(pli_model *model, bool wrapped);
+
 /* What begins the names of the family's classes in transformers, or NULL if none classifies. */
 const char *new_task_class_stem(const model_family *family);
 

@@ -366,12 +366,13 @@ static pli_status read_modules(folder_reader *reader, module_list modules) {
 
 /* ---- config.json ---- */
 
-/* A causal model's last token has seen all the others. */
+/* A causal model's last token has seen all the others. A multimodal class does not count as causal.
+ */
 static void set_up_plain(folder_reader *reader, settings_file *file) {
     const json_t *first = json_array_get(json_object_get(file->root, "architectures"), 0);
     const char *ending =
         json_is_string(first) ? strstr(json_string_value(first), "ForCausalLM") : NULL;
-    add_pooling(reader, file, ending ? POOL_LAST_TOKEN : POOL_MEAN);
+    add_pooling(reader, file, ending && !reader->config->wrapper ? POOL_LAST_TOKEN : POOL_MEAN);
     check_memory(file, add_usual_prompts(reader, NULL));
     reader->sentence->chat = CHAT_IF_TEMPLATE;
 }
@@ -431,6 +432,7 @@ pli_status sentence_files_read(sentence_config *sentence, const model_config *co
                                bool needs_weights) {
     folder_reader reader = {files, config, config->memory, sentence,
                             .needs_weights = needs_weights};
+    if (!(sentence->folder = arena_string(config->memory, files->folder))) return PLI_ERROR_MEMORY;
     pli_status status = read_folder(&reader, *config_file);
     held_error_keep(&sentence->unusable, status);
     if (status != PLI_OK) sentence->modules.count = sentence->pooling.count = 0;

@@ -122,6 +122,11 @@ static pli_status mark_saved(weight_table *table, const char *name, size_t lengt
     for (int i = 0; i < table->uses.count; i++) {
         model_weight *weight = table->uses.items[i];
         if (!adapter_names_ancestor(name, length, weight->spec.module)) continue;
+        if (weight->spec.role == WEIGHT_EXPERTS || weight->spec.role == WEIGHT_ROUTER)
+            return FAIL(PLI_ERROR_UNSUPPORTED,
+                        "the module to save \"%.*s\" has experts or their router, which an adapter "
+                        "cannot hold; train the whole model",
+                        (int)length, name);
         weight->copy = COPY_TRAINED;
         found = true;
     }

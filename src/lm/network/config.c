@@ -186,6 +186,7 @@ pli_status model_config_read(model_config *config, settings_file *file, arena *m
     const model_family *family = read_family(file);
     *config = (model_config){.family = family,
                              .wrapper = wrapper,
+                             .generates_wrapped = wrapper && wrapper->loads_whole,
                              .memory = memory,
                              .embedding_scale = 1,
                              .residual_scale = 1,

@@ -53,6 +53,7 @@ typedef struct {
 struct model_config {
     const model_family *family;
     const multimodal_wrapper *wrapper; /* of which this is the text part, or NULL */
+    bool generates_wrapped; /* as a language model, it has the wrapper's names for its modules */
     arena *memory;
     model_task task;
     bool may_lack_head; /* it is then TASK_TRUNK */

@@ -7,12 +7,10 @@
 #include <string.h>
 
 static const multimodal_wrapper wrappers[] = {
-    {"gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", "Gemma3ForCausalLM", true,
-     "model.language_model."},
-    {"mistral3", "Mistral3ForConditionalGeneration", "mistral", "MistralForCausalLM", true,
-     "model.language_model."},
+    {"gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", "Gemma3ForCausalLM", true, true},
+    {"mistral3", "Mistral3ForConditionalGeneration", "mistral", "MistralForCausalLM", true, true},
     {"qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text", "Qwen3_5ForCausalLM", false,
-     NULL},
+     false},
 };
 
 /* The wrapper's settings that hold for the text part too. */
@@ -25,8 +23,8 @@ static const char *const outer_keys[] = {"auto_map",
                                          "dtype",
                                          "torch_dtype"};
 
-static const multimodal_wrapper *find_wrapper(const json_t *root) {
-    const char *type = json_string_value(json_object_get(root, "model_type"));
+static const multimodal_wrapper *find_wrapper(const json_t *root, const char *key) {
+    const char *type = json_string_value(json_object_get(root, key));
     for (int i = 0; type && i < COUNT_OF(wrappers); i++)
         if (strcmp(wrappers[i].model_type, type) == 0) return &wrappers[i];
     return NULL;
@@ -54,7 +52,7 @@ static bool take_outer_settings(const multimodal_wrapper *wrapper, settings_file
                                 json_t *text) {
     static const char tie[] = "tie_word_embeddings";
     bool tied = settings_flag(file, file->root, tie, wrapper->tied);
-    if (wrapper->module_base)
+    if (wrapper->loads_whole)
         json_object_del(text, "final_logit_softcapping");
     else
         tied |= settings_flag(file, text, tie, false);
@@ -68,8 +66,8 @@ static bool take_outer_settings(const multimodal_wrapper *wrapper, settings_file
 }
 
 const multimodal_wrapper *multimodal_unwrap(settings_file *file) {
-    const multimodal_wrapper *wrapper = find_wrapper(file->root);
-    if (!wrapper) return NULL;
+    const multimodal_wrapper *wrapper = find_wrapper(file->root, "model_type");
+    if (!wrapper) return find_wrapper(file->root, WRAPPER_KEY);
     json_t *text = json_object_get(file->root, "text_config");
     check_parts(wrapper, file, text);
     if (file->status != PLI_OK) return NULL;

@@ -4,15 +4,22 @@
 
 #include "lm/common/settings.h"
 
+/* The text part's name in the wrapper's body, and in its classes that have a head. */
+#define WRAPPED_TRUNK "language_model."
+#define WRAPPED_BASE "model." WRAPPED_TRUNK
+
+/* In a converted model's config.json: the model_type of the wrapper that it came from. */
+#define WRAPPER_KEY "pliant_text_part_of"
+
 typedef struct {
     const char *model_type, *class_name;
     const char *text_type, *text_class;
-    bool tied;               /* if tie_word_embeddings is absent */
-    const char *module_base; /* where peft finds the text part; NULL if it loads that alone */
+    bool tied;        /* if tie_word_embeddings is absent */
+    bool loads_whole; /* AutoModelForCausalLM gives the wrapper, and not the text part alone */
 } multimodal_wrapper;
 
 /* If the file describes such a checkpoint, rewrites it as the config.json of the text part alone,
- * and returns the wrapper. Otherwise NULL. */
+ * and returns the wrapper, as it does for a file with WRAPPER_KEY. Otherwise NULL. */
 const multimodal_wrapper *multimodal_unwrap(settings_file *file);
 
 /* Whether a tensor of such a checkpoint, or of its adapter, is no part of the text model. */

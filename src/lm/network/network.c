@@ -53,9 +53,10 @@ pli_value *times(pli_value *x, double factor) {
 /* ---- Weights ---- */
 
 const char *network_module_base(const model_config *config) {
-    if (config->task == TASK_TRUNK) return "";
-    return config->wrapper && config->wrapper->module_base ? config->wrapper->module_base
-                                                           : config->family->modules->base;
+    if (config->task == TASK_TRUNK) return config->wrapper ? WRAPPED_TRUNK : "";
+    bool is_wrapped =
+        config->task == TASK_CLASSIFIER ? config->wrapper != NULL : config->generates_wrapped;
+    return is_wrapped ? WRAPPED_BASE : config->family->modules->base;
 }
 
 weight_spec network_describe(const network *net, int layer, const char *module, weight_role role,

@@ -44,6 +44,7 @@ typedef enum { CHAT_NEVER, CHAT_IF_TEMPLATE, CHAT_FLAT, CHAT_STRUCTURED } chat_u
 
 typedef struct {
     held_error unusable; /* A decoder may still generate, so only encoding raises this. */
+    const char *folder;  /* that it was read from */
     sentence_kind kind;
 
     int max_length; /* 0 if the tokenizer's applies */

@@ -7,6 +7,7 @@
 #include "lm/common/json_text.h"
 #include "lm/models/arithmetic.h"
 #include "lm/models/weight_formats.h"
+#include "lm/network/custom.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -31,6 +32,11 @@ static uint64_t hash_of(const text_buffer *text) {
 static char *label_of(const pli_model *model, pli_compute compute) {
     if (weight_table_adapter_parameters(&model->weights)) {
         pli_fail(PLI_ERROR_UNSUPPORTED, "an export does not go with an adapter; merge it first");
+        return NULL;
+    }
+    if (custom_definition(&model->config)) {
+        pli_fail(PLI_ERROR_UNSUPPORTED, "an export cannot tell one defined model from another; "
+                                        "give pli_model_graph to pli_export");
         return NULL;
     }
     json_t *config = json_copy(model->config_file.root);

@@ -53,7 +53,7 @@ static pli_status put_labels(const pli_model *model, aux_files *files) {
     return mem_fail(sizeof(json_t));
 }
 
-static pli_status update_config(const pli_model *model, aux_files *files) {
+static pli_status update_config(const pli_model *model, aux_files *files, bool packed) {
     json_t *config;
     TRY(aux_files_get_json(files, MODEL_CONFIG, &config));
     settings_file text_part = {.root = config, .path = MODEL_CONFIG};
@@ -66,8 +66,14 @@ static pli_status update_config(const pli_model *model, aux_files *files) {
         json_pack("{ss ss sb si}", "dtype", name, "torch_dtype", name, "tie_word_embeddings",
                   model->config.tied, "vocab_size", model->config.vocabulary);
     json_object_del(config, WEIGHTS_NAME_KEY);
+    json_object_del(config, WRAPPER_KEY);
+    /* Packed weights stand in for the checkpoint itself, so adapters must suit both. */
+    const multimodal_wrapper *wrapper = packed ? model->config.wrapper : NULL;
+    bool lost_head = model->config.family->encoder && model->config.task == TASK_TRUNK;
     if (json_object_update_new(config, changes) == 0 && text_part.status == PLI_OK &&
-        (!model->retasked.changed || describe_head(model, config)))
+        (!wrapper ||
+         json_object_set_new(config, WRAPPER_KEY, json_string(wrapper->model_type)) == 0) &&
+        (!(model->retasked.changed || lost_head) || describe_head(model, config)))
         return aux_files_put_json(files, MODEL_CONFIG, config);
     json_decref(config);
     return mem_fail(sizeof(json_t));
@@ -232,7 +238,7 @@ static pli_status write_folder(pli_model *model, const char *folder, save_mode m
     TRY(mode.packed ? packed_file_write(&model->weights, folder, PACKED_PART_BYTES)
                     : write_tensors(model, folder));
     /* This follows the writing, which decodes quantised weights and so changes their dtype. */
-    if (!adapter) TRY(update_config(model, files));
+    if (!adapter) TRY(update_config(model, files, mode.packed));
     TRY(save_remove_stale(model, folder, files, is_taken));
     TRY(write_files(model, folder, files));
     return !adapter && model->changed ? base_model_at(&model->base, &model->memory, folder)

@@ -6,6 +6,7 @@
 #include "lm/models/adapter.h"
 #include "lm/models/arithmetic.h"
 #include "lm/models/weight_formats.h"
+#include "lm/network/custom.h"
 
 #include <float.h>
 #include <inttypes.h>
@@ -76,6 +77,9 @@ static pli_status check_combination(const pli_train_options *options, const pli_
         fault = "buckets need PLI_BATCHING_BUCKETS";
     if ((options->resume || options->save_every) && !options->folder)
         fault = "resume and save_every need a folder";
+    if (options->recompute && custom_definition(&model->config))
+        fault =
+            "recompute is not implemented for a defined model; call pli_recompute in its function";
     if (options->note && !is_utf8(options->note)) fault = "the note is not UTF-8";
     if (options->merge && !adapter_is_present(model)) fault = "the model has no adapter to merge";
     return fault ? FAIL(PLI_ERROR_ARGUMENT, "%s", fault) : PLI_OK;

@@ -193,6 +193,16 @@ TEST(faults_are_named) {
     assert_error_has("from_scratch");
     assert_null(pli_model_define(NULL, folder, NULL));
     assert_error_has("pli_model_definition");
+
+    pli_model *model = define(usual, folder);
+    tiny_run run =
+        tiny_train(model, tiny_records(TINY_LENGTHS(4)), TINY_OPTIONS(.recompute = true), 0);
+    assert_int_not_equal(run.status, PLI_OK);
+    assert_error_has("recompute is not implemented");
+    assert_int_not_equal(pli_model_export(model, tiny_path(testing_folder(), "x.so"), NULL),
+                         PLI_OK);
+    assert_error_has("one defined model from another");
+    pli_model_free(model);
 }
 
 int main(void) {

@@ -127,8 +127,18 @@ TEST(what_is_wrong_or_not_implemented_is_refused_by_name) {
     }
 }
 
+TEST(phi3_may_name_its_own_classes) {
+    model_config config = read_config("phi3", "'auto_map': {'AutoTokenizer': 'a/b', "
+                                              "'AutoConfig': 'configuration_phi3.Phi3Config'}");
+    assert_int_equal(config.width, 3072);
+    assert_int_not_equal(try_read(&config, "phi3", "'auto_map': {'AutoModel': 'own.Model'}"),
+                         PLI_OK);
+    assert_error_has("auto_map has \"own.Model\"");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
+        cmocka_unit_test(phi3_may_name_its_own_classes),
         cmocka_unit_test(absent_keys_have_the_defaults_of_transformers),
         cmocka_unit_test(layers_follow_each_familys_pattern),
         cmocka_unit_test(phi3s_original_context_is_that_of_the_top_level),

@@ -1,9 +1,11 @@
 /* Phi-3 and Phi-4: Llama with fused projections, and RoPE that may take only part of a head. */
+#include "lm/common/json_text.h"
 #include "lm/network/families/llama.h"
 
 #include "base/memory.h"
 
 #include <float.h>
+#include <fnmatch.h>
 #include <string.h>
 
 #define ORIGINAL_POSITIONS "original_max_position_embeddings"
@@ -31,7 +33,21 @@ static const rope_table *read_rope(model_config *config, settings_file *file) {
     return table;
 }
 
+/* The published folders carry a copy of transformers' own classes, which it then does not run. */
+static void check_own_code(settings_file *file) {
+    const char *key;
+    json_t *value;
+    json_object_foreach(settings_value(file->root, "auto_map"), key, value) {
+        const char *name = json_is_string(value) ? json_string_value(value) : "";
+        if (strcmp(key, "AutoTokenizer") != 0 && fnmatch("*_phi3.Phi3*", name, 0) != 0)
+            settings_fail(file, PLI_ERROR_UNSUPPORTED,
+                          "auto_map has %s, which is not implemented (the model's own Python code)",
+                          json_text_describe(value).text);
+    }
+}
+
 static void configure(model_config *config, settings_file *file) {
+    check_own_code(file);
     config->dropout[DROP_ATTENTION].key = "attention_dropout";
     config->dropout[DROP_MIXER].key = config->dropout[DROP_MLP].key = "resid_pdrop";
     const rope_table *rope = read_rope(config, file);
