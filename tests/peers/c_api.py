@@ -27,6 +27,11 @@ ALL_AXES = 2**31 - 1
 VALUE, VALUE_LIST, AXIS_LIST = "pli_value *", "pli_value *const *", "int *"
 
 
+def has_matrix_unit():
+    LIBRARY.pli_has_matrix_unit.restype = ctypes.c_bool
+    return LIBRARY.pli_has_matrix_unit()
+
+
 class PliantError(Exception):
     """A refusal, with the library's message."""
 

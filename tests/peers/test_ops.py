@@ -7,7 +7,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from c_api import ALL_AXES, BACKENDS, DTYPES, Graph, PliantError
+from c_api import ALL_AXES, BACKENDS, DTYPES, Graph, PliantError, has_matrix_unit
 from torch import bfloat16, float16, float32, float64, int32, int64
 from torch.nn import functional
 from transformers.models.llama import modeling_llama
@@ -531,31 +531,40 @@ def attend(q, k, v, **options):
     return result.transpose(-2, -3)
 
 
-@pytest.mark.parametrize("dtype", REALS)
-def test_attention(g, dtype):
-    def expect(label, value, exact):
-        g.expect_rounded(label, value, exact, dtype, absolute=8)
-
+@pytest.mark.parametrize(("dtype", "query_dtype"), [*((x, x) for x in REALS), (bfloat16, float32)])
+def test_attention(g, dtype, query_dtype):
     q, k, v = random(dtype, 2, 9, 6, 8), random(dtype, 2, 37, 3, 8), random(dtype, 2, 37, 3, 5)
     causal = torch.ones(9, 37, dtype=torch.bool).tril(37 - 9)
     mask, bias = random(torch.bool, 2, 1, 9, 37), random(dtype, 6, 1, 37)
     mask[0, 0, 4] = False
-    expect("plain", g.attention(q, k, v), attend(q, k, v))
-    expect("scale", g.attention(q, k, v, scale=0.2), attend(q, k, v, scale=0.2))
-    expect("square", g.attention(k, k, v, causal=True), attend(k, k, v, is_causal=True))
-    expect("causal", g.attention(q, k, v, causal=True), attend(q, k, v, attn_mask=causal))
+
+    def attention(queries, *operands, **options):
+        return g.cast(g.attention(queries.to(query_dtype), *operands, **options), dtype)
+
+    def expect(label, value, exact):
+        if query_dtype == bfloat16 and has_matrix_unit():
+            # The unit rounds each attention weight to bf16, and the weights sum to one.
+            rounding = torch.finfo(bfloat16).eps / 2 * v.abs().max().item()
+            g.expect(label, value, exact.to(dtype), 1, rounding)
+        else:
+            g.expect_rounded(label, value, exact, dtype, absolute=8)
+
+    expect("plain", attention(q, k, v), attend(q, k, v))
+    expect("scale", attention(q, k, v, scale=0.2), attend(q, k, v, scale=0.2))
+    expect("square", attention(k, k, v, causal=True), attend(k, k, v, is_causal=True))
+    expect("causal", attention(q, k, v, causal=True), attend(q, k, v, attn_mask=causal))
     recent = attend(q, k, v, attn_mask=causal.triu(37 - 9 - 3))
-    expect("window", g.attention(q, k, v, causal=True, window=4), recent)
-    expect("mask", g.attention(q, k, v, mask=mask), attend(q, k, v, attn_mask=mask))
-    expect("bias", g.attention(q, k, v, bias=bias), attend(q, k, v, attn_mask=bias.double()))
-    expect("no batch", g.attention(q[0], k[0], v[0]), attend(q[0], k[0], v[0]))
+    expect("window", attention(q, k, v, causal=True, window=4), recent)
+    expect("mask", attention(q, k, v, mask=mask), attend(q, k, v, attn_mask=mask))
+    expect("bias", attention(q, k, v, bias=bias), attend(q, k, v, attn_mask=bias.double()))
+    expect("no batch", attention(q[0], k[0], v[0]), attend(q[0], k[0], v[0]))
     stacked = [torch.stack([x, -x, x.flip(1)]) for x in (q, k, v)]
-    expect("two batch axes", g.attention(*stacked, mask=mask), attend(*stacked, attn_mask=mask))
+    expect("two batch axes", attention(*stacked, mask=mask), attend(*stacked, attn_mask=mask))
     lengths = torch.tensor([20, 37], dtype=int32)
     live = attend(q, k, v, attn_mask=torch.arange(37) < lengths[:, None, None, None])
-    expect("lengths", g.attention(q, k, v, key_lengths=lengths), live)
+    expect("lengths", attention(q, k, v, key_lengths=lengths), live)
     table = torch.tensor([[1], [0]], dtype=int32)
-    paged = g.attention(q, k.flip(0), v.flip(0), key_lengths=lengths, page_table=table)
+    paged = attention(q, k.flip(0), v.flip(0), key_lengths=lengths, page_table=table)
     expect("pages", paged, live)
     g.verify()
 
