@@ -52,7 +52,8 @@ endif()
 # Long tests start first, so that none runs alone at the end. CI runs them without sanitizers only.
 set_tests_properties(compile_random_graphs gradients_finite_differences example_kv_update
                      example_action_decoder lm_generate_log_probs lm_models_precision
-                     lm_train_precision PROPERTIES COST 20 LABELS long)
+                     lm_train_precision kernels_attention kernels_matmul lm_encode_encode
+                     PROPERTIES COST 20 LABELS long)
 
 # As tests/support does for the other tests, keep these out of the user's own program cache.
 get_directory_property(examples TESTS)

@@ -211,7 +211,7 @@ TEST(a_hundred_thousand_texts_take_no_more_memory_than_a_thousand) {
     const char *small = tiny_encoder_write(
         (tiny_encoder){.config = "'hidden_size': 2, 'num_attention_heads': 1, 'intermediate_size': "
                                  "2, 'num_hidden_layers': 1"});
-    setenv("ASAN_OPTIONS", "quarantine_size_mb=0", 1);
+    setenv("ASAN_OPTIONS", "quarantine_size_mb=0:thread_local_quarantine_size_kb=0", 1);
     piped_process child =
         start_piped(COMMAND("embed", small, "--data", "-", "--format", "text", "--threads", "1"));
     long few = peak_after(child, 1000), many = peak_after(child, 99000);

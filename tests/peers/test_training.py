@@ -245,11 +245,8 @@ def harbour_records(numbers):
     return [{"text": f"Harbour log, day {n}: {3 * n} ships in, wind {n % 7}."} for n in numbers]
 
 
-@pytest.mark.parametrize(
-    "options",
-    [pytest.param(["--lr=1e-4"], marks=pytest.mark.long), ["--lr=2e-3", "--lora=8"]],
-    ids=["all", "lora"],
-)
+@pytest.mark.long
+@pytest.mark.parametrize("options", [["--lr=1e-4"], ["--lr=2e-3", "--lora=8"]], ids=["all", "lora"])
 def test_real_gpt2(options, tmp_path, train, score_error, record_property):
     held_out, out = tmp_path / "held-out.jsonl", tmp_path / "out"
     unseen = harbour_records(range(40, 44))
