@@ -312,7 +312,7 @@ TEST(a_recurrent_layer_with_a_pool_of_states) {
     OUTPUT(y, pool, history);
     FOR_EACH_SIZES (sizes, {0}, {1}, {5}) {
         tensors arguments = arguments_for(c.g, sizes);
-        for (int i = 0; i < 3; i++) set(&arguments.items[1], i, (double)(sizes[0] * i / 2));
+        for (int i = 0; i < 3; i++) set(&arguments.items[1], i, floor((double)sizes[0] * i / 2));
         compare(&c, arguments, 1e-5);
     }
     device_pair_free(&c);

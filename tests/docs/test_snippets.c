@@ -54,7 +54,7 @@ RIG_TEST(experts_of_a_mixture) {
     rig_set(r, "experts", rig_counting(r, PLI_F32, SHAPE(8 * 96, 64)));
     assert_ok(RUN(r, rig_counting(r, PLI_F32, SHAPE(1, 64))));
     double expected = 0;
-    for (int i = 0; i < 64; i++) expected += i * (i + 96 * 64 / 2);
+    for (int i = 0; i < 64; i++) expected += i * (i + 96 * 32);
     assert_true(number_at(r->outputs[0], 0) == expected);
 }
 

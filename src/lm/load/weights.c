@@ -219,9 +219,10 @@ pli_status weights_load_one(const weight_loader *loader, weight_table *table,
     file_tensor *tensor = weights_find(loader, weight->spec.name);
     if (!tensor && weight->spec.stacked) return stack_fill(loader, table, weight);
     weight_values values;
-    TRY(claim(loader, weight, &values));
+    pli_status status = claim(loader, weight, &values);
+    if (!tensor || status != PLI_OK) return status;
     TRY(weight_files_read(loader->source, tensor, &values));
-    pli_status status = weight_formats_fill(table, weight, &values);
+    status = weight_formats_fill(table, weight, &values);
     if (status != PLI_OK) return FAIL(status, "%s: %s", tensor->path, pli_last_error());
     weight_files_evict(loader->source, tensor);
     return PLI_OK;

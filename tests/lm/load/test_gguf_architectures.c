@@ -160,8 +160,10 @@ static void fix_up(gguf_fixup fixup, pli_quantization wanted, float *values) {
     assert_true(match.weight.quantization == wanted && gguf_layout_needs_copy(&match));
     int8_t *copy = mem_alloc(match.weight.bytes);
     assert_ok(gguf_layout_copy(&match, (char *)copy));
-    for (int i = 0; i < ROWS * COLUMNS; i++)
-        values[i] = wanted ? (float)copy[i / 32 * Q8_BLOCK + 2 + i % 32] : ((float *)copy)[i];
+    for (int i = 0; i < ROWS * COLUMNS; i++) {
+        int code = i / 32 * Q8_BLOCK + 2 + i % 32;
+        values[i] = wanted ? (float)copy[code] : ((float *)copy)[i];
+    }
     mem_free(copy);
 }
 

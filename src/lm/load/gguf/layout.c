@@ -117,6 +117,7 @@ pli_status gguf_layout_copy(const gguf_match *match, char *to) {
     pli_tensor floats = {0};
     if (match->tensor->type.quantization && !match->weight.quantization) {
         TRY(decode(match->tensor, from, &floats));
+        if (!floats.data) return PLI_OK; /* it is empty */
         from = (stored_matrix){floats.data, PLI_F32, from.rows, from.columns, 1, sizeof(float)};
     }
     if (is_transposed(&match->weight))

@@ -273,9 +273,11 @@ pli_status pli_tokenizer_encode(const pli_tokenizer *tokenizer, const char *text
                                 bool post_process, pli_tokens *tokens) {
     if (!tokenizer || !tokens || (length && !text))
         return FAIL(PLI_ERROR_ARGUMENT, "pli_tokenizer_encode: an argument is NULL");
-    size_t count_before = tokens->count;
+    pli_tokens before = *tokens;
     pli_status status = encode_framed(tokenizer, (span){text, length}, post_process, tokens);
-    if (status != PLI_OK) tokens->count = count_before;
+    if (status == PLI_OK) return PLI_OK;
+    tokens->count = before.count;
+    if (!before.ids) pli_tokens_free(tokens); /* so that a refusal leaves nothing to free */
     return status;
 }
 
