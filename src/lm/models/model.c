@@ -71,6 +71,7 @@ pli_status model_check_idle(const pli_model *model, const char *function) {
 }
 
 void model_forget_program(pli_model *model) {
+    model->layout_version++;
     pli_program_free(model->program);
     model->program = NULL;
     for (encoder_head head = 0; head < ENCODER_HEADS; head++) {

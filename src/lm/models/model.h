@@ -56,6 +56,9 @@ struct pli_model {
     pli_runner *runner;
     VEC(pli_runner *) thread_runners; /* of one thread each, for steps that run side by side */
 
+    uint64_t weights_version; /* counts updates: keys and values from before one are stale */
+    uint64_t layout_version;  /* counts the calls of model_forget_program */
+
     bool changed;            /* the weights are no longer those of `folder` */
     bool has_new_end_tokens; /* generation_file has some that the files lack */
     bool busy;               /* running records, so a callback must not begin to run others */

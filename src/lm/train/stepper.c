@@ -194,6 +194,7 @@ pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record
         pli_train_state_discard_gradients(stepper->state);
         return status;
     }
+    stepper->definition.model->weights_version += result.outcome == PLI_STEP_APPLIED;
     progress->outcome = result.outcome;
     progress->loss = result.outcome == PLI_STEP_NO_TARGETS ? NAN : result.loss;
     progress->gradient_norm = result.gradient_norm;
