@@ -18,7 +18,14 @@ typedef union {
 } number;
 
 static pli_dtype wide_dtype(pli_dtype dtype) {
-    return dtype == PLI_BOOL || dtype == PLI_I32 || dtype == PLI_I64 ? PLI_I64 : PLI_F64;
+    return dtype >= PLI_F16 && dtype <= PLI_F64 ? PLI_F64 : PLI_I64;
+}
+
+static bool holds(pli_dtype dtype, int64_t value) {
+    const int width = dtype == PLI_BOOL ? 1 : 8 * (int)pli_dtype_size(dtype);
+    const int64_t top = value >> (width - 1);
+    const bool is_signed = pli_dtype_name(dtype)[0] == 'i';
+    return top == 0 || top == (is_signed ? -1 : 1);
 }
 
 static bool read_number(const json_t *value, pli_dtype dtype, number *out) {
@@ -27,9 +34,7 @@ static bool read_number(const json_t *value, pli_dtype dtype, number *out) {
         return json_is_number(value);
     }
     out->integer = json_is_boolean(value) ? json_is_true(value) : json_integer_value(value);
-    if (dtype == PLI_I32 && out->integer != (int32_t)out->integer) return false;
-    if (dtype == PLI_BOOL && (uint64_t)out->integer > 1) return false;
-    return json_is_integer(value) || json_is_boolean(value);
+    return (json_is_integer(value) || json_is_boolean(value)) && holds(dtype, out->integer);
 }
 
 static bool read_numbers(const json_t *value, pli_dtype dtype, int rank, const int64_t *shape,
@@ -67,6 +72,8 @@ pli_status tensor_text_read(pli_store *store, const char *name, const char *text
 static void print_number(number value, pli_dtype dtype, bool brief) {
     if (dtype == PLI_BOOL)
         fputs(value.integer ? "true" : "false", stdout);
+    else if (dtype == PLI_U64)
+        printf("%" PRIu64, (uint64_t)value.integer);
     else if (wide_dtype(dtype) == PLI_I64)
         printf("%" PRId64, value.integer);
     else if (brief)

@@ -75,6 +75,12 @@ typedef enum {
     PLI_BF16,
     PLI_F32,
     PLI_F64,
+    PLI_I8,
+    PLI_I16,
+    PLI_U8,
+    PLI_U16,
+    PLI_U32,
+    PLI_U64,
 } pli_dtype;
 
 #define PLI_MAX_RANK 8
@@ -202,8 +208,9 @@ PLI_API void pli_check(pli_value *x, pli_value *min, pli_value *limit, const cha
 /* -- Elementwise --
  *
  * Shapes broadcast from the right, and only a literal 1 stretches. Mixed dtypes promote as in
- * PyTorch, but arithmetic on bool gives i64. f16 and bf16 results are computed in f32 and rounded
- * after each operation. */
+ * PyTorch, and unsigned with signed ones as in NumPy, but arithmetic on bool gives i64. Integers
+ * wrap, and a zero divisor gives 0. f16 and bf16 results are computed in f32 and rounded after each
+ * operation. */
 
 PLI_API pli_value *pli_neg(pli_value *a);
 PLI_API pli_value *pli_abs(pli_value *a);
@@ -244,16 +251,27 @@ PLI_API pli_value *pli_and(pli_value *a, pli_value *b);
 PLI_API pli_value *pli_or(pli_value *a, pli_value *b);
 PLI_API pli_value *pli_xor(pli_value *a, pli_value *b);
 
+/* These see an integer's bits, whether its dtype is signed or not. A count that is negative, or at
+ * least the width, shifts every bit out. An arithmetic shift fills with copies of the top bit. */
+PLI_API pli_value *pli_shift_left(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_shift_right_arithmetic(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_shift_right_logical(pli_value *a, pli_value *b);
+PLI_API pli_value *pli_popcount(pli_value *a); /* how many bits are set */
+PLI_API pli_value *pli_clz(pli_value *a);      /* how many leading bits are zero */
+
 PLI_API pli_value *pli_where(pli_value *condition, pli_value *a, pli_value *b);
 
 /* A float becomes an integer by truncation, saturating; NaN becomes 0. */
 PLI_API pli_value *pli_cast(pli_value *x, pli_dtype dtype);
 
+/* The same bits, as another dtype of that size. Neither is bool. A NaN may lose its payload. */
+PLI_API pli_value *pli_bitcast(pli_value *x, pli_dtype dtype);
+
 /* -- Reductions: each drops `axis`, or with PLI_ALL_AXES gives a scalar -- */
 
 #define PLI_ALL_AXES INT32_MAX
 
-PLI_API pli_value *pli_sum(pli_value *x, int axis); /* bool and integers give i64 */
+PLI_API pli_value *pli_sum(pli_value *x, int axis); /* bool and integers but u64 give i64 */
 PLI_API pli_value *pli_prod(pli_value *x, int axis);
 PLI_API pli_value *pli_mean(pli_value *x, int axis);
 /* Of an empty axis: the dtype's lowest value. */
@@ -303,6 +321,10 @@ PLI_API pli_value *pli_full(pli_value *fill, pli_dtype dtype, int rank, pli_valu
 
 /* 64 random bits for each pair of i64 key and counter: the way to derive one key from another. */
 PLI_API pli_value *pli_random_bits(pli_value *a, pli_value *b);
+
+/* The same by Threefry-2x32 with 20 rounds, which is JAX's generator. The key a, the counter b and
+ * the result are u64, each with the first of its two words in its high half. */
+PLI_API pli_value *pli_threefry(pli_value *a, pli_value *b);
 
 /* f32 numbers in [0, 1), or standard normal. Element i depends on `key` and `counter + i` alone.
  * Both are integers, scalars or tensors that broadcast to the shape. */
@@ -420,6 +442,12 @@ PLI_API pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
  * negative is left out, whatever it holds. `bias` and `token_weights` may be NULL. */
 PLI_API pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *bias,
                                             pli_value *targets, pli_value *token_weights);
+
+/* The same, and sets *log_probs to pli_linear_log_probs, from the same logits. */
+PLI_API pli_value *pli_linear_cross_entropy_with_log_probs(pli_value *x, pli_value *weight,
+                                                           pli_value *bias, pli_value *targets,
+                                                           pli_value *token_weights,
+                                                           pli_value **log_probs);
 
 /* Each token's log softmax(...)[target], as [...], or 0 where its target is negative. The first
  * runs the kernel of pli_linear_cross_entropy, and the second takes logits [..., classes]. On one

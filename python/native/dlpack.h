@@ -5,7 +5,7 @@
 #include <stdint.h>
 
 enum { DL_MAJOR = 1, DL_CPU = 1, DL_CUDA = 2, DL_PINNED_CPU = 3, DL_READ_ONLY = 1, DL_COPIED = 2 };
-enum { DL_INT = 0, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
+enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4, DL_BOOL = 6 };
 
 typedef struct {
     void *data;

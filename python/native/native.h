@@ -61,7 +61,7 @@ typedef struct {
     const char *format; /* the buffer protocol's, or NULL */
 } dtype_spelling;
 
-extern const dtype_spelling spellings[PLI_F64 + 1];
+extern const dtype_spelling spellings[PLI_U64 + 1];
 
 /* ---- fingerprint.c ---- */
 

@@ -212,6 +212,12 @@ static pli_status run_released(program *self, const call *c) {
 static PyObject *number_of(const pli_tensor *tensor) {
     switch (tensor->rank ? PLI_NO_DTYPE : tensor->dtype) {
     case PLI_BOOL: return PyBool_FromLong(*(const char *)tensor->data);
+    case PLI_U8: return PyLong_FromLong(*(const uint8_t *)tensor->data);
+    case PLI_U16: return PyLong_FromLong(*(const uint16_t *)tensor->data);
+    case PLI_U32: return PyLong_FromLong(*(const uint32_t *)tensor->data);
+    case PLI_U64: return PyLong_FromUnsignedLongLong(*(const uint64_t *)tensor->data);
+    case PLI_I8: return PyLong_FromLong(*(const int8_t *)tensor->data);
+    case PLI_I16: return PyLong_FromLong(*(const int16_t *)tensor->data);
     case PLI_I32: return PyLong_FromLong(*(const int32_t *)tensor->data);
     case PLI_I64: return PyLong_FromLongLong(*(const int64_t *)tensor->data);
     case PLI_F32: return PyFloat_FromDouble(*(const float *)tensor->data);

@@ -5,14 +5,16 @@
 
 PyObject *adapt_hook, *resolve_hook;
 
-const dtype_spelling spellings[PLI_F64 + 1] = {
+const dtype_spelling spellings[PLI_U64 + 1] = {
     [PLI_BOOL] = {DL_BOOL, "?"}, [PLI_I32] = {DL_INT, "i"},      [PLI_I64] = {DL_INT, "l"},
     [PLI_F16] = {DL_FLOAT, "e"}, [PLI_BF16] = {DL_BFLOAT, NULL}, [PLI_F32] = {DL_FLOAT, "f"},
-    [PLI_F64] = {DL_FLOAT, "d"},
+    [PLI_F64] = {DL_FLOAT, "d"}, [PLI_I8] = {DL_INT, "b"},       [PLI_I16] = {DL_INT, "h"},
+    [PLI_U8] = {DL_UINT, "B"},   [PLI_U16] = {DL_UINT, "H"},     [PLI_U32] = {DL_UINT, "I"},
+    [PLI_U64] = {DL_UINT, "L"},
 };
 
 static pli_dtype dtype_with(int code, Py_ssize_t bits) {
-    for (pli_dtype dtype = PLI_BOOL; dtype <= PLI_F64; dtype++)
+    for (pli_dtype dtype = PLI_BOOL; dtype <= PLI_U64; dtype++)
         if (spellings[dtype].code == code && (Py_ssize_t)pli_dtype_size(dtype) * 8 == bits)
             return dtype;
     return PLI_NO_DTYPE;
@@ -21,7 +23,8 @@ static pli_dtype dtype_with(int code, Py_ssize_t bits) {
 static pli_dtype dtype_of_format(const char *format, Py_ssize_t bytes) {
     if (format && *format && strchr("@=<", *format)) format++;
     if (!format || !format[0] || format[1]) return PLI_NO_DTYPE;
-    if (strchr("ilqn", *format)) return dtype_with(DL_INT, bytes * 8);
+    if (strchr("bhilqn", *format)) return dtype_with(DL_INT, bytes * 8);
+    if (strchr("BHILQN", *format)) return dtype_with(DL_UINT, bytes * 8);
     if (strchr("efd", *format)) return dtype_with(DL_FLOAT, bytes * 8);
     return *format == '?' ? PLI_BOOL : PLI_NO_DTYPE;
 }

@@ -25,17 +25,66 @@ SCALAR int64_t int_mod(int64_t a, int64_t b) {
     return b == 0 ? 0 : wrap_sub(a, wrap_mul(int_floor_div(a, b), b));
 }
 
+SCALAR uint64_t unsigned_div(uint64_t a, uint64_t b) { return b == 0 ? 0 : a / b; }
+SCALAR uint64_t unsigned_mod(uint64_t a, uint64_t b) { return b == 0 ? 0 : a % b; }
+
 /* For a >= 0 and b > 0. */
 SCALAR int64_t ceil_div(int64_t a, int64_t b) { return a / b + (a % b != 0); }
 SCALAR int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
-SCALAR int64_t real_to_i64(double x) {
-    return x != x ? 0 : x >= 0x1p63 ? INT64_MAX : x <= -0x1p63 ? INT64_MIN : (int64_t)x;
+#define SATURATING(name, type, min, max)                                               \
+    SCALAR type name(double x) {                                                       \
+        return x != x ? 0 : x >= (double)(max) ? (max) : x <= (min) ? (min) : (type)x; \
+    }
+SATURATING(real_to_i8, int8_t, -128, 127)
+SATURATING(real_to_i16, int16_t, -32768, 32767)
+SATURATING(real_to_i32, int32_t, INT32_MIN, INT32_MAX)
+SATURATING(real_to_i64, int64_t, INT64_MIN, INT64_MAX)
+SATURATING(real_to_u8, uint8_t, 0, 255)
+SATURATING(real_to_u16, uint16_t, 0, 65535)
+SATURATING(real_to_u32, uint32_t, 0, ~(uint32_t)0)
+SATURATING(real_to_u64, uint64_t, 0, ~(uint64_t)0)
+
+/* ---- The bits of an integer of `width` bits. A shift's count is read as unsigned. ---- */
+
+SCALAR uint64_t zero_extend(uint64_t x, int width) { return x & ~(uint64_t)0 >> (64 - width); }
+
+SCALAR int64_t sign_extend(uint64_t x, int width) {
+    return (int64_t)(x << (64 - width)) >> (64 - width);
 }
 
-SCALAR int32_t real_to_i32(double x) {
-    return x != x ? 0 : x >= INT32_MAX ? INT32_MAX : x <= INT32_MIN ? INT32_MIN : (int32_t)x;
+SCALAR uint64_t shift_left(uint64_t x, uint64_t count, int width) {
+    return count < (uint64_t)width ? x << count : 0;
 }
+
+SCALAR uint64_t shift_right_logical(uint64_t x, uint64_t count, int width) {
+    return count < (uint64_t)width ? zero_extend(x, width) >> count : 0;
+}
+
+SCALAR int64_t shift_right_arithmetic(uint64_t x, uint64_t count, int width) {
+    return sign_extend(x, width) >> (count < 63 ? count : 63);
+}
+
+/* Adds neighbouring fields of 1, 2 and 4 bits, and then all the bytes. */
+SCALAR int count_ones(uint64_t x, int width) {
+    x = zero_extend(x, width);
+    x -= x >> 1 & 0x5555555555555555U;
+    x = (x & 0x3333333333333333U) + (x >> 2 & 0x3333333333333333U);
+    return (int)(((x + (x >> 4)) & 0x0f0f0f0f0f0f0f0fU) * 0x0101010101010101U >> 56);
+}
+
+/* Sets every bit below the highest one, so that only the leading zeros remain. */
+SCALAR int count_leading_zeros(uint64_t x, int width) {
+    x = zero_extend(x, width);
+    x |= x >> 1;
+    x |= x >> 2;
+    x |= x >> 4;
+    x |= x >> 8;
+    x |= x >> 16;
+    return count_ones(~(x | x >> 32), width);
+}
+
+/* ---- Random bits ---- */
 
 /* SplitMix64's finaliser (Steele, Lea and Flood, 2014). */
 SCALAR uint64_t scramble(uint64_t x) {
@@ -49,6 +98,33 @@ SCALAR int64_t random_bits(int64_t key, int64_t counter) {
     const uint64_t golden = 0x9e3779b97f4a7c15U;
     uint64_t seed = scramble((uint64_t)key + golden);
     return (int64_t)scramble(scramble(seed + golden * (uint64_t)counter) ^ seed);
+}
+
+SCALAR void threefry_round(uint32_t *x, uint32_t *y, int rotation) {
+    *x += *y;
+    *y = (*y << rotation | *y >> (32 - rotation)) ^ *x;
+}
+
+/* Four rounds, and then the injection of two words of the key. */
+SCALAR void threefry_group(uint32_t *x, uint32_t *y, int number, uint32_t first, uint32_t second) {
+    threefry_round(x, y, number % 2 ? 13 : 17);
+    threefry_round(x, y, number % 2 ? 15 : 29);
+    threefry_round(x, y, number % 2 ? 26 : 16);
+    threefry_round(x, y, number % 2 ? 6 : 24);
+    *x += first;
+    *y += second + (uint32_t)number;
+}
+
+/* Threefry-2x32 with 20 rounds (Salmon, Moraes, Dror and Shaw, 2011). Word 0 is the high half. */
+SCALAR uint64_t threefry(uint64_t key, uint64_t counter) {
+    const uint32_t k0 = (uint32_t)(key >> 32), k1 = (uint32_t)key, k2 = k0 ^ k1 ^ 0x1bd11bdaU;
+    uint32_t x = (uint32_t)(counter >> 32) + k0, y = (uint32_t)counter + k1;
+    threefry_group(&x, &y, 1, k1, k2);
+    threefry_group(&x, &y, 2, k2, k0);
+    threefry_group(&x, &y, 3, k0, k1);
+    threefry_group(&x, &y, 4, k1, k2);
+    threefry_group(&x, &y, 5, k2, k0);
+    return (uint64_t)x << 32 | y;
 }
 
 /* ---- 16-bit floats: narrowing rounds to nearest, ties to even ---- */

@@ -14,7 +14,9 @@ static const struct {
 } dtypes[] = {
     [PLI_NO_DTYPE] = {"none", 0}, [PLI_BOOL] = {"bool", 1}, [PLI_I32] = {"i32", 4},
     [PLI_I64] = {"i64", 8},       [PLI_F16] = {"f16", 2},   [PLI_BF16] = {"bf16", 2},
-    [PLI_F32] = {"f32", 4},       [PLI_F64] = {"f64", 8},
+    [PLI_F32] = {"f32", 4},       [PLI_F64] = {"f64", 8},   [PLI_I8] = {"i8", 1},
+    [PLI_I16] = {"i16", 2},       [PLI_U8] = {"u8", 1},     [PLI_U16] = {"u16", 2},
+    [PLI_U32] = {"u32", 4},       [PLI_U64] = {"u64", 8},
 };
 
 const char *pli_dtype_name(pli_dtype dtype) {
@@ -29,10 +31,22 @@ pli_dtype pli_dtype_from_name(const char *name) {
     return PLI_NO_DTYPE;
 }
 
+bool dtype_holds(pli_dtype wide, pli_dtype narrow) {
+    if (narrow == wide || narrow == PLI_BOOL) return true;
+    return dtypes[wide].size > dtypes[narrow].size &&
+           dtype_is_real(wide) == dtype_is_real(narrow) &&
+           (dtype_is_unsigned(narrow) || !dtype_is_unsigned(wide));
+}
+
+/* Keeps the bits that an integer dtype has, and extends them again. */
+static inline int64_t wrapped(int64_t x, pli_dtype dtype) {
+    const int width = 8 * (int)dtypes[dtype].size;
+    return dtype_is_unsigned(dtype) ? (int64_t)zero_extend(x, width) : sign_extend(x, width);
+}
+
 typedef union {
     uint8_t boolean;
     uint16_t half;
-    int32_t i32;
     int64_t i64;
     float f32;
     double f64;
@@ -43,12 +57,11 @@ static inline scalar load(const void *data, pli_dtype dtype, int64_t index) {
     memcpy(&element, (const char *)data + index * (int64_t)dtypes[dtype].size, dtypes[dtype].size);
     switch (dtype) {
     case PLI_BOOL: return (scalar){.integer = element.boolean != 0};
-    case PLI_I32: return (scalar){.integer = element.i32};
     case PLI_F16: return (scalar){.real = f16_to_f32(element.half)};
     case PLI_BF16: return (scalar){.real = bf16_to_f32(element.half)};
     case PLI_F32: return (scalar){.real = element.f32};
     case PLI_F64: return (scalar){.real = element.f64};
-    default: return (scalar){.integer = element.i64};
+    default: return (scalar){.integer = wrapped(element.i64, dtype)};
     }
 }
 
@@ -56,12 +69,11 @@ static inline void store(void *data, pli_dtype dtype, int64_t index, scalar valu
     stored_element element;
     switch (dtype) {
     case PLI_BOOL: element.boolean = value.integer != 0; break;
-    case PLI_I32: element.i32 = (int32_t)value.integer; break;
     case PLI_F16: element.half = f32_to_f16((float)value.real); break;
     case PLI_BF16: element.half = f32_to_bf16((float)value.real); break;
     case PLI_F32: element.f32 = (float)value.real; break;
     case PLI_F64: element.f64 = value.real; break;
-    default: element.i64 = value.integer; break;
+    default: element.i64 = value.integer; break; /* the low bytes come first */
     }
     memcpy((char *)data + index * (int64_t)dtypes[dtype].size, &element, dtypes[dtype].size);
 }
@@ -74,21 +86,42 @@ void scalar_store(void *data, pli_dtype dtype, int64_t index, scalar value) {
     store(data, dtype, index, value);
 }
 
+static int64_t truncated(double x, pli_dtype dtype) {
+    switch (dtype) {
+    case PLI_BOOL: return x != 0;
+    case PLI_I8: return real_to_i8(x);
+    case PLI_I16: return real_to_i16(x);
+    case PLI_I32: return real_to_i32(x);
+    case PLI_U8: return real_to_u8(x);
+    case PLI_U16: return real_to_u16(x);
+    case PLI_U32: return real_to_u32(x);
+    case PLI_U64: return (int64_t)real_to_u64(x);
+    default: return real_to_i64(x);
+    }
+}
+
 scalar scalar_cast(scalar value, pli_dtype from, pli_dtype to) {
     if (dtype_is_real(from) && !dtype_is_real(to))
-        return (scalar){.integer = to == PLI_BOOL  ? value.real != 0
-                                   : to == PLI_I32 ? real_to_i32(value.real)
-                                                   : real_to_i64(value.real)};
-    if (!dtype_is_real(from) && dtype_is_real(to))
+        return (scalar){.integer = truncated(value.real, to)};
+    if (from == PLI_U64 && dtype_is_real(to))
+        value.real =
+            to == PLI_F64 ? (double)(uint64_t)value.integer : (float)(uint64_t)value.integer;
+    else if (!dtype_is_real(from) && dtype_is_real(to))
         value.real = to == PLI_F64 ? (double)value.integer : (float)value.integer;
     switch (to) {
     case PLI_BOOL: return (scalar){.integer = value.integer != 0};
-    case PLI_I32: return (scalar){.integer = (int32_t)value.integer};
     case PLI_F16: return (scalar){.real = f16_to_f32(f32_to_f16((float)value.real))};
     case PLI_BF16: return (scalar){.real = bf16_to_f32(f32_to_bf16((float)value.real))};
     case PLI_F32: return (scalar){.real = (float)value.real};
-    default: return value;
+    case PLI_F64: return value;
+    default: return (scalar){.integer = wrapped(value.integer, to)};
     }
+}
+
+scalar scalar_bitcast(scalar value, pli_dtype from, pli_dtype to) {
+    stored_element element;
+    store(&element, from, 0, value);
+    return load(&element, to, 0);
 }
 
 int64_t pli_tensor_count(const pli_tensor *tensor) {

@@ -4,14 +4,21 @@
 
 #include "base/text.h"
 
-static inline bool dtype_is_valid(pli_dtype dtype) { return dtype >= PLI_BOOL && dtype <= PLI_F64; }
+static inline bool dtype_is_valid(pli_dtype dtype) { return dtype >= PLI_BOOL && dtype <= PLI_U64; }
 static inline bool dtype_is_real(pli_dtype dtype) { return dtype >= PLI_F16 && dtype <= PLI_F64; }
 static inline bool dtype_is_half(pli_dtype dtype) { return dtype == PLI_F16 || dtype == PLI_BF16; }
+static inline bool dtype_is_unsigned(pli_dtype dtype) {
+    return dtype >= PLI_U8 && dtype <= PLI_U64;
+}
 static inline bool dtype_is_integer(pli_dtype dtype) {
-    return dtype == PLI_I32 || dtype == PLI_I64;
+    return dtype == PLI_I32 || dtype == PLI_I64 || (dtype >= PLI_I8 && dtype <= PLI_U64);
 }
 
-/* One element of any dtype: `real` for floats, `integer` for the rest. */
+/* Whether `wide` holds every value of `narrow`, and is of the same kind unless that is bool. */
+bool dtype_holds(pli_dtype wide, pli_dtype narrow);
+
+/* One element of any dtype: `real` for floats, `integer` for the rest. A u64 is held as its bits.
+ */
 typedef union {
     double real;
     int64_t integer;
@@ -23,6 +30,9 @@ void scalar_store(void *data, pli_dtype dtype, int64_t index, scalar value);
 
 /* Converts, and rounds or wraps to what `to` can hold. */
 scalar scalar_cast(scalar value, pli_dtype from, pli_dtype to);
+
+/* Reads the bits of a value as another dtype of the same size. */
+scalar scalar_bitcast(scalar value, pli_dtype from, pli_dtype to);
 
 /* Checks a dtype and a shape, and computes the size in bytes. Error messages start with `name`. */
 pli_status shape_bytes(const char *name, pli_dtype dtype, int rank, const int64_t *shape,

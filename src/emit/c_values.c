@@ -36,7 +36,9 @@ const char *value_type(pli_dtype dtype) {
     static const char *const names[] = {
         [PLI_BOOL] = "int32_t", [PLI_I32] = "int32_t",   [PLI_I64] = "int64_t",
         [PLI_F16] = "uint16_t", [PLI_BF16] = "uint16_t", [PLI_F32] = "float",
-        [PLI_F64] = "double"};
+        [PLI_F64] = "double",   [PLI_I8] = "int8_t",     [PLI_I16] = "int16_t",
+        [PLI_U8] = "uint8_t",   [PLI_U16] = "uint16_t",  [PLI_U32] = "uint32_t",
+        [PLI_U64] = "uint64_t"};
     return names[dtype];
 }
 
@@ -52,7 +54,9 @@ static void emit_integer(emitter *e, int64_t value) {
 }
 
 void emit_scalar(emitter *e, pli_dtype dtype, scalar value) {
-    if (!dtype_is_real(dtype))
+    if (dtype == PLI_U64)
+        text_printf(e->out, "%" PRIu64 "UL", (uint64_t)value.integer);
+    else if (!dtype_is_real(dtype))
         emit_integer(e, value.integer);
     else if (isfinite(value.real))
         print_real(e->out, value.real);
@@ -172,11 +176,23 @@ void emit_cast(emitter *e, pli_dtype from, pli_dtype to, const char *value) {
                 value);
 }
 
+static void emit_bitcast(emitter *e, pli_dtype from, pli_dtype to, const char *value) {
+    if (from == PLI_F32 || from == PLI_F64)
+        text_printf(e->out, "%s_bits(%s)", pli_dtype_name(from), value);
+    else if (to == PLI_F32 || to == PLI_F64)
+        text_printf(e->out, "%s_from_bits(%s)", pli_dtype_name(to), value);
+    else
+        text_add(e->out, value);
+}
+
 void emit_map(emitter *e, op_id op, pli_dtype dtype, const char *result,
               const char *const *operands) {
     const op_def *def = op_table[op];
     begin_line(e);
     text_add(e->out, "{ ");
+    if (dtype_is_integer(dtype))
+        text_printf(e->out, "enum { width = %zu, is_u64 = %d }; ", 8 * pli_dtype_size(dtype),
+                    dtype == PLI_U64);
     for (int i = 0; operands[i]; i++)
         text_printf(e->out, "const %s %c = %s; ",
                     value_type(op == OP_where && i == 0 ? PLI_BOOL : dtype), 'a' + i, operands[i]);
@@ -192,7 +208,7 @@ void emit_declaration(emitter *e, const expr *x) {
         snprintf(names[i], sizeof names[i], "v%d", x->args[i]->id);
         operand_dtype = x->args[i]->dtype;
     }
-    if (x->kind == EXPR_MAP && x->op != OP_cast) {
+    if (x->kind == EXPR_MAP && x->op != OP_cast && x->op != OP_bitcast) {
         emit_line(e, "%s %s;", value_type(x->dtype), own);
         emit_map(e, x->op, operand_dtype, own,
                  (const char *[]){names[0], x->args[1] ? names[1] : NULL,
@@ -206,7 +222,7 @@ void emit_declaration(emitter *e, const expr *x) {
     case EXPR_LITERAL: emit_scalar(e, x->dtype, (scalar){.real = x->literal}); break;
     case EXPR_LOAD: emit_element(e, x->source, x->index); break;
     case EXPR_PRODUCT: text_printf(e->out, "product[i%d - first_column]", e->nest->column); break;
-    default: emit_cast(e, operand_dtype, x->dtype, names[0]);
+    default: (x->op == OP_bitcast ? emit_bitcast : emit_cast)(e, operand_dtype, x->dtype, names[0]);
     }
     text_add(e->out, x->kind == EXPR_LOAD && x->dtype == PLI_BOOL ? " != 0;\n" : ";\n");
 }

@@ -13,8 +13,10 @@
 #define MAGIC "\x93NUMPY"
 enum { MAGIC_BYTES = 6, ALIGNMENT = 64, LONGEST_HEADER = 1 << 20 };
 
-static const char *const type_codes[] = {[PLI_BOOL] = "b1", [PLI_I32] = "i4", [PLI_I64] = "i8",
-                                         [PLI_F16] = "f2",  [PLI_F32] = "f4", [PLI_F64] = "f8"};
+static const char *const type_codes[] = {
+    [PLI_BOOL] = "b1", [PLI_I32] = "i4", [PLI_I64] = "i8", [PLI_F16] = "f2",
+    [PLI_F32] = "f4",  [PLI_F64] = "f8", [PLI_I8] = "i1",  [PLI_I16] = "i2",
+    [PLI_U8] = "u1",   [PLI_U16] = "u2", [PLI_U32] = "u4", [PLI_U64] = "u8"};
 
 typedef struct {
     const char *path;
@@ -67,10 +69,9 @@ static pli_status read_dtype(npy_file *file) {
             file->array.dtype = (pli_dtype)dtype;
     file->big_endian = is_simple && text[1] == '>';
     if (file->array.dtype) return PLI_OK;
-    return FAIL(
-        PLI_ERROR_UNSUPPORTED,
-        "%s has the dtype %.*s; Pliant reads bool, int32, int64, float16, float32 and float64",
-        file->path, (int)strspn(text, "'\"<>|=[0123456789bcfimuMOSUV"), text);
+    return FAIL(PLI_ERROR_UNSUPPORTED,
+                "%s has the dtype %.*s; Pliant reads bool, integers, float16, float32 and float64",
+                file->path, (int)strspn(text, "'\"<>|=[0123456789bcfimuMOSUV"), text);
 }
 
 static pli_status read_shape(npy_file *file) {
@@ -139,7 +140,7 @@ pli_status pli_npy_read(const char *path, pli_tensor *tensor) {
 static void write_header(FILE *stream, const pli_tensor *array, int width) {
     char text[128 + PLI_MAX_RANK * 24];
     int length = sprintf(text, "{'descr': '%c%s', 'fortran_order': False, 'shape': (",
-                         array->dtype == PLI_BOOL ? '|' : '<', type_codes[array->dtype]);
+                         pli_dtype_size(array->dtype) == 1 ? '|' : '<', type_codes[array->dtype]);
     for (int axis = 0; axis < array->rank; axis++)
         length += sprintf(text + length, "%" PRId64 ",", array->shape[axis]);
     length += sprintf(text + length, ")}");

@@ -142,10 +142,23 @@ pli_value *pli_linear_cross_entropy(pli_value *x, pli_value *weight, pli_value *
                      CROSS_ENTROPY_TOTAL);
 }
 
+static pli_value *log_probs_of(pli_value *tuple, const pli_value *targets) {
+    pli_value *losses = result_of(tuple, CROSS_ENTROPY_LOSSES);
+    return reshape_to(pli_sub(pli_int(targets->graph, 0), losses), targets->rank, targets->shape);
+}
+
+pli_value *pli_linear_cross_entropy_with_log_probs(pli_value *x, pli_value *weight, pli_value *bias,
+                                                   pli_value *targets, pli_value *token_weights,
+                                                   pli_value **log_probs) {
+    if (log_probs) *log_probs = NULL;
+    OPERATION(g, "linear_cross_entropy", x, weight, targets);
+    pli_value *tuple = cross_entropy_of(g, x, weight, bias, targets, token_weights);
+    if (log_probs) *log_probs = log_probs_of(tuple, targets);
+    return result_of(tuple, CROSS_ENTROPY_TOTAL);
+}
+
 pli_value *pli_linear_log_probs(pli_value *x, pli_value *weight, pli_value *bias,
                                 pli_value *targets) {
     OPERATION(g, "linear_log_probs", x, weight, targets);
-    pli_value *losses =
-        result_of(cross_entropy_of(g, x, weight, bias, targets, NULL), CROSS_ENTROPY_LOSSES);
-    return reshape_to(pli_sub(pli_int(g, 0), losses), targets->rank, targets->shape);
+    return log_probs_of(cross_entropy_of(g, x, weight, bias, targets, NULL), targets);
 }

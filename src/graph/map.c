@@ -1,6 +1,7 @@
 /* Elementwise ops and casts: promotion, broadcasting, and arithmetic on sizes. */
 #include "graph/graph.h"
 
+#include "base/memory.h"
 #include "base/scalar.h"
 
 #include <float.h>
@@ -18,12 +19,24 @@ static double apply_to_reals(op_id op, double a, double b, double c) {
     }
 }
 
-static int64_t apply_to_integers(op_id op, int64_t a, int64_t b, int64_t c) {
+static int64_t apply_to_integers(op_id op, int width, int64_t a, int64_t b, int64_t c) {
+    const bool is_u64 = false;
     switch (op) {
 // NOLINTNEXTLINE(bugprone-branch-clone): rows of the table may agree
-#define MAP(name, arity, types, cost, on_reals, on_integers, ...) case OP_##name: return (on_integers);
+#define MAP(name, arity, types, cost, on_reals, on_integers, ...) case OP_##name: return (int64_t)(on_integers);
 #include "graph/ops.def"
     default: return a;
+    }
+}
+
+static int64_t apply_to_u64(op_id op, uint64_t a, uint64_t b, uint64_t c) {
+    const bool is_u64 = true;
+    const int width = 64;
+    switch (op) {
+// NOLINTNEXTLINE(bugprone-branch-clone): rows of the table may agree
+#define MAP(name, arity, types, cost, on_reals, on_integers, ...) case OP_##name: return (int64_t)(on_integers);
+#include "graph/ops.def"
+    default: return (int64_t)a;
     }
 }
 // clang-format on
@@ -31,8 +44,11 @@ static int64_t apply_to_integers(op_id op, int64_t a, int64_t b, int64_t c) {
 scalar map_apply(op_id op, pli_dtype dtype, const scalar *operands) {
     int last = op_table[op]->arity - 1;
     scalar a = operands[0], b = operands[last > 0], c = operands[last];
+    const int width = 8 * (int)pli_dtype_size(dtype);
+    if (dtype == PLI_U64)
+        return (scalar){.integer = apply_to_u64(op, a.integer, b.integer, c.integer)};
     if (!dtype_is_real(dtype))
-        return (scalar){.integer = apply_to_integers(op, a.integer, b.integer, c.integer)};
+        return (scalar){.integer = apply_to_integers(op, width, a.integer, b.integer, c.integer)};
     double result = apply_to_reals(op, op == OP_where ? (double)a.integer : a.real, b.real, c.real);
     return op_table[op]->types == TYPES_COMPARE ? (scalar){.integer = result != 0}
                                                 : (scalar){.real = result};
@@ -90,6 +106,8 @@ static bool computes_in(map_types types, pli_dtype dtype) {
     case TYPES_NUMBER: return dtype != PLI_BOOL;
     case TYPES_REAL: return dtype_is_real(dtype);
     case TYPES_BITS: return !dtype_is_real(dtype);
+    case TYPES_INTEGER: return dtype_is_integer(dtype);
+    case TYPES_U64: return dtype == PLI_U64;
     default: return true;
     }
 }
@@ -180,6 +198,30 @@ pli_value *pli_cast(pli_value *x, pli_dtype dtype) {
     return x && x->weak && dtype == PLI_F64 ? node_of(OP_stop_gradient, PLI_VALUES(x), 0, NULL) : x;
 }
 
+static bool infer_bitcast(pli_value *node) {
+    const pli_dtype from = node->args[0]->dtype, to = node->dtype;
+    if (!infer_cast(node)) return false;
+    node->weak = false;
+    return (from != PLI_BOOL && to != PLI_BOOL && pli_dtype_size(from) == pli_dtype_size(to)) ||
+           graph_reject(node->graph, "the bits of %s cannot be read as %s", pli_dtype_name(from),
+                        pli_dtype_name(to));
+}
+
+static void evaluate_bitcast(const op_call *call) {
+    tensor_copy(call->result->data, call->args[0].dtype, &call->args[0]);
+}
+
+const op_def op_bitcast = {
+    "bitcast", CLASS_MAP, .arity = 1, .infer = infer_bitcast, .evaluate = evaluate_bitcast,
+    .cost = 0};
+
+pli_value *pli_bitcast(pli_value *x, pli_dtype dtype) {
+    OPERATION(g, "bitcast", x);
+    if (x->dtype == dtype) return x;
+    return node_make(
+        (pli_value){.graph = g, .op = OP_bitcast, .dtype = dtype, .arg_count = 1, .args = &x});
+}
+
 pli_value *widened(pli_value *x) {
     return dtype_is_half(pli_dtype_of(x)) ? pli_cast(x, PLI_F32) : x;
 }
@@ -191,8 +233,11 @@ static int category(pli_dtype dtype) {
 }
 
 static pli_dtype promote(pli_dtype a, pli_dtype b) {
-    if (a != b && dtype_is_half(a) && dtype_is_half(b)) return PLI_F32;
-    return a > b ? a : b;
+    if (!a || category(a) != category(b)) return category(a) > category(b) ? a : b;
+    const pli_dtype candidates[] = {a, b, PLI_I16, PLI_I32, PLI_I64, PLI_F32};
+    for (int i = 0; i < COUNT_OF(candidates); i++)
+        if (dtype_holds(candidates[i], a) && dtype_holds(candidates[i], b)) return candidates[i];
+    return PLI_F64; /* no integer holds both u64 and a signed one */
 }
 
 /* Tensors decide the dtype. Scalars matter only if they are of a higher category (bool < integer <
@@ -270,7 +315,9 @@ static pli_value *fold_sizes(pli_graph *g, op_id op, pli_dtype dtype, int count,
 
 static pli_dtype result_dtype(map_types types, int count, pli_value *const *values) {
     pli_dtype dtype = promote_values(count, values);
-    if (types == TYPES_NUMBER && dtype == PLI_BOOL) return PLI_I64;
+    if ((types == TYPES_NUMBER || types == TYPES_INTEGER) && dtype == PLI_BOOL) return PLI_I64;
+    if (types == TYPES_U64 && dtype == PLI_I64 && values[0]->weak && values[count - 1]->weak)
+        return PLI_U64;
     if (types != TYPES_REAL || dtype_is_real(dtype)) return dtype;
     return values[0]->weak && values[count - 1]->weak ? PLI_F64 : PLI_F32;
 }

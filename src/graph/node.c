@@ -37,7 +37,7 @@ static bool check_counts(const pli_value *draft) {
 
 /* The dtype is in the key because a cast or a size chooses its own. */
 static void write_key(text_buffer *key, const pli_value *draft) {
-    bool chooses_dtype = draft->op == OP_cast || draft->op == OP_size;
+    bool chooses_dtype = draft->op == OP_cast || draft->op == OP_bitcast || draft->op == OP_size;
     int64_t head[] = {draft->op, chooses_dtype ? draft->dtype : 0, draft->arg_count,
                       (int64_t)f64_bits(draft->literal), (intptr_t)draft->body};
     text_append(key, head, sizeof head);

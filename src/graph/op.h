@@ -30,7 +30,9 @@ typedef enum {
     TYPES_ANY,
     TYPES_NUMBER,
     TYPES_REAL,
-    TYPES_BITS,
+    TYPES_BITS, /* bool and integers */
+    TYPES_INTEGER,
+    TYPES_U64,
     TYPES_COMPARE,
     TYPES_SELECT
 } map_types;
@@ -107,8 +109,7 @@ typedef struct {
 
     /* For REDUCTION rows. */
     op_id combine;
-    double real_identity;
-    int64_t integer_identity;
+    double identity;
 } op_def;
 
 #define MAP(name, ...) extern const op_def op_##name;
@@ -127,7 +128,7 @@ enum { KERNEL_OPS(KERNEL_COUNTS) };
 
 extern const op_def *const op_table[OP_COUNT];
 
-/* An elementwise op on operands of `dtype`, in f64 or i64, before rounding to the result's dtype.
+/* An elementwise op on operands of `dtype`, in 64 bits, before rounding to the result's dtype.
  * The condition of `where` is an integer. */
 scalar map_apply(op_id op, pli_dtype dtype, const scalar *operands);
 

@@ -38,7 +38,7 @@ pli_status parse_type(sym_pool *syms, const char **cursor, bool declare, pli_val
     while (dtype_is_valid(type->dtype) && !take_from(cursor, pli_dtype_name(type->dtype)))
         type->dtype++;
     if (!dtype_is_valid(type->dtype))
-        return FAIL(PLI_ERROR_FORMAT, "expected bool, i32, i64, f16, bf16, f32 or f64");
+        return FAIL(PLI_ERROR_FORMAT, "expected bool, i8 to i64, u8 to u64, f16, bf16, f32 or f64");
     type->rank = 0;
     if (!take_from(cursor, "[") || take_from(cursor, "]")) return PLI_OK;
     do {

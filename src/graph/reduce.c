@@ -10,16 +10,19 @@
 
 scalar reduction_identity(op_id op, pli_dtype dtype) {
     const op_def *def = op_table[op];
-    if (dtype_is_real(dtype)) return (scalar){.real = def->real_identity};
-    int64_t min = dtype == PLI_BOOL ? 0 : dtype == PLI_I32 ? INT32_MIN : INT64_MIN;
-    return (scalar){.integer =
-                        int_max(min, int_min(def->integer_identity, dtype == PLI_BOOL ? 1 : ~min))};
+    if (dtype_is_real(dtype)) return (scalar){.real = def->identity};
+    if (dtype == PLI_BOOL) return (scalar){.integer = def->identity > 0};
+    return scalar_cast((scalar){.real = def->identity}, PLI_F64, dtype);
+}
+
+static pli_dtype sum_dtype(pli_dtype dtype) {
+    return dtype_is_real(dtype) || dtype == PLI_U64 ? dtype : PLI_I64;
 }
 
 static int checked_axis(pli_value *node, bool adds) {
     const pli_value *x = node->args[0];
     node_copy_type(node, x);
-    if (!dtype_is_half(x->dtype) && (!adds || dtype_is_real(x->dtype) || x->dtype == PLI_I64))
+    if (!dtype_is_half(x->dtype) && (!adds || x->dtype == sum_dtype(x->dtype)))
         return axis_attr(node, 0, x->rank);
     graph_reject(node->graph, "%s does not take %s", def_of(node)->name, pli_dtype_name(x->dtype));
     return -1;
@@ -70,7 +73,7 @@ static pli_value *reduction_gradient(gradient_request *request) {
                      pli_int(x->graph, 0));
 }
 
-#define REDUCTION(op, with, real, integer)                  \
+#define REDUCTION(op, with, start)                          \
     const op_def op_##op = {#op,                            \
                             CLASS_REDUCTION,                \
                             .arity = 1,                     \
@@ -79,8 +82,7 @@ static pli_value *reduction_gradient(gradient_request *request) {
                             .element = reduction_element,   \
                             .gradient = reduction_gradient, \
                             .combine = OP_##with,           \
-                            .real_identity = (real),        \
-                            .integer_identity = (integer)};
+                            .identity = (start)};
 #include "graph/ops.def"
 
 static bool infer_cumsum(pli_value *node) { return checked_axis(node, true) >= 0; }
@@ -124,8 +126,7 @@ static pli_value *select_axis(pli_value *x, int *axis) {
 
 static pli_value *along(op_id op, pli_value *x, int axis) {
     OPERATION(g, op_table[op]->name, x);
-    pli_dtype dtype =
-        op == OP_amax || op == OP_amin || dtype_is_real(x->dtype) ? x->dtype : PLI_I64;
+    pli_dtype dtype = op == OP_amax || op == OP_amin ? x->dtype : sum_dtype(x->dtype);
     pli_value *operand = widened(pli_cast(select_axis(x, &axis), dtype));
     return pli_cast(node_of(op, PLI_VALUES(operand), ATTRS(sym_constant(&g->syms, axis))), dtype);
 }

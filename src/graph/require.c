@@ -165,7 +165,15 @@ static value_range range_of(const pli_value *x, int depth) {
     }
 }
 
+/* Devices check i32 and i64. A u64 that no i64 holds is beyond every limit. */
+static pli_value *checkable(pli_value *x) {
+    if (x->dtype == PLI_U64) x = pli_min(x, pli_int(x->graph, INT64_MAX));
+    return pli_dtype_of(x) == PLI_I32 ? x : pli_cast(x, PLI_I64);
+}
+
 bool graph_add_check(pli_graph *graph, graph_check check) {
+    check.value = checkable(check.value);
+    if (!check.value) return false;
     const void *key[] = {check.value, check.min, check.limit};
     if (is_repeat(graph, key, sizeof key)) return true;
     check.what = arena_string(&graph->memory, check.what);

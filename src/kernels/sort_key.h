@@ -24,6 +24,7 @@ static inline uint64_t sort_key(const strided *x, int64_t row, int64_t column) {
     int64_t place = row * x->strides[0] + column * x->strides[1];
     if (x->dtype == PLI_F32) return f32_sort_key(((const float *)x->data)[place]);
     scalar entry = scalar_load(x->data, x->dtype, place);
+    if (dtype_is_unsigned(x->dtype)) return (uint64_t)entry.integer;
     if (!dtype_is_real(x->dtype)) return (uint64_t)entry.integer ^ (uint64_t)1 << 63;
     if (x->dtype != PLI_F64) return f32_sort_key((float)entry.real);
     return isnan(entry.real) ? UINT64_MAX

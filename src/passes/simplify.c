@@ -33,10 +33,7 @@ static pli_value *without_identity(pli_value *node, double identity, bool commut
 }
 
 static bool widens(const pli_value *x) {
-    if (x->op != OP_cast) return false;
-    pli_dtype from = x->args[0]->dtype;
-    return from == PLI_BOOL || (dtype_is_half(from) && x->dtype >= PLI_F32) ||
-           (from == PLI_F32 && x->dtype == PLI_F64) || (from == PLI_I32 && x->dtype == PLI_I64);
+    return x->op == OP_cast && dtype_holds(x->dtype, x->args[0]->dtype);
 }
 
 static pli_value *simplify_view(pli_value *node) {

@@ -78,7 +78,7 @@ TEST(reductions_by_threads_warps_blocks_and_slices) {
 
 TEST(vectors_of_each_dtype) {
     device_pair c = device_pair_new();
-    for (pli_dtype dtype = PLI_BOOL; dtype <= PLI_F64; dtype++) {
+    for (pli_dtype dtype = PLI_BOOL; dtype <= PLI_U64; dtype++) {
         pli_value *x = typed_input(c.g, PLI_F32, "[n,8]"), *row = typed_input(c.g, PLI_F32, "[12]");
         pli_value *stored = pli_cast(pli_floor(pli_mul(x, pli_int(c.g, 3))), dtype);
         pli_value *shifted = pli_narrow(row, 0, pli_int(c.g, dtype % 5), pli_int(c.g, 8));
@@ -113,7 +113,7 @@ TEST(sorts_are_stable) {
     pli_value *coarse = pli_round(pli_mul(x, pli_int(c.g, 2)));
     OUTPUT(pli_argsort(pli_sqrt(x), 1, false),
            pli_argsort(pli_mul(coarse, pli_int(c.g, 0)), 1, true));
-    for (pli_dtype dtype = PLI_BOOL; dtype <= PLI_F64; dtype++)
+    for (pli_dtype dtype = PLI_BOOL; dtype <= PLI_U64; dtype++)
         OUTPUT(pli_argsort(pli_cast(coarse, dtype), dtype % 2, dtype > PLI_I64));
     FOR_EACH_SIZES (sizes, {1, 1}, {2, 0}, {3, 64}, {2, 301})
         compare(&c, arguments_for(c.g, sizes), 0);

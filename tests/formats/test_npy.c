@@ -36,6 +36,8 @@ RIG_TEST(orders_versions_and_mistakes) {
         {2, HEADER("'<i4'", "True", "(2, 3)"), 24, "i32[2,3] 1 3 5 2 4 6"},
         {3, HEADER("'>i4'", "False", "()"), 4, "i32 16777216"},
         {1, HEADER("'|b1'", "False", "(2L,)"), 2, "bool[2] 1 0"},
+        {1, HEADER("'|u1'", "False", "(2,)"), 2, "u8[2] 1 0"},
+        {1, HEADER("'>i2'", "False", "(2,)"), 4, "i16[2] 256 0"},
         {1, HEADER("'<f8'", "True", "(0, 5)"), 0, "f64[0,5]"},
         {4, HEADER("'<i4'", "False", "()"), 4, "newer npy version 4"},
         {1, HEADER("'|O'", "False", "()"), 4, "has the dtype '|O';"},
@@ -69,6 +71,11 @@ RIG_TEST(what_is_written_reads_back) {
     assert_string_equal(read_back(r, path), "f32[3,2] 0 3 1 4 2 5");
     assert_ok(pli_npy_write(path, &I64(-7)));
     assert_string_equal(read_back(r, path), "i64 -7");
+    for (pli_dtype dtype = PLI_I8; dtype <= PLI_U64; dtype++) {
+        pli_tensor x = rig_noise(r, 1, dtype, SHAPE(5));
+        assert_ok(pli_npy_write(path, &x));
+        assert_string_equal(read_back(r, path), rig_show(r, x));
+    }
 }
 
 int main(void) {

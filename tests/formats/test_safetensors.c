@@ -99,11 +99,12 @@ TEST(misaligned_data_keeps_its_values) {
 
 TEST(an_unsupported_tensor_fails_alone) {
     static const char header[] = "{" ENTRY("weight", "F32", "[1]", "[0,4]") "," //
-        ENTRY("mask", "U8", "[2,2]", "[4,8]") ","                               //
+        ENTRY("mask", "F8_E4M3", "[2,2]", "[4,8]") ","                          //
         ENTRY("future", "F3", "[5]", "[8,10]") ","                              //
         ENTRY("deep", "F16", "[1,1,1,1,1,1,1,1,1]", "[10,12]") "}";
     pli_tensor_file *file = open_file(write_raw(header, 12));
-    static const char *const refusals[][2] = {{"mask", "U8"}, {"future", "F3"}, {"deep", "rank 9"}};
+    static const char *const refusals[][2] = {
+        {"mask", "F8_E4M3"}, {"future", "F3"}, {"deep", "rank 9"}};
     pli_tensor view;
     for (int i = 0; i < COUNT_OF(refusals); i++) {
         assert_true(pli_tensor_file_has(file, refusals[i][0]));

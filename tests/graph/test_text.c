@@ -49,11 +49,16 @@ static void emit(pli_value *x) {
 #define APPLY_2(op, a, b) op(a, b)
 #define APPLY_3(op, a, b) op(pli_lt(a, b), a, b)
 
+static bool takes_only_integers(map_types types) {
+    return types == TYPES_BITS || types == TYPES_INTEGER || types == TYPES_U64;
+}
+
 static void emit_table_ops(pli_value *x, pli_value *ids) {
     pli_value *reals = pli_abs(x), *other_reals = pli_add(x, pli_float(x->graph, 0.1));
-#define MAP(name, arity, types, ...)                                                 \
-    emit(TYPES_##types == TYPES_BITS ? APPLY_##arity(pli_##name, ids, pli_dim(x, 0)) \
-                                     : APPLY_##arity(pli_##name, reals, other_reals));
+    pli_value *words = pli_bitcast(ids, PLI_U64);
+#define MAP(name, arity, types, ...)                                                          \
+    emit(takes_only_integers(TYPES_##types) ? APPLY_##arity(pli_##name, words, pli_dim(x, 0)) \
+                                            : APPLY_##arity(pli_##name, reals, other_reals));
 #define REDUCTION(name, ...) emit(pli_##name(x, 1));
 #include "graph/ops.def"
 }

@@ -8,7 +8,7 @@ import numpy as np
 
 import pliant
 
-DTYPES = ["bool", "i4", "i8", "f2", "f4", "f8"]
+DTYPES = ["bool", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"]
 SHAPES = [(7,), (0,), (1,), (), (3, 4), (1, 1), (0, 3), (2, 0), (2, 1, 3)]
 INTS = [0, 1, -1, 2, -3, 5, 31, 64, 2**31 - 1, 2**31, -(2**31), -(2**31) - 1, sys.maxsize]
 REALS = [
@@ -31,10 +31,10 @@ REALS = [
 UNARY = """negative abs sign square reciprocal sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan
 sinh cosh tanh floor ceil round trunc isnan isinf isfinite nan_to_num copy logical_not invert sum
 prod mean var std max min argmax argmin any all count_nonzero linalg.norm cumsum diff sort ravel
-transpose squeeze flip tril triu zeros_like ones_like"""
+transpose squeeze flip tril triu zeros_like ones_like bitwise_count"""
 BINARY = """add subtract multiply divide floor_divide remainder power logaddexp minimum maximum
 isclose equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor
-bitwise_and bitwise_or bitwise_xor"""
+bitwise_and bitwise_or bitwise_xor left_shift right_shift"""
 WITH_AXIS = """sum prod mean var max min argmax argmin any all count_nonzero cumsum sort expand_dims
 flip"""
 # x and y are arrays of one shape, i has indices, s is an extreme number, and k is a small int.
@@ -56,6 +56,7 @@ put(x, k, s); put(x, i, s); put(x, ..., y[..., :1] > 0); put(x, x > 0, s); put(x
 add_at(x, i, 1); iadd(x, y); iadd(x, s); xp.arange(k, 4, k); xp.arange(0.5, k); xp.eye(k, 2, k)
 xp.linspace(k, s, 3); xp.linspace(0, 1, k); xp.zeros(k); xp.array([s, k], x.dtype); xp.array([s, k])
 s / k; s // k; s % k; k / s; k % s; s * k; s + k; s**k; k**0.5; s < k; -s; abs(s); max(s, k); k << 2
+3 << k; 99 >> k; x << y; 1 << x
 """
 
 
@@ -89,9 +90,9 @@ def draw_array(rng, dtype, shape, is_mild):
     if dtype == "bool":
         return np.asarray(rng.random(shape) < 0.5)
     pool = REALS
-    if dtype[0] == "i":
+    if dtype[0] in "iu":
         limits = np.iinfo(dtype)
-        pool = [n for n in INTS if limits.min <= n <= limits.max] + [limits.min]
+        pool = [n for n in INTS if limits.min <= n <= limits.max] + [limits.min, limits.max]
     pool = pool[:6] if rng.random() < 0.5 or is_mild else pool
     return np.asarray(np.array(pool, dtype)[rng.integers(len(pool), size=shape)])
 
@@ -102,7 +103,9 @@ def draw_call(rng, is_mild):
 
     shape, dtype = pick(SHAPES[:1] * 3 + SHAPES), pick(DTYPES)
     other = pick([dtype] * 6 + DTYPES)
-    if "f2" in (dtype, other) and "i" in dtype + other:  # which gives float16, as in PyTorch
+    if "f2" in (dtype, other) and {"i", "u"} & set(
+        dtype + other
+    ):  # which gives float16, as in PyTorch
         other = dtype
     x, y = (draw_array(rng, each, shape, is_mild) for each in (dtype, other))
     s = pick([*INTS, 2**70, *REALS])

@@ -477,6 +477,6 @@ def test_misuse_around_tracing():
     with pytest.raises(TracingError, match="only inside"):
         pliant.exp(ramp(2))
     f = pliant.jit(lambda options: 0)
-    for bad in types.SimpleNamespace(), np.zeros(2, "u1"), 2**64, 1j:
+    for bad in types.SimpleNamespace(), np.zeros(2, "c8"), 2**64, 1j:
         with pytest.raises((TypeError, OverflowError), match=r"options\[0\]: "):
             f([bad])

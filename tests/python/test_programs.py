@@ -65,7 +65,7 @@ def test_an_argument_is_updated_in_place(append, step):
     [
         (0, np.zeros(2), pliant.ArgumentError, r"x: expected f32\[n\], got f64\[2\]"),
         (0, np.zeros((2, 1), "f4"), pliant.ArgumentError, "x: expected"),
-        (0, np.zeros(2, "u1"), TypeError, "x: .* uint8"),
+        (0, np.zeros(2, "c8"), TypeError, "x: .* complex64"),
         (0, np.zeros([1] * 9, "f4"), TypeError, "x: .* rank 8"),
         (0, None, TypeError, "x: expected an array"),
         (1, 5, pliant.ArgumentError, "seen = 5, n = 2|n = 2, seen = 5"),

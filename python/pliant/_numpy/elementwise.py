@@ -104,6 +104,8 @@ def _comparison(op: str) -> Callable[[Any, Any], Array]:
     def compare(a: Any, b: Any) -> Array:
         items = [x if is_number(x) else asarray(x) for x in map(plain, (a, b))]
         integers = [x for x in items if not is_number(x) and x.value.dtype in LIMITS]
+        if any(x.value.dtype == "u64" for x in integers) and not any(map(is_real, items)):
+            return _compare_with_u64(op, *items)
         if any(type(x) is int and not INT64_MIN <= x <= INT64_MAX for x in items):
             beyond = [type(x) is int and abs(x) > 2**62 for x in items]
             if not any(map(is_real, items)):
@@ -113,17 +115,30 @@ def _comparison(op: str) -> Callable[[Any, Any], Array]:
                 ]
         if integers and any(map(is_real, items)):
             items = [asarray(x, "f64") for x in items]
-        elif integers and not all(_fits_32_bits(x) for x in items):
+        elif integers and not all(_fits(x, integers[0].value.dtype) for x in items):
             items = [x if is_number(x) else asarray(x, "i64") for x in items]
         return elementwise(op, *items)
 
     return compare
 
 
-def _fits_32_bits(x: Any) -> bool:
+def _fits(x: Any, dtype: str) -> bool:
     if is_number(x):
-        return not isinstance(x, Scalar) and LIMITS["i32"][0] <= x <= LIMITS["i32"][1]
-    return bool(x.value.dtype != "i64")
+        return not isinstance(x, Scalar) and LIMITS[dtype][0] <= x <= LIMITS[dtype][1]
+    return x.value.dtype in ("bool", dtype)
+
+
+def _compare_with_u64(op: str, a: Any, b: Any) -> Array:
+    """No dtype holds both sides, so they are compared by range, and within one range by bits."""
+
+    def split(x: Any) -> tuple[Any, Array]:
+        if type(x) is int:
+            return asarray((x >= 2**64) - (x < 0)), asarray(x % 2**64, "u64")
+        array = Array(x.trace, x.value) if isinstance(x, Scalar) else asarray(x)
+        return -asarray(array < 0 if array.dtype.kind == "i" else 0, "i64"), asarray(array, "u64")
+
+    ranges, bits = zip(split(a), split(b), strict=True)
+    return where(elementwise("eq", *ranges), elementwise(op, *bits), elementwise(op, *ranges))
 
 
 def _unary(op: str) -> Callable[[Any], Array]:
@@ -178,27 +193,40 @@ def _check_power(base: Any, exponent: Any) -> None:
         )
 
 
+def _shifted(op: str, x: Any, count: Any) -> Array:
+    if is_real(x) or is_real(count):
+        raise TypeError(f"{user_line()}: only integers can be shifted, and only by integers")
+    trace = current()
+    values = promoted(trace, [asarray(x) if is_number(x) and is_number(count) else x, count])
+    is_unsigned = any(value.dtype[0] == "u" for value in values)
+    name = "shift_right_logical" if is_unsigned and op != "shift_left" else op
+    return apply(name, *broadcastable(trace, values))
+
+
+def left_shift(x: Any, count: Any) -> Array:
+    return _shifted("shift_left", x, count)
+
+
+def right_shift(x: Any, count: Any) -> Array:
+    return _shifted("shift_right_arithmetic", x, count)
+
+
 def shift_left(x: Array, bits: Any) -> Any:
-    if is_number(x):
-        return x * (1 << bits)
-    if not 0 <= _shift_count(x, bits) < 8 * x.itemsize:
-        return x * 0
-    return x * (1 << bits // 2) * (1 << bits - bits // 2) if bits < 63 else x * INT64_MIN
+    """The operator, which on numbers alone follows Python."""
+    if is_number(x) and is_number(bits):
+        return x * (1 << operator.index(bits))
+    return left_shift(x, bits)
 
 
 def shift_right(x: Array, bits: Any) -> Any:
-    if is_number(x):
-        return x // (1 << bits)
-    if 0 <= _shift_count(x, bits) < 8 * x.itemsize - 1:
-        return x // (1 << bits)
-    return -asarray(x < 0, x.dtype)
+    if is_number(x) and is_number(bits):
+        return x // (1 << operator.index(bits))
+    return right_shift(x, bits)
 
 
-def _shift_count(x: Array, bits: Any) -> int:
-    if x.value.dtype not in LIMITS:
-        raise TypeError(f"{user_line()}: {x!r} cannot be shifted")
-    check_fits(x.trace, operator.index(bits), x.value.dtype)
-    return operator.index(bits)
+def bitwise_count(x: Any) -> Array:
+    """How many bits of the absolute value are set."""
+    return asarray(apply("popcount", value_of(abs(asarray(x)))), "u8")
 
 
 def power(base: Any, exponent: Any) -> Array:

@@ -207,6 +207,8 @@ class Array:
     __and__, __rand__, __iand__ = _operators("bitwise_and")
     __or__, __ror__, __ior__ = _operators("bitwise_or")
     __xor__, __rxor__, __ixor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__, __ilshift__ = _operators("_numpy.elementwise.shift_left")
+    __rshift__, __rrshift__, __irshift__ = _operators("_numpy.elementwise.shift_right")
     __lt__, __le__ = _operator("less"), _operator("less_equal")
     __gt__, __ge__ = _operator("greater"), _operator("greater_equal")
     __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
@@ -222,12 +224,6 @@ class Array:
     astype, copy, clip, round, dot = map(_method, ("astype", "copy", "clip", "round", "dot"))
     squeeze, swapaxes, ravel = map(_method, ("squeeze", "swapaxes", "ravel"))
     take, repeat = _method("take"), _method("repeat")
-
-    def __lshift__(self, bits: int) -> Any:
-        return function_named("_numpy.elementwise.shift_left")(self, bits)
-
-    def __rshift__(self, bits: int) -> Any:
-        return function_named("_numpy.elementwise.shift_right")(self, bits)
 
     def __copy__(self) -> Array:
         return self.copy()
@@ -380,12 +376,6 @@ class Scalar(Array):
     __floordiv__, __rfloordiv__ = _dividing("floor_divide")
     __mod__, __rmod__ = _dividing("remainder")
     __itruediv__, __ifloordiv__, __imod__ = __truediv__, __floordiv__, __mod__
-
-    def __rlshift__(self, other: int) -> int:
-        return other << operator.index(self)
-
-    def __rrshift__(self, other: int) -> int:
-        return other >> operator.index(self)
 
     def bit_length(self) -> int:
         return operator.index(self).bit_length()

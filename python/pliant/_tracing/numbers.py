@@ -8,7 +8,8 @@ from .._binding.graph import Value
 from .array import Array, Scalar
 from .trace import Trace, user_line
 
-LIMITS = {"i32": (-(2**31), 2**31 - 1), "i64": (-(2**63), 2**63 - 1)}
+LIMITS = {f"i{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)}
+LIMITS |= {f"u{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)}
 
 
 def refuse_unless(condition: Any, error: type[Exception], message: str) -> None:

@@ -160,6 +160,8 @@ def scalar_value(trace: Trace, number: Any) -> Value:
 
 def number_as(trace: Trace, number: Any, dtype: str) -> Value:
     check_fits(trace, number, dtype)
+    if dtype == "u64" and type(number) is int and number > INT64_MAX:
+        number -= 2**64  # which has the same bits
     return trace.op("cast", scalar_value(trace, within_64_bits(number)), dtype)
 
 
@@ -190,17 +192,34 @@ def apply(name: str, *arguments: Any) -> Array:
     return Array(trace, trace.op(name, *arguments))
 
 
+def _as_one_integer_dtype(trace: Trace, items: Sequence[Any]) -> list[Any]:
+    """Integers promote as in NumPy, but that an int64 scalar yields to arrays, as a size does."""
+    integers = [x for x in items if isinstance(x, Value) and x.dtype != "bool"]
+    yielding = [x for x in integers if (x.dtype, x.rank) == ("i64", 0)]
+    if not any(x.rank for x in integers):
+        yielding = []
+    dtypes = [NUMPY_DTYPES[x.dtype] for x in integers if x not in yielding]
+    dtype = dtype_name(np.result_type(*dtypes)) if dtypes else "i64"
+
+    def convert(x: Any) -> Any:
+        if isinstance(x, bool) or (isinstance(x, Value) and x.dtype == "bool"):
+            return x
+        if not isinstance(x, Value):
+            return number_as(trace, x, dtype)
+        if x in yielding:
+            check_fits(trace, x, dtype)
+        return trace.op("cast", x, dtype)
+
+    return [convert(x) for x in items]
+
+
 def promoted(trace: Trace, operands: Sequence[Any], exact: bool = True) -> list[Value]:
     """Promotes operands. Python's numbers are weakly typed: they take the arrays' dtypes. If the
     result is `exact`, an int must fit the integer dtype that it takes."""
     items = [x if is_number(x) else value_of(x) for x in map(plain, operands)]
     dtypes = {x.dtype for x in items if isinstance(x, Value)}
     if exact and dtypes.isdisjoint(REALS) and not any(isinstance(x, float) for x in items):
-        wide = {x.dtype for x in items if isinstance(x, Value) and x.rank} - {"bool"} or dtypes
-        dtype = "i32" if wide - {"bool"} == {"i32"} else "i64"
-        for x in items:
-            if not isinstance(x, Value) or (x.dtype, x.rank) == ("i64", 0):
-                check_fits(trace, x, dtype)
+        items = _as_one_integer_dtype(trace, items)
     reals = [x for x in items if isinstance(x, Value) and x.dtype in REALS]
     widest = max((x.dtype for x in reals), key=REALS.index, default="f32")
     yields_by_itself = any(x.rank for x in reals)

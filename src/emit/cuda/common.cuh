@@ -60,8 +60,14 @@ DEVICE int64_t grid_threads(void) { return (int64_t)gridDim.x * blockDim.x; }
         __syncthreads();                                                         \
         return values[threadIdx.x ^ distance];                                   \
     }
+DEFINE_SHUFFLE_XOR(int8_t)
+DEFINE_SHUFFLE_XOR(int16_t)
 DEFINE_SHUFFLE_XOR(int32_t)
 DEFINE_SHUFFLE_XOR(int64_t)
+DEFINE_SHUFFLE_XOR(uint8_t)
+DEFINE_SHUFFLE_XOR(uint16_t)
+DEFINE_SHUFFLE_XOR(uint32_t)
+DEFINE_SHUFFLE_XOR(uint64_t)
 DEFINE_SHUFFLE_XOR(float)
 DEFINE_SHUFFLE_XOR(double)
 
@@ -84,10 +90,14 @@ DEVICE float team_max(float x, int team) {
         type at[VECTOR];                  \
     }                                     \
     four_##type;
-DEFINE_FOUR(uint8_t, 4)
-DEFINE_FOUR(uint16_t, 8)
+DEFINE_FOUR(int8_t, 4)
+DEFINE_FOUR(int16_t, 8)
 DEFINE_FOUR(int32_t, 16)
 DEFINE_FOUR(int64_t, 16)
+DEFINE_FOUR(uint8_t, 4)
+DEFINE_FOUR(uint16_t, 8)
+DEFINE_FOUR(uint32_t, 16)
+DEFINE_FOUR(uint64_t, 16)
 DEFINE_FOUR(float, 16)
 DEFINE_FOUR(double, 16)
 

@@ -5,6 +5,12 @@
 DEVICE uint64_t key_of(const void *values, int dtype, int64_t index) {
     const uint64_t sign = (uint64_t)1 << 63;
     if (dtype == OF_BOOL) return ((const uint8_t *)values)[index] != 0;
+    if (dtype == OF_U8) return ((const uint8_t *)values)[index];
+    if (dtype == OF_U16) return ((const uint16_t *)values)[index];
+    if (dtype == OF_U32) return ((const uint32_t *)values)[index];
+    if (dtype == OF_U64) return ((const uint64_t *)values)[index];
+    if (dtype == OF_I8) return (uint64_t)(int64_t)((const int8_t *)values)[index] ^ sign;
+    if (dtype == OF_I16) return (uint64_t)(int64_t)((const int16_t *)values)[index] ^ sign;
     if (dtype == OF_I32) return (uint64_t)(int64_t)((const int32_t *)values)[index] ^ sign;
     if (dtype == OF_I64) return (uint64_t)((const int64_t *)values)[index] ^ sign;
     const double x =

@@ -26,6 +26,9 @@ enum {
 /* The values of pli_dtype, and one more for quantised weights. */
 enum { OF_BOOL = 1, OF_I32, OF_I64, OF_F16, OF_BF16, OF_F32, OF_F64, OF_QUANTIZED, ELEMENT_KINDS };
 
+/* The later dtypes, which only sorting reads. It never meets OF_QUANTIZED. */
+enum { OF_I8 = OF_F64 + 1, OF_I16, OF_U8, OF_U16, OF_U32, OF_U64 };
+
 /* ---- Generated nests ---- */
 
 /* A matmul's result. A row is the sum of `planes` consecutive rows of the data. */

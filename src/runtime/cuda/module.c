@@ -10,7 +10,8 @@
 _Static_assert(CUDA_KERNEL_COUNT <= 64, "a kernel_set has a bit for each");
 _Static_assert(OF_BOOL == (int)PLI_BOOL && OF_I32 == (int)PLI_I32 && OF_I64 == (int)PLI_I64 &&
                    OF_F16 == (int)PLI_F16 && OF_BF16 == (int)PLI_BF16 && OF_F32 == (int)PLI_F32 &&
-                   OF_F64 == (int)PLI_F64 && MAX_AXES == PLI_MAX_RANK,
+                   OF_F64 == (int)PLI_F64 && OF_I8 == (int)PLI_I8 && OF_I16 == (int)PLI_I16 &&
+                   OF_U8 == (int)PLI_U8 && OF_U64 == (int)PLI_U64 && MAX_AXES == PLI_MAX_RANK,
                "kernels see dtypes and ranks as the host does");
 
 library_kernel few_rows_kernel(product_form form, pli_dtype left, int right) {
