@@ -4,6 +4,7 @@ be an argument, be closed over, or go into a TrainState."""
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -16,12 +17,16 @@ from ._tracing.operands import apply, asarray, expanded, optional_value, stretch
 from ._tracing.trace import current
 
 __all__ = [
+    "Conv",
     "Embedding",
     "LayerNorm",
     "Linear",
     "RMSNorm",
     "attention",
+    "avg_pool",
     "causal_conv",
+    "conv",
+    "conv_transpose",
     "cross_entropy",
     "dropout",
     "embedding",
@@ -31,6 +36,7 @@ __all__ = [
     "linear_attention",
     "linear_cross_entropy",
     "log_softmax",
+    "max_pool",
     "one_hot",
     "relu",
     "rms_norm",
@@ -212,6 +218,122 @@ def linear_attention(
     return _apply_recurrent("linear_attention", value_of(q), value_of(k), values, options)
 
 
+def _for_each_axis(given: Any, count: int, name: str) -> list[Any]:
+    entries = list(given) if isinstance(given, list | tuple) else [given] * count
+    if len(entries) != count:
+        raise ValueError(f"{name} has {len(entries)} entries, for {count} spatial axes")
+    return entries
+
+
+def _margins(padding: Any, length: Any, span: Any, stride: int) -> tuple[Any, Any]:
+    """The padding before and after one axis, for a window that spans so many entries."""
+    if not isinstance(padding, str):
+        before, after = padding if isinstance(padding, Sequence) else (padding, padding)
+        return size_of(before), size_of(after)
+    if padding == "valid":
+        return 0, 0
+    if padding == "causal":
+        return span - 1, 0
+    if padding != "same":
+        raise ValueError(f"padding is 'valid', 'same', 'causal' or numbers, not {padding!r}")
+    total = current().op("max", span - 1 - (length - 1) % stride, 0)
+    return total // 2, total - total // 2
+
+
+def _window_options(
+    lengths: Sequence[Any], window: Sequence[Any], stride: Any, padding: Any, dilation: Any
+) -> dict[str, Any]:
+    count = len(window)
+    strides = _for_each_axis(stride, count, "stride")
+    dilations = _for_each_axis(dilation, count, "dilation")
+    spans = [(size - 1) * step + 1 for size, step in zip(window, dilations, strict=True)]
+    paddings = _for_each_axis(padding, count, "padding")
+    margins = list(map(_margins, paddings, lengths, spans, strides))
+    return {
+        "strides": strides,
+        "dilations": dilations,
+        "padding_before": [before for before, _ in margins],
+        "padding_after": [after for _, after in margins],
+    }
+
+
+def conv(
+    x: Any,
+    kernel: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = "valid",
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Array:
+    """Convolves x [batch, spatial..., channels] with kernel [spatial..., channels / groups,
+    outputs]. `stride`, `padding` and `dilation` are for all spatial axes, or are lists with one for
+    each. Padding is "valid", "same", "causal", a number for both ends, or in a list a pair."""
+    inputs, taps = value_of(x), value_of(kernel)
+    options = _window_options(inputs.shape[1:-1], taps.shape[:-2], stride, padding, dilation)
+    return apply("convolution", inputs, taps, optional_value(bias), options | {"groups": groups})
+
+
+def conv_transpose(
+    x: Any,
+    kernel: Any,
+    bias: Any = None,
+    *,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Array:
+    """Each entry of x adds its product with the kernel to the result, `stride` places after the
+    entry before it. Shapes are as for `conv`. `padding` is numbers, and is cut from the result."""
+    inputs, taps = value_of(x), value_of(kernel)
+    window = taps.shape[:-2]
+    if any(isinstance(entry, str) for entry in _for_each_axis(padding, len(window), "padding")):
+        raise ValueError(f"the padding of a transposed convolution is numbers, not {padding!r}")
+    given = _window_options(inputs.shape[1:-1], window, stride, padding, dilation)
+    options = {"input_dilations": given["strides"], "dilations": given["dilations"]}
+    for end in "padding_before", "padding_after":
+        axes = zip(window, given["dilations"], given[end], strict=True)
+        options[end] = [(size - 1) * step - cut for size, step, cut in axes]
+    for axis in range(len(window)):
+        taps = current().op("slice", taps, axis, None, None, -1)
+    return apply("convolution", inputs, taps, optional_value(bias), options | {"groups": groups})
+
+
+def _pool(name: str, x: Any, window: Any, stride: Any, padding: Any, dilation: Any) -> Array:
+    inputs = value_of(x)
+    lengths = inputs.shape[1:-1]
+    window = [size_of(size) for size in _for_each_axis(window, len(lengths), "window")]
+    if stride is None and not all(isinstance(size, int) for size in window):
+        raise ValueError("a window whose size varies needs a stride, which is a constant")
+    strides = window if stride is None else stride
+    options = _window_options(lengths, window, strides, padding, dilation)
+    for option, entries in options.items():  # the channels have windows of one entry
+        entries.append(0 if option.startswith("padding") else 1)
+    return apply(name, inputs, [*window, 1], options)
+
+
+def max_pool(
+    x: Any, window: Any, *, stride: Any = None, padding: Any = "valid", dilation: Any = 1
+) -> Array:
+    """The greatest entry of each window of x [batch, spatial..., channels]. Options are as for
+    `conv`, but the stride is the window by default. The gradient goes to the first such entry."""
+    return _pool("max_pool", x, window, stride, padding, dilation)
+
+
+def avg_pool(
+    x: Any, window: Any, *, stride: Any = None, padding: Any = "valid", dilation: Any = 1
+) -> Array:
+    """As `max_pool`, for the mean. Padding is not counted."""
+    inputs = asarray(x)
+    wide = inputs if inputs.value.dtype == "f64" else inputs.astype("f32")
+    ones = apply("full", 1, wide.value.dtype, [1, *inputs.value.shape[1:-1], 1])
+    total, count = (_pool("sum_pool", y, window, stride, padding, dilation) for y in (wide, ones))
+    mean: Array = total / count
+    return mean.astype(inputs.dtype) if inputs.value.dtype in ("f16", "bf16") else mean
+
+
 def one_hot(ids: Any, classes: Any, dtype: Any = "f32") -> Array:
     return apply("one_hot", value_of(ids), size_of(classes), dtype_name(dtype))
 
@@ -244,6 +366,40 @@ class Linear:
 
     def __call__(self, x: Any) -> Array:
         return linear(x, self.weight, self.bias)
+
+
+@dataclass
+class Conv:
+    kernel: Any
+    bias: Any = None
+    stride: Any = field(default=1, metadata={"static": True})
+    padding: Any = field(default="same", metadata={"static": True})
+    dilation: Any = field(default=1, metadata={"static": True})
+    groups: int = field(default=1, metadata={"static": True})
+
+    @classmethod
+    def create(
+        cls,
+        inputs: int,
+        outputs: int,
+        window: int | Sequence[int],
+        seed: Seed,
+        *,
+        bias: bool = True,
+        groups: int = 1,
+        **options: Any,
+    ) -> Self:
+        """`window` has a size for each spatial axis, and `options` are those of `conv`. The weights
+        are drawn as those of a Linear over one window."""
+        shape = (*np.atleast_1d(window), inputs // groups)
+        flat = Linear.create(math.prod(shape), outputs, seed, bias=bias)
+        return cls(
+            flat.weight.T.reshape(*shape, outputs).copy(), flat.bias, groups=groups, **options
+        )
+
+    def __call__(self, x: Any) -> Array:
+        options = {"stride": self.stride, "padding": self.padding, "dilation": self.dilation}
+        return conv(x, self.kernel, self.bias, groups=self.groups, **options)
 
 
 @dataclass

@@ -128,6 +128,14 @@ def test_a_recurrent_layer(request):
     assert pliant.stats()["compiles"] == before + 1
 
 
+@runs("convolution: A classifier of any length")
+def test_a_convolutional_classifier(request):
+    before = pliant.stats()["compiles"]
+    scores = np.array(run(request)["scores"])
+    assert scores.shape == (3, 2, 4) and np.isfinite(scores).all() and scores.std(0).all()
+    assert pliant.stats()["compiles"] == before + 1
+
+
 @runs("python: Annotations")
 def test_annotations(request):
     f = run(request, pliant=pliant, Annotated=Annotated, Any=Any)["f"]

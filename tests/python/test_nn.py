@@ -1,4 +1,4 @@
-"""The recurrent ops and attention's options, against NumPy."""
+"""The recurrent ops, convolution, pooling and attention's options, against NumPy."""
 
 import numpy as np
 import pytest
@@ -65,3 +65,50 @@ def test_the_delta_rule_replaces_a_value_in_its_slot_of_a_pool():
     assert pool[:, 0, :, 0].tolist() == [[1, 1], [0, 7], [1, 5]]
     with pytest.raises(pliant.ArgumentError, match="slot 3"):
         remember(pool, key, key[..., :1], np.array([0]), np.array([3]))
+
+
+@pytest.mark.parametrize("stride", [1, 2, 3])
+def test_each_kind_of_padding_at_every_length_with_one_compile(stride):
+    kinds = ["valid", "same", "causal", 1, [(2, -1)]]
+
+    @pliant.jit(strict=True)
+    def convolve(x, kernel):
+        return [nn.conv(x, kernel, stride=stride, padding=kind) for kind in kinds]
+
+    kernel = normal(4, 1, 1)
+    for n in 7, 0, 1, 2, 6, 8:
+        x, total = normal(1, n, 1), max((-(-n // stride) - 1) * stride + 4 - n, 0)
+        margins = [(0, 0), (total // 2, total - total // 2), (3, 0), (1, 1), (2, -1)]
+        for y, (before, after) in zip(convolve(x, kernel), margins, strict=True):
+            padded = np.pad(x.ravel(), (before, 9))
+            starts = range(0, before + n + after - 3, stride)
+            expected = [padded[i : i + 4] @ kernel.ravel() for i in starts]
+            np.testing.assert_allclose(y.ravel(), expected, atol=1e-5)
+
+
+def test_a_transposed_convolution_adds_the_kernel_at_each_stride():
+    x, kernel, expected = normal(2, 5, 3), normal(4, 3, 6), np.zeros((2, 16, 6))
+    for i, j in np.ndindex(5, 4):
+        expected[:, 3 * i + j] += x[:, i] @ kernel[j]
+    y = pliant.jit(lambda x, k: nn.conv_transpose(x, k, stride=3, padding=[(1, 2)]))(x, kernel)
+    np.testing.assert_allclose(y, expected[:, 1:-2], atol=1e-5)
+
+
+def test_pools_leave_out_their_padding():
+    x = -np.arange(1, 10, dtype="f4").reshape(1, 3, 3, 1)
+    pools = pliant.jit(
+        lambda x: [pool(x, 2, padding="same") for pool in (nn.max_pool, nn.avg_pool)]
+    )
+    greatest, mean = pools(x)
+    assert greatest[0, ..., 0].tolist() == [[-1, -3], [-7, -9]]
+    assert mean[0, ..., 0].tolist() == [[-3, -4.5], [-7.5, -9]]
+
+
+def test_bad_window_options_are_refused_by_name():
+    x, kernel = normal(1, 5, 2), normal(3, 2, 2)
+    with pytest.raises(ValueError, match="stride has 2 entries, for 1 spatial axes"):
+        pliant.jit(lambda x, k: nn.conv(x, k, stride=(1, 2)))(x, kernel)
+    with pytest.raises(ValueError, match="not 'full'"):
+        pliant.jit(lambda x, k: nn.conv(x, k, padding="full"))(x, kernel)
+    with pytest.raises(ValueError, match="is numbers, not 'same'"):
+        pliant.jit(lambda x, k: nn.conv_transpose(x, k, padding="same"))(x, kernel)

@@ -1,0 +1,159 @@
+/* Pooling, one axis at a time. Going from the last axis to the first finds the extreme that is
+ * first in row-major order. */
+#include "graph/window.h"
+
+typedef struct {
+    int first; /* the first axis that has windows */
+    window_axis axes[PLI_MAX_RANK];
+} pooling;
+
+static bool plan_pooling(const pli_value *x, int count, pli_value *const *sizes,
+                         const pli_window_options *options, pooling *p) {
+    pli_graph *g = x->graph;
+    pli_window_options o;
+    const sym *widths[PLI_MAX_RANK];
+    if (!read_window_options(g, options, &o) || !sizes_of(g, count, sizes, widths)) return false;
+    if (count > x->rank) return graph_reject(g, "%d sizes were given for rank %d", count, x->rank);
+    if (o.groups > 1 || o.batch_groups > 1)
+        return graph_reject(g, "groups and batch_groups are only for a convolution");
+    p->first = x->rank - count;
+    for (int i = 0; i < count; i++) {
+        if (!graph_require(g, sym_constant(&g->syms, 1), RELATION_LE, widths[i], NULL))
+            return graph_reject(g, "a window's size must be 1 or more");
+        if (!lay_windows(g, &o, i, x->shape[p->first + i], widths[i], &p->axes[p->first + i]))
+            return false;
+    }
+    return true;
+}
+
+static bool is_unrolled(const window_axis *w) {
+    return sym_is_constant(w->size) && w->size->constant <= MAX_UNROLLED_WINDOW;
+}
+
+/* ---- Sums ---- */
+
+static pli_value *sum_along(pli_value *x, int axis, const window_axis *w) {
+    pli_value *zero = pli_int(pli_graph_of(x), 0);
+    if (!is_unrolled(w)) return pli_sum(gather_windows(x, axis, w, zero), -1);
+    pli_value *padded = pad_for_windows(x, axis, w, zero),
+              *sum = window_elements(padded, axis, w, 0);
+    for (int64_t j = 1; j < w->size->constant; j++)
+        sum = pli_add(sum, window_elements(padded, axis, w, j));
+    return sum;
+}
+
+pli_value *pli_sum_pool(pli_value *x, int count, pli_value *const *sizes,
+                        const pli_window_options *options) {
+    OPERATION(g, "sum_pool", x);
+    pooling p;
+    if (!plan_pooling(x, count, sizes, options, &p)) return NULL;
+    const pli_dtype dtype = dtype_is_real(x->dtype) ? x->dtype : PLI_I64;
+    pli_value *sum = widened(pli_cast(x, dtype));
+    for (int axis = x->rank - 1; axis >= p.first; axis--) sum = sum_along(sum, axis, &p.axes[axis]);
+    return pli_cast(sum, dtype);
+}
+
+/* ---- Extremes ---- */
+
+/* The values that compete, and where each came from, if that is wanted. */
+typedef struct {
+    pli_value *values, *places;
+} candidates;
+
+typedef struct {
+    bool greatest;
+    pli_value *worst, *nowhere; /* the fills of values and places */
+} contest;
+
+static pli_value *is_nan(pli_value *x) { return pli_ne(x, x); }
+
+/* All true, and of length 1 on every other axis. Padded with false, it tells x from its padding. */
+static pli_value *presence(const pli_value *x, int axis) {
+    pli_value *places = iota_along(x->graph, x->rank, axis, x->shape[axis]);
+    return pli_ge(places, pli_int(x->graph, 0));
+}
+
+static candidates best_of_few(const contest *c, candidates in, int axis, const window_axis *w) {
+    pli_value *values = pad_for_windows(in.values, axis, w, c->worst),
+              *places = pad_for_windows(in.places, axis, w, c->nowhere),
+              *present = w->reads_padding ? pad_for_windows(presence(in.values, axis), axis, w,
+                                                            pli_int(in.values->graph, 0))
+                                          : NULL;
+    candidates best = {window_elements(values, axis, w, 0), window_elements(places, axis, w, 0)};
+    pli_value *found = window_elements(present, axis, w, 0);
+    for (int64_t j = 1; j < w->size->constant; j++) {
+        pli_value *next = window_elements(values, axis, w, j),
+                  *wins = pli_or((c->greatest ? pli_gt : pli_lt)(next, best.values),
+                                 pli_and(is_nan(next), pli_not(is_nan(best.values))));
+        /* An element beats the padding before it, even if it is the worst value there is. */
+        if (found) {
+            wins = pli_or(wins, pli_not(found));
+            found = pli_or(found, window_elements(present, axis, w, j));
+        }
+        best.values = pli_where(wins, next, best.values);
+        if (places) best.places = pli_where(wins, window_elements(places, axis, w, j), best.places);
+    }
+    return best;
+}
+
+static candidates best_of_many(const contest *c, candidates in, int axis, const window_axis *w) {
+    pli_graph *g = in.values->graph;
+    pli_value *zero = pli_int(g, 0), *values = gather_windows(in.values, axis, w, c->worst),
+              *extreme = pli_unsqueeze((c->greatest ? pli_amax : pli_amin)(values, -1), -1),
+              *wins = pli_and(pli_or(pli_eq(values, extreme), is_nan(values)),
+                              gather_windows(presence(in.values, axis), axis, w, zero)),
+              *order = iota_of(g, w->size),
+              *first = pli_amin(
+                  pli_where(wins, order, size_value(g, sym_plus(&g->syms, w->size, -1))), -1),
+              *chosen = pli_eq(order, pli_unsqueeze(first, -1));
+    candidates best = {
+        .values = pli_cast(pli_sum(pli_where(chosen, values, zero), -1), in.values->dtype)};
+    if (in.places)
+        best.places =
+            pli_sum(pli_where(chosen, gather_windows(in.places, axis, w, c->nowhere), zero), -1);
+    return best;
+}
+
+static pli_value *worst_value(pli_graph *g, pli_dtype dtype, bool greatest) {
+    const scalar worst = reduction_identity(greatest ? OP_amax : OP_amin, dtype);
+    return dtype_is_real(dtype) ? pli_float(g, worst.real) : pli_int(g, worst.integer);
+}
+
+static pli_value *extreme_pool(const char *name, bool greatest, bool gives_places, pli_value *x,
+                               int count, pli_value *const *sizes,
+                               const pli_window_options *options) {
+    OPERATION(g, name, x);
+    pooling p;
+    if (!plan_pooling(x, count, sizes, options, &p)) return NULL;
+    const contest c = {greatest, worst_value(g, x->dtype, greatest), pli_int(g, -1)};
+    candidates best = {.values = widened(x)};
+    if (gives_places) {
+        const sym *const *plane = x->shape + p.first;
+        pli_value *places = iota_of(g, sym_product(&g->syms, count, plane));
+        best.places = broadcast_to(reshape_to(places, count, plane), x->rank, x->shape);
+    }
+    for (int axis = x->rank - 1; axis >= p.first && !graph_failed(g); axis--)
+        best = (is_unrolled(&p.axes[axis]) ? best_of_few : best_of_many)(&c, best, axis,
+                                                                         &p.axes[axis]);
+    return gives_places ? best.places : pli_cast(best.values, x->dtype);
+}
+
+pli_value *pli_max_pool(pli_value *x, int count, pli_value *const *sizes,
+                        const pli_window_options *options) {
+    return extreme_pool("max_pool", true, false, x, count, sizes, options);
+}
+
+pli_value *pli_min_pool(pli_value *x, int count, pli_value *const *sizes,
+                        const pli_window_options *options) {
+    return extreme_pool("min_pool", false, false, x, count, sizes, options);
+}
+
+pli_value *pli_argmax_pool(pli_value *x, int count, pli_value *const *sizes,
+                           const pli_window_options *options) {
+    return extreme_pool("argmax_pool", true, true, x, count, sizes, options);
+}
+
+pli_value *pli_argmin_pool(pli_value *x, int count, pli_value *const *sizes,
+                           const pli_window_options *options) {
+    return extreme_pool("argmin_pool", false, true, x, count, sizes, options);
+}
