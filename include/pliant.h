@@ -193,6 +193,14 @@ PLI_API pli_value *pli_dim(pli_value *x, int axis); /* here and below, axis -1 i
 /* Whether `size` is the same at every call, and if so its value. */
 PLI_API bool pli_constant_size(const pli_value *size, int64_t *value);
 
+/* A size as it is written in a type, valid as long as its graph. NULL for any other value. */
+PLI_API const char *pli_size_text(const pli_value *x);
+
+/* A size's value, given those of the first `count` symbols, in the order of their declaration.
+ * False if it needs another symbol, overflows, or is not a size. */
+PLI_API bool pli_evaluate_size(const pli_value *size, int count, const int64_t *symbols,
+                               int64_t *value);
+
 typedef enum { PLI_NO, PLI_YES, PLI_UNKNOWN } pli_proof;
 
 /* Whether a comparison of sizes holds at every call, at none, or neither is known. */

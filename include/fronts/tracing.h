@@ -5,14 +5,6 @@
 
 #include "pliant.h"
 
-/* A size as it is written in a type, valid as long as its graph. NULL for any other value. */
-PLI_API const char *pli_size_text(const pli_value *x);
-
-/* A size's value, given those of the first `count` symbols, in the order of their declaration.
- * False if it needs another symbol, overflows, or is not a size. */
-PLI_API bool pli_evaluate_size(const pli_value *size, int count, const int64_t *symbols,
-                               int64_t *value);
-
 /* What each call checks at entry: `left relation right`, unless `count` is 0. All are sizes. */
 typedef struct {
     size_t size;
