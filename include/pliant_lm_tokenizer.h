@@ -77,6 +77,10 @@ PLI_API void pli_detokenizer_free(pli_detokenizer *detokenizer);
 /* From now on, special tokens give their text too. */
 PLI_API void pli_detokenizer_keep_special(pli_detokenizer *detokenizer);
 
+/* The same for these tokens alone. The list must outlive the detokenizer. */
+PLI_API void pli_detokenizer_keep_tokens(pli_detokenizer *detokenizer, const int32_t *ids,
+                                         size_t count);
+
 /* Each gives the text that is new, valid UTF-8 and NUL-terminated, until the next call. Finishing
  * turns what was held back into U+FFFD. */
 PLI_API pli_status pli_detokenizer_push(pli_detokenizer *detokenizer, int32_t id, const char **text,

@@ -1,7 +1,7 @@
 /* Parsing JSON, and naming its values in messages. */
 #include "lm/common/json_text.h"
 
-#include "lm/common/span.h"
+#include "lm/common/unicode.h"
 
 #include <math.h>
 #include <string.h>
@@ -100,6 +100,20 @@ static int append_to(const char *bytes, size_t length, void *out) {
 /* json_dumps will not do, as it silently leaves a key out if memory runs out. */
 void json_text_print(text_buffer *out, const json_t *value, size_t flags) {
     if (!value || json_dump_callback(value, append_to, out, flags) != 0) out->failed = true;
+}
+
+void json_text_quote(text_buffer *out, const char *text, size_t length) {
+    text_buffer valid = {0};
+    for (span rest = {text, length}; rest.length;) {
+        size_t good = utf8_valid_length(rest);
+        text_append(&valid, rest.bytes, good);
+        if (good < rest.length) utf8_append(&valid, 0xFFFD), good++;
+        rest = span_from(rest, good);
+    }
+    json_t *string = valid.failed ? NULL : json_stringn_nocheck(text_string(&valid), valid.length);
+    json_text_print(out, string, JSON_ENCODE_ANY);
+    json_decref(string);
+    text_free(&valid);
 }
 
 bool json_text_int32(const json_t *value, int32_t *number) {

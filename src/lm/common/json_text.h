@@ -30,6 +30,9 @@ static inline bool json_text_is_object(const json_t *json) {
 /* Appends a value. A NULL value counts as a failed allocation. */
 void json_text_print(text_buffer *out, const json_t *value, size_t flags);
 
+/* Appends a JSON string. Bytes that are not UTF-8 become U+FFFD. */
+void json_text_quote(text_buffer *out, const char *text, size_t length);
+
 /* False unless the value is a whole number that fits. */
 bool json_text_int32(const json_t *value, int32_t *number);
 

@@ -32,6 +32,15 @@ static inline bool span_is(span text, const char *string) {
 static inline void span_append(text_buffer *out, span text) {
     text_append(out, text.bytes, text.length);
 }
+/* Leaves out each occurrence of the nonempty `omitted`. */
+static inline void span_append_without(text_buffer *out, span text, span omitted) {
+    for (const char *at;
+         text.length && (at = memmem(text.bytes, text.length, omitted.bytes, omitted.length));) {
+        text_append(out, text.bytes, (size_t)(at - text.bytes));
+        text = span_from(text, (size_t)(at - text.bytes) + omitted.length);
+    }
+    span_append(out, text);
+}
 static inline span buffer_span(const text_buffer *buffer) {
     return (span){text_string(buffer), buffer->length};
 }

@@ -75,8 +75,19 @@ static pli_status normalize(added_loader *loader, bool lowercase, added_token *t
     return token->text.bytes ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
+static void note_special(const added_token *token, added_tokens *result) {
+    result->has_normalized_special |= token->normalized;
+    for (size_t end = 0; end < token->text.length;) {
+        bool is_first = end == 0;
+        int32_t code = utf8_next(token->text, &end);
+        if (is_first || !(unicode_is_word(code) || unicode_is_space(code)))
+            result->telltale[(uint8_t)token->text.bytes[end - 1]] = true;
+    }
+}
+
 static pli_status index_token(added_loader *loader, added_token *token, added_tokens *result) {
     if (!token->text.length) return PLI_OK;
+    if (token->special) note_special(token, result);
     if (!map_put(&result->by_id, loader->memory, &token->id, sizeof token->id, token))
         return PLI_ERROR_MEMORY;
     if (!token->normalized) return insert(&result->raw, token, loader->memory);
@@ -117,14 +128,18 @@ pli_status added_load(added_tokens *result, const json_t *root, const token_voca
 
 /* ---- Finding ---- */
 
-static const added_token *longest_at(const added_set *set, span text, size_t offset) {
+/* Marks do not hinder a match. *end is set only if there is one. */
+static const added_token *longest_at(const added_set *set, span text, size_t offset, span mark,
+                                     size_t *end) {
     const added_token *longest = NULL;
     const added_node *node = set->roots[(uint8_t)text.bytes[offset]];
     while (node && offset < text.length) {
         if (node->byte == text.bytes[offset]) {
-            if (node->token) longest = node->token;
-            node = node->child;
             offset++;
+            if (mark.length && span_starts_with(span_from(text, offset), mark))
+                offset += mark.length;
+            if (node->token) longest = node->token, *end = offset;
+            node = node->child;
         } else {
             node = node->sibling;
         }
@@ -140,10 +155,11 @@ static bool touches_word(span text, size_t start, size_t end) {
 void added_next(const added_set *set, span text, added_match *match) {
     match->gap_start = match->taken;
     while (set->has_tokens && match->searched < text.length) {
-        size_t start = match->searched;
-        const added_token *token = longest_at(set, text, start);
-        size_t end = match->searched += token ? token->text.length : 1;
-        if (!token || (token->special && match->skips_special) ||
+        size_t start = match->searched, end = start + 1;
+        const added_token *token = longest_at(set, text, start, match->mark, &end);
+        match->searched = end;
+        if (!token ||
+            (token->special && (match->skips_special || end - start > token->text.length)) ||
             (token->single_word && touches_word(text, start, end)))
             continue;
         /* The search resumes inside white space that a token stripped. Remembering where that ends
@@ -160,4 +176,23 @@ void added_next(const added_set *set, span text, added_match *match) {
     }
     match->token = NULL;
     match->gap_end = text.length;
+}
+
+bool added_starts_special(const added_tokens *added, span text) {
+    size_t end;
+    const added_token *token = longest_at(&added->raw, text, 0, (span){0}, &end);
+    return token && token->special;
+}
+
+bool added_is_telltale(const added_tokens *added, span character) {
+    if (added->telltale[(uint8_t)character.bytes[character.length - 1]]) return true;
+    if (!added->has_normalized_special || character.length == 1) return false;
+    /* A normalizer may turn a character such as the fullwidth "<" into the one that it resembles.
+     */
+    text_buffer plain = {0};
+    unicode_normalize(character, (unicode_form){.compatibility = true}, &plain);
+    bool found = plain.failed;
+    for (size_t i = 0; i < plain.length; i++) found |= added->telltale[(uint8_t)plain.bytes[i]];
+    text_free(&plain);
+    return found;
 }

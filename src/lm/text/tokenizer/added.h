@@ -22,6 +22,9 @@ typedef struct {
     added_set raw, normalized;
     added_set lowered; /* `normalized`, for a text that is put in lower case first */
     map by_id, by_content;
+    /* The last bytes of the characters that start a special token, or are punctuation in one. */
+    bool telltale[256];
+    bool has_normalized_special;
 } added_tokens;
 
 /* This key marks an entry that the settings added without an id, so no id is wrong for it. */
@@ -40,8 +43,15 @@ typedef struct {
     size_t gap_start, gap_end; /* the ordinary text before it */
     size_t taken, searched, space_end;
     bool skips_special; /* set by the caller, to pass over special tokens */
+    span mark;          /* likewise, to pass over those that have a character with this after it */
 } added_match;
 
 void added_next(const added_set *set, span text, added_match *match);
+
+/* Whether a special token that is matched before normalization starts the nonempty text. */
+bool added_starts_special(const added_tokens *added, span text);
+
+/* Each spelling of a special token has at least one character for which this is true. */
+bool added_is_telltale(const added_tokens *added, span character);
 
 #endif

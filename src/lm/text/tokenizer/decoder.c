@@ -251,3 +251,31 @@ void decoder_stream_free(decoder_stream *stream) {
     free_buffers(stream);
     pattern_scratch_free(&stream->patterns);
 }
+
+pli_status decoder_token_bytes(const decoder *stages, span token, text_buffer *out) {
+    int byte = byte_of_token(token);
+    for (int i = 0; i < stages->count; i++) {
+        if (stages->stages[i].type == BYTE_LEVEL)
+            byte_alphabet_read(token, out);
+        else if (stages->stages[i].type == BYTE_FALLBACK && byte >= 0)
+            text_append(out, &(char){(char)byte}, 1);
+        else
+            continue;
+        return buffer_status(out);
+    }
+    /* The first token of a text may lose its space, so a letter goes first, and is dropped. */
+    span letter = span_of("a");
+    const span *tokens[] = {&letter, &token, NULL};
+    decoder_stream stream = {.stages = stages};
+    text_buffer text = {0};
+    pli_status status = PLI_OK;
+    for (int i = 0; i < COUNT_OF(tokens) && status == PLI_OK; i++) {
+        status = decoder_stream_push(&stream, tokens[i]);
+        span_append(&text, buffer_span(&stream.output));
+    }
+    if (status == PLI_OK) status = buffer_status(&text);
+    span_append(out, span_from(buffer_span(&text), span_starts_with(buffer_span(&text), letter)));
+    text_free(&text);
+    decoder_stream_free(&stream);
+    return status == PLI_OK ? buffer_status(out) : status;
+}

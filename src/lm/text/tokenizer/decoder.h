@@ -50,4 +50,7 @@ typedef struct {
 pli_status decoder_stream_push(decoder_stream *stream, const span *token);
 void decoder_stream_free(decoder_stream *stream);
 
+/* Appends the bytes that a token gives in the middle of a text. They may be part of a character. */
+pli_status decoder_token_bytes(const decoder *stages, span token, text_buffer *out);
+
 #endif

@@ -164,6 +164,10 @@ int32_t tokenizer_added_id(const pli_tokenizer *tokenizer, span text) {
     return token ? token->id : NO_TOKEN;
 }
 
+const added_tokens *tokenizer_added_tokens(const pli_tokenizer *tokenizer) {
+    return &tokenizer->added;
+}
+
 const postprocessor *tokenizer_frame(const pli_tokenizer *tokenizer) {
     return &tokenizer->postprocessor;
 }
@@ -195,6 +199,8 @@ typedef struct {
     word_splitter splitter;
     token_model_scratch scratch;
     bool lowercase;
+    span mark; /* see tokenizer_encode_marked */
+    text_buffer unmarked;
 } encoding;
 
 static pli_status encode_word(void *context, span word) {
@@ -202,9 +208,40 @@ static pli_status encode_word(void *context, span word) {
     return token_model_encode(&call->tokenizer->model, word, &call->scratch, call->tokens);
 }
 
+/* A model may have special tokens among its own pieces. A word that it spells with one is encoded
+ * again, a character at a time. */
+static pli_status encode_ordinary_word(void *context, span word) {
+    encoding *call = context;
+    size_t first = call->tokens->count;
+    TRY(encode_word(call, word));
+    bool has_special = false;
+    for (size_t i = first; i < call->tokens->count && !has_special; i++) {
+        const added_token *added = added_with_id(&call->tokenizer->added, call->tokens->ids[i]);
+        has_special = added && added->special &&
+                      memmem(word.bytes, word.length, added->text.bytes, added->text.length);
+    }
+    if (!has_special) return PLI_OK;
+    call->tokens->count = first;
+    for (size_t width; word.length; word = span_from(word, width)) {
+        width = utf8_width(*word.bytes);
+        TRY(encode_word(call, (span){word.bytes, width}));
+    }
+    return PLI_OK;
+}
+
+static pli_status remove_marks(encoding *call, piece *text) {
+    if (!call->mark.length) return PLI_OK;
+    text_truncate(&call->unmarked, 0);
+    span_append_without(&call->unmarked, text->text, call->mark);
+    text->text = buffer_span(&call->unmarked);
+    return buffer_status(&call->unmarked);
+}
+
 static pli_status encode_around(encoding *call, const added_set *set, piece text,
                                 pli_status (*encode_gap)(encoding *, piece)) {
-    for (added_match match = {.skips_special = call->tokenizer->extras.split_special};;) {
+    added_match match = {.skips_special = call->tokenizer->extras.split_special,
+                         .mark = call->mark};
+    for (;;) {
         added_next(set, text.text, &match);
         TRY(encode_gap(call, piece_slice(text, match.gap_start, match.gap_end)));
         if (!match.token) return PLI_OK;
@@ -213,11 +250,13 @@ static pli_status encode_around(encoding *call, const added_set *set, piece text
 }
 
 static pli_status encode_normalized(encoding *call, piece text) {
+    if (call->tokenizer->added.has_normalized_special) TRY(remove_marks(call, &text));
     return word_splitter_run(&call->splitter, text);
 }
 
 static pli_status encode_raw(encoding *call, piece text) {
     const added_tokens *added = &call->tokenizer->added;
+    if (!added->has_normalized_special) TRY(remove_marks(call, &text));
     TRY(normalizer_run(&call->tokenizer->normalizer, call->lowercase, &text, call->normalized,
                        &call->patterns));
     return encode_around(call, call->lowercase ? &added->lowered : &added->normalized, text,
@@ -239,7 +278,7 @@ static pli_status check_text(const pli_tokenizer *tokenizer, span text) {
 }
 
 /* Appends the ids of a text, with no post-processing. A failure may leave some of them. */
-static pli_status encode_text(const pli_tokenizer *tokenizer, span text, bool lowercase,
+static pli_status encode_text(const pli_tokenizer *tokenizer, span text, bool lowercase, span mark,
                               pli_tokens *tokens) {
     if (!text.length) return PLI_OK;
     TRY(check_text(tokenizer, text));
@@ -247,24 +286,31 @@ static pli_status encode_text(const pli_tokenizer *tokenizer, span text, bool lo
                      .tokens = tokens,
                      .splitter = {.stages = &tokenizer->pretokenizer,
                                   .patterns = &call.patterns,
-                                  .take_word = encode_word,
+                                  .take_word = mark.length ? encode_ordinary_word : encode_word,
                                   .context = &call},
-                     .lowercase = lowercase};
+                     .lowercase = lowercase,
+                     .mark = mark};
     piece whole = {text, utf8_width(text.bytes[0])};
     pli_status status = encode_around(&call, &tokenizer->added.raw, whole, encode_raw);
     text_free(&call.normalized[0]);
     text_free(&call.normalized[1]);
+    text_free(&call.unmarked);
     pattern_scratch_free(&call.patterns);
     word_splitter_free(&call.splitter);
     token_model_scratch_free(&call.scratch);
     return status;
 }
 
+pli_status tokenizer_encode_marked(const pli_tokenizer *tokenizer, span text, span mark,
+                                   pli_tokens *tokens) {
+    return encode_text(tokenizer, text, false, mark, tokens);
+}
+
 static pli_status encode_framed(const pli_tokenizer *tokenizer, span text, bool post_process,
                                 pli_tokens *tokens) {
     const postprocessor *frame = &tokenizer->postprocessor;
     if (post_process) TRY(pli_tokens_append(tokens, frame->before.ids, frame->before.count));
-    TRY(encode_text(tokenizer, text, false, tokens));
+    TRY(encode_text(tokenizer, text, false, (span){0}, tokens));
     if (post_process) TRY(pli_tokens_append(tokens, frame->after.ids, frame->after.count));
     return PLI_OK;
 }
@@ -299,11 +345,11 @@ pli_status pli_tokenizer_encode_pair(const pli_tokenizer *tokenizer, const char 
                           .hides_types = tokenizer->extras.hides_types};
     pli_tokens texts[2] = {0};
     pli_status status =
-        encode_text(tokenizer, (span){first, first_length}, asked.lowercase, &texts[0]);
+        encode_text(tokenizer, (span){first, first_length}, asked.lowercase, (span){0}, &texts[0]);
     if (status == PLI_OK)
         status =
             spec_within("the second text", encode_text(tokenizer, (span){second, second_length},
-                                                       asked.lowercase, &texts[1]));
+                                                       asked.lowercase, (span){0}, &texts[1]));
     if (status == PLI_OK) status = pair_append(&layout, texts, ids, types, full_length);
     pli_tokens_free(&texts[0]);
     pli_tokens_free(&texts[1]);
@@ -316,6 +362,8 @@ struct pli_detokenizer {
     const pli_tokenizer *tokenizer;
     decoder_stream stream;
     bool keep_special;
+    const int32_t *kept;
+    size_t kept_count;
 };
 
 pli_detokenizer *pli_detokenizer_new(const pli_tokenizer *tokenizer) {
@@ -334,6 +382,12 @@ void pli_detokenizer_keep_special(pli_detokenizer *detokenizer) {
     if (detokenizer) detokenizer->keep_special = true;
 }
 
+void pli_detokenizer_keep_tokens(pli_detokenizer *detokenizer, const int32_t *ids, size_t count) {
+    if (!detokenizer) return;
+    detokenizer->kept = ids;
+    detokenizer->kept_count = ids ? count : 0;
+}
+
 void pli_detokenizer_free(pli_detokenizer *detokenizer) {
     if (!detokenizer) return;
     decoder_stream_free(&detokenizer->stream);
@@ -346,6 +400,11 @@ static const span *text_of_id(const pli_tokenizer *tokenizer, int32_t id, bool k
     if (added) return added->special && !keep_special ? NULL : &added->text;
     const token_vocab *vocab = &tokenizer->model.vocab;
     return id < vocab->id_count && vocab->texts[id].bytes ? &vocab->texts[id] : NULL;
+}
+
+pli_status tokenizer_token_bytes(const pli_tokenizer *tokenizer, int32_t id, text_buffer *out) {
+    const span *token = text_of_id(tokenizer, id, true);
+    return token ? decoder_token_bytes(&tokenizer->decoder, *token, out) : PLI_OK;
 }
 
 static pli_status decode(decoder_stream *stream, const span *token, const char **text,
@@ -361,7 +420,9 @@ pli_status pli_detokenizer_push(pli_detokenizer *detokenizer, int32_t id, const 
     if (!detokenizer || !text || !length)
         return FAIL(PLI_ERROR_ARGUMENT, "pli_detokenizer_push: an argument is NULL");
     if (id < 0) return FAIL(PLI_ERROR_ARGUMENT, "token id %d is negative", id);
-    const span *token = text_of_id(detokenizer->tokenizer, id, detokenizer->keep_special);
+    bool is_kept = detokenizer->keep_special;
+    for (size_t i = 0; i < detokenizer->kept_count; i++) is_kept |= detokenizer->kept[i] == id;
+    const span *token = text_of_id(detokenizer->tokenizer, id, is_kept);
     if (token) return decode(&detokenizer->stream, token, text, length);
     *text = "";
     *length = 0;
