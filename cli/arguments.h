@@ -37,6 +37,9 @@ typedef struct {
     pli_optional_int min_tokens, no_repeat_ngram_size, num_return_sequences;
     pli_optional_real min_p, typical_p, length_penalty;
     const char *suppress_tokens, *early_stopping;
+    pli_optional_real presence_penalty, frequency_penalty;
+    pli_optional_int top_logprobs;
+    bool logprobs;
     string_list stops, bad_words, files;
     bool json, profile, help, ignore_eos, chat, template_as_is, targets;
 

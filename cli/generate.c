@@ -13,6 +13,36 @@ static pli_status stream_text(void *context, int64_t index, const char *text, si
     return console_flush();
 }
 
+static bool wants_logprobs(const arguments *given) {
+    return given->logprobs || given->top_logprobs.value > 0;
+}
+
+static void print_values(const pli_logprobs *logprobs) {
+    for (size_t i = 0; i < logprobs->count; i++) {
+        if (i > 0) putchar(',');
+        console_print_json_float(logprobs->values[i]);
+    }
+}
+
+static void print_logprobs(const pli_logprobs *logprobs) {
+    fputs(",\"logprobs\":[", stdout);
+    print_values(logprobs);
+    putchar(']');
+    if (logprobs->top_count == 0) return;
+    fputs(",\"top_logprobs\":[", stdout);
+    const pli_top_logprob *top = logprobs->top;
+    for (size_t i = 0; i < logprobs->count; i++) {
+        fputs(i > 0 ? ",[" : "[", stdout);
+        for (int k = 0; k < logprobs->top_count; k++, top++) {
+            printf("%s{\"id\":%d,\"logprob\":", k > 0 ? "," : "", top->id);
+            console_print_json_float(top->logprob);
+            putchar('}');
+        }
+        putchar(']');
+    }
+    putchar(']');
+}
+
 static pli_status print_json(const arguments *given, const pli_generation *result) {
     fputs("{\"ids\":[", stdout);
     console_print_ids(result->ids, result->count);
@@ -20,6 +50,7 @@ static pli_status print_json(const arguments *given, const pli_generation *resul
     pli_status status = console_print_json_string(result->text, result->text_length);
     if (status != PLI_OK) return status;
     printf(",\"stop\":\"%s\"", pli_stop_reason_name(result->stop));
+    if (wants_logprobs(given)) print_logprobs(&result->logprobs);
     if (result->sequences > 1) printf(",\"sequence\":%d", result->sequence);
     if (result->sampled) printf(",\"seed\":%" PRIu64, result->seed);
     inputs_print_place(given, result->file, result->line);
@@ -32,6 +63,10 @@ static pli_status print_result(void *context, const pli_generation *result) {
     pli_status status = output->given->json ? print_json(output->given, result) : PLI_OK;
     if (status != PLI_OK) return status;
     if (!output->given->json && !result->text) console_print_ids(result->ids, result->count);
+    if (!output->given->json && output->given->logprobs) {
+        putchar('\n');
+        print_values(&result->logprobs);
+    }
     putchar('\n');
     status = console_flush();
     if (result->sampled && !output->sampled) {
@@ -74,6 +109,10 @@ static pli_request_options request_of(const arguments *given, const pli_tokens *
         .length_penalty = given->length_penalty,
         .early_stopping = early_stopping_of(given->early_stopping),
         .num_return_sequences = (int)given->num_return_sequences.value,
+        .presence_penalty = given->presence_penalty.value,
+        .frequency_penalty = given->frequency_penalty.value,
+        .logprobs = wants_logprobs(given),
+        .top_logprobs = (int)given->top_logprobs.value,
     };
 }
 
@@ -102,6 +141,8 @@ static pli_status generate(const arguments *given, const pli_tokens *lists) {
 }
 
 pli_status command_generate(const arguments *given) {
+    if (given->top_logprobs.value > 0 && !given->json)
+        return pli_fail(PLI_ERROR_ARGUMENT, "--top-logprobs needs --json");
     int count = 1 + given->bad_words.count;
     pli_tokens *lists = calloc((size_t)count, sizeof *lists);
     if (!lists) return pli_fail(PLI_ERROR_MEMORY, "out of memory");

@@ -49,6 +49,20 @@ typedef enum {
 PLI_API const char *pli_stop_reason_name(pli_stop_reason reason);
 
 typedef struct {
+    int32_t id;
+    float logprob;
+} pli_top_logprob;
+
+/* Natural logs of tokens' probabilities under the model's own logits, before any penalty, bias,
+ * ban, mask or temperature. They have the bits that pli_score gives. */
+typedef struct {
+    size_t count; /* 0 unless they were asked for */
+    const float *values;
+    int top_count;
+    const pli_top_logprob *top; /* [count, top_count]: the likeliest in each place, best first */
+} pli_logprobs;
+
+typedef struct {
     int64_t index;      /* of the record */
     const int32_t *ids; /* the new tokens, with the one that stopped them */
     size_t count;
@@ -60,10 +74,31 @@ typedef struct {
     int sequence, sequences; /* which of the record's results this is, from 0, and of how many */
     const char *file;        /* these two as in pli_record */
     int64_t line;
+    pli_logprobs logprobs;        /* of `ids` */
+    pli_logprobs prompt_logprobs; /* of each token of the prompt but the first; sequence 0 only */
+    int64_t cached_tokens;        /* of the prompt, that came from the prefix cache */
 } pli_generation;
 
 #define PLI_MAX_BEAMS 1024
 #define PLI_MAX_SEQUENCES 65536
+#define PLI_MAX_TOP_LOGPROBS 128
+
+typedef struct {
+    int32_t id;
+    float bias; /* added to its logit; -INFINITY bans it */
+} pli_logit_bias;
+
+/* What a token mask is asked before each token of a sequence, in order, and only once. */
+typedef struct {
+    int64_t request; /* or the index of the record */
+    int sequence;
+    const int32_t *ids; /* the new tokens so far */
+    size_t count;
+    int vocabulary;
+    /* Token i may come next if bit i % 32 of mask[i / 32] is set, as all are at first. This is the
+     * layout of llguidance and XGrammar. */
+    uint32_t *mask;
+} pli_mask_query;
 
 /* When a beam search that has as many results as beams is over, as in transformers. */
 typedef enum {
@@ -104,6 +139,23 @@ typedef struct {
     pli_optional_real length_penalty; /* of a search; 1 */
     pli_early_stopping early_stopping;
     bool has_seed;
+
+    const pli_tokens *end_tokens; /* one list, in place of the model's eos_token_id */
+
+    /* A beam search refuses all that follow, up to token_mask. */
+
+    /* Subtracted from the logit of a token that was generated before: once, and for each time. */
+    double presence_penalty, frequency_penalty;
+    const pli_logit_bias *logit_bias;
+    int logit_bias_count;
+    int top_logprobs; /* how many alternatives come with each log-probability */
+    bool logprobs;
+    bool prompt_logprobs; /* the prompt is then computed whole, whatever is cached */
+
+    /* Clears the bits of the tokens that may not come next. Another status than PLI_OK ends the
+     * request with pli_last_error(). It must not use the generator or the model. */
+    pli_status (*token_mask)(void *context, const pli_mask_query *query);
+    void *token_mask_context;
 } pli_request_options;
 
 typedef struct {
@@ -229,6 +281,9 @@ typedef struct {
     const char *error;
     pli_status status;
     int64_t sequence; /* from 0: a request's updates are for one sequence after another */
+
+    pli_logprobs logprobs;        /* of this update's `ids` */
+    pli_logprobs prompt_logprobs; /* all of them, in the request's first update */
 } pli_request_update;
 
 /* The next update of the oldest request that has one, or NULL. It is valid until the generator's

@@ -2,7 +2,7 @@
 
 from ._custom import ModelStep, define
 from ._encoding import Classification, EncodeOptions
-from ._generator import Generation, Generator, Sampling, Update
+from ._generator import Generation, Generator, MaskQuery, Sampling, Update
 from ._loading import convert, load, merge
 from ._model import Model
 from ._text import Data, Example, Tokenized, Tokenizer
@@ -15,6 +15,7 @@ __all__ = [
     "Example",
     "Generation",
     "Generator",
+    "MaskQuery",
     "Model",
     "ModelStep",
     "Sampling",

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import operator
 import weakref
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypedDict, Unpack
 
+import numpy as np
+from numpy.typing import NDArray
+
 from .._binding.c import (
+    Callbacks,
     CallLock,
     check,
     choice,
@@ -22,6 +26,22 @@ from .._binding.c import (
     sized,
 )
 from ._text import Tokenizer, text_at
+
+
+@dataclass(frozen=True)
+class MaskQuery:
+    """What a `token_mask` is asked before each token of a sequence, in order, and only once."""
+
+    request: int  # or the index of the record
+    sequence: int
+    ids: list[int]  # the new tokens so far
+    # Token i may come next if bit i % 32 of mask[i // 32] is set, as all are at first.
+    mask: NDArray[np.int32]
+
+    def allow_only(self, tokens: Sequence[int]) -> None:
+        allowed = np.zeros(32 * len(self.mask), bool)
+        allowed[list(tokens)] = True
+        self.mask[:] = np.packbits(allowed, bitorder="little").view(np.int32)
 
 
 class Sampling(TypedDict, total=False):
@@ -40,11 +60,19 @@ class Sampling(TypedDict, total=False):
     bad_words_ids: Sequence[Sequence[int]]
     stop: str | Sequence[str]
     ignore_eos: bool
+    end_tokens: Sequence[int]  # in place of the model's
     seed: int  # without one, each call has a new one
     beams: int
     length_penalty: float
     early_stopping: bool | Literal["never"]
     num_return_sequences: int
+    presence_penalty: float
+    frequency_penalty: float
+    logit_bias: Mapping[int, float]
+    logprobs: bool
+    prompt_logprobs: bool
+    top_logprobs: int  # alternatives for each of those log-probabilities
+    token_mask: Callable[[MaskQuery], object]  # changes the query's mask in place
 
 
 _EARLY_STOPPING = {
@@ -52,8 +80,25 @@ _EARLY_STOPPING = {
 }
 
 
-def request_options(sampling: Sampling) -> tuple[Any, list[Any]]:
-    """A pli_request_options, and what must stay alive with it."""
+def _mask_callback(token_mask: Callable[[MaskQuery], object], callbacks: Callbacks) -> Any:
+    def ask(_: Any, query: Any) -> Any:
+        words = np.frombuffer(ffi.buffer(query.mask, (query.vocabulary + 31) // 32 * 4), np.int32)
+        mask = words.copy()  # which the function may keep
+        try:
+            ids = ffi.unpack(query.ids, query.count)
+            token_mask(MaskQuery(query.request, query.sequence, ids, mask))
+        except BaseException as error:
+            message = ffi.new("char[]", f"the token mask raised {error!r}".encode(errors="replace"))
+            lib.pli_fail(lib.PLI_ERROR_ARGUMENT, b"%s", message)
+            raise
+        words[:] = mask
+        return lib.PLI_OK
+
+    return callbacks.wrap("pli_status(void *, pli_mask_query *)", ask, lib.PLI_ERROR_ARGUMENT)
+
+
+def request_options(sampling: Sampling, callbacks: Callbacks) -> tuple[Any, list[Any]]:
+    """A pli_request_options, and what must stay alive with it, as must `callbacks`."""
     if unknown := set(sampling) - set(Sampling.__annotations__):
         raise TypeError(f"{min(unknown)} is not an option of generation")
     held: list[Any] = []
@@ -72,7 +117,7 @@ def request_options(sampling: Sampling) -> tuple[Any, list[Any]]:
                 texts = [value] if isinstance(value, str) else value
                 stops = array("char *", [array("char", encode(text)) for text in texts])
                 return {"stops": stops, "stop_count": len(stops)}
-            case "suppress_tokens":
+            case "suppress_tokens" | "end_tokens":
                 return {name: token_lists([value])}
             case "bad_words_ids":
                 return {name: token_lists(value), "bad_word_count": len(value)}
@@ -82,7 +127,14 @@ def request_options(sampling: Sampling) -> tuple[Any, list[Any]]:
                 return {name: choice(name, str(value), _EARLY_STOPPING)}
             case "beams" | "num_return_sequences":
                 return positive(**{name: value})
-            case "ignore_eos":
+            case "logit_bias":
+                biases = [(operator.index(token), bias) for token, bias in value.items()]
+                return {name: array("pli_logit_bias", biases), "logit_bias_count": len(biases)}
+            case "token_mask":
+                return {name: _mask_callback(value, callbacks)}
+            case "ignore_eos" | "logprobs" | "prompt_logprobs":
+                return {name: bool(value)}
+            case "presence_penalty" | "frequency_penalty" | "top_logprobs":
                 return {name: value}
         return {name: (True, value)}
 
@@ -93,6 +145,22 @@ def request_options(sampling: Sampling) -> tuple[Any, list[Any]]:
     return sized("pli_request_options", **fields), held
 
 
+TopLogprobs = list[dict[int, float]]
+"""For each token, the likeliest in its place with their log-probabilities, best first."""
+
+
+def _values(logprobs: Any) -> list[float]:
+    return list(ffi.unpack(logprobs.values, logprobs.count)) if logprobs.count else []
+
+
+def _alternatives(logprobs: Any) -> TopLogprobs:
+    top, width = logprobs.top, logprobs.top_count
+    return [
+        {top[k].id: top[k].logprob for k in range(i * width, (i + 1) * width)}
+        for i in range(logprobs.count if width else 0)
+    ]
+
+
 @dataclass(frozen=True)
 class Generation:
     ids: list[int]  # the new tokens, with the one that stopped them
@@ -100,12 +168,30 @@ class Generation:
     stop: str  # "eos", "text", "length" or "context"
     seed: int | None = None  # gives these tokens again for its prompt; None if it was not sampled
 
+    # These four are empty unless they were asked for.
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: TopLogprobs = field(default_factory=list)
+    prompt_logprobs: list[float] = field(default_factory=list)  # of each token but the first
+    prompt_top_logprobs: TopLogprobs = field(default_factory=list)
+
+    cached_tokens: int = field(default=0, compare=False)  # of the prompt, from the prefix cache
+
 
 def generation_of(result: Any) -> Generation:
     ids = [result.ids[i] for i in range(result.count)]
     text = text_at(result.text, result.text_length) if result.text else None
     stop = decode(lib.pli_stop_reason_name(result.stop))
-    return Generation(ids, text, stop, result.seed if result.sampled else None)
+    return Generation(
+        ids,
+        text,
+        stop,
+        result.seed if result.sampled else None,
+        _values(result.logprobs),
+        _alternatives(result.logprobs),
+        _values(result.prompt_logprobs),
+        _alternatives(result.prompt_logprobs),
+        result.cached_tokens,
+    )
 
 
 def add_result(results: list[Any], result: Any) -> None:
@@ -128,6 +214,8 @@ class Update:
     result: Generation | None
     error: str | None
     sequence: int = 0  # with num_return_sequences, they come one after another
+    logprobs: list[float] = field(default_factory=list)  # of `ids`, if they were asked for
+    top_logprobs: TopLogprobs = field(default_factory=list)
 
 
 def _update_of(news: Any) -> Update:
@@ -138,6 +226,8 @@ def _update_of(news: Any) -> Update:
         generation_of(news.result) if news.result else None,
         decode(news.error) if news.error else None,
         news.sequence,
+        _values(news.logprobs),
+        _alternatives(news.logprobs),
     )
 
 
@@ -148,6 +238,7 @@ class Generator:
         self, model: Any, lock: CallLock, tokenizer: Tokenizer | None, options: Any
     ) -> None:
         self._call_lock, self._tokenizer = lock, tokenizer
+        self._masks: dict[int, Callbacks] = {}  # of the unfinished requests that have one
         with lock.held():
             pointer = self._pointer = lib.pli_generator_new(model, options)
         if not pointer:
@@ -177,23 +268,37 @@ class Generator:
                 raise ValueError("the model has no tokenizer, so a prompt must be token ids")
             prompt = self._tokenizer.encode(prompt)
         ids, request = [operator.index(token) for token in prompt], ffi.new("int64_t *")
-        options, _held = request_options(sampling)
+        callbacks = Callbacks()
+        options, _held = request_options(sampling, callbacks)
         with self._call_lock.held():
             check(lib.pli_generator_submit(self._open(), ids, len(ids), options, request))
+            if options.token_mask:
+                self._masks[request[0]] = callbacks
         return int(request[0])
 
     def cancel(self, request: int) -> None:
         with self._call_lock.held():
             check(lib.pli_generator_cancel(self._open(), request))
+            self._masks.pop(request, None)
 
     def step(self) -> list[Update]:
         """One call of the model: a token for each decoding request, and a chunk of prompts."""
         updates = []
         with self._call_lock.held():
             check(lib.pli_generator_step(self._open()))
+            self._raise_interruption()
             while news := lib.pli_generator_next_update(self._pointer):
                 updates.append(_update_of(news))
+                if news.error or (news.result and news.sequence + 1 == news.result.sequences):
+                    self._masks.pop(news.request, None)
         return updates
+
+    def _raise_interruption(self) -> None:
+        """An ordinary exception in a mask ends only its request, but Ctrl-C must get through."""
+        for callbacks in self._masks.values():
+            error, callbacks.error = callbacks.error, None
+            if error and not isinstance(error, Exception):
+                raise error
 
     def __iter__(self) -> Iterator[Update]:
         while True:

@@ -167,13 +167,13 @@ class Model(Encoding):
         With `num_return_sequences` above 1, a list takes the place of each Generation. Result i
         uses seed + i. `on_text(index, text)` receives text as it is made.
         """
-        request, _held = request_options(sampling)
+        callbacks, results = Callbacks(), list[Any]()
+        request, _held = request_options(sampling, callbacks)
         options = sized(
             "pli_generate_options",
             **positive(batch_size=batch_size, chunk=chunk, context=context),
             request=request,
         )
-        callbacks, results = Callbacks(), list[Any]()
 
         def take_result(result: Any) -> None:
             add_result(results, result)

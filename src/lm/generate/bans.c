@@ -45,8 +45,9 @@ void token_bans_apply(const token_bans *bans, float *logits, int vocabulary, con
 }
 
 pli_status token_bans_fail(size_t tokens) {
-    return pli_fail(PLI_ERROR_ARGUMENT,
-                    "no token may follow the first %zu: suppress_tokens, bad_words_ids, "
-                    "no_repeat_ngram_size and the least length ban them all",
-                    tokens);
+    return pli_fail(
+        PLI_ERROR_ARGUMENT,
+        "no token may follow the first %zu: suppress_tokens, bad_words_ids, "
+        "no_repeat_ngram_size, logit_bias, token_mask and the least length ban them all",
+        tokens);
 }

@@ -78,11 +78,8 @@ static pli_status rank_extensions(beam_search *search, const batch_job *job, tok
     search->extensions.count = 0;
     for (int beam = 0; beam < job->active; beam++, logits += sampler->vocabulary) {
         const pli_tokens *row = &job->rows[beam];
-        pli_status status = pli_log_softmax_row(logits, sampler->vocabulary, sampler->scratch);
-        if (status != PLI_OK)
-            return status == PLI_ERROR_ARGUMENT ? token_sampler_fail(row->count) : status;
-        token_sampler_penalize(sampler, logits, search->rules->repetition_penalty, row->ids,
-                               row->count);
+        TRY(token_sampler_normalize(sampler, logits, row->count));
+        token_sampler_penalize(sampler, logits, &search->rules->penalties, row, job->given);
         token_bans_apply(&search->rules->bans, logits, sampler->vocabulary, row, job->given);
         float least = (float)threshold(&search->extensions);
         for (int32_t id = 0; id < sampler->vocabulary; id++) {

@@ -19,16 +19,18 @@ static pli_status add(void *context, const pli_record *record) {
 static pli_status deliver(void *context, batch_job *job) {
     generation *self = context;
     const pli_generate_options *options = &self->options;
+    request_job *request = (request_job *)job;
     do {
-        const pli_request_update *update = generator_update(self->generator, job);
-        if (options->on_text && update->text_length > 0)
-            TRY(options->on_text(options->callback_context, job->index, update->text,
-                                 update->text_length));
-        if (!update->result || !options->on_result) continue;
-        pli_generation result = *update->result;
+        pli_request_update update;
+        pli_generation result;
+        request_report(request, &update, &result);
+        if (options->on_text && update.text_length > 0)
+            TRY(options->on_text(options->callback_context, job->index, update.text,
+                                 update.text_length));
+        if (!update.result || !options->on_result) continue;
         result.file = job->file, result.line = job->line;
         TRY(options->on_result(options->callback_context, &result));
-    } while (job->finished && !generator_job_is_drained(job));
+    } while (job->finished && !request_is_drained(request));
     return PLI_OK;
 }
 

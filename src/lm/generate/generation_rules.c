@@ -16,6 +16,7 @@ enum {
     DEFAULT_MAX_TOKENS = 128,
     DEFAULT_TOP_K = 50,
     LENGTH_PENALTY_LIMIT = 30, /* any length to this power fits a double */
+    PENALTY_LIMIT = 100,       /* which is as good as a ban */
     SEED_BITS = 48,            /* a new seed stays exact where JSON's numbers are doubles */
 };
 
@@ -95,12 +96,15 @@ static pli_tokens read_ids(rule_reader *reader, const char *key, const json_t *v
     return tokens;
 }
 
-static void check_ids(rule_reader *reader, const char *name, const pli_tokens *tokens) {
+static void check_id(rule_reader *reader, const char *name, int32_t id) {
     int vocabulary = reader->model->config.vocabulary;
-    for (size_t i = 0; i < tokens->count; i++)
-        if (tokens->ids[i] < 0 || tokens->ids[i] >= vocabulary)
-            REFUSE(reader, "%s has the id %d, and the model's are from 0 to %d", name,
-                   tokens->ids[i], vocabulary - 1);
+    if (id < 0 || id >= vocabulary)
+        REFUSE(reader, "%s has the id %d, and the model's are from 0 to %d", name, id,
+               vocabulary - 1);
+}
+
+static void check_ids(rule_reader *reader, const char *name, const pli_tokens *tokens) {
+    for (size_t i = 0; i < tokens->count; i++) check_id(reader, name, tokens->ids[i]);
 }
 
 static pli_tokens copy_ids(rule_reader *reader, const char *name, const pli_tokens *given) {
@@ -112,6 +116,49 @@ static pli_tokens copy_ids(rule_reader *reader, const char *name, const pli_toke
 }
 
 /* ---- How tokens are chosen ---- */
+
+static float read_penalty(rule_reader *reader, const char *name, double value) {
+    return (float)read_real(reader, name, (pli_optional_real)PLI_SET(value), 0, -PENALTY_LIMIT,
+                            PENALTY_LIMIT);
+}
+
+static void read_biases(logit_penalties *penalties, rule_reader *reader) {
+    const pli_logit_bias *given = reader->options->logit_bias;
+    int count = reader->options->logit_bias_count;
+    if (count < 0 || (count > 0 && !given))
+        REFUSE(reader, "logit_bias does not hold logit_bias_count (%d) items", count);
+    pli_logit_bias *biases = allocate(reader, (size_t)count, sizeof *biases);
+    for (int i = 0; biases && i < count; i++) {
+        biases[i] = given[i];
+        check_id(reader, "logit_bias", given[i].id);
+        if (!(given[i].bias < INFINITY))
+            REFUSE(reader, "logit_bias has %g for the id %d; a bias is a number, or -infinity",
+                   given[i].bias, given[i].id);
+    }
+    penalties->biases = biases;
+    penalties->bias_count = count;
+}
+
+static void read_penalties(logit_penalties *penalties, rule_reader *reader) {
+    const pli_request_options *options = reader->options;
+    penalties->repetition = (float)read_real(reader, "repetition_penalty",
+                                             options->repetition_penalty, 1, FLT_MIN, FLT_MAX);
+    penalties->presence = read_penalty(reader, "presence_penalty", options->presence_penalty);
+    penalties->frequency = read_penalty(reader, "frequency_penalty", options->frequency_penalty);
+    read_biases(penalties, reader);
+}
+
+static void read_logprobs(generation_rules *rules, rule_reader *reader) {
+    const pli_request_options *options = reader->options;
+    int top = options->top_logprobs, vocabulary = reader->model->config.vocabulary;
+    if (top < 0 || top > PLI_MAX_TOP_LOGPROBS)
+        REFUSE(reader, "top_logprobs must be from 0 to %d, not %d", PLI_MAX_TOP_LOGPROBS, top);
+    if (top > 0 && !options->logprobs && !options->prompt_logprobs)
+        REFUSE(reader, "top_logprobs needs logprobs or prompt_logprobs");
+    rules->logprobs = options->logprobs;
+    rules->prompt_logprobs = options->prompt_logprobs;
+    rules->top_logprobs = top < vocabulary ? top : vocabulary;
+}
 
 static pli_sampling read_sampling(rule_reader *reader) {
     const pli_request_options *options = reader->options;
@@ -169,6 +216,17 @@ static void read_search(generation_rules *rules, rule_reader *reader) {
     }
 }
 
+/* The name of a rule that is for one sequence alone, or NULL. */
+static const char *rule_that_beams_lack(const generation_rules *rules) {
+    return rules->penalties.presence     ? "presence_penalty"
+           : rules->penalties.frequency  ? "frequency_penalty"
+           : rules->penalties.bias_count ? "logit_bias"
+           : rules->logprobs             ? "logprobs"
+           : rules->prompt_logprobs      ? "prompt_logprobs"
+           : rules->token_mask           ? "token_mask"
+                                         : NULL;
+}
+
 static pli_status refuse_unimplemented(const generation_rules *rules, const settings_file *file) {
     bool sampling = rules->sampling.temperature > 0;
     if (sampling && rules->beams > 1)
@@ -176,6 +234,10 @@ static pli_status refuse_unimplemented(const generation_rules *rules, const sett
                     "sampling (at temperature %g) in a search of %d beams is not implemented; set "
                     "the temperature to 0, or beams to 1",
                     rules->sampling.temperature, rules->beams);
+    if (rules->beams > 1 && rule_that_beams_lack(rules))
+        return FAIL(PLI_ERROR_UNSUPPORTED,
+                    "%s in a search of %d beams is not implemented; set beams to 1",
+                    rule_that_beams_lack(rules), rules->beams);
     const char *way = rules->beams > 1 ? "beams" : sampling ? "sampling" : "greedy";
     held_error refusal;
     held_error_keep(&refusal, fields_check(&generation_fields, way, file->root));
@@ -237,7 +299,9 @@ static void read_ending(generation_rules *rules, rule_reader *reader) {
     const char *key = rules->max_includes_prompt ? "max_length" : "max_new_tokens";
     rules->max_tokens = read_count(reader, "max_tokens", most, key, DEFAULT_MAX_TOKENS);
     rules->stops = read_stops(reader);
-    if (!reader->options->ignore_eos) rules->eos = read_eos(reader);
+    if (reader->options->ignore_eos) return;
+    const pli_tokens *given = reader->options->end_tokens;
+    rules->eos = given ? copy_ids(reader, "end_tokens", given) : read_eos(reader);
 }
 
 /* ---- What is banned ---- */
@@ -296,9 +360,11 @@ pli_status generation_rules_read(generation_rules *rules, const pli_model *model
     /* Before there was a generation_config.json, its settings were in config.json. */
     settings_file file = model->generation_file.root ? model->generation_file : model->config_file;
     rule_reader reader = {model, options, file, memory};
-    *rules = (generation_rules){.context = context};
-    rules->repetition_penalty = (float)read_real(&reader, "repetition_penalty",
-                                                 options->repetition_penalty, 1, FLT_MIN, FLT_MAX);
+    *rules = (generation_rules){.context = context,
+                                .token_mask = options->token_mask,
+                                .token_mask_context = options->token_mask_context};
+    read_penalties(&rules->penalties, &reader);
+    read_logprobs(rules, &reader);
     rules->sampling = read_sampling(&reader);
     read_search(rules, &reader);
     read_ending(rules, &reader);

@@ -9,7 +9,7 @@
 #include "lm/models/model.h"
 
 typedef struct {
-    float repetition_penalty; /* 1 for none */
+    logit_penalties penalties;
     pli_sampling sampling;
     uint64_t seed; /* the caller's, or a random one for sampling */
     token_bans bans;
@@ -20,6 +20,10 @@ typedef struct {
     bool max_includes_prompt; /* the file's max_length, in place of a count of new tokens */
     pli_tokens eos;
     stop_strings stops;
+    bool logprobs, prompt_logprobs;
+    int top_logprobs;
+    pli_status (*token_mask)(void *context, const pli_mask_query *query);
+    void *token_mask_context;
 } generation_rules;
 
 /* The rules point into `memory` and the model. */

@@ -2,15 +2,14 @@
 #ifndef PLIANT_LM_GENERATE_GENERATOR_H
 #define PLIANT_LM_GENERATE_GENERATOR_H
 
-#include "lm/generate/generation_rules.h"
-#include "lm/generate/scheduler.h"
+#include "lm/generate/request.h"
 
 struct pli_generator {
     scheduler batch; /* first, so that a job's callbacks can cast it to the generator */
     arena memory;
     token_sampler sampler;
     int64_t submitted;
-    bool warned_of_no_text;
+    bool warned_of_no_text, stepping;
     void *requests;   /* a search tree of each request's last job, by its index */
     job_list updated; /* the jobs that may have an update */
 
@@ -28,10 +27,5 @@ pli_generator *generator_new(pli_model *model, batch_limits limits);
  * NULL, what the rules point to must outlive the request. */
 pli_status generator_add(pli_generator *generator, int64_t index, const int32_t *ids, size_t count,
                          const generation_rules *rules, arena *memory, uint64_t seed);
-
-/* Reports a job's new output, which may be empty. The update is valid until the generator's next
- * call. A beam search reports one result for each call, until the job is drained. */
-const pli_request_update *generator_update(pli_generator *generator, batch_job *job);
-bool generator_job_is_drained(const batch_job *job);
 
 #endif

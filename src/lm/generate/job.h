@@ -41,6 +41,8 @@ struct batch_job {
     int *cache_rows;  /* of the active rows, with room for twice the width */
     size_t given;     /* the length of its prompt, or of the text to score */
     size_t cached;    /* tokens of each row that have been run */
+    size_t unscored;  /* tokens at the prompt's end whose log-probabilities it still wants */
+    size_t reused;    /* tokens of its prompt that came from the prefix cache */
     bool is_long;     /* they were run as part of a long record: see model_config.long_after */
     bool finished;
     held_error failure; /* the error that finished it, if any */
@@ -52,6 +54,11 @@ struct batch_job {
     job_list waiters;     /* the jobs whose source is this one */
     bool indexed;         /* whether its prompt is in the prefix cache's index */
 };
+
+/* The position of the first token whose logits a job still needs. */
+static inline size_t job_first_wanted(const batch_job *job) {
+    return job->rows->count - 1 - job->unscored;
+}
 
 /* Moves a job into the list, from any other of that kind. The search for its place starts at the
  * end, where a new job belongs. */

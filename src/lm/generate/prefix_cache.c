@@ -39,11 +39,12 @@ static int compare_prompts(const void *left, const void *right) {
     return (a->arrival > b->arrival) - (a->arrival < b->arrival);
 }
 
-/* Makes `source` the job's source if it offers a longer hit. A hit never covers the prompt's last
- * token, which must run for its logits. */
+/* Makes `source` the job's source if it offers a longer hit. A hit never covers a token that must
+ * run for its logits. */
 static void probe(scheduler *batch, batch_job *job, batch_job *source) {
     batch->prefix_probes++;
-    size_t most = shareable_tokens(source) < job->given ? shareable_tokens(source) : job->given - 1;
+    size_t most = job_first_wanted(job);
+    if (shareable_tokens(source) < most) most = shareable_tokens(source);
     size_t common = common_tokens(job, source, most);
     if (common <= job->hit_tokens || source->is_long != job->is_long) return;
     if (common > job->branch_point) job->branch_point = common;
@@ -82,7 +83,7 @@ static void take_hit(scheduler *batch, batch_job *job) {
         return;
     pli_kv_cache_rewind(cache, *job->cache_rows, (int64_t)hit);
     batch->shared_tokens += (int64_t)(hit - job->cached);
-    job->cached = job->last_snapshot = hit;
+    job->cached = job->last_snapshot = job->reused = hit;
 }
 
 void prefix_cache_lookup(scheduler *batch, batch_job *job) {

@@ -195,6 +195,11 @@ static bool is_decoding(const batch_job *job) {
     return job->cached >= job->given && job->cached + 1 == job->rows->count;
 }
 
+static size_t logits_among(const scheduler *batch, const batch_job *job, size_t count) {
+    size_t end = job->cached + count, first = job_first_wanted(job);
+    return batch->kind->scoring || end <= first ? 0 : smaller(count, end - first);
+}
+
 static pli_status add_parts(scheduler *batch, batch_job *job, size_t count) {
     size_t needed = batch->part_count + (size_t)job->active;
     if (!mem_reserve(&batch->parts, &batch->part_capacity, needed, sizeof *batch->parts) ||
@@ -207,7 +212,7 @@ static pli_status add_parts(scheduler *batch, batch_job *job, size_t count) {
             .ids = job->rows[i].ids + job->cached,
             .count = count,
             .record_length = job->rows[i].count,
-            .wants_logits = job->cached + count == job->rows[i].count,
+            .logit_count = logits_among(batch, job, count),
             .wants_logprobs = batch->kind->scoring,
         };
     }
@@ -222,7 +227,7 @@ static size_t step_budget(const scheduler *batch) {
 }
 
 static pli_status plan_prompts(scheduler *batch, bool *all_done) {
-    size_t budget = step_budget(batch);
+    size_t budget = step_budget(batch), logit_budget = step_max_logit_tokens(batch->model);
     batch_job *job = batch->prefilling.first;
     for (*all_done = true; job && budget > 0; job = job->links[LIST_STAGE].next) {
         /* Nothing follows a scored record's last token, so that one is never run. */
@@ -230,6 +235,10 @@ static pli_status plan_prompts(scheduler *batch, bool *all_done) {
         size_t rows = (size_t)job->active, share = (budget + rows - 1) / rows;
         size_t count = job->source ? 0 : smaller(left, smaller(share, (size_t)batch->limits.chunk));
         count = smaller(count, prefix_cache_next_stop(batch, job) - job->cached);
+        if (job->unscored) {
+            count = smaller(count, logit_budget);
+            logit_budget -= count;
+        }
         if (count > 0) TRY(add_parts(batch, job, count));
         budget -= smaller(budget, count * rows);
         *all_done &= count == left;
@@ -256,14 +265,16 @@ static int64_t dispatch_results(scheduler *batch, const step_results *results) {
     for (size_t i = 0; i < batch->part_count;) {
         const step_row *part = &batch->parts[i];
         batch_job *job = batch->owners[i];
-        size_t count = scoring ? part->count : (size_t)job->active;
+        size_t count = scoring ? part->count : part->logit_count;
         i += (size_t)job->active;
         if (!is_decoding(job)) given += (int64_t)part->count * job->active;
         prefix_cache_advance(batch, job, part->count);
-        if (!part->wants_logits && !part->wants_logprobs) continue;
+        if (count == 0) continue;
+        size_t floats =
+            scoring ? count : count * (size_t)job->active * (size_t)batch->model->config.vocabulary;
         held_error_keep(&job->failure, batch->kind->advance(batch, job, values, count));
         job->finished |= job->failure.status != PLI_OK;
-        values += scoring ? count : count * (size_t)batch->model->config.vocabulary;
+        values += floats;
     }
     return given;
 }

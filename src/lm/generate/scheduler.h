@@ -13,8 +13,9 @@ typedef struct {
     bool scoring; /* whether it wants each token's log-probability, in place of next-token logits */
 
     /* Receives a step's results. For scoring, they are the log-probabilities of the `count` tokens
-     * up to job->cached. Otherwise they are the logits of `count` rows, which it may overwrite, and
-     * it appends a token to each row. An error finishes the job. */
+     * up to job->cached. Otherwise they are the logits of the last `count` tokens of each active
+     * row, which it may overwrite. Once it has those of a row's last token, it appends one. An
+     * error finishes the job. */
     pli_status (*advance)(scheduler *batch, batch_job *job, float *values, size_t count);
 
     void (*release)(scheduler *batch, batch_job *job);

@@ -37,14 +37,18 @@ void step_build_graph(pli_graph *graph, pli_model *model) {
     pli_output(graph, "logprobs", head_log_probs(&net, scored, in[TARGETS]));
 }
 
+size_t step_max_logit_tokens(const pli_model *model) {
+    enum { MAX_LOGITS = 16 << 20 };
+    return (size_t)(MAX_LOGITS / model->config.vocabulary) + 1;
+}
+
 /* The fused loss bounds its own memory. A head with LoRA or a soft cap holds the logits of every
  * scored token, and so may an export, since older ones do. */
 size_t step_max_scored_tokens(const pli_model *model) {
-    enum { MAX_LOGITS = 16 << 20 };
     bool holds_logits = model->config.logit_soft_cap ||
                         weight_table_head(&model->weights)->lora.rank ||
                         *pli_program_label(model->program);
-    return holds_logits ? (size_t)(MAX_LOGITS / model->config.vocabulary) + 1 : SIZE_MAX;
+    return holds_logits ? step_max_logit_tokens(model) : SIZE_MAX;
 }
 
 /* The arguments of one call. They share one block of memory, which starts at `row_tokens`. */
@@ -76,10 +80,10 @@ static void add_row(step_arguments *call, const step_row *row) {
             push(call, SCORED, *tokens);
             push(call, TARGETS, row->ids[i + 1]);
         }
+        if (i + row->logit_count >= row->count) push(call, WANTED, *tokens);
         push(call, IDS, row->ids[i]);
         push(call, LENGTHS, (int64_t)row->record_length);
     }
-    if (row->wants_logits) push(call, WANTED, *tokens - 1);
     push(call, OFFSETS, *tokens);
 }
 

@@ -13,18 +13,19 @@ typedef struct {
     int cache_row;
     const int32_t *ids; /* the tokens that follow the cached ones */
     size_t count;
-    size_t
-        record_length; /* all its tokens that are known, run or not: see model_config.long_after */
-    bool wants_logits; /* of the last token run */
-    bool wants_logprobs; /* of the token that follows each one run */
+    size_t record_length; /* its tokens that are known, run or not: see model_config.long_after */
+    size_t logit_count;   /* how many of the last tokens run give their logits */
+    bool wants_logprobs;  /* of the token that follows each one run */
 } step_row;
 
 typedef struct {
-    pli_tensor logits;   /* f32[rows that want them, vocabulary] */
+    pli_tensor logits;   /* f32[the sum of the logit counts, vocabulary] */
     pli_tensor logprobs; /* f32[tokens of the rows that want them] */
 } step_results;
 
-/* The most tokens whose log-probabilities one call should ask for, to bound its memory. */
+/* The most tokens whose logits, or log-probabilities, one call should ask for, to bound its
+ * memory. */
+size_t step_max_logit_tokens(const pli_model *model);
 size_t step_max_scored_tokens(const pli_model *model);
 
 /* Free both results with pli_tensor_free. */

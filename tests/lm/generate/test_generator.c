@@ -1,94 +1,6 @@
 /* The continuous batch: requests that come and go, shared prefixes, beams, and windows. */
-#include "base/memory.h"
-#include "base/scalar.h"
 #include "base/text.h"
-#include "support/testing.h"
-#include "support/tiny_model.h"
-
-#include <string.h>
-
-enum { MOST_REQUESTS = 64, MOST_TOKENS = 128, PAGE_BYTES = 2 * 2 * 32 * 6 * sizeof(float) };
-
-#define WINDOW_OF_9 \
-    "{\"use_sliding_window\": true, \"sliding_window\": 9, \"max_window_layers\": 1}"
-#define REQUEST(...) (&(pli_request_options){.size = sizeof(pli_request_options), __VA_ARGS__})
-
-typedef struct {
-    int32_t ids[MOST_TOKENS];
-    size_t count;
-    bool ended;
-} token_row;
-
-typedef struct {
-    pli_generator *generator;
-    token_row outputs[MOST_REQUESTS];
-    int failures;
-} server;
-
-static server serve(pli_model *model, int batch_size, int chunk) {
-    pli_generator_options options = {
-        .size = sizeof options, .batch_size = batch_size, .chunk = chunk};
-    server s = {.generator = pli_generator_new(model, &options)};
-    assert_made(s.generator);
-    return s;
-}
-
-static pli_generator_info info_of(const server *s) {
-    pli_generator_info info = {.size = sizeof info};
-    assert_ok(pli_generator_get_info(s->generator, &info));
-    return info;
-}
-
-static void take_updates(server *s) {
-    for (const pli_request_update *update; (update = pli_generator_next_update(s->generator));) {
-        token_row *row = &s->outputs[update->request];
-        assert_false(row->ended);
-        memcpy(row->ids + row->count, update->ids, update->count * sizeof *row->ids);
-        row->count += update->count;
-        row->ended = update->result || update->error;
-        s->failures += update->error != NULL;
-        if (!update->result) continue;
-        assert_int_equal(update->result->count, row->count);
-        assert_memory_equal(update->result->ids, row->ids, row->count * sizeof *row->ids);
-    }
-}
-
-static void step(server *s) {
-    assert_ok(pli_generator_step(s->generator));
-    take_updates(s);
-}
-
-static pli_generator_info finish(server *s) {
-    do step(s);
-    while (info_of(s).running + info_of(s).waiting > 0);
-    pli_generator_info info = info_of(s);
-    pli_generator_free(s->generator);
-    return info;
-}
-
-/* Prompts of one family have their first `common` tokens in common, and then differ at once. */
-static token_row prompt(int family, size_t common, int own, size_t count) {
-    token_row row = {.count = count};
-    for (size_t i = 0; i < count; i++)
-        row.ids[i] = (int32_t)int_mod(
-            i == common ? own : random_bits(i < common ? -1 - family : own, (int64_t)i),
-            TINY_VOCABULARY);
-    return row;
-}
-
-static void submit(server *s, token_row row, const pli_request_options *options) {
-    assert_ok(pli_generator_submit(s->generator, row.ids, row.count, options, NULL));
-}
-
-static void assert_as_alone(pli_model *model, token_row row, const pli_request_options *options,
-                            const token_row *found) {
-    server s = serve(model, 1, 0);
-    submit(&s, row, options);
-    assert_int_equal(finish(&s).shared_tokens, 0);
-    assert_true(found->ended && found->count > 0);
-    assert_int_equal(found->count, s.outputs[0].count);
-    assert_memory_equal(found->ids, s.outputs[0].ids, sizeof found->ids);
-}
+#include "lm/generate/serving.h"
 
 static token_row mixed_prompt(int i) {
     return prompt(i % 3, (size_t)(i % 5) * 18, i, 1 + (size_t)(i * 37) % 90);
@@ -136,10 +48,6 @@ TEST(batched_equals_alone_with_rotary_positions_and_a_window) {
         (tiny_model){.family = "qwen3", .dtype = PLI_BF16, .config = WINDOW_OF_9});
 }
 
-#define LONG_AFTER_20                                                                             \
-    "{\"rope_scaling\": {\"rope_type\": \"longrope\", \"original_max_position_embeddings\": 20, " \
-    "\"short_factor\": [1, 1, 1], \"long_factor\": [3, 5, 9]}}"
-
 TEST(batched_equals_alone_where_long_records_have_other_frequencies) {
     assert_batching_changes_nothing((tiny_model){.config = LONG_AFTER_20});
 }
@@ -154,14 +62,12 @@ TEST(a_record_that_becomes_long_goes_on_as_a_new_prompt_would) {
         assert_int_equal(finish(&s).prefill_tokens, 17 + 21);
         for (size_t i = 0; i < 10; i++) {
             int32_t id = s.outputs[0].ids[i];
-            assert_as_alone(model, row, one, &(token_row){{id}, 1, true});
+            assert_as_alone(model, row, one, &(token_row){{id}, 1, .ended = true});
             row.ids[row.count++] = id;
         }
     }
     pli_model_free(model);
 }
-
-static pli_model *small_model(void) { return tiny_model_open(tiny_model_write((tiny_model){0})); }
 
 TEST(a_common_prefix_is_computed_once) {
     pli_model *model = small_model();
@@ -213,7 +119,7 @@ TEST(each_request_has_its_own_stop_strings_and_text) {
     server s = serve(model, 0, 0);
     char stop[] = "de";
     const char *stops[] = {stop};
-    token_row a = {{0}, 1, false};
+    token_row a = {.count = 1};
     submit(&s, a, REQUEST(.stops = stops, .stop_count = 1));
     stop[0] = 'c', stop[1] = '\0';
     submit(&s, a, REQUEST(.stops = stops, .stop_count = 1));
@@ -242,11 +148,11 @@ TEST(bad_requests_are_refused_and_the_model_is_taken) {
         const pli_request_options *options;
         const char *message;
     } cases[] = {
-        {{{1}, 0, false}, NULL, "empty"},
-        {{{TINY_VOCABULARY}, 1, false}, NULL, "out of range"},
-        {{{1}, 1, false}, REQUEST(.top_p = PLI_SET(2)), "top_p"},
-        {{{1}, 1, false}, REQUEST(.beams = -1), "beams must be"},
-        {{{1}, 1, false}, REQUEST(.beams = 2, .temperature = PLI_SET(1)), "sampling"},
+        {{{1}, .count = 0}, NULL, "empty"},
+        {{{TINY_VOCABULARY}, .count = 1}, NULL, "out of range"},
+        {{{1}, .count = 1}, REQUEST(.top_p = PLI_SET(2)), "top_p"},
+        {{{1}, .count = 1}, REQUEST(.beams = -1), "beams must be"},
+        {{{1}, .count = 1}, REQUEST(.beams = 2, .temperature = PLI_SET(1)), "sampling"},
     };
     for (int i = 0; i < COUNT_OF(cases); i++) {
         const token_row *row = &cases[i].prompt;
@@ -314,36 +220,11 @@ TEST(a_window_decodes_twenty_times_its_size_in_flat_memory) {
 
 /* ---- Recurrent layers ---- */
 
-#define DELTA_NET(first_layer)                                                                    \
-    "{\"layer_types\": [\"" first_layer "\", \"linear_attention\"], \"initializer_range\": 0.5, " \
-    "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": 2, \"linear_key_head_dim\": 5, "    \
-    "\"linear_value_head_dim\": 3, \"partial_rotary_factor\": 1}"
-
 enum { STATE_BYTES = (3 * (2 * 5 + 2 * 3) + 2 * 5 * 3) * sizeof(float) }; /* of one such layer */
-
-static pli_model *recurrent_model(const char *config, pli_backend backend) {
-    pli_compile_options compile = {.size = sizeof compile, .backend = backend};
-    pli_model_options options = {.size = sizeof options, .from_scratch = true, .compile = &compile};
-    pli_model *model = pli_model_load(
-        tiny_model_write((tiny_model){.family = "qwen3_5_text", .config = config}), &options);
-    assert_made(model);
-    return model;
-}
 
 TEST(batched_equals_alone_with_recurrent_layers) {
     assert_batching_changes_nothing_in(
         recurrent_model(DELTA_NET("full_attention"), PLI_BACKEND_NATIVE));
-}
-
-#define FEW_TOKENS REQUEST(.max_tokens = PLI_SET(4), .ignore_eos = true)
-
-/* Runs one request to its end, and gives how many of its tokens were reused. */
-static int64_t ask(server *s, token_row row) {
-    int64_t before = info_of(s).shared_tokens;
-    submit(s, row, FEW_TOKENS);
-    do step(s);
-    while (info_of(s).running > 0);
-    return info_of(s).shared_tokens - before;
 }
 
 TEST(a_system_prompt_is_reused_from_snapshots) {

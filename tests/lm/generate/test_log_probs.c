@@ -21,7 +21,7 @@ static void assert_searches_as_it_scores(pli_model *model, int length, const tin
     void *scratch = mem_alloc(pli_row_scratch_bytes(TINY_VOCABULARY));
     for (int i = 0; i + 1 < length; i++) {
         step_results results;
-        step_row row = {.ids = record->ids + i, .count = 1, .wants_logits = true};
+        step_row row = {.ids = record->ids + i, .count = 1, .logit_count = 1};
         assert_ok(step_run(model, &row, 1, &results));
         float *logits = results.logits.data;
         assert_ok(pli_log_softmax_row(logits, TINY_VOCABULARY, scratch));

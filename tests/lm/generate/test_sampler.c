@@ -9,11 +9,18 @@ TEST(a_token_is_penalized_once) {
     arena memory = {0};
     token_sampler sampler;
     assert_ok(token_sampler_init(&sampler, 3, &memory));
+    pli_tokens row = {(int32_t[]){0, 1, 0, 1, 0}, 5, 0};
     for (int round = 0; round < 2; round++) {
         float logits[] = {4, -4, 4};
-        token_sampler_penalize(&sampler, logits, 2, (int32_t[]){0, 1, 0, 1, 0}, 5);
+        token_sampler_penalize(&sampler, logits, &(logit_penalties){.repetition = 2}, &row, 3);
         assert_memory_equal(logits, ((float[]){2, -8, 4}), sizeof logits);
     }
+    /* The bias comes first, and the prompt counts only for the repetition penalty. */
+    row = (pli_tokens){(int32_t[]){2, 0, 0, 1, 0}, 5, 0};
+    float logits[] = {4, -4, 4};
+    logit_penalties all = {2, 0.5F, 0.25F, &(pli_logit_bias){2, 6}, 1};
+    token_sampler_penalize(&sampler, logits, &all, &row, 2);
+    assert_memory_equal(logits, ((float[]){1, -8.75F, 5}), sizeof logits);
     arena_free(&memory);
 }
 
