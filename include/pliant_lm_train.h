@@ -1,4 +1,4 @@
-/* Fine-tuning and training from scratch. Part of pliant_lm.h. */
+/* Fine-tuning, training from scratch, and reinforcement learning. Part of pliant_lm.h. */
 #ifndef PLIANT_LM_TRAIN_H
 #define PLIANT_LM_TRAIN_H
 
@@ -147,6 +147,10 @@ typedef struct {
     /* Follows on_evaluation where the task has an accuracy, as all have but language models and
      * regression. It is the share of the records that get the right label, labels or positive. */
     pli_status (*on_accuracy)(void *context, int64_t step, double accuracy);
+
+    /* Gives a pli_trainer the dropout of config.json and of the adapter, as pli_train always has.
+     */
+    bool model_dropout;
 } pli_train_options;
 
 typedef struct {
@@ -178,6 +182,83 @@ PLI_API pli_status pli_train(pli_model *model, pli_data *data, const pli_train_o
 /* The `note` of the run that is saved in a folder, or "", for pli_text_free: what a program needs
  * to open the model and the data as before. `has_adapter` may be NULL. */
 PLI_API char *pli_train_note(const char *folder, bool *has_adapter);
+
+/* ---- Trainers: a step at a time, on any loss -------------------------------------------------
+ *
+ * A trainer keeps a language model's optimizer and programs between steps, and the model generates
+ * and scores with each update at once. On the CPU, its log-probabilities have the bits that
+ * generating and scoring give. One call at a time, the model's own included. With a communicator
+ * each call is collective, and every rank gives the same arguments. docs/reference/trainer.md has
+ * the rules. */
+
+typedef struct pli_trainer pli_trainer;
+
+/* Takes pli_train's options, but refuses those about passing over a data set, such as `epochs`.
+ * There is no dropout unless it is asked for. Free the trainer before the model. */
+PLI_API pli_trainer *pli_trainer_new(pli_model *model, const pli_train_options *options);
+PLI_API void pli_trainer_free(pli_trainer *trainer);
+
+/* Values for each token but the first of each record. Record r has those from offsets[r] up to
+ * offsets[r + 1]. */
+typedef struct {
+    int64_t records;
+    const int64_t *offsets;
+    const float *logprobs;
+    const bool *targets; /* false in a prompt, and where a mask leaves a token out */
+} pli_record_logprobs;
+
+/* A weight for each token of a record but the first. NULL values are all 1. */
+typedef struct {
+    const float *values;
+    size_t count;
+} pli_token_weights;
+
+typedef struct {
+    size_t size;
+
+    /* One item for each record. The loss is the mean, over the step's targets, of weight times
+     * cross-entropy. Default: every weight is 1. */
+    const pli_token_weights *weights;
+    size_t weight_count;
+
+    /* Or else the caller's own loss. It sets *value, and the value's derivative by each
+     * log-probability in `gradient`, which starts as zeros. A status other than PLI_OK ends the
+     * call with no update. */
+    pli_status (*loss)(void *context, const pli_record_logprobs *records, double *value,
+                       float *gradient);
+    void *loss_context;
+
+    pli_optional_real learning_rate; /* of this step, in place of the schedule's */
+} pli_trainer_step_options;
+
+/* Pliant owns it, and later releases may add fields. */
+typedef struct {
+    const pli_train_progress *progress; /* its `steps` is 0 unless the options set it */
+    const pli_record_logprobs *records; /* from before the update */
+} pli_trainer_result;
+
+/* One update from all the records of `data`, which run `batch_size` at a time. `result` may be
+ * NULL, and is valid until the trainer's next call. */
+PLI_API pli_status pli_trainer_step(pli_trainer *trainer, pli_data *data,
+                                    const pli_trainer_step_options *options,
+                                    const pli_trainer_result **result);
+
+typedef enum {
+    PLI_POLICY_CURRENT,
+    PLI_POLICY_REFERENCE, /* the model with its adapter off */
+} pli_policy;
+
+/* Scores records as a step would, with no dropout and no update. *logprobs is valid until the
+ * trainer's next call. */
+PLI_API pli_status pli_trainer_logprobs(pli_trainer *trainer, pli_data *data, pli_policy policy,
+                                        const pli_record_logprobs **logprobs);
+
+/* Writes what pli_train does, for a trainer with `resume` to go on from. `folder` becomes the
+ * trainer's own, and NULL is the one that it has. */
+PLI_API pli_status pli_trainer_save(pli_trainer *trainer, const char *folder);
+
+/* How many steps it has taken, resumed ones included. */
+PLI_API int64_t pli_trainer_steps(const pli_trainer *trainer);
 
 #ifdef __cplusplus
 }

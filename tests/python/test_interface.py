@@ -18,6 +18,7 @@ ROOT = pathlib.Path(__file__).parents[2]
 RECORD = ROOT / "tests/data/interface.txt"
 COMMAND = shutil.which("pliant", path=f"{pathlib.Path(sys.executable).parent}:{ROOT / 'build'}")
 MADE_BY_PLIANT = pliant.Array, pliant.Jit, pliant.Step, pliant.lm.Model, pliant.lm.Generator
+MADE_BY_PLIANT += (pliant.lm.Trainer,)
 
 
 def c_lines():

@@ -6,7 +6,8 @@ from ._generator import Generation, Generator, MaskQuery, Sampling, Update
 from ._loading import convert, load, merge
 from ._model import Model
 from ._text import Data, Example, Tokenized, Tokenizer
-from ._training import TrainProgress
+from ._trainer import Trainer, TrainerResult
+from ._training import TrainOptions, TrainProgress
 
 __all__ = [
     "Classification",
@@ -21,7 +22,10 @@ __all__ = [
     "Sampling",
     "Tokenized",
     "Tokenizer",
+    "TrainOptions",
     "TrainProgress",
+    "Trainer",
+    "TrainerResult",
     "Update",
     "convert",
     "define",

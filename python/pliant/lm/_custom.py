@@ -18,8 +18,9 @@ from .._tracing.array import Array
 from .._tracing.operands import value_of
 from .._tracing.trace import Example, Trace, user_line
 from ._loading import model_options
-from ._model import Compute, Model
+from ._model import Model
 from ._text import resolve
+from ._training import Compute
 
 _STARTS = {name: getattr(lib, f"PLI_START_{name.upper()}") for name in ("random", "ones", "zeros")}
 

@@ -20,8 +20,9 @@ from .._binding.c import (
 )
 from .._binding.interop import dtype_name
 from .._calls.store import Path, path_of
-from ._model import COMPUTES, Compute, Model
+from ._model import Model
 from ._text import resolve
+from ._training import COMPUTES, Compute
 
 
 def _weight_fields(weights: Any) -> dict[str, int]:

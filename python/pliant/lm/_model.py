@@ -23,30 +23,23 @@ from .._binding.c import (
     sized,
 )
 from .._calls.store import Path, path_of
+from .._errors import ArgumentError
 from .._training.ranks import Communicator, before_collective, lock_of, unless_alone
-from .._training.train import OUTCOMES
 from ._encoding import Encoding
 from ._generator import Generator, Sampling, add_result, request_options
 from ._text import Records, Tokenizer, data_of, resolve, text_at
+from ._trainer import Trainer
 from ._training import (
     BATCHINGS,
-    OPTIMIZERS,
     PROBLEM_TYPES,
-    SCHEDULES,
     TASKS,
+    Compute,
+    TrainOptions,
     TrainProgress,
-    given,
+    progress_of,
     signals_deferred,
+    train_options,
 )
-
-COMPUTES = {name: getattr(lib, f"PLI_COMPUTE_{name.upper()}") for name in ("auto", "f32", "bf16")}
-
-
-Compute = Literal["auto", "f32", "bf16"]
-
-
-def _optional(value: float | None) -> tuple[bool, float] | None:
-    return None if value is None else (True, value)
 
 
 def _string(text: Path | None) -> Any:
@@ -232,6 +225,23 @@ class Model(Encoding):
         self._over(run, records, options, callbacks, [None])
         return fields_of(total)
 
+    def trainer(self, *, model_dropout: bool = False, **shared: Unpack[TrainOptions]) -> Trainer:
+        """Trains a language model a step at a time, on any loss: the adapter if there is one, and
+        else all weights. The model generates and scores with each update at once.
+
+        The options are those of `train`. There is no dropout, unless `dropout` gives a rate or
+        `model_dropout` asks for those of config.json and the adapter.
+        """
+        if shared.get("shuffle"):
+            raise ArgumentError("a trainer does not shuffle: each step takes the records given")
+        options, _held = train_options(shared, model_dropout=model_dropout)
+        ranks = unless_alone(shared.get("communicator"))
+        try:
+            return Trainer(self._pointer, self._call_lock, ranks, options)
+        finally:
+            if options.resume:  # The run's adapter may have brought its own tokenizer.
+                self._view_tokenizer()
+
     def train(
         self,
         records: Records,
@@ -290,46 +300,23 @@ class Model(Encoding):
         With a `communicator`, every rank makes this call with the same records and options, and
         runs its share of each batch.
         """
+        shared: Any = {k: v for k, v in locals().items() if k in TrainOptions.__annotations__}
         ranks = unless_alone(communicator)
-        kind = None if optimizer is None else choice("optimizer", optimizer, OPTIMIZERS)
         batching = "buckets" if buckets else batching
         with lock_of(ranks), before_collective(ranks):
             data, evaluated = data_of(records), None if held_out is None else data_of(held_out)
-        sizes, destination = ffi.new("int64_t[]", list(buckets)), _string(folder)
-        prompts = _string(query_prompt), _string(document_prompt)
-        options = sized(
-            "pli_train_options",
+        options, _held = train_options(
+            shared,
             task=None if task is None else choice("task", task, TASKS),
             problem_type=problem_type and choice("problem_type", problem_type, PROBLEM_TYPES),
-            query_prompt=prompts[0],
-            document_prompt=prompts[1],
-            steps=_optional(steps),
-            **positive(epochs=epochs, batch_size=batch_size, accumulate=accumulate),
-            **positive(max_length=max_length, save_every=save_every, scale=scale),
-            **given(
-                keep_order=None if shuffle is None else not shuffle,
-                seed=seed,
-                optimizer=lib.PLI_SGD_MOMENTUM if kind == lib.PLI_SGD and momentum else kind,
-                weight_decay=weight_decay,
-                schedule=None if schedule is None else choice("schedule", schedule, SCHEDULES),
-                warmup=warmup,
-                recompute=recompute,
-                batching=None if batching is None else choice("batching", batching, BATCHINGS),
-                truncate=truncate,
-                merge=merge,
-                shard_optimizer=shard_optimizer,
-            ),
-            learning_rate=_optional(learning_rate),
-            momentum=_optional(momentum),
-            clip_norm=_optional(clip_norm),
-            dropout=_optional(dropout),
-            compute=choice("compute", compute, COMPUTES),
+            query_prompt=_string(query_prompt),
+            document_prompt=_string(document_prompt),
+            **positive(epochs=epochs, scale=scale),
+            batching=None if batching is None else choice("batching", batching, BATCHINGS),
             bucket_count=len(buckets),
-            buckets=sizes if buckets else None,
+            buckets=ffi.new("int64_t[]", list(buckets)) if buckets else None,
             held_out=evaluated,
-            folder=destination,
-            resume=resume,
-            communicator=ranks and ranks._pointer,
+            merge=merge,
         )
         callbacks, summary = Callbacks(), sized("pli_train_summary")
 
@@ -339,9 +326,7 @@ class Model(Encoding):
                     callback(*news)
 
         def take_step(progress: Any) -> None:
-            numbers = fields_of(progress)
-            numbers["outcome"] = OUTCOMES[progress.outcome]
-            tell(on_step, TrainProgress(**numbers))
+            tell(on_step, progress_of(progress))
 
         _set_callback(options, "on_step", callbacks, take_step, lib.PLI_OK)
         for name, callback in (("on_evaluation", on_evaluation), ("on_accuracy", on_accuracy)):

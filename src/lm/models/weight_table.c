@@ -219,24 +219,40 @@ tensor_name weight_current_name(const weight_table *table, model_weight *weight)
 
 /* ---- In a graph ---- */
 
-static pli_value *declare_stored(void *context, pli_graph *graph, const weight_spec *spec) {
-    const weight_table *table = context;
-    model_weight *weight = find(table, spec);
-    if (!weight) return pli_graph_fail(graph, "the model had no weight %s at first", spec->name);
-    tensor_name name = weight_current_name(table, weight);
+static pli_value *declare_named(const weight_table *table, pli_graph *graph, const char *name,
+                                const weight_spec *spec) {
     pli_tensor type;
-    if (pli_store_describe(table->store, name.text, &type) != PLI_OK)
+    if (!name) return pli_graph_fail(graph, "the model had no weight %s at first", spec->name);
+    if (pli_store_describe(table->store, name, &type) != PLI_OK)
         return pli_graph_fail(graph, "%s", pli_last_error());
-    return state(graph, name.text, type.dtype, spec->rank, spec->shape);
+    return state(graph, name, type.dtype, spec->rank, spec->shape);
+}
+
+static pli_value *declare_stored(void *context, pli_graph *graph, const weight_spec *spec) {
+    model_weight *weight = find(context, spec);
+    if (!weight) return declare_named(context, graph, NULL, spec);
+    return declare_named(context, graph, weight_current_name(context, weight).text, spec);
+}
+
+static pli_value *declare_base(void *context, pli_graph *graph, const weight_spec *spec) {
+    const model_weight *weight = find(context, spec);
+    return declare_named(context, graph, weight ? weight_base_name(context, weight) : NULL, spec);
+}
+
+static bool is_stored_quantized(const weight_table *table, const char *name) {
+    pli_weight_info info = {.size = sizeof info};
+    pli_store_get_weight_info(table->store, name, &info);
+    return info.quantization != PLI_QUANTIZATION_NONE;
 }
 
 static bool is_quantized(void *context, const weight_spec *spec) {
-    const weight_table *table = context;
-    pli_weight_info info = {.size = sizeof info};
-    model_weight *weight = find(table, spec);
-    if (weight)
-        pli_store_get_weight_info(table->store, weight_current_name(table, weight).text, &info);
-    return info.quantization != PLI_QUANTIZATION_NONE;
+    model_weight *weight = find(context, spec);
+    return weight && is_stored_quantized(context, weight_current_name(context, weight).text);
+}
+
+static bool is_base_quantized(void *context, const weight_spec *spec) {
+    const model_weight *weight = find(context, spec);
+    return weight && is_stored_quantized(context, weight_base_name(context, weight));
 }
 
 /* The transpose of a factor, which is how it multiplies. */
@@ -264,5 +280,12 @@ weight_source weight_table_source(weight_table *table) {
     return (weight_source){.declare = declare_stored,
                            .is_quantized = is_quantized,
                            .declare_lora = declare_lora,
+                           .context = table};
+}
+
+weight_source weight_table_base_source(weight_table *table) {
+    return (weight_source){.declare = declare_base,
+                           .is_quantized = is_base_quantized,
+                           .declare_lora = has_no_lora,
                            .context = table};
 }

@@ -85,6 +85,9 @@ int64_t weight_table_adapter_parameters(const weight_table *table); /* 0 with no
 /* Reads the store's tensors, in the dtypes that they have when the graph is built. */
 weight_source weight_table_source(weight_table *table);
 
+/* The same with the adapter off. It goes with the base's own vocabulary. */
+weight_source weight_table_base_source(weight_table *table);
+
 /* Whether it is one of the layers' large matrices, which quantising is for. */
 static inline bool weight_is_layer_matrix(const model_weight *weight) {
     weight_role role = weight->spec.role;

@@ -94,8 +94,11 @@ pli_value *attention_attend(const network *net, int layer, projections flat,
     k = round_heads(net, k, true);
     pli_value *v = round_heads(net, split_heads(flat.v, config->kv_heads), true);
     add_layer_options(net, layer, &options);
-    if (config->family->encoder) {
+    if (config->family->encoder || net->key_tokens) {
         options.query_offsets = net->offsets;
+        options.key_offsets = net->key_offsets;
+        k = only_tokens(net->key_tokens, k);
+        v = only_tokens(net->key_tokens, v);
         return pli_flatten(pli_attention(q, k, v, &options), 1, 2);
     }
     char name[WEIGHT_NAME_BYTES];

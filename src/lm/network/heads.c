@@ -37,11 +37,13 @@ pli_value *head_log_probs(const network *net, pli_value *hidden, pli_value *targ
     return pli_log_probs(head_logits(net, hidden), targets);
 }
 
-pli_value *head_loss(const network *net, pli_value *hidden, pli_value *targets) {
-    pli_value *x, *weight;
+pli_value *head_loss(const network *net, pli_value *hidden, pli_value *targets, pli_value *weights,
+                     pli_value **log_probs) {
+    pli_value *x, *weight, *each = head_log_probs(net, hidden, targets);
+    if (log_probs) *log_probs = each;
     if (fuse_head(net, hidden, &x, &weight))
-        return pli_linear_cross_entropy(x, weight, NULL, targets, NULL);
-    return pli_neg(pli_sum(head_log_probs(net, hidden, targets), 0));
+        return pli_linear_cross_entropy(x, weight, NULL, targets, weights);
+    return pli_neg(pli_sum(weights ? pli_mul(each, weights) : each, 0));
 }
 
 pli_value *head_classify(const network *net) {

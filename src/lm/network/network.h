@@ -74,6 +74,10 @@ struct network {
     pli_value *types;   /* [tokens]: which text of a pair each is in; NULL for the first */
     pli_value *lengths; /* [tokens]: of each one's record, if the model has a long_after */
     pli_kv *kv;
+
+    /* If set, a row's keys are not its own tokens but those that `key_tokens` lists, from
+     * key_offsets[r]. Its own come last, after a prefix that it shares with other rows. */
+    pli_value *key_tokens, *key_offsets;
 };
 
 /* Sets the step's rows, and appends them to a new cache of that lifetime. The lengths become

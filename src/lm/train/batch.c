@@ -2,6 +2,7 @@
 #include "lm/train/batch.h"
 
 #include "base/memory.h"
+#include "base/scalar.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -17,6 +18,12 @@ static const struct {
     [FIELD_TOKEN_RECORDS] = {"token_records", "i32[tokens]"},
     [FIELD_LENGTHS] = {"lengths", "i32[tokens]"},
     [FIELD_PREDICTORS] = {"predictors", "i32[targets]"},
+    [FIELD_WEIGHTS] = {"weights", "f32[targets]"},
+    [FIELD_DIVISOR] = {"divisor", "f32[1]"},
+    [FIELD_SCORED_PREDICTORS] = {"scored_predictors", "i32[scored]"},
+    [FIELD_SCORED_TARGETS] = {"scored_targets", "i32[scored]"},
+    [FIELD_KEY_TOKENS] = {"key_tokens", "i32[keys]"},
+    [FIELD_KEY_OFFSETS] = {"key_offsets", "i32[rows + 1]"},
     [FIELD_TYPES] = {"token_type_ids", "i32[tokens]"},
     [FIELD_PROMPT_LENGTHS] = {"prompt_lengths", "i32[rows]"},
     [FIELD_DOCUMENTS] = {"documents", "i32[documents]"},
@@ -80,7 +87,7 @@ pli_status token_batch_pack(token_batch *out, const dataset *set, record_list re
     int64_t tokens = 0;
     for (int64_t row = 0; row < records.count; row++)
         tokens += tokens_to_run(&set->records[records.indices[row]]);
-    TRY(begin(out, records.count, tokens, FIELD_TYPES));
+    TRY(begin(out, records.count, tokens, FIELD_WEIGHTS));
     for (int64_t row = 0; row < records.count; row++) {
         const dataset_record *record = &set->records[records.indices[row]];
         const int32_t *ids = set->tokens.ids + record->start;
@@ -95,6 +102,93 @@ pli_status token_batch_pack(token_batch *out, const dataset *set, record_list re
     }
     return PLI_OK;
 }
+
+/* ---- Scored batches ---- */
+
+static void push_real(token_batch *out, batch_field field, float value) {
+    memcpy((int32_t *)out->fields[field].tensor.data + out->sizes[field]++, &value, sizeof value);
+}
+
+static int32_t key_token(const token_batch *out, int64_t key) {
+    return ((const int32_t *)out->fields[FIELD_KEY_TOKENS].tensor.data)[key];
+}
+
+static int32_t common_prefix(const dataset *set, const dataset_record *a, const dataset_record *b) {
+    const int32_t *ids = set->tokens.ids;
+    int32_t common = 0, most = (int32_t)int_min(a->length, b->length);
+    while (common < most && ids[a->start + (size_t)common] == ids[b->start + (size_t)common])
+        common++;
+    return common;
+}
+
+/* `before` is the previous row's record, or NULL to share nothing with it. */
+static void push_scored(token_batch *out, const dataset *set, int64_t index,
+                        const dataset_record *before, const token_scoring *scoring) {
+    const dataset_record *record = &set->records[index];
+    int32_t common = before ? common_prefix(set, before, record) : 0;
+    int32_t keys_before = common ? before->length - 1 : 0;
+    for (int32_t position = 0; position < record->length - 1; position++) {
+        const int32_t *ids = set->tokens.ids + record->start + position;
+        int32_t key = (int32_t)out->sizes[FIELD_KEY_TOKENS], twin = key - keys_before;
+        bool is_shared = position < common && position < keys_before;
+        push(out, FIELD_KEY_TOKENS, is_shared ? key_token(out, twin) : out->sizes[FIELD_IDS]);
+        if (!is_shared) push_token(out, index, record->length, ids[0], position);
+        token_prediction *next = &out->predictions[key];
+        *next =
+            (token_prediction){scoring->offsets[index] + position, ids[1],
+                               .first = position + 1 < common ? out->predictions[twin].first : key};
+        out->predictions[next->first].weight += scoring->weights[next->place];
+    }
+    push(out, FIELD_KEY_OFFSETS, out->sizes[FIELD_KEY_TOKENS]);
+    end_row(out, index);
+}
+
+/* The head's gradient costs as much as the head, so tokens with no weight are kept apart. */
+static void push_predictions(token_batch *out) {
+    for (int64_t key = 0; key < out->sizes[FIELD_KEY_TOKENS]; key++) {
+        token_prediction *next = &out->predictions[key];
+        if (next->first != key) continue;
+        bool has_weight = next->weight != 0;
+        batch_field targets = has_weight ? FIELD_TARGETS : FIELD_SCORED_TARGETS;
+        next->slot = (int32_t)out->sizes[targets];
+        push(out, targets, next->id);
+        push(out, has_weight ? FIELD_PREDICTORS : FIELD_SCORED_PREDICTORS, key_token(out, key));
+        if (has_weight) push_real(out, FIELD_WEIGHTS, next->weight);
+    }
+}
+
+pli_status token_batch_pack_scored(token_batch *out, const dataset *set, record_list records,
+                                   const token_scoring *scoring, float divisor,
+                                   bool shares_prefixes) {
+    int64_t tokens = 0;
+    for (int64_t row = 0; row < records.count; row++)
+        tokens += int_max(set->records[records.indices[row]].length - 1, 0);
+    TRY(begin(out, records.count, tokens, FIELD_TYPES));
+    if (!mem_reserve(&out->predictions, &out->prediction_capacity, (size_t)tokens + 1,
+                     sizeof *out->predictions))
+        return PLI_ERROR_MEMORY;
+    out->fields[FIELD_WEIGHTS].tensor.dtype = out->fields[FIELD_DIVISOR].tensor.dtype = PLI_F32;
+    push_real(out, FIELD_DIVISOR, divisor);
+    push(out, FIELD_KEY_OFFSETS, 0);
+    for (int64_t row = 0; row < records.count; row++)
+        push_scored(out, set, records.indices[row],
+                    row && shares_prefixes ? &set->records[records.indices[row - 1]] : NULL,
+                    scoring);
+    push_predictions(out);
+    return PLI_OK;
+}
+
+void token_batch_read_logprobs(const token_batch *batch, const pli_step_result *result,
+                               const token_scoring *scoring) {
+    for (int64_t key = 0; key < batch->sizes[FIELD_KEY_TOKENS]; key++) {
+        const token_prediction *own = &batch->predictions[key];
+        const token_prediction *first = &batch->predictions[own->first];
+        const float *logprobs = result->statistics[first->weight == 0].tensor.data;
+        scoring->logprobs[own->place] = logprobs[first->slot];
+    }
+}
+
+/* ---- Texts, and padding ---- */
 
 static void push_texts(token_batch *out, const dataset *set, const dataset_record *record) {
     size_t token = record->start;
@@ -168,5 +262,6 @@ pli_status token_batch_pad(token_batch *out, const dataset *set, record_list rec
 void token_batch_free(token_batch *out) {
     mem_free(out->block);
     mem_free(out->values);
+    mem_free(out->predictions);
     *out = (token_batch){0};
 }

@@ -76,8 +76,9 @@ pli_status dataset_read(dataset *set, const pli_model *model, const pli_tokenize
         pli_status status = add_record(&reader, record);
         if (status != PLI_OK) return data_blame(data, status);
     }
-    if (set->count == 0) return FAIL(PLI_ERROR_ARGUMENT, "%s has no records", data_name(data));
-    if (reader.targets == 0)
+    if (set->count == 0 && !set->may_lack_targets)
+        return FAIL(PLI_ERROR_ARGUMENT, "%s has no records", data_name(data));
+    if (reader.targets == 0 && !set->may_lack_targets)
         return FAIL(PLI_ERROR_ARGUMENT, "%s has no targets: no record has a token %s",
                     data_name(data),
                     reader.truncated ? "left after its prompt or first token"

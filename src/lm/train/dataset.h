@@ -31,7 +31,8 @@ typedef struct {
     size_t flag_capacity;
     dataset_record *records;
     size_t count, capacity;
-    int64_t fingerprint; /* of every token and boundary */
+    int64_t fingerprint;   /* of every token and boundary */
+    bool may_lack_targets; /* set it before reading */
 
     /* The tokens that its targets end texts and turns with, in the order of first use. */
     int32_t end_tokens[DATASET_MOST_END_TOKENS];
@@ -54,7 +55,7 @@ typedef struct {
 /* Gives the data this model's EOS, for a tokenizer that names none. dataset_read calls it. */
 void dataset_choose_eos(pli_data *data, const pli_model *model);
 
-/* Refuses a set with no targets. Free it even after a failure. */
+/* Refuses a set with no targets, unless it may lack them. Free it even after a failure. */
 pli_status dataset_read(dataset *set, const pli_model *model, const pli_tokenizer *tokenizer,
                         pli_data *data, length_limit limit);
 void dataset_free(dataset *set);

@@ -18,14 +18,14 @@ static pli_status count_outliers(const divergence_watch *watch, int64_t *count) 
         pli_train_state_count_outliers(stepper->state, LARGEST_WEIGHT, count));
 }
 
-pli_status divergence_begin(divergence_watch *watch, train_stepper *stepper, const dataset *data,
-                            epoch_order *order) {
-    *watch = (divergence_watch){.stepper = stepper, .data = data, .order = order};
+pli_status divergence_begin(divergence_watch *watch, train_stepper *stepper) {
+    *watch = (divergence_watch){.stepper = stepper};
     return count_outliers(watch, &watch->outliers);
 }
 
 /* A trial that cannot run, say for lack of memory, is no reason to lose the run. */
 static bool fails_its_trial(divergence_watch *watch) {
+    if (!watch->data) return false;
     pli_step_result result = {.size = sizeof result};
     record_list records = epoch_order_of_step(watch->order, watch->last_update - 1);
     if (train_stepper_try(watch->stepper, watch->data, records, &result) != PLI_OK) return false;
@@ -58,11 +58,13 @@ pli_status divergence_check_state(divergence_watch *watch) {
     return PLI_OK;
 }
 
+void divergence_note_step(divergence_watch *watch, const pli_train_progress *step) {
+    if (step->outcome != PLI_STEP_APPLIED) return;
+    watch->last_update = step->step;
+    watch->had_gradient = step->gradient_norm > 0;
+}
+
 pli_status divergence_check_step(divergence_watch *watch, const pli_train_progress *step) {
-    if (step->outcome == PLI_STEP_APPLIED) {
-        watch->last_update = step->step;
-        watch->had_gradient = step->gradient_norm > 0;
-    }
     if (step->outcome != PLI_STEP_NOT_FINITE) return PLI_OK;
     watch->not_finite++;
     if (!watch->last_update && watch->not_finite < MOST_FIRST_STEPS_SKIPPED) return PLI_OK;

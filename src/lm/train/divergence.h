@@ -6,7 +6,7 @@
 
 typedef struct {
     train_stepper *stepper;
-    const dataset *data;
+    const dataset *data; /* if these two are set, new weights are tried on a batch */
     epoch_order *order;
     int64_t outliers;     /* huge or non-finite values that the state began with */
     int64_t last_update;  /* the last step that applied an update, from 1; 0 if none has */
@@ -16,11 +16,12 @@ typedef struct {
     bool diverged;
 } divergence_watch;
 
-/* Each of these is collective. The last two fail, and set `diverged`, if the run has diverged. */
-pli_status divergence_begin(divergence_watch *watch, train_stepper *stepper, const dataset *data,
-                            epoch_order *order);
+/* This and the checks are collective. They fail, and set `diverged`, if the run has diverged. */
+pli_status divergence_begin(divergence_watch *watch, train_stepper *stepper);
 
-/* Costs nothing unless the step was not finite. */
+void divergence_note_step(divergence_watch *watch, const pli_train_progress *step);
+
+/* Follows divergence_note_step, and costs nothing unless the step was not finite. */
 pli_status divergence_check_step(divergence_watch *watch, const pli_train_progress *step);
 
 /* Looks at the state as it is now, which takes about as long as a batch. */

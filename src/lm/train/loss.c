@@ -1,6 +1,7 @@
 /* A model over whole rows with no cache, and what each task makes of its result. */
 #include "lm/train/loss.h"
 
+#include "lm/network/custom.h"
 #include "lm/network/heads.h"
 #include "lm/train/batch.h"
 
@@ -10,7 +11,7 @@ static pli_value *keys_of(pli_step *step, pli_value *records) {
     return pli_random_bits(pli_step_key(step), pli_cast(records, PLI_I64));
 }
 
-static bool drops_any(const loss_definition *loss) {
+bool loss_has_dropout(const loss_definition *loss) {
     for (int place = 0; place < DROPOUT_PLACES; place++)
         if (loss->dropout.at[place]) return true;
     const pli_train_options *options = loss->options;
@@ -22,7 +23,16 @@ static bool drops_any(const loss_definition *loss) {
     return false;
 }
 
-static network start_network(pli_step *step, const loss_definition *loss) {
+/* Only attention can read another row's tokens, and each token's values must follow from the ids
+ * before it, and not from its record's length or random numbers. */
+bool loss_shares_prefixes(const loss_definition *loss) {
+    const model_config *config = &loss->model->config;
+    for (int layer = 0; layer < config->layer_count; layer++)
+        if (config->layers[layer].is_recurrent) return false;
+    return !config->long_after && !custom_definition(config) && !loss_has_dropout(loss);
+}
+
+static network start_network(pli_step *step, const loss_definition *loss, bool is_scored) {
     const pli_train_options *options = loss->options;
     pli_value *ids = token_batch_field(step, FIELD_IDS);
     pli_value *positions = token_batch_field(step, FIELD_POSITIONS);
@@ -32,14 +42,15 @@ static network start_network(pli_step *step, const loss_definition *loss) {
                    .weights = weight_table_source(&loss->model->weights),
                    .arithmetic = options->compute,
                    .kv_dtype = loss->model->cache_dtype,
-                   .imitates_cache = options->compute != PLI_COMPUTE_F32 &&
-                                     options->task == PLI_TRAIN_LANGUAGE_MODEL,
+                   .imitates_cache = is_scored || (options->compute != PLI_COMPUTE_F32 &&
+                                                   options->task == PLI_TRAIN_LANGUAGE_MODEL),
                    .recompute = options->recompute};
     network_start(&net, PLI_KV_UNCACHED, ids, token_batch_field(step, FIELD_OFFSETS));
     net.positions = positions;
     net.lengths = token_batch_field(step, FIELD_LENGTHS);
     net.types = token_batch_field(step, FIELD_TYPES);
-    if (drops_any(loss) && pli_step_is_training(step)) {
+    bool is_as_trained = pli_step_is_training(step) || loss->policy == POLICY_AS_TRAINED;
+    if (loss_has_dropout(loss) && is_as_trained) {
         net.dropout = loss->dropout;
         net.row_keys = keys_of(step, records);
         pli_value *record_keys = keys_of(step, token_batch_field(step, FIELD_TOKEN_RECORDS));
@@ -48,15 +59,50 @@ static network start_network(pli_step *step, const loss_definition *loss) {
     return net;
 }
 
-static pli_value *next_token_loss(pli_step *step, network *net) {
+/* The network for a head that takes only these tokens, or all if they are NULL. */
+static network at_tokens(const network *net, pli_value *tokens) {
+    network head = *net;
+    if (net->token_keys) head.token_keys = only_tokens(tokens, net->token_keys);
+    return head;
+}
+
+static pli_value *next_token_loss(pli_step *step, const network *net) {
     pli_value *hidden = trunk_layers(net, NULL);
     pli_value *predictors = token_batch_field(step, FIELD_PREDICTORS);
-    if (predictors) hidden = pli_gather(hidden, 0, predictors);
-    if (predictors && net->token_keys) net->token_keys = pli_gather(net->token_keys, 0, predictors);
-
     pli_value *targets = token_batch_field(step, FIELD_TARGETS);
     pli_step_set_targets(step, pli_sum(pli_ge(targets, pli_int(net->graph, 0)), 0));
-    return head_loss(net, hidden, targets);
+    network head = at_tokens(net, predictors);
+    return head_loss(&head, only_tokens(predictors, hidden), targets, NULL, NULL);
+}
+
+static pli_value *scored_loss(pli_step *step, network net, const loss_definition *loss) {
+    weight_table *table = &loss->model->weights;
+    model_config base = *net.config;
+    if (loss->policy == POLICY_REFERENCE) {
+        base.vocabulary = (int)weight_table_embedding(table)->spec.shape[0];
+        net.config = &base;
+        net.weights = weight_table_base_source(table);
+    }
+    if (loss_shares_prefixes(loss)) {
+        net.key_tokens = token_batch_field(step, FIELD_KEY_TOKENS);
+        net.key_offsets = token_batch_field(step, FIELD_KEY_OFFSETS);
+    }
+    pli_step_set_targets(step, pli_sum(token_batch_field(step, FIELD_DIVISOR), 0));
+    pli_value *hidden = trunk_layers(&net, NULL), *logprobs = NULL;
+
+    pli_value *predictors = token_batch_field(step, FIELD_PREDICTORS);
+    pli_value *targets = token_batch_field(step, FIELD_TARGETS);
+    network head = at_tokens(&net, predictors);
+    pli_value *sum = head_loss(&head, pli_gather(hidden, 0, predictors), targets,
+                               token_batch_field(step, FIELD_WEIGHTS), &logprobs);
+    pli_step_statistic(step, "logprobs", logprobs);
+
+    predictors = token_batch_field(step, FIELD_SCORED_PREDICTORS);
+    targets = token_batch_field(step, FIELD_SCORED_TARGETS);
+    head = at_tokens(&net, predictors);
+    pli_step_statistic(step, "scored_logprobs",
+                       head_log_probs(&head, pli_gather(hidden, 0, predictors), targets));
+    return sum;
 }
 
 /* Each argument has one value for each record. `is_right` may be NULL. */
@@ -116,7 +162,10 @@ static pli_value *ranking_loss(pli_step *step, const network *net, const loss_de
 
 pli_value *task_loss(pli_step *step, void *context) {
     const loss_definition *loss = context;
-    network net = start_network(step, loss);
+    bool is_scored =
+        loss->options->task == PLI_TRAIN_LANGUAGE_MODEL && token_batch_field(step, FIELD_DIVISOR);
+    network net = start_network(step, loss, is_scored);
+    if (is_scored) return scored_loss(step, net, loss);
     switch (loss->options->task) {
     case PLI_TRAIN_CLASSIFIER: return classifier_loss(step, &net, loss->options->problem_type);
     case PLI_TRAIN_EMBEDDER: return ranking_loss(step, &net, loss);

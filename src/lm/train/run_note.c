@@ -89,6 +89,7 @@ static bool put_arithmetic(json_t *note, const pli_model *model, pli_compute ari
 }
 
 static bool put_data(json_t *note, const char *name, const dataset *set) {
+    if (!set) return note_put(note, NOTE_FIXED, name, "what a trainer is given at each step");
     return note_put(note, NOTE_FIXED, name,
                     "%zu records of %zu tokens with fingerprint %016" PRIx64, set->count,
                     set->tokens.count, (uint64_t)set->fingerprint);

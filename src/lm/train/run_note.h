@@ -12,7 +12,7 @@ typedef enum { RUN_RULES_FIRST = 1, RUN_RULES_LATEST } run_rules;
 
 typedef struct {
     const pli_model *model;
-    const dataset *data, *held_out; /* the second may be empty */
+    const dataset *data, *held_out; /* NULL for a pli_trainer; else the second may be empty */
     const pli_train_options *options;
     run_rules rules;
     int64_t date; /* the template_date on which the run began */

@@ -79,10 +79,13 @@ static pli_status set_up(train_stepper *stepper, pli_model *model,
                                     .compile = &model->compile};
     stepper->options = options;
     TRY(prepare_model(model, options->compute));
-    stepper->definition = (loss_definition){
-        model, options, train_options_dropout(options, model, stepper->ignores_file_settings)};
-    stepper->objective = pli_objective_new(task_loss, &stepper->definition);
-    stepper->cache = stepper->objective ? pli_step_cache_new(&cache) : NULL;
+    dropout_rates dropout = train_options_dropout(options, model, stepper->ignores_file_settings);
+    for (loss_policy policy = 0; policy < POLICIES; policy++) {
+        stepper->definitions[policy] = (loss_definition){model, options, dropout, policy};
+        stepper->objectives[policy] = pli_objective_new(task_loss, &stepper->definitions[policy]);
+        if (!stepper->objectives[policy]) return pli_last_status();
+    }
+    stepper->cache = pli_step_cache_new(&cache);
     stepper->state = stepper->cache ? pli_train_state_new(&state) : NULL;
     if (!stepper->state) return pli_last_status();
     TRY(load_balancer_init(&stepper->balancer, &model->weights,
@@ -104,7 +107,7 @@ void train_stepper_free(train_stepper *stepper) {
     token_batch_free(&stepper->batch);
     pli_step_cache_free(stepper->cache);
     pli_train_state_free(stepper->state);
-    pli_objective_free(stepper->objective);
+    for (int i = 0; i < POLICIES; i++) pli_objective_free(stepper->objectives[i]);
     *stepper = (train_stepper){0};
 }
 
@@ -141,9 +144,26 @@ static record_list even_share(const load_balancer *balancer, record_list batch) 
     return (record_list){batch.indices + start, end - start};
 }
 
-/* Padded batches all have the same number of rows, so a rank can take only an even share of one. */
-static pli_status lay_out(train_stepper *stepper, const dataset *set, record_list batch,
-                          bool padded) {
+static int64_t targets_of(const dataset *set, record_list records) {
+    int64_t targets = 0;
+    for (int64_t i = 0; i < records.count; i++) targets += set->records[records.indices[i]].targets;
+    return targets;
+}
+
+/* A step divides by the sum of its batches' divisors, so a plain sum has one divisor of 1. */
+static pli_status lay_out_scored(train_stepper *stepper, const step_records *all, record_list share,
+                                 bool is_last) {
+    int64_t divisor =
+        all->scoring->is_sum ? is_last && stepper->balancer.rank == 0 : targets_of(all->set, share);
+    return token_batch_pack_scored(&stepper->batch, all->set, share, all->scoring, (float)divisor,
+                                   loss_shares_prefixes(stepper->definitions));
+}
+
+/* Takes the next batch from `rest`. Padded batches all have the same number of rows, so a rank can
+ * take only an even share of one. */
+static pli_status lay_out(train_stepper *stepper, step_records *rest, bool padded) {
+    const dataset *set = rest->set;
+    record_list batch = record_list_take(&rest->list, stepper->options->batch_size);
     int64_t rows = int_min(stepper->options->batch_size, (int64_t)set->count);
     if (padded) rows = ceil_div(rows, stepper->balancer.ranks);
     pli_train_task task = stepper->options->task;
@@ -152,6 +172,7 @@ static pli_status lay_out(train_stepper *stepper, const dataset *set, record_lis
         TRY(load_balancer_assign(&stepper->balancer, set, batch, rows, &records));
     if (task != PLI_TRAIN_LANGUAGE_MODEL)
         return token_batch_pack_texts(&stepper->batch, set, records);
+    if (rest->scoring) return lay_out_scored(stepper, rest, records, rest->list.count == 0);
     if (!padded) return token_batch_pack(&stepper->batch, set, records);
     int64_t bucket =
         pli_bucket_for(stepper->bucket_count, stepper->buckets, longest_of(set, records));
@@ -161,17 +182,27 @@ static pli_status lay_out(train_stepper *stepper, const dataset *set, record_lis
 
 /* ---- Steps ---- */
 
+typedef pli_status batch_runner(pli_step_cache *cache, pli_train_state *state,
+                                const pli_objective *objective, const pli_batch *batch,
+                                pli_step_result *result);
+
+static pli_status run_batch(train_stepper *stepper, batch_runner *run, const token_scoring *scoring,
+                            pli_step_result *result) {
+    TRY(run(stepper->cache, stepper->state, stepper->objectives[POLICY_CURRENT],
+            &stepper->batch.batch, result));
+    if (scoring) token_batch_read_logprobs(&stepper->batch, result, scoring);
+    return PLI_OK;
+}
+
 /* Runs every batch but the last, and lays that one out. */
-static pli_status accumulate_all_but_last(train_stepper *stepper, const dataset *set,
-                                          record_list records, double rate) {
+static pli_status accumulate_all_but_last(train_stepper *stepper, step_records rest, double rate) {
     TRY(pli_train_state_set(stepper->state, PLI_ALL_GROUPS, PLI_LEARNING_RATE, rate));
     load_balancer_restart(&stepper->balancer);
     for (;;) {
-        TRY(lay_out(stepper, set, record_list_take(&records, stepper->options->batch_size),
-                    stepper->bucket_count > 0));
-        if (records.count == 0) return PLI_OK;
-        TRY(pli_compute_gradients(stepper->cache, stepper->state, stepper->objective,
-                                  &stepper->batch.batch, NULL));
+        pli_step_result result = {.size = sizeof result};
+        TRY(lay_out(stepper, &rest, stepper->bucket_count > 0));
+        if (rest.list.count == 0) return PLI_OK;
+        TRY(run_batch(stepper, pli_compute_gradients, rest.scoring, &result));
     }
 }
 
@@ -182,71 +213,75 @@ static double working_seconds(const train_stepper *stepper) {
     return clock_seconds() - info.compile_seconds;
 }
 
-pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record_list records,
+pli_status train_stepper_step(train_stepper *stepper, const step_records *records,
                               pli_train_progress *progress) {
     double start = working_seconds(stepper);
     pli_step_result result = {.size = sizeof result};
-    pli_status status = accumulate_all_but_last(stepper, set, records, progress->learning_rate);
-    status = status == PLI_OK ? pli_train_step(stepper->cache, stepper->state, stepper->objective,
-                                               &stepper->batch.batch, &result)
+    pli_status status = accumulate_all_but_last(stepper, *records, progress->learning_rate);
+    status = status == PLI_OK ? run_batch(stepper, pli_train_step, records->scoring, &result)
                               : pli_communicator_agree(stepper->options->communicator, status);
     if (status != PLI_OK) {
         pli_train_state_discard_gradients(stepper->state);
         return status;
     }
-    stepper->definition.model->weights_version += result.outcome == PLI_STEP_APPLIED;
     progress->outcome = result.outcome;
     progress->loss = result.outcome == PLI_STEP_NO_TARGETS ? NAN : result.loss;
     progress->gradient_norm = result.gradient_norm;
-    for (int64_t i = 0; i < records.count; i++) {
-        progress->targets += set->records[records.indices[i]].targets;
-        progress->record_tokens += set->records[records.indices[i]].length;
-    }
+    progress->targets = targets_of(records->set, records->list);
+    for (int64_t i = 0; i < records->list.count; i++)
+        progress->record_tokens += records->set->records[records->list.indices[i]].length;
     bool predicts_tokens = stepper->options->task == PLI_TRAIN_LANGUAGE_MODEL;
     progress->tokens = predicts_tokens ? progress->targets : progress->record_tokens;
     progress->seconds = working_seconds(stepper) - start;
     return PLI_OK;
 }
 
-static bool has_targets(const dataset *set, record_list records) {
-    for (int64_t i = 0; i < records.count; i++)
-        if (set->records[records.indices[i]].targets) return true;
-    return false;
-}
-
 pli_status train_stepper_try(train_stepper *stepper, const dataset *set, record_list records,
                              pli_step_result *result) {
     load_balancer_restart(&stepper->balancer);
+    step_records rest = {set, records, NULL};
     for (bool found = false; !found;) {
-        record_list batch = record_list_take(&records, stepper->options->batch_size);
-        TRY(lay_out(stepper, set, batch, stepper->bucket_count > 0));
-        found = records.count == 0 || has_targets(set, batch);
+        record_list batch = rest.list;
+        TRY(lay_out(stepper, &rest, stepper->bucket_count > 0));
+        batch.count -= rest.list.count;
+        found = rest.list.count == 0 || targets_of(set, batch) > 0;
     }
     stepper->batch.batch.positions = stepper->batch.batch.padding = 0; /* this is no step's work */
-    pli_status status = pli_compute_gradients(stepper->cache, stepper->state, stepper->objective,
-                                              &stepper->batch.batch, result);
+    pli_status status = run_batch(stepper, pli_compute_gradients, NULL, result);
     pli_train_state_discard_gradients(stepper->state);
     return status;
 }
 
+/* ---- Evaluations ---- */
+
 enum { LOSS_SUM, TARGETS, RIGHT, SUMS };
 
-static pli_status evaluate_records(train_stepper *stepper, const dataset *set, record_list records,
+static pli_status evaluate_records(train_stepper *stepper, step_records rest, loss_policy policy,
                                    double sums[SUMS]) {
     load_balancer_restart(&stepper->balancer);
-    while (records.count > 0 && !train_should_stop(stepper->options)) {
+    while (rest.list.count > 0 && !train_should_stop(stepper->options)) {
         pli_step_result result = {.size = sizeof result};
-        TRY(lay_out(stepper, set, record_list_take(&records, stepper->options->batch_size), false));
+        TRY(lay_out(stepper, &rest, false));
         stepper->batch.batch.positions = 0; /* the share of padding is that of training alone */
-        TRY(pli_evaluate_loss(stepper->cache, stepper->state, stepper->objective,
+        TRY(pli_evaluate_loss(stepper->cache, stepper->state, stepper->objectives[policy],
                               &stepper->batch.batch, &result));
+        if (rest.scoring) token_batch_read_logprobs(&stepper->batch, &result, rest.scoring);
         sums[LOSS_SUM] += result.batch_loss * result.batch_targets;
         sums[TARGETS] += result.batch_targets;
         sums[RIGHT] +=
-            result.statistic_count ? *(const float *)result.statistics->tensor.data : NAN;
+            result.statistic_count == 1 ? *(const float *)result.statistics->tensor.data : NAN;
     }
-    if (records.count) sums[LOSS_SUM] = sums[RIGHT] = NAN;
+    if (rest.list.count) sums[LOSS_SUM] = sums[RIGHT] = NAN;
     return PLI_OK;
+}
+
+pli_status train_stepper_score(train_stepper *stepper, const step_records *records,
+                               loss_policy policy) {
+    /* With no dropout the two are one program. */
+    if (policy == POLICY_AS_TRAINED && !loss_has_dropout(stepper->definitions))
+        policy = POLICY_CURRENT;
+    return pli_communicator_agree(stepper->options->communicator,
+                                  evaluate_records(stepper, *records, policy, (double[SUMS]){0}));
 }
 
 pli_status train_stepper_evaluate(train_stepper *stepper, const dataset *set, double *loss,
@@ -254,9 +289,9 @@ pli_status train_stepper_evaluate(train_stepper *stepper, const dataset *set, do
     double sums[SUMS] = {0};
     int64_t *indices = mem_resize(NULL, set->count, sizeof *indices);
     for (size_t i = 0; indices && i < set->count; i++) indices[i] = (int64_t)i;
+    step_records all = {set, {indices, (int64_t)set->count}, NULL};
     pli_status status =
-        indices ? evaluate_records(stepper, set, (record_list){indices, (int64_t)set->count}, sums)
-                : PLI_ERROR_MEMORY;
+        indices ? evaluate_records(stepper, all, POLICY_CURRENT, sums) : PLI_ERROR_MEMORY;
     mem_free(indices);
     TRY(pli_communicator_agree(stepper->options->communicator, status));
     TRY(pli_communicator_sum(stepper->options->communicator, SUMS, sums));

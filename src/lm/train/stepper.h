@@ -13,8 +13,8 @@ enum { AUTOMATIC_BUCKETS = 4 };
 typedef struct {
     const pli_train_options *options;
     bool ignores_file_settings; /* see train_options_dropout */
-    loss_definition definition;
-    pli_objective *objective;
+    loss_definition definitions[POLICIES];
+    pli_objective *objectives[POLICIES]; /* each is compiled when it is first needed */
     pli_train_state *state;
     pli_step_cache *cache;
     load_balancer balancer;
@@ -23,6 +23,12 @@ typedef struct {
     const int64_t *buckets;
     int64_t chosen_buckets[AUTOMATIC_BUCKETS];
 } train_stepper;
+
+typedef struct {
+    const dataset *set;
+    record_list list;
+    const token_scoring *scoring; /* NULL for the task's own loss, with no log-probabilities */
+} step_records;
 
 /* Free it even after a failure. `checkpoint_path` may be NULL. */
 pli_status train_stepper_init(train_stepper *stepper, pli_model *model,
@@ -35,8 +41,12 @@ pli_status train_stepper_use_buckets(train_stepper *stepper, const dataset *set,
 /* Makes one update at progress->learning_rate, and fills in the rest of `progress`. A failure
  * changes nothing.
  */
-pli_status train_stepper_step(train_stepper *stepper, const dataset *set, record_list records,
+pli_status train_stepper_step(train_stepper *stepper, const step_records *records,
                               pli_train_progress *progress);
+
+/* Fills in the log-probabilities of this rank's share of the records, as a step does too. */
+pli_status train_stepper_score(train_stepper *stepper, const step_records *records,
+                               loss_policy policy);
 
 /* The loss and outcome of this rank's share of the first batch with targets, as a step would find
  * them. It changes nothing, compiles nothing new, and is not collective. */

@@ -1,0 +1,74 @@
+/* A trainer's log-probabilities have the bits of the model's own, after every update. */
+#include "lm/train/trainer_fixtures.h"
+
+#define BF16 .compute = PLI_COMPUTE_BF16
+
+/* Keys that change the tiny Llama's configuration. The weights are drawn. */
+static const struct {
+    const char *family, *config;
+} families[] = {
+    {"llama", "{}"},
+    {"gpt2", "{}"},
+    {"gemma2", "{\"sliding_window\": 3, \"final_logit_softcapping\": 2.0}"},
+    {"granite", "{\"logits_scaling\": 0.7, \"residual_multiplier\": 0.3}"},
+    {"qwen3_moe", "{\"num_experts\": 4, \"num_experts_per_tok\": 2, \"moe_intermediate_size\": 8}"},
+    {"lfm2", "{\"full_attn_idxs\": [1], \"block_auto_adjust_ff_dim\": false}"},
+    {"qwen3_5_text",
+     "{\"layer_types\": [\"linear_attention\", \"full_attention\"], \"head_dim\": 8, "
+     "\"linear_num_key_heads\": 1, \"linear_num_value_heads\": 2, \"linear_key_head_dim\": 4, "
+     "\"linear_value_head_dim\": 4}"},
+};
+
+static pli_model *draw(int family, pli_model_options options) {
+    options.from_scratch = true;
+    return load(
+        tiny_model_write((tiny_model){families[family].family, .config = families[family].config}),
+        options);
+}
+
+/* Scoring a token at a time runs as decoding does. */
+static void assert_no_mismatch(pli_model *model, int batch_size) {
+    pli_trainer *trainer = new_trainer(model, TINY_OPTIONS(.batch_size = batch_size));
+    tiny_scores before = {0};
+    for (int step = 0; step < 3; step++) {
+        tiny_scores own = tiny_score(model, related_records(), 4, step % 2);
+        assert_same_bits(take_step(trainer, related_records(), NULL).scores, own);
+        if (step) assert_true(tiny_difference(&own, &before) > 0);
+        before = own;
+    }
+    pli_trainer_free(trainer);
+    pli_model_free(model);
+}
+
+TEST(in_every_kind_of_family) {
+    for (int i = 0; i < COUNT_OF(families); i++) {
+        assert_no_mismatch(draw(i, WITH(0)), 10);
+        assert_no_mismatch(draw(i, WITH(BF16, .threads = 2)), 3);
+        assert_no_mismatch(with_adapter(draw(i, WITH(.threads = 3)), LORA(0)), 1);
+        assert_no_mismatch(with_adapter(draw(i, WITH(.weights = PLI_BF16, BF16)), LORA(0)), 4);
+    }
+}
+
+TEST(whatever_the_weights_and_the_cache_are_held_in) {
+    assert_no_mismatch(draw(0, WITH(.weights = PLI_BF16)), 8);
+    assert_no_mismatch(draw(0, WITH(.kv = PLI_F16)), 8);
+    assert_no_mismatch(draw(0, WITH(BF16, .kv = PLI_F32)), 8);
+    assert_no_mismatch(with_adapter(draw(0, WITH(.weights = PLI_F16)), LORA(0)), 8);
+    assert_no_mismatch(with_adapter(draw(0, WITH(INT4)), LORA(.targets = "q_proj,lm_head")), 8);
+}
+
+TEST(on_every_instruction_set) {
+    for (int place = 0; next_isa(&place);) {
+        assert_no_mismatch(draw(0, WITH(.weights = PLI_BF16, .compute = PLI_COMPUTE_F32)), 8);
+        assert_no_mismatch(with_adapter(draw(0, WITH(.weights = PLI_BF16)), LORA(0)), 8);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(in_every_kind_of_family),
+        cmocka_unit_test(whatever_the_weights_and_the_cache_are_held_in),
+        cmocka_unit_test(on_every_instruction_set),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
