@@ -107,10 +107,9 @@ static void list_fused(compilation *c, const loop_nest *nest, string_list *fused
     int count = index_inputs(nest, nest->address, indices);
     for (int i = 0; i < count; i++) add_operations(c, nest, indices[i], seen, fused);
     add_operations(c, nest, nest->value, seen, fused);
-    if (nest->mode == STORE_RUNNING_SUM)
-        VEC_PUSH(&c->memory, fused, "cumsum");
-    else if (nest->mode == STORE_ADD || count)
-        VEC_PUSH(&c->memory, fused, nest->mode == STORE_ADD ? "scatter_add" : "scatter");
+    if (nest->mode != STORE_SET || count)
+        VEC_PUSH(&c->memory, fused,
+                 op_table[nest->mode == STORE_SET ? OP_scatter : nest->op]->name);
 }
 
 static void print_view(text_buffer *out, const char *before, const buffer_view *view) {

@@ -100,15 +100,16 @@ static scalar value_of(interpreter *in, const expr *x) {
 static void run_row(interpreter *in) {
     const loop_nest *nest = in->nest;
     pli_dtype dtype = nest->target->dtype;
-    scalar total = reduction_identity(OP_sum, dtype);
+    scalar total = reduction_identity(nest->op, dtype);
     for (int64_t column = in->call->column_begin; column < in->call->column_end; column++) {
         move(in, nest->column, column);
         scalar value = value_of(in, nest->value);
         int64_t address = index_of(in, nest->address);
-        if (nest->mode == STORE_ADD)
+        if (nest->mode == STORE_COMBINE)
             total = scalar_load(memory_of(in, nest->target), dtype, address);
-        total =
-            nest->mode == STORE_SET ? value : map_apply(OP_add, dtype, (scalar[]){total, value});
+        total = nest->mode == STORE_SET
+                    ? value
+                    : map_apply(op_table[nest->op]->combine, dtype, (scalar[]){total, value});
         scalar_store(memory_of(in, nest->target), dtype, address, total);
     }
 }

@@ -82,6 +82,23 @@ bool runs_down_columns(emitter *e, const expr *x) {
     return votes.preference > 0;
 }
 
+pli_dtype running_dtype(const loop_nest *nest) {
+    return dtype_is_real(nest->target->dtype) ? PLI_F64 : nest->target->dtype;
+}
+
+void declare_running(emitter *e, const char *name) {
+    const pli_dtype dtype = running_dtype(e->nest);
+    begin_line(e);
+    text_printf(e->out, "%s %s = ", value_type(dtype), name);
+    emit_scalar(e, dtype, reduction_identity(e->nest->op, dtype));
+    text_add(e->out, ";\n");
+}
+
+void emit_running_step(emitter *e, const char *earlier, const char *later) {
+    emit_map(e, op_table[e->nest->op]->combine, running_dtype(e->nest), "total",
+             (const char *[]){earlier, later, NULL});
+}
+
 void emit_store(emitter *e) {
     const loop_nest *nest = e->nest;
     pli_dtype dtype = nest->target->dtype, wide = dtype_is_half(dtype) ? PLI_F32 : dtype;
@@ -91,10 +108,8 @@ void emit_store(emitter *e) {
     text_printf(e->out, "%s *const address = &", memory_type(dtype));
     emit_element(e, nest->target, nest->address);
     text_add(e->out, ";\n");
-    if (nest->mode == STORE_RUNNING_SUM)
-        emit_map(e, OP_add, dtype_is_real(dtype) ? PLI_F64 : dtype, "total",
-                 (const char *[]){"total", value, NULL});
-    if (nest->mode != STORE_ADD) {
+    if (nest->mode == STORE_RUNNING) emit_running_step(e, "total", value);
+    if (nest->mode != STORE_COMBINE) {
         emit_line(e, "*address = %s;", nest->mode == STORE_SET ? value : "total");
         return;
     }
@@ -104,7 +119,8 @@ void emit_store(emitter *e) {
     text_add(e->out, ", term = ");
     emit_cast(e, dtype, wide, value);
     text_add(e->out, ";\n");
-    emit_map(e, OP_add, wide, "total", (const char *[]){"total", "term", NULL});
+    emit_map(e, op_table[nest->op]->combine, wide, "total",
+             (const char *[]){"total", "term", NULL});
     begin_line(e);
     text_add(e->out, "*address = ");
     emit_cast(e, wide, dtype, "total");

@@ -138,7 +138,7 @@ static void emit_per_column(emitter *e, const expr *x, void *context) {
 static bool is_index_arithmetic(const loop_nest *nest) {
     for (int i = 0; i < nest->exprs.count; i++)
         if (dtype_is_real(nest->exprs.items[i]->dtype) ||
-            nest->exprs.items[i]->op == OP_random_bits)
+            nest->exprs.items[i]->op == OP_random_bits || nest->exprs.items[i]->op == OP_threefry)
             return false;
     return nest->target->dtype == PLI_I64;
 }
@@ -149,8 +149,7 @@ static void emit_row(emitter *e) {
     if (nest->is_epilogue)
         emit_line(e, "const float *const product = call->block + (row - call->row_begin) * "
                      "call->block_stride;");
-    if (nest->mode == STORE_RUNNING_SUM)
-        emit_line(e, "%s total = 0;", dtype_is_real(nest->target->dtype) ? "double" : "int64_t");
+    if (nest->mode == STORE_RUNNING) declare_running(e, "total");
     bool blocked = false;
     for_each_needed(e, NULL, note_per_column, &blocked);
     if (blocked) {

@@ -89,7 +89,7 @@ static bool never_runs(const loop_nest *nest) {
 }
 
 static nest_division choose_division(const loop_nest *nest) {
-    if (nest->mode == STORE_RUNNING_SUM) return BY_RUNNING_SUMS;
+    if (nest->mode == STORE_RUNNING) return BY_RUNNING_SUMS;
     if (nest->ordered)
         return has_free_columns(nest) && column_stride(nest, nest->address) ? BY_DESTINATION_ROWS
                                                                             : BY_DESTINATIONS;
@@ -297,13 +297,20 @@ static void emit_vectors(cuda_emitter *c) {
 
 static void emit_running_sum(emitter *e) {
     const loop_nest *nest = e->nest;
-    const char *type = dtype_is_real(nest->target->dtype) ? "double" : "int64_t";
-    emit_line(e, "%s carried = 0;", type);
+    const char *type = value_type(running_dtype(nest));
+    declare_running(e, "carried");
     open_line(
         e, "for (int64_t column = team.member; column - team.member < a->columns; column += WARP)");
     emit_line(e, "const int64_t i%d = int_min(column, a->columns - 1);", nest->column);
     declare(e, NULL, nest_outer_loops(nest) | loop_bit(nest->column));
-    emit_line(e, "const %s total = running_%s(v%d, &carried);", type, type, nest->value->id);
+    emit_line(e, "%s total = v%d;", type, nest->value->id);
+    open_line(e, "for (int distance = 1; distance < WARP; distance *= 2)");
+    emit_line(e, "const %s earlier = __shfl_up_sync(ALL_LANES, total, distance);", type);
+    emit_line(e, "if (lane_index() >= distance)");
+    emit_running_step(e, "earlier", "total");
+    close_block(e);
+    emit_running_step(e, "carried", "total");
+    emit_line(e, "carried = __shfl_sync(ALL_LANES, total, WARP - 1);");
     begin_line(e);
     text_add(e->out, "if (column < a->columns) ");
     emit_element(e, nest->target, nest->address);

@@ -52,6 +52,12 @@ void for_each_needed(emitter *e, const expr *root, void (*visit)(emitter *, cons
 /* Declares the expressions that `root` needs and that depend only on the loops in `open`. */
 void declare(emitter *e, const expr *root, uint64_t open);
 
+/* For a running reduction: its accumulator's dtype, the declaration of one that starts as the
+ * identity, and `total = combine(earlier, later)`. */
+pli_dtype running_dtype(const loop_nest *nest);
+void declare_running(emitter *e, const char *name);
+void emit_running_step(emitter *e, const char *earlier, const char *later);
+
 void emit_store(emitter *e);
 
 pli_dtype accumulator_dtype(const expr *x);

@@ -250,6 +250,11 @@ bool broadcast_shapes(pli_graph *graph, int *rank, const sym **shape, int other_
  * in `shape` may be replaced by simpler equal ones. */
 bool unify_operands(pli_value *node, int first, int *rank, const sym **shape);
 
+/* For reductions, running ones included: the constructor, and the part of shape inference that
+ * gives the node its operand's type and returns its axis, or -1 after rejecting. */
+pli_value *reduce_along(op_id op, pli_value *x, int axis);
+int reduced_axis(pli_value *node);
+
 pli_dtype promote_values(int count, pli_value *const *values);
 pli_value *widened(pli_value *x);   /* 16-bit floats as f32 */
 bool kernels_read(pli_dtype dtype); /* whether matmul and attention read it without a cast */

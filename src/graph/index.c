@@ -2,6 +2,8 @@
  * pli_gather and pli_index_add, pass iota for the axes that they do not index. */
 #include "graph/graph.h"
 
+#include "pliant_math.h"
+
 /* ---- gather(x, indices...), scatter(x, updates, indices...) ---- */
 
 static bool check_indices(pli_value *node, int first) {
@@ -56,8 +58,8 @@ static bool infer_scatter(pli_value *node) {
     node_copy_type(node, node->args[0]);
     if (node->args[1]->dtype != node->dtype)
         return graph_reject(node->graph, "the updates must be %s", pli_dtype_name(node->dtype));
-    if (node->op == OP_scatter_add && node->dtype == PLI_BOOL)
-        return graph_reject(node->graph, "bool cannot be added to");
+    if ((node->op == OP_scatter_add || node->op == OP_scatter_mul) && node->dtype == PLI_BOOL)
+        return graph_reject(node->graph, "bool cannot be added to or multiplied");
     int rank = 0;
     const sym *shape[PLI_MAX_RANK];
     if (!unify_operands(node, 1, &rank, shape)) return false;
@@ -72,9 +74,9 @@ static void evaluate_scatter(const op_call *call) {
     for (int64_t i = 0; i < count; i++, next_index(updates, index)) {
         int64_t position = indexed_position(call, 2, index);
         scalar value = element_of(updates, index);
-        if (call->node->op == OP_scatter_add)
+        if (call->node->op != OP_scatter)
             value =
-                map_apply(OP_add, result->dtype,
+                map_apply(def_of(call->node)->combine, result->dtype,
                           (scalar[]){scalar_load(result->data, result->dtype, position), value});
         scalar_store(result->data, result->dtype, position, value);
     }
@@ -123,12 +125,46 @@ const op_def op_scatter = {"scatter",
                            .infer = infer_scatter,
                            .evaluate = evaluate_scatter,
                            .gradient = scatter_gradient};
-const op_def op_scatter_add = {"scatter_add",
-                               CLASS_KERNEL,
-                               ANY_COUNT,
-                               .infer = infer_scatter,
-                               .evaluate = evaluate_scatter,
-                               .gradient = scatter_gradient};
+
+/* An update's gradient has the product of the other factors, which is found without dividing by
+ * zero. */
+static pli_value *product_gradient(gradient_request *request) {
+    pli_value *const *args = request->node->args, *const *indices = args + 2;
+    pli_value *x = args[0], *dy = request->cotangent, *zero = pli_int(x->graph, 0);
+    const int rank = x->rank;
+    if (request->operand == 0) return pli_scatter_mul_nd(dy, rank, indices, args[1]);
+    pli_value *is_zero = pli_eq(args[1], zero);
+    pli_value *nonzero = pli_where(is_zero, pli_int(x->graph, 1), args[1]);
+    pli_value *zeros =
+        pli_scatter_add_nd(broadcast_to(zero, rank, x->shape), rank, indices, is_zero);
+    pli_value *rest = pli_mul(dy, pli_scatter_mul_nd(x, rank, indices, nonzero));
+    return pli_where(pli_eq(pli_gather_nd(zeros, rank, indices), is_zero),
+                     pli_div(pli_gather_nd(rest, rank, indices), nonzero), zero);
+}
+
+/* The old element and the updates that tie for the result share its gradient. */
+static pli_value *extremum_gradient(gradient_request *request) {
+    pli_value *y = request->node, *const *indices = y->args + 2, *zero = pli_int(y->graph, 0);
+    pli_value *stays = pli_eq(y->args[0], y);
+    pli_value *wins = pli_eq(y->args[1], pli_gather_nd(y, y->rank, indices));
+    pli_value *share = pli_div(
+        request->cotangent, pli_scatter_add_nd(pli_cast(stays, PLI_I64), y->rank, indices, wins));
+    return request->operand == 0 ? pli_where(stays, share, zero)
+                                 : pli_where(wins, pli_gather_nd(share, y->rank, indices), zero);
+}
+
+#define COMBINING_SCATTER(with, rule)                               \
+    const op_def op_scatter_##with = {"scatter_" #with,             \
+                                      CLASS_KERNEL,                 \
+                                      ANY_COUNT,                    \
+                                      .infer = infer_scatter,       \
+                                      .evaluate = evaluate_scatter, \
+                                      .gradient = (rule),           \
+                                      .combine = OP_##with};
+COMBINING_SCATTER(add, scatter_gradient)
+COMBINING_SCATTER(mul, product_gradient)
+COMBINING_SCATTER(min, extremum_gradient)
+COMBINING_SCATTER(max, extremum_gradient)
 
 /* ---- Constructors. `updates` is NULL for a gather. ---- */
 
@@ -216,8 +252,13 @@ pli_value *pli_scatter_nd(pli_value *x, int count, pli_value *const *indices, pl
     return by_indices(OP_scatter, x, count, indices, updates);
 }
 
-pli_value *pli_scatter_add_nd(pli_value *x, int count, pli_value *const *indices,
-                              pli_value *updates) {
-    OPERATION(g, "scatter_add_nd", x, updates);
-    return by_indices(OP_scatter_add, x, count, indices, updates);
-}
+#define SCATTER_ND(with)                                                                   \
+    pli_value *pli_scatter_##with##_nd(pli_value *x, int count, pli_value *const *indices, \
+                                       pli_value *updates) {                               \
+        OPERATION(g, "scatter_" #with "_nd", x, updates);                                  \
+        return by_indices(OP_scatter_##with, x, count, indices, updates);                  \
+    }
+SCATTER_ND(add)
+SCATTER_ND(mul)
+SCATTER_ND(min)
+SCATTER_ND(max)

@@ -3,11 +3,15 @@
 
 #include "base/memory.h"
 #include "base/scalar.h"
+#include "pliant_math.h"
 
 #include <float.h>
 #include <math.h>
 
 /* ---- The ops ---- */
+
+/* The C library's lgamma writes a global variable. */
+#define lgamma(x) lgamma_r(x, &(int){0})
 
 // clang-format off
 static double apply_to_reals(op_id op, double a, double b, double c) {
@@ -78,6 +82,21 @@ static pli_value *power_derivative(pli_value *base, pli_value *exponent) {
                    pli_pow(one_if(pli_and(flat, tiny), base), pli_sub(exponent, pli_int(g, 1))));
 }
 
+/* x / (x^2 + other^2), with no square that could overflow. */
+static pli_value *over_squared_norm(pli_value *x, pli_value *other) {
+    pli_value *zero = pli_int(x->graph, 0), *norm = pli_max(pli_abs(x), pli_abs(other));
+    norm = pli_stop_gradient(one_if(pli_or(pli_eq(norm, zero), pli_isinf(norm)), norm));
+    x = pli_div(x, norm);
+    other = pli_div(other, norm);
+    return pli_div(pli_div(x, pli_add(pli_mul(x, x), pli_mul(other, other))), norm);
+}
+
+/* exp(a) / (exp(a) + exp(b)). Equal infinities have no difference. */
+static pli_value *share_of_sum(pli_value *a, pli_value *b) {
+    return pli_sigmoid(
+        pli_where(pli_and(pli_eq(a, b), pli_isinf(a)), pli_int(a->graph, 0), pli_sub(a, b)));
+}
+
 /* The gradient of min and max: zero for the operand that lost, and half for each on a tie. */
 static pli_value *extremum_gradient(pli_value *lost, pli_value *a, pli_value *b, pli_value *dy) {
     pli_graph *g = dy->graph;
@@ -100,7 +119,7 @@ static pli_value *map_gradient(gradient_request *request) {
 }
 // clang-format on
 
-static bool computes_in(map_types types, pli_dtype dtype) {
+bool computes_in(map_types types, pli_dtype dtype) {
     if (dtype_is_half(dtype)) return false;
     switch (types) {
     case TYPES_NUMBER: return dtype != PLI_BOOL;

@@ -107,7 +107,7 @@ typedef struct {
     int cost;
     const char *on_reals, *on_integers;
 
-    /* For REDUCTION rows. */
+    /* For reductions, running ones included, and scatters that combine with what is there. */
     op_id combine;
     double identity;
 } op_def;
@@ -127,6 +127,8 @@ typedef struct {
 enum { KERNEL_OPS(KERNEL_COUNTS) };
 
 extern const op_def *const op_table[OP_COUNT];
+
+bool computes_in(map_types types, pli_dtype dtype);
 
 /* An elementwise op on operands of `dtype`, in 64 bits, before rounding to the result's dtype.
  * The condition of `where` is an integer. */

@@ -1,7 +1,8 @@
-/* Reductions and running sums. Real sums are kept in f64 and rounded once. */
+/* Reductions. Real sums are kept in f64 and rounded once. */
 #include "graph/graph.h"
 
 #include "base/scalar.h"
+#include "pliant_math.h"
 
 #include <math.h>
 #include <string.h>
@@ -15,21 +16,27 @@ scalar reduction_identity(op_id op, pli_dtype dtype) {
     return scalar_cast((scalar){.real = def->identity}, PLI_F64, dtype);
 }
 
-static pli_dtype sum_dtype(pli_dtype dtype) {
-    return dtype_is_real(dtype) || dtype == PLI_U64 ? dtype : PLI_I64;
+/* The dtype that an op gives for elements of `dtype`. */
+static pli_dtype reduced_dtype(op_id op, pli_dtype dtype) {
+    const map_types types = op_table[op_table[op]->combine]->types;
+    if (dtype_is_real(dtype)) return dtype;
+    return types == TYPES_REAL                         ? PLI_F32
+           : types == TYPES_NUMBER && dtype != PLI_U64 ? PLI_I64
+                                                       : dtype;
 }
 
-static int checked_axis(pli_value *node, bool adds) {
+int reduced_axis(pli_value *node) {
     const pli_value *x = node->args[0];
     node_copy_type(node, x);
-    if (!dtype_is_half(x->dtype) && (!adds || x->dtype == sum_dtype(x->dtype)))
+    if (computes_in(op_table[def_of(node)->combine]->types, x->dtype) &&
+        x->dtype == reduced_dtype(node->op, x->dtype))
         return axis_attr(node, 0, x->rank);
     graph_reject(node->graph, "%s does not take %s", def_of(node)->name, pli_dtype_name(x->dtype));
     return -1;
 }
 
 static bool infer_reduction(pli_value *node) {
-    int axis = checked_axis(node, op_table[def_of(node)->combine]->types == TYPES_NUMBER);
+    int axis = reduced_axis(node);
     if (axis < 0) return false;
     node->rank--;
     for (int i = axis; i < node->rank; i++) node->shape[i] = node->shape[i + 1];
@@ -85,36 +92,6 @@ static pli_value *reduction_gradient(gradient_request *request) {
                             .identity = (start)};
 #include "graph/ops.def"
 
-static bool infer_cumsum(pli_value *node) { return checked_axis(node, true) >= 0; }
-
-static void evaluate_cumsum(const op_call *call) {
-    const pli_tensor *x = &call->args[0];
-    int64_t axis = call->attrs[0], index[PLI_MAX_RANK] = {0}, count = pli_tensor_count(x);
-    for (int64_t i = 0; i < count; i++, next_index(x, index)) {
-        if (index[axis] != 0) continue;
-        scalar total = reduction_identity(OP_sum, x->dtype);
-        for (; index[axis] < x->shape[axis]; index[axis]++) {
-            total = map_apply(OP_add, x->dtype, (scalar[]){total, element_of(x, index)});
-            scalar_store(call->result->data, x->dtype, flat_index(x, index), total);
-        }
-        index[axis] = 0;
-    }
-}
-
-static pli_value *cumsum_gradient(gradient_request *request) {
-    int axis = (int)request->node->attrs[0]->constant;
-    return pli_slice(pli_cumsum(pli_slice(request->cotangent, axis, NULL, NULL, -1), axis), axis,
-                     NULL, NULL, -1);
-}
-
-const op_def op_cumsum = {"cumsum",
-                          CLASS_KERNEL,
-                          .arity = 1,
-                          .attr_count = 1,
-                          .infer = infer_cumsum,
-                          .evaluate = evaluate_cumsum,
-                          .gradient = cumsum_gradient};
-
 /* ---- Constructors ---- */
 
 /* Resolves *axis. For PLI_ALL_AXES it flattens x, and sets *axis to 0. */
@@ -124,18 +101,21 @@ static pli_value *select_axis(pli_value *x, int *axis) {
     return reshape_to(x, ATTRS(count_of(x)));
 }
 
-static pli_value *along(op_id op, pli_value *x, int axis) {
+pli_value *reduce_along(op_id op, pli_value *x, int axis) {
     OPERATION(g, op_table[op]->name, x);
-    pli_dtype dtype = op == OP_amax || op == OP_amin ? x->dtype : sum_dtype(x->dtype);
+    pli_dtype dtype = reduced_dtype(op, x->dtype);
     pli_value *operand = widened(pli_cast(select_axis(x, &axis), dtype));
     return pli_cast(node_of(op, PLI_VALUES(operand), ATTRS(sym_constant(&g->syms, axis))), dtype);
 }
 
 #define REDUCTION(name, ...) \
-    pli_value *pli_##name(pli_value *x, int axis) { return along(OP_##name, x, axis); }
+    pli_value *pli_##name(pli_value *x, int axis) { return reduce_along(OP_##name, x, axis); }
 #include "graph/ops.def"
 
-pli_value *pli_cumsum(pli_value *x, int axis) { return along(OP_cumsum, x, axis); }
+pli_value *pli_reduce_and(pli_value *x, int axis) {
+    OPERATION(g, "reduce_and", x);
+    return pli_not(pli_reduce_or(pli_not(x), axis));
+}
 
 pli_value *pli_mean(pli_value *x, int axis) {
     OPERATION(g, "mean", x);
@@ -149,7 +129,7 @@ pli_value *pli_mean(pli_value *x, int axis) {
 static pli_value *position_of(const char *name, op_id extreme, pli_value *x, int axis) {
     OPERATION(g, name, x);
     pli_value *values = widened(select_axis(x, &axis));
-    pli_value *best = along(extreme, values, axis);
+    pli_value *best = reduce_along(extreme, values, axis);
     if (!best) return NULL;
     const sym *length = values->shape[axis];
     if (!graph_require(g, sym_constant(&g->syms, 1), RELATION_LE, length, count_of(best)))

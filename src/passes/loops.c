@@ -41,7 +41,7 @@ static void replace_everywhere(reshaper *r, int loop, const sym *value) {
 }
 
 static bool column_is_fixed(const loop_nest *nest) {
-    return nest->is_epilogue || nest->mode == STORE_RUNNING_SUM;
+    return nest->is_epilogue || nest->mode == STORE_RUNNING;
 }
 
 /* ---- Splitting: a loop whose counter is divided by c becomes two, the inner of extent c ---- */

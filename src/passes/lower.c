@@ -108,10 +108,11 @@ static void lower_elements(fuser *f, const pli_value *node) {
         lower_inline(f, node, &root);
 }
 
-static void lower_cumsum(fuser *f, const pli_value *node) {
+static void lower_running(fuser *f, const pli_value *node) {
     const sym *index[PLI_MAX_RANK];
     nest_draft *draft = nest_over(f, node, (int)node->attrs[0]->constant, index);
-    draft->nest->mode = STORE_RUNNING_SUM;
+    draft->nest->mode = STORE_RUNNING;
+    draft->nest->op = node->op;
     draft->nest->ordered = loop_bit(draft->nest->column);
     draft->nest->value = demand_element(f, draft, node->args[0], index);
 }
@@ -167,7 +168,8 @@ static void lower_scatter(fuser *f, const pli_value *node) {
     nest_draft *draft = nest_new(f, buffer_of(f, node), updates->rank, updates->shape,
                                  last_varying_axis(updates), index);
     loop_nest *nest = draft->nest;
-    nest->mode = node->op == OP_scatter_add ? STORE_ADD : STORE_SET;
+    nest->mode = node->op == OP_scatter ? STORE_SET : STORE_COMBINE;
+    nest->op = node->op;
     nest->value = demand_element(f, draft, updates, index);
     indexed_position(f, draft, node, 2, index, position);
     nest->address = row_major_address(f->syms, node->rank, node->shape, position);
@@ -220,10 +222,17 @@ void lower_tuple(fuser *f, const pli_value *tuple) {
 
 void lower_to_buffer(fuser *f, const pli_value *node) {
     switch (node->op) {
-    case OP_cumsum: lower_cumsum(f, node); break;
+    case OP_cumsum:
+    case OP_cumprod:
+    case OP_cummax:
+    case OP_cummin:
+    case OP_logcumsumexp: lower_running(f, node); break;
     case OP_concat: lower_concat(f, node); break;
     case OP_scatter:
-    case OP_scatter_add: lower_scatter(f, node); break;
+    case OP_scatter_add:
+    case OP_scatter_mul:
+    case OP_scatter_min:
+    case OP_scatter_max: lower_scatter(f, node); break;
     case OP_result: lower_result(f, node); break;
     default: lower_elements(f, node);
     }

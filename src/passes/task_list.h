@@ -73,7 +73,7 @@ typedef struct {
     expr *value;
 } nest_loop;
 
-typedef enum { STORE_SET, STORE_ADD, STORE_RUNNING_SUM /* along the column loop */ } store_mode;
+typedef enum { STORE_SET, STORE_COMBINE, STORE_RUNNING /* along the column loop */ } store_mode;
 
 /* for (outer loops) for (column) target[address] = value */
 typedef struct {
@@ -86,6 +86,7 @@ typedef struct {
 
     VEC(expr *) exprs;
     store_mode mode;
+    op_id op; /* unless the mode is STORE_SET: the scatter, or the running reduction */
     buffer *target;
     const sym *address;
     expr *value;

@@ -35,7 +35,6 @@ static void print_expr(text_buffer *out, const loop_nest *nest, const expr *e) {
 }
 
 static void print_nest(text_buffer *out, const loop_nest *nest) {
-    static const char *const stores[] = {"=", "+=", "= running sum of"};
     text_add(out, "  for");
     for (int i = 0; i < nest->outer.count; i++) print_loop(out, nest, nest->outer.items[i]);
     print_loop(out, nest, nest->column);
@@ -46,7 +45,8 @@ static void print_nest(text_buffer *out, const loop_nest *nest) {
             text_printf(out, "  i%d = v%d\n", loop, nest->loops[loop].value->id);
     text_add(out, "  ");
     print_element(out, nest->target, nest->address);
-    text_printf(out, " %s v%d\n", stores[nest->mode], nest->value->id);
+    text_printf(out, " %s v%d\n", nest->mode == STORE_SET ? "=" : op_table[nest->op]->name,
+                nest->value->id);
 }
 
 void task_list_print(text_buffer *out, const task_list *list) {

@@ -2,6 +2,7 @@
  * each threshold at which the host changes variant. */
 #include "cuda/gpu.h"
 #include "gradients/harness.h"
+#include "pliant_math.h"
 #include "pliant_nn.h"
 #include "pliant_recurrent.h"
 #include "support/quantized.h"
@@ -88,6 +89,37 @@ TEST(vectors_of_each_dtype) {
     device_pair_free(&c);
 }
 
+TEST(integers_of_each_width_and_their_bits) {
+    device_pair c = device_pair_new();
+    pli_value *x = typed_input(c.g, PLI_F32, "[n,m]"),
+              *word = pli_cast(pli_bitcast(x, PLI_U32), PLI_U64);
+    pli_value *bits = pli_threefry(word, pli_int(c.g, 1));
+    for (pli_dtype dtype = PLI_I8; dtype <= PLI_U64; dtype++) {
+        pli_value *a = pli_cast(bits, dtype), *count = pli_popcount(a);
+        pli_value *shifted =
+            pli_xor(pli_shift_right_arithmetic(a, count), pli_shift_left(a, pli_clz(a)));
+        pli_value *mixed =
+            pli_add(pli_floor_div(shifted, count), pli_shift_right_logical(a, count));
+        OUTPUT(
+            pli_cast(pli_add(pli_cummin(mixed, 1), pli_unsqueeze(pli_amax(mixed, 1), 1)), PLI_I16),
+            pli_cast(pli_reduce_xor(mixed, 1), PLI_I16));
+    }
+    FOR_EACH_SIZES (sizes, {1, 1}, {2, 70}) compare(&c, arguments_for(c.g, sizes), 0);
+    device_pair_free(&c);
+}
+
+TEST(special_functions_and_running_reductions) {
+    device_pair c = device_pair_new();
+    pli_value *x = typed_input(c.g, PLI_F32, "[n,m]"), *count;
+    OUTPUT(pli_atan2(pli_erfc(x), pli_cbrt(x)), pli_lgamma(pli_abs(x)),
+           pli_logaddexp(x, pli_neg(x)), pli_cumprod(x, 0), pli_cummax(x, 1),
+           pli_logcumsumexp(x, 1));
+    OUTPUT(pli_nonzero(pli_gt(x, pli_int(c.g, 0)), &count));
+    OUTPUT(count);
+    FOR_EACH_SIZES (sizes, {1, 1}, {3, 70}) compare(&c, arguments_for(c.g, sizes), 1e-5);
+    device_pair_free(&c);
+}
+
 /* The sums are of reals, so their bits show their order. */
 TEST(scatters_keep_their_order) {
     device_pair c = device_pair_new();
@@ -97,7 +129,8 @@ TEST(scatters_keep_their_order) {
     pli_value *across = pli_transpose(x, 0, 1), *columns = pli_transpose(rows, 0, 1);
     OUTPUT(pli_index_copy(x, 0, indices, rows), pli_index_add(x, 0, indices, rows),
            pli_index_add(across, 1, indices, columns), pli_scatter_add(x, 0, each, rows),
-           pli_scatter(x, 0, each, rows));
+           pli_scatter(x, 0, each, rows),
+           pli_scatter_max_nd(x, PLI_VALUES(each, pli_int(c.g, 0)), rows));
     FOR_EACH_SIZES (sizes, {1, 1, 1}, {0, 2, 3}, {70, 9, 33}, {300, 2, 2}) {
         tensors arguments = arguments_for(c.g, sizes);
         fill_indices(&arguments.items[0], sizes[1]);
@@ -322,6 +355,8 @@ int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(reductions_by_threads_warps_blocks_and_slices),
         cmocka_unit_test(vectors_of_each_dtype),
+        cmocka_unit_test(integers_of_each_width_and_their_bits),
+        cmocka_unit_test(special_functions_and_running_reductions),
         cmocka_unit_test(scatters_keep_their_order),
         cmocka_unit_test(sorts_are_stable),
         cmocka_unit_test(an_op_with_no_kernel_here_runs_as_its_definition),

@@ -283,7 +283,9 @@ TEST(the_cases_reach_every_op_with_a_gradient) {
     }
     for (int op = 0; op < OP_COUNT; op++) {
         const op_def *def = op_table[op];
-        bool gives_reals = def->types != TYPES_COMPARE && def->types != TYPES_BITS;
+        const map_types types =
+            (def->kind == CLASS_REDUCTION ? op_table[def->combine] : def)->types;
+        bool gives_reals = types != TYPES_COMPARE && computes_in(types, PLI_F32);
         if ((def->gradient || op == OP_loop) && gives_reals && !reached[op])
             fail_msg("no case for %s", def->name);
     }

@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/scalar.h"
 #include "graph/graph.h"
+#include "pliant_math.h"
 #include "pliant_recurrent.h"
 
 #include <math.h>
@@ -59,7 +60,8 @@ static void emit_table_ops(pli_value *x, pli_value *ids) {
 #define MAP(name, arity, types, ...)                                                          \
     emit(takes_only_integers(TYPES_##types) ? APPLY_##arity(pli_##name, words, pli_dim(x, 0)) \
                                             : APPLY_##arity(pli_##name, reals, other_reals));
-#define REDUCTION(name, ...) emit(pli_##name(x, 1));
+#define REDUCTION(name, combine, ...) \
+    emit(takes_only_integers(op_##combine.types) ? pli_##name(words, 0) : pli_##name(x, 1));
 #include "graph/ops.def"
 }
 
@@ -137,6 +139,10 @@ static void build_every_op(pli_graph *g) {
     emit(pli_pad(pli_matmul(x, pli_transpose(s, 0, 1)), 1, n, three, pli_float(g, -INFINITY)));
     emit(pli_reshape(x, PLI_VALUES(pli_int(g, -1), pli_max(n, three))));
     emit(pli_gather(s, 0, pli_argmax(pli_narrow(x, 1, pli_int(g, 1), three), 1)));
+    emit(pli_logcumsumexp(pli_cumprod(pli_cummax(pli_cummin(x, 0), 1), 1), 0));
+    pli_value *at[] = {pli_mod(ids, three)},
+              *products = pli_scatter_mul_nd(pli_arange(three, pli_int(g, 6)), 1, at, ids);
+    emit(pli_scatter_max_nd(pli_scatter_min_nd(products, 1, at, ids), 1, at, n));
     emit(pli_top_k(x, 1, three, true));
     emit(pli_sample(x, shift, &(pli_sample_options){sizeof(pli_sample_options), .top_k = three}));
     emit(pli_log_probs(x, ids));

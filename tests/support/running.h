@@ -6,7 +6,7 @@
 #include "base/memory.h"
 #include "support/testing.h"
 
-enum { RIG_THREADS = 3, RIG_MOST_OUTPUTS = 64 };
+enum { RIG_THREADS = 3, RIG_MOST_OUTPUTS = 128 };
 
 typedef struct {
     pli_backend backend;

@@ -188,20 +188,6 @@ DEVICE thread_team team_of(const nest_arguments *a) {
     return team;
 }
 
-/* An inclusive scan over the warp's terms, which starts from `*carried` and updates it. */
-#define DEFINE_RUNNING_SUM(type, sum_type)                                                   \
-    DEVICE type running_##type(type term, type *carried) {                                   \
-        for (int distance = 1; distance < WARP; distance *= 2) {                             \
-            const type earlier = __shfl_up_sync(ALL_LANES, term, distance);                  \
-            if (lane_index() >= distance) term = (type)((sum_type)earlier + (sum_type)term); \
-        }                                                                                    \
-        term = (type)((sum_type)*carried + (sum_type)term);                                  \
-        *carried = __shfl_sync(ALL_LANES, term, WARP - 1);                                   \
-        return term;                                                                         \
-    }
-DEFINE_RUNNING_SUM(int64_t, uint64_t)
-DEFINE_RUNNING_SUM(double, double)
-
 /* Hashes an address to the warp that applies its updates. `warps` is a power of two. */
 DEVICE int owner_of(int64_t address, int warps) {
     return (int)(((uint64_t)address * 0x9e3779b97f4a7c15ULL) >> 40) & (warps - 1);

@@ -73,6 +73,11 @@ static inline void atomicMin(unsigned long long *place, unsigned long long value
 #define log(x) STAND_IN_OVERLOAD(log, x)
 #define tanh(x) STAND_IN_OVERLOAD(tanh, x)
 #define erf(x) STAND_IN_OVERLOAD(erf, x)
+#define erfc(x) STAND_IN_OVERLOAD(erfc, x)
+#define cbrt(x) STAND_IN_OVERLOAD(cbrt, x)
+#define lgamma(x) STAND_IN_OVERLOAD(lgamma, x)
+#define log1p(x) STAND_IN_OVERLOAD(log1p, x)
+#define atan2(x, y) _Generic((x), float : __builtin_atan2f(x, y), default : __builtin_atan2(x, y))
 #define pow(x, y) _Generic((x), float : __builtin_powf(x, y), default : __builtin_pow(x, y))
 #define expf __builtin_expf
 #define logf __builtin_logf
