@@ -45,6 +45,30 @@ def test_weights_scale_the_cross_entropy_with_one_compile(model):
     assert (trainer.steps, pliant.stats()["compiles"]) == (4, compiles + 1)
 
 
+def own_layer(step, x):
+    q, k, v = (step.linear(name, x, 32).reshape(-1, 2, 16) for name in "qkv")
+    return x + step.cache.attention("layer", q, k, v).reshape(-1, 32)
+
+
+@pytest.mark.parametrize("kind", ["f32", "bf16 with LoRA", "defined"])
+def test_sampled_tokens_have_the_trainers_bits(kind, folder):
+    if kind == "defined":
+        sizes = {"vocabulary": 50, "width": 32, "context": 512}
+        model = pliant.lm.define(own_layer, from_scratch=True, compute="bf16", **sizes)
+    else:
+        precision = {} if kind == "f32" else {"weights": "bf16", "compute": "bf16"}
+        model = pliant.lm.load(folder, **precision)
+    if "LoRA" in kind:
+        model.add_adapter(rank=2)
+    trainer = model.trainer(learning_rate=1e-2, batch_size=3)
+    for step, length in enumerate([1, 9, 254]):  # the last crosses a tile of attention's keys
+        prompt = [7 * i % 50 for i in range(length)]
+        sampling = {"temperature": 1, "max_tokens": 6, "seed": step, "logprobs": True}
+        (group,) = model.generate([prompt], num_return_sequences=4, **sampling)
+        result = trainer.step([prompt + sample.ids for sample in group])
+        assert [row[length - 1 :] for row in result.logprobs] == [x.logprobs for x in group]
+
+
 def test_a_loss_takes_the_records_fields_by_name(folder):
     def loss(logprobs, mask, scale, by_token, by_target, shift=1.0):
         return -(logprobs * (mask * scale[:, None] + by_token + by_target)).sum() * shift

@@ -39,11 +39,13 @@ pli_value *head_log_probs(const network *net, pli_value *hidden, pli_value *targ
 
 pli_value *head_loss(const network *net, pli_value *hidden, pli_value *targets, pli_value *weights,
                      pli_value **log_probs) {
-    pli_value *x, *weight, *each = head_log_probs(net, hidden, targets);
-    if (log_probs) *log_probs = each;
+    pli_value *x, *weight, *unwanted;
+    if (!log_probs) log_probs = &unwanted;
     if (fuse_head(net, hidden, &x, &weight))
-        return pli_linear_cross_entropy(x, weight, NULL, targets, weights);
-    return pli_neg(pli_sum(weights ? pli_mul(each, weights) : each, 0));
+        return pli_linear_cross_entropy_with_log_probs(x, weight, NULL, targets, weights,
+                                                       log_probs);
+    *log_probs = head_log_probs(net, hidden, targets);
+    return pli_neg(pli_sum(weights ? pli_mul(*log_probs, weights) : *log_probs, 0));
 }
 
 pli_value *head_classify(const network *net) {

@@ -2,6 +2,7 @@
 #include "lm/network/network.h"
 
 #include "base/scalar.h"
+#include "lm/network/custom.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -16,8 +17,10 @@ static pli_value *row_length_of_each_token(pli_value *ids, pli_value *offsets) {
 }
 
 void network_start(network *net, pli_kv_lifetime lifetime, pli_value *ids, pli_value *offsets) {
-    pli_kv_options cache = {.size = sizeof cache,
-                            .dtype = lifetime == PLI_KV_UNCACHED ? PLI_NO_DTYPE : net->kv_dtype};
+    /* A defined model calls the cache itself, so only the cache can round its keys and values. */
+    bool rounds =
+        lifetime != PLI_KV_UNCACHED || (net->imitates_cache && custom_definition(net->config));
+    pli_kv_options cache = {.size = sizeof cache, .dtype = rounds ? net->kv_dtype : PLI_NO_DTYPE};
     pli_kv_advance_options rows = {.size = sizeof rows, .offsets = offsets};
     net->ids = ids;
     net->offsets = offsets;

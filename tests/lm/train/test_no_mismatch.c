@@ -1,4 +1,4 @@
-/* A trainer's log-probabilities have the bits of the model's own, after every update. */
+/* A trainer's log-probabilities have the bits of the sampler's, after every update. */
 #include "lm/train/trainer_fixtures.h"
 
 #define BF16 .compute = PLI_COMPUTE_BF16
@@ -26,16 +26,71 @@ static pli_model *draw(int family, pli_model_options options) {
         options);
 }
 
-/* Scoring a token at a time runs as decoding does. */
+enum { GROUP = 3 };
+
+/* Samples as records, and the log-probabilities that generation gave all their tokens. */
+typedef struct {
+    const int32_t *prompt;
+    size_t prompt_count;
+    float prompt_logprobs[16];
+    pli_data *records;
+    tiny_scores scores;
+} rollouts;
+
+static void append(tiny_scores *scores, const float *values, size_t count) {
+    memcpy(scores->logprobs + scores->count, values, count * sizeof *values);
+    scores->count += count;
+}
+
+static pli_status keep_sample(void *context, const pli_generation *sample) {
+    rollouts *all = context;
+    int32_t ids[32];
+    memcpy(ids, all->prompt, all->prompt_count * sizeof *ids);
+    memcpy(ids + all->prompt_count, sample->ids, sample->count * sizeof *ids);
+    if (sample->sequence == 0)
+        memcpy(all->prompt_logprobs, sample->prompt_logprobs.values,
+               (all->prompt_count - 1) * sizeof(float));
+    append(&all->scores, all->prompt_logprobs, all->prompt_count - 1);
+    append(&all->scores, sample->logprobs.values, sample->logprobs.count);
+    return pli_data_add_ids(all->records, ids, all->prompt_count + sample->count);
+}
+
+/* Neither the temperature nor a penalty changes a log-probability. */
+static rollouts sample_group(pli_model *model, int step) {
+    static const int32_t prompt[] = {3, 1, 4, 1, 5, 9, 2, 6, 5, 3};
+    rollouts all = {prompt, COUNT_OF(prompt), .records = pli_data_new()};
+    pli_request_options request = {.size = sizeof request,
+                                   .max_tokens = PLI_SET(5),
+                                   .temperature = PLI_SET(0.7),
+                                   .repetition_penalty = PLI_SET(1.3),
+                                   .seed = (uint64_t)step + 1,
+                                   .num_return_sequences = GROUP,
+                                   .logprobs = true,
+                                   .prompt_logprobs = true};
+    pli_generate_options options = {.size = sizeof options,
+                                    .batch_size = 1 + step,
+                                    .chunk = 4 * step,
+                                    .on_result = keep_sample,
+                                    .callback_context = &all,
+                                    .request = &request};
+    pli_data *data = pli_data_new();
+    assert_ok(pli_data_add_ids(data, prompt, COUNT_OF(prompt)));
+    assert_ok(pli_generate(model, data, &options, NULL));
+    pli_data_free(data);
+    return all;
+}
+
 static void assert_no_mismatch(pli_model *model, int batch_size) {
     pli_trainer *trainer = new_trainer(model, TINY_OPTIONS(.batch_size = batch_size));
-    tiny_scores before = {0};
+    float before = 0;
     for (int step = 0; step < 3; step++) {
-        tiny_scores own = tiny_score(model, related_records(), 4, step % 2);
-        assert_same_bits(take_step(trainer, related_records(), NULL).scores, own);
-        if (step) assert_true(tiny_difference(&own, &before) > 0);
-        before = own;
+        rollouts group = sample_group(model, step);
+        assert_same_bits(take_step(trainer, group.records, NULL).scores, group.scores);
+        assert_true(group.prompt_logprobs[8] != before);
+        before = group.prompt_logprobs[8];
     }
+    tiny_scores scores = tiny_score(model, related_records(), 4, 0);
+    assert_same_bits(take_step(trainer, related_records(), NULL).scores, scores);
     pli_trainer_free(trainer);
     pli_model_free(model);
 }
