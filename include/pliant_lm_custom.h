@@ -37,6 +37,15 @@ typedef struct {
 
     pli_optional_int eos; /* default: as the folder's files say, or none */
     double dropout;       /* the rate of pli_model_dropout in training */
+
+    /* In place of `head`, for one that is more than a product: from rows of the result of
+     * `forward`, which may then have any constant width, to their logits. It gets only the tokens
+     * that need them, so it must not use those of the step. */
+    pli_value *(*logits)(const pli_model_step *step, pli_value *hidden, void *context);
+
+    /* Tensors of your own, which those functions read with pli_state when the model generates or
+     * scores. They are neither trained nor saved. The store must outlive the model. */
+    pli_store *store;
 } pli_model_definition;
 
 /* Such a model, with the weights in a folder's safetensors files, such as pli_model_save writes.

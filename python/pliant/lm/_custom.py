@@ -51,6 +51,25 @@ class _RelayingLock(CallLock):
                 self._forward.finish(lib.PLI_OK)
 
 
+class DefinedModel(Model):
+    """`functions` and `fields` are those of a pli_model_definition."""
+
+    def __init__(
+        self, functions: dict[str, Any], fields: dict[str, Any], folder: Any, options: Any
+    ) -> None:
+        callbacks, types = Callbacks(), dict(ffi.typeof("pli_model_definition").fields)
+        wrapped = {
+            name: callbacks.wrap(types[name].type, function, ffi.NULL)
+            for name, function in functions.items()
+        }
+        definition = sized("pli_model_definition", **wrapped, **fields)
+        pointer = lib.pli_model_define(definition, folder, options)
+        callbacks.finish(lib.PLI_OK if pointer else lib.pli_last_status())
+        held = callbacks, fields  # the library uses them as long as the model lives
+        super().__init__(ffi.gc(own(pointer, lib.pli_model_free), lambda _: held))
+        self._call_lock = _RelayingLock(callbacks)
+
+
 class ModelStep:
     """One call of a model: some more tokens of any number of rows, with no padding."""
 
@@ -119,28 +138,13 @@ def define(
             embedded = Array(trace, trace.graph.wrap(x))
             return value_of(call_traced(forward, ModelStep(trace, step), embedded)).pointer
 
-    callbacks = Callbacks()
-    forward_type = dict(ffi.typeof("pli_model_definition").fields)["forward"].type
     names = {
         key: ffi.new("char[]", encode(name))
         for key, name in (("embedding", embedding), ("head", head))
         if name is not None
     }
-    definition = sized(
-        "pli_model_definition",
-        vocabulary=vocabulary,
-        width=width,
-        context=context,
-        forward=callbacks.wrap(forward_type, trace_forward, ffi.NULL),
-        tied=tied,
-        eos=None if eos is None else (True, eos),
-        dropout=dropout,
-        **names,
-    )
+    sizes = {"vocabulary": vocabulary, "width": width, "context": context}
+    settings = {"tied": tied, "eos": None if eos is None else (True, eos), "dropout": dropout}
     path = ffi.NULL if folder is None else resolve(folder, None, skip_weights=from_scratch)
     with model_options(weights, compute, kv, threads, device, from_scratch, seed) as options:
-        pointer = lib.pli_model_define(definition, path, options)
-    callbacks.finish(lib.PLI_OK if pointer else lib.pli_last_status())
-    model = Model(ffi.gc(own(pointer, lib.pli_model_free), lambda _: callbacks))  # keeps them alive
-    model._call_lock = _RelayingLock(callbacks)
-    return model
+        return DefinedModel({"forward": trace_forward}, names | sizes | settings, path, options)

@@ -186,6 +186,8 @@ static pli_status define(pli_model *model, const pli_model_definition *definitio
         return FAIL(PLI_ERROR_ARGUMENT, "a model needs a folder with its weights, or from_scratch");
     if (!folder && !options.files) options.files = &no_settings, options.file_count = 1;
     TRY(load(model, folder ? folder : "the definition", &options));
+    pli_store *own = custom_definition(&model->config)->store;
+    if (own) TRY(pli_runner_attach(model->runner, own));
     return defined_add_eos(model);
 }
 

@@ -28,25 +28,41 @@ typedef struct {
 
 /* ---- Calling the user ---- */
 
+enum { ANY_WIDTH = 0, FIRST_DROPOUT_OF_HEAD = 1 << 20 };
+
 static bool has_shape(pli_value *y, pli_value *x, int64_t width) {
     int64_t found;
-    if (pli_rank(y) != 2 || !pli_constant_size(pli_dim(y, 1), &found) || found != width)
-        return false;
+    if (pli_rank(y) != 2 || !pli_constant_size(pli_dim(y, 1), &found)) return false;
+    if (width != ANY_WIDTH && found != width) return false;
     pli_require(pli_eq(pli_dim(y, 0), pli_dim(x, 0)), "the model gives a result for each token");
     return true;
 }
 
-static pli_value *run_forward(const network *net) {
+static pli_value *call_user(const network *net, bool is_head, pli_value *x) {
     const pli_model_definition *own = custom_definition(net->config);
-    step_in_progress call = {
-        {net->graph, net->ids, net->positions, net->offsets, net->kv}, net, &(int64_t){0}};
-    pli_value *x = trunk_embed(net);
-    pli_value *y = x ? own->forward(&call.step, x, own->forward_context) : NULL;
+    step_in_progress call = {{net->graph, net->ids, net->positions, net->offsets, net->kv},
+                             net,
+                             &(int64_t){is_head ? FIRST_DROPOUT_OF_HEAD : 0}};
+    pli_value *y =
+        x ? (is_head ? own->logits : own->forward)(&call.step, x, own->forward_context) : NULL;
     if (pli_graph_status(net->graph) != PLI_OK) return NULL;
-    int width = own->head ? own->width : own->vocabulary;
+    bool gives_logits = is_head || !(own->head || own->logits);
+    int width = gives_logits ? own->vocabulary : own->head ? own->width : ANY_WIDTH;
     if (y && pli_graph_of(y) == net->graph && has_shape(y, x, width)) return pli_cast(y, PLI_F32);
-    return pli_graph_fail(net->graph, "the model's forward function must give [tokens, %d]: %s",
-                          width, own->head ? "the head's input" : "the logits");
+    if (width == ANY_WIDTH)
+        return pli_graph_fail(net->graph,
+                              "the model's forward function must give [tokens, a constant]");
+    return pli_graph_fail(net->graph, "the model's %s function must give [tokens, %d]: %s",
+                          is_head ? "logits" : "forward", width,
+                          gives_logits ? "the logits" : "the head's input");
+}
+
+static pli_value *run_forward(const network *net) {
+    return call_user(net, false, trunk_embed(net));
+}
+
+static pli_value *run_logits(const network *net, pli_value *hidden) {
+    return call_user(net, true, hidden);
 }
 
 /* ---- What the user calls ---- */
@@ -131,6 +147,7 @@ static pli_status check_definition(const pli_model_definition *own) {
         fault = "embedding and head need names of 1 to 72 bytes, with no comma, space or slash";
     else if (own->head && strcmp(own->head, own->embedding) == 0)
         fault = "head needs a name of its own; set `tied` to share the embedding's weight";
+    if (own->head && own->logits) fault = "give head or logits, and not both";
     if (own->tied && !own->head) fault = "tied needs a head";
     if (own->eos.set && (own->eos.value < 0 || own->eos.value >= own->vocabulary))
         fault = "eos must be a token of the vocabulary";
@@ -152,8 +169,11 @@ pli_status custom_config_make(model_config *config, const pli_model_definition *
     if (!own->embedding || (has_head && !own->head)) return PLI_ERROR_MEMORY;
     custom->modules =
         (family_modules){.base = "", .token_embedding = own->embedding, .head = own->head};
-    custom->family = (model_family){
-        .model_type = "custom", .modules = &custom->modules, .keys = &keys, .embed = run_forward};
+    custom->family = (model_family){.model_type = "custom",
+                                    .modules = &custom->modules,
+                                    .keys = &keys,
+                                    .embed = run_forward,
+                                    .logits = own->logits ? run_logits : NULL};
     *config = (model_config){.family = &custom->family,
                              .memory = memory,
                              .vocabulary = own->vocabulary,

@@ -59,6 +59,9 @@ typedef struct {
     /* The first layer's input, f32[tokens, width]. NULL is trunk_embed. */
     pli_value *(*embed)(const network *net);
 
+    /* A language model's logits, in place of a head module. May be NULL. */
+    pli_value *(*logits)(const network *net, pli_value *hidden);
+
     /* The head of a sequence classifier: f32[rows, labels] from the first token of each row of the
      * trunk's result, or from all tokens if model_config.classifies_all_tokens is set. NULL is
      * decoder_classify. */

@@ -9,6 +9,7 @@ static pli_value *head_input(const network *net, pli_value *hidden) {
 
 pli_value *head_logits(const network *net, pli_value *hidden) {
     const model_config *config = net->config;
+    if (config->family->logits) return config->family->logits(net, hidden);
     if (!config->family->modules->head) return hidden;
     pli_value *logits = network_linear(net, IN_HEAD, config->family->modules->head, WEIGHT_HEAD,
                                        head_input(net, hidden), config->vocabulary, false);

@@ -107,6 +107,30 @@ TEST(it_may_give_the_logits_itself) {
     assert_trains_alike(define(headless, folder), tiny_model_open(folder));
 }
 
+static pli_value *scaled_head(const pli_model_step *step, pli_value *hidden, void *context) {
+    (void)context;
+    pli_value *scaled = pli_mul(hidden, pli_state(step->graph, "scale", "f32"));
+    return pli_model_linear(step, "lm_head", scaled, usual.vocabulary, false);
+}
+
+TEST(its_head_may_be_a_function_that_reads_a_store_of_its_own) {
+    const char *folder = tiny_model_write((tiny_model){.head = TINY_HEAD_OWN});
+    float scale = 1;
+    pli_model_definition own = usual;
+    own.tied = false, own.logits = scaled_head, own.store = pli_store_new();
+    assert_ok(pli_store_borrow(own.store, "scale", &(pli_tensor){&scale, PLI_F32, 0, NULL, NULL}));
+    assert_null(define(own, folder));
+    assert_error_has("head or logits");
+    own.head = NULL;
+    pli_model *model = define(own, folder), *built_in = tiny_model_open(folder);
+    assert_alike(model, built_in, 1e-5);
+    scale = 0;
+    assert_float_equal(tiny_probe(model).logprobs[0], -log(usual.vocabulary), 1e-5);
+    pli_model_free(model);
+    pli_model_free(built_in);
+    pli_store_free(own.store);
+}
+
 TEST(it_takes_an_adapter) {
     const char *folder = tiny_model_write((tiny_model){0});
     pli_model *own = define(usual, folder), *built_in = tiny_model_open(folder);
@@ -209,6 +233,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(it_scores_and_trains_as_the_built_in_model_does),
         cmocka_unit_test(it_may_give_the_logits_itself),
+        cmocka_unit_test(its_head_may_be_a_function_that_reads_a_store_of_its_own),
         cmocka_unit_test(it_takes_an_adapter),
         cmocka_unit_test(its_bits_do_not_depend_on_the_batch),
         cmocka_unit_test(a_beam_search_stops_at_its_own_end_token),
