@@ -51,6 +51,11 @@ PLI_API pli_value *pli_argmax_pool(pli_value *x, int count, pli_value *const *si
 PLI_API pli_value *pli_argmin_pool(pli_value *x, int count, pli_value *const *sizes,
                                    const pli_window_options *options);
 
+/* Adaptive pooling cuts each of the last `count` axes into as many windows as `counts` says. Of m
+ * windows over n entries, window i runs from floor(i * n / m) up to ceil((i + 1) * n / m). */
+PLI_API pli_value *pli_adaptive_mean_pool(pli_value *x, int count, pli_value *const *counts);
+PLI_API pli_value *pli_adaptive_argmax_pool(pli_value *x, int count, pli_value *const *counts);
+
 /* The windows along one axis, as torch.unfold gives them: that axis counts the windows, and a new
  * last axis runs within each. */
 PLI_API pli_value *pli_windows(pli_value *x, int axis, pli_value *size, int64_t stride,

@@ -11,7 +11,7 @@ CORE_LAYERS = ["base", "sym", "formats", "kernels", "runtime", "graph", "passes"
 CORE_LAYERS += ["constants"]
 CORE_HEADERS = [f"include/pliant{part}.h" for part in ("", "_cuda", "_deploy", "_explain")]
 CORE_HEADERS += ["include/pliant_constants.h", "include/pliant_math.h", "include/fronts"]
-CORE_HEADERS += ["include/pliant_recurrent.h", "include/pliant_conv.h"]
+CORE_HEADERS += ["include/pliant_recurrent.h", "include/pliant_conv.h", "include/pliant_sequence.h"]
 
 # These see the core as a user does, apart from the containers and helpers in src/base.
 NN_HEADERS = [*CORE_HEADERS, *(f"include/pliant_{name}.h" for name in ("kv", "ranks", "nn"))]

@@ -18,23 +18,13 @@ static layout layout_of(const pli_value *x) {
     int axis = last;
     for (; axis >= 0; axis--) {
         int source = axis;
-        for (const pli_value *view = x; view->op == OP_permute; view = view->args[0])
-            source = (int)view->attrs[source]->constant;
+        for (const pli_value *view = x;
+             view->op == OP_permute || view->op == OP_cast || view->op == OP_barrier;
+             view = view->args[0])
+            if (view->op == OP_permute) source = (int)view->attrs[source]->constant;
         if (source == last) break;
     }
     return axis == last ? CHANNELS_INNERMOST : axis == 0 ? BATCH_INNERMOST : SPACE_INNERMOST;
-}
-
-static pli_value *moved(pli_value *x, int from, int to) {
-    if (!x) return NULL;
-    int axes[PLI_MAX_RANK];
-    from = (from + x->rank) % x->rank;
-    to = (to + x->rank) % x->rank;
-    for (int i = 0, next = 0; i < x->rank; i++) {
-        next += next == from;
-        axes[i] = i == to ? from : next++;
-    }
-    return pli_permute(x, x->rank, axes);
 }
 
 static pli_value *split_groups(pli_value *x, int axis, int64_t groups) {
@@ -65,7 +55,7 @@ static axis_places patch_places(const convolution *c) {
 /* Permutes [batch, spatial..., channels] to the order that it has in memory. */
 static pli_value *in_memory_order(const convolution *c, pli_value *x) {
     if (c->order == CHANNELS_INNERMOST) return x;
-    return c->order == SPACE_INNERMOST ? moved(x, -1, 1) : pli_transpose(x, 0, -1);
+    return c->order == SPACE_INNERMOST ? move_axis(x, -1, 1) : pli_transpose(x, 0, -1);
 }
 
 /* [batch, windows..., taps, groups, channels of a group] */
@@ -86,13 +76,13 @@ static pli_value *patches_of(const convolution *c, pli_value *x) {
     }
     pli_value *patches =
         pli_flatten(pli_permute(pli_gather_nd(padded, n + 2, indices), rank, axes), n + 1, 2 * n);
-    return c->groups_batch ? moved(split_groups(patches, 0, c->groups), 0, -2)
+    return c->groups_batch ? move_axis(split_groups(patches, 0, c->groups), 0, -2)
                            : split_groups(patches, -1, c->groups);
 }
 
 /* Turns the last three axes, [taps, groups, channels], into [depth, groups]. */
 static pli_value *with_depth(const convolution *c, pli_value *x) {
-    return pli_flatten(moved(x, -1, c->order == CHANNELS_INNERMOST ? -2 : -3), -3, -2);
+    return pli_flatten(move_axis(x, -1, c->order == CHANNELS_INNERMOST ? -2 : -3), -3, -2);
 }
 
 /* ---- Products. Patches are [batch, windows..., depth, groups], and weights [outputs of a group,
@@ -100,7 +90,7 @@ static pli_value *with_depth(const convolution *c, pli_value *x) {
 
 /* Matrices of one column would leave the matmul kernels idle. */
 static pli_value *multiply_and_sum(pli_value *patches, pli_value *weights) {
-    return pli_sum(pli_mul(pli_unsqueeze(widened(patches), -1), widened(moved(weights, 0, -1))),
+    return pli_sum(pli_mul(pli_unsqueeze(widened(patches), -1), widened(move_axis(weights, 0, -1))),
                    -3);
 }
 
@@ -117,8 +107,9 @@ static pli_value *multiply_groups(const convolution *c, pli_value *a, pli_value 
 }
 
 static pli_value *multiply_matrices(const convolution *c, pli_value *patches, pli_value *weights) {
-    if (c->order == BATCH_INNERMOST) patches = moved(patches, 0, c->spatial);
-    pli_value *left = moved(pli_flatten(patches, 0, c->spatial), -1, 0), /* [groups, rows, depth] */
+    if (c->order == BATCH_INNERMOST) patches = move_axis(patches, 0, c->spatial);
+    pli_value *left =
+                  move_axis(pli_flatten(patches, 0, c->spatial), -1, 0), /* [groups, rows, depth] */
         *right = pli_transpose(weights, 0, 2), *sizes[PLI_MAX_RANK];
     pli_value *product =
         c->order == SPACE_INNERMOST
@@ -127,7 +118,7 @@ static pli_value *multiply_matrices(const convolution *c, pli_value *patches, pl
             : multiply_groups(c, left, right);
     for (int i = 0; i <= c->spatial; i++) sizes[i] = pli_dim(patches, i);
     product = pli_unflatten(pli_transpose(product, 0, 1), 0, c->spatial + 1, sizes);
-    return c->order == BATCH_INNERMOST ? moved(product, c->spatial, 0) : product;
+    return c->order == BATCH_INNERMOST ? move_axis(product, c->spatial, 0) : product;
 }
 
 static pli_value *convolve(const convolution *c, pli_value *x, pli_value *kernel) {
@@ -234,6 +225,6 @@ pli_value *pli_convolution(pli_value *x, pli_value *kernel, pli_value *bias,
     /* The sum is stored in the order of x, which the next layer's patches will follow too. */
     const bool moves = c.order == SPACE_INNERMOST;
     for (int i = 0; moves && i < c.spatial; i++) bias = pli_unsqueeze(bias, -1);
-    pli_value *result = pli_cast(pli_add(moves ? moved(sums, -1, 1) : sums, bias), dtype);
-    return moves ? moved(result, 1, -1) : result;
+    pli_value *result = pli_cast(pli_add(moves ? move_axis(sums, -1, 1) : sums, bias), dtype);
+    return moves ? move_axis(result, 1, -1) : result;
 }

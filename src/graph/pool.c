@@ -96,22 +96,33 @@ static candidates best_of_few(const contest *c, candidates in, int axis, const w
     return best;
 }
 
-static candidates best_of_many(const contest *c, candidates in, int axis, const window_axis *w) {
+/* The best along the last axis, of those that are present. If none is, the last is a fill. */
+static candidates best_in_last_axis(const contest *c, candidates in, pli_value *present) {
+    if (!in.values) return in;
     pli_graph *g = in.values->graph;
-    pli_value *zero = pli_int(g, 0), *values = gather_windows(in.values, axis, w, c->worst),
-              *extreme = pli_unsqueeze((c->greatest ? pli_amax : pli_amin)(values, -1), -1),
-              *wins = pli_and(pli_or(pli_eq(values, extreme), is_nan(values)),
-                              gather_windows(presence(in.values, axis), axis, w, zero)),
-              *order = iota_of(g, w->size),
-              *first = pli_amin(
-                  pli_where(wins, order, size_value(g, sym_plus(&g->syms, w->size, -1))), -1),
+    pli_value *zero = pli_int(g, 0), *size = pli_dim(in.values, -1),
+              *order = pli_arange(zero, size),
+              *extreme = pli_unsqueeze((c->greatest ? pli_amax : pli_amin)(in.values, -1), -1),
+              *wins = pli_and(pli_or(pli_eq(in.values, extreme), is_nan(in.values)), present),
+              *first = pli_amin(pli_where(wins, order, pli_sub(size, pli_int(g, 1))), -1),
               *chosen = pli_eq(order, pli_unsqueeze(first, -1));
-    candidates best = {
-        .values = pli_cast(pli_sum(pli_where(chosen, values, zero), -1), in.values->dtype)};
-    if (in.places)
-        best.places =
-            pli_sum(pli_where(chosen, gather_windows(in.places, axis, w, c->nowhere), zero), -1);
-    return best;
+    return (candidates){pli_cast(pli_sum(pli_where(chosen, in.values, zero), -1), in.values->dtype),
+                        in.places ? pli_sum(pli_where(chosen, in.places, zero), -1) : NULL};
+}
+
+static candidates best_of_many(const contest *c, candidates in, int axis, const window_axis *w) {
+    const candidates windows = {gather_windows(in.values, axis, w, c->worst),
+                                gather_windows(in.places, axis, w, c->nowhere)};
+    return best_in_last_axis(
+        c, windows,
+        gather_windows(presence(in.values, axis), axis, w, pli_int(in.values->graph, 0)));
+}
+
+/* Each element's row-major position within the last `count` axes. */
+static pli_value *places_in(const pli_value *x, int count) {
+    const sym *const *plane = x->shape + x->rank - count;
+    pli_value *places = iota_of(x->graph, sym_product(syms_of(x), count, plane));
+    return broadcast_to(reshape_to(places, count, plane), x->rank, x->shape);
 }
 
 static pli_value *worst_value(pli_graph *g, pli_dtype dtype, bool greatest) {
@@ -126,12 +137,7 @@ static pli_value *extreme_pool(const char *name, bool greatest, bool gives_place
     pooling p;
     if (!plan_pooling(x, count, sizes, options, &p)) return NULL;
     const contest c = {greatest, worst_value(g, x->dtype, greatest), pli_int(g, -1)};
-    candidates best = {.values = widened(x)};
-    if (gives_places) {
-        const sym *const *plane = x->shape + p.first;
-        pli_value *places = iota_of(g, sym_product(&g->syms, count, plane));
-        best.places = broadcast_to(reshape_to(places, count, plane), x->rank, x->shape);
-    }
+    candidates best = {widened(x), gives_places ? places_in(x, count) : NULL};
     for (int axis = x->rank - 1; axis >= p.first && !graph_failed(g); axis--)
         best = (is_unrolled(&p.axes[axis]) ? best_of_few : best_of_many)(&c, best, axis,
                                                                          &p.axes[axis]);
@@ -156,4 +162,67 @@ pli_value *pli_argmax_pool(pli_value *x, int count, pli_value *const *sizes,
 pli_value *pli_argmin_pool(pli_value *x, int count, pli_value *const *sizes,
                            const pli_window_options *options) {
     return extreme_pool("argmin_pool", false, true, x, count, sizes, options);
+}
+
+/* ---- Adaptive pooling ---- */
+
+typedef struct {
+    pli_value *indices; /* [windows, longest]; a shorter window repeats its last entry */
+    pli_value *present; /* false for those repeats; it broadcasts to the gathered windows */
+} adaptive_axis;
+
+static bool check_adaptive(const pli_value *x, int count, pli_value *const *counts) {
+    pli_graph *g = x->graph;
+    const sym *sizes[PLI_MAX_RANK];
+    if (!sizes_of(g, count, counts, sizes) || !require_sizes(g, count, sizes)) return false;
+    if (count > x->rank) return graph_reject(g, "%d counts were given for rank %d", count, x->rank);
+    for (int i = 0; i < count; i++)
+        if (!graph_require(g, sym_constant(&g->syms, 1), RELATION_LE, x->shape[x->rank - count + i],
+                           sizes[i]))
+            return graph_reject(g, "an axis is empty");
+    return true;
+}
+
+static adaptive_axis lay_adaptive(pli_value *x, int axis, pli_value *count) {
+    pli_graph *g = count->graph;
+    pli_value *zero = pli_int(g, 0), *one = pli_int(g, 1), *length = pli_dim(x, axis),
+              *divisor = pli_max(count, one), *last = pli_sub(length, one),
+              *scaled = pli_mul(pli_unsqueeze(pli_arange(zero, count), 1), length),
+              *longest = pli_min(pli_add(pli_floor_div(last, divisor), pli_int(g, 2)), length),
+              *entries = pli_add(pli_floor_div(scaled, divisor), pli_arange(zero, longest)),
+              *lasts = pli_floor_div(pli_add(scaled, last), divisor);
+    adaptive_axis a = {pli_max(pli_min(pli_min(entries, lasts), last), zero),
+                       pli_le(entries, lasts)};
+    for (int i = axis + 1; i < pli_rank(x); i++) a.present = pli_unsqueeze(a.present, 1);
+    return a;
+}
+
+static pli_value *adaptive_windows(pli_value *x, int axis, const adaptive_axis *a) {
+    return move_axis(pli_gather(x, axis, a->indices), axis + 1, -1);
+}
+
+pli_value *pli_adaptive_mean_pool(pli_value *x, int count, pli_value *const *counts) {
+    OPERATION(g, "adaptive_mean_pool", x);
+    if (!check_adaptive(x, count, counts)) return NULL;
+    const pli_dtype dtype = dtype_is_real(x->dtype) ? x->dtype : PLI_F32;
+    pli_value *mean = widened(pli_cast(x, dtype));
+    for (int axis = x->rank - 1; count-- > 0; axis--) {
+        const adaptive_axis a = lay_adaptive(mean, axis, counts[count]);
+        pli_value *terms = pli_where(a.present, adaptive_windows(mean, axis, &a), pli_int(g, 0));
+        mean = pli_div(pli_sum(terms, -1), pli_sum(a.present, -1));
+    }
+    return pli_cast(mean, dtype);
+}
+
+pli_value *pli_adaptive_argmax_pool(pli_value *x, int count, pli_value *const *counts) {
+    OPERATION(g, "adaptive_argmax_pool", x);
+    if (!check_adaptive(x, count, counts)) return NULL;
+    candidates best = {widened(x), places_in(x, count)};
+    for (int axis = x->rank - 1; count-- > 0; axis--) {
+        const adaptive_axis a = lay_adaptive(best.values, axis, counts[count]);
+        const candidates windows = {adaptive_windows(best.values, axis, &a),
+                                    adaptive_windows(best.places, axis, &a)};
+        best = best_in_last_axis(&(contest){.greatest = true}, windows, a.present);
+    }
+    return best.places;
 }

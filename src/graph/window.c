@@ -5,6 +5,18 @@
 
 #include <string.h>
 
+pli_value *move_axis(pli_value *x, int from, int to) {
+    if (!x) return NULL;
+    int axes[PLI_MAX_RANK];
+    from = (from + x->rank) % x->rank;
+    to = (to + x->rank) % x->rank;
+    for (int i = 0, next = 0; i < x->rank; i++) {
+        next += next == from;
+        axes[i] = i == to ? from : next++;
+    }
+    return pli_permute(x, x->rank, axes);
+}
+
 /* ---- Padding ---- */
 
 static const sym *at_least_zero(sym_pool *syms, const sym *x) {

@@ -18,6 +18,9 @@ typedef struct {
  * vectorises in any layout. */
 enum { MAX_UNROLLED_WINDOW = 32 };
 
+/* As numpy.moveaxis. */
+pli_value *move_axis(pli_value *x, int from, int to);
+
 bool read_window_options(pli_graph *g, const pli_window_options *given, pli_window_options *o);
 
 /* Lays windows of `size` along `length` entries, by entry `index` of the options. False after

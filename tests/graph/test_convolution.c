@@ -320,6 +320,32 @@ RIG_TEST(a_nan_wins_and_the_lowest_value_beats_padding) {
     }
 }
 
+RIG_TEST(adaptive_windows_cover_any_length) {
+    pli_value *x = pli_input(g, "x", "f32[n, 1]"),
+              *counts[] = {pli_size(g, "m", 0, 9), pli_int(g, 1)};
+    pli_output(g, "means", pli_adaptive_mean_pool(x, 2, counts));
+    pli_output(g, "places", pli_adaptive_argmax_pool(x, 2, counts));
+    rig_compile(r, g);
+    for (int64_t n = 1; n <= 12; n++)
+        for (int64_t m = 0; m <= 9; m++) {
+            const pli_tensor in = rig_noise(r, (int)(n + m), PLI_F32, SHAPE(n, 1));
+            assert_ok(RUN(r, in, I64(m)));
+            assert_int_equal(pli_tensor_count(&r->outputs[0]), m);
+            for (int64_t i = 0; i < m; i++) {
+                const int64_t first = i * n / m, end = ceil_div((i + 1) * n, m);
+                int64_t best = first;
+                float sum = 0;
+                for (int64_t j = first; j < end; j++) {
+                    sum += (float)number_at(in, j);
+                    if (number_at(in, j) > number_at(in, best)) best = j;
+                }
+                assert_true(number_at(r->outputs[0], i) == sum / (float)(end - first));
+                assert_true(number_at(r->outputs[1], i) == (double)best);
+            }
+        }
+    assert_refused(RUN(r, rig_noise(r, 0, PLI_F32, SHAPE(0, 1)), I64(1)), "adaptive_mean_pool");
+}
+
 /* ---- Views, padding and refusals ---- */
 
 RIG_TEST(windows_and_dilated_padding_take_any_length) {
@@ -368,6 +394,7 @@ int main(void) {
         ON(NATIVE, pools_and_their_gradients_match_direct_loops),
         ON(INTERPRETER, pools_and_their_gradients_match_direct_loops),
         ON_EACH_BACKEND(a_nan_wins_and_the_lowest_value_beats_padding),
+        ON(INTERPRETER, adaptive_windows_cover_any_length),
         ON(INTERPRETER, windows_and_dilated_padding_take_any_length),
         ON(INTERPRETER, bad_shapes_and_settings_are_refused),
     };

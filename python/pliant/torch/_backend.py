@@ -18,7 +18,7 @@ from .._calls.stats import count
 from ._assignments import return_views_of_inputs
 from ._attention import attention_kept_whole
 from ._constants import find_constants
-from ._decompositions import checked_one_hot, composite_replaced, decompositions
+from ._decompositions import adaptive_average, checked_one_hot, composite_replaced, decompositions
 from ._nodes import aten
 from ._partition import Options, compile_graph
 from ._size_one import guard_sizes_of_one
@@ -42,6 +42,8 @@ def tracing_settings(module: fx.GraphModule, options: Options) -> Iterator[None]
         floats_stay_symbolic,
         attention_kept_whole(module, options.fallback_random),
         composite_replaced(aten.one_hot.default, checked_one_hot),
+        composite_replaced(aten.adaptive_avg_pool2d.default, adaptive_average),
+        composite_replaced(aten.adaptive_avg_pool3d.default, adaptive_average),
     ):
         yield
 

@@ -2,11 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch._decomp import get_decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ._nodes import aten
 
@@ -89,3 +90,10 @@ def checked_one_hot(classes: torch.Tensor, num_classes: int = -1) -> Any:
         valid = torch.arange(num_classes, device=classes.device)
         classes = valid.index_select(0, classes.reshape(-1)).view(classes.shape)
     return aten.one_hot.default._op_dk(COMPOSITE, classes, num_classes)
+
+
+def adaptive_average(x: torch.Tensor, counts: Sequence[int]) -> Any:
+    """PyTorch's own sets the strides of a global mean in place, which nothing can lower."""
+    if all(statically_known_true(count == 1) for count in counts):
+        return x.mean(list(range(-len(counts), 0)), keepdim=True)
+    return (aten._adaptive_avg_pool2d if len(counts) == 2 else aten._adaptive_avg_pool3d)(x, counts)

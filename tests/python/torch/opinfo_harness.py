@@ -106,6 +106,17 @@ class UnspecifiedCase(Case):
             assert (result.dtype, result.shape) == (expected.dtype, expected.shape), self
 
 
+class TiedCase(Case):
+    """A call of topk on values with ties, among which it may choose any."""
+
+    def __init__(self, function, x, k, dim=-1, *rest):
+        def values_twice(x):
+            values, places = function(x, k, dim, *rest)
+            return values, x.gather(dim, places)
+
+        super().__init__(values_twice, x)
+
+
 def cases_of(op, dtype, gradients=False, kind=Case):
     torch.manual_seed(0)
     gradients = gradients and op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")

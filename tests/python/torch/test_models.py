@@ -113,24 +113,20 @@ def test_autocast(usage):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_convolutions_fall_back(usage, layout):
+def test_a_convolutional_network(usage, layout):
     eager = nn.Sequential(
         *(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.MaxPool2d(2)),
         *(nn.Conv2d(4, 6, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(6, 5)),
     ).to(memory_format=layout)
-    model = copy.deepcopy(eager)
-    compiled = torch.compile(model, backend="pliant")
-    with pytest.warns(pliant.torch.FallbackWarning) as caught:
-        for _ in range(2):
-            x, results = torch.randn(4, 3, 10, 8).contiguous(memory_format=layout), []
-            for function in (compiled, eager):
-                y = function(x)
-                gradients = torch.autograd.grad(y.square().sum(), list(function.parameters()))
-                results.append((y, gradients, list(function.buffers())))
-            assert_close(*results, rtol=1e-4, atol=1e-5)
-    assert sum("aten.convolution runs" in str(warning.message) for warning in caught) == 1
-    assert usage.fallback_ops >= 6  # two convolutions and a pool, each way
-    assert usage.compiles > 0
+    compiled = pliant.torch.jit(copy.deepcopy(eager))
+    for shape in (4, 3, 10, 8), (3, 3, 9, 13):
+        x, results = torch.randn(shape).contiguous(memory_format=layout), []
+        for function in (compiled, eager):
+            y = function(x)
+            gradients = torch.autograd.grad(y.square().sum(), list(function.parameters()))
+            results.append((y, gradients, list(function.buffers())))
+        assert_close(*results, rtol=1e-4, atol=1e-5)
+    assert (usage.traces, usage.compiles, usage.fallback_ops) == (1, 2, 0)
 
 
 @pytest.fixture

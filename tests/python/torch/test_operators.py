@@ -4,6 +4,7 @@ An evenly spaced share of the samples runs by default, and all with PLIANT_ALL_S
 """
 
 import functools
+import itertools
 import os
 import re
 import warnings
@@ -12,7 +13,7 @@ from unittest import mock
 
 import pytest
 import torch
-from opinfo_harness import Case, UnspecifiedCase, cases_of, check
+from opinfo_harness import Case, TiedCase, UnspecifiedCase, cases_of, check
 from torch.testing._internal.common_methods_invocations import op_db
 
 import pliant.torch
@@ -35,13 +36,16 @@ TORCH = """
     native_dropout_backward native_group_norm native_layer_norm ne neg new_full new_ones new_zeros
     norm ones ones_like permute pow prod reciprocal remainder repeat reshape roll round rsqrt rsub
     scalar_tensor scatter scatter_add select select_scatter sgn sigmoid sign sin slice slice_scatter
-    softmax split split_with_sizes sqrt squeeze squeeze.multiple stack std sub sum t tan tanh
-    torch.ops.aten._safe_softmax.default transpose tril triu trunc unbind unfold unsqueeze var
+    softmax sort split split_with_sizes sqrt squeeze squeeze.multiple stack std sub sum t tan tanh
+    topk torch.ops.aten._safe_softmax.default transpose tril triu trunc unbind unfold unsqueeze var
     var_mean view where xlogy zero_ zeros zeros_like
 """
 FUNCTIONAL = """
-    batch_norm binary_cross_entropy binary_cross_entropy_with_logits celu elu embedding gelu glu
-    hardsigmoid hardswish hardtanh huber_loss leaky_relu linear logsigmoid mish mse_loss nll_loss
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
+    adaptive_max_pool2d adaptive_max_pool3d avg_pool1d avg_pool2d avg_pool3d batch_norm
+    binary_cross_entropy binary_cross_entropy_with_logits celu conv1d conv2d conv3d conv_transpose1d
+    conv_transpose2d conv_transpose3d elu embedding gelu glu hardsigmoid hardswish hardtanh
+    huber_loss leaky_relu linear logsigmoid max_pool1d max_pool2d max_pool3d mish mse_loss nll_loss
     prelu relu rms_norm scaled_dot_product_attention silu smooth_l1_loss softplus threshold
 """
 RANDOM_OR_EMPTY = """
@@ -73,6 +77,8 @@ def some_cases(name, dtype, most):
         return []
     if name in UNSPECIFIED:
         cases = cases_of(op, dtype, kind=UnspecifiedCase)
+    elif name == "topk" and dtype not in (torch.float32, torch.float64):
+        cases = cases_of(op, dtype, kind=TiedCase)
     else:
         cases = cases_of(op, dtype, gradients=dtype.is_floating_point)
     return cases[:: -max(-(-len(cases) // most), 1)]
@@ -111,6 +117,17 @@ def test_samples_with_symbolic_sizes_in_generated_code(usage, start):
     assert usage.compiles > 0
 
 
+def grouped_products():
+    """Each pair of ranks, in each layout. The second group is empty."""
+    ends = torch.tensor([8, 8, 24], dtype=torch.int32)
+    shapes = [((24, 16), (3, 16, 8)), ((16, 24), (24, 8)), ((3, 8, 16), (16, 24))]
+    for pair in [*shapes, ((3, 8, 16), (3, 16, 8))]:
+        x, y = (torch.randint(-3, 4, shape).bfloat16() for shape in pair)
+        for operands in itertools.product(*((m, m.mT.contiguous().mT) for m in (x, y))):
+            leaves = [m.detach().requires_grad_() for m in operands]
+            yield Case(aten._grouped_mm, *leaves, ends if pair in shapes else None)
+
+
 @functools.cache
 def check_overloads_without_samples():
     x, whole, index = torch.randn(3, 4), torch.arange(-3, 9).view(3, 4), torch.tensor([2, 0])
@@ -141,6 +158,7 @@ def check_overloads_without_samples():
         Case(lambda x: x * torch.tensor([1.0, 2, 3, 4]), x),
         Case(prims.convert_element_type, x, torch.int32),
         Case(prims.fma, x, x, x),
+        *grouped_products(),
         UnspecifiedCase(torch.rand, 2, 3),
         UnspecifiedCase(torch.rand_like, x),
         UnspecifiedCase(lambda x: x.clone().uniform_(), x),

@@ -239,7 +239,7 @@ def test_a_missing_operator_is_counted_and_named_once(usage):
         lambda x: torch.complex(x, x + 1).conj().imag * 2,
         lambda x: (x + 1).view(1, 1, 1, 1, 1, 1, 1, 2, 3).exp().flatten() + 1,
         lambda x: (x.long() + 1) ** (x > 0).long() + 1,
-        lambda x: x.exp().topk(2).values + x.sort().indices[:2],
+        lambda x: x.exp().kthvalue(2).values + x.mode().indices,
         lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1,
         lambda x: x.as_strided((2, 2), (1, 2), 1) + (x + 1).as_strided((2, 2), (1, 2), 1),
     ],

@@ -1,11 +1,12 @@
 """ATen operators as Pliant's ops. Each module registers one family."""
 
-from . import attention, creation, elementwise, indexing, layers, reductions, views
+from . import attention, convolution, creation, elementwise, indexing, layers, reductions, views
 from .registry import LOWERINGS
 
 __all__ = [
     "LOWERINGS",
     "attention",
+    "convolution",
     "creation",
     "elementwise",
     "indexing",

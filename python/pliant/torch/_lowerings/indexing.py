@@ -74,6 +74,24 @@ def gather(b: Builder, x: Value, dim: int, index: Value, *, sparse_grad: bool = 
     return b.ops.reshape(elements, b.shape)
 
 
+@lowers("sort", "sort.stable")
+def sort(
+    b: Builder, x: Value, dim: int = -1, descending: bool = False, stable: bool | None = None
+) -> tuple[Any, Any]:
+    order = b.ops.reshape(b.ops.argsort(_at_least_1d(b, x), dim, descending), b.shape)
+    return gather(b, x, dim, order), order
+
+
+@lowers("topk")
+def top_k(
+    b: Builder, x: Value, k: Size, dim: int = -1, largest: bool = True, is_sorted: bool = True
+) -> tuple[Any, Any]:
+    order = b.ops.reshape(
+        b.ops.top_k(_at_least_1d(b, x), dim, k if x.rank else 1, largest), b.shape
+    )
+    return gather(b, x, dim, order), order
+
+
 @lowers("index.Tensor", "_unsafe_index.Tensor")
 def index_(b: Builder, x: Value, indices: Indices) -> Any:
     return b.ops.gather_nd(x, _advanced(b, x, indices))

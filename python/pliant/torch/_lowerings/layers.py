@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..._binding.graph import Value
+from .._layout import memory_order
 from .reductions import axes_of, mean_of, reduce
-from .registry import Builder, Operand, Size, lowers, widened
+from .registry import Builder, Operand, Size, Unsupported, lowers, widened
 
 _NO_REDUCTION, _MEAN = 0, 1
 _LEAST_LOG = -100
@@ -28,6 +29,36 @@ def add_matmul(
     if isinstance(beta, Value):  # a beta of 0 hides NaN
         scaled = b.ops.where(beta.eq(0), 0, scaled)
     return product if beta == 0 else product + scaled
+
+
+def _by_groups_of_rows(b: Builder, x: Value, y: Value, offsets: Value, y_as_stored: bool) -> Any:
+    """x [rows, k] times y [groups, k, n]. Pliant reads each matrix as [n, k], and its gradient
+    reads it as [k, n], so one of the two takes y with no copy."""
+    if not y_as_stored:
+        return b.ops.grouped_matmul(x, b.ops.flatten(b.permute(y, [0, 2, 1]), 0, 1), offsets)
+    result = b.ops.full(0, x.dtype, [x.shape[0], y.shape[2]])
+    return b.pullback(lambda r: b.ops.grouped_matmul(r, b.ops.flatten(y, 0, 1), offsets), result, x)
+
+
+@lowers("_grouped_mm")
+def grouped_matmul(
+    b: Builder, x: Value, y: Value, ends: Value | None = None, bias: Any = None, dtype: Any = None
+) -> Any:
+    """`ends` cut the axis that a matrix has in place of the groups."""
+    if bias is not None or b.dtype != x.dtype:
+        raise Unsupported("it has a bias, or a dtype of its own")
+    if ends is None:
+        return matmul(b, x, y)
+    offsets = b.ops.pad(ends, 0, 1, 0, 0)
+    if y.rank == 3:
+        return _by_groups_of_rows(b, x, y, offsets, memory_order(b.examples[1])[-1] == 2)
+    if x.rank == 3:
+        swapped = b.permute(y, [1, 0]), b.permute(x, [0, 2, 1])
+        by_rows = _by_groups_of_rows(b, *swapped, offsets, memory_order(b.examples[0])[-1] == 1)
+        return b.permute(by_rows, [1, 0])
+    weights = b.ops.full(0, y.dtype, [b.shape[0] * b.shape[1], b.shape[2]])
+    sums = b.pullback(lambda w: b.ops.grouped_matmul(y, w, offsets), weights, b.permute(x, [1, 0]))
+    return b.ops.reshape(sums, b.shape)
 
 
 # ---- Softmax ----

@@ -146,6 +146,11 @@ class Builder:
         key: Value = self.ops.random_bits(self._seed, self._keys)
         return key
 
+    def pullback(self, function: Callable[[Value], Any], x: Value, cotangent: Value) -> Value:
+        """The gradient of x, given that of function(x). Only what it needs is computed."""
+        own = self.ops.distinct(x)
+        return self.graph.vjp([function(own)], [cotangent], [own])[0]
+
     def permute(self, x: Value, order: Sequence[int]) -> Value:
         source, first = self._permuted.get(x, (x, list(range(x.rank))))
         combined = [first[axis] for axis in order]
