@@ -48,11 +48,16 @@ pli_value *pli_round_away(pli_value *x) {
     return pli_where(moves, pli_add(whole, pli_sign(x)), whole);
 }
 
+static pli_value *magnitude(pli_value *x, pli_dtype dtype) {
+    return pli_abs(dtype_is_real(x->dtype) || x->weak ? x : pli_cast(x, dtype));
+}
+
 /* The lowest integer has no absolute value, so an integer's remainder is moved instead. */
 pli_value *pli_fmod(pli_value *a, pli_value *b) {
     OPERATION(g, "fmod", a, b);
-    if (dtype_is_real(promote_values(PLI_VALUES(a, b)))) {
-        pli_value *remainder = pli_mod(pli_abs(a), pli_abs(b));
+    const pli_dtype dtype = promote_values(PLI_VALUES(a, b));
+    if (dtype_is_real(dtype)) {
+        pli_value *remainder = pli_mod(magnitude(a, dtype), magnitude(b, dtype));
         return pli_where(is_negative(a), pli_neg(remainder), remainder);
     }
     pli_value *remainder = pli_mod(a, b);

@@ -31,10 +31,12 @@ REALS = [
 UNARY = """negative abs sign square reciprocal sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan
 sinh cosh tanh floor ceil round trunc isnan isinf isfinite nan_to_num copy logical_not invert sum
 prod mean var std max min argmax argmin any all count_nonzero linalg.norm cumsum diff sort ravel
-transpose squeeze flip tril triu zeros_like ones_like bitwise_count"""
+transpose squeeze flip tril triu zeros_like ones_like bitwise_count arcsin arccos arctan arcsinh
+arccosh arctanh cbrt cumprod nonzero flatnonzero argwhere where add.accumulate maximum.accumulate
+minimum.accumulate logaddexp.accumulate bitwise_and.reduce bitwise_or.reduce bitwise_xor.reduce"""
 BINARY = """add subtract multiply divide floor_divide remainder power logaddexp minimum maximum
 isclose equal not_equal less less_equal greater greater_equal logical_and logical_or logical_xor
-bitwise_and bitwise_or bitwise_xor left_shift right_shift"""
+bitwise_and bitwise_or bitwise_xor left_shift right_shift arctan2 nextafter fmod"""
 WITH_AXIS = """sum prod mean var max min argmax argmin any all count_nonzero cumsum sort expand_dims
 flip"""
 # x and y are arrays of one shape, i has indices, s is an extreme number, and k is a small int.
@@ -53,7 +55,12 @@ np.take(x, i); np.take(x, k, 0); np.squeeze(x[None], k); np.take_along_axis(x, i
 x @ y.T; np.dot(x, y.T); np.outer(x, y); np.tensordot(x, y, x.ndim); np.einsum("i,i", x, y)
 np.einsum("i...->...", x); np.nan_to_num(x, nan=s); x.sum(dtype="f8")
 put(x, k, s); put(x, i, s); put(x, ..., y[..., :1] > 0); put(x, x > 0, s); put(x, slice(k), [s])
-add_at(x, i, 1); iadd(x, y); iadd(x, s); xp.arange(k, 4, k); xp.arange(0.5, k); xp.eye(k, 2, k)
+x[y > 0]; x[np.nonzero(y)]; x[y > 0] * 2 + y[y > 0]; x[x > 0] < y[y > 0]; x[y > k].sum(0)
+x[y > 0].mean(); x[y > 0].max(); x[y > 0].min(initial=s); x[y > 0].prod(); x[y > 0].all()
+x[y.any(-1)].sum(-1); x[y > 0].astype("f4") - y.max(); put(x, y > 0, y[y > 0] > 1)
+x[y > 0].size; np.exp(x[x < 9]); imul_where(x, y > 0, k)
+at(np.multiply, x, i, 2); at(np.minimum, x, i, 1); at(np.maximum, x, k, 1); at(np.maximum, x, i, 1)
+at(np.add, x, i, 1); iadd(x, y); iadd(x, s); xp.arange(k, 4, k); xp.arange(0.5, k); xp.eye(k, 2, k)
 xp.linspace(k, s, 3); xp.linspace(0, 1, k); xp.zeros(k); xp.array([s, k], x.dtype); xp.array([s, k])
 s / k; s // k; s % k; k / s; k % s; s * k; s + k; s**k; k**0.5; s < k; -s; abs(s); max(s, k); k << 2
 3 << k; 99 >> k; x << y; 1 << x
@@ -66,9 +73,15 @@ def put(x, key, value):
     return x
 
 
-def add_at(x, key, value):
+def imul_where(x, mask, factor):
     x = x.copy()
-    np.add.at(x, key, value)
+    x[mask] *= factor
+    return x
+
+
+def at(ufunc, x, key, value):
+    x = x.copy()
+    ufunc.at(x, key, value)
     return x
 
 

@@ -449,10 +449,10 @@ def change_after_use(x):
     ("function", "message"),
     [
         (lambda x: 1 if x.sum() > 0 else 0, r"test_jit.py:\d+: .* pliant.where"),
-        (lambda x: x[x > 0], "depends on data"),
+        (lambda x: np.sort(x[x > 0]), "depends on data"),
         (lambda x: x[: x.argmax()], "is data"),
         (lambda x: ramp(3)[x.argmax()], r"pliant.asarray\(table\)"),
-        (lambda x: np.arctan(x), "numpy.arctan cannot be traced"),
+        (lambda x: np.sinc(x), "numpy.sinc cannot be traced"),
         (lambda x: ramp(3).__iadd__(x), "cannot hold traced values"),
         (write_outside, "Pass it as an argument"),
         (change_after_use, "changed later"),

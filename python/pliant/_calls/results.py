@@ -19,6 +19,7 @@ from .._outside.slots import Change
 from .._tracing.array import Array, Scalar
 from .._tracing.operands import asarray
 from .._tracing.reads import Op, is_atom
+from .._tracing.selection import Selection
 from .._tracing.stand_in import StandIn, Unfollowable, original
 from .._tracing.trace import Trace
 from .._tracing.tree import Kind, Node, split
@@ -46,6 +47,11 @@ def _spread(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
 
 def _last(items: Sequence[Any]) -> Any:
     return items[-1]
+
+
+def _trimmed(parts: Sequence[Any]) -> Any:
+    padded, count = parts
+    return padded[: int(count)]
 
 
 def _contents(container: Any) -> Any:
@@ -150,6 +156,9 @@ class Results:
     def _computed(self, x: Any) -> Node:
         if isinstance(x, Array) and x.trace is not self._trace:
             raise TracingError(f"the result {x!r} has outlived the tracing of its function")
+        if isinstance(x, Selection):
+            count = Scalar(x.trace, x.count, "a length")
+            return Kind.CALL, _trimmed, (self._computed(x.padded), self._computed(count))
         x = x if isinstance(x, Array) else asarray(x)
         earlier = [i for i, result in enumerate(self.arrays) if result is x]
         if not earlier:

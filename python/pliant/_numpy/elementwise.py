@@ -24,10 +24,13 @@ from .._tracing.operands import (
     value_of,
     within_64_bits,
 )
+from .._tracing.selection import Selection, keeping_selections
 from .._tracing.trace import Example, Trace, current, user_line
 
 _GIVE_REALS = {"div", "pow", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tanh", "erf", "sigmoid"}
 _GIVE_REALS |= {"tan", "sinh", "cosh", "exp2", "log2", "log10", "log1p", "expm1", "logaddexp"}
+_GIVE_REALS |= {"asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh", "cbrt", "nextafter"}
+_GIVE_REALS |= {"erfc", "lgamma"}
 
 # What each op does to the example call's numbers, and how to write it.
 _ON_NUMBERS: dict[str, tuple[Callable[..., Any], str]] = {
@@ -53,6 +56,8 @@ _ON_NUMBERS: dict[str, tuple[Callable[..., Any], str]] = {
     "max": (np.maximum, "max({}, {})"),
     "where": (np.where, "where({}, {}, {})"),
     "erf": (math.erf, "erf({})"),
+    "erfc": (math.erfc, "erfc({})"),
+    "lgamma": (lambda x: math.inf if x <= 0 and x % 1 == 0 else math.lgamma(x), "lgamma({})"),
     "rsqrt": (lambda x: 1 / np.sqrt(x), "rsqrt({})"),
     "sigmoid": (lambda x: 1 / (1 + np.exp(-x)), "sigmoid({})"),
 }
@@ -60,7 +65,10 @@ _LONGEST_TEXT = 200
 
 
 def _on_numbers(trace: Trace, op: str, numbers: Sequence[Any]) -> Any:
-    function, form = _ON_NUMBERS.get(op) or (getattr(np, op), op + "({})")
+    function, form = _ON_NUMBERS.get(op) or (
+        getattr(np, op),
+        f"{op}({', '.join(['{}'] * len(numbers))})",
+    )
     if op in _GIVE_REALS or any(isinstance(x, float) for x in numbers):
         numbers = [within_64_bits(x) for x in numbers]
     values = [scalar_value(trace, x) for x in numbers]
@@ -90,6 +98,7 @@ def _on_numbers(trace: Trace, op: str, numbers: Sequence[Any]) -> Any:
     return Scalar(trace, result, text[:_LONGEST_TEXT], compute)
 
 
+@keeping_selections
 def elementwise(op: str, *operands: Any) -> Array:
     trace, items = current(), [plain(x) for x in operands]
     if all(map(is_number, items)):
@@ -101,6 +110,7 @@ def elementwise(op: str, *operands: Any) -> Array:
 def _comparison(op: str) -> Callable[[Any, Any], Array]:
     """An integer is compared by its value, whatever the other side's dtype can hold."""
 
+    @keeping_selections
     def compare(a: Any, b: Any) -> Array:
         items = [x if is_number(x) else asarray(x) for x in map(plain, (a, b))]
         integers = [x for x in items if not is_number(x) and x.value.dtype in LIMITS]
@@ -158,11 +168,11 @@ def _arithmetic(op: str, on_bools: str) -> Callable[[Any, Any], Array]:
 
 
 def _is_bool(x: Any) -> bool:
-    return isinstance(x, bool) if is_number(x) else value_of(x).dtype == "bool"
+    return isinstance(x, bool) if is_number(x) else asarray(x).dtype == np.bool_
 
 
 def is_real(x: Any) -> bool:
-    return isinstance(x, float) if is_number(x) else value_of(x).dtype in REALS
+    return isinstance(x, float) if is_number(x) else dtype_name(asarray(x).dtype) in REALS
 
 
 def _truth(x: Any) -> Any:
@@ -173,6 +183,10 @@ negative, abs, sign, invert = map(_unary, ("neg", "abs", "sign", "not"))
 floor, ceil, sqrt, rsqrt = map(_unary, ("floor", "ceil", "sqrt", "rsqrt"))
 exp, log, sin, cos = map(_unary, ("exp", "log", "sin", "cos"))
 tanh, erf, sigmoid = map(_unary, ("tanh", "erf", "sigmoid"))
+arcsin, arccos, arctan, cbrt = map(_unary, ("asin", "acos", "atan", "cbrt"))
+arcsinh, arccosh, arctanh = map(_unary, ("asinh", "acosh", "atanh"))
+erfc, lgamma = map(_unary, ("erfc", "lgamma"))
+arctan2, nextafter, fmod = map(_binary, ("atan2", "nextafter", "fmod"))
 add, multiply = _arithmetic("add", "or"), _arithmetic("mul", "and")
 minimum, maximum = _arithmetic("min", "and"), _arithmetic("max", "or")
 subtract, divide, floor_divide, remainder = map(_binary, ("sub", "div", "floor_div", "mod"))
@@ -193,6 +207,7 @@ def _check_power(base: Any, exponent: Any) -> None:
         )
 
 
+@keeping_selections
 def _shifted(op: str, x: Any, count: Any) -> Array:
     if is_real(x) or is_real(count):
         raise TypeError(f"{user_line()}: only integers can be shifted, and only by integers")
@@ -229,6 +244,7 @@ def bitwise_count(x: Any) -> Array:
     return asarray(apply("popcount", value_of(abs(asarray(x)))), "u8")
 
 
+@keeping_selections
 def power(base: Any, exponent: Any) -> Array:
     base, exponent = plain(base), plain(exponent)
     if is_real(base) or is_real(exponent):
@@ -245,7 +261,9 @@ def power(base: Any, exponent: Any) -> Array:
             base, bits = multiply(base, base), bits // 2
         return result
     count = int(exponent)
-    check_fits(current(), count, "i64")
+    check_fits(
+        current(), count, "i64" if is_number(base) or _is_bool(base) else value_of(base).dtype
+    )
     if count < 0:
         if not is_number(base):
             raise ValueError(f"{user_line()}: integers have no negative powers; convert to floats")
@@ -256,6 +274,7 @@ def power(base: Any, exponent: Any) -> Array:
     return half * half * base if count % 2 else half * half
 
 
+@keeping_selections
 def where(condition: Any, a: Any, b: Any) -> Array:
     """`a` where the condition holds, and `b` elsewhere."""
     trace, items = current(), [_truth(plain(condition)), plain(a), plain(b)]
@@ -304,7 +323,7 @@ def _bounded(extreme: Any, number: Any, limit: int) -> Any:
 
 def clip(x: Any, min: Any = None, max: Any = None) -> Array:
     x, min, max = map(plain, (x, min, max))
-    if not is_number(x) and (limits := LIMITS.get(value_of(x).dtype)):
+    if not is_number(x) and (limits := LIMITS.get(dtype_name(asarray(x).dtype))):
         # A bound that no element can pass has no effect, even if the dtype cannot hold it.
         min = _bounded(builtins.max, min, limits[0]) if isinstance(min, int) else min
         max = _bounded(builtins.min, max, limits[1]) if isinstance(max, int) else max
@@ -354,6 +373,16 @@ def expm1(x: Any) -> Array:
     return elementwise("expm1", x)
 
 
+@keeping_selections
+def erfinv(x: Any) -> Array:
+    return apply("erfinv", value_of(x))
+
+
+@keeping_selections
+def digamma(x: Any) -> Array:
+    return apply("digamma", value_of(x))
+
+
 def isnan(x: Any) -> Array:
     return elementwise("isnan", x)
 
@@ -388,14 +417,18 @@ def nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
 
 def astype(x: Any, dtype: Any, *, copy: bool = True) -> Array:
     """A float becomes an integer by truncation, saturating; NaN becomes 0."""
+    if isinstance(x, Selection):
+        return x.like(asarray(x.padded, dtype))
     array = asarray(x, dtype_name(dtype))
     return array.copy() if copy else array
 
 
+@keeping_selections
 def copy(x: Any) -> Array:
     return x if is_number(x) else Array(current(), value_of(x))
 
 
+@keeping_selections
 def stop_gradient(x: Any) -> Array:
     return apply("stop_gradient", value_of(x))
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
@@ -20,8 +21,10 @@ from .._tracing.operands import (
     expanded,
     plain,
 )
+from .._tracing.selection import Selection
 from .._tracing.trace import Trace, user_line
-from .elementwise import where
+from .elementwise import maximum, minimum, multiply, where
+from .selecting import select, spread
 
 _WHOLE = slice(None)
 
@@ -42,16 +45,14 @@ def _is_tensor(item: Any) -> bool:
 
 
 def _is_mask(item: Any) -> bool:
-    return _is_tensor(item) and item.value.dtype == "bool"
+    return _is_tensor(item) and item.dtype == bool
 
 
 def _expanded_key(x: Array, items: list[Any]) -> list[Any]:
     """Expands a key to have an item for every axis."""
     for item in items:
         if _is_mask(item) or isinstance(item, bool):
-            raise TracingError(
-                f"{user_line()}: a mask would select a size that depends on data; use pliant.where"
-            )
+            raise TracingError(f"{user_line()}: a mask must be the only index; use pliant.where")
         if isinstance(item, float) or (_is_tensor(item) and item.value.dtype in REALS):
             raise IndexError(f"{user_line()}: {item!r} is not an integer, so it cannot index")
     gaps = [i for i, item in enumerate(items) if item is Ellipsis]
@@ -103,7 +104,7 @@ def _basic_view(x: Array, items: Sequence[Any]) -> Array:
         else:
             selectors.append(None if item is None else size_of(item))
 
-    def select(value: Value) -> Value:
+    def select_from(value: Value) -> Value:
         axis = 0
         for selector in selectors:
             if selector is None:
@@ -139,7 +140,7 @@ def _basic_view(x: Array, items: Sequence[Any]) -> Array:
             if isinstance(selector, tuple | None)
         ]
 
-    return Array(trace, select(x.value), View(x, select, None, locate, strides))
+    return Array(trace, select_from(x.value), View(x, select_from, None, locate, strides))
 
 
 def _positions(trace: Trace, size: Value | int, axes_after: int) -> Value:
@@ -175,6 +176,13 @@ def _coordinates(x: Array, key: list[Any]) -> tuple[Array, list[Value] | None]:
 
 def getitem(x: Array, key: Any) -> Array:
     x, items = asarray(x), _items_of(key)
+    if len(items) == 1 and _is_mask(items[0]):
+        return select(x, items[0])
+    if items and all(isinstance(item, Selection) and item.ndim == 1 for item in items):
+        for item in items:
+            items[0].require_length(item.count)
+        gathered: Array = items[0].like(getitem(x, tuple(item.padded for item in items)))
+        return gathered
     view, coordinates = _coordinates(x, items)
     if coordinates is not None:
         return apply("gather_nd", view.value, coordinates)
@@ -219,10 +227,14 @@ def setitem(x: Array, key: Any, updates: Any) -> None:
     items = _items_of(key)
     if len(items) == 1 and _is_mask(items[0]):
         mask = items[0]
-        filler = _broadcast_updates(x, updates, x.value.shape[mask.ndim :])
         leading = expanded(x.trace, mask.value, x.value.shape[: mask.ndim])
-        spread = Array(x.trace, leading)[(..., *[None] * filler.rank)]
-        x.write(where(spread, Array(x.trace, filler), x).value)
+        rest = x.value.shape[mask.ndim :]
+        if isinstance(updates, Selection) and updates.ndim == 1 + len(rest):
+            filler = _broadcast_updates(x, Array(x.trace, spread(updates, leading)), x.value.shape)
+        else:
+            filler = _broadcast_updates(x, updates, rest)
+        chosen = Array(x.trace, leading)[(..., *[None] * len(rest))]
+        x.write(where(chosen, Array(x.trace, filler), x).value)
         return
     view, coordinates = _coordinates(x, items)
     if coordinates is not None:
@@ -257,11 +269,22 @@ def put_along_axis(x: Array, indices: Any, values: Any, axis: int) -> None:
     x[_key_along(x, indices, axis)] = values
 
 
-def add_at(x: Array, key: Any, updates: Any) -> None:
-    """x[key] += updates in place, where an index that repeats adds each time: numpy.add.at."""
+def _combine_at(
+    op: str, function: Callable[[Any, Any], Array], x: Array, key: Any, updates: Any
+) -> None:
     view, coordinates = _coordinates(x, _items_of(key))
     if coordinates is None:
-        view += updates
+        view[...] = function(view, updates)
         return
     shape = broadcast_shape(x.trace, [index.shape for index in coordinates])
-    scatter_through(view, coordinates, _broadcast_updates(x, updates, shape), "scatter_add_nd")
+    scatter_through(view, coordinates, _broadcast_updates(x, updates, shape), f"scatter_{op}_nd")
+
+
+def add_at(x: Array, key: Any, updates: Any) -> None:
+    """x[key] += updates in place, where an index that repeats adds each time: numpy.add.at."""
+    _combine_at("add", operator.iadd, x, key, updates)
+
+
+multiply_at = functools.partial(_combine_at, "mul", multiply)
+minimum_at = functools.partial(_combine_at, "min", minimum)
+maximum_at = functools.partial(_combine_at, "max", maximum)

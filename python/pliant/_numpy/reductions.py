@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
@@ -12,9 +13,12 @@ from .._binding.interop import dtype_name
 from .._tracing.array import REALS, Array
 from .._tracing.numbers import LIMITS, refuse_unless
 from .._tracing.operands import apply, asarray, value_of
+from .._tracing.selection import Selection
 from .._tracing.trace import current, user_line
 from .elementwise import (
     as_real,
+    astype,
+    is_real,
     maximum,
     minimum,
     sqrt,
@@ -28,7 +32,21 @@ def _axes_of(x: Array, axis: Axes) -> list[int]:
     return sorted(range(x.ndim) if axis is None else normalize_axis_tuple(axis, x.ndim))
 
 
+# What the padding of a selection becomes, so that it has no effect. An integer saturates.
+_IDENTITIES = {"sum": 0, "prod": 1, "amax": -math.inf, "amin": math.inf, "logsumexp": -math.inf}
+
+
+def _reduce_selection(op: str, x: Selection, axis: Axes, keepdims: bool) -> Array:
+    if 0 not in _axes_of(x, axis):
+        return x.like(_reduce(op, x.padded, axis, keepdims))
+    padded = as_real(x.padded) if op == "logsumexp" else x.padded.value
+    fill = _IDENTITIES[op] > 0 if padded.dtype == "bool" else _IDENTITIES[op]
+    return _reduce(op, Array(x.trace, x.chosen(padded, fill)), axis, keepdims)
+
+
 def _reduce(op: str, x: Array, axis: Axes, keepdims: bool, *more: Any) -> Array:
+    if isinstance(x, Selection) and op in _IDENTITIES:
+        return _reduce_selection(op, x, axis, keepdims)
     trace, value, axes = x.trace, x.value, _axes_of(x, axis)
     if len(axes) == x.ndim:
         result = trace.op(op, value, ALL_AXES, *more)
@@ -59,6 +77,10 @@ def mean(x: Any, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False
     if dtype is not None and dtype_name(dtype) not in REALS:
         raise TypeError(f"{user_line()}: a mean is a float, and cannot be {dtype}")
     array = asarray(x, dtype)
+    if isinstance(array, Selection):
+        count = math.prod(array.shape[i] for i in _axes_of(array, axis))
+        total = sum(astype(array, "f64"), axis, keepdims=keepdims)
+        return astype(total / count, array.dtype if is_real(array) else "f32")
     if array.value.dtype in LIMITS:  # whose sum float32 cannot hold
         return asarray(_reduce("mean", asarray(array, "f64"), axis, keepdims), "f32")
     return _reduce("mean", Array(current(), as_real(array)), axis, keepdims)
@@ -92,7 +114,7 @@ def argmin(x: Any, axis: int | None = None, *, keepdims: bool = False) -> Array:
 
 
 def count_nonzero(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    return sum(asarray(x, bool), axis, keepdims=keepdims)
+    return sum(astype(x, bool, copy=False), axis, keepdims=keepdims)
 
 
 def any(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
@@ -100,7 +122,7 @@ def any(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
 
 
 def all(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
-    return ~any(~asarray(x, bool), axis, keepdims=keepdims)
+    return ~any(~astype(x, bool, copy=False), axis, keepdims=keepdims)
 
 
 def var(x: Any, axis: Axes = None, *, ddof: Any = 0, keepdims: bool = False) -> Array:
@@ -122,13 +144,40 @@ def logsumexp(x: Any, axis: Axes = None, *, keepdims: bool = False) -> Array:
 
 
 def _along(x: Any, axis: int | None) -> tuple[Array, int]:
-    array = asarray(x)
+    array = Array(current(), value_of(x))
     return (array.ravel(), 0) if axis is None else (array, normalize_axis_index(axis, array.ndim))
 
 
 def cumsum(x: Any, axis: int | None = None) -> Array:
     array, axis = _along(x, axis)
     return apply("cumsum", array.value, axis)
+
+
+def cumprod(x: Any, axis: int | None = None) -> Array:
+    array, axis = _along(x, axis)
+    return apply("cumprod", array.value, axis)
+
+
+def cummax(x: Any, axis: int | None = None) -> Array:
+    array, axis = _along(x, axis)
+    return apply("cummax", array.value, axis)
+
+
+def cummin(x: Any, axis: int | None = None) -> Array:
+    array, axis = _along(x, axis)
+    return apply("cummin", array.value, axis)
+
+
+def logcumsumexp(x: Any, axis: int | None = None) -> Array:
+    array, axis = _along(x, axis)
+    return apply("logcumsumexp", array.value, axis)
+
+
+def _bitwise(op: str) -> Callable[..., Array]:
+    return lambda x, axis=0, *, keepdims=False: _reduce(op, asarray(x), axis, keepdims)
+
+
+reduce_and, reduce_or, reduce_xor = map(_bitwise, ("reduce_and", "reduce_or", "reduce_xor"))
 
 
 def argsort(x: Any, axis: int | None = -1, *, descending: bool = False) -> Array:

@@ -40,7 +40,7 @@ def _stored(result: Any, target: Array) -> Array:
     """Stores as x += y and `out` do: they narrow a result, but do not change its kind."""
     kinds = [
         2 if dtype in REALS else int(dtype != "bool")
-        for dtype in (function_named("asarray")(x).value.dtype for x in (result, target))
+        for dtype in (function_named("asarray")(x)._value.dtype for x in (result, target))
     ]
     if kinds[0] > kinds[1]:
         raise TypeError(f"{user_line()}: {target!r} cannot be updated in place with {result!r}")
@@ -223,7 +223,7 @@ class Array:
     any, all, cumsum, argsort = map(_method, ("any", "all", "cumsum", "argsort"))
     astype, copy, clip, round, dot = map(_method, ("astype", "copy", "clip", "round", "dot"))
     squeeze, swapaxes, ravel = map(_method, ("squeeze", "swapaxes", "ravel"))
-    take, repeat = _method("take"), _method("repeat")
+    take, repeat, cumprod, nonzero = map(_method, ("take", "repeat", "cumprod", "nonzero"))
 
     def __copy__(self) -> Array:
         return self.copy()
