@@ -38,6 +38,26 @@ pli_value *head_log_probs(const network *net, pli_value *hidden, pli_value *targ
     return pli_log_probs(head_logits(net, hidden), targets);
 }
 
+/* A loop's gradient computes each iteration again, so logits exist for one chunk at a time. The
+ * chunks are equal, and the last is filled up with the last token. */
+static pli_value *log_probs_by_chunks(const network *net, pli_value *hidden, pli_value *targets) {
+    enum { CHUNK_TOKENS = 192 };
+    if (!net->config->family->modules->head) return head_log_probs(net, hidden, targets);
+    pli_graph *graph = net->graph;
+    pli_value *zero = pli_int(graph, 0), *one = pli_int(graph, 1), *tokens = pli_dim(hidden, 0);
+    pli_value *last = pli_sub(tokens, one);
+    pli_value *chunks = pli_add(pli_floor_div(last, pli_int(graph, CHUNK_TOKENS)), one);
+    pli_value *size = pli_add(pli_floor_div(pli_max(last, zero), pli_max(chunks, one)), one);
+
+    pli_value *first = pli_mul(pli_loop_begin(chunks, NULL), size);
+    pli_value *rows = pli_min(pli_add(pli_arange(zero, size), first), last);
+    network chunk = network_at_tokens(net, rows);
+    pli_variable *all = pli_collect(
+        head_log_probs(&chunk, pli_gather(hidden, 0, rows), pli_gather(targets, 0, rows)));
+    pli_loop_end(graph);
+    return pli_gather(pli_flatten(pli_read(all), 0, 1), 0, pli_arange(zero, tokens));
+}
+
 pli_value *head_loss(const network *net, pli_value *hidden, pli_value *targets, pli_value *weights,
                      pli_value **log_probs) {
     pli_value *x, *weight, *unwanted;
@@ -45,7 +65,7 @@ pli_value *head_loss(const network *net, pli_value *hidden, pli_value *targets, 
     if (fuse_head(net, hidden, &x, &weight))
         return pli_linear_cross_entropy_with_log_probs(x, weight, NULL, targets, weights,
                                                        log_probs);
-    *log_probs = head_log_probs(net, hidden, targets);
+    *log_probs = log_probs_by_chunks(net, hidden, targets);
     return pli_neg(pli_sum(weights ? pli_mul(*log_probs, weights) : *log_probs, 0));
 }
 

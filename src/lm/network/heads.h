@@ -6,7 +6,8 @@
 
 /* A language model's head takes any rows of trunk_layers. These give the logits as f32[rows,
  * vocabulary], each target's log-probability as f32[rows], and the sum of the targets'
- * cross-entropies times their `weights`, which also sets *log_probs. Those two may be NULL. */
+ * cross-entropies times their `weights`, which also sets *log_probs. Those two may be NULL. Only
+ * the loss bounds its memory whatever the head is. */
 pli_value *head_logits(const network *net, pli_value *hidden);
 pli_value *head_log_probs(const network *net, pli_value *hidden, pli_value *targets);
 pli_value *head_loss(const network *net, pli_value *hidden, pli_value *targets, pli_value *weights,

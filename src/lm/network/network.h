@@ -128,6 +128,13 @@ static inline pli_value *only_tokens(pli_value *kept, pli_value *x) {
     return kept ? pli_gather(x, 0, kept) : x;
 }
 
+/* The network for a layer that takes only those tokens. */
+static inline network network_at_tokens(const network *net, pli_value *kept) {
+    network part = *net;
+    if (net->token_keys) part.token_keys = only_tokens(kept, net->token_keys);
+    return part;
+}
+
 /* `size` elements of the last axis, from `start`. */
 pli_value *columns_of(pli_value *x, int64_t start, int64_t size);
 

@@ -59,20 +59,28 @@ static network start_network(pli_step *step, const loss_definition *loss, bool i
     return net;
 }
 
-/* The network for a head that takes only these tokens, or all if they are NULL. */
-static network at_tokens(const network *net, pli_value *tokens) {
-    network head = *net;
-    if (net->token_keys) head.token_keys = only_tokens(tokens, net->token_keys);
-    return head;
-}
-
 static pli_value *next_token_loss(pli_step *step, const network *net) {
     pli_value *hidden = trunk_layers(net, NULL);
     pli_value *predictors = token_batch_field(step, FIELD_PREDICTORS);
     pli_value *targets = token_batch_field(step, FIELD_TARGETS);
     pli_step_set_targets(step, pli_sum(pli_ge(targets, pli_int(net->graph, 0)), 0));
-    network head = at_tokens(net, predictors);
+    network head = network_at_tokens(net, predictors);
     return head_loss(&head, only_tokens(predictors, hidden), targets, NULL, NULL);
+}
+
+/* Gives the loss of the targets with a weight, or of the rest, and reports their log-probabilities.
+ */
+static pli_value *score_targets(pli_step *step, const network *net, pli_value *hidden,
+                                bool weighted) {
+    pli_value *predictors =
+        token_batch_field(step, weighted ? FIELD_PREDICTORS : FIELD_SCORED_PREDICTORS);
+    pli_value *targets = token_batch_field(step, weighted ? FIELD_TARGETS : FIELD_SCORED_TARGETS);
+    pli_value *weights = weighted ? token_batch_field(step, FIELD_WEIGHTS) : NULL, *logprobs;
+    network head = network_at_tokens(net, predictors);
+    pli_value *sum =
+        head_loss(&head, pli_gather(hidden, 0, predictors), targets, weights, &logprobs);
+    pli_step_statistic(step, weighted ? "logprobs" : "scored_logprobs", logprobs);
+    return sum;
 }
 
 static pli_value *scored_loss(pli_step *step, network net, const loss_definition *loss) {
@@ -88,20 +96,9 @@ static pli_value *scored_loss(pli_step *step, network net, const loss_definition
         net.key_offsets = token_batch_field(step, FIELD_KEY_OFFSETS);
     }
     pli_step_set_targets(step, pli_sum(token_batch_field(step, FIELD_DIVISOR), 0));
-    pli_value *hidden = trunk_layers(&net, NULL), *logprobs = NULL;
-
-    pli_value *predictors = token_batch_field(step, FIELD_PREDICTORS);
-    pli_value *targets = token_batch_field(step, FIELD_TARGETS);
-    network head = at_tokens(&net, predictors);
-    pli_value *sum = head_loss(&head, pli_gather(hidden, 0, predictors), targets,
-                               token_batch_field(step, FIELD_WEIGHTS), &logprobs);
-    pli_step_statistic(step, "logprobs", logprobs);
-
-    predictors = token_batch_field(step, FIELD_SCORED_PREDICTORS);
-    targets = token_batch_field(step, FIELD_SCORED_TARGETS);
-    head = at_tokens(&net, predictors);
-    pli_step_statistic(step, "scored_logprobs",
-                       head_log_probs(&head, pli_gather(hidden, 0, predictors), targets));
+    pli_value *hidden = trunk_layers(&net, NULL);
+    pli_value *sum = score_targets(step, &net, hidden, true);
+    score_targets(step, &net, hidden, false);
     return sum;
 }
 

@@ -180,6 +180,34 @@ TEST(the_reference_is_the_model_with_its_adapter_off) {
     }
 }
 
+/* Such a head has no fused loss. Alone, a record's targets are one chunk of its loop. Five records
+ * are three chunks of 170, so they need less than a row of logits for each target past one chunk.
+ */
+TEST(a_capped_or_adapted_head_holds_the_logits_of_a_chunk) {
+    enum { VOCABULARY = 1024, TARGETS = 4 * 127 + 2 };
+    const char *gemma =
+        tiny_model_write((tiny_model){"gemma2", .config = "{\"vocab_size\": 1024}"});
+    for (int lora = 0; lora < 2; lora++) {
+        tiny_run runs[3];
+        for (int i = 0; i < 3; i++) {
+            pli_model *model = load(gemma, WITH(.from_scratch = true));
+            if (lora) with_adapter(model, LORA(.targets = "lm_head", .dropout = 0.1));
+            int batch_size = i == 0 ? 1 : 5;
+            pli_data *data = i < 2 ? tiny_records(TINY_LENGTHS(128, 128, 128, 128, 3))
+                                   : tiny_records(TINY_LENGTHS(128, 44));
+            runs[i] =
+                tiny_train(model, data,
+                           TINY_OPTIONS(.batch_size = batch_size, .accumulate = 5 / batch_size), 0);
+            assert_ok(runs[i].status);
+            pli_model_free(model);
+        }
+        assert_close(runs[1].steps[0].loss, runs[0].steps[0].loss);
+        assert_close(runs[1].steps[0].gradient_norm, runs[0].steps[0].gradient_norm);
+        int64_t growth = runs[1].summary.scratch_bytes - runs[2].summary.scratch_bytes;
+        assert_true(growth < (int64_t)sizeof(float) * VOCABULARY * (TARGETS - 170));
+    }
+}
+
 /* ---- Saving ---- */
 
 TEST(a_resumed_trainer_goes_on_with_the_same_bits) {
@@ -342,6 +370,7 @@ int main(void) {
         cmocka_unit_test(a_prompt_is_scored_and_not_learned),
         cmocka_unit_test(dropout_is_off_unless_asked_for_and_a_loss_sees_that_of_its_step),
         cmocka_unit_test(the_reference_is_the_model_with_its_adapter_off),
+        cmocka_unit_test(a_capped_or_adapted_head_holds_the_logits_of_a_chunk),
         cmocka_unit_test(a_resumed_trainer_goes_on_with_the_same_bits),
         cmocka_unit_test(it_saves_when_due_and_never_over_other_files_or_after_diverging),
         cmocka_unit_test(a_refused_or_empty_step_changes_nothing),
