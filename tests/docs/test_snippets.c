@@ -229,6 +229,21 @@ TEST(fine_tuning) {
     pli_model_free(model);
 }
 
+#include "trainer/from-c-top.inc"
+
+TEST(a_loss_in_c) {
+    pli_model *model = tiny_model_open(tiny_model_write((tiny_model){0}));
+    pli_data *data = tiny_records(TINY_LENGTHS(9, 4)), *again = tiny_records(TINY_LENGTHS(9, 4));
+#include "trainer/from-c.inc"
+    double before = result->progress->loss;
+    assert_ok(pli_trainer_step(trainer, again, &options, &result));
+    assert_true(0 < result->progress->loss && result->progress->loss < before);
+    pli_data_free(again);
+    pli_data_free(data);
+    pli_trainer_free(trainer);
+    pli_model_free(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_readme),
@@ -246,6 +261,7 @@ int main(void) {
         cmocka_unit_test(ranks),
         cmocka_unit_test(serving),
         cmocka_unit_test(fine_tuning),
+        cmocka_unit_test(a_loss_in_c),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -4,6 +4,7 @@ import json
 import os
 import pathlib
 import re
+import runpy
 import shlex
 import shutil
 import string
@@ -111,6 +112,30 @@ def test_symbolic_sizes(request):
 @runs("write-a-model: Define it")
 def test_own_model(request, here):
     assert run(request)["small"].info["quantization"] == "int8"
+
+
+@runs("learn-from-rewards: Reinforce what earns a reward")
+def test_weights_from_rewards(request, here):
+    assert run(request)["result"].step == 10
+
+
+@runs("learn-from-rewards: Write a loss")
+def test_a_loss_of_preferences(request, here):
+    model = pliant.lm.load("MODEL")
+    model.add_adapter()
+    losses = run(request, pliant=pliant, trainer=model.trainer(learning_rate=1e-2))["losses"]
+    assert losses[0] == pytest.approx(np.log(2)) and losses == sorted(set(losses), reverse=True)
+    assert (here / "tuned/adapter_config.json").exists()
+
+
+def test_the_examples_of_grpo_and_dpo(here, capsys):
+    grpo, dpo = (runpy.run_path(f"examples/{name}.py")["main"] for name in ("grpo", "dpo"))
+    grpo.__globals__["reward"] = lambda sample, _: sum(sample.ids) % 2
+    grpo(steps=3)
+    assert re.findall("mismatch (.*)", capsys.readouterr().out) == ["0.0"] * 3
+    dpo(epochs=2)
+    first, *_, last = map(float, re.findall("loss (.*)", capsys.readouterr().out))
+    assert last < first == 0.6931
 
 
 @runs("deploy: Your own function")

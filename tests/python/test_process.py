@@ -265,10 +265,17 @@ def test_importing_it_imports_no_framework():
     run("assert not {'torch', 'jax'} & set(sys.modules)")
 
 
+EXAMPLES = sorted(pathlib.Path(__file__).parents[2].glob("examples/*.py"))
+
+
+def test_examples_are_short():
+    assert max(len(path.read_text().splitlines()) for path in EXAMPLES) < 80
+
+
+# Those that take a model have tests of their own, on a tiny one.
 @pytest.mark.parametrize(
-    "path", sorted(pathlib.Path(__file__).parents[2].glob("examples/*.py")), ids=lambda p: p.stem
+    "path", [path for path in EXAMPLES if "[MODEL" not in path.read_text()], ids=lambda p: p.stem
 )
 def test_an_example_passes_its_own_checks(path):
-    assert len(path.read_text().splitlines()) < 80
     result = subprocess.run([sys.executable, path], capture_output=True, text=True, check=False)
     assert (result.returncode, result.stderr) == (0, "")
