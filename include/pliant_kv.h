@@ -108,6 +108,8 @@ PLI_API pli_value *pli_kv_linear_attention(pli_kv *kv, const char *layer, pli_va
 
 typedef struct pli_kv_cache pli_kv_cache;
 
+#define PLI_KV_PAGE_TOKENS 32
+
 typedef struct {
     size_t size;
     int rows;         /* at first, all empty; default 0 */
@@ -187,6 +189,16 @@ PLI_API pli_status pli_kv_cache_reorder(pli_kv_cache *cache, int count, const in
  * been unused. */
 PLI_API pli_status pli_kv_cache_trim(pli_kv_cache *cache);
 
+/* Says that the rows will come to hold about this many bytes, and no more; 0 for unknown. Storage
+ * then grows in fewer, larger steps, and passes the budget only if the rows do, or by up to a
+ * quarter if the layers are of several kinds. */
+PLI_API pli_status pli_kv_cache_set_budget(pli_kv_cache *cache, int64_t bytes);
+
+/* Runs nothing. `held` is the bytes that the call's rows hold now, where a shared page counts once,
+ * and `added` the most that the call would take besides. Either may be NULL. */
+PLI_API pli_status pli_kv_cache_measure(pli_kv_cache *cache, const pli_kv_call *call, int64_t *held,
+                                        int64_t *added);
+
 typedef struct {
     size_t size;
     int layers;
@@ -195,6 +207,7 @@ typedef struct {
     int64_t bytes;        /* of all pages and states */
     int64_t state_bytes;  /* of one row's states, or one snapshot */
     int recurrent_layers; /* how many of `layers` keep a state */
+    int64_t window;       /* the narrowest sliding window, or 0 */
 } pli_kv_cache_info;
 
 PLI_API pli_status pli_kv_cache_get_info(const pli_kv_cache *cache, pli_kv_cache_info *info);
@@ -210,6 +223,10 @@ typedef struct {
  * and it has no rewind_margin. */
 PLI_API pli_status pli_kv_cache_bytes(const pli_explanation *explanation, const pli_kv_sizes *sizes,
                                       int64_t *bytes);
+
+/* The same for the layers that a cache has, as `live_bytes` counts it. */
+PLI_API pli_status pli_kv_cache_estimate(const pli_kv_cache *cache, const pli_kv_sizes *sizes,
+                                         int64_t *bytes);
 
 /* Saves all rows as one file, written whole or not at all: see docs/reference/caches.md. A hash of
  * `weights` identifies the model, and loading refuses another. If both calls get NULL, only the

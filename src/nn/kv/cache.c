@@ -208,6 +208,15 @@ pli_status pli_kv_cache_trim(pli_kv_cache *cache) {
     return PLI_OK;
 }
 
+pli_status pli_kv_cache_set_budget(pli_kv_cache *cache, int64_t bytes) {
+    TRY(kv_cache_check(cache));
+    if (bytes < 0)
+        return FAIL(PLI_ERROR_ARGUMENT, "a KV cache's budget must be 0 or more, not %" PRId64,
+                    bytes);
+    cache->budget = int_min(bytes, INT64_MAX / 2);
+    return PLI_OK;
+}
+
 pli_status pli_kv_cache_get_info(const pli_kv_cache *cache, pli_kv_cache_info *info) {
     TRY(kv_cache_check(cache));
     const kv_layers *layers = &cache->layers;
@@ -220,6 +229,8 @@ pli_status pli_kv_cache_get_info(const pli_kv_cache *cache, pli_kv_cache_info *i
         ours.live_bytes += kv_page_bytes(tensor) * (int64_t)kv_pool_live(pool);
         ours.bytes += kv_page_bytes(tensor) * (int64_t)pool->page_count;
         if (tensor->kind == KV_STATES) ours.state_bytes += kv_page_bytes(tensor);
+        if (pool->window > 0 && (!ours.window || pool->window < ours.window))
+            ours.window = pool->window;
     }
     return options_write(info, &ours, sizeof ours, "pli_kv_cache_info");
 }

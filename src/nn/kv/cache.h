@@ -65,7 +65,7 @@ typedef struct {
 } kv_layers;
 
 struct pli_kv_cache {
-    int64_t capacity, rewind_margin;
+    int64_t capacity, rewind_margin, budget;
     kv_layers layers;
     kv_row *rows;
     int row_count;
@@ -102,10 +102,20 @@ int kv_layer_count(const int counts[KV_KINDS]);
 int64_t kv_entry_bytes(const kv_tensor *tensor);
 int64_t kv_page_bytes(const kv_tensor *tensor);
 
+static inline int64_t kv_clamp_bytes(double bytes) {
+    return (int64_t)(bytes < 0x1p62 ? bytes : 0x1p62);
+}
+
 /* ---- Pages: pages.c ---- */
 
 /* Makes sure that `count` pages are unused, and that the pool's tensors are of one size. */
 pli_status kv_pool_reserve(kv_layers *layers, int pool_index, size_t count);
+
+/* The same within the cache's budget, if it has one. It may compact the other pools. */
+pli_status kv_pool_reserve_in_budget(pli_kv_cache *cache, int pool_index, size_t count);
+
+/* The bytes of one page, in all the pool's layers. */
+int64_t kv_pool_page_bytes(const kv_layers *layers, int pool_index);
 
 /* Moves the pages in use together, and frees all but `spare` of the others. */
 pli_status kv_pool_compact(pli_kv_cache *cache, int pool_index, size_t spare);

@@ -2,6 +2,8 @@
 #ifndef PLIANT_NN_KV_LAYOUT_H
 #define PLIANT_NN_KV_LAYOUT_H
 
+#include "pliant_kv.h"
+
 #define KV_PREFIX "pliant/kv/"
 
 /* i64[rows]: each row's length, which the program assigns, and the most that it may become. */
@@ -30,7 +32,7 @@ static inline const char *kv_kind_name(kv_kind kind) {
 }
 
 enum {
-    KV_PAGE_TOKENS = 32,
+    KV_PAGE_TOKENS = PLI_KV_PAGE_TOKENS,
     /* Belongs to no row: padding is written to it, and unused table entries name it. Among states
      * it is never written, and holds the zeros that an empty row reads. */
     KV_NULL_PAGE = 0,

@@ -32,12 +32,12 @@ static bool resize_list(int32_t **list, size_t count) {
     return resized;
 }
 
-pli_status kv_pool_reserve(kv_layers *layers, int pool_index, size_t count) {
+/* If the pool must grow, it does so by at least `least` pages. */
+static pli_status reserve(kv_layers *layers, int pool_index, size_t count, size_t least) {
     kv_pool *pool = &layers->pools.items[pool_index];
     if (count <= pool->unused_count)
         return pool->uneven ? resize_tensors(layers, pool_index, pool->page_count) : PLI_OK;
-    /* Growing by at least an eighth keeps the total copying linear, and wastes little. */
-    size_t missing = count - pool->unused_count, least = pool->page_count / 8;
+    size_t missing = count - pool->unused_count;
     size_t total = pool->page_count + (missing > least ? missing : least);
     if (total > INT32_MAX)
         return FAIL(PLI_ERROR_MEMORY, "out of memory: a KV cache cannot have %zu pages", total);
@@ -51,6 +51,40 @@ pli_status kv_pool_reserve(kv_layers *layers, int pool_index, size_t count) {
     pool->uneven = false;
     rebuild_free_list(pool);
     return PLI_OK;
+}
+
+/* Growing by an eighth keeps the total copying linear, and wastes little. */
+pli_status kv_pool_reserve(kv_layers *layers, int pool_index, size_t count) {
+    return reserve(layers, pool_index, count, layers->pools.items[pool_index].page_count / 8);
+}
+
+int64_t kv_pool_page_bytes(const kv_layers *layers, int pool_index) {
+    int64_t bytes = 0;
+    for (int i = 0; i < layers->tensors.count; i++)
+        if (layers->tensors.items[i]->pool == pool_index)
+            bytes += kv_page_bytes(layers->tensors.items[i]);
+    return bytes;
+}
+
+pli_status kv_pool_reserve_in_budget(pli_kv_cache *cache, int pool_index, size_t count) {
+    enum { SMALL_POOL = 16 };
+    kv_layers *layers = &cache->layers;
+    const kv_pool *pools = layers->pools.items, *pool = &pools[pool_index];
+    if (!cache->budget || count <= pool->unused_count)
+        return kv_pool_reserve(layers, pool_index, count);
+    int64_t left = cache->budget, page_bytes = kv_pool_page_bytes(layers, pool_index);
+    for (int i = 0; i < layers->pools.count; i++)
+        left -= kv_pool_page_bytes(layers, i) * (int64_t)(pools[i].page_count - 1);
+    int64_t room = left / page_bytes, missing = (int64_t)(count - pool->unused_count);
+    int64_t pages = (int64_t)pool->page_count;
+    if (missing <= room)
+        return reserve(layers, pool_index, count,
+                       pages < SMALL_POOL ? 0 : (size_t)int_min(room, pages));
+    /* Without this slack, pools that trade a page would be copied at every call. */
+    bool is_far_over = int_max(missing, pages / 8) * page_bytes - left > cache->budget / 4;
+    for (int i = 0; is_far_over && i < layers->pools.count; i++)
+        if (i != pool_index) TRY(kv_pool_compact(cache, i, kv_pool_live(&pools[i]) / 16));
+    return kv_pool_reserve(layers, pool_index, count);
 }
 
 /* Only a GPU that has failed can make this fail, and then so does the next call. */
@@ -112,6 +146,7 @@ static bool must_copy(const kv_layers *layers, const kv_row *row, int pool, int6
 
 size_t kv_row_pages_needed(const kv_layers *layers, const kv_row *row, int pool, int64_t length) {
     if (layers->pools.items[pool].window == KV_RECURRENT) return 1;
+    if (!row->lists) return (size_t)ceil_div(length, KV_PAGE_TOKENS);
     const kv_page_list *list = &row->lists[pool];
     return pages_up_to(list, length) - list->count + must_copy(layers, row, pool, length);
 }

@@ -89,9 +89,46 @@ static pli_status reserve(pli_kv_cache *cache, const pli_kv_call *call, int inde
     size_t wanted = kv_pool_live(pool) + needed + 1;
     pool->idle_calls = pool->page_count > OVERSIZE * wanted ? pool->idle_calls + 1 : 0;
     if (pool->idle_calls >= PATIENCE) TRY(kv_pool_compact(cache, index, needed + wanted / 2));
-    TRY(kv_pool_reserve(&cache->layers, index, needed));
+    TRY(kv_pool_reserve_in_budget(cache, index, needed));
     for (int i = 0; i < call->count; i++)
         TRY(kv_row_extend(&cache->layers, row_of(cache, call, i), index, limit_of(cache, call, i)));
+    return PLI_OK;
+}
+
+/* Counts the distinct pages of the call's rows. The first pass marks each by negating its count of
+ * references, and the second restores it. */
+static int64_t pages_held(pli_kv_cache *cache, const pli_kv_call *call, int index) {
+    int32_t *ref_counts = cache->layers.pools.items[index].ref_counts;
+    int64_t held = 0;
+    for (int sign = 1; sign >= -1; sign -= 2)
+        for (int i = 0; i < call->count; i++) {
+            const kv_page_list *lists = row_of(cache, call, i)->lists;
+            for (size_t at = 0; lists && at < lists[index].count; at++) {
+                int32_t page = lists[index].pages[at];
+                if (page == KV_NULL_PAGE || ref_counts[page] * sign < 0) continue;
+                ref_counts[page] = -ref_counts[page];
+                held += sign > 0;
+            }
+        }
+    return held;
+}
+
+pli_status pli_kv_cache_measure(pli_kv_cache *cache, const pli_kv_call *call, int64_t *held,
+                                int64_t *added) {
+    pli_kv_call ours;
+    TRY(kv_cache_check(cache));
+    TRY(read_call(cache, call, &ours));
+    double held_bytes = 0, added_bytes = 0;
+    for (int pool = 0; pool < cache->layers.pools.count; pool++) {
+        double page_bytes = (double)kv_pool_page_bytes(&cache->layers, pool);
+        if (held) held_bytes += page_bytes * (double)pages_held(cache, &ours, pool);
+        for (int i = 0; i < ours.count; i++)
+            added_bytes +=
+                page_bytes * (double)kv_row_pages_needed(&cache->layers, row_of(cache, &ours, i),
+                                                         pool, limit_of(cache, &ours, i));
+    }
+    if (held) *held = kv_clamp_bytes(held_bytes);
+    if (added) *added = kv_clamp_bytes(added_bytes);
     return PLI_OK;
 }
 

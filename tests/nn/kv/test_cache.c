@@ -144,6 +144,56 @@ RIG_TEST(storage_follows_the_live_tokens) {
     pli_kv_cache_free(cache);
 }
 
+RIG_TEST(a_call_is_measured_before_it_runs) {
+    probe_program(r, "layer", 0);
+    pli_kv_cache *cache = CACHE(.rows = 3);
+    assert_ok(feed_positions(r, cache, 0, 70));
+    assert_ok(pli_kv_cache_fork(cache, 0, 1));
+    assert_ok(feed_positions(r, cache, 1, 1));
+    assert_ok(pli_kv_cache_fork(cache, 0, 3));
+    int64_t held, added;
+    for (int again = 0; again < 2; again++) {
+        /* Row 0 must copy its last page, and row 2 is empty. */
+        assert_ok(pli_kv_cache_measure(cache, CALL(.count = 3, .tokens = 26), &held, &added));
+        assert_true(held == 4 * PROBE_PAGE_BYTES && added == 3 * PROBE_PAGE_BYTES);
+    }
+    assert_refused(pli_kv_cache_measure(cache, CALL(.count = 5), &held, NULL), "no row 4");
+    assert_ok(pli_kv_cache_reset(cache, PLI_ALL_ROWS));
+    assert_int_equal(info_of(cache).live_bytes, 0);
+    pli_kv_cache_free(cache);
+}
+
+RIG_TEST(a_window_stays_within_its_estimate) {
+    probe_program(r, "layer", 9);
+    for (int chunk = 1; chunk < 100; chunk += 14) {
+        pli_kv_cache *cache = CACHE(.rows = 1);
+        int64_t peak = 0, held, added, estimate;
+        for (int call = 0; call < 40; call++) {
+            assert_ok(pli_kv_cache_measure(cache, CALL(.tokens = chunk), &held, &added));
+            if (held + added > peak) peak = held + added;
+            assert_ok(feed_positions(r, cache, 0, chunk));
+        }
+        assert_ok(pli_kv_cache_estimate(
+            cache, SIZED(pli_kv_sizes, .rows = 1, .length = 4000, .chunk = chunk), &estimate));
+        assert_in_range(estimate, peak, peak + PROBE_PAGE_BYTES);
+        assert_int_equal(info_of(cache).window, 9);
+        pli_kv_cache_free(cache);
+    }
+}
+
+RIG_TEST(storage_doubles_up_to_a_budget) {
+    probe_program(r, "layer", 0);
+    pli_kv_cache *cache = CACHE(.rows = 1);
+    assert_refused(pli_kv_cache_set_budget(cache, -1), "budget");
+    assert_ok(pli_kv_cache_set_budget(cache, 50 * PROBE_PAGE_BYTES));
+    for (int page = 1; page <= 50; page++) {
+        assert_ok(feed_positions(r, cache, 0, 32));
+        int pages = page < 16 ? page + 1 : page < 32 ? 32 : 51;
+        assert_int_equal(info_of(cache).bytes, pages * PROBE_PAGE_BYTES);
+    }
+    pli_kv_cache_free(cache);
+}
+
 RIG_TEST(any_program_of_the_model_may_use_it_and_no_other) {
     pli_program *first = probe_program(r, "layer", 0);
     pli_kv_cache *cache = CACHE(.rows = 1);
@@ -209,6 +259,9 @@ int main(void) {
         ON(INTERPRETER, a_rewind_is_right_or_refused),
         ON(INTERPRETER, a_window_runs_for_any_length_in_flat_memory),
         ON(INTERPRETER, storage_follows_the_live_tokens),
+        ON(INTERPRETER, a_call_is_measured_before_it_runs),
+        ON(INTERPRETER, a_window_stays_within_its_estimate),
+        ON(INTERPRETER, storage_doubles_up_to_a_budget),
         ON(INTERPRETER, any_program_of_the_model_may_use_it_and_no_other),
         ON(INTERPRETER, bad_calls_change_nothing),
     };
