@@ -38,7 +38,8 @@ typedef struct {
     pli_optional_real min_p, typical_p, length_penalty;
     const char *suppress_tokens, *early_stopping;
     pli_optional_real presence_penalty, frequency_penalty;
-    pli_optional_int top_logprobs;
+    pli_optional_int top_logprobs, draft_tokens;
+    const char *speculate;
     bool logprobs;
     string_list stops, bad_words, files;
     bool json, profile, help, ignore_eos, chat, template_as_is, targets;

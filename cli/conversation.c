@@ -3,6 +3,7 @@
 #include "commands.h"
 #include "console.h"
 #include "inputs.h"
+#include "speculation.h"
 #include "summary.h"
 
 #include <errno.h>
@@ -124,7 +125,8 @@ static pli_status summarize(const conversation *talk, const pli_model *model) {
     pli_generator_info info = {.size = sizeof info};
     pli_status status = pli_generator_get_info(talk->generator, &info);
     pli_throughput work = {sizeof work,        talk->turns,          info.prefill_tokens,
-                           info.decode_tokens, info.prefill_seconds, info.decode_seconds};
+                           info.decode_tokens, info.prefill_seconds, info.decode_seconds,
+                           info.draft_tokens,  info.accepted_tokens};
     if (status != PLI_OK) return status;
     return summary_print_generation(model, &work, talk->options->callback_context);
 }
@@ -136,13 +138,18 @@ pli_status command_converse(const arguments *given, const pli_generate_options *
                          .options = options,
                          .tokenizer = pli_model_tokenizer(model),
                          .request = *options->request};
-    pli_generator_options limits = {sizeof limits, options->batch_size, options->chunk,
-                                    options->context};
+    pli_generator_options limits = {.size = sizeof limits,
+                                    .batch_size = options->batch_size,
+                                    .chunk = options->chunk,
+                                    .context = options->context,
+                                    .prefix_cache_bytes = PLI_SET(0)};
     pli_status status = begin(&talk);
+    if (status == PLI_OK) status = speculation_read(given, &limits);
     if (status == PLI_OK) talk.generator = pli_generator_new(model, &limits);
     if (status == PLI_OK) status = talk.generator ? converse(&talk) : pli_last_status();
     if (status == PLI_OK) status = summarize(&talk, model);
     pli_generator_free(talk.generator);
+    pli_model_free(limits.draft_model);
     json_decref(talk.chat);
     pli_model_free(model);
     return status;

@@ -2,6 +2,7 @@
 #include "commands.h"
 #include "console.h"
 #include "inputs.h"
+#include "speculation.h"
 #include "summary.h"
 
 #include <inttypes.h>
@@ -133,8 +134,14 @@ static pli_status generate(const arguments *given, const pli_tokens *lists) {
     pli_throughput work = {.size = sizeof work};
     pli_data *data = inputs_open_data(given);
     pli_model *model = data ? inputs_load_model(given) : NULL;
-    pli_status status = model ? pli_generate(model, data, &options, &work) : pli_last_status();
+    pli_generator_options speculation = {0};
+    pli_status status = model ? speculation_read(given, &speculation) : pli_last_status();
+    options.draft_model = speculation.draft_model;
+    options.prompt_lookup = speculation.prompt_lookup;
+    options.max_draft_tokens = speculation.max_draft_tokens;
+    if (status == PLI_OK) status = pli_generate(model, data, &options, &work);
     if (status == PLI_OK) status = summary_print_generation(model, &work, &output);
+    pli_model_free(options.draft_model);
     pli_model_free(model);
     pli_data_free(data);
     return status;

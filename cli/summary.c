@@ -42,10 +42,14 @@ static void say_summary(const char *verb, int64_t tokens, double seconds, const 
 }
 
 static void say_throughput(const pli_throughput *work, bool decoding) {
-    char decode[96] = "";
+    char decode[192] = "";
     if (decoding)
         snprintf(decode, sizeof decode, "; decode %" PRId64 " tokens at %.1f/s",
                  work->decode_tokens, rate(work->decode_tokens, work->decode_seconds));
+    if (work->draft_tokens)
+        snprintf(decode + strlen(decode), sizeof decode - strlen(decode),
+                 "; accepted %" PRId64 " of %" PRId64 " draft tokens", work->accepted_tokens,
+                 work->draft_tokens);
     say_summary(decoding ? "prefill" : "scored", work->prefill_tokens, work->prefill_seconds,
                 decode);
 }
@@ -67,7 +71,11 @@ static pli_status summarize(const pli_model *model, const pli_throughput *work, 
     begin_json(work->records, work->prefill_tokens + work->decode_tokens,
                work->prefill_seconds + work->decode_seconds);
     print_phase("prefill", work->prefill_tokens, work->prefill_seconds);
-    if (decoding) print_phase("decode", work->decode_tokens, work->decode_seconds);
+    if (decoding) {
+        print_phase("decode", work->decode_tokens, work->decode_seconds);
+        printf(",\"draft_tokens\":%" PRId64 ",\"accepted_tokens\":%" PRId64, work->draft_tokens,
+               work->accepted_tokens);
+    }
     if (seed) printf(",\"seed\":%" PRIu64, *seed);
     if (total) {
         printf(",\"targets\":%" PRId64, total->targets);

@@ -22,6 +22,7 @@ typedef struct {
     int64_t prefill_tokens; /* given tokens that were run: a shared prefix counts once */
     int64_t decode_tokens;  /* generated tokens that were run: all but the last of each record */
     double prefill_seconds, decode_seconds;
+    int64_t draft_tokens, accepted_tokens; /* that speculation proposed, and that were right */
 } pli_throughput;
 
 /* An option for which zero is a value, not the default: `.temperature = PLI_SET(0)`. */
@@ -82,6 +83,7 @@ typedef struct {
 #define PLI_MAX_BEAMS 1024
 #define PLI_MAX_SEQUENCES 65536
 #define PLI_MAX_TOP_LOGPROBS 128
+#define PLI_MAX_DRAFT_TOKENS 32
 
 typedef struct {
     int32_t id;
@@ -107,6 +109,8 @@ typedef enum {
     PLI_EARLY_STOPPING_TRUE,  /* at once */
     PLI_EARLY_STOPPING_NEVER, /* when no live beam can become better */
 } pli_early_stopping;
+
+typedef struct pli_adapter pli_adapter; /* see pli_generator_load_adapter */
 
 /* How to continue a prompt (docs/reference/generating.md). An unset field follows the model's
  * generation_config.json, else the default here. Lists are copied; an empty one means none. */
@@ -140,7 +144,9 @@ typedef struct {
     pli_early_stopping early_stopping;
     bool has_seed;
 
-    const pli_tokens *end_tokens; /* one list, in place of the model's eos_token_id */
+    const pli_tokens *end_tokens;   /* one list, in place of the model's eos_token_id */
+    const pli_tokens *shown_tokens; /* one list of special tokens whose text is kept */
+    const pli_adapter *adapter;     /* one of the generator's; default: the model alone */
 
     /* A beam search refuses all that follow, up to token_mask. */
 
@@ -183,6 +189,11 @@ typedef struct {
     void *callback_context;
 
     const pli_request_options *request; /* for every record; may be NULL */
+
+    /* Speculation, as in pli_generator_options. */
+    pli_model *draft_model;
+    bool prompt_lookup;
+    int max_draft_tokens;
 } pli_generate_options;
 
 /* Continues each record's prompt, on a pli_generator. `throughput` may be NULL. */
@@ -251,11 +262,35 @@ typedef struct {
     size_t size;
     int batch_size, chunk; /* these three as for pli_generate; further requests wait in order */
     int64_t context;
+
+    /* The most that the KV cache's rows hold, the prefix cache included; default: no limit. The
+     * default context is lowered to what fits. Requests wait for room, and the youngest is
+     * preempted when it runs out. */
+    int64_t cache_bytes;
+    /* The most that the prefix cache adds to the peak of the running requests, though the latest
+     * prefix is always kept. Default: 1 GiB, or with cache_bytes, all that is free. */
+    pli_optional_int prefix_cache_bytes;
+
+    /* Speculative decoding changes no result. It guesses the next tokens with a smaller model that
+     * has the same tokenizer, or else by looking the latest ones up in the sequence itself. The
+     * draft model, like the model, does nothing else meanwhile. */
+    pli_model *draft_model;
+    bool prompt_lookup;
+    int max_draft_tokens; /* for a sequence in one step; default 16 */
 } pli_generator_options;
 
 /* Until the generator is freed, which must be before the model is, the model does nothing else. */
 PLI_API pli_generator *pli_generator_new(pli_model *model, const pli_generator_options *options);
 PLI_API void pli_generator_free(pli_generator *generator);
+
+/* Loads a LoRA adapter's folder beside the model, which must have none of its own, for requests to
+ * name. It compiles now, shares the model's weights, and lasts as long as the generator. A request
+ * gets what pli_model_load_adapter would give it. An adapter that changes the model's task or the
+ * size of its vocabulary is refused. */
+PLI_API const pli_adapter *pli_generator_load_adapter(pli_generator *generator, const char *folder);
+
+/* The tokenizer and chat template of the adapter's folder, or else as pli_model_tokenizer. */
+PLI_API const pli_tokenizer *pli_adapter_tokenizer(const pli_adapter *adapter);
 
 /* Copies a prompt, and runs nothing. Requests are numbered from 0; `request` may be NULL. */
 PLI_API pli_status pli_generator_submit(pli_generator *generator, const int32_t *ids, size_t count,
@@ -296,6 +331,13 @@ typedef struct {
     int64_t shared_tokens; /* prompt tokens that came from the prefix cache */
     int64_t prefill_tokens, decode_tokens; /* these four as in pli_throughput */
     double prefill_seconds, decode_seconds;
+    int64_t draft_tokens, accepted_tokens; /* and these two */
+
+    int64_t context;
+    int64_t prompt_tokens, generated_tokens; /* of all sequences that have begun to run */
+    int64_t cache_bytes, cache_limit;        /* what the rows hold now, and the option */
+    int64_t cached_prefixes;                 /* how many the prefix cache has now */
+    int64_t evictions, preemptions;          /* of prefixes, and of sequences */
 } pli_generator_info;
 
 PLI_API pli_status pli_generator_get_info(const pli_generator *generator, pli_generator_info *info);

@@ -39,10 +39,24 @@ TEST(log_probabilities_are_those_of_score) {
     json_decref(scored);
 }
 
+TEST(speculation_changes_only_the_summary) {
+    const char *const ways[] = {"lookup", model};
+    for (int i = 0; i < 2; i++) {
+        assert_int_equal(PLIANT("generate", model, "--prompt=abcdefghijabcde", "--max-tokens=6",
+                                "--json", "--speculate", ways[i], "--draft-tokens=1"),
+                         0);
+        assert_text_has(out.bytes, "\"text\":\"fghijk\"", "\"accepted_tokens\":2,");
+    }
+    assert_fails(PLIANT("generate", model, "--ids=3", "--draft-tokens=2"), 1, "needs --speculate");
+    assert_fails(PLIANT("generate", model, "--ids=3", "--speculate", testing_folder()), 1,
+                 "--speculate: ");
+}
+
 int main(void) {
     model = tiny_model_write((tiny_model){.counting = true});
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(log_probabilities_are_those_of_score),
+        cmocka_unit_test(speculation_changes_only_the_summary),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

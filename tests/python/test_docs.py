@@ -138,6 +138,14 @@ def test_the_examples_of_grpo_and_dpo(here, capsys):
     assert last < first == 0.6931
 
 
+@runs("generating: Several adapters")
+def test_several_adapters(request, here):
+    tuned = pliant.lm.load("MODEL")
+    tuned.add_adapter(1)
+    tuned.save("tuned")
+    assert len(run(request, model=pliant.lm.load("MODEL"))["results"]) == 2
+
+
 @runs("deploy: Your own function")
 def test_deploying(request, here):
     run(request)

@@ -65,3 +65,39 @@ def test_a_mask_chooses_tokens_and_its_errors_are_kept(model):
         generator.submit(PROMPT, token_mask=fail(KeyboardInterrupt()))
         with pytest.raises(KeyboardInterrupt):
             generator.step()
+
+
+def test_speculation_changes_no_result(folder, model):
+    options = {"max_tokens": 30, "logprobs": True, "logit_bias": {5: 1.0}}
+    wanted = model.generate([PROMPT], **options)
+    for way in ("lookup", pliant.lm.load(folder)):
+        assert model.generate([PROMPT], speculate=way, **options) == wanted
+        assert model.throughput["accepted_tokens"] > 10
+    with model.generator(speculate=pliant.lm.load(folder), draft_tokens=3) as generator:
+        generator.submit(PROMPT, **options)
+        assert list(generator)[-1].result == wanted[0]
+        assert generator.info["accepted_tokens"] > 10
+    with pytest.raises(TypeError, match="lookup"):
+        model.generate([PROMPT], speculate="guess")
+    with pytest.raises(pliant.ArgumentError, match="itself"):
+        model.generate([PROMPT], speculate=model)
+
+
+def test_requests_choose_adapters_and_reuse_their_own_prefixes(folder, model, tmp_path):
+    tuned, text = pliant.lm.load(folder), "bees see the sea, and the sea sees bees"
+    tuned.add_adapter(2)
+    tuned.train([text], steps=2, learning_rate=0.1)
+    tuned.save(tmp_path)
+    options = {"max_tokens": 3, "logprobs": True}
+    wanted = [each.generate(text, **options) for each in (model, tuned)]
+    assert wanted[0] != wanted[1]
+    with model.generator(cache_bytes=1 << 20) as generator:
+        adapter = generator.load_adapter(tmp_path)
+        for again in (False, True):
+            for choice in (None, adapter):
+                generator.submit(text, adapter=choice, **options)
+            results = [update.result for update in generator if update.result]
+            assert results == wanted
+            assert [result.cached_tokens > 0 for result in results] == [again, again]
+    with model.generator() as generator, pytest.raises(ValueError, match="this generator"):
+        generator.submit(text, adapter=adapter)

@@ -2,7 +2,7 @@
 
 from ._custom import ModelStep, define
 from ._encoding import Classification, EncodeOptions
-from ._generator import Generation, Generator, MaskQuery, Sampling, Update
+from ._generator import Adapter, Generation, Generator, MaskQuery, Sampling, Update
 from ._loading import convert, load, merge
 from ._model import Model
 from ._text import Data, Example, Tokenized, Tokenizer
@@ -10,6 +10,7 @@ from ._trainer import Trainer, TrainerResult
 from ._training import TrainOptions, TrainProgress
 
 __all__ = [
+    "Adapter",
     "Classification",
     "Data",
     "EncodeOptions",

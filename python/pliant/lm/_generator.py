@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -25,7 +26,8 @@ from .._binding.c import (
     read_info,
     sized,
 )
-from ._text import Tokenizer, text_at
+from .._calls.store import Path
+from ._text import Tokenizer, resolve, text_at
 
 
 @dataclass(frozen=True)
@@ -231,19 +233,51 @@ def _update_of(news: Any) -> Update:
     )
 
 
+class Speculation:
+    """The fields that `speculate` and `draft_tokens` stand for, and any draft model's lock."""
+
+    def __init__(self, speculate: Any, draft_tokens: int | None, target: Any) -> None:
+        self.fields = positive(max_draft_tokens=draft_tokens)
+        self._lock: CallLock | None = None
+        if hasattr(speculate, "_pointer"):
+            self.fields["draft_model"] = speculate._pointer
+            self._lock = None if speculate is target else speculate._call_lock
+        elif speculate == "lookup":
+            self.fields["prompt_lookup"] = True
+        elif speculate is not None:
+            raise TypeError(f'speculate must be "lookup" or a loaded Model, not {speculate!r}')
+
+    def held(self) -> AbstractContextManager[None]:
+        return self._lock.held() if self._lock else nullcontext()
+
+
+@dataclass(frozen=True, eq=False)
+class Adapter:
+    """Made by `Generator.load_adapter`, for that generator's requests."""
+
+    _generator: Generator = field(repr=False)
+    _pointer: Any = field(repr=False)
+
+
 class Generator:
     """Made by `Model.generator`. Iterating over it takes steps until no request is left."""
 
     def __init__(
-        self, model: Any, lock: CallLock, tokenizer: Tokenizer | None, options: Any
+        self,
+        model: Any,
+        lock: CallLock,
+        tokenizer: Tokenizer | None,
+        speculation: Speculation,
+        options: Any,
     ) -> None:
         self._call_lock, self._tokenizer = lock, tokenizer
         self._masks: dict[int, Callbacks] = {}  # of the unfinished requests that have one
-        with lock.held():
+        with lock.held(), speculation.held():
             pointer = self._pointer = lib.pli_generator_new(model, options)
         if not pointer:
             raise last_error()
-        self._free = weakref.finalize(self, lambda _: lib.pli_generator_free(pointer), model)
+        models = model, speculation  # which must outlive it
+        self._free = weakref.finalize(self, lambda _: lib.pli_generator_free(pointer), models)
         self._free.atexit = False
 
     def close(self) -> None:
@@ -261,15 +295,44 @@ class Generator:
             raise ValueError("the generator is closed")
         return self._pointer
 
-    def submit(self, prompt: str | Sequence[int], **sampling: Unpack[Sampling]) -> int:
-        """Queues a request, and returns its number."""
-        if isinstance(prompt, str):
-            if self._tokenizer is None:
+    def load_adapter(self, folder: Path, *, revision: str | None = None) -> Adapter:
+        """A LoRA adapter that requests may name, from a folder or the hub. It compiles now."""
+        found = resolve(folder, revision)
+        with self._call_lock.held():
+            pointer = lib.pli_generator_load_adapter(self._open(), found)
+        if not pointer:
+            raise last_error()
+        return Adapter(self, pointer)
+
+    def _encode(self, text: str, adapter: Adapter | None) -> list[int]:
+        with self._call_lock.held():  # an adapter's tokenizer lasts only while it is open
+            self._open()
+            tokenizer = self._tokenizer
+            if adapter:
+                found = lib.pli_adapter_tokenizer(adapter._pointer)
+                tokenizer = Tokenizer._viewing(found, self) if found else None
+            if tokenizer is None:
                 raise ValueError("the model has no tokenizer, so a prompt must be token ids")
-            prompt = self._tokenizer.encode(prompt)
+            return tokenizer.encode(text)
+
+    def submit(
+        self,
+        prompt: str | Sequence[int],
+        *,
+        adapter: Adapter | None = None,
+        **sampling: Unpack[Sampling],
+    ) -> int:
+        """Queues a request, and returns its number."""
+        if adapter is not None and not (
+            isinstance(adapter, Adapter) and adapter._generator is self
+        ):
+            raise ValueError("adapter must come from this generator's load_adapter")
+        if isinstance(prompt, str):
+            prompt = self._encode(prompt, adapter)
         ids, request = [operator.index(token) for token in prompt], ffi.new("int64_t *")
         callbacks = Callbacks()
         options, _held = request_options(sampling, callbacks)
+        options.adapter = adapter._pointer if adapter else ffi.NULL
         with self._call_lock.held():
             check(lib.pli_generator_submit(self._open(), ids, len(ids), options, request))
             if options.token_mask:

@@ -26,7 +26,7 @@ from .._calls.store import Path, path_of
 from .._errors import ArgumentError
 from .._training.ranks import Communicator, before_collective, lock_of, unless_alone
 from ._encoding import Encoding
-from ._generator import Generator, Sampling, add_result, request_options
+from ._generator import Generator, Sampling, Speculation, add_result, request_options
 from ._text import Records, Tokenizer, data_of, resolve, text_at
 from ._trainer import Trainer
 from ._training import (
@@ -36,6 +36,7 @@ from ._training import (
     Compute,
     TrainOptions,
     TrainProgress,
+    optional,
     progress_of,
     signals_deferred,
     train_options,
@@ -137,13 +138,28 @@ class Model(Encoding):
         return results[0] if isinstance(records, str) else results
 
     def generator(
-        self, *, batch_size: int | None = None, chunk: int | None = None, context: int | None = None
+        self,
+        *,
+        batch_size: int | None = None,
+        chunk: int | None = None,
+        context: int | None = None,
+        cache_bytes: int | None = None,
+        prefix_cache_bytes: int | None = None,
+        speculate: Literal["lookup"] | Model | None = None,
+        draft_tokens: int | None = None,
     ) -> Generator:
-        """A continuous batch, for a server. The model does nothing else until it is closed."""
+        """A continuous batch, for a server. The model does nothing else until it is closed, and
+        nor does a draft model."""
+        speculation = Speculation(speculate, draft_tokens, self)
         options = sized(
-            "pli_generator_options", **positive(batch_size=batch_size, chunk=chunk, context=context)
+            "pli_generator_options",
+            **positive(
+                batch_size=batch_size, chunk=chunk, context=context, cache_bytes=cache_bytes
+            ),
+            **speculation.fields,
+            prefix_cache_bytes=optional(prefix_cache_bytes),
         )
-        return Generator(self._pointer, self._call_lock, self.tokenizer, options)
+        return Generator(self._pointer, self._call_lock, self.tokenizer, speculation, options)
 
     def generate(
         self,
@@ -153,18 +169,23 @@ class Model(Encoding):
         chunk: int | None = None,
         context: int | None = None,
         on_text: Callable[[int, str], object] | None = None,
+        speculate: Literal["lookup"] | Model | None = None,
+        draft_tokens: int | None = None,
         **sampling: Unpack[Sampling],
     ) -> Any:
         """A Generation for a text, or a list of them for a list of records, which run together.
 
         With `num_return_sequences` above 1, a list takes the place of each Generation. Result i
-        uses seed + i. `on_text(index, text)` receives text as it is made.
+        uses seed + i. `on_text(index, text)` receives text as it is made. `speculate` guesses
+        tokens by prompt lookup or with a smaller model, which changes only the speed.
         """
+        speculation = Speculation(speculate, draft_tokens, self)
         callbacks, results = Callbacks(), list[Any]()
         request, _held = request_options(sampling, callbacks)
         options = sized(
             "pli_generate_options",
             **positive(batch_size=batch_size, chunk=chunk, context=context),
+            **speculation.fields,
             request=request,
         )
 
@@ -177,7 +198,8 @@ class Model(Encoding):
 
         _set_callback(options, "on_result", callbacks, take_result, lib.PLI_ERROR_ARGUMENT)
         _set_callback(options, "on_text", callbacks, take_text, lib.PLI_ERROR_ARGUMENT)
-        return self._over(lib.pli_generate, prompts, options, callbacks, results)
+        with speculation.held():
+            return self._over(lib.pli_generate, prompts, options, callbacks, results)
 
     def score(
         self,

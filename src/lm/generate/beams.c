@@ -5,8 +5,8 @@
 #include "lm/generate/beams.h"
 
 #include "base/memory.h"
-#include "base/scalar.h"
 #include "lm/generate/continuation.h"
+#include "lm/load/served_adapter.h"
 
 #include <math.h>
 
@@ -137,8 +137,7 @@ static bool is_over(const beam_search *search, size_t given, int64_t length) {
     if (search->results.count < rules->beams) return false;
     if (rules->early_stopping == PLI_EARLY_STOPPING_TRUE) return true;
     if (rules->early_stopping == PLI_EARLY_STOPPING_NEVER && rules->length_penalty > 0)
-        length = int_min(rules->max_tokens - (rules->max_includes_prompt ? (int64_t)given : 0),
-                         rules->context - (int64_t)given);
+        length = generation_rules_longest(rules, given) - (int64_t)given;
     return final_score(search, search->scores[0], length) <= threshold(&search->results);
 }
 
@@ -165,7 +164,7 @@ pli_status beam_search_step(beam_search *search, scheduler *batch, batch_job *jo
         pli_tokens *row = &search->next_rows[live];
         bool ended;
         TRY(copy_extended_row(job, item, row));
-        TRY(has_ended(search, batch->model, job->given, row, &ended));
+        TRY(has_ended(search, served_model(batch->model, job->adapter), job->given, row, &ended));
         if (!ended) {
             search->scores[live] = (float)item.score;
             search->parents[live++] = item.beam;

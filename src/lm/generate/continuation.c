@@ -37,6 +37,8 @@ pli_status continuation_start(continuation *self, const generation_rules *rules,
     size_t length;
     for (size_t i = 0; i < given; i++)
         TRY(pli_detokenizer_push(self->detokenizer, prompt[i], &discarded, &length));
+    pli_detokenizer_keep_tokens(self->detokenizer, rules->shown_tokens.ids,
+                                rules->shown_tokens.count);
     return PLI_OK;
 }
 

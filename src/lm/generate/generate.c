@@ -36,6 +36,8 @@ static pli_status deliver(void *context, batch_job *job) {
 
 static pli_status for_each_record(const pli_generate_options *options, pli_request_options *each) {
     TRY(options_read(each, sizeof *each, options->request, "pli_request_options"));
+    if (each->adapter)
+        return FAIL(PLI_ERROR_ARGUMENT, "pli_generate: an adapter is only for its own generator");
     if (options->max_tokens.set) each->max_tokens = options->max_tokens;
     if (options->repetition_penalty.set) each->repetition_penalty = options->repetition_penalty;
     if (options->temperature.set) each->temperature = options->temperature;
@@ -59,7 +61,12 @@ static pli_status generate(generation *self, pli_model *model, pli_data *data, a
     pli_request_options request;
     TRY(for_each_record(&self->options, &request));
     TRY(generation_rules_read(&self->rules, model, &request, limits.context, memory));
-    self->generator = generator_new(model, limits);
+    /* Nothing says that a record will be continued, so prefixes get no memory of their own. */
+    const pli_generator_options serving = {.prefix_cache_bytes = PLI_SET(0),
+                                           .draft_model = self->options.draft_model,
+                                           .prompt_lookup = self->options.prompt_lookup,
+                                           .max_draft_tokens = self->options.max_draft_tokens};
+    self->generator = generator_new(model, limits, &serving);
     if (!self->generator) return pli_last_status();
     return records_run(&self->generator->batch, data,
                        &(record_handler){self, add, deliver, DATA_TO_CONTINUE}, throughput);

@@ -2,6 +2,7 @@
 #include "lm/generate/generation_rules.h"
 
 #include "base/memory.h"
+#include "base/scalar.h"
 #include "lm/common/json_text.h"
 #include "lm/fields/fields.h"
 
@@ -299,6 +300,8 @@ static void read_ending(generation_rules *rules, rule_reader *reader) {
     const char *key = rules->max_includes_prompt ? "max_length" : "max_new_tokens";
     rules->max_tokens = read_count(reader, "max_tokens", most, key, DEFAULT_MAX_TOKENS);
     rules->stops = read_stops(reader);
+    if (reader->options->shown_tokens)
+        rules->shown_tokens = copy_ids(reader, "shown_tokens", reader->options->shown_tokens);
     if (reader->options->ignore_eos) return;
     const pli_tokens *given = reader->options->end_tokens;
     rules->eos = given ? copy_ids(reader, "end_tokens", given) : read_eos(reader);
@@ -360,7 +363,8 @@ pli_status generation_rules_read(generation_rules *rules, const pli_model *model
     /* Before there was a generation_config.json, its settings were in config.json. */
     settings_file file = model->generation_file.root ? model->generation_file : model->config_file;
     rule_reader reader = {model, options, file, memory};
-    *rules = (generation_rules){.context = context,
+    *rules = (generation_rules){.adapter = options->adapter,
+                                .context = context,
                                 .token_mask = options->token_mask,
                                 .token_mask_context = options->token_mask_context};
     read_penalties(&rules->penalties, &reader);
@@ -372,4 +376,9 @@ pli_status generation_rules_read(generation_rules *rules, const pli_model *model
     TRY(reader.file.status);
     TRY(refuse_unimplemented(rules, &file));
     return choose_seed(rules, options);
+}
+
+int64_t generation_rules_longest(const generation_rules *rules, size_t given) {
+    int64_t most = int_min(rules->max_tokens, rules->context);
+    return int_min(most + (rules->max_includes_prompt ? 0 : (int64_t)given), rules->context);
 }

@@ -9,6 +9,7 @@
 #include "lm/models/model.h"
 
 typedef struct {
+    const pli_adapter *adapter;
     logit_penalties penalties;
     pli_sampling sampling;
     uint64_t seed; /* the caller's, or a random one for sampling */
@@ -18,7 +19,7 @@ typedef struct {
     pli_early_stopping early_stopping;
     int64_t context, max_tokens;
     bool max_includes_prompt; /* the file's max_length, in place of a count of new tokens */
-    pli_tokens eos;
+    pli_tokens eos, shown_tokens;
     stop_strings stops;
     bool logprobs, prompt_logprobs;
     int top_logprobs;
@@ -30,5 +31,8 @@ typedef struct {
 pli_status generation_rules_read(generation_rules *rules, const pli_model *model,
                                  const pli_request_options *options, int64_t context,
                                  arena *memory);
+
+/* The most tokens that a prompt of `given` and its continuation can have. */
+int64_t generation_rules_longest(const generation_rules *rules, size_t given);
 
 #endif

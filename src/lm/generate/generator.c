@@ -3,6 +3,8 @@
 
 #include "base/memory.h"
 #include "base/options.h"
+#include "lm/generate/admission.h"
+#include "lm/load/served_adapter.h"
 
 #include <inttypes.h>
 #include <search.h>
@@ -12,6 +14,16 @@
 static pli_status advance(scheduler *batch, batch_job *job, float *logits, size_t count) {
     pli_generator *generator = (pli_generator *)batch;
     return request_advance((request_job *)job, batch, &generator->sampler, logits, count);
+}
+
+static pli_status propose(scheduler *batch) {
+    pli_generator *generator = (pli_generator *)batch;
+    return speculator_propose(&generator->speculator, batch, &generator->sampler);
+}
+
+static void stop(scheduler *batch, batch_job *job) {
+    draft_model_forget(&((pli_generator *)batch)->speculator.draft,
+                       &((request_job *)job)->drafting);
 }
 
 static int compare_indices(const void *left, const void *right) {
@@ -26,9 +38,12 @@ static void release(scheduler *batch, batch_job *job) {
 }
 
 static pli_status begin(pli_generator *generator, request_job *request) {
-    const pli_model *model = generator->batch.model;
     batch_job *job = &request->base;
+    job->adapter = request->rules.adapter;
+    const pli_model *model = served_model(generator->batch.model, job->adapter);
     TRY(request_begin(request, model));
+    TRY(admission_check(&generator->batch, job,
+                        generation_rules_longest(&request->rules, job->given)));
     if (model->no_tokenizer.status == PLI_ERROR_UNSUPPORTED && !generator->warned_of_no_text)
         pli_report(PLI_LOG_WARNING, "results have ids but no text: %s",
                    model->no_tokenizer.message);
@@ -79,35 +94,41 @@ pli_status generator_add(pli_generator *generator, int64_t index, const int32_t 
 
 /* ---- The generator ---- */
 
-pli_generator *generator_new(pli_model *model, batch_limits limits) {
-    static const job_kind generating = {.advance = advance, .release = release};
+static pli_status start(pli_generator *generator, pli_model *model, batch_limits limits,
+                        const pli_generator_options *options) {
+    static const job_kind generating = {
+        .advance = advance, .release = release, .propose = propose, .stop = stop};
+    generator->updated.kind = LIST_UPDATED;
+    TRY(scheduler_start(&generator->batch, model, limits, &generating));
+    TRY(admission_set_limits(&generator->batch, options));
+    TRY(speculator_start(&generator->speculator, &generator->batch, options));
+    return token_sampler_init(&generator->sampler, model->config.vocabulary, &generator->memory);
+}
+
+pli_generator *generator_new(pli_model *model, batch_limits limits,
+                             const pli_generator_options *options) {
     pli_generator *generator = mem_zeroed(1, sizeof *generator);
-    if (generator) generator->updated.kind = LIST_UPDATED;
-    if (generator && scheduler_start(&generator->batch, model, limits, &generating) == PLI_OK &&
-        token_sampler_init(&generator->sampler, model->config.vocabulary, &generator->memory) ==
-            PLI_OK)
-        return generator;
+    if (!generator || start(generator, model, limits, options) == PLI_OK) return generator;
     pli_generator_free(generator);
     return NULL;
 }
 
-static pli_status read_limits(const pli_model *model, const pli_generator_options *given,
-                              batch_limits *limits) {
-    pli_generator_options options;
-    TRY(model_check_idle(model, "pli_generator_new"));
-    TRY(options_read(&options, sizeof options, given, "pli_generator_options"));
-    *limits = (batch_limits){options.batch_size, options.chunk, options.context, false};
-    return batch_limits_resolve(limits, model);
-}
-
 pli_generator *pli_generator_new(pli_model *model, const pli_generator_options *options) {
-    batch_limits limits;
-    return read_limits(model, options, &limits) == PLI_OK ? generator_new(model, limits) : NULL;
+    pli_generator_options chosen;
+    if (model_check_idle(model, "pli_generator_new") != PLI_OK ||
+        options_read(&chosen, sizeof chosen, options, "pli_generator_options") != PLI_OK)
+        return NULL;
+    batch_limits limits = {chosen.batch_size, chosen.chunk, chosen.context, false};
+    return batch_limits_resolve(&limits, model) == PLI_OK ? generator_new(model, limits, &chosen)
+                                                          : NULL;
 }
 
 void pli_generator_free(pli_generator *generator) {
     if (!generator) return;
     scheduler_end(&generator->batch);
+    speculator_end(&generator->speculator);
+    for (int i = 0; i < generator->adapters.count; i++)
+        served_adapter_free(generator->adapters.items[i]);
     arena_free(&generator->memory);
     mem_free(generator);
 }
@@ -122,6 +143,27 @@ static pli_status check_usable(const pli_generator *generator) {
     if (!generator) return FAIL(PLI_ERROR_ARGUMENT, "the generator is NULL");
     if (!generator->stepping) return PLI_OK;
     return FAIL(PLI_ERROR_ARGUMENT, "a token mask cannot use the generator that calls it");
+}
+
+const pli_adapter *pli_generator_load_adapter(pli_generator *generator, const char *folder) {
+    if (check_usable(generator) != PLI_OK) return NULL;
+    if (!folder) pli_fail(PLI_ERROR_ARGUMENT, "pli_generator_load_adapter: the folder is NULL");
+    pli_adapter *adapter = folder ? served_adapter_load(generator->batch.model, folder) : NULL;
+    if (!adapter) return NULL;
+    adapter->number = generator->adapters.count + 1;
+    if (VEC_PUSH(&generator->memory, &generator->adapters, adapter)) return adapter;
+    served_adapter_free(adapter);
+    return NULL;
+}
+
+static pli_status read_rules(const pli_generator *generator, const pli_request_options *options,
+                             generation_rules *rules, arena *memory) {
+    bool is_known = !options->adapter;
+    for (int i = 0; i < generator->adapters.count; i++)
+        is_known |= options->adapter == generator->adapters.items[i];
+    if (!is_known) return FAIL(PLI_ERROR_ARGUMENT, "the adapter is not one of this generator's");
+    return generation_rules_read(rules, served_model(generator->batch.model, options->adapter),
+                                 options, generator->batch.limits.context, memory);
 }
 
 /* Frees the job whose last update the caller has had. A failure ends its whole request. */
@@ -143,11 +185,9 @@ pli_status pli_generator_submit(pli_generator *generator, const int32_t *ids, si
     if (count > 0 && !ids) return FAIL(PLI_ERROR_ARGUMENT, "the prompt is NULL");
     pli_request_options chosen;
     TRY(options_read(&chosen, sizeof chosen, options, "pli_request_options"));
-    const scheduler *batch = &generator->batch;
     generation_rules rules;
     arena memory = {0};
-    pli_status status =
-        generation_rules_read(&rules, batch->model, &chosen, batch->limits.context, &memory);
+    pli_status status = read_rules(generator, &chosen, &rules, &memory);
     if (status == PLI_OK)
         status =
             generator_add(generator, generator->submitted, ids, count, &rules, &memory, rules.seed);
@@ -160,24 +200,19 @@ pli_status pli_generator_submit(pli_generator *generator, const int32_t *ids, si
     return PLI_OK;
 }
 
-static int compare_arrivals(const void *left, const void *right) {
-    const batch_job *a = *(batch_job *const *)left, *b = *(batch_job *const *)right;
-    return (a->arrival > b->arrival) - (a->arrival < b->arrival);
-}
-
 pli_status pli_generator_step(pli_generator *generator) {
     TRY(enter(generator));
     scheduler *batch = &generator->batch;
     generator->stepping = true;
     pli_status status = scheduler_step(batch);
     generator->stepping = false;
-    TRY(status);
     /* In order of arrival, each job is appended to the list with no search. */
-    if (batch->part_count > 0)
-        qsort(batch->owners, batch->part_count, sizeof(batch_job *), compare_arrivals);
-    for (size_t i = 0; i < batch->part_count; i++)
-        if (!earlier_sibling(batch->owners[i])) job_list_add(&generator->updated, batch->owners[i]);
-    return PLI_OK;
+    if (batch->planned_count > 0)
+        qsort(batch->planned, batch->planned_count, sizeof(batch_job *), job_compare_arrivals);
+    for (size_t i = 0; i < batch->planned_count; i++)
+        if (!earlier_sibling(batch->planned[i]))
+            job_list_add(&generator->updated, batch->planned[i]);
+    return status;
 }
 
 pli_status pli_generator_cancel(pli_generator *generator, int64_t request) {
@@ -206,12 +241,24 @@ const pli_request_update *pli_generator_next_update(pli_generator *generator) {
 pli_status pli_generator_get_info(const pli_generator *generator, pli_generator_info *info) {
     if (!generator) return FAIL(PLI_ERROR_ARGUMENT, "the generator is NULL");
     const scheduler *batch = &generator->batch;
+    pli_kv_cache_info cache = {.size = sizeof cache};
+    TRY(pli_kv_cache_get_info(batch->rows.cache, &cache));
     pli_generator_info ours = {.running = scheduler_running(batch),
                                .waiting = batch->waiting.count,
-                               .shared_tokens = batch->shared_tokens,
+                               .shared_tokens = batch->counters.shared_tokens,
                                .prefill_tokens = batch->throughput.prefill_tokens,
                                .decode_tokens = batch->throughput.decode_tokens,
                                .prefill_seconds = batch->throughput.prefill_seconds,
-                               .decode_seconds = batch->throughput.decode_seconds};
+                               .decode_seconds = batch->throughput.decode_seconds,
+                               .draft_tokens = batch->throughput.draft_tokens,
+                               .accepted_tokens = batch->throughput.accepted_tokens,
+                               .context = batch->limits.context,
+                               .prompt_tokens = batch->counters.prompt_tokens,
+                               .generated_tokens = batch->counters.generated_tokens,
+                               .cache_bytes = cache.live_bytes,
+                               .cache_limit = batch->memory.cap,
+                               .cached_prefixes = batch->retained.count,
+                               .evictions = batch->counters.evictions,
+                               .preemptions = batch->counters.preemptions};
     return options_write(info, &ours, sizeof ours, "pli_generator_info");
 }

@@ -2,12 +2,14 @@
 #ifndef PLIANT_LM_GENERATE_GENERATOR_H
 #define PLIANT_LM_GENERATE_GENERATOR_H
 
-#include "lm/generate/request.h"
+#include "lm/generate/speculation.h"
 
 struct pli_generator {
     scheduler batch; /* first, so that a job's callbacks can cast it to the generator */
     arena memory;
     token_sampler sampler;
+    speculator speculator;
+    VEC(pli_adapter *) adapters;
     int64_t submitted;
     bool warned_of_no_text, stepping;
     void *requests;   /* a search tree of each request's last job, by its index */
@@ -19,8 +21,9 @@ struct pli_generator {
     batch_job *delivered;
 };
 
-/* The limits must have been through batch_limits_resolve. */
-pli_generator *generator_new(pli_model *model, batch_limits limits);
+/* `limits` are those of the options, once they have been through batch_limits_resolve. */
+pli_generator *generator_new(pli_model *model, batch_limits limits,
+                             const pli_generator_options *options);
 
 /* Adds a request as one job for each sampled sequence, with seeds from `seed` up, or as one job for
  * a beam search. On success the request owns `memory`, which its rules point into. If `memory` is

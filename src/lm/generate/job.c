@@ -16,6 +16,11 @@ void job_list_add(job_list *list, batch_job *job) {
     list->count++;
 }
 
+int job_compare_arrivals(const void *left, const void *right) {
+    const batch_job *a = *(batch_job *const *)left, *b = *(batch_job *const *)right;
+    return (a->arrival > b->arrival) - (a->arrival < b->arrival);
+}
+
 void job_unlink(batch_job *job, job_list_kind kind) {
     job_list *list = job->links[kind].list;
     if (!list) return;

@@ -1,70 +1,98 @@
-/* The prefix cache: finding the longest hit, and forking its cache row. A hit only saves time, so
- * nothing here fails: a job that cannot take a prefix computes it.
- *
- * The running jobs are in a search tree, sorted by their prompts. The job with the longest common
- * prefix is a prompt's neighbour in that order, so a search for the prompt visits it. */
+/* Finding the longest hit and forking its cache row, and retaining and evicting rows. A hit only
+ * saves time, so nothing here fails: a job that cannot take a prefix computes it. */
 #include "lm/generate/prefix_cache.h"
 
 #include "base/memory.h"
 
-#include <search.h>
+enum {
+    MIN_HIT_TOKENS = 8, /* a shorter hit is not worth the step that a job may have to wait for it */
+    MAX_RETAINED = 4096,
+};
 
-/* A shorter hit is not worth the step that a job may have to wait for it. */
-enum { MIN_HIT_TOKENS = 8 };
+/* A job that never runs: it holds the cache row of one that did. */
+typedef struct {
+    batch_job base;
+    pli_tokens tokens;
+    int row;
+} retained_prefix;
 
-/* How many tokens of a job's first row can be shared: its prompt, and what it has generated unless
- * it is a beam search, whose rows are replaced. */
-static size_t shareable_tokens(const batch_job *job) {
-    return job->width == 1 && job->cached > job->given ? job->cached : job->given;
+static bool is_retained(const scheduler *batch, const batch_job *job) {
+    return job->links[LIST_STAGE].list == &batch->retained;
+}
+
+/* Makes a retained prefix the most recently used. */
+static void touch(scheduler *batch, batch_job *prefix) {
+    job_unlink(prefix, LIST_STAGE);
+    prefix->arrival = batch->arrivals++;
+    job_list_add(&batch->retained, prefix);
+}
+
+static size_t rewind_point(const scheduler *batch, const batch_job *job, size_t most) {
+    return (size_t)pli_kv_cache_rewind_point(batch->rows.cache, *job->cache_rows, (int64_t)most);
+}
+
+/* ---- Looking up ---- */
+
+/* How many of a job's first `count` tokens can be shared. A beam search replaces its rows. */
+static size_t shareable_tokens(const batch_job *job, size_t count) {
+    return job->width > 1 ? smaller(count, job->given) : count;
 }
 
 /* How many of its first `common` tokens a source can give, now or once it has computed them. */
 static size_t available_tokens(const scheduler *batch, const batch_job *source, size_t common) {
-    if (source->cached < common) return common;
-    return (size_t)pli_kv_cache_rewind_point(batch->model->cache, *source->cache_rows,
-                                             (int64_t)common);
+    if (source->cached < common && !is_retained(batch, source)) return common;
+    return rewind_point(batch, source, common);
 }
 
-static size_t common_tokens(const batch_job *a, const batch_job *b, size_t most) {
-    size_t common = 0;
+static size_t common_tokens(const batch_job *a, const batch_job *b, size_t start, size_t most) {
+    size_t common = start;
     while (common < most && a->rows->ids[common] == b->rows->ids[common]) common++;
     return common;
 }
 
-static int compare_prompts(const void *left, const void *right) {
-    const batch_job *a = left, *b = right;
-    size_t shorter = a->given < b->given ? a->given : b->given, at = common_tokens(a, b, shorter);
-    if (at < shorter) return a->rows->ids[at] < b->rows->ids[at] ? -1 : 1;
-    if (a->given != b->given) return a->given < b->given ? -1 : 1;
-    return (a->arrival > b->arrival) - (a->arrival < b->arrival);
-}
-
-/* Makes `source` the job's source if it offers a longer hit. A hit never covers a token that must
- * run for its logits. */
-static void probe(scheduler *batch, batch_job *job, batch_job *source) {
-    batch->prefix_probes++;
-    size_t most = job_first_wanted(job);
-    if (shareable_tokens(source) < most) most = shareable_tokens(source);
-    size_t common = common_tokens(job, source, most);
-    if (common <= job->hit_tokens || source->is_long != job->is_long) return;
-    if (common > job->branch_point) job->branch_point = common;
-    /* If the source is itself waiting for these tokens, the job waits for the same origin. */
-    while (source->source && source->hit_tokens >= common) source = source->source;
-    size_t hit = available_tokens(batch, source, common);
-    if (source->arrival > job->arrival || hit <= job->hit_tokens) return;
-    job->source = source;
-    job->hit_tokens = hit;
-}
-
 typedef struct {
     scheduler *batch;
-    batch_job *job;
-} prefix_lookup_key;
+    const batch_job *job;
+    size_t most; /* tokens that a hit may cover */
+    bool only_retained;
+    batch_job *source; /* of the longest hit so far */
+    size_t hit, common;
+} prefix_search;
 
-static int probe_and_compare(const void *key, const void *running) {
-    const prefix_lookup_key *search = key;
-    probe(search->batch, search->job, (batch_job *)running);
-    return compare_prompts(search->job, running);
+static void probe(void *context, const hashed_page *page) {
+    prefix_search *search = context;
+    batch_job *source = page->job;
+    if (search->only_retained && page->kind == PAGE_RUNNING) return;
+    search->batch->prefix_probes++;
+    /* After its last listed page, a running job may have generated more. */
+    size_t end = page->end, computed = shareable_tokens(source, source->cached);
+    if (page == &source->pages.items[source->pages.count - 1] && computed > end) end = computed;
+    size_t common = common_tokens(search->job, source, page->start, smaller(end, search->most));
+    if (common <= search->hit) return;
+    if (common > search->common) search->common = common;
+    /* If the source is itself waiting for these tokens, the job waits for the same origin. */
+    while (source->source && source->hit_tokens >= common) source = source->source;
+    size_t hit = available_tokens(search->batch, source, common);
+    bool waits_for_younger = hit > source->cached && source->arrival > search->job->arrival;
+    if (hit <= search->hit || waits_for_younger) return;
+    search->source = source;
+    search->hit = hit;
+}
+
+/* Searches the job's pages from the last, until no earlier one can give a longer hit. */
+static void find_source(prefix_search *search) {
+    const batch_job *job = search->job;
+    for (size_t i = job->pages.count; i > 0; i--) {
+        const hashed_page *page = &job->pages.items[i - 1];
+        if (search->hit >= smaller(page->end, search->most)) break;
+        if (page->start < search->most)
+            page_index_search(&search->batch->pages, page, probe, search);
+    }
+    /* Hashes may collide, by chance or by design. */
+    const batch_job *source = search->source;
+    if (source && (source->adapter != job->adapter || source->is_long != job->is_long ||
+                   common_tokens(job, source, 0, search->hit) < search->hit))
+        search->source = NULL;
 }
 
 static void stop_waiting(batch_job *job) {
@@ -73,8 +101,8 @@ static void stop_waiting(batch_job *job) {
 }
 
 static void take_hit(scheduler *batch, batch_job *job) {
-    pli_kv_cache *cache = batch->model->cache;
-    const batch_job *source = job->source;
+    pli_kv_cache *cache = batch->rows.cache;
+    batch_job *source = job->source;
     if (source->cached < job->hit_tokens) return;
     stop_waiting(job);
     size_t hit = available_tokens(batch, source, job->hit_tokens);
@@ -82,20 +110,117 @@ static void take_hit(scheduler *batch, batch_job *job) {
         pli_kv_cache_fork(cache, *source->cache_rows, *job->cache_rows) != PLI_OK)
         return;
     pli_kv_cache_rewind(cache, *job->cache_rows, (int64_t)hit);
-    batch->shared_tokens += (int64_t)(hit - job->cached);
-    job->cached = job->last_snapshot = job->reused = hit;
+    if (is_retained(batch, source)) touch(batch, source);
+    if (!job->requeued) {
+        batch->counters.shared_tokens += (int64_t)(hit - job->cached);
+        job->reused += hit - job->cached;
+    }
+    job->cached = job->last_snapshot = hit;
 }
 
 void prefix_cache_lookup(scheduler *batch, batch_job *job) {
-    if (batch->kind->scoring) return;
     stop_waiting(job);
-    job->hit_tokens = job->cached + MIN_HIT_TOKENS - 1;
-    probe(batch, job, &batch->retained);
-    (void)tfind(&(prefix_lookup_key){batch, job}, &batch->prompts, probe_and_compare);
-    job->indexed = tsearch(job, &batch->prompts, compare_prompts) != NULL;
-    if (!job->source) return;
+    if (batch->kind->scoring || job->active > 1) return;
+    if (page_index_hash(job, shareable_tokens(job, job->rows->count)) != PLI_OK) return;
+    /* A hit never covers a token that must run for its logits. */
+    prefix_search search = {batch, job, shareable_tokens(job, job_first_wanted(job)),
+                            .hit = job->cached + MIN_HIT_TOKENS - 1};
+    find_source(&search);
+    for (size_t i = 0; i < job->pages.count; i++)
+        page_index_add(&batch->pages, &job->pages.items[i], PAGE_RUNNING);
+    job->branch_point = search.common;
+    if (!search.source) return;
+    job->source = search.source;
+    job->hit_tokens = search.hit;
     job_list_add(&job->source->waiters, job);
     take_hit(batch, job);
+}
+
+static void unlist(scheduler *batch, batch_job *job) {
+    stop_waiting(job);
+    page_index_remove(&batch->pages, job, 0);
+}
+
+void prefix_cache_remove(scheduler *batch, batch_job *job) {
+    unlist(batch, job);
+    for (batch_job *waiter; (waiter = job->waiters.first);) {
+        unlist(batch, waiter);
+        job_list_add(&batch->pending_lookups, waiter);
+    }
+}
+
+/* ---- Retaining and evicting ---- */
+
+static void free_prefix(scheduler *batch, batch_job *prefix) {
+    page_index_remove(&batch->pages, prefix, 0);
+    job_unlink(prefix, LIST_STAGE);
+    row_pool_give_back(&batch->rows, prefix->cache_rows, prefix->active);
+    pli_tokens_free(prefix->rows);
+    mem_free(prefix);
+}
+
+/* Whether a retained prefix gives all of the new one already, and so takes its turn instead. */
+static bool is_duplicate(scheduler *batch, const batch_job *prefix) {
+    prefix_search search = {batch, prefix, prefix->cached, true, .hit = prefix->cached - 1};
+    find_source(&search);
+    if (search.source) touch(batch, search.source);
+    return search.source;
+}
+
+static bool fill_prefix(scheduler *batch, batch_job *prefix, const batch_job *job) {
+    size_t length = prefix->cached;
+    if (pli_tokens_append(prefix->rows, job->rows->ids, length) != PLI_OK ||
+        page_index_hash(prefix, length) != PLI_OK || is_duplicate(batch, prefix) ||
+        row_pool_fork(&batch->rows, *job->cache_rows, prefix->cache_rows) != PLI_OK)
+        return false;
+    prefix->active = 1;
+    pli_kv_cache_rewind(batch->rows.cache, *prefix->cache_rows, (int64_t)length);
+    for (size_t i = 0; i < prefix->pages.count; i++) {
+        hashed_page *page = &prefix->pages.items[i];
+        bool is_resumable = rewind_point(batch, prefix, page->end) > page->start;
+        page_index_add(&batch->pages, page, is_resumable ? PAGE_RESUMABLE : PAGE_PASSED);
+    }
+    return true;
+}
+
+static void retain_up_to(scheduler *batch, const batch_job *job, size_t most) {
+    if (batch->kind->scoring) return;
+    size_t length = rewind_point(batch, job, shareable_tokens(job, most));
+    retained_prefix *prefix = length < MIN_HIT_TOKENS ? NULL : mem_zeroed(1, sizeof *prefix);
+    if (!prefix) return;
+    prefix->base = (batch_job){.adapter = job->adapter,
+                               .is_long = job->is_long,
+                               .rows = &prefix->tokens,
+                               .width = 1,
+                               .cache_rows = &prefix->row,
+                               .cached = length,
+                               .waiters.kind = LIST_WAITERS};
+    if (fill_prefix(batch, &prefix->base, job))
+        touch(batch, &prefix->base);
+    else
+        free_prefix(batch, &prefix->base);
+    while (batch->retained.count > MAX_RETAINED) prefix_cache_evict_page(batch);
+}
+
+void prefix_cache_retain(scheduler *batch, const batch_job *job) {
+    retain_up_to(batch, job, job->cached);
+}
+
+void prefix_cache_evict_page(scheduler *batch) {
+    batch_job *oldest = batch->retained.first;
+    size_t last_page = (oldest->cached - 1) / PLI_KV_PAGE_TOKENS * PLI_KV_PAGE_TOKENS;
+    oldest->cached = rewind_point(batch, oldest, last_page);
+    if (oldest->cached < MIN_HIT_TOKENS) {
+        batch->counters.evictions++;
+        free_prefix(batch, oldest);
+        return;
+    }
+    pli_kv_cache_rewind(batch->rows.cache, *oldest->cache_rows, (int64_t)oldest->cached);
+    page_index_remove(&batch->pages, oldest, oldest->cached);
+}
+
+void prefix_cache_clear(scheduler *batch) {
+    while (batch->retained.first) free_prefix(batch, batch->retained.first);
 }
 
 /* ---- Snapshots ---- */
@@ -147,42 +272,26 @@ static bool is_snapshot_due(const scheduler *batch, const batch_job *job, size_t
            (expects_more_turns(batch) && is_worth_a_snapshot(job, length));
 }
 
+/* Retains a job's first `length` tokens, if the step from `start` is the last after which a sliding
+ * window is sure to have them. */
+static void retain_before_sliding(scheduler *batch, const batch_job *job, size_t start,
+                                  size_t length) {
+    size_t due = length > batch->window ? length : batch->window;
+    if (batch->window && start < due && due <= job->cached) retain_up_to(batch, job, length);
+}
+
 void prefix_cache_advance(scheduler *batch, batch_job *job, size_t count) {
-    if (is_snapshot_due(batch, job, job->cached + count)) {
-        take_snapshot(batch->model->cache, *job->cache_rows);
-        job->last_snapshot = job->cached + count;
+    size_t start = job->cached;
+    if (is_snapshot_due(batch, job, start + count)) {
+        take_snapshot(batch->rows.cache, *job->cache_rows);
+        job->last_snapshot = start + count;
     }
     job->cached += count;
+    if (job->branch_point > job->reused)
+        retain_before_sliding(batch, job, start, job->branch_point);
+    if (expects_more_turns(batch)) retain_before_sliding(batch, job, start, job->given);
     for (batch_job *waiter = job->waiters.first, *next; waiter; waiter = next) {
         next = waiter->links[LIST_WAITERS].next;
         take_hit(batch, waiter);
-    }
-}
-
-/* ---- Leaving ---- */
-
-void prefix_cache_retain(scheduler *batch, const batch_job *job) {
-    batch_job *retained = &batch->retained;
-    size_t count = job->cached < shareable_tokens(job) ? job->cached : shareable_tokens(job);
-    if (batch->kind->scoring || count < MIN_HIT_TOKENS) return;
-    retained->rows->count = 0;
-    bool kept =
-        pli_tokens_append(retained->rows, job->rows->ids, count) == PLI_OK &&
-        pli_kv_cache_fork(batch->model->cache, *job->cache_rows, *retained->cache_rows) == PLI_OK;
-    retained->is_long = job->is_long;
-    retained->given = retained->cached = kept ? count : 0;
-}
-
-static void unindex(scheduler *batch, batch_job *job) {
-    stop_waiting(job);
-    if (job->indexed) tdelete(job, &batch->prompts, compare_prompts);
-    job->indexed = false;
-}
-
-void prefix_cache_remove(scheduler *batch, batch_job *job) {
-    unindex(batch, job);
-    for (batch_job *waiter; (waiter = job->waiters.first);) {
-        unindex(batch, waiter);
-        job_list_add(&batch->pending_lookups, waiter);
     }
 }

@@ -19,8 +19,7 @@ static pli_status check_prompt(size_t count, const generation_rules *rules) {
 
 static pli_status check_window(const model_config *config, int64_t given,
                                const generation_rules *rules) {
-    int64_t most = rules->max_tokens - (rules->max_includes_prompt ? given : 0);
-    if (most > rules->context - given) most = rules->context - given;
+    int64_t most = generation_rules_longest(rules, (size_t)given) - given;
     /* The first new token comes from the prompt's forward pass, and the last is never run. */
     if (!config->stray_window || most < 2 || given + most - 1 <= config->stray_window)
         return PLI_OK;
@@ -88,19 +87,24 @@ static pli_status apply_mask(const request_job *request, token_sampler *sampler,
 }
 
 static pli_status choose(const request_job *request, token_sampler *sampler, float *logits,
-                         int32_t *id) {
+                         bool masked, int32_t *id) {
     const generation_rules *rules = &request->rules;
     const pli_tokens *row = request->base.rows;
     size_t given = request->base.given;
     token_sampler_penalize(sampler, logits, &rules->penalties, row, given);
     token_bans_apply(&rules->bans, logits, sampler->vocabulary, row, given);
-    if (rules->token_mask) TRY(apply_mask(request, sampler, logits));
+    if (masked) TRY(apply_mask(request, sampler, logits));
     double draw = token_sampler_draw(request->seed, row->count - given);
     if (pli_sample_row(logits, sampler->vocabulary, &rules->sampling, draw, sampler->scratch, id) ==
         PLI_OK)
         return PLI_OK;
     return token_sampler_has_no_choice(sampler, logits) ? token_bans_fail(row->count)
                                                         : token_sampler_fail(row->count);
+}
+
+pli_status request_guess(const request_job *request, token_sampler *sampler, float *logits,
+                         int32_t *id) {
+    return choose(request, sampler, logits, false, id);
 }
 
 static pli_status add_token(request_job *request, token_sampler *sampler, float *logits) {
@@ -110,7 +114,7 @@ static pli_status add_token(request_job *request, token_sampler *sampler, float 
         TRY(token_sampler_normalize(sampler, sampler->logprobs, row->count));
     }
     int32_t id;
-    TRY(choose(request, sampler, logits, &id));
+    TRY(choose(request, sampler, logits, request->rules.token_mask != NULL, &id));
     if (request->rules.logprobs)
         TRY(logprob_list_add(&request->logprobs, sampler->logprobs, sampler->vocabulary, id));
     TRY(pli_tokens_append(row, &id, 1));
@@ -131,7 +135,9 @@ pli_status request_advance(request_job *request, scheduler *batch, token_sampler
                            float *logits, size_t count) {
     if (request->search) return advance_search(request, batch, sampler, logits);
     batch_job *job = &request->base;
-    for (; count > 0 && !job->finished; count--, logits += sampler->vocabulary) {
+    for (size_t i = 0; i < count && !job->finished; i++, logits += sampler->vocabulary) {
+        /* The logits after a draft token count only if that is the token that was chosen. */
+        if (job->draft_count && job->rows->ids[job->rows->count - 1] != job->draft[i]) break;
         TRY((job->unscored ? score_prompt_token : add_token)(request, sampler, logits));
         job->finished = request->outputs->ended && !job->unscored;
     }

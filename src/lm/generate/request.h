@@ -6,6 +6,17 @@
 #include "lm/generate/continuation.h"
 #include "lm/generate/logprobs.h"
 
+enum { DRAFT_CLASSES = 8 };
+
+/* What speculation knows of a sequence: see speculation.c. */
+typedef struct {
+    float acceptance[DRAFT_CLASSES];
+    size_t guessed_at, guess_count; /* where the latest guesses began, and how many they were */
+    int first_class;                /* of the first of them */
+    bool has_row;                   /* in the draft model's cache */
+    int row;
+} draft_state;
+
 typedef struct {
     batch_job base;
     generation_rules rules;
@@ -17,6 +28,7 @@ typedef struct {
     int output_count, reported_outputs;
     size_t reported_tokens, reported_bytes; /* of the next output */
     logprob_list logprobs, prompt_logprobs;
+    draft_state drafting;
     bool listed; /* whether it is in the generator's `requests` */
 } request_job;
 
@@ -27,6 +39,10 @@ void request_release(request_job *request);
 /* A job_kind's `advance`. */
 pli_status request_advance(request_job *request, scheduler *batch, token_sampler *sampler,
                            float *logits, size_t count);
+
+/* The token that these logits would give next, were it not for a token mask. */
+pli_status request_guess(const request_job *request, token_sampler *sampler, float *logits,
+                         int32_t *id);
 
 /* Reports a job's new output, which may be empty, and its result if it has one. A beam search
  * reports one result for each call, until the job is drained. */

@@ -52,10 +52,13 @@ static pli_status reserve(pli_model *model) {
     return VEC_PUSH(&model->memory, &model->old_tokenizers, NULL) ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
-/* Moves the parts that were read into the model. */
-static void install(pli_model *model, text_parts *parts) {
-    if (parts->tokenizer || parts->no_tokenizer.status != PLI_OK) {
-        model->old_tokenizers.items[model->old_tokenizers.count - 1] = model->tokenizer;
+static bool replaces_tokenizer(const text_parts *parts) {
+    return parts->tokenizer || parts->no_tokenizer.status != PLI_OK;
+}
+
+/* Moves the parts that were read into the model, and forgets its tokenizer. */
+static void move_parts(pli_model *model, text_parts *parts) {
+    if (replaces_tokenizer(parts)) {
         model->tokenizer = parts->tokenizer;
         model->no_tokenizer = parts->no_tokenizer;
     }
@@ -64,6 +67,12 @@ static void install(pli_model *model, text_parts *parts) {
         model->generation_file = parts->generation_file;
     }
     *parts = (text_parts){0};
+}
+
+static void install(pli_model *model, text_parts *parts) {
+    if (replaces_tokenizer(parts))
+        model->old_tokenizers.items[model->old_tokenizers.count - 1] = model->tokenizer;
+    move_parts(model, parts);
 }
 
 pli_status model_text_load(pli_model *model, const folder_view *view) {
@@ -147,6 +156,16 @@ pli_status pli_model_load_adapter(pli_model *model, const char *folder) {
     aux_files own = {0};
     text_parts parts = {0};
     pli_status status = adapt(model, folder, &own, &parts);
+    free_parts(&parts);
+    aux_files_free(&own);
+    return status;
+}
+
+pli_status model_text_for_adapter(pli_model *model, const char *folder, pli_model *copy) {
+    aux_files own = {0};
+    text_parts parts = {0};
+    pli_status status = read_adapter_parts(model, folder, &own, &parts);
+    if (status == PLI_OK) move_parts(copy, &parts);
     free_parts(&parts);
     aux_files_free(&own);
     return status;

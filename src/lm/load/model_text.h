@@ -9,6 +9,10 @@
 pli_status model_text_load(pli_model *model, const folder_view *view);
 void model_text_free(pli_model *model);
 
+/* Gives a shallow copy of the model the tokenizer and the settings of an adapter's folder, where
+ * that has its own. The copy must hold a reference to the settings that it has. */
+pli_status model_text_for_adapter(pli_model *model, const char *folder, pli_model *copy);
+
 /* Goes back from an adapter's tokenizer and settings to those of the model's own folder. */
 pli_status model_text_revert(pli_model *model);
 

@@ -87,8 +87,8 @@ static void add_row(step_arguments *call, const step_row *row) {
     push(call, OFFSETS, *tokens);
 }
 
-pli_status step_run(const pli_model *model, const step_row *rows, size_t row_count,
-                    step_results *results) {
+static pli_status run_on(pli_runner *runner, const pli_model *model, const step_row *rows,
+                         size_t row_count, step_results *results) {
     step_arguments call = {0};
     if (!allocate(&call, rows, row_count)) return PLI_ERROR_MEMORY;
     push(&call, OFFSETS, 0);
@@ -105,9 +105,30 @@ pli_status step_run(const pli_model *model, const step_row *rows, size_t row_cou
                           .count = (int)row_count,
                           .rows = call.cache_rows,
                           .row_tokens = call.row_tokens};
-    pli_status status = pli_kv_cache_run(model->cache, &cached, model->runner, model->program,
+    pli_status status = pli_kv_cache_run(model->cache, &cached, runner, model->program,
                                          input_count(model), in, COUNT_OF(out), out);
     if (status == PLI_OK) *results = (step_results){.logits = out[0], .logprobs = out[1]};
     mem_free(call.row_tokens);
     return status;
+}
+
+pli_status step_run(const pli_model *model, const step_row *rows, size_t row_count,
+                    step_results *results) {
+    return run_on(model->runner, model, rows, row_count, results);
+}
+
+pli_status step_run_hosted(const pli_model *model, pli_store *store, const pli_model *host,
+                           const step_row *rows, size_t row_count, step_results *results) {
+    TRY(pli_runner_attach(host->runner, store));
+    /* Stores are searched in order, so the host's moves to the end. That needs no memory. */
+    pli_runner_detach(host->runner, host->weights.store);
+    pli_status status = pli_runner_attach(host->runner, host->weights.store);
+    if (status == PLI_OK) status = run_on(host->runner, model, rows, row_count, results);
+    pli_runner_detach(host->runner, store);
+    return status;
+}
+
+void step_results_free(step_results *results) {
+    pli_tensor_free(&results->logits);
+    pli_tensor_free(&results->logprobs);
 }

@@ -28,8 +28,14 @@ typedef struct {
 size_t step_max_logit_tokens(const pli_model *model);
 size_t step_max_scored_tokens(const pli_model *model);
 
-/* Free both results with pli_tensor_free. */
 pli_status step_run(const pli_model *model, const step_row *rows, size_t row_count,
                     step_results *results);
+
+/* The same on the threads and scratch memory of `host`. The program's tensors are those of
+ * `store`, and the host's where that has none. */
+pli_status step_run_hosted(const pli_model *model, pli_store *store, const pli_model *host,
+                           const step_row *rows, size_t row_count, step_results *results);
+
+void step_results_free(step_results *results);
 
 #endif

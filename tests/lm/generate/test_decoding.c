@@ -286,7 +286,7 @@ TEST(rows_of_the_cache_are_reused_by_later_requests_and_beams) {
         assert_ok(pli_generator_step(generator));
         while (pli_generator_next_update(generator)) continue;
     }
-    assert_in_range(pli_kv_cache_rows(model->cache), 1 + 2 * 3, 1 + 3 * 3);
+    assert_in_range(pli_kv_cache_rows(model->cache), 2 * 3, 3 * 3);
     pli_generator_free(generator);
     pli_model_free(model);
 }

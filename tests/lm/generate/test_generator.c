@@ -247,7 +247,7 @@ TEST(a_system_prompt_is_reused_from_snapshots) {
 /* Odd turns keep the whole reply. Even ones replace it, and the last three tokens before it. */
 TEST(a_chat_is_reused_in_bounded_memory) {
     pli_model *model = recurrent_model(DELTA_NET("linear_attention"), PLI_BACKEND_INTERPRETER);
-    server s = serve(model, 1, 0);
+    server s = serve_with(model, SERVING(.prefix_cache_bytes = PLI_SET(0)));
     token_row chat = prompt(0, 0, 0, 20);
     assert_int_equal(ask(&s, chat), 0);
     int turns = 7;
