@@ -176,6 +176,10 @@ typedef struct {
 
 pli_throughput generate(pli_generator *generator, const model_sizes *sizes, requests wanted);
 
+static inline double decode_rate(pli_throughput done) {
+    return (double)done.decode_tokens / done.decode_seconds;
+}
+
 /* ---- fresh_process.c: for times from a process's start, and peaks of memory ---- */
 
 typedef struct {
@@ -214,6 +218,7 @@ void bench_overhead(const bench_options *options);
 void bench_fine_tune(const bench_options *options);
 void bench_scaling(const bench_options *options);
 void bench_memory(const bench_options *options);
+void bench_speculate(const bench_options *options);
 
 /* Whether --only names this measure. Without that option it returns `usually`. */
 bool measure_chosen(const bench_options *options, const char *name, bool usually);
