@@ -279,7 +279,9 @@ typedef struct {
     int max_draft_tokens; /* for a sequence in one step; default 16 */
 } pli_generator_options;
 
-/* Until the generator is freed, which must be before the model is, the model does nothing else. */
+/* Until the generator is freed, which must be before the model is, the model does nothing else,
+ * except that a pli_trainer may update it between steps. The prefix cache is then dropped, and the
+ * running requests are computed anew. */
 PLI_API pli_generator *pli_generator_new(pli_model *model, const pli_generator_options *options);
 PLI_API void pli_generator_free(pli_generator *generator);
 

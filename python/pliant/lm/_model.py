@@ -148,8 +148,8 @@ class Model(Encoding):
         speculate: Literal["lookup"] | Model | None = None,
         draft_tokens: int | None = None,
     ) -> Generator:
-        """A continuous batch, for a server. The model does nothing else until it is closed, and
-        nor does a draft model."""
+        """A continuous batch, for a server. Until it is closed, the model and any draft model do
+        nothing else but take a trainer's steps."""
         speculation = Speculation(speculate, draft_tokens, self)
         options = sized(
             "pli_generator_options",

@@ -166,12 +166,6 @@ static pli_status measure_step(scheduler *batch, int64_t *added, int64_t *total)
     return PLI_OK;
 }
 
-static batch_job *youngest(const scheduler *batch) {
-    batch_job *prefilling = batch->prefilling.last, *decoding = batch->decoding.last;
-    return !decoding || (prefilling && prefilling->arrival > decoding->arrival) ? prefilling
-                                                                                : decoding;
-}
-
 pli_status admission_make_room(scheduler *batch, bool *preempted) {
     memory_limits *memory = &batch->memory;
     *preempted = false;
@@ -190,7 +184,7 @@ pli_status admission_make_room(scheduler *batch, bool *preempted) {
         prefix_cache_evict_page(batch);
         TRY(measure_step(batch, &added, &total));
     }
-    if (*preempted) scheduler_requeue(batch, youngest(batch));
+    if (*preempted) scheduler_requeue(batch, scheduler_youngest(batch));
     batch->counters.preemptions += *preempted;
     return PLI_OK;
 }

@@ -56,6 +56,7 @@ pli_status scheduler_start(scheduler *batch, pli_model *model, batch_limits limi
     batch->recurrent = cache.recurrent_layers > 0;
     batch->window = (size_t)cache.window;
     batch->rows.cache = model->cache;
+    batch->weights_version = model->weights_version;
     batch->model = model;
     model->busy = true;
     return PLI_OK;
@@ -132,6 +133,12 @@ void scheduler_add(scheduler *batch, batch_job *job) {
     job->arrival = batch->arrivals++;
     job_list_add(&batch->all, job);
     if (!job->finished) job_list_add(&batch->waiting, job);
+}
+
+batch_job *scheduler_youngest(const scheduler *batch) {
+    batch_job *prefilling = batch->prefilling.last, *decoding = batch->decoding.last;
+    return !decoding || (prefilling && prefilling->arrival > decoding->arrival) ? prefilling
+                                                                                : decoding;
 }
 
 static void stop_running(scheduler *batch, batch_job *job) {

@@ -67,6 +67,7 @@ struct scheduler {
     job_list retained;        /* least recently used first */
     job_list pending_lookups; /* jobs whose source left; they look again before the next step */
     int64_t prefix_probes;
+    uint64_t weights_version; /* of the model, when the cache's tokens were run */
 
     /* The jobs of the next step. After it, those that it ran. */
     batch_job **planned;
@@ -104,6 +105,9 @@ void scheduler_add(scheduler *batch, batch_job *job);
 static inline int scheduler_running(const scheduler *batch) {
     return batch->prefilling.count + batch->decoding.count;
 }
+
+/* Of the running jobs, or NULL. */
+batch_job *scheduler_youngest(const scheduler *batch);
 
 static inline bool scheduler_is_decoding(const scheduler *batch, const batch_job *job) {
     return job->links[LIST_STAGE].list == &batch->decoding;

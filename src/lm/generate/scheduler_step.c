@@ -59,7 +59,16 @@ static pli_status plan(scheduler *batch) {
     return PLI_OK;
 }
 
+/* A trainer may have updated the weights since the last step. */
+static void drop_stale_tokens(scheduler *batch) {
+    if (batch->weights_version == batch->model->weights_version || batch->kind->scoring) return;
+    while (scheduler_running(batch) > 0) scheduler_requeue(batch, scheduler_youngest(batch));
+    prefix_cache_clear(batch);
+    batch->weights_version = batch->model->weights_version;
+}
+
 static pli_status plan_what_fits(scheduler *batch) {
+    drop_stale_tokens(batch);
     repeat_lookups(batch);
     TRY(admission_admit(batch));
     for (bool preempted = true; preempted;) {

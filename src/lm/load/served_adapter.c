@@ -61,6 +61,7 @@ static pli_status load(pli_adapter *adapter, pli_model *model, const char *folde
     if (!adapter->store) return pli_last_status();
 
     pli_program *program = model->program;
+    uint64_t layout_version = model->layout_version;
     task_snapshot before = task_snapshot_take(model);
     model->program = NULL;
     pli_status status = adapter_load(model, folder);
@@ -70,6 +71,7 @@ static pli_status load(pli_adapter *adapter, pli_model *model, const char *folde
         task_snapshot_restore(model, &before);
     }
     model->program = program;
+    model->layout_version = layout_version; /* so that an open trainer goes on */
     return status;
 }
 

@@ -118,6 +118,30 @@ TEST(a_small_cache_lowers_the_context_or_is_refused) {
     pli_model_free(model);
 }
 
+TEST(an_update_of_the_weights_drops_all_that_was_computed) {
+    pli_model *model = small_model();
+    pli_train_options training = {.size = sizeof training, .learning_rate = PLI_SET(0.1)};
+    pli_trainer *trainer = pli_trainer_new(model, &training);
+    const pli_request_options *scored =
+        REQUEST(.max_tokens = PLI_SET(5), .ignore_eos = true, .logprobs = true);
+    server s = serve(model, 0, 0);
+    token_row ended = prompt(0, 0, 0, 40), running = prompt(0, 0, 1, 40);
+    ask(&s, ended);
+    submit(&s, running, scored);
+    step(&s);
+    pli_data *data = tiny_records(TINY_LENGTHS(9));
+    assert_ok(pli_trainer_step(trainer, data, NULL, NULL));
+    submit(&s, ended, scored);
+    assert_int_equal(finish(&s).shared_tokens, 0);
+    assert_as_alone(model, ended, scored, &s.outputs[2]);
+    running.ids[running.count++] = s.outputs[1].ids[0];
+    assert_memory_equal(alone(model, running, scored).logprobs, s.outputs[1].logprobs + 1,
+                        4 * sizeof(float));
+    pli_data_free(data);
+    pli_trainer_free(trainer);
+    pli_model_free(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(alternating_chats_keep_their_histories),
@@ -127,6 +151,7 @@ int main(void) {
         cmocka_unit_test(requests_wait_for_memory_unless_they_share_it),
         cmocka_unit_test(the_youngest_is_preempted_and_gives_the_same_tokens),
         cmocka_unit_test(a_small_cache_lowers_the_context_or_is_refused),
+        cmocka_unit_test(an_update_of_the_weights_drops_all_that_was_computed),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
