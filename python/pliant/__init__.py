@@ -375,6 +375,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name == "torch":  # only on demand, since it imports PyTorch
-        return importlib.import_module(".torch", __name__)
+    if name in ("jax", "torch"):  # only on demand, since each imports its framework
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -33,6 +33,7 @@ PYTHON = {
     if block.language == "python"
 }
 NEED_TORCH = {name for name, text in PYTHON.items() if "torch" in text}
+NEED_JAX = {name for name, text in PYTHON.items() if "import pliant.jax" in text}
 
 
 def runs(name):

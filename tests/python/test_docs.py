@@ -16,7 +16,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 import pytest
 import tiny_gguf
-from snippets import NEED_TORCH, PAGES, PYTHON, ROOT, blocks_of, covered_by, run, runs
+from snippets import NEED_JAX, NEED_TORCH, PAGES, PYTHON, ROOT, blocks_of, covered_by, run, runs
 
 import pliant
 from pliant import nn
@@ -91,7 +91,7 @@ def here(model_folder, encoder_folder, tmp_path, monkeypatch):
 
 
 def test_each_block_has_a_test():
-    assert covered_by(globals()) == set(PYTHON) - NEED_TORCH
+    assert covered_by(globals()) == set(PYTHON) - NEED_TORCH - NEED_JAX
     assert len(PYTHON) == sum(page.read_text("utf-8").count("```python") for page in PAGES)
 
 

@@ -1,0 +1,180 @@
+"""pliant.jax.jit: from a call to the program for it."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import types
+import warnings
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+
+from .._binding.graph import Program
+from .._binding.interop import to_numpy
+from .._errors import RecompileWarning, UnsupportedError
+from . import _private
+from ._axes import Sizes
+from ._program import Launch, Trace
+from ._signature import Places, Signature, Statics
+from ._variants import Variant, Variants
+
+_MAX_VARIANTS, _MAX_LAUNCHES = 64, 4096
+_CALLER = 4  # the stacklevel of the user's call, from a method that `__call__` calls through two
+_thread = threading.local()
+
+
+def _aval(leaf: Any) -> Any:
+    return leaf.aval if isinstance(leaf, jax.Array) else jax.typeof(leaf)
+
+
+class Jit:
+    """A function that is compiled at its first call. Only `jit` makes one."""
+
+    def __init__(self, function: Callable[..., Any], signature: Signature) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self._function, self._signature = function, signature
+        self._name = getattr(function, "__name__", type(function).__name__)
+        self._lock = threading.RLock()
+        self.clear_cache()
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> str:
+        return str(getattr(self, "__qualname__", self._name))  # by name, like any function
+
+    def __repr__(self) -> str:
+        return f"<pliant.jax.jit of {self._name}>"
+
+    def clear_cache(self) -> None:
+        self._launches: dict[Hashable, Launch] = {}
+        self._variants: dict[Hashable, Variants] = {}
+        self.compiles = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if _private.is_tracing():
+            return self._inline(args, kwargs)
+        statics, args, kwargs = self._signature.split(args, kwargs)
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        avals = tuple(map(_aval, leaves))
+        key = structure, statics, _private.settings(), avals
+        launch = self._launches.get(key)
+        if launch is None:
+            with self._lock:
+                launch = self._launch_for(key, args, kwargs)
+                if len(self._launches) >= _MAX_LAUNCHES:
+                    self._launches.clear()
+                self._launches[key] = launch
+        return launch(leaves)
+
+    def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not getattr(_thread, "depth", 0):
+            warnings.warn(
+                f"{self._name} runs on XLA, since it is called inside a transformation of JAX; "
+                "put pliant.jax.jit outermost, as in pliant.jax.jit(jax.grad(f))",
+                RecompileWarning,
+                stacklevel=_CALLER - 1,
+            )
+        statics, args, kwargs = self._signature.split(args, kwargs)
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        return jax.jit(self._flat(structure, statics))(*leaves)
+
+    def _flat(self, structure: Any, statics: Statics) -> Callable[..., Any]:
+        def flat(*leaves: Any) -> Any:
+            args, kwargs = statics.restore(*structure.unflatten(leaves))
+            return self._function(*args, **kwargs)
+
+        flat.__name__ = flat.__qualname__ = self._name  # for JAX's errors
+        return flat
+
+    def _launch_for(self, key: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Launch:
+        structure, statics, settings, avals = key
+        form = structure, statics, settings, tuple((x.dtype, x.ndim, x.weak_type) for x in avals)
+        variants = self._variants.get(form) or Variants(self._signature, args, kwargs)
+        sizes = Sizes([aval.shape for aval in avals])
+        variant = variants.find(sizes)
+        if variant is None:
+            _thread.depth = getattr(_thread, "depth", 0) + 1
+            try:
+                axes, trace = variants.trace(self._flat(structure, statics), avals, sizes)
+            finally:
+                _thread.depth -= 1
+            program = self._program_like(trace)
+            if program is None:
+                if variants.items:
+                    self._report(variants, sizes)
+                program = trace.graph.link(trace.graph.build(), to_numpy)
+                self.compiles += 1
+            variant = Variant(axes, trace, program)
+            variants.items = [variant, *variants.items[: _MAX_VARIANTS - 1]]
+            self._variants[form] = variants
+        return Launch(variant.trace, variant.program, avals, sizes)
+
+    def _program_like(self, trace: Trace) -> Program | None:
+        """Traces often differ only in what a graph does not have, such as a weak type."""
+        known = (variant for variants in self._variants.values() for variant in variants.items)
+        return next(
+            (variant.program for variant in known if variant.trace.text == trace.text), None
+        )
+
+    def _report(self, variants: Variants, sizes: Sizes) -> None:
+        """A first compile is never reported, since parameters often allow an axis just one size."""
+        latest = variants.items[0]
+        fixed = latest.axes.fixed
+        name = next((name for name in latest.axes.reasons if sizes[name] != fixed[name]), None)
+        if name:
+            message = (
+                f"compiles for each value of {variants.spell(name)}, which JAX cannot trace as a "
+                f"symbol: {latest.axes.reasons[name]}"
+            )
+        else:
+            message = (
+                f"compiles again: it had to assume {variants.spell(str(latest.misfit(sizes)))}"
+            )
+        warnings.warn(f"{self._name} {message}", RecompileWarning, stacklevel=_CALLER)
+
+    def explain(self, *, kernels: bool = False) -> str:
+        """Each variant's symbolic axes, and what it assumes. `kernels` adds what `pliant explain`
+        shows: its steps, what was fused into each, and its memory."""
+        lines = [f"{self._name}: {self.compiles} compiled"]
+        for variants in self._variants.values():
+            for variant in reversed(variants.items):
+                details = variant.describe(variants.paths)
+                details += variant.trace.graph.explanation().splitlines() if kernels else []
+                lines += ["variant", *(f"  {variants.spell(line)}" for line in details)]
+        return "\n".join(lines)
+
+
+def jit(
+    fun: Callable[..., Any] | None = None,
+    /,
+    *,
+    static_argnums: Places = None,
+    static_argnames: Places = None,
+    donate_argnums: Places = None,
+    donate_argnames: Places = None,
+    **others: Any,
+) -> Any:
+    """As jax.jit, but one compile serves every size of the data.
+
+    Parameters keep their shapes, each other axis is a symbol, and axes that must be equal are
+    found. An axis that JAX cannot trace as a symbol is compiled in, and its second value gives a
+    warning that says why. Donated arrays are updated in place."""
+    check_options(others)
+
+    def decorate(function: Callable[..., Any]) -> Jit:
+        static, donated = (static_argnums, static_argnames), (donate_argnums, donate_argnames)
+        return Jit(function, Signature(function, static, donated))
+
+    return decorate if fun is None else decorate(fun)
+
+
+def check_options(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if name in ("in_shardings", "out_shardings", "device", "backend", "compiler_options"):
+            if value is not None and (name, value) != ("backend", "cpu"):
+                raise UnsupportedError(f"pliant.jax.jit runs on one CPU, and does not take {name}")
+        elif name not in ("keep_unused", "inline"):  # which change no result
+            raise TypeError(f"jit() got an unexpected keyword argument {name!r}")

@@ -1,0 +1,39 @@
+"""Tells parameters from data. A wrong guess costs time and never changes a result: a fixed axis
+that turns out to vary becomes a symbol, with one more compile."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+_PACKAGES = "flax.nnx", "optax", "equinox"
+_NAMES = frozenset(
+    {"params", "parameters", "batch_stats", "opt_state", "kernel", "embedding"}
+)  # fmt: skip
+_MANY = 6
+
+
+def _holds_parameters(node: Any) -> bool:
+    return any(kind.__module__.startswith(_PACKAGES) for kind in type(node).__mro__)
+
+
+def _key_name(key: Any) -> Any:
+    return getattr(key, "key", getattr(key, "name", None))
+
+
+def _is_real(leaf: Any) -> bool:
+    return bool(jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating))
+
+
+def parameter_flags(name: str, argument: Any) -> Iterator[bool]:
+    """For each leaf of an argument, whether it is a parameter or an optimizer's state.
+
+    Flax and Optax show that by their names and types. So does a tree of many float arrays that have
+    no batch axis in common."""
+    arrays = [x for x in jax.tree.leaves(argument) if jnp.ndim(x) and _is_real(x)]
+    unbatched = len(arrays) >= _MANY and len({jnp.shape(x)[0] for x in arrays}) > 1
+    for path, node in jax.tree.leaves_with_path(argument, is_leaf=_holds_parameters):
+        is_named = not _NAMES.isdisjoint([name, *map(_key_name, path)])
+        for leaf in jax.tree.leaves(node):
+            yield _holds_parameters(node) or ((is_named or unbatched) and _is_real(leaf))
