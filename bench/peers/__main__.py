@@ -14,6 +14,7 @@ from pliant._binding.c import decode, lib, own
 from . import (
     chart,
     embed_contests,
+    flax_epoch,
     generate_contests,
     kv_update,
     matmul,
@@ -33,6 +34,7 @@ WORKLOADS: dict[str, Callable[[Settings], Iterator[Contest]]] = {
     "generate": generate_contests.contests,
     "embed": embed_contests.contests,
     "train": train.contests,
+    "flax-epoch": flax_epoch.contests,
     "rollout": rollout.contests,
     "overhead": overhead.contests,
     "matmul": matmul.contests,

@@ -12,6 +12,7 @@ from .contest import PLIANT, Contest, Entrant, Entry, Measure, Settings, Target,
 from .models import pliant_compiles
 
 WIDTH, LAYERS, HEADS, MLP, CLASSES, STEPS, EPSILON = 128, 2, 4, 512, 16, 32, 1e-6
+ON_PLIANT = f"Flax on {PLIANT}"
 QUERY = np.sin(np.arange(WIDTH, dtype=np.float32)).reshape(1, 1, WIDTH)
 
 
@@ -61,6 +62,7 @@ def with_pliant() -> Entry:
 
 def contests(_settings: Settings) -> Iterator[Contest]:
     entrants = [Entrant(PLIANT, "pliant", "rollout.with_pliant")]
-    entrants.append(Entrant("Flax", "jax", "rollout_flax.enter"))
-    measures = [Measure("step", "us", STEPS, [Target(4)])]
+    entrants.append(Entrant(ON_PLIANT, "jax", "rollout_flax.enter", {"compiler": "pliant"}))
+    entrants.append(Entrant("Flax", "jax", "rollout_flax.enter", {"compiler": "xla"}))
+    measures = [Measure("step", "us", STEPS, [Target(3), Target(3, subject=ON_PLIANT)])]
     yield Contest("rollout", entrants, measures, 1e-3, first_call=[Target(1)])

@@ -7,14 +7,17 @@ import jax
 import jax.numpy as jnp
 from flax import linen
 
+import pliant.jax
+
 from .contest import Entry, repeat
+from .models import pliant_compiles
 from .rollout import EPSILON, HEADS, LAYERS, QUERY, STEPS, WIDTH, draw_weights
 
 HEAD = HEADS, WIDTH // HEADS
 KERNELS = dict.fromkeys(["query", "key", "value"], (WIDTH, *HEAD)) | {"out": (*HEAD, WIDTH)}
 
 
-def enter() -> Entry:
+def enter(compiler: str) -> Entry:
     attention = linen.MultiHeadDotProductAttention(HEADS, use_bias=False, decode=True)
     layer_norm = linen.LayerNorm(EPSILON, use_bias=False, use_scale=False)
 
@@ -37,11 +40,13 @@ def enter() -> Entry:
         empty = {"cache": attention.init(key, jnp.zeros((1, STEPS, WIDTH)))["cache"]}
         return jax.lax.scan(step, (query, [empty] * LAYERS), jax.random.split(key, STEPS))[1]
 
-    compiled, given = jax.jit(rollout), jax.device_put((draw_weights(), QUERY, jax.random.key(0)))
+    compiled = (pliant.jax.jit if compiler == "pliant" else jax.jit)(rollout)
+    given = jax.device_put((draw_weights(), QUERY, jax.random.key(0)))
 
     def run() -> dict[str, Any]:
         vectors, logits, _tokens = jax.block_until_ready(compiled(*given))
         return {"vectors": vectors, "logits": logits}
 
     version = f"Flax {flax.__version__}, JAX {jax.__version__}"
-    return Entry(run, lambda _: repeat(run, 0.4), lambda: int(compiled._cache_size()), version)
+    compiles = pliant_compiles if compiler == "pliant" else compiled._cache_size
+    return Entry(run, lambda _: repeat(run, 0.4), compiles, version)
