@@ -18,6 +18,7 @@ from . import (
     generate_contests,
     kv_update,
     matmul,
+    optimize,
     overhead,
     report,
     rollout,
@@ -39,6 +40,7 @@ WORKLOADS: dict[str, Callable[[Settings], Iterator[Contest]]] = {
     "overhead": overhead.contests,
     "matmul": matmul.contests,
     "fine-tune": train.fine_tuning_contests,
+    "optimize": optimize.contests,
 }
 PEERS = ["eager", "inductor", "backend", "autocast", "jax", "jax-padded"]
 PEERS += ["llama.cpp", "onnx", "openvino", "ctranslate2", "blas"]
@@ -121,7 +123,7 @@ def main() -> None:
     results |= {"rounds": arguments.rounds, "contests": []}
     print(f"{results['isa']}, {threads} threads; medians of {arguments.rounds} rounds, and ranges")
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    for workload in chosen or [name for name in WORKLOADS if name != "fine-tune"]:
+    for workload in chosen or [name for name in WORKLOADS if name not in ("fine-tune", "optimize")]:
         for contest in WORKLOADS[workload](settings):
             entrants = [e for e in contest.entrants if e.peer in ("pliant", *arguments.peers)]
             entrants = [e for e in entrants if not (e.slow and arguments.quick)]

@@ -1,6 +1,9 @@
 """The Python in the README and the docs that needs PyTorch."""
 
+import pytest
+import tokenizers
 import torch
+import transformers
 from snippets import NEED_TORCH, covered_by, run, runs
 
 import pliant
@@ -42,3 +45,40 @@ def test_constant_weights(request, usage):
     y.sum().backward()
     torch.testing.assert_close(found["y"].float(), y, rtol=0.02, atol=0.02)
     assert 0 < (gradient - model[0].weight.grad).norm() < 0.2 * gradient.norm()
+
+
+@pytest.fixture
+def tiny_folder(tmp_path):
+    """A Llama whose tokens are letters."""
+    letters = tokenizers.models.BPE({chr(32 + i): i for i in range(96)}, [])
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer(letters), pad_token="~"
+    )
+    tokenizer.save_pretrained(tmp_path)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=96, num_hidden_layers=1, **sizes)
+    transformers.LlamaForCausalLM(config).save_pretrained(tmp_path)
+    return tmp_path
+
+
+@runs("speed-up-pytorch: Optimize a transformers model")
+def test_optimize(request, usage, tiny_folder):
+    found = run(request, name=tiny_folder)
+    own = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder)
+    assert torch.equal(found["tokens"], own.generate(**found["batch"], max_new_tokens=8))
+    own(**found["batch"], labels=found["labels"]).loss.backward()
+    torch.testing.assert_close(found["model"].lm_head.weight.grad, own.lm_head.weight.grad)
+    assert (usage.compiles, usage.fallback_ops) == (2, 0)
+
+
+@runs("speed-up-pytorch: Use Trainer")
+def test_trainer(request, usage, tiny_folder, monkeypatch):
+    monkeypatch.chdir(tiny_folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder)
+    before = model.lm_head.weight.clone()
+    given = {"tokenizer": transformers.AutoTokenizer.from_pretrained(tiny_folder), "model": model}
+    texts = ["ab" * count for count in range(1, 20)]
+    run(request, pliant=pliant, transformers=transformers, texts=texts, **given)
+    saved = transformers.AutoModelForCausalLM.from_pretrained("tuned").lm_head.weight
+    assert torch.equal(saved, model.lm_head.weight) and not torch.equal(saved, before)
+    assert (usage.compiles, usage.fallback_ops) == (1, 0)

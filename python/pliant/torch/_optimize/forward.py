@@ -1,0 +1,298 @@
+"""The `forward` of an optimized module: which trace a call takes, and when it runs padded."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from ..._calls.stats import count
+from . import check, private
+from .batch import Call
+from .deferred import Deferred, DeferredCache, DeferredTensor
+from .packed import PREDICTED_AT_PADDING, Packed, is_checking
+from .programs import Library
+from .recorder import mapped
+from .refusal import Options, Unpackable
+from .snapshot import ATTRIBUTE, Snapshot
+from .trace import IGNORED, Trace, unused_length
+from .weights import Weights
+
+_MOST_VARIANTS = 16
+_MOST_CHANGES = 8  # of the model, in calls one after another
+_CACHE_FIELDS = ("cache", "past_key_values")
+
+
+@dataclasses.dataclass
+class Variant:
+    """What has been found out about one state of the model."""
+
+    snapshot: Snapshot
+    traces: dict[Hashable, Packed] = dataclasses.field(default_factory=dict)
+    refusals: dict[Hashable, Unpackable | None] = dataclasses.field(default_factory=dict)
+
+
+class Optimized:
+    """A trunk, or a model with a language model's head, is traced whole. Any other head runs its
+    own code, on the padded results of its trunk."""
+
+    def __init__(self, model: Any, options: Options, replaced: dict[str, Any]) -> None:
+        # A copy of a model makes this before the model has its attributes.
+        self.model, self.options = model, options
+        self.replaced = replaced
+        """The methods that the model had as attributes of its own, or None for its class's."""
+        self.library = Library(options)
+        self.latest: Packed | None = None
+        self._variants: dict[Hashable, Variant] = {}
+        self._snapshot: Snapshot | None = None
+        self._variant: Variant | None = None
+        self._changes = 0
+        self._reads_logits: set[bool] = set()  # with gradients on, and off
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Optimized, (self.model, self.options, self.replaced)
+
+    def own(self, method: str) -> Callable[..., Any]:
+        """The method as it was before `optimize`."""
+        return self.replaced[method] or functools.partial(
+            getattr(type(self.model), method), self.model
+        )
+
+    def _padded(self, *args: Any, **kwargs: Any) -> Any:
+        with check.set_to_true(check.runs_padded):
+            return self.own("forward")(*args, **kwargs)
+
+    @functools.cached_property
+    def parameters(self) -> list[str]:
+        """The names that `forward` takes."""
+        formals = [*inspect.signature(type(self.model).forward).parameters.values()][1:]
+        return [x.name for x in formals if x.kind == x.POSITIONAL_OR_KEYWORD]
+
+    @property
+    def _trunk(self) -> "Optimized | None":
+        trunk = vars(self.model.base_model).get(ATTRIBUTE)
+        return None if trunk is self else trunk
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or check.runs_padded.get():
+            return self.own("forward")(*args, **kwargs)
+        with self.options.lock:
+            try:
+                if len(args) > len(self.parameters) or kwargs.keys() & self.parameters[: len(args)]:
+                    raise Unpackable("its arguments do not match its signature")
+                return self._run(dict(zip(self.parameters, args, strict=False)) | kwargs)
+            except Unpackable as why:
+                if is_checking.get():
+                    raise
+                self.options.refuse(self.model, "forward", why)
+            return self._padded(*args, **kwargs)
+
+    def _run(self, arguments: dict[str, Any]) -> Any:
+        call, variant = Call.of(arguments), self.variant()
+        try:
+            if self._trunk and self.model.get_output_embeddings() is None:
+                raise Unpackable("its head does not call its base_model")
+            packed = self.traced(variant, call)
+        except Unpackable as why:
+            if not self._trunk:
+                raise
+            self._check_head(variant, call, self._trunk, why)
+            return self.own("forward")(**arguments)
+        result = packed.trace.result_type(**self._fields(variant, packed, call, arguments))
+        self.latest = packed
+        as_dict = arguments.get("return_dict")
+        return (
+            result
+            if (self.model.config.return_dict if as_dict is None else as_dict)
+            else result.to_tuple()
+        )
+
+    # ---- Traces ----
+
+    def variant(self) -> Variant:
+        """That of the model as it is now."""
+        if private.has_global_hooks():
+            raise Unpackable("there is a hook for all modules, which a program would not call")
+        if private.is_transformed():
+            raise Unpackable("it is under torch.func or forward-mode differentiation")
+        if not (self._snapshot and self._variant and self._snapshot.is_current()):
+            self._snapshot = snapshot = Snapshot(self.model)
+            self._variant = self._variants.get(snapshot.key)
+            if not self._variant:
+                self._changes += 1
+                self._variant = self._add_variant(snapshot)
+                if self._changes > _MOST_CHANGES:
+                    raise Unpackable("its attributes, tensors or code change before every call")
+                return self._variant
+        self._changes = 0
+        return self._variant
+
+    def _add_variant(self, snapshot: Snapshot) -> Variant:
+        """If the model has other tensors now, the old ones and their copies are let go."""
+        kept = [x for x in self._variants.items() if x[1].snapshot.names == snapshot.names]
+        self._variants = dict(kept[-_MOST_VARIANTS:])
+        if not kept:
+            self.library.weights, self.latest = Weights(), None
+        return self._variants.setdefault(snapshot.key, Variant(snapshot))
+
+    def token_ids(self) -> tuple[int, int | None]:
+        """The ids that the model takes, and the one for padding."""
+        config = self.model.config.get_text_config()
+        return config.vocab_size, getattr(config, "pad_token_id", None)
+
+    def _mode(self, variant: Variant, call: Call) -> tuple[bool, Any]:
+        """Whether the call needs gradients, and its mixed precision."""
+        trains = variant.snapshot.has_trained_tensors
+        trains = trains or any(x.requires_grad for x in call.tokens.values())
+        autocast = torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu")
+        return trains and torch.is_grad_enabled(), autocast
+
+    def traced(self, variant: Variant, call: Call) -> Packed:
+        if call.labels is not None and (call.logits_to_keep or not call.has_token_labels):
+            raise Unpackable("its labels are not one for each position")
+        mode = self._mode(variant, call)
+        key = call.signature, mode
+
+        def trace() -> None:
+            variant.snapshot.check_traceable()
+            with torch.set_grad_enabled(mode[0]), check.on_the_side():
+                config = self.model.config.get_text_config()
+                is_sdpa = private.attention_implementation(config) == "sdpa"
+                packed = Packed(self._trace(call), self.library, is_sdpa, self._refuse_gradient)
+                variant.traces[key] = packed
+
+        check.remembered(variant.refusals, key, trace)
+        return variant.traces[key]
+
+    def _trace(self, call: Call) -> Trace:
+        """A model may set attributes in its first call. One that does so again keeps a state."""
+        for _ in range(2):
+            snapshot = Snapshot(self.model)
+            length = unused_length(self.model, snapshot)
+            sample = call.sample(torch.ones(1, length, dtype=torch.bool), *self.token_ids())
+            sample.use_cache = False if "use_cache" in self.parameters else None
+            count("traces")
+            trace = Trace(self.model, self._padded, snapshot, sample.arguments(), length)
+            if not snapshot.has_changed():
+                return trace
+        raise Unpackable("it changes its own attributes in each call")
+
+    # ---- A model that is traced whole ----
+
+    def _refuse_gradient(self) -> None:
+        why = "the loss depends on positions of padding, whose results were zeros in this step"
+        self.options.refuse(self.model, "forward", Unpackable(why))
+
+    def _has_other_padding(self, call: Call, places: torch.Tensor) -> bool:
+        """Whether any padding at these places is not the padding token."""
+        ids, padding = call.tokens.get("input_ids"), self.token_ids()[1]
+        return bool(ids is not None and padding is not None and (ids[places] != padding).any())
+
+    def _admit(self, packed: Packed, call: Call) -> None:
+        """Refuses what the trace does not cover, and a short check would not notice."""
+        trace, width = packed.trace, call.shape[1]
+        if width > 1 and (line := trace.guards.broken_at(width)):
+            raise Unpackable(f"{line} branches on the length, and goes another way for {width}")
+        if packed.was_padding_read and trace.needs_gradients and not call.real.all():
+            raise Unpackable("the loss depends on positions of padding")
+        if not call.has_early_padding:
+            return
+        if trace.has_windows and call.has_gaps:
+            raise Unpackable("it has a sliding window, and a row has padding between its tokens")
+        if trace.counts_ids and self._has_other_padding(call, ~call.real):
+            raise Unpackable("it counts positions from the ids, and padding is not pad_token_id")
+
+    def _fields(
+        self, variant: Variant, packed: Packed, call: Call, arguments: dict[str, Any]
+    ) -> dict[str, Any]:
+        trace, snapshot = packed.trace, variant.snapshot
+        self._admit(packed, call)
+        fuses = bool(trace.loss) and trace.fields.keys() == {"logits"}
+        fuses = fuses and trace.needs_gradients not in self._reads_logits
+        key = call.layout, fuses, call.layout == "joined" and call.use_cache
+        check.remembered(packed.checked, key, lambda: self._check(snapshot, packed, call, fuses))
+        fields = {"loss": packed.loss(call)} if fuses else packed.fields(call)
+        cache_field = self._cache_field(trace, call)
+        if not (fuses or cache_field) or is_checking.get():
+            return fields
+        later = {name: x for name, x in arguments.items() if name != "labels"}
+        later = mapped(torch.Tensor, torch.clone, later) | {"return_dict": True}
+
+        def logits() -> Any:
+            self._reads_logits.add(trace.needs_gradients)
+            return self.forward(**later).logits
+
+        def cache() -> Any:
+            why = "the cache that it returns is PyTorch's; `generate` uses Pliant's"
+            self.options.refuse(self.model, "forward", Unpackable(why))
+            with self.options.lock:
+                return self._padded(**later)[cache_field]
+
+        if fuses:
+            example, get = trace.fields["logits"].example, Deferred("the logits", snapshot, logits)
+            shape = *call.shape, *example.shape[2:]
+            fields["logits"] = DeferredTensor.of(get.value, shape, example.dtype)
+        if cache_field:
+            fields[cache_field] = DeferredCache(Deferred("the cache", snapshot, cache))
+        return fields
+
+    def _cache_field(self, trace: Trace, call: Call) -> str | None:
+        """The field in which the model's own code would return a cache."""
+        model = self.model
+        caches = call.use_cache is None and getattr(
+            model.config.get_text_config(), "use_cache", False
+        )
+        recomputes = any(node.op == "recompute" for node in trace.live) if caches else False
+        if not (caches and trace.is_causal) or recomputes:
+            return None
+        names = [field.name for field in dataclasses.fields(trace.result_type)]
+        return next((name for name in _CACHE_FIELDS if name in names), None)
+
+    def _check(self, snapshot: Snapshot, packed: Packed, call: Call, fuses: bool) -> None:
+        """Gradients are compared once, and results in each layout."""
+        with check.checking(self.model):
+            sample = call.sample_of(call.layout, *self.token_ids())
+            tensors = {snapshot.names[id(x)]: x for x in snapshot.tensors} | sample.tokens
+            is_new = not any(key[1] == fuses and not why for key, why in packed.checked.items())
+            trained = {name: x for name, x in tensors.items() if x.requires_grad and is_new}
+            tolerance = check.tolerance_for(snapshot.tensors)
+
+            blind = packed.blind(sample)
+            if sample.labels is not None and not packed.computes_blind and call.layout == "left":
+                sample.labels = sample.labels.where(~sample.starts, IGNORED)
+            ours = {"loss": packed.loss(sample)} if fuses else packed.fields(sample)
+            theirs = self._padded(**sample.arguments())
+            check.compare(ours, theirs, sample.real | blind, tolerance, trained)
+
+    # ---- A head that runs its own code ----
+
+    def _check_head(
+        self, variant: Variant, call: Call, trunk: "Optimized", why: Unpackable
+    ) -> None:
+        """The head must not read the trunk's results at positions of padding."""
+        if call.has_token_labels and (call.labels != IGNORED)[~call.real].any():
+            raise Unpackable(f"a position of padding has a label; set it to {IGNORED}")
+
+        def compare() -> None:
+            with check.checking(self.model), torch.no_grad():
+                sample = call.sample_of(call.layout, *self.token_ids())
+                sample.labels = None
+                trunk.latest = None
+                ours = self.own("forward")(**sample.arguments())
+                if not trunk.latest:
+                    raise why
+                tolerance = check.tolerance_for(variant.snapshot.tensors)
+                check.compare(ours, self._padded(**sample.arguments()), sample.real, tolerance, {})
+
+        check.remembered(variant.refusals, (call.signature, call.layout), compare)
+        if not (trunk.latest and trunk.latest.trace.is_causal) or call.real.all():
+            return
+        if self.model.get_output_embeddings() is None:
+            if self._has_other_padding(call, ~call.real):
+                raise Unpackable("it may find a row's end by pad_token_id, and padding is not that")
+        elif call.has_token_labels and not trunk.latest.computes_blind:
+            after_padding = call.real[:, 1:] > call.real[:, :-1]
+            if (call.labels != IGNORED)[:, 1:][after_padding].any():
+                raise Unpackable(PREDICTED_AT_PADDING)

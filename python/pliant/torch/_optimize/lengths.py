@@ -1,0 +1,86 @@
+"""Noticing where a model's Python branches on the length of its input."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from .refusal import model_line
+
+Formula = Callable[[int], Any]
+
+
+@dataclasses.dataclass
+class Guards:
+    """The comparisons that a trace made, by their lines. The trace is right for a length at which
+    each gives what it gave then."""
+
+    traced: int
+    conditions: dict[tuple[str, str, float], Formula] = dataclasses.field(default_factory=dict)
+
+    def wrap(self, size: int) -> int:
+        """A size of a tensor in the traced call."""
+        if not size or size % self.traced:
+            return size
+        factor = size // self.traced
+        return Length.of(lambda length: factor * length, self)
+
+    def broken_at(self, length: int) -> str | None:
+        """The line of a comparison that has another result at this length."""
+        for (line, _, _), holds in self.conditions.items():
+            if holds(length) != holds(self.traced):
+                return line
+        return None
+
+
+class Length(int):
+    """An int that is a formula of the length."""
+
+    formula: Formula
+    guards: Guards
+
+    @classmethod
+    def of(cls, formula: Formula, guards: Guards) -> int:
+        length = cls(formula(guards.traced))
+        length.formula, length.guards = formula, guards
+        return length
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return int, (int(self),)
+
+    def combined(self, other: float, function: Callable[[Any, Any], Any]) -> Formula:
+        if isinstance(other, Length):
+            return lambda length: function(self.formula(length), other.formula(length))
+        return lambda length: function(self.formula(length), other)
+
+
+def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[[Length, Any], Any]:
+    def apply(self: Length, other: Any) -> Any:
+        if not isinstance(other, int):
+            return NotImplemented
+        return Length.of(self.combined(other, function), self.guards)
+
+    return apply
+
+
+def _comparison(function: Callable[[Any, Any], bool]) -> Callable[[Length, Any], Any]:
+    def compare(self: Length, other: Any) -> Any:
+        if not isinstance(other, int | float):
+            return NotImplemented
+        # An equal plain int is the same size, which has passed through code in C.
+        holds = self.combined(self if float(other) == float(self) else other, function)
+        self.guards.conditions[model_line(), function.__name__, float(other)] = holds
+        return holds(self.guards.traced)
+
+    return compare
+
+
+def _reflected(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
+    return lambda x, y: function(y, x)
+
+
+for _name in ("add", "sub", "mul", "floordiv", "mod"):
+    setattr(Length, f"__{_name}__", _arithmetic(getattr(operator, _name)))
+    setattr(Length, f"__r{_name}__", _arithmetic(_reflected(getattr(operator, _name))))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    setattr(Length, f"__{_name}__", _comparison(getattr(operator, _name)))

@@ -1,0 +1,150 @@
+"""`generate` through pliant.torch.optimize, against transformers' own loop."""
+
+import pytest
+import torch
+import transformers
+from architectures import VOCABULARY, padded_batch
+from optimize_checks import assert_close, counted, llama, pair, runs_padded, unlabelled
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+import pliant.torch
+
+PROMPTS = unlabelled(padded_batch("left"))
+ENDS = list(range(10, 22))
+
+
+@pytest.fixture(scope="module")
+def both():
+    return pair(llama())
+
+
+def assert_same_tokens(ours, own, prompts=PROMPTS, **settings):
+    found, wanted = (
+        x.generate(**prompts, **{"max_new_tokens": 12} | settings) for x in (ours, own)
+    )
+    assert found.tolist() == wanted.tolist()
+    return found
+
+
+def word_tokenizer():
+    words = Tokenizer(models.WordPiece({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="w1", eos_token="w3"
+    )
+
+
+def test_no_prompt_compiles_again(both):
+    assert_same_tokens(*both)
+    before = counted("traces"), counted("compiles")
+    for lengths in (1,), (40, 40), (2, 1, 100):
+        assert_same_tokens(
+            *both, unlabelled(padded_batch("left", lengths)), eos_token_id=lengths[0]
+        )
+    assert (counted("traces"), counted("compiles")) == before
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"eos_token_id": ENDS},
+        {"eos_token_id": ENDS, "min_new_tokens": 7, "pad_token_id": 0},
+        {"eos_token_id": None, "max_new_tokens": None, "max_length": 30},
+        {
+            "repetition_penalty": 1.5,
+            "suppress_tokens": [*range(40, 60)],
+            "bad_words_ids": [[7], [8, 9]],
+        },
+        {"num_beams": 3, "eos_token_id": ENDS},
+        {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 2.0, "eos_token_id": ENDS},
+        {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
+        {"do_sample": True, "top_p": 1e-6, "top_k": 0},
+    ],
+    ids=lambda settings: "-".join(settings),
+)
+def test_settings(both, settings):
+    assert_same_tokens(*both, **settings)
+
+
+def test_samples_follow_the_seed_and_the_distribution(both):
+    ours, own = both
+    ids, settings = (
+        PROMPTS["input_ids"][:1, :3],
+        {"do_sample": True, "temperature": 0.7, "top_k": 5},
+    )
+
+    def sampled(seed):
+        torch.manual_seed(seed)
+        return ours.generate(ids, max_new_tokens=1, num_return_sequences=2000, **settings)[:, -1]
+
+    assert torch.equal(sampled(0), sampled(0)) and not torch.equal(sampled(0), sampled(1))
+    logits, tokens = own(ids).logits[0, -1].detach().topk(5)
+    shares = (sampled(0)[:, None] == tokens).float().mean(0)
+    assert_close(shares, (logits / 0.7).softmax(0), 0.04)
+
+
+class Streamer:
+    def __init__(self):
+        self.calls = []
+
+    def put(self, ids):
+        self.calls.append(ids.tolist())
+
+    def end(self):
+        self.calls.append("end")
+
+
+@pytest.mark.parametrize("ends", [ENDS, None])
+def test_a_streamer_and_stopping_criteria(both, ends):
+    criteria = transformers.StoppingCriteriaList([lambda ids, _: ids[:, -1] % 5 == 0])
+    streamers = Streamer(), Streamer()
+    for model, streamer in zip(both, streamers, strict=True):
+        settings = {"stopping_criteria": criteria, "eos_token_id": ends, "max_new_tokens": 12}
+        model.generate(**PROMPTS, streamer=streamer, **settings)
+    assert streamers[0].calls == streamers[1].calls
+
+
+@pytest.mark.parametrize(
+    ("why", "settings"),
+    [
+        ("SequenceBiasLogitsProcessor", {"sequence_bias": [[[9], 9.0]]}),
+        ("logits_processor", {"logits_processor": [lambda _, scores: -scores]}),
+        ("counts the padding", {"no_repeat_ngram_size": 1}),
+        ("not on its left", {"prompts": unlabelled(padded_batch("right"))}),
+    ],
+)
+def test_other_settings_run_the_own_loop_and_say_so(why, settings):
+    with runs_padded(why):
+        assert_same_tokens(*pair(llama(), strict=False), **settings)
+
+
+@pytest.mark.parametrize("weights", [None, "shared"])
+def test_changed_weights_are_seen(weights):
+    ours, own = pair(llama(), weights=weights)
+    before = assert_same_tokens(ours, own)
+    for model in ours, own:
+        model.model.layers[0].mlp.down_proj.weight.data.neg_()
+    assert not torch.equal(assert_same_tokens(ours, own), before)
+
+
+@pytest.mark.parametrize(("weights", "most"), [("bf16", 0.03), ("int8", 0.05), ("int4", 0.5)])
+def test_rounded_weights_are_for_inference_only(weights, most):
+    ours, own = pair(llama(), weights=weights)
+    ids = PROMPTS["input_ids"][:1]
+    assert_close(ours(ids).logits, own(ids).logits)
+    with torch.no_grad():
+        found, wanted = ours(ids).logits, own(ids).logits
+    assert most / 30 < (found - wanted).norm() / wanted.norm() < most
+    assert ours.generate(ids, max_new_tokens=1)[0, -1] == found[0, -1].argmax()
+
+
+def test_as_a_model_of_pliants(both):
+    ours, own = both
+    model = pliant.torch.language_model(ours, word_tokenizer())
+    wanted = own.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4)[0, 3:].tolist()
+    result = model.generate("w5 w6 w7", max_tokens=4)
+    assert (result.ids, result.text.split()) == (wanted, [f"w{i}" for i in wanted])
+    with pytest.raises(pliant.UnsupportedError, match="weights are PyTorch's"):
+        model.train([[5, 6]])
+    with pytest.raises(TypeError, match="that `optimize` has changed"):
+        pliant.torch.language_model(own, word_tokenizer())
