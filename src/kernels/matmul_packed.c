@@ -25,7 +25,7 @@ enum {
     ROW_PADDING = 16,         /* spreads rows of sums over cache sets */
     STREAMED_ROWS = 3,        /* with more rows, it pays to unpack quantised weights */
     IN_PLACE_ROWS = 128,      /* and with more than these, to pack bf16 ones */
-    STAGED_DEPTH = 256,
+    STAGED_DEPTH = 512,
     PACK_TASK_ELEMENTS = 16 << 10,
 
     /* The parts of a workspace, in bytes. Threads that work together take the first two from the
@@ -151,11 +151,12 @@ static void pack_row(const packed_job *job, char *to, matrix row) {
         row.dtype == PLI_F32 && row.column_stride == 1 ? row.columns / BLOCK_SIDE : 0;
     pack_blocks(job, to, row.data, whole);
     for (int64_t k = whole * BLOCK_SIDE; k < row.columns; k += STAGED_DEPTH) {
-        float staged[STAGED_DEPTH] = {0};
+        _Alignas(CACHE_LINE) float staged[STAGED_DEPTH];
         matrix part = row;
         part.data = element_at(row.data, row.dtype, k * row.column_stride);
         part.columns = int_min(STAGED_DEPTH, row.columns - k);
         job->cpu->isa->copy(staged, 0, &part);
+        for (int64_t i = part.columns; i % BLOCK_SIDE; i++) staged[i] = 0;
         pack_blocks(job, to + k / BLOCK_SIDE * job->tile_rows * job->left_bytes, staged,
                     ceil_div(part.columns, BLOCK_SIDE));
     }
