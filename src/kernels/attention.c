@@ -136,21 +136,22 @@ static void attend_slice(const attention_job *job, const query_block *slice, att
         visible_keys(job->problem, &slice->row, each[0].token, each[slice->count - 1].token),
         region.range.begin / KEY_TILE);
     if (region.range.begin >= region.range.end) {
-        for (int64_t i = 0; i < slice->count; i++) out.stats[i] = (softmax_stats){-INFINITY, 0};
+        clear_stats(out.stats, slice->count);
         return;
     }
     slice_product product =
         product_over(region.range, queries, &tile->keys, job->head_size, w->scores);
     product.prefetch = tile->during_qk;
     set->qk[OPERAND_INDEX(tile->keys.dtype)][slice->count](&product);
-    for (int64_t i = 0; i < slice->count; i++) {
-        float *scores = w->scores + i * LEFT_STRIDE;
-        out.stats[i] = scores_to_weights(set, job->problem, each[i], region.range, scores, NULL);
-        drop_weights(set, job->problem, each[i], region.range, scores);
-    }
+    score_row rows[SLICE_ROWS];
+    masked_scores(set, job->problem, each, (int)slice->count, region.range, w->scores, rows);
+    set->exponentiate_rows(rows, (int)slice->count, out.stats);
+    for (int64_t i = 0; dropout_rate(job->problem) != 0 && i < slice->count; i++)
+        drop_weights(set, job->problem, each[i], region.range, rows[i].scores);
     product = product_over(region.range, w->scores, &tile->values, job->value_size, out.values);
     product.prefetch = tile->during_pv;
     set->pv[OPERAND_INDEX(tile->values.dtype)][slice->count](&product);
+    if (!set->has_nan(out.values, slice->count * job->value_stride)) return;
     for (int64_t i = 0; i < slice->count; i++)
         if (set->has_nan(out.values + i * job->value_stride, job->value_size))
             pv_unmasked(job, &region, &tile->values, w->scores + i * LEFT_STRIDE,
@@ -163,9 +164,7 @@ static void attend_tile(const attention_job *job, const query_block *block,
                         const tile_region *region, const tile_region *next, const workspace *w,
                         partial_results out, bool merges) {
     if (job->unit) {
-        for (int64_t i = 0; !merges && i < block->count; i++)
-            out.stats[i] = (softmax_stats){-INFINITY, 0};
-        unit_attend_tile(job, block, region, next, w->unit_memory, out);
+        unit_attend_tile(job, block, region, next, w->unit_memory, out, merges);
         return;
     }
     const isa *set = job->cpu->isa;
@@ -199,32 +198,38 @@ static partial_results shared_results(const attention_job *job, int64_t item, in
                       job->max_queries, job->value_stride);
 }
 
+/* Tiles vary fastest. The last one is short, and so each thread's run of tasks is equal work. */
 static void tile_task(void *context, int64_t task, int thread) {
     const attention_job *job = context;
-    int64_t items = item_count(job), item = task % items, tile = task / items;
-    query_block block = find_block(job, item), following = find_block(job, (task + 1) % items);
+    int64_t item = task / job->tiles, tile = task % job->tiles;
+    query_block block = find_block(job, item),
+                following = find_block(job, (task + 1) / job->tiles % item_count(job));
     tile_region region = region_of(job, &block, tile),
-                next = region_of(job, &following, (task + 1) / items);
+                next = region_of(job, &following, (task + 1) % job->tiles);
     if (region.range.begin >= region.range.end) return;
     workspace w = thread_workspace(job, thread);
     copy_queries(job, &block, &w);
     attend_tile(job, &block, &region, &next, &w, shared_results(job, item, tile), false);
 }
 
-static void write_result(const attention_job *job, attention_query query, partial_results totals) {
-    float *result = job->problem->results[ATTENTION_RESULT],
+static void write_results(const attention_job *job, const query_block *block,
+                          partial_results totals) {
+    float *results = job->problem->results[ATTENTION_RESULT],
           *log_sums = job->problem->results[ATTENTION_LOG_SUMS];
-    int64_t index =
-        (query.row->batch * job->queries->shape[1] + query.token) * job->queries->shape[2] +
-        query.head;
-    if (log_sums) log_sums[index] = totals.stats->max + logf(totals.stats->sum);
-    if (!result) return;
-    result += index * job->value_size;
-    if (totals.stats->sum == 0) {
-        memset(result, 0, (size_t)job->value_size * sizeof *result);
-        return;
+    const int64_t *shape = job->queries->shape, step = job->group == 1 ? shape[2] : 1;
+    attention_query at = first_query(job, block);
+    for (int64_t done = 0, count; done < block->count; done += count) {
+        const int64_t index = (block->row.batch * shape[1] + at.token) * shape[2] + at.head;
+        const partial_results run = from_query(job, totals, done);
+        count = take_queries(job, block, &at, block->count - done).rows;
+        for (int64_t i = 0; log_sums && i < count; i++)
+            log_sums[index + i * step] = run.stats[i].max + logf(run.stats[i].sum);
+        if (results)
+            job->cpu->isa->normalize(
+                results + index * job->value_size, step * job->value_size,
+                &(matrix){run.values, PLI_F32, count, job->value_size, job->value_stride, 1},
+                run.stats);
     }
-    job->cpu->isa->scale(result, totals.values, 1 / totals.stats->sum, job->value_size);
 }
 
 static void attend_block(const attention_job *job, const query_block *block, int64_t item,
@@ -253,11 +258,9 @@ static void block_task(void *context, int64_t item, int thread) {
     query_block block = find_block(job, item);
     if (block.count <= 0) return;
     workspace w = thread_workspace(job, thread);
-    for (int64_t i = 0; i < block.count; i++) w.total.stats[i] = (softmax_stats){-INFINITY, 0};
+    clear_stats(w.total.stats, block.count);
     attend_block(job, &block, item, &w);
-    attention_query query = first_query(job, &block);
-    for (int64_t i = 0; i < block.count; i++, next_query(job, &block, &query))
-        write_result(job, query, from_query(job, w.total, i));
+    write_results(job, &block, w.total);
 }
 
 /* The matrix unit packs each tile once per block, so its blocks are as large as the thread count

@@ -54,9 +54,10 @@ static void add_to_gradient(const backward_block *b, int which, int64_t first, i
     const bool by_key = which != ATTENTION_QUERIES;
     const int64_t stride = b->problem->operands[which].shape[2] * p->size;
     float *gradient = gradient_row(b, which, first);
+    const bool has_nan = b->set->has_nan(p->result, count * round_up(p->size, PANEL));
     for (int64_t row = 0; row < count; row++, gradient += stride) {
         float *sums = p->result + row * round_up(p->size, PANEL);
-        if (b->set->has_nan(sums, p->size)) {
+        if (has_nan && b->set->has_nan(sums, p->size)) {
             memset(sums, 0, (size_t)p->size * sizeof *sums);
             for (int k = p->begin; k < p->end; k++) {
                 float coefficient = p->left[by_key ? k * LEFT_STRIDE + row : row * LEFT_STRIDE + k];
@@ -127,18 +128,26 @@ static void differentiate_soft_cap(float *gradients, const float *tanhs, int64_t
     }
 }
 
-void differentiate_softmax(const backward_block *b, int64_t i, key_range keys) {
+void masked_scores_of(const backward_block *b, int64_t first, int count, key_range keys,
+                      score_row *rows) {
+    attention_query queries[UNIT_SLICE_ROWS];
+    queries[0] = (attention_query){&b->row, b->token + first, b->head};
+    for (int i = 1; i < count; i++)
+        queries[i] = (attention_query){&b->row, queries[0].token + i, b->head};
+    masked_scores(b->set, b->problem, queries, count, keys, b->weights + first * LEFT_STRIDE, rows);
+    for (int i = 0; i < count; i++) rows[i].given_max = log_sum_of(b, first + i);
+}
+
+/* Turns token i's dP into dS, and drops some of its weights. `tanhs` is NULL without a soft cap. */
+static void differentiate_row(const backward_block *b, int64_t i, key_range keys,
+                              const float *tanhs) {
     const kernel_problem *problem = b->problem;
     const attention_query query = {&b->row, b->token + i, b->head};
     const int64_t first = keys.begin % KEY_TILE, count = keys.end - keys.begin;
-    const bool is_capped = optional_operand(problem, ATTENTION_SOFT_CAP);
     float *weights = b->weights + i * LEFT_STRIDE,
-          *gradients = b->score_gradients + i * LEFT_STRIDE + first, undropped[KEY_TILE],
-          tanhs[KEY_TILE];
-    if (is_capped) b->set->scaled_tanh(tanhs, weights + first, soft_cap_factor(problem), count);
-    scores_to_weights(b->set, problem, query, keys, weights, log_sum_of(b, i));
+          *gradients = b->score_gradients + i * LEFT_STRIDE + first, undropped[KEY_TILE];
     const float *probabilities = weights + first, scale = scalar_operand(problem, ATTENTION_SCALE);
-    if (optional_operand(problem, ATTENTION_DROPOUT)) {
+    if (dropout_rate(problem) != 0) {
         probabilities = memcpy(undropped, probabilities, (size_t)count * sizeof(float));
         drop_weights(b->set, problem, query, keys, weights);
     }
@@ -149,8 +158,23 @@ void differentiate_softmax(const backward_block *b, int64_t i, key_range keys) {
         store_bias_gradient(problem, query, keys, gradients);
     if (problem->results[ATTENTION_POSITION_GRADIENT])
         add_to_position_gradient(b, query, keys, gradients);
-    if (is_capped) differentiate_soft_cap(gradients, tanhs, count);
+    if (tanhs) differentiate_soft_cap(gradients, tanhs, count);
     b->set->scale(gradients, gradients, scale, count);
+}
+
+void differentiate_softmax(const backward_block *b, int64_t first, int count, key_range keys) {
+    const bool is_capped = optional_operand(b->problem, ATTENTION_SOFT_CAP);
+    float tanhs[SLICE_ROWS][KEY_TILE];
+    score_row rows[SLICE_ROWS];
+    softmax_stats unused[SLICE_ROWS];
+    for (int i = 0; is_capped && i < count; i++)
+        b->set->scaled_tanh(tanhs[i],
+                            b->weights + (first + i) * LEFT_STRIDE + keys.begin % KEY_TILE,
+                            soft_cap_factor(b->problem), keys.end - keys.begin);
+    masked_scores_of(b, first, count, keys, rows);
+    b->set->exponentiate_rows(rows, count, unused);
+    for (int i = 0; i < count; i++)
+        differentiate_row(b, first + i, keys, is_capped ? tanhs[i] : NULL);
 }
 
 static void qk_slice(const backward_block *b, int64_t first, int64_t count, key_range keys,
@@ -175,7 +199,7 @@ static void differentiate_tokens(const backward_block *b, int64_t first, int64_t
     if (keys.begin >= keys.end) return;
     qk_slice(b, first, count, keys, &b->queries, &b->keys_for_qk, b->weights);
     qk_slice(b, first, count, keys, &b->cotangents, &b->values_for_qk, b->score_gradients);
-    for (int64_t i = first; i < first + count; i++) differentiate_softmax(b, i, keys);
+    differentiate_softmax(b, first, (int)count, keys);
     slice_product product = product_over(keys, b->score_gradients + first * LEFT_STRIDE,
                                          &b->keys_for_pv, b->queries.size, b->sums);
     clear_margins(b->weights + first * LEFT_STRIDE, count, &product);

@@ -78,8 +78,13 @@ static inline bool needs_score_gradients(const kernel_problem *problem) {
            optional_operand(problem, ATTENTION_SOFT_CAP);
 }
 
-/* For token i, turns the scores in `weights` into P, and the dP in `score_gradients` into dS. */
-void differentiate_softmax(const backward_block *b, int64_t i, key_range keys);
+/* masked_scores for at most UNIT_SLICE_ROWS tokens, each with its log-sum-exp as the maximum. */
+void masked_scores_of(const backward_block *b, int64_t first, int count, key_range keys,
+                      score_row *rows);
+
+/* For at most SLICE_ROWS tokens, turns the scores in `weights` into P, and the dP in
+ * `score_gradients` into dS. */
+void differentiate_softmax(const backward_block *b, int64_t first, int count, key_range keys);
 
 /* Handles all the heads and tokens that see a tile. `memory` holds unit_backward_floats. */
 int64_t unit_backward_floats(int64_t head_size);

@@ -5,6 +5,7 @@
 
 #include "kernels/attention_tiles.h"
 
+#include <math.h>
 #include <string.h>
 
 typedef struct {
@@ -68,6 +69,10 @@ static inline partial_results from_query(const attention_job *job, partial_resul
     return (partial_results){all.values + first * job->value_stride, all.stats + first};
 }
 
+static inline void clear_stats(softmax_stats *stats, int64_t count) {
+    for (int64_t i = 0; i < count; i++) stats[i] = (softmax_stats){-INFINITY, 0};
+}
+
 static inline void merge_results(const attention_job *job, partial_results total,
                                  partial_results tile, int64_t count) {
     for (int64_t i = 0; i < count; i++) {
@@ -91,8 +96,8 @@ enum { UNIT_BLOCK_QUERIES = 12 * UNIT_SLICE_ROWS }; /* at most */
 int64_t unit_attention_floats(int64_t head_size);
 void unit_pack_queries(const attention_job *job, const query_block *block, float *memory);
 
-/* Merges the tile's results into `out`, and prefetches `next` meanwhile. */
+/* Writes the tile's results to `out`, or merges them into it, and prefetches `next` meanwhile. */
 void unit_attend_tile(const attention_job *job, const query_block *block, const tile_region *region,
-                      const tile_region *next, float *memory, partial_results out);
+                      const tile_region *next, float *memory, partial_results out, bool merges);
 
 #endif

@@ -59,48 +59,58 @@ static void add_position_bias(const isa *set, const kernel_problem *problem, att
                                         .bias_stride = runs[i].step * table->strides[2]});
 }
 
-score_row masked_scores(const isa *set, const kernel_problem *problem, attention_query query,
-                        key_range range, float *scores, const float *log_sum) {
+/* Applies the soft cap, the biases and the mask to the scores of `keys`, and returns the factor
+ * that is still to be applied. */
+static float modify_scores(const isa *set, const kernel_problem *problem, attention_query query,
+                           key_range keys, float *scores) {
     const strided *mask = &problem->operands[ATTENTION_MASK],
                   *bias = &problem->operands[ATTENTION_BIAS];
-    int64_t tile = range.begin / KEY_TILE, base = tile * KEY_TILE;
-    key_range own = within_tile(visible_keys(problem, query.row, query.token, query.token), tile);
-    if (own.begin >= own.end) own = (key_range){base, base};
-    float scale = scalar_operand(problem, ATTENTION_SCALE), *seen = scores + (own.begin - base);
+    float scale = scalar_operand(problem, ATTENTION_SCALE), *seen = scores + keys.begin % KEY_TILE;
     if (optional_operand(problem, ATTENTION_SOFT_CAP)) {
-        set->scaled_tanh(seen, seen, soft_cap_factor(problem), own.end - own.begin);
+        set->scaled_tanh(seen, seen, soft_cap_factor(problem), keys.end - keys.begin);
         scale = scalar_operand(problem, ATTENTION_SOFT_CAP);
     }
     if (optional_operand(problem, ATTENTION_POSITION_BIAS)) {
-        add_position_bias(set, problem, query, own, scores, scale);
+        add_position_bias(set, problem, query, keys, scores, scale);
         scale = 1;
     }
-    if (mask->data || bias->data) {
-        set->mask_scores(seen, own.end - own.begin, scale,
-                         &(score_masks){entries_for(mask, query, own.begin),
-                                        entries_for(bias, query, own.begin), mask->strides[3],
-                                        bias->strides[3]});
-        scale = 1;
-    }
-    return (score_row){scores,
-                       scale,
-                       log_sum,
-                       (int)(own.begin - base),
-                       (int)(own.end - base),
-                       (int)(range.begin - base),
-                       (int)(range.end - base)};
+    if (!mask->data && !bias->data) return scale;
+    set->mask_scores(seen, keys.end - keys.begin, scale,
+                     &(score_masks){entries_for(mask, query, keys.begin),
+                                    entries_for(bias, query, keys.begin), mask->strides[3],
+                                    bias->strides[3]});
+    return 1;
 }
 
-softmax_stats scores_to_weights(const isa *set, const kernel_problem *problem,
-                                attention_query query, key_range range, float *scores,
-                                const float *log_sum) {
-    score_row row = masked_scores(set, problem, query, range, scores, log_sum);
-    return set->exponentiate(&row);
+void masked_scores(const isa *set, const kernel_problem *problem, const attention_query *queries,
+                   int count, key_range range, float *scores, score_row *restrict rows) {
+    const int64_t tile = range.begin / KEY_TILE, base = tile * KEY_TILE;
+    const float scale = scalar_operand(problem, ATTENTION_SCALE);
+    const attention_row *row = queries->row;
+    for (int i = 0; i < count; i++) {
+        key_range own =
+            within_tile(visible_keys(problem, row, queries[i].token, queries[i].token), tile);
+        if (own.begin >= own.end) own = (key_range){base, base};
+        rows[i] = (score_row){scores + i * LEFT_STRIDE,
+                              scale,
+                              NULL,
+                              (int)(own.begin - base),
+                              (int)(own.end - base),
+                              (int)(range.begin - base),
+                              (int)(range.end - base)};
+    }
+    if (!optional_operand(problem, ATTENTION_SOFT_CAP) &&
+        !optional_operand(problem, ATTENTION_POSITION_BIAS) &&
+        !optional_operand(problem, ATTENTION_MASK) && !optional_operand(problem, ATTENTION_BIAS))
+        return;
+    for (int i = 0; i < count; i++)
+        rows[i].scale =
+            modify_scores(set, problem, queries[i],
+                          (key_range){base + rows[i].first, base + rows[i].last}, rows[i].scores);
 }
 
 void drop_weights(const isa *set, const kernel_problem *problem, attention_query query,
                   key_range range, float *weights) {
-    if (dropout_rate(problem) == 0) return;
     const attention_row *row = query.row;
     int64_t counter = wrap_add(wrap_mul(query.head, DROPOUT_HEAD_STRIDE),
                                wrap_mul(position_in_row(row, query.token), DROPOUT_QUERY_STRIDE));

@@ -79,22 +79,16 @@ static inline float soft_cap_factor(const kernel_problem *problem) {
     return scalar_operand(problem, ATTENTION_SCALE) / scalar_operand(problem, ATTENTION_SOFT_CAP);
 }
 
-/* Turns a query's scores for a range of keys into weights, in place: exp(score - max), or exp(score
- * - *log_sum) if that is given. `scores` is indexed by position in the tile. Masked keys get -0. */
-softmax_stats scores_to_weights(const isa *set, const kernel_problem *problem,
-                                attention_query query, key_range range, float *scores,
-                                const float *log_sum);
-
-/* The first half of scores_to_weights: applies any soft cap, mask and biases, and returns the row
- * to exponentiate. */
-score_row masked_scores(const isa *set, const kernel_problem *problem, attention_query query,
-                        key_range range, float *scores, const float *log_sum);
+/* Applies any soft cap, mask and biases to the scores of some queries of one row, and fills in the
+ * `rows` to exponentiate. A query's scores are LEFT_STRIDE after the last one's, and are indexed by
+ * position in the tile. */
+void masked_scores(const isa *set, const kernel_problem *problem, const attention_query *queries,
+                   int count, key_range range, float *scores, score_row *restrict rows);
 
 static inline float dropout_rate(const kernel_problem *problem) {
     return scalar_operand(problem, ATTENTION_DROPOUT);
 }
 
-/* Applies dropout to weights, if there is any. */
 void drop_weights(const isa *set, const kernel_problem *problem, attention_query query,
                   key_range range, float *weights);
 

@@ -50,10 +50,12 @@ tile_panels tile_for_qk(const isa *set, const tile_region *region, int which, bo
     for (int64_t key = region->range.begin; key < region->range.end;) {
         matrix run = transposed(run_from(region, cache, key, PANEL - key % PANEL));
         float *panel = buffer + key % KEY_TILE / PANEL * floats;
-        /* Stale data in the padding might hold subnormals, which are slow to multiply. */
-        if (run.columns < PANEL && (key == region->range.begin || key % PANEL == 0))
-            memset(panel, 0, (size_t)floats * sizeof *panel);
-        set->copy(panel + key % PANEL, PANEL, &run);
+        if (key % PANEL == 0) {
+            set->copy_panel(panel, &run);
+        } else {
+            if (key == region->range.begin) memset(panel, 0, (size_t)floats * sizeof *panel);
+            set->copy(panel + key % PANEL, PANEL, &run);
+        }
         key += run.columns;
     }
     tile = (tile_panels){.dtype = PLI_F32, .stride = PANEL};

@@ -139,17 +139,14 @@ static void softmax(const unit_tile *t, unit_slice *s) {
     const isa *set = t->job->cpu->isa;
     const kernel_problem *problem = t->job->problem;
     score_row rows[UNIT_SLICE_ROWS];
-    for (int i = 0; i < s->count; i++)
-        rows[i] = masked_scores(set, problem, s->queries[i], s->keys, t->w.scores + i * LEFT_STRIDE,
-                                NULL);
+    masked_scores(set, problem, s->queries, s->count, s->keys, t->w.scores, rows);
     if (dropout_rate(problem) == 0) {
         t->job->unit->softmax(rows, s->count, t->w.weights, s->stats);
         return;
     }
-    for (int i = 0; i < s->count; i++) {
-        s->stats[i] = set->exponentiate(&rows[i]);
+    set->exponentiate_rows(rows, s->count, s->stats);
+    for (int i = 0; i < s->count; i++)
         drop_weights(set, problem, s->queries[i], s->keys, rows[i].scores);
-    }
     t->job->unit->pack_left(t->w.weights,
                             &(matrix){t->w.scores + s->keys.begin % KEY_TILE, PLI_F32, s->count,
                                       s->keys.end - s->keys.begin, LEFT_STRIDE, 1});
@@ -210,7 +207,7 @@ static void pv_unmasked(unit_tile *t, const unit_slice *s, int row) {
     }
 }
 
-static void attend_slice(unit_tile *t, unit_slice *s, partial_results out) {
+static void attend_slice(unit_tile *t, unit_slice *s, partial_results out, bool merges) {
     const isa *set = t->job->cpu->isa;
     const int64_t stride = t->job->value_stride;
     qk(t, s);
@@ -220,8 +217,12 @@ static void attend_slice(unit_tile *t, unit_slice *s, partial_results out) {
         for (int i = 0; i < s->count; i++)
             if (!isnan(s->stats[i].sum) && set->has_nan(t->w.outputs + i * stride, stride))
                 pv_unmasked(t, s, i);
-    merge_results(t->job, from_query(t->job, out, s->first),
-                  (partial_results){t->w.outputs, s->stats}, s->count);
+    if (merges) {
+        merge_results(t->job, out, (partial_results){t->w.outputs, s->stats}, s->count);
+        return;
+    }
+    memcpy(out.stats, s->stats, (size_t)s->count * sizeof *s->stats);
+    memcpy(out.values, t->w.outputs, (size_t)(s->count * stride) * sizeof *out.values);
 }
 
 /* ---- The tile ---- */
@@ -246,7 +247,7 @@ static void prepare_tile(unit_tile *t, const tile_region *region, const tile_reg
 }
 
 void unit_attend_tile(const attention_job *job, const query_block *block, const tile_region *region,
-                      const tile_region *next, float *memory, partial_results out) {
+                      const tile_region *next, float *memory, partial_results out, bool merges) {
     unit_tile t;
     t.job = job;
     t.w = workspace_at(job, memory);
@@ -261,7 +262,10 @@ void unit_attend_tile(const attention_job *job, const query_block *block, const 
                                                   s.queries[s.count - 1].token),
                                      region->range.begin / KEY_TILE);
         s.keys = from_panel_start(seen);
-        if (seen.begin < seen.end) attend_slice(&t, &s, out);
+        if (seen.begin < seen.end)
+            attend_slice(&t, &s, from_query(job, out, s.first), merges);
+        else if (!merges)
+            clear_stats(out.stats + s.first, s.count);
     }
     job->unit->end();
 }

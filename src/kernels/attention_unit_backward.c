@@ -95,10 +95,8 @@ static void differentiate_fused(const unit_tile *t, const backward_block *slice,
     score_row rows[UNIT_SLICE_ROWS];
     float deltas[UNIT_SLICE_ROWS];
     bool nonfinite[UNIT_SLICE_ROWS];
+    masked_scores_of(slice, 0, (int)slice->count, keys, rows);
     for (int64_t i = 0; i < slice->count; i++) {
-        rows[i] = masked_scores(slice->set, slice->problem,
-                                (attention_query){&slice->row, slice->token + i, slice->head}, keys,
-                                t->weights + i * LEFT_STRIDE, log_sum_of(slice, i));
         deltas[i] = delta_of(slice, i);
         nonfinite[i] = has_nonfinite_cotangent(slice, i, deltas[i]);
     }
@@ -113,8 +111,9 @@ static void differentiate_fused(const unit_tile *t, const backward_block *slice,
 static void differentiate_in_f32(const unit_tile *t, const backward_block *slice, int64_t first,
                                  key_range keys) {
     const int64_t start = keys.begin % KEY_TILE, count = keys.end - keys.begin;
+    for (int64_t i = 0; i < slice->count; i += SLICE_ROWS)
+        differentiate_softmax(slice, i, (int)int_min(SLICE_ROWS, slice->count - i), keys);
     for (int64_t i = 0; i < slice->count; i++) {
-        differentiate_softmax(slice, i, keys);
         if (!has_nonfinite_cotangent(slice, i, delta_of(slice, i))) continue;
         float *weights = t->weights + i * LEFT_STRIDE + start;
         for (int64_t k = 0; k < count; k++) weights[k] = weights[k] == 0 ? 0 : NAN;

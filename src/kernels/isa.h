@@ -155,6 +155,9 @@ typedef struct isa {
     /* Converts a matrix to rows of f32. */
     void (*copy)(float *destination, int64_t destination_stride, const matrix *source);
 
+    /* The same into a panel [rows, PANEL], which it pads with zeros. */
+    void (*copy_panel)(float *panel, const matrix *source);
+
     /* scores = scores * scale + bias, or -inf where the mask or the bias rules a key out. */
     void (*mask_scores)(float *scores, int64_t count, float scale, const score_masks *masks);
 
@@ -162,6 +165,14 @@ typedef struct isa {
     void (*scaled_tanh)(float *result, const float *values, float factor, int64_t count);
 
     softmax_stats (*exponentiate)(const score_row *row);
+
+    /* The same with the same bits, and faster on short rows. The rows are LEFT_STRIDE apart, and
+     * have the same `scale`, `from` and `to`. */
+    void (*exponentiate_rows)(const score_row *rows, int count, softmax_stats *stats);
+
+    /* Divides each row of PV's result by its softmax's sum. A sum of 0 gives zeros. */
+    void (*normalize)(float *result, int64_t result_stride, const matrix *values,
+                      const softmax_stats *stats);
 
     /* Dropout: weight i is kept if the random number for counter + i is at least `rate`. */
     void (*drop)(float *weights, int64_t count, float rate, int64_t key, int64_t counter);

@@ -15,6 +15,8 @@ static inline vec vec_accumulate(vec a, vec b, vec c) {
 }
 
 #define vec_max _mm256_max_ps
+#define vec_stream _mm256_stream_ps
+#define finish_streams _mm_sfence
 
 static inline __attribute__((always_inline)) void vec_transpose(vec square[LANES]) {
     vec quads[LANES]; /* quads[i + j] has columns j and j + 4 of rows i to i + 3 */

@@ -5,6 +5,8 @@
 enum { ACCUMULATORS = 32, STRIP_VECTORS = 2 };
 
 #define vec_max _mm512_max_ps
+#define vec_stream _mm512_stream_ps
+#define finish_streams _mm_sfence
 
 #include "kernels/avx512_transpose.h"
 #include "kernels/integer_isa.h"

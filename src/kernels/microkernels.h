@@ -6,7 +6,8 @@
  *   STRIP_VECTORS  the vectors across a full register tile
  *   ACCUMULATORS   the number of vector registers
  *   vec_splat, vec_mul_add, vec_load_bf16, vec_load_f16 and vec_transpose
- * It may also define vec_accumulate and vec_max. It then puts MICROKERNELS in its `isa`. */
+ * It may also define vec_accumulate, vec_max, and vec_stream with finish_streams. It then puts
+ * MICROKERNELS in its `isa`. */
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "kernels/isa.h"
@@ -21,7 +22,15 @@
 #define vec_accumulate vec_mul_add
 #endif
 
-enum { PANEL_VECTORS = PANEL / LANES, SUM_LANES = 16, EXP_VECTORS = 4 };
+/* A non-temporal store, and the fence after which other threads see such stores. */
+#ifndef vec_stream
+#define vec_stream vec_store
+#define finish_streams() (void)0
+#endif
+
+enum { PANEL_VECTORS = PANEL / LANES };
+
+typedef float quad __attribute__((vector_size(16)));
 
 INLINE vec vec_load(const void *data, pli_dtype dtype, int64_t index) {
     if (dtype == PLI_BF16) return vec_load_bf16((const uint16_t *)data + index);
@@ -167,6 +176,17 @@ FOR_EACH_HEIGHT(DEFINE_TILES)
 
 /* ---- Copying to f32 ---- */
 
+/* Transposes the square whose corner is [r, c]. Its columns from `live` on become zeros. */
+INLINE void transpose_square(float *to, int64_t stride, matrix m, pli_dtype dtype, int64_t r,
+                             int64_t c, int64_t live) {
+    vec square[LANES];
+    FOR_UNROLLED (i, LANES)
+        square[i] =
+            i < live ? vec_load(m.data, dtype, (c + i) * m.column_stride + r) : vec_splat(0);
+    vec_transpose(square);
+    FOR_UNROLLED (i, LANES) vec_store(to + (r + i) * stride + c, square[i]);
+}
+
 INLINE void copy_as(float *to, int64_t stride, matrix m, pli_dtype dtype) {
     int64_t rows_done = 0, columns_done = m.columns / LANES * LANES;
     if (m.column_stride == 1) {
@@ -187,15 +207,9 @@ INLINE void copy_as(float *to, int64_t stride, matrix m, pli_dtype dtype) {
         rows_done = m.rows;
         columns_done = m.columns;
         for (int64_t column = 0; column < m.columns; column += LANES)
-            for (int64_t row = 0; row < m.rows; row += LANES) {
-                const int64_t r = int_min(row, m.rows - LANES),
-                              c = int_min(column, m.columns - LANES);
-                vec square[LANES];
-                FOR_UNROLLED (i, LANES)
-                    square[i] = vec_load(m.data, dtype, (c + i) * m.column_stride + r);
-                vec_transpose(square);
-                FOR_UNROLLED (i, LANES) vec_store(to + (r + i) * stride + c, square[i]);
-            }
+            for (int64_t row = 0; row < m.rows; row += LANES)
+                transpose_square(to, stride, m, dtype, int_min(row, m.rows - LANES),
+                                 int_min(column, m.columns - LANES), LANES);
     }
     for (int64_t r = columns_done == m.columns ? rows_done : 0; r < m.rows; r++)
         for (int64_t c = r < rows_done ? columns_done : 0; c < m.columns; c++)
@@ -211,123 +225,21 @@ static void copy(float *destination, int64_t destination_stride, const matrix *s
         copy_as(destination, destination_stride, *source, PLI_F16);
 }
 
-/* ---- Softmax. A score's lane comes from its position, so the sum's order is fixed. ---- */
-
-INLINE float sum_of_lanes(const vec sums[SUM_LANES / LANES]) {
-    float lanes[SUM_LANES];
-    memcpy(lanes, sums, sizeof lanes);
-    FOR_UNROLLED (i, 8) lanes[i] += lanes[i + 8];
-    FOR_UNROLLED (i, 4) lanes[i] += lanes[i + 4];
-    return (lanes[0] + lanes[2]) + (lanes[1] + lanes[3]);
-}
-
-typedef int32_t vec_int __attribute__((vector_size(sizeof(vec))));
-
-INLINE vec vec_select(vec_int chosen, vec a, vec b) {
-    return (vec)((chosen & (vec_int)a) | (~chosen & (vec_int)b));
-}
-
-/* Returns `b` if either operand is NaN. */
-#ifndef vec_max
-#define vec_max(a, b) vec_select((a) > (b), a, b)
-#endif
-
-/* Computes e^x for x <= 0, so nothing overflows. Results too small to be normal become zero. The
- * polynomial is the best fit to 2^f for |f| <= 1/2 that is exact at 0, and is within 1e-7. */
-INLINE void exp_nonpositive(vec *x, int count) {
-    static const float terms[] = {0.00132647273F, 0.00967151299F, 0.0555073358F,
-                                  0.240222424F,   0.693147004F,   1};
-    const vec rounder = vec_splat(0x1.8p23F + 127);
-    vec shifted[EXP_VECTORS], fraction[EXP_VECTORS];
-    FOR_UNROLLED (v, count) x[v] = vec_max(vec_splat(-127), x[v] * vec_splat(1.44269504F));
-    FOR_UNROLLED (v, count) shifted[v] = x[v] + rounder;
-    FOR_UNROLLED (v, count) fraction[v] = x[v] - (shifted[v] - rounder);
-    FOR_UNROLLED (v, count) x[v] = vec_splat(terms[0]);
-    FOR_UNROLLED (i, 5)
-        FOR_UNROLLED (v, count) x[v] = vec_mul_add(x[v], fraction[v], vec_splat(terms[i + 1]));
-    FOR_UNROLLED (v, count) x[v] *= (vec)((vec_bits)shifted[v] << 23);
-}
-
-/* Several vectors go through each stage together, to hide the latency of the dependency chain. */
-INLINE void exponentiate_vectors(float *scores, int count, vec shift, vec sums[SUM_LANES / LANES]) {
-    vec weights[EXP_VECTORS];
-    FOR_UNROLLED (v, count) weights[v] = vec_load(scores, PLI_F32, v * LANES) - shift;
-    exp_nonpositive(weights, count);
-    FOR_UNROLLED (v, count) {
-        vec_bits masked = (vec_bits)(vec_load(scores, PLI_F32, v * LANES) == vec_splat(-INFINITY));
-        vec_store(scores + v * LANES, (vec)(((vec_bits)weights[v] & ~masked) | masked << 31));
-        sums[v % (SUM_LANES / LANES)] += weights[v];
+/* Stale data in the padding might hold subnormals, which are slow to multiply. */
+static void copy_panel(float *panel, const matrix *source) {
+    const matrix m = *source;
+    if (m.columns < PANEL) memset(panel, 0, (size_t)m.rows * PANEL * sizeof *panel);
+    if (m.columns >= LANES || m.row_stride != 1 || m.rows < LANES) {
+        copy(panel, PANEL, source);
+        return;
     }
+    for (int64_t row = 0; row < m.rows; row += LANES)
+        transpose_square(panel, PANEL, m, m.dtype, int_min(row, m.rows - LANES), 0, m.columns);
 }
 
-/* Scales the scores, masks those outside [first, last), and returns the maximum. */
-INLINE float scale_scores(const score_row *row, int from, int to) {
-    const vec lowest = vec_splat(-INFINITY), factor = vec_splat(row->scale);
-    const int first = row->first, last = row->last;
-    float *scores = row->scores;
-    vec greatest[SUM_LANES / LANES];
-    vec_int lanes;
-    FOR_UNROLLED (lane, LANES) lanes[lane] = lane;
-    FOR_UNROLLED (v, SUM_LANES / LANES) greatest[v] = lowest;
-    for (int i = from; i < to; i += SUM_LANES)
-        FOR_UNROLLED (v, SUM_LANES / LANES) {
-            int at = i + v * LANES;
-            vec scaled = vec_load(scores, PLI_F32, at) * factor;
-            if (i < first || i + SUM_LANES > last)
-                scaled = vec_select((lanes >= first - at) & (lanes < last - at), scaled, lowest);
-            vec_store(scores + at, scaled);
-            greatest[v] = vec_max(scaled, greatest[v]);
-        }
-    float all[SUM_LANES];
-    memcpy(all, greatest, sizeof all);
-    FOR_UNROLLED (i, 8) all[i] = all[i] > all[i + 8] ? all[i] : all[i + 8];
-    FOR_UNROLLED (i, 4) all[i] = all[i] > all[i + 4] ? all[i] : all[i + 4];
-    FOR_UNROLLED (i, 2) all[i] = all[i] > all[i + 2] ? all[i] : all[i + 2];
-    return all[0] > all[1] ? all[0] : all[1];
-}
+#include "kernels/microkernels_softmax.h"
 
-static softmax_stats exponentiate(const score_row *row) {
-    int from = row->from / SUM_LANES * SUM_LANES, to = (int)round_up(row->to, SUM_LANES);
-    float *scores = row->scores, max = scale_scores(row, from, to);
-    if (row->given_max) max = *row->given_max;
-    const vec shift = vec_splat(max == -INFINITY ? 0 : max);
-    vec sums[SUM_LANES / LANES] = {0};
-    for (; from + EXP_VECTORS * LANES <= to; from += EXP_VECTORS * LANES)
-        exponentiate_vectors(scores + from, EXP_VECTORS, shift, sums);
-    for (; from < to; from += SUM_LANES)
-        exponentiate_vectors(scores + from, SUM_LANES / LANES, shift, sums);
-    return (softmax_stats){max, sum_of_lanes(sums)};
-}
-
-static void drop(float *weights, int64_t count, float rate, int64_t key, int64_t counter) {
-    float rescale = rate < 1 ? 1 / (1 - rate) : 0;
-#pragma omp simd
-    for (int64_t i = 0; i < count; i++) {
-        float draw = (float)(int32_t)(random_bits(key, wrap_add(counter, i)) & 0xffffff) * 0x1p-24F;
-        weights[i] *= draw >= rate ? rescale : 0;
-    }
-}
-
-static void softmax_backward(float *gradients, const float *dropped, const float *probabilities,
-                             float delta, float scale, int64_t count) {
-#pragma omp simd
-    for (int64_t i = 0; i < count; i++) {
-        float gradient = scale * (dropped[i] * gradients[i] - probabilities[i] * delta);
-        gradients[i] = probabilities[i] == 0 ? 0 : gradient;
-    }
-}
-
-static void merge(softmax_stats *total, float *total_values, softmax_stats stats,
-                  const float *values, int64_t count) {
-    bool larger = stats.max > total->max;
-    float smaller = exp_f32(larger ? total->max - stats.max : stats.max - total->max);
-    float old_weight = larger ? smaller : 1, new_weight = larger ? 1 : smaller;
-    total->max = larger ? stats.max : total->max;
-    total->sum = mul_add(stats.sum, new_weight, total->sum * old_weight);
-#pragma omp simd
-    for (int64_t i = 0; i < count; i++)
-        total_values[i] = mul_add(values[i], new_weight, total_values[i] * old_weight);
-}
+/* ---- Other loops over a row ---- */
 
 static bool has_nan(const float *values, int64_t count) {
     vec_int found = {0};
@@ -390,11 +302,12 @@ static double run_at_peak(int64_t rounds) {
 #define LIST_BY_ROWS(kernel, name, dtype, rows) \
     .kernel[OPERAND_INDEX(dtype)][rows] = kernel##_##name##_##rows,
 
-#define MICROKERNELS                                                                              \
-    FOR_EACH_HEIGHT(LIST_TILES)                                                                   \
-    FOR_EACH_STREAM(LIST_BY_ROWS)                                                                 \
-    FOR_EACH_SLICE(LIST_BY_ROWS).tile_rows = TILE_ROWS, .pv_transposed = pv_transposed,           \
-    .copy = copy, .exponentiate = exponentiate, .merge = merge, .has_nan = has_nan, .drop = drop, \
-    .softmax_backward = softmax_backward, .add = add, .scale = scale_floats,                      \
-    .scaled_tanh = scaled_tanh, .add_scaled = add_scaled, .mask_scores = mask_scores, .dot = dot, \
-    .run_at_peak = run_at_peak, .scan = &scan_microkernels
+#define MICROKERNELS                                                                    \
+    FOR_EACH_HEIGHT(LIST_TILES)                                                         \
+    FOR_EACH_STREAM(LIST_BY_ROWS)                                                       \
+    FOR_EACH_SLICE(LIST_BY_ROWS).tile_rows = TILE_ROWS, .pv_transposed = pv_transposed, \
+    .copy = copy, .copy_panel = copy_panel, .exponentiate = exponentiate,               \
+    .exponentiate_rows = exponentiate_rows, .normalize = normalize, .merge = merge,     \
+    .has_nan = has_nan, .drop = drop, .softmax_backward = softmax_backward, .add = add, \
+    .scale = scale_floats, .scaled_tanh = scaled_tanh, .add_scaled = add_scaled,        \
+    .mask_scores = mask_scores, .dot = dot, .run_at_peak = run_at_peak, .scan = &scan_microkernels

@@ -30,7 +30,7 @@ static void scan_project(float *projection, scan_vector key, state_block state, 
     store_scan_row(projection, sums);
 }
 
-INLINE void scan_step_with(scan_step s, bool outputs, bool projects) {
+INLINE void scan_step_with(scan_step s, bool outputs, bool projects, bool streams) {
     scan_row update, output = {0}, projection = {0}, row;
     const vec decay = vec_splat(s.decay);
     load_scan_row(update, s.update);
@@ -43,19 +43,24 @@ INLINE void scan_step_with(scan_step s, bool outputs, bool projects) {
         if (!projects && s.prefetch.data)
             for (size_t at = 0; at < sizeof row; at += CACHE_LINE)
                 __builtin_prefetch((char *)(s.prefetch.data + i * s.prefetch.stride) + at, 0, 2);
-        store_scan_row(s.to.data + i * s.to.stride, row);
+        if (streams)
+            FOR_UNROLLED (v, SCAN_VECTORS)
+                vec_stream(s.to.data + i * s.to.stride + v * LANES, row[v]);
+        else
+            store_scan_row(s.to.data + i * s.to.stride, row);
     }
+    if (streams) finish_streams();
     if (s.output) store_scan_row(s.output, output);
     if (s.projection) store_scan_row(s.projection, projection);
 }
 
 static void scan_take_step(const scan_step *step) {
     if (!step->projection)
-        scan_step_with(*step, true, false);
+        scan_step_with(*step, true, false, step->streams);
     else if (!step->output)
-        scan_step_with(*step, false, true);
+        scan_step_with(*step, false, true, false);
     else
-        scan_step_with(*step, true, true);
+        scan_step_with(*step, true, true, false);
 }
 
 INLINE vec multiply_scan_rows(scan_row a, scan_row b) {
@@ -65,7 +70,6 @@ INLINE vec multiply_scan_rows(scan_row a, scan_row b) {
 }
 
 INLINE float vec_total(vec x) {
-    typedef float quad __attribute__((vector_size(16)));
     quad sum = {x[0], x[1], x[2], x[3]};
     for (int i = 4; i < LANES; i += 4) sum += (quad){x[i], x[i + 1], x[i + 2], x[i + 3]};
     return (sum[0] + sum[2]) + (sum[1] + sum[3]);

@@ -4,15 +4,14 @@
 
 #include "base/memory.h"
 #include "base/scalar.h"
-
-#include <string.h>
+#include "kernels/unrolling.h"
 
 static bool reads_directly(const matrix *right) {
     return right->column_stride == 1 && right->columns == PANEL;
 }
 
 /* Prefetches part `part` of `parts` of a matrix, if its rows or its columns are contiguous. */
-static void prefetch_share(matrix m, int64_t part, int64_t parts) {
+INLINE void prefetch_share(matrix m, int64_t part, int64_t parts) {
     if (m.column_stride != 1) m = transposed(m);
     if (m.column_stride != 1) return;
     int64_t item = element_bytes(m.dtype);
@@ -33,9 +32,7 @@ void panel_multiply(const isa *set, const panel_product *product, float *buffer)
                          .result = product->result,
                          .result_stride = product->result_stride,
                          .accumulate = product->accumulate};
-    if (!direct && right->columns < PANEL)
-        memset(buffer, 0, (size_t)right->rows * PANEL * sizeof *buffer);
-    if (!direct) set->copy(buffer, PANEL, right);
+    if (!direct) set->copy_panel(buffer, right);
 
     matrix next = *right;
     next.data = product->next;

@@ -10,7 +10,12 @@
 #include <stdio.h>
 #include <string.h>
 
-enum { WORKER_ELEMENTS = 32 << 10, TASKS_PER_THREAD = 4, PREFETCH_TOKENS = 2 };
+enum {
+    WORKER_ELEMENTS = 32 << 10,
+    STREAMED_ELEMENTS = 256 << 10,
+    TASKS_PER_THREAD = 4,
+    PREFETCH_TOKENS = 2
+};
 
 scan_sizes scan_sizes_of(const kernel_problem *problem) {
     const int64_t *k = problem->operands[SCAN_KEYS].shape,
@@ -83,7 +88,8 @@ INLINE void prefetch_token(const block_scan *s, int64_t token) {
 }
 
 void scan_advance(block_scan *s, int64_t token, state_block from, state_block to, float *output) {
-    const bool recalls = s->operands[SCAN_BETA].data, projects = recalls && token + 1 < s->end;
+    const bool is_last = token + 1 == s->end, recalls = s->operands[SCAN_BETA].data,
+               projects = recalls && !is_last;
     const float decay = gate_at(s, SCAN_DECAY, token), beta = gate_at(s, SCAN_BETA, token);
     float update[SCAN_MAX_COLUMNS];
     if (token + PREFETCH_TOKENS < s->end) prefetch_token(s, token + PREFETCH_TOKENS);
@@ -91,11 +97,11 @@ void scan_advance(block_scan *s, int64_t token, state_block from, state_block to
     if (recalls)
         for (int j = 0; j < SCAN_MAX_COLUMNS; j++) s->residual[j] -= decay * s->projection[j];
     for (int j = 0; j < SCAN_MAX_COLUMNS; j++) update[j] = beta * s->residual[j];
-    s->isa->scan->step(&(scan_step){s->sizes.dk, from, to, decay, key_head_at(s, SCAN_KEYS, token),
-                                    key_head_at(s, SCAN_QUERIES, token),
-                                    key_head_at(s, SCAN_KEYS, token + projects), update, output,
-                                    projects ? s->projection : NULL,
-                                    token + 1 == s->end ? s->prefetch : (state_block){0}});
+    s->isa->scan->step(&(scan_step){
+        s->sizes.dk, from, to, decay, key_head_at(s, SCAN_KEYS, token),
+        key_head_at(s, SCAN_QUERIES, token), key_head_at(s, SCAN_KEYS, token + projects), update,
+        output, projects ? s->projection : NULL, is_last ? s->prefetch : (state_block){0},
+        is_last && s->streams});
 }
 
 /* ---- Threads ---- */
@@ -140,6 +146,16 @@ static state_block stored_block(const block_scan *s, const kernel_problem *probl
     return slot >= 0 ? block_in(s, states, slot) : (state_block){0};
 }
 
+/* An ordinary store first reads the line that it overwrites. That is a waste for states that are
+ * too large to stay in the cache until the next call. */
+static bool should_stream(const block_scan *s, const kernel_problem *problem, state_block to) {
+    const scan_sizes n = s->sizes;
+    return optional_operand(problem, SCAN_WRITE_SLOTS) &&
+           n.rows * n.heads * n.dk * n.dv >= STREAMED_ELEMENTS &&
+           to.data != stored_block(s, problem).data &&
+           ((uintptr_t)to.data | (uintptr_t)to.stride * sizeof(float)) % CACHE_LINE == 0;
+}
+
 /* The first token reads a whole block where it lies, and the last writes it where it belongs, so
  * decoding copies nothing. In between it is packed, to spread over the sets of the L1 cache. */
 static void scan_block(block_scan *s, const kernel_problem *problem, float *scratch) {
@@ -150,6 +166,7 @@ static void scan_block(block_scan *s, const kernel_problem *problem, float *scra
     const bool is_whole = s->width == s->isa->scan->columns;
     state_block state = stored_block(s, problem);
     if (!state.data || !is_whole) state = scan_pack(s, state.data, state.stride, 1, scratch);
+    s->streams = write >= 0 && is_whole && should_stream(s, problem, block_in(s, final, write));
     if (s->begin < s->end) scan_start(s, s->begin, state);
     for (int64_t token = s->begin; token < s->end; token++) {
         const state_block next = token + 1 == s->end && write >= 0 && is_whole
@@ -191,8 +208,10 @@ static void scan_blocks(const cpu_context *cpu, const kernel_problem *problem, i
     }
 }
 
+/* Memory bounds decoding, so there each thread gets one long run, which it can prefetch. */
 static void scan_run(const cpu_context *cpu, const kernel_problem *problem) {
-    const int64_t tasks = (int64_t)TASKS_PER_THREAD * pool_threads(cpu->pool);
+    const bool decodes = problem->operands[SCAN_VALUES].shape[0] <= scan_sizes_of(problem).rows;
+    const int64_t tasks = (int64_t)(decodes ? 1 : TASKS_PER_THREAD) * pool_threads(cpu->pool);
     scan_run_tasks(cpu, problem, int_min(tasks, block_count(cpu, problem)), 1, scan_blocks);
 }
 

@@ -22,6 +22,7 @@ typedef struct {
     int64_t row, key_head, head;
     int64_t column, width; /* a block that is narrower than the microkernels' is padded with 0 */
     state_block prefetch;  /* what the thread will read after the last token, if that is known */
+    bool streams;          /* whether the last token's state is written past the caches */
 
     float projection[SCAN_MAX_COLUMNS]; /* the next token's key times the state */
     float residual[SCAN_MAX_COLUMNS];   /* the last token's value, less what the state recalled */

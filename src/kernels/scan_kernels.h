@@ -26,6 +26,9 @@ typedef struct {
     const float *update;
     float *output, *projection; /* either may be NULL */
     state_block prefetch; /* its data may be NULL, and it is ignored if there is a projection */
+    /* Whether `to` is written past the caches. It must then be aligned to them, and there must be
+     * no projection. */
+    bool streams;
 } scan_step;
 
 /* One token of the backward pass. `gradient` is that of the state after the token, and becomes that

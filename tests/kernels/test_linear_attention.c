@@ -279,17 +279,43 @@ static array stored_pool(void) {
     return copy;
 }
 
-TEST(a_pool_is_updated_in_place_unless_the_call_is_refused) {
+static pli_program *compile_with_stored_pool(void) {
     pli_value *values[OPERANDS], *final;
     pli_graph *g = graph_with(values);
-    const pli_program *pure =
-        compile_for(PLI_BACKEND_INTERPRETER, g, results_with(values, with_slots(g, values)));
-    g = graph_with(values);
     pli_linear_attention_options options = with_slots(g, values);
     options.states = pli_state(g, "pool", "f32[slots, heads, dk, dv]");
     pli_value *y = pli_linear_attention(values[Q], values[K], values[V], &options, &final);
     pli_assign(options.states, final);
-    const pli_program *program = compile_for(PLI_BACKEND_INTERPRETER, g, y);
+    return compile_for(PLI_BACKEND_INTERPRETER, g, y);
+}
+
+/* States of this size are written past the caches, if their rows are aligned. */
+TEST(large_states_have_the_same_bits_in_a_pool) {
+    for (int64_t dv = 128; dv <= 129; dv++) {
+        const sizes n = {1, 2, 512, dv, 2, {1, 2}};
+        pooled_operands x = {{[OPERANDS] = INTEGERS(0, 1), INTEGERS(2, 3)}};
+        memcpy(x.of, random_operands(n).of, sizeof(operands));
+        array expected = {0}, outputs = {0};
+        assert_ok(try_run(1, compile_forward(), &expected, OPERANDS, x.of));
+        const array before = array_zeros(PLI_F32, SHAPE(4, n.heads, n.dk, n.dv));
+        array_copy(&before, 0, &x.of[STATES], 0, x.of[STATES].count);
+        x.of[STATES] = before;
+        const pli_tensor pool = array_tensor(&before);
+        assert_ok(pli_store_set(harness.store, "pool", &pool, PLI_F32));
+        assert_ok(try_run(3, compile_with_stored_pool(), &outputs, OPERANDS + 2, x.of));
+        const array written = entries(stored_pool(), 2, 2);
+        assert_true(array_is_part_of(&outputs, &expected, 0));
+        assert_true(array_is_part_of(&written, &expected, outputs.count));
+        arrays_free();
+    }
+}
+
+TEST(a_pool_is_updated_in_place_unless_the_call_is_refused) {
+    pli_value *values[OPERANDS];
+    pli_graph *g = graph_with(values);
+    const pli_program *pure =
+        compile_for(PLI_BACKEND_INTERPRETER, g, results_with(values, with_slots(g, values)));
+    const pli_program *program = compile_with_stored_pool();
     pli_program_info info = {.size = sizeof info};
     assert_ok(pli_program_get_info(program, &info));
     assert_int_equal(info.state_copies, 0);
@@ -353,6 +379,7 @@ int main(void) {
         cmocka_unit_test(values_and_gradients_follow_the_definition),
         cmocka_unit_test(a_row_has_the_same_bits_alone_and_in_any_chunks),
         cmocka_unit_test(gradients_have_the_same_bits_at_any_thread_count_and_in_any_batch),
+        cmocka_unit_test(large_states_have_the_same_bits_in_a_pool),
     };
     const struct CMUnitTest under_one_isa[] = {
         cmocka_unit_test(gradients_agree_with_finite_differences),

@@ -75,6 +75,7 @@ WHOLE(__m512i, _mm512_loadu_si512(const void *from), *(const model_unaligned *)f
 WHOLE(__m512, _mm512_loadu_ps(const void *from), *(const model_unaligned *)from)
 static inline void _mm512_storeu_si512(void *to, __m512i a) { memcpy(to, &a, sizeof a); }
 static inline void _mm512_storeu_ps(void *to, __m512 a) { memcpy(to, &a, sizeof a); }
+#define _mm512_stream_ps _mm512_storeu_ps
 LANEWISE(__m512, __m512, _mm512_maskz_loadu_ps(__mmask16 k, const void *from), k >> i & 1 ? ((const float *)from)[i] : 0)
 LANEWISE(__m512i, u16x32, _mm512_maskz_loadu_epi16(__mmask32 k, const void *from), k >> i & 1 ? ((const uint16_t *)from)[i] : 0)
 
