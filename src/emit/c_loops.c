@@ -66,10 +66,13 @@ static void emit_in_lanes(emitter *e, const expr *x, uint64_t open) {
         emit_line(e, "const int64_t lane = i%d - start;", x->loop);
         emit_reduction_body(e, x, open, "lane");
     }
-    emit_line(e, "#pragma GCC unroll 4");
-    emit_line(e, "for (int half = %d; half > 0; half /= 2) for (int lane = 0; lane < half; lane++)",
-              SUM_LANES / 2);
-    accumulate(e, x, "lane", "lane + half");
+    for (int half = SUM_LANES / 2; half > 0; half /= 2) {
+        char other[NAME_BYTES];
+        snprintf(other, sizeof other, "lane + %d", half);
+        emit_line(e, "#pragma omp simd");
+        emit_line(e, "for (int lane = 0; lane < %d; lane++)", half);
+        accumulate(e, x, "lane", other);
+    }
     close_block(e);
 }
 
