@@ -36,7 +36,10 @@ static bool multiplies_only_bf16(const weight_table *table) {
 pli_compute arithmetic_for(const pli_model *model, pli_compute compute) {
     if (compute != PLI_COMPUTE_AUTO) return compute;
     if (is_on_gpu(model)) return PLI_COMPUTE_F32;
-    if (weight_formats_commonest(&model->weights)) return PLI_COMPUTE_AUTO;
+    /* Attention is a large part of an encoder's work, and bf16 adds little to int8's error. */
+    if (weight_formats_commonest(&model->weights))
+        return model->config.family->encoder && pli_has_matrix_unit() ? PLI_COMPUTE_BF16
+                                                                      : PLI_COMPUTE_AUTO;
     /* Without a matrix unit, rounding to bf16 would lose digits and gain no speed. */
     return pli_has_matrix_unit() && multiplies_only_bf16(&model->weights) ? PLI_COMPUTE_BF16
                                                                           : PLI_COMPUTE_F32;

@@ -67,6 +67,24 @@ TEST(so_have_the_logits_with_a_window_or_a_position_bias) {
                      PLI_TASK_CLASSIFY, (pli_model_options){.weights = PLI_F16});
 }
 
+static encodings embed_in_int8(const char *folder, pli_compute compute) {
+    pli_model *model =
+        pli_model_load(folder, &(pli_model_options){.size = sizeof(pli_model_options),
+                                                    .quantization = PLI_QUANTIZATION_INT8,
+                                                    .compute = compute});
+    assert_made(model);
+    encodings all = run_task(model, PLI_TASK_EMBED, NULL, mixed_rows(2, 1), OPTIONS(0));
+    pli_model_free(model);
+    return all;
+}
+
+TEST(a_quantised_encoder_attends_in_bf16_only_on_a_matrix_unit) {
+    const char *folder = tiny_encoder_write(ENCODER(.modules = "Pooling"));
+    encodings usual = embed_in_int8(folder, PLI_COMPUTE_AUTO),
+              rounded = embed_in_int8(folder, PLI_COMPUTE_BF16);
+    assert_int_equal(usual.values[0][0] == rounded.values[0][0], pli_has_matrix_unit());
+}
+
 TEST(a_text_is_its_ids) {
     pli_model *model = tiny_model_open(tiny_encoder_write(ENCODER(0)));
     assert_same_bits(embed(model, RECORDS("a b c", ""), OPTIONS(0)),
@@ -288,6 +306,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_embedding_has_the_same_bits_in_any_batch_and_precision),
         cmocka_unit_test(so_have_the_logits_with_a_window_or_a_position_bias),
+        cmocka_unit_test(a_quantised_encoder_attends_in_bf16_only_on_a_matrix_unit),
         cmocka_unit_test(a_text_is_its_ids),
         cmocka_unit_test(a_pair_is_its_ids_and_types_and_a_score_is_the_sigmoid_of_its_logit),
         cmocka_unit_test(the_label_is_that_of_the_greatest_logit),
