@@ -185,7 +185,8 @@ static inline pli_program *compile_case(const attention_case *c, cache_form form
     if (c->biased) options.bias = declare_scores(g, "bias", PLI_F32, form);
     if (c->soft_cap != 0) options.soft_cap = pli_input(g, "soft_cap", "f32");
     if (c->table_width) options.position_bias = pli_input(g, "table", "f32[h, width]");
-    return compile_for(c->backend, g, pli_attention(q, k, v, &options));
+    return compile_for(c->backend ? c->backend : kernel_backend(), g,
+                       pli_attention(q, k, v, &options));
 }
 
 /* ---- Arguments ---- */

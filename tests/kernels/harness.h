@@ -22,6 +22,7 @@ static struct {
     pli_runner *runners[MOST_THREADS];
     known_program programs[MOST_PROGRAMS];
     int program_count;
+    bool is_later_isa; /* the tests have run under another set already */
 } harness;
 
 /* Declares an input or a state whose type is a dtype and a shape such as "[m, k]". */
@@ -61,6 +62,16 @@ static inline pli_program *compile_for(pli_backend backend, pli_graph *g, pli_va
 
 static inline pli_program *compile(pli_graph *g, pli_value *result) {
     return compile_for(PLI_BACKEND_NATIVE, g, result);
+}
+
+/* The interpreter runs the same kernels, and needs no C compiler. So a graph that is little but a
+ * kernel has its generated code built and tested under the first instruction set only. */
+static inline pli_backend kernel_backend(void) {
+    return harness.is_later_isa ? PLI_BACKEND_INTERPRETER : PLI_BACKEND_NATIVE;
+}
+
+static inline pli_program *compile_kernel(pli_graph *g, pli_value *result) {
+    return compile_for(kernel_backend(), g, result);
 }
 
 static inline pli_status try_run(int threads, const pli_program *program, array *result, int count,
@@ -122,7 +133,9 @@ static inline int run_under_each_isa(const struct CMUnitTest *tests, int count) 
         print_message("Instruction set: %s\n", (*set)->name);
         failures += _cmocka_run_group_tests((*set)->name, tests, (size_t)count, harness_start,
                                             harness_stop);
+        harness.is_later_isa = true;
     }
+    harness.is_later_isa = false;
     return failures;
 }
 

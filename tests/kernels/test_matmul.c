@@ -18,21 +18,26 @@ static const sizes assorted[] = {{1, 1, 1},     {1, 300, 97},  {5, 33, 32},  {0,
 /* ---- The expected values ---- */
 
 typedef struct {
-    const double *left, *right;
+    const double *left, *right; /* each of the right matrices is transposed */
     sizes size;
 } product;
 
 static product product_of(const array *a, const array *b) {
-    return (product){array_doubles(a),
-                     array_doubles(b),
-                     {a->shape[a->rank - 2], a->shape[a->rank - 1], b->shape[b->rank - 1]}};
+    const sizes size = {a->shape[a->rank - 2], a->shape[a->rank - 1], b->shape[b->rank - 1]};
+    double *right = array_zeros(PLI_F64, SHAPE(b->count)).data;
+    for (int64_t start = 0, i = 0; start < b->count; start = i)
+        for (int64_t k = 0; k < size.depth; k++)
+            for (int64_t column = 0; column < size.columns; column++)
+                right[start + column * size.depth + k] = array_get(b, i++);
+    return (product){array_doubles(a), right, size};
 }
 
 /* `error` receives a bound on the rounding in f32, which is far less than any one term. */
 static double product_entry(const product *p, int64_t row, int64_t column, double *error) {
     double sum = 0, magnitude = 0;
+#pragma omp simd reduction(+ : sum, magnitude)
     for (int64_t k = 0; k < p->size.depth; k++) {
-        double term = p->left[row * p->size.depth + k] * p->right[k * p->size.columns + column];
+        double term = p->left[row * p->size.depth + k] * p->right[column * p->size.depth + k];
         sum += term;
         magnitude += fabs(term);
     }
@@ -64,7 +69,7 @@ static void assert_product(array result, array a, array b) {
 static pli_program *compile_plain(pli_dtype left, pli_dtype right) {
     pli_graph *g = pli_graph_new();
     pli_value *a = declare(pli_input, g, "a", left, "[m, k]");
-    return compile(g, pli_matmul(a, declare(pli_input, g, "b", right, "[k, n]")));
+    return compile_kernel(g, pli_matmul(a, declare(pli_input, g, "b", right, "[k, n]")));
 }
 
 static void check_sizes(const pli_program *program, pli_dtype left, pli_dtype right, sizes size) {
@@ -171,7 +176,7 @@ static void check_layouts(const pli_program *plain, pli_dtype left, layout left_
     pli_graph *g = pli_graph_new();
     pli_value *x = viewed(declare(pli_input, g, "a", left, "[p, q]"), left_layout);
     pli_value *y = viewed(declare(pli_input, g, "b", right, "[r, s]"), right_layout);
-    pli_program *program = compile(g, pli_matmul(x, y));
+    pli_program *program = compile_kernel(g, pli_matmul(x, y));
     for (int i = 0; i < LENGTH_OF(assorted); i++) {
         array a = array_random(left, SHAPE(assorted[i].rows, assorted[i].depth)),
               b = array_random(right, SHAPE(assorted[i].depth, assorted[i].columns));
@@ -196,7 +201,7 @@ TEST(operands_may_repeat_one_row_or_one_column) {
     pli_value *row = pli_input(g, "row", "f32[1, k]"),
               *column = pli_input(g, "column", "bf16[k, 1]");
     pli_value *m = pli_size(g, "m", 0, 1000), *n = pli_size(g, "n", 0, 1000), *k = pli_dim(row, 1);
-    pli_program *program = compile(
+    pli_program *program = compile_kernel(
         g, pli_matmul(pli_expand(row, PLI_VALUES(m, k)), pli_expand(column, PLI_VALUES(k, n))));
     for (int i = 0; i < LENGTH_OF(assorted); i++) {
         sizes size = assorted[i];
@@ -216,7 +221,7 @@ TEST(batch_axes_broadcast) {
     static const int64_t batches[][2] = {{2, 3}, {1, 1}, {0, 2}, {3, 0}};
     pli_graph *g = pli_graph_new();
     pli_value *x = pli_input(g, "a", "f32[p, 1, m, k]"), *y = pli_input(g, "b", "f16[k, q, n]");
-    pli_program *program = compile(g, pli_matmul(x, pli_transpose(y, 0, 1)));
+    pli_program *program = compile_kernel(g, pli_matmul(x, pli_transpose(y, 0, 1)));
     for (int i = 0; i < LENGTH_OF(assorted) * LENGTH_OF(batches); i++) {
         sizes size = assorted[i / LENGTH_OF(batches)];
         int64_t outer = batches[i % LENGTH_OF(batches)][0],
@@ -238,7 +243,7 @@ TEST(batch_axes_broadcast) {
 TEST(a_batch_times_one_matrix_has_the_bits_of_its_rows) {
     pli_graph *g = pli_graph_new();
     pli_value *x = pli_transpose(pli_input(g, "a", "f32[m, p, k]"), 0, 1);
-    pli_program *program = compile(g, pli_matmul(x, pli_input(g, "b", "bf16[k, n]")));
+    pli_program *program = compile_kernel(g, pli_matmul(x, pli_input(g, "b", "bf16[k, n]")));
     pli_program *plain = compile_plain(PLI_F32, PLI_BF16);
     for (int i = 0; i < LENGTH_OF(assorted); i++) {
         sizes size = assorted[i];
@@ -256,7 +261,7 @@ TEST(a_batch_times_one_matrix_has_the_bits_of_its_rows) {
 static pli_program *compile_with_weight(pli_dtype dtype, const char *shape, layout how) {
     pli_graph *g = pli_graph_new();
     pli_value *x = pli_input(g, "x", "f32[m, k]");
-    return compile(g, pli_matmul(x, viewed(declare(pli_state, g, "w", dtype, shape), how)));
+    return compile_kernel(g, pli_matmul(x, viewed(declare(pli_state, g, "w", dtype, shape), how)));
 }
 
 static void store_weight(const array *weight, bool borrowed) {
@@ -309,7 +314,7 @@ TEST(a_row_of_bf16_has_the_same_bits_however_a_stored_weight_is_read) {
     const array x = array_random(PLI_BF16, SHAPE(ROWS, DEPTH)),
                 weight = array_random(PLI_BF16, SHAPE(DEPTH, COLUMNS));
     pli_graph *g = pli_graph_new();
-    pli_program *program = compile(
+    pli_program *program = compile_kernel(
         g, pli_matmul_bf16(pli_input(g, "x", "bf16[m, 550]"), pli_state(g, "w", "bf16[550, 135]")));
     store_weight(&weight, false);
     const array whole = run(program, ARRAYS(x));
