@@ -110,6 +110,21 @@ static inline void assert_close(pli_tensor a, pli_tensor b, double tolerance) {
     assert_true(error < tolerance * norm);
 }
 
+/* A new graph whose cache has advanced by its input `x`. */
+static inline pli_kv *advanced(rig *r, pli_kv_lifetime lifetime, const char *type, pli_value **x) {
+    pli_graph *g = rig_graph(r);
+    pli_kv *kv = cache_for(g, lifetime, 8);
+    *x = pli_input(g, "x", type);
+    assert_made(pli_kv_advance(kv, *x, -1, NULL));
+    return kv;
+}
+
+#define assert_fails(value, ...)       \
+    do {                               \
+        assert_null(value);            \
+        assert_error_has(__VA_ARGS__); \
+    } while (0)
+
 static inline void output_with_gradient(pli_value *x, pli_value *y, const char *name,
                                         const char *gradient_name) {
     pli_value *gradient = NULL;

@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from conftest import PROGRAM
+from decoder_checks import randomized
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
@@ -46,16 +47,6 @@ def interpreted(request, monkeypatch):
     """Interpreting a tiny model is quicker than compiling it."""
     if "published_" not in request.node.name and "all_modules" not in request.node.name:
         monkeypatch.setenv("PLIANT_CC", "no-compiler")
-
-
-def randomized(model):
-    """Norms and biases start as ones and zeros, which would hide a mistake in them."""
-    torch.manual_seed(0)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            is_gain = weight.ndim == 1 and name.endswith("weight")
-            weight.normal_(float(is_gain), 0.2)
-    return model.eval()
 
 
 def write_tiny(folder, family="bert", kind=transformers.AutoModel, template=None, **settings):

@@ -8,7 +8,7 @@ import gguf
 import pytest
 import torch
 from conftest import PROGRAM, run_program
-from decoder_checks import check_full_training, check_lora, largest_gap
+from decoder_checks import check_full_training, check_lora, largest_gap, randomized
 from gguf_models import finish
 from test_models import SHARED, random_rows
 from test_training import load_whole
@@ -50,15 +50,12 @@ MODELS = {
 FAMILIES = ["lfm2", "qwen3_5_text"]
 
 
-def randomize(model):
-    """Every weight matters. The rates of decay are low enough that old tokens do too."""
-    torch.manual_seed(0)
-    with torch.no_grad():
-        for key, weight in model.named_parameters():
-            from_zero = "qwen" in model.config.model_type and "linear_attn" not in key
-            is_gain = key.endswith("norm.weight") and not from_zero
-            weight.normal_(-2.0 if key.endswith("A_log") else float(is_gain), 0.2)
-    return model.eval()
+def with_slow_decay(model):
+    """The rates of decay are low enough that old tokens matter."""
+    for key, weight in randomized(model).named_parameters():
+        if key.endswith("A_log"):
+            weight.data -= 2
+    return model
 
 
 def make_config(name, **changes):
@@ -67,7 +64,7 @@ def make_config(name, **changes):
 
 def make_model(name, **changes):
     config = make_config(name, **changes)
-    return randomize(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
+    return with_slow_decay(AutoModelForCausalLM.from_config(config, dtype=torch.float32))
 
 
 def edit_config(folder, changes, removed=()):
@@ -145,7 +142,7 @@ def test_the_text_part_of_a_multimodal_checkpoint(tmp_path, score_error):
     vision |= {"out_hidden_size": SIZES["hidden_size"], "num_position_embeddings": 4}
     text = make_config("qwen3_5_text").to_dict()
     config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision)
-    model = randomize(AutoModelForImageTextToText.from_config(config, dtype=torch.float32))
+    model = with_slow_decay(AutoModelForImageTextToText.from_config(config, dtype=torch.float32))
     model.save_pretrained(tmp_path)
     assert score_error(tmp_path, model, random_rows(40, 3)) < 1e-4
 

@@ -3,6 +3,7 @@
 
 #include "lm/common/unicode.h"
 
+#include <fnmatch.h>
 #include <utf8proc.h>
 
 bool is_python_space(int32_t code) {
@@ -26,5 +27,11 @@ bool span_among(span word, const char *words) {
         length = strcspn(words, " ");
         if (length == word.length && memcmp(words, word.bytes, length) == 0) return true;
     }
+    return false;
+}
+
+bool matches_any(const char *name, const char *const *patterns, int count) {
+    for (int i = 0; i < count; i++)
+        if (fnmatch(patterns[i], name, 0) == 0) return true;
     return false;
 }

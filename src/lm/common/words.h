@@ -1,4 +1,4 @@
-/* White space as Python defines it, and space-separated lists of words. */
+/* White space as Python defines it, and lists of words and of patterns. */
 #ifndef PLIANT_LM_COMMON_WORDS_H
 #define PLIANT_LM_COMMON_WORDS_H
 
@@ -12,5 +12,8 @@ span span_trim(span text, int sides);
 
 /* Whether `word` is in the space-separated list `words`. */
 bool span_among(span word, const char *words);
+
+/* Whether `name` matches one of the shell's `patterns`, such as "*.bias". */
+bool matches_any(const char *name, const char *const *patterns, int count);
 
 #endif

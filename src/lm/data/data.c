@@ -399,13 +399,9 @@ static pli_status peek_value(pli_data *data, json_t **value) {
 
 static pli_status outline_object(const pli_data *data, json_t *object, bool for_decoder,
                                  record_outline *outline) {
-    const char **names = mem_zeroed(json_object_size(object) + 1, sizeof *names), *name;
+    size_t count;
+    const char **names = text_columns_of_record(object, &count);
     if (!names) return PLI_ERROR_MEMORY;
-    size_t count = 0;
-    json_t *value;
-    json_object_foreach(object, name, value) {
-        if (!json_is_null(value)) names[count++] = name;
-    }
     text_columns found;
     text_columns_find(&data->text_columns, names, count, "the record", &found);
     *outline = (record_outline){text_columns_make_record(&found), found.of[ROLE_PAIR] != NULL,

@@ -38,6 +38,10 @@ static expert_place find_expert(const weight_loader *loader, const weight_spec *
     return joint.tensor ? joint : own;
 }
 
+static weight_values stack_type(const weight_spec *stack, pli_dtype dtype) {
+    return weight_values_of((pli_tensor){NULL, dtype, 2, stack->shape, NULL});
+}
+
 pli_status stack_claim(const weight_loader *loader, model_weight *stack, weight_values *values) {
     const weight_spec *spec = &stack->spec;
     pli_dtype dtype = PLI_NO_DTYPE;
@@ -57,7 +61,7 @@ pli_status stack_claim(const weight_loader *loader, model_weight *stack, weight_
         dtype = part.tensor.dtype;
         place.tensor->weight = stack;
     }
-    *values = weight_values_of((pli_tensor){NULL, dtype, 2, spec->shape, NULL});
+    *values = stack_type(spec, dtype);
     return PLI_OK;
 }
 
@@ -76,8 +80,9 @@ static pli_status copy_experts(const weight_loader *loader, const weight_spec *s
 }
 
 pli_status stack_fill(const weight_loader *loader, weight_table *table, model_weight *stack) {
-    weight_values values;
-    TRY(stack_claim(loader, stack, &values));
+    weight_values first;
+    TRY(weight_files_describe(loader->source, find_expert(loader, &stack->spec, 0).tensor, &first));
+    weight_values values = stack_type(&stack->spec, first.tensor.dtype);
     page_source source = {0}; /* mapped, since malloc might keep the memory once it is freed */
     values.tensor.data = pages_alloc(&source, values.bytes);
     page_source_close(&source);

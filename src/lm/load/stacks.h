@@ -8,7 +8,7 @@
 /* Checks the stack's tensors, and marks them as used. Gives the values' type, with no data. */
 pli_status stack_claim(const weight_loader *loader, model_weight *stack, weight_values *values);
 
-/* Copies them together, and fills the weight. */
+/* After that, copies them together, and fills the weight. */
 pli_status stack_fill(const weight_loader *loader, weight_table *table, model_weight *stack);
 
 #endif

@@ -5,10 +5,10 @@
 #include "base/memory.h"
 #include "base/scalar.h"
 #include "base/tensor.h"
+#include "lm/common/words.h"
 #include "lm/load/stacks.h"
 #include "lm/models/weight_formats.h"
 
-#include <fnmatch.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -133,12 +133,6 @@ static pli_status claim(const weight_loader *loader, model_weight *weight, weigh
     return PLI_OK;
 }
 
-static bool matches_any(const char *name, const char *const *patterns, int count) {
-    for (int i = 0; i < count; i++)
-        if (fnmatch(patterns[i], name, 0) == 0) return true;
-    return false;
-}
-
 /* What transformers used to save beside the weights, and the copy of a tied head. */
 static bool is_redundant(const char *name) {
     static const char *const patterns[] = {"*.attn.bias", "*.attn.masked_bias",
@@ -214,18 +208,22 @@ static pli_status find_final_gain(const weight_loader *loader, weight_table *tab
     return PLI_OK;
 }
 
-pli_status weights_load_one(const weight_loader *loader, weight_table *table,
-                            model_weight *weight) {
+/* Copies a weight that has been claimed. */
+static pli_status fill(const weight_loader *loader, weight_table *table, model_weight *weight) {
     file_tensor *tensor = weights_find(loader, weight->spec.name);
-    if (!tensor && weight->spec.stacked) return stack_fill(loader, table, weight);
+    if (!tensor) return stack_fill(loader, table, weight);
     weight_values values;
-    pli_status status = claim(loader, weight, &values);
-    if (!tensor || status != PLI_OK) return status;
     TRY(weight_files_read(loader->source, tensor, &values));
-    status = weight_formats_fill(table, weight, &values);
+    pli_status status = weight_formats_fill(table, weight, &values);
     if (status != PLI_OK) return FAIL(status, "%s: %s", tensor->path, pli_last_error());
     weight_files_evict(loader->source, tensor);
     return PLI_OK;
+}
+
+pli_status weights_load_one(const weight_loader *loader, weight_table *table,
+                            model_weight *weight) {
+    TRY(claim(loader, weight, &(weight_values){0}));
+    return fill(loader, table, weight);
 }
 
 pli_status weights_load(const weight_loader *loader, weight_table *table) {
@@ -244,6 +242,6 @@ pli_status weights_load(const weight_loader *loader, weight_table *table) {
         arena_copy(&loader->source->memory, table->weights.items, count * sizeof(model_weight *));
     if (!order) return PLI_ERROR_MEMORY;
     qsort(order, count, sizeof(model_weight *), largest_first);
-    for (size_t i = 0; i < count; i++) TRY(weights_load_one(loader, table, order[i]));
+    for (size_t i = 0; i < count; i++) TRY(fill(loader, table, order[i]));
     return PLI_OK;
 }

@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "lm/common/json_text.h"
+#include "lm/common/words.h"
 #include "lm/fields/fields.h"
 #include "lm/network/blocks.h"
 #include "pliant_nn.h"
@@ -54,12 +55,6 @@ void *model_config_allocate(model_config *config, settings_file *file, size_t by
 }
 
 /* ---- The task ---- */
-
-static bool matches_any(const char *name, const char *const *patterns, int count) {
-    for (int i = 0; i < count; i++)
-        if (fnmatch(patterns[i], name, 0) == 0) return true;
-    return false;
-}
 
 /* Whether a class is the family's body with no head, as GPT2Model and XLMRobertaModel are. */
 static bool is_body(const model_family *family, const char *architecture) {

@@ -7,13 +7,22 @@
 #include <stdio.h>
 #include <string.h>
 
-static pli_value *row_length_of_each_token(pli_value *ids, pli_value *offsets) {
-    if (!ids || !offsets) return NULL;
-    pli_graph *graph = pli_graph_of(ids);
-    pli_value *ends = pli_slice(offsets, 0, pli_int(graph, 1), NULL, 1);
-    pli_value *lengths = pli_sub(ends, pli_slice(offsets, 0, NULL, pli_int(graph, -1), 1));
-    pli_value *tokens = pli_unsqueeze(pli_arange(pli_int(graph, 0), pli_dim(ids, 0)), 1);
-    return pli_gather(lengths, 0, pli_sum(pli_ge(tokens, ends), 1));
+static pli_value *row_ends(const network *net) {
+    return pli_slice(net->offsets, 0, pli_int(net->graph, 1), NULL, 1);
+}
+
+/* A token's row is the number of rows that end at or before it. */
+pli_value *network_row_of_each_token(const network *net) {
+    pli_value *zero = pli_int(net->graph, 0), *one = pli_int(net->graph, 1);
+    pli_value *tokens = pli_dim(net->ids, 0);
+    pli_value *ends = pli_index_add(pli_full(zero, PLI_I64, PLI_VALUES(pli_add(tokens, one))), 0,
+                                    row_ends(net), one);
+    return pli_narrow(pli_cumsum(ends, 0), 0, zero, tokens);
+}
+
+static pli_value *row_length_of_each_token(const network *net) {
+    pli_value *starts = pli_slice(net->offsets, 0, NULL, pli_int(net->graph, -1), 1);
+    return pli_gather(pli_sub(row_ends(net), starts), 0, network_row_of_each_token(net));
 }
 
 void network_start(network *net, pli_kv_lifetime lifetime, pli_value *ids, pli_value *offsets) {
@@ -26,7 +35,7 @@ void network_start(network *net, pli_kv_lifetime lifetime, pli_value *ids, pli_v
     net->offsets = offsets;
     net->kv = pli_kv_new(net->graph, lifetime, &cache);
     net->positions = pli_kv_advance(net->kv, ids, 0, &rows);
-    if (net->config->long_after) net->lengths = row_length_of_each_token(ids, offsets);
+    if (net->config->long_after && ids && offsets) net->lengths = row_length_of_each_token(net);
 }
 
 /* ---- Shapes ---- */

@@ -84,6 +84,9 @@ struct network {
  * those of the rows. */
 void network_start(network *net, pli_kv_lifetime lifetime, pli_value *ids, pli_value *offsets);
 
+/* i64[tokens], after network_start. */
+pli_value *network_row_of_each_token(const network *net);
+
 /* ---- Weights. `layer` is a layer's number, NO_LAYER or IN_HEAD. ---- */
 
 /* What begins the names of the base model's modules, in the class that transformers loads. */

@@ -23,20 +23,10 @@ static pli_value *zeros(const network *net, pli_dtype dtype, int rank, pli_value
     return pli_full(pli_int(net->graph, 0), dtype, rank, sizes);
 }
 
-/* A token's row is the number of rows that end at or before it. */
-static pli_value *row_of_each_token(const network *net, row_bounds rows) {
-    pli_value *zero = pli_int(net->graph, 0), *one = pli_int(net->graph, 1);
-    pli_value *tokens = pli_dim(net->ids, 0);
-    pli_value *ends =
-        pli_index_add(zeros(net, PLI_I64, PLI_VALUES(pli_add(tokens, one))), 0, rows.end,
-                      pli_full(one, PLI_I64, PLI_VALUES(pli_dim(rows.end, 0))));
-    return pli_narrow(pli_cumsum(ends, 0), 0, zero, tokens);
-}
-
 /* Tokens are added in order, so a row's sum is the same in any batch. */
 static pli_value *pool_sum(const network *net, pooling_mode mode, row_bounds rows,
                            pli_value *hidden) {
-    pli_value *row = row_of_each_token(net, rows), *count = pli_dim(rows.end, 0);
+    pli_value *row = network_row_of_each_token(net), *count = pli_dim(rows.end, 0);
     pli_value *token = pli_arange(pli_int(net->graph, 0), pli_dim(hidden, 0));
     pli_value *weights = pli_cast(pli_ge(token, pli_gather(rows.first, 0, row)), PLI_F32);
     if (mode == POOL_WEIGHTED_MEAN) {

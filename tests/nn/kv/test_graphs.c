@@ -180,20 +180,6 @@ RIG_TEST(ragged_rows_take_a_bias_too) {
 
 /* ---- Mistakes ---- */
 
-static pli_kv *advanced(rig *r, pli_kv_lifetime lifetime, const char *type, pli_value **x) {
-    pli_graph *g = rig_graph(r);
-    pli_kv *kv = cache_for(g, lifetime, 8);
-    *x = pli_input(g, "x", type);
-    assert_made(pli_kv_advance(kv, *x, -1, NULL));
-    return kv;
-}
-
-#define assert_fails(value, ...)       \
-    do {                               \
-        assert_null(value);            \
-        assert_error_has(__VA_ARGS__); \
-    } while (0)
-
 RIG_TEST(mistakes_are_named) {
     pli_value *x = pli_input(g, "x", "f32[n]");
     assert_fails(probe(cache_for(g, PLI_KV_UNCACHED, 0), "a", x, 0), "pli_kv_advance first");

@@ -345,44 +345,30 @@ RIG_TEST(random_operations_give_the_bits_of_one_pass) {
 
 /* ---- Mistakes ---- */
 
-static pli_kv *advanced(rig *r, pli_kv_lifetime lifetime, pli_value **x) {
-    pli_graph *g = rig_graph(r);
-    pli_kv *kv = cache_for(g, lifetime, 8);
-    *x = pli_input(g, "x", "f32[rows, n]");
-    assert_made(pli_kv_advance(kv, *x, -1, NULL));
-    return kv;
-}
-
-#define assert_fails(value, ...)       \
-    do {                               \
-        assert_null(value);            \
-        assert_error_has(__VA_ARGS__); \
-    } while (0)
-
 RIG_TEST(mistakes_are_named) {
     pli_value *x;
-    pli_kv *kv = advanced(r, PLI_KV_CALLER_OWNED, &x);
+    pli_kv *kv = advanced(r, PLI_KV_CALLER_OWNED, "f32[rows, n]", &x);
     assert_refused(pli_kv_set_state(kv, "a", x), "pli_kv_set_state(a)", "pli_kv_state first");
-    kv = advanced(r, PLI_KV_CALLER_OWNED, &x);
+    kv = advanced(r, PLI_KV_CALLER_OWNED, "f32[rows, n]", &x);
     assert_fails(pli_kv_state(kv, "a", PLI_F32, PLI_VALUES(pli_dim(x, 1))), "constant size");
-    kv = advanced(r, PLI_KV_UNCACHED, &x);
+    kv = advanced(r, PLI_KV_UNCACHED, "f32[rows, n]", &x);
     assert_made(pli_kv_state(kv, "a", PLI_F32, 0, NULL));
     assert_refused(pli_kv_set_state(kv, "a", x), "dtype and the shape");
-    kv = advanced(r, PLI_KV_CALL_SCOPED, &x);
+    kv = advanced(r, PLI_KV_CALL_SCOPED, "f32[rows, n]", &x);
     assert_made(running_sum(kv, "a", x));
     assert_made(pli_kv_advance(kv, x, -1, NULL));
     assert_fails(pli_kv_state(kv, "a", PLI_I64, 0, NULL), "keep its dtype");
-    kv = advanced(r, PLI_KV_CALL_SCOPED, &x);
+    kv = advanced(r, PLI_KV_CALL_SCOPED, "f32[rows, n]", &x);
     assert_made(running_sum(kv, "a", x));
     assert_made(pli_kv_advance(kv, x, -1, NULL));
     assert_fails(probe(kv, "a", x, 0), "not both");
-    kv = advanced(r, PLI_KV_CALL_SCOPED, &x);
+    kv = advanced(r, PLI_KV_CALL_SCOPED, "f32[rows, n]", &x);
     assert_fails(
         pli_kv_linear_attention(kv, "a", x, x, x, SIZED(pli_linear_attention_options, .states = x)),
         "the cache sets");
 
     /* A state that is read and never set keeps the rows from growing past it. */
-    kv = advanced(r, PLI_KV_CALLER_OWNED, &x);
+    kv = advanced(r, PLI_KV_CALLER_OWNED, "f32[rows, n]", &x);
     pli_output(pli_graph_of(x), "y", running_sum(kv, "a", x));
     pli_output(pli_graph_of(x), "unset", pli_kv_state(kv, "b", PLI_F32, 0, NULL));
     rig_compile(r, pli_graph_of(x));

@@ -105,15 +105,10 @@ static pli_status check_shape(const text_columns *found, text_shape shape) {
                                     : "give it an \"anchor\" and a \"positive\"");
 }
 
-/* Null fields count as absent. */
 static pli_status find_columns(const text_columns *chosen, json_t *object, text_columns *found) {
-    const char **names = mem_zeroed(json_object_size(object) + 1, sizeof *names), *name;
+    size_t count;
+    const char **names = text_columns_of_record(object, &count);
     if (!names) return PLI_ERROR_MEMORY;
-    size_t count = 0;
-    json_t *value;
-    json_object_foreach(object, name, value) {
-        if (!json_is_null(value)) names[count++] = name;
-    }
     pli_status status = text_columns_find(chosen, names, count, "the record", found);
     mem_free(names);
     return status;

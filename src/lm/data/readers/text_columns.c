@@ -158,3 +158,14 @@ pli_status text_columns_find(const text_columns *chosen, const char *const *name
                         found->of[role]);
     return PLI_OK;
 }
+
+const char **text_columns_of_record(json_t *object, size_t *count) {
+    const char **names = mem_zeroed(json_object_size(object) + 1, sizeof *names), *name;
+    if (!names) return NULL;
+    *count = 0;
+    json_t *value;
+    json_object_foreach(object, name, value) {
+        if (!json_is_null(value)) names[(*count)++] = name;
+    }
+    return names;
+}

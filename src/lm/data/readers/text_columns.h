@@ -4,6 +4,8 @@
 
 #include "base/arena.h"
 
+#include <jansson.h>
+
 /* For an embedder's training, the text is the anchor and its pair is the positive. */
 typedef enum { ROLE_TEXT, ROLE_PAIR, ROLE_NEGATIVE, ROLE_LABEL, ROLE_IDS, ROLE_COUNT } text_role;
 
@@ -29,5 +31,8 @@ bool text_columns_are_matches(const char *const *names, size_t count);
 
 /* Whether a column holds negatives. A record may have several: negative_1, negative_2 and so on. */
 bool text_columns_is_negative(const text_columns *chosen, const char *name);
+
+/* The names of an object's fields that are not null, for mem_free. NULL if memory runs out. */
+const char **text_columns_of_record(json_t *object, size_t *count);
 
 #endif
