@@ -43,7 +43,7 @@ static pli_value *expand_node(void *context, pli_value *node) {
 static pli_status expand(compilation *c, bool (*has_kernel)(kernel_id id, int result)) {
     for (expansion e = {has_kernel, true}; e.expanded;) {
         e.expanded = false;
-        TRY(rebuild(c, (node_rewrite){expand_node, &e}));
+        TRY(rebuild(c, (node_rewrite){expand_node, .context = &e}));
     }
     return PLI_OK;
 }
@@ -56,7 +56,14 @@ static pli_status expand_all(compilation *c) {
 
 static pli_status simplify(compilation *c) {
     if (c->target->has_kernel) TRY(expand(c, c->target->has_kernel));
-    return rebuild(c, (node_rewrite){simplify_node, NULL});
+    return rebuild(c, (node_rewrite){.apply = simplify_node});
+}
+
+static pli_status recognize(compilation *c) {
+    const node_rewrite attention = find_attention(c->graph, &c->memory);
+    if (!attention.apply) return PLI_OK;
+    TRY(rebuild(c, attention));
+    return simplify(c);
 }
 
 static pli_status fuse_all(compilation *c) {
@@ -110,6 +117,7 @@ typedef struct {
 static const pass passes[] = {
     {"expand",    REFERENCE,         SHOWS_GRAPH,    .run = expand_all},
     {"simplify",  FUSED,             SHOWS_GRAPH,    .run = simplify},
+    {"recognize", FUSED,             SHOWS_GRAPH,    .run = recognize},
     {"fuse",      FUSED,             SHOWS_TASKS, .run = fuse_all},
     {"loops",     FUSED,             SHOWS_TASKS, .transform = reshape_loops},
     {"order",     FUSED,             SHOWS_TASKS, .transform = order_tasks},

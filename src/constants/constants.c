@@ -248,7 +248,7 @@ static pli_status build(pli_constants *constants, const pli_graph *graph, int co
     const int *axes = constants->options.output_axes;
     for (int i = 0; i < count; i++)
         TRY(declare(constants, graph, names[i], axes ? axes[i] : ANY_AXIS));
-    constants->graph = graph_rebuild(graph, (node_rewrite){rewrite, constants});
+    constants->graph = graph_rebuild(graph, (node_rewrite){rewrite, .context = constants});
     if (!constants->graph) return pli_last_status();
     arena scratch = {0};
     pli_status status = drop_unread_inputs(constants, &scratch);

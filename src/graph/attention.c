@@ -42,7 +42,7 @@ static bool check_heads(pli_graph *g, pli_value *const *args) {
                     *v = args[ATTENTION_VALUES];
     for (int axis = 0; axis < 3; axis++)
         if (!graph_unify(g, k->shape[axis], v->shape[axis], "the sizes of k and v")) return false;
-    if (q->shape[2] != k->shape[2] &&
+    if (q->shape[2] != k->shape[2] && !sym_exact_quotient(&g->syms, q->shape[2], k->shape[2]) &&
         !graph_require(g, q->shape[2], RELATION_MULTIPLE, k->shape[2], NULL))
         return graph_reject(g, "%s heads do not divide among %s kv heads",
                             graph_show(g, q->shape[2]), graph_show(g, k->shape[2]));

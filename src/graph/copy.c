@@ -74,7 +74,10 @@ static pli_value *copy_node(copier *c, const pli_value *node) {
                                                      .attr_count = node->attr_count,
                                                      .attrs = attrs}),
                                node->name);
-    return copy && c->rewrite.apply ? c->rewrite.apply(c->rewrite.context, copy) : copy;
+    const node_rewrite *rewrite = &c->rewrite;
+    if (!copy || !rewrite->apply || (rewrite->selects && !rewrite->selects(rewrite->context, node)))
+        return copy;
+    return rewrite->apply(rewrite->context, copy);
 }
 
 static bool is_needed(const copier *c, const pli_value *node) {

@@ -282,6 +282,7 @@ pli_status parse_type(sym_pool *syms, const char **cursor, bool declare, pli_val
 typedef struct {
     pli_value *(*apply)(void *context, pli_value *node);
     void *context;
+    bool (*selects)(void *context, const pli_value *original); /* NULL selects every node */
 } node_rewrite;
 
 pli_graph *graph_rebuild(const pli_graph *graph, node_rewrite rewrite);

@@ -39,6 +39,8 @@ typedef enum {
 
 enum { ANY_COUNT = -1 };
 
+enum { SLICE_AXIS, SLICE_START, SLICE_STEP, SLICE_LENGTH, SLICE_ATTRS };
+
 enum { NODE_MAX_ATTRS = KERNEL_MAX_ATTRS > PLI_MAX_RANK ? KERNEL_MAX_ATTRS : PLI_MAX_RANK };
 
 /* One op on concrete row-major tensors, for the reference evaluator. */

@@ -3,8 +3,6 @@
 
 #include <string.h>
 
-enum { SLICE_AXIS, SLICE_START, SLICE_STEP, SLICE_LENGTH, SLICE_ATTRS };
-
 static bool infer_slice(pli_value *node) {
     pli_graph *g = node->graph;
     sym_pool *syms = &g->syms;

@@ -73,9 +73,29 @@ static pli_value *absorb_widening(pli_value *node, int first, int end) {
     return node_with_args(node, args);
 }
 
+/* Undoes simplify_view, so that only the elements under a broadcast are cast. */
+static pli_value *cast_before_views(pli_value *x, pli_dtype dtype) {
+    if (x->op != OP_reshape && x->op != OP_permute && x->op != OP_expand) return pli_cast(x, dtype);
+    pli_value *operand = cast_before_views(x->args[0], dtype);
+    return operand ? node_with_args(x, &operand) : NULL;
+}
+
+/* The kernel reads a bias as f32, in place even if it is broadcast. */
+static pli_value *with_small_biases(pli_value *node) {
+    pli_value *args[KERNEL_MAX_OPERANDS];
+    for (int i = 0; i < node->arg_count; i++) {
+        pli_value *x = node->args[i];
+        const bool is_bias = i == ATTENTION_BIAS || i == ATTENTION_POSITION_BIAS;
+        args[i] = is_bias && x && widens(x) ? cast_before_views(x->args[0], x->dtype) : x;
+    }
+    return node_with_args(node, args);
+}
+
 /* With q, k and v all in bf16, a matrix unit would round the attention weights to bf16. So queries
  * that were widened from bf16 keep their cast. */
 static pli_value *simplify_attention(pli_value *node) {
+    node = with_small_biases(node);
+    if (!node) return NULL;
     const pli_value *q = node->args[ATTENTION_QUERIES];
     bool stays_wide = widens(q) && q->args[0]->dtype == PLI_BF16;
     return absorb_widening(node, stays_wide ? ATTENTION_KEYS : ATTENTION_QUERIES, ATTENTION_SCALE);
