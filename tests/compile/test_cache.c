@@ -27,10 +27,13 @@ static void note_warning(void *context, pli_log_level level, const char *message
     snprintf(last_warning, sizeof last_warning, "%s", message);
 }
 
+/* Its libraries are padded, so that one is larger than its source. */
 static void install_compiler(const char *comment) {
     char script[1024];
-    snprintf(script, sizeof script, "#!/bin/sh\n# %s\nprintf x >>'%s'\nexec cc \"$@\"\n", comment,
-             counter);
+    snprintf(script, sizeof script,
+             "#!/bin/sh\n# %s\nprintf x >>'%s'\nexec cc "
+             "-Wl,-z,separate-code,-z,max-page-size=16384 \"$@\"\n",
+             comment, counter);
     const char *path = testing_write(home, "counting-cc", script, strlen(script));
     assert_int_equal(chmod(path, 0700), 0);
     setenv("PLIANT_CC", path, 1);

@@ -133,8 +133,8 @@ RIG_TEST(each_pass_can_be_dumped_and_names_stay_out_of_code) {
         g, &(pli_compile_options){
                .size = sizeof(pli_compile_options), .dump = note_pass, .dump_context = names});
     assert_made(program);
-    assert_string_equal(names,
-                        "simplify fuse loops order in-place join signature plan emit build ");
+    assert_string_equal(
+        names, "simplify recognize fuse loops order in-place join signature plan emit build ");
     pli_program_free(program);
 }
 
