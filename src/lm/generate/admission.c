@@ -37,6 +37,13 @@ static int64_t soft_limit(const memory_limits *memory) {
     return int_min(memory->cap ? memory->cap : NO_LIMIT, memory->peak + memory->prefix_bytes);
 }
 
+/* With no limit to grow towards, the cache's storage follows its rows closely. */
+static pli_status announce_budget(scheduler *batch) {
+    const memory_limits *memory = &batch->memory;
+    int64_t budget = memory->cap ? memory->cap : memory->prefix_bytes ? soft_limit(memory) : 0;
+    return pli_kv_cache_set_budget(batch->rows.cache, budget);
+}
+
 pli_status admission_set_limits(scheduler *batch, const pli_generator_options *options) {
     const pli_optional_int *prefix = &options->prefix_cache_bytes;
     if (options->cache_bytes < 0 || (prefix->set && prefix->value < 0))
@@ -54,8 +61,7 @@ pli_status admission_set_limits(scheduler *batch, const pli_generator_options *o
                     " needs %" PRId64,
                     memory->cap, wanted, most_bytes(batch, 1, wanted));
     batch->limits.context = fitting;
-    return pli_kv_cache_set_budget(batch->rows.cache,
-                                   memory->cap ? memory->cap : memory->prefix_bytes);
+    return announce_budget(batch);
 }
 
 pli_status admission_check(const scheduler *batch, const batch_job *job, int64_t length) {
@@ -175,6 +181,7 @@ pli_status admission_make_room(scheduler *batch, bool *preempted) {
     if (total <= soft_limit(memory)) return PLI_OK;
     TRY(measure_running(batch, &held, NULL));
     memory->peak = int_max(memory->peak, held + added);
+    TRY(announce_budget(batch));
     for (;;) {
         bool is_over_cap = memory->cap && total > memory->cap;
         if (total <= soft_limit(memory) || batch->retained.count <= (is_over_cap ? 0 : 1)) {

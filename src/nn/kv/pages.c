@@ -77,9 +77,13 @@ pli_status kv_pool_reserve_in_budget(pli_kv_cache *cache, int pool_index, size_t
         left -= kv_pool_page_bytes(layers, i) * (int64_t)(pools[i].page_count - 1);
     int64_t room = left / page_bytes, missing = (int64_t)(count - pool->unused_count);
     int64_t pages = (int64_t)pool->page_count;
-    if (missing <= room)
-        return reserve(layers, pool_index, count,
-                       pages < SMALL_POOL ? 0 : (size_t)int_min(room, pages));
+    if (missing <= room) {
+        /* The machine may lack the memory for a step that is larger than it need be. */
+        size_t step = pages < SMALL_POOL ? 0 : (size_t)int_min(room, pages);
+        if (step > (size_t)missing && reserve(layers, pool_index, count, step) == PLI_OK)
+            return PLI_OK;
+        return reserve(layers, pool_index, count, (size_t)int_min(room, pages / 8));
+    }
     /* Without this slack, pools that trade a page would be copied at every call. */
     bool is_far_over = int_max(missing, pages / 8) * page_bytes - left > cache->budget / 4;
     for (int i = 0; is_far_over && i < layers->pools.count; i++)
