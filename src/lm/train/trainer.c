@@ -23,6 +23,7 @@ static pli_status restore_options(model_trainer *trainer) {
     if (!options->resume) return PLI_OK;
     TRY(saved_note_read(&trainer->resumed, run_folder_resumed(&trainer->folder)));
     stored_options_restore(options, &trainer->resumed.options);
+    if (options->model_dropout) options->dropout.set = false;
     trainer->rules = trainer->resumed.rules;
     trainer->date = trainer->resumed.date;
     if (trainer->rules != RUN_RULES_FIRST) return PLI_OK;
@@ -48,6 +49,8 @@ pli_status trainer_configure(model_trainer *trainer) {
     trainer->date = template_date(time(NULL));
     if (pli_communicator_ranks(ranks) > 1)
         TRY(pli_communicator_broadcast(ranks, 0, &trainer->date, sizeof trainer->date));
+    if (trainer->options.dropout.set && trainer->options.model_dropout)
+        return FAIL(PLI_ERROR_ARGUMENT, "set dropout or model_dropout, not both");
     TRY(restore_options(trainer));
     TRY(adapt(trainer));
     return train_options_complete(&trainer->options, &trainer->limit, trainer->model);

@@ -62,8 +62,6 @@ static pli_status check_arguments(pli_trainer *self) {
     pli_train_options *options = &self->core.options;
     TRY(model_check_idle(self->core.model, "pli_trainer_new"));
     TRY(refuse_options_of_runs(options));
-    if (options->dropout.set && options->model_dropout)
-        return FAIL(PLI_ERROR_ARGUMENT, "set dropout or model_dropout, not both");
     if (!options->dropout.set && !options->model_dropout && !options->resume)
         options->dropout = (pli_optional_real)PLI_SET(0);
     options->task = PLI_TRAIN_LANGUAGE_MODEL;

@@ -119,11 +119,60 @@ TEST(on_every_instruction_set) {
     }
 }
 
+/* Takes a generator's steps until a request has `count` tokens in all. */
+static void decode(pli_generator *generator, pli_tokens *row, float *logprobs, size_t count) {
+    while (row->count < count) {
+        assert_ok(pli_generator_step(generator));
+        for (const pli_request_update *news; (news = pli_generator_next_update(generator));) {
+            assert_ok(news->status);
+            for (size_t i = 0; i < news->count; i++)
+                logprobs[row->count + i - 1] = news->logprobs.values[i];
+            assert_ok(pli_tokens_append(row, news->ids, news->count));
+        }
+    }
+}
+
+/* The first update comes in the middle of a request, and the second once its prompt is cached. */
+TEST(an_open_generator_keeps_nothing_from_before_an_update) {
+    enum { PROMPT = 70, BEFORE = PROMPT + 2, END = PROMPT + 5 };
+    int32_t prompt[PROMPT];
+    for (int i = 0; i < PROMPT; i++) prompt[i] = i * i % TINY_EOS;
+    pli_request_options options = {.size = sizeof options,
+                                   .max_tokens = PLI_SET(END - PROMPT),
+                                   .ignore_eos = true,
+                                   .logprobs = true};
+    for (int family = 0; family < COUNT_OF(families); family += COUNT_OF(families) - 1) {
+        pli_model *model = draw(family, WITH(0));
+        pli_trainer *trainer = new_trainer(model, TINY_OPTIONS(0));
+        pli_generator *generator = pli_generator_new(model, NULL);
+        for (int request = 0; request < 2; request++) {
+            pli_tokens row = {0};
+            float logprobs[END];
+            size_t fresh = request ? PROMPT : BEFORE;
+            assert_ok(pli_tokens_append(&row, prompt, PROMPT));
+            assert_ok(pli_generator_submit(generator, prompt, PROMPT, &options, NULL));
+            decode(generator, &row, logprobs, fresh);
+            take_step(trainer, related_records(), NULL);
+            decode(generator, &row, logprobs, END);
+            pli_data *data = pli_data_new();
+            assert_ok(pli_data_add_ids(data, row.ids, row.count));
+            tiny_scores wanted = logprobs_of(trainer, data, PLI_POLICY_CURRENT);
+            assert_memory_equal(logprobs + fresh - 1, wanted.logprobs + fresh - 1,
+                                (END - fresh) * sizeof(float));
+            pli_tokens_free(&row);
+        }
+        pli_generator_free(generator);
+        pli_trainer_free(trainer);
+        pli_model_free(model);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(in_every_kind_of_family),
         cmocka_unit_test(whatever_the_weights_and_the_cache_are_held_in),
         cmocka_unit_test(on_every_instruction_set),
+        cmocka_unit_test(an_open_generator_keeps_nothing_from_before_an_update),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -132,6 +132,28 @@ TEST(a_loss_micro_batches_and_ranks_all_give_one_update) {
     }
 }
 
+/* Rows then have far more keys than queries, or no queries at all. */
+TEST(a_long_shared_prompt_gives_the_same_gradient_in_bf16) {
+    enum { PROMPT = 36 };
+    for (int place = 0; next_isa(&place);) {
+        double norms[2];
+        for (int shares = 0; shares < 2; shares++) {
+            pli_model *model = load(llama, WITH(.compute = PLI_COMPUTE_BF16, .threads = 2));
+            pli_trainer *trainer = new_trainer(model, SGD(.batch_size = shares ? 4 : 1));
+            pli_data *data = pli_data_new();
+            for (int row = 0; row < 4; row++) {
+                int32_t ids[PROMPT + 3];
+                for (int i = 0; i < COUNT_OF(ids); i++) ids[i] = i < PROMPT ? i % 29 : row / 2;
+                assert_ok(pli_data_add_ids(data, ids, COUNT_OF(ids)));
+            }
+            norms[shares] = take_step(trainer, data, NULL).progress.gradient_norm;
+            pli_trainer_free(trainer);
+            pli_model_free(model);
+        }
+        assert_true(fabs(norms[1] / norms[0] - 1) < 0.005);
+    }
+}
+
 TEST(a_prompt_is_scored_and_not_learned) {
     pli_model *model = load(llama, WITH(0));
     pli_trainer *trainer = new_trainer(model, TINY_OPTIONS(0));
@@ -184,9 +206,9 @@ TEST(the_reference_is_the_model_with_its_adapter_off) {
  * are three chunks of 170, so they need less than a row of logits for each target past one chunk.
  */
 TEST(a_capped_or_adapted_head_holds_the_logits_of_a_chunk) {
-    enum { VOCABULARY = 1024, TARGETS = 4 * 127 + 2 };
-    const char *gemma =
-        tiny_model_write((tiny_model){"gemma2", .config = "{\"vocab_size\": 1024}"});
+    enum { VOCABULARY = 512, TARGETS = 4 * 127 + 2 };
+    const char *gemma = tiny_model_write(
+        (tiny_model){"gemma2", .config = "{\"vocab_size\": 512, \"num_hidden_layers\": 1}"});
     for (int lora = 0; lora < 2; lora++) {
         tiny_run runs[3];
         for (int i = 0; i < 3; i++) {
@@ -367,6 +389,7 @@ int main(void) {
         cmocka_unit_test(steps_keep_the_optimizer_and_one_compile_as_a_run_does),
         cmocka_unit_test(weights_scale_each_tokens_loss_and_gradient),
         cmocka_unit_test(a_loss_micro_batches_and_ranks_all_give_one_update),
+        cmocka_unit_test(a_long_shared_prompt_gives_the_same_gradient_in_bf16),
         cmocka_unit_test(a_prompt_is_scored_and_not_learned),
         cmocka_unit_test(dropout_is_off_unless_asked_for_and_a_loss_sees_that_of_its_step),
         cmocka_unit_test(the_reference_is_the_model_with_its_adapter_off),
