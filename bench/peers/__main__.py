@@ -16,6 +16,7 @@ from . import (
     embed_contests,
     flax_epoch,
     generate_contests,
+    grpo,
     kv_update,
     matmul,
     optimize,
@@ -41,7 +42,9 @@ WORKLOADS: dict[str, Callable[[Settings], Iterator[Contest]]] = {
     "matmul": matmul.contests,
     "fine-tune": train.fine_tuning_contests,
     "optimize": optimize.contests,
+    "grpo": grpo.contests,
 }
+BY_NAME = ["fine-tune", "optimize", "grpo"]  # these run only if they are asked for
 PEERS = ["eager", "inductor", "backend", "autocast", "jax", "jax-padded"]
 PEERS += ["llama.cpp", "onnx", "openvino", "ctranslate2", "blas"]
 PARTS = [*MEASURES, *train.KINDS]
@@ -123,7 +126,7 @@ def main() -> None:
     results |= {"rounds": arguments.rounds, "contests": []}
     print(f"{results['isa']}, {threads} threads; medians of {arguments.rounds} rounds, and ranges")
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    for workload in chosen or [name for name in WORKLOADS if name not in ("fine-tune", "optimize")]:
+    for workload in chosen or [name for name in WORKLOADS if name not in BY_NAME]:
         for contest in WORKLOADS[workload](settings):
             entrants = [e for e in contest.entrants if e.peer in ("pliant", *arguments.peers)]
             entrants = [e for e in entrants if not (e.slow and arguments.quick)]
