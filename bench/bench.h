@@ -176,10 +176,6 @@ typedef struct {
 
 pli_throughput generate(pli_generator *generator, const model_sizes *sizes, requests wanted);
 
-static inline double decode_rate(pli_throughput done) {
-    return (double)done.decode_tokens / done.decode_seconds;
-}
-
 /* ---- fresh_process.c: for times from a process's start, and peaks of memory ---- */
 
 typedef struct {

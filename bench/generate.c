@@ -30,6 +30,10 @@ static pli_throughput generate_afresh(const subject *s, requests wanted) {
     return done;
 }
 
+static double decode_rate(pli_throughput done) {
+    return (double)done.decode_tokens / done.decode_seconds;
+}
+
 static double bits_per_weight(const subject *s) {
     return 8 * weight_bytes_read(&s->sizes, 1) / s->sizes.used_weights;
 }

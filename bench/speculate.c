@@ -33,44 +33,64 @@ static const struct {
      0.97},
 };
 
-/* Hashes the results, to check that both ways give the same. */
-static pli_status add_to_hash(void *context, const pli_generation *result) {
-    uint64_t *hash = context;
-    for (size_t i = 0; i < result->count; i++) *hash = *hash * 1000003 + (uint64_t)result->ids[i];
-    return PLI_OK;
+/* One way of decoding, on a model of its own. */
+typedef struct {
+    pli_generator *generator;
+    pli_tokens tokens;
+    bool ended;
+} contestant;
+
+static void step(contestant *c) {
+    must(!pli_generator_step(c->generator));
+    for (const pli_request_update *news; (news = pli_generator_next_update(c->generator));) {
+        must(!news->error || !pli_fail(news->status, "%s", news->error));
+        must(!pli_tokens_append(&c->tokens, news->ids, news->count));
+        c->ended = news->result;
+    }
 }
 
-static pli_throughput decode(pli_model *model, const char *const *prompts, bool lookup,
-                             uint64_t *hash) {
+/* The one that is behind takes the next step, so that both meet the same noise of the machine. */
+static void race(contestant pair[2], const pli_tokenizer *tokenizer, const char *prompt) {
     pli_data *data = pli_data_new();
-    must(data && !pli_data_set_chat(data, NULL));
-    for (int i = 0; i < PROMPTS; i++)
-        must(!pli_data_add_text(data, prompts[i], strlen(prompts[i])));
-    pli_generate_options options = {.size = sizeof options,
-                                    .batch_size = 1,
-                                    .max_tokens = PLI_SET(NEW_TOKENS),
-                                    .temperature = PLI_SET(0),
-                                    .on_result = add_to_hash,
-                                    .callback_context = hash,
-                                    .prompt_lookup = lookup};
-    pli_throughput done = {.size = sizeof done};
-    *hash = 0;
-    must(!pli_generate(model, data, &options, &done));
+    const pli_record *record;
+    must(data && !pli_data_set_chat(data, NULL) &&
+         !pli_data_add_text(data, prompt, strlen(prompt)));
+    must(!pli_data_next(data, tokenizer, &record));
+    pli_request_options greedy = {
+        .size = sizeof greedy, .max_tokens = PLI_SET(NEW_TOKENS), .temperature = PLI_SET(0)};
+    for (int i = 0; i < 2; i++) {
+        must(!pli_generator_submit(pair[i].generator, record->ids, record->prompt_count, &greedy,
+                                   NULL));
+        pair[i].ended = false;
+    }
     pli_data_free(data);
-    return done;
+    while (!pair[0].ended || !pair[1].ended)
+        step(&pair[pair[0].ended ||
+                   (!pair[1].ended && pair[1].tokens.count < pair[0].tokens.count)]);
+    const pli_tokens *a = &pair[0].tokens, *b = &pair[1].tokens;
+    must((a->count == b->count && memcmp(a->ids, b->ids, a->count * sizeof *a->ids) == 0) ||
+         !pli_fail(PLI_ERROR_FORMAT, "speculation changed a token"));
 }
 
-static void measure(const bench_options *options, pli_model *model, int task) {
+static void measure(const bench_options *options, pli_model *models[2], int task) {
     series rates = {0};
-    pli_throughput done[2] = {{0}};
-    uint64_t hashes[2];
+    pli_generator_info done[2] = {{0}};
     for (int round = 0; round < options->rounds; round++) {
-        for (int turn = 0; turn < 2; turn++) {
-            int lookup = (turn + round) % 2;
-            done[lookup] = decode(model, tasks[task].prompts, lookup, &hashes[lookup]);
+        contestant pair[2] = {{0}};
+        for (int i = 0; i < 2; i++) {
+            pli_generator_options way = {.size = sizeof way, .prompt_lookup = i};
+            must((pair[i].generator = pli_generator_new(models[(i + round) % 2], &way)));
         }
-        must(hashes[0] == hashes[1] || !pli_fail(PLI_ERROR_FORMAT, "speculation changed a token"));
-        series_add(&rates, decode_rate(done[1]), decode_rate(done[0]));
+        for (int i = 0; i < PROMPTS; i++)
+            race(pair, pli_model_tokenizer(models[0]), tasks[task].prompts[i]);
+        for (int i = 0; i < 2; i++) {
+            done[i].size = sizeof done[i];
+            must(!pli_generator_get_info(pair[i].generator, &done[i]));
+            pli_generator_free(pair[i].generator);
+            pli_tokens_free(&pair[i].tokens);
+        }
+        series_add(&rates, (double)done[1].decode_tokens / done[1].decode_seconds,
+                   (double)done[0].decode_tokens / done[0].decode_seconds);
     }
     report_rate(tasks[task].name, &rates, "tokens/s", "plain decoding", tasks[task].target);
     report_cost("  draft tokens", (double)done[1].draft_tokens, "", 0);
@@ -87,11 +107,11 @@ void bench_speculate(const bench_options *options) {
     const char *list = options->weights ? options->weights : "bf16,int4";
     for (precision kind; precision_next(&list, &kind);) {
         model_source source = model_prepare(&own, NULL, 1, &kind);
-        pli_model *model = model_load(&source);
+        pli_model *models[] = {model_load(&source), model_load(&source)};
         report_section("speculate, %s, %s", options->model ? options->model : USUAL_MODEL,
                        kind.name);
-        for (int task = 0; task < COUNT_OF(tasks); task++) measure(&own, model, task);
-        pli_model_free(model);
+        for (int task = 0; task < COUNT_OF(tasks); task++) measure(&own, models, task);
+        for (int i = 0; i < 2; i++) pli_model_free(models[i]);
     }
     pli_text_free(folder);
 }

@@ -75,7 +75,7 @@ pli_status kv_pool_reserve_in_budget(pli_kv_cache *cache, int pool_index, size_t
     int64_t left = cache->budget, page_bytes = kv_pool_page_bytes(layers, pool_index);
     for (int i = 0; i < layers->pools.count; i++)
         left -= kv_pool_page_bytes(layers, i) * (int64_t)(pools[i].page_count - 1);
-    int64_t room = left / page_bytes, missing = (int64_t)(count - pool->unused_count);
+    int64_t room = left / int_max(page_bytes, 1), missing = (int64_t)(count - pool->unused_count);
     int64_t pages = (int64_t)pool->page_count;
     if (missing <= room) {
         /* The machine may lack the memory for a step that is larger than it need be. */
