@@ -53,7 +53,8 @@ if(NOT PLIANT_GPU_CHECK)
   find_package(PkgConfig REQUIRED)
   pkg_check_modules(CORE_DEPS REQUIRED IMPORTED_TARGET libxxhash jansson)
   pkg_check_modules(LM_DEPS REQUIRED IMPORTED_TARGET jansson libpcre2-8 libutf8proc libxxhash zlib libzstd nettle)
-  pkg_check_modules(CURL REQUIRED libcurl) # for its header: it is opened when a download needs it
+  # Only for their headers: they are opened when a download or a server needs them.
+  pkg_check_modules(OPENED REQUIRED libcurl libmicrohttpd)
 endif()
 
 # ---- Libraries ----
@@ -61,20 +62,26 @@ endif()
 file(GLOB core_sources CONFIGURE_DEPENDS src/*/*.c src/kernels/formats/*.c src/runtime/cuda/*.c src/nn/*/*.c)
 file(GLOB_RECURSE lm_sources CONFIGURE_DEPENDS src/lm/*.c)
 list(REMOVE_ITEM core_sources ${lm_sources})
+if(PLIANT_GPU_CHECK)
+  list(FILTER lm_sources EXCLUDE REGEX "/src/lm/serve/")
+endif()
 
-# Generated code starts with the text of some headers.
-function(embed_headers name)
+# Generated code starts with the text of some headers, and the server carries its page.
+function(embed_files name)
   set(all "")
-  foreach(header ${ARGN})
-    file(READ ${header} bytes HEX)
+  foreach(path ${ARGN})
+    file(READ ${path} bytes HEX)
     string(REGEX REPLACE "(..)" "0x\\1," bytes "${bytes}")
     string(APPEND all "${bytes}\n")
-    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${header})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${path})
   endforeach()
   file(CONFIGURE OUTPUT generated/${name}_bytes.inc CONTENT "${all}")
 endfunction()
-embed_headers(prelude src/base/scalar.h src/runtime/kernel_call.h src/emit/prelude.h)
-embed_headers(quantized src/kernels/quantized.h)
+embed_files(prelude src/base/scalar.h src/runtime/kernel_call.h src/emit/prelude.h)
+embed_files(quantized src/kernels/quantized.h)
+foreach(kind html css js)
+  embed_files(page_${kind} src/lm/serve/page/chat.${kind})
+endforeach()
 include(cmake/cuda.cmake)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
@@ -129,7 +136,7 @@ if(PLIANT_SANITIZE MATCHES address AND NOT PLIANT_FUZZ)
 endif()
 
 add_library(pliant_lm STATIC ${lm_sources})
-target_include_directories(pliant_lm PRIVATE src ${CURL_INCLUDE_DIRS})
+target_include_directories(pliant_lm PRIVATE src ${OPENED_INCLUDE_DIRS} ${CMAKE_BINARY_DIR}/generated)
 target_link_libraries(pliant_lm PUBLIC pliant PRIVATE ${CMAKE_DL_LIBS})
 
 if(PLIANT_GPU_CHECK)

@@ -173,6 +173,9 @@ static bool check_complete(const arguments *given, unsigned command) {
     if (!given->model) return WRONG("MODEL is missing: give a folder, a GGUF file or a hub name");
     if (given->adapter_revision && !given->adapter)
         return WRONG("--adapter-revision needs --adapter");
+    if (command == SERVE)
+        return !given->adapter || !given->named_adapters.count ||
+               WRONG("give --adapter or --lora, not both");
     if (command & (CONVERT | MERGE)) return given->out || WRONG("--out DIR is missing");
     if (command == EXPORT) return given->out || WRONG("--out FILE is missing");
     if (command == EXPLAIN)
@@ -195,15 +198,15 @@ static bool check_complete(const arguments *given, unsigned command) {
 }
 
 bool arguments_parse(arguments *given, unsigned command, int count, char **words) {
-    *given = (arguments){.stops.items = calloc((size_t)count + 1, sizeof(char *)),
-                         .bad_words.items = calloc((size_t)count + 1, sizeof(char *)),
-                         .sizes.items = calloc((size_t)count + 1, sizeof(char *)),
-                         .files.items = calloc((size_t)count + 1, sizeof(char *))};
-    given->data_files.paths = calloc((size_t)count + 1, sizeof(char *));
-    given->eval_files.paths = calloc((size_t)count + 1, sizeof(char *));
-    if (!given->data_files.paths || !given->eval_files.paths || !given->stops.items ||
-        !given->bad_words.items || !given->sizes.items || !given->files.items)
-        return WRONG("out of memory");
+    *given = (arguments){0};
+    const char ***lists[] = {&given->stops.items,         &given->bad_words.items,
+                             &given->sizes.items,         &given->files.items,
+                             &given->allowed_hosts.items, &given->named_adapters.items,
+                             &given->data_files.paths,    &given->eval_files.paths};
+    size_t list_count = sizeof lists / sizeof *lists, room = (size_t)count + 1;
+    given->list_memory = calloc(list_count * room, sizeof *given->list_memory);
+    if (!given->list_memory) return WRONG("out of memory");
+    for (size_t i = 0; i < list_count; i++) *lists[i] = given->list_memory + i * room;
     options_list_weight_choices();
     bool options_ended = false;
     for (char **end = words + count; words < end && !given->help;) {
@@ -231,11 +234,4 @@ bool arguments_parse(arguments *given, unsigned command, int count, char **words
     return given->help || check_complete(given, command);
 }
 
-void arguments_free(arguments *given) {
-    free(given->stops.items);
-    free(given->bad_words.items);
-    free(given->sizes.items);
-    free(given->files.items);
-    free(given->data_files.paths);
-    free(given->eval_files.paths);
-}
+void arguments_free(arguments *given) { free(given->list_memory); }

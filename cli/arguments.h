@@ -12,6 +12,7 @@ enum { GENERATE = 1, SCORE = 2, TOKENIZE = 4, TRAIN = 8, DEMO = 16 };
 enum { EXPLAIN = 32, EXPORT = 64, RUN = 128, CACHE = 256, CONVERT = 512 };
 enum { FIELDS = 1024, EVAL = 2048, MERGE = 4096 };
 enum { EMBED = 8192, RERANK = 16384, CLASSIFY = 32768, ENCODING = EMBED | RERANK | CLASSIFY };
+enum { SERVE = 65536 };
 
 typedef struct {
     const char **items;
@@ -49,6 +50,11 @@ typedef struct {
     pli_optional_int batch_tokens, dimensions;
     bool normalize;
 
+    /* Serving. */
+    const char *host, *api_key;
+    pli_optional_int port, kv_memory, max_requests, max_body, idle_seconds;
+    string_list allowed_hosts, named_adapters;
+
     /* Training. */
     const char *out, *eval, *optimizer, *schedule, *batching, *buckets, *lora_targets;
     pli_optional_int steps, epochs, accumulate, warmup, max_length, lora, save_every;
@@ -64,6 +70,8 @@ typedef struct {
     const char *program, *name, *isa, *show, *fit, *save_state, *trace;
     pli_optional_int budget;
     string_list sizes;
+
+    const char **list_memory; /* holds the items of every list */
 } arguments;
 
 /* Whether a word was given, and is this one. */

@@ -11,6 +11,7 @@ pli_status command_eval(const arguments *given);
 pli_status command_embed(const arguments *given);
 pli_status command_rerank(const arguments *given);
 pli_status command_classify(const arguments *given);
+pli_status command_serve(const arguments *given);
 pli_status command_tokenize(const arguments *given);
 pli_status command_train(const arguments *given);
 pli_status command_convert(const arguments *given);

@@ -45,7 +45,9 @@ static bool has_closed(int descriptor) {
     return poll(&stream, 1, 0) > 0 && (stream.revents & (POLLERR | POLLHUP));
 }
 
+bool interrupts_have_come(void) { return first_request || hung_up; }
+
 bool interrupts_ask_to_stop(void) {
-    return first_request || hung_up ||
+    return interrupts_have_come() ||
            (heeds_hangups && (has_closed(STDOUT_FILENO) || has_closed(STDERR_FILENO)));
 }

@@ -8,7 +8,10 @@
  * so. */
 void interrupts_catch(void);
 
-/* Whether such a signal has come, or the pipe or terminal of stdout or stderr has closed. */
+/* Whether such a signal has come. */
+bool interrupts_have_come(void);
+
+/* Whether one has, or the pipe or terminal of stdout or stderr has closed. */
 bool interrupts_ask_to_stop(void);
 
 #endif

@@ -37,6 +37,8 @@ static const command commands[] = {
      "With no --query, each record is a pair of a query and a text.\n"},
     {"classify", CLASSIFY, command_classify, "MODEL (--text TEXT | --ids 1,2,3 | --data FILE)",
      "Give the label and the logits of each text or pair", ""},
+    {"serve", SERVE, command_serve, "MODEL", "Answer OpenAI's API over HTTP, with a chat page",
+     "Ctrl-C or SIGTERM lets the open requests finish, and stops.\n"},
     {"tokenize", TOKENIZE, command_tokenize, "MODEL (--text TEXT | --data FILE)",
      "Turn text into token ids, or show the targets of training", ""},
     {"train", TRAIN, command_train, "MODEL --data FILE --out DIR",

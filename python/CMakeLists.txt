@@ -11,7 +11,8 @@ endif()
 set(headers pliant.h pliant_math.h pliant_conv.h pliant_sequence.h fronts/backward.h fronts/tracing.h
             pliant_cuda.h pliant_deploy.h pliant_explain.h pliant_recurrent.h pliant_kv.h
             pliant_ranks.h pliant_nn.h pliant_constants.h pliant_lm_tokenizer.h pliant_lm_data.h
-            pliant_lm_model.h pliant_lm_generate.h pliant_lm_encode.h pliant_lm_train.h pliant_lm_custom.h)
+            pliant_lm_model.h pliant_lm_generate.h pliant_lm_encode.h pliant_lm_train.h pliant_lm_custom.h
+            pliant_lm_serve.h)
 list(TRANSFORM headers PREPEND ${PROJECT_SOURCE_DIR}/include/)
 add_custom_command(OUTPUT ${package}/_ffi.py DEPENDS generate_ffi.py ${headers}
                    COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/generate_ffi.py

@@ -5,7 +5,7 @@
 set -eu
 
 packages="libxxhash-dev libjansson-dev libpcre2-dev libutf8proc-dev nettle-dev libcurl4-openssl-dev libcmocka-dev"
-packages="$packages zlib1g-dev libzstd-dev"
+packages="$packages zlib1g-dev libzstd-dev libmicrohttpd-dev"
 root=$1
 [ "$(cat "$root/packages.txt" 2>/dev/null)" != "$packages" ] || exit 0
 

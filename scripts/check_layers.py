@@ -22,7 +22,7 @@ NN_LAYERS = ["files", "layers", "kv", "distributed/mpi", "distributed", "train"]
 LM_LAYERS = ["common", "fields", "text/template", "text/tokenizer", "text/chat", "hub"]
 LM_LAYERS += ["data/readers", "data/layouts", "data", "network", "network/families", "models"]
 LM_LAYERS += ["load/gguf", "load/gguf/architectures", "load", "save"]
-LM_LAYERS += ["generate", "encode", "train"]
+LM_LAYERS += ["generate", "encode", "train", "serve"]
 LIBRARY_LAYERS = {"nn": NN_LAYERS, "lm": LM_LAYERS}
 
 PUBLIC_API_ONLY = ["include", "cli", "examples"]

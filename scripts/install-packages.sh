@@ -1,6 +1,7 @@
 #!/bin/sh
 # Installs the system packages that are missing for some jobs, and is silent when none is.
-# Usage: install-packages.sh [build] [test] [ccache] [mpi] [sanitize] [fuzz] [lint] [python] [wheel] [bench] [arm64]
+# Usage: install-packages.sh [build] [test] [ccache] [mpi] [sanitize] [fuzz] [lint] [python] [wheel] [browser]
+#        [bench] [arm64]
 set -eu
 
 # job | name | check | apt-get | dnf | pacman | apk
@@ -18,6 +19,7 @@ build    | Nettle           | has_library nettle      | nettle-dev | nettle-deve
 build    | zlib             | has_library zlib        | zlib1g-dev | zlib-devel | zlib | zlib-dev
 build    | zstd             | has_library libzstd     | libzstd-dev | libzstd-devel | zstd | zstd-dev
 build    | libcurl          | has_library libcurl     | libcurl4-openssl-dev ca-certificates | libcurl-devel | curl | curl-dev ca-certificates
+build    | libmicrohttpd    | has_library libmicrohttpd | libmicrohttpd-dev | libmicrohttpd-devel | libmicrohttpd | libmicrohttpd-dev
 test     | cmocka           | has_library cmocka      | libcmocka-dev | libcmocka-devel | cmocka | cmocka-dev
 ccache   | ccache           | command -v ccache       | ccache | ccache | ccache | ccache
 mpi      | MPI              | has_mpi                 | libopenmpi-dev openmpi-bin | openmpi-devel | openmpi | openmpi-dev
@@ -28,6 +30,7 @@ lint     | clang-tidy       | command -v clang-tidy   | clang-tidy | clang-tools
 lint     | ShellCheck       | command -v shellcheck   | shellcheck | ShellCheck | shellcheck | shellcheck
 python   | Python with venv | has_python              | python3 python3-venv | python3 | python | python3
 wheel    | Python's headers | has_python_headers      | python3-dev | python3-devel | python | python3-dev
+browser  | Chromium         | has_chromium            | chromium | chromium | chromium | chromium
 bench    | a C++ compiler   | command -v c++          | g++ | gcc-c++ | gcc | g++
 arm64    | GCC for arm64    | command -v aarch64-linux-gnu-gcc | gcc-aarch64-linux-gnu libc6-dev-arm64-cross | gcc-aarch64-linux-gnu | aarch64-linux-gnu-gcc | gcc-aarch64-linux-gnu
 arm64    | QEMU             | command -v qemu-aarch64 | qemu-user | qemu-user | qemu-user | qemu-aarch64
@@ -41,6 +44,7 @@ has_python() { python3 -c 'import ensurepip, venv'; }
 has_python_headers() {
     test -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h"
 }
+has_chromium() { command -v chromium || command -v chromium-browser; }
 has_compiler() { echo '#include <stdio.h>' | ${CC:-cc} -E -; }
 links() { echo 'int main(void) { return 0; }' | "$@" -x c - -o /dev/null; }
 has_sanitizers() {

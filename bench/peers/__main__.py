@@ -24,6 +24,7 @@ from . import (
     report,
     rollout,
     runner,
+    serve,
     train,
 )
 from .contest import Contest, EntrantError, Settings
@@ -34,6 +35,7 @@ from .models import SHAPES
 WORKLOADS: dict[str, Callable[[Settings], Iterator[Contest]]] = {
     "kv-update": kv_update.contests,
     "generate": generate_contests.contests,
+    "serve": serve.contests,
     "embed": embed_contests.contests,
     "train": train.contests,
     "flax-epoch": flax_epoch.contests,

@@ -271,6 +271,13 @@ def test_searching(request, here, monkeypatch):
     assert found["best"] in found["passages"]
 
 
+@runs("serve-a-model: From Python")
+def test_serving(request, here, monkeypatch):
+    monkeypatch.setenv("PLIANT_CC", "no-compiler")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    assert run(request)["chunk"].choices[0].finish_reason in ("stop", "length")
+
+
 @runs("clusters: From Python")
 def test_ranks(request, here):
     def loss(layer, x, targets):
@@ -314,12 +321,23 @@ def comparable(output):
     return re.sub(r"tokens \d+  targets \d+", "", output)
 
 
+def run_server(words):
+    """Until it listens, on a free port in place of its own."""
+    with subprocess.Popen([*words, "--port", "0"], stderr=subprocess.PIPE, text=True) as server:
+        listens = any("listening at http://127.0.0.1:" in line for line in server.stderr)
+        server.terminate()
+        assert listens and server.wait() == 0, words
+
+
 def run_commands(page):
     for block in blocks_of(page):
         for name, text in HERE_DOCUMENT.findall(block.text):
             pathlib.Path(name).write_text(text)
     for command in commands_of(page):
         words = launcher_here(command.launcher) + shlex.split(command.words, comments=True)
+        if words[1] == "serve":
+            run_server(words)
+            continue
         done = subprocess.run(words, input="bees\n", capture_output=True, text=True)
         assert done.returncode == 0, f"{command.words}\n{done.stderr}"
         if command.output is not None:

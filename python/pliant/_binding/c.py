@@ -140,6 +140,7 @@ class CallLock:
     def __init__(self, what: str) -> None:
         self._what, self._lock = what, threading.RLock()
         self._in_call = self._abandoned = False
+        self.refusal: str | None = None  # why no call may begin, while C's threads use the object
         _call_locks[id(self)] = self
 
     @contextlib.contextmanager
@@ -147,6 +148,8 @@ class CallLock:
         if self._abandoned:
             raise RuntimeError(f"{self._what} was in use when this process was forked")
         with self._lock:
+            if self.refusal:
+                raise RuntimeError(self.refusal)
             if self._in_call:
                 raise RuntimeError(f"{self._what} cannot be used from inside its own call")
             try:

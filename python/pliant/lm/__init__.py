@@ -5,6 +5,7 @@ from ._encoding import Classification, EncodeOptions
 from ._generator import Adapter, Generation, Generator, MaskQuery, Sampling, Update
 from ._loading import convert, load, merge
 from ._model import Model
+from ._serving import ServeOptions, Server
 from ._text import Data, Example, Tokenized, Tokenizer
 from ._trainer import Trainer, TrainerResult
 from ._training import TrainOptions, TrainProgress
@@ -21,6 +22,8 @@ __all__ = [
     "Model",
     "ModelStep",
     "Sampling",
+    "ServeOptions",
+    "Server",
     "Tokenized",
     "Tokenizer",
     "TrainOptions",

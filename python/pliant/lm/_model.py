@@ -27,6 +27,7 @@ from .._errors import ArgumentError
 from .._training.ranks import Communicator, before_collective, lock_of, unless_alone
 from ._encoding import Encoding
 from ._generator import Generator, Sampling, Speculation, add_result, request_options
+from ._serving import HTTP_OPTIONS, ServeOptions, Server
 from ._text import Records, Tokenizer, data_of, resolve, text_at
 from ._trainer import Trainer
 from ._training import (
@@ -150,8 +151,32 @@ class Model(Encoding):
     ) -> Generator:
         """A continuous batch, for a server. Until it is closed, the model and any draft model do
         nothing else but take a trainer's steps."""
+        speculation, options = self._batch_options(
+            batch_size, chunk, context, cache_bytes, prefix_cache_bytes, speculate, draft_tokens
+        )
+        return Generator(self._pointer, self._call_lock, self.tokenizer, speculation, options)
+
+    def serve(self, **options: Unpack[ServeOptions]) -> Server:
+        """Answers OpenAI's API over HTTP. The model takes no other call until that ends."""
+        rest: dict[str, Any] = {k: v for k, v in options.items() if k not in HTTP_OPTIONS}
+        speculation, batch = self._batch_options(**rest)
+        draft = options.get("speculate")
+        models = [self, draft] if isinstance(draft, Model) else [self]
+        with speculation.held():
+            return Server([(x._pointer, x._call_lock) for x in models], batch, options)
+
+    def _batch_options(
+        self,
+        batch_size: int | None = None,
+        chunk: int | None = None,
+        context: int | None = None,
+        cache_bytes: int | None = None,
+        prefix_cache_bytes: int | None = None,
+        speculate: Literal["lookup"] | Model | None = None,
+        draft_tokens: int | None = None,
+    ) -> tuple[Speculation, Any]:
         speculation = Speculation(speculate, draft_tokens, self)
-        options = sized(
+        return speculation, sized(
             "pli_generator_options",
             **positive(
                 batch_size=batch_size, chunk=chunk, context=context, cache_bytes=cache_bytes
@@ -159,7 +184,6 @@ class Model(Encoding):
             **speculation.fields,
             prefix_cache_bytes=optional(prefix_cache_bytes),
         )
-        return Generator(self._pointer, self._call_lock, self.tokenizer, speculation, options)
 
     def generate(
         self,
