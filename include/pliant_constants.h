@@ -30,9 +30,9 @@ typedef struct {
 
 /* Copies a graph, with these inputs constant. Where a matmul, pli_linear_cross_entropy or, if there
  * is a dtype or a quantization, a gather of rows reads the whole of such a matrix, it now reads the
- * state "constant/NAME". Transposes and casts may lie between them. Every other use reads the input
- * as before, and a stored input with no other use is an input no longer. Later inputs move up.
- * Add gradients to the graph first. */
+ * state "constant/NAME". Transposes, casts and a reshape that merges axes may lie between them.
+ * Every other use reads the input as before, and a stored input with no other use is an input no
+ * longer. Later inputs move up. Add gradients to the graph first. */
 PLI_API pli_constants *pli_constants_new(const pli_graph *graph, int count,
                                          const char *const *names,
                                          const pli_constant_options *options);

@@ -4,7 +4,9 @@
 
 #include "base/memory.h"
 #include "base/options.h"
+#include "base/tensor.h"
 #include "graph/graph.h"
+#include "runtime/device.h"
 
 #include <string.h>
 
@@ -13,7 +15,8 @@ enum { ANY_AXIS = -1 };
 typedef struct {
     const char *name, *state_name;
     pli_dtype declared;
-    int output_axis;
+    int rank, output_axis;
+    int row_axes; /* how many of its axes make up the rows of the stored matrix */
     pli_constant_info info;
 } constant;
 
@@ -37,13 +40,31 @@ static bool has_format(const pli_constants *constants) {
 /* ---- Rewriting the ops that read a constant ---- */
 
 /* An operand that is a whole constant matrix, perhaps transposed, cast or broadcast over batch
- * axes. */
+ * axes. An input of a higher rank is a matrix once its first `row_axes`, and the others, are
+ * merged, as is a projection to attention heads. */
 typedef struct {
     constant *source; /* NULL if the operand is anything else */
     const pli_value *input;
     bool transposed;
     pli_dtype dtype; /* the narrowest dtype that its values pass through */
+    int row_axes;
 } matrix_use;
+
+/* Whether x[index] is element (row, column) of x as a matrix with this many rows and columns. */
+static bool is_element(const pli_value *x, const sym *const *index, int row_axes,
+                       const sym *const place[2], const sym *const shape[2]) {
+    sym_pool *syms = syms_of(x);
+    for (int side = 0; side < 2; side++) {
+        const int first = side ? row_axes : 0, end = side ? x->rank : row_axes;
+        const sym *flat = index[first];
+        for (int axis = first + 1; axis < end; axis++)
+            flat = sym_add(syms, sym_mul(syms, flat, x->shape[axis]), index[axis]);
+        if (sym_recombine(syms, flat) != place[side] ||
+            sym_product(syms, end - first, x->shape + first) != shape[side])
+            return false;
+    }
+    return true;
+}
 
 static bool holds_exactly(pli_dtype wide, pli_dtype narrow) {
     return wide == narrow || (wide >= PLI_F32 && wide > narrow);
@@ -65,13 +86,14 @@ static matrix_use use_of(const pli_constants *constants, const pli_value *operan
         rounded |= !widens;
         if (!rounded) dtype = from;
     }
-    constant *source = x->op == OP_input && x->rank == 2 ? find(constants, x->name) : NULL;
+    constant *source = x->op == OP_input ? find(constants, x->name) : NULL;
     const sym *const *shape = operand->shape + operand->rank - 2;
     const sym *const *own = loops + operand->rank - 2;
-    for (int first = 0; source && first < 2; first++)
-        if (index[first] == own[0] && x->shape[first] == shape[0] && index[1 - first] == own[1] &&
-            x->shape[1 - first] == shape[1])
-            return (matrix_use){source, x, first == 1, dtype};
+    for (int row_axes = 1; source && row_axes < x->rank; row_axes++)
+        for (int first = 0; first < 2; first++)
+            if (is_element(x, index, row_axes, (const sym *[]){own[first], own[1 - first]},
+                           (const sym *[]){shape[first], shape[1 - first]}))
+                return (matrix_use){source, x, first == 1, dtype, row_axes};
     return (matrix_use){0};
 }
 
@@ -83,7 +105,7 @@ static pli_value *state_for(const pli_constants *constants, matrix_use use, int 
     const pli_constant_options *options = &constants->options;
     pli_constant_info *info = &use.source->info;
     pli_dtype dtype = options->quantization ? PLI_F32 : options->dtype ? options->dtype : use.dtype;
-    if (info->state && info->dtype != dtype) return NULL;
+    if (info->state && (info->dtype != dtype || use.source->row_axes != use.row_axes)) return NULL;
     if (!info->state && options->quantization) {
         info->quantization = options->quantization;
         info->compute = options->compute;
@@ -92,8 +114,12 @@ static pli_value *state_for(const pli_constants *constants, matrix_use use, int 
     }
     info->state = use.source->state_name;
     info->dtype = dtype;
-    pli_value *state =
-        port_make(use.input->graph, OP_state, info->state, dtype, 2, use.input->shape);
+    use.source->row_axes = use.row_axes;
+    sym_pool *syms = syms_of(use.input);
+    const sym *shape[] = {
+        sym_product(syms, use.row_axes, use.input->shape),
+        sym_product(syms, use.input->rank - use.row_axes, use.input->shape + use.row_axes)};
+    pli_value *state = port_make(use.input->graph, OP_state, info->state, dtype, 2, shape);
     return use.transposed ? pli_transpose(state, 0, 1) : state;
 }
 
@@ -234,7 +260,8 @@ static pli_status declare(pli_constants *constants, const pli_graph *graph, cons
     memcpy(state + start, name, length + 1);
     if (port_of(graph, PORT_STATE, state))
         return FAIL(PLI_ERROR_ARGUMENT, "a state named %s already exists", state);
-    *c = (constant){state + start, state, input->value->dtype, output_axis, {0}};
+    *c = (constant){state + start,      state,       input->value->dtype,
+                    input->value->rank, output_axis, .row_axes = 1};
     return map_put(&constants->by_name, &constants->memory, name, length, c) ? PLI_OK
                                                                              : PLI_ERROR_MEMORY;
 }
@@ -290,19 +317,38 @@ pli_status pli_constants_get_info(const pli_constants *constants, const char *na
     return options_write(info, &c->info, sizeof c->info, "pli_constant_info");
 }
 
-pli_status pli_constants_set(const pli_constants *constants, pli_store *store, const char *name,
-                             const pli_tensor *value) {
-    const constant *c;
-    TRY(look_up(constants, name, &c));
-    const pli_constant_info *info = &c->info;
-    if (!info->state) return PLI_OK;
-    if (!value || value->dtype != c->declared || value->rank != 2)
-        return FAIL(PLI_ERROR_ARGUMENT, "%s: expected a matrix of %s", name,
-                    pli_dtype_name(c->declared));
+static pli_status store_matrix(pli_store *store, const pli_constant_info *info,
+                               const pli_tensor *value) {
     if (!info->quantization) return pli_store_set(store, info->state, value, info->dtype);
     return pli_store_quantize(store, info->state, value,
                               &(pli_weight_options){.size = sizeof(pli_weight_options),
                                                     .quantization = info->quantization,
                                                     .output_axis = info->output_axis,
                                                     .compute = info->compute});
+}
+
+pli_status pli_constants_set(const pli_constants *constants, pli_store *store, const char *name,
+                             const pli_tensor *value) {
+    const constant *c;
+    TRY(look_up(constants, name, &c));
+    if (!c->info.state) return PLI_OK;
+    if (!value || value->dtype != c->declared || value->rank != c->rank)
+        return FAIL(PLI_ERROR_ARGUMENT, "%s: expected a %s of %s", name,
+                    c->rank == 2 ? "matrix" : "tensor", pli_dtype_name(c->declared));
+    if (c->rank == 2) return store_matrix(store, &c->info, value);
+    pli_tensor plain = {0};
+    int64_t bytes;
+    TRY(tensor_bytes(name, value, &bytes));
+    if (!tensor_is_plain(value)) {
+        TRY(placement_check_on_host(name, value->data));
+        TRY(tensor_allocate(&plain, value->dtype, value->rank, value->shape));
+        tensor_copy(plain.data, plain.dtype, value);
+    }
+    int64_t shape[] = {1, 1};
+    for (int axis = 0; axis < c->rank; axis++) shape[axis >= c->row_axes] *= value->shape[axis];
+    pli_status status = store_matrix(
+        store, &c->info,
+        &(pli_tensor){plain.data ? plain.data : value->data, value->dtype, 2, shape, NULL});
+    pli_tensor_free(&plain);
+    return status;
 }

@@ -36,6 +36,23 @@ RIG_TEST(a_matrix_is_stored_as_its_matmuls_read_it) {
     assert_true(same_tensors(r->outputs[0], right) && same_tensors(r->outputs[1], left));
 }
 
+RIG_TEST(merged_axes_make_a_matrix) {
+    pli_value *w = pli_input(g, "w", "f32[2,2,2]"), *x = pli_input(g, "x", "f32[2]");
+    pli_output(g, "stored", pli_matmul(x, pli_flatten(w, 1, 2)));
+    pli_output(g, "other_axes", pli_matmul(pli_flatten(w, 0, 1), x));
+    pli_output(g, "permuted", pli_matmul(x, pli_flatten(pli_transpose(w, 1, 2), 1, 2)));
+    pli_constants *constants = pli_constants_new(g, 1, names, NULL);
+    pli_tensor stored = viewed(F32S(1, 2, 3, 4, 5, 6, 7, 8), SHAPE(2, 2, 2), (int64_t[]){1, 2, 4});
+    assert_ok(pli_constants_set(constants, r->store, "w", &stored));
+    rig_compile(r, pli_constants_graph(constants));
+    pli_constants_free(constants);
+    assert_ok(
+        RUN(r, viewed(F32S(10, 20, 30, 40, 50, 60, 70, 80), SHAPE(2, 2, 2), NULL), F32S(1, 0)));
+    assert_output(r, 0, "f32[4] 1 5 3 7");
+    assert_output(r, 1, "f32[4] 10 30 50 70");
+    assert_output(r, 2, "f32[4] 10 30 20 40");
+}
+
 RIG_TEST(other_uses_read_the_input) {
     pli_value *w = pli_input(g, "w", "f32[2,2]"), *x = pli_input(g, "x", "f32[2]");
     pli_output(g, "stored", pli_matmul(x, pli_cast(w, PLI_BF16)));
@@ -115,6 +132,7 @@ RIG_TEST(each_allocation_may_fail) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_EACH_BACKEND(a_matrix_is_stored_as_its_matmuls_read_it),
+        ON(INTERPRETER, merged_axes_make_a_matrix),
         ON(INTERPRETER, other_uses_read_the_input),
         ON(INTERPRETER, the_axis_is_the_first_readers_unless_it_is_given),
         ON(INTERPRETER, bad_arguments_are_refused),
