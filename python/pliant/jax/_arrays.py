@@ -1,6 +1,7 @@
 """JAX's arrays on their way into a program and out of it, with no copy."""
 
 import functools
+import mmap
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +15,8 @@ from . import _private
 
 Memory = np.ndarray[Any, Any]
 
-# JAX holds a view of each result's memory, and nothing else does. So once an array is deleted, its
-# view is gone, unless a NumPy array or a computation that is still running reads it.
+# JAX holds a view of each result's memory, and nothing else does. So once an array lets go of it,
+# the view is gone, unless a NumPy array or a computation that is still running reads it.
 _views = weakref.WeakValueDictionary[int, Memory]()
 _host = functools.cache(_private.Host)
 
@@ -74,52 +75,59 @@ def _aligned_copy(source: Memory) -> Memory:
     return copy
 
 
+@functools.lru_cache(maxsize=4096)
+def _placeholder(aval: Any) -> Memory:
+    """Pages that are never touched, and so take no memory."""
+    pages = mmap.mmap(-1, max(aval.size * aval.dtype.itemsize, 1), prot=mmap.PROT_READ)
+    return np.ndarray(aval.shape, aval.dtype, pages)
+
+
 class Donation:
-    """Takes the memory of donated leaves, and deletes them as jax.jit does. It copies one that an
-    earlier call did not make or that something still reads, since that memory is not its own."""
+    """Takes the memory of donated leaves for a `with` block, and then deletes them as jax.jit does.
+    If the block raises, the call has written nothing, and they get their memory back.
+
+    Memory is copied if no earlier call made it, or if something still reads it."""
 
     def __init__(self, leaves: Sequence[Any], avals: Sequence[Any]) -> None:
-        arrays = [
-            _private.words_of(x) if is_key(a) else x for x, a in zip(leaves, avals, strict=True)
-        ]
-        self._deleted: list[tuple[Any, Any, int]] = []
-        self.memory: list[Memory] = []
+        self._leaves, self._avals = leaves, avals
+        self._taken: dict[int, tuple[Any, int]] = {}  # each array by its id, with its place
+        self._memory: list[Memory] = []
+
+    def __enter__(self) -> list[Memory]:
         try:
-            self._take(arrays, avals)
+            watched = list(map(self._take, self._leaves, self._avals))
+            _private.release_memory()
+            for place, view in enumerate(watched):
+                if view and view() is not None:
+                    self._memory[place] = _aligned_copy(self._memory[place])
         except BaseException:
-            self.undo()
+            self._give_back()
             raise
+        return self._memory
 
-    def _take(self, arrays: list[Any], avals: Sequence[Any]) -> None:
-        pointers = [self._pointer(array) for array in arrays]
-        if len(set(filter(None, pointers))) < len(list(filter(None, pointers))):
-            # An array that is donated twice must be read each time before it is deleted.
-            arrays = [
-                np.array(x) if pointers.count(p) > 1 else x
-                for x, p in zip(arrays, pointers, strict=True)
-            ]
-        watched = []
-        for place, (array, pointer, aval) in enumerate(zip(arrays, pointers, avals, strict=True)):
-            is_jax = isinstance(array, jax.Array)
-            if is_jax and pointer in _views:
-                self.memory.append(np.asarray(_views[pointer].base))
-                watched.append((place, pointer))
-            else:
-                dtype = None if is_jax else aval.dtype
-                self.memory.append(_aligned_copy(np.asarray(array, dtype)))
-            if is_jax:
-                self._deleted.append((array, array.aval, place))
-                array.delete()
-        _private.release_memory()
-        for place, pointer in watched:
-            if pointer in _views:
-                self.memory[place] = _aligned_copy(self.memory[place])
+    def _take(self, leaf: Any, aval: Any) -> weakref.ref[Memory] | None:
+        array = leaf if isinstance(aval.dtype, np.dtype) else _private.words_of(leaf)
+        if id(array) in self._taken:
+            self._memory.append(_aligned_copy(self._memory[self._taken[id(array)][1]]))
+            return None
+        if not isinstance(array, jax.Array):
+            self._memory.append(_aligned_copy(np.asarray(array, aval.dtype)))
+            return None
+        view = _views.get(array.unsafe_buffer_pointer())
+        if view is not None and (view.shape, view.dtype) != (array.shape, array.dtype):
+            view = None  # JAX has made another array of a part of that memory
+        self._memory.append(_aligned_copy(np.asarray(array)) if view is None else view.view())
+        self._taken[id(array)] = array, len(self._memory) - 1
+        _private.replace(array, _host().array(array.aval, _placeholder(array.aval)))
+        return None if view is None else weakref.ref(view)
 
-    @staticmethod
-    def _pointer(array: Any) -> int:
-        return int(array.unsafe_buffer_pointer()) if isinstance(array, jax.Array) else 0
+    def _give_back(self) -> None:
+        for array, place in self._taken.values():
+            _private.replace(array, _lend(array.aval, self._memory[place]))
 
-    def undo(self) -> None:
-        """After a refused call, which has written nothing, the arrays are as they were."""
-        for array, aval, place in self._deleted:
-            _private.revive(array, _lend(aval, self.memory[place]))
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind and issubclass(kind, Exception):  # and not Ctrl-C, which comes after the writes
+            self._give_back()
+            return
+        for array, _place in self._taken.values():
+            array.delete()

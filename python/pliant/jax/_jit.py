@@ -11,13 +11,11 @@ from typing import Any
 
 import jax
 
-from .._binding.graph import Program
-from .._binding.interop import to_numpy
 from .._errors import RecompileWarning, UnsupportedError
 from . import _private
 from ._axes import Sizes
-from ._program import Launch, Trace
-from ._signature import Places, Signature, Statics
+from ._program import Compiled, Launch, Trace
+from ._signature import Signature, Statics
 from ._variants import Variant, Variants
 
 _MAX_VARIANTS, _MAX_LAUNCHES = 64, 4096
@@ -70,6 +68,8 @@ class Jit:
         return launch(leaves)
 
     def _inline(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._signature.precision.rounds:
+            raise UnsupportedError(f"{self._name} has weights or compute, so it must be outermost")
         if not getattr(_thread, "depth", 0):
             warnings.warn(
                 f"{self._name} runs on XLA, since it is called inside a transformation of JAX; "
@@ -101,23 +101,21 @@ class Jit:
                 axes, trace = variants.trace(self._flat(structure, statics), avals, sizes)
             finally:
                 _thread.depth -= 1
-            program = self._program_like(trace)
-            if program is None:
+            compiled = self._compiled_like(trace)
+            if compiled is None:
                 if variants.items:
                     self._report(variants, sizes)
-                program = trace.graph.link(trace.graph.build(), to_numpy)
+                compiled = Compiled(trace, self._signature.precision)
                 self.compiles += 1
-            variant = Variant(axes, trace, program)
+            variant = Variant(axes, trace, compiled)
             variants.items = [variant, *variants.items[: _MAX_VARIANTS - 1]]
             self._variants[form] = variants
-        return Launch(variant.trace, variant.program, avals, sizes)
+        return Launch(variant.trace, variant.compiled, avals, sizes)
 
-    def _program_like(self, trace: Trace) -> Program | None:
+    def _compiled_like(self, trace: Trace) -> Compiled | None:
         """Traces often differ only in what a graph does not have, such as a weak type."""
         known = (variant for variants in self._variants.values() for variant in variants.items)
-        return next(
-            (variant.program for variant in known if variant.trace.text == trace.text), None
-        )
+        return next((variant.compiled for variant in known if variant.trace.key == trace.key), None)
 
     def _report(self, variants: Variants, sizes: Sizes) -> None:
         """A first compile is never reported, since parameters often allow an axis just one size."""
@@ -142,39 +140,23 @@ class Jit:
         for variants in self._variants.values():
             for variant in reversed(variants.items):
                 details = variant.describe(variants.paths)
-                details += variant.trace.graph.explanation().splitlines() if kernels else []
+                details += variant.compiled.graph.explanation().splitlines() if kernels else []
                 lines += ["variant", *(f"  {variants.spell(line)}" for line in details)]
         return "\n".join(lines)
 
 
-def jit(
-    fun: Callable[..., Any] | None = None,
-    /,
-    *,
-    static_argnums: Places = None,
-    static_argnames: Places = None,
-    donate_argnums: Places = None,
-    donate_argnames: Places = None,
-    **others: Any,
-) -> Any:
+def jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """As jax.jit, but one compile serves every size of the data.
 
     Parameters keep their shapes, each other axis is a symbol, and axes that must be equal are
     found. An axis that JAX cannot trace as a symbol is compiled in, and its second value gives a
-    warning that says why. Donated arrays are updated in place."""
-    check_options(others)
+    warning that says why.
+
+    It takes `static_argnums`, `static_argnames`, `donate_argnums` and `donate_argnames`. Donated
+    arrays are updated in place. The matrices in `constant_argnums` or `constant_argnames` are
+    packed once for each array, with the `weights` and `compute` of pliant.jit."""
 
     def decorate(function: Callable[..., Any]) -> Jit:
-        static, donated = (static_argnums, static_argnames), (donate_argnums, donate_argnames)
-        return Jit(function, Signature(function, static, donated))
+        return Jit(function, Signature(function, **options))
 
     return decorate if fun is None else decorate(fun)
-
-
-def check_options(options: dict[str, Any]) -> None:
-    for name, value in options.items():
-        if name in ("in_shardings", "out_shardings", "device", "backend", "compiler_options"):
-            if value is not None and (name, value) != ("backend", "cpu"):
-                raise UnsupportedError(f"pliant.jax.jit runs on one CPU, and does not take {name}")
-        elif name not in ("keep_unused", "inline"):  # which change no result
-            raise TypeError(f"jit() got an unexpected keyword argument {name!r}")

@@ -10,8 +10,8 @@ from typing import Any
 import jax
 
 from .._errors import UnsupportedError
-from ._jit import Jit, check_options
-from ._signature import Places, Signature
+from ._jit import Jit
+from ._signature import Signature
 
 
 @jax.tree_util.register_dataclass
@@ -70,27 +70,15 @@ def _pure(nnx: Any, function: Callable[..., Any]) -> Callable[..., Any]:
     return pure
 
 
-def nnx_jit(
-    fun: Callable[..., Any] | None = None,
-    /,
-    *,
-    static_argnums: Places = None,
-    static_argnames: Places = None,
-    donate_argnums: Places = None,
-    donate_argnames: Places = None,
-    **others: Any,
-) -> Any:
+def nnx_jit(fun: Callable[..., Any] | None = None, /, **options: Any) -> Any:
     """As flax.nnx.jit, and otherwise as `jit`: changes to the arguments' variables are kept."""
     from flax import nnx
-
-    check_options(others)
 
     def is_object(x: Any) -> bool:
         return isinstance(x, nnx.Pytree | nnx.Variable)
 
     def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
-        static, donated = (static_argnums, static_argnames), (donate_argnums, donate_argnames)
-        signature = Signature(function, static, donated)
+        signature = Signature(function, **options)
         jitted = Jit(_pure(nnx, function), signature)
 
         @functools.wraps(function)

@@ -66,12 +66,13 @@ class Host:
 
 
 def release_memory() -> None:
-    """JAX keeps the host memory of deleted arrays until it is asked to let go."""
+    """JAX keeps the host memory of former arrays until it is asked to let go."""
     _jax.collect_garbage()
 
 
-def revive(deleted: Any, replacement: Any) -> None:
-    deleted._replace_with(replacement)
+def replace(array: Any, other: Any) -> None:
+    """Gives an array the memory of another of its type."""
+    array._replace_with(other)
 
 
 def words_of(keys: Any) -> Any:

@@ -8,12 +8,18 @@ from typing import Any
 
 import jax
 
-from .._binding.graph import Graph, Program, Value
-from .._errors import UnsupportedError
+from .._binding.graph import Graph, Value
+from .._binding.interop import to_numpy
+from .._calls.constants import Constants, Precision, with_constants
+from .._errors import ArgumentError, UnsupportedError
 from ._arrays import Donation, Wrapper, graph_dtype, is_key, memory_of
 from ._axes import Dimensions, Sizes, axis_name
 from ._formulas import evaluate
 from ._lowerings import Builder, key_from_words, words_of_key
+
+
+def _port_name(leaf: int) -> str:
+    return f"leaf{leaf}"
 
 
 def _type_of(aval: Any) -> tuple[Any, ...]:
@@ -33,13 +39,14 @@ def _pair_donations(
 
 
 class Trace:
-    """The program takes a value for each symbol, then the leaves, then the trace's constants."""
+    """The program takes a value for each symbol, then the leaves, then the captured arrays."""
 
     def __init__(
         self,
         function: Callable[..., Any],
         avals: Sequence[Any],
         donated: Sequence[int],
+        constant: Sequence[int],
         dimensions: Dimensions,
     ) -> None:
         specs = [
@@ -58,8 +65,11 @@ class Trace:
         self.in_place = _pair_donations(donated, closed.in_avals, closed.out_avals)
         self.results = [(*_type_of(aval), aval.weak_type) for aval in closed.out_avals]
         self.graph = Graph()
-        self.constants = self._build(closed)
-        self.text = self.graph.text()
+        self.captured = self._build(closed)
+        self.constant = {
+            leaf: graph_dtype(avals[leaf].dtype) for leaf in constant if not is_key(avals[leaf])
+        }
+        self.key = self.graph.text(), self.constant
         self.shapes = [list(map(str, aval.shape)) for aval in closed.in_avals]
         self.guards = list(dimensions.scope.guards)
 
@@ -67,7 +77,7 @@ class Trace:
         graph, updated = self.graph, set(self.in_place.values())
         builder = Builder(graph, {name: graph.size(name, 1) for name in self.symbols})
         ports = [
-            builder.port(f"leaf{leaf}", aval, leaf in updated)
+            builder.port(_port_name(leaf), aval, leaf in updated)
             for leaf, aval in enumerate(closed.in_avals)
         ]
         operands = [
@@ -88,14 +98,36 @@ class Trace:
         return builder.constants
 
 
+class Compiled:
+    """A trace's program, which reads the constant matrices that it can from packed copies."""
+
+    def __init__(self, trace: Trace, precision: Precision) -> None:
+        leaves = {_port_name(leaf): leaf for leaf in trace.constant}
+        dtypes = {name: trace.constant[leaf] for name, leaf in leaves.items()}
+        linker = with_constants(trace.graph, dtypes, precision, {})
+        formats = linker.formats if isinstance(linker, Constants) else {}
+        if precision.rounds and not formats:
+            raise ArgumentError(
+                "weights and compute apply to constant matrices that a product or a gather of rows "
+                "reads whole, and this function has none; name them in constant_argnums"
+            )
+        self.formats = {leaves[name]: form for name, form in formats.items()}
+        self.graph = linker.graph if isinstance(linker, Constants) else trace.graph
+        self.program = linker.link(linker.build(), to_numpy)
+
+
 class Launch:
     """A trace's program, for calls whose leaves have exactly these types."""
 
-    def __init__(self, trace: Trace, program: Program, avals: Sequence[Any], sizes: Sizes) -> None:
-        self._trace, self._program, self._avals = trace, program, avals
+    def __init__(
+        self, trace: Trace, compiled: Compiled, avals: Sequence[Any], sizes: Sizes
+    ) -> None:
+        self._trace, self._program, self._avals = trace, compiled.program, avals
         self._symbols = [sizes[name] for name in trace.symbols]
         self._donated = list(trace.in_place.values())
-        self._read = sorted(set(range(len(avals))) - set(self._donated))
+        # A constant goes as it is, since its packed copy is found by its identity.
+        self._read = sorted(set(range(len(avals))) - {*self._donated, *compiled.formats})
+        self._packed = list(compiled.formats)
         self._wrappers = [
             Wrapper(jax.core.ShapedArray([evaluate(x, sizes) for x in shape], dtype, weak))
             for shape, dtype, weak in trace.results
@@ -106,16 +138,17 @@ class Launch:
         # First, since a donated array that is also read here must then be copied.
         for leaf in self._read:
             memory[leaf] = memory_of(leaves[leaf], avals[leaf])
+        if not all(isinstance(leaves[leaf], jax.Array) for leaf in self._packed):
+            raise TypeError(
+                "constant matrices must be JAX arrays; pass them to jax.device_put once"
+            )
         if not self._donated:
-            return self._finish(self._program(*self._symbols, *memory, *trace.constants))
-        donation = Donation([leaves[i] for i in self._donated], [avals[i] for i in self._donated])
-        for leaf, taken in zip(self._donated, donation.memory, strict=True):
-            memory[leaf] = taken
-        try:
-            fresh = iter(self._program(*self._symbols, *memory, *trace.constants))
-        except BaseException:
-            donation.undo()
-            raise
+            return self._finish(self._program(*self._symbols, *memory, *trace.captured))
+        gifts = [leaves[i] for i in self._donated], [avals[i] for i in self._donated]
+        with Donation(*gifts) as taken:
+            for leaf, own in zip(self._donated, taken, strict=True):
+                memory[leaf] = own
+            fresh = iter(self._program(*self._symbols, *memory, *trace.captured))
         places = map(trace.in_place.get, range(len(self._wrappers)))
         return self._finish([next(fresh) if leaf is None else memory[leaf] for leaf in places])
 

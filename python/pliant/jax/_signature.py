@@ -1,4 +1,4 @@
-"""Which arguments are static and which are donated, by position and by name, as in jax.jit."""
+"""Which arguments are static, donated or constant, by position and by name, as in jax.jit."""
 
 from __future__ import annotations
 
@@ -7,12 +7,24 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from .._calls.constants import Precision
+from .._errors import UnsupportedError
+
 Places = int | str | Iterable[int] | Iterable[str] | None
 _POSITIONAL = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
 
 
 def _listed(places: Places) -> list[Any]:
     return [] if places is None else [places] if isinstance(places, int | str) else list(places)
+
+
+def _check_others(options: dict[str, Any]) -> None:
+    for name, value in options.items():
+        if name in ("in_shardings", "out_shardings", "device", "backend", "compiler_options"):
+            if value is not None and (name, value) != ("backend", "cpu"):
+                raise UnsupportedError(f"pliant.jax.jit runs on one CPU, and does not take {name}")
+        elif name not in ("keep_unused", "inline"):  # which change no result
+            raise TypeError(f"jit() got an unexpected keyword argument {name!r}")
 
 
 @dataclass(frozen=True)
@@ -34,26 +46,37 @@ class Statics:
 
 
 class Signature:
+    """A function's parameters, and the options of `jit`."""
+
     def __init__(
         self,
         function: Callable[..., Any],
-        static: tuple[Places, Places],
-        donated: tuple[Places, Places],
+        *,
+        static_argnums: Places = None,
+        static_argnames: Places = None,
+        donate_argnums: Places = None,
+        donate_argnames: Places = None,
+        constant_argnums: Places = None,
+        constant_argnames: Places = None,
+        weights: str | None = None,
+        compute: str = "auto",
+        **others: Any,
     ) -> None:
+        _check_others(others)
         try:
-            parameters = list(inspect.signature(function).parameters.values())
+            self._parameters = list(inspect.signature(function).parameters.values())
         except ValueError:  # a built-in function may have none
-            parameters = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
-        self._names = [x.name for x in parameters if x.kind in _POSITIONAL]
-        self._parameters = parameters
-        self._static, self._donated = (
-            self._places("static", *static),
-            self._places("donate", *donated),
-        )
-        if both := self._static & self._donated:
-            raise ValueError(
-                f"the argument {min(map(str, both))} cannot be both static and donated"
-            )
+            self._parameters = [inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)]
+        self._names = [x.name for x in self._parameters if x.kind in _POSITIONAL]
+        self._static = self._places("static", static_argnums, static_argnames)
+        self._donated = self._places("donate", donate_argnums, donate_argnames)
+        self._constant = self._places("constant", constant_argnums, constant_argnames)
+        for kind, places in ("static", self._static), ("constant", self._constant):
+            if both := places & self._donated:
+                raise ValueError(
+                    f"argument {min(map(str, both))} cannot be both {kind} and donated"
+                )
+        self.precision = Precision(weights, compute)
 
     def _places(self, what: str, numbers: Places, names: Places) -> set[int | str]:
         """Given only one of the two lists, it infers the other."""
@@ -104,6 +127,9 @@ class Signature:
 
     def is_donated(self, place: int | str, args: tuple[Any, ...]) -> bool:
         return self._has(self._donated, place, args)
+
+    def is_constant(self, place: int | str, args: tuple[Any, ...]) -> bool:
+        return self._has(self._constant, place, args)
 
     def name(self, place: int | str) -> str:
         if isinstance(place, str):

@@ -9,13 +9,12 @@ from typing import Any
 
 import jax
 
-from .._binding.graph import Program
 from .._calls.stats import count
 from ._axes import Axes, Dimensions, Sizes, axis_name
 from ._comparisons import Guard
 from ._formulas import renamed, symbols_in
 from ._parameters import parameter_flags
-from ._program import Trace
+from ._program import Compiled, Trace
 from ._search import Search
 from ._signature import Signature
 
@@ -24,7 +23,7 @@ from ._signature import Signature
 class Variant:
     axes: Axes
     trace: Trace
-    program: Program
+    compiled: Compiled
 
     def misfit(self, sizes: Sizes) -> str | None:
         """What it assumes and the call lacks."""
@@ -45,7 +44,10 @@ class Variant:
         ]
         assumed = [Guard(margin, ">=") for margin in self.axes.margins] + self.trace.guards
         lines += [f"assumes {guard}" for guard in assumed]
-        info = self.program.info
+        lines += [
+            f"{paths[leaf]}: constant, stored as {x}" for leaf, x in self.compiled.formats.items()
+        ]
+        info = self.compiled.program.info
         return [
             *lines,
             f"{info['steps']} kernel launches, {len(self.trace.in_place)} results in donated "
@@ -59,6 +61,7 @@ class Variants:
         self.paths: list[str] = []
         self.names: dict[str, str] = {}  # of each axis, as the user would write it
         self._donated: list[int] = []
+        self._constant: list[int] = []
         self._fixed: dict[str, int] = {}
         for place, argument in signature.arguments(args, kwargs):
             name = signature.name(place)
@@ -68,6 +71,9 @@ class Variants:
             ):
                 if signature.is_donated(place, args):
                     self._donated.append(len(self.paths))
+                if signature.is_constant(place, args):
+                    self._constant.append(len(self.paths))
+                    is_fixed = True
                 self._add_leaf(name + jax.tree_util.keystr(path), jax.typeof(leaf).shape, is_fixed)
 
     def _add_leaf(self, path: str, shape: tuple[int, ...], is_fixed: bool) -> None:
@@ -89,7 +95,9 @@ class Variants:
     ) -> tuple[Axes, Trace]:
         def attempt(dimensions: Dimensions) -> Trace:
             # JAX keeps a function's traces, and would not run a known one for its guards.
-            return Trace(functools.partial(function), avals, self._donated, dimensions)
+            return Trace(
+                functools.partial(function), avals, self._donated, self._constant, dimensions
+            )
 
         known = self.items[0].axes if self.items else Axes(self._fixed)
         empty = [name for name, size in sizes.items() if size == 0]  # JAX's symbols are 1 or more

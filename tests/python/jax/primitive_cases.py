@@ -11,6 +11,7 @@ from jax import ad_checkpoint, lax, random
 from jax.extend.random import threefry2x32_p
 
 GROUPS = {}
+ONE_DEVICE = jnp.zeros(1).sharding
 SPECIAL = np.array([0, -0.0, 0.5, -0.5, 1, -1, 1.5, 2.5, -2.5, 30, np.inf, -np.inf, np.nan], "f")
 
 
@@ -126,6 +127,7 @@ def shapes(x):
             lax.stop_gradient(x),
             lax.optimization_barrier(x),
         ),
+        "constrained": lax.with_sharding_constraint(x, ONE_DEVICE),
         "named": ad_checkpoint.checkpoint_name(x, "x"),
         "constants": (np.arange(6) * x, 3, jnp.ones(()), np.float32(2), True, n * n),
         "roll": jnp.roll(x, 2, 0),

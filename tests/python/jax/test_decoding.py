@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
 from jax_checks import assert_same, compiles, normal
 from primitive_cases import gradient, straight_through
 
@@ -82,19 +81,19 @@ def test_dropout_in_attention(shared):
     assert_same(ours(given), jax.jit(f)(*given), 1e-4)
 
 
-def test_attention_keeps_no_square_and_runs_forward_once():
-    layer = nnx.MultiHeadAttention(
-        2, 8, decode=False, attention_fn=pliant.jax.attention, rngs=nnx.Rngs(0)
-    )
+def test_attention_runs_forward_once_and_cannot_sow():
+    layer, x = nn.MultiHeadAttention(2, attention_fn=pliant.jax.attention), normal(2, 5, 8)
+    params = jax.jit(layer.init)(jax.random.key(0), x)
     step = pliant.jax.jit(
-        jax.grad(lambda layer, x: layer(x, mask=nnx.make_causal_mask(x[..., 0])).var())
+        jax.grad(
+            lambda params, x: layer.apply(params, x, mask=nn.make_causal_mask(x[..., 0])).var()
+        )
     )
-    step(layer, normal(2, 5, 8))
-    (variants,) = step._variants.values()
-    graph = variants.items[0].trace.graph
-    assert graph.text().count("= attention(") == graph.text().count("= attention_backward(") == 1
+    step(params, x)
+    steps = step.explain(kernels=True)
+    assert steps.count("= attention(") == steps.count("= attention_backward(") == 1
     with pytest.raises(pliant.UnsupportedError, match="module"):
-        layer(normal(2, 5, 8), sow_weights=True)
+        jax.eval_shape(functools.partial(layer.apply, sow_weights=True), params, x)
 
 
 # ---- The loop ----
@@ -177,12 +176,12 @@ class Layers(nn.Module):
         return x
 
 
-def decoded(params, prompt, tokens, reorder=lambda cache: cache, spare=0):
+def decoded(params, prompt, tokens, reorder=lambda cache: cache):
     def step(cache, token):
         y = Layers().apply(params, token[:, None], cache)
         return reorder(cache), y[:, 0]
 
-    cache = pliant.jax.DecodeCache(prompt.shape[1] + tokens.shape[1] + spare)
+    cache = pliant.jax.DecodeCache(prompt.shape[1] + tokens.shape[1])
     first = Layers().apply(params, prompt, cache)
     _, rest = pliant.jax.scan(step, cache, tokens.swapaxes(0, 1))
     return jnp.concatenate([first, rest.swapaxes(0, 1)], 1)
@@ -235,10 +234,14 @@ def test_a_cache_is_kept_once_unless_the_body_rewrites_it(params):
 
 
 @pytest.mark.parametrize("jit", [pliant.jax.jit, jax.jit, lambda f: f])
-def test_an_overflow_is_refused(jit, params):
+def test_an_overflow_is_refused(jit):
+    def attend(cache, x):
+        return cache, cache.attention_fn("only")(x, x, x)
+
+    f = jit(lambda xs: pliant.jax.scan(attend, pliant.jax.DecodeCache(4), xs)[1])
+    assert f(normal(2, 2, 1, 8)).shape == (2, 2, 1, 8)
     with pytest.raises(Exception, match="DecodeCache is too small"):
-        f = jit(lambda params, a, b: decoded(params, a, b, spare=-1))
-        jax.block_until_ready(f(params, normal(1, 2, 8), normal(1, 2, 8)))
+        jax.block_until_ready(f(normal(3, 2, 1, 8)))
 
 
 def test_a_cache_that_is_not_carried_is_refused(params):

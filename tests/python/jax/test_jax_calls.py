@@ -1,7 +1,9 @@
 """pliant.jax.jit takes and gives what jax.jit does."""
 
 import concurrent.futures
+import functools
 import gc
+import re
 
 import jax
 import jax.numpy as jnp
@@ -158,3 +160,18 @@ def test_a_refused_call_leaves_donated_state_as_it_was():
             step(given, normal(5, 1, 2))
         assert_same(given, before, 0)
         given = step(given, normal(4, 1, 2))
+
+
+def test_remat_keeps_less():
+    def scratch(wrap):
+        def loss(params, x):
+            def block(x):
+                return functools.reduce(lambda x, _: jnp.tanh(x @ params), range(4), x)
+
+            return functools.reduce(lambda x, _: wrap(block)(x), range(4), x).sum()
+
+        f = pliant.jax.jit(jax.grad(loss))
+        f(np.eye(16), np.ones((3, 16)))
+        return int(re.search(r"scratch .*?(\d+)\*x.shape", f.explain(kernels=True))[1])
+
+    assert scratch(jax.checkpoint) < 0.65 * scratch(lambda f: f)
