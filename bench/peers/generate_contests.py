@@ -28,6 +28,7 @@ from .rounding import Rounding
 from .runner import difference
 
 OURS = "generate.with_pliant"
+THROUGH_JAX = f"JAX on {PLIANT}"
 SHORT = [PREFILL, EMPTY, MIDDLE]
 MEASURES = dict(
     zip(
@@ -150,6 +151,12 @@ class Lineup:
             openvino("OpenVINO", kind=Rounding(bits, 128 if bits == 4 else 0)),
         ]
 
+    def jax(self) -> list[Entrant]:
+        if read_config(self.folder).family != "llama" or self.precision.bits < 16:
+            return []
+        prepare, given = partial(self.expect, first=-CHECKED_STEPS), {"weights": self.weights}
+        return [Entrant(THROUGH_JAX, "jax", "generate_jax.enter", given, SHORT, prepare=prepare)]
+
     def pytorch(self) -> list[Entrant]:
         """Its decoder rewinds by cropping the cache, which a recurrent layer does not allow."""
         if self.precision.bits <= 8 or read_config(self.folder).family in RECURRENT:
@@ -172,7 +179,7 @@ def contest(lineup: Lineup, chosen: list[str]) -> Contest:
     for file_type in precision.file_types if own else files:
         entrants += lineup.llama_cpp(file_type)
     if own:
-        entrants += lineup.graph_peers() + lineup.pytorch()
+        entrants += lineup.graph_peers() + lineup.jax() + lineup.pytorch()
 
     names = [*SHORT, DEEP, ROWS] if settings.long or lineup.weights == "bf16" else SHORT
     measures = []
@@ -180,6 +187,7 @@ def contest(lineup: Lineup, chosen: list[str]) -> Contest:
         factors = {PREFILL: precision.prefill, ROWS: (1, 1)}.get(name, precision.decode)
         factor = factors[settings.matrix_unit]
         targets = [Target(factor), Target(1, [EAGER, INDUCTOR], BACKEND)]
+        targets.append(Target(0.8, [PLIANT], THROUGH_JAX))
         for file_type in files:
             rivals = [entrant.name for entrant in lineup.llama_cpp(file_type)]
             targets.append(Target(factor, rivals, lineup.pliant_on(file_type).name))

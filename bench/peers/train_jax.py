@@ -5,42 +5,13 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
 from .contest import Entry
-from .models import Config, read_config, read_weights
+from .llama_jax import logits_of
+from .models import read_config, read_weights
 from .train import LEARNING_RATE, Rows, batched, entry, records
-
-
-def logits_of(config: Config, weights: Any, ids: Any) -> Any:
-    def norm(x: Any, module: str) -> Any:
-        scale = jax.lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + config.epsilon)
-        return x * scale * weights[f"model.{module}.weight"]
-
-    def linear(x: Any, module: str) -> Any:
-        return x @ weights[f"model.{module}.weight"].T
-
-    def rotate(x: Any) -> Any:
-        frequencies = config.rope_base ** -(np.arange(0, config.head_size, 2) / config.head_size)
-        angles = np.outer(np.arange(ids.shape[1]), frequencies)[:, None]
-        cos, sin, (a, b) = np.cos(angles), np.sin(angles), jnp.split(x, 2, -1)
-        return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1)
-
-    x = weights["model.embed_tokens.weight"][ids]
-    for layer in (f"layers.{i}" for i in range(config.layers)):
-        h = norm(x, f"{layer}.input_layernorm")
-        q, k, v = (
-            linear(h, f"{layer}.self_attn.{name}_proj").reshape(*ids.shape, -1, config.head_size)
-            for name in "qkv"
-        )
-        attended = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
-        x += linear(attended.reshape(*ids.shape, -1), f"{layer}.self_attn.o_proj")
-        h = norm(x, f"{layer}.post_attention_layernorm")
-        h = jax.nn.silu(linear(h, f"{layer}.mlp.gate_proj")) * linear(h, f"{layer}.mlp.up_proj")
-        x += linear(h, f"{layer}.mlp.down_proj")
-    return linear(norm(x, "norm"), "embed_tokens")
 
 
 def padded(rows: Rows, buckets: bool) -> Any:
