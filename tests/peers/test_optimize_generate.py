@@ -5,7 +5,7 @@ import torch
 import transformers
 from architectures import VOCABULARY, padded_batch
 from optimize_checks import assert_close, counted, llama, pair, runs_padded, unlabelled
-from tokenizers import Tokenizer, models, pre_tokenizers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import pliant.torch
 
@@ -59,6 +59,10 @@ def test_no_prompt_compiles_again(both):
         {"num_beams": 3, "num_return_sequences": 2, "length_penalty": 2.0, "eos_token_id": ENDS},
         {"do_sample": True, "top_k": 1, "num_return_sequences": 2},
         {"do_sample": True, "top_p": 1e-6, "top_k": 0},
+        {"num_beams": 2, "eos_token_id": ENDS, "pad_token_id": 0},
+        {"sequence_bias": [[[9], 3.0]], "eos_token_id": ENDS},
+        {"logits_processor": [lambda _, scores: -scores]},
+        {"no_repeat_ngram_size": 1},
     ],
     ids=lambda settings: "-".join(settings),
 )
@@ -81,6 +85,25 @@ def test_samples_follow_the_seed_and_the_distribution(both):
     logits, tokens = own(ids).logits[0, -1].detach().topk(5)
     shares = (sampled(0)[:, None] == tokens).float().mean(0)
     assert_close(shares, (logits / 0.7).softmax(0), 0.04)
+
+
+def test_scores_and_the_samples_that_come_with_them(both):
+    results = []
+    for model in both:
+        torch.manual_seed(0)
+        settings = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
+        results.append(model.generate(**PROMPTS, do_sample=True, max_new_tokens=5, **settings))
+    for name in "sequences", "scores", "logits":
+        assert_close(*(result[name] for result in results))
+
+
+def test_stop_strings(both):
+    letters = Tokenizer(models.BPE({chr(32 + i): i for i in range(VOCABULARY)}, []))
+    letters.decoder = decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=letters)
+    prompt = {"input_ids": PROMPTS["input_ids"][:1]}
+    stop = tokenizer.decode(assert_same_tokens(*both, prompt)[0, -8:-6])
+    assert assert_same_tokens(*both, prompt, stop_strings=stop, tokenizer=tokenizer).shape[1] == 29
 
 
 class Streamer:
@@ -107,9 +130,8 @@ def test_a_streamer_and_stopping_criteria(both, ends):
 @pytest.mark.parametrize(
     ("why", "settings"),
     [
-        ("SequenceBiasLogitsProcessor", {"sequence_bias": [[[9], 9.0]]}),
-        ("logits_processor", {"logits_processor": [lambda _, scores: -scores]}),
-        ("counts the padding", {"no_repeat_ngram_size": 1}),
+        ("SequenceBiasLogitsProcessor in a beam", {"sequence_bias": [[[9], 9.0]], "num_beams": 2}),
+        ("cache_implementation", {"cache_implementation": "static"}),
         ("not on its left", {"prompts": unlabelled(padded_batch("right"))}),
     ],
 )

@@ -1,9 +1,12 @@
-"""A trace as a model of pliant.lm, which has the scheduler and the paged cache."""
+"""A trace over the paged cache: as a model of pliant.lm, which has the scheduler, and as a program
+that gives logits to a loop in Python."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from ..._binding.c import ffi
+import torch
+
+from ..._binding.c import address, ffi, lib, own, sized
 from ..._binding.graph import Graph, Value
 from ..._calls.store import Path, path_of
 from ..._errors import UnsupportedError
@@ -12,6 +15,7 @@ from ...lm._loading import model_options
 from .._lowerings.registry import DTYPES
 from .batch import POSITIONS
 from .lowering import Lowering
+from .programs import Library
 from .recorder import MASK, Node
 from .refusal import Unpackable
 from .trace import Trace
@@ -19,11 +23,16 @@ from .weights import Storage, Use, Weights
 
 
 class _Step:
-    """The rows of one call of the scheduler's."""
+    """Some more tokens of any number of rows, whose earlier ones are in a paged cache."""
 
-    def __init__(self, step: Any) -> None:
-        self.graph, self._kv = Graph(step.graph), step.kv
-        self.ids, self._positions = self.graph.wrap(step.ids), self.graph.wrap(step.positions)
+    def __init__(self, graph: Graph, kv: Any, ids: Value, positions: Value) -> None:
+        self.graph, self._kv, self.ids, self._positions = graph, kv, ids, positions
+
+    @classmethod
+    def of(cls, step: Any) -> "_Step":
+        """From a pli_model_step."""
+        graph = Graph(step.graph)
+        return cls(graph, step.kv, graph.wrap(step.ids), graph.wrap(step.positions))
 
     def input(self, name: str, dtype: str, shape: Sequence[Any]) -> Value:
         if name == MASK:
@@ -79,11 +88,11 @@ class Decoder(DefinedModel):
             return rows.graph.value("flatten", result, 1, -1).pointer
 
         def trunk(step: Any, *_: Any) -> Any:
-            rows = _Step(step)
+            rows = _Step.of(step)
             return lowered(rows, cut, rows.ids.shape[0], {})
 
         def head(step: Any, hidden: Any, _: Any) -> Any:
-            rows = _Step(step)
+            rows = _Step.of(step)
             x = rows.graph.value("cast", rows.graph.wrap(hidden), DTYPES[cut.example.dtype])
             return lowered(rows, logits, x.shape[0], {cut: x})
 
@@ -107,3 +116,41 @@ class Decoder(DefinedModel):
         raise UnsupportedError("this model's weights are PyTorch's; train, adapt and save it there")
 
     train = trainer = save = add_adapter = load_adapter = merge_adapter = _refuse
+
+
+class Stepper:
+    def __init__(self, trace: Trace, library: Library, storage: Storage) -> None:
+        graph, cut = Graph(), trace.head_input
+        ops: Any = graph.ops
+        graph.symbol("offsets", 2)
+        ids, offsets = (
+            graph.input("ids", "i64", ["tokens"]),
+            graph.input("offsets", "i64", ["offsets"]),
+        )
+        kv = ops.kv_new(lib.PLI_KV_CALLER_OWNED, {"dtype": _cache_dtype(trace, storage)})
+        positions = ops.kv_advance(kv, ids, 0, {"offsets": offsets})
+        lowering = Lowering(trace, graph, _Step(graph, kv, ids, positions), storage)
+        (hidden,) = lowering.run([cut], ids.shape[0], {})
+        last = ops.gather(hidden, 0, ops.slice(offsets, 0, 1, None, 1) - 1)
+        (logits,) = lowering.run([trace.fields["logits"]], last.shape[0], {cut: last})
+        graph.output(ops.cast(logits, "f32"))
+        self._weights, self._uses = library.weights, lowering.uses
+        self._program = graph.link(
+            library.code_of(graph), torch.Tensor, stores=[self._weights.pointer]
+        )
+
+    def start(self, rows: int) -> Callable[[list[list[int]]], torch.Tensor]:
+        """A function that appends tokens to each row of a new cache, and gives its last logits."""
+        self._weights.refresh(self._uses)
+        cache = own(
+            lib.pli_kv_cache_new(sized("pli_kv_cache_options", rows=rows)), lib.pli_kv_cache_free
+        )
+
+        def step(tokens: list[list[int]]) -> torch.Tensor:
+            counts = ffi.new("int64_t[]", [*map(len, tokens)])
+            call = sized("pli_kv_call", row_tokens=counts)
+            ids = torch.tensor([token for row in tokens for token in row])
+            offsets = torch.tensor([0, *counts]).cumsum(0)
+            return self._program.run_with_cache(address(cache), address(call), (ids, offsets))[0]
+
+        return step

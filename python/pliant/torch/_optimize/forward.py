@@ -193,8 +193,8 @@ class Optimized:
     def _admit(self, packed: Packed, call: Call) -> None:
         """Refuses what the trace does not cover, and a short check would not notice."""
         trace, width = packed.trace, call.shape[1]
-        if width > 1 and (line := trace.guards.broken_at(width)):
-            raise Unpackable(f"{line} branches on the length, and goes another way for {width}")
+        if width > 1:  # a single column is checked as a layout
+            trace.guards.require(width)
         if packed.was_padding_read and trace.needs_gradients and not call.real.all():
             raise Unpackable("the loss depends on positions of padding")
         if not call.has_early_padding:

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from .refusal import model_line
+from .refusal import Unpackable, model_line
 
 Formula = Callable[[int], Any]
 
@@ -25,12 +25,12 @@ class Guards:
         factor = size // self.traced
         return Length.of(lambda length: factor * length, self)
 
-    def broken_at(self, length: int) -> str | None:
-        """The line of a comparison that has another result at this length."""
+    def require(self, length: int) -> None:
         for (line, _, _), holds in self.conditions.items():
             if holds(length) != holds(self.traced):
-                return line
-        return None
+                raise Unpackable(
+                    f"{line} branches on the length, and goes another way for {length}"
+                )
 
 
 class Length(int):

@@ -37,6 +37,7 @@ class Packed:
         attends to nothing, which is cheap to repeat. In eager attention it attends to all."""
         self.was_padding_read = False
         self.decoders: dict[Storage, Any] = {}
+        self.stepper: Any = None
 
     @property
     def _programs(self) -> Programs:

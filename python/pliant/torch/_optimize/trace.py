@@ -140,12 +140,12 @@ class Trace:
         self.pooling = [node for node in self._nodes if node in pooling]
 
     def _check(self, node: Node) -> None:
-        if why := mixing.how_it_mixes(node, self.length):
-            raise Unpackable(f"{node} {why}")
         if node.op == "input" and node.args[0] in ("labels", ITEM_COUNT):
             raise Unpackable(f"more than its loss depends on {node.args[0]}")
         if isinstance(node.example, torch.Tensor) and node.example.dtype not in DTYPES:
             raise Unpackable(f"{node} gives {node.example.dtype}, which Pliant lacks")
+        if why := mixing.how_it_mixes(node, self.length):
+            raise Unpackable(f"{node} {why}")
         if isinstance(node.op, str):
             return
         if torch.Tag.nondeterministic_seeded in node.op.tags:
