@@ -34,7 +34,7 @@ TINY = {
     VOCABULARY: "vocab_size vocab_size_per_layer_input src_vocab_size tgt_vocab_size "
     "decoder_vocab_size shape_vocab_size pronunciation_vocab_size entity_vocab_size "
     "unpadded_vocab_size",
-    64: "max_position_embeddings n_positions max_seq_len max_target_positions",
+    64: "max_position_embeddings n_positions max_seq_len max_target_positions mamba_d_ssm",
     48: "intermediate_size ffn_dim n_inner d_ff dff decoder_ffn_dim encoder_ffn_dim hidden_dim "
     "ffn_hidden_size intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size",
     32: "hidden_size d_model n_embd dim emb_dim embedding_size word_embed_proj_dim "
@@ -42,14 +42,17 @@ TINY = {
     16: "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size "
     "expert_ffn_hidden_size moe_shared_expert_intermediate_size kv_lora_rank q_lora_rank "
     "shape_embed_dim pronunciation_embed_dim hidden_size_per_layer_input",
-    8: "head_dim kv_channels v_head_dim global_head_dim swa_head_dim local_attention",
+    8: "head_dim kv_channels v_head_dim global_head_dim swa_head_dim local_attention "
+    "mamba_n_heads mamba_num_heads mamba_d_head mamba_head_dim mamba_d_state mamba_chunk_size "
+    "chunk_size state_size ssm_state_size linear_key_head_dim linear_value_head_dim",
     5: "sliding_window",
     4: "num_attention_heads n_head n_heads num_heads decoder_attention_heads attention_heads "
     "encoder_attention_heads num_experts num_local_experts n_routed_experts moe_num_experts "
-    "qk_rope_head_dim qk_nope_head_dim rotary_dim zero_expert_num",
+    "qk_rope_head_dim qk_nope_head_dim rotary_dim zero_expert_num linear_num_key_heads "
+    "linear_num_value_heads",
     2: "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth "
     "num_key_value_heads num_experts_per_tok moe_k moe_topk top_k_experts",
-    1: "n_group topk_group first_k_dense_replace num_dense_layers",
+    1: "n_shared_experts n_groups n_group topk_group first_k_dense_replace num_dense_layers",
     0: "num_kv_shared_layers",
 }
 SETTINGS = {name: size for size, names in TINY.items() for name in names.split()}

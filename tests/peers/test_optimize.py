@@ -77,6 +77,15 @@ def test_padding_is_not_computed():
         ours(**BATCH | {"labels": BATCH["labels"].where(~REAL, -5)})
 
 
+def test_a_batch_with_no_target():
+    ours, own = pair(llama())
+    for model in ours, own:
+        loss = model(**BATCH | {"labels": torch.full_like(BATCH["labels"], -100)}).loss
+        loss.backward()
+        assert loss.isnan()
+    assert_same_gradients(ours, own)
+
+
 def test_the_options_of_a_call():
     ours, own = pair(llama())
     assert_trains_alike(ours, own, BATCH | {"num_items_in_batch": torch.tensor(70)})
@@ -160,6 +169,16 @@ def test_logits_beside_a_fused_loss():
     ours, own = pair(llama())
     for _ in range(2):  # deferred, and then not
         assert_trains_alike(ours, own, BATCH, lambda x: x.loss + x.logits[REAL].square().mean())
+
+
+def test_a_gradient_of_deferred_logits_is_not_lost():
+    ours, own = pair(llama())
+    with pytest.raises(RuntimeError, match=r"logits\.contiguous"):
+        _Reversed.apply(ours(**BATCH).logits)[REAL].sum().backward()
+    ours, own = pair(own)
+    assert_trains_alike(
+        ours, own, BATCH, lambda x: _Reversed.apply(x.logits.contiguous())[REAL].mean()
+    )
 
 
 @pytest.mark.parametrize("fused", [False, True])
@@ -305,6 +324,7 @@ UNPACKABLE = {
     "cumsum at .* mixes tokens": lambda _, x: x.cumsum(1),
     "relates all pairs": lambda _, x: (x @ x.mT).softmax(-1) @ x,
     "branches on the length": lambda _, x: x * 2 if x.shape[1] + 1 > 20 else x,
+    "another way for 23": lambda _, x: x * 2 if len(x[0]) > 20 else x,
     "branches on a tensor's value": lambda _, x: x * 2 if x.abs().max() > 1000 else x,
     "differs from the model's own": lambda _, x: x / x.shape[1],
     "packed, loss differs": lambda _, x: x.mT.reshape(x.shape),
@@ -327,6 +347,18 @@ def test_a_model_that_cannot_be_packed_says_so(why):
         assert_trains_alike(ours, own, BATCH)
     with pytest.raises(pliant.UnsupportedError, match=why):
         pliant.torch.optimize(ours, strict=True)(**BATCH)
+
+
+def test_trial_calls_leave_the_model_as_it_was():
+    def forward(self, x):
+        self.has_met_short_row = getattr(self, "has_met_short_row", False) or x.shape[1] < 20
+        return x.flip(1) if self.has_met_short_row else x
+
+    ours, own = pair(with_layer(forward), strict=False)
+    state = torch.get_rng_state()
+    with runs_padded("mixes tokens"):
+        assert_trains_alike(ours, own, BATCH)
+    assert torch.equal(state, torch.get_rng_state())
 
 
 def test_writes_through_views():

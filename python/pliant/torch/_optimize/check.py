@@ -12,6 +12,7 @@ from . import private
 from .packed import is_checking
 from .recorder import mapped
 from .refusal import Unpackable
+from .snapshot import Snapshot
 
 # Of the norm of a difference, over the norm of PyTorch's result.
 _TOLERANCE, _TOLERANCE_IN_16_BITS = 2e-3, 0.25
@@ -44,15 +45,16 @@ class _NoDropout(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
 
 
 @contextlib.contextmanager
-def on_the_side() -> Iterator[None]:
-    """For calls that the user did not make. They leave the random generator as it was, and any
-    failure of theirs is a reason to run padded, where PyTorch raises it again if it is real."""
+def on_the_side(model: torch.nn.Module) -> Iterator[None]:
+    """For calls that the user did not make. They leave the model and the random generator as they
+    were. A failure is a reason to run padded, where PyTorch raises it again if it is real."""
     grad_mode, autocasts = torch.is_grad_enabled(), torch.is_autocast_enabled("cpu")
     dtype = torch.get_autocast_dtype("cpu")
     try:
         with (
             torch.random.fork_rng(devices=[]),
             torch.inference_mode(False),
+            Snapshot(model).restored(),
             torch.set_grad_enabled(grad_mode),
             torch.autocast("cpu", dtype, enabled=autocasts, cache_enabled=False),
         ):
@@ -67,7 +69,7 @@ def on_the_side() -> Iterator[None]:
 @contextlib.contextmanager
 def checking(model: torch.nn.Module) -> Iterator[None]:
     with (
-        on_the_side(),
+        on_the_side(model),
         set_to_true(is_checking),
         private.checkpoints_replaced(model, lambda layer, *args: layer(*args)),
         _NoDropout(),

@@ -58,17 +58,36 @@ _ASK_FOR_TYPE = {_Tensor.size, _Tensor.dim, _Tensor.numel, _Tensor.is_floating_p
 }
 
 
+class _StandIn(torch.autograd.Function):  # type: ignore[misc]
+    """An autograd.Function links its gradient to the stand-in for a tensor, and not to the tensor
+    that it reads. That gradient must not get lost."""
+
+    @staticmethod
+    def forward(context: Any, anchor: torch.Tensor, shape: Any, dtype: torch.dtype) -> Any:
+        context.set_materialize_grads(False)
+        return torch.full((), torch.nan, dtype=dtype).expand(shape)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor | None) -> Any:
+        if gradient is not None:
+            raise RuntimeError(
+                "pliant.torch.optimize computes the logits beside a loss when they are first read, "
+                "which an autograd.Function does too late; give it logits.contiguous()"
+            )
+        return None, None, None
+
+
 class DeferredTensor(torch.Tensor):  # type: ignore[misc]
     """Any use of it but a question about its type is a use of the computed tensor."""
 
     _get: Callable[[], torch.Tensor]
+    _anchor: torch.Tensor
 
     @classmethod
-    def of(cls, get: Callable[[], Any], shape: Any, dtype: torch.dtype) -> "DeferredTensor":
-        tensor: DeferredTensor = (
-            torch.full((), torch.nan, dtype=dtype).expand(shape).as_subclass(cls)
-        )
-        tensor._get = get
+    def of(cls, get: Callable[[], Any], anchor: torch.Tensor, shape: Any, dtype: Any) -> Any:
+        """`anchor` depends on the parameters that the tensor does."""
+        tensor = _StandIn.apply(anchor, shape, dtype).as_subclass(cls)
+        tensor._get, tensor._anchor = get, anchor
         return tensor
 
     @classmethod
@@ -78,7 +97,8 @@ class DeferredTensor(torch.Tensor):  # type: ignore[misc]
         if function in _ASK_FOR_TYPE:
             return super().__torch_function__(function, types, args, kwargs)
         if function is torch.Tensor.float:  # accelerate widens every result of mixed precision
-            return cls.of(lambda: args[0]._get().float(), args[0].shape, torch.float32)
+            (x,) = args
+            return cls.of(lambda: x._get().float(), x._anchor, x.shape, torch.float32)
         args, kwargs = mapped(cls, lambda x: x._get(), (args, kwargs or {}))
         return function(*args, **kwargs)
 

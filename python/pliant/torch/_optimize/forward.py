@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -56,9 +57,8 @@ class Optimized:
 
     def own(self, method: str) -> Callable[..., Any]:
         """The method as it was before `optimize`."""
-        return self.replaced[method] or functools.partial(
-            getattr(type(self.model), method), self.model
-        )
+        own: Callable[..., Any] | None = self.replaced[method]
+        return own or MethodType(getattr(type(self.model), method), self.model)
 
     def _padded(self, *args: Any, **kwargs: Any) -> Any:
         with check.set_to_true(check.runs_padded):
@@ -103,11 +103,8 @@ class Optimized:
         result = packed.trace.result_type(**self._fields(variant, packed, call, arguments))
         self.latest = packed
         as_dict = arguments.get("return_dict")
-        return (
-            result
-            if (self.model.config.return_dict if as_dict is None else as_dict)
-            else result.to_tuple()
-        )
+        as_dict = self.model.config.return_dict if as_dict is None else as_dict
+        return result if as_dict else result.to_tuple()
 
     # ---- Traces ----
 
@@ -157,7 +154,7 @@ class Optimized:
 
         def trace() -> None:
             variant.snapshot.check_traceable()
-            with torch.set_grad_enabled(mode[0]), check.on_the_side():
+            with torch.set_grad_enabled(mode[0]), check.on_the_side(self.model):
                 config = self.model.config.get_text_config()
                 is_sdpa = private.attention_implementation(config) == "sdpa"
                 packed = Packed(self._trace(call), self.library, is_sdpa, self._refuse_gradient)
@@ -167,7 +164,9 @@ class Optimized:
         return variant.traces[key]
 
     def _trace(self, call: Call) -> Trace:
-        """A model may set attributes in its first call. One that does so again keeps a state."""
+        """A first call may set attributes, as transformers does to collect hidden states. That is
+        harmless if a second call then does the same work, and sets none."""
+        operators = []
         for _ in range(2):
             snapshot = Snapshot(self.model)
             length = unused_length(self.model, snapshot)
@@ -175,9 +174,10 @@ class Optimized:
             sample.use_cache = False if "use_cache" in self.parameters else None
             count("traces")
             trace = Trace(self.model, self._padded, snapshot, sample.arguments(), length)
-            if not snapshot.has_changed():
+            operators.append([*map(str, trace.live)])
+            if operators[0] == operators[-1] and not snapshot.has_changed():
                 return trace
-        raise Unpackable("it changes its own attributes in each call")
+        raise Unpackable("it changes its own attributes")
 
     # ---- A model that is traced whole ----
 
@@ -233,19 +233,15 @@ class Optimized:
         if fuses:
             example, get = trace.fields["logits"].example, Deferred("the logits", snapshot, logits)
             shape = *call.shape, *example.shape[2:]
-            fields["logits"] = DeferredTensor.of(get.value, shape, example.dtype)
+            fields["logits"] = DeferredTensor.of(get.value, fields["loss"], shape, example.dtype)
         if cache_field:
             fields[cache_field] = DeferredCache(Deferred("the cache", snapshot, cache))
         return fields
 
     def _cache_field(self, trace: Trace, call: Call) -> str | None:
         """The field in which the model's own code would return a cache."""
-        model = self.model
-        caches = call.use_cache is None and getattr(
-            model.config.get_text_config(), "use_cache", False
-        )
-        recomputes = any(node.op == "recompute" for node in trace.live) if caches else False
-        if not (caches and trace.is_causal) or recomputes:
+        by_default = getattr(self.model.config.get_text_config(), "use_cache", False)
+        if call.use_cache is False or not (by_default and trace.is_causal) or trace.recomputes:
             return None
         names = [field.name for field in dataclasses.fields(trace.result_type)]
         return next((name for name in _CACHE_FIELDS if name in names), None)

@@ -82,8 +82,8 @@ def _attention(
         causal, window = mask.args
     else:
         raise Unpackable(f"its attention at {model_line()} has a mask or a bias of its own")
-    batch, heads, tokens, _ = map(int, query.shape)
-    if batch != 1 or not tokens == int(key.shape[2]) == recorder.guards.traced:
+    batch, heads, tokens, _ = query.shape
+    if batch != 1 or not tokens == key.shape[2] == recorder.guards.traced:
         raise Unpackable(f"its attention at {model_line()} is not among the tokens of one row")
     options = {"causal": bool(causal), "window": window, "dropout": dropout}
     options |= {"scale": scaling, "soft_cap": softcap or None}

@@ -46,7 +46,18 @@ class Length(int):
         return length
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return int, (int(self),)
+        return int, (self.real,)
+
+    def __int__(self) -> int:
+        """What becomes of a plain number cannot be followed, so it holds for this length alone."""
+        self.guards.conditions[model_line(), "int", 0] = self.formula
+        return self.real
+
+    def __float__(self) -> float:
+        return float(int(self))
+
+    def __truediv__(self, other: Any) -> Any:
+        return float(self) / other
 
     def combined(self, other: float, function: Callable[[Any, Any], Any]) -> Formula:
         if isinstance(other, Length):
@@ -68,8 +79,8 @@ def _comparison(function: Callable[[Any, Any], bool]) -> Callable[[Length, Any],
         if not isinstance(other, int | float):
             return NotImplemented
         # An equal plain int is the same size, which has passed through code in C.
-        holds = self.combined(self if float(other) == float(self) else other, function)
-        self.guards.conditions[model_line(), function.__name__, float(other)] = holds
+        holds = self.combined(self if other.real == self.real else other, function)
+        self.guards.conditions[model_line(), function.__name__, other.real] = holds
         return holds(self.guards.traced)
 
     return compare

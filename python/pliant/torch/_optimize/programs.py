@@ -17,6 +17,8 @@ from .split import SAVED, split
 from .trace import Trace
 from .weights import Storage, Weights
 
+_MOST_PROGRAMS = 32
+
 Feed = Callable[[str], Any]
 """Gives a program's argument by its name."""
 Tensors = tuple[torch.Tensor, ...]
@@ -33,7 +35,8 @@ class Library:
     def code_of(self, graph: Graph) -> Any:
         key = hashlib.sha256(graph.text().encode()).digest()
         if key not in self._code:
-            self._code[key] = graph.build(device="cpu")
+            latest = dict([*self._code.items()][-_MOST_PROGRAMS:])
+            self._code = latest | {key: graph.build(device="cpu")}
         return self._code[key]
 
 
@@ -158,9 +161,11 @@ class Programs:
         hidden = program.head_input()
         targets = program.declare("targets", "i64", ["kept_tokens"])
         total = program.lowering.summed_loss(hidden, targets)
-        loss = total / program.declare("count", total.dtype, [])
-        gradients = program.gradients([loss], [program.graph.literal(1.0)], self._trained)
-        return program.compiled(program.finished([loss, *gradients]))
+        count = program.declare("count", total.dtype, [])
+        # With no target the loss is NaN, as in PyTorch, and the gradients are zeros.
+        share = program.graph.value("where", count.eq(0), 0, 1 / count)
+        gradients = program.gradients([total], [share], self._trained)
+        return program.compiled(program.finished([total / count, *gradients]))
 
     def _differentiated(self, feed: Feed, forward: Any, backward: Any) -> Tensors:
         leaves = [feed(x.args[0]) if x.op == "input" else x.args[1] for x in self._trained]

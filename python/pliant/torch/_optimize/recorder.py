@@ -215,6 +215,8 @@ class Recorder:
         result = function(*args, **kwargs)
         if type(result) is torch.Size:
             return torch.Size(map(self.guards.wrap, result))
+        if function is torch.Tensor.__len__:
+            return int(self.guards.wrap(result))
         is_size = function is torch.Tensor.size or function is torch.Tensor.numel
         return self.guards.wrap(result) if is_size else result
 

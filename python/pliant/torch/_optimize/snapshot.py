@@ -1,9 +1,10 @@
 """Everything about a model that a trace of it depends on, and whether that has changed."""
 
+import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterator
 from itertools import chain
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -56,13 +57,14 @@ class Snapshot:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         self.tensors: list[torch.Tensor] = []
-        self._containers: list[Iterable[Any]] = []
+        self._containers: list[Any] = []
         self._leaves: list[Any] = []  # holding them keeps their ids from being used again
         self._key: list[Hashable] = []
         self._seen: dict[int, int] = {}
         self._names: list[tuple[Any, str]] = []
         self._classes: set[type] = set()
         self._visit(model, 0)
+        self._items = [x.values() if isinstance(x, dict) else x for x in self._containers]
         self._contents = self._contents_now()
         self._types = [*map(_type_of, self.tensors)]
         self.key = (*self._key, *self._types)
@@ -90,7 +92,7 @@ class Snapshot:
         if x:
             self._seen[id(x)] = len(self._seen)
         self._key.append(tuple(x) if isinstance(x, dict) else len(x))
-        self._containers.append(x.values() if isinstance(x, dict) else x)
+        self._containers.append(x)
         for name, item in x.items() if isinstance(x, dict) else enumerate(x):
             if name not in _UNREAD:
                 self._visit(item, depth)
@@ -112,7 +114,7 @@ class Snapshot:
 
     def _contents_now(self) -> list[Any]:
         named = [namespace.get(name) for namespace, name in self._names]
-        return [*chain.from_iterable(self._containers), *named]
+        return [*chain.from_iterable(self._items), *named]
 
     def is_current(self) -> bool:
         """A quick test by identity. If it fails, a new snapshot may still have the same key."""
@@ -125,6 +127,22 @@ class Snapshot:
 
     def has_changed(self) -> bool:
         return not self.is_current() and Snapshot(self._model).key != self.key
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """Undoes what a call does to the model's attributes and buffers. BigBird, for one, replaces
+        its attention for good when it meets a short row."""
+        containers = [(x, x.copy()) for x in self._containers if not isinstance(x, tuple)]
+        buffers = [(x, x.clone()) for x in self.tensors if not isinstance(x, torch.nn.Parameter)]
+        try:
+            yield
+        finally:
+            for container, copy in () if self.is_current() else containers:
+                container.clear()
+                (container.extend if isinstance(container, list) else container.update)(copy)
+            for buffer, values in buffers:
+                if not torch.equal(buffer, values):
+                    buffer.data.copy_(values)
 
     @functools.cached_property
     def names(self) -> dict[int, str]:

@@ -93,6 +93,7 @@ class Trace:
             self._check(node)
         attention = [node.kwargs for node in self.live if node.op == "attention"]
         self.is_causal = all(options["causal"] for options in attention)
+        self.recomputes = any(node.op == "recompute" for node in self.live)
         self.has_windows = any(options["window"] for options in attention)
         counts = [node for node in self.live if mixing.counts_tokens(node, length)]
         self.counts_ids = any(
