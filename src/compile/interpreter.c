@@ -56,10 +56,7 @@ static scalar apply(interpreter *in, const expr *x) {
     scalar operands[3];
     int arity = op_table[x->op]->arity;
     for (int i = 0; i < arity; i++) operands[i] = value_of(in, x->args[i]);
-    if (x->op == OP_cast) return scalar_cast(value_of(in, x->args[0]), x->args[0]->dtype, x->dtype);
-    if (x->op == OP_bitcast)
-        return scalar_bitcast(value_of(in, x->args[0]), x->args[0]->dtype, x->dtype);
-    return rounded(map_apply(x->op, x->args[arity - 1]->dtype, operands), x->dtype);
+    return map_result(x->op, x->args[arity - 1]->dtype, x->dtype, operands);
 }
 
 static scalar load(interpreter *in, const expr *x) {

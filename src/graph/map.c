@@ -58,6 +58,12 @@ scalar map_apply(op_id op, pli_dtype dtype, const scalar *operands) {
                                                 : (scalar){.real = result};
 }
 
+scalar map_result(op_id op, pli_dtype dtype, pli_dtype to, const scalar *operands) {
+    if (op == OP_cast) return scalar_cast(operands[0], dtype, to);
+    if (op == OP_bitcast) return scalar_bitcast(operands[0], dtype, to);
+    return scalar_cast(map_apply(op, dtype, operands), dtype_is_real(to) ? PLI_F64 : PLI_I64, to);
+}
+
 static scalar map_element(const op_call *call, const int64_t *index) {
     const pli_value *node = call->node;
     scalar operands[3] = {{0}};

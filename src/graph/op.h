@@ -136,6 +136,9 @@ bool computes_in(map_types types, pli_dtype dtype);
  * The condition of `where` is an integer. */
 scalar map_apply(op_id op, pli_dtype dtype, const scalar *operands);
 
+/* The same for any op of CLASS_MAP, casts included, as a value of the dtype `to`. */
+scalar map_result(op_id op, pli_dtype dtype, pli_dtype to, const scalar *operands);
+
 /* The value that a reduction of `dtype` starts from. */
 scalar reduction_identity(op_id op, pli_dtype dtype);
 

@@ -58,6 +58,7 @@ const sym *graph_unify(pli_graph *graph, const sym *a, const sym *b, const char 
 typedef struct {
     const sym *min, *max; /* either may be NULL, for unknown */
     bool exact;           /* both ends occur, unless the tensor is empty */
+    const sym *reached;   /* likewise, the greatest element is at least this; it may be NULL */
 } value_range;
 
 static const sym *both(sym_pool *syms, const sym *(*combine)(sym_pool *, const sym *, const sym *),
@@ -89,11 +90,15 @@ static value_range range_of_arithmetic(const pli_value *x, value_range a, value_
     if (!a.min || !a.max || !b.min || !b.max) return (value_range){0};
     bool exact = a.exact && b.exact && (a.min == a.max || b.min == b.max);
     if (x->op == OP_add)
-        return (value_range){sym_add(syms, a.min, b.min), sym_add(syms, a.max, b.max), exact};
+        return (value_range){sym_add(syms, a.min, b.min), sym_add(syms, a.max, b.max), exact,
+                             a.exact   ? sym_add(syms, a.max, b.min)
+                             : b.exact ? sym_add(syms, a.min, b.max)
+                                       : NULL};
     if (x->op == OP_sub)
-        return (value_range){sym_sub(syms, a.min, b.max), sym_sub(syms, a.max, b.min), exact};
+        return (value_range){sym_sub(syms, a.min, b.max), sym_sub(syms, a.max, b.min),
+                             .exact = exact};
     if (a.min->min < 0 || b.min->min < 0) return (value_range){0};
-    return (value_range){sym_mul(syms, a.min, b.min), sym_mul(syms, a.max, b.max), exact};
+    return (value_range){sym_mul(syms, a.min, b.min), sym_mul(syms, a.max, b.max), .exact = exact};
 }
 
 static value_range range_of_choice(const pli_value *x, int depth) {
@@ -102,12 +107,12 @@ static value_range range_of_choice(const pli_value *x, int depth) {
                 b = unwrapped_range_of(x->args[x->arg_count - 1], depth);
     if (x->op == OP_min)
         return (value_range){both(syms, sym_min, a.min, b.min), either(syms, sym_min, a.max, b.max),
-                             false};
+                             .exact = false};
     if (x->op == OP_max)
         return (value_range){either(syms, sym_max, a.min, b.min), both(syms, sym_max, a.max, b.max),
-                             false};
+                             .exact = false};
     return (value_range){both(syms, sym_min, a.min, b.min), both(syms, sym_max, a.max, b.max),
-                         false};
+                         .exact = false};
 }
 
 static value_range range_of_quotient(const pli_value *x, int depth) {
@@ -115,7 +120,7 @@ static value_range range_of_quotient(const pli_value *x, int depth) {
                       b = unwrapped_range_of(x->args[1], depth);
     if (!a.min || !a.max || !b.min || b.min != b.max || b.min->min <= 0) return (value_range){0};
     return (value_range){sym_floor_div(syms_of(x), a.min, b.min),
-                         sym_floor_div(syms_of(x), a.max, b.min), false};
+                         sym_floor_div(syms_of(x), a.max, b.min), .exact = false};
 }
 
 /* These results are positions along the last axis of their op's first operand. */
@@ -126,23 +131,25 @@ static value_range range_of_result(const pli_value *x) {
     if (!permutes && tuple->op != OP_top_k && tuple->op != OP_sample) return (value_range){0};
     const pli_value *operand = tuple->args[0];
     return (value_range){sym_constant(syms_of(x), 0),
-                         sym_plus(syms_of(x), operand->shape[operand->rank - 1], -1), permutes};
+                         sym_plus(syms_of(x), operand->shape[operand->rank - 1], -1),
+                         .exact = permutes};
 }
 
-static value_range range_of(const pli_value *x, int depth) {
+/* As if x's dtype held every integer. */
+static value_range unbounded_range_of(const pli_value *x, int depth) {
     sym_pool *syms = syms_of(x);
     value_range range = {0};
-    if (x->dtype != PLI_I64 || depth-- == 0) return range;
     switch (x->op) {
-    case OP_size: return (value_range){x->attrs[0], x->attrs[0], true};
+    case OP_cast: return unwrapped_range_of(x->args[0], depth);
+    case OP_size: return (value_range){x->attrs[0], x->attrs[0], .exact = true};
     case OP_iota:
-        return (value_range){sym_constant(syms, 0), sym_plus(syms, x->shape[0], -1), true};
+        return (value_range){sym_constant(syms, 0), sym_plus(syms, x->shape[0], -1), .exact = true};
     case OP_reshape:
     case OP_permute:
     case OP_expand: return range_of(x->args[0], depth);
     case OP_slice:
         range = range_of(x->args[0], depth);
-        return (value_range){range.min, range.max, false};
+        return (value_range){range.min, range.max, .exact = false};
     case OP_add:
     case OP_sub:
     case OP_mul:
@@ -153,16 +160,40 @@ static value_range range_of(const pli_value *x, int depth) {
     case OP_mod:
         range = unwrapped_range_of(x->args[1], depth);
         if (!range.min || !range.max || range.min->min <= 0) return (value_range){0};
-        return (value_range){sym_constant(syms, 0), sym_plus(syms, range.max, -1), false};
+        return (value_range){sym_constant(syms, 0), sym_plus(syms, range.max, -1), .exact = false};
     case OP_floor_div: return range_of_quotient(x, depth);
     case OP_result: return range_of_result(x);
     case OP_amin:
     case OP_amax:
         if (x->args[0]->shape[x->attrs[0]->constant]->min > 0)
             range = unwrapped_range_of(x->args[0], depth);
-        return (value_range){range.min, range.max, false};
+        return (value_range){range.min, range.max, .exact = false};
     default: return range;
     }
+}
+
+/* A narrow integer may have wrapped unless its range is known to fit its dtype, and then has the
+ * range of that. */
+static value_range range_of(const pli_value *x, int depth) {
+    if (dtype_is_real(x->dtype) || x->dtype == PLI_U64) return (value_range){0};
+    value_range range = depth > 0 ? unbounded_range_of(x, depth - 1) : (value_range){0};
+    range.exact |= range.min && range.min == range.max;
+    if (x->dtype == PLI_I64) return range;
+    const int64_t min = reduction_identity(OP_amax, x->dtype).integer,
+                  max = reduction_identity(OP_amin, x->dtype).integer;
+    if (range.min && range.max && range.min->min >= min && range.max->max <= max) return range;
+    return (value_range){sym_constant(syms_of(x), min), sym_constant(syms_of(x), max),
+                         .exact = false};
+}
+
+/* For a window whose start is clamped to [0, max(limit - length, 0)], as in JAX. The window is then
+ * inside unless it is too long, which depends on sizes alone. */
+static bool only_length_can_exceed(sym_pool *syms, value_range range, const sym *limit) {
+    const sym *slack = range.reached ? sym_sub(syms, range.max, range.reached) : NULL;
+    if (!slack || slack->kind != SYM_MAX || !(sym_is(slack->a, 0) || sym_is(slack->b, 0)))
+        return false;
+    const sym *last = sym_add(syms, range.reached, sym_add(syms, slack->a, slack->b));
+    return sym_prove_le(syms, sym_plus(syms, last, 1), limit) == PLI_YES;
 }
 
 /* Devices check i32 and i64. A u64 that no i64 holds is beyond every limit. */
@@ -198,6 +229,11 @@ bool graph_bound(pli_value *x, const sym *min, const sym *limit, const char *nou
     if (syms->status == PLI_ERROR_ARGUMENT) {
         syms->status = PLI_OK;
         end = NULL;
+    }
+    if (end && !range.exact && sym_prove_le(syms, min, range.min) == PLI_YES &&
+        only_length_can_exceed(syms, range, limit)) {
+        range = (value_range){range.min, range.reached, .exact = true};
+        end = sym_plus(syms, range.max, 1);
     }
     if (end && range.exact) {
         const sym *count = count_of(x);

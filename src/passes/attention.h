@@ -16,6 +16,12 @@ typedef struct {
     int scores;
 } score_step;
 
+/* A scalar that the queries or the keys were multiplied or divided by. */
+typedef struct {
+    pli_value *value;
+    bool divides;
+} early_scale;
+
 /* The factors of the space are the axes of the softmax, and last the depth of a head. */
 typedef struct {
     placement softmax, queries, keys, values, result;
@@ -23,6 +29,9 @@ typedef struct {
     int key;
     factor_set query;    /* empty if there is only one query */
     bool rounds_weights; /* to bf16 */
+
+    int scale_count;
+    early_scale scales[2];
 
     int step_count;
     score_step steps[MOST_SCORE_STEPS]; /* from the softmax back */

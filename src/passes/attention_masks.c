@@ -45,11 +45,7 @@ pli_value *without_expands(pli_value *x) {
 /* ---- Values that are one constant, or one of two ---- */
 
 static scalar apply(const pli_value *node, const scalar *operands) {
-    const pli_dtype dtype = node->args[node->arg_count - 1]->dtype;
-    if (node->op == OP_cast) return scalar_cast(operands[0], dtype, node->dtype);
-    if (node->op == OP_bitcast) return scalar_bitcast(operands[0], dtype, node->dtype);
-    return scalar_cast(map_apply(node->op, dtype, operands),
-                       dtype_is_real(node->dtype) ? PLI_F64 : PLI_I64, node->dtype);
+    return map_result(node->op, node->args[node->arg_count - 1]->dtype, node->dtype, operands);
 }
 
 bool constant_value(mask_reader *r, const pli_value *x, scalar *value) {

@@ -139,12 +139,32 @@ static placement matrix_of(placement product, int side, int inner) {
     return product;
 }
 
+/* Takes a scalar factor off the queries or keys, which the kernel can then read where they were
+ * made. A 16-bit operand stays one. */
+static placement unscaled(attention_match *m, placement x) {
+    placement inner = x;
+    if (is_real_cast(inner.node)) inner.node = inner.node->args[0];
+    while (descend_view(&inner)) continue;
+    const pli_value *node = inner.node;
+    if ((node->op != OP_mul && node->op != OP_div) || node->dtype != PLI_F32) return x;
+    const int scaled = node->op == OP_mul && node->args[0]->rank == 0;
+    inner.node = node->args[scaled];
+    if (is_real_cast(inner.node) && x.node->dtype != PLI_F32) inner.node = inner.node->args[0];
+    if (node->args[!scaled]->rank != 0 || inner.node->rank == 0 ||
+        inner.node->dtype != x.node->dtype)
+        return x;
+    m->scales[m->scale_count++] = (early_scale){node->args[!scaled], node->op == OP_div};
+    while (descend_view(&inner)) continue;
+    return inner;
+}
+
 static bool match_first_product(attention_match *m, const placement *product) {
     const int side = product->axis[m->key] - (product->node->rank - 2), depth = product->rank - 1;
     if (!(factors_of(product) & factor_bit(m->key)) || side < 0) return false;
     m->key_depth = product->node->args[0]->shape[product->node->rank - 1];
-    m->keys = matrix_of(*product, side, depth);
-    m->queries = matrix_of(*product, 1 - side, depth);
+    m->scale_count = 0;
+    m->keys = unscaled(m, matrix_of(*product, side, depth));
+    m->queries = unscaled(m, matrix_of(*product, 1 - side, depth));
     return true;
 }
 

@@ -14,14 +14,17 @@ typedef struct {
     pli_value *args[ATTENTION_OPERANDS];
 } builder;
 
-/* The factors with keys of their own are the batch, but for the last of several, which gives the kv
- * heads. The heads are that one, and the factors besides the queries that share their keys. */
-static builder builder_for(const attention_match *m) {
+/* The factors with keys of their own are the batch, but for the last, which gives the kv heads. The
+ * heads are that one, and the factors besides the queries that share their keys. A lone factor that
+ * masks vary along is taken for the batch, since they could not be merged with the heads in place.
+ */
+static builder builder_for(const attention_match *m, factor_set of_masks) {
     builder b = {m, m->softmax.node->graph, .key = factor_bit(m->key),
                  .depth = factor_bit(m->softmax.count)};
     const factor_set outer = factors_of(&m->softmax) & ~b.key & ~m->query;
     const factor_set own = outer & (factors_of(&m->keys) | factors_of(&m->values));
-    b.kv_heads = __builtin_popcount(own) > 1 ? factor_bit(31 - __builtin_clz(own)) : 0;
+    b.kv_heads =
+        __builtin_popcount(own) > 1 || own & ~of_masks ? factor_bit(31 - __builtin_clz(own)) : 0;
     b.batch = own & ~b.kv_heads;
     b.heads = outer & ~b.batch;
     return b;
@@ -190,7 +193,9 @@ static pli_value *replace_attention(void *context, pli_value *product) {
     score_plan plan = {0};
     if (!match_attention(product, &m) || !read_scores(&m, &form) || !plan_scores(&m, &form, &plan))
         return product;
-    builder b = builder_for(&m);
+    builder b =
+        builder_for(&m, varying_factors(plan.masks.of_keys) | varying_factors(plan.masks.of_pairs) |
+                            varying_factors(plan.bias));
     /* With bf16 queries, a matrix unit would round the weights, which only the graph may ask for.
      */
     pli_value *queries = spread_view(m.queries);

@@ -134,6 +134,8 @@ static bool read_step(mask_reader *r, const score_step *step, score_form *form) 
 bool read_scores(const attention_match *m, score_form *form) {
     pli_graph *g = m->softmax.node->graph;
     *form = (score_form){.scale = f32_literal(g, 1)};
+    for (int i = 0; i < m->scale_count; i++)
+        form->scale = (m->scales[i].divides ? pli_div : pli_mul)(form->scale, m->scales[i].value);
     for (int i = m->step_count - 1; i >= 0; i--) {
         mask_reader r = mask_reader_for(m);
         if (!read_step(&r, &m->steps[i], form) || graph_failed(g)) return false;

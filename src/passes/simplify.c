@@ -116,6 +116,23 @@ static pli_value *in_blocks(pli_value *node) {
     return parts ? pli_cast(node_with_args(node, &parts), node->dtype) : NULL;
 }
 
+/* Only ops that round correctly are folded, so that the result has the bits of generated code. */
+static pli_value *folded(pli_value *node) {
+    const op_def *def = def_of(node);
+    if (def->kind != CLASS_MAP || node->op == OP_bitcast ||
+        (def->types == TYPES_REAL && node->op != OP_div && node->op != OP_sqrt))
+        return node;
+    scalar operands[3];
+    for (int i = 0; i < node->arg_count; i++)
+        if (!constant_of(node->args[i], &operands[i])) return node;
+    const scalar value =
+        map_result(node->op, node->args[node->arg_count - 1]->dtype, node->dtype, operands);
+    pli_value *number = dtype_is_real(node->dtype) ? pli_float(node->graph, value.real)
+                                                   : pli_int(node->graph, value.integer);
+    if (pli_dtype_of(number) != node->dtype) number = pli_cast(number, node->dtype);
+    return broadcast_to(number, node->rank, node->shape);
+}
+
 static pli_value *rewrite(pli_value *node) {
     pli_value *const *args = node->args;
     switch (node->op) {
@@ -154,7 +171,8 @@ static pli_value *rewrite(pli_value *node) {
 
 pli_value *simplify_node(void *context, pli_value *node) {
     (void)context;
-    pli_value *simpler = rewrite(node);
+    pli_value *simpler = folded(node);
+    if (simpler == node) simpler = rewrite(node);
     if (!simpler) return NULL;
     bool same_type = simpler->dtype == node->dtype && simpler->rank == node->rank &&
                      memcmp(simpler->shape, node->shape, (size_t)node->rank * sizeof(sym *)) == 0;

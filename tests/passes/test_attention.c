@@ -351,7 +351,7 @@ TEST(repeated_keys_are_read_in_place) {
     for (layout each = 0; each < LAYOUTS; each++) {
         variant is = plain;
         is.layout = each;
-        is.scaling = ON_SCORES;
+        is.scaling = ON_QUERIES;
         model m = model_for(is);
         output_all(PLI_VALUES(build(&m)));
         pli_program *program = compile_for(m.g, PLI_BACKEND_INTERPRETER);

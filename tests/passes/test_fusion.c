@@ -35,6 +35,41 @@ RIG_TEST(views_and_gathers_cost_no_thunk) {
                      1);
 }
 
+RIG_TEST(clamped_indices_need_no_check) {
+    pli_value *x = pli_input(g, "x", "f32[n]"), *start = pli_input(g, "start", "i32");
+    pli_value *length = pli_size(g, "length", 0, INT64_MAX), *zero = pli_int(g, 0);
+    pli_value *last = pli_sub(pli_dim(x, 0), length);
+    pli_value *window =
+        pli_add(pli_max(pli_min(pli_cast(start, PLI_I64), last), zero), pli_arange(zero, length));
+    pli_value *narrow = pli_min(pli_max(start, zero), pli_int(g, 2));
+    pli_value *table = pli_arange(zero, pli_int(g, 3));
+    assert_int_equal(steps_for(r, pli_add(pli_gather(x, 0, window), pli_gather(table, 0, narrow))),
+                     1);
+    const pli_tensor nine = {.data = &(int32_t){9}, .dtype = PLI_I32};
+    assert_ok(RUN(r, F32S(1, 2, 3), nine, I64(2)));
+    assert_output(r, 0, "f32[2] 4 5");
+    assert_refused(RUN(r, F32S(1, 2, 3), nine, I64(4)), "gather");
+}
+
+RIG_TEST(an_index_that_may_have_wrapped_is_checked) {
+    pli_value *places = pli_arange(pli_int(g, 0), pli_size(g, "n", 0, 200));
+    pli_value *bytes = pli_min(pli_cast(places, PLI_I8), pli_int(g, 3));
+    steps_for(r, pli_gather(pli_arange(pli_int(g, 0), pli_int(g, 200)), 0, bytes));
+    assert_ok(RUN(r, I64(128)));
+    assert_refused(RUN(r, I64(129)), "-128");
+}
+
+RIG_TEST(constants_reach_a_loop_with_no_thunk) {
+    pli_value *root = pli_sqrt(pli_cast(pli_int(g, 16), PLI_F32));
+    pli_variable *x = pli_variable_new(pli_input(g, "x", "f32[n]"));
+    pli_loop_begin(pli_int(g, 2), NULL);
+    pli_write(x, pli_div(pli_read(x), root));
+    pli_loop_end(g);
+    assert_int_equal(steps_for(r, pli_read(x)), 3); /* a copy, the loop and its body */
+    assert_ok(RUN(r, F32S(32)));
+    assert_output(r, 0, "f32[1] 2");
+}
+
 RIG_TEST(a_matmul_takes_its_readers_as_an_epilogue) {
     pli_value *x = pli_input(g, "x", "f32[b,n,64]");
     pli_value *hidden =
@@ -140,6 +175,10 @@ RIG_TEST(each_pass_can_be_dumped_and_names_stay_out_of_code) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
+        ON(INTERPRETER, clamped_indices_need_no_check),
+        ON(INTERPRETER, an_index_that_may_have_wrapped_is_checked),
+        ON(INTERPRETER, constants_reach_a_loop_with_no_thunk),
+
         ON(INTERPRETER, row_reductions_are_one_thunk),
         ON(INTERPRETER, views_and_gathers_cost_no_thunk),
         ON(INTERPRETER, a_matmul_takes_its_readers_as_an_epilogue),
