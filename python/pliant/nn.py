@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from ._binding.c import ffi
+from ._binding.c import ffi, lib
 from ._binding.interop import dtype_name
 from ._tracing.array import Array, size_of
 from ._tracing.operands import apply, asarray, expanded, optional_value, stretched, value_of
@@ -28,14 +28,17 @@ __all__ = [
     "conv",
     "conv_transpose",
     "cross_entropy",
+    "ctc_loss",
     "dropout",
     "embedding",
     "gelu",
+    "gru",
     "layer_norm",
     "linear",
     "linear_attention",
     "linear_cross_entropy",
     "log_softmax",
+    "lstm",
     "max_pool",
     "one_hot",
     "relu",
@@ -216,6 +219,57 @@ def linear_attention(
     for name, gate in ("log_decay", optional_value(log_decay)), ("beta", optional_value(beta)):
         options[name] = None if gate is None else stretched(current(), gate, values.shape[:2])
     return _apply_recurrent("linear_attention", value_of(q), value_of(k), values, options)
+
+
+def _rnn(cell: int, inputs: Any, weight: Any, lengths: Any, **options: Any) -> list[Array]:
+    """The outputs, and the last states that the cell has."""
+    trace, x = current(), value_of(inputs)
+    if x.rank != 4:
+        raise ValueError(f"inputs must be [rows, steps, directions, gates * width], not {x}")
+    rows, steps = x.shape[:2]
+    step = trace.op("unsqueeze", trace.op("arange", 0, steps), 1)
+    places = trace.op("arange", 0, rows) * steps + step
+    if lengths is not None:
+        trace.op("check", value_of(lengths), 0, steps + 1, "a row's length")
+        places = trace.op("where", step < value_of(lengths), places, -1)
+    given = {name: optional_value(value) for name, value in options.items()} | {"cell": cell}
+    last = ffi.new("pli_value *[2]")
+    y = trace.op(
+        "rnn", trace.op("flatten", x, 0, 1), value_of(weight), places, given, last, last + 1
+    )
+    y = trace.op("reshape", y, [rows, steps, y.shape[1] * y.shape[2]])
+    return [Array(trace, value) for value in (y, *map(trace.graph.wrap, filter(None, last)))]
+
+
+def lstm(
+    inputs: Any, weight: Any, *, lengths: Any = None, hidden: Any = None, memory: Any = None
+) -> tuple[Array, Array, Array]:
+    """`inputs` [rows, steps, directions, 4 * width] have been through a linear layer already, and
+    `weight` is [directions, 4 * width, width]. A second direction runs backward, from each row's
+    length. Gives the outputs [rows, steps, directions * width], with zeros past a row's length,
+    and the last hidden state and memory. Those, like the first, are [directions, rows, width]."""
+    y, hidden, memory = _rnn(
+        lib.PLI_CELL_LSTM, inputs, weight, lengths, hidden=hidden, memory=memory
+    )
+    return y, hidden, memory
+
+
+def gru(
+    inputs: Any, weight: Any, bias: Any = None, *, lengths: Any = None, hidden: Any = None
+) -> tuple[Array, Array]:
+    """As `lstm`, with three gates and no memory. `bias` is added to the product with `weight`."""
+    y, hidden = _rnn(lib.PLI_CELL_GRU, inputs, weight, lengths, bias=bias, hidden=hidden)
+    return y, hidden
+
+
+def ctc_loss(
+    log_probs: Any, lengths: Any, targets: Any, target_lengths: Any, *, blank: Any = 0
+) -> Array:
+    """Each row's CTC loss, from log_probs [rows, steps, classes]. `targets` is [rows, longest], or
+    all rows' labels in one vector. A row with too few steps gives infinity, and no gradient."""
+    by_steps = current().op("transpose", value_of(log_probs), 0, 1)
+    counts = map(value_of, (lengths, targets, target_lengths))
+    return apply("ctc_loss", by_steps, *counts, size_of(blank))
 
 
 def _for_each_axis(given: Any, count: int, name: str) -> list[Any]:

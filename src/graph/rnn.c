@@ -62,8 +62,8 @@ static bool read_layer(pli_value *inputs, pli_value *weight, pli_value *places,
         !dtype_is_integer(places->dtype))
         return graph_reject(g, "expected inputs [tokens, directions, gates * width], a weight "
                                "[directions, gates * width, out] and integer places [steps, rows]");
-    if (!sym_is(weight->shape[0], 1) && !sym_is(weight->shape[0], 2))
-        return graph_reject(g, "the number of directions must be a constant, 1 or 2");
+    if (!graph_require(g, weight->shape[0], RELATION_LE, sym_constant(&g->syms, 2), NULL))
+        return graph_reject(g, "there are at most 2 directions");
     l->gates = GATES[l->o.cell];
     l->dtype = inputs->dtype == PLI_F64 || weight->dtype == PLI_F64 ? PLI_F64 : PLI_F32;
     /* With no tokens, no step does anything. */
@@ -77,8 +77,8 @@ static bool read_layer(pli_value *inputs, pli_value *weight, pli_value *places,
         !graph_bound(places, sym_constant(&g->syms, -1), inputs->shape[0], "place"))
         return false;
     places = pli_narrow(places, 0, pli_int(g, 0), l->steps);
-    pli_value *orders[] = {places, pli_slice(places, 0, NULL, NULL, -1)};
-    l->places = pli_concat(1, (int)weight->shape[0]->constant, orders);
+    l->places = pli_where(pli_eq(iota_along(g, 3, 1, weight->shape[0]), pli_int(g, 0)), places,
+                          pli_slice(places, 0, NULL, NULL, -1));
     return !graph_failed(g);
 }
 

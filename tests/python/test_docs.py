@@ -169,6 +169,13 @@ def test_a_convolutional_classifier(request):
     assert pliant.stats()["compiles"] == before + 1
 
 
+@runs("sequences: Speech to labels")
+def test_speech_to_labels(request):
+    before = pliant.stats()["compiles"]
+    short, long = run(request)["losses"]
+    assert 0 < short < long < np.inf and pliant.stats()["compiles"] == before + 1
+
+
 @runs("python: Annotations")
 def test_annotations(request):
     f = run(request, pliant=pliant, Annotated=Annotated, Any=Any)["f"]

@@ -112,3 +112,21 @@ def test_bad_window_options_are_refused_by_name():
         pliant.jit(lambda x, k: nn.conv(x, k, padding="full"))(x, kernel)
     with pytest.raises(ValueError, match="is numbers, not 'same'"):
         pliant.jit(lambda x, k: nn.conv_transpose(x, k, padding="same"))(x, kernel)
+
+
+def test_recurrent_layers_stop_at_each_rows_length():
+    @pliant.jit
+    def layers(x, weight, lengths):
+        lstm = nn.lstm(x, weight, lengths=lengths)
+        return lstm[0], nn.gru(x[..., :6], weight[:, :6], weight[:, :6, 0], lengths=lengths)[0]
+
+    x, weight = normal(2, 5, 2, 8), normal(2, 8, 2)
+    alone = layers(x[1:, :3].copy(), weight, np.array([3]))
+    for together, own in zip(layers(x, weight, np.array([5, 3])), alone, strict=True):
+        assert together[1, :3].tobytes() == own[0].tobytes() and own.all()
+        assert not together[1, 3:].any()
+    gates = 1 / (1 + np.exp(-x[1, 0, 0]))
+    first = gates[6:] * np.tanh(gates[:2] * np.tanh(x[1, 0, 0, 4:6]))
+    np.testing.assert_allclose(alone[0][0, 0, :2], first, atol=1e-6)
+    with pytest.raises(pliant.ArgumentError, match="length 6"):
+        layers(x, weight, np.array([6, 3]))
