@@ -8,7 +8,9 @@
 
 /* ---- Attention. `attended` is what pli_attention returned, with no page table. ---- */
 
-/* The log of each query's softmax denominator, as [..., queries, heads]. */
+/* What to save: the result before it is rounded to 16 bits, and the log of each query's softmax
+ * denominator, as [..., queries, heads]. */
+PLI_API pli_value *pli_attention_unrounded(pli_value *attended);
 PLI_API pli_value *pli_attention_log_sums(pli_value *attended);
 
 /* As pli_vjp of `attended`, which is not computed: `result` and `log_sums` stand for it. */

@@ -11,6 +11,12 @@ static pli_value *tuple_of(pli_value *attended) {
     return x->op == OP_attention ? x : pli_graph_fail(x->graph, "this is no result of attention");
 }
 
+pli_value *pli_attention_unrounded(pli_value *attended) {
+    OPERATION(g, "attention", attended);
+    return reshape_to(result_of(tuple_of(attended), ATTENTION_RESULT), attended->rank,
+                      attended->shape);
+}
+
 pli_value *pli_attention_log_sums(pli_value *attended) {
     OPERATION(g, "attention", attended);
     return reshape_to(result_of(tuple_of(attended), ATTENTION_LOG_SUMS), attended->rank - 1,

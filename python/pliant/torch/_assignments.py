@@ -1,8 +1,8 @@
 """Writes to a graph's inputs, which AOTAutograd has made into new values and copies at the end."""
 
-from torch._functorch._aot_autograd.schemas import OutputType, ViewAndMutationMeta
 from torch.fx import Graph, Node
 
+from ._internals import ForwardSignature
 from ._nodes import base_of, example, is_assignment, is_view, readers
 
 
@@ -15,18 +15,18 @@ def _view_of_input(graph: Graph, view: Node, inputs: dict[Node, Node]) -> Node:
     return graph.node_copy(view, lambda node: source if node is view.args[0] else node)
 
 
-def return_views_of_inputs(graph: Graph, described: ViewAndMutationMeta) -> None:
+def return_views_of_inputs(graph: Graph, described: ForwardSignature) -> None:
     """A result that is a view of an updated input arrives as a view of the new value. AOTAutograd
     applies its strides and offset to the input, which may lie differently in memory. So the view is
     taken of the input itself, which also spares a copy of all of it."""
-    output, tokens = graph.output_node(), len(described.tokens)
+    output, tokens = graph.output_node(), described.tokens
     results, placeholders = list(output.args[0]), graph.find_nodes(op="placeholder")[tokens:]
     inputs = {node.args[1]: node for node in graph.nodes if is_assignment(node)}
-    updated_later = described.mutated_inp_runtime_indices
+    updated_later = described.updated_inputs
     inputs.update(zip(results[tokens:], (placeholders[i] for i in updated_later), strict=False))
     with graph.inserting_before(output):
-        for place, result in enumerate(described.output_info, tokens + len(updated_later)):
-            if result.output_type in (OutputType.alias_of_input, OutputType.is_input):
+        for place, is_alias in enumerate(described.aliases_input, tokens + len(updated_later)):
+            if is_alias:
                 results[place] = _view_of_input(graph, results[place], inputs)
     output.args = (tuple(results),)
 

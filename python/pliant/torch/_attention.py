@@ -1,8 +1,7 @@
 """Keeps scaled_dot_product_attention in one piece while AOTAutograd traces.
 
 On a CPU, PyTorch turns a bool mask into a bias, and with dropout or a trained bias it spells the
-whole thing out in matmuls and a softmax. Two operators of ours stand in for it. They exist only in
-traced graphs, and `_lowerings/attention.py` gives them their meaning.
+whole thing out in matmuls and a softmax. Two operators of ours stand in for it.
 """
 
 import contextlib
@@ -17,27 +16,22 @@ from torch.fx.experimental.symbolic_shapes import (
     statically_known_true,
     sym_eq,
 )
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ._decompositions import COMPOSITE, composite_replaced
-from ._layout import inverse, is_reachable, memory_order
+from ._control import RUNNERS
+from ._internals import HigherOrderOperator, call_composite, composite_replaced
+from ._layout import inverse, memory_order
 from ._nodes import aten, example
+from ._operators import FLOATS, can_take, define, differentiate, wide
 
 _SDPA = aten.scaled_dot_product_attention.default
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 
-# AOTAutograd inlines these. The bodies of other higher-order operators run in PyTorch.
-_INLINED = {"tag_activation_checkpoint", "autograd_function_apply", "wrap"}
+# AOTAutograd inlines the first three. The bodies of other higher-order operators run in PyTorch.
+_COMPILED = {"tag_activation_checkpoint", "autograd_function_apply", "wrap", *RUNNERS}
 
 _OPERANDS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? key, float dropout, bool causal, "
     "float? scale"
 )
-_library = torch.library.Library("pliant", "FRAGMENT")
-_library.define(f"attention({_OPERANDS}) -> Tensor")
-_library.define(f"attention_backward(Tensor gradient, bool of_mask, {_OPERANDS}) -> Tensor[]")
-attention = torch.ops.pliant.attention.default
-attention_backward = torch.ops.pliant.attention_backward.default
 
 
 def _heads_inside_tokens(like: Tensor, width: int) -> Tensor:
@@ -45,29 +39,37 @@ def _heads_inside_tokens(like: Tensor, width: int) -> Tensor:
     return like.new_empty((*batch, tokens, heads, width)).transpose(-2, -3)
 
 
-def _result_like(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> Tensor:
-    return _heads_inside_tokens(q, v.shape[-1])
+def _results_like(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    """The backward pass needs the result unrounded, and the log of each softmax's denominator."""
+    q = q.to(wide(q.dtype))
+    return _heads_inside_tokens(q, v.shape[-1]), q.new_empty(q.transpose(-2, -3).shape[:-1])
 
 
-def _gradients_like(gradient: Tensor, of_mask: bool, *operands: Any) -> list[Tensor]:
-    gradients = [_heads_inside_tokens(x, x.shape[-1]) for x in operands[:3]]
-    return [*gradients, operands[3].new_empty(operands[3].shape)] if of_mask else gradients
+def _gradients_like(gradient: Tensor, of_mask: bool, *saved: Any) -> list[Tensor]:
+    _, _, q, k, v, mask, *_ = saved
+    gradients = [_heads_inside_tokens(x, x.shape[-1]) for x in (q, k, v)]
+    return [*gradients, mask.new_empty(mask.shape)] if of_mask else gradients
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:5])
+attention = define(f"attention({_OPERANDS}) -> (Tensor, Tensor)", _results_like)
+attention_backward = define(
+    "attention_backward(Tensor gradient, bool of_mask, Tensor result, Tensor log_sums, "
+    f"{_OPERANDS}) -> Tensor[]",
+    _gradients_like,
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(*output, *inputs[:5])
     ctx.settings = inputs[5:]
 
 
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    of_mask = ctx.needs_input_grad[3]
-    gradients = attention_backward(gradient, of_mask, *ctx.saved_tensors, *ctx.settings)
-    return (*gradients, *[None] * (len(ctx.needs_input_grad) - len(gradients)))
+def _differentiate(ctx: Any, gradient: Tensor, _: Any) -> Any:
+    return attention_backward(gradient, ctx.needs_input_grad[3], *ctx.saved_tensors, *ctx.settings)
 
 
-torch.library.register_fake(attention, _result_like, lib=_library)
-torch.library.register_fake(attention_backward, _gradients_like, lib=_library)
-torch.library.register_autograd(attention, _differentiate, setup_context=_save, lib=_library)
+differentiate(attention, _save, _differentiate)
 
 
 def _same(a: Any, b: Any) -> bool:
@@ -83,11 +85,9 @@ def _match(a: Any, b: Any) -> bool:
 def _suits_kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, grouped: bool) -> bool:
     tensors = [q, k, v] if mask is None else [q, k, v, mask]
     return (
-        not torch._C._are_functorch_transforms_active()
-        and torch.autograd.forward_ad._current_level < 0
-        and all(is_reachable(x) and x.dim() <= q.dim() for x in tensors)
-        and not any(x.is_nested or is_traceable_wrapper_subclass(x) for x in tensors)
-        and q.dtype in _FLOATS
+        can_take(tensors)
+        and all(x.dim() <= q.dim() for x in tensors)
+        and q.dtype in FLOATS
         and 3 <= q.dim() == k.dim() <= 6
         and _match(k.shape[:-1], v.shape[:-1])
         and _match(q.shape[:-3], k.shape[:-3])
@@ -104,8 +104,7 @@ def _laid_out_like(x: Tensor, model: Tensor) -> Tensor:
 
 def _has_opaque_bodies(module: fx.GraphModule) -> bool:
     return any(
-        isinstance(node.target, torch._ops.HigherOrderOperator)
-        and node.target.name() not in _INLINED
+        isinstance(node.target, HigherOrderOperator) and node.target.name() not in _COMPILED
         for part in module.modules()
         if isinstance(part, fx.GraphModule)
         for node in part.graph.nodes
@@ -124,16 +123,16 @@ def attention_kept_whole(module: fx.GraphModule, fallback_random: bool) -> Itera
         **named: Any,
     ) -> Tensor:
         def pytorch_own() -> Tensor:
-            return _SDPA._op_dk(COMPOSITE, q, k, v, attn_mask, dropout_p, is_causal, **named)
+            return call_composite(_SDPA, q, k, v, attn_mask, dropout_p, is_causal, **named)
 
         grouped = named.get("enable_gqa", False)
         if (dropout_p and fallback_random) or not _suits_kernel(q, k, v, attn_mask, grouped):
             return pytorch_own()
         key = torch.randint(2**62, (), device="cpu") if dropout_p else None
-        result = attention(q, k, v, attn_mask, key, dropout_p, is_causal, named.get("scale"))
+        result, _ = attention(q, k, v, attn_mask, key, dropout_p, is_causal, named.get("scale"))
         with disable_proxy_modes_tracing():  # the caller's views count on PyTorch's strides
             model = pytorch_own()
-        return _laid_out_like(result, model)
+        return _laid_out_like(result.to(q.dtype), model)
 
     if _has_opaque_bodies(module):
         yield

@@ -5,21 +5,18 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
+from functorch.compile import make_boxed_func, min_cut_rematerialization_partition
 from torch import fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch._aot_autograd import graph_compile
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._guards import TracingContext
 
 from .._calls.stats import count
 from ._assignments import return_views_of_inputs
 from ._attention import attention_kept_whole
 from ._constants import find_constants
-from ._decompositions import adaptive_average, checked_one_hot, composite_replaced, decompositions
-from ._nodes import aten
+from ._decompositions import decompositions
+from ._frames import operators_replaced, trace_frame
+from ._internals import aot_autograd, floats_stay_symbolic, forward_signature, trace_frames_with
+from ._nodes import aten, example, leaves
 from ._partition import Options, compile_graph
 from ._size_one import guard_sizes_of_one
 from ._unguarded import checked
@@ -35,17 +32,19 @@ def read_options(given: Mapping[str, Any] | None) -> Options:
 
 @contextlib.contextmanager
 def tracing_settings(module: fx.GraphModule, options: Options) -> Iterator[None]:
-    # That pass makes a constant of every float it cannot turn into a tensor, and then has Dynamo
-    # start over. Programs take floats as they are.
-    floats_stay_symbolic = mock.patch.object(graph_compile, "tensorify_python_scalars")
     with (
-        floats_stay_symbolic,
+        floats_stay_symbolic(),
         attention_kept_whole(module, options.fallback_random),
-        composite_replaced(aten.one_hot.default, checked_one_hot),
-        composite_replaced(aten.adaptive_avg_pool2d.default, adaptive_average),
-        composite_replaced(aten.adaptive_avg_pool3d.default, adaptive_average),
+        operators_replaced(),
     ):
         yield
+
+
+def _guard_convolution_settings(graph: fx.Graph) -> None:
+    """Strides, dilations and groups are constants of a program. Reading an int makes a guard."""
+    for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
+        for setting in leaves([node.args[3], node.args[5], node.args[8]]):
+            int(example(setting) if isinstance(setting, fx.Node) else setting)
 
 
 def backend(
@@ -70,7 +69,8 @@ def backend(
 
     def compile_forward(graph: fx.GraphModule, inputs: Sequence[Any]) -> Any:
         guard_sizes_of_one(graph)
-        return_views_of_inputs(graph.graph, TracingContext.get().fw_metadata)
+        _guard_convolution_settings(graph.graph)
+        return_views_of_inputs(graph.graph, forward_signature())
         return compile_aten(graph, inputs)
 
     def partition(joint: fx.GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -89,3 +89,6 @@ def backend(
         compiled: Callable[..., Any] = compiler(module, example_inputs)
     count("traces")
     return checked(compiled, module, example_inputs)
+
+
+trace_frames_with(backend, trace_frame)

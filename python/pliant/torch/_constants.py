@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._functorch._aot_autograd.descriptors import PlainAOTInput
 from torch.utils.checkpoint import CheckpointPolicy
 
 from .._calls.constants import Precision
+from ._internals import input_place, source_of, traced_frame
 from ._nodes import aten, is_view
 
 Selection = bool | str | Collection[str] | Callable[[str, torch.Tensor], bool]
@@ -31,8 +30,8 @@ class ConstantInputs:
 
     def name_of(self, node: fx.Node) -> str | None:
         """For a node of one of AOTAutograd's graphs."""
-        origin = node.meta.get("desc") if node.op == "placeholder" else None
-        return self.names.get(origin.idx) if isinstance(origin, PlainAOTInput) else None
+        place = input_place(node)
+        return None if place is None else self.names.get(place)
 
     def keep_unsaved(self, joint: fx.GraphModule) -> None:
         """Has the backward pass start from each constant itself, and so from its packed copy. It
@@ -114,7 +113,7 @@ def find_constants(
 ) -> ConstantInputs:
     if selection is False:
         return ConstantInputs({}, precision)
-    frame = InstructionTranslator.current_tx()
+    frame = traced_frame()
     listed = [selection] if isinstance(selection, str) else selection
     for name in listed if isinstance(listed, Collection) else ():
         _check_name(name, frame)
@@ -133,15 +132,15 @@ def find_constants(
     prefixes = [f"{path}." for path in _modules_in(frame)]
     placeholders = module.graph.find_nodes(op="placeholder")
     for place, (node, tensor) in enumerate(zip(placeholders, inputs, strict=True)):
-        source = getattr(node, "_dynamo_source", None)
+        source = source_of(node)
         if not (source and isinstance(tensor, torch.Tensor) and tensor.dim() == 2):
             continue
-        path = _dotted(source.name)
+        path = _dotted(source)
         paths = [path, *(path.removeprefix(x) for x in prefixes if path.startswith(x))]
         # A GPU reads a matrix as fast where it lies.
         gains = tensor.is_floating_point() and (precision.rounds or not tensor.is_cuda)
         if gains and is_selected(paths, tensor):
-            names[place] = paths[-1] if paths[-1] not in names.values() else source.name
+            names[place] = paths[-1] if paths[-1] not in names.values() else source
         elif gains:
             plain[node] = paths[-1]
     if selection is True and precision.rounds and (is_default or not names):

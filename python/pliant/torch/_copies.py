@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._pytree import tree_leaves
 
-from ._nodes import call_name, traced
+from ._internals import has_storage, version_of
+from ._nodes import call_name, leaves, traced
 
 _MAY_COPY = {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}
 
 
 def _tensors(nodes: Any) -> list[torch.Tensor]:
-    values = tree_leaves(fx.map_arg(nodes, traced))
-    return [x for x in values if isinstance(x, torch.Tensor) and torch._C._has_storage(x)]
+    values = leaves(fx.map_arg(nodes, traced))
+    return [x for x in values if isinstance(x, torch.Tensor) and has_storage(x)]
 
 
 def _memory(tensors: list[torch.Tensor]) -> set[StorageWeakRef]:
@@ -34,7 +34,7 @@ def _written_by(node: fx.Node) -> set[StorageWeakRef]:
     if call_name(node) == "setitem":
         operands = operands[:1]
     targets = [x for x in operands if result is None or x is result]
-    return _memory([x for x in targets if x.is_inference() or x._version])
+    return _memory([x for x in targets if x.is_inference() or version_of(x)])
 
 
 def written_inputs(graph: fx.Graph) -> set[int]:

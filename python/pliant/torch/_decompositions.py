@@ -1,14 +1,13 @@
 """Operators that PyTorch's own definitions reduce to ones that Pliant lowers."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._decomp import get_decompositions
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from ._internals import call_composite, get_decompositions
 from ._nodes import aten
 
 _NAMES = """
@@ -31,8 +30,7 @@ _ANY_DTYPE = """
     addcmul aminmax count_nonzero diag_embed hardtanh isneginf isposinf logit logsumexp nan_to_num
     roll threshold xlogy
 """
-_MEAN, _SUM = 1, 2
-COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+MEAN, _SUM = 1, 2
 
 
 def _for_floats(definition: Callable[..., Any]) -> Callable[..., Any]:
@@ -48,7 +46,7 @@ def _also_of_nothing(loss_backward: Callable[..., Any]) -> Callable[..., Any]:
     """PyTorch's own divides by the number of entries in Python, which raises if there are none."""
 
     def decompose(gradient: Any, x: Any, target: Any, reduction: int, *rest: Any) -> Any:
-        if reduction != _MEAN:
+        if reduction != MEAN:
             return loss_backward(gradient, x, target, reduction, *rest)
         share = gradient.to(torch.promote_types(x.dtype, torch.float32)) / x.numel()
         of_sum = loss_backward(share, x.to(share.dtype), target, _SUM, *rest)
@@ -70,30 +68,38 @@ def decompositions() -> dict[Any, Callable[..., Any]]:
     }
 
 
-@contextlib.contextmanager
-def composite_replaced(op: Any, definition: Callable[..., Any]) -> Iterator[None]:
-    """For an operator that PyTorch would spell out before any backend sees it."""
-    kernels = dict(op.py_kernels)
-    op.py_kernels[COMPOSITE] = definition
-    op._dispatch_cache.clear()
-    try:
-        yield
-    finally:
-        op.py_kernels.clear()
-        op.py_kernels.update(kernels)
-        op._dispatch_cache.clear()
-
-
-def checked_one_hot(classes: torch.Tensor, num_classes: int = -1) -> Any:
+def _checked_one_hot(classes: torch.Tensor, num_classes: int = -1) -> Any:
     """PyTorch's own, when traced, gives a row of zeros for a class that is out of range."""
     if num_classes != -1 and classes.dtype == torch.int64:
         valid = torch.arange(num_classes, device=classes.device)
         classes = valid.index_select(0, classes.reshape(-1)).view(classes.shape)
-    return aten.one_hot.default._op_dk(COMPOSITE, classes, num_classes)
+    return call_composite(aten.one_hot.default, classes, num_classes)
 
 
-def adaptive_average(x: torch.Tensor, counts: Sequence[int]) -> Any:
+def _adaptive_average(x: torch.Tensor, counts: Sequence[int]) -> Any:
     """PyTorch's own sets the strides of a global mean in place, which nothing can lower."""
     if all(statically_known_true(count == 1) for count in counts):
         return x.mean(list(range(-len(counts), 0)), keepdim=True)
     return (aten._adaptive_avg_pool2d if len(counts) == 2 else aten._adaptive_avg_pool3d)(x, counts)
+
+
+def _max_pool1d(*arguments: Any) -> Any:
+    """PyTorch's own makes a constant of the length."""
+    return aten.max_pool1d_with_indices(*arguments)[0]
+
+
+def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    """PyTorch's gradient makes constants of the sizes."""
+    if mask.dtype != torch.bool:
+        raise RuntimeError("masked_select: expected BoolTensor for mask")
+    x, mask = torch.broadcast_tensors(x, mask)
+    return x.reshape(-1)[mask.reshape(-1)]
+
+
+COMPOSITES: dict[Any, Callable[..., Any]] = {
+    aten.masked_select.default: _masked_select,
+    aten.max_pool1d.default: _max_pool1d,
+    aten.one_hot.default: _checked_one_hot,
+    aten.adaptive_avg_pool2d.default: _adaptive_average,
+    aten.adaptive_avg_pool3d.default: _adaptive_average,
+}

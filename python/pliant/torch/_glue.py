@@ -14,11 +14,10 @@ import sympy
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._pytree import tree_leaves, tree_map_only
-from torch.utils._sympy.printers import PythonPrinter
 
+from ._internals import PythonPrinter
 from ._layout import is_identity
-from ._nodes import asks_for_layout, aten, example
+from ._nodes import asks_for_layout, aten, example, leaves
 
 # Quicker to call than the operators. A view becomes a reshape because an operator's real strides
 # may differ from the traced ones.
@@ -59,10 +58,10 @@ class Glue:
         x = example(tensor)
         layout = (list(x.shape), list(x.stride()), x.storage_offset())
         numbers = [*layout, *fx.map_arg(rest, example)]
-        if all(
-            self.knows(n.node.expr) for n in tree_leaves(numbers) if isinstance(n, torch.SymInt)
-        ):
-            values = tree_map_only(torch.SymInt, lambda n: self.number(n.node.expr), numbers)
+        if all(self.knows(n.node.expr) for n in leaves(numbers) if isinstance(n, torch.SymInt)):
+            values = fx.node.map_aggregate(
+                numbers, lambda n: self.number(n.node.expr) if isinstance(n, torch.SymInt) else n
+            )
             hollow = self.call(_hollow_tensor, *values[:3])
             self._note_sizes(example(view), self.call(view.target, hollow, *values[3:]))
 

@@ -2,14 +2,14 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from types import CodeType
 from typing import Any, TypeVar, overload
 
 import torch
-import torch._dynamo
-from torch.fx.experimental import _config as shape_config
+from torch import fx
 
-from ._backend import backend, read_options
-from ._size_one import size_oblivious
+from . import _backend, _internals
+from ._frames import trace_frame
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,22 +20,17 @@ _MOST_GRAPHS = 64
 _OWN_GRAPHS: dict[str, Any] = {"isolate_recompiles": True} if torch.__version__ >= (2, 13) else {}
 
 
-class _SizeObliviousFirst:
-    """Wraps Dynamo's tracing of a frame. Nothing of the frame has run by then, so a failed attempt
-    leaves no side effect, and a warm call never comes here."""
+def _pliant_jit(module: fx.GraphModule, example_inputs: Any, **settings: Any) -> Any:
+    """The same backend, by which Dynamo tells the frames of `jit` from those of torch.compile."""
+    return _backend.backend(module, example_inputs, **settings)
 
-    def __init__(self, trace: Callable[..., Any]) -> None:
-        self._torchdynamo_orig_backend = trace  # the name by which Dynamo finds the backend
 
-    def __call__(self, *frame_and_caches: Any) -> Any:
-        trace = self._torchdynamo_orig_backend
-        with shape_config.patch(use_duck_shape=False):
-            try:
-                with size_oblivious(), torch._dynamo.error_on_graph_break(True):
-                    return trace(*frame_and_caches)
-            except Exception:
-                pass  # an error that is real comes again
-            return trace(*frame_and_caches)
+def _trace_frame(trace: _internals.Trace, code: CodeType) -> Any:
+    with _internals.sizes_apart():
+        return trace_frame(trace, code, oblivious=True)
+
+
+_internals.trace_frames_with(_pliant_jit, _trace_frame)
 
 
 @overload
@@ -49,15 +44,8 @@ def jit(function: Any = None, *, options: Mapping[str, Any] | None = None) -> An
     tells them apart. An empty argument gets a graph of its own. `options` are those of
     `torch.compile(backend="pliant")`.
     """
-    read_options(options)
+    _backend.read_options(options)
     if function is None:
         return functools.partial(jit, options=options)
-    context = torch._dynamo.optimize(
-        torch._TorchCompileWrapper(backend, None, options, True),
-        dynamic=True,
-        recompile_limit=_MOST_GRAPHS,
-        **_OWN_GRAPHS,
-    )
-    if hasattr(context, "callback"):  # unless Dynamo is switched off
-        context.callback = _SizeObliviousFirst(context.callback)
-    return context(function)
+    settings = {"options": dict(options or {}), "recompile_limit": _MOST_GRAPHS, **_OWN_GRAPHS}
+    return torch.compile(function, backend=_pliant_jit, dynamic=True, **settings)

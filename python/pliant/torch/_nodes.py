@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.node import map_aggregate
+
+from ._internals import OperatorBase
 
 aten = torch.ops.aten
 
@@ -17,6 +20,13 @@ _ASK_FOR_LAYOUT = (
     aten.sym_stride.int,
     aten.sym_storage_offset.default,
 )
+
+
+def leaves(nested: Any) -> list[Any]:
+    """What nested tuples, lists and dicts hold."""
+    found: list[Any] = []
+    map_aggregate(nested, found.append)
+    return found
 
 
 def example(node: Node) -> Any:
@@ -37,7 +47,7 @@ def call_name(node: Node) -> str | None:
 
 
 def is_operator(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OperatorBase)
+    return isinstance(node.target, OperatorBase)
 
 
 def is_item(node: Node) -> bool:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from .. import ArgumentError
 from .._calls.constants import Precision
@@ -15,11 +14,14 @@ from .._calls.stats import count
 from ._assignments import hoist_assignments
 from ._attention import share_repeated_heads
 from ._constants import ConstantInputs, Selection
+from ._control import compile_bodies
 from ._dtypes import dtype_refusal
 from ._glue import Glue
+from ._internals import is_mutating
 from ._layout import fills_storage, is_dense, is_reachable
 from ._lowerings import LOWERINGS
 from ._lowerings.registry import DTYPES, MAX_RANK, Unsupported
+from ._masks import count_selections
 from ._nodes import (
     aten,
     base_of,
@@ -29,6 +31,7 @@ from ._nodes import (
     is_item,
     is_operator,
     is_view,
+    leaves,
     operator_name,
 )
 from ._segment import Segment
@@ -86,9 +89,19 @@ def compile_graph(
 ) -> Compiled:
     graph = fx.Graph()  # AOTAutograd keeps the original, and may compile it again
     graph.output(graph.graph_copy(module.graph, {}))
+    programs = []
+
+    def compile_body(body: fx.GraphModule) -> Callable[..., Any]:
+        compiled = compile_graph(body, options)
+        programs.extend(compiled.programs)
+        return compiled.function
+
+    compile_bodies(module, graph, compile_body)
+    count_selections(graph)
     share_repeated_heads(graph)
     hoist_assignments(graph)
-    return _Partition(module, graph, options, constants or ConstantInputs({}, Precision())).run()
+    whole = _Partition(module, graph, options, constants or ConstantInputs({}, Precision())).run()
+    return Compiled(whole.function, whole.programs + programs)
 
 
 def _unfit(tensor: torch.Tensor) -> str | None:
@@ -101,11 +114,6 @@ def _unfit(tensor: torch.Tensor) -> str | None:
     if tensor.dim() > MAX_RANK:
         return f"a tensor has more than {MAX_RANK} axes"
     return None
-
-
-def _writes(node: fx.Node) -> bool:
-    schema = getattr(node.target, "_schema", None)
-    return schema is not None and schema.is_mutable
 
 
 def _storage_is_known(node: fx.Node) -> bool:
@@ -172,12 +180,14 @@ class _Partition:
         if any(isinstance(argument, complex) for argument in node.args):
             return "Pliant has no complex numbers"
         result = example(node)
-        for value in tree_leaves([result, *map(example, node.all_input_nodes)]):
+        for value in leaves([result, *map(example, node.all_input_nodes)]):
             if isinstance(value, torch.Tensor) and (reason := _unfit(value)):
                 return reason
         if is_assignment(node) and result.is_cuda and not is_dense(example(node.args[0])):
             return "it writes a tensor with gaps on the GPU"
-        makes_tensor = isinstance(result, torch.Tensor) and not (is_view(node) or _writes(node))
+        makes_tensor = isinstance(result, torch.Tensor) and not (
+            is_view(node) or is_mutating(node.target)
+        )
         if self._reads_storage and makes_tensor and not fills_storage(result):
             return "as_strided may read the gaps in its result"
         if node.target is aten.as_strided.default and not _storage_is_known(node.args[0]):
@@ -204,7 +214,7 @@ class _Partition:
         return None
 
     def _leave_to_pytorch(self, node: fx.Node) -> None:
-        if _writes(node) or any(map(self._needs_segment, node.all_input_nodes)):
+        if is_mutating(node.target) or any(map(self._needs_segment, node.all_input_nodes)):
             self._close()
         for part in self._with_items(node):
             self._glue.copy(part)

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils._pytree import tree_leaves
 
 from .._binding.graph import Graph, Value
 from .._calls.constants import with_constants
@@ -17,7 +16,7 @@ from ._glue import Glue
 from ._layout import inverse, memory_order
 from ._lowerings import LOWERINGS
 from ._lowerings.registry import DTYPES, Builder
-from ._nodes import describe, example, is_assignment, is_item
+from ._nodes import describe, example, is_assignment, is_item, leaves
 from ._sizes import Sizes
 
 
@@ -52,7 +51,7 @@ class Segment:
         orders = [memory_order(example(node)) for node in results]
         for node, order in zip(results, orders, strict=True):
             self._graph.output(self._builder.permute(self._values[node], order))
-        tensors = tree_leaves([example(node) for node in self._values])
+        tensors = leaves([example(node) for node in self._values])
         chosen = self._constants
         linker = with_constants(self._graph, self._constant_dtypes, chosen.precision, chosen.axes)
         if any(isinstance(x, torch.Tensor) and x.is_cuda for x in tensors):
@@ -80,7 +79,7 @@ class Segment:
             return self._conform(self._value(node.args[0])[node.args[1]], example(node))
         arguments, keywords = fx.map_arg((node.args, node.kwargs), self._value)
         result = example(node)
-        first = next((x for x in tree_leaves(result) if x is not None), None)
+        first = next((x for x in leaves(result) if x is not None), None)
         if first is not None:
             self._builder.dtype, self._builder.shape = DTYPES[first.dtype], self._shape(first)
         self._builder.examples = fx.map_arg(node.args, example)

@@ -5,54 +5,23 @@ It does to squeeze, and to what attention and indexing broadcast. Comparing two 
 guard, and a graph that is already wrong for this call is refused, to be traced again.
 """
 
-import contextlib
-import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
-from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import ShapeEnv, free_unbacked_symbols
-from torch.utils._pytree import tree_leaves
-from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.value_ranges import ValueRanges
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from ._attention import attention
 from ._copies import copy_that_matters
-from ._nodes import aten, call_name, traced
+from ._internals import is_size_oblivious
+from ._nodes import aten, call_name, leaves, traced
 
 _SQUEEZES = {"squeeze", "squeeze_", "squeeze_copy"}
 
 
 class SizeOneMatters(RuntimeError):
     """Size-oblivious tracing gave a graph that is wrong for a size of 1."""
-
-
-@contextlib.contextmanager
-def size_oblivious() -> Iterator[None]:
-    """Sizes from 1 up share a symbol. PyTorch would let it be 0 too, but declares it positive to
-    SymPy, which then folds `n > 0` and `max(n - 1, 0)` with no guard."""
-    create = ShapeEnv.create_symbol
-    signature = inspect.signature(create)
-
-    def create_symbol(*arguments: Any, **named: Any) -> Any:
-        call = signature.bind(*arguments, **named)
-        shapes, value, given = *call.args[:2], call.arguments
-        if not (given.get("positive", True) and given.get("do_not_specialize_zero_one")):
-            return create(*arguments, **named)
-        given["do_not_specialize_zero_one"] = value != 0
-        symbol = create(*call.args, **call.kwargs)
-        if symbol.is_Symbol and symbol.is_positive and isinstance(value, int):
-            shapes.var_to_range[symbol] &= ValueRanges(1, int_oo)
-        return symbol
-
-    with (
-        shape_config.patch(backed_size_oblivious=True),
-        mock.patch.object(ShapeEnv, "create_symbol", create_symbol),
-    ):
-        yield
 
 
 def _insist(condition: Any, node: fx.Node) -> None:
@@ -66,7 +35,7 @@ def _is_symbolic(size: Any) -> bool:
 
 def _guard_squeeze(node: fx.Node, in_place: bool) -> None:
     named = [node.kwargs[name] for name in ("input", "dim") if name in node.kwargs]
-    x, *dims = tree_leaves(fx.map_arg([*node.args, *named], traced))
+    x, *dims = leaves(fx.map_arg([*node.args, *named], traced))
     only_some = dims and x.dim() and not in_place  # in place, x's axes have moved already
     for size in filter(_is_symbolic, [x.shape[dim] for dim in dims] if only_some else x.shape):
         _insist(size != 1, node)
@@ -99,7 +68,7 @@ def _guard_indexing(node: fx.Node) -> None:
 
 def guard_sizes_of_one(module: fx.GraphModule) -> None:
     """For Dynamo's graph, and for the forward ATen graph."""
-    if not shape_config.backed_size_oblivious:
+    if not is_size_oblivious():
         return
     graphs = [part.graph for part in module.modules() if isinstance(part, fx.GraphModule)]
     for node in (node for graph in graphs for node in graph.nodes):

@@ -8,11 +8,11 @@ from typing import Any
 import sympy
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._sympy import functions
 
 from .._binding.graph import Graph, Value
 from ._errors import DIVISION_BY_ZERO
 from ._glue import Glue
+from ._internals import size_functions as functions
 from ._lowerings.registry import Size, Unsupported
 
 _LOWEST, _HIGHEST = -(2**63), 2**63 - 1

@@ -10,12 +10,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.autograd import forward_ad
 
 from ._copies import written_inputs
+from ._internals import has_storage, has_tangents, storage_address
 from ._partition import report_fallback
-
-_storage_of = torch._C._storage_address
 
 
 def _extent(x: torch.Tensor) -> tuple[int, int]:
@@ -26,7 +24,7 @@ def _extent(x: torch.Tensor) -> tuple[int, int]:
 
 def _overlaps(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[tuple[int, ...]]:
     """Which written tensor may overlap which other, and where the two start."""
-    storages = list(map(_storage_of, tensors))
+    storages = list(map(storage_address, tensors))
     if len(set(storages)) == len(storages):
         return []
     shared = {storages[i] for i in written}
@@ -40,9 +38,7 @@ def _overlaps(tensors: Sequence[torch.Tensor], written: Sequence[int]) -> list[t
 
 
 def _overlap_finder(module: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any] | None:
-    places = [
-        i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and torch._C._has_storage(x)
-    ]
+    places = [i for i, x in enumerate(inputs) if isinstance(x, torch.Tensor) and has_storage(x)]
     targets = written_inputs(module.graph)
     written = [i for i, place in enumerate(places) if place in targets]
     if not written or len(places) < 2:
@@ -58,7 +54,7 @@ def checked(
     traced = find_overlaps and find_overlaps(inputs)
 
     def run(*arguments: Any) -> Any:
-        if forward_ad._current_level >= 0:
+        if has_tangents():
             report_fallback("a whole graph", "Pliant has no forward-mode differentiation")
         elif find_overlaps and find_overlaps(arguments) != traced:
             report_fallback("a whole graph", "its arguments overlap otherwise than when traced")

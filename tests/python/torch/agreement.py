@@ -4,6 +4,7 @@ import copy
 
 import torch
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 import pliant.torch
 
@@ -15,6 +16,23 @@ def agree(function, *calls, compiler=pliant.torch.jit, **tolerances):
         ours, theirs = copy.deepcopy(arguments), copy.deepcopy(arguments)
         assert_close(compiled(*ours), function(*theirs), equal_nan=True, **tolerances)
         assert_close(ours, theirs, equal_nan=True, **tolerances)
+
+
+def _with_gradients(function, arguments, weights):
+    results = tree_leaves(function(*arguments))
+    total = sum(x.sin().sum() for x in results if x.requires_grad)
+    inputs = [x for x in (*arguments, *weights) if getattr(x, "requires_grad", False)]
+    return results, torch.autograd.grad(total, inputs)
+
+
+def agree_with_gradients(function, *calls, compiler=pliant.torch.jit, eager=None):
+    """Those of the arguments, and of a module's parameters. Returns the compiled function."""
+    compiled = compiler(function)
+    weights = list(function.parameters()) if isinstance(function, torch.nn.Module) else []
+    for arguments in calls:
+        results = (_with_gradients(f, arguments, weights) for f in (compiled, eager or function))
+        assert_close(*results, rtol=1e-4, atol=1e-5)
+    return compiled
 
 
 def with_torch_compile(function):

@@ -143,7 +143,10 @@ def check(cases, backend="interpreter", symbolic=False):
         decompositions=decompositions(),
         dynamic=symbolic,
     )
-    with tracing_settings(torch.nn.Module(), Options()):
+    with (
+        tracing_settings(torch.nn.Module(), Options()),
+        torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True),
+    ):
         results = compiled(tensors)
     for case, own in zip(cases, with_gradients(results, tensors), strict=True):
         case.check(own)

@@ -70,6 +70,24 @@ def test_forward_and_backward(usage, make):
     assert (usage.traces, usage.compiles, usage.fallback_ops) == (1, 2, 0)
 
 
+def test_whisper(usage):
+    sizes = {"d_model": 16, "num_mel_bins": 8, "max_source_positions": 10, "vocab_size": VOCABULARY}
+    for side in "encoder", "decoder":
+        sizes |= {f"{side}_layers": 1, f"{side}_attention_heads": 2, f"{side}_ffn_dim": 24}
+    tokens = {f"{name}_token_id": 1 for name in ("pad", "bos", "eos", "decoder_start")}
+    config = transformers.WhisperConfig(**sizes, **tokens)
+    model = transformers.WhisperForConditionalGeneration(config).eval()
+    compiled = pliant.torch.jit(model)
+    for rows, length in [(2, 7), (3, 4), (5, 30)]:
+        inputs = {
+            "input_features": torch.randn(rows, 8, 20),
+            "labels": batch(rows, length)["labels"],
+        }
+        results = forward_and_backward(compiled, inputs)
+        assert_close(results, forward_and_backward(model, inputs), rtol=1e-4, atol=1e-5)
+    assert (usage.traces, usage.compiles, usage.fallback_ops) == (1, 2, 0)
+
+
 def test_compiles_stop_after_lengths_of_1_and_more(usage):
     model = llama().eval()
     compiled = pliant.torch.jit(model)

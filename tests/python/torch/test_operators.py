@@ -31,22 +31,24 @@ TORCH = """
     floor_divide fmod frac full full_like gather ge gt index_add index_copy index_fill index_put
     index_select int isinf isnan isneginf isposinf le lerp log log10 log1p log2 log_softmax
     logaddexp logical_and logical_not logical_or logical_xor logit logsumexp lt masked_fill
-    max.reduction_no_dim max.reduction_with_dim maximum mean min.reduction_no_dim
-    min.reduction_with_dim minimum mm mul mv nan_to_num narrow native_batch_norm
-    native_dropout_backward native_group_norm native_layer_norm ne neg new_full new_ones new_zeros
-    norm ones ones_like permute pow prod reciprocal remainder repeat reshape roll round rsqrt rsub
-    scalar_tensor scatter scatter_add select select_scatter sgn sigmoid sign sin slice slice_scatter
-    softmax sort split split_with_sizes sqrt squeeze squeeze.multiple stack std sub sum t tan tanh
-    topk torch.ops.aten._safe_softmax.default transpose tril triu trunc unbind unfold unsqueeze var
-    var_mean view where xlogy zero_ zeros zeros_like
+    masked_scatter masked_select max.reduction_no_dim max.reduction_with_dim maximum mean
+    min.reduction_no_dim min.reduction_with_dim minimum mm mul mv nan_to_num narrow
+    native_batch_norm native_dropout_backward native_group_norm native_layer_norm ne neg new_full
+    new_ones new_zeros nonzero norm ones ones_like permute pow prod reciprocal remainder repeat
+    reshape roll round rsqrt rsub scalar_tensor scatter scatter_add select select_scatter sgn
+    sigmoid sign sin slice slice_scatter softmax sort split split_with_sizes sqrt squeeze
+    squeeze.multiple stack std sub sum t tan tanh topk torch.ops.aten._safe_softmax.default
+    transpose tril triu trunc unbind unfold unsqueeze var var_mean view where xlogy zero_ zeros
+    zeros_like
 """
 FUNCTIONAL = """
     adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d
     adaptive_max_pool2d adaptive_max_pool3d avg_pool1d avg_pool2d avg_pool3d batch_norm
     binary_cross_entropy binary_cross_entropy_with_logits celu conv1d conv2d conv3d conv_transpose1d
-    conv_transpose2d conv_transpose3d elu embedding gelu glu hardsigmoid hardswish hardtanh
+    conv_transpose2d conv_transpose3d ctc_loss elu embedding gelu glu hardsigmoid hardswish hardtanh
     huber_loss leaky_relu linear logsigmoid max_pool1d max_pool2d max_pool3d mish mse_loss nll_loss
-    prelu relu rms_norm scaled_dot_product_attention silu smooth_l1_loss softplus threshold
+    pad.reflect pad.replicate prelu relu rms_norm scaled_dot_product_attention silu smooth_l1_loss
+    softplus threshold
 """
 RANDOM_OR_EMPTY = """
     empty empty_like empty_permuted empty_strided new_empty new_empty_strided rand_like randint
@@ -59,7 +61,6 @@ OP_INFOS = {op.full_name: op for op in op_db}
 # The fallbacks that docs/reference/pytorch.md gives for these operators, which some samples meet.
 EXPECTED_FALLBACKS = {
     "gather": "no torch.uint8",
-    "index_put": "a mask selects",
     "pow": "an integer's exponent",
     "prod": "aten.cumprod",
     "scatter": r"aten\.scatter runs in PyTorch: Pliant lacks",
@@ -99,8 +100,10 @@ def check_samples(name):
     # These tolerances are for f32 softmax weights. AMX rounds those of bf16 attention, which
     # test_attention.py and tests/kernels/test_attention_unit.c check by their own bounds.
     rounds = name.endswith("dot_product_attention") and pliant.cpu_info().has_matrix_unit
+    symbolic = name in ("masked_select", "nonzero")  # their results' sizes need symbols
     with mock.patch.dict(os.environ, {"PLIANT_ISA": "avx512"} if rounds else {}):
-        return set().union(*(check_without_fallback([name], part) for part in parts))
+        checked = (check_without_fallback([name], part, symbolic=symbolic) for part in parts)
+        return set().union(*checked)
 
 
 @pytest.mark.parametrize("name", EXACT + UNSPECIFIED)
@@ -159,6 +162,20 @@ def check_overloads_without_samples():
         Case(prims.convert_element_type, x, torch.int32),
         Case(prims.fma, x, x, x),
         *grouped_products(),
+        Case(aten.sort.stable, whole % 3, stable=True, descending=True),
+        Case(aten.sort.default, x),
+        Case(
+            torch.gru,
+            x[None],
+            x[None],
+            [torch.randn(12, 4).requires_grad_()] * 2,
+            False,
+            1,
+            0.0,
+            True,
+            False,
+            False,
+        ),
         UnspecifiedCase(torch.rand, 2, 3),
         UnspecifiedCase(torch.rand_like, x),
         UnspecifiedCase(lambda x: x.clone().uniform_(), x),

@@ -92,7 +92,6 @@ def test_a_formula_that_is_1_broadcasts(usage):
     agree(lambda x, y: x[: (len(x) + 1) // 2 - len(x) % 2 * (len(x) > 1)] + y, *calls)
 
 
-@pytest.mark.filterwarnings("ignore::pliant.torch.FallbackWarning")
 def test_sizes_that_depend_on_the_data(usage):
     def function(x):
         chosen = x[x > 0]
@@ -100,7 +99,7 @@ def test_sizes_that_depend_on_the_data(usage):
 
     calls = [(torch.tensor(x),) for x in ([1.0, -2, 3], [-1.0, -2, -3], [1.0, -1, -1])]
     agree(function, *calls, compiler=with_torch_compile)
-    assert usage.traces == 1
+    assert (usage.traces, usage.fallback_ops) == (1, 0)
 
 
 def test_promotion(usage):
@@ -240,10 +239,9 @@ def test_a_missing_operator_is_counted_and_named_once(usage):
         lambda x: (x + 1).view(1, 1, 1, 1, 1, 1, 1, 2, 3).exp().flatten() + 1,
         lambda x: (x.long() + 1) ** (x > 0).long() + 1,
         lambda x: x.exp().kthvalue(2).values + x.mode().indices,
-        lambda x: torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,)) + 1,
         lambda x: x.as_strided((2, 2), (1, 2), 1) + (x + 1).as_strided((2, 2), (1, 2), 1),
     ],
-    ids=["uint8", "complex", "rank 9", "arguments", "several results", "cond", "as_strided"],
+    ids=["uint8", "complex", "rank 9", "arguments", "several results", "as_strided"],
 )
 def test_what_pliant_lacks_runs_in_pytorch(usage, function):
     agree(function, (torch.randn(9)[2:8],), compiler=with_torch_compile)
@@ -264,6 +262,7 @@ def test_settings_are_left_as_they_were(usage):
     assert attention.py_kernels == kernels
 
 
+@pytest.mark.filterwarnings("ignore::pliant.torch.FallbackWarning")
 def test_tracing_again_repeats_no_side_effect(usage):
     calls = []
 
@@ -275,7 +274,7 @@ def test_tracing_again_repeats_no_side_effect(usage):
 
     agree(function, (torch.randn(2, 2, 1, 4),), (torch.randn(2, 2, 3, 4),))
     assert len(calls) == 4
-    assert usage.fallback_ops == 0
+    assert usage.fallback_ops == 1  # Dynamo cannot pass a symbolic bool to attention
 
 
 def test_an_error_in_the_function_is_raised(usage):

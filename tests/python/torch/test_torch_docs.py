@@ -35,6 +35,13 @@ def test_one_compile(request, usage):
     assert (seen, cache.sum().item(), usage.compiles) == (6, 6 * 1024 * 2, 1)
 
 
+@runs("pytorch: Sequence layers")
+def test_sequence_layers(request, usage):
+    scores = run(request, pliant=pliant, torch=torch, nn=torch.nn)["scores"]
+    assert [x.shape for x in scores] == [(5, 3, 9), (80, 3, 9)]
+    assert (usage.traces, usage.fallback_ops) == (1, 0)
+
+
 @runs("pytorch: Constant weights")
 def test_constant_weights(request, usage):
     model, x = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 64)), torch.ones(32)

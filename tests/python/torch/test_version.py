@@ -1,6 +1,7 @@
 """The range of PyTorch's versions."""
 
 import importlib
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import pliant.torch
 from pliant.torch._version import NEWEST, OLDEST, check_version
 
 ROOT = Path(__file__).parents[3]
@@ -36,3 +38,10 @@ def test_the_package_the_docs_and_the_tests_name_the_same_range():
     assert f"PyTorch {oldest} to {newest}" in (ROOT / "docs/reference/pytorch.md").read_text()
     for end, version in ("oldest", oldest), ("newest", newest):
         assert f"torch=={version}.*" in (Path(__file__).parent / f"{end}.txt").read_text()
+
+
+def test_one_file_uses_pytorchs_private_names():
+    private = re.compile(r"\btorch(\.\w+)*\._(?!_)|^from torch\S* import .*\b_", re.MULTILINE)
+    package = Path(pliant.torch.__file__).parent
+    users = {path.name for path in package.rglob("*.py") if private.search(path.read_text())}
+    assert users - {"private.py"} == {"_internals.py"}

@@ -1,6 +1,17 @@
 """ATen operators as Pliant's ops. Each module registers one family."""
 
-from . import attention, convolution, creation, elementwise, indexing, layers, reductions, views
+from . import (
+    attention,
+    convolution,
+    creation,
+    elementwise,
+    indexing,
+    layers,
+    masks,
+    reductions,
+    sequences,
+    views,
+)
 from .registry import LOWERINGS
 
 __all__ = [
@@ -11,6 +22,8 @@ __all__ = [
     "elementwise",
     "indexing",
     "layers",
+    "masks",
     "reductions",
+    "sequences",
     "views",
 ]

@@ -75,6 +75,31 @@ def convolution_backward(
     return of_x, of_weight, b.ops.reshape(of_bias, [gradient.shape[1]])
 
 
+# ---- Padding with the tensor's own entries ----
+
+
+def _padded(b: Builder, x: Value, amounts: Sequence[Size], reflects: bool) -> Value:
+    for i, (before, after) in enumerate(zip(amounts[::2], amounts[1::2], strict=True)):
+        last = x.shape[-1 - i] - 1
+        places = b.iota(before + last + 1 + after) - before
+        places = last - abs(last - abs(places)) if reflects else b.ops.min(places, last)
+        x = b.ops.gather(x, -1 - i, b.ops.max(places, 0))
+    return x
+
+
+def _pads(kind: str) -> None:
+    names, reflects = [f"{kind}_pad{axes}d" for axes in (1, 2, 3)], kind == "reflection"
+    lowers(*names)(lambda b, x, amounts: _padded(b, x, amounts, reflects))
+
+    @lowers(*(f"{name}_backward" for name in names))
+    def backward(b: Builder, gradient: Value, x: Value, amounts: Sequence[Size]) -> Value:
+        return b.pullback(lambda x: _padded(b, x, amounts, reflects), b.wide(x), gradient)
+
+
+_pads("reflection")
+_pads("replication")
+
+
 # ---- Pooling, over the last two or three axes ----
 
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from torch._prims_common import ELEMENTWISE_TYPE_PROMOTION_KIND as Promotion
-from torch._prims_common import elementwise_dtypes
+import torch
 
 from ..._binding.graph import Value
 from .._errors import DIVISION_BY_ZERO
 from .registry import DTYPES, Builder, Operand, Unsupported, is_real, lowers
 
 _LARGEST_UNROLLED_POWER = 4
+_OF_ITS_TYPE = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 def formula(names: str, function: Callable[..., Any]) -> None:
@@ -171,7 +171,7 @@ def gelu_backward(b: Builder, gradient: Value, x: Value, *, approximate: str = "
 
 def _comparison(name: str) -> Callable[..., Any]:
     def compare(b: Builder, x: Value, y: Operand) -> Any:
-        _, common = elementwise_dtypes(*b.examples, type_promotion_kind=Promotion.DEFAULT)
+        common = torch.result_type(*(_OF_ITS_TYPE.get(type(x), x) for x in b.examples))
         return b.graph.op(name, b.cast(x, DTYPES[common]), b.cast(y, DTYPES[common]))
 
     return compare

@@ -6,8 +6,9 @@ from typing import Any
 
 from ..._binding.graph import Value
 from .._layout import memory_order
+from .masks import lone_mask, put_by_mask, select_by_mask
 from .registry import Builder, Operand, Patch, Size, Unsupported, axis_of, lowers
-from .views import constant_step, from_start, selected, slice_start, sliced
+from .views import constant_step, from_start, selected, slice_start, sliced, without_leading_ones
 
 Indices = Sequence[Value | None]
 
@@ -32,7 +33,7 @@ def _advanced(b: Builder, x: Value, indices: Indices) -> list[Value]:
     axes stood if those are neighbours, or else first."""
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     if any(index.dtype == "bool" for index in given.values()):
-        raise Unsupported("the number of elements that a mask selects depends on the data")
+        raise Unsupported("a mask is not the only index")
     whole = [axis for axis in range(x.rank) if axis not in given]
     before = min(given) if max(given) - min(given) < len(given) else 0
     index_rank = max(index.rank for index in given.values())
@@ -47,10 +48,6 @@ def _advanced(b: Builder, x: Value, indices: Indices) -> list[Value]:
 
 def _write(b: Builder, x: Value, indices: Sequence[Size], updates: Operand, adds: bool) -> Value:
     return b.patched(Patch(x, indices, b.cast(updates, x.dtype), adds))
-
-
-def _without_leading_ones(b: Builder, x: Value, rank: int) -> Any:
-    return b.ops.reshape(x, list(x.shape[x.rank - rank :])) if x.rank > rank else x
 
 
 # ---- Reading ----
@@ -94,6 +91,8 @@ def top_k(
 
 @lowers("index.Tensor", "_unsafe_index.Tensor")
 def index_(b: Builder, x: Value, indices: Indices) -> Any:
+    if masked := lone_mask(b, x, indices):
+        return select_by_mask(b, x, *masked)
     return b.ops.gather_nd(x, _advanced(b, x, indices))
 
 
@@ -138,17 +137,11 @@ def as_strided(
 
 @lowers("index_put", "_unsafe_index_put")
 def index_put(b: Builder, x: Value, indices: Indices, updates: Value, adds: bool = False) -> Any:
-    given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
-    (axis, mask), *others = given
-    if mask.dtype == "bool" and not others and all(size == 1 for size in updates.shape):
-        for size, wanted in zip(mask.shape, x.shape[axis:], strict=False):
-            b.require(b.ops.eq(size, wanted), "the mask's shape does not match the tensor's")
-        mask = b.ops.reshape(mask, [*mask.shape, *[1] * (x.rank - axis - mask.rank)])
-        update = b.cast(b.ops.reshape(updates, []), x.dtype)
-        return b.ops.where(mask, b.cast(x + update, x.dtype) if adds else update, x)
+    if masked := lone_mask(b, x, indices):
+        return put_by_mask(b, x, *masked, updates, adds)
     places = _advanced(b, x, indices)
     rank = max(place.rank for place in places)
-    return _write(b, x, places, _without_leading_ones(b, updates, rank), adds)
+    return _write(b, x, places, without_leading_ones(b, updates, rank), adds)
 
 
 def _write_slices(b: Builder, x: Value, dim: int, index: Value, updates: Value, adds: bool) -> Any:

@@ -33,6 +33,10 @@ def selected(b: Builder, x: Value, dim: int, index: Size) -> Any:
     return b.ops.squeeze(b.ops.narrow(x, dim, from_start(b, index, x.shape[dim]), 1), dim)
 
 
+def without_leading_ones(b: Builder, x: Value, rank: int) -> Any:
+    return b.ops.reshape(x, list(x.shape[x.rank - rank :])) if x.rank > rank else x
+
+
 def constant_step(step: Size) -> int:
     if isinstance(step, Value):
         raise Unsupported("the step is not a constant")
