@@ -73,8 +73,10 @@ static void probe(void *context, const hashed_page *page) {
     /* If the source is itself waiting for these tokens, the job waits for the same origin. */
     while (source->source && source->hit_tokens >= common) source = source->source;
     size_t hit = available_tokens(search->batch, source, common);
-    bool waits_for_younger = hit > source->cached && source->arrival > search->job->arrival;
-    if (hit <= search->hit || waits_for_younger) return;
+    /* A job waits only for an older one, so no wait is circular. The origin may be the job itself.
+     */
+    bool is_usable = hit <= source->cached || source->arrival < search->job->arrival;
+    if (hit <= search->hit || !is_usable) return;
     search->source = source;
     search->hit = hit;
 }

@@ -100,6 +100,20 @@ TEST(the_youngest_is_preempted_and_gives_the_same_tokens) {
     pli_model_free(model);
 }
 
+/* The third waits for the second, which looks for a new source when the first is cancelled. */
+TEST(a_request_never_waits_for_itself) {
+    pli_model *model = small_model();
+    server s = serve(model, 0, 8);
+    submit(&s, prompt(0, 40, 0, 70), FEW_TOKENS);
+    for (int i = 1; i < 3; i++) submit(&s, prompt(0, 60, i, 70), FEW_TOKENS);
+    step(&s);
+    assert_ok(pli_generator_cancel(s.generator, 0));
+    for (int i = 0; i < 20; i++) step(&s);
+    assert_true(s.outputs[1].ended && s.outputs[2].ended);
+    assert_int_equal(finish(&s).prefill_tokens, 70 + 10);
+    pli_model_free(model);
+}
+
 TEST(a_small_cache_lowers_the_context_or_is_refused) {
     pli_model *model = small_model();
     assert_null(pli_generator_new(model, &SERVING(.cache_bytes = PAGE_BYTES - 1)));
@@ -150,6 +164,7 @@ int main(void) {
         cmocka_unit_test(a_window_keeps_a_system_prompt_and_the_end_of_a_prompt),
         cmocka_unit_test(requests_wait_for_memory_unless_they_share_it),
         cmocka_unit_test(the_youngest_is_preempted_and_gives_the_same_tokens),
+        cmocka_unit_test(a_request_never_waits_for_itself),
         cmocka_unit_test(a_small_cache_lowers_the_context_or_is_refused),
         cmocka_unit_test(an_update_of_the_weights_drops_all_that_was_computed),
     };
