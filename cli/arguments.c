@@ -92,7 +92,7 @@ static bool set(arguments *given, const option *spec, const char *value) {
     case REAL: return set_real(field, spec, value);
     case BYTES: {
         pli_optional_int *amount = field;
-        amount->set = units_read_bytes(value, &amount->value);
+        amount->set = units_read_bytes(value, &amount->value) && (double)amount->value >= spec->min;
         return amount->set ||
                WRONG("--%s needs an amount such as 500M or 2G, not \"%s\"", spec->name, value);
     }

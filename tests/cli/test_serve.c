@@ -16,6 +16,7 @@ TEST(wrong_options_are_refused_before_any_model_is_loaded) {
     assert_fails(PLIANT("serve", empty, "--host", "0.0.0.0"), 1, "needs an API key");
     assert_fails(PLIANT("serve", empty, "--lora", "folder"), 1, "NAME=DIR");
     assert_fails(PLIANT("serve", empty, "--port", "65536"), 2, "--port");
+    assert_fails(PLIANT("serve", empty, "--kv-memory", "0"), 2, "--kv-memory");
 }
 
 TEST(sigterm_lets_open_requests_finish) {

@@ -188,7 +188,7 @@ static void choose_model(api_call *call) {
     const json_t *name = api_read(call, "model", JSON_STRING);
     span wanted = {json_string_value(name), json_string_length(name)};
     call->model = name ? service_find(call->service, wanted) : call->service->models;
-    if (!call->model)
+    if (name && !call->model)
         api_error_set(&call->error, 404, "model_not_found", "model",
                       "there is no model \"%.*s\"; this server has \"%s\"%s", SPAN_SHOWN(wanted),
                       call->service->models->name,

@@ -139,8 +139,8 @@ static const char *finish_reason(const choice_writer *writer, const choice_news 
 }
 
 /* Returns whether the client would learn anything from it. */
-static bool write_choice(const api_call *call, size_t choice, const choice_news *news,
-                         text_buffer *out) {
+static bool write_choice(const api_call *call, const choice_news *news, text_buffer *out) {
+    size_t choice = news->choice;
     completion *self = call->state;
     text_printf(out, "{\"index\":%zu,", choice);
     bool has_text = (self->is_chat ? write_message : write_plain)(call, choice, news, out);
@@ -157,22 +157,16 @@ static bool write_choice(const api_call *call, size_t choice, const choice_news 
     return has_text || news->has_ended || self->gives_ids || call->job.request.logprobs;
 }
 
-static void write_events(api_call *call, bool is_done, text_buffer *out) {
+static void write_events(api_call *call, const news_list *news, bool is_done, text_buffer *out) {
     const completion *self = call->state;
-    for (size_t i = 0; i < job_choice_count(&call->job); i++) {
-        choice_news news = job_take_news(&call->job, i);
-        if (!news.is_new) {
-            choice_news_free(&news);
-            continue;
-        }
+    for (size_t i = 0; i < news->count; i++) {
         size_t start = out->length;
         write_head(call, out);
-        bool is_worth_sending = write_choice(call, i, &news, out);
+        bool is_worth_sending = write_choice(call, &news->items[i], out);
         text_add(out, self->includes_usage ? "],\"usage\":null}\n\n" : "]}\n\n");
         if (!is_worth_sending) text_truncate(out, start);
-        choice_news_free(&news);
     }
-    if (!is_done || api_call_failed(call)) return;
+    if (!is_done) return;
     if (self->includes_usage) {
         write_head(call, out);
         write_usage(call, out);
@@ -181,20 +175,23 @@ static void write_events(api_call *call, bool is_done, text_buffer *out) {
     text_add(out, "data: [DONE]\n\n");
 }
 
-void completion_write(api_call *call, bool is_done, text_buffer *out) {
-    if (is_done) api_check(call, NULL, held_error_raise(&call->job.failure));
-    if (call->job.streams) {
-        write_events(call, is_done, out);
-        return;
-    }
+static void write_whole(api_call *call, const news_list *news, text_buffer *out) {
     write_head(call, out);
-    for (size_t i = 0; i < job_choice_count(&call->job) && !api_call_failed(call); i++) {
-        choice_news news = job_take_news(&call->job, i);
+    for (size_t i = 0; i < news->count; i++) {
         text_add(out, i ? "," : "");
-        write_choice(call, i, &news, out);
-        choice_news_free(&news);
+        write_choice(call, &news->items[i], out);
     }
     write_usage(call, out);
+}
+
+void completion_write(api_call *call, bool is_done, text_buffer *out) {
+    if (is_done && !api_check(call, NULL, held_error_raise(&call->job.failure))) return;
+    news_list news = job_take_news(&call->job);
+    if (call->job.streams)
+        write_events(call, &news, is_done, out);
+    else
+        write_whole(call, &news, out);
+    news_list_free(&news);
 }
 
 void completion_release(api_call *call) {

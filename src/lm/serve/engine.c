@@ -16,11 +16,6 @@
  * cancellation. Each input counts for a few bytes more than it has. */
 enum { ENCODED_BYTES_PER_TURN = 16384, BYTES_PER_INPUT = 32 };
 
-typedef struct job_choice {
-    choice_news news;
-    bool is_running;
-} job_choice;
-
 struct engine {
     pli_model *model;
     pli_generator *generator;
@@ -72,7 +67,7 @@ static void publish_counts(engine *self) {
 static void finish(engine *self, engine_job *job, pli_status status) {
     held_error_keep(&job->failure, status);
     for (size_t i = 0; i < job_choice_count(job); i++)
-        if (job->choices[i].is_running)
+        if (job->is_running[i])
             pli_generator_cancel(self->generator, job->first_request + (int64_t)i);
     publish_counts(self);
     unlink_job(self, job);
@@ -98,7 +93,7 @@ static pli_status start(engine *self, engine_job *job) {
         int64_t request;
         TRY(pli_generator_submit(self->generator, prompt->ids, prompt->count, &options, &request));
         job->first_request = request - (int64_t)i;
-        job->choices[i].is_running = true;
+        job->is_running[i] = true;
         job->unfinished++;
     }
     LOCKED(self, job->state = JOB_RUNNING);
@@ -119,14 +114,21 @@ static pli_status append_logprobs(logprob_rows *rows, const int32_t *ids,
     return PLI_OK;
 }
 
-static pli_status append_news(choice_news *news, const pli_tokens *prompt,
-                              const pli_request_update *update) {
+/* A stream keeps each update apart, so that its chunks do not depend on when they are taken. */
+static pli_status append_news(engine_job *job, size_t choice, const pli_request_update *update) {
+    news_list *list = &job->news;
+    size_t place = job->streams ? list->count : choice;
+    if (!mem_reserve(&list->items, &list->capacity, place + 1, sizeof *list->items))
+        return PLI_ERROR_MEMORY;
+    while (list->count <= place) list->items[list->count++] = (choice_news){0};
+    choice_news *news = &list->items[place];
+    const pli_tokens *prompt = &job->inputs[choice / job->samples].ids;
+    news->choice = choice;
     TRY(pli_tokens_append(&news->ids, update->ids, update->count));
     TRY(append_logprobs(&news->logprobs, update->ids, &update->logprobs));
     TRY(append_logprobs(&news->prompt_logprobs, prompt->ids + 1, &update->prompt_logprobs));
     text_append(&news->text, update->text, update->text_length);
     TRY(buffer_status(&news->text));
-    news->is_new = true;
     news->has_ended = update->result != NULL;
     if (update->result) news->stop = update->result->stop;
     if (update->result) news->cached_tokens = update->result->cached_tokens;
@@ -135,15 +137,18 @@ static pli_status append_news(choice_news *news, const pli_tokens *prompt,
 
 static void deliver(engine *self, engine_job *job, const pli_request_update *update) {
     size_t index = (size_t)(update->request - job->first_request);
-    job_choice *choice = &job->choices[index];
-    choice->is_running = !update->result && !update->error;
-    job->unfinished -= !choice->is_running;
+    job->is_running[index] = !update->result && !update->error;
+    job->unfinished -= !job->is_running[index];
     if (update->error) {
         finish(self, job, FAIL(update->status, "%s", update->error));
         return;
     }
     pthread_mutex_lock(&self->lock);
-    pli_status status = append_news(&choice->news, &job->inputs[index / job->samples].ids, update);
+    pli_status status = append_news(job, index, update);
+    if (status != PLI_OK) { /* so that nobody takes an item that is incomplete */
+        news_list_free(&job->news);
+        job->news = (news_list){0};
+    }
     if (!job->has_token) histogram_add(&self->counts.first_token, clock_seconds() - job->began);
     job->has_token = true;
     pthread_mutex_unlock(&self->lock);
@@ -316,8 +321,8 @@ admission engine_admit(engine *self, engine_job *job) {
 
 pli_status job_submit(engine_job *job) {
     engine *self = job->engine;
-    job->choices = mem_zeroed(job_choice_count(job), sizeof *job->choices);
-    if (!job->choices) return PLI_ERROR_MEMORY;
+    job->is_running = mem_zeroed(job_choice_count(job), sizeof *job->is_running);
+    if (!job->is_running) return PLI_ERROR_MEMORY;
     job->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
     if (job->wake < 0) return FAIL(PLI_ERROR_IO, "cannot make an eventfd: %s", strerror(errno));
     job->state = JOB_QUEUED;
@@ -339,17 +344,20 @@ bool job_wait(const engine_job *job, int socket) {
     return !watched[1].revents;
 }
 
-choice_news job_take_news(engine_job *job, size_t choice) {
-    choice_news news, *held = &job->choices[choice].news;
-    LOCKED(job->engine, news = *held, *held = (choice_news){0});
-    return news;
+news_list job_take_news(engine_job *job) {
+    news_list taken;
+    LOCKED(job->engine, taken = job->news, job->news = (news_list){0});
+    return taken;
 }
 
-void choice_news_free(choice_news *news) {
-    pli_tokens_free(&news->ids);
-    text_free(&news->text);
-    mem_free(news->logprobs.items);
-    mem_free(news->prompt_logprobs.items);
+void news_list_free(news_list *list) {
+    for (size_t i = 0; i < list->count; i++) {
+        pli_tokens_free(&list->items[i].ids);
+        text_free(&list->items[i].text);
+        mem_free(list->items[i].logprobs.items);
+        mem_free(list->items[i].prompt_logprobs.items);
+    }
+    mem_free(list->items);
 }
 
 void job_close(engine_job *job) {
@@ -360,9 +368,8 @@ void job_close(engine_job *job) {
         while (job_get_state(job) != JOB_DONE) job_wait(job, -1);
         close(job->wake);
     }
-    for (size_t i = 0; job->choices && i < job_choice_count(job); i++)
-        choice_news_free(&job->choices[i].news);
-    mem_free(job->choices);
+    news_list_free(&job->news);
+    mem_free(job->is_running);
     mem_free(job->values);
     LOCKED(job->engine, job->engine->counts.open--);
     job->engine = NULL;

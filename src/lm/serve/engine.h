@@ -21,17 +21,23 @@ typedef struct {
     size_t count, capacity;
 } logprob_rows;
 
-/* What one choice has gained since it was last taken. */
+/* What one choice has gained in a step if its job streams, and else all of it. */
 typedef struct {
+    size_t choice;
     pli_tokens ids;
     text_buffer text;
     logprob_rows logprobs, prompt_logprobs; /* the second lacks the prompt's first token */
-    bool is_new, has_ended;
+    bool has_ended;
     pli_stop_reason stop;
     int64_t cached_tokens;
 } choice_news;
 
-void choice_news_free(choice_news *news);
+typedef struct {
+    choice_news *items;
+    size_t count, capacity;
+} news_list;
+
+void news_list_free(news_list *list);
 
 typedef enum { JOB_NEW, JOB_QUEUED, JOB_RUNNING, JOB_DONE } job_state;
 
@@ -61,7 +67,8 @@ typedef struct engine_job {
     atomic_bool is_cancelled;
     int wake; /* an eventfd */
     double began;
-    struct job_choice *choices;
+    news_list news;
+    bool *is_running; /* for each choice */
     size_t unfinished;
     int64_t first_request;
 } engine_job;
@@ -94,8 +101,8 @@ job_state job_get_state(const engine_job *job);
  */
 bool job_wait(const engine_job *job, int socket);
 
-/* Free the news. */
-choice_news job_take_news(engine_job *job, size_t choice);
+/* All that has gathered, which the caller frees. A job that does not stream must be done. */
+news_list job_take_news(engine_job *job);
 
 /* Gives up the job's place, cancels it if it is unfinished, and frees what the engine made for it.
  * The job need not have been admitted. */

@@ -138,7 +138,7 @@ static void add_prompt(plain_writer *self, const job_input *prompt, span echo,
                       i ? &rows->items[(i - 1) * (1 + (size_t)self->top)] : NULL);
         if (i >= unseen) pass_token(self, prompt->ids.ids[i]);
     }
-    self->offsets->characters = count_characters(echo);
+    self->offsets->characters = echo.bytes ? count_characters(echo) : 0;
 }
 
 void logprobs_write_plain(const pli_tokenizer *tokenizer, const job_input *prompt, span echo,

@@ -74,6 +74,8 @@ TEST(a_stream_holds_back_parts_of_characters_and_stop_strings) {
              "'stream_options': {'include_usage': true}}");
     assert_joined(events, "choices.0.text", "vwxyz");
     assert_joined(events, "choices.0.finish_reason", "stop");
+    assert_string_equal(text_at(events, "0.choices.0.text"), "v");
+    assert_string_equal(text_at(events, "1.choices.0.text"), "wxy");
     json_t *last = json_array_get(events, json_array_size(events) - 1);
     assert_json(at(last, "choices"), "[]");
     assert_json(at(last, "usage.completion_tokens"), "10");
