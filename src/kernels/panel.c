@@ -2,22 +2,10 @@
  * converted to f32 in registers; any other is first copied to a buffer. */
 #include "kernels/panel.h"
 
-#include "base/memory.h"
 #include "base/scalar.h"
-#include "kernels/unrolling.h"
 
 static bool reads_directly(const matrix *right) {
     return right->column_stride == 1 && right->columns == PANEL;
-}
-
-/* Prefetches part `part` of `parts` of a matrix, if its rows or its columns are contiguous. */
-INLINE void prefetch_share(matrix m, int64_t part, int64_t parts) {
-    if (m.column_stride != 1) m = transposed(m);
-    if (m.column_stride != 1) return;
-    int64_t item = element_bytes(m.dtype);
-    for (int64_t row = m.rows * part / parts, end = m.rows * (part + 1) / parts; row < end; row++)
-        for (int64_t at = 0; at < m.columns * item; at += CACHE_LINE)
-            __builtin_prefetch((const char *)m.data + row * m.row_stride * item + at, 0, 2);
 }
 
 void panel_multiply(const isa *set, const panel_product *product, float *buffer) {
@@ -34,19 +22,15 @@ void panel_multiply(const isa *set, const panel_product *product, float *buffer)
                          .accumulate = product->accumulate};
     if (!direct) set->copy_panel(buffer, right);
 
-    matrix next = *right;
-    next.data = product->next;
     bool is_contiguous =
         product->next_is_contiguous || (right->row_stride == PANEL && right->column_stride == 1);
-    bool paced = next.data && is_contiguous;
+    bool paced = product->next && is_contiguous;
     tile.prefetch_stride = ceil_div(product->next_row_bytes, tiles);
     for (int64_t remaining = product->rows, done = 0; done < tiles; done++) {
         /* Tiles get nearly equal heights, since a very short one would be inefficient. */
         int64_t rows = done == tiles - 1 ? remaining : ceil_div(remaining, tiles - done);
         if (paced)
             tile.prefetch = (const char *)product->next + done * tile.depth * tile.prefetch_stride;
-        if (!paced && next.data) prefetch_share(next, done, tiles);
-
         set->multiply[OPERAND_INDEX(direct ? right->dtype : PLI_F32)][rows](&tile);
         tile.left += rows * tile.left_stride;
         tile.result += rows * tile.result_stride;

@@ -11,7 +11,7 @@ typedef struct {
     const float *left; /* [rows, depth] */
     int64_t left_stride;
     matrix right;            /* [depth <= CHUNK_DEPTH, columns <= PANEL] */
-    const void *next;        /* the next panel of this shape, to prefetch; or NULL */
+    const void *next;        /* NULL, or the next panel, which is prefetched if contiguous */
     bool next_is_contiguous; /* `next` is one run of bytes, whatever `right` is like */
     int64_t next_row_bytes;  /* the bytes of such a run for each unit of depth */
 
