@@ -60,9 +60,9 @@ static pli_status simplify(compilation *c) {
 }
 
 static pli_status recognize(compilation *c) {
-    const node_rewrite attention = find_attention(c->graph, &c->memory);
-    if (!attention.apply) return PLI_OK;
-    TRY(rebuild(c, attention));
+    const node_rewrite patterns = find_patterns(c->graph, &c->memory);
+    if (!patterns.apply) return PLI_OK;
+    TRY(rebuild(c, patterns));
     return simplify(c);
 }
 

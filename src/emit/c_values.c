@@ -200,6 +200,14 @@ void emit_map(emitter *e, op_id op, pli_dtype dtype, const char *result,
                 dtype_is_real(dtype) ? def->on_reals : def->on_integers);
 }
 
+/* Whether a constant looks like a hash or a seed. It is passed in, since knowing it would not help
+ * the compiler, and nests that differ only in such constants then share a function. */
+static bool is_arbitrary(const sym *x) {
+    const uint64_t changes = (uint64_t)x->constant ^ (uint64_t)x->constant >> 1;
+    return sym_is_constant(x) && int_max(x->constant, ~x->constant) > 1 << 20 &&
+           count_ones(changes, 64) > 6;
+}
+
 void emit_declaration(emitter *e, const expr *x) {
     char own[NAME_BYTES], names[3][NAME_BYTES] = {""};
     snprintf(own, sizeof own, "v%d", x->id);
@@ -218,7 +226,7 @@ void emit_declaration(emitter *e, const expr *x) {
     begin_line(e);
     text_printf(e->out, "const %s %s = ", value_type(x->dtype), own);
     switch (x->kind) {
-    case EXPR_INDEX: emit_sym(e, x->index); break;
+    case EXPR_INDEX: (is_arbitrary(x->index) ? emit_parameter : emit_sym)(e, x->index); break;
     case EXPR_LITERAL: emit_scalar(e, x->dtype, (scalar){.real = x->literal}); break;
     case EXPR_LOAD: emit_element(e, x->source, x->index); break;
     case EXPR_PRODUCT: text_printf(e->out, "product[i%d - first_column]", e->nest->column); break;

@@ -223,6 +223,9 @@ const sym *affine_value(const pli_value *node, const sym *const *index);
 /* Whether `position` is a one-to-one function of a loop's counter, and depends on no other loop. */
 bool follows_one_to_one(sym_pool *syms, const sym *position, const sym *counter);
 
+/* Whether no two updates of a scatter can hit the same element (index.c). */
+bool never_collides(const pli_value *scatter);
+
 /* ---- Blocks (block.c) ---- */
 
 bool block_is_open(const pli_graph *graph, const graph_block *block); /* true for NULL */

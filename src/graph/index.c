@@ -82,9 +82,8 @@ static void evaluate_scatter(const op_call *call) {
     }
 }
 
-/* Whether no two updates hit the same element, because for each axis of the updates some index is a
- * one-to-one function of that axis. */
-static bool never_collides(const pli_value *scatter) {
+/* For each axis of the updates, some index must be a one-to-one function of that axis. */
+bool never_collides(const pli_value *scatter) {
     const pli_value *updates = scatter->args[1];
     const sym *index[PLI_MAX_RANK];
     uint64_t colliding = 0;

@@ -97,17 +97,15 @@ static bool match_softmax(attention_match *m, placement *scores) {
 /* Makes the axes of the softmax the factors. */
 static bool begin_space(const matcher *t, pli_value *softmax) {
     placement *p = &t->m->softmax;
-    *p = (placement){.node = softmax};
-    for (int axis = 0; axis < softmax->rank; axis++) {
-        const sym *size = softmax->shape[axis];
-        if (sym_is(size, 1)) continue;
-        if (sym_is(size, 0) || p->count + 2 >= PLI_MAX_RANK) return false;
-        if (t->group && p->count == t->split_factor) {
+    if (!place_own_axes(softmax, p) || p->count + 2 > PLI_MAX_RANK) return false;
+    const placement own = *p;
+    p->count = 0;
+    for (int f = 0; f < own.count; f++) {
+        const bool splits = t->group && f == t->split_factor;
+        if (splits)
             place_on_axis(p, p->count, p->count,
-                          sym_exact_quotient(syms_of(softmax), size, t->group));
-            size = t->group;
-        }
-        place_on_axis(p, p->count, p->count, size);
+                          sym_exact_quotient(syms_of(softmax), own.size[f], t->group));
+        place_on_axis(p, p->count, p->count, splits ? t->group : own.size[f]);
     }
     p->rank = p->count + 1;
     return regroup(p, softmax);

@@ -1,6 +1,6 @@
 /* Replaces spelled-out attention with the attention op. See attention.h. */
 #include "passes/attention.h"
-#include "passes/passes.h"
+#include "passes/recognize.h"
 
 #include <math.h>
 #include <string.h>
@@ -186,8 +186,7 @@ static pli_value *with_empty_rows(const builder *b, const score_plan *plan, pli_
                      result_of(tuple, ATTENTION_RESULT));
 }
 
-static pli_value *replace_attention(void *context, pli_value *product) {
-    (void)context;
+static pli_value *replace_attention(pli_value *product) {
     attention_match m;
     score_form form;
     score_plan plan = {0};
@@ -235,41 +234,9 @@ static bool is_private(const attention_match *m, const int *uses) {
     return outside == 0;
 }
 
-static int *count_uses(const pli_graph *graph, const node_list *nodes, arena *memory) {
-    int *uses = ARENA_NEW(memory, int, graph->node_count);
-    for (int i = 0; i < nodes->count; i++)
-        for (int j = 0; j < nodes->items[i]->arg_count; j++)
-            if (nodes->items[i]->args[j]) uses[nodes->items[i]->args[j]->id]++;
-    for (int i = 0; i < graph->outputs.count; i++) uses[graph->outputs.items[i]->value->id]++;
-    for (int i = 0; i < graph->states.count; i++)
-        if (graph->states.items[i]->next) uses[graph->states.items[i]->next->id]++;
-    return uses;
+static bool ends_at(pli_value *product, const int *uses) {
+    attention_match m;
+    return match_attention(product, &m) && is_private(&m, uses);
 }
 
-static bool choose_products(const pli_graph *graph, arena *memory, map *chosen) {
-    graph_order order;
-    graph_walk(graph, memory, &order);
-    const int *uses = NULL;
-    bool found = false;
-    for (int i = 0; i < order.nodes.count; i++) {
-        pli_value *node = order.nodes.items[i];
-        attention_match m;
-        if (node->body) found |= choose_products(node->body, memory, chosen);
-        if (!match_attention(node, &m)) continue;
-        if (!uses) uses = count_uses(graph, &order.nodes, memory);
-        if (is_private(&m, uses))
-            found |= map_put(chosen, memory, &node, sizeof(pli_value *), node);
-    }
-    return found;
-}
-
-static bool is_chosen(void *chosen, const pli_value *original) {
-    return map_get(chosen, &original, sizeof(pli_value *)) != NULL;
-}
-
-node_rewrite find_attention(const pli_graph *graph, arena *memory) {
-    map *chosen = ARENA_NEW(memory, map, 1);
-    return choose_products(graph, memory, chosen)
-               ? (node_rewrite){replace_attention, chosen, is_chosen}
-               : (node_rewrite){0};
-}
+const pattern spelled_out_attention = {OP_matmul, ends_at, replace_attention};

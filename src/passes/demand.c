@@ -2,6 +2,8 @@
  * demand), or as a strided view of a buffer (a request). See fuser.h. */
 #include "passes/fuser.h"
 
+#include <string.h>
+
 buffer *buffer_new(fuser *f, buffer_kind kind, const pli_value *like) {
     buffer *b = ARENA_NEW(f->memory, buffer, 1);
     *b = (buffer){kind, like->dtype, count_of(like), .number = f->task_list->buffers.count,
@@ -139,8 +141,14 @@ void request_view(fuser *f, buffer_view *view, const pli_value *node, weight_rol
     const pli_value *base = through_views(node, index);
     if (!find_strides(f->syms, view, row_major_address(f->syms, base->rank, base->shape, index),
                       loops)) {
-        base = node;
-        find_strides(f->syms, view, row_major_address(f->syms, node->rank, node->shape, loops),
+        /* Copying what lies under a transpose reads along memory, and others can share the copy. */
+        memcpy(index, loops, sizeof index);
+        for (base = node; base->op == OP_permute; base = base->args[0]) {
+            const sym *outer[PLI_MAX_RANK];
+            memcpy(outer, index, sizeof outer);
+            op_permute.source_index(base, outer, index);
+        }
+        find_strides(f->syms, view, row_major_address(f->syms, base->rank, base->shape, index),
                      loops);
     }
     view->source = buffer_of(f, base);

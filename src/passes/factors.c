@@ -55,6 +55,16 @@ void place_on_axis(placement *p, int axis, int factor, const sym *size) {
     sort_by_axis(p);
 }
 
+bool place_own_axes(pli_value *node, placement *p) {
+    *p = (placement){.node = node};
+    for (int axis = 0; axis < node->rank; axis++) {
+        if (sym_is(node->shape[axis], 0)) return false;
+        place_on_axis(p, axis, p->count, node->shape[axis]);
+    }
+    p->rank = p->count;
+    return true;
+}
+
 /* ---- Views ---- */
 
 bool regroup(placement *p, pli_value *node) {

@@ -26,6 +26,9 @@ factor_set factors_of(const placement *p);
 factor_set factors_on_axis(const placement *p, int axis);
 bool same_placement(const placement *a, const placement *b);
 
+/* Begins a space whose factors are the node's own axes. False if one has the constant size 0. */
+bool place_own_axes(pli_value *node, placement *p);
+
 /* Makes `factor`, of this size, the only one on an axis. */
 void place_on_axis(placement *p, int axis, int factor, const sym *size);
 

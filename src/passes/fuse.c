@@ -26,6 +26,47 @@ static int cost_from_leaves(const fuser *f, const pli_value *node) {
     return (int)int_min(cost, COSTLY);
 }
 
+/* ---- Light nodes: each is a few ops on one tensor, its source, that others read as well. A nest
+ * that computes one loads the source in its place, so it needs no buffer of its own. ---- */
+
+static const pli_value *under_views(const pli_value *x) {
+    while (def_of(x)->kind == CLASS_VIEW) x = x->args[0];
+    return x;
+}
+
+static void count_readers(fuser *f, const pli_value *node) {
+    for (int i = 0; i < node->arg_count && def_of(node)->kind != CLASS_VIEW; i++)
+        if (node->args[i] && (i == 0 || node->args[i] != node->args[i - 1]))
+            f->nodes[under_views(node->args[i])->id].readers++;
+}
+
+static void find_light(fuser *f, const pli_value *node) {
+    if (def_of(node)->kind != CLASS_MAP || node->rank == 0) return;
+    const pli_value *source = NULL;
+    int cost = def_of(node)->cost;
+    for (int i = 0; i < node->arg_count; i++) {
+        const pli_value *x = node->args[i];
+        while (x->op == OP_reshape) x = x->args[0];
+        if (x->rank == 0 || x->op == OP_expand) continue; /* it is small */
+        if (def_of(x)->kind == CLASS_VIEW) return;
+        const node_state *operand = &f->nodes[x->id];
+        if (operand->is_light) {
+            cost += operand->light_cost;
+            x = operand->source;
+        }
+        if (source && x && x != source) return;
+        if (x) source = x;
+    }
+    node_state *state = &f->nodes[node->id];
+    state->source = source;
+    state->light_cost = cost;
+    state->is_light = cost <= CHEAP &&
+                      (!source || (f->nodes[source->id].readers > 1 &&
+                                   pli_dtype_size(source->dtype) <= pli_dtype_size(node->dtype)));
+}
+
+/* ---- Inlining ---- */
+
 /* An expression is hoisted to the innermost loop that it depends on. It is computed repeatedly if
  * it is invariant in some loop that encloses that one. */
 static bool is_repeated(const demand *wanted) {
@@ -70,7 +111,7 @@ static bool can_inline(fuser *f, const node_state *state, const pli_value *node)
         if (wanted->draft->nest->exprs.count > FULL_NEST) return false;
         if (state->cost <= CHEAP) continue;
         if (i >= (kind == CLASS_REDUCTION ? 1 : MAX_REPEATS) ||
-            wanted->draft != state->demands.items[0]->draft)
+            (wanted->draft != state->demands.items[0]->draft && !state->is_light))
             return false;
         if (is_repeated(wanted) || wanted->draft->nest->loop_count > FULL_LOOPS) return false;
         if (is_revisited(f, node, wanted)) return false;
@@ -175,8 +216,11 @@ void fuse(task_list *list) {
                {0}};
     graph_order order;
     graph_walk(graph, list->memory, &order);
-    for (int i = 0; i < order.nodes.count; i++)
+    for (int i = 0; i < order.nodes.count; i++) count_readers(&f, order.nodes.items[i]);
+    for (int i = 0; i < order.nodes.count; i++) {
         f.nodes[order.nodes.items[i]->id].cost = cost_from_leaves(&f, order.nodes.items[i]);
+        find_light(&f, order.nodes.items[i]);
+    }
     add_ports(&f, graph);
     for (int i = order.nodes.count - 1, check = graph->rules.checks.count - 1; i >= 0; i--) {
         for (; check >= 0 && order.check_ends[check] == i + 1; check--) {

@@ -54,6 +54,10 @@ typedef struct {
     buffer *memory; /* NULL unless the node is materialised */
     int cost;       /* of computing it from inputs and states alone, up to COSTLY */
     bool assigned;
+    int readers;   /* ops, through any views */
+    bool is_light; /* see fuse.c */
+    int light_cost;
+    const pli_value *source;
     buffer **results; /* for a tuple, the buffers of the results that are read; NULL if none is */
 } node_state;
 

@@ -8,9 +8,9 @@
 /* Simplifies one node. This is a rewrite for graph_rebuild, and ignores `context`. */
 pli_value *simplify_node(void *context, pli_value *node);
 
-/* The rewrite of a simplified graph that makes its spelled-out attention the attention op. Its
- * `apply` is NULL if there is none. */
-node_rewrite find_attention(const pli_graph *graph, arena *memory);
+/* The rewrite that replaces the patterns of recognize.h in a simplified graph. Its `apply` is NULL
+ * if there is none. */
+node_rewrite find_patterns(const pli_graph *graph, arena *memory);
 
 /* Fills an empty task list from its graph. */
 void fuse(task_list *list);

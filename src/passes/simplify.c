@@ -85,8 +85,8 @@ static pli_value *with_small_biases(pli_value *node) {
     pli_value *args[KERNEL_MAX_OPERANDS];
     for (int i = 0; i < node->arg_count; i++) {
         pli_value *x = node->args[i];
-        const bool is_bias = i == ATTENTION_BIAS || i == ATTENTION_POSITION_BIAS;
-        args[i] = is_bias && x && widens(x) ? cast_before_views(x->args[0], x->dtype) : x;
+        const bool is_added = i == ATTENTION_BIAS || i == ATTENTION_POSITION_BIAS;
+        args[i] = is_added && x && widens(x) ? cast_before_views(x->args[0], x->dtype) : x;
     }
     return node_with_args(node, args);
 }
@@ -116,6 +116,60 @@ static pli_value *in_blocks(pli_value *node) {
     return parts ? pli_cast(node_with_args(node, &parts), node->dtype) : NULL;
 }
 
+/* If x is a reshape that splits the columns of a matmul, or of elementwise ops on one, returns what
+ * it reshapes. */
+static pli_value *with_split_columns(const pli_value *x) {
+    enum { MOST_OPS = 4 };
+    pli_value *whole = x->op == OP_reshape ? x->args[0] : NULL;
+    if (!whole || whole->rank == 0 || x->rank < 2 ||
+        whole->shape[whole->rank - 1] != sym_product(syms_of(x), 2, x->shape + x->rank - 2) ||
+        whole->shape[whole->rank - 1] == x->shape[x->rank - 1])
+        return NULL;
+    const pli_value *first = whole;
+    for (int ops = 0; ops < MOST_OPS && def_of(first)->kind == CLASS_MAP; ops++)
+        first = first->args[first->args[0]->rank == 0 && first->arg_count > 1];
+    return first->op == OP_matmul ? whole : NULL;
+}
+
+/* Whether x is the same for all rows, and has an entry of its own for each column. */
+static bool is_bias(const pli_value *x) {
+    if (x->op != OP_expand) return false;
+    const pli_value *row = x->args[0];
+    return count_of(row) == sym_product(syms_of(x), 2, x->shape + x->rank - 2) &&
+           row->shape[x->rank - 1] == x->shape[x->rank - 1] &&
+           row->shape[x->rank - 2] == x->shape[x->rank - 2];
+}
+
+/* A bias or a scale on a product that was split into heads goes before the split. Its nest then has
+ * the product's shape, and can be its epilogue. */
+static pli_value *before_split(pli_value *node) {
+    pli_value *whole = NULL, *args[3];
+    for (int i = 0; i < node->arg_count && !whole; i++) whole = with_split_columns(node->args[i]);
+    if (!whole) return node;
+    for (int i = 0; i < node->arg_count; i++) {
+        pli_value *x = node->args[i];
+        if (x->rank == 0 || (x->op == OP_reshape && x->args[0] == whole))
+            args[i] = x->rank ? whole : x;
+        else if (is_bias(x))
+            args[i] = broadcast_to(reshape_to(x->args[0], 1, whole->shape + whole->rank - 1),
+                                   whole->rank, whole->shape);
+        else
+            return node;
+    }
+    return reshape_to(node_with_args(node, args), node->rank, node->shape);
+}
+
+/* The gradient of a gather is a scatter into zeros, which can go into the other term instead. */
+static pli_value *simplify_add(pli_value *node) {
+    for (int i = 0; i < 2; i++) {
+        pli_value *scatter = node->args[i], *other = node->args[!i];
+        if (scatter->op == OP_scatter_add && is_constant(scatter->args[0], 0) &&
+            other->rank == scatter->rank && never_collides(scatter))
+            return pli_scatter_add_nd(other, other->rank, scatter->args + 2, scatter->args[1]);
+    }
+    return without_identity(node, -0.0, true);
+}
+
 /* Only ops that round correctly are folded, so that the result has the bits of generated code. */
 static pli_value *folded(pli_value *node) {
     const op_def *def = def_of(node);
@@ -142,7 +196,7 @@ static pli_value *rewrite(pli_value *node) {
     case OP_slice: return simplify_view(node);
     case OP_stop_gradient:
     case OP_recompute: return args[0];
-    case OP_add: return without_identity(node, -0.0, true);
+    case OP_add: return simplify_add(node);
     case OP_sub: return without_identity(node, 0, false);
     case OP_mul: return without_identity(node, 1, true);
     case OP_div: return without_identity(node, 1, false);
@@ -173,6 +227,8 @@ pli_value *simplify_node(void *context, pli_value *node) {
     (void)context;
     pli_value *simpler = folded(node);
     if (simpler == node) simpler = rewrite(node);
+    if (simpler == node && (node->op == OP_add || node->op == OP_mul || node->op == OP_div))
+        simpler = before_split(node);
     if (!simpler) return NULL;
     bool same_type = simpler->dtype == node->dtype && simpler->rank == node->rank &&
                      memcmp(simpler->shape, node->shape, (size_t)node->rank * sizeof(sym *)) == 0;

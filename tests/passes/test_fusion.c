@@ -70,6 +70,73 @@ RIG_TEST(constants_reach_a_loop_with_no_thunk) {
     assert_output(r, 0, "f32[1] 2");
 }
 
+/* Compiles the graph, checks it against the graph as written, and gives its number of thunks. */
+static int checked_steps(rig *r, pli_graph *g, pli_tensor a, pli_tensor b) {
+    const pli_backend own = r->backend;
+    pli_tensor wanted[4];
+    r->backend = PLI_BACKEND_REFERENCE;
+    rig_compile(r, g);
+    assert_ok(RUN(r, a, b));
+    for (int i = 0; i < rig_info(r).outputs; i++) wanted[i] = rig_copy(r, r->outputs[i]);
+    r->backend = own;
+    rig_compile(r, g);
+    assert_ok(RUN(r, a, b));
+    for (int i = 0; i < rig_info(r).outputs; i++)
+        assert_true(same_tensors(r->outputs[i], wanted[i]));
+    return rig_info(r).steps;
+}
+
+RIG_TEST(a_transposed_product_is_turned_unless_it_is_read_as_it_is) {
+    pli_value *x = pli_input(g, "x", "f32[n,6]"), *y = pli_input(g, "y", "f32[n,4]");
+    pli_value *product = pli_matmul(pli_transpose(x, 0, 1), y);
+    pli_value *heads = pli_unflatten(product, 0, PLI_VALUES(pli_int(g, 2), pli_int(g, 3)));
+    pli_output(g, "turned", pli_permute(pli_cast(heads, PLI_BF16), PLI_AXES(2, 0, 1)));
+    const pli_tensor a = rig_noise(r, 1, PLI_F32, SHAPE(5, 6)),
+                     b = rig_noise(r, 2, PLI_F32, SHAPE(5, 4));
+    assert_int_equal(checked_steps(r, g, a, b), 1);
+    pli_output(g, "plain", product);
+    assert_int_equal(checked_steps(r, g, a, b), 2);
+}
+
+RIG_TEST(a_bias_for_each_head_is_an_epilogue) {
+    pli_value *x = pli_input(g, "x", "f32[n,6]"), *w = pli_input(g, "w", "f32[6,6]");
+    pli_value *sizes[] = {pli_int(g, 2), pli_int(g, 3)};
+    pli_value *bias = pli_reshape(pli_narrow(w, 0, sizes[0], pli_int(g, 1)), 2, sizes);
+    pli_value *heads = pli_add(pli_unflatten(pli_matmul(x, w), 1, 2, sizes), bias);
+    pli_output(g, "y", pli_div(heads, pli_float(g, 4)));
+    assert_int_equal(checked_steps(r, g, rig_noise(r, 1, PLI_F32, SHAPE(5, 6)),
+                                   rig_noise(r, 2, PLI_F32, SHAPE(6, 6))),
+                     1);
+}
+
+RIG_TEST(a_light_op_on_a_shared_tensor_gets_no_buffer) {
+    pli_value *x = pli_input(g, "x", "f32[n,6]"), *w = pli_input(g, "w", "f32[6,6]");
+    pli_value *product = pli_matmul(x, w), *square = pli_mul(product, product);
+    pli_output(g, "rows", pli_sum(pli_add(square, product), 1));
+    pli_output(g, "columns", pli_sum(square, 0));
+    assert_int_equal(checked_steps(r, g, rig_noise(r, 1, PLI_F32, SHAPE(5, 6)),
+                                   rig_noise(r, 2, PLI_F32, SHAPE(6, 6))),
+                     3);
+}
+
+RIG_TEST(a_scatter_into_zeros_goes_into_what_it_is_added_to) {
+    pli_value *x = pli_input(g, "x", "f32[n,6]"), *at = pli_input(g, "at", "i64[n,1]");
+    pli_value *zeros = pli_full(pli_int(g, 0), PLI_F32, PLI_VALUES(pli_dim(x, 0), pli_dim(x, 1)));
+    pli_output(g, "y", pli_add(pli_scatter_add(zeros, 1, at, pli_int(g, 1)), pli_mul(x, x)));
+    const pli_tensor places = viewed(I64S(5, 0, 5), SHAPE(3, 1), NULL);
+    /* The check, the updates, the square and the scatter. */
+    assert_int_equal(checked_steps(r, g, rig_noise(r, 1, PLI_F32, SHAPE(3, 6)), places), 4);
+}
+
+RIG_TEST(nests_that_differ_in_a_seed_share_their_code) {
+    pli_value *x = pli_input(g, "x", "u64[n]");
+    pli_output(g, "first", pli_threefry(x, pli_int(g, 0x9e3779b9)));
+    pli_output(g, "second", pli_threefry(x, pli_int(g, 0x7f4a7c15)));
+    pli_input(g, "unused", "i64");
+    checked_steps(r, g, VECTOR_OF(uint64_t, PLI_U64, 1, 2), I64(0));
+    assert_int_equal(rig_info(r).kernels, 1);
+}
+
 RIG_TEST(a_matmul_takes_its_readers_as_an_epilogue) {
     pli_value *x = pli_input(g, "x", "f32[b,n,64]");
     pli_value *hidden =
@@ -175,6 +242,11 @@ RIG_TEST(each_pass_can_be_dumped_and_names_stay_out_of_code) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
+        ON(INTERPRETER, a_transposed_product_is_turned_unless_it_is_read_as_it_is),
+        ON(INTERPRETER, a_bias_for_each_head_is_an_epilogue),
+        ON(INTERPRETER, a_light_op_on_a_shared_tensor_gets_no_buffer),
+        ON(INTERPRETER, a_scatter_into_zeros_goes_into_what_it_is_added_to),
+        ON(NATIVE, nests_that_differ_in_a_seed_share_their_code),
         ON(INTERPRETER, clamped_indices_need_no_check),
         ON(INTERPRETER, an_index_that_may_have_wrapped_is_checked),
         ON(INTERPRETER, constants_reach_a_loop_with_no_thunk),
