@@ -1,4 +1,4 @@
-"""DPO: a chat model learns from pairs of answers to prefer the brief one.
+"""DPO: a chat model learns from pairs of answers to prefer the excited one.
 
 Usage: dpo.py [MODEL [EPOCHS]]
 """
@@ -25,14 +25,14 @@ def question(country: str) -> list[dict[str, str]]:
 
 
 def pair(country: str, capital: str) -> list[dict[str, Any]]:
-    answers = [f"{capital}.", f"The capital of {country} is {capital}."]
+    answers = [f"The capital of {country} is {capital}{end}" for end in "!."]
     return [
         {"prompt": question(country), "completion": [{"role": "assistant", "content": answer}]}
         for answer in answers
     ]
 
 
-def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", epochs: int | str = 6) -> None:
+def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", epochs: int | str = 2) -> None:
     model = pliant.lm.load(name)
     model.add_adapter(rank=8)
     trainer = model.trainer(learning_rate=5e-4)

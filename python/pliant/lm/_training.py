@@ -48,7 +48,9 @@ class TrainProgress:
 
 
 def progress_of(progress: Any) -> TrainProgress:
-    return TrainProgress(**fields_of(progress) | {"outcome": OUTCOMES[progress.outcome]})
+    numbers = fields_of(progress)
+    numbers["outcome"] = OUTCOMES[progress.outcome]
+    return TrainProgress(**numbers)
 
 
 class TrainOptions(TypedDict, total=False):

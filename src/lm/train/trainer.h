@@ -27,8 +27,10 @@ typedef struct {
     bool added_adapter;
 } model_trainer;
 
+/* The first failure of any rank, so never PLI_OK after this rank's own. */
 static inline pli_status trainer_agree(const model_trainer *trainer, pli_status status) {
-    return pli_communicator_agree(trainer->options.communicator, status);
+    pli_status agreed = pli_communicator_agree(trainer->options.communicator, status);
+    return agreed != PLI_OK ? agreed : status;
 }
 
 /* The first half of starting: completes the options, from the checkpoint if it resumes, and adds
