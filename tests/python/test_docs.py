@@ -133,7 +133,8 @@ def test_the_examples_of_grpo_and_dpo(here, capsys):
     grpo.__globals__["reward"] = lambda sample, _: sum(sample.ids) % 2
     grpo(steps=3)
     assert re.findall("mismatch (.*)", capsys.readouterr().out) == ["0.0"] * 3
-    dpo(epochs=2)
+    dpo.__globals__["BETA"] = 10.0  # the tiny model moves too little to show in four digits
+    dpo(epochs=4)
     first, *_, last = map(float, re.findall("loss (.*)", capsys.readouterr().out))
     assert last < first == 0.6931
 
