@@ -30,7 +30,7 @@ REAL = BATCH["attention_mask"] == 1
 
 
 @pytest.mark.parametrize(
-    "name", ["causal:gpt2", "causal:gemma2", "causal:mixtral", "causal:opt", "masked:roberta"]
+    "name", ["causal:gpt2", "causal:gemma2", "causal:mixtral", "causal:bart", "masked:roberta"]
 )
 def test_a_sample_of_the_architectures(name):
     assert architectures.outcome(name) == ("packed", [])
@@ -367,6 +367,7 @@ def test_writes_through_views():
         halves = y[..., :16], y[..., 16:]
         y[..., 3:20] += 1
         y.transpose(1, 2)[:, 0] = x[..., 5]
+        y.permute(2, 0, 1)[7] *= 3
         return y + torch.cat(halves[::-1], -1) + (x * x).detach()
 
     assert_trains_alike(*pair(with_layer(forward)), BATCH)

@@ -19,14 +19,17 @@ from .programs import Library
 from .recorder import MASK, Node
 from .refusal import Unpackable
 from .trace import Trace
-from .weights import Storage, Use, Weights
+from .weights import Storage, Use
+
+ANY_CONTEXT = 2**31 - 1
 
 
 class _Step:
     """Some more tokens of any number of rows, whose earlier ones are in a paged cache."""
 
     def __init__(self, graph: Graph, kv: Any, ids: Value, positions: Value) -> None:
-        self.graph, self._kv, self.ids, self._positions = graph, kv, ids, positions
+        self.graph, self._kv, self.ids = graph, kv, ids
+        self.inputs = {"input_ids": ids, POSITIONS: positions, "columns": positions}
 
     @classmethod
     def of(cls, step: Any) -> "_Step":
@@ -37,9 +40,9 @@ class _Step:
     def input(self, name: str, dtype: str, shape: Sequence[Any]) -> Value:
         if name == MASK:
             return self.graph.value("full", 1, dtype, self.ids.shape)
-        if name not in ("input_ids", POSITIONS, "columns"):
+        if name not in self.inputs:
             raise Unpackable("it counts its positions along the row, and takes no position_ids")
-        return self.graph.value("cast", self.ids if name == "input_ids" else self._positions, dtype)
+        return self.graph.value("cast", self.inputs[name], dtype)
 
     def attend(self, layer: int, q: Value, k: Value, v: Value, options: dict[str, Any]) -> Value:
         return self.graph.value("kv_attention", self._kv, f"layer{layer}", q, k, v, options)
@@ -66,14 +69,12 @@ class Decoder(DefinedModel):
     def __init__(
         self,
         trace: Trace,
-        weights: Weights,
+        library: Library,
         storage: Storage,
-        context: int,
+        context: int = ANY_CONTEXT,
         folder: Path | None = None,
     ) -> None:
-        if not trace.is_causal:
-            raise Unpackable("its attention is not causal")
-        logits, cut = trace.fields["logits"], trace.head_input
+        logits, cut, weights = trace.fields["logits"], trace.head_input, library.weights
         vocabulary, uses = logits.example.shape[-1], dict[str, Use]()
         self._weights, self._uses = weights, uses
         is_listing = True  # the library's first graph only lists the weights that it is to load
@@ -112,6 +113,12 @@ class Decoder(DefinedModel):
         """Takes in tensors that have been replaced, and packs again those that have changed."""
         self._weights.refresh(self._uses)
 
+    def log_probs(self, prompts: list[list[int]], new: torch.Tensor, _: torch.Tensor) -> Any:
+        """Of each row's new tokens. Rows go in chunks, so that later tokens read the cache."""
+        rows = [prompt + row for prompt, row in zip(prompts, new.tolist(), strict=True)]
+        scores = self.score(rows, chunk=2)
+        return torch.stack([torch.from_numpy(row[-new.shape[1] :]) for row in scores])
+
     def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise UnsupportedError("this model's weights are PyTorch's; train, adapt and save it there")
 
@@ -119,6 +126,8 @@ class Decoder(DefinedModel):
 
 
 class Stepper:
+    """It runs some more tokens of each row, and gives the logits of the last."""
+
     def __init__(self, trace: Trace, library: Library, storage: Storage) -> None:
         graph, cut = Graph(), trace.head_input
         ops: Any = graph.ops
@@ -129,7 +138,9 @@ class Stepper:
         )
         kv = ops.kv_new(lib.PLI_KV_CALLER_OWNED, {"dtype": _cache_dtype(trace, storage)})
         positions = ops.kv_advance(kv, ids, 0, {"offsets": offsets})
-        lowering = Lowering(trace, graph, _Step(graph, kv, ids, positions), storage)
+        rows = _Step(graph, kv, ids, positions)
+        rows.inputs["columns"] = positions + graph.input("padding", "i64", ["tokens"])
+        lowering = Lowering(trace, graph, rows, storage)
         (hidden,) = lowering.run([cut], ids.shape[0], {})
         last = ops.gather(hidden, 0, ops.slice(offsets, 0, 1, None, 1) - 1)
         (logits,) = lowering.run([trace.fields["logits"]], last.shape[0], {cut: last})
@@ -139,9 +150,18 @@ class Stepper:
             library.code_of(graph), torch.Tensor, stores=[self._weights.pointer]
         )
 
-    def start(self, rows: int) -> Callable[[list[list[int]]], torch.Tensor]:
-        """A function that appends tokens to each row of a new cache, and gives its last logits."""
+    def refresh(self) -> None:
         self._weights.refresh(self._uses)
+
+    def log_probs(self, prompts: list[list[int]], new: torch.Tensor, padding: torch.Tensor) -> Any:
+        step = self.start(padding)
+        logits = torch.stack([*map(step, [prompts, *new.T[:-1, :, None].tolist()])], 1)
+        return logits.log_softmax(-1).gather(2, new[..., None])[..., 0]
+
+    def start(self, padding: torch.Tensor) -> Callable[[list[list[int]]], torch.Tensor]:
+        """A function that appends tokens to each row of a new cache, and gives its last logits.
+        `padding` counts the columns before each row."""
+        rows = len(padding)
         cache = own(
             lib.pli_kv_cache_new(sized("pli_kv_cache_options", rows=rows)), lib.pli_kv_cache_free
         )
@@ -150,7 +170,8 @@ class Stepper:
             counts = ffi.new("int64_t[]", [*map(len, tokens)])
             call = sized("pli_kv_call", row_tokens=counts)
             ids = torch.tensor([token for row in tokens for token in row])
-            offsets = torch.tensor([0, *counts]).cumsum(0)
-            return self._program.run_with_cache(address(cache), address(call), (ids, offsets))[0]
+            sizes = torch.tensor([0, *counts])
+            arguments = ids, sizes.cumsum(0), padding.repeat_interleave(sizes[1:])
+            return self._program.run_with_cache(address(cache), address(call), arguments)[0]
 
         return step

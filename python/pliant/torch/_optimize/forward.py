@@ -71,6 +71,11 @@ class Optimized:
         return [x.name for x in formals if x.kind == x.POSITIONAL_OR_KEYWORD]
 
     @property
+    def _takes_use_cache(self) -> bool:
+        formals = inspect.signature(type(self.model).forward).parameters.values()
+        return any(x.name == "use_cache" or x.kind == x.VAR_KEYWORD for x in formals)
+
+    @property
     def _trunk(self) -> "Optimized | None":
         trunk = vars(self.model.base_model).get(ATTRIBUTE)
         return None if trunk is self else trunk
@@ -171,7 +176,7 @@ class Optimized:
             snapshot = Snapshot(self.model)
             length = unused_length(self.model, snapshot)
             sample = call.sample(torch.ones(1, length, dtype=torch.bool), *self.token_ids())
-            sample.use_cache = False if "use_cache" in self.parameters else None
+            sample.use_cache = False if self._takes_use_cache else None
             count("traces")
             trace = Trace(self.model, self._padded, snapshot, sample.arguments(), length)
             operators.append([*map(str, trace.live)])

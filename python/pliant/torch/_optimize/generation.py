@@ -1,6 +1,6 @@
 """transformers' `generate`, with Pliant's scheduler and paged cache in place of its loop."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -10,13 +10,14 @@ from ..._calls.store import Path
 from .._segment import draw_seed
 from . import check, loops
 from .batch import POSITIONS, Call
-from .decoder import Decoder, Stepper
+from .decoder import ANY_CONTEXT, Decoder, Stepper
 from .forward import Optimized
 from .packed import Packed
+from .programs import Library
 from .recorder import MASK
 from .refusal import Unpackable
 from .settings import is_from_settings, scheduler_options
-from .weights import Storage, Weights
+from .weights import Storage
 
 _POSITIONAL = ("inputs", "generation_config", "logits_processor", "stopping_criteria")
 _CACHES = ("cache", "past_key_values")
@@ -24,9 +25,10 @@ _OWN_LOOP = ["assistant_model", "custom_generate", "synced_gpus", "cache_impleme
 _OWN_LOOP += [*_CACHES, POSITIONS]
 _PREPARED = {MASK, POSITIONS, "logits_to_keep", "use_cache", *_CACHES}  # by transformers itself
 _MODES = (hf.GenerationMode.GREEDY_SEARCH, hf.GenerationMode.SAMPLE, hf.GenerationMode.BEAM_SEARCH)
-_CHECKED_TOKENS, _CHECKED_CHUNK = 3, 2
+_CHECKED_TOKENS = 3
 _MOST_ROWS = 256  # at once
-_ANY_CONTEXT = 2**31 - 1
+
+Kind = TypeVar("Kind", Decoder, Stepper)
 
 
 def generate(optimized: Optimized, *args: Any, **kwargs: Any) -> Any:
@@ -49,7 +51,7 @@ def _needs_own_loop(what: str) -> Unpackable:
 
 
 def _is_given(argument: Any) -> bool:
-    return argument is not None and argument is not False
+    return not (argument is None or argument is False or (type(argument) is dict and not argument))
 
 
 def _packed(optimized: Optimized, arguments: dict[str, Any]) -> Any:
@@ -111,6 +113,10 @@ def _admitted(ids: torch.Tensor, config: Any, inputs: dict[str, Any]) -> Call:
     return call
 
 
+def _unpadded(ids: torch.Tensor, real: torch.Tensor) -> loops.Prompts:
+    return [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
+
+
 def _decode(
     optimized: Optimized,
     call: Call,
@@ -121,18 +127,18 @@ def _decode(
     streamer: Any,
 ) -> dict[str, Any]:
     """`options` are the scheduler's, or name what it lacks."""
+    packed, ids = _traced(optimized, call, config.max_length), call.tokens["input_ids"]
+    if packed.trace.counts_columns and not call.real.all():
+        options = "a position that counts the padding before it"
     is_watched = streamer or not all(is_from_settings(x, config) for x in criteria)
     if config.num_beams > 1 and (is_watched or isinstance(options, str)):
         lacking = options if isinstance(options, str) else "a streamer or stopping_criteria"
         raise _needs_own_loop(f"{lacking} in a beam search")
-    packed, ids = _checked(optimized, call, config.max_length), call.tokens["input_ids"]
-    prompts = [row[real].tolist() for row, real in zip(ids, call.real, strict=True)]
-    storage = optimized.options.storage
+    prompts = _unpadded(ids, call.real)
     if isinstance(options, str):
-        packed.stepper = packed.stepper or Stepper(packed.trace, optimized.library, storage)
         names = ("scores", "logits") if config.return_dict_in_generate else ()
         kept: dict[str, Any] = {name: () for name in names if getattr(config, f"output_{name}")}
-        step = packed.stepper.start(len(prompts))
+        step = _checked(optimized, packed, Stepper, call).start((~call.real).sum(1))
         columns = loops.processed(step, prompts, processors, config.do_sample, kept)
         ids = loops.by_columns(
             columns, ids, config, lambda x: criteria(x, kept.get("scores")), streamer
@@ -140,7 +146,7 @@ def _decode(
         return {"sequences": ids, **kept}
     options = options | ({"seed": draw_seed()} if config.do_sample else {})
     limits = {"batch_size": min(len(prompts), _MOST_ROWS), "context": config.max_length}
-    decoder = _decoder(optimized, packed, storage)
+    decoder = _checked(optimized, packed, Decoder, call)
     if not is_watched:
         return {"sequences": loops.at_once(decoder, prompts, ids, config, limits | options)}
     with decoder.generator(**limits) as generator:
@@ -159,82 +165,71 @@ def _one_token(*names: str) -> Call:
     return Call({name: torch.zeros(1, 1, dtype=torch.long) for name in ("input_ids", *names)}, {})
 
 
-def _decoder(optimized: Optimized, packed: Packed, storage: Storage) -> Decoder:
-    decoder: Decoder | None = packed.decoders.get(storage)
-    if decoder:
-        decoder.refresh()
-        return decoder
-    decoder = Decoder(packed.trace, optimized.library.weights, storage, _ANY_CONTEXT)
-    packed.decoders[storage] = decoder
-    return decoder
-
-
-def _checked(optimized: Optimized, call: Call, length: int) -> Packed:
-    """The trace, if it is right for these prompts and up to this length."""
+def _traced(optimized: Optimized, call: Call, length: int) -> Packed:
+    """The trace, if it holds for these prompts and up to this length."""
     # transformers gives positions to each model that takes them.
     traced = _one_token(POSITIONS) if POSITIONS in optimized.parameters else _one_token()
     with torch.no_grad():
         packed = optimized.traced(optimized.variant(), traced)
-    if packed.trace.fields.keys() != {"logits"}:
-        raise Unpackable(f"its configuration asks for {', '.join(packed.trace.fields)}")
+    if packed.trace.fields.get("logits") not in packed.trace.outputs:
+        raise Unpackable("it gives no logits for each token")
+    if not packed.trace.is_causal:
+        raise Unpackable("its attention is not causal")
     for each in max(call.shape[1], 2), length:
         packed.trace.guards.require(each)
-
-    def compare(layout: str) -> None:
-        def run() -> None:
-            _check(
-                optimized, _decoder(optimized, packed, optimized.options.storage.unrounded), layout
-            )
-
-        check.remembered(packed.checked, ("generate", layout), run)
-
-    try:
-        compare("left")  # which covers rows with no padding too
-    except Unpackable as why:
-        compare("whole")
-        if not call.real.all():
-            raise Unpackable(f"its tokens depend on the padding before a prompt: {why}") from why
     return packed
 
 
-def _check(optimized: Optimized, decoder: Decoder, layout: str) -> None:
+def _checked(optimized: Optimized, packed: Packed, kind: type[Kind], call: Call) -> Kind:
+    """The trace as a Decoder or a Stepper, once that has passed its check on such prompts."""
+    storage = optimized.options.storage
+
+    def made(storage: Storage) -> Kind:
+        if (kind, storage) not in packed.decoders:
+            packed.decoders[kind, storage] = kind(packed.trace, optimized.library, storage)
+        decoder: Kind = packed.decoders[kind, storage]
+        return decoder
+
+    def compare(layout: str) -> None:
+        def run() -> None:
+            _compare(optimized, made(storage.unrounded), layout)
+
+        check.remembered(packed.checked, (kind, layout), run)
+
+    try:
+        compare("left")  # which covers rows with no padding too
+    except Unpackable:
+        if not call.real.all():
+            raise
+        compare("whole")
+    made(storage).refresh()
+    return made(storage)
+
+
+def _compare(optimized: Optimized, decoder: Decoder | Stepper, layout: str) -> None:
     """Compares the log-probabilities of the tokens that the model's own `generate` gives."""
-    model = optimized.model
+    model, sample = optimized.model, _one_token().sample_of(layout, *optimized.token_ids())
+    ids, real = sample.tokens["input_ids"], sample.real
+    settings = {"max_new_tokens": _CHECKED_TOKENS, "pad_token_id": 0, "attention_mask": sample.mask}
+    settings |= {"output_logits": True, "return_dict_in_generate": True}
     with check.checking(model), torch.no_grad(), check.set_to_true(check.runs_padded):
-        sample = _one_token().sample_of(layout, *optimized.token_ids())
-        ids, real = sample.tokens["input_ids"], sample.real
-        config = transformers.GenerationConfig(
-            max_new_tokens=_CHECKED_TOKENS,
-            min_new_tokens=_CHECKED_TOKENS,
-            do_sample=False,
-            num_beams=1,
-            num_return_sequences=1,
-            output_logits=True,
-            return_dict_in_generate=True,
-            pad_token_id=0,
-        )
-        saved, model.generation_config = model.generation_config, transformers.GenerationConfig()
-        try:
-            own = optimized.own("generate")(
-                ids, generation_config=config, attention_mask=sample.mask
-            )
-        finally:
-            model.generation_config = saved
+        model.generation_config = transformers.GenerationConfig()  # until the check ends
+        own = optimized.own("generate")(ids, **settings)
         new, logits = own.sequences[:, -_CHECKED_TOKENS:], torch.stack(own.logits, 1)
-        rows = [[*x[kept].tolist(), *y.tolist()] for x, kept, y in zip(ids, real, new, strict=True)]
-        scores = decoder.score(rows, chunk=_CHECKED_CHUNK)
-        found = torch.stack([torch.from_numpy(row[-_CHECKED_TOKENS:]) for row in scores])
+        decoder.refresh()
+        found = decoder.log_probs(_unpadded(ids, real), new, (~real).sum(1))
         wanted = logits.log_softmax(-1).gather(2, new[..., None])[..., 0]
         spread = float(logits[logits > torch.finfo(torch.float16).min].std())
-        tolerance = check.tolerance_for([*model.parameters()])
         error = float((found - wanted).square().mean().sqrt())
+        tolerance = check.tolerance_for([*model.parameters()])
         check.require_close("a generated token's log-probability", error, spread, tolerance)
 
 
 def language_model(optimized: Optimized, folder: Path) -> Decoder:
     """A decoder of its own, with the tokenizer and the settings in a folder."""
-    config = optimized.model.config.get_text_config()
-    context = getattr(config, "max_position_embeddings", None) or _ANY_CONTEXT
-    with optimized.options.lock:
-        trace = _checked(optimized, _one_token(), context).trace
-        return Decoder(trace, Weights(), optimized.options.storage, context, folder)
+    config, options = optimized.model.config.get_text_config(), optimized.options
+    context = getattr(config, "max_position_embeddings", None) or ANY_CONTEXT
+    with options.lock:
+        packed = _traced(optimized, _one_token(), context)
+        _checked(optimized, packed, Decoder, _one_token())
+        return Decoder(packed.trace, Library(options), options.storage, context, folder)

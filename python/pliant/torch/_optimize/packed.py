@@ -36,8 +36,7 @@ class Packed:
         """A causal loss reads the padding just before a row's first token. In sdpa that position
         attends to nothing, which is cheap to repeat. In eager attention it attends to all."""
         self.was_padding_read = False
-        self.decoders: dict[Storage, Any] = {}
-        self.stepper: Any = None
+        self.decoders: dict[tuple[type, Storage], Any] = {}
 
     @property
     def _programs(self) -> Programs:

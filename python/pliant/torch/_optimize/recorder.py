@@ -9,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from .._decompositions import decompositions
+from .._layout import inverse
 from .._lowerings import LOWERINGS
 from .._nodes import aten
 from . import private
@@ -188,15 +189,19 @@ class Recorder:
         held = self._held[id(tensor)]
         while held.base:
             view, base = held.node, held.base.node
+            where = view.args[1:]
             if view.name in ("slice", "select"):
                 op, args = getattr(aten, f"{view.name}_scatter").default, (base, value)
             elif view.name in ("transpose", "t"):
                 op, args = view.op, (value,)
+            elif view.name == "permute":
+                op, args = view.op, (value,)
+                where = (inverse([axis % view.example.dim() for axis in where[0]]),)
             elif view.name in _RESHAPES:
                 op, args = aten.view.default, (value,)
             else:
                 raise Unpackable(f"{model_line()} writes through the view {view}")
-            held, value = held.base, self._node(op, args + view.args[1:], {}, held.base.tensor)
+            held, value = held.base, self._node(op, args + where, {}, held.base.tensor)
         if held.node.op in ("weight", "input"):
             raise Unpackable(f"{model_line()} writes to {held.node.args[0]}")
         held.node = value

@@ -81,7 +81,11 @@ class Trace:
         loss = self.fields.pop("loss", None)
         self.loss = loss and self._recognise(loss, recorder, sample)
         returned: list[Node] = []
-        mapped(Node, returned.append, self.fields)
+        for name, value in self.fields.items():
+            parts = [x for x in (value if isinstance(value, tuple) else [value]) if x is not None]
+            if not all(isinstance(part, Node) for part in parts):
+                raise Unpackable(f"its result {name} is neither a tensor nor a tuple of them")
+            returned += parts
         self.outputs: list[Node] = []
         """What Pliant computes, for each token."""
         self.pooling: list[Node] = []
@@ -94,6 +98,7 @@ class Trace:
         attention = [node.kwargs for node in self.live if node.op == "attention"]
         self.is_causal = all(options["causal"] for options in attention)
         self.recomputes = any(node.op == "recompute" for node in self.live)
+        self.counts_columns = any(mixing.counts_columns(node, length) for node in self.live)
         self.has_windows = any(options["window"] for options in attention)
         counts = [node for node in self.live if mixing.counts_tokens(node, length)]
         self.counts_ids = any(
