@@ -1,5 +1,9 @@
 """`generate` through pliant.torch.optimize, against transformers' own loop."""
 
+import http.client
+import json
+from urllib.parse import urlsplit
+
 import pytest
 import torch
 import transformers
@@ -166,6 +170,11 @@ def test_as_a_model_of_pliants(both):
     wanted = own.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=4)[0, 3:].tolist()
     result = model.generate("w5 w6 w7", max_tokens=4)
     assert (result.ids, result.text.split()) == (wanted, [f"w{i}" for i in wanted])
+    request = json.dumps({"prompt": "w5 w6 w7", "max_tokens": 4, "temperature": 0, "model": "tiny"})
+    with model.serve(port=0, name="tiny") as server:
+        connection = http.client.HTTPConnection(urlsplit(server.url).netloc, timeout=60)
+        connection.request("POST", "/v1/completions", request, {"Content-Type": "application/json"})
+        assert json.load(connection.getresponse())["choices"][0]["text"] == result.text
     with pytest.raises(pliant.UnsupportedError, match="weights are PyTorch's"):
         model.train([[5, 6]])
     with pytest.raises(TypeError, match="that `optimize` has changed"):

@@ -24,7 +24,7 @@ from torch._functorch._aot_autograd.schemas import OutputType
 from torch._guards import TracingContext
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 from torch.utils._sympy import functions as size_functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
@@ -32,6 +32,7 @@ from torch.utils._sympy.value_ranges import ValueRanges
 
 __all__ = [
     "PythonPrinter",
+    "TorchDispatchMode",
     "aot_autograd",
     "get_decompositions",
     "is_traceable_wrapper_subclass",
@@ -55,6 +56,18 @@ def version_of(tensor: torch.Tensor) -> int:
 
 def is_mutating(op: Any) -> bool:
     return hasattr(op, "_schema") and bool(op._schema.is_mutable)
+
+
+def named_arguments(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments by the names in its schema, with the defaults of those left out."""
+    formals = op._schema.arguments
+    defaults = {formal.name: formal.default_value for formal in formals}
+    return defaults | dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
+
+
+def has_custom_gradient(tensor: torch.Tensor) -> bool:
+    """Whether it is the result of an autograd.Function."""
+    return isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
 
 
 def has_tangents() -> bool:
@@ -88,6 +101,24 @@ def composite_replaced(op: Any, definition: Callable[..., Any]) -> Iterator[None
             yield
     finally:
         op._dispatch_cache.clear()
+
+
+# ---- Modules ----
+
+_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+
+
+def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
+    return [hook for kind in _HOOKS for hook in getattr(module, kind).values()]
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in _HOOKS)
+
+
+def tensor_slots(module: torch.nn.Module) -> dict[str, Any]:
+    """A module's own parameters, buffers and other attributes."""
+    return {**vars(module), **module._parameters, **module._buffers}
 
 
 # ---- AOTAutograd ----

@@ -44,4 +44,4 @@ def test_one_file_uses_pytorchs_private_names():
     private = re.compile(r"\btorch(\.\w+)*\._(?!_)|^from torch\S* import .*\b_", re.MULTILINE)
     package = Path(pliant.torch.__file__).parent
     users = {path.name for path in package.rglob("*.py") if private.search(path.read_text())}
-    assert users - {"private.py"} == {"_internals.py"}
+    assert users == {"_internals.py"}

@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import private
+from .. import _internals
 from .recorder import mapped
 from .snapshot import Snapshot
 
@@ -33,7 +33,7 @@ class Deferred:
     def __init__(self, what: str, snapshot: Snapshot, compute: Callable[[], Any]) -> None:
         self.snapshot, self.was_updated = snapshot, False
         self._what, self._compute = what, compute
-        self._versions = sum(map(private.version_of, snapshot.tensors))
+        self._versions = sum(map(_internals.version_of, snapshot.tensors))
         self._grad_mode = torch.is_grad_enabled()
         self._autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
         self._value: Any = None
@@ -41,7 +41,7 @@ class Deferred:
 
     def value(self) -> Any:
         if self._value is None:
-            versions = sum(map(private.version_of, self.snapshot.tensors))
+            versions = sum(map(_internals.version_of, self.snapshot.tensors))
             if self.was_updated or versions != self._versions or self.snapshot.has_changed():
                 raise RuntimeError(
                     f"pliant.torch.optimize computes {self._what} when first read, and the model "

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..._calls.stats import count
+from .. import _internals
 from . import check, private
 from .batch import Call
 from .deferred import Deferred, DeferredCache, DeferredTensor
@@ -115,9 +116,9 @@ class Optimized:
 
     def variant(self) -> Variant:
         """That of the model as it is now."""
-        if private.has_global_hooks():
+        if _internals.has_global_hooks():
             raise Unpackable("there is a hook for all modules, which a program would not call")
-        if private.is_transformed():
+        if _internals.is_transformed():
             raise Unpackable("it is under torch.func or forward-mode differentiation")
         if not (self._snapshot and self._variant and self._snapshot.is_current()):
             self._snapshot = snapshot = Snapshot(self.model)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import private
+from .. import _internals
 from .recorder import Node
 
 # These act on all axes alike, or on axes that cannot hold tokens unless the result loses them.
@@ -31,7 +31,7 @@ def token_axes(node: Node, length: int) -> list[int]:
 
 
 def arguments_of(node: Node) -> dict[str, Any]:
-    return private.named_arguments(node.op, node.args, node.kwargs)
+    return _internals.named_arguments(node.op, node.args, node.kwargs)
 
 
 def is_along_tokens(node: Node, length: int) -> bool:

@@ -1,55 +1,10 @@
-"""All that `optimize` uses of PyTorch's and transformers' private names."""
+"""All that `optimize` uses of transformers' private names."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-
-__all__ = ["TorchDispatchMode"]
-
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-
-
-def named_arguments(op: Any, args: Iterable[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """An operator's arguments by the names in its schema, with the defaults of those left out."""
-    formals = op._schema.arguments
-    defaults = {formal.name: formal.default_value for formal in formals}
-    return defaults | dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
-
-
-def is_mutating(op: Any) -> bool:
-    return bool(op._schema.is_mutable)
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    return 0 if tensor.is_inference() else int(tensor._version)
-
-
-def has_custom_gradient(tensor: torch.Tensor) -> bool:
-    """Whether it is the result of an autograd.Function."""
-    return isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
-
-
-def is_transformed() -> bool:
-    """Whether a transform of torch.func, or forward-mode differentiation, is under way."""
-    return bool(
-        torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
-    )
-
-
-def hooks_of(module: torch.nn.Module) -> list[Callable[..., Any]]:
-    return [hook for kind in _HOOKS for hook in getattr(module, kind).values()]
-
-
-def has_global_hooks() -> bool:
-    return any(getattr(torch.nn.modules.module, f"_global{kind}") for kind in _HOOKS)
-
-
-def tensor_slots(module: torch.nn.Module) -> dict[str, Any]:
-    """A module's own parameters, buffers and other attributes."""
-    return {**vars(module), **module._parameters, **module._buffers}
 
 
 @contextlib.contextmanager

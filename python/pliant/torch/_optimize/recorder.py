@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from .. import _internals
 from .._decompositions import decompositions
 from .._layout import inverse
 from .._lowerings import LOWERINGS
 from .._nodes import aten
-from . import private
 from .lengths import Guards
 from .refusal import Unpackable, model_line
 
@@ -140,7 +140,7 @@ class Recorder:
             node = self._node("weight", (self._names[id(tensor)], tensor), {}, tensor)
             node.passes_gradients = tensor.requires_grad
             self._held[id(tensor)] = _Held(tensor, node)
-        if self._needs_gradients and private.has_custom_gradient(tensor):
+        if self._needs_gradients and _internals.has_custom_gradient(tensor):
             name = type(tensor.grad_fn).__name__
             raise Unpackable(f"{model_line()} reads a tensor whose gradient is {name}'s own code")
         return self._held[id(tensor)].current(self._add)
@@ -164,7 +164,7 @@ class Recorder:
                 if (result := decompositions()[op](*args, **kwargs)) is not NotImplemented:
                     return result
         operands, named = mapped(torch.Tensor, self.read, (args, kwargs))
-        if private.is_mutating(op):
+        if _internals.is_mutating(op):
             self._write(args[0], self._node(_pure_form(op), operands, named, args[0]))
             return op(*args, **kwargs)
         result = op(*args, **kwargs)
@@ -269,7 +269,7 @@ def _check_constant(op: Any, node: Node) -> None:
         raise Unpackable(f"{model_line()} branches on a tensor's value")
 
 
-class _Operators(private.TorchDispatchMode):  # type: ignore[misc]
+class _Operators(_internals.TorchDispatchMode):  # type: ignore[misc]
     def __init__(self, recorder: Recorder) -> None:
         super().__init__()
         self._recorder = recorder

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from . import private
+from .. import _internals
 from .refusal import Unpackable
 
 ATTRIBUTE = "_pliant"  # where a module keeps its optimized form
@@ -149,7 +149,7 @@ class Snapshot:
         """A name for each tensor, by its id, which is the same in every process."""
         names = {id(x): f"tensor{place}" for place, x in enumerate(self.tensors)}
         for path, module in reversed([*self._model.named_modules()]):
-            for name, x in private.tensor_slots(module).items():
+            for name, x in _internals.tensor_slots(module).items():
                 if id(x) in names:
                     names[id(x)] = f"{path}.{name}".removeprefix(".")
         return names
@@ -166,6 +166,6 @@ class Snapshot:
                 raise Unpackable(f"{self.names[id(x)]} is a {type(x).__name__}, not a plain tensor")
         # transformers' own hooks collect results, and act only within the call.
         for path, module in self._model.named_modules():
-            for hook in private.hooks_of(module) if path else ():
+            for hook in _internals.hooks_of(module) if path else ():
                 if not str(getattr(hook, "__module__", "")).startswith("transformers."):
                     raise Unpackable(f"{path} has a hook, which a program would not call")
