@@ -1,6 +1,7 @@
 # A thin front to CMake. Each target first installs whatever it lacks.
 #
 #   make              builds build/pliant
+#   make libraries    builds the shared libraries, in build/lib
 #   make install      installs the command, libraries and headers under PREFIX (/usr/local)
 #   make demo         trains a small language model on the docs, and lets it write
 #   make test         runs the C tests, which need no PyTorch and no models
@@ -10,12 +11,14 @@
 #   make test-peers   compares with PyTorch, transformers and JAX, in another
 #   make test-oldest-torch, make test-newest-torch
 #                     run some tests of the PyTorch backend at each end of its range of versions
-#   make test-julia   runs the Julia example, with the julia on the PATH
+#   make test-previous-jax, make test-newest-jax
+#                     run the tests of pliant.jax on the two latest releases of JAX
+#   make test-julia   tests the Julia package and its example
 #   make test-arm64   cross-compiles the kernel tests, and runs them under QEMU (Debian only)
 #   make test-sanitizers  runs the C tests under AddressSanitizer and UBSan
 #   make test-threads runs the tests of threads under ThreadSanitizer
 #   make test-cuda    runs all CUDA tests on the stand-in, with NVIDIA's headers and compiler
-#   make test-all     runs every check that needs no GPU and no Julia; .ci/run has a quick share
+#   make test-all     runs every check that needs no GPU; .ci/run has a quick share
 #   make gpu-check    runs them on a GPU, and times workloads beside torch.compile; no network
 #   make gpu-prefix   copies the libraries that this needs to gpu-prefix/, to take along
 #   make fuzz         fuzzes each parser briefly; FUZZ_FLAGS go to libFuzzer, and FUZZERS picks some
@@ -36,6 +39,7 @@ ARM64_ROOT ?= $(CACHE_HOME)/pliant-arm64
 BENCH_ENV ?= $(CACHE_HOME)/pliant-bench
 CUDA_ENV ?= $(CACHE_HOME)/pliant-cuda
 DUCKDB_ENV ?= $(CACHE_HOME)/pliant-duckdb
+JULIA_ENV ?= $(CACHE_HOME)/pliant-julia
 GPU_PREFIX ?= gpu-prefix
 PYTHON ?= python3
 LINT_ENV ?= $(CACHE_HOME)/pliant-lint
@@ -48,15 +52,17 @@ CONFIGURE = cmake -S . -B "$(BUILD)" $(CMAKE_FLAGS) >/dev/null
 COMPILE = MAKEFLAGS=-s cmake --build "$(BUILD)" --parallel $(JOBS)
 ARM64_TESTS ?= base_scalar kernels_matmul kernels_quantized kernels_attention gradients_attention_kernels \
     gradients_cross_entropy_kernel passes_fusion runtime_store runtime_quantize
-THREAD_TESTS ?= base_pool runtime_endurance lm_text_tokenizer
+THREAD_TESTS ?= base_pool runtime_endurance lm_text_tokenizer lm_serve_server
 FUZZ_FLAGS ?= -seed=1 -runs=20000 -max_total_time=10
 ON_STAND_IN = LD_LIBRARY_PATH="$(abspath $(BUILD))/tests/stand_in"
-PEER_TESTS ?= tests/peers tests/python/frameworks tests/python/torch tests/python/cuda/test_torch_graphs.py
+PEER_TESTS ?= tests/peers tests/python/frameworks tests/python/torch tests/python/jax \
+    tests/python/cuda/test_torch_graphs.py
+JAX_END_TESTS ?= tests/python/jax
 TORCH_END_TESTS ?= $(addprefix tests/python/torch/test_,errors.py returned_views.py \
     sizes_0_and_1.py version.py kv_update.py::test_one_compile_and_no_fallback torch_docs.py)
 
-.PHONY: test-oldest-torch test-newest-torch
-.PHONY: all install demo test wheel test-python test-peers test-julia test-arm64
+.PHONY: test-oldest-torch test-newest-torch test-previous-jax test-newest-jax
+.PHONY: all libraries julia install demo test wheel test-python test-peers test-julia test-arm64
 .PHONY: test-cuda gpu-check gpu-prefix test-threads fuzz bench bench-peers lint format clean
 .PHONY: test-sanitizers test-all parquet duckdb duckdb-if-at-hand
 .PHONY: configure configure-tests tests stand-in peers peers-with-wheel linters
@@ -64,6 +70,9 @@ TORCH_END_TESTS ?= $(addprefix tests/python/torch/test_,errors.py returned_views
 
 all: configure duckdb-if-at-hand
 	@$(COMPILE) --target pliant_cli
+
+libraries: configure
+	@$(COMPILE) --target pliant_lm_shared
 
 install: configure duckdb-if-at-hand
 	@$(CONFIGURE) -DCMAKE_INSTALL_PREFIX="$$(realpath -m "$(PREFIX:~/%=$(HOME)/%)")"
@@ -81,7 +90,7 @@ test-sanitizers:
 	@$(MAKE) test BUILD=build-sanitize CMAKE_FLAGS=-DPLIANT_SANITIZE=address,undefined
 
 test-all: test test-python test-peers lint test-sanitizers test-threads test-cuda test-arm64 \
-    test-oldest-torch test-newest-torch
+    test-julia test-oldest-torch test-newest-torch test-previous-jax test-newest-jax
 	@$(MAKE) fuzz FUZZ_FLAGS=-max_total_time=60
 
 wheel:
@@ -112,9 +121,20 @@ test-oldest-torch test-newest-torch: test-%-torch: wheel
 	    "$(BUILD)"/dist/*.whl
 	"$(CACHE_HOME)/pliant-$*-torch/bin/python" -m pytest $(TORCH_END_TESTS)
 
-test-julia: configure
-	@$(COMPILE) --target pliant_shared
-	PLIANT_CACHE_SIZE=0 julia examples/bucketed_training.jl "$(BUILD)/lib/libpliant.so"
+# The latest releases of JAX need a later Python too.
+test-previous-jax test-newest-jax: export CONDA_PYTHON = 3.13
+test-previous-jax test-newest-jax: test-%-jax: wheel
+	@scripts/python-env.sh "$(CACHE_HOME)/pliant-$*-jax" tests/python/jax/$*.txt pip
+	"$(CACHE_HOME)/pliant-$*-jax/bin/python" -m pip install --quiet --force-reinstall --no-deps \
+	    "$(BUILD)"/dist/*.whl
+	"$(CACHE_HOME)/pliant-$*-jax/bin/python" -m pytest $(JAX_END_TESTS)
+
+# The tests run most of their code once, so Julia is quicker to interpret it than to compile it.
+test-julia: export PLIANT_LIBRARY_DIR = $(abspath $(BUILD))/lib
+test-julia: export JULIA_DEPOT_PATH = $(abspath $(BUILD))/julia:
+test-julia: all libraries julia
+	"$$(scripts/find-julia.sh "$(JULIA_ENV)")" --startup-file=no --project=julia --threads=2 \
+	    --optimize=0 --compile=min julia/test/runtests.jl $(JULIA_TESTS)
 
 test-arm64:
 	@scripts/install-packages.sh build arm64
@@ -206,10 +226,14 @@ stand-in: configure-tests
 	@$(COMPILE) --target cuda_stand_in
 
 peers:
+	@scripts/install-packages.sh browser
 	@scripts/python-env.sh "$(PEERS_ENV)" tests/peers/requirements.txt pytorch-cpu
 
 peers-with-wheel: peers wheel
 	"$(PEERS_ENV)/bin/python" -m pip install --quiet --force-reinstall --no-deps "$(BUILD)"/dist/*.whl
+
+julia:
+	@scripts/find-julia.sh "$(JULIA_ENV)" >/dev/null
 
 linters:
 	@scripts/install-packages.sh lint

@@ -1,126 +1,108 @@
-# Training over length buckets from Julia, through ccall alone: one train state, and one compiled
-# step for each bucket. The script checks what it shows.
+# Trains a small transformer over length buckets, and generates from the same weights. The task is
+# to continue a sequence that counts in steps of 1, 2 or 3. The script checks what it shows.
 #
-#     julia examples/bucketed_training.jl PREFIX/lib/libpliant.so
+#     julia --project=julia examples/bucketed_training.jl
 
-const lib = isempty(ARGS) ? "libpliant" : abspath(ARGS[1])
-const Handle = Ptr{Cvoid}
+using Pliant, Random
 
-# ---- What this needs of pliant.h and pliant_nn.h ----
+const VOCABULARY, WIDTH, HEADS, ROWS, STEPS = 16, 32, 4, 16, 300
 
-const PLI_BOOL, PLI_F32 = Cint(1), Cint(6)
-const PLI_ALL_AXES, PLI_ALL_GROUPS = typemax(Cint), Cint(-1)
-const PLI_LEARNING_RATE, PLI_CACHE_PER_SHAPE = Cint(0), Cint(1)
+# ---- The model. With a cache it sees only the new tokens, and with `nothing` whole rows. ----
 
-struct Tensor
-    data::Ptr{Cvoid}
-    dtype::Cint
-    rank::Cint
-    shape::Ptr{Int64}
-    strides::Ptr{Int64}
+struct Block <: AbstractContainerLayer{(:norm, :qkv, :out, :mlp)}
+    norm::RMSNorm
+    qkv::Dense
+    out::Dense
+    mlp::Chain
 end
 
-struct Field
-    name::Ptr{UInt8}
-    tensor::Tensor
+function Block(width::Int)
+    mlp = Chain(RMSNorm(width), Dense(width => 4width, gelu), Dense(4width => width), Dropout(0.05))
+    return Block(RMSNorm(width), Dense(width => 3width), Dense(width => width), mlp)
 end
 
-# A struct that starts with its size may stop after any field.
-struct Batch
-    size::Csize_t
-    field_count::Cint
-    fields::Ptr{Field}
-    key::Ptr{UInt8}
+function (block::Block)((x, positions, cache)::Tuple, ps::NamedTuple, st::NamedTuple)
+    width, tokens, rows = size(x)
+    normed, _ = block.norm(x, ps.norm, st.norm)
+    qkv = reshape(first(block.qkv(normed, ps.qkv, st.qkv)), width ÷ HEADS, HEADS, 3, tokens, rows)
+    q, k, v = (qkv[:, :, i, :, :] for i in 1:3)
+    mixed = attention(rope(q, positions), rope(k, positions), v; causal=true, cache)
+    x += first(block.out(reshape(mixed, width, tokens, rows), ps.out, st.out))
+    y, mlp = block.mlp(x, ps.mlp, st.mlp)
+    return (x + y, positions, cache), (; st..., mlp)
 end
 
-struct CacheOptions
-    size::Csize_t
-    mode::Cint
-    capacity::Cint
+struct Transformer <: AbstractContainerLayer{(:embed, :blocks, :head)}
+    embed::Embedding
+    blocks::Chain
+    head::Chain
 end
 
-struct StepResult
-    size::Csize_t
-    outcome::Cint
-    loss::Cdouble
+function (model::Transformer)((ids, cache)::Tuple, ps::NamedTuple, st::NamedTuple)
+    x, _ = model.embed(ids, ps.embed, st.embed)
+    (x, _, _), blocks = model.blocks((x, advance!(cache, ids), cache), ps.blocks, st.blocks)
+    return first(model.head(x, ps.head, st.head)), (; st..., blocks)
 end
 
-check(status) = status == 0 || error(unsafe_string(@ccall lib.pli_last_error()::Cstring))
+# ---- Training ----
 
-# Julia's arrays are column-major, so Pliant sees their axes in reverse.
-shape_of(array) = collect(Int64, reverse(size(array)))
-tensor(array, shape) =
-    Tensor(pointer(array), eltype(array) == Bool ? PLI_BOOL : PLI_F32, ndims(array), pointer(shape), C_NULL)
-
-field(step, name, type) = @ccall lib.pli_step_field(step::Handle, name::Cstring, type::Cstring)::Handle
-parameter(step, name) = @ccall lib.pli_step_parameter(step::Handle, name::Cstring)::Handle
-linear(x, weight) = @ccall lib.pli_linear(x::Handle, weight::Handle, C_NULL::Handle)::Handle
-total(x, axis = PLI_ALL_AXES) = @ccall lib.pli_sum(x::Handle, axis::Cint)::Handle
-
-# ---- The model: recover a signal from its tanh ----
-
-const CHANNELS, WIDTH, ROWS, STEPS = 4, 32, 8, 200
-const BUCKETS = [16, 32, 64]
-
-# Pliant calls this once for each bucket. It sums over the real samples only.
-function restoration_loss(step::Handle, ::Handle)::Handle
-    clean, real = field(step, "traces", "f32[rows,n,$CHANNELS]"), field(step, "mask", "bool[rows,n]")
-    hidden = linear(@ccall(lib.pli_tanh(clean::Handle)::Handle), parameter(step, "in"))
-    guess = linear(@ccall(lib.pli_gelu(hidden::Handle)::Handle), parameter(step, "out"))
-    miss = @ccall lib.pli_sub(guess::Handle, clean::Handle)::Handle
-    losses = total(@ccall(lib.pli_mul(miss::Handle, miss::Handle)::Handle), -1)
-    @ccall lib.pli_step_set_targets(step::Handle, total(real)::Handle)::Cvoid
-    graph = @ccall lib.pli_step_graph(step::Handle)::Handle
-    nothing_lost = @ccall lib.pli_int(graph::Handle, 0::Int64)::Handle
-    total(@ccall lib.pli_where(real::Handle, losses::Handle, nothing_lost::Handle)::Handle)
+"The loss of each next token, summed, and their count. Padding is 0, which is no target."
+function objective(model::Transformer, ps::NamedTuple, st::NamedTuple, ids::AbstractMatrix)
+    inputs, targets = max.(ids[1:(end - 1), :], 1), ids[2:end, :]
+    logits, st = model((inputs, nothing), ps, st)
+    return (sum(crossentropy(logits, targets)), count(>(0), targets)), st, (;)
 end
 
-function add_weight(state, name, inputs, outputs)
-    weight = randn(Float32, inputs, outputs) ./ Float32(sqrt(inputs))
-    shape = shape_of(weight)
-    GC.@preserve weight shape check(@ccall lib.pli_train_state_add(
-        state::Handle, name::Cstring, tensor(weight, shape)::Ref{Tensor}, C_NULL::Handle)::Cint)
+counting(start::Int, step::Int, length::Int) = mod1.(start .+ step .* (0:(length - 1)), VOCABULARY)
+
+function padded_batch(rng::AbstractRNG, longest::Int, bucket::Int)::Matrix{Int}
+    lengths = [longest; rand(rng, 2:longest, ROWS - 1)]
+    rows = [counting(rand(rng, 1:VOCABULARY), rand(rng, 1:3), n) for n in lengths]
+    return first(Pliant.pad_records(rows, bucket))
 end
 
-function train_step(cache, state, objective, arrays)
-    names, shapes = collect(keys(arrays)), map(shape_of, collect(values(arrays)))
-    result = Ref(StepResult(sizeof(StepResult), 0, 0))
-    fields = [Field(pointer(name), tensor(arrays[name], shape)) for (name, shape) in zip(names, shapes)]
-    GC.@preserve arrays names shapes fields begin
-        batch = Batch(sizeof(Batch), length(fields), pointer(fields), C_NULL)
-        check(@ccall lib.pli_train_step(
-            cache::Handle, state::Handle, objective::Handle, batch::Ref{Batch}, result::Ref{StepResult})::Cint)
+# ---- Generating: the prompt and the whole loop are one call ----
+
+function continuation(
+    model::Transformer, ps::NamedTuple, st::NamedTuple, prompts::AbstractMatrix, count::Integer
+)
+    cache = scoped_cache(size(prompts, 1) + count)
+    predict(ids) = onecold(first(model((ids, cache), ps, st))[:, end, :])
+    _, tokens = scan(predict(prompts), 1:count) do token, _
+        return predict(reshape(token, 1, :)), token
     end
-    result[].loss
-end
-
-function padded_batch(longest)
-    bucket = @ccall lib.pli_bucket_for(length(BUCKETS)::Cint, BUCKETS::Ptr{Int64}, longest::Int64)::Int64
-    lengths = [longest; rand(1:longest, ROWS - 1)]
-    mask = Bool[sample <= lengths[row] for sample in 1:bucket, row in 1:ROWS]
-    traces = (2 .* rand(Float32, CHANNELS, bucket, ROWS) .- 1) .* reshape(mask, 1, bucket, ROWS)
-    Dict{String,Array}("traces" => traces, "mask" => mask)
+    return permutedims(tokens)
 end
 
 function main()
-    state = @ccall lib.pli_train_state_new(C_NULL::Handle)::Handle
-    add_weight(state, "in", CHANNELS, WIDTH)
-    add_weight(state, "out", WIDTH, CHANNELS)
-    check(@ccall lib.pli_train_state_set(
-        state::Handle, PLI_ALL_GROUPS::Cint, PLI_LEARNING_RATE::Cint, 0.01::Cdouble)::Cint)
-    loss = @cfunction(restoration_loss, Handle, (Handle, Handle))
-    objective = @ccall lib.pli_objective_new(loss::Handle, C_NULL::Handle)::Handle
-    options = CacheOptions(sizeof(CacheOptions), PLI_CACHE_PER_SHAPE, 0)
-    cache = @ccall lib.pli_step_cache_new(options::Ref{CacheOptions})::Handle
+    rng, before = Xoshiro(0), compile_count()
+    head = Chain(RMSNorm(WIDTH), Dense(WIDTH => VOCABULARY))
+    model = Transformer(Embedding(VOCABULARY => WIDTH), Chain(Block(WIDTH), Block(WIDTH)), head)
+    ts = TrainState(model, Pliant.setup(rng, model)..., AdamW(0.01); clip_norm=1)
 
-    losses = [train_step(cache, state, objective, padded_batch(mod1(7 * step, 64))) for step in 1:STEPS]
-    compiles = @ccall lib.pli_compile_count()::Int64
-    println("64 lengths in $compiles programs; the loss went from $(losses[1]) to $(losses[end])")
-    @assert compiles == length(BUCKETS) && losses[end] < losses[1] / 10
+    # `AutoPliant()` would need no buckets, and would compile once.
+    lengths = rand(rng, 4:32, STEPS)
+    buckets = Pliant.choose_buckets(lengths, 3)
+    for (step, longest) in enumerate(lengths)
+        bucket = Pliant.bucket_for(buckets, longest)
+        Pliant.adjust!(ts, 0.01 * (1 - step / STEPS))
+        ids = padded_batch(rng, longest, bucket)
+        _, loss, _, ts = single_train_step!(AutoPliant(; bucket), objective, ids, ts)
+        step % 100 == 1 && println("step $step: loss $(round(loss; digits=3))")
+    end
+    programs = compile_count() - before
+    println("buckets $buckets: $programs programs share $(Pliant.info(ts).bytes) bytes of state")
+    @assert programs == length(buckets)
 
-    @ccall lib.pli_step_cache_free(cache::Handle)::Cvoid
-    @ccall lib.pli_objective_free(objective::Handle)::Cvoid
-    @ccall lib.pli_train_state_free(state::Handle)::Cvoid
+    generate = jit(continuation)
+    for (step, given, count) in ((1, 3, 8), (2, 6, 20), (3, 4, 1))
+        whole = counting(5, step, given + count)
+        prompt = reshape(whole[1:given], :, 1)
+        new = generate(model, ts.parameters, Pliant.testmode(ts.states), prompt, count)
+        println(vec(prompt), " continues as ", vec(new))
+        @assert vec(new) == whole[(given + 1):end]
+    end
+    @assert compile_count() - before == programs + 1
 end
 
 main()
