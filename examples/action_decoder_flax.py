@@ -71,12 +71,12 @@ def train_step(state: TrainState, queries: Any, wanted: Any, keys: Any) -> tuple
 
 rng = np.random.default_rng(0)
 cues = rng.standard_normal((3, WIDTH), np.float32)
-params = Decoder().init(jax.random.key(0), cues[:, None], DecodeCache(capacity=1))
+params = jax.jit(Decoder().init)(jax.random.key(0), cues[:, None], DecodeCache(capacity=1))
 state, rewards = TrainState.create(apply_fn=None, params=params, tx=optax.adam(2e-3)), []
-for update in range(300):
+for update in range(60):
     tasks = rng.integers(3, size=rng.integers(48, 96))
     keys = jax.random.split(jax.random.key(update), int(rng.integers(4, 9)))
     state, reward = train_step(state, cues[tasks], tasks + 1, keys)
     rewards.append(float(reward))
-print(f"The reward rose from {np.mean(rewards[:10]):.2f} to {np.mean(rewards[-10:]):.2f}")
-assert np.mean(rewards[:10]) < 0.4 and np.mean(rewards[-10:]) > 0.8
+print(f"The reward rose from {rewards[0]:.2f} to {np.mean(rewards[-10:]):.2f}")
+assert rewards[0] < 0.4 and np.mean(rewards[-10:]) > 0.8

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -109,10 +110,17 @@ _attend.defvjp(lambda form, *operands: (_attend(form, *operands), operands), _gr
 # ---- In Pliant ----
 
 
-@lowering("pliant_attention")
-def _forward_in_pliant(
-    b: Builder, q: Value, k: Value, v: Value, *extras: Value, form: _Form
-) -> Any:
+def _build(b: Builder, operands: Sequence[Value], form: _Form) -> tuple[Value, list[Value]]:
+    """The result, and the operands that have gradients. JAX adds up the paths between operands
+    itself, so each is cut off from the others. Equal nodes are one, so the backward pass finds the
+    forward pass here, and does not run it again."""
+    reals: list[Value] = []
+    for x in operands[: _differentiable(form)]:
+        cut = b.ops.stop_gradient(x)
+        while cut in reals:
+            cut = b.ops.stop_gradient(cut)
+        reals.append(cut)
+    q, k, v, *extras = *reals, *operands[len(reals) :]
     given = dict(zip(form.extras, extras, strict=True))
     options: dict[str, Any] = {"causal": form.is_causal}
     options |= {name: given[name] for name in ("bias", "mask") if name in given}
@@ -121,15 +129,17 @@ def _forward_in_pliant(
     if form.rate:
         keys = b.ops.reshape(b.ops.cast(key_from_words(given["key"]), "i64"), [-1])
         options |= {"dropout": form.rate, "dropout_key": keys}
-    return b.ops.attention(q, k, v, options)
+    return b.ops.attention(q, k, v, options), reals
+
+
+@lowering("pliant_attention")
+def _forward_in_pliant(b: Builder, *operands: Value, form: _Form) -> Value:
+    return _build(b, operands, form)[0]
 
 
 @lowering("pliant_attention_backward")
 def _backward_in_pliant(b: Builder, cotangent: Value, *operands: Value, form: _Form) -> list[Value]:
-    """The forward pass is the same node as before, so it does not run again."""
-    count = _differentiable(form)
-    reals = [b.ops.distinct(x) if operands[:count].count(x) > 1 else x for x in operands[:count]]
-    result = _forward_in_pliant(b, *reals, *operands[count:], form=form)
+    result, reals = _build(b, operands, form)
     return b.graph.vjp([result], [cotangent], reals)
 
 

@@ -49,8 +49,10 @@ def _check_in_pliant(b: Builder, count: Value, capacity: Value) -> Value:
 
 
 class Layer(NamedTuple):
-    keys: Any  # [..., capacity, heads, features], as are the values
-    values: Any
+    """In the order that the kernel reads fastest."""
+
+    keys: Any  # [..., heads, features, capacity]
+    values: Any  # [..., heads, capacity, features]
     length: Any
 
 
@@ -63,6 +65,7 @@ class DecodeCache:
     def __init__(self, capacity: Any) -> None:
         self.capacity = capacity
         self.layers: dict[Hashable, Layer] = {}
+        self._appends: dict[Hashable, tuple[Layer, Layer]] = {}  # before and after a run of them
         self._trace = get_opaque_trace_state()
 
     def tree_flatten(self) -> tuple[tuple[Any], Any]:
@@ -86,20 +89,31 @@ class DecodeCache:
                 "a DecodeCache is used inside a loop or a transformation that it was made outside "
                 "of, so its tokens would be lost; pass it in as an argument, and return it"
             )
+        key, value = jnp.moveaxis(key, -3, -1), jnp.moveaxis(value, -3, -2)
         if name not in self.layers:
-            shapes = [(*x.shape[:-3], self.capacity, *x.shape[-2:]) for x in (key, value)]
-            empty = map(jnp.zeros, shapes, (key.dtype, value.dtype))
-            self.layers[name] = Layer(next(empty), next(empty), jnp.int32(0))
-        old, tokens = self.layers[name], key.shape[-3]
+            self.layers[name] = Layer(
+                jnp.zeros((*key.shape[:-1], self.capacity), key.dtype),
+                jnp.zeros((*value.shape[:-2], self.capacity, value.shape[-1]), value.dtype),
+                jnp.int32(0),
+            )
+        old, tokens = self.layers[name], key.shape[-1]
         (length,) = _check(old.length + jnp.int32(tokens), jnp.int32(self.capacity))
         # Through the checked length, so that the check is never dead code.
         positions = length - jnp.int32(tokens) + jnp.arange(tokens, dtype=jnp.int32)
-        keys, values = (
-            stored.at[..., positions, :, :].set(new, mode="clip", unique_indices=True)
-            for stored, new in ((old.keys, key), (old.values, value))
-        )
+        keys = old.keys.at[..., positions].set(key, mode="clip", unique_indices=True)
+        values = old.values.at[..., positions, :].set(value, mode="clip", unique_indices=True)
+        first = self._before_appends(name)
         self.layers[name] = Layer(keys, values, length)
+        self._appends[name] = first, self.layers[name]
         return self.layers[name]
+
+    def _before_appends(self, name: Hashable) -> Layer:
+        first, last = self._appends.get(name, (None, None))
+        return first if first and last is self.layers[name] else self.layers[name]
+
+    def origins(self) -> list[Layer]:
+        """For each layer, the one that it has come from by appending alone."""
+        return list(map(self._before_appends, self.layers))
 
     def attention_fn(self, name: Hashable) -> Callable[..., Any]:
         """The `attention_fn` for one layer, which any name tells from the others. It appends its
@@ -123,6 +137,7 @@ class DecodeCache:
         ) -> Any:
             check_unused(module=module)
             keys, values, length = self._append(name, key, value)
+            keys, values = jnp.moveaxis(keys, -1, -3), jnp.moveaxis(values, -2, -3)
             dropout = dropout_of(dropout_rate, dropout_rng, broadcast_dropout, deterministic)
             result = attend(
                 query, keys, values, bias, mask, lengths=length, is_causal=True, dropout=dropout

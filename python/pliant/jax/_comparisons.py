@@ -16,6 +16,8 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 from jax.errors import InconclusiveDimensionOperation
 
 from . import _private
@@ -99,6 +101,23 @@ def _is_equal(dim: Any, other: Any, caller: FrameType) -> bool:
     return False
 
 
+def _equality(is_wanted: bool) -> Callable[[Any, Any], Any]:
+    def compare(dim: Any, other: Any) -> Any:
+        caller = sys._getframe(1)
+        is_array = isinstance(other, jax.Array | np.ndarray)
+        if is_array and _is_watched(dim) and is_users(_asker(caller)):
+            return (jnp.equal if is_wanted else jnp.not_equal)(dim, other)
+        return _is_equal(dim, other, caller) == is_wanted
+
+    return compare
+
+
+def _power_of(dim: Any, base: Any, modulo: Any = None) -> Any:
+    if isinstance(base, int) and _is_watched(dim):
+        raise InconclusiveDimensionOperation(f"{base} ** {dim} would overflow JAX's integers")
+    return _power(dim, base, modulo)
+
+
 def _ordering(name: str, sign: int, strict: int) -> Callable[[Any, Any], bool]:
     """The comparison is `sign * (dim - other) - strict >= 0`."""
     original = getattr(_Dim, name)
@@ -133,9 +152,8 @@ def _hash_of(dim: Any) -> int:
 
 
 _Dim: Any = type(jax.export.symbolic_shape("n")[0])
-_equal, _hash = _Dim.__eq__, _Dim.__hash__
-_Dim.__eq__ = lambda dim, other: _is_equal(dim, other, sys._getframe(1))
-_Dim.__ne__ = lambda dim, other: not _is_equal(dim, other, sys._getframe(1))
+_equal, _hash, _power = _Dim.__eq__, _Dim.__hash__, _Dim.__rpow__
+_Dim.__eq__, _Dim.__ne__, _Dim.__rpow__ = _equality(True), _equality(False), _power_of
 _Dim.__bool__ = lambda dim: not (_is_watched(dim) and _is_equal(dim, 0, sys._getframe(1)))
 _Dim.__hash__ = _hash_of
 _Dim.__ge__, _Dim.__gt__ = _ordering("__ge__", 1, 0), _ordering("__gt__", 1, 1)

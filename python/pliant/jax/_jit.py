@@ -49,6 +49,7 @@ class Jit:
     def clear_cache(self) -> None:
         self._launches: dict[Hashable, Launch] = {}
         self._variants: dict[Hashable, Variants] = {}
+        self._inlined: dict[Hashable, Callable[..., Any]] = {}
         self.compiles = 0
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -79,7 +80,9 @@ class Jit:
             )
         statics, args, kwargs = self._signature.split(args, kwargs)
         leaves, structure = jax.tree.flatten((args, kwargs))
-        return jax.jit(self._flat(structure, statics))(*leaves)
+        if (structure, statics) not in self._inlined:
+            self._inlined[structure, statics] = jax.jit(self._flat(structure, statics))
+        return self._inlined[structure, statics](*leaves)
 
     def _flat(self, structure: Any, statics: Statics) -> Callable[..., Any]:
         def flat(*leaves: Any) -> Any:

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import collections
+import operator
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 
 from .._binding.graph import Graph, Value
 from .._binding.interop import to_numpy
-from .._calls.constants import Constants, Precision, with_constants
+from .._calls.constants import ConstantProgram, Constants, Precision, with_constants
 from .._errors import ArgumentError, UnsupportedError
 from ._arrays import Donation, Wrapper, graph_dtype, is_key, memory_of
 from ._axes import Dimensions, Sizes, axis_name
@@ -114,6 +116,21 @@ class Compiled:
         self.formats = {leaves[name]: form for name, form in formats.items()}
         self.graph = linker.graph if isinstance(linker, Constants) else trace.graph
         self.program = linker.link(linker.build(), to_numpy)
+        self._linker = linker
+        self._bound: tuple[list[weakref.ref[Any]], Any] = [], None
+        self._places = [len(trace.symbols) + leaf for leaf in self.formats]
+
+    def __call__(self, *arguments: Any) -> tuple[Any, ...]:
+        """JAX's arrays never change, so the same ones as last time need no second look."""
+        if not isinstance(self._linker, Constants):
+            return self.program(*arguments)
+        arrays, (known, program) = [arguments[place] for place in self._places], self._bound
+        if not known or not all(map(operator.is_, arrays, map(operator.call, known))):
+            if not all(isinstance(x, jax.Array) for x in arrays):
+                raise TypeError("constant matrices must be JAX arrays; use jax.device_put once")
+            program = self._linker.bind(cast(ConstantProgram, self.program), arguments)[0]
+            self._bound = list(map(weakref.ref, arrays)), program
+        return tuple(program(*[arguments[place] for place in self._linker.passed]))
 
 
 class Launch:
@@ -122,12 +139,11 @@ class Launch:
     def __init__(
         self, trace: Trace, compiled: Compiled, avals: Sequence[Any], sizes: Sizes
     ) -> None:
-        self._trace, self._program, self._avals = trace, compiled.program, avals
+        self._trace, self._program, self._avals = trace, compiled, avals
         self._symbols = [sizes[name] for name in trace.symbols]
         self._donated = list(trace.in_place.values())
         # A constant goes as it is, since its packed copy is found by its identity.
         self._read = sorted(set(range(len(avals))) - {*self._donated, *compiled.formats})
-        self._packed = list(compiled.formats)
         self._wrappers = [
             Wrapper(jax.core.ShapedArray([evaluate(x, sizes) for x in shape], dtype, weak))
             for shape, dtype, weak in trace.results
@@ -138,10 +154,6 @@ class Launch:
         # First, since a donated array that is also read here must then be copied.
         for leaf in self._read:
             memory[leaf] = memory_of(leaves[leaf], avals[leaf])
-        if not all(isinstance(leaves[leaf], jax.Array) for leaf in self._packed):
-            raise TypeError(
-                "constant matrices must be JAX arrays; pass them to jax.device_put once"
-            )
         if not self._donated:
             return self._finish(self._program(*self._symbols, *memory, *trace.captured))
         gifts = [leaves[i] for i in self._donated], [avals[i] for i in self._donated]

@@ -4,6 +4,7 @@ loops of JAX, so custom derivatives in the body hold, and it runs under jax.jit 
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from ._cache import DecodeCache, Layer
+from ._cache import DecodeCache
 
 Leaves = list[Any]
 
@@ -194,13 +195,13 @@ def scan(
 
     def body(*leaves: Any) -> Any:
         finished, old = carry_tree.unflatten(leaves[: len(carry)])
-        kept, caches = jax.tree.map(lambda x: x, old), _caches(old)
+        kept = jax.tree.map(lambda x: x, old)  # since the body changes its caches
         new, y = f(old, items_tree.unflatten(leaves[len(carry) :]))
-        # A cache that is still the same object, with its own arrays, has only been appended to.
-        for cache, before, after in zip(caches, _caches(kept), _caches(new), strict=True):
-            layers: Sequence[Layer] = list(before.layers.values()) if cache is after else []
-            stored = {id(part) for layer in layers for part in (layer.keys, layer.values)}
-            appended.update(i for i, leaf in enumerate(leaves) if id(leaf) in stored)
+        for before, after in zip(_caches(kept), _caches(new), strict=True):
+            for layer, origin in zip(before.layers.values(), after.origins(), strict=False):
+                if all(map(operator.is_, layer, origin)):
+                    parts = id(layer.keys), id(layer.values)
+                    appended.update(i for i, leaf in enumerate(leaves) if id(leaf) in parts)
         new = jax.tree.map(functools.partial(_unless, finished), kept, new, is_leaf=_is_cache)
         y = jax.tree.map(lambda y: _unless(finished, jnp.zeros_like(y), jnp.asarray(y)), y)
         return (finished | flags(new), new), y

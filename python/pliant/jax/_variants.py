@@ -13,7 +13,7 @@ from .._calls.stats import count
 from ._axes import Axes, Dimensions, Sizes, axis_name
 from ._comparisons import Guard
 from ._formulas import renamed, symbols_in
-from ._parameters import parameter_flags
+from ._guesses import parameter_flags, repeated_leaves
 from ._program import Compiled, Trace
 from ._search import Search
 from ._signature import Signature
@@ -76,6 +76,15 @@ class Variants:
                     is_fixed = True
                 self._add_leaf(name + jax.tree_util.keystr(path), jax.typeof(leaf).shape, is_fixed)
 
+    def _first_guess(self, avals: Sequence[Any]) -> Axes:
+        tied = {
+            axis_name(leaf, axis): axis_name(first, axis)
+            for first, *others in repeated_leaves(self.paths, [aval.shape for aval in avals])
+            for leaf in others
+            for axis in range(avals[leaf].ndim)
+        }
+        return Axes(self._fixed, {name: x for name, x in tied.items() if name not in self._fixed})
+
     def _add_leaf(self, path: str, shape: tuple[int, ...], is_fixed: bool) -> None:
         for axis, size in enumerate(shape):
             name = axis_name(len(self.paths), axis)
@@ -99,7 +108,7 @@ class Variants:
                 functools.partial(function), avals, self._donated, self._constant, dimensions
             )
 
-        known = self.items[0].axes if self.items else Axes(self._fixed)
+        known = self.items[0].axes if self.items else self._first_guess(avals)
         empty = [name for name, size in sizes.items() if size == 0]  # JAX's symbols are 1 or more
         count("traces")
         return Search(attempt, sizes, self.names).run(

@@ -46,6 +46,13 @@ def one_each(*shapes):
         (lambda x: x + jnp.arange(8.0)[: len(x.shape) * x.shape[0]], one_each((8,), (1,), (5,))),
         (lambda x: jax.lax.top_k(x, 2)[0], one_each((5,), (2,), (9,))),
         (lambda x: x @ np.ones((4, 2), "f"), one_each((4, 4), (1, 4), (7, 4))),
+        (
+            lambda x, n: (x.shape[0] == n, x.shape[0] != n),
+            [[(4,), np.arange(5)], [(2,), np.arange(3)]],
+        ),
+        (lambda x: np.arange(5) == x.shape[0], one_each((4,), (2,))),
+        (lambda x: 1e12 / x.shape[0] ** 3 + x[0], one_each((2000,), (3,))),
+        (lambda x: jnp.arange(x.shape[0]) < x.shape[0] * 0.3, one_each((50,), (10,))),
         (lambda x: x.mean() * x.size**2, one_each((4, 4), (1, 3))),
         (lambda x: x * (x.shape[0] == 1 or True), one_each((4,), (1,))),
         (lambda a, b: jax.vmap(jnp.dot)(a, b), [[(2, 2), (2, 2)], [(3, 1), (3, 1)]]),
@@ -91,6 +98,7 @@ def test_a_branch_on_a_size_has_a_guard(f, variants):
         lambda x: sum(x[:, i] for i in range(x.shape[1])),
         lambda x: x * np.arange(x.shape[1]),
         lambda x: x / math.sqrt(x.shape[1]),
+        lambda x: x + 1e12 / 2 ** (20 * x.shape[1]),
         lambda x: x + int(x.shape[1]),
         lambda x: x + (x.shape[1] in {2, 5}),
         lambda x: x + {2: 1.0}.get(x.shape[1], 5.0),
@@ -120,6 +128,10 @@ def test_an_empty_axis_has_its_own_program():
     assert follow(lambda x: x.sum(0), *one_each((0, 3), (2, 3), (4, 1)))[0] == 2
 
 
+def test_updates_of_an_axis_that_may_be_empty_are_dropped():
+    assert follow(lambda x: x[1:].at[jnp.array([0, 1])].add(1), *one_each((3,), (1,), (2,)))[0] == 2
+
+
 def test_parameters_are_fixed_until_they_vary():
     def f(params, x):
         return x @ params["w"]
@@ -139,6 +151,21 @@ def test_weights_with_no_name_are_fixed_and_a_batch_is_not():
     ours = pliant.jax.jit(f)
     ours([(normal(3, 2), normal(2))] * 3, {str(i): normal(4, 3) for i in range(6)})
     assert "layers" not in ours.explain() and ours.explain().count("shape[0], 3]") == 6
+
+
+def test_the_states_of_many_layers_cost_few_traces_and_may_still_differ():
+    runs = []
+
+    def f(cache, x):
+        runs.append(x)
+        return sum((layer["keys"] * x).sum(-1).max() for layer in cache.values())
+
+    ours, x = pliant.jax.jit(f), normal(3)
+    ours({f"layer_{i}": {"keys": normal(2, 3, seed=i)} for i in range(20)}, x)
+    assert len(runs) == 2
+    uneven = {f"layer_{i}": {"keys": normal(2 + i, 3)} for i in range(20)}
+    with pytest.warns(pliant.RecompileWarning):
+        assert_same(ours(uneven, x), jax.jit(f)(uneven, x))
 
 
 def test_an_error_is_the_one_that_jax_gives():

@@ -30,6 +30,7 @@ def uses(attention, q, k, v, bias, mask):
         "plain": (attention, q, k, v),
         "masked": (functools.partial(attention, mask=mask), q, k, v, bias),
         "itself": (lambda x: attention(x, x, x, is_causal=True), q),
+        "dependent": (lambda x: attention(x, 2 * x, jnp.sin(x), x[0, :, 0, :1].T), q),
         "causal": (functools.partial(attention, is_causal=True), q, k, v),
         "grouped": (functools.partial(attention, mask=mask), q, k[:, :, :2], v[:, :, :2]),
         "vmap": (jax.vmap(attention, (0, None, None)), q, k[0], v[0]),
@@ -210,12 +211,13 @@ def test_decoding_equals_one_causal_pass(params):
 
 def stacked_caches(f, *given):
     """Whether the gradient keeps keys and values for each step."""
-    return "[4,2,7,2,4]" in str(jax.make_jaxpr(value_and_gradients(f))(*given))
+    return "[4,2,2,7,4]" in str(jax.make_jaxpr(value_and_gradients(f))(*given))
 
 
 def test_a_cache_is_kept_once_unless_the_body_rewrites_it(params):
     def swap_rows(cache):
-        return jax.tree.map(lambda x: x[::-1] if x.ndim else x, cache)
+        cache.layers = jax.tree.map(lambda x: x[::-1] if x.ndim else x, cache.layers)
+        return cache
 
     def unrolled(params, prompt, tokens):
         cache = pliant.jax.DecodeCache(7)
@@ -252,7 +254,6 @@ def test_a_cache_that_is_not_carried_is_refused(params):
         )
 
 
-@pytest.mark.long
 def test_the_example_learns_with_one_compile_of_its_step():
     path = pathlib.Path(__file__).parents[3] / "examples/action_decoder_flax.py"
     assert runpy.run_path(str(path))["train_step"].compiles == 1  # it checks its own reward

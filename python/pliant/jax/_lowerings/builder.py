@@ -16,6 +16,7 @@ from .. import _private
 from .._arrays import graph_dtype, is_key, memory_of
 from .._formulas import evaluate
 from .keys import key_from_words
+from .numbers import Numbers
 
 Size = Value | int
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -58,6 +59,7 @@ class Builder:
         self.constants: list[Any] = []  # which follow the leaves among the program's arguments
         self._known: dict[int, tuple[Any, Value]] = {}
         self._sizes: dict[str, Size] = {}
+        self._numbers = Numbers(graph)
         self.equation: Any = None  # the one being built
 
     # ---- Sizes and types ----
@@ -116,7 +118,10 @@ class Builder:
         if aval.dtype == jax.dtypes.float0:
             return self.zeros(aval)
         if aval.ndim == 0 and not is_key(aval):
-            return self.number(np.asarray(array, aval.dtype), graph_dtype(aval.dtype))
+            value = self.number(np.asarray(array, aval.dtype), graph_dtype(aval.dtype))
+            if aval.weak_type:
+                self._numbers.literals[value] = float(array)
+            return value
         if id(array) not in self._known:
             memory = memory_of(array, aval)
             # A NumPy array may change, and jax.jit keeps what it had at the trace.
@@ -149,7 +154,10 @@ class Builder:
         )
         for result, var in pairs:
             value, dtype = self.graph.literal(result), graph_dtype(var.aval.dtype)
-            typed.append(value if value.dtype == dtype else self.ops.cast(value, dtype))
+            value = value if value.dtype == dtype else self.ops.cast(value, dtype)
+            if not isinstance(results, list):
+                value = self._numbers.refined(equation, operands, result, value)
+            typed.append(value)
         return typed
 
 

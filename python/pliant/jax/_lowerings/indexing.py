@@ -76,6 +76,12 @@ class _Windows:
             self.positions[0] = b.ops.expand(self.positions[0], list(shape))
 
 
+def _has_no_place(b: Builder, axes: Sequence[int]) -> bool:
+    """Whether one of these axes of the operand is empty. If that depends on the call, JAX's
+    comparison raises, and the trace is made for one of the two cases."""
+    return any(b.equation.invars[0].aval.shape[axis] < 1 for axis in axes)
+
+
 @lowering("gather")
 def _gather(
     b: Builder,
@@ -138,7 +144,7 @@ def _scatter(
 ) -> Any:
     if kind == "set" and update_jaxpr is not None:
         raise b.refuse("scatter with a function of the user's")
-    if 0 in x.shape or 0 in updates.shape:
+    if 0 in updates.shape or _has_no_place(b, dimension_numbers.inserted_window_dims):
         return x
     numbers = dimension_numbers
     axes = (

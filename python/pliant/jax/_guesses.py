@@ -1,7 +1,9 @@
-"""Tells parameters from data. A wrong guess costs time and never changes a result: a fixed axis
-that turns out to vary becomes a symbol, with one more compile."""
+"""First guesses at the axes, from the arguments alone. A wrong one costs time and never changes a
+result: an axis that turns out to differ becomes a symbol, with one more compile."""
 
-from collections.abc import Iterator
+import collections
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +13,7 @@ _PACKAGES = "flax.nnx", "optax", "equinox"
 _NAMES = frozenset(
     {"params", "parameters", "batch_stats", "opt_state", "kernel", "embedding"}
 )  # fmt: skip
-_MANY = 6
+_MANY, _LAYERS = 6, 3
 
 
 def _holds_parameters(node: Any) -> bool:
@@ -37,3 +39,13 @@ def parameter_flags(name: str, argument: Any) -> Iterator[bool]:
         is_named = not _NAMES.isdisjoint([name, *map(_key_name, path)])
         for leaf in jax.tree.leaves(node):
             yield _holds_parameters(node) or ((is_named or unbatched) and _is_real(leaf))
+
+
+def repeated_leaves(paths: Sequence[str], shapes: Sequence[Any]) -> Iterator[list[int]]:
+    """Leaves of one shape whose paths differ only in numbers, as in each layer's cache. To find
+    that they agree would take a trace for each of their axes."""
+    groups = collections.defaultdict[Any, list[int]](list)
+    for leaf, (path, shape) in enumerate(zip(paths, shapes, strict=True)):
+        name, rest = re.split(r"(?=[.\[]|$)", path, maxsplit=1)
+        groups[name, re.sub(r"\d+", "", rest), shape].append(leaf)
+    return (group for group in groups.values() if len(group) >= _LAYERS)
