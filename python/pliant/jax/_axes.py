@@ -3,6 +3,7 @@ of leaf 3, and facts then tie symbols together, bound them or fix them."""
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +22,7 @@ def axis_name(leaf: int, axis: int) -> str:
 
 
 class Sizes(dict[str, int]):
-    """A call's axes by name. "a3_1_by2" is half of that axis."""
+    """A call's axes by name. "a3_1_by2" is half of that axis, rounded up."""
 
     def __init__(self, shapes: Shapes) -> None:
         super().__init__(
@@ -34,7 +35,7 @@ class Sizes(dict[str, int]):
         whole, by, divisor = name.rpartition("_by")
         if not by:
             raise KeyError(name)
-        return self[whole] // int(divisor)
+        return -(-self[whole] // int(divisor))
 
 
 class Dimensions(dict[str, Any]):
@@ -119,10 +120,21 @@ class Axes:
         return self.bounding(*filter(symbols_in, margins))
 
     def _dividing(self, formula: str, sizes: Sizes) -> Axes | None:
-        """Makes an axis a multiple, if the formula divides it and the example leaves nothing."""
-        for name, divisor in re.findall(r"(?:mod|floordiv)\((a\w+), -? ?(\d+)\)", formula):
-            if sizes[name] % int(divisor) == 0 and len(symbols_in(formula)) == 1:
-                return replace(self, tied=self.tied | {name: f"{divisor}*{name}_by{divisor}"})
+        """Keeps the example's remainder of an axis, by the least divisor that ends a division."""
+
+        def divisions(text: str) -> int:
+            return text.count("mod(") + text.count("floordiv(")
+
+        if not divisions(formula):
+            return None
+        numbers = set(map(int, re.findall(r"\b\d+", formula)))
+        divisors = {d for n in numbers for d in (n, *range(2, min(n, 256))) if n > 1 and n % d == 0}
+        for divisor, name in itertools.product(sorted(divisors), symbols_in(formula)):
+            multiple = f"{divisor}*{name}_by{divisor} - {-sizes[name] % divisor}"
+            axes = replace(self, tied=self.tied | {name: multiple})
+            rest = Dimensions(axes, jax.export.SymbolicScope()).of(formula)
+            if divisions(str(rest)) < divisions(formula):
+                return axes
         return None
 
     def _solving(self, formula: str, sizes: Sizes, plain: Dimensions) -> Axes | None:

@@ -1,6 +1,6 @@
 """What a trace asks about its symbolic dimensions.
 
-JAX answers `n == 1` with False unless it is always true. JAX's own code is written for that, but a
+JAX answers `n == 1` with False unless it is always true. JAX's core is written for that, but a
 user's `if` would silently take the wrong branch. So outside JAX, `==` gets the example's answer
 and leaves a guard. Inside JAX, an equality that the example has is noted, as it may explain the
 error that follows. Dimensions of any other scope, such as jax.export's, behave as before."""
@@ -25,6 +25,7 @@ from ._formulas import evaluate
 
 Site = tuple[CodeType, int]
 _OURS = "jax", "jaxlib", "pliant"
+_BRANCHING = "array_equal", "cov"  # of jax.numpy, whose results depend on the answer
 _RELATIONS = {"==": operator.eq, "!=": operator.ne, ">=": operator.ge}
 
 
@@ -66,8 +67,11 @@ def is_users(frame: FrameType) -> bool:
 
 
 def _asker(frame: FrameType) -> FrameType:
-    """Python's own library asks on behalf of its caller."""
-    while frame.f_back and _package(frame) in sys.stdlib_module_names:
+    """Python's own library asks on behalf of its caller, as does a ShapeDtypeStruct's `==`."""
+    while frame.f_back and (
+        _package(frame) in sys.stdlib_module_names
+        or (frame.f_code.co_name in ("__eq__", "__ne__") and not is_users(frame))
+    ):
         frame = frame.f_back
     return frame
 
@@ -91,7 +95,7 @@ def _is_equal(dim: Any, other: Any, caller: FrameType) -> bool:
         return False
     formula = str(difference)
     answer = bool(evaluate(formula, scope.example) == 0)
-    if is_users(_asker(caller)):
+    if is_users(_asker(caller)) or caller.f_code.co_name in _BRANCHING:
         scope.guards[Guard(formula, "==" if answer else "!=")] = None
         return answer
     if answer:

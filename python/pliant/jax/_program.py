@@ -16,7 +16,7 @@ from .._calls.constants import ConstantProgram, Constants, Precision, with_const
 from .._errors import ArgumentError, UnsupportedError
 from ._arrays import Donation, Wrapper, graph_dtype, is_key, memory_of
 from ._axes import Dimensions, Sizes, axis_name
-from ._formulas import evaluate
+from ._formulas import evaluate, symbols_in
 from ._lowerings import Builder, key_from_words, words_of_key
 
 
@@ -64,6 +64,8 @@ class Trace:
             raise UnsupportedError("the function uses a tracer of a transformation that has ended")
         self.structure = jax.tree.structure(results)
         self.symbols = sorted(dimensions.symbols)
+        if not set(self.symbols).isdisjoint(symbols_in(str(self.structure))):
+            raise TypeError("a size is in a static field of the result")
         self.in_place = _pair_donations(donated, closed.in_avals, closed.out_avals)
         self.results = [(*_type_of(aval), aval.weak_type) for aval in closed.out_avals]
         self.graph = Graph()

@@ -53,6 +53,9 @@ def one_each(*shapes):
         (lambda x: np.arange(5) == x.shape[0], one_each((4,), (2,))),
         (lambda x: 1e12 / x.shape[0] ** 3 + x[0], one_each((2000,), (3,))),
         (lambda x: jnp.arange(x.shape[0]) < x.shape[0] * 0.3, one_each((50,), (10,))),
+        (lambda x: x + x[::2].repeat(2), one_each((2,), (8,))),
+        (lambda x: jnp.pad(x, (0, -x.shape[0] % 4)).reshape(-1, 4), one_each((1,), (9,))),
+        (lambda x: x.reshape(2, -1, x.shape[1]).sum(0), one_each((2, 3), (6, 1))),
         (lambda x: x.mean() * x.size**2, one_each((4, 4), (1, 3))),
         (lambda x: x * (x.shape[0] == 1 or True), one_each((4,), (1,))),
         (lambda a, b: jax.vmap(jnp.dot)(a, b), [[(2, 2), (2, 2)], [(3, 1), (3, 1)]]),
@@ -107,6 +110,21 @@ def test_a_branch_on_a_size_has_a_guard(f, variants):
 def test_an_axis_that_jax_needs_as_a_number_is_compiled_in_and_the_user_is_told(f):
     count, (message,) = follow(f, *one_each((2, 2), (5, 2), (1, 3), (4, 3), (3, 2)))
     assert count == 2 and "each value of x.shape[1]" in message and f"{__file__}:" in message
+
+
+def same_type(*arrays):
+    first, second = (jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays)
+    return first == second
+
+
+@pytest.mark.parametrize("f", [jnp.array_equal, same_type])
+@pytest.mark.parametrize("sizes", [[(3, 3), (3, 4), (2, 2)], [(3, 4), (4, 4), (1, 4)]])
+def test_functions_of_jax_that_branch_on_shapes(f, sizes):
+    follow(f, *([np.ones(n), np.ones(m)] for n, m in sizes))
+
+
+def test_a_size_in_the_structure_of_a_result_is_a_number():
+    assert follow(lambda x: pliant.jax.DecodeCache(x.shape[0]), *one_each((2,), (3,)))[0] == 2
 
 
 def test_two_axes_are_compiled_in_and_the_third_is_not():
