@@ -5,8 +5,11 @@
 #include "graph/ragged.h"
 #include "pliant_sequence.h"
 
-#include <float.h>
 #include <math.h>
+
+/* The log-probability of an impossible state. It is finite, so that the loop needs no special cases
+ * to keep NaN out of its sums and gradients. */
+static const double NEVER = -1e30;
 
 typedef struct {
     pli_value *rows, *positions, *labels; /* of each slot; one with no label has the blank */
@@ -38,30 +41,29 @@ static pli_value *previous(const slot_table *t, pli_value *x, pli_value *fill) {
     return pli_where(pli_eq(t->positions, zero), fill, pli_narrow(padded, 0, zero, pli_dim(x, 0)));
 }
 
-/* Unlike pli_logaddexp, it gives impossible states a gradient of 0. */
-static pli_value *log_sum(int count, pli_value *const *terms) {
-    pli_graph *g = pli_graph_of(terms[0]);
-    pli_value *greatest = pli_float(g, -FLT_MAX), *sum = NULL;
-    for (int i = 0; i < count; i++) greatest = pli_max(greatest, pli_stop_gradient(terms[i]));
-    for (int i = 0; i < count; i++) {
-        pli_value *share = pli_exp(pli_sub(terms[i], greatest));
-        sum = i ? pli_add(sum, share) : share;
-    }
-    pli_value *impossible = pli_eq(sum, pli_int(g, 0));
-    return pli_where(impossible, pli_float(g, -INFINITY),
-                     pli_add(greatest, pli_log(pli_where(impossible, pli_int(g, 1), sum))));
+/* pli_logaddexp, for finite operands. */
+static pli_value *log_sum(pli_value *a, pli_value *b) {
+    pli_value *ratio = pli_exp(pli_neg(pli_abs(pli_sub(a, b))));
+    return pli_add(pli_max(a, b), pli_log(pli_add(ratio, pli_int(pli_graph_of(a), 1))));
+}
+
+/* Each step's log-probability of each slot's class, or 0 past the row's length. */
+static pli_value *emissions(const slot_table *t, pli_value *log_probs, pli_value *limits,
+                            pli_value *classes) {
+    pli_graph *g = log_probs->graph;
+    pli_value *zero = pli_int(g, 0),
+              *times = pli_unsqueeze(pli_arange(zero, pli_dim(log_probs, 0)), 1),
+              *found = pli_gather_nd(log_probs, PLI_VALUES(times, t->rows, classes));
+    return pli_max(pli_where(pli_lt(times, limits), found, zero), pli_float(g, NEVER));
 }
 
 static pli_value *forward_algorithm(const slot_table *t, pli_value *log_probs, pli_value *lengths,
                                     pli_value *blank) {
     pli_graph *g = log_probs->graph;
-    pli_value *zero = pli_int(g, 0), *never = pli_cast(pli_float(g, -INFINITY), log_probs->dtype),
-              *steps = pli_dim(log_probs, 0), *times = pli_unsqueeze(pli_arange(zero, steps), 1),
-              *limits = pli_gather(lengths, 0, t->rows), *is_real = pli_lt(times, limits),
-              *of_labels = pli_where(
-                  is_real, pli_gather_nd(log_probs, PLI_VALUES(times, t->rows, t->labels)), zero),
-              *of_blanks = pli_where(
-                  is_real, pli_gather_nd(log_probs, PLI_VALUES(times, t->rows, blank)), zero),
+    pli_value *zero = pli_int(g, 0), *never = pli_cast(pli_float(g, NEVER), log_probs->dtype),
+              *steps = pli_dim(log_probs, 0), *limits = pli_gather(lengths, 0, t->rows),
+              *of_labels = emissions(t, log_probs, limits, t->labels),
+              *of_blanks = emissions(t, log_probs, limits, blank),
               *may_skip = pli_ne(t->labels, previous(t, t->labels, blank)),
               *start = pli_where(pli_eq(t->positions, zero), zero, never);
     pli_variable *blanks = pli_variable_new(start),
@@ -69,17 +71,17 @@ static pli_value *forward_algorithm(const slot_table *t, pli_value *log_probs, p
 
     pli_value *step = pli_loop_begin(steps, NULL), *moves = pli_lt(step, limits),
               *in_blank = pli_read(blanks), *in_label = pli_read(labels),
-              *before = previous(t, in_label, never),
-              *to_blank = log_sum(PLI_VALUES(in_blank, before)),
-              *to_label = log_sum(PLI_VALUES(in_label, pli_where(may_skip, to_blank, in_blank)));
+              *before = previous(t, in_label, never), *to_blank = log_sum(in_blank, before),
+              *to_label = log_sum(in_label, pli_where(may_skip, to_blank, in_blank));
     pli_write(blanks,
               pli_where(moves, pli_add(to_blank, pli_gather(of_blanks, 0, step)), in_blank));
     pli_write(labels,
               pli_where(moves, pli_add(to_label, pli_gather(of_labels, 0, step)), in_label));
     pli_loop_end(g);
 
-    return log_sum(PLI_VALUES(pli_gather(pli_read(blanks), 0, t->ends),
-                              pli_gather(previous(t, pli_read(labels), never), 0, t->ends)));
+    pli_value *total = log_sum(pli_gather(pli_read(blanks), 0, t->ends),
+                               pli_gather(previous(t, pli_read(labels), never), 0, t->ends));
+    return pli_where(pli_lt(total, pli_float(g, NEVER / 2)), pli_float(g, -INFINITY), total);
 }
 
 static bool check_lengths(pli_value *lengths, const sym *rows, const sym *most, const char *noun) {

@@ -79,11 +79,9 @@ def var_mean(
     b: Builder, x: Value, dims: Dims = None, *, correction: Operand | None = None, **_: Any
 ) -> tuple[Any, Any]:
     x, axes = b.wide(x), axes_of(x, dims)
-    rest = [axis for axis in range(x.rank) if axis not in axes]
-    sizes = [*(x.shape[axis] for axis in rest), math.prod(x.shape[axis] for axis in axes)]
-    rows = b.ops.reshape(b.ops.permute(x, rest + axes), sizes)
-    variance = b.ops.variance(rows, -1, b.wide(1 if correction is None else correction))
-    average = b.ops.mean(rows, -1)
+    average = mean_of(b, x, axes)
+    freedom = b.ops.max(count_of(b, x, axes) - b.wide(1 if correction is None else correction), 0)
+    variance = reduce(b, "sum", (x - average) * (x - average), axes) / freedom
     return b.ops.reshape(variance, b.shape), b.ops.reshape(average, b.shape)
 
 
