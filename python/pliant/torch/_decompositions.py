@@ -78,9 +78,10 @@ def _checked_one_hot(classes: torch.Tensor, num_classes: int = -1) -> Any:
 
 def _adaptive_average(x: torch.Tensor, counts: Sequence[int]) -> Any:
     """PyTorch's own sets the strides of a global mean in place, which nothing can lower."""
-    if all(statically_known_true(count == 1) for count in counts):
-        return x.mean(list(range(-len(counts), 0)), keepdim=True)
-    return (aten._adaptive_avg_pool2d if len(counts) == 2 else aten._adaptive_avg_pool3d)(x, counts)
+    axes = len(counts)
+    if x.dim() - axes in (1, 2) and all(statically_known_true(count == 1) for count in counts):
+        return x.mean(list(range(-axes, 0)), keepdim=True)
+    return NotImplemented
 
 
 def _max_pool1d(*arguments: Any) -> Any:

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
+from traceback import FrameSummary
 from types import CodeType
 from typing import Any
 
@@ -13,8 +14,7 @@ from ._decompositions import COMPOSITES
 from ._internals import Trace, Untraced
 from ._partition import report_fallback
 
-# Dynamo traces the functions here only as part of their callers.
-_LIBRARIES = [Path(torch.__file__).parent / "nn", Path(__file__).parent]
+_LIBRARIES = Path(torch.__file__).parent, Path(__file__).parent
 
 
 @contextlib.contextmanager
@@ -27,17 +27,25 @@ def operators_replaced() -> Iterator[None]:
         yield
 
 
+def _is_library(frame: FrameSummary) -> bool:
+    return any(Path(frame.filename).is_relative_to(folder) for folder in _LIBRARIES)
+
+
 def _is_harmless(gap: Untraced) -> bool:
+    """Dynamo traces PyTorch's own layers only as part of their callers, so a break inside one, such
+    as an nn.Sequential, leaves the rest of it in eager. Module.__call__ has no work of its own."""
+    inner = [frame for frame in gap.stack if frame.filename != torch.nn.modules.module.__file__]
     return (
-        bool(gap.stack)
+        bool(inner)
         and gap.reason.startswith(_internals.HARMLESS_BREAKS)
-        and not any(Path(gap.stack[-1].filename).is_relative_to(path) for path in _LIBRARIES)
+        and not any(map(_is_library, inner))
     )
 
 
 def _report(gap: Untraced, code: CodeType) -> None:
     if gap.stack:
-        what = f"a part of the line at {Path(gap.stack[0].filename).name}:{gap.stack[0].lineno}"
+        line = next((frame for frame in gap.stack if not _is_library(frame)), gap.stack[-1])
+        what = f"a part of the line at {Path(line.filename).name}:{line.lineno}"
     else:
         what = f"the function {code.co_name} at {Path(code.co_filename).name}:{code.co_firstlineno}"
     summary = gap.reason.strip().partition("\n")[0]

@@ -12,10 +12,15 @@ import pliant.torch
 no_fallback = pytest.mark.filterwarnings("error::pliant.torch.FallbackWarning")
 
 
+def plainly(function):
+    options = {"backend": "interpreter"}
+    return torch.compile(function, backend="pliant", dynamic=True, options=options)
+
+
 @no_fallback
 @pytest.mark.parametrize(
     "compiler",
-    [interpreted, lambda f: torch.compile(f, backend="pliant", dynamic=True)],
+    [interpreted, plainly],
     ids=["jit", "compile"],
 )
 def test_masks_that_select_some_none_and_all(usage, compiler):
@@ -114,6 +119,11 @@ def only_reads_values(x):
     return x * x.sum().item() if x.sum() > 0 else x
 
 
+class Reader(torch.nn.Module):
+    def forward(self, x):
+        return x + 1 if x.sum().item() > 0 else x
+
+
 def test_code_that_dynamo_leaves_to_eager_is_reported(usage):
     x = (torch.ones(3),)
     assert reports_of(only_reads_values, x) == []
@@ -122,7 +132,10 @@ def test_code_that_dynamo_leaves_to_eager_is_reported(usage):
     assert f"the line at test_data_dependence.py:{line} runs in PyTorch" in report
     (report,) = reports_of(breaks_in_a_loop, x)
     assert "the function breaks_in_a_loop" in report
-    assert usage.fallback_ops == 2
+    layers = torch.nn.Sequential(Reader(), torch.nn.Tanh())
+    (report,) = reports_of(lambda x: layers(x), x)
+    assert "Tensor.item()" in report
+    assert usage.fallback_ops == 3
 
 
 def test_the_limit_on_graphs_is_reported(usage):

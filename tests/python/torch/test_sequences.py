@@ -56,7 +56,9 @@ class Tagger(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "settings", [(nn.LSTM, False, True), (nn.GRU, True, False)], ids=["lstm", "sorted gru"]
+    "settings",
+    [(nn.LSTM, False, True), pytest.param((nn.GRU, True, False), marks=pytest.mark.long)],
+    ids=["lstm", "sorted gru"],
 )
 def test_a_packed_tagger(usage, settings):
     model = Tagger(*settings)
