@@ -24,6 +24,7 @@ from . import (
     report,
     rollout,
     runner,
+    sequences,
     serve,
     train,
 )
@@ -44,9 +45,10 @@ WORKLOADS: dict[str, Callable[[Settings], Iterator[Contest]]] = {
     "matmul": matmul.contests,
     "fine-tune": train.fine_tuning_contests,
     "optimize": optimize.contests,
+    "sequences": sequences.contests,
     "grpo": grpo.contests,
 }
-BY_NAME = ["fine-tune", "optimize", "grpo"]  # these run only if they are asked for
+BY_NAME = ["fine-tune", "optimize", "grpo", "sequences"]  # these run only if they are asked for
 PEERS = ["eager", "inductor", "backend", "autocast", "jax", "jax-padded"]
 PEERS += ["llama.cpp", "onnx", "openvino", "ctranslate2", "blas"]
 PARTS = [*MEASURES, *train.KINDS]
