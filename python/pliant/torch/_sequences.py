@@ -145,9 +145,10 @@ def _over_packed(
 
 
 def _rows_of(sequence: rnn.PackedSequence) -> Any:
-    if sequence.sorted_indices is not None:
-        return sequence.sorted_indices.shape[0]
-    rows = sequence.batch_sizes[0].item()
+    _, batch_sizes, order, _ = sequence  # PyTorch 2.12 cannot trace its fields by name
+    if order is not None:
+        return order.shape[0]
+    rows = batch_sizes[0].item()
     check(rows > 0)
     return rows
 

@@ -162,6 +162,16 @@ def check_overloads_without_samples():
         Case(prims.convert_element_type, x, torch.int32),
         Case(prims.fma, x, x, x),
         *grouped_products(),
+        *(
+            Case(
+                torch.nn.functional.pad,
+                torch.randn(2, *[3] * axes).requires_grad_(),
+                [2, 1] * axes,
+                mode,
+            )
+            for axes in (1, 2, 3)
+            for mode in ("reflect", "replicate")
+        ),
         Case(aten.sort.stable, whole % 3, stable=True, descending=True),
         Case(aten.sort.default, x),
         Case(

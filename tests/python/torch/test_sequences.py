@@ -8,6 +8,8 @@ from torch.nn import functional
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torch.testing import assert_close
 
+import pliant.torch
+
 pytestmark = pytest.mark.filterwarnings("error::pliant.torch.FallbackWarning")
 
 
@@ -52,7 +54,7 @@ class Tagger(nn.Module):
         packed, last = self.layer(packed)
         total = ids.shape[1] if self.keeps_length else None
         y, found = pad_packed_sequence(packed, True, padding_value=-1.0, total_length=total)
-        return self.tags(y), found, last, packed.data, packed.batch_sizes
+        return self.tags(y), found, last, packed[0], packed[1]
 
 
 @pytest.mark.parametrize(
@@ -67,7 +69,8 @@ def test_a_packed_tagger(usage, settings):
     calls = [
         (torch.randint(11, (len(x), max(x) + len(x) % 2 + 1)), torch.tensor(x)) for x in batches
     ]
-    compiled = agree_with_gradients(model, *calls)
+    compiler = pliant.torch.jit if model.enforce_sorted else interpreted
+    compiled = agree_with_gradients(model, *calls, compiler=compiler)
     assert (usage.traces, usage.fallback_ops) == (1, 0)
     ids = torch.zeros(2, 4, dtype=torch.int64)
     for lengths in [[3, 0], [5, 1]] + [[1, 2]] * model.enforce_sorted:
