@@ -122,6 +122,8 @@ test-oldest-torch test-newest-torch: test-%-torch: wheel
 	"$(CACHE_HOME)/pliant-$*-torch/bin/python" -m pytest $(TORCH_END_TESTS)
 
 # The latest releases of JAX need a later Python too.
+# Flax 0.12.12, the newest, cannot import its nnx under JAX 0.12.2.
+test-newest-jax: JAX_END_TESTS += --ignore=tests/python/jax/test_nnx.py -k 'not nnx'
 test-previous-jax test-newest-jax: export CONDA_PYTHON = 3.13
 test-previous-jax test-newest-jax: test-%-jax: wheel
 	@scripts/python-env.sh "$(CACHE_HOME)/pliant-$*-jax" tests/python/jax/$*.txt pip

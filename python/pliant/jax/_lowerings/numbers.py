@@ -33,6 +33,6 @@ class Numbers:
             exact = self._graph.op(name, *(self._graph.ops.cast(x, "f64") for x in wide))
         else:
             return typed
-        typed = self._graph.ops.cast(exact, typed.dtype)
+        typed = self._graph.value("cast", exact, typed.dtype)
         self._of_sizes[typed] = exact
         return typed
