@@ -48,7 +48,7 @@ class TrainProgress:
 
 
 def progress_of(progress: Any) -> TrainProgress:
-    numbers = fields_of(progress)
+    numbers: dict[str, Any] = fields_of(progress)
     numbers["outcome"] = OUTCOMES[progress.outcome]
     return TrainProgress(**numbers)
 
