@@ -246,7 +246,8 @@ SCALAR float log_f32(float x) {
     float result = mul_add(s, mul_add(square, odd_terms, -f), f);
     result = mul_add(exponent, 0.693359375F, mul_add(exponent, -2.12194440e-4F, result));
     float special = x == 0 ? -__builtin_inff() : x < 0 ? __builtin_nanf("") : x;
-    return ((x > 0) & (x < __builtin_inff())) ? result : special;
+    /* Whether x is positive and finite. Two comparisons of floats may keep GCC from vectorising. */
+    return f32_bits(x) - 1U < 0x7f7fffffU ? result : special;
 }
 
 /* erf(a) = 1 - 2^(a q(a)), where q is a minimax fit up to 4, from which erf rounds to 1. The power

@@ -54,6 +54,7 @@ cuda_test(tests/gradients/test_finite_differences.c SLOW NVRTC FILTER native_cod
 cuda_test(tests/gradients/test_attention_kernels.c SLOW FAST)
 cuda_test(tests/compile/test_random_graphs.c SLOW FILTER generated_code*)
 cuda_test(tests/gradients/test_cross_entropy_kernel.c SLOW)
+cuda_test(tests/passes/test_attention.c SLOW FAST FILTER generated_code*)
 cuda_test(tests/graph/test_loops.c SLOW)
 cuda_test(tests/runtime/test_state.c SLOW)
 cuda_test(tests/cuda/test_llama.c NVRTC)
