@@ -70,7 +70,12 @@ def test_a_chat_is_transformers(client, tiny, continuation):
         streamed = stream.until_done().current_completion_snapshot
     assert streamed.choices[0].message.content == choice.message.content
     assert streamed.choices[0].logprobs.content == choice.logprobs.content
-    assert 0 < streamed.usage.prompt_tokens_details.cached_tokens < len(prompt)
+    assert streamed.usage.total_tokens == reply.usage.total_tokens
+
+    asked |= {"messages": [{"role": "user", "content": "Hi there. " * 10}]}
+    client.chat.completions.create(**asked)
+    usage = client.chat.completions.create(**asked).usage
+    assert usage.prompt_tokens_details.cached_tokens == (usage.prompt_tokens - 1) // 32 * 32 > 0
 
 
 def test_sampling_is_that_of_generate(client, tiny, pliant):

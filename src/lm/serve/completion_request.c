@@ -119,6 +119,9 @@ static void end(api_call *call, completion *self, const char *key, int64_t usual
     int64_t context = call->service->context;
     int64_t most = job->request.max_tokens.set ? job->request.max_tokens.value : usual_max_tokens;
     job->request.max_tokens = (pli_optional_int)PLI_SET(most < context ? most : context);
+    /* The reply's writer must know how many alternatives the generator really gives. */
+    if (job->request.top_logprobs > call->service->vocabulary)
+        job->request.top_logprobs = (int)call->service->vocabulary;
     for (size_t i = 0; i < job->input_count; i++) {
         size_t count = job->inputs[i].ids.count;
         if (count == 0) api_refuse(call, key, "the prompt has no tokens");

@@ -13,6 +13,9 @@ enum {
     /* Connections that have been shut down count for the library until their threads have ended. */
     CLOSING_CONNECTIONS = 64,
     LINGER_SECONDS = 5,
+    /* A parsed body may take 80 times its bytes, so the large ones share room for only a few. */
+    LARGE_BODY_BYTES = 64 << 10,
+    LARGEST_BODIES = 4,
 };
 
 /* The page may run and fetch only what this server sends, and cannot turn text into markup. */
@@ -27,7 +30,8 @@ typedef struct {
     int socket;
     const route *route;
     text_buffer body;
-    double refused_at; /* when the body passed the limit, or 0 */
+    size_t large_bytes; /* its part of the server's */
+    double refused_at;  /* when the body passed the limit, or 0 */
     bool has_unread_body;
     api_call call;
     text_buffer reply; /* or the events that have yet to be sent */
@@ -126,6 +130,16 @@ static ssize_t read_events(void *context, uint64_t position, char *out, size_t r
     return (ssize_t)length;
 }
 
+static bool take_room_for_body(exchange *self) {
+    size_t bytes = self->body.length > LARGE_BODY_BYTES ? self->body.length : 0;
+    size_t room = LARGEST_BODIES * self->server->max_body_bytes, held = self->server->large_bytes;
+    do {
+        if (bytes > room - held) return false;
+    } while (!atomic_compare_exchange_weak(&self->server->large_bytes, &held, held + bytes));
+    self->large_bytes = bytes;
+    return true;
+}
+
 /* A stream begins only once the model has accepted the job, so that a refusal has its status. */
 static enum MHD_Result run_job(exchange *self) {
     api_call *call = &self->call;
@@ -136,6 +150,10 @@ static enum MHD_Result run_job(exchange *self) {
         api_error_set(&call->error, 429, "rate_limit_exceeded", NULL,
                       "%d requests run or wait already, which is the limit (--max-requests)",
                       self->server->max_requests);
+    else if (!take_room_for_body(self))
+        api_error_set(&call->error, 429, "rate_limit_exceeded", NULL,
+                      "the large bodies of the open requests would pass %d times --max-body",
+                      LARGEST_BODIES);
     else
         api_call_read(call, buffer_span(&self->body));
     text_free(&self->body);
@@ -266,6 +284,7 @@ static void on_request_end(void *context, struct MHD_Connection *http, void **st
     if (!self) return;
     *state = NULL;
     api_call_free(&self->call);
+    self->server->large_bytes -= self->large_bytes;
     text_free(&self->body);
     text_free(&self->reply);
     set_answering(self, false);

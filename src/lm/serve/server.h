@@ -12,6 +12,7 @@
 struct pli_server {
     arena memory;
     access_rules access;
+    _Atomic size_t large_bytes; /* of the large bodies that are being answered */
     int max_requests, idle_seconds;
     size_t max_body_bytes;
     service service;

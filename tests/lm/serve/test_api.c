@@ -382,6 +382,35 @@ TEST(a_model_with_no_tokenizer_gives_ids) {
     stop_serving(&served);
 }
 
+TEST(alternatives_are_no_more_than_the_vocabulary) {
+    pli_compile_options compile = {.size = sizeof compile, .backend = PLI_BACKEND_INTERPRETER};
+    pli_model_options options = {.size = sizeof options, .from_scratch = true, .compile = &compile};
+    tiny_model spec = {.config = "{\"vocab_size\": 4, \"eos_token_id\": 3}", .no_tokenizer = true};
+    pli_model *model = pli_model_load(tiny_model_write(spec), &options);
+    assert_made(model);
+    const char *folder = testing_folder();
+    assert_ok(pli_model_save(model, folder));
+    pli_model_free(model);
+    test_server served = SERVE(folder);
+    json_t *tops = at(post(&served, COMPLETIONS,
+                           "{'prompt': [1], 'max_tokens': 3, 'ignore_eos': true, 'logprobs': 20}"),
+                      "choices.0.logprobs.top_logprobs");
+    assert_int_equal(json_array_size(tops), 3);
+    for (size_t i = 0; i < 3; i++) assert_int_equal(json_object_size(json_array_get(tops, i)), 4);
+    stop_serving(&served);
+}
+
+TEST(cached_tokens_do_not_tell_which_guess_of_a_token_is_right) {
+#define KNOWN "{'max_tokens': 1, 'prompt': 'abcdefghijklmnopqrstuvwxyzabcdefghij"
+    static const char *const guesses[] = {KNOWN "ya'}", KNOWN "xa'}"};
+    const char *path = "usage.prompt_tokens_details.cached_tokens";
+    test_server served = SERVE(counting_folder());
+    assert_json(at(post(&served, COMPLETIONS, KNOWN "xyz'}"), path), "0");
+    for (int i = 0; i < COUNT_OF(guesses); i++)
+        assert_json(at(post(&served, COMPLETIONS, guesses[i]), path), "32");
+    stop_serving(&served);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(completions_take_texts_ids_and_batches),
@@ -393,6 +422,8 @@ int main(void) {
         cmocka_unit_test(embeddings_are_the_librarys),
         cmocka_unit_test(reranking_sorts_by_score),
         cmocka_unit_test(a_model_with_no_tokenizer_gives_ids),
+        cmocka_unit_test(alternatives_are_no_more_than_the_vocabulary),
+        cmocka_unit_test(cached_tokens_do_not_tell_which_guess_of_a_token_is_right),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -131,6 +131,22 @@ TEST(a_large_body_gets_a_413) {
     stop_serving(&served);
 }
 
+TEST(only_a_few_large_bodies_are_held_at_once) {
+    enum { BYTES = 70000, MOST = 4 };
+    static char endless[BYTES + 1], brief[BYTES + 1];
+    snprintf(endless, sizeof endless, "%*s", BYTES, ENDLESS("false"));
+    snprintf(brief, sizeof brief, "%*s", BYTES, SHORT);
+    test_server served = SERVE(endless_folder(), .max_body_bytes = BYTES);
+    int links[MOST];
+    for (int i = 0; i < MOST; i++) links[i] = send_request(served.port, COMPLETIONS, "", endless);
+    AWAIT(metric(&served, "sequences_running") == MOST);
+    assert_int_equal(ask(&served, COMPLETIONS, "", brief), 429);
+    assert_int_equal(ask(&served, COMPLETIONS, "", SHORT), 200);
+    for (int i = 0; i < MOST; i++) close(links[i]);
+    AWAIT(ask(&served, COMPLETIONS, "", brief) == 200);
+    stop_serving(&served);
+}
+
 TEST(a_client_that_hangs_up_frees_its_place) {
     pli_generator_options one_row = {.size = sizeof one_row, .batch_size = 1};
     test_server served = SERVE(endless_folder(), .max_requests = 2, .generator = &one_row);
@@ -283,6 +299,7 @@ int main(void) {
         cmocka_unit_test(only_the_servers_own_names_are_hosts),
         cmocka_unit_test(headers_decide_who_is_answered),
         cmocka_unit_test(a_large_body_gets_a_413),
+        cmocka_unit_test(only_a_few_large_bodies_are_held_at_once),
         cmocka_unit_test(a_client_that_hangs_up_frees_its_place),
         cmocka_unit_test(idle_and_slow_clients_do_not_stall_the_others),
         cmocka_unit_test(a_silent_connection_is_closed_but_not_one_that_waits),
