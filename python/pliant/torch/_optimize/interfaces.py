@@ -24,8 +24,8 @@ _UNUSED |= {"num_items_in_batch", "token_type_ids"}
 _recorder: contextvars.ContextVar[Recorder] = contextvars.ContextVar("recorder")
 
 
-def _pattern_of(function: Callable[..., Any]) -> tuple[bool, int | None]:
-    """Whether a mask function is causal, and its window."""
+def _pattern_of(function: Callable[..., Any]) -> tuple[bool, int | None] | None:
+    """Whether a mask function is causal, and its window. None for any other pattern."""
 
     def visible(queries: torch.Tensor, keys: torch.Tensor) -> Any:
         zero = torch.zeros((1, 1), dtype=torch.long)
@@ -42,7 +42,7 @@ def _pattern_of(function: Callable[..., Any]) -> tuple[bool, int | None]:
         for causal, wanted in (True, within & (distances >= 0)), (False, within):
             if torch.equal(found, wanted):
                 return causal, window
-    raise Unpackable("its attention mask is neither causal, nor full, nor a sliding window")
+    return None
 
 
 def _mask(*, q_length: int, kv_length: int, mask_function: Any, **_: Any) -> torch.Tensor:
@@ -50,7 +50,7 @@ def _mask(*, q_length: int, kv_length: int, mask_function: Any, **_: Any) -> tor
     with recorder.paused():
         pattern = _pattern_of(mask_function)
         mask = torch.zeros((1, 1, q_length, kv_length))
-    return recorder.note(mask, "mask", *pattern)
+    return recorder.note(mask, "mask", pattern)
 
 
 def _attention(
@@ -79,7 +79,9 @@ def _attention(
             None,
         )
     elif (mask := recorder.read(attention_mask)).op == "mask":
-        causal, window = mask.args
+        if not mask.args[0]:  # refused only here, since some models make masks that no layer uses
+            raise Unpackable("its attention mask is neither causal, nor full, nor a sliding window")
+        causal, window = mask.args[0]
     else:
         raise Unpackable(f"its attention at {model_line()} has a mask or a bias of its own")
     batch, heads, tokens, _ = query.shape

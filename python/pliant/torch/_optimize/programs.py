@@ -51,6 +51,7 @@ class _Program:
         self._keys = 0
         self.tokens = self.graph.symbol("tokens", 1)
         self.graph.symbol("offsets", 2)
+        self.declare("query_offsets", "i64", ["offsets"])
         self.input("columns", "i64", [])
 
     def declare(self, name: str, dtype: str, shape: Sequence[Any]) -> Value:

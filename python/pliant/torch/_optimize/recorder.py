@@ -26,7 +26,7 @@ _RESHAPES = {"view", "_unsafe_view", "unsqueeze", "squeeze", "alias"}
 class Node:
     """`op` is an ATen operator, with nodes for its tensors, or one of these:
 
-    input(name), weight(name, tensor), constant(tensor), mask(causal, window), item(node, index),
+    input(name), weight(name, tensor), constant(tensor), mask(pattern), item(node, index),
     attention(q, k, v, ...), expert_linear(x, weights, choices), dropout(x, rate),
     recompute(y, inputs)."""
 
