@@ -274,7 +274,8 @@ class Optimized:
         self, variant: Variant, call: Call, trunk: "Optimized", why: Unpackable
     ) -> None:
         """The head must not read the trunk's results at positions of padding."""
-        if call.has_token_labels and (call.labels != IGNORED)[~call.real].any():
+        is_label: Any = call.labels != IGNORED if call.has_token_labels else None
+        if is_label is not None and is_label[~call.real].any():
             raise Unpackable(f"a position of padding has a label; set it to {IGNORED}")
 
         def compare() -> None:
@@ -294,7 +295,7 @@ class Optimized:
         if self.model.get_output_embeddings() is None:
             if self._has_other_padding(call, ~call.real):
                 raise Unpackable("it may find a row's end by pad_token_id, and padding is not that")
-        elif call.has_token_labels and not trunk.latest.computes_blind:
+        elif is_label is not None and not trunk.latest.computes_blind:
             after_padding = call.real[:, 1:] > call.real[:, :-1]
-            if (call.labels != IGNORED)[:, 1:][after_padding].any():
+            if is_label[:, 1:][after_padding].any():
                 raise Unpackable(PREDICTED_AT_PADDING)

@@ -70,8 +70,8 @@ def _packed(optimized: Optimized, arguments: dict[str, Any]) -> Any:
     # transformers gives neither of these to a loop that is not its own.
     streamer, tokenizer = arguments.pop("streamer", None), arguments.pop("tokenizer", None)
     configs = arguments.get("generation_config"), model.generation_config
-    stops = [getattr(config, "stop_strings", None) for config in configs]
-    stops = arguments.get("stop_strings", stops[0] or stops[1])
+    given, default = (getattr(config, "stop_strings", None) for config in configs)
+    stops = arguments.get("stop_strings", given or default)
     if tokenizer is not None and stops:
         criteria = hf.StoppingCriteriaList(arguments.get("stopping_criteria") or ())
         criteria.append(hf.StopStringCriteria(tokenizer, stops))

@@ -84,10 +84,8 @@ class _Program:
         return lowering.run(trace.outputs, hidden.shape[0], {trace.head_input: hidden})
 
     def gradients(self, outputs: list[Value], seeds: list[Value], of: list[Node]) -> list[Value]:
-        leaves = [self._inputs.get(x.args[0]) if x.op == "input" else None for x in of]
-        leaves = [
-            self.lowering.values[x] if y is None else y for x, y in zip(of, leaves, strict=True)
-        ]
+        values = self.lowering.values
+        leaves = [self._inputs[x.args[0]] if x.op == "input" else values[x] for x in of]
         return self.graph.vjp(outputs, seeds, leaves) if of else []
 
     def finished(self, results: list[Value]) -> Graph:

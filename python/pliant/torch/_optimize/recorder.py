@@ -187,8 +187,9 @@ class Recorder:
 
     def _write(self, tensor: torch.Tensor, value: Node) -> None:
         held = self._held[id(tensor)]
-        while held.base:
-            view, base = held.node, held.base.node
+        args: tuple[Node, ...]
+        while outer := held.base:
+            view, base = held.node, outer.node
             where = view.args[1:]
             if view.name in ("slice", "select"):
                 op, args = getattr(aten, f"{view.name}_scatter").default, (base, value)
@@ -201,7 +202,7 @@ class Recorder:
                 op, args = aten.view.default, (value,)
             else:
                 raise Unpackable(f"{model_line()} writes through the view {view}")
-            held, value = held.base, self._node(op, args + where, {}, held.base.tensor)
+            held, value = outer, self._node(op, args + where, {}, outer.tensor)
         if held.node.op in ("weight", "input"):
             raise Unpackable(f"{model_line()} writes to {held.node.args[0]}")
         held.node = value

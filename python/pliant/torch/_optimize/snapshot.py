@@ -4,7 +4,7 @@ import contextlib
 import functools
 import inspect
 import operator
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from itertools import chain
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -59,7 +59,7 @@ class Snapshot:
         self.tensors: list[torch.Tensor] = []
         self._containers: list[Any] = []
         self._leaves: list[Any] = []  # holding them keeps their ids from being used again
-        self._key: list[Hashable] = []
+        self._key: list[Any] = []
         self._seen: dict[int, int] = {}
         self._names: list[tuple[Any, str]] = []
         self._classes: set[type] = set()

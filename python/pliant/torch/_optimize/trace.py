@@ -75,7 +75,7 @@ class Trace:
             result = forward(**sample)
         if not isinstance(result, Mapping):
             raise Unpackable(f"it returns a {type(result).__name__}, and not a ModelOutput")
-        self.result_type = type(result)
+        self.result_type: Any = type(result)
         self.fields: dict[str, Any] = mapped(torch.Tensor, recorder.read, dict(result))
         self.guards, self._nodes = recorder.guards, recorder.nodes
         loss = self.fields.pop("loss", None)
