@@ -29,6 +29,13 @@ BATCH = padded_batch("right")
 REAL = BATCH["attention_mask"] == 1
 
 
+@pytest.fixture(autouse=True)
+def interpreted(monkeypatch):
+    """Most tests here build graphs of their own, and compiling those would take most of the time.
+    The other files' tests compile theirs."""
+    monkeypatch.setenv("PLIANT_CC", "no-compiler")
+
+
 @pytest.mark.parametrize(
     "name", ["causal:gpt2", "causal:gemma2", "causal:mixtral", "causal:bart", "masked:roberta"]
 )
