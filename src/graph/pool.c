@@ -45,7 +45,7 @@ static pli_value *sum_along(pli_value *x, int axis, const window_axis *w) {
 pli_value *pli_sum_pool(pli_value *x, int count, pli_value *const *sizes,
                         const pli_window_options *options) {
     OPERATION(g, "sum_pool", x);
-    pooling p;
+    pooling p = {0};
     if (!plan_pooling(x, count, sizes, options, &p)) return NULL;
     const pli_dtype dtype = dtype_is_real(x->dtype) ? x->dtype : PLI_I64;
     pli_value *sum = widened(pli_cast(x, dtype));
@@ -134,7 +134,7 @@ static pli_value *extreme_pool(const char *name, bool greatest, bool gives_place
                                int count, pli_value *const *sizes,
                                const pli_window_options *options) {
     OPERATION(g, name, x);
-    pooling p;
+    pooling p = {0};
     if (!plan_pooling(x, count, sizes, options, &p)) return NULL;
     const contest c = {greatest, worst_value(g, x->dtype, greatest), pli_int(g, -1)};
     candidates best = {widened(x), gives_places ? places_in(x, count) : NULL};
