@@ -12,16 +12,16 @@ static bool plan_pooling(const pli_value *x, int count, pli_value *const *sizes,
     pli_graph *g = x->graph;
     pli_window_options o;
     const sym *widths[PLI_MAX_RANK];
+    p->first = x->rank;
     if (!read_window_options(g, options, &o) || !sizes_of(g, count, sizes, widths)) return false;
     if (count > x->rank) return graph_reject(g, "%d sizes were given for rank %d", count, x->rank);
     if (o.groups > 1 || o.batch_groups > 1)
         return graph_reject(g, "groups and batch_groups are only for a convolution");
-    p->first = x->rank - count;
-    for (int i = 0; i < count; i++) {
+    for (int i = count - 1; i >= 0; i--) {
         if (!graph_require(g, sym_constant(&g->syms, 1), RELATION_LE, widths[i], NULL))
             return graph_reject(g, "a window's size must be 1 or more");
-        if (!lay_windows(g, &o, i, x->shape[p->first + i], widths[i], &p->axes[p->first + i]))
-            return false;
+        p->first--;
+        if (!lay_windows(g, &o, i, x->shape[p->first], widths[i], &p->axes[p->first])) return false;
     }
     return true;
 }
@@ -45,7 +45,7 @@ static pli_value *sum_along(pli_value *x, int axis, const window_axis *w) {
 pli_value *pli_sum_pool(pli_value *x, int count, pli_value *const *sizes,
                         const pli_window_options *options) {
     OPERATION(g, "sum_pool", x);
-    pooling p = {0};
+    pooling p;
     if (!plan_pooling(x, count, sizes, options, &p)) return NULL;
     const pli_dtype dtype = dtype_is_real(x->dtype) ? x->dtype : PLI_I64;
     pli_value *sum = widened(pli_cast(x, dtype));
@@ -134,7 +134,7 @@ static pli_value *extreme_pool(const char *name, bool greatest, bool gives_place
                                int count, pli_value *const *sizes,
                                const pli_window_options *options) {
     OPERATION(g, name, x);
-    pooling p = {0};
+    pooling p;
     if (!plan_pooling(x, count, sizes, options, &p)) return NULL;
     const contest c = {greatest, worst_value(g, x->dtype, greatest), pli_int(g, -1)};
     candidates best = {widened(x), gives_places ? places_in(x, count) : NULL};
