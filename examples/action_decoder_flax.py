@@ -33,8 +33,7 @@ class Decoder(nn.Module):  # type: ignore[misc]
             x = x + nn.MultiHeadAttention(HEADS, dtype=self.dtype, attention_fn=attend)(norm()(x))
             h = dense(WIDTH)(nn.gelu(dense(2 * WIDTH)(norm()(x))))
             x = x + nn.Dropout(0.1, deterministic=False)(h)
-        x = norm()(x)
-        return x, nn.Dense(TOKENS)(x)
+        return (x := norm()(x)), nn.Dense(TOKENS)(x)
 
 
 def rollout(params: Any, queries: Any, keys: Any) -> tuple[Any, Any, Any]:
@@ -46,10 +45,8 @@ def rollout(params: Any, queries: Any, keys: Any) -> tuple[Any, Any, Any]:
         x, logits = Decoder().apply(params, carry["x"], carry["cache"], rngs={"dropout": dropout})
         token = jax.random.categorical(sample, logits[:, 0])
         score = -optax.softmax_cross_entropy_with_integer_labels(logits[:, 0], token)
-        return carry | {"x": x, "stopped": token == STOP, "steps": carry["steps"] + 1}, (
-            x[:, 0],
-            score,
-        )
+        changes = {"x": x, "stopped": token == STOP, "steps": carry["steps"] + 1}
+        return carry | changes, (x[:, 0], score)
 
     none = jnp.zeros(queries.shape[0], int)
     start = {"x": queries[:, None].astype(jnp.bfloat16), "stopped": none > 0, "steps": none}

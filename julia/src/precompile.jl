@@ -29,7 +29,7 @@ function exercise()::Nothing
     return close(ts)
 end
 
-# It takes a while, which a session that asks for no optimization would not want.
+# It takes a while, which a process that asks for no optimization would not want.
 if Base.generating_output() && Base.JLOptions().opt_level > 0
     C.open_libraries()
     BACKEND[] = C.PLI_BACKEND_REFERENCE

@@ -272,10 +272,11 @@ def test_examples_are_short():
     assert max(len(path.read_text().splitlines()) for path in EXAMPLES) < 80
 
 
-# Those that take a model have tests of their own, on a tiny one.
-@pytest.mark.parametrize(
-    "path", [path for path in EXAMPLES if "[MODEL" not in path.read_text()], ids=lambda p: p.stem
-)
+# Those that take a model or need JAX have tests of their own.
+PLAIN = [x for x in EXAMPLES if not any(word in x.read_text() for word in ("[MODEL", "import jax"))]
+
+
+@pytest.mark.parametrize("path", PLAIN, ids=lambda p: p.stem)
 def test_an_example_passes_its_own_checks(path):
     result = subprocess.run([sys.executable, path], capture_output=True, text=True, check=False)
     assert (result.returncode, result.stderr) == (0, "")
