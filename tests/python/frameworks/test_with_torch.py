@@ -43,7 +43,7 @@ def test_tensors_that_cannot_be_read_or_written_are_named():
         x += 1
 
     f(torch.ones(2))
-    for bad in torch.ones(2, device="meta"), torch.ones(2).to_sparse(), torch.ones(2).byte():
+    for bad in torch.ones(2, device="meta"), torch.ones(2).to_sparse(), torch.ones(2) * 1j:
         with pytest.raises(TypeError, match="x: "):
             f(bad)
     with pytest.raises(ValueError, match=r"x: .* share memory"):
