@@ -136,7 +136,7 @@ test-julia: export PLIANT_LIBRARY_DIR = $(abspath $(BUILD))/lib
 test-julia: export JULIA_DEPOT_PATH = $(abspath $(BUILD))/julia:
 test-julia: all libraries julia
 	"$$(scripts/find-julia.sh "$(JULIA_ENV)")" --startup-file=no --project=julia --threads=2 \
-	    --optimize=0 --compile=min julia/test/runtests.jl $(JULIA_TESTS)
+	    --optimize=0 --compile=min julia/test/runtests.jl $(JULIA_FILES)
 
 test-arm64:
 	@scripts/install-packages.sh build arm64

@@ -15,6 +15,7 @@ from ._internals import Trace, Untraced
 from ._partition import report_fallback
 
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parent
+_PYTHON = Path(contextlib.__file__).parent
 
 
 @contextlib.contextmanager
@@ -29,6 +30,15 @@ def operators_replaced() -> Iterator[None]:
 
 def _is_library(frame: FrameSummary) -> bool:
     return any(Path(frame.filename).is_relative_to(folder) for folder in _LIBRARIES)
+
+
+def _is_bookkeeping(gap: Untraced, code: CodeType) -> bool:
+    """Python's own library and DistributedDataParallel compute nothing with tensors, and Dynamo
+    traces what they call by itself."""
+    path = Path(gap.stack[0].filename if gap.stack else code.co_filename)
+    is_pythons = path.is_relative_to(_PYTHON) and "site-packages" not in path.parts
+    is_parallel = path.name == "distributed.py" and path.is_relative_to(_LIBRARIES[0])
+    return is_pythons or is_parallel or path.name.startswith("<frozen ")
 
 
 def _is_harmless(gap: Untraced) -> bool:
@@ -69,6 +79,6 @@ def trace_frame(trace: Trace, code: CodeType, oblivious: bool = False) -> Any:
         if result is None:
             result, gaps = _internals.trace_and_list_gaps(trace)
     for gap in gaps:
-        if not _is_harmless(gap):
+        if not (_is_harmless(gap) or _is_bookkeeping(gap, code)):
             _report(gap, code)
     return result

@@ -267,7 +267,7 @@ def test_bf16_operands_reach_the_kernels_unwidened(mode, monkeypatch, packed, us
 
     forward, backward = map(kernel_operands, texts)
     assert sorted(op for op, *_ in forward) == ["attention", *["matmul"] * 4]
-    assert sorted(op for op, *_ in backward) == ["attention", "attention_backward", *["matmul"] * 8]
+    assert sorted(op for op, *_ in backward) == ["attention_backward", *["matmul"] * 8]
     assert {dtype for _, *dtypes in forward + backward for dtype in dtypes} == {"bf16"}
     assert usage.fallback_ops == 0
     if "constants" in mode:
