@@ -137,12 +137,12 @@ static pli_value *convolve(const convolution *c, pli_value *x, pli_value *kernel
 
 /* Whether to multiply only the real entries of a dilated input. That costs a product for each entry
  * and tap, which is too many for a weight's gradient, whose kernel is as long as its input. */
-static bool skips_gaps(const convolution *c, const pli_value *x) {
+static bool skips_gaps(const convolution *c, const pli_value *x, const pli_value *kernel) {
     sym_pool *syms = syms_of(x);
     const sym *windows = sym_constant(syms, 1);
     bool has_gaps = false;
     for (int i = 0; i < c->spatial; i++) {
-        if (c->axes[i].stride > 1 || !sym_is_constant(c->axes[i].size)) return false;
+        if (c->axes[i].stride > 1 || !sym_is_constant(kernel->shape[i])) return false;
         has_gaps |= c->axes[i].input_dilation > 1;
         windows = sym_mul(syms, windows, c->axes[i].count);
     }
@@ -220,7 +220,7 @@ pli_value *pli_convolution(pli_value *x, pli_value *kernel, pli_value *bias,
     x = pli_cast(x, dtype);
     kernel = pli_cast(kernel, dtype);
     if (graph_failed(g)) return NULL;
-    pli_value *sums = (skips_gaps(&c, x) ? convolve_transposed : convolve)(&c, x, kernel);
+    pli_value *sums = (skips_gaps(&c, x, kernel) ? convolve_transposed : convolve)(&c, x, kernel);
     if (!bias) return pli_cast(sums, dtype);
     /* The sum is stored in the order of x, which the next layer's patches will follow too. */
     const bool moves = c.order == SPACE_INNERMOST;

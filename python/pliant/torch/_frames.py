@@ -32,10 +32,14 @@ def _is_library(frame: FrameSummary) -> bool:
     return any(Path(frame.filename).is_relative_to(folder) for folder in _LIBRARIES)
 
 
+def _line_of(gap: Untraced) -> FrameSummary:
+    return next((frame for frame in gap.stack if not _is_library(frame)), gap.stack[-1])
+
+
 def _is_bookkeeping(gap: Untraced, code: CodeType) -> bool:
     """Python's own library and DistributedDataParallel compute nothing with tensors, and Dynamo
     traces what they call by itself."""
-    path = Path(gap.stack[0].filename if gap.stack else code.co_filename)
+    path = Path(_line_of(gap).filename if gap.stack else code.co_filename)
     is_pythons = path.is_relative_to(_PYTHON) and "site-packages" not in path.parts
     is_parallel = path.name == "distributed.py" and path.is_relative_to(_LIBRARIES[0])
     return is_pythons or is_parallel or path.name.startswith("<frozen ")
@@ -54,7 +58,7 @@ def _is_harmless(gap: Untraced) -> bool:
 
 def _report(gap: Untraced, code: CodeType) -> None:
     if gap.stack:
-        line = next((frame for frame in gap.stack if not _is_library(frame)), gap.stack[-1])
+        line = _line_of(gap)
         what = f"a part of the line at {Path(line.filename).name}:{line.lineno}"
     else:
         what = f"the function {code.co_name} at {Path(code.co_filename).name}:{code.co_firstlineno}"

@@ -400,6 +400,7 @@ def control(x):
             gradient(lambda x: jax.nn.relu(straight_through(x)), x),
         ),
         "remat": gradient(jax.checkpoint(lambda x: jnp.sin(jnp.sin(x) @ weights)), x),
+        "remat of a scan": gradient(jax.checkpoint(lambda x: run(x, weights, False)), x),
         "second order": jax.hessian(lambda row: jnp.tanh(row @ weights).prod())(x[0]),
         "platform": lax.platform_dependent(x, tpu=jnp.sin, default=jnp.cos),
         "float0": jax.grad(lambda i: x[0, i], allow_int=True)(1),

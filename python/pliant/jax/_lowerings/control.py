@@ -17,7 +17,7 @@ _ENDLESS = 2**62
 CHECKING = {"pliant_check"}
 
 
-@lowering("jit", "closed_call", "call", "core_call", "custom_jvp_call", "custom_vjp_call")
+@lowering("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 def _call(b: Builder, *operands: Value, **others: Any) -> list[Value]:
     """JAX has applied each custom derivative already."""
     return b.call(others.get("jaxpr") or others["call_jaxpr"], operands)
