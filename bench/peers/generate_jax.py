@@ -17,9 +17,10 @@ from .models import pliant_compiles, read_config, read_weights
 class Llama(OneRowDecoder):
     def __init__(self, folder: Path, weights: str) -> None:
         config = read_config(folder)
+        kv = "bfloat16" if weights == "bf16" else float  # as the built-in model has it
 
         def forward(params: Any, ids: Any, cache: Any) -> Any:
-            return logits_of(config, params, ids, cache), cache
+            return logits_of(config, params, ids, cache, kv), cache
 
         self.params = jax.device_put(dict(read_weights(folder)))
         self.forward = pliant.jax.jit(

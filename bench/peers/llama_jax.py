@@ -9,8 +9,8 @@ import numpy as np
 from .models import Config
 
 
-def logits_of(config: Config, weights: Any, ids: Any, cache: Any = None) -> Any:
-    """Of every token, or with a pliant.jax.DecodeCache of the last."""
+def logits_of(config: Config, weights: Any, ids: Any, cache: Any = None, kv: Any = float) -> Any:
+    """Of every token, or with a pliant.jax.DecodeCache of the last. Attention is in `kv`."""
     positions = jnp.arange(ids.shape[1]) + (0 if cache is None else cache.length)
 
     def norm(x: Any, module: str) -> Any:
@@ -34,7 +34,7 @@ def logits_of(config: Config, weights: Any, ids: Any, cache: Any = None) -> Any:
             for name in "qkv"
         )
         attend = jax.nn.dot_product_attention if cache is None else cache.attention_fn(layer)
-        attended = attend(rotate(q), rotate(k), v, is_causal=True)
+        attended = attend(*(y.astype(kv) for y in (rotate(q), rotate(k), v)), is_causal=True)
         x += linear(attended.reshape(*ids.shape, -1), f"{layer}.self_attn.o_proj")
         h = norm(x, f"{layer}.post_attention_layernorm")
         h = jax.nn.silu(linear(h, f"{layer}.mlp.gate_proj")) * linear(h, f"{layer}.mlp.up_proj")

@@ -51,9 +51,10 @@ class Wrapper:
     def __init__(self, aval: Any) -> None:
         self._key_dtype = aval.dtype if is_key(aval) else None
         self._aval = jax.core.ShapedArray((*aval.shape, 2), np.uint32) if is_key(aval) else aval
+        self._is_float0 = aval.dtype == jax.dtypes.float0
 
     def __call__(self, memory: Memory) -> Any:
-        if self._aval.dtype == jax.dtypes.float0:
+        if self._is_float0:
             return np.zeros(memory.shape, jax.dtypes.float0)
         array = _lend(self._aval, memory)
         return array if self._key_dtype is None else _private.keys_of(self._key_dtype, array)
@@ -92,6 +93,7 @@ class Donation:
         self._leaves, self._avals = leaves, avals
         self._taken: dict[int, tuple[Any, int]] = {}  # each array by its id, with its place
         self._memory: list[Memory] = []
+        self._placeholders: dict[Any, Any] = {}  # one for each type, since all end together
 
     def __enter__(self) -> list[Memory]:
         try:
@@ -110,15 +112,17 @@ class Donation:
         if id(array) in self._taken:
             self._memory.append(_aligned_copy(self._memory[self._taken[id(array)][1]]))
             return None
-        if not isinstance(array, jax.Array):
+        if type(array) is not _private.Array:
             self._memory.append(_aligned_copy(np.asarray(array, aval.dtype)))
             return None
-        view = _views.get(array.unsafe_buffer_pointer())
-        if view is not None and (view.shape, view.dtype) != (array.shape, array.dtype):
+        view, own = _views.get(array.unsafe_buffer_pointer()), array.aval
+        if view is not None and (view.shape, view.dtype) != (own.shape, own.dtype):
             view = None  # JAX has made another array of a part of that memory
         self._memory.append(_aligned_copy(np.asarray(array)) if view is None else view.view())
         self._taken[id(array)] = array, len(self._memory) - 1
-        _private.replace(array, _host().array(array.aval, _placeholder(array.aval)))
+        if own not in self._placeholders:
+            self._placeholders[own] = _host().array(own, _placeholder(own))
+        _private.replace(array, self._placeholders[own])
         return None if view is None else weakref.ref(view)
 
     def _give_back(self) -> None:

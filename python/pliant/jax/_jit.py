@@ -23,8 +23,9 @@ _CALLER = 4  # the stacklevel of the user's call, from a method that `__call__` 
 _thread = threading.local()
 
 
-def _aval(leaf: Any) -> Any:
-    return leaf.aval if isinstance(leaf, jax.Array) else jax.typeof(leaf)
+def _avals(leaves: list[Any]) -> tuple[Any, ...]:
+    """Asking isinstance of jax.Array would take most of a call's time."""
+    return tuple([x.aval if type(x) is _private.Array else jax.typeof(x) for x in leaves])
 
 
 class Jit:
@@ -57,7 +58,7 @@ class Jit:
             return self._inline(args, kwargs)
         statics, args, kwargs = self._signature.split(args, kwargs)
         leaves, structure = jax.tree.flatten((args, kwargs))
-        avals = tuple(map(_aval, leaves))
+        avals = _avals(leaves)
         key = structure, statics, _private.settings(), avals
         launch = self._launches.get(key)
         if launch is None:

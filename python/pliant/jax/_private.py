@@ -24,9 +24,12 @@ def check_version(text: str) -> None:
 
 check_version(jax.__version__)
 
-from jax._src import config, core, sharding_impls, source_info_util  # noqa: E402
+from jax._src import array, config, core, sharding_impls, source_info_util  # noqa: E402
 from jax._src.lax import convolution  # noqa: E402
 from jax._src.lib import _jax, xla_client  # noqa: E402
+
+
+Array = array.ArrayImpl
 
 
 def settings() -> Hashable:
@@ -70,9 +73,9 @@ def release_memory() -> None:
     _jax.collect_garbage()
 
 
-def replace(array: Any, other: Any) -> None:
+def replace(target: Any, other: Any) -> None:
     """Gives an array the memory of another of its type."""
-    array._replace_with(other)
+    target._replace_with(other)
 
 
 def words_of(keys: Any) -> Any:
