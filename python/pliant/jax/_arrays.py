@@ -15,9 +15,6 @@ from . import _private
 
 Memory = np.ndarray[Any, Any]
 
-# JAX holds a view of each result's memory, and nothing else does. So once an array lets go of it,
-# the view is gone, unless a NumPy array or a computation that is still running reads it.
-_views = weakref.WeakValueDictionary[int, Memory]()
 _host = functools.cache(_private.Host)
 
 
@@ -61,10 +58,17 @@ class Wrapper:
 
 
 def _lend(aval: Any, memory: Memory) -> Any:
+    """JAX holds a view of the memory, and nothing else does. So once the array lets go of it, the
+    view is gone, unless a NumPy array or a computation that is still running reads it."""
     view = memory.view()
     array = _host().array(aval, view)
-    _views[array.unsafe_buffer_pointer()] = view
+    array._pliant_view = weakref.ref(view), array.unsafe_buffer_pointer()
     return array
+
+
+def _lent_view(array: Any) -> Memory | None:
+    view, pointer = getattr(array, "_pliant_view", (None, None))
+    return view() if view and pointer == array.unsafe_buffer_pointer() else None
 
 
 def _aligned_copy(source: Memory) -> Memory:
@@ -115,9 +119,7 @@ class Donation:
         if type(array) is not _private.Array:
             self._memory.append(_aligned_copy(np.asarray(array, aval.dtype)))
             return None
-        view, own = _views.get(array.unsafe_buffer_pointer()), array.aval
-        if view is not None and (view.shape, view.dtype) != (own.shape, own.dtype):
-            view = None  # JAX has made another array of a part of that memory
+        view, own = _lent_view(array), array.aval
         self._memory.append(_aligned_copy(np.asarray(array)) if view is None else view.view())
         self._taken[id(array)] = array, len(self._memory) - 1
         if own not in self._placeholders:
