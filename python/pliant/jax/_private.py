@@ -28,7 +28,6 @@ from jax._src import array, config, core, sharding_impls, source_info_util  # no
 from jax._src.lax import convolution  # noqa: E402
 from jax._src.lib import _jax, xla_client  # noqa: E402
 
-
 Array = array.ArrayImpl
 
 
