@@ -394,9 +394,9 @@ def test_a_call_that_cannot_be_packed_says_so(why, arguments):
         assert_trains_alike(ours, own, BATCH | arguments)
 
 
-def test_a_loss_that_reads_padding_is_reported():
+def test_a_loss_that_reads_padding_is_refused():
     ours, own = pair(llama(), strict=False)
-    with runs_padded("loss depends on positions of padding, whose results were zeros"):
+    with pytest.raises(pliant.UnsupportedError, match="padding, whose results were zeros"):
         ours(**unlabelled(BATCH)).logits.sum().backward()
     ours.zero_grad()
     with runs_padded("loss depends on positions of padding"):

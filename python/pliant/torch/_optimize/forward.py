@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from ..._calls.stats import count
+from ..._errors import UnsupportedError
 from .. import _internals
 from . import check, private
 from .batch import Call
@@ -188,8 +189,11 @@ class Optimized:
     # ---- A model that is traced whole ----
 
     def _refuse_gradient(self) -> None:
-        why = "the loss depends on positions of padding, whose results were zeros in this step"
-        self.options.refuse(self.model, "forward", Unpackable(why))
+        """It is too late to run padded, and the step's gradients would be wrong."""
+        raise UnsupportedError(
+            f"{type(self.model).__name__}: the loss depends on positions of padding, whose results "
+            "were zeros in this step; mask them out, or repeat the step, which will then run padded"
+        )
 
     def _has_other_padding(self, call: Call, places: torch.Tensor) -> bool:
         """Whether any padding at these places is not the padding token."""
