@@ -52,13 +52,13 @@ def _replaced(leaves: Sequence[Any], places: Sequence[int], values: Sequence[Any
 class _Loop:
     """A body over flat lists. The first leaf of the carry is the flags."""
 
-    jaxpr: Any  # (carry..., x...) -> (carry..., y...), with its constants as arguments
+    jaxpr: Any  # (carry..., x...) -> (carry..., y...)
     length: Any
     carried: int
     saved: list[int]  # the other leaves are only appended to, so their last value serves each step
 
     def step(self, constants: Leaves, carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
-        results = jax.core.eval_jaxpr(self.jaxpr, [], *constants, *carry, *x)
+        results = jax.core.eval_jaxpr(self.jaxpr, constants, *carry, *x)
         return results[: self.carried], results[self.carried :]
 
     def forward(self, constants: Leaves, carry: Leaves, xs: Leaves, saved: Sequence[int]) -> Any:
@@ -87,9 +87,9 @@ def _run_forward(loop: _Loop, *primals: Leaves) -> Any:
     # These go by a dict's keys, which are static.
     wanted = [
         {i: None for i, x in enumerate(group) if x.perturbed and _is_real(x.value)}
-        for group in primals
+        for group in (primals[0], primals[2])
     ]
-    return (carry, ys), (count, constants, carry, xs, history, wanted[0], wanted[2])
+    return (carry, ys), (count, constants, carry, xs, history, *wanted)
 
 
 def _run_backward(loop: _Loop, residuals: Any, cotangents: tuple[Leaves, Leaves]) -> Any:
@@ -209,12 +209,6 @@ def scan(
     slices = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in items]
     closed, (_, y) = jax.make_jaxpr(body, return_shape=True)(*carry, *slices)
     constants = list(map(jnp.asarray, closed.consts))
-
-    def opened(*leaves: Any) -> Any:
-        count = len(constants)
-        return jax.core.eval_jaxpr(closed.jaxpr, leaves[:count], *leaves[count:])
-
     saved = [leaf for leaf in range(len(carry)) if leaf not in appended]
-    jaxpr = jax.make_jaxpr(opened)(*constants, *carry, *slices).jaxpr
-    carry, ys = _run(_Loop(jaxpr, length, len(carry), saved), constants, carry, items)
+    carry, ys = _run(_Loop(closed.jaxpr, length, len(carry), saved), constants, carry, items)
     return carry_tree.unflatten(carry)[1], jax.tree.structure(y).unflatten(ys)

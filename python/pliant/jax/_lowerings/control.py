@@ -13,9 +13,6 @@ from .shapes import flipped
 
 _ENDLESS = 2**62
 
-# These check their operands, so they may run only where the user's program runs them.
-CHECKING = {"pliant_check"}
-
 
 @lowering("jit", "closed_call", "custom_jvp_call", "custom_vjp_call")
 def _call(b: Builder, *operands: Value, **others: Any) -> list[Value]:
@@ -49,8 +46,9 @@ def _platform_index(b: Builder, *, platforms: Sequence[Any]) -> int:
 
 
 def _may_move(equation: Any) -> bool:
-    """Whether it does no harm to run once before a loop, which may have no iterations."""
-    if equation.effects or equation.primitive.name in (*CHECKING, "while"):
+    """Whether it does no harm to run once before a loop, which may have no iterations. A check
+    could refuse the call then, and a while might never end."""
+    if equation.effects or equation.primitive.name in ("pliant_check", "while"):
         return False
     return all(_may_move(x) for inner in jaxprs_in_params(equation.params) for x in inner.eqns)
 
