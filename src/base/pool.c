@@ -1,5 +1,7 @@
-/* The thread pool. Between jobs a worker spins briefly before it sleeps, since a decode step is
- * hundreds of short jobs. */
+/* The thread pool. A decode step is hundreds of jobs of a few microseconds, so a job's cost is the
+ * cache lines that it moves between cores. Each thread has a queue in one line, which tells it of
+ * work, hands out that work, and says when it is done. No line is written by all threads, and a
+ * thread that gets no task is not disturbed. */
 #include "base/pool.h"
 
 #include "base/clock.h"
@@ -9,7 +11,6 @@
 #include <limits.h>
 #include <linux/futex.h>
 #include <pthread.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <sys/syscall.h>
@@ -18,25 +19,31 @@
 enum { SPINS_PER_YIELD = 512 };
 static const double SPIN_SECONDS = 500e-6;
 
+/* The counters are of tasks since the pool began, so a thread that is late for one job cannot take
+ * a task twice. A job cannot end while one of its tasks is taken but not finished, and only then
+ * may a worker read the fields that describe it. */
 typedef struct {
-    _Atomic int64_t next; /* the next task of this thread's share */
-    int64_t end;
-    thread_pool *pool;
+    /* Some CPUs fetch lines in pairs. */
+    _Alignas(2 * CACHE_LINE) _Atomic int64_t issued;
+    _Atomic int64_t taken, finished;
+    int64_t first_index; /* a task's index, less its number in this queue */
+    pool_task *task;
+    void *context;
+    int victims; /* the queues that are worth stealing from: none, or all */
+    atomic_bool asleep;
+
+    _Alignas(CACHE_LINE) thread_pool *pool;
     pthread_t handle;
-    char padding[2 * CACHE_LINE];
-} pool_member;
+    int64_t total; /* the caller's own copy of `issued` */
+} task_queue;
 
 struct thread_pool {
     int threads, started; /* `started` counts the caller */
     unsigned forks;       /* fork_generation when the workers started */
-    char padding[CACHE_LINE];
-    atomic_uint job; /* odd while a job is open */
-    atomic_int working, sleeping;
     atomic_bool stopping;
-    pool_task *task;
-    void *context;
-    char more_padding[CACHE_LINE];
-    pool_member members[];
+    atomic_uint wakeups; /* the futex */
+    task_queue *queues;
+    numa_plan nodes;
 };
 
 /* One round of a spin wait. Every SPINS_PER_YIELD rounds it yields the core, and returns true. */
@@ -51,59 +58,66 @@ static bool spin(unsigned *spins) {
     return true;
 }
 
-static void work(thread_pool *pool, int thread) {
-    for (int i = 0; i < pool->threads; i++) {
-        pool_member *owner = &pool->members[(thread + i) % pool->threads];
-        while (atomic_load_explicit(&owner->next, memory_order_relaxed) < owner->end) {
-            int64_t index = atomic_fetch_add_explicit(&owner->next, 1, memory_order_relaxed);
-            if (index < owner->end) pool->task(pool->context, index, thread);
-        }
+/* Runs what is left in a queue. Returns its `victims`, or 0 if it had no task. */
+static int drain(task_queue *queue, int thread) {
+    int victims = 0;
+    int64_t done = 0;
+    for (int64_t number = queue->taken; number < queue->issued;) {
+        if (!atomic_compare_exchange_weak(&queue->taken, &number, number + 1)) continue;
+        victims = queue->victims;
+        queue->task(queue->context, queue->first_index + number++, thread);
+        done++;
     }
+    if (done) queue->finished += done;
+    return victims;
 }
 
-static unsigned await_change(thread_pool *pool, unsigned seen) {
+static bool has_tasks(task_queue *queue) { return queue->taken < queue->issued; }
+
+/* Spins briefly before it sleeps. Returns false when the pool is stopping. */
+static bool await_tasks(task_queue *queue) {
+    thread_pool *pool = queue->pool;
     double sleep_at = 0;
-    for (unsigned spins = 0, job;;) {
-        job = pool->job;
-        if (job != seen) return job;
+    for (unsigned spins = 0; !pool->stopping;) {
+        if (has_tasks(queue)) return true;
         if (!spin(&spins)) continue;
         if (sleep_at == 0) sleep_at = clock_seconds() + SPIN_SECONDS;
         if (clock_seconds() < sleep_at) continue;
-        pool->sleeping++;
-        syscall(SYS_futex, &pool->job, FUTEX_WAIT_PRIVATE, seen, NULL, NULL, 0);
-        pool->sleeping--;
+        const unsigned wakeups = pool->wakeups;
+        queue->asleep = true;
+        if (!has_tasks(queue) && !pool->stopping)
+            syscall(SYS_futex, &pool->wakeups, FUTEX_WAIT_PRIVATE, wakeups, NULL, NULL, 0);
+        queue->asleep = false;
+        sleep_at = 0;
     }
+    return false;
 }
 
 static void *worker(void *argument) {
-    pool_member *self = argument;
-    thread_pool *pool = self->pool;
-    for (unsigned job = 0; !pool->stopping;) {
-        job = await_change(pool, job);
-        if (job % 2 == 0) continue;
-        pool->working++;
-        if (pool->job == job)
-            work(pool, (int)(self - pool->members)); /* unless it has closed meanwhile */
-        pool->working--;
-    }
+    task_queue *own = argument;
+    const thread_pool *pool = own->pool;
+    const int thread = (int)(own - pool->queues);
+    numa_pin(&pool->nodes, thread);
+    while (await_tasks(own))
+        for (int victims = drain(own, thread), i = 1; i < victims && !has_tasks(own); i++)
+            drain(&pool->queues[(thread + i) % victims], thread);
     return NULL;
 }
 
-static void advance(thread_pool *pool, unsigned jobs) {
-    pool->job += jobs;
-    if (pool->sleeping) syscall(SYS_futex, &pool->job, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+static void wake_workers(thread_pool *pool) {
+    pool->wakeups++;
+    syscall(SYS_futex, &pool->wakeups, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
 static void start_workers(thread_pool *pool) {
     pool->forks = fork_generation();
-    pool->working = pool->sleeping = 0;
+    for (int i = 0; i < pool->threads; i++) pool->queues[i] = (task_queue){.pool = pool};
     sigset_t all, before; /* workers block all signals, which belong to the application */
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     for (pool->started = 1; pool->started < pool->threads; pool->started++) {
-        pool_member *member = &pool->members[pool->started];
-        member->pool = pool;
-        if (pthread_create(&member->handle, NULL, worker, member) != 0) break;
+        task_queue *queue = &pool->queues[pool->started];
+        if (pthread_create(&queue->handle, NULL, worker, queue) != 0) break;
     }
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
@@ -113,21 +127,38 @@ static bool has_workers(const thread_pool *pool) {
 }
 
 thread_pool *pool_new(int threads) {
-    thread_pool *pool = mem_zeroed(1, sizeof *pool + (size_t)threads * sizeof(pool_member));
-    if (pool) pool->threads = threads;
+    /* The spare queue is room to align the others. */
+    thread_pool *pool = mem_zeroed(1, sizeof *pool + (size_t)(threads + 1) * sizeof(task_queue));
+    if (!pool) return NULL;
+    char *rest = (char *)(pool + 1);
+    pool->queues = (task_queue *)(void *)(rest + -(uintptr_t)rest % _Alignof(task_queue));
+    pool->threads = threads;
+    cpu_set_t allowed;
+    if (threads > 1 && sched_getaffinity(0, sizeof allowed, &allowed) == 0)
+        numa_plan_threads(&pool->nodes, "", &allowed, threads);
     return pool;
 }
 
 void pool_free(thread_pool *pool) {
     if (pool && has_workers(pool)) {
         pool->stopping = true;
-        advance(pool, 2);
-        for (int i = 1; i < pool->started; i++) pthread_join(pool->members[i].handle, NULL);
+        wake_workers(pool);
+        for (int i = 1; i < pool->started; i++) pthread_join(pool->queues[i].handle, NULL);
     }
     mem_free(pool);
 }
 
 int pool_threads(const thread_pool *pool) { return pool ? pool->threads : 1; }
+
+const numa_plan *pool_nodes(const thread_pool *pool) {
+    return pool && pool->nodes.count ? &pool->nodes : NULL;
+}
+
+/* With fewer tasks than threads, those that take part are spread evenly, so that all the nodes and
+ * caches of the machine are used. */
+static task_queue *queue_for(const thread_pool *pool, int share, int shares) {
+    return &pool->queues[share * pool->threads / shares];
+}
 
 void pool_run(thread_pool *pool, int64_t count, pool_task *task, void *context) {
     if (count <= 1 || pool_threads(pool) == 1) {
@@ -135,16 +166,26 @@ void pool_run(thread_pool *pool, int64_t count, pool_task *task, void *context) 
         return;
     }
     if (!has_workers(pool)) start_workers(pool);
-    pool->task = task;
-    pool->context = context;
-    int64_t share = count / pool->threads, extra = count % pool->threads, begin = 0;
-    for (int i = 0; i < pool->threads; i++) {
-        atomic_store_explicit(&pool->members[i].next, begin, memory_order_relaxed);
-        pool->members[i].end = begin += share + (i < extra);
+    const int shares = count < pool->threads ? (int)count : pool->threads;
+    const int64_t least = count / shares, extra = count % shares;
+    for (int i = shares - 1; i >= 0; i--) {
+        task_queue *queue = queue_for(pool, i, shares);
+        queue->first_index = i * least + (i < extra ? i : extra) - queue->total;
+        queue->task = task;
+        queue->context = context;
+        queue->victims = count > shares ? shares : 0;
+        queue->total += least + (i < extra);
+        atomic_store_explicit(&queue->issued, queue->total, memory_order_release);
     }
-    advance(pool, 1);
-    work(pool, 0);
-    /* Close the job. Every task has been taken, so it is done when no worker is still inside. */
-    pool->job++;
-    for (unsigned spins = 0; pool->working;) spin(&spins);
+    /* Either a worker sees its tasks before it sleeps, or we see that it sleeps. */
+    atomic_thread_fence(memory_order_seq_cst);
+    bool asleep = false;
+    for (int i = 1; i < shares; i++) asleep |= queue_for(pool, i, shares)->asleep;
+    if (asleep) wake_workers(pool);
+
+    for (int i = 0; i < shares; i++) drain(queue_for(pool, i, shares), 0);
+    for (int i = 0; i < shares; i++) {
+        task_queue *queue = queue_for(pool, i, shares);
+        for (unsigned spins = 0; queue->finished < queue->total;) spin(&spins);
+    }
 }

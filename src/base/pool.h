@@ -3,7 +3,7 @@
 #ifndef PLIANT_BASE_POOL_H
 #define PLIANT_BASE_POOL_H
 
-#include "pliant.h"
+#include "base/numa.h"
 
 enum { POOL_MAX_THREADS = 1024 };
 
@@ -18,6 +18,9 @@ void pool_free(thread_pool *pool);
 
 /* Here and below, NULL is the calling thread alone. With it, a task can call a parallel kernel. */
 int pool_threads(const thread_pool *pool);
+
+/* Where the threads run, or NULL if they need only one NUMA node. */
+const numa_plan *pool_nodes(const thread_pool *pool);
 
 /* Runs tasks 0 to count - 1. Each thread starts on a contiguous share, then helps the others. */
 void pool_run(thread_pool *pool, int64_t count, pool_task *task, void *context);

@@ -2,6 +2,7 @@
  * so it exists only once. A borrowed or viewed tensor stays where it is; if that is the host, a GPU
  * copies it in for each call. */
 #include "base/error.h"
+#include "base/host.h"
 #include "base/memory.h"
 #include "runtime/device.h"
 
@@ -65,6 +66,20 @@ pli_status placement_adapt(pli_store *store, stored_tensor *tensor, const device
         TRY(layout_adapt(store, tensor, wanted));
     }
     return move_to(store, tensor, on);
+}
+
+/* Memory that is the application's, or from its allocator, stays where it is. */
+bool placement_is_spread(const stored_tensor *tensor, const numa_plan *nodes) {
+    return !nodes || tensor->spread_data == tensor->data || tensor->device != &cpu_device ||
+           tensor->borrowed || host_settings().reallocate;
+}
+
+/* A product of few rows gives each thread a contiguous share of the panels. Other tensors, such as
+ * the pages of a KV cache, are read in no fixed pattern. */
+void placement_spread(stored_tensor *tensor, const numa_plan *nodes) {
+    if (placement_is_spread(tensor, nodes)) return;
+    numa_place(nodes, tensor->data, tensor->capacity, tensor->panel_axis != NO_AXIS);
+    tensor->spread_data = tensor->data;
 }
 
 stored_tensor *placement_choose(stored_tensor *tensor, const plan_port *port) {

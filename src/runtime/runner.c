@@ -139,6 +139,8 @@ static pli_status adapt_state(const pli_runner *runner, pli_store *store, const 
         status = placement_add_dequantized(store, tensor);
     if (status == PLI_OK)
         status = placement_adapt(store, placement_choose(tensor, port), on, port->panels);
+    if (status == PLI_OK)
+        placement_spread(placement_choose(tensor, port), pool_nodes(runner->stack.cpu.pool));
     store_end_change(store);
     lock_stores(runner);
     return status;
@@ -152,7 +154,8 @@ static pli_status find_state(const pli_runner *runner, const device *on, const p
         TRY(entry_check_kind(port, tensor->dtype, tensor->rank, tensor->shape));
         stored_tensor *chosen = placement_choose(tensor, port);
         *found = chosen ? chosen : tensor;
-        return chosen && placement_suits(chosen, on, port->panels)
+        return chosen && placement_suits(chosen, on, port->panels) &&
+                       placement_is_spread(chosen, pool_nodes(runner->stack.cpu.pool))
                    ? PLI_OK
                    : adapt_state(runner, runner->attached[i].store, on, port);
     }

@@ -4,6 +4,7 @@
 
 #include "base/fork.h"
 #include "base/map.h"
+#include "base/numa.h"
 #include "base/pages.h"
 #include "kernels/quantized.h"
 #include "runtime/plan.h"
@@ -25,6 +26,7 @@ typedef struct stored_tensor {
      * weights that also quantise their activations, since replacing those would change other
      * programs' results. */
     struct stored_tensor *dequantized;
+    const void *spread_data; /* `data`, if that has been spread over NUMA nodes */
     bool borrowed;
     bool stays_row_major; /* it has been viewed, or programs disagree about its layout */
 } stored_tensor;
@@ -83,6 +85,11 @@ void placement_drop_dequantized(stored_tensor *tensor);
 
 /* The device whose memory really holds the tensor, even a borrowed one. */
 const device *placement_holder(const stored_tensor *tensor);
+
+/* Whether a tensor has been moved to the NUMA nodes of a pool's threads, or need not be.
+ * placement_spread makes that so. `nodes` may be NULL. */
+bool placement_is_spread(const stored_tensor *tensor, const numa_plan *nodes);
+void placement_spread(stored_tensor *tensor, const numa_plan *nodes);
 
 /* Changes the size in bytes. New bytes are zero. */
 pli_status placement_resize(pli_store *store, stored_tensor *tensor, size_t bytes);
