@@ -145,6 +145,12 @@ static int run(const command *chosen, int count, char **words) {
     return outcome;
 }
 
+static const command *command_named(const char *name) {
+    for (const command *each = commands; each < commands_end; each++)
+        if (is(name, each->name)) return each;
+    return NULL;
+}
+
 int main(int argc, char **argv) {
     signal(SIGPIPE, SIG_IGN); /* a closed pipe is a failed write like any other */
     pli_set_log_callback(console_log, NULL);
@@ -152,14 +158,17 @@ int main(int argc, char **argv) {
         print_overview(stderr);
         return WRONG_USAGE;
     }
-    for (const command *each = commands; each < commands_end; each++)
-        if (is(argv[1], each->name)) return run(each, argc - 2, argv + 2);
-    if (is(argv[1], "--version")) {
+    bool is_help_on = is(argv[1], "help") && argc > 2;
+    const char *name = argv[is_help_on ? 2 : 1];
+    const command *chosen = command_named(name);
+    if (chosen && is_help_on) return run(chosen, 1, (char *[]){"--help"});
+    if (chosen) return run(chosen, argc - 2, argv + 2);
+    if (is(name, "--version")) {
         puts("pliant " PLI_VERSION);
-    } else if (is(argv[1], "--help") || is(argv[1], "-h") || is(argv[1], "help")) {
+    } else if (is(name, "--help") || is(name, "-h") || is(name, "help")) {
         print_overview(stdout);
     } else {
-        console_say("unknown command \"%s\" (see `pliant --help`)", argv[1]);
+        console_say("unknown command \"%s\" (see `pliant --help`)", name);
         return WRONG_USAGE;
     }
     return finish(PLI_OK);

@@ -15,6 +15,9 @@ TEST(help_and_version) {
     assert_int_equal(PLIANT("score", "--help"), 0);
     assert_text_has(out.bytes, "--text TEXT", "--chunk N");
     assert_null(strstr(out.bytes, "--temperature"));
+    assert_int_equal(PLIANT("help", "convert"), 0);
+    assert_text_has(out.bytes, "Usage: pliant convert", "|int8|int4");
+    assert_fails(PLIANT("help", "translate"), 2, "unknown command \"translate\"");
 }
 
 TEST(wrong_usage_is_status_2) {
