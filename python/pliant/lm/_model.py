@@ -57,7 +57,7 @@ def _set_callback(
 
 
 class Model(Encoding):
-    """Weights, one compiled program, threads and a KV cache. Only `load` makes one."""
+    """Weights, one compiled program, threads and a KV cache. `load` or `define` makes one."""
 
     def __init__(self, pointer: Any) -> None:
         self._pointer, self._call_lock = pointer, CallLock("a Model")
