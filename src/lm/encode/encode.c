@@ -2,6 +2,7 @@
 #include "base/options.h"
 #include "lm/common/unicode.h"
 #include "lm/encode/stream.h"
+#include "lm/models/ownership.h"
 
 #include <math.h>
 
@@ -109,13 +110,13 @@ static pli_status deliver(void *context, pli_encoding *result, float *values) {
 
 static pli_status run(encoding_call *call, pli_model *model, const span *query, pli_data *data,
                       pli_throughput *work) {
+    if (query) TRY(input_rules_set_query(&call->rules, query));
     const pli_encode_options *options = &call->options;
     int threads = pli_runner_threads(model->runner);
     int usual_tokens = BATCH_TOKENS_PER_THREAD * threads;
     if (usual_tokens < LEAST_BATCH_TOKENS) usual_tokens = LEAST_BATCH_TOKENS;
     stream_plan plan = {
         .rules = &call->rules,
-        .query = query,
         .shape = call->task == PLI_TASK_CLASSIFY         ? TEXTS_ONE_OR_PAIR
                  : call->task == PLI_TASK_EMBED || query ? TEXTS_ONE
                                                          : TEXTS_PAIR,
@@ -139,6 +140,7 @@ static pli_status encode(pli_model *model, pli_encoder_task task, const span *qu
     static const char *const names[] = {"pli_embed", "pli_rerank", "pli_classify"};
     if (!model || !data)
         return FAIL(PLI_ERROR_ARGUMENT, "%s: the model or data is NULL", names[task]);
+    TRY(model_check_owner(model, names[task]));
     if (model->busy)
         return FAIL(PLI_ERROR_ARGUMENT, "%s: the model is in the middle of another call",
                     names[task]);

@@ -3,6 +3,7 @@
 
 #include "lm/common/json_text.h"
 #include "lm/common/unicode.h"
+#include "lm/text/tokenizer/pairs.h"
 #include "lm/text/tokenizer/special_tokens.h"
 
 #include <inttypes.h>
@@ -46,12 +47,9 @@ static pli_status render_chat(const input_rules *rules, span prompt, span first,
     return PLI_OK;
 }
 
-static pli_status tokenize(const input_rules *rules, span prompt, span first, const span *second,
-                           encoder_row *row, size_t *full_length) {
-    pli_pair_options options = {.size = sizeof options,
-                                .max_length = rules->truncate ? rules->max_length : 0,
-                                .lowercase = rules->model->sentence.lowercase,
-                                .no_post_process = rules->chat != CHAT_NEVER};
+/* Encodes all that comes before a second text. In a chat, that is everything. */
+static pli_status tokenize_first(const input_rules *rules, span prompt, span first,
+                                 const span *second, pli_tokens *ids) {
     text_buffer joined = {0};
     pli_status status = PLI_OK;
     if (rules->chat != CHAT_NEVER)
@@ -59,14 +57,31 @@ static pli_status tokenize(const input_rules *rules, span prompt, span first, co
     else if (prompt.length)
         span_append(&joined, prompt), span_append(&joined, first);
     if (rules->chat != CHAT_NEVER || prompt.length) first = buffer_span(&joined);
-    if (rules->chat != CHAT_NEVER) second = NULL;
     if (status == PLI_OK) status = buffer_status(&joined);
-    row->ids.count = row->types.count = 0;
     if (status == PLI_OK)
-        status = pli_tokenizer_encode_pair(
-            rules->model->tokenizer, first.bytes, first.length, second ? second->bytes : NULL,
-            second ? second->length : 0, &options, &row->ids, &row->types, full_length);
+        status = tokenizer_encode_first(rules->model->tokenizer, first,
+                                        rules->model->sentence.lowercase, ids);
     text_free(&joined);
+    return status;
+}
+
+static pli_status complete_row(const input_rules *rules, const pli_tokens *first,
+                               const span *second, encoder_row *row, size_t *full_length) {
+    pli_pair_options options = {.max_length = rules->truncate ? rules->max_length : 0,
+                                .lowercase = rules->model->sentence.lowercase,
+                                .no_post_process = rules->chat != CHAT_NEVER};
+    row->ids.count = row->types.count = 0;
+    return tokenizer_complete_pair(rules->model->tokenizer, first,
+                                   rules->chat == CHAT_NEVER ? second : NULL, &options, &row->ids,
+                                   &row->types, full_length);
+}
+
+static pli_status tokenize(const input_rules *rules, span prompt, span first, const span *second,
+                           encoder_row *row, size_t *full_length) {
+    pli_tokens ids = {0};
+    pli_status status = tokenize_first(rules, prompt, first, second, &ids);
+    if (status == PLI_OK) status = complete_row(rules, &ids, second, row, full_length);
+    pli_tokens_free(&ids);
     return status;
 }
 
@@ -100,7 +115,8 @@ pli_status input_from_texts(const input_rules *rules, span first, const span *se
         return FAIL(PLI_ERROR_ARGUMENT, "text needs a tokenizer, but %s",
                     rules->model->no_tokenizer.message);
     size_t full_length;
-    TRY(tokenize(rules, rules->prompt, first, second, row, &full_length));
+    TRY(rules->query_is_encoded ? complete_row(rules, &rules->query_ids, second, row, &full_length)
+                                : tokenize(rules, rules->prompt, first, second, row, &full_length));
     row->prompt_length = rules->prompt_length;
     TRY(check_row(rules, row, full_length, truncated));
     const pli_tokens *ending = &rules->chat_ending;
@@ -121,8 +137,9 @@ static pli_status input_from_ids(const input_rules *rules, const text_record *re
     return check_row(rules, row, record->ids.count, truncated);
 }
 
-pli_status input_from_record(const input_rules *rules, const span *query, const text_record *record,
-                             encoder_row *row, bool *truncated) {
+pli_status input_from_record(const input_rules *rules, const text_record *record, encoder_row *row,
+                             bool *truncated) {
+    const span *query = rules->query;
     if (!record->texts && query)
         return FAIL(PLI_ERROR_ARGUMENT,
                     "ids are used as given, so they must hold the query; give no other");
@@ -237,4 +254,15 @@ pli_status input_rules_start(input_rules *rules, const pli_model *model, pli_enc
     return status;
 }
 
-void input_rules_free(input_rules *rules) { pli_tokens_free(&rules->chat_ending); }
+/* A chat template writes the query among other text, whose tokens may span its ends. */
+pli_status input_rules_set_query(input_rules *rules, const span *query) {
+    rules->query = query;
+    rules->query_is_encoded = rules->model->tokenizer && rules->chat == CHAT_NEVER;
+    if (!rules->query_is_encoded) return PLI_OK;
+    return tokenize_first(rules, rules->prompt, *query, NULL, &rules->query_ids);
+}
+
+void input_rules_free(input_rules *rules) {
+    pli_tokens_free(&rules->chat_ending);
+    pli_tokens_free(&rules->query_ids);
+}

@@ -68,7 +68,8 @@ static pli_status read_record(stream *self, bool *found) {
 }
 
 static size_t bytes_of(const stream_plan *plan, const text_record *record) {
-    return BYTES_PER_RECORD + (plan->query ? plan->query->length : 0) + plan->rules->prompt.length +
+    const span *query = plan->rules->query;
+    return BYTES_PER_RECORD + (query ? query->length : 0) + plan->rules->prompt.length +
            text_record_text(record, 0).length + text_record_text(record, 1).length +
            record->ids.count * sizeof *record->ids.ids;
 }
@@ -90,8 +91,8 @@ static void read_window(stream *self) {
 
 static pli_status tokenize(const stream *self, size_t index) {
     waiting_record *waiting = &self->records[index];
-    return input_from_record(self->plan->rules, self->plan->query, &waiting->record,
-                             &self->rows[index], &waiting->truncated);
+    return input_from_record(self->plan->rules, &waiting->record, &self->rows[index],
+                             &waiting->truncated);
 }
 
 static void tokenize_task(void *context, int64_t task, int thread) {

@@ -7,7 +7,6 @@
 
 typedef struct {
     const input_rules *rules;
-    const span *query; /* as for input_from_record */
     text_shape shape;
     encoder_head head;
     bool wants_scores;

@@ -8,6 +8,7 @@
 #include "lm/network/sentence.h"
 #include "pliant_lm.h"
 
+#include <pthread.h>
 #include <sys/stat.h>
 
 /* Identifies one version of a file: writing to the file or replacing it changes its stamp. */
@@ -63,6 +64,9 @@ struct pli_model {
     bool has_new_end_tokens; /* generation_file has some that the files lack */
     bool busy;               /* running records, so a callback must not begin to run others */
     bool training;           /* in pli_train, so a callback must not add or remove weights */
+
+    bool is_served;          /* see ownership.h */
+    pthread_t server_thread; /* if it is */
 };
 
 /* Refuses a dtype, a quantization or an arithmetic that no model can have. */

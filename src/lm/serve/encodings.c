@@ -7,7 +7,12 @@
 #include <math.h>
 #include <nettle/base64.h>
 
-enum { MOST_INPUTS = 2048 };
+enum {
+    MOST_INPUTS = 2048,
+    /* The query is tokenized in each turn of the engine, and a long one has a turn for each
+     * document. */
+    MOST_QUERY_BYTES_IN_ALL = 64 << 20,
+};
 
 typedef struct {
     bool in_base64, returns_documents;
@@ -126,6 +131,10 @@ static void read_rerank(api_call *call) {
     pli_optional_int most = api_read_int(call, "top_n", 1, INT64_MAX);
     reply->most_results = most.set ? (size_t)most.value : SIZE_MAX;
     read_documents(call);
+    if (call->job.query.length * call->job.input_count > MOST_QUERY_BYTES_IN_ALL)
+        api_refuse(call, "query",
+                   "%zu bytes for each of %zu documents are more than the limit of %d",
+                   call->job.query.length, call->job.input_count, MOST_QUERY_BYTES_IN_ALL);
 }
 
 /* The best comes first, and of equals the earlier. */

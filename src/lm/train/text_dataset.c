@@ -62,7 +62,7 @@ static pli_status add_record(text_reader *reader, text_record *given) {
         const input_rules *rules = reader->rules[i > 0];
         bool cut = false;
         TRY(matches ? input_from_texts(rules, text_record_text(given, i), NULL, &reader->row, &cut)
-                    : input_from_record(rules, NULL, given, &reader->row, &cut));
+                    : input_from_record(rules, given, &reader->row, &cut));
         TRY(add_row(reader, record));
         any_cut |= cut;
     }

@@ -1,5 +1,6 @@
 /* Embedding, reranking and classifying. tests/peers compares the values with other tools'. */
 #include "base/memory.h"
+#include "base/text.h"
 #include "lm/encode/encoding.h"
 
 #include <pthread.h>
@@ -302,6 +303,34 @@ TEST(any_allocation_may_fail) {
     }
 }
 
+/* Tokenizing a longer text takes more allocations. */
+static int64_t allocations_of_reranking(pli_model *model, int query_words, int documents) {
+    enum { PLENTY = 1 << 30 };
+    text_buffer query = {0};
+    for (int i = 0; i < query_words; i++) text_add(&query, "a ");
+    pli_data *data = pli_data_new();
+    for (int i = 0; i < documents; i++) assert_ok(pli_data_add_text(data, "b", 1));
+    mem_fail_after(PLENTY);
+    encodings got = run_task(model, PLI_TASK_RERANK, query.bytes, data, OPTIONS(.truncate = true));
+    int64_t count = PLENTY - mem_fail_after(-1);
+    assert_ok(got.status);
+    text_free(&query);
+    return count;
+}
+
+TEST(a_query_is_tokenized_once) {
+    pli_model *model = tiny_model_open(
+        tiny_encoder_write(ENCODER(.classifier = true, .config = "'id2label': {'0': 'x'}")));
+    allocations_of_reranking(model, 50, 8);
+    int64_t more[2];
+    for (int i = 0; i < 2; i++)
+        more[i] = allocations_of_reranking(model, 500, 1 + 7 * i) -
+                  allocations_of_reranking(model, 50, 1 + 7 * i);
+    assert_true(more[0] > 0);
+    assert_int_equal(more[1], more[0]);
+    pli_model_free(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_embedding_has_the_same_bits_in_any_batch_and_precision),
@@ -318,6 +347,7 @@ int main(void) {
         cmocka_unit_test(
             with_a_step_on_each_thread_results_reach_the_caller_in_order_until_it_stops),
         cmocka_unit_test(any_allocation_may_fail),
+        cmocka_unit_test(a_query_is_tokenized_once),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

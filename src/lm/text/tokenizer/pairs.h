@@ -14,4 +14,11 @@ typedef struct {
 pli_status pair_append(const pair_layout *layout, const pli_tokens texts[2], pli_tokens *ids,
                        pli_tokens *types, size_t *full_length);
 
+/* pli_tokenizer_encode_pair, for a first text that many pairs have and that is encoded once. */
+pli_status tokenizer_encode_first(const pli_tokenizer *tokenizer, span text, bool lowercase,
+                                  pli_tokens *first);
+pli_status tokenizer_complete_pair(const pli_tokenizer *tokenizer, const pli_tokens *first,
+                                   const span *second, const pli_pair_options *options,
+                                   pli_tokens *ids, pli_tokens *types, size_t *full_length);
+
 #endif

@@ -327,6 +327,30 @@ pli_status pli_tokenizer_encode(const pli_tokenizer *tokenizer, const char *text
     return status;
 }
 
+pli_status tokenizer_encode_first(const pli_tokenizer *tokenizer, span text, bool lowercase,
+                                  pli_tokens *first) {
+    return encode_text(tokenizer, text, lowercase, (span){0}, first);
+}
+
+pli_status tokenizer_complete_pair(const pli_tokenizer *tokenizer, const pli_tokens *first,
+                                   const span *second, const pli_pair_options *options,
+                                   pli_tokens *ids, pli_tokens *types, size_t *full_length) {
+    pair_layout layout = {.items = second ? &tokenizer->postprocessor.pair
+                                          : &tokenizer->postprocessor.single,
+                          .max_length = options->max_length,
+                          .omits_special = options->no_post_process,
+                          .truncates_left = tokenizer->extras.truncates_left,
+                          .hides_types = tokenizer->extras.hides_types};
+    pli_tokens texts[2] = {*first};
+    pli_status status = PLI_OK;
+    if (second)
+        status = spec_within("the second text", encode_text(tokenizer, *second, options->lowercase,
+                                                            (span){0}, &texts[1]));
+    if (status == PLI_OK) status = pair_append(&layout, texts, ids, types, full_length);
+    pli_tokens_free(&texts[1]);
+    return status;
+}
+
 pli_status pli_tokenizer_encode_pair(const pli_tokenizer *tokenizer, const char *first,
                                      size_t first_length, const char *second, size_t second_length,
                                      const pli_pair_options *options, pli_tokens *ids,
@@ -337,22 +361,14 @@ pli_status pli_tokenizer_encode_pair(const pli_tokenizer *tokenizer, const char 
         return FAIL(PLI_ERROR_ARGUMENT, "pli_tokenizer_encode_pair: ids and types are one list");
     pli_pair_options asked;
     TRY(options_read(&asked, sizeof asked, options, "pli_pair_options"));
-    pair_layout layout = {.items = second ? &tokenizer->postprocessor.pair
-                                          : &tokenizer->postprocessor.single,
-                          .max_length = asked.max_length,
-                          .omits_special = asked.no_post_process,
-                          .truncates_left = tokenizer->extras.truncates_left,
-                          .hides_types = tokenizer->extras.hides_types};
-    pli_tokens texts[2] = {0};
+    pli_tokens encoded = {0};
     pli_status status =
-        encode_text(tokenizer, (span){first, first_length}, asked.lowercase, (span){0}, &texts[0]);
+        tokenizer_encode_first(tokenizer, (span){first, first_length}, asked.lowercase, &encoded);
     if (status == PLI_OK)
-        status =
-            spec_within("the second text", encode_text(tokenizer, (span){second, second_length},
-                                                       asked.lowercase, (span){0}, &texts[1]));
-    if (status == PLI_OK) status = pair_append(&layout, texts, ids, types, full_length);
-    pli_tokens_free(&texts[0]);
-    pli_tokens_free(&texts[1]);
+        status = tokenizer_complete_pair(tokenizer, &encoded,
+                                         second ? &(span){second, second_length} : NULL, &asked,
+                                         ids, types, full_length);
+    pli_tokens_free(&encoded);
     return status;
 }
 
