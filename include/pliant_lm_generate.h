@@ -162,6 +162,9 @@ typedef struct {
      * request with pli_last_error(). It must not use the generator or the model. */
     pli_status (*token_mask)(void *context, const pli_mask_query *query);
     void *token_mask_context;
+
+    /* A prefix is shared only among requests with the same salt, or among those with none. */
+    const char *cache_salt;
 } pli_request_options;
 
 typedef struct {

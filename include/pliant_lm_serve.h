@@ -47,7 +47,7 @@ typedef struct {
 PLI_API pli_status pli_server_check(const pli_server_options *options);
 
 /* Compiles, listens, and answers on threads of its own. Until the server is freed, which must be
- * before the model is, no other call may take the model. */
+ * before the model is, the model and any draft model refuse other calls, a trainer's too. */
 PLI_API pli_server *pli_server_start(pli_model *model, const pli_server_options *options);
 
 /* From now on new requests get a 503. Waits for at most this long, and returns whether those that

@@ -4,6 +4,7 @@
 #include "lm/common/json_text.h"
 #include "lm/serve/access.h"
 #include "lm/serve/api_call.h"
+#include "lm/serve/body_budget.h"
 #include "support/testing.h"
 #include "support/tiny_encoder.h"
 #include "support/tiny_model.h"
@@ -76,6 +77,16 @@ static void try_headers(span text) {
     text_free(&header);
 }
 
+/* The charge for a body does not depend on how it arrives. */
+static void try_budget(span body) {
+    body_budget budget = {.longest = 1 << 30};
+    body_account whole = {0}, bytewise = {0};
+    REQUIRE(body_budget_charge(&budget, &whole, body) == BODY_FITS);
+    for (size_t i = 0; i < body.length; i++)
+        REQUIRE(body_budget_charge(&budget, &bytewise, (span){body.bytes + i, 1}) == BODY_FITS);
+    REQUIRE(whole.cost == bytewise.cost && budget.charged == 2 * whole.charged);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     static backend decoder, reranker;
     if (!decoder.engine) {
@@ -91,5 +102,6 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t length) {
     try_body(&decoder, &embeddings_endpoint, body);
     try_body(&reranker, &rerank_endpoint, body);
     try_headers(body);
+    try_budget(body);
     return 0;
 }

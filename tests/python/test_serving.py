@@ -71,3 +71,14 @@ def test_closing_can_cut_a_request_short(model):
             response.read()
     waiter.join()
     assert model.generate("bees", max_tokens=1).ids
+
+
+def test_a_generator_shares_prefixes_within_a_salt(model):
+    cached = []
+    with model.generator() as generator:
+        for salt in "a", "b", "a":
+            generator.submit(list(range(20)), max_tokens=1, cache_salt=salt)
+            cached += [update.result.cached_tokens for update in generator]
+    assert cached == [0, 0, 19]
+    with pytest.raises(ValueError, match="the generator is closed"):
+        generator.step()

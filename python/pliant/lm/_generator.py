@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import operator
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self, TypedDict, Unpack
+from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,6 +26,7 @@ from .._binding.c import (
     sized,
 )
 from .._calls.store import Path
+from ._closing import Closable
 from ._text import Tokenizer, resolve, text_at
 
 
@@ -75,6 +75,7 @@ class Sampling(TypedDict, total=False):
     prompt_logprobs: bool
     top_logprobs: int  # alternatives for each of those log-probabilities
     token_mask: Callable[[MaskQuery], object]  # changes the query's mask in place
+    cache_salt: str  # only requests with the same one share prefixes
 
 
 _EARLY_STOPPING = {
@@ -134,6 +135,8 @@ def request_options(sampling: Sampling, callbacks: Callbacks) -> tuple[Any, list
                 return {name: array("pli_logit_bias", biases), "logit_bias_count": len(biases)}
             case "token_mask":
                 return {name: _mask_callback(value, callbacks)}
+            case "cache_salt":
+                return {name: array("char", encode(value))}
             case "ignore_eos" | "logprobs" | "prompt_logprobs":
                 return {name: bool(value)}
             case "presence_penalty" | "frequency_penalty" | "top_logprobs":
@@ -259,7 +262,7 @@ class Adapter:
     _pointer: Any = field(repr=False)
 
 
-class Generator:
+class Generator(Closable):
     """Made by `Model.generator`. Iterating over it takes steps until no request is left."""
 
     def __init__(
@@ -270,30 +273,11 @@ class Generator:
         speculation: Speculation,
         options: Any,
     ) -> None:
-        self._call_lock, self._tokenizer = lock, tokenizer
+        self._tokenizer = tokenizer
         self._masks: dict[int, Callbacks] = {}  # of the unfinished requests that have one
         with lock.held(), speculation.held():
-            pointer = self._pointer = lib.pli_generator_new(model, options)
-        if not pointer:
-            raise last_error()
-        models = model, speculation  # which must outlive it
-        self._free = weakref.finalize(self, lambda _: lib.pli_generator_free(pointer), models)
-        self._free.atexit = False
-
-    def close(self) -> None:
-        with self._call_lock.held():
-            self._free()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def _open(self) -> Any:
-        if not self._free.alive:
-            raise ValueError("the generator is closed")
-        return self._pointer
+            pointer = lib.pli_generator_new(model, options)
+        super().__init__(pointer, lib.pli_generator_free, lock, model, speculation)
 
     def load_adapter(self, folder: Path, *, revision: str | None = None) -> Adapter:
         """A LoRA adapter that requests may name, from a folder or the hub. It compiles now."""

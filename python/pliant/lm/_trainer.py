@@ -7,19 +7,19 @@ import functools
 import inspect
 import itertools
 import os
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
-from .._binding.c import Callbacks, CallLock, check, ffi, last_error, lib, sized
+from .._binding.c import Callbacks, CallLock, check, ffi, lib, sized
 from .._calls.store import Path, path_of
 from .._errors import ArgumentError
 from .._training.ranks import Communicator, before_collective, lock_of
 from .._transforms.autodiff import value_and_grad
+from ._closing import Closable
 from ._tables import rows_of
 from ._text import Data, Records, data_of
 from ._training import TrainProgress, optional, progress_of
@@ -130,38 +130,23 @@ class _CompiledLoss:
         return int(lib.PLI_OK)
 
 
-class Trainer:
-    """Made by `Model.trainer`. It keeps its optimizer and its programs from step to step."""
+class Trainer(Closable):
+    """Made by `Model.trainer`. It keeps its optimizer and its programs from step to step, and
+    locks its folder, until it is closed."""
 
     def __init__(
         self, model: Any, lock: CallLock, ranks: Communicator | None, options: Any
     ) -> None:
-        self._call_lock, self._ranks = lock, ranks
+        self._ranks = ranks
         self._compiled = functools.lru_cache(maxsize=16)(_CompiledLoss)
         with lock.held(), lock_of(ranks):
-            pointer = self._pointer = lib.pli_trainer_new(model, options)
-        if not pointer:
-            raise last_error()
-        self._free = weakref.finalize(self, lambda *_: lib.pli_trainer_free(pointer), model, ranks)
-        self._free.atexit = False
-
-    def close(self) -> None:
-        """Frees the optimizer's state, and unlocks the folder. The model keeps its weights."""
-        with self._call_lock.held():
-            self._free()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+            pointer = lib.pli_trainer_new(model, options)
+        super().__init__(pointer, lib.pli_trainer_free, lock, model, ranks)
 
     @contextmanager
     def _held(self) -> Iterator[Any]:
         with self._call_lock.held(), lock_of(self._ranks):
-            if not self._free.alive:
-                raise ValueError("the trainer is closed")
-            yield self._pointer
+            yield self._open()
 
     @property
     def steps(self) -> int:

@@ -93,17 +93,10 @@ static pli_status measure_listed(scheduler *batch, int64_t *held, int64_t *added
     return pli_kv_cache_measure(batch->rows.cache, &call, held, added);
 }
 
-/* Goes through the running jobs, from NULL to NULL. */
-static const batch_job *next_running(const scheduler *batch, const batch_job *job) {
-    if (job && job->links[LIST_STAGE].next) return job->links[LIST_STAGE].next;
-    if (!job && batch->prefilling.first) return batch->prefilling.first;
-    return job && scheduler_is_decoding(batch, job) ? NULL : batch->decoding.first;
-}
-
 /* The bytes that the running jobs hold, and that one more token for each would add. */
 static pli_status measure_running(scheduler *batch, int64_t *held, int64_t *added) {
     batch->measured.count = 0;
-    for (const batch_job *job = NULL; (job = next_running(batch, job));)
+    for (const batch_job *job = NULL; (job = scheduler_next_running(batch, job));)
         TRY(list_rows(&batch->measured, job, 1));
     return measure_listed(batch, held, added);
 }
@@ -121,7 +114,7 @@ static pli_status count_committed(scheduler *batch, int64_t *bytes) {
     int64_t added;
     TRY(measure_running(batch, bytes, &added));
     *bytes += added;
-    for (const batch_job *job = NULL; (job = next_running(batch, job));)
+    for (const batch_job *job = NULL; (job = scheduler_next_running(batch, job));)
         *bytes += growth_from(batch, job, job->source ? job->hit_tokens : job->cached);
     return PLI_OK;
 }

@@ -364,6 +364,7 @@ pli_status generation_rules_read(generation_rules *rules, const pli_model *model
     settings_file file = model->generation_file.root ? model->generation_file : model->config_file;
     rule_reader reader = {model, options, file, memory};
     *rules = (generation_rules){.adapter = options->adapter,
+                                .salt = salt_digest_of(options->cache_salt),
                                 .context = context,
                                 .token_mask = options->token_mask,
                                 .token_mask_context = options->token_mask_context};

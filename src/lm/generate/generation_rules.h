@@ -4,12 +4,14 @@
 #define PLIANT_LM_GENERATE_GENERATION_RULES_H
 
 #include "lm/generate/bans.h"
+#include "lm/generate/page_index.h"
 #include "lm/generate/sampler.h"
 #include "lm/generate/stop_strings.h"
 #include "lm/models/model.h"
 
 typedef struct {
     const pli_adapter *adapter;
+    salt_digest salt;
     logit_penalties penalties;
     pli_sampling sampling;
     uint64_t seed; /* the caller's, or a random one for sampling */

@@ -40,6 +40,7 @@ static void release(scheduler *batch, batch_job *job) {
 static pli_status begin(pli_generator *generator, request_job *request) {
     batch_job *job = &request->base;
     job->adapter = request->rules.adapter;
+    job->salt = request->rules.salt;
     const pli_model *model = served_model(generator->batch.model, job->adapter);
     TRY(request_begin(request, model));
     TRY(admission_check(&generator->batch, job,
@@ -213,6 +214,17 @@ pli_status pli_generator_step(pli_generator *generator) {
         if (!earlier_sibling(batch->planned[i]))
             job_list_add(&generator->updated, batch->planned[i]);
     return status;
+}
+
+static size_t tokens_of(const batch_job *job) { return job->rows->count * (size_t)job->active; }
+
+int64_t generator_costliest_request(const pli_generator *generator) {
+    const scheduler *batch = &generator->batch;
+    const batch_job *chosen = NULL;
+    for (const batch_job *job = NULL; (job = scheduler_next_running(batch, job));)
+        if (!chosen || tokens_of(job) >= tokens_of(chosen)) chosen = job;
+    if (!chosen) chosen = batch->waiting.first;
+    return chosen ? chosen->index : -1;
 }
 
 pli_status pli_generator_cancel(pli_generator *generator, int64_t request) {

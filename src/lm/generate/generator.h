@@ -31,4 +31,8 @@ pli_generator *generator_new(pli_model *model, batch_limits limits,
 pli_status generator_add(pli_generator *generator, int64_t index, const int32_t *ids, size_t count,
                          const generation_rules *rules, arena *memory, uint64_t seed);
 
+/* The request to give up when steps keep failing: the running one with the most tokens, or else the
+ * next to run. -1 if none is unfinished. */
+int64_t generator_costliest_request(const pli_generator *generator);
+
 #endif

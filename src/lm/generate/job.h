@@ -34,16 +34,17 @@ struct batch_job {
     } links[LIST_KINDS];
 
     const pli_adapter *adapter; /* NULL for the model alone */
-    pli_tokens *rows;           /* the tokens of each row; only a beam search has several */
-    int width;                  /* how many rows it has */
-    int active;                 /* how many rows run: one until a search branches */
-    int *cache_rows; /* of the active rows while it runs, with room for twice the width */
-    size_t given;    /* the length of its prompt, or of the text to score */
-    size_t cached;   /* tokens of each row that have been run */
-    size_t unscored; /* tokens at the prompt's end whose log-probabilities it still wants */
-    size_t reused;   /* tokens of its prompt that came from the prefix cache */
-    bool is_long;    /* its tokens are run as part of a long record: see model_config.long_after */
-    bool requeued;   /* it has run before, and lost its cache rows */
+    salt_digest salt;
+    pli_tokens *rows; /* the tokens of each row; only a beam search has several */
+    int width;        /* how many rows it has */
+    int active;       /* how many rows run: one until a search branches */
+    int *cache_rows;  /* of the active rows while it runs, with room for twice the width */
+    size_t given;     /* the length of its prompt, or of the text to score */
+    size_t cached;    /* tokens of each row that have been run */
+    size_t unscored;  /* tokens at the prompt's end whose log-probabilities it still wants */
+    size_t reused;    /* tokens of its prompt that came from the prefix cache */
+    bool is_long;     /* its tokens are run as part of a long record: see model_config.long_after */
+    bool requeued;    /* it has run before, and lost its cache rows */
     bool finished;
     held_error failure; /* the error that finished it, if any */
 

@@ -4,14 +4,27 @@
 #include "lm/generate/job.h"
 #include "lm/load/served_adapter.h"
 
+#include <nettle/sha2.h>
 #include <search.h>
+#include <string.h>
 #include <xxhash.h>
+
+salt_digest salt_digest_of(const char *salt) {
+    salt_digest digest = {0};
+    if (!salt) return digest;
+    struct sha256_ctx state;
+    sha256_init(&state);
+    sha256_update(&state, strlen(salt), (const uint8_t *)salt);
+    sha256_digest(&state, sizeof digest.bytes, digest.bytes);
+    return digest;
+}
 
 pli_status page_index_hash(batch_job *job, size_t length) {
     size_t count = (size_t)ceil_div((int64_t)length, PLI_KV_PAGE_TOKENS);
     hashed_page *pages = mem_resize(NULL, count, sizeof *pages);
     if (!pages) return PLI_ERROR_MEMORY;
     uint64_t hash = 2 * (uint64_t)served_adapter_number(job->adapter) + job->is_long;
+    hash = XXH3_64bits_withSeed(&job->salt, sizeof job->salt, hash);
     for (size_t i = 0; i < count; i++) {
         size_t start = i * PLI_KV_PAGE_TOKENS;
         size_t end = i + 1 < count ? start + PLI_KV_PAGE_TOKENS : length;

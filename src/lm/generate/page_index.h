@@ -9,6 +9,13 @@
 
 typedef struct batch_job batch_job;
 
+/* The SHA-256 of a request's cache_salt, or zeros if it has none. */
+typedef struct {
+    uint8_t bytes[32];
+} salt_digest;
+
+salt_digest salt_digest_of(const char *salt);
+
 /* Each kind is searched apart, so that many pages of one do not hide a page of another. */
 typedef enum {
     PAGE_UNLISTED,

@@ -4,6 +4,8 @@
 
 #include "base/memory.h"
 
+#include <string.h>
+
 enum {
     MIN_HIT_TOKENS = 8, /* a shorter hit is not worth the step that a job may have to wait for it */
     MAX_RETAINED = 4096,
@@ -50,6 +52,11 @@ static size_t common_tokens(const batch_job *a, const batch_job *b, size_t start
     return common;
 }
 
+static bool may_share(const batch_job *a, const batch_job *b) {
+    return a->adapter == b->adapter && a->is_long == b->is_long &&
+           memcmp(&a->salt, &b->salt, sizeof a->salt) == 0;
+}
+
 typedef struct {
     scheduler *batch;
     const batch_job *job;
@@ -92,8 +99,8 @@ static void find_source(prefix_search *search) {
     }
     /* Hashes may collide, by chance or by design. */
     const batch_job *source = search->source;
-    if (source && (source->adapter != job->adapter || source->is_long != job->is_long ||
-                   common_tokens(job, source, 0, search->hit) < search->hit))
+    if (source &&
+        (!may_share(job, source) || common_tokens(job, source, 0, search->hit) < search->hit))
         search->source = NULL;
 }
 
@@ -191,6 +198,7 @@ static void retain_up_to(scheduler *batch, const batch_job *job, size_t most) {
     retained_prefix *prefix = length < MIN_HIT_TOKENS ? NULL : mem_zeroed(1, sizeof *prefix);
     if (!prefix) return;
     prefix->base = (batch_job){.adapter = job->adapter,
+                               .salt = job->salt,
                                .is_long = job->is_long,
                                .rows = &prefix->tokens,
                                .width = 1,

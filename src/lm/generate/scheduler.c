@@ -3,6 +3,7 @@
 
 #include "base/memory.h"
 #include "lm/generate/prefix_cache.h"
+#include "lm/models/ownership.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -48,6 +49,7 @@ pli_status scheduler_start(scheduler *batch, pli_model *model, batch_limits limi
                          .decoding.kind = LIST_STAGE,
                          .pending_lookups.kind = LIST_WAITERS,
                          .retained.kind = LIST_STAGE};
+    TRY(model_check_owner(model, kind->scoring ? "scoring" : "generating"));
     if (model->busy) return FAIL(PLI_ERROR_ARGUMENT, "the model is already generating or scoring");
     TRY(model_check_language_model(model));
     TRY(pli_model_prepare(model));
@@ -133,6 +135,12 @@ void scheduler_add(scheduler *batch, batch_job *job) {
     job->arrival = batch->arrivals++;
     job_list_add(&batch->all, job);
     if (!job->finished) job_list_add(&batch->waiting, job);
+}
+
+const batch_job *scheduler_next_running(const scheduler *batch, const batch_job *job) {
+    if (job && job->links[LIST_STAGE].next) return job->links[LIST_STAGE].next;
+    if (!job && batch->prefilling.first) return batch->prefilling.first;
+    return job && scheduler_is_decoding(batch, job) ? NULL : batch->decoding.first;
 }
 
 batch_job *scheduler_youngest(const scheduler *batch) {

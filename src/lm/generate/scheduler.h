@@ -106,6 +106,9 @@ static inline int scheduler_running(const scheduler *batch) {
     return batch->prefilling.count + batch->decoding.count;
 }
 
+/* Goes through the running jobs, from NULL to NULL. */
+const batch_job *scheduler_next_running(const scheduler *batch, const batch_job *job);
+
 /* Of the running jobs, or NULL. */
 batch_job *scheduler_youngest(const scheduler *batch);
 

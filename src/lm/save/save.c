@@ -11,6 +11,7 @@
 #include "lm/load/packed_file.h"
 #include "lm/load/weight_files.h"
 #include "lm/models/adapter.h"
+#include "lm/models/ownership.h"
 #include "lm/models/weight_formats.h"
 #include "lm/network/custom.h"
 #include "lm/save/sentence_save.h"
@@ -253,12 +254,12 @@ static pli_status save(pli_model *model, const char *folder, save_mode mode) {
 }
 
 pli_status pli_model_save(pli_model *model, const char *folder) {
-    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_save: the model is NULL");
+    TRY(model_check_owner(model, "pli_model_save"));
     return save(model, folder, (save_mode){0});
 }
 
 pli_status pli_model_save_over(pli_model *model, const char *folder) {
-    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_save_over: the model is NULL");
+    TRY(model_check_owner(model, "pli_model_save_over"));
     return save(model, folder, (save_mode){.overwrite = true});
 }
 

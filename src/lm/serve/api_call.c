@@ -210,6 +210,7 @@ void api_call_free(api_call *call) {
     job_close(&call->job);
     if (call->state && call->endpoint->release) call->endpoint->release(call);
     for (size_t i = 0; i < call->job.input_count; i++) pli_tokens_free(&call->job.inputs[i].ids);
+    text_free(&call->client);
     json_decref(call->body);
     arena_free(&call->memory);
     call->body = call->state = NULL;

@@ -37,10 +37,11 @@ typedef struct {
 
 extern const api_endpoint chat_endpoint, completions_endpoint, embeddings_endpoint, rerank_endpoint;
 
-/* All but the first two fields start as {0}. */
+/* The caller sets the first three fields, and the others start as {0}. */
 struct api_call {
     const service *service;
     const api_endpoint *endpoint;
+    text_buffer client; /* where the request came from, as JSON strings */
     json_t *body;
     const served_model *model;
     char id[33]; /* random, in hexadecimal */

@@ -154,7 +154,7 @@ static bool write_choice(const api_call *call, const choice_news *news, text_buf
     }
     text_printf(out, ",\"finish_reason\":%s}", finish_reason(&self->choices[choice], news));
     self->new_tokens += (int64_t)news->ids.count;
-    /* An exact count would let a client find out another's prompt, a token at a time. */
+    /* Among clients that share prefixes, an exact count would give away a token at a time. */
     if (choice % call->job.samples == 0)
         self->cached_tokens += news->cached_tokens / PLI_KV_PAGE_TOKENS * PLI_KV_PAGE_TOKENS;
     return has_text || news->has_ended || self->gives_ids || call->job.request.logprobs;

@@ -2,6 +2,7 @@
 #include "lm/common/json_text.h"
 #include "lm/common/settings.h"
 #include "lm/serve/completion.h"
+#include "lm/text/template/template.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -15,6 +16,7 @@ enum {
     LONGEST_STOP = 256,
     MOST_BIASES = 4096,
     GREATEST_BIAS = 100,
+    LONGEST_IDENTIFIER = 1024,
     PLAIN_MAX_TOKENS = 16, /* the default of /v1/completions */
 };
 
@@ -88,6 +90,36 @@ static void read_streaming(api_call *call, completion *self) {
     self->includes_usage = json_is_true(usage);
 }
 
+/* Appends a field's name and value, if the body has it. Returns the value. */
+static span add_identifier(api_call *call, const char *key, text_buffer *salt) {
+    span value = span_of_json(api_read(call, key, JSON_STRING));
+    if (value.length > LONGEST_IDENTIFIER)
+        api_refuse(call, key, "it has %zu bytes, but the limit is %d", value.length,
+                   LONGEST_IDENTIFIER);
+    if (!value.bytes || api_call_failed(call)) return value;
+    text_add(salt, key);
+    json_text_quote(salt, value.bytes, value.length);
+    return value;
+}
+
+/* A hit in the prefix cache confirms a guess of another's prompt, so requests share prefixes only
+ * if nothing says that their clients differ. A cache_salt is a secret that stands for all that. */
+static const char *read_cache_salt(api_call *call) {
+    static const char *const identifiers[] = {"user", "safety_identifier", "prompt_cache_key"};
+    text_buffer given = {0}, implied = {0};
+    span_append(&implied, buffer_span(&call->client));
+    for (int i = 0; i < COUNT_OF(identifiers); i++) add_identifier(call, identifiers[i], &implied);
+    span secret = add_identifier(call, "cache_salt", &given);
+    if (secret.bytes && !secret.length) api_refuse(call, "cache_salt", "it is empty");
+    const text_buffer *chosen = secret.bytes ? &given : &implied;
+    api_check(call, NULL, buffer_status(chosen));
+    char *salt = api_allocate(call, chosen->length + 1, 1);
+    if (salt) memcpy(salt, text_string(chosen), chosen->length);
+    text_free(&given);
+    text_free(&implied);
+    return salt;
+}
+
 /* Reads all that the two endpoints share. NULL if the call has failed. */
 static completion *begin(api_call *call) {
     api_check(call, "model", held_error_raise(&call->service->cannot_generate));
@@ -108,6 +140,7 @@ static completion *begin(api_call *call) {
     request->max_tokens = api_read_int(call, "max_tokens", 0, INT64_MAX);
     request->min_tokens = api_read_int(call, "min_tokens", 0, INT32_MAX);
     request->ignore_eos = api_read_flag(call, "ignore_eos", false);
+    request->cache_salt = read_cache_salt(call);
     read_stops(call, request);
     read_sampling(call, request);
     return api_call_failed(call) ? NULL : self;

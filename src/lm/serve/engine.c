@@ -4,7 +4,8 @@
 #include "lm/serve/engine.h"
 
 #include "base/clock.h"
-#include "lm/models/model.h"
+#include "lm/generate/generator.h"
+#include "lm/models/ownership.h"
 
 #include <errno.h>
 #include <poll.h>
@@ -21,7 +22,8 @@ struct engine {
     pli_generator *generator;
     int max_requests;
     pthread_t thread;
-    engine_job *jobs; /* only the thread's */
+    engine_job *jobs; /* these two are only the thread's */
+    bool step_has_failed;
 
     pthread_mutex_t lock;
     pthread_cond_t has_arrivals;
@@ -165,12 +167,19 @@ static engine_job *job_of_request(const engine *self, int64_t request) {
     return job;
 }
 
-static void generate(engine *self) {
+/* A step that runs out of memory drops the prefix cache, so it may fit the next time. After that,
+ * each failure costs one request, and the others go on. */
+static void take_step(engine *self) {
     pli_status status = pli_generator_step(self->generator);
-    for (engine_job *job = self->jobs, *next; job && status != PLI_OK; job = next) {
-        next = job->next;
-        if (job->task == JOB_GENERATES) finish(self, job, status);
+    if (status != PLI_OK && self->step_has_failed) {
+        engine_job *job = job_of_request(self, generator_costliest_request(self->generator));
+        if (job) finish(self, job, status);
     }
+    self->step_has_failed = status != PLI_OK;
+}
+
+static void generate(engine *self) {
+    take_step(self);
     publish_counts(self);
     for (const pli_request_update *update; (update = pli_generator_next_update(self->generator));) {
         engine_job *job = job_of_request(self, update->request);
@@ -267,6 +276,15 @@ static void *run(void *argument) {
 
 /* ---- Other threads ---- */
 
+static void set_served(const engine *self, bool is_served) {
+    pli_model *draft = self->generator ? self->generator->speculator.draft.model : NULL;
+    pli_model *const models[] = {self->model, draft};
+    for (int i = 0; i < COUNT_OF(models) && models[i]; i++) {
+        models[i]->is_served = is_served;
+        models[i]->server_thread = self->thread;
+    }
+}
+
 engine *engine_start(pli_model *model, pli_generator *generator, int max_requests) {
     engine *self = mem_alloc(sizeof *self);
     if (!self) return NULL;
@@ -276,16 +294,20 @@ engine *engine_start(pli_model *model, pli_generator *generator, int max_request
                      .lock = PTHREAD_MUTEX_INITIALIZER,
                      .has_arrivals = PTHREAD_COND_INITIALIZER};
     int error = pthread_create(&self->thread, NULL, run, self);
-    if (!error) return self;
-    pli_fail(PLI_ERROR_MEMORY, "cannot start a thread: %s", strerror(error));
-    mem_free(self);
-    return NULL;
+    if (error) {
+        pli_fail(PLI_ERROR_MEMORY, "cannot start a thread: %s", strerror(error));
+        mem_free(self);
+        return NULL;
+    }
+    set_served(self, true);
+    return self;
 }
 
 void engine_free(engine *self) {
     if (!self) return;
     LOCKED(self, self->is_stopping = true, pthread_cond_signal(&self->has_arrivals));
     pthread_join(self->thread, NULL);
+    set_served(self, false);
     mem_free(self);
 }
 

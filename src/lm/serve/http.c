@@ -1,9 +1,12 @@
 /* One HTTP request, from its headers to the end of its response. Each connection has a thread,
  * which parses, tokenizes and writes JSON, so that a slow client delays only itself. */
 #include "base/clock.h"
+#include "lm/common/json_text.h"
 #include "lm/serve/server.h"
 
+#include <netdb.h>
 #include <poll.h>
+#include <strings.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -13,9 +16,6 @@ enum {
     /* Connections that have been shut down count for the library until their threads have ended. */
     CLOSING_CONNECTIONS = 64,
     LINGER_SECONDS = 5,
-    /* A parsed body may take 80 times its bytes, so the large ones share room for only a few. */
-    LARGE_BODY_BYTES = 64 << 10,
-    LARGEST_BODIES = 4,
 };
 
 /* The page may run and fetch only what this server sends, and cannot turn text into markup. */
@@ -30,8 +30,8 @@ typedef struct {
     int socket;
     const route *route;
     text_buffer body;
-    size_t large_bytes; /* its part of the server's */
-    double refused_at;  /* when the body passed the limit, or 0 */
+    body_account account;
+    double refused_at; /* when the body passed a limit, or 0 */
     bool has_unread_body;
     api_call call;
     text_buffer reply; /* or the events that have yet to be sent */
@@ -130,19 +130,29 @@ static ssize_t read_events(void *context, uint64_t position, char *out, size_t r
     return (ssize_t)length;
 }
 
-static bool take_room_for_body(exchange *self) {
-    size_t bytes = self->body.length > LARGE_BODY_BYTES ? self->body.length : 0;
-    size_t room = LARGEST_BODIES * self->server->max_body_bytes, held = self->server->large_bytes;
-    do {
-        if (bytes > room - held) return false;
-    } while (!atomic_compare_exchange_weak(&self->server->large_bytes, &held, held + bytes));
-    self->large_bytes = bytes;
-    return true;
+static enum MHD_Result add_forwarded(void *client, enum MHD_ValueKind kind, const char *name,
+                                     const char *value) {
+    static const char *const names[] = {"Forwarded", "X-Forwarded-For", "X-Real-IP"};
+    (void)kind;
+    for (int i = 0; value && i < COUNT_OF(names); i++)
+        if (strcasecmp(name, names[i]) == 0) json_text_quote(client, value, strlen(value));
+    return MHD_YES;
+}
+
+/* Its address, and those that proxies give. A forged header only sets it further apart. */
+static void describe_client(const exchange *self, text_buffer *client) {
+    const struct sockaddr *peer =
+        mhd.get_connection_info(self->http, MHD_CONNECTION_INFO_CLIENT_ADDRESS)->client_addr;
+    char address[NI_MAXHOST] = "";
+    getnameinfo(peer, sizeof(socket_address), address, sizeof address, NULL, 0, NI_NUMERICHOST);
+    json_text_quote(client, address, strlen(address));
+    mhd.get_connection_values(self->http, MHD_HEADER_KIND, add_forwarded, client);
 }
 
 /* A stream begins only once the model has accepted the job, so that a refusal has its status. */
 static enum MHD_Result run_job(exchange *self) {
     api_call *call = &self->call;
+    describe_client(self, &call->client);
     admission verdict = engine_admit(self->server->engine, &call->job);
     if (verdict == ENGINE_DRAINING)
         api_error_set(&call->error, 503, NULL, NULL, "the server is shutting down");
@@ -150,11 +160,7 @@ static enum MHD_Result run_job(exchange *self) {
         api_error_set(&call->error, 429, "rate_limit_exceeded", NULL,
                       "%d requests run or wait already, which is the limit (--max-requests)",
                       self->server->max_requests);
-    else if (!take_room_for_body(self))
-        api_error_set(&call->error, 429, "rate_limit_exceeded", NULL,
-                      "the large bodies of the open requests would pass %d times --max-body",
-                      LARGEST_BODIES);
-    else
+    else if (api_check(call, NULL, buffer_status(&call->client)))
         api_call_read(call, buffer_span(&self->body));
     text_free(&self->body);
     if (api_call_failed(call) || !api_check(call, NULL, job_submit(&call->job)))
@@ -185,10 +191,25 @@ static enum MHD_Result answer(exchange *self, const char *path) {
 
 /* ---- Requests ---- */
 
-static void refuse_body(exchange *self) {
-    api_error_set(&self->call.error, 413, NULL, NULL,
-                  "the body has more than %zu bytes, which is the limit (--max-body)",
-                  self->server->max_body_bytes);
+/* Returns whether the body is accepted so far. */
+static bool judge_body(exchange *self, body_verdict verdict) {
+    const body_budget *budget = &self->server->bodies;
+    api_error *error = &self->call.error;
+    if (verdict == BODY_TOO_LONG)
+        api_error_set(error, 413, NULL, NULL,
+                      "the body has more than %zu bytes, which is the limit (--max-body)",
+                      budget->longest);
+    if (verdict == BODY_TOO_COSTLY)
+        api_error_set(error, 413, NULL, NULL,
+                      "the body has so many values that it would take more memory than %d times "
+                      "--max-body, which is the limit",
+                      BODY_BUDGET_FACTOR);
+    if (verdict == BODY_MUST_WAIT)
+        api_error_set(error, 429, "rate_limit_exceeded", NULL,
+                      "the bodies of the open requests would take more memory than %d times "
+                      "--max-body, which is the limit",
+                      BODY_BUDGET_FACTOR);
+    return verdict == BODY_FITS;
 }
 
 static void check_headers(exchange *self, const char *path, const char *method) {
@@ -218,7 +239,7 @@ static enum MHD_Result begin(exchange *self, const char *path, const char *metho
     check_headers(self, path, method);
     const char *stated = header(self, "Content-Length");
     unsigned long long length = stated ? strtoull(stated, NULL, 10) : 0;
-    if (length > self->server->max_body_bytes) refuse_body(self);
+    judge_body(self, body_budget_foresee(&self->server->bodies, length));
     self->has_unread_body =
         api_call_failed(&self->call) && (length || header(self, "Transfer-Encoding"));
     return self->has_unread_body ? send_whole(self) : MHD_YES;
@@ -229,12 +250,13 @@ static enum MHD_Result begin(exchange *self, const char *path, const char *metho
 static enum MHD_Result take_body(exchange *self, const char *bytes, size_t length) {
     if (self->refused_at)
         return clock_seconds() - self->refused_at < LINGER_SECONDS ? MHD_YES : MHD_NO;
-    if (length <= self->server->max_body_bytes - self->body.length) {
+    body_budget *budget = &self->server->bodies;
+    if (judge_body(self, body_budget_charge(budget, &self->account, (span){bytes, length}))) {
         text_append(&self->body, bytes, length);
         if (api_check(&self->call, NULL, buffer_status(&self->body))) return MHD_YES;
     }
-    refuse_body(self);
     text_free(&self->body);
+    body_budget_refund(budget, &self->account);
     self->refused_at = clock_seconds();
     return MHD_YES;
 }
@@ -284,8 +306,8 @@ static void on_request_end(void *context, struct MHD_Connection *http, void **st
     if (!self) return;
     *state = NULL;
     api_call_free(&self->call);
-    self->server->large_bytes -= self->large_bytes;
     text_free(&self->body);
+    body_budget_refund(&self->server->bodies, &self->account);
     text_free(&self->reply);
     set_answering(self, false);
     if (self->has_unread_body && outcome == MHD_REQUEST_TERMINATED_COMPLETED_OK)

@@ -10,8 +10,8 @@
 // clang-format off
 #define LIBMICROHTTPD_FUNCTIONS(X) \
     X(start_daemon) X(stop_daemon) X(get_connection_info) X(set_connection_option) \
-    X(lookup_connection_value) X(create_response_from_buffer) X(create_response_from_callback) \
-    X(add_response_header) X(queue_response) X(destroy_response)
+    X(lookup_connection_value) X(get_connection_values) X(create_response_from_buffer) \
+    X(create_response_from_callback) X(add_response_header) X(queue_response) X(destroy_response)
 // clang-format on
 
 #define LIBMICROHTTPD_POINTER(name) __typeof__(MHD_##name) *name;

@@ -9,10 +9,14 @@
 #define RERANK .scope = "rerank"
 #define ALL .scope = "chat completions embeddings rerank"
 #define CONSTRAINED "it needs constrained decoding"
+#define SCOPES "decides which requests share prefixes"
 
 static const pli_file_field rows[] = {
     HONOURED("model", "the model or an adapter", ALL),
-    NO_EFFECT("user", "nothing is kept about a request", ALL),
+    HONOURED("user", SCOPES, BOTH),
+    NO_EFFECT("user", "nothing is cached", .scope = "embeddings rerank"),
+    HONOURED("cache_salt", SCOPES, BOTH),
+    NO_EFFECT("cache_salt", "nothing is cached", .scope = "embeddings rerank"),
 
     HONOURED("messages", "the chat", CHAT),
     HONOURED("tools", "given to the template", CHAT),
@@ -22,9 +26,10 @@ static const pli_file_field rows[] = {
     HONOURED("max_completion_tokens", "another name for max_tokens", CHAT),
     HONOURED("top_logprobs", "the likeliest tokens in each place", CHAT),
     HONOURED("modalities", "only text", CHAT),
+    HONOURED("safety_identifier", SCOPES, CHAT),
+    HONOURED("prompt_cache_key", SCOPES, CHAT),
     NO_EFFECT("prediction", "it changes only the speed", CHAT),
     NO_EFFECT("metadata", "nothing is stored", CHAT),
-    NO_EFFECT("safety_identifier", "nothing is kept about a request", CHAT),
     NO_EFFECT("service_tier", "there is one", CHAT),
     NO_EFFECT("prompt_cache_*", "the prefix cache is always on", CHAT),
     REFUSED("store", "nothing is stored", CHAT),

@@ -33,7 +33,7 @@ static pli_status read_limits(pli_server *server, const pli_server_options *opti
     TRY(check_limit("max_body_bytes", options->max_body_bytes, MOST_BODY_BYTES));
     server->max_requests = options->max_requests ? options->max_requests : DEFAULT_MAX_REQUESTS;
     server->idle_seconds = options->idle_seconds ? options->idle_seconds : DEFAULT_IDLE_SECONDS;
-    server->max_body_bytes =
+    server->bodies.longest =
         options->max_body_bytes ? (size_t)options->max_body_bytes : DEFAULT_MAX_BODY_BYTES;
     server->connections.limit = server->max_requests + SPARE_CONNECTIONS;
 

@@ -4,6 +4,7 @@
 
 #include "lm/serve/access.h"
 #include "lm/serve/api_call.h"
+#include "lm/serve/body_budget.h"
 #include "lm/serve/connections.h"
 #include "lm/serve/libmicrohttpd.h"
 
@@ -12,9 +13,8 @@
 struct pli_server {
     arena memory;
     access_rules access;
-    _Atomic size_t large_bytes; /* of the large bodies that are being answered */
     int max_requests, idle_seconds;
-    size_t max_body_bytes;
+    body_budget bodies;
     service service;
     engine *engine;
     connection_list connections;

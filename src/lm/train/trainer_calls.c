@@ -7,6 +7,7 @@
 #include "base/memory.h"
 #include "base/options.h"
 #include "lm/models/adapter.h"
+#include "lm/models/ownership.h"
 #include "lm/train/schedule.h"
 #include "lm/train/task.h"
 #include "lm/train/trainer.h"
@@ -122,6 +123,7 @@ static pli_status check_trainer(const pli_trainer *self, const char *function) {
 
 static pli_status check_model(const pli_trainer *self) {
     const pli_model *model = self->core.model;
+    TRY(model_check_owner(model, "the trainer"));
     if (model->training) return FAIL(PLI_ERROR_ARGUMENT, "the model is being trained");
     if (model->layout_version == self->layout_version) return PLI_OK;
     return FAIL(PLI_ERROR_ARGUMENT, "the model's adapter, head or arithmetic has changed since "

@@ -156,6 +156,22 @@ TEST(an_update_of_the_weights_drops_all_that_was_computed) {
     pli_model_free(model);
 }
 
+TEST(only_requests_with_the_same_salt_share) {
+    static const char *const salts[] = {NULL, "", "a", "b"};
+    pli_model *model = small_model();
+    server s = serve(model, 0, 0);
+    for (int round = 0; round < 2; round++) { /* with running requests, and with ended ones */
+        for (int i = 0; i < COUNT_OF(salts); i++)
+            submit(&s, prompt(0, 0, 0, 40),
+                   REQUEST(.max_tokens = PLI_SET(4), .ignore_eos = true, .cache_salt = salts[i]));
+        assert_int_equal(drain(&s).shared_tokens, round * COUNT_OF(salts) * 39);
+    }
+    submit(&s, prompt(0, 0, 0, 40), REQUEST(.max_tokens = PLI_SET(1), .cache_salt = "c"));
+    assert_int_equal(finish(&s).shared_tokens, COUNT_OF(salts) * 39);
+    assert_as_alone(model, prompt(0, 0, 0, 40), FEW_TOKENS, &s.outputs[7]);
+    pli_model_free(model);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(alternating_chats_keep_their_histories),
@@ -167,6 +183,7 @@ int main(void) {
         cmocka_unit_test(a_request_never_waits_for_itself),
         cmocka_unit_test(a_small_cache_lowers_the_context_or_is_refused),
         cmocka_unit_test(an_update_of_the_weights_drops_all_that_was_computed),
+        cmocka_unit_test(only_requests_with_the_same_salt_share),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

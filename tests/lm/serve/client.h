@@ -47,14 +47,20 @@ static inline void stop_serving(test_server *served) {
     pli_model_free(served->model);
 }
 
+/* Which of loopback's addresses the clients have. */
+static in_addr_t client_address = INADDR_LOOPBACK;
+
 static inline int open_connection(int port) {
+    struct sockaddr_in own = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(client_address)};
     struct sockaddr_in address = {.sin_family = AF_INET,
                                   .sin_port = htons((uint16_t)port),
                                   .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     int link = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
     struct timeval patience = {.tv_sec = PATIENCE_SECONDS};
     setsockopt(link, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
-    if (connect(link, (struct sockaddr *)&address, sizeof address) == 0) return link;
+    if (bind(link, (struct sockaddr *)&own, sizeof own) == 0 &&
+        connect(link, (struct sockaddr *)&address, sizeof address) == 0)
+        return link;
     close(link);
     return -1;
 }

@@ -241,6 +241,9 @@ TEST(a_refusal_names_its_field) {
         IN_PLAIN("stop", "'a\\u0000'", "NUL"),
         IN_PLAIN("logit_bias", "{'32': 1}", "0 to 31"),
         IN_PLAIN("logit_bias", "{'1': 101}", "-100 to 100"),
+        IN_PLAIN("cache_salt", "''", "empty"),
+        IN_PLAIN("cache_salt", "1", "a string"),
+        IN_PLAIN("user", "'" TEN(TEN(TEN("ab"))) "'", "limit is 1024"),
         IN_PLAIN("best_of", "2", "not implemented"),
         IN_PLAIN("suffix", "'b'", "not implemented"),
         {COMPLETIONS, "{'prompt': [1, 32], 'stream': true}", "prompt", "0 to 31"},
@@ -358,12 +361,18 @@ TEST(reranking_sorts_by_score) {
     assert_text_has(
         text_at(post(&served, RERANK, LONG ", 'truncation': true}"), "results.0.document.text"),
         "a a");
-    static const refusal cases[] = {
+    text_buffer costly = {0};
+    text_printf(&costly, "{'query': '%*s', 'documents': ['a'", 1 << 16, "");
+    for (int i = 0; i < 1024; i++) text_add(&costly, ",'a'");
+    text_add(&costly, "]}");
+    const refusal cases[] = {
+        {RERANK, costly.bytes, "query", "65536 bytes for each of 1025 documents"},
         {RERANK, LONG "}", "documents", "the limit is 40"},
         {RERANK, LONG ", 'rank_fields': ['a']}", "rank_fields", "not implemented"},
         {RERANK, "{'query': 'c', 'documents': [1]}", "documents", "index 0"},
         {RERANK, "{'documents': ['a']}", "query", "missing"}};
     assert_refused(&served, cases, COUNT_OF(cases));
+    text_free(&costly);
     stop_serving(&served);
 }
 
@@ -411,6 +420,43 @@ TEST(cached_tokens_do_not_tell_which_guess_of_a_token_is_right) {
     stop_serving(&served);
 }
 
+TEST(clients_that_differ_share_no_prefix) {
+    static const struct {
+        int address;
+        const char *headers, *fields;
+        bool hits;
+    } asked[] = {
+        {0, "", "", false},
+        {0, "", "", true},
+        {1, "", "", false},
+        {0, "X-Forwarded-For: a\r\n", "", false},
+        {0, "x-forwarded-for: a\r\n", "", true},
+        {0, "X-Forwarded-For: a\r\nX-Forwarded-For: b\r\n", "", false},
+        {0, "Forwarded: for=c\r\n", "", false},
+        {0, "", ", 'user': 'a'", false},
+        {0, "", ", 'user': 'a'", true},
+        {1, "", ", 'user': 'a'", false},
+        {0, "", ", 'user': 'a\\u0000b'", false},
+        {0, "", ", 'safety_identifier': 'a'", false},
+        {0, "", ", 'prompt_cache_key': 'a'", false},
+        {0, "", ", 'prompt_cache_key': 'a', 'user': 'b'", false},
+        {0, "", ", 'cache_salt': 'a'", false},
+        {1, "", ", 'cache_salt': 'a', 'user': 'c'", true},
+        {0, "", ", 'cache_salt': 'b'", false},
+    };
+    test_server served = SERVE(counting_folder());
+    for (int i = 0; i < COUNT_OF(asked); i++) {
+        char body[256];
+        snprintf(body, sizeof body, "{'messages': [{'role': 'user', 'content': '%s'}]%s}",
+                 TEN("abcd"), asked[i].fields);
+        client_address = INADDR_LOOPBACK + (in_addr_t)asked[i].address;
+        assert_int_equal(status_of(send_request(served.port, CHAT, asked[i].headers, body)), 200);
+        json_t *cached = at(latest.json, "usage.prompt_tokens_details.cached_tokens");
+        if (json_integer_value(cached) != (asked[i].hits ? 32 : 0)) fail_msg("in request %d", i);
+    }
+    stop_serving(&served);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(completions_take_texts_ids_and_batches),
@@ -424,6 +470,7 @@ int main(void) {
         cmocka_unit_test(a_model_with_no_tokenizer_gives_ids),
         cmocka_unit_test(alternatives_are_no_more_than_the_vocabulary),
         cmocka_unit_test(cached_tokens_do_not_tell_which_guess_of_a_token_is_right),
+        cmocka_unit_test(clients_that_differ_share_no_prefix),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -1,6 +1,6 @@
 /* Who may use a server, its limits, and clients that are many, slow or gone. */
-#include "lm/serve/access.h"
 #include "lm/serve/client.h"
+#include "lm/serve/server.h"
 
 #include <pthread.h>
 
@@ -131,20 +131,138 @@ TEST(a_large_body_gets_a_413) {
     stop_serving(&served);
 }
 
-TEST(only_a_few_large_bodies_are_held_at_once) {
-    enum { BYTES = 70000, MOST = 4 };
+TEST(bodies_share_a_limit_from_their_first_bytes) {
+    enum { BYTES = 1 << 20, MOST = 8 };
     static char endless[BYTES + 1], brief[BYTES + 1];
     snprintf(endless, sizeof endless, "%*s", BYTES, ENDLESS("false"));
     snprintf(brief, sizeof brief, "%*s", BYTES, SHORT);
+    const char *announced = "Content-Length: 1048576\r\n";
     test_server served = SERVE(endless_folder(), .max_body_bytes = BYTES);
+    const body_budget *budget = &served.server->bodies;
+
+    /* Half of them are being answered, and half lack their last byte. */
     int links[MOST];
-    for (int i = 0; i < MOST; i++) links[i] = send_request(served.port, COMPLETIONS, "", endless);
-    AWAIT(metric(&served, "sequences_running") == MOST);
-    assert_int_equal(ask(&served, COMPLETIONS, "", brief), 429);
+    for (int i = 0; i < MOST; i++) {
+        links[i] = i % 2 ? send_request(served.port, COMPLETIONS, "", endless)
+                         : send_request(served.port, COMPLETIONS, announced, NULL);
+        if (i % 2 == 0) send_text(links[i], brief + 1);
+    }
+    AWAIT(budget->charged >= MOST * (size_t)(4 * (BYTES - 1) - BODY_ALLOWANCE_BYTES));
+    int unsent = send_request(served.port, COMPLETIONS, announced, NULL);
+    shutdown(unsent, SHUT_WR);
+    assert_int_equal(status_of(unsent), 429);
+    int chunked = send_request(served.port, COMPLETIONS, "Transfer-Encoding: chunked\r\n", NULL);
+    send_text(chunked, "100000\r\n");
+    send_text(chunked, brief);
+    send_text(chunked, "\r\n0\r\n\r\n");
+    assert_int_equal(status_of(chunked), 429);
     assert_int_equal(ask(&served, COMPLETIONS, "", SHORT), 200);
     for (int i = 0; i < MOST; i++) close(links[i]);
-    AWAIT(ask(&served, COMPLETIONS, "", brief) == 200);
+    AWAIT(budget->charged == 0);
+    assert_int_equal(ask(&served, COMPLETIONS, "", brief), 200);
+
+    for (int i = 0; i < BYTES; i++) brief[i] = i ? ",{}"[i % 3] : '[';
+    assert_int_equal(ask(&served, COMPLETIONS, "", brief), 413);
+    assert_text_has(latest.body.bytes, "so many values");
     stop_serving(&served);
+}
+
+static size_t json_bytes;
+
+static void *counted_malloc(size_t bytes) {
+    size_t *block = malloc(bytes + 2 * sizeof *block);
+    json_bytes += *block = (bytes < 24 ? 24 : bytes + 7) / 16 * 16 + 16; /* as glibc rounds */
+    return block + 2;
+}
+
+static void counted_free(void *bytes) {
+    size_t *block = (size_t *)bytes - 2;
+    json_bytes -= *block;
+    free(block);
+}
+
+TEST(a_body_is_charged_at_least_what_it_takes_when_parsed) {
+    static const char *const items[] = {
+        "{}",          "[]",         "\"\"",      "1",
+        "0.5",         "[[1]]",      "{\"\":{}}", "{\"a\":1,\"b\":\"\"}",
+        "\"\\\\\",{}", "\"\\\"\",{}"};
+    for (int i = 0; i < COUNT_OF(items); i++) {
+        text_buffer body = {0};
+        for (int count = 0; count < 1025; count++)
+            text_printf(&body, "%c%s", count ? ',' : '[', items[i]);
+        text_add(&body, "]");
+        body_budget budget = {.longest = 1 << 20};
+        body_account account = {0};
+        for (size_t at = 0; at < body.length; at++)
+            assert_int_equal(body_budget_charge(&budget, &account, (span){body.bytes + at, 1}),
+                             BODY_FITS);
+        json_set_alloc_funcs(counted_malloc, counted_free);
+        json_t *parsed = json_loads(body.bytes, 0, NULL);
+        size_t taken = json_bytes;
+        json_decref(parsed);
+        json_set_alloc_funcs(malloc, free);
+        assert_in_range(account.cost, taken, 2 * taken);
+        text_free(&body);
+    }
+}
+
+/* Two requests grow until memory runs out, while a third waits for a row. */
+TEST(a_step_that_runs_out_of_memory_costs_one_request) {
+    pli_generator_options two_rows = {.size = sizeof two_rows, .batch_size = 2};
+    test_server served = SERVE(endless_folder(), .generator = &two_rows);
+    int older = send_request(served.port, COMPLETIONS, "", ENDLESS("false"));
+    AWAIT(metric(&served, "generated_tokens_total") > 1);
+    int younger = send_request(served.port, COMPLETIONS, "", ENDLESS("false"));
+    AWAIT(metric(&served, "sequences_running") == 2);
+    int waiting = send_request(served.port, COMPLETIONS, "", SHORT);
+    AWAIT(metric(&served, "sequences_waiting") == 1);
+    int64_t taken = 0;
+    for (int64_t bytes = INT64_C(1) << 50; bytes; bytes /= 2)
+        if (mem_fits((size_t)bytes + (64 << 10))) mem_count_held(bytes), taken += bytes;
+    AWAIT(server_info(&served).finished_requests > 0);
+    mem_count_held(-taken);
+    assert_int_equal(status_of(older), 503);
+    assert_text_has(latest.body.bytes, "out of memory");
+    assert_int_equal(status_of(waiting), 200);
+    close(younger);
+    stop_serving(&served);
+}
+
+static void assert_served(pli_status status) {
+    assert_int_equal(status, PLI_ERROR_ARGUMENT);
+    assert_error_has("is being served");
+}
+
+TEST(a_served_model_refuses_other_calls) {
+    const char *folder = tiny_model_write((tiny_model){0});
+    pli_model *models[] = {tiny_model_open(folder), tiny_model_open(folder)};
+    pli_trainer *trainers[COUNT_OF(models)];
+    for (int i = 0; i < COUNT_OF(models); i++)
+        assert_made(trainers[i] = pli_trainer_new(models[i], NULL));
+    pli_generator_options drafting = {.size = sizeof drafting, .draft_model = models[1]};
+    pli_server *server = pli_server_start(
+        models[0], &(pli_server_options){sizeof(pli_server_options), .port = PLI_SET(0),
+                                         .generator = &drafting});
+    assert_made(server);
+    pli_data *data = pli_data_new();
+    assert_ok(pli_data_add_ids(data, (int32_t[]){1, 2, 3}, 3));
+    for (int i = 0; i < COUNT_OF(models); i++) {
+        const pli_record_logprobs *scored;
+        assert_served(pli_trainer_step(trainers[i], data, NULL, NULL));
+        assert_served(pli_trainer_logprobs(trainers[i], data, PLI_POLICY_CURRENT, &scored));
+        assert_served(pli_trainer_save(trainers[i], testing_folder()));
+        assert_served(pli_embed(models[i], data, NULL, NULL));
+        assert_served(pli_score(models[i], data, NULL, NULL));
+        assert_served(pli_generate(models[i], data, NULL, NULL));
+        assert_served(pli_model_save(models[i], testing_folder()));
+    }
+    pli_server_free(server);
+    assert_ok(pli_trainer_step(trainers[0], data, NULL, NULL));
+    pli_data_free(data);
+    for (int i = 0; i < COUNT_OF(models); i++) {
+        pli_trainer_free(trainers[i]);
+        pli_model_free(models[i]);
+    }
 }
 
 TEST(a_client_that_hangs_up_frees_its_place) {
@@ -299,7 +417,10 @@ int main(void) {
         cmocka_unit_test(only_the_servers_own_names_are_hosts),
         cmocka_unit_test(headers_decide_who_is_answered),
         cmocka_unit_test(a_large_body_gets_a_413),
-        cmocka_unit_test(only_a_few_large_bodies_are_held_at_once),
+        cmocka_unit_test(bodies_share_a_limit_from_their_first_bytes),
+        cmocka_unit_test(a_body_is_charged_at_least_what_it_takes_when_parsed),
+        cmocka_unit_test(a_step_that_runs_out_of_memory_costs_one_request),
+        cmocka_unit_test(a_served_model_refuses_other_calls),
         cmocka_unit_test(a_client_that_hangs_up_frees_its_place),
         cmocka_unit_test(idle_and_slow_clients_do_not_stall_the_others),
         cmocka_unit_test(a_silent_connection_is_closed_but_not_one_that_waits),
