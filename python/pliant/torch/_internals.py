@@ -70,6 +70,15 @@ def has_custom_gradient(tensor: torch.Tensor) -> bool:
     return isinstance(tensor.grad_fn, torch.autograd.function.BackwardCFunction)
 
 
+@contextlib.contextmanager
+def gradient_hooks_suspended(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Those of `Tensor.register_hook`."""
+    with contextlib.ExitStack() as stack:
+        for hooks in filter(None, (x._backward_hooks for x in tensors)):
+            stack.enter_context(mock.patch.dict(hooks, clear=True))
+        yield
+
+
 def has_tangents() -> bool:
     """Whether forward-mode differentiation is under way."""
     return bool(torch.autograd.forward_ad._current_level >= 0)
