@@ -43,7 +43,7 @@ typedef struct {
 } pli_file_field;
 
 /* The rows of all tables, from index 0, and NULL after the last. *table, if not NULL, is set to
- * "config", "generation", "tokenizer", "adapter", "record" or "message". */
+ * "config", "generation", "tokenizer", "sentence", "adapter", "record" or "message". */
 PLI_API const pli_file_field *pli_file_field_at(size_t index, const char **table);
 
 /* ---- Models ---------------------------------------------------------------------------------- */
@@ -60,7 +60,7 @@ typedef struct {
 typedef struct {
     size_t size;
     pli_dtype weights; /* f32, bf16 or f16; default: as stored */
-    pli_dtype kv;      /* the same for cached keys and values; default: the weights' dtype */
+    pli_dtype kv;      /* the same for cached keys and values; default: by weights and compute */
     int threads;       /* default: as for a runner */
     const pli_compile_options *compile;
     bool from_scratch; /* read no weights: start them at random, as transformers does */
