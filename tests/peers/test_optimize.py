@@ -188,17 +188,6 @@ def test_a_gradient_of_deferred_logits_is_not_lost():
     )
 
 
-@pytest.mark.parametrize("fused", [False, True])
-def test_logits_are_refused_after_an_update(fused):
-    ours, _ = pair(llama())
-    result = ours(**BATCH)
-    result.loss.backward()
-    torch.optim.AdamW(ours.parameters(), fused=fused).step()
-    assert result.logits.shape == (*REAL.shape, VOCABULARY)
-    with pytest.raises(RuntimeError, match="before the optimizer's step"):
-        result.logits.argmax(-1)
-
-
 @torch.no_grad()
 def test_a_loop_that_passes_the_cache_on():
     def second_logits(model):
@@ -326,14 +315,15 @@ def count_calls(self, x):
 
 
 UNPACKABLE = {
-    "index_select at .* mixes tokens": lambda _, x: x + x.roll(1, 1),
+    "depends on the number of tokens": lambda _, x: x + x.roll(1, 1),
+    "flip at .* mixes tokens": lambda _, x: x + x.flip(1),
     "mean at .* mixes tokens": lambda _, x: x - 1e-6 * x.mean(1, keepdim=True),
     "cumsum at .* mixes tokens": lambda _, x: x.cumsum(1),
     "relates all pairs": lambda _, x: (x @ x.mT).softmax(-1) @ x,
     "branches on the length": lambda _, x: x * 2 if x.shape[1] + 1 > 20 else x,
     "another way for 23": lambda _, x: x * 2 if len(x[0]) > 20 else x,
     "branches on a tensor's value": lambda _, x: x * 2 if x.abs().max() > 1000 else x,
-    "differs from the model's own": lambda _, x: x / x.shape[1],
+    "differs from the model's own": lambda _, x: x * (0.1 * x.shape[1]),
     "packed, loss differs": lambda _, x: x.mT.reshape(x.shape),
     "ReversedBackward's own code": lambda _, x: _Reversed.apply(x),
     "changes its own attributes": count_calls,
@@ -385,6 +375,7 @@ def test_writes_through_views():
     [
         ("label is predicted at a position of padding", {"labels": BATCH["input_ids"]}),
         ("attention_mask is not", {"attention_mask": REAL[:, None, None, :].expand(-1, 1, 23, -1)}),
+        ("other values than 0 and 1", {"attention_mask": REAL * 2}),
         ("use_cache", {"use_cache": True}),
     ],
 )
@@ -392,15 +383,6 @@ def test_a_call_that_cannot_be_packed_says_so(why, arguments):
     ours, own = pair(llama(), strict=False)
     with runs_padded(why):
         assert_trains_alike(ours, own, BATCH | arguments)
-
-
-def test_a_loss_that_reads_padding_is_refused():
-    ours, own = pair(llama(), strict=False)
-    with pytest.raises(pliant.UnsupportedError, match="padding, whose results were zeros"):
-        ours(**unlabelled(BATCH)).logits.sum().backward()
-    ours.zero_grad()
-    with runs_padded("loss depends on positions of padding"):
-        assert_trains_alike(ours, own, unlabelled(BATCH), lambda result: result.logits.mean())
 
 
 def test_bad_arguments_of_optimize():
@@ -439,7 +421,7 @@ def test_classifiers():
 
 def test_heads_that_read_padding_run_padded():
     ours, own = pair(bert(transformers.BertForSequenceClassification), strict=False)
-    with runs_padded("pooler_output differs"):  # its first column is padding
+    with runs_padded("pooler reads the first column"):
         assert_trains_alike(
             ours, own, padded_batch("left") | {"labels": torch.tensor([0, 1, 1, 0])}
         )

@@ -71,15 +71,15 @@ def test_trainer(tmp_path):
     assert_runs_alike(*pair(llama()), trainer_of)
 
 
-@pytest.mark.parametrize("adapts", [False, True])
-def test_sft_trainer(tmp_path, adapts):
+@pytest.mark.parametrize(("adapts", "packs"), [(False, False), (True, False), (False, True)])
+def test_sft_trainer(tmp_path, adapts, packs):
     data = datasets.Dataset.from_dict({"text": TEXTS})
 
     def trainer_of(model):
         torch.manual_seed(0)
         return trl.SFTTrainer(
             model,
-            trl.SFTConfig(tmp_path, bf16=False, **RUN),
+            trl.SFTConfig(tmp_path, bf16=False, packing=packs, max_length=32, **RUN),
             train_dataset=data,
             eval_dataset=data,
             processing_class=word_tokenizer(),

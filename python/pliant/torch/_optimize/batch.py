@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 
@@ -13,9 +13,21 @@ from .trace import IGNORED, ITEM_COUNT
 
 POSITIONS = "position_ids"
 
-_SAMPLE_ROWS = {"right": (7, 2, 5), "left": (7, 2, 5), "single": (1, 1)}
-_SAMPLE_ROWS |= {"joined": (7, 7), "whole": (5, 5)}
-_SECOND_START = 3  # of a row that holds two sequences
+# Padding-free collators add these, which sdpa and eager attention ignore. A trace gets a string in
+# their place, so that a model which does read them fails there, and runs padded.
+_FOR_OTHER_KERNELS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx"}
+
+# The masks of the made-up batches, for each layout.
+_SAMPLE_MASKS = {
+    "right": ("1111111", "1100000", "1111100"),
+    "left": ("1111111", "0000011", "0011111"),
+    "both": ("1111111", "0001100", "0111110"),
+    "single": ("1", "1"),
+    "whole": ("11111", "11111"),
+    "joined": ("1111111", "1111111"),
+    "unmasked": ("1111111", "1111111"),
+}
+SECOND_START = 3  # of a row that holds two sequences
 
 
 @dataclasses.dataclass
@@ -43,7 +55,9 @@ class Call:
             call.logits_to_keep = given.pop("logits_to_keep")
         shape = main.shape[:2]
         for name, x in given.items():
-            if isinstance(x, torch.Tensor) and x.shape[:2] in (shape, (1, shape[1])) and x.is_cpu:
+            if name in _FOR_OTHER_KERNELS:
+                call.settings[name] = "unread"
+            elif isinstance(x, torch.Tensor) and x.shape[:2] in (shape, (1, shape[1])) and x.is_cpu:
                 call.tokens[name] = x.expand(*shape, *x.shape[2:])
             elif _is_plain(x):
                 call.settings[name] = x
@@ -53,6 +67,8 @@ class Call:
             raise Unpackable("use_cache asks for a cache of PyTorch's; `generate` uses Pliant's")
         if call.mask is not None and getattr(call.mask, "shape", None) != shape:
             raise Unpackable("attention_mask is not [rows, columns]")
+        if call.mask is not None and (call.mask != call.real).any():
+            raise Unpackable("attention_mask has other values than 0 and 1")
         if not shape.numel():
             raise Unpackable("the batch is empty")
         return call
@@ -103,12 +119,15 @@ class Call:
         if self.shape[1] == 1:
             return "single"
         if self.has_early_padding:
-            return "left"
-        return "joined" if self.starts[:, 1:].any() else "right"
+            return "left" if self.real[:, -1].all() else "both"
+        if self.mask is None:
+            return "joined" if self.starts[:, 1:].any() else "unmasked"
+        return "right"
 
     def arguments(self) -> dict[str, Any]:
         others = {MASK: self.mask, "labels": self.labels, "use_cache": self.use_cache}
         others[ITEM_COUNT] = None if self.labels is None else self.item_count
+        others["logits_to_keep"] = self.logits_to_keep or None
         given = {name: x for name, x in others.items() if x is not None}
         return {**self.tokens, **self.settings, **given, "return_dict": True}
 
@@ -124,7 +143,7 @@ class Call:
             picks = torch.randint(len(entries), real.shape, generator=random)
             tokens[name] = entries[picks].requires_grad_(x.requires_grad)
         if "input_ids" in tokens:
-            if padding_id is not None and 0 <= padding_id < vocabulary:
+            if _is_id(padding_id, vocabulary):
                 ids = ids.where(real, padding_id)
             tokens["input_ids"] = ids.to(tokens["input_ids"].dtype)
         if POSITIONS in tokens and tokens[POSITIONS].dim() == 2:
@@ -136,13 +155,20 @@ class Call:
         return call
 
     def sample_of(self, layout: str, vocabulary: int, padding_id: int | None) -> "Call":
-        lengths = torch.tensor(_SAMPLE_ROWS[layout])
-        real = torch.arange(int(lengths.max())) < lengths[:, None]
-        call = self.sample(real.flip(1) if layout == "left" else real, vocabulary, padding_id)
-        if layout == "joined":
+        real = torch.tensor([[x == "1" for x in row] for row in _SAMPLE_MASKS[layout]])
+        call = self.sample(real, vocabulary, padding_id)
+        if layout in ("joined", "unmasked"):
             call.mask = None
-            call.tokens[POSITIONS][:, _SECOND_START:] -= _SECOND_START
+        if layout == "joined":
+            call.tokens[POSITIONS][:, SECOND_START:] -= SECOND_START
+        # With no mask, a model may make one from the ids.
+        if layout == "unmasked" and "input_ids" in call.tokens and _is_id(padding_id, vocabulary):
+            call.tokens["input_ids"][1, :SECOND_START] = padding_id
         return call
+
+
+def _is_id(token: int | None, vocabulary: int) -> TypeGuard[int]:
+    return token is not None and 0 <= token < vocabulary
 
 
 def _is_plain(x: Any) -> bool:
@@ -184,8 +210,9 @@ class Packing:
 
 
 def unpack(packed: torch.Tensor, places: torch.Tensor, shape: tuple[int, int]) -> torch.Tensor:
-    """[rows, columns, ...], with zeros where there is no token."""
-    count = shape[0] * shape[1]
-    if not torch.equal(places, torch.arange(count)):
-        packed = packed.new_zeros(count, *packed.shape[1:]).index_copy_(0, places, packed)
-    return packed.unflatten(0, shape)
+    """[rows, columns, ...], with zeros where there is no token. It is then no view, since a write
+    to a view would take the view's hooks out of the backward pass."""
+    if torch.equal(places, torch.arange(shape[0] * shape[1])):
+        return packed.unflatten(0, shape)
+    padded = packed.new_zeros(*shape, *packed.shape[1:])
+    return padded.index_put_((places // shape[1], places % shape[1]), packed)

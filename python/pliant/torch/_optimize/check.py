@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
+from .. import _internals
 from . import private
 from .packed import is_checking
 from .recorder import mapped
@@ -31,9 +32,15 @@ def set_to_true(variable: contextvars.ContextVar[bool]) -> Iterator[None]:
         variable.reset(token)
 
 
+_has_autocast = contextvars.ContextVar("has_autocast", default=False)
+"""Some of this check ran in mixed precision, which a wrapper of `forward` may have turned on."""
+
+
 class _NoDropout(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if torch.is_autocast_enabled("cpu"):
+            _has_autocast.set(True)
         if function is functional.dropout:
             return args[0]
         if function is functional.scaled_dot_product_attention:
@@ -57,6 +64,8 @@ def on_the_side(model: torch.nn.Module) -> Iterator[None]:
             Snapshot(model).restored(),
             torch.set_grad_enabled(grad_mode),
             torch.autocast("cpu", dtype, enabled=autocasts, cache_enabled=False),
+            # These stand in for the hooks of a checkpoint that the caller may have begun.
+            torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x),
         ):
             torch.clear_autocast_cache()
             yield
@@ -66,20 +75,22 @@ def on_the_side(model: torch.nn.Module) -> Iterator[None]:
         raise Unpackable(f"a trial call raised {type(error).__name__}: {error}") from error
 
 
+def with_no_checkpoints(model: torch.nn.Module) -> Any:
+    """A context for `autograd.grad`, which a reentrant checkpoint refuses."""
+    return private.checkpoints_replaced(model, lambda layer, *args: layer(*args))
+
+
 @contextlib.contextmanager
 def checking(model: torch.nn.Module) -> Iterator[None]:
-    with (
-        on_the_side(model),
-        set_to_true(is_checking),
-        private.checkpoints_replaced(model, lambda layer, *args: layer(*args)),
-        _NoDropout(),
-    ):
+    with on_the_side(model), set_to_true(is_checking), with_no_checkpoints(model), _NoDropout():
+        _has_autocast.set(False)
         yield
 
 
 def tolerance_for(tensors: Sequence[torch.Tensor]) -> float:
+    """For the check that is under way, once it has run the model."""
     is_narrow = any(x.dtype in (torch.float16, torch.bfloat16) for x in tensors)
-    return _TOLERANCE_IN_16_BITS if is_narrow or torch.is_autocast_enabled("cpu") else _TOLERANCE
+    return _TOLERANCE_IN_16_BITS if is_narrow or _has_autocast.get() else _TOLERANCE
 
 
 def require_close(what: str, error: float, size: float, tolerance: float) -> None:
@@ -133,18 +144,27 @@ def compare(
         return
     random = torch.Generator().manual_seed(0)
     seeds = [torch.randn(found[name].shape, generator=random) for name in names]
-    ours, theirs = (
-        torch.autograd.grad(
-            [x[name] for name in names], [*trained.values()], seeds, allow_unused=True
+    leaves = [*trained.values()]
+    with _internals.gradient_hooks_suspended(leaves):
+        ours, theirs = (
+            torch.autograd.grad([x[name] for name in names], leaves, seeds, allow_unused=True)
+            for x in (found, wanted)
         )
-        for x in (found, wanted)
-    )
     # Some gradients are zero but for rounding, such as that of a bias of the keys.
     sizes = [0.0 if x is None else _norm(x) for x in theirs]
     least = max(sizes) * tolerance
     for name, x, y, size in zip(trained, ours, theirs, sizes, strict=True):
         error = size if x is None else _norm(x if y is None else x - y)
         require_close(f"the gradient of {name}", error, max(size, least), tolerance)
+
+
+def require_unaffected(why: str, one: Any, other: Any, places: torch.Tensor) -> None:
+    """Raises unless two runs of the same code agree. They round alike, so this stays sharp in 16
+    bits, and where the effect on a loss would be slight."""
+    try:
+        compare(one, other, places, _TOLERANCE, {})
+    except Unpackable:
+        raise Unpackable(why) from None
 
 
 def remembered(results: dict[Any, Unpackable | None], key: Any, check: Callable[[], None]) -> None:

@@ -1,53 +1,110 @@
 """Results that most callers never read, and so are computed only if they are: the logits beside a
 fused loss, and the cache that `forward` returns by default."""
 
+import contextlib
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import transformers
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from ..._native import fingerprint
 from .. import _internals
 from .recorder import mapped
 from .snapshot import Snapshot
 
-_pending: weakref.WeakSet["Deferred"] = weakref.WeakSet()
+_moments: weakref.WeakSet["Moment"] = weakref.WeakSet()
 
 
-def _note_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def _before_update(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     """A fused optimizer does not count its writes in the tensors' versions."""
-    if _pending:
+    if _moments:
         updated = {id(x) for group in optimizer.param_groups for x in group["params"]}
-        for deferred in list(_pending):
-            deferred.was_updated |= not updated.isdisjoint(deferred.snapshot.names)
+        for moment in list(_moments):
+            moment.before_update(updated)
 
 
-register_optimizer_step_post_hook(_note_update)
+register_optimizer_step_pre_hook(_before_update)
 
 
-class Deferred:
-    """A call that can be made later, as long as the model is as it is now."""
+class Moment:
+    """The state in which a call was made, so that more of its results can be computed later."""
 
-    def __init__(self, what: str, snapshot: Snapshot, compute: Callable[[], Any]) -> None:
-        self.snapshot, self.was_updated = snapshot, False
-        self._what, self._compute = what, compute
-        self._versions = sum(map(_internals.version_of, snapshot.tensors))
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot, self._was_updated = snapshot, False
+        self._marks, self._random = self._marks_now(), torch.get_rng_state()
         self._grad_mode = torch.is_grad_enabled()
         self._autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
-        self._value: Any = None
-        _pending.add(self)
+        _moments.add(self)
 
-    def value(self) -> Any:
+    def _marks_now(self) -> list[int]:
+        """No version counts a write through `.data`, so a few values are looked at too."""
+        tensors = self.snapshot.tensors
+        samples = [fingerprint(x, "a weight") for x in tensors if type(x) is torch.nn.Parameter]
+        return [*map(_internals.version_of, tensors), *samples]
+
+    def before_update(self, tensor_ids: set[int]) -> None:
+        self._was_updated |= not tensor_ids.isdisjoint(self.snapshot.names)
+
+    @property
+    def has_same_weights(self) -> bool:
+        return not self._was_updated and self._marks == self._marks_now()
+
+    @property
+    def has_same_model(self) -> bool:
+        return self.has_same_weights and not self.snapshot.has_changed()
+
+    def require_same_model(self, what: str) -> None:
+        if not self.has_same_model:
+            raise _too_late(what)
+
+    @contextlib.contextmanager
+    def again(self) -> Iterator[None]:
+        with (
+            torch.random.fork_rng(devices=[]),
+            torch.set_grad_enabled(self._grad_mode),
+            torch.autocast("cpu", *self._autocast),
+        ):
+            torch.set_rng_state(self._random)
+            yield
+
+
+def _too_late(what: str) -> RuntimeError:
+    return RuntimeError(
+        f"pliant.torch.optimize computes {what} when first needed, and the model has changed since "
+        "the call; use that before the optimizer's step"
+    )
+
+
+class DeferredLogits(Moment):
+    """`compute()` needs the weights as they were. `rescue(self)` is called before an optimizer
+    changes them, and may give the logits. `on_read()` is called when they are first asked for."""
+
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        compute: Callable[[], torch.Tensor],
+        rescue: Callable[[Moment], torch.Tensor | None],
+        on_read: Callable[[], None],
+    ) -> None:
+        self._compute, self._rescue, self._on_read = compute, rescue, on_read
+        self._value: torch.Tensor | None = None
+        super().__init__(snapshot)
+
+    def before_update(self, tensor_ids: set[int]) -> None:
+        is_hit = self._value is None and not tensor_ids.isdisjoint(self.snapshot.names)
+        if is_hit and not self._was_updated:
+            self._value = self._rescue(self)
+        super().before_update(tensor_ids)
+
+    def value(self) -> torch.Tensor:
+        self._on_read()
         if self._value is None:
-            versions = sum(map(_internals.version_of, self.snapshot.tensors))
-            if self.was_updated or versions != self._versions or self.snapshot.has_changed():
-                raise RuntimeError(
-                    f"pliant.torch.optimize computes {self._what} when first read, and the model "
-                    "has changed since the call; read that before the optimizer's step"
-                )
-            with torch.set_grad_enabled(self._grad_mode), torch.autocast("cpu", *self._autocast):
+            if not self.has_same_weights:
+                raise _too_late("the logits")
+            with self.again():
                 self._value = self._compute()
         return self._value
 
@@ -108,11 +165,13 @@ class DeferredCache(transformers.DynamicCache):  # type: ignore[misc]
 
     _ATTRIBUTES = frozenset(vars(transformers.DynamicCache()))
 
-    def __init__(self, deferred: Deferred) -> None:
-        self._deferred = deferred
+    def __init__(self, moment: Moment, compute: Callable[[], Any]) -> None:
+        self._moment, self._compute = moment, compute
 
     def _become(self) -> None:
-        cache = self._deferred.value()
+        self._moment.require_same_model("the cache")
+        with self._moment.again():
+            cache = self._compute()
         self.__dict__, self.__class__ = vars(cache), type(cache)
 
     def __getattr__(self, name: str) -> Any:

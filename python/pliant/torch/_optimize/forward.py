@@ -1,8 +1,11 @@
 """The `forward` of an optimized module: which trace a call takes, and when it runs padded."""
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Hashable
 from types import MethodType
 from typing import Any
@@ -12,9 +15,9 @@ import torch
 from ..._calls.stats import count
 from ..._errors import UnsupportedError
 from .. import _internals
-from . import check, private
-from .batch import Call
-from .deferred import Deferred, DeferredCache, DeferredTensor
+from . import check, padding, private
+from .batch import POSITIONS, SECOND_START, Call
+from .deferred import DeferredCache, DeferredLogits, DeferredTensor, Moment
 from .packed import PREDICTED_AT_PADDING, Packed, is_checking
 from .programs import Library
 from .recorder import mapped
@@ -25,6 +28,7 @@ from .weights import Weights
 
 _MOST_VARIANTS = 16
 _MOST_CHANGES = 8  # of the model, in calls one after another
+_MOST_FILLED_CALLS = 4  # with gradients on, and no backward pass yet
 _CACHE_FIELDS = ("cache", "past_key_values")
 
 
@@ -35,6 +39,10 @@ class Variant:
     snapshot: Snapshot
     traces: dict[Hashable, Packed] = dataclasses.field(default_factory=dict)
     refusals: dict[Hashable, Unpackable | None] = dataclasses.field(default_factory=dict)
+
+
+def _unlabelled(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {name: x for name, x in arguments.items() if name != "labels"} | {"return_dict": True}
 
 
 class Optimized:
@@ -53,9 +61,15 @@ class Optimized:
         self._variant: Variant | None = None
         self._changes = 0
         self._reads_logits: set[bool] = set()  # with gradients on, and off
+        self._has_rescued_logits = self._reads_padding = False
+        self._filled_calls = weakref.WeakKeyDictionary[Packed, int]()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Optimized":
+        return Optimized(*copy.deepcopy((self.model, self.options, self.replaced), memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Optimized, (self.model, self.options, self.replaced)
+        """pickle restores the methods of the model's class, and so gives a plain model."""
+        return type(None), ()
 
     def own(self, method: str) -> Callable[..., Any]:
         """The method as it was before `optimize`."""
@@ -63,7 +77,7 @@ class Optimized:
         return own or MethodType(getattr(type(self.model), method), self.model)
 
     def _padded(self, *args: Any, **kwargs: Any) -> Any:
-        with check.set_to_true(check.runs_padded):
+        with self.options.lock, check.set_to_true(check.runs_padded):
             return self.own("forward")(*args, **kwargs)
 
     @functools.cached_property
@@ -190,6 +204,7 @@ class Optimized:
 
     def _refuse_gradient(self) -> None:
         """It is too late to run padded, and the step's gradients would be wrong."""
+        self._reads_padding = True
         raise UnsupportedError(
             f"{type(self.model).__name__}: the loss depends on positions of padding, whose results "
             "were zeros in this step; mask them out, or repeat the step, which will then run padded"
@@ -205,8 +220,8 @@ class Optimized:
         trace, width = packed.trace, call.shape[1]
         if width > 1:  # a single column is checked as a layout
             trace.guards.require(width)
-        if packed.was_padding_read and trace.needs_gradients and not call.real.all():
-            raise Unpackable("the loss depends on positions of padding")
+        if trace.pooling and not call.real[:, 0].all():
+            raise Unpackable("its pooler reads the first column, and that has padding")
         if not call.has_early_padding:
             return
         if trace.has_windows and call.has_gaps:
@@ -223,30 +238,73 @@ class Optimized:
         fuses = fuses and trace.needs_gradients not in self._reads_logits
         key = call.layout, fuses, call.layout == "joined" and call.use_cache
         check.remembered(packed.checked, key, lambda: self._check(snapshot, packed, call, fuses))
-        fields = {"loss": packed.loss(call)} if fuses else packed.fields(call)
-        cache_field = self._cache_field(trace, call)
-        if not (fuses or cache_field) or is_checking.get():
-            return fields
-        later = {name: x for name, x in arguments.items() if name != "labels"}
-        later = mapped(torch.Tensor, torch.clone, later) | {"return_dict": True}
+        if not fuses:
+            fields = self._outputs(snapshot, packed, call)
+        elif is_checking.get():
+            fields = {"loss": packed.loss(call)}
+        else:
+            logits = self._deferred_logits(
+                snapshot, packed, mapped(torch.Tensor, torch.clone, arguments)
+            )
+            example, fields = trace.fields["logits"].example, {"loss": packed.loss(call)}
+            shape = *call.shape, *example.shape[2:]
+            fields["logits"] = DeferredTensor.of(logits.value, fields["loss"], shape, example.dtype)
+        if (cache_field := self._cache_field(trace, call)) and not is_checking.get():
+            later = _unlabelled(mapped(torch.Tensor, torch.clone, arguments))
 
-        def logits() -> Any:
-            self._reads_logits.add(trace.needs_gradients)
-            return self.forward(**later).logits
-
-        def cache() -> Any:
-            why = "the cache that it returns is PyTorch's; `generate` uses Pliant's"
-            self.options.refuse(self.model, "forward", Unpackable(why))
-            with self.options.lock:
+            def cache() -> Any:
+                why = "the cache that it returns is PyTorch's; `generate` uses Pliant's"
+                self.options.refuse(self.model, "forward", Unpackable(why))
                 return self._padded(**later)[cache_field]
 
-        if fuses:
-            example, get = trace.fields["logits"].example, Deferred("the logits", snapshot, logits)
-            shape = *call.shape, *example.shape[2:]
-            fields["logits"] = DeferredTensor.of(get.value, fields["loss"], shape, example.dtype)
-        if cache_field:
-            fields[cache_field] = DeferredCache(Deferred("the cache", snapshot, cache))
+            fields[cache_field] = DeferredCache(Moment(snapshot), cache)
         return fields
+
+    def _outputs(self, snapshot: Snapshot, packed: Packed, call: Call) -> dict[str, Any]:
+        """All the results, with what the caller needs at positions of padding."""
+        pads = padding.Padding(packed, call)
+        if is_checking.get() or not pads.exists:
+            return (
+                pads.with_noise(packed.fields(call))
+                if padding.is_noise.get()
+                else packed.fields(call)
+            )
+        if self._reads_padding:
+            raise Unpackable(padding.IS_READ)
+        fields, calls = packed.fields(call), self._filled_calls.get(packed, 0)
+        if not packed.trace.needs_gradients or calls >= _MOST_FILLED_CALLS:
+            return fields
+        self._filled_calls[packed] = calls + 1
+
+        def report(is_read: bool) -> None:
+            self._filled_calls[packed] = _MOST_FILLED_CALLS
+            if is_read:
+                self._reads_padding = True
+                self.options.refuse(self.model, "forward", Unpackable(padding.IS_READ))
+
+        with contextlib.suppress(Unpackable):  # the padding may be no valid input
+            fields = pads.with_own(fields, self.model, Moment(snapshot), self._padded, report)
+        return fields
+
+    def _deferred_logits(
+        self, snapshot: Snapshot, packed: Packed, arguments: dict[str, Any]
+    ) -> DeferredLogits:
+        def compute() -> Any:
+            if not snapshot.has_changed():
+                return self.forward(**_unlabelled(arguments)).logits
+            # The trace is the model as it was, say with its adapter disabled.
+            return packed.fields(Call.of(arguments))["logits"]
+
+        def rescue(moment: Moment) -> Any:
+            """A loop that reads the logits after the optimizer's step shows it in its first."""
+            if self._has_rescued_logits or not moment.has_same_model:
+                return None
+            self._has_rescued_logits = True
+            with moment.again(), torch.no_grad():
+                return self._padded(**_unlabelled(arguments)).logits
+
+        on_read = functools.partial(self._reads_logits.add, packed.trace.needs_gradients)
+        return DeferredLogits(snapshot, compute, rescue, on_read)
 
     def _cache_field(self, trace: Trace, call: Call) -> str | None:
         """The field in which the model's own code would return a cache."""
@@ -263,14 +321,26 @@ class Optimized:
             tensors = {snapshot.names[id(x)]: x for x in snapshot.tensors} | sample.tokens
             is_new = not any(key[1] == fuses and not why for key, why in packed.checked.items())
             trained = {name: x for name, x in tensors.items() if x.requires_grad and is_new}
-            tolerance = check.tolerance_for(snapshot.tensors)
-
+            if call.layout == "joined":
+                self._check_kept_apart(sample)
             blind = packed.blind(sample)
-            if sample.labels is not None and not packed.computes_blind and call.layout == "left":
+            if sample.labels is not None and not packed.computes_blind and call.has_early_padding:
                 sample.labels = sample.labels.where(~sample.starts, IGNORED)
             ours = {"loss": packed.loss(sample)} if fuses else packed.fields(sample)
             theirs = self._padded(**sample.arguments())
+            tolerance = check.tolerance_for(snapshot.tensors)
             check.compare(ours, theirs, sample.real | blind, tolerance, trained)
+
+    def _check_kept_apart(self, sample: Call) -> None:
+        """The second sequences must give the same results if the first ones change rows."""
+        one = dataclasses.replace(sample, labels=None)
+        other = dataclasses.replace(one, tokens={})
+        for name, x in one.tokens.items():
+            other.tokens[name] = torch.cat([x[:, :SECOND_START].flip(0), x[:, SECOND_START:]], 1)
+        why = f"its attention goes on where {POSITIONS} start again, as it may with use_cache on"
+        with torch.no_grad():
+            before, after = (self._padded(**call.arguments()) for call in (one, other))
+        check.require_unaffected(why, before, after, one.starts.cumsum(1) > 1)
 
     # ---- A head that runs its own code ----
 
@@ -281,19 +351,29 @@ class Optimized:
         is_label: Any = call.labels != IGNORED if call.has_token_labels else None
         if is_label is not None and is_label[~call.real].any():
             raise Unpackable(f"a position of padding has a label; set it to {IGNORED}")
+        if not call.real.any(1).all():
+            raise Unpackable("a row is all padding, which its head may read")
 
         def compare() -> None:
+            variant.snapshot.check_traceable()  # or a hook would see these calls
             with check.checking(self.model), torch.no_grad():
                 sample = call.sample_of(call.layout, *self.token_ids())
-                sample.labels = None
+                is_scored = sample.real & ~sample.starts & call.has_token_labels
+                # Every head has a class 0.
+                sample.labels = torch.where(is_scored, 0, IGNORED) if is_scored.any() else None
                 trunk.latest = None
                 ours = self.own("forward")(**sample.arguments())
                 if not trunk.latest:
                     raise why
+                with check.set_to_true(padding.is_noise):
+                    noisy = self.own("forward")(**sample.arguments())
+                check.require_unaffected("its head reads padding", ours, noisy, sample.real)
+                theirs = self._padded(**sample.arguments())
                 tolerance = check.tolerance_for(variant.snapshot.tensors)
-                check.compare(ours, self._padded(**sample.arguments()), sample.real, tolerance, {})
+                check.compare(ours, theirs, sample.real, tolerance, {})
 
-        check.remembered(variant.refusals, (call.signature, call.layout), compare)
+        key = call.signature, call.layout, call.has_token_labels
+        check.remembered(variant.refusals, key, compare)
         if not (trunk.latest and trunk.latest.trace.is_causal) or call.real.all():
             return
         if self.model.get_output_embeddings() is None:

@@ -59,6 +59,12 @@ class Length(int):
     def __truediv__(self, other: Any) -> Any:
         return float(self) / other
 
+    def __rtruediv__(self, other: Any) -> Any:
+        return other / float(self)
+
+    def __pow__(self, other: Any, modulus: Any = None) -> Any:
+        return pow(int(self), other, modulus)
+
     def combined(self, other: float, function: Callable[[Any, Any], Any]) -> Formula:
         if isinstance(other, Length):
             return lambda length: function(self.formula(length), other.formula(length))
@@ -67,6 +73,8 @@ class Length(int):
 
 def _arithmetic(function: Callable[[Any, Any], Any]) -> Callable[[Length, Any], Any]:
     def apply(self: Length, other: Any) -> Any:
+        if isinstance(other, float):
+            return function(float(self), other)
         if not isinstance(other, int):
             return NotImplemented
         return Length.of(self.combined(other, function), self.guards)

@@ -23,6 +23,7 @@ _FILLS = {
     *("zeros", "ones", "empty", "full", "new_zeros", "new_ones", "new_empty", "new_full"),
     *("expand", "repeat"),
 }
+_LARGEST_SIZE = 2**13
 
 
 def token_axes(node: Node, length: int) -> list[int]:
@@ -85,12 +86,21 @@ def _leaves_tokens_alone(node: Node, length: int) -> bool:
     return ("dim" in named or "dims" in named) and not is_along_tokens(node, length)
 
 
+def _has_length_as_operand(node: Node, length: int) -> bool:
+    """As in `x / x.shape[1]`. A larger number is more likely a limit of its type, or a hash's."""
+    is_arithmetic = torch.Tag.pointwise in getattr(node.op, "tags", ())
+    numbers = [abs(x) for x in node.args if type(x) is int] if is_arithmetic else []
+    return any(0 < x < _LARGEST_SIZE and x % length == 0 for x in numbers)
+
+
 def how_it_mixes(node: Node, length: int) -> str | None:
     """Why a token's part of the result may depend on other tokens, or on its place among them."""
     axes = token_axes(node, length)
     reads_tokens = any(token_axes(x, length) for x in node.operands)
     if len(axes) > 1:
         return "relates all pairs of tokens outside transformers' attention interface"
+    if _has_length_as_operand(node, length):
+        return "depends on the number of tokens"
     if node.name in _FILLS or node.op == "input" or not (axes or reads_tokens):
         return None
     if counts_columns(node, length) or counts_tokens(node, length):

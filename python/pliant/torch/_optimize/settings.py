@@ -19,6 +19,7 @@ _PROCESSORS = {
     hf.MinPLogitsWarper: "min_p",
     hf.TypicalLogitsWarper: "typical_p",
 }
+_READ_PROMPT = ("repetition_penalty", "no_repeat_ngram_size", "bad_words_ids")
 _LENGTH_PROCESSORS = (hf.MinLengthLogitsProcessor, hf.MinNewTokensLengthLogitsProcessor)
 _LIMITS = (hf.MaxLengthCriteria, hf.EosTokenCriteria)
 
@@ -47,6 +48,8 @@ def scheduler_options(
     for name in ("output_scores", "output_logits") if config.return_dict_in_generate else ():
         if getattr(config, name):
             return name
+    if config.return_dict_in_generate and config.num_beams > 1:
+        return "return_dict_in_generate"
     if not all(is_from_settings(x, config) for x in criteria if isinstance(x, _LIMITS)):
         return "a limit in stopping_criteria"
     width = call.shape[1]
@@ -59,6 +62,7 @@ def scheduler_options(
             options[_PROCESSORS[kind]] = getattr(config, _PROCESSORS[kind])
         else:
             return str(kind.__name__)
-    if not call.real.all() and options.keys() & {"no_repeat_ngram_size", "bad_words_ids"}:
-        return "a ban on runs of tokens, which counts padding,"
+    for name in () if call.real.all() else _READ_PROMPT:
+        if name in options:
+            return f"{name}, which counts padding,"
     return options

@@ -1,0 +1,242 @@
+"""What training loops and experiments do around an optimized model, against eager PyTorch."""
+
+import pickle
+
+import architectures
+import peft
+import pytest
+import torch
+import transformers
+from architectures import PADDING, padded_batch
+from optimize_checks import (
+    assert_close,
+    assert_same_gradients,
+    assert_same_logits,
+    assert_trains_alike,
+    bert,
+    counted,
+    llama,
+    pair,
+    runs_padded,
+    unlabelled,
+)
+from test_optimize import BATCH, REAL, interpreted, with_layer  # noqa: F401
+from test_optimize_generate import PROMPTS, assert_same_tokens
+from torch.utils.checkpoint import checkpoint
+
+import pliant.torch
+
+INPUTS = unlabelled(BATCH)
+
+
+def masked_loss(result):
+    return result.logits[REAL].square().mean()
+
+
+# ---- Padding that the caller reads ----
+
+
+def divided_in_place(result):
+    return result.logits.div_(2).sum() / 100
+
+
+@pytest.mark.parametrize(
+    ("arguments", "loss_of"),
+    [
+        (INPUTS, lambda x: x.logits.square().mean()),  # whose gradient at zeros would be zero
+        (INPUTS | {"logits_to_keep": 7}, lambda x: x.logits.logsumexp(-1).mean()),
+        (BATCH, lambda x: x.loss + x.logits.square().mean()),
+        (INPUTS, divided_in_place),
+    ],
+)
+def test_a_loss_that_reads_padding(arguments, loss_of):
+    ours, own = pair(llama(), strict=False)
+    with runs_padded("loss depends on positions of padding"):
+        for _ in range(2):
+            assert_trains_alike(ours, own, arguments, loss_of)
+    with torch.no_grad():
+        assert_close(*(loss_of(model(**arguments)) for model in (ours, own)))
+
+
+def test_padding_that_is_read_reaches_inputs_and_hooks_once():
+    ours, own = pair(llama().train(), strict=False)
+    x, found = torch.randn(*REAL.shape, 32, requires_grad=True), []
+    with runs_padded("positions of padding"):
+        for model in ours, own:
+            model.gradient_checkpointing_enable({"use_reentrant": True})
+            model.lm_head.weight.register_hook(lambda gradient: gradient * 3)
+            model(inputs_embeds=x * 2, attention_mask=REAL).logits.square().mean().backward()
+            found, x.grad = [*found, x.grad], None
+    assert_close(*found)
+    assert_same_gradients(ours, own)
+
+
+def test_only_the_first_step_computes_padding():
+    ours, own = pair(llama())
+    assert_close(ours(**INPUTS).logits, own(**INPUTS).logits)
+    assert_trains_alike(ours, own, INPUTS, masked_loss)
+    assert_close(ours(**INPUTS).logits, own(**INPUTS).logits * REAL[..., None])
+
+
+def test_a_loss_that_reads_padding_only_later_is_refused():
+    ours, own = pair(llama(), strict=False)
+    assert_trains_alike(ours, own, INPUTS, masked_loss)
+    with pytest.raises(pliant.UnsupportedError, match="padding, whose results were zeros"):
+        divided_in_place(ours(**INPUTS)).backward()
+    ours.zero_grad()
+    with runs_padded("loss depends on positions of padding"):
+        assert_trains_alike(ours, own, INPUTS, divided_in_place)
+
+
+def test_a_row_of_nothing_but_padding():
+    batch = padded_batch("right", (5, 0, 3))
+    assert_trains_alike(*pair(llama()), batch)
+    models = {"pooler_output": bert(transformers.BertModel), "logits": distilbert_classifier()}
+    for field, model in models.items():
+        with runs_padded("padding"), torch.no_grad():
+            assert_close(*(x(**unlabelled(batch))[field] for x in pair(model, strict=False)))
+
+
+def distilbert_classifier():
+    config = architectures.tiny_model("masked:distilbert").config
+    return transformers.DistilBertForSequenceClassification(config).eval()
+
+
+@torch.no_grad()
+def test_a_head_that_reads_padding_a_little():
+    """16 bits allow a large error, and here the bias is most of the result."""
+    model = distilbert_classifier().bfloat16()
+    model.classifier.bias += 0.5
+    ours, own = pair(model, strict=False)
+    with runs_padded("its head reads padding"):
+        assert torch.equal(ours(**PROMPTS).logits, own(**PROMPTS).logits)
+
+
+@torch.no_grad()
+def test_a_loss_function_that_reads_padding_in_evaluation():
+    ours, own = pair(llama(), strict=False)
+    for model in ours, own:
+        model.loss_function = lambda logits, **_: logits.square().mean()
+    with runs_padded("its head reads padding"):
+        assert_close(ours(**BATCH).loss, own(**BATCH).loss)
+
+
+# ---- Differences that are too slight for a tolerance ----
+
+
+@torch.no_grad()
+def test_joined_sequences_that_the_model_does_not_keep_apart():
+    """With a cache, transformers ignores where positions start again."""
+    ours, own = pair(llama(initializer_range=0.02), strict=False)
+    ids = BATCH["input_ids"][:1, :20]
+    batch = {"input_ids": ids, "labels": ids, "position_ids": torch.arange(20)[None] % 10}
+    with runs_padded("position_ids start again"):
+        assert ours(**batch).loss == own(**batch).loss
+
+
+@pytest.mark.parametrize(
+    "scale", [lambda n: n, lambda n: n**-0.5, lambda n: 1 / n, lambda n: n * 0.01]
+)
+@torch.no_grad()
+def test_the_length_as_a_number_in_16_bits(scale):
+    model = with_layer(lambda _, x: x * scale(x.shape[1]) * 1e-3).bfloat16()
+    with pytest.raises(pliant.UnsupportedError, match=r"number of tokens|on the length"):
+        pair(model)[0](**INPUTS)
+
+
+def test_a_mask_that_the_model_makes_from_the_ids():
+    class Masking(transformers.LlamaModel):
+        def forward(self, input_ids, attention_mask=None, **others):
+            mask = input_ids != PADDING if attention_mask is None else attention_mask
+            return super().forward(input_ids, mask, **others)
+
+    ours, own = pair(llama(Masking), strict=False)
+    with runs_padded("differs"), torch.no_grad():
+        assert_close(*(model(PROMPTS["input_ids"])[0] for model in (ours, own)))
+
+
+# ---- Logits beside a loss ----
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_loop_that_reads_logits_after_the_step(fused):
+    found = []
+    for model in pair(llama()):
+        optimizer = torch.optim.SGD(model.parameters(), 0.1, fused=fused)
+        for _ in range(2):
+            result = model(**BATCH)
+            result.loss.backward()
+            optimizer.step()
+            found.append(result.logits[REAL])
+    assert_close(found[:2], found[2:], 1e-4)
+
+
+def update_by_hand(model):
+    for parameter in model.parameters():
+        parameter.data -= parameter.grad
+
+
+@pytest.mark.parametrize(
+    "update", [update_by_hand, lambda x: torch.optim.AdamW(x.parameters(), fused=True).step()]
+)
+def test_logits_that_come_too_late_are_refused(update):
+    ours, _ = pair(llama())
+    for _ in range(2):
+        result = ours(**BATCH)
+        result.loss.backward()
+        update(ours)
+    assert result.logits.shape[:2] == REAL.shape
+    with pytest.raises(RuntimeError, match="before the optimizer's step"):
+        result.logits.argmax(-1)
+
+
+@torch.no_grad()
+def test_a_references_logits_after_its_adapter_is_back():
+    found = []
+    for model in pair(llama()):
+        adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False))
+        with adapted.disable_adapter():
+            result = adapted(**BATCH)
+        found.append(result.logits[REAL])
+    assert_close(*found)
+
+
+# ---- Hooks and autograd ----
+
+
+def test_a_checkpoint_around_the_model():
+    ours, own = pair(llama())
+    for model in ours, own:
+        masked_loss(checkpoint(model, **INPUTS, use_cache=False, use_reentrant=False)).backward()
+    assert_same_gradients(ours, own)
+
+
+def test_an_unpickled_model_can_be_optimized_again():
+    ours, own = pair(llama())
+    ours, before = pliant.torch.optimize(pickle.loads(pickle.dumps(ours))), counted("traces")
+    assert_same_logits(ours, own, BATCH)
+    assert counted("traces") > before
+
+
+# ---- Generating ----
+
+
+def test_a_repetition_penalty_counts_padding():
+    ours, own = pair(llama())
+    real = PROMPTS["attention_mask"] == 1
+    favourite = own.generate(**PROMPTS, max_new_tokens=1)[1, -1]
+    prompts = PROMPTS | {"input_ids": PROMPTS["input_ids"].where(real, favourite)}
+    assert_same_tokens(ours, own, prompts, repetition_penalty=5.0)
+
+
+def test_a_beam_search_that_returns_a_dict():
+    settings = {"num_beams": 2, "max_new_tokens": 3, "return_dict_in_generate": True}
+    with runs_padded("return_dict_in_generate"):
+        results = [model.generate(**PROMPTS, **settings) for model in pair(llama(), strict=False)]
+    assert torch.equal(results[0].beam_indices, results[1].beam_indices)
+
+
+def test_generating_after_accelerate_has_wrapped_forward_in_autocast():
+    ours, own = pair(llama())
+    ours.forward = torch.autocast("cpu", torch.bfloat16)(ours.forward)
+    assert_same_tokens(ours, own)
