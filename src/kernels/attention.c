@@ -12,6 +12,7 @@
 
 enum {
     BLOCK_QUERIES = 16 * SLICE_ROWS,
+    SMALLEST_BLOCK = 4 * SLICE_ROWS,
     FEW_QUERIES = 3 * SLICE_ROWS, /* up to here, copying the keys costs more than it saves */
     TASKS_PER_THREAD = 4,
     TASK_MULTIPLY_ADDS = 32 << 10, /* less work is not worth waking a thread */
@@ -20,7 +21,9 @@ enum {
 typedef struct {
     partial_results total;
     float *unit_memory; /* the matrix unit's part, which overlaps the fields below */
-    float *keys, *values, *queries, *scores;
+    float *keys, *values, *query_buffer, *scores;
+    const float *queries; /* in that buffer, or in place */
+    int64_t query_stride;
     partial_results slice;
 } workspace;
 
@@ -37,8 +40,7 @@ int64_t attention_workspace_floats(int64_t head_size) {
     return partial_floats(int_max(BLOCK_QUERIES, UNIT_BLOCK_QUERIES), stride) +
            int_max(unit_attention_floats(head_size),
                    SLICE_ROWS * LEFT_STRIDE + partial_floats(SLICE_ROWS, stride) +
-                       BLOCK_QUERIES / SLICE_ROWS * slice_floats(head_size) +
-                       2 * tile_buffer_floats(head_size));
+                       BLOCK_QUERIES * stride + 2 * tile_buffer_floats(head_size));
 }
 
 static workspace thread_workspace(const attention_job *job, int thread) {
@@ -46,8 +48,8 @@ static workspace thread_workspace(const attention_job *job, int thread) {
     workspace w = {.total = partial_at(memory, job->block_queries, job->value_stride)};
     w.scores = w.unit_memory = memory + partial_floats(job->block_queries, job->value_stride);
     w.slice = partial_at(w.scores + SLICE_ROWS * LEFT_STRIDE, SLICE_ROWS, job->value_stride);
-    w.queries = w.slice.values + partial_floats(SLICE_ROWS, job->value_stride);
-    w.keys = w.queries + BLOCK_QUERIES / SLICE_ROWS * slice_floats(job->head_size);
+    w.query_buffer = w.slice.values + partial_floats(SLICE_ROWS, job->value_stride);
+    w.keys = w.query_buffer + BLOCK_QUERIES * round_up(job->head_size, PANEL);
     w.values = w.keys + tile_buffer_floats(job->head_size);
     return w;
 }
@@ -92,98 +94,123 @@ static tile_region region_of(const attention_job *job, const query_block *block,
 
 /* ---- One tile of keys ---- */
 
-static void copy_queries(const attention_job *job, const query_block *block, const workspace *w) {
-    if (job->unit) {
-        unit_pack_queries(job, block, w->unit_memory);
-        return;
+/* Returns a block's queries as evenly spaced rows. They are copied to `buffer` if they are not. */
+static matrix gather_queries(const attention_job *job, const query_block *block, float *buffer) {
+    const strided *q = job->queries;
+    const int64_t size = job->head_size;
+    query_cursor at = first_query(job, block);
+    for (int64_t done = 0; done < block->count; at.head = at.first_head) {
+        matrix run = rows_of(q, block->row.batch, at.token, block->count - done, at.head);
+        if (job->group == 1) return run;
+        const int64_t tokens = at.head == at.first_head && q->strides[2] == size * q->strides[3]
+                                   ? run.rows / job->group
+                                   : 0;
+        if (tokens > 1) { /* each token's heads are one row to copy */
+            run.rows = tokens;
+            run.columns *= job->group;
+        } else {
+            run.rows = int_min(run.rows, at.first_head + job->group - at.head);
+            run.row_stride = q->strides[2];
+            if (run.rows == block->count) return run;
+        }
+        job->cpu->isa->copy(buffer + done * size, run.columns, &run);
+        done += tokens > 1 ? tokens * job->group : run.rows;
+        at.token += int_max(tokens, 1);
     }
-    attention_query at = first_query(job, block);
-    for (int64_t i = 0; i < block->count;) {
-        matrix run = take_queries(job, block, &at, block->count - i);
-        copy_to_slices(job->cpu->isa, w->queries, i, &run);
-        i += run.rows;
-    }
+    return (matrix){buffer, PLI_F32, block->count, size, size, 1};
 }
 
-/* A masked key's zero weight is harmless unless its value is not finite. If PV gives a NaN, this
- * repeats it without the masked keys. The other keys are summed in the same order. */
-static void pv_unmasked(const attention_job *job, const tile_region *region,
-                        const tile_panels *values, const float *weights, float *result) {
-    memset(result, 0, (size_t)job->value_size * sizeof *result);
-    for (int64_t key = region->range.begin; key < region->range.end; key++) {
-        float weight = weights[key % KEY_TILE];
-        if (f32_bits(weight) != f32_bits(-0.0F))
-            job->cpu->isa->add_scaled(result, weight, values, (int)(key % KEY_TILE),
-                                      job->value_size);
+static void prepare_queries(const attention_job *job, const query_block *block, workspace *w) {
+    const matrix rows = gather_queries(
+        job, block, job->unit ? unit_query_buffer(job, w->unit_memory) : w->query_buffer);
+    if (job->unit) {
+        unit_pack_queries(job, &rows, w->unit_memory);
+        return;
     }
+    const bool in_place = rows.dtype == PLI_F32 && rows.column_stride == 1;
+    if (!in_place) job->cpu->isa->copy(w->query_buffer, job->head_size, &rows);
+    w->queries = in_place ? rows.data : w->query_buffer;
+    w->query_stride = in_place ? rows.row_stride : job->head_size;
 }
 
 typedef struct {
-    tile_region region;
+    key_range range;
     tile_panels keys, values;
     const prefetch_list *during_qk, *during_pv;
+    prefetch_queue *queue;
 } tile_work;
 
-/* `query` starts at the slice's first query, and is moved past its last. */
-static void attend_slice(const attention_job *job, const query_block *slice, attention_query *query,
-                         const tile_work *tile, const float *queries, const workspace *w,
-                         partial_results out) {
+/* A masked key's zero weight is harmless unless its value is not finite. If PV gives a NaN, this
+ * repeats it without the masked keys. The other keys are summed in the same order. */
+static void pv_unmasked(const isa *set, const slice_product *p, int row) {
+    const float *weights = p->left + row * LEFT_STRIDE;
+    float *result = p->result + row * round_up(p->size, PANEL);
+    memset(result, 0, (size_t)p->size * sizeof *result);
+    for (int key = p->begin; key < p->end; key++)
+        if (f32_bits(weights[key]) != f32_bits(-0.0F))
+            set->add_scaled(result, weights[key], p->right, key, p->size);
+}
+
+/* Computes the `count` queries from the block's query `first`, and moves `at` past them. */
+static void attend_slice(const attention_job *job, const tile_work *tile, const workspace *w,
+                         query_cursor *at, int64_t first, int count, partial_results out) {
     const isa *set = job->cpu->isa;
-    tile_region region = tile->region;
-    attention_query each[SLICE_ROWS];
-    for (int64_t i = 0; i < slice->count; i++, next_query(job, slice, query)) each[i] = *query;
-    region.range = within_tile(
-        visible_keys(job->problem, &slice->row, each[0].token, each[slice->count - 1].token),
-        region.range.begin / KEY_TILE);
-    if (region.range.begin >= region.range.end) {
-        clear_stats(out.stats, slice->count);
+    const query_cursor queries = *at;
+    const key_range seen = pass_queries(job, at, count, tile->range);
+    if (seen.begin >= seen.end) {
+        clear_stats(out.stats, count);
         return;
     }
-    slice_product product =
-        product_over(region.range, queries, &tile->keys, job->head_size, w->scores);
-    product.prefetch = tile->during_qk;
-    set->qk[OPERAND_INDEX(tile->keys.dtype)][slice->count](&product);
     score_row rows[SLICE_ROWS];
-    masked_scores(set, job->problem, each, (int)slice->count, region.range, w->scores, rows);
-    set->exponentiate_rows(rows, (int)slice->count, out.stats);
-    for (int64_t i = 0; dropout_rate(job->problem) != 0 && i < slice->count; i++)
-        drop_weights(set, job->problem, each[i], region.range, rows[i].scores);
-    product = product_over(region.range, w->scores, &tile->values, job->value_size, out.values);
-    product.prefetch = tile->during_pv;
-    set->pv[OPERAND_INDEX(tile->values.dtype)][slice->count](&product);
-    if (!set->has_nan(out.values, slice->count * job->value_stride)) return;
-    for (int64_t i = 0; i < slice->count; i++)
+    slice_product p = product_over(seen, w->queries + first * w->query_stride, &tile->keys,
+                                   job->head_size, w->scores);
+    p.left_stride = w->query_stride;
+    p.prefetch = tile->during_qk;
+    prefetch_step(tile->queue);
+    set->qk[OPERAND_INDEX(tile->keys.dtype)][count](&p);
+    prefetch_step(tile->queue);
+    masked_scores(set, job->problem, &queries, count, seen, w->scores, rows);
+    set->exponentiate_rows(rows, count, out.stats);
+    if (dropout_rate(job->problem) != 0)
+        drop_weights(set, job->problem, queries, count, seen, w->scores);
+    p = product_over(seen, w->scores, &tile->values, job->value_size, out.values);
+    p.prefetch = tile->during_pv;
+    prefetch_step(tile->queue);
+    set->pv[OPERAND_INDEX(tile->values.dtype)][count](&p);
+    if (!set->has_nan(out.values, count * job->value_stride)) return;
+    for (int i = 0; i < count; i++)
         if (set->has_nan(out.values + i * job->value_stride, job->value_size))
-            pv_unmasked(job, &region, &tile->values, w->scores + i * LEFT_STRIDE,
-                        out.values + i * job->value_stride);
+            pv_unmasked(set, &p, i);
 }
 
 /* Writes the tile's results to `out`, or merges them into it if `merges`. Meanwhile it prefetches
- * the keys of `next`. */
+ * what comes next. */
 static void attend_tile(const attention_job *job, const query_block *block,
-                        const tile_region *region, const tile_region *next, const workspace *w,
+                        const tile_region *region, next_work *next, const workspace *w,
                         partial_results out, bool merges) {
+    queue_tile(&next->rows, &next->tile, ATTENTION_VALUES);
+    queue_tile(&next->rows, &next->tile, ATTENTION_KEYS);
     if (job->unit) {
         unit_attend_tile(job, block, region, next, w->unit_memory, out, merges);
         return;
     }
+    pace_prefetches(&next->rows, 3 * ceil_div(block->count, SLICE_ROWS));
     const isa *set = job->cpu->isa;
     bool reused = block->count > FEW_QUERIES;
-    tile_work tile = {.region = *region,
+    tile_work tile = {.range = region->range,
                       .keys = tile_for_qk(set, region, ATTENTION_KEYS, reused, w->keys),
-                      .values = tile_for_pv(set, region, ATTENTION_VALUES, reused, w->values)};
+                      .values = tile_for_pv(set, region, ATTENTION_VALUES, reused, w->values),
+                      .queue = &next->rows};
     prefetch_list values = tile_prefetch_list(set, region, ATTENTION_VALUES),
-                  next_keys = tile_prefetch_list(set, next, ATTENTION_KEYS);
-    attention_query query = first_query(job, block);
-    query_block slice = *block;
+                  next_keys = tile_prefetch_list(set, &next->tile, ATTENTION_KEYS);
+    query_cursor at = first_query(job, block);
     for (int64_t first = 0; first < block->count; first += SLICE_ROWS) {
-        slice.count = int_min(SLICE_ROWS, block->count - first);
-        tile.during_qk = first == 0 ? &values : NULL;
-        tile.during_pv = first + slice.count == block->count ? &next_keys : NULL;
-        attend_slice(job, &slice, &query, &tile,
-                     w->queries + first / SLICE_ROWS * slice_floats(job->head_size), w,
+        const int count = (int)int_min(SLICE_ROWS, block->count - first);
+        tile.during_qk = first == 0 && values.count ? &values : NULL;
+        tile.during_pv = first + count == block->count && next_keys.count ? &next_keys : NULL;
+        attend_slice(job, &tile, w, &at, first, count,
                      merges ? w->slice : from_query(job, out, first));
-        if (merges) merge_results(job, from_query(job, out, first), w->slice, slice.count);
+        if (merges) merge_results(job, from_query(job, out, first), w->slice, count);
     }
 }
 
@@ -204,11 +231,11 @@ static void tile_task(void *context, int64_t task, int thread) {
     int64_t item = task / job->tiles, tile = task % job->tiles;
     query_block block = find_block(job, item),
                 following = find_block(job, (task + 1) / job->tiles % item_count(job));
-    tile_region region = region_of(job, &block, tile),
-                next = region_of(job, &following, (task + 1) % job->tiles);
+    tile_region region = region_of(job, &block, tile);
+    next_work next = {.tile = region_of(job, &following, (task + 1) % job->tiles)};
     if (region.range.begin >= region.range.end) return;
     workspace w = thread_workspace(job, thread);
-    copy_queries(job, &block, &w);
+    prepare_queries(job, &block, &w);
     attend_tile(job, &block, &region, &next, &w, shared_results(job, item, tile), false);
 }
 
@@ -217,11 +244,13 @@ static void write_results(const attention_job *job, const query_block *block,
     float *results = job->problem->results[ATTENTION_RESULT],
           *log_sums = job->problem->results[ATTENTION_LOG_SUMS];
     const int64_t *shape = job->queries->shape, step = job->group == 1 ? shape[2] : 1;
-    attention_query at = first_query(job, block);
-    for (int64_t done = 0, count; done < block->count; done += count) {
+    query_cursor at = first_query(job, block);
+    for (int64_t done = 0, count; done < block->count;
+         done += count, at.token++, at.head = at.first_head) {
         const int64_t index = (block->row.batch * shape[1] + at.token) * shape[2] + at.head;
         const partial_results run = from_query(job, totals, done);
-        count = take_queries(job, block, &at, block->count - done).rows;
+        count = block->count - done;
+        if (job->group > 1) count = int_min(count, at.first_head + job->group - at.head);
         for (int64_t i = 0; log_sums && i < count; i++)
             log_sums[index + i * step] = run.stats[i].max + logf(run.stats[i].sum);
         if (results)
@@ -232,8 +261,30 @@ static void write_results(const attention_job *job, const query_block *block,
     }
 }
 
+/* The rows of x [batch, tokens, heads, size] that hold a block's queries or results. */
+static matrix block_rows(const attention_job *job, const query_block *block, const strided *x) {
+    const int64_t first = block->first / job->group;
+    matrix rows = rows_of(x, block->row.batch, block->row.first_token + first,
+                          ceil_div(block->first + block->count, job->group) - first,
+                          block->kv_head * job->group);
+    if (x->strides[2] == x->shape[3]) rows.columns *= job->group;
+    return rows;
+}
+
+/* Returns the block that this thread is likely to take after `item`. It may be empty. */
+static query_block following_block(const attention_job *job, const query_block *block,
+                                   int64_t item) {
+    query_block following = *block;
+    if (++following.kv_head < job->kv_heads) return following;
+    following.count = 0;
+    for (int64_t next = item + 1, end = int_min(item_count(job), next + 2 * job->kv_heads);
+         next < end && following.count <= 0; next += job->kv_heads)
+        following = find_block(job, next);
+    return following;
+}
+
 static void attend_block(const attention_job *job, const query_block *block, int64_t item,
-                         const workspace *w) {
+                         workspace *w) {
     key_range all = keys_of_block(job, block);
     if (all.begin >= all.end) return;
     int64_t first = all.begin / KEY_TILE, last = (all.end - 1) / KEY_TILE;
@@ -242,13 +293,16 @@ static void attend_block(const attention_job *job, const query_block *block, int
             merge_results(job, w->total, shared_results(job, item, tile), block->count);
         return;
     }
-    query_block following = {0};
-    if (item + 1 < item_count(job)) following = find_block(job, item + 1);
-    copy_queries(job, block, w);
+    const query_block following = following_block(job, block, item);
+    prepare_queries(job, block, w);
     for (int64_t tile = first; tile <= last; tile++) {
-        tile_region region = region_of(job, block, tile),
-                    next = tile < last ? region_of(job, block, tile + 1)
-                                       : region_of(job, &following, first);
+        tile_region region = region_of(job, block, tile);
+        next_work next = {.tile = tile < last ? region_of(job, block, tile + 1)
+                                              : region_of(job, &following, first)};
+        if (tile == last && job->results.data)
+            queue_rows(&next.rows, block_rows(job, block, &job->results));
+        if (tile == last && following.count > 0)
+            queue_rows(&next.rows, block_rows(job, &following, job->queries));
         attend_tile(job, block, &region, &next, w, w->total, tile > first);
     }
 }
@@ -263,38 +317,46 @@ static void block_task(void *context, int64_t item, int thread) {
     write_results(job, &block, w.total);
 }
 
-/* The matrix unit packs each tile once per block, so its blocks are as large as the thread count
- * allows. */
-static void choose_blocks(attention_job *job) {
-    int64_t threads = pool_threads(job->cpu->pool);
+/* With too few blocks for the threads, as when decoding one row, each tile of keys becomes a task,
+ * as in Flash-Decoding. Returns the number of tasks, whether it does or not. */
+static int64_t split_keys(attention_job *job, int64_t most_queries, int64_t most_keys) {
+    const int64_t tiles = ceil_div(most_keys, KEY_TILE), items = item_count(job);
+    job->max_queries = int_min(most_queries, job->block_queries);
+    const bool fits = items * tiles * partial_floats(job->max_queries, job->value_stride) <=
+                      job->cpu->workspace_floats;
+    job->tiles = tiles > 1 && fits ? tiles : 0;
+    return items * int_max(job->tiles, 1);
+}
+
+/* Each block reads its keys anew, so blocks are as large as the thread count allows. Returns
+ * whether the pass over the blocks is worth running in parallel. */
+static bool plan_tasks(attention_job *job) {
+    const int64_t threads = pool_threads(job->cpu->pool),
+                  wanted = threads == 1 ? 0 : TASKS_PER_THREAD * threads;
+    int64_t most_queries = 0, most_keys = 0;
+    double work = 0;
+    for (int64_t index = 0; index < job->rows; index++) {
+        const attention_row row = describe_row(job->problem, index);
+        most_queries = int_max(most_queries, row.tokens * job->group);
+        most_keys = int_max(most_keys, row.keys);
+        work += (double)row.tokens * (double)row.keys;
+    }
+    work *= (double)(job->queries->shape[2] * (job->head_size + job->value_size));
     for (job->block_queries = job->unit ? UNIT_BLOCK_QUERIES : BLOCK_QUERIES;;
          job->block_queries /= 2) {
         job->blocks = first_block(job, job->rows);
-        if (job->block_queries <= BLOCK_QUERIES || threads == 1 ||
-            item_count(job) >= TASKS_PER_THREAD * threads)
-            return;
+        job->tiles = 0;
+        if (item_count(job) >= wanted) return true;
+        /* A row with many queries has enough blocks once they are small. */
+        if (job->block_queries > SMALLEST_BLOCK &&
+            most_queries * job->kv_heads >= wanted * SMALLEST_BLOCK)
+            continue;
+        if (split_keys(job, most_queries, most_keys) >= wanted ||
+            job->block_queries <= SMALLEST_BLOCK)
+            break;
     }
-}
-
-/* With too few blocks for the threads, as when decoding one row, each tile of keys becomes a task,
- * as in Flash-Decoding. Returns whether the pass over the blocks is worth running in parallel. */
-static bool plan_tasks(attention_job *job) {
-    int64_t threads = pool_threads(job->cpu->pool), items = item_count(job), tiles = 0;
-    if (threads == 1 || items >= TASKS_PER_THREAD * threads) return true;
-    double pairs = 0;
-    for (int64_t index = 0; index < job->rows; index++) {
-        attention_row row = describe_row(job->problem, index);
-        tiles = int_max(tiles, ceil_div(row.keys, KEY_TILE));
-        job->max_queries =
-            int_max(job->max_queries, int_min(row.tokens * job->group, job->block_queries));
-        pairs += (double)row.tokens * (double)row.keys;
-    }
-    double work = (double)(job->queries->shape[2] * (job->head_size + job->value_size));
-    if (tiles <= 1 || items * tiles * partial_floats(job->max_queries, job->value_stride) >
-                          job->cpu->workspace_floats)
-        return pairs * work >= TASK_MULTIPLY_ADDS;
-    job->tiles = tiles;
-    return items * tiles * job->max_queries * job->value_size >= TASK_MULTIPLY_ADDS;
+    if (!job->tiles) return work >= TASK_MULTIPLY_ADDS;
+    return item_count(job) * job->tiles * job->max_queries * job->value_size >= TASK_MULTIPLY_ADDS;
 }
 
 static void attention_run(const cpu_context *cpu, const kernel_problem *problem) {
@@ -309,10 +371,14 @@ static void attention_run(const cpu_context *cpu, const kernel_problem *problem)
                          .head_size = q->shape[3],
                          .value_size = v->shape[3],
                          .value_stride = round_up(v->shape[3], PANEL)};
+    const int64_t token = q->shape[2] * job.value_size;
+    job.results = (strided){problem->results[ATTENTION_RESULT],
+                            PLI_F32,
+                            4,
+                            {q->shape[0], q->shape[1], q->shape[2], job.value_size},
+                            .strides = {q->shape[1] * token, token, job.value_size, 1}};
     job.unit = attention_unit(cpu->isa, problem);
     job.rows = attention_row_count(problem);
-    choose_blocks(&job);
-
     bool parallel_blocks = plan_tasks(&job);
     if (job.tiles) pool_run(cpu->pool, item_count(&job) * job.tiles, tile_task, &job);
     if (parallel_blocks)

@@ -19,6 +19,7 @@ typedef struct {
     int64_t max_queries; /* the most queries in any block */
     int64_t value_stride;
     int64_t tiles; /* the longest row's tiles if the keys are split among tasks, else 0 */
+    strided results;
 } attention_job;
 
 /* Queries of one row that share a kv head. Query i of a row is head i % group of token i /
@@ -28,40 +29,31 @@ typedef struct {
     int64_t kv_head, first, count;
 } query_block;
 
+/* What to prefetch while a tile is computed. */
+typedef struct {
+    tile_region tile;
+    prefetch_queue rows;
+} next_work;
+
 /* The online softmax's state for some queries: its statistics and its unnormalised outputs. */
 typedef struct {
     float *values;
     softmax_stats *stats;
 } partial_results;
 
-static inline attention_query first_query(const attention_job *job, const query_block *block) {
-    return (attention_query){&block->row, block->row.first_token + block->first / job->group,
-                             block->kv_head * job->group + block->first % job->group};
-}
-
-static inline void next_query(const attention_job *job, const query_block *block,
-                              attention_query *query) {
-    if (++query->head < (block->kv_head + 1) * job->group) return;
-    query->head -= job->group;
-    query->token++;
-}
-
-/* Returns up to `most` evenly spaced queries from `at`, and moves `at` to the next token. */
-static inline matrix take_queries(const attention_job *job, const query_block *block,
-                                  attention_query *at, int64_t limit) {
-    const strided *q = job->queries;
+static inline query_cursor first_query(const attention_job *job, const query_block *block) {
     const int64_t first_head = block->kv_head * job->group;
-    matrix run = {element_at(q->data, q->dtype,
-                             block->row.batch * q->strides[0] + at->token * q->strides[1] +
-                                 at->head * q->strides[2]),
-                  q->dtype,
-                  job->group == 1 ? limit : int_min(first_head + job->group - at->head, limit),
-                  job->head_size,
-                  q->strides[job->group == 1 ? 1 : 2],
-                  q->strides[3]};
-    at->token++;
-    at->head = first_head;
-    return run;
+    return (query_cursor){&block->row, block->row.first_token + block->first / job->group,
+                          first_head + block->first % job->group, first_head, job->group};
+}
+
+/* Moves `at` past `count` queries, and returns those of `keys` that some of them see. */
+static inline key_range pass_queries(const attention_job *job, query_cursor *at, int64_t count,
+                                     key_range keys) {
+    const int64_t first = at->token;
+    int64_t last = first;
+    for (int64_t i = 0; i < count; i++) last = take_query(at).token;
+    return common_keys(visible_keys(job->problem, at->row, first, last), keys);
 }
 
 static inline partial_results from_query(const attention_job *job, partial_results all,
@@ -94,10 +86,13 @@ static inline void merge_results(const attention_job *job, partial_results total
 enum { UNIT_BLOCK_QUERIES = 12 * UNIT_SLICE_ROWS }; /* at most */
 
 int64_t unit_attention_floats(int64_t head_size);
-void unit_pack_queries(const attention_job *job, const query_block *block, float *memory);
+
+/* `queries` may be in unit_query_buffer. */
+void unit_pack_queries(const attention_job *job, const matrix *queries, float *memory);
+float *unit_query_buffer(const attention_job *job, float *memory);
 
 /* Writes the tile's results to `out`, or merges them into it, and prefetches `next` meanwhile. */
 void unit_attend_tile(const attention_job *job, const query_block *block, const tile_region *region,
-                      const tile_region *next, float *memory, partial_results out, bool merges);
+                      next_work *next, float *memory, partial_results out, bool merges);
 
 #endif

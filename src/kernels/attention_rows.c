@@ -82,14 +82,14 @@ static float modify_scores(const isa *set, const kernel_problem *problem, attent
     return 1;
 }
 
-void masked_scores(const isa *set, const kernel_problem *problem, const attention_query *queries,
+void masked_scores(const isa *set, const kernel_problem *problem, const query_cursor *first,
                    int count, key_range range, float *scores, score_row *restrict rows) {
-    const int64_t tile = range.begin / KEY_TILE, base = tile * KEY_TILE;
+    const int64_t base = range.begin / KEY_TILE * KEY_TILE;
     const float scale = scalar_operand(problem, ATTENTION_SCALE);
-    const attention_row *row = queries->row;
+    query_cursor at = *first;
     for (int i = 0; i < count; i++) {
-        key_range own =
-            within_tile(visible_keys(problem, row, queries[i].token, queries[i].token), tile);
+        const int64_t token = take_query(&at).token;
+        key_range own = common_keys(visible_keys(problem, at.row, token, token), range);
         if (own.begin >= own.end) own = (key_range){base, base};
         rows[i] = (score_row){scores + i * LEFT_STRIDE,
                               scale,
@@ -103,18 +103,23 @@ void masked_scores(const isa *set, const kernel_problem *problem, const attentio
         !optional_operand(problem, ATTENTION_POSITION_BIAS) &&
         !optional_operand(problem, ATTENTION_MASK) && !optional_operand(problem, ATTENTION_BIAS))
         return;
+    at = *first;
     for (int i = 0; i < count; i++)
         rows[i].scale =
-            modify_scores(set, problem, queries[i],
+            modify_scores(set, problem, take_query(&at),
                           (key_range){base + rows[i].first, base + rows[i].last}, rows[i].scores);
 }
 
-void drop_weights(const isa *set, const kernel_problem *problem, attention_query query,
+void drop_weights(const isa *set, const kernel_problem *problem, query_cursor at, int count,
                   key_range range, float *weights) {
-    const attention_row *row = query.row;
-    int64_t counter = wrap_add(wrap_mul(query.head, DROPOUT_HEAD_STRIDE),
-                               wrap_mul(position_in_row(row, query.token), DROPOUT_QUERY_STRIDE));
-    set->drop(weights + range.begin % KEY_TILE, range.end - range.begin, dropout_rate(problem),
-              list_entry(&problem->operands[ATTENTION_DROPOUT_KEYS], row->index),
-              wrap_add(counter, range.begin));
+    for (int i = 0; i < count; i++) {
+        const attention_query query = take_query(&at);
+        const int64_t counter =
+            wrap_add(wrap_mul(query.head, DROPOUT_HEAD_STRIDE),
+                     wrap_mul(position_in_row(at.row, query.token), DROPOUT_QUERY_STRIDE));
+        set->drop(weights + i * LEFT_STRIDE + range.begin % KEY_TILE, range.end - range.begin,
+                  dropout_rate(problem),
+                  list_entry(&problem->operands[ATTENTION_DROPOUT_KEYS], at.row->index),
+                  wrap_add(counter, range.begin));
+    }
 }

@@ -29,6 +29,19 @@ static inline int64_t attention_row_count(const kernel_problem *problem) {
 
 attention_row describe_row(const kernel_problem *problem, int64_t index);
 
+/* One head of `count` tokens or keys of x [batch, tokens, heads, size]. */
+static inline matrix rows_of(const strided *x, int64_t batch, int64_t first, int64_t count,
+                             int64_t head) {
+    return (matrix){
+        element_at(x->data, x->dtype,
+                   batch * x->strides[0] + first * x->strides[1] + head * x->strides[2]),
+        x->dtype,
+        count,
+        x->shape[3],
+        x->strides[1],
+        x->strides[3]};
+}
+
 /* A token's position among its row's keys. It is negative if the row has too few of those. */
 static inline int64_t position_in_row(const attention_row *row, int64_t token) {
     return token - row->first_token + row->keys - row->tokens;
@@ -45,9 +58,12 @@ static inline key_range visible_keys(const kernel_problem *problem, const attent
                        int_min(int_max(end, 0), row->keys)};
 }
 
+static inline key_range common_keys(key_range a, key_range b) {
+    return (key_range){int_max(a.begin, b.begin), int_min(a.end, b.end)};
+}
+
 static inline key_range within_tile(key_range range, int64_t tile) {
-    return (key_range){int_max(range.begin, tile * KEY_TILE),
-                       int_min(range.end, (tile + 1) * KEY_TILE)};
+    return common_keys(range, (key_range){tile * KEY_TILE, (tile + 1) * KEY_TILE});
 }
 
 typedef struct {
@@ -79,17 +95,31 @@ static inline float soft_cap_factor(const kernel_problem *problem) {
     return scalar_operand(problem, ATTENTION_SCALE) / scalar_operand(problem, ATTENTION_SOFT_CAP);
 }
 
-/* Applies any soft cap, mask and biases to the scores of some queries of one row, and fills in the
- * `rows` to exponentiate. A query's scores are LEFT_STRIDE after the last one's, and are indexed by
+/* Consecutive queries of one row: `heads` heads of each token, starting at `first_head`. The first
+ * token lacks the heads before `head`. */
+typedef struct {
+    const attention_row *row;
+    int64_t token, head, first_head, heads;
+} query_cursor;
+
+static inline attention_query take_query(query_cursor *at) {
+    const attention_query query = {at->row, at->token, at->head};
+    if (++at->head == at->first_head + at->heads) at->head = at->first_head, at->token++;
+    return query;
+}
+
+/* Applies any soft cap, mask and biases to the scores of `count` queries, and fills in the `rows`
+ * to exponentiate. A query's scores are LEFT_STRIDE after the last one's, and are indexed by
  * position in the tile. */
-void masked_scores(const isa *set, const kernel_problem *problem, const attention_query *queries,
+void masked_scores(const isa *set, const kernel_problem *problem, const query_cursor *first,
                    int count, key_range range, float *scores, score_row *restrict rows);
 
 static inline float dropout_rate(const kernel_problem *problem) {
     return scalar_operand(problem, ATTENTION_DROPOUT);
 }
 
-void drop_weights(const isa *set, const kernel_problem *problem, attention_query query,
+/* Applies dropout to the weights of `count` queries, which are laid out as those scores are. */
+void drop_weights(const isa *set, const kernel_problem *problem, query_cursor at, int count,
                   key_range range, float *weights);
 
 #endif

@@ -1,11 +1,13 @@
 /* Finds tiles of keys and values in their pages, and packs those that cannot be read in place. */
 #include "kernels/attention_tiles.h"
 
+#include "kernels/unrolling.h"
+
 #include <string.h>
 
 /* Returns a key's address in `cache`. `run` receives the number of keys from there to the end of
  * its page. */
-static const char *locate(const tile_region *at, const strided *cache, int64_t key, int64_t *run) {
+INLINE const char *locate(const tile_region *at, const strided *cache, int64_t key, int64_t *run) {
     const strided *table = optional_operand(at->problem, ATTENTION_PAGE_TABLE);
     int64_t page = optional_operand(at->problem, ATTENTION_KEY_OFFSETS) ? 0 : at->row->index,
             slot = at->row->first_key + key;
@@ -32,7 +34,7 @@ static bool find_panels(const tile_region *at, const strided *cache, bool live_o
     return true;
 }
 
-static matrix run_from(const tile_region *at, const strided *cache, int64_t key, int64_t limit) {
+INLINE matrix run_from(const tile_region *at, const strided *cache, int64_t key, int64_t limit) {
     matrix run = {NULL, cache->dtype, 0, cache->shape[3], cache->strides[1], cache->strides[3]};
     run.data = locate(at, cache, key, &run.rows);
     run.rows = int_min(int_min(run.rows, limit), at->range.end - key);
@@ -70,6 +72,12 @@ tile_panels tile_of_rows(const float *rows, int64_t stride) {
     return tile;
 }
 
+void copy_in_panels(const isa *set, float *rows, const matrix *from) {
+    const int64_t stride = round_up(from->columns, PANEL);
+    if (from->columns < stride) memset(rows, 0, (size_t)(from->rows * stride) * sizeof *rows);
+    set->copy(rows, stride, from);
+}
+
 tile_panels tile_for_pv(const isa *set, const tile_region *region, int which, bool reused,
                         float *buffer) {
     const strided *cache = &region->problem->operands[which];
@@ -80,41 +88,33 @@ tile_panels tile_for_pv(const isa *set, const tile_region *region, int which, bo
         return tile;
     for (int64_t key = region->range.begin; key < region->range.end;) {
         matrix run = run_from(region, cache, key, KEY_TILE);
-        float *rows = buffer + key % KEY_TILE * stride;
-        if (size < stride) memset(rows, 0, (size_t)(run.rows * stride) * sizeof *rows);
-        set->copy(rows, stride, &run);
+        copy_in_panels(set, buffer + key % KEY_TILE * stride, &run);
         key += run.rows;
     }
     return tile_of_rows(buffer, stride);
 }
 
+static bool has_dense_panels(const strided *cache) {
+    const int64_t *strides = cache->strides;
+    return (strides[1] == 1 && strides[3] == PANEL) ||
+           (strides[3] == 1 && strides[1] == cache->shape[3]);
+}
+
+void queue_tile(prefetch_queue *queue, const tile_region *region, int which) {
+    const strided *cache = &region->problem->operands[which];
+    if (region->range.begin < region->range.end && !has_dense_panels(cache))
+        queue_rows(queue, run_from(region, cache, region->range.begin, KEY_TILE));
+}
+
 prefetch_list tile_prefetch_list(const isa *set, const tile_region *region, int which) {
     const strided *cache = &region->problem->operands[which];
-    const int64_t *strides = cache->strides, size = cache->shape[3];
     prefetch_list memory = {.in_order = prefers_one_stream(set)};
-    if (region->range.begin >= region->range.end ||
-        !((strides[1] == 1 && strides[3] == PANEL) || (strides[3] == 1 && strides[1] == size)))
-        return memory;
-    memory.bytes = PANEL * size * element_bytes(cache->dtype);
+    if (region->range.begin >= region->range.end || !has_dense_panels(cache)) return memory;
+    memory.bytes = PANEL * cache->shape[3] * element_bytes(cache->dtype);
     for (int64_t key = region->range.begin / PANEL * PANEL, run; key < region->range.end;
          key += PANEL)
         memory.panels[memory.count++] = locate(region, cache, key, &run);
     return memory;
-}
-
-void copy_to_slices(const isa *set, float *slices, int64_t first, const matrix *rows) {
-    matrix part = *rows;
-    for (int64_t row = 0; row < rows->rows; row += part.rows) {
-        int64_t slice = (first + row) / SLICE_ROWS, within = (first + row) % SLICE_ROWS;
-        float *to = slices + slice * slice_floats(rows->columns) + within * SLICE_CHUNK;
-        part.rows = int_min(SLICE_ROWS - within, rows->rows - row);
-        for (int64_t d = 0; d < rows->columns; d += SLICE_CHUNK) {
-            part.data = element_at(rows->data, rows->dtype,
-                                   row * rows->row_stride + d * rows->column_stride);
-            part.columns = int_min(SLICE_CHUNK, rows->columns - d);
-            set->copy(to + d * SLICE_ROWS, SLICE_CHUNK, &part);
-        }
-    }
 }
 
 void find_matrices(const isa *set, const tile_region *region, int which, float *buffer,

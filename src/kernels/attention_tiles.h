@@ -3,6 +3,7 @@
 #ifndef PLIANT_KERNELS_ATTENTION_TILES_H
 #define PLIANT_KERNELS_ATTENTION_TILES_H
 
+#include "kernels/attention_prefetch.h"
 #include "kernels/attention_rows.h"
 #include "kernels/matrix_unit.h"
 
@@ -29,21 +30,20 @@ tile_panels tile_for_pv(const isa *set, const tile_region *region, int which, bo
 /* Returns the tile's memory for prefetching, or an empty list if its panels are not contiguous. */
 prefetch_list tile_prefetch_list(const isa *set, const tile_region *region, int which);
 
+/* Adds the tile's rows to a queue, unless tile_prefetch_list covers them. */
+void queue_tile(prefetch_queue *queue, const tile_region *region, int which);
+
+/* Copies a matrix to rows of f32, and pads them with zeros to whole panels. */
+void copy_in_panels(const isa *set, float *rows, const matrix *from);
+
 /* Describes rows of f32 that are `stride` apart as the right operand of `pv`. */
 tile_panels tile_of_rows(const float *rows, int64_t stride);
-
-static inline int64_t slice_floats(int64_t size) {
-    return SLICE_ROWS * round_up(size, SLICE_CHUNK);
-}
-
-/* Copies `rows` into consecutive left operands of `qk`, starting at row `first` of those. */
-void copy_to_slices(const isa *set, float *slices, int64_t first, const matrix *rows);
 
 static inline slice_product product_over(key_range range, const float *left,
                                          const tile_panels *right, int64_t size, float *result) {
     int begin = (int)(range.begin % KEY_TILE);
-    return (slice_product){left, right,  begin, begin + (int)(range.end - range.begin),
-                           size, result, NULL};
+    return (slice_product){left, right,           begin, begin + (int)(range.end - range.begin),
+                           size, .result = result};
 }
 
 /* ---- For the matrix unit ---- */

@@ -43,20 +43,12 @@ static unit_workspace workspace_at(const attention_job *job, float *memory) {
     return lay_out(&(workspace_cursor){memory, 0}, int_max(job->head_size, job->value_size));
 }
 
-void unit_pack_queries(const attention_job *job, const query_block *block, float *memory) {
-    const unit_workspace w = workspace_at(job, memory);
-    const int64_t size = job->head_size;
-    attention_query at = first_query(job, block);
-    matrix all = {w.query_rows, PLI_F32, block->count, size, size, 1};
-    for (int64_t i = 0; i < block->count;) {
-        matrix run = take_queries(job, block, &at, block->count - i);
-        if (run.rows == block->count)
-            all = run;
-        else
-            job->cpu->isa->copy(w.query_rows + i * size, size, &run);
-        i += run.rows;
-    }
-    job->unit->pack_left(w.queries, &all);
+float *unit_query_buffer(const attention_job *job, float *memory) {
+    return workspace_at(job, memory).query_rows;
+}
+
+void unit_pack_queries(const attention_job *job, const matrix *queries, float *memory) {
+    job->unit->pack_left(workspace_at(job, memory).queries, queries);
 }
 
 /* ---- Prefetching, spread over the calls that pack and multiply ---- */
@@ -94,10 +86,11 @@ typedef struct {
     tile_matrices keys, values;
     bool is_packed;
     prefetch_plan during_qk, during_pv;
+    prefetch_queue *queue; /* takes a step with each product */
 } unit_tile;
 
 typedef struct {
-    attention_query queries[UNIT_SLICE_ROWS];
+    query_cursor queries;
     softmax_stats stats[UNIT_SLICE_ROWS];
     int64_t first; /* in the block */
     int count;
@@ -121,6 +114,7 @@ static void qk(unit_tile *t, const unit_slice *s) {
     for (int64_t key = s->keys.begin; key < s->keys.end; key += PANEL) {
         const matrix keys = transposed(*panel_at(&t->keys, key));
         product.result = t->w.scores + key % KEY_TILE;
+        prefetch_step(t->queue);
         if (reads_in_place(t, &keys)) {
             product.right = keys.data;
             product.prefetch = take_shares(&t->during_qk, 2);
@@ -139,14 +133,13 @@ static void softmax(const unit_tile *t, unit_slice *s) {
     const isa *set = t->job->cpu->isa;
     const kernel_problem *problem = t->job->problem;
     score_row rows[UNIT_SLICE_ROWS];
-    masked_scores(set, problem, s->queries, s->count, s->keys, t->w.scores, rows);
+    masked_scores(set, problem, &s->queries, s->count, s->keys, t->w.scores, rows);
     if (dropout_rate(problem) == 0) {
         t->job->unit->softmax(rows, s->count, t->w.weights, s->stats);
         return;
     }
     set->exponentiate_rows(rows, s->count, s->stats);
-    for (int i = 0; i < s->count; i++)
-        drop_weights(set, problem, s->queries[i], s->keys, rows[i].scores);
+    drop_weights(set, problem, s->queries, s->count, s->keys, t->w.scores);
     t->job->unit->pack_left(t->w.weights,
                             &(matrix){t->w.scores + s->keys.begin % KEY_TILE, PLI_F32, s->count,
                                       s->keys.end - s->keys.begin, LEFT_STRIDE, 1});
@@ -179,6 +172,7 @@ static void pv(unit_tile *t, const unit_slice *s) {
     if (rest.begin >= rest.end) return;
     product.depth = depth_of(rest);
     for (int64_t column = 0; column < t->job->value_size; column += PANEL) {
+        prefetch_step(t->queue);
         if (!t->is_packed) pack_values(t, t->w.values, rest, column, true);
         product.right = t->w.values + (t->is_packed ? pv_offset(rest.begin, column) : 0);
         product.result = t->w.outputs + column;
@@ -211,6 +205,7 @@ static void attend_slice(unit_tile *t, unit_slice *s, partial_results out, bool 
     const isa *set = t->job->cpu->isa;
     const int64_t stride = t->job->value_stride;
     qk(t, s);
+    prefetch_step(t->queue);
     softmax(t, s);
     pv(t, s);
     if (set->has_nan(t->w.outputs, s->count * stride))
@@ -234,6 +229,7 @@ static void prepare_tile(unit_tile *t, const tile_region *region, const tile_reg
     const int64_t panels = depth_of(keys) / PANEL, squares = panels * (job->value_stride / PANEL);
     find_matrices(job->cpu->isa, region, ATTENTION_KEYS, t->w.key_rows, &t->keys);
     find_matrices(job->cpu->isa, region, ATTENTION_VALUES, t->w.value_rows, &t->values);
+    pace_prefetches(t->queue, slices * (panels + job->value_stride / PANEL + 1));
     t->is_packed = slices > 1;
     if (!t->is_packed) {
         t->during_qk = plan_prefetch(job->cpu->isa, region, ATTENTION_VALUES, 2 * panels);
@@ -247,20 +243,19 @@ static void prepare_tile(unit_tile *t, const tile_region *region, const tile_reg
 }
 
 void unit_attend_tile(const attention_job *job, const query_block *block, const tile_region *region,
-                      const tile_region *next, float *memory, partial_results out, bool merges) {
+                      next_work *next, float *memory, partial_results out, bool merges) {
     unit_tile t;
     t.job = job;
     t.w = workspace_at(job, memory);
-    prepare_tile(&t, region, next, ceil_div(block->count, UNIT_SLICE_ROWS));
-    attention_query query = first_query(job, block);
+    t.queue = &next->rows;
+    prepare_tile(&t, region, &next->tile, ceil_div(block->count, UNIT_SLICE_ROWS));
+    query_cursor query = first_query(job, block);
     unit_slice s;
     job->unit->begin();
     for (s.first = 0; s.first < block->count; s.first += UNIT_SLICE_ROWS) {
         s.count = (int)int_min(UNIT_SLICE_ROWS, block->count - s.first);
-        for (int i = 0; i < s.count; i++, next_query(job, block, &query)) s.queries[i] = query;
-        key_range seen = within_tile(visible_keys(job->problem, &block->row, s.queries[0].token,
-                                                  s.queries[s.count - 1].token),
-                                     region->range.begin / KEY_TILE);
+        s.queries = query;
+        const key_range seen = pass_queries(job, &query, s.count, region->range);
         s.keys = from_panel_start(seen);
         if (seen.begin < seen.end)
             attend_slice(&t, &s, from_query(job, out, s.first), merges);

@@ -30,7 +30,7 @@ typedef struct {
     uint16_t *keys_for_pv;
     uint16_t *vectors;          /* a left operand: a slice's Q or dO, or a span's transposed */
     uint16_t *packed_gradients; /* a slice's dS, as a left operand */
-    float *weights, *score_gradients, *cotangents, *query_sums, *gathered;
+    float *weights, *score_gradients, *cotangents, *deltas, *query_sums, *gathered;
 } unit_tile;
 
 static unit_tile lay_out(workspace_cursor *at, int64_t head_size) {
@@ -49,6 +49,7 @@ static unit_tile lay_out(workspace_cursor *at, int64_t head_size) {
     t.weights = take_floats(at, UNIT_SLICE_ROWS * LEFT_STRIDE);
     t.score_gradients = take_floats(at, UNIT_SLICE_ROWS * LEFT_STRIDE);
     t.cotangents = take_floats(at, UNIT_SLICE_ROWS * width);
+    t.deltas = take_floats(at, UNIT_SLICE_ROWS);
     t.query_sums = take_floats(at, UNIT_SLICE_ROWS * width);
     t.gathered = take_floats(at, KEY_TILE * width);
     return t;
@@ -71,10 +72,12 @@ static void qk(const unit_tile *t, const backward_block *slice, const kv_gradien
     const matrix vectors = token_rows(slice, kv->factor);
     const int64_t depth = round_up(vectors.columns, UNIT_DEPTH);
     t->unit->pack_left(t->vectors, &vectors);
-    for (int64_t key = keys.begin; key < keys.end; key += PANEL)
+    for (int64_t key = keys.begin; key < keys.end; key += PANEL) {
+        prefetch_step(slice->queue);
         t->unit->multiply(&(unit_product){slice->count, depth, t->vectors, unit_left_stride(depth),
                                           kv->for_qk + qk_offset(key, depth),
                                           result + key % KEY_TILE, .result_stride = LEFT_STRIDE});
+    }
 }
 
 /* Returns where the coefficients for a panel of keys start, for a span's token `first`. */
@@ -83,26 +86,22 @@ static int64_t coefficient_offset(int64_t key, int64_t first) {
 }
 
 /* Whether token i's cotangent has a NaN or an infinity. A finite delta rules that out. */
-static bool has_nonfinite_cotangent(const backward_block *slice, int64_t i, float delta) {
-    const int64_t size = slice->cotangents.size;
-    for (int64_t d = 0; !isfinite(delta) && d < size; d++)
-        if (!isfinite(slice->cotangents.rows[i * round_up(size, PANEL) + d])) return true;
+static bool has_nonfinite_cotangent(const backward_block *slice, int64_t i) {
+    const int64_t size = slice->problem->operands[ATTENTION_VALUES].shape[3];
+    for (int64_t d = 0; !isfinite(slice->deltas[i]) && d < size; d++)
+        if (!isfinite(slice->cotangents[i * round_up(size, PANEL) + d])) return true;
     return false;
 }
 
 static void differentiate_fused(const unit_tile *t, const backward_block *slice, int64_t first,
                                 key_range keys) {
     score_row rows[UNIT_SLICE_ROWS];
-    float deltas[UNIT_SLICE_ROWS];
     bool nonfinite[UNIT_SLICE_ROWS];
     masked_scores_of(slice, 0, (int)slice->count, keys, rows);
-    for (int64_t i = 0; i < slice->count; i++) {
-        deltas[i] = delta_of(slice, i);
-        nonfinite[i] = has_nonfinite_cotangent(slice, i, deltas[i]);
-    }
+    for (int64_t i = 0; i < slice->count; i++) nonfinite[i] = has_nonfinite_cotangent(slice, i);
     const int64_t offset = coefficient_offset(keys.begin, first);
     t->unit->softmax_gradient(&(unit_softmax_gradient){
-        rows, (int)slice->count, t->score_gradients, deltas, nonfinite,
+        rows, (int)slice->count, t->score_gradients, slice->deltas, nonfinite,
         scalar_operand(slice->problem, ATTENTION_SCALE), t->packed_gradients,
         t->keys.coefficients + offset, t->values.coefficients + offset, SPAN_PANEL});
 }
@@ -114,7 +113,7 @@ static void differentiate_in_f32(const unit_tile *t, const backward_block *slice
     for (int64_t i = 0; i < slice->count; i += SLICE_ROWS)
         differentiate_softmax(slice, i, (int)int_min(SLICE_ROWS, slice->count - i), keys);
     for (int64_t i = 0; i < slice->count; i++) {
-        if (!has_nonfinite_cotangent(slice, i, delta_of(slice, i))) continue;
+        if (!has_nonfinite_cotangent(slice, i)) continue;
         float *weights = t->weights + i * LEFT_STRIDE + start;
         for (int64_t k = 0; k < count; k++) weights[k] = weights[k] == 0 ? 0 : NAN;
     }
@@ -137,9 +136,7 @@ static void add_to_queries(const unit_tile *t, const backward_block *slice, key_
                                           unit_left_stride(depth),
                                           t->keys_for_pv + pv_offset(keys.begin, column),
                                           t->query_sums + column, .result_stride = stride});
-    for (int64_t i = 0; i < slice->count; i++)
-        slice->set->add(gradient_row(slice, ATTENTION_QUERIES, i), t->query_sums + i * stride,
-                        size);
+    add_to_gradient(slice, ATTENTION_QUERIES, 0, slice->count, t->query_sums);
 }
 
 /* Returns the keys that the slice at token `first` sees, extended back to the start of a panel, or
@@ -157,20 +154,19 @@ static void differentiate_slice(const unit_tile *t, const backward_block *span, 
     slice.count = int_min(UNIT_SLICE_ROWS, span->count - first);
     qk(t, &slice, &t->keys, keys, t->weights);
     qk(t, &slice, &t->values, keys, t->score_gradients);
-    const matrix cotangents = token_rows(&slice, ATTENTION_GIVEN_COTANGENT);
-    slice.set->copy(t->cotangents, round_up(cotangents.columns, PANEL), &cotangents);
+    read_cotangents(&slice);
     if (dropout_rate(slice.problem) != 0 || needs_score_gradients(slice.problem))
         differentiate_in_f32(t, &slice, first, keys);
     else
         differentiate_fused(t, &slice, first, keys);
-    if (slice.problem->results[ATTENTION_QUERIES]) add_to_queries(t, &slice, keys);
+    if (writes(span, ATTENTION_QUERIES)) add_to_queries(t, &slice, keys);
 }
 
 /* ---- A span of tokens ---- */
 
 static void add_to_keys(const unit_tile *t, const backward_block *span, const kv_gradient *kv,
                         key_range keys) {
-    if (!span->problem->results[kv->operand]) return;
+    if (!writes(span, kv->operand)) return;
     const matrix vectors = transposed(token_rows(span, kv->factor));
     const int64_t left_stride = unit_left_stride(span->count);
     t->unit->pack_left(t->vectors, &vectors);
@@ -184,6 +180,7 @@ static void add_to_keys(const unit_tile *t, const backward_block *span, const kv
             if (depth == 0) first = token;
             depth += UNIT_SLICE_ROWS;
         }
+        prefetch_step(span->queue);
         t->unit->multiply(
             &(unit_product){vectors.rows, depth, t->vectors + first * UNIT_ROWS, left_stride,
                             kv->coefficients + coefficient_offset(key, first),
@@ -193,7 +190,8 @@ static void add_to_keys(const unit_tile *t, const backward_block *span, const kv
 
 static void differentiate_span(const unit_tile *t, const backward_block *span) {
     const key_range seen = seen_by(span, 0, span->count);
-    if (seen.begin >= seen.end) return;
+    pace_prefetches(span->queue, ceil_div(span->count, UNIT_SLICE_ROWS) *
+                                     ceil_div(seen.end - seen.begin, PANEL) * 2);
     for (int64_t first = 0; first < span->count; first += UNIT_SLICE_ROWS)
         differentiate_slice(t, span, first);
     add_to_keys(t, span, &t->keys, from_panel_start(seen));
@@ -212,14 +210,14 @@ static void start_gradient(const unit_tile *t, const backward_block *b, const ti
     for (int64_t row = 0; row < round_up(size, UNIT_ROWS); row++)
         memset(kv->sums + row * LEFT_STRIDE + keys.begin % KEY_TILE, 0,
                (size_t)depth * sizeof(float));
-    if (kv != &t->keys || !b->problem->results[ATTENTION_QUERIES]) return;
+    if (kv != &t->keys || !writes(b, ATTENTION_QUERIES)) return;
     pack_tile_for_pv(t->unit, t->keys_for_pv, &tile, keys);
     for (int64_t column = 0; column < size; column += PANEL)
         t->unit->zero_nonfinite(t->keys_for_pv + pv_offset(keys.begin, column), depth * PANEL);
 }
 
 static void finish_gradient(const backward_block *b, key_range keys, const kv_gradient *kv) {
-    if (!b->problem->results[kv->operand]) return;
+    if (!writes(b, kv->operand)) return;
     const int64_t *shape = b->problem->operands[kv->operand].shape;
     b->set->copy(gradient_row(b, kv->operand, keys.begin), shape[2] * shape[3],
                  &(matrix){kv->sums + keys.begin % KEY_TILE, PLI_F32, keys.end - keys.begin,
@@ -228,23 +226,19 @@ static void finish_gradient(const backward_block *b, key_range keys, const kv_gr
 
 void unit_differentiate_tile(const backward_block *b, const tile_region *region, float *memory) {
     const strided *operands = b->problem->operands;
-    const int64_t group = operands[ATTENTION_QUERIES].shape[2] / operands[ATTENTION_KEYS].shape[2],
-                  end = b->row.first_token + b->row.tokens;
     unit_tile t =
-        lay_out(&(workspace_cursor){memory, 0}, int_max(b->queries.size, b->cotangents.size));
+        lay_out(&(workspace_cursor){memory, 0},
+                int_max(operands[ATTENTION_KEYS].shape[3], operands[ATTENTION_VALUES].shape[3]));
     t.unit = b->set->unit;
     start_gradient(&t, b, region, &t.keys);
     start_gradient(&t, b, region, &t.values);
     backward_block span = *b;
     span.weights = t.weights;
     span.score_gradients = t.score_gradients;
-    span.cotangents.rows = t.cotangents;
+    span.cotangents = t.cotangents;
+    span.deltas = t.deltas;
     t.unit->begin();
-    for (span.head = b->kv_head * group; span.head < (b->kv_head + 1) * group; span.head++)
-        for (span.token = b->row.first_token; span.token < end; span.token += SPAN_TOKENS) {
-            span.count = int_min(SPAN_TOKENS, end - span.token);
-            differentiate_span(&t, &span);
-        }
+    for (span.count = 0; next_block(&span, SPAN_TOKENS);) differentiate_span(&t, &span);
     t.unit->end();
     finish_gradient(b, region->range, &t.keys);
     finish_gradient(b, region->range, &t.values);

@@ -23,7 +23,6 @@ enum {
     STREAM_STRIDE = STREAM_COLUMNS + 16,
     TILE_PANELS = CHUNK_DEPTH / PANEL, /* panels in one of attention's tiles of keys */
     SLICE_ROWS = 6,                    /* the most queries in a QK or PV microkernel */
-    SLICE_CHUNK = 128,                 /* elements of a query that are stored contiguously */
 };
 
 #define OPERAND_INDEX(dtype) ((int)(dtype)-PLI_F16)
@@ -76,7 +75,7 @@ typedef struct {
 /* One of attention's two products, for a slice of queries and keys `begin` to `end` of a tile.
  *
  * QK: result[rows, keys] = left[rows, size] * right[size, keys]. `right` is contiguous along the
- * keys, and `left` is in chunks of [SLICE_ROWS, SLICE_CHUNK]. Whole panels may be written.
+ * keys, and the rows of `left` are `left_stride` apart. Whole panels may be written.
  *
  * PV: result[rows, size] = left[rows, keys] * right[keys, size]. `right` and `result` are
  * contiguous along the size, and padded to whole panels.
@@ -89,6 +88,8 @@ typedef struct {
     int64_t size;
     float *result;
     const prefetch_list *prefetch; /* NULL, or memory to prefetch */
+    int64_t left_stride;           /* QK only */
+    bool accumulate;               /* PV only: the sums continue from `result` */
 } slice_product;
 
 typedef void slice_function(const slice_product *product);
@@ -177,10 +178,14 @@ typedef struct isa {
     /* Dropout: weight i is kept if the random number for counter + i is at least `rate`. */
     void (*drop)(float *weights, int64_t count, float rate, int64_t key, int64_t counter);
 
-    /* The softmax's backward pass, which turns dP into dS in place. A masked key gets 0.
-     *   gradients = scale * (dropped * gradients - probabilities * delta) */
-    void (*softmax_backward)(float *gradients, const float *dropped, const float *probabilities,
-                             float delta, float scale, int64_t count);
+    /* The softmax's backward pass, which turns dP into dS in place, for `rows` that hold weights
+     * after dropout. `gradients` and `probabilities` are laid out as those are. A masked key gets
+     * 0. gradients = scale * (weights * gradients - probabilities * delta) */
+    void (*softmax_backward)(float *gradients, const score_row *rows, int count,
+                             const float *probabilities, const float *deltas, float scale);
+
+    /* Adds contiguous rows of f32 to those of `totals`. */
+    void (*add_rows)(float *totals, int64_t totals_stride, const matrix *values);
 
     /* The online softmax's update: merges one tile's statistics and weighted values into a query's
      * running totals. */

@@ -302,12 +302,12 @@ static double run_at_peak(int64_t rounds) {
 #define LIST_BY_ROWS(kernel, name, dtype, rows) \
     .kernel[OPERAND_INDEX(dtype)][rows] = kernel##_##name##_##rows,
 
-#define MICROKERNELS                                                                    \
-    FOR_EACH_HEIGHT(LIST_TILES)                                                         \
-    FOR_EACH_STREAM(LIST_BY_ROWS)                                                       \
-    FOR_EACH_SLICE(LIST_BY_ROWS).tile_rows = TILE_ROWS, .pv_transposed = pv_transposed, \
-    .copy = copy, .copy_panel = copy_panel, .exponentiate = exponentiate,               \
-    .exponentiate_rows = exponentiate_rows, .normalize = normalize, .merge = merge,     \
-    .has_nan = has_nan, .drop = drop, .softmax_backward = softmax_backward, .add = add, \
-    .scale = scale_floats, .scaled_tanh = scaled_tanh, .add_scaled = add_scaled,        \
+#define MICROKERNELS                                                                              \
+    FOR_EACH_HEIGHT(LIST_TILES)                                                                   \
+    FOR_EACH_STREAM(LIST_BY_ROWS)                                                                 \
+    FOR_EACH_SLICE(LIST_BY_ROWS).tile_rows = TILE_ROWS, .pv_transposed = pv_transposed,           \
+    .copy = copy, .copy_panel = copy_panel, .exponentiate = exponentiate,                         \
+    .exponentiate_rows = exponentiate_rows, .normalize = normalize, .merge = merge,               \
+    .has_nan = has_nan, .drop = drop, .softmax_backward = softmax_backward, .add_rows = add_rows, \
+    .add = add, .scale = scale_floats, .scaled_tanh = scaled_tanh, .add_scaled = add_scaled,      \
     .mask_scores = mask_scores, .dot = dot, .run_at_peak = run_at_peak, .scan = &scan_microkernels

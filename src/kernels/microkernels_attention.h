@@ -35,64 +35,142 @@ INLINE void prefetch_some(prefetcher *f, int bytes) {
     }
 }
 
-INLINE tile_form form_of(pli_dtype dtype, int rows, int64_t row_stride, int64_t depth_stride) {
-    return (tile_form){dtype, rows, strip_vectors(rows), row_stride, depth_stride};
+/* With 32 registers of half a panel each, a register tile spans two panels. That halves the
+ * broadcasts, and gives a few rows enough independent sums to hide a multiply-add's latency. */
+enum {
+    SPANS_PANELS = (SLICE_ROWS + 1) * 2 * PANEL_VECTORS < ACCUMULATORS,
+    SLICE_VECTORS = SPANS_PANELS ? 2 * PANEL_VECTORS : PANEL_VECTORS,
+};
+
+typedef vec slice_sums[SLICE_ROWS][SLICE_VECTORS];
+
+/* Where a product has got to along its depth. The right operand's second panel is `gap` bytes after
+ * its first. */
+typedef struct {
+    const float *left;
+    const char *right;
+    int64_t stride, gap;
+} slice_cursor;
+
+INLINE vec load_right(const slice_cursor *at, tile_form form, int v) {
+    return vec_load(at->right + v / PANEL_VECTORS * at->gap, form.dtype, v % PANEL_VECTORS * LANES);
+}
+
+/* Adds one outer product. The shorter operand stays in registers while the longer is loaded. */
+INLINE void add_slice_product(slice_sums sums, tile_form form, slice_cursor *at) {
+    vec held[SLICE_VECTORS];
+    if (form.rows < form.vectors) {
+        FOR_UNROLLED (r, form.rows) held[r] = vec_splat(at->left[r * form.row_stride]);
+        FOR_UNROLLED (v, form.vectors) {
+            const vec right = load_right(at, form, v);
+            FOR_UNROLLED (r, form.rows) sums[r][v] = vec_accumulate(held[r], right, sums[r][v]);
+        }
+    } else {
+        FOR_UNROLLED (v, form.vectors) held[v] = load_right(at, form, v);
+        FOR_UNROLLED (r, form.rows) {
+            const vec left = vec_splat(at->left[r * form.row_stride]);
+            FOR_UNROLLED (v, form.vectors) sums[r][v] = vec_accumulate(left, held[v], sums[r][v]);
+        }
+    }
+    at->left += form.depth_stride;
+    at->right += at->stride;
 }
 
 /* Adds `count` outer products, and prefetches as many bytes as it reads. */
-INLINE void add_outer_products(tile_sums sums, tile_form form, const float *left, const char *right,
-                               int64_t stride, int64_t count, prefetcher *f) {
-    for (; count >= PREFETCH_INTERVAL; count -= PREFETCH_INTERVAL) {
+INLINE void add_slice_products(slice_sums sums, tile_form form, slice_cursor at, int64_t count,
+                               prefetcher *f) {
+    for (; f->done < f->bytes && count >= PREFETCH_INTERVAL; count -= PREFETCH_INTERVAL) {
         prefetch_some(f, PREFETCH_INTERVAL * form.vectors * LANES * (int)element_bytes(form.dtype));
         UNROLL_FOR_SPEED(4)
-        for (int k = 0; k < PREFETCH_INTERVAL; k++, left += form.depth_stride, right += stride)
-            add_outer_product(sums, form, left, right);
+        for (int k = 0; k < PREFETCH_INTERVAL; k++) add_slice_product(sums, form, &at);
     }
-    for (; count > 0; count--, left += form.depth_stride, right += stride)
-        add_outer_product(sums, form, left, right);
+    UNROLL_FOR_SPEED(2)
+    for (; count > 0; count--) add_slice_product(sums, form, &at);
+}
+
+INLINE void start_slice(slice_sums sums, tile_form form, const float *given, int64_t stride) {
+    FOR_UNROLLED (r, form.rows)
+        FOR_UNROLLED (v, form.vectors)
+            sums[r][v] = given ? vec_load(given, PLI_F32, r * stride + v * LANES) : vec_splat(0);
+}
+
+INLINE void store_slice(float *result, int64_t stride, slice_sums sums, tile_form form) {
+    FOR_UNROLLED (r, form.rows)
+        FOR_UNROLLED (v, form.vectors) vec_store(result + r * stride + v * LANES, sums[r][v]);
+}
+
+/* Computes the scores of `vectors` vectors of keys from `key`, and returns the key after them. */
+INLINE unsigned qk_strip(const slice_product *p, pli_dtype dtype, int rows, int vectors,
+                         unsigned key, prefetcher *f) {
+    const tile_form form = {dtype, rows, vectors, p->left_stride, 1};
+    const char *const *panels = p->right->panels + key / PANEL;
+    const int64_t bytes = element_bytes(dtype), stride = p->right->stride * bytes,
+                  gap = vectors > PANEL_VECTORS ? panels[1] - panels[0] : 0;
+    slice_sums sums;
+    start_slice(sums, form, NULL, 0);
+    add_slice_products(sums, form,
+                       (slice_cursor){p->left, panels[0] + key % PANEL * bytes, stride, gap},
+                       p->size, f);
+    store_slice(p->result + key, LEFT_STRIDE, sums, form);
+    return key + (unsigned)vectors * LANES;
 }
 
 INLINE void qk(const slice_product *given, pli_dtype dtype, int rows) {
     const slice_product p = *given;
-    const tile_form form = form_of(dtype, rows, SLICE_CHUNK, 1);
-    const int width = form.vectors * LANES;
-    const int64_t bytes = element_bytes(dtype), stride = p.right->stride * bytes;
+    const int vectors = strip_vectors(rows), width = vectors * LANES;
+    const unsigned end = (unsigned)p.end;
+    /* Short rows would waste much of their time on the last half of a panel. */
+    const bool trims = SPANS_PANELS && rows == SLICE_ROWS;
     prefetcher f = prefetcher_of(p.prefetch);
-    for (int key = p.begin / width * width; key < p.end; key += width) {
-        tile_sums sums;
-        clear_sums(sums, form);
-        const char *right = p.right->panels[key / PANEL] + key % PANEL * bytes;
-        for (int64_t d = 0; d < p.size; d += SLICE_CHUNK)
-            add_outer_products(sums, form, p.left + d * SLICE_ROWS, right + d * stride, stride,
-                               int_min(SLICE_CHUNK, p.size - d), &f);
-        store_sums(p.result + key, LEFT_STRIDE, sums, form);
-    }
+    for (unsigned key = (unsigned)(p.begin / width * width); key < end;)
+        if (trims && end - key <= LANES)
+            key = qk_strip(&p, dtype, rows, 1, key, &f);
+        else if (!SPANS_PANELS || end - key <= PANEL)
+            key = qk_strip(&p, dtype, rows, vectors, key, &f);
+        else if (trims && end - key <= PANEL + LANES)
+            key = qk_strip(&p, dtype, rows, SLICE_VECTORS - 1, key, &f);
+        else
+            key = qk_strip(&p, dtype, rows, SLICE_VECTORS, key, &f);
 }
 
-INLINE void pv_as(const slice_product *given, tile_form form) {
-    const slice_product p = *given;
-    const int64_t bytes = element_bytes(form.dtype), stride = p.right->stride * bytes;
-    prefetcher f = prefetcher_of(p.prefetch);
-    for (int64_t column = 0; column < p.size; column += form.vectors * LANES) {
-        tile_sums sums;
-        clear_sums(sums, form);
-        for (unsigned key = (unsigned)p.begin, count; key < (unsigned)p.end; key += count) {
-            count = (unsigned)int_min(PANEL - key % PANEL, (unsigned)p.end - key);
-            add_outer_products(sums, form, p.left + key * form.depth_stride,
-                               p.right->panels[key / PANEL] + key % PANEL * stride + column * bytes,
-                               stride, count, &f);
-        }
-        store_sums(p.result + column, round_up(p.size, PANEL), sums, form);
+/* Computes form.vectors vectors of the result from `column`, and returns the column after them. */
+INLINE int64_t pv_strip(const slice_product *p, tile_form form, int64_t column, prefetcher *f) {
+    const int64_t bytes = element_bytes(form.dtype), stride = p->right->stride * bytes,
+                  result_stride = round_up(p->size, PANEL);
+    slice_sums sums;
+    start_slice(sums, form, p->accumulate ? p->result + column : NULL, result_stride);
+    for (unsigned key = (unsigned)p->begin, count; key < (unsigned)p->end; key += count) {
+        count = (unsigned)int_min(PANEL - key % PANEL, (unsigned)p->end - key);
+        add_slice_products(
+            sums, form,
+            (slice_cursor){p->left + key * form.depth_stride,
+                           p->right->panels[key / PANEL] + key % PANEL * stride + column * bytes,
+                           stride, PANEL * bytes},
+            count, f);
     }
+    store_slice(p->result + column, result_stride, sums, form);
+    return column + form.vectors * LANES;
+}
+
+INLINE void pv_as(const slice_product *given, pli_dtype dtype, int rows, int64_t row_stride,
+                  int64_t depth_stride) {
+    const slice_product p = *given;
+    prefetcher f = prefetcher_of(p.prefetch);
+    int64_t column = 0;
+    while (SPANS_PANELS && column + PANEL < p.size)
+        column = pv_strip(&p, (tile_form){dtype, rows, SLICE_VECTORS, row_stride, depth_stride},
+                          column, &f);
+    while (column < p.size)
+        column =
+            pv_strip(&p, (tile_form){dtype, rows, strip_vectors(rows), row_stride, depth_stride},
+                     column, &f);
 }
 
 INLINE void pv(const slice_product *p, pli_dtype dtype, int rows) {
-    pv_as(p, form_of(dtype, rows, LEFT_STRIDE, 1));
+    pv_as(p, dtype, rows, LEFT_STRIDE, 1);
 }
 
-static void pv_transposed(const slice_product *p) {
-    pv_as(p, form_of(PLI_F32, SLICE_ROWS, 1, LEFT_STRIDE));
-}
+static void pv_transposed(const slice_product *p) { pv_as(p, PLI_F32, SLICE_ROWS, 1, LEFT_STRIDE); }
 
 #define DEFINE_SLICE(kernel, name, dtype, rows) \
     static void kernel##_##name##_##rows(const slice_product *p) { kernel(p, dtype, rows); }

@@ -155,6 +155,17 @@ static void normalize(float *result, int64_t result_stride, const matrix *values
     }
 }
 
+static void add_rows(float *totals, int64_t totals_stride, const matrix *values) {
+    const matrix m = *values;
+    const float *row = m.data;
+    for (int64_t r = 0; r < m.rows; r++, row += m.row_stride, totals += totals_stride) {
+        int64_t c = 0;
+        for (; c + LANES <= m.columns; c += LANES)
+            vec_store(totals + c, vec_load(totals, PLI_F32, c) + vec_load(row, PLI_F32, c));
+        for (; c < m.columns; c++) totals[c] += row[c];
+    }
+}
+
 static void drop(float *weights, int64_t count, float rate, int64_t key, int64_t counter) {
     float rescale = rate < 1 ? 1 / (1 - rate) : 0;
 #pragma omp simd
@@ -164,12 +175,20 @@ static void drop(float *weights, int64_t count, float rate, int64_t key, int64_t
     }
 }
 
-static void softmax_backward(float *gradients, const float *dropped, const float *probabilities,
-                             float delta, float scale, int64_t count) {
-#pragma omp simd
-    for (int64_t i = 0; i < count; i++) {
-        float gradient = scale * (dropped[i] * gradients[i] - probabilities[i] * delta);
-        gradients[i] = probabilities[i] == 0 ? 0 : gradient;
+static void softmax_backward(float *gradients, const score_row *rows, int count,
+                             const float *probabilities, const float *deltas, float scale) {
+    const int from = rows->from / LANES * LANES, to = rows->to;
+    const float *dropped = rows->scores;
+    for (int r = 0; r < count; r++) {
+        const vec delta = vec_splat(deltas[r]);
+        for (int at = r * LEFT_STRIDE + from; at < r * LEFT_STRIDE + to; at += LANES) {
+            const vec probability = vec_load(probabilities, PLI_F32, at),
+                      gradient = scale * (vec_load(dropped, PLI_F32, at) *
+                                              vec_load(gradients, PLI_F32, at) -
+                                          probability * delta);
+            vec_store(gradients + at,
+                      vec_select(probability == vec_splat(0), vec_splat(0), gradient));
+        }
     }
 }
 

@@ -1,12 +1,14 @@
 /* Attention on each matrix unit, on seeded random problems. The kernels are called directly, since
- * a graph rounds their results to bf16, which would hide most differences in bits. */
+ * a graph rounds their results to bf16, which would hide most differences in bits. The tests of
+ * threads and of NaNs also run on the sets without a unit. */
 #include "arrays.h"
 #include "kernels/kernels.h"
 
 enum { Q, K, V, BIAS, RESULT, OUTPUTS };
-enum { MOST_THREADS = 3, MOST_KEYS = 600, MOST_SIZE = 160 };
+enum { MOST_THREADS = 16, MOST_ROWS = 4, MOST_KEYS = 600, MOST_SIZE = 160 };
 
-static cpu_context cpus[MOST_THREADS];
+static const int thread_counts[] = {1, 2, 3, MOST_THREADS};
+static cpu_context cpus[LENGTH_OF(thread_counts)];
 
 static int64_t below(int64_t limit) { return random_word() % limit; }
 
@@ -17,6 +19,7 @@ typedef struct {
     float scale, dropout, soft_cap;
     array x[BIAS + 1], mask; /* [tokens or keys, heads, size], and [heads, tokens, keys] */
     array cotangent, table;
+    int64_t *offsets; /* if not NULL, they split the tokens and the keys into MOST_ROWS rows */
 } problem;
 
 static int64_t any_size(void) {
@@ -75,17 +78,21 @@ static kernel_problem operands_of(problem *p) {
                                                     3,
                                                     {1, p->heads, p->table.shape[1]},
                                                     .strides = {0, p->table.shape[1], 1}};
+    for (int i = ATTENTION_QUERY_OFFSETS; i <= ATTENTION_KEY_OFFSETS; i++)
+        k.operands[i] = (strided){p->offsets, PLI_I64, 1, {MOST_ROWS + 1}, .strides = {1}};
+    if (p->offsets) k.operands[ATTENTION_POSITION_BIAS].shape[0] = MOST_ROWS;
     return k;
 }
 
 typedef struct {
     array x[OUTPUTS], log_sums; /* four gradients, and the result */
+    array table;                /* the position bias's gradient */
 } outputs;
 
 static outputs forward(const cpu_context *cpu, kernel_problem k) {
     const int64_t *n = k.operands[Q].shape;
     outputs out = {.x[RESULT] = array_nans(PLI_F32, SHAPE(n[1], n[2], k.operands[V].shape[3])),
-                   array_nans(PLI_F32, SHAPE(n[1], n[2], 1))};
+                   .log_sums = array_nans(PLI_F32, SHAPE(n[1], n[2], 1))};
     k.results[ATTENTION_RESULT] = out.x[RESULT].data;
     k.results[ATTENTION_LOG_SUMS] = out.log_sums.data;
     attention_on_cpu.run(cpu, &k);
@@ -103,6 +110,10 @@ static outputs both_passes(const cpu_context *cpu, problem *p, unsigned wanted) 
         if (!p->x[i].data || !(wanted >> i & 1)) continue;
         out.x[i] = array_nans(PLI_F32, 3, p->x[i].shape);
         k.results[i] = out.x[i].data;
+    }
+    if (p->table.data && wanted >> ATTENTION_POSITION_GRADIENT & 1) {
+        out.table = array_nans(PLI_F32, 3, k.operands[ATTENTION_POSITION_BIAS].shape);
+        k.results[ATTENTION_POSITION_GRADIENT] = out.table.data;
     }
     attention_backward_on_cpu.run(cpu, &k);
     return out;
@@ -225,6 +236,30 @@ TEST(results_and_gradients_are_as_defined_at_any_thread_count) {
     }
 }
 
+/* With many threads, the forward pass takes small blocks, and the backward pass splits long rows by
+ * keys and by tokens. The rows here are a short one between two long ones, and an empty one. */
+TEST(rows_that_threads_share_keep_their_bits) {
+    for (int trial = 0; trial < 6; trial++) {
+        problem p = random_problem(9);
+        p.keys = p.tokens = 300 + below(60);
+        p.heads = 1 + trial % 2;
+        p.window = trial == 2 ? 100 : 0;
+        p.mask = (array){0};
+        for (int i = Q; i <= V; i++)
+            p.x[i] = array_random(PLI_BF16, SHAPE(p.tokens, i == Q ? p.heads : 1, 48));
+        p.cotangent = array_random(PLI_F32, SHAPE(p.tokens, p.heads, 48));
+        p.x[BIAS] =
+            trial % 3 ? (array){0} : array_random(PLI_F32, SHAPE(p.heads, p.tokens, p.keys));
+        p.table = trial % 3 == 1 ? array_random(PLI_F32, SHAPE(p.heads, 21)) : (array){0};
+        p.offsets = trial < 4 ? NULL : (int64_t[]){0, 150, 150, 155, p.tokens};
+        outputs alone = both_passes(&cpus[0], &p, 31), shared = both_passes(&cpus[3], &p, 31);
+        assert_same_outputs(&alone, &shared);
+        assert_true(same_bits(alone.log_sums, shared.log_sums));
+        assert_true(!p.table.data || same_bits(alone.table, shared.table));
+        arrays_free();
+    }
+}
+
 TEST(only_three_bf16_operands_choose_the_unit) {
     isa plain = *cpus[0].isa;
     cpu_context without = cpus[0];
@@ -299,7 +334,7 @@ TEST(chunks_pages_batches_and_decoding_give_the_bits_of_one_pass) {
         outputs whole = forward(&cpus[0], operands_of(&p));
         for (int64_t first = 0, end; first < p.tokens; first = end) {
             end = int_min(p.tokens, first + 1 + (below(3) ? below(p.tokens) : 0));
-            outputs part = forward(&cpus[below(MOST_THREADS)],
+            outputs part = forward(&cpus[below(LENGTH_OF(cpus))],
                                    chunks_of(&p, first, first + below(end - first + 1), end));
             assert_true(array_is_part_of(&part.x[RESULT], &whole.x[RESULT],
                                          first * p.heads * p.x[V].shape[2]));
@@ -406,8 +441,11 @@ int main(void) {
         cmocka_unit_test(results_and_gradients_are_as_defined_at_any_thread_count),
         cmocka_unit_test(only_three_bf16_operands_choose_the_unit),
         cmocka_unit_test(chunks_pages_batches_and_decoding_give_the_bits_of_one_pass),
-        cmocka_unit_test(what_is_masked_changes_no_bit),
         cmocka_unit_test(a_mask_or_a_bias_that_hides_nothing_changes_no_bit),
+    };
+    const struct CMUnitTest for_any_set[] = {
+        cmocka_unit_test(rows_that_threads_share_keep_their_bits),
+        cmocka_unit_test(what_is_masked_changes_no_bit),
         cmocka_unit_test(a_nan_reaches_just_what_depends_on_it),
     };
     const int64_t floats = int_max(attention_workspace_floats(MOST_SIZE),
@@ -417,11 +455,12 @@ int main(void) {
     int failures = 0;
     for (const isa *const *set = all_isas; *set; set++) {
         setenv("PLIANT_ISA", (*set)->name, 1);
-        if (!(*set)->unit || !(*set)->supported()) continue;
-        for (int i = 0; i < MOST_THREADS; i++)
-            cpus[i] = (cpu_context){*set, pool_new(i + 1), workspace, floats};
-        failures += cmocka_run_group_tests_name((*set)->name, tests, NULL, NULL);
-        for (int i = 0; i < MOST_THREADS; i++) pool_free(cpus[i].pool);
+        if ((*set)->supported && !(*set)->supported()) continue;
+        for (int i = 0; i < LENGTH_OF(cpus); i++)
+            cpus[i] = (cpu_context){*set, pool_new(thread_counts[i]), workspace, floats};
+        if ((*set)->unit) failures += cmocka_run_group_tests_name((*set)->name, tests, NULL, NULL);
+        failures += cmocka_run_group_tests_name((*set)->name, for_any_set, NULL, NULL);
+        for (int i = 0; i < LENGTH_OF(cpus); i++) pool_free(cpus[i].pool);
     }
     free(workspace);
     return failures;
