@@ -1,8 +1,10 @@
 """`forward` through pliant.torch.optimize, against the same model in eager PyTorch."""
 
 import copy
+import functools
 import inspect
 import pickle
+import types
 
 import architectures
 import pytest
@@ -254,6 +256,71 @@ def test_a_change_is_seen(change, monkeypatch):
     for model in ours, own:
         change(model, monkeypatch)
     assert_trains_alike(ours, own, BATCH)
+
+
+FACTOR = 1.0
+
+
+class Scaler:
+    factor = 1.0
+
+    def __call__(self, x):
+        return x * self.factor
+
+
+def in_a_closure(mlp, _):
+    factor, forward = 1.0, mlp.forward
+    mlp.forward = torch.enable_grad()(lambda x: forward(x) * factor)
+
+    def change():
+        nonlocal factor
+        factor = 3.0
+
+    return change
+
+
+def in_a_global(mlp, monkeypatch):
+    monkeypatch.setitem(globals(), "FACTOR", 1.0)
+    mlp.forward = types.MethodType(lambda self, x: type(self).forward(self, x) * FACTOR, mlp)
+    return lambda: globals().update(FACTOR=3.0)
+
+
+def in_a_partial(mlp, _):
+    factors = [1.0]
+    mlp.forward = functools.partial(lambda x, by: x * by[0], by=factors)
+    return lambda: factors.insert(0, 3.0)
+
+
+def in_a_callable_object(mlp, _):
+    mlp.forward = Scaler()
+    return lambda: setattr(mlp.forward, "factor", 3.0)
+
+
+def in_its_class(mlp, _):
+    return lambda: setattr(mlp.act_fn, "__class__", torch.nn.Tanh)
+
+
+@pytest.mark.parametrize(
+    "hide", [in_a_closure, in_a_global, in_a_partial, in_a_callable_object, in_its_class]
+)
+def test_a_change_of_what_a_function_reads_is_seen(hide, monkeypatch):
+    ours, own = pair(llama())
+    changes = [hide(model.model.layers[1].mlp, monkeypatch) for model in (ours, own)]
+    assert_same_logits(ours, own, BATCH)
+    for change in changes:
+        change()
+    assert_same_logits(ours, own, BATCH)
+
+
+def test_a_wrapper_of_the_model_may_keep_state():
+    (ours, _), calls = pair(llama()), []
+    forward = ours.forward
+    ours.forward = lambda **arguments: calls.append(1) or forward(**arguments)
+    ours.register_forward_hook(lambda *_: calls.append(2))
+    ours(**BATCH)
+    before = counted("traces")
+    ours(**BATCH)
+    assert (counted("traces"), calls) == (before, [1, 2, 1, 2])
 
 
 def test_going_back_to_a_state_needs_no_trace():

@@ -7,6 +7,7 @@ import transformers
 from transformers import generation as hf
 
 from ..._calls.store import Path
+from .. import _internals
 from .._segment import draw_seed
 from . import check, loops
 from .batch import POSITIONS, Call
@@ -59,6 +60,8 @@ def _packed(optimized: Optimized, arguments: dict[str, Any]) -> Any:
     model = optimized.model
     if model.config.is_encoder_decoder:
         raise Unpackable("it is an encoder and a decoder")
+    if _internals.hooks_of(model):
+        raise _needs_own_loop("a hook on the model")
     if type(model).generate is not transformers.GenerationMixin.generate:
         raise Unpackable("its class has a `generate` of its own")
     preparer = getattr(model.prepare_inputs_for_generation, "__self__", None)
@@ -177,7 +180,16 @@ def _traced(optimized: Optimized, call: Call, length: int) -> Packed:
         raise Unpackable("its attention is not causal")
     for each in max(call.shape[1], 2), length:
         packed.trace.guards.require(each)
+    for window in _cache_windows(optimized.model.config) - packed.trace.windows:
+        if window < length:
+            raise Unpackable(f"its cache keeps {window} tokens, but no mask has such a window")
     return packed
+
+
+def _cache_windows(config: Any) -> set[int]:
+    """transformers' cache forgets the tokens before these windows, whatever the masks say."""
+    layers = transformers.DynamicCache(config=config).layers
+    return {window for layer in layers if (window := getattr(layer, "sliding_window", None))}
 
 
 def _checked(optimized: Optimized, packed: Packed, kind: type[Kind], call: Call) -> Kind:

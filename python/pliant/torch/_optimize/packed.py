@@ -35,7 +35,6 @@ class Packed:
         self.computes_blind = trace.is_causal and is_sdpa
         """A causal loss reads the padding just before a row's first token. In sdpa that position
         attends to nothing, which is cheap to repeat. In eager attention it attends to all."""
-        self.was_padding_read = False
         self.decoders: dict[tuple[type, Storage], Any] = {}
 
     @property
@@ -131,7 +130,6 @@ class Packed:
 
     def _watch(self, covered: torch.Tensor, gradient: torch.Tensor | None) -> None:
         if gradient is not None and gradient[~covered].any():
-            self.was_padding_read = True
             self._on_padding_read()
 
 

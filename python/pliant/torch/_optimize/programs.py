@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ..._binding.graph import Graph, Value
-from ..._errors import ArgumentError
+from ..._errors import ArgumentError, UnsupportedError
 from .._errors import as_in_eager
 from .lowering import Lowering
 from .recorder import Node
@@ -119,12 +119,16 @@ class _Differentiated(torch.autograd.Function):  # type: ignore[misc]
         results, saved = forward()
         # The backward pass reads the leaves again, so autograd must refuse it if they have changed.
         context.save_for_backward(*saved, *leaves)
+        context.set_materialize_grads(False)
         context.pull_back = backward
         return results
 
     @staticmethod
-    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
     def backward(context: Any, *cotangents: torch.Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise UnsupportedError(
+                "an optimized model has first derivatives only, so create_graph must be False"
+            )
         return None, None, *context.pull_back(context.saved_tensors, cotangents)
 
 
@@ -172,16 +176,26 @@ class Programs:
         return results
 
     def outputs(self, feed: Feed) -> Tensors:
-        count = len(self._trace.outputs)
+        outputs = self._trace.outputs
+        zeros: list[Callable[[], torch.Tensor]] = []
 
         def forward() -> tuple[Tensors, Tensors]:
             results = self._passes[0](feed)
-            return results[:count], results[count:]
+            zeros[:] = [functools.partial(torch.zeros, x.shape, dtype=x.dtype) for x in results]
+            return results[: len(outputs)], results[len(outputs) :]
 
-        def backward(saved: Tensors, cotangents: Tensors) -> Tensors:
+        def backward(saved: Tensors, cotangents: Sequence[Any]) -> list[Any]:
+            used = [i for i in self._floats if cotangents[i] is not None]
             given = {f"{SAVED}{place}": x for place, x in enumerate(saved)}
-            given |= {f"cotangent{i}": cotangents[i] for i in self._floats}
-            return self._passes[1](lambda name: given[name] if name in given else feed(name))
+            for i in self._floats:
+                given[f"cotangent{i}"] = cotangents[i] if i in used else zeros[i]()
+            gradients = self._passes[1](lambda name: given[name] if name in given else feed(name))
+            if len(used) == len(self._floats):
+                return list(gradients)
+            # An optimizer would decay a weight whose gradient is zeros, and not None.
+            reached = set(self._trace.trained(outputs[i] for i in used))
+            pairs = zip(self._trained, gradients, strict=True)
+            return [x if leaf in reached else None for leaf, x in pairs]
 
         return (
             self._differentiated(feed, forward, backward) if self._trained else self._outputs(feed)
@@ -194,7 +208,9 @@ class Programs:
             loss, *held[:] = self._loss(feed)
             return (loss,), ()
 
-        def backward(_: Tensors, cotangents: Tensors) -> list[torch.Tensor]:
+        def backward(_: Tensors, cotangents: Sequence[Any]) -> list[Any]:
+            if cotangents[0] is None:  # only the deferred logits were used
+                return [None] * len(self._trained)
             if not held:  # an earlier backward pass has taken them
                 forward()
             # Autograd adopts a gradient that nothing else holds, and copies any other.

@@ -1,17 +1,21 @@
 """Everything about a model that a trace of it depends on, and whether that has changed."""
 
 import contextlib
+import dis
 import functools
 import inspect
 import operator
+import site
+import sysconfig
 from collections.abc import Iterator
 from itertools import chain
-from types import FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import torch
 
 from .. import _internals
+from . import private
 from .refusal import Unpackable
 
 ATTRIBUTE = "_pliant"  # where a module keeps its optimized form
@@ -20,7 +24,12 @@ _PLAIN = (type(None), bool, int, float, str, bytes)
 _UNREAD = {ATTRIBUTE, "generation_config", "_forward_hooks_with_kwargs", "_state_dict_hooks"}
 _UNREAD |= {"_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"}
 _UNREAD |= {"_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"}
+_UNREAD |= {"_require_grads_hook", "_require_grads_hooks"}
 _MOST_NESTED_OBJECTS = 3
+_OPAQUE = _MOST_NESTED_OBJECTS + 1  # the depth at which only identity counts
+_WRAP_THE_TRACE = ("forward", "generate", "prepare_inputs_for_generation")  # on the model itself
+_LIBRARIES = ("logging", "torch.", "transformers.", "pliant.")
+_INSTALLED = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
 _type_of = operator.attrgetter("dtype", "shape", "requires_grad", "is_cpu")
 
 
@@ -50,6 +59,25 @@ def _names_read(cls: type) -> Iterator[tuple[Any, str]]:
                         pending.append(namespace[name])
 
 
+def _globals_read(code: CodeType) -> Iterator[str]:
+    yield from (x.argval for x in dis.get_instructions(code) if x.opname == "LOAD_GLOBAL")
+    for inner in code.co_consts:
+        yield from _globals_read(inner) if isinstance(inner, CodeType) else ()
+
+
+def _contents_of(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # its variable has yet to be set
+        return None
+
+
+def _parts_of(function: FunctionType) -> tuple[Any, ...]:
+    """A notebook that reloads a module gives its functions new code."""
+    enclosed = map(_contents_of, function.__closure__ or ())
+    return function.__code__, function.__defaults__, function.__kwdefaults__, *enclosed
+
+
 class Snapshot:
     """Two snapshots with equal keys are of a model that computes the same function of its tensors'
     values: it has the same modules, tensors, attributes, configuration, hooks and code."""
@@ -63,6 +91,8 @@ class Snapshot:
         self._seen: dict[int, int] = {}
         self._names: list[tuple[Any, str]] = []
         self._classes: set[type] = set()
+        self._functions: list[FunctionType] = []
+        self._modules: list[torch.nn.Module] = []
         self._visit(model, 0)
         self._items = [x.values() if isinstance(x, dict) else x for x in self._containers]
         self._contents = self._contents_now()
@@ -76,7 +106,11 @@ class Snapshot:
             self._visit_container(x, depth)
         elif isinstance(x, MethodType):  # each lookup makes a new one
             self._leaves.append(x)
-            self._key.append((id(x.__func__), id(x.__self__)))
+            self._visit(x.__func__, depth)
+            self._visit(x.__self__, depth)
+        elif depth == _OPAQUE:
+            self._leaves.append(x)
+            self._key.append(id(x))
         elif id(x) in self._seen:
             self._key.append(self._seen[id(x)])
         else:
@@ -91,30 +125,60 @@ class Snapshot:
             return
         if x:
             self._seen[id(x)] = len(self._seen)
-        self._key.append(tuple(x) if isinstance(x, dict) else len(x))
         self._containers.append(x)
+        wrappers = _WRAP_THE_TRACE if x is vars(self._model) else ()
+        x = private.without_checkpointing_state(x) if isinstance(x, dict) else x
+        self._key.append(tuple(x) if isinstance(x, dict) else len(x))
         for name, item in x.items() if isinstance(x, dict) else enumerate(x):
             if name not in _UNREAD:
-                self._visit(item, depth)
+                # What runs outside the trace may keep any state.
+                is_outside = name in wrappers or private.is_table_of_hooks(name)
+                self._visit(item, _OPAQUE if is_outside else depth)
 
     def _visit_object(self, x: Any, depth: int) -> None:
         if isinstance(x, torch.Tensor):
             self.tensors.append(x)
         elif isinstance(x, torch.nn.Module):
-            self._visit_container(vars(x), 0)
-            if type(x) not in self._classes:
-                self._classes.add(type(x))
-                for namespace, name in _names_read(type(x)):
-                    self._names.append((namespace, name))
-                    self._visit(namespace.get(name), _MOST_NESTED_OBJECTS - 1)
-        elif depth < _MOST_NESTED_OBJECTS and not (callable(x) or isinstance(x, ModuleType)):
+            self._visit_module(x)
+        elif isinstance(x, FunctionType):
+            self._visit_function(x, depth)
+        elif isinstance(x, functools.partial):
+            self._visit((x.func, x.args, x.keywords), depth)
+        elif depth < _MOST_NESTED_OBJECTS and not isinstance(x, type | ModuleType):
             is_library = type(x).__module__.startswith(("logging", "torch."))
             if hasattr(x, "__dict__") and not is_library:
                 self._visit_container(vars(x), depth + 1)
 
+    def _visit_module(self, module: torch.nn.Module) -> None:
+        self._modules.append(module)
+        self._visit_container(vars(module), 0)
+        if optimized := vars(module).get(ATTRIBUTE):
+            self._visit(optimized.replaced["forward"], 0)
+        if type(module) not in self._classes:
+            self._classes.add(type(module))
+            for namespace, name in _names_read(type(module)):
+                self._visit_name(namespace, name, _MOST_NESTED_OBJECTS - 1)
+
+    def _visit_name(self, namespace: Any, name: str, depth: int) -> None:
+        self._names.append((namespace, name))
+        self._visit(namespace.get(name), depth)
+
+    def _visit_function(self, function: FunctionType, depth: int) -> None:
+        """An installed package's globals are mostly its caches, so only the user's are followed."""
+        if str(function.__globals__.get("__name__")).startswith(_LIBRARIES):
+            self._visit(getattr(function, "__wrapped__", None), depth)
+            return
+        self._functions.append(function)
+        for x in _parts_of(function):
+            self._visit(x, depth)
+        if not function.__code__.co_filename.startswith(_INSTALLED):
+            for name in _globals_read(function.__code__):
+                self._visit_name(function.__globals__, name, depth)
+
     def _contents_now(self) -> list[Any]:
         named = [namespace.get(name) for namespace, name in self._names]
-        return [*chain.from_iterable(self._items), *named]
+        parts = chain(self._items, map(_parts_of, self._functions))
+        return [*chain.from_iterable(parts), *named, *map(type, self._modules)]
 
     def is_current(self) -> bool:
         """A quick test by identity. If it fails, a new snapshot may still have the same key."""

@@ -99,7 +99,8 @@ class Trace:
         self.is_causal = all(options["causal"] for options in attention)
         self.recomputes = any(node.op == "recompute" for node in self.live)
         self.counts_columns = any(mixing.counts_columns(node, length) for node in self.live)
-        self.has_windows = any(options["window"] for options in attention)
+        self.windows = {options["window"] for options in attention if options["window"]}
+        self.has_windows = bool(self.windows)
         counts = [node for node in self.live if mixing.counts_tokens(node, length)]
         self.counts_ids = any(
             x.op == "input" and x.args[0] != MASK for y in counts for x in sources(y)
