@@ -60,6 +60,82 @@ SETTINGS |= {"pad_token_id": PADDING, "bos_token_id": 2, "eos_token_id": 3}
 SETTINGS |= {"forced_eos_token_id": None, "decoder_start_token_id": 2, "default_language": "en_XX"}
 SETTINGS |= {"suppress_tokens": None, "begin_suppress_tokens": None, "mask_token_id": 4}
 
+# What some configurations need besides, since their sizes or their layers depend on each other.
+HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
+LINEAR = {"num_experts_per_token": 2, "num_expert_group": 1, "linear_head_dim": 8}
+LINEAR |= {"linear_num_heads": 4, "mlp_layer_types": ["dense", "sparse"]}
+ROPE = {"rope_type": "default", "rope_theta": 1e4}
+OTHER_SETTINGS = {
+    "bailing_hybrid": LINEAR | HYBRID,
+    "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": ROPE | {"mrope_section": [1, 1, 2]}}
+    },
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "deepseek_v4": {
+        "index_n_heads": 2,
+        "index_head_dim": 8,
+        "o_groups": 2,
+        "o_lora_rank": 16,
+        "head_dim": 32,
+    },
+    "dory": {
+        "n_input_layers": 2,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 2,
+        "num_hidden_layers": 6,
+        "layer_types": ["full_attention", "mlp"] * 3,
+    },
+    "esmc": {"num_key_value_heads": 4},
+    "funnel": {"block_sizes": [1, 1], "d_head": 8, "d_inner": 48},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 5},
+    "granitemoehybrid": HYBRID,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kimi_linear": LINEAR | HYBRID,
+    "kolibri1_1": {
+        "head_dim": 16,
+        "index_num_heads": 1,
+        "index_layers": [1],
+        "kv_source_layers": [0, 1],
+        "mlp_only_intermediate_size": 48,
+    },
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "longcat_flash": {"head_dim": 4},
+    "mamba2": {"num_heads": 8},
+    "neomme": {"head_dim": 16},
+    "perceiver": {
+        "num_latents": 8,
+        "d_latents": 32,
+        "num_self_attends_per_block": 1,
+        "max_position_embeddings": 23,
+    },
+    "phi4_multimodal": {
+        "audio_config": {
+            "num_blocks": 1,
+            "hidden_size": 32,
+            "intermediate_size": 48,
+            "num_attention_heads": 4,
+            "ext_pw_out_channel": 32,
+            "depthwise_separable_out_channel": 32,
+            "nemo_conv_channels": 32,
+        }
+    },
+    "qwen4_exp_text": {
+        "indexer_n_heads": 2,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 8,
+        "indexer_budget": 8,
+        "indexer_compress_ratio": 2,
+    },
+    "recurrent_gemma": {"block_types": ["recurrent", "attention"], "lru_width": 32},
+    "zamba": {
+        "num_hidden_layers": 3,
+        "layers_block_type": ["linear_attention", "hybrid", "hybrid"],
+    },
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"]},
+    "zaya": {"num_experts_per_tok": 1},
+}
+
 
 def tiny_settings(config, kind):
     present = config.to_dict()
@@ -83,7 +159,9 @@ def tiny_model(name):
     kind, model_type = name.split(":")
     model_class = getattr(transformers, CLASSES[kind][model_type])
     config_class = transformers.CONFIG_MAPPING[model_type]
-    config = config_class(**tiny_settings(config_class(), kind))
+    config = config_class(
+        **tiny_settings(config_class(), kind) | OTHER_SETTINGS.get(model_type, {})
+    )
     if model_class.config_class is not config_class:
         config = config.get_text_config()
     with torch.device("meta"):
