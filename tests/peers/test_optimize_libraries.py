@@ -89,6 +89,33 @@ def test_sft_trainer(tmp_path, adapts, packs):
     assert_runs_alike(*pair(llama()), trainer_of)
 
 
+def test_dpo_trainer(tmp_path, monkeypatch):
+    """Each step turns the adapter and checkpointing off and on, and none may trace again."""
+    monkeypatch.setenv("PLIANT_CC", "no-compiler")
+    answers = [f" {text}" for text in TEXTS]
+    columns = {"prompt": TEXTS, "chosen": answers[::-1], "rejected": answers}
+    data, traces = datasets.Dataset.from_dict(columns), []
+
+    class Counter(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            traces.append(counted("traces"))
+
+    def trainer_of(model):
+        torch.manual_seed(0)
+        return trl.DPOTrainer(
+            model,
+            args=trl.DPOConfig(tmp_path, bf16=False, **RUN),
+            train_dataset=data,
+            eval_dataset=data,
+            processing_class=word_tokenizer(),
+            peft_config=peft.LoraConfig(**LORA),
+            callbacks=[Counter()],
+        )
+
+    assert_runs_alike(*pair(llama()), trainer_of)
+    assert traces[0] == traces[2]
+
+
 def test_peft():
     ours, own = pair(llama())
     assert_trains_alike(ours, own, BATCH)

@@ -25,6 +25,8 @@ from test_optimize_generate import PROMPTS, assert_same_tokens
 from torch.utils.checkpoint import checkpoint
 
 import pliant.torch
+from pliant.torch._optimize import check
+from pliant.torch._optimize.refusal import Unpackable
 
 INPUTS = unlabelled(BATCH)
 
@@ -45,6 +47,7 @@ def divided_in_place(result):
     [
         (INPUTS, lambda x: x.logits.square().mean()),  # whose gradient at zeros would be zero
         (INPUTS | {"logits_to_keep": 7}, lambda x: x.logits.logsumexp(-1).mean()),
+        (INPUTS | {"output_hidden_states": True}, lambda x: x.hidden_states[1].mean(1).norm()),
         (BATCH, lambda x: x.loss + x.logits.square().mean()),
         (INPUTS, divided_in_place),
     ],
@@ -144,6 +147,31 @@ def test_the_length_as_a_number_in_16_bits(scale):
         pair(model)[0](**INPUTS)
 
 
+def test_one_unlucky_sample_is_no_refusal_in_16_bits(monkeypatch):
+    ours, own = pair(llama().bfloat16())
+    require_close, verdicts = check.require_close, [Unpackable("rounding was magnified")]
+
+    def fail_once(*comparison):
+        if verdicts:
+            raise verdicts.pop()
+        require_close(*comparison)
+
+    monkeypatch.setattr(check, "require_close", fail_once)
+    assert_close(ours(**BATCH).loss, own(**BATCH).loss, 0.01)
+    assert not verdicts
+
+
+@torch.no_grad()
+def test_attention_that_is_causal_only_where_there_is_padding():
+    """sdpa gets no mask for a batch with none, and then asks the layer."""
+    model = llama()
+    model.model.layers[0].self_attn.is_causal = False
+    ours, own = pair(model, strict=False)
+    assert_same_logits(ours, own, BATCH)
+    with runs_padded("differs"):
+        assert_same_logits(ours, own, padded_batch("right", (6, 6)))
+
+
 def test_a_mask_that_the_model_makes_from_the_ids():
     class Masking(transformers.LlamaModel):
         def forward(self, input_ids, attention_mask=None, **others):
@@ -169,6 +197,13 @@ def test_a_loop_that_reads_logits_after_the_step(fused):
             optimizer.step()
             found.append(result.logits[REAL])
     assert_close(found[:2], found[2:], 1e-4)
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("convert", [torch.tensor, torch.as_tensor])
+def test_logits_that_are_converted(convert):
+    found = [convert(model(**BATCH).logits, dtype=torch.float64) for model in pair(llama())]
+    assert_close(found[0][REAL], found[1][REAL])
 
 
 def update_by_hand(model):
@@ -204,11 +239,42 @@ def test_a_references_logits_after_its_adapter_is_back():
 # ---- Hooks and autograd ----
 
 
+def test_hooks_see_no_trial_calls():
+    found = []
+    with runs_padded("hook"):
+        for model in pair(llama(), strict=False):
+            found.append(seen := [])
+            with model.lm_head.weight.register_hook(seen.append):
+                model(**BATCH).loss.backward()
+            for module in model, model.lm_head:
+                with module.register_forward_hook(lambda *_, seen=seen: seen.append(1)):
+                    model(**BATCH)
+                    model.generate(**PROMPTS, max_new_tokens=5)
+    assert_close(*found)
+
+
+def test_what_a_replaced_forward_closes_over_is_seen():
+    found = []
+    for model in pair(llama()):
+        mlp, scale = model.model.layers[0].mlp, [1.0]
+        mlp.forward = lambda x, forward=mlp.forward: forward(x) * scale[0]  # noqa: B023
+        first = model(**BATCH).loss
+        scale[0] = 3.0
+        found.append((first, model(**BATCH).loss))
+    assert_close(*found)
+
+
 def test_a_checkpoint_around_the_model():
     ours, own = pair(llama())
     for model in ours, own:
         masked_loss(checkpoint(model, **INPUTS, use_cache=False, use_reentrant=False)).backward()
     assert_same_gradients(ours, own)
+
+
+def test_a_second_derivative_is_refused():
+    ours, _ = pair(llama())
+    with pytest.raises(pliant.UnsupportedError, match="first derivatives"):
+        torch.autograd.grad(ours(**BATCH).loss, ours.lm_head.weight, create_graph=True)
 
 
 def test_an_unpickled_model_can_be_optimized_again():
@@ -227,6 +293,19 @@ def test_a_repetition_penalty_counts_padding():
     favourite = own.generate(**PROMPTS, max_new_tokens=1)[1, -1]
     prompts = PROMPTS | {"input_ids": PROMPTS["input_ids"].where(real, favourite)}
     assert_same_tokens(ours, own, prompts, repetition_penalty=5.0)
+
+
+def test_a_window_that_only_the_cache_has():
+    ours, own = pair(llama(sliding_window=30), strict=False)
+    with runs_padded("cache keeps 30 tokens"):
+        assert_same_tokens(ours, own, max_new_tokens=30)
+
+
+def test_end_tokens_that_only_a_criterion_has():
+    criteria = transformers.StoppingCriteriaList([transformers.EosTokenCriteria([*range(40)])])
+    with runs_padded("only stopping_criteria has end tokens"):
+        ours, own = pair(llama(), strict=False)
+        assert_same_tokens(ours, own, eos_token_id=None, stopping_criteria=criteria)
 
 
 def test_a_beam_search_that_returns_a_dict():

@@ -122,7 +122,7 @@ class Call:
             return "left" if self.real[:, -1].all() else "both"
         if self.mask is None:
             return "joined" if self.starts[:, 1:].any() else "unmasked"
-        return "right"
+        return "whole" if self.real.all() else "right"
 
     def arguments(self) -> dict[str, Any]:
         others = {MASK: self.mask, "labels": self.labels, "use_cache": self.use_cache}
@@ -133,9 +133,11 @@ class Call:
 
     # ---- Made-up calls of the same signature ----
 
-    def sample(self, real: torch.Tensor, vocabulary: int, padding_id: int | None) -> "Call":
+    def sample(
+        self, real: torch.Tensor, vocabulary: int, padding_id: int | None, seed: int = 0
+    ) -> "Call":
         """Ids and labels are random, and other inputs repeat this call's entries."""
-        random = torch.Generator().manual_seed(0)
+        random = torch.Generator().manual_seed(seed)
         ids, labels = torch.randint(vocabulary, (2, *real.shape), generator=random)
         tokens = {}
         for name, x in self.tokens.items():
@@ -154,9 +156,11 @@ class Call:
             call.item_count = None if self.item_count is None else torch.tensor(real.numel())
         return call
 
-    def sample_of(self, layout: str, vocabulary: int, padding_id: int | None) -> "Call":
+    def sample_of(
+        self, layout: str, vocabulary: int, padding_id: int | None, seed: int = 0
+    ) -> "Call":
         real = torch.tensor([[x == "1" for x in row] for row in _SAMPLE_MASKS[layout]])
-        call = self.sample(real, vocabulary, padding_id)
+        call = self.sample(real, vocabulary, padding_id, seed)
         if layout in ("joined", "unmasked"):
             call.mask = None
         if layout == "joined":

@@ -32,18 +32,20 @@ register_optimizer_step_pre_hook(_before_update)
 class Moment:
     """The state in which a call was made, so that more of its results can be computed later."""
 
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, sampled: int | None = None) -> None:
+        """No version counts a write through `.data`, so a few values of each parameter are noted
+        too, or of about `sampled` of them."""
         self.snapshot, self._was_updated = snapshot, False
+        parameters = [x for x in snapshot.tensors if type(x) is torch.nn.Parameter]
+        self._sampled = parameters[:: len(parameters) // sampled + 1 if sampled else 1]
         self._marks, self._random = self._marks_now(), torch.get_rng_state()
         self._grad_mode = torch.is_grad_enabled()
         self._autocast = torch.get_autocast_dtype("cpu"), torch.is_autocast_enabled("cpu")
         _moments.add(self)
 
     def _marks_now(self) -> list[int]:
-        """No version counts a write through `.data`, so a few values are looked at too."""
-        tensors = self.snapshot.tensors
-        samples = [fingerprint(x, "a weight") for x in tensors if type(x) is torch.nn.Parameter]
-        return [*map(_internals.version_of, tensors), *samples]
+        samples = [fingerprint(x, "a weight") for x in self._sampled]
+        return [*map(_internals.version_of, self.snapshot.tensors), *samples]
 
     def before_update(self, tensor_ids: set[int]) -> None:
         self._was_updated |= not tensor_ids.isdisjoint(self.snapshot.names)
@@ -158,6 +160,13 @@ class DeferredTensor(torch.Tensor):  # type: ignore[misc]
             return cls.of(lambda: x._get().float(), x._anchor, x.shape, torch.float32)
         args, kwargs = mapped(cls, lambda x: x._get(), (args, kwargs or {}))
         return function(*args, **kwargs)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """For what skips `__torch_function__`, as `torch.tensor(x)` does."""
+        with torch.overrides.enable_reentrant_dispatch():
+            args, kwargs = mapped(cls, lambda x: x._get().detach(), (args, kwargs or {}))
+        return op(*args, **kwargs)
 
 
 class DeferredCache(transformers.DynamicCache):  # type: ignore[misc]

@@ -29,6 +29,7 @@ from .weights import Weights
 _MOST_VARIANTS = 16
 _MOST_CHANGES = 8  # of the model, in calls one after another
 _MOST_FILLED_CALLS = 4  # with gradients on, and no backward pass yet
+_SAMPLED_FOR_CACHE = 16  # parameters, since even the shortest call returns a cache
 _CACHE_FIELDS = ("cache", "past_key_values")
 
 
@@ -257,7 +258,7 @@ class Optimized:
                 self.options.refuse(self.model, "forward", Unpackable(why))
                 return self._padded(**later)[cache_field]
 
-            fields[cache_field] = DeferredCache(Moment(snapshot), cache)
+            fields[cache_field] = DeferredCache(Moment(snapshot, _SAMPLED_FOR_CACHE), cache)
         return fields
 
     def _outputs(self, snapshot: Snapshot, packed: Packed, call: Call) -> dict[str, Any]:
@@ -282,8 +283,13 @@ class Optimized:
                 self._reads_padding = True
                 self.options.refuse(self.model, "forward", Unpackable(padding.IS_READ))
 
+        def own(**arguments: Any) -> Any:
+            model = self.model
+            with self.options.lock, check.on_the_side(model), check.with_no_checkpoints(model):
+                return self._padded(**arguments)
+
         with contextlib.suppress(Unpackable):  # the padding may be no valid input
-            fields = pads.with_own(fields, self.model, Moment(snapshot), self._padded, report)
+            fields = pads.with_own(fields, Moment(snapshot), own, report)
         return fields
 
     def _deferred_logits(
@@ -316,8 +322,9 @@ class Optimized:
 
     def _check(self, snapshot: Snapshot, packed: Packed, call: Call, fuses: bool) -> None:
         """Gradients are compared once, and results in each layout."""
-        with check.checking(self.model):
-            sample = call.sample_of(call.layout, *self.token_ids())
+
+        def compare(seed: int) -> None:
+            sample = call.sample_of(call.layout, *self.token_ids(), seed)
             tensors = {snapshot.names[id(x)]: x for x in snapshot.tensors} | sample.tokens
             is_new = not any(key[1] == fuses and not why for key, why in packed.checked.items())
             trained = {name: x for name, x in tensors.items() if x.requires_grad and is_new}
@@ -330,6 +337,9 @@ class Optimized:
             theirs = self._padded(**sample.arguments())
             tolerance = check.tolerance_for(snapshot.tensors)
             check.compare(ours, theirs, sample.real | blind, tolerance, trained)
+
+        with check.checking(self.model):
+            check.on_a_sample(compare, snapshot.tensors)
 
     def _check_kept_apart(self, sample: Call) -> None:
         """The second sequences must give the same results if the first ones change rows."""

@@ -13,7 +13,6 @@ from typing import Any
 import torch
 
 from .. import _internals
-from . import check
 from .batch import Call
 from .deferred import Moment
 from .packed import Packed
@@ -64,7 +63,6 @@ class Padding:
     def with_own(
         self,
         fields: Fields,
-        model: torch.nn.Module,
         moment: Moment,
         forward: Callable[..., Fields],
         report: Callable[[bool], None],
@@ -80,12 +78,7 @@ class Padding:
         ours, masks = zip(*self._parts(fields), strict=True)
 
         def own(grad_mode: bool) -> Tensors:
-            with (
-                moment.again(),
-                torch.set_grad_enabled(grad_mode),
-                check.on_the_side(model),
-                check.with_no_checkpoints(model),
-            ):
+            with moment.again(), torch.set_grad_enabled(grad_mode):
                 return [x for x, _ in self._parts(forward(**arguments))]
 
         def pull_back(cotangents: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:

@@ -6,6 +6,7 @@ import torch
 from transformers import generation as hf
 
 from .batch import Call
+from .refusal import Unpackable
 
 # The logits processors that the scheduler has too, each with the setting that makes it.
 _PROCESSORS = {
@@ -45,6 +46,8 @@ def scheduler_options(
 ) -> dict[str, Any] | str:
     """The options, or the name of something that the scheduler lacks. All the processors must have
     been made from the settings."""
+    if not end_tokens(config) and any(hasattr(x, "eos_token_id") for x in criteria):
+        raise Unpackable("only stopping_criteria has end tokens; give them as eos_token_id")
     for name in ("output_scores", "output_logits") if config.return_dict_in_generate else ():
         if getattr(config, name):
             return name
