@@ -5,6 +5,7 @@
 #include "base/tensor.h"
 #include "lm/models/arithmetic.h"
 #include "lm/models/encoder_step.h"
+#include "lm/models/ownership.h"
 #include "lm/models/step.h"
 #include "lm/models/weight_formats.h"
 
@@ -39,17 +40,17 @@ pli_status model_check_language_model(const pli_model *model) {
 }
 
 pli_graph *pli_model_graph(pli_model *model) {
-    if (!model) pli_fail(PLI_ERROR_ARGUMENT, "pli_model_graph: the model is NULL");
-    bool encodes = model && model->config.task != TASK_LANGUAGE_MODEL;
+    if (model_check_owner(model, "pli_model_graph") != PLI_OK) return NULL;
+    bool encodes = model->config.task != TASK_LANGUAGE_MODEL;
     if (encodes && held_error_raise(&model->sentence.unusable) != PLI_OK) return NULL;
-    pli_graph *graph = model ? pli_graph_new() : NULL;
+    pli_graph *graph = pli_graph_new();
     if (graph && encodes) encoder_step_build_graph(graph, model, encoder_usual_head(model));
     if (graph && !encodes) step_build_graph(graph, model);
     return graph;
 }
 
 pli_status pli_model_prepare(pli_model *model) {
-    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_prepare: the model is NULL");
+    TRY(model_check_owner(model, "pli_model_prepare"));
     if (model->config.task != TASK_LANGUAGE_MODEL)
         return encoder_step_prepare(model, encoder_usual_head(model));
     if (!model->program) {
@@ -64,7 +65,7 @@ pli_status pli_model_prepare(pli_model *model) {
 }
 
 pli_status model_check_idle(const pli_model *model, const char *function) {
-    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "%s: the model is NULL", function);
+    TRY(model_check_owner(model, function));
     if (!model->busy && !model->training) return PLI_OK;
     return FAIL(PLI_ERROR_ARGUMENT, "%s: the model is %s", function,
                 model->busy ? "generating or scoring" : "being trained");
@@ -139,7 +140,7 @@ static int64_t scratch_bytes(const pli_model *model) {
 }
 
 pli_status pli_model_get_info(const pli_model *model, pli_model_info *info) {
-    if (!model) return FAIL(PLI_ERROR_ARGUMENT, "pli_model_get_info: the model is NULL");
+    TRY(model_check_owner(model, "pli_model_get_info"));
     pli_kv_cache_info cache = {.size = sizeof cache};
     TRY(pli_kv_cache_get_info(model->cache, &cache));
     pli_model_info ours = {
