@@ -8,6 +8,7 @@
 #include "lm/models/ownership.h"
 
 #include <errno.h>
+#include <math.h>
 #include <poll.h>
 #include <pthread.h>
 #include <sys/eventfd.h>
@@ -17,13 +18,18 @@
  * cancellation. Each input counts for a few bytes more than it has. */
 enum { ENCODED_BYTES_PER_TURN = 16384, BYTES_PER_INPUT = 32 };
 
+/* A connection that wakes takes a core from the model, whose other threads then wait for that one.
+ * So tokens gather for longer when more streams have some. */
+static const double GATHER_SECONDS_PER_STREAM = 0.003, MOST_GATHER_SECONDS = 0.05;
+
 struct engine {
     pli_model *model;
     pli_generator *generator;
     int max_requests;
     pthread_t thread;
-    engine_job *jobs; /* these two are only the thread's */
+    engine_job *jobs; /* these three are only the thread's */
     bool step_has_failed;
+    double flushed_at;
 
     pthread_mutex_t lock;
     pthread_cond_t has_arrivals;
@@ -137,6 +143,11 @@ static pli_status append_news(engine_job *job, size_t choice, const pli_request_
     return PLI_OK;
 }
 
+static void flush(engine_job *job) {
+    if (job->needs_flush) eventfd_write(job->wake, 1);
+    job->needs_flush = false;
+}
+
 static void deliver(engine *self, engine_job *job, const pli_request_update *update) {
     size_t index = (size_t)(update->request - job->first_request);
     job->is_running[index] = !update->result && !update->error;
@@ -151,13 +162,25 @@ static void deliver(engine *self, engine_job *job, const pli_request_update *upd
         news_list_free(&job->news);
         job->news = (news_list){0};
     }
-    if (!job->has_token) histogram_add(&self->counts.first_token, clock_seconds() - job->began);
+    bool is_first = !job->has_token;
+    if (is_first) histogram_add(&self->counts.first_token, clock_seconds() - job->began);
     job->has_token = true;
     pthread_mutex_unlock(&self->lock);
+    job->needs_flush = job->streams;
     if (status != PLI_OK || !job->unfinished)
         finish(self, job, status);
-    else if (job->streams)
-        eventfd_write(job->wake, 1);
+    else if (is_first)
+        flush(job);
+}
+
+static void flush_streams_if_due(engine *self) {
+    int streams = 0;
+    for (const engine_job *job = self->jobs; job; job = job->next) streams += job->needs_flush;
+    double now = clock_seconds();
+    if (now - self->flushed_at < fmin(streams * GATHER_SECONDS_PER_STREAM, MOST_GATHER_SECONDS))
+        return;
+    for (engine_job *job = self->jobs; job; job = job->next) flush(job);
+    self->flushed_at = now;
 }
 
 static engine_job *job_of_request(const engine *self, int64_t request) {
@@ -185,6 +208,7 @@ static void generate(engine *self) {
         engine_job *job = job_of_request(self, update->request);
         if (job) deliver(self, job, update);
     }
+    flush_streams_if_due(self);
 }
 
 static pli_status take_encoding(void *context, const pli_encoding *result) {

@@ -49,7 +49,7 @@ typedef struct engine_job {
     size_t input_count;
     pli_request_options request; /* sample j of each input uses seed + j */
     size_t samples;
-    bool streams; /* Wake the caller for each token, and not only at the end. */
+    bool streams; /* Wake the caller as tokens come, and not only at the end. */
     pli_encode_options encoding;
     span query;
 
@@ -63,7 +63,7 @@ typedef struct engine_job {
     engine *engine;
     struct engine_job *next;
     job_state state;
-    bool holds_place, has_token;
+    bool holds_place, has_token, needs_flush;
     atomic_bool is_cancelled;
     int wake; /* an eventfd */
     double began;

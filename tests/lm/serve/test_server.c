@@ -208,7 +208,8 @@ TEST(a_body_is_charged_at_least_what_it_takes_when_parsed) {
 
 /* Two requests grow until memory runs out, while a third waits for a row. */
 TEST(a_step_that_runs_out_of_memory_costs_one_request) {
-    pli_generator_options two_rows = {.size = sizeof two_rows, .batch_size = 2};
+    pli_generator_options two_rows = {
+        .size = sizeof two_rows, .batch_size = 2, .prefix_cache_bytes = PLI_SET(0)};
     test_server served = SERVE(endless_folder(), .generator = &two_rows);
     int older = send_request(served.port, COMPLETIONS, "", ENDLESS("false"));
     AWAIT(metric(&served, "generated_tokens_total") > 1);
@@ -255,6 +256,11 @@ TEST(a_served_model_refuses_other_calls) {
         assert_served(pli_score(models[i], data, NULL, NULL));
         assert_served(pli_generate(models[i], data, NULL, NULL));
         assert_served(pli_model_save(models[i], testing_folder()));
+        assert_served(pli_model_prepare(models[i]));
+        assert_served(pli_model_add_adapter(models[i], NULL));
+        assert_served(
+            pli_model_get_info(models[i], &(pli_model_info){.size = sizeof(pli_model_info)}));
+        assert_null(pli_model_graph(models[i]));
     }
     pli_server_free(server);
     assert_ok(pli_trainer_step(trainers[0], data, NULL, NULL));
@@ -285,6 +291,18 @@ TEST(a_client_that_hangs_up_frees_its_place) {
     assert_true(metric(&served, "requests_active") == 0);
     assert_true(metric(&served, "responses_total{code=\"429\"}") == 1);
     stop_serving(&served);
+}
+
+TEST(streams_get_their_tokens_as_they_come) {
+    test_server served = SERVE(endless_folder());
+    int links[3];
+    for (int i = 0; i < COUNT_OF(links); i++)
+        links[i] = send_request(served.port, COMPLETIONS, "", ENDLESS("true"));
+    static char events[16 << 10];
+    for (int i = 0; i < COUNT_OF(links); i++)
+        assert_int_equal(recv(links[i], events, sizeof events, MSG_WAITALL), sizeof events);
+    stop_serving(&served);
+    for (int i = 0; i < COUNT_OF(links); i++) close(links[i]);
 }
 
 TEST(idle_and_slow_clients_do_not_stall_the_others) {
@@ -422,6 +440,7 @@ int main(void) {
         cmocka_unit_test(a_step_that_runs_out_of_memory_costs_one_request),
         cmocka_unit_test(a_served_model_refuses_other_calls),
         cmocka_unit_test(a_client_that_hangs_up_frees_its_place),
+        cmocka_unit_test(streams_get_their_tokens_as_they_come),
         cmocka_unit_test(idle_and_slow_clients_do_not_stall_the_others),
         cmocka_unit_test(a_silent_connection_is_closed_but_not_one_that_waits),
         cmocka_unit_test(draining_finishes_what_has_begun),
