@@ -37,10 +37,12 @@ static int64_t soft_limit(const memory_limits *memory) {
     return int_min(memory->cap ? memory->cap : NO_LIMIT, memory->peak + memory->prefix_bytes);
 }
 
-/* With no limit to grow towards, the cache's storage follows its rows closely. */
+/* With no limit to grow towards, the cache's storage follows its rows closely. The soft limit rises
+ * with each new peak, and without slack each rise would copy all of the storage. */
 static pli_status announce_budget(scheduler *batch) {
     const memory_limits *memory = &batch->memory;
-    int64_t budget = memory->cap ? memory->cap : memory->prefix_bytes ? soft_limit(memory) : 0;
+    int64_t soft = soft_limit(memory);
+    int64_t budget = memory->cap ? memory->cap : memory->prefix_bytes ? soft + soft / 8 : 0;
     return pli_kv_cache_set_budget(batch->rows.cache, budget);
 }
 

@@ -203,7 +203,10 @@ pli_status scheduler_step(scheduler *batch) {
     held_error_keep(&failure, status);
     for (size_t i = 0; i < done; i++) move_on(batch, batch->planned[i]);
     /* The step may then fit when it is taken again. */
-    if (status == PLI_ERROR_MEMORY) prefix_cache_clear(batch);
+    if (status == PLI_ERROR_MEMORY) {
+        prefix_cache_clear(batch);
+        pli_kv_cache_trim(batch->rows.cache);
+    }
     account(&batch->throughput, tally, clock_seconds() - start);
     return held_error_raise(&failure);
 }

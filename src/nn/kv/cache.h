@@ -114,6 +114,9 @@ pli_status kv_pool_reserve(kv_layers *layers, int pool_index, size_t count);
 /* The same within the cache's budget, if it has one. It may compact the other pools. */
 pli_status kv_pool_reserve_in_budget(pli_kv_cache *cache, int pool_index, size_t count);
 
+/* Whether there is a budget, and only one pool, which may then keep all of it. */
+bool kv_pool_owns_budget(const pli_kv_cache *cache);
+
 /* The bytes of one page, in all the pool's layers. */
 int64_t kv_pool_page_bytes(const kv_layers *layers, int pool_index);
 

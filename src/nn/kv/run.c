@@ -87,7 +87,8 @@ static pli_status reserve(pli_kv_cache *cache, const pli_kv_call *call, int inde
         needed += kv_row_pages_needed(&cache->layers, row, index, limit_of(cache, call, i));
     }
     size_t wanted = kv_pool_live(pool) + needed + 1;
-    pool->idle_calls = pool->page_count > OVERSIZE * wanted ? pool->idle_calls + 1 : 0;
+    bool is_idle = pool->page_count > OVERSIZE * wanted && !kv_pool_owns_budget(cache);
+    pool->idle_calls = is_idle ? pool->idle_calls + 1 : 0;
     if (pool->idle_calls >= PATIENCE) TRY(kv_pool_compact(cache, index, needed + wanted / 2));
     TRY(kv_pool_reserve_in_budget(cache, index, needed));
     for (int i = 0; i < call->count; i++)

@@ -56,6 +56,21 @@ TEST(without_memory_of_its_own_it_keeps_the_latest_prefix) {
     pli_model_free(model);
 }
 
+TEST(a_full_cache_is_not_copied_for_each_new_peak) {
+    pli_model *model = small_model();
+    server s = serve_with(model, SERVING(.prefix_cache_bytes = PLI_SET(80 * PAGE_BYTES)));
+    pli_model_info full = {.size = sizeof full}, later = full;
+    for (int i = 0; i < 50; i++) ask(&s, prompt(0, 0, i, 60));
+    assert_true(info_of(&s).evictions > 0);
+    assert_ok(pli_model_get_info(model, &full));
+    for (int i = 0; i < 8; i++) submit(&s, prompt(0, 0, 50 + i, 10), FEW_TOKENS);
+    assert_true(drain(&s).cache_bytes > 84 * PAGE_BYTES);
+    assert_ok(pli_model_get_info(model, &later));
+    assert_int_equal(later.cache_bytes, full.cache_bytes);
+    finish(&s);
+    pli_model_free(model);
+}
+
 /* The second prompt shows where they part, by when the first one's window has left that place. */
 TEST(a_window_keeps_a_system_prompt_and_the_end_of_a_prompt) {
     pli_model *model = windowed_model();
@@ -177,6 +192,7 @@ int main(void) {
         cmocka_unit_test(alternating_chats_keep_their_histories),
         cmocka_unit_test(the_least_recently_used_pages_are_evicted_from_the_end),
         cmocka_unit_test(without_memory_of_its_own_it_keeps_the_latest_prefix),
+        cmocka_unit_test(a_full_cache_is_not_copied_for_each_new_peak),
         cmocka_unit_test(a_window_keeps_a_system_prompt_and_the_end_of_a_prompt),
         cmocka_unit_test(requests_wait_for_memory_unless_they_share_it),
         cmocka_unit_test(the_youngest_is_preempted_and_gives_the_same_tokens),
