@@ -1,4 +1,5 @@
 /* pliant train under mpirun, on this machine alone. Built only where there is MPI. */
+#include "base/memory.h"
 #include "cli/command_runner.h"
 #include "support/tiny_model.h"
 
@@ -6,7 +7,7 @@
 #include <signal.h>
 #include <stdlib.h>
 
-static const char *model, *data;
+static const char *model, *data, *this_program;
 
 #define TRAIN(folder, ...)                                                            \
     (BUILD_DIR "/pliant"), "train", model, "--data", data, "--out", folder, "--json", \
@@ -107,6 +108,32 @@ TEST(a_rank_that_is_asked_to_stop_stops_all_after_a_save) {
     assert_int_equal(count_of(&err, "interrupted after step"), 1);
 }
 
+/* Runs in each rank. The first communicator keeps MPI going, while each allocation of a second one
+ * fails in turn, on each rank in turn. */
+static int join_short_of_memory(void) {
+    pli_communicator *world = pli_communicator_world();
+    assert_made(world);
+    for (int failing = 0; failing < pli_communicator_ranks(world); failing++) {
+        int allowed = 0;
+        for (double spared = 0; spared == 0; allowed++) {
+            mem_fail_after(pli_communicator_rank(world) == failing ? allowed : -1);
+            pli_communicator *another = pli_communicator_world();
+            spared = mem_fail_after(-1) >= 0;
+            if (!another) assert_int_equal(pli_last_status(), PLI_ERROR_MEMORY);
+            assert_ok(pli_communicator_sum(world, 1, &spared));
+            assert_int_equal(another != NULL, spared);
+            pli_communicator_free(another);
+        }
+        assert_true(allowed > 4);
+    }
+    pli_communicator_free(world);
+    return 0;
+}
+
+TEST(any_allocation_may_fail_while_ranks_connect) {
+    assert_runs(MPIRUN("2", this_program, "as-a-rank"));
+}
+
 static int set_up(void **state) {
     (void)state;
     static const char records[] = "{\"text\": \"ab\"}\n{\"text\": \"cdefghijk\"}\n{\"ids\": [4]}\n"
@@ -116,12 +143,15 @@ static int set_up(void **state) {
     return setenv("HF_HUB_OFFLINE", "1", true);
 }
 
-int main(void) {
+int main(int argc, char **argv) {
+    if (argc > 1) return join_short_of_memory();
+    this_program = argv[0];
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(two_ranks_then_three_follow_one_process),
         cmocka_unit_test(a_refusal_is_told_once),
         cmocka_unit_test(a_killed_rank_ends_the_job_and_leaves_a_whole_checkpoint),
         cmocka_unit_test(a_rank_that_is_asked_to_stop_stops_all_after_a_save),
+        cmocka_unit_test(any_allocation_may_fail_while_ranks_connect),
     };
     int failed = cmocka_run_group_tests(tests, set_up, NULL);
     text_free(&out);

@@ -2,6 +2,7 @@
  * touched too soon gives a wrong answer. */
 #include "support/thread_ranks.h"
 
+#include "pliant_deploy.h"
 #include "support/testing.h"
 
 #include <pthread.h>
@@ -31,7 +32,7 @@ typedef struct {
 typedef struct {
     network *net;
     int rank, sends_left;
-    int64_t bytes_sent;
+    int64_t bytes_sent, allocations_left;
     pthread_t thread;
 } member;
 
@@ -40,6 +41,26 @@ static _Thread_local member *current;
 void thread_ranks_break_after(int sends) { current->sends_left = sends + 1; }
 
 int64_t thread_ranks_bytes_sent(void) { return current->bytes_sent; }
+
+int64_t thread_ranks_fail_after(int64_t count) {
+    int64_t left = current->allocations_left;
+    current->allocations_left = count;
+    return left;
+}
+
+static void *reallocate(void *context, void *block, size_t bytes) {
+    (void)context;
+    if (!bytes) {
+        free(block);
+        return NULL;
+    }
+    bool fails = current && current->allocations_left >= 0 && current->allocations_left-- == 0;
+    return fails ? NULL : realloc(block, bytes);
+}
+
+void thread_ranks_take_allocator(void) {
+    assert_ok(pli_host_set(&(pli_host_options){sizeof(pli_host_options), .reallocate = reallocate}));
+}
 
 static pli_status post(network *net, queue *q, const void *bytes, size_t length) {
     pthread_mutex_lock(&net->lock);
@@ -96,8 +117,7 @@ static pli_status progress(void *context, bool wait, bool *done) {
     return failed ? pli_fail(PLI_ERROR_IO, "the cable is cut") : PLI_OK;
 }
 
-static void *run_rank(void *context) {
-    current = context;
+pli_communicator *thread_ranks_connect(void) {
     pli_transport transport = {sizeof transport,
                                current->rank,
                                current->net->count,
@@ -106,7 +126,12 @@ static void *run_rank(void *context) {
                                progress,
                                NULL,
                                current};
-    pli_communicator *ranks = pli_communicator_new(&transport);
+    return pli_communicator_new(&transport);
+}
+
+static void *run_rank(void *context) {
+    current = context;
+    pli_communicator *ranks = thread_ranks_connect();
     assert_made(ranks);
     current->net->function(ranks, current->net->context);
     pli_communicator_free(ranks);
@@ -121,7 +146,7 @@ void thread_ranks_run(int count, rank_function *function, void *context) {
     member members[MOST_THREAD_RANKS];
     setenv("CMOCKA_TEST_ABORT", "1", true);
     for (int rank = 0; rank < count; rank++) {
-        members[rank] = (member){.net = net, .rank = rank};
+        members[rank] = (member){.net = net, .rank = rank, .allocations_left = -1};
         assert_int_equal(pthread_create(&members[rank].thread, NULL, run_rank, &members[rank]), 0);
     }
     for (int rank = 0; rank < count; rank++) pthread_join(members[rank].thread, NULL);

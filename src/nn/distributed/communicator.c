@@ -230,10 +230,26 @@ static pli_status join(pli_communicator *ranks) {
                   .digests = {[RELEASE] = hash_text(PLI_VERSION), [AFFINITY] = hash_of_affinity()}};
     TRY(cast_ballots(ranks, own));
     int sharing = 0;
-    for (int i = 0; i < ranks->transport.ranks; i++)
+    for (int i = 0; i < ranks->transport.ranks; i++) {
+        if (ranks->ballots[i].status != PLI_OK)
+            return FAIL(PLI_ERROR_MEMORY, "rank %d: out of memory while joining", i);
         sharing += ranks->ballots[i].digests[AFFINITY] == own.digests[AFFINITY];
+    }
     if (sharing > 1) ranks->threads = (int)int_max(1, available_cpus() / sharing);
     return compare_ballots(ranks, INVARIANTS({"their release of Pliant", own.digests[RELEASE]}));
+}
+
+/* A rank with no room for the ballots still votes, with one other rank at a time, or they would all
+ * wait for it. Every such rank goes in ascending order, so no two wait for each other. */
+static void refuse_to_join(const pli_transport *transport) {
+    pli_communicator ranks = {.transport = *transport};
+    ballot own = {CALL_JOIN, .status = PLI_ERROR_MEMORY}, ignored;
+    for (int peer = 0; peer < transport->ranks; peer++) {
+        if (peer == transport->rank) continue;
+        ranks_send(&ranks, peer, &own, sizeof own);
+        ranks_receive(&ranks, peer, &ignored, sizeof ignored);
+        ranks_wait(&ranks);
+    }
 }
 
 static pli_status check_transport(const pli_transport *transport) {
@@ -256,6 +272,8 @@ pli_communicator *pli_communicator_new(const pli_transport *transport) {
         ranks->process = getpid();
         ranks->departed = NOBODY;
         if (chosen.ranks == 1 || join(ranks) == PLI_OK) return ranks;
+    } else {
+        refuse_to_join(&chosen);
     }
     if (chosen.close) chosen.close(chosen.context);
     mem_free(ranks);

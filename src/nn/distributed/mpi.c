@@ -25,7 +25,7 @@ static pli_status open_transport(const int *handle, pli_transport *transport) {
                     pli_last_error());
     bridge_function *bridge;
     *(void **)&bridge = dlsym(library, BRIDGE_FUNCTION);
-    return bridge(handle, pli_fail, transport);
+    return bridge(handle, &(bridge_host){pli_fail, mem_resize, mem_free}, transport);
 }
 
 #else

@@ -158,6 +158,46 @@ TEST(all_ranks_see_that_a_run_diverged) {
     assert_int_equal(rmdir(out), 0);
 }
 
+typedef struct {
+    int failing_rank;
+    bool uses_trainer;
+} shortage;
+
+static pli_status step_once(pli_model *model, pli_data *data, const pli_train_options *options) {
+    pli_trainer *trainer = pli_trainer_new(model, options);
+    pli_status status = trainer ? pli_trainer_step(trainer, data, NULL, NULL) : pli_last_status();
+    pli_trainer_free(trainer);
+    return status;
+}
+
+/* The sum would be refused, or never end, if the ranks had left the call at different votes. The
+ * steps grow, since most of the thousands of later allocations are the compiler's. */
+static void train_short_of_memory(pli_communicator *ranks, void *context) {
+    const shortage *plan = context;
+    bool fails = pli_communicator_rank(ranks) == plan->failing_rank;
+    pli_model *model = tiny_model_open(model_folder);
+    for (int64_t allowed = 0;; allowed += 1 + allowed / 16) {
+        pli_data *data = tiny_records(TINY_LENGTHS(3, 2));
+        pli_train_options options = SGD(.size = sizeof options, .communicator = ranks, .batch_size = 2);
+        thread_ranks_fail_after(fails ? allowed : -1);
+        pli_status status = plan->uses_trainer ? step_once(model, data, &options)
+                                               : pli_train(model, data, &options, NULL);
+        double counts[] = {thread_ranks_fail_after(-1) >= 0, status != PLI_OK};
+        pli_data_free(data);
+        assert_ok(pli_communicator_sum(ranks, 2, counts));
+        assert_true(counts[1] == 0 || (counts[1] == 2 && status == PLI_ERROR_MEMORY));
+        if (counts[0] == 0) continue;
+        assert_true(status == PLI_OK && allowed > 20);
+        break;
+    }
+    pli_model_free(model);
+}
+
+TEST(an_allocation_of_a_run_may_fail_on_one_rank) {
+    thread_ranks_run(2, train_short_of_memory, &(shortage){0, false});
+    thread_ranks_run(2, train_short_of_memory, &(shortage){1, true});
+}
+
 /* The tokens that each rank of two gets, if attention costs nothing. */
 static void assert_balanced(int count, const int *tokens, int64_t most_rows, int first,
                             int second) {
@@ -191,11 +231,13 @@ TEST(rows_are_balanced_by_cost) {
 }
 
 int main(void) {
+    thread_ranks_take_allocator();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ranks_give_the_losses_and_weights_of_one_process),
         cmocka_unit_test(one_rank_stops_all_and_another_number_resumes),
         cmocka_unit_test(a_disagreement_or_an_error_ends_the_run_on_all_ranks),
         cmocka_unit_test(all_ranks_see_that_a_run_diverged),
+        cmocka_unit_test(an_allocation_of_a_run_may_fail_on_one_rank),
         cmocka_unit_test(rows_are_balanced_by_cost),
     };
     model_folder = tiny_model_write((tiny_model){0});

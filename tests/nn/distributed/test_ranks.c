@@ -452,6 +452,25 @@ TEST(any_allocation_may_fail_on_one_rank) {
     assert_true(allowed > 20);
 }
 
+/* Each set of ranks in turn has no memory for its communicator. */
+static void join_short_of_memory(pli_communicator *ranks, void *context) {
+    (void)context;
+    int rank = pli_communicator_rank(ranks);
+    for (int failing = 0; failing < 1 << pli_communicator_ranks(ranks); failing++) {
+        bool fails = failing >> rank & 1;
+        thread_ranks_fail_after(fails ? 0 : 1);
+        pli_communicator *another = thread_ranks_connect();
+        assert_int_equal(thread_ranks_fail_after(-1), fails ? -1 : 0); /* it allocates only once */
+        assert_int_equal(another == NULL, failing != 0);
+        if (failing) assert_int_equal(pli_last_status(), PLI_ERROR_MEMORY);
+        if (failing == 4 && !fails) assert_error_has("rank 2: out of memory");
+        pli_communicator_free(another);
+        assert_ok(pli_communicator_agree(ranks, PLI_OK));
+    }
+}
+
+TEST(ranks_with_no_memory_to_join_fail_all) { thread_ranks_run(4, join_short_of_memory, NULL); }
+
 TEST(a_process_alone_needs_no_transport) {
     pli_communicator *alone = pli_communicator_world();
     assert_made(alone);
@@ -467,6 +486,7 @@ TEST(a_process_alone_needs_no_transport) {
 }
 
 int main(void) {
+    thread_ranks_take_allocator();
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(ranks_give_the_weights_of_one_process),
         cmocka_unit_test(sharding_halves_the_moments_and_ranks_have_their_own_keys),
@@ -479,6 +499,7 @@ int main(void) {
         cmocka_unit_test(a_checkpoint_resumes_on_any_number_of_ranks),
         cmocka_unit_test(a_step_saved_half_way_counts_once),
         cmocka_unit_test(any_allocation_may_fail_on_one_rank),
+        cmocka_unit_test(ranks_with_no_memory_to_join_fail_all),
         cmocka_unit_test(a_process_alone_needs_no_transport),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

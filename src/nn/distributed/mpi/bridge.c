@@ -3,10 +3,9 @@
 
 #include <mpi.h>
 #include <sched.h>
-#include <stdlib.h>
 #include <time.h>
 
-enum { LONGEST_MESSAGE = 1 << 30, NAP_NANOSECONDS = 200000 };
+enum { LONGEST_MESSAGE = 1 << 30, NAP_NANOSECONDS = 200000, SPARE_REQUESTS = 64 };
 static const double SPIN_SECONDS = 0.1;
 
 typedef struct {
@@ -14,7 +13,7 @@ typedef struct {
     MPI_Request *requests;
     int *finished;
     int count, capacity;
-    fail_function *fail;
+    bridge_host host;
 } mpi_link;
 
 static int open_links;
@@ -28,7 +27,7 @@ static pli_status give_up(mpi_link *link, const char *cause) {
     }
     link->count = 0;
     has_failed = true;
-    return link->fail(PLI_ERROR_IO, "MPI: %s", cause);
+    return link->host.fail(PLI_ERROR_IO, "MPI: %s", cause);
 }
 
 static pli_status outcome(mpi_link *link, int code) {
@@ -38,16 +37,18 @@ static pli_status outcome(mpi_link *link, int code) {
     return give_up(link, cause);
 }
 
+static bool reserve(mpi_link *link, size_t capacity) {
+    MPI_Request *requests = link->host.resize(link->requests, capacity, sizeof(MPI_Request));
+    if (requests) link->requests = requests;
+    int *finished = requests ? link->host.resize(link->finished, capacity, sizeof(int)) : NULL;
+    if (!finished) return false;
+    link->finished = finished;
+    link->capacity = (int)capacity;
+    return true;
+}
+
 static MPI_Request *next_request(mpi_link *link) {
-    if (link->count == link->capacity) {
-        size_t capacity = 2 * (size_t)link->capacity + 64;
-        MPI_Request *requests = realloc(link->requests, capacity * sizeof(MPI_Request));
-        if (requests) link->requests = requests;
-        int *finished = requests ? realloc(link->finished, capacity * sizeof(int)) : NULL;
-        if (!finished) return NULL;
-        link->finished = finished;
-        link->capacity = (int)capacity;
-    }
+    if (link->count == link->capacity && !reserve(link, 2 * (size_t)link->capacity)) return NULL;
     link->requests[link->count] = MPI_REQUEST_NULL;
     return &link->requests[link->count++];
 }
@@ -103,38 +104,42 @@ static bool has_ended(void) {
 
 /* After a failure this skips MPI_Finalize, which would wait for ranks that may never call it.
  * Exiting without it ends the whole job. */
-static void close_link(void *context) {
-    mpi_link *link = context;
-    open_links--;
+static void disconnect(mpi_link *link) {
     if (!has_failed && !has_ended()) {
         MPI_Comm_free(&link->ranks);
         if (started_here && open_links == 0) MPI_Finalize();
     }
-    free(link->requests);
-    free(link->finished);
-    free(link);
+    link->host.release(link->requests);
+    link->host.release(link->finished);
 }
 
-static pli_status start(const int *handle, fail_function *fail) {
+static void close_link(void *context) {
+    mpi_link *link = context;
+    open_links--;
+    disconnect(link);
+    link->host.release(link);
+}
+
+static pli_status start(const int *handle, const bridge_host *host) {
     int started = 0;
     MPI_Initialized(&started);
-    if (has_ended()) return fail(PLI_ERROR_ARGUMENT, "MPI has ended, and cannot be started again");
+    if (has_ended()) return host->fail(PLI_ERROR_ARGUMENT, "MPI has ended, and cannot be started again");
     if (started) return PLI_OK;
     if (handle)
-        return fail(PLI_ERROR_ARGUMENT,
+        return host->fail(PLI_ERROR_ARGUMENT,
                     "MPI has not been started, or not the MPI that Pliant was built with");
     started_here = MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &(int){0}) == MPI_SUCCESS;
-    return started_here ? PLI_OK : fail(PLI_ERROR_IO, "MPI cannot be started");
+    return started_here ? PLI_OK : host->fail(PLI_ERROR_IO, "MPI cannot be started");
 }
 
 static pli_status connect_ranks(mpi_link *link, const int *handle, pli_transport *transport) {
     MPI_Comm given = handle ? MPI_Comm_f2c(*handle) : MPI_COMM_WORLD;
     if (given == MPI_COMM_NULL || given == (MPI_Comm){0})
-        return link->fail(PLI_ERROR_ARGUMENT, "the handle is not of an MPI communicator");
+        return link->host.fail(PLI_ERROR_ARGUMENT, "the handle is not of an MPI communicator");
     int joins_two_groups = 0;
     MPI_Comm_test_inter(given, &joins_two_groups);
     if (joins_two_groups)
-        return link->fail(PLI_ERROR_ARGUMENT,
+        return link->host.fail(PLI_ERROR_ARGUMENT,
                           "an intercommunicator is two groups of ranks, not one; merge them first");
     int code = MPI_Comm_dup(given, &link->ranks);
     if (code == MPI_SUCCESS) code = MPI_Comm_set_errhandler(link->ranks, MPI_ERRORS_RETURN);
@@ -143,21 +148,36 @@ static pli_status connect_ranks(mpi_link *link, const int *handle, pli_transport
     return outcome(link, code);
 }
 
+/* Moves the link to the heap, with room for the transfers of a vote, so that a vote never fails
+ * for want of memory. All ranks succeed, or none. */
+static pli_status allocate(mpi_link *link, pli_transport *transport) {
+    mpi_link *kept = reserve(link, 2 * (size_t)transport->ranks + SPARE_REQUESTS)
+                         ? link->host.resize(NULL, 1, sizeof *kept)
+                         : NULL;
+    int own = kept ? transport->ranks : transport->rank, failed;
+    pli_status status =
+        outcome(link, MPI_Allreduce(&own, &failed, 1, MPI_INT, MPI_MIN, link->ranks));
+    if (status == PLI_OK && failed < transport->ranks)
+        status = link->host.fail(PLI_ERROR_MEMORY, "rank %d: out of memory while joining", failed);
+    if (!kept || status != PLI_OK) {
+        link->host.release(kept);
+        disconnect(link);
+        return status;
+    }
+    *kept = *link;
+    transport->context = kept;
+    open_links++;
+    return PLI_OK;
+}
+
 PLI_API bridge_function pliant_mpi_transport;
 
-pli_status pliant_mpi_transport(const int *handle, fail_function *fail, pli_transport *transport) {
-    pli_status status = start(handle, fail);
-    if (status != PLI_OK) return status;
-    mpi_link *link = calloc(1, sizeof *link);
-    if (!link) return fail(PLI_ERROR_MEMORY, "out of memory");
-    link->fail = fail;
-    *transport =
-        (pli_transport){sizeof *transport,    .send = begin_send,  .receive = begin_receive,
-                        .progress = progress, .close = close_link, .context = link};
-    status = connect_ranks(link, handle, transport);
-    if (status == PLI_OK)
-        open_links++;
-    else
-        free(link);
-    return status;
+pli_status pliant_mpi_transport(const int *handle, const bridge_host *host,
+                                pli_transport *transport) {
+    mpi_link link = {.host = *host};
+    *transport = (pli_transport){sizeof *transport, .send = begin_send, .receive = begin_receive,
+                                 .progress = progress, .close = close_link};
+    pli_status status = start(handle, host);
+    if (status == PLI_OK) status = connect_ranks(&link, handle, transport);
+    return status == PLI_OK ? allocate(&link, transport) : status;
 }
