@@ -182,6 +182,7 @@ typedef struct {
     model_source source;
     requests wanted;
     bool trains;                  /* one step of LoRA on the first prompt, in place of generating */
+    bool profiles;                /* the process prints a table of its kernels as it ends */
     char program_cache[PATH_MAX]; /* empty for none */
 } fresh_job;
 

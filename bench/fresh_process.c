@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "profile.h"
 
 #include <errno.h>
 #include <spawn.h>
@@ -78,11 +79,13 @@ void fresh_process_main(void) {
     double start = clock_seconds();
     pli_model *model = model_load(&job.source);
     fresh_result result = {.load_seconds = clock_seconds() - start, .sizes = model_sizes_of(model)};
+    if (job.profiles) profile_begin();
     (job.trains ? train_adapter : run_requests)(model, &job, &result);
     result.seconds = clock_seconds();
     result.compile_seconds = pli_compile_seconds();
     result.peak_bytes = peak_bytes();
     pli_model_free(model);
+    if (job.profiles) profile_end(stdout, job.source.threads);
     must(pwrite(STDIN_FILENO, &result, sizeof result, 0) == sizeof result ||
          !file_fail("write", "the result"));
 }

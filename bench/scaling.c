@@ -10,6 +10,8 @@ enum { FACTOR = 10, PROMPT = 512, ROWS = 16, ROW_PROMPT = 32, STEPS = 16 };
 static void measure(const bench_options *options, const char *name, const fresh_job *job) {
     pli_model *model = model_load(&job->source);
     arithmetic_ceiling arithmetic = model_ceiling(model);
+    report_section("scaling, %s, %s: %d layers, prompts %d x %d", job->source.label, name,
+                   model_sizes_of(model).layers, job->wanted.rows, job->wanted.shortest);
     pli_model_free(model);
     int prompt = job->wanted.shortest;
     depths decoded = {prompt + 1, prompt + STEPS};
@@ -27,8 +29,6 @@ static void measure(const bench_options *options, const char *name, const fresh_
     series_add(&decode, (double)done.decode_tokens / done.decode_seconds,
                lone ? bandwidth / bytes : flops / forward_flops(sizes, decoded, 1));
 
-    report_section("scaling, %s, %s: %d layers, prompts %d x %d", job->source.label, name,
-                   sizes->layers, job->wanted.rows, job->wanted.shortest);
     report_rate("prefill", &prefill, "tokens/s", arithmetic.name, 0);
     report_rate("decode", &decode, "tokens/s", lone ? "bandwidth" : arithmetic.name, 0);
     report_cost("compiling", result.compile_seconds, "s", 0);
@@ -48,7 +48,7 @@ void bench_scaling(const bench_options *options) {
     must(!options->model || !pli_fail(PLI_ERROR_ARGUMENT, "scaling needs a shape, not --model"));
     const char *list = precisions_chosen(options, "bf16");
     for (precision kind; precision_next(&list, &kind);) {
-        fresh_job job = {.source = model_prepare(options, "smollm2", 1, &kind)};
+        fresh_job job = {.source = model_prepare(options, "smollm2", 1, &kind), .profiles = options->profiles};
         for (int i = 0; i < COUNT_OF(cases); i++) {
             job.wanted = cases[i].wanted;
             measure(options, cases[i].name, &job);

@@ -23,6 +23,7 @@ void bench_start(const bench_options *options) {
         report_costs("first token, empty program cache", &cold, "s", 2);
         report_costs("first token, warm program cache", &warm, "s", 0.5);
         empty_program_cache(&job);
+        job.profiles = options->profiles;
         job.wanted = (requests){.rows = 1, .shortest = 512, .steps = 64};
         fresh_result result = fresh_process_run(&job);
         report_peak_memory(&job, &result);

@@ -46,7 +46,9 @@ add_test(NAME example_action_decoder COMMAND action_decoder)
 if(NOT PLIANT_SANITIZE) # this one compares peak memory, which a sanitizer's quarantine distorts
   add_test(NAME example_bucketed_training COMMAND bucketed_training)
   set_tests_properties(example_bucketed_training PROPERTIES COST 20)
-  add_test(NAME bench_memory COMMAND bench memory --shape small) # random GGUF blocks train finitely
+  # Random GGUF blocks train finitely, and a profile shows the kernels of the fresh process.
+  add_test(NAME bench_memory COMMAND bench memory --shape small --profile)
+  set_tests_properties(bench_memory PROPERTIES FAIL_REGULAR_EXPRESSION "kernels took 0\\.000 s")
 endif()
 
 # Long tests start first, so that none runs alone at the end. CI runs them without sanitizers only.
