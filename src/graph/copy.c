@@ -84,27 +84,32 @@ static bool is_needed(const copier *c, const pli_value *node) {
     return !c->needed || c->needed[node->id];
 }
 
-static bool is_result_of(const copier *c, const pli_value *node, const pli_value *tuple) {
-    return node->op == OP_result && node->args[0] == tuple && is_needed(c, node);
+/* Gives, by a loop's id, those of its results that are needed. */
+static map find_loop_results(const copier *c, const node_list *nodes) {
+    map found = {0};
+    for (int i = 0; i < nodes->count; i++) {
+        pli_value *node = nodes->items[i];
+        if (node->body)
+            map_put(&found, c->memory, &node->id, sizeof node->id, ARENA_NEW(c->memory, node_list, 1));
+        if (node->op != OP_result || !is_needed(c, node)) continue;
+        node_list *read = map_get(&found, &node->args[0]->id, sizeof node->id);
+        if (read) VEC_PUSH(c->memory, read, node);
+    }
+    return found;
 }
 
 /* Replays a loop. The loop's node gets no entry in `copies`, but each of its results does. */
-static void replay(copier *c, const node_list *nodes, int position) {
-    const pli_value *loop = nodes->items[position];
+static void replay(copier *c, const pli_value *loop, const node_list *read) {
     pli_value **results = ARENA_NEW(c->memory, pli_value *, result_count_of(loop));
-    node_list read = {0};
-    for (int i = position + 1; i < nodes->count; i++) {
-        if (!is_result_of(c, nodes->items[i], loop)) continue;
-        results[nodes->items[i]->attrs[0]->constant] = nodes->items[i];
-        VEC_PUSH(c->memory, &read, nodes->items[i]);
-    }
+    for (int i = 0; i < read->count; i++) results[read->items[i]->attrs[0]->constant] = read->items[i];
     replay_loop(c, loop, copies_of_args(c, loop), results);
-    for (int i = 0; i < read.count; i++)
-        c->copies[read.items[i]->id] =
-            pli_name(results[read.items[i]->attrs[0]->constant], read.items[i]->name);
+    for (int i = 0; i < read->count; i++)
+        c->copies[read->items[i]->id] =
+            pli_name(results[read->items[i]->attrs[0]->constant], read->items[i]->name);
 }
 
 void copy_nodes(copier *c, const graph_order *order, const graph_rules *rules) {
+    const map loop_results = c->replays_loops ? find_loop_results(c, &order->nodes) : (map){0};
     for (int i = 0, checked = 0; !graph_failed(c->target); i++) {
         for (; rules && checked < rules->checks.count && order->check_ends[checked] == i;
              checked++) {
@@ -117,7 +122,7 @@ void copy_nodes(copier *c, const graph_order *order, const graph_rules *rules) {
         const pli_value *node = order->nodes.items[i];
         if (c->copies[node->id] || !is_needed(c, node)) continue;
         if (node->body && c->replays_loops)
-            replay(c, &order->nodes, i);
+            replay(c, node, map_get(&loop_results, &node->id, sizeof node->id));
         else
             c->copies[node->id] = copy_node(c, node);
     }

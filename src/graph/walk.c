@@ -12,6 +12,7 @@ typedef struct {
     bool *seen;
     int first_id;
     const graph_part *part;
+    map gathers; /* the part's results that are gathers, listed by what they read */
 } walker;
 
 static bool walker_init(walker *w, arena *memory, const pli_graph *graph, node_list *nodes) {
@@ -29,8 +30,21 @@ static bool is_new(walker *w, const pli_value *node) {
     return true;
 }
 
+static node_list *gathers_from(const walker *w, const pli_value *source) {
+    return map_get(&w->gathers, &source->id, sizeof source->id);
+}
+
+static bool list_gather(walker *w, arena *memory, pli_value *result) {
+    if (!result || result->op != OP_gather) return true;
+    const pli_value *source = resolved(result->args[0]);
+    node_list *list = gathers_from(w, source);
+    if (!list) list = ARENA_NEW(memory, node_list, 1);
+    return list && VEC_PUSH(memory, list, result) &&
+           map_put(&w->gathers, memory, &source->id, sizeof source->id, list);
+}
+
 static bool reads_what_it_replaces(const pli_value *gather, const pli_value *scatter) {
-    if (gather->op != OP_gather || gather->arg_count != scatter->arg_count - 1) return false;
+    if (gather->arg_count != scatter->arg_count - 1) return false;
     for (int i = 0; i < gather->arg_count; i++)
         if (resolved(gather->args[i]) != resolved(scatter->args[i + (i > 0)])) return false;
     return true;
@@ -40,8 +54,9 @@ static bool reads_what_it_replaces(const pli_value *gather, const pli_value *sca
  * can then work in place. */
 static void add_node(walker *w, pli_value *node) {
     bool scatters = node->op == OP_scatter || node->op == OP_scatter_add;
-    for (int i = 0; scatters && w->part && i < w->part->results.count; i++) {
-        pli_value *result = resolved(w->part->results.items[i]);
+    const node_list *gathers = scatters ? gathers_from(w, resolved(node->args[0])) : NULL;
+    for (int i = 0; gathers && i < gathers->count; i++) {
+        pli_value *result = gathers->items[i];
         if (reads_what_it_replaces(result, node) && is_new(w, result))
             w->nodes->items[w->nodes->count++] = result;
     }
@@ -82,6 +97,8 @@ bool graph_walk_part(const pli_graph *graph, arena *memory, const graph_part *pa
     walker w = {.part = part};
     order->check_ends = ARENA_NEW(memory, int, part->rules->checks.count);
     if (!order->check_ends || !walker_init(&w, memory, graph, &order->nodes)) return false;
+    for (int i = 0; i < part->results.count; i++)
+        if (!list_gather(&w, memory, resolved(part->results.items[i]))) return false;
     for (int i = 0; i < part->ports.count; i++) walk_from(&w, part->ports.items[i]);
     for (int i = 0; i < part->rules->checks.count; i++) {
         walk_from(&w, part->rules->checks.items[i].value);
