@@ -13,6 +13,12 @@ typedef struct {
 
 void *pages_alloc(page_source *source, size_t bytes);
 void pages_free(void *block, size_t bytes);
+
+/* Frees a block, which may be NULL, and allocates a larger one whose contents are undefined. The
+ * resident pages move to the new block, since faulting them in again would cost more than most
+ * kernels that fill them. */
+void *pages_regrow(page_source *source, void *block, size_t bytes, size_t new_bytes);
+
 void page_source_close(page_source *source);
 
 /* Returns the whole pages in a block's first `bytes` to the system. They must not be read again. */
