@@ -140,6 +140,7 @@ static plan_thunk describe_task(compilation *c, unit *u, const task *t) {
         .kind = t->kind, .view_count = t->view_count, .views = write_views(c, u, t)};
     if (t->nest) thunk.nest = describe_nest(u, t->nest);
     switch (t->kind) {
+    case THUNK_NEST:
     case THUNK_MATMUL: thunk.joined = t->joined; break;
     case THUNK_KERNEL: describe_kernel(u, t, &thunk); break;
     case THUNK_COPY:
@@ -160,6 +161,7 @@ static plan_thunk describe_task(compilation *c, unit *u, const task *t) {
 }
 
 void write_thunks(compilation *c, unit *u) {
+    join_nests(u->task_list);
     for (int i = 0; i < u->task_list->tasks.count; i++)
         VEC_PUSH(&c->plan->memory, &u->code->thunks,
                  describe_task(c, u, u->task_list->tasks.items[i]));

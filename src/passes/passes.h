@@ -30,6 +30,9 @@ void join_matmuls(task_list *list);
 /* Numbers the temporaries, and gives each an offset in the scratch arena. */
 void plan_memory(task_list *list, formula_builder *formulas, routine *code);
 
+/* Groups loop nests of one shape that may run a strip at a time. It needs the memory plan. */
+void join_nests(task_list *list);
+
 /* Sets first_write, last_write and last_use in each buffer that is not an alias. */
 void find_live_ranges(task_list *list);
 

@@ -114,7 +114,7 @@ typedef struct {
     const graph_check *check;
     struct task_list *body; /* of a loop */
     int event;              /* for an exchange; see plan_thunk */
-    int joined;             /* for a matmul; see plan_thunk */
+    int joined;             /* for a matmul or a nest; see plan_thunk */
 } task;
 
 typedef struct task_list {

@@ -11,11 +11,16 @@
 
 enum { TASK_WORK = 64 << 10, TASKS_PER_THREAD = 4, COLUMN_UNIT = 64, COPY_TASK_BYTES = 256 << 10 };
 
+/* Joined nests take turns on this many elements. Shorter strips restart the streams from memory too
+ * often, and longer ones would leave the caches. */
+enum { STRIP_ELEMENTS = 32 << 10 };
+
 typedef struct {
     const cpu_context *cpu;
     const plan_thunk *thunk;
     const frame *own;
     int64_t row_parts, column_parts;
+    bool splits_columns;
 } thunk_run;
 
 void cpu_resolve(const frame *own, const plan_view *view, strided *operand) {
@@ -50,6 +55,20 @@ static void call_nest(void *context, int64_t row_begin, int64_t row_end, int64_t
                                   nest->context});
 }
 
+static void call_joined_nests(thunk_run run, int64_t row, int64_t row_end, int64_t column_begin,
+                              int64_t column_end) {
+    const plan_thunk *first = run.thunk;
+    const int64_t columns = column_end - column_begin,
+                  width = first->joined && run.splits_columns ? STRIP_ELEMENTS : columns;
+    if (columns == 0) return;
+    const int64_t height = first->joined ? ceil_div(STRIP_ELEMENTS, columns) : row_end - row;
+    for (; row < row_end; row += height)
+        for (int64_t column = column_begin; column < column_end; column += width)
+            for (run.thunk = first; run.thunk <= first + first->joined; run.thunk++)
+                call_nest(&run, row, int_min(row + height, row_end), column,
+                          int_min(column + width, column_end), NULL, 0);
+}
+
 static void nest_task(void *context, int64_t task, int thread) {
     (void)thread;
     const thunk_run *run = context;
@@ -57,25 +76,30 @@ static void nest_task(void *context, int64_t task, int thread) {
     int64_t rows = run->own->slots[nest->rows], group = run->own->slots[nest->row_group],
             columns = run->own->slots[nest->columns];
     int64_t row = task / run->column_parts, column = task % run->column_parts;
-    call_nest(context, part_begin(rows, group, run->row_parts, row),
-              part_begin(rows, group, run->row_parts, row + 1),
-              part_begin(columns, COLUMN_UNIT, run->column_parts, column),
-              part_begin(columns, COLUMN_UNIT, run->column_parts, column + 1), NULL, 0);
+    call_joined_nests(*run, part_begin(rows, group, run->row_parts, row),
+                      part_begin(rows, group, run->row_parts, row + 1),
+                      part_begin(columns, COLUMN_UNIT, run->column_parts, column),
+                      part_begin(columns, COLUMN_UNIT, run->column_parts, column + 1));
 }
 
-static void run_nest(thunk_run *run) {
+static void run_nests(thunk_run *run) {
     const plan_nest *nest = &run->thunk->nest;
     int64_t rows = run->own->slots[nest->rows], columns = run->own->slots[nest->columns],
-            threads = pool_threads(run->cpu->pool);
+            threads = pool_threads(run->cpu->pool), work = 0;
     if (rows == 0 || columns == 0) return;
-    int64_t tasks = int_min(run->own->slots[nest->work] / TASK_WORK, TASKS_PER_THREAD * threads);
+    run->splits_columns = true;
+    for (int i = 0; i <= run->thunk->joined; i++) {
+        work += int_min(run->own->slots[run->thunk[i].nest.work], INT64_MAX / MAX_JOINED_NESTS);
+        run->splits_columns &= run->thunk[i].nest.splits_columns;
+    }
+    int64_t tasks = int_min(work / TASK_WORK, TASKS_PER_THREAD * threads);
     if (tasks <= 1 || threads == 1) {
-        call_nest(run, 0, rows, 0, columns, NULL, 0);
+        call_joined_nests(*run, 0, rows, 0, columns);
         return;
     }
     run->row_parts = int_min(tasks, rows / run->own->slots[nest->row_group]);
     run->column_parts =
-        nest->splits_columns ? int_min(tasks / run->row_parts, ceil_div(columns, COLUMN_UNIT)) : 1;
+        run->splits_columns ? int_min(tasks / run->row_parts, ceil_div(columns, COLUMN_UNIT)) : 1;
     pool_run(run->cpu->pool, run->row_parts * run->column_parts, nest_task, run);
 }
 
@@ -145,7 +169,7 @@ pli_status cpu_run(call_stack *stack, frame *own, const routine *code) {
         thunk_run run = {.cpu = cpu, .thunk = thunk, .own = own};
         double start = profiles ? clock_seconds() : 0;
         switch (thunk->kind) {
-        case THUNK_NEST: run_nest(&run); break;
+        case THUNK_NEST: run_nests(&run); break;
         case THUNK_MATMUL: run_matmuls(&run); break;
         case THUNK_KERNEL: run_kernel(&run); break;
         case THUNK_COPY:
@@ -159,7 +183,7 @@ pli_status cpu_run(call_stack *stack, frame *own, const routine *code) {
             TRY(thunk->call.function(thunk->call.context, own->addresses, own->slots));
             break;
         }
-        int joined = thunk->kind == THUNK_MATMUL ? thunk->joined : 0;
+        int joined = thunk->kind == THUNK_MATMUL || thunk->kind == THUNK_NEST ? thunk->joined : 0;
         if (profiles) profile_thunk(stack, own, code, i, 1 + joined, start);
         i += joined;
     }

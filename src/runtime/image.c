@@ -216,7 +216,9 @@ static void visit_thunk(image_io *io, plan_thunk *thunk) {
     EACH(plan_view, view, thunk->views, thunk->view_count) visit_view(io, view);
     visit_nest(io, &thunk->nest);
     switch (thunk->kind) {
-    case THUNK_NEST: return;
+    case THUNK_NEST:
+        if (io->version >= 2) thunk->joined = within(io, thunk->joined, MAX_JOINED_NESTS - 1);
+        return;
     case THUNK_MATMUL: visit_matmul(io, thunk); return;
     case THUNK_KERNEL: visit_kernel(io, thunk); return;
     case THUNK_COPY:

@@ -149,6 +149,7 @@ typedef enum {
 } thunk_kind;
 
 enum { EXCHANGE_BEGIN = -2, EXCHANGE_FINISH = -1 };
+enum { MAX_JOINED_NESTS = 8 };
 
 typedef struct {
     thunk_kind kind;
@@ -156,8 +157,8 @@ typedef struct {
     const plan_view *views;
     plan_nest nest; /* the loops, or a matmul's epilogue */
     union {
-        /* For a matmul: how many of the thunks after it share its left operand, and may run with
-         * it. */
+        /* How many of the thunks after it may run with it: matmuls that share its left operand, or
+         * nests of its shape. */
         int joined;
         struct {
             kernel_id id;

@@ -22,14 +22,15 @@ static void describe_thunk(kernel_work *work, const frame *own, const plan_thunk
                            int count) {
     strided left, rights[MATMUL_MAX_JOINED] = {0};
     kernel_problem problem;
+    int element_bytes = 0;
     switch (thunk->kind) {
     case THUNK_NEST:
+        for (int i = 0; i < count; i++) element_bytes += thunk[i].nest.element_bytes;
         work->kind = "fused";
         work->bytes = (double)own->slots[thunk->nest.rows] *
-                      (double)own->slots[thunk->nest.columns] * thunk->nest.element_bytes;
+                      (double)own->slots[thunk->nest.columns] * element_bytes;
         snprintf(work->form, sizeof work->form, "%" PRId64 " x %" PRId64 ", %d bytes each",
-                 own->slots[thunk->nest.rows], own->slots[thunk->nest.columns],
-                 thunk->nest.element_bytes);
+                 own->slots[thunk->nest.rows], own->slots[thunk->nest.columns], element_bytes);
         break;
     case THUNK_MATMUL:
         cpu_resolve(own, &thunk->views[0], &left);
