@@ -17,6 +17,7 @@ enum {
     PACKED_FLOATS = KC_CHUNKS * NC_PANELS * PANEL_BUFFER_FLOATS,
     LEFT_FLOATS = KC_CHUNKS * MC * LEFT_STRIDE,
     BLOCK_STRIDE = NC_PANELS * PANEL + 16, /* not a power of two, to spread over cache sets */
+    SHORT_RUN_BYTES = 256 << 10,
 };
 
 typedef struct {
@@ -127,6 +128,14 @@ static void run_epilogue(const matmul_job *job, const matmul_task *t, int64_t ro
                            stride);
 }
 
+/* One row has too few sums in a single stream to keep up with a cache. A short run may well come
+ * from one, and if not, it ends before reading ahead has paid. */
+static bool reads_one_stream(const matmul_job *job, int64_t rows, const matrix *right) {
+    return prefers_one_stream(job->cpu->isa) &&
+           (rows > 1 ||
+            right->rows * right->columns * element_bytes(right->dtype) > SHORT_RUN_BYTES);
+}
+
 /* Computes the task's whole panels with a streaming microkernel, and leaves any partial one. */
 static void stream_columns(const matmul_job *job, matmul_task *t) {
     const matmul_problem *problem = job->problem;
@@ -142,7 +151,7 @@ static void stream_columns(const matmul_job *job, matmul_task *t) {
                               right.column_stride == 1 ? right.row_stride : right.column_stride,
                               problem->right.panel_stride,
                               t->block,
-                              prefers_one_stream(job->cpu->isa)};
+                              reads_one_stream(job, left.rows, &right)};
     if (right.columns == 0) return;
     if (left.dtype != PLI_F32 || left.column_stride != 1) {
         job->cpu->isa->copy(t->packed, job->depth, &left);
