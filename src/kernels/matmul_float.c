@@ -232,7 +232,7 @@ static void choose_blocks(matmul_job *job, int64_t threads) {
     for (;;) {
         int64_t tasks = batches * job->row_blocks * job->column_blocks;
         if (tasks % threads == 0 || tasks >= TASKS_PER_THREAD * threads ||
-            work < 2.0 * TASK_WEIGHTS * (double)tasks)
+            work < TASK_WEIGHTS * (double)(tasks + batches))
             return;
         bool tall = job->rows / job->row_blocks > job->columns / job->column_blocks;
         if (job->row_blocks < tiles && (tall || job->column_blocks == panels))
