@@ -67,8 +67,9 @@ static pli_value *absorb_widening(pli_value *node, int first, int end) {
     pli_value *args[KERNEL_MAX_OPERANDS];
     for (int i = 0; i < node->arg_count; i++) {
         pli_value *x = node->args[i];
-        args[i] =
-            i >= first && i < end && widens(x) && kernels_read(x->args[0]->dtype) ? x->args[0] : x;
+        const bool is_absorbed = i >= first && i < end && widens(x) && x->dtype == PLI_F32 &&
+                                 kernels_read(x->args[0]->dtype);
+        args[i] = is_absorbed ? x->args[0] : x;
     }
     return node_with_args(node, args);
 }
