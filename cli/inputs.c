@@ -97,16 +97,17 @@ char *inputs_find_model(const arguments *given) {
 }
 
 pli_model_options inputs_model_options(const arguments *given) {
-    return (pli_model_options){.size = sizeof(pli_model_options),
-                               .weights = dtype_named(given->weights),
-                               .quantization = arguments_quantization(given->weights),
-                               .compute = is(given->compute, "f32")    ? PLI_COMPUTE_F32
-                                          : is(given->compute, "bf16") ? PLI_COMPUTE_BF16
-                                                                       : PLI_COMPUTE_AUTO,
-                               .kv = dtype_named(given->kv),
-                               .threads = (int)given->threads.value,
-                               .from_scratch = given->from_scratch,
-                               .seed = (uint64_t)given->seed.value};
+    return (pli_model_options){
+        .size = sizeof(pli_model_options),
+        .weights = dtype_named(given->weights),
+        .quantization = arguments_quantization(given->weights),
+        .compute = is(given->compute, "f32")    ? PLI_COMPUTE_F32
+                   : is(given->compute, "bf16") ? PLI_COMPUTE_BF16
+                                                : PLI_COMPUTE_AUTO,
+        .kv = given->kv && strcmp(given->kv, "int8") == 0 ? PLI_I8 : dtype_named(given->kv),
+        .threads = (int)given->threads.value,
+        .from_scratch = given->from_scratch,
+        .seed = (uint64_t)given->seed.value};
 }
 
 /* Loading a model applies an adapter that is in its folder. */

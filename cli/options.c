@@ -199,7 +199,7 @@ static const option options[] = {
      "convert the weights (as stored)"},
     {"compute", "auto|f32|bf16", LOADING | SERVE | COMPILING, CHOICE, AT(compute), 0, 0,
      "what activations are rounded to; f32 rounds none (auto)"},
-    {"kv", "f32|bf16|f16", RUNNING | SERVE | COMPILING, CHOICE, AT(kv), 0, 0,
+    {"kv", "f32|bf16|f16|int8", RUNNING | SERVE | COMPILING, CHOICE, AT(kv), 0, 0,
      "dtype of the KV cache (follows --weights and --compute)"},
     {"device", "cpu|cuda", LOADING | SERVE, CHOICE, AT(device), 0, 0,
      "where it runs (PLIANT_DEVICE, else cpu)"},

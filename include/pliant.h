@@ -434,6 +434,10 @@ typedef struct {
     /* [heads, 2 * reach + 1], added to the scores. Entry reach + i is for a key i positions after
      * the query in its row, and keys beyond the reach take the first or the last entry. */
     pli_value *position_bias;
+
+    /* For k or v of i8, which then stands for its product with these in f32. They have its shape
+     * without the last axis, and are read fastest when stored as [pages, kv heads, 32]. */
+    pli_value *key_scales, *value_scales;
 } pli_attention_options;
 
 /* q is [..., queries, heads, d], k [..., keys, kv heads, d] and v [..., keys, kv heads, dv]. The

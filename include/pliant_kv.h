@@ -40,11 +40,16 @@ typedef enum {
 typedef struct {
     size_t size;
     pli_value *capacity; /* a size: the most tokens of a row, padding included; call-scoped only */
-    pli_dtype dtype;     /* keys and values are rounded to this; default: their own dtype */
+    pli_dtype dtype;     /* of keys and values, as for pli_kv_round; default: their own */
 } pli_kv_options;
 
 PLI_API pli_kv *pli_kv_new(pli_graph *graph, pli_kv_lifetime lifetime,
                            const pli_kv_options *options);
+
+/* What a cache of this dtype holds for keys or values x [..., heads, size], as f32. The
+ * gradient passes through unchanged. `dtype` is a float, or PLI_I8: a token's head then has an f32
+ * scale, its greatest magnitude over 127, and each element is the nearest multiple of that. */
+PLI_API pli_value *pli_kv_round(pli_value *x, pli_dtype dtype);
 
 typedef struct {
     size_t size;
@@ -62,8 +67,8 @@ PLI_API pli_value *pli_kv_advance(pli_kv *kv, pli_value *x, int token_axis,
                                   const pli_kv_advance_options *options);
 
 /* Keeps k and v under the layer's name, and gives causal pli_attention of q over the layer's keys
- * so far. All three are [batch..., tokens, heads, size]. Set no offsets, lengths or page table. A
- * caller-owned cache frees what falls out of a window whose size is constant. */
+ * so far. All three are [batch..., tokens, heads, size]. Set no offsets, lengths, page table or
+ * scales. A caller-owned cache frees what falls out of a window whose size is constant. */
 PLI_API pli_value *pli_kv_attention(pli_kv *kv, const char *layer, pli_value *q, pli_value *k,
                                     pli_value *v, const pli_attention_options *options);
 

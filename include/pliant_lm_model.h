@@ -60,8 +60,8 @@ typedef struct {
 typedef struct {
     size_t size;
     pli_dtype weights; /* f32, bf16 or f16; default: as stored */
-    pli_dtype kv;      /* the same for cached keys and values; default: by weights and compute */
-    int threads;       /* default: as for a runner */
+    pli_dtype kv; /* the same or i8, for cached keys and values; default: by weights and compute */
+    int threads;  /* default: as for a runner */
     const pli_compile_options *compile;
     bool from_scratch; /* read no weights: start them at random, as transformers does */
     uint64_t seed;     /* for from_scratch */

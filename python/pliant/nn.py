@@ -139,6 +139,8 @@ def attention(
     key_offsets: Any = None,
     key_lengths: Any = None,
     page_table: Any = None,
+    key_scales: Any = None,
+    value_scales: Any = None,
     dropout: Any = None,
     dropout_key: Any = None,
 ) -> Array:
@@ -149,7 +151,7 @@ def attention(
     A query sees only keys less than `window` positions from it. A scaled score s becomes
     soft_cap * tanh(s / soft_cap), before any bias. Entry reach + i of `position_bias`
     [heads, 2 * reach + 1] is added for a key i positions after the query, and farther keys take the
-    first or the last. See pliant.h for ragged rows and paged caches."""
+    first or the last. See pliant.h for ragged rows, paged caches, and k and v of int8."""
     queries, keys = value_of(q), value_of(k)
     key_count = keys.shape[-3:-2] if page_table is None else [None]
     options = _attention_options(
@@ -164,6 +166,8 @@ def attention(
         key_offsets=key_offsets,
         key_lengths=key_lengths,
         page_table=page_table,
+        key_scales=key_scales,
+        value_scales=value_scales,
         dropout=dropout,
         dropout_key=dropout_key,
     )

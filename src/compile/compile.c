@@ -24,23 +24,32 @@ static void add_unit(compilation *c, task_list *list, routine *code) {
 }
 
 typedef struct {
-    bool (*has_kernel)(kernel_id id, int result); /* NULL expands every op that has a definition */
+    bool (*has_kernel)(kernel_id id, uint32_t operands,
+                       int result); /* NULL expands every op that has a definition */
     bool expanded;
 } expansion;
+
+static uint32_t given_operands(const pli_value *tuple) {
+    uint32_t given = 0;
+    for (int i = 0; i < tuple->arg_count; i++) given |= tuple->args[i] ? 1U << i : 0;
+    return given;
+}
 
 static pli_value *expand_node(void *context, pli_value *node) {
     expansion *e = context;
     const op_def *def = node->op == OP_result ? def_of(node->args[0]) : NULL;
     if (!def || !def->define) return node;
-    if (e->has_kernel && (node->args[0]->op == OP_exchange ||
-                          e->has_kernel(def->kernel, (int)node->attrs[0]->constant)))
+    if (e->has_kernel &&
+        (node->args[0]->op == OP_exchange ||
+         e->has_kernel(def->kernel, given_operands(node->args[0]), (int)node->attrs[0]->constant)))
         return node;
     e->expanded = true;
     return expand_definition(node);
 }
 
 /* A definition may itself use an op that has no kernel, so this repeats until none is left. */
-static pli_status expand(compilation *c, bool (*has_kernel)(kernel_id id, int result)) {
+static pli_status expand(compilation *c,
+                         bool (*has_kernel)(kernel_id id, uint32_t operands, int result)) {
     for (expansion e = {has_kernel, true}; e.expanded;) {
         e.expanded = false;
         TRY(rebuild(c, (node_rewrite){expand_node, .context = &e}));

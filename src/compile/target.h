@@ -13,9 +13,10 @@ typedef struct {
     /* Finds the device and its libraries, or says what is missing. NULL if it is always there. */
     pli_status (*open)(void);
 
-    /* Whether the device has a kernel for this result of the op. If not, the result is expanded to
-     * its definition. NULL means that it has every kernel. */
-    bool (*has_kernel)(kernel_id id, int result);
+    /* Whether the device has a kernel for this result of the op, with a bit in `operands` for each
+     * one that is given. If not, the result is expanded to its definition. NULL means that it has
+     * every kernel. */
+    bool (*has_kernel)(kernel_id id, uint32_t operands, int result);
 
     /* The last two passes. `emit` fills the compilation's `code`, and `build` its `library`. */
     pli_status (*emit)(compilation *c);

@@ -10,12 +10,28 @@
 
 /* ---- Shape inference ---- */
 
+static bool check_scales(pli_graph *g, const pli_value *codes, const pli_value *scales,
+                         pli_dtype dtype) {
+    if (codes->dtype != PLI_I8 || scales->dtype != PLI_F32 || dtype != PLI_F32 ||
+        scales->rank != codes->rank - 1)
+        return graph_reject(g, "key_scales and value_scales go with k and v of i8, and have their "
+                               "shape without the last axis");
+    for (int axis = 0; axis < scales->rank; axis++)
+        if (!graph_unify(g, scales->shape[axis], codes->shape[axis],
+                         "the sizes of k or v and its scales"))
+            return false;
+    return true;
+}
+
 static bool check_kinds(pli_graph *g, pli_value *const *args, pli_dtype dtype) {
-    for (int i = ATTENTION_QUERIES; i <= ATTENTION_VALUES; i++)
-        if (args[i]->rank != 4 ||
-            !(dtype == PLI_F64 ? args[i]->dtype == PLI_F64 : kernels_read(args[i]->dtype)))
+    for (int i = ATTENTION_QUERIES; i <= ATTENTION_VALUES; i++) {
+        const pli_value *scales = i == ATTENTION_QUERIES ? NULL : args[ATTENTION_SCALES_OF(i)];
+        if (scales && !check_scales(g, args[i], scales, dtype)) return false;
+        if (args[i]->rank != 4 || !(scales || (dtype == PLI_F64 ? args[i]->dtype == PLI_F64
+                                                                : kernels_read(args[i]->dtype))))
             return graph_reject(
                 g, "q, k and v must be floats with axes for tokens, heads and the head size");
+    }
     if (args[ATTENTION_KEY_OFFSETS] && (args[ATTENTION_PAGE_TABLE] || args[ATTENTION_KEY_LENGTHS] ||
                                         !args[ATTENTION_QUERY_OFFSETS]))
         return graph_reject(
@@ -117,12 +133,12 @@ static bool attention_result_type(const pli_value *tuple, int which, pli_value *
 }
 
 /* Paged attention is differentiated through its definition. Rows may share pages, and the backward
- * kernel's threads would then write the same gradients. */
+ * kernel's threads would then write the same gradients. So is attention with scales. */
 static pli_value *attention_gradient(gradient_request *request) {
     pli_value *tuple = request->node, *args[ATTENTION_BACKWARD_OPERANDS];
     memcpy(args, tuple->args, ATTENTION_OPERANDS * sizeof(pli_value *));
     for (int which = 0; which < ATTENTION_GRADIENTS; which++) {
-        if (request->result != ATTENTION_RESULT || args[ATTENTION_PAGE_TABLE] ||
+        if (request->result != ATTENTION_RESULT || args[ATTENTION_PAGE_TABLE] || has_scales(args) ||
             request->operand != ATTENTION_OPERAND_OF(which))
             continue;
         args[ATTENTION_GIVEN_RESULT] = result_of(tuple, ATTENTION_RESULT);
@@ -157,8 +173,8 @@ const op_def op_attention = {KERNEL_OP_DEF(attention),
 static bool infer_attention_backward(pli_value *node) {
     pli_graph *g = node->graph;
     if (!infer_attention(node)) return false;
-    if (node->args[ATTENTION_PAGE_TABLE])
-        return graph_reject(g, "the backward op takes no page table");
+    if (node->args[ATTENTION_PAGE_TABLE] || has_scales(node->args))
+        return graph_reject(g, "the backward op takes no page table and no scales");
     for (int i = ATTENTION_GIVEN_RESULT; i < ATTENTION_BACKWARD_OPERANDS; i++) {
         pli_value type;
         attention_result_type(
@@ -267,6 +283,27 @@ static bool check_batch_axes(pli_graph *g, const pli_value *q, const pli_value *
     return true;
 }
 
+/* Brings q, k, v and their scales to the op's ranks and dtypes. Returns the dtype that it computes
+ * in, or PLI_NO_DTYPE on an error. */
+static pli_dtype read_vectors(pli_graph *g, pli_value **args) {
+    const pli_dtype dtype = promote_values(3, args) == PLI_F64 ? PLI_F64 : PLI_F32;
+    for (int i = ATTENTION_QUERIES; i <= ATTENTION_VALUES; i++) {
+        pli_value **scales = i == ATTENTION_QUERIES ? NULL : &args[ATTENTION_SCALES_OF(i)];
+        if (scales && *scales) {
+            *scales = pli_cast(*scales, PLI_F32);
+            if (!*scales || !check_scales(g, args[i], *scales, PLI_F32)) return PLI_NO_DTYPE;
+            *scales = pli_squeeze(with_one_batch_axis(pli_unsqueeze(*scales, -1)), -1);
+        } else if (!dtype_is_real(args[i]->dtype)) {
+            pli_graph_fail(g, "q, k and v must be floats, except for k or v of i8 with its scales");
+        }
+        args[i] = with_one_batch_axis(args[i]);
+    }
+    if (dtype == PLI_F64) apply_scales(args);
+    for (int i = ATTENTION_QUERIES; dtype == PLI_F64 && i <= ATTENTION_VALUES; i++)
+        args[i] = pli_cast(args[i], dtype);
+    return pli_graph_status(g) == PLI_OK ? dtype : PLI_NO_DTYPE;
+}
+
 pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
                          const pli_attention_options *options) {
     OPERATION(g, "attention", q, k, v);
@@ -278,16 +315,11 @@ pli_value *pli_attention(pli_value *q, pli_value *k, pli_value *v,
     if (o.window && !graph_require(g, sym_constant(&g->syms, 1), RELATION_LE, window, NULL))
         return pli_graph_fail(g, "the window must be 1 or more");
 
-    if (!dtype_is_real(q->dtype) || !dtype_is_real(k->dtype) || !dtype_is_real(v->dtype))
-        return pli_graph_fail(g, "q, k and v must be floats");
     if (!check_score_options(g, &o)) return NULL;
-
-    pli_dtype dtype = promote_values(PLI_VALUES(q, k, v)) == PLI_F64 ? PLI_F64 : PLI_F32;
-    pli_value *args[ATTENTION_OPERANDS] = {q, k, v};
-    for (int i = ATTENTION_QUERIES; i <= ATTENTION_VALUES; i++) {
-        args[i] = with_one_batch_axis(dtype == PLI_F64 ? pli_cast(args[i], dtype) : args[i]);
-        if (!args[i]) return NULL;
-    }
+    pli_value *args[ATTENTION_OPERANDS] = {q, k, v, [ATTENTION_KEY_SCALES] = o.key_scales,
+                                           o.value_scales};
+    const pli_dtype dtype = read_vectors(g, args);
+    if (!dtype) return NULL;
     bool keys_follow_queries = !o.key_offsets && !o.page_table && k->rank == 3;
     args[ATTENTION_SCALE] =
         pli_cast(o.scale ? o.scale : pli_rsqrt(pli_max(pli_dim(q, -1), pli_int(g, 1))), dtype);

@@ -11,4 +11,11 @@ const sym *key_capacity(pli_value *const *args);
 
 pli_value *define_attention(pli_value *tuple, int which);
 
+static inline bool has_scales(pli_value *const *args) {
+    return args[ATTENTION_KEY_SCALES] || args[ATTENTION_VALUE_SCALES];
+}
+
+/* Replaces keys and values of i8 with their products with their scales, and removes those. */
+void apply_scales(pli_value **args);
+
 #endif

@@ -4,6 +4,7 @@
 #include "graph/attention.h"
 
 #include <math.h>
+#include <string.h>
 
 static pli_value *all_but_last(pli_value *list) {
     return pli_slice(list, 0, NULL, pli_int(pli_graph_of(list), -1), 1);
@@ -119,7 +120,26 @@ static pli_value *selected(pli_value *wanted, pli_value *vectors) {
     return pli_where(pli_unsqueeze(wanted, 3), vectors, pli_int(pli_graph_of(vectors), 0));
 }
 
+void apply_scales(pli_value **args) {
+    for (int i = ATTENTION_KEYS; i <= ATTENTION_VALUES; i++) {
+        pli_value **scales = &args[ATTENTION_SCALES_OF(i)];
+        if (*scales) args[i] = pli_mul(pli_cast(args[i], PLI_F32), pli_unsqueeze(*scales, -1));
+        *scales = NULL;
+    }
+}
+
+/* This leaves attention an op, so a device whose kernel takes no scales can still use that kernel.
+ */
+static pli_value *without_scales(pli_value *tuple, int which) {
+    pli_value *args[ATTENTION_OPERANDS];
+    memcpy(args, tuple->args, sizeof args);
+    apply_scales(args);
+    return result_of(node_of(OP_attention, ATTENTION_OPERANDS, args, ATTENTION_ATTRS, tuple->attrs),
+                     which);
+}
+
 pli_value *define_attention(pli_value *tuple, int which) {
+    if (has_scales(tuple->args)) return without_scales(tuple, which);
     pli_graph *g = tuple->graph;
     pli_value *const *args = tuple->args;
     token_layout layout = lay_out_tokens(g, args);

@@ -167,7 +167,7 @@ static void attend_slice(const attention_job *job, const tile_work *tile, const 
     p.left_stride = w->query_stride;
     p.prefetch = tile->during_qk;
     prefetch_step(tile->queue);
-    set->qk[OPERAND_INDEX(tile->keys.dtype)][count](&p);
+    set->qk[CACHE_INDEX(tile->keys.dtype)][count](&p);
     prefetch_step(tile->queue);
     masked_scores(set, job->problem, &queries, count, seen, w->scores, rows);
     set->exponentiate_rows(rows, count, out.stats);
@@ -176,7 +176,7 @@ static void attend_slice(const attention_job *job, const tile_work *tile, const 
     p = product_over(seen, w->scores, &tile->values, job->value_size, out.values);
     p.prefetch = tile->during_pv;
     prefetch_step(tile->queue);
-    set->pv[OPERAND_INDEX(tile->values.dtype)][count](&p);
+    set->pv[CACHE_INDEX(tile->values.dtype)][count](&p);
     if (!set->has_nan(out.values, count * job->value_stride)) return;
     for (int i = 0; i < count; i++)
         if (set->has_nan(out.values + i * job->value_stride, job->value_size))
@@ -201,13 +201,13 @@ static void attend_tile(const attention_job *job, const query_block *block,
                       .keys = tile_for_qk(set, region, ATTENTION_KEYS, reused, w->keys),
                       .values = tile_for_pv(set, region, ATTENTION_VALUES, reused, w->values),
                       .queue = &next->rows};
-    prefetch_list values = tile_prefetch_list(set, region, ATTENTION_VALUES),
-                  next_keys = tile_prefetch_list(set, &next->tile, ATTENTION_KEYS);
+    prefetch_list during_qk, during_pv;
+    lists_ahead(set, region, &next->tile, block->count <= SLICE_ROWS, &during_qk, &during_pv);
     query_cursor at = first_query(job, block);
     for (int64_t first = 0; first < block->count; first += SLICE_ROWS) {
         const int count = (int)int_min(SLICE_ROWS, block->count - first);
-        tile.during_qk = first == 0 && values.count ? &values : NULL;
-        tile.during_pv = first + count == block->count && next_keys.count ? &next_keys : NULL;
+        tile.during_qk = first == 0 && during_qk.count ? &during_qk : NULL;
+        tile.during_pv = first + count == block->count && during_pv.count ? &during_pv : NULL;
         attend_slice(job, &tile, w, &at, first, count,
                      merges ? w->slice : from_query(job, out, first));
         if (merges) merge_results(job, from_query(job, out, first), w->slice, count);

@@ -60,7 +60,7 @@ static void qk_slice(const backward_block *b, int64_t first, int count, key_rang
         product_over(keys, rows + first * stride, right, size, result + first * LEFT_STRIDE);
     product.left_stride = stride;
     prefetch_step(b->queue);
-    b->set->qk[OPERAND_INDEX(right->dtype)][count](&product);
+    b->set->qk[CACHE_INDEX(right->dtype)][count](&product);
 }
 
 /* pv_transposed takes whole slices of keys, so it reads a little beyond what these tokens see. */
@@ -87,7 +87,7 @@ static void differentiate_tokens(const float_tile *t, int64_t first, int count) 
     clear_margins(b->score_gradients + first * LEFT_STRIDE, count, &product);
     prefetch_step(b->queue);
     if (!writes(b, ATTENTION_QUERIES)) return;
-    b->set->pv[OPERAND_INDEX(t->keys_for_pv.dtype)][count](&product);
+    b->set->pv[CACHE_INDEX(t->keys_for_pv.dtype)][count](&product);
     const int64_t floats = count * round_up(t->head_size, PANEL);
     if (b->set->has_nan(t->query_sums, floats)) {
         memset(t->query_sums, 0, (size_t)floats * sizeof(float));

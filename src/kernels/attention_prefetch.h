@@ -21,7 +21,7 @@ typedef struct {
 
 /* The rows that are added last are prefetched first. Those that are not contiguous are left out. */
 static inline void queue_rows(prefetch_queue *queue, matrix m) {
-    const int64_t bytes = element_bytes(m.dtype);
+    const int64_t bytes = cache_bytes(m.dtype);
     if (m.column_stride == 1 && m.rows > 0 && m.columns > 0 && queue->count < QUEUED_RUNS)
         queue->runs[queue->count++] =
             (struct row_run){m.data, m.rows, m.columns * bytes, m.row_stride * bytes};

@@ -1,7 +1,7 @@
 /* Finds tiles of keys and values in their pages, and packs those that cannot be read in place. */
 #include "kernels/attention_tiles.h"
 
-#include "kernels/unrolling.h"
+#include "kernels/read_ahead.h"
 
 #include <string.h>
 
@@ -20,7 +20,7 @@ INLINE const char *locate(const tile_region *at, const strided *cache, int64_t k
     *run = cache->shape[1] - slot;
     return (const char *)cache->data +
            (page * cache->strides[0] + slot * cache->strides[1] + at->kv_head * cache->strides[2]) *
-               element_bytes(cache->dtype);
+               cache_bytes(cache->dtype);
 }
 
 /* Returns false if a page ends within a panel. With `live_only`, keys past the range do not
@@ -41,24 +41,50 @@ INLINE matrix run_from(const tile_region *at, const strided *cache, int64_t key,
     return run;
 }
 
+/* Finds the tile's panels in place, and those of its scales. */
+static bool find_tile(const tile_region *at, int which, bool live_only, tile_panels *tile) {
+    const strided *scales = optional_operand(at->problem, ATTENTION_SCALES_OF(which));
+    return find_panels(at, &at->problem->operands[which], live_only, tile->panels) &&
+           (!scales ||
+            (scales->strides[1] == 1 && find_panels(at, scales, live_only, tile->scales)));
+}
+
+/* Converts the `run` of keys from `key` to f32, or its transpose. */
+static void copy_run(const isa *set, const tile_region *at, int which, int64_t key, matrix run,
+                     bool transposes, float *to, int64_t stride) {
+    const matrix from = transposes ? transposed(run) : run;
+    const strided *scales = optional_operand(at->problem, ATTENTION_SCALES_OF(which));
+    if (!scales) {
+        set->copy(to, stride, &from);
+        return;
+    }
+    int64_t unused;
+    matrix factors = {
+        locate(at, scales, key, &unused), PLI_F32, run.rows, run.columns, scales->strides[1], 0};
+    if (transposes) factors = transposed(factors);
+    set->dequantize(to, stride, &from, &factors);
+}
+
 tile_panels tile_for_qk(const isa *set, const tile_region *region, int which, bool reused,
                         float *buffer) {
     const strided *cache = &region->problem->operands[which];
     tile_panels tile = {.dtype = cache->dtype, .stride = cache->strides[3]};
-    if (cache->strides[1] == 1 && (!reused || tile.stride == PANEL) &&
-        find_panels(region, cache, false, tile.panels))
+    if (cache->strides[1] == 1 && (!reused || (tile.stride == PANEL && tile.dtype != PLI_I8)) &&
+        find_tile(region, which, false, &tile))
         return tile;
     int64_t floats = PANEL * cache->shape[3];
     for (int64_t key = region->range.begin; key < region->range.end;) {
-        matrix run = transposed(run_from(region, cache, key, PANEL - key % PANEL));
+        const matrix run = run_from(region, cache, key, PANEL - key % PANEL),
+                     columns = transposed(run);
         float *panel = buffer + key % KEY_TILE / PANEL * floats;
-        if (key % PANEL == 0) {
-            set->copy_panel(panel, &run);
+        if (key % PANEL == 0 && run.dtype != PLI_I8) {
+            set->copy_panel(panel, &columns);
         } else {
-            if (key == region->range.begin) memset(panel, 0, (size_t)floats * sizeof *panel);
-            set->copy(panel + key % PANEL, PANEL, &run);
+            if (run.rows < PANEL && (key % PANEL == 0 || key == region->range.begin))
+                memset(panel, 0, (size_t)floats * sizeof *panel);
+            copy_run(set, region, which, key, run, true, panel + key % PANEL, PANEL);
         }
-        key += run.columns;
+        key += run.rows;
     }
     tile = (tile_panels){.dtype = PLI_F32, .stride = PANEL};
     for (int i = 0; i < TILE_PANELS; i++) tile.panels[i] = (const char *)(buffer + i * floats);
@@ -83,12 +109,15 @@ tile_panels tile_for_pv(const isa *set, const tile_region *region, int which, bo
     const strided *cache = &region->problem->operands[which];
     tile_panels tile = {.dtype = cache->dtype, .stride = cache->strides[1]};
     int64_t size = cache->shape[3], stride = round_up(size, PANEL);
-    if (cache->strides[3] == 1 && size == stride && (!reused || tile.stride == size) &&
-        find_panels(region, cache, true, tile.panels))
+    if (cache->strides[3] == 1 && size == stride &&
+        (!reused || (tile.stride == size && tile.dtype != PLI_I8)) &&
+        find_tile(region, which, true, &tile))
         return tile;
     for (int64_t key = region->range.begin; key < region->range.end;) {
         matrix run = run_from(region, cache, key, KEY_TILE);
-        copy_in_panels(set, buffer + key % KEY_TILE * stride, &run);
+        float *rows = buffer + key % KEY_TILE * stride;
+        if (size < stride) memset(rows, 0, (size_t)(run.rows * stride) * sizeof *rows);
+        copy_run(set, region, which, key, run, false, rows, stride);
         key += run.rows;
     }
     return tile_of_rows(buffer, stride);
@@ -102,19 +131,49 @@ static bool has_dense_panels(const strided *cache) {
 
 void queue_tile(prefetch_queue *queue, const tile_region *region, int which) {
     const strided *cache = &region->problem->operands[which];
-    if (region->range.begin < region->range.end && !has_dense_panels(cache))
+    const strided *scales = optional_operand(region->problem, ATTENTION_SCALES_OF(which));
+    if (region->range.begin >= region->range.end) return;
+    if (!has_dense_panels(cache))
         queue_rows(queue, run_from(region, cache, region->range.begin, KEY_TILE));
+    for (int64_t key = from_panel_start(region->range).begin, run;
+         scales && key < region->range.end; key += PANEL) {
+        const char *first = locate(region, scales, key, &run);
+        for (size_t at = 0; at < PANEL * sizeof(float); at += CACHE_LINE)
+            __builtin_prefetch(first + at);
+    }
 }
 
 prefetch_list tile_prefetch_list(const isa *set, const tile_region *region, int which) {
     const strided *cache = &region->problem->operands[which];
     prefetch_list memory = {.in_order = prefers_one_stream(set)};
     if (region->range.begin >= region->range.end || !has_dense_panels(cache)) return memory;
-    memory.bytes = PANEL * cache->shape[3] * element_bytes(cache->dtype);
+    memory.bytes = PANEL * cache->shape[3] * cache_bytes(cache->dtype);
     for (int64_t key = region->range.begin / PANEL * PANEL, run; key < region->range.end;
          key += PANEL)
         memory.panels[memory.count++] = locate(region, cache, key, &run);
     return memory;
+}
+
+void lists_ahead(const isa *set, const tile_region *region, const tile_region *next,
+                 bool reads_once, prefetch_list *during_qk, prefetch_list *during_pv) {
+    *during_qk = tile_prefetch_list(set, region, ATTENTION_VALUES);
+    *during_pv = tile_prefetch_list(set, next, ATTENTION_KEYS);
+    if (!reads_once || !during_qk->in_order || !during_qk->bytes) return;
+    const prefetch_list keys = tile_prefetch_list(set, region, ATTENTION_KEYS),
+                        *in_turn[] = {&keys, during_qk, during_pv};
+    if (keys.bytes != during_qk->bytes) return;
+    const char *stream[COUNT_OF(in_turn) * TILE_PANELS];
+    int total = 0;
+    for (int i = 0; i < COUNT_OF(in_turn); i++)
+        for (int j = 0; j < in_turn[i]->count; j++) stream[total++] = in_turn[i]->panels[j];
+    /* QK may read two panels at once. */
+    int at = (int)int_min(int_max(READ_AHEAD_BYTES / keys.bytes, 2), TILE_PANELS);
+    for (int i = 0; i < 2; i++) {
+        prefetch_list *list = i ? during_pv : during_qk;
+        list->bytes = keys.bytes;
+        for (list->count = 0; list->count < keys.count && at < total;)
+            list->panels[list->count++] = stream[at++];
+    }
 }
 
 void find_matrices(const isa *set, const tile_region *region, int which, float *buffer,
@@ -146,7 +205,7 @@ void pack_for_qk(const matrix_unit *unit, uint16_t *to, const tile_matrices *til
 void pack_for_pv(const matrix_unit *unit, uint16_t *to, const tile_matrices *tile, int64_t key,
                  int64_t column, const prefetch_list *prefetch) {
     matrix part = *panel_at(tile, key);
-    part.data = (const char *)part.data + column * part.column_stride * element_bytes(part.dtype);
+    part.data = (const char *)part.data + column * part.column_stride * cache_bytes(part.dtype);
     part.columns = int_min(PANEL, part.columns - column);
     unit->pack_right(to, &part, prefetch);
 }

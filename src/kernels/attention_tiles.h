@@ -20,8 +20,8 @@ static inline int64_t tile_buffer_floats(int64_t head_size) {
 }
 
 /* Return the keys or the values (`which`) as the right operand of `qk` or of `pv`. They are read in
- * place if possible, and otherwise copied to `buffer`. They are also copied if they are not dense
- * and will be `reused`. */
+ * place if possible, and otherwise copied to `buffer`. They are also copied if they will be
+ * `reused`, and are i8 or not dense. */
 tile_panels tile_for_qk(const isa *set, const tile_region *region, int which, bool reused,
                         float *buffer);
 tile_panels tile_for_pv(const isa *set, const tile_region *region, int which, bool reused,
@@ -30,7 +30,14 @@ tile_panels tile_for_pv(const isa *set, const tile_region *region, int which, bo
 /* Returns the tile's memory for prefetching, or an empty list if its panels are not contiguous. */
 prefetch_list tile_prefetch_list(const isa *set, const tile_region *region, int which);
 
-/* Adds the tile's rows to a queue, unless tile_prefetch_list covers them. */
+/* What to prefetch during a tile's two products: its values, and then the keys of `next`. For a
+ * tile that `reads_once`, on a core that prefers one stream, they instead run a few panels ahead of
+ * the reads. */
+void lists_ahead(const isa *set, const tile_region *region, const tile_region *next,
+                 bool reads_once, prefetch_list *during_qk, prefetch_list *during_pv);
+
+/* Adds the tile's rows to a queue, unless tile_prefetch_list covers them. Its few scales are
+ * prefetched at once. */
 void queue_tile(prefetch_queue *queue, const tile_region *region, int which);
 
 /* Copies a matrix to rows of f32, and pads them with zeros to whole panels. */

@@ -58,12 +58,11 @@ typedef struct {
     int64_t share, done; /* bytes of each panel or, in order, of all together */
 } prefetch_plan;
 
-static prefetch_plan plan_prefetch(const isa *set, const tile_region *region, int which,
-                                   int64_t shares) {
-    prefetch_plan plan = {.all = tile_prefetch_list(set, region, which)};
-    const int64_t bytes = plan.all.bytes * (plan.all.in_order ? plan.all.count : 1);
-    plan.share = round_up(ceil_div(bytes, int_max(shares, 1)), CACHE_LINE);
-    return plan;
+/* Splits plan->all into equal shares. */
+static void plan_prefetch(prefetch_plan *plan, int64_t shares) {
+    const int64_t bytes = plan->all.bytes * (plan->all.in_order ? plan->all.count : 1);
+    plan->share = round_up(ceil_div(bytes, int_max(shares, 1)), CACHE_LINE);
+    plan->done = 0;
 }
 
 static const prefetch_list *take_shares(prefetch_plan *plan, int64_t shares) {
@@ -232,12 +231,15 @@ static void prepare_tile(unit_tile *t, const tile_region *region, const tile_reg
     pace_prefetches(t->queue, slices * (panels + job->value_stride / PANEL + 1));
     t->is_packed = slices > 1;
     if (!t->is_packed) {
-        t->during_qk = plan_prefetch(job->cpu->isa, region, ATTENTION_VALUES, 2 * panels);
-        t->during_pv = plan_prefetch(job->cpu->isa, next, ATTENTION_KEYS, 2 * squares);
+        lists_ahead(job->cpu->isa, region, next, true, &t->during_qk.all, &t->during_pv.all);
+        plan_prefetch(&t->during_qk, 2 * t->during_qk.all.count);
+        plan_prefetch(&t->during_pv, 2 * squares);
         return;
     }
-    t->during_qk = plan_prefetch(job->cpu->isa, next, ATTENTION_KEYS, slices * panels);
-    t->during_pv = plan_prefetch(job->cpu->isa, next, ATTENTION_VALUES, slices * squares);
+    t->during_qk.all = tile_prefetch_list(job->cpu->isa, next, ATTENTION_KEYS);
+    t->during_pv.all = tile_prefetch_list(job->cpu->isa, next, ATTENTION_VALUES);
+    plan_prefetch(&t->during_qk, slices * panels);
+    plan_prefetch(&t->during_pv, slices * squares);
     pack_tile_for_qk(job->unit, t->w.keys, &t->keys, keys);
     pack_tile_for_pv(job->unit, t->w.values, &t->values, keys);
 }

@@ -57,9 +57,19 @@ typedef struct {
 
 typedef void stream_function(const stream_product *product);
 
+/* Keys and values may also be i8, with a scale for each key. The kernels multiply the two as they
+ * load them, so their results have the bits that those products in f32 would give. */
+enum { CACHE_DTYPES = OPERAND_DTYPES + 1 };
+#define CACHE_INDEX(dtype) ((dtype) == PLI_I8 ? OPERAND_DTYPES : OPERAND_INDEX(dtype))
+
+static inline int64_t cache_bytes(pli_dtype dtype) {
+    return dtype == PLI_I8 ? 1 : element_bytes(dtype);
+}
+
 /* A tile of keys or values, as panels of PANEL keys each. */
 typedef struct {
     const char *panels[TILE_PANELS];
+    const char *scales[TILE_PANELS]; /* with i8: each panel's, as contiguous f32 */
     pli_dtype dtype;
     int64_t stride; /* along the axis whose stride is not 1 */
 } tile_panels;
@@ -150,7 +160,7 @@ typedef struct isa {
     stream_function *stream_panels[OPERAND_DTYPES][STREAM_ROWS + 1];
     stream_function *stream_columns[OPERAND_DTYPES][STREAM_ROWS + 1];
 
-    slice_function *qk[OPERAND_DTYPES][SLICE_ROWS + 1], *pv[OPERAND_DTYPES][SLICE_ROWS + 1];
+    slice_function *qk[CACHE_DTYPES][SLICE_ROWS + 1], *pv[CACHE_DTYPES][SLICE_ROWS + 1];
     slice_function *pv_transposed; /* in f32, with `left` as [keys, SLICE_ROWS] */
 
     /* Converts a matrix to rows of f32. */
@@ -158,6 +168,10 @@ typedef struct isa {
 
     /* The same into a panel [rows, PANEL], which it pads with zeros. */
     void (*copy_panel)(float *panel, const matrix *source);
+
+    /* Converts i8 to rows of f32, times `scales`, which are f32 of the same shape. */
+    void (*dequantize)(float *destination, int64_t destination_stride, const matrix *codes,
+                       const matrix *scales);
 
     /* scores = scores * scale + bias, or -inf where the mask or the bias rules a key out. */
     void (*mask_scores)(float *scores, int64_t count, float scale, const score_masks *masks);

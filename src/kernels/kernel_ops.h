@@ -42,8 +42,12 @@ enum {
     ATTENTION_DROPOUT_KEYS,  /* i64 [rows] */
     ATTENTION_SOFT_CAP,      /* f32 scalar */
     ATTENTION_POSITION_BIAS, /* f32 [rows, heads, 2 * reach + 1] */
+    ATTENTION_KEY_SCALES,    /* f32 [batch or pages, keys, kv heads], exactly if the keys are i8 */
+    ATTENTION_VALUE_SCALES,  /* likewise */
     ATTENTION_OPERANDS,
 };
+
+#define ATTENTION_SCALES_OF(operand) (ATTENTION_KEY_SCALES + (operand)-ATTENTION_KEYS)
 
 /* Graph text and exports may leave out this many operands, from the soft cap on. */
 enum { ATTENTION_LATER_OPERANDS = ATTENTION_OPERANDS - ATTENTION_SOFT_CAP };
@@ -60,8 +64,8 @@ enum {
 #define DROPOUT_HEAD_STRIDE ((int64_t)1 << 48)
 #define DROPOUT_QUERY_STRIDE ((int64_t)1 << 24)
 
-/* The backward kernel takes the same, but for a page table, and three more. Its results are the
- * gradients of q, k, v and the two biases. */
+/* The backward kernel takes the same, but for a page table and scales, and three more. Its results
+ * are the gradients of q, k, v and the two biases. */
 enum {
     ATTENTION_GIVEN_RESULT = ATTENTION_OPERANDS,
     ATTENTION_GIVEN_LOG_SUMS,

@@ -268,15 +268,6 @@ static void scaled_tanh(float *result, const float *values, float factor, int64_
     for (int64_t i = 0; i < count; i++) result[i] = tanh_f32(values[i] * factor);
 }
 
-static void add_scaled(float *totals, float weight, const tile_panels *values, int key,
-                       int64_t count) {
-    for (int64_t i = 0; i < count; i += LANES)
-        vec_store(totals + i, vec_mul_add(vec_splat(weight),
-                                          vec_load(values->panels[key / PANEL], values->dtype,
-                                                   key % PANEL * values->stride + i),
-                                          vec_load(totals, PLI_F32, i)));
-}
-
 static float dot(const float *a, const float *b, int64_t count) {
     vec sums[SUM_LANES / LANES] = {0};
     int64_t i = 0;
@@ -305,9 +296,10 @@ static double run_at_peak(int64_t rounds) {
 #define MICROKERNELS                                                                              \
     FOR_EACH_HEIGHT(LIST_TILES)                                                                   \
     FOR_EACH_STREAM(LIST_BY_ROWS)                                                                 \
-    FOR_EACH_SLICE(LIST_BY_ROWS).tile_rows = TILE_ROWS, .pv_transposed = pv_transposed,           \
-    .copy = copy, .copy_panel = copy_panel, .exponentiate = exponentiate,                         \
-    .exponentiate_rows = exponentiate_rows, .normalize = normalize, .merge = merge,               \
-    .has_nan = has_nan, .drop = drop, .softmax_backward = softmax_backward, .add_rows = add_rows, \
-    .add = add, .scale = scale_floats, .scaled_tanh = scaled_tanh, .add_scaled = add_scaled,      \
-    .mask_scores = mask_scores, .dot = dot, .run_at_peak = run_at_peak, .scan = &scan_microkernels
+    FOR_EACH_SLICE(LIST_SLICE).dequantize = dequantize, .tile_rows = TILE_ROWS,                   \
+    .pv_transposed = pv_transposed, .copy = copy, .copy_panel = copy_panel,                       \
+    .exponentiate = exponentiate, .exponentiate_rows = exponentiate_rows, .normalize = normalize, \
+    .merge = merge, .has_nan = has_nan, .drop = drop, .softmax_backward = softmax_backward,       \
+    .add_rows = add_rows, .add = add, .scale = scale_floats, .scaled_tanh = scaled_tanh,          \
+    .add_scaled = add_scaled, .mask_scores = mask_scores, .dot = dot, .run_at_peak = run_at_peak, \
+    .scan = &scan_microkernels

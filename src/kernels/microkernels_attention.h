@@ -21,7 +21,7 @@ INLINE void prefetch_some(prefetcher *f, int bytes) {
     if (f->done >= f->bytes) return;
     if (f->in_order) {
         FOR_UNROLLED (line, bytes / CACHE_LINE)
-            __builtin_prefetch(*f->at + f->done + line * CACHE_LINE, 0, 2);
+            __builtin_prefetch(*f->at + f->done + line * CACHE_LINE);
         f->done += bytes;
         if (f->done >= f->bytes && ++f->at < f->end) f->done = 0;
         return;
@@ -50,10 +50,17 @@ typedef struct {
     const float *left;
     const char *right;
     int64_t stride, gap;
+    const float *scales[2]; /* with i8, for each panel */
+    bool scales_rows;       /* a scale is for a row of the right operand, and not a column */
 } slice_cursor;
 
 INLINE vec load_right(const slice_cursor *at, tile_form form, int v) {
-    return vec_load(at->right + v / PANEL_VECTORS * at->gap, form.dtype, v % PANEL_VECTORS * LANES);
+    const char *panel = at->right + v / PANEL_VECTORS * at->gap;
+    const int column = v % PANEL_VECTORS * LANES;
+    if (form.dtype != PLI_I8) return vec_load(panel, form.dtype, column);
+    return vec_load_int8((const int8_t *)panel + column) *
+           (at->scales_rows ? vec_splat(*at->scales[0])
+                            : vec_load(at->scales[v / PANEL_VECTORS], PLI_F32, column));
 }
 
 /* Adds one outer product. The shorter operand stays in registers while the longer is loaded. */
@@ -74,13 +81,14 @@ INLINE void add_slice_product(slice_sums sums, tile_form form, slice_cursor *at)
     }
     at->left += form.depth_stride;
     at->right += at->stride;
+    if (form.dtype == PLI_I8 && at->scales_rows) at->scales[0]++;
 }
 
 /* Adds `count` outer products, and prefetches as many bytes as it reads. */
 INLINE void add_slice_products(slice_sums sums, tile_form form, slice_cursor at, int64_t count,
                                prefetcher *f) {
     for (; f->done < f->bytes && count >= PREFETCH_INTERVAL; count -= PREFETCH_INTERVAL) {
-        prefetch_some(f, PREFETCH_INTERVAL * form.vectors * LANES * (int)element_bytes(form.dtype));
+        prefetch_some(f, PREFETCH_INTERVAL * form.vectors * LANES * (int)cache_bytes(form.dtype));
         UNROLL_FOR_SPEED(4)
         for (int k = 0; k < PREFETCH_INTERVAL; k++) add_slice_product(sums, form, &at);
     }
@@ -99,18 +107,25 @@ INLINE void store_slice(float *result, int64_t stride, slice_sums sums, tile_for
         FOR_UNROLLED (v, form.vectors) vec_store(result + r * stride + v * LANES, sums[r][v]);
 }
 
+INLINE const float *scales_from(const tile_panels *tile, pli_dtype dtype, unsigned key) {
+    return dtype == PLI_I8 ? (const float *)(const void *)tile->scales[key / PANEL] + key % PANEL
+                           : NULL;
+}
+
 /* Computes the scores of `vectors` vectors of keys from `key`, and returns the key after them. */
 INLINE unsigned qk_strip(const slice_product *p, pli_dtype dtype, int rows, int vectors,
                          unsigned key, prefetcher *f) {
     const tile_form form = {dtype, rows, vectors, p->left_stride, 1};
     const char *const *panels = p->right->panels + key / PANEL;
-    const int64_t bytes = element_bytes(dtype), stride = p->right->stride * bytes,
+    const int64_t bytes = cache_bytes(dtype), stride = p->right->stride * bytes,
                   gap = vectors > PANEL_VECTORS ? panels[1] - panels[0] : 0;
     slice_sums sums;
     start_slice(sums, form, NULL, 0);
-    add_slice_products(sums, form,
-                       (slice_cursor){p->left, panels[0] + key % PANEL * bytes, stride, gap},
-                       p->size, f);
+    const slice_cursor at = {
+        p->left, panels[0] + key % PANEL * bytes, stride, gap,
+        .scales = {scales_from(p->right, dtype, key),
+                   vectors > PANEL_VECTORS ? scales_from(p->right, dtype, key + PANEL) : NULL}};
+    add_slice_products(sums, form, at, p->size, f);
     store_slice(p->result + key, LEFT_STRIDE, sums, form);
     return key + (unsigned)vectors * LANES;
 }
@@ -135,7 +150,7 @@ INLINE void qk(const slice_product *given, pli_dtype dtype, int rows) {
 
 /* Computes form.vectors vectors of the result from `column`, and returns the column after them. */
 INLINE int64_t pv_strip(const slice_product *p, tile_form form, int64_t column, prefetcher *f) {
-    const int64_t bytes = element_bytes(form.dtype), stride = p->right->stride * bytes,
+    const int64_t bytes = cache_bytes(form.dtype), stride = p->right->stride * bytes,
                   result_stride = round_up(p->size, PANEL);
     slice_sums sums;
     start_slice(sums, form, p->accumulate ? p->result + column : NULL, result_stride);
@@ -145,7 +160,10 @@ INLINE int64_t pv_strip(const slice_product *p, tile_form form, int64_t column, 
             sums, form,
             (slice_cursor){p->left + key * form.depth_stride,
                            p->right->panels[key / PANEL] + key % PANEL * stride + column * bytes,
-                           stride, PANEL * bytes},
+                           stride,
+                           PANEL * bytes,
+                           {scales_from(p->right, form.dtype, key)},
+                           true},
             count, f);
     }
     store_slice(p->result + column, result_stride, sums, form);
@@ -175,7 +193,12 @@ static void pv_transposed(const slice_product *p) { pv_as(p, PLI_F32, SLICE_ROWS
 #define DEFINE_SLICE(kernel, name, dtype, rows) \
     static void kernel##_##name##_##rows(const slice_product *p) { kernel(p, dtype, rows); }
 
+#define LIST_SLICE(kernel, name, dtype, rows) \
+    .kernel[CACHE_INDEX(dtype)][rows] = kernel##_##name##_##rows,
+
 #define FOR_EACH_SLICE_OF(X, rows) \
+    X(qk, i8, PLI_I8, rows)        \
+    X(pv, i8, PLI_I8, rows)        \
     X(qk, f16, PLI_F16, rows)      \
     X(pv, f16, PLI_F16, rows)      \
     X(qk, bf16, PLI_BF16, rows)    \
@@ -186,6 +209,33 @@ static void pv_transposed(const slice_product *p) { pv_as(p, PLI_F32, SLICE_ROWS
     FOR_EACH_SLICE_OF(X, 3) FOR_EACH_SLICE_OF(X, 4) FOR_EACH_SLICE_OF(X, 5) FOR_EACH_SLICE_OF(X, 6)
 
 FOR_EACH_SLICE(DEFINE_SLICE)
+
+static void add_scaled(float *totals, float weight, const tile_panels *values, int key,
+                       int64_t count) {
+    const tile_form form = {.dtype = values->dtype};
+    const int64_t bytes = cache_bytes(form.dtype);
+    slice_cursor at = {.right = values->panels[key / PANEL] + key % PANEL * values->stride * bytes,
+                       .scales = {scales_from(values, form.dtype, (unsigned)key)},
+                       .scales_rows = true};
+    for (int64_t i = 0; i < count; i += LANES, at.right += LANES * bytes)
+        vec_store(totals + i, vec_mul_add(vec_splat(weight), load_right(&at, form, 0),
+                                          vec_load(totals, PLI_F32, i)));
+}
+
+static void dequantize(float *to, int64_t stride, const matrix *codes, const matrix *scales) {
+    const matrix m = *codes;
+    const int64_t step = scales->column_stride,
+                  in_vectors = m.column_stride == 1 && (step == 0 || step == 1) ? m.columns : 0;
+    for (int64_t r = 0; r < m.rows; r++, to += stride) {
+        const int8_t *row = (const int8_t *)m.data + r * m.row_stride;
+        const float *factors = (const float *)scales->data + r * scales->row_stride;
+        int64_t c = 0;
+        for (; c + LANES <= in_vectors; c += LANES)
+            vec_store(to + c, vec_load_int8(row + c) *
+                                  (step ? vec_load(factors, PLI_F32, c) : vec_splat(*factors)));
+        for (; c < m.columns; c++) to[c] = (float)row[c * m.column_stride] * factors[c * step];
+    }
+}
 
 INLINE void mask_scores_as(float *scores, int64_t count, float scale, score_masks m) {
     if (m.bias) {

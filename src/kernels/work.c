@@ -52,8 +52,9 @@ void attention_describe(kernel_work *work, const kernel_problem *problem) {
         }
     }
     work->flops = 2 * pairs * width * (double)q->shape[2];
-    work->bytes =
-        2 * work_bytes(q) + keys * width * (double)v->shape[2] * (double)pli_dtype_size(v->dtype);
+    const double key_bytes =
+        width * (double)pli_dtype_size(v->dtype) + (v->dtype == PLI_I8 ? 2 * sizeof(float) : 0);
+    work->bytes = 2 * work_bytes(q) + keys * key_bytes * (double)v->shape[2];
     write_form(work, q->shape[0] * q->shape[1], q->shape[2], q->shape[3], pli_dtype_name(v->dtype));
 }
 

@@ -53,6 +53,8 @@ TEST(tokenize_needs_only_a_tokenizer) {
 }
 
 TEST(generate_prints_text_or_json) {
+    assert_prints(PLIANT("generate", counter, "--prompt=a", "--max-tokens=3", "--kv=int8"),
+                  "bcd\n");
     assert_prints(PLIANT("generate", counter, "--prompt", "w", "--stop", "EN", "--stop", "q"),
                   "xyz€ \n");
     next_input = "{\"text\": \"a\"}\n{\"ids\": [29]}\n{\"prompt\": \"k\", \"completion\": \"z\"}\n";

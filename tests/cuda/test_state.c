@@ -33,12 +33,13 @@ typedef struct {
     pli_kv_cache *cache;
 } decoder;
 
-static decoder decoder_new(int side) {
+static decoder decoder_new(int side, pli_dtype dtype) {
     pli_graph *g = pli_graph_new();
     pli_symbol(g, "offsets", 1, INT64_MAX, 1);
     pli_value *ids = pli_input(g, "ids", "i64[tokens]"), *x = look_up(ids);
     pli_kv_advance_options rows = {sizeof rows, .offsets = pli_input(g, "offsets", "i64[offsets]")};
-    pli_kv *kv = pli_kv_new(g, PLI_KV_CALLER_OWNED, NULL);
+    pli_kv *kv = pli_kv_new(g, PLI_KV_CALLER_OWNED,
+                            &(pli_kv_options){sizeof(pli_kv_options), .dtype = dtype});
     pli_kv_advance(kv, ids, 0, &rows);
     pli_output(g, "y", pli_kv_attention(kv, "layer", x, x, x, NULL));
     pli_compile_options options = {
@@ -81,8 +82,8 @@ static void append_to_both(decoder *both, int64_t first_id, int rows, const int6
 
 #define TOKENS(...) PLI_LIST_OF(int64_t, __VA_ARGS__)
 
-TEST(rows_fork_survive_a_refusal_and_come_back_from_a_file) {
-    decoder both[] = {decoder_new(CPU), decoder_new(GPU)};
+static void check_rows(pli_dtype dtype) {
+    decoder both[] = {decoder_new(CPU, dtype), decoder_new(GPU, dtype)};
     const char *path = testing_write(testing_folder(), "cache", "", 0);
     pli_tensor result;
     append_to_both(both, 5, TOKENS(35));
@@ -95,6 +96,11 @@ TEST(rows_fork_survive_a_refusal_and_come_back_from_a_file) {
     assert_ok(pli_kv_cache_load(both[GPU].cache, path, both[GPU].store));
     append_to_both(both, 2, TOKENS(2, 1));
     for (int side = CPU; side <= GPU; side++) decoder_free(&both[side]);
+}
+
+TEST(rows_fork_survive_a_refusal_and_come_back_from_a_file) {
+    check_rows(PLI_F32);
+    check_rows(PLI_I8);
 }
 
 /* ---- Training ---- */

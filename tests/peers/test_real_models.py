@@ -70,6 +70,14 @@ def test_bf16_and_int8_keep_the_perplexity(name, perplexity, record_property):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("name", MODELS)
+def test_an_int8_cache_keeps_the_perplexity(name, perplexity, record_property):
+    ratio = perplexity(name, "--weights=f32", "--kv=int8") / perplexity(name, "--weights=f32")
+    record_property("perplexity_ratio", ratio)
+    assert ratio != 1 and abs(ratio - 1) < 0.01
+
+
+@pytest.mark.long
 def test_int4_loses_no_more_than_q4_0(tmp_path, perplexity, record_property):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     ratio = perplexity(name, "--weights=int4") / perplexity(save_rounded_as_q4_0(name, tmp_path))

@@ -90,6 +90,8 @@ def test_it_scores_saves_and_adapts(model, tmp_path):
     assert loaded.score(tmp_path / "data.jsonl")[0].tobytes() == scores.tobytes()
     small = pliant.lm.load(tmp_path / "model", weights="int8")
     assert small.info["quantization"] == "int8" and small.generate("bees").text == " 21 sea"
+    small = pliant.lm.load(tmp_path / "model", kv="int8")
+    assert small.info["kv"] == "i8" and small.generate("bees").text == " 21 sea"
     loaded.add_adapter(2, targets=["v_proj"])
     assert loaded.info["adapter_parameters"] == 128 and loaded.info["weights"] == "f32"
     loaded.merge_adapter()

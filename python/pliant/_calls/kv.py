@@ -48,7 +48,8 @@ class KVCache(PerCall):
     - Made inside, it lasts for one call, holds `capacity` tokens a row, and has gradients.
     - `KVCache.uncached()` keeps nothing, to score or train whole rows in one pass.
 
-    Keys and values are rounded to `dtype`, if it is given.
+    Keys and values are rounded to `dtype`, if it is given: a float, or int8 with a scale for each
+    token and head.
     """
 
     def __init__(

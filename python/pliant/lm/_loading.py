@@ -74,7 +74,7 @@ def load(
     seed: int = 0,
 ) -> Model:
     """A model from a Hugging Face folder, a GGUF file, or the hub by name. `weights` and `kv` are
-    dtypes, and `weights` may be "int8" or "int4". With `compute="f32"` no activation is rounded.
+    dtypes: both may be "int8", and `weights` "int4". With `compute="f32"` no activation is rounded.
     `device` is "cpu" or "cuda". With `from_scratch` its weights start at random."""
     folder = resolve(name, revision, skip_weights=from_scratch)
     with model_options(weights, compute, kv, threads, device, from_scratch, seed) as options:

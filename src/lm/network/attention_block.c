@@ -56,18 +56,11 @@ static pli_value *queries_or_keys(const network *net, int layer, const char *nor
     return rotate(net, net->config->layers[layer].rope, x);
 }
 
-/* The value that a cache would hold. The gradient stays f32, since f16 would lose its small part.
- */
-static pli_value *as_if_cached(const network *net, pli_value *x) {
-    pli_value *rounded = pli_cast(pli_cast(x, net->kv_dtype), PLI_F32);
-    return pli_add(x, pli_stop_gradient(pli_sub(rounded, x)));
-}
-
 static pli_value *round_heads(const network *net, pli_value *x, bool is_cached) {
     if (net->arithmetic == PLI_COMPUTE_BF16 && net->kv_dtype == PLI_BF16)
         return pli_cast(x, PLI_BF16);
     is_cached &= net->imitates_cache && !net->config->family->encoder;
-    return is_cached && net->kv_dtype != PLI_F32 ? as_if_cached(net, x) : x;
+    return is_cached && net->kv_dtype != PLI_F32 ? pli_kv_round(x, net->kv_dtype) : x;
 }
 
 static void add_layer_options(const network *net, int layer, pli_attention_options *options) {

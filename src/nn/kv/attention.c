@@ -6,8 +6,8 @@ static bool append_both(pli_kv *kv, const char *name, const kv_slots *slots,
                         pli_value *both[KV_ATTENTION_KINDS]) {
     kv_layer *layer = kv_claim_layer(kv, name, false);
     for (kv_kind kind = 0; layer && kind <= KV_VALUES; kind++)
-        both[kind] = kv_append(kv, layer, kind, slots,
-                               kv_read_tokens(kv, kind == KV_KEYS ? "k" : "v", both[kind], 2));
+        kv_append(kv, layer, kind, slots,
+                  kv_read_tokens(kv, kind == KV_KEYS ? "k" : "v", both[kind], 2), both);
     kv_commit_if_complete(kv);
     return layer && both[KV_KEYS] && both[KV_VALUES];
 }
@@ -43,6 +43,9 @@ static pli_value *attend(pli_kv *kv, const char *layer, pli_value *q, pli_value 
     if (options.query_offsets || options.key_offsets || options.key_lengths || options.page_table)
         return pli_graph_fail(kv->graph, "the cache sets offsets, key_lengths and page_table; give "
                                          "offsets to pli_kv_advance");
+    if (options.key_scales || options.value_scales)
+        return pli_graph_fail(
+            kv->graph, "the cache sets key_scales and value_scales; give pli_kv_new the dtype i8");
     kv_slots slots = kv_slots_for(kv, options.window);
     pli_value *both[KV_ATTENTION_KINDS] = {k, v};
     if (!append_both(kv, layer, &slots, both)) return NULL;
@@ -53,6 +56,10 @@ static pli_value *attend(pli_kv *kv, const char *layer, pli_value *q, pli_value 
     options.bias = scores_with_rows(tokens, options.bias);
     options.query_offsets = tokens->offsets;
     options.page_table = slots.table;
+    if (both[KV_KEY_SCALES]) {
+        options.key_scales = pli_squeeze(both[KV_KEY_SCALES], -1);
+        options.value_scales = pli_squeeze(both[KV_VALUE_SCALES], -1);
+    }
     if (kv->lifetime != PLI_KV_UNCACHED) options.key_lengths = tokens->ends;
     if (slots.origins) {
         options.key_lengths = pli_max(pli_sub(tokens->ends, slots.origins), pli_int(kv->graph, 0));
@@ -117,6 +124,7 @@ static void read_history(pli_kv *kv, const char *layer, pli_value *window,
         is_seen(key, pli_unsqueeze(tokens->starts, 1), pli_unsqueeze(tokens->lengths, 1), window);
     live = pli_unsqueeze(pli_unsqueeze(live, -1), -1);
     for (kv_kind kind = 0; kind <= KV_VALUES; kind++) {
+        both[kind] = kv_dequantize(both[kind], both[kv_scales_of(kind)]);
         if (slots.table) both[kind] = pli_flatten(pli_gather(both[kind], 0, slots.table), 1, 2);
         both[kind] = kv_with_batch_axes(tokens, pli_where(live, both[kind], zero));
     }

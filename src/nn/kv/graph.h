@@ -5,6 +5,7 @@
 
 #include "pliant_kv.h"
 
+#include "base/tensor.h"
 #include "nn/kv/layout.h"
 
 /* The tokens of the latest pli_kv_advance. */
@@ -85,9 +86,18 @@ pli_value *kv_with_rows(const kv_tokens *tokens, pli_value *x);
 /* Zeroes the padding of a per-token value, which may have trailing axes. */
 pli_value *kv_without_padding(const kv_tokens *tokens, pli_value *x);
 
-/* Appends x, the new keys or values with their padding zeroed, to the layer. Returns all that the
- * layer holds: [rows, slots, heads, size], or with a page table [pages, slots, heads, size]. */
-pli_value *kv_append(const pli_kv *kv, kv_layer *layer, kv_kind kind, const kv_slots *slots,
-                     pli_value *x);
+/* Appends x, the new keys or values with their padding zeroed, to the layer. Sets held[kind] to all
+ * that the layer holds: [rows, slots, heads, size], or with a page table [pages, slots, heads,
+ * size]. If those are i8, it sets their scales in `held` too, as heads of size 1. */
+void kv_append(const pli_kv *kv, kv_layer *layer, kv_kind kind, const kv_slots *slots, pli_value *x,
+               pli_value *held[KV_ATTENTION_KINDS]);
+
+static inline bool kv_can_hold(pli_dtype dtype) { return dtype == PLI_I8 || dtype_is_real(dtype); }
+
+/* Rounds x to i8, and sets the scales: [..., heads, 1]. */
+pli_value *kv_quantize(pli_value *x, pli_value **scales);
+
+/* Without scales, this is x. */
+pli_value *kv_dequantize(pli_value *x, pli_value *scales);
 
 #endif

@@ -83,11 +83,15 @@ static pli_status find_pool(kv_layers *layers, int64_t window, int *index) {
                : PLI_ERROR_MEMORY;
 }
 
+static bool holds_tokens(const kv_tensor *tensor) {
+    if (tensor->rank != 2) return false;
+    if (tensor->kind > KV_VALUES) return tensor->dtype == PLI_F32 && tensor->shape[1] == 1;
+    return tensor->dtype == PLI_F32 || tensor->dtype == PLI_I8 || dtype_is_half(tensor->dtype);
+}
+
 pli_status kv_tensor_check(const kv_tensor *tensor, const char *source) {
     bool is_state = tensor->kind == KV_STATES;
-    bool fits =
-        is_state ? pli_dtype_size(tensor->dtype) > 0
-                 : tensor->rank == 2 && (tensor->dtype == PLI_F32 || dtype_is_half(tensor->dtype));
+    bool fits = is_state ? pli_dtype_size(tensor->dtype) > 0 : holds_tokens(tensor);
     double size = 1;
     for (int axis = 0; axis < tensor->rank; axis++) {
         fits &= tensor->shape[axis] >= (is_state ? 0 : 1);
@@ -139,6 +143,11 @@ pli_status kv_layers_expect(const kv_layers *layers, const kv_tensor *tensor, co
         return FAIL(PLI_ERROR_ARGUMENT,
                     "the %s is for another model: the KV cache has no recurrent layer \"%s\"",
                     source, layer_of(tensor));
+    if (!ours && tensor->kind > KV_VALUES && layers->counts[tensor->kind] == 0)
+        return FAIL(
+            PLI_ERROR_ARGUMENT,
+            "the %s is for another model: its keys and values are i8, and the KV cache's are not",
+            source);
     if (!ours)
         return FAIL(PLI_ERROR_ARGUMENT,
                     "the %s is for another model: the KV cache has no layer \"%s\" with a window "

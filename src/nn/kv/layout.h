@@ -23,12 +23,19 @@
 enum { KV_OLD_STATE, KV_NEW_STATE, KV_OLD_LENGTH, KV_STATE_COLUMNS };
 
 /* An attention layer's pages are KV_PREFIX "keys/WINDOW/LAYER" and KV_PREFIX "values/WINDOW/LAYER",
- * and a recurrent layer's are KV_PREFIX "states/LAYER". */
-typedef enum { KV_KEYS, KV_VALUES, KV_STATES, KV_KINDS } kv_kind;
+ * and a recurrent layer's are KV_PREFIX "states/LAYER". Keys and values of i8 have scales, which
+ * are kept as heads of size 1. */
+typedef enum { KV_KEYS, KV_VALUES, KV_KEY_SCALES, KV_VALUE_SCALES, KV_STATES, KV_KINDS } kv_kind;
 enum { KV_ATTENTION_KINDS = KV_STATES };
 
+static inline kv_kind kv_scales_of(kv_kind kind) {
+    return kind == KV_KEYS ? KV_KEY_SCALES : KV_VALUE_SCALES;
+}
+
 static inline const char *kv_kind_name(kv_kind kind) {
-    return kind == KV_KEYS ? "keys" : kind == KV_VALUES ? "values" : "states";
+    static const char *const names[KV_KINDS] = {"keys", "values", "key_scales", "value_scales",
+                                                "states"};
+    return names[kind];
 }
 
 enum {
@@ -45,11 +52,10 @@ enum { KV_PAGE, KV_SLOT, KV_HEAD, KV_ELEMENT, KV_AXES };
 
 /* Where each axis is stored. These are the layouts that attention reads fastest. */
 static inline const int *kv_stored_axes(kv_kind kind) {
-    static const int axes[KV_ATTENTION_KINDS][KV_AXES] = {
-        [KV_KEYS] = {[KV_PAGE] = 0, [KV_HEAD] = 1, [KV_ELEMENT] = 2, [KV_SLOT] = 3},
-        [KV_VALUES] = {[KV_PAGE] = 0, [KV_HEAD] = 1, [KV_SLOT] = 2, [KV_ELEMENT] = 3},
-    };
-    return axes[kind];
+    static const int
+        by_element[KV_AXES] = {[KV_PAGE] = 0, [KV_HEAD] = 1, [KV_ELEMENT] = 2, [KV_SLOT] = 3},
+        by_slot[KV_AXES] = {[KV_PAGE] = 0, [KV_HEAD] = 1, [KV_SLOT] = 2, [KV_ELEMENT] = 3};
+    return kind == KV_VALUES ? by_slot : by_element;
 }
 
 #endif

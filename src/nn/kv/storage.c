@@ -78,7 +78,7 @@ static pli_value *declare_pages(const pli_kv *kv, const kv_layer *layer, kv_kind
     if (!pli_constant_size(pli_dim(x, -2), &shape[axis[KV_HEAD]]) ||
         !pli_constant_size(pli_dim(x, -1), &shape[axis[KV_ELEMENT]]) || shape[axis[KV_HEAD]] == 0 ||
         shape[axis[KV_ELEMENT]] == 0 || pli_dtype_of(x) == PLI_F64)
-        return pli_graph_fail(kv->graph, "a caller-owned cache holds f32, bf16 or f16, with a "
+        return pli_graph_fail(kv->graph, "a caller-owned cache holds i8, f32, bf16 or f16, with a "
                                          "constant number and size of heads");
     char type[128];
     snprintf(type, sizeof type, "%s[kv_pages_%" PRId64 ",%" PRId64 ",%" PRId64 ",%" PRId64 "]",
@@ -111,11 +111,22 @@ static pli_value *append_owned(const pli_kv *kv, kv_layer *layer, kv_kind kind,
     return pli_read(pages);
 }
 
-pli_value *kv_append(const pli_kv *kv, kv_layer *layer, kv_kind kind, const kv_slots *slots,
-                     pli_value *x) {
-    if (kv->dtype) x = pli_cast(x, kv->dtype);
+static pli_value *append(const pli_kv *kv, kv_layer *layer, kv_kind kind, const kv_slots *slots,
+                         pli_value *x) {
     if (!x || kv->lifetime == PLI_KV_UNCACHED) return x;
     pli_value *stored =
         slots->table ? append_owned(kv, layer, kind, slots, x) : append_scoped(kv, layer, kind, x);
     return pli_permute(stored, KV_AXES, kv_stored_axes(kind));
+}
+
+/* Gradients pass through the other lifetimes, so they keep the values that i8 stands for. */
+void kv_append(const pli_kv *kv, kv_layer *layer, kv_kind kind, const kv_slots *slots, pli_value *x,
+               pli_value *held[KV_ATTENTION_KINDS]) {
+    pli_value *scales = NULL;
+    if (kv->dtype == PLI_I8)
+        x = kv->lifetime == PLI_KV_CALLER_OWNED ? kv_quantize(x, &scales) : pli_kv_round(x, PLI_I8);
+    else if (kv->dtype)
+        x = pli_cast(x, kv->dtype);
+    held[kind] = append(kv, layer, kind, slots, x);
+    held[kv_scales_of(kind)] = append(kv, layer, kv_scales_of(kind), slots, scales);
 }

@@ -7,8 +7,8 @@ static pli_value *check_options(pli_graph *graph, pli_kv_lifetime lifetime,
                                 const pli_kv_options *options) {
     if ((unsigned)lifetime > PLI_KV_UNCACHED)
         return pli_graph_fail(graph, "pli_kv_new: %d is not a lifetime", (int)lifetime);
-    if (options->dtype != PLI_NO_DTYPE && !dtype_is_real(options->dtype))
-        return pli_graph_fail(graph, "pli_kv_new: the dtype must be a float");
+    if (options->dtype != PLI_NO_DTYPE && !kv_can_hold(options->dtype))
+        return pli_graph_fail(graph, "pli_kv_new: the dtype must be a float or i8");
     if (lifetime == PLI_KV_CALL_SCOPED && !options->capacity)
         return pli_graph_fail(graph, "pli_kv_new: a call-scoped cache needs a capacity");
     if (lifetime == PLI_KV_CALLER_OWNED && options->capacity)

@@ -160,7 +160,7 @@ typedef struct {
 
 /* Shared memory holds a copy of the arguments, TILE by TILE weights, and then the tiles. */
 enum {
-    ATTENTION_ARGUMENT_FLOATS = 256,
+    ATTENTION_ARGUMENT_FLOATS = 288,
     ATTENTION_FIXED_FLOATS = ATTENTION_ARGUMENT_FLOATS + TILE * TILE,
     FORWARD_TILES = 3,
     BACKWARD_TILES = 4,

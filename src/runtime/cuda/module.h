@@ -26,7 +26,7 @@ library_kernel few_rows_kernel(product_form form, pli_dtype left, int right);
 /* The inverse of few_rows_kernel. The dtypes are those of arguments.h. */
 void few_rows_describe(library_kernel id, product_form *form, int *left, int *right);
 
-bool cuda_has_kernel(kernel_id id, int result);
+bool cuda_has_kernel(kernel_id id, uint32_t operands, int result);
 
 /* A CUDA program's `code`. */
 typedef struct {

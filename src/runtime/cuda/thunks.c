@@ -167,8 +167,9 @@ static void (*const kernels[KERNEL_COUNT])(cuda_session *, const kernel_problem 
     [KERNEL_argsort] = record_sort};
 
 /* Many blocks would add to each entry of a position bias's gradient, in no fixed order. */
-bool cuda_has_kernel(kernel_id id, int result) {
-    return kernels[id] &&
+bool cuda_has_kernel(kernel_id id, uint32_t operands, int result) {
+    const uint32_t scales = 1U << ATTENTION_KEY_SCALES | 1U << ATTENTION_VALUE_SCALES;
+    return kernels[id] && !(id == KERNEL_attention && (operands & scales)) &&
            !(id == KERNEL_attention_backward && result == ATTENTION_POSITION_GRADIENT);
 }
 

@@ -107,7 +107,9 @@ TEST(in_every_kind_of_family) {
 TEST(whatever_the_weights_and_the_cache_are_held_in) {
     assert_no_mismatch(draw(0, WITH(.weights = PLI_BF16)), 8);
     assert_no_mismatch(draw(0, WITH(.kv = PLI_F16)), 8);
+    assert_no_mismatch(draw(0, WITH(.kv = PLI_I8)), 8);
     assert_no_mismatch(draw(0, WITH(BF16, .kv = PLI_F32)), 8);
+    assert_no_mismatch(draw(0, WITH(BF16, .kv = PLI_I8)), 8);
     assert_no_mismatch(with_adapter(draw(0, WITH(.weights = PLI_F16)), LORA(0)), 8);
     assert_no_mismatch(with_adapter(draw(0, WITH(INT4)), LORA(.targets = "q_proj,lm_head")), 8);
 }

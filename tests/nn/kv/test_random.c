@@ -218,8 +218,10 @@ RIG_TEST(in_f32) {
 
 RIG_TEST(in_bf16) { run_trial(r, PLI_BF16, 150); }
 RIG_TEST(in_f16) { run_trial(r, PLI_F16, 150); }
+RIG_TEST(in_i8) { run_trial(r, PLI_I8, 250); }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {ON(NATIVE, in_f32), ON(NATIVE, in_bf16), ON(NATIVE, in_f16)};
+    const struct CMUnitTest tests[] = {ON(NATIVE, in_f32), ON(NATIVE, in_bf16), ON(NATIVE, in_f16),
+                                       ON(NATIVE, in_i8)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
