@@ -1,5 +1,6 @@
 """What the PyTorch entrants share."""
 
+import ctypes
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,14 @@ def graphs() -> int:
     from torch._dynamo.utils import counters
 
     return int(counters["stats"]["unique_graphs"])
+
+
+def keep_freed_memory() -> None:
+    """As with tcmalloc, which PyTorch recommends. By default glibc unmaps each large tensor that is
+    freed, and the next one faults its pages in again."""
+    trim_threshold, most_mappings = -1, -4
+    ctypes.CDLL(None).mallopt(trim_threshold, -1)
+    ctypes.CDLL(None).mallopt(most_mappings, 0)
 
 
 def load_model(folder: Path, weights: str, kind: str = "AutoModelForCausalLM") -> Any:
