@@ -2,6 +2,7 @@
 #include "kernels/isa_avx512_bf16.h"
 
 #include "kernels/amx_tiles.h"
+#include "kernels/bf16_lanes.h"
 
 /* What can stay in the L1 cache while the other operand streams. */
 enum { RESIDENT_BYTES = 32 << 10 };
@@ -148,6 +149,27 @@ static void stream(const unit_stream *given) {
     if (local.panels % STREAMS == 1) stream_set(&local, (panel_set){run * STREAMS, 1, 1});
 }
 
+/* A block is multiplied after the next is transposed, so that its stores have finished. */
+static void multiply_lanes(const unit_stream *p, const uint16_t *columns, int64_t stride,
+                           float sums[UNIT_ROWS][LANES]) {
+    _Alignas(64) float buffers[2][LANES][LANES];
+    _tile_zero(0);
+    for (int64_t k = 0, now = 0; k < p->depth + UNIT_DEPTH; k += UNIT_DEPTH, now = !now) {
+        if (k < p->depth) {
+            __m512 pairs[LANES];
+            load_pairs(pairs, columns + k, stride, p->depth - k);
+            FOR_UNROLLED (i, LANES) _mm512_storeu_ps(buffers[now][i], pairs[i]);
+        }
+        if (k == 0) continue;
+        TILE_LOAD(6, p->left + (k - UNIT_DEPTH) * UNIT_ROWS, TILE_ROW_BYTES);
+        TILE_LOAD(7, buffers[!now][0], TILE_ROW_BYTES);
+        _tile_dpbf16ps(0, 6, 7);
+    }
+    TILE_STORE(0, sums[0], TILE_ROW_BYTES);
+}
+
+static void stream_columns(const unit_stream *p) { stream_lanes(p, multiply_lanes); }
+
 static double run_at_peak(int64_t rounds) {
     _Alignas(64) uint16_t operand[TILE_ELEMENTS];
     /* Zeros would draw less power than real work does, and let the clock run faster. */
@@ -172,5 +194,6 @@ const matrix_unit amx_bf16 = {.begin = tiles_configure_whole,
                               .end = tiles_release,
                               .multiply = multiply,
                               .stream = stream,
+                              .stream_columns = stream_columns,
                               .run_at_peak = run_at_peak,
                               BF16_OPERANDS};

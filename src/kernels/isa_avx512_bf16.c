@@ -3,6 +3,7 @@
  * rounds as a multiply-add does, and denormals count as zero. */
 #include "kernels/isa_avx512_bf16.h"
 
+#include "kernels/bf16_lanes.h"
 #include "kernels/read_ahead.h"
 
 #include <string.h>
@@ -135,6 +136,38 @@ static void stream(const unit_stream *p) {
     }
 }
 
+INLINE void multiply_lane_rows(const unit_stream *p, const uint16_t *columns, int64_t stride,
+                               float sums[UNIT_ROWS][LANES], int rows) {
+    __m512 totals[UNIT_ROWS];
+    FOR_UNROLLED (r, rows) totals[r] = _mm512_setzero_ps();
+    for (int64_t k = 0; k < p->depth; k += UNIT_DEPTH) {
+        __m512 pairs[LANES];
+        load_pairs(pairs, columns + k, stride, p->depth - k);
+        FOR_UNROLLED (i, BLOCK_PAIRS)
+            FOR_UNROLLED (r, rows) {
+                int32_t pair;
+                memcpy(&pair, p->left + k * UNIT_ROWS + r * UNIT_DEPTH + 2 * i, sizeof pair);
+                totals[r] = add_pairs(totals[r], _mm512_set1_epi32(pair), (__m512i)pairs[i]);
+            }
+    }
+    FOR_UNROLLED (r, rows) _mm512_storeu_ps(sums[r], totals[r]);
+}
+
+/* The left operand is padded to UNIT_ROWS, so a few heights serve all. */
+static void multiply_lanes(const unit_stream *p, const uint16_t *columns, int64_t stride,
+                           float sums[UNIT_ROWS][LANES]) {
+    if (p->rows == 1)
+        multiply_lane_rows(p, columns, stride, sums, 1);
+    else if (p->rows <= UNIT_ROWS / 4)
+        multiply_lane_rows(p, columns, stride, sums, UNIT_ROWS / 4);
+    else if (p->rows <= UNIT_ROWS / 2)
+        multiply_lane_rows(p, columns, stride, sums, UNIT_ROWS / 2);
+    else
+        multiply_lane_rows(p, columns, stride, sums, UNIT_ROWS);
+}
+
+static void stream_columns(const unit_stream *p) { stream_lanes(p, multiply_lanes); }
+
 static double run_at_peak(int64_t rounds) {
     enum { SUMS = 2 * TILE_ROWS };
     static volatile int32_t seed = 0x3f55bf33; /* opaque, so that the loop cannot be folded away */
@@ -155,5 +188,6 @@ const matrix_unit avx512_bf16 = {.begin = needs_no_setup,
                                  .multiply = multiply,
                                  .multiply_in_place = multiply_in_place,
                                  .stream = stream,
+                                 .stream_columns = stream_columns,
                                  .run_at_peak = run_at_peak,
                                  BF16_OPERANDS};

@@ -205,6 +205,21 @@ static void integer_chunk(const packed_job *job, const panel_task *t, int64_t k,
         t->stride, k > 0, panel + panel_bytes(format, end), panel_bytes(format, job->chunk_depth)});
 }
 
+/* Whether it is the transpose of a row-major matrix, as a linear layer's weight is until packed. */
+static bool has_contiguous_columns(const strided *right) {
+    const int64_t *strides = right->strides + right->rank - 2;
+    return is_strided(right) && strides[0] == 1 && right->panel_stride == PANEL * strides[1];
+}
+
+/* Returns the share of the next panel to prefetch beside the piece at depth `k`, or NULL if that
+ * panel is not one run of memory. */
+static const char *next_run(const strided *right, const matrix *piece, int64_t k) {
+    if (has_dense_panels(right)) return element_at(piece->data, piece->dtype, piece->rows * PANEL);
+    if (!has_contiguous_columns(right) || piece->column_stride != right->shape[right->rank - 2])
+        return NULL;
+    return element_at(piece->data, piece->dtype, right->panel_stride + k * (PANEL - 1));
+}
+
 /* Whether the unit reads a piece of bf16 panel faster as it is than after packing it. */
 static bool unit_reads_in_place(const matrix_unit *unit, const panel_task *t, const matrix *piece) {
     return unit->multiply_in_place && t->rows <= IN_PLACE_ROWS && has_dense_panels(t->right) &&
@@ -228,8 +243,8 @@ static void unit_chunk(const packed_job *job, const panel_task *t, int64_t k, in
     for (int64_t at = k, offset = batch_offset(t->right, job->batch); at < end;) {
         const matrix piece = right_piece(set, t->right, offset, at, end, t->column, square);
         const int64_t bytes = piece.rows * PANEL * element_bytes(piece.dtype);
-        if (has_dense_panels(t->right))
-            next = (prefetch_list){{(const char *)piece.data + bytes}, 1, .bytes = bytes};
+        const char *run = next_run(t->right, &piece, at);
+        if (run) next = (prefetch_list){{run}, 1, .bytes = bytes};
         if (unit_reads_in_place(set->unit, t, &piece)) { /* and so the piece is the whole chunk */
             product.right = piece.data;
             set->unit->multiply_in_place(&product, PANEL);
@@ -246,8 +261,8 @@ static void unit_chunk(const packed_job *job, const panel_task *t, int64_t k, in
 
 /* With at most UNIT_ROWS rows, the matrix unit can take bf16 panels as they stream from memory. */
 static bool unit_can_stream(const packed_job *job, const panel_task *t) {
-    return job->rows <= UNIT_ROWS && job->kc == job->size.depth && has_dense_panels(t->right) &&
-           t->right->dtype == PLI_BF16;
+    return job->rows <= UNIT_ROWS && job->kc == job->size.depth && t->right->dtype == PLI_BF16 &&
+           (has_dense_panels(t->right) || has_contiguous_columns(t->right));
 }
 
 /* ---- Tasks ---- */
@@ -265,7 +280,8 @@ static void multiply_columns(const packed_job *job, panel_task t, int64_t end_co
         const int64_t panels = (end_column - t.column) / PANEL;
         const matrix first = right_piece(job->cpu->isa, t.right, batch_offset(t.right, job->batch),
                                          0, job->size.depth, t.column, NULL);
-        job->cpu->isa->unit->stream(&(unit_stream){
+        const matrix_unit *unit = job->cpu->isa->unit;
+        (has_dense_panels(t.right) ? unit->stream : unit->stream_columns)(&(unit_stream){
             t.rows, job->size.depth, panels, (const uint16_t *)(void *)left_at(job, t.row, 0),
             first.data, t.right->panel_stride, t.sums, t.stride});
         t.column += panels * PANEL;

@@ -26,7 +26,8 @@ typedef struct {
 } unit_product;
 
 /* result[rows, panels * PANEL] = left[rows, depth] * right, with the bits that `multiply` gives.
- * Only `left` is packed: `right` is bf16 in whole panels of [depth, PANEL]. */
+ * Only `left` is packed: `right` is bf16 in whole panels, each [depth, PANEL] for `stream` and
+ * [PANEL, depth] for `stream_columns`. */
 typedef struct {
     int64_t rows;          /* from 1 to UNIT_ROWS, all of which may be written */
     int64_t depth, panels; /* any depth */
@@ -75,6 +76,9 @@ struct matrix_unit {
     /* A memory-bound product of at most UNIT_ROWS rows. It reads and prefetches streams of
      * consecutive panels, so give it many panels at once. */
     void (*stream)(const unit_stream *product);
+
+    /* The same for a linear layer's weight as it lies, with columns panel_stride / PANEL apart. */
+    void (*stream_columns)(const unit_stream *product);
 
     /* Attention's softmax and its backward pass, which write packed operands directly. All rows
      * have the same `from` and `to`. `from` is a multiple of UNIT_DEPTH, and is where the packed

@@ -104,7 +104,10 @@ INLINE void add_square(vec sums[STREAM_ROWS], const stream_product *p, pli_dtype
     vec square[LANES];
     FOR_UNROLLED (i, LANES)
         square[i] = vec_load(start + i * lane_bytes, dtype == PLI_BF16 ? PLI_F32 : dtype, 0);
-    if (needs_prefetch(dtype))
+    /* A core that prefers one stream does not follow this many by itself. */
+    if (p->one_stream)
+        FOR_UNROLLED (i, LANES) __builtin_prefetch(start + i * lane_bytes + PREFETCH_DISTANCE);
+    else if (needs_prefetch(dtype))
         FOR_UNROLLED (i, LANES)
             __builtin_prefetch(start + i * lane_bytes + PREFETCH_DISTANCE / 2, 0, 2);
     vec_transpose(square);

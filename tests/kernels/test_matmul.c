@@ -317,7 +317,11 @@ TEST(a_row_of_bf16_has_the_same_bits_however_a_stored_weight_is_read) {
     pli_program *program = compile_kernel(
         g, pli_matmul_bf16(pli_input(g, "x", "bf16[m, 550]"), pli_state(g, "w", "bf16[550, 135]")));
     store_weight(&weight, false);
-    const array whole = run(program, ARRAYS(x));
+    const array whole = run(program, ARRAYS(x)), by_columns = laid_out(weight, TRANSPOSED);
+    g = pli_graph_new();
+    pli_value *left = pli_input(g, "x", "bf16[m, 550]");
+    pli_program *in_place = compile_kernel(
+        g, pli_matmul_bf16(left, viewed(pli_input(g, "w", "bf16[135, 550]"), TRANSPOSED)));
     for (int i = 0; i < LENGTH_OF(counts); i++) {
         const int64_t first = ROWS - counts[i];
         const array some = array_of(PLI_BF16, array_at(&x, first * DEPTH), SHAPE(counts[i], DEPTH)),
@@ -328,6 +332,7 @@ TEST(a_row_of_bf16_has_the_same_bits_however_a_stored_weight_is_read) {
         }
         if (!array_is_part_of(&part, &whole, first * COLUMNS))
             fail_msg("%d rows have other bits alone", (int)counts[i]);
+        assert_true(same_bits(run(in_place, ARRAYS(some, by_columns)), part));
     }
     arrays_free();
 }

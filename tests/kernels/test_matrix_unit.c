@@ -191,6 +191,28 @@ TEST(streaming_gives_the_bits_of_packed_products) {
     }
 }
 
+TEST(streaming_columns_gives_the_bits_of_packed_products) {
+    for (int trial = 0; trial < 64; trial++) {
+        const int64_t columns = below(6) * PANEL, depth = below(trial % 4 ? 70 : 200),
+                      stride = columns + 5;
+        const matrix left = random_matrix(1 + trial % UNIT_ROWS, depth, 3),
+                     all = random_matrix(columns, depth + below(3), 3),
+                     right = {all.data, PLI_BF16, depth, columns, 1, all.columns};
+        float *result = array_zeros(PLI_F32, SHAPE(UNIT_ROWS, stride)).data;
+        unit->begin();
+        unit->stream_columns(&(unit_stream){left.rows, depth, columns / PANEL, packed_left(&left),
+                                            all.data, all.columns * PANEL, result, stride});
+        unit->end();
+        for (int64_t i = 0; i < left.rows * stride; i++) {
+            const int64_t column = i % stride;
+            const float expected =
+                column < columns ? by_definition(0, &left, i / stride, &right, column) : 0;
+            assert_int_equal(f32_bits(result[i]), f32_bits(expected));
+        }
+        arrays_free();
+    }
+}
+
 TEST(a_panel_in_place_gives_the_bits_of_a_packed_one) {
     for (int64_t rows = 1; rows <= 36; rows++) {
         const int64_t depth = UNIT_DEPTH * (1 + below(3)), stride = PANEL + below(40);
@@ -220,6 +242,7 @@ int main(void) {
         cmocka_unit_test(products_are_summed_in_the_stated_order),
         cmocka_unit_test(denormals_count_as_zero),
         cmocka_unit_test(streaming_gives_the_bits_of_packed_products),
+        cmocka_unit_test(streaming_columns_gives_the_bits_of_packed_products),
         cmocka_unit_test(the_peak_loop_counts_the_sums_in_registers),
     };
     const struct CMUnitTest in_place[] = {
