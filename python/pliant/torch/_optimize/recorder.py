@@ -18,6 +18,7 @@ from .refusal import Unpackable, model_line
 
 MASK = "attention_mask"
 
+_CONTAINERS = (tuple, list, dict)
 _READS_VALUES = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
 _RESHAPES = {"view", "_unsafe_view", "unsqueeze", "squeeze", "alias"}
 
@@ -50,12 +51,12 @@ def mapped(kind: type, function: Callable[[Any], Any], x: Any) -> Any:
     """x, with the function applied to each part of it that is of this kind."""
     if isinstance(x, kind):
         return function(x)
+    if not isinstance(x, _CONTAINERS):
+        return x
     if isinstance(x, dict):
         return {name: mapped(kind, function, item) for name, item in x.items()}
-    if isinstance(x, list | tuple):
-        items = [mapped(kind, function, item) for item in x]
-        return items if isinstance(x, list) else tuple(items)
-    return x
+    items = [mapped(kind, function, item) for item in x]
+    return items if isinstance(x, list) else tuple(items)
 
 
 def sources(node: Node) -> set[Node]:
@@ -113,20 +114,33 @@ class Recorder:
         finally:
             self._is_paused = was_paused
 
-    def _add(self, node: Node) -> Node:
+    def add(self, node: Node) -> Node:
         self.nodes.append(node)
         return node
 
     def _node(self, op: Any, args: Any, kwargs: Any, result: Any) -> Node:
         with self.paused():
             example = mapped(torch.Tensor, _without_data, result)
-        return self._add(Node(op, args, kwargs, example, model_line(), torch.is_grad_enabled()))
+        return self.add(Node(op, args, kwargs, example, model_line(), torch.is_grad_enabled()))
 
     def note(self, result: torch.Tensor, op: str, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Takes a tensor for the result of one of the nodes that are not ATen's."""
         args, kwargs = mapped(torch.Tensor, self.read, (args, kwargs))
-        self._held[id(result)] = _Held(result, self._node(op, args, kwargs, result))
+        self.hold(result, self._node(op, args, kwargs, result))
         return result
+
+    def hold(self, tensor: torch.Tensor, node: Node) -> None:
+        self._held[id(tensor)] = _Held(tensor, node)
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._held or id(tensor) in self._names
+
+    def owner_of(self, tensor: torch.Tensor) -> Node:
+        """The value of the tensor that this one is, or is a view of."""
+        held = self._held[id(tensor)]
+        while held.base:
+            held = held.base
+        return held.node
 
     def stand_in(self, like: torch.Tensor, *shape: int) -> torch.Tensor:
         """A result for `note`. No branch depends on values, so any will do."""
@@ -139,11 +153,11 @@ class Recorder:
                 raise Unpackable(f"{model_line()} reads a tensor that is not the model's")
             node = self._node("weight", (self._names[id(tensor)], tensor), {}, tensor)
             node.passes_gradients = tensor.requires_grad
-            self._held[id(tensor)] = _Held(tensor, node)
+            self.hold(tensor, node)
         if self._needs_gradients and _internals.has_custom_gradient(tensor):
             name = type(tensor.grad_fn).__name__
             raise Unpackable(f"{model_line()} reads a tensor whose gradient is {name}'s own code")
-        return self._held[id(tensor)].current(self._add)
+        return self._held[id(tensor)].current(self.add)
 
     def tensor_of(self, node: Node) -> torch.Tensor:
         """A node's value in the traced call."""
@@ -157,7 +171,7 @@ class Recorder:
         if op is aten.lift_fresh.default:
             with self.paused():
                 node = self._node("constant", (args[0].clone(),), {}, args[0])
-            self._held[id(args[0])] = _Held(args[0], node)
+            self.hold(args[0], node)
             return args[0]
         if op not in LOWERINGS and op in decompositions():
             with _Operators(self):

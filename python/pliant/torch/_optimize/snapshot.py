@@ -19,8 +19,8 @@ from . import private
 from .refusal import Unpackable
 
 ATTRIBUTE = "_pliant"  # where a module keeps its optimized form
+PLAIN = (type(None), bool, int, float, str, bytes)
 
-_PLAIN = (type(None), bool, int, float, str, bytes)
 _UNREAD = {ATTRIBUTE, "generation_config", "_forward_hooks_with_kwargs", "_state_dict_hooks"}
 _UNREAD |= {"_forward_pre_hooks_with_kwargs", "_forward_hooks_always_called"}
 _UNREAD |= {"_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks"}
@@ -65,6 +65,11 @@ def _globals_read(code: CodeType) -> Iterator[str]:
         yield from _globals_read(inner) if isinstance(inner, CodeType) else ()
 
 
+def _home_of(function: Any) -> str:
+    """The module that has its code. A wrapper's `__module__` is that of what it wraps."""
+    return str(getattr(function, "__globals__", {}).get("__name__"))
+
+
 def _contents_of(cell: CellType) -> Any:
     try:
         return cell.cell_contents
@@ -85,6 +90,8 @@ class Snapshot:
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
         self.tensors: list[torch.Tensor] = []
+        self.shared: set[int] = set()
+        """The ids of the objects that it refers to more than once."""
         self._containers: list[Any] = []
         self._leaves: list[Any] = []  # holding them keeps their ids from being used again
         self._key: list[Any] = []
@@ -95,23 +102,25 @@ class Snapshot:
         self._modules: list[torch.nn.Module] = []
         self._visit(model, 0)
         self._items = [x.values() if isinstance(x, dict) else x for x in self._containers]
-        self._contents = self._contents_now()
+        self._contents = self.contents_now()
         self._types = [*map(_type_of, self.tensors)]
         self.key = (*self._key, *self._types)
 
     def _visit(self, x: Any, depth: int) -> None:
-        if type(x) in _PLAIN:
+        if type(x) in PLAIN:
             self._key.append(x if x is None else (type(x), repr(x)))
         elif isinstance(x, dict | list | set | tuple):
             self._visit_container(x, depth)
         elif isinstance(x, MethodType):  # each lookup makes a new one
             self._leaves.append(x)
+            depth = _OPAQUE if _home_of(x.__func__).startswith("pliant.") else depth
             self._visit(x.__func__, depth)
             self._visit(x.__self__, depth)
         elif depth == _OPAQUE:
             self._leaves.append(x)
             self._key.append(id(x))
         elif id(x) in self._seen:
+            self.shared.add(id(x))
             self._key.append(self._seen[id(x)])
         else:
             self._seen[id(x)] = len(self._seen)
@@ -121,6 +130,7 @@ class Snapshot:
 
     def _visit_container(self, x: Any, depth: int) -> None:
         if x and id(x) in self._seen:
+            self.shared.add(id(x))
             self._key.append(self._seen[id(x)])
             return
         if x:
@@ -165,7 +175,7 @@ class Snapshot:
 
     def _visit_function(self, function: FunctionType, depth: int) -> None:
         """An installed package's globals are mostly its caches, so only the user's are followed."""
-        if str(function.__globals__.get("__name__")).startswith(_LIBRARIES):
+        if _home_of(function).startswith(_LIBRARIES):
             self._visit(getattr(function, "__wrapped__", None), depth)
             return
         self._functions.append(function)
@@ -175,14 +185,14 @@ class Snapshot:
             for name in _globals_read(function.__code__):
                 self._visit_name(function.__globals__, name, depth)
 
-    def _contents_now(self) -> list[Any]:
+    def contents_now(self) -> list[Any]:
         named = [namespace.get(name) for namespace, name in self._names]
         parts = chain(self._items, map(_parts_of, self._functions))
         return [*chain.from_iterable(parts), *named, *map(type, self._modules)]
 
     def is_current(self) -> bool:
         """A quick test by identity. If it fails, a new snapshot may still have the same key."""
-        now = self._contents_now()
+        now = self.contents_now()
         return (
             len(now) == len(self._contents)
             and all(map(operator.is_, now, self._contents))

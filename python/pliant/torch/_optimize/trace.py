@@ -11,6 +11,7 @@ from .._lowerings import LOWERINGS
 from .._lowerings.registry import DTYPES
 from . import mixing
 from .interfaces import recorded
+from .layers import traced_once
 from .recorder import MASK, Node, Recorder, mapped, sources
 from .refusal import Unpackable
 from .snapshot import Snapshot
@@ -21,6 +22,7 @@ ITEM_COUNT = "num_items_in_batch"
 _SHORTEST = 11
 _MEAN, _SUM = 1, 2
 _KEEP_VALUES = {"view", "_unsafe_view", "alias", "clone", "_to_copy"}
+_FIT_FLOAT32 = (torch.float16, torch.bfloat16, torch.float32)
 _PRODUCTS = {"mm", "addmm", "bmm"}
 
 
@@ -71,7 +73,7 @@ class Trace:
             if isinstance(tensor, torch.Tensor):
                 recorder.note(tensor, "input", name)
                 recorder.read(tensor).passes_gradients = tensor.requires_grad
-        with recorded(model, recorder):
+        with traced_once(model, recorder, snapshot), recorded(model, recorder):
             result = forward(**sample)
         if not isinstance(result, Mapping):
             raise Unpackable(f"it returns a {type(result).__name__}, and not a ModelOutput")
@@ -206,6 +208,25 @@ class Trace:
             needed.remove(node)
             needed.update(filter(self.has_tokens, node.operands))
         return logits
+
+    @functools.cached_property
+    def tail_inputs(self) -> list[Node]:
+        """The last attention's result, and the other values from which alone the logits follow. A
+        prompt needs the rest for its last token only."""
+        needed = self.needed_for([self.fields["logits"]])
+        inputs = [node for node in needed if node.op == "attention"][-1:]
+        tail = set(inputs)
+        for node in needed:
+            if not tail.isdisjoint(node.operands):
+                tail.add(node)
+                inputs += (x for x in node.operands if x not in tail and self.has_tokens(x))
+        counts = any(mixing.counts_tokens(node, self.length) for node in tail)
+        if counts or not (inputs and all(map(self._is_a_row_of_floats, inputs))):
+            return [self.head_input]
+        return [*dict.fromkeys(inputs)]
+
+    def _is_a_row_of_floats(self, node: Node) -> bool:
+        return getattr(node.example, "dtype", None) in _FIT_FLOAT32 and self._is_a_row(node)
 
 
 def _is_float(node: Node) -> bool:
