@@ -12,6 +12,7 @@ from optimize_checks import assert_close, counted, llama, pair, runs_padded, unl
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import pliant.torch
+from pliant._binding.c import lib
 
 PROMPTS = unlabelled(padded_batch("left"))
 ENDS = list(range(10, 22))
@@ -151,6 +152,19 @@ def test_changed_weights_are_seen(weights):
     for model in ours, own:
         model.model.layers[0].mlp.down_proj.weight.data.neg_()
     assert not torch.equal(assert_same_tokens(ours, own), before)
+
+
+@pytest.mark.parametrize(
+    ("weights", "vocabulary", "is_copied"),
+    [(None, 2**17, True), (None, 2**18, False), ("shared", 2**17, False), ("f32", 2**18, True)],
+)
+def test_only_a_small_model_is_copied_unasked(weights, vocabulary, is_copied, monkeypatch):
+    monkeypatch.setenv("PLIANT_CC", "no-compiler")
+    ours, own = pair(llama(vocab_size=vocabulary, num_hidden_layers=1), weights=weights)
+    assert_same_tokens(ours, own, max_new_tokens=2)
+    in_store = lib.pli_store_bytes(ours._pliant.library.weights.pointer)
+    copied = in_store - sum(x.nbytes for x in own.state_dict().values())
+    assert round(copied / own.lm_head.weight.nbytes) == is_copied
 
 
 @pytest.mark.parametrize(("weights", "most"), [("bf16", 0.03), ("int8", 0.05), ("int4", 0.5)])

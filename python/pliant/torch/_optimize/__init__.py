@@ -60,8 +60,8 @@ def optimize(
     """Has a transformers model compute only its real tokens, in `forward` and in `generate`. It
     changes the model, or the one that peft or sentence-transformers holds, and returns it.
 
-    `forward` reads PyTorch's tensors where they lie, and `generate` reads a packed copy of each
-    large matrix. With `weights="shared"` it makes no copy either. With "f32", "f16", "bf16", "int8"
+    Both read PyTorch's tensors where they lie, except that `generate` packs a copy of a model of up
+    to 32 MiB. With `weights="shared"` it never does. With "f32", "f16", "bf16", "int8"
     or "int4", every call that needs no gradients reads copies in that format, and `compute` is as
     for `pliant.jit`.
 

@@ -37,6 +37,9 @@ class _Step:
         graph = Graph(step.graph)
         return cls(graph, step.kv, graph.wrap(step.ids), graph.wrap(step.positions))
 
+    def zeros(self, *shape: Any) -> Any:
+        return self.graph.value("full", 0, "f32", shape).pointer
+
     def input(self, name: str, dtype: str, shape: Sequence[Any]) -> Value:
         if name == MASK:
             return self.graph.value("full", 1, dtype, self.ids.shape)
@@ -74,28 +77,38 @@ class Decoder(DefinedModel):
         context: int = ANY_CONTEXT,
         folder: Path | None = None,
     ) -> None:
-        logits, cut, weights = trace.fields["logits"], trace.head_input, library.weights
+        logits, cut, weights = trace.fields["logits"], trace.tail_inputs, library.weights
         vocabulary, uses = logits.example.shape[-1], dict[str, Use]()
         self._weights, self._uses = weights, uses
         is_listing = True  # the library's first graph only lists the weights that it is to load
 
-        def lowered(rows: _Step, node: Node, tokens: Value, given: dict[Node, Value]) -> Any:
-            if is_listing:
-                return rows.graph.value("full", 0, "f32", [tokens, vocabulary]).pointer
+        def lowered(rows: _Step, nodes: list[Node], tokens: Value, given: dict[Node, Value]) -> Any:
+            """The nodes' values side by side, as the one matrix that the library passes on."""
+            ops: Any = rows.graph.ops
             lowering = Lowering(trace, rows.graph, rows, storage)
-            (result,) = lowering.run([node], tokens, given)
+            values = [
+                ops.cast(ops.flatten(x, 1, -1), "f32") for x in lowering.run(nodes, tokens, given)
+            ]
             weights.refresh(lowering.uses)
             uses.update(lowering.uses)
-            return rows.graph.value("flatten", result, 1, -1).pointer
+            return ops.concat(1, values).pointer
 
         def trunk(step: Any, *_: Any) -> Any:
             rows = _Step.of(step)
+            if is_listing:
+                return rows.zeros(rows.ids.shape[0], 1)
             return lowered(rows, cut, rows.ids.shape[0], {})
 
         def head(step: Any, hidden: Any, _: Any) -> Any:
-            rows = _Step.of(step)
-            x = rows.graph.value("cast", rows.graph.wrap(hidden), DTYPES[cut.example.dtype])
-            return lowered(rows, logits, x.shape[0], {cut: x})
+            rows, given, start = _Step.of(step), {}, 0
+            graph, joined = rows.graph, rows.graph.wrap(hidden)
+            if is_listing:
+                return rows.zeros(joined.shape[0], vocabulary)
+            for node in cut:
+                width = node.example.numel() // trace.length
+                part, start = graph.value("narrow", joined, 1, start, width), start + width
+                given[node] = graph.value("cast", part, DTYPES[node.example.dtype])
+            return lowered(rows, [logits], joined.shape[0], given)
 
         # The library looks up an embedding for every model. The trace has its own, so this one is a
         # single column, which nothing reads.
@@ -129,7 +142,7 @@ class Stepper:
     """It runs some more tokens of each row, and gives the logits of the last."""
 
     def __init__(self, trace: Trace, library: Library, storage: Storage) -> None:
-        graph, cut = Graph(), trace.head_input
+        graph, cut = Graph(), trace.tail_inputs
         ops: Any = graph.ops
         graph.symbol("offsets", 2)
         ids, offsets = (
@@ -141,9 +154,10 @@ class Stepper:
         rows = _Step(graph, kv, ids, positions)
         rows.inputs["columns"] = positions + graph.input("padding", "i64", ["tokens"])
         lowering = Lowering(trace, graph, rows, storage)
-        (hidden,) = lowering.run([cut], ids.shape[0], {})
-        last = ops.gather(hidden, 0, ops.slice(offsets, 0, 1, None, 1) - 1)
-        (logits,) = lowering.run([trace.fields["logits"]], last.shape[0], {cut: last})
+        lasts = ops.slice(offsets, 0, 1, None, 1) - 1
+        kept = [ops.gather(x, 0, lasts) for x in lowering.run(cut, ids.shape[0], {})]
+        given = dict(zip(cut, kept, strict=True))
+        (logits,) = lowering.run([trace.fields["logits"]], lasts.shape[0], given)
         graph.output(ops.cast(logits, "f32"))
         self._weights, self._uses = library.weights, lowering.uses
         self._program = graph.link(

@@ -111,13 +111,14 @@ def _admitted(ids: torch.Tensor, config: Any, inputs: dict[str, Any]) -> Call:
         if name not in _PREPARED and _is_given(value):
             raise _needs_own_loop(name)
     call = Call({"input_ids": ids}, {}, inputs.get(MASK))
-    if not (ids.numel() and call.real[:, -1].all()) or call.has_gaps:
+    if not ids.numel() or (call.mask is not None and (call.has_gaps or not call.real[:, -1].all())):
         raise Unpackable("a prompt is empty, or has padding that is not on its left")
     return call
 
 
 def _unpadded(ids: torch.Tensor, real: torch.Tensor) -> loops.Prompts:
-    return [row[kept].tolist() for row, kept in zip(ids, real, strict=True)]
+    """The padding is on the left."""
+    return [row[-count:] for row, count in zip(ids.tolist(), real.sum(1).tolist(), strict=True)]
 
 
 def _decode(
@@ -180,7 +181,9 @@ def _traced(optimized: Optimized, call: Call, length: int) -> Packed:
         raise Unpackable("its attention is not causal")
     for each in max(call.shape[1], 2), length:
         packed.trace.guards.require(each)
-    for window in _cache_windows(optimized.model.config) - packed.trace.windows:
+    if packed.cache_windows is None:
+        packed.cache_windows = _cache_windows(optimized.model.config)
+    for window in packed.cache_windows - packed.trace.windows:
         if window < length:
             raise Unpackable(f"its cache keeps {window} tokens, but no mask has such a window")
     return packed

@@ -19,6 +19,9 @@ from .trace import Trace, same_values
 from .weights import Storage, Use
 
 _LEAST_PACKED = 32  # a narrower matrix, such as an adapter's or a router's, is not worth rounding
+# The bytes of matrices that are copied unasked. So few stay in the CPU's caches, where a product
+# with a row-major matrix is far slower than with a packed one. Memory's speed hides that in others.
+_MOST_COPIED = 32 << 20
 _HEAD_FORMATS = {"int4": "int8"}  # the head's error goes straight into the logits
 
 
@@ -153,6 +156,15 @@ class Lowering:
     def _lower_recompute(self, node: Node, y: Value, inputs: list[Value]) -> Any:
         return self._ops.recompute(y, inputs)
 
+    def _lower_cat(self, node: Node, parts: list[Value], dim: int = 0) -> Any:
+        """Two halves of the last axis, as in RoPE, become a choice, which needs no buffer."""
+        b, ops = self._builder, self._ops
+        half = [*b.shape[:-1], node.example.shape[-1] // 2]
+        if len(parts) != 2 or any(list(x.shape) != half or x.dtype != b.dtype for x in parts):
+            return NotImplemented
+        is_first = ops.unsqueeze(ops.arange(self._graph.literal(0), 2).eq(0), 1)
+        return ops.flatten(ops.where(is_first, *(ops.unsqueeze(x, -2) for x in parts)), -2, -1)
+
     def _lower_relu(self, node: Node, x: Value) -> Any:
         return self._ops.where(x <= 0, 0, x)  # PyTorch's gradient at 0 is 0
 
@@ -202,7 +214,9 @@ class Lowering:
                 is_large = min(tensor.shape[-2:]) >= _LEAST_PACKED and "lora_" not in name
                 if is_large and node.example.dtype != torch.float64:
                     chosen.setdefault(found[0], Use(tensor, form, axis, self._storage.compute))
-        return chosen
+        if self._storage.weights or sum(x.tensor.nbytes for x in chosen.values()) <= _MOST_COPIED:
+            return chosen
+        return {}
 
     def _packed_operand(self, node: Node) -> Value | None:
         found = matrix_behind(node)

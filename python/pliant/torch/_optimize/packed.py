@@ -35,6 +35,7 @@ class Packed:
         self.computes_blind = trace.is_causal and is_sdpa
         """A causal loss reads the padding just before a row's first token. In sdpa that position
         attends to nothing, which is cheap to repeat. In eager attention it attends to all."""
+        self.cache_windows: set[int] | None = None
         self.decoders: dict[tuple[type, Storage], Any] = {}
 
     @property
