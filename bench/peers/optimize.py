@@ -11,20 +11,18 @@ from .contest import EAGER, PLIANT, Contest, Entrant, Measure, Settings, Target
 from .generate import EMPTY, PREFILL, tokens_in
 from .models import make_once, model_folder
 
-OPTIMIZED, PACKED = "Pliant through optimize", "Pliant through optimize, packed"
+OPTIMIZED = "Pliant through optimize"
 TOLERANCES = {"f32": 1e-3, "bf16": 0.1, "int8": 0.1, "int4": 0.5}
-WITHIN_A_FIFTH = 0.8
+WITHIN_A_FIFTH = Target(0.8, [PLIANT], OPTIMIZED)
+TRAIN_BATCHES = train.EPOCH_BATCHES // 4  # since eager PyTorch takes half a minute for them all
 
 
 def generating(folder: Path, weights: str) -> Contest:
-    """Without `weights`, optimize reads PyTorch's tensors where they lie."""
-    ours = {PACKED: True} if weights.startswith("int") else {OPTIMIZED: False, PACKED: True}
-    entrants = [Entrant(PLIANT, "pliant", "generate.with_pliant", {"path": folder})]
-    entrants += [
-        Entrant(name, "pliant", "optimize_torch.generating", {"packs": packs})
-        for name, packs in ours.items()
+    entrants = [
+        Entrant(PLIANT, "pliant", "generate.with_pliant", {"path": folder}),
+        Entrant(OPTIMIZED, "pliant", "optimize_torch.generating"),
     ]
-    targets = [Target(WITHIN_A_FIFTH, [PLIANT], name) for name in ours]
+    targets = [WITHIN_A_FIFTH]
     measures = [Measure(name, "tokens/s", tokens_in(name), targets) for name in (PREFILL, EMPTY)]
     arguments = {"folder": folder, "weights": weights}
     name = f"optimize, generate, {weights}"
@@ -36,36 +34,39 @@ def training(folder: Path) -> Contest:
         Entrant(OPTIMIZED, "pliant", "optimize_torch.training"),
         Entrant(EAGER, "eager", "train_torch.enter", {"backend": None}),
     ]
-    measures = [train.measure(train.EPOCH_BATCHES, [Target(2.5, [EAGER], OPTIMIZED)])]
-    arguments = {"folder": folder, "adapter": None, "batches": train.EPOCH_BATCHES}
+    measures = [train.measure(TRAIN_BATCHES, [Target(2.5, [EAGER], OPTIMIZED)])]
+    arguments = {"folder": folder, "adapter": None, "batches": TRAIN_BATCHES}
     return Contest("optimize, train", entrants, measures, train.TOLERANCES["f32"], arguments)
 
 
-def adapting(folder: Path) -> Contest:
+def adapting(folder: Path, weights: str) -> Contest:
     def save_adapter(path: Path) -> None:
         model = pliant.lm.load(folder)
         model.add_adapter(train.RANK)
         model.save(path)
 
-    entrants = [train.ours(PLIANT, "f32"), Entrant(OPTIMIZED, "pliant", "optimize_torch.training")]
-    batches, targets = train.FINE_TUNING_BATCHES, [Target(WITHIN_A_FIFTH, [PLIANT], OPTIMIZED)]
+    entrants = [
+        train.ours(PLIANT, weights),
+        Entrant(OPTIMIZED, "pliant", "optimize_torch.training", {"mixed": weights == "bf16"}),
+    ]
+    batches = train.FINE_TUNING_BATCHES
     arguments = {
         "folder": folder,
         "adapter": make_once(folder.parent / "adapter", save_adapter),
         "batches": batches,
         "rate": train.FINE_TUNING_RATES["lora"],
     }
-    measures = [train.measure(batches, targets)]
-    return Contest("optimize, LoRA", entrants, measures, train.TOLERANCES["f32"], arguments)
+    measures, name = [train.measure(batches, [WITHIN_A_FIFTH])], f"optimize, LoRA, {weights}"
+    return Contest(name, entrants, measures, train.TOLERANCES[weights], arguments)
 
 
 def contests(settings: Settings) -> Iterator[Contest]:
     """`--only` may name `decode` for generating, `full` for the train workload, and `lora`."""
-    folder, parts = model_folder(settings.files, settings.shape), settings.only
-    for weights in (settings.weights or ["f32", "int8"]) if not parts or "decode" in parts else ():
-        if weights in TOLERANCES:
-            yield generating(folder, weights)
-    if not parts or "full" in parts:
+    folder = model_folder(settings.files, settings.shape)
+    parts, chosen = settings.only or ["decode", "full", "lora"], settings.weights or ["f32", "bf16"]
+    if "decode" in parts:
+        yield from (generating(folder, weights) for weights in chosen if weights in TOLERANCES)
+    if "full" in parts:
         yield training(model_folder(settings.files, "small"))
-    if not parts or "lora" in parts:
-        yield adapting(folder)
+    if "lora" in parts:
+        yield from (adapting(folder, weights) for weights in chosen if weights in train.TOLERANCES)

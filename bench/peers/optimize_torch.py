@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 import pliant.torch
+from pliant.torch._optimize import loops
 
 from . import pytorch, train_torch
 from .contest import Entry, Timings, seconds_for
@@ -25,22 +26,22 @@ def training(**arguments: Any) -> Entry:
         return replace(train_torch.enter(backend=None, **arguments), compiles=pliant_compiles)
 
 
-def generating(folder: Path, weights: str, packs: bool) -> Entry:
+def generating(folder: Path, weights: str) -> Entry:
     """A measure times a whole call of `generate`. That of decoding has a prompt of one token."""
-    model = pytorch.load_model(folder, weights if weights in pytorch.DTYPES else "f32").eval()
-    pliant.torch.optimize(model, weights=weights if packs else None, strict=True)
+    rounds = weights not in pytorch.DTYPES
+    model = pytorch.load_model(folder, "f32" if rounds else weights).eval()
+    pliant.torch.optimize(model, weights=weights if rounds else None, strict=True)
 
     def generate(prompts: list[list[int]], count: int) -> None:
         ids = torch.tensor(prompts)
         limits = {"max_new_tokens": count, "min_new_tokens": count}
         model.generate(ids, attention_mask=torch.ones_like(ids), do_sample=False, **limits)
 
-    @torch.no_grad()  # type: ignore[untyped-decorator]
     def outputs() -> dict[str, Any]:
-        ids = torch.tensor([checked_ids(folder)])
-        generate(prompts_for(folder, EMPTY), 1)
-        logits = model(ids).logits[0, :-1].float()
-        return {"logprobs": logits.log_softmax(-1).gather(1, ids[0, 1:, None])[:, 0].numpy()}
+        """The scores come from the very program that `generate` gives to the scheduler."""
+        with mock.patch.object(loops, "at_once", wraps=loops.at_once) as scheduled:
+            generate(prompts_for(folder, EMPTY), 1)
+        return {"logprobs": scheduled.call_args.args[0].score([checked_ids(folder)])[0]}
 
     def timings(measure: str) -> Timings:
         prompts = prompts_for(folder, MIDDLE if measure == PREFILL else EMPTY)
