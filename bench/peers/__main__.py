@@ -48,7 +48,8 @@ WORKLOADS: dict[str, Callable[[Settings], Iterator[Contest]]] = {
     "sequences": sequences.contests,
     "grpo": grpo.contests,
 }
-BY_NAME = ["fine-tune", "optimize", "grpo", "sequences"]  # these run only if they are asked for
+# These run only if they are asked for.
+BY_NAME = ["serve", "fine-tune", "optimize", "grpo", "sequences"]
 PEERS = ["eager", "inductor", "backend", "autocast", "jax", "jax-padded"]
 PEERS += ["llama.cpp", "onnx", "openvino", "ctranslate2", "blas"]
 PARTS = [*MEASURES, *train.KINDS]

@@ -39,6 +39,7 @@ class Entry:
     timings: Callable[[str], Timings]  # of the measure with that name
     compiles: Callable[[], int] | None = None
     version: str = ""
+    process: int | None = None  # whose memory counts, if the work is done in another
 
 
 @dataclass(frozen=True)

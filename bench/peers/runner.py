@@ -53,7 +53,7 @@ class Session:
         return next(self.timings)
 
     def facts(self) -> dict[str, Any]:
-        status = Path("/proc/self/status").read_text()
+        status = Path(f"/proc/{self.entry.process or 'self'}/status").read_text()
         return {
             "version": self.entry.version,
             "compiles": self.entry.compiles() if self.entry.compiles else 0,
