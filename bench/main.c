@@ -14,10 +14,10 @@ static const struct {
     bool profiles_each_measure;
 } workloads[] = {
     {"kv-update", bench_kv_update, true, true},   {"generate", bench_generate, true, true},
-    {"start", bench_start, true, true},          {"train", bench_train, true, true},
+    {"start", bench_start, true, true},           {"train", bench_train, true, true},
     {"rollout", bench_rollout, true, false},      {"overhead", bench_overhead, true, false},
     {"fine-tune", bench_fine_tune, false, true},  {"scaling", bench_scaling, false, true},
-    {"memory", bench_memory, false, true},       {"families", bench_families, false, true},
+    {"memory", bench_memory, false, true},        {"families", bench_families, false, true},
     {"speculate", bench_speculate, false, false},
 };
 

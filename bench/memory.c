@@ -35,7 +35,8 @@ static void measure_training(fresh_job job) {
 void bench_memory(const bench_options *options) {
     const char *list = precisions_chosen(options, "Q4_K_M");
     for (precision kind; precision_next(&list, &kind);) {
-        fresh_job job = {.source = model_prepare(options, "qwen3-4b", 1, &kind), .profiles = options->profiles};
+        fresh_job job = {.source = model_prepare(options, "qwen3-4b", 1, &kind),
+                         .profiles = options->profiles};
         measure_generating(job);
         measure_training(job);
     }

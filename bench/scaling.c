@@ -48,7 +48,8 @@ void bench_scaling(const bench_options *options) {
     must(!options->model || !pli_fail(PLI_ERROR_ARGUMENT, "scaling needs a shape, not --model"));
     const char *list = precisions_chosen(options, "bf16");
     for (precision kind; precision_next(&list, &kind);) {
-        fresh_job job = {.source = model_prepare(options, "smollm2", 1, &kind), .profiles = options->profiles};
+        fresh_job job = {.source = model_prepare(options, "smollm2", 1, &kind),
+                         .profiles = options->profiles};
         for (int i = 0; i < COUNT_OF(cases); i++) {
             job.wanted = cases[i].wanted;
             measure(options, cases[i].name, &job);

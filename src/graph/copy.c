@@ -90,7 +90,8 @@ static map find_loop_results(const copier *c, const node_list *nodes) {
     for (int i = 0; i < nodes->count; i++) {
         pli_value *node = nodes->items[i];
         if (node->body)
-            map_put(&found, c->memory, &node->id, sizeof node->id, ARENA_NEW(c->memory, node_list, 1));
+            map_put(&found, c->memory, &node->id, sizeof node->id,
+                    ARENA_NEW(c->memory, node_list, 1));
         if (node->op != OP_result || !is_needed(c, node)) continue;
         node_list *read = map_get(&found, &node->args[0]->id, sizeof node->id);
         if (read) VEC_PUSH(c->memory, read, node);
@@ -101,7 +102,8 @@ static map find_loop_results(const copier *c, const node_list *nodes) {
 /* Replays a loop. The loop's node gets no entry in `copies`, but each of its results does. */
 static void replay(copier *c, const pli_value *loop, const node_list *read) {
     pli_value **results = ARENA_NEW(c->memory, pli_value *, result_count_of(loop));
-    for (int i = 0; i < read->count; i++) results[read->items[i]->attrs[0]->constant] = read->items[i];
+    for (int i = 0; i < read->count; i++)
+        results[read->items[i]->attrs[0]->constant] = read->items[i];
     replay_loop(c, loop, copies_of_args(c, loop), results);
     for (int i = 0; i < read->count; i++)
         c->copies[read->items[i]->id] =

@@ -50,4 +50,6 @@ static gap *find(const gap_node *node, int first, int last) {
     return NULL;
 }
 
-gap *gap_tree_find(const gap_tree *tree, int first, int last) { return find(tree->root, first, last); }
+gap *gap_tree_find(const gap_tree *tree, int first, int last) {
+    return find(tree->root, first, last);
+}

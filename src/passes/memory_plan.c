@@ -105,7 +105,8 @@ static void split_gap(planner *p, gap *around, const buffer *wanted) {
 
 static int choose_bin(planner *p, const sym *bytes, const buffer *wanted) {
     gap *chosen = NULL;
-    for (int i = 0; !chosen && i < AFFINITIES; i++) chosen = first_gap(p, group_of(bytes, i), wanted);
+    for (int i = 0; !chosen && i < AFFINITIES; i++)
+        chosen = first_gap(p, group_of(bytes, i), wanted);
     if (!chosen) {
         VEC_PUSH(p->memory, &p->bins, (bin){0});
         chosen = add_gap(p, (gap){0, INT_MAX, p->bins.count - 1});
@@ -156,7 +157,8 @@ void plan_memory(task_list *list, formula_builder *formulas, routine *code) {
     qsort(by_size, count, sizeof *by_size, larger_first);
     for (size_t i = 0; i < count; i++) {
         buffer *b = by_size[i].temporary;
-        const sym *bytes = sym_times(&list->graph->syms, b->count, (int64_t)pli_dtype_size(b->dtype));
+        const sym *bytes =
+            sym_times(&list->graph->syms, b->count, (int64_t)pli_dtype_size(b->dtype));
         b->number = first + choose_bin(&p, bytes, b);
     }
     code->scratch_bytes = formula_constant(formulas, 0);

@@ -59,7 +59,8 @@ static void *reallocate(void *context, void *block, size_t bytes) {
 }
 
 void thread_ranks_take_allocator(void) {
-    assert_ok(pli_host_set(&(pli_host_options){sizeof(pli_host_options), .reallocate = reallocate}));
+    assert_ok(
+        pli_host_set(&(pli_host_options){sizeof(pli_host_options), .reallocate = reallocate}));
 }
 
 static pli_status post(network *net, queue *q, const void *bytes, size_t length) {

@@ -178,7 +178,8 @@ static void train_short_of_memory(pli_communicator *ranks, void *context) {
     pli_model *model = tiny_model_open(model_folder);
     for (int64_t allowed = 0;; allowed += 1 + allowed / 16) {
         pli_data *data = tiny_records(TINY_LENGTHS(3, 2));
-        pli_train_options options = SGD(.size = sizeof options, .communicator = ranks, .batch_size = 2);
+        pli_train_options options =
+            SGD(.size = sizeof options, .communicator = ranks, .batch_size = 2);
         thread_ranks_fail_after(fails ? allowed : -1);
         pli_status status = plan->uses_trainer ? step_once(model, data, &options)
                                                : pli_train(model, data, &options, NULL);

@@ -123,11 +123,12 @@ static void close_link(void *context) {
 static pli_status start(const int *handle, const bridge_host *host) {
     int started = 0;
     MPI_Initialized(&started);
-    if (has_ended()) return host->fail(PLI_ERROR_ARGUMENT, "MPI has ended, and cannot be started again");
+    if (has_ended())
+        return host->fail(PLI_ERROR_ARGUMENT, "MPI has ended, and cannot be started again");
     if (started) return PLI_OK;
     if (handle)
         return host->fail(PLI_ERROR_ARGUMENT,
-                    "MPI has not been started, or not the MPI that Pliant was built with");
+                          "MPI has not been started, or not the MPI that Pliant was built with");
     started_here = MPI_Init_thread(NULL, NULL, MPI_THREAD_SERIALIZED, &(int){0}) == MPI_SUCCESS;
     return started_here ? PLI_OK : host->fail(PLI_ERROR_IO, "MPI cannot be started");
 }
@@ -139,8 +140,9 @@ static pli_status connect_ranks(mpi_link *link, const int *handle, pli_transport
     int joins_two_groups = 0;
     MPI_Comm_test_inter(given, &joins_two_groups);
     if (joins_two_groups)
-        return link->host.fail(PLI_ERROR_ARGUMENT,
-                          "an intercommunicator is two groups of ranks, not one; merge them first");
+        return link->host.fail(
+            PLI_ERROR_ARGUMENT,
+            "an intercommunicator is two groups of ranks, not one; merge them first");
     int code = MPI_Comm_dup(given, &link->ranks);
     if (code == MPI_SUCCESS) code = MPI_Comm_set_errhandler(link->ranks, MPI_ERRORS_RETURN);
     if (code == MPI_SUCCESS) code = MPI_Comm_rank(link->ranks, &transport->rank);
