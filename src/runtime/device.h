@@ -6,11 +6,21 @@
 #include "runtime/frame.h"
 #include "runtime/store.h"
 
+/* The memory of the states that a program assigns, sorted by address. No two overlap. */
+typedef struct {
+    struct assigned_range {
+        uintptr_t begin, end;
+        int state;
+    } * items;
+    size_t count, capacity;
+} assigned_memory;
+
 typedef struct {
     const pli_program *plan;
     const pli_tensor *inputs;
     stored_tensor *const *states;
     pli_tensor *outputs; /* after a failure, the runner frees those that were made */
+    const assigned_memory *assigned;
 } call_operands;
 
 struct device {

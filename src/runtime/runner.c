@@ -25,6 +25,7 @@ struct pli_runner {
     uint64_t bound_program;
     stored_tensor **states;
     size_t state_capacity;
+    assigned_memory assigned;
 };
 
 pli_status choose_threads(int *threads) {
@@ -63,7 +64,7 @@ void pli_runner_free(pli_runner *runner) {
     call_stack_close(&runner->stack);
     mem_free(runner->attached);
     mem_free(runner->states);
-
+    mem_free(runner->assigned.items);
     mem_free(runner);
 }
 
@@ -168,19 +169,57 @@ static bool overlap(const void *a, size_t a_bytes, const void *b, size_t b_bytes
            (uintptr_t)b < (uintptr_t)a + a_bytes;
 }
 
-/* Only borrowed tensors can alias each other. */
-static pli_status check_sharing(const pli_runner *runner, const pli_program *plan) {
+static int lower_address_first(const void *left, const void *right) {
+    const struct assigned_range *a = left, *b = right;
+    return a->begin == b->begin ? a->state - b->state : a->begin < b->begin ? -1 : 1;
+}
+
+/* The assigned state that this memory overlaps, or -1. */
+static int find_assigned(const assigned_memory *assigned, const void *data, size_t bytes) {
+    size_t low = 0, high = assigned->count;
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+        if (assigned->items[middle].end <= (uintptr_t)data)
+            low = middle + 1;
+        else
+            high = middle;
+    }
+    return bytes && low < assigned->count && assigned->items[low].begin < (uintptr_t)data + bytes
+               ? assigned->items[low].state
+               : -1;
+}
+
+static pli_status refuse_sharing(const plan_port *ports, int a, int b) {
+    return FAIL(PLI_ERROR_ARGUMENT,
+                "the states %s and %s share memory, and the program assigns one of them; use one "
+                "name for both",
+                ports[a < b ? a : b].name, ports[a < b ? b : a].name);
+}
+
+/* Refuses an assigned state that shares memory with another, as borrowed tensors may. */
+static pli_status list_assigned(pli_runner *runner, const pli_program *plan) {
     const plan_port *ports = plan->main.states.items;
-    for (int i = 0; plan->writes_state && i < plan->main.states.count; i++)
-        for (int j = 0; runner->states[i]->borrowed && j < plan->main.states.count; j++) {
-            const stored_tensor *a = runner->states[i], *b = runner->states[j];
-            if (i != j && (ports[i].assigned || ports[j].assigned) &&
-                overlap(a->data, a->bytes, b->data, b->bytes))
-                return FAIL(PLI_ERROR_ARGUMENT,
-                            "the states %s and %s share memory, and the program assigns one of "
-                            "them; use one name for both",
-                            ports[i].name, ports[j].name);
-        }
+    assigned_memory *all = &runner->assigned;
+    all->count = 0;
+    if (!plan->writes_state) return PLI_OK;
+    if (!mem_reserve(&all->items, &all->capacity, (size_t)plan->main.states.count,
+                     sizeof *all->items))
+        return PLI_ERROR_MEMORY;
+    for (int i = 0; i < plan->main.states.count; i++) {
+        const uintptr_t begin = (uintptr_t)runner->states[i]->data,
+                        bytes = runner->states[i]->bytes;
+        if (ports[i].assigned && bytes)
+            all->items[all->count++] = (struct assigned_range){begin, begin + bytes, i};
+    }
+    qsort(all->items, all->count, sizeof *all->items, lower_address_first);
+    for (size_t i = 1; i < all->count; i++)
+        if (all->items[i].begin < all->items[i - 1].end)
+            return refuse_sharing(ports, all->items[i - 1].state, all->items[i].state);
+    for (int i = 0; i < plan->main.states.count; i++) {
+        const stored_tensor *state = runner->states[i];
+        int other = ports[i].assigned ? -1 : find_assigned(all, state->data, state->bytes);
+        if (other >= 0) return refuse_sharing(ports, i, other);
+    }
     return PLI_OK;
 }
 
@@ -199,7 +238,7 @@ static pli_status bind_states(pli_runner *runner, const pli_program *plan) {
             runner->attached[i].version = runner->attached[i].store->version;
         for (int i = 0; i < plan->main.states.count; i++)
             TRY(find_state(runner, plan->device, &plan->main.states.items[i], &runner->states[i]));
-        TRY(check_sharing(runner, plan));
+        TRY(list_assigned(runner, plan));
         runner->bound_program = plan->identity;
     }
     return PLI_OK;
@@ -222,20 +261,15 @@ pli_status pli_prepare(pli_runner *runner, const pli_program *program) {
 /* ---- Calls ---- */
 
 bool call_overwrites(const call_operands *operands, const void *data, size_t bytes) {
-    const pli_program *plan = operands->plan;
-    for (int i = 0; plan->writes_state && i < plan->main.states.count; i++)
-        if (plan->main.states.items[i].assigned &&
-            overlap(data, bytes, operands->states[i]->data, operands->states[i]->bytes))
-            return true;
-    return false;
+    return find_assigned(operands->assigned, data, bytes) >= 0;
 }
 
 static pli_status run(pli_runner *runner, const pli_program *plan, const pli_tensor *inputs,
                       pli_tensor *outputs) {
     TRY(bind_states(runner, plan));
     runner->stack.writes_state = plan->writes_state;
-    return plan->device->call(&runner->stack,
-                              &(call_operands){plan, inputs, runner->states, outputs});
+    return plan->device->call(
+        &runner->stack, &(call_operands){plan, inputs, runner->states, outputs, &runner->assigned});
 }
 
 pli_status pli_run(pli_runner *runner, const pli_program *program, int input_count,
