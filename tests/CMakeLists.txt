@@ -29,6 +29,17 @@ foreach(source ${test_sources})
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
 
+# This test has its own copies of the passes and their like, which count each basic block that runs.
+file(GLOB counted_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/passes/*.c)
+foreach(file graph/concat graph/copy graph/gradient graph/walk runtime/runner)
+  list(APPEND counted_sources ${PROJECT_SOURCE_DIR}/src/${file}.c)
+endforeach()
+add_library(counted OBJECT ${counted_sources})
+target_include_directories(counted PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(counted PRIVATE PkgConfig::CORE_DEPS)
+target_compile_options(counted PRIVATE -O0 -fno-sanitize=all -fsanitize-coverage=trace-pc)
+target_link_libraries(passes_growth PRIVATE counted)
+
 include(docs/snippets.cmake)
 include(fuzz/fuzz.cmake)
 if(NOT PLIANT_FUZZ AND NOT PLIANT_SANITIZE MATCHES thread AND NOT CMAKE_CROSSCOMPILING)

@@ -203,7 +203,7 @@ static pli_value *define_attention_backward(pli_value *tuple, int which) {
     gradient_request request = {
         node_of(OP_attention, ATTENTION_OPERANDS, args, ATTENTION_ATTRS, tuple->attrs),
         tuple->args[ATTENTION_GIVEN_COTANGENT], ATTENTION_OPERAND_OF(which), ATTENTION_RESULT,
-        NULL};
+        .sum = NULL};
     return request.node ? gradient_of_definition(&request) : NULL;
 }
 

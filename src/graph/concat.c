@@ -32,9 +32,10 @@ static pli_value *concat_gradient(gradient_request *request) {
     const pli_value *node = request->node;
     pli_graph *g = node->graph;
     int axis = (int)node->attrs[0]->constant;
-    const sym *start = sym_constant(&g->syms, 0);
-    for (int i = 0; i < request->operand; i++)
-        start = sym_add(&g->syms, start, node->args[i]->shape[axis]);
+    const sym *start = request->parts_passed ? request->length_passed : sym_constant(&g->syms, 0);
+    for (; request->parts_passed < request->operand; request->parts_passed++)
+        start = sym_add(&g->syms, start, node->args[request->parts_passed]->shape[axis]);
+    request->length_passed = start;
     return pli_narrow(request->cotangent, axis, size_value(g, start),
                       size_value(g, node->args[request->operand]->shape[axis]));
 }

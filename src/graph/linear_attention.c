@@ -149,7 +149,7 @@ static pli_value *define_backward(pli_value *tuple, int which) {
     memcpy(args, tuple->args, SCAN_COTANGENT * sizeof(pli_value *));
     gradient_request request = {node_of(OP_linear_attention, SCAN_OPERANDS, args, 0, NULL),
                                 tuple->args[SCAN_COTANGENT], which,
-                                (int)tuple->attrs[SCAN_COTANGENT_OF]->constant, NULL};
+                                (int)tuple->attrs[SCAN_COTANGENT_OF]->constant, .sum = NULL};
     return request.node ? gradient_of_definition(&request) : NULL;
 }
 

@@ -59,6 +59,9 @@ typedef struct {
     /* The operand's gradient so far, or NULL. A rule that adds it into its answer sets this to
      * NULL. */
     pli_value *sum;
+    /* Operands are asked for in order, so a concat keeps the length of those that it has passed. */
+    int parts_passed;
+    const sym *length_passed;
 } gradient_request;
 
 typedef struct {
