@@ -1,5 +1,7 @@
 """Pliant's exceptions. Each is also the built-in exception that its cause suggests."""
 
+import sys
+
 
 class Error(Exception):
     """The base of Pliant's own exceptions."""
@@ -47,3 +49,11 @@ class RecompileWarning(UserWarning):
 
 for _kind in Error, *Error.__subclasses__(), RecompileWarning:
     _kind.__module__ = "pliant"  # the name in tracebacks and pickles
+
+
+def user_stacklevel() -> int:
+    """The stacklevel, for this function's caller, of the nearest frame that is not Pliant's."""
+    frame, depth, ours = sys._getframe(1), 1, ("pliant._", "pliant.jax._")
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(ours):
+        frame, depth = frame.f_back, depth + 1
+    return depth

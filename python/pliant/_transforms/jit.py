@@ -5,7 +5,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 import threading
 import time
 import types
@@ -24,7 +23,14 @@ from .._calls.constants import Precision
 from .._calls.export import export
 from .._calls.store import Path
 from .._calls.variant import Variant
-from .._errors import ArgumentError, GuardError, RecompileWarning, TracingError, UnsupportedError
+from .._errors import (
+    ArgumentError,
+    GuardError,
+    RecompileWarning,
+    TracingError,
+    UnsupportedError,
+    user_stacklevel,
+)
 from .._numpy.symbolic_builtins import call_traced
 from .._outside.following import tracing_lock
 from .._tracing.array import Array, is_number
@@ -240,7 +246,7 @@ class Jit(_native.Dispatcher, Generic[_P]):
             self._report(reason)
         elif earlier == self._latest_change or (new.recording.unrepeatable and not miss):
             message = f"{self._name} is traced at every call: {reason}"
-            warnings.warn(message, RecompileWarning, stacklevel=_depth())
+            warnings.warn(message, RecompileWarning, stacklevel=user_stacklevel())
 
     def _report_miss(self, call: Call) -> None:
         nearest = next((v for v in self._variants if v.layout == call.layout), self._variants[0])
@@ -258,17 +264,11 @@ class Jit(_native.Dispatcher, Generic[_P]):
             raise GuardError(f"{self._name} is strict, and would have to compile again: {reason}")
         if not expected:
             warnings.warn(
-                f"{self._name} compiles again: {reason}", RecompileWarning, stacklevel=_depth()
+                f"{self._name} compiles again: {reason}",
+                RecompileWarning,
+                stacklevel=user_stacklevel(),
             )
         self._misses = [*self._misses[1 - MAX_VARIANTS :], reason]
-
-
-def _depth() -> int:
-    """The stacklevel, for this function's caller, of the nearest frame that is not Pliant's."""
-    frame, depth = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("pliant._"):
-        frame, depth = frame.f_back, depth + 1
-    return depth
 
 
 @overload

@@ -22,6 +22,11 @@ def is_key(aval: Any) -> bool:
     return bool(jax.dtypes.issubdtype(aval.dtype, jax.dtypes.prng_key))
 
 
+def is_real(x: Any) -> bool:
+    """Whether an array or a Python number is floating-point."""
+    return bool(jax.dtypes.issubdtype(jax.typeof(x).dtype, np.inexact))
+
+
 @functools.cache
 def graph_dtype(dtype: Any) -> str:
     """A key is one u64, with JAX's first word in its high half."""

@@ -9,6 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from ._arrays import is_real
+
 _PACKAGES = "flax.nnx", "optax", "equinox"
 _NAMES = frozenset(
     {"params", "parameters", "batch_stats", "opt_state", "kernel", "embedding"}
@@ -24,21 +26,17 @@ def _key_name(key: Any) -> Any:
     return getattr(key, "key", getattr(key, "name", None))
 
 
-def _is_real(leaf: Any) -> bool:
-    return bool(jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating))
-
-
 def parameter_flags(name: str, argument: Any) -> Iterator[bool]:
     """For each leaf of an argument, whether it is a parameter or an optimizer's state.
 
     Flax and Optax show that by their names and types. So does a tree of many float arrays that have
     no batch axis in common."""
-    arrays = [x for x in jax.tree.leaves(argument) if jnp.ndim(x) and _is_real(x)]
+    arrays = [x for x in jax.tree.leaves(argument) if jnp.ndim(x) and is_real(x)]
     unbatched = len(arrays) >= _MANY and len({jnp.shape(x)[0] for x in arrays}) > 1
     for path, node in jax.tree.leaves_with_path(argument, is_leaf=_holds_parameters):
         is_named = not _NAMES.isdisjoint([name, *map(_key_name, path)])
         for leaf in jax.tree.leaves(node):
-            yield _holds_parameters(node) or ((is_named or unbatched) and _is_real(leaf))
+            yield _holds_parameters(node) or ((is_named or unbatched) and is_real(leaf))
 
 
 def repeated_leaves(paths: Sequence[str], shapes: Sequence[Any]) -> Iterator[list[int]]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import jax
 
-from .._errors import RecompileWarning, UnsupportedError
+from .._errors import RecompileWarning, UnsupportedError, user_stacklevel
 from . import _private
 from ._axes import Sizes
 from ._program import Compiled, Launch, Trace
@@ -19,7 +19,6 @@ from ._signature import Signature, Statics
 from ._variants import Variant, Variants
 
 _MAX_VARIANTS, _MAX_LAUNCHES = 64, 4096
-_CALLER = 4  # the stacklevel of the user's call, from a method that `__call__` calls through two
 _thread = threading.local()
 
 
@@ -77,7 +76,7 @@ class Jit:
                 f"{self._name} runs on XLA, since it is called inside a transformation of JAX; "
                 "put pliant.jax.jit outermost, as in pliant.jax.jit(jax.grad(f))",
                 RecompileWarning,
-                stacklevel=_CALLER - 1,
+                stacklevel=user_stacklevel(),
             )
         statics, args, kwargs = self._signature.split(args, kwargs)
         leaves, structure = jax.tree.flatten((args, kwargs))
@@ -135,7 +134,7 @@ class Jit:
             message = (
                 f"compiles again: it had to assume {variants.spell(str(latest.misfit(sizes)))}"
             )
-        warnings.warn(f"{self._name} {message}", RecompileWarning, stacklevel=_CALLER)
+        warnings.warn(f"{self._name} {message}", RecompileWarning, stacklevel=user_stacklevel())
 
     def explain(self, *, kernels: bool = False) -> str:
         """Each variant's symbolic axes, and what it assumes. `kernels` adds what `pliant explain`

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
+from ._arrays import is_real
 from ._cache import DecodeCache
 
 Leaves = list[Any]
@@ -25,10 +26,6 @@ def _is_cache(x: Any) -> bool:
 
 def _caches(tree: Any) -> list[DecodeCache]:
     return list(filter(_is_cache, jax.tree.leaves(tree, _is_cache)))
-
-
-def _is_real(x: Any) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
 
 
 def _item(stack: Any, index: Any) -> Any:
@@ -86,7 +83,7 @@ def _run_forward(loop: _Loop, *primals: Leaves) -> Any:
     count, carry, ys, history = loop.forward(constants, carry, xs, loop.saved)
     # These go by a dict's keys, which are static.
     wanted = [
-        {i: None for i, x in enumerate(group) if x.perturbed and _is_real(x.value)}
+        {i: None for i, x in enumerate(group) if x.perturbed and is_real(x.value)}
         for group in (primals[0], primals[2])
     ]
     return (carry, ys), (count, constants, carry, xs, history, *wanted)
@@ -95,9 +92,9 @@ def _run_forward(loop: _Loop, *primals: Leaves) -> Any:
 def _run_backward(loop: _Loop, residuals: Any, cotangents: tuple[Leaves, Leaves]) -> Any:
     """Goes over the steps that ran, last first, and computes each again."""
     count, constants, last, xs, history, wanted_constants, wanted_xs = residuals
-    reals = [i for i, x in enumerate(last) if _is_real(x)]
+    reals = [i for i, x in enumerate(last) if is_real(x)]
     scored = [
-        i for i, y in enumerate(cotangents[1]) if not isinstance(y, SymbolicZero) and _is_real(y)
+        i for i, y in enumerate(cotangents[1]) if not isinstance(y, SymbolicZero) and is_real(y)
     ]
     places = list(wanted_constants), reals, list(wanted_xs)
 
