@@ -20,7 +20,7 @@
 #   make test-cuda    runs all CUDA tests on the stand-in, with NVIDIA's headers and compiler
 #   make test-all     runs every check that needs no GPU; .ci/run has a quick share
 #   make gpu-check    runs them on a GPU, and times workloads beside torch.compile; no network
-#   make gpu-prefix   copies the libraries that this needs to gpu-prefix/, to take along
+#   make gpu-prefix   copies the libraries and the package that this needs to gpu-prefix/
 #   make fuzz         fuzzes each parser briefly; FUZZ_FLAGS go to libFuzzer, and FUZZERS picks some
 #   make bench        runs the benchmarks; BENCH_FLAGS=--help lists the options
 #   make bench-peers  runs them in turn with PyTorch, JAX, llama.cpp, ONNX Runtime and OpenVINO
@@ -42,6 +42,7 @@ DUCKDB_ENV ?= $(CACHE_HOME)/pliant-duckdb
 JULIA_ENV ?= $(CACHE_HOME)/pliant-julia
 GPU_PREFIX ?= gpu-prefix
 PYTHON ?= python3
+GPU_PYTHON ?= $(shell "$(PYTHON)" -c 'import sys; print(*sys.version_info[:2], sep=".")')
 LINT_ENV ?= $(CACHE_HOME)/pliant-lint
 
 # CMake reads this only for a new build folder.
@@ -56,7 +57,7 @@ THREAD_TESTS ?= base_pool runtime_endurance lm_text_tokenizer lm_serve_server
 FUZZ_FLAGS ?= -seed=1 -runs=20000 -max_total_time=10
 ON_STAND_IN = LD_LIBRARY_PATH="$(abspath $(BUILD))/tests/stand_in"
 PEER_TESTS ?= tests/peers tests/python/frameworks tests/python/torch tests/python/jax \
-    tests/python/cuda/test_torch_graphs.py
+    $(addprefix tests/python/cuda/test_,torch_graphs.py jax_front.py optimize_front.py)
 JAX_END_TESTS ?= tests/python/jax
 TORCH_END_TESTS ?= $(addprefix tests/python/torch/test_,errors.py returned_views.py \
     sizes_0_and_1.py version.py kv_update.py::test_one_compile_and_no_fallback torch_docs.py)
@@ -158,15 +159,18 @@ test-cuda: tests
 	@scripts/install-packages.sh python
 	scripts/test-cuda.sh "$(BUILD)" $(JOBS) "$(CUDA_ENV)" $(CTEST_FLAGS)
 
-gpu-prefix:
+gpu-prefix: wheel libraries
 	@scripts/install-packages.sh build test
 	scripts/gpu-prefix.sh "$(GPU_PREFIX)"
+	scripts/gpu-prefix-fronts.sh "$(GPU_PREFIX)" "$(BUILD)" "$(PYTHON_ENV)/bin/python" $(GPU_PYTHON)
 
+# A program that does not build fails only its own stages.
 gpu-check:
 	@cmake -S . -B "$(BUILD)/gpu" -DPLIANT_GPU_CHECK=ON -DCMAKE_BUILD_TYPE=Release \
 	    -DCMAKE_PREFIX_PATH="$(abspath $(GPU_PREFIX))" >/dev/null
-	@MAKEFLAGS=-s cmake --build "$(BUILD)/gpu" --parallel $(JOBS)
-	"$(PYTHON)" bench/gpu/check.py "$(BUILD)/gpu" $(GPU_FLAGS)
+	-@MAKEFLAGS=-sk cmake --build "$(BUILD)/gpu" --parallel $(JOBS) \
+	    $(if $(filter Ninja,$(CMAKE_GENERATOR)),-- -k 0)
+	"$(PYTHON)" bench/gpu/check.py "$(BUILD)/gpu" --prefix "$(GPU_PREFIX)" $(GPU_FLAGS)
 
 fuzz:
 	@scripts/install-packages.sh build test fuzz

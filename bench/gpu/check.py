@@ -1,20 +1,25 @@
 """What `make gpu-check` runs once it has built: the tests, compute-sanitizer, and three workloads
 beside torch.compile. The peers compile while the tests run, and each timing has the GPU to itself.
+Each stage has a time limit of its own, so one that fails or hangs hides no other.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
+import re
 import select
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 # For each peer: Pliant's workload, and how far the results may be apart. The peers of `generate`
 # round every activation to bf16.
@@ -38,58 +43,141 @@ SANITIZED = [
 ]
 
 
+# The files of tests/python/cuda, and the packages that each needs beside Pliant's own.
+PYTHON_TESTS = {
+    "test_dlpack.py": [],
+    "test_torch_graphs.py": ["torch"],
+    "test_torch_on_gpu.py": ["torch"],
+    "test_optimize_front.py": ["torch", "transformers"],
+    "test_jax_front.py": ["jax"],
+}
+
+ROOT = Path(__file__).parents[2]
+
+# Shares of the whole time: the most for one of Pliant's workloads, for one test, and for all tests.
+WORKLOAD_SHARE, TEST_SHARE, TESTS_END = 0.1, 0.4, 0.85
+
+
+class Stage(NamedTuple):
+    name: str
+    command: Sequence[str | Path]
+    settings: dict[str, str]
+
+
+def search_path(variable: str, *folders: Path) -> dict[str, str]:
+    return {variable: os.pathsep.join(filter(None, [os.environ.get(variable), *map(str, folders)]))}
+
+
 class Check:
-    def __init__(self, build: Path, folder: str, rehearses: bool, seconds: float) -> None:
-        self.build, self.folder, self.rehearses = build, folder, rehearses
-        self.deadline = time.monotonic() + seconds
+    def __init__(self, given: argparse.Namespace, folder: str) -> None:
+        self.build: Path = given.build.resolve()
+        self.prefix: Path = given.prefix.resolve()
+        self.folder, self.rehearses, self.seconds = folder, given.rehearse, given.seconds
+        self.start = time.monotonic()
         self.outcomes: dict[str, str | None] = {}  # what went wrong in each stage
+        self.left_out: dict[str, str] = {}  # what each lacks
 
-    def seconds_left(self) -> float:
-        return max(self.deadline - time.monotonic(), 1)
+    def seconds_left(self, share: float = 1) -> float:
+        return float(max(self.start + share * self.seconds - time.monotonic(), 1))
 
-    def run(self, stage: str, *command: str | Path) -> str | None:
+    def run(self, stage: Stage, share: float) -> str | None:
         """The command's output, or None if it failed."""
-        try:
-            done = subprocess.run(
-                command, capture_output=True, text=True, timeout=self.seconds_left(), check=False
-            )
-            problem = f"exit status {done.returncode}" if done.returncode else None
-            if problem:
-                print(f"---- {stage} ----\n{done.stdout[-3000:]}{done.stderr[-2000:]}", flush=True)
-        except (OSError, subprocess.TimeoutExpired) as error:
-            problem = str(error)
-        self.outcomes[stage] = problem
-        return None if problem else done.stdout
+        limit, problem = min(share * self.seconds, self.seconds_left(TESTS_END)), None
+        # Files, since a pipe would stay open for as long as any child of the command did.
+        with tempfile.TemporaryFile() as out, tempfile.TemporaryFile() as err:
+            try:
+                with subprocess.Popen(
+                    stage.command,
+                    stdin=subprocess.DEVNULL,
+                    stdout=out,
+                    stderr=err,
+                    env=os.environ | stage.settings,
+                    start_new_session=True,
+                ) as child:
+                    try:
+                        problem = f"exit status {child.returncode}" if child.wait(limit) else None
+                    finally:
+                        with contextlib.suppress(ProcessLookupError):
+                            os.killpg(child.pid, signal.SIGKILL)
+            except subprocess.TimeoutExpired:
+                problem = f"not done in {limit:.0f} s"
+            except OSError as error:
+                problem = str(error)
+            out.seek(0)
+            err.seek(0)
+            output, errors = (file.read().decode(errors="replace") for file in (out, err))
+        if problem:
+            print(f"---- {stage.name} ----\n{output[-3000:]}{errors[-3000:]}", flush=True)
+        self.outcomes[stage.name] = problem
+        return None if problem else output
 
     def time_pliant(self, workload: str) -> dict[str, Any]:
         size = ["small"] if self.rehearses else []
-        program = self.build / "gpu_workloads"
-        output = self.run(f"Pliant's {workload}", program, workload, self.folder, *size)
+        command = [str(self.build / "gpu_workloads"), workload, self.folder, *size]
+        output = self.run(Stage(f"Pliant's {workload}", command, {}), WORKLOAD_SHARE)
         times: dict[str, Any] = json.loads(output or "{}")
         if times.get("compiles", 1) != 1:
             self.outcomes[f"Pliant's {workload}"] = f"{times['compiles']} compiles"
         return times
 
-    def test(self) -> None:
-        jobs = str(max((os.cpu_count() or 1) // 2, 1))
-        ctest = ["ctest", "--test-dir", str(self.build), "--output-on-failure", "--no-tests=error"]
-        tier = ["-R", "cuda_device"] if self.rehearses else ["-C", "cuda"]
-        self.run("the tests", *ctest, "--parallel", jobs, *tier)
+    def c_tests(self) -> list[Stage]:
+        ctest = ["ctest", "--test-dir", str(self.build), "-C", "cuda", "-L", "cuda"]
+        listing = self.run(
+            Stage("finding the tests", [*ctest, "--show-only=json-v1"], {}), TEST_SHARE
+        )
+        stages = []
+        for test in json.loads(listing)["tests"] if listing else []:
+            properties = {item["name"]: item["value"] for item in test["properties"]}
+            settings = dict(setting.split("=", 1) for setting in properties["ENVIRONMENT"])
+            settings["PLIANT_CACHE_DIR"] = os.environ["PLIANT_CACHE_DIR"]
+            if test["name"] == "cuda_server":
+                settings |= search_path(
+                    "LD_LIBRARY_PATH", self.prefix / "server", self.prefix / "lib"
+                )
+            # ctest gives no command for a program that was not built.
+            command = test.get("command", [self.build / "tests" / test["name"]])
+            stages.append(Stage(test["name"], command, settings))
+        return stages
 
-    def test_python(self) -> None:
-        """Only if this Python has the package: building that needs more than the libraries do."""
-        if self.rehearses or not all(map(importlib.util.find_spec, ("pliant", "pytest"))):
-            print("The Python package is not installed here, so its tests are left out.")
-            return
-        tests = Path(__file__).parents[2] / "tests/python/cuda"
-        self.run("the Python package's tests", sys.executable, "-m", "pytest", tests)
+    def front_tests(self) -> list[Stage]:
+        stages, libraries = [], search_path("LD_LIBRARY_PATH", self.prefix / "lib")
+        sys.path.append(str(self.prefix / "python"))
+        settings = libraries | search_path("PYTHONPATH", self.prefix / "python")
+        settings |= {"JAX_PLATFORMS": "cpu", "HF_HUB_OFFLINE": "1"}
+        folder = ROOT / "tests/python/cuda"
+        pytest = [sys.executable, "-m", "pytest", "-q", f"--confcutdir={folder}"]
+        for name, needs in PYTHON_TESTS.items():
+            absent = [x for x in ("pliant", "pytest", *needs) if not importlib.util.find_spec(x)]
+            if absent:
+                self.left_out[name] = " and ".join(absent)
+            else:
+                stages.append(Stage(name, [*pytest, str(folder / name)], settings))
+        if not shutil.which("julia"):
+            self.left_out["front.jl"] = "julia"
+            return stages
+        julia = ["julia", "--startup-file=no", "--compile=min", f"--project={ROOT}/julia"]
+        settings = libraries | {"PLIANT_LIBRARY_DIR": str(self.prefix / "julia")}
+        return [*stages, Stage("front.jl", [*julia, f"{ROOT}/tests/cuda/front.jl"], settings)]
 
-    def sanitize(self, tool: str, program: str, tests: str) -> None:
+    def sanitized_tests(self) -> list[Stage]:
         home = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-        sanitizer = shutil.which("compute-sanitizer") or home / "bin/compute-sanitizer"
-        options = ["--tool", tool, "--error-exitcode", "1", "--report-api-errors", "no"]
-        stage = f"{tool} of {program} {tests}"
-        self.run(stage, sanitizer, *options, self.build / "tests" / program, tests)
+        sanitizer = shutil.which("compute-sanitizer") or str(home / "bin/compute-sanitizer")
+        command = [sanitizer, "--error-exitcode", "1", "--report-api-errors", "no", "--tool"]
+        return [
+            Stage(
+                f"{tool} of {program} {tests}",
+                [*command, tool, str(self.build / "tests" / program)],
+                {"CMOCKA_TEST_FILTER": tests},
+            )
+            for tool, program, tests in ([] if self.rehearses else SANITIZED)
+        ]
+
+    def test(self, pattern: str) -> None:
+        """Four cores are left for the peers, which compile meanwhile."""
+        stages = [*self.sanitized_tests(), *self.front_tests(), *self.c_tests()]
+        chosen = [stage for stage in stages if re.search(pattern, stage.name)]
+        with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) - len(PEERS), 1)) as pool:
+            list(pool.map(lambda stage: self.run(stage, TEST_SHARE), chosen))
 
     def start_peer(self, name: str) -> subprocess.Popen[str]:
         script, device = (
@@ -120,13 +208,11 @@ class Check:
         return self.hear(name, peer)
 
 
-def compare(check: Check) -> None:
-    ours = {name: check.time_pliant(name) for name in ("kv-update", "generate", "train")}
-    peers = {name: check.start_peer(name) for name in PEERS if ours[PEERS[name][0]]}
-    check.test()
-    check.test_python()
-    with ThreadPoolExecutor(3) as pool:
-        list(pool.map(lambda job: check.sanitize(*job), [] if check.rehearses else SANITIZED))
+def compare(check: Check, pattern: str) -> None:
+    workloads = [name for name in ("kv-update", "generate", "train") if re.search(pattern, name)]
+    ours = {name: check.time_pliant(name) for name in workloads}
+    peers = {name: check.start_peer(name) for name in PEERS if ours.get(PEERS[name][0])}
+    check.test(pattern)
     ready = {name: check.hear(name, peer) for name, peer in peers.items()}
 
     print(f"\n{next((times['device'] for times in ours.values() if times), 'No device')}\n")
@@ -134,6 +220,7 @@ def compare(check: Check) -> None:
     print("|---|---|---|---|---|---|")
     for name, peer in peers.items():
         theirs = check.time_peer(name, peer, ready[name]["distance"]) if ready[name] else {}
+        peer.kill()
         peer.wait()
         workload = PEERS[name][0]
         for measure, seconds in theirs.items():
@@ -150,10 +237,20 @@ def compare(check: Check) -> None:
         print(f"\nPliant's {workload}, in seconds: {json.dumps(times)}", end="")
 
 
+def report(check: Check) -> None:
+    print("\n")
+    for stage, absent in check.left_out.items():
+        print(f"NOT RUN {stage}: this machine lacks {absent}")
+    for stage, problem in sorted(check.outcomes.items(), key=lambda item: bool(item[1])):
+        print(f"FAILED  {stage}: {problem}" if problem else f"passed  {stage}")
+
+
 def main() -> bool:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", type=Path)
-    parser.add_argument("--seconds", type=float, default=400, help="after which stages fail")
+    parser.add_argument("--prefix", type=Path, default="gpu-prefix", help="of `make gpu-prefix`")
+    parser.add_argument("--only", default="", help="a regular expression for the stages to run")
+    parser.add_argument("--seconds", type=float, default=480, help="after which stages fail")
     parser.add_argument(
         "--rehearse", action="store_true", help="tiny sizes on the stand-in, to test this script"
     )
@@ -162,11 +259,11 @@ def main() -> bool:
         os.environ["LD_LIBRARY_PATH"] = str(given.build.resolve() / "tests/stand_in")
     with tempfile.TemporaryDirectory() as folder:
         os.environ["PLIANT_CACHE_DIR"] = f"{folder}/cache"
-        check = Check(given.build, folder, given.rehearse, given.seconds)
-        compare(check)
-    print("\n")
-    for stage, problem in check.outcomes.items():
-        print(f"FAILED  {stage}: {problem}" if problem else f"passed  {stage}")
+        check = Check(given, folder)
+        try:
+            compare(check, given.only)
+        finally:
+            report(check)
     return not any(check.outcomes.values())
 
 

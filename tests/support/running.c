@@ -5,11 +5,13 @@
 #include "base/tensor.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 int rig_set_up(void **state) {
     rig *r = mem_zeroed(1, sizeof *r);
-    r->backend = *(const pli_backend *)*state;
+    /* A suite may leave a test to the interpreter, to save a compile. On a GPU it is compiled. */
+    r->backend = getenv("RIG_ALL_NATIVE") ? PLI_BACKEND_NATIVE : *(const pli_backend *)*state;
     r->store = pli_store_new();
     r->runner = pli_runner_new(&(pli_runner_options){sizeof(pli_runner_options), RIG_THREADS});
     *state = r;

@@ -18,6 +18,11 @@ __attribute__((constructor)) static void use_own_program_cache(void) {
     unsetenv("PLIANT_CACHE_SIZE");
 }
 
+/* Later releases of cmocka read this variable themselves. */
+__attribute__((constructor)) static void choose_tests(void) {
+    cmocka_set_test_filter(getenv("CMOCKA_TEST_FILTER"));
+}
+
 void testing_ok(bool ok, const char *file, int line) {
     if (ok) return;
     print_error("unexpected error: %s\n", pli_last_error());

@@ -22,3 +22,14 @@ def to_gpu():
 @pytest.fixture
 def to_host():
     return lambda x: to_numpy(_copy(x, x.dtype, False))
+
+
+@pytest.fixture
+def cached_devices(monkeypatch, tmp_path):
+    """Makes CUDA the default. Gives the devices of the programs that have been compiled since."""
+    monkeypatch.setenv("PLIANT_DEVICE", "cuda")
+    monkeypatch.setenv("PLIANT_CACHE_DIR", str(tmp_path))
+    return lambda: {
+        "cpu" if path.read_bytes().startswith(b"\x7fELF") else "cuda"
+        for path in tmp_path.rglob("?" * 32)
+    }
