@@ -13,6 +13,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import pliant.torch
 from pliant._binding.c import lib
+from pliant.torch._optimize import lowering
 
 PROMPTS = unlabelled(padded_batch("left"))
 ENDS = list(range(10, 22))
@@ -155,16 +156,25 @@ def test_changed_weights_are_seen(weights):
 
 
 @pytest.mark.parametrize(
-    ("weights", "vocabulary", "is_copied"),
-    [(None, 2**17, True), (None, 2**18, False), ("shared", 2**17, False), ("f32", 2**18, True)],
+    ("weights", "is_small", "autocasts", "copies"),
+    [
+        (None, True, False, 1),
+        (None, False, False, 0),
+        (None, False, True, 0.5),
+        ("shared", True, True, 0),
+        ("f32", False, False, 1),
+    ],
 )
-def test_only_a_small_model_is_copied_unasked(weights, vocabulary, is_copied, monkeypatch):
+def test_what_is_copied(weights, is_small, autocasts, copies, monkeypatch):
     monkeypatch.setenv("PLIANT_CC", "no-compiler")
-    ours, own = pair(llama(vocab_size=vocabulary, num_hidden_layers=1), weights=weights)
-    assert_same_tokens(ours, own, max_new_tokens=2)
+    ours, own = pair(llama(), weights=weights)
+    matrices = sum(x.weight.nbytes for x in own.modules() if isinstance(x, torch.nn.Linear))
+    monkeypatch.setattr(lowering, "_MOST_COPIED", matrices if is_small else matrices // 4)
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocasts):
+        assert_same_tokens(ours, own, max_new_tokens=1)
     in_store = lib.pli_store_bytes(ours._pliant.library.weights.pointer)
-    copied = in_store - sum(x.nbytes for x in own.state_dict().values())
-    assert round(copied / own.lm_head.weight.nbytes) == is_copied
+    copied = in_store - sum(x.nbytes for x in own.parameters())
+    assert copied / matrices == pytest.approx(copies, abs=0.15)
 
 
 @pytest.mark.parametrize(("weights", "most"), [("bf16", 0.03), ("int8", 0.05), ("int4", 0.5)])

@@ -61,9 +61,9 @@ def optimize(
     changes the model, or the one that peft or sentence-transformers holds, and returns it.
 
     Both read PyTorch's tensors where they lie, except that `generate` packs a copy of a model of up
-    to 32 MiB. With `weights="shared"` it never does. With "f32", "f16", "bf16", "int8"
-    or "int4", every call that needs no gradients reads copies in that format, and `compute` is as
-    for `pliant.jit`.
+    to 32 MiB, and of what autocast rounds. With `weights="shared"` it never does. With "f32",
+    "f16", "bf16", "int8" or "int4", every call that needs no gradients reads copies in that format,
+    and `compute` is as for `pliant.jit`.
 
     A call that cannot be packed runs the model's own code, with a FallbackWarning that says why.
     With `strict` it raises an UnsupportedError instead.

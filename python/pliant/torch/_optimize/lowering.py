@@ -201,7 +201,7 @@ class Lowering:
     def _choose_packed(self) -> dict[Node, Use]:
         """Each large matrix that is multiplied by, with its outputs' axis in the first product."""
         chosen: dict[Node, Use] = {}
-        trace = self._trace
+        trace, narrowed = self._trace, set[Node]()
         logits = trace.fields.get("logits")
         head = trace.needed_for([logits], [trace.head_input]) if logits else []
         for node in trace.live:
@@ -214,9 +214,12 @@ class Lowering:
                 is_large = min(tensor.shape[-2:]) >= _LEAST_PACKED and "lora_" not in name
                 if is_large and node.example.dtype != torch.float64:
                     chosen.setdefault(found[0], Use(tensor, form, axis, self._storage.compute))
+                if node.args[operand].example.itemsize < tensor.itemsize:
+                    narrowed.add(found[0])
         if self._storage.weights or sum(x.tensor.nbytes for x in chosen.values()) <= _MOST_COPIED:
             return chosen
-        return {}
+        # Autocast would round these anew for each token.
+        return {node: x for node, x in chosen.items() if node in narrowed}
 
     def _packed_operand(self, node: Node) -> Value | None:
         found = matrix_behind(node)

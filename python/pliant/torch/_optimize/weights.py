@@ -13,7 +13,7 @@ from ..._native import Buffer, page_faults
 
 class Storage(NamedTuple):
     """How a program reads the large matrices: where they lie, or from packed copies. Those are in
-    the format `weights`. With none, only a small model has copies, of its very values."""
+    the format `weights`. With none, they are of a small model, or of what autocast rounds."""
 
     packs: bool = False
     weights: str | None = None
