@@ -1,9 +1,9 @@
 """`optimize`: a transformers model, traced once and run without padding.
 
-`recorder` notes the operators of one short row, and `mixing` shows that only attention relates its
-tokens. `lowering` then builds them for any number of tokens, in the `programs` that `packed` runs
-for `forward`, and in the `decoder` that `generation` drives. The modules that need transformers
-are imported when they are first used."""
+`recorder` notes the operators of one short row, and `layers` copies those of a repeated layer.
+`mixing` shows that only attention relates the row's tokens. `lowering` then builds the operators
+for any number of tokens, in the `programs` that `packed` runs for `forward`, and in the `decoder`
+that `generation` drives. The modules that need transformers are imported at their first use."""
 
 import functools
 import tempfile
