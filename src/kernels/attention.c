@@ -173,7 +173,10 @@ static void attend_slice(const attention_job *job, const tile_work *tile, const 
     set->exponentiate_rows(rows, count, out.stats);
     if (dropout_rate(job->problem) != 0)
         drop_weights(set, job->problem, queries, count, seen, w->scores);
-    p = product_over(seen, w->scores, &tile->values, job->value_size, out.values);
+    p.left = w->scores;
+    p.right = &tile->values;
+    p.size = job->value_size;
+    p.result = out.values;
     p.prefetch = tile->during_pv;
     prefetch_step(tile->queue);
     set->pv[CACHE_INDEX(tile->values.dtype)][count](&p);
@@ -342,17 +345,15 @@ static bool plan_tasks(attention_job *job) {
         work += (double)row.tokens * (double)row.keys;
     }
     work *= (double)(job->queries->shape[2] * (job->head_size + job->value_size));
+    /* Such a row has enough blocks once they are small, and those need no pass that merges. */
+    const bool has_long_row = most_queries * job->kv_heads >= 2 * threads * SMALLEST_BLOCK;
     for (job->block_queries = job->unit ? UNIT_BLOCK_QUERIES : BLOCK_QUERIES;;
          job->block_queries /= 2) {
         job->blocks = first_block(job, job->rows);
         job->tiles = 0;
-        if (item_count(job) >= wanted) return true;
-        /* A row with many queries has enough blocks once they are small. */
-        if (job->block_queries > SMALLEST_BLOCK &&
-            most_queries * job->kv_heads >= wanted * SMALLEST_BLOCK)
-            continue;
-        if (split_keys(job, most_queries, most_keys) >= wanted ||
-            job->block_queries <= SMALLEST_BLOCK)
+        const bool is_smallest = job->block_queries <= SMALLEST_BLOCK;
+        if (item_count(job) >= wanted || (is_smallest && has_long_row)) return true;
+        if (!has_long_row && (split_keys(job, most_queries, most_keys) >= wanted || is_smallest))
             break;
     }
     if (!job->tiles) return work >= TASK_MULTIPLY_ADDS;

@@ -15,7 +15,7 @@
 #include <string.h>
 
 enum {
-    PARTS_PER_THREAD = 4,
+    PARTS_PER_THREAD = 2,            /* of each kind */
     SPLIT_MULTIPLY_ADDS = 256 << 10, /* less work is not worth splitting */
 };
 
@@ -292,8 +292,8 @@ static void part_task(void *context, int64_t task, int thread) {
     }
 }
 
-/* Splitting adds two fifths to a row's work, so it pays for a task that is half as much again as a
- * thread's share. Fewer rows than threads are that large. */
+/* A split row takes about two thirds more work, with its copies, so that pays for a task that
+ * exceeds a thread's share by as much. Fewer rows than threads are that large. */
 static void split_long_rows(backward_job *job) {
     const int threads = pool_threads(job->cpu->pool);
     const int64_t width = job->group * job->problem->operands[ATTENTION_KEYS].shape[3];
@@ -302,7 +302,7 @@ static void split_long_rows(backward_job *job) {
         const attention_row row = describe_row(job->problem, index);
         share += pairs_of(job->problem, &row) * (double)job->kv_heads / threads;
     }
-    job->most_pairs = fmax(1.5 * share, SPLIT_MULTIPLY_ADDS / (double)int_max(width, 1));
+    job->most_pairs = fmax(share * 5 / 3, SPLIT_MULTIPLY_ADDS / (double)int_max(width, 1));
     job->splits = (split_row *)(void *)workspace_of(job->cpu, threads);
     for (int64_t index = 0; index < job->rows; index++) {
         const attention_row row = describe_row(job->problem, index);

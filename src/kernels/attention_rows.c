@@ -86,24 +86,24 @@ void masked_scores(const isa *set, const kernel_problem *problem, const query_cu
                    int count, key_range range, float *scores, score_row *restrict rows) {
     const int64_t base = range.begin / KEY_TILE * KEY_TILE;
     const float scale = scalar_operand(problem, ATTENTION_SCALE);
-    query_cursor at = *first;
-    for (int i = 0; i < count; i++) {
-        const int64_t token = take_query(&at).token;
-        key_range own = common_keys(visible_keys(problem, at.row, token, token), range);
+    int64_t token = first->token, heads = first->first_head + first->heads - first->head;
+    for (int i = 0; i < count; token++, heads = first->heads) {
+        key_range own = common_keys(visible_keys(problem, first->row, token, token), range);
         if (own.begin >= own.end) own = (key_range){base, base};
-        rows[i] = (score_row){scores + i * LEFT_STRIDE,
-                              scale,
-                              NULL,
-                              (int)(own.begin - base),
-                              (int)(own.end - base),
-                              (int)(range.begin - base),
-                              (int)(range.end - base)};
+        for (; heads > 0 && i < count; heads--, i++)
+            rows[i] = (score_row){scores + i * LEFT_STRIDE,
+                                  scale,
+                                  NULL,
+                                  (int)(own.begin - base),
+                                  (int)(own.end - base),
+                                  (int)(range.begin - base),
+                                  (int)(range.end - base)};
     }
     if (!optional_operand(problem, ATTENTION_SOFT_CAP) &&
         !optional_operand(problem, ATTENTION_POSITION_BIAS) &&
         !optional_operand(problem, ATTENTION_MASK) && !optional_operand(problem, ATTENTION_BIAS))
         return;
-    at = *first;
+    query_cursor at = *first;
     for (int i = 0; i < count; i++)
         rows[i].scale =
             modify_scores(set, problem, take_query(&at),
