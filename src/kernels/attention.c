@@ -15,6 +15,7 @@ enum {
     SMALLEST_BLOCK = 4 * SLICE_ROWS,
     FEW_QUERIES = 3 * SLICE_ROWS, /* up to here, copying the keys costs more than it saves */
     TASKS_PER_THREAD = 4,
+    FEWEST_ROUND_TILES = 8,        /* with fewer, threads would wait for each other too often */
     TASK_MULTIPLY_ADDS = 32 << 10, /* less work is not worth waking a thread */
 };
 
@@ -221,9 +222,10 @@ static void attend_tile(const attention_job *job, const query_block *block,
 
 static int64_t item_count(const attention_job *job) { return job->blocks * job->kv_heads; }
 
-static partial_results shared_results(const attention_job *job, int64_t item, int64_t tile) {
+/* An item has a slot for each of a round's tiles, and then one for the earlier rounds' total. */
+static partial_results shared_results(const attention_job *job, int64_t item, int64_t slot) {
     return partial_at(workspace_of(job->cpu, pool_threads(job->cpu->pool)) +
-                          (item * job->tiles + tile) *
+                          (item * (job->tiles + 1) + slot) *
                               partial_floats(job->max_queries, job->value_stride),
                       job->max_queries, job->value_stride);
 }
@@ -231,15 +233,16 @@ static partial_results shared_results(const attention_job *job, int64_t item, in
 /* Tiles vary fastest. The last one is short, and so each thread's run of tasks is equal work. */
 static void tile_task(void *context, int64_t task, int thread) {
     const attention_job *job = context;
-    int64_t item = task / job->tiles, tile = task % job->tiles;
+    int64_t item = task / job->tiles, slot = task % job->tiles;
     query_block block = find_block(job, item),
                 following = find_block(job, (task + 1) / job->tiles % item_count(job));
-    tile_region region = region_of(job, &block, tile);
-    next_work next = {.tile = region_of(job, &following, (task + 1) % job->tiles)};
+    tile_region region = region_of(job, &block, job->first_tile + slot);
     if (region.range.begin >= region.range.end) return;
+    next_work next = {.tile =
+                          region_of(job, &following, job->first_tile + (task + 1) % job->tiles)};
     workspace w = thread_workspace(job, thread);
     prepare_queries(job, &block, &w);
-    attend_tile(job, &block, &region, &next, &w, shared_results(job, item, tile), false);
+    attend_tile(job, &block, &region, &next, &w, shared_results(job, item, slot), false);
 }
 
 static void write_results(const attention_job *job, const query_block *block,
@@ -292,8 +295,9 @@ static void attend_block(const attention_job *job, const query_block *block, int
     if (all.begin >= all.end) return;
     int64_t first = all.begin / KEY_TILE, last = (all.end - 1) / KEY_TILE;
     if (job->tiles) {
-        for (int64_t tile = first; tile <= last; tile++)
-            merge_results(job, w->total, shared_results(job, item, tile), block->count);
+        for (int64_t slot = int_max(first - job->first_tile, 0);
+             slot < job->tiles && job->first_tile + slot <= last; slot++)
+            merge_results(job, w->total, shared_results(job, item, slot), block->count);
         return;
     }
     const query_block following = following_block(job, block, item);
@@ -310,24 +314,31 @@ static void attend_block(const attention_job *job, const query_block *block, int
     }
 }
 
+static bool is_last_round(const attention_job *job) {
+    return !job->tiles || job->first_tile + job->tiles >= job->all_tiles;
+}
+
 static void block_task(void *context, int64_t item, int thread) {
     const attention_job *job = context;
     query_block block = find_block(job, item);
     if (block.count <= 0) return;
     workspace w = thread_workspace(job, thread);
-    clear_stats(w.total.stats, block.count);
+    if (job->first_tile > 0 || !is_last_round(job)) w.total = shared_results(job, item, job->tiles);
+    if (job->first_tile == 0) clear_stats(w.total.stats, block.count);
     attend_block(job, &block, item, &w);
-    write_results(job, &block, w.total);
+    if (is_last_round(job)) write_results(job, &block, w.total);
 }
 
 /* With too few blocks for the threads, as when decoding one row, each tile of keys becomes a task,
- * as in Flash-Decoding. Returns the number of tasks, whether it does or not. */
-static int64_t split_keys(attention_job *job, int64_t most_queries, int64_t most_keys) {
-    const int64_t tiles = ceil_div(most_keys, KEY_TILE), items = item_count(job);
+ * as in Flash-Decoding. If their results do not fit in the workspace at once, they take several
+ * rounds. Returns the number of tasks in a round, whether it splits the keys or not. */
+static int64_t split_keys(attention_job *job, int64_t most_queries) {
+    const int64_t items = item_count(job);
     job->max_queries = int_min(most_queries, job->block_queries);
-    const bool fits = items * tiles * partial_floats(job->max_queries, job->value_stride) <=
-                      job->cpu->workspace_floats;
-    job->tiles = tiles > 1 && fits ? tiles : 0;
+    const int64_t slot_floats = items * partial_floats(job->max_queries, job->value_stride),
+                  room = job->cpu->workspace_floats / int_max(slot_floats, 1) - 1;
+    if (job->all_tiles > 1 && room >= int_min(job->all_tiles, FEWEST_ROUND_TILES))
+        job->tiles = ceil_div(job->all_tiles, ceil_div(job->all_tiles, room));
     return items * int_max(job->tiles, 1);
 }
 
@@ -336,12 +347,12 @@ static int64_t split_keys(attention_job *job, int64_t most_queries, int64_t most
 static bool plan_tasks(attention_job *job) {
     const int64_t threads = pool_threads(job->cpu->pool),
                   wanted = threads == 1 ? 0 : TASKS_PER_THREAD * threads;
-    int64_t most_queries = 0, most_keys = 0;
+    int64_t most_queries = 0;
     double work = 0;
     for (int64_t index = 0; index < job->rows; index++) {
         const attention_row row = describe_row(job->problem, index);
         most_queries = int_max(most_queries, row.tokens * job->group);
-        most_keys = int_max(most_keys, row.keys);
+        job->all_tiles = int_max(job->all_tiles, ceil_div(row.keys, KEY_TILE));
         work += (double)row.tokens * (double)row.keys;
     }
     work *= (double)(job->queries->shape[2] * (job->head_size + job->value_size));
@@ -353,8 +364,7 @@ static bool plan_tasks(attention_job *job) {
         job->tiles = 0;
         const bool is_smallest = job->block_queries <= SMALLEST_BLOCK;
         if (item_count(job) >= wanted || (is_smallest && has_long_row)) return true;
-        if (!has_long_row && (split_keys(job, most_queries, most_keys) >= wanted || is_smallest))
-            break;
+        if (!has_long_row && (split_keys(job, most_queries) >= wanted || is_smallest)) break;
     }
     if (!job->tiles) return work >= TASK_MULTIPLY_ADDS;
     return item_count(job) * job->tiles * job->max_queries * job->value_size >= TASK_MULTIPLY_ADDS;
@@ -381,11 +391,11 @@ static void attention_run(const cpu_context *cpu, const kernel_problem *problem)
     job.unit = attention_unit(cpu->isa, problem);
     job.rows = attention_row_count(problem);
     bool parallel_blocks = plan_tasks(&job);
-    if (job.tiles) pool_run(cpu->pool, item_count(&job) * job.tiles, tile_task, &job);
-    if (parallel_blocks)
-        pool_run(cpu->pool, item_count(&job), block_task, &job);
-    else
-        for (int64_t item = 0; item < item_count(&job); item++) block_task(&job, item, 0);
+    for (;; job.first_tile += job.tiles) {
+        if (job.tiles) pool_run(cpu->pool, item_count(&job) * job.tiles, tile_task, &job);
+        pool_run(parallel_blocks ? cpu->pool : NULL, item_count(&job), block_task, &job);
+        if (is_last_round(&job)) return;
+    }
 }
 
 const cpu_kernel attention_on_cpu = {attention_run, attention_describe};

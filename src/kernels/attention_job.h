@@ -18,7 +18,9 @@ typedef struct {
     int64_t blocks;      /* an upper bound, over all rows */
     int64_t max_queries; /* the most queries in any block */
     int64_t value_stride;
-    int64_t tiles; /* the longest row's tiles if the keys are split among tasks, else 0 */
+    /* If the keys are split among tasks, a round takes `tiles` tiles of each row, from
+     * `first_tile`. Otherwise `tiles` is 0. The longest row has `all_tiles`. */
+    int64_t tiles, first_tile, all_tiles;
     strided results;
 } attention_job;
 

@@ -89,7 +89,6 @@ INLINE void add_slice_products(slice_sums sums, tile_form form, slice_cursor at,
                                prefetcher *f) {
     for (; f->done < f->bytes && count >= PREFETCH_INTERVAL; count -= PREFETCH_INTERVAL) {
         prefetch_some(f, PREFETCH_INTERVAL * form.vectors * LANES * (int)cache_bytes(form.dtype));
-        UNROLL_FOR_SPEED(4)
         for (int k = 0; k < PREFETCH_INTERVAL; k++) add_slice_product(sums, form, &at);
     }
     UNROLL_FOR_SPEED(2)

@@ -260,6 +260,25 @@ TEST(rows_that_threads_share_keep_their_bits) {
     }
 }
 
+/* The tiles' results for this many heads do not fit in the workspace at once. The windows leave the
+ * first round with some of its tiles, or with none. */
+TEST(a_deep_row_is_decoded_in_rounds_with_the_same_bits) {
+    enum { KV_HEADS = 8, GROUP = 12 };
+    const int64_t tiles = cpus[0].workspace_floats / (KV_HEADS * GROUP * MOST_SIZE);
+    problem p = {.causal = true, .scale = 1};
+    p.x[Q] = array_random(PLI_BF16, SHAPE(1, KV_HEADS * GROUP, 2));
+    p.x[K] = array_random(PLI_BF16, SHAPE(tiles * 256 + 9, 1, 2));
+    p.x[V] = array_random(PLI_BF16, SHAPE(tiles * 256 + 9, 1, MOST_SIZE));
+    for (int i = 0; i < 2; i++) {
+        p.window = i ? 300 : (tiles / 2 + 2) * 256;
+        kernel_problem k = operands_of(&p);
+        for (int x = K; x <= V; x++)
+            k.operands[x].shape[2] = KV_HEADS, k.operands[x].strides[2] = 0;
+        assert_true(same_bits(forward(&cpus[3], k).x[RESULT], forward(&cpus[0], k).x[RESULT]));
+    }
+    arrays_free();
+}
+
 TEST(only_three_bf16_operands_choose_the_unit) {
     isa plain = *cpus[0].isa;
     cpu_context without = cpus[0];
@@ -445,6 +464,7 @@ int main(void) {
     };
     const struct CMUnitTest for_any_set[] = {
         cmocka_unit_test(rows_that_threads_share_keep_their_bits),
+        cmocka_unit_test(a_deep_row_is_decoded_in_rounds_with_the_same_bits),
         cmocka_unit_test(what_is_masked_changes_no_bit),
         cmocka_unit_test(a_nan_reaches_just_what_depends_on_it),
     };
