@@ -1,4 +1,7 @@
 pkg_check_modules(CMOCKA REQUIRED IMPORTED_TARGET cmocka)
+if(HAS_GOLD)
+  add_link_options(-fuse-ld=gold)
+endif()
 
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.c)
 add_library(test_support STATIC ${support_sources})
@@ -21,12 +24,25 @@ endif()
 if(NOT TARGET installed)
   list(FILTER test_sources EXCLUDE REGEX "^install/")
 endif()
+# Optimising a test takes longer than it saves, unless the test has arithmetic of its own.
+set(computing_tests "^(base_scalar|gradients_|kernels_|model_|sym_)")
+# These are about what surrounds a program, so its generated code need not be optimised either. Tests
+# of generated code, and of one answer in any batch, keep the product's options.
+set(quick_cc_tests "^(cli_|docs_|model_command|nn_(distributed|out_of|train|kv_(loops|random|recurrent))"
+                   "|lm_(save_|generate_adapters|train_(tasks|training|resuming))|runtime_out_of)")
+string(JOIN "" quick_cc_tests ${quick_cc_tests})
 foreach(source ${test_sources})
   string(REGEX REPLACE "/test_(.*)\\.c$" "_\\1" name ${source})
   string(REPLACE "/" "_" name ${name})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name})
+  if(NOT name MATCHES "${computing_tests}")
+    target_compile_options(${name} PRIVATE -Og)
+  endif()
+  if(name MATCHES "${quick_cc_tests}" AND NOT CMAKE_CROSSCOMPILING)
+    set_tests_properties(${name} PROPERTIES ENVIRONMENT ${quick_cc})
+  endif()
 endforeach()
 
 # This test has its own copies of the passes and their like, which count each basic block that runs.
@@ -59,7 +75,8 @@ if(NOT PLIANT_SANITIZE) # this one compares peak memory, which a sanitizer's qua
   set_tests_properties(example_bucketed_training PROPERTIES COST 20)
   # Random GGUF blocks train finitely, and a profile shows the kernels of the fresh process.
   add_test(NAME bench_memory COMMAND bench memory --shape small --profile)
-  set_tests_properties(bench_memory PROPERTIES FAIL_REGULAR_EXPRESSION "kernels took 0\\.000 s")
+  set_tests_properties(bench_memory PROPERTIES ENVIRONMENT ${quick_cc}
+                       FAIL_REGULAR_EXPRESSION "kernels took 0\\.000 s")
 endif()
 
 # Long tests start first, so that none runs alone at the end. CI runs them without sanitizers only.

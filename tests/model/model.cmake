@@ -27,5 +27,5 @@ target_link_options(modelled_isas INTERFACE LINKER:-u,all_isas) # before the lib
 target_link_libraries(test_support PUBLIC modelled_isas)
 
 # The command, for running whole models under PLIANT_ISA=amx-model.
-add_executable(pliant_modelled ${cli_sources})
-target_link_libraries(pliant_modelled PRIVATE modelled_isas pliant_lm PkgConfig::LM_DEPS)
+add_executable(pliant_modelled)
+target_link_libraries(pliant_modelled PRIVATE modelled_isas cli_objects)
