@@ -26,7 +26,6 @@ INLINE void prefetch_some(prefetcher *f, int bytes) {
         if (f->done >= f->bytes && ++f->at < f->end) f->done = 0;
         return;
     }
-    UNROLL_FOR_SPEED(8)
     for (int line = 0; line < bytes / CACHE_LINE; line++) {
         __builtin_prefetch(*f->at + f->done, 0, 2);
         if (++f->at < f->end) continue;
@@ -84,15 +83,20 @@ INLINE void add_slice_product(slice_sums sums, tile_form form, slice_cursor *at)
     if (form.dtype == PLI_I8 && at->scales_rows) at->scales[0]++;
 }
 
-/* Adds `count` outer products, and prefetches as many bytes as it reads. */
+/* Adds `count` outer products, and prefetches as many bytes as it reads. Every dtype and number of
+ * rows has its own copy of this, so only the loop that prefill runs is unrolled. */
 INLINE void add_slice_products(slice_sums sums, tile_form form, slice_cursor at, int64_t count,
                                prefetcher *f) {
-    for (; f->done < f->bytes && count >= PREFETCH_INTERVAL; count -= PREFETCH_INTERVAL) {
-        prefetch_some(f, PREFETCH_INTERVAL * form.vectors * LANES * (int)cache_bytes(form.dtype));
-        for (int k = 0; k < PREFETCH_INTERVAL; k++) add_slice_product(sums, form, &at);
+    if (form.rows == SLICE_ROWS && form.vectors == STRIP_VECTORS && f->done >= f->bytes) {
+        UNROLL_FOR_SPEED(2)
+        for (; count > 0; count--) add_slice_product(sums, form, &at);
     }
-    UNROLL_FOR_SPEED(2)
-    for (; count > 0; count--) add_slice_product(sums, form, &at);
+    while (count > 0) {
+        const int64_t rest = f->done < f->bytes ? int_max(count - PREFETCH_INTERVAL, 0) : 0;
+        prefetch_some(f, PREFETCH_INTERVAL * form.vectors * LANES * (int)cache_bytes(form.dtype));
+        do add_slice_product(sums, form, &at);
+        while (--count > rest);
+    }
 }
 
 INLINE void start_slice(slice_sums sums, tile_form form, const float *given, int64_t stride) {
@@ -134,7 +138,7 @@ INLINE void qk(const slice_product *given, pli_dtype dtype, int rows) {
     const int vectors = strip_vectors(rows), width = vectors * LANES;
     const unsigned end = (unsigned)p.end;
     /* Short rows would waste much of their time on the last half of a panel. */
-    const bool trims = SPANS_PANELS && rows == SLICE_ROWS;
+    const bool trims = SPANS_PANELS && rows == SLICE_ROWS && dtype == PLI_F32;
     prefetcher f = prefetcher_of(p.prefetch);
     for (unsigned key = (unsigned)(p.begin / width * width); key < end;)
         if (trims && end - key <= LANES)
