@@ -10,6 +10,7 @@ import transformers
 from architectures import VOCABULARY, padded_batch
 from optimize_checks import assert_close, counted, llama, pair, runs_padded, unlabelled
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers.models.llama import modeling_llama
 
 import pliant.torch
 from pliant._binding.c import lib
@@ -186,6 +187,27 @@ def test_rounded_weights_are_for_inference_only(weights, most):
         found, wanted = ours(ids).logits, own(ids).logits
     assert most / 30 < (found - wanted).norm() / wanted.norm() < most
     assert ours.generate(ids, max_new_tokens=1)[0, -1] == found[0, -1].argmax()
+
+
+class ScalesByItsInput(modeling_llama.LlamaDecoderLayer):
+    def forward(self, x, **others):
+        scale = x.sum(-1).tanh()
+        return (super().forward(x, **others).movedim(-1, 0) * scale).movedim(0, -1)
+
+
+class ScalesByASign(modeling_llama.LlamaDecoderLayer):
+    def forward(self, x, **others):
+        return super().forward(x, **others) * (x[..., :1] > 0)
+
+
+@pytest.mark.parametrize("kind", [ScalesByItsInput, ScalesByASign])
+def test_the_last_layer_may_read_more_than_its_residual(kind, monkeypatch):
+    monkeypatch.setenv("PLIANT_CC", "no-compiler")
+    model = llama(num_hidden_layers=1)
+    model.model.layers[0].__class__ = kind
+    ours, own = pair(model)
+    assert_same_tokens(ours, own, max_new_tokens=3)
+    assert_same_tokens(ours, own, max_new_tokens=3, logits_processor=[lambda _, scores: scores])
 
 
 def test_as_a_model_of_pliants(both):

@@ -82,16 +82,18 @@ class Decoder(DefinedModel):
         self._weights, self._uses = weights, uses
         is_listing = True  # the library's first graph only lists the weights that it is to load
 
+        def width_of(node: Node) -> int:
+            return int(node.example.numel()) // trace.length
+
         def lowered(rows: _Step, nodes: list[Node], tokens: Value, given: dict[Node, Value]) -> Any:
             """The nodes' values side by side, as the one matrix that the library passes on."""
             ops: Any = rows.graph.ops
             lowering = Lowering(trace, rows.graph, rows, storage)
-            values = [
-                ops.cast(ops.flatten(x, 1, -1), "f32") for x in lowering.run(nodes, tokens, given)
-            ]
+            values = zip(lowering.run(nodes, tokens, given), map(width_of, nodes), strict=True)
+            parts = [ops.cast(ops.reshape(x, [tokens, width]), "f32") for x, width in values]
             weights.refresh(lowering.uses)
             uses.update(lowering.uses)
-            return ops.concat(1, values).pointer
+            return ops.concat(1, parts).pointer
 
         def trunk(step: Any, *_: Any) -> Any:
             rows = _Step.of(step)
@@ -105,9 +107,9 @@ class Decoder(DefinedModel):
             if is_listing:
                 return rows.zeros(joined.shape[0], vocabulary)
             for node in cut:
-                width = node.example.numel() // trace.length
-                part, start = graph.value("narrow", joined, 1, start, width), start + width
+                part = graph.value("narrow", joined, 1, start, width_of(node))
                 given[node] = graph.value("cast", part, DTYPES[node.example.dtype])
+                start += width_of(node)
             return lowered(rows, [logits], joined.shape[0], given)
 
         # The library looks up an embedding for every model. The trace has its own, so this one is a

@@ -43,7 +43,8 @@ def _rename(attributes: dict[str, Any], names: list[str]) -> None:
 def _unread_numbers(layer: torch.nn.Module) -> Iterator[set[tuple[int, str]]]:
     """Afterwards, the int attributes that went unread, as a layer's index mostly does. Each is its
     module's id and its name."""
-    unread, tables = set(), {id(module): vars(module) for module in layer.modules()}
+    unread: set[tuple[int, str]] = set()
+    tables = {id(module): vars(module) for module in layer.modules()}
     for table in tables.values():
         _rename(
             table, [_WatchedName(name) if type(x) is int else name for name, x in table.items()]
@@ -113,7 +114,8 @@ class _Stack:
 
     def _conditions(self, x: torch.Tensor, others: tuple[Any, dict[str, Any]]) -> Any:
         """What a call depends on, or None if an argument could carry something between layers."""
-        found, pending = [], [*others[0], *others[1].items()]
+        found: list[Any] = []
+        pending = [*others[0], *others[1].items()]
         while pending:
             item = pending.pop()
             if type(item) is tuple:

@@ -19,8 +19,8 @@ from .trace import Trace, same_values
 from .weights import Storage, Use
 
 _LEAST_PACKED = 32  # a narrower matrix, such as an adapter's or a router's, is not worth rounding
-# The bytes of matrices that are copied unasked. So few stay in the CPU's caches, where a product
-# with a row-major matrix is far slower than with a packed one. Memory's speed hides that in others.
+# The most bytes of matrices that are copied unasked. Such a model stays in the CPU's caches, so no
+# wait for memory hides the cost of transposing a row-major matrix.
 _MOST_COPIED = 32 << 20
 _HEAD_FORMATS = {"int4": "int8"}  # the head's error goes straight into the logits
 
