@@ -244,9 +244,7 @@ class Optimized:
         elif is_checking.get():
             fields = {"loss": packed.loss(call)}
         else:
-            logits = self._deferred_logits(
-                snapshot, packed, mapped(torch.Tensor, torch.clone, arguments)
-            )
+            logits = self._deferred_logits(snapshot, packed, arguments)
             example, fields = trace.fields["logits"].example, {"loss": packed.loss(call)}
             shape = *call.shape, *example.shape[2:]
             fields["logits"] = DeferredTensor.of(logits.value, fields["loss"], shape, example.dtype)
@@ -265,11 +263,8 @@ class Optimized:
         """All the results, with what the caller needs at positions of padding."""
         pads = padding.Padding(packed, call)
         if is_checking.get() or not pads.exists:
-            return (
-                pads.with_noise(packed.fields(call))
-                if padding.is_noise.get()
-                else packed.fields(call)
-            )
+            fields = packed.fields(call)
+            return pads.with_noise(fields) if padding.is_noise.get() else fields
         if self._reads_padding:
             raise Unpackable(padding.IS_READ)
         fields, calls = packed.fields(call), self._filled_calls.get(packed, 0)
@@ -295,6 +290,8 @@ class Optimized:
     def _deferred_logits(
         self, snapshot: Snapshot, packed: Packed, arguments: dict[str, Any]
     ) -> DeferredLogits:
+        arguments = mapped(torch.Tensor, torch.clone, arguments)
+
         def compute() -> Any:
             if not snapshot.has_changed():
                 return self.forward(**_unlabelled(arguments)).logits
