@@ -172,6 +172,23 @@ def test_attention_that_is_causal_only_where_there_is_padding():
         assert_same_logits(ours, own, padded_batch("right", (6, 6)))
 
 
+@torch.no_grad()
+def test_an_encoder_and_a_decoder_whose_inputs_have_one_shape():
+    ours, own = pair(architectures.tiny_model("masked:bart").bfloat16(), strict=False)
+    batch = INPUTS | {"decoder_input_ids": BATCH["input_ids"].flip(0), "use_cache": False}
+    with runs_padded("does not follow attention_mask"):
+        assert torch.equal(ours(**batch).logits, own(**batch).logits)
+
+
+@torch.no_grad()
+def test_cross_attention_with_a_mask_of_its_own():
+    model = bert(transformers.BertModel, is_decoder=True, add_cross_attention=True).bfloat16()
+    other = {"encoder_hidden_states": torch.randn(*REAL.shape, 32).bfloat16()}
+    batch = INPUTS | other | {"encoder_attention_mask": REAL.flip(0)}
+    with runs_padded("does not follow attention_mask"):
+        assert torch.equal(*(x(**batch).pooler_output for x in pair(model, strict=False)))
+
+
 def test_a_mask_that_the_model_makes_from_the_ids():
     class Masking(transformers.LlamaModel):
         def forward(self, input_ids, attention_mask=None, **others):

@@ -10,7 +10,7 @@ import transformers
 from transformers.integrations.moe import ExpertsInterface
 
 from . import private
-from .recorder import Recorder
+from .recorder import MASK, Recorder, sources
 from .refusal import Unpackable, model_line
 
 _NAME = "pliant"
@@ -20,6 +20,8 @@ _PROBE_FAILURES = (IndexError, RuntimeError, TypeError)
 # sdpa and eager attention take the window from the mask, and leave the rest to others.
 _UNUSED = {"sliding_window", "position_ids", "cache_position", "labels", "shift_labels"}
 _UNUSED |= {"num_items_in_batch", "token_type_ids"}
+_OTHER_PATTERN = "its attention mask is neither causal, nor full, nor a sliding window"
+_OTHER_MASK = f"some of its attention does not follow {MASK}"
 
 _recorder: contextvars.ContextVar[Recorder] = contextvars.ContextVar("recorder")
 
@@ -45,10 +47,16 @@ def _pattern_of(function: Callable[..., Any]) -> tuple[bool, int | None] | None:
     return None
 
 
-def _mask(*, q_length: int, kv_length: int, mask_function: Any, **_: Any) -> torch.Tensor:
+def _mask(
+    *, q_length: int, kv_length: int, mask_function: Any, attention_mask: Any = None, **_: Any
+) -> torch.Tensor:
+    """Its node has the pattern, or why that cannot be packed. Packing leaves out the call's
+    padding, so that must be just what the mask hides."""
     recorder = _recorder.get()
+    origins = () if attention_mask is None else sources(recorder.read(attention_mask))
+    hides_padding = {x.args[0] for x in origins if x.op in ("input", "weight")} == {MASK}
     with recorder.paused():
-        pattern = _pattern_of(mask_function)
+        pattern = (_pattern_of(mask_function) or _OTHER_PATTERN) if hides_padding else _OTHER_MASK
         mask = torch.zeros((1, 1, q_length, kv_length))
     return recorder.note(mask, "mask", pattern)
 
@@ -63,7 +71,6 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
-    is_causal: bool | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """q, k and v are [1, heads, tokens, size], and the result is [1, tokens, heads, size]."""
@@ -74,16 +81,12 @@ def _attention(
     if others.get("output_attentions") or getattr(module, "output_attentions", False):
         raise Unpackable("output_attentions asks for every pair of positions")
     if attention_mask is None:
-        causal, window = (
-            getattr(module, "is_causal", True) if is_causal is None else is_causal,
-            None,
-        )
-    elif (mask := recorder.read(attention_mask)).op == "mask":
-        if not mask.args[0]:  # refused only here, since some models make masks that no layer uses
-            raise Unpackable("its attention mask is neither causal, nor full, nor a sliding window")
-        causal, window = mask.args[0]
-    else:
+        raise Unpackable(_OTHER_MASK)
+    if (mask := recorder.read(attention_mask)).op != "mask":
         raise Unpackable(f"its attention at {model_line()} has a mask or a bias of its own")
+    if isinstance(mask.args[0], str):  # refused only here, since some masks go unused
+        raise Unpackable(mask.args[0])
+    causal, window = mask.args[0]
     batch, heads, tokens, _ = query.shape
     if batch != 1 or not tokens == key.shape[2] == recorder.guards.traced:
         raise Unpackable(f"its attention at {model_line()} is not among the tokens of one row")
