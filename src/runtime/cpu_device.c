@@ -6,6 +6,7 @@
 #include "runtime/cpu.h"
 #include "runtime/device.h"
 #include "runtime/entry.h"
+#include "runtime/result_cache.h"
 
 #include <string.h>
 
@@ -73,7 +74,7 @@ static pli_status allocate_outputs(const frame *own, const routine *code, pli_te
         const plan_port *port = &code->outputs.items[i];
         int64_t shape[PLI_MAX_RANK];
         frame_shape_of(own, port, shape);
-        TRY(tensor_allocate(&outputs[i], port->dtype, port->rank, shape));
+        TRY(host_allocate_result(&outputs[i], port->dtype, port->rank, shape));
         own->addresses[code->inputs.count + code->states.count + i] = outputs[i].data;
     }
     return PLI_OK;

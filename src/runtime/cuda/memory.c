@@ -1,89 +1,26 @@
 /* Device memory: for stores, and for results that stay on the device. */
 #include "base/memory.h"
-#include "base/fork.h"
 #include "base/tensor.h"
 #include "runtime/cuda/driver.h"
+#include "runtime/result_cache.h"
 
 #include <string.h>
 
-enum { SMALLEST_BYTES = 256, GROWTH_BYTES = 1 << 20, KEPT_BYTES = 256 << 20 };
+enum { GROWTH_BYTES = 1 << 20, KEPT_BYTES = 256 << 20 };
 
 /* ---- Results. Allocating takes longer than most calls, so freed blocks are cached, up to about
  * the peak number of bytes in use. ---- */
 
-typedef struct result_block {
-    tensor_owner owner;
-    void *data;
-    size_t bytes;
-    CUstream stream;
-    struct result_block *next;
-} result_block;
-
-static struct {
-    fork_safe_lock lock;
-    result_block *unused; /* the latest first */
-    size_t used_bytes, peak_bytes;
-} results;
-
-static void trim_cache(size_t limit) {
-    lock_begin_change(&results.lock);
-    result_block **link = &results.unused;
-    for (size_t kept = 0; *link && (kept += (*link)->bytes) <= limit;) link = &(*link)->next;
-    result_block *rest = *link;
-    *link = NULL;
-    lock_end_change(&results.lock);
-    while (rest) {
-        result_block *block = rest;
-        rest = block->next;
-        cuda_free(block->data);
-        mem_free(block);
-    }
+static size_t kept_bytes(size_t used, size_t peak) {
+    (void)used;
+    return peak + KEPT_BYTES;
 }
 
-/* It calls no driver function, so it is safe in any thread, and while the process ends. */
-static void release_result(tensor_owner *owner) {
-    result_block *block = (result_block *)owner;
-    lock_begin_change(&results.lock);
-    results.used_bytes -= block->bytes;
-    block->next = results.unused;
-    results.unused = block;
-    lock_end_change(&results.lock);
-}
-
-static result_block *take_block(size_t bytes, CUstream stream) {
-    lock_begin_change(&results.lock);
-    result_block **link = &results.unused;
-    while (*link && ((*link)->bytes != bytes || (*link)->stream != stream)) link = &(*link)->next;
-    result_block *block = *link;
-    if (block) *link = block->next;
-    size_t limit = results.peak_bytes + KEPT_BYTES;
-    lock_end_change(&results.lock);
-    if (!block) {
-        trim_cache(limit);
-        if (!(block = mem_alloc(sizeof *block))) return NULL;
-        *block = (result_block){{release_result}, cuda_allocate(bytes), bytes, stream, NULL};
-    }
-    if (!block->data) {
-        mem_free(block);
-        return NULL;
-    }
-    lock_begin_change(&results.lock);
-    results.used_bytes += bytes;
-    if (results.used_bytes > results.peak_bytes) results.peak_bytes = results.used_bytes;
-    lock_end_change(&results.lock);
-    return block;
-}
+static result_cache results = {cuda_allocate, cuda_free, .kept_bytes = kept_bytes};
 
 pli_status cuda_allocate_result(pli_tensor *result, pli_dtype dtype, int rank, const int64_t *shape,
                                 CUstream stream) {
-    int64_t bytes, unit = SMALLEST_BYTES;
-    TRY(shape_bytes("result", dtype, rank, shape, &bytes));
-    while (unit < bytes / 8) unit *= 2; /* so that there are few sizes */
-    result_block *block = take_block((size_t)round_up(int_max(bytes, 1), unit), stream);
-    if (!block) return pli_last_status();
-    pli_status status = tensor_adopt(result, &block->owner, block->data, dtype, rank, shape);
-    if (status != PLI_OK) release_result(&block->owner);
-    return status;
+    return result_cache_allocate(&results, stream, result, dtype, rank, shape);
 }
 
 /* ---- Blocks ---- */
@@ -93,7 +30,7 @@ void *cuda_allocate(size_t bytes) {
     bytes = bytes ? bytes : 1;
     CUresult result = driver.cuMemAlloc_v2(&address, bytes);
     if (result == CUDA_ERROR_OUT_OF_MEMORY) {
-        trim_cache(0);
+        result_cache_trim(&results, 0);
         result = driver.cuMemAlloc_v2(&address, bytes);
     }
     if (result == CUDA_ERROR_OUT_OF_MEMORY)
