@@ -70,10 +70,16 @@ static bool is_contiguous(const emitter *e, const sym *index, int loop) {
 
 static void vote(emitter *e, const expr *x, void *context) {
     stride_vote *votes = context;
-    if (x->kind == EXPR_LOAD && (x->loops & loop_bit(votes->loop)) &&
-        (x->loops & loop_bit(e->nest->column)))
-        votes->preference +=
-            is_contiguous(e, x->index, e->nest->column) - is_contiguous(e, x->index, votes->loop);
+    const int column = e->nest->column;
+    if (x->kind != EXPR_LOAD || !(x->loops & loop_bit(votes->loop)) ||
+        !(x->loops & loop_bit(column)))
+        return;
+    const bool by_column = is_contiguous(e, x->index, column),
+               by_loop = is_contiguous(e, x->index, votes->loop);
+    /* A sliding window is contiguous along both, and the longer loop fills vectors better. */
+    votes->preference += by_column && by_loop ? e->nest->loops[votes->loop].extent->max <
+                                                    e->nest->loops[column].extent->max
+                                              : by_column - by_loop;
 }
 
 bool runs_down_columns(emitter *e, const expr *x) {

@@ -253,7 +253,11 @@ static pli_value *expand_gradient(gradient_request *request) {
         sum = pli_sum(pli_flatten(sum, first, last), first);
         last = first;
     }
-    return reshape_to(sum, x->rank, x->shape);
+    /* Sizes may be equal only by an entry check, and a reshape between those costs divisions. */
+    const sym *kept[PLI_MAX_RANK];
+    for (int axis = 0; axis < x->rank; axis++)
+        kept[axis] = (sym_is(x->shape[axis], 1) ? x : request->cotangent)->shape[axis];
+    return broadcast_to(reshape_to(sum, x->rank, kept), x->rank, x->shape);
 }
 
 const op_def op_expand = {"expand",

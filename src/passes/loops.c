@@ -52,10 +52,15 @@ typedef struct {
     const sym *inner, *outer;
 } split;
 
+/* A shift vectorises, and so beats a short column. Any other division is slower than one. */
+static bool is_small_shift(const sym *divisor) {
+    return sym_is_constant(divisor) && divisor->constant < SHORTEST_SPLIT_COLUMN &&
+           __builtin_popcountll((uint64_t)divisor->constant) <= 1;
+}
+
 static bool can_split(const reshaper *r, int loop, const sym *inner) {
     if (loop != r->nest->column) return nest_outer_loops(r->nest) & loop_bit(loop);
-    return !column_is_fixed(r->nest) && !nest_reduces_rows(r->nest) &&
-           inner->min >= SHORTEST_SPLIT_COLUMN;
+    return !column_is_fixed(r->nest) && !nest_reduces_rows(r->nest) && !is_small_shift(inner);
 }
 
 static bool find_split(void *context, const sym *atom) {

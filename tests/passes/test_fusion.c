@@ -1,4 +1,5 @@
 /* What the passes make of common graphs: how many thunks, kernels and bytes of scratch. */
+#include "pliant_explain.h"
 #include "pliant_nn.h"
 #include "support/running.h"
 
@@ -96,6 +97,35 @@ RIG_TEST(a_transposed_product_is_turned_unless_it_is_read_as_it_is) {
     assert_int_equal(checked_steps(r, g, a, b), 1);
     pli_output(g, "plain", product);
     assert_int_equal(checked_steps(r, g, a, b), 2);
+}
+
+/* The generated code of the nests, without the prelude that defines their helpers. */
+static bool nests_divide(rig *r, pli_value *result) {
+    pli_output(pli_graph_of(result), "result", result);
+    pli_explanation *explanation = pli_explain(pli_graph_of(result));
+    char *source = pli_explanation_print(explanation, PLI_EXPLAIN_SOURCE);
+    assert_made(source);
+    const char *nests = strstr(arena_string(&r->memory, source), "kernel1(");
+    pli_text_free(source);
+    pli_explanation_free(explanation);
+    assert_non_null(nests);
+    return strstr(nests, "int_floor_div(") || strstr(nests, " / ");
+}
+
+static pli_value *flattened_across(rig *r, const char *type) {
+    pli_value *x = pli_input(rig_graph(r), "x", type);
+    return pli_exp(pli_flatten(pli_transpose(x, 0, 1), 1, 2));
+}
+
+RIG_TEST(no_element_costs_a_division) {
+    assert_false(nests_divide(r, flattened_across(r, "f32[b,8,n]")));
+    assert_false(nests_divide(r, flattened_across(r, "f32[b,8,5]")));
+    assert_true(nests_divide(r, flattened_across(r, "f32[b,8,2]"))); /* it is a shift */
+
+    pli_value *x = pli_input(g, "x", "f32[a,b]"), *y = pli_input(g, "y", "f32[c,d]"), *gradient,
+              *product = pli_mul(pli_exp(y), pli_exp(x));
+    assert_ok(pli_vjp(1, &product, &product, 1, &x, &gradient));
+    assert_false(nests_divide(r, gradient));
 }
 
 RIG_TEST(a_bias_for_each_head_is_an_epilogue) {
@@ -243,6 +273,7 @@ RIG_TEST(each_pass_can_be_dumped_and_names_stay_out_of_code) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON(INTERPRETER, a_transposed_product_is_turned_unless_it_is_read_as_it_is),
+        ON(INTERPRETER, no_element_costs_a_division),
         ON(INTERPRETER, a_bias_for_each_head_is_an_epilogue),
         ON(INTERPRETER, a_light_op_on_a_shared_tensor_gets_no_buffer),
         ON(INTERPRETER, a_scatter_into_zeros_goes_into_what_it_is_added_to),
