@@ -22,7 +22,9 @@
     X(grouped_matmul,     GROUPED_OPERANDS,            GROUPED_ATTRS,   1) \
     X(grouped_outer,      GROUPED_OPERANDS,            0,               1) \
     X(linear_attention,   SCAN_OPERANDS,               0,               SCAN_RESULTS) \
-    X(linear_attention_backward, SCAN_BACKWARD_OPERANDS, SCAN_BACKWARD_ATTRS, SCAN_GRADIENTS)
+    X(linear_attention_backward, SCAN_BACKWARD_OPERANDS, SCAN_BACKWARD_ATTRS, SCAN_GRADIENTS) \
+    X(patch_matmul,       PATCH_OPERANDS,              PATCH_ATTRS,     1) \
+    X(patch_outer,        PATCH_OPERANDS,              PATCH_ATTRS,     1)
 // clang-format on
 
 /* ---- Attention ---- */
@@ -197,6 +199,25 @@ enum {
     SCAN_CHUNK = 16,
     SCAN_BACKWARD_BLOCKS = SCAN_CHUNK + 2,
 };
+
+/* ---- Convolution. The input is [batch, spatial..., channels]. The depth is its taps and then one
+ * group's channels, or with PATCH_CHANNELS_FIRST the other way round. ---- */
+
+/*                  factor                      result
+ *   patch_matmul   [outputs, depth]            [batch, windows..., outputs], or with channels first
+ *                                              [batch, outputs, windows...]
+ *   patch_outer    [batch, windows, outputs]   [outputs, depth] */
+enum { PATCH_INPUT, PATCH_FACTOR, PATCH_OPERANDS };
+
+/* Tap j of window i reads entry i * stride + j * dilation - before, or 0 if there is none. Each
+ * spatial axis has these attributes, and those of an axis that the input lacks mean nothing. */
+enum { PATCH_SIZE, PATCH_STRIDE, PATCH_DILATION, PATCH_BEFORE, PATCH_COUNT, PATCH_AXIS_ATTRS };
+enum { PATCH_CHANNELS_FIRST, PATCH_GROUPS, PATCH_FIRST_AXIS };
+enum { PATCH_SPATIAL_AXES = 3 };
+enum { PATCH_ATTRS = PATCH_FIRST_AXIS + PATCH_SPATIAL_AXES * PATCH_AXIS_ATTRS };
+
+/* patch_outer's scratch holds a partial result for each slice of the windows but the first. */
+enum { PATCH_MAX_SLICES = 32, PATCH_PARTIAL_FLOATS = 1 << 20 };
 
 /* ---- What follows from the list ---- */
 

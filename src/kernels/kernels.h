@@ -144,6 +144,7 @@ KERNEL_OPS(DECLARE_CPU_KERNEL)
 
 extern const cpu_kernel *const cpu_kernels[KERNEL_COUNT];
 
+int64_t patch_workspace_floats(void); /* it includes matmul's */
 int64_t attention_workspace_floats(int64_t head_size);
 int64_t attention_backward_workspace_floats(int64_t head_size);
 

@@ -18,7 +18,7 @@ double work_bytes(const strided *x) {
     return work_elements(x) * (double)pli_dtype_size(x->dtype);
 }
 
-static void write_form(kernel_work *work, int64_t a, int64_t b, int64_t c, const char *type) {
+void write_form(kernel_work *work, int64_t a, int64_t b, int64_t c, const char *type) {
     snprintf(work->form, sizeof work->form, "%" PRId64 " x %" PRId64 " x %" PRId64 " %s", a, b, c,
              type);
 }

@@ -14,6 +14,9 @@ struct kernel_work {
 double work_elements(const strided *x);
 double work_bytes(const strided *x);
 
+/* Sets the form to "a x b x c type". */
+void write_form(kernel_work *work, int64_t a, int64_t b, int64_t c, const char *type);
+
 /* Of the products of one left operand with `count` right ones. */
 void matmul_describe(kernel_work *work, const strided *left, const strided *rights, int count);
 

@@ -23,7 +23,7 @@ static pli_status ensure(page_source *pages, region *memory, int64_t needed) {
 }
 
 int64_t frame_workspace_floats(int64_t max_head_size) {
-    return round_up(int_max(int_max(matmul_workspace_floats(),
+    return round_up(int_max(int_max(patch_workspace_floats(),
                                     attention_backward_workspace_floats(max_head_size)),
                             attention_workspace_floats(max_head_size)),
                     PANEL);

@@ -142,7 +142,9 @@ static void assert_numbers(rig *r, const setting *s, int output, pli_tensor like
                      number_at(r->outputs[output], i), expected[i]);
 }
 
-static int seeds_for(const rig *r) { return r->backend == PLI_BACKEND_NATIVE ? 2 : 90; }
+static int seeds_for(const rig *r) {
+    return r->backend == PLI_BACKEND_NATIVE ? 2 : r->backend == PLI_BACKEND_REFERENCE ? 12 : 90;
+}
 
 /* ---- Convolution ---- */
 
@@ -388,8 +390,7 @@ RIG_TEST(bad_shapes_and_settings_are_refused) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        ON(NATIVE, convolutions_and_their_gradients_match_direct_loops),
-        ON(INTERPRETER, convolutions_and_their_gradients_match_direct_loops),
+        ON_EACH_BACKEND(convolutions_and_their_gradients_match_direct_loops),
         ON(INTERPRETER, other_dtypes_are_summed_widely_and_rounded_once),
         ON(NATIVE, pools_and_their_gradients_match_direct_loops),
         ON(INTERPRETER, pools_and_their_gradients_match_direct_loops),

@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/scalar.h"
 #include "graph/graph.h"
+#include "pliant_conv.h"
 #include "pliant_math.h"
 #include "pliant_recurrent.h"
 
@@ -146,6 +147,10 @@ static void build_every_op(pli_graph *g) {
     emit(pli_top_k(x, 1, three, true));
     emit(pli_sample(x, shift, &(pli_sample_options){sizeof(pli_sample_options), .top_k = three}));
     emit(pli_log_probs(x, ids));
+    pli_value *kernel = pli_unsqueeze(pli_cast(s, PLI_F32), 2), *of_kernel,
+              *convolved = pli_convolution(pli_unsqueeze(x, 0), kernel, NULL, NULL);
+    assert_ok(pli_vjp(1, &convolved, &convolved, 1, &kernel, &of_kernel));
+    emit(of_kernel);
     emit(pli_index_add(s, 0, ids, x));
     assert_ok(pli_exchange(1, &x, &x));
     emit(pli_assign(s, pli_index_copy(s, 0, ids, x)));
