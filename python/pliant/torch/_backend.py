@@ -15,7 +15,13 @@ from ._attention import attention_kept_whole
 from ._constants import find_constants
 from ._decompositions import decompositions
 from ._frames import operators_replaced, trace_frame
-from ._internals import aot_autograd, floats_stay_symbolic, forward_signature, trace_frames_with
+from ._internals import (
+    aot_autograd,
+    floats_stay_symbolic,
+    forward_signature,
+    innermost_fn,
+    trace_frames_with,
+)
 from ._nodes import aten, example, leaves
 from ._partition import Options, compile_graph
 from ._size_one import guard_sizes_of_one
@@ -88,7 +94,8 @@ def backend(
     with tracing_settings(module, chosen):
         compiled: Callable[..., Any] = compiler(module, example_inputs)
     count("traces")
-    return checked(compiled, module, example_inputs)
+    # AOTAutograd turns Dynamo off around its function, which Dynamo itself does around this one.
+    return checked(innermost_fn(compiled), module, example_inputs)
 
 
 trace_frames_with(backend, trace_frame)

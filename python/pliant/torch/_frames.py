@@ -11,7 +11,7 @@ import torch
 
 from . import _encoder, _internals, _sequences
 from ._decompositions import COMPOSITES
-from ._internals import Trace, Untraced
+from ._internals import Compiled, Trace, Untraced
 from ._partition import report_fallback
 
 _LIBRARIES = Path(torch.__file__).parent, Path(__file__).parent
@@ -66,11 +66,31 @@ def _report(gap: Untraced, code: CodeType) -> None:
     report_fallback(what, f"Dynamo does not trace it ({summary})")
 
 
+def _keeping_floats(compiled: Compiled, places: list[int]) -> Compiled:
+    """Most of a model's floats, such as its norms' epsilons, are the same objects at every call.
+    Making a tensor of each would take longer than the rest of a small call."""
+    latest: dict[int, tuple[Any, Any]] = dict.fromkeys(places, (None, None))
+
+    def run(*given: Any) -> Any:
+        arguments = list(given)
+        for place, (number, tensor) in latest.items():
+            if given[place] is not number:
+                tensor = _internals.as_tensor(given[place])
+                if type(given[place]) is float and type(tensor) is torch.Tensor:
+                    latest[place] = given[place], tensor
+            arguments[place] = tensor
+        return compiled(*arguments)
+
+    return run
+
+
 def trace_frame(trace: Trace, code: CodeType, oblivious: bool = False) -> Any:
     """Tries for one graph first, and then takes Dynamo's usual settings. Nothing of the frame has
     run by then, so a failed attempt leaves no side effect, and a warm call never comes here."""
     with (
         _internals.recurrent_modules_allowed(),
+        _internals.profiler_marks_dropped(),
+        _internals.numbers_unwrapped(code, _keeping_floats),
         _internals.functions_replaced(_sequences.FUNCTIONS | _encoder.FUNCTIONS),
         operators_replaced(),
     ):

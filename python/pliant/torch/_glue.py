@@ -25,6 +25,12 @@ _METHODS = {
     aten.view.default: "reshape",
     aten._unsafe_view.default: "reshape",
     aten._local_scalar_dense.default: "item",
+    aten.detach.default: "detach",
+    aten.permute.default: "permute",
+    aten.select.int: "select",
+    aten.t.default: "t",
+    aten.transpose.int: "transpose",
+    aten.unsqueeze.default: "unsqueeze",
 }
 
 

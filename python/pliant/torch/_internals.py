@@ -7,6 +7,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from traceback import FrameSummary
+from types import CodeType
 from typing import Any
 from unittest import mock
 
@@ -16,7 +17,8 @@ from torch._decomp import get_decompositions
 from torch._dynamo import convert_frame, trace_rules, variables
 from torch._dynamo import utils as dynamo_utils
 from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.eval_frame import innermost_backend
+from torch._dynamo.eval_frame import innermost_backend, innermost_fn
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._functorch._aot_autograd import graph_compile
 from torch._functorch._aot_autograd.descriptors import PlainAOTInput
@@ -35,6 +37,7 @@ __all__ = [
     "TorchDispatchMode",
     "aot_autograd",
     "get_decompositions",
+    "innermost_fn",
     "is_traceable_wrapper_subclass",
     "size_functions",
 ]
@@ -263,6 +266,41 @@ def source_of(placeholder: fx.Node) -> str | None:
 
 def recurrent_modules_allowed() -> Any:
     return torch._dynamo.config.patch(allow_rnn=True)
+
+
+def profiler_marks_dropped() -> Any:
+    """Dynamo would mark its own bytecode for the profiler, at the cost of two calls each time."""
+    return torch._dynamo.config.patch(record_runtime_overhead=False)
+
+
+as_tensor = torch._as_tensor_fullprec
+Compiled = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def numbers_unwrapped(
+    code: CodeType, adapt: Callable[[Compiled, list[int]], Compiled]
+) -> Iterator[None]:
+    """Dynamo gives a graph each symbolic float in a new tensor. For the graph of `code` it passes
+    the numbers themselves to `adapt(compiled, their places)`, which must apply `as_tensor`."""
+    compile_graph = OutputGraph.call_user_compiler
+
+    def is_only_read(node: fx.Node) -> bool:
+        return all(user.op == "call_method" and user.target == "item" for user in node.users)
+
+    def compile_and_adapt(self: Any, *arguments: Any) -> Any:
+        compiled = compile_graph(self, *arguments)
+        if self.root_tx.f_code is not code or self.shape_env.specializations:
+            return compiled  # a specialization is compiled later, and gets the same arguments
+        places = []
+        for place, (node, given) in enumerate(zip(self.placeholders, self.graphargs, strict=True)):
+            if given.pass_arg_as_tensor and is_only_read(node):
+                given.pass_arg_as_tensor = False
+                places.append(place)
+        return adapt(compiled, places) if places else compiled
+
+    with mock.patch.object(OutputGraph, "call_user_compiler", compile_and_adapt):
+        yield
 
 
 @contextlib.contextmanager

@@ -60,16 +60,17 @@ OP_INFOS = {op.full_name: op for op in op_db}
 
 # The fallbacks that docs/reference/pytorch.md gives for these operators, which some samples meet.
 EXPECTED_FALLBACKS = {
-    "gather": "no torch.uint8",
+    "gather": "its indices have fewer",
     "pow": "an integer's exponent",
     "prod": "aten.cumprod",
     "scatter": r"aten\.scatter runs in PyTorch: Pliant lacks",
 }
 
 EVERYTHING = os.environ.get("PLIANT_ALL_SAMPLES") == "1"
-SAMPLES = {torch.float32: 6, torch.bfloat16: 1, torch.int64: 2, torch.bool: 1}
+SAMPLES = {torch.float32: 6, torch.bfloat16: 1, torch.int64: 2, torch.uint8: 1, torch.bool: 1}
 if EVERYTHING:
-    SAMPLES = dict.fromkeys([*SAMPLES, torch.float64, torch.float16, torch.int32], 10_000)
+    OTHERS = torch.float64, torch.float16, torch.int32, torch.int16, torch.int8, torch.uint16
+    SAMPLES = dict.fromkeys([*SAMPLES, *OTHERS], 10_000)
 
 
 def some_cases(name, dtype, most):
@@ -215,6 +216,25 @@ def test_edge_values(usage):
     tiny = torch.tensor([1e-30, -1e-7, 1e-4])
     results = pliant.torch.jit(lambda x: (x.log1p(), x.expm1()))(tiny)
     torch.testing.assert_close(results, (tiny.log1p(), tiny.expm1()), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+def test_narrow_integers_wrap_as_in_eager(usage, dtype):
+    limits = torch.iinfo(dtype)
+    x = torch.tensor([limits.min, limits.min + 1, 0, 1, 2, 44, 100, limits.max - 1, limits.max])
+    x, real = x.to(dtype), torch.tensor([-300.5, -1.5, -0.5, 0.9, 127.9, 255.5, 256, 70000])
+    numbers = "add sub mul floor_divide remainder fmod bitwise_and eq lt ge"
+    pairs = "add sub mul maximum lt floor_divide remainder fmod"
+    unary = "neg abs sign bitwise_not square sum argmax any all sqrt"
+    cases = [Case(getattr(torch, name), x, n) for name in numbers.split() for n in (3, -1, 300)]
+    cases += [Case(getattr(torch, name), x[:, None], x[3:]) for name in pairs.split()]
+    cases += [Case(getattr(torch, name), x) for name in unary.split()]
+    cases += [
+        Case(lambda x: (x.cumsum(0), x.sum(dtype=x.dtype), x.sort(stable=True), x / 255), x),
+        Case(lambda x: (x + x.to(torch.int8), x.masked_fill(x > 2, -1), x.clamp(-1, 100)), x),
+        Case(lambda x: (x.to(dtype), x.to(torch.uint16).long()), real),
+    ]
+    check_without_fallback([], cases, backend="native")
 
 
 def test_every_lowering_is_tested():

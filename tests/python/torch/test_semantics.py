@@ -7,11 +7,12 @@ import warnings
 import pytest
 import torch
 import torch.nn.functional as F
-from agreement import agree, with_torch_compile
+from agreement import agree, interpreted, with_torch_compile
 from torch import nn
 from torch.testing import assert_close
 
 import pliant.torch
+from pliant.torch import _internals
 
 # ---- Sizes and scalars ----
 
@@ -34,6 +35,17 @@ def test_floats_stay_symbolic(usage):
 
     agree(function, *[(torch.rand(5) * 4, c) for c in (1.5, 2.5, -3.5, 20.0, 0.0)])
     assert (usage.compiles, usage.fallback_ops) == (1, 0)
+
+
+def test_a_float_is_made_a_tensor_only_when_it_changes(usage, monkeypatch):
+    made, as_tensor = [], _internals.as_tensor
+    monkeypatch.setattr(_internals, "as_tensor", lambda x: made.append(x) or as_tensor(x))
+    x, zero = torch.ones(2, requires_grad=True), 0.0
+    compiled = interpreted(lambda x, a, b: x / a + b)
+    for a in 2.5, zero, zero, -zero, 2.5:
+        y = compiled(x, a, 1.5)
+        assert_close((y, *torch.autograd.grad(y.sum(), x)), (x / a + 1.5, torch.ones(2) / a))
+    assert sorted(made) == [0, 0, 1.5, 2.5, 2.5]
 
 
 def test_a_float_that_pytorch_pins_is_guarded(usage):
@@ -234,19 +246,25 @@ def test_a_missing_operator_is_counted_and_named_once(usage):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: ((x * 50).abs().to(torch.uint8) + 200).float() + 1,
+        lambda x: (x * 50).abs().to(torch.uint32).float() + 1,
         lambda x: torch.complex(x, x + 1).conj().imag * 2,
         lambda x: (x + 1).view(1, 1, 1, 1, 1, 1, 1, 2, 3).exp().flatten() + 1,
         lambda x: (x.long() + 1) ** (x > 0).long() + 1,
         lambda x: x.exp().kthvalue(2).values + x.mode().indices,
         lambda x: x.as_strided((2, 2), (1, 2), 1) + (x + 1).as_strided((2, 2), (1, 2), 1),
     ],
-    ids=["uint8", "complex", "rank 9", "arguments", "several results", "as_strided"],
+    ids=["uint32", "complex", "rank 9", "arguments", "several results", "as_strided"],
 )
 def test_what_pliant_lacks_runs_in_pytorch(usage, function):
     agree(function, (torch.randn(9)[2:8],), compiler=with_torch_compile)
     assert usage.fallback_ops > 0
     assert usage.compiles > 0
+
+
+@pytest.mark.filterwarnings("ignore::pliant.torch.FallbackWarning", "ignore:indexing with dtype")
+def test_bytes_as_an_index_are_a_mask(usage):
+    mask = torch.tensor([1, 0, 1], dtype=torch.uint8)
+    agree(lambda x, mask: (x + 1).index_put([mask], x[:2]), (torch.randn(3), mask))
 
 
 # ---- pliant.torch.jit ----

@@ -69,8 +69,8 @@ def rsub(b: Builder, x: Operand, y: Operand, alpha: Operand = 1) -> Value:
 
 
 def _divisor(b: Builder, y: Operand) -> Value:
-    wide = b.wide(y)
-    if not is_real(b.dtype) and (isinstance(y, Value) or y == 0 or abs(y) >= 2**31):
+    wide = b.wide(y)  # a multiple of 256 may wrap to 0
+    if not is_real(b.dtype) and (isinstance(y, Value) or y % 256 == 0):
         b.refuse_where(wide.eq(0), DIVISION_BY_ZERO)
     return wide
 

@@ -163,7 +163,7 @@ def binary_cross_entropy(
 
 def _classes(b: Builder, x: Value, target: Value, ignored: Size) -> tuple[Value, Value]:
     """Which rows count, and their classes, both with an axis of size 1 for the classes."""
-    target = b.ops.reshape(target, [*x.shape[:-1], 1])
+    target = b.ops.reshape(b.cast(target, "i64"), [*x.shape[:-1], 1])
     counts = target.ne(ignored)
     return counts, b.ops.where(counts, target, 0)
 

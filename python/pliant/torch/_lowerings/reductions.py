@@ -53,20 +53,18 @@ _reduction("sum", "sum", "sum.dim_IntList")
 _reduction("prod", "prod", "prod.dim_int")
 _reduction("amax", "amax", "max", needs_entries=True)
 _reduction("amin", "amin", "min", needs_entries=True)
-_reduction("amax", "any", "any.dim")
-_reduction("amin", "all", "all.dim")
 
 
-def _truth(op: str, name: str) -> None:
+def _truth(op: str, *names: str) -> None:
     def lowering(b: Builder, x: Value, dims: Dims = None, keepdim: bool = False) -> Any:
         axes = [] if dims == [] else axes_of(x, dims)  # for these two, no axes means none
-        return b.ops.reshape(reduce(b, op, b.wide(x), axes), b.shape)
+        return b.ops.reshape(reduce(b, op, b.cast(x, "bool"), axes), b.shape)
 
-    lowers(name)(lowering)
+    lowers(*names)(lowering)
 
 
-_truth("amax", "any.dims")
-_truth("amin", "all.dims")
+_truth("amax", "any", "any.dim", "any.dims")
+_truth("amin", "all", "all.dim", "all.dims")
 
 
 @lowers("mean", "mean.dim")

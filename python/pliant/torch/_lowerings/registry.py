@@ -22,6 +22,10 @@ Lowering = TypeVar("Lowering", bound=Callable[..., Any])
 MAX_RANK = 8
 DTYPES = {
     torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.uint16: "u16",
+    torch.int8: "i8",
+    torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
     torch.float16: "f16",
@@ -29,9 +33,11 @@ DTYPES = {
     torch.float32: "f32",
     torch.float64: "f64",
 }
+NARROW_INTEGERS = ("u8", "u16", "i8", "i16")
 _NARROW_FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _RANGES = {
-    "i32": (-(2**31), 2**31 - 1),
+    **{f"i{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32)},
+    **{f"u{bits}": (1 - 2**bits, 2**bits - 1) for bits in (8, 16)},  # eager wraps a negative one
     **{DTYPES[t]: (torch.finfo(t).min, torch.finfo(t).max) for t in _NARROW_FLOATS},
 }
 LOWERINGS: dict[Any, Callable[..., Any]] = {}
@@ -97,6 +103,8 @@ class Builder:
     def cast(self, x: Operand, dtype: str) -> Value:
         if not isinstance(x, Value):
             x = self.graph.literal(float(x) if is_real(dtype) else x)
+        if dtype in NARROW_INTEGERS and is_real(x.dtype):
+            x = self.ops.cast(x, "i32")  # eager wraps where Pliant's own cast saturates
         result: Value = x if x.dtype == dtype else self.ops.cast(x, dtype)
         return result
 
