@@ -182,6 +182,7 @@ add_executable(bench ${bench_sources} cli/profile.c)
 target_include_directories(bench PRIVATE src cli)
 target_compile_definitions(bench PRIVATE BENCH_SHAPES="${PROJECT_SOURCE_DIR}/bench/shapes")
 target_link_libraries(bench PRIVATE pliant_lm PkgConfig::LM_DEPS)
+target_link_options(bench PRIVATE LINKER:--wrap=pool_run) # for bench/many_cores.c
 set_target_properties(bench PROPERTIES RUNTIME_OUTPUT_DIRECTORY bench)
 
 if(NOT SKBUILD AND NOT PLIANT_SANITIZE)

@@ -214,6 +214,7 @@ void bench_rollout(const bench_options *options);
 void bench_overhead(const bench_options *options);
 void bench_fine_tune(const bench_options *options);
 void bench_scaling(const bench_options *options);
+void bench_many_cores(const bench_options *options);
 void bench_memory(const bench_options *options);
 void bench_speculate(const bench_options *options);
 

@@ -18,7 +18,7 @@ static const struct {
     {"rollout", bench_rollout, true, false},      {"overhead", bench_overhead, true, false},
     {"fine-tune", bench_fine_tune, false, true},  {"scaling", bench_scaling, false, true},
     {"memory", bench_memory, false, true},        {"families", bench_families, false, true},
-    {"speculate", bench_speculate, false, false},
+    {"speculate", bench_speculate, false, false}, {"many-cores", bench_many_cores, false, true},
 };
 
 static const char measures[] = "prefill,decode,decode-512,decode-4096,rows,full,lora";
