@@ -105,7 +105,7 @@ static void split_gap(planner *p, gap *around, const buffer *wanted) {
 
 static int choose_bin(planner *p, const sym *bytes, const buffer *wanted) {
     gap *chosen = NULL;
-    for (int i = 0; !chosen && i < AFFINITIES; i++)
+    for (int i = 0; p->bins.count && !chosen && i < AFFINITIES; i++)
         chosen = first_gap(p, group_of(bytes, i), wanted);
     if (!chosen) {
         VEC_PUSH(p->memory, &p->bins, (bin){0});

@@ -54,11 +54,12 @@ static const family_case cases[] = {
     {"smollm3", GROUPED ", 'no_rope_layer_interval': 2", .trains = false},
 };
 
-#define FAMILY(name) #name,
-static const char *const all_families[] = {
+#define FAMILY(name) FAMILY_##name,
+enum {
 #include "lm/network/families.def"
+    FAMILY_COUNT
 };
-_Static_assert(COUNT_OF(cases) == COUNT_OF(all_families), "each family needs a case");
+_Static_assert(COUNT_OF(cases) == FAMILY_COUNT, "each family needs a case");
 
 /* Chunks of four take both a prompt's path and, for a record's last token, a decoding step's. */
 static void compare_scores(pli_model *const models[2]) {
