@@ -2,15 +2,12 @@
 models built in, and beside padded training in PyTorch."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
-import pliant
-
 from . import train
-from .contest import EAGER, PLIANT, Contest, Entrant, Entry, Measure, Settings, Target
+from .contest import EAGER, PLIANT, Contest, Entrant, Measure, Settings, Target
 from .generate import EMPTY, PREFILL, tokens_in
-from .models import make_once, model_folder, pliant_compiles
+from .models import model_folder
 
 OPTIMIZED = "Pliant through optimize"
 TOLERANCES = {"f32": 1e-3, "bf16": 0.1, "int8": 0.1, "int4": 0.5}
@@ -40,32 +37,15 @@ def training(folder: Path) -> Contest:
     return Contest("optimize, train", entrants, measures, train.TOLERANCES["f32"], arguments)
 
 
-def stepping(folder: Path, adapter: Path, batches: int, weights: str, rate: float) -> Entry:
-    """The built-in model's steps alone, without what `train` does before and after each run."""
-    model = pliant.lm.load(folder, weights=weights, compute="bf16" if weights == "bf16" else "auto")
-    model.load_adapter(adapter)
-    trainer = model.trainer(learning_rate=rate)
-
-    def steps(rows: train.Rows) -> list[float]:
-        return [trainer.step(batch).loss for batch in train.batched(rows)]
-
-    return replace(train.entry(steps, train.records(folder, batches)), compiles=pliant_compiles)
-
-
 def adapting(folder: Path, weights: str) -> Contest:
-    def save_adapter(path: Path) -> None:
-        model = pliant.lm.load(folder)
-        model.add_adapter(train.RANK)
-        model.save(path)
-
     entrants = [
-        Entrant(PLIANT, "pliant", "optimize.stepping", {"weights": weights}),
+        train.ours(PLIANT, weights),
         Entrant(OPTIMIZED, "pliant", "optimize_torch.training", {"mixed": weights == "bf16"}),
     ]
     batches = train.FINE_TUNING_BATCHES
     arguments = {
         "folder": folder,
-        "adapter": make_once(folder.parent / "adapter", save_adapter),
+        "adapter": train.adapter_for(folder),
         "batches": batches,
         "rate": train.FINE_TUNING_RATES["lora"],
     }

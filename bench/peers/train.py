@@ -83,33 +83,23 @@ def with_pliant(
 ) -> Entry:
     """bf16 stands for mixed precision."""
     model = pliant.lm.load(folder, weights=weights, compute="bf16" if weights == "bf16" else "auto")
-    rows = records(folder, batches)
     if adapter:
         model.load_adapter(adapter)
-
-    compiles_of_a_run: list[int] = []
+    trainer = model.trainer(learning_rate=rate)
 
     def train(rows: Rows) -> list[float]:
-        losses: list[float] = []
-        before = pliant_compiles()
-        model.train(
-            rows,
-            batch_size=ROWS,
-            shuffle=False,
-            learning_rate=rate,
-            on_step=lambda step: losses.append(step.loss),
-        )
-        compiles_of_a_run.append(pliant_compiles() - before)
-        return losses
+        return [trainer.step(batch).loss for batch in batched(rows)]
 
-    def timings(_measure: str) -> Timings:
-        """Each call of `train` compiles its own step, which no peer's time includes."""
-        while True:
-            before = pliant.stats()["compile_seconds"]
-            seconds = seconds_for(lambda: train(rows))
-            yield seconds - (pliant.stats()["compile_seconds"] - before)
+    return replace(entry(train, records(folder, batches)), compiles=pliant_compiles)
 
-    return replace(entry(train, rows), timings=timings, compiles=lambda: max(compiles_of_a_run))
+
+def adapter_for(folder: Path) -> Path:
+    def save(path: Path) -> None:
+        model = pliant.lm.load(folder)
+        model.add_adapter(RANK)
+        model.save(path)
+
+    return make_once(folder.parent / "adapter", save)
 
 
 def measure(batches: int, targets: list[Target]) -> Measure:
@@ -139,14 +129,8 @@ def fine_tuning_contests(settings: Settings) -> Iterator[Contest]:
     quantised weights Pliant has no peer, and runs beside its own LoRA in bf16."""
     folder = model_folder(settings.files, settings.shape)
     chosen = settings.weights or ["bf16", "int4"]
-
-    def save_adapter(path: Path) -> None:
-        model = pliant.lm.load(folder)
-        model.add_adapter(RANK)
-        model.save(path)
-
     for kind in [key for key in settings.only if key in KINDS] or KINDS:
-        adapter = make_once(folder.parent / "adapter", save_adapter) if kind == "lora" else None
+        adapter = adapter_for(folder) if kind == "lora" else None
         arguments: dict[str, Any] = {
             "folder": folder,
             "adapter": adapter,
