@@ -37,6 +37,20 @@ def test_a_full_cache_refuses_and_stays_usable():
     assert feed(cache, [5]) == [[2]]
 
 
+def test_int8_rounds_each_head_and_attention_takes_such_codes():
+    @pliant.jit
+    def own_value(v, cache):
+        cache.advance(v, 1)
+        v = v.reshape(1, -1, 1, 3)
+        return cache.attention(0, v, v, v)
+
+    v = np.float32([254, -3.1, 0.9]).reshape(1, 1, 1, 3)
+    assert own_value(v, KVCache(dtype="int8")).ravel().tolist() == [254, -4, 0]
+    scaled = pliant.jit(lambda q, x, s: pliant.nn.attention(q, x, x, key_scales=s, value_scales=s))
+    codes = np.int8([127, -2, 0]).reshape(v.shape)
+    assert scaled(v, codes, np.float32([[[2]]])).ravel().tolist() == [254, -4, 0]
+
+
 def test_rows_are_managed_between_calls(tmp_path):
     cache = KVCache(3)
     feed(cache.select([2, 1]), [30], [20])
