@@ -48,7 +48,11 @@ def parameter_lines(name, function):
 
 
 def member_lines(name, kind):
-    for key in [*vars(kind), *getattr(kind, "__annotations__", ())]:
+    ours = [base for base in kind.__mro__ if base is kind or base.__module__.startswith("pliant")]
+    for key in [
+        *(key for base in ours for key in vars(base)),
+        *getattr(kind, "__annotations__", ()),
+    ]:
         if key.startswith("_") or (kind is pliant.Array and not hasattr(np.ndarray, key)):
             continue
         yield f"python {name}.{key}"
