@@ -67,10 +67,10 @@ static bool check_patch_op(pli_value *node, int factor_rank, int output_axis) {
     pli_graph *g = node->graph;
     const pli_value *x = node->args[PATCH_INPUT], *factor = node->args[PATCH_FACTOR];
     const sym *groups = node->attrs[PATCH_GROUPS];
-    node->dtype = PLI_F32;
+    node->dtype = x->dtype == PLI_F64 && factor->dtype == PLI_F64 ? PLI_F64 : PLI_F32;
     if (x->rank < 3 || x->rank > PATCH_SPATIAL_AXES + 2 || factor->rank != factor_rank ||
-        !kernels_read(x->dtype) || !kernels_read(factor->dtype))
-        return graph_reject(g, "expected f32, bf16 or f16, of rank 3 to 5 and of rank %d",
+        !(node->dtype == PLI_F64 || (kernels_read(x->dtype) && kernels_read(factor->dtype))))
+        return graph_reject(g, "expected floats of rank 3 to 5 and of rank %d, both f64 or neither",
                             factor_rank);
     if (!is_constant_within(node->attrs[PATCH_CHANNELS_FIRST], 0, 1) ||
         !is_constant_within(groups, 1, INT32_MAX))
@@ -118,7 +118,7 @@ static bool patch_matmul_result_type(const pli_value *tuple, int which, pli_valu
     const convolution c = convolution_of(tuple);
     const bool channels_first = c.order == SPACE_INNERMOST;
     node_copy_type(result, tuple->args[PATCH_INPUT]);
-    result->dtype = PLI_F32;
+    result->dtype = tuple->dtype;
     result->shape[channels_first ? 1 : c.spatial + 1] = tuple->args[PATCH_FACTOR]->shape[0];
     for (int i = 0; i < c.spatial; i++) result->shape[1 + channels_first + i] = c.axes[i].count;
     return true;
@@ -177,7 +177,7 @@ static bool infer_patch_outer(pli_value *node) {
 
 static bool patch_outer_result_type(const pli_value *tuple, int which, pli_value *result) {
     (void)which;
-    result->dtype = PLI_F32;
+    result->dtype = tuple->dtype;
     result->rank = 2;
     result->shape[0] = tuple->args[PATCH_FACTOR]->shape[2];
     result->shape[1] = depth_of(tuple);
@@ -208,7 +208,7 @@ const op_def op_patch_outer = {KERNEL_OP_DEF(patch_outer), .infer = infer_patch_
 static bool suits_kernel(const convolution *c, const pli_value *x, const pli_value *kernel) {
     for (int i = 0; i < c->spatial; i++)
         if (c->axes[i].input_dilation > 1) return false;
-    return kernels_read(x->dtype) && !c->groups_batch && !is_depthwise(c, kernel) &&
+    return dtype_is_real(x->dtype) && !c->groups_batch && !is_depthwise(c, kernel) &&
            stored_axis(x, x->rank - 1) != 0 && c->order != BATCH_INNERMOST;
 }
 

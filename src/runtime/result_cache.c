@@ -79,7 +79,8 @@ static result_block *take_block(result_cache *cache, size_t bytes, void *stream)
         return NULL;
     }
     lock_begin_change(&cache->lock);
-    cache->peak_bytes = peak_with(cache, cache->used_bytes += block->bytes);
+    cache->used_bytes += block->bytes;
+    cache->peak_bytes = peak_with(cache, cache->used_bytes);
     lock_end_change(&cache->lock);
     return block;
 }

@@ -3,6 +3,7 @@
 #include "pliant_math.h"
 
 #include "gradients/loop_cases.h"
+#include "pliant_conv.h"
 #include "pliant_nn.h"
 #include "pliant_recurrent.h"
 
@@ -42,6 +43,8 @@ static pli_value *list_of(int count, pli_value **entries) {
 #define REAL(value) pli_float(n->graph, value)
 #define INDICES some_indices
 #define LIST(...) list_of(PLI_VALUES(__VA_ARGS__))
+#define CONVOLVE(x, kernel, ...) \
+    pli_convolution(x, kernel, NULL, &(pli_window_options){sizeof(pli_window_options), __VA_ARGS__})
 #define ATTEND(q, k, v, ...) \
     pli_attention(q, k, v, &(pli_attention_options){sizeof(pli_attention_options), __VA_ARGS__})
 
