@@ -10,6 +10,7 @@ from ml_dtypes import bfloat16
 import pliant
 
 from .contest import (
+    BACKEND,
     INDUCTOR,
     PLIANT,
     Contest,
@@ -81,7 +82,7 @@ def with_pliant(weights: str) -> Entry:
     return replace(found, compiles=pliant_compiles)
 
 
-def with_pytorch(weights: str, backend: str | None) -> Entry:
+def with_pytorch(weights: str, backend: str | None, **settings: Any) -> Entry:
     import torch
 
     from . import pytorch
@@ -97,13 +98,15 @@ def with_pytorch(weights: str, backend: str | None) -> Entry:
         cache.index_copy_(2, positions, keys.view(1, n, HEADS, HEAD_SIZE).transpose(1, 2))
         return seen + n, positions, max(seen - CAPACITY + 1, 0)
 
-    found = entry(pytorch.compiled(update, backend), torch.from_numpy, given[2])
+    found = entry(pytorch.compiled(update, backend, **settings), torch.from_numpy, given[2])
     return replace(found, compiles=pytorch.graphs, version=pytorch.VERSION)
 
 
 def contests(settings: Settings) -> Iterator[Contest]:
     entrants = [Entrant(PLIANT, "pliant", "kv_update.with_pliant")]
     entrants += pytorch_entrants("kv_update.with_pytorch")
+    packed = {"backend": "pliant", "options": {"constant": ["projection"]}}
+    entrants.append(Entrant(f"{BACKEND}, packed", "backend", "kv_update.with_pytorch", packed))
     for weights in (name for name in settings.weights or DTYPES if name in DTYPES):
         prefill, step = (Target(factor, [INDUCTOR]) for factor in FACTORS[weights])
         yield Contest(

@@ -1,5 +1,6 @@
 """The models of the sequences workload, with random weights. Each gives its loss and its logits."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,11 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import pliant.torch
 
 from . import pytorch
-from .contest import Entry, Timings, repeat
+from .contest import Entry, Timings, repeat, seconds_for
 
 Batch = tuple[Tensor, ...]
+
+LONG_SECONDS = 0.2  # a call this long needs no warming before each round
 
 
 def some_lengths(rows: int, longest: int) -> Tensor:
@@ -92,21 +95,35 @@ def make(name: str) -> tuple[nn.Module, list[Batch]]:
 
 
 def enter(name: str, compiles: bool) -> Entry:
+    warnings.simplefilter("error", pliant.torch.FallbackWarning)
     torch.manual_seed(0)
     model, batches = make(name)
     function = pliant.torch.jit(model) if compiles else model
 
-    def forward() -> dict[str, Any]:
+    def forward() -> list[Tensor]:
         with torch.no_grad():
-            return {f"logits {i}": function(*batch)[1].numpy() for i, batch in enumerate(batches)}
+            return [function(*batch)[1] for batch in batches]
 
     def with_gradients() -> None:
         for batch in batches:
             model.zero_grad()
             function(*batch)[0].backward()
 
+    def outputs() -> dict[str, Any]:
+        """Gradients are compared by their norms, since a ReLU's input may round to either side."""
+        found = {f"logits {i}": logits for i, logits in enumerate(forward())}
+        with_gradients()
+        for key, x in model.named_parameters():
+            if x.dim() > 1 and x.grad is not None:
+                found[key] = x.grad.double().norm()
+        assert not compiles or pytorch.graphs() == 2, "one graph with gradients, and one without"
+        return {key: x.numpy() for key, x in found.items()}
+
     def timings(measure: str) -> Timings:
         run: Callable[[], object] = forward if measure == "forward" else with_gradients
-        return repeat(run)
+        if seconds_for(run) < LONG_SECONDS:
+            yield from repeat(run)
+        while True:
+            yield seconds_for(run)
 
-    return Entry(forward, timings, pytorch.graphs if compiles else None, pytorch.VERSION)
+    return Entry(outputs, timings, pytorch.graphs if compiles else None, pytorch.VERSION)
