@@ -3,7 +3,8 @@
 
 get_filename_component(root ${CMAKE_CURRENT_LIST_DIR} DIRECTORY)
 file(GLOB identity_inputs ${root}/src/*/*.[ch] ${root}/src/*/*.def ${root}/src/*/cuda/*
-     ${root}/src/kernels/formats/* ${root}/include/pliant.h)
+     ${root}/src/kernels/formats/* ${root}/include/pliant.h ${root}/include/pliant_base.h
+     ${root}/include/pliant_store.h)
 list(FILTER identity_inputs EXCLUDE REGEX "/src/(lm|nn)/[^/]*$")
 
 if(CMAKE_SCRIPT_MODE_FILE)

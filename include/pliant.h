@@ -2,7 +2,7 @@
  *
  *   1. Build a graph.      pli_graph_new, pli_input, pli_state, operations, pli_output
  *   2. Compile it.         pli_compile
- *   3. Keep state.         pli_store_new, pli_store_set
+ *   3. Keep state.         pli_store_new, pli_store_set, in pliant_store.h
  *   4. Run it.             pli_runner_new, pli_runner_attach, pli_run
  *
  * A call that fails returns NULL or a status other than PLI_OK, leaves a message in
@@ -18,9 +18,9 @@
 #ifndef PLIANT_H
 #define PLIANT_H
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "pliant_base.h"
+#include "pliant_store.h"
+#include "pliant_tensor_file.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -28,81 +28,9 @@ extern "C" {
 
 #define PLI_VERSION "0.1.0"
 #define PLI_VERSION_NUMBER 1000 /* major * 1000000 + minor * 1000 + patch */
-#define PLI_API __attribute__((visibility("default")))
-#define PLI_PRINTF(string, first) __attribute__((format(printf, string, first)))
 
 /* PLI_VERSION_NUMBER of the library, which may be newer than this header. */
 PLI_API int pli_version_number(void);
-
-/* ---- Errors and logging ---------------------------------------------------------------------- */
-
-typedef enum {
-    PLI_OK = 0,
-    PLI_ERROR_ARGUMENT,    /* a wrong shape, type, name, index or option */
-    PLI_ERROR_MEMORY,      /* not enough memory */
-    PLI_ERROR_IO,          /* a file or a download is missing or unreadable */
-    PLI_ERROR_FORMAT,      /* a file or text is damaged */
-    PLI_ERROR_UNSUPPORTED, /* valid, but beyond what Pliant implements */
-    PLI_ERROR_COMPILER,    /* the system's C compiler, or NVRTC, failed */
-    PLI_ERROR_DEVICE,      /* a GPU or its driver failed; state on it may be lost */
-} pli_status;
-
-/* The message and status of this thread's latest failure. The next one overwrites the message. */
-PLI_API const char *pli_last_error(void);
-PLI_API pli_status pli_last_status(void);
-
-typedef enum { PLI_LOG_WARNING, PLI_LOG_INFO } pli_log_level;
-typedef void pli_log_callback(void *context, pli_log_level level, const char *message);
-
-/* Messages are dropped until a callback is set. Set it before other threads use Pliant. It is
- * called on the thread that has the message, perhaps on several at once, and must use no Pliant
- * object. */
-PLI_API void pli_set_log_callback(pli_log_callback *callback, void *context);
-
-/* For layers and libraries built on this header: fail and log the way the core does. pli_fail
- * returns `status`, and its arguments may include pli_last_error(). */
-PLI_API pli_status pli_fail(pli_status status, const char *format, ...) PLI_PRINTF(2, 3);
-PLI_API void pli_report(pli_log_level level, const char *format, ...) PLI_PRINTF(2, 3);
-
-/* ---- Tensors --------------------------------------------------------------------------------- */
-
-typedef enum {
-    PLI_NO_DTYPE = 0, /* in options: the default */
-    PLI_BOOL,         /* one byte */
-    PLI_I32,
-    PLI_I64,
-    PLI_F16,
-    PLI_BF16,
-    PLI_F32,
-    PLI_F64,
-    PLI_I8,
-    PLI_I16,
-    PLI_U8,
-    PLI_U16,
-    PLI_U32,
-    PLI_U64,
-} pli_dtype;
-
-#define PLI_MAX_RANK 8
-
-PLI_API const char *pli_dtype_name(pli_dtype dtype);
-PLI_API pli_dtype pli_dtype_from_name(const char *name); /* PLI_NO_DTYPE if unknown */
-PLI_API size_t pli_dtype_size(pli_dtype dtype);
-
-/* A view of memory, at any alignment. A scalar has rank 0: `{.data = &x, .dtype = PLI_I64}`. */
-typedef struct {
-    void *data;
-    pli_dtype dtype;
-    int rank;
-    const int64_t *shape;
-    const int64_t *strides; /* in elements, of any sign; NULL means row-major */
-} pli_tensor;
-
-PLI_API int64_t pli_tensor_count(const pli_tensor *tensor);
-
-/* Frees a tensor that Pliant returned (from pli_run or pli_store_get), in any thread, and clears
- * the struct. Until then it outlives whatever made it. Not for views. */
-PLI_API void pli_tensor_free(pli_tensor *tensor);
 
 /* ---- Graphs ----------------------------------------------------------------------------------
  *
@@ -623,136 +551,6 @@ PLI_API bool pli_has_matrix_unit(void);
 /* The instructions used for quantised weights, such as "avx512-vnni". NULL as for pli_isa. */
 PLI_API const char *pli_integer_isa(void);
 
-/* ---- Stores ----------------------------------------------------------------------------------
- *
- * Named tensors: weights, caches, counters. Programs in several threads may read one store at
- * once, but a call that assigns a tensor must be the only one that uses it. Setting a name again
- * replaces its tensor. A tensor moves to the device of the program that uses it. */
-
-typedef struct pli_store pli_store;
-
-PLI_API pli_store *pli_store_new(void);
-PLI_API void pli_store_free(pli_store *store);
-
-/* Copies a tensor in, converted to `dtype` (PLI_NO_DTYPE: as it is). */
-PLI_API pli_status pli_store_set(pli_store *store, const char *name, const pli_tensor *tensor,
-                                 pli_dtype dtype);
-PLI_API pli_status pli_store_zeros(pli_store *store, const char *name, pli_dtype dtype, int rank,
-                                   const int64_t *shape);
-
-/* Uses the caller's memory, which must be row-major, aligned, and outlive its use. */
-PLI_API pli_status pli_store_borrow(pli_store *store, const char *name, const pli_tensor *tensor);
-
-/* Changes the size of the first axis. Old entries stay, and new ones are zero. */
-PLI_API pli_status pli_store_resize(pli_store *store, const char *name, int64_t size);
-
-/* A row-major copy. Free it with pli_tensor_free. */
-PLI_API pli_status pli_store_get(pli_store *store, const char *name, pli_tensor *copy);
-
-/* A tensor's dtype and shape, with NULL for its data. The shape is valid until it is replaced. */
-PLI_API pli_status pli_store_describe(pli_store *store, const char *name, pli_tensor *type);
-
-/* The stored tensor itself, to read or write between calls, until the view ends. From then on the
- * tensor stays row-major, which is slower than the packed layout for a matmul of few rows. */
-PLI_API pli_status pli_store_view(pli_store *store, const char *name, pli_tensor *view);
-
-/* A viewed tensor stays in the host's memory, so a GPU must copy it at each call. This ends one
- * view: once all have ended, the tensor is free to move. Replacing or resizing a tensor ends all
- * its views, and those must not be ended again. */
-PLI_API void pli_store_end_view(pli_store *store, const char *name);
-
-/* Copies one entry of the first axis over another, on the device that holds the tensor. */
-PLI_API pli_status pli_store_copy_entry(pli_store *store, const char *name, int64_t from,
-                                        int64_t to);
-
-/* Names are in the order in which they were first set, and valid as long as the store. */
-PLI_API int pli_store_count(pli_store *store);
-PLI_API const char *pli_store_name(pli_store *store, int index);
-PLI_API bool pli_store_has(pli_store *store, const char *name);
-PLI_API int64_t pli_store_bytes(pli_store *store);
-
-/* -- Quantised weights --
- *
- * To a graph, a quantised matrix is f32 and holds the rounded values. It is read in its packed form
- * by pli_matmul (as the right operand, transposed or not), by gathers of its outputs and by
- * pli_linear_cross_entropy. For any other use it is decoded to f32, with a warning: in place if it
- * is assigned, viewed or has PLI_COMPUTE_F32, and otherwise as a copy. */
-
-typedef enum {
-    PLI_QUANTIZATION_NONE,
-    PLI_QUANTIZATION_INT8, /* a scale for each 32 weights of an output */
-    PLI_QUANTIZATION_INT4, /* a scale and a minimum for each 32 */
-    PLI_QUANTIZATION_Q8_0, /* this and the rest are GGUF's types */
-    PLI_QUANTIZATION_Q4_0,
-    PLI_QUANTIZATION_Q4_1,
-    PLI_QUANTIZATION_Q5_0,
-    PLI_QUANTIZATION_Q5_1,
-    PLI_QUANTIZATION_Q4_K,
-    PLI_QUANTIZATION_Q5_K,
-    PLI_QUANTIZATION_Q6_K,
-    PLI_QUANTIZATION_IQ4_NL,
-    PLI_QUANTIZATION_IQ4_XS,
-} pli_quantization;
-
-/* "int8", "Q4_K" and so on. NULL, with no error, for PLI_QUANTIZATION_NONE and past the last. */
-PLI_API const char *pli_quantization_name(pli_quantization quantization);
-
-typedef struct {
-    size_t size;
-    double bits;   /* of a weight in memory, scales included */
-    int gguf_type; /* its number in GGUF files, or -1 for those that pli_store_quantize makes */
-    int block_weights, block_bytes; /* in those files */
-} pli_quantization_info;
-
-PLI_API pli_status pli_quantization_get_info(pli_quantization quantization,
-                                             pli_quantization_info *info);
-
-/* How the activations that are multiplied by a weight are rounded. */
-typedef enum {
-    PLI_COMPUTE_AUTO, /* as its format allows: for a quantised one, each 32 of a row to int8 */
-    PLI_COMPUTE_F32,  /* never */
-    PLI_COMPUTE_BF16, /* for models: as AUTO, and to bf16 where the weight is not quantised */
-} pli_compute;
-
-typedef struct {
-    size_t size;
-    pli_quantization quantization;
-    int output_axis; /* 0 for a weight of pli_linear, and 1 for the right operand of pli_matmul */
-    pli_compute compute;
-    int threads; /* for packing it; default: as for a runner */
-} pli_weight_options;
-
-/* Rounds a matrix of floats to int8 or int4. */
-PLI_API pli_status pli_store_quantize(pli_store *store, const char *name, const pli_tensor *weight,
-                                      const pli_weight_options *options);
-
-/* The same to int8, with PLI_COMPUTE_F32. */
-PLI_API pli_status pli_store_set_int8(pli_store *store, const char *name, const pli_tensor *weight,
-                                      int output_axis);
-
-/* Copies in the blocks of a GGUF type, stored output by output, and keeps their exact values. */
-PLI_API pli_status pli_store_set_blocks(pli_store *store, const char *name, const int64_t shape[2],
-                                        const void *data, size_t bytes,
-                                        const pli_weight_options *options);
-
-typedef struct {
-    size_t size;
-    int64_t bytes;
-    pli_quantization quantization; /* the rest is zero if there is none */
-    int output_axis;
-    pli_compute compute;
-} pli_weight_info;
-
-PLI_API pli_status pli_store_get_weight_info(pli_store *store, const char *name,
-                                             pli_weight_info *info);
-
-/* These save and restore a quantised matrix's packed bytes, which are the same on every CPU. */
-PLI_API pli_status pli_store_get_packed(pli_store *store, const char *name, void *data,
-                                        size_t bytes);
-PLI_API pli_status pli_store_set_packed(pli_store *store, const char *name, const int64_t shape[2],
-                                        const void *data, size_t bytes,
-                                        const pli_weight_options *options);
-
 /* ---- Running --------------------------------------------------------------------------------- */
 
 /* Threads and scratch memory, shared by all the programs it runs. One call at a time. */
@@ -854,46 +652,6 @@ PLI_API double pli_measure_bandwidth(pli_ceilings *ceilings); /* bytes read from
 
 /* The matrix unit's FLOP/s, on bf16 tiles in its registers. 0 if there is none. */
 PLI_API double pli_measure_matrix_flops(pli_ceilings *ceilings);
-
-/* ---- safetensors and npy files --------------------------------------------------------------- */
-
-typedef struct pli_tensor_file pli_tensor_file;
-
-/* Maps a file, and checks its whole header. */
-PLI_API pli_tensor_file *pli_tensor_file_open(const char *path);
-
-/* The same for a file's bytes in memory, which must outlive it. `name` is for messages. */
-PLI_API pli_tensor_file *pli_tensor_file_open_bytes(const char *name, const void *bytes,
-                                                    size_t length);
-
-PLI_API void pli_tensor_file_free(pli_tensor_file *file);
-PLI_API int pli_tensor_file_count(const pli_tensor_file *file);
-PLI_API const char *pli_tensor_file_name(const pli_tensor_file *file, int index);
-PLI_API bool pli_tensor_file_has(const pli_tensor_file *file, const char *name);
-
-/* A read-only view, valid until the file is freed. It may be misaligned. */
-PLI_API pli_status pli_tensor_file_get(const pli_tensor_file *file, const char *name,
-                                       pli_tensor *view);
-
-/* Gives a tensor's pages back to the system, say once it is copied. Its view stays valid. */
-PLI_API void pli_tensor_file_evict(const pli_tensor_file *file, const char *name);
-
-/* Writes a file whole or not at all. */
-PLI_API pli_status pli_tensor_file_write(const char *path, int count, const char *const *names,
-                                         const pli_tensor *tensors);
-
-/* NumPy's format. Reading gives a row-major copy, for pli_tensor_free. bf16 is written as f32. */
-PLI_API pli_status pli_npy_read(const char *path, pli_tensor *tensor);
-PLI_API pli_status pli_npy_write(const char *path, const pli_tensor *tensor);
-
-/* Writes an f32 matrix a row at a time, to a file that can seek. It appears under its name whole
- * when it is committed, or not at all. Free the writer either way. */
-typedef struct pli_npy_writer pli_npy_writer;
-
-PLI_API pli_npy_writer *pli_npy_writer_open(const char *path, int64_t columns);
-PLI_API pli_status pli_npy_writer_add(pli_npy_writer *writer, const float *row);
-PLI_API pli_status pli_npy_writer_commit(pli_npy_writer *writer);
-PLI_API void pli_npy_writer_free(pli_npy_writer *writer);
 
 #ifdef __cplusplus
 }

@@ -8,7 +8,8 @@ else()
   set(package ${CMAKE_CURRENT_SOURCE_DIR}/pliant)
 endif()
 
-set(headers pliant.h pliant_math.h pliant_conv.h pliant_sequence.h fronts/backward.h fronts/tracing.h
+set(headers pliant_base.h pliant_store.h pliant_tensor_file.h pliant.h
+            pliant_math.h pliant_conv.h pliant_sequence.h fronts/backward.h fronts/tracing.h
             pliant_cuda.h pliant_deploy.h pliant_explain.h pliant_recurrent.h pliant_kv.h
             pliant_ranks.h pliant_nn.h pliant_constants.h pliant_lm_tokenizer.h pliant_lm_data.h
             pliant_lm_model.h pliant_lm_generate.h pliant_lm_encode.h pliant_lm_train.h pliant_lm_custom.h

@@ -10,6 +10,7 @@ from pathlib import Path
 CORE_LAYERS = ["base", "sym", "formats", "kernels", "runtime", "graph", "passes", "emit", "compile"]
 CORE_LAYERS += ["constants"]
 CORE_HEADERS = [f"include/pliant{part}.h" for part in ("", "_cuda", "_deploy", "_explain")]
+CORE_HEADERS += [f"include/pliant_{name}.h" for name in ("base", "store", "tensor_file")]
 CORE_HEADERS += ["include/pliant_constants.h", "include/pliant_math.h", "include/fronts"]
 CORE_HEADERS += ["include/pliant_recurrent.h", "include/pliant_conv.h", "include/pliant_sequence.h"]
 

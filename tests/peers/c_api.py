@@ -62,7 +62,8 @@ class AttentionOptions(ctypes.Structure):
 
 def read_signatures():
     """Maps each function's name, less its prefix, to its result type and its parameters' types."""
-    text = "".join((ROOT / "include" / name).read_text() for name in ("pliant.h", "pliant_nn.h"))
+    parts = "", "_base", "_store", "_tensor_file", "_nn"
+    text = "".join((ROOT / f"include/pliant{part}.h").read_text() for part in parts)
     signatures = {}
     for result, name, parameters in re.findall(r"^PLI_API ([^(]+)\bpli_(\w+)\(([^)]*)", text, re.M):
         types = [
