@@ -24,8 +24,8 @@ static void add_unit(compilation *c, task_list *list, routine *code) {
 }
 
 typedef struct {
-    bool (*has_kernel)(kernel_id id, uint32_t operands,
-                       int result); /* NULL expands every op that has a definition */
+    /* NULL expands every op that has a definition. */
+    bool (*has_kernel)(kernel_id id, uint32_t operands, int result);
     bool expanded;
 } expansion;
 
@@ -89,6 +89,7 @@ static pli_status write_signatures(compilation *c) {
 static pli_status lay_out(compilation *c) {
     for (unit *u = c->units.items; u < c->units.items + c->units.count; u++) {
         plan_memory(u->task_list, &u->formulas, u->code);
+        join_nests(u->task_list);
         write_thunks(c, u);
     }
     c->plan->state_copies = c->task_list.state_copies;

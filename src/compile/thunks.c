@@ -161,7 +161,6 @@ static plan_thunk describe_task(compilation *c, unit *u, const task *t) {
 }
 
 void write_thunks(compilation *c, unit *u) {
-    join_nests(u->task_list);
     for (int i = 0; i < u->task_list->tasks.count; i++)
         VEC_PUSH(&c->plan->memory, &u->code->thunks,
                  describe_task(c, u, u->task_list->tasks.items[i]));
