@@ -82,7 +82,6 @@ def with_trl(folder: Path, weights: str) -> Entry:
 
     from . import pytorch
 
-    pytorch.keep_freed_memory()
     model, times = pytorch.load_model(folder, weights), list[float]()
     # For the last token of each prompt, a strided view, PyTorch would copy the head for each row.
     model.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0].contiguous())

@@ -37,6 +37,7 @@ def keep_freed_memory() -> None:
 def load_model(folder: Path, weights: str, kind: str = "AutoModelForCausalLM") -> Any:
     import transformers
 
+    keep_freed_memory()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     return getattr(transformers, kind).from_pretrained(folder, dtype=DTYPES[weights])
