@@ -96,6 +96,7 @@ def make(name: str) -> tuple[nn.Module, list[Batch]]:
 
 def enter(name: str, compiles: bool) -> Entry:
     warnings.simplefilter("error", pliant.torch.FallbackWarning)
+    pytorch.keep_freed_memory()
     torch.manual_seed(0)
     model, batches = make(name)
     function = pliant.torch.jit(model) if compiles else model
