@@ -137,11 +137,18 @@ INLINE void multiply(const tile_product *p, pli_dtype dtype, int rows) {
 /* With constant strides, the loop holds little but loads and multiply-adds. That matters when
  * another thread shares the core, since the instruction issue rate is then the limit. */
 INLINE void multiply_tile(const tile_product *p, pli_dtype dtype, int rows) {
-    if (rows < TILE_ROWS || dtype != PLI_F32 || p->right_stride != PANEL || p->prefetch) {
+    tile_product known = *p;
+    if (dtype != PLI_F32) { /* such panels nearly always prefetch, so one loop serves all */
+        known.prefetch = p->prefetch ? p->prefetch : p->right;
+        known.prefetch_stride = p->prefetch ? p->prefetch_stride : 0;
+        if (!known.prefetch) __builtin_unreachable();
+        multiply(&known, dtype, rows);
+        return;
+    }
+    if (rows < TILE_ROWS || p->right_stride != PANEL || p->prefetch) {
         multiply(p, dtype, rows);
         return;
     }
-    tile_product known = *p;
     known.right_stride = PANEL;
     known.prefetch = NULL;
     if (p->left_stride == LEFT_STRIDE) {
