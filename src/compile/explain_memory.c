@@ -79,6 +79,7 @@ static void add_frames(pli_explanation *e, const slot_reader *r, byte_formula *f
     add_slot(r, r->code->scratch_bytes, &own);
     take_maximum(c, frames, &own);
     e->max_head_size = sym_max(pool, e->max_head_size, read_slot(r, r->code->max_head_size));
+    e->packs_patches |= r->code->packs_patches;
     for (int i = 0; i < r->code->thunks.count; i++) {
         if (r->code->thunks.items[i].kind != THUNK_LOOP) continue;
         const plan_loop *loop = r->code->thunks.items[i].loop;
@@ -166,10 +167,10 @@ static bool measure(const call *at, pli_memory_need *need) {
     int64_t *parts[NEEDS] = {&need->inputs, &need->states, &need->outputs, &need->scratch};
     int64_t head = sym_evaluate(at->e->max_head_size, at->values, NULL, &overflow);
     overflow |= head > INT32_MAX;
-    *need =
-        (pli_memory_need){.workspace = overflow ? 0
-                                                : frame_workspace_floats(head) *
-                                                      (int64_t)sizeof(float) * (at->threads + 1)};
+    *need = (pli_memory_need){.workspace =
+                                  overflow ? 0
+                                           : frame_workspace_floats(head, at->e->packs_patches) *
+                                                 (int64_t)sizeof(float) * (at->threads + 1)};
     need->total = need->workspace;
     for (int kind = 0; kind < NEEDS; kind++) {
         for (int i = 0; i < at->e->needs[kind].count; i++) {

@@ -45,9 +45,10 @@ struct pli_explanation {
     string_list copies;
     byte_formula needs[NEEDS];
     const sym *max_head_size;
+    bool packs_patches;
 };
 
-/* explain_memory.c: fills `needs` and `max_head_size`. */
+/* explain_memory.c: fills `needs`, `max_head_size` and `packs_patches`. */
 void find_memory_formulas(pli_explanation *e);
 
 #endif

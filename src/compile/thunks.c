@@ -72,6 +72,8 @@ static void describe_kernel(unit *u, const task *t, plan_thunk *thunk) {
         thunk->kernel.attrs[i] = slot_of(u, t->node->attrs[i]);
     for (int i = 0; i < def->result_count; i++) thunk->kernel.results[i] = number_of(t->targets[i]);
     thunk->kernel.scratch = number_of(t->targets[def->result_count]);
+    u->code->packs_patches |=
+        def->kernel == KERNEL_patch_matmul || def->kernel == KERNEL_patch_outer;
     if (def->head_size)
         u->code->max_head_size = formula_apply(&u->formulas, SYM_MAX, u->code->max_head_size,
                                                slot_of(u, def->head_size(t->node)));

@@ -22,16 +22,15 @@ static pli_status ensure(page_source *pages, region *memory, int64_t needed) {
     return memory->start ? PLI_OK : PLI_ERROR_MEMORY;
 }
 
-int64_t frame_workspace_floats(int64_t max_head_size) {
-    return round_up(int_max(int_max(patch_workspace_floats(),
-                                    attention_backward_workspace_floats(max_head_size)),
+int64_t frame_workspace_floats(int64_t max_head_size, bool packs_patches) {
+    const int64_t products = packs_patches ? patch_workspace_floats() : matmul_workspace_floats();
+    return round_up(int_max(int_max(products, attention_backward_workspace_floats(max_head_size)),
                             attention_workspace_floats(max_head_size)),
                     PANEL);
 }
 
 /* The workspace only grows, since the routines that enclose a loop's body still need theirs. */
-static pli_status ensure_workspace(call_stack *stack, int64_t max_head_size) {
-    int64_t floats = frame_workspace_floats(max_head_size);
+static pli_status ensure_workspace(call_stack *stack, int64_t floats) {
     if (floats <= stack->cpu.workspace_floats) return PLI_OK;
     TRY(ensure(&stack->pages, &stack->workspace,
                floats * (int64_t)sizeof(float) * (pool_threads(stack->cpu.pool) + 1)));
@@ -52,7 +51,8 @@ pli_status frame_place(call_stack *stack, frame *own, const routine *code, int64
         return mem_fail(SIZE_MAX);
     TRY(ensure(&stack->pages, &own->scratch, needed));
     frame_place_in(own, code, own->scratch.start);
-    return ensure_workspace(stack, own->slots[code->max_head_size]);
+    return ensure_workspace(
+        stack, frame_workspace_floats(own->slots[code->max_head_size], code->packs_patches));
 }
 
 int64_t call_stack_scratch_bytes(const call_stack *stack) {

@@ -261,6 +261,7 @@ static void visit_routine(image_io *io, routine *code) {
     EACH_OF(slot, offset, code->temporary_offsets) FIELD(*offset);
     FIELD(code->scratch_bytes);
     FIELD(code->max_head_size);
+    if (io->version >= 2) FIELD(code->packs_patches);
     EACH_OF(plan_thunk, thunk, code->thunks) visit_thunk(io, thunk);
 }
 

@@ -194,6 +194,7 @@ struct routine {
     VEC(plan_port) inputs, states, outputs;
     VEC(slot) temporary_offsets;
     slot scratch_bytes, max_head_size;
+    bool packs_patches; /* it has a convolution, which needs a larger workspace */
     VEC(plan_thunk) thunks;
 };
 
@@ -235,7 +236,7 @@ void plan_print_signature(text_buffer *out, const pli_program *plan);
 
 /* frame.c: the size of one thread's kernel workspace. A call allocates one for each thread, and one
  * more that the threads share. */
-int64_t frame_workspace_floats(int64_t max_head_size);
+int64_t frame_workspace_floats(int64_t max_head_size, bool packs_patches);
 
 /* The error for a value that fails a check. */
 pli_status plan_refuse_value(const char *what, int64_t value, int64_t position, int64_t min,
