@@ -110,11 +110,12 @@ class ReturnsItsInput(modeling_llama.LlamaDecoderLayer):
 class Trunk(modeling_llama.LlamaModel):
     """It reads each layer's input again, after it has written to that layer's result."""
 
-    def forward(self, input_ids, **_):
+    def forward(self, input_ids, attention_mask, **_):
         x = self.embed_tokens(input_ids) * 1
         rotations = self.rotary_emb(x, torch.arange(x.shape[1])[None])
+        mask = modeling_llama.create_causal_mask(self.config, x, attention_mask, None)
         for layer in self.layers:
-            x = layer(x, position_embeddings=rotations).mul_(0.5) + x
+            x = layer(x, position_embeddings=rotations, attention_mask=mask).mul_(0.5) + x
         return transformers.modeling_outputs.BaseModelOutputWithPast(last_hidden_state=x)
 
 
