@@ -132,8 +132,8 @@ static bool attention_result_type(const pli_value *tuple, int which, pli_value *
     return true;
 }
 
-/* Paged attention is differentiated through its definition. Rows may share pages, and the backward
- * kernel's threads would then write the same gradients. So is attention with scales. */
+/* Attention with pages or scales is differentiated through its definition. Rows may share pages,
+ * and the backward kernel's threads would then write the same gradients. */
 static pli_value *attention_gradient(gradient_request *request) {
     pli_value *tuple = request->node, *args[ATTENTION_BACKWARD_OPERANDS];
     memcpy(args, tuple->args, ATTENTION_OPERANDS * sizeof(pli_value *));

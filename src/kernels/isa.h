@@ -193,8 +193,8 @@ typedef struct isa {
     void (*drop)(float *weights, int64_t count, float rate, int64_t key, int64_t counter);
 
     /* The softmax's backward pass, which turns dP into dS in place, for `rows` that hold weights
-     * after dropout. `gradients` and `probabilities` are laid out as those are. A masked key gets
-     * 0. gradients = scale * (weights * gradients - probabilities * delta) */
+     * after dropout. `gradients` and `probabilities` are laid out as those are. Masked keys get 0.
+     *   gradients = scale * (weights * gradients - probabilities * delta) */
     void (*softmax_backward)(float *gradients, const score_row *rows, int count,
                              const float *probabilities, const float *deltas, float scale);
 

@@ -52,7 +52,7 @@ typedef struct {
     const sym *inner, *outer;
 } split;
 
-/* A shift vectorises, and so beats a short column. Any other division is slower than one. */
+/* A shift vectorises, and so beats a short column. Any other division is slower still. */
 static bool is_small_shift(const sym *divisor) {
     return sym_is_constant(divisor) && divisor->constant < SHORTEST_SPLIT_COLUMN &&
            __builtin_popcountll((uint64_t)divisor->constant) <= 1;

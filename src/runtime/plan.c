@@ -47,7 +47,8 @@ pli_status pli_program_get_info(const pli_program *program, pli_program_info *in
                               .steps = program->thunk_count,
                               .kernels = program->kernel_count,
                               .state_copies = program->state_copies,
-                              .states = program->main.states.count};
+                              .states = program->main.states.count,
+                              .device = program->device->id};
     return options_write(info, &known, sizeof known, "pli_program_info");
 }
 

@@ -11,13 +11,13 @@
 
 static pli_status check_dtype(const char *rule, pli_dtype dtype) {
     if (dtype == PLI_NO_DTYPE || dtype == PLI_F32 || dtype_is_half(dtype)) return PLI_OK;
-    return FAIL(PLI_ERROR_ARGUMENT, "pli_model_options: %s f32, bf16 or f16, not %s", rule,
+    return FAIL(PLI_ERROR_ARGUMENT, "pli_model_options: %s, not %s", rule,
                 dtype_is_valid(dtype) ? pli_dtype_name(dtype) : "an unknown dtype");
 }
 
 pli_status model_check_formats(const pli_model_options *options) {
-    TRY(check_dtype("weights must be", options->weights));
-    if (options->kv != PLI_I8) TRY(check_dtype("kv must be i8,", options->kv));
+    TRY(check_dtype("weights must be f32, bf16 or f16", options->weights));
+    if (options->kv != PLI_I8) TRY(check_dtype("kv must be i8, f32, bf16 or f16", options->kv));
     TRY(weight_formats_check(options->quantization));
     return arithmetic_check(options->compute);
 }

@@ -2,6 +2,7 @@
  * and commit the new lengths if it succeeds. Until then, its writes are beyond the rows'
  * lengths, or in states that no row has yet. */
 #include "base/error.h"
+#include "base/host.h"
 #include "base/memory.h"
 #include "base/options.h"
 #include "base/scalar.h"
@@ -14,12 +15,10 @@ enum { OVERSIZE = 4, PATIENCE = 16 };
 
 /* ---- The program's layers ---- */
 
-static pli_status match_layers(kv_layers *layers, const pli_program *program) {
-    pli_program_info info = {.size = sizeof info};
-    TRY(pli_program_get_info(program, &info));
+static pli_status match_layers(kv_layers *layers, const pli_program *program, int states) {
     bool is_first = layers->tensors.count == 0;
     int counts[KV_KINDS] = {0};
-    for (int i = 0; i < info.states; i++) {
+    for (int i = 0; i < states; i++) {
         const char *name, *type;
         kv_tensor tensor;
         TRY(pli_program_state(program, i, &name, &type));
@@ -214,7 +213,10 @@ static pli_status lend_arguments(pli_kv_cache *cache, const pli_kv_call *call) {
 
 static pli_status begin(pli_kv_cache *cache, const pli_kv_call *call, pli_runner *runner,
                         const pli_program *program) {
-    TRY(match_layers(&cache->layers, program));
+    pli_program_info info = {.size = sizeof info};
+    TRY(pli_program_get_info(program, &info));
+    TRY(match_layers(&cache->layers, program, info.states));
+    cache->pages_are_lazy = info.device == PLI_DEVICE_CPU && !host_settings().reallocate;
     for (int pool = 0; pool < cache->layers.pools.count; pool++) TRY(reserve(cache, call, pool));
     TRY(lend_arguments(cache, call));
     return pli_runner_attach(runner, cache->layers.store);

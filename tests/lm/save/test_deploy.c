@@ -2,6 +2,7 @@
  * budget. */
 #include "base/file.h"
 #include "base/memory.h"
+#include "pliant_kv.h"
 #include "support/testing.h"
 #include "support/tiny_model.h"
 
@@ -50,6 +51,33 @@ TEST(the_host_gives_memory_and_threads) {
     assert_int_equal(host_bytes, before);
     assert_int_equal(pli_host_set(NULL), PLI_ERROR_ARGUMENT);
     assert_error_has("the allocator cannot change");
+}
+
+TEST(the_host_is_not_asked_for_a_whole_budget_at_once) {
+    enum { BUDGET = 64 << 20, TOKENS = 32, CALLS = 20 };
+    pli_graph *g = pli_graph_new();
+    pli_value *x = pli_input(g, "x", "f32[n,1,1]");
+    pli_kv *kv = pli_kv_new(g, PLI_KV_CALLER_OWNED, NULL);
+    pli_kv_advance(kv, x, 0, NULL);
+    pli_output(g, "y", pli_kv_attention(kv, "layer", x, x, x, NULL));
+    pli_program *program = pli_compile(
+        g, &(pli_compile_options){sizeof(pli_compile_options), .backend = PLI_BACKEND_INTERPRETER});
+    pli_runner *runner = pli_runner_new(NULL);
+    pli_kv_cache *cache =
+        pli_kv_cache_new(&(pli_kv_cache_options){.size = sizeof(pli_kv_cache_options), .rows = 1});
+    assert_ok(pli_kv_cache_set_budget(cache, BUDGET));
+    const int64_t before = host_bytes;
+    pli_tensor input = {(float[TOKENS]){0}, PLI_F32, 3, (int64_t[]){TOKENS, 1, 1}, NULL}, result;
+    for (int call = 0; call < CALLS; call++) {
+        assert_ok(pli_kv_cache_run(cache, &(pli_kv_call){sizeof(pli_kv_call), .tokens = TOKENS},
+                                   runner, program, 1, &input, 1, &result));
+        pli_tensor_free(&result);
+    }
+    assert_true(host_bytes - before < BUDGET / 2);
+    pli_kv_cache_free(cache);
+    pli_runner_free(runner);
+    pli_program_free(program);
+    pli_graph_free(g);
 }
 
 TEST(a_host_that_forbids_writing_gets_no_download_and_no_folder) {
@@ -189,6 +217,7 @@ int main(void) {
     if (pli_host_set(&host) != PLI_OK) return 1;
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(the_host_gives_memory_and_threads),
+        cmocka_unit_test(the_host_is_not_asked_for_a_whole_budget_at_once),
         cmocka_unit_test(a_host_that_forbids_writing_gets_no_download_and_no_folder),
         cmocka_unit_test(a_model_loads_from_memory),
         cmocka_unit_test(an_export_suits_one_configuration),
