@@ -196,7 +196,8 @@ def test_a_child_writes_to_a_store_that_another_thread_was_reading():
 def test_ctrl_c_at_any_moment_leaves_whole_updates_and_a_working_function():
     run("""
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        sys.unraisablehook = lambda _: os.kill(os.getpid(), signal.SIGALRM)  # lost in a finalizer
+        # Python loses an interrupt that lands in a finalizer, and the timer then sends another.
+        sys.unraisablehook = lambda u: u.exc_type is KeyboardInterrupt or sys.__unraisablehook__(u)
 
         def bump(x):
             x[...] = x @ pliant.eye(len(x)) + 1
