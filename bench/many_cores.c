@@ -38,7 +38,7 @@ void counted_pool_run(thread_pool *pool, int64_t count, pool_task *task, void *c
         return;
     }
     const int threads = (int)fmin(pool_threads(pool), (double)count);
-    int64_t next[POOL_MAX_THREADS], end[POOL_MAX_THREADS];
+    int64_t next[POOL_MAX_THREADS] = {0}, end[POOL_MAX_THREADS] = {0};
     double busy[POOL_MAX_THREADS] = {0}, span = 0;
     for (int64_t i = 0, begin = 0; i < threads; i++) {
         next[i] = begin;
