@@ -529,7 +529,6 @@ typedef struct {
     int kernels;      /* distinct generated functions */
     int state_copies; /* states whose update could not be done in place */
     int states;
-    pli_device device; /* the one that it runs on; never PLI_DEVICE_DEFAULT */
 } pli_program_info;
 
 PLI_API pli_status pli_program_get_info(const pli_program *program, pli_program_info *info);

@@ -71,8 +71,10 @@ void pages_free(void *block, size_t bytes) {
     munmap(block, footprint(bytes));
 }
 
-/* Huge pages stay whole only if they move by a multiple of their size. */
-static char *remap(page_source *source, char *block, size_t bytes, size_t new_bytes) {
+void *pages_extend(page_source *source, void *block, size_t bytes, size_t new_bytes) {
+    if (bytes <= SMALL_PAGES_BYTES || host_settings().reallocate || !mem_fits(new_bytes - bytes))
+        return NULL;
+    /* Huge pages stay whole only if they move by a multiple of their size. */
     const size_t needed = footprint(new_bytes);
     if (needed + HUGE_PAGE > source->left && !reserve(source, needed + HUGE_PAGE)) return NULL;
     const size_t skipped = ((uintptr_t)block - (uintptr_t)source->next) % HUGE_PAGE;
@@ -81,19 +83,10 @@ static char *remap(page_source *source, char *block, size_t bytes, size_t new_by
     *source = (page_source){place + needed, source->left - skipped - needed};
     if (mremap(block, footprint(bytes), needed, MREMAP_MAYMOVE | MREMAP_FIXED, place) != place)
         return NULL;
-    ASAN_UNPOISON_MEMORY_REGION(block + bytes, footprint(bytes) - bytes);
+    ASAN_UNPOISON_MEMORY_REGION((char *)block + bytes, footprint(bytes) - bytes);
     ASAN_POISON_MEMORY_REGION(place + new_bytes, needed - new_bytes);
     mem_count_held((int64_t)(new_bytes - bytes));
     return place;
-}
-
-void *pages_regrow(page_source *source, void *block, size_t bytes, size_t new_bytes) {
-    const bool keeps_pages =
-        bytes > SMALL_PAGES_BYTES && !host_settings().reallocate && mem_fits(new_bytes - bytes);
-    char *moved = keeps_pages ? remap(source, block, bytes, new_bytes) : NULL;
-    if (moved) return moved;
-    pages_free(block, bytes);
-    return pages_alloc(source, new_bytes);
 }
 
 void page_source_close(page_source *source) {

@@ -14,10 +14,10 @@ typedef struct {
 void *pages_alloc(page_source *source, size_t bytes);
 void pages_free(void *block, size_t bytes);
 
-/* Frees a block, which may be NULL, and allocates a larger one whose contents are undefined. The
- * resident pages move to the new block, since faulting them in again would cost more than most
- * kernels that fill them. */
-void *pages_regrow(page_source *source, void *block, size_t bytes, size_t new_bytes);
+/* Moves a block's pages to the start of a larger one, whose other bytes are zero. Nothing is
+ * copied, and resident pages stay so: faulting them in again would cost more than most kernels that
+ * fill them. It returns NULL and changes nothing if the block is small, or cannot be moved. */
+void *pages_extend(page_source *source, void *block, size_t bytes, size_t new_bytes);
 
 void page_source_close(page_source *source);
 

@@ -17,7 +17,9 @@ static pli_status ensure(page_source *pages, region *memory, int64_t needed) {
     if (memory->start && (size_t)needed <= memory->bytes) return PLI_OK;
     size_t bytes = (size_t)int_max(needed, (int64_t)(memory->bytes + memory->bytes / 2));
     if (!mem_fits(bytes - memory->bytes)) bytes = (size_t)needed;
-    memory->start = pages_regrow(pages, memory->start, memory->bytes, bytes);
+    char *extended = pages_extend(pages, memory->start, memory->bytes, bytes);
+    if (!extended) pages_free(memory->start, memory->bytes);
+    memory->start = extended ? extended : pages_alloc(pages, bytes);
     memory->bytes = memory->start ? bytes : 0;
     return memory->start ? PLI_OK : PLI_ERROR_MEMORY;
 }

@@ -113,6 +113,13 @@ pli_status placement_add_dequantized(pli_store *store, stored_tensor *tensor) {
 }
 
 pli_status placement_resize(pli_store *store, stored_tensor *tensor, size_t bytes) {
+    void *extended = bytes > tensor->capacity && tensor->device == &cpu_device
+                         ? pages_extend(&store->pages, tensor->data, tensor->capacity, bytes)
+                         : NULL;
+    if (extended) {
+        tensor->data = extended;
+        tensor->capacity = bytes;
+    }
     if (bytes < tensor->bytes || bytes > tensor->capacity)
         return move(store, tensor, tensor->device, bytes);
     tensor->bytes = bytes;

@@ -47,8 +47,7 @@ pli_status pli_program_get_info(const pli_program *program, pli_program_info *in
                               .steps = program->thunk_count,
                               .kernels = program->kernel_count,
                               .state_copies = program->state_copies,
-                              .states = program->main.states.count,
-                              .device = program->device->id};
+                              .states = program->main.states.count};
     return options_write(info, &known, sizeof known, "pli_program_info");
 }
 

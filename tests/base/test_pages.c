@@ -21,21 +21,23 @@ TEST(a_block_that_grows_keeps_its_pages_and_spares_its_neighbours) {
     enum { MIB = 1 << 20, NEIGHBOUR = 12345 };
     page_source source = {0};
     size_t bytes = 3 * MIB + 77;
-    char *block = pages_regrow(&source, NULL, 0, bytes);
+    char *block = pages_alloc(&source, bytes);
     for (int i = 0; i < 4; i++) {
         assert_non_null(block);
         char *neighbour = memset(pages_alloc(&source, NEIGHBOUR), 5, NEIGHBOUR);
         memset(block, 1, bytes);
-        block = pages_regrow(&source, block, bytes, 2 * bytes + 1);
+        block = pages_extend(&source, block, bytes, 2 * bytes + 1);
         assert_non_null(block);
         assert_true(resident_bytes(block, bytes) >= bytes);
+        assert_true(block[0] == 1 && block[bytes - 1] == 1 && block[bytes] == 0);
         bytes = 2 * bytes + 1;
-        block[bytes - 1] = 1;
+        assert_int_equal(block[bytes - 1], 0);
         for (int at = 0; at < NEIGHBOUR; at++) assert_int_equal(neighbour[at], 5);
         pages_free(neighbour, NEIGHBOUR);
     }
-    assert_null(pages_regrow(&source, block, bytes, SIZE_MAX / 4));
-    assert_error_has("out of memory");
+    assert_null(pages_extend(&source, block, bytes, SIZE_MAX / 4));
+    assert_int_equal(block[0], 1);
+    pages_free(block, bytes);
     page_source_close(&source);
 }
 

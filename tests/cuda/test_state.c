@@ -103,23 +103,6 @@ TEST(rows_fork_survive_a_refusal_and_come_back_from_a_file) {
     check_rows(PLI_I8);
 }
 
-TEST(only_the_cpu_takes_a_budget_before_it_needs_it) {
-    enum { BUDGET = 32 << 20, CALLS = 16 };
-    for (int side = CPU; side <= GPU; side++) {
-        decoder d = decoder_new(side, PLI_F32);
-        assert_ok(pli_kv_cache_set_budget(d.cache, BUDGET));
-        for (int call = 0; call < CALLS; call++) {
-            pli_tensor result;
-            assert_ok(append(&d, 5, TOKENS(35), &result));
-            pli_tensor_free(&result);
-        }
-        pli_kv_cache_info info = {.size = sizeof info};
-        assert_ok(pli_kv_cache_get_info(d.cache, &info));
-        assert_int_equal(info.bytes > BUDGET / 2, side == CPU);
-        decoder_free(&d);
-    }
-}
-
 /* ---- Training ---- */
 
 static pli_value *sum_of_squares(pli_step *step, void *context) {
@@ -157,7 +140,6 @@ TEST(a_train_state_is_on_the_gpu_once_after_a_checkpoint) {
 int main(int argc, char **argv) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rows_fork_survive_a_refusal_and_come_back_from_a_file),
-        cmocka_unit_test(only_the_cpu_takes_a_budget_before_it_needs_it),
         cmocka_unit_test(a_train_state_is_on_the_gpu_once_after_a_checkpoint)};
     return RUN_ON_GPU(tests, argc, argv);
 }

@@ -66,7 +66,6 @@ typedef struct {
 
 struct pli_kv_cache {
     int64_t capacity, rewind_margin, budget;
-    bool pages_are_lazy; /* a page takes no memory until it is written */
     kv_layers layers;
     kv_row *rows;
     int row_count;
@@ -114,10 +113,6 @@ pli_status kv_pool_reserve(kv_layers *layers, int pool_index, size_t count);
 
 /* The same within the cache's budget, if it has one. It may compact the other pools. */
 pli_status kv_pool_reserve_in_budget(pli_kv_cache *cache, int pool_index, size_t count);
-
-/* Whether there is a budget, and only one pool, whose unused pages cost nothing. It may then keep
- * all of the budget. */
-bool kv_pool_owns_budget(const pli_kv_cache *cache);
 
 /* The bytes of one page, in all the pool's layers. */
 int64_t kv_pool_page_bytes(const kv_layers *layers, int pool_index);

@@ -66,10 +66,6 @@ int64_t kv_pool_page_bytes(const kv_layers *layers, int pool_index) {
     return bytes;
 }
 
-bool kv_pool_owns_budget(const pli_kv_cache *cache) {
-    return cache->budget && cache->layers.pools.count == 1 && cache->pages_are_lazy;
-}
-
 pli_status kv_pool_reserve_in_budget(pli_kv_cache *cache, int pool_index, size_t count) {
     enum { SMALL_POOL = 16 };
     kv_layers *layers = &cache->layers;
@@ -82,10 +78,8 @@ pli_status kv_pool_reserve_in_budget(pli_kv_cache *cache, int pool_index, size_t
     int64_t room = left / int_max(page_bytes, 1), missing = (int64_t)(count - pool->unused_count);
     int64_t pages = (int64_t)pool->page_count;
     if (missing <= room) {
-        /* A pool that takes all its room is never copied again. The machine may lack the memory for
-         * a step larger than it need be. */
-        bool takes_all = kv_pool_owns_budget(cache) && mem_fits(2 * (size_t)(room * page_bytes));
-        size_t step = pages < SMALL_POOL ? 0 : (size_t)(takes_all ? room : int_min(room, pages));
+        /* The machine may lack the memory for a step that is larger than it need be. */
+        size_t step = pages < SMALL_POOL ? 0 : (size_t)int_min(room, pages);
         if (step > (size_t)missing && reserve(layers, pool_index, count, step) == PLI_OK)
             return PLI_OK;
         return reserve(layers, pool_index, count, (size_t)int_min(room, pages / 8));

@@ -2,7 +2,6 @@
  * and commit the new lengths if it succeeds. Until then, its writes are beyond the rows'
  * lengths, or in states that no row has yet. */
 #include "base/error.h"
-#include "base/host.h"
 #include "base/memory.h"
 #include "base/options.h"
 #include "base/scalar.h"
@@ -15,10 +14,12 @@ enum { OVERSIZE = 4, PATIENCE = 16 };
 
 /* ---- The program's layers ---- */
 
-static pli_status match_layers(kv_layers *layers, const pli_program *program, int states) {
+static pli_status match_layers(kv_layers *layers, const pli_program *program) {
+    pli_program_info info = {.size = sizeof info};
+    TRY(pli_program_get_info(program, &info));
     bool is_first = layers->tensors.count == 0;
     int counts[KV_KINDS] = {0};
-    for (int i = 0; i < states; i++) {
+    for (int i = 0; i < info.states; i++) {
         const char *name, *type;
         kv_tensor tensor;
         TRY(pli_program_state(program, i, &name, &type));
@@ -86,8 +87,7 @@ static pli_status reserve(pli_kv_cache *cache, const pli_kv_call *call, int inde
         needed += kv_row_pages_needed(&cache->layers, row, index, limit_of(cache, call, i));
     }
     size_t wanted = kv_pool_live(pool) + needed + 1;
-    bool is_idle = pool->page_count > OVERSIZE * wanted && !kv_pool_owns_budget(cache);
-    pool->idle_calls = is_idle ? pool->idle_calls + 1 : 0;
+    pool->idle_calls = pool->page_count > OVERSIZE * wanted ? pool->idle_calls + 1 : 0;
     if (pool->idle_calls >= PATIENCE) TRY(kv_pool_compact(cache, index, needed + wanted / 2));
     TRY(kv_pool_reserve_in_budget(cache, index, needed));
     for (int i = 0; i < call->count; i++)
@@ -213,10 +213,7 @@ static pli_status lend_arguments(pli_kv_cache *cache, const pli_kv_call *call) {
 
 static pli_status begin(pli_kv_cache *cache, const pli_kv_call *call, pli_runner *runner,
                         const pli_program *program) {
-    pli_program_info info = {.size = sizeof info};
-    TRY(pli_program_get_info(program, &info));
-    TRY(match_layers(&cache->layers, program, info.states));
-    cache->pages_are_lazy = info.device == PLI_DEVICE_CPU && !host_settings().reallocate;
+    TRY(match_layers(&cache->layers, program));
     for (int pool = 0; pool < cache->layers.pools.count; pool++) TRY(reserve(cache, call, pool));
     TRY(lend_arguments(cache, call));
     return pli_runner_attach(runner, cache->layers.store);

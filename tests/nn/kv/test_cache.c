@@ -181,14 +181,15 @@ RIG_TEST(a_window_stays_within_its_estimate) {
     }
 }
 
-RIG_TEST(a_lone_pool_takes_its_budget_and_keeps_it) {
+RIG_TEST(storage_doubles_up_to_a_budget) {
     probe_program(r, "layer", 0);
     pli_kv_cache *cache = CACHE(.rows = 1);
     assert_refused(pli_kv_cache_set_budget(cache, -1), "budget");
-    assert_ok(pli_kv_cache_set_budget(cache, 200 * PROBE_PAGE_BYTES));
+    assert_ok(pli_kv_cache_set_budget(cache, 50 * PROBE_PAGE_BYTES));
     for (int page = 1; page <= 50; page++) {
         assert_ok(feed_positions(r, cache, 0, 32));
-        assert_int_equal(info_of(cache).bytes, (page < 16 ? page + 1 : 201) * PROBE_PAGE_BYTES);
+        int pages = page < 16 ? page + 1 : page < 32 ? 32 : 51;
+        assert_int_equal(info_of(cache).bytes, pages * PROBE_PAGE_BYTES);
     }
     pli_kv_cache_free(cache);
 }
@@ -260,7 +261,7 @@ int main(void) {
         ON(INTERPRETER, storage_follows_the_live_tokens),
         ON(INTERPRETER, a_call_is_measured_before_it_runs),
         ON(INTERPRETER, a_window_stays_within_its_estimate),
-        ON(INTERPRETER, a_lone_pool_takes_its_budget_and_keeps_it),
+        ON(INTERPRETER, storage_doubles_up_to_a_budget),
         ON(INTERPRETER, any_program_of_the_model_may_use_it_and_no_other),
         ON(INTERPRETER, bad_calls_change_nothing),
     };
