@@ -18,6 +18,7 @@ from ._lowerings import LOWERINGS
 from ._lowerings.registry import DTYPES, Builder
 from ._nodes import describe, example, is_assignment, is_item, leaves
 from ._sizes import Sizes
+from ._threads import shorten_openmp_spin
 
 
 def draw_seed() -> int:
@@ -61,6 +62,7 @@ class Segment:
             program = linker.link(linker.build(backend), torch.Tensor)
 
         def run_program(*arguments: Any) -> Any:
+            shorten_openmp_spin()
             try:
                 return program(*arguments)
             except ArgumentError as refusal:

@@ -9,6 +9,7 @@ from transformers import generation as hf
 from ..._calls.store import Path
 from .. import _internals
 from .._segment import draw_seed
+from .._threads import shorten_openmp_spin
 from . import check, loops
 from .batch import POSITIONS, Call
 from .decoder import ANY_CONTEXT, Decoder, Stepper
@@ -36,6 +37,7 @@ def generate(optimized: Optimized, *args: Any, **kwargs: Any) -> Any:
     own = optimized.own("generate")
     if check.runs_padded.get():
         return own(*args, **kwargs)
+    shorten_openmp_spin()
     with optimized.options.lock:
         try:
             if len(args) > len(_POSITIONAL):

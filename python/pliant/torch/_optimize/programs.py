@@ -10,6 +10,7 @@ import torch
 from ..._binding.graph import Graph, Value
 from ..._errors import ArgumentError, UnsupportedError
 from .._errors import as_in_eager
+from .._threads import shorten_openmp_spin
 from .lowering import Lowering
 from .recorder import Node
 from .refusal import Options
@@ -100,6 +101,7 @@ class _Program:
         names = list(graph.parameters)
 
         def run(feed: Feed) -> Tensors:
+            shorten_openmp_spin()
             with lock:
                 weights.refresh(uses)
                 arguments = [*map(feed, names)]
